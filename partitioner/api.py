@@ -1,0 +1,117 @@
+"""partition(): from a model to a checked folder of parts."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+
+from partitioner import manifest
+from partitioner.assembly import assemble, output_type
+from partitioner.describing import describe, group_fallbacks
+from partitioner.errors import SeamError
+from partitioner.graph import Graph
+from partitioner.inputs.drawing import draw_samples
+from partitioner.inputs.given import Inputs
+from partitioner.notation import Settings, parse_size, whole_number
+from partitioner.optimize.options import Optimizer
+from partitioner.optimize.tidying import Tidier
+from partitioner.optimize.whole import optimise_whole
+from partitioner.planning import Request, make_plan
+from partitioner.runtime.registry import default_choice
+from partitioner.shapes.inference import infer_types
+from partitioner.sizes import fix_sizes
+from partitioner.storage.atomic import staged_folder
+from partitioner.storage.hashing import Hashes
+from partitioner.storage.paths import StrPath
+from partitioner.storage.reading import ModelSource, load_model
+from partitioner.strategies.automatic import Goal
+from partitioner.strategies.cuts import Cuts
+from partitioner.writer import replaceable, write_pieces
+
+
+def partition(
+    model: ModelSource,
+    output: StrPath = "parts",
+    *,
+    cuts: Cuts | None = None,
+    devices: StrPath | None = None,
+    ops: Settings = None,
+    parts: int | None = None,
+    max_size: int | str | None = None,
+    balance: str = "weights",
+    shape: Settings = None,
+    dim: Settings = None,
+    optimize: str | None = None,
+    optimize_when: str = "after",
+    optimize_iterations: int | None = None,
+    optimize_skip: str | Iterable[str] | None = None,
+    optimize_timeout: float | None = None,
+    inputs: Inputs | None = None,
+    custom_ops: StrPath | Iterable[StrPath] | None = None,
+    dry_run: bool = False,
+    force: bool = False,
+) -> manifest.Manifest:
+    """Split `model` into the folder `output`, and return its manifest.
+
+    Keywords are the flags of the `partition` command. In `cuts`, a name ends one part, and a list of
+    names is one boundary. Raises SeamError, leaving nothing behind, if the work cannot be done.
+    """
+    goal = Goal(
+        None if parts is None else whole_number(parts, "--parts", 1),
+        None if max_size is None else parse_size(max_size),
+        balance,
+    )
+    request = Request(cuts, devices, ops, goal)
+    optimizer = Optimizer.choose(
+        optimize, optimize_when, optimize_iterations, optimize_skip, optimize_timeout
+    )
+    if inputs is not None and optimizer is None:
+        raise SeamError(
+            "--inputs serves only to check optimised parts", "Add --optimize, or give it to verify."
+        )
+    choice = default_choice(custom_ops)
+    source = load_model(model)
+    with contextlib.ExitStack() as stack:
+        folder = None
+        if not dry_run:
+            folder = stack.enter_context(
+                staged_folder(Path(output), manifest.FILE_NAME, replaceable(source, force))
+            )
+        hashes = stack.enter_context(Hashes([] if dry_run else source.files))
+        graph = original = Graph(source)
+        specs = fix_sizes(graph.inputs | graph.defaults, shape, dim)
+        types = infer_types(graph, specs, choice)
+        before = None
+        if optimizer:
+            tidier = stack.enter_context(Tidier(optimizer, choice))
+            named = request.named_plan(graph)
+            samples = draw_samples(graph, tidier.backend, specs, inputs)
+            if optimizer.when != "after":
+                keep = [name for stage in named.stages for name in stage.exports] if named else []
+                request = request.with_tensor_names(graph)
+                graph, before = optimise_whole(graph, types, keep, tidier, samples)
+                types = infer_types(graph, specs, choice)
+        plan, support = make_plan(graph, types, request, choice)
+        pieces, warnings = assemble(graph, types, plan, support)
+        if optimizer and optimizer.when != "before":
+            pieces = tidier.tidy(pieces, samples, support.profile if support else None, goal.max_size)
+        written = write_pieces(pieces, folder, choice)
+        interface = (
+            {n: specs[n] for n in original.inputs},
+            {n: output_type(graph, types, n) for n in graph.outputs},
+        )
+        result = describe(original, pieces, written, *interface, hashes.get)
+        result = replace(
+            result,
+            strategy=plan.strategy,
+            parts_lower_bound=plan.fewest_parts,
+            optimization=before,
+            fallbacks=group_fallbacks(graph, plan),
+            notes=plan.notes,
+            warnings=[*(support.profile.warnings if support else ()), *warnings, *result.warnings],
+        )
+        if folder:
+            (folder / manifest.FILE_NAME).write_bytes(manifest.to_json(result.to_dict()).encode())
+    return result

@@ -1,0 +1,23 @@
+"""The `partition` command. Nothing heavy is imported until the arguments are known to be good."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+
+from partitioner.cli import arguments
+from partitioner.cli.shell import guarded, parse
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    command = words.pop(0) if words[:1] in (["inspect"], ["extract"]) else "split"
+    options = parse(getattr(arguments, f"{command}_parser")(), words)
+
+    def work() -> int:
+        from partitioner.cli import commands
+
+        getattr(commands, command)(**options)
+        return 0
+
+    return guarded(work, crash_status=lambda _: 2, supervised=argv is None)

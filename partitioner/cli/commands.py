@@ -1,0 +1,210 @@
+"""Run each command and print its result."""
+
+from __future__ import annotations
+
+import shlex
+from collections import Counter
+from typing import Any
+
+from partitioner import inspection, manifest
+from partitioner.api import partition
+from partitioner.cli.terminal import progress_shown, say, shortened, table, warn
+from partitioner.errors import counted
+from partitioner.extraction import extract as extract_subgraph
+from partitioner.graph import Graph
+from partitioner.notation import format_shape, format_size
+from partitioner.planning import Request
+from partitioner.runtime.registry import default_choice
+from partitioner.shapes.inference import infer_types
+from partitioner.sizes import fix_sizes
+from partitioner.storage.reading import load_model
+
+_MOST_PARTS_SHOWN = 24
+
+
+def split(json: bool = False, **options: Any) -> None:
+    with progress_shown():
+        result = partition(**options)
+    warn(result.warnings)
+    if json:
+        print(manifest.to_json(result.to_dict()), end="")
+        return
+    _print_parts(result)
+    _print_optimizations(result)
+    if result.fallbacks:
+        say()
+        _print_fallbacks([(item.reason, item.nodes) for item in result.fallbacks], 6)
+    say()
+    for note in result.notes:
+        say(note)
+    devices = Counter(part.device for part in result.parts)
+    summary = counted(len(result.parts), "part")
+    if len(devices) > 1:
+        summary += f" ({', '.join(f'{count} {device}' for device, count in devices.items())})"
+    if (bound := result.parts_lower_bound) is not None:
+        summary += ", the fewest possible" if bound >= len(result.parts) else f"; the lower bound is {bound}"
+    folder = options.get("output", "parts")
+    if options.get("dry_run"):
+        say(f"Dry run: nothing was written. The plan has {summary}.", "bold")
+    else:
+        say(f"Wrote {folder}: {summary}.", "bold")
+        say(f"Next: {shlex.join(['verify', options['model'], folder])}")
+
+
+def extract(json: bool = False, **options: Any) -> None:
+    with progress_shown():
+        result = extract_subgraph(**options)
+    warn(result.warnings)
+    if json:
+        print(manifest.to_json(result.to_dict()), end="")
+        return
+    (part,) = result.parts
+    sides = (("input", part.inputs), ("output", part.outputs))
+    table(("", "tensor", "type"), [(side, t.name, _type(t)) for side, tensors in sides for t in tensors])
+    _print_optimizations(result)
+    say()
+    for note in result.notes:
+        say(note)
+    say(f"Wrote {options['output']}: {counted(part.nodes, 'node')}, {format_size(part.bytes)}.", "bold")
+
+
+def inspect(model: str, json: bool = False, find: str | None = None, **options: Any) -> None:
+    graph, choice = Graph(load_model(model)), default_choice(options.get("custom_ops"))
+    types = infer_types(
+        graph, fix_sizes(graph.inputs | graph.defaults, options.get("shape"), options.get("dim")), choice
+    )
+    facts = inspection.overview(graph, types, choice) if find is None else inspection.find(graph, types, find)
+    if options.get("devices") or options.get("ops"):
+        facts |= inspection.coverage(
+            graph, types, Request(None, options.get("devices"), options.get("ops")), choice
+        )
+    if json:
+        print(manifest.to_json(facts), end="")
+        return
+    if find is None:
+        _print_overview(facts)
+    elif facts["matches"]:
+        table(("tensor", "type", "node", "op"), [list(match.values()) for match in facts["matches"]])
+    else:
+        say(f"No tensor or node matches {find!r}.")
+    if "devices" in facts:
+        _print_coverage(facts)
+
+
+def _type(tensor: manifest.Tensor) -> str:
+    return tensor.dtype + format_shape(tensor.shape)
+
+
+def _size(count: int) -> str:
+    return format_size(count) if count else "-"
+
+
+def _print_parts(result: manifest.Manifest) -> None:
+    own_inputs = {tensor.name for tensor in result.inputs}
+    is_brief = len(result.parts) > 8
+    rows: list[tuple[object, ...]] = []
+    any_dynamic = False
+    for part in result.parts[:_MOST_PARTS_SHOWN]:
+        shapes = [tensor.shape for tensor in part.inputs if tensor.name not in own_inputs]
+        is_dynamic = any(
+            shape is None or not all(isinstance(size, int) for size in shape) for shape in shapes
+        )
+        any_dynamic |= is_dynamic
+        sides = [
+            len(side) if is_brief else shortened([t.name for t in side], 3)
+            for side in (part.inputs, part.outputs)
+        ]
+        crossing = _size(part.crossing_bytes) + "+" * is_dynamic
+        rows.append(
+            (part.file, part.nodes, format_size(part.bytes), *sides, crossing, _size(part.duplicated_bytes))
+        )
+    align = ">" * is_brief
+    table(("part", ">nodes", ">size", f"{align}inputs", f"{align}outputs", ">crossing", ">duplicated"), rows)
+    if len(result.parts) > len(rows):
+        say(f"and {len(result.parts) - len(rows)} more, listed in the manifest", "dim")
+    if any_dynamic:
+        say("+ with every dynamic size at 1", "dim")
+
+
+def _print_optimizations(result: manifest.Manifest) -> None:
+    named = [("whole model", result.optimization), *((part.file, part.optimization) for part in result.parts)]
+    records = [(name, record) for name, record in named if record is not None]
+    if not records:
+        return
+    rows = [
+        (
+            name,
+            f"{record.nodes_before} -> {record.nodes_after}",
+            f"{format_size(record.bytes_before)} -> {format_size(record.bytes_after)}",
+            "optimised" if record.applied else f"kept as it was: {record.reason}",
+        )
+        for name, record in records
+    ]
+    say()
+    table(
+        (f"{records[0][1].tool} {records[0][1].version}", ">nodes", ">size", "result"),
+        rows[:_MOST_PARTS_SHOWN],
+    )
+    if len(rows) > _MOST_PARTS_SHOWN:
+        applied = sum(record.applied for _, record in records)
+        say(f"and {len(rows) - _MOST_PARTS_SHOWN} more; {applied} of {len(rows)} were optimised", "dim")
+
+
+def _print_fallbacks(fallbacks: list[tuple[str, list[str]]], most: int) -> None:
+    table(
+        (">nodes", "fell back because", "such as"),
+        [(len(nodes), why, nodes[0]) for why, nodes in fallbacks[:most]],
+    )
+    if len(fallbacks) > most:
+        say(f"and {counted(len(fallbacks) - most, 'more reason')}; --json lists them all", "dim")
+
+
+def _print_overview(facts: inspection.Record) -> None:
+    opsets = ", ".join(f"{domain} {version}".strip() for domain, version in facts["opsets"].items())
+    nodes, weights = counted(facts["nodes"], "node"), format_size(facts["weight_bytes"])
+    say(f"{facts['model']}: {nodes}, {weights} of weights, IR {facts['ir_version']}, opset {opsets}", "bold")
+    say()
+    table(
+        ("", "tensor", "type"),
+        [(side[:-1], *item) for side in ("inputs", "outputs") for item in facts[side].items()],
+    )
+    say()
+    table(
+        ("op", ">count", ">weights"),
+        [(op["op"], op["count"], _size(op["weight_bytes"])) for op in facts["ops"]],
+    )
+    say()
+    rows = [
+        (
+            point["cut"],
+            _size(point["weight_bytes_before"]),
+            _size(point["weight_bytes_after"]),
+            shortened(list(point["crossing"].values()), 3),
+        )
+        for point in facts["cut_points"]
+    ]
+    if rows:
+        table(("best cut points", ">weights before", ">after", "what crosses"), rows)
+    else:
+        say("There is no place to cut this model.")
+
+
+def _print_coverage(facts: inspection.Record) -> None:
+    nodes, compute = (max(1, sum(row[key] for row in facts["devices"])) for key in ("nodes", "compute"))
+    rows = [
+        (
+            row["device"],
+            row["parts"],
+            f"{row['nodes']} ({row['nodes'] / nodes:.0%})",
+            f"{row['compute'] / compute:.1%}",
+            _size(row["weight_bytes"]),
+        )
+        for row in facts["devices"]
+    ]
+    say()
+    table(("device", ">parts", ">nodes", ">compute", ">weights"), rows)
+    if facts["fallbacks"]:
+        say()
+        _print_fallbacks([(item["reason"], item["nodes"]) for item in facts["fallbacks"]], 40)
+    for note in ["", *facts["notes"]] if facts["notes"] else ():
+        say(note)

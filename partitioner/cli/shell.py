@@ -1,0 +1,156 @@
+"""What both commands share: parsing, exit statuses, and surviving a crash in native code."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import mmap
+import os
+import signal
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+from partitioner import __version__, progress
+from partitioner.errors import SeamError, did_you_mean, printable
+
+CANNOT = 2
+INTERRUPTED = 130
+_BROKEN_PIPE = 141
+_ACTIVITY_BYTES = 1024
+_CRASHES = ("SIGSEGV", "SIGABRT", "SIGBUS", "SIGFPE", "SIGILL", "SIGKILL")
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(CANNOT, f"error: {message}\n  For help: {self.prog} --help\n")
+
+
+def new_parser(name: str, operands: str, description: str, epilog: str | None) -> argparse.ArgumentParser:
+    """Flags that are not given stay out of the result, so that the Python function's defaults apply."""
+    parser = _Parser(
+        name,
+        f"{name} {operands} [options]",
+        description,
+        epilog,
+        formatter_class=lambda prog: argparse.RawDescriptionHelpFormatter(prog, max_help_position=34),
+        argument_default=argparse.SUPPRESS,
+        allow_abbrev=False,
+    )
+    parser.add_argument("--version", action="version", version=f"onnx-seam {__version__}")
+    return parser
+
+
+def add_size_flags(group: Any) -> None:
+    group.add_argument(
+        "--shape", action="append", metavar="NAME=1,3,224,224", help="fix an input's dynamic sizes"
+    )
+    group.add_argument("--dim", action="append", metavar="SYMBOL=N", help="fix a named dimension")
+
+
+def parse(parser: argparse.ArgumentParser, words: Sequence[str]) -> dict[str, Any]:
+    """Also accept values that start with a dash, and lists typed with a space after each comma."""
+    flags = {flag: action for action in parser._actions for flag in action.option_strings}
+    joined: list[str] = []
+    for word in words:
+        last = joined[-1] if joined else ""
+        wants_value = last in flags and flags[last].nargs != 0
+        is_list = any(earlier.partition("=")[0] in ("--cuts", "--ops", "--shape") for earlier in joined[-2:])
+        if wants_value and word.startswith("-") and not word.startswith("--") and word not in flags:
+            joined[-1] += f"={word}"
+        elif is_list and last.endswith(",") and not word.startswith("-"):
+            joined[-1] += word
+        else:
+            joined.append(word)
+    options, extra = parser.parse_known_args(joined)
+    if extra:
+        hint = did_you_mean(extra[0].partition("=")[0], flags) if extra[0].startswith("-") else ""
+        parser.error(f"unexpected argument {extra[0]!r}. {hint}".strip())
+    return vars(options)
+
+
+def guarded(work: Callable[[], int], crash_status: Callable[[str], int], supervised: bool) -> int:
+    """Run a command. Whatever goes wrong, the user gets one message, and never status 1 by accident."""
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):
+            stream.reconfigure(errors="backslashreplace")
+    if supervised and sys.platform == "linux":  # elsewhere, fork is missing or unsafe
+        return _supervised(lambda: _explained(work), crash_status)
+    return _explained(work)
+
+
+def _explained(work: Callable[[], int]) -> int:
+    try:
+        status = work()
+        sys.stdout.flush()
+        return status
+    except KeyboardInterrupt:
+        print("interrupted", file=sys.stderr)
+        return INTERRUPTED
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return _BROKEN_PIPE
+    except Exception as error:
+        if os.environ.get("ONNX_SEAM_DEBUG"):
+            import traceback
+
+            traceback.print_exc()
+        if isinstance(error, MemoryError):
+            error = SeamError("out of memory", "Use smaller sizes (--shape, --dim), or a larger machine.")
+        elif not isinstance(error, SeamError):
+            remedy = "If the input is sound, please report this. ONNX_SEAM_DEBUG=1 shows where it happened."
+            error = SeamError(f"unexpected {type(error).__name__}: {error}", remedy)
+        _print_error(error)
+        return CANNOT
+
+
+def _print_error(error: SeamError) -> None:
+    print("error:", "\n".join(map(printable, str(error).split("\n"))), file=sys.stderr)
+
+
+def _supervised(work: Callable[[], int], crash_status: Callable[[str], int]) -> int:
+    """Work in a child process, so that someone is left to name the part that crashed the runtime."""
+    board = mmap.mmap(-1, _ACTIVITY_BYTES)
+    child = os.fork()
+    if not child:
+        import ctypes
+
+        def post(activity: str) -> None:
+            board[:] = activity.encode(errors="replace")[:_ACTIVITY_BYTES].ljust(_ACTIVITY_BYTES, b"\0")
+
+        set_parent_death_signal = 1
+        ctypes.CDLL(None).prctl(set_parent_death_signal, signal.SIGKILL)
+        progress.activity_listeners.append(post)
+        signal.signal(signal.SIGINT, _interrupt_once)
+        return work()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: _forward_interrupt(child))
+    status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    if status >= 0 or signal.Signals(-status).name not in _CRASHES:
+        return status if status >= 0 else 128 - status
+    activity = bytes(board).rstrip(b"\0").decode(errors="replace")
+    killed = -status == signal.SIGKILL
+    cause = (
+        "killed, most likely for lack of memory," if killed else f"crashed ({signal.Signals(-status).name})"
+    )
+    remedy = (
+        "Use smaller sizes (--shape, --dim) or smaller parts."
+        if killed
+        else "Try another backend or version."
+    )
+    _print_error(SeamError(f"the process {'was ' * killed}{cause} while {activity or 'working'}", remedy))
+    return crash_status(activity)
+
+
+def _forward_interrupt(child: int) -> None:
+    with contextlib.suppress(ProcessLookupError):
+        os.kill(child, signal.SIGINT)
+    # Native code may not notice the first; a second one ends both processes at once.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_DFL)
+
+
+def _interrupt_once(*_: object) -> NoReturn:
+    """Ctrl-C arrives twice, from the terminal and from the parent. The second must not disturb clean-up."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    raise KeyboardInterrupt

@@ -1,0 +1,1 @@
+"""What devices can run: profiles, the files that hold them, and the rules that apply them."""

@@ -1,0 +1,139 @@
+"""Read and write single values, never through pickle."""
+
+from __future__ import annotations
+
+import base64
+import contextlib
+import io
+import math
+import tokenize
+import zipfile
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError
+from onnx import numpy_helper
+
+from partitioner.errors import SeamError
+from partitioner.notation import format_size
+from partitioner.storage.wire import Reader
+from partitioner.tensors import Array, TensorSpec, Value, numpy_dtype
+
+MAX_SAMPLE_BYTES = 2**32
+
+
+@contextlib.contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Turn whatever a damaged file raises into one message."""
+    damage = (ValueError, TypeError, KeyError, EOFError, SyntaxError, RecursionError, NotImplementedError)
+    try:
+        yield
+    except OSError as error:
+        raise SeamError(f"cannot read {path}: {error.strerror or error}", "Check the path.") from error
+    except (*damage, DecodeError, zipfile.BadZipFile, zlib.error, tokenize.TokenError) as error:
+        raise SeamError(
+            f"cannot read {path}: {error}", "Save it again, with plain numeric or text arrays."
+        ) from error
+
+
+def check_size(size: int) -> None:
+    if size > MAX_SAMPLE_BYTES:
+        raise ValueError(
+            f"it holds {format_size(size)}, over the limit of {format_size(MAX_SAMPLE_BYTES)} a sample"
+        )
+
+
+def _read_array(file: IO[bytes], size: int) -> Array:
+    check_size(size)
+    version = np.lib.format.read_magic(file)
+    read_header = (
+        np.lib.format.read_array_header_1_0 if version == (1, 0) else np.lib.format.read_array_header_2_0
+    )
+    shape, _, dtype = read_header(file)
+    if dtype.hasobject:
+        raise ValueError("it holds pickled objects, which are never loaded")
+    if math.prod(shape) * dtype.itemsize > size:
+        raise ValueError(f"it claims the shape {list(shape)}, but has only {size} bytes")
+    file.seek(0)
+    return np.lib.format.read_array(file, allow_pickle=False)
+
+
+def read_npy(path: Path) -> Array:
+    with reading(path), path.open("rb") as file:
+        return _read_array(file, path.stat().st_size)
+
+
+def read_npz(path: Path) -> dict[str, Array]:
+    with reading(path), zipfile.ZipFile(path) as archive:
+        check_size(sum(entry.file_size for entry in archive.infolist()))
+        arrays = {}
+        for entry in archive.infolist():
+            with archive.open(entry) as file:
+                arrays[entry.filename.removesuffix(".npy")] = _read_array(file, entry.file_size)
+        return arrays
+
+
+def restored(array: Array, dtype: int) -> Array:
+    """Undo what .npy files do to strings, to byte order and to the types that NumPy lacks."""
+    if array.dtype.kind in "US":
+        return (np.char.decode(array, "utf-8") if array.dtype.kind == "S" else array).astype(object)
+    if array.dtype.name.startswith("void") and array.itemsize == numpy_dtype(dtype).itemsize:
+        return array.view(numpy_dtype(dtype))
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+
+
+def from_polygraphy(item: Any) -> Any:
+    """Decode an array of Polygraphy's JSON. Plain numbers and lists pass through."""
+    while isinstance(item, dict) and "values" in item:
+        item = item["values"]
+    if not isinstance(item, dict):
+        return item
+    data = base64.b64decode(item["array"])
+    return _read_array(io.BytesIO(data), len(data))
+
+
+def read_pb(path: Path, spec: TensorSpec) -> Value:
+    """Read a value of ONNX's test data, which does not say what kind it is."""
+    with reading(path):
+        check_size(path.stat().st_size)
+        data = path.read_bytes()
+        if spec.kind == "sequence":
+            return numpy_helper.to_list(onnx.SequenceProto.FromString(data))
+        if spec.kind == "optional":
+            return numpy_helper.to_optional(onnx.OptionalProto.FromString(data))
+        if spec.kind == "map":
+            return numpy_helper.to_dict(onnx.MapProto.FromString(data))
+        tensor = onnx.TensorProto.FromString(data)
+        if tensor.data_location == onnx.TensorProto.EXTERNAL:
+            raise ValueError("it refers to external data")
+        return numpy_helper.to_array(tensor)
+
+
+def write_pb(path: Path, name: str, value: Value, spec: TensorSpec) -> None:
+    message: Any
+    if spec.kind == "optional" or value is None:
+        message = numpy_helper.from_optional(value, name)
+    elif isinstance(value, list):
+        items = [_with_array_values(item) if isinstance(item, dict) else item for item in value]
+        message = numpy_helper.from_list(items, name)
+    elif isinstance(value, dict):
+        message = numpy_helper.from_dict(_with_array_values(value), name)
+    else:
+        message = numpy_helper.from_array(value, name)
+    path.write_bytes(message.SerializeToString())
+
+
+def _with_array_values(mapping: dict[Any, Any]) -> dict[Any, Array]:
+    return {key: np.asarray(value) for key, value in mapping.items()}
+
+
+def name_in_pb(path: Path) -> str:
+    """Return the name that a tensor of test data carries, if it is a tensor and has one."""
+    with reading(path), path.open("rb") as file:
+        reader = Reader(file)
+        names = [field for field in reader.fields(0, path.stat().st_size) if field.number == 8]
+        return reader.read(names[-1].payload, names[-1].end - names[-1].payload).decode() if names else ""

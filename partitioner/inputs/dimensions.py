@@ -1,0 +1,176 @@
+"""Choose sizes for dynamic dimensions: the likeliest first, then others in case those do not run."""
+
+from __future__ import annotations
+
+import ast
+import math
+import operator
+import re
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from partitioner.inputs.hints import Hint
+from partitioner.tensors import Dim, TensorSpec
+
+Shapes = dict[str, tuple[int, ...]]
+
+
+class Recipe(NamedTuple):
+    batch: int
+    length: int
+    side: int  # of an image
+    past: int  # tokens already in a cache
+    spread: bool = True  # give different symbols different sizes
+    rank: int = 2  # of an input that declares none
+
+
+FIRST_RECIPES = (Recipe(2, 12, 64, 3), Recipe(3, 7, 96, 5), Recipe(2, 17, 128, 2))
+VARIANTS = len(FIRST_RECIPES)
+_LADDER = (16, 32, 64, 128, 224, 256, 288, 320, 384, 512, 576, 640, 1024, 2048, 16000, 80, 8, 4, 3, 2)
+_LARGEST_SIDE = 640
+_MOST_SEARCHED_ELEMENTS = 1 << 24
+_OPERATORS: dict[type, Callable[[int, int], int]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.FloorDiv: operator.floordiv,
+    ast.Div: operator.floordiv,
+}
+
+
+class Dimensions:
+    """Dimensions with one key get one size. The key is the symbol, or the role of an unnamed one."""
+
+    def __init__(
+        self, declared: Mapping[str, TensorSpec], fixed: Mapping[str, TensorSpec], hints: Mapping[str, Hint]
+    ) -> None:
+        self._shapes = {name: spec.leaf.shape for name, spec in fixed.items()}
+        self._roles: dict[str, str] = {}
+        self._pinned: dict[str, int] = {}
+        self._keys: dict[str, list[str]] = {}
+        self.caches = {n for n, shape in self._shapes.items() if re.search("past|cache", n.lower()) and shape}
+        masks = [name for name in declared if hints[name].role == "mask" and name not in self.caches]
+        others = [name for name in declared if name not in self.caches and name not in masks]
+        for name in (*others, *sorted(self.caches), *masks):
+            self._assign(name, declared[name].leaf.shape, hints[name])
+
+    def _assign(self, name: str, declared: tuple[Dim, ...] | None, hint: Hint) -> None:
+        shape = self._shapes[name] or ()
+        self._keys[name] = keys = []
+        for axis, size in enumerate(declared or shape):
+            role = "fixed" if isinstance(size, int) else self._role(name, declared or shape, axis, hint)
+            needed = hint.sizes.get(axis, hint.sizes.get(axis - len(shape)))
+            unnamed = (
+                f"{name}/{axis}" if needed or role == "fixed" else f"{role}/{0 if role == 'batch' else axis}"
+            )
+            keys.append(size if isinstance(size, str) else unnamed)
+            self._roles.setdefault(keys[-1], role)
+            if (pinned := shape[axis] if isinstance(shape[axis], int) else needed) is not None:
+                self._pinned.setdefault(keys[-1], int(pinned))
+
+    def _role(self, name: str, shape: tuple[Dim, ...], axis: int, hint: Hint) -> str:
+        symbol = str(shape[axis] or "").lower()
+        is_sequence = re.search("seq|len|time|frame|token|sample|past", symbol)
+        leading = axis == 0 and not is_sequence and (len(shape) > 1 or hint.role == "length")
+        # A recurrent state is [layers, batch, width].
+        in_state = (
+            axis == 1 and len(shape) == 3 and not symbol and re.search("state|hidden|^[hc][0n]?$", name)
+        )
+        if "batch" in symbol or leading or (in_state and isinstance(shape[0], int)):
+            return "batch"
+        if name in self.caches:
+            return "past"
+        if hint.role == "mask" and axis == len(shape) - 1 and "past" in self._roles.values():
+            return "total"
+        return "side" if len(shape) >= 4 and hint.role != "mask" else "length"
+
+    def past_length(self, shapes: Shapes) -> int:
+        return next((size for _, size in self._with_role("past", shapes)), 0)
+
+    def sequence_length(self, name: str, shapes: Shapes) -> int:
+        """Return the length of the sequence that the input `name` measures."""
+
+        def kinship(other: str) -> int:
+            return sum(a == b for a, b in zip(name, other, strict=False))
+
+        for role in ("length", "side"):
+            if found := [(other, size) for other, size in self._with_role(role, shapes) if other != name]:
+                return max(found, key=lambda item: kinship(item[0]))[1]
+        others = [other for other, shape in shapes.items() if len(shape) > 1 and other != name]
+        if not others:
+            return FIRST_RECIPES[0].length
+        shape = shapes[max(others, key=kinship)]
+        is_time_major = shapes[name] and shape[0] != shapes[name][0] == shape[1]
+        return shape[0 if is_time_major else 1]
+
+    def _with_role(self, role: str, shapes: Shapes) -> Iterator[tuple[str, int]]:
+        for name, keys in self._keys.items():
+            yield from (
+                (name, shapes[name][axis]) for axis, key in enumerate(keys) if self._roles[key] == role
+            )
+
+    def candidates(self, variant: int) -> list[Shapes]:
+        found: dict[tuple[Any, ...], Shapes] = {}
+        for recipe in _recipes(FIRST_RECIPES[variant]):
+            shapes = self._apply(recipe)
+            largest = max(map(math.prod, shapes.values()), default=0)
+            first_largest = max(map(math.prod, next(iter(found.values()), shapes).values()), default=0)
+            if largest <= max(_MOST_SEARCHED_ELEMENTS, first_largest):
+                found.setdefault(tuple(shapes.values()), shapes)
+        return list(found.values())
+
+    def _apply(self, recipe: Recipe) -> Shapes:
+        sizes, used = dict(self._pinned), dict.fromkeys(("length", "side"), 0)
+        first: dict[str, int] = {}
+        for key, role in self._roles.items():
+            if key not in sizes and role != "total":
+                sizes[key] = getattr(recipe, role)
+                if role in used and recipe.spread:
+                    sizes[key] += used[role] % 3 * (32 if role == "side" else 2)
+                    used[role] += 1
+            first.setdefault(role, sizes.get(key, 0))
+        for key, role in self._roles.items():
+            if key not in self._pinned and role == "total":
+                sizes[key] = first["past"] + first.get("length", 1)
+            elif key not in self._pinned and not key.isidentifier():
+                sizes[key] = _evaluate(key, sizes) or sizes[key]
+        unranked = (recipe.batch, *[recipe.length] * 3)[: recipe.rank]
+        return {
+            name: unranked
+            if shape is None
+            else tuple(
+                s if isinstance(s, int) else sizes[k] for s, k in zip(shape, self._keys[name], strict=True)
+            )
+            for name, shape in self._shapes.items()
+        }
+
+
+def _recipes(first: Recipe) -> Iterator[Recipe]:
+    """Yield sizes above 1 before any that are 1, since those hide faults."""
+    yield first
+    for batch in (first.batch, 1):
+        even = first._replace(batch=batch, spread=False)
+        yield from (even, even._replace(past=0))
+        yield from (even._replace(rank=rank) for rank in (1, 3, 4, 0))
+        for size in _LADDER:
+            yield even._replace(length=size, side=min(size, _LARGEST_SIDE))
+        yield from (Recipe(size, size, size, size, spread=False) for size in (first.batch, 4, 8))
+    for batch in (first.batch, 1):
+        yield first._replace(batch=batch, length=1, spread=False)
+    yield Recipe(1, 1, 1, 1, spread=False)
+
+
+def _evaluate(expression: str, sizes: Mapping[str, int]) -> int | None:
+    """Work out a dimension that is named by a formula, such as `2*frames + 1`."""
+
+    def value(node: ast.expr) -> int:
+        if isinstance(node, ast.BinOp):
+            return _OPERATORS[type(node.op)](value(node.left), value(node.right))
+        if isinstance(node, ast.Constant) and isinstance(node.value, int):
+            return node.value
+        return sizes[node.id if isinstance(node, ast.Name) else ""]
+
+    try:
+        return max(0, value(ast.parse(expression[:200], mode="eval").body))
+    except (SyntaxError, ValueError, KeyError, ZeroDivisionError):
+        return None

@@ -1,0 +1,124 @@
+"""Seeded inputs that exercise a model, and the search for ones that it accepts."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Mapping
+
+import numpy as np
+
+from partitioner.errors import RunError, SeamError
+from partitioner.graph import Graph
+from partitioner.inputs.dimensions import VARIANTS, Dimensions, Shapes
+from partitioner.inputs.filling import STYLES, Draw, fill
+from partitioner.inputs.hints import Hint, find_hints
+from partitioner.inputs.overrides import fitted, parse_range, parse_value
+from partitioner.notation import Settings, format_shape, format_size
+from partitioner.sizes import input_settings
+from partitioner.tensors import TensorSpec, Values
+
+MAX_GENERATED_BYTES = 2**31
+_Attempt = tuple[str, Shapes]
+Run = Callable[[int, Values], Values]  # takes the sample's index and its inputs
+
+
+class InputGenerator:
+    """Sample `index` depends only on the seed and the index, so any process can draw it."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        specs: Mapping[str, TensorSpec] | None = None,
+        *,
+        seed: int = 0,
+        ranges: Settings = None,
+        values: Settings = None,
+    ) -> None:
+        self._graph, self._seed = graph, seed
+        every = graph.inputs | graph.defaults | dict(specs or {})
+        self._ranges = {
+            n: parse_range(n, r, every[n]) for n, r in input_settings(ranges, "--range", every).items()
+        }
+        self._values = {
+            n: parse_value(n, v, every[n]) for n, v in input_settings(values, "--value", every).items()
+        }
+        chosen = (*graph.inputs, *self._ranges, *self._values)
+        self._specs = {name: fitted(name, every[name], self._values.get(name)) for name in chosen}
+        self._hints = dict.fromkeys(self._specs, Hint()) | find_hints(graph)
+        declared = {name: (graph.inputs | graph.defaults)[name] for name in self._specs}
+        self._dimensions = Dimensions(declared, self._specs, self._hints)
+        self._found: dict[int, _Attempt] = {}
+
+    def draw(self, index: int, run: Run) -> tuple[Values, Values]:
+        """Return inputs on which `run` succeeds, and what it returned."""
+        variant = index % VARIANTS
+        if index != variant and variant not in self._found:
+            self.draw(variant, run)
+        attempts = self._attempts(variant)
+        if index != variant:
+            attempts = itertools.chain([self._found[variant]], attempts)
+        attempt, feeds, outputs = self._search(index, attempts, run)
+        if index == variant:
+            self._found[variant] = attempt
+        return feeds, outputs
+
+    def _attempts(self, variant: int) -> Iterator[_Attempt]:
+        yield from itertools.product(STYLES, self._dimensions.candidates(variant))
+
+    def _search(self, index: int, attempts: Iterator[_Attempt], run: Run) -> tuple[_Attempt, Values, Values]:
+        first_failure = None
+        for style, shapes in attempts:
+            feeds = self._feeds(index, style, shapes)
+            try:
+                return self._most_finite(index, ((style, shapes), feeds, run(index, feeds)), run)
+            except RunError as error:
+                first_failure = first_failure or (shapes, error.cause)
+        assert first_failure is not None
+        shapes, cause = first_failure
+        tried = ", ".join(f"{name}{format_shape(shape)}" for name, shape in shapes.items())
+        raise SeamError(
+            f"{self._graph.model.name} did not run on any generated inputs. With {tried or 'none'}: {cause}",
+            "Give sizes with --shape NAME=1,3,224,224 or --dim SYMBOL=N, values with --range NAME=LO,HI "
+            "or --value NAME=V, or real data with --inputs FILE.",
+        )
+
+    def _most_finite(
+        self, index: int, best: tuple[_Attempt, Values, Values], run: Run
+    ) -> tuple[_Attempt, Values, Values]:
+        """Where outputs hold NaN or Inf, see whether tamer values avoid that."""
+        style, shapes = best[0]
+        share = self._finite_share(best[2])
+        if share < 1 and style != "small":
+            feeds = self._feeds(index, "small", shapes)
+            try:
+                outputs = run(index, feeds)
+            except RunError:
+                return best
+            if self._finite_share(outputs) > share:
+                return ("small", shapes), feeds, outputs
+        return best
+
+    def _finite_share(self, outputs: Values) -> float:
+        arrays = [outputs.get(name) for name in self._graph.outputs]
+        floats = [a for a in arrays if isinstance(a, np.ndarray) and a.dtype.kind == "f" and a.size]
+        return sum(np.count_nonzero(np.isfinite(a)) / a.size for a in floats) / len(floats) if floats else 1.0
+
+    def _feeds(self, index: int, style: str, shapes: Shapes) -> Values:
+        # Values are drawn as 8-byte numbers, whatever the input's type.
+        size = sum(math.prod(shape) * 8 for shape in shapes.values())
+        if size > MAX_GENERATED_BYTES:
+            largest = max(shapes, key=lambda name: math.prod(shapes[name]))
+            raise SeamError(
+                f"generating {largest!r} as {format_shape(shapes[largest])} would take {format_size(size)}, "
+                f"over the limit of {format_size(MAX_GENERATED_BYTES)}",
+                "Choose smaller sizes with --shape or --dim, or give data with --inputs.",
+            )
+        feeds = {}
+        for position, (name, spec) in enumerate(self._specs.items()):
+            rng = np.random.default_rng([self._seed, index, position])
+            chosen = self._ranges.get(name), self._values.get(name)
+            feeds[name] = fill(
+                spec, Draw(name, self._hints[name], self._dimensions, shapes, style, index, rng, *chosen)
+            )
+        return feeds

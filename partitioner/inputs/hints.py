@@ -1,0 +1,194 @@
+"""Work out what each input is for: from how the graph uses it first, and from its name second."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+from onnx import NodeProto, TensorProto, inliner, numpy_helper
+
+from partitioner import protos
+from partitioner.graph import Graph
+from partitioner.storage.model import is_on_disk
+from partitioner.tensors import TensorSpec, is_float, is_integer
+
+# Ops whose output holds the values of these operands; None is all of them.
+_CARRIERS: dict[str, tuple[int, ...] | None] = {"Concat": None, "Where": (1, 2)}
+_CARRIERS |= dict.fromkeys(
+    "Cast CastLike Identity Reshape Flatten Squeeze Unsqueeze Transpose Slice Split Expand Tile Gather "
+    "GatherND GatherElements Pad ReduceMax".split(),
+    (0,),
+)
+_LOOKUPS = {"Gather", "GatherElements", "GatherBlockQuantized", "ScatterElements", "Scatter"}
+_LOOKUPS |= {"GatherND", "ScatterND"}
+# (op, operand) -> the operand that is its table
+_FUSED_TABLES = {("EmbedLayerNormalization", 0): 2, ("EmbedLayerNormalization", 1): 4}
+_FUSED_TABLES |= {("EmbedLayerNormalization", 8): 3, ("RotaryEmbedding", 3): 1}
+_ROLE_BY_USE = {
+    **dict.fromkeys([("LSTM", 4), ("GRU", 4), ("RNN", 4), ("ReverseSequence", 1)], "length"),
+    **dict.fromkeys([("EmbedLayerNormalization", 7), ("Where", 0)], "mask"),
+    **dict.fromkeys([("Div", 1), ("Mod", 1), ("Log", 0), ("Sqrt", 0), ("Reciprocal", 0)], "positive"),
+    **dict.fromkeys([("Resize", 2), ("Upsample", 1), ("BatchNormalization", 4), ("Range", 2)], "positive"),
+    **dict.fromkeys([("QuantizeLinear", 1), ("DequantizeLinear", 1)], "positive"),
+    **dict.fromkeys([("Loop", 0), ("TopK", 1), ("Tile", 1), ("Expand", 1), ("Range", 1)], "count"),
+    **dict.fromkeys([("ConstantOfShape", 0), ("Resize", 3), ("Slice", 2)], "count"),
+}
+_ROLE_BY_NAME = {
+    "mask": r"mask",
+    "position": r"position|pos_ids",
+    "length": r"length|(^|_)lens?($|_)|seqlen",
+    "rate": r"^sr$|sampl\w*_rate",
+    "positive": r"scale|speed|temperature|sigma|(^|_)(std|var|variance)($|_)",
+}
+_ROLE_ORDER = ("length", "mask", "positive", "count")
+
+
+@dataclass
+class Hint:
+    role: str = ""  # index, position, mask, length, choice, positive, count, embedding, or nothing known
+    may_branch: bool = False
+    limit: int | None = None  # an index stays below it
+    compared: list[float] = field(default_factory=list)  # constants that the input is tested against
+    sizes: dict[int, int] = field(default_factory=dict)  # by axis: what a weight needs a dynamic size to be
+
+
+def find_hints(graph: Graph) -> dict[str, Hint]:
+    uses = _Uses(graph)
+    hints = {name: uses.hint(name, spec.leaf) for name, spec in graph.inputs.items()}
+    may_branch = any(node.op_type == "If" for node in protos.all_nodes(graph.model.proto))
+    has_tokens = any(hint.limit for hint in hints.values())
+    for name, hint in hints.items():
+        hint.may_branch = may_branch
+        # A float vector beside token ids conditions the model. Real ones are small, and large ones derail it.
+        if has_tokens and not hint.role and is_float(graph.inputs[name].dtype):
+            hint.role = "embedding" if len(graph.inputs[name].shape or ()) <= 2 else ""
+    return hints
+
+
+class _Uses:
+    """Who reads what, at any depth. Scopes are ignored: a wrong hint costs only another attempt."""
+
+    def __init__(self, graph: Graph) -> None:
+        proto = graph.model.proto
+        if proto.functions:
+            with contextlib.suppress(Exception):
+                proto = inliner.inline_local_functions(proto)
+        self._inputs = graph.inputs
+        self._readers: dict[str, list[tuple[NodeProto, int]]] = {}
+        self._producers: dict[str, NodeProto] = {}
+        self._weights = {t.name: t for body in protos.all_graphs(proto) for t in body.initializer}
+        for node in protos.nested(proto.graph.node):
+            self._producers.update(dict.fromkeys(node.output, node))
+            for position, name in enumerate(node.input):
+                self._readers.setdefault(name, []).append((node, position))
+
+    def hint(self, name: str, spec: TensorSpec) -> Hint:
+        hint, roles = Hint(sizes=self._sizes(name)), set()
+        pending, seen = [(name, 0)], {name}
+        while pending:
+            current, offset = pending.pop()
+            for node, position in self._readers.get(current, ()):
+                roles.add(self._note_use(hint, node, position, offset))
+                for onward, shift in self._carried(node, position, is_integer(spec.dtype)):
+                    if onward and onward not in seen:
+                        seen.add(onward)
+                        pending.append((onward, offset + shift))
+        hint.role = _choose_role(hint, roles, name, spec)
+        return hint
+
+    def _carried(self, node: NodeProto, position: int, integer: bool) -> list[tuple[str, int]]:
+        """Return where an operand's values go next, and what is added to them on the way."""
+        if node.op_type in _CARRIERS and position in (_CARRIERS[node.op_type] or [position]):
+            return [(name, 0) for name in node.output]
+        if node.op_type in ("Loop", "Scan"):
+            body = next(protos.bodies(node), None)
+            return [(value.name, 0) for value in (body.input[position : position + 1] if body else ())]
+        if integer and (node.op_type == "Add" or (node.op_type, position) == ("Sub", 0)):
+            added = self._scalar(node.input[1 - position])
+            if added is not None and abs(added) < 2**31:
+                return [(node.output[0], int(added if node.op_type == "Add" else -added))]
+        return []
+
+    def _note_use(self, hint: Hint, node: NodeProto, position: int, offset: int) -> str:
+        op = node.op_type
+        if (op in _LOOKUPS and position == 1) or (op, position) in (*_FUSED_TABLES, ("OneHot", 0)):
+            rows = self._rows(node, position)
+            if rows and rows > offset:
+                hint.limit = min(int(rows) - offset, hint.limit or int(rows) - offset)
+            return "index"
+        if op in ("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"):
+            other = self._scalar(node.input[1 - position])
+            if other is None:
+                return "" if op == "Equal" else "length"
+            if op == "Equal" and other - offset not in hint.compared:
+                hint.compared.append(other - offset)
+        inverted = (op, position) == ("Sub", 1) and self._scalar(node.input[0]) == 1
+        as_flags = op == "Cast" and protos.attribute(node, "to") == TensorProto.BOOL
+        return "mask" if inverted or as_flags else _ROLE_BY_USE.get((op, position), "")
+
+    def _rows(self, node: NodeProto, position: int) -> float | None:
+        if node.op_type == "OneHot":
+            return self._scalar(node.input[1])
+        table = _FUSED_TABLES.get((node.op_type, position), 0)
+        shape = self._shape(node.input[table]) if table < len(node.input) else ()
+        axis = protos.attribute(node, "axis", protos.attribute(node, "gather_axis", 0))
+        rows = shape[axis] if -len(shape) <= axis < len(shape) else None
+        return rows if isinstance(rows, int) else None
+
+    def _sizes(self, name: str) -> dict[int, int]:
+        sizes = {}
+        for node, position in self._readers.get(name, ()):
+            shape = self._shape(node.input[1]) if position == 0 and len(node.input) > 1 else ()
+            if len(shape) < 2 or not all(isinstance(size, int) for size in shape):
+                continue
+            if node.op_type == "Conv":
+                sizes[1] = shape[1] * protos.attribute(node, "group", 1)
+            elif node.op_type == "MatMul" or (
+                node.op_type == "Gemm" and not protos.attribute(node, "transA")
+            ):
+                sizes[-1] = shape[-1 if protos.attribute(node, "transB") else -2]
+            elif node.op_type in ("LSTM", "GRU", "RNN"):
+                sizes[-1] = shape[-1]
+        return sizes
+
+    def _origin(self, name: str, through: tuple[str, ...]) -> tuple[str, TensorProto | None]:
+        for _ in range(8):
+            node = self._producers.get(name)
+            if node is None or node.op_type not in through or not node.input:
+                break
+            name = node.input[0]
+        made = self._producers.get(name)
+        return name, self._weights.get(name) if made is None else protos.constant_tensor(made)
+
+    def _shape(self, name: str) -> tuple[Any, ...]:
+        name, tensor = self._origin(name, ("Cast", "Identity", "DequantizeLinear", "QuantizeLinear"))
+        return self._inputs.get(name, TensorSpec()).shape or () if tensor is None else tuple(tensor.dims)
+
+    def _scalar(self, name: str) -> float | None:
+        _, tensor = self._origin(name, ("Cast", "CastLike", "Identity", "Unsqueeze", "Reshape"))
+        if tensor is None or is_on_disk(tensor) or set(tensor.dims) - {1}:
+            return None
+        value = numpy_helper.to_array(tensor).item()
+        return value if isinstance(value, int | float) and abs(value) < 2**62 else None
+
+
+def _choose_role(hint: Hint, roles: set[str], name: str, spec: TensorSpec) -> str:
+    named = next((role for role, pattern in _ROLE_BY_NAME.items() if re.search(pattern, name.lower())), "")
+    rank = len(spec.shape or ())
+    if is_float(spec.dtype):
+        return "positive" if "positive" in (*roles, named) else "mask" if named == "mask" else ""
+    if "index" in roles and (hint.limit or named not in ("mask", "length")):
+        return "position" if named == "position" else "index"
+    if named == "rate" and not hint.compared:
+        hint.compared.append(16000)
+    if rank >= 2:
+        roles.discard("length")
+        if hint.compared and set(hint.compared) <= {0, 1}:
+            roles.add("mask")
+    if named in ("mask", "length", "position") and not roles & {"mask", "length"}:
+        return named
+    if hint.compared and not roles & {"mask", "length"}:
+        return "choice"
+    return next((role for role in _ROLE_ORDER if role in roles), named)

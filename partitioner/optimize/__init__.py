@@ -1,0 +1,1 @@
+"""Tidy models with other projects' optimisers, and keep a result only if it proves itself."""

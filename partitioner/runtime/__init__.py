@@ -1,0 +1,1 @@
+"""Run models: backends, and the inputs to give them."""

@@ -1,0 +1,63 @@
+"""What a backend is, and what the user chose."""
+
+from __future__ import annotations
+
+import shutil
+import tempfile
+import weakref
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from partitioner.storage.model import Model
+from partitioner.storage.writing import lay_out
+from partitioner.tensors import Values
+
+OPTIMIZATION_LEVELS = ("off", "basic", "extended", "all")
+
+
+@dataclass(frozen=True)
+class BackendChoice:
+    """A backend and its settings. The defaults make a correct split bit-exact."""
+
+    name: str = "onnxruntime"
+    provider: str | None = None
+    options: tuple[tuple[str, str], ...] = ()
+    optimization: str = "off"
+    threads: int = 1
+    custom_ops: tuple[str, ...] = ()
+    profile_prefix: str | None = None
+
+    def __str__(self) -> str:
+        details = [self.provider, *(f"{key}={value}" for key, value in self.options)]
+        details.append(None if self.optimization == "off" else f"optimisation {self.optimization}")
+        listed = ", ".join(filter(None, details))
+        return f"{self.name} ({listed})" if listed else self.name
+
+
+class Session(Protocol):
+    notes: list[str]
+    """What the user should know about how the model ran, such as its precision."""
+
+    def run(self, feeds: Values) -> Values:
+        """Return every output, or raise RunError."""
+
+
+class Backend(Protocol):
+    """Creating one checks that it can be used; `load` raises LoadError."""
+
+    def load(self, model: Model) -> Session: ...
+
+
+def temporary_copy(model: Model, owner: object) -> Path:
+    """Write the model to a file that lasts as long as `owner`."""
+    folder = Path(tempfile.mkdtemp(prefix="onnx-seam-"))
+    weakref.finalize(owner, shutil.rmtree, folder, ignore_errors=True)
+    lay_out(model, "model.onnx", external=False).write(folder)
+    return folder / "model.onnx"
+
+
+def brief(error: BaseException) -> str:
+    """Put a library's message on one line."""
+    text = " ".join(str(error).split()) or type(error).__name__
+    return text if len(text) <= 700 else f"{text[:300]} ... {text[-350:]}"

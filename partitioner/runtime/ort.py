@@ -1,0 +1,238 @@
+"""The onnxruntime backend."""
+
+from __future__ import annotations
+
+import ctypes
+import re
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnxruntime as ort
+from onnx import ModelProto, TensorProto, helper, numpy_helper
+
+from partitioner import protos
+from partitioner.errors import LoadError, RunError, SeamError, UnsupportedError, counted, did_you_mean, quoted
+from partitioner.runtime.backend import BackendChoice, brief
+from partitioner.storage.model import Model, is_on_disk
+from partitioner.storage.paths import to_utf8
+from partitioner.storage.writing import ALIGNMENT
+from partitioner.tensors import Array, TensorSpec, Value, Values, array_dtype, needs_ml_dtypes, raw_bytes
+
+CPU = "CPUExecutionProvider"
+_LEVELS = {"off": "DISABLE_ALL", "basic": "ENABLE_BASIC", "extended": "ENABLE_EXTENDED", "all": "ENABLE_ALL"}
+_QUIET = 4
+_UNSUPPORTED = re.compile(
+    "is not a registered function/op|NOT_IMPLEMENTED|No Op registered for|Unsupported model IR version"
+    "|only \\*guarantees\\* support|is not currently registered or supported"
+)
+_SOURCE_LOCATION = re.compile(
+    r"\[ONNXRuntimeError\] : \d+ : |/\S+\.(?:cc|cpp|h):\d+ .*?\)(?: const)?(?: \[with .*?\])? "
+)
+
+_VIEWS = {"Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze"}
+_SUMS = re.compile("Reduce|Softmax|Normalization|Pool|Einsum")
+
+
+class OrtBackend:
+    def __init__(self, choice: BackendChoice) -> None:
+        self.choice = choice
+        self.provider = _available_provider(choice.provider or CPU)
+        self._options()
+        if self.provider != CPU or choice.options:
+            self._try_provider()
+
+    def load(self, model: Model) -> OrtSession:
+        return OrtSession(self, model)
+
+    def _try_provider(self) -> None:
+        """A provider can be listed and still lack its libraries or its hardware."""
+        value = helper.make_tensor_value_info("x", TensorProto.FLOAT, [1])
+        graph = helper.make_graph([], "probe", [value], [value])
+        probe = helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 13)])
+        try:
+            self.create(probe, Path())
+        except LoadError as error:
+            raise SeamError(
+                f"provider {self.provider} cannot be used: {error.cause}",
+                "Check its options, drivers and libraries, or leave out --provider.",
+            ) from error
+
+    def _options(self) -> Any:
+        options = ort.SessionOptions()
+        level = _LEVELS[self.choice.optimization]
+        options.graph_optimization_level = getattr(ort.GraphOptimizationLevel, f"ORT_{level}")
+        options.intra_op_num_threads = self.choice.threads
+        options.log_severity_level = _QUIET
+        options.enable_cpu_mem_arena = options.enable_mem_pattern = False
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        if self.choice.optimization == "off":
+            # Prepacking copies every weight; without it they stay mapped from the file.
+            options.add_session_config_entry("session.disable_prepacking", "1")
+        if self.provider != CPU:
+            options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+        for library in self.choice.custom_ops:
+            try:
+                options.register_custom_ops_library(to_utf8(Path(library).absolute()))
+            except Exception as error:
+                raise SeamError(
+                    f"cannot load the custom ops in {library}: {_explain(error)}",
+                    "Give the path of a shared library built for onnxruntime.",
+                ) from error
+        return options
+
+    def create(self, proto: ModelProto, root: Path, profile_prefix: str | None = None) -> Any:
+        options = self._options()
+        options.add_session_config_entry(
+            "session.model_external_initializers_file_folder_path", to_utf8(root)
+        )
+        if profile_prefix:
+            options.enable_profiling, options.profile_file_prefix = True, profile_prefix
+        providers = [(self.provider, dict(self.choice.options))]
+        try:
+            session = ort.InferenceSession(proto.SerializeToString(), options, providers, enable_fallback=0)
+        except Exception as error:
+            raise (UnsupportedError if _UNSUPPORTED.search(str(error)) else LoadError)(
+                _explain(error)
+            ) from error
+        if self.provider not in session.get_providers():
+            raise LoadError(f"onnxruntime could not start {self.provider}, and would have used the CPU")
+        return session
+
+
+class OrtSession:
+    def __init__(self, backend: OrtBackend, model: Model) -> None:
+        proto = _with_summed_weights_aligned(model)
+        self._model = model  # keeps any temporary weight files alive
+        prefix = backend.choice.profile_prefix
+        self._session = backend.create(proto, model.root, prefix)
+        self.output_types = {item.name: _spec_of(item) for item in self._session.get_outputs()}
+        self._narrow = {n: s.dtype for n, s in self.output_types.items() if needs_ml_dtypes(s.dtype)}
+        self._fetched = {name: name for name in self.output_types}
+        # `run` cannot return types that NumPy lacks, and `run_with_ort_values` takes only numeric tensors.
+        specs = [*self.output_types.values(), *map(_spec_of, self._session.get_inputs())]
+        self._raw = bool(self._narrow) and all(
+            s.kind == "tensor" and s.dtype != TensorProto.STRING for s in specs
+        )
+        if self._narrow and not self._raw:
+            self._session = backend.create(self._with_outputs_widened(proto), model.root, prefix)
+        self._run_options = ort.RunOptions()
+        self._run_options.log_severity_level = _QUIET
+        self.notes = _fallback_notes(self._session, backend.provider)
+
+    def _with_outputs_widened(self, original: ModelProto) -> ModelProto:
+        proto = protos.copied(original)
+        taken = protos.defined_names(proto.graph)
+        for name in self._narrow:
+            self._fetched[name] = wide = protos.unused_name(f"{name}/float32", taken)
+            proto.graph.node.append(helper.make_node("Cast", [name], [wide], to=TensorProto.FLOAT))
+            proto.graph.output.add(name=wide)
+        return proto
+
+    def end_profiling(self) -> Path:
+        return Path(self._session.end_profiling())
+
+    def run(self, feeds: Values) -> Values:
+        names = list(self._fetched.values())
+        try:
+            given = {name: _to_ort(value, self._raw) for name, value in feeds.items()}
+            if self._raw:
+                results = map(_from_ort, self._session.run_with_ort_values(names, given, self._run_options))
+                return dict(zip(self._fetched, results, strict=True))
+            outputs = dict(
+                zip(self._fetched, self._session.run(names, given, self._run_options), strict=True)
+            )
+        except Exception as error:
+            raise RunError(_explain(error)) from error
+        for name, dtype in self._narrow.items():
+            outputs[name] = outputs[name].astype(helper.tensor_dtype_to_np_dtype(dtype))
+        return outputs
+
+
+def _spec_of(item: Any) -> TensorSpec:
+    """Read a session's input or output. It shows a scalar and an unknown rank alike, so neither has a shape."""
+    spec = TensorSpec.from_text(item.type)
+    return spec._replace(shape=tuple(item.shape)) if spec.kind == "tensor" and item.shape else spec
+
+
+def _to_ort(value: Value, raw: bool) -> Any:
+    if not isinstance(value, np.ndarray):
+        return value
+    dtype = array_dtype(value)
+    if needs_ml_dtypes(dtype):
+        data = numpy_helper.from_array(value).raw_data
+        packed = ort.OrtValue.ortvalue_from_shape_and_type(list(value.shape), dtype)
+        if data:
+            ctypes.memmove(packed.data_ptr(), data, len(data))
+        return packed
+    return ort.OrtValue.ortvalue_from_numpy(np.asarray(value, order="C")) if raw else value
+
+
+def _from_ort(value: Any) -> Array:
+    dtype, shape = value.element_type(), value.shape()
+    if not needs_ml_dtypes(dtype):
+        return np.array(value.numpy())
+    length = raw_bytes(dtype, int(np.prod(shape)))
+    data = ctypes.string_at(value.data_ptr(), length) if length else b""
+    return numpy_helper.to_array(TensorProto(data_type=dtype, dims=shape, raw_data=data))
+
+
+def _with_summed_weights_aligned(model: Model) -> ModelProto:
+    """Load the weights that a reduction reads directly, unless they are aligned in their file.
+
+    The order of a vectorised sum depends on its data's address, and so then does its last bit.
+    """
+    summed: set[str] = set()
+    nodes = list(protos.all_nodes(model.proto))
+    for node in reversed(nodes):
+        if node.op_type in _VIEWS:
+            summed.update(node.input[:1] if summed.intersection(node.output) else ())
+        elif _SUMS.search(node.op_type):
+            summed.update(node.input if node.op_type == "Einsum" else node.input[:1])
+
+    def misaligned(proto: ModelProto) -> list[TensorProto]:
+        tensors = [t for graph in protos.all_graphs(proto) for t in graph.initializer if t.name in summed]
+        constants = (n for n in protos.all_nodes(proto) if n.op_type == "Constant" and n.output[0] in summed)
+        tensors += [tensor for node in constants for tensor in protos.node_tensors(node)]
+        return [
+            tensor for tensor in tensors if is_on_disk(tensor) and model.extent(tensor).offset % ALIGNMENT
+        ]
+
+    if not summed or not misaligned(model.proto):
+        return model.proto
+    proto = protos.copied(model.proto)
+    for tensor in misaligned(proto):
+        model.inline(tensor)
+    return proto
+
+
+def _available_provider(name: str) -> str:
+    available: list[str] = ort.get_available_providers()
+    for provider in available:
+        if provider.lower() in (name.lower(), f"{name.lower()}executionprovider"):
+            return provider
+    stems = [provider.removesuffix("ExecutionProvider") for provider in available]
+    raise SeamError(
+        f"provider {name!r} is not available in this onnxruntime",
+        f"{did_you_mean(name.removesuffix('ExecutionProvider'), set(stems) - {'CPU'})}"
+        f"Available: {', '.join(available)}. For CUDA or TensorRT, install onnxruntime-gpu in place of onnxruntime.",
+    )
+
+
+def _fallback_notes(session: Any, provider: str) -> list[str]:
+    if provider == CPU:
+        return []
+    if not hasattr(session, "get_provider_graph_assignment_info"):
+        return ["this onnxruntime is too old to say which nodes fell back to the CPU"]
+    groups = session.get_provider_graph_assignment_info()
+    nodes = [node for group in groups if group.ep_name == CPU for node in group.get_nodes()]
+    if not nodes:
+        return []
+    kinds = ", ".join(f"{count} {op}" for op, count in Counter(node.op_type for node in nodes).most_common())
+    names = quoted((node.name or node.op_type for node in nodes), 20)
+    return [f"{counted(len(nodes), 'node')} fell back from {provider} to the CPU ({kinds}): {names}"]
+
+
+def _explain(error: Exception) -> str:
+    return brief(Exception(_SOURCE_LOCATION.sub("", str(error))))

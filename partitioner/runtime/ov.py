@@ -1,0 +1,96 @@
+"""The OpenVINO backend. Its "provider" is an OpenVINO device, and the options are that device's properties."""
+
+from __future__ import annotations
+
+import sys
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from partitioner.errors import LoadError, RunError, SeamError, import_extra
+from partitioner.runtime.backend import BackendChoice, brief, temporary_copy
+from partitioner.storage.model import Model
+from partitioner.tensors import Array, Values
+
+_PRECISION = "INFERENCE_PRECISION_HINT"
+
+
+def _import_openvino() -> ModuleType:
+    # Importing openvino sends a usage event. Older releases ignore the opt-out variable, but all use
+    # a stub when the telemetry package cannot be imported.
+    hidden = "openvino_telemetry" not in sys.modules
+    if hidden:
+        sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
+    try:
+        return import_extra("openvino", "openvino")
+    finally:
+        if hidden:
+            del sys.modules["openvino_telemetry"]
+
+
+class OpenVinoBackend:
+    def __init__(self, choice: BackendChoice) -> None:
+        if choice.custom_ops:
+            raise SeamError("OpenVINO cannot load onnxruntime's custom ops", "Use --backend onnxruntime.")
+        self.core = _import_openvino().Core()
+        self.device = (choice.provider or "CPU").upper()
+        available = self.core.available_devices
+        if not any(self.device in (name, name.partition(".")[0]) for name in available):
+            raise SeamError(f"OpenVINO has no device {self.device!r}", f"Available: {', '.join(available)}.")
+        supported = self.core.get_property(self.device, "SUPPORTED_PROPERTIES")
+        # Left alone, OpenVINO picks bfloat16 on CPUs that have it.
+        wanted = {_PRECISION: "f32", "INFERENCE_NUM_THREADS": str(choice.threads)}
+        properties = {key: value for key, value in wanted.items() if key in supported} | dict(choice.options)
+        try:
+            self.core.set_property(self.device, properties)
+        except RuntimeError as error:
+            raise SeamError(f"OpenVINO refused its options: {brief(error)}", "Correct --provider.") from error
+
+    def load(self, model: Model) -> OpenVinoSession:
+        return OpenVinoSession(self, model)
+
+
+class OpenVinoSession:
+    """Compiles for the shapes that it is given, since OpenVINO refuses many dynamic parts."""
+
+    def __init__(self, backend: OpenVinoBackend, model: Model) -> None:
+        self.notes: list[str] = []
+        self._backend = backend
+        self._outputs = [value.name for value in model.proto.graph.output]
+        try:
+            self._model = backend.core.read_model(temporary_copy(model, self))
+        except Exception as error:
+            raise LoadError(brief(error)) from error
+        self._shapes: list[list[int]] | None = None
+        self._compiled: Any = None
+
+    def run(self, feeds: Values) -> Values:
+        try:
+            arrays = [self._feed_for(port.get_names(), feeds) for port in self._model.inputs]
+            shapes = [list(array.shape) for array in arrays]
+            if shapes != self._shapes:
+                self._compile(shapes)
+            results = self._compiled(arrays).to_tuple()
+            return dict(zip(self._outputs, results, strict=True))
+        except Exception as error:
+            raise RunError(brief(error)) from error
+
+    def _compile(self, shapes: list[list[int]]) -> None:
+        self._shapes = self._compiled = None
+        model = self._model.clone()
+        if shapes:
+            partial_shape = _import_openvino().PartialShape
+            model.reshape({position: partial_shape(shape) for position, shape in enumerate(shapes)})
+        self._compiled = self._backend.core.compile_model(model, self._backend.device)
+        self._shapes = shapes
+        precision = self._compiled.get_property(_PRECISION).get_type_name()
+        self.notes = [f"OpenVINO ran on {self._backend.device} in {precision}"]
+
+    @staticmethod
+    def _feed_for(names: set[str], feeds: Values) -> Array:
+        value = next(feeds[name] for name in names if name in feeds)
+        if not isinstance(value, np.ndarray):
+            raise TypeError("OpenVINO takes tensors only, not sequences, maps or empty optionals")
+        # onnxruntime's int64 is C's `long long`, which OpenVINO does not recognise.
+        return value.view(value.dtype.str) if value.dtype.kind in "iu" else value

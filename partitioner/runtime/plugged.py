@@ -1,0 +1,52 @@
+"""A user's own backend, named as `module:Class`."""
+
+from __future__ import annotations
+
+import os
+import sys
+from copy import deepcopy
+from importlib import import_module
+from typing import Any
+
+from partitioner.errors import LoadError, RunError, SeamError
+from partitioner.runtime.backend import BackendChoice, brief, temporary_copy
+from partitioner.storage.model import Model
+from partitioner.tensors import Values
+
+
+class PluggedBackend:
+    def __init__(self, choice: BackendChoice) -> None:
+        module, _, name = choice.name.partition(":")
+        options = dict(choice.options) | ({"provider": choice.provider} if choice.provider else {})
+        # A console script, unlike `python -m`, does not search the current folder.
+        sys.path.append(os.getcwd())
+        try:
+            self._backend = getattr(import_module(module), name)(**options)
+        except Exception as error:
+            raise SeamError(
+                f"cannot create the backend {choice.name}: {type(error).__name__}: {brief(error)}",
+                "Name an importable module and a class in it, whose load(path) returns a session.",
+            ) from error
+        finally:
+            del sys.path[-1 - sys.path[::-1].index(os.getcwd())]
+
+    def load(self, model: Model) -> PluggedSession:
+        return PluggedSession(self._backend, model)
+
+
+class PluggedSession:
+    def __init__(self, backend: Any, model: Model) -> None:
+        self.notes: list[str] = []
+        self._outputs = [value.name for value in model.proto.graph.output]
+        try:
+            self._session = backend.load(str(temporary_copy(model, self)))
+        except Exception as error:
+            raise LoadError(brief(error)) from error
+
+    def run(self, feeds: Values) -> Values:
+        try:
+            # Copies, as a backend that works in place must not reach the values that it is judged by.
+            results = self._session.run(list(self._outputs), deepcopy(feeds))
+            return dict(zip(self._outputs, deepcopy(list(results)), strict=True))
+        except Exception as error:
+            raise RunError(brief(error)) from error

@@ -1,0 +1,81 @@
+"""onnx's ReferenceEvaluator as a backend: slow, but it needs nothing beyond NumPy."""
+
+from __future__ import annotations
+
+import numpy as np
+from onnx import SparseTensorProto, TensorProto, numpy_helper
+from onnx.reference import ReferenceEvaluator
+
+from partitioner import protos
+from partitioner.errors import LoadError, RunError, SeamError, UnsupportedError
+from partitioner.runtime.backend import BackendChoice, brief
+from partitioner.storage.model import Model, is_on_disk
+from partitioner.tensors import TensorSpec, Value, Values, needs_ml_dtypes, numpy_dtype
+
+
+class ReferenceBackend:
+    def __init__(self, choice: BackendChoice) -> None:
+        if choice.custom_ops or (choice.provider or "cpu").lower() not in ("cpu", "cpuexecutionprovider"):
+            wanted = "load custom ops" if choice.custom_ops else f"use the provider {choice.provider}"
+            raise SeamError(
+                f"the reference backend runs standard ops on the CPU, and cannot {wanted}",
+                "Use --backend onnxruntime, installing onnxruntime if it is missing.",
+            )
+
+    def load(self, model: Model) -> ReferenceSession:
+        return ReferenceSession(model)
+
+
+class ReferenceSession:
+    def __init__(self, model: Model) -> None:
+        self.notes: list[str] = []
+        self._model = model  # keeps any temporary weight files alive
+        proto = protos.copied(model.proto)
+        graph = proto.graph
+        self._mapped: Values = {}
+        for position, tensor in reversed(list(enumerate(graph.initializer))):
+            if is_on_disk(tensor) and not needs_ml_dtypes(tensor.data_type):
+                path, offset, _ = model.extent(tensor)
+                mapped = np.memmap(path, numpy_dtype(tensor.data_type), "r", offset, tuple(tensor.dims))
+                self._mapped[tensor.name] = np.asarray(mapped)
+                del graph.initializer[position]
+        graph.initializer.extend(map(_densified, graph.sparse_initializer))
+        del graph.sparse_initializer[:]
+        for tensor, _ in protos.all_tensors(proto):
+            model.inline(tensor)
+        declared = (*graph.input, *graph.output)
+        self._optional = {v.name for v in declared if TensorSpec.from_proto(v.type).kind == "optional"}
+        self._optional.update(node.output[0] for node in graph.node if protos.is_op(node, "Optional"))
+        try:
+            self._evaluator = ReferenceEvaluator(proto)
+        except Exception as error:
+            kind = UnsupportedError if isinstance(error, NotImplementedError) else LoadError
+            raise kind(brief(error)) from error
+
+    def run(self, feeds: Values) -> Values:
+        # The evaluator holds an optional as a list of one item.
+        given = {name: [value] if name in self._optional else value for name, value in feeds.items()}
+        try:
+            with np.errstate(all="ignore"):
+                results = self._evaluator.run(None, self._mapped | given)
+        except Exception as error:
+            raise RunError(brief(error.__cause__ or error)) from error
+        return {
+            name: _plain(value[0] if name in self._optional and isinstance(value, list) and value else value)
+            for name, value in zip(self._evaluator.output_names, results, strict=True)
+        }
+
+
+def _plain(value: Value) -> Value:
+    if isinstance(value, list):
+        return [_plain(item) for item in value]
+    if isinstance(value, np.ndarray | np.generic):
+        return np.asarray(value, object if value.dtype.kind == "U" else None)
+    return value
+
+
+def _densified(sparse: SparseTensorProto) -> TensorProto:
+    values, indices = numpy_helper.to_array(sparse.values), numpy_helper.to_array(sparse.indices)
+    dense = np.zeros(tuple(sparse.dims), values.dtype)
+    dense.flat[indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), dense.shape)] = values
+    return numpy_helper.from_array(dense, sparse.values.name)

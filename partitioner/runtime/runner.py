@@ -1,0 +1,122 @@
+"""Run a model so that a whole and its parts can agree bit for bit. Files are never changed."""
+
+from __future__ import annotations
+
+import time
+import zlib
+from collections.abc import Collection, Iterable
+
+from onnx import GraphProto, ModelProto, NodeProto, helper
+
+from partitioner import protos
+from partitioner.graph import Graph
+from partitioner.progress import announce
+from partitioner.runtime.backend import Backend, Session
+from partitioner.tensors import Values
+
+
+class Runner:
+    """Loads its model on first use and holds the session until `release`.
+
+    `exposed` tensors are returned along with the outputs. `rounded` ones really pass through float16.
+    """
+
+    def __init__(
+        self, graph: Graph, backend: Backend, exposed: Iterable[str] = (), rounded: Collection[str] = ()
+    ) -> None:
+        self.graph = graph
+        self.notes: list[str] = []
+        self.seconds = 0.0  # that the last run took, without loading
+        self.is_random = any(map(protos.is_random, protos.all_nodes(graph.model.proto)))
+        self._backend = backend
+        self._exposed = [name for name in dict.fromkeys(exposed) if name not in graph.outputs]
+        self._rounded = rounded
+        self._session: Session | None = None
+        self._seed: int | None = None
+
+    def load(self, seed: int | None = 0) -> Session:
+        """With no seed, random ops stay random."""
+        if self._session is None or (self.is_random and seed != self._seed):
+            self._session = None
+            announce(f"loading {self.graph.model.name}")
+            self._session, self._seed = (
+                self._backend.load(self.graph.model.with_proto(self._prepared(seed))),
+                seed,
+            )
+            announce("")
+        return self._session
+
+    def run(self, values: Values, seed: int | None = 0) -> Values:
+        """Run on those of `values` that the model takes."""
+        feeds = {name: values[name] for name in (*self.graph.inputs, *self.graph.defaults) if name in values}
+        session = self.load(seed)
+        announce(f"running {self.graph.model.name}")
+        started = time.perf_counter()
+        try:
+            return session.run(feeds)
+        finally:
+            self.seconds, self.notes = time.perf_counter() - started, session.notes
+            announce("")
+            if self.is_random and seed is not None:
+                # A session's random stream moves on with each run, so each run gets a new session.
+                self.release()
+
+    def release(self) -> None:
+        self._session = None
+
+    def _prepared(self, seed: int | None) -> ModelProto:
+        source = self.graph.model.proto
+        proto = protos.copied_without(source, "graph", "training_info")
+        proto.graph.CopyFrom(protos.copied_without(source.graph, "node", "output"))
+        proto.graph.node.extend(self.graph.nodes)
+        proto.graph.output.extend({value.name: value for value in source.graph.output}.values())
+        for name in self._exposed:
+            proto.graph.output.add(name=name)
+        protos.make_node_names_unique(proto)
+        if self.is_random and seed is not None:
+            pin_seeds(proto, seed)
+        made = [name for name in self.graph.producer if name in self._rounded] if self._rounded else []
+        _force_rounding(proto.graph, made, [name for name in self.graph.inputs if name in self._rounded])
+        return proto
+
+
+def pin_seeds(proto: ModelProto, seed: int) -> None:
+    """Seed each random node from its output's name, which is the same in the source and in a part."""
+    for node in protos.all_nodes(proto):
+        if protos.is_random(node) and protos.attribute(node, "seed") is None:
+            value = zlib.crc32(f"{seed}/{node.output[0]}".encode()) % 2**24  # exact as a float32
+            if not any(item.name == "seed" for item in node.attribute):
+                node.attribute.append(
+                    helper.make_attribute("seed", value if "Dropout" in node.op_type else float(value))
+                )
+
+
+def _force_rounding(graph: GraphProto, made: list[str], fed: list[str]) -> None:
+    """Pass tensors through two Identity nodes.
+
+    On the CPU, onnxruntime keeps float32 between float16 nodes, and even across one Identity. A part's
+    output is really rounded, so the source must round at the same place.
+    """
+    if not made and not fed:
+        return
+    taken = protos.defined_names(graph)
+
+    def barrier(start: str, end: str) -> list[NodeProto]:
+        middle = protos.unused_name(f"{start}/half", taken)
+        return [
+            helper.make_node("Identity", [start], [middle]),
+            helper.make_node("Identity", [middle], [end]),
+        ]
+
+    after = {name: protos.unused_name(f"{name}/rounded", taken) for name in fed}
+    before = {name: protos.unused_name(f"{name}/unrounded", taken) for name in made}
+    protos.rename_reads(graph.node, after)
+    nodes = [node for name in fed for node in barrier(name, after[name])]
+    for node in map(protos.copied, graph.node):
+        nodes.append(node)
+        for position, name in enumerate(node.output):
+            if name in before:
+                node.output[position] = before[name]
+                nodes += barrier(before[name], name)
+    del graph.node[:]
+    graph.node.extend(nodes)

@@ -1,0 +1,150 @@
+"""Ask onnx, and then onnxruntime, for the output types of one node."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping
+from functools import cache
+from typing import Any
+
+import onnx
+from onnx import NodeProto, TensorProto, helper, numpy_helper, shape_inference
+
+from partitioner import protos
+from partitioner.errors import LoadError
+from partitioner.runtime.backend import BackendChoice
+from partitioner.runtime.registry import create_backend
+from partitioner.shapes.site import Fact
+from partitioner.storage.model import Model
+from partitioner.tensors import TensorSpec, numpy_dtype
+
+# Before this opset, onnx gives a pooling with ceil_mode one window more than runtimes compute.
+_POOLING_FIXED = 22
+
+
+@cache
+def find_schema(op_type: str, domain: str, version: int) -> Any:
+    if op_type in ("MaxPool", "AveragePool", "LpPool") and not domain:
+        version = max(version, _POOLING_FIXED)
+    try:
+        return onnx.defs.get_schema(op_type, version, domain)
+    except (onnx.defs.SchemaError, TypeError):
+        return None
+
+
+class Libraries:
+    """Answers are remembered, as a deep model repeats the same few nodes."""
+
+    def __init__(self, model: Model, choice: BackendChoice) -> None:
+        self._model, self._choice = model, choice
+        self._answers: dict[Hashable, list[TensorSpec]] = {}
+
+    def output_types(
+        self, node: NodeProto, facts: Mapping[str, Fact], opsets: dict[str, int]
+    ) -> list[TensorSpec]:
+        """`facts` covers what the node reads. A size that is not known comes back as None."""
+        domain = protos.domain_of(node)
+        data = {name: fact for name, fact in facts.items() if fact.is_concrete}
+        key = (
+            (node.op_type, domain, opsets.get(domain), *map(bool, node.output)),
+            tuple([item.SerializeToString() for item in node.attribute]),
+            tuple([facts[name].spec if name else None for name in (*node.input, *facts)]),
+            tuple([(*data[name].value.flat,) if name in data else None for name in facts]),  # type: ignore[union-attr]
+        )
+        if key not in self._answers:
+            specs = {name: fact.spec for name, fact in facts.items()}
+            self._answers[key] = self._ask(_without_stale_shapes(node), specs, _as_tensors(data), opsets)
+        return self._answers[key]
+
+    def _ask(
+        self,
+        node: NodeProto,
+        specs: dict[str, TensorSpec],
+        data: dict[str, TensorProto],
+        opsets: dict[str, int],
+    ) -> list[TensorSpec]:
+        outputs = [name for name in node.output if name]
+        found = _ask_onnx(node, specs, data, opsets)
+        if not found:  # it may have stumbled over the shapes alone
+            found = _ask_onnx(node, {name: spec.without_shape() for name, spec in specs.items()}, {}, opsets)
+        if not all(found.get(name, TensorSpec()).is_typed for name in outputs):
+            found |= self._ask_runtime(node, specs, data, opsets)
+        symbols = {size for spec in specs.values() for size in spec.leaf.shape or ()}
+        return [
+            found.get(name, TensorSpec()).map_dims(
+                lambda s: s if isinstance(s, int) or s in symbols else None
+            )
+            for name in node.output
+        ]
+
+    def _ask_runtime(
+        self,
+        node: NodeProto,
+        specs: dict[str, TensorSpec],
+        data: dict[str, TensorProto],
+        opsets: dict[str, int],
+    ) -> dict[str, TensorSpec]:
+        """Load the node alone, without running it. That types contrib and custom ops."""
+        if self._choice.name != "onnxruntime" or not all(spec.is_typed for spec in specs.values()):
+            return {}
+        inputs = [
+            helper.make_value_info(name, spec.to_proto()) for name, spec in specs.items() if name not in data
+        ]
+        outputs = [onnx.ValueInfoProto(name=name) for name in node.output if name]
+        proto = helper.make_model(
+            helper.make_graph([node], "probe", inputs, outputs, list(data.values())),
+            ir_version=max(4, self._model.proto.ir_version),
+            opset_imports=[helper.make_opsetid(*entry) for entry in opsets.items()],
+            functions=list(
+                protos.called_functions([node], protos.function_table(self._model.proto)).values()
+            ),
+        )
+        backend: Any = create_backend(self._choice)
+        try:
+            found: dict[str, TensorSpec] = backend.load(self._model.with_proto(proto)).output_types
+            # A scalar and an unknown rank look alike, but their Shape does not.
+            unsure = [name for name, spec in found.items() if spec.kind == "tensor" and spec.shape is None]
+            for name in unsure:
+                proto.graph.node.append(helper.make_node("Shape", [name], [f"{name}/rank?"]))
+                proto.graph.output.add(name=f"{name}/rank?")
+            ranks = backend.load(self._model.with_proto(proto)).output_types if unsure else {}
+        except LoadError:
+            return {}
+        return found | {n: found[n]._replace(shape=()) for n in unsure if ranks[f"{n}/rank?"].shape == (0,)}
+
+
+def _ask_onnx(
+    node: NodeProto, specs: dict[str, TensorSpec], data: dict[str, TensorProto], opsets: dict[str, int]
+) -> dict[str, TensorSpec]:
+    domain = protos.domain_of(node)
+    schema = find_schema(node.op_type, domain, opsets.get(domain, 0))
+    if schema is None:
+        return {}
+    types = {name: spec.to_proto() for name, spec in specs.items()}
+    imports = [helper.make_opsetid(*entry) for entry in opsets.items()]
+    try:
+        found = shape_inference.infer_node_outputs(schema, node, types, data, opset_imports=imports)
+    except Exception:  # its C++ errors arrive as several unrelated types
+        return {}
+    return {name: TensorSpec.from_proto(proto) for name, proto in found.items()}
+
+
+def _as_tensors(facts: Mapping[str, Fact]) -> dict[str, TensorProto]:
+    return {
+        name: numpy_helper.from_array(value.astype(numpy_dtype(spec.dtype)), name)
+        for name, (spec, value) in facts.items()
+        if value is not None
+    }
+
+
+def _without_stale_shapes(node: NodeProto) -> NodeProto:
+    if node.domain != "ai.onnx" and next(protos.bodies(node), None) is None:
+        return node
+    node = protos.copied(node)
+    node.domain = protos.domain_of(node)
+    for inner in protos.nested([node]):
+        for body in protos.bodies(inner):
+            del body.value_info[:]
+            for value in (*body.input, *body.output):
+                if (spec := TensorSpec.from_proto(value.type)).is_typed:
+                    value.type.CopyFrom(spec.without_shape().to_proto())
+    return node

@@ -1,0 +1,124 @@
+"""Shapes that follow from symbolic sizes, where onnx's own inference gives up."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from partitioner.shapes.site import CANNOT_TELL, Site
+from partitioner.tensors import Dim, TensorSpec
+
+_TO_THE_END = 2**31 - 1
+
+
+def refine(site: Site, spec: TensorSpec) -> TensorSpec:
+    """Fill in what is missing from the type of the node's first output."""
+    rule = _RULES.get(site.node.op_type)
+    if rule is None or spec.inner is not None or (spec.shape is not None and None not in spec.shape):
+        return spec
+    try:
+        found = [None if isinstance(size, int) and size < 0 else size for size in rule(site)]
+        pairs = zip(found if spec.shape is None else spec.shape, found, strict=True)
+        return spec._replace(shape=tuple(new if old is None else old for old, new in pairs))
+    except CANNOT_TELL:
+        return spec
+
+
+def _reshape(site: Site) -> list[Dim]:
+    before = site.operands[0].spec.shape
+    target: list[Dim] = site.setting(1, "shape")
+    if not site.attribute("allowzero"):
+        target = [
+            (before[axis] if before else None) if size == 0 else size for axis, size in enumerate(target)
+        ]
+    if -1 in target and before is not None:
+        target[target.index(-1)] = site.symbols.quotient(before, [size for size in target if size != -1])
+    return target
+
+
+def _slice(site: Site) -> list[Dim]:
+    shape = list(site.shape(0))
+    for axis, start, end, step in site.slices():
+        size, shape[axis] = shape[axis], None
+        if isinstance(size, int) and step and step > 0 and isinstance(start, int) and isinstance(end, int):
+            shape[axis] = len(range(size)[start:end:step])
+        elif (start, step) != (0, 1) or end is None:
+            continue
+        elif end == size or (isinstance(end, int) and end >= _TO_THE_END):
+            shape[axis] = size
+        elif isinstance(end, str) and isinstance(size, int) and size > 0:
+            shape[axis] = site.symbols.clamped(end)
+    return shape
+
+
+def _concat(site: Site) -> list[Dim]:
+    shapes, axis = [fact.spec.shape for fact in site.operands], site.attribute("axis")
+    shape = list(next(filter(None, shapes), ()))
+    shape[axis] = site.symbols.total(each[axis] if each else None for each in shapes)
+    return shape
+
+
+def _flatten(site: Site) -> list[Dim]:
+    shape, axis = site.operands[0].spec.shape, site.attribute("axis", 1)
+    return (
+        [None, None]
+        if shape is None
+        else [site.symbols.product(half) for half in (shape[:axis], shape[axis:])]
+    )
+
+
+def _range(site: Site) -> list[Dim]:
+    start, limit, step = (site.value(position).item() for position in range(3))
+    return [limit if (start, step) == (0, 1) and isinstance(limit, str) else None]
+
+
+def _conv(site: Site) -> list[Dim]:
+    filters, _, *kernel = site.shape(1)
+    batch, _, *sides = site.operands[0].spec.shape or [None] * (len(kernel) + 2)
+    ones = [1] * len(kernel)
+    pads = site.attribute("pads", [0] * 2 * len(kernel))
+    is_same = site.attribute("auto_pad", b"").startswith(b"SAME")
+    steps = zip(
+        sides, kernel, site.attribute("strides", ones), site.attribute("dilations", ones), strict=True
+    )
+    shape = [batch, filters]
+    for axis, (side, width, stride, dilation) in enumerate(steps):
+        padded = isinstance(width, int) and pads[axis] + pads[axis + len(kernel)] == dilation * (width - 1)
+        shape.append(side if stride == 1 and (is_same or padded) else None)
+    return shape
+
+
+def _resize(site: Site) -> list[Dim]:
+    shape = site.shape(0)
+    if site.attribute("axes") or site.attribute("keep_aspect_ratio_policy", b"stretch") != b"stretch":
+        raise LookupError
+    if site.has(3):
+        return list(site.value(3))
+    scales = site.value(2 if site.has(2) else 1)
+    is_cropped = site.attribute("coordinate_transformation_mode") == b"tf_crop_and_resize"
+    return [
+        size if scale == 1 and not is_cropped else None for size, scale in zip(shape, scales, strict=True)
+    ]
+
+
+def _broadcast(site: Site) -> Sequence[Dim]:
+    return site.symbols.broadcast([site.shape(position) for position in range(len(site.operands))])
+
+
+_BROADCASTING = (
+    "Add Sub Mul Div Pow Mod And Or Xor Equal Less LessOrEqual Greater GreaterOrEqual Where Max Min Sum"
+)
+_RULES: dict[str, Callable[[Site], Sequence[Dim]]] = {
+    **dict.fromkeys(_BROADCASTING.split(), _broadcast),
+    "Reshape": _reshape,
+    "Expand": lambda site: site.symbols.broadcast([site.shape(0), tuple(site.value(1))]),
+    "ConstantOfShape": lambda site: list(site.value(0)),
+    "Slice": _slice,
+    "Concat": _concat,
+    "Flatten": _flatten,
+    "Range": _range,
+    "Conv": _conv,
+    "ConvTranspose": lambda site: [None] * len(site.shape(1)),
+    "Resize": _resize,
+    "STFT": lambda site: [(site.operands[0].spec.shape or [None])[0], None, None, 2],
+    "Unsqueeze": lambda site: [None] * (len(site.shape(0)) + len(site.setting(1, "axes"))),
+}

@@ -1,0 +1,76 @@
+"""One node during inference, with what is known of its operands."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+from onnx import NodeProto
+
+from partitioner.protos import attribute
+from partitioner.shapes.symbols import Symbols
+from partitioner.tensors import Array, Shape, TensorSpec, is_integer
+
+MOST_TRACKED = 64
+
+
+class Fact(NamedTuple):
+    """A tensor's type and, if it is small, its value.
+
+    Integers and booleans are held as objects, so that an element can be a symbol or None.
+    """
+
+    spec: TensorSpec = TensorSpec()
+    value: Array | None = None
+
+    @property
+    def is_concrete(self) -> bool:
+        if self.value is None:
+            return False
+        return self.value.dtype != object or all(isinstance(item, int) for item in self.value.flat)
+
+
+def is_small(spec: TensorSpec) -> bool:
+    return spec.is_static and math.prod(spec.shape) <= MOST_TRACKED  # type: ignore[arg-type]
+
+
+class Site(NamedTuple):
+    node: NodeProto
+    operands: list[Fact]
+    symbols: Symbols
+
+    def attribute(self, name: str, default: Any = None) -> Any:
+        return attribute(self.node, name, default)
+
+    def has(self, position: int) -> bool:
+        return position < len(self.operands) and bool(self.node.input[position])
+
+    def shape(self, position: int) -> Shape:
+        """Like `value`, raises LookupError for what is not known."""
+        shape = self.operands[position].spec.shape
+        if shape is None:
+            raise LookupError
+        return shape
+
+    def value(self, position: int) -> Array:
+        spec, value = self.operands[position]
+        if value is None and is_integer(spec.dtype) and is_small(spec):
+            return np.full(spec.shape, None, object)  # type: ignore[arg-type]
+        if value is None:
+            raise LookupError
+        return value
+
+    def setting(self, position: int, name: str, default: Any = None) -> Any:
+        """Read a list that is an operand in later opsets and an attribute in earlier ones."""
+        return self.value(position).ravel().tolist() if self.has(position) else self.attribute(name, default)
+
+    def slices(self) -> list[tuple[int, Any, Any, Any]]:
+        """Return a Slice's axis, start, end and step for each axis that it cuts."""
+        starts, ends = self.setting(1, "starts"), self.setting(2, "ends")
+        axes, steps = self.setting(3, "axes", range(len(starts))), self.setting(4, "steps", [1] * len(starts))
+        return list(zip(axes, starts, ends, steps, strict=True))
+
+
+# What a rule raises when an operand is unknown, symbolic or out of range.
+CANNOT_TELL = (LookupError, TypeError, ValueError, ArithmeticError)

@@ -1,0 +1,1 @@
+"""Read and write models without holding their weights in memory."""

@@ -1,0 +1,147 @@
+"""Build and type the subgraph that `extract` writes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from pathlib import Path
+
+from partitioner import protos
+from partitioner.assembly import Piece, output_type
+from partitioner.boundary import Wanted, parse_boundary
+from partitioner.errors import SeamError
+from partitioner.graph import Graph
+from partitioner.inputs.drawing import draw_samples
+from partitioner.inputs.given import Inputs
+from partitioner.notation import Settings
+from partitioner.plan import FALLBACK_DEVICE
+from partitioner.runtime.backend import BackendChoice
+from partitioner.runtime.registry import create_backend
+from partitioner.shapes.inference import Types, filled_from, infer_types
+from partitioner.shapes.observed import observed_type
+from partitioner.sizes import fix_sizes
+from partitioner.slicing import Slicer
+from partitioner.storage.model import Model
+from partitioner.tensors import TensorSpec, Values, dtype_name
+
+
+class SubgraphBuilder:
+    """Types a boundary from the user's word, then from inference, then from real runs."""
+
+    def __init__(
+        self, graph: Graph, specs: Types, model_inputs: Inputs | Settings, choice: BackendChoice
+    ) -> None:
+        self.notes: list[str] = []
+        self._graph, self._choice = graph, choice
+        self._types = infer_types(graph, specs, choice)
+        self._specs, self._data = specs, model_inputs
+        self._sized: Types | None = None
+        # Polygraphy's --model-inputs gives shapes to run at; here it may give data instead.
+        items = [model_inputs] if isinstance(model_inputs, str) else model_inputs
+        if (
+            isinstance(items, list | tuple)
+            and items
+            and all(isinstance(i, str) and not Path(i).exists() for i in items)
+        ):
+            shapes = {
+                name: w.shape for name, w in parse_boundary(items, graph).items() if w.shape is not None
+            }
+            self._sized, self._data = fix_sizes(specs, shapes, None), None
+
+    def piece(self, name: str, starts: dict[str, Wanted], ends: dict[str, Wanted]) -> Piece:
+        graph, types = self._graph, self._types
+        for tensor, wanted in (*starts.items(), *ends.items()):
+            known = types[tensor].leaf.dtype
+            if wanted.dtype and known and wanted.dtype != known:
+                raise SeamError(
+                    f"{tensor!r} is {dtype_name(known)}, not {dtype_name(wanted.dtype)}",
+                    "Extracting converts nothing. Give that dtype, or auto.",
+                )
+        inputs = {tensor: wanted.over(types[tensor]) for tensor, wanted in starts.items()}
+        inputs |= self._observe(inputs, self._run_source, self._specs)
+        is_reshaped = any(
+            wanted.shape not in (None, types[tensor].shape) for tensor, wanted in starts.items()
+        )
+        nodes = graph.ancestors(ends, starts)
+        bare = Slicer(graph, types | inputs).slice(
+            name, nodes, list(inputs), {t: types[t].without_shape() for t in ends}
+        )
+        if is_reshaped:
+            _forget_shapes(bare)
+        inner = Graph(bare)
+        found = infer_types(inner, choice=self._choice)
+        if not is_reshaped:  # what was inferred with the whole model in view still holds
+            found |= {
+                t: filled_from(s, types[t]) if s.shape is not None else types[t]
+                for t, s in found.items()
+                if t in types
+            }
+        outputs = {
+            t: w.over(found[t] if is_reshaped else output_type(graph, found, t)) for t, w in ends.items()
+        }
+        rough = Piece(bare, FALLBACK_DEVICE, inputs, outputs)
+        if is_reshaped:
+            outputs |= self._observe(outputs, lambda _: self._run_alone(rough), inputs)
+        else:
+            outputs |= self._observe(outputs, self._run_source, self._specs)
+        model = Slicer(inner, found | inputs).slice(name, range(len(inner.nodes)), list(inputs), outputs)
+        protos.make_node_names_unique(model.proto)
+        return Piece(model, FALLBACK_DEVICE, inputs, outputs)
+
+    def samples(self, piece: Piece) -> list[Values]:
+        """Return realistic values for the piece's inputs, or generated ones where the source's do not fit."""
+        if all(name in self._graph.producer or name in self._graph.inputs for name in piece.inputs):
+            samples = self._run_source(list(piece.inputs))
+            specs = [(name, spec) for name, spec in piece.inputs.items() if spec.inner is None]
+            if fitting := [
+                each for each in samples if all(spec.accepts(each[name].shape) for name, spec in specs)
+            ]:
+                return fitting
+        return self._run_alone(piece)
+
+    def _observe(self, specs: Types, run: Callable[[list[str]], list[Values]], driven_by: Types) -> Types:
+        unknown = [
+            name
+            for name, spec in specs.items()
+            if spec.kind == "tensor" and not (spec.dtype and spec.shape is not None)
+        ]
+        unknown = [name for name in unknown if name in self._graph.producer]
+        samples = run(unknown) if unknown else []
+        observed = {}
+        for name in unknown:
+            seen = observed_type(name, samples, {n: s for n, s in driven_by.items() if n in samples[0]})
+            if seen is not None:
+                observed[name] = seen if specs[name].shape is None else seen._replace(shape=specs[name].shape)
+                self.notes.append(
+                    f"{name!r} is {observed[name]}: observed in {len(samples)} runs, not inferred."
+                )
+        return observed
+
+    def _run_source(self, exposed: list[str]) -> list[Values]:
+        """Run on what the user gave, and at other sizes too, so that what varies shows."""
+        graph, backend = self._graph, create_backend(self._choice)
+        samples = []
+        if self._data is not None or self._sized:
+            samples = draw_samples(graph, backend, self._sized or self._specs, self._data, exposed)
+        try:
+            return samples + draw_samples(graph, backend, self._specs, None, exposed)
+        except SeamError as error:
+            if samples:
+                return samples
+            raise SeamError(
+                error.cause, "Give shapes or data with --model-inputs, or spell out name:shape:dtype."
+            ) from error
+
+    def _run_alone(self, piece: Piece) -> list[Values]:
+        return draw_samples(Graph(piece.model), create_backend(self._choice), piece.inputs, None)
+
+
+def _forget_shapes(model: Model) -> None:
+    """Drop every declared inner shape, in bodies too, as any of them may contradict the new inputs."""
+    for graph in protos.all_graphs(model.proto):
+        is_main = graph is model.proto.graph
+        for value in (*graph.value_info, *graph.output, *([] if is_main else graph.input)):
+            spec = TensorSpec.from_proto(value.type)
+            if spec.is_typed and spec.shape != ():
+                value.type.CopyFrom(spec.without_shape().to_proto())
+    for function in model.proto.functions:
+        del function.value_info[:]

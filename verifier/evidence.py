@@ -1,0 +1,83 @@
+"""Notice when a pass proves little, because the outputs hardly depend on anything."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from partitioner.closeness import chunks, widened
+from partitioner.errors import quoted
+from partitioner.tensors import Value
+from verifier.metrics import leaves
+
+NEAR_ZERO = 1e-4
+
+
+class Glimpse(NamedTuple):
+    """Enough of one output of one sample to judge it by."""
+
+    size: int  # finite values
+    low: float
+    high: float
+    digest: int
+
+
+def glimpse(value: Value) -> Glimpse:
+    size, low, high, digest = 0, np.inf, -np.inf, 0
+    for _, _, array in leaves(value, value):
+        for (chunk,) in chunks(array):
+            if chunk.dtype.kind in "OUS":
+                chunk = np.array([zlib.crc32(str(text).encode(errors="replace")) for text in chunk])
+            digest = zlib.crc32(chunk.tobytes(), digest)
+            numbers = chunk if chunk.dtype.kind in "iu" or chunk.dtype == np.float32 else widened(chunk).real
+            numbers = numbers[np.isfinite(numbers)]
+            if numbers.size:
+                size, low, high = (
+                    size + numbers.size,
+                    min(low, numbers.min().item()),
+                    max(high, numbers.max().item()),
+                )
+    return Glimpse(size, low, high, digest)
+
+
+class Evidence:
+    """Keeps a fixed amount for each output, however many samples there are."""
+
+    def __init__(self) -> None:
+        self._samples = 0
+        self._seen: dict[str, Glimpse] = {}
+        self._varied: set[str] = set()
+
+    def add(self, glimpses: dict[str, Glimpse]) -> None:
+        self._samples += 1
+        for name, new in glimpses.items():
+            old = self._seen.get(name, new)
+            if old.digest != new.digest:
+                self._varied.add(name)
+            self._seen[name] = Glimpse(
+                max(old.size, new.size), min(old.low, new.low), max(old.high, new.high), old.digest
+            )
+
+    @property
+    def has_finite_output(self) -> bool:
+        return any(seen.size for seen in self._seen.values())
+
+    def warnings(self) -> Iterator[str]:
+        weak: dict[str, list[str]] = {}
+        for name, seen in self._seen.items():
+            if not seen.size:
+                weak.setdefault("empty or never finite", []).append(name)
+            elif seen.low == seen.high and seen.size > 1:
+                weak.setdefault("constant", []).append(name)
+            elif 0 < max(-seen.low, seen.high) < NEAR_ZERO:
+                weak.setdefault(f"near zero (below {NEAR_ZERO:g})", []).append(name)
+            elif self._samples > 1 and name not in self._varied:
+                weak.setdefault("the same for every sample", []).append(name)
+        for fault, names in weak.items():
+            subject = (
+                f"the output {quoted(names)} is" if len(names) == 1 else f"the outputs {quoted(names)} are"
+            )
+            yield f"{subject} {fault} on these inputs, so a match there proves little; try real data with --inputs"

@@ -1,0 +1,76 @@
+"""Collect `*.seam.toml` suites. Every pytest run loads this file, so it imports nothing else until it must."""
+
+from __future__ import annotations
+
+from collections.abc import Generator
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    group = parser.getgroup("seam", "onnx-seam suites (*.seam.toml)")
+    group.addoption(
+        "--seam-baseline",
+        choices=("check", "update"),
+        help="update: store each passing case's figures. check: fail any case that has none.",
+    )
+    group.addoption(
+        "--seam-report", default="reports/seam", metavar="DIR", help="where reports and their index go"
+    )
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    if not hasattr(config, "workerinput"):  # under pytest-xdist, only the controller sees every case
+        config.pluginmanager.register(_Index(config), "seam-index")
+
+
+def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> pytest.File | None:
+    if not file_path.name.endswith(".seam.toml"):
+        return None
+    from verifier.suites.collection import SuiteFile
+
+    return SuiteFile.from_parent(parent, path=file_path)
+
+
+@pytest.hookimpl(hookwrapper=True)
+def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, Any, None]:
+    outcome = yield
+    if hasattr(item, "seam_entry"):
+        outcome.get_result().seam_entry = dict(item.seam_entry)
+
+
+class _Index:
+    def __init__(self, config: pytest.Config) -> None:
+        self._config = config
+        self._entries: dict[str, dict[str, Any]] = {}
+        self._line = ""
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        entry = getattr(report, "seam_entry", None)
+        if entry is not None and (report.when == "call" or not report.passed):
+            outcome = "xfailed" if report.skipped and hasattr(report, "wasxfail") else report.outcome
+            self._entries[report.nodeid] = entry | {
+                "case": report.nodeid,
+                "outcome": outcome,
+                "seconds": round(report.duration, 2),
+            }
+
+    def pytest_sessionfinish(self) -> None:
+        if not self._entries:
+            return
+        from partitioner.errors import SeamError
+        from verifier.suites.index import write_index
+
+        folder = self._config.invocation_params.dir / self._config.getoption("seam_report")
+        try:
+            self._line = f"index at {write_index(list(self._entries.values()), folder)}"
+        except SeamError as error:
+            self._line = f"no index: {error.cause}"
+        if unchecked := sum(entry.get("baseline") == "none" for entry in self._entries.values()):
+            self._line += f"; {unchecked} of {len(self._entries)} cases had no baseline (see --seam-baseline)"
+
+    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        if self._line:
+            terminalreporter.write_line(f"onnx-seam: {self._line}")

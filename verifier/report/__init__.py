@@ -1,0 +1,1 @@
+"""Present a Result: as text, JSON, CSV and HTML."""

@@ -1,0 +1,41 @@
+"""The report folder, written whole or not at all."""
+
+from __future__ import annotations
+
+from contextlib import AbstractContextManager
+from pathlib import Path
+
+from partitioner.errors import SeamError
+from partitioner.storage.atomic import staged_folder, visible_entries
+from partitioner.textfiles import read_record
+from verifier.profiling import PROFILES
+from verifier.report.page import report_html
+from verifier.report.record import FORMAT, report_json
+from verifier.report.spreadsheet import write_csv
+from verifier.results import Result
+from verifier.tracing import REPRODUCER
+
+_INDEX = "report.json"
+_FILES = (_INDEX, "report.html", "tensors.csv")
+
+
+def report_folder(target: Path) -> AbstractContextManager[Path]:
+    return staged_folder(target, _INDEX, _earlier_report)
+
+
+def _earlier_report(folder: Path) -> list[str]:
+    """Name what an earlier report put in the folder. Whatever else is there stays."""
+    entries = visible_entries(folder)
+    if _INDEX not in entries:
+        return [name for name in entries if name in _FILES]
+    record = read_record(folder / _INDEX, FORMAT)
+    if not isinstance(record.get("run"), dict):
+        raise SeamError(f"{folder / _INDEX} is not a report of ours", "Choose another folder with --report.")
+    had = {REPRODUCER: (record.get("blame") or {}).get("reproducer"), PROFILES: "profile" in record["run"]}
+    return [name for name in entries if name in _FILES or had.get(name)]
+
+
+def write_report(result: Result, folder: Path) -> None:
+    write_csv(result.to_frame(), folder / "tensors.csv")
+    (folder / "report.html").write_bytes(report_html(result).encode(errors="replace"))
+    (folder / _INDEX).write_bytes(report_json(result).encode())

@@ -1,0 +1,38 @@
+"""report.json."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import asdict
+from typing import Any
+
+from partitioner.manifest import to_json
+from verifier.results import Result, worst_rows
+
+FORMAT = 1
+
+
+def report_json(result: Result) -> str:
+    record = {
+        "format": FORMAT,
+        "verdict": result.verdict,
+        "structure": result.structure,
+        "blame": None if result.blame is None else asdict(result.blame),
+        "warnings": result.warnings,
+        "notes": result.notes,
+        "problems": list(map(asdict, result.problems)),
+        "changes": list(map(asdict, result.changes)),
+        "run": result.run,
+        "parts": list(map(asdict, result.parts)),
+        "tensors": [row.as_record() for row in worst_rows(result.rows)],
+    }
+    return to_json(strict(record))
+
+
+def strict(value: Any) -> Any:
+    """JSON has no NaN or Inf, so they become null."""
+    if isinstance(value, dict):
+        return {key: strict(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [strict(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

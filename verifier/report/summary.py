@@ -1,0 +1,130 @@
+"""The text that the command prints, and that a failing test shows."""
+
+from __future__ import annotations
+
+import shlex
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from partitioner.errors import counted, printable
+from verifier.results import ISOLATED, Blame, Finding, Result, Row, worst_rows
+
+_MOST_LISTED = 5
+
+
+def number(value: float | None, digits: int = 3) -> str:
+    return "-" if value is None else f"{value:.{digits}g}"
+
+
+def headline(result: Result) -> str:
+    rows = [row for row in worst_rows(result.rows) if row.mode != ISOLATED]
+    scope = f"{counted(len(result.parts), 'part')}, {counted(result.run['samples'], 'sample')}"
+    tensors = counted(len(rows), "compared tensor")
+    if result.problems:
+        return f"the chain is broken ({counted(len(result.problems), 'problem')})"
+    if failing := _failing(rows):
+        return f"{len(failing)} of {tensors} {'does' if len(failing) == 1 else 'do'} not match ({scope})"
+    if not result.passed:
+        return f"the parts are not the source's, and --exact allows no change ({scope})"
+    return f"{tensors}, {'bit-identical' if result.verdict == 'exact' else 'within tolerance'} ({scope})"
+
+
+def culprit(blame: Blame) -> str:
+    if blame.node or blame.op:
+        node = f"node {blame.node!r}" if blame.node else "the unnamed node"
+        return f"{blame.part}, {node}{f' ({blame.op})' if blame.op else ''}, at tensor {blame.tensor!r}"
+    return f"{blame.part}, at tensor {blame.tensor!r}" if blame.tensor else blame.part
+
+
+def relevant_changes(result: Result) -> list[Finding]:
+    """Put the changes at the blamed node first, then those in its part."""
+    blame = result.blame
+    if blame is None:
+        return result.changes
+    return sorted(
+        result.changes,
+        key=lambda c: (c.part != blame.part, c.tensor != blame.tensor and c.node != blame.node),
+    )
+
+
+def reproducer_command(result: Result) -> str | None:
+    if result.report is None or result.blame is None or result.blame.reproducer is None:
+        return None
+    folder = result.report / result.blame.reproducer
+    return shlex.join(
+        ["verify", str(folder / "source.onnx"), str(folder / "model.onnx"), "--inputs", str(folder)]
+    )
+
+
+def summary(result: Result, *, with_warnings: bool = False) -> str:
+    lines = [f"{result.verdict.upper()}: {headline(result)}"]
+    if result.blame:
+        lines += ["", f"Culprit: {culprit(result.blame)}", f"  {result.blame.reason}"]
+    others = [p for p in result.problems if result.blame is None or p.message != result.blame.reason]
+    lines += _listed("Problems:", [f"{problem.part}: {problem.message}" for problem in others])
+    if result.changes:
+        heading = f"Structure: modified, {counted(len(result.changes), 'change')}"
+        lines += _listed(heading, [f"{change.part}: {change.message}" for change in relevant_changes(result)])
+    elif result.structure == "identical":
+        lines += ["", "Structure: identical; every node and weight is the source's"]
+    lines += _worst_tensors(result)
+    lines += _listed("Notes:", result.notes + _profile_notes(result))
+    lines += _listed("Warnings:", result.warnings if with_warnings else [])
+    if result.report is not None:
+        lines += ["", f"Report: {result.report / 'report.html'}"]
+    if command := reproducer_command(result):
+        lines.append(f"Reproduce the node alone: {command}")
+    return "\n".join(map(printable, lines))
+
+
+def _failing(rows: list[Row]) -> list[Row]:
+    return [row for row in rows if row.metrics.status == "fail"]
+
+
+def _listed(heading: str, items: list[str]) -> list[str]:
+    more = [f"  and {len(items) - _MOST_LISTED} more"] * (len(items) > _MOST_LISTED)
+    return ["", heading, *(f"  {item}" for item in items[:_MOST_LISTED]), *more] if items else []
+
+
+def _profile_notes(result: Result) -> list[str]:
+    seconds: Counter[str] = Counter()
+    for by_op in result.run.get("profile", {}).values():
+        seconds.update(by_op)
+    slowest = ", ".join(f"{op} {time * 1000:.3g} ms" for op, time in seconds.most_common(_MOST_LISTED))
+    return [f"Slowest ops: {slowest}"] if seconds else []
+
+
+def _worst_tensors(result: Result) -> Iterator[str]:
+    rows = worst_rows(result.rows)
+    own = {(row.part, row.tensor): row.metrics.max_abs_error for row in rows if row.mode == ISOLATED}
+    inexact = [row for row in rows if row.mode != ISOLATED and row.metrics.status != "exact"]
+    shown = sorted(inexact, key=lambda row: row.badness, reverse=True)[:_MOST_LISTED]
+    if not shown:
+        return
+    has_noise = any(row.noise_floor is not None for row in shown)
+    table = [
+        ["worst tensors", "part", "result", "max error", "own error", *["noise floor"] * has_noise, "cosine"]
+    ]
+    for row in shown:
+        errors = [row.metrics.max_abs_error, own.get((row.part, row.tensor)), *[row.noise_floor] * has_noise]
+        table.append(
+            [row.tensor, row.part, row.metrics.status, *map(number, errors), number(row.metrics.cosine, 6)]
+        )
+    yield from ("", *_aligned(table))
+    failing = _failing([row for row in result.rows if row.mode != ISOLATED])
+    if failing and (result.blame is None or shown[0].metrics.reason != result.blame.reason):
+        yield f"{shown[0].tensor}: {shown[0].metrics.reason}"
+    needed = [row.metrics.passing_atol for row in failing if "would pass" in row.metrics.reason]
+    if len(needed) == len(failing) > 1 and not result.problems:
+        yield f"Every tensor would be within --atol {max(filter(None, needed)):g}"
+
+
+def _aligned(table: Sequence[Sequence[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    return [
+        "  ".join(
+            cell.ljust(width) if at < 3 else cell.rjust(width)
+            for at, (cell, width) in enumerate(zip(row, widths, strict=True))
+        )
+        for row in table
+    ]

@@ -1,0 +1,1 @@
+"""Regression suites: `*.seam.toml` files, which pytest runs."""

@@ -1,0 +1,77 @@
+"""A suite as pytest sees it: a file of test items."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from partitioner.errors import SeamError
+from verifier.suites.reading import SUFFIX, Case, read_suite, slug
+
+
+class CaseFailed(AssertionError):
+    """Its message is all that the user needs to see."""
+
+
+class SuiteFile(pytest.File):
+    def collect(self) -> Iterator[CaseItem]:
+        try:
+            cases = read_suite(self.path)
+        except SeamError as error:
+            raise self.CollectError(str(error)) from error
+        for case in cases:
+            yield CaseItem.from_parent(self, name=case.name, case=case)
+
+
+class CaseItem(pytest.Item):
+    def __init__(self, *, case: Case, **options: Any) -> None:
+        super().__init__(**options)
+        self.case = case
+        self.seam_entry: dict[str, Any] = {}  # its row of the index
+        for name, arguments in case.marks:
+            self.add_marker(getattr(pytest.mark, name)(**arguments))
+
+    def runtest(self) -> None:
+        from verifier.suites.running import run_case
+
+        root: Path = self.config.invocation_params.dir / self.config.getoption("seam_report")
+        suite = self.nodeid.partition("::")[0] or self.path.name
+        relative = Path(slug(suite.removesuffix(SUFFIX)), slug(self.name))
+        mode, stored = self.config.getoption("seam_baseline"), self._baseline_path()
+        self.seam_entry["baseline"] = (
+            "none" if stored is None else "stored" if mode == "update" else "checked"
+        )
+        result, failure = run_case(self.case, root / relative, stored, mode == "update")
+        errors = [part.chained_error for part in result.parts if part.chained_error is not None]
+        self.seam_entry |= {
+            "verdict": result.verdict,
+            "structure": result.structure,
+            "parts": len(result.parts),
+            "max_abs_error": max(errors, default=None),
+            "report": (relative / "report" / "report.html").as_posix(),
+            "message": failure.partition("\n")[0] or "; ".join(result.warnings),
+        }
+        if failure:
+            raise CaseFailed(failure)
+
+    def _baseline_path(self) -> Path | None:
+        """Once a suite has baselines, every case needs one, unless it opts out."""
+        folder = self.path.with_name(self.path.name.removesuffix(SUFFIX) + ".baselines")
+        wanted = self.case.baseline
+        if wanted is None:
+            wanted = folder.is_dir() or self.config.getoption("seam_baseline") is not None
+        return folder / f"{slug(self.name)}.json" if wanted else None
+
+    def repr_failure(self, excinfo: pytest.ExceptionInfo[BaseException], style: Any = None) -> Any:
+        if isinstance(excinfo.value, CaseFailed):
+            return str(excinfo.value)
+        if isinstance(excinfo.value, SeamError):
+            self.seam_entry["message"] = excinfo.value.cause
+            return f"error: {excinfo.value}"
+        return super().repr_failure(excinfo, style)
+
+    def reportinfo(self) -> tuple[Path, int, str]:
+        return self.path, 0, self.name

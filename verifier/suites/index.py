@@ -1,0 +1,34 @@
+"""One page and one table over all the cases of a run."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import pandas
+
+from partitioner.storage.atomic import staged_files
+from verifier.report.page import render
+from verifier.report.spreadsheet import write_csv
+
+COLUMNS = [
+    "case",
+    "outcome",
+    "verdict",
+    "structure",
+    "parts",
+    "max_abs_error",
+    "baseline",
+    "seconds",
+    "report",
+    "message",
+]
+
+
+def write_index(entries: list[dict[str, Any]], folder: Path) -> Path:
+    rows = [dict.fromkeys(COLUMNS) | entry for entry in sorted(entries, key=lambda entry: entry["case"])]
+    page = folder / "index.html"
+    with staged_files(page) as staging:
+        write_csv(pandas.DataFrame(rows, columns=COLUMNS).astype({"parts": "Int64"}), staging / "index.csv")
+        (staging / page.name).write_bytes(render("index.html", rows=rows).encode(errors="replace"))
+    return page
