@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from functools import cached_property
+from functools import cache, cached_property, lru_cache
 
 from partitioner.graph import Graph
+from partitioner.notation import evaluate_formula
 from partitioner.protos import attribute
 from partitioner.runtime.backend import BackendChoice
 from partitioner.shapes.inference import Types, infer_types
-from partitioner.tensors import TensorSpec, raw_bytes
+from partitioner.tensors import TensorSpec, is_float, raw_bytes
 
 NOMINAL_SIZE = 128
 _TENSOR_OVERHEAD = 64  # so that of two boundaries with equal bytes, the one with fewer tensors wins
@@ -38,7 +39,28 @@ class Costs:
     def _nominal(self) -> Types:
         inputs = {name: self._types[name] for name in self._graph.inputs}
         nominal = {name: _at_nominal_size(spec) for name, spec in inputs.items()}
-        return self._types if nominal == inputs else infer_types(self._graph, nominal, self._choice)
+        # The size of an image or a signal changes with every stride, which only inferring again can follow.
+        if any(
+            is_float(spec.dtype) and not spec._replace(shape=(spec.shape or ())[1:]).is_static
+            for spec in inputs.values()
+        ):
+            return infer_types(self._graph, nominal, self._choice)
+        sizes = {
+            symbol: size
+            for name, spec in inputs.items()
+            for symbol, size in zip(spec.shape or (), nominal[name].shape or (), strict=True)
+            if isinstance(symbol, str) and isinstance(size, int)
+        }
+
+        @cache
+        def resolved(spec: TensorSpec) -> TensorSpec:
+            return spec.map_dims(
+                lambda size: (
+                    sizes.get(size) or evaluate_formula(size, sizes) if isinstance(size, str) else size
+                )
+            )
+
+        return {name: resolved(spec) for name, spec in self._types.items()}
 
     @cached_property
     def _elements(self) -> Mapping[str, int]:
@@ -104,5 +126,6 @@ def _sizes(spec: TensorSpec) -> list[int]:
     ]
 
 
+@lru_cache(4096)
 def _count(spec: TensorSpec) -> int:
     return math.prod(_sizes(spec))

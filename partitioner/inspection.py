@@ -20,8 +20,8 @@ from partitioner.protos import opsets_of
 from partitioner.runtime.backend import BackendChoice
 from partitioner.shapes.inference import Types
 from partitioner.strategies import loads
-from partitioner.strategies.balance import widths
 from partitioner.strategies.cuts import plan_cuts
+from partitioner.strategies.ordering import narrow_order, widths
 from partitioner.strategies.units import Units
 
 Record = dict[str, Any]
@@ -114,15 +114,16 @@ def _weight_bytes(graph: Graph, nodes: Collection[int]) -> int:
 def _cut_points(graph: Graph, types: Types, choice: BackendChoice) -> list[Record]:
     """Take the narrowest place in each stretch of the model, and describe what cutting there really gives."""
     units, costs = Units(Support(graph, types, Profile()), {}, {}), Costs(graph, types, choice)
-    width = widths(units, range(len(units.items)), costs.crossing)
+    order = narrow_order(units, list(range(len(units.items))), costs.crossing)
+    width = widths(units, order, costs.crossing)
     sizes = [sum(load.values()) for load in loads.disk_loads(units)]
     best: dict[int, tuple[int, str]] = {}
     done, total = 0, sum(sizes)
-    for at, made in enumerate(units.made[:-1]):
-        done += sizes[at]
+    for at, unit in enumerate(order[:-1]):
+        done += sizes[unit]
         # Progress counts nodes as well as bytes, so that one huge table does not take most stretches.
         stretch = int((done / total + at / len(sizes)) / 2 * _CUT_POINTS)
-        name = max(made, key=costs.crossing, default=None)
+        name = max(units.made[unit], key=costs.crossing, default=None)
         # A cut at a small side tensor, such as a shape, would not divide the model where the width says.
         if name and costs.crossing(name) * 8 >= width[at + 1]:
             best[stretch] = min(

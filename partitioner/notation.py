@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import ast
+import operator
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from decimal import Decimal
 from fnmatch import fnmatchcase
 from typing import Any
@@ -15,6 +17,13 @@ Settings = Mapping[str, Any] | Iterable[str] | str | None
 
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
 _UNITS |= {"ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
+_OPERATORS: dict[type, Callable[[int, int], int]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.FloorDiv: operator.floordiv,
+    ast.Div: operator.floordiv,
+}
 
 
 def parse_size(size: int | float | str) -> int:
@@ -98,3 +107,30 @@ def natural_key(name: str) -> list[int | str]:
 
 class CommaList(str):
     """Names with commas between them, among others that are literal. Only the graph can split it safely."""
+
+
+def evaluate_formula(expression: str, sizes: Mapping[str, int]) -> int | None:
+    """Work out a dimension that is named by a formula, such as `2*frames + 1`."""
+
+    def value(node: ast.expr) -> int:
+        if isinstance(node, ast.BinOp):
+            return _OPERATORS[type(node.op)](value(node.left), value(node.right))
+        if isinstance(node, ast.Constant) and isinstance(node.value, int):
+            return node.value
+        return sizes[node.id if isinstance(node, ast.Name) else ""]
+
+    try:
+        return max(0, value(ast.parse(expression[:200], mode="eval").body))
+    except (SyntaxError, ValueError, KeyError, ZeroDivisionError):
+        return None
+
+
+def aligned(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> list[str]:
+    """Lay out a plain table. A column whose heading starts with > is aligned to the right."""
+    lines = [[heading.lstrip(">") for heading in headings], *rows]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    pads = [str.rjust if heading.startswith(">") else str.ljust for heading in headings]
+    return [
+        "  ".join(pad(text, width) for pad, text, width in zip(pads, line, widths, strict=True)).rstrip()
+        for line in lines
+    ]

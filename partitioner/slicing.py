@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache
 
 from onnx import GraphProto, ModelProto, TensorProto, ValueInfoProto
 
@@ -82,20 +83,22 @@ class Slicer:
     def _declare(self, name: str, spec: TensorSpec) -> ValueInfoProto:
         """Declare a tensor as `spec`, keeping whatever else the source says about it."""
         original = self._graph.declarations.get(name)
-        value = ValueInfoProto(name=name) if original is None else protos.copied_without(original, "type")
+        value = ValueInfoProto(name=name) if original is None else protos.copied(original)
+        if spec.kind == "opaque":
+            return value
+        value.ClearField("type")
         if spec.is_typed:
-            value.type.CopyFrom(spec.to_proto())
-        if original is not None and spec.kind == "opaque":
-            value.type.CopyFrom(original.type)
-        elif original is not None and spec.is_typed:
+            value.type.CopyFrom(_type_proto(spec))
+        if original is not None and spec.is_typed:
             if original.type.denotation:
                 value.type.denotation = original.type.denotation
-            for old, new in zip(
-                original.type.tensor_type.shape.dim, value.type.tensor_type.shape.dim, strict=False
-            ):
-                if old.denotation:
-                    new.denotation = old.denotation
+            for axis, old in enumerate(original.type.tensor_type.shape.dim):
+                if old.denotation and axis < len(spec.shape or ()):
+                    value.type.tensor_type.shape.dim[axis].denotation = old.denotation
         return value
+
+
+_type_proto = lru_cache(1024)(TensorSpec.to_proto)
 
 
 def _rename_outputs(target: GraphProto, given: set[str], graph: Graph) -> None:

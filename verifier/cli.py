@@ -24,7 +24,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     def crash_status(activity: str) -> int:
         return PARTS_AT_FAULT if activity.startswith(("loading part ", "running part ")) else CANNOT
 
-    return guarded(lambda: _verify(**options), crash_status, supervised=argv is None)
+    return guarded(lambda: _verify(**options), crash_status, owns_process=argv is None)
 
 
 def _verify(json: bool = False, **options: Any) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from collections.abc import Sequence
 
@@ -14,10 +15,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     command = words.pop(0) if words[:1] in (["inspect"], ["extract"]) else "split"
     options = parse(getattr(arguments, f"{command}_parser")(), words)
 
+    if argv is None:
+        # Splitting does no linear algebra, and idle BLAS threads would spin while files are hashed.
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
     def work() -> int:
         from partitioner.cli import commands
 
         getattr(commands, command)(**options)
         return 0
 
-    return guarded(work, crash_status=lambda _: 2, supervised=argv is None)
+    return guarded(work, crash_status=lambda _: 2, owns_process=argv is None)

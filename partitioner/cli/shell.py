@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import gc
 import mmap
 import os
 import signal
@@ -69,12 +70,15 @@ def parse(parser: argparse.ArgumentParser, words: Sequence[str]) -> dict[str, An
     return vars(options)
 
 
-def guarded(work: Callable[[], int], crash_status: Callable[[str], int], supervised: bool) -> int:
+def guarded(work: Callable[[], int], crash_status: Callable[[str], int], owns_process: bool) -> int:
     """Run a command. Whatever goes wrong, the user gets one message, and never status 1 by accident."""
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")
-    if supervised and sys.platform == "linux":  # elsewhere, fork is missing or unsafe
+    if owns_process:
+        # A large graph is millions of small objects that all stay alive, so frequent collections only cost time.
+        gc.set_threshold(100_000)
+    if owns_process and sys.platform == "linux":  # elsewhere, fork is missing or unsafe
         return _supervised(lambda: _explained(work), crash_status)
     return _explained(work)
 

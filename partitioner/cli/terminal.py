@@ -6,29 +6,33 @@ import contextlib
 import sys
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, TypeVar
-
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
+from itertools import zip_longest
+from typing import TYPE_CHECKING, Any
 
 from partitioner import progress
 from partitioner.errors import printable
+from partitioner.notation import aligned
 
-T = TypeVar("T")
+if TYPE_CHECKING:  # rich takes a tenth of a second to import, and only a terminal needs it
+    from rich.console import Console
+
+_NEVER_FOLDED = 18
 _QUIET_SECONDS = 1
 _LOG_SECONDS = 15
 
 
 def _console(stderr: bool = False) -> Console:
-    is_terminal = (sys.stderr if stderr else sys.stdout).isatty()
-    return Console(
-        stderr=stderr, width=None if is_terminal else 400, force_terminal=is_terminal, highlight=False
-    )
+    from rich.console import Console
+
+    return Console(stderr=stderr, highlight=False)
 
 
 def say(text: str = "", style: str = "", *, stderr: bool = False) -> None:
-    _console(stderr).print(Text(printable(text), style), soft_wrap=True)
+    stream = sys.stderr if stderr else sys.stdout
+    if style and stream.isatty():
+        _console(stderr).print(printable(text), style=style, markup=False, emoji=False, soft_wrap=True)
+    else:
+        print(printable(text), file=stream)
 
 
 def warn(warnings: Sequence[str], most: int = 12) -> None:
@@ -40,19 +44,27 @@ def warn(warnings: Sequence[str], most: int = 12) -> None:
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """A heading that starts with > is aligned to the right. A cell that is a list has a line for each item."""
+    lines = [
+        [printable(str(text)) for text in line]
+        for row in rows
+        for line in zip_longest(*(cell if isinstance(cell, list) else [cell] for cell in row), fillvalue="")
+    ]
+    if not sys.stdout.isatty():
+        print(*aligned(headings, lines), sep="\n")
+        return
+    from rich.table import Table
+    from rich.text import Text
+
     grid = Table(box=None, pad_edge=False, header_style="bold")
-    for heading in headings:
+    for at, heading in enumerate(headings):
         is_number = heading.startswith(">")
+        is_short = is_number or max((len(line[at]) for line in lines), default=0) <= _NEVER_FOLDED
         grid.add_column(
-            heading.lstrip(">"), justify="right" if is_number else "left", overflow="fold", no_wrap=is_number
+            heading.lstrip(">"), justify="right" if is_number else "left", overflow="fold", no_wrap=is_short
         )
-    for row in rows:
-        cells = (cell if isinstance(cell, list) else [cell] for cell in row)
-        grid.add_row(*(Text("\n".join(printable(str(line)) for line in cell)) for cell in cells))
-    console = _console()
-    with console.capture() as captured:
-        console.print(grid)
-    print("\n".join(line.rstrip() for line in captured.get().splitlines()))
+    for line in lines:
+        grid.add_row(*map(Text, line))
+    _console().print(grid)
 
 
 def shortened(lines: list[str], most: int) -> list[str]:

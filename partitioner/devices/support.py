@@ -8,7 +8,7 @@ from typing import Any
 from onnx import NodeProto, helper
 
 from partitioner import protos
-from partitioner.devices.profile import ANY_DOMAIN, Device, OpKey, Profile
+from partitioner.devices.profile import ANY_DOMAIN, CPU, Device, OpKey, Profile
 from partitioner.devices.quantised import DEQUANTIZE, QUANTIZE, find_groups
 from partitioner.errors import SeamError, did_you_mean
 from partitioner.graph import Graph
@@ -26,6 +26,7 @@ class Support:
         self.groups = find_groups(graph)
         self._opsets = protos.opsets_of(graph.model.proto)
         self._reasons: dict[str, dict[int, str | None]] = {device.name: {} for device in profile.devices}
+        self._unlimited = {device.name for device in profile.devices if device == CPU}
         self._members = {member for group in self.groups.values() for member in group}
         # A group is judged by the quantised tensors at its edges, not by the floats inside.
         self._absorbed: set[int] = set()
@@ -47,6 +48,8 @@ class Support:
 
         The (de)quantisation in a group needs no listing, unless it is wanted for something else.
         """
+        if device in self._unlimited:
+            return None
         node = self.graph.nodes[index]
         if in_group and (index in self._absorbed or (index in self._members and node.op_type == QUANTIZE)):
             return f"{node.op_type} is denied" if _is_among(node, self.profile[device].deny) else None

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import ast
 import math
-import operator
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from partitioner.inputs.hints import Hint
+from partitioner.notation import evaluate_formula
 from partitioner.tensors import Dim, TensorSpec
 
 Shapes = dict[str, tuple[int, ...]]
@@ -29,13 +28,6 @@ VARIANTS = len(FIRST_RECIPES)
 _LADDER = (16, 32, 64, 128, 224, 256, 288, 320, 384, 512, 576, 640, 1024, 2048, 16000, 80, 8, 4, 3, 2)
 _LARGEST_SIDE = 640
 _MOST_SEARCHED_ELEMENTS = 1 << 24
-_OPERATORS: dict[type, Callable[[int, int], int]] = {
-    ast.Add: operator.add,
-    ast.Sub: operator.sub,
-    ast.Mult: operator.mul,
-    ast.FloorDiv: operator.floordiv,
-    ast.Div: operator.floordiv,
-}
 
 
 class Dimensions:
@@ -133,7 +125,7 @@ class Dimensions:
             if key not in self._pinned and role == "total":
                 sizes[key] = first["past"] + first.get("length", 1)
             elif key not in self._pinned and not key.isidentifier():
-                sizes[key] = _evaluate(key, sizes) or sizes[key]
+                sizes[key] = evaluate_formula(key, sizes) or sizes[key]
         unranked = (recipe.batch, *[recipe.length] * 3)[: recipe.rank]
         return {
             name: unranked
@@ -158,19 +150,3 @@ def _recipes(first: Recipe) -> Iterator[Recipe]:
     for batch in (first.batch, 1):
         yield first._replace(batch=batch, length=1, spread=False)
     yield Recipe(1, 1, 1, 1, spread=False)
-
-
-def _evaluate(expression: str, sizes: Mapping[str, int]) -> int | None:
-    """Work out a dimension that is named by a formula, such as `2*frames + 1`."""
-
-    def value(node: ast.expr) -> int:
-        if isinstance(node, ast.BinOp):
-            return _OPERATORS[type(node.op)](value(node.left), value(node.right))
-        if isinstance(node, ast.Constant) and isinstance(node.value, int):
-            return node.value
-        return sizes[node.id if isinstance(node, ast.Name) else ""]
-
-    try:
-        return max(0, value(ast.parse(expression[:200], mode="eval").body))
-    except (SyntaxError, ValueError, KeyError, ZeroDivisionError):
-        return None

@@ -8,7 +8,8 @@ from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from partitioner.storage.model import CHUNK
+from partitioner.storage.model import view_chunks
+from partitioner.storage.wire import Extent
 
 
 class Hashes:
@@ -30,7 +31,8 @@ class Hashes:
 
     def _hash(self, path: Path) -> str:
         digest = hashlib.sha256()
-        with path.open("rb") as file:
-            while not self._abandoned.is_set() and (chunk := file.read(CHUNK)):
-                digest.update(chunk)
+        for chunk in view_chunks(Extent(path, 0, path.stat().st_size)):
+            if self._abandoned.is_set():
+                break
+            digest.update(chunk)
         return digest.hexdigest()

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
+import mmap
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import BinaryIO
 
 from onnx import ModelProto, TensorProto, numpy_helper
 
@@ -15,6 +19,7 @@ from partitioner.storage.wire import Extent
 from partitioner.tensors import Array
 
 CHUNK = 1 << 18
+_VIEW = 1 << 23
 
 
 @dataclass(frozen=True)
@@ -81,13 +86,36 @@ def set_inline(tensor: TensorProto, extent: Extent) -> None:
 
 
 def read_chunks(extent: Extent) -> Iterator[bytes]:
-    with extent.path.open("rb") as file:
+    with _opened(extent) as file:
         file.seek(extent.offset)
         for done in range(0, extent.length, CHUNK):
-            wanted = min(CHUNK, extent.length - done)
-            chunk = file.read(wanted)
-            if len(chunk) != wanted:
-                raise SeamError(
-                    f"{extent.path} shrank while it was being read", "Run again once it is whole."
-                )
-            yield chunk
+            yield file.read(min(CHUNK, extent.length - done))
+
+
+def view_chunks(extent: Extent) -> Iterator[bytes | memoryview]:
+    """Yield large views of a file, each valid until the next, without copying them into memory.
+
+    A thread that hashes or writes these seldom has to wait for the interpreter.
+    """
+    if extent.length <= CHUNK:
+        yield from read_chunks(extent)
+        return
+    with _opened(extent) as file:
+        for start in range(extent.offset, extent.offset + extent.length, _VIEW):
+            lead = start % mmap.ALLOCATIONGRANULARITY
+            length = lead + min(_VIEW, extent.offset + extent.length - start)
+            try:
+                mapped = mmap.mmap(file.fileno(), length, access=mmap.ACCESS_READ, offset=start - lead)
+            except OSError:  # a file system that cannot map
+                yield from read_chunks(Extent(extent.path, start, length - lead))
+                continue
+            with mapped, memoryview(mapped) as whole, whole[lead:] as view:
+                yield view
+
+
+@contextlib.contextmanager
+def _opened(extent: Extent) -> Iterator[BinaryIO]:
+    with extent.path.open("rb") as file:
+        if os.fstat(file.fileno()).st_size < extent.offset + extent.length:
+            raise SeamError(f"{extent.path} shrank while it was being read", "Run again once it is whole.")
+        yield file

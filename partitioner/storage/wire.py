@@ -12,7 +12,7 @@ from typing import BinaryIO, NamedTuple
 
 LENGTH_DELIMITED = 2
 MAX_DEPTH = 100  # protobuf's own limit
-_WINDOW = 1 << 14
+_WINDOW = 1 << 12
 _LONGEST_HEADER = 15
 
 # For each message, the fields that lead to tensors.
@@ -95,6 +95,8 @@ class Reader:
 
 
 def _varint(data: bytes, at: int, longest: int) -> tuple[int, int]:
+    if at < len(data) and data[at] < 0x80:
+        return data[at], at + 1
     value = 0
     for index, byte in enumerate(data[at : at + longest]):
         value |= (byte & 0x7F) << 7 * index

@@ -11,7 +11,7 @@ from pathlib import Path
 from onnx import TensorProto
 
 from partitioner.protos import all_tensors, copied, copied_without
-from partitioner.storage.model import Model, is_on_disk, read_chunks, set_location
+from partitioner.storage.model import Model, is_on_disk, set_location, view_chunks
 from partitioner.storage.wire import (
     Extent,
     Field,
@@ -39,9 +39,9 @@ class Layout:
     def size(self) -> int:
         return sum(map(total_length, self.files.values()))
 
-    def chunks(self, name: str) -> Iterator[bytes]:
+    def _chunks(self, name: str) -> Iterator[bytes | memoryview]:
         for piece in self.files[name]:
-            yield from [piece] if isinstance(piece, bytes) else read_chunks(piece)
+            yield from [piece] if isinstance(piece, bytes) else view_chunks(piece)
 
     def write(self, folder: Path) -> dict[str, str]:
         """Write the files and return their SHA-256 hashes."""
@@ -49,7 +49,7 @@ class Layout:
         for name in self.files:
             digest = hashlib.sha256()
             with (folder / name).open("wb") as file:
-                for chunk in self.chunks(name):
+                for chunk in self._chunks(name):
                     digest.update(chunk)
                     file.write(chunk)
             hashes[name] = digest.hexdigest()

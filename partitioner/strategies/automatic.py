@@ -14,9 +14,10 @@ from partitioner.errors import SeamError, counted
 from partitioner.notation import format_size
 from partitioner.plan import Plan
 from partitioner.strategies import loads
-from partitioner.strategies.balance import Run, widths
+from partitioner.strategies.balance import Run
 from partitioner.strategies.fewest import fewest_parts, least_runs
 from partitioner.strategies.offload import unprofitable
+from partitioner.strategies.ordering import narrow_order, widths
 from partitioner.strategies.units import Unit, Units
 
 Parts = list[list[int]]  # the units of each part
@@ -179,6 +180,7 @@ class _Planner:
         if not self._sizes:
             return islands
         balanced = self._loads()
+        islands = [narrow_order(self._units, island, self._costs.crossing) for island in islands]
         runs = []
         for island in islands:
             device = self._device(island)

@@ -4,29 +4,16 @@ from __future__ import annotations
 
 import bisect
 import itertools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from functools import cached_property
 
 import numpy as np
 
 from partitioner.strategies.loads import Load
-from partitioner.strategies.units import Units
 from partitioner.tensors import Array
 
 SLACK = 1.15  # how much heavier than necessary a piece may be, for the sake of a narrower boundary
 _CANDIDATES = 48  # for each cut
-
-
-def widths(units: Units, members: Sequence[int], crossing: Callable[[str], int]) -> list[int]:
-    """Return the bytes that would cross before each member, and after the last."""
-    position = {at: place for place, at in enumerate(members)}
-    last_read = {name: place for place, at in enumerate(members) for name in units.items[at].reads}
-    changes = [0] * (len(members) + 1)
-    for name, place in last_read.items():
-        if (made := position.get(units.maker.get(name, -1))) is not None:
-            changes[made + 1] += crossing(name)
-            changes[place + 1] -= crossing(name)
-    return list(itertools.accumulate(changes))
 
 
 class _Scale:

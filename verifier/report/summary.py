@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import shlex
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from partitioner.errors import counted, printable
+from partitioner.notation import aligned
 from verifier.results import ISOLATED, Blame, Finding, Result, Row, worst_rows
 
 _MOST_LISTED = 5
@@ -102,29 +103,25 @@ def _worst_tensors(result: Result) -> Iterator[str]:
     if not shown:
         return
     has_noise = any(row.noise_floor is not None for row in shown)
-    table = [
-        ["worst tensors", "part", "result", "max error", "own error", *["noise floor"] * has_noise, "cosine"]
+    headings = [
+        "worst tensors",
+        "part",
+        "result",
+        ">max error",
+        ">own error",
+        *[">noise floor"] * has_noise,
+        ">cosine",
     ]
+    table = []
     for row in shown:
         errors = [row.metrics.max_abs_error, own.get((row.part, row.tensor)), *[row.noise_floor] * has_noise]
         table.append(
             [row.tensor, row.part, row.metrics.status, *map(number, errors), number(row.metrics.cosine, 6)]
         )
-    yield from ("", *_aligned(table))
+    yield from ("", *aligned(headings, table))
     failing = _failing([row for row in result.rows if row.mode != ISOLATED])
     if failing and (result.blame is None or shown[0].metrics.reason != result.blame.reason):
         yield f"{shown[0].tensor}: {shown[0].metrics.reason}"
     needed = [row.metrics.passing_atol for row in failing if "would pass" in row.metrics.reason]
     if len(needed) == len(failing) > 1 and not result.problems:
         yield f"Every tensor would be within --atol {max(filter(None, needed)):g}"
-
-
-def _aligned(table: Sequence[Sequence[str]]) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    return [
-        "  ".join(
-            cell.ljust(width) if at < 3 else cell.rjust(width)
-            for at, (cell, width) in enumerate(zip(row, widths, strict=True))
-        )
-        for row in table
-    ]

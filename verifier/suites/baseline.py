@@ -37,7 +37,7 @@ class Margins:
 def record_of(result: Result) -> dict[str, Any]:
     """Figures have four digits, so that the file changes only when something has."""
     outputs: dict[str, list[Row]] = {}
-    boundaries = []
+    boundaries: list[Row] = []
     for row in result.rows:
         if row.mode != "isolated":
             (outputs.setdefault(row.tensor, []) if row.role == "output" else boundaries).append(row)

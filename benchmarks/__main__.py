@@ -1,0 +1,194 @@
+"""python -m benchmarks [SECTION ...] [--rounds N]: print the tables of docs/performance.md."""
+
+import argparse
+import compileall
+import platform
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from importlib.metadata import version
+from pathlib import Path
+
+import numpy as np
+import psutil
+
+import partitioner
+from benchmarks import generated
+from benchmarks.measuring import ENVIRONMENT, compare
+from partitioner.graph import Graph
+from partitioner.planning import Request, make_plan
+from partitioner.runtime.backend import BackendChoice
+from partitioner.shapes.inference import infer_types
+from partitioner.storage.reading import load_model
+from tests.support.real_models import NPU_OPS, real_model
+
+PARTITION, VERIFY = (Path(sys.executable).with_name(name) for name in ("partition", "verify"))
+PEERS = [sys.executable, Path(__file__).with_name("peers.py")]
+OPS = ["--ops", f"npu={','.join(NPU_OPS)}"]
+_rng = np.random.default_rng(0)
+SAMPLES = {
+    "kokoro": {
+        "input_ids": _rng.integers(0, 178, (1, 12)),
+        "style": _rng.uniform(-0.2, 0.2, (1, 256)).astype(np.float32),
+        "speed": np.ones(1, np.float32),
+    },
+    "gpt2": {"input_ids": _rng.integers(0, 50257, (1, 16)), "attention_mask": np.ones((1, 16), np.int64)},
+}
+
+
+class Bench:
+    def __init__(self, folder, rounds):
+        self.folder, self.rounds, self.output = folder, rounds, folder / "output"
+
+    def split(self, model, *options):
+        return [PARTITION, model, *options, "-o", self.output]
+
+    def check(self, model, parts, *options):
+        return [VERIFY, model, parts, *options, "--report", self.output]
+
+    def parts(self, model, *options, name="parts"):
+        command = [PARTITION, model, *options, "-o", self.folder / name, "--force"]
+        subprocess.run(command, check=True, capture_output=True, env=ENVIRONMENT)
+        return self.folder / name
+
+    def table(self, title, commands, rounds=None):
+        """The ratios are to the first row."""
+        figures = compare(commands, self.output, rounds or self.rounds)
+        first = next(iter(figures.values()))
+        print(
+            f"\n| {title} | seconds | ratio | private MiB | ratio | total RSS MiB |\n|---|--:|--:|--:|--:|--:|"
+        )
+        for name, own in figures.items():
+            speed, memory = own.seconds / first.seconds, own.private / first.private
+            print(
+                f"| {name} | {own.seconds:.2f} | {speed:.1f} | {own.private:.0f} | {memory:.1f} | {own.resident:.0f} |",
+                flush=True,
+            )
+
+
+def splitting(bench):
+    for name in SAMPLES:
+        model = real_model(name)
+        parts = bench.parts(model, "--parts", "8")
+        tools = {
+            "`onnx.utils.Extractor`": "extractor",
+            "GraphSurgeon": "graphsurgeon",
+            "`onnx.utils.Extractor`, given the types too": "extractor_typed",
+            "`onnxsim.split_model`": "onnxsim",
+            "`polygraphy surgeon extract`": "polygraphy",
+            "floor: `import onnx` and `cp`": "floor",
+        }
+        peers = {label: [*PEERS, tool, model, parts, bench.output] for label, tool in tools.items()}
+        bench.table(
+            f"{name} into 8 parts", {"`partition --parts 8`": bench.split(model, "--parts", "8"), **peers}
+        )
+
+
+def verifying(bench):
+    for name, sample in SAMPLES.items():
+        model = real_model(name)
+        parts = bench.parts(model, "--parts", "8")
+        np.savez(bench.folder / "sample.npz", **sample)
+        commands = {
+            "plain script": [*PEERS, "plain_check", model, parts, bench.output],
+            "`verify`": bench.check(model, parts, "--inputs", bench.folder / "sample.npz"),
+        }
+        bench.table(f"{name}, 8 parts, one sample", commands)
+
+
+def large(bench):
+    model = generated.heavy(bench.folder / "heavy.onnx")
+    parts = bench.parts(model, "--parts", "8")
+    commands = {"`partition`": bench.split(model, "--parts", "8"), "`verify`": bench.check(model, parts)}
+    bench.table("3.2 GB of external data, 8 parts", commands, 3)
+
+
+def scaling(bench):
+    small, big = (generated.residual(bench.folder / f"{count}.onnx", count) for count in (10_000, 100_000))
+    times = bench.folder / "times.toml"
+    times.write_text(
+        f"transfer.per_tensor = 2\ndevices.cpu.times.default = 2\n"
+        f"devices.npu = {{ ops = {NPU_OPS}, times = {{ default = 1, Relu = 3 }} }}\n"
+    )
+    strategies = {
+        "`--cuts`": lambda _: ["--cuts", "out100,out1000,out2000"],
+        "`--ops`": lambda _: OPS,
+        "`--devices` with times": lambda _: ["--devices", times],
+        "`--parts 8`": lambda _: ["--parts", "8"],
+        "`--max-size`": lambda model: ["--max-size", model.stat().st_size // 7],
+    }
+    pairs = {
+        f"{name}, 10,000 and 100,000 nodes": [bench.split(model, *options(model)) for model in (small, big)]
+        for name, options in strategies.items()
+    }
+    pairs["`verify`, 10,000 and 100,000 nodes"] = [
+        bench.check(model, bench.parts(model, "--parts", "8", name=model.stem)) for model in (small, big)
+    ]
+    pairs["`partition`, 20 and 200 parts"] = [bench.split(small, "--parts", count) for count in (20, 200)]
+    pairs["`verify`, 20 and 200 parts"] = [
+        bench.check(small, bench.parts(small, "--parts", count, name=count)) for count in ("20", "200")
+    ]
+    light = generated.residual(bench.folder / "light.onnx", 400)
+    parts = bench.parts(light, "--parts", "8")
+    pairs["`verify`, 100 and 1,000 samples"] = [
+        bench.check(light, parts, "--samples", count) for count in (100, 1000)
+    ]
+    print(
+        "\n| ten times the work | seconds | seconds | ratio | private MiB | private MiB |\n|---|--:|--:|--:|--:|--:|"
+    )
+    for name, commands in pairs.items():
+        one, ten = compare(dict(enumerate(commands)), bench.output, min(bench.rounds, 3)).values()
+        ratio = ten.seconds / one.seconds
+        print(
+            f"| {name} | {one.seconds:.2f} | {ten.seconds:.2f} | {ratio:.1f} | {one.private:.0f} | {ten.private:.0f} |",
+            flush=True,
+        )
+
+
+def many_parts(bench):
+    model = real_model("piper")
+    commands = {
+        "`partition`": bench.split(model, *OPS),
+        "`verify`": bench.check(model, bench.parts(model, *OPS)),
+    }
+    bench.table("piper, 693 device parts", commands)
+    graph = Graph(load_model(model))
+    types, seconds = infer_types(graph), []
+    for _ in range(bench.rounds):
+        started = time.perf_counter()
+        make_plan(Graph(graph.model), types, Request(ops={"npu": NPU_OPS}), BackendChoice())
+        seconds.append(time.perf_counter() - started)
+    print(f"\nPlanning alone, with size estimates and op advice: {statistics.median(seconds):.2f} s")
+
+
+def start_up(bench):
+    bench.table(
+        "start-up",
+        {"`python -c pass`": [sys.executable, "-c", "pass"], "`partition --help`": [PARTITION, "--help"]},
+    )
+
+
+def main():
+    sections = {
+        section.__name__: section for section in (splitting, verifying, large, scaling, many_parts, start_up)
+    }
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("sections", nargs="*", help=f"any of {', '.join(sections)} (default: all)")
+    parser.add_argument("--rounds", type=int, default=5)
+    arguments = parser.parse_args()
+    for package in ("partitioner", "verifier"):  # as pip does for every installed package, the peers included
+        compileall.compile_dir(Path(partitioner.__file__).parents[1] / package, quiet=1)
+    libraries = ", ".join(
+        f"{name} {version(name)}" for name in ("onnx", "onnxruntime", "protobuf", "ml_dtypes")
+    )
+    print(
+        f"{psutil.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}, {libraries}"
+    )
+    for name in arguments.sections or sections:
+        with tempfile.TemporaryDirectory() as folder:
+            sections[name](Bench(Path(folder), arguments.rounds))
+
+
+main()

@@ -1,0 +1,52 @@
+"""Models of a chosen size."""
+
+import numpy as np
+import onnx
+from onnx import TensorProto, helper, numpy_helper
+
+
+def _save(path, nodes, weights, last, width):
+    ends = [
+        [helper.make_tensor_value_info(name, TensorProto.FLOAT, ["batch", width])] for name in ("x", last)
+    ]
+    graph = helper.make_graph(nodes, "generated", *ends, weights)
+    onnx.save(helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", 18)]), path)
+    return path
+
+
+def residual(path, nodes, islands=10):
+    """Blocks of MatMul, Relu, Mul and Add. `islands` of them use Tanh instead, which no NPU here runs."""
+    rng = np.random.default_rng(0)
+    body, weights, current = [], [numpy_helper.from_array(np.float32(1e-3), "step")], "x"
+    for block in range(nodes // 4):
+        weights.append(numpy_helper.from_array(rng.normal(0, 0.25, (16, 16)).astype(np.float32), f"w{block}"))
+        activation = "Relu" if (block + 1) % (nodes // 4 // islands) else "Tanh"
+        body += [
+            helper.make_node("MatMul", [current, f"w{block}"], [f"a{block}"], f"matmul{block}"),
+            helper.make_node(activation, [f"a{block}"], [f"b{block}"], f"activation{block}"),
+            helper.make_node("Mul", [f"b{block}", "step"], [f"c{block}"], f"scale{block}"),
+            helper.make_node("Add", [f"c{block}", current], [f"out{block}"], f"add{block}"),
+        ]
+        current = f"out{block}"
+    return _save(path, body, weights, current, 16)
+
+
+def heavy(path, layers=48, width=4096):
+    """Dense layers with external data: 3.2 GB as it stands."""
+    rng = np.random.default_rng(0)
+    body, weights, current = [], [], "x"
+    with open(f"{path}.data", "wb") as data:
+        for layer in range(layers):
+            weight = TensorProto(name=f"w{layer}", data_type=TensorProto.FLOAT, dims=[width, width])
+            weight.data_location = TensorProto.EXTERNAL
+            for key, value in (
+                ("location", f"{path.name}.data"),
+                ("offset", data.tell()),
+                ("length", 4 * width**2),
+            ):
+                weight.external_data.add(key=key, value=str(value))
+            data.write((rng.standard_normal((width, width), np.float32) * np.float32(1.5 / width**0.5)).data)
+            weights.append(weight)
+            body.append(helper.make_node("MatMul", [current, weight.name], [f"a{layer}"]))
+            body.append(helper.make_node("Tanh", [f"a{layer}"], [current := f"out{layer}"]))
+    return _save(path, body, weights, current, width)
