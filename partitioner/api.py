@@ -19,7 +19,7 @@ from partitioner.optimize.options import Optimizer
 from partitioner.optimize.tidying import Tidier
 from partitioner.optimize.whole import optimise_whole
 from partitioner.planning import Request, make_plan
-from partitioner.runtime.registry import default_choice
+from partitioner.runtime.registry import create_backend, default_choice
 from partitioner.shapes.inference import infer_types
 from partitioner.sizes import fix_sizes
 from partitioner.storage.atomic import staged_folder
@@ -85,18 +85,23 @@ def partition(
         types = infer_types(graph, specs, choice)
         before = None
         if optimizer:
-            tidier = stack.enter_context(Tidier(optimizer, choice))
             named = request.named_plan(graph)
-            samples = draw_samples(graph, tidier.backend, specs, inputs)
-            if optimizer.when != "after":
-                keep = [name for stage in named.stages for name in stage.exports] if named else []
-                request = request.with_tensor_names(graph)
-                graph, before = optimise_whole(graph, types, keep, tidier, samples)
-                types = infer_types(graph, specs, choice)
+            profile = None if named else request.profile(graph)
+            samples = draw_samples(graph, create_backend(choice), specs, inputs)
+        if optimizer and optimizer.when != "after":
+            avoids_gemm = profile is not None and not all(device.lists("Gemm") for device in profile.devices)
+            tidier = stack.enter_context(
+                Tidier(optimizer.without_gemm() if avoids_gemm else optimizer, choice)
+            )
+            keep = [name for stage in named.stages for name in stage.exports] if named else []
+            request = request.with_tensor_names(graph)
+            graph, before = optimise_whole(graph, types, keep, tidier, samples)
+            types = infer_types(graph, specs, choice)
         plan, support = make_plan(graph, types, request, choice)
         pieces, warnings = assemble(graph, types, plan, support)
         if optimizer and optimizer.when != "before":
-            pieces = tidier.tidy(pieces, samples, support.profile if support else None, goal.max_size)
+            tidier = stack.enter_context(Tidier(optimizer, choice))
+            pieces = tidier.tidy(pieces, samples, profile, goal.max_size)
         written = write_pieces(pieces, folder, choice)
         interface = (
             {n: specs[n] for n in original.inputs},

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
 from pathlib import Path
 
@@ -122,6 +123,14 @@ class SubgraphBuilder:
         samples = []
         if self._data is not None or self._sized:
             samples = draw_samples(graph, backend, self._sized or self._specs, self._data, exposed)
+        else:
+            # A size of 1 can change a rank, as it does for a Squeeze without axes.
+            ones = {
+                name: spec.map_dims(lambda s: s if isinstance(s, int) else 1)
+                for name, spec in self._specs.items()
+            }
+            with contextlib.suppress(SeamError):
+                samples = draw_samples(graph, backend, ones, None, exposed)[:1] if ones != self._specs else []
         try:
             return samples + draw_samples(graph, backend, self._specs, None, exposed)
         except SeamError as error:

@@ -164,10 +164,13 @@ class Tracer:
                 value, self._known[name], comparer.setup.tolerances.of(name, part.file, part.device)
             )
             if metrics.status != "exact":
-                reason = (
-                    metrics.reason
-                    or f"it adds the largest error, {metrics.max_abs_error or 0:.3g}, which grows later"
-                )
+                stray = f"on the source's own inputs, it is off by up to {metrics.max_abs_error or 0:.3g}"
+                if metrics.status != "fail":
+                    reason = f"{stray}: within tolerance, but that grows later"
+                elif metrics.passing_atol is not None:
+                    reason = f"{stray}, at {metrics.mismatches:,} of {metrics.elements:,} places"
+                else:
+                    reason = f"on the source's own inputs, {metrics.reason}"
                 yield self._lead((1 + (metrics.status == "fail"), metrics.tolerance_used), name, reason)
 
     def _lead(self, badness: tuple[int, float], name: str, reason: str) -> _Lead:

@@ -49,6 +49,10 @@ class Device:
     pins: tuple[str, ...] = ()
     times: Mapping[str, float] = field(default_factory=dict)  # by op type, or "default"
 
+    def lists(self, op_type: str) -> bool:
+        """Tell whether a standard op is among its ops, leaving other limits aside."""
+        return ("", op_type) not in self.deny and (self.ops is None or ("", op_type) in self.ops)
+
     def time(self, op_type: str) -> float | None:
         return self.times.get(op_type, self.times.get("default"))
 

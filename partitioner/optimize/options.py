@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.util import find_spec
 
 from partitioner.errors import SeamError, did_you_mean, missing_extra
@@ -12,6 +12,10 @@ from partitioner.notation import split_list, whole_number
 TOOLS = ("onnxscript", "onnxslim", "onnxsim")
 TIMES = ("after", "before", "both")
 DEFAULT_TIMEOUT = 600
+_GEMM_FUSIONS = {
+    "onnxslim": ("FusionGemm",),
+    "onnxsim": ("fuse_matmul_add_bias_into_gemm", "fuse_matmul_add_bias_into_gemm_batched"),
+}
 
 
 @dataclass(frozen=True)
@@ -50,3 +54,7 @@ class Optimizer:
         ]
         rounds = None if iterations is None else whole_number(iterations, "--optimize-iterations", 1)
         return cls(tool, when, rounds, tuple(skipped), timeout or DEFAULT_TIMEOUT)
+
+    def without_gemm(self) -> Optimizer:
+        """Skip the fusions of MatMul and Add, for a device that runs those and not their Gemm."""
+        return replace(self, skip=(*self.skip, *_GEMM_FUSIONS.get(self.tool, ())))

@@ -75,4 +75,4 @@ def histogram_bars(counts: list[int]) -> list[tuple[str, int, float]]:
     """Return each decade's label, count and share of the tallest, without the empty ends."""
     used = [at for at, count in enumerate(counts) if count]
     span = range(used[0], used[-1] + 1)
-    return [(f"1e{HISTOGRAM_DECADES[at]}", counts[at], counts[at] / max(counts)) for at in span]
+    return [(str(HISTOGRAM_DECADES[at]), counts[at], counts[at] / max(counts)) for at in span]

@@ -42,7 +42,7 @@ def report_html(result: Result) -> str:
     return render(
         "report.html",
         result=result,
-        rows=rows,
+        rows=sorted(rows, key=lambda row: -row.badness[0]),
         has_noise=any(row.noise_floor is not None for row in rows),
         devices=list(dict.fromkeys(part.device for part in result.parts)),
         slowest=max((part.seconds or 0 for part in result.parts), default=0),

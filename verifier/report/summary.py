@@ -24,7 +24,7 @@ def headline(result: Result) -> str:
     if result.problems:
         return f"the chain is broken ({counted(len(result.problems), 'problem')})"
     if failing := _failing(rows):
-        return f"{len(failing)} of {tensors} {'does' if len(failing) == 1 else 'do'} not match ({scope})"
+        return f"a mismatch in {len(failing)} of {tensors} ({scope})"
     if not result.passed:
         return f"the parts are not the source's, and --exact allows no change ({scope})"
     return f"{tensors}, {'bit-identical' if result.verdict == 'exact' else 'within tolerance'} ({scope})"
