@@ -20,15 +20,14 @@ from verifier import verify
 def rounded_through(dtype):
     """Round weights and every float32 result to `dtype`, as a device does that computes in it."""
     number = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
-    largest = float(ml_dtypes.finfo(dtype).max)
 
     def lower(path):
         model = onnx.load(path)
         if model.opset_import[0].version < 13:
             model = onnx.version_converter.convert_version(model, 13)
         graph, nodes = model.graph, []
-        for tensor in (t for t in graph.initializer if t.data_type == onnx.TensorProto.FLOAT):
-            values = numpy_helper.to_array(tensor).clip(-largest, largest).astype(dtype).astype(np.float32)
+        for tensor in (t for t in graph.initializer if t.data_type == onnx.TensorProto.FLOAT and t.dims):
+            values = numpy_helper.to_array(tensor).astype(dtype).astype(np.float32)
             tensor.CopyFrom(numpy_helper.from_array(values, tensor.name))
         for node in graph.node:
             nodes.append(node)

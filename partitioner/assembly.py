@@ -79,8 +79,8 @@ def _require_dtypes(graph: Graph, specs: Mapping[str, TensorSpec]) -> None:
     for name, spec in specs.items():
         if not spec.is_typed:
             origin = next((i for i in graph.ancestors([name]) if protos.domain_of(graph.nodes[i])), None)
-            cause = "" if origin is None else f", because of the op {graph.nodes[origin].op_type!r}"
-            raise SeamError(
-                f"the dtype of {name!r}, which would cross between parts, is unknown{cause}",
-                "Give the op's library with --custom-ops, declare the tensor in value_info, or cut elsewhere.",
-            )
+            cause, remedy = "", "Check that the source model loads in onnxruntime."
+            if origin is not None:
+                cause = f", because of the op {graph.nodes[origin].op_type!r}"
+                remedy = "Give the op's library with --custom-ops, declare the tensor in value_info, or cut elsewhere."
+            raise SeamError(f"the dtype of {name!r}, which a part gives out, is unknown{cause}", remedy)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 from onnx import TensorProto
@@ -20,6 +22,7 @@ _DEFAULTS = {
 }
 _NARROWER = (0.25, 0.05)  # 8 bits and fewer: about one step
 _MOST_SAMPLED = 1 << 16
+_LEAST_FILLER, _FILLER_GAP = 9e3, 100
 CHUNK_ELEMENTS = 1 << 16
 
 HALF_TYPES = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
@@ -30,24 +33,39 @@ def default_tolerance(dtype: int) -> tuple[float, float]:
     return _DEFAULTS.get(dtype_name(dtype), _NARROWER)
 
 
-def magnitude(array: Array) -> float:
-    """Return the scale that a default atol follows.
+class Scale(NamedTuple):
+    magnitude: float  # what a default atol follows
+    masked_from: float  # values of this size or more are a mask's filler, not signal
 
-    It is the root mean square, but passes 1 only as far as nine values in ten do. Otherwise a few
-    huge values, such as a mask's -3e38, would excuse any error in the rest.
+
+def scale_of(array: Array) -> Scale:
+    """The magnitude is the root mean square, but passes 1 only as far as the median non-zero value does.
+
+    Filler such as -1e9 is left out, or it would excuse any error in the rest.
     """
     flat = array.reshape(-1)
     # An odd stride does not keep to one column of an even-sized tensor.
-    sizes = np.abs(widened(flat[:: flat.size // _MOST_SAMPLED | 1]))
-    sizes = sizes[np.isfinite(sizes)]
+    values = widened(flat[:: flat.size // _MOST_SAMPLED | 1])
+    values = values[np.isfinite(values)]
+    masked_from = _filler_size(values)
+    sizes = np.abs(values[np.abs(values) < masked_from])
     peak = float(sizes.max(initial=0))
     if not peak:
-        return 0.0
+        return Scale(0.0, masked_from)
     rms = peak * float(np.sqrt(np.mean(np.square(sizes / peak))))
-    if rms <= 1:
-        return rms
-    tenth = sizes.size // 10
-    return min(rms, max(1.0, float(np.partition(sizes, tenth)[tenth])))
+    return Scale(rms if rms <= 1 else min(rms, max(1.0, float(np.median(sizes[sizes > 0])))), masked_from)
+
+
+def _filler_size(values: Array) -> float:
+    """Filler is huge, lies far above every other value, and is all negative or all alike."""
+    sizes = np.abs(values)
+    if sizes.max(initial=0) < _LEAST_FILLER:
+        return math.inf
+    ladder = np.unique(sizes)
+    for least in ladder[1:][(ladder[1:] >= _LEAST_FILLER) & (ladder[1:] / _FILLER_GAP > ladder[:-1])]:
+        if (values[sizes >= least].real < 0).all() or ladder[-1] / 1.1 < least:
+            return float(least) / 2
+    return math.inf
 
 
 def widened(array: Array) -> Array:
@@ -95,5 +113,5 @@ def _within_default(got: Array, ref: Array) -> bool:
     if not is_float(array_dtype(ref)):
         return _same_bits(got, ref)
     rtol, atol = default_tolerance(array_dtype(ref))
-    atol *= magnitude(ref)
+    atol *= scale_of(ref).magnitude
     return all(np.allclose(widened(a), widened(b), rtol, atol, equal_nan=True) for a, b in chunks(got, ref))

@@ -8,6 +8,8 @@ from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
+from onnx import ModelProto
+
 from partitioner import manifest, protos
 from partitioner.assembly import unknown_rank_warnings
 from partitioner.boundary import Wanted, parse_boundary
@@ -56,7 +58,8 @@ def extract(
     starts = parse_boundary(inputs or (), graph)
     missing = _missing_inputs(graph, starts, ends)
     if missing and inputs is not None and not add_missing_inputs:
-        raise _incomplete(graph, missing, starts, ends if outputs is not None else {}, target)
+        source = "MODEL" if isinstance(model, ModelProto) else str(model)
+        raise _incomplete(source, missing, starts, ends if outputs is not None else {}, target)
     starts |= dict.fromkeys(missing, Wanted())
     builder = SubgraphBuilder(
         graph, fix_sizes(graph.inputs | graph.defaults, shape, dim), model_inputs, choice
@@ -83,9 +86,9 @@ def _missing_inputs(graph: Graph, starts: dict[str, Wanted], ends: dict[str, Wan
 
 
 def _incomplete(
-    graph: Graph, missing: list[str], starts: dict[str, Wanted], ends: dict[str, Wanted], target: Path
+    source: str, missing: list[str], starts: dict[str, Wanted], ends: dict[str, Wanted], target: Path
 ) -> SeamError:
-    command = ["partition", "extract", str(graph.model.path), "--inputs"]
+    command = ["partition", "extract", source, "--inputs"]
     command += [*(wanted.text or name for name, wanted in starts.items()), *missing]
     command += ["--outputs", *(wanted.text or name for name, wanted in ends.items())] if ends else []
     return SeamError(

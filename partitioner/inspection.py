@@ -18,7 +18,7 @@ from partitioner.plan import Plan, wire
 from partitioner.planning import Request, make_plan
 from partitioner.protos import opsets_of
 from partitioner.runtime.backend import BackendChoice
-from partitioner.shapes.inference import Types
+from partitioner.shapes.inference import Inferred
 from partitioner.strategies import loads
 from partitioner.strategies.cuts import plan_cuts
 from partitioner.strategies.ordering import narrow_order, widths
@@ -29,7 +29,7 @@ _CUT_POINTS = 10
 _ADVICE = 5
 
 
-def overview(graph: Graph, types: Types, choice: BackendChoice) -> Record:
+def overview(graph: Graph, types: Inferred, choice: BackendChoice) -> Record:
     counts = Counter(node.op_type for node in graph.nodes)
     sizes: Counter[str] = Counter()
     for op_type, size in _weights_by_first_reader(graph):
@@ -47,7 +47,7 @@ def overview(graph: Graph, types: Types, choice: BackendChoice) -> Record:
     }
 
 
-def find(graph: Graph, types: Types, pattern: str) -> Record:
+def find(graph: Graph, types: Inferred, pattern: str) -> Record:
     """Match names without regard to case. A pattern with no wildcard may be anywhere in a name."""
     wanted = pattern.lower()
 
@@ -70,7 +70,7 @@ def find(graph: Graph, types: Types, pattern: str) -> Record:
     }
 
 
-def coverage(graph: Graph, types: Types, request: Request, choice: BackendChoice) -> Record:
+def coverage(graph: Graph, types: Inferred, request: Request, choice: BackendChoice) -> Record:
     plan, _ = make_plan(graph, types, request, choice, _ADVICE)
     costs = Costs(graph, types, choice)
     devices = []
@@ -111,7 +111,7 @@ def _weight_bytes(graph: Graph, nodes: Collection[int]) -> int:
     return sum(map(graph.weight_bytes, names)) + sum(map(graph.held_bytes, nodes))
 
 
-def _cut_points(graph: Graph, types: Types, choice: BackendChoice) -> list[Record]:
+def _cut_points(graph: Graph, types: Inferred, choice: BackendChoice) -> list[Record]:
     """Take the narrowest place in each stretch of the model, and describe what cutting there really gives."""
     units, costs = Units(Support(graph, types, Profile()), {}, {}), Costs(graph, types, choice)
     order = narrow_order(units, list(range(len(units.items))), costs.crossing)
@@ -138,7 +138,7 @@ def _cut_points(graph: Graph, types: Types, choice: BackendChoice) -> list[Recor
     return points
 
 
-def _describe_cut(graph: Graph, types: Types, name: str, plan: Plan) -> Record:
+def _describe_cut(graph: Graph, types: Inferred, name: str, plan: Plan) -> Record:
     crossing = [tensor for tensor in wire(graph, plan)[1].inputs if tensor not in graph.inputs]
     before, after = (_weight_bytes(graph, stage.nodes) for stage in plan.stages)
     return {

@@ -56,7 +56,7 @@ def parse_shape(shape: str | Sequence[int | str | None]) -> tuple[int | str | No
 
 
 def _parse_dimension(text: str, shape: object) -> int | str | None:
-    text = text.strip()
+    text = text.strip().strip("'\"")
     if text in ("-1", "?", "None"):
         return None
     if text.isdecimal() and int(text) < 2**63:

@@ -42,6 +42,7 @@ def is_copyable(graph: Graph, index: int) -> bool:
 def wire(graph: Graph, plan: Plan, rejection: Callable[[str, int], str | None] | None = None) -> list[Wiring]:
     """Check a plan, and find what crosses between its stages."""
     maker: dict[str, int] = {}
+    holder: dict[str, int] = {}  # of a weight
     inputs: list[list[str]] = []
     outputs = [dict.fromkeys(stage.exports) for stage in plan.stages]
     for position, stage in enumerate(plan.stages):
@@ -62,13 +63,17 @@ def wire(graph: Graph, plan: Plan, rejection: Callable[[str, int], str | None] |
             if name in maker:
                 outputs[maker[name]][name] = None
         maker.update((name, position) for name in local if name not in maker)
+        holder.update((name, position) for name in needed if name in graph.weights)
         inputs.append([name for name in needed if name not in graph.weights])
     for name in graph.outputs:
         if name in graph.producer and name not in maker:
             raise _broken(f"no part makes the output {name!r}")
-        outputs[maker.get(name, -1)][name] = None
+        outputs[maker.get(name, holder.get(name, -1))][name] = None
         if name in graph.inputs and name not in inputs[-1]:
             inputs[-1].append(name)
+    for stage, names in zip(plan.stages, outputs, strict=True):
+        if not names:  # copies elsewhere serve all its readers, but a model needs an output
+            names[graph.writes[stage.nodes[-1]][0]] = None
     # The model's own inputs and outputs come first, in the model's order.
     input_rank, output_rank = (
         {name: rank for rank, name in enumerate(names)} for names in (graph.inputs, graph.outputs)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from partitioner.assembly import assemble
+from partitioner.choices import BALANCES
 from partitioner.costs import Costs
 from partitioner.devices.profile import Profile
 from partitioner.devices.reading import profile_from_ops, read_profile
@@ -16,7 +17,7 @@ from partitioner.notation import Settings
 from partitioner.plan import Plan
 from partitioner.runtime.backend import BackendChoice
 from partitioner.samsung import read_subgraphs
-from partitioner.shapes.inference import Types
+from partitioner.shapes.inference import Inferred
 from partitioner.storage.paths import StrPath
 from partitioner.strategies.advice import missing_ops
 from partitioner.strategies.automatic import Goal, plan_automatically
@@ -43,7 +44,7 @@ class Request:
                 "named cuts cannot be combined with --devices, --ops, --parts or --max-size",
                 "Either name the cuts, or let them be chosen.",
             )
-        if self.goal.balance not in ("weights", "compute"):
+        if self.goal.balance not in BALANCES:
             raise SeamError(f"cannot balance {self.goal.balance!r}", "Choose weights or compute.")
 
     @property
@@ -73,7 +74,7 @@ class Request:
 
 
 def make_plan(
-    graph: Graph, types: Types, request: Request, choice: BackendChoice, advice: int = 1
+    graph: Graph, types: Inferred, request: Request, choice: BackendChoice, advice: int = 1
 ) -> tuple[Plan, Support | None]:
     if (plan := request.named_plan(graph)) is not None:
         return plan, None

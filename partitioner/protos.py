@@ -14,6 +14,7 @@ from onnx import (
     NodeProto,
     SparseTensorProto,
     TensorProto,
+    ValueInfoProto,
     helper,
     numpy_helper,
 )
@@ -189,6 +190,16 @@ def rename_reads(nodes: Iterable[NodeProto], renamed: dict[str, str]) -> None:
             rename_reads(body.node, outer)
             for value in body.output:
                 value.name = outer.get(value.name, value.name)
+
+
+def forget_shapes(values: Iterable[ValueInfoProto]) -> None:
+    """Keep only the kinds and dtypes of declarations."""
+    for value in values:
+        declared = value.type
+        while (kind := declared.WhichOneof("value")) in ("sequence_type", "optional_type"):
+            declared = getattr(declared, kind).elem_type
+        if kind == "tensor_type":
+            declared.tensor_type.ClearField("shape")
 
 
 def function_table(model: ModelProto) -> dict[FunctionKey, FunctionProto]:

@@ -6,6 +6,8 @@ import contextlib
 from collections.abc import Callable
 from pathlib import Path
 
+from onnx import TensorProto
+
 from partitioner import protos
 from partitioner.assembly import Piece, output_type
 from partitioner.boundary import Wanted, parse_boundary
@@ -23,6 +25,8 @@ from partitioner.sizes import fix_sizes
 from partitioner.slicing import Slicer
 from partitioner.storage.model import Model
 from partitioner.tensors import TensorSpec, Values, dtype_name
+
+_COUNTERS = (TensorProto.INT64, TensorProto.BOOL)
 
 
 class SubgraphBuilder:
@@ -79,6 +83,15 @@ class SubgraphBuilder:
         outputs = {
             t: w.over(found[t] if is_reshaped else output_type(graph, found, t)) for t, w in ends.items()
         }
+        for tensor, spec in outputs.items():
+            if (
+                ends[tensor].shape is not None
+                and found[tensor].is_static
+                and not spec.accepts(found[tensor].shape or ())
+            ):
+                raise SeamError(
+                    f"the output {tensor!r} is {found[tensor]}, not {spec}", "Give that shape, or auto."
+                )
         rough = Piece(bare, FALLBACK_DEVICE, inputs, outputs)
         if is_reshaped:
             outputs |= self._observe(outputs, lambda _: self._run_alone(rough), inputs)
@@ -106,7 +119,17 @@ class SubgraphBuilder:
             if spec.kind == "tensor" and not (spec.dtype and spec.shape is not None)
         ]
         unknown = [name for name in unknown if name in self._graph.producer]
-        samples = run(unknown) if unknown else []
+        # What varies or sticks in the last tensors of known rank says which observed sizes to distrust.
+        graph = self._graph
+        ranked = {name for name, spec in self._types.items() if spec.shape is not None}
+        nearest = [
+            name
+            for index in graph.ancestors(unknown, ranked)
+            for name in graph.reads[index]
+            if name in ranked
+        ]
+        samples = run(unknown + nearest) if unknown else []
+        driven_by = driven_by | {name: self._types[name] for name in nearest if name not in driven_by}
         observed = {}
         for name in unknown:
             seen = observed_type(name, samples, {n: s for n, s in driven_by.items() if n in samples[0]})
@@ -146,11 +169,14 @@ class SubgraphBuilder:
 
 def _forget_shapes(model: Model) -> None:
     """Drop every declared inner shape, in bodies too, as any of them may contradict the new inputs."""
-    for graph in protos.all_graphs(model.proto):
-        is_main = graph is model.proto.graph
-        for value in (*graph.value_info, *graph.output, *([] if is_main else graph.input)):
-            spec = TensorSpec.from_proto(value.type)
-            if spec.is_typed and spec.shape != ():
-                value.type.CopyFrom(spec.without_shape().to_proto())
+    main, *bodies = protos.all_graphs(model.proto)
+    protos.forget_shapes(main.value_info)
+    for body in bodies:
+        # Runtimes want a loop's counter and condition declared, as a scalar or as [1].
+        values = (*body.value_info, *body.input, *body.output)
+        specs = ((value, TensorSpec.from_proto(value.type)) for value in values)
+        protos.forget_shapes(
+            value for value, spec in specs if spec.dtype not in _COUNTERS or spec.shape not in ((), (1,))
+        )
     for function in model.proto.functions:
         del function.value_info[:]

@@ -10,19 +10,18 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from partitioner.graph import Graph
 from partitioner.inputs.dimensions import VARIANTS
 from partitioner.inputs.given import GivenSamples, Inputs
 from partitioner.notation import Settings, parse_settings, whole_number
 from partitioner.sizes import fix_sizes
 from partitioner.storage.atomic import staged_folder
 from partitioner.storage.paths import StrPath
-from partitioner.storage.reading import ModelSource, load_model
+from partitioner.storage.reading import ModelSource
 from verifier import board
 from verifier.backends import choose_backends
 from verifier.caveats import sizes_fixed_by_parts
 from verifier.execution import Task
-from verifier.parts import find_parts
+from verifier.parts import find_parts, load_source
 from verifier.provenance import describe_run
 from verifier.report.folder import report_folder, write_report
 from verifier.report.summary import summary
@@ -74,7 +73,7 @@ def verify(
     backends = choose_backends(backend, provider, graph_optimization, threads, custom_ops)
     backends.create()
     count = None if samples is None else whole_number(samples, "--samples", 1)
-    graph = Graph(load_model(source))
+    graph = load_source(source)
     found = find_parts(parts, subgraphs, graph)
     if not found.unreadable:
         backends.check_devices({part.device for part in found.parts})

@@ -6,9 +6,10 @@ import re
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 
+from partitioner.choices import OPTIMIZATION_LEVELS
 from partitioner.errors import SeamError, did_you_mean, quoted
 from partitioner.notation import Settings, split_list, whole_number
-from partitioner.runtime.backend import OPTIMIZATION_LEVELS, Backend, BackendChoice
+from partitioner.runtime.backend import Backend, BackendChoice
 from partitioner.runtime.registry import create_backend, default_choice
 from partitioner.storage.paths import StrPath
 
@@ -73,6 +74,8 @@ def choose_backends(
             provider=chosen.strip() or None,
             options=tuple(map(_option, split_list(listed))),
             optimization=graph_optimization if is_ort else "off",
+            # Asking another backend for custom ops is an error, but one device may leave them to the rest.
+            custom_ops=baseline.custom_ops if is_ort or name == general else (),
         )
     return Backends(baseline, choices)
 

@@ -16,10 +16,12 @@ from partitioner.notation import format_shape, natural_key
 from partitioner.storage.atomic import visible_entries
 from partitioner.storage.paths import from_utf8
 from partitioner.tensors import Array, TensorSpec, Value, Values, array_dtype, dtype_name, raw_bytes
+from partitioner.textfiles import Table, read_record
 from verifier.parts import Part
 from verifier.precision import adapted
 
 INDEX = "tensors.json"
+_SEED = "seed.json"
 
 
 def must_be_empty(folder: Path) -> list[str]:
@@ -35,6 +37,12 @@ def sample_folders(root: Path) -> list[Path]:
     return folders
 
 
+def exported_seed(sample: Path) -> int | None:
+    """Return the seed that the source's random ops had when the sample was exported."""
+    path = sample / _SEED
+    return Table(read_record(path, 1), str(path)).integer("seed") if path.exists() else None
+
+
 def _part_folder(sample: Path, part: Part) -> Path:
     return sample / from_utf8(
         part.file.replace("/", "_").replace("\\", "_").removesuffix(".onnx").lstrip(".")
@@ -42,11 +50,12 @@ def _part_folder(sample: Path, part: Part) -> Path:
 
 
 def export_sample(
-    root: Path, index: int, source: Graph, parts: list[Part], feeds: Values, ref: Values
+    root: Path, index: int, seed: int, source: Graph, parts: list[Part], feeds: Values, ref: Values
 ) -> None:
     """Files are numbered, as a tensor's name is not fit to be a path; tensors.json says which is which."""
     sample = root / f"sample_{index}"
     sample.mkdir(exist_ok=True)
+    (sample / _SEED).write_bytes(to_json({"format": 1, "seed": seed}).encode())
     specs = source.inputs | source.defaults
     for position, name in enumerate(name for name in specs if name in feeds):
         arrays.write_pb(sample / f"input_{position}.pb", name, feeds[name], specs[name])
@@ -92,11 +101,11 @@ def read_recording(sample: Path, part: Part, ref: Values) -> Values | None:
         elif (folder / f"{stem}.npy").exists():
             recorded[name] = arrays.restored(arrays.read_npy(folder / f"{stem}.npy"), spec.dtype)
         elif (folder / f"{stem}.bin").exists():
-            recorded[name] = _read_raw(folder / f"{stem}.bin", spec, ref.get(name))
+            recorded[name] = _read_raw(folder / f"{stem}.bin", spec.leaf, ref.get(name))
         elif (folder / f"{stem}.pb").exists():
             recorded[name] = arrays.read_pb(folder / f"{stem}.pb", spec)
     missing = [name for name in part.graph.outputs if name not in recorded]
-    if missing and (recorded or bundle is not None):
+    if missing and (recorded or any(folder.glob("out*"))):
         raise SeamError(
             f"the recording in {folder} lacks {quoted(missing)}",
             f"Save every output as output_N.npy or output_N.bin, in the order of {INDEX}, or all in outputs.npz.",

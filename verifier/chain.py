@@ -75,8 +75,12 @@ class Chain:
     def get_outputs(self) -> list[Argument]:
         return _arguments(self._outputs)
 
-    def run(self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any]) -> list[Any]:
+    def run(
+        self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: None = None
+    ) -> list[Any]:
         """Return the named outputs or boundary tensors, running only the parts that they need."""
+        if run_options is not None:
+            raise SeamError("a chain takes no run_options", "Pass None.")
         wanted = list(output_names or self._outputs)
         values = self._checked(input_feed)
         needed = self._needed(wanted, values)

@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from partitioner.cli.shell import CANNOT, add_size_flags, guarded, new_parser, parse
+from partitioner.choices import OPTIMIZATION_LEVELS
+from partitioner.cli.shell import CANNOT, add_size_flags, guarded, name_text, new_parser, parse
 
 PARTS_AT_FAULT = 1
 _EPILOG = """\
@@ -63,8 +64,20 @@ def _parser() -> argparse.ArgumentParser:
     add("--samples", metavar="N", help="how many to run (default: 3 generated, or all given)")
     add("--seed", metavar="N", help="for inputs and random ops (default: 0)")
     add_size_flags(group)
-    add("--range", action="append", metavar="NAME=LO,HI", help="draw an input's values from this range")
-    add("--value", action="append", metavar="NAME=V", help="give an input one value, or a list")
+    add(
+        "--range",
+        type=name_text,
+        action="append",
+        metavar="NAME=LO,HI",
+        help="draw an input's values from this range",
+    )
+    add(
+        "--value",
+        type=name_text,
+        action="append",
+        metavar="NAME=V",
+        help="give an input one value, or a list",
+    )
 
     add = parser.add_argument_group("tolerances (default: by dtype and magnitude)").add_argument
     add("--atol", type=float, metavar="X", help="in |got - ref| <= atol + rtol * |ref|")
@@ -86,7 +99,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--provider", action="append", metavar="[DEVICE=]NAME[:K=V,...]", help="such as CUDA:device_id=1")
     add(
         "--graph-optimization",
-        choices=("off", "basic", "extended", "all"),
+        choices=OPTIMIZATION_LEVELS,
         help="onnxruntime's (default: off)",
     )
     add("--threads", metavar="N", help="for each session (default: 1)")

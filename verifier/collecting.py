@@ -45,7 +45,7 @@ class Collected:
         self.notes |= dict.fromkeys(outcome.notes)
         self.warnings |= dict.fromkeys(outcome.warnings)
         self.inputs += [outcome.inputs][: _MOST_INPUTS_LISTED - len(self.inputs)]
-        self.evidence.add(outcome.glimpses)
+        self.evidence.add(outcome.glimpses, outcome.stuck)
         for file, seconds in outcome.seconds.items():
             total, runs = self._seconds.get(file, (0, 0))
             self._seconds[file] = [total + seconds, runs + 1]

@@ -13,7 +13,7 @@ from partitioner.runtime.backend import BackendChoice
 from partitioner.runtime.runner import Runner
 from partitioner.tensors import Values, spec_of_array
 from verifier import board
-from verifier.evidence import glimpse
+from verifier.evidence import glimpse, sizes_at_one
 from verifier.metrics import describe_shape, measure
 from verifier.parts import Part, last_readers
 from verifier.results import ISOLATED
@@ -47,7 +47,7 @@ class Comparer:
         return self.setup.backends.of(part.device)
 
     def _source_runner(self, choice: BackendChoice) -> Runner:
-        return Runner(self.source, self.backends[choice], self._exposed, self.rounded)
+        return Runner(self.source, self.backends[choice], self._exposed, self.rounded, prune=True)
 
     def reference(self, index: int, feeds: Values | None) -> tuple[Values, Values]:
         """Return a sample's inputs, generating them if need be, and the source's values for it."""
@@ -81,11 +81,14 @@ class Comparer:
 
     def compare(self, index: int, feeds: Values | None, is_last: bool = False) -> Outcome:
         """After the last sample, each session is let go as soon as it has run."""
+        is_generated = feeds is None
         feeds, ref = self.reference(index, feeds)
         if is_last:
             self._reference.release()
         if self.setup.export:
-            board.export_sample(self.setup.export, index, self.source, self.parts, feeds, ref)
+            board.export_sample(
+                self.setup.export, index, self.setup.seed_of(index), self.source, self.parts, feeds, ref
+            )
         outcome = Outcome(
             index,
             {
@@ -93,6 +96,7 @@ class Comparer:
                 for n, v in feeds.items()
             },
             {name: glimpse(ref[name]) for name in self.source.outputs},
+            sizes_at_one(self.setup.specs, feeds) if is_generated else set(),
         )
         if self.baseline != self.setup.backends.baseline:
             outcome.warnings.append(

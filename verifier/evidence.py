@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
 
 from partitioner.closeness import chunks, widened
 from partitioner.errors import quoted
-from partitioner.tensors import Value
+from partitioner.tensors import TensorSpec, Value, Values
 from verifier.metrics import leaves
 
 NEAR_ZERO = 1e-4
@@ -43,15 +43,26 @@ def glimpse(value: Value) -> Glimpse:
     return Glimpse(size, low, high, digest)
 
 
+def sizes_at_one(specs: Mapping[str, TensorSpec], feeds: Values) -> set[str]:
+    return {
+        size or f"{name}[{axis}]"
+        for name, value in feeds.items()
+        for axis, size in enumerate(specs[name].shape or ())
+        if not isinstance(size, int) and value.shape[axis] == 1
+    }
+
+
 class Evidence:
     """Keeps a fixed amount for each output, however many samples there are."""
 
     def __init__(self) -> None:
         self._samples = 0
         self._seen: dict[str, Glimpse] = {}
+        self._stuck: set[str] = set()
         self._varied: set[str] = set()
 
-    def add(self, glimpses: dict[str, Glimpse]) -> None:
+    def add(self, glimpses: dict[str, Glimpse], stuck: set[str]) -> None:
+        self._stuck = self._stuck & stuck if self._samples else stuck
         self._samples += 1
         for name, new in glimpses.items():
             old = self._seen.get(name, new)
@@ -66,6 +77,11 @@ class Evidence:
         return any(seen.size for seen in self._seen.values())
 
     def warnings(self) -> Iterator[str]:
+        if self._stuck:
+            yield (
+                f"the model ran only with {quoted(sorted(self._stuck))} at 1, so a match proves little; "
+                "give real sizes with --dim or --shape"
+            )
         weak: dict[str, list[str]] = {}
         for name, seen in self._seen.items():
             if not seen.size:

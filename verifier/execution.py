@@ -16,13 +16,11 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from partitioner.errors import SeamError, import_extra
-from partitioner.graph import Graph
 from partitioner.runtime.backend import brief
 from partitioner.storage.hashing import Hashes
-from partitioner.storage.reading import load_model
 from partitioner.tensors import Values
 from verifier.compare import Comparer
-from verifier.parts import load_part
+from verifier.parts import load_part, load_source
 from verifier.walk import Outcome, Setup
 
 Task = tuple[int, Values | None]  # a sample's index, and its inputs unless they are to be generated
@@ -175,9 +173,7 @@ class _Job:
                         f"a worker sees {'another' if path.is_file() else 'no'} file at {path}",
                         "Put the same model and parts at the same paths on every worker, as a shared disk does.",
                     )
-        return Comparer(
-            Graph(load_model(self.source)), [load_part(*entry) for entry in self.parts], self.setup
-        )
+        return Comparer(load_source(self.source), [load_part(*entry) for entry in self.parts], self.setup)
 
 
 _held = threading.local()  # a worker thread's current job, and its sessions

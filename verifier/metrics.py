@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 from onnx import TensorProto
 
-from partitioner.closeness import chunks, default_tolerance, is_identical, magnitude, widened
+from partitioner.closeness import chunks, default_tolerance, is_identical, scale_of, widened
 from partitioner.notation import format_shape
 from partitioner.tensors import Array, Value, array_dtype, dtype_name, is_float
 from verifier.tolerance import Limits
@@ -77,7 +77,7 @@ def measure(got: Value, ref: Value, limits: Limits, *, precision: int = 0, ranke
             _rank(metrics, got, ref, is_exact)
         tally.finish()
     if not is_exact:
-        metrics.reason = "; ".join(_objections(metrics, limits, tally))
+        metrics.reason = "; ".join(_objections(metrics, limits, tally, ranked))
         metrics.status = "fail" if metrics.reason else "pass"
         metrics.histogram = tally.histogram.tolist() if metrics.reason and tally.histogram.any() else None
     return metrics
@@ -123,7 +123,8 @@ class _Tally:
         self.unequal = 0  # places that no tolerance can excuse
         self.is_float = False
         self._count, self._worst = 0, -1.0
-        self._sums = np.zeros(5)  # |error|, error², ref², got², got·ref
+        self._sums = np.zeros(6)  # |error|, error²; then without a mask's filler: error², ref², got², got·ref
+        self._masked_from = math.inf
         self._peaks = np.zeros(3)  # |error|, relative error, atol that would pass
 
     def add_identical(self, ref: Array) -> None:
@@ -158,7 +159,8 @@ class _Tally:
         limits = self._limits
         rtol, scaled = max(default_tolerance(kind) for kind in (dtype, self._precision) if kind)
         scaled = scaled if limits.scaled_atol is None else limits.scaled_atol
-        atol = scaled * magnitude(ref) if limits.atol is None else limits.atol
+        magnitude, self._masked_from = scale_of(ref)
+        atol = scaled * magnitude if limits.atol is None else limits.atol
         return atol, rtol if limits.rtol is None else limits.rtol
 
     def _add_floats(self, got: Array, ref: Array, atol: float, rtol: float) -> Array:
@@ -199,8 +201,9 @@ class _Tally:
     def _add_errors(self, got: Array, ref: Array, error: Array, count: int, rtol: float) -> None:
         size = np.abs(ref)
         self._count += count
+        signal = (size < self._masked_from) | (error > rtol * size) if self._masked_from < math.inf else True
         products = (error * error, size * size, np.abs(got) ** 2, (got * ref.conj()).real)
-        self._sums += [error.sum(), *(product.sum() for product in products)]
+        self._sums += [error.sum(), products[0].sum(), *(product.sum(where=signal) for product in products)]
         relative = np.divide(error, size, out=np.zeros_like(error), where=size > 0)
         self._peaks = np.maximum(self._peaks, [error.max(), relative.max(), (error - rtol * size).max()])
         decades = np.clip(np.floor(np.log10(error[error > 0])), HISTOGRAM_DECADES[0], HISTOGRAM_DECADES[-1])
@@ -214,12 +217,13 @@ class _Tally:
         metrics.tolerance_used = math.inf if self.unequal else max(self._worst, 0)
         if not self._count:
             return
-        total, noise, signal, energy, overlap = self._sums
+        total, squares, noise, signal, energy, overlap = self._sums
         metrics.max_abs_error, metrics.max_rel_error = float(self._peaks[0]), float(self._peaks[1])
-        metrics.mean_abs_error, metrics.mse = float(total / self._count), float(noise / self._count)
+        metrics.mean_abs_error, metrics.mse = float(total / self._count), float(squares / self._count)
+        is_clean = not total or (squares > 0 and not noise)
         norms = np.sqrt(signal) * np.sqrt(energy)
-        metrics.cosine = 1.0 if not total else float(np.clip(overlap / norms, -1, 1)) if norms else 0.0
-        metrics.sqnr_db = math.inf if not total else float(10 * np.log10(signal / noise))
+        metrics.cosine = 1.0 if is_clean else float(np.clip(overlap / norms, -1, 1)) if norms else 0.0
+        metrics.sqnr_db = math.inf if is_clean else float(10 * np.log10(signal / noise))
         if self.is_float and metrics.mismatches and not self.unequal:
             metrics.passing_atol = _rounded_up(float(self._peaks[2]))
 
@@ -242,7 +246,7 @@ def _rank(metrics: Metrics, got: Array, ref: Array, is_exact: bool) -> None:
     metrics.top1_agreement = 1.0 if is_exact else float(np.mean(got.argmax(-1) == ref.argmax(-1)))
 
 
-def _objections(metrics: Metrics, limits: Limits, tally: _Tally) -> Iterator[str]:
+def _objections(metrics: Metrics, limits: Limits, tally: _Tally, is_output: bool) -> Iterator[str]:
     """A limit on a metric replaces the default check of each element, but not one that was asked for."""
     of_all = f"of {metrics.elements:,}"
     if tally.unequal:
@@ -256,7 +260,8 @@ def _objections(metrics: Metrics, limits: Limits, tally: _Tally) -> Iterator[str
         ("SQNR", metrics.sqnr_db, limits.min_sqnr, 1, "--min-sqnr"),
         ("MSE", metrics.mse, limits.max_mse, -1, "--max-mse"),
     ]
-    is_gated = limits.min_top1 is not None and metrics.top1_agreement is not None
+    # With a top-1 limit, the outputs answer for the boundaries before them.
+    is_gated = limits.min_top1 is not None and (metrics.top1_agreement is not None or not is_output)
     for name, value, limit, sign, flag in gates:
         if limit is not None and value is not None:
             is_gated = True

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import filecmp
 import heapq
 import os
 from collections.abc import Collection
@@ -14,6 +15,7 @@ from partitioner.graph import Graph
 from partitioner.notation import natural_key
 from partitioner.plan import FALLBACK_DEVICE
 from partitioner.progress import tracked
+from partitioner.protos import forget_shapes
 from partitioner.storage.paths import StrPath, beside, to_utf8
 from partitioner.storage.reading import ModelSource, load_model
 from verifier.results import Finding
@@ -61,14 +63,22 @@ def find_parts(place: ModelSource, subgraphs: StrPath | None = None, source: Gra
         return _load(
             [(p.name, s.device, p, "".join(s.outputs[:1])) for s, p in zip(items, paths, strict=True)]
         )
-    # The source, lying among its parts, would stand in for any that is missing.
+    # The source or a copy of it, lying among the parts, would stand in for any that is missing.
     files = [f for f in files if not f.name.startswith(".") and not (source and source.model.is_stored_in(f))]
+    files = [f for f in files if not (source and filecmp.cmp(f, source.model.path, shallow=False))] or files
     if not files:
         raise SeamError(
             f"{path} holds no parts", "Give the folder that `partition` wrote, or one with .onnx files."
         )
     found = _load([(to_utf8(file.name), FALLBACK_DEVICE, file, "") for file in files])
     return PartSet(_in_run_order(found.parts, source.inputs if source else ()), found.unreadable)
+
+
+def load_source(where: ModelSource) -> Graph:
+    """Stale inner shapes can stop a runtime at sizes that the model handles well, so they are dropped."""
+    model = load_model(where)
+    forget_shapes(model.proto.graph.value_info)
+    return Graph(model)
 
 
 def load_part(file: str, device: str, where: ModelSource) -> Part:

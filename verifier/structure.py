@@ -20,6 +20,7 @@ Weight = TensorProto | SparseTensorProto
 
 def find_changes(source: Graph, parts: list[Part]) -> list[Finding]:
     changes = [change for part in parts for change in _Comparison(source, part).changes()]
+    changes += _narrowed_boundaries(source, parts)
     held = {name for part in parts for name in (*part.graph.producer, *part.graph.weights)}
     for index in source.live:
         made = source.writes[index]
@@ -27,6 +28,21 @@ def find_changes(source: Graph, parts: list[Part]) -> list[Finding]:
             message = f"the {source.nodes[index].op_type} node {source.label(index)!r} is in no part"
             changes.append(Finding("", made[0], message, source.nodes[index].name or None))
     return _with_likely_parts(changes, source, parts)
+
+
+def _narrowed_boundaries(source: Graph, parts: list[Part]) -> Iterator[Finding]:
+    """Find a part that would refuse some of what an earlier one can give it."""
+    is_dynamic = not all(spec.is_static for spec in source.inputs.values())
+    given = dict(source.inputs)
+    for part in parts:
+        for name, spec in part.graph.inputs.items():
+            offered = given.get(name, spec)
+            # Sizes fixed at the model's own inputs are a choice, which gets a warning of its own.
+            checks_sizes = is_dynamic and name not in source.inputs and offered.shape is not None
+            is_retyped = offered.is_typed and spec.type_name() != offered.type_name()
+            if is_retyped or (checks_sizes and not spec.accepts(offered.shape or ())):
+                yield Finding(part.file, name, f"it takes {name!r} as {spec}, but is given {offered}")
+        given |= part.graph.outputs
 
 
 def _with_likely_parts(changes: list[Finding], source: Graph, parts: list[Part]) -> list[Finding]:
@@ -102,11 +118,6 @@ class _Comparison:
 
     def _model_changes(self) -> Iterator[Finding]:
         graph, source = self._graph, self._source
-        for name, spec in graph.inputs.items():
-            if name in source.inputs and spec.type_name() != source.inputs[name].type_name():
-                yield self._about(
-                    name, f"the input {name!r} is {spec.type_name()}, not {source.inputs[name].type_name()}"
-                )
         first_output = next(iter(graph.outputs))
         called = protos.called_functions(graph.nodes, graph.functions)
         for key in {**called, **protos.called_functions(graph.nodes, source.functions)}:

@@ -39,11 +39,17 @@ REPRODUCER = "reproducer"
 class _Side:
     """The source or the part, ready to be sliced. Seeds are pinned first, since slicing renames outputs."""
 
-    def __init__(self, graph: Graph, comparer: Comparer, seed: int, inputs: Types | None) -> None:
+    def __init__(
+        self, graph: Graph, comparer: Comparer, seed: int, inputs: Types | None, fallback: Types
+    ) -> None:
         proto = protos.copied(graph.model.proto)
         pin_seeds(proto, seed)
         self.graph = Graph(graph.model.with_proto(proto))
         self.types = infer_types(self.graph, inputs, comparer.baseline)
+        # Behind a broken node nothing can be inferred, but the source knows what should be there.
+        self.types |= {
+            n: fallback[n] for n, spec in self.types.items() if not spec.is_typed and n in fallback
+        }
         self.slicer = Slicer(self.graph, {name: spec.without_shape() for name, spec in self.types.items()})
 
     def upto(self, tensors: list[str], given: Container[str]) -> tuple[list[int], list[str]]:
@@ -74,8 +80,8 @@ class Tracer:
         feeds, self._boundary = comparer.reference(index, feeds)
         sized = {name: spec_of_array(value) for name, value in feeds.items() if isinstance(value, np.ndarray)}
         seed = comparer.setup.seed_of(index)
-        self._source = _Side(comparer.source, comparer, seed, sized)
-        self._ours = _Side(part.graph, comparer, seed, None)
+        self._source = _Side(comparer.source, comparer, seed, sized, {})
+        self._ours = _Side(part.graph, comparer, seed, None, self._source.types)
         self._known = dict(self._boundary)  # the source's values that are at hand
         graph, source = self._ours.graph, self._source
         # A Constant is a weight: the node that reads it answers for it.

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -10,19 +9,19 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from partitioner.errors import LoadError, RunError, SeamError
+from partitioner.errors import SeamError
 from partitioner.graph import Graph
 from partitioner.progress import tracked
 from partitioner.storage.hashing import Hashes
 from verifier import caveats
 from verifier.collecting import Collected
 from verifier.compare import Comparer
+from verifier.culprit import Culprit
 from verifier.execution import Task, open_executor
 from verifier.parts import PartSet, wiring_problems
 from verifier.profiling import profile_parts
-from verifier.results import RECORDED, Blame, Finding, Result
+from verifier.results import RECORDED, Finding, Result
 from verifier.structure import find_changes
-from verifier.tracing import Tracer
 from verifier.walk import Setup
 
 
@@ -58,7 +57,11 @@ class Verification:
         if comparer:
             self._require_evidence(collected, verdict, changes)
             warnings += self._warnings(collected, verdict, changes)
-        blame = self._blame(comparer, collected, [*broken, *changes]) if verdict == "fail" else None
+        blame = (
+            Culprit(source, parts, self.folder).name(comparer, collected, [*broken, *changes])
+            if verdict == "fail"
+            else None
+        )
         run = run | {"samples": collected.samples, "input_types": collected.inputs}
         if comparer and self.profile:
             run["profile"] = profile_parts(comparer, collected.first_feeds, self.folder)
@@ -107,28 +110,3 @@ class Verification:
         ):
             warnings.append("--min-top1 applies to no output: none holds float scores along its last axis")
         return warnings
-
-    def _blame(self, comparer: Comparer | None, collected: Collected, findings: list[Finding]) -> Blame:
-        suspect = collected.suspect
-        if comparer is None or suspect is None or collected.verdict != "fail":
-            if not findings:  # inexact only by way of tensors that the source lacks
-                row = next(row for row in collected.deciding_rows if row.metrics.status == "fail")
-                return Blame(row.part, None, row.tensor, sample=row.sample, reason=row.metrics.reason)
-            return Blame(findings[0].part, findings[0].node, findings[0].tensor, reason=findings[0].message)
-        blame = suspect.blame
-        part = next(part for part in self.found.parts if part.file == blame.part)
-        will_not_run = any(problem.message == blame.reason for problem in collected.problems.values())
-        if suspect.can_rerun:
-            with contextlib.suppress(LoadError, RunError):  # the part stands blamed all the same
-                blame = Tracer(comparer, part, blame.sample or 0, suspect.feeds).trace(
-                    blame, will_not_run, self.folder
-                )
-        is_foreign = comparer.choice(part).name != comparer.baseline.name or comparer.choice(part).provider
-        maker = part.graph.producer.get(blame.tensor)
-        if is_foreign and not will_not_run and maker is not None and part.graph.is_random(maker):
-            raise SeamError(
-                f"cannot decide: {blame.part} draws random numbers at {blame.tensor!r}, and "
-                f"{comparer.choice(part)} draws other ones than {comparer.baseline.name}",
-                "Run that part's device on the default backend, or switch the noise off with --value.",
-            )
-        return blame

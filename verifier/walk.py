@@ -37,7 +37,8 @@ class Setup:
     recorded: list[Path] = field(default_factory=list)  # a folder for each sample
 
     def seed_of(self, index: int) -> int:
-        return self.seed << 32 | index
+        stored = board.exported_seed(self.recorded[index]) if self.recorded else None
+        return self.seed << 32 | index if stored is None else stored
 
 
 @dataclass
@@ -47,6 +48,7 @@ class Outcome:
     index: int
     inputs: dict[str, str]
     glimpses: dict[str, Glimpse]
+    stuck: set[str]  # dynamic sizes that had to be 1
     rows: list[Row] = field(default_factory=list)
     problems: list[Finding] = field(default_factory=list)
     own_problem: Finding | None = None  # one that the part has even on the source's values
@@ -116,7 +118,13 @@ class Walk:
         if not is_tainted:
             outcome.rows += [replace(row, mode=ISOLATED) for row in rows]
         elif not isinstance(isolated, Finding):
-            self._judge(part, isolated, ISOLATED, own_half)
+            for row, own in zip(rows, self._judge(part, isolated, ISOLATED, own_half), strict=True):
+                # A looser tolerance, or an opposite error, from an earlier part must not cover for this one.
+                if own.metrics.status == "fail" and row.metrics.status != "fail":
+                    reason = f"on the source's own values, {own.metrics.reason}"
+                    row.metrics = replace(
+                        row.metrics, status="fail", reason=reason, passing_atol=own.metrics.passing_atol
+                    )
         statuses = {row.tensor: row.metrics.status for row in rows}
         for name, value in chained.items():
             if name not in statuses and name in self._values:

@@ -5,9 +5,9 @@ from __future__ import annotations
 import argparse
 from typing import Any
 
-from partitioner.cli.shell import add_size_flags, new_parser
+from partitioner.choices import BALANCES, DEFAULT_TIMEOUT, TIMES, TOOLS
+from partitioner.cli.shell import add_size_flags, name_text, new_parser
 from partitioner.notation import CommaList
-from partitioner.optimize.options import DEFAULT_TIMEOUT, TIMES, TOOLS
 
 _EXAMPLES = """\
 examples:
@@ -26,9 +26,12 @@ def split_parser() -> argparse.ArgumentParser:
     parser.add_argument("--force", action="store_true", help="replace an earlier parts folder")
     parser.add_argument("--dry-run", action="store_true", help="plan and check, but write nothing")
     where = parser.add_argument_group("where to split")
-    where.add_argument("--cuts", action=_AddCuts, metavar="A,B", help="tensors or nodes; each ends one part")
+    where.add_argument(
+        "--cuts", type=name_text, action=_AddCuts, metavar="A,B", help="tensors or nodes; each ends one part"
+    )
     where.add_argument(
         "--cut",
+        type=name_text,
         action=_AddCuts,
         dest="cuts",
         nargs="+",
@@ -37,9 +40,7 @@ def split_parser() -> argparse.ArgumentParser:
     )
     _add_device_flags(where)
     where.add_argument("--parts", metavar="N", help="N balanced parts")
-    where.add_argument(
-        "--balance", choices=("weights", "compute"), help="what --parts evens out (default: weights)"
-    )
+    where.add_argument("--balance", choices=BALANCES, help="what --parts evens out (default: weights)")
     where.add_argument("--max-size", metavar="SIZE", help="a hard cap on each part, such as 200MB or 64MiB")
     tidy = _add_optimize_flags(parser)
     tidy.add_argument("--optimize-when", choices=TIMES, help="before the split, after it (default), or both")
@@ -50,7 +51,10 @@ def split_parser() -> argparse.ArgumentParser:
 def inspect_parser() -> argparse.ArgumentParser:
     parser = _model_parser("partition inspect", "Show a model's inputs, outputs, ops and best cut points.")
     parser.add_argument(
-        "--find", metavar="PATTERN", help="list the tensors and nodes that match, such as 'layer3*'"
+        "--find",
+        type=name_text,
+        metavar="PATTERN",
+        help="list the tensors and nodes that match, such as 'layer3*'",
     )
     _add_device_flags(parser)
     return parser
@@ -61,8 +65,12 @@ def extract_parser() -> argparse.ArgumentParser:
     parser = _model_parser("partition extract", "Write one subgraph as a model of its own.", example)
     parser.add_argument("-o", "--output", required=True, metavar="FILE", help="the .onnx file to write")
     many: dict[str, Any] = {"nargs": "+", "action": "extend"}
-    parser.add_argument("--inputs", **many, metavar="NAME[:SHAPE:DTYPE]", help="default: the model's own")
-    parser.add_argument("--outputs", **many, metavar="NAME[:DTYPE]", help="default: the model's own")
+    parser.add_argument(
+        "--inputs", **many, type=name_text, metavar="NAME[:SHAPE:DTYPE]", help="default: the model's own"
+    )
+    parser.add_argument(
+        "--outputs", **many, type=name_text, metavar="NAME[:DTYPE]", help="default: the model's own"
+    )
     parser.add_argument(
         "--add-missing-inputs", action="store_true", help="add the model inputs that are still needed"
     )

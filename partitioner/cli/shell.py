@@ -42,11 +42,23 @@ def new_parser(name: str, operands: str, description: str, epilog: str | None) -
     return parser
 
 
+def name_text(word: str) -> str:
+    """Names in a model are UTF-8, so read as that whatever the locale could not decode."""
+    is_undecoded = any("\udc80" <= letter <= "\udcff" for letter in word)
+    return os.fsencode(word).decode(errors="replace") if is_undecoded else word
+
+
 def add_size_flags(group: Any) -> None:
     group.add_argument(
-        "--shape", action="append", metavar="NAME=1,3,224,224", help="fix an input's dynamic sizes"
+        "--shape",
+        type=name_text,
+        action="append",
+        metavar="NAME=1,3,224,224",
+        help="fix an input's dynamic sizes",
     )
-    group.add_argument("--dim", action="append", metavar="SYMBOL=N", help="fix a named dimension")
+    group.add_argument(
+        "--dim", type=name_text, action="append", metavar="SYMBOL=N", help="fix a named dimension"
+    )
 
 
 def parse(parser: argparse.ArgumentParser, words: Sequence[str]) -> dict[str, Any]:

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from partitioner.plan import FALLBACK_DEVICE
 
@@ -20,11 +22,19 @@ class Limit(NamedTuple):
     among: tuple[float | str, ...] | None = None
 
     def allows(self, value: object) -> bool:
+        # A float attribute is a float32, so 0.1 in a profile must be read as one too.
+        def rounded(limit: Any) -> Any:
+            return (
+                float(np.float32(limit)) if isinstance(value, float) and isinstance(limit, float) else limit
+            )
+
         if self.among is not None:
-            return value in self.among
+            return value in map(rounded, self.among)
         if not isinstance(value, int | float):
             return False
-        return (self.least is None or value >= self.least) and (self.most is None or value <= self.most)
+        return (self.least is None or value >= rounded(self.least)) and (
+            self.most is None or value <= rounded(self.most)
+        )
 
     def __str__(self) -> str:
         if self.among is not None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import difflib
 import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -17,6 +18,7 @@ from partitioner.runtime.registry import has_onnxruntime
 from partitioner.tensors import parse_dtype
 from partitioner.textfiles import Table, read_json, read_toml
 
+_STANDARD_DOMAINS = ("ai.onnx", "ai.onnx.ml", "com.microsoft")
 _DEVICE_KEYS = (
     *("ops", "deny", "domains", "dtypes", "max_rank", "static_shapes", "attributes"),
     *("max_size", "max_parts", "min_island", "pin", "times"),
@@ -31,6 +33,7 @@ class _OpNames:
         self._standard = {schema.name for schema in schemas if not schema.domain}
         used = {node.op_type for node in protos.all_nodes(graph.model.proto)}
         self._names = {name.lower(): name for name in (*sorted(used), *(schema.name for schema in schemas))}
+        self._domains = {*_STANDARD_DOMAINS, *protos.opsets_of(graph.model.proto)}
         self._exact = used | self._standard
 
     def find(self, text: str) -> str | None:
@@ -52,12 +55,22 @@ class _OpNames:
             )
         return name
 
+    def domain(self, text: str, table: Table) -> str:
+        """Any domain may be a vendor's own, so only a near miss of a known one is refused."""
+        text = text.strip()
+        if text not in self._domains and (
+            near := difflib.get_close_matches(text, sorted(self._domains), 1, 0.9)
+        ):
+            raise table.error(f"unknown domain {text!r}", f"Did you mean {near[0]!r}?")
+        return "" if text == "ai.onnx" else text
+
     def keys(self, texts: Iterable[str], table: Table) -> frozenset[OpKey]:
         keys = set()
         for text in texts:
             domain, _, op = text.strip().replace("::", ".").rpartition(".")
             if domain:
-                keys.add(("" if domain == "ai.onnx" else domain, self.find(op) or op))
+                op = self.name(op, table) if domain in _STANDARD_DOMAINS else self.find(op) or op
+                keys.add((self.domain(domain, table), op))
             else:
                 op = self.name(op, table)
                 keys.add(("" if op in self._standard else ANY_DOMAIN, op))
@@ -133,7 +146,7 @@ def _device(name: str, table: Table, names: _OpNames) -> Device:
         deny=names.keys(table.strings("deny") or (), table),
         domains=CPU.domains
         if domains is None and name == CPU.name
-        else frozenset(map(str.strip, domains or ())),
+        else frozenset(names.domain(text, table) for text in domains or ()),
         dtypes=allowed_dtypes,
         max_rank=table.integer("max_rank"),
         static_shapes=table.flag("static_shapes"),

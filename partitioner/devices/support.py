@@ -13,6 +13,7 @@ from partitioner.devices.quantised import DEQUANTIZE, QUANTIZE, find_groups
 from partitioner.errors import SeamError, did_you_mean
 from partitioner.graph import Graph
 from partitioner.notation import matches
+from partitioner.shapes.inference import Inferred
 from partitioner.shapes.libraries import find_schema
 from partitioner.tensors import TensorSpec, dtype_name
 
@@ -21,7 +22,7 @@ _IMPLIED = {"strides": 1, "dilations": 1, "pads": 0, "output_padding": 0}
 
 
 class Support:
-    def __init__(self, graph: Graph, types: Mapping[str, TensorSpec], profile: Profile) -> None:
+    def __init__(self, graph: Graph, types: Inferred, profile: Profile) -> None:
         self.graph, self.types, self.profile = graph, types, profile
         self.groups = find_groups(graph)
         self._opsets = protos.opsets_of(graph.model.proto)
@@ -72,7 +73,7 @@ class Support:
                         f"the pin {pattern!r} of {device.name} matches no node",
                         f"{suggestion}To list names: partition inspect {graph.model.name} --find '*'",
                     )
-                for index in sorted(found - graph.constant):
+                for index in sorted(at for at in found if graph.nodes[at].op_type != "Constant"):
                     if pinned.setdefault(index, device.name) != device.name:
                         raise SeamError(
                             f"{graph.label(index)!r} is pinned to both {pinned[index]} and {device.name}",
@@ -84,23 +85,36 @@ class Support:
         outer = self.graph.nodes[index]
         if outer.op_type == "Constant":
             return
-        # A device that lists a function by name runs it whole.
-        listed = device.ops is not None and _is_among(outer, device.ops, device.domains)
-        is_simple = not outer.attribute and not self.graph.functions
-        nodes = [outer] if is_simple else protos.executed_nodes(outer, {} if listed else self.graph.functions)
+        graph = self.graph
+        yield from self._op_objections(device, outer, self.types)
         stand_in = self._stand_in if index in self._members else {}
-        checks_tensors = device.dtypes is not None or device.max_rank is not None or device.static_shapes
-        for node in nodes:
-            if node.op_type == "Constant":
-                continue
-            prefix = "" if node is outer else f"in a body of {outer.op_type}, "
-            yield from (prefix + reason for reason in self._op_objections(device, node))
-            for name in (*node.input, *node.output) if checks_tensors else ():
-                if name in self.types and not self.graph.is_constant(name):
-                    spec = self.types[stand_in.get(name, name)]
-                    yield from (prefix + reason for reason in _tensor_objections(device, spec))
+        # Weights and settings are exempt, except from a node that exists to work on them.
+        names = (
+            [*outer.input[:1], *outer.output]
+            if index in graph.constant
+            else [n for n in (*outer.input, *outer.output) if not graph.is_constant(n)]
+        )
+        for name in filter(None, names):
+            yield from _tensor_objections(device, self.types[stand_in.get(name, name)])
+        is_listed = device.ops is not None and _is_among(outer, device.ops, device.domains)
+        if is_listed and protos.function_key(outer) in graph.functions:
+            return  # a device that lists a function by name runs it whole
+        for node, facts in self.types.inside.get(next(iter(graph.writes[index]), ""), ()):
+            if node.op_type != "Constant":
+                reasons = list(
+                    self._op_objections(device, node, {name: fact.spec for name, fact in facts.items()})
+                )
+                reasons += (
+                    r
+                    for fact in facts.values()
+                    if not fact.is_weight
+                    for r in _tensor_objections(device, fact.spec)
+                )
+                yield from (f"in a body of {outer.op_type}, {reason}" for reason in reasons)
 
-    def _op_objections(self, device: Device, node: NodeProto) -> Iterator[str]:
+    def _op_objections(
+        self, device: Device, node: NodeProto, types: Mapping[str, TensorSpec]
+    ) -> Iterator[str]:
         domain = protos.domain_of(node)
         name = f"{domain}::{node.op_type}" if domain else node.op_type
         if _is_among(node, device.deny, frozenset([ANY_DOMAIN])):
@@ -112,19 +126,19 @@ class Support:
         elif domain and not is_function and not device.domains & {domain, ANY_DOMAIN}:
             yield f"{domain} is not among its domains"
         for key, limit in device.attributes.get(node.op_type, {}).items():
-            value = self._attribute(node, key)
+            value = self._attribute(node, key, types)
             items = value if isinstance(value, list | tuple) else [value]
             items = [item.decode() if isinstance(item, bytes) else item for item in items]
             if value is not None and not all(map(limit.allows, items)):
                 yield f"{node.op_type} {key} is {','.join(map(str, items))}, and must be {limit}"
 
-    def _attribute(self, node: NodeProto, name: str) -> Any:
+    def _attribute(self, node: NodeProto, name: str, types: Mapping[str, TensorSpec]) -> Any:
         """Return an attribute's value, including one that the node leaves to its default or its weight."""
         if (value := protos.attribute(node, name)) is not None:
             return value
         if name == "kernel_shape" and len(node.input) > 1:
             weight = node.input[3 if node.op_type == "QLinearConv" else 1]
-            return (self.types.get(weight, TensorSpec()).shape or ())[2:] or "unknown"
+            return (types.get(weight, TensorSpec()).shape or ())[2:] or "unknown"
         domain = protos.domain_of(node)
         schema = find_schema(node.op_type, domain, self._opsets.get(domain, 0))
         if schema is not None and name in schema.attributes and schema.attributes[name].default_value.type:

@@ -102,15 +102,22 @@ def read_pb(path: Path, spec: TensorSpec) -> Value:
         check_size(path.stat().st_size)
         data = path.read_bytes()
         if spec.kind == "sequence":
-            return numpy_helper.to_list(onnx.SequenceProto.FromString(data))
+            return _with_text_keys(numpy_helper.to_list(onnx.SequenceProto.FromString(data)))
         if spec.kind == "optional":
             return numpy_helper.to_optional(onnx.OptionalProto.FromString(data))
         if spec.kind == "map":
-            return numpy_helper.to_dict(onnx.MapProto.FromString(data))
+            return _with_text_keys(numpy_helper.to_dict(onnx.MapProto.FromString(data)))
         tensor = onnx.TensorProto.FromString(data)
         if tensor.data_location == onnx.TensorProto.EXTERNAL:
             raise ValueError("it refers to external data")
         return numpy_helper.to_array(tensor)
+
+
+def _with_text_keys(value: Value) -> Value:
+    """Give maps the str keys and plain values that runtimes use."""
+    if isinstance(value, dict):
+        return {key.decode() if isinstance(key, bytes) else key: item.item() for key, item in value.items()}
+    return list(map(_with_text_keys, value)) if isinstance(value, list) else value
 
 
 def write_pb(path: Path, name: str, value: Value, spec: TensorSpec) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from partitioner.inputs.hints import Hint
@@ -21,11 +21,12 @@ class Recipe(NamedTuple):
     past: int  # tokens already in a cache
     spread: bool = True  # give different symbols different sizes
     rank: int = 2  # of an input that declares none
+    summed: int | None = None  # which of three lengths is the sum of the other two
 
 
 FIRST_RECIPES = (Recipe(2, 12, 64, 3), Recipe(3, 7, 96, 5), Recipe(2, 17, 128, 2))
 VARIANTS = len(FIRST_RECIPES)
-_LADDER = (16, 32, 64, 128, 224, 256, 288, 320, 384, 512, 576, 640, 1024, 2048, 16000, 80, 8, 4, 3, 2)
+_LADDER = (16, 32, 64, 128, 224, 256, 288, 320, 384, 512, 576, 640, 1024, 2048, 16000, 80, 28, 8, 4, 3, 2)
 _LARGEST_SIDE = 640
 _MOST_SEARCHED_ELEMENTS = 1 << 24
 
@@ -101,9 +102,9 @@ class Dimensions:
                 (name, shapes[name][axis]) for axis, key in enumerate(keys) if self._roles[key] == role
             )
 
-    def candidates(self, variant: int) -> list[Shapes]:
+    def candidates(self, variant: int, other_sizes: Sequence[int]) -> list[Shapes]:
         found: dict[tuple[Any, ...], Shapes] = {}
-        for recipe in _recipes(FIRST_RECIPES[variant]):
+        for recipe in _recipes(FIRST_RECIPES[variant], other_sizes):
             shapes = self._apply(recipe)
             largest = max(map(math.prod, shapes.values()), default=0)
             first_largest = max(map(math.prod, next(iter(found.values()), shapes).values()), default=0)
@@ -123,9 +124,12 @@ class Dimensions:
             first.setdefault(role, sizes.get(key, 0))
         for key, role in self._roles.items():
             if key not in self._pinned and role == "total":
-                sizes[key] = first["past"] + first.get("length", 1)
+                sizes[key] = first["past"] + first.get("length", first.get("side", 1))
             elif key not in self._pinned and not key.isidentifier():
                 sizes[key] = evaluate_formula(key, sizes) or sizes[key]
+        lengths = [key for key, role in self._roles.items() if role in used and key not in self._pinned]
+        if recipe.summed is not None and len(lengths) == 3:
+            sizes[lengths[recipe.summed]] = sum(sizes[key] for key in lengths) - sizes[lengths[recipe.summed]]
         unranked = (recipe.batch, *[recipe.length] * 3)[: recipe.rank]
         return {
             name: unranked
@@ -137,14 +141,15 @@ class Dimensions:
         }
 
 
-def _recipes(first: Recipe) -> Iterator[Recipe]:
+def _recipes(first: Recipe, other_sizes: Sequence[int]) -> Iterator[Recipe]:
     """Yield sizes above 1 before any that are 1, since those hide faults."""
     yield first
     for batch in (first.batch, 1):
         even = first._replace(batch=batch, spread=False)
         yield from (even, even._replace(past=0))
         yield from (even._replace(rank=rank) for rank in (1, 3, 4, 0))
-        for size in _LADDER:
+        yield from (even._replace(summed=which) for which in range(3))
+        for size in (*_LADDER, *other_sizes):
             yield even._replace(length=size, side=min(size, _LARGEST_SIDE))
         yield from (Recipe(size, size, size, size, spread=False) for size in (first.batch, 4, 8))
     for batch in (first.batch, 1):

@@ -62,7 +62,7 @@ def _tensor(spec: TensorSpec, draw: Draw) -> Array:
             else rng.integers(*draw.bounds, shape, endpoint=True)
         )
     elif hint.role == "mask" and draw.style not in ("ones", "zeros"):
-        values = _mask(shape, draw.style == "varied", rng)
+        values = _mask(draw) != hint.marks_padding
     elif is_float(spec.dtype):
         values = _floats(hint, draw)
     elif spec.dtype == TensorProto.BOOL:
@@ -111,10 +111,10 @@ def _integers(dtype: int, draw: Draw) -> Any:
 
 def _floats(hint: Hint, draw: Draw) -> Array:
     shape, rng = draw.shapes[draw.name], draw.rng
-    if hint.role == "positive":
-        return np.asarray(rng.uniform(0.6, 1.2, shape))
     if draw.style not in ("varied", "plain"):
         return np.asarray(rng.uniform(0.05, 0.95, shape))
+    if hint.role == "positive":
+        return np.asarray(rng.uniform(0.6, 1.2, shape))
     # A shifted mean sends a test such as "is the sum positive?" down both branches.
     mean = (0.0, 0.6, -0.6)[draw.number % VARIANTS] if hint.may_branch else 0.0
     return np.asarray(rng.normal(mean, 1, shape) * (0.1 if hint.role == "embedding" else 1))
@@ -127,10 +127,12 @@ def _booleans(draw: Draw) -> Any:
     return draw.rng.random(shape) < 0.5 if math.prod(shape) > 1 else draw.number % 2 == 0
 
 
-def _mask(shape: tuple[int, ...], padded: bool, rng: np.random.Generator) -> Array:
-    """Return ones, with every row but the first padded at its end."""
-    if len(shape) < 2 or not padded:
-        return np.ones(shape)
-    lengths = rng.integers((shape[-1] + 1) // 2, max(shape[-1], 2), (*shape[:-1], 1))
-    lengths.flat[:1] = shape[-1]
+def _mask(draw: Draw) -> Array:
+    """Return true for tokens, with rows padded at their ends. Some row of some sample is full."""
+    shape = draw.shapes[draw.name]
+    if not shape or draw.style == "plain":
+        return np.ones(shape, bool)
+    lengths = draw.rng.integers((shape[-1] + 1) // 2, max(shape[-1], 2), (*shape[:-1], 1))
+    if lengths.size > 1 or draw.number % VARIANTS == 1:
+        lengths.flat[:1] = shape[-1]
     return np.asarray(np.arange(shape[-1]) < lengths)

@@ -12,7 +12,7 @@ from partitioner.errors import RunError, SeamError
 from partitioner.graph import Graph
 from partitioner.inputs.dimensions import VARIANTS, Dimensions, Shapes
 from partitioner.inputs.filling import STYLES, Draw, fill
-from partitioner.inputs.hints import Hint, find_hints
+from partitioner.inputs.hints import Hint, find_hints, weight_sizes
 from partitioner.inputs.overrides import fitted, parse_range, parse_value
 from partitioner.notation import Settings, format_shape, format_size
 from partitioner.sizes import input_settings
@@ -48,6 +48,7 @@ class InputGenerator:
         self._hints = dict.fromkeys(self._specs, Hint()) | find_hints(graph)
         declared = {name: (graph.inputs | graph.defaults)[name] for name in self._specs}
         self._dimensions = Dimensions(declared, self._specs, self._hints)
+        self._weight_sizes = weight_sizes(graph)
         self._found: dict[int, _Attempt] = {}
 
     def draw(self, index: int, run: Run) -> tuple[Values, Values]:
@@ -64,7 +65,7 @@ class InputGenerator:
         return feeds, outputs
 
     def _attempts(self, variant: int) -> Iterator[_Attempt]:
-        yield from itertools.product(STYLES, self._dimensions.candidates(variant))
+        yield from itertools.product(STYLES, self._dimensions.candidates(variant, self._weight_sizes))
 
     def _search(self, index: int, attempts: Iterator[_Attempt], run: Run) -> tuple[_Attempt, Values, Values]:
         first_failure = None

@@ -86,9 +86,13 @@ class GivenSamples:
         if any(path.stem in self._specs for path in named):
             return [(str(folder), lambda: {path.stem: arrays.read_npy(path) for path in named})]
         subfolders = [path for path in entries if path.is_dir() and not path.is_symlink()]
-        if found := [loader for path in subfolders for loader in self._in_folder(path)]:
-            return found
-        return [loader for path in entries if path.is_file() for loader in self._in_file(path)]
+        nested = [loader for path in subfolders for loader in self._in_folder(path)]
+        # Beside other samples, a .json file is a model's own, such as data.json or config.json.
+        files = [path for path in entries if path.is_file()]
+        others = [
+            loader for path in files if path.suffix != ".json" for loader in self._in_file(path)
+        ] + nested
+        return others or [loader for path in files for loader in self._in_file(path)]
 
     def _read_only_input(self, path: Path) -> Values:
         if len(self._required) != 1:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import re
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -42,6 +43,7 @@ _ROLE_BY_NAME = {
     "rate": r"^sr$|sampl\w*_rate",
     "positive": r"scale|speed|temperature|sigma|(^|_)(std|var|variance)($|_)",
 }
+_BROADCASTING = ("Add", "Sub", "Mul", "Div", "LayerNormalization", "RMSNormalization")
 _ROLE_ORDER = ("length", "mask", "positive", "count")
 
 
@@ -49,6 +51,7 @@ _ROLE_ORDER = ("length", "mask", "positive", "count")
 class Hint:
     role: str = ""  # index, position, mask, length, choice, positive, count, embedding, or nothing known
     may_branch: bool = False
+    marks_padding: bool = False  # a mask that is true where tokens are to be ignored
     limit: int | None = None  # an index stays below it
     compared: list[float] = field(default_factory=list)  # constants that the input is tested against
     sizes: dict[int, int] = field(default_factory=dict)  # by axis: what a weight needs a dynamic size to be
@@ -65,6 +68,13 @@ def find_hints(graph: Graph) -> dict[str, Hint]:
         if has_tokens and not hint.role and is_float(graph.inputs[name].dtype):
             hint.role = "embedding" if len(graph.inputs[name].shape or ()) <= 2 else ""
     return hints
+
+
+def weight_sizes(graph: Graph) -> list[int]:
+    """Return the commonest sizes in the weights' shapes, since a dynamic size may have to match one."""
+    tensors = (tensor for tensor, _ in protos.all_tensors(graph.model.proto))
+    counts = Counter(size for tensor in tensors for size in tensor.dims if 4 < size <= 4096)
+    return [size for size, _ in counts.most_common(16)]
 
 
 class _Uses:
@@ -124,6 +134,8 @@ class _Uses:
                 return "" if op == "Equal" else "length"
             if op == "Equal" and other - offset not in hint.compared:
                 hint.compared.append(other - offset)
+        if (op, position) == ("Where", 0) and self._scalar(node.input[2]) is None:
+            hint.marks_padding |= self._scalar(node.input[1]) is not None
         inverted = (op, position) == ("Sub", 1) and self._scalar(node.input[0]) == 1
         as_flags = op == "Cast" and protos.attribute(node, "to") == TensorProto.BOOL
         return "mask" if inverted or as_flags else _ROLE_BY_USE.get((op, position), "")
@@ -138,8 +150,12 @@ class _Uses:
         return rows if isinstance(rows, int) else None
 
     def _sizes(self, name: str) -> dict[int, int]:
-        sizes = {}
+        sizes: dict[int, int] = {}
         for node, position in self._readers.get(name, ()):
+            if node.op_type in _BROADCASTING and position < 2 <= len(node.input):
+                other = node.input[1 - position]
+                shape = () if other in self._inputs else self._shape(other)
+                sizes |= {axis - len(shape): size for axis, size in enumerate(shape) if size > 1}
             shape = self._shape(node.input[1]) if position == 0 and len(node.input) > 1 else ()
             if len(shape) < 2 or not all(isinstance(size, int) for size in shape):
                 continue
@@ -171,7 +187,7 @@ class _Uses:
         if tensor is None or is_on_disk(tensor) or set(tensor.dims) - {1}:
             return None
         value = numpy_helper.to_array(tensor).item()
-        return value if isinstance(value, int | float) and abs(value) < 2**62 else None
+        return max(-(2**62), min(value, 2**62)) if isinstance(value, int | float) and value == value else None
 
 
 def _choose_role(hint: Hint, roles: set[str], name: str, spec: TensorSpec) -> str:

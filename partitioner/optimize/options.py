@@ -6,12 +6,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 
+from partitioner.choices import DEFAULT_TIMEOUT, TIMES, TOOLS
 from partitioner.errors import SeamError, did_you_mean, missing_extra
 from partitioner.notation import split_list, whole_number
 
-TOOLS = ("onnxscript", "onnxslim", "onnxsim")
-TIMES = ("after", "before", "both")
-DEFAULT_TIMEOUT = 600
 _GEMM_FUSIONS = {
     "onnxslim": ("FusionGemm",),
     "onnxsim": ("fuse_matmul_add_bias_into_gemm", "fuse_matmul_add_bias_into_gemm_batched"),

@@ -12,8 +12,9 @@ import threading
 from pathlib import Path
 
 import partitioner
+from partitioner.choices import DEFAULT_TIMEOUT
 from partitioner.errors import SeamError
-from partitioner.optimize.options import DEFAULT_TIMEOUT, Optimizer
+from partitioner.optimize.options import Optimizer
 from partitioner.storage.model import Model
 from partitioner.storage.reading import load_model
 from partitioner.storage.writing import lay_out

@@ -51,13 +51,12 @@ def _onnxslim(iterations: int | None, skip: list[str]) -> Tool:
 
 def _onnxsim(iterations: int | None, skip: list[str]) -> Tool:
     import onnxsim
-    from onnxsim.onnxsim_cpp2py_export import _list_optimizers
+    from onnxsim.onnxsim_cpp2py_export import _list_optimizers, _list_other_optimizers
 
-    _check_names(skip, _list_optimizers())
+    _check_names(skip, [*_list_optimizers(), *_list_other_optimizers()])
     if iterations:
         os.environ["ONNXSIM_FIXED_POINT_ITERS"] = str(iterations)
-    options = {"skipped_optimizers": skip, "include_subgraph": True}
-    return _on_protos(lambda model: onnxsim.simplify(model, **options)[0])
+    return _on_protos(lambda model: onnxsim.simplify(model, skipped_optimizers=skip, include_subgraph=True)[0])
 
 
 def _on_protos(simplify: Callable[[onnx.ModelProto], onnx.ModelProto]) -> Tool:

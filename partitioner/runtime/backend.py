@@ -13,8 +13,6 @@ from partitioner.storage.model import Model
 from partitioner.storage.writing import lay_out
 from partitioner.tensors import Values
 
-OPTIMIZATION_LEVELS = ("off", "basic", "extended", "all")
-
 
 @dataclass(frozen=True)
 class BackendChoice:

@@ -7,13 +7,16 @@ from types import ModuleType
 from typing import Any
 
 import numpy as np
+from onnx import TensorProto, numpy_helper
 
 from partitioner.errors import LoadError, RunError, SeamError, import_extra
 from partitioner.runtime.backend import BackendChoice, brief, temporary_copy
 from partitioner.storage.model import Model
-from partitioner.tensors import Array, Values
+from partitioner.tensors import Array, Values, array_dtype, needs_ml_dtypes
 
 _PRECISION = "INFERENCE_PRECISION_HINT"
+_NOT_IN_NUMPY = {"bf16": TensorProto.BFLOAT16, "i4": TensorProto.INT4, "u4": TensorProto.UINT4}
+_NOT_IN_NUMPY |= {"f8e4m3": TensorProto.FLOAT8E4M3FN, "f8e5m2": TensorProto.FLOAT8E5M2}
 
 
 def _import_openvino() -> ModuleType:
@@ -67,12 +70,13 @@ class OpenVinoSession:
 
     def run(self, feeds: Values) -> Values:
         try:
-            arrays = [self._feed_for(port.get_names(), feeds) for port in self._model.inputs]
-            shapes = [list(array.shape) for array in arrays]
+            tensors = [self._feed_for(port, feeds) for port in self._model.inputs]
+            shapes = [list(tensor.shape) for tensor in tensors]
             if shapes != self._shapes:
                 self._compile(shapes)
-            results = self._compiled(arrays).to_tuple()
-            return dict(zip(self._outputs, results, strict=True))
+            request = self._compiled.create_infer_request()
+            request.infer(tensors)
+            return dict(zip(self._outputs, map(_from_openvino, request.output_tensors), strict=True))
         except Exception as error:
             raise RunError(brief(error)) from error
 
@@ -88,9 +92,25 @@ class OpenVinoSession:
         self.notes = [f"OpenVINO ran on {self._backend.device} in {precision}"]
 
     @staticmethod
-    def _feed_for(names: set[str], feeds: Values) -> Array:
-        value = next(feeds[name] for name in names if name in feeds)
+    def _feed_for(port: Any, feeds: Values) -> Any:
+        value = next(feeds[name] for name in port.get_names() if name in feeds)
         if not isinstance(value, np.ndarray):
             raise TypeError("OpenVINO takes tensors only, not sequences, maps or empty optionals")
+        if needs_ml_dtypes(array_dtype(value)):
+            openvino = _import_openvino()
+            packed = openvino.Tensor(port.element_type, openvino.Shape(value.shape))
+            packed.data.reshape(-1).view(np.uint8)[:] = np.frombuffer(
+                numpy_helper.from_array(value).raw_data, np.uint8
+            )
+            return packed
         # onnxruntime's int64 is C's `long long`, which OpenVINO does not recognise.
         return value.view(value.dtype.str) if value.dtype.kind in "iu" else value
+
+
+def _from_openvino(tensor: Any) -> Array:
+    dtype = _NOT_IN_NUMPY.get(tensor.element_type.get_type_name())
+    if dtype is None:
+        return np.array(tensor.data)
+    return numpy_helper.to_array(
+        TensorProto(data_type=dtype, dims=list(tensor.shape), raw_data=tensor.data.tobytes())
+    )

@@ -21,7 +21,7 @@ class PluggedBackend:
         # A console script, unlike `python -m`, does not search the current folder.
         sys.path.append(os.getcwd())
         try:
-            self._backend = getattr(import_module(module), name)(**options)
+            self._load = getattr(import_module(module), name)(**options).load
         except Exception as error:
             raise SeamError(
                 f"cannot create the backend {choice.name}: {type(error).__name__}: {brief(error)}",
@@ -31,15 +31,15 @@ class PluggedBackend:
             del sys.path[-1 - sys.path[::-1].index(os.getcwd())]
 
     def load(self, model: Model) -> PluggedSession:
-        return PluggedSession(self._backend, model)
+        return PluggedSession(self._load, model)
 
 
 class PluggedSession:
-    def __init__(self, backend: Any, model: Model) -> None:
+    def __init__(self, load: Any, model: Model) -> None:
         self.notes: list[str] = []
         self._outputs = [value.name for value in model.proto.graph.output]
         try:
-            self._session = backend.load(str(temporary_copy(model, self)))
+            self._session = load(str(temporary_copy(model, self)))
         except Exception as error:
             raise LoadError(brief(error)) from error
 

@@ -5,12 +5,20 @@ from __future__ import annotations
 import numpy as np
 from onnx import SparseTensorProto, TensorProto, numpy_helper
 from onnx.reference import ReferenceEvaluator
+from onnx.reference.op_run import OpRun
 
 from partitioner import protos
 from partitioner.errors import LoadError, RunError, SeamError, UnsupportedError
 from partitioner.runtime.backend import BackendChoice, brief
 from partitioner.storage.model import Model, is_on_disk
-from partitioner.tensors import TensorSpec, Value, Values, needs_ml_dtypes, numpy_dtype
+from partitioner.tensors import Value, Values, needs_ml_dtypes, numpy_dtype
+
+
+class Optional(OpRun):
+    """The evaluator's own wraps the value in a list, which its OptionalGetElement never unwraps."""
+
+    def _run(self, value: Value = None, type: object = None) -> tuple[Value]:
+        return (value,)
 
 
 class ReferenceBackend:
@@ -43,27 +51,19 @@ class ReferenceSession:
         del graph.sparse_initializer[:]
         for tensor, _ in protos.all_tensors(proto):
             model.inline(tensor)
-        declared = (*graph.input, *graph.output)
-        self._optional = {v.name for v in declared if TensorSpec.from_proto(v.type).kind == "optional"}
-        self._optional.update(node.output[0] for node in graph.node if protos.is_op(node, "Optional"))
         try:
-            self._evaluator = ReferenceEvaluator(proto)
+            self._evaluator = ReferenceEvaluator(proto, new_ops=[Optional])
         except Exception as error:
             kind = UnsupportedError if isinstance(error, NotImplementedError) else LoadError
             raise kind(brief(error)) from error
 
     def run(self, feeds: Values) -> Values:
-        # The evaluator holds an optional as a list of one item.
-        given = {name: [value] if name in self._optional else value for name, value in feeds.items()}
         try:
             with np.errstate(all="ignore"):
-                results = self._evaluator.run(None, self._mapped | given)
+                results = self._evaluator.run(None, self._mapped | feeds)
         except Exception as error:
             raise RunError(brief(error.__cause__ or error)) from error
-        return {
-            name: _plain(value[0] if name in self._optional and isinstance(value, list) and value else value)
-            for name, value in zip(self._evaluator.output_names, results, strict=True)
-        }
+        return dict(zip(self._evaluator.output_names, map(_plain, results), strict=True))
 
 
 def _plain(value: Value) -> Value:

@@ -19,10 +19,17 @@ class Runner:
     """Loads its model on first use and holds the session until `release`.
 
     `exposed` tensors are returned along with the outputs. `rounded` ones really pass through float16.
+    `prune` leaves out dead nodes, as a split does; they can change where the runtime rounds.
     """
 
     def __init__(
-        self, graph: Graph, backend: Backend, exposed: Iterable[str] = (), rounded: Collection[str] = ()
+        self,
+        graph: Graph,
+        backend: Backend,
+        exposed: Iterable[str] = (),
+        rounded: Collection[str] = (),
+        *,
+        prune: bool = False,
     ) -> None:
         self.graph = graph
         self.notes: list[str] = []
@@ -31,6 +38,7 @@ class Runner:
         self._backend = backend
         self._exposed = [name for name in dict.fromkeys(exposed) if name not in graph.outputs]
         self._rounded = rounded
+        self._nodes = graph.ancestors([*graph.outputs, *self._exposed]) if prune else range(len(graph.nodes))
         self._session: Session | None = None
         self._seed: int | None = None
 
@@ -68,7 +76,7 @@ class Runner:
         source = self.graph.model.proto
         proto = protos.copied_without(source, "graph", "training_info")
         proto.graph.CopyFrom(protos.copied_without(source.graph, "node", "output"))
-        proto.graph.node.extend(self.graph.nodes)
+        proto.graph.node.extend(self.graph.nodes[index] for index in self._nodes)
         proto.graph.output.extend({value.name: value for value in source.graph.output}.values())
         for name in self._exposed:
             proto.graph.output.add(name=name)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 from onnx import FunctionProto, GraphProto, NodeProto, TensorProto, ValueInfoProto
 
@@ -11,6 +12,7 @@ from partitioner.errors import SeamError
 from partitioner.graph import Graph
 from partitioner.runtime.backend import BackendChoice
 from partitioner.runtime.registry import default_choice
+from partitioner.shapes.doubts import without_doubts
 from partitioner.shapes.libraries import Libraries, find_schema
 from partitioner.shapes.rules import refine
 from partitioner.shapes.site import Fact, Site
@@ -23,16 +25,30 @@ MAX_CALL_DEPTH = 64
 _UNKNOWN = Fact()
 
 
+class Inner(NamedTuple):
+    """A node inside a body or a function, with the attributes that its caller gave it."""
+
+    node: NodeProto
+    facts: dict[str, Fact]  # of what it reads and makes
+
+
+class Inferred(Types):
+    """The main graph's types, and by each node's first output, what runs inside it."""
+
+    inside: dict[str, list[Inner]]
+
+
 def infer_types(
     graph: Graph, inputs: Mapping[str, TensorSpec] | None = None, choice: BackendChoice | None = None
-) -> Types:
-    """Type every tensor, those inside bodies too. Each fixed size and rank holds for every input."""
+) -> Inferred:
+    """Type every tensor. Each fixed size and rank holds for every input."""
     walk = _Walk(graph, choice or default_choice())
     facts = _weight_facts(graph.model.proto.graph)
     for name, spec in {**graph.inputs, **graph.defaults, **(inputs or {})}.items():
         facts[name] = Fact(spec.map_dims(walk.symbols.named))
     walk.visit(graph.nodes, facts, graph.declarations, protos.opsets_of(graph.model.proto), 0)
-    types = {name: fact.spec.map_dims(public) for name, fact in (walk.inner | facts).items()}
+    types = Inferred({name: fact.spec.map_dims(public) for name, fact in facts.items()})
+    types.inside = walk.inside
     for name, declared in graph.declarations.items():
         if name in graph.producer and None in (types[name].shape or ()):
             labels = TensorSpec.from_proto(declared.type).map_dims(
@@ -60,7 +76,8 @@ def _weight_facts(graph: GraphProto) -> dict[str, Fact]:
 class _Walk:
     def __init__(self, graph: Graph, choice: BackendChoice) -> None:
         self.symbols = Symbols()
-        self.inner: dict[str, Fact] = {}
+        self.inside: dict[str, list[Inner]] = {}
+        self._visited: list[Inner] = []
         self._graph = graph
         self._libraries = Libraries(graph.model, choice)
         self._is_static = all(spec.is_static for spec in graph.inputs.values())
@@ -79,16 +96,24 @@ class _Walk:
                 "A function probably calls itself, which ONNX forbids. Export the model again.",
             )
         for node in nodes:
-            for name, (spec, value) in zip(
+            for name, (spec, value, is_weight) in zip(
                 node.output, self._outputs(node, facts, opsets, depth), strict=False
             ):
                 if name in declared and spec.leaf.shape is None:
                     spec = self._with_declared(node, spec, TensorSpec.from_proto(declared[name].type), opsets)
                 if name:
-                    facts[name] = Fact(spec if spec.is_static else spec.map_dims(self.symbols.named), value)
+                    facts[name] = Fact(
+                        spec if spec.is_static else spec.map_dims(self.symbols.named), value, is_weight
+                    )
             for name in node.output:
                 facts.setdefault(name, _UNKNOWN)
             facts.pop("", None)
+            if depth:
+                self._visited.append(
+                    Inner(node, {n: facts[n] for n in (*node.input, *node.output) if n in facts})
+                )
+            elif self._visited:
+                self.inside[next(filter(None, node.output), "")], self._visited = self._visited, []
 
     def _outputs(
         self, node: NodeProto, facts: dict[str, Fact], opsets: dict[str, int], depth: int
@@ -106,8 +131,11 @@ class _Walk:
         results = list(map(Fact, self._libraries.output_types(node, read, opsets)))
         if is_standard and results:
             site = Site(node, operands, self.symbols)
-            spec = refine(site, results[0].spec)
-            results[0] = Fact(spec, evaluate(site, spec))
+            first, *others = (without_doubts(site, fact.spec) for fact in results)
+            first = refine(site, first)
+            results = [Fact(first, evaluate(site, first)), *map(Fact, others)]
+        for body in protos.bodies(node):  # only to learn what is inside
+            self._body(body, _body_inputs(node, operands), read, opsets, depth + 1)
         return results
 
     def _with_declared(
@@ -133,7 +161,6 @@ class _Walk:
         own = _weight_facts(body) | dict(zip((value.name for value in body.input), given, strict=False))
         facts = outer | own
         self.visit(body.node, facts, {v.name: v for v in (*body.value_info, *body.output)}, opsets, depth)
-        self.inner.update((name, fact) for name, fact in facts.items() if name not in outer)
         return [facts.get(value.name, _UNKNOWN) for value in body.output]
 
     def _if(
@@ -209,6 +236,18 @@ class _Walk:
         declared = {value.name: value for value in function.value_info}
         self.visit(nodes, facts, declared, opsets | protos.opsets_of(function), depth)
         return [facts.get(name, _UNKNOWN) for name in function.output]
+
+
+def _body_inputs(node: NodeProto, operands: list[Fact]) -> list[Fact]:
+    """A Scan's body gets a slice of each scanned input, and a SequenceMap's an element of each sequence."""
+    specs = [fact.spec.inner or fact.spec for fact in operands]
+    scanned = protos.attribute(node, "num_scan_inputs", 0)
+    axes = protos.attribute(node, "scan_input_axes", [0] * scanned)
+    for position, axis in enumerate(axes[: len(specs)], max(0, len(specs) - scanned)):
+        if shape := specs[position].shape:
+            kept = (size for at, size in enumerate(shape) if at != axis % len(shape))
+            specs[position] = specs[position]._replace(shape=tuple(kept))
+    return list(map(Fact, specs))
 
 
 def _is_true(fact: Fact) -> bool:

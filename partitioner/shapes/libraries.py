@@ -131,7 +131,7 @@ def _ask_onnx(
 def _as_tensors(facts: Mapping[str, Fact]) -> dict[str, TensorProto]:
     return {
         name: numpy_helper.from_array(value.astype(numpy_dtype(spec.dtype)), name)
-        for name, (spec, value) in facts.items()
+        for name, (spec, value, _) in facts.items()
         if value is not None
     }
 
@@ -144,7 +144,5 @@ def _without_stale_shapes(node: NodeProto) -> NodeProto:
     for inner in protos.nested([node]):
         for body in protos.bodies(inner):
             del body.value_info[:]
-            for value in (*body.input, *body.output):
-                if (spec := TensorSpec.from_proto(value.type)).is_typed:
-                    value.type.CopyFrom(spec.without_shape().to_proto())
+            protos.forget_shapes((*body.input, *body.output))
     return node

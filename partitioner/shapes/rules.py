@@ -4,10 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from partitioner.shapes.site import CANNOT_TELL, Site
+from partitioner.shapes.site import CANNOT_TELL, TO_THE_END, Site
 from partitioner.tensors import Dim, TensorSpec
-
-_TO_THE_END = 2**31 - 1
 
 
 def refine(site: Site, spec: TensorSpec) -> TensorSpec:
@@ -43,7 +41,7 @@ def _slice(site: Site) -> list[Dim]:
             shape[axis] = len(range(size)[start:end:step])
         elif (start, step) != (0, 1) or end is None:
             continue
-        elif end == size or (isinstance(end, int) and end >= _TO_THE_END):
+        elif end == size or (isinstance(end, int) and end >= TO_THE_END):
             shape[axis] = size
         elif isinstance(end, str) and isinstance(size, int) and size > 0:
             shape[axis] = site.symbols.clamped(end)

@@ -13,6 +13,7 @@ from partitioner.shapes.symbols import Symbols
 from partitioner.tensors import Array, Shape, TensorSpec, is_integer
 
 MOST_TRACKED = 64
+TO_THE_END = 2**31 - 1  # a Slice's end of this or more
 
 
 class Fact(NamedTuple):
@@ -23,6 +24,7 @@ class Fact(NamedTuple):
 
     spec: TensorSpec = TensorSpec()
     value: Array | None = None
+    is_weight: bool = False
 
     @property
     def is_concrete(self) -> bool:
@@ -54,7 +56,7 @@ class Site(NamedTuple):
         return shape
 
     def value(self, position: int) -> Array:
-        spec, value = self.operands[position]
+        spec, value, _ = self.operands[position]
         if value is None and is_integer(spec.dtype) and is_small(spec):
             return np.full(spec.shape, None, object)  # type: ignore[arg-type]
         if value is None:

@@ -21,12 +21,12 @@ def constant_fact(tensor: TensorProto) -> Fact:
     # A list of sizes can be long, as for a Split into hundreds of pieces.
     is_list = tensor.data_type in _EXACT and len(tensor.dims) == 1
     if tensor.data_type not in _EXACT + _REAL or tensor.data_location or not (is_list or is_small(spec)):
-        return Fact(spec)
+        return Fact(spec, None, True)
     try:
         value = numpy_helper.to_array(tensor)
     except ValueError:
-        return Fact(spec)
-    return Fact(spec, value.astype(object) if tensor.data_type in _EXACT else value)
+        return Fact(spec, None, True)
+    return Fact(spec, value.astype(object) if tensor.data_type in _EXACT else value, True)
 
 
 def evaluate(site: Site, result: TensorSpec) -> Array | None:

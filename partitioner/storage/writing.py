@@ -10,7 +10,7 @@ from pathlib import Path
 
 from onnx import TensorProto
 
-from partitioner.protos import all_tensors, copied, copied_without
+from partitioner.protos import all_tensors, copied
 from partitioner.storage.model import Model, is_on_disk, set_location, view_chunks
 from partitioner.storage.wire import (
     Extent,
@@ -93,11 +93,10 @@ def embedded(model: Model) -> list[bytes | Extent]:
         extent = model.extent(tensor)
         # Fields go in number order, as protobuf writes them, so loading and saving changes no byte.
         before = TensorProto(**{f.name: v for f, v in tensor.ListFields() if f.number < _RAW_DATA})
-        after = copied_without(
-            tensor, "external_data", "data_location", *(f.name for f, _ in before.ListFields())
-        )
+        for name in ("external_data", "data_location", *(f.name for f, _ in before.ListFields())):
+            tensor.ClearField(name)
         header = before.SerializeToString() + field_header(_RAW_DATA, extent.length)
-        return [header, extent, after.SerializeToString()]
+        return [header, extent, tensor.SerializeToString()]
 
     pieces = rewrite_tensors(
         Reader(io.BytesIO(skeleton)),

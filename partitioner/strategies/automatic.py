@@ -47,6 +47,7 @@ class _Planner:
         self._profile, self._graph = support.profile, support.graph
         self._pins = support.pins()
         self._barred: dict[int, dict[str, str]] = {}
+        self._unshared: set[int] = set()
         self._caps = {
             device.name: min(caps)
             for device in self._profile.devices
@@ -56,7 +57,7 @@ class _Planner:
         self._rebuild()
 
     def _rebuild(self) -> None:
-        self._units = Units(self._support, self._pins, self._barred)
+        self._units = Units(self._support, self._pins, self._barred, self._unshared)
         self._sizes = loads.disk_loads(self._units) if self._caps or self._goal.parts else []
 
     def _bar(self, members: Iterable[int], reason: str) -> bool:
@@ -67,8 +68,8 @@ class _Planner:
         return bool(moved)
 
     def _is_movable(self, unit: Unit) -> bool:
-        fallback = self._profile.fallback.name
-        return unit.device != fallback and self._units.can_move(unit, fallback)
+        names = [device.name for device in self._profile.devices]
+        return any(self._units.can_move(unit, name) for name in names[names.index(unit.device) + 1 :])
 
     def plan(self) -> Plan:
         while True:
@@ -104,6 +105,13 @@ class _Planner:
         if size <= (self._goal.max_size or math.inf) and self._bar(
             [at], f"over its size cap of {format_size(cap)}"
         ):
+            return
+        prepared = {i for i in unit.copies if i in graph.constant and graph.nodes[i].op_type != "Constant"}
+        if prepared:  # what prepares its weights can go in an earlier part
+            self._unshared.update(
+                prepared.intersection(graph.producer.get(n) for i in unit.own for n in graph.reads[i])
+                or prepared
+            )
             return
         weights = {name: graph.weight_bytes(name) for name in unit.weights}
         weights |= {graph.writes[index][0]: graph.held_bytes(index) for index in unit.copies}
@@ -214,13 +222,14 @@ class _Planner:
         spare = min(wanted, self._profile.max_parts or wanted) - sum(pieces)
         while heaviest and spare > 0:
             _, at = heapq.heappop(heaviest)
-            if pieces[at] < runs[at].length and room[self._device(islands[at])] > 0:
+            most = runs[at].length // self._profile[self._device(islands[at])].min_island
+            if pieces[at] < most and room[self._device(islands[at])] > 0:
                 pieces[at], spare = pieces[at] + 1, spare - 1
                 room[self._device(islands[at])] -= 1
                 heapq.heappush(heaviest, (-runs[at].weight / pieces[at], at))
         if sum(pieces) < wanted:
             raise SeamError(
-                f"--parts is {wanted}, but the model's nodes and any max_parts allow only {sum(pieces)}",
+                f"--parts is {wanted}, but the model's nodes and the profile's limits allow only {sum(pieces)}",
                 f"Ask for {sum(pieces)} or fewer.",
             )
         return pieces

@@ -21,11 +21,12 @@ def total(loads: Iterable[Load]) -> int:
 def disk_loads(units: Units) -> list[Load]:
     """Return each unit's bytes on disk: its nodes, weights and functions, but not its boundary's types."""
     graph = units.graph
+    unread = [name for name in graph.outputs if name in graph.weights and name not in graph.readers]
 
     def load(unit: Unit) -> Load:
         nodes = unit.own + unit.copies
         sizes: Load = {index: _node_bytes(graph.nodes[index]) for index in nodes}
-        for name in unit.weights:
+        for name in unit.weights + (unread if unit is units.items[-1] else []):
             weight = graph.weights[name]
             sizes[name] = weight.ByteSize() + (_extra_bytes(weight) if isinstance(weight, TensorProto) else 0)
         for key, function in protos.called_functions(

@@ -6,7 +6,7 @@ carries copies, where its device can run them.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from typing import NamedTuple
 
 from partitioner.devices.quantised import DEQUANTIZE, QUANTIZE, follows
@@ -25,14 +25,21 @@ class Unit(NamedTuple):
 
 
 class Units:
-    """Units in topological order. `barred[node][device]` says why a unit must not go where it could."""
+    """Units in topological order. `barred[node][device]` says why a unit must not go where it could.
+
+    Nodes in `unshared` are units of their own, although they could be copied.
+    """
 
     def __init__(
-        self, support: Support, pins: Mapping[int, str], barred: Mapping[int, Mapping[str, str]]
+        self,
+        support: Support,
+        pins: Mapping[int, str],
+        barred: Mapping[int, Mapping[str, str]],
+        unshared: Container[int] = (),
     ) -> None:
         self.graph, self.support = support.graph, support
         self.fallbacks: dict[int, str] = {}
-        self._pins, self._barred = pins, barred
+        self._pins, self._barred, self._unshared = pins, barred, unshared
         self._runnable: dict[tuple[str, bool], set[int]] = {}
         self.items = self._build()
         graph = self.graph
@@ -61,15 +68,19 @@ class Units:
         graph = self.graph
         groups = {leader: list(members) for leader, members in self.support.groups.items()}
         taken = {member for members in groups.values() for member in members[1:]}
-        wanted = {graph.producer[name] for name in graph.outputs if name in graph.producer}
+        exported = {graph.producer[name] for name in graph.outputs if name in graph.producer}
+        wanted: set[int] = set()
         units = []
         for index in reversed(graph.live):
-            if index in taken or (index not in wanted and self._is_shareable(index)):
+            if index in taken or (
+                index not in wanted and index not in exported and self._is_shareable(index)
+            ):
                 continue
             if graph.nodes[index].op_type == QUANTIZE and self._join_maker(index, groups, taken):
                 continue
             own = groups.get(index, [index])
             units.append(self._unit(own, self._choose_device(own)))
+            exported.difference_update(units[-1].copies)
             wanted.update(graph.producer[name] for name in units[-1].reads if name in graph.producer)
         if not units:
             raise SeamError(
@@ -154,6 +165,7 @@ class Units:
             runnable = self._runnable[device, in_group] = set()
             for constant in sorted(graph.constant):
                 supported = not self.support.rejection(device, constant, in_group=in_group)
-                if supported and runnable.issuperset(graph.predecessors(constant)):
+                is_free = constant not in self._unshared and self._pins.get(constant, device) == device
+                if supported and is_free and runnable.issuperset(graph.predecessors(constant)):
                     runnable.add(constant)
         return index in self._runnable[device, in_group]

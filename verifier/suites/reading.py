@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from partitioner.choices import BALANCES, OPTIMIZATION_LEVELS, TIMES, TOOLS
 from partitioner.errors import SeamError
 from partitioner.textfiles import Table, read_toml
 from verifier.suites.baseline import Margins
@@ -39,11 +40,17 @@ VERIFY_KEYS: dict[str, _Kind] = {
     **dict.fromkeys(("samples", "seed", "threads", "jobs"), _WHOLE),
     **dict.fromkeys(("range", "value", "backend", "provider"), _SETTINGS),
     **dict.fromkeys(LIMIT_FLAGS, _NUMBER),
-    **dict.fromkeys(("exact", "profile"), _FLAG),
-    **dict.fromkeys(("config", "graph_optimization", "scheduler", "subgraphs", "export", "recorded"), _TEXT),
+    **dict.fromkeys(("exact", "profile", "export"), _FLAG),
+    **dict.fromkeys(("config", "graph_optimization", "scheduler", "subgraphs", "recorded"), _TEXT),
 }
 _CASE_KEYS = ("name", "source", "parts", "partition", "expect", "marks", "baseline", "matrix", *VERIFY_KEYS)
-_PATHS = ("inputs", "custom_ops", "devices", "config", "subgraphs", "export", "recorded")
+_CHOICES = {
+    "graph_optimization": OPTIMIZATION_LEVELS,
+    "optimize": TOOLS,
+    "optimize_when": TIMES,
+    "balance": BALANCES,
+}
+_PATHS = ("inputs", "custom_ops", "devices", "config", "subgraphs", "recorded")
 
 
 @dataclass(frozen=True)
@@ -109,13 +116,20 @@ def _axes(matrix: Table, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str
 
 def _expanded(table: Table) -> Iterator[tuple[list[str], Table]]:
     axes = list(_axes(table.table("matrix")))
-    for combination in itertools.product(*(choices for _, choices in axes)):
+    labelled = [list(zip(_labels(choices), choices, strict=True)) for _, choices in axes]
+    for combination in itertools.product(*labelled):
         values = dict(table.values)
-        for (path, _), value in zip(axes, combination, strict=True):
+        for (path, _), (_, value) in zip(axes, combination, strict=True):
             for key in reversed(path):
                 value = {key: value}
             values = _merged(values, value)
-        yield list(map(_label, combination)), Table(values, table.where).allow(_CASE_KEYS)
+        yield [label for label, _ in combination], Table(values, table.where).allow(_CASE_KEYS)
+
+
+def _labels(choices: list[Any]) -> list[str]:
+    """Shorten paths to their stems, unless that makes two alike."""
+    short = list(map(_label, choices))
+    return short if len(set(short)) == len(short) else list(map(str, choices))
 
 
 def _label(value: Any) -> str:
@@ -160,6 +174,11 @@ def _case(table: Table, labels: list[str], folder: Path) -> Case:
 
 def _keywords(table: Table, keys: dict[str, _Kind], folder: Path) -> dict[str, Any]:
     keywords = {key: table.get(key, *kind) for key, kind in keys.items() if key in table.values}
+    for key, value in keywords.items():
+        if isinstance(value, list) and key != "cuts":
+            table.strings(key)
+        if value not in _CHOICES.get(key, [value]):
+            raise table.error(f"{key} is {value!r}", f"Choose from {', '.join(_CHOICES[key])}.")
     for key in keywords.keys() & _PATHS:
         paths = [folder / text for text in table.strings(key) or ()]
         if key != "config" or keywords[key] not in presets():

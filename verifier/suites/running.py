@@ -6,6 +6,7 @@ import shutil
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from partitioner.api import partition
 from verifier.api import verify
@@ -21,7 +22,11 @@ def run_case(case: Case, folder: Path, stored: Path | None, update: bool) -> tup
     parts = case.parts or folder / "parts"
     if case.parts is None:
         partition(case.source, parts, force=True, **case.partition)
-    result = verify(case.source, parts, report=folder / "report", **case.verify)
+    export = folder / "export" if case.verify.get("export") else None
+    if export:
+        shutil.rmtree(export, ignore_errors=True)
+    options: dict[str, Any] = {**case.verify, "export": export, "report": folder / "report"}
+    result = verify(case.source, parts, **options)
     faults = list(_unmet_expectations(case, result, parts)) if result.passed else []
     if result.passed and stored is not None:
         if update and not faults:

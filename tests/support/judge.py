@@ -1,0 +1,89 @@
+"""Judge parts with plain onnxruntime and onnx, so that the verifier is not the partitioner's only judge."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime as ort
+
+from partitioner import partition
+from tests.support.models import noise, save
+from verifier import verify
+
+
+def session(model):
+    options = ort.SessionOptions()
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.intra_op_num_threads, options.log_severity_level = 1, 4
+    return ort.InferenceSession(
+        model.SerializeToString() if isinstance(model, onnx.ModelProto) else model, options
+    )
+
+
+def run_plain(model, values):
+    runner = session(model)
+    declared = [item.name for item in (*runner.get_inputs(), *runner.get_overridable_initializers())]
+    results = runner.run(None, {name: values[name] for name in declared if name in values})
+    return dict(zip((item.name for item in runner.get_outputs()), results, strict=True))
+
+
+def part_files(folder):
+    return [
+        Path(folder, part["file"]) for part in json.loads(Path(folder, "manifest.json").read_text())["parts"]
+    ]
+
+
+def assert_chain_equals_source(source, folder, feeds):
+    values = dict(feeds)
+    for file in part_files(folder):
+        values |= run_plain(file, values)
+    for name, expected in run_plain(source, feeds).items():
+        np.testing.assert_equal(values[name], expected, err_msg=name)
+
+
+def float_feeds(source, size=3):
+    inputs = session(source).get_inputs()
+    return {i.name: noise(i.name, [dim if isinstance(dim, int) else size for dim in i.shape]) for i in inputs}
+
+
+def shape_of(value):
+    tensor = value.type.tensor_type
+    return (
+        [dim.dim_param or (dim.dim_value if dim.HasField("dim_value") else None) for dim in tensor.shape.dim]
+        if tensor.HasField("shape")
+        else None
+    )
+
+
+@dataclass
+class PartView:
+    proto: onnx.ModelProto
+
+    def __post_init__(self):
+        graph = self.proto.graph
+        self.inputs = {value.name: value for value in graph.input}
+        self.outputs = {value.name: value for value in graph.output}
+        self.weights = {tensor.name for tensor in graph.initializer}
+        self.ops = [node.op_type for node in graph.node]
+        self.functions = {function.name for function in self.proto.functions}
+
+
+def views(folder="parts"):
+    return [PartView(onnx.load(file)) for file in part_files(folder)]
+
+
+def split(model, cuts=None, *, feeds=None, plain=True, checked=True, **options):
+    """Split into ./parts, demand an exact result from the verifier and from plain onnxruntime, and return the parts."""
+    source = save(model) if isinstance(model, onnx.ModelProto) else model
+    partition(source, "parts", cuts=cuts, force=True, **options)
+    result = verify(source, "parts")
+    assert (result.verdict, result.structure) == ("exact", "identical")
+    if plain:
+        assert_chain_equals_source(source, "parts", feeds or float_feeds(source))
+    for file in part_files("parts") if checked else ():
+        onnx.checker.check_model(file)
+    parts = views()
+    assert cuts is None or len(parts) == len(cuts) + 1
+    return parts

@@ -1,0 +1,79 @@
+"""Build small models from text, and edit saved ones."""
+
+import contextlib
+import zlib
+from pathlib import Path
+
+import numpy as np
+import onnx
+from onnx import numpy_helper, parser
+
+IO = "(float[2,4] x) => (float[2,4] y)"
+DYNAMIC = "(float[batch,4] x) => (float[batch,4] y)"
+TWO_LAYERS = "a = MatMul(x, w1)  cut = Tanh(a)  y = MatMul(cut, w2)"
+THREE_LAYERS = "a = MatMul(x, w1)  b = Tanh(a)  c = MatMul(b, w2)  d = Sub(c, a)  e = LeakyRelu<alpha=0.1>(d)  y = MatMul(e, w3)"
+
+
+def build(body, io=IO, *, opset=18, ir=9, domains=(), functions="", **weights):
+    """A weight is an array, or a shape to fill at random. Any unlisted `w1`, `w2`... is 4x4.
+
+    Each node is named after its first output: `a = MatMul(...)` is `MatMul_a`.
+    """
+    imports = ", ".join(f'"{name}": {version}' for name, version in {"": opset, **dict(domains)}.items())
+    model = parser.parse_model(
+        f"<ir_version: {ir}, opset_import: [{imports}]>\nmain {io} {{ {body} }}\n{functions}"
+    )
+    for node in model.graph.node:
+        node.name = node.name or f"{node.op_type}_{next(filter(None, node.output))}"
+    implied = {f"w{number}": (4, 4) for number in range(1, 10) if f"w{number}" in body}
+    for name, value in (implied | weights).items():
+        array = noise(name, value) if isinstance(value, tuple) else np.asarray(value)
+        is_python_float = array.dtype == np.float64 and not isinstance(value, np.ndarray)
+        model.graph.initializer.append(
+            numpy_helper.from_array(array.astype(np.float32) if is_python_float else array, name)
+        )
+    return model
+
+
+def noise(name, shape, dtype=np.float32):
+    return np.random.default_rng(zlib.crc32(name.encode())).uniform(-1, 1, shape).astype(dtype)
+
+
+def save(model, path="model.onnx"):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    Path(path).write_bytes(model.SerializeToString())
+    return Path(path)
+
+
+def move_out(tensor, location, folder="."):
+    """Append a tensor's bytes to a data file, and leave a reference in their place."""
+    path = Path(folder, location)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("ab") as file:
+        onnx.external_data_helper.set_external_data(tensor, location, file.tell(), len(tensor.raw_data))
+        file.write(tensor.raw_data)
+    tensor.ClearField("raw_data")
+
+
+@contextlib.contextmanager
+def editing(path):
+    model = onnx.load(path)
+    yield model
+    save(model, path)
+
+
+def node_making(model, name):
+    return next(node for node in model.graph.node if name in node.output)
+
+
+def change_weight(path, name, change):
+    with editing(path) as model:
+        tensor = next(tensor for tensor in model.graph.initializer if tensor.name == name)
+        array = numpy_helper.to_array(tensor)
+        tensor.CopyFrom(numpy_helper.from_array(np.asarray(change(array.copy()), array.dtype), name))
+
+
+def snapshot(folder):
+    return {
+        str(path.relative_to(folder)): path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()
+    }

@@ -1,0 +1,71 @@
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from partitioner import partition
+from tests.support.models import THREE_LAYERS, build, change_weight, save
+from verifier import verify
+
+
+@pytest.fixture(autouse=True)
+def last_part_is_one_percent_off():
+    partition(save(build(THREE_LAYERS)), ops="npu=MatMul")
+    change_weight("parts/part_4_npu.onnx", "w3", lambda w: w * 1.01)
+
+
+@pytest.mark.parametrize(
+    ("config", "passes"),
+    [
+        ("", False),
+        ("rtol = 0.02", True),
+        ("scaled_atol = 0.1", True),
+        ('[[rule]]\ntensor = "y*"\nrtol = 0.02', True),
+        ('[[rule]]\npart = "part_4*"\nmin_sqnr = 39', True),
+        ('[[rule]]\ndevice = "npu"\nmin_sqnr = 41', False),
+        ('[[rule]]\ndevice = "cpu"\nrtol = 0.02', False),
+        ('rtol = 0.02\n[[rule]]\ntensor = "y"\ndevice = "npu"\nrtol = 0.001', False),
+    ],
+)
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_rules_apply_by_tensor_part_and_device(config, passes, encoding):
+    Path("limits.toml").write_text(config, encoding, newline="\r\n")
+    assert verify("model.onnx", "parts", config="limits.toml").passed == passes
+
+
+def test_a_flag_replaces_the_files_general_limit_and_an_idle_rule_is_warned_of():
+    Path("limits.toml").write_text('rtol = 0.02\n[[rule]]\ntensor = "logits"\nrtol = 1')
+    result = verify("model.onnx", "parts", config="limits.toml", rtol=0.001)
+    assert not result.passed and "limits.toml, rule 1 matches no compared tensor" in result.warnings
+
+
+@pytest.mark.parametrize(
+    ("preset", "tolerated", "caught"),
+    [("fp32", 1.00001, 1.001), ("fp16", 1.01, 1.03), ("bf16", 1.1, 1.2), ("int8", 1.3, 1.4)],
+)
+def test_each_preset_draws_its_line(preset, tolerated, caught):
+    for factor, passes in ((tolerated, True), (caught, False)):
+        partition("model.onnx", cuts="e", force=True)
+        change_weight("parts/part_1.onnx", "w3", lambda w, factor=factor: w * factor)
+        assert verify("model.onnx", "parts", config=preset).passed == passes
+
+
+def test_top1_is_a_rate_over_all_samples():
+    io = "(float[1,2] x) => (float[1,2] y)"
+    source, other = build("y = Add(x, k)", io, k=[0.0, 0.0]), build("y = Add(x, k)", io, k=[0.0, 0.5])
+    samples = [{"x": np.array([[lead, 0]], "f")} for lead in (1, 2, 0.1, 3)]
+    assert verify(source, other, inputs=samples, min_top1=0.75).passed
+    failed = verify(source, other, inputs=samples, min_top1=0.8)
+    assert (failed.verdict, failed.blame.node) == ("fail", "Add_y")
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [("atoll = 1", "Did you mean 'atol'?"), ('[[rule]]\nrtol = "1"', "rule 1: rtol is '1'")],
+)
+def test_a_bad_config_is_refused(refused, config, message):
+    Path("limits.toml").write_text(config)
+    assert message in refused("verify", "model.onnx", "parts", "--config", "limits.toml")
+    assert "The presets are bf16, fp16, fp32, int8" in refused(
+        "verify", "model.onnx", "parts", "--config", "fp8"
+    )
