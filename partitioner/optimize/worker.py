@@ -56,7 +56,9 @@ def _onnxsim(iterations: int | None, skip: list[str]) -> Tool:
     _check_names(skip, [*_list_optimizers(), *_list_other_optimizers()])
     if iterations:
         os.environ["ONNXSIM_FIXED_POINT_ITERS"] = str(iterations)
-    return _on_protos(lambda model: onnxsim.simplify(model, skipped_optimizers=skip, include_subgraph=True)[0])
+    return _on_protos(
+        lambda model: onnxsim.simplify(model, skipped_optimizers=skip, include_subgraph=True)[0]
+    )
 
 
 def _on_protos(simplify: Callable[[onnx.ModelProto], onnx.ModelProto]) -> Tool:

@@ -1,0 +1,100 @@
+"""What users have stored must open in every later version. Never regenerate fixtures/format1."""
+
+import json
+import shutil
+from dataclasses import asdict
+from pathlib import Path
+
+import jsonschema
+import pytest
+
+from partitioner import SeamError, partition
+from partitioner.manifest import read_manifest
+from tests.support.judge import float_feeds, run_plain
+from tests.support.models import change_weight
+from verifier import Chain, verify
+from verifier.suites import baseline
+from verifier.suites.reading import read_suite
+from verifier.suites.running import run_case
+
+SCHEMAS = Path(__file__).parents[2] / "docs" / "schemas"
+BASELINE = Path("old.baselines/stored.json")
+
+
+@pytest.fixture(autouse=True)
+def stored_files():
+    shutil.copytree(Path(__file__).parent / "fixtures" / "format1", ".", dirs_exist_ok=True)
+
+
+def closed(schema):
+    """The published schemas allow later keys; today's output must have none that they leave out."""
+    if isinstance(schema, list):
+        return list(map(closed, schema))
+    if not isinstance(schema, dict):
+        return schema
+    strict = {key: closed(value) for key, value in schema.items()}
+    return strict | {"additionalProperties": False} if "required" in schema else strict
+
+
+def validate(path, kind):
+    jsonschema.validate(
+        json.loads(Path(path).read_text()), closed(json.loads((SCHEMAS / f"{kind}.schema.json").read_text()))
+    )
+
+
+def test_a_format_1_parts_folder_opens_whole_verifies_and_runs():
+    stored = json.loads(Path("parts/manifest.json").read_text())
+    assert {"format": 1, **asdict(read_manifest(Path("parts")))}.items() >= stored.items()
+    result = verify("model.onnx", "parts", exact=True)
+    assert (result.verdict, result.warnings) == ("exact", [])
+    feeds = float_feeds("model.onnx")
+    assert Chain("parts").run(None, feeds)[0] == pytest.approx(run_plain("model.onnx", feeds)["y"], abs=0)
+
+
+def test_a_format_1_suite_profile_and_baseline_still_judge():
+    stored, by_profile = read_suite(Path("old.seam.toml").absolute())
+    assert run_case(stored, Path("out"), BASELINE, update=False)[1] == ""
+    assert run_case(by_profile, Path("out"), None, update=False)[1] == ""
+    change_weight("parts/part_0_npu.onnx", "up", lambda w: w * 1.00001)
+    assert "worse than the baseline" in run_case(stored, Path("out"), BASELINE, update=False)[1]
+
+
+def test_a_format_1_report_fits_the_schema_and_can_be_replaced():
+    validate("report/report.json", "report")
+    verify("model.onnx", "parts", report="report")
+    assert json.loads(Path("report/report.json").read_text())["verdict"] == "exact"
+
+
+def test_real_output_fits_the_schemas():
+    validate("parts/manifest.json", "manifest")
+    partition("model.onnx", devices="npu.toml", optimize="onnxslim", optimize_when="both", force=True)
+    validate("parts/manifest.json", "manifest")
+    for spoil in (
+        lambda: None,
+        lambda: change_weight("parts/part_0_npu.onnx", "up", abs),
+        Path("parts/part_1_cpu.onnx").unlink,
+    ):
+        spoil()
+        verify("model.onnx", "parts", report="report")
+        validate("report/report.json", "report")
+
+
+@pytest.mark.parametrize(
+    ("file", "use"),
+    [
+        ("parts/manifest.json", lambda: verify("model.onnx", "parts")),
+        ("parts/manifest.json", lambda: partition("model.onnx", parts=2, force=True)),
+        ("report/report.json", lambda: verify("model.onnx", "parts", report="report")),
+        (BASELINE, lambda: baseline.store(BASELINE, verify("model.onnx", "parts"))),
+        (
+            BASELINE,
+            lambda: list(baseline.regressions(BASELINE, verify("model.onnx", "parts"), baseline.Margins())),
+        ),
+    ],
+)
+def test_a_newer_format_is_refused_and_left_alone(file, use):
+    newer = json.dumps(json.loads(Path(file).read_text()) | {"format": 2})
+    Path(file).write_text(newer)
+    with pytest.raises(SeamError, match="has format 2, and this version of onnx-seam reads up to 1"):
+        use()
+    assert Path(file).read_text() == newer
