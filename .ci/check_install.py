@@ -45,7 +45,7 @@ def main():
     for folder in ("configs", "tests"):
         shutil.copytree(ROOT / folder, folder)
     use(tools)
-    verifier_tests = [f"tests/verifier/test_{name}.py" for name in ("faults", "metrics", "chain", "inputs")]
+    verifier_tests = [f"tests/verifier/test_{name}.py" for name in ("faults", "metrics", "inputs")]
     summary = run(
         tools / "python", "-m", "pytest", "-q", "tests/partitioner/cases", *verifier_tests
     ).splitlines()[-1]

@@ -41,8 +41,23 @@ def fewest_parts(units: Units, crossing: Callable[[str], int]) -> list[list[int]
 
 
 def count_parts(devices: Sequence[str], before: Edges) -> int:
+    names = set(devices)
+    if len(names) <= 2:
+        return min(_count_alternating(devices, before, first) for first in names)
     after = _reversed_edges(before)
-    return min(len(_earliest(devices, before, after, first)[0]) for first in set(devices))
+    return min(len(_earliest(devices, before, after, first)[0]) for first in names)
+
+
+def _count_alternating(devices: Sequence[str], before: Edges, first: str) -> int:
+    """With two devices the even parts are the first one's, which makes counting several times quicker."""
+    places: list[int] = []
+    for device, earlier in zip(devices, before, strict=True):
+        place = 0
+        for other in earlier:
+            if places[other] > place:
+                place = places[other]
+        places.append(place + (place % 2 != (device != first)))
+    return max(places) + 1
 
 
 def least_runs(units: Units) -> tuple[int, dict[str, int]]:

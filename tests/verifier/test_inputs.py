@@ -92,10 +92,12 @@ def test_a_compared_constant_is_tried_and_so_is_the_other_side():
 
 
 def test_a_cache_its_mask_and_its_positions_agree():
-    io = """(float[b,2,n,4] new, float[b,2,p,4] past_key, int64[b,"p + 1"] attention_mask, int64[b,n] position_ids)
+    io = """(float[b,2,n,4] new, float[b,2,p,4] past_key, int64[b,t] attention_mask, int64[b,n] position_ids)
         => (float[b,?] y)"""
     body = "all = Concat<axis=2>(past_key, new)  m = Cast<to=1>(attention_mask)  s = ReduceSum<keepdims=0>(all, axes)  y = Mul(s, m)"
-    for sample in drawn(build(body, io, axes=[1, 3])):
+    model = build(body, io, axes=[1, 3])
+    model.graph.input[2].type.tensor_type.shape.dim[1].dim_param = "p + 1"  # as exporters wrongly name it
+    for sample in drawn(model):
         past, new = sample["past_key"].shape[2], sample["new"].shape[2]
         assert past > 0 and new > 1 and sample["attention_mask"].shape[1] == past + new
         assert sample["position_ids"][0].tolist() == list(range(past, past + new))
