@@ -58,12 +58,14 @@ class Bench:
         figures = compare(commands, self.output, rounds or self.rounds)
         first = next(iter(figures.values()))
         print(
-            f"\n| {title} | seconds | ratio | private MiB | ratio | total RSS MiB |\n|---|--:|--:|--:|--:|--:|"
+            f"\n| {title} | seconds | ratio | private MiB | ratio | "
+            "total RSS MiB |\n|---|--:|--:|--:|--:|--:|"
         )
         for name, own in figures.items():
             speed, memory = own.seconds / first.seconds, own.private / first.private
             print(
-                f"| {name} | {own.seconds:.2f} | {speed:.1f} | {own.private:.0f} | {memory:.1f} | {own.resident:.0f} |",
+                f"| {name} | {own.seconds:.2f} | {speed:.1f} | {own.private:.0f} "
+                f"| {memory:.1f} | {own.resident:.0f} |",
                 flush=True,
             )
 
@@ -136,13 +138,15 @@ def scaling(bench):
         bench.check(light, parts, "--samples", count) for count in (100, 1000)
     ]
     print(
-        "\n| ten times the work | seconds | seconds | ratio | private MiB | private MiB |\n|---|--:|--:|--:|--:|--:|"
+        "\n| ten times the work | seconds | seconds | ratio | private "
+        "MiB | private MiB |\n|---|--:|--:|--:|--:|--:|"
     )
     for name, commands in pairs.items():
         one, ten = compare(dict(enumerate(commands)), bench.output, min(bench.rounds, 3)).values()
         ratio = ten.seconds / one.seconds
         print(
-            f"| {name} | {one.seconds:.2f} | {ten.seconds:.2f} | {ratio:.1f} | {one.private:.0f} | {ten.private:.0f} |",
+            f"| {name} | {one.seconds:.2f} | {ten.seconds:.2f} | {ratio:.1f} "
+            f"| {one.private:.0f} | {ten.private:.0f} |",
             flush=True,
         )
 

@@ -18,7 +18,7 @@ def names(tensors):
 
 
 def load_typed(source, parts):
-    """These tools need typed boundaries. Infer them as `onnx.utils.extract_model` does, then fill the gaps."""
+    """Infer the boundaries' types as `onnx.utils.extract_model` does, then fill the gaps."""
     import onnx
 
     model = onnx.load(source)

@@ -82,5 +82,8 @@ def _require_dtypes(graph: Graph, specs: Mapping[str, TensorSpec]) -> None:
             cause, remedy = "", "Check that the source model loads in onnxruntime."
             if origin is not None:
                 cause = f", because of the op {graph.nodes[origin].op_type!r}"
-                remedy = "Give the op's library with --custom-ops, declare the tensor in value_info, or cut elsewhere."
+                remedy = (
+                    "Give the op's library with --custom-ops, "
+                    "declare the tensor in value_info, or cut elsewhere."
+                )
             raise SeamError(f"the dtype of {name!r}, which a part gives out, is unknown{cause}", remedy)

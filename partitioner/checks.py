@@ -23,10 +23,12 @@ def check_loads(model: Model, choice: BackendChoice) -> list[str]:
         if complaint or not isinstance(error, UnsupportedError):
             raise SeamError(
                 f"{model.name} would not load, so nothing was written: {error.cause}",
-                "Check that the source model loads in onnxruntime, and that any shapes and dtypes given fit it.",
+                "Check that the source model loads in onnxruntime, "
+                "and that any shapes and dtypes given fit it.",
             ) from error
         return [
-            f"{model.name} passes onnx.checker, but {choice.name} here lacks something that it uses: {error.cause}"
+            f"{model.name} passes onnx.checker, but {choice.name} here "
+            f"lacks something that it uses: {error.cause}"
         ]
     finally:
         announce("")
@@ -42,7 +44,7 @@ def _checker_complaint(original: ModelProto) -> str | None:
             tensor.external_data[0].value = "#"  # the checker's sign for data that is not in a file
     for value in (*proto.graph.input, *proto.graph.output):
         if value.type.HasField("tensor_type"):
-            value.type.tensor_type.shape.SetInParent()  # it rejects an unknown rank, which gets its own warning
+            value.type.tensor_type.shape.SetInParent()  # an unknown rank gets its own warning
     try:
         onnx.checker.check_model(proto)
     except onnx.checker.ValidationError as error:

@@ -63,7 +63,7 @@ def verify(
     recorded: StrPath | None = None,
     report: StrPath | None = None,
 ) -> Result:
-    """Run `source` and the chain of `parts` on the same samples, and compare every tensor that a part gives out.
+    """Run `source` and the chain of `parts` on the same samples, and compare every boundary and output.
 
     Keywords are the flags of the `verify` command. Faulty parts give a failing Result; SeamError means
     that nothing could be decided. Files are written only with `report` or `export`.

@@ -108,7 +108,8 @@ def read_recording(sample: Path, part: Part, ref: Values) -> Values | None:
     if missing and (recorded or any(folder.glob("out*"))):
         raise SeamError(
             f"the recording in {folder} lacks {quoted(missing)}",
-            f"Save every output as output_N.npy or output_N.bin, in the order of {INDEX}, or all in outputs.npz.",
+            "Save every output as output_N.npy or output_N.bin, "
+            f"in the order of {INDEX}, or all in outputs.npz.",
         )
     return recorded or None
 

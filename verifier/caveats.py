@@ -77,7 +77,10 @@ def hash_warnings(source: Graph, found: PartSet, hashes: Hashes, changes: list[F
         record, model = found.manifest.source, source.model
         with Hashes(model.files) as actual:
             if list(map(actual.get, model.files)) != [record.sha256, *(data.sha256 for data in record.data)]:
-                yield f"the parts were cut from another file than this {model.name}: its hash differs from the manifest's"
+                yield (
+                    f"the parts were cut from another file than this {model.name}: "
+                    "its hash differs from the manifest's"
+                )
 
 
 def coverage_warnings(source: Graph, parts: list[Part]) -> Iterator[str]:
@@ -92,6 +95,7 @@ def noise_warnings(rows: list[Row]) -> Iterator[str]:
         for row in failing
     ):
         yield (
-            f"every failing error is within {_NOISE_MARGIN} times the unsplit source's own on the same backend, "
+            f"every failing error is within {_NOISE_MARGIN} times the "
+            "unsplit source's own on the same backend, "
             "so the backend or its optimisation is the likelier cause than the split"
         )

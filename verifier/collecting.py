@@ -85,7 +85,8 @@ class Collected:
             part for part, _ in {(row.part, row.sample) for row in self.rows if row.mode == RECORDED}
         )
         return [
-            f"{part.file}: judged by its recordings for {recorded[part.file]} of {counted(self.samples, 'sample')}"
+            f"{part.file}: judged by its recordings for {recorded[part.file]} "
+            f"of {counted(self.samples, 'sample')}"
             for part in self._parts
             if part.file in recorded
         ]

@@ -138,7 +138,10 @@ class Comparer:
                         n: measure(v, ref[n], Limits()).max_abs_error for n, v in outputs.items()
                     }
                 except (LoadError, RunError) as error:
-                    message = f"there is no noise floor for {choice}, which cannot run the whole source: {error.cause}"
+                    message = (
+                        f"there is no noise floor for {choice}, "
+                        f"which cannot run the whole source: {error.cause}"
+                    )
                     outcome.warnings.append(message)
                     if isinstance(error, LoadError):
                         self._unsplit[choice] = message

@@ -70,7 +70,7 @@ class Culprit:
             return blame  # the part stands blamed all the same
 
     def _hidden_suppliers(self, part: Part) -> list[Part]:
-        """Return the parts that feed this one under names that the source lacks, so that nothing judged them."""
+        """Return the parts that feed this one under names that the source lacks, and so went unjudged."""
         hidden = {name for name in part.graph.inputs if not self.source.has_tensor(name)}
         suppliers = []
         for other in reversed(self.parts):
@@ -85,8 +85,10 @@ class Culprit:
         lost = theirs.difference(*(_random_outputs(other.graph) for other in self.parts)) if ours else set()
         if lost and ours - theirs:
             raise SeamError(
-                f"cannot decide: {blame.part} draws random numbers under other names than the source ({quoted(sorted(lost))})",
-                "Keep the names of random nodes' outputs, give both the same seed attribute, or switch the noise off.",
+                f"cannot decide: {blame.part} draws random numbers under other "
+                f"names than the source ({quoted(sorted(lost))})",
+                "Keep the names of random nodes' outputs, "
+                "give both the same seed attribute, or switch the noise off.",
             )
         is_foreign = comparer.choice(part).name != comparer.baseline.name or comparer.choice(part).provider
         maker = part.graph.producer.get(blame.tensor)

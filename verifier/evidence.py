@@ -96,4 +96,7 @@ class Evidence:
             subject = (
                 f"the output {quoted(names)} is" if len(names) == 1 else f"the outputs {quoted(names)} are"
             )
-            yield f"{subject} {fault} on these inputs, so a match there proves little; try real data with --inputs"
+            yield (
+                f"{subject} {fault} on these inputs, so a match there proves little; "
+                "try real data with --inputs"
+            )

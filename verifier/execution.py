@@ -171,7 +171,8 @@ class _Job:
                 if hashes.get(path) != digest:
                     raise SeamError(
                         f"a worker sees {'another' if path.is_file() else 'no'} file at {path}",
-                        "Put the same model and parts at the same paths on every worker, as a shared disk does.",
+                        "Put the same model and parts at the same paths on every worker, "
+                        "as a shared disk does.",
                     )
         return Comparer(load_source(self.source), [load_part(*entry) for entry in self.parts], self.setup)
 

@@ -270,6 +270,7 @@ def _objections(metrics: Metrics, limits: Limits, tally: _Tally, is_output: bool
     is_asked = any(limit is not None for limit in (limits.atol, limits.scaled_atol, limits.rtol))
     if metrics.mismatches and (is_asked or not is_gated):
         yield (
-            f"{metrics.mismatches:,} {of_all} values are outside atol {metrics.atol:.2g} + rtol {metrics.rtol:g}, "
+            f"{metrics.mismatches:,} {of_all} values are outside atol "
+            f"{metrics.atol:.2g} + rtol {metrics.rtol:g}, "
             f"the worst at {metrics.worst_index}; --atol {metrics.passing_atol:g} would pass"
         )

@@ -1,4 +1,4 @@
-"""Collect `*.seam.toml` suites. Every pytest run loads this file, so it imports nothing else until it must."""
+"""Collect `*.seam.toml` suites. Every pytest run loads this file, so it imports the rest late."""
 
 from __future__ import annotations
 

@@ -21,7 +21,7 @@ COLUMNS = [*_KEYS, *_MEASURES, "noise_floor", "reason"]
 
 @dataclass(slots=True)
 class Row:
-    """One tensor of one sample. `chained` error has built up along the chain; `isolated` is the part's own."""
+    """One tensor of one sample. `chained` error builds up along the chain; `isolated` is the part's own."""
 
     sample: int
     part: str

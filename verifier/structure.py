@@ -1,4 +1,4 @@
-"""Compare the parts with the source node by node and weight by weight. No change means equal for every input."""
+"""Compare parts and source node by node and weight by weight. No change means equal for every input."""
 
 from __future__ import annotations
 

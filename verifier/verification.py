@@ -89,7 +89,8 @@ class Verification:
         # A changed part is known to be right only by its numbers, so then the outputs must have some.
         if verdict != "fail" and not (has_finite and (collected.evidence.has_finite_output or not changes)):
             raise SeamError(
-                f"nothing finite was compared: on these inputs, {self.source.model.name} gives only NaN, Inf or empty outputs",
+                "nothing finite was compared: on these inputs, "
+                f"{self.source.model.name} gives only NaN, Inf or empty outputs",
                 "Give values that suit it, with --range NAME=LO,HI, --value NAME=V or --inputs FILE.",
             )
 

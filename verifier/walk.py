@@ -110,7 +110,8 @@ class Walk:
         own_half = max([own_half, *made.values()])
         if own_half:
             outcome.warnings.append(
-                f"{part.file} has {dtype_name(own_half)} at its boundary where the source does not, or the reverse: "
+                f"{part.file} has {dtype_name(own_half)} at its boundary "
+                "where the source does not, or the reverse: "
                 f"its inputs and outputs were cast, and {dtype_name(own_half)} tolerances apply from there on"
             )
         half = max(half, own_half)

@@ -61,7 +61,10 @@ def inspect_parser() -> argparse.ArgumentParser:
 
 
 def extract_parser() -> argparse.ArgumentParser:
-    example = "example:\n  partition extract model.onnx --inputs x1:[-1,3,224,224]:auto --outputs add_out -o sub.onnx"
+    example = (
+        "example:\n  partition extract model.onnx --inputs "
+        "x1:[-1,3,224,224]:auto --outputs add_out -o sub.onnx"
+    )
     parser = _model_parser("partition extract", "Write one subgraph as a model of its own.", example)
     parser.add_argument("-o", "--output", required=True, metavar="FILE", help="the .onnx file to write")
     many: dict[str, Any] = {"nargs": "+", "action": "extend"}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import shlex
 from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
 from partitioner import inspection, manifest
@@ -23,11 +24,8 @@ _MOST_PARTS_SHOWN = 24
 
 
 def split(json: bool = False, **options: Any) -> None:
-    with progress_shown():
-        result = partition(**options)
-    warn(result.warnings)
+    result = _carried_out(partition, options, json)
     if json:
-        print(manifest.to_json(result.to_dict()), end="")
         return
     _print_parts(result)
     _print_optimizations(result)
@@ -52,11 +50,8 @@ def split(json: bool = False, **options: Any) -> None:
 
 
 def extract(json: bool = False, **options: Any) -> None:
-    with progress_shown():
-        result = extract_subgraph(**options)
-    warn(result.warnings)
+    result = _carried_out(extract_subgraph, options, json)
     if json:
-        print(manifest.to_json(result.to_dict()), end="")
         return
     (part,) = result.parts
     sides = (("input", part.inputs), ("output", part.outputs))
@@ -89,6 +84,17 @@ def inspect(model: str, json: bool = False, find: str | None = None, **options: 
         say(f"No tensor or node matches {find!r}.")
     if "devices" in facts:
         _print_coverage(facts)
+
+
+def _carried_out(
+    work: Callable[..., manifest.Manifest], options: dict[str, Any], json: bool
+) -> manifest.Manifest:
+    with progress_shown():
+        result = work(**options)
+    warn(result.warnings)
+    if json:
+        print(manifest.to_json(result.to_dict()), end="")
+    return result
 
 
 def _type(tensor: manifest.Tensor) -> str:

@@ -88,7 +88,7 @@ def guarded(work: Callable[[], int], crash_status: Callable[[str], int], owns_pr
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")
     if owns_process:
-        # A large graph is millions of small objects that all stay alive, so frequent collections only cost time.
+        # A large graph is millions of small objects that stay alive, so collecting often only costs time.
         gc.set_threshold(100_000)
     if owns_process and sys.platform == "linux":  # elsewhere, fork is missing or unsafe
         return _supervised(lambda: _explained(work), crash_status)

@@ -43,7 +43,7 @@ def warn(warnings: Sequence[str], most: int = 12) -> None:
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """A heading that starts with > is aligned to the right. A cell that is a list has a line for each item."""
+    """A heading that starts with > is aligned right. A cell that is a list has a line for each item."""
     lines = [
         [printable(str(text)) for text in line]
         for row in rows

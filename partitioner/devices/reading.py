@@ -51,7 +51,8 @@ class _OpNames:
         if name is None:
             raise table.error(
                 f"unknown op {text!r}",
-                f"{did_you_mean(text, self._names.values())}Write a custom op with its domain: my.domain::MyOp",
+                f"{did_you_mean(text, self._names.values())}Write a "
+                "custom op with its domain: my.domain::MyOp",
             )
         return name
 

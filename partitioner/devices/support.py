@@ -158,6 +158,9 @@ def _tensor_objections(device: Device, spec: TensorSpec) -> Iterator[str]:
     if device.dtypes is not None and leaf.dtype not in device.dtypes:
         yield f"{dtype_name(leaf.dtype)} is not among its dtypes"
     if device.max_rank is not None and (leaf.shape is None or len(leaf.shape) > device.max_rank):
-        yield f"rank {'unknown' if leaf.shape is None else len(leaf.shape)} is over its limit of {device.max_rank}"
+        yield (
+            f"rank {'unknown' if leaf.shape is None else len(leaf.shape)} "
+            f"is over its limit of {device.max_rank}"
+        )
     if device.static_shapes and not spec.is_static:
         yield "a shape is dynamic (--shape or --dim may fix it)"

@@ -105,7 +105,8 @@ class GivenSamples:
     def _read_test_data(self, paths: list[Path]) -> Values:
         if not len(self._required) <= len(paths) <= len(self._specs):
             raise SeamError(
-                f"{paths[0].parent} has {len(paths)} input files, but the model needs {quoted(self._required)}",
+                f"{paths[0].parent} has {len(paths)} input files, "
+                f"but the model needs {quoted(self._required)}",
                 "Give one input_N.pb for each input, in order.",
             )
         names = [arrays.name_in_pb(path) for path in paths]

@@ -74,7 +74,8 @@ def fitted(name: str, spec: TensorSpec, value: Array | None) -> TensorSpec:
     tail = spec._replace(shape=spec.shape and spec.shape[-value.ndim :])
     if not tail.accepts(value.shape):
         raise SeamError(
-            f"--value gives {name!r} the shape {format_shape(value.shape)}, but it is {format_shape(spec.shape)}",
+            f"--value gives {name!r} the shape {format_shape(value.shape)}, "
+            f"but it is {format_shape(spec.shape)}",
             "Give one number to fill the input, or a list that fits it.",
         )
     return spec._replace(shape=shape)

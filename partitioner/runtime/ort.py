@@ -151,7 +151,7 @@ class OrtSession:
 
 
 def _spec_of(item: Any) -> TensorSpec:
-    """Read a session's input or output. It shows a scalar and an unknown rank alike, so neither has a shape."""
+    """A session shows a scalar and an unknown rank alike, so neither gets a shape here."""
     spec = TensorSpec.from_text(item.type)
     return spec._replace(shape=tuple(item.shape)) if spec.kind == "tensor" and item.shape else spec
 
@@ -216,7 +216,8 @@ def _available_provider(name: str) -> str:
     raise SeamError(
         f"provider {name!r} is not available in this onnxruntime",
         f"{did_you_mean(name.removesuffix('ExecutionProvider'), set(stems) - {'CPU'})}"
-        f"Available: {', '.join(available)}. For CUDA or TensorRT, install onnxruntime-gpu in place of onnxruntime.",
+        f"Available: {', '.join(available)}. For CUDA or TensorRT, "
+        "install onnxruntime-gpu in place of onnxruntime.",
     )
 
 

@@ -1,4 +1,4 @@
-"""The OpenVINO backend. Its "provider" is an OpenVINO device, and the options are that device's properties."""
+"""The OpenVINO backend. Its "provider" is a device, and the options are that device's properties."""
 
 from __future__ import annotations
 

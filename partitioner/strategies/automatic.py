@@ -168,7 +168,8 @@ class _Planner:
             ]
             if not free:
                 raise SeamError(
-                    f"{owner} allows {counted(most, 'part')} (max_parts), but the pins and size caps need {len(held)}",
+                    f"{owner} allows {counted(most, 'part')} (max_parts), "
+                    f"but the pins and size caps need {len(held)}",
                     "Raise max_parts or the size cap, or remove pins.",
                 )
             # Giving up one part also joins its two neighbours.
@@ -229,7 +230,8 @@ class _Planner:
                 heapq.heappush(heaviest, (-runs[at].weight / pieces[at], at))
         if sum(pieces) < wanted:
             raise SeamError(
-                f"--parts is {wanted}, but the model's nodes and the profile's limits allow only {sum(pieces)}",
+                f"--parts is {wanted}, but the model's nodes and the "
+                f"profile's limits allow only {sum(pieces)}",
                 f"Ask for {sum(pieces)} or fewer.",
             )
         return pieces

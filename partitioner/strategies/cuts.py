@@ -34,7 +34,8 @@ def plan_cuts(graph: Graph, cuts: Cuts) -> Plan:
         stages.append(placer.place(FALLBACK_DEVICE, boundaries[position]))
         if not stages[-1].nodes:
             raise SeamError(
-                f"the cut at {quoted(named[position])} leaves its part empty: other cuts already hold its nodes",
+                f"the cut at {quoted(named[position])} leaves its part empty: "
+                "other cuts already hold its nodes",
                 "Drop that cut. To put several tensors in one boundary, use --cut A B.",
             )
     stages.append(placer.place_rest())
@@ -97,7 +98,8 @@ class _Resolver:
             return [name]
         if graph.has_tensor(name):
             raise SeamError(
-                f"the cut at {name!r} leaves its part empty: it is {'an input' if name in graph.inputs else 'a weight'}",
+                f"the cut at {name!r} leaves its part empty: "
+                f"it is {'an input' if name in graph.inputs else 'a weight'}",
                 "Cut at a tensor that a node makes.",
             )
         if not self._exists(name):

@@ -116,7 +116,8 @@ class Units:
         pinned = sorted({self._pins[index] for index in own if index in self._pins})
         if len(pinned) > 1:
             raise SeamError(
-                f"the quantised group of {graph.label(own[0])!r} is pinned to both {pinned[0]} and {pinned[1]}",
+                f"the quantised group of {graph.label(own[0])!r} is "
+                f"pinned to both {pinned[0]} and {pinned[1]}",
                 "A group moves as one. Narrow one of the pins.",
             )
         barred = self._barred.get(own[0], {})

@@ -192,7 +192,7 @@ def test_inspect_gives_the_ops_and_cut_points_that_really_work(run, source):
     assert facts["ops"][0] == {"op": "MatMul", "count": 2, "weight_bytes": 4096}
     assert facts["cut_points"]
     for point in facts["cut_points"]:
-        first, last = partition(source, cuts=[point["cut"]], dry_run=True).parts
+        _, last = partition(source, cuts=[point["cut"]], dry_run=True).parts
         assert list(point["crossing"]) == [tensor.name for tensor in last.inputs]
         assert (point["weight_bytes_before"], point["weight_bytes_after"]) == (2048, 2048)
     assert "best cut points" in run("partition", "inspect", source).out

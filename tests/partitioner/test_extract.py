@@ -40,9 +40,8 @@ def test_polygraphys_forms_work(run, ends):
         == 0
     )
     sub = written()
-    assert {name: shape_of(value) for name, value in (sub.inputs | sub.outputs).items()} == dict.fromkeys(
-        ("x1", "add_out"), [1, 3, 224, 224]
-    )
+    assert (list(sub.inputs), list(sub.outputs)) == (["x1"], ["add_out"])
+    assert shape_of(sub.inputs["x1"]) == shape_of(sub.outputs["add_out"]) == [1, 3, 224, 224]
     x1 = noise("x1", (1, 3, 224, 224))
     np.testing.assert_array_equal(run_plain("sub.onnx", {"x1": x1})["add_out"], 2 * x1 + 3)
 
@@ -62,7 +61,10 @@ def test_an_input_made_dynamic_leaves_no_stale_shape(run, shape, expected):
 
 
 def test_shapes_inside_bodies_do_not_contradict_a_new_input():
-    body = "y = If(flag) <then_branch = t () => (float[2,4] p) { p = Sin(x) }, else_branch = e () => (float[2,4] q) { q = Cos(x) }>"
+    body = (
+        "y = If(flag) <then_branch = t () => (float[2,4] p) { p = Sin(x) }, "
+        "else_branch = e () => (float[2,4] q) { q = Cos(x) }>"
+    )
     extract(build(body, flag=True), "sub.onnx", inputs="x:[5,4]")
     onnx.checker.check_model("sub.onnx", full_check=True)
     assert shape_of(written().outputs["y"]) == [5, 4]
@@ -168,7 +170,8 @@ def test_a_size_that_depends_on_data_stays_dynamic_even_if_it_never_varied():
 
 
 def test_a_loop_still_runs_after_its_input_is_made_dynamic():
-    body = """y = Loop(n, , x) <body = b (int64[1] i, bool[1] go, float[2,4] v) => (bool[1] again, float[2,4] next)
+    body = """y = Loop(n, , x) <body = b (int64[1] i, bool[1] go, float[2,4] v)
+        => (bool[1] again, float[2,4] next)
         { again = Identity(go)  next = Neg(v) }>"""
     extract(build(body, n=3), "sub.onnx", inputs="x:['rows',4]:auto")
     np.testing.assert_array_equal(run_plain("sub.onnx", {"x": np.ones((5, 4), "f")})["y"], -np.ones((5, 4)))

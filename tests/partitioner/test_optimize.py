@@ -17,9 +17,11 @@ from verifier import verify
 
 TOOLS = ["onnxscript", "onnxslim", "onnxsim"]
 FUNCTION = '<domain: "local", opset_import: ["": 18]> Square (p) => (q) { q = Mul(p, p) }'
-UNTIDY = """k = Add(w1, w2)  a = MatMul(x, k)  s1 = Sin(a)  s2 = Sin(a)  cut = Add(s1, s2)  sq = local.Square(cut)
+UNTIDY = """k = Add(w1, w2)  a = MatMul(x, k)  s1 = Sin(a)  s2 = Sin(a)  cut = Add(s1, s2)
+    sq = local.Square(cut)
     total = ReduceSum<keepdims=0>(x)  flag = Greater(total, zero)
-    y = If(flag) <then_branch = t () => (float[batch,4] p) { one = Constant<value = float {1}>()  two = Add(one, one)  dead = Exp(sq)  p = Mul(sq, two) },
+    y = If(flag) <then_branch = t () => (float[batch,4] p) { one = Constant<value = float {1}>()
+        two = Add(one, one)  dead = Exp(sq)  p = Mul(sq, two) },
                   else_branch = e () => (float[batch,4] q) { q = Neg(sq) }>"""
 SHAPED = """a = Tanh(x)  s = Shape(a)  n = Gather(s, first)  target = Concat<axis=0>(n, tail)
     b = Reshape(a, target)  same = Identity(b)  y = Tanh(same)"""

@@ -1,4 +1,4 @@
-"""Run the manual. `sh` blocks are commands, `python` blocks are scripts, and a block with a name is a file."""
+"""Run the manual: `sh` blocks are commands, `python` blocks are scripts, and a named block is a file."""
 
 import os
 import re

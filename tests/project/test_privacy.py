@@ -7,7 +7,8 @@ from tests.support.models import THREE_LAYERS, build, save
 WATCHED = """
 import os, sys
 def watch(event, arguments):
-    if event in ("socket.connect", "socket.getaddrinfo", "socket.sendto", "urllib.Request", "pickle.find_class"):
+    if event in ("socket.connect", "socket.getaddrinfo", "socket.sendto",
+                 "urllib.Request", "pickle.find_class"):
         os._exit(print(event, arguments, flush=True) or 9)
     if event == "import" and arguments[0] == "onnxruntime" and os.environ.get("ORT_DISABLE_TELEMETRY") != "1":
         os._exit(8)

@@ -31,7 +31,7 @@ SAMPLES = {
 
 
 def repeatable(name):
-    """Return the model's path; for Piper, that of a copy whose noise is seeded, as plain onnxruntime needs."""
+    """Return the model's path; for Piper, that of a copy with seeded noise, as plain onnxruntime needs."""
     if name != "piper":
         return need_model(name)
     model = onnx.load(need_model(name))

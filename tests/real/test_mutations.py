@@ -1,4 +1,4 @@
-"""Plant faults in real models' parts. Plain onnxruntime says which of them matter. Run with -s for the counts."""
+"""Plant faults in real models' parts. Plain onnxruntime says which matter. Use -s for the counts."""
 
 import random
 from collections import Counter

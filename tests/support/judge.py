@@ -75,7 +75,7 @@ def views(folder="parts"):
 
 
 def split(model, cuts=None, *, feeds=None, plain=True, checked=True, **options):
-    """Split into ./parts, demand an exact result from the verifier and from plain onnxruntime, and return the parts."""
+    """Split into ./parts, and demand an exact result from the verifier and from plain onnxruntime."""
     source = save(model) if isinstance(model, onnx.ModelProto) else model
     partition(source, "parts", cuts=cuts, force=True, **options)
     result = verify(source, "parts")

@@ -11,7 +11,10 @@ from onnx import numpy_helper, parser
 IO = "(float[2,4] x) => (float[2,4] y)"
 DYNAMIC = "(float[batch,4] x) => (float[batch,4] y)"
 TWO_LAYERS = "a = MatMul(x, w1)  cut = Tanh(a)  y = MatMul(cut, w2)"
-THREE_LAYERS = "a = MatMul(x, w1)  b = Tanh(a)  c = MatMul(b, w2)  d = Sub(c, a)  e = LeakyRelu<alpha=0.1>(d)  y = MatMul(e, w3)"
+THREE_LAYERS = (
+    "a = MatMul(x, w1)  b = Tanh(a)  c = MatMul(b, w2)  d = Sub(c, "
+    "a)  e = LeakyRelu<alpha=0.1>(d)  y = MatMul(e, w3)"
+)
 
 
 def build(body, io=IO, *, opset=18, ir=9, domains=(), functions="", **weights):

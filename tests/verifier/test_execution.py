@@ -17,7 +17,10 @@ from verifier import execution, verify
 @pytest.fixture(autouse=True)
 def noisy_parts_that_are_slightly_off():
     """The errors depend on the noise, so equal rows mean equal random streams."""
-    body = "n = RandomNormalLike(x)  a = Add(x, n)  cut = MatMul(a, w1)  u = RandomUniformLike(cut)  y = Mul(cut, u)"
+    body = (
+        "n = RandomNormalLike(x)  a = Add(x, n)  cut = MatMul(a, "
+        "w1)  u = RandomUniformLike(cut)  y = Mul(cut, u)"
+    )
     partition(save(build(body, DYNAMIC)), cuts="cut")
     change_weight("parts/part_0.onnx", "w1", lambda w: w * 1.01)
 

@@ -135,7 +135,8 @@ def test_a_fault_beyond_the_first_window_and_behind_noise_is_found():
 @pytest.mark.parametrize("branch", [0, 1])
 def test_a_fault_in_either_branch_is_reached(branch):
     body = """cut = Tanh(x)  total = ReduceSum<keepdims=0>(cut)  flag = Greater(total, zero)
-        y = If(flag) <then_branch = t () => (float[2,4] p) { p = Sin(cut) }, else_branch = e () => (float[2,4] q) { q = Cos(cut) }>"""
+        y = If(flag) <then_branch = t () => (float[2,4] p) { p = Sin(cut) }, else_branch = e ()
+            => (float[2,4] q) { q = Cos(cut) }>"""
     partition(save(build(body, zero=0.0)), cuts="cut", force=True)
     with editing(MIDDLE) as part:
         node_making(part, "y").attribute[branch].g.node[0].op_type = "Exp"
@@ -324,7 +325,8 @@ class TestOtherToolsParts:
     @pytest.mark.parametrize("where", ["parts/subgraphs_ios.txt", "elsewhere.txt"])
     def test_samsungs_list_gives_order_and_devices(self, where):
         Path(where).write_text(
-            "NPUsubgraph0: order1--input-name a;b;--output-name d;\nNPUsubgraph1: order0--input-name x;--output-name a;b;\n"
+            "NPUsubgraph0: order1--input-name a;b;--output-name d;\nNPUsubgraph1: "
+            "order0--input-name x;--output-name a;b;\n"
             "CPUsubgraph0: order2--input-name d;--output-name y;\n"
         )
         result = verify("model.onnx", "parts", subgraphs=where if "else" in where else None)

@@ -94,7 +94,10 @@ def test_a_compared_constant_is_tried_and_so_is_the_other_side():
 def test_a_cache_its_mask_and_its_positions_agree():
     io = """(float[b,2,n,4] new, float[b,2,p,4] past_key, int64[b,t] attention_mask, int64[b,n] position_ids)
         => (float[b,?] y)"""
-    body = "all = Concat<axis=2>(past_key, new)  m = Cast<to=1>(attention_mask)  s = ReduceSum<keepdims=0>(all, axes)  y = Mul(s, m)"
+    body = (
+        "all = Concat<axis=2>(past_key, new)  m = Cast<to=1>(attention_mask)  "
+        "s = ReduceSum<keepdims=0>(all, axes)  y = Mul(s, m)"
+    )
     model = build(body, io, axes=[1, 3])
     model.graph.input[2].type.tensor_type.shape.dim[1].dim_param = "p + 1"  # as exporters wrongly name it
     for sample in drawn(model):
@@ -303,7 +306,10 @@ def test_oversized_input_is_refused_within_a_memory_cap(words, message):
         archive.filelist[0].file_size = 10**11
     with open("huge.toml", "wb") as file:
         file.truncate(10**10)
-    capped = "import resource, sys; resource.setrlimit(resource.RLIMIT_AS, (2**31, 2**31)); from verifier.cli import main; sys.exit(main())"
+    capped = (
+        "import resource, sys; resource.setrlimit(resource.RLIMIT_AS, (2**31, "
+        "2**31)); from verifier.cli import main; sys.exit(main())"
+    )
     environment = os.environ | {"OPENBLAS_NUM_THREADS": "1", "MALLOC_ARENA_MAX": "2"}
     done = subprocess.run(
         [sys.executable, "-c", capped, "model.onnx", "model.onnx", *words],

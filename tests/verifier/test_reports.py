@@ -49,9 +49,15 @@ def in_a_browser(script):
     browser = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
     if browser is None:
         unavailable("Chromium is not installed")
-    probe = f"<script>document.body.textContent = 'RESULT' + JSON.stringify((() => {{ {script} }})()) + 'END'</script>"
+    probe = (
+        "<script>document.body.textContent = 'RESULT' + JSON.stringify((() "
+        f"=> {{ {script} }})()) + 'END'</script>"
+    )
     Path("probe.html").write_text(Path("report/report.html").read_text("utf-8") + probe, "utf-8")
-    flags = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-component-update --disable-sync --window-size=1200,900 --dump-dom".split()
+    flags = (
+        "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking "
+        "--disable-component-update --disable-sync --window-size=1200,900 --dump-dom"
+    ).split()
     flags += ["--no-sandbox"] * (hasattr(os, "geteuid") and os.geteuid() == 0)
     command = [
         browser,
@@ -120,14 +126,16 @@ def test_in_a_browser_names_stay_text_and_the_table_sorts_and_filters():
     assert not re.search(r"(src|href)=\"[^#]|@import|url\(", Path("report/report.html").read_text("utf-8"))
     seen = in_a_browser("""
         const table = document.getElementById("tensors");
-        const column = (at) => Array.from(table.tBodies[0].rows).filter((r) => !r.hidden).map((r) => r.cells[at].textContent);
+        const column = (at) => Array.from(table.tBodies[0].rows).filter((r) => !r.hidden).map((r)
+            => r.cells[at].textContent);
         const names = column(0);
         table.tHead.rows[0].cells[5].click();
         const errors = column(5).map(Number);
         const search = document.querySelector(".filters input");
         search.value = "FLAG";
         search.dispatchEvent(new Event("input", {bubbles: true}));
-        return {title: document.title, first: document.querySelector("header").innerText, names, errors, filtered: column(0)};
+        const first = document.querySelector("header").innerText;
+        return {title: document.title, first, names, errors, filtered: column(0)};
     """)
     assert seen["title"] == "fail: model.onnx" and set(NAMES) < set(seen["names"])
     assert seen["first"].startswith("FAIL") and f"Culprit: {result.blame.part}, node '-flag'" in seen["first"]
@@ -139,8 +147,10 @@ def test_in_a_browser_seven_hundred_parts_fit_the_page():
     chain_of([f"n{number}" for number in range(699)])
     verify("model.onnx", "parts", samples=1, report="report")
     seen = in_a_browser("""
-        const cells = Array.from(document.querySelectorAll(".band a"), (cell) => cell.getBoundingClientRect());
+        const cells = Array.from(document.querySelectorAll(".band a"), (cell)
+            => cell.getBoundingClientRect());
         const page = document.documentElement;
-        return [cells.length, Math.min(...cells.map((c) => c.width)), page.scrollWidth - page.clientWidth, page.scrollHeight];
+        return [cells.length, Math.min(...cells.map((c)
+            => c.width)), page.scrollWidth - page.clientWidth, page.scrollHeight];
     """)
     assert seen[0] == 700 and seen[1] >= 4 and seen[2] == 0 and seen[3] < 3500

@@ -31,6 +31,8 @@ def run_case(case: Case, folder: Path, stored: Path | None, update: bool) -> tup
     if result.passed and stored is not None:
         if update and not faults:
             baseline.store(stored, result)
+        elif update:
+            faults.append("so no baseline was stored")
         elif not stored.exists():
             faults.append(f"there is no baseline at {stored}; store one with --seam-baseline update")
         else:

@@ -11,13 +11,15 @@ HEADER = '<domain: "local", opset_import: ["": 18, "local": 1]>'
 
 def choose(result, tested, then, otherwise, own=""):
     """An If on the sign of a sum. The branches must make `p` and `q`."""
-    return f"""total = ReduceSum<keepdims=0>({tested})  zero = Constant<value_float=0.0>()  flag = Greater(total, zero)
+    return f"""total = ReduceSum<keepdims=0>({tested})  zero = Constant<value_float=0.0>()
+        flag = Greater(total, zero)
         {result} = If(flag) <then_branch = t () => (float[2,4] p) {own} {{ {then} }},
                              else_branch = e () => (float[2,4] q) {own} {{ {otherwise} }}>"""
 
 
 def loop(step, outputs="y", extra=""):
-    return f"""{outputs} = Loop(trips, , cut) <body = b (int64 i, bool go, float[?,?] v) => (bool again, float[?,?] next{extra})
+    return f"""{outputs} = Loop(trips, , cut) <body = b (int64 i, bool go, float[?,?] v)
+        => (bool again, float[?,?] next{extra})
         {{ again = Identity(go)  {step} }}>"""
 
 
@@ -51,7 +53,8 @@ def test_a_branch_inside_a_loop_captures_from_two_levels_up():
 
 
 def test_a_scan_captures_too():
-    scan = """last, rows = Scan<num_scan_inputs=1, body = b (float[4] s, float[4] r) => (float[4] t, float[4] o)
+    scan = """last, rows = Scan<num_scan_inputs=1, body = b (float[4] s, float[4] r)
+        => (float[4] t, float[4] o)
         { t = Add(s, r)  o = Mul(t, mean) }>(start, cut)"""
     body = f"{HEAD}  mean = ReduceMean<keepdims=0>(a)  {scan}  y = Add(rows, last)"
     _, middle, last = split(build(body, DYNAMIC, start=(4,)), [["cut", "mean"], "rows"])

@@ -152,6 +152,9 @@ def test_every_part_keeps_the_metadata():
 
 
 def test_an_old_opset_and_ir_version_are_kept():
-    body = "a = Slice<starts=[1], ends=[3], axes=[1]>(x)  cut = Clip<min=-0.5, max=0.75>(a)  y = Unsqueeze<axes=[0]>(cut)"
+    body = (
+        "a = Slice<starts=[1], ends=[3], axes=[1]>(x)  cut = Clip<min=-0.5, "
+        "max=0.75>(a)  y = Unsqueeze<axes=[0]>(cut)"
+    )
     for part in split(build(body, "(float[2,4] x) => (float[1,2,2] y)", opset=7, ir=3), ["cut"]):
         assert (part.proto.ir_version, part.proto.opset_import[0].version) == (3, 7)

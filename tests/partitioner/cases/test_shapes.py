@@ -58,7 +58,10 @@ def test_an_unknown_rank_is_said_and_not_guessed():
 
 
 def test_a_shape_vector_crosses_with_the_tensor_that_it_describes():
-    body = "a = Tanh(x)  cut = Shape(a)  b = Reshape(a, flat)  c = Reshape(b, cut)  d = Expand(row, cut)  y = Add(c, d)"
+    body = (
+        "a = Tanh(x)  cut = Shape(a)  b = Reshape(a, flat)  c = Reshape(b, "
+        "cut)  d = Expand(row, cut)  y = Add(c, d)"
+    )
     _, last = split(build(body, DYNAMIC, flat=[-1], row=(4,)), ["cut"])
     assert {name: shape_of(value) for name, value in last.inputs.items()} == {"cut": [2], "a": ["batch", 4]}
 
@@ -73,7 +76,8 @@ def test_zero_is_a_real_size():
 
 
 def test_shapes_computed_at_run_time_are_followed_in_an_old_opset():
-    body = """s = Shape(x)  b = Gather(s, first)  n = Gather(s, second)  bn = Mul(b, n)  rows = Unsqueeze<axes=[0]>(bn)
+    body = """s = Shape(x)  b = Gather(s, first)  n = Gather(s, second)  bn = Mul(b, n)
+        rows = Unsqueeze<axes=[0]>(bn)
         target = Concat<axis=0>(rows, tail)  cut = Reshape(x, target)  y = Tanh(cut)"""
     model = build(body, "(float[b,n,6] x) => (float[?,?,?] y)", opset=11, first=0, second=1, tail=[2, -1])
     assert cut_shape(model) == ["b*n", 2, 3]

@@ -47,7 +47,10 @@ def test_a_list_of_names_is_one_boundary():
 
 
 def test_a_node_with_several_outputs_stays_whole():
-    body = "wide = MatMul(x, w1)  cut, sibling, spare = Split<axis=1, num_outputs=3>(wide)  b = Tanh(cut)  y = Mul(b, sibling)"
+    body = (
+        "wide = MatMul(x, w1)  cut, sibling, spare = Split<axis=1, "
+        "num_outputs=3>(wide)  b = Tanh(cut)  y = Mul(b, sibling)"
+    )
     first, _ = split(build(body, w1=(4, 12)), ["cut"])
     assert set(first.outputs) == {"cut", "sibling"}
 

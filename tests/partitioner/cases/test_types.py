@@ -28,7 +28,8 @@ def test_an_optional_crosses():
 
 def test_an_empty_optional_and_an_empty_sequence_cross():
     body = """none = Optional<type = float[2,4]>()  nothing = SequenceEmpty()  has = OptionalHasElement(none)
-        one = SequenceInsert(nothing, x)  joined = ConcatFromSequence<axis=0>(one)  y = Where(has, x, joined)"""
+        one = SequenceInsert(nothing, x)  joined = ConcatFromSequence<axis=0>(one)
+            y = Where(has, x, joined)"""
     split(build(body), [["none", "nothing"]])
     assert set(rows("none")["shape"]) == {"empty"}
 
@@ -79,7 +80,10 @@ def test_floats_that_numpy_lacks_cross_bit_for_bit(dtype):
 
 
 def test_bfloat16_crosses_beside_a_sequence():
-    body = "cut = Cast<to=16>(x)  s = SplitToSequence(x)  a = Cast<to=1>(cut)  b = ConcatFromSequence<axis=0>(s)  y = Sub(a, b)"
+    body = (
+        "cut = Cast<to=16>(x)  s = SplitToSequence(x)  a = Cast<to=1>(cut)  "
+        "b = ConcatFromSequence<axis=0>(s)  y = Sub(a, b)"
+    )
     split(build(body), [["cut", "s"]], plain=False)
     assert set(rows("cut").dtype) == {"bfloat16"}
 
@@ -131,7 +135,8 @@ def test_unseeded_noise_crosses_and_is_pinned():
 
 
 def test_each_side_of_a_qdq_cut_holds_its_scales():
-    body = """xq = QuantizeLinear(x, scale, zero)  a = DequantizeLinear(xq, scale, zero)  w = DequantizeLinear(wq, fine)
+    body = """xq = QuantizeLinear(x, scale, zero)  a = DequantizeLinear(xq, scale, zero)
+        w = DequantizeLinear(wq, fine)
         cut = MatMul(a, w)  q = QuantizeLinear(cut, scale, zero)  y = DequantizeLinear(q, scale, zero)"""
     model = build(
         body, scale=0.02, zero=np.uint8(128), fine=0.01, wq=(noise("w", (4, 4)) * 127).astype(np.int8)

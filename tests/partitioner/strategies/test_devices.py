@@ -11,7 +11,8 @@ from tests.support.models import DYNAMIC, THREE_LAYERS, build, noise, save, snap
 
 CONFIGS = Path(__file__).parents[3] / "configs" / "devices"
 IMAGE = "(float[1,4,8,8] x) => (float[1,4,8,8] y)"
-CONVS = """a = Conv<pads=[1,1,1,1]>(x, k3)  b = Conv<pads=[2,2,2,2]>(a, k5)  c = Conv<group=4>(b, k1)  y = Relu(c)"""
+CONVS = """a = Conv<pads=[1,1,1,1]>(x, k3)  b = Conv<pads=[2,2,2,2]>(a, k5)  c = Conv<group=4>(b, k1)
+    y = Relu(c)"""
 
 
 def convs(io=IMAGE):
@@ -90,7 +91,10 @@ def test_another_domain_must_be_asked_for(lines, device):
     ("ops", "device"), [('"If", "Sin"', "cpu"), ('"Sin", "Cos"', "cpu"), ('"If", "Sin", "Cos"', "npu")]
 )
 def test_an_if_is_supported_only_with_its_bodies(ops, device):
-    body = "y = If(flag) <then_branch = t () => (float[2,4] p) { p = Sin(x) }, else_branch = e () => (float[2,4] q) { q = Cos(x) }>"
+    body = (
+        "y = If(flag) <then_branch = t () => (float[2,4] p) { p = Sin(x) }, "
+        "else_branch = e () => (float[2,4] q) { q = Cos(x) }>"
+    )
     assert list(placed(build(body, flag=True), f"[devices.npu]\nops = [{ops}]")[0]) == [device]
 
 
@@ -110,7 +114,10 @@ DOUBLES = "d = Cast<to=11>(p)  q = Cast<to=1>(d)"
 )
 def test_limits_hold_inside_functions_and_bodies(body, limit):
     header = '<domain: "local", opset_import: ["": 18]>'
-    functions = f"{header} F (p) => (q) {{ {DOUBLES} }} {header} G <alpha> (p) => (q) {{ q = LeakyRelu<alpha: float = @alpha>(p) }}"
+    functions = (
+        f"{header} F (p) => (q) {{ {DOUBLES} }} {header} G <alpha> (p) => "
+        f"(q) {{ q = LeakyRelu<alpha: float = @alpha>(p) }}"
+    )
     model, profile = build(body, domains={"local": 1}, functions=functions), '[devices.npu]\nops = ["*"]\n'
     assert (list(placed(model, profile)[0]), list(placed(model, profile + limit)[0])) == (["npu"], ["cpu"])
 
@@ -123,7 +130,10 @@ def test_a_float_limit_means_the_float32_that_a_model_holds():
 
 
 def test_work_that_one_device_gives_up_goes_to_the_next_that_can_run_it():
-    profile = '[devices.npu]\nops = ["Sin"]\nmin_island = 2\n[devices.gpu]\nops = ["*"]\n[devices.cpu]\nops = ["Neg"]'
+    profile = (
+        '[devices.npu]\nops = ["Sin"]\nmin_island = 2\n[devices.gpu]\nops '
+        '= ["*"]\n[devices.cpu]\nops = ["Neg"]'
+    )
     assert placed(build("a = Sin(x)  y = Neg(a)"), profile)[0] == {"gpu": "a y"}
 
 
@@ -144,7 +154,8 @@ def quantised_residual():
     def requantised(name):
         return f"{name}q = QuantizeLinear({name}, s, z)  {name}d = DequantizeLinear({name}q, s, z)"
 
-    body = f"""{requantised("x")}  w = DequantizeLinear(wq, s)  a = MatMul(xd, w)  r = Relu(a)  {requantised("r")}
+    body = f"""{requantised("x")}  w = DequantizeLinear(wq, s)  a = MatMul(xd, w)  r = Relu(a)
+        {requantised("r")}
         b = Softmax(rd)  {requantised("b")}  c = Add(bd, rd)  {requantised("c")}  y = Neg(cd)"""
     return build(body, s=0.02, z=np.uint8(128), wq=(noise("w", (4, 4)) * 50).astype(np.int8))
 

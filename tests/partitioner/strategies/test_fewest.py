@@ -19,9 +19,9 @@ def fewest_by_search(model, device_of):
     """Try every order of devices, and every set of nodes for each part, breadth first."""
     nodes = list(model.graph.node)
     reached = {frozenset()}
-    for count in itertools.count():
-        if frozenset(range(len(nodes))) in reached:
-            return count
+    count = 0
+    while frozenset(range(len(nodes))) not in reached:
+        count += 1
         for done, device in itertools.product(set(reached), set(map(device_of, nodes))):
             own = [at for at, node in enumerate(nodes) if at not in done and device_of(node) == device]
             for part in itertools.chain.from_iterable(
@@ -30,6 +30,7 @@ def fewest_by_search(model, device_of):
                 made = {"x", *(nodes[at].output[0] for at in (*done, *part))}
                 if all(made.issuperset(nodes[at].input) for at in part):
                     reached.add(done | set(part))
+    return count
 
 
 @given(graphs(most=9), st.sets(st.sampled_from(OPS), min_size=1))

@@ -27,7 +27,8 @@ def layers(sizes):
 def blocks(count):
     """Residual blocks that are sixteen times as wide inside as between them."""
     body = " ".join(
-        f"u{i} = MatMul(t{i}, up{i})  r{i} = Tanh(u{i})  d{i} = MatMul(r{i}, down{i})  t{i + 1} = Add(d{i}, t{i})"
+        f"u{i} = MatMul(t{i}, up{i})  r{i} = Tanh(u{i})  d{i} = MatMul(r{i}, "
+        f"down{i})  t{i + 1} = Add(d{i}, t{i})"
         for i in range(count)
     )
     weights = {
