@@ -64,8 +64,8 @@ class Bench:
         for name, own in figures.items():
             speed, memory = own.seconds / first.seconds, own.private / first.private
             print(
-                f"| {name} | {own.seconds:.2f} | {speed:.1f} | {own.private:.0f} "
-                f"| {memory:.1f} | {own.resident:.0f} |",
+                f"| {name} | {own.seconds:.2f} | {speed:.2f} | {own.private:.0f} "
+                f"| {memory:.2f} | {own.resident:.0f} |",
                 flush=True,
             )
 

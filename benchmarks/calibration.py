@@ -102,7 +102,7 @@ def main():
     for name in ("minilm_int8", "resnet50_qdq"):
         report(
             name,
-            "as published",
+            "whole model",
             "int8",
             verify(real_model(name.partition("_")[0]), real_model(name), config="int8"),
         )

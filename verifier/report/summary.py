@@ -99,7 +99,13 @@ def _worst_tensors(result: Result) -> Iterator[str]:
     rows = worst_rows(result.rows)
     own = {(row.part, row.tensor): row.metrics.max_abs_error for row in rows if row.mode == ISOLATED}
     inexact = [row for row in rows if row.mode != ISOLATED and row.metrics.status != "exact"]
-    shown = sorted(inexact, key=lambda row: row.badness, reverse=True)[:_MOST_LISTED]
+    culprit_part = result.blame.part if result.blame else None
+
+    def interest(row: Row) -> tuple[int, bool, bool, float]:
+        """Of hundreds of failures, the telling ones are the outputs and those where the error enters."""
+        return row.badness[0], row.role == "output", row.part == culprit_part, row.badness[1]
+
+    shown = sorted(inexact, key=interest, reverse=True)[:_MOST_LISTED]
     if not shown:
         return
     has_noise = any(row.noise_floor is not None for row in shown)
