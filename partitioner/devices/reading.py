@@ -192,8 +192,11 @@ def _from_samsung(path: Path, names: _OpNames) -> Profile:
     timed = {entry.text("name") or "": entry for entry in root.tables("performance_data")}
     unknown = [op for op in dict.fromkeys([*ops, *timed]) if names.find(op) is None]
 
+    warnings = [f"{path} lists {op!r}, which is not an ONNX op" for op in unknown]
+
     def times(key: str) -> dict[str, float]:
         found = {op: entry.number(key) for op, entry in timed.items() if op not in unknown}
+        warnings.extend(f"{path} gives no {key} for {op}" for op, time in found.items() if time is None)
         return {op: time for op, time in found.items() if time is not None}
 
     limits = root.table("hardware_limits")
@@ -204,4 +207,4 @@ def _from_samsung(path: Path, names: _OpNames) -> Profile:
         "max_parts": int(limits.number("max_subgraphs") or 0) or None,
     }
     table = Table({"devices": {"npu": npu, CPU.name: {"times": times("CPU_time")}}}, str(path))
-    return _from_table(table, names, [f"{path} lists {op!r}, which is not an ONNX op" for op in unknown])
+    return _from_table(table, names, warnings)

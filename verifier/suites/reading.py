@@ -12,6 +12,7 @@ from typing import Any
 
 from partitioner.choices import BALANCES, OPTIMIZATION_LEVELS, TIMES, TOOLS
 from partitioner.errors import SeamError
+from partitioner.storage.paths import from_utf8
 from partitioner.textfiles import Table, read_toml
 from verifier.suites.baseline import Margins
 from verifier.tolerance import LIMIT_FLAGS, presets, read_tolerances
@@ -160,8 +161,8 @@ def _case(table: Table, labels: list[str], folder: Path) -> Case:
     baseline = table.get("baseline", (bool, dict), "true, false or a table of margins")
     return Case(
         name=f"{name}[{'-'.join(labels)}]" if labels else name,
-        source=folder / source,
-        parts=None if parts is None else folder / parts,
+        source=folder / from_utf8(source),
+        parts=None if parts is None else folder / from_utf8(parts),
         partition=_keywords(table.table("partition").allow(PARTITION_KEYS), PARTITION_KEYS, folder),
         verify=verify,
         max_parts=expect.integer("max_parts", 1),
@@ -180,7 +181,7 @@ def _keywords(table: Table, keys: dict[str, _Kind], folder: Path) -> dict[str, A
         if value not in _CHOICES.get(key, [value]):
             raise table.error(f"{key} is {value!r}", f"Choose from {', '.join(_CHOICES[key])}.")
     for key in keywords.keys() & _PATHS:
-        paths = [folder / text for text in table.strings(key) or ()]
+        paths = [folder / from_utf8(text) for text in table.strings(key) or ()]
         if key != "config" or keywords[key] not in presets():
             keywords[key] = paths[0] if isinstance(keywords[key], str) else paths
     return keywords

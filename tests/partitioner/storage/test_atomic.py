@@ -15,6 +15,7 @@ from partitioner import partition
 from partitioner.storage import atomic
 from tests.support.models import THREE_LAYERS, build, save, snapshot
 from verifier import verify
+from verifier.suites import baseline
 
 AGAIN = ["model.onnx", "--cuts", "b,d", "--force"]
 posix = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's signals and limits")
@@ -132,6 +133,45 @@ def test_two_runs_on_one_folder_take_turns():
         "model.onnx",
         "parts",
     ]
+
+
+@posix
+@pytest.mark.parametrize(
+    "fault",
+    [
+        "os.replace = lambda *_: os.kill(os.getpid(), signal.SIGKILL)",
+        "os.replace = lambda *_: os.kill(os.getpid(), signal.SIGINT) or time.sleep(9)",
+        "resource.setrlimit(resource.RLIMIT_FSIZE, (50, 50))",
+    ],
+)
+def test_a_fault_leaves_the_old_baseline_and_the_next_run_clears_up(fault):
+    path = Path("baselines/case.json")
+    baseline.store(path, verify("model.onnx", "model.onnx"))
+    before = path.read_bytes()
+    script = f"""import os, pathlib, resource, signal, time, verifier
+from verifier.suites import baseline
+result = verifier.verify("model.onnx", "parts")
+{fault}
+baseline.store(pathlib.Path("{path}"), result)"""
+    assert subprocess.run([sys.executable, "-c", script], capture_output=True).returncode != 0
+    assert path.read_bytes() == before
+    baseline.store(path, verify("model.onnx", "parts"))
+    assert path.read_bytes() != before and os.listdir("baselines") == ["case.json"]
+
+
+@posix
+def test_a_kill_while_reporting_leaves_the_old_report_and_the_next_run_clears_up(run):
+    run("verify", "model.onnx", "parts", "--seed", "1")
+    before = snapshot("reports/model")
+    dying = (
+        "import verifier.report.folder as f\nf.report_html = lambda _: os.kill(os.getpid(), signal.SIGKILL)"
+    )
+    assert (
+        subprocess.run(command(dying, "verifier", ["model.onnx", "parts"]), capture_output=True).returncode
+        == 2
+    )
+    assert snapshot("reports/model") == before
+    assert run("verify", "model.onnx", "parts").status == 0 and os.listdir("reports") == ["model"]
 
 
 class Killed(BaseException):

@@ -233,6 +233,12 @@ def test_samsungs_config_is_taken_as_it_is():
     assert "'Vendor'" in plan.warnings[0]
 
 
+def test_a_missing_time_in_samsungs_config_is_warned_of():
+    Path("config.json").write_text(FILES["config.json"].replace("0.5", "null"))
+    warnings = partition(build(THREE_LAYERS), devices="config.json", dry_run=True).warnings
+    assert "config.json gives no NPU_time for Tanh" in warnings
+
+
 def test_samsungs_list_is_a_plan_whose_missing_tensors_are_found():
     Path("subgraphs_ios.txt").write_text(SUBGRAPHS)
     parts = split(build(THREE_LAYERS), devices="subgraphs_ios.txt")
