@@ -49,10 +49,8 @@ def in_a_browser(script):
     browser = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
     if browser is None:
         unavailable("Chromium is not installed")
-    probe = (
-        "<script>document.body.textContent = 'RESULT' + JSON.stringify((() "
-        f"=> {{ {script} }})()) + 'END'</script>"
-    )
+    value = f"JSON.stringify((() => {{ {script} }})())"
+    probe = f"<script>document.body.textContent = 'RESULT' + {value} + 'END'</script>"
     Path("probe.html").write_text(Path("report/report.html").read_text("utf-8") + probe, "utf-8")
     flags = (
         "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking "
@@ -126,8 +124,8 @@ def test_in_a_browser_names_stay_text_and_the_table_sorts_and_filters():
     assert not re.search(r"(src|href)=\"[^#]|@import|url\(", Path("report/report.html").read_text("utf-8"))
     seen = in_a_browser("""
         const table = document.getElementById("tensors");
-        const column = (at) => Array.from(table.tBodies[0].rows).filter((r) => !r.hidden).map((r)
-            => r.cells[at].textContent);
+        const shown = () => Array.from(table.tBodies[0].rows).filter((row) => !row.hidden);
+        const column = (at) => shown().map((row) => row.cells[at].textContent);
         const names = column(0);
         table.tHead.rows[0].cells[5].click();
         const errors = column(5).map(Number);
@@ -147,10 +145,9 @@ def test_in_a_browser_seven_hundred_parts_fit_the_page():
     chain_of([f"n{number}" for number in range(699)])
     verify("model.onnx", "parts", samples=1, report="report")
     seen = in_a_browser("""
-        const cells = Array.from(document.querySelectorAll(".band a"), (cell)
-            => cell.getBoundingClientRect());
+        const cells = document.querySelectorAll(".band a");
+        const narrowest = Math.min(...Array.from(cells, (cell) => cell.getBoundingClientRect().width));
         const page = document.documentElement;
-        return [cells.length, Math.min(...cells.map((c)
-            => c.width)), page.scrollWidth - page.clientWidth, page.scrollHeight];
+        return [cells.length, narrowest, page.scrollWidth - page.clientWidth, page.scrollHeight];
     """)
     assert seen[0] == 700 and seen[1] >= 4 and seen[2] == 0 and seen[3] < 3500
