@@ -48,7 +48,7 @@ def main(folder="build/demo"):
     source.parent.mkdir(parents=True, exist_ok=True)
     onnx.save(residual_network(), source)
     for part in partition(source, parts, devices=PROFILE, force=True).parts:
-        print(f"{parts / part.file}: {part.nodes} nodes on {part.device}")
+        print(f"{parts / part.file}: runs on {part.device}")
     result = verify(source, parts, report="reports/demo")
     print(f"Verdict: {result.verdict}\nReport: {result.report / 'report.html'}")
     return 0 if result.passed else 1

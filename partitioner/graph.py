@@ -42,6 +42,9 @@ class Graph:
                 if self.has_tensor(name):
                     raise self._invalid(f"tensor {name!r} is defined twice")
                 self.producer[name] = index
+        for name in (*self.producer, *self.inputs, *self.weights):
+            if not isinstance(name, str):
+                raise self._invalid(f"the name {name!r} is not UTF-8 text")
         self.readers: dict[str, list[int]] = {}
         is_sorted = True
         for index, names in enumerate(reads):

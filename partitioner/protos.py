@@ -38,7 +38,13 @@ def copied(message: M) -> M:
 
 def copied_without(message: M, *left_out: str) -> M:
     """Copy a message without paying for the fields left out."""
-    return type(message)(**{f.name: value for f, value in message.ListFields() if f.name not in left_out})
+    kept = {}
+    for field, value in message.ListFields():
+        if field.name not in left_out:
+            # Protobuf reads text that is not UTF-8 as bytes, and then refuses to take it back.
+            is_garbled = field.type == field.TYPE_STRING and isinstance(value, bytes)
+            kept[field.name] = value.decode(errors="replace") if is_garbled else value
+    return type(message)(**kept)
 
 
 def domain_of(item: Any) -> str:

@@ -20,10 +20,9 @@ class Slicer:
         self._graph, self._types = graph, types
         source = graph.model.proto
         self._empty = protos.copied_without(source, "graph", "functions", "training_info")
-        self._empty.graph.name = source.graph.name or "graph"
-        if source.graph.doc_string:
-            self._empty.graph.doc_string = source.graph.doc_string
-        self._empty.graph.metadata_props.extend(source.graph.metadata_props)
+        contents = ("node", "initializer", "sparse_initializer", "input", "output", "value_info")
+        self._empty.graph.CopyFrom(protos.copied_without(source.graph, *contents, "quantization_annotation"))
+        self._empty.graph.name = self._empty.graph.name or "graph"
         self._annotations = {note.tensor_name: note for note in source.graph.quantization_annotation}
 
     def slice(

@@ -91,12 +91,13 @@ def embedded(model: Model) -> list[bytes | Extent]:
         if not is_on_disk(tensor):
             return None
         extent = model.extent(tensor)
+        tensor.ClearField("external_data")
+        tensor.ClearField("data_location")
+        rest = tensor.SerializeToString()
         # Fields go in number order, as protobuf writes them, so loading and saving changes no byte.
-        before = TensorProto(**{f.name: v for f, v in tensor.ListFields() if f.number < _RAW_DATA})
-        for name in ("external_data", "data_location", *(f.name for f, _ in before.ListFields())):
-            tensor.ClearField(name)
-        header = before.SerializeToString() + field_header(_RAW_DATA, extent.length)
-        return [header, extent, tensor.SerializeToString()]
+        fields = Reader(io.BytesIO(rest)).fields(0, len(rest))
+        at = next((other.start for other in fields if other.number > _RAW_DATA), len(rest))
+        return [rest[:at] + field_header(_RAW_DATA, extent.length), extent, rest[at:]]
 
     pieces = rewrite_tensors(
         Reader(io.BytesIO(skeleton)),

@@ -18,6 +18,7 @@ from partitioner.storage.model import is_on_disk
 from partitioner.storage.reading import load_model
 from partitioner.storage.writing import lay_out
 from tests.support.models import build, noise, save
+from verifier import verify
 
 DATA = noise("data", 300)
 
@@ -161,3 +162,14 @@ def test_weights_never_enter_memory():
     assert peak < 2**21 < path.stat().st_size / 10
     skeleton = load_model(path).proto
     assert skeleton.ByteSize() < 1000 and all(is_on_disk(tensor) for tensor, _ in all_tensors(skeleton))
+
+
+def test_documentation_in_another_encoding_is_harmless_and_a_name_is_refused():
+    model = build("mark = MatMul(x, w1)  y = MatMul(mark, w2)", w1=(4, 128), w2=(128, 4))
+    model.doc_string = model.graph.doc_string = model.graph.initializer[0].doc_string = "cafe"
+    Path("latin.onnx").write_bytes(model.SerializeToString().replace(b"cafe", b"caf\xe9"))
+    partition("latin.onnx", parts=2)
+    assert verify("latin.onnx", "parts").verdict == "exact"
+    Path("latin.onnx").write_bytes(model.SerializeToString().replace(b"mark", b"m\xe4rk"))
+    with pytest.raises(SeamError, match="not UTF-8"):
+        partition("latin.onnx", parts=2, force=True)
