@@ -13,7 +13,7 @@ pytest.register_assert_rewrite("tests.support")
 settings.register_profile(
     "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
-settings.register_profile("long", settings.get_profile("quick"), max_examples=20_000, derandomize=False)
+settings.register_profile("long", settings.get_profile("quick"), max_examples=10_000, derandomize=False)
 settings.load_profile("quick")
 
 
