@@ -72,6 +72,7 @@ class Walk:
     ) -> None:
         self._source, self._setup, self._last_use = source, setup, last_use
         self._outcome, self._ref, self._noise = outcome, ref, noise
+        self._seed = setup.seed_of(outcome.index)
         self._values = dict(feeds)
         self._inexact: set[str] = set()
         self._precision: dict[str, int] = {}  # the half type that a tensor has been through
@@ -93,15 +94,15 @@ class Walk:
 
     def _run(self, part: Part, runner: Runner) -> bool:
         outcome = self._outcome
-        specs, seed = part.graph.inputs | part.graph.defaults, self._setup.seed_of(outcome.index)
+        specs = part.graph.inputs | part.graph.defaults
         clean = {name: self._ref.get(name, self._values[name]) for name in specs if name in self._values}
         own_half = max((half_between(value, specs[name].dtype) for name, value in clean.items()), default=0)
         half = max([own_half, *(self._precision.get(name, 0) for name in specs)])
-        chained: Values | Finding = self._attempt(part, runner, adapted_feeds(self._values, specs), seed)
+        chained: Values | Finding = self._attempt(part, runner, adapted_feeds(self._values, specs))
         outcome.seconds[part.file] = runner.seconds
         outcome.notes += [f"{part.file}: {note}" if "fell back" in note else note for note in runner.notes]
         is_tainted = not self._inexact.isdisjoint(specs)
-        isolated = self._attempt(part, runner, adapted_feeds(clean, specs), seed) if is_tainted else chained
+        isolated = self._attempt(part, runner, adapted_feeds(clean, specs)) if is_tainted else chained
         if isinstance(chained, Finding):
             outcome.problems.append(chained)
             outcome.own_problem = isolated if isinstance(isolated, Finding) else None
@@ -136,9 +137,9 @@ class Walk:
         self._values |= chained
         return True
 
-    def _attempt(self, part: Part, runner: Runner, feeds: Values, seed: int) -> Values | Finding:
+    def _attempt(self, part: Part, runner: Runner, feeds: Values) -> Values | Finding:
         try:
-            return runner.run(feeds, seed)
+            return runner.run(feeds, self._seed)
         except (LoadError, RunError) as error:
             verb = "load" if isinstance(error, LoadError) else f"run on sample {self._outcome.index}"
             return Finding(part.file, next(iter(part.graph.outputs)), f"it will not {verb}: {error.cause}")
