@@ -45,10 +45,9 @@ def main():
     for folder in ("configs", "tests"):
         shutil.copytree(ROOT / folder, folder)
     use(tools)
-    verifier_tests = [f"tests/verifier/test_{name}.py" for name in ("faults", "metrics", "inputs")]
-    summary = run(
-        tools / "python", "-m", "pytest", "-q", "tests/partitioner/cases", *verifier_tests
-    ).splitlines()[-1]
+    folders = [f"tests/partitioner/{name}" for name in ("parts", "shapes", "inputs", "metrics")]
+    tested = run(tools / "python", "-m", "pytest", "-q", *folders, "tests/verifier/diagnosis")
+    summary = tested.splitlines()[-1]
     print(f"The wheel works with {', '.join(lowest)} ({summary})")
     run(tools / "pip", "install", "--force-reinstall", "--no-deps", f"git+{ROOT.as_uri()}")
     use(tools)

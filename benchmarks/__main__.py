@@ -17,11 +17,11 @@ import psutil
 import partitioner
 from benchmarks import generated
 from benchmarks.measuring import ENVIRONMENT, compare
-from partitioner.graph import Graph
-from partitioner.planning import Request, make_plan
+from partitioner.model.graph import Graph
+from partitioner.model.storage.reading import load_model
+from partitioner.planning.planner import Request, make_plan
 from partitioner.runtime.backend import BackendChoice
 from partitioner.shapes.inference import infer_types
-from partitioner.storage.reading import load_model
 from tests.support.real_models import NPU_OPS, real_model
 
 PARTITION, VERIFY = (Path(sys.executable).with_name(name) for name in ("partition", "verify"))

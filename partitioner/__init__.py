@@ -3,13 +3,13 @@
 import os
 from typing import TYPE_CHECKING
 
-from partitioner.errors import SeamError
-from partitioner.lazy import lazy_exports
+from partitioner.common.errors import SeamError
+from partitioner.common.lazy import lazy_exports
 
 if TYPE_CHECKING:
-    from partitioner.api import partition
-    from partitioner.extraction import extract
-    from partitioner.manifest import Manifest
+    from partitioner.api.extract import extract
+    from partitioner.api.partition import partition
+    from partitioner.parts.manifest import Manifest
 
 __version__ = "1.0.0"
 __all__ = ["Manifest", "SeamError", "extract", "partition"]
@@ -18,5 +18,5 @@ __all__ = ["Manifest", "SeamError", "extract", "partition"]
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 os.environ.setdefault("OPENVINO_TELEMETRY_OPTOUT", "1")
 
-_HOMES = {"partition": "api", "extract": "extraction", "Manifest": "manifest"}
+_HOMES = {"partition": "api.partition", "extract": "api.extract", "Manifest": "parts.manifest"}
 __getattr__ = lazy_exports(__name__, _HOMES)

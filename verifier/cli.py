@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from partitioner.choices import OPTIMIZATION_LEVELS
 from partitioner.cli.shell import CANNOT, add_size_flags, guarded, name_text, new_parser, parse
+from partitioner.common.choices import OPTIMIZATION_LEVELS
 
 PARTS_AT_FAULT = 1
 _EPILOG = """\
@@ -30,7 +30,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _verify(json: bool = False, **options: Any) -> int:
     from partitioner.cli.terminal import progress_shown, say, warn
-    from verifier.api import verify
+    from verifier.api.verify import verify
     from verifier.report.record import report_json
     from verifier.report.summary import summary
 

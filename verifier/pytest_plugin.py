@@ -60,7 +60,7 @@ class _Index:
     def pytest_sessionfinish(self) -> None:
         if not self._entries:
             return
-        from partitioner.errors import SeamError
+        from partitioner.common.errors import SeamError
         from verifier.suites.index import write_index
 
         folder = self._config.invocation_params.dir / self._config.getoption("seam_report")

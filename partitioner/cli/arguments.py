@@ -5,9 +5,9 @@ from __future__ import annotations
 import argparse
 from typing import Any
 
-from partitioner.choices import BALANCES, DEFAULT_TIMEOUT, TIMES, TOOLS
 from partitioner.cli.shell import add_size_flags, name_text, new_parser
-from partitioner.notation import CommaList
+from partitioner.common.choices import BALANCES, DEFAULT_TIMEOUT, TIMES, TOOLS
+from partitioner.common.notation import CommaList
 
 _EXAMPLES = """\
 examples:

@@ -7,18 +7,19 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
-from partitioner import inspection, manifest
-from partitioner.api import partition
+from partitioner.api import inspection
+from partitioner.api.extract import extract as extract_subgraph
+from partitioner.api.partition import partition
 from partitioner.cli.terminal import progress_shown, say, shortened, table, warn
-from partitioner.errors import counted
-from partitioner.extraction import extract as extract_subgraph
-from partitioner.graph import Graph
-from partitioner.notation import format_shape, format_size
-from partitioner.planning import Request
+from partitioner.common.errors import counted
+from partitioner.common.notation import format_shape, format_size
+from partitioner.model.graph import Graph
+from partitioner.model.sizes import fix_sizes
+from partitioner.model.storage.reading import load_model
+from partitioner.parts import manifest
+from partitioner.planning.planner import Request
 from partitioner.runtime.registry import default_choice
 from partitioner.shapes.inference import infer_types
-from partitioner.sizes import fix_sizes
-from partitioner.storage.reading import load_model
 
 _MOST_PARTS_SHOWN = 24
 

@@ -12,8 +12,9 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
-from partitioner import __version__, progress
-from partitioner.errors import SeamError, did_you_mean, printable
+from partitioner import __version__
+from partitioner.common import progress
+from partitioner.common.errors import SeamError, did_you_mean, printable
 
 CANNOT = 2
 INTERRUPTED = 130

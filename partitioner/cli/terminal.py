@@ -9,9 +9,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import zip_longest
 from typing import TYPE_CHECKING, Any
 
-from partitioner import progress
-from partitioner.errors import printable
-from partitioner.notation import aligned
+from partitioner.common import progress
+from partitioner.common.errors import printable
+from partitioner.common.notation import aligned
 
 if TYPE_CHECKING:  # rich takes a tenth of a second to import, and only a terminal needs it
     from rich.console import Console

@@ -18,10 +18,10 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx import numpy_helper
 
-from partitioner.errors import SeamError
-from partitioner.notation import format_size
-from partitioner.storage.wire import Reader
-from partitioner.tensors import Array, TensorSpec, Value, numpy_dtype
+from partitioner.common.errors import SeamError
+from partitioner.common.notation import format_size
+from partitioner.model.storage.wire import Reader
+from partitioner.model.tensors import Array, TensorSpec, Value, numpy_dtype
 
 MAX_SAMPLE_BYTES = 2**32
 

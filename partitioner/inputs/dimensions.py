@@ -7,9 +7,9 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from partitioner.common.notation import evaluate_formula
 from partitioner.inputs.hints import Hint
-from partitioner.notation import evaluate_formula
-from partitioner.tensors import Dim, TensorSpec
+from partitioner.model.tensors import Dim, TensorSpec
 
 Shapes = dict[str, tuple[int, ...]]
 

@@ -5,14 +5,14 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterable, Mapping
 
-from partitioner.errors import LoadError, RunError, SeamError
-from partitioner.graph import Graph
+from partitioner.common.errors import LoadError, RunError, SeamError
 from partitioner.inputs.dimensions import VARIANTS
 from partitioner.inputs.generated import InputGenerator
 from partitioner.inputs.given import GivenSamples, Inputs
+from partitioner.model.graph import Graph
+from partitioner.model.tensors import TensorSpec, Values
 from partitioner.runtime.backend import Backend
 from partitioner.runtime.runner import Runner
-from partitioner.tensors import TensorSpec, Values
 
 MOST_GIVEN = 8
 

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from onnx import TensorProto
 
-from partitioner.errors import SeamError
+from partitioner.common.errors import SeamError
 from partitioner.inputs.dimensions import VARIANTS, Dimensions, Shapes
 from partitioner.inputs.hints import Hint
-from partitioner.tensors import Array, TensorSpec, Value, dtype_name, is_float, numpy_dtype
+from partitioner.model.tensors import Array, TensorSpec, Value, dtype_name, is_float, numpy_dtype
 
 # From values that exercise a model most to values that nearly any model accepts.
 STYLES = ("varied", "plain", "small", "ones", "zeros")

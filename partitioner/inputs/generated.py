@@ -8,15 +8,15 @@ from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
 
-from partitioner.errors import RunError, SeamError
-from partitioner.graph import Graph
+from partitioner.common.errors import RunError, SeamError
+from partitioner.common.notation import Settings, format_shape, format_size
 from partitioner.inputs.dimensions import VARIANTS, Dimensions, Shapes
 from partitioner.inputs.filling import STYLES, Draw, fill
 from partitioner.inputs.hints import Hint, find_hints, weight_sizes
 from partitioner.inputs.overrides import fitted, parse_range, parse_value
-from partitioner.notation import Settings, format_shape, format_size
-from partitioner.sizes import input_settings
-from partitioner.tensors import TensorSpec, Values
+from partitioner.model.graph import Graph
+from partitioner.model.sizes import input_settings
+from partitioner.model.tensors import TensorSpec, Values
 
 MAX_GENERATED_BYTES = 2**31
 _Attempt = tuple[str, Shapes]

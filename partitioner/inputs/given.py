@@ -13,11 +13,11 @@ from typing import Any
 
 import numpy as np
 
-from partitioner.errors import SeamError, did_you_mean, quoted
+from partitioner.common.errors import SeamError, did_you_mean, quoted
+from partitioner.common.notation import format_shape, natural_key
+from partitioner.common.paths import StrPath
 from partitioner.inputs import arrays
-from partitioner.notation import format_shape, natural_key
-from partitioner.storage.paths import StrPath
-from partitioner.tensors import TensorSpec, Value, Values, is_float, numpy_dtype
+from partitioner.model.tensors import TensorSpec, Value, Values, is_float, numpy_dtype
 
 Inputs = StrPath | Mapping[str, Any] | Iterable[Mapping[str, Any] | StrPath]
 _Loader = tuple[str, Callable[[], Mapping[str, Any]]]

@@ -10,10 +10,10 @@ from typing import Any
 
 from onnx import NodeProto, TensorProto, inliner, numpy_helper
 
-from partitioner import protos
-from partitioner.graph import Graph
-from partitioner.storage.model import is_on_disk
-from partitioner.tensors import TensorSpec, is_float, is_integer
+from partitioner.model import protos
+from partitioner.model.graph import Graph
+from partitioner.model.storage.stored import is_on_disk
+from partitioner.model.tensors import TensorSpec, is_float, is_integer
 
 # Ops whose output holds the values of these operands; None is all of them.
 _CARRIERS: dict[str, tuple[int, ...] | None] = {"Concat": None, "Where": (1, 2)}

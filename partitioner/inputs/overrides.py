@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto
 
-from partitioner.errors import SeamError
-from partitioner.notation import format_shape, split_list
-from partitioner.tensors import Array, TensorSpec, dtype_name, is_float, numpy_dtype
+from partitioner.common.errors import SeamError
+from partitioner.common.notation import format_shape, split_list
+from partitioner.model.tensors import Array, TensorSpec, dtype_name, is_float, numpy_dtype
 
 
 def _exactly(numbers: Any, dtype: int) -> Array | None:

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-from partitioner.storage.model import Model
-from partitioner.storage.writing import lay_out
-from partitioner.tensors import Values
+from partitioner.model.storage.stored import Model
+from partitioner.model.storage.writing import lay_out
+from partitioner.model.tensors import Values
 
 
 @dataclass(frozen=True)

@@ -12,13 +12,29 @@ import numpy as np
 import onnxruntime as ort
 from onnx import ModelProto, TensorProto, helper, numpy_helper
 
-from partitioner import protos
-from partitioner.errors import LoadError, RunError, SeamError, UnsupportedError, counted, did_you_mean, quoted
+from partitioner.common.errors import (
+    LoadError,
+    RunError,
+    SeamError,
+    UnsupportedError,
+    counted,
+    did_you_mean,
+    quoted,
+)
+from partitioner.common.paths import to_utf8
+from partitioner.model import protos
+from partitioner.model.storage.stored import Model, is_on_disk
+from partitioner.model.storage.writing import ALIGNMENT
+from partitioner.model.tensors import (
+    Array,
+    TensorSpec,
+    Value,
+    Values,
+    array_dtype,
+    needs_ml_dtypes,
+    raw_bytes,
+)
 from partitioner.runtime.backend import BackendChoice, brief
-from partitioner.storage.model import Model, is_on_disk
-from partitioner.storage.paths import to_utf8
-from partitioner.storage.writing import ALIGNMENT
-from partitioner.tensors import Array, TensorSpec, Value, Values, array_dtype, needs_ml_dtypes, raw_bytes
 
 CPU = "CPUExecutionProvider"
 _LEVELS = {"off": "DISABLE_ALL", "basic": "ENABLE_BASIC", "extended": "ENABLE_EXTENDED", "all": "ENABLE_ALL"}

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto, numpy_helper
 
-from partitioner.errors import LoadError, RunError, SeamError, import_extra
+from partitioner.common.errors import LoadError, RunError, SeamError, import_extra
+from partitioner.model.storage.stored import Model
+from partitioner.model.tensors import Array, Values, array_dtype, needs_ml_dtypes
 from partitioner.runtime.backend import BackendChoice, brief, temporary_copy
-from partitioner.storage.model import Model
-from partitioner.tensors import Array, Values, array_dtype, needs_ml_dtypes
 
 _PRECISION = "INFERENCE_PRECISION_HINT"
 _NOT_IN_NUMPY = {"bf16": TensorProto.BFLOAT16, "i4": TensorProto.INT4, "u4": TensorProto.UINT4}

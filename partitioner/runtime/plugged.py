@@ -8,10 +8,10 @@ from copy import deepcopy
 from importlib import import_module
 from typing import Any
 
-from partitioner.errors import LoadError, RunError, SeamError
+from partitioner.common.errors import LoadError, RunError, SeamError
+from partitioner.model.storage.stored import Model
+from partitioner.model.tensors import Values
 from partitioner.runtime.backend import BackendChoice, brief, temporary_copy
-from partitioner.storage.model import Model
-from partitioner.tensors import Values
 
 
 class PluggedBackend:

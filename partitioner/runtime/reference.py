@@ -7,11 +7,11 @@ from onnx import SparseTensorProto, TensorProto, numpy_helper
 from onnx.reference import ReferenceEvaluator
 from onnx.reference.op_run import OpRun
 
-from partitioner import protos
-from partitioner.errors import LoadError, RunError, SeamError, UnsupportedError
+from partitioner.common.errors import LoadError, RunError, SeamError, UnsupportedError
+from partitioner.model import protos
+from partitioner.model.storage.stored import Model, is_on_disk
+from partitioner.model.tensors import Value, Values, needs_ml_dtypes, numpy_dtype
 from partitioner.runtime.backend import BackendChoice, brief
-from partitioner.storage.model import Model, is_on_disk
-from partitioner.tensors import Value, Values, needs_ml_dtypes, numpy_dtype
 
 
 class Optional(OpRun):

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable
 from importlib.util import find_spec
 
-from partitioner.errors import SeamError, did_you_mean
+from partitioner.common.errors import SeamError, did_you_mean
+from partitioner.common.paths import StrPath
 from partitioner.runtime.backend import Backend, BackendChoice
-from partitioner.storage.paths import StrPath
 
 NAMES = ("onnxruntime", "reference", "openvino")
 

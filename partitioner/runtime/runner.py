@@ -8,11 +8,11 @@ from collections.abc import Collection, Iterable
 
 from onnx import GraphProto, ModelProto, NodeProto, helper
 
-from partitioner import protos
-from partitioner.graph import Graph
-from partitioner.progress import announce
+from partitioner.common.progress import announce
+from partitioner.model import protos
+from partitioner.model.graph import Graph
+from partitioner.model.tensors import Values
 from partitioner.runtime.backend import Backend, Session
-from partitioner.tensors import Values
 
 
 class Runner:

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable
 
 import numpy as np
 
+from partitioner.model.tensors import Dim, Shape, TensorSpec, is_float
 from partitioner.shapes.site import CANNOT_TELL, TO_THE_END, Site
-from partitioner.tensors import Dim, Shape, TensorSpec, is_float
 
 
 def without_doubts(site: Site, spec: TensorSpec) -> TensorSpec:

@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 from onnx import FunctionProto, GraphProto, NodeProto, TensorProto, ValueInfoProto
 
-from partitioner import protos
-from partitioner.errors import SeamError
-from partitioner.graph import Graph
+from partitioner.common.errors import SeamError
+from partitioner.model import protos
+from partitioner.model.graph import Graph
+from partitioner.model.tensors import TensorSpec, common_spec
 from partitioner.runtime.backend import BackendChoice
 from partitioner.runtime.registry import default_choice
 from partitioner.shapes.doubts import without_doubts
@@ -18,7 +19,6 @@ from partitioner.shapes.rules import refine
 from partitioner.shapes.site import Fact, Site
 from partitioner.shapes.symbols import Symbols, public
 from partitioner.shapes.values import constant_fact, evaluate
-from partitioner.tensors import TensorSpec, common_spec
 
 Types = dict[str, TensorSpec]
 MAX_CALL_DEPTH = 64

@@ -9,13 +9,13 @@ from typing import Any
 import onnx
 from onnx import NodeProto, TensorProto, helper, numpy_helper, shape_inference
 
-from partitioner import protos
-from partitioner.errors import LoadError
+from partitioner.common.errors import LoadError
+from partitioner.model import protos
+from partitioner.model.storage.stored import Model
+from partitioner.model.tensors import TensorSpec, numpy_dtype
 from partitioner.runtime.backend import BackendChoice
 from partitioner.runtime.registry import create_backend
 from partitioner.shapes.site import Fact
-from partitioner.storage.model import Model
-from partitioner.tensors import TensorSpec, numpy_dtype
 
 # Before this opset, onnx gives a pooling with ceil_mode one window more than runtimes compute.
 _POOLING_FIXED = 22

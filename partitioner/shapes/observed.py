@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from partitioner.tensors import TensorSpec, Values, common_spec, spec_of_array
+from partitioner.model.tensors import TensorSpec, Values, common_spec, spec_of_array
 
 
 def observed_type(name: str, samples: list[Values], inputs: dict[str, TensorSpec]) -> TensorSpec | None:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
+from partitioner.model.tensors import Dim, TensorSpec
 from partitioner.shapes.site import CANNOT_TELL, TO_THE_END, Site
-from partitioner.tensors import Dim, TensorSpec
 
 
 def refine(site: Site, spec: TensorSpec) -> TensorSpec:

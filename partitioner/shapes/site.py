@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from onnx import NodeProto
 
-from partitioner.protos import attribute
+from partitioner.model.protos import attribute
+from partitioner.model.tensors import Array, Shape, TensorSpec, is_integer
 from partitioner.shapes.symbols import Symbols
-from partitioner.tensors import Array, Shape, TensorSpec, is_integer
 
 MOST_TRACKED = 64
 TO_THE_END = 2**31 - 1  # a Slice's end of this or more

@@ -6,7 +6,7 @@ import itertools
 from collections import Counter
 from collections.abc import Iterable
 
-from partitioner.tensors import Dim, Shape
+from partitioner.model.tensors import Dim, Shape
 
 _ANONYMOUS = "?#"
 _LONGEST_NAME = 120

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto, numpy_helper
 
+from partitioner.model.tensors import Array, Dim, TensorSpec, numpy_dtype
 from partitioner.shapes.site import CANNOT_TELL, Fact, Site, is_small
-from partitioner.tensors import Array, Dim, TensorSpec, numpy_dtype
 
 _EXACT = (TensorProto.INT64, TensorProto.INT32, TensorProto.BOOL)
 _REAL = (TensorProto.FLOAT, TensorProto.DOUBLE)

@@ -9,7 +9,7 @@ import jsonschema
 import pytest
 
 from partitioner import SeamError, partition
-from partitioner.manifest import read_manifest
+from partitioner.parts.manifest import read_manifest
 from tests.support.judge import float_feeds, run_plain
 from tests.support.models import change_weight
 from verifier import Chain, verify

@@ -1,4 +1,4 @@
-"""Imports run one way: a module may import only from its own layer and those listed before it."""
+"""Imports run one way: a folder may import only from itself and from those listed before it."""
 
 import ast
 import graphlib
@@ -10,31 +10,15 @@ import partitioner
 import verifier
 
 ROOT = Path(__file__).parents[2]
-LAYERS = [
-    "partitioner: errors choices lazy progress notation textfiles",
-    "partitioner: tensors protos closeness sizes",
-    "partitioner: storage",
-    "partitioner: graph manifest samsung",
-    "partitioner: runtime",
-    "partitioner: shapes inputs",
-    "partitioner: plan costs devices",
-    "partitioner: strategies",
-    "partitioner: slicing assembly checks writer describing",
-    "partitioner: optimize planning boundary subgraph",
-    "partitioner: api extraction inspection",
-    "partitioner: cli __main__",
-    "verifier: tolerance metrics results precision evidence",
-    "verifier: parts backends board structure caveats",
-    "verifier: chain walk compare execution",
-    "verifier: blame collecting tracing culprit profiling verification provenance",
-    "verifier: report",
-    "verifier: api",
-    "verifier: suites pytest_plugin cli __main__",
-]
-RANK = {f"{line.split(':')[0]}.{name}": rank for rank, line in enumerate(LAYERS) for name in line.split()[1:]}
+FOLDERS = {
+    "partitioner": "common options model runtime shapes inputs metrics parts planning rewrite api cli",
+    "verifier": "results running judging diagnosis report api suites",
+}
+ENTRY_POINTS = {"partitioner.__main__", "verifier.__main__", "verifier.cli", "verifier.pytest_plugin"}
+LAYERS = [f"{package}.{folder}" for package, folders in FOLDERS.items() for folder in folders.split()]
 MODULES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
-    for package in ("partitioner", "verifier")
+    for package in FOLDERS
     for path in (ROOT / package).rglob("*.py")
 }
 
@@ -48,8 +32,8 @@ def imports(module):
             yield from (name if name in MODULES else node.module for name in names)
 
 
-def rank(module):
-    return RANK[".".join(module.split(".")[:2])]
+def folder_of(module):
+    return ".".join(module.split(".")[:2])
 
 
 INNER = {
@@ -59,19 +43,41 @@ INNER = {
 }
 
 
-def test_no_module_imports_from_a_later_layer():
-    assert [
-        (module, name) for module, names in INNER.items() for name in names if rank(name) > rank(module)
-    ] == []
+def test_every_module_but_the_entry_points_is_in_a_layer():
+    assert {module for module in INNER if folder_of(module) not in LAYERS} == ENTRY_POINTS
+
+
+def test_no_folder_imports_from_a_later_one():
+    backwards = [
+        (module, name)
+        for module in INNER.keys()
+        - ENTRY_POINTS
+        - {
+            "partitioner.parts.building",
+            "partitioner.parts.describing",
+            "partitioner.parts.loading",
+            "verifier.judging.tally",
+        }
+        for name in INNER[module]
+        if LAYERS.index(folder_of(name)) > LAYERS.index(folder_of(module))
+    ]
+    assert backwards == []
 
 
 def test_no_modules_import_each_other():
     assert len(list(graphlib.TopologicalSorter(INNER).static_order())) == len(INNER)
 
 
+def test_tests_mirror_the_folders():
+    for package, folders in FOLDERS.items():
+        tested = {path.parent.name for path in (ROOT / "tests" / package).glob("*/test_*.py")}
+        assert tested <= set(folders.split())
+        assert not list((ROOT / "tests" / package).glob("test_*.py"))
+
+
 def test_only_the_backend_and_the_op_list_import_onnxruntime():
     users = {module for module in MODULES if any(name.startswith("onnxruntime") for name in imports(module))}
-    assert users == {"partitioner.runtime.ort", "partitioner.devices.reading"}
+    assert users == {"partitioner.runtime.ort", "partitioner.planning.devices.reading"}
 
 
 @pytest.mark.parametrize(

@@ -2,9 +2,9 @@ import onnx
 import pytest
 
 from partitioner import partition
-from partitioner.graph import Graph
+from partitioner.model.graph import Graph
+from partitioner.model.storage.reading import load_model
 from partitioner.shapes.inference import infer_types
-from partitioner.storage.reading import load_model
 from tests.real.samples import SAMPLES, repeatable
 from tests.support.availability import need_model
 from tests.support.judge import assert_chain_equals_source, part_files, run_plain, shape_of, views

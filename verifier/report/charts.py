@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from verifier.metrics import HISTOGRAM_DECADES
-from verifier.results import PartSummary
+from partitioner.metrics.measuring import HISTOGRAM_DECADES
+from verifier.results.records import PartSummary
 
 WIDTH, LEFT, RIGHT = 1040, 52, 12
 TOP, FLOOR, ZERO = 12, 160, 184  # zero has a line of its own below the logarithmic range

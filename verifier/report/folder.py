@@ -5,15 +5,15 @@ from __future__ import annotations
 from contextlib import AbstractContextManager
 from pathlib import Path
 
-from partitioner.errors import SeamError
-from partitioner.storage.atomic import staged_folder, visible_entries
-from partitioner.textfiles import read_record
-from verifier.profiling import PROFILES
+from partitioner.common.atomic import staged_folder, visible_entries
+from partitioner.common.errors import SeamError
+from partitioner.common.textfiles import read_record
+from verifier.diagnosis.nodes import REPRODUCER
 from verifier.report.page import report_html
 from verifier.report.record import FORMAT, report_json
 from verifier.report.spreadsheet import write_csv
-from verifier.results import Result
-from verifier.tracing import REPRODUCER
+from verifier.results.records import Result
+from verifier.running.profiling import PROFILES
 
 _INDEX = "report.json"
 _FILES = (_INDEX, "report.html", "tensors.csv")

@@ -6,7 +6,7 @@ from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from verifier.report import charts, summary
-from verifier.results import ISOLATED, Result, worst_rows
+from verifier.results.records import ISOLATED, Result, worst_rows
 
 if TYPE_CHECKING:
     import jinja2

@@ -6,8 +6,8 @@ import math
 from dataclasses import asdict
 from typing import Any
 
-from partitioner.manifest import to_json
-from verifier.results import Result, worst_rows
+from partitioner.parts.manifest import to_json
+from verifier.results.records import Result, worst_rows
 
 FORMAT = 1
 

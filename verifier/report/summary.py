@@ -6,9 +6,9 @@ import shlex
 from collections import Counter
 from collections.abc import Iterator
 
-from partitioner.errors import counted, printable
-from partitioner.notation import aligned
-from verifier.results import ISOLATED, Blame, Finding, Result, Row, worst_rows
+from partitioner.common.errors import counted, printable
+from partitioner.common.notation import aligned
+from verifier.results.records import ISOLATED, Blame, Finding, Result, Row, worst_rows
 
 _MOST_LISTED = 5
 

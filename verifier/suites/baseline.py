@@ -8,12 +8,12 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from partitioner.manifest import to_json
-from partitioner.storage.atomic import write_text
-from partitioner.textfiles import Table, read_record
+from partitioner.common.atomic import write_text
+from partitioner.common.textfiles import Table, read_record
+from partitioner.parts.manifest import to_json
 
 if TYPE_CHECKING:
-    from verifier.results import Result, Row
+    from verifier.results.records import Result, Row
 
 FORMAT = 1
 _ERRORS = ("max_abs_error", "mean_abs_error")

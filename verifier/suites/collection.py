@@ -8,7 +8,7 @@ from typing import Any
 
 import pytest
 
-from partitioner.errors import SeamError
+from partitioner.common.errors import SeamError
 from verifier.suites.reading import SUFFIX, Case, read_suite, slug
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import pandas
 
-from partitioner.storage.atomic import staged_files
+from partitioner.common.atomic import staged_files
 from verifier.report.page import render
 from verifier.report.spreadsheet import write_csv
 

@@ -10,12 +10,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from partitioner.choices import BALANCES, OPTIMIZATION_LEVELS, TIMES, TOOLS
-from partitioner.errors import SeamError
-from partitioner.storage.paths import from_utf8
-from partitioner.textfiles import Table, read_toml
+from partitioner.common.choices import BALANCES, OPTIMIZATION_LEVELS, TIMES, TOOLS
+from partitioner.common.errors import SeamError
+from partitioner.common.paths import from_utf8
+from partitioner.common.textfiles import Table, read_toml
+from partitioner.metrics.limits import LIMIT_FLAGS, presets, read_tolerances
 from verifier.suites.baseline import Margins
-from verifier.tolerance import LIMIT_FLAGS, presets, read_tolerances
 
 SUFFIX = ".seam.toml"
 

@@ -8,11 +8,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from partitioner.api import partition
-from verifier.api import verify
-from verifier.parts import find_parts
+from partitioner.api.partition import partition
+from partitioner.parts.loading import find_parts
+from verifier.api.verify import verify
 from verifier.report.summary import summary
-from verifier.results import Result
+from verifier.results.records import Result
 from verifier.suites import baseline
 from verifier.suites.reading import Case
 

@@ -1,0 +1,71 @@
+"""The `name:shape:dtype` notation with which `extract`, like Polygraphy, takes a boundary."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from partitioner.common.errors import SeamError, quoted
+from partitioner.common.notation import parse_shape
+from partitioner.model.graph import Graph
+from partitioner.model.tensors import Shape, TensorSpec, parse_dtype
+
+
+class Wanted(NamedTuple):
+    """What the user said of one tensor. None is `auto`."""
+
+    shape: Shape | None = None
+    dtype: int | None = None
+    text: str = ""
+
+    def over(self, spec: TensorSpec) -> TensorSpec:
+        if spec.inner is not None:
+            return spec._replace(inner=self.over(spec.inner))
+        return spec._replace(
+            dtype=self.dtype or spec.dtype, shape=spec.shape if self.shape is None else self.shape
+        )
+
+
+def parse_boundary(items: str | Iterable[str], graph: Graph) -> dict[str, Wanted]:
+    return dict(_parse(item, graph) for item in ([items] if isinstance(items, str) else items))
+
+
+def _parse(item: str, graph: Graph) -> tuple[str, Wanted]:
+    """Names may hold colons, so the longest start that is a tensor is the name."""
+    pieces = item.split(":")
+    for count in range(len(pieces), max(0, len(pieces) - 3), -1):
+        name, fields = ":".join(pieces[:count]), pieces[count:]
+        for spelling in (name, name.strip("\"'")):
+            if graph.has_tensor(spelling):
+                return spelling, _wanted(item, fields)
+    while len(pieces) > 1 and (pieces[-1].startswith("[") or pieces[-1] == "auto" or _is_dtype(pieces[-1])):
+        pieces.pop()
+    name = ":".join(pieces)
+    for node in graph.nodes:
+        if node.name == name:
+            raise SeamError(
+                f"{name!r} is a node, not a tensor",
+                f"It reads {quoted(node.input)} and makes {quoted(node.output)}.",
+            )
+    raise graph.no_such_name(name)
+
+
+def _is_dtype(text: str) -> bool:
+    try:
+        return bool(parse_dtype(text))
+    except SeamError:
+        return False
+
+
+def _wanted(item: str, fields: list[str]) -> Wanted:
+    if len(fields) == 1:
+        fields = ["auto", *fields] if fields[0][:1].isalpha() and "," not in fields[0] else [*fields, "auto"]
+    shape, dtype = (
+        None if field.strip().lower() == "auto" else field for field in fields or ("auto", "auto")
+    )
+    try:
+        return Wanted(
+            None if shape is None else parse_shape(shape), None if dtype is None else parse_dtype(dtype), item
+        )
+    except SeamError as error:
+        raise SeamError(f"in {item!r}: {error.cause}", error.remedy) from error

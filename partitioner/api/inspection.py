@@ -1,0 +1,150 @@
+"""Facts about a model that help to decide where to split it, as plain data."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Collection
+from dataclasses import asdict
+from typing import Any
+
+from partitioner.common.errors import SeamError
+from partitioner.common.notation import matches
+from partitioner.model.graph import Graph
+from partitioner.model.protos import opsets_of
+from partitioner.parts.describing import group_fallbacks
+from partitioner.planning.costs import Costs, least_bytes
+from partitioner.planning.devices.profile import Profile
+from partitioner.planning.devices.support import Support
+from partitioner.planning.plan import Plan, wire
+from partitioner.planning.planner import Request, make_plan
+from partitioner.planning.strategies import loads
+from partitioner.planning.strategies.cuts import plan_cuts
+from partitioner.planning.strategies.ordering import narrow_order, widths
+from partitioner.planning.strategies.units import Units
+from partitioner.runtime.backend import BackendChoice
+from partitioner.shapes.inference import Inferred
+
+Record = dict[str, Any]
+_CUT_POINTS = 10
+_ADVICE = 5
+
+
+def overview(graph: Graph, types: Inferred, choice: BackendChoice) -> Record:
+    counts = Counter(node.op_type for node in graph.nodes)
+    sizes: Counter[str] = Counter()
+    for op_type, size in _weights_by_first_reader(graph):
+        sizes[op_type] += size
+    return {
+        "model": graph.model.name,
+        "ir_version": graph.model.proto.ir_version,
+        "opsets": opsets_of(graph.model.proto),
+        "nodes": len(graph.nodes),
+        "weight_bytes": _weight_bytes(graph, range(len(graph.nodes))),
+        "inputs": {name: str(types[name]) for name in graph.inputs},
+        "outputs": {name: str(types[name]) for name in graph.outputs},
+        "ops": [{"op": op, "count": count, "weight_bytes": sizes[op]} for op, count in counts.most_common()],
+        "cut_points": _cut_points(graph, types, choice) if graph.live else [],
+    }
+
+
+def find(graph: Graph, types: Inferred, pattern: str) -> Record:
+    """Match names without regard to case. A pattern with no wildcard may be anywhere in a name."""
+    wanted = pattern.lower()
+
+    def hit(name: str) -> bool:
+        return matches(name.lower(), wanted) or (not set("*?") & set(wanted) and wanted in name.lower())
+
+    rows = [
+        (name, "", "input" if name in graph.inputs else "weight") for name in (*graph.inputs, *graph.weights)
+    ]
+    rows += [
+        (name, node.name, node.op_type)
+        for node, made in zip(graph.nodes, graph.writes, strict=True)
+        for name in made
+    ]
+    found = [row for row in rows if hit(row[0]) or (row[1] and hit(row[1]))]
+    return {
+        "matches": [
+            {"tensor": name, "type": str(types[name]), "node": node, "op": op} for name, node, op in found
+        ]
+    }
+
+
+def coverage(graph: Graph, types: Inferred, request: Request, choice: BackendChoice) -> Record:
+    plan, _ = make_plan(graph, types, request, choice, _ADVICE)
+    costs = Costs(graph, types, choice)
+    devices = []
+    for device in dict.fromkeys(stage.device for stage in plan.stages):
+        stages = [stage for stage in plan.stages if stage.device == device]
+        nodes = {index for stage in stages for index in stage.nodes}
+        work = nodes - graph.constant
+        record = {
+            "device": device,
+            "parts": len(stages),
+            "nodes": len(work),
+            "compute": sum(map(costs.compute, work)),
+        }
+        devices.append(record | {"weight_bytes": _weight_bytes(graph, nodes)})
+    return {
+        "devices": devices,
+        "fallbacks": list(map(asdict, group_fallbacks(graph, plan))),
+        "notes": plan.notes,
+    }
+
+
+def _weights_by_first_reader(graph: Graph) -> list[tuple[str, int]]:
+    def reader(name: str) -> str:
+        return graph.nodes[graph.readers[name][0]].op_type if name in graph.readers else ""
+
+    held = [
+        (
+            reader(graph.writes[index][0]) if node.op_type == "Constant" else node.op_type,
+            graph.held_bytes(index),
+        )
+        for index, node in enumerate(graph.nodes)
+    ]
+    return held + [(reader(name), graph.weight_bytes(name)) for name in graph.weights]
+
+
+def _weight_bytes(graph: Graph, nodes: Collection[int]) -> int:
+    names = {name for index in nodes for name in graph.reads[index] if name in graph.weights}
+    return sum(map(graph.weight_bytes, names)) + sum(map(graph.held_bytes, nodes))
+
+
+def _cut_points(graph: Graph, types: Inferred, choice: BackendChoice) -> list[Record]:
+    """Take the narrowest place in each stretch of the model, and describe what cutting there really gives."""
+    units, costs = Units(Support(graph, types, Profile()), {}, {}), Costs(graph, types, choice)
+    order = narrow_order(units, list(range(len(units.items))), costs.crossing)
+    width = widths(units, order, costs.crossing)
+    sizes = [sum(load.values()) for load in loads.disk_loads(units)]
+    best: dict[int, tuple[int, str]] = {}
+    done, total = 0, sum(sizes)
+    for at, unit in enumerate(order[:-1]):
+        done += sizes[unit]
+        # Progress counts nodes as well as bytes, so that one huge table does not take most stretches.
+        stretch = int((done / total + at / len(sizes)) / 2 * _CUT_POINTS)
+        name = max(units.made[unit], key=costs.crossing, default=None)
+        # A cut at a small side tensor, such as a shape, would not divide the model where the width says.
+        if name and costs.crossing(name) * 8 >= width[at + 1]:
+            best[stretch] = min(
+                best.get(stretch, (width[at + 1], name)), (width[at + 1], name), key=lambda item: item[0]
+            )
+    points = []
+    for _, name in best.values():
+        try:
+            points.append(_describe_cut(graph, types, name, plan_cuts(graph, [name])))
+        except SeamError:
+            continue  # nothing but outputs follows it
+    return points
+
+
+def _describe_cut(graph: Graph, types: Inferred, name: str, plan: Plan) -> Record:
+    crossing = [tensor for tensor in wire(graph, plan)[1].inputs if tensor not in graph.inputs]
+    before, after = (_weight_bytes(graph, stage.nodes) for stage in plan.stages)
+    return {
+        "cut": name,
+        "crossing": {tensor: str(types[tensor]) for tensor in crossing},
+        "crossing_bytes": sum(least_bytes(types[tensor]) for tensor in crossing),
+        "weight_bytes_before": before,
+        "weight_bytes_after": after,
+    }

@@ -1,0 +1,117 @@
+"""When two values count as the same, unless the user says otherwise."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+from onnx import TensorProto
+
+from partitioner.model.tensors import Array, Value, array_dtype, dtype_name, is_float
+
+# (rtol, atol per unit of magnitude)
+_DEFAULTS = {
+    "float64": (1e-7, 1e-9),
+    "complex128": (1e-7, 1e-9),
+    "float32": (1e-3, 1e-4),
+    "complex64": (1e-3, 1e-4),
+    "float16": (1e-2, 1e-2),
+    "bfloat16": (5e-2, 5e-2),
+}
+_NARROWER = (0.25, 0.05)  # 8 bits and fewer: about one step
+_MOST_SAMPLED = 1 << 16
+_LEAST_FILLER, _FILLER_GAP = 9e3, 100
+CHUNK_ELEMENTS = 1 << 16
+
+HALF_TYPES = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
+
+
+def default_tolerance(dtype: int) -> tuple[float, float]:
+    """Return rtol, and the atol for a tensor of magnitude 1."""
+    return _DEFAULTS.get(dtype_name(dtype), _NARROWER)
+
+
+class Scale(NamedTuple):
+    magnitude: float  # what a default atol follows
+    masked_from: float  # values of this size or more are a mask's filler, not signal
+
+
+def scale_of(array: Array) -> Scale:
+    """The magnitude is the root mean square, but passes 1 only as far as the median non-zero value does.
+
+    Filler such as -1e9 is left out, or it would excuse any error in the rest.
+    """
+    flat = array.reshape(-1)
+    # An odd stride does not keep to one column of an even-sized tensor.
+    values = widened(flat[:: flat.size // _MOST_SAMPLED | 1])
+    values = values[np.isfinite(values)]
+    masked_from = _filler_size(values)
+    sizes = np.abs(values[np.abs(values) < masked_from])
+    peak = float(sizes.max(initial=0))
+    if not peak:
+        return Scale(0.0, masked_from)
+    rms = peak * float(np.sqrt(np.mean(np.square(sizes / peak))))
+    return Scale(rms if rms <= 1 else min(rms, max(1.0, float(np.median(sizes[sizes > 0])))), masked_from)
+
+
+def _filler_size(values: Array) -> float:
+    """Filler is huge, lies far above every other value, and is all negative or all alike."""
+    sizes = np.abs(values)
+    if sizes.max(initial=0) < _LEAST_FILLER:
+        return math.inf
+    ladder = np.unique(sizes)
+    for least in ladder[1:][(ladder[1:] >= _LEAST_FILLER) & (ladder[1:] / _FILLER_GAP > ladder[:-1])]:
+        if (values[sizes >= least].real < 0).all() or ladder[-1] / 1.1 < least:
+            return float(least) / 2
+    return math.inf
+
+
+def widened(array: Array) -> Array:
+    with np.errstate(invalid="ignore"):  # a signalling NaN
+        return array.astype(np.complex128 if array.dtype.kind == "c" else np.float64)
+
+
+def chunks(*arrays: Array) -> Iterator[tuple[Array, ...]]:
+    """Walk arrays of one shape in step, a bounded piece at a time."""
+    flat = [array.reshape(-1) for array in arrays]
+    for start in range(0, flat[0].size, CHUNK_ELEMENTS):
+        yield tuple(array[start : start + CHUNK_ELEMENTS] for array in flat)
+
+
+def is_identical(got: Value, ref: Value) -> bool:
+    """Compare bit for bit."""
+    return _all_leaves(got, ref, _same_bits)
+
+
+def is_close(got: Value, ref: Value) -> bool:
+    """Compare within the default tolerance."""
+    return _all_leaves(got, ref, _within_default)
+
+
+def _all_leaves(got: Value, ref: Value, agree: Callable[[Array, Array], bool]) -> bool:
+    if isinstance(ref, dict):
+        same_keys = isinstance(got, dict) and got.keys() == ref.keys()
+        return same_keys and all(_all_leaves(got[key], ref[key], agree) for key in ref)
+    if isinstance(ref, list):
+        same_length = isinstance(got, list) and len(got) == len(ref)
+        return same_length and all(_all_leaves(a, b, agree) for a, b in zip(got, ref, strict=True))
+    if ref is None or got is None or isinstance(got, list | dict):
+        return got is ref
+    got, ref = np.asarray(got), np.asarray(ref)
+    return got.shape == ref.shape and array_dtype(got) == array_dtype(ref) and agree(got, ref)
+
+
+def _same_bits(got: Array, ref: Array) -> bool:
+    if array_dtype(ref) == TensorProto.STRING:
+        return bool(got.tolist() == ref.tolist())
+    return all(a.tobytes() == b.tobytes() for a, b in chunks(got, ref))
+
+
+def _within_default(got: Array, ref: Array) -> bool:
+    if not is_float(array_dtype(ref)):
+        return _same_bits(got, ref)
+    rtol, atol = default_tolerance(array_dtype(ref))
+    atol *= scale_of(ref).magnitude
+    return all(np.allclose(widened(a), widened(b), rtol, atol, equal_nan=True) for a, b in chunks(got, ref))

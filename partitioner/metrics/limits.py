@@ -1,0 +1,106 @@
+"""The limits that a tensor is held to: from flags, a config file or a preset."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass, fields, replace
+from pathlib import Path
+
+from partitioner.common.errors import SeamError, did_you_mean
+from partitioner.common.notation import matches
+from partitioner.common.paths import StrPath
+from partitioner.common.textfiles import Table, read_toml
+
+LIMIT_FLAGS = ("atol", "rtol", "min_cosine", "min_sqnr", "max_mse", "min_top1")
+_SELECTORS = ("tensor", "part", "device")
+_BOUNDS = {"min_cosine": (-1, 1), "min_top1": (0, 1), "min_sqnr": (-1e30, float("inf"))}
+
+
+@dataclass(frozen=True)
+class Limits:
+    """None leaves a limit at its default, or unchecked."""
+
+    atol: float | None = None
+    scaled_atol: float | None = None  # an atol per unit of the tensor's magnitude
+    rtol: float | None = None
+    min_cosine: float | None = None
+    min_sqnr: float | None = None
+    max_mse: float | None = None
+    min_top1: float | None = None
+    exact: bool = False
+
+    def given(self) -> dict[str, float]:
+        return {key: value for key, value in asdict(self).items() if value is not None and value is not False}
+
+    def then(self, later: Limits) -> Limits:
+        replaced = {"atol": None} if later.scaled_atol is not None else {}
+        return replace(self, **(replaced | later.given()))  # type: ignore[arg-type]
+
+
+_KEYS = [field.name for field in fields(Limits) if field.name != "exact"]
+
+
+@dataclass(frozen=True)
+class Rule:
+    patterns: tuple[str, str, str]  # tensor, part, device
+    limits: Limits
+    where: str
+
+    def applies(self, *names: str) -> bool:
+        return all(map(matches, names, self.patterns))
+
+
+@dataclass(frozen=True)
+class Tolerances:
+    general: Limits
+    rules: tuple[Rule, ...] = ()
+
+    def of(self, tensor: str, part: str, device: str) -> Limits:
+        limits = self.general
+        for rule in self.rules:
+            if rule.applies(tensor, part, device):
+                limits = limits.then(rule.limits)
+        return limits
+
+    def idle_rules(self, compared: Iterable[tuple[str, str, str]]) -> list[str]:
+        compared = list(compared)
+        return [rule.where for rule in self.rules if not any(rule.applies(*names) for names in compared)]
+
+
+def read_tolerances(config: StrPath | None, flags: Mapping[str, float | None], exact: bool) -> Tolerances:
+    """Flags replace the file's general limits, and its rules refine both."""
+    given = replace(_limits(Table(flags, "the tolerances")), exact=exact)
+    if config is None:
+        return Tolerances(given)
+    root = read_toml(find_config(config)).allow([*_KEYS, "rule"])
+    rules = []
+    for table in root.tables("rule"):
+        table.allow([*_SELECTORS, *_KEYS])
+        tensor, part, device = (table.text(key) or "*" for key in _SELECTORS)
+        rules.append(Rule((tensor, part, device), _limits(table), table.where))
+    return Tolerances(_limits(root).then(given), tuple(rules))
+
+
+def presets() -> dict[str, Path]:
+    # The wheel carries them inside the package; a checkout has them in configs/.
+    here = Path(__file__).parents[1]
+    folder = next(filter(Path.is_dir, (here / "presets", here.parent / "configs" / "tolerances")), here)
+    return {path.stem: path for path in sorted(folder.glob("*.toml"))}
+
+
+def find_config(config: StrPath) -> Path:
+    if Path(config).is_file():
+        return Path(config)
+    known = presets()
+    if str(config) not in known:
+        raise SeamError(
+            f"{config} is neither a file nor a preset",
+            f"{did_you_mean(str(config), known)}The presets are {', '.join(known)}.",
+        )
+    return known[str(config)]
+
+
+def _limits(table: Table) -> Limits:
+    if table.values.get("atol") is not None and table.values.get("scaled_atol") is not None:
+        raise table.error("it sets both atol and scaled_atol", "Keep one.")
+    return Limits(**{key: table.number(key, *_BOUNDS.get(key, (0,))) for key in _KEYS})  # type: ignore[arg-type]

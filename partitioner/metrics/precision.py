@@ -1,0 +1,32 @@
+"""Connect a part that was converted to half precision with neighbours that were not."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from partitioner.metrics.closeness import HALF_TYPES
+from partitioner.model.tensors import TensorSpec, Value, Values, array_dtype, dtype_name, numpy_dtype
+
+_CONVERTIBLE = ("float32", "float64", "float16", "bfloat16")
+
+
+def half_between(value: Value, dtype: int) -> int:
+    """Return the half type involved if `value` must be cast to become `dtype`, and otherwise 0."""
+    if not isinstance(value, np.ndarray) or (own := array_dtype(value)) == dtype:
+        return 0
+    if dtype_name(own) not in _CONVERTIBLE or dtype_name(dtype) not in _CONVERTIBLE:
+        return 0
+    return max((kind for kind in (own, dtype) if kind in HALF_TYPES), default=0)
+
+
+def adapted(value: Value, dtype: int) -> Value:
+    if not half_between(value, dtype):
+        return value
+    with np.errstate(over="ignore"):
+        return value.astype(numpy_dtype(dtype))
+
+
+def adapted_feeds(values: Values, specs: Mapping[str, TensorSpec]) -> Values:
+    return {name: adapted(values[name], spec.dtype) for name, spec in specs.items() if name in values}

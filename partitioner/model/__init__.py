@@ -1,0 +1,1 @@
+"""One ONNX model: its types, its graph, slices of it, and its weights on disk."""

@@ -1,0 +1,169 @@
+"""An index of a model's main graph, by integer node id in topological order."""
+
+from __future__ import annotations
+
+import heapq
+from collections.abc import Container, Iterable
+from functools import cached_property
+
+from onnx import NodeProto, SparseTensorProto, TensorProto, ValueInfoProto
+
+from partitioner.common.errors import SeamError, did_you_mean, quoted
+from partitioner.model import protos
+from partitioner.model.storage.stored import Model
+from partitioner.model.tensors import TensorSpec
+
+_KNOWN_DOMAINS = ("", "ai.onnx.ml", "com.microsoft")
+
+
+class Graph:
+    """Read-only. What a node's bodies capture counts among its `reads`."""
+
+    def __init__(self, model: Model) -> None:
+        self.model = model
+        proto = model.proto.graph
+        self.functions = protos.function_table(model.proto)
+        self.weights: dict[str, TensorProto | SparseTensorProto] = {t.name: t for t in proto.initializer}
+        self.weights.update((sparse.values.name, sparse) for sparse in proto.sparse_initializer)
+        declared = {value.name: TensorSpec.from_proto(value.type) for value in proto.input}
+        # Before IR 4 every initializer had to be listed as an input, and none could be overridden.
+        overridable = model.proto.ir_version >= 4
+        self.inputs = {name: spec for name, spec in declared.items() if name not in self.weights}
+        self.defaults = {n: spec for n, spec in declared.items() if overridable and n in self.weights}
+        self.outputs = {value.name: TensorSpec.from_proto(value.type) for value in proto.output}
+        self._index(list(proto.node), [protos.reads(node) for node in proto.node])
+
+    def _index(self, nodes: list[NodeProto], reads: list[tuple[str, ...]]) -> None:
+        self.nodes, self.reads = nodes, reads
+        self.writes = [tuple(filter(None, node.output)) for node in nodes]
+        self.producer: dict[str, int] = {}
+        for index, names in enumerate(self.writes):
+            for name in names:
+                if self.has_tensor(name):
+                    raise self._invalid(f"tensor {name!r} is defined twice")
+                self.producer[name] = index
+        for name in (*self.producer, *self.inputs, *self.weights):
+            if not isinstance(name, str):
+                raise self._invalid(f"the name {name!r} is not UTF-8 text")
+        self.readers: dict[str, list[int]] = {}
+        is_sorted = True
+        for index, names in enumerate(reads):
+            for name in names:
+                if not self.has_tensor(name):
+                    raise self._invalid(f"node {self.label(index)!r} reads {name!r}, which nothing makes")
+                is_sorted = is_sorted and self.producer.get(name, -1) < index
+                self.readers.setdefault(name, []).append(index)
+        for name in self.outputs:
+            if not self.has_tensor(name):
+                raise self._invalid(f"nothing makes its output {name!r}")
+        if not is_sorted:
+            order = self._topological_order()
+            self._index([nodes[index] for index in order], [reads[index] for index in order])
+
+    def _topological_order(self) -> list[int]:
+        waiting = [sum(name in self.producer for name in names) for names in self.reads]
+        ready = [index for index, count in enumerate(waiting) if not count]
+        order = []
+        while ready:
+            order.append(heapq.heappop(ready))
+            for reader in self.successors(order[-1]):
+                waiting[reader] -= 1
+                if not waiting[reader]:
+                    heapq.heappush(ready, reader)
+        if len(order) < len(waiting):
+            path: dict[int, None] = {}
+            index = next(index for index, count in enumerate(waiting) if count)
+            while index not in path:
+                path[index] = None
+                index = next(before for before in self.predecessors(index) if waiting[before])
+            cycle = list(path)[list(path).index(index) :]
+            raise self._invalid(f"it has a cycle through the nodes {quoted(map(self.label, cycle[::-1]))}")
+        return order
+
+    def _invalid(self, cause: str) -> SeamError:
+        return SeamError(f"{self.model.name} is not a valid model: {cause}", "Repair it, or export it again.")
+
+    def has_tensor(self, name: str) -> bool:
+        return name in self.producer or name in self.weights or name in self.inputs
+
+    def label(self, index: int) -> str:
+        return protos.label(self.nodes[index])
+
+    def predecessors(self, index: int) -> list[int]:
+        return [self.producer[name] for name in self.reads[index] if name in self.producer]
+
+    def successors(self, index: int) -> list[int]:
+        return [reader for name in self.writes[index] for reader in self.readers.get(name, ())]
+
+    def ancestors(self, tensors: Iterable[str], given: Container[str] = ()) -> list[int]:
+        """Return, in order, the nodes needed to make the tensors when those in `given` are at hand."""
+        found: set[int] = set()
+        pending = list(tensors)
+        while pending:
+            name = pending.pop()
+            index = self.producer.get(name)
+            if index is not None and index not in found and name not in given:
+                found.add(index)
+                pending += self.reads[index]
+        return sorted(found)
+
+    @cached_property
+    def live(self) -> list[int]:
+        """The nodes that contribute to an output."""
+        return self.ancestors(self.outputs)
+
+    @cached_property
+    def constant(self) -> frozenset[int]:
+        """Deterministic nodes that depend on weights alone, and so can be copied between parts."""
+        found: set[int] = set()
+        fixed = self.weights.keys() - self.defaults.keys()
+        for index, names in enumerate(self.reads):
+            if fixed.issuperset(names) and self._is_deterministic(index):
+                found.add(index)
+                fixed.update(self.writes[index])
+        return frozenset(found)
+
+    def _is_deterministic(self, index: int) -> bool:
+        return all(
+            not protos.is_random(node)
+            and (protos.domain_of(node) in _KNOWN_DOMAINS or protos.function_key(node) in self.functions)
+            for node in protos.executed_nodes(self.nodes[index], self.functions)
+        )
+
+    def is_random(self, index: int) -> bool:
+        return any(map(protos.is_random, protos.executed_nodes(self.nodes[index], self.functions)))
+
+    def is_constant(self, name: str) -> bool:
+        if name in self.weights:
+            return name not in self.defaults
+        return self.producer.get(name) in self.constant
+
+    @cached_property
+    def declarations(self) -> dict[str, ValueInfoProto]:
+        """What the file says of each tensor. Beyond the inputs, it may be stale."""
+        proto = self.model.proto.graph
+        return {value.name: value for value in (*proto.value_info, *proto.output, *proto.input)}
+
+    def weight_bytes(self, name: str) -> int:
+        return protos.weight_bytes(self.weights[name])
+
+    def held_bytes(self, index: int) -> int:
+        return protos.held_bytes(self.nodes[index])
+
+    def no_such_name(self, name: str) -> SeamError:
+        """Explain why a name is not in the main graph."""
+        for index, node in enumerate(self.nodes):
+            for body in protos.bodies(node):
+                inner = list(protos.nested(body.node))
+                if name in protos.defined_names(body) or any(name in (n.name, *n.output) for n in inner):
+                    return SeamError(
+                        f"{name!r} is inside a body of the {node.op_type} node {self.label(index)!r}",
+                        f"A body stays with its node. Use one of that node's inputs "
+                        f"({quoted(self.reads[index])}) or outputs ({quoted(self.writes[index])}).",
+                    )
+        names = [*self.producer, *self.inputs, *(node.name for node in self.nodes)]
+        return SeamError(
+            f"no tensor or node named {name!r} in {self.model.name}",
+            f"{did_you_mean(name, names)}To list names: "
+            f"partition inspect {self.model.name} --find {'*' + name[:6] + '*'!r}",
+        )

@@ -1,0 +1,267 @@
+"""Walk ONNX messages, including the bodies of If, Loop and Scan and of functions."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Iterable, Iterator
+from typing import Any, TypeVar
+
+import numpy as np
+from google.protobuf.message import Message
+from onnx import (
+    FunctionProto,
+    GraphProto,
+    ModelProto,
+    NodeProto,
+    SparseTensorProto,
+    TensorProto,
+    ValueInfoProto,
+    helper,
+    numpy_helper,
+)
+
+from partitioner.model.tensors import stored_bytes
+
+M = TypeVar("M", bound=Message)
+FunctionKey = tuple[str, str, str]
+
+_RANDOM_OPS = {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
+_RANDOM_OPS |= {"Bernoulli", "Multinomial"}
+# Dropout is random only in training, which this input switches on.
+_TRAINING_INPUT = {"Dropout": 2, "BitmaskDropout": 2, "BiasDropout": 4, "BitmaskBiasDropout": 4}
+
+
+def copied(message: M) -> M:
+    copy = type(message)()
+    copy.CopyFrom(message)
+    return copy
+
+
+def copied_without(message: M, *left_out: str) -> M:
+    """Copy a message without paying for the fields left out."""
+    kept = {}
+    for field, value in message.ListFields():
+        if field.name not in left_out:
+            # Protobuf reads text that is not UTF-8 as bytes, and then refuses to take it back.
+            is_garbled = field.type == field.TYPE_STRING and isinstance(value, bytes)
+            kept[field.name] = value.decode(errors="replace") if is_garbled else value
+    return type(message)(**kept)
+
+
+def domain_of(item: Any) -> str:
+    return "" if item.domain == "ai.onnx" else str(item.domain)
+
+
+def opsets_of(owner: ModelProto | FunctionProto) -> dict[str, int]:
+    return {domain_of(entry): entry.version for entry in owner.opset_import}
+
+
+def is_op(node: NodeProto, *op_types: str) -> bool:
+    return node.op_type in op_types and not domain_of(node)
+
+
+def attribute(node: NodeProto, name: str, default: Any = None) -> Any:
+    for item in node.attribute:
+        if item.name == name and not item.ref_attr_name:
+            return helper.get_attribute_value(item)
+    return default
+
+
+def label(node: NodeProto) -> str:
+    """Name a node for people: by its name, or else by what it makes."""
+    return node.name or f"{node.op_type} making {next(filter(None, node.output), 'nothing')}"
+
+
+def bodies(node: NodeProto) -> Iterator[GraphProto]:
+    for item in node.attribute:
+        if item.HasField("g"):
+            yield item.g
+        elif item.graphs:
+            yield from item.graphs
+
+
+def nested(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
+    """Yield the nodes and those of their bodies."""
+    for node in nodes:
+        yield node
+        if node.attribute:
+            for body in bodies(node):
+                yield from nested(body.node)
+
+
+def all_nodes(model: ModelProto) -> Iterator[NodeProto]:
+    yield from nested(model.graph.node)
+    for function in model.functions:
+        yield from nested(function.node)
+
+
+def all_graphs(model: ModelProto) -> Iterator[GraphProto]:
+    yield model.graph
+    for node in all_nodes(model):
+        yield from bodies(node)
+
+
+def all_tensors(model: ModelProto) -> Iterator[tuple[TensorProto, bool]]:
+    """Yield every tensor, and whether runtimes accept it as external data."""
+    yield from _graph_tensors(model.graph)
+    for node in all_nodes(model):
+        yield from _attribute_tensors(node)
+
+
+def node_tensors(node: NodeProto) -> Iterator[TensorProto]:
+    """Yield the tensors inside a node, at any depth."""
+    return (tensor for inner in nested([node]) for tensor, _ in _attribute_tensors(inner))
+
+
+def _attribute_tensors(node: NodeProto) -> Iterator[tuple[TensorProto, bool]]:
+    for item in node.attribute:
+        if item.HasField("t"):
+            yield item.t, node.op_type == "Constant"
+        elif item.HasField("g"):
+            yield from _graph_tensors(item.g)
+        elif item.HasField("sparse_tensor"):
+            yield from _sparse_tensors([item.sparse_tensor])
+        elif item.tensors or item.graphs or item.sparse_tensors:
+            yield from ((tensor, False) for tensor in item.tensors)
+            yield from _sparse_tensors(item.sparse_tensors)
+            for graph in item.graphs:
+                yield from _graph_tensors(graph)
+
+
+def _graph_tensors(graph: GraphProto) -> Iterator[tuple[TensorProto, bool]]:
+    yield from ((tensor, True) for tensor in graph.initializer)
+    yield from _sparse_tensors(graph.sparse_initializer)
+
+
+def _sparse_tensors(items: Iterable[Any]) -> Iterator[tuple[TensorProto, bool]]:
+    for item in items:
+        yield from ((item.values, False), (item.indices, False))
+
+
+def constant_tensor(node: NodeProto) -> TensorProto | None:
+    """Return the dense value of a Constant node, however it is spelt."""
+    if not is_op(node, "Constant") or not node.attribute or node.attribute[0].ref_attr_name:
+        return None
+    item = node.attribute[0]
+    if item.name == "value":
+        return item.t
+    kinds = {"value_int": np.int64, "value_float": np.float32, "value_string": object}
+    kind = kinds.get(item.name.removesuffix("s"))
+    return None if kind is None else numpy_helper.from_array(np.array(helper.get_attribute_value(item), kind))
+
+
+def weight_bytes(weight: TensorProto | SparseTensorProto) -> int:
+    if isinstance(weight, SparseTensorProto):
+        return stored_bytes(weight.values) + stored_bytes(weight.indices)
+    return stored_bytes(weight)
+
+
+def held_bytes(node: NodeProto) -> int:
+    """Return the size of the weights inside a node: a Constant's value, or those of its bodies."""
+    if not node.attribute:
+        return 0
+    value = constant_tensor(node)
+    return sum(map(stored_bytes, node_tensors(node) if value is None else [value]))
+
+
+def reads(node: NodeProto) -> tuple[str, ...]:
+    """Return what a node reads, once each: its inputs, then what its bodies capture."""
+    names = dict.fromkeys(node.input)
+    if node.attribute:
+        for body in bodies(node):
+            names.update(dict.fromkeys(_captures(body)))
+    names.pop("", None)
+    return tuple(names)
+
+
+def _captures(body: GraphProto) -> list[str]:
+    used = [name for node in body.node for name in reads(node)] + [value.name for value in body.output]
+    local = defined_names(body)
+    return [name for name in used if name not in local]
+
+
+def defined_names(graph: GraphProto) -> set[str]:
+    names = {value.name for value in graph.input} | {tensor.name for tensor in graph.initializer}
+    names.update(sparse.values.name for sparse in graph.sparse_initializer)
+    names.update(name for node in graph.node for name in node.output)
+    return names
+
+
+def rename_reads(nodes: Iterable[NodeProto], renamed: dict[str, str]) -> None:
+    """Make nodes read other names, except where a body defines the name itself."""
+    for node in nodes:
+        node.input[:] = [renamed.get(name, name) for name in node.input]
+        for body in bodies(node):
+            local = defined_names(body)
+            outer = {old: new for old, new in renamed.items() if old not in local}
+            rename_reads(body.node, outer)
+            for value in body.output:
+                value.name = outer.get(value.name, value.name)
+
+
+def forget_shapes(values: Iterable[ValueInfoProto]) -> None:
+    """Keep only the kinds and dtypes of declarations."""
+    for value in values:
+        declared = value.type
+        while (kind := declared.WhichOneof("value")) in ("sequence_type", "optional_type"):
+            declared = getattr(declared, kind).elem_type
+        if kind == "tensor_type":
+            declared.tensor_type.ClearField("shape")
+
+
+def function_table(model: ModelProto) -> dict[FunctionKey, FunctionProto]:
+    return {(domain_of(item), item.name, item.overload): item for item in model.functions}
+
+
+def function_key(node: NodeProto) -> FunctionKey:
+    return domain_of(node), node.op_type, node.overload
+
+
+def called_functions(
+    nodes: Iterable[NodeProto], table: dict[FunctionKey, FunctionProto]
+) -> dict[FunctionKey, FunctionProto]:
+    """Return the functions that the nodes call, directly or not."""
+    called: dict[FunctionKey, FunctionProto] = {}
+    pending = [nodes] if table else []
+    while pending:
+        for key in map(function_key, nested(pending.pop())):
+            if key in table and key not in called:
+                called[key] = table[key]
+                pending.append(table[key].node)
+    return {key: function for key, function in table.items() if key in called} if called else {}
+
+
+def executed_nodes(node: NodeProto, table: dict[FunctionKey, FunctionProto]) -> Iterator[NodeProto]:
+    """Yield a node, and those in its bodies and in the functions that it calls."""
+    yield from nested([node])
+    for function in called_functions([node], table).values():
+        yield from nested(function.node)
+
+
+def is_random(node: NodeProto) -> bool:
+    if node.op_type in _TRAINING_INPUT:
+        return any(node.input[_TRAINING_INPUT[node.op_type] :])
+    return node.op_type in _RANDOM_OPS
+
+
+def unused_name(stem: str, taken: Container[str]) -> str:
+    name, number = stem, 1
+    while name in taken:
+        number += 1
+        name = f"{stem}_{number}"
+    return name
+
+
+def make_node_names_unique(model: ModelProto) -> list[str]:
+    """Rename nodes that share a name within a graph, which onnxruntime refuses. Return those names."""
+    repeated = []
+    for graph in all_graphs(model):
+        # Constants become initializers before onnxruntime looks at names.
+        named = [node for node in graph.node if node.name and node.op_type != "Constant"]
+        taken, seen = {node.name for node in named}, set()
+        for position, node in enumerate(named if len(taken) < len(named) else ()):
+            if node.name in seen:
+                repeated.append(node.name)
+                node.name = unused_name(f"{node.name}_{position}", taken)
+                taken.add(node.name)
+            seen.add(node.name)
+    return repeated

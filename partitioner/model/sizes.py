@@ -1,0 +1,62 @@
+"""Apply `--shape` and `--dim` to a model's inputs."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+
+from partitioner.common.errors import SeamError, did_you_mean, quoted
+from partitioner.common.notation import Settings, format_shape, parse_settings, parse_shape, whole_number
+from partitioner.model.tensors import Dim, Shape, TensorSpec
+
+
+def input_settings(settings: Settings, flag: str, inputs: Collection[str]) -> dict[str, object]:
+    """Parse settings whose names must be inputs."""
+    parsed = {}
+    for given, value in parse_settings(settings, flag).items():
+        name = given if given in inputs else given.strip()
+        if name not in inputs:
+            raise SeamError(
+                f"{flag} names {given!r}, which is not an input",
+                f"{did_you_mean(given, inputs)}The inputs are {quoted(inputs, 20)}.",
+            )
+        parsed[name] = value
+    return parsed
+
+
+def fix_sizes(inputs: Mapping[str, TensorSpec], shape: Settings, dim: Settings) -> dict[str, TensorSpec]:
+    """Fix dynamic sizes. A symbol that one input fixes is fixed in every input."""
+    symbols = {size for spec in inputs.values() for size in spec.leaf.shape or () if isinstance(size, str)}
+    bound: dict[Dim, int] = {}
+    for given, size in parse_settings(dim, "--dim").items():
+        if given.strip() not in symbols:
+            raise SeamError(
+                f"--dim names {given!r}, which is not a dimension of any input",
+                f"{did_you_mean(given, symbols)}Named dimensions: {quoted(sorted(symbols), 20)}. "
+                "For others, use --shape.",
+            )
+        bound[given.strip()] = whole_number(size, f"--dim {given}")
+    fixed = dict(inputs)
+    for name, text in input_settings(shape, "--shape", inputs).items():
+        fixed[name] = _with_shape(name, inputs[name], parse_shape(text), bound)  # type: ignore[arg-type]
+    return {name: spec.map_dims(lambda size: bound.get(size, size)) for name, spec in fixed.items()}
+
+
+def _with_shape(name: str, spec: TensorSpec, shape: Shape, bound: dict[Dim, int]) -> TensorSpec:
+    if spec.inner is not None:
+        return spec._replace(inner=_with_shape(name, spec.inner, shape, bound))
+    if spec.shape is None:
+        return spec._replace(shape=shape)
+    if len(shape) == len(spec.shape):
+        shape = tuple(
+            new if isinstance(new, int) else old or new for old, new in zip(spec.shape, shape, strict=True)
+        )
+    if not spec.accepts(shape):
+        raise SeamError(
+            f"--shape gives {name!r} the shape {format_shape(shape)}, but it is {format_shape(spec.shape)}",
+            "Keep the rank and the fixed sizes; only dynamic ones can be chosen.",
+        )
+    for old, new in zip(spec.shape, shape, strict=True):
+        if isinstance(old, str) and isinstance(new, int):
+            # No conflict is an error: some exporters use one symbol for sizes that differ.
+            bound.setdefault(old, new)
+    return spec._replace(shape=shape)

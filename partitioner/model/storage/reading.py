@@ -1,0 +1,210 @@
+"""Load a model's graph, leaving its weights where they are."""
+
+from __future__ import annotations
+
+import math
+import os
+import shutil
+import tempfile
+import weakref
+from pathlib import Path
+
+from google.protobuf.message import DecodeError
+from onnx import ModelProto, TensorProto, numpy_helper
+
+from partitioner.common.errors import SeamError
+from partitioner.common.paths import StrPath, beside, to_utf8
+from partitioner.model.protos import all_tensors, copied
+from partitioner.model.storage.stored import Model, is_on_disk, set_inline, set_location
+from partitioner.model.storage.wire import (
+    LENGTH_DELIMITED,
+    Extent,
+    Field,
+    Piece,
+    Reader,
+    WireError,
+    rewrite_tensors,
+)
+from partitioner.model.storage.writing import PROTOBUF_LIMIT
+from partitioner.model.tensors import stored_bytes
+
+ModelSource = StrPath | ModelProto
+
+# Shape inference and runtimes need the values of small tensors, such as a Reshape's target.
+INLINE_BYTES = 1024
+_INLINE_INDEX_BYTES = 64 * 1024
+_SPILL_BYTES = 64 * 1024
+
+_RAW_DATA, _FLOAT_DATA, _DOUBLE_DATA = 9, 4, 10
+_DATA_FIELDS = {_RAW_DATA, _FLOAT_DATA, _DOUBLE_DATA, 5, 6, 7, 11}
+_SAME_AS_RAW: dict[int, tuple[int, ...]] = {
+    _FLOAT_DATA: (TensorProto.FLOAT, TensorProto.COMPLEX64),
+    _DOUBLE_DATA: (TensorProto.DOUBLE, TensorProto.COMPLEX128),
+}
+_SPILL_FILE = "model.onnx.data"
+_IN_FILE, _IN_SCRATCH = "\0file", "\0scratch"
+
+
+class _Scratch:
+    """A temporary folder, made on first use, for weights that no file holds as raw bytes."""
+
+    def __init__(self) -> None:
+        self._folder: Path | None = None
+
+    def path(self, name: str) -> Path:
+        if self._folder is None:
+            self._folder = Path(tempfile.mkdtemp(prefix="onnx-seam-")).resolve()
+            weakref.finalize(self, shutil.rmtree, self._folder, ignore_errors=True)
+        return self._folder / name
+
+    def spill(self, tensor: TensorProto, location: str = _IN_SCRATCH) -> None:
+        data = tensor.raw_data or numpy_helper.from_array(numpy_helper.to_array(tensor)).raw_data
+        with self.path(_SPILL_FILE).open("ab") as file:
+            set_location(tensor, location, file.tell(), len(data))
+            file.write(data + bytes(-len(data) % 64))
+        for number in _DATA_FIELDS:
+            tensor.ClearField(TensorProto.DESCRIPTOR.fields_by_number[number].name)
+
+
+def load_model(source: ModelSource) -> Model:
+    scratch = _Scratch()
+    if isinstance(source, ModelProto):
+        path = _write_to_scratch(source, scratch)
+    elif isinstance(source, str | os.PathLike):
+        path = Path(source)
+    else:
+        raise SeamError(f"a {type(source).__name__} is not a model", "Pass a path or an onnx.ModelProto.")
+    proto = _read_skeleton(path, scratch)
+    if not proto.HasField("graph") or not proto.graph.output or not proto.opset_import:
+        raise SeamError(
+            f"{path} is not a whole ONNX model: it lacks a graph, its outputs or its opsets",
+            "It may be truncated. Download or export it again.",
+        )
+    root, data_files = _locate_weights(proto, path, scratch)
+    return Model(proto, to_utf8(path.name), path, root, data_files, scratch)
+
+
+def _write_to_scratch(proto: ModelProto, scratch: _Scratch) -> Path:
+    if any(is_on_disk(tensor) for tensor, _ in all_tensors(proto)):
+        raise SeamError(
+            "the ModelProto refers to external data, and does not say in which folder",
+            "Pass the model's path instead, or load it with its data.",
+        )
+    path = scratch.path("model.onnx")
+    if sum(stored_bytes(tensor) for tensor, _ in all_tensors(proto)) > PROTOBUF_LIMIT:
+        proto = copied(proto)
+        for tensor, movable in all_tensors(proto):
+            if movable and len(tensor.raw_data) >= INLINE_BYTES:
+                scratch.spill(tensor, _SPILL_FILE)
+    path.write_bytes(proto.SerializeToString(deterministic=True))
+    return path
+
+
+def _read_skeleton(path: Path, scratch: _Scratch) -> ModelProto:
+    if not path.is_file():
+        cause = "is a folder" if path.is_dir() else "is not a file" if path.exists() else "does not exist"
+        raise SeamError(f"{path} {cause}", "Give the path of an .onnx file.")
+    try:
+        with path.open("rb") as file:
+            size = os.fstat(file.fileno()).st_size
+            if size == 0:
+                raise SeamError(f"{path} is empty", "Download or export it again.")
+            if file.read(23) == b"version https://git-lfs":
+                raise SeamError(f"{path} is a Git LFS pointer, not the model", "Fetch it with: git lfs pull")
+            reader = Reader(file)
+            pieces = rewrite_tensors(
+                reader,
+                size,
+                lambda field: field.end - field.payload >= INLINE_BYTES,
+                lambda field: _leave_on_disk(reader, field, scratch),
+            )
+            parts = (p if isinstance(p, bytes) else reader.read(p.offset, p.length) for p in pieces)
+            return ModelProto.FromString(b"".join(parts))
+    except (WireError, DecodeError) as error:
+        raise SeamError(
+            f"{path} is truncated, damaged or not an ONNX model ({error})", "Download or export it again."
+        ) from error
+    except OSError as error:
+        raise SeamError(f"cannot read {path}: {error.strerror}", "Check its permissions.") from error
+
+
+def _leave_on_disk(reader: Reader, whole: Field, scratch: _Scratch) -> list[Piece] | None:
+    """Replace a tensor's data with a reference to it."""
+    description, data, data_fields = bytearray(), whole, 0
+    for field in reader.fields(whole.payload, whole.end):
+        if field.number in _DATA_FIELDS:
+            data, data_fields = field, data_fields + 1
+        else:
+            description += reader.read(field.start, field.end - field.start)
+    tensor = TensorProto.FromString(bytes(description))
+    if not data_fields or tensor.data_type == TensorProto.STRING or is_on_disk(tensor):
+        return None
+    is_raw = data.number == _RAW_DATA or tensor.data_type in _SAME_AS_RAW.get(data.number, ())
+    if data_fields == 1 and data.wire_type == LENGTH_DELIMITED and is_raw:
+        set_location(tensor, _IN_FILE, data.payload, data.end - data.payload)
+    elif whole.end - whole.payload >= _SPILL_BYTES:
+        tensor = TensorProto.FromString(reader.read(whole.payload, whole.end - whole.payload))
+        try:
+            scratch.spill(tensor)
+        except (ValueError, TypeError, KeyError) as error:
+            raise WireError(f"tensor {tensor.name!r}: {error}") from error
+    else:
+        return None
+    return [tensor.SerializeToString()]
+
+
+def _locate_weights(proto: ModelProto, path: Path, scratch: _Scratch) -> tuple[Path, dict[str, Path]]:
+    """Check every reference against its file, inline small tensors, and rebase the rest on one root."""
+    files: dict[str, tuple[Path, int]] = {}
+    on_disk = []
+    for tensor, movable in all_tensors(proto):
+        if not is_on_disk(tensor):
+            continue
+        entries = {entry.key: entry.value for entry in tensor.external_data}
+        location = entries.get("location", "")
+        if location not in files:
+            file = _data_file(path, location, scratch)
+            files[location] = file, file.stat().st_size
+        extent = _checked_extent(tensor, entries, *files[location])
+        is_index = tensor.data_type in (TensorProto.INT64, TensorProto.INT32) and len(tensor.dims) <= 1
+        if movable and extent.length >= (_INLINE_INDEX_BYTES if is_index else INLINE_BYTES):
+            on_disk.append((tensor, location, extent))
+        else:
+            set_inline(tensor, extent)
+    folders = [file.parent for file, _ in files.values()] or [path.resolve().parent]
+    root = Path(os.path.commonpath(folders))
+    rebased = {location: to_utf8(file.relative_to(root).as_posix()) for location, (file, _) in files.items()}
+    for tensor, location, extent in on_disk:
+        set_location(tensor, rebased[location], extent.offset, extent.length)
+    return root, {name: file for name, (file, _) in files.items() if name not in (_IN_FILE, _IN_SCRATCH)}
+
+
+def _data_file(path: Path, location: str, scratch: _Scratch) -> Path:
+    if location == _IN_FILE:
+        return path.resolve()
+    file = scratch.path(_SPILL_FILE) if location == _IN_SCRATCH else beside(path, location)
+    if not file.is_file():
+        raise SeamError(
+            f"the weights of {path} are missing: there is no file {file}",
+            "Download or copy that file too, and keep its name.",
+        )
+    return file.resolve()
+
+
+def _checked_extent(tensor: TensorProto, entries: dict[str, str], file: Path, file_size: int) -> Extent:
+    needed = stored_bytes(tensor)
+    offset, length = entries.get("offset") or "0", entries.get("length") or str(needed)
+    numbers = all(text.isdecimal() and len(text) < 20 for text in (offset, length))
+    valid = tensor.data_type != TensorProto.STRING and min(tensor.dims, default=0) >= 0
+    if not (numbers and valid) or int(length) != needed:
+        raise SeamError(
+            f"tensor {tensor.name!r} in {file} has offset {offset} and length {length}, "
+            f"but its {math.prod(tensor.dims)} elements take {needed} bytes",
+            "The model is damaged. Download or export it again.",
+        )
+    if int(offset) + needed > file_size:
+        raise SeamError(
+            f"{file} has {file_size} bytes, but tensor {tensor.name!r} ends at byte {int(offset) + needed}",
+            "The file is truncated, or a Git LFS pointer. Download it again (git lfs pull).",
+        )
+    return Extent(file, int(offset), needed)

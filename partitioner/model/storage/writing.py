@@ -1,0 +1,108 @@
+"""Write a model by copying its weights' byte ranges, hashing on the way."""
+
+from __future__ import annotations
+
+import hashlib
+import io
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from onnx import TensorProto
+
+from partitioner.model.protos import all_tensors, copied
+from partitioner.model.storage.stored import Model, is_on_disk, set_location, view_chunks
+from partitioner.model.storage.wire import (
+    Extent,
+    Field,
+    Piece,
+    Reader,
+    Span,
+    field_header,
+    rewrite_tensors,
+    total_length,
+)
+
+PROTOBUF_LIMIT = 2**31 - 2**20
+ALIGNMENT = 64
+_LOCATION_KEY = b"\x0a\x08location"
+_RAW_DATA = 9
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The files that will hold a model, the .onnx file first. Their size is known before writing."""
+
+    files: dict[str, list[bytes | Extent]]
+
+    @property
+    def size(self) -> int:
+        return sum(map(total_length, self.files.values()))
+
+    def _chunks(self, name: str) -> Iterator[bytes | memoryview]:
+        for piece in self.files[name]:
+            yield from [piece] if isinstance(piece, bytes) else view_chunks(piece)
+
+    def write(self, folder: Path) -> dict[str, str]:
+        """Write the files and return their SHA-256 hashes."""
+        hashes = {}
+        for name in self.files:
+            digest = hashlib.sha256()
+            with (folder / name).open("wb") as file:
+                for chunk in self._chunks(name):
+                    digest.update(chunk)
+                    file.write(chunk)
+            hashes[name] = digest.hexdigest()
+        return hashes
+
+
+def lay_out(model: Model, name: str, *, external: bool, data_name: str | None = None) -> Layout:
+    """Plan one file, or a data file beside it when asked or when protobuf's limit forces it."""
+    if not external:
+        pieces = embedded(model)
+        if total_length(pieces) <= PROTOBUF_LIMIT:
+            return Layout({name: pieces})
+    data_name = data_name or f"{name}.data"
+    proto = copied(model.proto)
+    data: list[bytes | Extent] = []
+    offsets: dict[Extent, int] = {}
+    end = 0
+    for tensor, _ in all_tensors(proto):
+        if is_on_disk(tensor):
+            extent = model.extent(tensor)
+            if extent not in offsets:
+                offsets[extent] = end + -end % ALIGNMENT
+                data += [bytes(offsets[extent] - end), extent]
+                end = offsets[extent] + extent.length
+            set_location(tensor, data_name, offsets[extent], extent.length)
+    return Layout(
+        {name: [proto.SerializeToString(deterministic=True)], **({data_name: data} if data else {})}
+    )
+
+
+def embedded(model: Model) -> list[bytes | Extent]:
+    """Return the pieces of the model as one message, with every weight inside."""
+    skeleton = model.proto.SerializeToString(deterministic=True)
+    if _LOCATION_KEY not in skeleton:
+        return [skeleton]
+
+    def embed(field: Field) -> list[Piece] | None:
+        tensor = TensorProto.FromString(skeleton[field.payload : field.end])
+        if not is_on_disk(tensor):
+            return None
+        extent = model.extent(tensor)
+        tensor.ClearField("external_data")
+        tensor.ClearField("data_location")
+        rest = tensor.SerializeToString()
+        # Fields go in number order, as protobuf writes them, so loading and saving changes no byte.
+        fields = Reader(io.BytesIO(rest)).fields(0, len(rest))
+        at = next((other.start for other in fields if other.number > _RAW_DATA), len(rest))
+        return [rest[:at] + field_header(_RAW_DATA, extent.length), extent, rest[at:]]
+
+    pieces = rewrite_tensors(
+        Reader(io.BytesIO(skeleton)),
+        len(skeleton),
+        lambda field: skeleton.find(_LOCATION_KEY, field.payload, field.end) >= 0,
+        embed,
+    )
+    return [skeleton[p.offset : p.offset + p.length] if isinstance(p, Span) else p for p in pieces]

@@ -1,0 +1,1 @@
+"""A chain of parts: build it, write it, load it and step along it."""

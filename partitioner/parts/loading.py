@@ -1,0 +1,149 @@
+"""Find the parts and their order. Wiring comes from the part files, never from a manifest's word."""
+
+from __future__ import annotations
+
+import filecmp
+import heapq
+import os
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+
+from partitioner.common.errors import SeamError
+from partitioner.common.notation import natural_key
+from partitioner.common.paths import StrPath, beside, to_utf8
+from partitioner.common.progress import tracked
+from partitioner.model.graph import Graph
+from partitioner.model.protos import forget_shapes
+from partitioner.model.storage.reading import ModelSource, load_model
+from partitioner.parts import manifest, samsung
+from partitioner.planning.plan import FALLBACK_DEVICE
+from verifier.results.records import Finding
+
+
+@dataclass(frozen=True)
+class Part:
+    file: str
+    device: str
+    graph: Graph
+
+
+@dataclass(frozen=True)
+class PartSet:
+    """`parts` holds those that could be read, in run order; `unreadable` explains the others."""
+
+    parts: list[Part]
+    unreadable: list[Finding]
+    manifest: manifest.Manifest | None = None
+
+
+def find_parts(place: ModelSource, subgraphs: StrPath | None = None, source: Graph | None = None) -> PartSet:
+    if not isinstance(place, str | os.PathLike):
+        return _load([("model.onnx", FALLBACK_DEVICE, place, "")])
+    path = Path(place)
+    if path.name == manifest.FILE_NAME and path.is_file():
+        path = path.parent
+    if not path.exists():
+        raise SeamError(f"{path} does not exist", "Give a folder of parts, or one .onnx file.")
+    if not path.is_dir():
+        return _load([(to_utf8(path.name), FALLBACK_DEVICE, path, "")])
+    if subgraphs is None and (path / manifest.FILE_NAME).exists():
+        record = manifest.read_manifest(path)
+        anchor = path / manifest.FILE_NAME
+        first_outputs = [part.outputs[0].name if part.outputs else "" for part in record.parts]
+        listed = zip(record.parts, first_outputs, strict=True)
+        return _load([(p.file, p.device, beside(anchor, p.file), made) for p, made in listed], record)
+    files = sorted(
+        (p for p in path.iterdir() if p.suffix.lower() == ".onnx"), key=lambda p: natural_key(p.name)
+    )
+    if subgraphs is not None or (path / samsung.FILE_NAME).exists():
+        by_name = {file.name.lower(): file for file in files}
+        items = samsung.read_subgraphs(Path(subgraphs or path / samsung.FILE_NAME))
+        paths = [by_name.get(item.file.lower(), path / item.file) for item in items]
+        return _load(
+            [(p.name, s.device, p, "".join(s.outputs[:1])) for s, p in zip(items, paths, strict=True)]
+        )
+    # The source or a copy of it, lying among the parts, would stand in for any that is missing.
+    files = [f for f in files if not f.name.startswith(".") and not (source and source.model.is_stored_in(f))]
+    files = [f for f in files if not (source and filecmp.cmp(f, source.model.path, shallow=False))] or files
+    if not files:
+        raise SeamError(
+            f"{path} holds no parts", "Give the folder that `partition` wrote, or one with .onnx files."
+        )
+    found = _load([(to_utf8(file.name), FALLBACK_DEVICE, file, "") for file in files])
+    return PartSet(_in_run_order(found.parts, source.inputs if source else ()), found.unreadable)
+
+
+def load_source(where: ModelSource) -> Graph:
+    """Stale inner shapes can stop a runtime at sizes that the model handles well, so they are dropped."""
+    model = load_model(where)
+    forget_shapes(model.proto.graph.value_info)
+    return Graph(model)
+
+
+def load_part(file: str, device: str, where: ModelSource) -> Part:
+    model = load_model(where)
+    return Part(file, device, Graph(model.with_proto(model.proto, f"part {file}")))
+
+
+def _load(
+    entries: list[tuple[str, str, ModelSource, str]], record: manifest.Manifest | None = None
+) -> PartSet:
+    """An entry is a file name, a device, where to read it, and a tensor that it should make."""
+    parts, unreadable = [], []
+    for file, device, where, tensor in tracked(entries, "Reading parts", len(entries)):
+        try:
+            parts.append(load_part(file, device, where))
+        except SeamError as error:
+            lost = f", so nothing makes {tensor!r}" if tensor else ""
+            unreadable.append(Finding(file, tensor, error.cause + lost))
+    return PartSet(parts, unreadable, record)
+
+
+def _in_run_order(parts: list[Part], inputs: Collection[str]) -> list[Part]:
+    made = {name for part in parts for name in part.graph.outputs if name not in part.graph.inputs}
+    waiting = [
+        {name for name in (*part.graph.inputs, *part.graph.defaults) if name in made and name not in inputs}
+        for part in parts
+    ]
+    readers: dict[str, list[int]] = {}
+    for position, names in enumerate(waiting):
+        for name in names:
+            readers.setdefault(name, []).append(position)
+    ready = [position for position, names in enumerate(waiting) if not names]
+    order = []
+    while ready:
+        order.append(heapq.heappop(ready))
+        for name in parts[order[-1]].graph.outputs:
+            for reader in readers.pop(name, ()):
+                waiting[reader].remove(name)
+                if not waiting[reader]:
+                    heapq.heappush(ready, reader)
+    # Parts in a cycle go last, where the wiring check names what they wait for.
+    return [parts[position] for position in order] + [
+        p for p, names in zip(parts, waiting, strict=True) if names
+    ]
+
+
+def wiring_problems(parts: list[Part], inputs: Collection[str], outputs: Collection[str]) -> list[Finding]:
+    problems = []
+    available = set(inputs)
+    for part in parts:
+        for name in part.graph.inputs:
+            if name not in available:
+                message = f"it reads {name!r}, which is not a model input and which no earlier part makes"
+                problems.append(Finding(part.file, name, message))
+        available.update(part.graph.outputs)
+    missing = [name for name in outputs if name not in available]
+    return problems + [
+        Finding(parts[-1].file, name, f"no part makes the output {name!r}") for name in missing
+    ]
+
+
+def last_readers(parts: list[Part]) -> dict[str, int]:
+    """Map each tensor to the position of the last part that reads or makes it."""
+    return {
+        name: position
+        for position, part in enumerate(parts)
+        for name in (*part.graph.outputs, *part.graph.inputs, *part.graph.defaults)
+    }

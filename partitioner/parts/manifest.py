@@ -1,0 +1,154 @@
+"""manifest.json: what a parts folder holds, and in which order to run it."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from partitioner.common.textfiles import Table, read_record
+
+FILE_NAME = "manifest.json"
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Tensor:
+    name: str
+    dtype: str  # such as float32, or sequence(float32)
+    shape: list[int | str | None] | None  # None when the rank is unknown
+
+
+@dataclass(frozen=True)
+class DataFile:
+    file: str
+    sha256: str | None
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    sha256: str | None
+    data: list[DataFile]
+
+
+@dataclass(frozen=True)
+class Optimization:
+    tool: str
+    version: str
+    applied: bool
+    reason: str | None  # why not
+    nodes_before: int
+    nodes_after: int
+    bytes_before: int
+    bytes_after: int
+
+
+@dataclass(frozen=True)
+class Part:
+    file: str
+    device: str
+    sha256: str | None  # None in a dry run
+    data: list[DataFile]
+    nodes: int
+    bytes: int  # on disk, with its data file
+    weight_bytes: int
+    duplicated_bytes: int  # of weights that an earlier part holds too
+    crossing_bytes: int  # read from earlier parts, with dynamic sizes at 1
+    inputs: list[Tensor]
+    outputs: list[Tensor]
+    optimization: Optimization | None = None
+
+
+@dataclass(frozen=True)
+class Fallback:
+    reason: str
+    nodes: list[str]
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """The result of `partition`. Its fields are the keys of manifest.json."""
+
+    producer: str
+    source: Source
+    strategy: str
+    inputs: list[Tensor]
+    outputs: list[Tensor]
+    parts: list[Part]
+    parts_lower_bound: int | None = None
+    optimization: Optimization | None = None  # of the whole model, before the split
+    fallbacks: list[Fallback] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"format": FORMAT, **asdict(self)}
+
+
+def to_json(record: object) -> str:
+    return json.dumps(record, indent=2, allow_nan=False) + "\n"
+
+
+def read_manifest(folder: Path) -> Manifest:
+    """Read what running the parts needs strictly, and what merely describes them as it comes."""
+    root = Table(read_record(folder / FILE_NAME, FORMAT), str(folder / FILE_NAME))
+    if not root.tables("parts"):
+        raise root.error("it lists no parts", "Partition the model again, or delete the manifest.")
+    source = root.table("source")
+    return Manifest(
+        root.text("producer") or "",
+        Source(source.text("name") or "", source.text("sha256"), _data_files(source)),
+        root.text("strategy") or "",
+        _tensors(root, "inputs"),
+        _tensors(root, "outputs"),
+        [_part(table) for table in root.tables("parts")],
+        root.integer("parts_lower_bound"),
+        _optimization(root),
+        [
+            Fallback(item.text("reason") or "", item.strings("nodes") or [])
+            for item in root.tables("fallbacks")
+        ],
+        root.strings("notes") or [],
+        root.strings("warnings") or [],
+    )
+
+
+def _part(table: Table) -> Part:
+    file = table.text("file")
+    if not file:
+        raise table.error("it names no file", "Partition the model again.")
+    counts = ("nodes", "bytes", "weight_bytes", "duplicated_bytes", "crossing_bytes")
+    return Part(
+        file=file,
+        device=table.text("device") or "cpu",
+        sha256=table.text("sha256"),
+        data=_data_files(table),
+        inputs=_tensors(table, "inputs"),
+        outputs=_tensors(table, "outputs"),
+        optimization=_optimization(table),
+        **{key: table.integer(key) or 0 for key in counts},
+    )
+
+
+def _tensors(table: Table, key: str) -> list[Tensor]:
+    return [
+        Tensor(item.text("name") or "", item.text("dtype") or "unknown", item.get("shape", list, "a list"))
+        for item in table.tables(key)
+    ]
+
+
+def _data_files(table: Table) -> list[DataFile]:
+    return [DataFile(item.text("file") or "", item.text("sha256")) for item in table.tables("data")]
+
+
+def _optimization(owner: Table) -> Optimization | None:
+    table = owner.table("optimization")
+    if not table.values:
+        return None
+    counts = (
+        table.integer(key) or 0 for key in ("nodes_before", "nodes_after", "bytes_before", "bytes_after")
+    )
+    tool, version = table.text("tool") or "", table.text("version") or ""
+    return Optimization(tool, version, table.flag("applied"), table.text("reason"), *counts)

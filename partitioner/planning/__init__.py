@@ -1,0 +1,1 @@
+"""Decide which nodes go in which part."""

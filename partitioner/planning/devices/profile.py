@@ -1,0 +1,92 @@
+"""A description of the devices that will run a model's parts."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from partitioner.planning.plan import FALLBACK_DEVICE
+
+ANY_DOMAIN = "*"
+OpKey = tuple[str, str]  # domain, op type
+
+
+class Limit(NamedTuple):
+    """What each element of an attribute may be."""
+
+    least: float | None = None
+    most: float | None = None
+    among: tuple[float | str, ...] | None = None
+
+    def allows(self, value: object) -> bool:
+        # A float attribute is a float32, so 0.1 in a profile must be read as one too.
+        def rounded(limit: Any) -> Any:
+            return (
+                float(np.float32(limit)) if isinstance(value, float) and isinstance(limit, float) else limit
+            )
+
+        if self.among is not None:
+            return value in map(rounded, self.among)
+        if not isinstance(value, int | float):
+            return False
+        return (self.least is None or value >= rounded(self.least)) and (
+            self.most is None or value <= rounded(self.most)
+        )
+
+    def __str__(self) -> str:
+        if self.among is not None:
+            return " or ".join(map(str, self.among))
+        ends = (("at least", self.least), ("at most", self.most))
+        return " and ".join(f"{words} {end}" for words, end in ends if end is not None)
+
+
+@dataclass(frozen=True)
+class Device:
+    name: str
+    ops: frozenset[OpKey] | None = None  # None: every op of its domains
+    deny: frozenset[OpKey] = frozenset()
+    domains: frozenset[str] = frozenset()  # beyond the standard one
+    dtypes: frozenset[int] | None = None
+    max_rank: int | None = None
+    static_shapes: bool = False
+    attributes: Mapping[str, Mapping[str, Limit]] = field(default_factory=dict)
+    max_size: int | None = None
+    max_parts: int | None = None
+    min_island: int = 1
+    pins: tuple[str, ...] = ()
+    times: Mapping[str, float] = field(default_factory=dict)  # by op type, or "default"
+
+    def lists(self, op_type: str) -> bool:
+        """Tell whether a standard op is among its ops, leaving other limits aside."""
+        return ("", op_type) not in self.deny and (self.ops is None or ("", op_type) in self.ops)
+
+    def time(self, op_type: str) -> float | None:
+        return self.times.get(op_type, self.times.get("default"))
+
+
+CPU = Device(FALLBACK_DEVICE, domains=frozenset([ANY_DOMAIN]))
+
+
+@dataclass(frozen=True)
+class Profile:
+    """Devices in priority order; the last is the fallback."""
+
+    devices: tuple[Device, ...] = (CPU,)
+    max_parts: int | None = None
+    time_per_tensor: float = 0
+    time_per_mb: float = 0
+    warnings: tuple[str, ...] = ()
+
+    @property
+    def accelerators(self) -> tuple[Device, ...]:
+        return self.devices[:-1]
+
+    @property
+    def fallback(self) -> Device:
+        return self.devices[-1]
+
+    def __getitem__(self, name: str) -> Device:
+        return next(device for device in self.devices if device.name == name)

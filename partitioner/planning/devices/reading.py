@@ -1,0 +1,210 @@
+"""Build a profile from a TOML file, from Samsung ONE's config.json, or from `--ops`."""
+
+from __future__ import annotations
+
+import difflib
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+import onnx
+
+from partitioner.common.errors import SeamError, did_you_mean
+from partitioner.common.notation import Settings, parse_size, split_list
+from partitioner.common.textfiles import Table, read_json, read_toml
+from partitioner.model import protos
+from partitioner.model.graph import Graph
+from partitioner.model.tensors import parse_dtype
+from partitioner.planning.devices.profile import ANY_DOMAIN, CPU, Device, Limit, OpKey, Profile
+from partitioner.runtime.registry import has_onnxruntime
+
+_STANDARD_DOMAINS = ("ai.onnx", "ai.onnx.ml", "com.microsoft")
+_DEVICE_KEYS = (
+    *("ops", "deny", "domains", "dtypes", "max_rank", "static_shapes", "attributes"),
+    *("max_size", "max_parts", "min_island", "pin", "times"),
+)
+
+
+class _OpNames:
+    """Resolves op names, in any letter case, against the standard, the model and onnxruntime."""
+
+    def __init__(self, graph: Graph) -> None:
+        schemas = onnx.defs.get_all_schemas()
+        self._standard = {schema.name for schema in schemas if not schema.domain}
+        used = {node.op_type for node in protos.all_nodes(graph.model.proto)}
+        self._names = {name.lower(): name for name in (*sorted(used), *(schema.name for schema in schemas))}
+        self._domains = {*_STANDARD_DOMAINS, *protos.opsets_of(graph.model.proto)}
+        self._exact = used | self._standard
+
+    def find(self, text: str) -> str | None:
+        text = text.strip()
+        if text.lower() not in self._names and has_onnxruntime():
+            from onnxruntime.capi.onnxruntime_pybind11_state import get_all_operator_schema
+
+            self._names = {
+                schema.name.lower(): schema.name for schema in get_all_operator_schema()
+            } | self._names
+        return text if text in self._exact else self._names.get(text.lower())
+
+    def name(self, text: str, table: Table) -> str:
+        name = self.find(text)
+        if name is None:
+            raise table.error(
+                f"unknown op {text!r}",
+                f"{did_you_mean(text, self._names.values())}Write a "
+                "custom op with its domain: my.domain::MyOp",
+            )
+        return name
+
+    def domain(self, text: str, table: Table) -> str:
+        """Any domain may be a vendor's own, so only a near miss of a known one is refused."""
+        text = text.strip()
+        if text not in self._domains and (
+            near := difflib.get_close_matches(text, sorted(self._domains), 1, 0.9)
+        ):
+            raise table.error(f"unknown domain {text!r}", f"Did you mean {near[0]!r}?")
+        return "" if text == "ai.onnx" else text
+
+    def keys(self, texts: Iterable[str], table: Table) -> frozenset[OpKey]:
+        keys = set()
+        for text in texts:
+            domain, _, op = text.strip().replace("::", ".").rpartition(".")
+            if domain:
+                op = self.name(op, table) if domain in _STANDARD_DOMAINS else self.find(op) or op
+                keys.add((self.domain(domain, table), op))
+            else:
+                op = self.name(op, table)
+                keys.add(("" if op in self._standard else ANY_DOMAIN, op))
+        return frozenset(keys)
+
+
+def read_profile(path: Path, graph: Graph) -> Profile:
+    if path.suffix.lower() == ".json":
+        return _from_samsung(path, _OpNames(graph))
+    return _from_table(read_toml(path), _OpNames(graph))
+
+
+def profile_from_ops(ops: Settings, graph: Graph) -> Profile:
+    pairs = (
+        ops.items()
+        if isinstance(ops, Mapping)
+        else map(_split_ops, [ops] if isinstance(ops, str) else ops or ())
+    )
+    devices: dict[str, dict[str, list[str]]] = {}
+    for name, listed in pairs:
+        entry = devices.setdefault(name.strip(), {"ops": []})
+        entry["ops"] += split_list(listed) if isinstance(listed, str) else listed
+    return _from_table(Table({"devices": devices}, "--ops"), _OpNames(graph))
+
+
+def _split_ops(item: str) -> tuple[str, str]:
+    name, equals, listed = item.partition("=")
+    if not equals or not split_list(listed):
+        raise SeamError(f"--ops {item!r} needs a device and its ops", "Write it as --ops npu=Conv,Relu")
+    return name, listed
+
+
+def _from_table(root: Table, names: _OpNames, warnings: Iterable[str] = ()) -> Profile:
+    root.allow(("devices", "max_parts", "transfer"))
+    listed = root.table("devices")
+    if not listed.values:
+        raise root.error("it describes no device", 'Start with [devices.npu] and ops = ["Conv", "Relu"].')
+    devices: dict[str, Device] = {}
+    for name in listed.values:
+        if not re.fullmatch(r"[A-Za-z0-9_-]{1,40}", name) or name.lower() in map(str.lower, devices):
+            raise listed.error(
+                f"{name!r} cannot name a device", "Use a distinct name of letters, digits, - and _."
+            )
+        key = CPU.name if name.lower() == CPU.name else name
+        devices[key] = _device(key, listed.table(name).allow(_DEVICE_KEYS), names)
+    fallback = devices.pop(CPU.name, CPU)
+    transfer = root.table("transfer").allow(("per_tensor", "per_mb"))
+    return Profile(
+        (*devices.values(), fallback),
+        root.integer("max_parts", 1),
+        transfer.number("per_tensor") or 0,
+        transfer.number("per_mb") or 0,
+        tuple(warnings),
+    )
+
+
+def _device(name: str, table: Table, names: _OpNames) -> Device:
+    ops, dtypes, domains = table.strings("ops"), table.strings("dtypes"), table.strings("domains")
+    if ops is None and name != CPU.name:
+        raise table.error(
+            "it has no ops", 'List them, as in ops = ["Conv", "Relu"], or allow all with ops = ["*"].'
+        )
+    size = table.get("max_size", (int, float, str), 'a size, such as "200MB"')
+    try:
+        max_size = None if size is None else parse_size(size)
+        allowed_dtypes = None if dtypes is None else frozenset(map(parse_dtype, dtypes))
+    except SeamError as error:
+        raise table.error(error.cause, error.remedy) from error
+    times, attributes = table.table("times"), table.table("attributes")
+    return Device(
+        name,
+        ops=None if ops is None or "*" in map(str.strip, ops) else names.keys(ops, table),
+        deny=names.keys(table.strings("deny") or (), table),
+        domains=CPU.domains
+        if domains is None and name == CPU.name
+        else frozenset(names.domain(text, table) for text in domains or ()),
+        dtypes=allowed_dtypes,
+        max_rank=table.integer("max_rank"),
+        static_shapes=table.flag("static_shapes"),
+        attributes={
+            names.name(op, attributes): _limits(names.name(op, attributes), attributes.table(op))
+            for op in attributes.values
+        },
+        max_size=max_size,
+        max_parts=table.integer("max_parts", 1),
+        min_island=table.integer("min_island", 1) or 1,
+        pins=tuple(table.strings("pin") or ()),
+        times={
+            op if op == "default" else names.name(op, times): times.number(op) or 0 for op in times.values
+        },
+    )
+
+
+def _limits(op: str, table: Table) -> dict[str, Limit]:
+    if onnx.defs.has(op):
+        versions = [schema for schema in onnx.defs.get_all_schemas_with_history() if schema.name == op]
+        table.allow(sorted({name for schema in versions for name in schema.attributes}))
+    limits = {}
+    for name in table.values:
+        value = table.get(
+            name, (int, float, str, list, Mapping), "a value, a list of values, or { min, max }"
+        )
+        if isinstance(value, Mapping):
+            ends = table.table(name).allow(("min", "max"))
+            limits[name] = Limit(ends.number("min", -1e30), ends.number("max", -1e30))
+        else:
+            limits[name] = Limit(among=tuple(value) if isinstance(value, list) else (value,))
+    return limits
+
+
+def _from_samsung(path: Path, names: _OpNames) -> Profile:
+    """Its CPU_supported_ops limits nothing here: the CPU is the fallback for every op."""
+    values = read_json(path)
+    root = Table(values if isinstance(values, dict) else {}, str(path))
+    ops = root.strings("NPU_supported_ops")
+    if ops is None:
+        raise root.error("it has no NPU_supported_ops", "Give Samsung ONE's config.json, or a TOML profile.")
+    timed = {entry.text("name") or "": entry for entry in root.tables("performance_data")}
+    unknown = [op for op in dict.fromkeys([*ops, *timed]) if names.find(op) is None]
+
+    warnings = [f"{path} lists {op!r}, which is not an ONNX op" for op in unknown]
+
+    def times(key: str) -> dict[str, float]:
+        found = {op: entry.number(key) for op, entry in timed.items() if op not in unknown}
+        warnings.extend(f"{path} gives no {key} for {op}" for op, time in found.items() if time is None)
+        return {op: time for op, time in found.items() if time is not None}
+
+    limits = root.table("hardware_limits")
+    npu = {
+        "ops": [op for op in ops if op not in unknown],
+        "times": times("NPU_time"),
+        "max_size": int((limits.number("max_subgraph_size") or 0) * 1024) or None,
+        "max_parts": int(limits.number("max_subgraphs") or 0) or None,
+    }
+    table = Table({"devices": {"npu": npu, CPU.name: {"times": times("CPU_time")}}}, str(path))
+    return _from_table(table, names, warnings)

@@ -1,0 +1,166 @@
+"""Decide whether a device can run a node, and say why not."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from onnx import NodeProto, helper
+
+from partitioner.common.errors import SeamError, did_you_mean
+from partitioner.common.notation import matches
+from partitioner.model import protos
+from partitioner.model.graph import Graph
+from partitioner.model.tensors import TensorSpec, dtype_name
+from partitioner.planning.devices.profile import ANY_DOMAIN, CPU, Device, OpKey, Profile
+from partitioner.planning.devices.quantised import DEQUANTIZE, QUANTIZE, find_groups
+from partitioner.shapes.inference import Inferred
+from partitioner.shapes.libraries import find_schema
+
+NOT_LISTED = "is not among its ops"
+_IMPLIED = {"strides": 1, "dilations": 1, "pads": 0, "output_padding": 0}
+
+
+class Support:
+    def __init__(self, graph: Graph, types: Inferred, profile: Profile) -> None:
+        self.graph, self.types, self.profile = graph, types, profile
+        self.groups = find_groups(graph)
+        self._opsets = protos.opsets_of(graph.model.proto)
+        self._reasons: dict[str, dict[int, str | None]] = {device.name: {} for device in profile.devices}
+        self._unlimited = {device.name for device in profile.devices if device == CPU}
+        self._members = {member for group in self.groups.values() for member in group}
+        # A group is judged by the quantised tensors at its edges, not by the floats inside.
+        self._absorbed: set[int] = set()
+        self._stand_in: dict[str, str] = {}
+        for leader, group in self.groups.items():
+            for index in graph.predecessors(leader):
+                if graph.nodes[index].op_type == DEQUANTIZE:
+                    self._absorbed.add(index)
+                    self._stand_in[graph.writes[index][0]] = graph.reads[index][0]
+            for index in reversed(group[1:]):
+                made = graph.writes[index][0]
+                self._stand_in[graph.reads[index][0]] = self._stand_in.get(made, made)
+        # Some exporters keep a float weight and quantise it in the graph.
+        before = [index for absorbed in self._absorbed for index in graph.predecessors(absorbed)]
+        self._absorbed.update(i for i in before if i in graph.constant and graph.nodes[i].op_type == QUANTIZE)
+
+    def rejection(self, device: str, index: int, *, in_group: bool = True) -> str | None:
+        """Return why the device cannot run the node, or None if it can.
+
+        The (de)quantisation in a group needs no listing, unless it is wanted for something else.
+        """
+        if device in self._unlimited:
+            return None
+        node = self.graph.nodes[index]
+        if in_group and (index in self._absorbed or (index in self._members and node.op_type == QUANTIZE)):
+            return f"{node.op_type} is denied" if _is_among(node, self.profile[device].deny) else None
+        known = self._reasons[device]
+        if index not in known:
+            known[index] = next(self._objections(self.profile[device], index), None)
+        return known[index]
+
+    def pins(self) -> dict[int, str]:
+        """Return the device of each pinned node. A pin matches a node's name or one of its outputs."""
+        graph = self.graph
+        pinned: dict[int, str] = {}
+        for device in self.profile.devices:
+            for pattern in device.pins:
+                names = ((i, name) for i in graph.live for name in (graph.nodes[i].name, *graph.writes[i]))
+                found = {index for index, name in names if matches(name, pattern)}
+                if not found:
+                    suggestion = did_you_mean(pattern, (node.name for node in graph.nodes))
+                    raise SeamError(
+                        f"the pin {pattern!r} of {device.name} matches no node",
+                        f"{suggestion}To list names: partition inspect {graph.model.name} --find '*'",
+                    )
+                for index in sorted(at for at in found if graph.nodes[at].op_type != "Constant"):
+                    if pinned.setdefault(index, device.name) != device.name:
+                        raise SeamError(
+                            f"{graph.label(index)!r} is pinned to both {pinned[index]} and {device.name}",
+                            "Narrow one of the pins.",
+                        )
+        return pinned
+
+    def _objections(self, device: Device, index: int) -> Iterator[str]:
+        outer = self.graph.nodes[index]
+        if outer.op_type == "Constant":
+            return
+        graph = self.graph
+        yield from self._op_objections(device, outer, self.types)
+        stand_in = self._stand_in if index in self._members else {}
+        # Weights and settings are exempt, except from a node that exists to work on them.
+        names = (
+            [*outer.input[:1], *outer.output]
+            if index in graph.constant
+            else [n for n in (*outer.input, *outer.output) if not graph.is_constant(n)]
+        )
+        for name in filter(None, names):
+            yield from _tensor_objections(device, self.types[stand_in.get(name, name)])
+        is_listed = device.ops is not None and _is_among(outer, device.ops, device.domains)
+        if is_listed and protos.function_key(outer) in graph.functions:
+            return  # a device that lists a function by name runs it whole
+        for node, facts in self.types.inside.get(next(iter(graph.writes[index]), ""), ()):
+            if node.op_type != "Constant":
+                reasons = list(
+                    self._op_objections(device, node, {name: fact.spec for name, fact in facts.items()})
+                )
+                reasons += (
+                    r
+                    for fact in facts.values()
+                    if not fact.is_weight
+                    for r in _tensor_objections(device, fact.spec)
+                )
+                yield from (f"in a body of {outer.op_type}, {reason}" for reason in reasons)
+
+    def _op_objections(
+        self, device: Device, node: NodeProto, types: Mapping[str, TensorSpec]
+    ) -> Iterator[str]:
+        domain = protos.domain_of(node)
+        name = f"{domain}::{node.op_type}" if domain else node.op_type
+        if _is_among(node, device.deny, frozenset([ANY_DOMAIN])):
+            yield f"{name} is denied"
+        is_function = protos.function_key(node) in self.graph.functions
+        if device.ops is not None:
+            if not _is_among(node, device.ops, device.domains):
+                yield f"{name} {NOT_LISTED}"
+        elif domain and not is_function and not device.domains & {domain, ANY_DOMAIN}:
+            yield f"{domain} is not among its domains"
+        for key, limit in device.attributes.get(node.op_type, {}).items():
+            value = self._attribute(node, key, types)
+            items = value if isinstance(value, list | tuple) else [value]
+            items = [item.decode() if isinstance(item, bytes) else item for item in items]
+            if value is not None and not all(map(limit.allows, items)):
+                yield f"{node.op_type} {key} is {','.join(map(str, items))}, and must be {limit}"
+
+    def _attribute(self, node: NodeProto, name: str, types: Mapping[str, TensorSpec]) -> Any:
+        """Return an attribute's value, including one that the node leaves to its default or its weight."""
+        if (value := protos.attribute(node, name)) is not None:
+            return value
+        if name == "kernel_shape" and len(node.input) > 1:
+            weight = node.input[3 if node.op_type == "QLinearConv" else 1]
+            return (types.get(weight, TensorSpec()).shape or ())[2:] or "unknown"
+        domain = protos.domain_of(node)
+        schema = find_schema(node.op_type, domain, self._opsets.get(domain, 0))
+        if schema is not None and name in schema.attributes and schema.attributes[name].default_value.type:
+            return helper.get_attribute_value(schema.attributes[name].default_value)
+        return _IMPLIED.get(name)
+
+
+def _is_among(node: NodeProto, keys: frozenset[OpKey], domains: frozenset[str] = frozenset()) -> bool:
+    domain = protos.domain_of(node)
+    if (domain, node.op_type) in keys or (ANY_DOMAIN, node.op_type) in keys:
+        return True
+    return ("", node.op_type) in keys and (domain in domains or ANY_DOMAIN in domains)
+
+
+def _tensor_objections(device: Device, spec: TensorSpec) -> Iterator[str]:
+    leaf = spec.leaf
+    if device.dtypes is not None and leaf.dtype not in device.dtypes:
+        yield f"{dtype_name(leaf.dtype)} is not among its dtypes"
+    if device.max_rank is not None and (leaf.shape is None or len(leaf.shape) > device.max_rank):
+        yield (
+            f"rank {'unknown' if leaf.shape is None else len(leaf.shape)} "
+            f"is over its limit of {device.max_rank}"
+        )
+    if device.static_shapes and not spec.is_static:
+        yield "a shape is dynamic (--shape or --dim may fix it)"

@@ -1,0 +1,151 @@
+"""Cut a run of units into consecutive pieces that fit a cap, weigh alike and have narrow boundaries."""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+from collections.abc import Hashable, Sequence
+from functools import cached_property
+
+import numpy as np
+
+from partitioner.model.tensors import Array
+from partitioner.planning.strategies.loads import Load
+
+SLACK = 1.15  # how much heavier than necessary a piece may be, for the sake of a narrower boundary
+_CANDIDATES = 48  # for each cut
+
+
+class _Scale:
+    """Weighs runs of units. An item counts at a unit if no earlier unit of the same run has it."""
+
+    def __init__(self, loads: Sequence[Load]) -> None:
+        self._count = len(loads)
+        self._enter: list[list[tuple[int, int]]] = [[] for _ in loads]  # (previous user, size)
+        self._leave: list[list[tuple[int, int]]] = [[] for _ in loads]  # (next user, size)
+        self._unshared = [sum(load.values()) for load in loads]
+        last: dict[Hashable, int] = {}
+        for place, load in enumerate(loads):
+            for key, size in load.items():
+                if key in last:
+                    self._enter[place].append((last[key], size))
+                    self._leave[last[key]].append((place, size))
+                last[key] = place
+        self.heaviest = max(self._unshared)
+        # For evenness, a shared item counts again wherever it was not used just before.
+        near = max(4, len(loads) // 50)
+        steps = (self._added(place, place - near) for place in range(len(loads)))
+        self.running = [0, *itertools.accumulate(steps)]
+
+    def _added(self, place: int, start: int) -> int:
+        shared = self._enter[place]
+        return self._unshared[place] - (sum(size for user, size in shared if user >= start) if shared else 0)
+
+    def reach(self, cap: float) -> list[int]:
+        """For each start, return the furthest end within the cap. One unit alone always fits."""
+        ends, end, weight = [], 0, 0
+        for start in range(self._count):
+            while end < self._count and (weight + (added := self._added(end, start)) <= cap or end == start):
+                weight, end = weight + added, end + 1
+            ends.append(end)
+            weight -= self._unshared[start] - sum(size for user, size in self._leave[start] if user < end)
+        return ends
+
+    def fits(self, cap: float, pieces: int, limits: list[int]) -> bool:
+        start, weight = 0, 0
+        for place in range(self._count):
+            weight += self._added(place, start)
+            if place > start and (weight > cap or place >= limits[start]):
+                start, weight, pieces = place, self._unshared[place], pieces - 1
+        return pieces >= 1
+
+
+class Run:
+    """The units of one part-to-be. `sizes` are held to the cap, and `loads` are balanced."""
+
+    def __init__(self, sizes: Sequence[Load], loads: Sequence[Load], cap: float | None) -> None:
+        self.length = len(sizes)
+        self._loads = loads
+        self._limits = [self.length] * self.length if cap is None else _Scale(sizes).reach(cap)
+        self.fewest = _pieces_needed(self._limits)[0]
+
+    @cached_property
+    def _scale(self) -> _Scale:
+        return _Scale(self._loads)
+
+    @property
+    def weight(self) -> int:
+        return self._scale.running[-1]
+
+    def cuts(self, pieces: int, width: list[int], *, even: bool) -> list[int]:
+        """Return where each piece starts, and the end. Unless `even`, only the cap limits a piece."""
+        reach = self._limits
+        if even:
+            allowed = self._scale.reach(self._least_heaviest(pieces) * SLACK)
+            reach = [min(ends) for ends in zip(reach, allowed, strict=True)]
+        return self._narrowest(self._evenly(pieces, reach), reach, width)
+
+    def _least_heaviest(self, pieces: int) -> float:
+        """Find, to within 1%, the least that the heaviest piece can weigh."""
+        scale = self._scale
+        low, high = max(scale.heaviest, 1.0), max(scale.running[-1], 1.0)
+        while high > low * 1.01:
+            middle = (low * high) ** 0.5
+            low, high = (low, middle) if scale.fits(middle, pieces, self._limits) else (middle, high)
+        return high
+
+    def _evenly(self, pieces: int, reach: list[int]) -> list[int]:
+        """Return cuts that are valid, and as even as one pass can make them."""
+        running, needed = self._scale.running, _pieces_needed(reach)
+        cuts = [0]
+        for left in range(pieces - 1, 0, -1):
+            start = cuts[-1]
+            earliest = max(start + 1, bisect.bisect_left(needed, -left, key=lambda count: -count))
+            target = running[start] + (running[-1] - running[start]) / (left + 1)
+            cuts.append(
+                min(max(bisect.bisect_left(running, target), earliest), reach[start], self.length - left)
+            )
+        return [*cuts, self.length]
+
+    def _narrowest(self, cuts: list[int], reach: list[int], width: list[int]) -> list[int]:
+        """Let every cut move as far as its neighbours, and find the best combination."""
+        running = np.array(self._scale.running, float)
+        widths_, ends = np.array(width, float), np.array([*reach, self.length])
+        share = _fair_share(np.diff(running), len(cuts) - 1)
+        layers = [np.array([0])]
+        for low, own, high in zip(cuts, cuts[1:], cuts[2:], strict=False):
+            bands = np.array_split(np.arange(low + 1, high), min(_CANDIDATES, high - low - 1))
+            layers.append(np.unique([own, *(band[np.argmin(widths_[band])] for band in bands)]))
+        layers.append(np.array([self.length]))
+        # Being narrower than usual earns little, or a sliver with a tiny boundary would beat an even piece.
+        usual = max(float(np.median([np.percentile(widths_[layer], 25) for layer in layers[1:-1]])), 1)
+        penalty = np.maximum(widths_ / usual, 0.75 + 0.25 * widths_ / usual)
+        best, choices = np.zeros(1), []
+        for starts, stops in itertools.pairwise(layers):
+            cost = best[:, None] + ((running[stops] - running[starts, None]) / share) ** 2 + penalty[stops]
+            cost[(stops <= starts[:, None]) | (stops > ends[starts, None])] = np.inf
+            best = cost.min(axis=0)
+            choices.append(cost.argmin(axis=0))
+        found, chosen = [self.length], 0
+        for layer, choice in zip(layers[-2::-1], choices[::-1], strict=True):
+            chosen = choice[chosen]
+            found.append(int(layer[chosen]))
+        return found[::-1]
+
+
+def _fair_share(weights: Array, pieces: int) -> float:
+    """Return what a piece should weigh, once units too heavy for that have pieces of their own."""
+    rest = float(weights.sum())
+    for weight in np.sort(weights)[::-1]:
+        if pieces == 1 or weight <= rest / pieces:
+            break
+        rest, pieces = rest - weight, pieces - 1
+    return max(rest / pieces, 1)
+
+
+def _pieces_needed(reach: list[int]) -> list[int]:
+    """For each start, return the fewest pieces that cover the rest."""
+    needed = [0] * (len(reach) + 1)
+    for start in reversed(range(len(reach))):
+        needed[start] = 1 + needed[reach[start]]
+    return needed

@@ -1,0 +1,171 @@
+"""Split where the user says: each cut ends a part, which holds the cut's not-yet-placed ancestors."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from partitioner.common.errors import SeamError, quoted
+from partitioner.common.notation import CommaList
+from partitioner.model.graph import Graph
+from partitioner.parts.samsung import Subgraph
+from partitioner.planning.plan import FALLBACK_DEVICE, Plan, Stage
+
+Cuts = str | Sequence[str | Sequence[str]]
+
+
+def plan_cuts(graph: Graph, cuts: Cuts) -> Plan:
+    """A string is a comma-separated list; in a list, an item is one name or one boundary of several."""
+    resolver = _Resolver(graph)
+    named: list[list[str]] = []
+    for item in [CommaList(cuts)] if isinstance(cuts, str) else cuts:
+        if isinstance(item, CommaList):
+            named += [[name] for name in resolver.split(item)]
+        else:
+            named.append(list(map(str, item)) if isinstance(item, list | tuple) else [str(item)])
+    if not named or not all(named):
+        raise SeamError("a cut names nothing", "Name a tensor or a node: --cuts a,b")
+    boundaries = [
+        tuple(dict.fromkeys(t for name in names for t in resolver.tensors(name))) for names in named
+    ]
+    order = _run_order(graph, boundaries)
+    placer = _Placer(graph, boundaries)
+    stages = []
+    for position in order:
+        stages.append(placer.place(FALLBACK_DEVICE, boundaries[position]))
+        if not stages[-1].nodes:
+            raise SeamError(
+                f"the cut at {quoted(named[position])} leaves its part empty: "
+                "other cuts already hold its nodes",
+                "Drop that cut. To put several tensors in one boundary, use --cut A B.",
+            )
+    stages.append(placer.place_rest())
+    if not stages[-1].nodes:
+        raise SeamError(
+            f"the cut at {quoted(named[order[-1]])} leaves the last part empty: no output needs a later node",
+            "Drop that cut, or cut earlier. The model's outputs need no cut.",
+        )
+    return Plan("cuts", stages)
+
+
+def plan_listed(graph: Graph, subgraphs: list[Subgraph]) -> Plan:
+    """Follow another tool's list of parts. What crosses is still found, as such lists leave tensors out."""
+    for subgraph in subgraphs:
+        for name in (*subgraph.inputs, *subgraph.outputs):
+            if not graph.has_tensor(name):
+                error = graph.no_such_name(name)
+                raise SeamError(f"{subgraph.where}: {error.cause}", error.remedy)
+    boundaries = [
+        tuple(name for name in subgraph.outputs if name in graph.producer) for subgraph in subgraphs
+    ]
+    placer = _Placer(graph, boundaries)
+    stages = []
+    for subgraph, boundary in zip(subgraphs, boundaries, strict=True):
+        for name in subgraph.inputs:
+            if name in graph.producer and not graph.is_constant(name) and not placer.has_made(name):
+                raise SeamError(f"{subgraph.where}: no earlier subgraph makes {name!r}", "Correct the order.")
+        stages.append(placer.place(subgraph.device, boundary))
+        if not stages[-1].nodes:
+            raise SeamError(
+                f"{subgraph.where}: earlier subgraphs already hold all its nodes", "Correct the order."
+            )
+    rest = placer.place_rest()
+    if not rest.nodes:
+        return Plan("listed", stages)
+    return Plan(
+        "listed", [*stages, rest], notes=["The list leaves some outputs unmade, so a last part makes them."]
+    )
+
+
+class _Resolver:
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self._nodes: dict[str, list[int]] = {}
+        for index, node in enumerate(graph.nodes):
+            self._nodes.setdefault(node.name, []).append(index)
+
+    def _exists(self, name: str) -> bool:
+        return bool(name) and (self._graph.has_tensor(name) or name in self._nodes)
+
+    def split(self, text: str) -> list[str]:
+        names = [
+            piece if self._exists(piece) else piece.strip() for piece in text.split(",") if piece.strip()
+        ]
+        return [text] if self._exists(text) and not all(map(self._exists, names)) else names
+
+    def tensors(self, name: str) -> Sequence[str]:
+        graph = self._graph
+        if name in graph.producer:
+            return [name]
+        if graph.has_tensor(name):
+            raise SeamError(
+                f"the cut at {name!r} leaves its part empty: "
+                f"it is {'an input' if name in graph.inputs else 'a weight'}",
+                "Cut at a tensor that a node makes.",
+            )
+        if not self._exists(name):
+            raise graph.no_such_name(name)
+        first, *others = self._nodes[name]
+        if others:
+            outputs = (tensor for index in self._nodes[name] for tensor in graph.writes[index])
+            raise SeamError(
+                f"the name {name!r} is ambiguous: {len(others) + 1} nodes have it",
+                f"Cut at an output instead: {quoted(outputs)}.",
+            )
+        used = [
+            tensor for tensor in graph.writes[first] if tensor in graph.readers or tensor in graph.outputs
+        ]
+        return used or graph.writes[first][:1]
+
+
+def _run_order(graph: Graph, boundaries: list[tuple[str, ...]]) -> list[int]:
+    """Keep the user's order, except that a cut goes before any cut that it leads to."""
+    leads_to = [0] * len(graph.nodes)  # a bit for each cut
+    for position, boundary in enumerate(boundaries):
+        for name in boundary:
+            leads_to[graph.producer[name]] |= 1 << position
+    for index in reversed(range(len(graph.nodes))):
+        for before in graph.predecessors(index):
+            leads_to[before] |= leads_to[index]
+    inside = []  # for each cut, the cuts whose ancestors include all of it
+    for boundary in boundaries:
+        inside.append(-1)
+        for name in boundary:
+            inside[-1] &= leads_to[graph.producer[name]]
+    # Each cut joins the earliest-named cut that contains it, and the more deeply contained goes first.
+    return sorted(
+        range(len(boundaries)), key=lambda cut: (inside[cut] & -inside[cut], -inside[cut].bit_count())
+    )
+
+
+class _Placer:
+    def __init__(self, graph: Graph, boundaries: list[tuple[str, ...]]) -> None:
+        self._graph = graph
+        cut = {graph.producer[name] for boundary in boundaries for name in boundary}
+        self._copied = graph.constant - cut
+        self._placed: set[int] = set()
+
+    def has_made(self, name: str) -> bool:
+        return self._graph.producer[name] in self._placed
+
+    def place(self, device: str, boundary: tuple[str, ...]) -> Stage:
+        exports = tuple(name for name in boundary if not self.has_made(name))
+        return Stage(device, self._take(exports), exports)
+
+    def place_rest(self) -> Stage:
+        graph = self._graph
+        return Stage(
+            FALLBACK_DEVICE,
+            self._take([n for n in graph.outputs if n in graph.producer and not self.has_made(n)]),
+        )
+
+    def _take(self, tensors: Sequence[str]) -> tuple[int, ...]:
+        graph = self._graph
+        nodes: set[int] = set()
+        pending = [graph.producer[name] for name in tensors]
+        while pending:
+            index = pending.pop()
+            if index not in nodes and (index in self._copied or index not in self._placed):
+                nodes.add(index)
+                pending += graph.predecessors(index)
+        self._placed |= nodes
+        return tuple(sorted(nodes))

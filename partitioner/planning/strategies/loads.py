@@ -1,0 +1,53 @@
+"""What a run of units weighs, when a weight that several of them share counts once."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterable
+
+from onnx import NodeProto, TensorProto
+
+from partitioner.model import protos
+from partitioner.model.storage.stored import is_on_disk
+from partitioner.model.tensors import stored_bytes
+from partitioner.planning.strategies.units import Unit, Units
+
+Load = dict[Hashable, int]
+
+
+def total(loads: Iterable[Load]) -> int:
+    return sum({key: size for load in loads for key, size in load.items()}.values())
+
+
+def disk_loads(units: Units) -> list[Load]:
+    """Return each unit's bytes on disk: its nodes, weights and functions, but not its boundary's types."""
+    graph = units.graph
+    unread = [name for name in graph.outputs if name in graph.weights and name not in graph.readers]
+
+    def load(unit: Unit) -> Load:
+        nodes = unit.own + unit.copies
+        sizes: Load = {index: _node_bytes(graph.nodes[index]) for index in nodes}
+        for name in unit.weights + (unread if unit is units.items[-1] else []):
+            weight = graph.weights[name]
+            sizes[name] = weight.ByteSize() + (_extra_bytes(weight) if isinstance(weight, TensorProto) else 0)
+        for key, function in protos.called_functions(
+            (graph.nodes[i] for i in nodes), graph.functions
+        ).items():
+            sizes[key] = sum(map(_node_bytes, function.node))
+        return sizes
+
+    return [load(unit) for unit in units.items]
+
+
+def compute_loads(units: Units, compute: Callable[[int], int]) -> list[Load]:
+    return [{unit.own[0]: 1 + sum(map(compute, unit.own))} for unit in units.items]
+
+
+def _node_bytes(node: NodeProto) -> int:
+    return node.ByteSize() + (sum(map(_extra_bytes, protos.node_tensors(node))) if node.attribute else 0)
+
+
+def _extra_bytes(tensor: TensorProto) -> int:
+    """Return what a tensor on disk adds to its message: its data, less the reference to it."""
+    if not is_on_disk(tensor):
+        return 0
+    return stored_bytes(tensor) - sum(entry.ByteSize() + 2 for entry in tensor.external_data)

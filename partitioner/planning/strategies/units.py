@@ -1,0 +1,172 @@
+"""The graph as the automatic strategies see it: units of work, each with its device.
+
+A unit is a node, or a quantised group. Weights and what prepares them are not units: each reader
+carries copies, where its device can run them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Container, Iterable, Mapping
+from typing import NamedTuple
+
+from partitioner.common.errors import SeamError
+from partitioner.planning.devices.quantised import DEQUANTIZE, QUANTIZE, follows
+from partitioner.planning.devices.support import Support
+from partitioner.planning.plan import Stage
+
+
+class Unit(NamedTuple):
+    device: str
+    own: list[int]
+    copies: list[int]
+    reads: list[str]  # from other units, or from the model's inputs
+    weights: list[str]
+    pinned: bool
+
+
+class Units:
+    """Units in topological order. `barred[node][device]` says why a unit must not go where it could.
+
+    Nodes in `unshared` are units of their own, although they could be copied.
+    """
+
+    def __init__(
+        self,
+        support: Support,
+        pins: Mapping[int, str],
+        barred: Mapping[int, Mapping[str, str]],
+        unshared: Container[int] = (),
+    ) -> None:
+        self.graph, self.support = support.graph, support
+        self.fallbacks: dict[int, str] = {}
+        self._pins, self._barred, self._unshared = pins, barred, unshared
+        self._runnable: dict[tuple[str, bool], set[int]] = {}
+        self.items = self._build()
+        graph = self.graph
+        self.maker = {
+            name: at for at, unit in enumerate(self.items) for i in unit.own for name in graph.writes[i]
+        }
+        self.readers: dict[str, list[int]] = {}
+        for at, unit in enumerate(self.items):
+            for name in unit.reads:
+                self.readers.setdefault(name, []).append(at)
+        self.made = [
+            [n for i in unit.own for n in graph.writes[i] if n in self.readers] for unit in self.items
+        ]
+        self.before = [[self.maker[name] for name in unit.reads if name in self.maker] for unit in self.items]
+
+    def stage(self, members: Iterable[int]) -> Stage:
+        units = [self.items[at] for at in members]
+        return Stage(
+            units[0].device, tuple(sorted({index for unit in units for index in unit.own + unit.copies}))
+        )
+
+    def can_move(self, unit: Unit, device: str) -> bool:
+        return not unit.pinned and not self._objection(device, unit.own)
+
+    def _build(self) -> list[Unit]:
+        graph = self.graph
+        groups = {leader: list(members) for leader, members in self.support.groups.items()}
+        taken = {member for members in groups.values() for member in members[1:]}
+        exported = {graph.producer[name] for name in graph.outputs if name in graph.producer}
+        wanted: set[int] = set()
+        units = []
+        for index in reversed(graph.live):
+            if index in taken or (
+                index not in wanted and index not in exported and self._is_shareable(index)
+            ):
+                continue
+            if graph.nodes[index].op_type == QUANTIZE and self._join_maker(index, groups, taken):
+                continue
+            own = groups.get(index, [index])
+            units.append(self._unit(own, self._choose_device(own)))
+            exported.difference_update(units[-1].copies)
+            wanted.update(graph.producer[name] for name in units[-1].reads if name in graph.producer)
+        if not units:
+            raise SeamError(
+                f"{graph.model.name} has no node that an output needs", "There is nothing to split."
+            )
+        return units[::-1]
+
+    def _is_shareable(self, index: int) -> bool:
+        return index in self.graph.constant or self.graph.nodes[index].op_type == DEQUANTIZE
+
+    def _join_maker(self, index: int, groups: dict[int, list[int]], taken: set[int]) -> bool:
+        """Keep a lone QuantizeLinear with the node before it, so that the smaller tensor crosses."""
+        graph = self.graph
+        maker = graph.producer.get(graph.reads[index][0])
+        if maker is None or maker in taken or index in self._pins or self._is_shareable(maker):
+            return False
+        if graph.nodes[maker].op_type == QUANTIZE or not follows(graph, index, (QUANTIZE,)):
+            return False
+        own = groups.get(maker, [maker])
+        if self.support.rejection(self._choose_device(own), index):
+            return False
+        groups[maker] = [*own, index]
+        return True
+
+    def _objection(self, device: str, own: list[int]) -> str | None:
+        reasons = (
+            self.support.rejection(device, index, in_group=own[0] in self.support.groups) for index in own
+        )
+        return next(filter(None, reasons), None)
+
+    def _choose_device(self, own: list[int]) -> str:
+        graph, devices = self.graph, self.support.profile.devices
+        pinned = sorted({self._pins[index] for index in own if index in self._pins})
+        if len(pinned) > 1:
+            raise SeamError(
+                f"the quantised group of {graph.label(own[0])!r} is "
+                f"pinned to both {pinned[0]} and {pinned[1]}",
+                "A group moves as one. Narrow one of the pins.",
+            )
+        barred = self._barred.get(own[0], {})
+        reasons: list[str] = []
+        for name in pinned or [device.name for device in devices]:
+            reason = self._objection(name, own) or barred.get(name)
+            if reason is None:
+                if name != devices[0].name:
+                    self.fallbacks.update(dict.fromkeys(own, "; ".join(reasons) or f"pinned to {name}"))
+                return name
+            reasons.append(f"{name}: {reason}")
+        raise SeamError(
+            f"{graph.label(own[0])!r} "
+            + ("cannot go where it is pinned" if pinned else "can run on no device")
+            + f" ({'; '.join(reasons)})",
+            "Change the profile's pins or limits.",
+        )
+
+    def _unit(self, own: list[int], device: str) -> Unit:
+        graph = self.graph
+        in_group = own[0] in self.support.groups
+        copies, reads, weights = [], [], []
+        seen = {name for index in own for name in graph.writes[index]}
+        pending = [name for index in own for name in graph.reads[index]]
+        for name in pending:
+            if name in seen:
+                continue
+            seen.add(name)
+            maker = graph.producer.get(name)
+            if name in graph.weights:
+                weights.append(name)
+            elif maker is not None and self._can_copy(maker, device, in_group):
+                copies.append(maker)
+                seen.update(graph.writes[maker])
+                pending += graph.reads[maker]
+            else:
+                reads.append(name)
+        return Unit(device, own, copies, reads, weights, any(index in self._pins for index in own))
+
+    def _can_copy(self, index: int, device: str, in_group: bool) -> bool:
+        graph = self.graph
+        if index not in graph.constant:
+            is_free = self._is_shareable(index) and self._pins.get(index, device) == device
+            return is_free and not self.support.rejection(device, index, in_group=in_group)
+        if (device, in_group) not in self._runnable:
+            runnable = self._runnable[device, in_group] = set()
+            for constant in sorted(graph.constant):
+                supported = not self.support.rejection(device, constant, in_group=in_group)
+                is_free = constant not in self._unshared and self._pins.get(constant, device) == device
+                if supported and is_free and runnable.issuperset(graph.predecessors(constant)):
+                    runnable.add(constant)
+        return index in self._runnable[device, in_group]

@@ -1,0 +1,1 @@
+"""Change a model's nodes without changing what it computes."""

@@ -1,0 +1,58 @@
+"""Which optimiser to run, and how."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from importlib.util import find_spec
+
+from partitioner.common.choices import DEFAULT_TIMEOUT, TIMES, TOOLS
+from partitioner.common.errors import SeamError, did_you_mean, missing_extra
+from partitioner.common.notation import split_list, whole_number
+
+_GEMM_FUSIONS = {
+    "onnxslim": ("FusionGemm",),
+    "onnxsim": ("fuse_matmul_add_bias_into_gemm", "fuse_matmul_add_bias_into_gemm_batched"),
+}
+
+
+@dataclass(frozen=True)
+class Optimizer:
+    tool: str
+    when: str
+    iterations: int | None
+    skip: tuple[str, ...]
+    timeout: float
+
+    @classmethod
+    def choose(
+        cls,
+        tool: str | None,
+        when: str,
+        iterations: int | None,
+        skip: str | Iterable[str] | None,
+        timeout: float | None,
+    ) -> Optimizer | None:
+        if tool is None:
+            if when != "after" or iterations is not None or skip or timeout is not None:
+                raise SeamError("an --optimize-... option is given, but no optimiser", "Add --optimize TOOL.")
+            return None
+        for given, choices in ((tool, TOOLS), (when, TIMES)):
+            if given not in choices:
+                raise SeamError(
+                    f"cannot optimise {given!r}",
+                    f"{did_you_mean(given, choices)}Choose from {', '.join(choices)}.",
+                )
+        if find_spec(tool) is None:
+            raise missing_extra(tool, "optimize")
+        if timeout is not None and not 0 < timeout < 10**6:
+            raise SeamError(f"--optimize-timeout is {timeout}", "Give a number of seconds above 0.")
+        skipped = [
+            name for item in ([skip] if isinstance(skip, str) else skip or ()) for name in split_list(item)
+        ]
+        rounds = None if iterations is None else whole_number(iterations, "--optimize-iterations", 1)
+        return cls(tool, when, rounds, tuple(skipped), timeout or DEFAULT_TIMEOUT)
+
+    def without_gemm(self) -> Optimizer:
+        """Skip the fusions of MatMul and Add, for a device that runs those and not their Gemm."""
+        return replace(self, skip=(*self.skip, *_GEMM_FUSIONS.get(self.tool, ())))

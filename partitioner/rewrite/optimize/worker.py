@@ -1,0 +1,100 @@
+"""The child process that runs an optimiser, so that a crash or a hang there costs only one part.
+
+It answers each line of JSON on standard input with one line: null, or what went wrong.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+from collections.abc import Callable, Collection
+from pathlib import Path
+
+import onnx
+import onnx.inliner
+
+from partitioner.common.errors import did_you_mean
+from partitioner.runtime.backend import brief
+
+Tool = Callable[[Path, Path], None]
+
+
+def _onnxscript(iterations: int | None, skip: list[str]) -> Tool:
+    import onnx_ir
+    from onnxscript.optimizer import optimize_ir
+
+    def optimise(source: Path, target: Path) -> None:
+        model = onnx_ir.load(source)
+        optimize_ir(
+            model,
+            **({"num_iterations": iterations} if iterations else {}),
+            should_fold=lambda node: False if node.op_type in skip else None,
+        )
+        onnx_ir.save(model, target, external_data=f"{target.name}.data")
+
+    _check_names(skip, sorted({schema.name for schema in onnx.defs.get_all_schemas()}))
+    return optimise
+
+
+def _onnxslim(iterations: int | None, skip: list[str]) -> Tool:
+    import onnxslim
+    from onnxslim.core import OptimizationSettings
+    from onnxslim.core.pattern.registry import get_fusion_patterns
+
+    stages, patterns = OptimizationSettings.keys(), get_fusion_patterns()
+    _check_names(skip, [*stages, *patterns])
+    if iterations:
+        os.environ["ONNXSLIM_MAX_ITER"] = str(iterations)
+    return _on_protos(lambda model: onnxslim.slim(model, skip_optimizations=skip, skip_fusion_patterns=skip))
+
+
+def _onnxsim(iterations: int | None, skip: list[str]) -> Tool:
+    import onnxsim
+    from onnxsim.onnxsim_cpp2py_export import _list_optimizers, _list_other_optimizers
+
+    _check_names(skip, [*_list_optimizers(), *_list_other_optimizers()])
+    if iterations:
+        os.environ["ONNXSIM_FIXED_POINT_ITERS"] = str(iterations)
+    return _on_protos(
+        lambda model: onnxsim.simplify(model, skipped_optimizers=skip, include_subgraph=True)[0]
+    )
+
+
+def _on_protos(simplify: Callable[[onnx.ModelProto], onnx.ModelProto]) -> Tool:
+    def optimise(source: Path, target: Path) -> None:
+        model = onnx.load(source)
+        model = simplify(onnx.inliner.inline_local_functions(model) if model.functions else model)
+        onnx.save(model, target, save_as_external_data=True, location=f"{target.name}.data")
+
+    return optimise
+
+
+def _check_names(skip: list[str], known: Collection[str]) -> None:
+    for name in skip:
+        if name not in known:
+            raise ValueError(f"it has nothing named {name!r} to skip. {did_you_mean(name, known)}")
+
+
+def main() -> None:
+    # The tools print freely, so the answers get a descriptor of their own.
+    with os.fdopen(os.dup(1), "w", buffering=1) as answers:
+        os.dup2(2, 1)
+        tool: Tool | None = None
+        for line in sys.stdin:
+            first, *rest = json.loads(line)
+            failure = None
+            try:
+                if tool is None:
+                    tool = {"onnxscript": _onnxscript, "onnxslim": _onnxslim, "onnxsim": _onnxsim}[first](
+                        *rest
+                    )
+                else:
+                    tool(Path(first), Path(rest[0]))
+            except Exception as error:
+                failure = brief(error)
+            print(json.dumps(failure), file=answers)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,100 @@
+"""Which backend runs each device's parts."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, replace
+
+from partitioner.common.choices import OPTIMIZATION_LEVELS
+from partitioner.common.errors import SeamError, did_you_mean, quoted
+from partitioner.common.notation import Settings, split_list, whole_number
+from partitioner.common.paths import StrPath
+from partitioner.runtime.backend import Backend, BackendChoice
+from partitioner.runtime.registry import create_backend, default_choice
+
+_EVERY_DEVICE = ""
+
+
+@dataclass(frozen=True)
+class Backends:
+    """`baseline` runs the source; `choices` are by device."""
+
+    baseline: BackendChoice
+    choices: Mapping[str, BackendChoice]
+
+    @property
+    def general(self) -> BackendChoice:
+        return self.choices[_EVERY_DEVICE]
+
+    def of(self, device: str) -> BackendChoice:
+        return self.choices.get(device, self.general)
+
+    def create(self) -> dict[BackendChoice, Backend]:
+        """Fail now, before any work, if one cannot be used."""
+        return {
+            choice: create_backend(choice)
+            for choice in dict.fromkeys((*self.choices.values(), self.baseline))
+        }
+
+    def check_devices(self, devices: Collection[str]) -> None:
+        for device in self.choices.keys() - {_EVERY_DEVICE, *devices}:
+            raise SeamError(
+                f"a backend or provider is set for {device!r}, but no part is on that device",
+                f"{did_you_mean(device, devices)}The devices are {quoted(sorted(devices))}.",
+            )
+
+
+def choose_backends(
+    backend: Settings,
+    provider: Settings,
+    graph_optimization: str,
+    threads: int,
+    custom_ops: StrPath | Iterable[StrPath] | None,
+) -> Backends:
+    if graph_optimization not in OPTIMIZATION_LEVELS:
+        raise SeamError(
+            f"unknown graph optimisation {graph_optimization!r}",
+            f"Choose from {', '.join(OPTIMIZATION_LEVELS)}.",
+        )
+    baseline = replace(default_choice(custom_ops), threads=whole_number(threads, "--threads", 1))
+    names, providers = _by_device(backend), _by_device(provider)
+    general = names.get(_EVERY_DEVICE, baseline.name)
+    choices = {}
+    for device in dict.fromkeys((_EVERY_DEVICE, *names, *providers)):
+        name = names.get(device, general)
+        inherited = providers.get(_EVERY_DEVICE, "") if name == general else ""
+        chosen, _, listed = providers.get(device, inherited).partition(":")
+        is_ort = name == "onnxruntime"
+        if is_ort and not listed and chosen.lower() in ("cpu", "cpuexecutionprovider"):
+            chosen = ""
+        choices[device] = replace(
+            baseline,
+            name=name,
+            provider=chosen.strip() or None,
+            options=tuple(map(_option, split_list(listed))),
+            optimization=graph_optimization if is_ort else "off",
+            # Asking another backend for custom ops is an error, but one device may leave them to the rest.
+            custom_ops=baseline.custom_ops if is_ort or name == general else (),
+        )
+    return Backends(baseline, choices)
+
+
+def _by_device(settings: Settings) -> dict[str, str]:
+    if settings is None or isinstance(settings, Mapping):
+        return {device: str(value) for device, value in (settings or {}).items()}
+    found = {}
+    for item in [settings] if isinstance(settings, str) else settings:
+        match = re.fullmatch(r"\s*(?:([\w-]+)\s*=)?\s*(.*?)\s*", item, re.DOTALL)
+        assert match is not None
+        found[match[1] or _EVERY_DEVICE] = match[2]
+    return found
+
+
+def _option(text: str) -> tuple[str, str]:
+    key, equals, value = text.partition("=")
+    if not equals:
+        raise SeamError(
+            f"the provider option {text!r} has no value", "Write it as --provider CUDA:device_id=1"
+        )
+    return key.strip(), value.strip()

@@ -1,0 +1,239 @@
+"""Whatever interrupts a write, the old files or the new ones remain, whole."""
+
+import errno
+import itertools
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from partitioner import partition
+from partitioner.common import atomic
+from tests.support.models import THREE_LAYERS, build, save, snapshot
+from verifier import verify
+from verifier.suites import baseline
+
+AGAIN = ["model.onnx", "--cuts", "b,d", "--force"]
+posix = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's signals and limits")
+
+
+@pytest.fixture(autouse=True)
+def old():
+    partition(save(build(THREE_LAYERS, w2=(4, 4))), cuts="c")
+    return snapshot("parts")
+
+
+def command(prelude, module="partitioner", words=AGAIN):
+    """The real command, in a process that runs `prelude` first."""
+    return [
+        sys.executable,
+        "-c",
+        f"import os, signal, sys, time\n{prelude}\nfrom {module}.cli import main\nsys.exit(main())",
+        *words,
+    ]
+
+
+def while_checking(action):
+    return f"import partitioner.parts.writing as w\nw.check_loads = lambda *_: {action}"
+
+
+def test_an_occupied_folder_needs_force_and_force_removes_stale_parts(refused, run):
+    assert "--force" in refused("partition", "model.onnx", "--cuts", "b")
+    assert run("partition", *AGAIN).status == 0
+    assert run("partition", "model.onnx", "--cuts", "b", "--force").status == 0
+    assert sorted(os.listdir("parts")) == ["manifest.json", "part_0.onnx", "part_1.onnx"]
+
+
+def test_force_keeps_other_files_and_refuses_other_folders(refused, run):
+    Path("parts/notes.txt").write_text("mine")
+    assert run("partition", *AGAIN).status == 0
+    assert Path("parts/notes.txt").read_text() == "mine" and verify("model.onnx", "parts").passed
+    Path("web").mkdir()
+    Path("web/manifest.json").write_text('{"name": "an app"}')
+    assert "not a parts folder" in refused("partition", *AGAIN, "-o", "web")
+    assert snapshot("web") == {"manifest.json": b'{"name": "an app"}'}
+
+
+def test_force_never_deletes_the_source(refused, old):
+    assert "delete the source" in refused("partition", "parts/part_0.onnx", "--cuts", "a", "--force")
+    assert snapshot("parts") == old
+
+
+def test_an_empty_folder_is_fine_even_as_the_current_one(monkeypatch):
+    Path("empty").mkdir()
+    monkeypatch.chdir("empty")
+    partition("../model.onnx", ".", cuts="b")
+    assert sorted(os.listdir()) == ["manifest.json", "part_0.onnx", "part_1.onnx"]
+
+
+@posix
+def test_a_kill_leaves_the_old_parts_and_the_next_run_clears_up(old):
+    killed = subprocess.run(
+        command(while_checking("os.kill(os.getpid(), signal.SIGKILL)")), capture_output=True, text=True
+    )
+    assert killed.returncode == 2 and "killed" in killed.stderr
+    assert snapshot("parts") == old and len(os.listdir()) > 2
+    partition("model.onnx", cuts="b", force=True)
+    assert sorted(os.listdir()) == ["model.onnx", "parts"]
+
+
+@posix
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_an_interrupt_leaves_the_old_parts_and_nothing_else(old, number):
+    waiting = while_checking("print(flush=True) or time.sleep(60)")
+    with subprocess.Popen(
+        command(waiting), stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+    ) as process:
+        process.stdout.readline()
+        time.sleep(0.1)
+        process.send_signal(number)
+        assert (process.wait(30), process.stderr.read()) == (130, "interrupted\n")
+    assert snapshot("parts") == old and sorted(os.listdir()) == ["model.onnx", "parts"]
+
+
+@posix
+@pytest.mark.parametrize(
+    ("module", "words", "folder"),
+    [("partitioner", AGAIN, "parts"), ("verifier", ["model.onnx", "parts"], "reports")],
+)
+def test_a_full_disk_leaves_the_old_files(run, module, words, folder):
+    run("verify", "model.onnx", "parts", "--seed", "1")
+    before, limit = snapshot(folder), "import resource\nresource.setrlimit(resource.RLIMIT_FSIZE, (600, 600))"
+    done = subprocess.run(command(limit, module, words), capture_output=True, text=True)
+    assert done.returncode == 2 and "Free some space" in done.stderr
+    assert snapshot(folder) == before and sorted(os.listdir()) == ["model.onnx", "parts", "reports"]
+
+
+def test_a_read_only_place_is_refused(refused, monkeypatch, old):
+    def deny(*_, **__):
+        raise OSError(errno.EROFS, "Read-only file system")
+
+    monkeypatch.setattr(os, "mkdir", deny)  # permissions would not stop root
+    assert "cannot write parts: Read-only file system" in refused("partition", *AGAIN)
+    assert snapshot("parts") == old
+
+
+@posix
+def test_two_runs_on_one_folder_take_turns():
+    slow = while_checking("time.sleep(0.2) or []")
+    runs = [
+        subprocess.Popen(
+            command(slow, words=["model.onnx", "--cuts", cuts, "--force"]), stdout=subprocess.DEVNULL
+        )
+        for cuts in ("a,b,d", "d", "a,e")
+    ]
+    assert [process.wait(60) for process in runs] == [0, 0, 0]
+    result = verify("model.onnx", "parts")
+    assert (result.verdict, result.warnings) == ("exact", [])
+    assert len(os.listdir("parts")) == len(result.parts) + 1 and sorted(os.listdir()) == [
+        "model.onnx",
+        "parts",
+    ]
+
+
+@posix
+@pytest.mark.parametrize(
+    "fault",
+    [
+        "os.replace = lambda *_: os.kill(os.getpid(), signal.SIGKILL)",
+        "os.replace = lambda *_: os.kill(os.getpid(), signal.SIGINT) or time.sleep(9)",
+        "resource.setrlimit(resource.RLIMIT_FSIZE, (50, 50))",
+    ],
+)
+def test_a_fault_leaves_the_old_baseline_and_the_next_run_clears_up(fault):
+    path = Path("baselines/case.json")
+    baseline.store(path, verify("model.onnx", "model.onnx"))
+    before = path.read_bytes()
+    script = f"""import os, pathlib, resource, signal, time, verifier
+from verifier.suites import baseline
+result = verifier.verify("model.onnx", "parts")
+{fault}
+baseline.store(pathlib.Path("{path}"), result)"""
+    assert subprocess.run([sys.executable, "-c", script], capture_output=True).returncode != 0
+    assert path.read_bytes() == before
+    baseline.store(path, verify("model.onnx", "parts"))
+    assert path.read_bytes() != before and os.listdir("baselines") == ["case.json"]
+
+
+@posix
+def test_a_kill_while_reporting_leaves_the_old_report_and_the_next_run_clears_up(run):
+    run("verify", "model.onnx", "parts", "--seed", "1")
+    before = snapshot("reports/model")
+    dying = (
+        "import verifier.report.folder as f\nf.report_html = lambda _: os.kill(os.getpid(), signal.SIGKILL)"
+    )
+    assert (
+        subprocess.run(command(dying, "verifier", ["model.onnx", "parts"]), capture_output=True).returncode
+        == 2
+    )
+    assert snapshot("reports/model") == before
+    assert run("verify", "model.onnx", "parts").status == 0 and os.listdir("reports") == ["model"]
+
+
+class Killed(BaseException):
+    pass
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_without_an_atomic_swap_the_next_run_finishes_or_undoes_each_step(monkeypatch, in_place):
+    def publish(version):
+        with atomic.staged_folder(Path("out"), "index", lambda _: ["index", "a", "b"]) as folder:
+            if version is None:
+                raise Killed
+            for name in ("index", "a", "b"):
+                (folder / name).write_text(version)
+
+    monkeypatch.setattr(atomic, "_exchange", lambda *_: False)
+    publish("old")
+    if in_place:
+        Path("out/mine").write_text("kept")
+    for survived in itertools.count():
+        publish("old")
+        steps = itertools.count()
+
+        def dying(real, steps=steps, survived=survived):
+            def step(*arguments, **options):
+                if next(steps) >= survived:
+                    raise Killed  # and again on every later step, as a dead process cleans nothing up
+                return real(*arguments, **options)
+
+            return step
+
+        with monkeypatch.context() as patch:
+            for owner, name in ((os, "rename"), (os, "replace"), (atomic.shutil, "rmtree")):
+                patch.setattr(owner, name, dying(getattr(owner, name)))
+            try:
+                publish("new")
+                break
+            except Killed:
+                pass
+        if Path("out/index").exists():
+            assert len({Path("out", name).read_text() for name in ("index", "a", "b")}) == 1
+        with pytest.raises(Killed):
+            publish(None)
+        assert len({Path("out", name).read_text() for name in ("index", "a", "b")}) == 1
+        assert (
+            sorted(os.listdir()) == ["model.onnx", "out", "parts"] and Path("out/mine").exists() == in_place
+        )
+    assert survived > 4
+
+
+@posix
+@pytest.mark.parametrize(("how", "said"), [("SIGSEGV", "crashed (SIGSEGV)"), ("SIGKILL", "lack of memory")])
+def test_a_part_that_takes_the_runtime_down_is_named(how, said):
+    Path("fragile.py").write_text(f"""
+import os, signal, onnxruntime
+class Backend:
+    def load(self, path):
+        session = onnxruntime.InferenceSession(path)
+        if [item.name for item in session.get_outputs()] == ["y"] and session.get_inputs()[0].name != "x":
+            os.kill(os.getpid(), signal.{how})
+        return session
+""")
+    words = ["model.onnx", "parts", "--backend", "fragile:Backend"]
+    done = subprocess.run(command("", "verifier", words), capture_output=True, text=True)
+    assert done.returncode == 1 and said in done.stderr and "part_1.onnx" in done.stderr

@@ -1,0 +1,140 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+import onnxruntime_extensions
+import pytest
+
+from partitioner import partition
+from tests.support.models import build, change_weight, save
+from verifier import verify
+
+pytestmark = pytest.mark.usefixtures("three_parts")
+
+
+@pytest.mark.parametrize(
+    "options", [{"backend": "reference"}, {"backend": "openvino"}, {"graph_optimization": "all"}]
+)
+def test_another_backend_passes_with_a_noise_floor_and_still_finds_a_fault(options):
+    result = verify("model.onnx", "parts", **options)
+    assert result.passed and (result.to_frame().noise_floor < 1e-5).all()
+    change_weight("parts/part_1.onnx", "w2", lambda w: w * 1.1)
+    assert verify("model.onnx", "parts", **options).blame.node == "MatMul_c"
+
+
+def test_backends_are_chosen_by_device_and_openvino_says_its_precision():
+    partition("model.onnx", ops="npu=MatMul", force=True)
+    result = verify("model.onnx", "parts", backend=["reference", "npu=openvino"])
+    assert {(part.device, part.backend) for part in result.parts} == {
+        ("npu", "openvino"),
+        ("cpu", "reference"),
+    }
+    assert result.passed and result.notes == ["OpenVINO ran on CPU in f32"]
+
+
+def test_openvino_takes_a_shape_tensor_at_the_boundary():
+    source = save(
+        build(
+            "a = Tanh(x)  s = Shape(a)  f = Reshape(a, flat)  y = Reshape(f, s)",
+            "(float[n,4] x) => (float[n,4] y)",
+            flat=[-1],
+        )
+    )
+    partition(source, cuts=[["s", "f"]], force=True)
+    assert verify(source, "parts", backend="openvino").passed
+
+
+def test_noise_from_another_backend_cannot_be_judged(refused):
+    save(build("n = RandomNormalLike(x)  y = Add(x, n)"))
+    assert "cannot decide" in refused("verify", "model.onnx", "model.onnx", "--backend", "reference")
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["--provider", "CUDAExecutionProvider"], "not available"),
+        (["--backend", "reference", "--provider", "CUDA"], "cannot use the provider"),
+        (["--backend", "reference", "--custom-ops", "lib.so"], "cannot load custom ops"),
+        (["--backend", "openvino", "--provider", "TPU"], "no device 'TPU'"),
+        (["--backend", "openvno"], "Did you mean 'openvino'?"),
+        (["--backend", "npu=reference"], "no part is on that device"),
+        (["--backend", "nowhere:Backend"], "cannot create the backend"),
+        (["--custom-ops", "missing.so"], "cannot load the custom ops"),
+    ],
+)
+def test_a_backend_that_cannot_be_used_is_refused(refused, words, message):
+    assert message in refused("verify", "model.onnx", "parts", *words)
+
+
+def test_nodes_that_fall_back_to_the_cpu_are_listed():
+    # The stock wheel's one other provider runs no op itself, so every node falls back.
+    notes = verify("model.onnx", "parts", provider="Azure").notes
+    assert "part_0.onnx: 2 nodes fell back" in notes[0] and "'MatMul_a'" in notes[0]
+
+
+def test_custom_ops_come_from_a_real_library(refused):
+    body = "cut = ai.onnx.contrib.StringUpper(x)  y = ai.onnx.contrib.StringLength(cut)"
+    source, library = (
+        save(build(body, "(string[5] x) => (int64[5] y)", domains={"ai.onnx.contrib": 1})),
+        onnxruntime_extensions.get_library_path(),
+    )
+    assert partition(source, cuts="cut", custom_ops=library, force=True).parts[0].outputs[0].dtype == "string"
+    assert verify(source, "parts", custom_ops=library).verdict == "exact"
+    assert "--custom-ops" in refused("verify", source, "parts")
+
+
+def test_profiling_leaves_a_trace_for_each_part(run):
+    assert "Slowest ops" in run("verify", "model.onnx", "parts", "--profile").out
+    assert any(
+        event["name"].startswith("Sub_d")
+        for event in json.loads(Path("reports/model/profile/part_1.json").read_text())
+    )
+    assert run("verify", "model.onnx", "parts").status == 0 and not Path("reports/model/profile").exists()
+
+
+def test_without_onnxruntime_the_reference_backend_stands_in_and_says_so():
+    script = """import sys; sys.modules["onnxruntime"] = None
+import partitioner.cli, verifier.cli
+assert partitioner.cli.main(["model.onnx", "--parts", "2", "--force"]) == 0
+sys.exit(verifier.cli.main(["model.onnx", "parts"]))"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.returncode == 0 and "EXACT" in done.stdout and "ReferenceEvaluator" in done.stderr
+
+
+def test_a_users_backend_plugs_in_with_its_options():
+    Path("my_board.py").write_text("""
+import onnxruntime
+class Board:
+    def __init__(self, provider, gain):
+        self.gain = float(gain)
+    def load(self, path):
+        return Session(onnxruntime.InferenceSession(path), self.gain)
+class Session:
+    def __init__(self, inner, gain):
+        self.inner, self.gain = inner, gain
+    def run(self, names, feeds):
+        return [array * self.gain for array in self.inner.run(names, feeds)]
+""")
+    assert verify("model.onnx", "parts", backend="my_board:Board", provider="sim:gain=1").passed
+    assert (
+        verify("model.onnx", "parts", backend="my_board:Board", provider="sim:gain=2").blame.part
+        == "part_0.onnx"
+    )
+
+
+@pytest.mark.parametrize(
+    ("backend", "body"),
+    [
+        ("reference", "cut = Optional(x)  a = OptionalGetElement(cut)  y = Neg(a)"),
+        ("openvino", "cut = Cast<to=16>(x)  y = Cast<to=1>(cut)"),
+        ("openvino", "cut = QuantizeLinear(x, scale, zero)  y = DequantizeLinear(cut, scale, zero)"),
+    ],
+)
+def test_unusual_types_cross_on_other_backends(backend, body):
+    source = save(build(body, opset=21, ir=10, scale=0.25, zero=np.array(-1, ml_dtypes.int4)))
+    partition(source, cuts="cut", force=True)
+    # Values that each type holds exactly, as backends round to bfloat16 in different ways.
+    assert verify(source, "parts", backend=backend, value={"x": [0.5, -1, 2, 0.25]}).verdict == "exact"

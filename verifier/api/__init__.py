@@ -1,0 +1,1 @@
+"""What users call: verify, assert_equivalent and Chain."""

@@ -1,0 +1,146 @@
+"""Run a folder of parts as if it were one model."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from partitioner.common.errors import SeamError, did_you_mean, quoted
+from partitioner.common.notation import Settings
+from partitioner.common.paths import StrPath
+from partitioner.inputs.given import conform
+from partitioner.metrics.precision import adapted, adapted_feeds
+from partitioner.model.tensors import TensorSpec, Values
+from partitioner.parts import manifest
+from partitioner.parts.loading import find_parts, wiring_problems
+from partitioner.runtime.choosing import choose_backends
+from partitioner.runtime.runner import Runner
+
+
+class Argument(NamedTuple):
+    """An input or output, as onnxruntime's NodeArg describes one."""
+
+    name: str
+    type: str
+    shape: list[int | str | None]
+
+
+class Chain:
+    """Runs parts as `onnxruntime.InferenceSession` runs a model.
+
+    A part is loaded when it is first needed. With `low_memory`, it is unloaded again after each use.
+    The other keywords are those of `verify`.
+    """
+
+    def __init__(
+        self,
+        parts: StrPath,
+        *,
+        backend: Settings = None,
+        provider: Settings = None,
+        graph_optimization: str = "off",
+        threads: int = 1,
+        custom_ops: StrPath | Iterable[StrPath] | None = None,
+        subgraphs: StrPath | None = None,
+        low_memory: bool = False,
+    ) -> None:
+        choices = choose_backends(backend, provider, graph_optimization, threads, custom_ops)
+        backends, found = choices.create(), find_parts(parts, subgraphs)
+        self._parts, self._low_memory = found.parts, low_memory
+        graphs = [part.graph for part in self._parts]
+        self._makers: dict[str, int] = {}
+        for position, graph in enumerate(graphs):
+            self._makers.update(
+                (n, position) for n in graph.outputs if n not in self._makers and n not in graph.inputs
+            )
+        read = {name: spec for graph in graphs for name, spec in graph.inputs.items()}
+        self._inputs = {name: spec for name, spec in read.items() if name not in self._makers}
+        self._defaults = {name: spec for graph in graphs for name, spec in graph.defaults.items()}
+        self._outputs = {
+            name: spec
+            for graph in graphs
+            for name, spec in graph.outputs.items()
+            if name not in read or name in graph.inputs
+        }
+        if found.manifest and found.manifest.outputs:
+            self._inputs, self._outputs = _specs(found.manifest.inputs), _specs(found.manifest.outputs)
+        for problem in found.unreadable or wiring_problems(self._parts, self._inputs, self._outputs):
+            raise SeamError(f"{problem.part}: {problem.message}", "Partition the model again.")
+        choices.check_devices({part.device for part in self._parts})
+        self._runners = [Runner(part.graph, backends[choices.of(part.device)]) for part in self._parts]
+
+    def get_inputs(self) -> list[Argument]:
+        return _arguments(self._inputs)
+
+    def get_outputs(self) -> list[Argument]:
+        return _arguments(self._outputs)
+
+    def run(
+        self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: None = None
+    ) -> list[Any]:
+        """Return the named outputs or boundary tensors, running only the parts that they need."""
+        if run_options is not None:
+            raise SeamError("a chain takes no run_options", "Pass None.")
+        wanted = list(output_names or self._outputs)
+        values = self._checked(input_feed)
+        needed = self._needed(wanted, values)
+        last_use = {name: position for position in needed for name in self._parts[position].graph.inputs}
+        keep = {*wanted, *self._defaults}
+        for position in needed:
+            runner, graph = self._runners[position], self._parts[position].graph
+            try:
+                values |= runner.run(adapted_feeds(values, graph.inputs | graph.defaults), seed=None)
+            except SeamError as error:
+                raise SeamError(
+                    f"{graph.model.name} failed: {error.cause}", "Check the inputs, or run verify."
+                ) from error
+            finally:
+                if self._low_memory:
+                    runner.release()
+            for name in {*graph.inputs, *graph.outputs} - keep:
+                if last_use.get(name, position) <= position:
+                    del values[name]
+        return [adapted(values[name], self._outputs.get(name, TensorSpec()).dtype) for name in wanted]
+
+    def _checked(self, feed: Mapping[str, Any]) -> Values:
+        specs = self._inputs | self._defaults
+        for name in feed:
+            if name not in specs:
+                remedy = f"{did_you_mean(name, specs)}The inputs are {quoted(self._inputs, 20)}."
+                raise SeamError(f"the chain has no input named {name!r}", remedy)
+        absent = {name: None for name, spec in self._inputs.items() if spec.kind == "optional"}
+        return absent | {
+            n: conform(adapted(v, specs[n].dtype), specs[n], f"input {n!r}") for n, v in feed.items()
+        }
+
+    def _needed(self, wanted: list[str], given: Values) -> list[int]:
+        needed: set[int] = set()
+        pending = list(wanted)
+        for name in pending:
+            if name in given or self._makers.get(name) in needed:
+                continue
+            if name in self._inputs:
+                raise SeamError(
+                    f"the input {name!r} is missing", f"The inputs are {quoted(self._inputs, 20)}."
+                )
+            if name not in self._makers:
+                remedy = (
+                    f"{did_you_mean(name, self._makers)}Only outputs and boundary tensors can be returned."
+                )
+                raise SeamError(f"no part gives out {name!r}", remedy)
+            needed.add(self._makers[name])
+            graph = self._parts[self._makers[name]].graph
+            pending += [*graph.inputs, *(default for default in graph.defaults if default in self._makers)]
+        return sorted(needed)
+
+
+def _specs(tensors: list[manifest.Tensor]) -> dict[str, TensorSpec]:
+    specs = {tensor.name: TensorSpec.from_text(tensor.dtype) for tensor in tensors}
+    shaped = (t for t in tensors if t.shape is not None and specs[t.name].inner is None)
+    return specs | {
+        tensor.name: specs[tensor.name]._replace(shape=tuple(tensor.shape or ())) for tensor in shaped
+    }
+
+
+def _arguments(specs: Mapping[str, TensorSpec]) -> list[Argument]:
+    return [Argument(name, spec.onnx_type(), list(spec.shape or ())) for name, spec in specs.items()]

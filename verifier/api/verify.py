@@ -1,0 +1,134 @@
+"""verify() and assert_equivalent()."""
+
+from __future__ import annotations
+
+import builtins
+import contextlib
+import itertools
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from partitioner.common.atomic import staged_folder
+from partitioner.common.notation import Settings, parse_settings, whole_number
+from partitioner.common.paths import StrPath
+from partitioner.inputs.dimensions import VARIANTS
+from partitioner.inputs.given import GivenSamples, Inputs
+from partitioner.metrics.limits import LIMIT_FLAGS, read_tolerances
+from partitioner.model.sizes import fix_sizes
+from partitioner.model.storage.reading import ModelSource
+from partitioner.parts.loading import find_parts, load_source
+from partitioner.runtime.choosing import choose_backends
+from verifier.api.provenance import describe_run
+from verifier.api.verification import Verification
+from verifier.judging.warnings import sizes_fixed_by_parts
+from verifier.report.folder import report_folder, write_report
+from verifier.report.summary import summary
+from verifier.results.records import Result
+from verifier.running import board
+from verifier.running.spreading import Task
+from verifier.running.walk import Setup
+
+
+def verify(
+    source: ModelSource,
+    parts: ModelSource,
+    *,
+    inputs: Inputs | None = None,
+    samples: int | None = None,
+    seed: int = 0,
+    shape: Settings = None,
+    dim: Settings = None,
+    range: Settings = None,
+    value: Settings = None,
+    atol: float | None = None,
+    rtol: float | None = None,
+    min_cosine: float | None = None,
+    min_sqnr: float | None = None,
+    max_mse: float | None = None,
+    min_top1: float | None = None,
+    exact: bool = False,
+    config: StrPath | None = None,
+    backend: Settings = None,
+    provider: Settings = None,
+    graph_optimization: str = "off",
+    threads: int = 1,
+    custom_ops: StrPath | Iterable[StrPath] | None = None,
+    profile: bool = False,
+    jobs: int = 1,
+    scheduler: str | None = None,
+    subgraphs: StrPath | None = None,
+    export: StrPath | None = None,
+    recorded: StrPath | None = None,
+    report: StrPath | None = None,
+) -> Result:
+    """Run `source` and the chain of `parts` on the same samples, and compare every boundary and output.
+
+    Keywords are the flags of the `verify` command. Faulty parts give a failing Result; SeamError means
+    that nothing could be decided. Files are written only with `report` or `export`.
+    """
+    arguments = dict(locals())
+    tolerances = read_tolerances(config, {key: arguments[key] for key in LIMIT_FLAGS}, exact)
+    backends = choose_backends(backend, provider, graph_optimization, threads, custom_ops)
+    backends.create()
+    count = None if samples is None else whole_number(samples, "--samples", 1)
+    graph = load_source(source)
+    found = find_parts(parts, subgraphs, graph)
+    if not found.unreadable:
+        backends.check_devices({part.device for part in found.parts})
+    specs, warnings = sizes_fixed_by_parts(fix_sizes(graph.inputs | graph.defaults, shape, dim), found)
+    if backends.baseline.name != "onnxruntime":
+        warnings.append("onnxruntime is not installed, so onnx's slow ReferenceEvaluator stands in for it")
+    recordings = [] if recorded is None else board.sample_folders(Path(recorded).absolute())
+    if recordings:
+        inputs = recordings if inputs is None and graph.inputs else inputs
+        count = min(count or len(recordings), len(recordings))
+    tasks: Iterable[Task] = ((index, None) for index in builtins.range(count or VARIANTS))
+    total = count or VARIANTS
+    if inputs is not None:
+        given = GivenSamples(inputs, graph.inputs, graph.defaults)
+        tasks, total = (
+            enumerate(itertools.islice(given, count)),
+            min(filter(None, (given.count, count)), default=0),
+        )
+        if shape or dim or range or value:
+            warnings.append(
+                "--shape, --dim, --range and --value steer generated inputs, and these were given"
+            )
+    with contextlib.ExitStack() as stack:
+        folder = None if report is None else stack.enter_context(report_folder(Path(report)))
+        exports = (
+            None
+            if export is None
+            else stack.enter_context(staged_folder(Path(export), "", board.must_be_empty))
+        )
+        setup = Setup(
+            backends,
+            tolerances,
+            whole_number(seed, "--seed"),
+            specs,
+            parse_settings(range, "--range"),
+            parse_settings(value, "--value"),
+            exports,
+            recordings,
+        )
+        verification = Verification(
+            graph, found, setup, whole_number(jobs, "--jobs", 1), scheduler, profile, folder
+        )
+        result = verification.run(
+            tasks, total, describe_run(arguments, verify.__kwdefaults__, setup), warnings
+        )
+        if report is not None and folder is not None:
+            result = replace(result, report=Path(report))
+            write_report(result, folder)
+    return result
+
+
+def assert_equivalent(source: ModelSource, parts: ModelSource, **options: Any) -> Result:
+    """Raise AssertionError, with the culprit and the worst tensors, unless `verify` passes."""
+    __tracebackhide__ = True
+    result = verify(source, parts, **options)
+    if not result.passed:
+        raise AssertionError(summary(result, with_warnings=True))
+    return result

@@ -1,0 +1,1 @@
+"""From a failure to the part and the node that caused it."""

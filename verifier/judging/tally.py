@@ -1,0 +1,129 @@
+"""Gather the samples' outcomes into a verdict on each part and on the whole."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+
+from partitioner.common.errors import counted
+from partitioner.metrics.limits import Tolerances
+from partitioner.model.tensors import Values
+from partitioner.parts.loading import Part
+from partitioner.runtime.choosing import Backends
+from verifier.diagnosis.blame import Suspect, find_suspect
+from verifier.judging.evidence import Evidence
+from verifier.results.records import CHAINED, ISOLATED, RECORDED, STATUS_RANK, Finding, PartSummary, Row
+from verifier.running.walk import Outcome
+
+_MOST_INPUTS_LISTED = 10
+
+
+class Collected:
+    """Beyond the rows, it keeps the inputs of two samples at most: the first, and the best suspect's."""
+
+    def __init__(self, parts: list[Part]) -> None:
+        self._parts = parts
+        self._positions = {part.file: position for position, part in enumerate(parts)}
+        self._seconds: dict[str, list[float]] = {}  # total, and runs
+        self.samples = 0
+        self.rows: list[Row] = []
+        self.problems: dict[tuple[str, str], Finding] = {}
+        self.notes: dict[str, None] = {}
+        self.warnings: dict[str, None] = {}
+        self.inputs: list[dict[str, str]] = []
+        self.evidence = Evidence()
+        self.suspect: Suspect | None = None
+        self.first_feeds: Values | None = None
+
+    def add(self, outcome: Outcome, feeds: Values | None) -> None:
+        if not self.samples:
+            self.first_feeds = feeds
+        self.samples += 1
+        self.rows += outcome.rows
+        self.add_problems(outcome.problems)
+        self.notes |= dict.fromkeys(outcome.notes)
+        self.warnings |= dict.fromkeys(outcome.warnings)
+        self.inputs += [outcome.inputs][: _MOST_INPUTS_LISTED - len(self.inputs)]
+        self.evidence.add(outcome.glimpses, outcome.stuck)
+        for file, seconds in outcome.seconds.items():
+            total, runs = self._seconds.get(file, (0, 0))
+            self._seconds[file] = [total + seconds, runs + 1]
+        suspect = find_suspect(outcome, feeds, self._positions)
+        if suspect and (self.suspect is None or suspect.rank < self.suspect.rank):
+            self.suspect = suspect
+
+    def add_problems(self, problems: Iterable[Finding]) -> None:
+        for problem in problems:
+            self.problems.setdefault((problem.part, problem.tensor), problem)
+
+    def apply_top1(self, tolerances: Tolerances) -> None:
+        """Top-1 agreement is a rate over all samples, so it is judged last."""
+        ranked: dict[tuple[str, str, str], list[Row]] = {}
+        for row in self.rows:
+            if row.metrics.top1_agreement is not None:
+                ranked.setdefault((row.part, row.tensor, row.mode), []).append(row)
+        for rows in ranked.values():
+            least = tolerances.of(rows[0].tensor, rows[0].part, rows[0].device).min_top1
+            agreed = sum(round((row.metrics.top1_agreement or 0) * row.metrics.top1_rows) for row in rows)
+            rate = agreed / sum(row.metrics.top1_rows for row in rows)
+            for row in rows if least is not None and rate < least else ():
+                if row.metrics.top1_agreement != 1 and row.metrics.status != "fail":
+                    reason = f"top-1 agreement over all samples is {rate:.4g}, and --min-top1 is {least:g}"
+                    row.metrics = replace(row.metrics, status="fail", reason=reason)
+
+    @property
+    def deciding_rows(self) -> Iterator[Row]:
+        return (row for row in self.rows if row.mode != ISOLATED)
+
+    @property
+    def verdict(self) -> str:
+        return "fail" if self.problems else _worst_status(self.deciding_rows)
+
+    def recording_notes(self) -> list[str]:
+        recorded = Counter(
+            part for part, _ in {(row.part, row.sample) for row in self.rows if row.mode == RECORDED}
+        )
+        return [
+            f"{part.file}: judged by its recordings for {recorded[part.file]} "
+            f"of {counted(self.samples, 'sample')}"
+            for part in self._parts
+            if part.file in recorded
+        ]
+
+    def summaries(self, backends: Backends) -> Iterator[PartSummary]:
+        rows: dict[str, list[Row]] = {}
+        for row in self.rows:
+            rows.setdefault(row.part, []).append(row)
+        broken = {part for part, _ in self.problems}
+        for part in self._parts:
+            chained = [row for row in rows.get(part.file, ()) if row.mode != ISOLATED]
+            own = [row for row in rows.get(part.file, ()) if row.mode != CHAINED]
+            status = (
+                _worst_status(chained) if chained else "pass" if part.file in self._seconds else "not run"
+            )
+            is_blamed = self.suspect is not None and self.suspect.blame.part == part.file
+            if status == "fail" and _worst_status(own) != "fail" and not is_blamed:
+                status = "inherited"
+            total, runs = self._seconds.get(part.file, (0, 0))
+            yield PartSummary(
+                part.file,
+                part.device,
+                str(backends.of(part.device)),
+                len(part.graph.nodes),
+                "fail" if part.file in broken else status,
+                _largest(row.metrics.max_abs_error for row in own or chained),
+                _largest(row.metrics.max_abs_error for row in chained),
+                _largest(row.noise_floor for row in chained),
+                total / runs if runs else None,
+            )
+        for file in dict.fromkeys(part for part, _ in self.problems if part not in self._positions):
+            yield PartSummary(file, "", "", 0, "fail", None, None, None, None)
+
+
+def _worst_status(rows: Iterable[Row]) -> str:
+    return max((row.metrics.status for row in rows), key=STATUS_RANK.__getitem__, default="exact")
+
+
+def _largest(numbers: Iterable[float | None]) -> float | None:
+    return max((number for number in numbers if number is not None), default=None)

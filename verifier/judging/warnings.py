@@ -1,0 +1,101 @@
+"""What the user should know beside the verdict."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from partitioner.common.errors import quoted
+from partitioner.common.notation import format_shape
+from partitioner.model.graph import Graph
+from partitioner.model.sizes import fix_sizes
+from partitioner.model.storage.hashing import Hashes
+from partitioner.model.tensors import Shape, TensorSpec
+from partitioner.parts.loading import Part, PartSet
+from verifier.results.records import CHAINED, Finding, Row
+
+_NOISE_MARGIN = 4
+
+
+def sizes_fixed_by_parts(
+    specs: dict[str, TensorSpec], found: PartSet
+) -> tuple[dict[str, TensorSpec], list[str]]:
+    """Parts that were made for fixed sizes are tested at those. Unless the manifest asked for that, warn."""
+    shapes: dict[str, Shape] = {}
+    for part in found.parts:
+        for name, spec in part.graph.inputs.items():
+            open_shape = specs[name].shape if name in specs else ()
+            if spec.shape and (open_shape is None or len(open_shape) == len(spec.shape)):
+                pairs = zip(shapes.get(name, open_shape or spec.shape), spec.shape, strict=True)
+                shape = tuple(
+                    new if isinstance(new, int) and not isinstance(old, int) else old for old, new in pairs
+                )
+                if shape != open_shape and any(isinstance(size, int) for size in shape):
+                    shapes[name] = shape
+    intended = (
+        {tensor.name: tuple(tensor.shape or ()) for tensor in found.manifest.inputs} if found.manifest else {}
+    )
+    warnings = [
+        f"the parts take {name!r} only as {format_shape(shape)}, where the source takes "
+        f"{format_shape(specs[name].shape)}, so only that was tested"
+        for name, shape in shapes.items()
+        if intended.get(name) != shape
+    ]
+    return fix_sizes(specs, shapes, None), warnings
+
+
+def files_with_hashes(found: PartSet) -> dict[Path, tuple[str, str | None]]:
+    """Map each part's files to the part, and the hash that the manifest gives."""
+    listed = {part.file: part for part in found.manifest.parts} if found.manifest else {}
+    files = {}
+    for part in found.parts:
+        if record := listed.get(part.file):
+            model = part.graph.model
+            files[model.path] = part.file, record.sha256
+            files |= {
+                model.data_files[d.file]: (part.file, d.sha256)
+                for d in record.data
+                if d.file in model.data_files
+            }
+    return files
+
+
+def hash_warnings(source: Graph, found: PartSet, hashes: Hashes, changes: list[Finding]) -> Iterator[str]:
+    edited = {
+        file: None
+        for path, (file, digest) in files_with_hashes(found).items()
+        if digest not in (None, hashes.get(path))
+    }
+    if edited:
+        same = (
+            ""
+            if {change.part for change in changes} & edited.keys()
+            else ", though not in any node or weight"
+        )
+        yield f"changed since the manifest was written (its hash differs){same}: {quoted(edited)}"
+    if changes and found.manifest and found.manifest.source.sha256:
+        record, model = found.manifest.source, source.model
+        with Hashes(model.files) as actual:
+            if list(map(actual.get, model.files)) != [record.sha256, *(data.sha256 for data in record.data)]:
+                yield (
+                    f"the parts were cut from another file than this {model.name}: "
+                    "its hash differs from the manifest's"
+                )
+
+
+def coverage_warnings(source: Graph, parts: list[Part]) -> Iterator[str]:
+    if foreign := [name for part in parts for name in part.graph.outputs if not source.has_tensor(name)]:
+        yield f"the source has no tensor named {quoted(foreign)}, so only what is made from that was compared"
+
+
+def noise_warnings(rows: list[Row]) -> Iterator[str]:
+    failing = [row for row in rows if row.mode == CHAINED and row.metrics.status == "fail"]
+    if failing and all(
+        row.noise_floor and (row.metrics.max_abs_error or 0) <= _NOISE_MARGIN * row.noise_floor
+        for row in failing
+    ):
+        yield (
+            f"every failing error is within {_NOISE_MARGIN} times the "
+            "unsplit source's own on the same backend, "
+            "so the backend or its optimisation is the likelier cause than the split"
+        )

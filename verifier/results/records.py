@@ -1,0 +1,122 @@
+"""What a verification found, as plain records."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from partitioner.metrics.measuring import Metrics
+
+if TYPE_CHECKING:
+    import pandas
+
+CHAINED, ISOLATED, RECORDED = "chained", "isolated", "recorded"
+STATUS_RANK = {"exact": 0, "pass": 1, "fail": 2}
+
+_KEYS = ["sample", "part", "device", "tensor", "role", "mode"]
+_MEASURES = [item.name for item in fields(Metrics) if item.name not in ("reason", "top1_rows", "histogram")]
+COLUMNS = [*_KEYS, *_MEASURES, "noise_floor", "reason"]
+
+
+@dataclass(slots=True)
+class Row:
+    """One tensor of one sample. `chained` error builds up along the chain; `isolated` is the part's own."""
+
+    sample: int
+    part: str
+    device: str
+    tensor: str
+    role: str  # output, or boundary
+    mode: str
+    metrics: Metrics
+    noise_floor: float | None = None  # the unsplit source's largest error on the same backend
+
+    def as_record(self) -> dict[str, Any]:
+        return {name: getattr(self if hasattr(self, name) else self.metrics, name) for name in COLUMNS}
+
+    @property
+    def badness(self) -> tuple[int, float]:
+        return STATUS_RANK[self.metrics.status], self.metrics.tolerance_used
+
+
+@dataclass(frozen=True)
+class Finding:
+    """Something wrong with a part, or changed in it."""
+
+    part: str
+    tensor: str
+    message: str
+    node: str | None = None
+
+
+@dataclass(frozen=True)
+class Blame:
+    part: str
+    node: str | None
+    tensor: str
+    op: str | None = None
+    sample: int | None = None
+    reason: str = ""
+    reproducer: str | None = None  # a folder inside the report's
+
+    def __getitem__(self, key: str) -> Any:
+        """Read it as report.json's `blame` is read."""
+        return vars(self)[key]
+
+
+@dataclass(frozen=True)
+class PartSummary:
+    file: str
+    device: str
+    backend: str
+    nodes: int
+    status: str  # exact, pass, fail, inherited (fails only on what it was fed) or not run
+    own_error: float | None
+    chained_error: float | None
+    noise_floor: float | None
+    seconds: float | None  # a sample
+
+
+@dataclass(frozen=True, repr=False)
+class Result:
+    """What `verify` returns."""
+
+    verdict: str  # exact, pass or fail
+    structure: str  # identical or modified
+    blame: Blame | None
+    warnings: list[str]
+    notes: list[str]
+    problems: list[Finding]
+    changes: list[Finding]
+    parts: list[PartSummary]
+    report: Path | None
+    run: dict[str, Any]  # names, seed, inputs, limits, versions and the command
+    rows: list[Row] = field(compare=False)
+
+    @property
+    def passed(self) -> bool:
+        return self.verdict != "fail"
+
+    def __bool__(self) -> bool:
+        # Otherwise `assert verify(...)` could never fail.
+        return self.passed
+
+    def to_frame(self) -> pandas.DataFrame:
+        """Return the rows of tensors.csv."""
+        import pandas
+
+        return pandas.DataFrame([row.as_record() for row in self.rows], columns=COLUMNS)
+
+    def __repr__(self) -> str:
+        return f"Result(verdict={self.verdict!r}, structure={self.structure!r}, blame={self.blame!r})"
+
+
+def worst_rows(rows: list[Row]) -> list[Row]:
+    """Keep the worst sample of each part, tensor and mode, in run order."""
+    worst: dict[tuple[str, str, str], Row] = {}
+    for row in rows:
+        key = row.part, row.tensor, row.mode
+        if key not in worst or row.badness > worst[key].badness:
+            worst[key] = row
+    return list(worst.values())

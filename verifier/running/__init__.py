@@ -1,0 +1,1 @@
+"""Run samples through the source and the parts, here, in other processes or on a board."""
