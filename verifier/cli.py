@@ -8,10 +8,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from partitioner.cli.shell import CANNOT, add_size_flags, guarded, name_text, new_parser, parse
+from partitioner.cli.shell import PARTS_AT_FAULT, add_size_flags, guarded, name_text, new_parser, parse
 from partitioner.common.choices import OPTIMIZATION_LEVELS
 
-PARTS_AT_FAULT = 1
 _EPILOG = """\
 exit status:
   0  the parts match
@@ -21,11 +20,7 @@ exit status:
 
 def main(argv: Sequence[str] | None = None) -> int:
     options = parse(_parser(), sys.argv[1:] if argv is None else argv)
-
-    def crash_status(activity: str) -> int:
-        return PARTS_AT_FAULT if activity.startswith(("loading part ", "running part ")) else CANNOT
-
-    return guarded(lambda: _verify(**options), crash_status, owns_process=argv is None)
+    return guarded(lambda: _verify(**options), owns_process=argv is None)
 
 
 def _verify(json: bool = False, **options: Any) -> int:

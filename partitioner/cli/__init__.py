@@ -25,4 +25,4 @@ def main(argv: Sequence[str] | None = None) -> int:
         getattr(commands, command)(**options)
         return 0
 
-    return guarded(work, crash_status=lambda _: 2, owns_process=argv is None)
+    return guarded(work, owns_process=argv is None)

@@ -16,6 +16,7 @@ from partitioner import __version__
 from partitioner.common import progress
 from partitioner.common.errors import SeamError, did_you_mean, printable
 
+PARTS_AT_FAULT = 1
 CANNOT = 2
 INTERRUPTED = 130
 _BROKEN_PIPE = 141
@@ -83,7 +84,7 @@ def parse(parser: argparse.ArgumentParser, words: Sequence[str]) -> dict[str, An
     return vars(options)
 
 
-def guarded(work: Callable[[], int], crash_status: Callable[[str], int], owns_process: bool) -> int:
+def guarded(work: Callable[[], int], owns_process: bool) -> int:
     """Run a command. Whatever goes wrong, the user gets one message, and never status 1 by accident."""
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
@@ -92,7 +93,7 @@ def guarded(work: Callable[[], int], crash_status: Callable[[str], int], owns_pr
         # A large graph is millions of small objects that stay alive, so collecting often only costs time.
         gc.set_threshold(100_000)
     if owns_process and sys.platform == "linux":  # elsewhere, fork is missing or unsafe
-        return _supervised(lambda: _explained(work), crash_status)
+        return _supervised(lambda: _explained(work))
     return _explained(work)
 
 
@@ -125,15 +126,16 @@ def _print_error(error: SeamError) -> None:
     print("error:", "\n".join(map(printable, str(error).split("\n"))), file=sys.stderr)
 
 
-def _supervised(work: Callable[[], int], crash_status: Callable[[str], int]) -> int:
+def _supervised(work: Callable[[], int]) -> int:
     """Work in a child process, so that someone is left to name the part that crashed the runtime."""
     board = mmap.mmap(-1, _ACTIVITY_BYTES)
     child = os.fork()
     if not child:
         import ctypes
 
-        def post(activity: str) -> None:
-            board[:] = activity.encode(errors="replace")[:_ACTIVITY_BYTES].ljust(_ACTIVITY_BYTES, b"\0")
+        def post(activity: progress.Activity) -> None:
+            message = bytes([activity.tests_a_part]) + activity.words.encode(errors="replace")
+            board[:] = message[:_ACTIVITY_BYTES].ljust(_ACTIVITY_BYTES, b"\0")
 
         set_parent_death_signal = 1
         ctypes.CDLL(None).prctl(set_parent_death_signal, signal.SIGKILL)
@@ -145,18 +147,21 @@ def _supervised(work: Callable[[], int], crash_status: Callable[[str], int]) -> 
     status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
     if status >= 0 or signal.Signals(-status).name not in _CRASHES:
         return status if status >= 0 else 128 - status
-    activity = bytes(board).rstrip(b"\0").decode(errors="replace")
-    killed = -status == signal.SIGKILL
-    cause = (
-        "killed, most likely for lack of memory," if killed else f"crashed ({signal.Signals(-status).name})"
+    activity = progress.Activity(board[1:].rstrip(b"\0").decode(errors="replace"), bool(board[0]))
+    _print_error(_crash(signal.Signals(-status), activity))
+    return PARTS_AT_FAULT if activity.tests_a_part else CANNOT
+
+
+def _crash(ended_by: signal.Signals, activity: progress.Activity) -> SeamError:
+    doing = activity.words or "working"
+    if ended_by == signal.SIGKILL:
+        return SeamError(
+            f"the process was killed, most likely for lack of memory, while {doing}",
+            "Use smaller sizes (--shape, --dim) or smaller parts.",
+        )
+    return SeamError(
+        f"the process crashed ({ended_by.name}) while {doing}", "Try another backend or version."
     )
-    remedy = (
-        "Use smaller sizes (--shape, --dim) or smaller parts."
-        if killed
-        else "Try another backend or version."
-    )
-    _print_error(SeamError(f"the process {'was ' * killed}{cause} while {activity or 'working'}", remedy))
-    return crash_status(activity)
 
 
 def _forward_interrupt(child: int) -> None:

@@ -2,13 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Iterable, Iterator
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 T = TypeVar("T")
 
+
+class Activity(NamedTuple):
+    """What native code is doing, so that a crash can be attributed."""
+
+    words: str = ""
+    tests_a_part: bool = False  # then a crash is that part's fault
+
+
 progress_listeners: list[Callable[[str, int, int], None]] = []
-activity_listeners: list[Callable[[str], None]] = []
+activity_listeners: list[Callable[[Activity], None]] = []
 
 
 def tracked(items: Iterable[T], label: str, total: int) -> Iterator[T]:
@@ -24,7 +33,15 @@ def _report(label: str, done: int, total: int) -> None:
         listener(label, done, total)
 
 
-def announce(activity: str) -> None:
-    """Record what native code is about to do, so that a crash can be attributed."""
+@contextlib.contextmanager
+def announced(words: str, *, tests_a_part: bool = False) -> Iterator[None]:
+    _announce(Activity(words, tests_a_part))
+    try:
+        yield
+    finally:
+        _announce(Activity())
+
+
+def _announce(activity: Activity) -> None:
     for listener in activity_listeners:
         listener(activity)

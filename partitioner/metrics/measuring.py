@@ -4,17 +4,34 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from onnx import TensorProto
 
 from partitioner.common.notation import format_shape
+from partitioner.common.reasons import Kind, Reason
 from partitioner.metrics.closeness import chunks, default_tolerance, is_identical, scale_of, widened
 from partitioner.metrics.limits import Limits
 from partitioner.model.tensors import Array, Value, array_dtype, dtype_name, is_float
 
 HISTOGRAM_DECADES = range(-12, 5)  # bin d holds errors from 10**d up to 10**(d + 1); the ends are open
+
+
+class Objection(Kind):
+    """Why a tensor fails."""
+
+    UNLIKE = "{difference}"
+    OTHER_DTYPE = "it has another dtype"
+    UNEQUAL = "{count:,} of {elements:,} values differ"
+    NOT_FINITE = "{count:,} of {elements:,} values differ in being NaN or Inf"
+    INEXACT = "not bit-identical, with errors up to {error:.3g}"
+    METRIC = "{metric} is {value:.6g}, and {flag} is {limit:g}"
+    TOP1 = "top-1 agreement over all samples is {rate:.4g}, and --min-top1 is {limit:g}"
+    VALUES = (
+        "{count:,} of {elements:,} values are outside atol {atol:.2g} + rtol {rtol:g}, "
+        "the worst at {worst}; --atol {passing_atol:g} would pass"
+    )
 
 
 @dataclass(slots=True)
@@ -42,9 +59,21 @@ class Metrics:
     rtol: float | None = None
     tolerance_used: float = 0.0  # the worst error over its tolerance
     passing_atol: float | None = None  # with the same rtol
-    reason: str = ""
+    objections: tuple[Reason, ...] = ()
+    is_own_fault: bool = False  # the objections are to the part's run on the source's values, not to this
     top1_rows: int = 0
     histogram: list[int] | None = None
+
+    @property
+    def reason(self) -> str:
+        words = "; ".join(map(str, self.objections))
+        return f"on the source's own values, {words}" if self.is_own_fault else words
+
+    def fails_by(self, kind: Objection) -> bool:
+        return any(objection.kind is kind for objection in self.objections)
+
+    def failed(self, *objections: Reason) -> Metrics:
+        return replace(self, status="fail", objections=objections)
 
     @property
     def finite(self) -> int:
@@ -60,10 +89,10 @@ def measure(got: Value, ref: Value, limits: Limits, *, precision: int = 0, ranke
     metrics = Metrics(shape=describe_shape(got))
     try:
         pairs = list(leaves(got, ref))
-    except _Unlike as reason:
-        metrics.status, metrics.reason, metrics.tolerance_used = "fail", str(reason), math.inf
+    except _Unlike as difference:
+        metrics.tolerance_used = math.inf
         metrics.dtype = dtype_name(array_dtype(got)) if isinstance(got, np.ndarray) else ""
-        return metrics
+        return metrics.failed(Objection.UNLIKE(difference=str(difference)))
     metrics.dtype = dtype_name(array_dtype(pairs[0][2])) if pairs else ""
     tally = _Tally(metrics, limits, precision)
     is_exact = is_identical(got, ref)
@@ -77,9 +106,10 @@ def measure(got: Value, ref: Value, limits: Limits, *, precision: int = 0, ranke
             _rank(metrics, got, ref, is_exact)
         tally.finish()
     if not is_exact:
-        metrics.reason = "; ".join(_objections(metrics, limits, tally, ranked))
-        metrics.status = "fail" if metrics.reason else "pass"
-        metrics.histogram = tally.histogram.tolist() if metrics.reason and tally.histogram.any() else None
+        metrics.objections = tuple(_objections(metrics, limits, tally, ranked))
+        metrics.status = "fail" if metrics.objections else "pass"
+        if metrics.objections and tally.histogram.any():
+            metrics.histogram = tally.histogram.tolist()
     return metrics
 
 
@@ -246,14 +276,14 @@ def _rank(metrics: Metrics, got: Array, ref: Array, is_exact: bool) -> None:
     metrics.top1_agreement = 1.0 if is_exact else float(np.mean(got.argmax(-1) == ref.argmax(-1)))
 
 
-def _objections(metrics: Metrics, limits: Limits, tally: _Tally, is_output: bool) -> Iterator[str]:
+def _objections(metrics: Metrics, limits: Limits, tally: _Tally, is_output: bool) -> Iterator[Reason]:
     """A limit on a metric replaces the default check of each element, but not one that was asked for."""
-    of_all = f"of {metrics.elements:,}"
     if tally.unequal:
-        yield f"{tally.unequal:,} {of_all} values differ" + " in being NaN or Inf" * tally.is_float
+        kind = Objection.NOT_FINITE if tally.is_float else Objection.UNEQUAL
+        yield kind(count=tally.unequal, elements=metrics.elements)
         return
     if limits.exact:
-        yield f"not bit-identical, with errors up to {metrics.max_abs_error or 0:.3g}"
+        yield Objection.INEXACT(error=metrics.max_abs_error or 0)
         return
     gates = [
         ("cosine", metrics.cosine, limits.min_cosine, 1, "--min-cosine"),
@@ -266,11 +296,14 @@ def _objections(metrics: Metrics, limits: Limits, tally: _Tally, is_output: bool
         if limit is not None and value is not None:
             is_gated = True
             if not sign * value >= sign * limit:
-                yield f"{name} is {value:.6g}, and {flag} is {limit:g}"
+                yield Objection.METRIC(metric=name, value=value, flag=flag, limit=limit)
     is_asked = any(limit is not None for limit in (limits.atol, limits.scaled_atol, limits.rtol))
     if metrics.mismatches and (is_asked or not is_gated):
-        yield (
-            f"{metrics.mismatches:,} {of_all} values are outside atol "
-            f"{metrics.atol:.2g} + rtol {metrics.rtol:g}, "
-            f"the worst at {metrics.worst_index}; --atol {metrics.passing_atol:g} would pass"
+        yield Objection.VALUES(
+            count=metrics.mismatches,
+            elements=metrics.elements,
+            atol=metrics.atol,
+            rtol=metrics.rtol,
+            worst=metrics.worst_index,
+            passing_atol=metrics.passing_atol,
         )

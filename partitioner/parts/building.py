@@ -41,7 +41,7 @@ def assemble(
     pieces, renamed = [], []
     wirings = wire(graph, plan, support.rejection if support else None)
     for position, (stage, wiring) in enumerate(zip(plan.stages, wirings, strict=True)):
-        suffix = f"_{stage.device}" if "devices" in plan.strategy or plan.strategy == "listed" else ""
+        suffix = f"_{stage.device}" if plan.is_by_device else ""
         inputs = {name: types[name] for name in wiring.inputs}
         outputs = {name: output_type(graph, types, name) for name in wiring.outputs}
         _require_dtypes(graph, inputs | outputs)

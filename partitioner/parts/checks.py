@@ -6,7 +6,7 @@ import onnx
 from onnx import ModelProto
 
 from partitioner.common.errors import LoadError, SeamError, UnsupportedError
-from partitioner.common.progress import announce
+from partitioner.common.progress import announced
 from partitioner.model import protos
 from partitioner.model.storage.stored import Model, is_on_disk
 from partitioner.runtime.backend import BackendChoice, brief
@@ -16,9 +16,9 @@ from partitioner.runtime.registry import create_backend
 def check_loads(model: Model, choice: BackendChoice) -> list[str]:
     """Return warnings, or raise if the model is at fault rather than the runtime."""
     complaint = _checker_complaint(model.proto)
-    announce(f"loading {model.name}")
     try:
-        create_backend(choice).load(model)
+        with announced(f"loading {model.name}"):
+            create_backend(choice).load(model)
     except LoadError as error:
         if complaint or not isinstance(error, UnsupportedError):
             raise SeamError(
@@ -30,8 +30,6 @@ def check_loads(model: Model, choice: BackendChoice) -> list[str]:
             f"{model.name} passes onnx.checker, but {choice.name} here "
             f"lacks something that it uses: {error.cause}"
         ]
-    finally:
-        announce("")
     return (
         [f"{model.name} loads in {choice.name}, but onnx.checker objects: {complaint}"] if complaint else []
     )

@@ -85,5 +85,5 @@ def group_fallbacks(graph: Graph, plan: Plan) -> list[manifest.Fallback]:
     """List the nodes that fell back by reason, the commonest first."""
     nodes: dict[str, list[str]] = {}
     for index in sorted(plan.fallbacks):
-        nodes.setdefault(plan.fallbacks[index], []).append(graph.label(index))
+        nodes.setdefault(str(plan.fallbacks[index]), []).append(graph.label(index))
     return [manifest.Fallback(*item) for item in sorted(nodes.items(), key=lambda item: -len(item[1]))]

@@ -7,7 +7,9 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from partitioner.common.errors import SeamError
+from partitioner.common.reasons import Reason
 from partitioner.model.graph import Graph
+from partitioner.planning.devices.rejections import Detour
 
 FALLBACK_DEVICE = "cpu"
 
@@ -22,11 +24,12 @@ class Stage(NamedTuple):
 
 @dataclass(frozen=True)
 class Plan:
-    strategy: str
+    strategy: str  # as the manifest names it
     stages: list[Stage]
     fewest_parts: int | None = None  # no plan that meets the same demands has fewer
     notes: list[str] = field(default_factory=list)
-    fallbacks: dict[int, str] = field(default_factory=dict)  # why a node is not on the first device
+    fallbacks: dict[int, Detour] = field(default_factory=dict)  # the nodes that are not on the first device
+    is_by_device: bool = False  # then each file is named after its device too
 
 
 class Wiring(NamedTuple):
@@ -39,7 +42,9 @@ def is_copyable(graph: Graph, index: int) -> bool:
     return index in graph.constant or graph.nodes[index].op_type == "DequantizeLinear"
 
 
-def wire(graph: Graph, plan: Plan, rejection: Callable[[str, int], str | None] | None = None) -> list[Wiring]:
+def wire(
+    graph: Graph, plan: Plan, rejection: Callable[[str, int], Reason | None] | None = None
+) -> list[Wiring]:
     """Check a plan, and find what crosses between its stages."""
     maker: dict[str, int] = {}
     holder: dict[str, int] = {}  # of a weight

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
+from partitioner.common.reasons import Kind, Reason
 from partitioner.model.storage.stored import Model
 from partitioner.model.storage.writing import lay_out
 from partitioner.model.tensors import Values
@@ -33,9 +34,15 @@ class BackendChoice:
         return f"{self.name} ({listed})" if listed else self.name
 
 
+class Note(Kind):
+    FELL_BACK = "{count} fell back from {provider} to the CPU ({kinds}): {names}"
+    FALLBACKS_UNKNOWN = "this onnxruntime is too old to say which nodes fell back to the CPU"
+    PRECISION = "{runtime} ran on {device} in {precision}"
+
+
 class Session(Protocol):
-    notes: list[str]
-    """What the user should know about how the model ran, such as its precision."""
+    notes: list[Reason]
+    """What the user should know about how the model ran, each of a kind in `Note`."""
 
     def run(self, feeds: Values) -> Values:
         """Return every output, or raise RunError."""

@@ -11,7 +11,7 @@ from partitioner.common.errors import SeamError, did_you_mean, quoted
 from partitioner.common.notation import Settings, split_list, whole_number
 from partitioner.common.paths import StrPath
 from partitioner.runtime.backend import Backend, BackendChoice
-from partitioner.runtime.registry import create_backend, default_choice
+from partitioner.runtime.registry import abilities_of, create_backend, default_choice
 
 _EVERY_DEVICE = ""
 
@@ -65,17 +65,17 @@ def choose_backends(
         name = names.get(device, general)
         inherited = providers.get(_EVERY_DEVICE, "") if name == general else ""
         chosen, _, listed = providers.get(device, inherited).partition(":")
-        is_ort = name == "onnxruntime"
-        if is_ort and not listed and chosen.lower() in ("cpu", "cpuexecutionprovider"):
+        can = abilities_of(name)
+        if not listed and chosen.lower() in can.default_providers:
             chosen = ""
         choices[device] = replace(
             baseline,
             name=name,
             provider=chosen.strip() or None,
             options=tuple(map(_option, split_list(listed))),
-            optimization=graph_optimization if is_ort else "off",
+            optimization=graph_optimization if can.optimises_graphs else "off",
             # Asking another backend for custom ops is an error, but one device may leave them to the rest.
-            custom_ops=baseline.custom_ops if is_ort or name == general else (),
+            custom_ops=baseline.custom_ops if can.loads_custom_ops or name == general else (),
         )
     return Backends(baseline, choices)
 

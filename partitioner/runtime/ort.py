@@ -22,6 +22,7 @@ from partitioner.common.errors import (
     quoted,
 )
 from partitioner.common.paths import to_utf8
+from partitioner.common.reasons import Reason
 from partitioner.model import protos
 from partitioner.model.storage.stored import Model, is_on_disk
 from partitioner.model.storage.writing import ALIGNMENT
@@ -34,7 +35,7 @@ from partitioner.model.tensors import (
     needs_ml_dtypes,
     raw_bytes,
 )
-from partitioner.runtime.backend import BackendChoice, brief
+from partitioner.runtime.backend import BackendChoice, Note, brief
 
 CPU = "CPUExecutionProvider"
 _LEVELS = {"off": "DISABLE_ALL", "basic": "ENABLE_BASIC", "extended": "ENABLE_EXTENDED", "all": "ENABLE_ALL"}
@@ -237,18 +238,18 @@ def _available_provider(name: str) -> str:
     )
 
 
-def _fallback_notes(session: Any, provider: str) -> list[str]:
+def _fallback_notes(session: Any, provider: str) -> list[Reason]:
     if provider == CPU:
         return []
     if not hasattr(session, "get_provider_graph_assignment_info"):
-        return ["this onnxruntime is too old to say which nodes fell back to the CPU"]
+        return [Note.FALLBACKS_UNKNOWN()]
     groups = session.get_provider_graph_assignment_info()
     nodes = [node for group in groups if group.ep_name == CPU for node in group.get_nodes()]
     if not nodes:
         return []
     kinds = ", ".join(f"{count} {op}" for op, count in Counter(node.op_type for node in nodes).most_common())
     names = quoted((node.name or node.op_type for node in nodes), 20)
-    return [f"{counted(len(nodes), 'node')} fell back from {provider} to the CPU ({kinds}): {names}"]
+    return [Note.FELL_BACK(count=counted(len(nodes), "node"), provider=provider, kinds=kinds, names=names)]
 
 
 def _explain(error: Exception) -> str:

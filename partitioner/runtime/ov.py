@@ -10,9 +10,10 @@ import numpy as np
 from onnx import TensorProto, numpy_helper
 
 from partitioner.common.errors import LoadError, RunError, SeamError, import_extra
+from partitioner.common.reasons import Reason
 from partitioner.model.storage.stored import Model
 from partitioner.model.tensors import Array, Values, array_dtype, needs_ml_dtypes
-from partitioner.runtime.backend import BackendChoice, brief, temporary_copy
+from partitioner.runtime.backend import BackendChoice, Note, brief, temporary_copy
 
 _PRECISION = "INFERENCE_PRECISION_HINT"
 _NOT_IN_NUMPY = {"bf16": TensorProto.BFLOAT16, "i4": TensorProto.INT4, "u4": TensorProto.UINT4}
@@ -58,7 +59,7 @@ class OpenVinoSession:
     """Compiles for the shapes that it is given, since OpenVINO refuses many dynamic parts."""
 
     def __init__(self, backend: OpenVinoBackend, model: Model) -> None:
-        self.notes: list[str] = []
+        self.notes: list[Reason] = []
         self._backend = backend
         self._outputs = [value.name for value in model.proto.graph.output]
         try:
@@ -89,7 +90,7 @@ class OpenVinoSession:
         self._compiled = self._backend.core.compile_model(model, self._backend.device)
         self._shapes = shapes
         precision = self._compiled.get_property(_PRECISION).get_type_name()
-        self.notes = [f"OpenVINO ran on {self._backend.device} in {precision}"]
+        self.notes = [Note.PRECISION(runtime="OpenVINO", device=self._backend.device, precision=precision)]
 
     @staticmethod
     def _feed_for(port: Any, feeds: Values) -> Any:

@@ -9,6 +9,7 @@ from importlib import import_module
 from typing import Any
 
 from partitioner.common.errors import LoadError, RunError, SeamError
+from partitioner.common.reasons import Reason
 from partitioner.model.storage.stored import Model
 from partitioner.model.tensors import Values
 from partitioner.runtime.backend import BackendChoice, brief, temporary_copy
@@ -36,7 +37,7 @@ class PluggedBackend:
 
 class PluggedSession:
     def __init__(self, load: Any, model: Model) -> None:
-        self.notes: list[str] = []
+        self.notes: list[Reason] = []
         self._outputs = [value.name for value in model.proto.graph.output]
         try:
             self._session = load(str(temporary_copy(model, self)))

@@ -8,6 +8,7 @@ from onnx.reference import ReferenceEvaluator
 from onnx.reference.op_run import OpRun
 
 from partitioner.common.errors import LoadError, RunError, SeamError, UnsupportedError
+from partitioner.common.reasons import Reason
 from partitioner.model import protos
 from partitioner.model.storage.stored import Model, is_on_disk
 from partitioner.model.tensors import Value, Values, needs_ml_dtypes, numpy_dtype
@@ -36,7 +37,7 @@ class ReferenceBackend:
 
 class ReferenceSession:
     def __init__(self, model: Model) -> None:
-        self.notes: list[str] = []
+        self.notes: list[Reason] = []
         self._model = model  # keeps any temporary weight files alive
         proto = protos.copied(model.proto)
         graph = proto.graph

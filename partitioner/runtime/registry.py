@@ -1,15 +1,48 @@
-"""Find a backend by name, importing its library only then."""
+"""The backends by name, and what each can do. A backend's library is imported only when it is used."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
+from importlib import import_module
 from importlib.util import find_spec
+from typing import NamedTuple
 
 from partitioner.common.errors import SeamError, did_you_mean
 from partitioner.common.paths import StrPath
 from partitioner.runtime.backend import Backend, BackendChoice
 
-NAMES = ("onnxruntime", "reference", "openvino")
+
+class Abilities(NamedTuple):
+    optimises_graphs: bool = False  # it follows `BackendChoice.optimization`
+    loads_custom_ops: bool = False
+    profiles: bool = False  # its sessions have `end_profiling()`
+    types_outputs: bool = False  # its sessions have `output_types`, without a run
+    default_providers: tuple[str, ...] = ()  # lower-case names that mean the same as no provider
+
+
+class _Entry(NamedTuple):
+    module: str
+    class_name: str
+    abilities: Abilities = Abilities()
+
+
+ONNXRUNTIME, REFERENCE = "onnxruntime", "reference"
+_BUILT_IN = {
+    ONNXRUNTIME: _Entry(
+        "ort",
+        "OrtBackend",
+        Abilities(
+            optimises_graphs=True,
+            loads_custom_ops=True,
+            profiles=True,
+            types_outputs=True,
+            default_providers=("cpu", "cpuexecutionprovider"),
+        ),
+    ),
+    REFERENCE: _Entry("reference", "ReferenceBackend"),
+    "openvino": _Entry("ov", "OpenVinoBackend"),
+}
+_USERS_OWN = _Entry("plugged", "PluggedBackend")
 
 
 def has_onnxruntime() -> bool:
@@ -21,32 +54,30 @@ def default_choice(custom_ops: StrPath | Iterable[StrPath] | None = None) -> Bac
     libraries = (
         custom_ops if isinstance(custom_ops, Iterable) and not isinstance(custom_ops, str) else [custom_ops]
     )
-    name = "onnxruntime" if has_onnxruntime() else "reference"
+    name = ONNXRUNTIME if has_onnxruntime() else REFERENCE
     return BackendChoice(name, custom_ops=tuple(str(library) for library in libraries if library))
 
 
+def abilities_of(name: str) -> Abilities:
+    return _entry(name).abilities
+
+
 def create_backend(choice: BackendChoice) -> Backend:
-    if choice.name == "onnxruntime":
-        if not has_onnxruntime():
-            raise SeamError(
-                "onnxruntime is not installed", "Run pip install onnxruntime, or use --backend reference."
-            )
-        from partitioner.runtime.ort import OrtBackend
+    entry = _entry(choice.name)
+    if choice.name == ONNXRUNTIME and not has_onnxruntime():
+        raise SeamError(
+            "onnxruntime is not installed", "Run pip install onnxruntime, or use --backend reference."
+        )
+    backend: Backend = getattr(import_module(f"{__package__}.{entry.module}"), entry.class_name)(choice)
+    return backend
 
-        return OrtBackend(choice)
-    if choice.name == "reference":
-        from partitioner.runtime.reference import ReferenceBackend
 
-        return ReferenceBackend(choice)
-    if choice.name == "openvino":
-        from partitioner.runtime.ov import OpenVinoBackend
-
-        return OpenVinoBackend(choice)
-    if ":" in choice.name:
-        from partitioner.runtime.plugged import PluggedBackend
-
-        return PluggedBackend(choice)
+def _entry(name: str) -> _Entry:
+    if name in _BUILT_IN:
+        return _BUILT_IN[name]
+    if ":" in name:
+        return _USERS_OWN
     raise SeamError(
-        f"unknown backend {choice.name!r}",
-        f"{did_you_mean(choice.name, NAMES)}Choose from {', '.join(NAMES)}, or give module:Class.",
+        f"unknown backend {name!r}",
+        f"{did_you_mean(name, _BUILT_IN)}Choose from {', '.join(_BUILT_IN)}, or give module:Class.",
     )

@@ -8,7 +8,8 @@ from collections.abc import Collection, Iterable
 
 from onnx import GraphProto, ModelProto, NodeProto, helper
 
-from partitioner.common.progress import announce
+from partitioner.common.progress import announced
+from partitioner.common.reasons import Reason
 from partitioner.model import protos
 from partitioner.model.graph import Graph
 from partitioner.model.tensors import Values
@@ -20,6 +21,7 @@ class Runner:
 
     `exposed` tensors are returned along with the outputs. `rounded` ones really pass through float16.
     `prune` leaves out dead nodes, as a split does; they can change where the runtime rounds.
+    With `tests_a_part`, a crash of the runtime is a verdict on the model.
     """
 
     def __init__(
@@ -30,12 +32,13 @@ class Runner:
         rounded: Collection[str] = (),
         *,
         prune: bool = False,
+        tests_a_part: bool = False,
     ) -> None:
         self.graph = graph
-        self.notes: list[str] = []
+        self.notes: list[Reason] = []
         self.seconds = 0.0  # that the last run took, without loading
         self.is_random = any(map(protos.is_random, protos.all_nodes(graph.model.proto)))
-        self._backend = backend
+        self._backend, self._tests_a_part = backend, tests_a_part
         self._exposed = [name for name in dict.fromkeys(exposed) if name not in graph.outputs]
         self._rounded = rounded
         self._nodes = graph.ancestors([*graph.outputs, *self._exposed]) if prune else range(len(graph.nodes))
@@ -46,25 +49,21 @@ class Runner:
         """With no seed, random ops stay random."""
         if self._session is None or (self.is_random and seed != self._seed):
             self._session = None
-            announce(f"loading {self.graph.model.name}")
-            self._session, self._seed = (
-                self._backend.load(self.graph.model.with_proto(self._prepared(seed))),
-                seed,
-            )
-            announce("")
+            with announced(f"loading {self.graph.model.name}", tests_a_part=self._tests_a_part):
+                self._session = self._backend.load(self.graph.model.with_proto(self._prepared(seed)))
+            self._seed = seed
         return self._session
 
     def run(self, values: Values, seed: int | None = 0) -> Values:
         """Run on those of `values` that the model takes."""
         feeds = {name: values[name] for name in (*self.graph.inputs, *self.graph.defaults) if name in values}
         session = self.load(seed)
-        announce(f"running {self.graph.model.name}")
         started = time.perf_counter()
         try:
-            return session.run(feeds)
+            with announced(f"running {self.graph.model.name}", tests_a_part=self._tests_a_part):
+                return session.run(feeds)
         finally:
             self.seconds, self.notes = time.perf_counter() - started, session.notes
-            announce("")
             if self.is_random and seed is not None:
                 # A session's random stream moves on with each run, so each run gets a new session.
                 self.release()

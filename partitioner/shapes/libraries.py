@@ -14,7 +14,7 @@ from partitioner.model import protos
 from partitioner.model.storage.stored import Model
 from partitioner.model.tensors import TensorSpec, numpy_dtype
 from partitioner.runtime.backend import BackendChoice
-from partitioner.runtime.registry import create_backend
+from partitioner.runtime.registry import abilities_of, create_backend
 from partitioner.shapes.site import Fact
 
 # Before this opset, onnx gives a pooling with ceil_mode one window more than runtimes compute.
@@ -84,7 +84,8 @@ class Libraries:
         opsets: dict[str, int],
     ) -> dict[str, TensorSpec]:
         """Load the node alone, without running it. That types contrib and custom ops."""
-        if self._choice.name != "onnxruntime" or not all(spec.is_typed for spec in specs.values()):
+        can_answer = abilities_of(self._choice.name).types_outputs
+        if not can_answer or not all(spec.is_typed for spec in specs.values()):
             return {}
         inputs = [
             helper.make_value_info(name, spec.to_proto()) for name, spec in specs.items() if name not in data

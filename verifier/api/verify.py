@@ -20,6 +20,7 @@ from partitioner.model.sizes import fix_sizes
 from partitioner.model.storage.reading import ModelSource
 from partitioner.parts.loading import find_parts, load_source
 from partitioner.runtime.choosing import choose_backends
+from partitioner.runtime.registry import has_onnxruntime
 from verifier.api.provenance import describe_run
 from verifier.api.verification import Verification
 from verifier.judging.warnings import sizes_fixed_by_parts
@@ -78,7 +79,7 @@ def verify(
     if not found.unreadable:
         backends.check_devices({part.device for part in found.parts})
     specs, warnings = sizes_fixed_by_parts(fix_sizes(graph.inputs | graph.defaults, shape, dim), found)
-    if backends.baseline.name != "onnxruntime":
+    if not has_onnxruntime():
         warnings.append("onnxruntime is not installed, so onnx's slow ReferenceEvaluator stands in for it")
     recordings = [] if recorded is None else board.sample_folders(Path(recorded).absolute())
     if recordings:

@@ -201,7 +201,9 @@ class Tracer:
         halves = {renamed.get(n, n) for n in window if ours.types[n].dtype == TensorProto.FLOAT16}
         halves.update(name for name in read if ours.types[name].dtype == TensorProto.FLOAT16)
         backend = self._comparer.backends[self._comparer.choice(self._part)]
-        outputs = Runner(graph, backend, (), halves).run(adapted_feeds(self._known, graph.inputs))
+        outputs = Runner(graph, backend, (), halves, tests_a_part=True).run(
+            adapted_feeds(self._known, graph.inputs)
+        )
         return {name: outputs[renamed[name]] for name in window}
 
     def _write_reproducer(self, lead: _Lead, folder: Path) -> None:

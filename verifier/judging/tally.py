@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 
 from partitioner.common.errors import counted
 from partitioner.metrics.limits import Tolerances
+from partitioner.metrics.measuring import Objection
 from partitioner.model.tensors import Values
 from partitioner.parts.loading import Part
 from partitioner.runtime.choosing import Backends
@@ -69,8 +69,7 @@ class Collected:
             rate = agreed / sum(row.metrics.top1_rows for row in rows)
             for row in rows if least is not None and rate < least else ():
                 if row.metrics.top1_agreement != 1 and row.metrics.status != "fail":
-                    reason = f"top-1 agreement over all samples is {rate:.4g}, and --min-top1 is {least:g}"
-                    row.metrics = replace(row.metrics, status="fail", reason=reason)
+                    row.metrics = row.metrics.failed(Objection.TOP1(rate=rate, limit=least))
 
     @property
     def deciding_rows(self) -> Iterator[Row]:

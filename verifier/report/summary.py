@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 from partitioner.common.errors import counted, printable
 from partitioner.common.notation import aligned
+from partitioner.metrics.measuring import Objection
 from verifier.results.records import ISOLATED, Blame, Finding, Result, Row, worst_rows
 
 _MOST_LISTED = 5
@@ -83,8 +84,12 @@ def _failing(rows: list[Row]) -> list[Row]:
 
 
 def _listed(heading: str, items: list[str]) -> list[str]:
-    more = [f"  and {len(items) - _MOST_LISTED} more"] * (len(items) > _MOST_LISTED)
-    return ["", heading, *(f"  {item}" for item in items[:_MOST_LISTED]), *more] if items else []
+    if not items:
+        return []
+    lines = ["", heading, *(f"  {item}" for item in items[:_MOST_LISTED])]
+    if len(items) > _MOST_LISTED:
+        lines.append(f"  and {len(items) - _MOST_LISTED} more")
+    return lines
 
 
 def _profile_notes(result: Result) -> list[str]:
@@ -128,6 +133,6 @@ def _worst_tensors(result: Result) -> Iterator[str]:
     failing = _failing([row for row in result.rows if row.mode != ISOLATED])
     if failing and (result.blame is None or shown[0].metrics.reason != result.blame.reason):
         yield f"{shown[0].tensor}: {shown[0].metrics.reason}"
-    needed = [row.metrics.passing_atol for row in failing if "would pass" in row.metrics.reason]
+    needed = [row.metrics.passing_atol for row in failing if row.metrics.fails_by(Objection.VALUES)]
     if len(needed) == len(failing) > 1 and not result.problems:
         yield f"Every tensor would be within --atol {max(filter(None, needed)):g}"

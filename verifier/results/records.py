@@ -15,7 +15,8 @@ CHAINED, ISOLATED, RECORDED = "chained", "isolated", "recorded"
 STATUS_RANK = {"exact": 0, "pass": 1, "fail": 2}
 
 _KEYS = ["sample", "part", "device", "tensor", "role", "mode"]
-_MEASURES = [item.name for item in fields(Metrics) if item.name not in ("reason", "top1_rows", "histogram")]
+_NOT_STORED = ("objections", "is_own_fault", "top1_rows", "histogram")
+_MEASURES = [item.name for item in fields(Metrics) if item.name not in _NOT_STORED]
 COLUMNS = [*_KEYS, *_MEASURES, "noise_floor", "reason"]
 
 

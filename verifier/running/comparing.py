@@ -38,7 +38,8 @@ class Comparer:
         self._last_use = last_readers(parts)
         self._reference = self._source_runner(self.baseline)
         self.runners = [
-            Runner(part.graph, self.backends[self.choice(part)], (), self.rounded) for part in parts
+            Runner(part.graph, self.backends[self.choice(part)], (), self.rounded, tests_a_part=True)
+            for part in parts
         ]
         self._unsplit: dict[BackendChoice, Runner | str] = {}
         self._generator: InputGenerator | None = None

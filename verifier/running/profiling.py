@@ -13,7 +13,7 @@ from partitioner.common.errors import LoadError, RunError
 from partitioner.common.paths import to_utf8
 from partitioner.metrics.precision import adapted_feeds
 from partitioner.model.tensors import Values
-from partitioner.runtime.registry import create_backend
+from partitioner.runtime.registry import abilities_of, create_backend
 from partitioner.runtime.runner import Runner
 from verifier.running.comparing import Comparer
 
@@ -29,9 +29,9 @@ def profile_parts(
     with tempfile.TemporaryDirectory(prefix="onnx-seam-") as scratch:
         for position, part in enumerate(comparer.parts):
             choice = replace(comparer.choice(part), profile_prefix=to_utf8(Path(scratch, "trace")))
-            if choice.name != "onnxruntime":
+            if not abilities_of(choice.name).profiles:
                 continue
-            runner = Runner(part.graph, create_backend(choice))
+            runner = Runner(part.graph, create_backend(choice), tests_a_part=True)
             try:
                 session: Any = runner.load(None)
                 values = (

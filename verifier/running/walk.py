@@ -10,12 +10,12 @@ import numpy as np
 
 from partitioner.common.errors import LoadError, RunError
 from partitioner.metrics.limits import Limits, Tolerances
-from partitioner.metrics.measuring import Metrics, measure
+from partitioner.metrics.measuring import Metrics, Objection, measure
 from partitioner.metrics.precision import adapted, adapted_feeds, half_between
 from partitioner.model.graph import Graph
 from partitioner.model.tensors import TensorSpec, Value, Values, array_dtype, dtype_name
 from partitioner.parts.loading import Part
-from partitioner.runtime.backend import BackendChoice
+from partitioner.runtime.backend import BackendChoice, Note
 from partitioner.runtime.choosing import Backends
 from partitioner.runtime.runner import Runner
 from verifier.results.records import CHAINED, ISOLATED, RECORDED, Finding, Row
@@ -100,7 +100,9 @@ class Walk:
         half = max([own_half, *(self._precision.get(name, 0) for name in specs)])
         chained: Values | Finding = self._attempt(part, runner, adapted_feeds(self._values, specs))
         outcome.seconds[part.file] = runner.seconds
-        outcome.notes += [f"{part.file}: {note}" if "fell back" in note else note for note in runner.notes]
+        for note in runner.notes:
+            # The precision is the backend's, so it is said once for all parts.
+            outcome.notes.append(str(note) if note.kind is Note.PRECISION else f"{part.file}: {note}")
         is_tainted = not self._inexact.isdisjoint(specs)
         isolated = self._attempt(part, runner, adapted_feeds(clean, specs)) if is_tainted else chained
         if isinstance(chained, Finding):
@@ -123,9 +125,10 @@ class Walk:
             for row, own in zip(rows, self._judge(part, isolated, ISOLATED, own_half), strict=True):
                 # A looser tolerance, or an opposite error, from an earlier part must not cover for this one.
                 if own.metrics.status == "fail" and row.metrics.status != "fail":
-                    reason = f"on the source's own values, {own.metrics.reason}"
                     row.metrics = replace(
-                        row.metrics, status="fail", reason=reason, passing_atol=own.metrics.passing_atol
+                        row.metrics.failed(*own.metrics.objections),
+                        is_own_fault=True,
+                        passing_atol=own.metrics.passing_atol,
                     )
         statuses = {row.tensor: row.metrics.status for row in rows}
         for name, value in chained.items():
@@ -186,5 +189,5 @@ def judge(value: Value, ref: Value, limits: Limits, half: int = 0, ranked: bool 
     cast = half_between(value, _dtype(ref))
     metrics = measure(adapted(value, _dtype(ref)), ref, limits, precision=max(half, cast), ranked=ranked)
     if cast and metrics.status == "exact":
-        metrics.status, metrics.reason = ("fail", "it has another dtype") if limits.exact else ("pass", "")
+        return metrics.failed(Objection.OTHER_DTYPE()) if limits.exact else replace(metrics, status="pass")
     return metrics

@@ -9,15 +9,16 @@ from onnx import NodeProto, helper
 
 from partitioner.common.errors import SeamError, did_you_mean
 from partitioner.common.notation import matches
+from partitioner.common.reasons import Reason
 from partitioner.model import protos
 from partitioner.model.graph import Graph
 from partitioner.model.tensors import TensorSpec, dtype_name
 from partitioner.planning.devices.profile import ANY_DOMAIN, CPU, Device, OpKey, Profile
 from partitioner.planning.devices.quantised import DEQUANTIZE, QUANTIZE, find_groups
-from partitioner.shapes.inference import Inferred
+from partitioner.planning.devices.rejections import Rejection
+from partitioner.shapes.inference import Inferred, Inner
 from partitioner.shapes.libraries import find_schema
 
-NOT_LISTED = "is not among its ops"
 _IMPLIED = {"strides": 1, "dilations": 1, "pads": 0, "output_padding": 0}
 
 
@@ -26,7 +27,7 @@ class Support:
         self.graph, self.types, self.profile = graph, types, profile
         self.groups = find_groups(graph)
         self._opsets = protos.opsets_of(graph.model.proto)
-        self._reasons: dict[str, dict[int, str | None]] = {device.name: {} for device in profile.devices}
+        self._reasons: dict[str, dict[int, Reason | None]] = {device.name: {} for device in profile.devices}
         self._unlimited = {device.name for device in profile.devices if device == CPU}
         self._members = {member for group in self.groups.values() for member in group}
         # A group is judged by the quantised tensors at its edges, not by the floats inside.
@@ -44,7 +45,7 @@ class Support:
         before = [index for absorbed in self._absorbed for index in graph.predecessors(absorbed)]
         self._absorbed.update(i for i in before if i in graph.constant and graph.nodes[i].op_type == QUANTIZE)
 
-    def rejection(self, device: str, index: int, *, in_group: bool = True) -> str | None:
+    def rejection(self, device: str, index: int, *, in_group: bool = True) -> Reason | None:
         """Return why the device cannot run the node, or None if it can.
 
         The (de)quantisation in a group needs no listing, unless it is wanted for something else.
@@ -53,7 +54,8 @@ class Support:
             return None
         node = self.graph.nodes[index]
         if in_group and (index in self._absorbed or (index in self._members and node.op_type == QUANTIZE)):
-            return f"{node.op_type} is denied" if _is_among(node, self.profile[device].deny) else None
+            is_denied = _is_among(node, self.profile[device].deny)
+            return Rejection.DENIED(op=node.op_type) if is_denied else None
         known = self._reasons[device]
         if index not in known:
             known[index] = next(self._objections(self.profile[device], index), None)
@@ -81,7 +83,7 @@ class Support:
                         )
         return pinned
 
-    def _objections(self, device: Device, index: int) -> Iterator[str]:
+    def _objections(self, device: Device, index: int) -> Iterator[Reason]:
         outer = self.graph.nodes[index]
         if outer.op_type == "Constant":
             return
@@ -99,38 +101,39 @@ class Support:
         is_listed = device.ops is not None and _is_among(outer, device.ops, device.domains)
         if is_listed and protos.function_key(outer) in graph.functions:
             return  # a device that lists a function by name runs it whole
-        for node, facts in self.types.inside.get(next(iter(graph.writes[index]), ""), ()):
-            if node.op_type != "Constant":
-                reasons = list(
-                    self._op_objections(device, node, {name: fact.spec for name, fact in facts.items()})
-                )
-                reasons += (
-                    r
-                    for fact in facts.values()
-                    if not fact.is_weight
-                    for r in _tensor_objections(device, fact.spec)
-                )
-                yield from (f"in a body of {outer.op_type}, {reason}" for reason in reasons)
+        for inner in self.types.inside.get(next(iter(graph.writes[index]), ""), ()):
+            for reason in self._inner_objections(device, inner):
+                yield Rejection.IN_BODY(op=outer.op_type, reason=reason)
+
+    def _inner_objections(self, device: Device, inner: Inner) -> Iterator[Reason]:
+        if inner.node.op_type == "Constant":
+            return
+        types = {name: fact.spec for name, fact in inner.facts.items()}
+        yield from self._op_objections(device, inner.node, types)
+        for fact in inner.facts.values():
+            if not fact.is_weight:
+                yield from _tensor_objections(device, fact.spec)
 
     def _op_objections(
         self, device: Device, node: NodeProto, types: Mapping[str, TensorSpec]
-    ) -> Iterator[str]:
+    ) -> Iterator[Reason]:
         domain = protos.domain_of(node)
         name = f"{domain}::{node.op_type}" if domain else node.op_type
         if _is_among(node, device.deny, frozenset([ANY_DOMAIN])):
-            yield f"{name} is denied"
+            yield Rejection.DENIED(op=name)
         is_function = protos.function_key(node) in self.graph.functions
         if device.ops is not None:
             if not _is_among(node, device.ops, device.domains):
-                yield f"{name} {NOT_LISTED}"
+                yield Rejection.NOT_LISTED(op=name)
         elif domain and not is_function and not device.domains & {domain, ANY_DOMAIN}:
-            yield f"{domain} is not among its domains"
+            yield Rejection.DOMAIN(domain=domain)
         for key, limit in device.attributes.get(node.op_type, {}).items():
             value = self._attribute(node, key, types)
             items = value if isinstance(value, list | tuple) else [value]
             items = [item.decode() if isinstance(item, bytes) else item for item in items]
             if value is not None and not all(map(limit.allows, items)):
-                yield f"{node.op_type} {key} is {','.join(map(str, items))}, and must be {limit}"
+                shown = ",".join(map(str, items))
+                yield Rejection.ATTRIBUTE(op=node.op_type, attribute=key, value=shown, limit=limit)
 
     def _attribute(self, node: NodeProto, name: str, types: Mapping[str, TensorSpec]) -> Any:
         """Return an attribute's value, including one that the node leaves to its default or its weight."""
@@ -153,14 +156,12 @@ def _is_among(node: NodeProto, keys: frozenset[OpKey], domains: frozenset[str] =
     return ("", node.op_type) in keys and (domain in domains or ANY_DOMAIN in domains)
 
 
-def _tensor_objections(device: Device, spec: TensorSpec) -> Iterator[str]:
+def _tensor_objections(device: Device, spec: TensorSpec) -> Iterator[Reason]:
     leaf = spec.leaf
     if device.dtypes is not None and leaf.dtype not in device.dtypes:
-        yield f"{dtype_name(leaf.dtype)} is not among its dtypes"
+        yield Rejection.DTYPE(dtype=dtype_name(leaf.dtype))
     if device.max_rank is not None and (leaf.shape is None or len(leaf.shape) > device.max_rank):
-        yield (
-            f"rank {'unknown' if leaf.shape is None else len(leaf.shape)} "
-            f"is over its limit of {device.max_rank}"
-        )
+        rank = "unknown" if leaf.shape is None else len(leaf.shape)
+        yield Rejection.RANK(rank=rank, limit=device.max_rank)
     if device.static_shapes and not spec.is_static:
-        yield "a shape is dynamic (--shape or --dim may fix it)"
+        yield Rejection.DYNAMIC()

@@ -5,7 +5,8 @@ from __future__ import annotations
 from dataclasses import replace
 
 from partitioner.model import protos
-from partitioner.planning.devices.support import NOT_LISTED, Support
+from partitioner.planning.devices.rejections import Rejection
+from partitioner.planning.devices.support import Support
 from partitioner.planning.strategies.fewest import count_parts
 from partitioner.planning.strategies.units import Units
 
@@ -20,7 +21,8 @@ def missing_ops(support: Support, most: int) -> list[str]:
     lacking: dict[tuple[str, str], list[int]] = {}
     for at, unit in enumerate(units.items):
         node = graph.nodes[unit.own[0]]
-        if not unit.pinned and f"{node.op_type} {NOT_LISTED}" in units.fallbacks.get(unit.own[0], ""):
+        reason = None if unit.pinned else support.rejection(first.name, unit.own[0], in_group=False)
+        if reason is not None and reason.kind is Rejection.NOT_LISTED:
             lacking.setdefault((protos.domain_of(node), node.op_type), []).append(at)
 
     def roughly(op: tuple[str, str]) -> int:

@@ -10,7 +10,9 @@ from dataclasses import dataclass
 
 from partitioner.common.errors import SeamError, counted
 from partitioner.common.notation import format_size
+from partitioner.common.reasons import Reason
 from partitioner.planning.costs import Costs
+from partitioner.planning.devices.rejections import Rejection
 from partitioner.planning.devices.support import Support
 from partitioner.planning.plan import Plan
 from partitioner.planning.strategies import loads
@@ -46,7 +48,7 @@ class _Planner:
         self._support, self._costs, self._goal, self._measure = support, costs, goal, measure
         self._profile, self._graph = support.profile, support.graph
         self._pins = support.pins()
-        self._barred: dict[int, dict[str, str]] = {}
+        self._barred: dict[int, dict[str, Reason]] = {}
         self._unshared: set[int] = set()
         self._caps = {
             device.name: min(caps)
@@ -60,7 +62,7 @@ class _Planner:
         self._units = Units(self._support, self._pins, self._barred, self._unshared)
         self._sizes = loads.disk_loads(self._units) if self._caps or self._goal.parts else []
 
-    def _bar(self, members: Iterable[int], reason: str) -> bool:
+    def _bar(self, members: Iterable[int], reason: Reason) -> bool:
         """Send units on to a later device. Return whether any could go."""
         moved = [unit for at in members if self._is_movable(unit := self._units.items[at])]
         for unit in moved:
@@ -102,9 +104,8 @@ class _Planner:
         """Move a unit that cannot fit its device even alone, or refuse."""
         unit, graph = self._units.items[at], self._graph
         cap = self._caps[unit.device]
-        if size <= (self._goal.max_size or math.inf) and self._bar(
-            [at], f"over its size cap of {format_size(cap)}"
-        ):
+        fits_elsewhere = size <= (self._goal.max_size or math.inf)
+        if fits_elsewhere and self._bar([at], Rejection.TOO_LARGE(cap=format_size(cap))):
             return
         prepared = {i for i in unit.copies if i in graph.constant and graph.nodes[i].op_type != "Constant"}
         if prepared:  # what prepares its weights can go in an earlier part
@@ -120,10 +121,9 @@ class _Planner:
         if weights.get(name, 0) > cap:
             cause = f"the weight {name!r} of {node} is {weights[name]:,} bytes"
         else:
-            cause = (
-                f"{node} needs {size:,} bytes in a part of its own"
-                + f", with the weight {name!r}" * bool(name)
-            )
+            cause = f"{node} needs {size:,} bytes in a part of its own"
+            if name:
+                cause += f", with the weight {name!r}"
         raise SeamError(
             f"{cause}, over the cap of {cap:,} ({format_size(cap)})",
             f"A node and its weights cannot be split. Raise the cap above {format_size(size * 1.01 + 1000)}, "
@@ -132,9 +132,7 @@ class _Planner:
 
     def _bar_unprofitable(self) -> bool:
         return any(
-            self._bar(
-                unprofitable(self._units, device, self._costs.crossing), "slower, once transfers are counted"
-            )
+            self._bar(unprofitable(self._units, device, self._costs.crossing), Rejection.SLOWER())
             for device in self._profile.accelerators
             if device.times
         )
@@ -147,7 +145,7 @@ class _Planner:
         for island in islands:
             least = self._profile[self._device(island)].min_island
             if len(island) < least and all(self._is_movable(self._units.items[at]) for at in island):
-                barred |= self._bar(island, f"in an island of fewer than {least} nodes")
+                barred |= self._bar(island, Rejection.SMALL_ISLAND(least=least))
         return barred
 
     def _bar_surplus(self, parts: Parts) -> bool:
@@ -177,7 +175,7 @@ class _Planner:
             cheapest = heapq.nsmallest(
                 surplus, free, lambda p: sum(self._costs.compute(units[at].own[0]) for at in p)
             )
-            return self._bar(itertools.chain(*cheapest), f"beyond the max_parts of {owner} ({most})")
+            return self._bar(itertools.chain(*cheapest), Rejection.SURPLUS(owner=owner, most=most))
         return False
 
     def _loads(self) -> list[loads.Load]:
@@ -267,7 +265,9 @@ class _Planner:
         demands = {"devices": self._profile.accelerators, "size": goal.max_size, "parts": goal.parts}
         strategy = "+".join(name for name, demand in demands.items() if demand) or "devices"
         bound = None if goal.parts else max(fewest, sum(runs.values()))
-        return Plan(strategy, [units.stage(part) for part in parts], bound, notes, units.fallbacks)
+        stages = [units.stage(part) for part in parts]
+        is_by_device = bool(self._profile.accelerators) or not (goal.max_size or goal.parts)
+        return Plan(strategy, stages, bound, notes, units.fallbacks, is_by_device)
 
     def _balance_note(self, parts: Parts) -> str:
         balanced = self._loads()

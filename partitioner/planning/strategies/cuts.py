@@ -69,11 +69,11 @@ def plan_listed(graph: Graph, subgraphs: list[Subgraph]) -> Plan:
                 f"{subgraph.where}: earlier subgraphs already hold all its nodes", "Correct the order."
             )
     rest = placer.place_rest()
-    if not rest.nodes:
-        return Plan("listed", stages)
-    return Plan(
-        "listed", [*stages, rest], notes=["The list leaves some outputs unmade, so a last part makes them."]
-    )
+    notes = []
+    if rest.nodes:
+        stages.append(rest)
+        notes.append("The list leaves some outputs unmade, so a last part makes them.")
+    return Plan("listed", stages, notes=notes, is_by_device=True)
 
 
 class _Resolver:

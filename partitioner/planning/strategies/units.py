@@ -10,7 +10,9 @@ from collections.abc import Container, Iterable, Mapping
 from typing import NamedTuple
 
 from partitioner.common.errors import SeamError
+from partitioner.common.reasons import Reason
 from partitioner.planning.devices.quantised import DEQUANTIZE, QUANTIZE, follows
+from partitioner.planning.devices.rejections import Detour, listed
 from partitioner.planning.devices.support import Support
 from partitioner.planning.plan import Stage
 
@@ -34,11 +36,11 @@ class Units:
         self,
         support: Support,
         pins: Mapping[int, str],
-        barred: Mapping[int, Mapping[str, str]],
+        barred: Mapping[int, Mapping[str, Reason]],
         unshared: Container[int] = (),
     ) -> None:
         self.graph, self.support = support.graph, support
-        self.fallbacks: dict[int, str] = {}
+        self.fallbacks: dict[int, Detour] = {}
         self._pins, self._barred, self._unshared = pins, barred, unshared
         self._runnable: dict[tuple[str, bool], set[int]] = {}
         self.items = self._build()
@@ -105,7 +107,7 @@ class Units:
         groups[maker] = [*own, index]
         return True
 
-    def _objection(self, device: str, own: list[int]) -> str | None:
+    def _objection(self, device: str, own: list[int]) -> Reason | None:
         reasons = (
             self.support.rejection(device, index, in_group=own[0] in self.support.groups) for index in own
         )
@@ -121,18 +123,17 @@ class Units:
                 "A group moves as one. Narrow one of the pins.",
             )
         barred = self._barred.get(own[0], {})
-        reasons: list[str] = []
+        rejections: dict[str, Reason] = {}
         for name in pinned or [device.name for device in devices]:
             reason = self._objection(name, own) or barred.get(name)
             if reason is None:
                 if name != devices[0].name:
-                    self.fallbacks.update(dict.fromkeys(own, "; ".join(reasons) or f"pinned to {name}"))
+                    self.fallbacks.update(dict.fromkeys(own, Detour(name, rejections)))
                 return name
-            reasons.append(f"{name}: {reason}")
+            rejections[name] = reason
+        trouble = "cannot go where it is pinned" if pinned else "can run on no device"
         raise SeamError(
-            f"{graph.label(own[0])!r} "
-            + ("cannot go where it is pinned" if pinned else "can run on no device")
-            + f" ({'; '.join(reasons)})",
+            f"{graph.label(own[0])!r} {trouble} ({listed(rejections)})",
             "Change the profile's pins or limits.",
         )
 

@@ -1,0 +1,38 @@
+"""Why a node does not go to a device."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from partitioner.common.reasons import Kind, Reason
+
+
+class Rejection(Kind):
+    # The device cannot run the node.
+    DENIED = "{op} is denied"
+    NOT_LISTED = "{op} is not among its ops"
+    DOMAIN = "{domain} is not among its domains"
+    ATTRIBUTE = "{op} {attribute} is {value}, and must be {limit}"
+    DTYPE = "{dtype} is not among its dtypes"
+    RANK = "rank {rank} is over its limit of {limit}"
+    DYNAMIC = "a shape is dynamic (--shape or --dim may fix it)"
+    IN_BODY = "in a body of {op}, {reason}"
+    # It could, but the plan would then break a limit, or be slower.
+    TOO_LARGE = "over its size cap of {cap}"
+    SLOWER = "slower, once transfers are counted"
+    SMALL_ISLAND = "in an island of fewer than {least} nodes"
+    SURPLUS = "beyond the max_parts of {owner} ({most})"
+
+
+class Detour(NamedTuple):
+    """How a node came to a device other than the first. With no rejections, a pin sent it there."""
+
+    device: str
+    rejections: dict[str, Reason]  # by each device that was tried before
+
+    def __str__(self) -> str:
+        return listed(self.rejections) or f"pinned to {self.device}"
+
+
+def listed(rejections: dict[str, Reason]) -> str:
+    return "; ".join(f"{device}: {reason}" for device, reason in rejections.items())
