@@ -8,8 +8,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from partitioner.cli.shell import PARTS_AT_FAULT, add_size_flags, guarded, name_text, new_parser, parse
-from partitioner.common.choices import OPTIMIZATION_LEVELS
+from partitioner.cli.flags import add_flags, new_parser, parse
+from partitioner.cli.shell import PARTS_AT_FAULT, guarded
+from verifier.api.options import VERIFY
 
 _EPILOG = """\
 exit status:
@@ -49,61 +50,6 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("source", metavar="SOURCE", help="the whole model")
     add("parts", metavar="PARTS", help="a folder of parts, or one .onnx file")
-    add("--report", metavar="DIR", help="where the reports go (default: reports/<source stem>)")
     add("--json", action="store_true", help="print report.json instead of the summary")
-    add("--subgraphs", metavar="FILE", help="Samsung ONE's subgraphs_ios.txt, if it is not in the folder")
-
-    group = parser.add_argument_group("inputs (default: generated from the graph)")
-    add = group.add_argument
-    add("--inputs", metavar="PATH", help=".npz, .npy, Polygraphy .json, a folder of those, or ONNX test data")
-    add("--samples", metavar="N", help="how many to run (default: 3 generated, or all given)")
-    add("--seed", metavar="N", help="for inputs and random ops (default: 0)")
-    add_size_flags(group)
-    add(
-        "--range",
-        type=name_text,
-        action="append",
-        metavar="NAME=LO,HI",
-        help="draw an input's values from this range",
-    )
-    add(
-        "--value",
-        type=name_text,
-        action="append",
-        metavar="NAME=V",
-        help="give an input one value, or a list",
-    )
-
-    add = parser.add_argument_group("tolerances (default: by dtype and magnitude)").add_argument
-    add("--atol", type=float, metavar="X", help="in |got - ref| <= atol + rtol * |ref|")
-    add("--rtol", type=float, metavar="X", help="likewise")
-    add("--min-cosine", type=float, metavar="X", help="judge by cosine similarity instead")
-    add("--min-sqnr", type=float, metavar="DB", help="judge by signal-to-noise ratio instead")
-    add("--max-mse", type=float, metavar="X", help="judge by mean squared error instead")
-    add("--min-top1", type=float, metavar="X", help="judge outputs by top-1 agreement, 0 to 1, instead")
-    add("--exact", action="store_true", help="fail on any difference, in structure or in bits")
-    add("--config", metavar="FILE", help="limits by tensor, part and device; or fp32, fp16, bf16, int8")
-
-    add = parser.add_argument_group("running").add_argument
-    add(
-        "--backend",
-        action="append",
-        metavar="[DEVICE=]NAME",
-        help="onnxruntime, reference, openvino or module:Class",
-    )
-    add("--provider", action="append", metavar="[DEVICE=]NAME[:K=V,...]", help="such as CUDA:device_id=1")
-    add(
-        "--graph-optimization",
-        choices=OPTIMIZATION_LEVELS,
-        help="onnxruntime's (default: off)",
-    )
-    add("--threads", metavar="N", help="for each session (default: 1)")
-    add("--custom-ops", action="append", metavar="LIB", help="an onnxruntime custom op library")
-    add("--profile", action="store_true", help="add onnxruntime's trace of each part to the report")
-    add("--jobs", metavar="N", help="spread samples over N processes")
-    add("--scheduler", metavar="ADDRESS", help="spread samples over a Dask cluster")
-
-    add = parser.add_argument_group("a real board").add_argument
-    add("--export", metavar="DIR", help="write each part's inputs and expected outputs")
-    add("--recorded", metavar="DIR", help="judge the outputs that were recorded into an export")
+    add_flags(parser, VERIFY)
     return parser

@@ -16,11 +16,12 @@ from partitioner.common.atomic import staged_files
 from partitioner.common.errors import SeamError, counted, quoted
 from partitioner.common.notation import Settings
 from partitioner.common.paths import StrPath, to_utf8
-from partitioner.inputs.given import Inputs
 from partitioner.model import protos
 from partitioner.model.graph import Graph
 from partitioner.model.sizes import fix_sizes
 from partitioner.model.storage.reading import ModelSource, load_model
+from partitioner.options.shared import Inputs, SizeOptions
+from partitioner.options.splitting import OptimizeOptions
 from partitioner.parts import manifest
 from partitioner.parts.building import unknown_rank_warnings
 from partitioner.parts.describing import describe
@@ -50,7 +51,9 @@ def extract(
 
     Keywords are the flags of `partition extract`. A tensor is `name`, `name:shape:dtype` or `name:dtype`.
     """
-    optimizer = Optimizer.choose(optimize, "after", optimize_iterations, optimize_skip, optimize_timeout)
+    optimizer = Optimizer.choose(
+        OptimizeOptions(optimize, optimize_iterations, optimize_skip, optimize_timeout)
+    )
     target, choice = Path(output), default_choice(custom_ops)
     graph = Graph(load_model(model))
     if any(graph.model.is_stored_in(path) for path in (target, Path(f"{target}.data"))):
@@ -63,7 +66,7 @@ def extract(
         raise _incomplete(source, missing, starts, ends if outputs is not None else {}, target)
     starts |= dict.fromkeys(missing, Wanted())
     builder = SubgraphBuilder(
-        graph, fix_sizes(graph.inputs | graph.defaults, shape, dim), model_inputs, choice
+        graph, fix_sizes(graph.inputs | graph.defaults, SizeOptions(shape, dim)), model_inputs, choice
     )
     piece = builder.piece(to_utf8(target.name), starts, ends)
     with contextlib.ExitStack() as stack:

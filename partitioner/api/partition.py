@@ -12,18 +12,18 @@ from partitioner.common.errors import SeamError
 from partitioner.common.notation import Settings, parse_size, whole_number
 from partitioner.common.paths import StrPath
 from partitioner.inputs.drawing import draw_samples
-from partitioner.inputs.given import Inputs
 from partitioner.model.graph import Graph
 from partitioner.model.sizes import fix_sizes
 from partitioner.model.storage.hashing import Hashes
 from partitioner.model.storage.reading import ModelSource, load_model
+from partitioner.options.shared import Inputs, SizeOptions
+from partitioner.options.splitting import Cuts, OptimizeOptions
 from partitioner.parts import manifest
 from partitioner.parts.building import assemble, output_type
 from partitioner.parts.describing import describe, group_fallbacks
 from partitioner.parts.writing import replaceable, write_pieces
 from partitioner.planning.planner import Request, make_plan
 from partitioner.planning.strategies.automatic import Goal
-from partitioner.planning.strategies.cuts import Cuts
 from partitioner.rewrite.optimize.options import Optimizer
 from partitioner.rewrite.optimize.tidying import Tidier
 from partitioner.rewrite.optimize.whole import optimise_whole
@@ -65,7 +65,7 @@ def partition(
     )
     request = Request(cuts, devices, ops, goal)
     optimizer = Optimizer.choose(
-        optimize, optimize_when, optimize_iterations, optimize_skip, optimize_timeout
+        OptimizeOptions(optimize, optimize_iterations, optimize_skip, optimize_timeout, optimize_when)
     )
     if inputs is not None and optimizer is None:
         raise SeamError(
@@ -81,7 +81,7 @@ def partition(
             )
         hashes = stack.enter_context(Hashes([] if dry_run else source.files))
         graph = original = Graph(source)
-        specs = fix_sizes(graph.inputs | graph.defaults, shape, dim)
+        specs = fix_sizes(graph.inputs | graph.defaults, SizeOptions(shape, dim))
         types = infer_types(graph, specs, choice)
         before = None
         if optimizer:

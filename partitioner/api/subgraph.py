@@ -12,13 +12,13 @@ from partitioner.api.boundary import Wanted, parse_boundary
 from partitioner.common.errors import SeamError
 from partitioner.common.notation import Settings
 from partitioner.inputs.drawing import draw_samples
-from partitioner.inputs.given import Inputs
 from partitioner.model import protos
 from partitioner.model.graph import Graph
 from partitioner.model.sizes import fix_sizes
 from partitioner.model.slicing import Slicer
 from partitioner.model.storage.stored import Model
 from partitioner.model.tensors import TensorSpec, Values, dtype_name
+from partitioner.options.shared import Inputs, SizeOptions
 from partitioner.parts.building import Piece, output_type
 from partitioner.planning.plan import FALLBACK_DEVICE
 from partitioner.runtime.backend import BackendChoice
@@ -50,7 +50,7 @@ class SubgraphBuilder:
             shapes = {
                 name: w.shape for name, w in parse_boundary(items, graph).items() if w.shape is not None
             }
-            self._sized, self._data = fix_sizes(specs, shapes, None), None
+            self._sized, self._data = fix_sizes(specs, SizeOptions(shapes)), None
 
     def piece(self, name: str, starts: dict[str, Wanted], ends: dict[str, Wanted]) -> Piece:
         graph, types = self._graph, self._types

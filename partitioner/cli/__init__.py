@@ -7,7 +7,8 @@ import sys
 from collections.abc import Sequence
 
 from partitioner.cli import arguments
-from partitioner.cli.shell import guarded, parse
+from partitioner.cli.flags import parse
+from partitioner.cli.shell import guarded
 
 
 def main(argv: Sequence[str] | None = None) -> int:

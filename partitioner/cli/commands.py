@@ -16,6 +16,7 @@ from partitioner.common.notation import format_shape, format_size
 from partitioner.model.graph import Graph
 from partitioner.model.sizes import fix_sizes
 from partitioner.model.storage.reading import load_model
+from partitioner.options.shared import SizeOptions
 from partitioner.parts import manifest
 from partitioner.planning.planner import Request
 from partitioner.runtime.registry import default_choice
@@ -67,7 +68,9 @@ def extract(json: bool = False, **options: Any) -> None:
 def inspect(model: str, json: bool = False, find: str | None = None, **options: Any) -> None:
     graph, choice = Graph(load_model(model)), default_choice(options.get("custom_ops"))
     types = infer_types(
-        graph, fix_sizes(graph.inputs | graph.defaults, options.get("shape"), options.get("dim")), choice
+        graph,
+        fix_sizes(graph.inputs | graph.defaults, SizeOptions(options.get("shape"), options.get("dim"))),
+        choice,
     )
     facts = inspection.overview(graph, types, choice) if find is None else inspection.find(graph, types, find)
     if options.get("devices") or options.get("ops"):

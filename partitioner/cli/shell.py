@@ -1,20 +1,18 @@
-"""What both commands share: parsing, exit statuses, and surviving a crash in native code."""
+"""What both commands share: exit statuses, one message for any error, and surviving a native crash."""
 
 from __future__ import annotations
 
-import argparse
 import contextlib
 import gc
 import mmap
 import os
 import signal
 import sys
-from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from collections.abc import Callable
+from typing import NoReturn
 
-from partitioner import __version__
 from partitioner.common import progress
-from partitioner.common.errors import SeamError, did_you_mean, printable
+from partitioner.common.errors import SeamError, printable
 
 PARTS_AT_FAULT = 1
 CANNOT = 2
@@ -22,66 +20,6 @@ INTERRUPTED = 130
 _BROKEN_PIPE = 141
 _ACTIVITY_BYTES = 1024
 _CRASHES = ("SIGSEGV", "SIGABRT", "SIGBUS", "SIGFPE", "SIGILL", "SIGKILL")
-
-
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        self.exit(CANNOT, f"error: {message}\n  For help: {self.prog} --help\n")
-
-
-def new_parser(name: str, operands: str, description: str, epilog: str | None) -> argparse.ArgumentParser:
-    """Flags that are not given stay out of the result, so that the Python function's defaults apply."""
-    parser = _Parser(
-        name,
-        f"{name} {operands} [options]",
-        description,
-        epilog,
-        formatter_class=lambda prog: argparse.RawDescriptionHelpFormatter(prog, max_help_position=34),
-        argument_default=argparse.SUPPRESS,
-        allow_abbrev=False,
-    )
-    parser.add_argument("--version", action="version", version=f"onnx-seam {__version__}")
-    return parser
-
-
-def name_text(word: str) -> str:
-    """Names in a model are UTF-8, so read as that whatever the locale could not decode."""
-    is_undecoded = any("\udc80" <= letter <= "\udcff" for letter in word)
-    return os.fsencode(word).decode(errors="replace") if is_undecoded else word
-
-
-def add_size_flags(group: Any) -> None:
-    group.add_argument(
-        "--shape",
-        type=name_text,
-        action="append",
-        metavar="NAME=1,3,224,224",
-        help="fix an input's dynamic sizes",
-    )
-    group.add_argument(
-        "--dim", type=name_text, action="append", metavar="SYMBOL=N", help="fix a named dimension"
-    )
-
-
-def parse(parser: argparse.ArgumentParser, words: Sequence[str]) -> dict[str, Any]:
-    """Also accept values that start with a dash, and lists typed with a space after each comma."""
-    flags = {flag: action for action in parser._actions for flag in action.option_strings}
-    joined: list[str] = []
-    for word in words:
-        last = joined[-1] if joined else ""
-        wants_value = last in flags and flags[last].nargs != 0
-        is_list = any(earlier.partition("=")[0] in ("--cuts", "--ops", "--shape") for earlier in joined[-2:])
-        if wants_value and word.startswith("-") and not word.startswith("--") and word not in flags:
-            joined[-1] += f"={word}"
-        elif is_list and last.endswith(",") and not word.startswith("-"):
-            joined[-1] += word
-        else:
-            joined.append(word)
-    options, extra = parser.parse_known_args(joined)
-    if extra:
-        hint = did_you_mean(extra[0].partition("=")[0], flags) if extra[0].startswith("-") else ""
-        parser.error(f"unexpected argument {extra[0]!r}. {hint}".strip())
-    return vars(options)
 
 
 def guarded(work: Callable[[], int], owns_process: bool) -> int:

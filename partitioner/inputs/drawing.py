@@ -8,9 +8,10 @@ from collections.abc import Iterable, Mapping
 from partitioner.common.errors import LoadError, RunError, SeamError
 from partitioner.inputs.dimensions import VARIANTS
 from partitioner.inputs.generated import InputGenerator
-from partitioner.inputs.given import GivenSamples, Inputs
+from partitioner.inputs.given import GivenSamples
 from partitioner.model.graph import Graph
 from partitioner.model.tensors import TensorSpec, Values
+from partitioner.options.shared import Inputs
 from partitioner.runtime.backend import Backend
 from partitioner.runtime.runner import Runner
 

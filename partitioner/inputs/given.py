@@ -15,11 +15,10 @@ import numpy as np
 
 from partitioner.common.errors import SeamError, did_you_mean, quoted
 from partitioner.common.notation import format_shape, natural_key
-from partitioner.common.paths import StrPath
 from partitioner.inputs import arrays
 from partitioner.model.tensors import TensorSpec, Value, Values, is_float, numpy_dtype
+from partitioner.options.shared import Inputs
 
-Inputs = StrPath | Mapping[str, Any] | Iterable[Mapping[str, Any] | StrPath]
 _Loader = tuple[str, Callable[[], Mapping[str, Any]]]
 
 _JSON_TOKEN = re.compile(rb'"[^"\\]*(?:\\.[^"\\]*)*"|[{}]')

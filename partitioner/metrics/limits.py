@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 
@@ -10,8 +10,8 @@ from partitioner.common.errors import SeamError, did_you_mean
 from partitioner.common.notation import matches
 from partitioner.common.paths import StrPath
 from partitioner.common.textfiles import Table, read_toml
+from partitioner.options.shared import LimitOptions
 
-LIMIT_FLAGS = ("atol", "rtol", "min_cosine", "min_sqnr", "max_mse", "min_top1")
 _SELECTORS = ("tensor", "part", "device")
 _BOUNDS = {"min_cosine": (-1, 1), "min_top1": (0, 1), "min_sqnr": (-1e30, float("inf"))}
 
@@ -67,12 +67,12 @@ class Tolerances:
         return [rule.where for rule in self.rules if not any(rule.applies(*names) for names in compared)]
 
 
-def read_tolerances(config: StrPath | None, flags: Mapping[str, float | None], exact: bool) -> Tolerances:
+def read_tolerances(options: LimitOptions) -> Tolerances:
     """Flags replace the file's general limits, and its rules refine both."""
-    given = replace(_limits(Table(flags, "the tolerances")), exact=exact)
-    if config is None:
+    given = replace(_limits(Table(vars(options), "the tolerances")), exact=options.exact)
+    if options.config is None:
         return Tolerances(given)
-    root = read_toml(find_config(config)).allow([*_KEYS, "rule"])
+    root = read_toml(find_config(options.config)).allow([*_KEYS, "rule"])
     rules = []
     for table in root.tables("rule"):
         table.allow([*_SELECTORS, *_KEYS])

@@ -7,6 +7,7 @@ from collections.abc import Collection, Mapping
 from partitioner.common.errors import SeamError, did_you_mean, quoted
 from partitioner.common.notation import Settings, format_shape, parse_settings, parse_shape, whole_number
 from partitioner.model.tensors import Dim, Shape, TensorSpec
+from partitioner.options.shared import SizeOptions
 
 
 def input_settings(settings: Settings, flag: str, inputs: Collection[str]) -> dict[str, object]:
@@ -23,11 +24,11 @@ def input_settings(settings: Settings, flag: str, inputs: Collection[str]) -> di
     return parsed
 
 
-def fix_sizes(inputs: Mapping[str, TensorSpec], shape: Settings, dim: Settings) -> dict[str, TensorSpec]:
+def fix_sizes(inputs: Mapping[str, TensorSpec], sizes: SizeOptions) -> dict[str, TensorSpec]:
     """Fix dynamic sizes. A symbol that one input fixes is fixed in every input."""
     symbols = {size for spec in inputs.values() for size in spec.leaf.shape or () if isinstance(size, str)}
     bound: dict[Dim, int] = {}
-    for given, size in parse_settings(dim, "--dim").items():
+    for given, size in parse_settings(sizes.dim, "--dim").items():
         if given.strip() not in symbols:
             raise SeamError(
                 f"--dim names {given!r}, which is not a dimension of any input",
@@ -36,7 +37,7 @@ def fix_sizes(inputs: Mapping[str, TensorSpec], shape: Settings, dim: Settings) 
             )
         bound[given.strip()] = whole_number(size, f"--dim {given}")
     fixed = dict(inputs)
-    for name, text in input_settings(shape, "--shape", inputs).items():
+    for name, text in input_settings(sizes.shape, "--shape", inputs).items():
         fixed[name] = _with_shape(name, inputs[name], parse_shape(text), bound)  # type: ignore[arg-type]
     return {name: spec.map_dims(lambda size: bound.get(size, size)) for name, spec in fixed.items()}
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from partitioner.common.choices import BALANCES
 from partitioner.common.errors import SeamError
 from partitioner.common.notation import Settings
 from partitioner.common.paths import StrPath
 from partitioner.model.graph import Graph
+from partitioner.options.splitting import BALANCES, Cuts
 from partitioner.parts.building import assemble
 from partitioner.parts.samsung import read_subgraphs
 from partitioner.planning.costs import Costs
@@ -19,7 +19,7 @@ from partitioner.planning.devices.support import Support
 from partitioner.planning.plan import Plan
 from partitioner.planning.strategies.advice import missing_ops
 from partitioner.planning.strategies.automatic import Goal, plan_automatically
-from partitioner.planning.strategies.cuts import Cuts, plan_cuts, plan_listed
+from partitioner.planning.strategies.cuts import plan_cuts, plan_listed
 from partitioner.runtime.backend import BackendChoice
 from partitioner.shapes.inference import Inferred
 

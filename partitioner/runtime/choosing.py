@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 
-from partitioner.common.choices import OPTIMIZATION_LEVELS
 from partitioner.common.errors import SeamError, did_you_mean, quoted
 from partitioner.common.notation import Settings, split_list, whole_number
-from partitioner.common.paths import StrPath
+from partitioner.options.shared import OPTIMIZATION_LEVELS, BackendOptions
 from partitioner.runtime.backend import Backend, BackendChoice
 from partitioner.runtime.registry import abilities_of, create_backend, default_choice
 
@@ -45,20 +44,15 @@ class Backends:
             )
 
 
-def choose_backends(
-    backend: Settings,
-    provider: Settings,
-    graph_optimization: str,
-    threads: int,
-    custom_ops: StrPath | Iterable[StrPath] | None,
-) -> Backends:
-    if graph_optimization not in OPTIMIZATION_LEVELS:
+def choose_backends(options: BackendOptions) -> Backends:
+    level = options.graph_optimization
+    if level not in OPTIMIZATION_LEVELS:
         raise SeamError(
-            f"unknown graph optimisation {graph_optimization!r}",
-            f"Choose from {', '.join(OPTIMIZATION_LEVELS)}.",
+            f"unknown graph optimisation {level!r}", f"Choose from {', '.join(OPTIMIZATION_LEVELS)}."
         )
-    baseline = replace(default_choice(custom_ops), threads=whole_number(threads, "--threads", 1))
-    names, providers = _by_device(backend), _by_device(provider)
+    threads = whole_number(options.threads, "--threads", 1)
+    baseline = replace(default_choice(options.custom_ops), threads=threads)
+    names, providers = _by_device(options.backend), _by_device(options.provider)
     general = names.get(_EVERY_DEVICE, baseline.name)
     choices = {}
     for device in dict.fromkeys((_EVERY_DEVICE, *names, *providers)):
@@ -73,7 +67,7 @@ def choose_backends(
             name=name,
             provider=chosen.strip() or None,
             options=tuple(map(_option, split_list(listed))),
-            optimization=graph_optimization if can.optimises_graphs else "off",
+            optimization=level if can.optimises_graphs else "off",
             # Asking another backend for custom ops is an error, but one device may leave them to the rest.
             custom_ops=baseline.custom_ops if can.loads_custom_ops or name == general else (),
         )

@@ -8,7 +8,7 @@ from importlib.util import find_spec
 from typing import NamedTuple
 
 from partitioner.common.errors import SeamError, did_you_mean
-from partitioner.common.paths import StrPath
+from partitioner.options.shared import Libraries
 from partitioner.runtime.backend import Backend, BackendChoice
 
 
@@ -49,7 +49,7 @@ def has_onnxruntime() -> bool:
     return find_spec("onnxruntime") is not None
 
 
-def default_choice(custom_ops: StrPath | Iterable[StrPath] | None = None) -> BackendChoice:
+def default_choice(custom_ops: Libraries = None) -> BackendChoice:
     """Return plain onnxruntime, or the reference evaluator where that is not installed."""
     libraries = (
         custom_ops if isinstance(custom_ops, Iterable) and not isinstance(custom_ops, str) else [custom_ops]

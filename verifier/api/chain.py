@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from partitioner.common.errors import SeamError, did_you_mean, quoted
@@ -11,6 +11,7 @@ from partitioner.common.paths import StrPath
 from partitioner.inputs.given import conform
 from partitioner.metrics.precision import adapted, adapted_feeds
 from partitioner.model.tensors import TensorSpec, Values
+from partitioner.options.shared import BackendOptions, Libraries
 from partitioner.parts import manifest
 from partitioner.parts.loading import find_parts, wiring_problems
 from partitioner.runtime.choosing import choose_backends
@@ -38,13 +39,13 @@ class Chain:
         *,
         backend: Settings = None,
         provider: Settings = None,
-        graph_optimization: str = "off",
-        threads: int = 1,
-        custom_ops: StrPath | Iterable[StrPath] | None = None,
+        graph_optimization: str = BackendOptions.graph_optimization,
+        threads: int = BackendOptions.threads,
+        custom_ops: Libraries = None,
         subgraphs: StrPath | None = None,
         low_memory: bool = False,
     ) -> None:
-        choices = choose_backends(backend, provider, graph_optimization, threads, custom_ops)
+        choices = choose_backends(BackendOptions(backend, provider, graph_optimization, threads, custom_ops))
         backends, found = choices.create(), find_parts(parts, subgraphs)
         self._parts, self._low_memory = found.parts, low_memory
         graphs = [part.graph for part in self._parts]

@@ -13,24 +13,25 @@ import numpy as np
 
 from partitioner import __version__
 from partitioner.common.paths import to_utf8
+from partitioner.model.storage.reading import ModelSource
+from partitioner.options.declaring import FLAG, SAMPLES, Option
+from verifier.api.options import VerifyOptions
 from verifier.running.walk import Setup
 
 _IN_MEMORY = "<in memory>"
 
 
 def describe_run(
-    arguments: Mapping[str, Any], defaults: Mapping[str, Any] | None, setup: Setup
+    source: ModelSource, parts: ModelSource, options: VerifyOptions, setup: Setup
 ) -> dict[str, Any]:
-    source, parts = (_path(arguments[key]) for key in ("source", "parts"))
-    flags = [
-        word for key, default in (defaults or {}).items() for word in _flag(key, arguments[key], default)
-    ]
-    given = arguments["inputs"] if arguments["inputs"] is not None else arguments["recorded"]
+    repeated = [(option, value) for group in options for option, value in group.given() if option.is_repeated]
+    flags = [word for option, value in repeated for word in _words(option, value)]
+    given = options.board.recorded if options.inputs.inputs is None else options.inputs.inputs
     libraries = (sys.modules.get(name) for name in ("onnx", "onnxruntime", "openvino", "numpy"))
     return {
-        "source": source,
-        "parts_path": parts,
-        "command": shlex.join(["verify", source, parts, *flags]),
+        "source": _path(source),
+        "parts_path": _path(parts),
+        "command": shlex.join(["verify", _path(source), _path(parts), *flags]),
         "seed": setup.seed,
         "inputs": "generated" if given is None else _path(given),
         "limits": setup.tolerances.general.given(),
@@ -47,13 +48,12 @@ def _path(value: object) -> str:
     return to_utf8(value) if isinstance(value, str | os.PathLike) else _IN_MEMORY
 
 
-def _flag(key: str, value: Any, default: Any) -> Iterator[str]:
-    flag = "--" + key.replace("_", "-")
-    if value is None or key in ("report", "export") or (key != "inputs" and value == default):
-        return
-    if value is True:
+def _words(option: Option, value: Any) -> Iterator[str]:
+    """Spell an option as it would be typed."""
+    flag = option.flag
+    if option.form is FLAG:
         yield flag
-    elif key == "inputs" or isinstance(value, str | os.PathLike):
+    elif option.form is SAMPLES or isinstance(value, str | os.PathLike):
         yield from (flag, _path(value))
     elif isinstance(value, Mapping):
         for name, item in value.items():

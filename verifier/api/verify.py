@@ -14,13 +14,23 @@ from partitioner.common.atomic import staged_folder
 from partitioner.common.notation import Settings, parse_settings, whole_number
 from partitioner.common.paths import StrPath
 from partitioner.inputs.dimensions import VARIANTS
-from partitioner.inputs.given import GivenSamples, Inputs
-from partitioner.metrics.limits import LIMIT_FLAGS, read_tolerances
+from partitioner.inputs.given import GivenSamples
+from partitioner.metrics.limits import read_tolerances
 from partitioner.model.sizes import fix_sizes
 from partitioner.model.storage.reading import ModelSource
+from partitioner.options.shared import (
+    BackendOptions,
+    InputOptions,
+    Inputs,
+    Libraries,
+    LimitOptions,
+    SizeOptions,
+    ValueOptions,
+)
 from partitioner.parts.loading import find_parts, load_source
 from partitioner.runtime.choosing import choose_backends
 from partitioner.runtime.registry import has_onnxruntime
+from verifier.api.options import BoardOptions, FileOptions, VerifyOptions, WorkOptions
 from verifier.api.provenance import describe_run
 from verifier.api.verification import Verification
 from verifier.judging.warnings import sizes_fixed_by_parts
@@ -38,7 +48,7 @@ def verify(
     *,
     inputs: Inputs | None = None,
     samples: int | None = None,
-    seed: int = 0,
+    seed: int = InputOptions.seed,
     shape: Settings = None,
     dim: Settings = None,
     range: Settings = None,
@@ -53,11 +63,11 @@ def verify(
     config: StrPath | None = None,
     backend: Settings = None,
     provider: Settings = None,
-    graph_optimization: str = "off",
-    threads: int = 1,
-    custom_ops: StrPath | Iterable[StrPath] | None = None,
+    graph_optimization: str = BackendOptions.graph_optimization,
+    threads: int = BackendOptions.threads,
+    custom_ops: Libraries = None,
     profile: bool = False,
-    jobs: int = 1,
+    jobs: int = WorkOptions.jobs,
     scheduler: str | None = None,
     subgraphs: StrPath | None = None,
     export: StrPath | None = None,
@@ -69,16 +79,27 @@ def verify(
     Keywords are the flags of the `verify` command. Faulty parts give a failing Result; SeamError means
     that nothing could be decided. Files are written only with `report` or `export`.
     """
-    arguments = dict(locals())
-    tolerances = read_tolerances(config, {key: arguments[key] for key in LIMIT_FLAGS}, exact)
-    backends = choose_backends(backend, provider, graph_optimization, threads, custom_ops)
+    options = VerifyOptions(
+        InputOptions(inputs, samples, seed),
+        SizeOptions(shape, dim),
+        ValueOptions(range, value),
+        LimitOptions(atol, rtol, min_cosine, min_sqnr, max_mse, min_top1, exact, config),
+        BackendOptions(backend, provider, graph_optimization, threads, custom_ops),
+        WorkOptions(profile, jobs, scheduler),
+        FileOptions(subgraphs, report),
+        BoardOptions(export, recorded),
+    )
+    tolerances = read_tolerances(options.limits)
+    backends = choose_backends(options.backends)
     backends.create()
     count = None if samples is None else whole_number(samples, "--samples", 1)
     graph = load_source(source)
     found = find_parts(parts, subgraphs, graph)
     if not found.unreadable:
         backends.check_devices({part.device for part in found.parts})
-    specs, warnings = sizes_fixed_by_parts(fix_sizes(graph.inputs | graph.defaults, shape, dim), found)
+    specs, warnings = sizes_fixed_by_parts(
+        fix_sizes(graph.inputs | graph.defaults, SizeOptions(shape, dim)), found
+    )
     if not has_onnxruntime():
         warnings.append("onnxruntime is not installed, so onnx's slow ReferenceEvaluator stands in for it")
     recordings = [] if recorded is None else board.sample_folders(Path(recorded).absolute())
@@ -117,9 +138,7 @@ def verify(
         verification = Verification(
             graph, found, setup, whole_number(jobs, "--jobs", 1), scheduler, profile, folder
         )
-        result = verification.run(
-            tasks, total, describe_run(arguments, verify.__kwdefaults__, setup), warnings
-        )
+        result = verification.run(tasks, total, describe_run(source, parts, options, setup), warnings)
         if report is not None and folder is not None:
             result = replace(result, report=Path(report))
             write_report(result, folder)

@@ -11,6 +11,7 @@ from partitioner.model.graph import Graph
 from partitioner.model.sizes import fix_sizes
 from partitioner.model.storage.hashing import Hashes
 from partitioner.model.tensors import Shape, TensorSpec
+from partitioner.options.shared import SizeOptions
 from partitioner.parts.loading import Part, PartSet
 from verifier.results.records import CHAINED, Finding, Row
 
@@ -41,7 +42,7 @@ def sizes_fixed_by_parts(
         for name, shape in shapes.items()
         if intended.get(name) != shape
     ]
-    return fix_sizes(specs, shapes, None), warnings
+    return fix_sizes(specs, SizeOptions(shapes)), warnings
 
 
 def files_with_hashes(found: PartSet) -> dict[Path, tuple[str, str | None]]:

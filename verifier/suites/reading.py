@@ -10,48 +10,21 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from partitioner.common.choices import BALANCES, OPTIMIZATION_LEVELS, TIMES, TOOLS
 from partitioner.common.errors import SeamError
 from partitioner.common.paths import from_utf8
 from partitioner.common.textfiles import Table, read_toml
-from partitioner.metrics.limits import LIMIT_FLAGS, presets, read_tolerances
+from partitioner.metrics.limits import presets, read_tolerances
+from partitioner.options.declaring import CUTS, Option
+from partitioner.options.shared import LimitOptions
+from partitioner.options.splitting import PARTITION
+from verifier.api.options import VERIFY
 from verifier.suites.baseline import Margins
 
 SUFFIX = ".seam.toml"
 
-_Kind = tuple[type | tuple[type, ...], str]
-_TEXT: _Kind = (str, "a quoted string")
-_TEXTS: _Kind = ((str, list), "a quoted string, or a list of them")
-_WHOLE: _Kind = (int, "a whole number")
-_NUMBER: _Kind = ((int, float), "a number")
-_FLAG: _Kind = (bool, "true or false")
-_SETTINGS: _Kind = ((dict, list, str), "a table of names and values")
-_SHARED = {"inputs": _TEXTS, "custom_ops": _TEXTS, "shape": _SETTINGS, "dim": _SETTINGS}
-PARTITION_KEYS: dict[str, _Kind] = {
-    **_SHARED,
-    **dict.fromkeys(("devices", "balance", "optimize", "optimize_when"), _TEXT),
-    **dict.fromkeys(("cuts", "optimize_skip"), _TEXTS),
-    **dict.fromkeys(("parts", "optimize_iterations"), _WHOLE),
-    "ops": _SETTINGS,
-    "max_size": ((int, str), 'a size, such as "200MB"'),
-    "optimize_timeout": _NUMBER,
-}
-VERIFY_KEYS: dict[str, _Kind] = {
-    **_SHARED,
-    **dict.fromkeys(("samples", "seed", "threads", "jobs"), _WHOLE),
-    **dict.fromkeys(("range", "value", "backend", "provider"), _SETTINGS),
-    **dict.fromkeys(LIMIT_FLAGS, _NUMBER),
-    **dict.fromkeys(("exact", "profile", "export"), _FLAG),
-    **dict.fromkeys(("config", "graph_optimization", "scheduler", "subgraphs", "recorded"), _TEXT),
-}
+PARTITION_KEYS = {option.name: option for option in PARTITION if option.in_suites}
+VERIFY_KEYS = {option.name: option for option in VERIFY if option.in_suites}
 _CASE_KEYS = ("name", "source", "parts", "partition", "expect", "marks", "baseline", "matrix", *VERIFY_KEYS)
-_CHOICES = {
-    "graph_optimization": OPTIMIZATION_LEVELS,
-    "optimize": TOOLS,
-    "optimize_when": TIMES,
-    "balance": BALANCES,
-}
-_PATHS = ("inputs", "custom_ops", "devices", "config", "subgraphs", "recorded")
 
 
 @dataclass(frozen=True)
@@ -155,7 +128,8 @@ def _case(table: Table, labels: list[str], folder: Path) -> Case:
     shares = expect.table("min_share")
     verify = _keywords(table, VERIFY_KEYS, folder)
     try:
-        read_tolerances(verify.get("config"), {key: verify.get(key) for key in LIMIT_FLAGS}, False)
+        limit_keys = {option.name for option in LimitOptions.declared()} & verify.keys()
+        read_tolerances(LimitOptions(**{key: verify[key] for key in limit_keys}))
     except SeamError as error:
         raise table.error(error.cause, error.remedy) from error
     baseline = table.get("baseline", (bool, dict), "true, false or a table of margins")
@@ -173,18 +147,23 @@ def _case(table: Table, labels: list[str], folder: Path) -> Case:
     )
 
 
-def _keywords(table: Table, keys: dict[str, _Kind], folder: Path) -> dict[str, Any]:
-    keywords = {key: table.get(key, *kind) for key, kind in keys.items() if key in table.values}
-    for key, value in keywords.items():
-        if isinstance(value, list) and key != "cuts":
-            table.strings(key)
-        if value not in _CHOICES.get(key, [value]):
-            raise table.error(f"{key} is {value!r}", f"Choose from {', '.join(_CHOICES[key])}.")
-    for key in keywords.keys() & _PATHS:
-        paths = [folder / from_utf8(text) for text in table.strings(key) or ()]
-        if key != "config" or keywords[key] not in presets():
-            keywords[key] = paths[0] if isinstance(keywords[key], str) else paths
-    return keywords
+def _keywords(table: Table, options: dict[str, Option], folder: Path) -> dict[str, Any]:
+    return {key: _value(table, option, folder) for key, option in options.items() if key in table.values}
+
+
+def _value(table: Table, option: Option, folder: Path) -> Any:
+    """Check a key against its option, and make a path relative to the suite."""
+    key, form = option.name, option.in_suites or option.form
+    value = table.get(key, form.toml_types, form.wanted)
+    if isinstance(value, list) and form is not CUTS:  # only cuts may nest
+        table.strings(key)
+    if option.choices and value not in option.choices:
+        raise table.error(f"{key} is {value!r}", f"Choose from {', '.join(option.choices)}.")
+    if not form.is_path or (key == "config" and value in presets()):
+        return value
+    return (
+        folder / from_utf8(value) if isinstance(value, str) else [folder / from_utf8(text) for text in value]
+    )
 
 
 def _mark(item: Any, table: Table) -> tuple[str, dict[str, Any]]:

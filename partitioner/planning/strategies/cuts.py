@@ -7,10 +7,9 @@ from collections.abc import Sequence
 from partitioner.common.errors import SeamError, quoted
 from partitioner.common.notation import CommaList
 from partitioner.model.graph import Graph
+from partitioner.options.splitting import Cuts
 from partitioner.parts.samsung import Subgraph
 from partitioner.planning.plan import FALLBACK_DEVICE, Plan, Stage
-
-Cuts = str | Sequence[str | Sequence[str]]
 
 
 def plan_cuts(graph: Graph, cuts: Cuts) -> Plan:

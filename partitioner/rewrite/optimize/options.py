@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 
-from partitioner.common.choices import DEFAULT_TIMEOUT, TIMES, TOOLS
 from partitioner.common.errors import SeamError, did_you_mean, missing_extra
 from partitioner.common.notation import split_list, whole_number
+from partitioner.options.splitting import OPTIMIZE_SECONDS, OPTIMIZE_TIMES, OPTIMIZERS, OptimizeOptions
 
 _GEMM_FUSIONS = {
     "onnxslim": ("FusionGemm",),
@@ -25,19 +24,14 @@ class Optimizer:
     timeout: float
 
     @classmethod
-    def choose(
-        cls,
-        tool: str | None,
-        when: str,
-        iterations: int | None,
-        skip: str | Iterable[str] | None,
-        timeout: float | None,
-    ) -> Optimizer | None:
+    def choose(cls, options: OptimizeOptions) -> Optimizer | None:
+        tool, when, timeout = options.optimize, options.optimize_when, options.optimize_timeout
+        iterations, skip = options.optimize_iterations, options.optimize_skip
         if tool is None:
-            if when != "after" or iterations is not None or skip or timeout is not None:
+            if replace(options, optimize_skip=skip or None).given():
                 raise SeamError("an --optimize-... option is given, but no optimiser", "Add --optimize TOOL.")
             return None
-        for given, choices in ((tool, TOOLS), (when, TIMES)):
+        for given, choices in ((tool, OPTIMIZERS), (when, OPTIMIZE_TIMES)):
             if given not in choices:
                 raise SeamError(
                     f"cannot optimise {given!r}",
@@ -51,7 +45,7 @@ class Optimizer:
             name for item in ([skip] if isinstance(skip, str) else skip or ()) for name in split_list(item)
         ]
         rounds = None if iterations is None else whole_number(iterations, "--optimize-iterations", 1)
-        return cls(tool, when, rounds, tuple(skipped), timeout or DEFAULT_TIMEOUT)
+        return cls(tool, when, rounds, tuple(skipped), timeout or OPTIMIZE_SECONDS)
 
     def without_gemm(self) -> Optimizer:
         """Skip the fusions of MatMul and Add, for a device that runs those and not their Gemm."""

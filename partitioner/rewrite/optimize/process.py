@@ -12,11 +12,11 @@ import threading
 from pathlib import Path
 
 import partitioner
-from partitioner.common.choices import DEFAULT_TIMEOUT
 from partitioner.common.errors import SeamError
 from partitioner.model.storage.reading import load_model
 from partitioner.model.storage.stored import Model
 from partitioner.model.storage.writing import lay_out
+from partitioner.options.splitting import OPTIMIZE_SECONDS
 from partitioner.rewrite.optimize.options import Optimizer
 
 
@@ -62,7 +62,7 @@ class OptimizerProcess:
         )
         optimizer = self._optimizer
         try:
-            self._ask([optimizer.tool, optimizer.iterations, optimizer.skip], DEFAULT_TIMEOUT)
+            self._ask([optimizer.tool, optimizer.iterations, optimizer.skip], OPTIMIZE_SECONDS)
         except Refused as error:
             raise SeamError(
                 f"cannot start {optimizer.tool}: {error}", "Check --optimize-skip, and the install."

@@ -1,0 +1,82 @@
+"""The groups of options that `partition` and `verify` both draw on."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from partitioner.common.notation import Settings
+from partitioner.common.paths import StrPath
+from partitioner.options.declaring import (
+    NUMBER,
+    PATH,
+    PATHS,
+    SAMPLES,
+    SETTINGS,
+    TEXT,
+    WHOLE,
+    Group,
+    option,
+    switch,
+)
+
+Inputs = StrPath | Mapping[str, Any] | Iterable[Mapping[str, Any] | StrPath]
+Libraries = StrPath | Iterable[StrPath] | None
+OPTIMIZATION_LEVELS = ("off", "basic", "extended", "all")
+
+
+@dataclass(frozen=True)
+class InputOptions(Group):
+    section = "inputs (default: generated from the graph)"
+
+    inputs: Inputs | None = option(
+        SAMPLES, "PATH", "samples: .npz, .npy, Polygraphy .json, a folder of those, or ONNX test data"
+    )
+    samples: int | None = option(WHOLE, "N", "how many to run (default: 3 generated, or all given)")
+    seed: int = option(WHOLE, "N", "for inputs and random ops (default: 0)", default=0)
+
+
+@dataclass(frozen=True)
+class SizeOptions(Group):
+    section = "input sizes"
+
+    shape: Settings = option(SETTINGS, "NAME=1,3,224,224", "fix an input's dynamic sizes")
+    dim: Settings = option(SETTINGS, "SYMBOL=N", "fix a named dimension")
+
+
+@dataclass(frozen=True)
+class ValueOptions(Group):
+    section = InputOptions.section
+
+    range: Settings = option(SETTINGS, "NAME=LO,HI", "draw an input's values from this range")
+    value: Settings = option(SETTINGS, "NAME=V", "give an input one value, or a list")
+
+
+@dataclass(frozen=True)
+class LimitOptions(Group):
+    section = "tolerances (default: by dtype and magnitude)"
+
+    atol: float | None = option(NUMBER, "X", "in |got - ref| <= atol + rtol * |ref|")
+    rtol: float | None = option(NUMBER, "X", "likewise")
+    min_cosine: float | None = option(NUMBER, "X", "judge by cosine similarity instead")
+    min_sqnr: float | None = option(NUMBER, "DB", "judge by signal-to-noise ratio instead")
+    max_mse: float | None = option(NUMBER, "X", "judge by mean squared error instead")
+    min_top1: float | None = option(NUMBER, "X", "judge outputs by top-1 agreement, 0 to 1, instead")
+    exact: bool = switch("fail on any difference, in structure or in bits")
+    config: StrPath | None = option(
+        PATH, "FILE", "limits by tensor, part and device; or fp32, fp16, bf16, int8"
+    )
+
+
+@dataclass(frozen=True)
+class BackendOptions(Group):
+    section = "running"
+
+    backend: Settings = option(SETTINGS, "[DEVICE=]NAME", "onnxruntime, reference, openvino or module:Class")
+    provider: Settings = option(SETTINGS, "[DEVICE=]NAME[:K=V,...]", "such as CUDA:device_id=1")
+    graph_optimization: str = option(
+        TEXT, None, "onnxruntime's (default: off)", default="off", choices=OPTIMIZATION_LEVELS
+    )
+    threads: int = option(WHOLE, "N", "for each session (default: 1)", default=1)
+    custom_ops: Libraries = option(PATHS, "LIB", "an onnxruntime custom op library")

@@ -1,0 +1,100 @@
+"""The options of `partition`, `partition inspect` and `partition extract`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from partitioner.common.notation import Settings
+from partitioner.common.paths import StrPath
+from partitioner.options.declaring import (
+    CUTS,
+    NAMES,
+    NUMBER,
+    PATH,
+    SETTINGS,
+    SIZE,
+    TEXT,
+    TEXTS,
+    WHOLE,
+    WORDS,
+    Group,
+    option,
+    switch,
+)
+from partitioner.options.shared import BackendOptions, InputOptions, Inputs, SizeOptions
+
+Cuts = str | Sequence[str | Sequence[str]]
+Names = str | Iterable[str] | None
+BALANCES = ("weights", "compute")
+OPTIMIZERS = ("onnxscript", "onnxslim", "onnxsim")
+OPTIMIZE_TIMES = ("after", "before", "both")
+OPTIMIZE_SECONDS = 600
+
+
+@dataclass(frozen=True)
+class FolderOptions(Group):
+    force: bool = switch("replace an earlier parts folder", in_suites=False)
+    dry_run: bool = switch("plan and check, but write nothing", in_suites=False)
+
+
+@dataclass(frozen=True)
+class SplitOptions(Group):
+    section = "where to split"
+
+    cuts: Cuts | None = option(CUTS, "A,B", "tensors or nodes; each ends one part")
+    ops: Settings = option(SETTINGS, "DEVICE=OP,OP", "a device and its ops; the rest go to cpu")
+    devices: StrPath | None = option(
+        PATH, "FILE", "a TOML profile, or Samsung ONE's config.json or subgraphs_ios.txt"
+    )
+    parts: int | None = option(WHOLE, "N", "N balanced parts")
+    balance: str = option(
+        TEXT, None, "what --parts evens out (default: weights)", default="weights", choices=BALANCES
+    )
+    max_size: int | str | None = option(SIZE, "SIZE", "a hard cap on each part, such as 200MB or 64MiB")
+
+
+@dataclass(frozen=True)
+class OptimizeOptions(Group):
+    section = "optimising"
+
+    optimize: str | None = option(
+        TEXT, None, "tidy the result, keeping only what checks out", choices=OPTIMIZERS
+    )
+    optimize_iterations: int | None = option(WHOLE, "N", "the tool's number of rounds")
+    optimize_skip: Names = option(TEXTS, "A,B", "the tool's patterns to skip")
+    optimize_timeout: float | None = option(NUMBER, "S", f"seconds a part (default: {OPTIMIZE_SECONDS})")
+    optimize_when: str = option(
+        TEXT, None, "before the split, after it (default), or both", default="after", choices=OPTIMIZE_TIMES
+    )
+
+
+@dataclass(frozen=True)
+class BoundaryOptions(Group):
+    section = "the subgraph"
+
+    inputs: Names = option(NAMES, "NAME[:SHAPE:DTYPE]", "default: the model's own")
+    outputs: Names = option(NAMES, "NAME[:DTYPE]", "default: the model's own")
+    add_missing_inputs: bool = switch("add the model inputs that are still needed")
+    model_inputs: Inputs | Settings = option(
+        WORDS,
+        "NAME:SHAPE|PATH",
+        "shapes or samples to run the model on where inference fails",
+        aliases=("--model-input-shapes",),
+    )
+
+
+_TYPING = [*SizeOptions.declared(), *BackendOptions.declared("custom_ops")]
+PARTITION = [
+    *FolderOptions.declared(),
+    *SplitOptions.declared(),
+    *OptimizeOptions.declared(),
+    *InputOptions.declared("inputs"),
+    *_TYPING,
+]
+INSPECT = [*SplitOptions.declared("ops", "devices"), *_TYPING]
+EXTRACT = [
+    *BoundaryOptions.declared(),
+    *(each for each in OptimizeOptions.declared() if each.name != "optimize_when"),
+    *_TYPING,
+]

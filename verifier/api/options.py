@@ -1,0 +1,57 @@
+"""The options of `verify`. Like those that it shares with `partition`, they import nothing heavy."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple, get_type_hints
+
+from partitioner.common.paths import StrPath
+from partitioner.options.declaring import FLAG, PATH, TEXT, WHOLE, Group, option, switch
+from partitioner.options.shared import BackendOptions, InputOptions, LimitOptions, SizeOptions, ValueOptions
+
+
+@dataclass(frozen=True)
+class WorkOptions(Group):
+    section = BackendOptions.section
+
+    profile: bool = switch("add onnxruntime's trace of each part to the report")
+    jobs: int = option(WHOLE, "N", "spread samples over N processes", default=1)
+    scheduler: str | None = option(TEXT, "ADDRESS", "spread samples over a Dask cluster")
+
+
+@dataclass(frozen=True)
+class FileOptions(Group):
+    subgraphs: StrPath | None = option(
+        PATH, "FILE", "Samsung ONE's subgraphs_ios.txt, if it is not in the folder"
+    )
+    report: StrPath | None = option(
+        PATH,
+        "DIR",
+        "where the reports go (default: reports/<source stem>)",
+        in_suites=False,
+        is_repeated=False,
+    )
+
+
+@dataclass(frozen=True)
+class BoardOptions(Group):
+    section = "a real board"
+
+    export: StrPath | None = option(
+        PATH, "DIR", "write each part's inputs and expected outputs", in_suites=FLAG, is_repeated=False
+    )
+    recorded: StrPath | None = option(PATH, "DIR", "judge the outputs that were recorded into an export")
+
+
+class VerifyOptions(NamedTuple):
+    inputs: InputOptions
+    sizes: SizeOptions
+    values: ValueOptions
+    limits: LimitOptions
+    backends: BackendOptions
+    work: WorkOptions
+    files: FileOptions
+    board: BoardOptions
+
+
+VERIFY = [each for group in get_type_hints(VerifyOptions).values() for each in group.declared()]
