@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import shutil
-import tempfile
-import weakref
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
 from partitioner.common.reasons import Kind, Reason
+from partitioner.model.storage.scratch import Scratch
 from partitioner.model.storage.stored import Model
 from partitioner.model.storage.writing import lay_out
 from partitioner.model.tensors import Values
@@ -26,6 +24,10 @@ class BackendChoice:
     threads: int = 1
     custom_ops: tuple[str, ...] = ()
     profile_prefix: str | None = None
+
+    def draws_as(self, other: BackendChoice) -> bool:
+        """Tell whether random ops with equal seeds give the same numbers on both."""
+        return self.name == other.name and not self.provider
 
     def __str__(self) -> str:
         details = [self.provider, *(f"{key}={value}" for key, value in self.options)]
@@ -54,12 +56,10 @@ class Backend(Protocol):
     def load(self, model: Model) -> Session: ...
 
 
-def temporary_copy(model: Model, owner: object) -> Path:
-    """Write the model to a file that lasts as long as `owner`."""
-    folder = Path(tempfile.mkdtemp(prefix="onnx-seam-"))
-    weakref.finalize(owner, shutil.rmtree, folder, ignore_errors=True)
-    lay_out(model, "model.onnx", external=False).write(folder)
-    return folder / "model.onnx"
+def temporary_copy(model: Model, scratch: Scratch) -> Path:
+    """Write the model for a library that reads only files."""
+    lay_out(model, "model.onnx", external=False).write(scratch.folder)
+    return scratch.path("model.onnx")
 
 
 def brief(error: BaseException) -> str:

@@ -24,8 +24,8 @@ from partitioner.common.errors import (
 from partitioner.common.paths import to_utf8
 from partitioner.common.reasons import Reason
 from partitioner.model import protos
+from partitioner.model.storage.scratch import ALIGNMENT
 from partitioner.model.storage.stored import Model, is_on_disk
-from partitioner.model.storage.writing import ALIGNMENT
 from partitioner.model.tensors import (
     Array,
     TensorSpec,

@@ -11,6 +11,7 @@ from onnx import TensorProto, numpy_helper
 
 from partitioner.common.errors import LoadError, RunError, SeamError, import_extra
 from partitioner.common.reasons import Reason
+from partitioner.model.storage.scratch import Scratch
 from partitioner.model.storage.stored import Model
 from partitioner.model.tensors import Array, Values, array_dtype, needs_ml_dtypes
 from partitioner.runtime.backend import BackendChoice, Note, brief, temporary_copy
@@ -61,9 +62,10 @@ class OpenVinoSession:
     def __init__(self, backend: OpenVinoBackend, model: Model) -> None:
         self.notes: list[Reason] = []
         self._backend = backend
+        self._scratch = Scratch()
         self._outputs = [value.name for value in model.proto.graph.output]
         try:
-            self._model = backend.core.read_model(temporary_copy(model, self))
+            self._model = backend.core.read_model(temporary_copy(model, self._scratch))
         except Exception as error:
             raise LoadError(brief(error)) from error
         self._shapes: list[list[int]] | None = None

@@ -10,6 +10,7 @@ from typing import Any
 
 from partitioner.common.errors import LoadError, RunError, SeamError
 from partitioner.common.reasons import Reason
+from partitioner.model.storage.scratch import Scratch
 from partitioner.model.storage.stored import Model
 from partitioner.model.tensors import Values
 from partitioner.runtime.backend import BackendChoice, brief, temporary_copy
@@ -38,9 +39,10 @@ class PluggedBackend:
 class PluggedSession:
     def __init__(self, load: Any, model: Model) -> None:
         self.notes: list[Reason] = []
+        self._scratch = Scratch()
         self._outputs = [value.name for value in model.proto.graph.output]
         try:
-            self._session = load(str(temporary_copy(model, self)))
+            self._session = load(str(temporary_copy(model, self._scratch)))
         except Exception as error:
             raise LoadError(brief(error)) from error
 

@@ -4,9 +4,6 @@ from __future__ import annotations
 
 import math
 import os
-import shutil
-import tempfile
-import weakref
 from pathlib import Path
 
 from google.protobuf.message import DecodeError
@@ -15,13 +12,21 @@ from onnx import ModelProto, TensorProto, numpy_helper
 from partitioner.common.errors import SeamError
 from partitioner.common.paths import StrPath, beside, to_utf8
 from partitioner.model.protos import all_tensors, copied
-from partitioner.model.storage.stored import Model, is_on_disk, set_inline, set_location
+from partitioner.model.storage.scratch import Scratch
+from partitioner.model.storage.stored import (
+    INLINE_BYTES,
+    Model,
+    belongs_on_disk,
+    is_on_disk,
+    set_inline,
+    set_location,
+)
 from partitioner.model.storage.wire import (
     LENGTH_DELIMITED,
     Extent,
     Field,
-    Piece,
     Reader,
+    Segment,
     WireError,
     rewrite_tensors,
 )
@@ -30,9 +35,6 @@ from partitioner.model.tensors import stored_bytes
 
 ModelSource = StrPath | ModelProto
 
-# Shape inference and runtimes need the values of small tensors, such as a Reshape's target.
-INLINE_BYTES = 1024
-_INLINE_INDEX_BYTES = 64 * 1024
 _SPILL_BYTES = 64 * 1024
 
 _RAW_DATA, _FLOAT_DATA, _DOUBLE_DATA = 9, 4, 10
@@ -45,29 +47,17 @@ _SPILL_FILE = "model.onnx.data"
 _IN_FILE, _IN_SCRATCH = "\0file", "\0scratch"
 
 
-class _Scratch:
-    """A temporary folder, made on first use, for weights that no file holds as raw bytes."""
-
-    def __init__(self) -> None:
-        self._folder: Path | None = None
-
-    def path(self, name: str) -> Path:
-        if self._folder is None:
-            self._folder = Path(tempfile.mkdtemp(prefix="onnx-seam-")).resolve()
-            weakref.finalize(self, shutil.rmtree, self._folder, ignore_errors=True)
-        return self._folder / name
-
-    def spill(self, tensor: TensorProto, location: str = _IN_SCRATCH) -> None:
-        data = tensor.raw_data or numpy_helper.from_array(numpy_helper.to_array(tensor)).raw_data
-        with self.path(_SPILL_FILE).open("ab") as file:
-            set_location(tensor, location, file.tell(), len(data))
-            file.write(data + bytes(-len(data) % 64))
-        for number in _DATA_FIELDS:
-            tensor.ClearField(TensorProto.DESCRIPTOR.fields_by_number[number].name)
+def _spill(tensor: TensorProto, scratch: Scratch, location: str = _IN_SCRATCH) -> None:
+    """Move a tensor's data to the scratch folder, as no file holds it as raw bytes."""
+    data = tensor.raw_data or numpy_helper.from_array(numpy_helper.to_array(tensor)).raw_data
+    _, offset, length = scratch.append(_SPILL_FILE, data)
+    set_location(tensor, location, offset, length)
+    for number in _DATA_FIELDS:
+        tensor.ClearField(TensorProto.DESCRIPTOR.fields_by_number[number].name)
 
 
 def load_model(source: ModelSource) -> Model:
-    scratch = _Scratch()
+    scratch = Scratch()
     if isinstance(source, ModelProto):
         path = _write_to_scratch(source, scratch)
     elif isinstance(source, str | os.PathLike):
@@ -81,10 +71,10 @@ def load_model(source: ModelSource) -> Model:
             "It may be truncated. Download or export it again.",
         )
     root, data_files = _locate_weights(proto, path, scratch)
-    return Model(proto, to_utf8(path.name), path, root, data_files, scratch)
+    return Model(proto, to_utf8(path.name), path, root, data_files, (scratch,))
 
 
-def _write_to_scratch(proto: ModelProto, scratch: _Scratch) -> Path:
+def _write_to_scratch(proto: ModelProto, scratch: Scratch) -> Path:
     if any(is_on_disk(tensor) for tensor, _ in all_tensors(proto)):
         raise SeamError(
             "the ModelProto refers to external data, and does not say in which folder",
@@ -95,12 +85,12 @@ def _write_to_scratch(proto: ModelProto, scratch: _Scratch) -> Path:
         proto = copied(proto)
         for tensor, movable in all_tensors(proto):
             if movable and len(tensor.raw_data) >= INLINE_BYTES:
-                scratch.spill(tensor, _SPILL_FILE)
+                _spill(tensor, scratch, _SPILL_FILE)
     path.write_bytes(proto.SerializeToString(deterministic=True))
     return path
 
 
-def _read_skeleton(path: Path, scratch: _Scratch) -> ModelProto:
+def _read_skeleton(path: Path, scratch: Scratch) -> ModelProto:
     if not path.is_file():
         cause = "is a folder" if path.is_dir() else "is not a file" if path.exists() else "does not exist"
         raise SeamError(f"{path} {cause}", "Give the path of an .onnx file.")
@@ -112,14 +102,14 @@ def _read_skeleton(path: Path, scratch: _Scratch) -> ModelProto:
             if file.read(23) == b"version https://git-lfs":
                 raise SeamError(f"{path} is a Git LFS pointer, not the model", "Fetch it with: git lfs pull")
             reader = Reader(file)
-            pieces = rewrite_tensors(
+            segments = rewrite_tensors(
                 reader,
                 size,
                 lambda field: field.end - field.payload >= INLINE_BYTES,
                 lambda field: _leave_on_disk(reader, field, scratch),
             )
-            parts = (p if isinstance(p, bytes) else reader.read(p.offset, p.length) for p in pieces)
-            return ModelProto.FromString(b"".join(parts))
+            kept = (s if isinstance(s, bytes) else reader.read(s.offset, s.length) for s in segments)
+            return ModelProto.FromString(b"".join(kept))
     except (WireError, DecodeError) as error:
         raise SeamError(
             f"{path} is truncated, damaged or not an ONNX model ({error})", "Download or export it again."
@@ -128,7 +118,7 @@ def _read_skeleton(path: Path, scratch: _Scratch) -> ModelProto:
         raise SeamError(f"cannot read {path}: {error.strerror}", "Check its permissions.") from error
 
 
-def _leave_on_disk(reader: Reader, whole: Field, scratch: _Scratch) -> list[Piece] | None:
+def _leave_on_disk(reader: Reader, whole: Field, scratch: Scratch) -> list[Segment] | None:
     """Replace a tensor's data with a reference to it."""
     description, data, data_fields = bytearray(), whole, 0
     for field in reader.fields(whole.payload, whole.end):
@@ -145,7 +135,7 @@ def _leave_on_disk(reader: Reader, whole: Field, scratch: _Scratch) -> list[Piec
     elif whole.end - whole.payload >= _SPILL_BYTES:
         tensor = TensorProto.FromString(reader.read(whole.payload, whole.end - whole.payload))
         try:
-            scratch.spill(tensor)
+            _spill(tensor, scratch)
         except (ValueError, TypeError, KeyError) as error:
             raise WireError(f"tensor {tensor.name!r}: {error}") from error
     else:
@@ -153,7 +143,7 @@ def _leave_on_disk(reader: Reader, whole: Field, scratch: _Scratch) -> list[Piec
     return [tensor.SerializeToString()]
 
 
-def _locate_weights(proto: ModelProto, path: Path, scratch: _Scratch) -> tuple[Path, dict[str, Path]]:
+def _locate_weights(proto: ModelProto, path: Path, scratch: Scratch) -> tuple[Path, dict[str, Path]]:
     """Check every reference against its file, inline small tensors, and rebase the rest on one root."""
     files: dict[str, tuple[Path, int]] = {}
     on_disk = []
@@ -166,8 +156,7 @@ def _locate_weights(proto: ModelProto, path: Path, scratch: _Scratch) -> tuple[P
             file = _data_file(path, location, scratch)
             files[location] = file, file.stat().st_size
         extent = _checked_extent(tensor, entries, *files[location])
-        is_index = tensor.data_type in (TensorProto.INT64, TensorProto.INT32) and len(tensor.dims) <= 1
-        if movable and extent.length >= (_INLINE_INDEX_BYTES if is_index else INLINE_BYTES):
+        if movable and belongs_on_disk(tensor):
             on_disk.append((tensor, location, extent))
         else:
             set_inline(tensor, extent)
@@ -179,7 +168,7 @@ def _locate_weights(proto: ModelProto, path: Path, scratch: _Scratch) -> tuple[P
     return root, {name: file for name, (file, _) in files.items() if name not in (_IN_FILE, _IN_SCRATCH)}
 
 
-def _data_file(path: Path, location: str, scratch: _Scratch) -> Path:
+def _data_file(path: Path, location: str, scratch: Scratch) -> Path:
     if location == _IN_FILE:
         return path.resolve()
     file = scratch.path(_SPILL_FILE) if location == _IN_SCRATCH else beside(path, location)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import mmap
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import BinaryIO
@@ -13,11 +13,15 @@ from typing import BinaryIO
 from onnx import ModelProto, TensorProto, numpy_helper
 
 from partitioner.common.errors import SeamError
-from partitioner.common.paths import from_utf8
-from partitioner.model.protos import copied
+from partitioner.common.paths import from_utf8, to_utf8
+from partitioner.model.protos import all_tensors, copied
+from partitioner.model.storage.scratch import Scratch
 from partitioner.model.storage.wire import Extent
-from partitioner.model.tensors import Array
+from partitioner.model.tensors import Array, stored_bytes
 
+# Shape inference and runtimes need the values of small tensors, such as a Reshape's target.
+INLINE_BYTES = 1024
+_INLINE_INDEX_BYTES = 64 * 1024
 CHUNK = 1 << 18
 _VIEW = 1 << 23
 
@@ -34,7 +38,7 @@ class Model:
     path: Path
     root: Path
     data_files: dict[str, Path]  # the file's own external data, by the location that it gave
-    scratch: object = None  # a temporary folder that must live as long as the model
+    scratch: tuple[Scratch, ...] = ()  # temporary folders that must live as long as the model
 
     @property
     def files(self) -> list[Path]:
@@ -62,10 +66,31 @@ class Model:
         if is_on_disk(tensor):
             set_inline(tensor, self.extent(tensor))
 
-    def array(self, tensor: TensorProto) -> Array:
-        loaded = copied(tensor)
-        self.inline(loaded)
-        return numpy_helper.to_array(loaded)
+    def with_weights(self, weights: Iterable[tuple[str, Array]]) -> Model:
+        """Add initializers. Each large one goes to disk before the next is asked for."""
+        scratch, proto = Scratch(), copied(self.proto)
+        root = Path(os.path.commonpath([self.root, scratch.folder]))
+
+        def locate(tensor: TensorProto, extent: Extent) -> None:
+            location = to_utf8(extent.path.relative_to(root).as_posix())
+            set_location(tensor, location, extent.offset, extent.length)
+
+        for tensor, _ in all_tensors(proto):
+            if is_on_disk(tensor):
+                locate(tensor, self.extent(tensor))
+        for name, array in weights:
+            tensor = numpy_helper.from_array(array, name)
+            if belongs_on_disk(tensor):
+                locate(tensor, scratch.append("added.data", tensor.raw_data))
+                tensor.ClearField("raw_data")
+            proto.graph.initializer.append(tensor)
+        return replace(self, proto=proto, root=root, scratch=(*self.scratch, scratch))
+
+
+def belongs_on_disk(tensor: TensorProto) -> bool:
+    is_index = tensor.data_type in (TensorProto.INT64, TensorProto.INT32) and len(tensor.dims) <= 1
+    least = _INLINE_INDEX_BYTES if is_index else INLINE_BYTES
+    return tensor.data_type != TensorProto.STRING and stored_bytes(tensor) >= least
 
 
 def is_on_disk(tensor: TensorProto) -> bool:

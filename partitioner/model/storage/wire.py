@@ -1,7 +1,7 @@
 """Rewrite the tensors of a serialised model without parsing, or even reading, the rest.
 
 Protobuf's own parser needs the whole file in memory. This walk follows only the fields that can lead
-to a tensor, and describes its result as pieces, most of which point back into the input.
+to a tensor, and describes its result as segments, most of which point back into the input.
 """
 
 from __future__ import annotations
@@ -52,7 +52,7 @@ class Extent(NamedTuple):
     length: int
 
 
-Piece = bytes | Span | Extent
+Segment = bytes | Span | Extent
 
 
 class Reader:
@@ -115,23 +115,23 @@ def field_header(number: int, length: int) -> bytes:
     return bytes(encoded)
 
 
-def total_length(pieces: Iterable[Piece]) -> int:
-    return sum(len(piece) if isinstance(piece, bytes) else piece.length for piece in pieces)
+def total_length(segments: Iterable[Segment]) -> int:
+    return sum(len(segment) if isinstance(segment, bytes) else segment.length for segment in segments)
 
 
 def rewrite_tensors(
     reader: Reader,
     size: int,
     worth_entering: Callable[[Field], bool],
-    rewrite: Callable[[Field], list[Piece] | None],
-) -> list[Piece]:
-    """Return the model with each tensor for which `rewrite` gives pieces replaced by them."""
+    rewrite: Callable[[Field], list[Segment] | None],
+) -> list[Segment]:
+    """Return the model with each tensor for which `rewrite` gives segments replaced by them."""
 
-    def walk(message: str, start: int, end: int, depth: int) -> list[Piece] | None:
+    def walk(message: str, start: int, end: int, depth: int) -> list[Segment] | None:
         if depth > MAX_DEPTH:
             raise WireError(f"messages nest more than {MAX_DEPTH} deep")
         routes = _ROUTES[message]
-        pieces: list[Piece] = []
+        segments: list[Segment] = []
         kept_from, tensors = start, 0
         for field in reader.fields(start, end):
             child = routes.get(field.number)
@@ -142,12 +142,12 @@ def rewrite_tensors(
                 continue
             inner = rewrite(field) if child == "tensor" else walk(child, field.payload, field.end, depth + 1)
             if inner is not None:
-                pieces.append(Span(kept_from, field.start - kept_from))
-                pieces += [field_header(field.number, total_length(inner)), *inner]
+                segments.append(Span(kept_from, field.start - kept_from))
+                segments += [field_header(field.number, total_length(inner)), *inner]
                 kept_from = field.end
         # Protobuf merges repeats of an attribute's one tensor, so its halves cannot be rewritten apart.
-        if not pieces or (message == "attribute" and tensors > 1):
+        if not segments or (message == "attribute" and tensors > 1):
             return None
-        return [*pieces, Span(kept_from, end - kept_from)]
+        return [*segments, Span(kept_from, end - kept_from)]
 
     return walk("model", 0, size, 0) or [Span(0, size)]

@@ -11,12 +11,13 @@ from pathlib import Path
 from onnx import TensorProto
 
 from partitioner.model.protos import all_tensors, copied
+from partitioner.model.storage.scratch import ALIGNMENT
 from partitioner.model.storage.stored import Model, is_on_disk, set_location, view_chunks
 from partitioner.model.storage.wire import (
     Extent,
     Field,
-    Piece,
     Reader,
+    Segment,
     Span,
     field_header,
     rewrite_tensors,
@@ -24,7 +25,6 @@ from partitioner.model.storage.wire import (
 )
 
 PROTOBUF_LIMIT = 2**31 - 2**20
-ALIGNMENT = 64
 _LOCATION_KEY = b"\x0a\x08location"
 _RAW_DATA = 9
 
@@ -40,8 +40,8 @@ class Layout:
         return sum(map(total_length, self.files.values()))
 
     def _chunks(self, name: str) -> Iterator[bytes | memoryview]:
-        for piece in self.files[name]:
-            yield from [piece] if isinstance(piece, bytes) else view_chunks(piece)
+        for segment in self.files[name]:
+            yield from [segment] if isinstance(segment, bytes) else view_chunks(segment)
 
     def write(self, folder: Path) -> dict[str, str]:
         """Write the files and return their SHA-256 hashes."""
@@ -56,13 +56,13 @@ class Layout:
         return hashes
 
 
-def lay_out(model: Model, name: str, *, external: bool, data_name: str | None = None) -> Layout:
+def lay_out(model: Model, name: str, *, external: bool) -> Layout:
     """Plan one file, or a data file beside it when asked or when protobuf's limit forces it."""
     if not external:
-        pieces = embedded(model)
-        if total_length(pieces) <= PROTOBUF_LIMIT:
-            return Layout({name: pieces})
-    data_name = data_name or f"{name}.data"
+        segments = embedded(model)
+        if total_length(segments) <= PROTOBUF_LIMIT:
+            return Layout({name: segments})
+    data_name = f"{name}.data"
     proto = copied(model.proto)
     data: list[bytes | Extent] = []
     offsets: dict[Extent, int] = {}
@@ -81,12 +81,12 @@ def lay_out(model: Model, name: str, *, external: bool, data_name: str | None = 
 
 
 def embedded(model: Model) -> list[bytes | Extent]:
-    """Return the pieces of the model as one message, with every weight inside."""
+    """Return the segments of the model as one message, with every weight inside."""
     skeleton = model.proto.SerializeToString(deterministic=True)
     if _LOCATION_KEY not in skeleton:
         return [skeleton]
 
-    def embed(field: Field) -> list[Piece] | None:
+    def embed(field: Field) -> list[Segment] | None:
         tensor = TensorProto.FromString(skeleton[field.payload : field.end])
         if not is_on_disk(tensor):
             return None
@@ -99,10 +99,10 @@ def embedded(model: Model) -> list[bytes | Extent]:
         at = next((other.start for other in fields if other.number > _RAW_DATA), len(rest))
         return [rest[:at] + field_header(_RAW_DATA, extent.length), extent, rest[at:]]
 
-    pieces = rewrite_tensors(
+    segments = rewrite_tensors(
         Reader(io.BytesIO(skeleton)),
         len(skeleton),
         lambda field: skeleton.find(_LOCATION_KEY, field.payload, field.end) >= 0,
         embed,
     )
-    return [skeleton[p.offset : p.offset + p.length] if isinstance(p, Span) else p for p in pieces]
+    return [skeleton[p.offset : p.offset + p.length] if isinstance(p, Span) else p for p in segments]

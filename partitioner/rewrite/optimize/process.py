@@ -9,11 +9,13 @@ import subprocess
 import sys
 import tempfile
 import threading
+from dataclasses import replace
 from pathlib import Path
 
 import partitioner
 from partitioner.common.errors import SeamError
 from partitioner.model.storage.reading import load_model
+from partitioner.model.storage.scratch import Scratch
 from partitioner.model.storage.stored import Model
 from partitioner.model.storage.writing import lay_out
 from partitioner.options.splitting import OPTIMIZE_SECONDS
@@ -25,16 +27,15 @@ class Refused(Exception):
 
 
 class OptimizerProcess:
-    """One process serves every part, as importing a tool takes longer than tidying most parts."""
+    """One process serves every part, as importing a tool takes longer than optimising most parts."""
 
     def __init__(self, optimizer: Optimizer) -> None:
         self._optimizer = optimizer
-        self._folder = tempfile.TemporaryDirectory(prefix="onnx-seam-", ignore_cleanup_errors=True)
+        self._scratch = Scratch()
         self._process: subprocess.Popen[str] | None = None
 
     def optimise(self, model: Model) -> Model:
-        """The result's weights last until `close`."""
-        folder = Path(tempfile.mkdtemp(dir=self._folder.name))
+        folder = Path(tempfile.mkdtemp(dir=self._scratch.folder))
         files = lay_out(model, "before.onnx", external=True).write(folder)
         try:
             if self._process is None:
@@ -44,7 +45,8 @@ class OptimizerProcess:
             for name in files:
                 with contextlib.suppress(OSError):
                     (folder / name).unlink()
-        return load_model(folder / "after.onnx")
+        result = load_model(folder / "after.onnx")
+        return replace(result, scratch=(*result.scratch, self._scratch))
 
     def _start(self) -> None:
         search_path = [
@@ -57,7 +59,7 @@ class OptimizerProcess:
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
             text=True,
-            cwd=self._folder.name,  # some tools leave files in the current folder
+            cwd=self._scratch.folder,  # some tools leave files in the current folder
             env=os.environ | {"PYTHONPATH": os.pathsep.join(search_path)},
         )
         optimizer = self._optimizer
@@ -86,17 +88,13 @@ class OptimizerProcess:
         finally:
             timer.cancel()
         if expired.is_set() or not answer:
-            self._stop()
+            self.stop()
             raise Refused(f"it overran the time limit of {timeout:g} s" if expired.is_set() else "it crashed")
         if failure := json.loads(answer):
             raise Refused(f"it failed: {failure}")
 
-    def _stop(self) -> None:
+    def stop(self) -> None:
         if self._process is not None:
             with contextlib.suppress(BrokenPipeError), self._process:
                 self._process.kill()
             self._process = None
-
-    def close(self) -> None:
-        self._stop()
-        self._folder.cleanup()

@@ -40,7 +40,7 @@ class Tidier:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._process.close()
+        self._process.stop()
 
     def tidy(
         self,
