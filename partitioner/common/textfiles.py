@@ -104,8 +104,11 @@ class Table:
     def number(self, key: str, least: float = 0, most: float = math.inf) -> float | None:
         value: float | None = self.get(key, (int, float), "a number")
         if value is not None and not (math.isfinite(value) and least <= value <= most):
-            bounds = f"{least:g} or more" if most == math.inf else f"from {least:g} to {most:g}"
-            raise self.error(f"{key} is {value}", f"Make it a finite number{f', {bounds}' * (least > -1e9)}.")
+            remedy = "Make it a finite number."
+            if least > -1e9:
+                bounds = f"{least:g} or more" if most == math.inf else f"from {least:g} to {most:g}"
+                remedy = f"Make it a finite number, {bounds}."
+            raise self.error(f"{key} is {value}", remedy)
         return value
 
     def integer(self, key: str, least: int = 0) -> int | None:

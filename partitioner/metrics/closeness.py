@@ -74,7 +74,7 @@ def widened(array: Array) -> Array:
 
 
 def chunks(*arrays: Array) -> Iterator[tuple[Array, ...]]:
-    """Walk arrays of one shape in step, a bounded piece at a time."""
+    """Walk arrays of one shape in step, a chunk at a time."""
     flat = [array.reshape(-1) for array in arrays]
     for start in range(0, flat[0].size, CHUNK_ELEMENTS):
         yield tuple(array[start : start + CHUNK_ELEMENTS] for array in flat)

@@ -13,6 +13,7 @@ from partitioner.common.notation import format_shape
 from partitioner.common.reasons import Kind, Reason
 from partitioner.metrics.closeness import chunks, default_tolerance, is_identical, scale_of, widened
 from partitioner.metrics.limits import Limits
+from partitioner.metrics.precision import adapted, dtype_of, half_between
 from partitioner.model.tensors import Array, Value, array_dtype, dtype_name, is_float
 
 HISTOGRAM_DECADES = range(-12, 5)  # bin d holds errors from 10**d up to 10**(d + 1); the ends are open
@@ -94,22 +95,33 @@ def measure(got: Value, ref: Value, limits: Limits, *, precision: int = 0, ranke
         metrics.dtype = dtype_name(array_dtype(got)) if isinstance(got, np.ndarray) else ""
         return metrics.failed(Objection.UNLIKE(difference=str(difference)))
     metrics.dtype = dtype_name(array_dtype(pairs[0][2])) if pairs else ""
-    tally = _Tally(metrics, limits, precision)
+    sums = _Sums(metrics, limits, precision)
     is_exact = is_identical(got, ref)
     with np.errstate(all="ignore"):
         for where, got_leaf, ref_leaf in pairs:
             if is_exact:
-                tally.add_identical(ref_leaf)
+                sums.add_identical(ref_leaf)
             else:
-                tally.add(where, got_leaf, ref_leaf)
+                sums.add(where, got_leaf, ref_leaf)
         if ranked and isinstance(ref, np.ndarray):
             _rank(metrics, got, ref, is_exact)
-        tally.finish()
+        sums.finish()
     if not is_exact:
-        metrics.objections = tuple(_objections(metrics, limits, tally, ranked))
+        metrics.objections = tuple(_objections(metrics, limits, sums, ranked))
         metrics.status = "fail" if metrics.objections else "pass"
-        if metrics.objections and tally.histogram.any():
-            metrics.histogram = tally.histogram.tolist()
+        if metrics.objections and sums.histogram.any():
+            metrics.histogram = sums.histogram.tolist()
+    return metrics
+
+
+def measure_converted(
+    got: Value, ref: Value, limits: Limits, *, precision: int = 0, ranked: bool = False
+) -> Metrics:
+    """Measure, first casting a half-precision value to the source's type."""
+    cast = half_between(got, dtype_of(ref))
+    metrics = measure(adapted(got, dtype_of(ref)), ref, limits, precision=max(precision, cast), ranked=ranked)
+    if cast and metrics.status == "exact":
+        return metrics.failed(Objection.OTHER_DTYPE()) if limits.exact else replace(metrics, status="pass")
     return metrics
 
 
@@ -146,7 +158,7 @@ def _map_values(values: list[Value]) -> Array:
     return array.astype(np.float32) if array.dtype == np.float64 else array
 
 
-class _Tally:
+class _Sums:
     def __init__(self, metrics: Metrics, limits: Limits, precision: int) -> None:
         self._metrics, self._limits, self._precision = metrics, limits, precision
         self.histogram = np.zeros(len(HISTOGRAM_DECADES), np.int64)
@@ -276,11 +288,11 @@ def _rank(metrics: Metrics, got: Array, ref: Array, is_exact: bool) -> None:
     metrics.top1_agreement = 1.0 if is_exact else float(np.mean(got.argmax(-1) == ref.argmax(-1)))
 
 
-def _objections(metrics: Metrics, limits: Limits, tally: _Tally, is_output: bool) -> Iterator[Reason]:
+def _objections(metrics: Metrics, limits: Limits, sums: _Sums, is_output: bool) -> Iterator[Reason]:
     """A limit on a metric replaces the default check of each element, but not one that was asked for."""
-    if tally.unequal:
-        kind = Objection.NOT_FINITE if tally.is_float else Objection.UNEQUAL
-        yield kind(count=tally.unequal, elements=metrics.elements)
+    if sums.unequal:
+        kind = Objection.NOT_FINITE if sums.is_float else Objection.UNEQUAL
+        yield kind(count=sums.unequal, elements=metrics.elements)
         return
     if limits.exact:
         yield Objection.INEXACT(error=metrics.max_abs_error or 0)

@@ -12,6 +12,11 @@ from partitioner.model.tensors import TensorSpec, Value, Values, array_dtype, dt
 _CONVERTIBLE = ("float32", "float64", "float16", "bfloat16")
 
 
+def dtype_of(value: Value) -> int:
+    """Return a tensor's data type, and 0 for any other value."""
+    return array_dtype(value) if isinstance(value, np.ndarray) else 0
+
+
 def half_between(value: Value, dtype: int) -> int:
     """Return the half type involved if `value` must be cast to become `dtype`, and otherwise 0."""
     if not isinstance(value, np.ndarray) or (own := array_dtype(value)) == dtype:

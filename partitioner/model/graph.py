@@ -5,8 +5,9 @@ from __future__ import annotations
 import heapq
 from collections.abc import Container, Iterable
 from functools import cached_property
+from typing import NamedTuple
 
-from onnx import NodeProto, SparseTensorProto, TensorProto, ValueInfoProto
+from onnx import GraphProto, ModelProto, NodeProto, SparseTensorProto, TensorProto, ValueInfoProto
 
 from partitioner.common.errors import SeamError, did_you_mean, quoted
 from partitioner.model import protos
@@ -16,6 +17,29 @@ from partitioner.model.tensors import TensorSpec
 _KNOWN_DOMAINS = ("", "ai.onnx.ml", "com.microsoft")
 
 
+class Interface(NamedTuple):
+    inputs: dict[str, TensorSpec]  # that must be fed
+    defaults: dict[str, TensorSpec]  # that may be
+    outputs: dict[str, TensorSpec]
+
+
+def weights_of(proto: GraphProto) -> dict[str, TensorProto | SparseTensorProto]:
+    weights: dict[str, TensorProto | SparseTensorProto] = {t.name: t for t in proto.initializer}
+    weights.update((sparse.values.name, sparse) for sparse in proto.sparse_initializer)
+    return weights
+
+
+def interface_of(proto: ModelProto, weights: Container[str]) -> Interface:
+    declared = {value.name: TensorSpec.from_proto(value.type) for value in proto.graph.input}
+    # Before IR 4 every initializer had to be listed as an input, and none could be overridden.
+    overridable = proto.ir_version >= 4
+    return Interface(
+        {name: spec for name, spec in declared.items() if name not in weights},
+        {name: spec for name, spec in declared.items() if overridable and name in weights},
+        {value.name: TensorSpec.from_proto(value.type) for value in proto.graph.output},
+    )
+
+
 class Graph:
     """Read-only. What a node's bodies capture counts among its `reads`."""
 
@@ -23,14 +47,8 @@ class Graph:
         self.model = model
         proto = model.proto.graph
         self.functions = protos.function_table(model.proto)
-        self.weights: dict[str, TensorProto | SparseTensorProto] = {t.name: t for t in proto.initializer}
-        self.weights.update((sparse.values.name, sparse) for sparse in proto.sparse_initializer)
-        declared = {value.name: TensorSpec.from_proto(value.type) for value in proto.input}
-        # Before IR 4 every initializer had to be listed as an input, and none could be overridden.
-        overridable = model.proto.ir_version >= 4
-        self.inputs = {name: spec for name, spec in declared.items() if name not in self.weights}
-        self.defaults = {n: spec for n, spec in declared.items() if overridable and n in self.weights}
-        self.outputs = {value.name: TensorSpec.from_proto(value.type) for value in proto.output}
+        self.weights = weights_of(proto)
+        self.inputs, self.defaults, self.outputs = interface_of(model.proto, self.weights)
         self._index(list(proto.node), [protos.reads(node) for node in proto.node])
 
     def _index(self, nodes: list[NodeProto], reads: list[tuple[str, ...]]) -> None:

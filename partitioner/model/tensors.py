@@ -181,6 +181,13 @@ class TensorSpec(NamedTuple):
         return self.type_name() + (format_shape(self.shape) if self.inner is None else "")
 
 
+def least_bytes(spec: TensorSpec) -> int:
+    """Return a tensor's size with each dynamic dimension at 1."""
+    leaf = spec.leaf
+    fixed_sizes = (size for size in leaf.shape or () if isinstance(size, int))
+    return raw_bytes(leaf.dtype, math.prod(fixed_sizes)) if leaf.dtype else 0
+
+
 def _read_dim(dim: Any) -> Dim:
     if dim.HasField("dim_value"):
         return int(dim.dim_value) if dim.dim_value >= 0 else None

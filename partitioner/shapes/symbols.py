@@ -58,9 +58,8 @@ class Symbols:
         terms = sorted(symbols.elements())
         if number == 1 and len(terms) == 1:
             return terms[0]
-        name = "*".join(
-            [str(number)] * (number != 1) + [f"({t})" if "+" in t or "-" in t else t for t in terms]
-        )
+        factors = [f"({term})" if "+" in term or "-" in term else term for term in terms]
+        name = "*".join(factors if number == 1 else [str(number), *factors])
         self._products[name] = number, symbols
         return name
 
@@ -81,7 +80,7 @@ class Symbols:
         terms = sorted(size for size in sizes if isinstance(size, str))
         if None in sizes or (terms and number < 0):
             return None
-        name = " + ".join(terms + [str(number)] * (number != 0))
+        name = " + ".join([*terms, str(number)] if number else terms)
         return number if not terms else name if len(name) <= _LONGEST_NAME else self.fresh()
 
     def broadcast(self, shapes: Iterable[Shape]) -> Shape:

@@ -18,7 +18,7 @@ _REAL = (TensorProto.FLOAT, TensorProto.DOUBLE)
 
 def constant_fact(tensor: TensorProto) -> Fact:
     spec = TensorSpec(tensor.data_type, tuple(tensor.dims))
-    # A list of sizes can be long, as for a Split into hundreds of pieces.
+    # A list of sizes can be long, as for a Split into hundreds of outputs.
     is_list = tensor.data_type in _EXACT and len(tensor.dims) == 1
     if tensor.data_type not in _EXACT + _REAL or tensor.data_location or not (is_list or is_small(spec)):
         return Fact(spec, None, True)

@@ -1,0 +1,60 @@
+"""The one object that passes from stage to stage of a split."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+from partitioner.model.graph import Graph
+from partitioner.model.sizes import fix_sizes
+from partitioner.model.storage.stored import Model
+from partitioner.model.tensors import TensorSpec
+from partitioner.options.shared import SizeOptions
+from partitioner.runtime.backend import BackendChoice
+from partitioner.shapes.inference import Inferred, Types, filled_from, infer_types
+
+
+@dataclass(frozen=True)
+class TypedGraph:
+    """A graph with the type of every tensor, and the record of how it came from the source."""
+
+    graph: Graph
+    types: Inferred
+    choice: BackendChoice  # what types, loads and runs it
+    input_types: Types  # with the sizes that the user fixed
+    source: Graph
+    fates: Mapping[str, str | None] = field(default_factory=dict)  # of source tensors not here by that name
+
+    @classmethod
+    def of(cls, graph: Graph, sizes: SizeOptions, choice: BackendChoice) -> TypedGraph:
+        input_types = fix_sizes(graph.inputs | graph.defaults, sizes)
+        return cls(graph, infer_types(graph, input_types, choice), choice, input_types, source=graph)
+
+    def rewritten(self, model: Model, renamed: Mapping[str, str] | None = None) -> TypedGraph:
+        """Take a stage's result. A tensor that keeps its name there must keep its value too."""
+        graph, renamed = Graph(model), renamed or {}
+        fates: dict[str, str | None] = {}
+        for name in (*self.source.producer, *self.source.weights, *self.source.inputs):
+            before = self.name_now(name)
+            after = None if before is None else renamed.get(before, before)
+            if after is None or not graph.has_tensor(after):
+                fates[name] = None
+            elif after != name:
+                fates[name] = after
+        return replace(
+            self, graph=graph, types=infer_types(graph, self.input_types, self.choice), fates=fates
+        )
+
+    def name_now(self, source_name: str) -> str | None:
+        """Return the tensor that holds the value of one of the source's, or None if a rewrite removed it."""
+        return self.fates.get(source_name, source_name)
+
+    def output_type(self, name: str) -> TensorSpec:
+        return as_output(self.types[name], self.graph.outputs.get(name))
+
+
+def as_output(inferred: TensorSpec, declared: TensorSpec | None) -> TensorSpec:
+    """Type an output. For the model's own, its declaration fills any gaps, as runtimes do not enforce it."""
+    if declared is None:
+        return inferred
+    return declared if inferred.leaf.shape is None and declared.is_typed else filled_from(inferred, declared)
