@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 
@@ -19,9 +20,12 @@ from benchmarks import generated
 from benchmarks.measuring import ENVIRONMENT, compare
 from partitioner.model.graph import Graph
 from partitioner.model.storage.reading import load_model
-from partitioner.planning.planner import Request, make_plan
+from partitioner.options.shared import SizeOptions
+from partitioner.options.splitting import SplitOptions
+from partitioner.planning.planner import make_plan
+from partitioner.planning.request import read_request
 from partitioner.runtime.backend import BackendChoice
-from partitioner.shapes.inference import infer_types
+from partitioner.shapes.typed import TypedGraph
 from tests.support.real_models import NPU_OPS, real_model
 
 PARTITION, VERIFY = (Path(sys.executable).with_name(name) for name in ("partition", "verify"))
@@ -159,10 +163,12 @@ def many_parts(bench):
     }
     bench.table("piper, 693 device parts", commands)
     graph = Graph(load_model(model))
-    types, seconds = infer_types(graph), []
+    typed, seconds = TypedGraph.of(graph, SizeOptions(), BackendChoice()), []
     for _ in range(bench.rounds):
         started = time.perf_counter()
-        make_plan(Graph(graph.model), types, Request(ops={"npu": NPU_OPS}), BackendChoice())
+        make_plan(
+            replace(typed, graph=Graph(graph.model)), read_request(SplitOptions(ops={"npu": NPU_OPS}), graph)
+        )
         seconds.append(time.perf_counter() - started)
     print(f"\nPlanning alone, with size estimates and op advice: {statistics.median(seconds):.2f} s")
 

@@ -32,15 +32,15 @@ def parse_boundary(items: str | Iterable[str], graph: Graph) -> dict[str, Wanted
 
 def _parse(item: str, graph: Graph) -> tuple[str, Wanted]:
     """Names may hold colons, so the longest start that is a tensor is the name."""
-    pieces = item.split(":")
-    for count in range(len(pieces), max(0, len(pieces) - 3), -1):
-        name, fields = ":".join(pieces[:count]), pieces[count:]
+    words = item.split(":")
+    for count in range(len(words), max(0, len(words) - 3), -1):
+        name, fields = ":".join(words[:count]), words[count:]
         for spelling in (name, name.strip("\"'")):
             if graph.has_tensor(spelling):
                 return spelling, _wanted(item, fields)
-    while len(pieces) > 1 and (pieces[-1].startswith("[") or pieces[-1] == "auto" or _is_dtype(pieces[-1])):
-        pieces.pop()
-    name = ":".join(pieces)
+    while len(words) > 1 and (words[-1].startswith("[") or words[-1] == "auto" or _is_dtype(words[-1])):
+        words.pop()
+    name = ":".join(words)
     for node in graph.nodes:
         if node.name == name:
             raise SeamError(

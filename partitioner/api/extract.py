@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
 import shlex
-from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
@@ -18,34 +16,34 @@ from partitioner.common.notation import Settings
 from partitioner.common.paths import StrPath, to_utf8
 from partitioner.model import protos
 from partitioner.model.graph import Graph
-from partitioner.model.sizes import fix_sizes
 from partitioner.model.storage.reading import ModelSource, load_model
-from partitioner.options.shared import Inputs, SizeOptions
-from partitioner.options.splitting import OptimizeOptions
+from partitioner.options.shared import Inputs, Libraries, SizeOptions
+from partitioner.options.splitting import Names, OptimizeOptions
 from partitioner.parts import manifest
 from partitioner.parts.building import unknown_rank_warnings
-from partitioner.parts.describing import describe
-from partitioner.parts.writing import write_pieces
+from partitioner.parts.writing import describe, write_parts
+from partitioner.planning.request import Request
+from partitioner.rewrite.optimize.checking import optimise_parts
 from partitioner.rewrite.optimize.options import Optimizer
-from partitioner.rewrite.optimize.tidying import Tidier
 from partitioner.runtime.registry import default_choice
+from partitioner.shapes.typed import TypedGraph
 
 
 def extract(
     model: ModelSource,
     output: StrPath,
     *,
-    inputs: str | Iterable[str] | None = None,
-    outputs: str | Iterable[str] | None = None,
+    inputs: Names = None,
+    outputs: Names = None,
     add_missing_inputs: bool = False,
     model_inputs: Inputs | Settings = None,
     shape: Settings = None,
     dim: Settings = None,
     optimize: str | None = None,
     optimize_iterations: int | None = None,
-    optimize_skip: str | Iterable[str] | None = None,
+    optimize_skip: Names = None,
     optimize_timeout: float | None = None,
-    custom_ops: StrPath | Iterable[StrPath] | None = None,
+    custom_ops: Libraries = None,
 ) -> manifest.Manifest:
     """Write the subgraph between `inputs` and `outputs` to the file `output`, and describe it as one part.
 
@@ -65,20 +63,17 @@ def extract(
         source = "MODEL" if isinstance(model, ModelProto) else str(model)
         raise _incomplete(source, missing, starts, ends if outputs is not None else {}, target)
     starts |= dict.fromkeys(missing, Wanted())
-    builder = SubgraphBuilder(
-        graph, fix_sizes(graph.inputs | graph.defaults, SizeOptions(shape, dim)), model_inputs, choice
-    )
-    piece = builder.piece(to_utf8(target.name), starts, ends)
-    with contextlib.ExitStack() as stack:
-        if optimizer:
-            tidier = stack.enter_context(Tidier(optimizer, choice))
-            (piece,) = tidier.tidy([piece], builder.samples(piece))
-        written = write_pieces([piece], stack.enter_context(staged_files(target)), choice)
-    used = {name for node in piece.model.proto.graph.node for name in protos.reads(node)} | ends.keys()
-    warnings = list(unknown_rank_warnings(piece.inputs | piece.outputs))
+    builder = SubgraphBuilder(TypedGraph.of(graph, SizeOptions(shape, dim), choice), model_inputs)
+    part = builder.build(to_utf8(target.name), starts, ends)
+    if optimizer:
+        (part,) = optimise_parts([part], optimizer, choice, builder.samples(part), Request())
+    with staged_files(target) as folder:
+        written = write_parts([part], folder, choice)
+    used = {name for node in part.model.proto.graph.node for name in protos.reads(node)} | ends.keys()
+    warnings = list(unknown_rank_warnings(part.inputs | part.outputs))
     if unused := [name for name in starts if name not in used]:
         warnings.append(f"no output depends on {quoted(unused)}, which must still be fed")
-    described = describe(graph, [piece], written, piece.inputs, piece.outputs, lambda _: None)
+    described = describe(graph, written, part.inputs, part.outputs, lambda _: None)
     return replace(described, strategy="extract", notes=builder.notes, warnings=warnings + described.warnings)
 
 

@@ -11,25 +11,28 @@ from partitioner.common.errors import SeamError
 from partitioner.common.notation import matches
 from partitioner.model.graph import Graph
 from partitioner.model.protos import opsets_of
-from partitioner.parts.describing import group_fallbacks
-from partitioner.planning.costs import Costs, least_bytes
+from partitioner.model.tensors import least_bytes
+from partitioner.planning.costs import Costs
+from partitioner.planning.cut_names import Cut
 from partitioner.planning.devices.profile import Profile
 from partitioner.planning.devices.support import Support
-from partitioner.planning.plan import Plan, wire
-from partitioner.planning.planner import Request, make_plan
+from partitioner.planning.plan import Plan, group_fallbacks, wire
+from partitioner.planning.planner import make_plan
+from partitioner.planning.request import Request
 from partitioner.planning.strategies import loads
 from partitioner.planning.strategies.cuts import plan_cuts
 from partitioner.planning.strategies.ordering import narrow_order, widths
 from partitioner.planning.strategies.units import Units
-from partitioner.runtime.backend import BackendChoice
 from partitioner.shapes.inference import Inferred
+from partitioner.shapes.typed import TypedGraph
 
 Record = dict[str, Any]
 _CUT_POINTS = 10
 _ADVICE = 5
 
 
-def overview(graph: Graph, types: Inferred, choice: BackendChoice) -> Record:
+def overview(typed: TypedGraph) -> Record:
+    graph, types = typed.graph, typed.types
     counts = Counter(node.op_type for node in graph.nodes)
     sizes: Counter[str] = Counter()
     for op_type, size in _weights_by_first_reader(graph):
@@ -43,13 +46,13 @@ def overview(graph: Graph, types: Inferred, choice: BackendChoice) -> Record:
         "inputs": {name: str(types[name]) for name in graph.inputs},
         "outputs": {name: str(types[name]) for name in graph.outputs},
         "ops": [{"op": op, "count": count, "weight_bytes": sizes[op]} for op, count in counts.most_common()],
-        "cut_points": _cut_points(graph, types, choice) if graph.live else [],
+        "cut_points": _cut_points(typed) if graph.live else [],
     }
 
 
-def find(graph: Graph, types: Inferred, pattern: str) -> Record:
+def find(typed: TypedGraph, pattern: str) -> Record:
     """Match names without regard to case. A pattern with no wildcard may be anywhere in a name."""
-    wanted = pattern.lower()
+    graph, types, wanted = typed.graph, typed.types, pattern.lower()
 
     def hit(name: str) -> bool:
         return matches(name.lower(), wanted) or (not set("*?") & set(wanted) and wanted in name.lower())
@@ -70,17 +73,16 @@ def find(graph: Graph, types: Inferred, pattern: str) -> Record:
     }
 
 
-def coverage(graph: Graph, types: Inferred, request: Request, choice: BackendChoice) -> Record:
-    plan, _ = make_plan(graph, types, request, choice, _ADVICE)
-    costs = Costs(graph, types, choice)
+def coverage(typed: TypedGraph, request: Request) -> Record:
+    graph, plan, costs = typed.graph, make_plan(typed, request, _ADVICE), Costs(typed)
     devices = []
-    for device in dict.fromkeys(stage.device for stage in plan.stages):
-        stages = [stage for stage in plan.stages if stage.device == device]
-        nodes = {index for stage in stages for index in stage.nodes}
+    for device in dict.fromkeys(placement.device for placement in plan.placements):
+        placements = [placement for placement in plan.placements if placement.device == device]
+        nodes = {index for placement in placements for index in placement.nodes}
         work = nodes - graph.constant
         record = {
             "device": device,
-            "parts": len(stages),
+            "parts": len(placements),
             "nodes": len(work),
             "compute": sum(map(costs.compute, work)),
         }
@@ -111,9 +113,10 @@ def _weight_bytes(graph: Graph, nodes: Collection[int]) -> int:
     return sum(map(graph.weight_bytes, names)) + sum(map(graph.held_bytes, nodes))
 
 
-def _cut_points(graph: Graph, types: Inferred, choice: BackendChoice) -> list[Record]:
+def _cut_points(typed: TypedGraph) -> list[Record]:
     """Take the narrowest place in each stretch of the model, and describe what cutting there really gives."""
-    units, costs = Units(Support(graph, types, Profile()), {}, {}), Costs(graph, types, choice)
+    graph, types = typed.graph, typed.types
+    units, costs = Units(Support(graph, types, Profile()), {}, {}), Costs(typed)
     order = narrow_order(units, list(range(len(units.items))), costs.crossing)
     width = widths(units, order, costs.crossing)
     sizes = [sum(load.values()) for load in loads.disk_loads(units)]
@@ -132,7 +135,7 @@ def _cut_points(graph: Graph, types: Inferred, choice: BackendChoice) -> list[Re
     points = []
     for _, name in best.values():
         try:
-            points.append(_describe_cut(graph, types, name, plan_cuts(graph, [name])))
+            points.append(_describe_cut(graph, types, name, plan_cuts(graph, [Cut([name], (name,))])))
         except SeamError:
             continue  # nothing but outputs follows it
     return points
@@ -140,7 +143,7 @@ def _cut_points(graph: Graph, types: Inferred, choice: BackendChoice) -> list[Re
 
 def _describe_cut(graph: Graph, types: Inferred, name: str, plan: Plan) -> Record:
     crossing = [tensor for tensor in wire(graph, plan)[1].inputs if tensor not in graph.inputs]
-    before, after = (_weight_bytes(graph, stage.nodes) for stage in plan.stages)
+    before, after = (_weight_bytes(graph, placement.nodes) for placement in plan.placements)
     return {
         "cut": name,
         "crossing": {tensor: str(types[tensor]) for tensor in crossing},

@@ -2,33 +2,26 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
-from partitioner.common.atomic import staged_folder
-from partitioner.common.errors import SeamError
-from partitioner.common.notation import Settings, parse_size, whole_number
+from partitioner.common.notation import Settings
 from partitioner.common.paths import StrPath
-from partitioner.inputs.drawing import draw_samples
 from partitioner.model.graph import Graph
-from partitioner.model.sizes import fix_sizes
 from partitioner.model.storage.hashing import Hashes
 from partitioner.model.storage.reading import ModelSource, load_model
-from partitioner.options.shared import Inputs, SizeOptions
-from partitioner.options.splitting import Cuts, OptimizeOptions
-from partitioner.parts import manifest
-from partitioner.parts.building import assemble, output_type
-from partitioner.parts.describing import describe, group_fallbacks
-from partitioner.parts.writing import replaceable, write_pieces
-from partitioner.planning.planner import Request, make_plan
-from partitioner.planning.strategies.automatic import Goal
+from partitioner.options.shared import Inputs, Libraries, SizeOptions
+from partitioner.options.splitting import Cuts, FolderOptions, Names, OptimizeOptions, SplitOptions
+from partitioner.parts.building import build_parts
+from partitioner.parts.manifest import Manifest, write_manifest
+from partitioner.parts.writing import Written, describe, parts_folder, write_parts
+from partitioner.planning.plan import Plan, group_fallbacks, wire
+from partitioner.planning.planner import make_plan
+from partitioner.planning.request import read_request
 from partitioner.rewrite.optimize.options import Optimizer
-from partitioner.rewrite.optimize.tidying import Tidier
-from partitioner.rewrite.optimize.whole import optimise_whole
-from partitioner.runtime.registry import create_backend, default_choice
-from partitioner.shapes.inference import infer_types
+from partitioner.rewrite.optimize.stages import OptimizeStages
+from partitioner.runtime.registry import default_choice
+from partitioner.shapes.typed import TypedGraph
 
 
 def partition(
@@ -40,83 +33,57 @@ def partition(
     ops: Settings = None,
     parts: int | None = None,
     max_size: int | str | None = None,
-    balance: str = "weights",
+    balance: str = SplitOptions.balance,
     shape: Settings = None,
     dim: Settings = None,
     optimize: str | None = None,
-    optimize_when: str = "after",
+    optimize_when: str = OptimizeOptions.optimize_when,
     optimize_iterations: int | None = None,
-    optimize_skip: str | Iterable[str] | None = None,
+    optimize_skip: Names = None,
     optimize_timeout: float | None = None,
     inputs: Inputs | None = None,
-    custom_ops: StrPath | Iterable[StrPath] | None = None,
+    custom_ops: Libraries = None,
     dry_run: bool = False,
     force: bool = False,
-) -> manifest.Manifest:
+) -> Manifest:
     """Split `model` into the folder `output`, and return its manifest.
 
     Keywords are the flags of the `partition` command. In `cuts`, a name ends one part, and a list of
     names is one boundary. Raises SeamError, leaving nothing behind, if the work cannot be done.
     """
-    goal = Goal(
-        None if parts is None else whole_number(parts, "--parts", 1),
-        None if max_size is None else parse_size(max_size),
-        balance,
-    )
-    request = Request(cuts, devices, ops, goal)
+    split = SplitOptions(cuts, ops, devices, parts, balance, max_size)
     optimizer = Optimizer.choose(
         OptimizeOptions(optimize, optimize_iterations, optimize_skip, optimize_timeout, optimize_when)
     )
-    if inputs is not None and optimizer is None:
-        raise SeamError(
-            "--inputs serves only to check optimised parts", "Add --optimize, or give it to verify."
-        )
-    choice = default_choice(custom_ops)
     source = load_model(model)
-    with contextlib.ExitStack() as stack:
-        folder = None
-        if not dry_run:
-            folder = stack.enter_context(
-                staged_folder(Path(output), manifest.FILE_NAME, replaceable(source, force))
-            )
-        hashes = stack.enter_context(Hashes([] if dry_run else source.files))
-        graph = original = Graph(source)
-        specs = fix_sizes(graph.inputs | graph.defaults, SizeOptions(shape, dim))
-        types = infer_types(graph, specs, choice)
-        before = None
-        if optimizer:
-            named = request.named_plan(graph)
-            profile = None if named else request.profile(graph)
-            samples = draw_samples(graph, create_backend(choice), specs, inputs)
-        if optimizer and optimizer.when != "after":
-            avoids_gemm = profile is not None and not all(device.lists("Gemm") for device in profile.devices)
-            tidier = stack.enter_context(
-                Tidier(optimizer.without_gemm() if avoids_gemm else optimizer, choice)
-            )
-            keep = [name for stage in named.stages for name in stage.exports] if named else []
-            request = request.with_tensor_names(graph)
-            graph, before = optimise_whole(graph, types, keep, tidier, samples)
-            types = infer_types(graph, specs, choice)
-        plan, support = make_plan(graph, types, request, choice)
-        pieces, warnings = assemble(graph, types, plan, support)
-        if optimizer and optimizer.when != "before":
-            tidier = stack.enter_context(Tidier(optimizer, choice))
-            pieces = tidier.tidy(pieces, samples, profile, goal.max_size)
-        written = write_pieces(pieces, folder, choice)
-        interface = (
-            {n: specs[n] for n in original.inputs},
-            {n: output_type(graph, types, n) for n in graph.outputs},
-        )
-        result = describe(original, pieces, written, *interface, hashes.get)
-        result = replace(
-            result,
-            strategy=plan.strategy,
-            parts_lower_bound=plan.fewest_parts,
-            optimization=before,
-            fallbacks=group_fallbacks(graph, plan),
-            notes=plan.notes,
-            warnings=[*(support.profile.warnings if support else ()), *warnings, *result.warnings],
-        )
-        if folder:
-            (folder / manifest.FILE_NAME).write_bytes(manifest.to_json(result.to_dict()).encode())
+    with Hashes([] if dry_run else source.files) as hashes:
+        graph = Graph(source)
+        request = read_request(split, graph)
+        with parts_folder(Path(output), source, FolderOptions(force, dry_run)) as folder:
+            typed = TypedGraph.of(graph, SizeOptions(shape, dim), default_choice(custom_ops))
+            optimizing = OptimizeStages(optimizer, typed, request, inputs)
+            typed, optimization = optimizing.before_split(typed)
+            plan = make_plan(typed, request)
+            built, warnings = build_parts(typed, wire(typed.graph, plan))
+            written = write_parts(optimizing.after_split(built), folder, typed.choice)
+            result = replace(_manifest(typed, plan, written, warnings, hashes), optimization=optimization)
+            if folder:
+                write_manifest(result, folder)
     return result
+
+
+def _manifest(
+    typed: TypedGraph, plan: Plan, written: list[Written], warnings: list[str], hashes: Hashes
+) -> Manifest:
+    inputs = {name: typed.input_types[name] for name in typed.source.inputs}
+    outputs = {name: typed.output_type(name) for name in typed.graph.outputs}
+    described = describe(typed.source, written, inputs, outputs, hashes.get)
+    profile_warnings = plan.support.profile.warnings if plan.support else ()
+    return replace(
+        described,
+        strategy=plan.strategy,
+        parts_lower_bound=plan.fewest_parts,
+        fallbacks=group_fallbacks(typed.graph, plan),
+        notes=plan.notes,
+        warnings=[*profile_warnings, *warnings, *described.warnings],
+    )

@@ -17,14 +17,13 @@ from partitioner.model.graph import Graph
 from partitioner.model.sizes import fix_sizes
 from partitioner.model.slicing import Slicer
 from partitioner.model.storage.stored import Model
-from partitioner.model.tensors import TensorSpec, Values, dtype_name
+from partitioner.model.tensors import Shape, TensorSpec, Values, dtype_name
 from partitioner.options.shared import Inputs, SizeOptions
-from partitioner.parts.building import Piece, output_type
-from partitioner.planning.plan import FALLBACK_DEVICE
-from partitioner.runtime.backend import BackendChoice
+from partitioner.parts.part import FALLBACK_DEVICE, Part
 from partitioner.runtime.registry import create_backend
 from partitioner.shapes.inference import Types, filled_from, infer_types
 from partitioner.shapes.observed import observed_type
+from partitioner.shapes.typed import TypedGraph, as_output
 
 _COUNTERS = (TensorProto.INT64, TensorProto.BOOL)
 
@@ -32,113 +31,85 @@ _COUNTERS = (TensorProto.INT64, TensorProto.BOOL)
 class SubgraphBuilder:
     """Types a boundary from the user's word, then from inference, then from real runs."""
 
-    def __init__(
-        self, graph: Graph, specs: Types, model_inputs: Inputs | Settings, choice: BackendChoice
-    ) -> None:
+    def __init__(self, typed: TypedGraph, model_inputs: Inputs | Settings) -> None:
         self.notes: list[str] = []
-        self._graph, self._choice = graph, choice
-        self._types = infer_types(graph, specs, choice)
-        self._specs, self._data = specs, model_inputs
-        self._sized: Types | None = None
+        self._graph, self._types, self._choice = typed.graph, typed.types, typed.choice
+        self._specs = typed.input_types
         # Polygraphy's --model-inputs gives shapes to run at; here it may give data instead.
-        items = [model_inputs] if isinstance(model_inputs, str) else model_inputs
-        if (
-            isinstance(items, list | tuple)
-            and items
-            and all(isinstance(i, str) and not Path(i).exists() for i in items)
-        ):
-            shapes = {
-                name: w.shape for name, w in parse_boundary(items, graph).items() if w.shape is not None
-            }
-            self._sized, self._data = fix_sizes(specs, SizeOptions(shapes)), None
+        shapes = _as_shapes(model_inputs, typed.graph)
+        self._sized = None if shapes is None else fix_sizes(self._specs, SizeOptions(shapes))
+        self._data = model_inputs if shapes is None else None
 
-    def piece(self, name: str, starts: dict[str, Wanted], ends: dict[str, Wanted]) -> Piece:
+    def build(self, file: str, starts: dict[str, Wanted], ends: dict[str, Wanted]) -> Part:
         graph, types = self._graph, self._types
-        for tensor, wanted in (*starts.items(), *ends.items()):
-            known = types[tensor].leaf.dtype
-            if wanted.dtype and known and wanted.dtype != known:
-                raise SeamError(
-                    f"{tensor!r} is {dtype_name(known)}, not {dtype_name(wanted.dtype)}",
-                    "Extracting converts nothing. Give that dtype, or auto.",
-                )
-        inputs = {tensor: wanted.over(types[tensor]) for tensor, wanted in starts.items()}
+        for name, wanted in (*starts.items(), *ends.items()):
+            _require_own_dtype(name, wanted, types[name])
+        inputs = {name: wanted.over(types[name]) for name, wanted in starts.items()}
         inputs |= self._observe(inputs, self._run_source, self._specs)
-        is_reshaped = any(
-            wanted.shape not in (None, types[tensor].shape) for tensor, wanted in starts.items()
-        )
-        nodes = graph.ancestors(ends, starts)
+        unshaped_ends = {name: types[name].without_shape() for name in ends}
         bare = Slicer(graph, types | inputs).slice(
-            name, nodes, list(inputs), {t: types[t].without_shape() for t in ends}
+            file, graph.ancestors(ends, starts), list(inputs), unshaped_ends
         )
+        is_reshaped = any(wanted.shape not in (None, types[name].shape) for name, wanted in starts.items())
         if is_reshaped:
             _forget_shapes(bare)
         inner = Graph(bare)
         found = infer_types(inner, choice=self._choice)
-        if not is_reshaped:  # what was inferred with the whole model in view still holds
-            found |= {
-                t: filled_from(s, types[t]) if s.shape is not None else types[t]
-                for t, s in found.items()
-                if t in types
-            }
-        outputs = {
-            t: w.over(found[t] if is_reshaped else output_type(graph, found, t)) for t, w in ends.items()
-        }
-        for tensor, spec in outputs.items():
-            if (
-                ends[tensor].shape is not None
-                and found[tensor].is_static
-                and not spec.accepts(found[tensor].shape or ())
-            ):
-                raise SeamError(
-                    f"the output {tensor!r} is {found[tensor]}, not {spec}", "Give that shape, or auto."
-                )
-        rough = Piece(bare, FALLBACK_DEVICE, inputs, outputs)
         if is_reshaped:
-            outputs |= self._observe(outputs, lambda _: self._run_alone(rough), inputs)
+            outputs = _output_types(ends, found, {})
+            outputs |= self._observe(outputs, lambda _: self._run_alone(inner, inputs), inputs)
         else:
+            # What was inferred with the whole model in view still holds.
+            for name in found.keys() & types.keys():
+                found[name] = (
+                    types[name] if found[name].shape is None else filled_from(found[name], types[name])
+                )
+            outputs = _output_types(ends, found, graph.outputs)
             outputs |= self._observe(outputs, self._run_source, self._specs)
-        model = Slicer(inner, found | inputs).slice(name, range(len(inner.nodes)), list(inputs), outputs)
+        model = Slicer(inner, found | inputs).slice(file, range(len(inner.nodes)), list(inputs), outputs)
         protos.make_node_names_unique(model.proto)
-        return Piece(model, FALLBACK_DEVICE, inputs, outputs)
+        return Part(file, FALLBACK_DEVICE, model)
 
-    def samples(self, piece: Piece) -> list[Values]:
-        """Return realistic values for the piece's inputs, or generated ones where the source's do not fit."""
-        if all(name in self._graph.producer or name in self._graph.inputs for name in piece.inputs):
-            samples = self._run_source(list(piece.inputs))
-            specs = [(name, spec) for name, spec in piece.inputs.items() if spec.inner is None]
-            if fitting := [
-                each for each in samples if all(spec.accepts(each[name].shape) for name, spec in specs)
-            ]:
-                return fitting
-        return self._run_alone(piece)
+    def samples(self, part: Part) -> list[Values]:
+        """Return realistic values for the part's inputs, or generated ones where the source's do not fit."""
+        tensors = {name: spec for name, spec in part.inputs.items() if spec.inner is None}
+
+        def fits(sample: Values) -> bool:
+            return all(spec.accepts(sample[name].shape) for name, spec in tensors.items())
+
+        takes_a_weight = not self._graph.weights.keys().isdisjoint(part.inputs)
+        fitting = [] if takes_a_weight else list(filter(fits, self._run_source(list(part.inputs))))
+        return fitting or self._run_alone(part.graph, part.inputs)
 
     def _observe(self, specs: Types, run: Callable[[list[str]], list[Values]], driven_by: Types) -> Types:
-        unknown = [
-            name
-            for name, spec in specs.items()
-            if spec.kind == "tensor" and not (spec.dtype and spec.shape is not None)
-        ]
-        unknown = [name for name in unknown if name in self._graph.producer]
+        """Return, from real runs, the types of those tensors whose rank or dtype is missing."""
+        unknown = [name for name, spec in specs.items() if _is_vague(spec) and name in self._graph.producer]
+        if not unknown:
+            return {}
         # What varies or sticks in the last tensors of known rank says which observed sizes to distrust.
-        graph = self._graph
-        ranked = {name for name, spec in self._types.items() if spec.shape is not None}
-        nearest = [
-            name
-            for index in graph.ancestors(unknown, ranked)
-            for name in graph.reads[index]
-            if name in ranked
-        ]
-        samples = run(unknown + nearest) if unknown else []
-        driven_by = driven_by | {name: self._types[name] for name in nearest if name not in driven_by}
+        nearest = self._nearest_ranked(unknown)
+        samples = run(unknown + nearest)
+        drivers = {name: self._types[name] for name in nearest} | driven_by
+        drivers = {name: spec for name, spec in drivers.items() if name in samples[0]}
         observed = {}
         for name in unknown:
-            seen = observed_type(name, samples, {n: s for n, s in driven_by.items() if n in samples[0]})
+            seen = observed_type(name, samples, drivers)
             if seen is not None:
                 observed[name] = seen if specs[name].shape is None else seen._replace(shape=specs[name].shape)
                 self.notes.append(
                     f"{name!r} is {observed[name]}: observed in {len(samples)} runs, not inferred."
                 )
         return observed
+
+    def _nearest_ranked(self, tensors: list[str]) -> list[str]:
+        graph = self._graph
+        ranked = {name for name, spec in self._types.items() if spec.shape is not None}
+        return [
+            name
+            for index in graph.ancestors(tensors, ranked)
+            for name in graph.reads[index]
+            if name in ranked
+        ]
 
     def _run_source(self, exposed: list[str]) -> list[Values]:
         """Run on what the user gave, and at other sizes too, so that what varies shows."""
@@ -163,8 +134,41 @@ class SubgraphBuilder:
                 error.cause, "Give shapes or data with --model-inputs, or spell out name:shape:dtype."
             ) from error
 
-    def _run_alone(self, piece: Piece) -> list[Values]:
-        return draw_samples(Graph(piece.model), create_backend(self._choice), piece.inputs, None)
+    def _run_alone(self, graph: Graph, inputs: Types) -> list[Values]:
+        return draw_samples(graph, create_backend(self._choice), inputs, None)
+
+
+def _as_shapes(model_inputs: Inputs | Settings, graph: Graph) -> dict[str, Shape] | None:
+    """Read `name:shape` items. Return None if they are samples instead."""
+    items = [model_inputs] if isinstance(model_inputs, str) else model_inputs
+    if not isinstance(items, list | tuple) or not items:
+        return None
+    if not all(isinstance(item, str) and not Path(item).exists() for item in items):
+        return None
+    parsed = parse_boundary(items, graph)
+    return {name: wanted.shape for name, wanted in parsed.items() if wanted.shape is not None}
+
+
+def _is_vague(spec: TensorSpec) -> bool:
+    return spec.kind == "tensor" and (not spec.dtype or spec.shape is None)
+
+
+def _require_own_dtype(name: str, wanted: Wanted, spec: TensorSpec) -> None:
+    own = spec.leaf.dtype
+    if wanted.dtype and own and wanted.dtype != own:
+        raise SeamError(
+            f"{name!r} is {dtype_name(own)}, not {dtype_name(wanted.dtype)}",
+            "Extracting converts nothing. Give that dtype, or auto.",
+        )
+
+
+def _output_types(ends: dict[str, Wanted], found: Types, declared: Types) -> Types:
+    outputs = {}
+    for name, wanted in ends.items():
+        outputs[name] = spec = wanted.over(as_output(found[name], declared.get(name)))
+        if wanted.shape is not None and found[name].is_static and not spec.accepts(found[name].shape or ()):
+            raise SeamError(f"the output {name!r} is {found[name]}, not {spec}", "Give that shape, or auto.")
+    return outputs
 
 
 def _forget_shapes(model: Model) -> None:

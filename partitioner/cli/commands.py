@@ -14,13 +14,13 @@ from partitioner.cli.terminal import progress_shown, say, shortened, table, warn
 from partitioner.common.errors import counted
 from partitioner.common.notation import format_shape, format_size
 from partitioner.model.graph import Graph
-from partitioner.model.sizes import fix_sizes
 from partitioner.model.storage.reading import load_model
 from partitioner.options.shared import SizeOptions
+from partitioner.options.splitting import SplitOptions
 from partitioner.parts import manifest
-from partitioner.planning.planner import Request
+from partitioner.planning.request import read_request
 from partitioner.runtime.registry import default_choice
-from partitioner.shapes.inference import infer_types
+from partitioner.shapes.typed import TypedGraph
 
 _MOST_PARTS_SHOWN = 24
 
@@ -66,17 +66,12 @@ def extract(json: bool = False, **options: Any) -> None:
 
 
 def inspect(model: str, json: bool = False, find: str | None = None, **options: Any) -> None:
-    graph, choice = Graph(load_model(model)), default_choice(options.get("custom_ops"))
-    types = infer_types(
-        graph,
-        fix_sizes(graph.inputs | graph.defaults, SizeOptions(options.get("shape"), options.get("dim"))),
-        choice,
-    )
-    facts = inspection.overview(graph, types, choice) if find is None else inspection.find(graph, types, find)
-    if options.get("devices") or options.get("ops"):
-        facts |= inspection.coverage(
-            graph, types, Request(None, options.get("devices"), options.get("ops")), choice
-        )
+    sizes = SizeOptions(options.get("shape"), options.get("dim"))
+    split = SplitOptions(ops=options.get("ops"), devices=options.get("devices"))
+    typed = TypedGraph.of(Graph(load_model(model)), sizes, default_choice(options.get("custom_ops")))
+    facts = inspection.overview(typed) if find is None else inspection.find(typed, find)
+    if split.given():
+        facts |= inspection.coverage(typed, read_request(split, typed.graph))
     if json:
         print(manifest.to_json(facts), end="")
         return
@@ -124,11 +119,11 @@ def _print_parts(result: manifest.Manifest) -> None:
             len(side) if is_brief else shortened([t.name for t in side], 3)
             for side in (part.inputs, part.outputs)
         ]
-        crossing = _size(part.crossing_bytes) + "+" * is_dynamic
+        crossing = _size(part.crossing_bytes) + ("+" if is_dynamic else "")
         rows.append(
             (part.file, part.nodes, format_size(part.bytes), *sides, crossing, _size(part.duplicated_bytes))
         )
-    align = ">" * is_brief
+    align = ">" if is_brief else ""
     table(("part", ">nodes", ">size", f"{align}inputs", f"{align}outputs", ">crossing", ">duplicated"), rows)
     if len(result.parts) > len(rows):
         say(f"and {len(result.parts) - len(rows)} more, listed in the manifest", "dim")

@@ -83,7 +83,7 @@ def progress_shown() -> Iterator[None]:
         if time.monotonic() < due:
             return
         if not is_terminal:
-            print(f"{label}: {done}" + f" of {total}" * bool(total), file=sys.stderr)
+            print(f"{label}: {done} of {total}" if total else f"{label}: {done}", file=sys.stderr)
             due = time.monotonic() + _LOG_SECONDS
             return
         if bar is None:

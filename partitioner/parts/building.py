@@ -1,71 +1,50 @@
-"""Turn a plan into typed models, and describe them."""
+"""Build typed parts from their outlines."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from partitioner.common.errors import SeamError, quoted
 from partitioner.model import protos
 from partitioner.model.graph import Graph
 from partitioner.model.slicing import Slicer
-from partitioner.model.storage.stored import Model
-from partitioner.model.storage.writing import Layout, lay_out
 from partitioner.model.tensors import TensorSpec
-from partitioner.parts import manifest
-from partitioner.planning.devices.support import Support
-from partitioner.planning.plan import Plan, wire
-from partitioner.shapes.inference import Types, filled_from
+from partitioner.parts.part import Part
+from partitioner.shapes.typed import TypedGraph
 
 
-@dataclass(frozen=True)
-class Piece:
-    """A part that has not been written yet."""
+class Outline(NamedTuple):
+    """What a part will hold, and what crosses its boundary."""
 
-    model: Model
+    file: str
     device: str
-    inputs: dict[str, TensorSpec]
-    outputs: dict[str, TensorSpec]
-    optimization: manifest.Optimization | None = None
-
-    def layout(self) -> Layout:
-        return lay_out(self.model, self.model.name, external=bool(self.model.data_files))
+    nodes: tuple[int, ...]
+    inputs: list[str]
+    outputs: list[str]
 
 
-def assemble(
-    graph: Graph, types: Types, plan: Plan, support: Support | None
-) -> tuple[list[Piece], list[str]]:
+def build_parts(typed: TypedGraph, outlines: list[Outline]) -> tuple[list[Part], list[str]]:
     """Return the parts, and warnings about them."""
-    slicer = Slicer(graph, types)
-    digits = len(str(len(plan.stages) - 1))
-    pieces, renamed = [], []
-    wirings = wire(graph, plan, support.rejection if support else None)
-    for position, (stage, wiring) in enumerate(zip(plan.stages, wirings, strict=True)):
-        suffix = f"_{stage.device}" if plan.is_by_device else ""
-        inputs = {name: types[name] for name in wiring.inputs}
-        outputs = {name: output_type(graph, types, name) for name in wiring.outputs}
+    graph, slicer = typed.graph, Slicer(typed.graph, typed.types)
+    parts, renamed = [], []
+    crossing: dict[str, TensorSpec] = {}
+    for outline in outlines:
+        inputs = {name: typed.types[name] for name in outline.inputs}
+        outputs = {name: typed.output_type(name) for name in outline.outputs}
         _require_dtypes(graph, inputs | outputs)
-        model = slicer.slice(f"part_{position:0{digits}}{suffix}.onnx", stage.nodes, wiring.inputs, outputs)
+        crossing |= outputs | inputs
+        model = slicer.slice(outline.file, outline.nodes, outline.inputs, outputs)
         renamed += protos.make_node_names_unique(model.proto)
-        pieces.append(Piece(model, stage.device, inputs, outputs))
-    warnings = list(
-        unknown_rank_warnings({n: s for piece in pieces for n, s in (piece.outputs | piece.inputs).items()})
-    )
+        parts.append(Part(outline.file, outline.device, model))
+    warnings = list(unknown_rank_warnings(crossing))
     if renamed:
         warnings.append(
             f"nodes that shared a name were renamed, as onnxruntime refuses them: {quoted(renamed)}"
         )
     if graph.model.proto.training_info:
         warnings.append("the model's training_info is not kept in the parts")
-    return pieces, warnings
-
-
-def output_type(graph: Graph, types: Types, name: str) -> TensorSpec:
-    """Type an output. For the model's own, its declaration fills any gaps, as runtimes do not enforce it."""
-    spec, declared = types[name], graph.outputs.get(name)
-    if declared is None:
-        return spec
-    return declared if spec.leaf.shape is None and declared.is_typed else filled_from(spec, declared)
+    return parts, warnings
 
 
 def unknown_rank_warnings(specs: Mapping[str, TensorSpec]) -> Iterator[str]:

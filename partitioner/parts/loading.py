@@ -17,15 +17,8 @@ from partitioner.model.graph import Graph
 from partitioner.model.protos import forget_shapes
 from partitioner.model.storage.reading import ModelSource, load_model
 from partitioner.parts import manifest, samsung
-from partitioner.planning.plan import FALLBACK_DEVICE
-from verifier.results.records import Finding
-
-
-@dataclass(frozen=True)
-class Part:
-    file: str
-    device: str
-    graph: Graph
+from partitioner.parts.findings import Finding, Problem
+from partitioner.parts.part import FALLBACK_DEVICE, Part
 
 
 @dataclass(frozen=True)
@@ -83,7 +76,9 @@ def load_source(where: ModelSource) -> Graph:
 
 def load_part(file: str, device: str, where: ModelSource) -> Part:
     model = load_model(where)
-    return Part(file, device, Graph(model.with_proto(model.proto, f"part {file}")))
+    part = Part(file, device, model.with_proto(model.proto, f"part {file}"))
+    _ = part.graph  # indexing finds a broken graph
+    return part
 
 
 def _load(
@@ -95,15 +90,15 @@ def _load(
         try:
             parts.append(load_part(file, device, where))
         except SeamError as error:
-            lost = f", so nothing makes {tensor!r}" if tensor else ""
-            unreadable.append(Finding(file, tensor, error.cause + lost))
+            kind = Problem.UNREADABLE_MAKER if tensor else Problem.UNREADABLE
+            unreadable.append(Finding(file, tensor, kind(cause=error.cause, tensor=tensor)))
     return PartSet(parts, unreadable, record)
 
 
 def _in_run_order(parts: list[Part], inputs: Collection[str]) -> list[Part]:
-    made = {name for part in parts for name in part.graph.outputs if name not in part.graph.inputs}
+    made = {name for part in parts for name in part.outputs if name not in part.inputs}
     waiting = [
-        {name for name in (*part.graph.inputs, *part.graph.defaults) if name in made and name not in inputs}
+        {name for name in (*part.inputs, *part.defaults) if name in made and name not in inputs}
         for part in parts
     ]
     readers: dict[str, list[int]] = {}
@@ -129,21 +124,9 @@ def wiring_problems(parts: list[Part], inputs: Collection[str], outputs: Collect
     problems = []
     available = set(inputs)
     for part in parts:
-        for name in part.graph.inputs:
+        for name in part.inputs:
             if name not in available:
-                message = f"it reads {name!r}, which is not a model input and which no earlier part makes"
-                problems.append(Finding(part.file, name, message))
-        available.update(part.graph.outputs)
+                problems.append(Finding(part.file, name, Problem.UNFED(tensor=name)))
+        available.update(part.outputs)
     missing = [name for name in outputs if name not in available]
-    return problems + [
-        Finding(parts[-1].file, name, f"no part makes the output {name!r}") for name in missing
-    ]
-
-
-def last_readers(parts: list[Part]) -> dict[str, int]:
-    """Map each tensor to the position of the last part that reads or makes it."""
-    return {
-        name: position
-        for position, part in enumerate(parts)
-        for name in (*part.graph.outputs, *part.graph.inputs, *part.graph.defaults)
-    }
+    return problems + [Finding(parts[-1].file, name, Problem.UNMADE(tensor=name)) for name in missing]

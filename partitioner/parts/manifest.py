@@ -46,7 +46,7 @@ class Optimization:
 
 
 @dataclass(frozen=True)
-class Part:
+class PartEntry:
     file: str
     device: str
     sha256: str | None  # None in a dry run
@@ -76,7 +76,7 @@ class Manifest:
     strategy: str
     inputs: list[Tensor]
     outputs: list[Tensor]
-    parts: list[Part]
+    parts: list[PartEntry]
     parts_lower_bound: int | None = None
     optimization: Optimization | None = None  # of the whole model, before the split
     fallbacks: list[Fallback] = field(default_factory=list)
@@ -89,6 +89,10 @@ class Manifest:
 
 def to_json(record: object) -> str:
     return json.dumps(record, indent=2, allow_nan=False) + "\n"
+
+
+def write_manifest(record: Manifest, folder: Path) -> None:
+    (folder / FILE_NAME).write_bytes(to_json(record.to_dict()).encode())
 
 
 def read_manifest(folder: Path) -> Manifest:
@@ -115,12 +119,12 @@ def read_manifest(folder: Path) -> Manifest:
     )
 
 
-def _part(table: Table) -> Part:
+def _part(table: Table) -> PartEntry:
     file = table.text("file")
     if not file:
         raise table.error("it names no file", "Partition the model again.")
     counts = ("nodes", "bytes", "weight_bytes", "duplicated_bytes", "crossing_bytes")
-    return Part(
+    return PartEntry(
         file=file,
         device=table.text("device") or "cpu",
         sha256=table.text("sha256"),

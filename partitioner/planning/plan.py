@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from partitioner.common.errors import SeamError
-from partitioner.common.reasons import Reason
 from partitioner.model.graph import Graph
+from partitioner.parts.building import Outline
+from partitioner.parts.manifest import Fallback
 from partitioner.planning.devices.rejections import Detour
+from partitioner.planning.devices.support import Support
 
-FALLBACK_DEVICE = "cpu"
 
-
-class Stage(NamedTuple):
+class Placement(NamedTuple):
     """One part: its nodes in order, copies of shared ones included."""
 
     device: str
@@ -25,16 +25,12 @@ class Stage(NamedTuple):
 @dataclass(frozen=True)
 class Plan:
     strategy: str  # as the manifest names it
-    stages: list[Stage]
+    placements: list[Placement]
     fewest_parts: int | None = None  # no plan that meets the same demands has fewer
     notes: list[str] = field(default_factory=list)
     fallbacks: dict[int, Detour] = field(default_factory=dict)  # the nodes that are not on the first device
     is_by_device: bool = False  # then each file is named after its device too
-
-
-class Wiring(NamedTuple):
-    inputs: list[str]
-    outputs: list[str]
+    support: Support | None = None  # the devices' rules, if it was made to meet any
 
 
 def is_copyable(graph: Graph, index: int) -> bool:
@@ -42,22 +38,20 @@ def is_copyable(graph: Graph, index: int) -> bool:
     return index in graph.constant or graph.nodes[index].op_type == "DequantizeLinear"
 
 
-def wire(
-    graph: Graph, plan: Plan, rejection: Callable[[str, int], Reason | None] | None = None
-) -> list[Wiring]:
-    """Check a plan, and find what crosses between its stages."""
+def wire(graph: Graph, plan: Plan) -> list[Outline]:
+    """Check a plan, and find what crosses between its placements."""
     maker: dict[str, int] = {}
     holder: dict[str, int] = {}  # of a weight
     inputs: list[list[str]] = []
-    outputs = [dict.fromkeys(stage.exports) for stage in plan.stages]
-    for position, stage in enumerate(plan.stages):
-        if not stage.nodes:
+    outputs = [dict.fromkeys(placement.exports) for placement in plan.placements]
+    for position, placement in enumerate(plan.placements):
+        if not placement.nodes:
             raise _broken(f"part {position} is empty")
         local: set[str] = set()
         needed: dict[str, None] = {}
-        for index in stage.nodes:
-            if reason := rejection and rejection(stage.device, index):
-                raise _broken(f"{stage.device} rejects {graph.label(index)!r}: {reason}")
+        for index in placement.nodes:
+            if reason := plan.support and plan.support.rejection(placement.device, index):
+                raise _broken(f"{placement.device} rejects {graph.label(index)!r}: {reason}")
             if not maker.keys().isdisjoint(graph.writes[index]) and not is_copyable(graph, index):
                 raise _broken(f"{graph.label(index)!r} is in two parts")
             needed.update((name, None) for name in graph.reads[index] if name not in local)
@@ -76,20 +70,40 @@ def wire(
         outputs[maker.get(name, holder.get(name, -1))][name] = None
         if name in graph.inputs and name not in inputs[-1]:
             inputs[-1].append(name)
-    for stage, names in zip(plan.stages, outputs, strict=True):
+    for placement, names in zip(plan.placements, outputs, strict=True):
         if not names:  # copies elsewhere serve all its readers, but a model needs an output
-            names[graph.writes[stage.nodes[-1]][0]] = None
-    # The model's own inputs and outputs come first, in the model's order.
-    input_rank, output_rank = (
-        {name: rank for rank, name in enumerate(names)} for names in (graph.inputs, graph.outputs)
-    )
+            names[graph.writes[placement.nodes[-1]][0]] = None
+    input_order, output_order = _model_first(graph.inputs), _model_first(graph.outputs)
     return [
-        Wiring(
-            sorted(ins, key=lambda name: input_rank.get(name, len(input_rank))),
-            sorted(outs, key=lambda name: output_rank.get(name, len(output_rank))),
+        Outline(
+            _file_name(plan, position),
+            placement.device,
+            placement.nodes,
+            sorted(inputs[position], key=input_order),
+            sorted(outputs[position], key=output_order),
         )
-        for ins, outs in zip(inputs, outputs, strict=True)
+        for position, placement in enumerate(plan.placements)
     ]
+
+
+def _model_first(own: Iterable[str]) -> Callable[[str], int]:
+    """Sort the model's own inputs or outputs first, in the model's order."""
+    ranks = {name: rank for rank, name in enumerate(own)}
+    return lambda name: ranks.get(name, len(ranks))
+
+
+def _file_name(plan: Plan, position: int) -> str:
+    digits = len(str(len(plan.placements) - 1))
+    suffix = f"_{plan.placements[position].device}" if plan.is_by_device else ""
+    return f"part_{position:0{digits}}{suffix}.onnx"
+
+
+def group_fallbacks(graph: Graph, plan: Plan) -> list[Fallback]:
+    """List the nodes that fell back by reason, the commonest first."""
+    nodes: dict[str, list[str]] = {}
+    for index in sorted(plan.fallbacks):
+        nodes.setdefault(str(plan.fallbacks[index]), []).append(graph.label(index))
+    return [Fallback(*item) for item in sorted(nodes.items(), key=lambda item: -len(item[1]))]
 
 
 def _broken(cause: str) -> SeamError:

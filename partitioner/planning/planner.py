@@ -2,86 +2,41 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import replace
 
-from partitioner.common.errors import SeamError
-from partitioner.common.notation import Settings
-from partitioner.common.paths import StrPath
-from partitioner.model.graph import Graph
-from partitioner.options.splitting import BALANCES, Cuts
-from partitioner.parts.building import assemble
-from partitioner.parts.samsung import read_subgraphs
+from partitioner.parts.building import build_parts
 from partitioner.planning.costs import Costs
+from partitioner.planning.cut_names import CutNames
 from partitioner.planning.devices.profile import Profile
-from partitioner.planning.devices.reading import profile_from_ops, read_profile
 from partitioner.planning.devices.support import Support
-from partitioner.planning.plan import Plan
+from partitioner.planning.plan import Plan, wire
+from partitioner.planning.request import Request
 from partitioner.planning.strategies.advice import missing_ops
-from partitioner.planning.strategies.automatic import Goal, plan_automatically
+from partitioner.planning.strategies.automatic import plan_automatically
 from partitioner.planning.strategies.cuts import plan_cuts, plan_listed
-from partitioner.runtime.backend import BackendChoice
-from partitioner.shapes.inference import Inferred
+from partitioner.shapes.typed import TypedGraph
 
 
-@dataclass(frozen=True)
-class Request:
-    cuts: Cuts | None = None
-    devices: StrPath | None = None
-    ops: Settings = None
-    goal: Goal = Goal()  # noqa: RUF009
-
-    def __post_init__(self) -> None:
-        by_size = self.goal.parts or self.goal.max_size
-        if self.cuts is None and not (self.devices or self.ops or by_size):
-            raise SeamError(
-                "nothing says where to split", "Give --cuts, --parts, --max-size, --ops or --devices."
-            )
-        if self.devices and self.ops:
-            raise SeamError("--devices and --ops both describe the devices", "Give one of them.")
-        if (self.cuts is not None and (self.devices or self.ops or by_size)) or (self.is_listed and by_size):
-            raise SeamError(
-                "named cuts cannot be combined with --devices, --ops, --parts or --max-size",
-                "Either name the cuts, or let them be chosen.",
-            )
-        if self.goal.balance not in BALANCES:
-            raise SeamError(f"cannot balance {self.goal.balance!r}", "Choose weights or compute.")
-
-    @property
-    def is_listed(self) -> bool:
-        return self.devices is not None and Path(self.devices).suffix.lower() == ".txt"
-
-    def profile(self, graph: Graph) -> Profile:
-        if self.devices:
-            return read_profile(Path(self.devices), graph)
-        return profile_from_ops(self.ops, graph) if self.ops else Profile()
-
-    def named_plan(self, graph: Graph) -> Plan | None:
-        """Return the plan if the user spelt it out."""
-        if self.cuts is not None:
-            return plan_cuts(graph, self.cuts)
-        return (
-            plan_listed(graph, read_subgraphs(Path(self.devices)))
-            if self.devices and self.is_listed
-            else None
-        )
-
-    def with_tensor_names(self, graph: Graph) -> Request:
-        """Spell the cuts as tensors, whose names survive optimisation where those of nodes may not."""
-        if self.cuts is None:
-            return self
-        return replace(self, cuts=[stage.exports for stage in plan_cuts(graph, self.cuts).stages[:-1]])
-
-
-def make_plan(
-    graph: Graph, types: Inferred, request: Request, choice: BackendChoice, advice: int = 1
-) -> tuple[Plan, Support | None]:
-    if (plan := request.named_plan(graph)) is not None:
-        return plan, None
-    support = Support(graph, types, request.profile(graph))
+def make_plan(typed: TypedGraph, request: Request, advice: int = 1) -> Plan:
+    """`advice` is how many ops to name that would save parts."""
+    graph = typed.graph
+    if request.cuts is not None:
+        return plan_cuts(graph, CutNames(typed).resolve(request.cuts))
+    if request.subgraphs is not None:
+        return plan_listed(graph, request.subgraphs)
+    support = Support(graph, typed.types, request.profile or Profile())
 
     def measure(plan: Plan) -> list[int]:
-        return [piece.layout().size for piece in assemble(graph, types, plan, support)[0]]
+        parts, _ = build_parts(typed, wire(graph, plan))
+        return [part.layout().size for part in parts]
 
-    plan = plan_automatically(support, Costs(graph, types, choice), request.goal, measure)
-    return replace(plan, notes=plan.notes + missing_ops(support, advice)), support
+    plan = plan_automatically(support, Costs(typed), request.goal, measure)
+    return replace(plan, notes=plan.notes + missing_ops(support, advice))
+
+
+def named_tensors(typed: TypedGraph, request: Request) -> list[str]:
+    """Return the tensors that the user cuts at, which a rewrite must keep."""
+    if request.cuts is not None:
+        return CutNames(typed).present(request.cuts)
+    listed = (name for subgraph in request.subgraphs or () for name in subgraph.outputs)
+    return [name for name in dict.fromkeys(listed) if name in typed.graph.producer]

@@ -50,14 +50,7 @@ def test_every_module_but_the_entry_points_is_in_a_layer():
 def test_no_folder_imports_from_a_later_one():
     backwards = [
         (module, name)
-        for module in INNER.keys()
-        - ENTRY_POINTS
-        - {
-            "partitioner.parts.building",
-            "partitioner.parts.describing",
-            "partitioner.parts.loading",
-            "verifier.judging.tally",
-        }
+        for module in INNER.keys() - ENTRY_POINTS
         for name in INNER[module]
         if LAYERS.index(folder_of(name)) > LAYERS.index(folder_of(module))
     ]

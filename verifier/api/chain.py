@@ -9,11 +9,12 @@ from partitioner.common.errors import SeamError, did_you_mean, quoted
 from partitioner.common.notation import Settings
 from partitioner.common.paths import StrPath
 from partitioner.inputs.given import conform
-from partitioner.metrics.precision import adapted, adapted_feeds
+from partitioner.metrics.precision import adapted
 from partitioner.model.tensors import TensorSpec, Values
 from partitioner.options.shared import BackendOptions, Libraries
 from partitioner.parts import manifest
 from partitioner.parts.loading import find_parts, wiring_problems
+from partitioner.parts.stepping import Stepper
 from partitioner.runtime.choosing import choose_backends
 from partitioner.runtime.runner import Runner
 
@@ -66,7 +67,7 @@ class Chain:
         if found.manifest and found.manifest.outputs:
             self._inputs, self._outputs = _specs(found.manifest.inputs), _specs(found.manifest.outputs)
         for problem in found.unreadable or wiring_problems(self._parts, self._inputs, self._outputs):
-            raise SeamError(f"{problem.part}: {problem.message}", "Partition the model again.")
+            raise SeamError(f"{problem.part}: {problem.reason}", "Partition the model again.")
         choices.check_devices({part.device for part in self._parts})
         self._runners = [Runner(part.graph, backends[choices.of(part.device)]) for part in self._parts]
 
@@ -85,23 +86,19 @@ class Chain:
         wanted = list(output_names or self._outputs)
         values = self._checked(input_feed)
         needed = self._needed(wanted, values)
-        last_use = {name: position for position in needed for name in self._parts[position].graph.inputs}
-        keep = {*wanted, *self._defaults}
+        stepper = Stepper([self._parts[position] for position in needed], values, keep=set(wanted))
         for position in needed:
-            runner, graph = self._runners[position], self._parts[position].graph
+            runner = self._runners[position]
             try:
-                values |= runner.run(adapted_feeds(values, graph.inputs | graph.defaults), seed=None)
+                stepper.advance(stepper.run(runner, seed=None))
             except SeamError as error:
                 raise SeamError(
-                    f"{graph.model.name} failed: {error.cause}", "Check the inputs, or run verify."
+                    f"{runner.graph.model.name} failed: {error.cause}", "Check the inputs, or run verify."
                 ) from error
             finally:
                 if self._low_memory:
                     runner.release()
-            for name in {*graph.inputs, *graph.outputs} - keep:
-                if last_use.get(name, position) <= position:
-                    del values[name]
-        return [adapted(values[name], self._outputs.get(name, TensorSpec()).dtype) for name in wanted]
+        return [adapted(stepper.values[name], self._outputs.get(name, TensorSpec()).dtype) for name in wanted]
 
     def _checked(self, feed: Mapping[str, Any]) -> Values:
         specs = self._inputs | self._defaults

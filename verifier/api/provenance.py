@@ -16,7 +16,7 @@ from partitioner.common.paths import to_utf8
 from partitioner.model.storage.reading import ModelSource
 from partitioner.options.declaring import FLAG, SAMPLES, Option
 from verifier.api.options import VerifyOptions
-from verifier.running.walk import Setup
+from verifier.running.job import Setup
 
 _IN_MEMORY = "<in memory>"
 

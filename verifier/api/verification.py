@@ -2,112 +2,86 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from partitioner.common.errors import SeamError
+from partitioner.common.notation import whole_number
 from partitioner.common.progress import tracked
-from partitioner.model.graph import Graph
 from partitioner.model.storage.hashing import Hashes
+from partitioner.parts.findings import Finding
 from partitioner.parts.loading import PartSet, wiring_problems
-from verifier.diagnosis.culprit import Culprit
-from verifier.judging import warnings as caveats
+from verifier.api.options import WorkOptions
+from verifier.diagnosis.blame import Suspicion, blame_suspect, blame_without_a_suspect
 from verifier.judging.structure import find_changes
-from verifier.judging.tally import Collected
-from verifier.results.records import RECORDED, Finding, Result
-from verifier.running.comparing import Comparer
+from verifier.judging.tally import Tally
+from verifier.judging.verdict import decide
+from verifier.judging.warnings import files_with_hashes, hash_warnings, run_warnings
+from verifier.results.records import Blame, Remark, Result
+from verifier.running.job import Job
 from verifier.running.profiling import profile_parts
-from verifier.running.spreading import Task, open_executor
-from verifier.running.walk import Setup
+from verifier.running.samples import Sampler, Task, Tasks
+from verifier.running.spreading import open_executor
 
 
-@dataclass(frozen=True)
 class Verification:
-    source: Graph
-    found: PartSet
-    setup: Setup
-    jobs: int
-    scheduler: str | None
-    profile: bool
-    folder: Path | None  # the report's, while it is being written
+    """`folder` is the report's, while it is being written."""
 
-    def run(self, tasks: Iterable[Task], count: int, run: dict[str, Any], warnings: list[str]) -> Result:
-        source, parts = self.source, self.found.parts
-        collected = Collected(parts)
-        broken = self.found.unreadable or wiring_problems(parts, source.inputs, source.outputs)
-        collected.add_problems(broken)
+    def __init__(self, job: Job, found: PartSet, work: WorkOptions, folder: Path | None) -> None:
+        self._job, self._found, self._work, self._folder = job, found, work, folder
+        self._processes = whole_number(work.jobs, "--jobs", 1)
+        self._broken = found.unreadable or wiring_problems(job.parts, job.source.inputs, job.source.outputs)
+        self._sampler, self._tally, self._suspicion = Sampler(job), Tally(job.parts), Suspicion(job.parts)
+        self._first_task: Task | None = None
+
+    def run(self, tasks: Tasks, run: dict[str, Any], warnings: list[str]) -> Result:
+        job, tally = self._job, self._tally
+        tally.add_problems(self._broken)
         # Reading and hashing weights leaves the interpreter free, as running a model does, so they overlap.
-        with ThreadPoolExecutor(1) as background, Hashes(caveats.files_with_hashes(self.found)) as hashes:
-            structure = background.submit(find_changes, source, parts) if parts else None
-            comparer = None if broken else Comparer(source, parts, self.setup)
-            if self.folder:
+        with ThreadPoolExecutor(1) as background, Hashes(files_with_hashes(self._found)) as hashes:
+            structure = background.submit(find_changes, job.source, job.parts) if job.parts else None
+            if self._folder:
                 background.submit(import_module, "pandas")
-            if comparer:
-                with open_executor(comparer, self.jobs, self.scheduler) as executor:
-                    for (_, feeds), outcome in tracked(executor.run(tasks), "Samples", count):
-                        collected.add(outcome, feeds)
+            if not self._broken:
+                self._run_samples(tasks)
             changes = structure.result() if structure else []
-            warnings = [*warnings, *caveats.hash_warnings(source, self.found, hashes, changes)]
-        collected.apply_top1(self.setup.tolerances)
-        verdict = "fail" if changes and self.setup.tolerances.general.exact else collected.verdict
-        if comparer:
-            self._require_evidence(collected, verdict, changes)
-            warnings += self._warnings(collected, verdict, changes)
-        blame = (
-            Culprit(source, parts, self.folder).name(comparer, collected, [*broken, *changes])
-            if verdict == "fail"
-            else None
-        )
-        run = run | {"samples": collected.samples, "input_types": collected.inputs}
-        if comparer and self.profile:
-            run["profile"] = profile_parts(comparer, collected.first_feeds, self.folder)
+            warnings = [*warnings, *hash_warnings(job.source, self._found, hashes, changes)]
+        verdict = decide(job, tally, changes)
+        if tally.samples:
+            warnings += run_warnings(job, tally, verdict, changes)
+        blame, blamed_problem = self._blame(changes) if verdict == "fail" else (None, None)
+        run = run | {"samples": tally.samples, "input_types": tally.inputs}
+        if self._work.profile and self._first_task:
+            run["profile"] = profile_parts(job, self._sampler.sample(self._first_task), self._folder)
+        suspect = self._suspicion.best
         return Result(
             verdict=verdict,
-            structure="modified" if changes or broken else "identical",
+            structure="modified" if changes or self._broken else "identical",
             blame=blame,
             warnings=warnings,
-            notes=[*collected.notes, *collected.recording_notes()],
-            problems=list(collected.problems.values()),
-            changes=changes,
-            parts=list(collected.summaries(self.setup.backends)),
+            notes=[*tally.notes, *tally.recording_notes()],
+            problems=list(map(Remark.of, tally.problems.values())),
+            changes=list(map(Remark.of, changes)),
+            parts=list(tally.summaries(job.setup.backends, suspect.part if suspect else None)),
             report=None,
             run=run,
-            rows=collected.rows,
+            rows=tally.rows,
+            blamed_problem=Remark.of(blamed_problem) if blamed_problem else None,
         )
 
-    def _require_evidence(self, collected: Collected, verdict: str, changes: list[Finding]) -> None:
-        if self.setup.recorded and not any(row.mode == RECORDED for row in collected.rows):
-            raise SeamError(
-                f"{self.setup.recorded[0].parent} holds no recorded outputs",
-                "Beside a part's expected_N files, save output_N.npy, output_N.bin or outputs.npz.",
-            )
-        has_finite = any(row.metrics.finite for row in collected.deciding_rows)
-        # A changed part is known to be right only by its numbers, so then the outputs must have some.
-        if verdict != "fail" and not (has_finite and (collected.evidence.has_finite_output or not changes)):
-            raise SeamError(
-                "nothing finite was compared: on these inputs, "
-                f"{self.source.model.name} gives only NaN, Inf or empty outputs",
-                "Give values that suit it, with --range NAME=LO,HI, --value NAME=V or --inputs FILE.",
-            )
+    def _run_samples(self, tasks: Tasks) -> None:
+        with open_executor(self._job, self._sampler, self._processes, self._work.scheduler) as executor:
+            for task, outcome in tracked(executor.run(tasks.items), "Samples", tasks.total):
+                self._first_task = self._first_task or task
+                self._tally.add(outcome)
+                self._suspicion.add(task, outcome)
 
-    def _warnings(self, collected: Collected, verdict: str, changes: list[Finding]) -> list[str]:
-        parts, tolerances = self.found.parts, self.setup.tolerances
-        warnings = [*collected.warnings, *caveats.coverage_warnings(self.source, parts)]
-        warnings += caveats.noise_warnings(collected.rows)
-        compared = [(name, part.file, part.device) for part in parts for name in part.graph.outputs]
-        warnings += [f"{where} matches no compared tensor" for where in tolerances.idle_rules(compared)]
-        if verdict != "fail":
-            warnings += collected.evidence.warnings()
-        if verdict == "exact" and changes:
-            warnings.append(
-                "the parts differ from the source, though not on these samples; other inputs may show it"
-            )
-        if tolerances.general.min_top1 is not None and not any(
-            row.metrics.top1_rows for row in collected.rows
-        ):
-            warnings.append("--min-top1 applies to no output: none holds float scores along its last axis")
-        return warnings
+    def _blame(self, changes: list[Finding]) -> tuple[Blame, Finding | None]:
+        """Return the blame, and the problem that it tells if it could not be narrowed to a node."""
+        suspect = self._suspicion.best
+        if suspect is None or self._tally.verdict != "fail":
+            blame = blame_without_a_suspect([*self._broken, *changes], self._tally.rows)
+            return blame, next(iter(self._broken), None)
+        blame = blame_suspect(suspect, self._job, self._sampler, self._folder)
+        return blame, suspect.evidence if isinstance(suspect.evidence, Finding) and not blame.op else None

@@ -2,19 +2,13 @@
 
 from __future__ import annotations
 
-import builtins
 import contextlib
-import itertools
-from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from partitioner.common.atomic import staged_folder
 from partitioner.common.notation import Settings, parse_settings, whole_number
 from partitioner.common.paths import StrPath
-from partitioner.inputs.dimensions import VARIANTS
-from partitioner.inputs.given import GivenSamples
 from partitioner.metrics.limits import read_tolerances
 from partitioner.model.sizes import fix_sizes
 from partitioner.model.storage.reading import ModelSource
@@ -38,8 +32,8 @@ from verifier.report.folder import report_folder, write_report
 from verifier.report.summary import summary
 from verifier.results.records import Result
 from verifier.running import board
-from verifier.running.spreading import Task
-from verifier.running.walk import Setup
+from verifier.running.job import Job, Setup
+from verifier.running.samples import choose_tasks
 
 
 def verify(
@@ -89,60 +83,7 @@ def verify(
         FileOptions(subgraphs, report),
         BoardOptions(export, recorded),
     )
-    tolerances = read_tolerances(options.limits)
-    backends = choose_backends(options.backends)
-    backends.create()
-    count = None if samples is None else whole_number(samples, "--samples", 1)
-    graph = load_source(source)
-    found = find_parts(parts, subgraphs, graph)
-    if not found.unreadable:
-        backends.check_devices({part.device for part in found.parts})
-    specs, warnings = sizes_fixed_by_parts(
-        fix_sizes(graph.inputs | graph.defaults, SizeOptions(shape, dim)), found
-    )
-    if not has_onnxruntime():
-        warnings.append("onnxruntime is not installed, so onnx's slow ReferenceEvaluator stands in for it")
-    recordings = [] if recorded is None else board.sample_folders(Path(recorded).absolute())
-    if recordings:
-        inputs = recordings if inputs is None and graph.inputs else inputs
-        count = min(count or len(recordings), len(recordings))
-    tasks: Iterable[Task] = ((index, None) for index in builtins.range(count or VARIANTS))
-    total = count or VARIANTS
-    if inputs is not None:
-        given = GivenSamples(inputs, graph.inputs, graph.defaults)
-        tasks, total = (
-            enumerate(itertools.islice(given, count)),
-            min(filter(None, (given.count, count)), default=0),
-        )
-        if shape or dim or range or value:
-            warnings.append(
-                "--shape, --dim, --range and --value steer generated inputs, and these were given"
-            )
-    with contextlib.ExitStack() as stack:
-        folder = None if report is None else stack.enter_context(report_folder(Path(report)))
-        exports = (
-            None
-            if export is None
-            else stack.enter_context(staged_folder(Path(export), "", board.must_be_empty))
-        )
-        setup = Setup(
-            backends,
-            tolerances,
-            whole_number(seed, "--seed"),
-            specs,
-            parse_settings(range, "--range"),
-            parse_settings(value, "--value"),
-            exports,
-            recordings,
-        )
-        verification = Verification(
-            graph, found, setup, whole_number(jobs, "--jobs", 1), scheduler, profile, folder
-        )
-        result = verification.run(tasks, total, describe_run(source, parts, options, setup), warnings)
-        if report is not None and folder is not None:
-            result = replace(result, report=Path(report))
-            write_report(result, folder)
-    return result
+    return _verify(source, parts, options)
 
 
 def assert_equivalent(source: ModelSource, parts: ModelSource, **options: Any) -> Result:
@@ -151,4 +92,39 @@ def assert_equivalent(source: ModelSource, parts: ModelSource, **options: Any) -
     result = verify(source, parts, **options)
     if not result.passed:
         raise AssertionError(summary(result, with_warnings=True))
+    return result
+
+
+def _verify(source: ModelSource, parts: ModelSource, options: VerifyOptions) -> Result:
+    tolerances, backends = read_tolerances(options.limits), choose_backends(options.backends)
+    backends.create()
+    graph = load_source(source)
+    found = find_parts(parts, options.files.subgraphs, graph)
+    if not found.unreadable:
+        backends.check_devices({part.device for part in found.parts})
+    specs, warnings = sizes_fixed_by_parts(fix_sizes(graph.inputs | graph.defaults, options.sizes), found)
+    if not has_onnxruntime():
+        warnings.append("onnxruntime is not installed, so onnx's slow ReferenceEvaluator stands in for it")
+    report, export, recorded = options.files.report, options.board.export, options.board.recorded
+    recordings = [] if recorded is None else board.sample_folders(Path(recorded).absolute())
+    tasks = choose_tasks(graph, options.inputs, recordings)
+    if tasks.are_given and any(value for _, value in (*options.sizes.given(), *options.values.given())):
+        warnings.append("--shape, --dim, --range and --value steer generated inputs, and these were given")
+    with contextlib.ExitStack() as stack:
+        folder = None if report is None else stack.enter_context(report_folder(Path(report)))
+        setup = Setup(
+            backends,
+            tolerances,
+            whole_number(options.inputs.seed, "--seed"),
+            specs,
+            parse_settings(options.values.range, "--range"),
+            parse_settings(options.values.value, "--value"),
+            None if export is None else stack.enter_context(board.export_folder(Path(export))),
+            recordings,
+        )
+        verification = Verification(Job(graph, found.parts, setup), found, options.work, folder)
+        result = verification.run(tasks, describe_run(source, parts, options, setup), warnings)
+        if report is not None and folder is not None:
+            result = replace(result, report=Path(report))
+            write_report(result, folder)
     return result

@@ -17,19 +17,19 @@ from onnx import TensorProto
 from partitioner.common.errors import LoadError, RunError
 from partitioner.common.progress import tracked
 from partitioner.inputs.arrays import write_pb
+from partitioner.metrics.measuring import measure_converted
 from partitioner.metrics.precision import adapted_feeds
 from partitioner.model import protos
 from partitioner.model.graph import Graph
 from partitioner.model.slicing import Slicer
 from partitioner.model.storage.writing import lay_out
-from partitioner.model.tensors import TensorSpec, Values, spec_of_array
-from partitioner.parts.loading import Part
-from partitioner.planning.costs import least_bytes
+from partitioner.model.tensors import TensorSpec, Values, least_bytes, spec_of_array
+from partitioner.parts.part import Part
 from partitioner.runtime.runner import Runner, pin_seeds
 from partitioner.shapes.inference import Types, infer_types
 from verifier.results.records import Blame
-from verifier.running.comparing import Comparer
-from verifier.running.walk import judge
+from verifier.running.job import Job
+from verifier.running.samples import Sample
 
 WINDOW_TENSORS = 32
 WINDOW_BYTES = 1 << 26
@@ -39,13 +39,11 @@ REPRODUCER = "reproducer"
 class _Side:
     """The source or the part, ready to be sliced. Seeds are pinned first, since slicing renames outputs."""
 
-    def __init__(
-        self, graph: Graph, comparer: Comparer, seed: int, inputs: Types | None, fallback: Types
-    ) -> None:
+    def __init__(self, graph: Graph, sample: Sample, inputs: Types | None, fallback: Types) -> None:
         proto = protos.copied(graph.model.proto)
-        pin_seeds(proto, seed)
+        pin_seeds(proto, sample.seed)
         self.graph = Graph(graph.model.with_proto(proto))
-        self.types = infer_types(self.graph, inputs, comparer.baseline)
+        self.types = infer_types(self.graph, inputs, sample.baseline)
         # Behind a broken node nothing can be inferred, but the source knows what should be there.
         self.types |= {
             n: fallback[n] for n, spec in self.types.items() if not spec.is_typed and n in fallback
@@ -75,13 +73,11 @@ class _Lead(NamedTuple):
 
 
 class Tracer:
-    def __init__(self, comparer: Comparer, part: Part, index: int, feeds: Values | None) -> None:
-        self._comparer, self._part = comparer, part
-        feeds, self._boundary = comparer.reference(index, feeds)
-        sized = {name: spec_of_array(value) for name, value in feeds.items() if isinstance(value, np.ndarray)}
-        seed = comparer.setup.seed_of(index)
-        self._source = _Side(comparer.source, comparer, seed, sized, {})
-        self._ours = _Side(part.graph, comparer, seed, None, self._source.types)
+    def __init__(self, job: Job, sample: Sample, part: Part) -> None:
+        self._job, self._part, self._baseline, self._boundary = job, part, sample.baseline, sample.ref
+        arrays = {name: value for name, value in sample.feeds.items() if isinstance(value, np.ndarray)}
+        self._source = _Side(job.source, sample, {name: spec_of_array(a) for name, a in arrays.items()}, {})
+        self._ours = _Side(part.graph, sample, None, self._source.types)
         self._known = dict(self._boundary)  # the source's values that are at hand
         graph, source = self._ours.graph, self._source
         # A Constant is a weight: the node that reads it answers for it.
@@ -152,23 +148,21 @@ class Tracer:
         outputs = {name: TensorSpec() for name in made if name in wanted_later or name in missing}
         halves = {name for name in (*outputs, *read) if source.types[name].dtype == TensorProto.FLOAT16}
         model = source.slicer.slice(source.graph.model.name, nodes, read, outputs)
-        backend = self._comparer.backends[self._comparer.baseline]
+        backend = self._job.backends[self._baseline]
         self._known |= Runner(Graph(model), backend, (), halves).run(self._known)
 
     def _leads(self, window: list[str], will_not_run: bool) -> Iterator[_Lead]:
-        comparer, part = self._comparer, self._part
+        job, part = self._job, self._part
         try:
             outputs = self._run_apart(window)
         except (LoadError, RunError) as error:
             if len(window) > 1:
                 yield from (lead for name in window for lead in self._leads([name], will_not_run))
-            elif will_not_run or comparer.choice(part) == comparer.baseline:
+            elif will_not_run or job.choice(part) == self._baseline:
                 yield self._lead((2, np.inf), window[0], f"it will not run: {error.cause}")
             return
         for name, value in outputs.items():
-            metrics = judge(
-                value, self._known[name], comparer.setup.tolerances.of(name, part.file, part.device)
-            )
+            metrics = measure_converted(value, self._known[name], job.limits(name, part))
             if metrics.status != "exact":
                 stray = f"on the source's own inputs, it is off by up to {metrics.max_abs_error or 0:.3g}"
                 if metrics.status != "fail":
@@ -200,7 +194,7 @@ class Tracer:
         graph = Graph(model)
         halves = {renamed.get(n, n) for n in window if ours.types[n].dtype == TensorProto.FLOAT16}
         halves.update(name for name in read if ours.types[name].dtype == TensorProto.FLOAT16)
-        backend = self._comparer.backends[self._comparer.choice(self._part)]
+        backend = self._job.backends[self._job.choice(self._part)]
         outputs = Runner(graph, backend, (), halves, tests_a_part=True).run(
             adapted_feeds(self._known, graph.inputs)
         )

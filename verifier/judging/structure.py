@@ -4,18 +4,31 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, SparseTensorProto, TensorProto, helper
 
 from partitioner.common.notation import format_shape
+from partitioner.common.reasons import Kind
 from partitioner.model import protos
-from partitioner.model.graph import Graph
+from partitioner.model.graph import Graph, weights_of
 from partitioner.model.tensors import TensorSpec, dtype_name
-from partitioner.parts.loading import Part
-from verifier.results.records import Finding
+from partitioner.parts.findings import Finding
+from partitioner.parts.part import Part
 
 Weight = TensorProto | SparseTensorProto
+
+
+class Change(Kind):
+    NODE_ADDED = "the {op} node {label!r} is not in the source"
+    NODE_LOST = "the {op} node {label!r} is in no part"
+    NODE = "the {op} node {label!r} {difference}"
+    WEIGHT_ADDED = "the weight {name!r} is not a weight of the source"
+    WEIGHT = "the weight {name!r} {difference}"
+    BOUNDARY = "it takes {name!r} as {taken}, but is given {given}"
+    FUNCTION = "the function {name!r} differs"
+    OPSET = "the {domain} opset is {ours}, not {theirs}"
 
 
 def find_changes(source: Graph, parts: list[Part]) -> list[Finding]:
@@ -25,8 +38,8 @@ def find_changes(source: Graph, parts: list[Part]) -> list[Finding]:
     for index in source.live:
         made = source.writes[index]
         if source.nodes[index].op_type != "Constant" and held.isdisjoint(made):
-            message = f"the {source.nodes[index].op_type} node {source.label(index)!r} is in no part"
-            changes.append(Finding("", made[0], message, source.nodes[index].name or None))
+            lost = Change.NODE_LOST(op=source.nodes[index].op_type, label=source.label(index))
+            changes.append(Finding("", made[0], lost, source.nodes[index].name or None))
     return _with_likely_parts(changes, source, parts)
 
 
@@ -35,14 +48,14 @@ def _narrowed_boundaries(source: Graph, parts: list[Part]) -> Iterator[Finding]:
     is_dynamic = not all(spec.is_static for spec in source.inputs.values())
     given = dict(source.inputs)
     for part in parts:
-        for name, spec in part.graph.inputs.items():
+        for name, spec in part.inputs.items():
             offered = given.get(name, spec)
             # Sizes fixed at the model's own inputs are a choice, which gets a warning of its own.
             checks_sizes = is_dynamic and name not in source.inputs and offered.shape is not None
             is_retyped = offered.is_typed and spec.type_name() != offered.type_name()
             if is_retyped or (checks_sizes and not spec.accepts(offered.shape or ())):
-                yield Finding(part.file, name, f"it takes {name!r} as {spec}, but is given {offered}")
-        given |= part.graph.outputs
+                yield Finding(part.file, name, Change.BOUNDARY(name=name, taken=spec, given=offered))
+        given |= part.outputs
 
 
 def _with_likely_parts(changes: list[Finding], source: Graph, parts: list[Part]) -> list[Finding]:
@@ -57,10 +70,7 @@ def _with_likely_parts(changes: list[Finding], source: Graph, parts: list[Part])
             homes[index] = next(
                 (homes[after] for after in source.successors(index) if after in homes), parts[-1].file
             )
-    return [
-        c if c.part else Finding(homes[source.producer[c.tensor]], c.tensor, c.message, c.node)
-        for c in changes
-    ]
+    return [c if c.part else replace(c, part=homes[source.producer[c.tensor]]) for c in changes]
 
 
 def _weight(graph: Graph, name: str) -> Weight | None:
@@ -77,7 +87,7 @@ class _Comparison:
         self._source, self._part, self._graph = source, part, part.graph
 
     def changes(self) -> Iterator[Finding]:
-        graph, source = self._graph, self._source
+        graph = self._graph
         for name in graph.weights:
             if name in graph.readers or name in graph.outputs:
                 yield from self._weight_changes(name)
@@ -87,34 +97,32 @@ class _Comparison:
             if node.op_type == "Constant" and _weight(graph, made[0]) is not None:
                 yield from self._weight_changes(made[0])
                 continue
-            index = next((source.producer[name] for name in made if name in source.producer), None)
-            difference = (
-                "is not in the source" if index is None else self._node_difference(node, source.nodes[index])
-            )
-            if difference:
-                yield Finding(
-                    self._part.file,
-                    made[0],
-                    f"the {node.op_type} node {protos.label(node)!r} {difference}",
-                    node.name or None,
-                )
+            yield from self._node_changes(node, made)
         yield from self._model_changes()
 
-    def _about(self, name: str, message: str) -> Finding:
-        """Report on a tensor, and point at the first node that reads it."""
-        graph = self._graph
-        reader = graph.nodes[graph.readers[name][0]].name if name in graph.readers else None
-        return Finding(self._part.file, name, message, reader or None)
+    def _node_changes(self, node: NodeProto, made: tuple[str, ...]) -> Iterator[Finding]:
+        source, facts = self._source, {"op": node.op_type, "label": protos.label(node)}
+        index = next((source.producer[name] for name in made if name in source.producer), None)
+        if index is None:
+            yield Finding(self._part.file, made[0], Change.NODE_ADDED(**facts), node.name or None)
+        elif difference := self._node_difference(node, source.nodes[index]):
+            yield Finding(
+                self._part.file, made[0], Change.NODE(**facts, difference=difference), node.name or None
+            )
 
     def _weight_changes(self, name: str) -> Iterator[Finding]:
-        ours, theirs = _weight(self._graph, name), _weight(self._source, name)
-        difference = (
-            "is not a weight of the source" if theirs is None else self._weight_difference(ours, theirs)
-        )
-        if not difference and name in self._source.defaults and name not in self._graph.defaults:
-            difference = "can no longer be overridden"
-        if difference:
-            yield self._about(name, f"the weight {name!r} {difference}")
+        graph = self._graph
+        ours, theirs = _weight(graph, name), _weight(self._source, name)
+        if theirs is None:
+            change = Change.WEIGHT_ADDED(name=name)
+        elif difference := self._weight_difference(ours, theirs):
+            change = Change.WEIGHT(name=name, difference=difference)
+        elif name in self._source.defaults and name not in graph.defaults:
+            change = Change.WEIGHT(name=name, difference="can no longer be overridden")
+        else:
+            return
+        first_reader = graph.nodes[graph.readers[name][0]].name if name in graph.readers else None
+        yield Finding(self._part.file, name, change, first_reader or None)
 
     def _model_changes(self) -> Iterator[Finding]:
         graph, source = self._graph, self._source
@@ -122,12 +130,12 @@ class _Comparison:
         called = protos.called_functions(graph.nodes, graph.functions)
         for key in {**called, **protos.called_functions(graph.nodes, source.functions)}:
             if not self._same_function(graph.functions.get(key), source.functions.get(key)):
-                yield Finding(self._part.file, first_output, f"the function {key[1]!r} differs")
+                yield Finding(self._part.file, first_output, Change.FUNCTION(name=key[1]))
         ours, theirs = protos.opsets_of(graph.model.proto), protos.opsets_of(source.model.proto)
         for domain in sorted(set(map(protos.domain_of, protos.all_nodes(graph.model.proto))) & theirs.keys()):
             if ours.get(domain) != theirs[domain]:
-                message = f"the {domain or 'ONNX'} opset is {ours.get(domain)}, not {theirs[domain]}"
-                yield Finding(self._part.file, first_output, message)
+                change = Change.OPSET(domain=domain or "ONNX", ours=ours.get(domain), theirs=theirs[domain])
+                yield Finding(self._part.file, first_output, change)
 
     def _node_difference(self, ours: NodeProto, theirs: NodeProto) -> str | None:
         if protos.function_key(ours) != protos.function_key(theirs):
@@ -173,12 +181,7 @@ class _Comparison:
             sides = (graph.input, graph.output)
             return [[(v.name, TensorSpec.from_proto(v.type).type_name()) for v in side] for side in sides]
 
-        def weights(graph: GraphProto) -> dict[str, Weight]:
-            return {t.name: t for t in graph.initializer} | {
-                s.values.name: s for s in graph.sparse_initializer
-            }
-
-        new, old = weights(ours), weights(theirs)
+        new, old = weights_of(ours), weights_of(theirs)
         if interface(ours) != interface(theirs) or new.keys() != old.keys():
             return "its inputs, outputs or weights are others"
         for name in new:

@@ -8,23 +8,21 @@ from collections.abc import Iterable, Iterator
 from partitioner.common.errors import counted
 from partitioner.metrics.limits import Tolerances
 from partitioner.metrics.measuring import Objection
-from partitioner.model.tensors import Values
-from partitioner.parts.loading import Part
+from partitioner.parts.findings import Finding
+from partitioner.parts.part import Part
 from partitioner.runtime.choosing import Backends
-from verifier.diagnosis.blame import Suspect, find_suspect
 from verifier.judging.evidence import Evidence
-from verifier.results.records import CHAINED, ISOLATED, RECORDED, STATUS_RANK, Finding, PartSummary, Row
-from verifier.running.walk import Outcome
+from verifier.results.records import CHAINED, ISOLATED, RECORDED, STATUS_RANK, PartSummary, Row
+from verifier.running.comparing import Outcome
 
 _MOST_INPUTS_LISTED = 10
 
 
-class Collected:
-    """Beyond the rows, it keeps the inputs of two samples at most: the first, and the best suspect's."""
+class Tally:
+    """What all samples showed. It holds no tensors."""
 
     def __init__(self, parts: list[Part]) -> None:
         self._parts = parts
-        self._positions = {part.file: position for position, part in enumerate(parts)}
         self._seconds: dict[str, list[float]] = {}  # total, and runs
         self.samples = 0
         self.rows: list[Row] = []
@@ -33,25 +31,19 @@ class Collected:
         self.warnings: dict[str, None] = {}
         self.inputs: list[dict[str, str]] = []
         self.evidence = Evidence()
-        self.suspect: Suspect | None = None
-        self.first_feeds: Values | None = None
 
-    def add(self, outcome: Outcome, feeds: Values | None) -> None:
-        if not self.samples:
-            self.first_feeds = feeds
+    def add(self, outcome: Outcome) -> None:
         self.samples += 1
         self.rows += outcome.rows
         self.add_problems(outcome.problems)
         self.notes |= dict.fromkeys(outcome.notes)
         self.warnings |= dict.fromkeys(outcome.warnings)
-        self.inputs += [outcome.inputs][: _MOST_INPUTS_LISTED - len(self.inputs)]
+        if len(self.inputs) < _MOST_INPUTS_LISTED:
+            self.inputs.append(outcome.inputs)
         self.evidence.add(outcome.glimpses, outcome.stuck)
         for file, seconds in outcome.seconds.items():
             total, runs = self._seconds.get(file, (0, 0))
             self._seconds[file] = [total + seconds, runs + 1]
-        suspect = find_suspect(outcome, feeds, self._positions)
-        if suspect and (self.suspect is None or suspect.rank < self.suspect.rank):
-            self.suspect = suspect
 
     def add_problems(self, problems: Iterable[Finding]) -> None:
         for problem in problems:
@@ -90,7 +82,7 @@ class Collected:
             if part.file in recorded
         ]
 
-    def summaries(self, backends: Backends) -> Iterator[PartSummary]:
+    def summaries(self, backends: Backends, suspected: str | None) -> Iterator[PartSummary]:
         rows: dict[str, list[Row]] = {}
         for row in self.rows:
             rows.setdefault(row.part, []).append(row)
@@ -101,8 +93,7 @@ class Collected:
             status = (
                 _worst_status(chained) if chained else "pass" if part.file in self._seconds else "not run"
             )
-            is_blamed = self.suspect is not None and self.suspect.blame.part == part.file
-            if status == "fail" and _worst_status(own) != "fail" and not is_blamed:
+            if status == "fail" and _worst_status(own) != "fail" and part.file != suspected:
                 status = "inherited"
             total, runs = self._seconds.get(part.file, (0, 0))
             yield PartSummary(
@@ -116,7 +107,8 @@ class Collected:
                 _largest(row.noise_floor for row in chained),
                 total / runs if runs else None,
             )
-        for file in dict.fromkeys(part for part, _ in self.problems if part not in self._positions):
+        read = {part.file for part in self._parts}
+        for file in dict.fromkeys(part for part, _ in self.problems if part not in read):
             yield PartSummary(file, "", "", 0, "fail", None, None, None, None)
 
 

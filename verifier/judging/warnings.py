@@ -12,8 +12,12 @@ from partitioner.model.sizes import fix_sizes
 from partitioner.model.storage.hashing import Hashes
 from partitioner.model.tensors import Shape, TensorSpec
 from partitioner.options.shared import SizeOptions
-from partitioner.parts.loading import Part, PartSet
-from verifier.results.records import CHAINED, Finding, Row
+from partitioner.parts.findings import Finding
+from partitioner.parts.loading import PartSet
+from partitioner.parts.part import Part
+from verifier.judging.tally import Tally
+from verifier.results.records import CHAINED, Row
+from verifier.running.job import Job
 
 _NOISE_MARGIN = 4
 
@@ -24,7 +28,7 @@ def sizes_fixed_by_parts(
     """Parts that were made for fixed sizes are tested at those. Unless the manifest asked for that, warn."""
     shapes: dict[str, Shape] = {}
     for part in found.parts:
-        for name, spec in part.graph.inputs.items():
+        for name, spec in part.inputs.items():
             open_shape = specs[name].shape if name in specs else ()
             if spec.shape and (open_shape is None or len(open_shape) == len(spec.shape)):
                 pairs = zip(shapes.get(name, open_shape or spec.shape), spec.shape, strict=True)
@@ -51,7 +55,7 @@ def files_with_hashes(found: PartSet) -> dict[Path, tuple[str, str | None]]:
     files = {}
     for part in found.parts:
         if record := listed.get(part.file):
-            model = part.graph.model
+            model = part.model
             files[model.path] = part.file, record.sha256
             files |= {
                 model.data_files[d.file]: (part.file, d.sha256)
@@ -84,12 +88,27 @@ def hash_warnings(source: Graph, found: PartSet, hashes: Hashes, changes: list[F
                 )
 
 
-def coverage_warnings(source: Graph, parts: list[Part]) -> Iterator[str]:
-    if foreign := [name for part in parts for name in part.graph.outputs if not source.has_tensor(name)]:
+def run_warnings(job: Job, tally: Tally, verdict: str, changes: list[Finding]) -> Iterator[str]:
+    tolerances = job.setup.tolerances
+    yield from tally.warnings
+    yield from _coverage_warnings(job.source, job.parts)
+    yield from _noise_warnings(tally.rows)
+    compared = [(name, part.file, part.device) for part in job.parts for name in part.outputs]
+    yield from (f"{where} matches no compared tensor" for where in tolerances.idle_rules(compared))
+    if verdict != "fail":
+        yield from tally.evidence.warnings()
+    if verdict == "exact" and changes:
+        yield "the parts differ from the source, though not on these samples; other inputs may show it"
+    if tolerances.general.min_top1 is not None and not any(row.metrics.top1_rows for row in tally.rows):
+        yield "--min-top1 applies to no output: none holds float scores along its last axis"
+
+
+def _coverage_warnings(source: Graph, parts: list[Part]) -> Iterator[str]:
+    if foreign := [name for part in parts for name in part.outputs if not source.has_tensor(name)]:
         yield f"the source has no tensor named {quoted(foreign)}, so only what is made from that was compared"
 
 
-def noise_warnings(rows: list[Row]) -> Iterator[str]:
+def _noise_warnings(rows: list[Row]) -> Iterator[str]:
     failing = [row for row in rows if row.mode == CHAINED and row.metrics.status == "fail"]
     if failing and all(
         row.noise_floor and (row.metrics.max_abs_error or 0) <= _NOISE_MARGIN * row.noise_floor

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from partitioner.common.errors import counted, printable
 from partitioner.common.notation import aligned
 from partitioner.metrics.measuring import Objection
-from verifier.results.records import ISOLATED, Blame, Finding, Result, Row, worst_rows
+from verifier.results.records import ISOLATED, Blame, Remark, Result, Row, worst_rows
 
 _MOST_LISTED = 5
 
@@ -38,7 +38,7 @@ def culprit(blame: Blame) -> str:
     return f"{blame.part}, at tensor {blame.tensor!r}" if blame.tensor else blame.part
 
 
-def relevant_changes(result: Result) -> list[Finding]:
+def relevant_changes(result: Result) -> list[Remark]:
     """Put the changes at the blamed node first, then those in its part."""
     blame = result.blame
     if blame is None:
@@ -62,7 +62,7 @@ def summary(result: Result, *, with_warnings: bool = False) -> str:
     lines = [f"{result.verdict.upper()}: {headline(result)}"]
     if result.blame:
         lines += ["", f"Culprit: {culprit(result.blame)}", f"  {result.blame.reason}"]
-    others = [p for p in result.problems if result.blame is None or p.message != result.blame.reason]
+    others = [problem for problem in result.problems if problem != result.blamed_problem]
     lines += _listed("Problems:", [f"{problem.part}: {problem.message}" for problem in others])
     if result.changes:
         heading = f"Structure: modified, {counted(len(result.changes), 'change')}"
@@ -113,25 +113,26 @@ def _worst_tensors(result: Result) -> Iterator[str]:
     shown = sorted(inexact, key=interest, reverse=True)[:_MOST_LISTED]
     if not shown:
         return
-    has_noise = any(row.noise_floor is not None for row in shown)
-    headings = [
-        "worst tensors",
-        "part",
-        "result",
-        ">max error",
-        ">own error",
-        *[">noise floor"] * has_noise,
-        ">cosine",
-    ]
-    table = []
-    for row in shown:
-        errors = [row.metrics.max_abs_error, own.get((row.part, row.tensor)), *[row.noise_floor] * has_noise]
-        table.append(
-            [row.tensor, row.part, row.metrics.status, *map(number, errors), number(row.metrics.cosine, 6)]
-        )
-    yield from ("", *aligned(headings, table))
+    columns: dict[str, list[str]] = {
+        "worst tensors": [row.tensor for row in shown],
+        "part": [row.part for row in shown],
+        "result": [row.metrics.status for row in shown],
+        ">max error": [number(row.metrics.max_abs_error) for row in shown],
+        ">own error": [number(own.get((row.part, row.tensor))) for row in shown],
+        ">noise floor": [number(row.noise_floor) for row in shown],
+        ">cosine": [number(row.metrics.cosine, 6) for row in shown],
+    }
+    if all(row.noise_floor is None for row in shown):
+        del columns[">noise floor"]
+    yield from ("", *aligned(list(columns), zip(*columns.values(), strict=True)))
     failing = _failing([row for row in result.rows if row.mode != ISOLATED])
-    if failing and (result.blame is None or shown[0].metrics.reason != result.blame.reason):
+    blame, worst = result.blame, shown[0]
+    is_told = (
+        blame is not None
+        and blame.op is None
+        and (blame.part, blame.tensor, blame.sample) == (worst.part, worst.tensor, worst.sample)
+    )
+    if failing and not is_told:
         yield f"{shown[0].tensor}: {shown[0].metrics.reason}"
     needed = [row.metrics.passing_atol for row in failing if row.metrics.fails_by(Objection.VALUES)]
     if len(needed) == len(failing) > 1 and not result.problems:

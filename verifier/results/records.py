@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from partitioner.metrics.measuring import Metrics
+from partitioner.parts.findings import Finding
 
 if TYPE_CHECKING:
     import pandas
@@ -42,13 +43,17 @@ class Row:
 
 
 @dataclass(frozen=True)
-class Finding:
-    """Something wrong with a part, or changed in it."""
+class Remark:
+    """A finding in words, as report.json holds it."""
 
     part: str
     tensor: str
     message: str
     node: str | None = None
+
+    @classmethod
+    def of(cls, finding: Finding) -> Remark:
+        return cls(finding.part, finding.tensor, str(finding.reason), finding.node)
 
 
 @dataclass(frozen=True)
@@ -88,12 +93,13 @@ class Result:
     blame: Blame | None
     warnings: list[str]
     notes: list[str]
-    problems: list[Finding]
-    changes: list[Finding]
+    problems: list[Remark]
+    changes: list[Remark]
     parts: list[PartSummary]
     report: Path | None
     run: dict[str, Any]  # names, seed, inputs, limits, versions and the command
     rows: list[Row] = field(compare=False)
+    blamed_problem: Remark | None = None  # the one of `problems` that `blame` tells as it is
 
     @property
     def passed(self) -> bool:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 import numpy as np
 from onnx import TensorProto, numpy_helper
 
-from partitioner.common.atomic import visible_entries
+from partitioner.common.atomic import staged_folder, visible_entries
 from partitioner.common.errors import SeamError, quoted
 from partitioner.common.notation import format_shape, natural_key
 from partitioner.common.paths import from_utf8
@@ -17,14 +18,18 @@ from partitioner.inputs import arrays
 from partitioner.metrics.precision import adapted
 from partitioner.model.graph import Graph
 from partitioner.model.tensors import Array, TensorSpec, Value, Values, array_dtype, dtype_name, raw_bytes
-from partitioner.parts.loading import Part
 from partitioner.parts.manifest import to_json
+from partitioner.parts.part import Part
 
 INDEX = "tensors.json"
 _SEED = "seed.json"
 
 
-def must_be_empty(folder: Path) -> list[str]:
+def export_folder(target: Path) -> AbstractContextManager[Path]:
+    return staged_folder(target, "", _must_be_empty)
+
+
+def _must_be_empty(folder: Path) -> list[str]:
     if visible_entries(folder):
         raise SeamError(f"{folder} is not empty, and may hold recordings", "Export to a new folder.")
     return []
@@ -62,13 +67,13 @@ def export_sample(
     for part in parts:
         folder = _part_folder(sample, part)
         folder.mkdir(exist_ok=True)
-        fed = part.graph.inputs | {name: spec for name, spec in part.graph.defaults.items() if name in ref}
+        fed = part.inputs | {name: spec for name, spec in part.defaults.items() if name in ref}
         listed = {
             key: [
                 _export(folder, f"{stem}_{at}", name, ref, spec)
                 for at, (name, spec) in enumerate(side.items())
             ]
-            for key, stem, side in (("inputs", "input", fed), ("outputs", "expected", part.graph.outputs))
+            for key, stem, side in (("inputs", "input", fed), ("outputs", "expected", part.outputs))
         }
         (folder / INDEX).write_bytes(to_json({"format": 1, "part": part.file, **listed}).encode())
 
@@ -93,7 +98,7 @@ def read_recording(sample: Path, part: Part, ref: Values) -> Values | None:
     folder = _part_folder(sample, part)
     bundle = arrays.read_npz(folder / "outputs.npz") if (folder / "outputs.npz").exists() else None
     recorded: Values = {}
-    for position, (name, spec) in enumerate(part.graph.outputs.items()):
+    for position, (name, spec) in enumerate(part.outputs.items()):
         stem = f"output_{position}"
         key = next((key for key in (name, stem, f"arr_{position}") if key in (bundle or ())), None)
         if bundle and key is not None:
@@ -104,7 +109,7 @@ def read_recording(sample: Path, part: Part, ref: Values) -> Values | None:
             recorded[name] = _read_raw(folder / f"{stem}.bin", spec.leaf, ref.get(name))
         elif (folder / f"{stem}.pb").exists():
             recorded[name] = arrays.read_pb(folder / f"{stem}.pb", spec)
-    missing = [name for name in part.graph.outputs if name not in recorded]
+    missing = [name for name in part.outputs if name not in recorded]
     if missing and (recorded or any(folder.glob("out*"))):
         raise SeamError(
             f"the recording in {folder} lacks {quoted(missing)}",

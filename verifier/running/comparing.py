@@ -1,151 +1,201 @@
-"""Run the source and the chain on one sample, and compare everything that a part gives out."""
+"""Take a sample along the chain, judging each part on what it is fed and on the source's own values."""
 
 from __future__ import annotations
 
-import numpy as np
-from onnx import TensorProto
+from dataclasses import dataclass, field, replace
 
-from partitioner.common.errors import LoadError, RunError, SeamError, UnsupportedError
+import numpy as np
+
+from partitioner.common.errors import LoadError, RunError
 from partitioner.common.progress import tracked
-from partitioner.inputs.generated import InputGenerator
-from partitioner.metrics.limits import Limits
-from partitioner.metrics.measuring import describe_shape, measure
-from partitioner.model.graph import Graph
-from partitioner.model.tensors import Values, spec_of_array
-from partitioner.parts.loading import Part, last_readers
-from partitioner.runtime.backend import BackendChoice
+from partitioner.metrics.measuring import describe_shape, measure_converted
+from partitioner.metrics.precision import dtype_of, half_between
+from partitioner.model.tensors import Value, Values, dtype_name, spec_of_array
+from partitioner.parts.findings import Finding, Problem
+from partitioner.parts.part import Part
+from partitioner.parts.stepping import Stepper
+from partitioner.runtime.backend import Note
 from partitioner.runtime.runner import Runner
-from verifier.results.records import ISOLATED
+from verifier.results.records import CHAINED, ISOLATED, RECORDED, Row
 from verifier.running import board
-from verifier.running.glimpses import glimpse, sizes_at_one
-from verifier.running.walk import Outcome, Setup, Walk
+from verifier.running.glimpses import Glimpse, glimpse, sizes_at_one
+from verifier.running.job import Job
+from verifier.running.noise import Floors, NoiseMeter
+from verifier.running.samples import Sample
+
+
+@dataclass
+class Outcome:
+    """One sample's result: numbers and words, no tensors."""
+
+    sample: int
+    inputs: dict[str, str]
+    glimpses: dict[str, Glimpse]
+    stuck: set[str]  # dynamic sizes that had to be 1
+    rows: list[Row] = field(default_factory=list)
+    problems: list[Finding] = field(default_factory=list)
+    own_problem: Finding | None = None  # one that the part has even on the source's values
+    seconds: dict[str, float] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
 
 
 class Comparer:
-    """Keeps its sessions from one sample to the next."""
+    """Keeps the parts' sessions from one sample to the next."""
 
-    def __init__(self, source: Graph, parts: list[Part], setup: Setup) -> None:
-        self.source, self.parts, self.setup = source, parts, setup
-        self.backends = setup.backends.create()
-        self.baseline = setup.backends.baseline
-        declared = [
-            item for part in parts for item in (*part.graph.inputs.items(), *part.graph.outputs.items())
-        ]
-        self.rounded = {name for name, spec in declared if spec.dtype == TensorProto.FLOAT16}
-        self._exposed = [
-            n for part in parts for n in part.graph.outputs if n in source.producer or n in source.weights
-        ]
-        self._last_use = last_readers(parts)
-        self._reference = self._source_runner(self.baseline)
-        self.runners = [
-            Runner(part.graph, self.backends[self.choice(part)], (), self.rounded, tests_a_part=True)
-            for part in parts
-        ]
-        self._unsplit: dict[BackendChoice, Runner | str] = {}
-        self._generator: InputGenerator | None = None
+    def __init__(self, job: Job) -> None:
+        self._job, self._noise = job, NoiseMeter(job)
+        self._runners = [job.part_runner(part) for part in job.parts]
 
-    def choice(self, part: Part) -> BackendChoice:
-        return self.setup.backends.of(part.device)
-
-    def _source_runner(self, choice: BackendChoice) -> Runner:
-        return Runner(self.source, self.backends[choice], self._exposed, self.rounded, prune=True)
-
-    def reference(self, index: int, feeds: Values | None) -> tuple[Values, Values]:
-        """Return a sample's inputs, generating them if need be, and the source's values for it."""
-        setup, seed = self.setup, self.setup.seed_of(index)
-        try:
-            if feeds is not None:
-                return feeds, feeds | self._reference.run(feeds, seed)
-            if self._generator is None:
-                self._generator = InputGenerator(
-                    self.source, setup.specs, seed=setup.seed, ranges=setup.ranges, values=setup.values
-                )
-            drawn, outputs = self._generator.draw(
-                index, lambda at, values: self._reference.run(values, self.setup.seed_of(at))
-            )
-            return drawn, drawn | outputs
-        except LoadError as error:
-            if self.baseline != setup.backends.general:  # the user's choice may have what is lacking
-                self.baseline = setup.backends.general
-                self._reference = self._source_runner(self.baseline)
-                return self.reference(index, feeds)
-            remedy = "Give its custom ops with --custom-ops, or try --backend reference."
-            raise SeamError(
-                f"the source {self.source.model.name} will not load in {self.baseline.name}: {error.cause}",
-                remedy if isinstance(error, UnsupportedError) else "Repair it, or export it again.",
-            ) from error
-        except RunError as error:
-            raise SeamError(
-                f"the source {self.source.model.name} will not run on sample {index}: {error.cause}",
-                "Check the sizes and values given with --inputs.",
-            ) from error
-
-    def compare(self, index: int, feeds: Values | None, is_last: bool = False) -> Outcome:
-        """After the last sample, each session is let go as soon as it has run."""
-        is_generated = feeds is None
-        feeds, ref = self.reference(index, feeds)
-        if is_last:
-            self._reference.release()
-        if self.setup.export:
+    def compare(self, sample: Sample, is_last: bool = False) -> Outcome:
+        """This uses the sample's tensors up. For the last one, each session is let go once it has run."""
+        job, outcome = self._job, self._blank_outcome(sample)
+        if job.setup.export:
             board.export_sample(
-                self.setup.export, index, self.setup.seed_of(index), self.source, self.parts, feeds, ref
+                job.setup.export, sample.number, sample.seed, job.source, job.parts, sample.feeds, sample.ref
             )
-        outcome = Outcome(
-            index,
-            {
-                n: str(spec_of_array(v)) if isinstance(v, np.ndarray) else describe_shape(v)
-                for n, v in feeds.items()
-            },
-            {name: glimpse(ref[name]) for name in self.source.outputs},
-            sizes_at_one(self.setup.specs, feeds) if is_generated else set(),
-        )
-        if self.baseline != self.setup.backends.baseline:
-            outcome.warnings.append(
-                f"{self.setup.backends.baseline} cannot load the source, so {self.baseline} ran it"
-            )
-        walk = Walk(
-            self.source,
-            self.setup,
-            self._last_use,
-            outcome,
-            feeds,
-            ref,
-            self._noise_floors(feeds, ref, outcome, is_last),
-        )
-        for position in tracked(range(len(self.parts)), f"Sample {index}: parts", len(self.parts)):
-            if not walk.step(position, self.parts[position], self.runners[position]):
+        floors, warnings = self._noise.measure(sample, is_last)
+        outcome.warnings += warnings
+        walk, steps = _Walk(job, sample, floors, outcome), zip(job.parts, self._runners, strict=True)
+        for part, runner in tracked(steps, f"Sample {sample.number}: parts", len(job.parts)):
+            if not walk.step(part, runner):
                 break
             if is_last:
-                self.runners[position].release()
+                runner.release()
         if all(row.metrics.status == "exact" for row in outcome.rows):
             outcome.rows = [row for row in outcome.rows if row.mode != ISOLATED]
         return outcome
 
-    def _noise_floors(
-        self, feeds: Values, ref: Values, outcome: Outcome, is_last: bool
-    ) -> dict[BackendChoice, dict[str, float | None]]:
-        """Measure how far the unsplit source strays from itself on each backend that the parts use."""
-        floors = {}
-        for choice in dict.fromkeys(map(self.choice, self.parts)):
-            if choice == self.baseline:
-                continue
-            runner = self._unsplit.get(choice) or self._unsplit.setdefault(
-                choice, self._source_runner(choice)
+    def _blank_outcome(self, sample: Sample) -> Outcome:
+        setup = self._job.setup
+        outcome = Outcome(
+            sample.number,
+            {name: _type_of(value) for name, value in sample.feeds.items()},
+            {name: glimpse(sample.ref[name]) for name in self._job.source.outputs},
+            sizes_at_one(setup.specs, sample.feeds) if sample.is_generated else set(),
+        )
+        if sample.baseline != setup.backends.baseline:
+            outcome.warnings.append(
+                f"{setup.backends.baseline} cannot load the source, so {sample.baseline} ran it"
             )
-            if isinstance(runner, Runner):
-                try:
-                    outputs = runner.run(feeds, self.setup.seed_of(outcome.index))
-                    floors[choice] = {
-                        n: measure(v, ref[n], Limits()).max_abs_error for n, v in outputs.items()
-                    }
-                except (LoadError, RunError) as error:
-                    message = (
-                        f"there is no noise floor for {choice}, "
-                        f"which cannot run the whole source: {error.cause}"
-                    )
-                    outcome.warnings.append(message)
-                    if isinstance(error, LoadError):
-                        self._unsplit[choice] = message
-                if is_last:
-                    runner.release()
-        return floors
+        return outcome
+
+
+def _type_of(value: Value) -> str:
+    return str(spec_of_array(value)) if isinstance(value, np.ndarray) else describe_shape(value)
+
+
+class _Walk:
+    """One sample's way along the chain, which fills in its outcome."""
+
+    def __init__(self, job: Job, sample: Sample, floors: Floors, outcome: Outcome) -> None:
+        self._job, self._sample, self._floors, self._outcome = job, sample, floors, outcome
+        self._ref = sample.ref
+        self._chain = Stepper(job.parts, sample.feeds)
+        self._inexact: set[str] = set()
+        self._precision: dict[str, int] = {}  # the half type that a tensor has been through
+
+    def step(self, part: Part, runner: Runner) -> bool:
+        """Run and judge one part. Return whether the chain can go on."""
+        made = self._from_board(part) or self._run(part, runner)
+        if made is None:
+            return False
+        for name in self._chain.advance(made):
+            self._ref.pop(name, None)
+        return True
+
+    def _from_board(self, part: Part) -> Values | None:
+        """Judge the part's recording, if it has one. The chain then goes on from the source's values."""
+        folders = self._job.setup.recorded
+        recording = board.read_recording(folders[self._sample.number], part, self._ref) if folders else None
+        if recording is None:
+            return None
+        self._judge(part, recording, RECORDED, 0)
+        return {name: self._ref.get(name, value) for name, value in recording.items()}
+
+    def _run(self, part: Part, runner: Runner) -> Values | None:
+        read = [*part.inputs, *part.defaults]
+        is_tainted = not self._inexact.isdisjoint(read)
+        chained = self._attempt(part, runner)
+        self._note_run(part, runner)
+        isolated = self._attempt(part, runner, instead=self._ref) if is_tainted else chained
+        if isinstance(chained, Finding):
+            self._outcome.problems.append(chained)
+            self._outcome.own_problem = isolated if isinstance(isolated, Finding) else None
+            return None
+        own_half = self._half_at_boundary(part, chained)
+        half = max([own_half, *(self._precision.get(name, 0) for name in read)])
+        rows = self._judge(part, chained, CHAINED, half)
+        if not is_tainted:
+            self._outcome.rows += [replace(row, mode=ISOLATED) for row in rows]
+        elif not isinstance(isolated, Finding):
+            _add_own_faults(rows, self._judge(part, isolated, ISOLATED, own_half))
+        statuses = {row.tensor: row.metrics.status for row in rows}
+        for name, value in chained.items():
+            if name not in statuses and name in self._chain.values:
+                self._check_agreement(part, name, value, half)
+            if statuses.get(name, "pass" if is_tainted else "exact") != "exact":
+                self._inexact.add(name)
+            self._precision[name] = half
+        return chained
+
+    def _attempt(self, part: Part, runner: Runner, instead: Values | None = None) -> Values | Finding:
+        try:
+            return self._chain.run(runner, self._sample.seed, instead)
+        except LoadError as error:
+            problem = Problem.WILL_NOT_LOAD(cause=error.cause)
+        except RunError as error:
+            problem = Problem.WILL_NOT_RUN(sample=self._sample.number, cause=error.cause)
+        return Finding(part.file, next(iter(part.outputs)), problem)
+
+    def _note_run(self, part: Part, runner: Runner) -> None:
+        self._outcome.seconds[part.file] = runner.seconds
+        for note in runner.notes:
+            # The precision is the backend's, so it is said once for all parts.
+            self._outcome.notes.append(str(note) if note.kind is Note.PRECISION else f"{part.file}: {note}")
+
+    def _half_at_boundary(self, part: Part, made: Values) -> int:
+        """Return the half type that the part's boundary has where the source does not, or the reverse."""
+        held, specs = self._chain.values, part.inputs | part.defaults
+        fed = [half_between(self._ref.get(n, held[n]), spec.dtype) for n, spec in specs.items() if n in held]
+        given = [half_between(value, dtype_of(self._ref.get(name))) for name, value in made.items()]
+        if half := max([*fed, *given]):
+            self._outcome.warnings.append(
+                f"{part.file} has {dtype_name(half)} at its boundary where the source does not, "
+                "or the reverse: "
+                f"its inputs and outputs were cast, and {dtype_name(half)} tolerances apply from there on"
+            )
+        return half
+
+    def _judge(self, part: Part, outputs: Values, mode: str, half: int) -> list[Row]:
+        floors = self._floors.get(self._job.choice(part), {})
+        rows = []
+        for name in filter(self._ref.__contains__, outputs):
+            is_output, limits = name in self._job.source.outputs, self._job.limits(name, part)
+            metrics = measure_converted(
+                outputs[name], self._ref[name], limits, precision=half, ranked=is_output
+            )
+            role = "output" if is_output else "boundary"
+            rows.append(
+                Row(self._sample.number, part.file, part.device, name, role, mode, metrics, floors.get(name))
+            )
+        self._outcome.rows += rows
+        return rows
+
+    def _check_agreement(self, part: Part, name: str, value: Value, half: int) -> None:
+        """Two parts make a tensor that the source lacks, so they can only be held to each other."""
+        metrics = measure_converted(
+            value, self._chain.values[name], self._job.limits(name, part), precision=half
+        )
+        if metrics.objections:
+            problem = Finding(part.file, name, Problem.DISAGREEMENT(tensor=name, difference=metrics.reason))
+            self._outcome.problems.append(problem)
+            self._outcome.own_problem = self._outcome.own_problem or problem
+
+
+def _add_own_faults(chained: list[Row], isolated: list[Row]) -> None:
+    """A looser tolerance, or an opposite error, from an earlier part must not cover for this one."""
+    for row, own in zip(chained, isolated, strict=True):
+        if own.metrics.status == "fail" and row.metrics.status != "fail":
+            failed = row.metrics.failed(*own.metrics.objections)
+            row.metrics = replace(failed, is_own_fault=True, passing_atol=own.metrics.passing_atol)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import tempfile
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
@@ -11,40 +10,47 @@ from typing import Any
 
 from partitioner.common.errors import LoadError, RunError
 from partitioner.common.paths import to_utf8
-from partitioner.metrics.precision import adapted_feeds
+from partitioner.model.storage.scratch import Scratch
 from partitioner.model.tensors import Values
+from partitioner.parts.part import Part
+from partitioner.parts.stepping import Stepper
+from partitioner.runtime.backend import BackendChoice
 from partitioner.runtime.registry import abilities_of, create_backend
 from partitioner.runtime.runner import Runner
-from verifier.running.comparing import Comparer
+from verifier.running.job import Job
+from verifier.running.samples import Sample
 
 PROFILES = "profile"
 
 
-def profile_parts(
-    comparer: Comparer, feeds: Values | None, report: Path | None
-) -> dict[str, dict[str, float]]:
+def profile_parts(job: Job, sample: Sample, report: Path | None) -> dict[str, dict[str, float]]:
     """Return each part's seconds by op type, and leave the traces in the report's folder."""
-    _, values = comparer.reference(0, feeds)
+    scratch, chain = Scratch(), Stepper(job.parts, sample.feeds)
     seconds = {}
-    with tempfile.TemporaryDirectory(prefix="onnx-seam-") as scratch:
-        for position, part in enumerate(comparer.parts):
-            choice = replace(comparer.choice(part), profile_prefix=to_utf8(Path(scratch, "trace")))
-            if not abilities_of(choice.name).profiles:
-                continue
-            runner = Runner(part.graph, create_backend(choice), tests_a_part=True)
-            try:
-                session: Any = runner.load(None)
-                values = (
-                    runner.run(adapted_feeds(values, part.graph.inputs | part.graph.defaults), None) | values
-                )
-            except (LoadError, RunError):
-                continue  # the comparison has already reported it
-            trace = session.end_profiling().read_bytes()
-            if report is not None:
-                (report / PROFILES).mkdir(exist_ok=True)
-                (report / PROFILES / f"part_{position}.json").write_bytes(trace)
-            seconds[part.file] = _by_op(trace)
+    for position, part in enumerate(job.parts):
+        choice = replace(job.choice(part), profile_prefix=to_utf8(scratch.path("trace")))
+        made, trace = _traced(part, choice, chain)
+        # Every part runs on the source's values, where the source has them.
+        chain.advance(made | {name: sample.ref[name] for name in part.outputs if name in sample.ref})
+        if trace is None:
+            continue
+        if report is not None:
+            (report / PROFILES).mkdir(exist_ok=True)
+            (report / PROFILES / f"part_{position}.json").write_bytes(trace)
+        seconds[part.file] = _by_op(trace)
     return seconds
+
+
+def _traced(part: Part, choice: BackendChoice, chain: Stepper) -> tuple[Values, bytes | None]:
+    if not abilities_of(choice.name).profiles:
+        return {}, None
+    runner = Runner(part.graph, create_backend(choice), tests_a_part=True)
+    try:
+        session: Any = runner.load(None)
+        made = chain.run(runner, seed=None)
+    except (LoadError, RunError):
+        return {}, None  # the comparison has already reported it
+    return made, session.end_profiling().read_bytes()
 
 
 def _by_op(trace: bytes) -> dict[str, float]:

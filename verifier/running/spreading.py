@@ -17,13 +17,12 @@ from typing import Any, Protocol
 
 from partitioner.common.errors import SeamError, import_extra
 from partitioner.model.storage.hashing import Hashes
-from partitioner.model.tensors import Values
 from partitioner.parts.loading import load_part, load_source
 from partitioner.runtime.backend import brief
-from verifier.running.comparing import Comparer
-from verifier.running.walk import Outcome, Setup
+from verifier.running.comparing import Comparer, Outcome
+from verifier.running.job import Job, Setup
+from verifier.running.samples import Sampler, Task
 
-Task = tuple[int, Values | None]  # a sample's index, and its inputs unless they are to be generated
 CONNECT_SECONDS = 15
 WORKER_WAIT_SECONDS = 120
 
@@ -33,7 +32,7 @@ class Executor(Protocol):
 
 
 @contextlib.contextmanager
-def open_executor(comparer: Comparer, jobs: int, scheduler: str | None) -> Iterator[Executor]:
+def open_executor(job: Job, sampler: Sampler, jobs: int, scheduler: str | None) -> Iterator[Executor]:
     if scheduler is not None:
         distributed = import_extra("distributed", "cluster")
         try:
@@ -43,60 +42,70 @@ def open_executor(comparer: Comparer, jobs: int, scheduler: str | None) -> Itera
                 f"cannot reach the scheduler {scheduler}: {brief(error)}", "Check the address."
             ) from error
         with client:
-            yield _Cluster(comparer, client, distributed)
+            yield _Cluster(job, client, distributed)
     elif jobs > 1:
         pool = ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn"))
         try:
-            yield _Processes(comparer, pool, jobs)
+            yield _Processes(job, sampler, pool, jobs)
         finally:
             pool.shutdown(cancel_futures=True)
     else:
-        yield _Serial(comparer)
+        yield _Serial(job, sampler)
 
 
-@dataclass(frozen=True)
 class _Serial:
-    comparer: Comparer
+    def __init__(self, job: Job, sampler: Sampler) -> None:
+        self._sampler, self._comparer = sampler, Comparer(job)
 
     def run(self, tasks: Iterable[Task]) -> Iterator[tuple[Task, Outcome]]:
         for task, following in itertools.pairwise(itertools.chain(tasks, [None])):
             assert task is not None
-            yield task, self.comparer.compare(*task, is_last=following is None)
+            yield task, self.run_one(task, is_last=following is None)
+
+    def run_one(self, task: Task, is_last: bool = False) -> Outcome:
+        sample = self._sampler.sample(task)
+        if is_last:
+            self._sampler.release()
+        return self._comparer.compare(sample, is_last)
 
 
 @dataclass(frozen=True)
 class _Processes:
-    comparer: Comparer
+    job: Job
+    sampler: Sampler
     pool: ProcessPoolExecutor
     jobs: int
 
     def run(self, tasks: Iterable[Task]) -> Iterator[tuple[Task, Outcome]]:
-        job, remaining = _Job.of(self.comparer), iter(tasks)
+        ticket, remaining = _Ticket.of(self.job), iter(tasks)
         window: deque[Task] = deque()
         try:
             yield from _in_order(
-                lambda task: self.pool.submit(_work, job, task), remaining, window, self.jobs
+                lambda task: self.pool.submit(_work, ticket, task), remaining, window, self.jobs
             )
         except BrokenExecutor:
             # If a part is what killed the worker, running it here lets the crash be put down to it.
-            for task, outcome in _Serial(self.comparer).run(itertools.chain(window, remaining)):
+            for task, outcome in _Serial(self.job, self.sampler).run(itertools.chain(window, remaining)):
                 outcome.warnings.append("a worker process died, so the remaining samples ran in this one")
                 yield task, outcome
 
 
 @dataclass(frozen=True)
 class _Cluster:
-    comparer: Comparer
+    job: Job
     client: Any
     distributed: Any
 
     def run(self, tasks: Iterable[Task]) -> Iterator[tuple[Task, Outcome]]:
-        job = _Job.of(self.comparer)
+        ticket = _Ticket.of(self.job)
 
         def submit(task: Task) -> Any:
             # Wrapped, so that Dask does not look for keys of its own inside the sample.
             return _ClusterFuture(
-                self, self.client.submit(functools.partial(_work, job, task), key=f"seam-{job.id}-{task[0]}")
+                self,
+                self.client.submit(
+                    functools.partial(_work, ticket, task), key=f"seam-{ticket.id}-{task.number}"
+                ),
             )
 
         self.wait_for_a_worker()
@@ -147,8 +156,8 @@ def _in_order(
 
 
 @dataclass(frozen=True)
-class _Job:
-    """Workers read the models from the same absolute paths, and check that they hold the same bytes."""
+class _Ticket:
+    """What a worker needs to open a job: it reads the same absolute paths, and checks their bytes."""
 
     id: str
     source: Path
@@ -157,15 +166,15 @@ class _Job:
     setup: Setup
 
     @classmethod
-    def of(cls, comparer: Comparer) -> _Job:
-        models = [comparer.source.model, *(part.graph.model for part in comparer.parts)]
+    def of(cls, job: Job) -> _Ticket:
+        models = [job.source.model, *(part.model for part in job.parts)]
         files = [path.absolute() for model in models for path in model.files]
         with Hashes(files) as hashes:
             digests = {path: hashes.get(path) for path in files}
-        parts = [(part.file, part.device, part.graph.model.path.absolute()) for part in comparer.parts]
-        return cls(uuid.uuid4().hex, models[0].path.absolute(), parts, digests, comparer.setup)
+        parts = [(part.file, part.device, part.model.path.absolute()) for part in job.parts]
+        return cls(uuid.uuid4().hex, models[0].path.absolute(), parts, digests, job.setup)
 
-    def open(self) -> Comparer:
+    def open(self) -> _Serial:
         with Hashes(filter(Path.is_file, self.hashes)) as hashes:
             for path, digest in self.hashes.items():
                 if hashes.get(path) != digest:
@@ -174,15 +183,16 @@ class _Job:
                         "Put the same model and parts at the same paths on every worker, "
                         "as a shared disk does.",
                     )
-        return Comparer(load_source(self.source), [load_part(*entry) for entry in self.parts], self.setup)
+        job = Job(load_source(self.source), [load_part(*entry) for entry in self.parts], self.setup)
+        return _Serial(job, Sampler(job))
 
 
 _held = threading.local()  # a worker thread's current job, and its sessions
 
 
-def _work(job: _Job, task: Task) -> Outcome:
-    if getattr(_held, "id", None) != job.id:
-        _held.id = _held.comparer = None  # frees the last job's sessions first
-        _held.comparer, _held.id = job.open(), job.id
-    outcome: Outcome = _held.comparer.compare(*task)
+def _work(ticket: _Ticket, task: Task) -> Outcome:
+    if getattr(_held, "id", None) != ticket.id:
+        _held.id = _held.serial = None  # frees the last job's sessions first
+        _held.serial, _held.id = ticket.open(), ticket.id
+    outcome: Outcome = _held.serial.run_one(task)
     return outcome

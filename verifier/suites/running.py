@@ -44,7 +44,8 @@ def run_case(case: Case, folder: Path, stored: Path | None, update: bool) -> tup
         if case.parts is None:
             shutil.rmtree(parts)  # those of a failure stay, for the report's command to run on
         return result, ""
-    return result, "\n".join([*faults, *[""] * bool(faults), summary(result, with_warnings=True)])
+    paragraphs = ["\n".join(faults), summary(result, with_warnings=True)]
+    return result, "\n\n".join(filter(None, paragraphs))
 
 
 def _unmet_expectations(case: Case, result: Result, parts: Path) -> Iterator[str]:

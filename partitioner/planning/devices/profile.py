@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from partitioner.planning.plan import FALLBACK_DEVICE
+from partitioner.parts.part import FALLBACK_DEVICE
 
 ANY_DOMAIN = "*"
 OpKey = tuple[str, str]  # domain, op type

@@ -6,7 +6,6 @@ import heapq
 import itertools
 import math
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 
 from partitioner.common.errors import SeamError, counted
 from partitioner.common.notation import format_size
@@ -15,6 +14,7 @@ from partitioner.planning.costs import Costs
 from partitioner.planning.devices.rejections import Rejection
 from partitioner.planning.devices.support import Support
 from partitioner.planning.plan import Plan
+from partitioner.planning.request import Goal
 from partitioner.planning.strategies import loads
 from partitioner.planning.strategies.balance import Run
 from partitioner.planning.strategies.fewest import fewest_parts, least_runs
@@ -22,14 +22,7 @@ from partitioner.planning.strategies.offload import unprofitable
 from partitioner.planning.strategies.ordering import narrow_order, widths
 from partitioner.planning.strategies.units import Unit, Units
 
-Parts = list[list[int]]  # the units of each part
-
-
-@dataclass(frozen=True)
-class Goal:
-    parts: int | None = None
-    max_size: int | None = None
-    balance: str = "weights"
+Grouping = list[list[int]]  # the units of each part
 
 
 def plan_automatically(
@@ -140,7 +133,7 @@ class _Planner:
     def _device(self, part: list[int]) -> str:
         return self._units.items[part[0]].device
 
-    def _bar_small(self, islands: Parts) -> bool:
+    def _bar_small(self, islands: Grouping) -> bool:
         barred = False
         for island in islands:
             least = self._profile[self._device(island)].min_island
@@ -148,7 +141,7 @@ class _Planner:
                 barred |= self._bar(island, Rejection.SMALL_ISLAND(least=least))
         return barred
 
-    def _bar_surplus(self, parts: Parts) -> bool:
+    def _bar_surplus(self, parts: Grouping) -> bool:
         """Meet each max_parts by giving up the accelerator parts that do the least work."""
         units = self._units.items
         limits = [
@@ -183,7 +176,7 @@ class _Planner:
             return loads.compute_loads(self._units, self._costs.compute)
         return self._sizes
 
-    def _subdivide(self, islands: Parts) -> Parts:
+    def _subdivide(self, islands: Grouping) -> Grouping:
         if not self._sizes:
             return islands
         balanced = self._loads()
@@ -194,47 +187,47 @@ class _Planner:
             cap = self._caps[device] - self._reserve[device] if device in self._caps else None
             runs.append(Run([self._sizes[at] for at in island], [balanced[at] for at in island], cap))
         parts = []
-        for island, run, pieces in zip(islands, runs, self._allot(islands, runs), strict=True):
+        for island, run, count in zip(islands, runs, self._allot(islands, runs), strict=True):
             cuts = [0, len(island)]
-            if pieces > 1:
+            if count > 1:
                 cuts = run.cuts(
-                    pieces, widths(self._units, island, self._costs.crossing), even=bool(self._goal.parts)
+                    count, widths(self._units, island, self._costs.crossing), even=bool(self._goal.parts)
                 )
             parts += [island[start:end] for start, end in itertools.pairwise(cuts)]
         return parts
 
-    def _allot(self, islands: Parts, runs: list[Run]) -> list[int]:
+    def _allot(self, islands: Grouping, runs: list[Run]) -> list[int]:
         """Share the wanted number of parts among the islands, each further one to the heaviest."""
-        pieces, wanted = [run.fewest for run in runs], self._goal.parts
+        counts, wanted = [run.fewest for run in runs], self._goal.parts
         if wanted is None:
-            return pieces
-        if sum(pieces) > wanted:
+            return counts
+        if sum(counts) > wanted:
             demands = "the size cap needs" if len(runs) == 1 else "the devices need"
             raise SeamError(
-                f"--parts is {wanted}, but {demands} {sum(pieces)}", f"Ask for {sum(pieces)} or more."
+                f"--parts is {wanted}, but {demands} {sum(counts)}", f"Ask for {sum(counts)} or more."
             )
         room = {device.name: device.max_parts or wanted for device in self._profile.devices}
-        for island, count in zip(islands, pieces, strict=True):
+        for island, count in zip(islands, counts, strict=True):
             room[self._device(island)] -= count
-        heaviest = [(-run.weight / pieces[at], at) for at, run in enumerate(runs)]
+        heaviest = [(-run.weight / counts[at], at) for at, run in enumerate(runs)]
         heapq.heapify(heaviest)
-        spare = min(wanted, self._profile.max_parts or wanted) - sum(pieces)
+        spare = min(wanted, self._profile.max_parts or wanted) - sum(counts)
         while heaviest and spare > 0:
             _, at = heapq.heappop(heaviest)
             most = runs[at].length // self._profile[self._device(islands[at])].min_island
-            if pieces[at] < most and room[self._device(islands[at])] > 0:
-                pieces[at], spare = pieces[at] + 1, spare - 1
+            if counts[at] < most and room[self._device(islands[at])] > 0:
+                counts[at], spare = counts[at] + 1, spare - 1
                 room[self._device(islands[at])] -= 1
-                heapq.heappush(heaviest, (-runs[at].weight / pieces[at], at))
-        if sum(pieces) < wanted:
+                heapq.heappush(heaviest, (-runs[at].weight / counts[at], at))
+        if sum(counts) < wanted:
             raise SeamError(
                 f"--parts is {wanted}, but the model's nodes and the "
-                f"profile's limits allow only {sum(pieces)}",
-                f"Ask for {sum(pieces)} or fewer.",
+                f"profile's limits allow only {sum(counts)}",
+                f"Ask for {sum(counts)} or fewer.",
             )
-        return pieces
+        return counts
 
-    def _fits(self, plan: Plan, parts: Parts) -> bool:
+    def _fits(self, plan: Plan, parts: Grouping) -> bool:
         """Hold the plan's real sizes to the caps; where one is over, leave more room next time."""
         if not self._caps:
             return True
@@ -253,7 +246,7 @@ class _Planner:
             self._rebuild()
         return not over
 
-    def _describe(self, parts: Parts) -> Plan:
+    def _describe(self, parts: Grouping) -> Plan:
         units, goal = self._units, self._goal
         fewest, runs = least_runs(units)
         for device, cap in self._caps.items():
@@ -265,11 +258,11 @@ class _Planner:
         demands = {"devices": self._profile.accelerators, "size": goal.max_size, "parts": goal.parts}
         strategy = "+".join(name for name, demand in demands.items() if demand) or "devices"
         bound = None if goal.parts else max(fewest, sum(runs.values()))
-        stages = [units.stage(part) for part in parts]
+        placements = [units.placement(part) for part in parts]
         is_by_device = bool(self._profile.accelerators) or not (goal.max_size or goal.parts)
-        return Plan(strategy, stages, bound, notes, units.fallbacks, is_by_device)
+        return Plan(strategy, placements, bound, notes, units.fallbacks, is_by_device, self._support)
 
-    def _balance_note(self, parts: Parts) -> str:
+    def _balance_note(self, parts: Grouping) -> str:
         balanced = self._loads()
         heaviest = max(loads.total(balanced[at] for at in part) for part in parts)
         bound = max(loads.total(balanced) / len(parts), *(sum(load.values()) for load in balanced))

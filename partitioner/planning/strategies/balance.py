@@ -1,4 +1,4 @@
-"""Cut a run of units into consecutive pieces that fit a cap, weigh alike and have narrow boundaries."""
+"""Cut a run of units into consecutive parts that fit a cap, weigh alike and have narrow boundaries."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import numpy as np
 from partitioner.model.tensors import Array
 from partitioner.planning.strategies.loads import Load
 
-SLACK = 1.15  # how much heavier than necessary a piece may be, for the sake of a narrower boundary
+SLACK = 1.15  # how much heavier than necessary a part may be, for the sake of a narrower boundary
 _CANDIDATES = 48  # for each cut
 
 
@@ -51,13 +51,13 @@ class _Scale:
             weight -= self._unshared[start] - sum(size for user, size in self._leave[start] if user < end)
         return ends
 
-    def fits(self, cap: float, pieces: int, limits: list[int]) -> bool:
+    def fits(self, cap: float, parts: int, limits: list[int]) -> bool:
         start, weight = 0, 0
         for place in range(self._count):
             weight += self._added(place, start)
             if place > start and (weight > cap or place >= limits[start]):
-                start, weight, pieces = place, self._unshared[place], pieces - 1
-        return pieces >= 1
+                start, weight, parts = place, self._unshared[place], parts - 1
+        return parts >= 1
 
 
 class Run:
@@ -67,7 +67,7 @@ class Run:
         self.length = len(sizes)
         self._loads = loads
         self._limits = [self.length] * self.length if cap is None else _Scale(sizes).reach(cap)
-        self.fewest = _pieces_needed(self._limits)[0]
+        self.fewest = _parts_needed(self._limits)[0]
 
     @cached_property
     def _scale(self) -> _Scale:
@@ -77,28 +77,28 @@ class Run:
     def weight(self) -> int:
         return self._scale.running[-1]
 
-    def cuts(self, pieces: int, width: list[int], *, even: bool) -> list[int]:
-        """Return where each piece starts, and the end. Unless `even`, only the cap limits a piece."""
+    def cuts(self, parts: int, width: list[int], *, even: bool) -> list[int]:
+        """Return where each part starts, and the end. Unless `even`, only the cap limits a part."""
         reach = self._limits
         if even:
-            allowed = self._scale.reach(self._least_heaviest(pieces) * SLACK)
+            allowed = self._scale.reach(self._least_heaviest(parts) * SLACK)
             reach = [min(ends) for ends in zip(reach, allowed, strict=True)]
-        return self._narrowest(self._evenly(pieces, reach), reach, width)
+        return self._narrowest(self._evenly(parts, reach), reach, width)
 
-    def _least_heaviest(self, pieces: int) -> float:
-        """Find, to within 1%, the least that the heaviest piece can weigh."""
+    def _least_heaviest(self, parts: int) -> float:
+        """Find, to within 1%, the least that the heaviest part can weigh."""
         scale = self._scale
         low, high = max(scale.heaviest, 1.0), max(scale.running[-1], 1.0)
         while high > low * 1.01:
             middle = (low * high) ** 0.5
-            low, high = (low, middle) if scale.fits(middle, pieces, self._limits) else (middle, high)
+            low, high = (low, middle) if scale.fits(middle, parts, self._limits) else (middle, high)
         return high
 
-    def _evenly(self, pieces: int, reach: list[int]) -> list[int]:
+    def _evenly(self, parts: int, reach: list[int]) -> list[int]:
         """Return cuts that are valid, and as even as one pass can make them."""
-        running, needed = self._scale.running, _pieces_needed(reach)
+        running, needed = self._scale.running, _parts_needed(reach)
         cuts = [0]
-        for left in range(pieces - 1, 0, -1):
+        for left in range(parts - 1, 0, -1):
             start = cuts[-1]
             earliest = max(start + 1, bisect.bisect_left(needed, -left, key=lambda count: -count))
             target = running[start] + (running[-1] - running[start]) / (left + 1)
@@ -117,7 +117,7 @@ class Run:
             bands = np.array_split(np.arange(low + 1, high), min(_CANDIDATES, high - low - 1))
             layers.append(np.unique([own, *(band[np.argmin(widths_[band])] for band in bands)]))
         layers.append(np.array([self.length]))
-        # Being narrower than usual earns little, or a sliver with a tiny boundary would beat an even piece.
+        # Being narrower than usual earns little, or a sliver with a tiny boundary would beat an even part.
         usual = max(float(np.median([np.percentile(widths_[layer], 25) for layer in layers[1:-1]])), 1)
         penalty = np.maximum(widths_ / usual, 0.75 + 0.25 * widths_ / usual)
         best, choices = np.zeros(1), []
@@ -133,18 +133,18 @@ class Run:
         return found[::-1]
 
 
-def _fair_share(weights: Array, pieces: int) -> float:
-    """Return what a piece should weigh, once units too heavy for that have pieces of their own."""
+def _fair_share(weights: Array, parts: int) -> float:
+    """Return what a part should weigh, once units too heavy for that have parts of their own."""
     rest = float(weights.sum())
     for weight in np.sort(weights)[::-1]:
-        if pieces == 1 or weight <= rest / pieces:
+        if parts == 1 or weight <= rest / parts:
             break
-        rest, pieces = rest - weight, pieces - 1
-    return max(rest / pieces, 1)
+        rest, parts = rest - weight, parts - 1
+    return max(rest / parts, 1)
 
 
-def _pieces_needed(reach: list[int]) -> list[int]:
-    """For each start, return the fewest pieces that cover the rest."""
+def _parts_needed(reach: list[int]) -> list[int]:
+    """For each start, return the fewest parts that cover the rest."""
     needed = [0] * (len(reach) + 1)
     for start in reversed(range(len(reach))):
         needed[start] = 1 + needed[reach[start]]

@@ -5,45 +5,34 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from partitioner.common.errors import SeamError, quoted
-from partitioner.common.notation import CommaList
 from partitioner.model.graph import Graph
-from partitioner.options.splitting import Cuts
+from partitioner.parts.part import FALLBACK_DEVICE
 from partitioner.parts.samsung import Subgraph
-from partitioner.planning.plan import FALLBACK_DEVICE, Plan, Stage
+from partitioner.planning.cut_names import Cut
+from partitioner.planning.plan import Placement, Plan
 
 
-def plan_cuts(graph: Graph, cuts: Cuts) -> Plan:
-    """A string is a comma-separated list; in a list, an item is one name or one boundary of several."""
-    resolver = _Resolver(graph)
-    named: list[list[str]] = []
-    for item in [CommaList(cuts)] if isinstance(cuts, str) else cuts:
-        if isinstance(item, CommaList):
-            named += [[name] for name in resolver.split(item)]
-        else:
-            named.append(list(map(str, item)) if isinstance(item, list | tuple) else [str(item)])
-    if not named or not all(named):
-        raise SeamError("a cut names nothing", "Name a tensor or a node: --cuts a,b")
-    boundaries = [
-        tuple(dict.fromkeys(t for name in names for t in resolver.tensors(name))) for names in named
-    ]
+def plan_cuts(graph: Graph, cuts: list[Cut]) -> Plan:
+    boundaries = [cut.tensors for cut in cuts]
     order = _run_order(graph, boundaries)
     placer = _Placer(graph, boundaries)
-    stages = []
+    placements = []
     for position in order:
-        stages.append(placer.place(FALLBACK_DEVICE, boundaries[position]))
-        if not stages[-1].nodes:
+        placements.append(placer.place(FALLBACK_DEVICE, boundaries[position]))
+        if not placements[-1].nodes:
             raise SeamError(
-                f"the cut at {quoted(named[position])} leaves its part empty: "
+                f"the cut at {quoted(cuts[position].names)} leaves its part empty: "
                 "other cuts already hold its nodes",
                 "Drop that cut. To put several tensors in one boundary, use --cut A B.",
             )
-    stages.append(placer.place_rest())
-    if not stages[-1].nodes:
+    placements.append(placer.place_rest())
+    if not placements[-1].nodes:
         raise SeamError(
-            f"the cut at {quoted(named[order[-1]])} leaves the last part empty: no output needs a later node",
+            f"the cut at {quoted(cuts[order[-1]].names)} leaves the last part empty: "
+            "no output needs a later node",
             "Drop that cut, or cut earlier. The model's outputs need no cut.",
         )
-    return Plan("cuts", stages)
+    return Plan("cuts", placements)
 
 
 def plan_listed(graph: Graph, subgraphs: list[Subgraph]) -> Plan:
@@ -57,63 +46,22 @@ def plan_listed(graph: Graph, subgraphs: list[Subgraph]) -> Plan:
         tuple(name for name in subgraph.outputs if name in graph.producer) for subgraph in subgraphs
     ]
     placer = _Placer(graph, boundaries)
-    stages = []
+    placements = []
     for subgraph, boundary in zip(subgraphs, boundaries, strict=True):
         for name in subgraph.inputs:
             if name in graph.producer and not graph.is_constant(name) and not placer.has_made(name):
                 raise SeamError(f"{subgraph.where}: no earlier subgraph makes {name!r}", "Correct the order.")
-        stages.append(placer.place(subgraph.device, boundary))
-        if not stages[-1].nodes:
+        placements.append(placer.place(subgraph.device, boundary))
+        if not placements[-1].nodes:
             raise SeamError(
                 f"{subgraph.where}: earlier subgraphs already hold all its nodes", "Correct the order."
             )
     rest = placer.place_rest()
     notes = []
     if rest.nodes:
-        stages.append(rest)
+        placements.append(rest)
         notes.append("The list leaves some outputs unmade, so a last part makes them.")
-    return Plan("listed", stages, notes=notes, is_by_device=True)
-
-
-class _Resolver:
-    def __init__(self, graph: Graph) -> None:
-        self._graph = graph
-        self._nodes: dict[str, list[int]] = {}
-        for index, node in enumerate(graph.nodes):
-            self._nodes.setdefault(node.name, []).append(index)
-
-    def _exists(self, name: str) -> bool:
-        return bool(name) and (self._graph.has_tensor(name) or name in self._nodes)
-
-    def split(self, text: str) -> list[str]:
-        names = [
-            piece if self._exists(piece) else piece.strip() for piece in text.split(",") if piece.strip()
-        ]
-        return [text] if self._exists(text) and not all(map(self._exists, names)) else names
-
-    def tensors(self, name: str) -> Sequence[str]:
-        graph = self._graph
-        if name in graph.producer:
-            return [name]
-        if graph.has_tensor(name):
-            raise SeamError(
-                f"the cut at {name!r} leaves its part empty: "
-                f"it is {'an input' if name in graph.inputs else 'a weight'}",
-                "Cut at a tensor that a node makes.",
-            )
-        if not self._exists(name):
-            raise graph.no_such_name(name)
-        first, *others = self._nodes[name]
-        if others:
-            outputs = (tensor for index in self._nodes[name] for tensor in graph.writes[index])
-            raise SeamError(
-                f"the name {name!r} is ambiguous: {len(others) + 1} nodes have it",
-                f"Cut at an output instead: {quoted(outputs)}.",
-            )
-        used = [
-            tensor for tensor in graph.writes[first] if tensor in graph.readers or tensor in graph.outputs
-        ]
-        return used or graph.writes[first][:1]
+    return Plan("listed", placements, notes=notes, is_by_device=True)
 
 
 def _run_order(graph: Graph, boundaries: list[tuple[str, ...]]) -> list[int]:
@@ -146,13 +94,13 @@ class _Placer:
     def has_made(self, name: str) -> bool:
         return self._graph.producer[name] in self._placed
 
-    def place(self, device: str, boundary: tuple[str, ...]) -> Stage:
+    def place(self, device: str, boundary: tuple[str, ...]) -> Placement:
         exports = tuple(name for name in boundary if not self.has_made(name))
-        return Stage(device, self._take(exports), exports)
+        return Placement(device, self._take(exports), exports)
 
-    def place_rest(self) -> Stage:
+    def place_rest(self) -> Placement:
         graph = self._graph
-        return Stage(
+        return Placement(
             FALLBACK_DEVICE,
             self._take([n for n in graph.outputs if n in graph.producer and not self.has_made(n)]),
         )

@@ -14,7 +14,7 @@ from partitioner.common.reasons import Reason
 from partitioner.planning.devices.quantised import DEQUANTIZE, QUANTIZE, follows
 from partitioner.planning.devices.rejections import Detour, listed
 from partitioner.planning.devices.support import Support
-from partitioner.planning.plan import Stage
+from partitioner.planning.plan import Placement
 
 
 class Unit(NamedTuple):
@@ -57,9 +57,9 @@ class Units:
         ]
         self.before = [[self.maker[name] for name in unit.reads if name in self.maker] for unit in self.items]
 
-    def stage(self, members: Iterable[int]) -> Stage:
+    def placement(self, members: Iterable[int]) -> Placement:
         units = [self.items[at] for at in members]
-        return Stage(
+        return Placement(
             units[0].device, tuple(sorted({index for unit in units for index in unit.own + unit.copies}))
         )
 

@@ -4,59 +4,68 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from onnx import helper
+from onnx import GraphProto, helper
 
 from partitioner.metrics.closeness import is_close
 from partitioner.model import protos
 from partitioner.model.graph import Graph
 from partitioner.model.slicing import Slicer
 from partitioner.model.tensors import Values
-from partitioner.parts.building import Piece, output_type
 from partitioner.parts.manifest import Optimization
+from partitioner.parts.part import FALLBACK_DEVICE, Part
 from partitioner.planning.costs import Costs
-from partitioner.rewrite.optimize.tidying import Tidier, differing
+from partitioner.planning.request import Request
+from partitioner.rewrite.optimize.checking import differing, optimise_parts
+from partitioner.rewrite.optimize.options import Optimizer
+from partitioner.runtime.registry import create_backend
 from partitioner.runtime.runner import Runner
-from partitioner.shapes.inference import Types
+from partitioner.shapes.typed import TypedGraph
 
 _BATCH_BYTES = 1 << 28
 
 
 def optimise_whole(
-    graph: Graph, types: Types, keep: Sequence[str], tidier: Tidier, samples: list[Values]
-) -> tuple[Graph, Optimization | None]:
+    typed: TypedGraph, keep: Sequence[str], optimizer: Optimizer, samples: list[Values]
+) -> tuple[TypedGraph, Optimization | None]:
     """Return the graph to split. Tensors in `keep` survive, as they are outputs for the while."""
-    outputs = {name: output_type(graph, types, name) for name in (*graph.outputs, *keep)}
-    inputs = {name: types[name] for name in graph.inputs}
-    model = Slicer(graph, types).slice(graph.model.name, graph.ancestors(outputs), list(inputs), outputs)
-    (piece,) = tidier.tidy([Piece(model, "", inputs, outputs)], samples)
-    if piece.optimization is None or not piece.optimization.applied:
-        return graph, piece.optimization
-    result = Graph(piece.model)
-    taken = {*result.producer, *result.weights, *graph.producer}
-    changed = [
-        name for name in _changed_meaning(graph, types, result, tidier, samples) if name not in outputs
-    ]
-    renamed = {name: protos.unused_name(f"{name}/optimized", taken) for name in changed}
-    proto = piece.model.proto.graph
+    graph = typed.graph
+    outputs = {name: typed.output_type(name) for name in (*graph.outputs, *keep)}
+    name, nodes = graph.model.name, graph.ancestors(outputs)
+    whole = Part(
+        name, FALLBACK_DEVICE, Slicer(graph, typed.types).slice(name, nodes, list(graph.inputs), outputs)
+    )
+    (result,) = optimise_parts([whole], optimizer, typed.choice, samples, Request())
+    if result.optimization is None or not result.optimization.applied:
+        return typed, result.optimization
+    changed = [name for name in _changed_meaning(typed, result.graph, samples) if name not in outputs]
+    taken = {*result.graph.producer, *result.graph.weights, *graph.producer}
+    proto = result.model.proto.graph
+    _rename(proto, {name: protos.unused_name(f"{name}/optimized", taken) for name in changed})
+    del proto.output[len(graph.outputs) :]
+    _make_nodes_of(proto, keep)
+    return typed.rewritten(result.model), result.optimization
+
+
+def _rename(proto: GraphProto, renamed: dict[str, str]) -> None:
     protos.rename_reads(proto.node, renamed)
     for node in proto.node:
         node.output[:] = [renamed.get(name, name) for name in node.output]
-    del proto.output[len(graph.outputs) :]
+
+
+def _make_nodes_of(proto: GraphProto, names: Sequence[str]) -> None:
+    """Turn the named initializers into Constant nodes: a cut needs a node, even if it was folded away."""
     for position, tensor in reversed(list(enumerate(proto.initializer))):
-        if tensor.name in keep:  # folded away, but a cut needs a node
+        if tensor.name in names:
             proto.node.insert(0, helper.make_node("Constant", [], [tensor.name], value=tensor))
             del proto.initializer[position]
-    return Graph(piece.model), piece.optimization
 
 
-def _changed_meaning(
-    before: Graph, types: Types, after: Graph, tidier: Tidier, samples: list[Values]
-) -> Iterator[str]:
+def _changed_meaning(typed: TypedGraph, after: Graph, samples: list[Values]) -> Iterator[str]:
     """Find tensors that kept a name but not a value, as when a Conv absorbs the BatchNormalization after it.
 
     `verify` compares boundaries by name, so they must not go on under the old one.
     """
-    costs = Costs(before, types, tidier.choice)
+    before, costs, backend = typed.graph, Costs(typed), create_backend(typed.choice)
     batches: list[list[str]] = [[]]
     size = 0
     for name in filter(before.has_tensor, after.producer):
@@ -69,5 +78,5 @@ def _changed_meaning(
         batches[-1].append(name)
         size += costs.crossing(name)
     for batch in batches:
-        expected, got = (Runner(graph, tidier.backend, batch).run(samples[0]) for graph in (before, after))
+        expected, got = (Runner(graph, backend, batch).run(samples[0]) for graph in (before, after))
         yield from differing([got], [{name: expected[name] for name in batch}], is_close)

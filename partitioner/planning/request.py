@@ -1,0 +1,67 @@
+"""What the user asked of a split: checked once, with its files read once."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from partitioner.common.errors import SeamError
+from partitioner.common.notation import parse_size, whole_number
+from partitioner.model.graph import Graph
+from partitioner.options.splitting import BALANCES, Cuts, SplitOptions
+from partitioner.parts.samsung import Subgraph, read_subgraphs
+from partitioner.planning.devices.profile import Profile
+from partitioner.planning.devices.reading import profile_from_ops, read_profile
+
+
+@dataclass(frozen=True)
+class Goal:
+    parts: int | None = None
+    max_size: int | None = None
+    balance: str = SplitOptions.balance
+
+
+@dataclass(frozen=True)
+class Request:
+    """The user spells the plan out, by `cuts` or `subgraphs`, or has it found from `profile` and `goal`."""
+
+    cuts: Cuts | None = None
+    subgraphs: list[Subgraph] | None = None
+    profile: Profile | None = None
+    goal: Goal = Goal()
+
+
+def read_request(options: SplitOptions, source: Graph) -> Request:
+    """`source` tells a profile's custom ops from its typing mistakes."""
+    goal = _read_goal(options)
+    devices = Path(options.devices) if options.devices else None
+    is_listed = devices is not None and devices.suffix.lower() == ".txt"
+    by_device, by_size = devices or options.ops, goal.parts or goal.max_size
+    if options.cuts is None and not (by_device or by_size):
+        raise SeamError(
+            "nothing says where to split", "Give --cuts, --parts, --max-size, --ops or --devices."
+        )
+    if devices and options.ops:
+        raise SeamError("--devices and --ops both describe the devices", "Give one of them.")
+    if (options.cuts is not None and (by_device or by_size)) or (is_listed and by_size):
+        raise SeamError(
+            "named cuts cannot be combined with --devices, --ops, --parts or --max-size",
+            "Either name the cuts, or let them be chosen.",
+        )
+    if options.cuts is not None:
+        return Request(cuts=options.cuts)
+    if devices is None:
+        return Request(profile=profile_from_ops(options.ops, source) if options.ops else Profile(), goal=goal)
+    if is_listed:
+        return Request(subgraphs=read_subgraphs(devices))
+    return Request(profile=read_profile(devices, source), goal=goal)
+
+
+def _read_goal(options: SplitOptions) -> Goal:
+    if options.balance not in BALANCES:
+        raise SeamError(f"cannot balance {options.balance!r}", "Choose weights or compute.")
+    return Goal(
+        None if options.parts is None else whole_number(options.parts, "--parts", 1),
+        None if options.max_size is None else parse_size(options.max_size),
+        options.balance,
+    )

@@ -1,0 +1,50 @@
+"""The two places in a split where `--optimize` acts."""
+
+from __future__ import annotations
+
+from functools import cached_property
+
+from partitioner.common.errors import SeamError
+from partitioner.inputs.drawing import draw_samples
+from partitioner.model.tensors import Values
+from partitioner.options.shared import Inputs
+from partitioner.parts.manifest import Optimization
+from partitioner.parts.part import Part
+from partitioner.planning.planner import named_tensors
+from partitioner.planning.request import Request
+from partitioner.rewrite.optimize.checking import optimise_parts
+from partitioner.rewrite.optimize.options import Optimizer
+from partitioner.rewrite.optimize.whole import optimise_whole
+from partitioner.runtime.registry import create_backend
+from partitioner.shapes.typed import TypedGraph
+
+
+class OptimizeStages:
+    """Each stage hands back what it was given unless the user asked for it. Both use the same samples."""
+
+    def __init__(
+        self, optimizer: Optimizer | None, source: TypedGraph, request: Request, inputs: Inputs | None
+    ) -> None:
+        if inputs is not None and optimizer is None:
+            raise SeamError(
+                "--inputs serves only to check optimised parts", "Add --optimize, or give it to verify."
+            )
+        self._optimizer, self._source, self._request, self._inputs = optimizer, source, request, inputs
+
+    @cached_property
+    def _samples(self) -> list[Values]:
+        source = self._source
+        return draw_samples(source.graph, create_backend(source.choice), source.input_types, self._inputs)
+
+    def before_split(self, typed: TypedGraph) -> tuple[TypedGraph, Optimization | None]:
+        optimizer, profile = self._optimizer, self._request.profile
+        if optimizer is None or optimizer.when == "after":
+            return typed, None
+        if profile is not None and not all(device.lists("Gemm") for device in profile.devices):
+            optimizer = optimizer.without_gemm()
+        return optimise_whole(typed, named_tensors(typed, self._request), optimizer, self._samples)
+
+    def after_split(self, parts: list[Part]) -> list[Part]:
+        if self._optimizer is None or self._optimizer.when == "before":
+            return parts
+        return optimise_parts(parts, self._optimizer, self._source.choice, self._samples, self._request)
