@@ -155,9 +155,8 @@ def test_planted_faults_are_all_seen_and_blamed_on_the_right_part_and_node():
                     guilty,
                 )
                 counts["past tolerance"] += 1
-                counts["right node"] += result.blame.node in guilty
+                assert result.blame.node in guilty, (name, guilty, result.blame)
                 counts["would not run"] += bool(result.problems)
             file.write_bytes(original)
     print(dict(counts))
     assert counts["planted"] >= 100 and counts["past tolerance"] >= 80
-    assert counts["right node"] >= 0.95 * counts["past tolerance"]

@@ -1,4 +1,4 @@
-from hypothesis import assume, given, settings
+from hypothesis import given, reject, settings
 from hypothesis import strategies as st
 
 from partitioner import SeamError
@@ -6,15 +6,35 @@ from tests.support.judge import part_files, split
 from tests.support.random_graphs import graphs
 
 
+def needed_for(model, tensors):
+    """Name the nodes that make the tensors, and all before them."""
+    wanted, nodes = set(tensors), set()
+    for node in reversed(model.graph.node):
+        if wanted.intersection(node.output):
+            nodes.add(node.name)
+            inner = (each for item in node.attribute for each in item.g.node)
+            wanted.update(name for each in (node, *inner) for name in each.input)
+    return nodes
+
+
+def leaves_a_part_empty(model, cuts):
+    """Tell whether the other cuts hold all of one cut's nodes, or all cuts hold all that the outputs need."""
+    held = [needed_for(model, cut) for cut in cuts]
+    is_covered = any(own <= set().union(*held[:at], *held[at + 1 :]) for at, own in enumerate(held))
+    return is_covered or needed_for(model, [value.name for value in model.graph.output]) <= set().union(*held)
+
+
 @given(graphs(awkward=True), st.data())
 def test_any_cuts_of_any_graph_give_a_chain_that_equals_the_source(model, data):
     made = [name for node in model.graph.node for name in node.output]
     names = st.lists(st.sampled_from(made), min_size=1, max_size=2)
+    cuts = data.draw(st.lists(names, min_size=1, max_size=3))
     try:
-        split(model, data.draw(st.lists(names, min_size=1, max_size=3)))
+        split(model, cuts)
     except SeamError as error:
-        assume("empty" not in error.cause)
-        raise
+        if not (error.cause.startswith("the cut at") and leaves_a_part_empty(model, cuts)):
+            raise
+        reject()  # so that refusals do not use up the examples
 
 
 @settings(max_examples=60)
