@@ -70,7 +70,7 @@ def inspect(model: str, json: bool = False, find: str | None = None, **options: 
     split = SplitOptions(ops=options.get("ops"), devices=options.get("devices"))
     typed = TypedGraph.of(Graph(load_model(model)), sizes, default_choice(options.get("custom_ops")))
     facts = inspection.overview(typed) if find is None else inspection.find(typed, find)
-    if split.given():
+    if split.ops or split.devices:
         facts |= inspection.coverage(typed, read_request(split, typed.graph))
     if json:
         print(manifest.to_json(facts), end="")

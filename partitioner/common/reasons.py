@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from enum import Enum
+from enum import StrEnum
 from typing import Any
 
 
-class Kind(Enum):
+class Kind(StrEnum):
     """Subclass it for each family of findings. A member's value is its sentence, with a field for each fact.
 
     With `DENIED = "{op} is denied"`, the call `DENIED(op="Erf")` makes a Reason that reads "Erf is denied".

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from partitioner.common.notation import Settings
 from partitioner.common.paths import StrPath
@@ -89,7 +89,10 @@ PARTITION = [
     *FolderOptions.declared(),
     *SplitOptions.declared(),
     *OptimizeOptions.declared(),
-    *InputOptions.declared("inputs"),
+    *(
+        replace(each, section=OptimizeOptions.section, help="samples to check the results on")
+        for each in InputOptions.declared("inputs")
+    ),
     *_TYPING,
 ]
 INSPECT = [*SplitOptions.declared("ops", "devices"), *_TYPING]

@@ -6,6 +6,7 @@ from partitioner.common.errors import LoadError, RunError
 from partitioner.metrics.limits import Limits
 from partitioner.metrics.measuring import measure
 from partitioner.runtime.backend import BackendChoice
+from partitioner.runtime.runner import Runner
 from verifier.running.job import Job
 from verifier.running.samples import Sample
 
@@ -14,17 +15,18 @@ Floors = dict[BackendChoice, dict[str, float | None]]  # the largest error in ea
 
 class NoiseMeter:
     def __init__(self, job: Job) -> None:
-        choices = dict.fromkeys(map(job.choice, job.parts))
-        others = [choice for choice in choices if choice != job.setup.backends.baseline]
-        self._runners = {choice: job.source_runner(choice) for choice in others}
+        self._job = job
+        self._choices = list(dict.fromkeys(map(job.choice, job.parts)))
+        self._runners: dict[BackendChoice, Runner] = {}
 
     def measure(self, sample: Sample, is_last: bool) -> tuple[Floors, list[str]]:
         """Return the floors, and a warning for each backend that gave none."""
         floors: Floors = {}
         warnings = []
-        for choice, runner in list(self._runners.items()):
-            if choice == sample.baseline:
-                continue
+        for choice in [choice for choice in self._choices if choice != sample.baseline]:
+            if choice not in self._runners:
+                self._runners[choice] = self._job.source_runner(choice)
+            runner = self._runners[choice]
             try:
                 outputs = runner.run(sample.feeds, sample.seed)
             except (LoadError, RunError) as error:
@@ -32,7 +34,7 @@ class NoiseMeter:
                     f"there is no noise floor for {choice}, which cannot run the whole source: {error.cause}"
                 )
                 if isinstance(error, LoadError):
-                    del self._runners[choice]
+                    self._choices.remove(choice)
             else:
                 floors[choice] = {
                     name: measure(value, sample.ref[name], Limits()).max_abs_error

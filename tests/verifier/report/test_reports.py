@@ -1,4 +1,5 @@
 import csv
+import dataclasses
 import html
 import json
 import os
@@ -151,3 +152,8 @@ def test_in_a_browser_seven_hundred_parts_fit_the_page():
         return [cells.length, narrowest, page.scrollWidth - page.clientWidth, page.scrollHeight];
     """)
     assert seen[0] == 700 and seen[1] >= 4 and seen[2] == 0 and seen[3] < 3500
+
+
+def test_a_failing_result_is_plain_data(three_parts):
+    change_weight("parts/part_1.onnx", "w2", lambda w: -w)
+    assert json.loads(json.dumps(dataclasses.asdict(verify("model.onnx", "parts"))))["verdict"] == "fail"
