@@ -22,7 +22,8 @@ _DEFAULTS = {
 }
 _NARROWER = (0.25, 0.05)  # 8 bits and fewer: about one step
 _MOST_SAMPLED = 1 << 16
-_LEAST_FILLER, _FILLER_GAP = 9e3, 100
+LEAST_FILLER, _FILLER_GAP = 9e3, 100
+NO_ACTIVATION, _ALWAYS_FILLER = 1e8, 1e30
 CHUNK_ELEMENTS = 1 << 16
 
 HALF_TYPES = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
@@ -59,13 +60,47 @@ def scale_of(array: Array) -> Scale:
 def _filler_size(values: Array) -> float:
     """Filler is huge, lies far above every other value, and is all negative or all alike."""
     sizes = np.abs(values)
-    if sizes.max(initial=0) < _LEAST_FILLER:
+    if sizes.max(initial=0) < LEAST_FILLER:
         return math.inf
     ladder = np.unique(sizes)
-    for least in ladder[1:][(ladder[1:] >= _LEAST_FILLER) & (ladder[1:] / _FILLER_GAP > ladder[:-1])]:
+    for least in ladder[1:][(ladder[1:] >= LEAST_FILLER) & (ladder[1:] / _FILLER_GAP > ladder[:-1])]:
         if (values[sizes >= least].real < 0).all() or ladder[-1] / 1.1 < least:
             return float(least) / 2
     return math.inf
+
+
+def with_filler_restored(got: Array, ref: Array) -> Array:
+    """Put the source's filler back where `got` has clipped it, as -3.4e38 is to -65504, and still masks.
+
+    A large activation that saturates looks much the same, so the filler must be plainly artificial.
+    """
+    if got.shape != ref.shape or not ref.size or ref.dtype.kind == "c":
+        return got
+    if not (ref.min() <= -LEAST_FILLER or ref.max() >= _ALWAYS_FILLER):
+        return got
+    theirs, ours = widened(ref), widened(got)
+    is_masked = np.abs(theirs) >= min(scale_of(ref).masked_from, _ALWAYS_FILLER)
+    is_filler = is_masked & ((theirs < 0) | (np.isfinite(theirs) & (theirs >= _ALWAYS_FILLER)))
+    sizes = np.abs(theirs[is_filler])
+    are_alike = sizes.size > 1 and sizes.max() < 1.01 * sizes.min()
+    if not sizes.size or not (are_alike or sizes.min() >= NO_ACTIVATION):
+        return got
+    least = max(LEAST_FILLER, 10 * np.nanmax(np.abs(theirs[~is_masked]), initial=0))
+    with np.errstate(invalid="ignore"):
+        is_clipped = is_filler & (ours != theirs) & (ours * np.sign(theirs) >= least)
+    return np.where(is_clipped, ref, got) if is_clipped.any() else got
+
+
+def decibels(signal: float, noise: float) -> float:
+    """Return the ratio of two sums of squares."""
+    with np.errstate(all="ignore"):
+        return float(10 * np.log10(np.float64(signal) / noise)) if noise else math.inf
+
+
+def cosine(overlap: float, first: float, second: float) -> float:
+    """Take the dot product of two tensors, and the sum of squares of each."""
+    norms = np.sqrt(first) * np.sqrt(second)
+    return float(np.clip(overlap / norms, -1, 1)) if norms else 0.0
 
 
 def widened(array: Array) -> Array:
@@ -106,7 +141,7 @@ def _all_leaves(got: Value, ref: Value, agree: Callable[[Array, Array], bool]) -
 def _same_bits(got: Array, ref: Array) -> bool:
     if array_dtype(ref) == TensorProto.STRING:
         return bool(got.tolist() == ref.tolist())
-    return all(a.tobytes() == b.tobytes() for a, b in chunks(got, ref))
+    return got is ref or all(a.tobytes() == b.tobytes() for a, b in chunks(got, ref))
 
 
 def _within_default(got: Array, ref: Array) -> bool:

@@ -32,6 +32,14 @@ class Limits:
     def given(self) -> dict[str, float]:
         return {key: value for key, value in asdict(self).items() if value is not None and value is not False}
 
+    @property
+    def has_metric(self) -> bool:
+        return any(limit is not None for limit in (self.min_cosine, self.min_sqnr, self.max_mse))
+
+    @property
+    def has_value_limit(self) -> bool:
+        return any(limit is not None for limit in (self.atol, self.scaled_atol, self.rtol))
+
     def then(self, later: Limits) -> Limits:
         replaced = {"atol": None} if later.scaled_atol is not None else {}
         return replace(self, **(replaced | later.given()))  # type: ignore[arg-type]
@@ -45,6 +53,7 @@ class Rule:
     patterns: tuple[str, str, str]  # tensor, part, device
     limits: Limits
     where: str
+    replaces: bool  # the limits before it, instead of adding to them
 
     def applies(self, *names: str) -> bool:
         return all(map(matches, names, self.patterns))
@@ -59,8 +68,13 @@ class Tolerances:
         limits = self.general
         for rule in self.rules:
             if rule.applies(tensor, part, device):
-                limits = limits.then(rule.limits)
+                limits = (Limits(exact=limits.exact) if rule.replaces else limits).then(rule.limits)
         return limits
+
+    def overrules_atol(self, tensor: str, part: str, device: str) -> bool:
+        """Tell whether a rule would keep --atol from reaching this tensor."""
+        rules = (rule for rule in self.rules if rule.applies(tensor, part, device))
+        return any(rule.replaces or rule.limits.given().keys() & {"atol", "scaled_atol"} for rule in rules)
 
     def idle_rules(self, compared: Iterable[tuple[str, str, str]]) -> list[str]:
         compared = list(compared)
@@ -75,9 +89,9 @@ def read_tolerances(options: LimitOptions) -> Tolerances:
     root = read_toml(find_config(options.config)).allow([*_KEYS, "rule"])
     rules = []
     for table in root.tables("rule"):
-        table.allow([*_SELECTORS, *_KEYS])
+        table.allow([*_SELECTORS, *_KEYS, "replace"])
         tensor, part, device = (table.text(key) or "*" for key in _SELECTORS)
-        rules.append(Rule((tensor, part, device), _limits(table), table.where))
+        rules.append(Rule((tensor, part, device), _limits(table), table.where, table.flag("replace")))
     return Tolerances(_limits(root).then(given), tuple(rules))
 
 

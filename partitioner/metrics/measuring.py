@@ -4,98 +4,64 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from enum import Enum, auto
 
 import numpy as np
 from onnx import TensorProto
 
 from partitioner.common.notation import format_shape
-from partitioner.common.reasons import Kind, Reason
-from partitioner.metrics.closeness import chunks, default_tolerance, is_identical, scale_of, widened
+from partitioner.metrics.channels import ChannelGroup, small_groups
+from partitioner.metrics.closeness import (
+    chunks,
+    cosine,
+    decibels,
+    default_tolerance,
+    is_identical,
+    scale_of,
+    widened,
+)
+from partitioner.metrics.figures import HISTOGRAM_DECADES, Metrics, Objection
+from partitioner.metrics.gates import Gates
 from partitioner.metrics.limits import Limits
 from partitioner.metrics.precision import adapted, dtype_of, half_between
 from partitioner.model.tensors import Array, Value, array_dtype, dtype_name, is_float
 
-HISTOGRAM_DECADES = range(-12, 5)  # bin d holds errors from 10**d up to 10**(d + 1); the ends are open
+_SATURATED_BELOW = 0.1
+_LARGEST_ADVICE = 1e30
 
 
-class Objection(Kind):
-    """Why a tensor fails."""
+class Squashed(Enum):
+    """How a tensor came to lie within a range of 1."""
 
-    UNLIKE = "{difference}"
-    OTHER_DTYPE = "it has another dtype"
-    UNEQUAL = "{count:,} of {elements:,} values differ"
-    NOT_FINITE = "{count:,} of {elements:,} values differ in being NaN or Inf"
-    INEXACT = "not bit-identical, with errors up to {error:.3g}"
-    METRIC = "{metric} is {value:.6g}, and {flag} is {limit:g}"
-    TOP1 = "top-1 agreement over all samples is {rate:.4g}, and --min-top1 is {limit:g}"
-    VALUES = (
-        "{count:,} of {elements:,} values are outside atol {atol:.2g} + rtol {rtol:g}, "
-        "the worst at {worst}; --atol {passing_atol:g} would pass"
-    )
+    SIGMOID = auto()
+    TANH = auto()
+    SOFTMAX = auto()
 
 
-@dataclass(slots=True)
-class Metrics:
-    """Errors cover the places where both sides are finite; elsewhere the two must simply agree."""
-
-    status: str = "exact"  # or pass, or fail
-    shape: str = ""
-    dtype: str = ""
-    elements: int = 0
-    mismatches: int = 0
-    max_abs_error: float | None = None
-    mean_abs_error: float | None = None
-    max_rel_error: float | None = None
-    mse: float | None = None
-    cosine: float | None = None
-    sqnr_db: float | None = None
-    top1_agreement: float | None = None
-    worst_index: str = ""
-    nan_count: int = 0
-    inf_count: int = 0
-    ref_nan_count: int = 0
-    ref_inf_count: int = 0
-    atol: float | None = None
-    rtol: float | None = None
-    tolerance_used: float = 0.0  # the worst error over its tolerance
-    passing_atol: float | None = None  # with the same rtol
-    objections: tuple[Reason, ...] = ()
-    is_own_fault: bool = False  # the objections are to the part's run on the source's values, not to this
-    top1_rows: int = 0
-    histogram: list[int] | None = None
-
-    @property
-    def reason(self) -> str:
-        words = "; ".join(map(str, self.objections))
-        return f"on the source's own values, {words}" if self.is_own_fault else words
-
-    def fails_by(self, kind: Objection) -> bool:
-        return any(objection.kind is kind for objection in self.objections)
-
-    def failed(self, *objections: Reason) -> Metrics:
-        return replace(self, status="fail", objections=objections)
-
-    @property
-    def finite(self) -> int:
-        return self.elements - self.ref_nan_count - self.ref_inf_count
-
-
-class _Unlike(Exception):
+class Unlike(Exception):
     """The two values differ in kind, length, keys, shape or dtype."""
 
 
-def measure(got: Value, ref: Value, limits: Limits, *, precision: int = 0, ranked: bool = False) -> Metrics:
+def measure(
+    got: Value,
+    ref: Value,
+    limits: Limits,
+    *,
+    precision: int = 0,
+    ranked: bool = False,
+    squashed: Squashed | None = None,
+) -> Metrics:
     """`precision` is a coarser dtype that `got` has been through; `ranked` asks for top-1 agreement."""
     metrics = Metrics(shape=describe_shape(got))
     try:
         pairs = list(leaves(got, ref))
-    except _Unlike as difference:
+    except Unlike as difference:
         metrics.tolerance_used = math.inf
         metrics.dtype = dtype_name(array_dtype(got)) if isinstance(got, np.ndarray) else ""
         return metrics.failed(Objection.UNLIKE(difference=str(difference)))
     metrics.dtype = dtype_name(array_dtype(pairs[0][2])) if pairs else ""
-    sums = _Sums(metrics, limits, precision)
+    sums = _Sums(metrics, limits, precision, squashed)
     is_exact = is_identical(got, ref)
     with np.errstate(all="ignore"):
         for where, got_leaf, ref_leaf in pairs:
@@ -106,23 +72,36 @@ def measure(got: Value, ref: Value, limits: Limits, *, precision: int = 0, ranke
         if ranked and isinstance(ref, np.ndarray):
             _rank(metrics, got, ref, is_exact)
         sums.finish()
-    if not is_exact:
-        metrics.objections = tuple(_objections(metrics, limits, sums, ranked))
-        metrics.status = "fail" if metrics.objections else "pass"
-        if metrics.objections and sums.histogram.any():
-            metrics.histogram = sums.histogram.tolist()
+    if is_exact:
+        return metrics
+    metrics.status = "pass"
+    if sums.unequal:
+        kind = Objection.NOT_FINITE if sums.is_float else Objection.UNEQUAL
+        metrics.objections = (kind(count=sums.unequal, elements=metrics.elements),)
+    elif limits.exact:
+        metrics.objections = (Objection.INEXACT(error=metrics.max_abs_error or 0),)
+    else:
+        gates = Gates(metrics, limits, sums.groups, sums.scaled_atol, sums.is_saturated, ranked)
+        metrics.objections = tuple(gates.objections())
+        metrics.unseen = None if metrics.objections else gates.unseen()
+    if metrics.objections:
+        metrics.status = "fail"
+        metrics.histogram = sums.histogram.tolist() if sums.histogram.any() else None
     return metrics
 
 
-def measure_converted(
-    got: Value, ref: Value, limits: Limits, *, precision: int = 0, ranked: bool = False
-) -> Metrics:
+def measure_converted(got: Value, ref: Value, limits: Limits, *, precision: int = 0, ranked: bool = False) -> Metrics:
     """Measure, first casting a half-precision value to the source's type."""
     cast = half_between(got, dtype_of(ref))
     metrics = measure(adapted(got, dtype_of(ref)), ref, limits, precision=max(precision, cast), ranked=ranked)
-    if cast and metrics.status == "exact":
-        return metrics.failed(Objection.OTHER_DTYPE()) if limits.exact else replace(metrics, status="pass")
-    return metrics
+    return as_converted(metrics, limits) if cast else metrics
+
+
+def as_converted(metrics: Metrics, limits: Limits) -> Metrics:
+    """A value that equals the source's only after a conversion is not exact."""
+    if metrics.status != "exact":
+        return metrics
+    return metrics.failed(Objection.CONVERTED()) if limits.exact else replace(metrics, status="pass")
 
 
 def describe_shape(value: Value) -> str:
@@ -135,20 +114,20 @@ def leaves(got: Value, ref: Value, where: str = "") -> Iterator[tuple[str, Array
     """Pair up the tensors inside two values."""
     if isinstance(ref, dict) and isinstance(got, dict):
         if got.keys() != ref.keys():
-            raise _Unlike(f"{where} the keys differ: {sorted(map(str, got.keys() ^ ref.keys()))[:5]}".strip())
+            raise Unlike(f"{where} the keys differ: {sorted(map(str, got.keys() ^ ref.keys()))[:5]}".strip())
         got, ref = (_map_values([side[key] for key in ref]) for side in (got, ref))
     if isinstance(ref, list) and isinstance(got, list) and len(got) == len(ref):
         for position, pair in enumerate(zip(got, ref, strict=True)):
             yield from leaves(*pair, f"{where}[{position}]")
     elif describe_shape(got) != describe_shape(ref):
-        raise _Unlike(
+        raise Unlike(
             f"{where} it is {describe_shape(got)}, and the source's is {describe_shape(ref)}".strip()
         )
     elif ref is not None:
         got, ref = np.asarray(got), np.asarray(ref)
         if array_dtype(got) != array_dtype(ref):
             ours, theirs = dtype_name(array_dtype(got)), dtype_name(array_dtype(ref))
-            raise _Unlike(f"{where} it is {ours}, and the source's is {theirs}".strip())
+            raise Unlike(f"{where} it is {ours}, and the source's is {theirs}".strip())
         yield where, got, ref
 
 
@@ -159,8 +138,11 @@ def _map_values(values: list[Value]) -> Array:
 
 
 class _Sums:
-    def __init__(self, metrics: Metrics, limits: Limits, precision: int) -> None:
-        self._metrics, self._limits, self._precision = metrics, limits, precision
+    def __init__(self, metrics: Metrics, limits: Limits, precision: int, squashed: Squashed | None) -> None:
+        self._metrics, self._limits, self._precision, self._squashed = metrics, limits, precision, squashed
+        self.groups: list[ChannelGroup] = []
+        self.scaled_atol = 0.0
+        self.is_saturated = False
         self.histogram = np.zeros(len(HISTOGRAM_DECADES), np.int64)
         self.unequal = 0  # places that no tolerance can excuse
         self.is_float = False
@@ -196,13 +178,18 @@ class _Sums:
             start += theirs.size
         if self.is_float:
             metrics.atol, metrics.rtol = max(atol, metrics.atol or 0), rtol
+            if ref.dtype.kind != "c" and self._squashed is None:
+                self.groups += small_groups(got, ref, self._masked_from)
 
     def _tolerance(self, ref: Array, dtype: int) -> tuple[float, float]:
         limits = self._limits
         rtol, scaled = max(default_tolerance(kind) for kind in (dtype, self._precision) if kind)
-        scaled = scaled if limits.scaled_atol is None else limits.scaled_atol
+        self.scaled_atol = scaled if limits.scaled_atol is None else limits.scaled_atol
         magnitude, self._masked_from = scale_of(ref)
-        atol = scaled * magnitude if limits.atol is None else limits.atol
+        self.is_saturated = _is_saturated(ref, self._squashed, magnitude)
+        atol = (
+            self.scaled_atol * (1 if self.is_saturated else magnitude) if limits.atol is None else limits.atol
+        )
         return atol, rtol if limits.rtol is None else limits.rtol
 
     def _add_floats(self, got: Array, ref: Array, atol: float, rtol: float) -> Array:
@@ -263,11 +250,25 @@ class _Sums:
         metrics.max_abs_error, metrics.max_rel_error = float(self._peaks[0]), float(self._peaks[1])
         metrics.mean_abs_error, metrics.mse = float(total / self._count), float(squares / self._count)
         is_clean = not total or (squares > 0 and not noise)
-        norms = np.sqrt(signal) * np.sqrt(energy)
-        metrics.cosine = 1.0 if is_clean else float(np.clip(overlap / norms, -1, 1)) if norms else 0.0
-        metrics.sqnr_db = math.inf if is_clean else float(10 * np.log10(signal / noise))
-        if self.is_float and metrics.mismatches and not self.unequal:
-            metrics.passing_atol = _rounded_up(float(self._peaks[2]))
+        metrics.cosine = 1.0 if is_clean else cosine(overlap, signal, energy)
+        metrics.sqnr_db = math.inf if is_clean else decibels(signal, noise)
+        metrics.gain = float(np.sqrt(energy / signal)) if signal else None
+        living = (group.sqnr_db for group in self.groups if not group.is_dead)
+        metrics.channel_sqnr_db = min(living, default=None)
+        # An atol as large as a mask's filler would pass anything.
+        is_sensible = self._peaks[2] < min(self._masked_from, _LARGEST_ADVICE)
+        metrics.least_atol = _rounded_up(float(self._peaks[2])) if is_sensible else math.inf
+        if self.is_float and metrics.mismatches and not self.unequal and is_sensible:
+            metrics.passing_atol = metrics.least_atol
+
+
+def _is_saturated(ref: Array, squashed: Squashed | None, magnitude: float) -> bool:
+    """Small values of a flat Softmax, or of a Tanh near 0, are signal. A Sigmoid's are not."""
+    if squashed is Squashed.SOFTMAX:
+        return bool(ref.size and ref.max() > 1 - _SATURATED_BELOW)
+    if squashed is Squashed.TANH:
+        return magnitude > 1 - _SATURATED_BELOW
+    return squashed is Squashed.SIGMOID and magnitude < _SATURATED_BELOW
 
 
 def _rounded_up(number: float) -> float:
@@ -285,37 +286,11 @@ def _rank(metrics: Metrics, got: Array, ref: Array, is_exact: bool) -> None:
     ):
         return
     metrics.top1_rows = ref.size // ref.shape[-1]
-    metrics.top1_agreement = 1.0 if is_exact else float(np.mean(got.argmax(-1) == ref.argmax(-1)))
+    metrics.top1_agreement = 1.0
+    if not is_exact:
+        set_agreement(metrics, got.argmax(-1), ref.argmax(-1))
 
 
-def _objections(metrics: Metrics, limits: Limits, sums: _Sums, is_output: bool) -> Iterator[Reason]:
-    """A limit on a metric replaces the default check of each element, but not one that was asked for."""
-    if sums.unequal:
-        kind = Objection.NOT_FINITE if sums.is_float else Objection.UNEQUAL
-        yield kind(count=sums.unequal, elements=metrics.elements)
-        return
-    if limits.exact:
-        yield Objection.INEXACT(error=metrics.max_abs_error or 0)
-        return
-    gates = [
-        ("cosine", metrics.cosine, limits.min_cosine, 1, "--min-cosine"),
-        ("SQNR", metrics.sqnr_db, limits.min_sqnr, 1, "--min-sqnr"),
-        ("MSE", metrics.mse, limits.max_mse, -1, "--max-mse"),
-    ]
-    # With a top-1 limit, the outputs answer for the boundaries before them.
-    is_gated = limits.min_top1 is not None and (metrics.top1_agreement is not None or not is_output)
-    for name, value, limit, sign, flag in gates:
-        if limit is not None and value is not None:
-            is_gated = True
-            if not sign * value >= sign * limit:
-                yield Objection.METRIC(metric=name, value=value, flag=flag, limit=limit)
-    is_asked = any(limit is not None for limit in (limits.atol, limits.scaled_atol, limits.rtol))
-    if metrics.mismatches and (is_asked or not is_gated):
-        yield Objection.VALUES(
-            count=metrics.mismatches,
-            elements=metrics.elements,
-            atol=metrics.atol,
-            rtol=metrics.rtol,
-            worst=metrics.worst_index,
-            passing_atol=metrics.passing_atol,
-        )
+def set_agreement(metrics: Metrics, picked: Array, wanted: Array) -> None:
+    metrics.top1_rows, metrics.top1_agreement = wanted.size, float(np.mean(picked == wanted))
+    metrics.top1_only = int(wanted.max()) if wanted.min() == wanted.max() else None

@@ -1,15 +1,17 @@
-"""Connect a part that was converted to half precision with neighbours that were not."""
+"""Connect a part that was converted to narrower types with neighbours that were not."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 
 import numpy as np
+from onnx import TensorProto
 
 from partitioner.metrics.closeness import HALF_TYPES
 from partitioner.model.tensors import TensorSpec, Value, Values, array_dtype, dtype_name, numpy_dtype
 
 _CONVERTIBLE = ("float32", "float64", "float16", "bfloat16")
+_ID_TYPES = (TensorProto.INT64, TensorProto.INT32, TensorProto.UINT32)
 
 
 def dtype_of(value: Value) -> int:
@@ -27,6 +29,10 @@ def half_between(value: Value, dtype: int) -> int:
 
 
 def adapted(value: Value, dtype: int) -> Value:
+    """Cast to or from half precision, and between the integer types of ids, where the values fit."""
+    if dtype_of(value) in _ID_TYPES and dtype in _ID_TYPES:
+        converted = value.astype(numpy_dtype(dtype), copy=False)
+        return converted if converted is value or np.array_equal(converted, value) else value
     if not half_between(value, dtype):
         return value
     with np.errstate(over="ignore"):

@@ -1,6 +1,7 @@
 """Build small models from text, and edit saved ones."""
 
 import contextlib
+import shutil
 import zlib
 from pathlib import Path
 
@@ -80,3 +81,25 @@ def snapshot(folder):
     return {
         str(path.relative_to(folder)): path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()
     }
+
+
+def pair(body, right, wrong, io=IO, **options):
+    """Two models, with `right` and then `wrong` in place of the @ in the body or the interface."""
+    return [build(body.replace("@", text), io.replace("@", text), **options) for text in (right, wrong)]
+
+
+def folder_of(place="parts", **models):
+    """Save the models as a folder of parts with no manifest."""
+    shutil.rmtree(place, ignore_errors=True)
+    for name, model in models.items():
+        save(model, f"{place}/{name}.onnx")
+    return place
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng([seed, *shape]).normal(size=shape).astype(np.float32)
+
+
+def int8_rounded(values):
+    step = np.abs(values).max() / 127
+    return (np.round(values / step) * step).astype(np.float32)

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 
 from partitioner.common.errors import counted
 from partitioner.metrics.limits import Tolerances
-from partitioner.metrics.measuring import Objection
+from partitioner.metrics.figures import Objection
 from partitioner.parts.findings import Finding
 from partitioner.parts.part import Part
 from partitioner.runtime.choosing import Backends

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from partitioner.metrics.measuring import HISTOGRAM_DECADES
+from partitioner.metrics.figures import HISTOGRAM_DECADES
 from verifier.results.records import PartSummary
 
 WIDTH, LEFT, RIGHT = 1040, 52, 12

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from partitioner.common.errors import counted, printable
 from partitioner.common.notation import aligned
-from partitioner.metrics.measuring import Objection
+from partitioner.metrics.figures import Objection
 from verifier.results.records import ISOLATED, Blame, Remark, Result, Row, worst_rows
 
 _MOST_LISTED = 5
@@ -134,6 +134,6 @@ def _worst_tensors(result: Result) -> Iterator[str]:
     )
     if failing and not is_told:
         yield f"{shown[0].tensor}: {shown[0].metrics.reason}"
-    needed = [row.metrics.passing_atol for row in failing if row.metrics.fails_by(Objection.VALUES)]
+    needed = [row.metrics.passing_atol for row in failing if row.metrics.fails_only_by(Objection.VALUES)]
     if len(needed) == len(failing) > 1 and not result.problems:
         yield f"Every tensor would be within --atol {max(filter(None, needed)):g}"

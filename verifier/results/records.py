@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from partitioner.metrics.measuring import Metrics
+from partitioner.metrics.figures import Metrics
 from partitioner.parts.findings import Finding
 
 if TYPE_CHECKING:
@@ -16,9 +16,19 @@ CHAINED, ISOLATED, RECORDED = "chained", "isolated", "recorded"
 STATUS_RANK = {"exact": 0, "pass": 1, "fail": 2}
 
 _KEYS = ["sample", "part", "device", "tensor", "role", "mode"]
-_NOT_STORED = ("objections", "is_own_fault", "top1_rows", "histogram")
-_MEASURES = [item.name for item in fields(Metrics) if item.name not in _NOT_STORED]
-COLUMNS = [*_KEYS, *_MEASURES, "noise_floor", "reason"]
+_NOT_STORED = (
+    "least_atol",
+    "gain",
+    "objections",
+    "unseen",
+    "is_own_fault",
+    "top1_rows",
+    "top1_only",
+    "histogram",
+)
+_ADDED = ["channel_sqnr_db"]  # these go last, so that no earlier column moves
+_MEASURES = [item.name for item in fields(Metrics) if item.name not in (*_NOT_STORED, *_ADDED)]
+COLUMNS = [*_KEYS, *_MEASURES, "noise_floor", "reason", *_ADDED]
 
 
 @dataclass(slots=True)
@@ -99,6 +109,8 @@ class Result:
     report: Path | None
     run: dict[str, Any]  # names, seed, inputs, limits, versions and the command
     rows: list[Row] = field(compare=False)
+    advice: list[str] = field(default_factory=list)  # what to try next
+    change_summary: list[str] = field(default_factory=list)  # `changes`, grouped by kind
     blamed_problem: Remark | None = None  # the one of `problems` that `blame` tells as it is
 
     @property
