@@ -12,7 +12,7 @@ from onnx import GraphProto, ModelProto, NodeProto, SparseTensorProto, TensorPro
 from partitioner.common.errors import SeamError, did_you_mean, quoted
 from partitioner.model import protos
 from partitioner.model.storage.stored import Model
-from partitioner.model.tensors import TensorSpec
+from partitioner.model.tensors import Array, TensorSpec
 
 _KNOWN_DOMAINS = ("", "ai.onnx.ml", "com.microsoft")
 
@@ -161,6 +161,25 @@ class Graph:
         """What the file says of each tensor. Beyond the inputs, it may be stale."""
         proto = self.model.proto.graph
         return {value.name: value for value in (*proto.value_info, *proto.output, *proto.input)}
+
+    def maker(self, name: str) -> NodeProto | None:
+        return self.nodes[self.producer[name]] if name in self.producer else None
+
+    def stored(self, name: str) -> TensorProto | SparseTensorProto | None:
+        """Return a weight, whether it is an initializer or a Constant node."""
+        node = self.maker(name)
+        return self.weights.get(name) if node is None else protos.constant_tensor(node)
+
+    def origin(self, name: str, through: Container[str]) -> str:
+        """Go back along the first operand of these ops."""
+        while (node := self.maker(name)) is not None and node.op_type in through and node.input:
+            name = node.input[0]
+        return name
+
+    def array(self, name: str) -> Array | None:
+        """Return a dense weight's values, as they are before any Cast."""
+        tensor = self.stored(self.origin(name, ("Identity", "Cast")))
+        return self.model.array(tensor) if isinstance(tensor, TensorProto) else None
 
     def weight_bytes(self, name: str) -> int:
         return protos.weight_bytes(self.weights[name])

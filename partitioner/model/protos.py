@@ -198,6 +198,16 @@ def rename_reads(nodes: Iterable[NodeProto], renamed: dict[str, str]) -> None:
                 value.name = outer.get(value.name, value.name)
 
 
+def rename_tensors(graph: GraphProto, renamed: dict[str, str]) -> None:
+    """Rename tensors of a graph everywhere: where they are made, read and declared."""
+    rename_reads(graph.node, renamed)
+    for node in graph.node:
+        node.output[:] = [renamed.get(name, name) for name in node.output]
+    named: list[Any] = [*graph.input, *graph.output, *graph.value_info, *graph.initializer]
+    for item in (*named, *(sparse.values for sparse in graph.sparse_initializer)):
+        item.name = renamed.get(item.name, item.name)
+
+
 def forget_shapes(values: Iterable[ValueInfoProto]) -> None:
     """Keep only the kinds and dtypes of declarations."""
     for value in values:

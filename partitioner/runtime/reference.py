@@ -11,7 +11,7 @@ from partitioner.common.errors import LoadError, RunError, SeamError, Unsupporte
 from partitioner.common.reasons import Reason
 from partitioner.model import protos
 from partitioner.model.storage.stored import Model, is_on_disk
-from partitioner.model.tensors import Value, Values, needs_ml_dtypes, numpy_dtype
+from partitioner.model.tensors import Value, Values, needs_ml_dtypes
 from partitioner.runtime.backend import BackendChoice, brief
 
 
@@ -44,9 +44,7 @@ class ReferenceSession:
         self._mapped: Values = {}
         for position, tensor in reversed(list(enumerate(graph.initializer))):
             if is_on_disk(tensor) and not needs_ml_dtypes(tensor.data_type):
-                path, offset, _ = model.extent(tensor)
-                mapped = np.memmap(path, numpy_dtype(tensor.data_type), "r", offset, tuple(tensor.dims))
-                self._mapped[tensor.name] = np.asarray(mapped)
+                self._mapped[tensor.name] = model.array(tensor)
                 del graph.initializer[position]
         graph.initializer.extend(map(_densified, graph.sparse_initializer))
         del graph.sparse_initializer[:]

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import BinaryIO
 
+import numpy as np
 from onnx import ModelProto, TensorProto, numpy_helper
 
 from partitioner.common.errors import SeamError
@@ -17,7 +18,7 @@ from partitioner.common.paths import from_utf8, to_utf8
 from partitioner.model.protos import all_tensors, copied
 from partitioner.model.storage.scratch import Scratch
 from partitioner.model.storage.wire import Extent
-from partitioner.model.tensors import Array, stored_bytes
+from partitioner.model.tensors import Array, needs_ml_dtypes, numpy_dtype, stored_bytes
 
 # Shape inference and runtimes need the values of small tensors, such as a Reshape's target.
 INLINE_BYTES = 1024
@@ -61,6 +62,15 @@ class Model:
             return
         data = tensor.raw_data or numpy_helper.from_array(numpy_helper.to_array(tensor)).raw_data
         yield from (data[at : at + CHUNK] for at in range(0, len(data), CHUNK))
+
+    def array(self, tensor: TensorProto) -> Array:
+        """Return a tensor's values, mapped from their file where NumPy can do that."""
+        if is_on_disk(tensor) and not needs_ml_dtypes(tensor.data_type):
+            path, offset, _ = self.extent(tensor)
+            return np.asarray(np.memmap(path, numpy_dtype(tensor.data_type), "r", offset, tuple(tensor.dims)))
+        whole = copied(tensor)
+        self.inline(whole)
+        return numpy_helper.to_array(whole)
 
     def inline(self, tensor: TensorProto) -> None:
         if is_on_disk(tensor):

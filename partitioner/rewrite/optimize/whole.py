@@ -40,16 +40,10 @@ def optimise_whole(
     changed = [name for name in _changed_meaning(typed, result.graph, samples) if name not in outputs]
     taken = {*result.graph.producer, *result.graph.weights, *graph.producer}
     proto = result.model.proto.graph
-    _rename(proto, {name: protos.unused_name(f"{name}/optimized", taken) for name in changed})
+    protos.rename_tensors(proto, {name: protos.unused_name(f"{name}/optimized", taken) for name in changed})
     del proto.output[len(graph.outputs) :]
     _make_nodes_of(proto, keep)
     return typed.rewritten(result.model), result.optimization
-
-
-def _rename(proto: GraphProto, renamed: dict[str, str]) -> None:
-    protos.rename_reads(proto.node, renamed)
-    for node in proto.node:
-        node.output[:] = [renamed.get(name, name) for name in node.output]
 
 
 def _make_nodes_of(proto: GraphProto, names: Sequence[str]) -> None:

@@ -1,0 +1,120 @@
+"""Judge a tensor by what it means in the source: probabilities, picks, a mask or quantised values."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+from onnx import NodeProto
+
+from partitioner.metrics.closeness import LEAST_FILLER, is_identical, with_filler_restored
+from partitioner.metrics.figures import Metrics, Objection
+from partitioner.metrics.forms import PLAIN, Form, form_of
+from partitioner.metrics.limits import Limits
+from partitioner.metrics.measuring import Squashed, as_converted, describe_shape, measure, set_agreement
+from partitioner.metrics.precision import adapted, dtype_of, half_between
+from partitioner.model import protos
+from partitioner.model.graph import Graph
+from partitioner.model.tensors import Array, Value, dtype_name, is_float, is_integer
+
+Fetch = Callable[[str], Value]  # any tensor of the source, on the sample in hand
+
+_SAME_ORDER = frozenset("Identity Cast Reshape Flatten Squeeze Unsqueeze".split())
+_SAME_RANGE = _SAME_ORDER | frozenset(
+    "Transpose Slice Split Gather Expand Tile MaxPool ReduceMax ReduceMean Resize QuantizeLinear "
+    "DequantizeLinear".split()
+)
+_SQUASHING = {"Sigmoid": Squashed.SIGMOID, "Tanh": Squashed.TANH, "Softmax": Squashed.SOFTMAX}
+
+
+class Judge:
+    """Compares values with those of one source, on one sample."""
+
+    def __init__(self, source: Graph, fetch: Fetch) -> None:
+        self._source, self._fetch = source, fetch
+
+    def form(self, name: str, ref: Value) -> Form:
+        return form_of(self._source, name, ref, self._fetch)
+
+    def measure(
+        self,
+        name: str,
+        got: Value,
+        ref: Value,
+        limits: Limits,
+        *,
+        form: Form | None = None,
+        precision: int = 0,
+        is_output: bool = False,
+    ) -> Metrics:
+        """`form` is how `got` is stored, if that may not be the source's way."""
+        if not isinstance(got, np.ndarray) or not isinstance(ref, np.ndarray):
+            return measure(got, ref, limits, precision=precision, ranked=is_output)
+        if (form is None or form == self.form(name, ref)) and is_identical(got, ref):
+            metrics = measure(ref, ref, limits, ranked=is_output)
+        else:
+            metrics = self._measure_unequal(name, got, ref, limits, form, precision, is_output)
+        picker = self._picker(name, ref)
+        if is_output and picker is not None and picker.op_type != "TopK" and got.shape == ref.shape:
+            set_agreement(metrics, got, ref)
+        return metrics
+
+    def _measure_unequal(
+        self, name: str, got: Array, ref: Array, limits: Limits, form: Form | None, half: int, is_output: bool
+    ) -> Metrics:
+        theirs = self.form(name, ref)
+        form = (theirs if dtype_of(got) == dtype_of(ref) else PLAIN) if form is None else form
+        ours, real = form.decoded(got), theirs.decoded(ref)
+        half = max(half, half_between(ours, dtype_of(real)))
+        ours = adapted(ours.astype(real.dtype) if form.quantisation else ours, dtype_of(real))
+        picker = self._picker(name, ref)
+        if picker is not None and ours.shape == real.shape and ours.dtype == real.dtype:
+            metrics = _measure_picks(picker, self._fetch(picker.input[0]), ours, real, limits, half)
+        else:
+            if is_float(dtype_of(real)) and ours.dtype == real.dtype and not limits.exact:
+                ours = with_filler_restored(ours, real)
+            squashed = self._squashed(name)
+            metrics = measure(ours, real, limits, precision=half, ranked=is_output, squashed=squashed)
+        metrics.shape, metrics.dtype = describe_shape(got), dtype_name(dtype_of(got))
+        return as_converted(metrics, limits)
+
+    def _picker(self, name: str, ref: Array) -> NodeProto | None:
+        """Return the ArgMax, ArgMin or TopK whose indices these are."""
+        if not is_integer(dtype_of(ref)) or not ref.size:
+            return None
+        origin = self._source.origin(name, _SAME_ORDER)
+        node = self._source.maker(origin)
+        is_picker = node is not None and protos.is_op(node, "ArgMax", "ArgMin", "TopK")
+        return node if node is not None and is_picker and origin == node.output[-1] else None
+
+    def _squashed(self, name: str) -> Squashed | None:
+        node = self._source.maker(self._source.origin(name, _SAME_RANGE))
+        if node is not None and node.op_type == "Concat":
+            kinds = {self._squashed(operand) for operand in node.input}
+            return kinds.pop() if len(kinds) == 1 else None
+        return None if node is None else _SQUASHING.get(node.op_type)
+
+
+def _measure_picks(
+    picker: NodeProto, scores: Array, got: Array, ref: Array, limits: Limits, precision: int
+) -> Metrics:
+    """Compare the source's scores at both sides' indices, so that a tie may fall either way."""
+    is_list = picker.op_type == "TopK"
+    axis = protos.attribute(picker, "axis", -1 if is_list else 0) % scores.ndim
+    shape = (*scores.shape[:axis], -1, *scores.shape[axis + 1 :])
+    indices = [side.reshape(shape).astype(np.int64) for side in (got, ref)]
+    is_in_range = got.min() >= 0 and got.max() < scores.shape[axis]
+    are_distinct = np.diff(np.sort(indices[0], axis), axis=axis).all()
+    if not (is_float(dtype_of(scores)) and is_in_range and are_distinct):
+        return measure(got, ref, limits)
+    ours, theirs = (np.take_along_axis(scores, side, axis) for side in indices)
+    if limits.has_metric:
+        # An offset that all the scores share would count as signal, and it has no say in what is picked.
+        middle = np.median(scores, axis, keepdims=True)
+        middle = np.where(np.abs(middle) < LEAST_FILLER, middle, 0).astype(scores.dtype)
+        ours, theirs = ours - middle, theirs - middle
+    limits = replace(limits, min_top1=None) if is_list else limits
+    metrics = measure(ours.reshape(ref.shape), theirs.reshape(ref.shape), limits, precision=precision)
+    objections = [Objection.PICKS(objection=objection) for objection in metrics.objections]
+    return replace(metrics, objections=tuple(objections), unseen=None)
