@@ -102,17 +102,17 @@ class Dimensions:
                 (name, shapes[name][axis]) for axis, key in enumerate(keys) if self._roles[key] == role
             )
 
-    def candidates(self, variant: int, other_sizes: Sequence[int]) -> list[Shapes]:
-        found: dict[tuple[Any, ...], Shapes] = {}
+    def candidates(self, variant: int, other_sizes: Sequence[int]) -> list[Recipe]:
+        """Return one recipe for each distinct set of shapes."""
+        found: dict[tuple[Any, ...], Recipe] = {}
+        first_largest = max(map(math.prod, self.shapes(FIRST_RECIPES[variant]).values()), default=0)
         for recipe in _recipes(FIRST_RECIPES[variant], other_sizes):
-            shapes = self._apply(recipe)
-            largest = max(map(math.prod, shapes.values()), default=0)
-            first_largest = max(map(math.prod, next(iter(found.values()), shapes).values()), default=0)
-            if largest <= max(_MOST_SEARCHED_ELEMENTS, first_largest):
-                found.setdefault(tuple(shapes.values()), shapes)
+            shapes = self.shapes(recipe)
+            if max(map(math.prod, shapes.values()), default=0) <= max(_MOST_SEARCHED_ELEMENTS, first_largest):
+                found.setdefault(tuple(shapes.values()), recipe)
         return list(found.values())
 
-    def _apply(self, recipe: Recipe) -> Shapes:
+    def shapes(self, recipe: Recipe) -> Shapes:
         sizes, used = dict(self._pinned), dict.fromkeys(("length", "side"), 0)
         first: dict[str, int] = {}
         for key, role in self._roles.items():

@@ -2,25 +2,44 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping
+from types import MappingProxyType
+from typing import NamedTuple
 
 import numpy as np
 
 from partitioner.common.errors import RunError, SeamError
 from partitioner.common.notation import Settings, format_shape, format_size
-from partitioner.inputs.dimensions import VARIANTS, Dimensions, Shapes
+from partitioner.inputs.dimensions import VARIANTS, Dimensions, Recipe, Shapes
 from partitioner.inputs.filling import STYLES, Draw, fill
 from partitioner.inputs.hints import Hint, find_hints, weight_sizes
+from partitioner.inputs.kernels import Kernels
 from partitioner.inputs.overrides import fitted, parse_range, parse_value
 from partitioner.model.graph import Graph
 from partitioner.model.sizes import input_settings
-from partitioner.model.tensors import TensorSpec, Values
+from partitioner.model.tensors import Array, TensorSpec, Values
+from partitioner.runtime.instruments import Gauge
 
 MAX_GENERATED_BYTES = 2**31
-_Attempt = tuple[str, Shapes]
 Run = Callable[[int, Values], Values]  # takes the sample's index and its inputs
+
+
+class Aim(NamedTuple):
+    """A sample beyond the usual ones, which is meant to reach something in particular."""
+
+    words: str
+    recipes: Callable[[Recipe], list[Recipe]]  # from the first sample's; the first that runs is taken
+    ids: Mapping[str, Array] = MappingProxyType({})  # by input: the values to fill it with, in turn
+
+
+class _Drawn(NamedTuple):
+    style: str
+    recipe: Recipe
+    feeds: Values
+    outputs: Values
 
 
 class InputGenerator:
@@ -49,32 +68,67 @@ class InputGenerator:
         declared = {name: (graph.inputs | graph.defaults)[name] for name in self._specs}
         self._dimensions = Dimensions(declared, self._specs, self._hints)
         self._weight_sizes = weight_sizes(graph)
-        self._found: dict[int, _Attempt] = {}
+        self._kernels = Kernels(graph)
+        self._found: dict[int, tuple[str, Recipe]] = {}
+        self._aimed_shapes: list[Shapes] = []
+
+    @property
+    def gauges(self) -> list[Gauge]:
+        """Where `run` returns these too, sizes are kept no smaller than the model's kernels."""
+        return self._kernels.gauges
 
     def draw(self, index: int, run: Run) -> tuple[Values, Values]:
         """Return inputs on which `run` succeeds, and what it returned."""
         variant = index % VARIANTS
         if index != variant and variant not in self._found:
             self.draw(variant, run)
-        attempts = self._attempts(variant)
-        if index != variant:
-            attempts = itertools.chain([self._found[variant]], attempts)
-        attempt, feeds, outputs = self._search(index, attempts, run)
+        drawn = self._most_finite(index, self._search(index, run), run)
         if index == variant:
-            self._found[variant] = attempt
-        return feeds, outputs
+            self._found[variant] = drawn.style, drawn.recipe
+        return drawn.feeds, drawn.outputs
 
-    def _attempts(self, variant: int) -> Iterator[_Attempt]:
+    def draw_aimed(self, index: int, aim: Aim, run: Run) -> tuple[Values, Values] | None:
+        """Return None if the model does not run so, or if that would be nothing new."""
+        if 0 not in self._found:
+            self.draw(0, run)
+        style, first = self._found[0]
+        seen = [self._dimensions.shapes(recipe) for _, recipe in self._found.values()] + self._aimed_shapes
+        for recipe in aim.recipes(first):
+            shapes = self._dimensions.shapes(recipe)
+            if shapes in seen and not aim.ids:
+                return None
+            feeds = self._feeds(index, style, recipe)
+            for name, ids in aim.ids.items():
+                feeds[name] = np.resize(ids, feeds[name].shape).astype(feeds[name].dtype)
+            with contextlib.suppress(RunError):
+                outputs = run(index, feeds)
+                if self._kernels.fit(outputs):
+                    self._aimed_shapes.append(shapes)
+                    return feeds, outputs
+        return None
+
+    def _attempts(self, index: int) -> Iterator[tuple[str, Recipe]]:
+        variant = index % VARIANTS
+        if index != variant:
+            yield self._found[variant]
         yield from itertools.product(STYLES, self._dimensions.candidates(variant, self._weight_sizes))
 
-    def _search(self, index: int, attempts: Iterator[_Attempt], run: Run) -> tuple[_Attempt, Values, Values]:
-        first_failure = None
-        for style, shapes in attempts:
-            feeds = self._feeds(index, style, shapes)
+    def _search(self, index: int, run: Run) -> _Drawn:
+        first_failure, undersized = None, None
+        for style, recipe in self._attempts(index):
+            if undersized and (style != undersized.style or index >= VARIANTS):
+                break
+            feeds = self._feeds(index, style, recipe)
             try:
-                return self._most_finite(index, ((style, shapes), feeds, run(index, feeds)), run)
+                drawn = _Drawn(style, recipe, feeds, run(index, feeds))
             except RunError as error:
-                first_failure = first_failure or (shapes, error.cause)
+                first_failure = first_failure or (self._dimensions.shapes(recipe), error.cause)
+                continue
+            if self._kernels.fit(drawn.outputs):
+                return drawn
+            undersized = undersized or drawn
+        if undersized:
+            return undersized
         assert first_failure is not None
         shapes, cause = first_failure
         tried = ", ".join(f"{name}{format_shape(shape)}" for name, shape in shapes.items())
@@ -84,20 +138,15 @@ class InputGenerator:
             "or --value NAME=V, or real data with --inputs FILE.",
         )
 
-    def _most_finite(
-        self, index: int, best: tuple[_Attempt, Values, Values], run: Run
-    ) -> tuple[_Attempt, Values, Values]:
+    def _most_finite(self, index: int, best: _Drawn, run: Run) -> _Drawn:
         """Where outputs hold NaN or Inf, see whether tamer values avoid that."""
-        style, shapes = best[0]
-        share = self._finite_share(best[2])
-        if share < 1 and style != "small":
-            feeds = self._feeds(index, "small", shapes)
-            try:
+        share = self._finite_share(best.outputs)
+        if share < 1 and best.style != "small":
+            feeds = self._feeds(index, "small", best.recipe)
+            with contextlib.suppress(RunError):
                 outputs = run(index, feeds)
-            except RunError:
-                return best
-            if self._finite_share(outputs) > share:
-                return ("small", shapes), feeds, outputs
+                if self._finite_share(outputs) > share:
+                    return _Drawn("small", best.recipe, feeds, outputs)
         return best
 
     def _finite_share(self, outputs: Values) -> float:
@@ -105,7 +154,8 @@ class InputGenerator:
         floats = [a for a in arrays if isinstance(a, np.ndarray) and a.dtype.kind == "f" and a.size]
         return sum(np.count_nonzero(np.isfinite(a)) / a.size for a in floats) / len(floats) if floats else 1.0
 
-    def _feeds(self, index: int, style: str, shapes: Shapes) -> Values:
+    def _feeds(self, index: int, style: str, recipe: Recipe) -> Values:
+        shapes = self._dimensions.shapes(recipe)
         # Values are drawn as 8-byte numbers, whatever the input's type.
         size = sum(math.prod(shape) * 8 for shape in shapes.values())
         if size > MAX_GENERATED_BYTES:

@@ -16,6 +16,7 @@ from partitioner.common.progress import tracked
 from partitioner.model.graph import Graph
 from partitioner.model.protos import forget_shapes
 from partitioner.model.storage.reading import ModelSource, load_model
+from partitioner.model.tensors import TensorSpec
 from partitioner.parts import manifest, samsung
 from partitioner.parts.findings import Finding, Problem
 from partitioner.parts.part import FALLBACK_DEVICE, Part
@@ -28,6 +29,7 @@ class PartSet:
     parts: list[Part]
     unreadable: list[Finding]
     manifest: manifest.Manifest | None = None
+    is_listed: bool = True  # a file gave the order, which was not worked out from the names
 
 
 def find_parts(place: ModelSource, subgraphs: StrPath | None = None, source: Graph | None = None) -> PartSet:
@@ -64,7 +66,17 @@ def find_parts(place: ModelSource, subgraphs: StrPath | None = None, source: Gra
             f"{path} holds no parts", "Give the folder that `partition` wrote, or one with .onnx files."
         )
     found = _load([(to_utf8(file.name), FALLBACK_DEVICE, file, "") for file in files])
-    return PartSet(_in_run_order(found.parts, source.inputs if source else ()), found.unreadable)
+    return PartSet(
+        in_run_order(found.parts, source.inputs if source else ()), found.unreadable, is_listed=False
+    )
+
+
+def specs_of(tensors: list[manifest.Tensor]) -> dict[str, TensorSpec]:
+    specs = {tensor.name: TensorSpec.from_text(tensor.dtype) for tensor in tensors}
+    shaped = (t for t in tensors if t.shape is not None and specs[t.name].inner is None)
+    return specs | {
+        tensor.name: specs[tensor.name]._replace(shape=tuple(tensor.shape or ())) for tensor in shaped
+    }
 
 
 def load_source(where: ModelSource) -> Graph:
@@ -95,7 +107,7 @@ def _load(
     return PartSet(parts, unreadable, record)
 
 
-def _in_run_order(parts: list[Part], inputs: Collection[str]) -> list[Part]:
+def in_run_order(parts: list[Part], inputs: Collection[str]) -> list[Part]:
     made = {name for part in parts for name in part.outputs if name not in part.inputs}
     waiting = [
         {name for name in (*part.inputs, *part.defaults) if name in made and name not in inputs}

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
+from partitioner.model import protos
 from partitioner.model.graph import Graph, Interface, interface_of, weights_of
+from partitioner.model.storage.hashing import Hashes
 from partitioner.model.storage.stored import Model
 from partitioner.model.storage.writing import Layout, lay_out
 from partitioner.model.tensors import TensorSpec
@@ -20,6 +23,7 @@ class Part:
     device: str
     model: Model
     optimization: Optimization | None = None
+    renamed: Mapping[str, str] = field(default_factory=dict)  # in memory, from the names in its file
 
     @cached_property
     def graph(self) -> Graph:
@@ -41,6 +45,26 @@ class Part:
     @property
     def outputs(self) -> dict[str, TensorSpec]:
         return self._interface.outputs
+
+    @cached_property
+    def hashes(self) -> list[str | None]:
+        """The SHA-256 of each file that it was read from."""
+        with Hashes(self.model.files) as hashes:
+            return list(map(hashes.get, self.model.files))
+
+    def with_names(self, renamed: Mapping[str, str]) -> Part:
+        """Rename its tensors, once. Any other that has one of the new names is moved aside."""
+        graph = self.graph
+        own = {old: new for old, new in renamed.items() if graph.has_tensor(old) and old != new}
+        taken = {*graph.producer, *graph.weights, *graph.inputs, *own.values()}
+        for name in set(own.values()) - own.keys():
+            if graph.has_tensor(name):
+                own[name] = protos.unused_name(f"{name}/own", taken)
+        if not own:
+            return self
+        proto = protos.copied(self.model.proto)
+        protos.rename_tensors(proto.graph, own)
+        return replace(self, model=self.model.with_proto(proto), renamed=own)
 
     def layout(self) -> Layout:
         return lay_out(self.model, self.file, external=bool(self.model.data_files))

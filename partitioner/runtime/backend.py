@@ -12,6 +12,8 @@ from partitioner.model.storage.stored import Model
 from partitioner.model.storage.writing import lay_out
 from partitioner.model.tensors import Values
 
+KEEP = "kept by onnx-seam"  # the doc_string of an Identity that must not be optimised away
+
 
 @dataclass(frozen=True)
 class BackendChoice:

@@ -35,7 +35,7 @@ from partitioner.model.tensors import (
     needs_ml_dtypes,
     raw_bytes,
 )
-from partitioner.runtime.backend import BackendChoice, Note, brief
+from partitioner.runtime.backend import KEEP, BackendChoice, Note, brief
 
 CPU = "CPUExecutionProvider"
 _LEVELS = {"off": "DISABLE_ALL", "basic": "ENABLE_BASIC", "extended": "ENABLE_EXTENDED", "all": "ENABLE_ALL"}
@@ -107,8 +107,13 @@ class OrtBackend:
         if profile_prefix:
             options.enable_profiling, options.profile_file_prefix = True, profile_prefix
         providers = [(self.provider, dict(self.choice.options))]
+        is_optimised = self.choice.optimization != "off"
+        has_barriers = is_optimised and any(node.doc_string == KEEP for node in protos.all_nodes(proto))
+        disabled = ["EliminateIdentity"] if has_barriers else None
         try:
-            session = ort.InferenceSession(proto.SerializeToString(), options, providers, enable_fallback=0)
+            session = ort.InferenceSession(
+                proto.SerializeToString(), options, providers, enable_fallback=0, disabled_optimizers=disabled
+            )
         except Exception as error:
             raise (UnsupportedError if _UNSUPPORTED.search(str(error)) else LoadError)(
                 _explain(error)

@@ -17,6 +17,7 @@ class Abilities(NamedTuple):
     loads_custom_ops: bool = False
     profiles: bool = False  # its sessions have `end_profiling()`
     types_outputs: bool = False  # its sessions have `output_types`, without a run
+    widens_halves: bool = False  # its default provider keeps float32 between half-precision nodes
     default_providers: tuple[str, ...] = ()  # lower-case names that mean the same as no provider
 
 
@@ -36,6 +37,7 @@ _BUILT_IN = {
             loads_custom_ops=True,
             profiles=True,
             types_outputs=True,
+            widens_halves=True,
             default_providers=("cpu", "cpuexecutionprovider"),
         ),
     ),

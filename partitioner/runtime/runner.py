@@ -6,7 +6,7 @@ import time
 import zlib
 from collections.abc import Collection, Iterable
 
-from onnx import GraphProto, ModelProto, NodeProto, helper
+from onnx import ModelProto, NodeProto, helper
 
 from partitioner.common.progress import announced
 from partitioner.common.reasons import Reason
@@ -14,12 +14,13 @@ from partitioner.model import protos
 from partitioner.model.graph import Graph
 from partitioner.model.tensors import Values
 from partitioner.runtime.backend import Backend, Session
+from partitioner.runtime.instruments import Gauge, add_gauges, force_rounding
 
 
 class Runner:
     """Loads its model on first use and holds the session until `release`.
 
-    `exposed` tensors are returned along with the outputs. `rounded` ones really pass through float16.
+    `exposed` tensors and `gauges` are returned with the outputs. `rounded` tensors really round.
     `prune` leaves out dead nodes, as a split does; they can change where the runtime rounds.
     With `tests_a_part`, a crash of the runtime is a verdict on the model.
     """
@@ -31,6 +32,7 @@ class Runner:
         exposed: Iterable[str] = (),
         rounded: Collection[str] = (),
         *,
+        gauges: Iterable[Gauge] = (),
         prune: bool = False,
         tests_a_part: bool = False,
     ) -> None:
@@ -40,7 +42,7 @@ class Runner:
         self.is_random = any(map(protos.is_random, protos.all_nodes(graph.model.proto)))
         self._backend, self._tests_a_part = backend, tests_a_part
         self._exposed = [name for name in dict.fromkeys(exposed) if name not in graph.outputs]
-        self._rounded = rounded
+        self._rounded, self._gauges = rounded, list(dict.fromkeys(gauges))
         self._nodes = graph.ancestors([*graph.outputs, *self._exposed]) if prune else range(len(graph.nodes))
         self._session: Session | None = None
         self._seed: int | None = None
@@ -82,9 +84,14 @@ class Runner:
         protos.make_node_names_unique(proto)
         if self.is_random and seed is not None:
             pin_seeds(proto, seed)
-        made = [name for name in self.graph.producer if name in self._rounded] if self._rounded else []
-        _force_rounding(proto.graph, made, [name for name in self.graph.inputs if name in self._rounded])
+        fed = [name for name in self.graph.inputs if name in self._rounded]
+        if fed or (self._rounded and any(map(self._makes_rounded, protos.all_nodes(proto)))):
+            force_rounding(proto, self._rounded, fed)
+        add_gauges(proto.graph, self._gauges)
         return proto
+
+    def _makes_rounded(self, node: NodeProto) -> bool:
+        return any(name in self._rounded for name in node.output)
 
 
 def pin_seeds(proto: ModelProto, seed: int) -> None:
@@ -96,34 +103,3 @@ def pin_seeds(proto: ModelProto, seed: int) -> None:
                 node.attribute.append(
                     helper.make_attribute("seed", value if "Dropout" in node.op_type else float(value))
                 )
-
-
-def _force_rounding(graph: GraphProto, made: list[str], fed: list[str]) -> None:
-    """Pass tensors through two Identity nodes.
-
-    On the CPU, onnxruntime keeps float32 between float16 nodes, and even across one Identity. A part's
-    output is really rounded, so the source must round at the same place.
-    """
-    if not made and not fed:
-        return
-    taken = protos.defined_names(graph)
-
-    def barrier(start: str, end: str) -> list[NodeProto]:
-        middle = protos.unused_name(f"{start}/half", taken)
-        return [
-            helper.make_node("Identity", [start], [middle]),
-            helper.make_node("Identity", [middle], [end]),
-        ]
-
-    after = {name: protos.unused_name(f"{name}/rounded", taken) for name in fed}
-    before = {name: protos.unused_name(f"{name}/unrounded", taken) for name in made}
-    protos.rename_reads(graph.node, after)
-    nodes = [node for name in fed for node in barrier(name, after[name])]
-    for node in map(protos.copied, graph.node):
-        nodes.append(node)
-        for position, name in enumerate(node.output):
-            if name in before:
-                node.output[position] = before[name]
-                nodes += barrier(before[name], name)
-    del graph.node[:]
-    graph.node.extend(nodes)

@@ -12,8 +12,7 @@ from partitioner.inputs.given import conform
 from partitioner.metrics.precision import adapted
 from partitioner.model.tensors import TensorSpec, Values
 from partitioner.options.shared import BackendOptions, Libraries
-from partitioner.parts import manifest
-from partitioner.parts.loading import find_parts, wiring_problems
+from partitioner.parts.loading import find_parts, specs_of, wiring_problems
 from partitioner.parts.stepping import Stepper
 from partitioner.runtime.choosing import choose_backends
 from partitioner.runtime.runner import Runner
@@ -65,7 +64,7 @@ class Chain:
             if name not in read or name in graph.inputs
         }
         if found.manifest and found.manifest.outputs:
-            self._inputs, self._outputs = _specs(found.manifest.inputs), _specs(found.manifest.outputs)
+            self._inputs, self._outputs = specs_of(found.manifest.inputs), specs_of(found.manifest.outputs)
         for problem in found.unreadable or wiring_problems(self._parts, self._inputs, self._outputs):
             raise SeamError(f"{problem.part}: {problem.reason}", "Partition the model again.")
         choices.check_devices({part.device for part in self._parts})
@@ -130,14 +129,6 @@ class Chain:
             graph = self._parts[self._makers[name]].graph
             pending += [*graph.inputs, *(default for default in graph.defaults if default in self._makers)]
         return sorted(needed)
-
-
-def _specs(tensors: list[manifest.Tensor]) -> dict[str, TensorSpec]:
-    specs = {tensor.name: TensorSpec.from_text(tensor.dtype) for tensor in tensors}
-    shaped = (t for t in tensors if t.shape is not None and specs[t.name].inner is None)
-    return specs | {
-        tensor.name: specs[tensor.name]._replace(shape=tuple(tensor.shape or ())) for tensor in shaped
-    }
 
 
 def _arguments(specs: Mapping[str, TensorSpec]) -> list[Argument]:
