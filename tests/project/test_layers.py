@@ -11,7 +11,7 @@ import verifier
 
 ROOT = Path(__file__).parents[2]
 FOLDERS = {
-    "partitioner": "common options model runtime shapes inputs metrics parts planning rewrite api cli",
+    "partitioner": "common options model runtime shapes inputs metrics parts layers planning rewrite api cli",
     "verifier": "results running judging diagnosis report api suites",
 }
 ENTRY_POINTS = {"partitioner.__main__", "verifier.__main__", "verifier.cli", "verifier.pytest_plugin"}

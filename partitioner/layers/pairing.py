@@ -1,0 +1,249 @@
+"""Go through a part layer by layer, running each on the source's own values of what it reads.
+
+Names are only a hint: converters shift them, and reuse them for other values. So a layer's result is set
+beside the source's tensors that follow from the same inputs, and it is paired with the one that it resembles.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Container, Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+from onnx import TensorProto
+
+from partitioner.common.errors import LoadError, RunError
+from partitioner.layers.ends import End, layer_ends, main_node
+from partitioner.layers.stretches import Stretches, Trace
+from partitioner.metrics.closeness import NO_ACTIVATION
+from partitioner.metrics.forms import Form, Order, form_of, quantisation_of
+from partitioner.metrics.power import UNLIKE, Power, power_of
+from partitioner.metrics.precision import adapted, dtype_of
+from partitioner.model import protos
+from partitioner.model.quantisation import QUANTISING_OPS, plain_op
+from partitioner.model.tensors import Value, Values, is_float
+
+_AGREES_DB, _AGREES_LOWERED_DB = 60, 25  # a pairing by name that is this good is not questioned
+_RESEMBLES_DB = 10
+_BETTER_DB = 6
+_LOOKAHEAD, _LOOKAHEAD_FUSED = 12, 64
+
+
+@dataclass
+class Layer:
+    """The nodes between paired tensors, on both sides. Its values are those of the sample in hand."""
+
+    end: End
+    tensor: str  # the source's name for its result
+    ours: list[int]  # nodes of the part
+    theirs: list[int]  # nodes of the source
+    node: int  # the one of `theirs` that it is named after
+    reads: dict[str, str]  # the source's name for each of the part's tensors that it starts from
+    is_quantised: bool
+    half: int  # the half type that it computes in, or 0
+    ref: Value = field(repr=False)
+    got: Value = field(repr=False)  # real values, in the source's dtype; None if it would not run
+    own: Power = UNLIKE
+    failure: str | None = None
+
+
+class Pairing:
+    """One part on one sample. `pairs` maps the part's names to the source's, and grows on the way."""
+
+    def __init__(
+        self, source: Trace, part: Stretches, inputs: Values, pairs: dict[str, str], orders: dict[str, Order]
+    ) -> None:
+        """`inputs` are the part's, free of error; `pairs` says which are the source's under another name.
+
+        `orders` has those of its inputs and outputs whose axes a compiler has moved.
+        """
+        self.source, self.part, self._inputs, self._orders = source, part, inputs, orders
+        self._theirs, self._ours = source.stretches.graph, part.graph
+        self.pairs = {
+            name: pairs.get(name, name) for name in inputs if self._theirs.has_tensor(pairs.get(name, name))
+        }
+        self._live = set(self._theirs.live)
+        self.unpaired: list[End] = []
+        self._claimed = set(self.pairs.values())
+        self._dtypes: dict[str, int] = {}  # in which the part's ops make their results
+        self._loose: Values = {}  # the part's own values of tensors that have no counterpart
+        self.ends = list(layer_ends(self._ours, self._theirs, part.halves))
+
+    def layers(self, changed: Container[str] | None = None) -> Iterator[Layer]:
+        """With `changed`, a node is taken to be the source's own unless its output or a weight is in it."""
+        stale = self._stale_constants(changed or ())
+        for end in self.ends:
+            if changed is not None and self._is_untouched(end, changed, stale):
+                self._pair(end, end.made)
+            elif (layer := self._run(end)) is not None:
+                yield layer
+
+    def feeds(self, names: list[str], values: Values | None = None) -> Values:
+        """Return the part's tensors as they would be without error, or as `values` has the source's."""
+        wanted = [self.pairs[name] for name in names if name in self.pairs and name not in self._inputs]
+        known = self.source.get(wanted) if values is None else values
+        feeds = {}
+        for name in names:
+            if name in self._loose or (name in self._inputs and values is None):
+                feeds[name] = self._loose.get(name, self._inputs.get(name))
+            else:
+                feeds[name] = self._stored(name, known[self.pairs[name]])
+        return feeds
+
+    def real(self, name: str, value: Value, dtype: int) -> Value:
+        """Return one of the part's values as the real numbers that it stands for, if `dtype` is a float."""
+        if is_float(dtype) and dtype_of(value) not in (0, dtype):
+            value = form_of(self._ours, name, value, lambda _: None).decoded(value)
+        return adapted(
+            Form(order=self._orders[name]).decoded(value) if name in self._orders else value, dtype
+        )
+
+    def _stored(self, name: str, ref: Value) -> Value:
+        ref = Form(order=self._orders[name]).encoded(ref, 0) if name in self._orders else ref
+        spec = (self._ours.inputs | self._ours.defaults).get(name)
+        dtype = self._dtypes.get(name, spec.dtype if spec else 0)
+        if not is_float(dtype_of(ref)) or dtype in (0, dtype_of(ref)):
+            return adapted(ref, dtype)
+        quantisation = quantisation_of(self._ours, name, dtype, lambda _: None)
+        return (
+            adapted(_clipped(ref, dtype), dtype) if quantisation is None else quantisation.stored(ref, dtype)
+        )
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.pairs or name in self._loose or name in self._inputs
+
+    def _stale_constants(self, changed: Container[str]) -> set[str]:
+        graph = self._ours
+        stale = {name for name in graph.weights if name in changed}
+        for index in sorted(graph.constant):
+            if not stale.isdisjoint(graph.reads[index]) or any(
+                name in changed for name in graph.writes[index]
+            ):
+                stale.update(graph.writes[index])
+        return stale
+
+    def _is_untouched(self, end: End, changed: Container[str], stale: set[str]) -> bool:
+        graph = self._ours
+        index = graph.producer[end.made]
+        if (
+            len(end.names) > 1
+            or end.made in self._claimed
+            or any(name in changed for name in graph.writes[index])
+        ):
+            return False
+        fixed = [name for name in graph.reads[index] if name not in self and graph.is_constant(name)]
+        flowing = [name for name in graph.reads[index] if name not in fixed and name not in graph.defaults]
+        are_the_sources = all(self.pairs.get(name) == name and name not in self._dtypes for name in flowing)
+        return are_the_sources and stale.isdisjoint(graph.reads[index])
+
+    def _pair(self, end: End, tensor: str) -> None:
+        self.pairs[end.made] = tensor
+        self._claimed.add(tensor)
+
+    def _run(self, end: End) -> Layer | None:
+        ours, read = self.part.upto([end.made, end.last], self)
+        if any(name not in self for name in read):
+            self.unpaired.append(end)  # it reads a boundary tensor that nothing could supply
+            return None
+        feeds, made, failure = self.feeds(read), Values(), None
+        try:
+            made = self.part.runner(ours, feeds, [end.made, end.last]).run(feeds, self.source.seed)
+        except (LoadError, RunError) as error:
+            failure = error.cause
+        is_quantised = any(self._ours.nodes[at].op_type in QUANTISING_OPS for at in ours)
+        half = max((self.part.halves.get(n, 0) for at in ours for n in self._ours.writes[at]), default=0)
+        starts = self._starts(end)
+        tensor = self._counterpart(end, made.get(end.last), starts, is_quantised or bool(half))
+        if tensor is None:
+            self.unpaired.append(end)
+            self._loose.update({name: made[name] for name in (end.made, end.last) if made})
+            self._forget_loose()
+            return None
+        theirs, _ = self.source.stretches.upto([tensor], self._claimed)
+        ours, _ = self.part.upto([end.made, end.last], self.pairs)
+        ref = self.source[tensor]
+        self._pair(end, tensor)
+        made_as = dtype_of(made[end.made]) if made else self.part.types[end.made].dtype
+        if made_as != dtype_of(ref):
+            self._dtypes[end.made] = made_as
+        got = self.real(end.last, made[end.last], dtype_of(ref)) if made else None
+        node = main_node(self._theirs, theirs, self._ours, ours)
+        own = UNLIKE if failure else power_of(got, ref)
+        return Layer(end, tensor, ours, theirs, node, starts, is_quantised, half, ref, got, own, failure)
+
+    def _starts(self, end: End) -> dict[str, str]:
+        _, read = self.part.upto([end.made, end.last], self.pairs)
+        return {name: self.pairs[name] for name in read if name in self.pairs}
+
+    def _forget_loose(self) -> None:
+        """Keep memory flat. Whatever is dropped too early is merely computed again."""
+        while len(self._loose) > _LOOKAHEAD:
+            del self._loose[next(iter(self._loose))]
+
+    def _counterpart(self, end: End, value: Value, starts: dict[str, str], is_lowered: bool) -> str | None:
+        source = self._theirs
+        named = next((n for n in end.names if n in source.producer and n not in self._claimed), None)
+        is_fixed = named in self._ours.outputs
+        if is_fixed or value is None:
+            return named or next(iter(self._alike(end, starts)), None)
+
+        def likeness(tensor: str) -> float:
+            ref = self.source[tensor]
+            return power_of(self.real(end.last, value, dtype_of(ref)), ref).db
+
+        by_name = -math.inf if named is None else likeness(named)
+        if by_name >= (_AGREES_LOWERED_DB if is_lowered else _AGREES_DB):
+            return named
+        alike = self._alike(end, starts)
+        is_telling = isinstance(value, np.ndarray) and value.size > 1 and value.min() != value.max()
+        following = self._following(end, starts) if is_telling else alike
+        shaped = [n for n, ref in self.source.get(following).items() if np.shape(ref) == np.shape(value)]
+        scores = {tensor: likeness(tensor) + (tensor in alike) for tensor in shaped}
+        best = max(scores, key=scores.__getitem__, default=None)
+        if best is not None and scores[best] >= max(_RESEMBLES_DB, by_name + _BETTER_DB):
+            return best
+        return named or max((n for n in alike if n in scores), key=scores.__getitem__, default=None)
+
+    def _following(self, end: End, starts: dict[str, str]) -> list[str]:
+        """Return the source's nearest tensors that are made from these, and have no pair yet."""
+        source = self._theirs
+        op = self._ours.nodes[self._ours.producer[end.made]]
+        most = _LOOKAHEAD_FUSED if protos.domain_of(op) or "Attention" in op.op_type else _LOOKAHEAD
+        found: dict[str, None] = {}
+        pending = list(starts.values())
+        for current in pending:
+            for index in source.readers.get(current, ()):
+                is_size = source.nodes[index].op_type in ("Shape", "Size") and op.op_type not in (
+                    "Shape",
+                    "Size",
+                )
+                for name in () if is_size or index not in self._live else source.writes[index]:
+                    if name not in self._claimed and name not in found and len(found) < most:
+                        found[name] = None
+                        pending.append(name)
+        return list(found)
+
+    def _alike(self, end: End, starts: dict[str, str]) -> list[str]:
+        """Return what the source makes with the same op from the same tensors, its namesake first."""
+        source, ours = self._theirs, self._ours.nodes[self._ours.producer[end.made]]
+        position, wanted = list(ours.output).index(end.made), set(starts.values())
+        readers = {index for name in wanted for index in source.readers.get(name, ()) if index in self._live}
+        found = [
+            source.nodes[index]
+            for index in sorted(readers)
+            if source.nodes[index].op_type == plain_op(ours.op_type)
+            if {name for name in source.reads[index] if not source.is_constant(name)} == wanted
+        ]
+        found.sort(key=lambda node: not (node.name and ours.name.startswith(node.name)))
+        names = ("".join(node.output[position : position + 1]) for node in found)
+        return [name for name in names if name and name not in self._claimed]
+
+
+def _clipped(ref: Value, dtype: int) -> Value:
+    """A mask's filler goes into float16 as its lowest number, as converters put it, and not as -Inf."""
+    if dtype != TensorProto.FLOAT16:
+        return ref
+    return np.where(np.isfinite(ref) & (ref < -NO_ACTIVATION), np.finfo(np.float16).min, ref).astype(
+        ref.dtype
+    )

@@ -1,0 +1,116 @@
+"""Run any stretch of a graph, and from that, get any of its tensors on one sample."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Collection, Container, Iterable, Mapping
+from functools import cached_property
+
+import numpy as np
+
+from partitioner.model.graph import Graph
+from partitioner.model.slicing import Slicer
+from partitioner.model.storage.stored import Model
+from partitioner.model.tensors import TensorSpec, Value, Values, spec_of_array
+from partitioner.parts.halves import half_tensors
+from partitioner.runtime.backend import Backend, BackendChoice
+from partitioner.runtime.registry import abilities_of
+from partitioner.runtime.runner import Runner
+from partitioner.shapes.inference import Types, infer_types
+
+KEPT_BYTES = 1 << 26
+_LEAST_KEPT = 8  # however large, since losing a skip connection means starting again
+
+
+class Stretches:
+    """A stretch's inputs are declared as the values that it is given, so no backend meets an open shape."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        backend: Backend,
+        choice: BackendChoice,
+        typing: BackendChoice,
+        tests_a_part: bool = False,
+    ) -> None:
+        """`choice` is what `backend` was made from, and `typing` is what can type the graph's ops."""
+        self.graph, self._backend, self._choice, self._typing = graph, backend, choice, typing
+        self._tests_a_part = tests_a_part
+        self._declared: Types = {}
+        self._slicer = Slicer(graph, self._declared)
+
+    @cached_property
+    def halves(self) -> dict[str, int]:
+        return half_tensors(self.graph, self._typing)
+
+    @cached_property
+    def types(self) -> Types:
+        return infer_types(self.graph, choice=self._typing)
+
+    def upto(self, tensors: Iterable[str], given: Container[str]) -> tuple[list[int], list[str]]:
+        """Return the nodes that make the tensors from those given, and which of those they read."""
+        graph = self.graph
+        makers = {graph.producer[name] for name in tensors}
+        nodes = sorted(makers.union(graph.ancestors([n for at in makers for n in graph.reads[at]], given)))
+        read = dict.fromkeys(name for index in nodes for name in graph.reads[index])
+        return nodes, [name for name in read if name in graph.inputs or name in given]
+
+    def model(self, nodes: list[int], feeds: Values, outputs: Mapping[str, TensorSpec]) -> Model:
+        self._declared.clear()
+        for name, value in feeds.items():
+            self._declared[name] = spec_of_array(value) if isinstance(value, np.ndarray) else self.types[name]
+        return self._slicer.slice(self.graph.model.name, nodes, list(feeds), outputs)
+
+    def runner(self, nodes: list[int], feeds: Values, outputs: Iterable[str]) -> Runner:
+        """Return a runner for feeds of these types, in which every half-precision result is rounded."""
+        model = self.model(nodes, feeds, dict.fromkeys(outputs, TensorSpec()))
+        widens = abilities_of(self._choice.name).widens_halves and not self._choice.provider
+        rounded: Collection[str] = self.halves if widens else ()
+        return Runner(Graph(model), self._backend, (), rounded, tests_a_part=self._tests_a_part)
+
+
+class Trace:
+    """A graph's tensors on one sample. Each is computed when it is asked for, and the latest are kept."""
+
+    def __init__(self, stretches: Stretches, known: Values, seed: int) -> None:
+        self.stretches, self._pinned, self.seed = stretches, known, seed
+        self._kept: OrderedDict[str, Value] = OrderedDict()
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._pinned or name in self._kept
+
+    def __getitem__(self, name: str) -> Value:
+        return self.get([name])[name]
+
+    def get(self, names: Iterable[str]) -> Values:
+        graph, names = self.stretches.graph, list(dict.fromkeys(names))
+        found = {name: self._at_hand(name) for name in names if name in self}
+        found |= {name: graph.array(name) for name in names if name not in found and name in graph.weights}
+        if missing := [name for name in names if name not in found]:
+            nodes, read = self.stretches.upto(missing, self)
+            feeds = {name: self._at_hand(name) for name in read}
+            # What later nodes will read comes out too, so that going through a graph runs each node once.
+            inside = set(nodes)
+            onward = [
+                name
+                for index in nodes
+                for name in graph.writes[index]
+                if index not in graph.constant and name not in self
+                if not inside.issuperset(graph.readers.get(name, ()))
+            ]
+            made = self.stretches.runner(nodes, feeds, [*onward, *missing]).run(feeds, self.seed)
+            found |= {name: made[name] for name in missing}
+            self._keep(made)
+        return found
+
+    def _at_hand(self, name: str) -> Value:
+        if name in self._pinned:
+            return self._pinned[name]
+        self._kept.move_to_end(name)
+        return self._kept[name]
+
+    def _keep(self, made: Values) -> None:
+        self._kept.update(made)
+        held = sum(getattr(value, "nbytes", 0) for value in self._kept.values())
+        while held > KEPT_BYTES and len(self._kept) > len(made) + _LEAST_KEPT:
+            held -= getattr(self._kept.popitem(last=False)[1], "nbytes", 0)
