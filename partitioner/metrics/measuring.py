@@ -90,10 +90,10 @@ def measure(
     return metrics
 
 
-def measure_converted(got: Value, ref: Value, limits: Limits, *, precision: int = 0, ranked: bool = False) -> Metrics:
+def measure_converted(got: Value, ref: Value, limits: Limits, *, precision: int = 0) -> Metrics:
     """Measure, first casting a half-precision value to the source's type."""
     cast = half_between(got, dtype_of(ref))
-    metrics = measure(adapted(got, dtype_of(ref)), ref, limits, precision=max(precision, cast), ranked=ranked)
+    metrics = measure(adapted(got, dtype_of(ref)), ref, limits, precision=max(precision, cast))
     return as_converted(metrics, limits) if cast else metrics
 
 

@@ -33,6 +33,7 @@ from verifier.report.summary import summary
 from verifier.results.records import Result
 from verifier.running import board
 from verifier.running.job import Job, Setup
+from verifier.running.recordings import sample_folders
 from verifier.running.samples import choose_tasks
 
 
@@ -106,7 +107,7 @@ def _verify(source: ModelSource, parts: ModelSource, options: VerifyOptions) -> 
     if not has_onnxruntime():
         warnings.append("onnxruntime is not installed, so onnx's slow ReferenceEvaluator stands in for it")
     report, export, recorded = options.files.report, options.board.export, options.board.recorded
-    recordings = [] if recorded is None else board.sample_folders(Path(recorded).absolute())
+    recordings = [] if recorded is None else sample_folders(Path(recorded).absolute())
     tasks = choose_tasks(graph, options.inputs, recordings)
     if tasks.are_given and any(value for _, value in (*options.sizes.given(), *options.values.given())):
         warnings.append("--shape, --dim, --range and --value steer generated inputs, and these were given")

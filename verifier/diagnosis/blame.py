@@ -14,8 +14,8 @@ from partitioner.parts.part import Part
 from partitioner.runtime.backend import BackendChoice
 from verifier.diagnosis.nodes import Tracer
 from verifier.results.records import CHAINED, ISOLATED, RECORDED, Blame, Row
-from verifier.running.comparing import Outcome
 from verifier.running.job import Job
+from verifier.running.outcome import Outcome
 from verifier.running.samples import Sample, Sampler, Task
 
 
@@ -45,7 +45,8 @@ class Suspect:
             reason = str(evidence.reason)
         else:
             reason = (
-                evidence.metrics.reason or "its own error is within tolerance, but grows later in the chain"
+                evidence.metrics.complaint
+                or "its own error is within tolerance, but grows later in the chain"
             )
         return Blame(evidence.part, None, evidence.tensor, sample=self.task.number, reason=reason)
 
@@ -93,7 +94,7 @@ def blame_without_a_suspect(findings: list[Finding], rows: list[Row]) -> Blame:
     if findings:
         return Blame(findings[0].part, findings[0].node, findings[0].tensor, reason=str(findings[0].reason))
     row = next(row for row in rows if row.mode != ISOLATED and row.metrics.status == "fail")
-    return Blame(row.part, None, row.tensor, sample=row.sample, reason=row.metrics.reason)
+    return Blame(row.part, None, row.tensor, sample=row.sample, reason=row.metrics.complaint)
 
 
 def blame_suspect(suspect: Suspect, job: Job, sampler: Sampler, folder: Path | None) -> Blame:

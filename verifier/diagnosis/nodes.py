@@ -170,7 +170,7 @@ class Tracer:
                 elif metrics.passing_atol is not None:
                     reason = f"{stray}, at {metrics.mismatches:,} of {metrics.elements:,} places"
                 else:
-                    reason = f"on the source's own inputs, {metrics.reason}"
+                    reason = f"on the source's own inputs, {metrics.complaint}"
                 yield self._lead((1 + (metrics.status == "fail"), metrics.tolerance_used), name, reason)
 
     def _lead(self, badness: tuple[int, float], name: str, reason: str) -> _Lead:

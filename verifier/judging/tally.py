@@ -6,14 +6,14 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from partitioner.common.errors import counted
-from partitioner.metrics.limits import Tolerances
 from partitioner.metrics.figures import Objection
+from partitioner.metrics.limits import Tolerances
 from partitioner.parts.findings import Finding
 from partitioner.parts.part import Part
 from partitioner.runtime.choosing import Backends
 from verifier.judging.evidence import Evidence
 from verifier.results.records import CHAINED, ISOLATED, RECORDED, STATUS_RANK, PartSummary, Row
-from verifier.running.comparing import Outcome
+from verifier.running.outcome import Outcome
 
 _MOST_INPUTS_LISTED = 10
 
@@ -31,15 +31,22 @@ class Tally:
         self.warnings: dict[str, None] = {}
         self.inputs: list[dict[str, str]] = []
         self.evidence = Evidence()
+        self.aimed: dict[int, str] = {}
+        self.overflow: Finding | None = None
 
-    def add(self, outcome: Outcome) -> None:
+    def add(self, outcome: Outcome, aim: str | None = None) -> None:
         self.samples += 1
+        if aim is not None:
+            self.aimed[outcome.sample] = aim
         self.rows += outcome.rows
         self.add_problems(outcome.problems)
+        self.overflow = self.overflow or outcome.overflow
         self.notes |= dict.fromkeys(outcome.notes)
         self.warnings |= dict.fromkeys(outcome.warnings)
         if len(self.inputs) < _MOST_INPUTS_LISTED:
             self.inputs.append(outcome.inputs)
+        if aim is not None:
+            return
         self.evidence.add(outcome.glimpses, outcome.stuck)
         for file, seconds in outcome.seconds.items():
             total, runs = self._seconds.get(file, (0, 0))
@@ -71,16 +78,24 @@ class Tally:
     def verdict(self) -> str:
         return "fail" if self.problems else _worst_status(self.deciding_rows)
 
-    def recording_notes(self) -> list[str]:
-        recorded = Counter(
+    def recorded_samples(self) -> Counter[str]:
+        """Count the samples for which each part has a recording."""
+        return Counter(
             part for part, _ in {(row.part, row.sample) for row in self.rows if row.mode == RECORDED}
         )
+
+    def recording_notes(self) -> list[str]:
+        recorded = self.recorded_samples()
         return [
             f"{part.file}: judged by its recordings for {recorded[part.file]} "
             f"of {counted(self.samples, 'sample')}"
             for part in self._parts
             if part.file in recorded
         ]
+
+    def aim_notes(self) -> list[str]:
+        listed = ", ".join(f"{number} at {aim}" for number, aim in self.aimed.items())
+        return [f"The parts are modified, so samples were added and aimed: {listed}"] if listed else []
 
     def summaries(self, backends: Backends, suspected: str | None) -> Iterator[PartSummary]:
         rows: dict[str, list[Row]] = {}

@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, replace
+from collections import ChainMap
+from dataclasses import replace
 
 import numpy as np
 
-from partitioner.common.errors import LoadError, RunError
+from partitioner.common.errors import LoadError, RunError, SeamError
 from partitioner.common.progress import tracked
+from partitioner.metrics.closeness import is_identical
+from partitioner.metrics.figures import Metrics, Objection
+from partitioner.metrics.gates import GROSS_SQNR
+from partitioner.metrics.limits import Limits
+from partitioner.metrics.meaning import Judge
 from partitioner.metrics.measuring import describe_shape, measure_converted
 from partitioner.metrics.precision import dtype_of, half_between
 from partitioner.model.tensors import Value, Values, dtype_name, spec_of_array
@@ -17,27 +23,18 @@ from partitioner.parts.stepping import Stepper
 from partitioner.runtime.backend import Note
 from partitioner.runtime.runner import Runner
 from verifier.results.records import CHAINED, ISOLATED, RECORDED, Row
-from verifier.running import board
-from verifier.running.glimpses import Glimpse, glimpse, sizes_at_one
+from verifier.running.crossings import Crossings
+from verifier.running.glimpses import glimpse, sizes_at_one
 from verifier.running.job import Job
-from verifier.running.noise import Floors, NoiseMeter
+from verifier.running.noise import Noise, NoiseMeter
+from verifier.running.outcome import Outcome
+from verifier.running.overflow import first_overflow
+from verifier.running.recordings import Recordings
 from verifier.running.samples import Sample
 
 
-@dataclass
-class Outcome:
-    """One sample's result: numbers and words, no tensors."""
-
-    sample: int
-    inputs: dict[str, str]
-    glimpses: dict[str, Glimpse]
-    stuck: set[str]  # dynamic sizes that had to be 1
-    rows: list[Row] = field(default_factory=list)
-    problems: list[Finding] = field(default_factory=list)
-    own_problem: Finding | None = None  # one that the part has even on the source's values
-    seconds: dict[str, float] = field(default_factory=dict)
-    notes: list[str] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
+class BackendAtFault(SeamError):
+    """A backend fails on a part, but on the unsplit source as well."""
 
 
 class Comparer:
@@ -45,18 +42,17 @@ class Comparer:
 
     def __init__(self, job: Job) -> None:
         self._job, self._noise = job, NoiseMeter(job)
-        self._runners = [job.part_runner(part) for part in job.parts]
+        self._runners = [job.part_runner(part, job.choice(part)) for part in job.parts]
 
     def compare(self, sample: Sample, is_last: bool = False) -> Outcome:
         """This uses the sample's tensors up. For the last one, each session is let go once it has run."""
         job, outcome = self._job, self._blank_outcome(sample)
-        if job.setup.export:
-            board.export_sample(
-                job.setup.export, sample.number, sample.seed, job.source, job.parts, sample.feeds, sample.ref
-            )
-        floors, warnings = self._noise.measure(sample, is_last)
-        outcome.warnings += warnings
-        walk, steps = _Walk(job, sample, floors, outcome), zip(job.parts, self._runners, strict=True)
+        noise = self._noise.measure(sample, is_last)
+        outcome.warnings += (
+            f"there is no noise floor for {choice}, which cannot run the whole source: {cause}"
+            for choice, cause in noise.failures.items()
+        )
+        walk, steps = _Walk(job, sample, noise, outcome), zip(job.parts, self._runners, strict=True)
         for part, runner in tracked(steps, f"Sample {sample.number}: parts", len(job.parts)):
             if not walk.step(part, runner):
                 break
@@ -71,7 +67,7 @@ class Comparer:
         outcome = Outcome(
             sample.number,
             {name: _type_of(value) for name, value in sample.feeds.items()},
-            {name: glimpse(sample.ref[name]) for name in self._job.source.outputs},
+            {name: glimpse(sample.ref[name]) for name in self._job.outputs},
             sizes_at_one(setup.specs, sample.feeds) if sample.is_generated else set(),
         )
         if sample.baseline != setup.backends.baseline:
@@ -88,12 +84,20 @@ def _type_of(value: Value) -> str:
 class _Walk:
     """One sample's way along the chain, which fills in its outcome."""
 
-    def __init__(self, job: Job, sample: Sample, floors: Floors, outcome: Outcome) -> None:
-        self._job, self._sample, self._floors, self._outcome = job, sample, floors, outcome
-        self._ref = sample.ref
-        self._chain = Stepper(job.parts, sample.feeds)
+    def __init__(self, job: Job, sample: Sample, noise: Noise, outcome: Outcome) -> None:
+        self._job, self._sample, self._noise, self._outcome = job, sample, noise, outcome
+        self._ref, self._referee = sample.ref, Judge(job.source, sample.fetch)
+        self._crossings = Crossings(job.source, job.parts, sample.fetch, outcome.warnings)
+        self._ideal = sample.feeds | {
+            name: sample.ref[name] for name in job.borrowed
+        }  # what no error has touched
+        self._chain = Stepper(job.parts, self._ideal)
         self._inexact: set[str] = set()
         self._precision: dict[str, int] = {}  # the half type that a tensor has been through
+        folders = job.setup.recorded
+        self._recordings = (
+            Recordings(folders[sample.number], job.parts, outcome.warnings) if folders else None
+        )
 
     def step(self, part: Part, runner: Runner) -> bool:
         """Run and judge one part. Return whether the chain can go on."""
@@ -102,27 +106,34 @@ class _Walk:
             return False
         for name in self._chain.advance(made):
             self._ref.pop(name, None)
+            self._ideal.pop(name, None)
         return True
 
     def _from_board(self, part: Part) -> Values | None:
         """Judge the part's recording, if it has one. The chain then goes on from the source's values."""
-        folders = self._job.setup.recorded
-        recording = board.read_recording(folders[self._sample.number], part, self._ref) if folders else None
+        if self._recordings is None:
+            return None
+        expected = self._crossings.ideals(part, self._ref, {})
+        recording = self._recordings.read(part, expected)
         if recording is None:
             return None
-        self._judge(part, recording, RECORDED, 0)
-        return {name: self._ref.get(name, value) for name, value in recording.items()}
+        for row in self._judge(part, recording, RECORDED, 0):
+            row.metrics = _with_a_judge(row, self._job.limits(row.tensor, part))
+        self._ideal |= expected
+        return recording | expected
 
     def _run(self, part: Part, runner: Runner) -> Values | None:
         read = [*part.inputs, *part.defaults]
         is_tainted = not self._inexact.isdisjoint(read)
-        chained = self._attempt(part, runner)
+        chained = self._attempt(part, runner, {})
         self._note_run(part, runner)
-        isolated = self._attempt(part, runner, instead=self._ref) if is_tainted else chained
+        isolated = self._attempt(part, runner, self._ideal) if is_tainted else chained
         if isinstance(chained, Finding):
+            self._require_capable_backend(part, chained)
             self._outcome.problems.append(chained)
             self._outcome.own_problem = isolated if isinstance(isolated, Finding) else None
             return None
+        chained = self._outputs_of(part, chained)
         own_half = self._half_at_boundary(part, chained)
         half = max([own_half, *(self._precision.get(name, 0) for name in read)])
         rows = self._judge(part, chained, CHAINED, half)
@@ -137,16 +148,41 @@ class _Walk:
             if statuses.get(name, "pass" if is_tainted else "exact") != "exact":
                 self._inexact.add(name)
             self._precision[name] = half
+        self._ideal |= self._crossings.ideals(part, self._ref, chained)
         return chained
 
-    def _attempt(self, part: Part, runner: Runner, instead: Values | None = None) -> Values | Finding:
+    def _attempt(self, part: Part, runner: Runner, instead: Values) -> Values | Finding:
+        feeds = self._crossings.fitted(part, ChainMap(instead, self._chain.values))
         try:
-            return self._chain.run(runner, self._sample.seed, instead)
+            return self._chain.run(runner, self._sample.seed, feeds)
         except LoadError as error:
             problem = Problem.WILL_NOT_LOAD(cause=error.cause)
         except RunError as error:
             problem = Problem.WILL_NOT_RUN(sample=self._sample.number, cause=error.cause)
         return Finding(part.file, next(iter(part.outputs)), problem)
+
+    def _require_capable_backend(self, part: Part, problem: Finding) -> None:
+        """A part is not at fault for what its backend cannot do with the source either."""
+        choice, baseline = self._job.choice(part), self._sample.baseline
+        if choice not in self._noise.failures:
+            return
+        if not isinstance(self._attempt(part, self._job.part_runner(part, baseline), self._ideal), Finding):
+            raise BackendAtFault(
+                f"cannot decide: {choice} fails on the unsplit source as well as on {part.file}, "
+                f"which {baseline.name} runs. On that part, {problem.reason}",
+                "Give sizes that the backend takes with --shape or --dim, or run that part on another.",
+            )
+
+    def _outputs_of(self, part: Part, made: Values) -> Values:
+        if len(made) > len(part.outputs) and self._outcome.overflow is None:
+            self._outcome.overflow = first_overflow(self._job, part, made, self._sample.fetch)
+        # An identical value is swapped for the source's own, which makes every later look at it free.
+        return {
+            name: self._ref[name]
+            if name in self._ref and is_identical(made[name], self._ref[name])
+            else made[name]
+            for name in part.outputs
+        }
 
     def _note_run(self, part: Part, runner: Runner) -> None:
         self._outcome.seconds[part.file] = runner.seconds
@@ -168,12 +204,18 @@ class _Walk:
         return half
 
     def _judge(self, part: Part, outputs: Values, mode: str, half: int) -> list[Row]:
-        floors = self._floors.get(self._job.choice(part), {})
+        floors = self._noise.floors.get(self._job.choice(part), {})
         rows = []
         for name in filter(self._ref.__contains__, outputs):
-            is_output, limits = name in self._job.source.outputs, self._job.limits(name, part)
-            metrics = measure_converted(
-                outputs[name], self._ref[name], limits, precision=half, ranked=is_output
+            ref, is_output = self._ref[name], name in self._job.outputs
+            metrics = self._referee.measure(
+                name,
+                outputs[name],
+                ref,
+                self._job.limits(name, part),
+                form=self._crossings.given(part, name, ref, outputs),
+                precision=half,
+                is_output=is_output,
             )
             role = "output" if is_output else "boundary"
             rows.append(
@@ -188,7 +230,9 @@ class _Walk:
             value, self._chain.values[name], self._job.limits(name, part), precision=half
         )
         if metrics.objections:
-            problem = Finding(part.file, name, Problem.DISAGREEMENT(tensor=name, difference=metrics.reason))
+            problem = Finding(
+                part.file, name, Problem.DISAGREEMENT(tensor=name, difference=metrics.complaint)
+            )
             self._outcome.problems.append(problem)
             self._outcome.own_problem = self._outcome.own_problem or problem
 
@@ -199,3 +243,13 @@ def _add_own_faults(chained: list[Row], isolated: list[Row]) -> None:
         if own.metrics.status == "fail" and row.metrics.status != "fail":
             failed = row.metrics.failed(*own.metrics.objections)
             row.metrics = replace(failed, is_own_fault=True, passing_atol=own.metrics.passing_atol)
+
+
+def _with_a_judge(row: Row, limits: Limits) -> Metrics:
+    """Under a top-1 limit the outputs answer for the boundaries, but no output is made from a recording."""
+    metrics = row.metrics
+    is_unjudged = row.role != "output" and not (limits.has_metric or limits.has_value_limit)
+    sqnr = metrics.least_sqnr_db
+    if is_unjudged and metrics.status == "pass" and metrics.unseen and sqnr < GROSS_SQNR:
+        return metrics.failed(Objection.UNJUDGED(sqnr=sqnr))
+    return metrics

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -11,12 +12,16 @@ from onnx import TensorProto
 
 from partitioner.metrics.limits import Limits, Tolerances
 from partitioner.model.graph import Graph
+from partitioner.model.slicing import Slicer
 from partitioner.model.tensors import TensorSpec
+from partitioner.parts.halves import Halves
 from partitioner.parts.part import Part
 from partitioner.runtime.backend import Backend, BackendChoice
 from partitioner.runtime.choosing import Backends
+from partitioner.runtime.instruments import Gauge
+from partitioner.runtime.registry import abilities_of
 from partitioner.runtime.runner import Runner
-from verifier.running import board
+from verifier.running import recordings
 
 
 @dataclass(frozen=True)
@@ -31,9 +36,10 @@ class Setup:
     values: dict[str, Any]
     export: Path | None = None
     recorded: list[Path] = field(default_factory=list)  # a folder for each sample
+    is_partial: bool = False  # the parts are a piece of the source
 
     def seed_of(self, index: int) -> int:
-        stored = board.exported_seed(self.recorded[index]) if self.recorded else None
+        stored = recordings.exported_seed(self.recorded[index]) if self.recorded else None
         return self.seed << 32 | index if stored is None else stored
 
 
@@ -55,18 +61,67 @@ class Job:
         declared = (item for part in self.parts for item in (*part.inputs.items(), *part.outputs.items()))
         return {name for name, spec in declared if spec.dtype == TensorProto.FLOAT16}
 
+    @cached_property
+    def _halves(self) -> Halves:
+        return Halves(self.source, self.setup.backends.baseline)
+
+    @cached_property
+    def lowered(self) -> dict[str, dict[str, int]]:
+        """By part, the dtype of each tensor that it makes in half precision and the source does not."""
+        return {part.file: self._halves.lowered(part.graph) for part in self.parts}
+
+    @cached_property
+    def borrowed(self) -> list[str]:
+        """The source's inner tensors on which a piece of it starts."""
+        made = {name for part in self.parts for name in part.outputs if name not in part.inputs}
+        read = (name for part in self.parts for name in part.inputs if self.setup.is_partial)
+        inner = (name for name in read if name in self.source.producer or name in self.source.weights)
+        return [name for name in dict.fromkeys(inner) if name not in made]
+
+    @cached_property
+    def outputs(self) -> list[str]:
+        """The source's outputs; or for a piece of it, where that ends."""
+        if not self.setup.is_partial:
+            return list(self.source.outputs)
+        read = {name for part in self.parts for name in part.inputs} - self.source.outputs.keys()
+        made = dict.fromkeys(name for part in self.parts for name in part.outputs)
+        return [name for name in made if name not in read and self.source.has_tensor(name)]
+
     def choice(self, part: Part) -> BackendChoice:
         return self.setup.backends.of(part.device)
 
     def limits(self, tensor: str, part: Part) -> Limits:
         return self.setup.tolerances.of(tensor, part.file, part.device)
 
-    def source_runner(self, choice: BackendChoice) -> Runner:
+    def source_runner(self, choice: BackendChoice, gauges: Iterable[Gauge] = ()) -> Runner:
         """Return a runner of the whole source that also gives out every boundary tensor."""
         source = self.source
-        crossing = (name for part in self.parts for name in part.outputs)
+        crossing = [*self.borrowed, *(name for part in self.parts for name in part.outputs)]
         exposed = [name for name in crossing if name in source.producer or name in source.weights]
-        return Runner(source, self.backends[choice], exposed, self._rounded, prune=True)
+        return Runner(source, self.backends[choice], exposed, self._rounded, gauges=gauges, prune=True)
 
-    def part_runner(self, part: Part) -> Runner:
-        return Runner(part.graph, self.backends[self.choice(part)], (), self._rounded, tests_a_part=True)
+    def inner_runner(self, choice: BackendChoice, tensor: str) -> Runner:
+        """Return a runner of as much of the source as one tensor needs."""
+        source = self.source
+        model = Slicer(source, source.inputs | source.defaults).slice(
+            source.model.name, source.ancestors([tensor]), list(source.inputs), {tensor: TensorSpec()}
+        )
+        return Runner(Graph(model), self.backends[choice], (), self._rounded)
+
+    def rounded_in(self, part: Part, choice: BackendChoice) -> dict[str, int]:
+        """Return the lowered tensors that this backend has to be made to round."""
+        widens = abilities_of(choice.name).widens_halves and not choice.provider
+        return self.lowered[part.file] if widens else {}
+
+    def peak_gauges(self, part: Part, choice: BackendChoice) -> list[Gauge]:
+        """Watch each float16 result of the part, in run order, for an overflow."""
+        graph, rounded = part.graph, self.rounded_in(part, choice)
+        made = (name for index in graph.live for name in graph.writes[index]) if rounded else ()
+        watched = (name for name in made if rounded.get(name) == TensorProto.FLOAT16)
+        return [Gauge(name, "ReduceMax") for name in watched if not graph.is_constant(name)]
+
+    def part_runner(self, part: Part, choice: BackendChoice) -> Runner:
+        lowered = self.rounded_in(part, choice)
+        rounded = self._rounded.union(lowered) if lowered else self._rounded
+        gauges = self.peak_gauges(part, choice)
+        return Runner(part.graph, self.backends[choice], (), rounded, gauges=gauges, tests_a_part=True)

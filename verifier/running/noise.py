@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 from partitioner.common.errors import LoadError, RunError
 from partitioner.metrics.limits import Limits
-from partitioner.metrics.measuring import measure
+from partitioner.metrics.meaning import Judge
 from partitioner.runtime.backend import BackendChoice
 from partitioner.runtime.runner import Runner
 from verifier.running.job import Job
 from verifier.running.samples import Sample
 
-Floors = dict[BackendChoice, dict[str, float | None]]  # the largest error in each tensor
+
+class Noise(NamedTuple):
+    floors: dict[BackendChoice, dict[str, float | None]]  # the largest error in each tensor
+    failures: dict[BackendChoice, str]  # why a backend cannot run the whole source
 
 
 class NoiseMeter:
@@ -18,28 +23,27 @@ class NoiseMeter:
         self._job = job
         self._choices = list(dict.fromkeys(map(job.choice, job.parts)))
         self._runners: dict[BackendChoice, Runner] = {}
+        self._unloadable: dict[BackendChoice, str] = {}
 
-    def measure(self, sample: Sample, is_last: bool) -> tuple[Floors, list[str]]:
-        """Return the floors, and a warning for each backend that gave none."""
-        floors: Floors = {}
-        warnings = []
-        for choice in [choice for choice in self._choices if choice != sample.baseline]:
+    def measure(self, sample: Sample, is_last: bool) -> Noise:
+        noise = Noise({}, dict(self._unloadable))
+        for choice in self._choices:
+            if choice == sample.baseline or choice in self._unloadable:
+                continue
             if choice not in self._runners:
                 self._runners[choice] = self._job.source_runner(choice)
-            runner = self._runners[choice]
             try:
-                outputs = runner.run(sample.feeds, sample.seed)
+                outputs = self._runners[choice].run(sample.feeds, sample.seed)
             except (LoadError, RunError) as error:
-                warnings.append(
-                    f"there is no noise floor for {choice}, which cannot run the whole source: {error.cause}"
-                )
+                noise.failures[choice] = error.cause
                 if isinstance(error, LoadError):
-                    self._choices.remove(choice)
+                    self._unloadable[choice] = error.cause
             else:
-                floors[choice] = {
-                    name: measure(value, sample.ref[name], Limits()).max_abs_error
+                judge = Judge(self._job.source, sample.fetch)
+                noise.floors[choice] = {
+                    name: judge.measure(name, value, sample.ref[name], Limits()).max_abs_error
                     for name, value in outputs.items()
                 }
             if is_last:
-                runner.release()
-        return floors, warnings
+                self._runners[choice].release()
+        return noise

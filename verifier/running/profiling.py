@@ -17,6 +17,7 @@ from partitioner.parts.stepping import Stepper
 from partitioner.runtime.backend import BackendChoice
 from partitioner.runtime.registry import abilities_of, create_backend
 from partitioner.runtime.runner import Runner
+from verifier.running.ideal import ideal_steps
 from verifier.running.job import Job
 from verifier.running.samples import Sample
 
@@ -25,13 +26,13 @@ PROFILES = "profile"
 
 def profile_parts(job: Job, sample: Sample, report: Path | None) -> dict[str, dict[str, float]]:
     """Return each part's seconds by op type, and leave the traces in the report's folder."""
-    scratch, chain = Scratch(), Stepper(job.parts, sample.feeds)
+    scratch, chain = Scratch(), Stepper(job.parts, sample.ref)
     seconds = {}
-    for position, part in enumerate(job.parts):
+    for position, (part, inputs, outputs) in enumerate(ideal_steps(job, sample)):
         choice = replace(job.choice(part), profile_prefix=to_utf8(scratch.path("trace")))
-        made, trace = _traced(part, choice, chain)
+        made, trace = _traced(part, choice, chain, inputs)
         # Every part runs on the source's values, where the source has them.
-        chain.advance(made | {name: sample.ref[name] for name in part.outputs if name in sample.ref})
+        chain.advance(made | outputs)
         if trace is None:
             continue
         if report is not None:
@@ -41,13 +42,13 @@ def profile_parts(job: Job, sample: Sample, report: Path | None) -> dict[str, di
     return seconds
 
 
-def _traced(part: Part, choice: BackendChoice, chain: Stepper) -> tuple[Values, bytes | None]:
+def _traced(part: Part, choice: BackendChoice, chain: Stepper, inputs: Values) -> tuple[Values, bytes | None]:
     if not abilities_of(choice.name).profiles:
         return {}, None
     runner = Runner(part.graph, create_backend(choice), tests_a_part=True)
     try:
         session: Any = runner.load(None)
-        made = chain.run(runner, seed=None)
+        made = chain.run(runner, None, inputs)
     except (LoadError, RunError):
         return {}, None  # the comparison has already reported it
     return made, session.end_profiling().read_bytes()

@@ -8,15 +8,20 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 from partitioner.common.errors import LoadError, RunError, SeamError, UnsupportedError
-from partitioner.common.notation import whole_number
+from partitioner.common.notation import format_shape, whole_number
 from partitioner.inputs.dimensions import VARIANTS
-from partitioner.inputs.generated import InputGenerator
+from partitioner.inputs.generated import Aim, InputGenerator
 from partitioner.inputs.given import GivenSamples
+from partitioner.metrics.forms import order_on_entering
+from partitioner.metrics.meaning import Fetch
 from partitioner.model.graph import Graph
-from partitioner.model.tensors import Values
+from partitioner.model.tensors import Value, Values
 from partitioner.options.shared import InputOptions
 from partitioner.runtime.backend import BackendChoice
+from partitioner.runtime.runner import Runner
 from verifier.running.job import Job
 
 
@@ -40,6 +45,7 @@ class Sample(NamedTuple):
     ref: Values  # the source's inputs, outputs and boundary tensors
     baseline: BackendChoice  # what ran the source
     is_generated: bool
+    fetch: Fetch  # for a tensor that `ref` lacks; the first call for each runs the source again
 
 
 def choose_tasks(source: Graph, options: InputOptions, recordings: list[Path]) -> Tasks:
@@ -63,7 +69,8 @@ class Sampler:
 
     def __init__(self, job: Job) -> None:
         self._job, self._baseline = job, job.setup.backends.baseline
-        self._runner = job.source_runner(self._baseline)
+        self._runners: dict[bool, Runner] = {}  # by whether they have the generator's gauges
+        self._inner_runners: dict[str, Runner] = {}
 
     @cached_property
     def _generator(self) -> InputGenerator:
@@ -74,12 +81,12 @@ class Sampler:
         name, general = self._job.source.model.name, self._job.setup.backends.general
         try:
             if task.feeds is None:
-                feeds, outputs = self._generator.draw(task.number, self._run)
+                feeds, outputs = self._generator.draw(task.number, self._run_generated)
             else:
-                feeds, outputs = task.feeds, self._run(task.number, task.feeds)
+                feeds, outputs = task.feeds, self._run(task.number, task.feeds, is_generated=False)
         except LoadError as error:
             if self._baseline != general:  # the user's choice may have what is lacking
-                self._baseline, self._runner = general, self._job.source_runner(general)
+                self._baseline, self._runners = general, {}
                 return self.sample(task)
             remedy = "Give its custom ops with --custom-ops, or try --backend reference."
             raise SeamError(
@@ -91,11 +98,49 @@ class Sampler:
                 f"the source {name} will not run on sample {task.number}: {error.cause}",
                 "Check the sizes and values given with --inputs.",
             ) from error
-        seed = self._job.setup.seed_of(task.number)
-        return Sample(task.number, seed, feeds, feeds | outputs, self._baseline, task.feeds is None)
+        return self._as_sample(task.number, feeds, outputs, is_generated=task.feeds is None)
 
-    def _run(self, number: int, feeds: Values) -> Values:
-        return self._runner.run(feeds, self._job.setup.seed_of(number))
+    def aimed(self, number: int, aim: Aim) -> Sample | None:
+        """Return None if the source does not run on such a sample."""
+        drawn = self._generator.draw_aimed(number, aim, self._run_generated)
+        return None if drawn is None else self._as_sample(number, *drawn, is_generated=True)
+
+    def _as_sample(self, number: int, feeds: Values, outputs: Values, is_generated: bool) -> Sample:
+        seed, source = self._job.setup.seed_of(number), self._job.source
+        ref = feeds | {name: value for name, value in outputs.items() if source.has_tensor(name)}
+        fetched: Values = {}
+
+        def fetch(name: str) -> Value:
+            if name not in ref and name not in fetched:
+                if name not in self._inner_runners:
+                    self._inner_runners[name] = self._job.inner_runner(self._baseline, name)
+                fetched.update(self._inner_runners[name].run(feeds, seed))
+            return ref[name] if name in ref else fetched[name]
+
+        return Sample(number, seed, feeds, ref, self._baseline, is_generated, fetch)
+
+    def _run_generated(self, number: int, feeds: Values) -> Values:
+        return self._run(number, feeds, is_generated=True)
+
+    def _run(self, number: int, feeds: Values, is_generated: bool) -> Values:
+        gauges = self._generator.gauges if is_generated else []
+        if bool(gauges) not in self._runners:
+            self._runners[bool(gauges)] = self._job.source_runner(self._baseline, gauges)
+        outputs = self._runners[bool(gauges)].run(feeds, self._job.setup.seed_of(number))
+        self._require_fit(outputs)
+        return outputs
+
+    def _require_fit(self, outputs: Values) -> None:
+        """A piece may have been cut out at fixed sizes, and the source must then run at those."""
+        for part in self._job.parts if self._job.borrowed else ():
+            for name, spec in part.inputs.items():
+                shape = np.shape(outputs[name]) if name in self._job.borrowed and spec.inner is None else None
+                is_moved = order_on_entering(part.graph, name) is not None
+                if shape is not None and not spec.accepts(shape) and not is_moved:
+                    raise RunError(
+                        f"it gives {name!r} as {format_shape(shape)}, and {part.file} takes {spec}"
+                    )
 
     def release(self) -> None:
-        self._runner.release()
+        for runner in (*self._runners.values(), *self._inner_runners.values()):
+            runner.release()

@@ -9,7 +9,7 @@ import multiprocessing
 import threading
 import uuid
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,8 +19,11 @@ from partitioner.common.errors import SeamError, import_extra
 from partitioner.model.storage.hashing import Hashes
 from partitioner.parts.loading import load_part, load_source
 from partitioner.runtime.backend import brief
-from verifier.running.comparing import Comparer, Outcome
+from verifier.running.board import export_inputs, export_part
+from verifier.running.comparing import Comparer
+from verifier.running.ideal import ideal_steps
 from verifier.running.job import Job, Setup
+from verifier.running.outcome import Outcome
 from verifier.running.samples import Sampler, Task
 
 CONNECT_SECONDS = 15
@@ -55,7 +58,7 @@ def open_executor(job: Job, sampler: Sampler, jobs: int, scheduler: str | None) 
 
 class _Serial:
     def __init__(self, job: Job, sampler: Sampler) -> None:
-        self._sampler, self._comparer = sampler, Comparer(job)
+        self._job, self._sampler, self._comparer = job, sampler, Comparer(job)
 
     def run(self, tasks: Iterable[Task]) -> Iterator[tuple[Task, Outcome]]:
         for task, following in itertools.pairwise(itertools.chain(tasks, [None])):
@@ -66,6 +69,10 @@ class _Serial:
         sample = self._sampler.sample(task)
         if is_last:
             self._sampler.release()
+        if root := self._job.setup.export:
+            folder = export_inputs(root, sample.number, sample.seed, self._job.source, sample.feeds)
+            for step in ideal_steps(self._job, sample):
+                export_part(folder, *step)
         return self._comparer.compare(sample, is_last)
 
 
@@ -161,7 +168,7 @@ class _Ticket:
 
     id: str
     source: Path
-    parts: list[tuple[str, str, Path]]
+    parts: list[tuple[str, str, Path, Mapping[str, str]]]
     hashes: dict[Path, str | None]
     setup: Setup
 
@@ -171,7 +178,7 @@ class _Ticket:
         files = [path.absolute() for model in models for path in model.files]
         with Hashes(files) as hashes:
             digests = {path: hashes.get(path) for path in files}
-        parts = [(part.file, part.device, part.model.path.absolute()) for part in job.parts]
+        parts = [(part.file, part.device, part.model.path.absolute(), part.renamed) for part in job.parts]
         return cls(uuid.uuid4().hex, models[0].path.absolute(), parts, digests, job.setup)
 
     def open(self) -> _Serial:
@@ -183,7 +190,8 @@ class _Ticket:
                         "Put the same model and parts at the same paths on every worker, "
                         "as a shared disk does.",
                     )
-        job = Job(load_source(self.source), [load_part(*entry) for entry in self.parts], self.setup)
+        parts = [load_part(file, device, path).with_names(names) for file, device, path, names in self.parts]
+        job = Job(load_source(self.source), parts, self.setup)
         return _Serial(job, Sampler(job))
 
 

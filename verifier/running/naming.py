@@ -1,0 +1,151 @@
+"""Give the parts the source's names, where a converter changed them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import NamedTuple
+
+from partitioner.common.errors import SeamError, did_you_mean, quoted
+from partitioner.common.notation import Settings, parse_settings
+from partitioner.model.graph import Graph
+from partitioner.model.tensors import Shape, TensorSpec, is_float, is_integer, raw_bytes
+from partitioner.parts import manifest
+from partitioner.parts.loading import PartSet, in_run_order, specs_of
+from partitioner.parts.part import Part
+
+Specs = Mapping[str, TensorSpec]
+
+
+class Named(NamedTuple):
+    found: PartSet
+    guessed: list[tuple[str, str, str]]  # the part, its own name, and the source's
+    warnings: list[str]
+
+
+def with_source_names(source: Graph, found: PartSet, rename: Settings) -> Named:
+    """Apply the user's pairs. Then pair what is left loose, wherever that can be done in only one way."""
+    given = _given_pairs(source, found.parts, rename)
+    parts, warnings = [part.with_names(given) for part in found.parts], list[str]()
+    if not found.is_listed:
+        parts, warnings = _without_whole_models(source, parts)
+    loose, guessed = _LooseEnds(source, parts, found.manifest), []
+    for position, original in enumerate(parts):
+        if pairs := loose.pairs(original):
+            unnamed = next(part for part in found.parts if part.file == original.file)
+            parts[position] = unnamed.with_names(given | pairs)
+            guessed += [(original.file, own, theirs) for own, theirs in pairs.items()]
+    if guessed:
+        listed = ", ".join(f"{own!r} as {theirs!r}" for own, theirs in dict.fromkeys(g[1:] for g in guessed))
+        warnings.append(f"the parts' names are not the source's, and only one pairing fits: {listed}")
+    if not found.is_listed and (given or guessed):
+        parts = in_run_order(parts, source.inputs)
+    return Named(replace(found, parts=parts), guessed, warnings)
+
+
+def _given_pairs(source: Graph, parts: list[Part], rename: Settings) -> dict[str, str]:
+    pairs: dict[str, str] = {}
+    for theirs, own in parse_settings(rename, "--rename").items():
+        if not source.has_tensor(theirs):
+            raise SeamError(
+                f"--rename names {theirs!r}, which is not a tensor of {source.model.name}",
+                f"{did_you_mean(theirs, [*source.inputs, *source.producer])}"
+                "Write the source's name first: --rename SOURCE_NAME=PART_NAME",
+            )
+        if not any(part.graph.has_tensor(str(own)) for part in parts):
+            known = dict.fromkeys(name for part in parts for name in (*part.inputs, *part.outputs))
+            raise SeamError(
+                f"--rename names {own!r}, which no part has",
+                f"{did_you_mean(str(own), known)}The parts take and give {quoted(known, 20)}.",
+            )
+        if pairs.setdefault(str(own), theirs) != theirs:
+            raise SeamError(f"--rename pairs {own!r} with both {pairs[own]!r} and {theirs!r}", "Keep one.")
+    return pairs
+
+
+def _without_whole_models(source: Graph, parts: list[Part]) -> tuple[list[Part], list[str]]:
+    """A copy of the source among the parts, however it was saved, would stand in for any that is missing."""
+
+    def is_whole(part: Part) -> bool:
+        return part.inputs.keys() <= source.inputs.keys() and source.outputs.keys() <= part.outputs.keys()
+
+    pieces = [part for part in parts if not is_whole(part)]
+    if not pieces or len(pieces) == len(parts):
+        return parts, []
+    whole = quoted(part.file for part in parts if is_whole(part))
+    return pieces, [f"left out, as it is a whole model and not a part: {whole}"]
+
+
+class _LooseEnds:
+    """The names that nothing feeds or reads: those that only the parts have, and those of the source."""
+
+    def __init__(self, source: Graph, parts: list[Part], record: manifest.Manifest | None) -> None:
+        self._source = source
+        self._read = {name: spec for part in parts for name, spec in part.inputs.items()}
+        self._made = {name: spec for part in parts for name, spec in part.outputs.items()}
+        self._listed = {entry.file: entry for entry in record.parts} if record else {}
+
+    def pairs(self, part: Part) -> dict[str, str]:
+        source = self._source
+        unfed = {n: s for n, s in part.inputs.items() if not source.has_tensor(n) and n not in self._made}
+        unread = {n: s for n, s in part.outputs.items() if not source.has_tensor(n) and n not in self._read}
+        if not unfed and not unread:
+            return {}
+        if entry := self._listed.get(part.file):
+            takes, gives = specs_of(entry.inputs), specs_of(entry.outputs)
+        else:
+            inner = {name: spec for name, spec in self._made.items() if name not in source.outputs}
+            takes = {n: spec for n, spec in (inner | source.inputs).items() if n not in self._read}
+            needed = {name: spec for name, spec in self._read.items() if name not in source.inputs}
+            gives = {n: spec for n, spec in (needed | source.outputs).items() if n not in self._made}
+
+        def free(specs: Specs) -> Specs:
+            own = (*part.inputs, *part.outputs)
+            return {name: spec for name, spec in specs.items() if source.has_tensor(name) and name not in own}
+
+        return _only_pairing(unfed, free(takes)) | _only_pairing(unread, free(gives))
+
+
+def _only_pairing(ours: Specs, theirs: Specs) -> dict[str, str]:
+    pairs: dict[str, str] = {}
+    for fits in (_is_alike, _is_convertible):
+        while forced := _forced(ours, theirs, pairs, fits):
+            pairs |= forced
+    return pairs
+
+
+def _forced(
+    ours: Specs, theirs: Specs, taken: dict[str, str], fits: Callable[[TensorSpec, TensorSpec], bool]
+) -> dict[str, str]:
+    """Return the names that have just one candidate, where no other name has that one alone too."""
+    options = {
+        own: [name for name in theirs if name not in taken.values() and fits(ours[own], theirs[name])]
+        for own in ours
+        if own not in taken
+    }
+    alone = {own: names[0] for own, names in options.items() if len(names) == 1}
+    return {own: name for own, name in alone.items() if list(alone.values()).count(name) == 1}
+
+
+def _is_alike(ours: TensorSpec, theirs: TensorSpec) -> bool:
+    return ours.type_name() == theirs.type_name() and _may_match(ours, theirs, lambda shape: shape)
+
+
+def _is_convertible(ours: TensorSpec, theirs: TensorSpec) -> bool:
+    if ours.inner or theirs.inner or not (ours.dtype and theirs.dtype):
+        return False
+    is_quantised = is_integer(ours.dtype) and raw_bytes(ours.dtype, 1) <= 2
+    same_kind = is_float(ours.dtype) == is_float(theirs.dtype) or (is_quantised and is_float(theirs.dtype))
+    return same_kind and (
+        _may_match(ours, theirs, lambda shape: shape)
+        or _may_match(ours, theirs, lambda shape: (*shape[:1], *shape[2:], *shape[1:2]))
+    )
+
+
+def _may_match(ours: TensorSpec, theirs: TensorSpec, moved: Callable[[Shape], Shape]) -> bool:
+    if ours.shape is None or theirs.shape is None:
+        return True
+    return len(ours.shape) == len(theirs.shape) and all(
+        a == b or not (isinstance(a, int) and isinstance(b, int))
+        for a, b in zip(ours.shape, moved(theirs.shape), strict=True)
+    )
