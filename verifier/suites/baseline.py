@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, fields
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 
 FORMAT = 1
 _ERRORS = ("max_abs_error", "mean_abs_error")
+_CHANNEL_ERROR = "small_channel_error"  # relative, in the worst group of channels with a scale of its own
 
 
 @dataclass(frozen=True)
@@ -36,16 +38,22 @@ class Margins:
 
 def record_of(result: Result) -> dict[str, Any]:
     """Figures have four digits, so that the file changes only when something has."""
+    aimed = result.run.get("aimed", {})  # these come and go with the changes, so they are left out
     outputs: dict[str, list[Row]] = {}
     boundaries: list[Row] = []
     for row in result.rows:
-        if row.mode != "isolated":
+        if row.mode != "isolated" and str(row.sample) not in aimed:
             (outputs.setdefault(row.tensor, []) if row.role == "output" else boundaries).append(row)
+    work: Counter[str] = Counter()
+    for part in result.parts:
+        work[part.device] += part.nodes
     return {
         "format": FORMAT,
         "verdict": result.verdict,
+        "structure": result.structure,
         "parts": len(result.parts),
         "parts_by_device": dict(sorted(Counter(part.device for part in result.parts).items())),
+        "nodes_by_device": dict(sorted(work.items())),
         "boundaries": _figures(boundaries),
         "outputs": {name: _figures(rows) for name, rows in sorted(outputs.items())},
     }
@@ -53,6 +61,8 @@ def record_of(result: Result) -> dict[str, Any]:
 
 def _figures(rows: list[Row]) -> dict[str, float]:
     figures = {key: max((getattr(row.metrics, key) or 0.0 for row in rows), default=0.0) for key in _ERRORS}
+    channels = [row.metrics.channel_sqnr_db for row in rows if row.metrics.channel_sqnr_db is not None]
+    figures[_CHANNEL_ERROR] = 10 ** (-max(min(channels, default=math.inf), -600) / 20)
     if rates := [row.metrics.top1_agreement for row in rows if row.metrics.top1_agreement is not None]:
         figures["top1_agreement"] = sum(rates) / len(rates)
     return {key: float(f"{min(value, 1e308):.4g}") for key, value in figures.items()}
@@ -66,6 +76,9 @@ def store(path: Path, result: Result) -> None:
 
 def regressions(path: Path, result: Result, margins: Margins) -> Iterator[str]:
     old, new = Table(read_record(path, FORMAT), str(path)), record_of(result)
+    if old.text("structure") == "identical" != new["structure"]:
+        yield "the parts were identical to the source, and are now modified"
+    yield from _lost_work(old, new)
     parts = _required(old, "parts")
     if new["parts"] > parts + margins.extra_parts:
         yield f"the parts went from {parts} to {new['parts']} (extra_parts is {margins.extra_parts:g})"
@@ -76,13 +89,25 @@ def regressions(path: Path, result: Result, margins: Margins) -> Iterator[str]:
         (f"output {n!r}", outputs.table(n), now) for n, now in new["outputs"].items() if n in outputs.values
     ]
     for subject, before, now in [*pairs, ("the boundaries", old.table("boundaries"), new["boundaries"])]:
-        for key in _ERRORS:
+        # Earlier baselines have no figure for channels.
+        for key in (*_ERRORS, *before.values.keys() & {_CHANNEL_ERROR}):
             was = _required(before, key)
             if now[key] > (limit := was * margins.error_factor + margins.error_slack):
                 yield f"{key} of {subject} went from {was:g} to {now[key]:g}, over the limit of {limit:.4g}"
         rate = before.number("top1_agreement") or 0
         if now.get("top1_agreement", 0) < rate - margins.top1_drop:
             yield f"top-1 agreement of {subject} went from {rate:g} to {now.get('top1_agreement', 0):g}"
+
+
+def _lost_work(old: Table, new: dict[str, Any]) -> Iterator[str]:
+    """Notice nodes going from an accelerator to another device. Earlier baselines count only parts."""
+    unit = "nodes" if "nodes_by_device" in old.values else "parts"
+    table, now = old.table(f"{unit}_by_device"), Counter(new[f"{unit}_by_device"])
+    before = Counter({device: table.integer(device) or 0 for device in table.values})
+    for device in sorted(before.keys() - {"cpu"}):
+        has_moved = unit == "nodes" and now.total() - now[device] > before.total() - before[device]
+        if now[device] < before[device] and (has_moved or not now[device]):
+            yield f"work has left {device}: its {unit} went from {before[device]} to {now[device]}"
 
 
 def _required(table: Table, key: str) -> float:
