@@ -5,8 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import NamedTuple, get_type_hints
 
+from partitioner.common.notation import Settings
 from partitioner.common.paths import StrPath
-from partitioner.options.declaring import FLAG, PATH, TEXT, WHOLE, Group, option, switch
+from partitioner.options.declaring import FLAG, PATH, SETTINGS, TEXT, WHOLE, Group, option, switch
 from partitioner.options.shared import BackendOptions, InputOptions, LimitOptions, SizeOptions, ValueOptions
 
 
@@ -17,6 +18,14 @@ class WorkOptions(Group):
     profile: bool = switch("add onnxruntime's trace of each part to the report")
     jobs: int = option(WHOLE, "N", "spread samples over N processes", default=1)
     scheduler: str | None = option(TEXT, "ADDRESS", "spread samples over a Dask cluster")
+
+
+@dataclass(frozen=True)
+class PairingOptions(Group):
+    section = "pairing the parts with the source"
+
+    rename: Settings = option(SETTINGS, "SOURCE_NAME=PART_NAME", "pair names that a converter changed")
+    partial: bool = switch("the parts are a piece of the source; judge what they make")
 
 
 @dataclass(frozen=True)
@@ -48,6 +57,7 @@ class VerifyOptions(NamedTuple):
     sizes: SizeOptions
     values: ValueOptions
     limits: LimitOptions
+    pairing: PairingOptions
     backends: BackendOptions
     work: WorkOptions
     files: FileOptions

@@ -2,56 +2,78 @@
 
 from __future__ import annotations
 
+import contextlib
 from concurrent.futures import ThreadPoolExecutor
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+from partitioner.common.errors import SeamError
 from partitioner.common.notation import whole_number
 from partitioner.common.progress import tracked
 from partitioner.model.storage.hashing import Hashes
 from partitioner.parts.findings import Finding
-from partitioner.parts.loading import PartSet, wiring_problems
+from partitioner.parts.loading import wiring_problems
 from verifier.api.options import WorkOptions
 from verifier.diagnosis.blame import Suspicion, blame_suspect, blame_without_a_suspect
-from verifier.judging.structure import find_changes
+from verifier.diagnosis.probes import probe_changes
+from verifier.judging.advice import atol_advice, preset_advice, wiring_advice
+from verifier.judging.conversions import Conversions
+from verifier.judging.interface import frozen_boundaries, reordered_interfaces
+from verifier.judging.structure import Change, find_changes
 from verifier.judging.tally import Tally
 from verifier.judging.verdict import decide
-from verifier.judging.warnings import files_with_hashes, hash_warnings, run_warnings
+from verifier.judging.warnings import as_written, files_with_hashes, hash_warnings, run_warnings
 from verifier.results.records import Blame, Remark, Result
+from verifier.running.aims import choose_aims
+from verifier.running.comparing import BackendAtFault, Comparer
 from verifier.running.job import Job
+from verifier.running.naming import Named
 from verifier.running.profiling import profile_parts
 from verifier.running.samples import Sampler, Task, Tasks
 from verifier.running.spreading import open_executor
+from verifier.running.tables import ChangedRows, changed_rows
 
 
 class Verification:
     """`folder` is the report's, while it is being written."""
 
-    def __init__(self, job: Job, found: PartSet, work: WorkOptions, folder: Path | None) -> None:
-        self._job, self._found, self._work, self._folder = job, found, work, folder
+    def __init__(self, job: Job, named: Named, work: WorkOptions, folder: Path | None) -> None:
+        self._job, self._named, self._found, self._work, self._folder = job, named, named.found, work, folder
         self._processes = whole_number(work.jobs, "--jobs", 1)
-        self._broken = found.unreadable or wiring_problems(job.parts, job.source.inputs, job.source.outputs)
+        at_hand = {*job.source.inputs, *job.borrowed}
+        self._broken = self._found.unreadable or wiring_problems(job.parts, at_hand, job.outputs)
         self._sampler, self._tally, self._suspicion = Sampler(job), Tally(job.parts), Suspicion(job.parts)
         self._first_task: Task | None = None
 
     def run(self, tasks: Tasks, run: dict[str, Any], warnings: list[str]) -> Result:
         job, tally = self._job, self._tally
+        if job.parts and not job.outputs:
+            raise SeamError(
+                "the parts give out nothing that the source has, so there is nothing to compare",
+                "Pair the names with --rename SOURCE_NAME=PART_NAME.",
+            )
         tally.add_problems(self._broken)
-        # Reading and hashing weights leaves the interpreter free, as running a model does, so they overlap.
-        with ThreadPoolExecutor(1) as background, Hashes(files_with_hashes(self._found)) as hashes:
-            structure = background.submit(find_changes, job.source, job.parts) if job.parts else None
-            if self._folder:
-                background.submit(import_module, "pandas")
-            if not self._broken:
-                self._run_samples(tasks)
-            changes = structure.result() if structure else []
-            warnings = [*warnings, *hash_warnings(job.source, self._found, hashes, changes)]
+        changes, found_warnings = self._compare(tasks)
+        conversions = Conversions(job, changes)
+        preset = preset_advice(job, tally, conversions)
+        tables = changed_rows(job.source, job.parts, {change.tensor for change in changes}) if changes else []
+        # An --atol is advised only if it holds for the aimed samples too.
+        is_open = tally.verdict != "fail" or (not preset and atol_advice(job, tally))
+        if changes and tally.samples and is_open and not tasks.are_given:
+            self._run_aimed(tables)
         verdict = decide(job, tally, changes)
+        warnings = [*warnings, *self._named.warnings, *found_warnings]
         if tally.samples:
-            warnings += run_warnings(job, tally, verdict, changes)
+            warnings += run_warnings(job, tally, verdict)
+        if changes and verdict != "fail" and self._first_task:
+            warnings += probe_changes(job, self._sampler.sample(self._first_task), changes, tables)
         blame, blamed_problem = self._blame(changes) if verdict == "fail" else (None, None)
+        advice = [*wiring_advice(job, self._broken, self._found.manifest is not None)]
+        advice += filter(None, [preset or preset_advice(job, tally, conversions) or atol_advice(job, tally)])
         run = run | {"samples": tally.samples, "input_types": tally.inputs}
+        if tally.aimed:
+            run["aimed"] = {str(number): words for number, words in tally.aimed.items()}
         if self._work.profile and self._first_task:
             run["profile"] = profile_parts(job, self._sampler.sample(self._first_task), self._folder)
         suspect = self._suspicion.best
@@ -60,15 +82,41 @@ class Verification:
             structure="modified" if changes or self._broken else "identical",
             blame=blame,
             warnings=warnings,
-            notes=[*tally.notes, *tally.recording_notes()],
+            notes=[*tally.notes, *tally.recording_notes(), *tally.aim_notes()],
             problems=list(map(Remark.of, tally.problems.values())),
             changes=list(map(Remark.of, changes)),
             parts=list(tally.summaries(job.setup.backends, suspect.part if suspect else None)),
             report=None,
             run=run,
             rows=tally.rows,
+            advice=advice,
+            change_summary=conversions.summary(),
             blamed_problem=Remark.of(blamed_problem) if blamed_problem else None,
         )
+
+    def _compare(self, tasks: Tasks) -> tuple[list[Finding], list[str]]:
+        """Run the usual samples. Return the changes in structure, and warnings about the files."""
+        job, found = self._job, self._found
+        if not job.parts:
+            return [], []
+        needed = job.source.ancestors(job.outputs, job.borrowed)
+        # Reading and hashing weights leaves the interpreter free, as running a model does, so they overlap.
+        with ThreadPoolExecutor(1) as background, Hashes(files_with_hashes(found)) as hashes:
+            structure = background.submit(find_changes, job.source, job.parts, needed)
+            if self._folder:
+                background.submit(import_module, "pandas")
+            if not self._broken:
+                self._run_samples(tasks)
+            changes = structure.result()
+            # `partition` declares only sizes that it has proved, so its own files need no second look.
+            ours = as_written(found, hashes) | {change.part for change in changes}
+            changes += frozen_boundaries(job, [part for part in job.parts if part.file not in ours])
+            changes += reordered_interfaces(job.source, found)
+            changes += (
+                Finding(file, name, Change.RENAMED(own=own, name=name))
+                for file, own, name in self._named.guessed
+            )
+            return changes, list(hash_warnings(job.source, found, hashes, changes))
 
     def _run_samples(self, tasks: Tasks) -> None:
         with open_executor(self._job, self._sampler, self._processes, self._work.scheduler) as executor:
@@ -76,6 +124,19 @@ class Verification:
                 self._first_task = self._first_task or task
                 self._tally.add(outcome)
                 self._suspicion.add(task, outcome)
+
+    def _run_aimed(self, tables: list[ChangedRows]) -> None:
+        tally, comparer = self._tally, Comparer(self._job)
+        elements = sum(row.metrics.elements for row in tally.deciding_rows if row.sample == 0)
+        aims = list(choose_aims(self._job.source, tables, elements))
+        for aim in tracked(aims, "Samples aimed at the changes", len(aims)):
+            sample = self._sampler.aimed(tally.samples, aim)
+            if sample is None:
+                continue
+            with contextlib.suppress(BackendAtFault):
+                outcome = comparer.compare(sample)
+                tally.add(outcome, aim.words)
+                self._suspicion.add(Task(sample.number, sample.feeds), outcome)
 
     def _blame(self, changes: list[Finding]) -> tuple[Blame, Finding | None]:
         """Return the blame, and the problem that it tells if it could not be narrowed to a node."""

@@ -24,7 +24,7 @@ from partitioner.options.shared import (
 from partitioner.parts.loading import find_parts, load_source
 from partitioner.runtime.choosing import choose_backends
 from partitioner.runtime.registry import has_onnxruntime
-from verifier.api.options import BoardOptions, FileOptions, VerifyOptions, WorkOptions
+from verifier.api.options import BoardOptions, FileOptions, PairingOptions, VerifyOptions, WorkOptions
 from verifier.api.provenance import describe_run
 from verifier.api.verification import Verification
 from verifier.judging.warnings import sizes_fixed_by_parts
@@ -33,6 +33,7 @@ from verifier.report.summary import summary
 from verifier.results.records import Result
 from verifier.running import board
 from verifier.running.job import Job, Setup
+from verifier.running.naming import with_source_names
 from verifier.running.recordings import sample_folders
 from verifier.running.samples import choose_tasks
 
@@ -56,6 +57,8 @@ def verify(
     min_top1: float | None = None,
     exact: bool = False,
     config: StrPath | None = None,
+    rename: Settings = None,
+    partial: bool = False,
     backend: Settings = None,
     provider: Settings = None,
     graph_optimization: str = BackendOptions.graph_optimization,
@@ -79,6 +82,7 @@ def verify(
         SizeOptions(shape, dim),
         ValueOptions(range, value),
         LimitOptions(atol, rtol, min_cosine, min_sqnr, max_mse, min_top1, exact, config),
+        PairingOptions(rename, partial),
         BackendOptions(backend, provider, graph_optimization, threads, custom_ops),
         WorkOptions(profile, jobs, scheduler),
         FileOptions(subgraphs, report),
@@ -100,7 +104,10 @@ def _verify(source: ModelSource, parts: ModelSource, options: VerifyOptions) -> 
     tolerances, backends = read_tolerances(options.limits), choose_backends(options.backends)
     backends.create()
     graph = load_source(source)
-    found = find_parts(parts, options.files.subgraphs, graph)
+    named = with_source_names(
+        graph, find_parts(parts, options.files.subgraphs, graph), options.pairing.rename
+    )
+    found = named.found
     if not found.unreadable:
         backends.check_devices({part.device for part in found.parts})
     specs, warnings = sizes_fixed_by_parts(fix_sizes(graph.inputs | graph.defaults, options.sizes), found)
@@ -122,8 +129,9 @@ def _verify(source: ModelSource, parts: ModelSource, options: VerifyOptions) -> 
             parse_settings(options.values.value, "--value"),
             None if export is None else stack.enter_context(board.export_folder(Path(export))),
             recordings,
+            options.pairing.partial,
         )
-        verification = Verification(Job(graph, found.parts, setup), found, options.work, folder)
+        verification = Verification(Job(graph, found.parts, setup), named, options.work, folder)
         result = verification.run(tasks, describe_run(source, parts, options, setup), warnings)
         if report is not None and folder is not None:
             result = replace(result, report=Path(report))

@@ -27,15 +27,19 @@ class Change(Kind):
     WEIGHT_ADDED = "the weight {name!r} is not a weight of the source"
     WEIGHT = "the weight {name!r} {difference}"
     BOUNDARY = "it takes {name!r} as {taken}, but is given {given}"
+    FROZEN = "it takes {name!r} only as {taken}, where the source makes {made}"
+    REORDERED = "its {side} are in the order {ours}, not {theirs}"
+    RENAMED = "it has {own!r} for the source's {name!r}"
     FUNCTION = "the function {name!r} differs"
     OPSET = "the {domain} opset is {ours}, not {theirs}"
 
 
-def find_changes(source: Graph, parts: list[Part]) -> list[Finding]:
+def find_changes(source: Graph, parts: list[Part], needed: list[int]) -> list[Finding]:
+    """`needed` are the nodes of the source that the parts should hold between them."""
     changes = [change for part in parts for change in _Comparison(source, part).changes()]
     changes += _narrowed_boundaries(source, parts)
     held = {name for part in parts for name in (*part.graph.producer, *part.graph.weights)}
-    for index in source.live:
+    for index in needed:
         made = source.writes[index]
         if source.nodes[index].op_type != "Constant" and held.isdisjoint(made):
             lost = Change.NODE_LOST(op=source.nodes[index].op_type, label=source.label(index))
@@ -73,13 +77,6 @@ def _with_likely_parts(changes: list[Finding], source: Graph, parts: list[Part])
     return [c if c.part else replace(c, part=homes[source.producer[c.tensor]]) for c in changes]
 
 
-def _weight(graph: Graph, name: str) -> Weight | None:
-    """Other tools turn Constant nodes into initializers and back, which changes nothing."""
-    if name in graph.weights:
-        return graph.weights[name]
-    return protos.constant_tensor(graph.nodes[graph.producer[name]]) if name in graph.producer else None
-
-
 class _Comparison:
     """Arguments come in pairs: the part's first, the source's second."""
 
@@ -94,7 +91,7 @@ class _Comparison:
         for node, made in zip(graph.nodes, graph.writes, strict=True):
             if not made:
                 continue
-            if node.op_type == "Constant" and _weight(graph, made[0]) is not None:
+            if node.op_type == "Constant" and graph.stored(made[0]) is not None:
                 yield from self._weight_changes(made[0])
                 continue
             yield from self._node_changes(node, made)
@@ -112,7 +109,8 @@ class _Comparison:
 
     def _weight_changes(self, name: str) -> Iterator[Finding]:
         graph = self._graph
-        ours, theirs = _weight(graph, name), _weight(self._source, name)
+        # Other tools turn Constant nodes into initializers and back, which changes nothing.
+        ours, theirs = graph.stored(name), self._source.stored(name)
         if theirs is None:
             change = Change.WEIGHT_ADDED(name=name)
         elif difference := self._weight_difference(ours, theirs):

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from partitioner.common.errors import quoted
 from partitioner.common.notation import format_shape
+from partitioner.metrics.forms import inverse, moves_channels, order_on_entering
 from partitioner.model.graph import Graph
 from partitioner.model.sizes import fix_sizes
 from partitioner.model.storage.hashing import Hashes
@@ -15,6 +16,7 @@ from partitioner.options.shared import SizeOptions
 from partitioner.parts.findings import Finding
 from partitioner.parts.loading import PartSet
 from partitioner.parts.part import Part
+from verifier.judging.blind_spots import unseen_by_limits, unseen_on_the_board
 from verifier.judging.tally import Tally
 from verifier.results.records import CHAINED, Row
 from verifier.running.job import Job
@@ -31,7 +33,8 @@ def sizes_fixed_by_parts(
         for name, spec in part.inputs.items():
             open_shape = specs[name].shape if name in specs else ()
             if spec.shape and (open_shape is None or len(open_shape) == len(spec.shape)):
-                pairs = zip(shapes.get(name, open_shape or spec.shape), spec.shape, strict=True)
+                taken = _in_source_order(part, name, specs[name])
+                pairs = zip(shapes.get(name, open_shape or taken), taken, strict=True)
                 shape = tuple(
                     new if isinstance(new, int) and not isinstance(old, int) else old for old, new in pairs
                 )
@@ -49,6 +52,21 @@ def sizes_fixed_by_parts(
     return fix_sizes(specs, SizeOptions(shapes)), warnings
 
 
+def _in_source_order(part: Part, name: str, own: TensorSpec) -> Shape:
+    """Return the shape in which a part takes a model input, with the channels where the source has them."""
+    shape, order = part.inputs[name].shape or (), order_on_entering(part.graph, name)
+    if order is None or len(order) != len(shape) or not moves_channels(order) or own.shape is None:
+        return shape
+
+    def clashes(candidate: Shape) -> int:
+        """Count the sizes that the source fixes and this shape does not repeat."""
+        return sum(
+            isinstance(old, int) and old != new for old, new in zip(own.shape or (), candidate, strict=True)
+        )
+
+    return min(shape, tuple(shape[axis] for axis in inverse(order)), key=clashes)
+
+
 def files_with_hashes(found: PartSet) -> dict[Path, tuple[str, str | None]]:
     """Map each part's files to the part, and the hash that the manifest gives."""
     listed = {part.file: part for part in found.manifest.parts} if found.manifest else {}
@@ -63,6 +81,13 @@ def files_with_hashes(found: PartSet) -> dict[Path, tuple[str, str | None]]:
                 if d.file in model.data_files
             }
     return files
+
+
+def as_written(found: PartSet, hashes: Hashes) -> set[str]:
+    """Name the parts that are, byte for byte, what their manifest says was written."""
+    files = files_with_hashes(found).items()
+    edited = {file for path, (file, digest) in files if digest is None or digest != hashes.get(path)}
+    return {file for _, (file, _) in files} - edited
 
 
 def hash_warnings(source: Graph, found: PartSet, hashes: Hashes, changes: list[Finding]) -> Iterator[str]:
@@ -88,17 +113,19 @@ def hash_warnings(source: Graph, found: PartSet, hashes: Hashes, changes: list[F
                 )
 
 
-def run_warnings(job: Job, tally: Tally, verdict: str, changes: list[Finding]) -> Iterator[str]:
+def run_warnings(job: Job, tally: Tally, verdict: str) -> Iterator[str]:
     tolerances = job.setup.tolerances
+    if tally.overflow:
+        yield f"in {tally.overflow.part}, {tally.overflow.reason}"
     yield from tally.warnings
+    yield from unseen_on_the_board(job, tally)
     yield from _coverage_warnings(job.source, job.parts)
     yield from _noise_warnings(tally.rows)
     compared = [(name, part.file, part.device) for part in job.parts for name in part.outputs]
     yield from (f"{where} matches no compared tensor" for where in tolerances.idle_rules(compared))
     if verdict != "fail":
+        yield from unseen_by_limits(job, tally)
         yield from tally.evidence.warnings()
-    if verdict == "exact" and changes:
-        yield "the parts differ from the source, though not on these samples; other inputs may show it"
     if tolerances.general.min_top1 is not None and not any(row.metrics.top1_rows for row in tally.rows):
         yield "--min-top1 applies to no output: none holds float scores along its last axis"
 

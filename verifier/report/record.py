@@ -22,6 +22,8 @@ def report_json(result: Result) -> str:
         "notes": result.notes,
         "problems": list(map(asdict, result.problems)),
         "changes": list(map(asdict, result.changes)),
+        "change_summary": result.change_summary,
+        "advice": result.advice,
         "run": result.run,
         "parts": list(map(asdict, result.parts)),
         "tensors": [row.as_record() for row in worst_rows(result.rows)],

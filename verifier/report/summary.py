@@ -8,7 +8,6 @@ from collections.abc import Iterator
 
 from partitioner.common.errors import counted, printable
 from partitioner.common.notation import aligned
-from partitioner.metrics.figures import Objection
 from verifier.results.records import ISOLATED, Blame, Remark, Result, Row, worst_rows
 
 _MOST_LISTED = 5
@@ -45,8 +44,21 @@ def relevant_changes(result: Result) -> list[Remark]:
         return result.changes
     return sorted(
         result.changes,
-        key=lambda c: (c.part != blame.part, c.tensor != blame.tensor and c.node != blame.node),
+        key=lambda c: (c.part != blame.part, not _is_at(c, blame)),
     )
+
+
+def change_lines(result: Result) -> list[str]:
+    """List a few changes in full. Of many, give those at the blamed node, and then the rest by kind."""
+    changes, blame = relevant_changes(result), result.blame
+    if len(changes) > _MOST_LISTED:
+        changes = [c for c in changes[:2] if blame and c.part == blame.part and _is_at(c, blame)]
+    spelt_out = [f"{change.part}: {change.message}" for change in changes]
+    return spelt_out if len(changes) == len(result.changes) else spelt_out + result.change_summary
+
+
+def _is_at(change: Remark, blame: Blame) -> bool:
+    return change.tensor == blame.tensor or (change.node is not None and change.node == blame.node)
 
 
 def reproducer_command(result: Result) -> str | None:
@@ -65,13 +77,14 @@ def summary(result: Result, *, with_warnings: bool = False) -> str:
     others = [problem for problem in result.problems if problem != result.blamed_problem]
     lines += _listed("Problems:", [f"{problem.part}: {problem.message}" for problem in others])
     if result.changes:
-        heading = f"Structure: modified, {counted(len(result.changes), 'change')}"
-        lines += _listed(heading, [f"{change.part}: {change.message}" for change in relevant_changes(result)])
+        lines += ["", f"Structure: modified, {counted(len(result.changes), 'change')}"]
+        lines += [f"  {line}" for line in change_lines(result)]
     elif result.structure == "identical":
         lines += ["", "Structure: identical; every node and weight is the source's"]
     lines += _worst_tensors(result)
     lines += _listed("Notes:", result.notes + _profile_notes(result))
     lines += _listed("Warnings:", result.warnings if with_warnings else [])
+    lines += ["", *result.advice] if result.advice else []
     if result.report is not None:
         lines += ["", f"Report: {result.report / 'report.html'}"]
     if command := reproducer_command(result):
@@ -133,7 +146,4 @@ def _worst_tensors(result: Result) -> Iterator[str]:
         and (blame.part, blame.tensor, blame.sample) == (worst.part, worst.tensor, worst.sample)
     )
     if failing and not is_told:
-        yield f"{shown[0].tensor}: {shown[0].metrics.reason}"
-    needed = [row.metrics.passing_atol for row in failing if row.metrics.fails_only_by(Objection.VALUES)]
-    if len(needed) == len(failing) > 1 and not result.problems:
-        yield f"Every tensor would be within --atol {max(filter(None, needed)):g}"
+        yield f"{shown[0].tensor}: {shown[0].metrics.complaint}"

@@ -208,17 +208,6 @@ def test_one_changed_bit_passes_unless_exact_is_asked():
     assert blamed(exact=True) == ("part_1.onnx", "MatMul_c", "c")
 
 
-def test_a_change_that_no_sample_reaches_is_still_reported():
-    model = build(
-        "cut = Gather(table, x)  y = Neg(cut)", "(int64[2] x) => (float[2,8] y)", table=(100_000, 8)
-    )
-    partition(save(model), cuts="cut", force=True)
-    change_weight("parts/part_0.onnx", "table", lambda w: np.concatenate([w[:-1], -w[-1:]]))
-    result = verify("model.onnx", "parts")
-    assert (result.verdict, result.structure) == ("exact", "modified")
-    assert any("other inputs may show it" in warning for warning in result.warnings)
-
-
 def test_another_encoding_of_the_same_weights_is_identical():
     with editing(MIDDLE) as part:
         weight = numpy_helper.to_array(part.graph.initializer.pop())

@@ -7,7 +7,7 @@ import pytest
 
 from partitioner import partition
 from tests.support.judge import run_plain
-from tests.support.models import THREE_LAYERS, build, save
+from tests.support.models import THREE_LAYERS, build, change_weight, save
 from verifier import verify
 
 pytestmark = pytest.mark.usefixtures("three_parts")
@@ -60,3 +60,56 @@ def test_a_recording_of_a_random_model_is_judged_with_the_exports_seed():
     for folder in Path("board").glob("*/part_1"):
         shutil.copy(folder / "expected_0.npy", folder / "output_0.npy")
     assert verify("model.onnx", "parts", recorded="board").verdict == "exact"
+
+
+def record_first_part(change=lambda value: value, samples="*"):
+    for folder in Path("board").glob(f"sample_{samples}/part_0"):
+        for position in range(2):
+            np.save(folder / f"output_{position}.npy", change(np.load(folder / f"expected_{position}.npy")))
+
+
+@pytest.fixture
+def exported(three_parts):
+    verify("model.onnx", "parts", export="board")
+
+
+@pytest.mark.parametrize(("gain", "passes"), [(0, False), (-1, False), (1.02, True)])
+def test_a_recorded_boundary_is_judged_under_a_top1_limit_too(exported, gain, passes):
+    record_first_part(lambda value: value * np.float32(gain))
+    result = verify("model.onnx", "parts", recorded="board", min_top1=1.0)
+    assert result.passed == passes
+    assert not passes or "not end to end" in result.warnings[0]
+
+
+def test_two_recordings_of_a_tensor_must_agree(exported, refused):
+    record_first_part()
+    shutil.copy("board/sample_1/part_0/expected_0.bin", "board/sample_1/part_0/output_0.bin")
+    assert verify("model.onnx", "parts", recorded="board").verdict == "exact"
+    shutil.copy("board/sample_1/part_0/expected_1.bin", "board/sample_1/part_0/output_0.bin")
+    assert "output_0.npy and output_0.bin" in refused("verify", "model.onnx", "parts", "--recorded", "board")
+
+
+def test_gaps_and_strange_files_are_named(exported):
+    record_first_part(samples="0")
+    Path("board/sample_1/part_0/result.raw").touch()
+    Path("board/sample_2/part0").mkdir()
+    warnings = "\n".join(verify("model.onnx", "parts", recorded="board").warnings)
+    assert "part_0.onnx has no recording in 'sample_1', 'sample_2'" in warnings
+    assert "'result.raw'" in warnings and "'part0'" in warnings
+
+
+@pytest.mark.parametrize(
+    ("file", "cause"), [("parts/part_0.onnx", "has changed since"), ("model.onnx", "now gives")]
+)
+def test_a_recording_does_not_vouch_for_what_has_changed_since(exported, refused, file, cause):
+    record_first_part()
+    change_weight(file, "w1", lambda w: -w)
+    assert cause in refused("verify", "model.onnx", "parts", "--recorded", "board")
+
+
+def test_an_export_without_hashes_is_still_read(exported):
+    record_first_part()
+    for path in Path("board").glob("*/*/tensors.json"):
+        path.write_text(json.dumps({k: v for k, v in json.loads(path.read_text()).items() if k != "sha256"}))
+    result = verify("model.onnx", "parts", recorded="board")
+    assert result.verdict == "exact" and "no hash of part_0.onnx" in result.warnings[0]

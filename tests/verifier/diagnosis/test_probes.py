@@ -1,0 +1,121 @@
+"""Changes that the usual samples never reach."""
+
+import numpy as np
+import pytest
+
+from tests.support.models import build, normal, pair
+from verifier import verify
+
+WIDE = "(float[N,16] x) => (float[N,16] y)"
+IDS = "(int64[N,L] ids) => (float[N,L,8] y)"
+W = normal(16, 16) / 4
+TABLE = normal(5000, 8)
+DAMAGED = np.where(np.arange(5000)[:, None] == 1234, np.float32(0), TABLE)
+POOL = (
+    "y = MaxPool<kernel_shape=[2,2], strides=[2,2], ceil_mode=@>(x)",
+    "(float[N,2,H,W] x) => (float[N,2,?,?] y)",
+)
+
+
+@pytest.mark.parametrize(
+    ("body", "io", "right", "wrong"),
+    [
+        (*POOL, "1", "0"),
+        ("y = Squeeze(@)", "(float[N,1,L] x) => (float[] y)", "x, axis", "x"),
+        ("y = Squeeze(@)", "(float[2,1,L] x) => (float[] y)", "x, axis", "x"),
+    ],
+    ids=["odd sizes", "a batch of one", "a length of one"],
+)
+def test_a_change_that_shows_only_at_some_sizes_fails(body, io, right, wrong):
+    result = verify(*pair(body, right, wrong, io, axis=np.array([1])))
+    assert not result.passed and str(result.blame.sample) in result.run["aimed"]
+
+
+def test_a_change_at_late_positions_fails():
+    body = "n = Shape<start=1>(ids)  p = Slice(places, zero, n, zero)  e = Gather(table, ids)  y = Add(e, p)"
+    places = normal(300, 8)
+    source, clipped = (
+        build(body, IDS, table=TABLE, places=each, zero=np.array([0]))
+        for each in (places, np.where(np.arange(300)[:, None] < 290, places, 0))
+    )
+    assert not verify(source, clipped).passed
+
+
+@pytest.mark.parametrize("limits", [{}, {"config": "int8"}])
+@pytest.mark.parametrize("body", ["y = Gather(table, ids)", "i = Add(ids, two)  y = Gather(table, i)"])
+def test_one_changed_row_of_a_table_fails(body, limits):
+    source, other = (build(body, IDS, table=table, two=np.int64(2)) for table in (TABLE, DAMAGED))
+    assert not verify(source, other, **limits).passed
+
+
+def test_a_changed_row_of_a_quantised_table_fails():
+    source = build("y = Gather(table, ids)", IDS, table=TABLE)
+    for table, passes in ((TABLE, True), (DAMAGED, False)):
+        steps = np.rint(table / 0.04).astype(np.int8)
+        other = build("q = Gather(t, ids)  y = DequantizeLinear(q, s)", IDS, t=steps, s=0.04)
+        result = verify(source, other, config="int8")
+        assert (result.passed, result.warnings) == (passes, [])
+
+
+def test_with_given_inputs_a_changed_row_and_a_lost_ceil_mode_are_named():
+    source, other = (build("y = Gather(table, ids)", IDS, table=table) for table in (TABLE, DAMAGED))
+    result = verify(source, other, inputs={"ids": np.array([[1, 2]])})
+    assert (result.verdict, result.run["samples"]) == ("exact", 1)
+    assert result.warnings[0].endswith("rows of 'table': 1234")
+    result = verify(*pair(POOL[0], "1", "0", POOL[1]), inputs={"x": normal(1, 2, 8, 8)})
+    assert "when 'x' is [1,2,9,9]" in result.warnings[0]
+
+
+BRANCH = """m = ReduceMax<keepdims=0>(x)  c = Greater(m, six)
+    y = If(c) <then_branch = a () => (float[N,16] p) { p = @(x, m) },
+               else_branch = b () => (float[N,16] q) { q = Identity(x) }>"""
+NORM = "s = Mul(x, x)  v = ReduceSum(s, axis)  @  y = Div(x, r)"
+
+
+@pytest.mark.parametrize(
+    ("body", "right", "wrong", "words"),
+    [
+        ("y = @", "Clip(x, zero, six)", "Relu(x)", "source's for values of 'x' from -10 to 10"),
+        ("y = Min(x, @)", "huge", "larger", "from -100000 to 100000"),
+        (BRANCH, "Div", "Mul", "'y', differs from the source's when 'c' is true"),
+        (
+            NORM,
+            "e = Add(v, tiny)  r = Sqrt(e)",
+            "r = Sqrt(v)",
+            "'r', differs from the source's for values of 'v'",
+        ),
+    ],
+    ids=["a lost bound", "a far bound", "an untaken branch", "a lost epsilon"],
+)
+def test_a_change_that_shows_only_on_other_values_is_named(body, right, wrong, words):
+    numbers = {"zero": 0.0, "six": 6.0, "huge": 2e4, "larger": 4e4, "tiny": 1e-12, "axis": np.array([1])}
+    result = verify(*pair(body, right, wrong, WIDE, **numbers))
+    assert result.passed and [words in warning for warning in result.warnings] == [True]
+
+
+@pytest.mark.parametrize(
+    ("source", "rewritten"),
+    [
+        ("a = MatMul(x, w)  y = Mul(a, two)", "y = MatMul(x, twice)"),
+        ("a = MatMul(x, w)  b = Mul(a, two)  y = Relu(b)", "a = MatMul(x, twice)  y = Relu(a)"),
+        (
+            "a = MatMul(x, w)  r = Relu(a)  y = MatMul(r, twice)",
+            "a = MatMul(x, twice)  r = Relu(a)  y = MatMul(r, w)",
+        ),
+        ("a = MatMul(x, w)  b = Relu(a)  y = Sin(b)", "b = MatMul(x, w)  c = Relu(b)  y = Sin(c)"),
+        ("s = Sigmoid(x)  y = Abs(s)", "s = Sigmoid(x)  y = Identity(s)"),
+        ("e = Exp(x)  t = ReduceSum(e, axis)  y = Div(e, t)", "y = Softmax(x)"),
+        ("a = Div(x, three)  y = Floor(a)", "a = Mul(x, third)  y = Floor(a)"),
+    ],
+    ids=["folded", "a name reused", "rescaled", "names shifted", "a known range", "fused", "reciprocal"],
+)
+def test_a_correct_rewrite_gets_no_warning(source, rewritten):
+    weights = {"w": W, "twice": W * 2, "two": 2.0, "three": 3.0, "third": 1 / 3, "axis": np.array([1])}
+    result = verify(build(source, WIDE, **weights), build(rewritten, WIDE, **weights))
+    assert (result.passed, result.structure, result.warnings) == (True, "modified", [])
+
+
+def test_a_wrong_layer_that_the_preset_lets_through_is_named():
+    body = "a = MatMul(x, w)  b = Mul(a, small)  y = Add(x, b)"
+    result = verify(*(build(body, WIDE, w=w, small=0.05) for w in (W, W.T)), config="int8")
+    assert result.passed and "'MatMul_a'" in result.warnings[0]

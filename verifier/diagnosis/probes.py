@@ -1,0 +1,270 @@
+"""After a pass, try each changed layer by itself, since the samples may never have told it apart."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import math
+from collections.abc import Iterator
+
+import numpy as np
+from onnx import NodeProto
+
+from partitioner.common.errors import LoadError, RunError, counted, quoted
+from partitioner.layers.ends import CONVERTERS
+from partitioner.layers.pairing import Layer, Pairing
+from partitioner.layers.stretches import Stretches
+from partitioner.metrics.closeness import scale_of, widened
+from partitioner.metrics.gates import GROSS_SQNR
+from partitioner.metrics.limits import Limits
+from partitioner.metrics.meaning import Judge
+from partitioner.metrics.measuring import measure_converted
+from partitioner.metrics.power import power_of
+from partitioner.metrics.precision import dtype_of
+from partitioner.model import protos
+from partitioner.model.graph import Graph
+from partitioner.model.tensors import Value, Values, is_float
+from partitioner.parts.findings import Finding
+from partitioner.parts.part import Part
+from partitioner.runtime.runner import Runner
+from verifier.diagnosis.stimuli import stimuli
+from verifier.diagnosis.walking import LayerWalk, changed_names
+from verifier.running.job import Job
+from verifier.running.samples import Sample
+from verifier.running.tables import ChangedRows
+
+_MOST_NAMED = 5
+_SAME_DB, _WIDE_DB, _WIDE_HALF_DB = 100, 40, 20
+_BEYOND_ROUNDING_DB = 20
+_NEGLIGIBLE = 1e-4  # of the size that the result has on a real sample
+_MOST_WIDENINGS = 8
+_MOST_SETTINGS = 8
+_WORSE_DB = 10  # than on the sample
+# A rewrite may rely on the range of these, so a probe starts before them.
+_BOUNDED = frozenset("Relu Sigmoid HardSigmoid Softmax Tanh Clip Abs Exp Sqrt Softplus Erf Sign".split())
+
+
+def probe_changes(job: Job, sample: Sample, changes: list[Finding], tables: list[ChangedRows]) -> list[str]:
+    """Return a warning for each layer that differs from the source's, saying for which values."""
+    walk, changed = LayerWalk(job, sample), {change.part for change in changes}
+    found: dict[str, str] = {}
+    for part in job.parts:
+        if part.file not in changed:
+            continue
+        with contextlib.suppress(LoadError, RunError):  # a source that cannot be run in pieces
+            for layer in walk.layers(part, sample.baseline, changed_names(part, changes)):
+                if difference := _Probe(job, part, walk, layer).difference():
+                    node = job.source.nodes[layer.node]
+                    named = f"the {node.op_type} node {protos.label(node)!r}"
+                    found[layer.tensor] = (
+                        f"in {part.file}, {named}, which makes {layer.tensor!r}, {difference}"
+                    )
+    names = [name for name in found if name not in walk.acquittals.cleared]
+    warnings = [*_row_warnings(job, tables), *(found[name] for name in names[:_MOST_NAMED])]
+    if others := names[_MOST_NAMED:]:
+        warnings.append(f"{counted(len(others), 'more changed layer')} differ as well, at {quoted(others)}")
+    return warnings
+
+
+def _row_warnings(job: Job, tables: list[ChangedRows]) -> Iterator[str]:
+    for rows in tables:
+        node, table = rows.lookup.node, rows.lookup.table
+        limits = _for_one_layer(job.limits(node.output[0], rows.part))
+        if rows.ours is None or measure_converted(rows.ours, rows.theirs, limits).status == "fail":
+            numbers = ", ".join(
+                [*map(str, sorted(rows.numbers[:6])), *(["..."] if len(rows.numbers) > 6 else [])]
+            )
+            yield (
+                f"in {rows.part.file}, the Gather node {protos.label(node)!r}, "
+                f"which makes {node.output[0]!r}, differs from the source's "
+                f"for these rows of {table!r}: {numbers}"
+            )
+
+
+def _for_one_layer(limits: Limits) -> Limits:
+    """Limits that only the outputs can answer for, or that are in their units, say little about a layer."""
+    if limits.min_sqnr is not None or limits.min_cosine is not None:
+        return Limits(min_sqnr=limits.min_sqnr, min_cosine=limits.min_cosine)
+    return Limits(min_sqnr=GROSS_SQNR) if limits.given() else Limits(min_sqnr=_WIDE_DB)
+
+
+class _Probe:
+    def __init__(self, job: Job, part: Part, walk: LayerWalk, layer: Layer) -> None:
+        self._job, self._part, self._walk, self._layer = job, part, walk, layer
+        self._pairing: Pairing = walk.pairing
+        self._limits = _for_one_layer(job.limits(layer.tensor, part))
+
+    def difference(self) -> str | None:
+        layer = self._layer
+        if layer.failure is not None:
+            return None  # the part ran as a whole, so it is the cutting that this op cannot bear
+        if layer.own.db < _SAME_DB and (complaint := self._on_the_sample()):
+            self._walk.acquittals.hear(layer)
+            return (
+                f"differs from the source's on a sample's own values, though the limits are met: {complaint}"
+            )
+        # A quantiser is made for the range of real values, and is meant to clip all others.
+        if layer.is_quantised:
+            return None
+        is_same_kind = _recipe(self._job.source, layer.theirs) == _recipe(self._part.graph, layer.ours)
+        words = self._on_other_values(most=1 if is_same_kind and layer.own.db < _SAME_DB else None)
+        return words and f"differs from the source's {words}, which no sample reached"
+
+    def _on_the_sample(self) -> str | None:
+        layer, judge = self._layer, Judge(self._job.source, self._walk.source.__getitem__)
+        limits = self._limits
+        if layer.is_quantised or layer.half:
+            limits = Limits(min_sqnr=GROSS_SQNR if layer.is_quantised else _WIDE_HALF_DB)
+        if layer.own.db > (limits.min_sqnr or 0) + _BEYOND_ROUNDING_DB:
+            return None
+        metrics = judge.measure(layer.tensor, layer.got, layer.ref, limits)
+        if metrics.status != "fail":
+            return None
+        return metrics.complaint if metrics.sqnr_db is None else f"its SQNR is {metrics.least_sqnr_db:.3g} dB"
+
+    def _on_other_values(self, most: int | None) -> str | None:
+        extent = self._extent()
+        if extent is None:
+            return None
+        theirs, ours, reads = extent
+        source, layer = self._job.source, self._layer
+        values = self._walk.source.get(reads.values())
+        nodes = [*(source.nodes[at] for at in theirs), *(self._part.graph.nodes[at] for at in ours)]
+        has_open_sizes = any(
+            not isinstance(size, int)
+            for spec in self._job.setup.specs.values()
+            for size in (spec.shape or ())[1:]
+        )
+        run = _BothSides(self._pairing, layer, theirs, ours, list(reads))
+        for words, other in itertools.islice(stimuli(values, nodes, bool(layer.half), has_open_sizes), most):
+            with contextlib.suppress(LoadError, RunError):
+                if self._differs(run, other):
+                    return words
+        return None
+
+    def _extent(self) -> tuple[list[int], list[int], dict[str, str]] | None:
+        """Widen the layer until both sides start from the same tensors, and those may hold any value."""
+        source, pairing, layer = self._job.source, self._pairing, self._layer
+        inputs = {*self._part.inputs, *self._part.defaults}
+        stops = {own: name for own, name in pairing.pairs.items() if name != layer.tensor}
+        for _ in range(_MOST_WIDENINGS):
+            theirs, their_reads = self._walk.source.stretches.upto([layer.tensor], set(stops.values()))
+            ours, our_reads = pairing.part.upto([layer.end.made, layer.end.last], stops)
+            reads = {own: stops[own] for own in our_reads if own in stops}
+            odd = set(their_reads).symmetric_difference(reads.values())
+            bounded = {name for name in their_reads if getattr(source.maker(name), "op_type", "") in _BOUNDED}
+            passed = [own for own, name in stops.items() if name in odd | bounded and own not in inputs]
+            if not passed:
+                return None if odd or len(reads) < len(our_reads) else (theirs, ours, reads)
+            for own in passed:
+                del stops[own]
+        return None
+
+    def _differs(self, run: _BothSides, values: Values) -> bool:
+        layer = self._layer
+        ref, got = run.theirs(values), run.ours(values)
+        if not is_float(dtype_of(ref)) or np.shape(got) != np.shape(ref) or dtype_of(got) != dtype_of(ref):
+            return power_of(got, ref).db < _WIDE_DB and self._is_steady(
+                run, values, ref, power_of(got, ref).db
+            )
+        if np.isnan(ref).any():
+            return False  # the source was not made for such values
+        counts = np.isfinite(ref) & (np.isfinite(got) if layer.half else True)
+        if (
+            np.any(counts & (got == 0) & (ref != 0))
+            and not np.any(got)
+            and _divides(self._job.source, layer.tensor)
+        ):
+            return True  # a lost epsilon
+        power = power_of(got[counts], ref[counts])
+        least = min(
+            _WIDE_HALF_DB if layer.half else _WIDE_DB,
+            self._limits.min_sqnr or math.inf,
+            layer.own.db - _WORSE_DB,
+        )
+        negligible = (_NEGLIGIBLE * scale_of(layer.ref).magnitude) ** 2 * counts.sum()
+        return bool(
+            power.db < least and power.noise > negligible and self._is_steady(run, values, ref, power.db)
+        )
+
+    def _is_steady(self, run: _BothSides, values: Values, ref: Value, error_db: float) -> bool:
+        """Where the source itself swings on a change in the last digits, a difference proves nothing."""
+        nudge = 1e-3 if self._layer.half else 1e-6
+        nudged = {
+            name: np.asarray(
+                widened(value) * (1 + nudge * np.cos(np.arange(value.size))).reshape(value.shape), value.dtype
+            )
+            for name, value in values.items()
+            if is_float(dtype_of(value))
+        }
+        again = run.theirs(values | nudged)
+        if is_float(dtype_of(ref)) and np.shape(again) == np.shape(ref):
+            again, ref = again[np.isfinite(ref)], ref[np.isfinite(ref)]
+        return power_of(again, ref).db >= max(error_db, 0) + _BEYOND_ROUNDING_DB
+
+
+class _BothSides:
+    """Runs one layer of each side on the source's tensors, with a session for each set of shapes."""
+
+    def __init__(
+        self, pairing: Pairing, layer: Layer, theirs: list[int], ours: list[int], reads: list[str]
+    ) -> None:
+        self._pairing, self._layer, self._theirs, self._ours, self._reads = (
+            pairing,
+            layer,
+            theirs,
+            ours,
+            reads,
+        )
+        self._runners: dict[object, Runner] = {}
+
+    def theirs(self, values: Values) -> Value:
+        return self._run(self._pairing.source.stretches, self._theirs, values, self._layer.tensor)
+
+    def ours(self, values: Values) -> Value:
+        name = self._layer.end.last
+        made = self._run(self._pairing.part, self._ours, self._pairing.feeds(self._reads, values), name)
+        return self._pairing.real(name, made, dtype_of(self._layer.ref))
+
+    def _run(self, side: Stretches, nodes: list[int], feeds: Values, output: str) -> Value:
+        key = side, *(getattr(value, "shape", None) for value in feeds.values())
+        if key not in self._runners:
+            self._runners[key] = side.runner(nodes, feeds, [output])
+        return self._runners[key].run(feeds, self._pairing.source.seed)[output]
+
+
+def _divides(graph: Graph, name: str) -> bool:
+    """Tell whether a tensor, or its root, is something that must not be 0."""
+    for node in (graph.nodes[index] for index in graph.readers.get(name, ())):
+        if node.op_type in ("Reciprocal", "Log") or (node.op_type == "Div" and node.input[1] == name):
+            return True
+        if node.op_type in ("Sqrt", "Cast", "Expand") and _divides(graph, node.output[0]):
+            return True
+    return False
+
+
+def _recipe(graph: Graph, nodes: list[int]) -> list[object]:
+    """Outline a layer by its ops and settings. If only large weights differ, any wide values show it."""
+
+    def operand(name: str) -> object:
+        value = graph.array(name) if name else None
+        if value is None or value.size > _MOST_SETTINGS or value.dtype == object:
+            return bool(name), value is None
+        return [f"{item:.3g}" if is_float(dtype_of(value)) else item for item in value.ravel().tolist()]
+
+    working = (graph.nodes[at] for at in nodes if at not in graph.constant)
+    return [
+        (
+            node.op_type,
+            sorted(item.SerializeToString() for item in node.attribute),
+            list(map(operand, node.input)),
+        )
+        if not protos.domain_of(node) and next(protos.bodies(node), None) is None
+        else object()
+        for node in working
+        if node.op_type not in CONVERTERS or _changes_kind(node)
+    ]
+
+
+def _changes_kind(node: NodeProto) -> bool:
+    return node.op_type == "Cast" and not is_float(protos.attribute(node, "to", 0))

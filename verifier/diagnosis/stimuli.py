@@ -1,0 +1,69 @@
+"""Values for one layer's inputs that lie far from those of any sample."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+from onnx import NodeProto
+
+from partitioner.common.errors import quoted
+from partitioner.common.notation import format_shape
+from partitioner.metrics.closeness import LEAST_FILLER
+from partitioner.metrics.precision import dtype_of
+from partitioner.model import protos
+from partitioner.model.tensors import Value, Values, is_float
+
+_RANGES = ((-10, 10), (-1, 1), (0, 10), (-10, 0), (-100, 100), (-1e-3, 1e-3), (0, 0))
+_FLOAT32_RANGES = ((0, 1e3), (-1e5, 1e5))
+# The first operand of each that sets the size of its result, where a wide value would exhaust the memory.
+_SIZING = dict.fromkeys(("Resize", "Upsample", "Expand", "Tile", "Pad", "OneHot"), 1)
+_SIZING |= dict.fromkeys(("Range", "ConstantOfShape", "Loop"), 0)
+
+
+def stimuli(
+    values: Values, nodes: list[NodeProto], is_half: bool, has_open_sizes: bool
+) -> Iterator[tuple[str, Values]]:
+    """Yield other inputs for the nodes, each with the words for when they apply."""
+    flags = [name for name, value in values.items() if isinstance(value, np.ndarray) and value.dtype == bool]
+    floats = [name for name, value in values.items() if _is_signal(value) and not _sets_sizes(name, nodes)]
+    settings: list[tuple[str, Values]] = [("", {})]
+    for name in flags:
+        state = "the other way round" if values[name].size != 1 else "false" if values[name].all() else "true"
+        settings.append((f"{name!r} is {state}", {name: np.asarray(~values[name])}))
+        yield f"when {settings[-1][0]}", values | settings[-1][1]
+    rng = np.random.default_rng(0)
+    for low, high in (*_RANGES, *(() if is_half else _FLOAT32_RANGES)) if floats else ():
+        wide = {
+            n: np.asarray(rng.uniform(low, high, values[n].shape)).astype(values[n].dtype) for n in floats
+        }
+        span = f"from {low:g} to {high:g}" if low < high else "of 0"
+        for condition, flipped in settings:
+            words = f"for values of {quoted(floats)} {span}" + (f", when {condition}" if condition else "")
+            yield words, values | flipped | wide
+    is_strided = any(protos.attribute(node, "strides") for node in nodes)
+    if has_open_sizes and is_strided and len(values) == len(floats) == 1 and values[floats[0]].ndim > 2:
+        ((name, value),) = values.items()
+        for extra in (1, 2):
+            grown = np.pad(value, [(0, 0), (0, 0), *[(0, extra)] * (value.ndim - 2)], "wrap")
+            yield f"when {name!r} is {format_shape(grown.shape)}", {name: grown}
+
+
+def _is_signal(value: Value) -> bool:
+    """A mask is left as it is, since a rewrite may rely on its being one."""
+    if not is_float(dtype_of(value)) or value.dtype.kind == "c" or not value.size:
+        return False
+    is_mask = value.min() <= -LEAST_FILLER or (
+        value.size > 1 and np.isin(value, (0, 1)).all() and value.any()
+    )
+    return not is_mask
+
+
+def _sets_sizes(name: str, nodes: list[NodeProto]) -> bool:
+    reached = {name}
+    for node in protos.nested(nodes):
+        if node.op_type in _SIZING and not reached.isdisjoint(node.input[_SIZING[node.op_type] :][:3]):
+            return True
+        if node.op_type not in ("Shape", "Size") and not reached.isdisjoint(protos.reads(node)):
+            reached.update(node.output)
+    return False

@@ -1,0 +1,85 @@
+"""Set up the layers of a job's parts for one sample."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Container, Iterator
+
+import numpy as np
+
+from partitioner.common.errors import LoadError, RunError
+from partitioner.common.progress import tracked
+from partitioner.layers.acquittal import Acquittals
+from partitioner.layers.pairing import Layer, Pairing
+from partitioner.layers.stretches import Stretches, Trace
+from partitioner.metrics.forms import Order, order_on_entering, order_on_leaving
+from partitioner.metrics.power import Power, power_of
+from partitioner.metrics.precision import adapted_feeds, dtype_of
+from partitioner.model.tensors import Values
+from partitioner.parts.findings import Finding
+from partitioner.parts.part import Part
+from partitioner.runtime.backend import BackendChoice
+from verifier.judging.structure import Change
+from verifier.running.ideal import ideal_steps
+from verifier.running.job import Job
+from verifier.running.samples import Sample
+
+
+def changed_names(part: Part, changes: list[Finding]) -> Container[str] | None:
+    """Return the part's tensors and weights that differ, or None if any of its nodes may."""
+    own = [change for change in changes if change.part == part.file]
+    if any(change.reason.kind in (Change.OPSET, Change.FUNCTION, Change.BOUNDARY) for change in own):
+        return None
+    return {change.tensor for change in own}
+
+
+class LayerWalk:
+    """Walk parts in run order. A tensor that the source lacks needs its maker to be walked first."""
+
+    def __init__(self, job: Job, sample: Sample) -> None:
+        self._job, self._baseline = job, sample.baseline
+        stretches = Stretches(job.source, job.backends[sample.baseline], sample.baseline, sample.baseline)
+        self.source = Trace(stretches, sample.ref, sample.seed)
+        self._ref = sample.ref
+        self._ideal = {part.file: (inputs, outputs) for part, inputs, outputs in ideal_steps(job, sample)}
+        self._hidden: Values = {}  # boundary tensors that the source lacks by name
+        self._pairs: dict[str, str] = {}
+        self.acquittals = Acquittals(job.source, lambda layer: self.accumulated(layer).db)
+        self.pairing: Pairing
+        self._chain: Trace
+
+    def layers(
+        self, part: Part, choice: BackendChoice, changed: Container[str] | None, fed: Values | None = None
+    ) -> Iterator[Layer]:
+        """`fed` is what the part gets in the real chain, if the error that it inherits is to count."""
+        job, specs = self._job, part.inputs | part.defaults
+        stretches = Stretches(part.graph, job.backends[choice], choice, self._baseline, tests_a_part=True)
+        inputs = adapted_feeds(self._hidden | self._ideal[part.file][0], specs)
+        self.pairing = pairing = Pairing(self.source, stretches, inputs, self._pairs, self._orders(part))
+        self._chain = Trace(stretches, inputs | adapted_feeds(fed or {}, specs), self.source.seed)
+        yield from tracked(pairing.layers(changed), f"Layers of {part.file}", 0)
+        for name in [name for name in part.outputs if not job.source.has_tensor(name)]:
+            with contextlib.suppress(LoadError, RunError, KeyError):
+                self._hidden[name] = pairing.feeds([name])[name] if name in pairing else self._chain[name]
+            self._pairs.update({name: pairing.pairs[name]} if name in pairing.pairs else {})
+
+    def _orders(self, part: Part) -> dict[str, Order]:
+        """Return the order of the axes in each input and output that has another than the source's."""
+        orders = {}
+        for values, find in zip(self._ideal[part.file], (order_on_entering, order_on_leaving), strict=True):
+            for name, value in values.items():
+                order, ref = find(part.graph, name), self._ref[name]
+                is_moved = order is not None and value is not ref and order != find(self._job.source, name)
+                if (
+                    is_moved
+                    and order
+                    and len(order) == np.ndim(ref)
+                    and np.shape(value) == tuple(np.shape(ref)[axis] for axis in order)
+                ):
+                    orders[name] = order
+        return orders
+
+    def accumulated(self, layer: Layer) -> Power:
+        """Return the error in a layer of the part in hand, when the layers before it are the part's too."""
+        value = self._chain[layer.end.last]
+        return power_of(self.pairing.real(layer.end.last, value, dtype_of(layer.ref)), layer.ref)

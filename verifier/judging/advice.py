@@ -1,0 +1,73 @@
+"""What to try after a failure."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+from onnx import TensorProto
+
+from partitioner.common.errors import quoted
+from partitioner.metrics.figures import Objection
+from partitioner.metrics.gates import GROSS_SQNR
+from partitioner.model.quantisation import QUANTISING_OPS
+from partitioner.parts.findings import Finding, Problem
+from verifier.judging.conversions import Conversions
+from verifier.judging.tally import Tally
+from verifier.results.records import RECORDED
+from verifier.running.job import Job
+
+_HALF_PRESETS = {TensorProto.BFLOAT16: ("bfloat16", "bf16"), TensorProto.FLOAT16: ("float16", "fp16")}
+
+
+def wiring_advice(job: Job, broken: list[Finding], has_manifest: bool) -> Iterator[str]:
+    source = job.source
+    loose = [finding.tensor for finding in broken if finding.reason.kind in (Problem.UNFED, Problem.UNMADE)]
+    read = {name for part in job.parts for name in part.inputs}
+    unread = [name for part in job.parts for name in part.outputs if name not in read]
+    if strange := [name for name in (*loose, *unread) if loose and not source.has_tensor(name)]:
+        yield (
+            f"The source has no {quoted(dict.fromkeys(strange))}. If a converter changed the names, "
+            "pair them with --rename SOURCE_NAME=PART_NAME."
+        )
+    elif loose and not has_manifest and not job.setup.is_partial:
+        yield "If the parts are meant to be only a piece of the source, add --partial."
+
+
+def preset_advice(job: Job, tally: Tally, conversions: Conversions) -> str | None:
+    """Name the preset for parts that are plainly in a lower precision, and were held to the defaults."""
+    failing = [row for row in tally.deciding_rows if row.metrics.status == "fail"]
+    parts = {part.file: part for part in job.parts}
+    if not failing or tally.problems or tally.overflow:
+        return None
+    if any(job.limits(row.tensor, parts[row.part]).given() for row in failing):
+        return None
+    # The source's own quantised nodes round otherwise on a board, or on another backend.
+    recorded = {row.part for row in failing if row.mode == RECORDED}
+    elsewhere = [p for p in job.parts if p.file in recorded or job.choice(p) != job.setup.backends.baseline]
+    if conversions.quantised or any(
+        node.op_type in QUANTISING_OPS for p in elsewhere for node in p.graph.nodes
+    ):
+        kind, preset = "quantised", "int8"
+    elif halves := [names for dtype, names in _HALF_PRESETS.items() if dtype in conversions.halves]:
+        kind, preset = f"in {halves[0][0]}", halves[0][1]
+    else:
+        return None
+    return f"The parts are {kind}, and the default limits are too tight for that: try --config {preset}"
+
+
+def atol_advice(job: Job, tally: Tally) -> str | None:
+    """Give an --atol only if the whole run would pass with it, and if it would still mean something."""
+    failing = [row.metrics for row in tally.rows if row.metrics.status == "fail"]
+    is_mendable = all(m.fails_only_by(Objection.VALUES) and m.least_sqnr_db >= GROSS_SQNR for m in failing)
+    if not failing or tally.problems or not is_mendable:
+        return None
+    tolerances = job.setup.tolerances
+    inexact = [row for row in tally.rows if row.metrics.status != "exact"]
+    ruled = [row for row in inexact if tolerances.overrules_atol(row.tensor, row.part, row.device)]
+    needed = max(row.metrics.least_atol for row in inexact)
+    if not math.isfinite(needed) or any(row.metrics.status == "fail" for row in ruled):
+        return None
+    return (
+        f"Every tensor would be within --atol {needed:g} and the run would pass, if that error is acceptable."
+    )

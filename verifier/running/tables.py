@@ -1,0 +1,123 @@
+"""Find the rows of a lookup table that a part changed. A few samples read hardly any of them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+from onnx import NodeProto
+
+from partitioner.metrics.closeness import CHUNK_ELEMENTS
+from partitioner.metrics.forms import quantisation_of
+from partitioner.model import protos
+from partitioner.model.graph import Graph
+from partitioner.model.tensors import Array, array_dtype
+from partitioner.parts.part import Part
+
+_CARRIERS = frozenset("Cast Identity Reshape Flatten Squeeze Unsqueeze Transpose Slice Split Expand".split())
+_STORAGE = ("Identity", "Cast", "DequantizeLinear", "QuantizeLinear")
+_STANDS_OUT, _LEAST_ERROR = 4, 1e-4
+_MOST_ROWS = 64
+
+
+class Lookup(NamedTuple):
+    graph: Graph
+    node: NodeProto
+    table: str
+    ids: str  # the tensor that the indices come from
+    offset: int  # what is added to that on the way
+
+    @property
+    def axis(self) -> int:
+        return int(protos.attribute(self.node, "axis", 0))
+
+    def rows(self) -> Array | None:
+        """Return the table's real values, with its rows first."""
+        stored = self.graph.array(self.table)
+        if stored is None or stored.dtype == object or not stored.size or not stored.ndim:
+            return None
+        quantisation = quantisation_of(self.graph, self.table, array_dtype(stored), lambda _: None)
+        return np.moveaxis(stored if quantisation is None else quantisation.real(stored), self.axis, 0)
+
+
+class ChangedRows(NamedTuple):
+    part: Part
+    lookup: Lookup  # the source's
+    numbers: Array  # the most changed first
+    ours: Array | None  # their values; None if the part's table lacks them
+    theirs: Array
+
+
+def lookups(graph: Graph) -> Iterator[Lookup]:
+    for node in protos.nested(graph.nodes):
+        if protos.is_op(node, "Gather") and len(node.input) == 2 and not graph.is_constant(node.input[1]):
+            table = graph.origin(node.input[0], _STORAGE)
+            if graph.stored(table) is not None:
+                yield Lookup(graph, node, table, *_traced(graph, node.input[1]))
+
+
+def _traced(graph: Graph, indices: str) -> tuple[str, int]:
+    offset = 0
+    while (node := graph.maker(indices := graph.origin(indices, _CARRIERS))) and node.op_type in (
+        "Add",
+        "Sub",
+    ):
+        at = int(node.op_type == "Sub" or not graph.is_constant(node.input[0]))
+        added = graph.array(node.input[at])
+        if added is None or added.size != 1:
+            break
+        indices, offset = (
+            node.input[1 - at],
+            offset + int(added.item()) * (1 if node.op_type == "Add" else -1),
+        )
+    return indices, offset
+
+
+def changed_rows(source: Graph, parts: list[Part], changed: set[str]) -> list[ChangedRows]:
+    """`changed` names the tensors and weights that differ."""
+    own, found = list(lookups(source)), {}
+    for part in parts:
+        for ours in lookups(part.graph):
+            theirs = _counterpart(ours, own) if ours.table in changed else None
+            if theirs is not None and (rows := _standing_out(part, ours, theirs)):
+                found[ours.table, theirs.ids] = rows
+    return list(found.values())
+
+
+def _counterpart(ours: Lookup, own: list[Lookup]) -> Lookup | None:
+    def dims(lookup: Lookup) -> list[int]:
+        return list(getattr(lookup.graph.stored(lookup.table), "dims", ()))
+
+    alike = [theirs for theirs in own if dims(theirs) == dims(ours)]
+    for candidates in (
+        [theirs for theirs in own if theirs.node.output == ours.node.output],
+        [theirs for theirs in own if theirs.table == ours.table],
+        [theirs for theirs in alike if theirs.ids == ours.ids],
+        alike,
+    ):
+        if len({theirs.table for theirs in candidates}) == 1:
+            return candidates[0]
+    return None
+
+
+def _standing_out(part: Part, ours: Lookup, theirs: Lookup) -> ChangedRows | None:
+    """Rounding moves every row a little, and the usual samples show that. Take those that moved far more."""
+    new, old = ours.rows(), theirs.rows()
+    if new is None or old is None or new.shape[1:] != old.shape[1:]:
+        return None
+    if len(new) < len(old):
+        lost = np.arange(len(old) - 1, len(new) - 1, -1)[:_MOST_ROWS]
+        return ChangedRows(part, theirs, lost, None, old[lost])
+    errors, sizes = np.zeros((2, len(old)))
+    step = max(1, CHUNK_ELEMENTS // old[0].size)
+    with np.errstate(all="ignore"):
+        for start in range(0, len(old), step):
+            rows = slice(start, min(start + step, len(old)))
+            a, b = (side[rows].reshape(rows.stop - start, -1).astype(np.float64) for side in (new, old))
+            errors[rows] = np.linalg.norm(np.where((a == b) | (np.isnan(a) & np.isnan(b)), 0, a - b), axis=1)
+            sizes[rows] = np.linalg.norm(np.where(np.isfinite(b), b, 0), axis=1)
+        relative = np.nan_to_num(errors / np.maximum(sizes, np.median(sizes) or 1e-30), nan=np.inf)
+    count = np.count_nonzero(relative > max(_STANDS_OUT * np.median(relative), _LEAST_ERROR))
+    numbers = np.argsort(-relative, kind="stable")[: min(count, _MOST_ROWS)]
+    return ChangedRows(part, theirs, numbers, new[numbers], old[numbers]) if count else None
