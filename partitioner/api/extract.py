@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import shlex
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,6 +13,7 @@ from partitioner.common.atomic import staged_files
 from partitioner.common.errors import SeamError, counted, quoted
 from partitioner.common.notation import Settings
 from partitioner.common.paths import StrPath, to_utf8
+from partitioner.common.quoting import command_line
 from partitioner.model import protos
 from partitioner.model.graph import Graph
 from partitioner.model.storage.reading import ModelSource, load_model
@@ -92,5 +92,5 @@ def _incomplete(
     command += ["--outputs", *(wanted.text or name for name, wanted in ends.items())] if ends else []
     return SeamError(
         f"the subgraph needs {counted(len(missing), 'more input')}: {quoted(missing, len(missing))}",
-        f"Add --add-missing-inputs, or run:\n{shlex.join([*command, '-o', str(target)])}",
+        f"Add --add-missing-inputs, or run:\n{command_line(*command, '-o', target)}",
     )

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import shlex
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
@@ -13,6 +12,7 @@ from partitioner.api.partition import partition
 from partitioner.cli.terminal import progress_shown, say, shortened, table, warn
 from partitioner.common.errors import counted
 from partitioner.common.notation import format_shape, format_size
+from partitioner.common.quoting import command_line
 from partitioner.model.graph import Graph
 from partitioner.model.storage.reading import load_model
 from partitioner.options.shared import SizeOptions
@@ -48,7 +48,7 @@ def split(json: bool = False, **options: Any) -> None:
         say(f"Dry run: nothing was written. The plan has {summary}.", "bold")
     else:
         say(f"Wrote {folder}: {summary}.", "bold")
-        say(f"Next: {shlex.join(['verify', options['model'], folder])}")
+        say(f"Next: {command_line('verify', options['model'], folder)}")
 
 
 def extract(json: bool = False, **options: Any) -> None:

@@ -8,6 +8,8 @@ from collections.abc import Iterable
 from importlib import import_module
 from types import ModuleType
 
+from partitioner.common.quoting import command_line
+
 
 class SeamError(Exception):
     """The work could not be done. The message gives the cause, then the remedy."""
@@ -62,9 +64,9 @@ def counted(count: int, noun: str) -> str:
 
 
 def missing_extra(module: str, extra: str) -> SeamError:
+    install = command_line("pip", "install", f".[{extra}]")
     return SeamError(
-        f"{module} is not installed",
-        f"Install the {extra!r} extra. In a clone of onnx-seam: pip install '.[{extra}]'",
+        f"{module} is not installed", f"Install the {extra!r} extra. In a clone of onnx-seam: {install}"
     )
 
 

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from onnx import GraphProto, ModelProto, NodeProto, SparseTensorProto, TensorProto, ValueInfoProto
 
 from partitioner.common.errors import SeamError, did_you_mean, quoted
+from partitioner.common.quoting import command_line
 from partitioner.model import protos
 from partitioner.model.storage.stored import Model
 from partitioner.model.tensors import TensorSpec
@@ -182,6 +183,8 @@ class Graph:
         names = [*self.producer, *self.inputs, *(node.name for node in self.nodes)]
         return SeamError(
             f"no tensor or node named {name!r} in {self.model.name}",
-            f"{did_you_mean(name, names)}To list names: "
-            f"partition inspect {self.model.name} --find {'*' + name[:6] + '*'!r}",
+            did_you_mean(name, names) + self.how_to_list(f"*{name[:6]}*"),
         )
+
+    def how_to_list(self, pattern: str) -> str:
+        return f"To list names: {command_line('partition', 'inspect', self.model.name, '--find', pattern)}"

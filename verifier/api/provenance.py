@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import platform
-import shlex
 import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -13,6 +12,7 @@ import numpy as np
 
 from partitioner import __version__
 from partitioner.common.paths import to_utf8
+from partitioner.common.quoting import command_line
 from partitioner.model.storage.reading import ModelSource
 from partitioner.options.declaring import FLAG, SAMPLES, Option
 from verifier.api.options import VerifyOptions
@@ -31,7 +31,7 @@ def describe_run(
     return {
         "source": _path(source),
         "parts_path": _path(parts),
-        "command": shlex.join(["verify", _path(source), _path(parts), *flags]),
+        "command": command_line("verify", _path(source), _path(parts), *flags),
         "seed": setup.seed,
         "inputs": "generated" if given is None else _path(given),
         "limits": setup.tolerances.general.given(),

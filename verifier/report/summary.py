@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import shlex
 from collections import Counter
 from collections.abc import Iterator
 
 from partitioner.common.errors import counted, printable
 from partitioner.common.notation import aligned
+from partitioner.common.quoting import command_line
 from partitioner.metrics.measuring import Objection
 from verifier.results.records import ISOLATED, Blame, Remark, Result, Row, worst_rows
 
@@ -53,9 +53,7 @@ def reproducer_command(result: Result) -> str | None:
     if result.report is None or result.blame is None or result.blame.reproducer is None:
         return None
     folder = result.report / result.blame.reproducer
-    return shlex.join(
-        ["verify", str(folder / "source.onnx"), str(folder / "model.onnx"), "--inputs", str(folder)]
-    )
+    return command_line("verify", folder / "source.onnx", folder / "model.onnx", "--inputs", folder)
 
 
 def summary(result: Result, *, with_warnings: bool = False) -> str:

@@ -73,7 +73,7 @@ class Support:
                     suggestion = did_you_mean(pattern, (node.name for node in graph.nodes))
                     raise SeamError(
                         f"the pin {pattern!r} of {device.name} matches no node",
-                        f"{suggestion}To list names: partition inspect {graph.model.name} --find '*'",
+                        suggestion + graph.how_to_list("*"),
                     )
                 for index in sorted(at for at in found if graph.nodes[at].op_type != "Constant"):
                     if pinned.setdefault(index, device.name) != device.name:
