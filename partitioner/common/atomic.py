@@ -11,7 +11,9 @@ import sys
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 
-from partitioner.common.errors import SeamError
+from partitioner.common.errors import SeamError, is_disk_full
+from partitioner.common.locks import taking_turns
+from partitioner.common.paths import is_junk
 
 
 @contextlib.contextmanager
@@ -27,8 +29,8 @@ def staged_folder(target: Path, index: str, replaceable: Callable[[Path], Collec
         # A mount point cannot be renamed, and nothing can be made in a read-only parent.
         inside = real.is_dir() and (os.path.ismount(real) or not os.access(real.parent, os.W_OK))
         home = real if inside else real.parent
-        lock, new, old = (home / f".{real.name}.seam-{role}" for role in ("lock", "new", "old"))
-        with _locked(lock):
+        lock, new, old = _working_files(home / real.name)
+        with taking_turns(lock):
             try:
                 _recover(real, new, old, index)
                 ours = set(replaceable(target)) if real.exists() else set()
@@ -39,9 +41,17 @@ def staged_folder(target: Path, index: str, replaceable: Callable[[Path], Collec
                 _recover(real, new, old, index)
 
 
+def _working_files(target: Path) -> list[Path]:
+    return [target.with_name(f".{target.name}.seam-{role}") for role in ("lock", "new", "old")]
+
+
+def _is_working_file(name: str) -> bool:
+    return name.startswith(".") and ".seam-" in name
+
+
 def visible_entries(folder: Path) -> list[str]:
-    """List a folder without our working files."""
-    return sorted(name for name in os.listdir(folder) if not (name.startswith(".") and ".seam-" in name))
+    """List what occupies a folder: neither our working files, nor junk such as a .gitkeep."""
+    return sorted(name for name in os.listdir(folder) if not _is_working_file(name) and not is_junk(name))
 
 
 def _publish(target: Path, new: Path, old: Path, ours: set[str], index: str, inside: bool) -> None:
@@ -50,11 +60,8 @@ def _publish(target: Path, new: Path, old: Path, ours: set[str], index: str, ins
         return
     if not os.access(target, os.W_OK):
         raise PermissionError(errno.EACCES, "the folder is read-only")
-    others = set(visible_entries(target)) - ours
-    if clashes := sorted(others.intersection(os.listdir(new))):
-        raise SeamError(
-            f"{target / clashes[0]} is in the way, and is not ours", "Move it, or choose another path."
-        )
+    others = {name for name in os.listdir(target) if not _is_working_file(name)} - ours
+    _refuse_clashes(target, others.intersection(os.listdir(new)))
     if others or inside or Path.cwd().is_relative_to(target):
         _publish_in_place(target, new, old, ours, index)
         return
@@ -62,6 +69,13 @@ def _publish(target: Path, new: Path, old: Path, ours: set[str], index: str, ins
     if not _exchange(new, target):
         os.rename(target, old)
         os.rename(new, target)
+
+
+def _refuse_clashes(target: Path, names: Collection[str]) -> None:
+    if names:
+        raise SeamError(
+            f"{target / min(names)} is in the way, and is not ours", "Move it, or choose another path."
+        )
 
 
 def _publish_in_place(target: Path, new: Path, old: Path, ours: set[str], index: str) -> None:
@@ -108,15 +122,25 @@ def staged_files(main: Path) -> Iterator[Path]:
     with _explained(main), _parents_made(main.absolute()):
         if main.is_dir():
             raise SeamError(f"{main} is a folder", "Give a file name.")
-        new = main.with_name(f".{main.name}.seam-new")
-        with _locked(main.with_name(f".{main.name}.seam-lock")):
+        lock, new, old = _working_files(main)
+        with taking_turns(lock):
             try:
-                shutil.rmtree(new, ignore_errors=True)
+                _recover(main.parent, new, old, main.name)
                 new.mkdir()
                 yield new
-                _move_all(new, main.parent, main.name)
+                _publish_files(main, new, old)
             finally:
-                shutil.rmtree(new, ignore_errors=True)
+                _recover(main.parent, new, old, main.name)
+
+
+def _publish_files(main: Path, new: Path, old: Path) -> None:
+    names = set(os.listdir(new))
+    if names == {main.name}:
+        os.replace(new / main.name, main)
+        return
+    _refuse_clashes(main.parent, [name for name in names if main.with_name(name).is_dir()])
+    # An old model beside a new data file would load, and give wrong numbers.
+    _publish_in_place(main.parent, new, old, names, main.name)
 
 
 def write_text(path: Path, text: str) -> None:
@@ -129,11 +153,20 @@ def _explained(target: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-        remedy = (
-            "Free some space, or choose another disk." if full else "Choose a path that you can write to."
-        )
+        if not _concerns(error, target):
+            raise SeamError(f"cannot use {error.filename}: {error.strerror}", "Check that path.") from error
+        remedy = "Choose a path that you can write to."
+        if is_disk_full(error):
+            remedy = "Free some space, or choose another disk."
         raise SeamError(f"cannot write {target}: {error.strerror or error}", remedy) from error
+
+
+def _concerns(error: OSError, target: Path) -> bool:
+    """The work inside a block opens other files too. A failed write names no file."""
+    if not isinstance(error.filename, str | os.PathLike):
+        return True
+    file, real = Path(os.path.realpath(error.filename)), Path(os.path.realpath(target))
+    return file.is_relative_to(real) or real.is_relative_to(file) or any(map(_is_working_file, file.parts))
 
 
 @contextlib.contextmanager
@@ -147,39 +180,3 @@ def _parents_made(path: Path) -> Iterator[Path]:
             with contextlib.suppress(OSError):
                 parent.rmdir()
         raise
-
-
-@contextlib.contextmanager
-def _locked(path: Path) -> Iterator[None]:
-    """Wait for any other run on the same target. The system releases the lock of a killed one."""
-    while True:
-        with path.open("ab") as file:
-            _wait_for_lock(file.fileno())
-            # The last holder deletes the file, so the one locked here may no longer be the lock.
-            try:
-                if not os.path.samestat(os.fstat(file.fileno()), path.stat()):
-                    continue
-            except FileNotFoundError:
-                continue
-            try:
-                yield
-            finally:
-                with contextlib.suppress(OSError):
-                    path.unlink()
-            return
-
-
-def _wait_for_lock(descriptor: int) -> None:
-    try:
-        if sys.platform == "win32":
-            import msvcrt
-
-            msvcrt.locking(descriptor, msvcrt.LK_LOCK, 1)
-        else:
-            import fcntl
-
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
-    except OSError as error:
-        # Some network file systems have no locks; working without one beats not working.
-        if error.errno not in (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP):
-            raise

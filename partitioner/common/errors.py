@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import errno
 import heapq
 from collections.abc import Iterable
 from importlib import import_module
@@ -33,6 +34,10 @@ class UnsupportedError(LoadError):
 
 class RunError(SeamError):
     """A backend loaded a model and then failed to run it."""
+
+
+def is_disk_full(error: OSError) -> bool:
+    return error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def did_you_mean(name: str, choices: Iterable[str]) -> str:

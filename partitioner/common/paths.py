@@ -9,6 +9,15 @@ from partitioner.common.errors import SeamError
 
 StrPath = str | os.PathLike[str]
 
+_PLACEHOLDERS = {".gitkeep", ".keep", ".gitignore", ".gitattributes"}
+_LITTER = {".ds_store", "__macosx", "thumbs.db", "desktop.ini", ".directory", "lost+found"}
+_CACHES = {".ipynb_checkpoints", "__pycache__"}
+
+
+def is_junk(name: str) -> bool:
+    """Tell whether a folder's entry is one that git, a file manager or the like leaves there."""
+    return name.lower() in _PLACEHOLDERS | _LITTER | _CACHES or name.startswith("._")
+
 
 def beside(anchor: Path, relative: str) -> Path:
     """Locate a file that `anchor` names, refusing any that lies outside its folder.

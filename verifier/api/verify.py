@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -24,11 +23,12 @@ from partitioner.options.shared import (
 from partitioner.parts.loading import find_parts, load_source
 from partitioner.runtime.choosing import choose_backends
 from partitioner.runtime.registry import has_onnxruntime
+from verifier.api.folders import output_folders
 from verifier.api.options import BoardOptions, FileOptions, VerifyOptions, WorkOptions
 from verifier.api.provenance import describe_run
 from verifier.api.verification import Verification
 from verifier.judging.warnings import sizes_fixed_by_parts
-from verifier.report.folder import report_folder, write_report
+from verifier.report.folder import write_report
 from verifier.report.summary import summary
 from verifier.results.records import Result
 from verifier.running import board
@@ -110,8 +110,7 @@ def _verify(source: ModelSource, parts: ModelSource, options: VerifyOptions) -> 
     tasks = choose_tasks(graph, options.inputs, recordings)
     if tasks.are_given and any(value for _, value in (*options.sizes.given(), *options.values.given())):
         warnings.append("--shape, --dim, --range and --value steer generated inputs, and these were given")
-    with contextlib.ExitStack() as stack:
-        folder = None if report is None else stack.enter_context(report_folder(Path(report)))
+    with output_folders(report, export) as (folder, export_folder):
         setup = Setup(
             backends,
             tolerances,
@@ -119,7 +118,7 @@ def _verify(source: ModelSource, parts: ModelSource, options: VerifyOptions) -> 
             specs,
             parse_settings(options.values.range, "--range"),
             parse_settings(options.values.value, "--value"),
-            None if export is None else stack.enter_context(board.export_folder(Path(export))),
+            export_folder,
             recordings,
         )
         verification = Verification(Job(graph, found.parts, setup), found, options.work, folder)

@@ -1,19 +1,24 @@
 """Whatever interrupts a write, the old files or the new ones remain, whole."""
 
+import contextlib
 import errno
 import itertools
 import os
+import shutil
 import signal
 import subprocess
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
-from partitioner import partition
+from partitioner import SeamError, extract, partition
 from partitioner.common import atomic
-from tests.support.models import THREE_LAYERS, build, save, snapshot
+from tests.support.judge import run_plain
+from tests.support.models import THREE_LAYERS, TWO_LAYERS, build, move_out, noise, save, snapshot
 from verifier import verify
 from verifier.suites import baseline
 
@@ -31,6 +36,7 @@ def command(prelude, module="partitioner", words=AGAIN):
     """The real command, in a process that runs `prelude` first."""
     return [
         sys.executable,
+        "-B",  # a limit on file sizes would leave truncated bytecode behind
         "-c",
         f"import os, signal, sys, time\n{prelude}\nfrom {module}.cli import main\nsys.exit(main())",
         *words,
@@ -68,6 +74,23 @@ def test_an_empty_folder_is_fine_even_as_the_current_one(monkeypatch):
     monkeypatch.chdir("empty")
     partition("../model.onnx", ".", cuts="b")
     assert sorted(os.listdir()) == ["manifest.json", "part_0.onnx", "part_1.onnx"]
+
+
+@pytest.mark.parametrize("junk", [".gitkeep", ".DS_Store", "._notes", "Thumbs.db"])
+def test_junk_does_not_occupy_a_folder_and_stays(junk):
+    for folder in ("kept", "board"):
+        os.mkdir(folder)
+        Path(folder, junk).touch()
+    assert len(partition("model.onnx", "kept", cuts="b").parts) == 2
+    partition("model.onnx", "kept", cuts="d", force=True)
+    assert verify("model.onnx", "kept", export="board", samples=1).verdict == "exact"
+    assert set(os.listdir("kept")) == {junk, "manifest.json", "part_0.onnx", "part_1.onnx"}
+    assert set(os.listdir("board")) == {junk, "sample_0"}
+
+
+def test_another_files_error_is_not_put_down_to_the_target():
+    with pytest.raises(SeamError, match=r"cannot use gone\.txt: No such"), atomic.staged_files(Path("out")):
+        Path("gone.txt").read_text()
 
 
 @posix
@@ -153,7 +176,7 @@ from verifier.suites import baseline
 result = verifier.verify("model.onnx", "parts")
 {fault}
 baseline.store(pathlib.Path("{path}"), result)"""
-    assert subprocess.run([sys.executable, "-c", script], capture_output=True).returncode != 0
+    assert subprocess.run([sys.executable, "-B", "-c", script], capture_output=True).returncode != 0
     assert path.read_bytes() == before
     baseline.store(path, verify("model.onnx", "parts"))
     assert path.read_bytes() != before and os.listdir("baselines") == ["case.json"]
@@ -178,6 +201,54 @@ class Killed(BaseException):
     pass
 
 
+def die_after(patch, survived):
+    """Let so many steps happen. Every later one fails too, as a dead process cleans nothing up."""
+    steps = itertools.count()
+
+    def dying(real):
+        def step(*arguments, **options):
+            if next(steps) >= survived:
+                raise Killed
+            return real(*arguments, **options)
+
+        return step
+
+    for owner, name in ((os, "rename"), (os, "replace")):
+        patch.setattr(owner, name, dying(getattr(owner, name)))
+    patch.setattr(atomic, "shutil", SimpleNamespace(rmtree=dying(shutil.rmtree), copymode=shutil.copymode))
+
+
+def test_an_interrupted_extract_never_pairs_a_model_with_anothers_data(monkeypatch):
+    feeds, right = {"x": noise("x", (2, 4))}, []
+    for name, body in (("old", TWO_LAYERS), ("new", TWO_LAYERS.replace("Tanh", "Relu"))):
+        model = build(body, w1=noise(name, (4, 128)), w2=(128, 4))
+        move_out(model.graph.initializer[0], f"{name}.bin")
+        right.append(run_plain(save(model, f"{name}.onnx"), feeds)["y"])
+
+    def is_old_or_new():
+        return any(np.array_equal(run_plain("out/sub.onnx", feeds)["y"], each) for each in right)
+
+    for survived in itertools.count():
+        extract("old.onnx", "out/sub.onnx")
+        with monkeypatch.context() as patch, contextlib.suppress(Killed):
+            die_after(patch, survived)
+            extract("new.onnx", "out/sub.onnx")
+            break
+        assert not Path("out/sub.onnx").exists() or is_old_or_new()
+        with pytest.raises(Killed), atomic.staged_files(Path("out/sub.onnx")):
+            raise Killed
+        assert is_old_or_new() and sorted(os.listdir("out")) == ["sub.onnx", "sub.onnx.data"]
+    assert survived > 4
+
+
+def test_a_folder_in_the_place_of_a_data_file_is_left_alone(refused):
+    model = build(TWO_LAYERS, w1=(4, 128), w2=(128, 4))
+    move_out(model.graph.initializer[0], "weights.bin")
+    save(build("y = Neg(x)"), "sub.onnx.data/mine")
+    assert "in the way" in refused("partition", "extract", save(model), "-o", "sub.onnx")
+    assert os.listdir("sub.onnx.data") == ["mine"]
+
+
 @pytest.mark.parametrize("in_place", [False, True])
 def test_without_an_atomic_swap_the_next_run_finishes_or_undoes_each_step(monkeypatch, in_place):
     def publish(version):
@@ -193,19 +264,8 @@ def test_without_an_atomic_swap_the_next_run_finishes_or_undoes_each_step(monkey
         Path("out/mine").write_text("kept")
     for survived in itertools.count():
         publish("old")
-        steps = itertools.count()
-
-        def dying(real, steps=steps, survived=survived):
-            def step(*arguments, **options):
-                if next(steps) >= survived:
-                    raise Killed  # and again on every later step, as a dead process cleans nothing up
-                return real(*arguments, **options)
-
-            return step
-
         with monkeypatch.context() as patch:
-            for owner, name in ((os, "rename"), (os, "replace"), (atomic.shutil, "rmtree")):
-                patch.setattr(owner, name, dying(getattr(owner, name)))
+            die_after(patch, survived)
             try:
                 publish("new")
                 break
