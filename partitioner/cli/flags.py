@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import argparse
 import os
+import sys
 from collections.abc import Iterable, Sequence
 from typing import Any, NoReturn
 
 from partitioner import __version__
-from partitioner.cli.shell import CANNOT
+from partitioner.cli.shell import CANNOT, guarded
 from partitioner.common.errors import did_you_mean
 from partitioner.common.notation import CommaList
 from partitioner.options.declaring import CUTS, FLAG, NUMBER, Option
@@ -17,6 +18,15 @@ from partitioner.options.declaring import CUTS, FLAG, NUMBER, Option
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         self.exit(CANNOT, f"error: {message}\n  For help: {self.prog} --help\n")
+
+    def exit(self, status: int = 0, message: str | None = None) -> NoReturn:
+        """Leave as the commands do, since the help or the message may have nowhere to go."""
+
+        def finish() -> int:
+            sys.stderr.write(message or "")
+            return status
+
+        sys.exit(guarded(finish, owns_process=False))
 
 
 def new_parser(name: str, operands: str, description: str, epilog: str | None) -> argparse.ArgumentParser:

@@ -24,6 +24,10 @@ class SeamError(Exception):
         return "\n  ".join([self.cause, *self.remedy.splitlines()])
 
 
+class SetupError(SeamError):
+    """The call or the machine is at fault. It says nothing about a part, so it never becomes a verdict."""
+
+
 class LoadError(SeamError):
     """A backend would not load a model."""
 

@@ -9,7 +9,9 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
-from partitioner.common.errors import SeamError
+from onnx import ModelProto
+
+from partitioner.common.errors import SeamError, SetupError
 from partitioner.common.notation import natural_key
 from partitioner.common.paths import StrPath, beside, to_utf8
 from partitioner.common.progress import tracked
@@ -31,8 +33,13 @@ class PartSet:
 
 
 def find_parts(place: ModelSource, subgraphs: StrPath | None = None, source: Graph | None = None) -> PartSet:
-    if not isinstance(place, str | os.PathLike):
+    if isinstance(place, ModelProto):
         return _load([("model.onnx", FALLBACK_DEVICE, place, "")])
+    if not isinstance(place, str | os.PathLike) or place == "":
+        raise SeamError(
+            f"the parts are given as {place!r:.60}, which is neither a path nor a model",
+            "Give a folder of parts, one .onnx file or an onnx.ModelProto.",
+        )
     path = Path(place)
     if path.name == manifest.FILE_NAME and path.is_file():
         path = path.parent
@@ -89,6 +96,8 @@ def _load(
     for file, device, where, tensor in tracked(entries, "Reading parts", len(entries)):
         try:
             parts.append(load_part(file, device, where))
+        except SetupError:
+            raise
         except SeamError as error:
             kind = Problem.UNREADABLE_MAKER if tensor else Problem.UNREADABLE
             unreadable.append(Finding(file, tensor, kind(cause=error.cause, tensor=tensor)))

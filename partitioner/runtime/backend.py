@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Protocol
 
 from partitioner.common.reasons import Kind, Reason
+from partitioner.common.temporary import using_temporary_space
 from partitioner.model.storage.scratch import Scratch
 from partitioner.model.storage.stored import Model
 from partitioner.model.storage.writing import lay_out
@@ -58,7 +59,8 @@ class Backend(Protocol):
 
 def temporary_copy(model: Model, scratch: Scratch) -> Path:
     """Write the model for a library that reads only files."""
-    lay_out(model, "model.onnx", external=False).write(scratch.folder)
+    with using_temporary_space():
+        lay_out(model, "model.onnx", external=False).write(scratch.folder)
     return scratch.path("model.onnx")
 
 

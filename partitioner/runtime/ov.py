@@ -64,8 +64,9 @@ class OpenVinoSession:
         self._backend = backend
         self._scratch = Scratch()
         self._outputs = [value.name for value in model.proto.graph.output]
+        path = temporary_copy(model, self._scratch)
         try:
-            self._model = backend.core.read_model(temporary_copy(model, self._scratch))
+            self._model = backend.core.read_model(path)
         except Exception as error:
             raise LoadError(brief(error)) from error
         self._shapes: list[list[int]] | None = None

@@ -41,8 +41,9 @@ class PluggedSession:
         self.notes: list[Reason] = []
         self._scratch = Scratch()
         self._outputs = [value.name for value in model.proto.graph.output]
+        path = temporary_copy(model, self._scratch)
         try:
-            self._session = load(str(temporary_copy(model, self._scratch)))
+            self._session = load(str(path))
         except Exception as error:
             raise LoadError(brief(error)) from error
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from google.protobuf.message import DecodeError
 from onnx import ModelProto, TensorProto, numpy_helper
 
-from partitioner.common.errors import SeamError
+from partitioner.common.errors import SeamError, SetupError
 from partitioner.common.paths import StrPath, beside, to_utf8
 from partitioner.model.protos import all_tensors, copied
 from partitioner.model.storage.scratch import Scratch
@@ -21,6 +21,7 @@ from partitioner.model.storage.stored import (
     set_inline,
     set_location,
 )
+from partitioner.model.storage.unreadable import too_deep, why_unreadable
 from partitioner.model.storage.wire import (
     LENGTH_DELIMITED,
     Extent,
@@ -59,35 +60,37 @@ def _spill(tensor: TensorProto, scratch: Scratch, location: str = _IN_SCRATCH) -
 def load_model(source: ModelSource) -> Model:
     scratch = Scratch()
     if isinstance(source, ModelProto):
-        path = _write_to_scratch(source, scratch)
+        try:
+            path = _write_to_scratch(source, scratch)
+        except RecursionError as error:
+            raise too_deep("the ModelProto") from error
     elif isinstance(source, str | os.PathLike):
         path = Path(source)
     else:
-        raise SeamError(f"a {type(source).__name__} is not a model", "Pass a path or an onnx.ModelProto.")
+        raise SetupError(f"a {type(source).__name__} is not a model", "Pass a path or an onnx.ModelProto.")
     proto = _read_skeleton(path, scratch)
     if not proto.HasField("graph") or not proto.graph.output or not proto.opset_import:
-        raise SeamError(
+        damage = SeamError(
             f"{path} is not a whole ONNX model: it lacks a graph, its outputs or its opsets",
             "It may be truncated. Download or export it again.",
         )
+        raise why_unreadable(path, damage)
     root, data_files = _locate_weights(proto, path, scratch)
     return Model(proto, to_utf8(path.name), path, root, data_files, (scratch,))
 
 
 def _write_to_scratch(proto: ModelProto, scratch: Scratch) -> Path:
     if any(is_on_disk(tensor) for tensor, _ in all_tensors(proto)):
-        raise SeamError(
+        raise SetupError(
             "the ModelProto refers to external data, and does not say in which folder",
             "Pass the model's path instead, or load it with its data.",
         )
-    path = scratch.path("model.onnx")
     if sum(stored_bytes(tensor) for tensor, _ in all_tensors(proto)) > PROTOBUF_LIMIT:
         proto = copied(proto)
         for tensor, movable in all_tensors(proto):
             if movable and len(tensor.raw_data) >= INLINE_BYTES:
                 _spill(tensor, scratch, _SPILL_FILE)
-    path.write_bytes(proto.SerializeToString(deterministic=True))
-    return path
+    return scratch.write("model.onnx", proto.SerializeToString(deterministic=True))
 
 
 def _read_skeleton(path: Path, scratch: Scratch) -> ModelProto:
@@ -111,9 +114,10 @@ def _read_skeleton(path: Path, scratch: Scratch) -> ModelProto:
             kept = (s if isinstance(s, bytes) else reader.read(s.offset, s.length) for s in segments)
             return ModelProto.FromString(b"".join(kept))
     except (WireError, DecodeError) as error:
-        raise SeamError(
+        damage = SeamError(
             f"{path} is truncated, damaged or not an ONNX model ({error})", "Download or export it again."
-        ) from error
+        )
+        raise why_unreadable(path, damage) from error
     except OSError as error:
         raise SeamError(f"cannot read {path}: {error.strerror}", "Check its permissions.") from error
 
@@ -160,9 +164,8 @@ def _locate_weights(proto: ModelProto, path: Path, scratch: Scratch) -> tuple[Pa
             on_disk.append((tensor, location, extent))
         else:
             set_inline(tensor, extent)
-    folders = [file.parent for file, _ in files.values()] or [path.resolve().parent]
-    root = Path(os.path.commonpath(folders))
-    rebased = {location: to_utf8(file.relative_to(root).as_posix()) for location, (file, _) in files.items()}
+    root, places = scratch.under_one_root([file for file, _ in files.values()] or [path.resolve()])
+    rebased = {location: to_utf8(places[file]) for location, (file, _) in files.items()}
     for tensor, location, extent in on_disk:
         set_location(tensor, rebased[location], extent.offset, extent.length)
     return root, {name: file for name, (file, _) in files.items() if name not in (_IN_FILE, _IN_SCRATCH)}

@@ -69,21 +69,17 @@ class Model:
     def with_weights(self, weights: Iterable[tuple[str, Array]]) -> Model:
         """Add initializers. Each large one goes to disk before the next is asked for."""
         scratch, proto = Scratch(), copied(self.proto)
-        root = Path(os.path.commonpath([self.root, scratch.folder]))
-
-        def locate(tensor: TensorProto, extent: Extent) -> None:
-            location = to_utf8(extent.path.relative_to(root).as_posix())
-            set_location(tensor, location, extent.offset, extent.length)
-
-        for tensor, _ in all_tensors(proto):
-            if is_on_disk(tensor):
-                locate(tensor, self.extent(tensor))
+        stored = [(tensor, self.extent(tensor)) for tensor, _ in all_tensors(proto) if is_on_disk(tensor)]
         for name, array in weights:
             tensor = numpy_helper.from_array(array, name)
+            added = proto.graph.initializer.add()
             if belongs_on_disk(tensor):
-                locate(tensor, scratch.append("added.data", tensor.raw_data))
+                stored.append((added, scratch.append("added.data", tensor.raw_data)))
                 tensor.ClearField("raw_data")
-            proto.graph.initializer.append(tensor)
+            added.CopyFrom(tensor)
+        root, places = scratch.under_one_root({extent.path for _, extent in stored} or [self.path.resolve()])
+        for tensor, extent in stored:
+            set_location(tensor, to_utf8(places[extent.path]), extent.offset, extent.length)
         return replace(self, proto=proto, root=root, scratch=(*self.scratch, scratch))
 
 

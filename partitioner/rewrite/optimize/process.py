@@ -14,6 +14,7 @@ from pathlib import Path
 
 import partitioner
 from partitioner.common.errors import SeamError
+from partitioner.common.temporary import using_temporary_space
 from partitioner.model.storage.reading import load_model
 from partitioner.model.storage.scratch import Scratch
 from partitioner.model.storage.stored import Model
@@ -35,12 +36,16 @@ class OptimizerProcess:
         self._process: subprocess.Popen[str] | None = None
 
     def optimise(self, model: Model) -> Model:
-        folder = Path(tempfile.mkdtemp(dir=self._scratch.folder))
-        files = lay_out(model, "before.onnx", external=True).write(folder)
+        with using_temporary_space():
+            folder = Path(tempfile.mkdtemp(dir=self._scratch.folder))
+            files = lay_out(model, "before.onnx", external=True).write(folder)
         try:
             if self._process is None:
                 self._start()
             self._ask([str(folder / "before.onnx"), str(folder / "after.onnx")], self._optimizer.timeout)
+        except Refused:
+            self._scratch.check_room()
+            raise
         finally:
             for name in files:
                 with contextlib.suppress(OSError):
@@ -60,7 +65,8 @@ class OptimizerProcess:
             stderr=subprocess.DEVNULL,
             text=True,
             cwd=self._scratch.folder,  # some tools leave files in the current folder
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(search_path)},
+            env=os.environ
+            | {"PYTHONPATH": os.pathsep.join(search_path), "TMPDIR": str(self._scratch.folder)},
         )
         optimizer = self._optimizer
         try:

@@ -15,6 +15,7 @@ import onnx
 import onnx.inliner
 
 from partitioner.common.errors import did_you_mean
+from partitioner.common.processes import end_with_parent
 from partitioner.runtime.backend import brief
 
 Tool = Callable[[Path, Path], None]
@@ -77,6 +78,7 @@ def _check_names(skip: list[str], known: Collection[str]) -> None:
 
 
 def main() -> None:
+    end_with_parent()
     # The tools print freely, so the answers get a descriptor of their own.
     with os.fdopen(os.dup(1), "w", buffering=1) as answers:
         os.dup2(2, 1)

@@ -1,0 +1,98 @@
+"""Work in a child process, so that someone is left to explain a crash and to clear up after it."""
+
+from __future__ import annotations
+
+import contextlib
+import mmap
+import os
+import signal
+import time
+from collections.abc import Callable, Iterator
+from typing import NoReturn
+
+from partitioner.common import progress
+from partitioner.common.errors import SeamError
+from partitioner.common.processes import end_with_parent
+from partitioner.common.temporary import remove_abandoned
+
+_ACTIVITY_BYTES = 1024
+_CRASHES = ("SIGSEGV", "SIGABRT", "SIGBUS", "SIGFPE", "SIGILL", "SIGKILL")
+_SWEEP_PAUSES = (0.05, 0.25, 1)  # a large process takes a while to die
+
+
+class Crash(SeamError):
+    def __init__(self, ended_by: signal.Signals, activity: progress.Activity) -> None:
+        doing = activity.words or "working"
+        if ended_by == signal.SIGKILL:
+            cause = f"the process was killed, most likely for lack of memory, while {doing}"
+            remedy = "Use smaller sizes (--shape, --dim) or smaller parts."
+        else:
+            cause = f"the process crashed ({ended_by.name}) while {doing}"
+            remedy = "Try another backend or version."
+        super().__init__(cause, remedy)
+        self.is_a_parts_fault = activity.tests_a_part
+
+
+def supervised(work: Callable[[], int]) -> int:
+    """This returns in both processes, with the status for each. In the parent it may raise Crash."""
+    board = mmap.mmap(-1, _ACTIVITY_BYTES)
+    child = os.fork()
+    if not child:
+
+        def post(activity: progress.Activity) -> None:
+            message = bytes([activity.tests_a_part]) + activity.words.encode(errors="replace")
+            board[:] = message[:_ACTIVITY_BYTES].ljust(_ACTIVITY_BYTES, b"\0")
+
+        signal.signal(signal.SIGINT, _interrupt_once)
+        end_with_parent()
+        progress.activity_listeners.append(post)
+        return work()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: _forward_interrupt(child))
+    with _swept_if_killed():
+        status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    if status:
+        remove_abandoned()
+    if status >= 0 or signal.Signals(-status).name not in _CRASHES:
+        return status if status >= 0 else 128 - status
+    activity = progress.Activity(board[1:].rstrip(b"\0").decode(errors="replace"), bool(board[0]))
+    raise Crash(signal.Signals(-status), activity)
+
+
+@contextlib.contextmanager
+def _swept_if_killed() -> Iterator[None]:
+    """Keep a small process waiting, which deletes the temporary files if this one is killed too."""
+    reader, writer = os.pipe()
+    sweeper = os.fork()
+    if not sweeper:
+        try:
+            for number in (signal.SIGINT, signal.SIGTERM):
+                signal.signal(number, signal.SIG_DFL)
+            os.setsid()  # a kill is often aimed at the whole process group
+            os.close(writer)
+            os.closerange(0, 3)
+            os.read(reader, 1)
+            for pause in _SWEEP_PAUSES:
+                time.sleep(pause)
+                remove_abandoned()
+        finally:
+            os._exit(0)
+    yield
+    os.kill(sweeper, signal.SIGKILL)
+    os.waitpid(sweeper, 0)
+    os.close(reader)
+    os.close(writer)
+
+
+def _forward_interrupt(child: int) -> None:
+    with contextlib.suppress(ProcessLookupError):
+        os.kill(child, signal.SIGINT)
+    # Native code may not notice the first; a second one ends both processes at once.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_DFL)
+
+
+def _interrupt_once(*_: object) -> NoReturn:
+    """Ctrl-C arrives twice, from the terminal and from the parent. The second must not disturb clean-up."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    raise KeyboardInterrupt
