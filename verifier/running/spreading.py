@@ -5,22 +5,24 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
-import multiprocessing
+import logging
 import threading
 import uuid
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
+from concurrent.futures import BrokenExecutor, CancelledError
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
 from partitioner.common.errors import SeamError, import_extra
+from partitioner.common.quoting import command_line
 from partitioner.model.storage.hashing import Hashes
 from partitioner.parts.loading import load_part, load_source
 from partitioner.runtime.backend import brief
 from verifier.running.comparing import Comparer, Outcome
 from verifier.running.job import Job, Setup
+from verifier.running.pool import Pool
 from verifier.running.samples import Sampler, Task
 
 CONNECT_SECONDS = 15
@@ -41,16 +43,28 @@ def open_executor(job: Job, sampler: Sampler, jobs: int, scheduler: str | None) 
             raise SeamError(
                 f"cannot reach the scheduler {scheduler}: {brief(error)}", "Check the address."
             ) from error
-        with client:
-            yield _Cluster(job, client, distributed)
+        with _without_logged_tracebacks(), client:
+            yield _Cluster(job, scheduler, client, distributed)
     elif jobs > 1:
-        pool = ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn"))
-        try:
+        with Pool(jobs) as pool:
             yield _Processes(job, sampler, pool, jobs)
-        finally:
-            pool.shutdown(cancel_futures=True)
     else:
         yield _Serial(job, sampler)
+
+
+@contextlib.contextmanager
+def _without_logged_tracebacks() -> Iterator[None]:
+    """A Dask client logs one as it fails to reconnect, beside the error that says what happened."""
+    logger = logging.getLogger("distributed.client")
+
+    def has_none(record: logging.LogRecord) -> bool:
+        return not record.exc_info
+
+    logger.addFilter(has_none)
+    try:
+        yield
+    finally:
+        logger.removeFilter(has_none)
 
 
 class _Serial:
@@ -73,7 +87,7 @@ class _Serial:
 class _Processes:
     job: Job
     sampler: Sampler
-    pool: ProcessPoolExecutor
+    pool: Pool
     jobs: int
 
     def run(self, tasks: Iterable[Task]) -> Iterator[tuple[Task, Outcome]]:
@@ -81,7 +95,10 @@ class _Processes:
         window: deque[Task] = deque()
         try:
             yield from _in_order(
-                lambda task: self.pool.submit(_work, ticket, task), remaining, window, self.jobs
+                lambda task: self.pool.submit(functools.partial(_work, ticket, task)),
+                remaining,
+                window,
+                self.jobs,
             )
         except BrokenExecutor:
             # If a part is what killed the worker, running it here lets the crash be put down to it.
@@ -93,6 +110,7 @@ class _Processes:
 @dataclass(frozen=True)
 class _Cluster:
     job: Job
+    address: str
     client: Any
     distributed: Any
 
@@ -101,22 +119,37 @@ class _Cluster:
 
         def submit(task: Task) -> Any:
             # Wrapped, so that Dask does not look for keys of its own inside the sample.
-            return _ClusterFuture(
-                self,
-                self.client.submit(
-                    functools.partial(_work, ticket, task), key=f"seam-{ticket.id}-{task.number}"
-                ),
-            )
+            work = functools.partial(_work, ticket, task)
+            with self.connected():
+                return _ClusterFuture(self, self.client.submit(work, key=f"seam-{ticket.id}-{task.number}"))
 
         self.wait_for_a_worker()
-        threads = sum(self.client.nthreads().values())
+        with self.connected():
+            threads = sum(self.client.nthreads().values())
         yield from _in_order(submit, iter(tasks), deque(), threads)
 
     def wait_for_a_worker(self) -> None:
+        with self.connected():
+            try:
+                self.client.wait_for_workers(1, timeout=WORKER_WAIT_SECONDS)
+            except TimeoutError as error:
+                start = command_line("dask", "worker", self.address)
+                raise SeamError("the cluster has no workers", f"Start some with: {start}") from error
+
+    @contextlib.contextmanager
+    def connected(self, future: Any = None) -> Iterator[None]:
+        """Explain the many ways in which a client fails without its scheduler."""
         try:
-            self.client.wait_for_workers(1, timeout=WORKER_WAIT_SECONDS)
-        except TimeoutError as error:
-            raise SeamError("the cluster has no workers", "Start some with: dask worker ADDRESS") from error
+            yield
+        except Exception as error:
+            is_the_tasks_own = future is not None and future.status == "error"
+            is_lost = isinstance(error, OSError | CancelledError) or self.client.status != "running"
+            if is_the_tasks_own or isinstance(error, SeamError) or not is_lost:
+                raise
+            raise SeamError(
+                f"lost the connection to the scheduler {self.address}",
+                "Check that it is still running, and run again; or leave out --scheduler.",
+            ) from error
 
 
 @dataclass(frozen=True)
@@ -127,17 +160,18 @@ class _ClusterFuture:
     future: Any
 
     def result(self) -> Outcome:
-        while True:
-            try:
-                outcome: Outcome = self.future.result(timeout=CONNECT_SECONDS)
-                return outcome
-            except TimeoutError:
-                self.cluster.wait_for_a_worker()
-            except self.cluster.distributed.KilledWorker as error:
-                raise SeamError(
-                    f"sample {str(self.future.key).rpartition('-')[2]} killed every worker that ran it",
-                    "Run it without --scheduler to see which part is at fault.",
-                ) from error
+        with self.cluster.connected(self.future):
+            while True:
+                try:
+                    outcome: Outcome = self.future.result(timeout=CONNECT_SECONDS)
+                    return outcome
+                except TimeoutError:
+                    self.cluster.wait_for_a_worker()
+                except self.cluster.distributed.KilledWorker as error:
+                    raise SeamError(
+                        f"sample {str(self.future.key).rpartition('-')[2]} killed every worker that ran it",
+                        "Run it without --scheduler to see which part is at fault.",
+                    ) from error
 
 
 def _in_order(

@@ -1,6 +1,9 @@
+import logging
 import multiprocessing
 import os
 import signal
+import subprocess
+import sys
 import tracemalloc
 from dataclasses import replace
 from pathlib import Path
@@ -115,3 +118,30 @@ def test_memory_does_not_grow_with_the_samples_tensors():
         return highest
 
     assert peak(40) < peak(5) + 3 * 800_000
+
+
+SCHEDULER = """
+import asyncio, distributed
+async def main():
+    here = {"host": "127.0.0.1", "dashboard": False, "dashboard_address": "127.0.0.1:0"}
+    async with distributed.Scheduler(port=0, **here) as scheduler:
+        async with distributed.Worker(scheduler.address, nthreads=1, **here):
+            print(scheduler.address, flush=True)
+            await scheduler.finished()
+asyncio.run(main())
+"""
+
+
+def test_a_lost_scheduler_is_named_without_a_traceback(caplog):
+    logger = logging.getLogger("distributed.client")
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL, "text": True}
+    with subprocess.Popen([sys.executable, "-c", SCHEDULER], **pipes) as scheduler:
+        logger.addHandler(caplog.handler)
+        try:
+            address = scheduler.stdout.readline().strip()
+            with pytest.raises(SeamError, match=f"lost the connection to the scheduler {address}"):
+                verify("model.onnx", "parts", inputs=given(20, scheduler.kill), scheduler=address)
+        finally:
+            logger.removeHandler(caplog.handler)
+            scheduler.kill()
+    assert "Traceback" not in caplog.text

@@ -1,0 +1,46 @@
+import os
+import signal
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from tests.support.processes import command, eventually, group_of, linux_only, started
+
+pytestmark = [linux_only, pytest.mark.usefixtures("three_parts")]
+
+STUCK = """
+import os, pathlib, time
+class Backend:
+    def load(self, path):
+        pathlib.Path(f"busy_{os.getpid()}").touch()
+        time.sleep(600)
+"""
+
+
+@pytest.fixture
+def process():
+    Path("stuck.py").write_text(STUCK)
+    os.mkdir("temporary")
+    words = command("verifier", "model.onnx", "parts", "--jobs", 2, "--backend", "stuck:Backend")
+    environment = os.environ | {"TMPDIR": os.path.abspath("temporary")}
+    with started(words, env=environment, stdout=subprocess.DEVNULL) as running:
+        yield running
+
+
+def test_busy_workers_end_with_a_killed_command(process):
+    eventually(lambda: len(list(Path().glob("busy_*"))) == 2)
+    process.kill()
+    eventually(lambda: not group_of(process) and not os.listdir("temporary"))
+
+
+@pytest.mark.parametrize("moment", ["starting", "busy"])
+def test_ctrl_c_ends_the_workers_with_one_word(process, moment):
+    if moment == "starting":
+        eventually(lambda: any("spawn_main" in line for line in group_of(process).values()))
+    else:
+        eventually(lambda: list(Path().glob("busy_*")))
+    os.killpg(process.pid, signal.SIGINT)
+    assert (process.wait(60), process.stderr.read()) == (130, "interrupted\n")
+    eventually(lambda: not group_of(process))
+    assert os.listdir("temporary") == [] and not Path("reports").exists()
