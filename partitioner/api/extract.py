@@ -74,7 +74,8 @@ def extract(
     if unused := [name for name in starts if name not in used]:
         warnings.append(f"no output depends on {quoted(unused)}, which must still be fed")
     described = describe(graph, written, part.inputs, part.outputs, lambda _: None)
-    return replace(described, strategy="extract", notes=builder.notes, warnings=warnings + described.warnings)
+    notes, warnings = builder.notes + builder.intake.notes, warnings + builder.intake.warnings
+    return replace(described, strategy="extract", notes=notes, warnings=warnings + described.warnings)
 
 
 def _missing_inputs(graph: Graph, starts: dict[str, Wanted], ends: dict[str, Wanted]) -> list[str]:

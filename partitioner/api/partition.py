@@ -7,6 +7,8 @@ from pathlib import Path
 
 from partitioner.common.notation import Settings
 from partitioner.common.paths import StrPath
+from partitioner.inputs.given import GivenSamples
+from partitioner.inputs.intake import Intake
 from partitioner.model.graph import Graph
 from partitioner.model.storage.hashing import Hashes
 from partitioner.model.storage.reading import ModelSource, load_model
@@ -61,12 +63,17 @@ def partition(
         request = read_request(split, graph)
         with parts_folder(Path(output), source, FolderOptions(force, dry_run)) as folder:
             typed = TypedGraph.of(graph, SizeOptions(shape, dim), default_choice(custom_ops))
-            optimizing = OptimizeStages(optimizer, typed, request, inputs)
+            intake = Intake(graph, typed.input_types)
+            given = None if inputs is None else GivenSamples(inputs, intake)
+            optimizing = OptimizeStages(optimizer, typed, request, given)
             typed, optimization = optimizing.before_split(typed)
             plan = make_plan(typed, request)
             built, warnings = build_parts(typed, wire(typed.graph, plan))
             written = write_parts(optimizing.after_split(built), folder, typed.choice)
             result = replace(_manifest(typed, plan, written, warnings, hashes), optimization=optimization)
+            result = replace(
+                result, notes=result.notes + intake.notes, warnings=result.warnings + intake.warnings
+            )
             if folder:
                 write_manifest(result, folder)
     return result

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import os
+import re
 from collections.abc import Callable
-from pathlib import Path
 
 from onnx import TensorProto
 
@@ -12,6 +13,8 @@ from partitioner.api.boundary import Wanted, parse_boundary
 from partitioner.common.errors import SeamError
 from partitioner.common.notation import Settings
 from partitioner.inputs.drawing import draw_samples
+from partitioner.inputs.given import GivenSamples
+from partitioner.inputs.intake import Intake
 from partitioner.model import protos
 from partitioner.model.graph import Graph
 from partitioner.model.sizes import fix_sizes
@@ -38,7 +41,10 @@ class SubgraphBuilder:
         # Polygraphy's --model-inputs gives shapes to run at; here it may give data instead.
         shapes = _as_shapes(model_inputs, typed.graph)
         self._sized = None if shapes is None else fix_sizes(self._specs, SizeOptions(shapes))
-        self._data = model_inputs if shapes is None else None
+        self.intake = Intake(typed.graph, self._specs)
+        self._data = None
+        if model_inputs is not None and shapes is None:
+            self._data = GivenSamples(model_inputs, self.intake)
 
     def build(self, file: str, starts: dict[str, Wanted], ends: dict[str, Wanted]) -> Part:
         graph, types = self._graph, self._types
@@ -143,10 +149,18 @@ def _as_shapes(model_inputs: Inputs | Settings, graph: Graph) -> dict[str, Shape
     items = [model_inputs] if isinstance(model_inputs, str) else model_inputs
     if not isinstance(items, list | tuple) or not items:
         return None
-    if not all(isinstance(item, str) and not Path(item).exists() for item in items):
+    if not all(isinstance(item, str) and _is_a_shape(item, graph) for item in items):
         return None
     parsed = parse_boundary(items, graph)
     return {name: wanted.shape for name, wanted in parsed.items() if wanted.shape is not None}
+
+
+def _is_a_shape(item: str, graph: Graph) -> bool:
+    """Tell `name:shape` from a path, where either may be mistyped."""
+    words = item.split(":")
+    names = (":".join(words[:count]).strip("\"'") for count in range(1, len(words) + 1))
+    has_a_shape = re.search(r":\s*(\[|\(|auto|[-\d?])[^/\\]*$", item) is not None
+    return not os.path.exists(item) and (has_a_shape or any(map(graph.has_tensor, names)))
 
 
 def _is_vague(spec: TensorSpec) -> bool:

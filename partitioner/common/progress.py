@@ -21,11 +21,11 @@ activity_listeners: list[Callable[[Activity], None]] = []
 
 
 def tracked(items: Iterable[T], label: str, total: int) -> Iterator[T]:
-    """Yield the items, reporting how many are done."""
+    """Yield the items, reporting how many are done. A total that proves too low is reported as 0: unknown."""
     _report(label, 0, total)
     for done, item in enumerate(items, 1):
         yield item
-        _report(label, done, total)
+        _report(label, done, total if done <= total else 0)
 
 
 def _report(label: str, done: int, total: int) -> None:

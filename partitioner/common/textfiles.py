@@ -16,6 +16,16 @@ from partitioner.common.notation import format_size
 
 MAX_CONFIG_BYTES = 16 * 10**6
 MAX_RECORD_BYTES = 512 * 10**6
+UTF8 = "utf-8-sig"
+
+
+def encoding_of(start: bytes) -> str:
+    """Tell UTF-8 from UTF-16 by a text's first bytes."""
+    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
+    if b"\0" in start[:2]:
+        return "utf-16-be" if start[0] == 0 else "utf-16-le"
+    return UTF8
 
 
 def read_text(path: Path, limit: int = MAX_CONFIG_BYTES) -> str:
@@ -27,14 +37,8 @@ def read_text(path: Path, limit: int = MAX_CONFIG_BYTES) -> str:
             data = file.read(limit)
     except OSError as error:
         raise SeamError(f"cannot read {path}: {error.strerror}", "Check the path.") from error
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    elif b"\0" in data[:2]:
-        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
-    else:
-        encoding = "utf-8-sig"
     try:
-        text = data.decode(encoding)
+        text = data.decode(encoding_of(data))
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise SeamError(f"{path}, line {line}: not UTF-8 or UTF-16 text", "Save it as UTF-8.") from error

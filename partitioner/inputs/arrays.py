@@ -20,7 +20,7 @@ from onnx import numpy_helper
 
 from partitioner.common.errors import SeamError
 from partitioner.common.notation import format_size
-from partitioner.model.storage.wire import Reader
+from partitioner.model.storage.wire import Reader, WireError
 from partitioner.model.tensors import Array, TensorSpec, Value, numpy_dtype
 
 MAX_SAMPLE_BYTES = 2**32
@@ -144,3 +144,13 @@ def name_in_pb(path: Path) -> str:
         reader = Reader(file)
         names = [field for field in reader.fields(0, path.stat().st_size) if field.number == 8]
         return reader.read(names[-1].payload, names[-1].end - names[-1].payload).decode() if names else ""
+
+
+def is_tensor_pb(path: Path) -> bool:
+    """Tell a tensor from other protobuf files, such as a TensorFlow graph, by its data type field."""
+    with reading(path), path.open("rb") as file:
+        try:
+            fields = Reader(file).fields(0, path.stat().st_size)
+            return any((field.number, field.wire_type) == (2, 0) for field in fields)
+        except WireError:
+            return False

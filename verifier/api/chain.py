@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from partitioner.common.errors import SeamError, did_you_mean, quoted
 from partitioner.common.notation import Settings
 from partitioner.common.paths import StrPath
-from partitioner.inputs.given import conform
+from partitioner.inputs.conforming import conform
 from partitioner.metrics.precision import adapted
 from partitioner.model.tensors import TensorSpec, Values
 from partitioner.options.shared import BackendOptions, Libraries

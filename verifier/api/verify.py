@@ -9,7 +9,6 @@ from typing import Any
 from partitioner.common.notation import Settings, parse_settings, whole_number
 from partitioner.common.paths import StrPath
 from partitioner.metrics.limits import read_tolerances
-from partitioner.model.sizes import fix_sizes
 from partitioner.model.storage.reading import ModelSource
 from partitioner.options.shared import (
     BackendOptions,
@@ -34,6 +33,7 @@ from verifier.results.records import Result
 from verifier.running import board
 from verifier.running.job import Job, Setup
 from verifier.running.samples import choose_tasks
+from verifier.running.sizes import InputSizes
 
 
 def verify(
@@ -102,14 +102,16 @@ def _verify(source: ModelSource, parts: ModelSource, options: VerifyOptions) -> 
     found = find_parts(parts, options.files.subgraphs, graph)
     if not found.unreadable:
         backends.check_devices({part.device for part in found.parts})
-    specs, warnings = sizes_fixed_by_parts(fix_sizes(graph.inputs | graph.defaults, options.sizes), found)
+    sizes = InputSizes(graph, found.parts, options.sizes)
+    specs, warnings = sizes_fixed_by_parts(sizes.chosen, found)
+    intake = sizes.intake(specs)
     if not has_onnxruntime():
         warnings.append("onnxruntime is not installed, so onnx's slow ReferenceEvaluator stands in for it")
     report, export, recorded = options.files.report, options.board.export, options.board.recorded
     recordings = [] if recorded is None else board.sample_folders(Path(recorded).absolute())
-    tasks = choose_tasks(graph, options.inputs, recordings)
-    if tasks.are_given and any(value for _, value in (*options.sizes.given(), *options.values.given())):
-        warnings.append("--shape, --dim, --range and --value steer generated inputs, and these were given")
+    tasks = choose_tasks(graph, options.inputs, recordings, sizes, intake)
+    if tasks.are_given and any(value for _, value in options.values.given()):
+        warnings.append("--range and --value steer generated inputs, and these were given")
     with output_folders(report, export) as (folder, export_folder):
         setup = Setup(
             backends,
@@ -123,6 +125,8 @@ def _verify(source: ModelSource, parts: ModelSource, options: VerifyOptions) -> 
         )
         verification = Verification(Job(graph, found.parts, setup), found, options.work, folder)
         result = verification.run(tasks, describe_run(source, parts, options, setup), warnings)
+        warnings = [*intake.warnings, *sizes.warnings, *result.warnings]
+        result = replace(result, notes=[*intake.notes, *result.notes], warnings=warnings)
         if report is not None and folder is not None:
             result = replace(result, report=Path(report))
             write_report(result, folder)

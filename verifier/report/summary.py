@@ -12,6 +12,7 @@ from partitioner.metrics.measuring import Objection
 from verifier.results.records import ISOLATED, Blame, Remark, Result, Row, worst_rows
 
 _MOST_LISTED = 5
+_MOST_NOTES = 15  # every kind of note on the samples fits, with room for the backends'
 
 
 def number(value: float | None, digits: int = 3) -> str:
@@ -68,7 +69,7 @@ def summary(result: Result, *, with_warnings: bool = False) -> str:
     elif result.structure == "identical":
         lines += ["", "Structure: identical; every node and weight is the source's"]
     lines += _worst_tensors(result)
-    lines += _listed("Notes:", result.notes + _profile_notes(result))
+    lines += _listed("Notes:", result.notes + _profile_notes(result), _MOST_NOTES)
     lines += _listed("Warnings:", result.warnings if with_warnings else [])
     if result.report is not None:
         lines += ["", f"Report: {result.report / 'report.html'}"]
@@ -81,12 +82,12 @@ def _failing(rows: list[Row]) -> list[Row]:
     return [row for row in rows if row.metrics.status == "fail"]
 
 
-def _listed(heading: str, items: list[str]) -> list[str]:
+def _listed(heading: str, items: list[str], most: int = _MOST_LISTED) -> list[str]:
     if not items:
         return []
-    lines = ["", heading, *(f"  {item}" for item in items[:_MOST_LISTED])]
-    if len(items) > _MOST_LISTED:
-        lines.append(f"  and {len(items) - _MOST_LISTED} more")
+    lines = ["", heading, *(f"  {item}" for item in items[:most])]
+    if len(items) > most:
+        lines.append(f"  and {len(items) - most} more")
     return lines
 
 

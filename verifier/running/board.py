@@ -15,14 +15,12 @@ from partitioner.common.notation import format_shape, natural_key
 from partitioner.common.paths import from_utf8
 from partitioner.common.textfiles import Table, read_record
 from partitioner.inputs import arrays
+from partitioner.inputs.files.folders import EXPORTED_INDEX, EXPORTED_SEED
 from partitioner.metrics.precision import adapted
 from partitioner.model.graph import Graph
 from partitioner.model.tensors import Array, TensorSpec, Value, Values, array_dtype, dtype_name, raw_bytes
 from partitioner.parts.manifest import to_json
 from partitioner.parts.part import Part
-
-INDEX = "tensors.json"
-_SEED = "seed.json"
 
 
 def export_folder(target: Path) -> AbstractContextManager[Path]:
@@ -44,7 +42,7 @@ def sample_folders(root: Path) -> list[Path]:
 
 def exported_seed(sample: Path) -> int | None:
     """Return the seed that the source's random ops had when the sample was exported."""
-    path = sample / _SEED
+    path = sample / EXPORTED_SEED
     return Table(read_record(path, 1), str(path)).integer("seed") if path.exists() else None
 
 
@@ -60,7 +58,7 @@ def export_sample(
     """Files are numbered, as a tensor's name is not fit to be a path; tensors.json says which is which."""
     sample = root / f"sample_{index}"
     sample.mkdir(exist_ok=True)
-    (sample / _SEED).write_bytes(to_json({"format": 1, "seed": seed}).encode())
+    (sample / EXPORTED_SEED).write_bytes(to_json({"format": 1, "seed": seed}).encode())
     specs = source.inputs | source.defaults
     for position, name in enumerate(name for name in specs if name in feeds):
         arrays.write_pb(sample / f"input_{position}.pb", name, feeds[name], specs[name])
@@ -75,7 +73,7 @@ def export_sample(
             ]
             for key, stem, side in (("inputs", "input", fed), ("outputs", "expected", part.outputs))
         }
-        (folder / INDEX).write_bytes(to_json({"format": 1, "part": part.file, **listed}).encode())
+        (folder / EXPORTED_INDEX).write_bytes(to_json({"format": 1, "part": part.file, **listed}).encode())
 
 
 def _export(folder: Path, stem: str, name: str, ref: Values, spec: TensorSpec) -> dict[str, object]:
@@ -114,7 +112,7 @@ def read_recording(sample: Path, part: Part, ref: Values) -> Values | None:
         raise SeamError(
             f"the recording in {folder} lacks {quoted(missing)}",
             "Save every output as output_N.npy or output_N.bin, "
-            f"in the order of {INDEX}, or all in outputs.npz.",
+            f"in the order of {EXPORTED_INDEX}, or all in outputs.npz.",
         )
     return recorded or None
 

@@ -13,11 +13,13 @@ from partitioner.common.notation import whole_number
 from partitioner.inputs.dimensions import VARIANTS
 from partitioner.inputs.generated import InputGenerator
 from partitioner.inputs.given import GivenSamples
+from partitioner.inputs.intake import Intake
 from partitioner.model.graph import Graph
 from partitioner.model.tensors import Values
 from partitioner.options.shared import InputOptions
 from partitioner.runtime.backend import BackendChoice
 from verifier.running.job import Job
+from verifier.running.sizes import InputSizes
 
 
 class Task(NamedTuple):
@@ -42,7 +44,9 @@ class Sample(NamedTuple):
     is_generated: bool
 
 
-def choose_tasks(source: Graph, options: InputOptions, recordings: list[Path]) -> Tasks:
+def choose_tasks(
+    source: Graph, options: InputOptions, recordings: list[Path], sizes: InputSizes, intake: Intake
+) -> Tasks:
     """Take the user's samples, or else those that a board was given, or else generate some."""
     count = None if options.samples is None else whole_number(options.samples, "--samples", 1)
     inputs = options.inputs
@@ -53,9 +57,10 @@ def choose_tasks(source: Graph, options: InputOptions, recordings: list[Path]) -
     if inputs is None:
         total = count or VARIANTS
         return Tasks((Task(number, None) for number in range(total)), total, are_given=False)
-    given = GivenSamples(inputs, source.inputs, source.defaults)
+    given = GivenSamples(inputs, intake)
     total = min(filter(None, (given.count, count)), default=0)
-    return Tasks(itertools.starmap(Task, enumerate(itertools.islice(given, count))), total, are_given=True)
+    feeds = itertools.islice(sizes.checked(given), count)
+    return Tasks(itertools.starmap(Task, enumerate(feeds)), total, are_given=True)
 
 
 class Sampler:

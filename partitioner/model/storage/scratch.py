@@ -37,12 +37,12 @@ class Scratch:
             self.path(name).write_bytes(data)
         return self.path(name)
 
-    def append(self, name: str, data: bytes) -> Extent:
+    def append(self, name: str, data: bytes, alignment: int = ALIGNMENT) -> Extent:
         """Add data to a file, padded so that whatever follows is aligned."""
         with using_temporary_space(), self.path(name).open("ab") as file:
             offset = file.tell()
             file.write(data)
-            file.write(bytes(-len(data) % ALIGNMENT))
+            file.write(bytes(-len(data) % alignment))
         return Extent(self.path(name), offset, len(data))
 
     def check_room(self) -> None:

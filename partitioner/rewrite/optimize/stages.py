@@ -6,8 +6,8 @@ from functools import cached_property
 
 from partitioner.common.errors import SeamError
 from partitioner.inputs.drawing import draw_samples
+from partitioner.inputs.given import GivenSamples
 from partitioner.model.tensors import Values
-from partitioner.options.shared import Inputs
 from partitioner.parts.manifest import Optimization
 from partitioner.parts.part import Part
 from partitioner.planning.planner import named_tensors
@@ -23,7 +23,7 @@ class OptimizeStages:
     """Each stage hands back what it was given unless the user asked for it. Both use the same samples."""
 
     def __init__(
-        self, optimizer: Optimizer | None, source: TypedGraph, request: Request, inputs: Inputs | None
+        self, optimizer: Optimizer | None, source: TypedGraph, request: Request, inputs: GivenSamples | None
     ) -> None:
         if inputs is not None and optimizer is None:
             raise SeamError(

@@ -175,3 +175,18 @@ def test_a_loop_still_runs_after_its_input_is_made_dynamic():
         { again = Identity(go)  next = Neg(v) }>"""
     extract(build(body, n=3), "sub.onnx", inputs="x:['rows',4]:auto")
     np.testing.assert_array_equal(run_plain("sub.onnx", {"x": np.ones((5, 4), "f")})["y"], -np.ones((5, 4)))
+
+
+@pytest.mark.parametrize(
+    ("item", "message"),
+    [
+        ("smaple.npz", "the inputs smaple.npz do not exist"),
+        ("data/samples", "do not exist"),
+        (r"C:\data\1.npz", "do not exist"),
+        ("xx:[9,4]", "no tensor or node named 'xx'"),
+        ("x:[9,a b]", "is not a shape"),
+    ],
+)
+def test_a_mistyped_model_input_is_named_as_a_path_or_as_a_tensor(refused, item, message):
+    save(build("y = Neg(x)"))
+    assert message in refused("partition", "extract", "model.onnx", "--model-inputs", item, "-o", "sub.onnx")

@@ -257,7 +257,7 @@ def test_npy_files_are_a_sample_each_or_by_name_one_together():
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"x": np.ones((1, 4))}, "expected float32[n,4], given float64[1,4]"),
+        ({"x": np.ones((1, 4), complex)}, "expected float32[n,4], given complex128[1,4]"),
         ({"x": np.ones((1, 5), "f")}, "expected float32[n,4], given float32[1,5]"),
         ({"xx": np.ones(1)}, "Expected 'x', 'a/b:0'; given 'x', 'a/b:0', 'xx'"),
         ({"a/b:0": np.array([5])}, "will not run on sample 0"),

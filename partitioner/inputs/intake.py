@@ -1,0 +1,71 @@
+"""What a model takes, and the record of how the user's samples were read to fit it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from partitioner.common.errors import quoted
+from partitioner.common.paths import to_utf8
+from partitioner.common.reasons import Kind
+from partitioner.model.graph import Graph
+from partitioner.model.tensors import TensorSpec
+
+Specs = Mapping[str, TensorSpec]
+_MOST_LISTED = 6
+
+
+class Taken(Kind):
+    """The liberties that are taken with a sample. Each has only one reading."""
+
+    POSITIONAL = "arrays without an input's name were taken in the model's order: {cases}"
+    GROUPED = "files were made into samples by their names: {cases}"
+    PROTOBUF = ".pb files were read as ONNX values for {cases}"
+    RAW = "raw files were read as little-endian values for {cases}"
+    UTF16 = "JSON was read as UTF-16: {cases}"
+    CONVERTED = "given values were converted: {cases}"
+    BATCH_AXIS = "a batch axis of 1 was added to {cases}"
+    STACK = "a stack was read as a sample for each row, since the batch size is 1: {cases}"
+    REPEATED = "every sample of a stack has the one value given for {cases}"
+    FIRST_ONLY = "only the first {cases} samples were used"
+
+
+class Loader(NamedTuple):
+    """Reads one set of values when it is needed. That is one sample, or a stack of them."""
+
+    where: str
+    load: Callable[[], Mapping[str, Any]]
+
+
+class Intake:
+    """`specs` types each input. `likely` may have narrower sizes, for files that do not state theirs."""
+
+    def __init__(self, graph: Graph, specs: Specs, likely: Specs | None = None) -> None:
+        self.required = {name: specs[name] for name in graph.inputs}
+        self.specs = self.required | {name: specs[name] for name in graph.defaults}
+        self.likely = likely or specs
+        self.skipped: list[Path] = []
+        self._cases: dict[Taken, dict[str, None]] = {}
+
+    @property
+    def only_input(self) -> str | None:
+        return next(iter(self.required)) if len(self.required) == 1 else None
+
+    def note(self, kind: Taken, case: str) -> None:
+        self._cases.setdefault(kind, {})[case] = None
+
+    @property
+    def notes(self) -> list[str]:
+        """One for each kind, however many samples and inputs it applied to."""
+        return [str(kind(cases=_listed(cases))) for kind, cases in self._cases.items()]
+
+    @property
+    def warnings(self) -> list[str]:
+        skipped = quoted(map(to_utf8, self.skipped), 20)
+        return [f"skipped among the inputs, as no sample of this model: {skipped}"] if self.skipped else []
+
+
+def _listed(cases: Collection[str]) -> str:
+    shown = ", ".join(list(cases)[:_MOST_LISTED])
+    return shown if len(cases) <= _MOST_LISTED else f"{shown} and {len(cases) - _MOST_LISTED} more"

@@ -1,0 +1,96 @@
+"""Keep the inputs to the sizes that the parts were made for. Any other size is no fault of theirs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from partitioner.common.errors import SeamError
+from partitioner.common.notation import format_shape
+from partitioner.common.quoting import command_line
+from partitioner.inputs.given import GivenSamples
+from partitioner.inputs.intake import Intake, Specs
+from partitioner.model.graph import Graph
+from partitioner.model.sizes import fix_sizes
+from partitioner.model.tensors import Shape, Values
+from partitioner.options.shared import SizeOptions
+from partitioner.parts.part import Part
+
+
+class InputSizes:
+    """`chosen` is the source's inputs with the user's sizes. Raises if the parts cannot take those."""
+
+    def __init__(self, source: Graph, parts: list[Part], options: SizeOptions) -> None:
+        self._source, self._declared = source, source.inputs | source.defaults
+        self.chosen = fix_sizes(self._declared, options)
+        self._ignored: dict[str, None] = {}  # inputs that were given at other sizes than the chosen ones
+        # A part that contradicts the source is at fault. One that only narrows it was made that way.
+        self._made_for: dict[str, list[tuple[str, Shape]]] = {}
+        for part in parts:
+            for name, spec in (part.inputs | part.defaults).items():
+                shape = spec.leaf.shape
+                if (
+                    name in self._declared
+                    and shape is not None
+                    and _agree(shape, self._declared[name].leaf.shape)
+                ):
+                    self._made_for.setdefault(name, []).append((part.file, shape))
+        for name, spec in self.chosen.items():
+            for file, shape in self._refusals(name, spec.leaf.shape):
+                raise SeamError(
+                    f"--shape or --dim makes {name!r} {format_shape(spec.leaf.shape)}, "
+                    f"but {file} was made for {format_shape(shape)}",
+                    "Leave the flag out to test the parts' own sizes, or partition again with it.",
+                )
+
+    def intake(self, likely: Specs) -> Intake:
+        """A size that the user chose and a part fixes counts as the model's own, so a stack can be read."""
+        fixed = {
+            name: self.chosen[name]
+            for name, shapes in self._made_for.items()
+            if any(self.chosen[name].leaf.accepts(shape) for _, shape in shapes)
+        }
+        return Intake(self._source, self._declared | fixed, likely)
+
+    def checked(self, samples: GivenSamples) -> Iterator[Values]:
+        for where, sample in samples.with_origins():
+            for name, value in sample.items():
+                for item in value if isinstance(value, list) else [value]:
+                    if isinstance(item, np.ndarray):
+                        self._check(where, name, item.shape)
+            yield sample
+
+    @property
+    def warnings(self) -> list[str]:
+        return [
+            f"--shape and --dim steer generated inputs, and {name!r} was given at other sizes"
+            for name in self._ignored
+        ]
+
+    def _check(self, where: str, name: str, given: Shape) -> None:
+        if not self.chosen[name].leaf.accepts(given):
+            self._ignored[name] = None
+        for file, shape in self._refusals(name, given):
+            remedy = "Give samples of that shape, or partition again for these sizes."
+            if shape[:1] == (1,) and _agree(shape[1:], given[1:]):
+                sizes = ",".join(str(size if isinstance(size, int) else -1) for size in shape)
+                remedy += f"\nIf it is a stack of samples, add: {command_line('--shape', f'{name}={sizes}')}"
+            raise SeamError(
+                f"{where}: input {name!r} is {format_shape(given)}, "
+                f"but {file} was made for {format_shape(shape)}",
+                remedy,
+            )
+
+    def _refusals(self, name: str, given: Shape | None) -> Iterator[tuple[str, Shape]]:
+        return ((file, shape) for file, shape in self._made_for.get(name, ()) if not _agree(shape, given))
+
+
+def _agree(first: Shape, second: Shape | None) -> bool:
+    """Tell whether some tensor could have both shapes."""
+    if second is None:
+        return True
+    pairs = zip(first, second, strict=False)
+    return len(first) == len(second) and all(
+        a == b for a, b in pairs if isinstance(a, int) and isinstance(b, int)
+    )
