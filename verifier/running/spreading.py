@@ -43,7 +43,7 @@ def open_executor(job: Job, sampler: Sampler, jobs: int, scheduler: str | None) 
             raise SeamError(
                 f"cannot reach the scheduler {scheduler}: {brief(error)}", "Check the address."
             ) from error
-        with _without_logged_tracebacks(), client:
+        with _without_logged_errors(), client:
             yield _Cluster(job, scheduler, client, distributed)
     elif jobs > 1:
         with Pool(jobs) as pool:
@@ -53,18 +53,18 @@ def open_executor(job: Job, sampler: Sampler, jobs: int, scheduler: str | None) 
 
 
 @contextlib.contextmanager
-def _without_logged_tracebacks() -> Iterator[None]:
-    """A Dask client logs one as it fails to reconnect, beside the error that says what happened."""
+def _without_logged_errors() -> Iterator[None]:
+    """A Dask client logs tracebacks as it fails to reconnect. The error that we raise says it all."""
     logger = logging.getLogger("distributed.client")
 
-    def has_none(record: logging.LogRecord) -> bool:
-        return not record.exc_info
+    def is_no_error(record: logging.LogRecord) -> bool:
+        return record.levelno < logging.ERROR
 
-    logger.addFilter(has_none)
+    logger.addFilter(is_no_error)
     try:
         yield
     finally:
-        logger.removeFilter(has_none)
+        logger.removeFilter(is_no_error)
 
 
 class _Serial:

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Collection
 from pathlib import Path
 
-from partitioner.common.errors import SeamError
+from partitioner.common.errors import SeamError, quoted
 from partitioner.common.paths import to_utf8
 from partitioner.inputs.intake import Intake, Taken
 
@@ -59,11 +59,12 @@ def grouped(files: list[Path], names: FileNames, intake: Intake) -> tuple[list[G
             unnamed += [path for _, path in named]  # the name of an optional input is there by chance
         else:
             groups += _apart_by_suffix(named)
-    is_plain = not groups or (list(by_pattern) == ["*"] and len(groups) == 1 and not unnamed)
+    has_names = bool(groups)
     if intake.only_input is not None:
         groups, unnamed = [*groups, *({intake.only_input: path} for path in unnamed)], []
-    for group in groups if len(groups) > 1 and not is_plain else ():
-        intake.note(Taken.GROUPED, " with ".join(repr(to_utf8(path.name)) for path in group.values()))
+    if len(groups) > 1 and has_names:
+        for group in groups:
+            intake.note(Taken.GROUPED, f"({quoted((to_utf8(path.name) for path in group.values()), 3)})")
     return groups, unnamed
 
 

@@ -26,7 +26,7 @@ def read(path: Path, name: str, intake: Intake) -> Array:
     spec = intake.likely[name]
     if not _can_be_raw(spec):
         raise SeamError(
-            f"{path} is raw bytes, whose length does not settle the shape of {name!r}, a {spec}",
+            f"{path} is raw bytes, whose length does not settle the shape of {name!r}, which is {spec}",
             f"Fix all but one of its sizes with --shape or --dim, or {_USE_NPY}.",
         )
     with arrays.reading(path):
