@@ -43,12 +43,11 @@ def supervised(work: Callable[[], int]) -> int:
             message = bytes([activity.tests_a_part]) + activity.words.encode(errors="replace")
             board[:] = message[:_ACTIVITY_BYTES].ljust(_ACTIVITY_BYTES, b"\0")
 
-        signal.signal(signal.SIGINT, _interrupt_once)
+        _on_interrupt(_interrupt_once)
         end_with_parent()
         progress.activity_listeners.append(post)
         return work()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda *_: _forward_interrupt(child))
+    _on_interrupt(lambda *_: _forward_interrupt(child))
     with _swept_if_killed():
         status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
     if status:
@@ -66,8 +65,7 @@ def _swept_if_killed() -> Iterator[None]:
     sweeper = os.fork()
     if not sweeper:
         try:
-            for number in (signal.SIGINT, signal.SIGTERM):
-                signal.signal(number, signal.SIG_DFL)
+            _on_interrupt(signal.SIG_DFL)
             os.setsid()  # a kill is often aimed at the whole process group
             os.close(writer)
             os.closerange(0, 3)
@@ -84,15 +82,19 @@ def _swept_if_killed() -> Iterator[None]:
     os.close(writer)
 
 
+def _on_interrupt(handler: Callable[..., object] | signal.Handlers) -> None:
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, handler)
+
+
 def _forward_interrupt(child: int) -> None:
     with contextlib.suppress(ProcessLookupError):
         os.kill(child, signal.SIGINT)
     # Native code may not notice the first; a second one ends both processes at once.
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, signal.SIG_DFL)
+    _on_interrupt(signal.SIG_DFL)
 
 
 def _interrupt_once(*_: object) -> NoReturn:
     """Ctrl-C arrives twice, from the terminal and from the parent. The second must not disturb clean-up."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    _on_interrupt(signal.SIG_IGN)
     raise KeyboardInterrupt

@@ -61,8 +61,8 @@ def why_unreadable(path: Path, damage: SeamError) -> SeamError:
         return too_deep(path) if _nests_too_deep(Reader(file), path.stat().st_size) else damage
 
 
-def too_deep(what: object) -> SeamError:
-    return SeamError(
+def too_deep(what: object) -> SetupError:
+    return SetupError(
         f"the messages in {what} nest more than {MAX_DEPTH} deep, which is protobuf's limit",
         "About 30 If, Loop or Scan bodies fit inside one another. Export it with fewer levels.",
     )

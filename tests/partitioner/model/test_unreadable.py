@@ -77,12 +77,14 @@ def nested_ifs(depth):
 
 
 @pytest.mark.parametrize("depth", [32, 40, 1500])
-def test_a_model_nested_past_the_limit_is_not_called_damaged(depth):
+def test_a_model_nested_past_the_limit_is_not_called_damaged(source, depth):
     load_model(nested_ifs(31))
     for model in (nested_ifs(depth), save(nested_ifs(min(depth, 400)))):
         with pytest.raises(SeamError, match="nest more than 100 deep") as caught:
             partition(model, cuts="a")
         assert "damaged" not in str(caught.value)
+        with pytest.raises(SeamError, match="nest more than 100 deep"):
+            verify(source, model)
 
 
 @pytest.mark.parametrize("parts", [None, "", 3, b"parts", ["part_0.onnx", "part_1.onnx"]])

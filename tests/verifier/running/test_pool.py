@@ -34,13 +34,15 @@ def test_busy_workers_end_with_a_killed_command(process):
     eventually(lambda: not group_of(process) and not os.listdir("temporary"))
 
 
-@pytest.mark.parametrize("moment", ["starting", "busy"])
-def test_ctrl_c_ends_the_workers_with_one_word(process, moment):
+@pytest.mark.parametrize(
+    ("moment", "number"), [("starting", signal.SIGINT), ("busy", signal.SIGINT), ("busy", signal.SIGTERM)]
+)
+def test_an_interrupt_ends_the_workers_with_one_word(process, moment, number):
     if moment == "starting":
         eventually(lambda: any("spawn_main" in line for line in group_of(process).values()))
     else:
         eventually(lambda: list(Path().glob("busy_*")))
-    os.killpg(process.pid, signal.SIGINT)
+    os.killpg(process.pid, number)
     assert (process.wait(60), process.stderr.read()) == (130, "interrupted\n")
     eventually(lambda: not group_of(process))
     assert os.listdir("temporary") == [] and not Path("reports").exists()
