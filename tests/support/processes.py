@@ -31,12 +31,12 @@ def started(words, **options):
 
 
 def group_of(process):
-    """Return the command line of each live process in the group that `process` leads, by process id."""
-    found = {}
+    """Return the ids of the live processes in the group that `process` leads."""
+    found = []
     for folder in Path("/proc").glob("[0-9]*"):
         with contextlib.suppress(OSError):
-            if os.getpgid(int(folder.name)) == process.pid and (line := (folder / "cmdline").read_text()):
-                found[int(folder.name)] = line
+            if os.getpgid(int(folder.name)) == process.pid and (folder / "cmdline").read_bytes():
+                found.append(int(folder.name))
     return found
 
 

@@ -16,19 +16,30 @@ class Backend:
         pathlib.Path(f"busy_{os.getpid()}").touch()
         time.sleep(600)
 """
+SLOW_START = """
+import pathlib, sys, time
+if "--multiprocessing-fork" in sys.orig_argv:
+    pathlib.Path("starting").touch()
+    while not pathlib.Path("go").exists():
+        time.sleep(0.01)
+"""
 
 
 @pytest.fixture
 def process():
+    """Its workers wait, as they start, for a file named `go`. Then they never finish a sample."""
+    Path("sitecustomize.py").write_text(SLOW_START)
     Path("stuck.py").write_text(STUCK)
     os.mkdir("temporary")
     words = command("verifier", "model.onnx", "parts", "--jobs", 2, "--backend", "stuck:Backend")
-    environment = os.environ | {"TMPDIR": os.path.abspath("temporary")}
+    search_path = os.pathsep.join(filter(None, [os.getcwd(), os.environ.get("PYTHONPATH")]))
+    environment = os.environ | {"TMPDIR": os.path.abspath("temporary"), "PYTHONPATH": search_path}
     with started(words, env=environment, stdout=subprocess.DEVNULL) as running:
         yield running
 
 
 def test_busy_workers_end_with_a_killed_command(process):
+    Path("go").touch()
     eventually(lambda: len(list(Path().glob("busy_*"))) == 2)
     process.kill()
     eventually(lambda: not group_of(process) and not os.listdir("temporary"))
@@ -39,10 +50,12 @@ def test_busy_workers_end_with_a_killed_command(process):
 )
 def test_an_interrupt_ends_the_workers_with_one_word(process, moment, number):
     if moment == "starting":
-        eventually(lambda: any("spawn_main" in line for line in group_of(process).values()))
+        eventually(Path("starting").exists)
     else:
+        Path("go").touch()
         eventually(lambda: list(Path().glob("busy_*")))
     os.killpg(process.pid, number)
+    Path("go").touch()
     assert (process.wait(60), process.stderr.read()) == (130, "interrupted\n")
     eventually(lambda: not group_of(process))
     assert os.listdir("temporary") == [] and not Path("reports").exists()
