@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import difflib
+import errno
 import heapq
 from collections.abc import Iterable
 from importlib import import_module
 from types import ModuleType
+
+from partitioner.common.quoting import command_line
 
 
 class SeamError(Exception):
@@ -21,6 +24,10 @@ class SeamError(Exception):
         return "\n  ".join([self.cause, *self.remedy.splitlines()])
 
 
+class SetupError(SeamError):
+    """The call or the machine is at fault. It says nothing about a part, so it never becomes a verdict."""
+
+
 class LoadError(SeamError):
     """A backend would not load a model."""
 
@@ -31,6 +38,10 @@ class UnsupportedError(LoadError):
 
 class RunError(SeamError):
     """A backend loaded a model and then failed to run it."""
+
+
+def is_disk_full(error: OSError) -> bool:
+    return error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def did_you_mean(name: str, choices: Iterable[str]) -> str:
@@ -62,9 +73,9 @@ def counted(count: int, noun: str) -> str:
 
 
 def missing_extra(module: str, extra: str) -> SeamError:
+    install = command_line("pip", "install", f".[{extra}]")
     return SeamError(
-        f"{module} is not installed",
-        f"Install the {extra!r} extra. In a clone of onnx-seam: pip install '.[{extra}]'",
+        f"{module} is not installed", f"Install the {extra!r} extra. In a clone of onnx-seam: {install}"
     )
 
 

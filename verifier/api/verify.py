@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,7 +9,6 @@ from typing import Any
 from partitioner.common.notation import Settings, parse_settings, whole_number
 from partitioner.common.paths import StrPath
 from partitioner.metrics.limits import read_tolerances
-from partitioner.model.sizes import fix_sizes
 from partitioner.model.storage.reading import ModelSource
 from partitioner.options.shared import (
     BackendOptions,
@@ -24,18 +22,19 @@ from partitioner.options.shared import (
 from partitioner.parts.loading import find_parts, load_source
 from partitioner.runtime.choosing import choose_backends
 from partitioner.runtime.registry import has_onnxruntime
+from verifier.api.folders import output_folders
 from verifier.api.options import BoardOptions, FileOptions, PairingOptions, VerifyOptions, WorkOptions
 from verifier.api.provenance import describe_run
 from verifier.api.verification import Verification
 from verifier.judging.warnings import sizes_fixed_by_parts
-from verifier.report.folder import report_folder, write_report
+from verifier.report.folder import write_report
 from verifier.report.summary import summary
 from verifier.results.records import Result
-from verifier.running import board
 from verifier.running.job import Job, Setup
 from verifier.running.naming import with_source_names
 from verifier.running.recordings import sample_folders
 from verifier.running.samples import choose_tasks
+from verifier.running.sizes import InputSizes
 
 
 def verify(
@@ -110,16 +109,17 @@ def _verify(source: ModelSource, parts: ModelSource, options: VerifyOptions) -> 
     found = named.found
     if not found.unreadable:
         backends.check_devices({part.device for part in found.parts})
-    specs, warnings = sizes_fixed_by_parts(fix_sizes(graph.inputs | graph.defaults, options.sizes), found)
+    sizes = InputSizes(graph, found.parts, options.sizes)
+    specs, warnings = sizes_fixed_by_parts(sizes.chosen, found)
+    intake = sizes.intake(specs)
     if not has_onnxruntime():
         warnings.append("onnxruntime is not installed, so onnx's slow ReferenceEvaluator stands in for it")
     report, export, recorded = options.files.report, options.board.export, options.board.recorded
     recordings = [] if recorded is None else sample_folders(Path(recorded).absolute())
-    tasks = choose_tasks(graph, options.inputs, recordings)
-    if tasks.are_given and any(value for _, value in (*options.sizes.given(), *options.values.given())):
-        warnings.append("--shape, --dim, --range and --value steer generated inputs, and these were given")
-    with contextlib.ExitStack() as stack:
-        folder = None if report is None else stack.enter_context(report_folder(Path(report)))
+    tasks = choose_tasks(graph, options.inputs, recordings, sizes, intake)
+    if tasks.are_given and any(value for _, value in options.values.given()):
+        warnings.append("--range and --value steer generated inputs, and these were given")
+    with output_folders(report, export) as (folder, export_folder):
         setup = Setup(
             backends,
             tolerances,
@@ -127,12 +127,14 @@ def _verify(source: ModelSource, parts: ModelSource, options: VerifyOptions) -> 
             specs,
             parse_settings(options.values.range, "--range"),
             parse_settings(options.values.value, "--value"),
-            None if export is None else stack.enter_context(board.export_folder(Path(export))),
+            export_folder,
             recordings,
             options.pairing.partial,
         )
         verification = Verification(Job(graph, found.parts, setup), named, options.work, folder)
         result = verification.run(tasks, describe_run(source, parts, options, setup), warnings)
+        warnings = [*intake.warnings, *sizes.warnings, *result.warnings]
+        result = replace(result, notes=[*intake.notes, *result.notes], warnings=warnings)
         if report is not None and folder is not None:
             result = replace(result, report=Path(report))
             write_report(result, folder)

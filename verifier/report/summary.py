@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-import shlex
 from collections import Counter
 from collections.abc import Iterator
 
 from partitioner.common.errors import counted, printable
 from partitioner.common.notation import aligned
+from partitioner.common.quoting import command_line
 from verifier.results.records import ISOLATED, Blame, Remark, Result, Row, worst_rows
 
 _MOST_LISTED = 5
+_MOST_NOTES = 15  # every kind of note on the samples fits, with room for the backends'
 
 
 def number(value: float | None, digits: int = 3) -> str:
@@ -65,9 +66,7 @@ def reproducer_command(result: Result) -> str | None:
     if result.report is None or result.blame is None or result.blame.reproducer is None:
         return None
     folder = result.report / result.blame.reproducer
-    return shlex.join(
-        ["verify", str(folder / "source.onnx"), str(folder / "model.onnx"), "--inputs", str(folder)]
-    )
+    return command_line("verify", folder / "source.onnx", folder / "model.onnx", "--inputs", folder)
 
 
 def summary(result: Result, *, with_warnings: bool = False) -> str:
@@ -82,7 +81,7 @@ def summary(result: Result, *, with_warnings: bool = False) -> str:
     elif result.structure == "identical":
         lines += ["", "Structure: identical; every node and weight is the source's"]
     lines += _worst_tensors(result)
-    lines += _listed("Notes:", result.notes + _profile_notes(result))
+    lines += _listed("Notes:", result.notes + _profile_notes(result), _MOST_NOTES)
     lines += _listed("Warnings:", result.warnings if with_warnings else [])
     lines += ["", *result.advice] if result.advice else []
     if result.report is not None:
@@ -96,12 +95,12 @@ def _failing(rows: list[Row]) -> list[Row]:
     return [row for row in rows if row.metrics.status == "fail"]
 
 
-def _listed(heading: str, items: list[str]) -> list[str]:
+def _listed(heading: str, items: list[str], most: int = _MOST_LISTED) -> list[str]:
     if not items:
         return []
-    lines = ["", heading, *(f"  {item}" for item in items[:_MOST_LISTED])]
-    if len(items) > _MOST_LISTED:
-        lines.append(f"  and {len(items) - _MOST_LISTED} more")
+    lines = ["", heading, *(f"  {item}" for item in items[:most])]
+    if len(items) > most:
+        lines.append(f"  and {len(items) - most} more")
     return lines
 
 

@@ -12,14 +12,12 @@ from partitioner.common.atomic import staged_folder, visible_entries
 from partitioner.common.errors import SeamError
 from partitioner.common.paths import from_utf8
 from partitioner.inputs import arrays
+from partitioner.inputs.files.folders import EXPORTED_INDEX, EXPORTED_SEED
 from partitioner.metrics.precision import adapted
 from partitioner.model.graph import Graph
 from partitioner.model.tensors import TensorSpec, Values, array_dtype, dtype_name
 from partitioner.parts.manifest import to_json
 from partitioner.parts.part import Part
-
-INDEX = "tensors.json"
-SEED = "seed.json"
 
 
 def export_folder(target: Path) -> AbstractContextManager[Path]:
@@ -42,7 +40,7 @@ def export_inputs(root: Path, index: int, seed: int, source: Graph, feeds: Value
     """Start a sample's folder, and return it."""
     sample = root / f"sample_{index}"
     sample.mkdir(exist_ok=True)
-    (sample / SEED).write_bytes(to_json({"format": 1, "seed": seed}).encode())
+    (sample / EXPORTED_SEED).write_bytes(to_json({"format": 1, "seed": seed}).encode())
     specs = source.inputs | source.defaults
     for position, name in enumerate(name for name in specs if name in feeds):
         arrays.write_pb(sample / f"input_{position}.pb", name, feeds[name], specs[name])
@@ -63,7 +61,7 @@ def export_part(sample: Path, part: Part, inputs: Values, expected: Values) -> N
         for key, stem, specs, values in sides
     }
     record = {"format": 1, "part": part.file, **listed, "sha256": part.hashes}
-    (folder / INDEX).write_bytes(to_json(record).encode())
+    (folder / EXPORTED_INDEX).write_bytes(to_json(record).encode())
 
 
 def _export(folder: Path, stem: str, name: str, ref: Values, spec: TensorSpec) -> dict[str, object]:

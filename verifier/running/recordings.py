@@ -15,16 +15,17 @@ from partitioner.common.errors import SeamError, quoted
 from partitioner.common.notation import format_shape, natural_key
 from partitioner.common.textfiles import Table, read_record
 from partitioner.inputs import arrays
+from partitioner.inputs.files.folders import EXPORTED_INDEX, EXPORTED_SEED
 from partitioner.metrics.closeness import is_identical
 from partitioner.metrics.limits import Limits
 from partitioner.metrics.measuring import measure
 from partitioner.metrics.precision import adapted, dtype_of
 from partitioner.model.tensors import Array, TensorSpec, Value, Values, dtype_name, is_float, raw_bytes
 from partitioner.parts.part import Part
-from verifier.running.board import INDEX, SEED, part_folder
+from verifier.running.board import part_folder
 
 _BUNDLE = "outputs.npz"
-_EXPORTED = re.compile(rf"(input|expected)_\d+\.(npy|bin|pb)|{INDEX}|{SEED}")
+_EXPORTED = re.compile(rf"(input|expected)_\d+\.(npy|bin|pb)|{EXPORTED_INDEX}|{EXPORTED_SEED}")
 _EXPORT_AGAIN = "Export to a new folder, and record again."
 _SAME_RUN_SQNR = 20  # the source, run again on another processor, is at least this near its exported values
 
@@ -38,7 +39,7 @@ def sample_folders(root: Path) -> list[Path]:
 
 def exported_seed(sample: Path) -> int | None:
     """Return the seed that the source's random ops had when the sample was exported."""
-    path = sample / SEED
+    path = sample / EXPORTED_SEED
     return Table(read_record(path, 1), str(path)).integer("seed") if path.exists() else None
 
 
@@ -65,7 +66,7 @@ class Recordings:
             raise SeamError(
                 f"the recording in {folder} lacks {quoted(missing)}",
                 "Save every output as output_N.npy or output_N.bin, "
-                f"in the order of {INDEX}, or all in {_BUNDLE}.",
+                f"in the order of {EXPORTED_INDEX}, or all in {_BUNDLE}.",
             )
         self._warn_of_strays(folder, used, [_in_bundle(key) for key in bundle])
         if recorded:
@@ -80,7 +81,7 @@ class Recordings:
             self._warnings.append(f"not recognised as a recording, and left out: {quoted(strays)} in {where}")
 
     def _require_current(self, folder: Path, part: Part, expected: Values) -> None:
-        path = folder / INDEX
+        path = folder / EXPORTED_INDEX
         stored = Table(read_record(path, 1), str(path)).strings("sha256") if path.exists() else None
         if stored is None:
             self._warnings.append(

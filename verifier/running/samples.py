@@ -15,6 +15,7 @@ from partitioner.common.notation import format_shape, whole_number
 from partitioner.inputs.dimensions import VARIANTS
 from partitioner.inputs.generated import Aim, InputGenerator
 from partitioner.inputs.given import GivenSamples
+from partitioner.inputs.intake import Intake
 from partitioner.metrics.forms import order_on_entering
 from partitioner.metrics.meaning import Fetch
 from partitioner.model.graph import Graph
@@ -23,6 +24,7 @@ from partitioner.options.shared import InputOptions
 from partitioner.runtime.backend import BackendChoice
 from partitioner.runtime.runner import Runner
 from verifier.running.job import Job
+from verifier.running.sizes import InputSizes
 
 
 class Task(NamedTuple):
@@ -48,7 +50,9 @@ class Sample(NamedTuple):
     fetch: Fetch  # for a tensor that `ref` lacks; the first call for each runs the source again
 
 
-def choose_tasks(source: Graph, options: InputOptions, recordings: list[Path]) -> Tasks:
+def choose_tasks(
+    source: Graph, options: InputOptions, recordings: list[Path], sizes: InputSizes, intake: Intake
+) -> Tasks:
     """Take the user's samples, or else those that a board was given, or else generate some."""
     count = None if options.samples is None else whole_number(options.samples, "--samples", 1)
     inputs = options.inputs
@@ -59,9 +63,10 @@ def choose_tasks(source: Graph, options: InputOptions, recordings: list[Path]) -
     if inputs is None:
         total = count or VARIANTS
         return Tasks((Task(number, None) for number in range(total)), total, are_given=False)
-    given = GivenSamples(inputs, source.inputs, source.defaults)
+    given = GivenSamples(inputs, intake)
     total = min(filter(None, (given.count, count)), default=0)
-    return Tasks(itertools.starmap(Task, enumerate(itertools.islice(given, count))), total, are_given=True)
+    feeds = itertools.islice(sizes.checked(given), count)
+    return Tasks(itertools.starmap(Task, enumerate(feeds)), total, are_given=True)
 
 
 class Sampler:
