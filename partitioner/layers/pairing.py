@@ -142,18 +142,19 @@ class Pairing:
         self._claimed.add(tensor)
 
     def _run(self, end: End) -> Layer | None:
-        ours, read = self.part.upto([end.made, end.last], self)
+        nodes, read = self.part.upto([end.made, end.last], self)
         if any(name not in self for name in read):
             self.unpaired.append(end)  # it reads a boundary tensor that nothing could supply
             return None
         feeds, made, failure = self.feeds(read), Values(), None
         try:
-            made = self.part.runner(ours, feeds, [end.made, end.last]).run(feeds, self.source.seed)
+            made = self.part.runner(nodes, feeds, [end.made, end.last]).run(feeds, self.source.seed)
         except (LoadError, RunError) as error:
             failure = error.cause
+        ours, from_pairs = self.part.upto([end.made, end.last], self.pairs)
+        starts = {name: self.pairs[name] for name in from_pairs if name in self.pairs}
         is_quantised = any(self._ours.nodes[at].op_type in QUANTISING_OPS for at in ours)
         half = max((self.part.halves.get(n, 0) for at in ours for n in self._ours.writes[at]), default=0)
-        starts = self._starts(end)
         tensor = self._counterpart(end, made.get(end.last), starts, is_quantised or bool(half))
         if tensor is None:
             self.unpaired.append(end)
@@ -161,7 +162,6 @@ class Pairing:
             self._forget_loose()
             return None
         theirs, _ = self.source.stretches.upto([tensor], self._claimed)
-        ours, _ = self.part.upto([end.made, end.last], self.pairs)
         ref = self.source[tensor]
         self._pair(end, tensor)
         made_as = dtype_of(made[end.made]) if made else self.part.types[end.made].dtype
@@ -171,10 +171,6 @@ class Pairing:
         node = main_node(self._theirs, theirs, self._ours, ours)
         own = UNLIKE if failure else power_of(got, ref)
         return Layer(end, tensor, ours, theirs, node, starts, is_quantised, half, ref, got, own, failure)
-
-    def _starts(self, end: End) -> dict[str, str]:
-        _, read = self.part.upto([end.made, end.last], self.pairs)
-        return {name: self.pairs[name] for name in read if name in self.pairs}
 
     def _forget_loose(self) -> None:
         """Keep memory flat. Whatever is dropped too early is merely computed again."""
