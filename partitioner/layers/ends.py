@@ -30,7 +30,7 @@ class End(NamedTuple):
 
 def layer_ends(part: Graph, source: Graph, halves: Container[str]) -> Iterator[End]:
     """Yield, in run order, each tensor of the part that may have a counterpart in the source."""
-    taken: set[str] = set()
+    taken, live = set[str](), set(part.live)
     for index in part.live:
         node = part.nodes[index]
         for name in part.writes[index]:
@@ -39,7 +39,7 @@ def layer_ends(part: Graph, source: Graph, halves: Container[str]) -> Iterator[E
                 node, name, source
             )
             if is_used and name not in taken and (name in part.outputs or not is_step):
-                end = End(_followed(part, source, halves, name))
+                end = End(_followed(part, source, halves, live, name))
                 taken.update(end.names)
                 yield end
 
@@ -49,7 +49,7 @@ def _is_the_sources(node: NodeProto, name: str, source: Graph) -> bool:
     return theirs is not None and theirs.op_type == node.op_type
 
 
-def _followed(part: Graph, source: Graph, halves: Container[str], name: str) -> list[str]:
+def _followed(part: Graph, source: Graph, halves: Container[str], live: set[int], name: str) -> list[str]:
     """Follow a tensor through the converters that belong to its op, or that lead to a name of the source."""
     node = part.nodes[part.producer[name]]
     makers = (part.maker(read) for read in node.input)
@@ -58,9 +58,8 @@ def _followed(part: Graph, source: Graph, halves: Container[str], name: str) -> 
     )
     names, own = [name], 1
     while names[-1] not in part.outputs:
-        readers = [
-            part.nodes[at] for at in part.readers.get(names[-1], ()) if part.nodes[at].op_type != "Shape"
-        ]
+        readers = [part.nodes[at] for at in part.readers.get(names[-1], ()) if at in live]
+        readers = [reader for reader in readers if reader.op_type != "Shape"]
         step = next((reader for reader in readers if reader.op_type in CONVERTERS), None)
         if step is None or step.input[0] != names[-1] or _is_the_sources(step, step.output[0], source):
             break

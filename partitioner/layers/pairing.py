@@ -7,8 +7,9 @@ beside the source's tensors that follow from the same inputs, and it is paired w
 from __future__ import annotations
 
 import math
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass, field
+from functools import cache
 
 import numpy as np
 from onnx import TensorProto
@@ -40,6 +41,7 @@ class Layer:
     theirs: list[int]  # nodes of the source
     node: int  # the one of `theirs` that it is named after
     reads: dict[str, str]  # the source's name for each of the part's tensors that it starts from
+    starts: list[str]  # the tensors that the source's nodes start from
     is_quantised: bool
     half: int  # the half type that it computes in, or 0
     ref: Value = field(repr=False)
@@ -155,13 +157,19 @@ class Pairing:
         starts = {name: self.pairs[name] for name in from_pairs if name in self.pairs}
         is_quantised = any(self._ours.nodes[at].op_type in QUANTISING_OPS for at in ours)
         half = max((self.part.halves.get(n, 0) for at in ours for n in self._ours.writes[at]), default=0)
-        tensor = self._counterpart(end, made.get(end.last), starts, is_quantised or bool(half))
+
+        @cache
+        def likeness(tensor: str) -> Power:
+            ref = self.source[tensor]
+            return power_of(self.real(end.last, made[end.last], dtype_of(ref)), ref)
+
+        tensor = self._counterpart(end, made.get(end.last), likeness, starts, is_quantised or bool(half))
         if tensor is None:
             self.unpaired.append(end)
             self._loose.update({name: made[name] for name in (end.made, end.last) if made})
             self._forget_loose()
             return None
-        theirs, _ = self.source.stretches.upto([tensor], self._claimed)
+        theirs, their_starts = self.source.stretches.upto([tensor], self._claimed)
         ref = self.source[tensor]
         self._pair(end, tensor)
         made_as = dtype_of(made[end.made]) if made else self.part.types[end.made].dtype
@@ -169,37 +177,49 @@ class Pairing:
             self._dtypes[end.made] = made_as
         got = self.real(end.last, made[end.last], dtype_of(ref)) if made else None
         node = main_node(self._theirs, theirs, self._ours, ours)
-        own = UNLIKE if failure else power_of(got, ref)
-        return Layer(end, tensor, ours, theirs, node, starts, is_quantised, half, ref, got, own, failure)
+        own = UNLIKE if failure else likeness(tensor)
+        return Layer(
+            end, tensor, ours, theirs, node, starts, their_starts, is_quantised, half, ref, got, own, failure
+        )
 
     def _forget_loose(self) -> None:
         """Keep memory flat. Whatever is dropped too early is merely computed again."""
         while len(self._loose) > _LOOKAHEAD:
             del self._loose[next(iter(self._loose))]
 
-    def _counterpart(self, end: End, value: Value, starts: dict[str, str], is_lowered: bool) -> str | None:
+    def _counterpart(
+        self,
+        end: End,
+        value: Value,
+        likeness: Callable[[str], Power],
+        starts: dict[str, str],
+        is_lowered: bool,
+    ) -> str | None:
         source = self._theirs
         named = next((n for n in end.names if n in source.producer and n not in self._claimed), None)
         is_fixed = named in self._ours.outputs
         if is_fixed or value is None:
             return named or next(iter(self._alike(end, starts)), None)
 
-        def likeness(tensor: str) -> float:
-            ref = self.source[tensor]
-            return power_of(self.real(end.last, value, dtype_of(ref)), ref).db
-
-        by_name = -math.inf if named is None else likeness(named)
+        by_name = -math.inf if named is None else likeness(named).db
         if by_name >= (_AGREES_LOWERED_DB if is_lowered else _AGREES_DB):
             return named
         alike = self._alike(end, starts)
         is_telling = isinstance(value, np.ndarray) and value.size > 1 and value.min() != value.max()
         following = self._following(end, starts) if is_telling else alike
         shaped = [n for n, ref in self.source.get(following).items() if np.shape(ref) == np.shape(value)]
-        scores = {tensor: likeness(tensor) + (tensor in alike) for tensor in shaped}
+        scores = {tensor: likeness(tensor).db + (tensor in alike) for tensor in shaped}
         best = max(scores, key=scores.__getitem__, default=None)
-        if best is not None and scores[best] >= max(_RESEMBLES_DB, by_name + _BETTER_DB):
+        if best is not None and scores[best] >= max(self._convincing(best, named), by_name + _BETTER_DB):
             return best
         return named or max((n for n in alike if n in scores), key=scores.__getitem__, default=None)
+
+    def _convincing(self, tensor: str, named: str | None) -> float:
+        """Return the likeness that it takes to pair with `tensor`. A fault too can resemble its neighbour."""
+        if named is None:
+            return _RESEMBLES_DB
+        ops = {getattr(side.maker(tensor), "op_type", None) for side in (self._ours, self._theirs)}
+        return _AGREES_DB if len(ops) == 1 else _AGREES_LOWERED_DB
 
     def _following(self, end: End, starts: dict[str, str]) -> list[str]:
         """Return the source's nearest tensors that are made from these, and have no pair yet."""

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from partitioner.metrics.closeness import CHUNK_ELEMENTS, cosine, decibels
+from partitioner.metrics.closeness import CHUNK_ELEMENTS, cosine, decibels, dot
 from partitioner.model.tensors import Array
 
 _GAP = 8  # between the scales of two groups
@@ -80,7 +80,7 @@ class _Axis:
             got, ref = got[kept], ref[kept]
             if ref.size:
                 error = np.abs(got - ref)
-                sums += [error @ error, ref @ ref, got @ got, got @ ref]
+                sums += [dot(error, error), dot(ref, ref), dot(got, got), dot(got, ref)]
                 peak, max_error = max(peak, np.abs(ref).max()), max(max_error, error.max())
                 are_scores = are_scores and ref.min() > 0 and peak <= 1
                 seen.update((got.min(), got.max()))

@@ -91,6 +91,11 @@ def with_filler_restored(got: Array, ref: Array) -> Array:
     return np.where(is_clipped, ref, got) if is_clipped.any() else got
 
 
+def dot(first: Array, second: Array) -> float:
+    """Without BLAS, whose idle threads would spin and slow the model down."""
+    return float(np.einsum("i,i", first, second.conj()).real)
+
+
 def decibels(signal: float, noise: float) -> float:
     """Return the ratio of two sums of squares."""
     with np.errstate(all="ignore"):

@@ -40,6 +40,15 @@ class Limits:
     def has_value_limit(self) -> bool:
         return any(limit is not None for limit in (self.atol, self.scaled_atol, self.rtol))
 
+    def with_twice_the_noise(self) -> Limits:
+        """Loosen the limits on SQNR and cosine by 6 dB."""
+        sqnr, cosine = self.min_sqnr, self.min_cosine
+        return replace(
+            self,
+            min_sqnr=None if sqnr is None else sqnr - 6,
+            min_cosine=None if cosine is None else max(1 - 4 * (1 - cosine), min(cosine, 0.5)),
+        )
+
     def then(self, later: Limits) -> Limits:
         replaced = {"atol": None} if later.scaled_atol is not None else {}
         return replace(self, **(replaced | later.given()))  # type: ignore[arg-type]

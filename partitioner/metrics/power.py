@@ -11,6 +11,7 @@ from partitioner.metrics.closeness import (
     LEAST_FILLER,
     chunks,
     decibels,
+    dot,
     is_identical,
     scale_of,
     with_filler_restored,
@@ -65,5 +66,5 @@ def _of_arrays(got: Array, ref: Array) -> Power:
                 counts = (np.abs(theirs) < masked_from) | ~(is_same | is_near)
                 ours, theirs = ours[counts], theirs[counts]
             error = ours - theirs
-            signal, noise = signal + np.vdot(theirs, theirs).real, noise + np.vdot(error, error).real
-    return Power(float(signal), float(noise)) if math.isfinite(signal + noise) else UNLIKE
+            signal, noise = signal + dot(theirs, theirs), noise + dot(error, error)
+    return Power(signal, noise) if math.isfinite(signal + noise) else UNLIKE

@@ -17,7 +17,7 @@ from partitioner.parts.loading import wiring_problems
 from verifier.api.options import WorkOptions
 from verifier.diagnosis.blame import Suspicion, blame_suspect, blame_without_a_suspect
 from verifier.diagnosis.probes import probe_changes
-from verifier.judging.advice import atol_advice, preset_advice, wiring_advice
+from verifier.judging.advice import atol_advice, data_advice, preset_advice, wiring_advice
 from verifier.judging.conversions import Conversions
 from verifier.judging.interface import frozen_boundaries, reordered_interfaces
 from verifier.judging.structure import Change, find_changes
@@ -71,6 +71,7 @@ class Verification:
         blame, blamed_problem = self._blame(changes) if verdict == "fail" else (None, None)
         advice = [*wiring_advice(job, self._broken, self._found.manifest is not None)]
         advice += filter(None, [preset or preset_advice(job, tally, conversions) or atol_advice(job, tally)])
+        advice += filter(None, [None if tasks.are_given else data_advice(tally, conversions)])
         run = run | {"samples": tally.samples, "input_types": tally.inputs}
         if tally.aimed:
             run["aimed"] = {str(number): words for number, words in tally.aimed.items()}
@@ -144,5 +145,5 @@ class Verification:
         if suspect is None or self._tally.verdict != "fail":
             blame = blame_without_a_suspect([*self._broken, *changes], self._tally.rows)
             return blame, next(iter(self._broken), None)
-        blame = blame_suspect(suspect, self._job, self._sampler, self._folder)
+        blame = blame_suspect(suspect, self._job, self._sampler, changes, self._folder)
         return blame, suspect.evidence if isinstance(suspect.evidence, Finding) and not blame.op else None

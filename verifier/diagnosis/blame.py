@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
 from enum import IntEnum
 from pathlib import Path
@@ -12,18 +13,18 @@ from partitioner.model.graph import Graph
 from partitioner.parts.findings import Finding
 from partitioner.parts.part import Part
 from partitioner.runtime.backend import BackendChoice
-from verifier.diagnosis.nodes import Tracer
+from verifier.diagnosis.nodes import Tracer, figure
 from verifier.results.records import CHAINED, ISOLATED, RECORDED, Blame, Row
 from verifier.running.job import Job
 from verifier.running.outcome import Outcome
-from verifier.running.samples import Sample, Sampler, Task
+from verifier.running.samples import Sampler, Task
 
 
 class _Grounds(IntEnum):
     """Why a part is suspected, the strongest first."""
 
-    FAILS_ALONE = 0
-    STRAYS_BEFORE_A_FAILURE = 1
+    BREAKS = 0
+    FAILS = 1
     STRAYS = 2
 
 
@@ -34,6 +35,7 @@ class Suspect:
     rank: tuple[_Grounds, float]  # the lowest is the best explanation
     task: Task
     evidence: Finding | Row
+    rows: list[Row]  # the sample's, apart from the exact ones
 
     @property
     def part(self) -> str:
@@ -66,27 +68,30 @@ class Suspicion:
     def _suspect(self, task: Task, outcome: Outcome) -> Suspect | None:
         """Take the first part that fails by itself; failing that, the one that strays most."""
         positions = self._positions
-        failed = [row.part for row in outcome.rows if row.mode != ISOLATED and row.metrics.status == "fail"]
-        failed += [problem.part for problem in outcome.problems]
-        strays = [row for row in outcome.rows if row.mode != CHAINED and row.metrics.status != "exact"]
-        if not failed:
-            return _worst_stray(_Grounds.STRAYS, task, strays)
-        first_failure = min(positions[part] for part in failed)
+        rows = [row for row in outcome.rows if row.metrics.status != "exact"]
+        failed = [row for row in rows if row.mode != ISOLATED and row.metrics.status == "fail"]
+        strays = [row for row in rows if row.mode != CHAINED]
+        if not failed and not outcome.problems:
+            worst = _worst(strays)
+            return Suspect((_Grounds.STRAYS, _severity([worst])), task, worst, rows) if worst else None
+        at_fault = [row.part for row in failed] + [problem.part for problem in outcome.problems]
+        first_failure = min(positions[part] for part in at_fault)
         strays = [row for row in strays if positions[row.part] <= first_failure]
-        if failing := [row for row in strays if row.metrics.status == "fail"]:
-            row = max((row for row in failing if row.part == failing[0].part), key=lambda row: row.badness)
-            return Suspect((_Grounds.FAILS_ALONE, positions[row.part]), task, row)
-        problem = outcome.own_problem
-        if problem is None and outcome.problems and not strays:
-            problem = outcome.problems[0]
+        failing = [row for row in strays if row.metrics.status == "fail"]
+        problem = outcome.own_problem or next(iter(outcome.problems if not strays else ()), None)
         if problem is not None:
-            return Suspect((_Grounds.FAILS_ALONE, positions[problem.part]), task, problem)
-        return _worst_stray(_Grounds.STRAYS_BEFORE_A_FAILURE, task, strays)
+            return Suspect((_Grounds.BREAKS, positions[problem.part]), task, problem, rows)
+        worst = _worst([row for row in failing if row.part == failing[0].part] or strays)
+        return Suspect((_Grounds.FAILS, _severity(failed)), task, worst, rows) if worst else None
 
 
-def _worst_stray(grounds: _Grounds, task: Task, strays: list[Row]) -> Suspect | None:
-    row = max(strays, key=lambda row: row.badness, default=None)
-    return None if row is None else Suspect((grounds, -row.metrics.tolerance_used), task, row)
+def _worst(rows: list[Row]) -> Row | None:
+    return max(rows, key=lambda row: row.badness, default=None)
+
+
+def _severity(rows: list[Row]) -> float:
+    """Lower is worse. The sample that fails worst shows best which layer is at fault."""
+    return min((figure(row.metrics) for row in rows), default=-math.inf)
 
 
 def blame_without_a_suspect(findings: list[Finding], rows: list[Row]) -> Blame:
@@ -97,45 +102,47 @@ def blame_without_a_suspect(findings: list[Finding], rows: list[Row]) -> Blame:
     return Blame(row.part, None, row.tensor, sample=row.sample, reason=row.metrics.complaint)
 
 
-def blame_suspect(suspect: Suspect, job: Job, sampler: Sampler, folder: Path | None) -> Blame:
+def blame_suspect(
+    suspect: Suspect, job: Job, sampler: Sampler, changes: list[Finding], folder: Path | None
+) -> Blame:
     """Narrow the blame to a node where that is possible, and write a reproducer into `folder`."""
     blame, evidence = suspect.blame(), suspect.evidence
-    part = next(part for part in job.parts if part.file == suspect.part)
-    if isinstance(evidence, Finding):
-        return _traced(job, sampler.sample(suspect.task), part, blame, folder, will_not_run=True)
-    if evidence.mode == RECORDED:  # what happened on a board cannot be run again here
-        _require_same_noise(job, job.setup.backends.baseline, part, blame)
+    parts = {part.file: part for part in job.parts}
+    if isinstance(evidence, Row) and evidence.mode == RECORDED:  # what a board did cannot be run again here
+        _require_same_noise(job, job.setup.backends.baseline, parts[blame.part], blame)
         return blame
-    sample, doubts = sampler.sample(suspect.task), []
-    for supplier in _hidden_suppliers(job, part):
-        hidden = next(name for name in supplier.outputs if not job.source.has_tensor(name))
-        found = _traced(job, sample, supplier, replace(blame, part=supplier.file, tensor=hidden), folder)
-        if found.op:
-            return found
-        doubts.append(f"the fault may lie in {supplier.file}, before {hidden!r}")
-    blame = _traced(job, sample, part, blame, folder)
-    _require_same_noise(job, sample.baseline, part, blame)
-    return replace(blame, reason="; ".join([blame.reason, *doubts]))
-
-
-def _traced(
-    job: Job, sample: Sample, part: Part, blame: Blame, folder: Path | None, will_not_run: bool = False
-) -> Blame:
+    sample = sampler.sample(suspect.task)
+    tracer = Tracer(job, sample, changes, folder)
     try:
-        return Tracer(job, sample, part).trace(blame, will_not_run, folder)
+        if isinstance(evidence, Finding):
+            return tracer.breaking(_with_suppliers(job, {blame.part}), blame)
+        straying = {row.part for row in suspect.rows if row.mode == ISOLATED}
+        blame = tracer.costliest(_with_suppliers(job, straying), _to_explain(suspect.rows), blame)
     except (LoadError, RunError):
-        return blame  # the part stands blamed all the same
+        pass  # the source cannot be run in pieces, and the part stands blamed all the same
+    _require_same_noise(job, sample.baseline, parts[blame.part], blame)
+    doubts = [] if blame.op else [part.file for part in _with_suppliers(job, {blame.part})[:-1]]
+    return (
+        replace(blame, reason=f"{blame.reason}; the fault may lie in {quoted(doubts)}") if doubts else blame
+    )
 
 
-def _hidden_suppliers(job: Job, part: Part) -> list[Part]:
-    """Return the parts that feed this one under names that the source lacks, and so went unjudged."""
-    hidden = {name for name in part.inputs if not job.source.has_tensor(name)}
-    suppliers = []
-    for other in reversed(job.parts):
-        if other is not part and hidden.intersection(other.outputs):
-            suppliers.append(other)
-            hidden.update(name for name in other.inputs if not job.source.has_tensor(name))
-    return suppliers[::-1]
+def _to_explain(rows: list[Row]) -> list[Row]:
+    """Take the outputs that fail; or else the boundaries that do; or else whatever differs."""
+    chained = [row for row in rows if row.mode == CHAINED]
+    failing = [row for row in chained if row.metrics.status == "fail"]
+    return [row for row in failing if row.role == "output"] or failing or chained or rows
+
+
+def _with_suppliers(job: Job, files: set[str]) -> list[Part]:
+    """Add the parts that feed these under names that the source lacks, and so went unjudged."""
+    hidden: set[str] = set()
+    found = []
+    for part in reversed(job.parts):
+        if part.file in files or hidden.intersection(part.outputs):
+            found.append(part)
+            hidden.update(name for name in part.inputs if not job.source.has_tensor(name))
+    return found[::-1]
 
 
 def _require_same_noise(job: Job, baseline: BackendChoice, part: Part, blame: Blame) -> None:

@@ -107,20 +107,29 @@ class _Probe:
         if layer.is_quantised:
             return None
         is_same_kind = _recipe(self._job.source, layer.theirs) == _recipe(self._part.graph, layer.ours)
-        words = self._on_other_values(most=1 if is_same_kind and layer.own.db < _SAME_DB else None)
+        most = None
+        if is_same_kind and set(layer.reads.values()) == set(layer.starts):
+            # Only a large weight can still hide a change, in a channel that the sample left idle.
+            weights = (self._part.graph.array(n) for at in layer.ours for n in self._part.graph.reads[at])
+            has_large = any(weight is not None and weight.size > _MOST_SETTINGS for weight in weights)
+            most = 0 if not has_large else 1 if layer.own.db < _SAME_DB else None
+        words = self._on_other_values(most) if most != 0 else None
         return words and f"differs from the source's {words}, which no sample reached"
 
     def _on_the_sample(self) -> str | None:
-        layer, judge = self._layer, Judge(self._job.source, self._walk.source.__getitem__)
-        limits = self._limits
-        if layer.is_quantised or layer.half:
-            limits = Limits(min_sqnr=GROSS_SQNR if layer.is_quantised else _WIDE_HALF_DB)
-        if layer.own.db > (limits.min_sqnr or 0) + _BEYOND_ROUNDING_DB:
+        layer = self._layer
+        least = GROSS_SQNR if layer.is_quantised else _WIDE_HALF_DB if layer.half else self._limits.min_sqnr
+        if least is not None and layer.own.db >= least:
             return None
-        metrics = judge.measure(layer.tensor, layer.got, layer.ref, limits)
+        judge = Judge(self._job.source, self._walk.source.__getitem__)
+        metrics = judge.measure(
+            layer.tensor, layer.got, layer.ref, self._limits if least is None else Limits(min_sqnr=least)
+        )
         if metrics.status != "fail":
             return None
-        return metrics.complaint if metrics.sqnr_db is None else f"its SQNR is {metrics.least_sqnr_db:.3g} dB"
+        return (
+            metrics.complaint if layer.own.db == -math.inf else f"its SQNR is {metrics.least_sqnr_db:.3g} dB"
+        )
 
     def _on_other_values(self, most: int | None) -> str | None:
         extent = self._extent()
@@ -250,7 +259,7 @@ def _recipe(graph: Graph, nodes: list[int]) -> list[object]:
         value = graph.array(name) if name else None
         if value is None or value.size > _MOST_SETTINGS or value.dtype == object:
             return bool(name), value is None
-        return [f"{item:.3g}" if is_float(dtype_of(value)) else item for item in value.ravel().tolist()]
+        return [_roughly(item) if is_float(dtype_of(value)) else item for item in value.ravel().tolist()]
 
     working = (graph.nodes[at] for at in nodes if at not in graph.constant)
     return [
@@ -264,6 +273,12 @@ def _recipe(graph: Graph, nodes: list[int]) -> list[object]:
         for node in working
         if node.op_type not in CONVERTERS or _changes_kind(node)
     ]
+
+
+def _roughly(number: float) -> float:
+    """Round to float16's digits, but not to its range."""
+    fraction, exponent = math.frexp(number)
+    return math.ldexp(float(np.float16(fraction)), exponent)
 
 
 def _changes_kind(node: NodeProto) -> bool:

@@ -56,6 +56,13 @@ def preset_advice(job: Job, tally: Tally, conversions: Conversions) -> str | Non
     return f"The parts are {kind}, and the default limits are too tight for that: try --config {preset}"
 
 
+def data_advice(tally: Tally, conversions: Conversions) -> str | None:
+    """For generated inputs."""
+    if tally.verdict != "fail" or tally.problems or not conversions.quantised:
+        return None
+    return "Quantised parts can fail on generated noise and do well on real data: give some with --inputs."
+
+
 def atol_advice(job: Job, tally: Tally) -> str | None:
     """Give an --atol only if the whole run would pass with it, and if it would still mean something."""
     failing = [row.metrics for row in tally.rows if row.metrics.status == "fail"]

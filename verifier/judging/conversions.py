@@ -24,6 +24,7 @@ class Conversions:
         self._job, self._changes = job, changes
         changed = {change.part for change in changes}
         self._parts = {part.file: part for part in job.parts if part.file in changed}
+        self._by_name = {node.name: node for node in job.source.nodes if node.name} if changes else {}
         already = _quantised_nodes(job.source) if changes else {}
         self.quantised = {
             file: ops
@@ -58,7 +59,10 @@ class Conversions:
         if kind is Change.WEIGHT:
             dtypes = {getattr(side.stored(change.tensor), "data_type", 0) for side in (graph, source)}
             return len(dtypes) > 1
-        ours, theirs = graph.maker(change.tensor), source.maker(change.tensor)
+        ours, theirs = (
+            graph.maker(change.tensor),
+            source.maker(change.tensor) or self._by_name.get(change.node or ""),
+        )
         if kind in (Change.NODE, Change.NODE_ADDED) and ours is not None:
             is_rewired = theirs is not None and (ours.op_type, ours.attribute) == (
                 theirs.op_type,

@@ -8,7 +8,7 @@ from pathlib import Path
 from partitioner.common.atomic import staged_folder, visible_entries
 from partitioner.common.errors import SeamError
 from partitioner.common.textfiles import read_record
-from verifier.diagnosis.nodes import REPRODUCER
+from verifier.diagnosis.reproducer import REPRODUCER
 from verifier.report.page import report_html
 from verifier.report.record import FORMAT, report_json
 from verifier.report.spreadsheet import write_csv

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from partitioner.common.errors import counted, printable
 from partitioner.common.notation import aligned
 from partitioner.common.quoting import command_line
+from verifier.diagnosis.reproducer import DATA
 from verifier.results.records import ISOLATED, Blame, Remark, Result, Row, worst_rows
 
 _MOST_LISTED = 5
@@ -66,7 +67,14 @@ def reproducer_command(result: Result) -> str | None:
     if result.report is None or result.blame is None or result.blame.reproducer is None:
         return None
     folder = result.report / result.blame.reproducer
-    return command_line("verify", folder / "source.onnx", folder / "model.onnx", "--inputs", folder)
+    return command_line(
+        "verify",
+        folder / "source.onnx",
+        folder / "model.onnx",
+        "--inputs",
+        folder / DATA,
+        *result.blame.reproducer_options,
+    )
 
 
 def summary(result: Result, *, with_warnings: bool = False) -> str:

@@ -75,6 +75,8 @@ class Blame:
     sample: int | None = None
     reason: str = ""
     reproducer: str | None = None  # a folder inside the report's
+    reproducer_options: list[str] = field(default_factory=list, compare=False)  # its backend and limits
+    is_spread: bool = False  # over many layers, of which this is only the costliest
 
     def __getitem__(self, key: str) -> Any:
         """Read it as report.json's `blame` is read."""

@@ -91,18 +91,22 @@ def test_a_dropped_node():
     assert "'LeakyRelu_e' is in no part" in verify("model.onnx", "parts").changes[-1].message
 
 
-def test_where_inner_names_are_lost_the_nearest_that_survived_is_named():
+def test_a_node_whose_output_was_renamed_is_still_found():
     change_weight(MIDDLE, "w2", lambda w: w * 1.1)
     with editing(MIDDLE) as part:
         part.graph.node[0].output[0] = part.graph.node[1].input[0] = "tmp_17"
-    assert blamed() == ("part_1.onnx", "Sub_d", "d")
+    assert blamed() == ("part_1.onnx", "MatMul_c", "c")
 
 
-def test_of_two_faults_the_first_is_blamed_and_harmless_noise_before_it_is_not():
+@pytest.mark.parametrize(
+    ("middle", "last", "culprit"),
+    [(1.1, 5, ("part_2.onnx", "MatMul_y")), (5, 1.1, ("part_1.onnx", "MatMul_c"))],
+)
+def test_of_two_faults_the_one_that_explains_most_is_blamed_and_harmless_noise_is_not(middle, last, culprit):
     change_weight("parts/part_0.onnx", "w1", lambda w: w * 1.000001)
-    change_weight(MIDDLE, "w2", lambda w: w * 1.1)
-    change_weight("parts/part_2.onnx", "w3", lambda w: w * 5)
-    assert blamed()[:2] == ("part_1.onnx", "MatMul_c")
+    change_weight(MIDDLE, "w2", lambda w: w * middle)
+    change_weight("parts/part_2.onnx", "w3", lambda w: w * last)
+    assert blamed()[:2] == culprit
 
 
 def test_a_small_error_that_grows_later_is_blamed_where_it_starts():

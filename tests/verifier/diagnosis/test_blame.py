@@ -1,0 +1,95 @@
+"""Blame goes to the layer that explains the failure, whatever a converter did to the names."""
+
+import shlex
+
+import numpy as np
+import pytest
+
+from partitioner import partition
+from tests.support.models import build, change_weight, int8_rounded, normal, save
+from verifier import verify
+
+IO = "(float[4,16] x) => (float[4,16] y)"
+W = normal(16, 16) / 4
+DENSE = "{0} = MatMul(x, u)  {1} = Relu({0})  y = MatMul({1}, v)"
+
+
+def dense(first="a", second="r", u=W, v=W):
+    return build(DENSE.format(first, second), IO, u=u, v=v)
+
+
+def test_blame_goes_to_the_fault_and_not_to_the_first_rounding():
+    blame = verify(dense(), dense(u=int8_rounded(W), v=int8_rounded(W).T)).blame
+    assert (blame.tensor, blame.is_spread) == ("y", False)
+
+
+def test_blame_is_not_misled_by_shifted_names():
+    assert verify(dense("t5", "t6"), dense("t6", "t7", v=W.T)).blame.tensor == "y"
+    assert verify(dense("t5", "t6"), dense("t6", "t7", u=W.T)).blame.node == "MatMul_t5"
+
+
+def test_blame_is_not_misled_by_a_name_that_a_fold_reused():
+    source = build("a = MatMul(x, u)  b = Mul(a, k)  r = Relu(b)  y = MatMul(r, v)", IO, u=W, k=2.0, v=W)
+    assert verify(source, dense(u=W * 2, v=W.T)).blame.tensor == "y"
+
+
+def test_blame_is_not_misled_by_layers_that_were_rescaled_against_each_other():
+    body = "a = MatMul(x, u)  r = Relu(a)  b = MatMul(r, v)  y = Mul(b, k)"
+    source, other = build(body, IO, u=W, v=W, k=1.0), build(body, IO, u=W * 8, v=W / 8, k=1.1)
+    assert verify(source, other).blame.tensor == "y"
+
+
+def test_a_large_error_that_does_little_is_not_blamed():
+    body = "a = MatMul(x, u)  b = Mul(a, small)  c = MatMul(x, v)  y = Add(b, c)"
+    source, other = (build(body, IO, u=u, v=v, small=1e-4) for u, v in ((W, W), (-W, W * 1.05)))
+    assert verify(source, other).blame.tensor == "c"
+
+
+def test_an_error_that_is_spread_points_to_the_layers():
+    body = " ".join(f"t{i + 1} = MatMul(t{i}, k{i})" for i in range(12))
+    weights = {f"k{i}": np.linalg.qr(normal(16, 16, seed=i))[0] for i in range(12)}
+    io = "(float[4,16] t0) => (float[4,16] t12)"
+    rounded = {name: int8_rounded(weight) for name, weight in weights.items()}
+    blame = verify(build(body, io, **weights), build(body, io, **rounded)).blame
+    assert blame.is_spread and "12 layers" in blame.reason and "--layers" in blame.reason
+
+
+def test_blame_finds_a_convolution_on_openvino():
+    body, kernel = (
+        "r = Relu(x)  a = Conv(r, u)  s = Relu(a)  b = Conv(s, v)  y = Tanh(b)",
+        normal(3, 3, 3, 3) / 5,
+    )
+    source, other = (
+        build(body, "(float[N,3,H,W] x) => (float[N,3,?,?] y)", u=kernel, v=v) for v in (kernel, kernel * 2)
+    )
+    assert verify(source, other, backend="openvino").blame.tensor == "b"
+
+
+class Skewed:
+    """A backend whose Tanh is 1% off."""
+
+    def load(self, path):
+        from onnx.reference import ReferenceEvaluator
+        from onnx.reference.op_run import OpRun
+
+        class Tanh(OpRun):
+            def _run(self, x):
+                return (np.tanh(x) * np.float32(1.01),)
+
+        return ReferenceEvaluator(path, new_ops=[Tanh])
+
+
+@pytest.mark.parametrize(
+    ("gain", "flags"),
+    [
+        (1, ["--backend", f"npu={__name__}:Skewed"]),
+        (1.00001, ["--min-sqnr", "110"]),
+        (1.0001, ["--config", "fp32"]),
+    ],
+)
+def test_the_reproducer_fails_under_the_runs_own_backend_and_limits(run, gain, flags):
+    partition(save(build("a = MatMul(x, w1)  t = Tanh(a)  b = Mul(t, k)  y = Sin(b)", k=9.0)), ops="npu=Tanh")
+    change_weight("parts/part_0_cpu.onnx", "w1", lambda w: w * gain)
+    status, out, _ = run("verify", "model.onnx", "parts", *flags)
+    assert status == 1
+    assert run(*shlex.split(out.rpartition("alone: ")[2])).status == 1
