@@ -30,6 +30,7 @@ from verifier.judging.warnings import sizes_fixed_by_parts
 from verifier.report.folder import write_report
 from verifier.report.summary import summary
 from verifier.results.records import Result
+from verifier.running.calibrated import calibrated_ranges
 from verifier.running.job import Job, Setup
 from verifier.running.naming import with_source_names
 from verifier.running.recordings import sample_folders
@@ -119,14 +120,25 @@ def _verify(source: ModelSource, parts: ModelSource, options: VerifyOptions) -> 
     tasks = choose_tasks(graph, options.inputs, recordings, sizes, intake)
     if tasks.are_given and any(value for _, value in options.values.given()):
         warnings.append("--range and --value steer generated inputs, and these were given")
+    ranges, values = (
+        parse_settings(options.values.range, "--range"),
+        parse_settings(options.values.value, "--value"),
+    )
+    calibrated = {} if tasks.are_given else calibrated_ranges(graph, found.parts)
+    warnings += (
+        f"{name!r} was drawn from {low:.3g} to {high:.3g}, inside the range that the parts were "
+        "quantised for; only real data, with --inputs, can show whether that range is right"
+        for name, (low, high) in calibrated.items()
+        if name not in ranges | values
+    )
     with output_folders(report, export) as (folder, export_folder):
         setup = Setup(
             backends,
             tolerances,
             whole_number(options.inputs.seed, "--seed"),
             specs,
-            parse_settings(options.values.range, "--range"),
-            parse_settings(options.values.value, "--value"),
+            calibrated | ranges,
+            values,
             export_folder,
             recordings,
             options.pairing.partial,

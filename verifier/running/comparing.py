@@ -212,7 +212,7 @@ class _Walk:
                 name,
                 outputs[name],
                 ref,
-                self._job.limits(name, part),
+                self._limits(name, part),
                 form=self._crossings.given(part, name, ref, outputs),
                 precision=half,
                 is_output=is_output,
@@ -223,6 +223,11 @@ class _Walk:
             )
         self._outcome.rows += rows
         return rows
+
+    def _limits(self, name: str, part: Part) -> Limits:
+        """An aimed sample looks for a fault at the edge of what the model is for, where rounding is worse."""
+        limits = self._job.limits(name, part)
+        return limits.with_twice_the_noise() if self._sample.is_aimed else limits
 
     def _check_agreement(self, part: Part, name: str, value: Value, half: int) -> None:
         """Two parts make a tensor that the source lacks, so they can only be held to each other."""

@@ -48,6 +48,7 @@ class Sample(NamedTuple):
     baseline: BackendChoice  # what ran the source
     is_generated: bool
     fetch: Fetch  # for a tensor that `ref` lacks; the first call for each runs the source again
+    is_aimed: bool = False
 
 
 def choose_tasks(
@@ -108,7 +109,11 @@ class Sampler:
     def aimed(self, number: int, aim: Aim) -> Sample | None:
         """Return None if the source does not run on such a sample."""
         drawn = self._generator.draw_aimed(number, aim, self._run_generated)
-        return None if drawn is None else self._as_sample(number, *drawn, is_generated=True)
+        return (
+            None
+            if drawn is None
+            else self._as_sample(number, *drawn, is_generated=True)._replace(is_aimed=True)
+        )
 
     def _as_sample(self, number: int, feeds: Values, outputs: Values, is_generated: bool) -> Sample:
         seed, source = self._job.setup.seed_of(number), self._job.source

@@ -125,3 +125,11 @@ def test_an_extracted_piece_is_judged_by_what_it_makes():
 def test_a_piece_that_makes_nothing_of_the_sources_decides_nothing():
     with pytest.raises(SeamError, match="nothing that the source has"):
         verify(source(), build("other = Neg(c)", "(float[1,4,6,6] c) => (float[1,1] other)"), partial=True)
+
+
+def test_generated_inputs_keep_within_the_range_that_a_part_was_quantised_for():
+    body = "q = QuantizeLinear(x, s, z)  d = DequantizeLinear(q, s, z)  c = Conv(d, w)  y = Relu(c)"
+    quantised = build(body, IO, w=KERNEL, s=1 / 255, z=np.uint8(0))
+    result = verify(source(), quantised, config="int8")
+    assert result.passed and "'x' was drawn from 0.25 to 0.75" in result.warnings[0]
+    assert not verify(source(), quantised, config="int8", range={"x": (-1, 1)}).passed
