@@ -64,6 +64,23 @@ def gpt2(path):
     export(path, model, logits, tokens(1, 16), ["logits"], dynamo=True, external_data=True)
 
 
+def t5_encoder(path):
+    model = transformers.T5EncoderModel.from_pretrained("google-t5/t5-small", attn_implementation="eager")
+
+    def encode(net, ids, mask):
+        return net(input_ids=ids, attention_mask=mask).last_hidden_state
+
+    export(path, model, encode, tokens(1, 24), ["hidden"], dynamo=True, external_data=False)
+
+
+def vit(path):
+    model = transformers.AutoModelForImageClassification.from_pretrained("google/vit-base-patch16-224")
+    inputs = {"pixel_values": torch.zeros(1, 3, 224, 224)}
+    export(
+        path, model, lambda net, image: net(image).logits, inputs, ["logits"], dynamo=False, opset_version=17
+    )
+
+
 def bart(path):
     model = transformers.AutoModelForSequenceClassification.from_pretrained("facebook/bart-large-mnli")
     options = {"dynamo": True, "external_data": True, "dynamic_shapes": ((TOKENS, TOKENS),)}
@@ -92,7 +109,7 @@ def distilgpt2_cache(path):
 
 
 if __name__ == "__main__":
-    for build in (resnet50, resnet50_qdq, gpt2, distilgpt2_cache, bart):
+    for build in (resnet50, resnet50_qdq, gpt2, distilgpt2_cache, t5_encoder, vit, bart):
         target = CACHE / build.__name__ / "model.onnx"
         if not target.exists() and build.__name__ in (sys.argv[1:] or [build.__name__]):
             target.parent.mkdir(parents=True, exist_ok=True)

@@ -14,11 +14,13 @@ NPU_OPS = "Conv Relu Add Mul MatMul Reshape Transpose Sigmoid Sub Div ReduceMean
 FROM_HUB = {
     "minilm": ("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"),
     "minilm_int8": ("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx"),
+    "whisper_merged": ("Xenova/whisper-tiny", "onnx/decoder_model_merged.onnx"),
     "kokoro": ("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx"),
     "piper": ("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"),
 }
 FROM_WHEELS = {
     "silero": ("silero-vad==6.3", "silero_vad.onnx"),
+    "ocr_rec": ("rapidocr-onnxruntime==1.4.4", "ch_PP-OCRv4_rec_infer.onnx"),
     "ocr_det": ("rapidocr-onnxruntime==1.4.4", "ch_PP-OCRv4_det_infer.onnx"),
 }
 

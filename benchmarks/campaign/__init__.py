@@ -1,0 +1,1 @@
+"""Plant faults in converted parts, and count the verdicts that are wrong."""

@@ -1,0 +1,66 @@
+"""Realistic inputs for the real models: sentences, photographs and printed text."""
+
+import numpy as np
+from huggingface_hub import hf_hub_download
+from PIL import Image, ImageDraw, ImageFont
+from skimage import data
+from tokenizers import Tokenizer
+
+SENTENCES = [
+    "The night train to Lisbon was cancelled because of a storm on the coast.",
+    "Add two eggs, then whisk until the batter is smooth.",
+    "Our quarterly revenue rose by 12 percent, mostly from new customers in Asia.",
+    "Why does the sky look red at sunset?",
+    "She kept the old letters in a tin box under the stairs.",
+    "Install the driver before you connect the printer.",
+    "The home team lost the final after extra time.",
+    "Bees find flowers by colour and by scent.",
+]
+PHOTOGRAPHS = ["astronaut", "chelsea", "coffee", "rocket", "camera", "coins", "brick", "grass"]
+
+
+def _tokens(repository, texts, length=None):
+    tokenizer = Tokenizer.from_file(hf_hub_download(repository, "tokenizer.json"))
+    rows = [list(tokenizer.encode(text).ids) for text in texts]
+    width = length or max(row.index(0) if 0 in row else len(row) for row in rows)
+    ids = np.array([(row + [0] * width)[:width] for row in rows])  # both models pad with 0
+    return {"input_ids": ids, "attention_mask": (ids != 0).astype(np.int64)}
+
+
+def _planes(picture, mean, std):
+    pixels = (np.asarray(picture.convert("RGB"), np.float32) - mean) / std
+    return pixels.transpose(2, 0, 1)[None].astype(np.float32)
+
+
+def printed(lines, size, height):
+    picture = Image.new("RGB", size, (236, 232, 222))
+    for number, line in enumerate(lines):
+        place = (6, 4 + number * height * 1.6)
+        ImageDraw.Draw(picture).text(place, line, (25, 25, 40), ImageFont.load_default(height))
+    return picture
+
+
+def minilm():
+    samples = [_tokens("Xenova/all-MiniLM-L6-v2", SENTENCES[at : at + 2]) for at in range(0, 8, 2)]
+    words = np.concatenate([row[row != 0][1:-1] for sample in samples for row in sample["input_ids"]])
+    passage = np.array([[101, *words, *words, 102]])  # over 200 tokens, between the start and end markers
+    samples.append({"input_ids": passage, "attention_mask": np.ones_like(passage)})
+    return [sample | {"token_type_ids": np.zeros_like(sample["input_ids"])} for sample in samples]
+
+
+def t5_encoder():
+    return [_tokens("google-t5/t5-small", [sentence], 24) for sentence in SENTENCES]
+
+
+def resnet50():
+    pictures = (Image.fromarray(getattr(data, name)()).resize((224, 224)) for name in PHOTOGRAPHS)
+    return [{"pixel_values": _planes(each, (123.7, 116.3, 103.5), (58.4, 57.1, 57.4))} for each in pictures]
+
+
+def ocr_det():
+    pages = (printed(SENTENCES[at : at + 4], (224, 128), 14 + 2 * at) for at in range(6))
+    return [{"x": _planes(page, 127.5, 127.5)} for page in pages]
+
+
+def ocr_rec():
+    return [{"x": _planes(printed([line], (320, 48), 32), 127.5, 127.5)} for line in SENTENCES[:6]]
