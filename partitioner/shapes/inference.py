@@ -15,6 +15,7 @@ from partitioner.runtime.backend import BackendChoice
 from partitioner.runtime.registry import default_choice
 from partitioner.shapes.doubts import without_doubts
 from partitioner.shapes.libraries import Libraries, find_schema
+from partitioner.shapes.loops import Nest, body_inputs, loop_outputs, mapped
 from partitioner.shapes.rules import refine
 from partitioner.shapes.site import Fact, Site
 from partitioner.shapes.symbols import Symbols, public
@@ -78,6 +79,7 @@ class _Walk:
         self.symbols = Symbols()
         self.inside: dict[str, list[Inner]] = {}
         self._visited: list[Inner] = []
+        self._nest: Nest | None = None
         self._graph = graph
         self._libraries = Libraries(graph.model, choice)
         self._is_static = all(spec.is_static for spec in graph.inputs.values())
@@ -124,18 +126,20 @@ class _Walk:
         operands = [read.get(name, _UNKNOWN) for name in node.input]
         if self._graph.functions and (function := self._graph.functions.get(protos.function_key(node))):
             return self._call(node, function, operands, opsets, depth + 1)
-        is_standard = not protos.domain_of(node)
-        if is_standard and node.op_type in ("If", "Loop") and operands and any(protos.bodies(node)):
+        if protos.is_op(node, "If", "Loop") and operands and any(protos.bodies(node)):
             control = self._if if node.op_type == "If" else self._loop
             return control(node, operands, read, opsets, depth + 1)
-        results = list(map(Fact, self._libraries.output_types(node, read, opsets)))
-        if is_standard and results:
-            site = Site(node, operands, self.symbols)
-            first, *others = (without_doubts(site, fact.spec) for fact in results)
-            first = refine(site, first)
-            results = [Fact(first, evaluate(site, first)), *map(Fact, others)]
-        for body in protos.bodies(node):  # only to learn what is inside
-            self._body(body, _body_inputs(node, operands), read, opsets, depth + 1)
+        for body in protos.bodies(node):  # for any op but SequenceMap, only to learn what is inside
+            specs = body_inputs(Site(node, operands, self.symbols))
+            given = [Fact(spec.map_dims(self.symbols.named)) for spec in specs]
+            made = self._body(body, given, read, opsets, depth + 1)
+            if protos.is_op(node, "SequenceMap"):
+                return list(map(mapped, made))
+        results = []
+        for position, inferred in enumerate(self._libraries.output_types(node, read, opsets)):
+            site = Site(node, operands, self.symbols, position)
+            spec = refine(site, without_doubts(site, inferred))
+            results.append(Fact(spec, evaluate(site, spec)))
         return results
 
     def _with_declared(
@@ -189,25 +193,29 @@ class _Walk:
         depth: int,
     ) -> list[Fact]:
         """Widen the carried types until one more round would change none of them."""
-        body = next(protos.bodies(node))
+        site = Site(node, operands, self.symbols)
+        if self._nest is not None:
+            return self._round(site, self._nest, outer, opsets, depth)
+        self._nest, visited = Nest(), len(self._visited)
+        while not self._nest.is_settled:
+            del self._visited[visited:]
+            self._nest.start_pass()
+            results = self._round(site, self._nest, outer, opsets, depth)
+        self._nest = None
+        return results
+
+    def _round(
+        self, site: Site, nest: Nest, outer: dict[str, Fact], opsets: dict[str, int], depth: int
+    ) -> list[Fact]:
+        body = next(protos.bodies(site.node))
         counters = [
             Fact(TensorSpec(dtype, TensorSpec.from_proto(value.type).shape))
             for dtype, value in zip((TensorProto.INT64, TensorProto.BOOL), body.input, strict=False)
         ]
-        carried = [fact.spec for fact in operands[2:]]
-        while True:
-            given = [Fact(spec.map_dims(self.symbols.named)) for spec in carried]
-            results = [fact.spec for fact in self._body(body, counters + given, outer, opsets, depth)[1:]]
-            widened = [common_spec(old, new) for old, new in zip(carried, results, strict=False)]
-            if widened == carried:
-                break
-            carried = widened
-        # After no rounds at all, onnxruntime makes up a scan output's other sizes, so only its rank holds.
-        trips = operands[0].value.item() if operands[0].is_concrete and operands[0].value is not None else 0
-        certain = trips > 0 and (len(operands) < 2 or not node.input[1] or _is_true(operands[1]))
-        scans = [spec if certain else spec.map_dims(lambda _: None) for spec in results[len(carried) :]]
-        stacked = [s if s.shape is None else s._replace(shape=(None, *s.shape)) for s in scans]
-        return list(map(Fact, carried + stacked))
+        number, carried = nest.enter([fact.spec for fact in site.operands[2:]])
+        given = [Fact(spec.map_dims(self.symbols.named)) for spec in carried]
+        results = [fact.spec for fact in self._body(body, counters + given, outer, opsets, depth)[1:]]
+        return list(map(Fact, loop_outputs(site, nest.leave(number, results), results[len(carried) :])))
 
     def _call(
         self,
@@ -236,19 +244,3 @@ class _Walk:
         declared = {value.name: value for value in function.value_info}
         self.visit(nodes, facts, declared, opsets | protos.opsets_of(function), depth)
         return [facts.get(name, _UNKNOWN) for name in function.output]
-
-
-def _body_inputs(node: NodeProto, operands: list[Fact]) -> list[Fact]:
-    """A Scan's body gets a slice of each scanned input, and a SequenceMap's an element of each sequence."""
-    specs = [fact.spec.inner or fact.spec for fact in operands]
-    scanned = protos.attribute(node, "num_scan_inputs", 0)
-    axes = protos.attribute(node, "scan_input_axes", [0] * scanned)
-    for position, axis in enumerate(axes[: len(specs)], max(0, len(specs) - scanned)):
-        if shape := specs[position].shape:
-            kept = (size for at, size in enumerate(shape) if at != axis % len(shape))
-            specs[position] = specs[position]._replace(shape=tuple(kept))
-    return list(map(Fact, specs))
-
-
-def _is_true(fact: Fact) -> bool:
-    return fact.value is not None and fact.is_concrete and bool(fact.value.all())

@@ -17,14 +17,17 @@ from partitioner.runtime.backend import BackendChoice
 from partitioner.runtime.registry import abilities_of, create_backend
 from partitioner.shapes.site import Fact
 
-# Before this opset, onnx gives a pooling with ceil_mode one window more than runtimes compute.
-_POOLING_FIXED = 22
+# onnx mended its inference for these ops only from a later opset on, though they compute the same before.
+# The values are the first opset with the later one's operands, and the later one.
+_MENDED = dict.fromkeys(("MaxPool", "AveragePool", "LpPool"), (1, 22))  # one window too many with ceil_mode
+_MENDED |= dict.fromkeys(("Squeeze", "Unsqueeze", "Split", "Flatten"), (2, 11))  # negative axes
+_MENDED |= {"Slice": (10, 11), "Compress": (9, 11), "OneHot": (9, 11), "Scan": (9, 11)}
 
 
 @cache
 def find_schema(op_type: str, domain: str, version: int) -> Any:
-    if op_type in ("MaxPool", "AveragePool", "LpPool") and not domain:
-        version = max(version, _POOLING_FIXED)
+    if not domain and op_type in _MENDED and version >= _MENDED[op_type][0]:
+        version = max(version, _MENDED[op_type][1])
     try:
         return onnx.defs.get_schema(op_type, version, domain)
     except (onnx.defs.SchemaError, TypeError):
@@ -44,11 +47,13 @@ class Libraries:
         """`facts` covers what the node reads. A size that is not known comes back as None."""
         domain = protos.domain_of(node)
         data = {name: fact for name, fact in facts.items() if fact.is_concrete}
+        # By position, since one constant may serve as several operands. `facts` adds what bodies capture.
+        operands = (*node.input, *facts)
         key = (
-            (node.op_type, domain, opsets.get(domain), *map(bool, node.output)),
+            (node.op_type, domain, opsets.get(domain), len(node.input), *map(bool, node.output)),
             tuple([item.SerializeToString() for item in node.attribute]),
-            tuple([facts[name].spec if name else None for name in (*node.input, *facts)]),
-            tuple([(*data[name].value.flat,) if name in data else None for name in facts]),  # type: ignore[union-attr]
+            tuple([facts[name].spec if name else None for name in operands]),
+            tuple([(*data[name].value.flat,) if name in data else None for name in operands]),  # type: ignore[union-attr]
         )
         if key not in self._answers:
             specs = {name: fact.spec for name, fact in facts.items()}

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from partitioner.model.tensors import Dim, TensorSpec
+from partitioner.model.tensors import Dim, Shape, TensorSpec
+from partitioner.shapes.classical import CLASSICAL_RULES
 from partitioner.shapes.site import CANNOT_TELL, TO_THE_END, Site
+from partitioner.shapes.symbols import public
 
 
 def refine(site: Site, spec: TensorSpec) -> TensorSpec:
-    """Fill in what is missing from the type of the node's first output."""
-    rule = _RULES.get(site.node.op_type)
+    """Fill in what is missing from the type of one of the node's outputs."""
+    rule = _RULES.get(site.op)
     if rule is None or spec.inner is not None or (spec.shape is not None and None not in spec.shape):
         return spec
     try:
@@ -49,10 +51,22 @@ def _slice(site: Site) -> list[Dim]:
 
 
 def _concat(site: Site) -> list[Dim]:
+    """onnxruntime lets an empty operand, such as a new cache, have any sizes on the other axes."""
     shapes, axis = [fact.spec.shape for fact in site.operands], site.attribute("axis")
-    shape = list(next(filter(None, shapes), ()))
+    ranked = [shape for shape in shapes if shape]
+    filled = [shape for shape in ranked if isinstance(shape[axis], int) and 0 not in shape]
+    if filled:
+        shape = [_most_telling(sizes) for sizes in zip(*filled, strict=True)]
+    else:
+        columns = zip(*ranked, strict=True)
+        shape = [sizes[0] if len(set(sizes)) == 1 and None not in shapes else None for sizes in columns]
     shape[axis] = site.symbols.total(each[axis] if each else None for each in shapes)
     return shape
+
+
+def _most_telling(sizes: Shape) -> Dim:
+    """Of sizes that are equal, prefer a number, and then a name that the user knows."""
+    return max(sizes, key=lambda size: (isinstance(size, int), public(size) is not None, size is not None))
 
 
 def _flatten(site: Site) -> list[Dim]:
@@ -85,6 +99,13 @@ def _conv(site: Site) -> list[Dim]:
     return shape
 
 
+def _conv_transpose(site: Site) -> list[Dim]:
+    _, filters, *kernel = site.operands[1].spec.shape or [None] * len(site.shape(0))
+    batch = (site.operands[0].spec.shape or [None])[0]
+    sides = site.attribute("output_shape") or [None] * len(kernel)
+    return [batch, site.symbols.product([filters, site.attribute("group", 1)]), *sides[-len(kernel) :]]
+
+
 def _resize(site: Site) -> list[Dim]:
     shape = site.shape(0)
     if site.attribute("axes") or site.attribute("keep_aspect_ratio_policy", b"stretch") != b"stretch":
@@ -103,10 +124,11 @@ def _broadcast(site: Site) -> Sequence[Dim]:
 
 
 _BROADCASTING = (
-    "Add Sub Mul Div Pow Mod And Or Xor Equal Less LessOrEqual Greater GreaterOrEqual Where Max Min Sum"
+    "Add Sub Mul Div Pow Mod And Or Xor Equal Less LessOrEqual Greater GreaterOrEqual Where Max Min Sum PRelu"
 )
 _RULES: dict[str, Callable[[Site], Sequence[Dim]]] = {
     **dict.fromkeys(_BROADCASTING.split(), _broadcast),
+    **CLASSICAL_RULES,
     "Reshape": _reshape,
     "Expand": lambda site: site.symbols.broadcast([site.shape(0), tuple(site.value(1))]),
     "ConstantOfShape": lambda site: list(site.value(0)),
@@ -115,7 +137,9 @@ _RULES: dict[str, Callable[[Site], Sequence[Dim]]] = {
     "Flatten": _flatten,
     "Range": _range,
     "Conv": _conv,
-    "ConvTranspose": lambda site: [None] * len(site.shape(1)),
+    "ConvTranspose": _conv_transpose,
+    **dict.fromkeys(("MaxUnpool", "TopK"), lambda site: [None] * len(site.shape(0))),
+    **dict.fromkeys(("Dropout", "MeanVarianceNormalization"), lambda site: site.shape(0)),
     "Resize": _resize,
     "STFT": lambda site: [(site.operands[0].spec.shape or [None])[0], None, None, 2],
     "Unsqueeze": lambda site: [None] * (len(site.shape(0)) + len(site.setting(1, "axes"))),

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from onnx import NodeProto
 
-from partitioner.model.protos import attribute
+from partitioner.model.protos import attribute, domain_of
 from partitioner.model.tensors import Array, Shape, TensorSpec, is_integer
 from partitioner.shapes.symbols import Symbols
 
@@ -41,6 +41,13 @@ class Site(NamedTuple):
     node: NodeProto
     operands: list[Fact]
     symbols: Symbols
+    output: int = 0  # the position of the one being typed
+
+    @property
+    def op(self) -> str:
+        """Such as `Conv`, or `ai.onnx.ml.Scaler`."""
+        domain = domain_of(self.node)
+        return f"{domain}.{self.node.op_type}" if domain else str(self.node.op_type)
 
     def attribute(self, name: str, default: Any = None) -> Any:
         return attribute(self.node, name, default)

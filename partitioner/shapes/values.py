@@ -30,8 +30,8 @@ def constant_fact(tensor: TensorProto) -> Fact:
 
 
 def evaluate(site: Site, result: TensorSpec) -> Array | None:
-    """Return the node's first output, as far as it can be known."""
-    rule = _RULES.get(site.node.op_type)
+    """Return the node's output, as far as it can be known."""
+    rule = _RULES.get(site.op)
     if rule is None or result.dtype not in _EXACT + _REAL or not is_small(result):
         return None
     try:

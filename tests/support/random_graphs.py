@@ -15,6 +15,9 @@ _AWKWARD = {
     "prepared weight": "{t} = MatMul({a}, turned)",
     "two outputs": "{t}_l, {t}_r = Split<axis=1, num_outputs=2>({a})  {t} = Concat<axis=1>({t}_r, {t}_l)",
     "shape": "{t}_s = Shape({b})  {t} = Reshape({a}, {t}_s)",
+    # The same constants in other places, as after an optimiser has merged equal ones.
+    "first row": "{t}_s = Slice({a}, at0, at1, at0)  {t} = Add({t}_s, {b})",
+    "first column": "{t}_s = Slice({a}, at0, at1, at1)  {t} = Add({t}_s, {b})",
     "captures": """{t}_m = ReduceSum<keepdims=0>({a})  {t}_c = Greater({t}_m, zero)
         {t} = If({t}_c) <then_branch = p () => (float[2,4] {t}_p) {{ {t}_p = Neg({b}) }},
                          else_branch = q () => (float[2,4] {t}_q) {{ {t}_q = MatMul({a}, w2) }}>""",
@@ -33,4 +36,4 @@ def graphs(draw, most=12, awkward=False):
         names.append(f"t{number}")
     outputs = sorted({names[-1], *draw(st.lists(st.sampled_from(names)))}) if awkward else unread
     io = f"(float[2,4] x) => ({', '.join(f'float[2,4] {name}' for name in outputs)})"
-    return build("\n".join(lines), io, **({"zero": 0.0} if awkward else {}))
+    return build("\n".join(lines), io, **({"zero": 0.0, "at0": [0], "at1": [1]} if awkward else {}))

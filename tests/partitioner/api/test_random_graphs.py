@@ -2,7 +2,7 @@ from hypothesis import given, reject, settings
 from hypothesis import strategies as st
 
 from partitioner import SeamError
-from tests.support.judge import part_files, split
+from tests.support.judge import assert_types_hold, float_feeds, part_files, split
 from tests.support.random_graphs import graphs
 
 
@@ -35,6 +35,11 @@ def test_any_cuts_of_any_graph_give_a_chain_that_equals_the_source(model, data):
         if not (error.cause.startswith("the cut at") and leaves_a_part_empty(model, cuts)):
             raise
         reject()  # so that refusals do not use up the examples
+
+
+@given(graphs(awkward=True))
+def test_every_tensor_of_any_graph_is_declared_as_it_runs(model):
+    assert all(spec.is_static for spec in assert_types_hold(model, float_feeds(model)).values())
 
 
 @settings(max_examples=60)

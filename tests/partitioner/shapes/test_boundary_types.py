@@ -3,7 +3,16 @@ import pytest
 from onnx import TensorProto, helper
 
 from partitioner import partition
-from tests.support.judge import assert_chain_equals_source, float_feeds, shape_of, split, views
+from partitioner.model import protos
+from partitioner.shapes.libraries import Libraries
+from tests.support.judge import (
+    assert_chain_equals_source,
+    assert_types_hold,
+    float_feeds,
+    shape_of,
+    split,
+    views,
+)
 from tests.support.models import DYNAMIC, TWO_LAYERS, build, save
 from verifier import verify
 
@@ -133,6 +142,10 @@ def test_a_dtype_that_nothing_gives_is_refused(refused):
         ("Range(a, b, a)", "1", {"a": 0.1, "b": 1.1}),
         ("Squeeze(x, k)", "2,1,4", {"k": np.zeros(0, np.int64)}),
         ("Slice(x, a, b, k, a)", "4", {"a": [-1], "b": [2**63 - 1], "k": [0]}),
+        ('Resize<axes=[-1,-2], keep_aspect_ratio_policy="not_larger">(x, , , k)', "1,1,4,4", {"k": [8, 5]}),
+        ("Range(a, b, k)", "1", {"a": 0.3, "b": 12.3, "k": 1.0}),
+        ("Concat<axis=1>(k, x)", "n,4", {"k": (1, 0)}),
+        ("PRelu(x, k)", "1", {"k": (3,)}),
     ],
 )
 def test_where_onnx_and_the_runtime_disagree_the_next_part_accepts_the_real_tensor(node, shape, weights):
@@ -140,3 +153,67 @@ def test_where_onnx_and_the_runtime_disagree_the_next_part_accepts_the_real_tens
         f"cut = {node}  y = Neg(cut)", f"(float[{shape}] x) => (float[] y)", opset=23, ir=11, **weights
     )
     split(model, ["cut"], feeds=float_feeds(model, size=8), checked=False)
+
+
+@pytest.mark.parametrize(
+    ("node", "shape", "opset", "weights", "expected"),
+    [
+        ("cut = Unsqueeze<axes=[-1]>(x)", "3,2", 9, {}, [3, 2, 1]),
+        ("cut = Squeeze<axes=[-1]>(x)", "3,1", 9, {}, [3]),
+        ("cut = Slice(x, a, b)", "n,2", 10, {"a": [1], "b": [2]}, [None, 2]),
+        ("cut = ConvTranspose<output_shape=[7,7]>(x, k)", "n,1,8,8", 18, {"k": (1, 2, 2, 2)}, ["n", 2, 7, 7]),
+        ("cut = Range(a, b, k)", "1", 18, {"a": 0.5, "b": 20.5, "k": 0.5}, [40]),
+        ("a, cut = SimplifiedLayerNormalization<axis=1>(x, k)", "2,3,4", 18, {"k": (3, 4)}, [2, 1, None]),
+    ],
+)
+def test_what_is_not_in_doubt_is_still_declared(node, shape, opset, weights, expected):
+    model = build(f"{node}  y = Neg(cut)", f"(float[{shape}] x) => (float[] y)", opset=opset, **weights)
+    assert cut_shape(model, checked=False) == expected
+
+
+def test_two_nodes_that_share_constants_keep_their_own_shapes():
+    body = "a = Slice(x, zero, one, zero)  b = Slice(x, zero, one, one)  y = Add(a, b)"
+    _, last = split(build(body, "(float[3,5] x) => (float[3,5] y)", zero=[0], one=[1]), [["a", "b"]])
+    assert [shape_of(value) for value in last.inputs.values()] == [[1, 5], [3, 1]]
+
+
+def test_a_size_in_doubt_inside_a_body_is_open_outside_it():
+    body = """s = SplitToSequence<keepdims=0>(x)
+        m = SequenceMap<body = b (float[] p) => (float[] q) { q = Resize(p, "", k) }>(s)
+        cut = SequenceAt(m, first)  y = Neg(cut)"""
+    assert cut_shape(build(body, "(float[2,640] x) => (float[?] y)", k=[0.7], first=0)) == [None]
+
+
+@pytest.mark.parametrize("is_plain", [True, False])
+def test_a_loop_may_carry_an_optional(is_plain):
+    held = "optional(seq(float[2,4]))"
+    body = f"""one = SequenceConstruct(x)  start = Optional(one)
+        cut = Loop(n, , start) <body = b (int64 i, bool go, {held} held)
+            => (bool again, {"seq(float[2,4])" if is_plain else held} r)
+            {{ again = Identity(go)  v = OptionalGetElement(held)  more = SequenceInsert(v, x)
+               r = {"Identity" if is_plain else "Optional"}(more) }}>
+        all = {"Identity" if is_plain else "OptionalGetElement"}(cut)  y = ConcatFromSequence<axis=0>(all)"""
+    _, last = split(build(body, "(float[2,4] x) => (float[?,4] y)", n=3), ["cut"])
+    assert last.inputs["cut"].type.HasField("sequence_type" if is_plain else "optional_type")
+
+
+def test_a_pooling_window_that_is_larger_than_its_input_leaves_the_size_open():
+    body = """cut = MaxPool<kernel_shape=[5], strides=[2], ceil_mode=1>(x)
+        y = Concat<axis=2>(cut, x)"""
+    assert cut_shape(build(body, "(float[1,1,3] x) => (float[1,1,?] y)")) == [1, 1, None]
+
+
+def test_loops_within_loops_are_widened_together(monkeypatch):
+    def nest(level):
+        inner = f"g{level} = Concat<axis=0>(v{level}, row)"
+        last = f"Loop(n, , g{level}) {nest(level + 1)}" if level < 12 else f"Identity(g{level})"
+        signature = f"(int64 i{level}, bool c{level}, float[] v{level}) => (bool d{level}, float[] r{level})"
+        return (
+            f"<body = b{level} {signature} {{ d{level} = Identity(c{level})  {inner}  r{level} = {last} }}>"
+        )
+
+    asked, output_types = [], Libraries.output_types
+    monkeypatch.setattr(Libraries, "output_types", lambda *given: asked.append(1) or output_types(*given))
+    model = build(f"y = Loop(n, , x) {nest(1)}", "(float[2,4] x) => (float[?,4] y)", n=1, row=(1, 4))
+    assert assert_types_hold(model, float_feeds(model))["y"].shape == (None, 4)
+    assert len(asked) <= 3 * len(list(protos.all_nodes(model)))
