@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +17,7 @@ from partitioner.model.tensors import Array, TensorSpec, Value, dtype_name, is_f
 # From values that exercise a model most to values that nearly any model accepts.
 STYLES = ("varied", "plain", "small", "ones", "zeros")
 _WORDS = np.array(["seam", "part", "the model", "caf\u00e9", "A", "42", "split here", "\u4e2d\u6587"], object)
+_MOST_KEYS = 256
 _NARROW_INTEGERS = {"uint8": (0, 256), "int8": (-128, 128), "uint4": (0, 16), "int4": (-8, 8)}
 _NARROW_INTEGERS |= {"uint2": (0, 4), "int2": (-2, 2)}
 
@@ -40,8 +42,10 @@ def fill(spec: TensorSpec, draw: Draw) -> Value:
     if spec.kind == "sequence":
         return [fill(spec.inner, draw) for _ in range(2 + draw.number % 2)]
     if spec.kind == "map":
-        keys = _WORDS[:3].tolist() if spec.dtype == TensorProto.STRING else [0, 1, 2]
-        return {key: fill(spec.inner, draw).flat[0] for key in keys}
+        unknown = _WORDS[:3].tolist() if spec.dtype == TensorProto.STRING else [0, 1, 2]
+        keys = draw.hint.categories.get(None, unknown)[:_MOST_KEYS]
+        for_values = draw._replace(hint=replace(draw.hint, categories={}))
+        return {key: fill(spec.inner, for_values).flat[0] for key in keys}
     return fill(spec.inner, draw)
 
 
@@ -69,7 +73,20 @@ def _tensor(spec: TensorSpec, draw: Draw) -> Array:
         values = _booleans(draw)
     else:
         values = _integers(spec.dtype, draw)
-    return np.array(np.broadcast_to(values, shape), order="C").astype(dtype, copy=False)
+    array = np.array(np.broadcast_to(values, shape), order="C").astype(dtype, copy=False)
+    if draw.value is None and draw.bounds is None and draw.style in ("varied", "plain"):
+        _put_categories(array, draw)
+    return array
+
+
+def _put_categories(array: Array, draw: Draw) -> None:
+    """Overwrite the columns that an encoder reads. One for a single column overrules one for them all."""
+    for column, known in sorted(draw.hint.categories.items(), key=lambda item: item[0] is not None):
+        if known and (column is None or (array.shape and -array.shape[-1] <= column < array.shape[-1])):
+            cells = array if column is None else array[..., column]
+            cells[...] = np.array(known, object if array.dtype == object else None)[
+                draw.rng.integers(len(known), size=cells.shape)
+            ]
 
 
 def _integers(dtype: int, draw: Draw) -> Any:

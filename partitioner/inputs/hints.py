@@ -8,8 +8,9 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
-from onnx import NodeProto, TensorProto, inliner, numpy_helper
+from onnx import ModelProto, NodeProto, TensorProto, inliner, numpy_helper
 
+from partitioner.inputs.categories import Categories, find_categories
 from partitioner.model import protos
 from partitioner.model.graph import Graph
 from partitioner.model.storage.stored import is_on_disk
@@ -55,15 +56,20 @@ class Hint:
     limit: int | None = None  # an index stays below it
     compared: list[float] = field(default_factory=list)  # constants that the input is tested against
     sizes: dict[int, int] = field(default_factory=dict)  # by axis: what a weight needs a dynamic size to be
+    categories: Categories = field(default_factory=dict)
 
 
 def find_hints(graph: Graph) -> dict[str, Hint]:
-    uses = _Uses(graph)
+    proto = graph.model.proto
+    if proto.functions:
+        with contextlib.suppress(Exception):
+            proto = inliner.inline_local_functions(proto)
+    uses, categories = _Uses(graph, proto), find_categories(graph, proto)
     hints = {name: uses.hint(name, spec.leaf) for name, spec in graph.inputs.items()}
     may_branch = any(node.op_type == "If" for node in protos.all_nodes(graph.model.proto))
     has_tokens = any(hint.limit for hint in hints.values())
     for name, hint in hints.items():
-        hint.may_branch = may_branch
+        hint.may_branch, hint.categories = may_branch, categories.get(name, {})
         # A float vector beside token ids conditions the model. Real ones are small, and large ones derail it.
         if has_tokens and not hint.role and is_float(graph.inputs[name].dtype):
             hint.role = "embedding" if len(graph.inputs[name].shape or ()) <= 2 else ""
@@ -80,11 +86,7 @@ def weight_sizes(graph: Graph) -> list[int]:
 class _Uses:
     """Who reads what, at any depth. Scopes are ignored: a wrong hint costs only another attempt."""
 
-    def __init__(self, graph: Graph) -> None:
-        proto = graph.model.proto
-        if proto.functions:
-            with contextlib.suppress(Exception):
-                proto = inliner.inline_local_functions(proto)
+    def __init__(self, graph: Graph, proto: ModelProto) -> None:
         self._inputs = graph.inputs
         self._readers: dict[str, list[tuple[NodeProto, int]]] = {}
         self._producers: dict[str, NodeProto] = {}
@@ -155,7 +157,8 @@ class _Uses:
             if node.op_type in _BROADCASTING and position < 2 <= len(node.input):
                 other = node.input[1 - position]
                 shape = () if other in self._inputs else self._shape(other)
-                sizes |= {axis - len(shape): size for axis, size in enumerate(shape) if size > 1}
+                axes = enumerate(shape, -len(shape))
+                sizes |= {axis: size for axis, size in axes if isinstance(size, int) and size > 1}
             shape = self._shape(node.input[1]) if position == 0 and len(node.input) > 1 else ()
             if len(shape) < 2 or not all(isinstance(size, int) for size in shape):
                 continue

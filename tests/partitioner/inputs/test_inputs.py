@@ -46,6 +46,13 @@ def test_a_sample_depends_only_on_the_seed_and_its_index():
     assert len({sample["x"].tobytes() for seed in (1, 2) for sample in drawn(model, 5, seed=seed)}) == 10
 
 
+@pytest.mark.parametrize("shape", ["n,16", "n,length"])
+def test_a_mask_may_be_cast_and_multiplied(shape):
+    io = f"(float[{shape}] x, int64[{shape}] mask) => (float[{shape}] y)"
+    for sample in drawn(build("m = Cast<to=1>(mask)  y = Mul(x, m)", io)):
+        assert sample["x"].shape == sample["mask"].shape and set(sample["mask"].flat) == {0, 1}
+
+
 def test_indices_span_their_table_through_casts_and_offsets():
     body = "c = Cast<to=7>(p)  shifted = Add(c, two)  y = Gather(table, shifted)"
     values = np.concatenate(
