@@ -92,5 +92,5 @@ def _manifest(
         parts_lower_bound=plan.fewest_parts,
         fallbacks=group_fallbacks(typed.graph, plan),
         notes=plan.notes,
-        warnings=[*profile_warnings, *warnings, *described.warnings],
+        warnings=[*profile_warnings, *plan.warnings, *warnings, *described.warnings],
     )

@@ -149,6 +149,18 @@ def constant_tensor(node: NodeProto) -> TensorProto | None:
     return None if kind is None else numpy_helper.from_array(np.array(helper.get_attribute_value(item), kind))
 
 
+def constants_to_weights(model: ModelProto) -> None:
+    """Turn the main graph's dense Constant nodes into initializers."""
+    graph = model.graph
+    for position in reversed(range(len(graph.node))):
+        if (value := constant_tensor(graph.node[position])) is not None:
+            graph.initializer.append(value)
+            name = graph.initializer[-1].name = graph.node[position].output[0]
+            if model.ir_version < 4:
+                graph.input.append(helper.make_tensor_value_info(name, value.data_type, value.dims))
+            del graph.node[position]
+
+
 def weight_bytes(weight: TensorProto | SparseTensorProto) -> int:
     if isinstance(weight, SparseTensorProto):
         return stored_bytes(weight.values) + stored_bytes(weight.indices)

@@ -22,6 +22,7 @@ class Outline(NamedTuple):
     nodes: tuple[int, ...]
     inputs: list[str]
     outputs: list[str]
+    denies_constants: bool = False
 
 
 def build_parts(typed: TypedGraph, outlines: list[Outline]) -> tuple[list[Part], list[str]]:
@@ -35,6 +36,8 @@ def build_parts(typed: TypedGraph, outlines: list[Outline]) -> tuple[list[Part],
         _require_dtypes(graph, inputs | outputs)
         crossing |= outputs | inputs
         model = slicer.slice(outline.file, outline.nodes, outline.inputs, outputs)
+        if outline.denies_constants:
+            protos.constants_to_weights(model.proto)
         renamed += protos.make_node_names_unique(model.proto)
         parts.append(Part(outline.file, outline.device, model))
     warnings = list(unknown_rank_warnings(crossing))

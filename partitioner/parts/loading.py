@@ -58,6 +58,8 @@ def find_parts(place: ModelSource, subgraphs: StrPath | None = None, source: Gra
     files = sorted(
         (p for p in path.iterdir() if p.suffix.lower() == ".onnx"), key=lambda p: natural_key(p.name)
     )
+    names = {file.name.lower() for file in files}
+    files += [file for file in samsung.files_by_device(path) if file.name.lower() not in names]
     if subgraphs is not None or (path / samsung.FILE_NAME).exists():
         by_name = {file.name.lower(): file for file in files}
         items = samsung.read_subgraphs(Path(subgraphs or path / samsung.FILE_NAME))

@@ -26,8 +26,9 @@ class Subgraph(NamedTuple):
 
 
 def read_subgraphs(path: Path) -> list[Subgraph]:
-    """Return the subgraphs in run order."""
-    by_order: dict[int, Subgraph] = {}
+    """Return the subgraphs in run order. An `order` is a level, which independent subgraphs share."""
+    by_level: dict[int, list[Subgraph]] = {}
+    files = set()
     for number, line in enumerate(read_text(path).split("\n"), 1):
         if not line.strip() or line.lstrip().startswith("#"):
             continue
@@ -37,15 +38,25 @@ def read_subgraphs(path: Path) -> list[Subgraph]:
                 f"{where}: not a subgraph",
                 "Lines look like: NPUsubgraph0: order2--input-name a;b;--output-name c;",
             )
-        order = int(match["order"])
-        if order in by_order:
-            raise SeamError(
-                f"{where}: order{order} is used twice", "Give each subgraph its own place in the order."
-            )
+        file = f"{match['stem']}.onnx"
+        if file.lower() in files:
+            raise SeamError(f"{where}: {match['stem']} is listed twice", "Give each subgraph its own name.")
+        files.add(file.lower())
         inputs, outputs = (
             [n.strip() for n in match[side].split(";") if n.strip()] for side in ("inputs", "outputs")
         )
-        by_order[order] = Subgraph(f"{match['stem']}.onnx", match["device"].lower(), inputs, outputs, where)
-    if not by_order:
+        if outputs:  # onnx-subgraph writes no file for one that makes nothing
+            subgraph = Subgraph(file, match["device"].lower(), inputs, outputs, where)
+            by_level.setdefault(int(match["order"]), []).append(subgraph)
+    if not by_level:
         raise SeamError(f"{path} lists no subgraph", "Give the file that onnx-subgraph wrote.")
-    return [by_order[order] for order in sorted(by_order)]
+    return [subgraph for level in sorted(by_level) for subgraph in by_level[level]]
+
+
+def files_by_device(folder: Path) -> list[Path]:
+    """Return the subgraphs that lie in a folder for each device, such as `NPU/NPUsubgraph0.onnx`."""
+    return [
+        file
+        for file in sorted(folder.glob("*/*"))
+        if re.fullmatch(rf"{re.escape(file.parent.name)}subgraph\d+\.onnx", file.name, re.IGNORECASE)
+    ]

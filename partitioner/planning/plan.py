@@ -1,4 +1,4 @@
-"""What every strategy returns, and the one check that every plan must pass."""
+"""What every strategy returns, and the check of its order and wiring."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from partitioner.common.errors import SeamError
 from partitioner.model.graph import Graph
 from partitioner.parts.building import Outline
 from partitioner.parts.manifest import Fallback
+from partitioner.planning.devices.quantised import DEQUANTIZE, QUANTIZE
 from partitioner.planning.devices.rejections import Detour
 from partitioner.planning.devices.support import Support
 
@@ -31,11 +32,19 @@ class Plan:
     fallbacks: dict[int, Detour] = field(default_factory=dict)  # the nodes that are not on the first device
     is_by_device: bool = False  # then each file is named after its device too
     support: Support | None = None  # the devices' rules, if it was made to meet any
+    warnings: list[str] = field(default_factory=list)
 
 
 def is_copyable(graph: Graph, index: int) -> bool:
     """Only nodes that prepare a weight, or that read a quantised tensor, may be in several parts."""
-    return index in graph.constant or graph.nodes[index].op_type == "DequantizeLinear"
+    return index in graph.constant or graph.nodes[index].op_type == DEQUANTIZE
+
+
+def counts_as_work(support: Support, index: int) -> bool:
+    """For min_island, a quantised group is one node, and what prepares or converts an operand is none."""
+    is_quantizer = support.graph.nodes[index].op_type == QUANTIZE
+    is_fused = index in support.grouped and index not in support.groups
+    return not (is_copyable(support.graph, index) or is_quantizer or is_fused)
 
 
 def wire(graph: Graph, plan: Plan) -> list[Outline]:
@@ -46,19 +55,17 @@ def wire(graph: Graph, plan: Plan) -> list[Outline]:
     outputs = [dict.fromkeys(placement.exports) for placement in plan.placements]
     for position, placement in enumerate(plan.placements):
         if not placement.nodes:
-            raise _broken(f"part {position} is empty")
+            raise broken_plan(f"part {position} is empty")
         local: set[str] = set()
         needed: dict[str, None] = {}
         for index in placement.nodes:
-            if reason := plan.support and plan.support.rejection(placement.device, index):
-                raise _broken(f"{placement.device} rejects {graph.label(index)!r}: {reason}")
             if not maker.keys().isdisjoint(graph.writes[index]) and not is_copyable(graph, index):
-                raise _broken(f"{graph.label(index)!r} is in two parts")
+                raise broken_plan(f"{graph.label(index)!r} is in two parts")
             needed.update((name, None) for name in graph.reads[index] if name not in local)
             local.update(graph.writes[index])
         for name in needed:
             if name in graph.producer and (name in local or name not in maker):
-                raise _broken(f"part {position} reads {name!r} before it is made")
+                raise broken_plan(f"part {position} reads {name!r} before it is made")
             if name in maker:
                 outputs[maker[name]][name] = None
         maker.update((name, position) for name in local if name not in maker)
@@ -66,7 +73,7 @@ def wire(graph: Graph, plan: Plan) -> list[Outline]:
         inputs.append([name for name in needed if name not in graph.weights])
     for name in graph.outputs:
         if name in graph.producer and name not in maker:
-            raise _broken(f"no part makes the output {name!r}")
+            raise broken_plan(f"no part makes the output {name!r}")
         outputs[maker.get(name, holder.get(name, -1))][name] = None
         if name in graph.inputs and name not in inputs[-1]:
             inputs[-1].append(name)
@@ -81,6 +88,7 @@ def wire(graph: Graph, plan: Plan) -> list[Outline]:
             placement.nodes,
             sorted(inputs[position], key=input_order),
             sorted(outputs[position], key=output_order),
+            plan.support is not None and plan.support.profile[placement.device].denies_constants,
         )
         for position, placement in enumerate(plan.placements)
     ]
@@ -106,5 +114,5 @@ def group_fallbacks(graph: Graph, plan: Plan) -> list[Fallback]:
     return [Fallback(*item) for item in sorted(nodes.items(), key=lambda item: -len(item[1]))]
 
 
-def _broken(cause: str) -> SeamError:
+def broken_plan(cause: str) -> SeamError:
     return SeamError(f"the plan is not valid: {cause}", "This is a fault in onnx-seam. Please report it.")

@@ -9,7 +9,9 @@ from partitioner.planning.costs import Costs
 from partitioner.planning.cut_names import CutNames
 from partitioner.planning.devices.profile import Profile
 from partitioner.planning.devices.support import Support
-from partitioner.planning.plan import Plan, wire
+from partitioner.planning.limits import Limits
+from partitioner.planning.plan import Placement, Plan, wire
+from partitioner.planning.remarks import with_remarks
 from partitioner.planning.request import Request
 from partitioner.planning.strategies.advice import missing_ops
 from partitioner.planning.strategies.automatic import plan_automatically
@@ -25,12 +27,18 @@ def make_plan(typed: TypedGraph, request: Request, advice: int = 1) -> Plan:
     if request.subgraphs is not None:
         return plan_listed(graph, request.subgraphs)
     support = Support(graph, typed.types, request.profile or Profile())
+    limits, costs = Limits(support, request.goal), Costs(typed)
+    sizes: dict[tuple[Placement, ...], list[int]] = {}
 
     def measure(plan: Plan) -> list[int]:
-        parts, _ = build_parts(typed, wire(graph, plan))
-        return [part.layout().size for part in parts]
+        if (key := tuple(plan.placements)) not in sizes:
+            parts, _ = build_parts(typed, wire(graph, plan))
+            sizes[key] = [part.layout().size for part in parts]
+        return sizes[key]
 
-    plan = plan_automatically(support, Costs(typed), request.goal, measure)
+    plan = plan_automatically(limits, costs, measure)
+    limits.require(plan, measure)
+    plan = with_remarks(plan, limits, costs, measure)
     return replace(plan, notes=plan.notes + missing_ops(support, advice))
 
 

@@ -63,6 +63,10 @@ class Device:
         """Tell whether a standard op is among its ops, leaving other limits aside."""
         return ("", op_type) not in self.deny and (self.ops is None or ("", op_type) in self.ops)
 
+    @property
+    def denies_constants(self) -> bool:
+        return ("", "Constant") in self.deny
+
     def time(self, op_type: str) -> float | None:
         return self.times.get(op_type, self.times.get("default"))
 
@@ -79,6 +83,12 @@ class Profile:
     time_per_tensor: float = 0
     time_per_mb: float = 0
     warnings: tuple[str, ...] = ()
+    is_samsungs: bool = False
+
+    @property
+    def quota_key(self) -> str:
+        """What the user's file calls the most parts allowed."""
+        return "max_subgraphs" if self.is_samsungs else "max_parts"
 
     @property
     def accelerators(self) -> tuple[Device, ...]:

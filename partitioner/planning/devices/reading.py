@@ -5,6 +5,7 @@ from __future__ import annotations
 import difflib
 import re
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
 
 import onnx
@@ -104,7 +105,7 @@ def _split_ops(item: str) -> tuple[str, str]:
     return name, listed
 
 
-def _from_table(root: Table, names: _OpNames, warnings: Iterable[str] = ()) -> Profile:
+def _from_table(root: Table, names: _OpNames) -> Profile:
     root.allow(("devices", "max_parts", "transfer"))
     listed = root.table("devices")
     if not listed.values:
@@ -124,7 +125,6 @@ def _from_table(root: Table, names: _OpNames, warnings: Iterable[str] = ()) -> P
         root.integer("max_parts", 1),
         transfer.number("per_tensor") or 0,
         transfer.number("per_mb") or 0,
-        tuple(warnings),
     )
 
 
@@ -200,11 +200,13 @@ def _from_samsung(path: Path, names: _OpNames) -> Profile:
         return {op: time for op, time in found.items() if time is not None}
 
     limits = root.table("hardware_limits")
+    max_size = int((limits.number("max_subgraph_size") or 0) * 1024) or None
     npu = {
         "ops": [op for op in ops if op not in unknown],
         "times": times("NPU_time"),
-        "max_size": int((limits.number("max_subgraph_size") or 0) * 1024) or None,
+        "max_size": max_size,
         "max_parts": int(limits.number("max_subgraphs") or 0) or None,
     }
-    table = Table({"devices": {"npu": npu, CPU.name: {"times": times("CPU_time")}}}, str(path))
-    return _from_table(table, names, warnings)
+    cpu = {"times": times("CPU_time"), "max_size": max_size}
+    profile = _from_table(Table({"devices": {"npu": npu, CPU.name: cpu}}, str(path)), names)
+    return replace(profile, warnings=tuple(warnings), is_samsungs=True)

@@ -21,7 +21,8 @@ class Rejection(Kind):
     TOO_LARGE = "over its size cap of {cap}"
     SLOWER = "slower, once transfers are counted"
     SMALL_ISLAND = "in an island of fewer than {least} nodes"
-    SURPLUS = "beyond the max_parts of {owner} ({most})"
+    FOR_ISLAND = "given up to meet the min_island of {owner} ({least})"
+    SURPLUS = "beyond the {key} of {owner} ({most})"
 
 
 class Detour(NamedTuple):

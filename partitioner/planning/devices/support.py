@@ -29,7 +29,7 @@ class Support:
         self._opsets = protos.opsets_of(graph.model.proto)
         self._reasons: dict[str, dict[int, Reason | None]] = {device.name: {} for device in profile.devices}
         self._unlimited = {device.name for device in profile.devices if device == CPU}
-        self._members = {member for group in self.groups.values() for member in group}
+        self.grouped = {member for group in self.groups.values() for member in group}
         # A group is judged by the quantised tensors at its edges, not by the floats inside.
         self._absorbed: set[int] = set()
         self._stand_in: dict[str, str] = {}
@@ -53,7 +53,7 @@ class Support:
         if device in self._unlimited:
             return None
         node = self.graph.nodes[index]
-        if in_group and (index in self._absorbed or (index in self._members and node.op_type == QUANTIZE)):
+        if in_group and (index in self._absorbed or (index in self.grouped and node.op_type == QUANTIZE)):
             is_denied = _is_among(node, self.profile[device].deny)
             return Rejection.DENIED(op=node.op_type) if is_denied else None
         known = self._reasons[device]
@@ -85,11 +85,13 @@ class Support:
 
     def _objections(self, device: Device, index: int) -> Iterator[Reason]:
         outer = self.graph.nodes[index]
-        if outer.op_type == "Constant":
-            return
         graph = self.graph
+        if outer.op_type == "Constant":
+            if device.denies_constants and protos.constant_tensor(outer) is None:
+                yield Rejection.DENIED(op="Constant")  # any other becomes an initializer
+            return
         yield from self._op_objections(device, outer, self.types)
-        stand_in = self._stand_in if index in self._members else {}
+        stand_in = self._stand_in if index in self.grouped else {}
         # Weights and settings are exempt, except from a node that exists to work on them.
         names = (
             [*outer.input[:1], *outer.output]
@@ -107,6 +109,8 @@ class Support:
 
     def _inner_objections(self, device: Device, inner: Inner) -> Iterator[Reason]:
         if inner.node.op_type == "Constant":
+            if device.denies_constants:
+                yield Rejection.DENIED(op="Constant")
             return
         types = {name: fact.spec for name, fact in inner.facts.items()}
         yield from self._op_objections(device, inner.node, types)

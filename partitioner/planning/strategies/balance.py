@@ -11,6 +11,7 @@ import numpy as np
 
 from partitioner.model.tensors import Array
 from partitioner.planning.strategies.loads import Load
+from partitioner.planning.strategies.spans import Counts
 
 SLACK = 1.15  # how much heavier than necessary a part may be, for the sake of a narrower boundary
 _CANDIDATES = 48  # for each cut
@@ -60,14 +61,25 @@ class _Scale:
         return parts >= 1
 
 
-class Run:
-    """The units of one part-to-be. `sizes` are held to the cap, and `loads` are balanced."""
+def latest_ends(sizes: Sequence[Load], cap: float) -> list[int]:
+    return _Scale(sizes).reach(cap)
 
-    def __init__(self, sizes: Sequence[Load], loads: Sequence[Load], cap: float | None) -> None:
+
+class Run:
+    """The units of one island. `sizes` are held to the cap, and `loads` are balanced.
+
+    A part that starts at `place` may not end before `earliest[place]`.
+    """
+
+    def __init__(
+        self, sizes: Sequence[Load], loads: Sequence[Load], cap: float | None, earliest: list[int]
+    ) -> None:
         self.length = len(sizes)
-        self._loads = loads
-        self._limits = [self.length] * self.length if cap is None else _Scale(sizes).reach(cap)
-        self.fewest = _parts_needed(self._limits)[0]
+        self._loads, self._earliest = loads, earliest
+        self._limits = [self.length] * self.length if cap is None else latest_ends(sizes, cap)
+        counts = Counts(earliest, self._limits)
+        fewest, most = counts.fewest[0], counts.most[0]
+        self.counts = range(int(fewest), int(most) + 1) if fewest <= most else range(0)  # of parts
 
     @cached_property
     def _scale(self) -> _Scale:
@@ -79,38 +91,45 @@ class Run:
 
     def cuts(self, parts: int, width: list[int], *, even: bool) -> list[int]:
         """Return where each part starts, and the end. Unless `even`, only the cap limits a part."""
-        reach = self._limits
-        if even:
-            allowed = self._scale.reach(self._least_heaviest(parts) * SLACK)
-            reach = [min(ends) for ends in zip(reach, allowed, strict=True)]
+        reach = self._reach(self._least_heaviest(parts) * SLACK) if even else self._limits
         return self._narrowest(self._evenly(parts, reach), reach, width)
+
+    def _reach(self, heaviest: float) -> list[int]:
+        return list(map(min, self._limits, self._scale.reach(heaviest)))
 
     def _least_heaviest(self, parts: int) -> float:
         """Find, to within 1%, the least that the heaviest part can weigh."""
         scale = self._scale
+        may_be_short = all(end == start + 1 for start, end in enumerate(self._earliest))
+
+        def suffices(heaviest: float) -> bool:
+            if may_be_short:  # then filling each part in turn is best, and much quicker
+                return scale.fits(heaviest, parts, self._limits)
+            return Counts(self._earliest, self._reach(heaviest)).allows(0, parts)
+
         low, high = max(scale.heaviest, 1.0), max(scale.running[-1], 1.0)
         while high > low * 1.01:
             middle = (low * high) ** 0.5
-            low, high = (low, middle) if scale.fits(middle, parts, self._limits) else (middle, high)
+            low, high = (low, middle) if suffices(middle) else (middle, high)
         return high
 
     def _evenly(self, parts: int, reach: list[int]) -> list[int]:
         """Return cuts that are valid, and as even as one pass can make them."""
-        running, needed = self._scale.running, _parts_needed(reach)
+        running, counts = self._scale.running, Counts(self._earliest, reach)
         cuts = [0]
         for left in range(parts - 1, 0, -1):
             start = cuts[-1]
-            earliest = max(start + 1, bisect.bisect_left(needed, -left, key=lambda count: -count))
+            first, last = self._earliest[start], min(reach[start], self.length - left)
             target = running[start] + (running[-1] - running[start]) / (left + 1)
-            cuts.append(
-                min(max(bisect.bisect_left(running, target), earliest), reach[start], self.length - left)
-            )
+            ideal = min(max(bisect.bisect_left(running, target), first), last)
+            nearby = (ideal + sign * step for step in range(last - first + 1) for sign in (1, -1))
+            cuts.append(next(end for end in nearby if first <= end <= last and counts.allows(end, left)))
         return [*cuts, self.length]
 
     def _narrowest(self, cuts: list[int], reach: list[int], width: list[int]) -> list[int]:
         """Let every cut move as far as its neighbours, and find the best combination."""
         running = np.array(self._scale.running, float)
-        widths_, ends = np.array(width, float), np.array([*reach, self.length])
+        widths_, firsts, ends = np.array(width, float), np.array(self._earliest), np.array(reach)
         share = _fair_share(np.diff(running), len(cuts) - 1)
         layers = [np.array([0])]
         for low, own, high in zip(cuts, cuts[1:], cuts[2:], strict=False):
@@ -123,7 +142,7 @@ class Run:
         best, choices = np.zeros(1), []
         for starts, stops in itertools.pairwise(layers):
             cost = best[:, None] + ((running[stops] - running[starts, None]) / share) ** 2 + penalty[stops]
-            cost[(stops <= starts[:, None]) | (stops > ends[starts, None])] = np.inf
+            cost[(stops < firsts[starts, None]) | (stops > ends[starts, None])] = np.inf
             best = cost.min(axis=0)
             choices.append(cost.argmin(axis=0))
         found, chosen = [self.length], 0
@@ -141,11 +160,3 @@ def _fair_share(weights: Array, parts: int) -> float:
             break
         rest, parts = rest - weight, parts - 1
     return max(rest / parts, 1)
-
-
-def _parts_needed(reach: list[int]) -> list[int]:
-    """For each start, return the fewest parts that cover the rest."""
-    needed = [0] * (len(reach) + 1)
-    for start in reversed(range(len(reach))):
-        needed[start] = 1 + needed[reach[start]]
-    return needed

@@ -6,15 +6,19 @@ carries copies, where its device can run them.
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Iterable, Mapping
+from functools import cached_property
 from typing import NamedTuple
 
 from partitioner.common.errors import SeamError
 from partitioner.common.reasons import Reason
+from partitioner.model.graph import Graph
 from partitioner.planning.devices.quantised import DEQUANTIZE, QUANTIZE, follows
 from partitioner.planning.devices.rejections import Detour, listed
 from partitioner.planning.devices.support import Support
-from partitioner.planning.plan import Placement
+from partitioner.planning.plan import Placement, counts_as_work
+
+_MOST_COPIED = 64
 
 
 class Unit(NamedTuple):
@@ -37,11 +41,12 @@ class Units:
         support: Support,
         pins: Mapping[int, str],
         barred: Mapping[int, Mapping[str, Reason]],
-        unshared: Container[int] = (),
+        unshared: Iterable[int] = (),
     ) -> None:
         self.graph, self.support = support.graph, support
         self.fallbacks: dict[int, Detour] = {}
-        self._pins, self._barred, self._unshared = pins, barred, unshared
+        self._pins, self._barred = pins, barred
+        self._unshared = {*unshared, *_costly_to_copy(self.graph)}
         self._runnable: dict[tuple[str, bool], set[int]] = {}
         self.items = self._build()
         graph = self.graph
@@ -56,6 +61,18 @@ class Units:
             [n for i in unit.own for n in graph.writes[i] if n in self.readers] for unit in self.items
         ]
         self.before = [[self.maker[name] for name in unit.reads if name in self.maker] for unit in self.items]
+
+    @cached_property
+    def work(self) -> list[int]:
+        """How many nodes each unit counts as, towards a min_island."""
+        return [sum(counts_as_work(self.support, index) for index in unit.own) for unit in self.items]
+
+    def device_of(self, members: list[int]) -> str:
+        return self.items[members[0]].device
+
+    def is_small(self, members: list[int]) -> bool:
+        least = self.support.profile[self.device_of(members)].min_island
+        return least > 1 and sum(self.work[at] for at in members) < least
 
     def placement(self, members: Iterable[int]) -> Placement:
         units = [self.items[at] for at in members]
@@ -171,3 +188,19 @@ class Units:
                 if supported and is_free and runnable.issuperset(graph.predecessors(constant)):
                     runnable.add(constant)
         return index in self._runnable[device, in_group]
+
+
+def _costly_to_copy(graph: Graph) -> list[int]:
+    """Find the nodes with both a long preparation behind them and many readers ahead.
+
+    If each reader had its own copy, the planner's work would be the product of the two.
+    """
+    behind: dict[int, int] = {}
+    ahead: dict[int, int] = {}
+    order = sorted(graph.constant)
+    for index in order:
+        steps = (1 + behind.get(graph.producer.get(name, -1), 0) for name in graph.reads[index])
+        behind[index] = min(sum(steps), _MOST_COPIED)
+    for index in reversed(order):
+        ahead[index] = min(sum(ahead.get(reader, 1) for reader in graph.successors(index)), _MOST_COPIED)
+    return [index for index in order if behind[index] == ahead[index] == _MOST_COPIED]

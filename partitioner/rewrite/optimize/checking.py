@@ -19,6 +19,7 @@ from partitioner.parts.manifest import Optimization
 from partitioner.parts.part import Part
 from partitioner.parts.stepping import Stepper
 from partitioner.planning.devices.support import Support
+from partitioner.planning.limits import size_caps
 from partitioner.planning.request import Request
 from partitioner.rewrite.optimize.options import Optimizer
 from partitioner.rewrite.optimize.process import OptimizerProcess, Refused
@@ -73,6 +74,8 @@ class _Trial:
         """Return the part to write, and whether it gives the plain one's values bit for bit."""
         try:
             candidate = _in_place_of(part, self._process.optimise(part.model))
+            if (profile := self._request.profile) and profile[part.device].denies_constants:
+                protos.constants_to_weights(candidate.model.proto)
             self._check_limits(candidate)
             own = self._candidate_outputs(candidate, plain)
             if changed := differing(own, expected, is_close):
@@ -105,8 +108,7 @@ class _Trial:
         profile = self._request.profile
         if profile is None:
             return
-        caps = (self._request.goal.max_size, profile[part.device].max_size)
-        size, cap = part.layout().size, min(filter(None, caps), default=math.inf)
+        size, cap = part.layout().size, size_caps(profile, self._request.goal).get(part.device, math.inf)
         if size > cap:
             raise Refused(f"it grew to {size:,} bytes, over the cap of {cap:,}")
         support = Support(part.graph, infer_types(part.graph, choice=self._choice), profile)

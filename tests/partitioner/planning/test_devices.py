@@ -2,12 +2,14 @@ import json
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 from onnx import TensorProto
 
 from partitioner import partition
 from tests.support.judge import part_files, split
 from tests.support.models import DYNAMIC, THREE_LAYERS, build, noise, save, snapshot
+from verifier import verify
 
 CONFIGS = Path(__file__).parents[3] / "configs" / "devices"
 IMAGE = "(float[1,4,8,8] x) => (float[1,4,8,8] y)"
@@ -150,6 +152,42 @@ def test_a_weights_preparation_crosses_only_where_the_device_cannot_run_it():
     assert [part.ops for part in split(model, ops="npu=Transpose")] == [["Transpose", "MatMul"]]
 
 
+NO_CONSTANTS = '[devices.npu]\nops = ["*"]\ndeny = ["Erf", "Constant"]'
+
+
+@pytest.mark.parametrize(("ir", "opset"), [(9, 18), (3, 9)])
+def test_a_device_that_denies_constant_nodes_gets_initializers(ir, opset):
+    Path("p.toml").write_text(NO_CONSTANTS)
+    body = "k = Constant<value=float[1]{1.0}>()  a = Sub(x, k)  b = Erf(a)  y = Erf(k)"
+    first, last = split(
+        build(body, "(float[2,4] x) => (float[2,4] b, float[1] y)", ir=ir, opset=opset), devices="p.toml"
+    )
+    assert (first.ops, first.weights, last.ops) == (["Sub"], {"k"}, ["Constant", "Erf", "Erf"])
+
+
+def test_a_constant_inside_a_body_is_denied_like_any_other_op():
+    body = """y = If(flag) <
+        then_branch = t () => (float[2,4] p) { k = Constant<value_float=1.0>()  p = Add(x, k) },
+        else_branch = e () => (float[2,4] q) { q = Cos(x) }>"""
+    assert placed(build(body, flag=True), NO_CONSTANTS) == (
+        {"cpu": "y"},
+        "npu: in a body of If, Constant is denied",
+    )
+
+
+def weight_chain(length):
+    body = " ".join(f"k{at + 1} = Neg(k{at})  t{at + 1} = Add(t{at}, k{at + 1})" for at in range(length))
+    return build(body, f"(float[4] t0) => (float[4] t{length})", k0=(4,))
+
+
+def test_a_short_preparation_is_copied_and_a_long_one_with_many_readers_is_computed_once():
+    def negations(length):
+        return sum(part.ops.count("Neg") for part in split(weight_chain(length), parts=4, balance="compute"))
+
+    assert negations(20) > 40
+    assert negations(600) < 600 + 64
+
+
 def quantised_residual():
     def requantised(name):
         return f"{name}q = QuantizeLinear({name}, s, z)  {name}d = DequantizeLinear({name}q, s, z)"
@@ -233,6 +271,68 @@ def test_samsungs_config_is_taken_as_it_is():
     assert "'Vendor'" in plan.warnings[0]
 
 
+def samsungs_config(npu_ops, **limits):
+    config = {"NPU_supported_ops": npu_ops, "CPU_supported_ops": ["MatMul"], "performance_data": []}
+    Path("config.json").write_text(json.dumps(config | {"hardware_limits": limits}))
+    return "config.json"
+
+
+def test_samsungs_size_limit_holds_for_cpu_parts_too_and_the_npu_may_have_no_ops():
+    weights = dict.fromkeys(("w1", "w2", "w3"), (64, 64))
+    model = build(THREE_LAYERS, "(float[2,64] x) => (float[2,64] y)", **weights)
+    assert len(split(model, devices=samsungs_config([], max_subgraph_size=40.0, max_subgraphs=1))) == 2
+    assert all("cpu" in file.name and file.stat().st_size <= 40 * 1024 for file in part_files("parts"))
+
+
+def test_a_node_over_samsungs_size_limit_has_a_cpu_part_of_its_own_unless_the_user_caps_it(refused):
+    save(
+        build(
+            "a = Neg(x)  b = MatMul(a, big)  y = Neg(b)", "(float[2,4] x) => (float[2,999] y)", big=(4, 999)
+        )
+    )
+    config = samsungs_config(["MatMul"], max_subgraph_size=10)
+    result = partition("model.onnx", devices=config, dry_run=True)
+    assert [(part.device, part.nodes) for part in result.parts] == [("cpu", 1)] * 3
+    assert "'MatMul_b' needs 16.1 kB alone, over the max_subgraph_size" in result.warnings[0]
+    assert "the weight 'big'" in refused("partition", "model.onnx", "--devices", config, "--max-size", "12kB")
+
+
+def test_the_cost_of_max_subgraphs_is_said():
+    model = build("a = Sin(x)  b = Sin(a)  c = Neg(b)  y = Sin(c)")
+    (warning,) = partition(model, devices=samsungs_config(["Sin"], max_subgraphs=1), dry_run=True).warnings
+    assert (
+        "max_subgraphs of npu (1) moves 1 node to another device, with 25% of the model's compute" in warning
+    )
+    assert not partition(model, devices=samsungs_config(["Sin"], max_subgraphs=2), dry_run=True).warnings
+
+
+@pytest.mark.parametrize("folder", ["subgraphs", "subgraphs/{device}"])
+def test_samsungs_order_is_a_level_and_its_parts_may_lie_in_a_folder_for_each_device(folder):
+    levels = [
+        ("NPU", 0, 1, "a", "b"),
+        ("NPU", 1, 2, "b;c", "y"),
+        ("CPU", 0, 0, "x", "a"),
+        ("CPU", 1, 1, "a", "c"),
+    ]
+    save(onnx.shape_inference.infer_shapes(build("a = Relu(x)  b = Sigmoid(a)  c = Tanh(a)  y = Add(b, c)")))
+    lines = ["CPUsubgraph2: order2--input-name c;--output-name \n"]
+    for device, number, level, reads, makes in levels:
+        lines.append(f"{device}subgraph{number}: order{level}--input-name {reads};--output-name {makes};\n")
+        file = Path(folder.format(device=device), f"{device}subgraph{number}.onnx")
+        file.parent.mkdir(parents=True, exist_ok=True)
+        onnx.utils.extract_model("model.onnx", file, reads.split(";"), [makes])
+    Path("list.txt").write_text("".join(lines))
+    assert [part.ops for part in split("model.onnx", devices="list.txt")] == [
+        ["Relu"],
+        ["Sigmoid"],
+        ["Tanh"],
+        ["Add"],
+    ]
+    result = verify("model.onnx", "subgraphs", subgraphs="list.txt")
+    assert (result.verdict, [part.device for part in result.parts]) == ("exact", ["cpu", "npu", "cpu", "npu"])
+    assert verify("model.onnx", "subgraphs").verdict == "exact"
+
+
 def test_a_missing_time_in_samsungs_config_is_warned_of():
     Path("config.json").write_text(FILES["config.json"].replace("0.5", "null"))
     warnings = partition(build(THREE_LAYERS), devices="config.json", dry_run=True).warnings
@@ -253,7 +353,7 @@ def test_samsungs_list_is_a_plan_whose_missing_tensors_are_found():
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ("order2", "order0", "line 2: order0 is used twice"),
+        ("NPUsubgraph1", "NPUsubgraph0", "line 2: NPUsubgraph0 is listed twice"),
         ("name d;--", "name dd;--", "line 2: no tensor"),
         ("order1--", "", "line 3: not a subgraph"),
         ("order1", "order3", "line 2: no earlier subgraph makes 'd'"),

@@ -1,0 +1,50 @@
+"""Tell the user what a limit has cost, and where one was waived."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from partitioner.common.errors import counted
+from partitioner.common.notation import format_size
+from partitioner.planning.costs import Costs
+from partitioner.planning.devices.rejections import Rejection
+from partitioner.planning.limits import Limits, Measure
+from partitioner.planning.plan import Plan, counts_as_work
+
+
+def with_remarks(plan: Plan, limits: Limits, costs: Costs, measure: Measure) -> Plan:
+    cost = _cost_of_quotas(plan, limits, costs)
+    if not limits.support.profile.is_samsungs:
+        return replace(plan, notes=plan.notes + cost)
+    cost = [f"{line} Samsung's own tool ignores that key; delete it to do the same." for line in cost]
+    return replace(plan, warnings=cost + _spared_nodes(plan, limits, measure))
+
+
+def _cost_of_quotas(plan: Plan, limits: Limits, costs: Costs) -> list[str]:
+    graph = limits.support.graph
+    moved: dict[tuple[str, str, int], list[int]] = {}
+    for index, detour in plan.fallbacks.items():
+        if surplus := [why for why in detour.rejections.values() if why.kind is Rejection.SURPLUS]:
+            facts = surplus[0].facts
+            moved.setdefault((facts["key"], facts["owner"], facts["most"]), []).append(index)
+
+    def compute(nodes: list[int]) -> int:
+        return sum(costs.compute(index) for index in nodes if index not in graph.constant)
+
+    return [
+        f"The {key} of {owner} ({most}) moves {counted(len(nodes), 'node')} to another device, "
+        f"with {compute(nodes) / max(1, compute(graph.live)):.0%} of the model's compute."
+        for (key, owner, most), nodes in moved.items()
+    ]
+
+
+def _spared_nodes(plan: Plan, limits: Limits, measure: Measure) -> list[str]:
+    support, warnings = limits.support, []
+    for placement, size in zip(plan.placements, measure(plan), strict=True) if limits.caps else ():
+        if size > (cap := limits.caps[placement.device]):
+            node = max(placement.nodes, key=lambda index: (counts_as_work(support, index), index))
+            warnings.append(
+                f"{support.graph.label(node)!r} needs {format_size(size)} alone, over the max_subgraph_size "
+                f"of {format_size(cap)}, so it has a {placement.device} part of its own"
+            )
+    return warnings
