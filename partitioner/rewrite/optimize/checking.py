@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from importlib.metadata import version
 
-from partitioner.common.errors import SeamError, quoted
+from partitioner.common.errors import RunError, SeamError, quoted
 from partitioner.common.progress import tracked
 from partitioner.metrics.closeness import is_close, is_identical
 from partitioner.model import protos
@@ -22,6 +22,7 @@ from partitioner.planning.devices.support import Support
 from partitioner.planning.limits import size_caps
 from partitioner.planning.request import Request
 from partitioner.rewrite.optimize.options import Optimizer
+from partitioner.rewrite.optimize.probes import probes_like
 from partitioner.rewrite.optimize.process import OptimizerProcess, Refused
 from partitioner.runtime.backend import BackendChoice
 from partitioner.runtime.registry import create_backend
@@ -80,10 +81,26 @@ class _Trial:
             own = self._candidate_outputs(candidate, plain)
             if changed := differing(own, expected, is_close):
                 raise Refused(f"it changed the values of {quoted(changed)}")
+            self._check_probes(part, candidate, plain[0])
         except Refused as reason:
             return self._kept(part, str(reason)), True
         record = self._record(part, candidate, None)
         return replace(candidate, optimization=record), not differing(own, expected, is_identical)
+
+    def _check_probes(self, part: Part, candidate: Part, sample: Stepper) -> None:
+        before, after = (Runner(each.graph, self._backend) for each in (part, candidate))
+        real = {name: sample.values[name] for name in (*part.inputs, *part.defaults) if name in sample.values}
+        for kind, feeds in probes_like(real):
+            try:
+                expected = sample.run(before, instead=feeds)
+            except RunError:
+                continue  # the plain part does not take such inputs either
+            try:
+                got = sample.run(after, instead=feeds)
+            except RunError as error:
+                raise Refused(f"the result will not run on {kind}: {error.cause}") from error
+            if changed := differing([got], [expected], is_close):
+                raise Refused(f"it changed the values of {quoted(changed)} on {kind}")
 
     def _step_chosen(self, part: Part, chosen: list[Stepper], expected: list[Values]) -> list[str]:
         """Return the outputs that have drifted too far from the plain chain's."""

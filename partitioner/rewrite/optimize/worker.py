@@ -24,6 +24,12 @@ Tool = Callable[[Path, Path], None]
 def _onnxscript(iterations: int | None, skip: list[str]) -> Tool:
     import onnx_ir
     from onnxscript.optimizer import optimize_ir
+    from onnxscript.rewriter.pattern import Constant
+
+    # Its rules take any constant near 0 or 1 to be just that, and so delete a norm's epsilon of 1e-12.
+    # No option turns this off. A property on the class overrules what each pattern has stored.
+    for tolerance in ("_rel_tol", "_abs_tol"):
+        setattr(Constant, tolerance, property(lambda _: 0.0, lambda *_: None))
 
     def optimise(source: Path, target: Path) -> None:
         model = onnx_ir.load(source)

@@ -12,7 +12,7 @@ from partitioner.model import protos
 from partitioner.model.storage.reading import load_model
 from partitioner.model.storage.writing import lay_out
 from partitioner.rewrite.optimize.process import OptimizerProcess
-from tests.support.judge import assert_chain_equals_source, float_feeds, shape_of, views
+from tests.support.judge import assert_chain_equals_source, float_feeds, run_plain, shape_of, views
 from tests.support.models import DYNAMIC, THREE_LAYERS, build, save
 from verifier import verify
 
@@ -152,6 +152,46 @@ def test_rounding_that_a_later_part_amplifies_is_not_kept(tool_that):
     first, _ = partition(source, cuts="cut", optimize="onnxsim").parts
     assert "rounding grows" in first.optimization.reason
     assert verify(source, "parts").verdict == "exact"
+
+
+NORM = """m = ReduceMean<axes=[-1]>(x)  d = Sub(x, m)  p = Mul(d, d)  v = ReduceMean<axes=[-1]>(p)
+    e = Add(v, epsilon)  s = Sqrt(e)  y = Div(d, s)"""
+
+
+@pytest.mark.parametrize("tool", TOOLS)
+def test_no_tool_takes_an_epsilon_for_zero_or_nearly_one_for_one(tool):
+    body = f"{NORM.replace('y =', 'n =')}  scaled = Mul(n, nearly)  same = Identity(scaled)  y = Neg(same)"
+    (part,) = extract(build(body, opset=17, epsilon=1e-12, nearly=1.000001), "sub.onnx", optimize=tool).parts
+    ops = [node.op_type for node in onnx.load("sub.onnx").graph.node]
+    assert part.optimization.applied and (ops.count("Add"), ops.count("Mul"), ops.count("Identity")) == (
+        1,
+        2,
+        0,
+    )
+    assert not run_plain("sub.onnx", {"x": np.zeros((2, 4), "f")})["y"].any()
+
+
+SPAN = """top = ReduceMax<axes=[-1]>(x)  low = ReduceMin<axes=[-1]>(x)  span = Sub(top, low)
+    apart = Add(span, epsilon)  blank = Equal(top, none)  safe = Where(blank, one, apart)  y = Div(x, safe)"""
+
+
+@pytest.mark.parametrize(("body", "kind"), [(NORM, "zeros"), (SPAN, "constant rows")], ids=["norm", "span"])
+def test_a_change_that_noise_does_not_show_is_not_kept(tool_that, body, kind):
+    tool_that(scale("epsilon", 0))
+    model = build(body, opset=17, epsilon=1e-12, one=1.0, none=0.0)
+    (part,) = partition(model, parts=1, optimize="onnxsim").parts
+    assert part.optimization.reason == f"it changed the values of 'y' on {kind}"
+
+
+def test_an_optimised_part_has_no_constant_node_that_its_device_denies(tool_that):
+    def to_node(model):
+        weight = model.graph.initializer.pop()
+        model.graph.node.insert(0, onnx.helper.make_node("Constant", [], [weight.name], value=weight))
+
+    tool_that(to_node)
+    Path("p.toml").write_text('[devices.npu]\nops = ["*"]\ndeny = ["Constant"]')
+    (part,) = partition(build("y = MatMul(x, w1)"), devices="p.toml", optimize="onnxsim").parts
+    assert part.optimization.applied and views()[0].ops == ["MatMul"]
 
 
 def test_extract_optimises_too():
