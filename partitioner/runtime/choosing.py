@@ -13,6 +13,7 @@ from partitioner.runtime.backend import Backend, BackendChoice
 from partitioner.runtime.registry import abilities_of, create_backend, default_choice
 
 _EVERY_DEVICE = ""
+_DEVICE_LIST = re.compile(r"([^=:]+)(?:[:,]|$)")  # the words before the first KEY=VALUE
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,8 @@ def choose_backends(options: BackendOptions) -> Backends:
         inherited = providers.get(_EVERY_DEVICE, "") if name == general else ""
         chosen, _, listed = providers.get(device, inherited).partition(":")
         can = abilities_of(name)
+        if chosen.strip().upper() in can.combiners and (devices := _DEVICE_LIST.match(listed)):
+            chosen, listed = f"{chosen.strip()}:{devices[1].replace(' ', '')}", listed[devices.end() :]
         if not listed and chosen.lower() in can.default_providers:
             chosen = ""
         choices[device] = replace(

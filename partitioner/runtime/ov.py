@@ -10,11 +10,15 @@ import numpy as np
 from onnx import TensorProto, numpy_helper
 
 from partitioner.common.errors import LoadError, RunError, SeamError, import_extra
+from partitioner.common.notation import split_list
 from partitioner.common.reasons import Reason
+from partitioner.model import protos
+from partitioner.model.graph import interface_of, weights_of
 from partitioner.model.storage.scratch import Scratch
 from partitioner.model.storage.stored import Model
-from partitioner.model.tensors import Array, Values, array_dtype, needs_ml_dtypes
+from partitioner.model.tensors import Array, Value, Values, array_dtype, needs_ml_dtypes
 from partitioner.runtime.backend import BackendChoice, Note, brief, temporary_copy
+from partitioner.runtime.registry import abilities_of
 
 _PRECISION = "INFERENCE_PRECISION_HINT"
 _NOT_IN_NUMPY = {"bf16": TensorProto.BFLOAT16, "i4": TensorProto.INT4, "u4": TensorProto.UINT4}
@@ -40,17 +44,40 @@ class OpenVinoBackend:
             raise SeamError("OpenVINO cannot load onnxruntime's custom ops", "Use --backend onnxruntime.")
         self.core = _import_openvino().Core()
         self.device = (choice.provider or "CPU").upper()
-        available = self.core.available_devices
-        if not any(self.device in (name, name.partition(".")[0]) for name in available):
-            raise SeamError(f"OpenVINO has no device {self.device!r}", f"Available: {', '.join(available)}.")
-        supported = self.core.get_property(self.device, "SUPPORTED_PROPERTIES")
+        combiner, _, listed = self.device.partition(":")
+        is_combined = combiner in abilities_of(choice.name).combiners
+        members = self._members(combiner, listed) if is_combined else [self._found(self.device)]
+        given = dict(choice.options)
         # Left alone, OpenVINO picks bfloat16 on CPUs that have it.
-        wanted = {_PRECISION: "f32", "INFERENCE_NUM_THREADS": str(choice.threads)}
-        properties = {key: value for key, value in wanted.items() if key in supported} | dict(choice.options)
+        wanted = {_PRECISION: "f32", "INFERENCE_NUM_THREADS": str(choice.threads)} | given
+        unclaimed = set(given)
         try:
-            self.core.set_property(self.device, properties)
+            for device in dict.fromkeys((*members, combiner)):
+                supported = self.core.get_property(device, "SUPPORTED_PROPERTIES")
+                unclaimed -= set(supported)
+                # A key that nothing lists goes to the device that was named, to take or to refuse.
+                keys = {*supported, *(unclaimed if device == combiner else ())}
+                self.core.set_property(device, {key: value for key, value in wanted.items() if key in keys})
         except RuntimeError as error:
             raise SeamError(f"OpenVINO refused its options: {brief(error)}", "Correct --provider.") from error
+
+    def _members(self, combiner: str, listed: str) -> list[str]:
+        """Read a list such as `GPU,CPU`, `CPU(4)` with a batch size, or `-GPU` for any other device."""
+        names = [name.partition("(")[0] for name in split_list(listed)]
+        if not names and combiner != "AUTO":
+            raise SeamError(
+                f"{combiner} needs a list of devices", f"Write it as --provider {combiner}:GPU,CPU"
+            )
+        return [self._found(name) for name in names if name[:1] != "-"] or self.core.available_devices
+
+    def _found(self, device: str) -> str:
+        available = self.core.available_devices
+        if not any(device in (name, name.partition(".")[0]) for name in available):
+            raise SeamError(
+                f"OpenVINO has no device {device!r}",
+                f"Available: {', '.join(available)}. AUTO and HETERO:A,B combine them.",
+            )
+        return device
 
     def load(self, model: Model) -> OpenVinoSession:
         return OpenVinoSession(self, model)
@@ -61,20 +88,35 @@ class OpenVinoSession:
 
     def __init__(self, backend: OpenVinoBackend, model: Model) -> None:
         self.notes: list[Reason] = []
-        self._backend = backend
-        self._scratch = Scratch()
+        self._backend, self._source = backend, model
+        self._defaults = interface_of(model.proto, weights_of(model.proto.graph)).defaults
         self._outputs = [value.name for value in model.proto.graph.output]
-        path = temporary_copy(model, self._scratch)
+        self._read(frozenset())
+
+    def _read(self, overridden: frozenset[str]) -> None:
+        """OpenVINO makes a constant of every default, so one that is given must become a plain input."""
+        proto = protos.copied(self._source.proto)
+        for position, tensor in reversed(list(enumerate(proto.graph.initializer))):
+            if tensor.name in overridden:
+                del proto.graph.initializer[position]
+        scratch = Scratch()
+        path = temporary_copy(self._source.with_proto(proto), scratch)
         try:
-            self._model = backend.core.read_model(path)
+            self._model = self._backend.core.read_model(path)
         except Exception as error:
             raise LoadError(brief(error)) from error
+        self._scratch, self._overridden = scratch, overridden
+        # Inputs keep their order but not always their names: one that Dropout reads takes its output's.
+        self._inputs = list(interface_of(proto, weights_of(proto.graph)).inputs)
         self._shapes: list[list[int]] | None = None
         self._compiled: Any = None
 
     def run(self, feeds: Values) -> Values:
+        if (overridden := frozenset(feeds.keys() & self._defaults)) != self._overridden:
+            self._read(overridden)
         try:
-            tensors = [self._feed_for(port, feeds) for port in self._model.inputs]
+            ports = zip(self._model.inputs, self._inputs, strict=True)
+            tensors = [self._feed_for(port, feeds[name]) for port, name in ports]
             shapes = [list(tensor.shape) for tensor in tensors]
             if shapes != self._shapes:
                 self._compile(shapes)
@@ -92,12 +134,19 @@ class OpenVinoSession:
             model.reshape({position: partial_shape(shape) for position, shape in enumerate(shapes)})
         self._compiled = self._backend.core.compile_model(model, self._backend.device)
         self._shapes = shapes
-        precision = self._compiled.get_property(_PRECISION).get_type_name()
-        self.notes = [Note.PRECISION(runtime="OpenVINO", device=self._backend.device, precision=precision)]
+        compiled = self._compiled
+        if _PRECISION in compiled.get_property("SUPPORTED_PROPERTIES"):
+            by_device = {self._backend.device: {_PRECISION: compiled.get_property(_PRECISION)}}
+        else:
+            by_device = compiled.get_property("DEVICE_PROPERTIES")
+        self.notes = [
+            Note.PRECISION(runtime="OpenVINO", device=device, precision=own[_PRECISION].get_type_name())
+            for device, own in by_device.items()
+            if _PRECISION in own
+        ]
 
     @staticmethod
-    def _feed_for(port: Any, feeds: Values) -> Any:
-        value = next(feeds[name] for name in port.get_names() if name in feeds)
+    def _feed_for(port: Any, value: Value) -> Any:
         if not isinstance(value, np.ndarray):
             raise TypeError("OpenVINO takes tensors only, not sequences, maps or empty optionals")
         if needs_ml_dtypes(array_dtype(value)):

@@ -18,6 +18,7 @@ class Abilities(NamedTuple):
     profiles: bool = False  # its sessions have `end_profiling()`
     types_outputs: bool = False  # its sessions have `output_types`, without a run
     widens_halves: bool = False  # its default provider keeps float32 between half-precision nodes
+    combiners: tuple[str, ...] = ()  # providers that take a list of others, as HETERO:GPU,CPU does
     default_providers: tuple[str, ...] = ()  # lower-case names that mean the same as no provider
 
 
@@ -42,7 +43,7 @@ _BUILT_IN = {
         ),
     ),
     REFERENCE: _Entry("reference", "ReferenceBackend"),
-    "openvino": _Entry("ov", "OpenVinoBackend"),
+    "openvino": _Entry("ov", "OpenVinoBackend", Abilities(combiners=("AUTO", "HETERO", "MULTI", "BATCH"))),
 }
 _USERS_OWN = _Entry("plugged", "PluggedBackend")
 

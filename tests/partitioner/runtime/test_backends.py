@@ -10,7 +10,7 @@ import pytest
 
 from partitioner import partition
 from tests.support.models import build, change_weight, save
-from verifier import verify
+from verifier import Chain, verify
 
 pytestmark = pytest.mark.usefixtures("three_parts")
 
@@ -59,6 +59,10 @@ def test_noise_from_another_backend_cannot_be_judged(refused):
         (["--backend", "reference", "--provider", "CUDA"], "cannot use the provider"),
         (["--backend", "reference", "--custom-ops", "lib.so"], "cannot load custom ops"),
         (["--backend", "openvino", "--provider", "TPU"], "no device 'TPU'"),
+        (["--backend", "openvino", "--provider", "HETERO:TPU,CPU"], "no device 'TPU'"),
+        (["--backend", "openvino", "--provider", "HETERO"], "needs a list of devices"),
+        (["--backend", "openvino", "--provider", "CPU:FAST"], "has no value"),
+        (["--backend", "openvino", "--provider", "CPU:FAST=1"], "refused its options"),
         (["--backend", "openvno"], "Did you mean 'openvino'?"),
         (["--backend", "npu=reference"], "no part is on that device"),
         (["--backend", "nowhere:Backend"], "cannot create the backend"),
@@ -138,3 +142,28 @@ def test_unusual_types_cross_on_other_backends(backend, body):
     partition(source, cuts="cut", force=True)
     # Values that each type holds exactly, as backends round to bfloat16 in different ways.
     assert verify(source, "parts", backend=backend, value={"x": [0.5, -1, 2, 0.25]}).verdict == "exact"
+
+
+def test_openvino_runs_a_part_that_starts_with_dropout():
+    io = "(float[2,4] x, float[1] unused, float[2,4] z) => (float[2,4] y)"
+    source = save(build("a = MatMul(x, w1)  b = Dropout(a)  c = Dropout(z)  y = Sub(b, c)", io))
+    partition(source, cuts="a", force=True)
+    assert verify(source, "parts", backend="openvino").passed
+    assert verify(source, source, backend="openvino").passed
+
+
+def test_openvino_uses_a_value_given_for_a_default_and_the_default_otherwise():
+    io = "(float[3] k, float[3] x) => (float[3] y)"
+    partition(build("y = Sub(x, k)", io, k=[1.0, 1.0, 1.0]), parts=1, force=True)
+    chain, x, k = Chain("parts", backend="openvino"), np.float32([5, 6, 7]), np.float32([1, 2, 4])
+    results = [chain.run(None, feeds)[0].tolist() for feeds in ({"x": x}, {"x": x, "k": k}, {"x": x})]
+    assert results == [[4, 5, 6], [4, 4, 3], [4, 5, 6]]
+
+
+@pytest.mark.parametrize(
+    "provider",
+    ["AUTO", "auto:CPU", "HETERO:CPU", "HETERO:CPU:NUM_STREAMS=1", "AUTO:CPU,-GPU,PERFORMANCE_HINT=LATENCY"],
+)
+def test_openvino_may_choose_among_devices_and_still_runs_in_float32(provider):
+    result = verify("model.onnx", "parts", backend="openvino", provider=provider)
+    assert result.passed and result.notes == ["OpenVINO ran on CPU in f32"]
