@@ -141,6 +141,21 @@ def scaling(bench):
     pairs["`verify`, 100 and 1,000 samples"] = [
         bench.check(light, parts, "--samples", count) for count in (100, 1000)
     ]
+    _print_growth(bench, pairs | _awkward_pairs(bench))
+
+
+def _awkward_pairs(bench):
+    """Shapes of graph on which a simple planner or type inference would take far more than linear time."""
+    chains = [generated.weight_chain(bench.folder / f"chain{n}.onnx", n) for n in (1_000, 10_000)]
+    nests = [generated.nested_loops(bench.folder / f"nest{depth}.onnx", depth) for depth in (3, 30)]
+    return {
+        "`--ops`, 1,000 and 10,000 derived weights": [bench.split(model, *OPS) for model in chains],
+        "`--parts 8`, 1,000 and 10,000 derived weights": [bench.split(m, "--parts", "8") for m in chains],
+        "`--cuts`, Loops nested 3 and 30 deep": [bench.split(model, "--cuts", "looped") for model in nests],
+    }
+
+
+def _print_growth(bench, pairs):
     print(
         "\n| ten times the work | seconds | seconds | ratio | private "
         "MiB | private MiB |\n|---|--:|--:|--:|--:|--:|"

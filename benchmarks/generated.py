@@ -31,6 +31,37 @@ def residual(path, nodes, islands=10):
     return _save(path, body, weights, current, 16)
 
 
+def weight_chain(path, length):
+    """Each step derives a weight from the one before it, and adds that to the data."""
+    body, current = [], "x"
+    for step in range(length):
+        body.append(helper.make_node("Neg", [f"w{step}"], [f"w{step + 1}"]))
+        body.append(helper.make_node("Add", [current, f"w{step + 1}"], [current := f"out{step}"]))
+    return _save(path, body, [numpy_helper.from_array(np.ones(16, np.float32), "w0")], current, 16)
+
+
+def nested_loops(path, depth):
+    """Each Loop adds a row to its state, and hands that to the next Loop inside it."""
+
+    def loop(level, start, result):
+        counter, go, state, grown, last = (f"{name}{level}" for name in ("i", "go", "state", "grown", "last"))
+        nodes = [
+            helper.make_node("Identity", [go], [f"{go}_on"]),
+            helper.make_node("Concat", [state, "row"], [grown], axis=0),
+            loop(level + 1, grown, last) if level < depth else helper.make_node("Neg", [grown], [last]),
+        ]
+        value = helper.make_tensor_value_info
+        inputs = [value(counter, TensorProto.INT64, []), value(go, TensorProto.BOOL, [])]
+        outputs = [value(f"{go}_on", TensorProto.BOOL, []), value(last, TensorProto.FLOAT, [None, 16])]
+        body = helper.make_graph(nodes, last, [*inputs, value(state, TensorProto.FLOAT, [None, 16])], outputs)
+        return helper.make_node("Loop", ["once", "", start], [result], body=body)
+
+    row, once = np.ones((1, 16), np.float32), np.int64(1)
+    weights = [numpy_helper.from_array(row, "row"), numpy_helper.from_array(once, "once")]
+    nodes = [loop(1, "x", "looped"), helper.make_node("ReduceMax", ["looped"], ["peak"], keepdims=0)]
+    return _save(path, [*nodes, helper.make_node("Mul", ["x", "peak"], ["y"])], weights, "y", 16)
+
+
 def heavy(path, layers=48, width=4096):
     """Dense layers with external data: 3.2 GB as it stands."""
     rng = np.random.default_rng(0)

@@ -74,8 +74,11 @@ class Limits:
                 yield f"holds {graph.label(index)!r}, which {device} rejects: {reason}"
             if self.pins.get(index, device) != device:
                 yield f"holds {graph.label(index)!r}, which is pinned to {self.pins[index]}"
-        work = sum(counts_as_work(support, index) for index in placement.nodes)
-        if max(work, 1) < support.profile[device].min_island and self.pins.keys().isdisjoint(placement.nodes):
+        least, cap = support.profile[device].min_island, self.caps.get(device, size)
+        if least > 1 and self._work(placement) < least and self.pins.keys().isdisjoint(placement.nodes):
             yield f"has fewer nodes than the min_island of {device}"
-        if size > self.caps.get(device, size) and not (work <= 1 and self.spares_lone_node(device, size)):
-            yield f"has {size:,} bytes, over the cap of {self.caps[device]:,}"
+        if size > cap and not (self._work(placement) <= 1 and self.spares_lone_node(device, size)):
+            yield f"has {size:,} bytes, over the cap of {cap:,}"
+
+    def _work(self, placement: Placement) -> int:
+        return sum(counts_as_work(self.support, index) for index in placement.nodes)

@@ -27,7 +27,7 @@ class Divider:
         self, units: Units, limits: Limits, costs: Costs, sizes: Sequence[loads.Load], room: Mapping[str, int]
     ) -> None:
         self._units, self._limits, self._costs, self._sizes, self._room = units, limits, costs, sizes, room
-        self._profile, self._goal = units.support.profile, limits.goal
+        self._goal = limits.goal
         self._runs: dict[tuple[int, ...], Run] = {}
 
     @cached_property
@@ -39,7 +39,7 @@ class Divider:
     def _run(self, island: list[int]) -> Run:
         if (key := tuple(island)) not in self._runs:
             units, device = self._units, self._units.device_of(island)
-            earliest = earliest_ends([units.work[at] for at in island], self._profile[device].min_island)
+            earliest = earliest_ends(units, island, device)
             if any(units.items[at].pinned for at in island):  # it may stay whole, however small it is
                 earliest[0] = min(earliest[0], len(island))
             sizes, balanced = ([each[at] for at in island] for each in (self._sizes, self._loads))

@@ -105,8 +105,7 @@ class _Lane:
 
     def __init__(self, demands: Demands, line: Sequence[int], device: str) -> None:
         units, length = demands.units, len(line)
-        least = units.support.profile[device].min_island
-        self.earliest = earliest_ends([units.work[at] for at in line], least)
+        self.earliest = earliest_ends(units, line, device)
         room = demands.room.get(device)
         self.latest = (
             [length] * length if room is None else latest_ends([demands.sizes[at] for at in line], room)

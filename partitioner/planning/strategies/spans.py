@@ -9,14 +9,17 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Generic, TypeVar
 
+from partitioner.planning.strategies.units import Units
+
 T = TypeVar("T")
 
 
-def earliest_ends(work: Sequence[int], least: int) -> list[int]:
-    """For each start, return the first end with `least` work before it, or one that is past the line."""
+def earliest_ends(units: Units, line: Sequence[int], device: str) -> list[int]:
+    """For each start, return the first end that meets the device's min_island, or one past the line."""
+    least = units.support.profile[device].min_island
     if least <= 1:
-        return list(range(1, len(work) + 1))
-    done = [0, *itertools.accumulate(work)]
+        return list(range(1, len(line) + 1))
+    done = [0, *itertools.accumulate(units.work[at] for at in line)]
     return [bisect.bisect_left(done, before + least) for before in done[:-1]]
 
 

@@ -197,10 +197,12 @@ def _costly_to_copy(graph: Graph) -> list[int]:
     """
     behind: dict[int, int] = {}
     ahead: dict[int, int] = {}
-    order = sorted(graph.constant)
+    order = sorted(index for index in graph.constant if graph.reads[index])
     for index in order:
         steps = (1 + behind.get(graph.producer.get(name, -1), 0) for name in graph.reads[index])
         behind[index] = min(sum(steps), _MOST_COPIED)
-    for index in reversed(order):
+    # Whatever follows a long preparation has one too.
+    long = [index for index in order if behind[index] == _MOST_COPIED]
+    for index in reversed(long):
         ahead[index] = min(sum(ahead.get(reader, 1) for reader in graph.successors(index)), _MOST_COPIED)
-    return [index for index in order if behind[index] == ahead[index] == _MOST_COPIED]
+    return [index for index in long if ahead[index] == _MOST_COPIED]
