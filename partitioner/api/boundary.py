@@ -9,6 +9,7 @@ from partitioner.common.errors import SeamError, quoted
 from partitioner.common.notation import parse_shape
 from partitioner.model.graph import Graph
 from partitioner.model.tensors import Shape, TensorSpec, parse_dtype
+from partitioner.planning.cut_names import Namespace
 
 
 class Wanted(NamedTuple):
@@ -27,27 +28,32 @@ class Wanted(NamedTuple):
 
 
 def parse_boundary(items: str | Iterable[str], graph: Graph) -> dict[str, Wanted]:
-    return dict(_parse(item, graph) for item in ([items] if isinstance(items, str) else items))
+    names = Namespace(graph)
+    boundary: dict[str, Wanted] = {}
+    for item in [items] if isinstance(items, str) else items:
+        name, fields = _name_and_fields(item, graph, names)
+        tensors = [name] if graph.has_tensor(name) else names.made_at(name)
+        wanted = _wanted(item, fields)
+        if len(tensors) > 1 and (wanted.shape is not None or wanted.dtype):
+            raise SeamError(
+                f"{item!r} gives one type, but the node {name!r} makes {quoted(tensors)}",
+                "Name each of those tensors with its own type.",
+            )
+        boundary |= dict.fromkeys(tensors, wanted if len(tensors) == 1 else Wanted())
+    return boundary
 
 
-def _parse(item: str, graph: Graph) -> tuple[str, Wanted]:
-    """Names may hold colons, so the longest start that is a tensor is the name."""
+def _name_and_fields(item: str, graph: Graph, names: Namespace) -> tuple[str, list[str]]:
+    """Names may hold colons, so the longest start that is a tensor or a node is the name."""
     words = item.split(":")
     for count in range(len(words), max(0, len(words) - 3), -1):
         name, fields = ":".join(words[:count]), words[count:]
         for spelling in (name, name.strip("\"'")):
-            if graph.has_tensor(spelling):
-                return spelling, _wanted(item, fields)
+            if spelling in names:
+                return spelling, fields
     while len(words) > 1 and (words[-1].startswith("[") or words[-1] == "auto" or _is_dtype(words[-1])):
         words.pop()
-    name = ":".join(words)
-    for node in graph.nodes:
-        if node.name == name:
-            raise SeamError(
-                f"{name!r} is a node, not a tensor",
-                f"It reads {quoted(node.input)} and makes {quoted(node.output)}.",
-            )
-    raise graph.no_such_name(name)
+    raise graph.no_such_name(":".join(words))
 
 
 def _is_dtype(text: str) -> bool:

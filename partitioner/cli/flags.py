@@ -75,7 +75,7 @@ def _reading(option: Option) -> dict[str, Any]:
     if form is CUTS:
         reading["action"] = _AddCuts
     elif form.takes_many:
-        reading |= {"action": "extend", "nargs": "+"}
+        reading |= {"action": "extend", "nargs": "*" if form.may_be_bare else "+"}
     elif form.is_repeatable:
         reading["action"] = "append"
     return reading

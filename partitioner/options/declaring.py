@@ -17,6 +17,7 @@ class Form:
     wanted: str  # how a message asks for it
     is_repeatable: bool = False
     takes_many: bool = False  # several words after one flag
+    may_be_bare: bool = False  # or no word at all
     holds_names: bool = False  # of tensors or nodes, which are UTF-8 whatever the locale
     is_path: bool = False
 
@@ -32,6 +33,7 @@ PATHS = replace(TEXTS, is_path=True)
 SAMPLES = replace(PATHS, is_repeatable=False)
 WORDS = replace(TEXTS, takes_many=True)
 NAMES = replace(WORDS, holds_names=True)
+NAMES_OR_NONE = replace(NAMES, may_be_bare=True)
 CUTS = replace(TEXTS, holds_names=True)
 SETTINGS = Form((dict, list, str), "a table of names and values", is_repeatable=True, holds_names=True)
 

@@ -10,6 +10,7 @@ from partitioner.common.paths import StrPath
 from partitioner.options.declaring import (
     CUTS,
     NAMES,
+    NAMES_OR_NONE,
     NUMBER,
     PATH,
     SETTINGS,
@@ -73,7 +74,7 @@ class OptimizeOptions(Group):
 class BoundaryOptions(Group):
     section = "the subgraph"
 
-    inputs: Names = option(NAMES, "NAME[:SHAPE:DTYPE]", "default: the model's own")
+    inputs: Names = option(NAMES_OR_NONE, "NAME[:SHAPE:DTYPE]", "default: the model's own; bare: none")
     outputs: Names = option(NAMES, "NAME[:DTYPE]", "default: the model's own")
     add_missing_inputs: bool = switch("add the model inputs that are still needed")
     model_inputs: Inputs | Settings = option(

@@ -101,7 +101,7 @@ class Namespace:
             outputs = (tensor for index in self._nodes[name] for tensor in graph.writes[index])
             raise SeamError(
                 f"the name {name!r} is ambiguous: {len(others) + 1} nodes have it",
-                f"Cut at an output instead: {quoted(outputs)}.",
+                f"Name an output instead: {quoted(outputs)}.",
             )
         used = [
             tensor for tensor in graph.writes[first] if tensor in graph.readers or tensor in graph.outputs

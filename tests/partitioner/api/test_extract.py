@@ -70,6 +70,31 @@ def test_shapes_inside_bodies_do_not_contradict_a_new_input():
     assert shape_of(written().outputs["y"]) == [5, 4]
 
 
+def test_a_node_stands_for_its_outputs_as_in_a_cut(refused):
+    extract("model.onnx", "sub.onnx", inputs="Mul_mul_out:[n,3,2,2]", outputs="Add_add_out:float32")
+    assert (list(written().inputs), written().ops, list(written().outputs)) == (
+        ["mul_out"],
+        ["Add"],
+        ["add_out"],
+    )
+    assert shape_of(written().outputs["add_out"]) == ["n", 3, 2, 2]
+    save(build("l, r = Split<num_outputs=2>(x)  y = Concat<axis=0>(r, l)"))
+    extract("model.onnx", "sub.onnx", inputs="Split_l")
+    assert (list(written().inputs), written().ops) == (["l", "r"], ["Concat"])
+    assert "makes 'l', 'r'" in refused(
+        "partition", "extract", "model.onnx", "--inputs", "Split_l:[1,4]", "-o", "s"
+    )
+
+
+def test_a_bare_inputs_flag_means_none_as_in_polygraphy(run):
+    save(build("t = Transpose(k)  y = MatMul(x, t)", k=(4, 4)))
+    assert (
+        run("partition", "extract", "model.onnx", "--inputs", "--outputs", "t:auto", "-o", "sub.onnx").status
+        == 0
+    )
+    np.testing.assert_array_equal(run_plain("sub.onnx", {})["t"], noise("k", (4, 4)).T)
+
+
 def test_leaving_out_inputs_keeps_those_that_are_needed():
     extract("model.onnx", "sub.onnx", outputs=["mul_out"])
     assert (list(written().inputs), written().ops) == (["x1"], ["Mul"])
@@ -151,7 +176,7 @@ def test_external_weights_go_beside_the_subgraph():
     ("words", "message"),
     [
         (["--outputs", "add_ot:auto"], "Did you mean 'add_out'?"),
-        (["--outputs", "Add_add_out"], "is a node, not a tensor"),
+        (["--inputs"], "2 more inputs: 'x0', 'x1'"),
         (["--outputs", "add_out:int64"], "is float32, not int64"),
         (["--outputs", "add_out:float99"], "unknown dtype 'float99'"),
         (["--inputs", "x1:[1,a b]:auto"], "is not a shape"),
