@@ -63,12 +63,13 @@ def extract(
         source = "MODEL" if isinstance(model, ModelProto) else str(model)
         raise _incomplete(source, missing, starts, ends if outputs is not None else {}, target)
     starts |= dict.fromkeys(missing, Wanted())
-    builder = SubgraphBuilder(TypedGraph.of(graph, SizeOptions(shape, dim), choice), model_inputs)
+    typed = TypedGraph.of(graph, SizeOptions(shape, dim), choice)
+    builder = SubgraphBuilder(typed, model_inputs)
     part = builder.build(to_utf8(target.name), starts, ends)
     if optimizer:
         (part,) = optimise_parts([part], optimizer, choice, builder.samples(part), Request())
     with staged_files(target) as folder:
-        written = write_parts([part], folder, choice)
+        written = write_parts([part], folder, typed)
     used = {name for node in part.model.proto.graph.node for name in protos.reads(node)} | ends.keys()
     warnings = list(unknown_rank_warnings(part.inputs | part.outputs))
     if unused := [name for name in starts if name not in used]:

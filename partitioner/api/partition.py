@@ -69,7 +69,7 @@ def partition(
             typed, optimization = optimizing.before_split(typed)
             plan = make_plan(typed, request)
             built, warnings = build_parts(typed, wire(typed.graph, plan))
-            written = write_parts(optimizing.after_split(built), folder, typed.choice)
+            written = write_parts(optimizing.after_split(built), folder, typed)
             result = replace(_manifest(typed, plan, written, warnings, hashes), optimization=optimization)
             result = replace(
                 result, notes=result.notes + intake.notes, warnings=result.warnings + intake.warnings

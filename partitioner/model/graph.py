@@ -15,8 +15,6 @@ from partitioner.model import protos
 from partitioner.model.storage.stored import Model
 from partitioner.model.tensors import Array, TensorSpec
 
-_KNOWN_DOMAINS = ("", "ai.onnx.ml", "com.microsoft")
-
 
 class Interface(NamedTuple):
     inputs: dict[str, TensorSpec]  # that must be fed
@@ -39,6 +37,12 @@ def interface_of(proto: ModelProto, weights: Container[str]) -> Interface:
         {name: spec for name, spec in declared.items() if overridable and name in weights},
         {value.name: TensorSpec.from_proto(value.type) for value in proto.graph.output},
     )
+
+
+def _is_known(node: NodeProto) -> bool:
+    if node.domain == "com.microsoft":
+        return bool(node.op_type != "EPContext")  # which may stand for anything
+    return protos.domain_of(node) in ("", "ai.onnx.ml") and protos.is_standard(node)
 
 
 class Graph:
@@ -144,8 +148,7 @@ class Graph:
 
     def _is_deterministic(self, index: int) -> bool:
         return all(
-            not protos.is_random(node)
-            and (protos.domain_of(node) in _KNOWN_DOMAINS or protos.function_key(node) in self.functions)
+            not protos.is_random(node) and (_is_known(node) or protos.function_key(node) in self.functions)
             for node in protos.executed_nodes(self.nodes[index], self.functions)
         )
 

@@ -15,6 +15,7 @@ from onnx import (
     SparseTensorProto,
     TensorProto,
     ValueInfoProto,
+    defs,
     helper,
     numpy_helper,
 )
@@ -57,6 +58,11 @@ def opsets_of(owner: ModelProto | FunctionProto) -> dict[str, int]:
 
 def is_op(node: NodeProto, *op_types: str) -> bool:
     return node.op_type in op_types and not domain_of(node)
+
+
+def is_standard(node: NodeProto) -> bool:
+    """Some vendors put their own ops in the default domain, so that alone does not tell."""
+    return defs.has(node.op_type, domain_of(node))
 
 
 def attribute(node: NodeProto, name: str, default: Any = None) -> Any:

@@ -9,6 +9,7 @@ from onnx import GraphProto, ModelProto, TensorProto, ValueInfoProto
 
 from partitioner.model import protos
 from partitioner.model.graph import Graph
+from partitioner.model.storage.contexts import Contexts
 from partitioner.model.storage.stored import Model
 from partitioner.model.tensors import TensorSpec
 
@@ -23,6 +24,7 @@ class Slicer:
         contents = ("node", "initializer", "sparse_initializer", "input", "output", "value_info")
         self._empty.graph.CopyFrom(protos.copied_without(source.graph, *contents, "quantization_annotation"))
         self._empty.graph.name = self._empty.graph.name or "graph"
+        self._contexts = Contexts(graph.model)
         self._annotations = {note.tensor_name: note for note in source.graph.quantization_annotation}
 
     def slice(
@@ -35,6 +37,7 @@ class Slicer:
         proto.graph.input.extend(self._declare(tensor, self._types[tensor]) for tensor in inputs)
         proto.graph.output.extend(self._declare(tensor, spec) for tensor, spec in outputs.items())
         proto.functions.extend(protos.called_functions(proto.graph.node, graph.functions).values())
+        self._contexts.complete(proto)
         given = set(inputs)
         made = [tensor for index in nodes for tensor in graph.writes[index]]
         if given.intersection(made):

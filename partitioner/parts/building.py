@@ -61,7 +61,8 @@ def unknown_rank_warnings(specs: Mapping[str, TensorSpec]) -> Iterator[str]:
 def _require_dtypes(graph: Graph, specs: Mapping[str, TensorSpec]) -> None:
     for name, spec in specs.items():
         if not spec.is_typed:
-            origin = next((i for i in graph.ancestors([name]) if protos.domain_of(graph.nodes[i])), None)
+            foreign = (i for i in graph.ancestors([name]) if not protos.is_standard(graph.nodes[i]))
+            origin = next(foreign, None)
             cause, remedy = "", "Check that the source model loads in onnxruntime."
             if origin is not None:
                 cause = f", because of the op {graph.nodes[origin].op_type!r}"

@@ -9,23 +9,20 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-import onnx
-from onnx import ModelProto
-
 from partitioner import __version__
 from partitioner.common.atomic import staged_folder, visible_entries
-from partitioner.common.errors import LoadError, SeamError, UnsupportedError
-from partitioner.common.progress import announced, tracked
+from partitioner.common.errors import SeamError
+from partitioner.common.progress import tracked
 from partitioner.model import protos
 from partitioner.model.graph import Graph, weights_of
 from partitioner.model.storage.reading import load_model
-from partitioner.model.storage.stored import Model, is_on_disk
+from partitioner.model.storage.stored import Model
 from partitioner.model.tensors import TensorSpec, least_bytes
 from partitioner.options.splitting import FolderOptions
 from partitioner.parts import manifest
+from partitioner.parts.checking import LoadCheck
 from partitioner.parts.part import Part
-from partitioner.runtime.backend import BackendChoice, brief
-from partitioner.runtime.registry import create_backend
+from partitioner.shapes.typed import TypedGraph
 
 _WRITERS = 2
 
@@ -73,7 +70,7 @@ def _earlier_parts(source: Model, force: bool, folder: Path) -> list[str]:
     return ours
 
 
-def write_parts(parts: list[Part], folder: Path | None, choice: BackendChoice) -> list[Written]:
+def write_parts(parts: list[Part], folder: Path | None, source: TypedGraph) -> list[Written]:
     """Write and check each part. With no folder, only check them."""
 
     def write(part: Part) -> Written:
@@ -83,51 +80,14 @@ def write_parts(parts: list[Part], folder: Path | None, choice: BackendChoice) -
     # Copying and hashing release the interpreter, so they overlap with each other and with the checks.
     pool = ThreadPoolExecutor(_WRITERS)
     try:
-        results = []
+        results, check = [], LoadCheck(source)
         for job in tracked([pool.submit(write, part) for part in parts], "Writing parts", len(parts)):
             written = job.result()
             model = load_model(folder / written.part.file) if folder else written.part.model
-            results.append(written._replace(warnings=check_loads(model, choice)))
+            results.append(written._replace(warnings=check.warnings(model)))
         return results
     finally:
         pool.shutdown(cancel_futures=True)
-
-
-def check_loads(model: Model, choice: BackendChoice) -> list[str]:
-    """Return warnings, or raise if the model is at fault rather than the runtime."""
-    complaint = _checker_complaint(model.proto)
-    try:
-        with announced(f"loading {model.name}"):
-            create_backend(choice).load(model)
-    except LoadError as error:
-        if complaint or not isinstance(error, UnsupportedError):
-            raise SeamError(
-                f"{model.name} would not load, so nothing was written: {error.cause}",
-                "Check that the source model loads in onnxruntime, "
-                "and that any shapes and dtypes given fit it.",
-            ) from error
-        return [
-            f"{model.name} passes onnx.checker, but {choice.name} here "
-            f"lacks something that it uses: {error.cause}"
-        ]
-    return (
-        [f"{model.name} loads in {choice.name}, but onnx.checker objects: {complaint}"] if complaint else []
-    )
-
-
-def _checker_complaint(original: ModelProto) -> str | None:
-    proto = protos.copied(original)
-    for tensor, _ in protos.all_tensors(proto):
-        if is_on_disk(tensor):
-            tensor.external_data[0].value = "#"  # the checker's sign for data that is not in a file
-    for value in (*proto.graph.input, *proto.graph.output):
-        if value.type.HasField("tensor_type"):
-            value.type.tensor_type.shape.SetInParent()  # an unknown rank gets its own warning
-    try:
-        onnx.checker.check_model(proto)
-    except onnx.checker.ValidationError as error:
-        return brief(error)
-    return None
 
 
 def describe(

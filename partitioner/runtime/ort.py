@@ -24,6 +24,7 @@ from partitioner.common.errors import (
 from partitioner.common.paths import to_utf8
 from partitioner.common.reasons import Reason
 from partitioner.model import protos
+from partitioner.model.storage.contexts import context_nodes
 from partitioner.model.storage.scratch import ALIGNMENT
 from partitioner.model.storage.stored import Model, is_on_disk
 from partitioner.model.tensors import (
@@ -69,7 +70,7 @@ class OrtBackend:
         graph = helper.make_graph([], "probe", [value], [value])
         probe = helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 13)])
         try:
-            self.create(probe, Path())
+            self.create(probe)
         except LoadError as error:
             raise SeamError(
                 f"provider {self.provider} cannot be used: {error.cause}",
@@ -99,11 +100,15 @@ class OrtBackend:
                 ) from error
         return options
 
-    def create(self, proto: ModelProto, root: Path, profile_prefix: str | None = None) -> Any:
+    def create(self, proto: ModelProto, home: Model | None = None, profile_prefix: str | None = None) -> Any:
+        """`home` says where the files that `proto` names lie."""
         options = self._options()
-        options.add_session_config_entry(
-            "session.model_external_initializers_file_folder_path", to_utf8(root)
-        )
+        if home is not None:
+            options.add_session_config_entry(
+                "session.model_external_initializers_file_folder_path", to_utf8(home.root)
+            )
+        if home is not None and context_nodes(proto):
+            options.add_session_config_entry("ep.context_file_path", to_utf8(home.path.absolute()))
         if profile_prefix:
             options.enable_profiling, options.profile_file_prefix = True, profile_prefix
         providers = [(self.provider, dict(self.choice.options))]
@@ -128,7 +133,7 @@ class OrtSession:
         proto = _with_summed_weights_aligned(model)
         self._model = model  # keeps any temporary weight files alive
         prefix = backend.choice.profile_prefix
-        self._session = backend.create(proto, model.root, prefix)
+        self._session = backend.create(proto, model, prefix)
         self.output_types = {item.name: _spec_of(item) for item in self._session.get_outputs()}
         self._narrow = {n: s.dtype for n, s in self.output_types.items() if needs_ml_dtypes(s.dtype)}
         self._fetched = {name: name for name in self.output_types}
@@ -138,7 +143,7 @@ class OrtSession:
             s.kind == "tensor" and s.dtype != TensorProto.STRING for s in specs
         )
         if self._narrow and not self._raw:
-            self._session = backend.create(self._with_outputs_widened(proto), model.root, prefix)
+            self._session = backend.create(self._with_outputs_widened(proto), model, prefix)
         self._run_options = ort.RunOptions()
         self._run_options.log_severity_level = _QUIET
         self.notes = _fallback_notes(self._session, backend.provider)

@@ -11,6 +11,7 @@ from pathlib import Path
 from onnx import TensorProto
 
 from partitioner.model.protos import all_tensors, copied
+from partitioner.model.storage.contexts import with_side_files_renamed
 from partitioner.model.storage.scratch import ALIGNMENT
 from partitioner.model.storage.stored import Model, is_on_disk, set_location, view_chunks
 from partitioner.model.storage.wire import (
@@ -58,10 +59,15 @@ class Layout:
 
 def lay_out(model: Model, name: str, *, external: bool) -> Layout:
     """Plan one file, or a data file beside it when asked or when protobuf's limit forces it."""
+    model, side_files = with_side_files_renamed(model, name)
+    return Layout(_own_files(model, name, external) | {file: [extent] for file, extent in side_files.items()})
+
+
+def _own_files(model: Model, name: str, external: bool) -> dict[str, list[bytes | Extent]]:
     if not external:
         segments = embedded(model)
         if total_length(segments) <= PROTOBUF_LIMIT:
-            return Layout({name: segments})
+            return {name: segments}
     data_name = f"{name}.data"
     proto = copied(model.proto)
     data: list[bytes | Extent] = []
@@ -75,9 +81,7 @@ def lay_out(model: Model, name: str, *, external: bool) -> Layout:
                 data += [bytes(offsets[extent] - end), extent]
                 end = offsets[extent] + extent.length
             set_location(tensor, data_name, offsets[extent], extent.length)
-    return Layout(
-        {name: [proto.SerializeToString(deterministic=True)], **({data_name: data} if data else {})}
-    )
+    return {name: [proto.SerializeToString(deterministic=True)], **({data_name: data} if data else {})}
 
 
 def embedded(model: Model) -> list[bytes | Extent]:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable, Iterable
 from onnx import NodeProto, TensorProto
 
 from partitioner.model import protos
+from partitioner.model.storage.contexts import Contexts, embedded_bytes, is_context
 from partitioner.model.storage.stored import is_on_disk
 from partitioner.model.tensors import stored_bytes
 from partitioner.planning.strategies.units import Unit, Units
@@ -20,12 +21,15 @@ def total(loads: Iterable[Load]) -> int:
 
 def disk_loads(units: Units) -> list[Load]:
     """Return each unit's bytes on disk: its nodes, weights and functions, but not its boundary's types."""
-    graph = units.graph
+    graph, contexts = units.graph, Contexts(units.graph.model)
     unread = [name for name in graph.outputs if name in graph.weights and name not in graph.readers]
 
     def load(unit: Unit) -> Load:
         nodes = unit.own + unit.copies
         sizes: Load = {index: _node_bytes(graph.nodes[index]) for index in nodes}
+        for node in filter(is_context, (graph.nodes[index] for index in unit.own)):
+            if main := contexts.main_of(node):
+                sizes[("context", *main.output)] = contexts.binary_bytes(main)
         for name in unit.weights + (unread if unit is units.items[-1] else []):
             weight = graph.weights[name]
             sizes[name] = weight.ByteSize() + (_extra_bytes(weight) if isinstance(weight, TensorProto) else 0)
@@ -43,6 +47,8 @@ def compute_loads(units: Units, compute: Callable[[int], int]) -> list[Load]:
 
 
 def _node_bytes(node: NodeProto) -> int:
+    if is_context(node):  # its binary counts apart, as other nodes may share it
+        return int(node.ByteSize()) - embedded_bytes(node)
     return node.ByteSize() + (sum(map(_extra_bytes, protos.node_tensors(node))) if node.attribute else 0)
 
 

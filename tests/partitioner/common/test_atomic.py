@@ -44,7 +44,7 @@ def command(prelude, module="partitioner", words=AGAIN):
 
 
 def while_checking(action):
-    return f"import partitioner.parts.writing as w\nw.check_loads = lambda *_: {action}"
+    return f"import partitioner.parts.checking as c\nc.LoadCheck.warnings = lambda *_: {action}"
 
 
 def test_an_occupied_folder_needs_force_and_force_removes_stale_parts(refused, run):
