@@ -118,6 +118,13 @@ def _sliced_backwards(site: Site, _: Shape) -> Iterable[int]:
     ]
 
 
+def _attended(site: Site, shape: Shape) -> Iterable[int]:
+    """onnx takes a size that it does not know for 0, and so leaves an open cache out of the scores."""
+    yield from (axis for axis, size in enumerate(shape) if size == 0)
+    if site.output == 3 and site.has(4) and not all(site.operands[at].spec.is_static for at in (1, 4)):
+        yield -1
+
+
 def _statistics(site: Site, shape: Shape) -> Iterable[int]:
     """The outputs after the first are said to be reduced along one axis, and are along all from there on."""
     return range(site.attribute("axis", -1) % len(shape) + 1, len(shape)) if site.output else ()
@@ -138,7 +145,7 @@ _SIZES: dict[str, Callable[[Site, Shape], Iterable[int]]] = {
     **dict.fromkeys(("Range", "com.microsoft.Range"), _rounded_count),
     "ConvTranspose": _oddly_padded,
     "Einsum": _broadcast_labels,
-    "Attention": lambda _, shape: [axis for axis, size in enumerate(shape) if size == 0],
+    "Attention": _attended,
     "NonZero": lambda _, shape: [0] if shape[0] == 0 else [],  # of a scalar
     "Slice": _sliced_backwards,
     "SimplifiedLayerNormalization": _statistics,

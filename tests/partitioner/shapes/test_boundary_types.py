@@ -171,6 +171,12 @@ def test_what_is_not_in_doubt_is_still_declared(node, shape, opset, weights, exp
     assert cut_shape(model, checked=False) == expected
 
 
+def test_the_scores_of_attention_grow_with_an_open_cache():
+    body = "y, keys, values, cut = Attention(x, x, x, , past, past)  z = Neg(cut)"
+    model = build(body, "(float[1,2,3,8] x, float[1,2,n,8] past) => (float[1,2,3,?] z)", opset=23, ir=11)
+    assert cut_shape(model) == [1, 2, 3, None]
+
+
 def test_two_nodes_that_share_constants_keep_their_own_shapes():
     body = "a = Slice(x, zero, one, zero)  b = Slice(x, zero, one, one)  y = Add(a, b)"
     _, last = split(build(body, "(float[3,5] x) => (float[3,5] y)", zero=[0], one=[1]), [["a", "b"]])

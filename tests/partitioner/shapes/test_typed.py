@@ -67,7 +67,7 @@ def test_a_stage_can_add_a_weight_that_stays_on_disk_beside_the_sources():
     del source, result
     gc.collect()
     parts, _ = build_parts(rewritten, wire(rewritten.graph, make_plan(rewritten, Request(cuts="a"))))
-    write_parts(parts, Path(), rewritten.choice)
+    write_parts(parts, Path(), rewritten)
     x = noise("x", (3, 4))
     y = run_plain("part_1.onnx", run_plain("part_0.onnx", {"x": x}))["y"]
     np.testing.assert_allclose(y, x @ noise("up", (4, 512)) @ added, atol=1e-4)
