@@ -69,7 +69,7 @@ def partition(
             typed, optimization = optimizing.before_split(typed)
             plan = make_plan(typed, request)
             built, warnings = build_parts(typed, wire(typed.graph, plan))
-            written = write_parts(optimizing.after_split(built), folder, typed.choice)
+            written = write_parts(optimizing.after_split(built), folder, typed)
             result = replace(_manifest(typed, plan, written, warnings, hashes), optimization=optimization)
             result = replace(
                 result, notes=result.notes + intake.notes, warnings=result.warnings + intake.warnings
@@ -92,5 +92,5 @@ def _manifest(
         parts_lower_bound=plan.fewest_parts,
         fallbacks=group_fallbacks(typed.graph, plan),
         notes=plan.notes,
-        warnings=[*profile_warnings, *warnings, *described.warnings],
+        warnings=[*profile_warnings, *plan.warnings, *warnings, *described.warnings],
     )

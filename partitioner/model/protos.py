@@ -15,6 +15,7 @@ from onnx import (
     SparseTensorProto,
     TensorProto,
     ValueInfoProto,
+    defs,
     helper,
     numpy_helper,
 )
@@ -57,6 +58,11 @@ def opsets_of(owner: ModelProto | FunctionProto) -> dict[str, int]:
 
 def is_op(node: NodeProto, *op_types: str) -> bool:
     return node.op_type in op_types and not domain_of(node)
+
+
+def is_standard(node: NodeProto) -> bool:
+    """Some vendors put their own ops in the default domain, so that alone does not tell."""
+    return defs.has(node.op_type, domain_of(node))
 
 
 def attribute(node: NodeProto, name: str, default: Any = None) -> Any:
@@ -147,6 +153,18 @@ def constant_tensor(node: NodeProto) -> TensorProto | None:
     kinds = {"value_int": np.int64, "value_float": np.float32, "value_string": object}
     kind = kinds.get(item.name.removesuffix("s"))
     return None if kind is None else numpy_helper.from_array(np.array(helper.get_attribute_value(item), kind))
+
+
+def constants_to_weights(model: ModelProto) -> None:
+    """Turn the main graph's dense Constant nodes into initializers."""
+    graph = model.graph
+    for position in reversed(range(len(graph.node))):
+        if (value := constant_tensor(graph.node[position])) is not None:
+            graph.initializer.append(value)
+            name = graph.initializer[-1].name = graph.node[position].output[0]
+            if model.ir_version < 4:
+                graph.input.append(helper.make_tensor_value_info(name, value.data_type, value.dims))
+            del graph.node[position]
 
 
 def weight_bytes(weight: TensorProto | SparseTensorProto) -> int:

@@ -22,6 +22,7 @@ class Outline(NamedTuple):
     nodes: tuple[int, ...]
     inputs: list[str]
     outputs: list[str]
+    denies_constants: bool = False
 
 
 def build_parts(typed: TypedGraph, outlines: list[Outline]) -> tuple[list[Part], list[str]]:
@@ -35,6 +36,8 @@ def build_parts(typed: TypedGraph, outlines: list[Outline]) -> tuple[list[Part],
         _require_dtypes(graph, inputs | outputs)
         crossing |= outputs | inputs
         model = slicer.slice(outline.file, outline.nodes, outline.inputs, outputs)
+        if outline.denies_constants:
+            protos.constants_to_weights(model.proto)
         renamed += protos.make_node_names_unique(model.proto)
         parts.append(Part(outline.file, outline.device, model))
     warnings = list(unknown_rank_warnings(crossing))
@@ -58,7 +61,8 @@ def unknown_rank_warnings(specs: Mapping[str, TensorSpec]) -> Iterator[str]:
 def _require_dtypes(graph: Graph, specs: Mapping[str, TensorSpec]) -> None:
     for name, spec in specs.items():
         if not spec.is_typed:
-            origin = next((i for i in graph.ancestors([name]) if protos.domain_of(graph.nodes[i])), None)
+            foreign = (i for i in graph.ancestors([name]) if not protos.is_standard(graph.nodes[i]))
+            origin = next(foreign, None)
             cause, remedy = "", "Check that the source model loads in onnxruntime."
             if origin is not None:
                 cause = f", because of the op {graph.nodes[origin].op_type!r}"

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from importlib.metadata import version
 
-from partitioner.common.errors import SeamError, quoted
+from partitioner.common.errors import RunError, SeamError, quoted
 from partitioner.common.progress import tracked
 from partitioner.metrics.closeness import is_close, is_identical
 from partitioner.model import protos
@@ -19,8 +19,10 @@ from partitioner.parts.manifest import Optimization
 from partitioner.parts.part import Part
 from partitioner.parts.stepping import Stepper
 from partitioner.planning.devices.support import Support
+from partitioner.planning.limits import size_caps
 from partitioner.planning.request import Request
 from partitioner.rewrite.optimize.options import Optimizer
+from partitioner.rewrite.optimize.probes import probes_like
 from partitioner.rewrite.optimize.process import OptimizerProcess, Refused
 from partitioner.runtime.backend import BackendChoice
 from partitioner.runtime.registry import create_backend
@@ -73,14 +75,32 @@ class _Trial:
         """Return the part to write, and whether it gives the plain one's values bit for bit."""
         try:
             candidate = _in_place_of(part, self._process.optimise(part.model))
+            if (profile := self._request.profile) and profile[part.device].denies_constants:
+                protos.constants_to_weights(candidate.model.proto)
             self._check_limits(candidate)
             own = self._candidate_outputs(candidate, plain)
             if changed := differing(own, expected, is_close):
                 raise Refused(f"it changed the values of {quoted(changed)}")
+            self._check_probes(part, candidate, plain[0])
         except Refused as reason:
             return self._kept(part, str(reason)), True
         record = self._record(part, candidate, None)
         return replace(candidate, optimization=record), not differing(own, expected, is_identical)
+
+    def _check_probes(self, part: Part, candidate: Part, sample: Stepper) -> None:
+        before, after = (Runner(each.graph, self._backend) for each in (part, candidate))
+        real = {name: sample.values[name] for name in (*part.inputs, *part.defaults) if name in sample.values}
+        for kind, feeds in probes_like(real):
+            try:
+                expected = sample.run(before, instead=feeds)
+            except RunError:
+                continue  # the plain part does not take such inputs either
+            try:
+                got = sample.run(after, instead=feeds)
+            except RunError as error:
+                raise Refused(f"the result will not run on {kind}: {error.cause}") from error
+            if changed := differing([got], [expected], is_close):
+                raise Refused(f"it changed the values of {quoted(changed)} on {kind}")
 
     def _step_chosen(self, part: Part, chosen: list[Stepper], expected: list[Values]) -> list[str]:
         """Return the outputs that have drifted too far from the plain chain's."""
@@ -105,8 +125,7 @@ class _Trial:
         profile = self._request.profile
         if profile is None:
             return
-        caps = (self._request.goal.max_size, profile[part.device].max_size)
-        size, cap = part.layout().size, min(filter(None, caps), default=math.inf)
+        size, cap = part.layout().size, size_caps(profile, self._request.goal).get(part.device, math.inf)
         if size > cap:
             raise Refused(f"it grew to {size:,} bytes, over the cap of {cap:,}")
         support = Support(part.graph, infer_types(part.graph, choice=self._choice), profile)
