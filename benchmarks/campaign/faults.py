@@ -7,7 +7,7 @@ import numpy as np
 from onnx import helper, numpy_helper
 
 PRODUCTS = ("Conv", "ConvTranspose", "MatMul", "Gemm", "MatMulInteger", "FusedMatMul")
-PASSING = ("DequantizeLinear", "QuantizeLinear", "Cast", "Identity")
+PASSING = ("DequantizeLinear", "QuantizeLinear", "DynamicQuantizeLinear", "Cast", "Identity")
 ACTIVATIONS = ("Relu", "Erf", "Tanh", "Sigmoid", "HardSigmoid", "HardSwish", "Gelu", "Clip")
 
 

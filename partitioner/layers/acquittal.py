@@ -20,6 +20,7 @@ class Acquittals:
 
     def __init__(self, source: Graph, accumulated: Callable[[Layer], float]) -> None:
         self.cleared: set[str] = set()
+        self.misnamed: set[str] = set()  # the tensors from the first of such layers to just before the last
         self._source, self._accumulated = source, accumulated
         self._own: dict[str, float] = {}  # of the layers in doubt
 
@@ -38,3 +39,7 @@ class Acquittals:
         if in_chain >= max(layer.own.db, 0) + _CLEARED_BY_DB:
             partners = {name for name in before if in_chain >= self._own[name] + _CLEARED_BY_DB}
             self.cleared |= partners and {layer.tensor, *partners}
+            for index in sorted(leading - {source.producer[layer.tensor]}):
+                if not partners.isdisjoint(source.reads[index]):
+                    partners.update(source.writes[index])
+            self.misnamed |= partners

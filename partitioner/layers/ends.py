@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterable, Iterator
 from typing import NamedTuple
 
 from onnx import NodeProto
@@ -18,6 +18,7 @@ class End(NamedTuple):
     """One value under all its names: first as its op makes it, and last as the layer leaves it."""
 
     names: list[str]
+    is_quantised: bool  # its op has a quantised weight or result
 
     @property
     def made(self) -> str:
@@ -35,40 +36,70 @@ def layer_ends(part: Graph, source: Graph, halves: Container[str]) -> Iterator[E
         node = part.nodes[index]
         for name in part.writes[index]:
             is_used = name in part.outputs or (name in part.readers and index not in part.constant)
-            is_step = node.op_type in (*CONVERTERS, *_INTEGER_STEPS) and not _is_the_sources(
-                node, name, source
-            )
+            is_step = node.op_type in (*CONVERTERS, *_INTEGER_STEPS) and name not in source.producer
             if is_used and name not in taken and (name in part.outputs or not is_step):
-                end = End(_followed(part, source, halves, live, name))
+                names = _followed(part, source, halves, live, name)
+                end = End(names, _is_quantised(part, node, names))
                 taken.update(end.names)
                 yield end
 
 
-def _is_the_sources(node: NodeProto, name: str, source: Graph) -> bool:
-    theirs = source.maker(name)
-    return theirs is not None and theirs.op_type == node.op_type
+def _is_quantised(part: Graph, node: NodeProto, names: list[str]) -> bool:
+    return _has_quantised_weight(part, node) or _any_made_by(part, "QuantizeLinear", names[1:])
+
+
+def _has_quantised_weight(part: Graph, node: NodeProto) -> bool:
+    weights = filter(part.is_constant, node.input)
+    return node.op_type in QUANTISING_OPS or _any_made_by(part, "DequantizeLinear", weights)
+
+
+def _any_made_by(part: Graph, op_type: str, tensors: Iterable[str]) -> bool:
+    return any(getattr(part.maker(name), "op_type", None) == op_type for name in tensors)
 
 
 def _followed(part: Graph, source: Graph, halves: Container[str], live: set[int], name: str) -> list[str]:
     """Follow a tensor through the converters that belong to its op, or that lead to a name of the source."""
-    node = part.nodes[part.producer[name]]
-    makers = (part.maker(read) for read in node.input)
-    is_quantised = node.op_type in QUANTISING_OPS or any(
-        m and m.op_type == "DequantizeLinear" for m in makers
-    )
-    names, own = [name], 1
+
+    def readers(tensor: str) -> list[NodeProto]:
+        nodes = (part.nodes[at] for at in part.readers.get(tensor, ()) if at in live)
+        return [node for node in nodes if node.op_type != "Shape"]
+
+    names, steps = [name], []
     while names[-1] not in part.outputs:
-        readers = [part.nodes[at] for at in part.readers.get(names[-1], ()) if at in live]
-        readers = [reader for reader in readers if reader.op_type != "Shape"]
-        step = next((reader for reader in readers if reader.op_type in CONVERTERS), None)
-        if step is None or step.input[0] != names[-1] or _is_the_sources(step, step.output[0], source):
+        step = next((node for node in readers(names[-1]) if node.op_type in CONVERTERS), None)
+        if step is None or step.input[0] != names[-1]:
             break
-        is_alone = all(reader.op_type in CONVERTERS for reader in readers)
-        belongs = names[-1] in halves if step.op_type == "Cast" else is_quantised and is_alone
-        is_named = source.has_tensor(step.output[0]) and not any(map(source.has_tensor, names))
+        if source.has_tensor(step.output[0]) and any(map(source.has_tensor, names)):
+            break  # each name of the source ends a layer
         names.append(step.output[0])
-        own = len(names) if is_named or (belongs and own == len(names) - 1) else own
+        steps.append(step)
+    node = part.nodes[part.producer[name]]
+    is_quantised = _has_quantised_weight(part, node)
+    if not is_quantised and _any_made_by(part, "DequantizeLinear", node.input):
+        # An op that merely lies between quantised ones leaves the next quantiser to the op that needs it.
+        is_plain = getattr(source.maker(name), "op_type", node.op_type) == node.op_type
+        after = [_has_quantised_weight(part, each) for each in readers(names[-1]) if len(names) > 2]
+        is_quantised = not (is_plain and any(after))
+    own = 1
+    for at, step in enumerate(steps):
+        is_alone = all(each.op_type in CONVERTERS for each in readers(names[at]))
+        belongs = names[at] in halves if step.op_type == "Cast" else is_quantised and is_alone
+        if source.has_tensor(names[at + 1]) or (belongs and step.op_type != "Identity" and own == at + 1):
+            own = at + 2
     return names[:own]
+
+
+def requantised(part: Graph, name: str) -> Iterator[str]:
+    """Yield what a tensor becomes through a quantiser and back, where a quantised op needs that."""
+    for quantiser in _readers(part, name):
+        for node in _readers(part, quantiser.output[0]) if quantiser.op_type == "QuantizeLinear" else ():
+            is_needed = any(_has_quantised_weight(part, each) for each in _readers(part, node.output[0]))
+            if node.op_type == "DequantizeLinear" and is_needed and node.output[0] not in part.outputs:
+                yield node.output[0]
+
+
+def _readers(part: Graph, name: str) -> list[NodeProto]:
+    return [part.nodes[at] for at in part.readers.get(name, ()) if part.nodes[at].output]
 
 
 def main_node(source: Graph, theirs: list[int], part: Graph, ours: list[int]) -> int:

@@ -7,7 +7,7 @@ beside the source's tensors that follow from the same inputs, and it is paired w
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cache
 
@@ -15,7 +15,7 @@ import numpy as np
 from onnx import TensorProto
 
 from partitioner.common.errors import LoadError, RunError
-from partitioner.layers.ends import End, layer_ends, main_node
+from partitioner.layers.ends import End, layer_ends, main_node, requantised
 from partitioner.layers.stretches import Stretches, Trace
 from partitioner.metrics.closeness import NO_ACTIVATION
 from partitioner.metrics.forms import Form, Order, form_of, quantisation_of
@@ -24,6 +24,7 @@ from partitioner.metrics.precision import adapted, dtype_of
 from partitioner.model import protos
 from partitioner.model.quantisation import QUANTISING_OPS, plain_op
 from partitioner.model.tensors import Value, Values, is_float
+from partitioner.runtime.backend import Note
 
 _AGREES_DB, _AGREES_LOWERED_DB = 60, 25  # a pairing by name that is this good is not questioned
 _RESEMBLES_DB = 10
@@ -48,6 +49,15 @@ class Layer:
     got: Value = field(repr=False)  # real values, in the source's dtype; None if it would not run
     own: Power = UNLIKE
     failure: str | None = None
+    fell_back: bool = False  # alone, its provider left it to the CPU
+    # Its inputs, once quantised, may have other readers too: the source's name for each, and its value.
+    shared: dict[str, str] = field(default_factory=dict)
+    shared_values: Values = field(default_factory=dict, repr=False)
+
+    @property
+    def results(self) -> Values:
+        """All that it changes, by the source's names."""
+        return self.shared_values | {self.tensor: self.got}
 
 
 class Pairing:
@@ -66,19 +76,25 @@ class Pairing:
             name: pairs.get(name, name) for name in inputs if self._theirs.has_tensor(pairs.get(name, name))
         }
         self._live = set(self._theirs.live)
-        self.unpaired: list[End] = []
         self._claimed = set(self.pairs.values())
         self._dtypes: dict[str, int] = {}  # in which the part's ops make their results
+        self._restored: set[str] = set()  # paired tensors that a layer has quantised and turned back
         self._loose: Values = {}  # the part's own values of tensors that have no counterpart
-        self.ends = list(layer_ends(self._ours, self._theirs, part.halves))
+        for name in list(self.pairs):
+            self._pair_requantised(name)
 
-    def layers(self, changed: Container[str] | None = None) -> Iterator[Layer]:
-        """With `changed`, a node is taken to be the source's own unless its output or a weight is in it."""
+    def layers(
+        self, changed: Container[str] | None = None, plan: Mapping[str, str] | None = None
+    ) -> Iterator[Layer]:
+        """With `changed`, a node is taken to be the source's own unless its output or a weight is in it.
+
+        With a `plan`, from an earlier walk, the pairs are those and are not looked for again.
+        """
         stale = self._stale_constants(changed or ())
-        for end in self.ends:
+        for end in layer_ends(self._ours, self._theirs, self.part.halves):
             if changed is not None and self._is_untouched(end, changed, stale):
                 self._pair(end, end.made)
-            elif (layer := self._run(end)) is not None:
+            elif (plan is None or end.made in plan) and (layer := self._run(end, (plan or {}).get(end.made))):
                 yield layer
 
     def feeds(self, names: list[str], values: Values | None = None) -> Values:
@@ -142,18 +158,30 @@ class Pairing:
     def _pair(self, end: End, tensor: str) -> None:
         self.pairs[end.made] = tensor
         self._claimed.add(tensor)
+        self._pair_requantised(end.made)
 
-    def _run(self, end: End) -> Layer | None:
-        nodes, read = self.part.upto([end.made, end.last], self)
+    def _pair_requantised(self, name: str) -> None:
+        for other in requantised(self._ours, name):
+            if not self._theirs.has_tensor(other):
+                self.pairs[other] = self.pairs[name]
+                self._restored.add(other)
+
+    def _run(self, end: End, planned: str | None) -> Layer | None:
+        # Quantising its inputs is a quantised layer's doing. Any other gets them as clean as they can be.
+        hidden = self._restored if end.is_quantised else set()
+        nodes, read = self.part.upto([end.made, end.last], _Without(self, hidden))
         if any(name not in self for name in read):
-            self.unpaired.append(end)  # it reads a boundary tensor that nothing could supply
-            return None
-        feeds, made, failure = self.feeds(read), Values(), None
+            return None  # it reads a boundary tensor that nothing could supply
+        inner = (name for at in nodes for name in self._ours.writes[at] if name in hidden)
+        shared = {name: self.pairs[name] for name in inner if len(self._ours.readers[name]) > 1}
+        feeds, made, failure, fell_back = self.feeds(read), Values(), None, False
         try:
-            made = self.part.runner(nodes, feeds, [end.made, end.last]).run(feeds, self.source.seed)
+            runner = self.part.runner(nodes, feeds, [end.made, end.last, *shared])
+            made = runner.run(feeds, self.source.seed)
+            fell_back = any(note.kind is Note.FELL_BACK for note in runner.notes)
         except (LoadError, RunError) as error:
             failure = error.cause
-        ours, from_pairs = self.part.upto([end.made, end.last], self.pairs)
+        ours, from_pairs = self.part.upto([end.made, end.last], _Without(self.pairs, hidden))
         starts = {name: self.pairs[name] for name in from_pairs if name in self.pairs}
         is_quantised = any(self._ours.nodes[at].op_type in QUANTISING_OPS for at in ours)
         half = max((self.part.halves.get(n, 0) for at in ours for n in self._ours.writes[at]), default=0)
@@ -163,9 +191,10 @@ class Pairing:
             ref = self.source[tensor]
             return power_of(self.real(end.last, made[end.last], dtype_of(ref)), ref)
 
-        tensor = self._counterpart(end, made.get(end.last), likeness, starts, is_quantised or bool(half))
+        tensor = planned or self._counterpart(
+            end, made.get(end.last), likeness, starts, is_quantised or bool(half)
+        )
         if tensor is None:
-            self.unpaired.append(end)
             self._loose.update({name: made[name] for name in (end.made, end.last) if made})
             self._forget_loose()
             return None
@@ -175,11 +204,29 @@ class Pairing:
         made_as = dtype_of(made[end.made]) if made else self.part.types[end.made].dtype
         if made_as != dtype_of(ref):
             self._dtypes[end.made] = made_as
+        if end.last != end.made and made and dtype_of(made[end.last]) == dtype_of(ref):
+            self.pairs[end.last] = tensor
+            self._restored.add(end.last)
         got = self.real(end.last, made[end.last], dtype_of(ref)) if made else None
         node = main_node(self._theirs, theirs, self._ours, ours)
         own = UNLIKE if failure else likeness(tensor)
         return Layer(
-            end, tensor, ours, theirs, node, starts, their_starts, is_quantised, half, ref, got, own, failure
+            end,
+            tensor,
+            ours,
+            theirs,
+            node,
+            starts,
+            their_starts,
+            is_quantised,
+            half,
+            ref,
+            got,
+            own,
+            failure,
+            fell_back,
+            shared,
+            {tensor: made[name] for name, tensor in shared.items() if made},
         )
 
     def _forget_loose(self) -> None:
@@ -210,16 +257,20 @@ class Pairing:
         shaped = [n for n, ref in self.source.get(following).items() if np.shape(ref) == np.shape(value)]
         scores = {tensor: likeness(tensor).db + (tensor in alike) for tensor in shaped}
         best = max(scores, key=scores.__getitem__, default=None)
-        if best is not None and scores[best] >= max(self._convincing(best, named), by_name + _BETTER_DB):
+        if best is not None and scores[best] >= max(
+            self._convincing(best, named, alike), by_name + _BETTER_DB
+        ):
             return best
         return named or max((n for n in alike if n in scores), key=scores.__getitem__, default=None)
 
-    def _convincing(self, tensor: str, named: str | None) -> float:
+    def _convincing(self, tensor: str, named: str | None, alike: list[str]) -> float:
         """Return the likeness that it takes to pair with `tensor`. A fault too can resemble its neighbour."""
         if named is None:
             return _RESEMBLES_DB
         ops = {getattr(side.maker(tensor), "op_type", None) for side in (self._ours, self._theirs)}
-        return _AGREES_DB if len(ops) == 1 else _AGREES_LOWERED_DB
+        if len(ops) > 1:  # the part has folded it away, or given its name to something else
+            return _AGREES_LOWERED_DB
+        return math.inf if named in alike else _AGREES_DB
 
     def _following(self, end: End, starts: dict[str, str]) -> list[str]:
         """Return the source's nearest tensors that are made from these, and have no pair yet."""
@@ -254,6 +305,15 @@ class Pairing:
         found.sort(key=lambda node: not (node.name and ours.name.startswith(node.name)))
         names = ("".join(node.output[position : position + 1]) for node in found)
         return [name for name in names if name and name not in self._claimed]
+
+
+@dataclass(frozen=True)
+class _Without:
+    names: Container[str]
+    hidden: Container[str]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.names and name not in self.hidden
 
 
 def _clipped(ref: Value, dtype: int) -> Value:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Collection, Container, Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from functools import cached_property
 
 import numpy as np
@@ -19,11 +19,12 @@ from partitioner.runtime.runner import Runner
 from partitioner.shapes.inference import Types, infer_types
 
 KEPT_BYTES = 1 << 26
+_KEPT_RUNNERS = 4
 _LEAST_KEPT = 8  # however large, since losing a skip connection means starting again
 
 
 class Stretches:
-    """A stretch's inputs are declared as the values that it is given, so no backend meets an open shape."""
+    """The latest few runners are kept, so that samples which go along together share them."""
 
     def __init__(
         self,
@@ -38,6 +39,8 @@ class Stretches:
         self._tests_a_part = tests_a_part
         self._declared: Types = {}
         self._slicer = Slicer(graph, self._declared)
+        self._is_plain = abilities_of(choice.name).widens_halves and not choice.provider
+        self._runners: OrderedDict[object, Runner] = OrderedDict()
 
     @cached_property
     def halves(self) -> dict[str, int]:
@@ -55,25 +58,40 @@ class Stretches:
         read = dict.fromkeys(name for index in nodes for name in graph.reads[index])
         return nodes, [name for name in read if name in graph.inputs or name in given]
 
-    def model(self, nodes: list[int], feeds: Values, outputs: Mapping[str, TensorSpec]) -> Model:
+    def model(
+        self, nodes: list[int], feeds: Values, outputs: Mapping[str, TensorSpec], is_open: bool = False
+    ) -> Model:
+        """Declare the inputs as the values given; with `is_open`, by dtype and rank alone."""
         self._declared.clear()
         for name, value in feeds.items():
             self._declared[name] = spec_of_array(value) if isinstance(value, np.ndarray) else self.types[name]
+            if is_open:
+                self._declared[name] = self._declared[name].map_dims(lambda _: None)
         return self._slicer.slice(self.graph.model.name, nodes, list(feeds), outputs)
 
     def runner(self, nodes: list[int], feeds: Values, outputs: Iterable[str]) -> Runner:
         """Return a runner for feeds of these types, in which every half-precision result is rounded."""
-        model = self.model(nodes, feeds, dict.fromkeys(outputs, TensorSpec()))
-        widens = abilities_of(self._choice.name).widens_halves and not self._choice.provider
-        rounded: Collection[str] = self.halves if widens else ()
-        return Runner(Graph(model), self._backend, (), rounded, tests_a_part=self._tests_a_part)
+        outputs = dict.fromkeys(outputs, TensorSpec())
+        # Only onnxruntime's CPU is sure to take any sizes.
+        arrays = [value for value in feeds.values() if isinstance(value, np.ndarray)]
+        types = [*feeds, *((value.dtype, value.ndim if self._is_plain else value.shape) for value in arrays)]
+        key = tuple(nodes), tuple(types), tuple(outputs)
+        if key not in self._runners:
+            if len(self._runners) == _KEPT_RUNNERS:
+                self._runners.popitem(last=False)
+            graph = Graph(self.model(nodes, feeds, outputs, is_open=self._is_plain))
+            rounded = self.halves if self._is_plain else {}
+            self._runners[key] = Runner(graph, self._backend, (), rounded, tests_a_part=self._tests_a_part)
+        self._runners.move_to_end(key)
+        return self._runners[key]
 
 
 class Trace:
     """A graph's tensors on one sample. Each is computed when it is asked for, and the latest are kept."""
 
-    def __init__(self, stretches: Stretches, known: Values, seed: int) -> None:
+    def __init__(self, stretches: Stretches, known: Values, seed: int, most_bytes: int = KEPT_BYTES) -> None:
         self.stretches, self._pinned, self.seed = stretches, known, seed
+        self._most_bytes = most_bytes
         self._kept: OrderedDict[str, Value] = OrderedDict()
 
     def __contains__(self, name: object) -> bool:
@@ -112,5 +130,5 @@ class Trace:
     def _keep(self, made: Values) -> None:
         self._kept.update(made)
         held = sum(getattr(value, "nbytes", 0) for value in self._kept.values())
-        while held > KEPT_BYTES and len(self._kept) > len(made) + _LEAST_KEPT:
+        while held > self._most_bytes and len(self._kept) > len(made) + _LEAST_KEPT:
             held -= getattr(self._kept.popitem(last=False)[1], "nbytes", 0)

@@ -23,7 +23,7 @@ _DEFAULTS = {
 _NARROWER = (0.25, 0.05)  # 8 bits and fewer: about one step
 _MOST_SAMPLED = 1 << 16
 LEAST_FILLER, _FILLER_GAP = 9e3, 100
-NO_ACTIVATION, _ALWAYS_FILLER = 1e8, 1e30
+NO_ACTIVATION, ALWAYS_FILLER = 1e8, 1e30
 CHUNK_ELEMENTS = 1 << 16
 
 HALF_TYPES = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
@@ -76,11 +76,11 @@ def with_filler_restored(got: Array, ref: Array) -> Array:
     """
     if got.shape != ref.shape or not ref.size or ref.dtype.kind == "c":
         return got
-    if not (ref.min() <= -LEAST_FILLER or ref.max() >= _ALWAYS_FILLER):
+    if not (ref.min() <= -LEAST_FILLER or ref.max() >= ALWAYS_FILLER):
         return got
     theirs, ours = widened(ref), widened(got)
-    is_masked = np.abs(theirs) >= min(scale_of(ref).masked_from, _ALWAYS_FILLER)
-    is_filler = is_masked & ((theirs < 0) | (np.isfinite(theirs) & (theirs >= _ALWAYS_FILLER)))
+    is_masked = np.abs(theirs) >= min(scale_of(ref).masked_from, ALWAYS_FILLER)
+    is_filler = is_masked & ((theirs < 0) | (np.isfinite(theirs) & (theirs >= ALWAYS_FILLER)))
     sizes = np.abs(theirs[is_filler])
     are_alike = sizes.size > 1 and sizes.max() < 1.01 * sizes.min()
     if not sizes.size or not (are_alike or sizes.min() >= NO_ACTIVATION):

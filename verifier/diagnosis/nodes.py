@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from partitioner.common.errors import LoadError, RunError, counted
+from partitioner.common.progress import tracked
 from partitioner.layers.effects import with_replaced
 from partitioner.layers.pairing import Layer, Pairing
 from partitioner.metrics.figures import Metrics, Objection
@@ -21,7 +22,7 @@ from partitioner.model.tensors import dtype_name
 from partitioner.parts.findings import Finding
 from partitioner.parts.part import Part
 from verifier.diagnosis.reproducer import REPRODUCER, options_to_repeat, write_reproducer
-from verifier.diagnosis.walking import LayerWalk, changed_names
+from verifier.diagnosis.walking import LayerWalk, Sides, changed_names
 from verifier.results.records import Blame, Row
 from verifier.running.job import Job
 from verifier.running.samples import Sample
@@ -46,7 +47,7 @@ class Tracer:
     def __init__(self, job: Job, sample: Sample, changes: list[Finding], folder: Path | None) -> None:
         """A reproducer is written into `folder`."""
         self._job, self._sample, self._changes, self._folder = job, sample, changes, folder
-        self._walk = LayerWalk(job, sample)
+        self._walk = LayerWalk(Sides(job, sample.baseline), sample)
         self._judge = Judge(job.source, self._walk.source.__getitem__)
         self._strays = 0
 
@@ -88,7 +89,8 @@ class Tracer:
         for part in parts:
             choice = job.choice(part)
             is_plain = choice == self._sample.baseline
-            for layer in walk.layers(part, choice, changed_names(part, self._changes) if is_plain else None):
+            layers = walk.layers(part, choice, changed_names(part, self._changes) if is_plain else None)
+            for layer in tracked(layers, f"Looking for the node in {part.file}", 0):
                 # Another backend may refuse a node alone that it runs well enough among the others.
                 is_excused = layer.failure is not None and not (will_not_run or is_plain)
                 if layer.own.noise and not is_excused:
@@ -114,7 +116,7 @@ class Tracer:
         if layer.failure is not None:
             return -math.inf
         try:
-            got, ref = with_replaced(self._walk.source, {layer.tensor: layer.got}, targets)
+            got, ref = with_replaced(self._walk.source, layer.results, targets)
         except (LoadError, RunError):
             return -math.inf
         return min((figure(self._judge.measure(n, got[n], ref[n], Limits())) for n in got), default=math.inf)

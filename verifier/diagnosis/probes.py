@@ -11,6 +11,7 @@ import numpy as np
 from onnx import NodeProto
 
 from partitioner.common.errors import LoadError, RunError, counted, quoted
+from partitioner.common.progress import tracked
 from partitioner.layers.ends import CONVERTERS
 from partitioner.layers.pairing import Layer, Pairing
 from partitioner.layers.stretches import Stretches
@@ -26,9 +27,8 @@ from partitioner.model.graph import Graph
 from partitioner.model.tensors import Value, Values, is_float
 from partitioner.parts.findings import Finding
 from partitioner.parts.part import Part
-from partitioner.runtime.runner import Runner
 from verifier.diagnosis.stimuli import stimuli
-from verifier.diagnosis.walking import LayerWalk, changed_names
+from verifier.diagnosis.walking import LayerWalk, Sides, changed_names
 from verifier.running.job import Job
 from verifier.running.samples import Sample
 from verifier.running.tables import ChangedRows
@@ -46,13 +46,14 @@ _BOUNDED = frozenset("Relu Sigmoid HardSigmoid Softmax Tanh Clip Abs Exp Sqrt So
 
 def probe_changes(job: Job, sample: Sample, changes: list[Finding], tables: list[ChangedRows]) -> list[str]:
     """Return a warning for each layer that differs from the source's, saying for which values."""
-    walk, changed = LayerWalk(job, sample), {change.part for change in changes}
+    walk, changed = LayerWalk(Sides(job, sample.baseline), sample), {change.part for change in changes}
     found: dict[str, str] = {}
     for part in job.parts:
         if part.file not in changed:
             continue
         with contextlib.suppress(LoadError, RunError):  # a source that cannot be run in pieces
-            for layer in walk.layers(part, sample.baseline, changed_names(part, changes)):
+            layers = walk.layers(part, sample.baseline, changed_names(part, changes))
+            for layer in tracked(layers, f"Probing the changed layers of {part.file}", 0):
                 if difference := _Probe(job, part, walk, layer).difference():
                     node = job.source.nodes[layer.node]
                     named = f"the {node.op_type} node {protos.label(node)!r}"
@@ -213,7 +214,7 @@ class _Probe:
 
 
 class _BothSides:
-    """Runs one layer of each side on the source's tensors, with a session for each set of shapes."""
+    """Runs one layer of each side on the source's tensors."""
 
     def __init__(
         self, pairing: Pairing, layer: Layer, theirs: list[int], ours: list[int], reads: list[str]
@@ -225,7 +226,6 @@ class _BothSides:
             ours,
             reads,
         )
-        self._runners: dict[object, Runner] = {}
 
     def theirs(self, values: Values) -> Value:
         return self._run(self._pairing.source.stretches, self._theirs, values, self._layer.tensor)
@@ -236,10 +236,7 @@ class _BothSides:
         return self._pairing.real(name, made, dtype_of(self._layer.ref))
 
     def _run(self, side: Stretches, nodes: list[int], feeds: Values, output: str) -> Value:
-        key = side, *(getattr(value, "shape", None) for value in feeds.values())
-        if key not in self._runners:
-            self._runners[key] = side.runner(nodes, feeds, [output])
-        return self._runners[key].run(feeds, self._pairing.source.seed)[output]
+        return side.runner(nodes, feeds, [output]).run(feeds, self._pairing.source.seed)[output]
 
 
 def _divides(graph: Graph, name: str) -> bool:

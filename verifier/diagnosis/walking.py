@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Mapping
 
 import numpy as np
 
 from partitioner.common.errors import LoadError, RunError
-from partitioner.common.progress import tracked
 from partitioner.layers.acquittal import Acquittals
 from partitioner.layers.pairing import Layer, Pairing
-from partitioner.layers.stretches import Stretches, Trace
+from partitioner.layers.stretches import KEPT_BYTES, Stretches, Trace
 from partitioner.metrics.forms import Order, order_on_entering, order_on_leaving
 from partitioner.metrics.power import Power, power_of
 from partitioner.metrics.precision import adapted_feeds, dtype_of
@@ -20,6 +19,7 @@ from partitioner.parts.findings import Finding
 from partitioner.parts.part import Part
 from partitioner.runtime.backend import BackendChoice
 from verifier.judging.structure import Change
+from verifier.running.crossings import Crossings
 from verifier.running.ideal import ideal_steps
 from verifier.running.job import Job
 from verifier.running.samples import Sample
@@ -33,35 +33,61 @@ def changed_names(part: Part, changes: list[Finding]) -> Container[str] | None:
     return {change.tensor for change in own}
 
 
+class Sides:
+    """The source and the parts, ready to be run in stretches. Walks of several samples can share one."""
+
+    def __init__(self, job: Job, baseline: BackendChoice) -> None:
+        self.job, self.baseline = job, baseline
+        self.source = Stretches(job.source, job.backends[baseline], baseline, baseline)
+        self._latest: tuple[str, BackendChoice, Stretches] | None = None
+
+    def part(self, part: Part, choice: BackendChoice) -> Stretches:
+        if self._latest is None or self._latest[:2] != (part.file, choice):
+            stretches = Stretches(
+                part.graph, self.job.backends[choice], choice, self.baseline, tests_a_part=True
+            )
+            self._latest = part.file, choice, stretches
+        return self._latest[2]
+
+
 class LayerWalk:
     """Walk parts in run order. A tensor that the source lacks needs its maker to be walked first."""
 
-    def __init__(self, job: Job, sample: Sample) -> None:
-        self._job, self._baseline = job, sample.baseline
-        stretches = Stretches(job.source, job.backends[sample.baseline], sample.baseline, sample.baseline)
-        self.source = Trace(stretches, sample.ref, sample.seed)
-        self._ref = sample.ref
-        self._ideal = {part.file: (inputs, outputs) for part, inputs, outputs in ideal_steps(job, sample)}
+    def __init__(self, sides: Sides, sample: Sample, most_bytes: int = KEPT_BYTES) -> None:
+        job = self._job = sides.job
+        self._sides, self._ref, self._most_bytes = sides, sample.ref, most_bytes
+        self.source = Trace(sides.source, sample.ref, sample.seed, most_bytes)
+        self._crossings = Crossings(job.source, job.parts, sample.fetch, [])
+        self._ideal = {part.file: ends for part, *ends in ideal_steps(job, sample, self._crossings)}
         self._hidden: Values = {}  # boundary tensors that the source lacks by name
         self._pairs: dict[str, str] = {}
+        self._flowing: Values = {}  # what the parts so far really gave out, where that was asked for
         self.acquittals = Acquittals(job.source, lambda layer: self.accumulated(layer).db)
         self.pairing: Pairing
         self._chain: Trace
 
     def layers(
-        self, part: Part, choice: BackendChoice, changed: Container[str] | None, fed: Values | None = None
+        self,
+        part: Part,
+        choice: BackendChoice,
+        changed: Container[str] | None = None,
+        plan: Mapping[str, str] | None = None,
     ) -> Iterator[Layer]:
-        """`fed` is what the part gets in the real chain, if the error that it inherits is to count."""
-        job, specs = self._job, part.inputs | part.defaults
-        stretches = Stretches(part.graph, job.backends[choice], choice, self._baseline, tests_a_part=True)
+        specs, stretches = part.inputs | part.defaults, self._sides.part(part, choice)
         inputs = adapted_feeds(self._hidden | self._ideal[part.file][0], specs)
         self.pairing = pairing = Pairing(self.source, stretches, inputs, self._pairs, self._orders(part))
-        self._chain = Trace(stretches, inputs | adapted_feeds(fed or {}, specs), self.source.seed)
-        yield from tracked(pairing.layers(changed), f"Layers of {part.file}", 0)
-        for name in [name for name in part.outputs if not job.source.has_tensor(name)]:
+        fed = adapted_feeds(self._crossings.fitted(part, self._flowing), specs)
+        self._chain = Trace(stretches, inputs | fed, self.source.seed, self._most_bytes)
+        yield from pairing.layers(changed, plan)
+        for name in [name for name in part.outputs if not self._job.source.has_tensor(name)]:
             with contextlib.suppress(LoadError, RunError, KeyError):
                 self._hidden[name] = pairing.feeds([name])[name] if name in pairing else self._chain[name]
             self._pairs.update({name: pairing.pairs[name]} if name in pairing.pairs else {})
+
+    def carry_on(self, part: Part) -> None:
+        """Let the next parts inherit the error of the one that was just walked."""
+        with contextlib.suppress(LoadError, RunError, KeyError):
+            self._flowing |= self._chain.get(part.outputs)
 
     def _orders(self, part: Part) -> dict[str, Order]:
         """Return the order of the axes in each input and output that has another than the source's."""

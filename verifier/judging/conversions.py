@@ -25,6 +25,7 @@ class Conversions:
         changed = {change.part for change in changes}
         self._parts = {part.file: part for part in job.parts if part.file in changed}
         self._by_name = {node.name: node for node in job.source.nodes if node.name} if changes else {}
+        self._kept = {node.name for part in self._parts.values() for node in part.graph.nodes if node.name}
         already = _quantised_nodes(job.source) if changes else {}
         self.quantised = {
             file: ops
@@ -61,7 +62,7 @@ class Conversions:
             return len(dtypes) > 1
         ours, theirs = (
             graph.maker(change.tensor),
-            source.maker(change.tensor) or self._by_name.get(change.node or ""),
+            self._by_name.get(change.node or "") or source.maker(change.tensor),
         )
         if kind in (Change.NODE, Change.NODE_ADDED) and ours is not None:
             is_rewired = theirs is not None and (ours.op_type, ours.attribute) == (
@@ -73,6 +74,8 @@ class Conversions:
                 or ours.op_type in (*_CONVERTERS, *QUANTISING_OPS)
                 or _rescales(graph, change.tensor)
             )
+        if kind is Change.NODE_LOST:  # a converter may only have renamed its output
+            return change.node in self._kept
         return kind in (Change.WEIGHT_ADDED, Change.BOUNDARY)
 
 

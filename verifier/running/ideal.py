@@ -11,9 +11,11 @@ from verifier.running.job import Job
 from verifier.running.samples import Sample
 
 
-def ideal_steps(job: Job, sample: Sample) -> Iterator[tuple[Part, Values, Values]]:
+def ideal_steps(
+    job: Job, sample: Sample, crossings: Crossings | None = None
+) -> Iterator[tuple[Part, Values, Values]]:
     """Tensors that the source lacks are left out."""
-    crossings, values = Crossings(job.source, job.parts, sample.fetch, []), dict(sample.ref)
+    crossings, values = crossings or Crossings(job.source, job.parts, sample.fetch, []), dict(sample.ref)
     for part in job.parts:
         inputs, outputs = crossings.fitted(part, values), crossings.ideals(part, sample.ref, {})
         values |= outputs
