@@ -12,7 +12,7 @@ from partitioner.inputs.intake import Intake
 from partitioner.model.graph import Graph
 from partitioner.model.storage.hashing import Hashes
 from partitioner.model.storage.reading import ModelSource, load_model
-from partitioner.options.shared import Inputs, Libraries, SizeOptions
+from partitioner.options.shared import ImageOptions, Inputs, Libraries, Numbers, SizeOptions
 from partitioner.options.splitting import Cuts, FolderOptions, Names, OptimizeOptions, SplitOptions
 from partitioner.parts.building import build_parts
 from partitioner.parts.manifest import Manifest, write_manifest
@@ -44,6 +44,9 @@ def partition(
     optimize_skip: Names = None,
     optimize_timeout: float | None = None,
     inputs: Inputs | None = None,
+    image_mean: Numbers = None,
+    image_std: Numbers = None,
+    image_order: str = ImageOptions.image_order,
     custom_ops: Libraries = None,
     dry_run: bool = False,
     force: bool = False,
@@ -63,7 +66,7 @@ def partition(
         request = read_request(split, graph)
         with parts_folder(Path(output), source, FolderOptions(force, dry_run)) as folder:
             typed = TypedGraph.of(graph, SizeOptions(shape, dim), default_choice(custom_ops))
-            intake = Intake(graph, typed.input_types)
+            intake = Intake(graph, typed.input_types, images=ImageOptions(image_mean, image_std, image_order))
             given = None if inputs is None else GivenSamples(inputs, intake)
             optimizing = OptimizeStages(optimizer, typed, request, given)
             typed, optimization = optimizing.before_split(typed)

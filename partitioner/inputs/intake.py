@@ -9,8 +9,10 @@ from typing import Any, NamedTuple
 from partitioner.common.errors import quoted
 from partitioner.common.paths import to_utf8
 from partitioner.common.reasons import Kind
+from partitioner.inputs.scaling import Scaling
 from partitioner.model.graph import Graph
 from partitioner.model.tensors import TensorSpec
+from partitioner.options.shared import ImageOptions
 
 Specs = Mapping[str, TensorSpec]
 _MOST_LISTED = 6
@@ -28,6 +30,8 @@ class Taken(Kind):
     BATCH_AXIS = "a batch axis of 1 was added to {cases}"
     STACK = "a stack was read as a sample for each row, since the batch size is 1: {cases}"
     REPEATED = "every sample of a stack has the one value given for {cases}"
+    PICTURES = "pictures were fed to {cases}"
+    PICTURE_CHANGES = "some pictures were {cases}"
     FIRST_ONLY = "only the first {cases} samples were used"
 
 
@@ -41,7 +45,11 @@ class Loader(NamedTuple):
 class Intake:
     """`specs` types each input. `likely` may have narrower sizes, for files that do not state theirs."""
 
-    def __init__(self, graph: Graph, specs: Specs, likely: Specs | None = None) -> None:
+    def __init__(
+        self, graph: Graph, specs: Specs, likely: Specs | None = None, images: ImageOptions | None = None
+    ) -> None:
+        self.graph, self.images = graph, images or ImageOptions()
+        self.scaling = Scaling.read(self.images)
         self.required = {name: specs[name] for name in graph.inputs}
         self.specs = self.required | {name: specs[name] for name in graph.defaults}
         self.likely = likely or specs
@@ -63,7 +71,15 @@ class Intake:
     @property
     def warnings(self) -> list[str]:
         skipped = quoted(map(to_utf8, self.skipped), 20)
-        return [f"skipped among the inputs, as no sample of this model: {skipped}"] if self.skipped else []
+        warnings = (
+            [f"skipped among the inputs, as no sample of this model: {skipped}"] if self.skipped else []
+        )
+        if Taken.PICTURES in self._cases:
+            return warnings + self.scaling.warnings
+        flags = " and ".join(option.flag for option, _ in self.images.given())
+        return (
+            [*warnings, f"no picture was given with --inputs, so {flags} did nothing"] if flags else warnings
+        )
 
 
 def _listed(cases: Collection[str]) -> str:

@@ -25,6 +25,7 @@ class Form:
 FLAG = Form((bool,), "true or false")
 WHOLE = Form((int,), "a whole number")
 NUMBER = Form((int, float), "a number")
+NUMBERS = Form((str, list, int, float), "a number, or a list of them")
 SIZE = Form((int, str), 'a size, such as "200MB"')
 TEXT = Form((str,), "a quoted string")
 TEXTS = Form((str, list), "a quoted string, or a list of them", is_repeatable=True)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +10,7 @@ from partitioner.common.notation import Settings
 from partitioner.common.paths import StrPath
 from partitioner.options.declaring import (
     NUMBER,
+    NUMBERS,
     PATH,
     PATHS,
     SAMPLES,
@@ -22,8 +23,10 @@ from partitioner.options.declaring import (
 )
 
 Inputs = StrPath | Mapping[str, Any] | Iterable[Mapping[str, Any] | StrPath]
+Numbers = str | float | Sequence[float] | None
 Libraries = StrPath | Iterable[StrPath] | None
 OPTIMIZATION_LEVELS = ("off", "basic", "extended", "all")
+IMAGE_ORDERS = ("rgb", "bgr")
 
 
 @dataclass(frozen=True)
@@ -31,10 +34,21 @@ class InputOptions(Group):
     section = "inputs (default: generated from the graph)"
 
     inputs: Inputs | None = option(
-        SAMPLES, "PATH", "samples: .npz, .npy, .pb, .bin, Polygraphy .json, or a folder of those"
+        SAMPLES, "PATH", "samples: pictures, .npz, .npy, .pb, .bin, Polygraphy .json, or a folder of those"
     )
     samples: int | None = option(WHOLE, "N", "how many to run (default: 3 generated, or all given)")
     seed: int = option(WHOLE, "N", "for inputs and random ops (default: 0)", default=0)
+
+
+@dataclass(frozen=True)
+class ImageOptions(Group):
+    section = "pictures in --inputs, as (pixel - mean) / std with pixels from 0 to 255"
+
+    image_mean: Numbers = option(NUMBERS, "A,B,C", "for each channel, or one for all (default: 0)")
+    image_std: Numbers = option(NUMBERS, "A,B,C", "likewise (default: 255, or 1 for an integer input)")
+    image_order: str = option(
+        TEXT, None, "of the channels (default: rgb)", default="rgb", choices=IMAGE_ORDERS
+    )
 
 
 @dataclass(frozen=True)

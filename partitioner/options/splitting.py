@@ -23,7 +23,7 @@ from partitioner.options.declaring import (
     option,
     switch,
 )
-from partitioner.options.shared import BackendOptions, InputOptions, Inputs, SizeOptions
+from partitioner.options.shared import BackendOptions, ImageOptions, InputOptions, Inputs, SizeOptions
 
 Cuts = str | Sequence[str | Sequence[str]]
 Names = str | Iterable[str] | None
@@ -94,6 +94,7 @@ PARTITION = [
         replace(each, section=OptimizeOptions.section, help="samples to check the results on")
         for each in InputOptions.declared("inputs")
     ),
+    *ImageOptions.declared(),
     *_TYPING,
 ]
 INSPECT = [*SplitOptions.declared("ops", "devices"), *_TYPING]

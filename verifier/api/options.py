@@ -8,7 +8,14 @@ from typing import NamedTuple, get_type_hints
 from partitioner.common.notation import Settings
 from partitioner.common.paths import StrPath
 from partitioner.options.declaring import FLAG, PATH, SETTINGS, TEXT, WHOLE, Group, option, switch
-from partitioner.options.shared import BackendOptions, InputOptions, LimitOptions, SizeOptions, ValueOptions
+from partitioner.options.shared import (
+    BackendOptions,
+    ImageOptions,
+    InputOptions,
+    LimitOptions,
+    SizeOptions,
+    ValueOptions,
+)
 
 
 @dataclass(frozen=True)
@@ -54,6 +61,7 @@ class BoardOptions(Group):
 
 class VerifyOptions(NamedTuple):
     inputs: InputOptions
+    images: ImageOptions
     sizes: SizeOptions
     values: ValueOptions
     limits: LimitOptions

@@ -14,7 +14,7 @@ from partitioner import __version__
 from partitioner.common.paths import to_utf8
 from partitioner.common.quoting import command_line
 from partitioner.model.storage.reading import ModelSource
-from partitioner.options.declaring import FLAG, SAMPLES, Option
+from partitioner.options.declaring import FLAG, NUMBERS, SAMPLES, Option
 from verifier.api.options import VerifyOptions
 from verifier.running.job import Setup
 
@@ -55,6 +55,8 @@ def _words(option: Option, value: Any) -> Iterator[str]:
         yield flag
     elif option.form is SAMPLES or isinstance(value, str | os.PathLike):
         yield from (flag, _path(value))
+    elif option.form is NUMBERS:
+        yield from (flag, ",".join(map(str, np.ravel(value).tolist())))
     elif isinstance(value, Mapping):
         for name, item in value.items():
             yield from (flag, f"{name}={item if isinstance(item, str) else np.asarray(item).tolist()}")

@@ -12,10 +12,12 @@ from partitioner.metrics.limits import read_tolerances
 from partitioner.model.storage.reading import ModelSource
 from partitioner.options.shared import (
     BackendOptions,
+    ImageOptions,
     InputOptions,
     Inputs,
     Libraries,
     LimitOptions,
+    Numbers,
     SizeOptions,
     ValueOptions,
 )
@@ -45,6 +47,9 @@ def verify(
     inputs: Inputs | None = None,
     samples: int | None = None,
     seed: int = InputOptions.seed,
+    image_mean: Numbers = None,
+    image_std: Numbers = None,
+    image_order: str = ImageOptions.image_order,
     shape: Settings = None,
     dim: Settings = None,
     range: Settings = None,
@@ -79,6 +84,7 @@ def verify(
     """
     options = VerifyOptions(
         InputOptions(inputs, samples, seed),
+        ImageOptions(image_mean, image_std, image_order),
         SizeOptions(shape, dim),
         ValueOptions(range, value),
         LimitOptions(atol, rtol, min_cosine, min_sqnr, max_mse, min_top1, exact, config),
@@ -112,7 +118,7 @@ def _verify(source: ModelSource, parts: ModelSource, options: VerifyOptions) -> 
         backends.check_devices({part.device for part in found.parts})
     sizes = InputSizes(graph, found.parts, options.sizes)
     specs, warnings = sizes_fixed_by_parts(sizes.chosen, found)
-    intake = sizes.intake(specs)
+    intake = sizes.intake(specs, options.images)
     if not has_onnxruntime():
         warnings.append("onnxruntime is not installed, so onnx's slow ReferenceEvaluator stands in for it")
     report, export, recorded = options.files.report, options.board.export, options.board.recorded

@@ -102,7 +102,7 @@ class Sampler:
         except RunError as error:
             raise SeamError(
                 f"the source {name} will not run on sample {task.number}: {error.cause}",
-                "Check the sizes and values given with --inputs.",
+                "Check the sizes and values given with --inputs. Pictures are resized to any --shape.",
             ) from error
         return self._as_sample(task.number, feeds, outputs, is_generated=task.feeds is None)
 

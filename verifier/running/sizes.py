@@ -14,7 +14,7 @@ from partitioner.inputs.intake import Intake, Specs
 from partitioner.model.graph import Graph
 from partitioner.model.sizes import fix_sizes
 from partitioner.model.tensors import Shape, Values
-from partitioner.options.shared import SizeOptions
+from partitioner.options.shared import ImageOptions, SizeOptions
 from partitioner.parts.part import Part
 
 
@@ -44,14 +44,14 @@ class InputSizes:
                     "Leave the flag out to test the parts' own sizes, or partition again with it.",
                 )
 
-    def intake(self, likely: Specs) -> Intake:
+    def intake(self, likely: Specs, images: ImageOptions) -> Intake:
         """A size that the user chose and a part fixes counts as the model's own, so a stack can be read."""
         fixed = {
             name: self.chosen[name]
             for name, shapes in self._made_for.items()
             if any(self.chosen[name].leaf.accepts(shape) for _, shape in shapes)
         }
-        return Intake(self._source, self._declared | fixed, likely)
+        return Intake(self._source, self._declared | fixed, likely, images)
 
     def checked(self, samples: GivenSamples) -> Iterator[Values]:
         for where, sample in samples.with_origins():

@@ -14,7 +14,7 @@ from partitioner.common.errors import SeamError
 from partitioner.common.paths import from_utf8
 from partitioner.common.textfiles import Table, read_toml
 from partitioner.metrics.limits import presets, read_tolerances
-from partitioner.options.declaring import CUTS, Option
+from partitioner.options.declaring import CUTS, NUMBERS, Option
 from partitioner.options.shared import LimitOptions
 from partitioner.options.splitting import PARTITION
 from verifier.api.options import VERIFY
@@ -155,7 +155,7 @@ def _value(table: Table, option: Option, folder: Path) -> Any:
     """Check a key against its option, and make a path relative to the suite."""
     key, form = option.name, option.in_suites or option.form
     value = table.get(key, form.toml_types, form.wanted)
-    if isinstance(value, list) and form is not CUTS:  # only cuts may nest
+    if isinstance(value, list) and form not in (CUTS, NUMBERS):
         table.strings(key)
     if option.choices and value not in option.choices:
         raise table.error(f"{key} is {value!r}", f"Choose from {', '.join(option.choices)}.")

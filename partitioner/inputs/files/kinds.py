@@ -9,13 +9,13 @@ from typing import NamedTuple
 
 from partitioner.common.errors import SeamError, quoted
 from partitioner.inputs import arrays
-from partitioner.inputs.files import polygraphy, raw
+from partitioner.inputs.files import pictures, polygraphy, raw
 from partitioner.inputs.intake import Intake, Loader, Taken
 from partitioner.model.tensors import Value, Values
 
 FORMS = (
-    "Give an .npz, .npy, .pb, raw .bin or Polygraphy .json file, a folder of those, "
-    "or test_data_set_* folders."
+    "Give an .npz, .npy, .pb, raw .bin or Polygraphy .json file, a JPEG, PNG or BMP picture, "
+    "a folder of those, or test_data_set_* folders."
 )
 
 
@@ -56,6 +56,7 @@ KINDS: dict[str, OneValue | WholeSamples] = {
     ".pb": OneValue(_read_pb, _looks_like_pb),
     ".bin": OneValue(raw.read, raw.looks_right),
     ".raw": OneValue(raw.read, raw.looks_right),
+    **dict.fromkeys((".jpg", ".jpeg", ".png", ".bmp"), OneValue(pictures.read, pictures.looks_right)),
 }
 
 

@@ -1,0 +1,150 @@
+"""JPEG, PNG and BMP files as the values of an image input."""
+
+from __future__ import annotations
+
+import warnings
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from partitioner.common.errors import SeamError, import_extra
+from partitioner.common.notation import format_shape
+from partitioner.inputs.intake import Intake, Taken
+from partitioner.model import protos
+from partitioner.model.graph import Graph
+from partitioner.model.tensors import Array, Dim, TensorSpec, is_float, is_integer
+
+MAX_PIXELS = 120 * 10**6
+_FORMATS = ("JPEG", "PNG", "BMP")
+_MODES = {1: "L", 3: "RGB", 4: "RGBA"}
+_ORIENTATION = 0x0112
+_LEAST_SIDE = 5  # a fixed size below this is taken for channels
+
+
+class Layout(NamedTuple):
+    axes: str  # such as NCHW
+    sizes: dict[str, Dim]
+
+    @property
+    def channels(self) -> int:
+        size = self.sizes.get("C", 1)
+        return size if isinstance(size, int) else 3
+
+    def fixed(self, axis: str) -> int | None:
+        size = self.sizes.get(axis)
+        return size if isinstance(size, int) else None
+
+
+def looks_right(_: Path, intake: Intake) -> bool:
+    """Beside other samples, a picture for a model that takes none is only a bystander."""
+    name = intake.only_input
+    return name is not None and _layout(intake.graph, name, intake.likely[name]) is not None
+
+
+def read(path: Path, name: str, intake: Intake) -> Array:
+    spec = intake.likely[name]
+    layout = _layout(intake.graph, name, spec)
+    if layout is None:
+        raise SeamError(
+            f"{path} is a picture, but the input {name!r} is {spec}, which is not the shape of one",
+            "If it is, give its sizes with --shape. Otherwise save the model's input as an .npy file.",
+        )
+    pixels = _pixels(path, layout, intake)
+    is_colour = layout.channels > 1
+    if is_colour and intake.scaling.order == "bgr":
+        pixels = pixels[..., [2, 1, 0, 3][: layout.channels]]
+    values = intake.scaling.apply(pixels, spec.dtype)[None]
+    if (batch := layout.fixed("N") or 1) > 1:
+        intake.note(Taken.PICTURE_CHANGES, f"repeated to fill the batch of {batch}")
+        values = values.repeat(batch, 0)
+    missing = "".join(axis for axis in "NC" if axis not in layout.axes)
+    values = values.transpose(["NHWC".index(axis) for axis in missing + layout.axes])
+    colours = intake.scaling.order.upper() + "A"[: layout.channels - 3] if is_colour else "grey"
+    intake.note(Taken.PICTURES, f"{name!r} as {colours}, {layout.axes}, {intake.scaling.formula(spec.dtype)}")
+    return np.ascontiguousarray(values.reshape(values.shape[len(missing) :]))
+
+
+def _layout(graph: Graph, name: str, spec: TensorSpec) -> Layout | None:
+    shape = spec.shape or ()
+    if spec.inner is not None or not (is_float(spec.dtype) or is_integer(spec.dtype)):
+        return None
+    if spec.shape is None and _convolved_channels(graph, name):
+        shape = (None,) * 4
+    candidates = {4: ("NCHW", "NHWC"), 3: ("CHW", "HWC", "NHW"), 2: ("HW",)}.get(len(shape), ())
+    fitting = []
+    for layout in (Layout(axes, dict(zip(axes, shape, strict=True))) for axes in candidates):
+        sides = [layout.fixed(axis) for axis in "HW"]
+        has_channels = layout.fixed("C") in (None, *_MODES) if "C" in layout.axes else None not in sides
+        least = 1 if layout.fixed("C") and len(shape) == 4 else _LEAST_SIDE
+        if has_channels and all(side is None or side >= least for side in sides):
+            fitting.append(layout)
+    stated = [each for each in fitting if each.fixed("C") or "C" not in each.axes]
+    if stated or not fitting:
+        return next(iter(stated), None)
+    # Nothing in the shape says where the channels are, so go by what reads it.
+    if (channels := _convolved_channels(graph, name)) in _MODES:
+        return fitting[0]._replace(sizes=fitting[0].sizes | {"C": channels})
+    is_transposed = any(graph.nodes[index].op_type == "Transpose" for index in graph.readers.get(name, ()))
+    return (fitting[-1] if is_transposed else fitting[0]) if len(shape) == 4 else None
+
+
+def _convolved_channels(graph: Graph, name: str) -> int | None:
+    for node in (graph.nodes[index] for index in graph.readers.get(name, ())):
+        dims: Any = getattr(graph.stored(node.input[1]), "dims", ()) if node.op_type == "Conv" else ()
+        if len(dims) == 4:
+            return int(dims[1] * protos.attribute(node, "group", 1))
+    return None
+
+
+def _pixels(path: Path, layout: Layout, intake: Intake) -> Array:
+    """Return bytes, as [height, width, channel]."""
+    image = import_extra("PIL.Image", "images")
+    try:
+        with warnings.catch_warnings(action="ignore"), image.open(path, formats=_FORMATS) as opened:
+            if opened.width * opened.height > MAX_PIXELS:
+                raise image.DecompressionBombError
+            opened.load()
+            picture = _in_mode(_upright(opened, intake), layout.channels, intake)
+            size = _size(picture.width, picture.height, layout)
+            if size != picture.size:
+                fixed = format_shape([layout.fixed(axis) for axis in "HW"])
+                intake.note(Taken.PICTURE_CHANGES, f"resized to {fixed} (bilinear)")
+                picture = picture.resize(size, image.Resampling.BILINEAR)
+            return np.asarray(picture).reshape(size[1], size[0], layout.channels)
+    except image.DecompressionBombError:
+        raise SeamError(
+            f"the picture {path} has more than {MAX_PIXELS // 10**6} million pixels", "Scale it down first."
+        ) from None
+    except (OSError, ValueError, SyntaxError, EOFError) as error:
+        cause = (
+            "it is not a JPEG, PNG or BMP file" if isinstance(error, image.UnidentifiedImageError) else error
+        )
+        raise SeamError(f"cannot read the picture {path}: {cause}", "Replace it, or take it out.") from error
+
+
+def _upright(picture: Any, intake: Intake) -> Any:
+    if picture.getexif().get(_ORIENTATION, 1) == 1:
+        return picture
+    intake.note(Taken.PICTURE_CHANGES, "turned upright by their EXIF tags")
+    return import_extra("PIL.ImageOps", "images").exif_transpose(picture)
+
+
+def _in_mode(picture: Any, channels: int, intake: Intake) -> Any:
+    image = import_extra("PIL.Image", "images")
+    if picture.mode.startswith("I"):  # Pillow would clip 16-bit grey to a byte
+        picture = image.fromarray(np.rint(np.asarray(picture) / 257).astype(np.uint8))
+    is_grey = picture.mode in ("1", "L", "LA")
+    if picture.has_transparency_data and channels < 4:
+        intake.note(Taken.PICTURE_CHANGES, "laid on white where they are transparent")
+        picture = image.alpha_composite(image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
+    if is_grey != (channels == 1):
+        intake.note(Taken.PICTURE_CHANGES, "repeated from grey into each colour" if is_grey else "made grey")
+    return picture.convert(_MODES[channels])
+
+
+def _size(width: int, height: int, layout: Layout) -> tuple[int, int]:
+    """Where only one side is fixed, the other keeps the picture's proportions."""
+    wide, high = layout.fixed("W"), layout.fixed("H")
+    scale = wide / width if wide else high / height if high else 1
+    return wide or max(1, round(width * scale)), high or max(1, round(height * scale))
