@@ -22,6 +22,7 @@ from partitioner.options.shared import (
 class WorkOptions(Group):
     section = BackendOptions.section
 
+    layers: bool = switch("rank the layers by what each costs the outputs")
     profile: bool = switch("add onnxruntime's trace of each part to the report")
     jobs: int = option(WHOLE, "N", "spread samples over N processes", default=1)
     scheduler: str | None = option(TEXT, "ADDRESS", "spread samples over a Dask cluster")

@@ -8,7 +8,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from partitioner.common.errors import SeamError
+from partitioner.common.errors import LoadError, RunError, SeamError
 from partitioner.common.notation import whole_number
 from partitioner.common.progress import tracked
 from partitioner.model.storage.hashing import Hashes
@@ -17,6 +17,7 @@ from partitioner.parts.loading import wiring_problems
 from verifier.api.options import WorkOptions
 from verifier.diagnosis.blame import Suspicion, blame_suspect, blame_without_a_suspect
 from verifier.diagnosis.probes import probe_changes
+from verifier.diagnosis.ranking import MOST_SAMPLES, rank_layers
 from verifier.judging.advice import atol_advice, data_advice, preset_advice, wiring_advice
 from verifier.judging.conversions import Conversions
 from verifier.judging.interface import frozen_boundaries, reordered_interfaces
@@ -24,6 +25,7 @@ from verifier.judging.structure import Change, find_changes
 from verifier.judging.tally import Tally
 from verifier.judging.verdict import decide
 from verifier.judging.warnings import as_written, files_with_hashes, hash_warnings, run_warnings
+from verifier.results.layers import Layers
 from verifier.results.records import Blame, Remark, Result
 from verifier.running.aims import choose_aims
 from verifier.running.comparing import BackendAtFault, Comparer
@@ -44,7 +46,7 @@ class Verification:
         at_hand = {*job.source.inputs, *job.borrowed}
         self._broken = self._found.unreadable or wiring_problems(job.parts, at_hand, job.outputs)
         self._sampler, self._tally, self._suspicion = Sampler(job), Tally(job.parts), Suspicion(job.parts)
-        self._first_task: Task | None = None
+        self._first_tasks: list[Task] = []
 
     def run(self, tasks: Tasks, run: dict[str, Any], warnings: list[str]) -> Result:
         job, tally = self._job, self._tally
@@ -66,8 +68,8 @@ class Verification:
         warnings = [*warnings, *self._named.warnings, *found_warnings]
         if tally.samples:
             warnings += run_warnings(job, tally, verdict)
-        if changes and verdict != "fail" and self._first_task:
-            warnings += probe_changes(job, self._sampler.sample(self._first_task), changes, tables)
+        if changes and verdict != "fail" and self._first_tasks:
+            warnings += probe_changes(job, self._sampler.sample(self._first_tasks[0]), changes, tables)
         blame, blamed_problem = self._blame(changes) if verdict == "fail" else (None, None)
         advice = [*wiring_advice(job, self._broken, self._found.manifest is not None)]
         advice += filter(None, [preset or preset_advice(job, tally, conversions) or atol_advice(job, tally)])
@@ -75,8 +77,9 @@ class Verification:
         run = run | {"samples": tally.samples, "input_types": tally.inputs}
         if tally.aimed:
             run["aimed"] = {str(number): words for number, words in tally.aimed.items()}
-        if self._work.profile and self._first_task:
-            run["profile"] = profile_parts(job, self._sampler.sample(self._first_task), self._folder)
+        if self._work.profile and self._first_tasks:
+            run["profile"] = profile_parts(job, self._sampler.sample(self._first_tasks[0]), self._folder)
+        layers = self._rank_layers(warnings) if self._work.layers else None
         suspect = self._suspicion.best
         return Result(
             verdict=verdict,
@@ -91,6 +94,7 @@ class Verification:
             run=run,
             rows=tally.rows,
             advice=advice,
+            layers=layers,
             change_summary=conversions.summary(),
             blamed_problem=Remark.of(blamed_problem) if blamed_problem else None,
         )
@@ -122,7 +126,8 @@ class Verification:
     def _run_samples(self, tasks: Tasks) -> None:
         with open_executor(self._job, self._sampler, self._processes, self._work.scheduler) as executor:
             for task, outcome in tracked(executor.run(tasks.items), "Samples", tasks.total):
-                self._first_task = self._first_task or task
+                if len(self._first_tasks) < (MOST_SAMPLES if self._work.layers else 1):
+                    self._first_tasks.append(task)
                 self._tally.add(outcome)
                 self._suspicion.add(task, outcome)
 
@@ -138,6 +143,18 @@ class Verification:
                 outcome = comparer.compare(sample)
                 tally.add(outcome, aim.words)
                 self._suspicion.add(Task(sample.number, sample.feeds), outcome)
+
+    def _rank_layers(self, warnings: list[str]) -> Layers:
+        """Where that cannot be done, the table is empty and a warning says why."""
+        job, tasks, cause = self._job, self._first_tasks, "the chain is broken"
+        if tasks:
+            try:
+                with open_executor(job, self._sampler, self._processes, self._work.scheduler) as executor:
+                    return rank_layers(job, self._sampler, executor, tasks, self._tally.samples)
+            except (LoadError, RunError) as error:
+                cause = f"the source does not run in pieces: {error.cause}"
+        warnings.append(f"the layers were not ranked, as {cause}")
+        return Layers([], [], [], [])
 
     def _blame(self, changes: list[Finding]) -> tuple[Blame, Finding | None]:
         """Return the blame, and the problem that it tells if it could not be narrowed to a node."""

@@ -69,6 +69,7 @@ def verify(
     graph_optimization: str = BackendOptions.graph_optimization,
     threads: int = BackendOptions.threads,
     custom_ops: Libraries = None,
+    layers: bool = False,
     profile: bool = False,
     jobs: int = WorkOptions.jobs,
     scheduler: str | None = None,
@@ -90,7 +91,7 @@ def verify(
         LimitOptions(atol, rtol, min_cosine, min_sqnr, max_mse, min_top1, exact, config),
         PairingOptions(rename, partial),
         BackendOptions(backend, provider, graph_optimization, threads, custom_ops),
-        WorkOptions(profile, jobs, scheduler),
+        WorkOptions(layers, profile, jobs, scheduler),
         FileOptions(subgraphs, report),
         BoardOptions(export, recorded),
     )

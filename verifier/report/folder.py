@@ -16,6 +16,7 @@ from verifier.results.records import Result
 from verifier.running.profiling import PROFILES
 
 _INDEX = "report.json"
+_LAYERS = "layers.csv"
 _FILES = (_INDEX, "report.html", "tensors.csv")
 
 
@@ -31,11 +32,17 @@ def _earlier_report(folder: Path) -> list[str]:
     record = read_record(folder / _INDEX, FORMAT)
     if not isinstance(record.get("run"), dict):
         raise SeamError(f"{folder / _INDEX} is not a report of ours", "Choose another folder with --report.")
-    had = {REPRODUCER: (record.get("blame") or {}).get("reproducer"), PROFILES: "profile" in record["run"]}
+    had = {
+        REPRODUCER: (record.get("blame") or {}).get("reproducer"),
+        PROFILES: "profile" in record["run"],
+        _LAYERS: "layers" in record,
+    }
     return [name for name in entries if name in _FILES or had.get(name)]
 
 
 def write_report(result: Result, folder: Path) -> None:
     write_csv(result.to_frame(), folder / "tensors.csv")
+    if result.layers is not None:
+        write_csv(result.to_frame("layers"), folder / _LAYERS)
     (folder / "report.html").write_bytes(report_html(result).encode(errors="replace"))
     (folder / _INDEX).write_bytes(report_json(result).encode())

@@ -13,7 +13,7 @@ FORMAT = 1
 
 
 def report_json(result: Result) -> str:
-    record = {
+    record: dict[str, Any] = {
         "format": FORMAT,
         "verdict": result.verdict,
         "structure": result.structure,
@@ -28,6 +28,8 @@ def report_json(result: Result) -> str:
         "parts": list(map(asdict, result.parts)),
         "tensors": [row.as_record() for row in worst_rows(result.rows)],
     }
+    if result.layers is not None:
+        record["layers"] = asdict(result.layers)
     return to_json(strict(record))
 
 

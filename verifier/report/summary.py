@@ -9,6 +9,7 @@ from partitioner.common.errors import counted, printable
 from partitioner.common.notation import aligned
 from partitioner.common.quoting import command_line
 from verifier.diagnosis.reproducer import DATA
+from verifier.report.layer_lines import layer_lines
 from verifier.results.records import ISOLATED, Blame, Remark, Result, Row, worst_rows
 
 _MOST_LISTED = 5
@@ -89,6 +90,7 @@ def summary(result: Result, *, with_warnings: bool = False) -> str:
     elif result.structure == "identical":
         lines += ["", "Structure: identical; every node and weight is the source's"]
     lines += _worst_tensors(result)
+    lines += layer_lines(result.layers) if result.layers else ()
     lines += _listed("Notes:", result.notes + _profile_notes(result), _MOST_NOTES)
     lines += _listed("Warnings:", result.warnings if with_warnings else [])
     lines += ["", *result.advice] if result.advice else []

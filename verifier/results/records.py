@@ -6,8 +6,10 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from partitioner.common.errors import SeamError
 from partitioner.metrics.figures import Metrics
 from partitioner.parts.findings import Finding
+from verifier.results.layers import LAYER_COLUMNS, Layers
 
 if TYPE_CHECKING:
     import pandas
@@ -113,6 +115,7 @@ class Result:
     rows: list[Row] = field(compare=False)
     advice: list[str] = field(default_factory=list)  # what to try next
     change_summary: list[str] = field(default_factory=list)  # `changes`, grouped by kind
+    layers: Layers | None = None
     blamed_problem: Remark | None = None  # the one of `problems` that `blame` tells as it is
 
     @property
@@ -123,10 +126,15 @@ class Result:
         # Otherwise `assert verify(...)` could never fail.
         return self.passed
 
-    def to_frame(self) -> pandas.DataFrame:
-        """Return the rows of tensors.csv."""
+    def to_frame(self, table: str = "tensors") -> pandas.DataFrame:
+        """Return the rows of tensors.csv, or with "layers", those of layers.csv."""
         import pandas
 
+        if table == "layers" and self.layers is not None:
+            return pandas.DataFrame(map(vars, self.layers.rows), columns=LAYER_COLUMNS)
+        if table != "tensors":
+            remedy = "Pass layers=True to verify." if table == "layers" else 'Ask for "tensors" or "layers".'
+            raise SeamError(f"this result has no table {table!r}", remedy)
         return pandas.DataFrame([row.as_record() for row in self.rows], columns=COLUMNS)
 
     def __repr__(self) -> str:

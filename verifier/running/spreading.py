@@ -9,13 +9,14 @@ import logging
 import threading
 import uuid
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import BrokenExecutor, CancelledError
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 from partitioner.common.errors import SeamError, import_extra
+from partitioner.common.progress import tracked
 from partitioner.common.quoting import command_line
 from partitioner.model.storage.hashing import Hashes
 from partitioner.parts.loading import load_part, load_source
@@ -32,8 +33,18 @@ CONNECT_SECONDS = 15
 WORKER_WAIT_SECONDS = 120
 
 
+T = TypeVar("T")
+Work = Callable[[Job, Sampler], T]
+
+
 class Executor(Protocol):
+    @property
+    def workers(self) -> int: ...
+
     def run(self, tasks: Iterable[Task]) -> Iterator[tuple[Task, Outcome]]: ...
+
+    def each(self, works: Sequence[Work[T]]) -> Iterator[T]:
+        """Do other work on the job, and yield the results in order."""
 
 
 @contextlib.contextmanager
@@ -71,6 +82,8 @@ def _without_logged_errors() -> Iterator[None]:
 
 
 class _Serial:
+    workers = 1
+
     def __init__(self, job: Job, sampler: Sampler) -> None:
         self._job, self._sampler, self._comparer = job, sampler, Comparer(job)
 
@@ -78,6 +91,12 @@ class _Serial:
         for task, following in itertools.pairwise(itertools.chain(tasks, [None])):
             assert task is not None
             yield task, self.run_one(task, is_last=following is None)
+
+    def each(self, works: Sequence[Work[T]]) -> Iterator[T]:
+        return map(self.do, works)
+
+    def do(self, work: Work[T]) -> T:
+        return work(self._job, self._sampler)
 
     def run_one(self, task: Task, is_last: bool = False) -> Outcome:
         sample = self._sampler.sample(task)
@@ -95,7 +114,7 @@ class _Processes:
     job: Job
     sampler: Sampler
     pool: Pool
-    jobs: int
+    workers: int
 
     def run(self, tasks: Iterable[Task]) -> Iterator[tuple[Task, Outcome]]:
         ticket, remaining = _Ticket.of(self.job), iter(tasks)
@@ -105,13 +124,23 @@ class _Processes:
                 lambda task: self.pool.submit(functools.partial(_work, ticket, task)),
                 remaining,
                 window,
-                self.jobs,
+                self.workers,
             )
         except BrokenExecutor:
             # If a part is what killed the worker, running it here lets the crash be put down to it.
             for task, outcome in _Serial(self.job, self.sampler).run(itertools.chain(window, remaining)):
                 outcome.warnings.append("a worker process died, so the remaining samples ran in this one")
                 yield task, outcome
+
+    def each(self, works: Sequence[Work[T]]) -> Iterator[T]:
+        ticket, done = _Ticket.of(self.job), 0
+        try:
+            futures = [self.pool.submit(functools.partial(_do, ticket, work)) for work in works]
+            for future in tracked(futures, "Work in other processes", len(futures)):
+                yield future.result()
+                done += 1
+        except BrokenExecutor:
+            yield from _Serial(self.job, self.sampler).each(works[done:])
 
 
 @dataclass(frozen=True)
@@ -125,15 +154,28 @@ class _Cluster:
         ticket = _Ticket.of(self.job)
 
         def submit(task: Task) -> Any:
-            # Wrapped, so that Dask does not look for keys of its own inside the sample.
-            work = functools.partial(_work, ticket, task)
-            with self.connected():
-                return _ClusterFuture(self, self.client.submit(work, key=f"seam-{ticket.id}-{task.number}"))
+            return self._submit(functools.partial(_work, ticket, task), ticket, f"sample {task.number}")
 
+        yield from _in_order(submit, iter(tasks), deque(), self.workers)
+
+    def each(self, works: Sequence[Work[T]]) -> Iterator[T]:
+        ticket = _Ticket.of(self.job)
+        futures = [
+            self._submit(functools.partial(_do, ticket, work), ticket, f"share {number} of the work")
+            for number, work in enumerate(works)
+        ]
+        return (future.result() for future in tracked(futures, "Work on the cluster", len(futures)))
+
+    @property
+    def workers(self) -> int:
         self.wait_for_a_worker()
         with self.connected():
-            threads = sum(self.client.nthreads().values())
-        yield from _in_order(submit, iter(tasks), deque(), threads)
+            return int(sum(self.client.nthreads().values()))
+
+    def _submit(self, work: Callable[[], object], ticket: _Ticket, name: str) -> _ClusterFuture:
+        """`work` takes no arguments, so that Dask does not look for keys of its own inside a sample."""
+        with self.connected():
+            return _ClusterFuture(self, self.client.submit(work, key=f"seam-{ticket.id}-{name}"), name)
 
     def wait_for_a_worker(self) -> None:
         with self.connected():
@@ -165,18 +207,18 @@ class _ClusterFuture:
 
     cluster: _Cluster
     future: Any
+    name: str
 
-    def result(self) -> Outcome:
+    def result(self) -> Any:
         with self.cluster.connected(self.future):
             while True:
                 try:
-                    outcome: Outcome = self.future.result(timeout=CONNECT_SECONDS)
-                    return outcome
+                    return self.future.result(timeout=CONNECT_SECONDS)
                 except TimeoutError:
                     self.cluster.wait_for_a_worker()
                 except self.cluster.distributed.KilledWorker as error:
                     raise SeamError(
-                        f"sample {str(self.future.key).rpartition('-')[2]} killed every worker that ran it",
+                        f"{self.name} killed every worker that ran it",
                         "Run it without --scheduler to see which part is at fault.",
                     ) from error
 
@@ -232,9 +274,17 @@ class _Ticket:
 _held = threading.local()  # a worker thread's current job, and its sessions
 
 
-def _work(ticket: _Ticket, task: Task) -> Outcome:
+def _opened(ticket: _Ticket) -> _Serial:
     if getattr(_held, "id", None) != ticket.id:
         _held.id = _held.serial = None  # frees the last job's sessions first
         _held.serial, _held.id = ticket.open(), ticket.id
-    outcome: Outcome = _held.serial.run_one(task)
-    return outcome
+    serial: _Serial = _held.serial
+    return serial
+
+
+def _work(ticket: _Ticket, task: Task) -> Outcome:
+    return _opened(ticket).run_one(task)
+
+
+def _do(ticket: _Ticket, work: Work[T]) -> T:
+    return _opened(ticket).do(work)

@@ -1,0 +1,164 @@
+"""`--layers`, against brute force in plain onnxruntime."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pandas
+import pytest
+from onnxruntime import quantization
+
+from partitioner import SeamError, partition
+from tests.support.judge import run_plain
+from tests.support.models import build, change_weight, int8_rounded, normal, save
+from verifier import verify
+
+BODY = (
+    "a = Conv(x, k1)  r = Relu(a)  b = Conv(r, k2)  s = Add(b, r)  t = Tanh(s)  c = Conv(t, k3)  y = Relu(c)"
+)
+IO = "(float[N,4,6,6] x) => (float[N,4,6,6] y)"
+KERNELS = {f"k{n}": normal(4, 4, 1, 1, seed=n) ** (2 * n - 1) for n in (1, 2, 3)}
+LAYERS = {"k1": "Conv_a", "k2": "Conv_b", "k3": "Conv_c"}
+SAMPLES = [{"x": normal(2, 4, 6, 6, seed=seed)} for seed in range(6)]
+
+
+def rounded(*names):
+    return build(BODY, IO, **{name: int8_rounded(k) if name in names else k for name, k in KERNELS.items()})
+
+
+def sqnr(model, samples):
+    got, ref = (
+        np.float64([run_plain(each, sample)["y"] for sample in samples]) for each in (model, rounded())
+    )
+    return 10 * np.log10(np.sum(ref**2) / np.sum((got - ref) ** 2))
+
+
+def ranked(parts, **options):
+    return verify(rounded(), parts, **({"inputs": SAMPLES[:3], "layers": True} | options))
+
+
+@pytest.mark.parametrize("options", [{}, {"jobs": 2}, {"backend": "reference"}], ids=str)
+def test_each_effect_is_that_of_the_one_layer_and_the_last_accumulates_them_all(options):
+    frame = ranked(rounded(*KERNELS), **options).to_frame("layers").set_index("node")
+    for weight, node in LAYERS.items():
+        assert frame.effect_db[node] == pytest.approx(sqnr(rounded(weight), SAMPLES[:3]), abs=0.01)
+    assert frame.sqnr_db["Relu_y"] == pytest.approx(sqnr(rounded(*KERNELS), SAMPLES[:3]), abs=0.01)
+    assert frame.own_sqnr_db["Relu_y"] == frame.effect_db["Relu_y"] == np.inf
+    assert list(frame.effect_db) == sorted(frame.effect_db) and len(frame) == 7
+    peak = max(run_plain(rounded(), sample)["y"].max() for sample in SAMPLES[:3])
+    assert list(frame.loc["Relu_y", ["min", "max", "float16_headroom"]]) == pytest.approx(
+        [0, peak, 65504 / peak]
+    )
+
+
+def test_the_curve_is_measured_on_other_samples_and_across_parts():
+    partition(save(rounded()), cuts="r,t")
+    for position, name in enumerate(KERNELS):
+        change_weight(f"parts/part_{position}.onnx", name, int8_rounded)
+    layers = ranked("parts", inputs=SAMPLES).layers
+    assert (layers.ranking_samples, layers.curve_samples) == ([0, 1, 2, 3], [4, 5])
+    order = sorted(KERNELS, key=lambda name: sqnr(rounded(name), SAMPLES[:4]))
+    assert [row.node for row in layers.costly] == [LAYERS[name] for name in order]
+    expected = [sqnr(rounded(*order[count:]), SAMPLES[4:]) for count in range(3)]
+    assert [point.sqnr_db for point in layers.curve] == pytest.approx(expected, abs=0.01)
+    last = next(row for row in layers.rows if row.tensor == "y")
+    assert last.sqnr_db == pytest.approx(sqnr(rounded(*KERNELS), SAMPLES[:4]), abs=0.01)
+
+
+class Calibration(quantization.CalibrationDataReader):
+    def __init__(self, gain):
+        self._samples = ({"x": sample["x"] * np.float32(gain)} for sample in SAMPLES)
+
+    def get_next(self):
+        return next(self._samples, None)
+
+
+def quantised(form, gain=1, **options):
+    save(rounded())
+    if form == "dynamic":
+        quantization.quantize_dynamic(
+            "model.onnx", "int8.onnx", weight_type=quantization.QuantType.QUInt8, **options
+        )
+    else:
+        kinds = {"quant_format": quantization.QuantFormat[form], "op_types_to_quantize": ["Conv"]}
+        quantization.quantize_static("model.onnx", "int8.onnx", Calibration(gain), **kinds, **options)
+    return "int8.onnx"
+
+
+@pytest.mark.parametrize("form", ["QDQ", "QOperator", "dynamic"])
+def test_a_quantised_layer_costs_what_quantising_it_alone_does(form):
+    frame = ranked(quantised(form)).to_frame("layers").set_index("node")
+    assert set(frame.index[frame.effect_db < np.inf]) == set(LAYERS.values())
+    for node in LAYERS.values():
+        alone = sqnr(quantised(form, nodes_to_quantize=[node]), SAMPLES[:3])
+        assert frame.effect_db[node] == pytest.approx(alone, abs=0.1)
+    better = sqnr(quantised(form, nodes_to_exclude=[frame.index[0]]), SAMPLES[:3])
+    assert better > sqnr(quantised(form), SAMPLES[:3])
+
+
+def test_the_share_that_a_quantiser_clips_is_given():
+    frame = ranked(quantised("QDQ", gain=0.3)).to_frame("layers").set_index("node")
+    x = np.float32([sample["x"] for sample in SAMPLES])
+    assert (
+        frame.clipped_share["Conv_a"]
+        >= 0.9 * np.mean((x[:3] < 0.3 * x.min()) | (x[:3] > 0.3 * x.max()))
+        > 0.1
+    )
+    assert np.isnan(frame.clipped_share["Tanh_t"])
+
+
+def test_folded_and_rescaled_layers_are_paired_by_what_they_hold():
+    io, w = "(float[4,16] x) => (float[4,16] y)", normal(16, 16)
+    source = build(
+        "a = MatMul(x, u)  b = Mul(a, k)  c = MatMul(b, u)  r = Relu(c)  d = MatMul(r, u)  y = Sin(d)",
+        io,
+        u=w,
+        k=2.0,
+    )
+    other = build(
+        "a = MatMul(x, v)  c = MatMul(a, v)  r = Relu(c)  d = MatMul(r, h)  y = Sin(d)", io, v=w * 2, h=w / 2
+    )
+    frame = verify(source, other, layers=True).to_frame("layers").sort_values("depth")
+    assert list(frame.tensor) == ["b", "d", "y"] and (frame.own_sqnr_db > 100).all()
+    assert list(frame.includes) == ["Mul_b", "MatMul_c Relu_r", ""]
+
+
+def test_the_command_shows_the_ranking_and_writes_the_table(run):
+    save(rounded())
+    status, out, _ = run(
+        "verify", "model.onnx", save(rounded("k2"), "other.onnx"), "--layers", "--config", "int8"
+    )
+    assert status == 0 and "The costliest of 7 layers" in out and "that the ranking did not use" in out
+    table = pandas.read_csv("reports/model/layers.csv")
+    assert list(table.columns[:7]) == ["part", "node", "op", "tensor", "sqnr_db", "own_sqnr_db", "effect_db"]
+    assert (
+        table.node[0]
+        == json.loads(Path("reports/model/report.json").read_text())["layers"]["rows"][0]["node"]
+    )
+    Path("npu.toml").write_text(f'[devices.npu]\nops = ["*"]\n[devices.cpu]\npin = ["{table.node[0]}"]')
+    assert partition("model.onnx", devices="npu.toml").fallbacks[0].nodes == ["Conv_b"]
+    run("verify", "model.onnx", "model.onnx")
+    assert not Path("reports/model/layers.csv").exists()
+
+
+class Picky:
+    """Runs a whole model, and refuses a Tanh by itself."""
+
+    def load(self, path):
+        import onnx
+
+        from tests.support.judge import session
+
+        if [node.op_type for node in onnx.load(path).graph.node] == ["Tanh"]:
+            raise RuntimeError("a lone Tanh")
+        return session(path)
+
+
+def test_what_could_not_be_run_is_listed_with_the_reason():
+    (row,) = ranked(rounded("k1"), backend=f"{__name__}:Picky").layers.unmeasured
+    assert row.node == "Tanh_t" and "a lone Tanh" in row.note
+
+
+def test_the_table_needs_the_flag():
+    with pytest.raises(SeamError, match="layers=True"):
+        verify(rounded(), rounded()).to_frame("layers")

@@ -1,0 +1,65 @@
+"""What the terminal shows of `--layers`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from partitioner.common.errors import counted, quoted
+from partitioner.common.notation import aligned
+from verifier.results.layers import Layers
+
+_MOST_SHOWN = 10
+_FEW, _WORTHWHILE_DB = 10, 6
+
+
+def layer_lines(layers: Layers) -> Iterator[str]:
+    costly, measured = layers.costly, len(layers.rows) - len(layers.unmeasured)
+    on = f"on {counted(len(layers.ranking_samples), 'sample')}"
+    if costly:
+        yield from (
+            "",
+            f"The costliest of {counted(measured, 'layer')}, {on} (SQNR in dB, so lower is worse):",
+        )
+        yield from aligned(
+            ("layer", "op", ">effect", ">own", ">accumulated", ">clipped"),
+            (
+                (
+                    row.node,
+                    row.op,
+                    *map(decibels, (row.effect_db, row.own_sqnr_db, row.sqnr_db)),
+                    _share(row.clipped_share),
+                )
+                for row in costly[:_MOST_SHOWN]
+            ),
+        )
+        yield "effect: at the outputs, if only it differed. own: at the layer, on the source's inputs."
+    elif measured:
+        yield from ("", f"None of {counted(measured, 'layer')} changes the outputs, {on}.")
+    if layers.unmeasured:
+        yield f"Not measured (layers.csv says why): {quoted(row.node for row in layers.unmeasured)}"
+    if layers.curve:
+        yield from ("", f"The outputs with the costliest layers restored, {curve_basis(layers)}:")
+        yield from aligned(
+            ("layers restored", *(f">{point.restored}" for point in layers.curve)),
+            [("SQNR in dB", *(decibels(point.sqnr_db) for point in layers.curve))],
+        )
+        few = [point for point in layers.curve if point.restored <= _FEW]
+        if len(costly) > _FEW and few[-1].sqnr_db < few[0].sqnr_db + _WORTHWHILE_DB:
+            yield "The error is spread widely, so restoring a few layers will not mend it."
+    elif costly:
+        yield "There is no curve of layers restored, as the paired layers do not make up the whole model."
+
+
+def curve_basis(layers: Layers) -> str:
+    samples = counted(len(layers.curve_samples), "sample")
+    if layers.curve_samples == layers.ranking_samples:
+        return f"on the same {samples}, which flatters it (give 6 or more to hold some out)"
+    return f"on {samples} that the ranking did not use"
+
+
+def decibels(value: float | None) -> str:
+    return "-" if value is None else f"{value:.1f}"
+
+
+def _share(value: float | None) -> str:
+    return "-" if value is None else f"{value:.2%}"
