@@ -1,0 +1,109 @@
+"""python -m benchmarks.layers: `verify --layers` against brute force, and beside onnxruntime's own tool.
+
+Brute force converts one layer at a time, and runs the result in plain onnxruntime.
+"""
+
+import os
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
+import numpy as np
+import onnx
+from onnx import numpy_helper
+from onnxruntime import quantization
+from onnxruntime.quantization import qdq_loss_debug
+
+from benchmarks import realistic
+from benchmarks.campaign.conversions import Feeds, with_initializers
+from tests.support.judge import session
+from tests.support.real_models import real_model
+from verifier import verify
+
+PRODUCTS = ("Conv", "MatMul", "Gemm")
+
+
+def weighted(model):
+    names = {tensor.name for tensor in model.graph.initializer}
+    return [node for node in model.graph.node if node.op_type in PRODUCTS and node.input[1] in names]
+
+
+def rounded(source, samples, nodes, target):
+    model = onnx.load(source)
+    names = {node.input[1] for node in weighted(model) if node.name in nodes}
+    for tensor in (tensor for tensor in model.graph.initializer if tensor.name in names):
+        values = numpy_helper.to_array(tensor)
+        step = np.abs(values).max() / 127
+        tensor.CopyFrom(numpy_helper.from_array(np.round(values / step) * step, tensor.name))
+    onnx.save(model, target)
+
+
+def qdq(source, samples, nodes, target):
+    cache = source.with_suffix(".ranges.json")  # calibrate once, for all the copies
+    options = {"op_types_to_quantize": list(PRODUCTS), "calibration_cache_path": cache}
+    quantization.quantize_static(source, target, Feeds(samples), nodes_to_quantize=nodes, **options)
+
+
+def outputs(path, samples):
+    loaded = session(str(path))
+    return np.concatenate([loaded.run(None, sample)[0].ravel() for sample in samples]).astype(float)
+
+
+def processor_seconds(work):
+    started = time.process_time()
+    result = work()
+    return result, time.process_time() - started
+
+
+def peers_errors(source, converted, samples):
+    saved = []
+    for path in (source, converted):
+        watched = path.with_suffix(".watched.onnx")
+        qdq_loss_debug.modify_model_output_intermediate_tensors(path, watched)
+        saved.append(qdq_loss_debug.collect_activations(str(watched), Feeds(samples)))
+    return qdq_loss_debug.compute_activation_error(
+        qdq_loss_debug.create_activation_matching(saved[1], saved[0])
+    )
+
+
+def compare(name, convert, folder):
+    source, converted, alone = (folder / f"{stem}.onnx" for stem in (name, "converted", "alone"))
+    model, samples = with_initializers(onnx.load(real_model(name))), getattr(realistic, name)()[:3]
+    onnx.save(model, source)
+    nodes = [node.name for node in weighted(model)]
+    convert(source, samples, nodes, converted)
+    result, seconds = processor_seconds(
+        lambda: verify(source, converted, inputs=samples, layers=True, exact=True)
+    )
+    peers = processor_seconds(lambda: peers_errors(source, converted, samples))[1] if convert is qdq else None
+    expected, noise = outputs(source, samples), {}
+    for node in nodes:
+        convert(source, samples, [node], alone)
+        noise[node] = np.sum((outputs(alone, samples) - expected) ** 2)
+    ranking = [row.node for row in result.layers.rows]
+    places = [ranking.index(node) + 1 for node in sorted(noise, key=noise.get, reverse=True)[:3]]
+    cells = [
+        name,
+        convert.__name__,
+        len(nodes),
+        str(places)[1:-1],
+        f"{seconds:.1f}",
+        f"{peers:.1f}" if peers else "",
+    ]
+    print("|", " | ".join(map(str, cells)), "|", flush=True)
+
+
+def main():
+    print("| Model | Copy | Layers | Our places for the costliest three | Seconds | `qdq_loss_debug` |")
+    print("|---|---|--:|---|--:|--:|")
+    for name in sys.argv[1:] or ["resnet50", "minilm", "ocr_det"]:
+        with tempfile.TemporaryDirectory() as scratch:
+            for convert in (rounded, qdq):
+                compare(name, convert, Path(scratch))
+
+
+if __name__ == "__main__":
+    main()
