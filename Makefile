@@ -28,7 +28,8 @@ models: .venv-export/.ready
 
 .venv-export/.ready:
 	$(PYTHON) -m venv .venv-export
-	.venv-export/bin/pip install --quiet torch==2.13.0 transformers==5.27.1 onnx onnxscript onnxruntime
+	.venv-export/bin/pip install --quiet torch==2.13.0 transformers==5.27.1 onnx onnxscript onnxruntime \
+		'onnxruntime-genai==0.18.*'
 	touch $@
 
 $(BIN)/python:

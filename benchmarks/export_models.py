@@ -1,7 +1,9 @@
 """Export the real models that no hub serves as ONNX. It needs PyTorch: run it with `make models`."""
 
 import os
+import subprocess
 import sys
+import tempfile
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
@@ -108,8 +110,23 @@ def distilgpt2_cache(path):
     export(path, model, step, inputs, outputs, dynamo=True, external_data=True, dynamic_shapes=(shapes,))
 
 
+def smol(path, precision):
+    builder = [sys.executable, "-m", "onnxruntime_genai.models.builder", "-e", "cpu", "-p", precision]
+    with tempfile.TemporaryDirectory() as downloads:
+        places = ["-m", "HuggingFaceTB/SmolLM2-135M-Instruct", "-o", path.parent, "-c", downloads]
+        subprocess.run([*builder, *places, "--extra_options", "hf_token=false"], check=True)
+
+
+def smol_q4(path):
+    smol(path, "int4")
+
+
+def smol_fp32(path):
+    smol(path, "fp32")
+
+
 if __name__ == "__main__":
-    for build in (resnet50, resnet50_qdq, gpt2, distilgpt2_cache, t5_encoder, vit, bart):
+    for build in (resnet50, resnet50_qdq, gpt2, distilgpt2_cache, t5_encoder, vit, bart, smol_q4, smol_fp32):
         target = CACHE / build.__name__ / "model.onnx"
         if not target.exists() and build.__name__ in (sys.argv[1:] or [build.__name__]):
             target.parent.mkdir(parents=True, exist_ok=True)
