@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from partitioner.common.reasons import Kind, Reason
 from partitioner.common.temporary import using_temporary_space
@@ -27,6 +27,7 @@ class BackendChoice:
     threads: int = 1
     custom_ops: tuple[str, ...] = ()
     profile_prefix: str | None = None
+    forbids_fallback: bool = False  # a model loads only if the provider takes every node
 
     def draws_as(self, other: BackendChoice) -> bool:
         """Tell whether random ops with equal seeds give the same numbers on both."""
@@ -43,6 +44,14 @@ class Note(Kind):
     FELL_BACK = "{count} fell back from {provider} to the CPU ({kinds}): {names}"
     FALLBACKS_UNKNOWN = "this onnxruntime is too old to say which nodes fell back to the CPU"
     PRECISION = "{runtime} ran on {device} in {precision}"
+
+
+class Assigned(NamedTuple):
+    """A node as the runtime has it, which may have lengthened its name, or added it."""
+
+    name: str
+    op: str
+    is_taken: bool  # by the provider, and not left to the CPU
 
 
 class Session(Protocol):

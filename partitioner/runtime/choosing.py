@@ -13,6 +13,7 @@ from partitioner.runtime.backend import Backend, BackendChoice
 from partitioner.runtime.registry import abilities_of, create_backend, default_choice
 
 _EVERY_DEVICE = ""
+_PROVIDER = re.compile(r"[A-Za-z]:[\\/][^:]*|[^:]*")  # a provider's name, or a library's path
 _DEVICE_LIST = re.compile(r"([^=:]+)(?:[:,]|$)")  # the words before the first KEY=VALUE
 
 
@@ -59,7 +60,9 @@ def choose_backends(options: BackendOptions) -> Backends:
     for device in dict.fromkeys((_EVERY_DEVICE, *names, *providers)):
         name = names.get(device, general)
         inherited = providers.get(_EVERY_DEVICE, "") if name == general else ""
-        chosen, _, listed = providers.get(device, inherited).partition(":")
+        text = providers.get(device, inherited)
+        chosen = next(_PROVIDER.finditer(text))[0]
+        listed = text[len(chosen) + 1 :]
         can = abilities_of(name)
         if chosen.strip().upper() in can.combiners and (devices := _DEVICE_LIST.match(listed)):
             chosen, listed = f"{chosen.strip()}:{devices[1].replace(' ', '')}", listed[devices.end() :]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import re
 from collections import Counter
@@ -18,7 +19,6 @@ from partitioner.common.errors import (
     SeamError,
     UnsupportedError,
     counted,
-    did_you_mean,
     quoted,
 )
 from partitioner.common.paths import to_utf8
@@ -36,9 +36,9 @@ from partitioner.model.tensors import (
     needs_ml_dtypes,
     raw_bytes,
 )
-from partitioner.runtime.backend import KEEP, BackendChoice, Note, brief
+from partitioner.runtime.backend import KEEP, Assigned, BackendChoice, Note, brief
+from partitioner.runtime.providers import CPU, Provider, chatter_diverted, find_provider
 
-CPU = "CPUExecutionProvider"
 _LEVELS = {"off": "DISABLE_ALL", "basic": "ENABLE_BASIC", "extended": "ENABLE_EXTENDED", "all": "ENABLE_ALL"}
 _QUIET = 4
 _UNSUPPORTED = re.compile(
@@ -56,7 +56,8 @@ _SUMS = re.compile("Reduce|Softmax|Normalization|Pool|Einsum")
 class OrtBackend:
     def __init__(self, choice: BackendChoice) -> None:
         self.choice = choice
-        self.provider = _available_provider(choice.provider or CPU)
+        self.found = find_provider(choice.provider or CPU, dict(choice.options))
+        self.provider = self.found.name
         self._options()
         if self.provider != CPU or choice.options:
             self._try_provider()
@@ -70,7 +71,7 @@ class OrtBackend:
         graph = helper.make_graph([], "probe", [value], [value])
         probe = helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 13)])
         try:
-            self.create(probe)
+            self.create(probe, may_fall_back=True)
         except LoadError as error:
             raise SeamError(
                 f"provider {self.provider} cannot be used: {error.cause}",
@@ -100,7 +101,13 @@ class OrtBackend:
                 ) from error
         return options
 
-    def create(self, proto: ModelProto, home: Model | None = None, profile_prefix: str | None = None) -> Any:
+    def create(
+        self,
+        proto: ModelProto,
+        home: Model | None = None,
+        profile_prefix: str | None = None,
+        may_fall_back: bool = False,
+    ) -> Any:
         """`home` says where the files that `proto` names lie."""
         options = self._options()
         if home is not None:
@@ -111,18 +118,26 @@ class OrtBackend:
             options.add_session_config_entry("ep.context_file_path", to_utf8(home.path.absolute()))
         if profile_prefix:
             options.enable_profiling, options.profile_file_prefix = True, profile_prefix
-        providers = [(self.provider, dict(self.choice.options))]
+        if self.choice.forbids_fallback and self.provider != CPU and not may_fall_back:
+            options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
+        providers = None if self.found.devices else [(self.provider, self.found.options)]
         is_optimised = self.choice.optimization != "off"
         has_barriers = is_optimised and any(node.doc_string == KEEP for node in protos.all_nodes(proto))
         disabled = ["EliminateIdentity"] if has_barriers else None
         try:
-            session = ort.InferenceSession(
-                proto.SerializeToString(), options, providers, enable_fallback=0, disabled_optimizers=disabled
-            )
+            with contextlib.nullcontext() if self.provider == CPU else chatter_diverted():
+                if self.found.devices:
+                    options.add_provider_for_devices(self.found.devices, self.found.options)
+                session = ort.InferenceSession(
+                    proto.SerializeToString(),
+                    options,
+                    providers,
+                    enable_fallback=0,
+                    disabled_optimizers=disabled,
+                )
         except Exception as error:
-            raise (UnsupportedError if _UNSUPPORTED.search(str(error)) else LoadError)(
-                _explain(error)
-            ) from error
+            kind = UnsupportedError if _UNSUPPORTED.search(str(error)) else LoadError
+            raise kind(f"{_explain(error)} {self.found.hint}".strip()) from error
         if self.provider not in session.get_providers():
             raise LoadError(f"onnxruntime could not start {self.provider}, and would have used the CPU")
         return session
@@ -132,7 +147,7 @@ class OrtSession:
     def __init__(self, backend: OrtBackend, model: Model) -> None:
         proto = _with_summed_weights_aligned(model)
         self._model = model  # keeps any temporary weight files alive
-        prefix = backend.choice.profile_prefix
+        self._provider, prefix = backend.provider, backend.choice.profile_prefix
         self._session = backend.create(proto, model, prefix)
         self.output_types = {item.name: _spec_of(item) for item in self._session.get_outputs()}
         self._narrow = {n: s.dtype for n, s in self.output_types.items() if needs_ml_dtypes(s.dtype)}
@@ -146,7 +161,7 @@ class OrtSession:
             self._session = backend.create(self._with_outputs_widened(proto), model, prefix)
         self._run_options = ort.RunOptions()
         self._run_options.log_severity_level = _QUIET
-        self.notes = _fallback_notes(self._session, backend.provider)
+        self.notes = _fallback_notes(self, backend.found)
 
     def _with_outputs_widened(self, original: ModelProto) -> ModelProto:
         proto = protos.copied(original)
@@ -156,6 +171,14 @@ class OrtSession:
             proto.graph.node.append(helper.make_node("Cast", [name], [wide], to=TensorProto.FLOAT))
             proto.graph.output.add(name=wide)
         return proto
+
+    def assignment(self) -> list[Assigned] | None:
+        if not hasattr(self._session, "get_provider_graph_assignment_info"):
+            return None
+        groups = self._session.get_provider_graph_assignment_info() if self._provider != CPU else ()
+        return [
+            Assigned(n.name, n.op_type, group.ep_name != CPU) for group in groups for n in group.get_nodes()
+        ]
 
     def end_profiling(self) -> Path:
         return Path(self._session.end_profiling())
@@ -234,32 +257,20 @@ def _with_summed_weights_aligned(model: Model) -> ModelProto:
     return proto
 
 
-def _available_provider(name: str) -> str:
-    available: list[str] = ort.get_available_providers()
-    for provider in available:
-        if provider.lower() in (name.lower(), f"{name.lower()}executionprovider"):
-            return provider
-    stems = [provider.removesuffix("ExecutionProvider") for provider in available]
-    raise SeamError(
-        f"provider {name!r} is not available in this onnxruntime",
-        f"{did_you_mean(name.removesuffix('ExecutionProvider'), set(stems) - {'CPU'})}"
-        f"Available: {', '.join(available)}. For CUDA or TensorRT, "
-        "install onnxruntime-gpu in place of onnxruntime.",
-    )
-
-
-def _fallback_notes(session: Any, provider: str) -> list[Reason]:
-    if provider == CPU:
+def _fallback_notes(session: OrtSession, provider: Provider) -> list[Reason]:
+    if provider.name == CPU:
         return []
-    if not hasattr(session, "get_provider_graph_assignment_info"):
-        return [Note.FALLBACKS_UNKNOWN()]
-    groups = session.get_provider_graph_assignment_info()
-    nodes = [node for group in groups if group.ep_name == CPU for node in group.get_nodes()]
-    if not nodes:
-        return []
-    kinds = ", ".join(f"{count} {op}" for op, count in Counter(node.op_type for node in nodes).most_common())
-    names = quoted((node.name or node.op_type for node in nodes), 20)
-    return [Note.FELL_BACK(count=counted(len(nodes), "node"), provider=provider, kinds=kinds, names=names)]
+    notes = [Note.PRECISION(runtime="onnxruntime", device=provider.name, precision=provider.precision)]
+    notes = notes if provider.precision else []
+    assigned = session.assignment()
+    if assigned is None:
+        return [*notes, Note.FALLBACKS_UNKNOWN()]
+    if nodes := [node for node in assigned if not node.is_taken]:
+        kinds = ", ".join(f"{count} {op}" for op, count in Counter(node.op for node in nodes).most_common())
+        names = quoted((node.name or node.op for node in nodes), 20)
+        count = counted(len(nodes), "node")
+        notes.append(Note.FELL_BACK(count=count, provider=provider.name, kinds=kinds, names=names))
+    return notes
 
 
 def _explain(error: Exception) -> str:

@@ -17,7 +17,7 @@ from partitioner.model.graph import interface_of, weights_of
 from partitioner.model.storage.scratch import Scratch
 from partitioner.model.storage.stored import Model
 from partitioner.model.tensors import Array, Value, Values, array_dtype, needs_ml_dtypes
-from partitioner.runtime.backend import BackendChoice, Note, brief, temporary_copy
+from partitioner.runtime.backend import Assigned, BackendChoice, Note, brief, temporary_copy
 from partitioner.runtime.registry import abilities_of
 
 _PRECISION = "INFERENCE_PRECISION_HINT"
@@ -125,6 +125,30 @@ class OpenVinoSession:
             return dict(zip(self._outputs, map(_from_openvino, request.output_tensors), strict=True))
         except Exception as error:
             raise RunError(brief(error)) from error
+
+    def assignment(self) -> list[Assigned]:
+        """Ask the device which nodes it takes. If that is all of them, see that it compiles them too."""
+        core, device = self._backend.core, self._backend.device
+        makers = {name: node for node in self._source.proto.graph.node for name in node.output}
+        try:
+            taken = core.query_model(self._model, device)
+            left, onward = [], dict[str, str]()
+            for op in reversed(self._model.get_ordered_ops()):
+                # One node may have become several ops, of which only the last has its output's name.
+                own = (name for port in op.outputs() for name in port.get_names() if name in makers)
+                name = next(own, None) or onward.get(op.get_friendly_name())
+                if name is None or op.get_type_name() in ("Parameter", "Constant", "Result"):
+                    continue
+                onward.update((port.get_node().get_friendly_name(), name) for port in op.input_values())
+                if op.get_friendly_name() not in taken:
+                    left.append(Assigned(makers[name].name, makers[name].op_type, is_taken=False))
+            if not left and self._model.is_dynamic():
+                core.compile_model(self._model, device)
+            elif not left:
+                self._compile([list(port.shape) for port in self._model.inputs])
+        except Exception as error:
+            raise LoadError(brief(error)) from error
+        return left
 
     def _compile(self, shapes: list[list[int]]) -> None:
         self._shapes = self._compiled = None

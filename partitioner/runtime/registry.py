@@ -17,6 +17,7 @@ class Abilities(NamedTuple):
     loads_custom_ops: bool = False
     profiles: bool = False  # its sessions have `end_profiling()`
     types_outputs: bool = False  # its sessions have `output_types`, without a run
+    assigns_nodes: bool = False  # its sessions have `assignment()`, which compiles if loading has not
     widens_halves: bool = False  # its default provider keeps float32 between half-precision nodes
     combiners: tuple[str, ...] = ()  # providers that take a list of others, as HETERO:GPU,CPU does
     default_providers: tuple[str, ...] = ()  # lower-case names that mean the same as no provider
@@ -38,12 +39,15 @@ _BUILT_IN = {
             loads_custom_ops=True,
             profiles=True,
             types_outputs=True,
+            assigns_nodes=True,
             widens_halves=True,
             default_providers=("cpu", "cpuexecutionprovider"),
         ),
     ),
     REFERENCE: _Entry("reference", "ReferenceBackend"),
-    "openvino": _Entry("ov", "OpenVinoBackend", Abilities(combiners=("AUTO", "HETERO", "MULTI", "BATCH"))),
+    "openvino": _Entry(
+        "ov", "OpenVinoBackend", Abilities(assigns_nodes=True, combiners=("AUTO", "HETERO", "MULTI", "BATCH"))
+    ),
 }
 _USERS_OWN = _Entry("plugged", "PluggedBackend")
 

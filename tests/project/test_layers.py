@@ -70,7 +70,11 @@ def test_tests_mirror_the_folders():
 
 def test_only_the_backend_and_the_op_list_import_onnxruntime():
     users = {module for module in MODULES if any(name.startswith("onnxruntime") for name in imports(module))}
-    assert users == {"partitioner.runtime.ort", "partitioner.planning.devices.reading"}
+    assert users == {
+        "partitioner.runtime.ort",
+        "partitioner.runtime.providers",
+        "partitioner.planning.devices.reading",
+    }
 
 
 @pytest.mark.parametrize(
