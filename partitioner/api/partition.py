@@ -36,6 +36,7 @@ def partition(
     parts: int | None = None,
     max_size: int | str | None = None,
     balance: str = SplitOptions.balance,
+    weights: str | None = None,
     shape: Settings = None,
     dim: Settings = None,
     optimize: str | None = None,
@@ -56,7 +57,7 @@ def partition(
     Keywords are the flags of the `partition` command. In `cuts`, a name ends one part, and a list of
     names is one boundary. Raises SeamError, leaving nothing behind, if the work cannot be done.
     """
-    split = SplitOptions(cuts, ops, devices, parts, balance, max_size)
+    split = SplitOptions(cuts, ops, devices, parts, balance, max_size, weights)
     optimizer = Optimizer.choose(
         OptimizeOptions(optimize, optimize_iterations, optimize_skip, optimize_timeout, optimize_when)
     )
@@ -71,7 +72,7 @@ def partition(
             optimizing = OptimizeStages(optimizer, typed, request, given)
             typed, optimization = optimizing.before_split(typed)
             plan = make_plan(typed, request)
-            built, warnings = build_parts(typed, wire(typed.graph, plan))
+            built, warnings = build_parts(typed, wire(typed.graph, plan), request.weights)
             written = write_parts(optimizing.after_split(built), folder, typed)
             result = replace(_manifest(typed, plan, written, warnings, hashes), optimization=optimization)
             result = replace(
@@ -94,6 +95,6 @@ def _manifest(
         strategy=plan.strategy,
         parts_lower_bound=plan.fewest_parts,
         fallbacks=group_fallbacks(typed.graph, plan),
-        notes=plan.notes,
+        notes=[*plan.notes, *described.notes],
         warnings=[*profile_warnings, *plan.warnings, *warnings, *described.warnings],
     )

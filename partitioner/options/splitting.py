@@ -28,6 +28,7 @@ from partitioner.options.shared import BackendOptions, ImageOptions, InputOption
 Cuts = str | Sequence[str | Sequence[str]]
 Names = str | Iterable[str] | None
 BALANCES = ("weights", "compute")
+INSIDE, BESIDE, SHARED = WEIGHT_PLACES = ("inside", "beside", "shared")
 OPTIMIZERS = ("onnxscript", "onnxslim", "onnxsim")
 OPTIMIZE_TIMES = ("after", "before", "both")
 OPTIMIZE_SECONDS = 600
@@ -53,6 +54,12 @@ class SplitOptions(Group):
         TEXT, None, "what --parts evens out (default: weights)", default="weights", choices=BALANCES
     )
     max_size: int | str | None = option(SIZE, "SIZE", "a hard cap on each part, such as 200MB or 64MiB")
+    weights: str | None = option(
+        TEXT,
+        None,
+        "in the .onnx file, in a file for each part, or stored once for all",
+        choices=WEIGHT_PLACES,
+    )
 
 
 @dataclass(frozen=True)

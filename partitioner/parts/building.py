@@ -25,7 +25,9 @@ class Outline(NamedTuple):
     denies_constants: bool = False
 
 
-def build_parts(typed: TypedGraph, outlines: list[Outline]) -> tuple[list[Part], list[str]]:
+def build_parts(
+    typed: TypedGraph, outlines: list[Outline], weights: str | None = None
+) -> tuple[list[Part], list[str]]:
     """Return the parts, and warnings about them."""
     graph, slicer = typed.graph, Slicer(typed.graph, typed.types)
     parts, renamed = [], []
@@ -39,7 +41,7 @@ def build_parts(typed: TypedGraph, outlines: list[Outline]) -> tuple[list[Part],
         if outline.denies_constants:
             protos.constants_to_weights(model.proto)
         renamed += protos.make_node_names_unique(model.proto)
-        parts.append(Part(outline.file, outline.device, model))
+        parts.append(Part(outline.file, outline.device, model, weights=weights))
     warnings = list(unknown_rank_warnings(crossing))
     if renamed:
         warnings.append(

@@ -9,9 +9,11 @@ from functools import cached_property
 from partitioner.model import protos
 from partitioner.model.graph import Graph, Interface, interface_of, weights_of
 from partitioner.model.storage.hashing import Hashes
+from partitioner.model.storage.sharing import most_when_shared
 from partitioner.model.storage.stored import Model
 from partitioner.model.storage.writing import Layout, lay_out
 from partitioner.model.tensors import TensorSpec
+from partitioner.options.splitting import INSIDE, SHARED
 from partitioner.parts.manifest import Optimization
 
 FALLBACK_DEVICE = "cpu"
@@ -24,6 +26,7 @@ class Part:
     model: Model
     optimization: Optimization | None = None
     renamed: Mapping[str, str] = field(default_factory=dict)  # in memory, from the names in its file
+    weights: str | None = None  # where to write them; by default, as the source has them
 
     @cached_property
     def graph(self) -> Graph:
@@ -67,4 +70,11 @@ class Part:
         return replace(self, model=self.model.with_proto(proto), renamed=own)
 
     def layout(self) -> Layout:
-        return lay_out(self.model, self.file, external=bool(self.model.data_files))
+        """Its files, if it shares none."""
+        external = bool(self.model.data_files) if self.weights is None else self.weights != INSIDE
+        return lay_out(self.model, self.file, external=external)
+
+    @property
+    def size(self) -> int:
+        """What a size cap applies to: its bytes, with those of every file that it reads."""
+        return most_when_shared(self.model, self.file) if self.weights == SHARED else self.layout().size

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections import Counter
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -12,13 +13,16 @@ from typing import NamedTuple
 from partitioner import __version__
 from partitioner.common.atomic import staged_folder, visible_entries
 from partitioner.common.errors import SeamError
+from partitioner.common.notation import format_size
 from partitioner.common.progress import tracked
 from partitioner.model import protos
 from partitioner.model.graph import Graph, weights_of
 from partitioner.model.storage.reading import load_model
-from partitioner.model.storage.stored import Model
-from partitioner.model.tensors import TensorSpec, least_bytes
-from partitioner.options.splitting import FolderOptions
+from partitioner.model.storage.sharing import lay_out_shared
+from partitioner.model.storage.stored import Model, is_on_disk
+from partitioner.model.storage.writing import Layout, data_name
+from partitioner.model.tensors import TensorSpec, least_bytes, stored_bytes
+from partitioner.options.splitting import INSIDE, SHARED, FolderOptions
 from partitioner.parts import manifest
 from partitioner.parts.checking import LoadCheck
 from partitioner.parts.part import Part
@@ -29,7 +33,7 @@ _WRITERS = 2
 
 class Written(NamedTuple):
     part: Part
-    size: int
+    sizes: Mapping[str, int]  # of each file that it reads, its own first
     hashes: Mapping[str, str | None]  # by file
     warnings: list[str]
 
@@ -72,22 +76,41 @@ def _earlier_parts(source: Model, force: bool, folder: Path) -> list[str]:
 
 def write_parts(parts: list[Part], folder: Path | None, source: TypedGraph) -> list[Written]:
     """Write and check each part. With no folder, only check them."""
+    is_shared = any(part.weights == SHARED for part in parts)
+    shared = lay_out_shared({part.file: part.model for part in parts}) if is_shared else []
+    # A file is written with the first part that reads it.
+    writer = {
+        file: position for position, layout in reversed(list(enumerate(shared))) for file in layout.files
+    }
 
-    def write(part: Part) -> Written:
-        layout = part.layout()
-        return Written(part, layout.size, layout.write(folder) if folder else dict.fromkeys(layout.files), [])
+    def write(position: int) -> tuple[dict[str, int], dict[str, str]]:
+        layout = shared[position] if shared else _own_layout(parts[position])
+        others = {file for file in layout.files if writer.get(file, position) != position}
+        return layout.sizes, layout.write(folder, others) if folder else {}
 
     # Copying and hashing release the interpreter, so they overlap with each other and with the checks.
     pool = ThreadPoolExecutor(_WRITERS)
     try:
-        results, check = [], LoadCheck(source)
-        for job in tracked([pool.submit(write, part) for part in parts], "Writing parts", len(parts)):
-            written = job.result()
-            model = load_model(folder / written.part.file) if folder else written.part.model
-            results.append(written._replace(warnings=check.warnings(model)))
+        results, hashes, check = [], dict[str, str](), LoadCheck(source)
+        jobs = [(part, pool.submit(write, position)) for position, part in enumerate(parts)]
+        for part, job in tracked(jobs, "Writing parts", len(parts)):
+            sizes, new_hashes = job.result()
+            hashes |= new_hashes
+            warnings = check.warnings(load_model(folder / part.file) if folder else part.model)
+            results.append(Written(part, sizes, {file: hashes.get(file) for file in sizes}, warnings))
         return results
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def _own_layout(part: Part) -> Layout:
+    layout = part.layout()
+    if part.weights == INSIDE and data_name(part.file) in layout.files:
+        raise SeamError(
+            f"{part.file} is {format_size(layout.size)}, and an .onnx file cannot hold more than 2 GiB",
+            "Add --max-size 2GB, or use --weights beside.",
+        )
+    return layout
 
 
 def describe(
@@ -99,7 +122,7 @@ def describe(
 ) -> manifest.Manifest:
     """Fill in all of a manifest that does not depend on the strategy."""
     model = source.model
-    data = [manifest.DataFile(name, hash_of(path)) for name, path in model.data_files.items()]
+    data = [manifest.DataFile(name, hash_of(path)) for name, path in model.named_files.items()]
     held: set[str] = set()
     return manifest.Manifest(
         producer=f"onnx-seam {__version__}",
@@ -108,14 +131,27 @@ def describe(
         inputs=_tensors(inputs),
         outputs=_tensors(outputs),
         parts=[_entry(each, source, held) for each in written],
+        notes=_sharing_notes(written),
         warnings=[warning for each in written for warning in each.warnings],
     )
+
+
+def _sharing_notes(written: list[Written]) -> list[str]:
+    files = {file: size for each in written for file, size in each.sizes.items()}
+    saved = sum(size for each in written for size in each.sizes.values()) - sum(files.values())
+    if not saved:
+        return []
+    return [
+        f"The files take {format_size(sum(files.values()))} in all. "
+        f"Sharing saves {format_size(saved)}; a part's size counts every file that it reads."
+    ]
 
 
 def _entry(written: Written, source: Graph, held: set[str]) -> manifest.PartEntry:
     """`held` names the weights of earlier parts, and gains this one's."""
     part, weights = written.part, _weight_sizes(written.part.model)
-    duplicated = sum(size for name, size in weights.items() if name in held)
+    shared = _bytes_on_disk(part.model) if part.weights == SHARED else Counter()
+    duplicated = sum(size - shared[name] for name, size in weights.items() if name in held)
     held.update(weights)
     return manifest.PartEntry(
         file=part.file,
@@ -125,7 +161,7 @@ def _entry(written: Written, source: Graph, held: set[str]) -> manifest.PartEntr
             manifest.DataFile(name, digest) for name, digest in written.hashes.items() if name != part.file
         ],
         nodes=len(part.model.proto.graph.node),
-        bytes=written.size,
+        bytes=sum(written.sizes.values()),
         weight_bytes=sum(weights.values()),
         duplicated_bytes=duplicated,
         crossing_bytes=sum(
@@ -150,4 +186,15 @@ def _weight_sizes(model: Model) -> dict[str, int]:
     sizes.update(
         (node.output[0], protos.held_bytes(node)) for node in graph.node if node.attribute and node.output
     )
+    return sizes
+
+
+def _bytes_on_disk(model: Model) -> Counter[str]:
+    """Return how much of each weight, named as in `_weight_sizes`, goes to a data file."""
+    graph = model.proto.graph
+    tensors = [(tensor.name, tensor) for tensor in graph.initializer]
+    tensors += [(node.output[0], t) for node in graph.node if node.output for t in protos.node_tensors(node)]
+    sizes = Counter[str]()
+    for name, tensor in tensors:
+        sizes[name] += stored_bytes(tensor) if is_on_disk(tensor) else 0
     return sizes

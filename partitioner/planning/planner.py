@@ -32,8 +32,8 @@ def make_plan(typed: TypedGraph, request: Request, advice: int = 1) -> Plan:
 
     def measure(plan: Plan) -> list[int]:
         if (key := tuple(plan.placements)) not in sizes:
-            parts, _ = build_parts(typed, wire(graph, plan))
-            sizes[key] = [part.layout().size for part in parts]
+            parts, _ = build_parts(typed, wire(graph, plan), request.weights)
+            sizes[key] = [part.size for part in parts]
         return sizes[key]
 
     plan = plan_automatically(limits, costs, measure)

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from partitioner.common.errors import SeamError
 from partitioner.common.notation import parse_size, whole_number
 from partitioner.model.graph import Graph
-from partitioner.options.splitting import BALANCES, Cuts, SplitOptions
+from partitioner.options.splitting import BALANCES, WEIGHT_PLACES, Cuts, SplitOptions
 from partitioner.parts.samsung import Subgraph, read_subgraphs
 from partitioner.planning.devices.profile import Profile
 from partitioner.planning.devices.reading import profile_from_ops, read_profile
@@ -29,10 +29,17 @@ class Request:
     subgraphs: list[Subgraph] | None = None
     profile: Profile | None = None
     goal: Goal = Goal()
+    weights: str | None = None
 
 
 def read_request(options: SplitOptions, source: Graph) -> Request:
     """`source` tells a profile's custom ops from its typing mistakes."""
+    if options.weights not in (None, *WEIGHT_PLACES):
+        raise SeamError(f"--weights is {options.weights!r}", f"Choose from {', '.join(WEIGHT_PLACES)}.")
+    return replace(_where_to_split(options, source), weights=options.weights)
+
+
+def _where_to_split(options: SplitOptions, source: Graph) -> Request:
     goal = _read_goal(options)
     devices = Path(options.devices) if options.devices else None
     is_listed = devices is not None and devices.suffix.lower() == ".txt"

@@ -106,7 +106,10 @@ class Verification:
             return [], []
         needed = job.source.ancestors(job.outputs, job.borrowed)
         # Reading and hashing weights leaves the interpreter free, as running a model does, so they overlap.
-        with ThreadPoolExecutor(1) as background, Hashes(files_with_hashes(found)) as hashes:
+        with (
+            ThreadPoolExecutor(1) as background,
+            Hashes(file.path for file in files_with_hashes(found)) as hashes,
+        ):
             structure = background.submit(find_changes, job.source, job.parts, needed)
             if self._folder:
                 background.submit(import_module, "pandas")

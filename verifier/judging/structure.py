@@ -5,14 +5,17 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, SparseTensorProto, TensorProto, helper
 
+from partitioner.common.errors import SeamError
 from partitioner.common.notation import format_shape
 from partitioner.common.reasons import Kind
 from partitioner.model import protos
 from partitioner.model.graph import Graph, weights_of
+from partitioner.model.storage import contexts
 from partitioner.model.tensors import TensorSpec, dtype_name
 from partitioner.parts.findings import Finding
 from partitioner.parts.part import Part
@@ -145,7 +148,30 @@ class _Comparison:
         for verb, new, old in (("reads", ours.input, theirs.input), ("makes", ours.output, theirs.output)):
             if _trimmed(new) != _trimmed(old):
                 return f"{verb} {list(new)}, not {list(old)}"
+        if contexts.is_context(theirs) and (main := self._contexts[1].main_of(theirs)):
+            return self._context_difference(ours, theirs, main)
         return self._attribute_difference(ours.attribute, theirs.attribute)
+
+    @cached_property
+    def _contexts(self) -> tuple[contexts.Contexts, contexts.Contexts]:
+        return contexts.Contexts(self._graph.model), contexts.Contexts(self._source.model)
+
+    def _context_difference(self, ours: NodeProto, theirs: NodeProto, their_main: NodeProto) -> str | None:
+        """A split renames a binary's file, and may change which node names it. The binary is what counts."""
+        new, old = (
+            [item for item in node.attribute if item.name not in contexts.STORAGE_ATTRIBUTES]
+            for node in (ours, theirs)
+        )
+        if difference := self._attribute_difference(new, old):
+            return difference
+        expected = self._contexts[1].binary(their_main)
+        try:
+            if (main := self._contexts[0].main_of(ours)) is None:
+                return "has no compiled context in its part"
+            got = self._contexts[0].binary(main)
+        except SeamError as error:
+            return f"cannot be compared: {error.cause}"
+        return None if _same_chunks(got, expected) else "has another compiled context"
 
     def _attribute_difference(
         self, ours: Sequence[AttributeProto], theirs: Sequence[AttributeProto]
@@ -216,10 +242,14 @@ class _Comparison:
         if ours.data_type == TensorProto.STRING:
             return None if ours.string_data == theirs.string_data else "has other values"
         try:
-            pairs = itertools.zip_longest(self._graph.model.chunks(ours), self._source.model.chunks(theirs))
-            return None if all(a == b for a, b in pairs) else "has other values"
+            is_same = _same_chunks(self._graph.model.chunks(ours), self._source.model.chunks(theirs))
+            return None if is_same else "has other values"
         except ValueError:
             return "is damaged"
+
+
+def _same_chunks(ours: Iterator[bytes], theirs: Iterator[bytes]) -> bool:
+    return all(a == b for a, b in itertools.zip_longest(ours, theirs))
 
 
 def _trimmed(names: Sequence[str]) -> list[str]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from partitioner.common.errors import quoted
 from partitioner.common.notation import format_shape
@@ -67,34 +68,39 @@ def _in_source_order(part: Part, name: str, own: TensorSpec) -> Shape:
     return min(shape, tuple(shape[axis] for axis in inverse(order)), key=clashes)
 
 
-def files_with_hashes(found: PartSet) -> dict[Path, tuple[str, str | None]]:
-    """Map each part's files to the part, and the hash that the manifest gives."""
+class ListedFile(NamedTuple):
+    part: str  # one that reads it
+    path: Path
+    sha256: str | None  # as the manifest gives it
+
+
+def files_with_hashes(found: PartSet) -> list[ListedFile]:
+    """List each part's files. One that several parts share is there for each of them."""
     listed = {part.file: part for part in found.manifest.parts} if found.manifest else {}
-    files = {}
+    files = []
     for part in found.parts:
         if record := listed.get(part.file):
-            model = part.model
-            files[model.path] = part.file, record.sha256
-            files |= {
-                model.data_files[d.file]: (part.file, d.sha256)
-                for d in record.data
-                if d.file in model.data_files
-            }
+            digests = {data.file: data.sha256 for data in record.data}
+            files.append(ListedFile(part.file, part.model.path, record.sha256))
+            files += [
+                ListedFile(part.file, path, digests.get(name))
+                for name, path in part.model.named_files.items()
+            ]
     return files
 
 
 def as_written(found: PartSet, hashes: Hashes) -> set[str]:
     """Name the parts that are, byte for byte, what their manifest says was written."""
-    files = files_with_hashes(found).items()
-    edited = {file for path, (file, digest) in files if digest is None or digest != hashes.get(path)}
-    return {file for _, (file, _) in files} - edited
+    files = files_with_hashes(found)
+    edited = {file.part for file in files if file.sha256 is None or file.sha256 != hashes.get(file.path)}
+    return {file.part for file in files} - edited
 
 
 def hash_warnings(source: Graph, found: PartSet, hashes: Hashes, changes: list[Finding]) -> Iterator[str]:
     edited = {
-        file: None
-        for path, (file, digest) in files_with_hashes(found).items()
-        if digest not in (None, hashes.get(path))
+        file.part: None
+        for file in files_with_hashes(found)
+        if file.sha256 not in (None, hashes.get(file.path))
     }
     if edited:
         same = (
@@ -106,7 +112,8 @@ def hash_warnings(source: Graph, found: PartSet, hashes: Hashes, changes: list[F
     if changes and found.manifest and found.manifest.source.sha256:
         record, model = found.manifest.source, source.model
         with Hashes(model.files) as actual:
-            if list(map(actual.get, model.files)) != [record.sha256, *(data.sha256 for data in record.data)]:
+            recorded = [record.sha256, *(data.sha256 for data in record.data)]
+            if list(map(actual.get, model.files))[: len(recorded)] != recorded:
                 yield (
                     f"the parts were cut from another file than this {model.name}: "
                     "its hash differs from the manifest's"

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from onnx import ModelProto, NodeProto, helper
@@ -11,10 +13,11 @@ from onnx import ModelProto, NodeProto, helper
 from partitioner.common.errors import SeamError
 from partitioner.common.paths import beside
 from partitioner.model import protos
-from partitioner.model.storage.stored import Model, read_chunks
+from partitioner.model.storage.stored import CHUNK, Model, read_chunks
 from partitioner.model.storage.wire import Extent
 
 _CONTEXT = "ep_cache_context"  # the binary itself, or the name of its file
+STORAGE_ATTRIBUTES = (_CONTEXT, "embed_mode", "main_context")  # they say where a binary is, not what
 
 
 def context_nodes(proto: ModelProto) -> list[NodeProto]:
@@ -35,35 +38,61 @@ def embedded_bytes(node: NodeProto) -> int:
     return len(protos.attribute(node, _CONTEXT, b"")) if protos.attribute(node, "embed_mode", 1) else 0
 
 
+def _file_name(node: NodeProto) -> str:
+    is_embedded = protos.attribute(node, "embed_mode", 1)
+    return "" if is_embedded else str(protos.attribute(node, _CONTEXT, b"").decode(errors="replace"))
+
+
+def side_files(proto: ModelProto, path: Path) -> dict[str, Path]:
+    """Return the binaries that are there. One that is not is an error only where it is needed."""
+    found = {}
+    for name in filter(None, map(_file_name, context_nodes(proto))):
+        with contextlib.suppress(SeamError):
+            if (file := beside(path, name)).is_file():
+                found[name] = file
+    return found
+
+
 def side_file(model: Model, node: NodeProto) -> Extent | None:
     """Locate the file that holds a node's binary, under the same rules as a file of weights."""
-    if protos.attribute(node, "embed_mode", 1) or not (name := protos.attribute(node, _CONTEXT)):
+    if not (name := _file_name(node)):
         return None
-    file = beside(model.path, name.decode(errors="replace"))
+    file = model.side_files.get(name) or beside(model.path, name)
     if file.is_file():
         return Extent(file, 0, file.stat().st_size)
     if not _is_main(node):  # runtimes do not read its name
         return None
     raise SeamError(
         f"the compiled context of the node {protos.label(node)!r} is missing: "
-        f"there is no file {name.decode(errors='replace')!r} beside the model",
+        f"there is no file {name!r} beside the model",
         "Copy that file too, and keep its name. Give the model as a path, not as a ModelProto.",
     )
 
 
-def with_side_files_renamed(model: Model, stem: str) -> tuple[Model, dict[str, Extent]]:
-    """Return the model as it will be written, and the files that it then names.
+class SideFiles:
+    """Names binaries after `stem`, so that a stranger's text never becomes a path that we write to.
 
-    They are named after the model, so that a stranger's text never becomes a path that we write to.
+    `original` gives the one copy that stands for all equal ones.
     """
-    if not context_nodes(model.proto):
-        return model, {}
-    proto, names = protos.copied(model.proto), dict[Extent, str]()
-    for node in context_nodes(proto):
-        if extent := side_file(model, node):
-            name = f"{stem}.context{len(names) or ''}{_plain_suffix(extent.path)}"
-            _set(node, _CONTEXT, names.setdefault(extent, name))
-    return model.with_proto(proto), {name: extent for extent, name in names.items()}
+
+    def __init__(self, stem: str, original: Callable[[Extent], Extent] = lambda extent: extent) -> None:
+        self._stem, self._original = stem, original
+        self._names: dict[Extent, str] = {}
+
+    def renamed(self, model: Model) -> tuple[Model, dict[str, Extent]]:
+        """Return the model as it will be written, and the files that it then names."""
+        if not context_nodes(model.proto):
+            return model, {}
+        proto, files = protos.copied(model.proto), dict[str, Extent]()
+        for node in context_nodes(proto):
+            if found := side_file(model, node):
+                extent = self._original(found)
+                fresh = f"{self._stem}.context{len(self._names) or ''}{_plain_suffix(extent.path)}"
+                name = self._names.setdefault(extent, fresh)
+                files[name] = extent
+                _set(node, _CONTEXT, name)
+        paths = {name: extent.path for name, extent in files.items()}
+        return replace(model, proto=proto, side_files=paths), files
 
 
 def _plain_suffix(file: Path) -> str:
@@ -95,16 +124,19 @@ class Contexts:
     def _mentions(self, main: NodeProto, partition: bytes) -> bool:
         """A binary lists its pieces by name. Its format is the vendor's secret, so it is only searched."""
         wanted, tail = re.compile(re.escape(partition) + rb"(?![0-9_])"), b""
-        for chunk in self._binary(main):
+        for chunk in self.binary(main):
             text = tail + chunk
             if (found := wanted.search(text)) and found.end() < len(text):
                 return True
             tail = text[-len(partition) :]
         return tail == partition
 
-    def _binary(self, main: NodeProto) -> Iterator[bytes]:
-        extent = side_file(self._model, main)
-        return read_chunks(extent) if extent else iter([protos.attribute(main, _CONTEXT, b"")])
+    def binary(self, main: NodeProto) -> Iterator[bytes]:
+        """Yield it in the same chunks, whether it is embedded or in a file."""
+        if extent := side_file(self._model, main):
+            return read_chunks(extent)
+        data = protos.attribute(main, _CONTEXT, b"")
+        return (data[at : at + CHUNK] for at in range(0, len(data), CHUNK))
 
     def binary_bytes(self, main: NodeProto) -> int:
         extent = side_file(self._model, main)

@@ -16,7 +16,7 @@ class Hashes:
     def __init__(self, files: Iterable[Path]) -> None:
         self._abandoned = threading.Event()
         self._pool = ThreadPoolExecutor(1)
-        self._jobs = {path: self._pool.submit(self._hash, path) for path in files}
+        self._jobs = {path: self._pool.submit(self._hash, path) for path in dict.fromkeys(files)}
 
     def __enter__(self) -> Hashes:
         return self

@@ -12,6 +12,7 @@ from onnx import ModelProto, TensorProto, numpy_helper
 from partitioner.common.errors import SeamError, SetupError
 from partitioner.common.paths import StrPath, beside, to_utf8
 from partitioner.model.protos import all_tensors, copied
+from partitioner.model.storage.contexts import side_files
 from partitioner.model.storage.scratch import Scratch
 from partitioner.model.storage.stored import (
     INLINE_BYTES,
@@ -76,7 +77,7 @@ def load_model(source: ModelSource) -> Model:
         )
         raise why_unreadable(path, damage)
     root, data_files = _locate_weights(proto, path, scratch)
-    return Model(proto, to_utf8(path.name), path, root, data_files, (scratch,))
+    return Model(proto, to_utf8(path.name), path, root, data_files, (scratch,), side_files(proto, path))
 
 
 def _write_to_scratch(proto: ModelProto, scratch: Scratch) -> Path:

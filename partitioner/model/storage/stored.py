@@ -6,7 +6,7 @@ import contextlib
 import mmap
 import os
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import BinaryIO
 
@@ -40,10 +40,15 @@ class Model:
     root: Path
     data_files: dict[str, Path]  # the file's own external data, by the location that it gave
     scratch: tuple[Scratch, ...] = ()  # temporary folders that must live as long as the model
+    side_files: dict[str, Path] = field(default_factory=dict)  # its compiled contexts, likewise by name
+
+    @property
+    def named_files(self) -> dict[str, Path]:
+        return self.data_files | self.side_files
 
     @property
     def files(self) -> list[Path]:
-        return [self.path, *self.data_files.values()]
+        return [self.path, *self.named_files.values()]
 
     def with_proto(self, proto: ModelProto, name: str | None = None) -> Model:
         return replace(self, proto=proto, name=name or self.name)

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import hashlib
 import io
-from collections.abc import Iterator
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from onnx import TensorProto
 
 from partitioner.model.protos import all_tensors, copied
-from partitioner.model.storage.contexts import with_side_files_renamed
+from partitioner.model.storage.contexts import SideFiles
 from partitioner.model.storage.scratch import ALIGNMENT
 from partitioner.model.storage.stored import Model, is_on_disk, set_location, view_chunks
 from partitioner.model.storage.wire import (
@@ -37,17 +37,21 @@ class Layout:
     files: dict[str, list[bytes | Extent]]
 
     @property
+    def sizes(self) -> dict[str, int]:
+        return {name: total_length(segments) for name, segments in self.files.items()}
+
+    @property
     def size(self) -> int:
-        return sum(map(total_length, self.files.values()))
+        return sum(self.sizes.values())
 
     def _chunks(self, name: str) -> Iterator[bytes | memoryview]:
         for segment in self.files[name]:
             yield from [segment] if isinstance(segment, bytes) else view_chunks(segment)
 
-    def write(self, folder: Path) -> dict[str, str]:
+    def write(self, folder: Path, skipped: Container[str] = ()) -> dict[str, str]:
         """Write the files and return their SHA-256 hashes."""
         hashes = {}
-        for name in self.files:
+        for name in (name for name in self.files if name not in skipped):
             digest = hashlib.sha256()
             with (folder / name).open("wb") as file:
                 for chunk in self._chunks(name):
@@ -59,7 +63,7 @@ class Layout:
 
 def lay_out(model: Model, name: str, *, external: bool) -> Layout:
     """Plan one file, or a data file beside it when asked or when protobuf's limit forces it."""
-    model, side_files = with_side_files_renamed(model, name)
+    model, side_files = SideFiles(name).renamed(model)
     return Layout(_own_files(model, name, external) | {file: [extent] for file, extent in side_files.items()})
 
 
@@ -68,20 +72,43 @@ def _own_files(model: Model, name: str, external: bool) -> dict[str, list[bytes 
         segments = embedded(model)
         if total_length(segments) <= PROTOBUF_LIMIT:
             return {name: segments}
-    data_name = f"{name}.data"
-    proto = copied(model.proto)
-    data: list[bytes | Extent] = []
-    offsets: dict[Extent, int] = {}
-    end = 0
+    data = DataFile(data_name(name))
+    return with_data_files(model, name, lambda extent: (data, extent))
+
+
+def data_name(model_file: str) -> str:
+    return f"{model_file}.data"
+
+
+class DataFile:
+    """A file of weights, which grows as they are placed in it."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.segments: list[bytes | Extent] = []
+        self._offsets: dict[Extent, int] = {}
+        self._end = 0
+
+    def place(self, extent: Extent) -> int:
+        if extent not in self._offsets:
+            padding = -self._end % ALIGNMENT
+            self._offsets[extent] = self._end + padding
+            self.segments += [bytes(padding), extent]
+            self._end += padding + extent.length
+        return self._offsets[extent]
+
+
+def with_data_files(
+    model: Model, name: str, home: Callable[[Extent], tuple[DataFile, Extent]]
+) -> dict[str, list[bytes | Extent]]:
+    """`home` gives the file for each weight, and the bytes to put there."""
+    proto, files = copied(model.proto), {}
     for tensor, _ in all_tensors(proto):
         if is_on_disk(tensor):
-            extent = model.extent(tensor)
-            if extent not in offsets:
-                offsets[extent] = end + -end % ALIGNMENT
-                data += [bytes(offsets[extent] - end), extent]
-                end = offsets[extent] + extent.length
-            set_location(tensor, data_name, offsets[extent], extent.length)
-    return {name: [proto.SerializeToString(deterministic=True)], **({data_name: data} if data else {})}
+            data, extent = home(model.extent(tensor))
+            set_location(tensor, data.name, data.place(extent), extent.length)
+            files[data.name] = data.segments
+    return {name: [proto.SerializeToString(deterministic=True)], **files}
 
 
 def embedded(model: Model) -> list[bytes | Extent]:

@@ -125,7 +125,7 @@ class _Trial:
         profile = self._request.profile
         if profile is None:
             return
-        size, cap = part.layout().size, size_caps(profile, self._request.goal).get(part.device, math.inf)
+        size, cap = part.size, size_caps(profile, self._request.goal).get(part.device, math.inf)
         if size > cap:
             raise Refused(f"it grew to {size:,} bytes, over the cap of {cap:,}")
         support = Support(part.graph, infer_types(part.graph, choice=self._choice), profile)

@@ -9,9 +9,13 @@ import onnx
 import pytest
 
 from partitioner import SeamError, extract, partition
+from partitioner.model.storage.hashing import Hashes
+from partitioner.parts.loading import find_parts, load_source
 from partitioner.runtime import ort
 from tests.support.judge import part_files, shape_of, views
-from tests.support.models import build, save, snapshot
+from tests.support.models import build, editing, save, snapshot
+from verifier.judging.structure import find_changes
+from verifier.judging.warnings import as_written, files_with_hashes
 
 DETECTOR = "(float[1,20,8] x) => (int32[1,1] count, float[1,10,4] boxes)"
 PLUGIN = "b = MatMul(x, u)  s = MatMul(x, v)  count, boxes = EfficientNMS_TRT<max_output_boxes=10>(b, s)"
@@ -136,3 +140,50 @@ def test_onnxruntime_is_told_where_a_parts_context_lies(monkeypatch):
     monkeypatch.setattr(ort.ort, "InferenceSession", spy)
     partition(compiled("a.bin", None), cuts="t1")
     assert [Path(path).name for path in told[-2:]] == ["part_0.onnx", "part_1.onnx"]
+
+
+def changes(parts="parts"):
+    source = load_source("source/model.onnx")
+    return [str(change.reason) for change in find_changes(source, find_parts(parts).parts, source.live)]
+
+
+@pytest.mark.parametrize(("embed", "weights"), [(0, None), (1, None), (0, "shared")])
+def test_a_split_context_is_unchanged_whichever_node_and_file_hold_its_binary(embed, weights):
+    first, second = b"piece_0 piece_3", b"piece_1 piece_2"
+    put("a.bin", first)
+    put("b.bin", second)
+    mains = (first.decode(), second.decode()) if embed else ("a.bin", "b.bin")
+    partition(compiled(*mains, None, None, embed=embed), cuts="t2", weights=weights)
+    assert changes() == []
+    assert len(list(Path("parts").glob("*.bin"))) == (0 if embed else 2 if weights else 4)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "words"),
+    [(lambda file: file.write_bytes(b"compiler"), "another compiled context"), (Path.unlink, "is missing")],
+)
+def test_a_changed_binary_is_a_change_to_every_node_that_it_serves(spoil, words):
+    put("a.bin", b"compiled")
+    partition(compiled("a.bin", None, None), cuts="t1")
+    spoil(Path("parts/part_1.onnx.context.bin"))
+    assert [words in change for change in changes()] == [True, True]
+
+
+def test_a_node_that_has_lost_its_main_context_is_a_change():
+    put("a.bin", b"compiled")
+    partition(compiled("a.bin", None), cuts="t1")
+    with editing("parts/part_1.onnx") as part:
+        next(item for item in part.graph.node[0].attribute if item.name == "main_context").i = 0
+    assert changes() == ["the EPContext node 'EPContext_t2' has no compiled context in its part"]
+
+
+def test_binaries_count_among_a_models_files():
+    put("a.bin", b"compiled")
+    result = partition(compiled("a.bin", None), cuts="t1")
+    assert [(data.file, data.sha256) for data in result.source.data] == [
+        ("a.bin", hashlib.sha256(b"compiled").hexdigest())
+    ]
+    Path("parts/part_1.onnx.context.bin").write_bytes(b"compiler")
+    found = find_parts("parts")
+    with Hashes(file.path for file in files_with_hashes(found)) as hashes:
+        assert as_written(found, hashes) == {"part_0.onnx"}
