@@ -9,7 +9,8 @@ from partitioner.common.errors import SeamError, quoted
 from partitioner.common.notation import parse_shape
 from partitioner.model.graph import Graph
 from partitioner.model.tensors import Shape, TensorSpec, parse_dtype
-from partitioner.planning.cut_names import Namespace
+from partitioner.planning.cut_names import CutNames
+from partitioner.shapes.typed import TypedGraph
 
 
 class Wanted(NamedTuple):
@@ -27,8 +28,8 @@ class Wanted(NamedTuple):
         )
 
 
-def parse_boundary(items: str | Iterable[str], graph: Graph) -> dict[str, Wanted]:
-    names = Namespace(graph)
+def parse_boundary(items: str | Iterable[str], typed: TypedGraph) -> dict[str, Wanted]:
+    graph, names = typed.graph, CutNames(typed)
     boundary: dict[str, Wanted] = {}
     for item in [items] if isinstance(items, str) else items:
         name, fields = _name_and_fields(item, graph, names)
@@ -43,7 +44,7 @@ def parse_boundary(items: str | Iterable[str], graph: Graph) -> dict[str, Wanted
     return boundary
 
 
-def _name_and_fields(item: str, graph: Graph, names: Namespace) -> tuple[str, list[str]]:
+def _name_and_fields(item: str, graph: Graph, names: CutNames) -> tuple[str, list[str]]:
     """Names may hold colons, so the longest start that is a tensor or a node is the name."""
     words = item.split(":")
     for count in range(len(words), max(0, len(words) - 3), -1):

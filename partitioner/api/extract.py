@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 from onnx import ModelProto
 
 from partitioner.api.boundary import Wanted, parse_boundary
 from partitioner.api.subgraph import SubgraphBuilder
 from partitioner.common.atomic import staged_files
 from partitioner.common.errors import SeamError, counted, quoted
-from partitioner.common.notation import Settings
+from partitioner.common.notation import Settings, parse_settings
 from partitioner.common.paths import StrPath, to_utf8
 from partitioner.common.quoting import command_line
 from partitioner.model import protos
@@ -21,8 +23,10 @@ from partitioner.options.shared import Inputs, Libraries, SizeOptions
 from partitioner.options.splitting import Names, OptimizeOptions
 from partitioner.parts import manifest
 from partitioner.parts.building import unknown_rank_warnings
+from partitioner.parts.values import value_records
 from partitioner.parts.writing import describe, write_parts
 from partitioner.planning.request import Request
+from partitioner.rewrite.fixing import fix_values, fixing_notes
 from partitioner.rewrite.optimize.checking import optimise_parts
 from partitioner.rewrite.optimize.options import Optimizer
 from partitioner.runtime.registry import default_choice
@@ -39,6 +43,7 @@ def extract(
     model_inputs: Inputs | Settings = None,
     shape: Settings = None,
     dim: Settings = None,
+    value: Settings = None,
     optimize: str | None = None,
     optimize_iterations: int | None = None,
     optimize_skip: Names = None,
@@ -56,14 +61,15 @@ def extract(
     graph = Graph(load_model(model))
     if any(graph.model.is_stored_in(path) for path in (target, Path(f"{target}.data"))):
         raise SeamError(f"writing {target} would overwrite the source model", "Choose another file with -o.")
-    ends = dict.fromkeys(graph.outputs, Wanted()) if outputs is None else parse_boundary(outputs, graph)
-    starts = parse_boundary(inputs or (), graph)
-    missing = _missing_inputs(graph, starts, ends)
+    sizes = SizeOptions(shape, dim)
+    typed, starts = _fixed(TypedGraph.of(graph, sizes, choice), value, inputs or ())
+    ends = dict.fromkeys(graph.outputs, Wanted()) if outputs is None else parse_boundary(outputs, typed)
+    missing = _missing_inputs(typed.graph, starts, ends)
     if missing and inputs is not None and not add_missing_inputs:
         source = "MODEL" if isinstance(model, ModelProto) else str(model)
-        raise _incomplete(source, missing, starts, ends if outputs is not None else {}, target)
+        rest = [*_flags(sizes, value), "-o", str(target)]
+        raise _incomplete(source, missing, starts, ends if outputs is not None else {}, rest)
     starts |= dict.fromkeys(missing, Wanted())
-    typed = TypedGraph.of(graph, SizeOptions(shape, dim), choice)
     builder = SubgraphBuilder(typed, model_inputs)
     part = builder.build(to_utf8(target.name), starts, ends)
     if optimizer:
@@ -75,8 +81,43 @@ def extract(
     if unused := [name for name in starts if name not in used]:
         warnings.append(f"no output depends on {quoted(unused)}, which must still be fed")
     described = describe(graph, written, part.inputs, part.outputs, lambda _: None)
-    notes, warnings = builder.notes + builder.intake.notes, warnings + builder.intake.warnings
+    notes = fixing_notes(typed) + builder.notes + builder.intake.notes
+    warnings += builder.intake.warnings
+    described = replace(described, values=value_records(typed.fixed), inlined=list(typed.inlined))
     return replace(described, strategy="extract", notes=notes, warnings=warnings + described.warnings)
+
+
+def _fixed(
+    source: TypedGraph, values: Settings, inputs: str | Iterable[str]
+) -> tuple[TypedGraph, dict[str, Wanted]]:
+    """Return the graph, and where the subgraph starts. An If that those inputs decide stays."""
+    items = [inputs] if isinstance(inputs, str) else list(inputs)
+    typed = fix_values(source, values)
+    starts = parse_boundary(items, typed)
+    if not typed.inlined:
+        return typed, starts
+    types = typed.types
+    reshaped = {name for name, wanted in starts.items() if wanted.shape not in (None, types[name].shape)}
+
+    def may_inline(now: Graph, index: int) -> bool:
+        condition = now.nodes[index].input[0]
+        return reshaped.isdisjoint(now.behind(condition)) and starts.keys().isdisjoint(
+            now.behind(condition, values_only=True)
+        )
+
+    typed = fix_values(source, values, may_inline)
+    return typed, parse_boundary(items, typed)
+
+
+def _flags(sizes: SizeOptions, values: Settings) -> list[str]:
+    """Spell what was fixed, since the names in a command may exist only with it."""
+    given = {"--shape": sizes.shape, "--dim": sizes.dim, "--value": values}
+    return [
+        word
+        for flag, settings in given.items()
+        for name, item in parse_settings(settings, flag).items()
+        for word in (flag, f"{name}={item if isinstance(item, str) else np.asarray(item).tolist()}")
+    ]
 
 
 def _missing_inputs(graph: Graph, starts: dict[str, Wanted], ends: dict[str, Wanted]) -> list[str]:
@@ -87,12 +128,12 @@ def _missing_inputs(graph: Graph, starts: dict[str, Wanted], ends: dict[str, Wan
 
 
 def _incomplete(
-    source: str, missing: list[str], starts: dict[str, Wanted], ends: dict[str, Wanted], target: Path
+    source: str, missing: list[str], starts: dict[str, Wanted], ends: dict[str, Wanted], rest: list[str]
 ) -> SeamError:
     command = ["partition", "extract", source, "--inputs"]
     command += [*(wanted.text or name for name, wanted in starts.items()), *missing]
     command += ["--outputs", *(wanted.text or name for name, wanted in ends.items())] if ends else []
     return SeamError(
         f"the subgraph needs {counted(len(missing), 'more input')}: {quoted(missing, len(missing))}",
-        f"Add --add-missing-inputs, or run:\n{command_line(*command, '-o', target)}",
+        f"Add --add-missing-inputs, or run:\n{command_line(*command, *rest)}",
     )

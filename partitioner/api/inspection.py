@@ -12,6 +12,7 @@ from partitioner.common.notation import matches
 from partitioner.model.graph import Graph
 from partitioner.model.protos import opsets_of
 from partitioner.model.tensors import least_bytes
+from partitioner.planning.branching import main_if
 from partitioner.planning.costs import Costs
 from partitioner.planning.cut_names import Cut
 from partitioner.planning.devices.profile import Profile
@@ -23,6 +24,7 @@ from partitioner.planning.strategies import loads
 from partitioner.planning.strategies.cuts import plan_cuts
 from partitioner.planning.strategies.ordering import narrow_order, widths
 from partitioner.planning.strategies.units import Units
+from partitioner.rewrite.fixing import fixing_notes
 from partitioner.shapes.inference import Inferred
 from partitioner.shapes.typed import TypedGraph
 
@@ -71,6 +73,11 @@ def find(typed: TypedGraph, pattern: str) -> Record:
             {"tensor": name, "type": str(types[name]), "node": node, "op": op} for name, node, op in found
         ]
     }
+
+
+def advice(typed: TypedGraph) -> list[str]:
+    found = main_if(typed)
+    return [*fixing_notes(typed), *([str(found)] if found else [])]
 
 
 def coverage(typed: TypedGraph, request: Request) -> Record:

@@ -16,10 +16,12 @@ from partitioner.options.shared import ImageOptions, Inputs, Libraries, Numbers,
 from partitioner.options.splitting import Cuts, FolderOptions, Names, OptimizeOptions, SplitOptions
 from partitioner.parts.building import build_parts
 from partitioner.parts.manifest import Manifest, write_manifest
+from partitioner.parts.values import value_records
 from partitioner.parts.writing import Written, describe, parts_folder, write_parts
 from partitioner.planning.plan import Plan, group_fallbacks, wire
 from partitioner.planning.planner import make_plan
 from partitioner.planning.request import read_request
+from partitioner.rewrite.fixing import fix_values, fixing_notes
 from partitioner.rewrite.optimize.options import Optimizer
 from partitioner.rewrite.optimize.stages import OptimizeStages
 from partitioner.runtime.registry import default_choice
@@ -39,6 +41,7 @@ def partition(
     weights: str | None = None,
     shape: Settings = None,
     dim: Settings = None,
+    value: Settings = None,
     optimize: str | None = None,
     optimize_when: str = OptimizeOptions.optimize_when,
     optimize_iterations: int | None = None,
@@ -67,7 +70,9 @@ def partition(
         request = read_request(split, graph)
         with parts_folder(Path(output), source, FolderOptions(force, dry_run)) as folder:
             typed = TypedGraph.of(graph, SizeOptions(shape, dim), default_choice(custom_ops))
-            intake = Intake(graph, typed.input_types, images=ImageOptions(image_mean, image_std, image_order))
+            typed = fix_values(typed, value)
+            images = ImageOptions(image_mean, image_std, image_order)
+            intake = Intake(typed.graph, typed.given_types, images=images, fixed=typed.fixed)
             given = None if inputs is None else GivenSamples(inputs, intake)
             optimizing = OptimizeStages(optimizer, typed, request, given)
             typed, optimization = optimizing.before_split(typed)
@@ -86,7 +91,7 @@ def partition(
 def _manifest(
     typed: TypedGraph, plan: Plan, written: list[Written], warnings: list[str], hashes: Hashes
 ) -> Manifest:
-    inputs = {name: typed.input_types[name] for name in typed.source.inputs}
+    inputs = {name: typed.input_types[name] for name in typed.source.inputs if name not in typed.fixed}
     outputs = {name: typed.output_type(name) for name in typed.graph.outputs}
     described = describe(typed.source, written, inputs, outputs, hashes.get)
     profile_warnings = plan.support.profile.warnings if plan.support else ()
@@ -95,6 +100,8 @@ def _manifest(
         strategy=plan.strategy,
         parts_lower_bound=plan.fewest_parts,
         fallbacks=group_fallbacks(typed.graph, plan),
-        notes=[*plan.notes, *described.notes],
+        values=value_records(typed.fixed),
+        inlined=list(typed.inlined),
+        notes=[*fixing_notes(typed), *plan.notes, *described.notes],
         warnings=[*profile_warnings, *plan.warnings, *warnings, *described.warnings],
     )

@@ -39,9 +39,9 @@ class SubgraphBuilder:
         self._graph, self._types, self._choice = typed.graph, typed.types, typed.choice
         self._specs = typed.input_types
         # Polygraphy's --model-inputs gives shapes to run at; here it may give data instead.
-        shapes = _as_shapes(model_inputs, typed.graph)
+        shapes = _as_shapes(model_inputs, typed)
         self._sized = None if shapes is None else fix_sizes(self._specs, SizeOptions(shapes))
-        self.intake = Intake(typed.graph, self._specs)
+        self.intake = Intake(typed.graph, typed.given_types, fixed=typed.fixed)
         self._data = None
         if model_inputs is not None and shapes is None:
             self._data = GivenSamples(model_inputs, self.intake)
@@ -144,15 +144,19 @@ class SubgraphBuilder:
         return draw_samples(graph, create_backend(self._choice), inputs, None)
 
 
-def _as_shapes(model_inputs: Inputs | Settings, graph: Graph) -> dict[str, Shape] | None:
+def _as_shapes(model_inputs: Inputs | Settings, typed: TypedGraph) -> dict[str, Shape] | None:
     """Read `name:shape` items. Return None if they are samples instead."""
     items = [model_inputs] if isinstance(model_inputs, str) else model_inputs
     if not isinstance(items, list | tuple) or not items:
         return None
-    if not all(isinstance(item, str) and _is_a_shape(item, graph) for item in items):
+    if not all(isinstance(item, str) and _is_a_shape(item, typed.graph) for item in items):
         return None
-    parsed = parse_boundary(items, graph)
-    return {name: wanted.shape for name, wanted in parsed.items() if wanted.shape is not None}
+    parsed = parse_boundary(items, typed)
+    return {
+        name: wanted.shape
+        for name, wanted in parsed.items()
+        if wanted.shape is not None and name not in typed.fixed
+    }
 
 
 def _is_a_shape(item: str, graph: Graph) -> bool:

@@ -19,6 +19,7 @@ from partitioner.options.shared import SizeOptions
 from partitioner.options.splitting import SplitOptions
 from partitioner.parts import manifest
 from partitioner.planning.request import read_request
+from partitioner.rewrite.fixing import fix_values
 from partitioner.runtime.registry import default_choice
 from partitioner.shapes.typed import TypedGraph
 
@@ -69,7 +70,9 @@ def inspect(model: str, json: bool = False, find: str | None = None, **options: 
     sizes = SizeOptions(options.get("shape"), options.get("dim"))
     split = SplitOptions(ops=options.get("ops"), devices=options.get("devices"))
     typed = TypedGraph.of(Graph(load_model(model)), sizes, default_choice(options.get("custom_ops")))
+    typed = fix_values(typed, options.get("value"))
     facts = inspection.overview(typed) if find is None else inspection.find(typed, find)
+    facts["advice"] = inspection.advice(typed)
     if split.ops or split.devices:
         facts |= inspection.coverage(typed, read_request(split, typed.graph))
     if json:
@@ -81,6 +84,8 @@ def inspect(model: str, json: bool = False, find: str | None = None, **options: 
         table(("tensor", "type", "node", "op"), [list(match.values()) for match in facts["matches"]])
     else:
         say(f"No tensor or node matches {find!r}.")
+    for line in ["", *facts["advice"]] if facts["advice"] else ():
+        say(line)
     if "devices" in facts:
         _print_coverage(facts)
 

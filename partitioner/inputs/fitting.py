@@ -13,6 +13,7 @@ import numpy as np
 from partitioner.common.errors import SeamError, did_you_mean, quoted
 from partitioner.common.notation import format_shape, natural_key
 from partitioner.inputs.conforming import as_array, conform, each_tensor, is_plain, misfit
+from partitioner.inputs.fixed import without_fixed
 from partitioner.inputs.intake import Intake, Taken
 from partitioner.model.tensors import Array, TensorSpec, Value, Values, numpy_dtype
 
@@ -25,18 +26,21 @@ def fitted_samples(given: Mapping[str, Any], intake: Intake, where: str) -> Iter
         name: _typed(value, name, intake, f"{where}: input {name!r}")
         for name, value in _by_input_name(given, intake, where).items()
     }
-    return (_shaped(sample, intake, where) for sample in _unstacked(values, intake, where))
+    samples = (_shaped(sample, intake, where) for sample in _unstacked(values, intake, where))
+    return (without_fixed(sample, intake.fixed, where) for sample in samples)
 
 
 def _by_input_name(given: Mapping[str, Any], intake: Intake, where: str) -> Mapping[str, Any]:
     unknown = [name for name in given if name not in intake.specs]
-    absent = [name for name in intake.required if name not in given]
+    absent = [name for name in intake.in_order(len(given)) if name not in given]
     if len(unknown) == len(absent) > 0 and all(re.fullmatch(r"arr_\d+", str(name)) for name in unknown):
         renamed = dict(zip(sorted(unknown, key=natural_key), absent, strict=True))
         for old, new in renamed.items():
             intake.note(Taken.POSITIONAL, f"{old} as {new!r}")
         return {renamed.get(name, name): value for name, value in given.items()}
-    missing = [name for name in absent if intake.required[name].kind != "optional"]
+    missing = [
+        name for name in absent if name in intake.required and intake.required[name].kind != "optional"
+    ]
     if unknown or missing:
         cause = f"has no input named {unknown[0]!r}" if unknown else f"also needs {quoted(missing)}"
         raise SeamError(

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from partitioner.common.errors import quoted
 from partitioner.common.paths import to_utf8
 from partitioner.common.reasons import Kind
+from partitioner.inputs.fixed import Fixed
 from partitioner.inputs.scaling import Scaling
 from partitioner.model.graph import Graph
 from partitioner.model.tensors import TensorSpec
@@ -43,15 +44,25 @@ class Loader(NamedTuple):
 
 
 class Intake:
-    """`specs` types each input. `likely` may have narrower sizes, for files that do not state theirs."""
+    """`specs` types each input. `likely` may have narrower sizes, for files that do not state theirs.
+
+    A sample need not give the inputs in `fixed`, which `graph` no longer takes.
+    """
 
     def __init__(
-        self, graph: Graph, specs: Specs, likely: Specs | None = None, images: ImageOptions | None = None
+        self,
+        graph: Graph,
+        specs: Specs,
+        likely: Specs | None = None,
+        images: ImageOptions | None = None,
+        fixed: Fixed | None = None,
     ) -> None:
         self.graph, self.images = graph, images or ImageOptions()
         self.scaling = Scaling.read(self.images)
         self.required = {name: specs[name] for name in graph.inputs}
-        self.specs = self.required | {name: specs[name] for name in graph.defaults}
+        self.fixed = fixed or {}
+        self.specs = self.required | {name: specs[name] for name in (*graph.defaults, *self.fixed)}
+        self._with_fixed = [name for name in specs if name in self.required or name in self.fixed]
         self.likely = likely or specs
         self.skipped: list[Path] = []
         self._cases: dict[Taken, dict[str, None]] = {}
@@ -59,6 +70,10 @@ class Intake:
     @property
     def only_input(self) -> str | None:
         return next(iter(self.required)) if len(self.required) == 1 else None
+
+    def in_order(self, count: int) -> list[str]:
+        """Return the inputs that this many values without names stand for, in the source's order."""
+        return self._with_fixed if count == len(self._with_fixed) else list(self.required)
 
     def note(self, kind: Taken, case: str) -> None:
         self._cases.setdefault(kind, {})[case] = None

@@ -15,6 +15,8 @@ from partitioner.model import protos
 from partitioner.model.storage.stored import Model
 from partitioner.model.tensors import Array, TensorSpec
 
+_OPEN_AN_IF = "\nAn If becomes its live branch if --value, --shape or --dim fixes what decides it."
+
 
 class Interface(NamedTuple):
     inputs: dict[str, TensorSpec]  # that must be fed
@@ -130,6 +132,17 @@ class Graph:
                 pending += self.reads[index]
         return sorted(found)
 
+    def behind(self, tensor: str, *, values_only: bool = False) -> set[str]:
+        """Return a tensor and all that it is made from, or only those whose values count, not just sizes."""
+        found, pending = set(), [tensor]
+        for name in pending:
+            if name not in found:
+                found.add(name)
+                node = self.maker(name)
+                if node is not None and not (values_only and protos.is_op(node, "Shape", "Size")):
+                    pending += self.reads[self.producer[name]]
+        return found
+
     @cached_property
     def live(self) -> list[int]:
         """The nodes that contribute to an output."""
@@ -141,12 +154,12 @@ class Graph:
         found: set[int] = set()
         fixed = self.weights.keys() - self.defaults.keys()
         for index, names in enumerate(self.reads):
-            if fixed.issuperset(names) and self._is_deterministic(index):
+            if fixed.issuperset(names) and self.is_deterministic(index):
                 found.add(index)
                 fixed.update(self.writes[index])
         return frozenset(found)
 
-    def _is_deterministic(self, index: int) -> bool:
+    def is_deterministic(self, index: int) -> bool:
         return all(
             not protos.is_random(node) and (_is_known(node) or protos.function_key(node) in self.functions)
             for node in protos.executed_nodes(self.nodes[index], self.functions)
@@ -200,7 +213,8 @@ class Graph:
                     return SeamError(
                         f"{name!r} is inside a body of the {node.op_type} node {self.label(index)!r}",
                         f"A body stays with its node. Use one of that node's inputs "
-                        f"({quoted(self.reads[index])}) or outputs ({quoted(self.writes[index])}).",
+                        f"({quoted(self.reads[index])}) or outputs ({quoted(self.writes[index])})."
+                        + (_OPEN_AN_IF if node.op_type == "If" else ""),
                     )
         names = [*self.producer, *self.inputs, *(node.name for node in self.nodes)]
         return SeamError(

@@ -23,7 +23,14 @@ from partitioner.options.declaring import (
     option,
     switch,
 )
-from partitioner.options.shared import BackendOptions, ImageOptions, InputOptions, Inputs, SizeOptions
+from partitioner.options.shared import (
+    BackendOptions,
+    ImageOptions,
+    InputOptions,
+    Inputs,
+    SizeOptions,
+    ValueOptions,
+)
 
 Cuts = str | Sequence[str | Sequence[str]]
 Names = str | Iterable[str] | None
@@ -92,7 +99,14 @@ class BoundaryOptions(Group):
     )
 
 
-_TYPING = [*SizeOptions.declared(), *BackendOptions.declared("custom_ops")]
+_TYPING = [
+    *SizeOptions.declared(),
+    *(
+        replace(each, section=SizeOptions.section, help="fix an input; an If that it decides is opened")
+        for each in ValueOptions.declared("value")
+    ),
+    *BackendOptions.declared("custom_ops"),
+]
 PARTITION = [
     *FolderOptions.declared(),
     *SplitOptions.declared(),

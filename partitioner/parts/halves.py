@@ -24,14 +24,14 @@ class Halves:
 
     @cached_property
     def _source_has_any(self) -> bool:
-        return _mentions_halves(self._source.model.proto)
+        return mentions_halves(self._source.model.proto)
 
     def lowered(self, part: Graph) -> dict[str, int]:
         """Return the dtype of each half tensor that the part's nodes make, unless the source has it too.
 
         A name that the source lacks goes with what it is made from.
         """
-        if not _mentions_halves(part.model.proto) or (self._source_has_any and self._is_copied(part)):
+        if not mentions_halves(part.model.proto) or (self._source_has_any and self._is_copied(part)):
             return {}
         halves, lowered = half_tensors(part, self._choice), {}
         shared = {name for name, dtype in halves.items() if self._in_source.get(name) == dtype}
@@ -61,7 +61,7 @@ class Halves:
 
 def half_tensors(graph: Graph, choice: BackendChoice) -> dict[str, int]:
     """Return the dtype of each tensor in half precision, those in bodies and functions included."""
-    if not _mentions_halves(graph.model.proto):
+    if not mentions_halves(graph.model.proto):
         return {}
     types = infer_types(graph, choice=choice)
     inside = (inner for nodes in types.inside.values() for inner in nodes)
@@ -71,7 +71,7 @@ def half_tensors(graph: Graph, choice: BackendChoice) -> dict[str, int]:
     }
 
 
-def _mentions_halves(model: ModelProto) -> bool:
+def mentions_halves(model: ModelProto) -> bool:
     """A quick look, so that other models are spared the inference."""
     if any(TensorSpec.from_proto(value.type).leaf.dtype in HALF_TYPES for value in model.graph.input):
         return True

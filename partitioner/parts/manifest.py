@@ -21,6 +21,14 @@ class Tensor:
 
 
 @dataclass(frozen=True)
+class FixedValue:
+    name: str
+    dtype: str
+    shape: list[int]
+    value: Any  # one for every element, or nested lists
+
+
+@dataclass(frozen=True)
 class DataFile:
     file: str
     sha256: str | None
@@ -82,6 +90,8 @@ class Manifest:
     fallbacks: list[Fallback] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    values: list[FixedValue] = field(default_factory=list)  # the source's inputs that are not among `inputs`
+    inlined: list[str] = field(default_factory=list)  # the Ifs that gave way to their live branch
 
     def to_dict(self) -> dict[str, Any]:
         return {"format": FORMAT, **asdict(self)}
@@ -116,6 +126,8 @@ def read_manifest(folder: Path) -> Manifest:
         ],
         root.strings("notes") or [],
         root.strings("warnings") or [],
+        values=list(map(_fixed_value, root.tables("values"))),
+        inlined=root.strings("inlined") or [],
     )
 
 
@@ -141,6 +153,13 @@ def _tensors(table: Table, key: str) -> list[Tensor]:
         Tensor(item.text("name") or "", item.text("dtype") or "unknown", item.get("shape", list, "a list"))
         for item in table.tables(key)
     ]
+
+
+def _fixed_value(table: Table) -> FixedValue:
+    shape = table.get("shape", list, "a list") or []
+    if not all(type(size) is int and 0 <= size < 2**31 for size in shape):
+        raise table.error(f"shape is {shape!r:.80}", "Make it a list of whole numbers.")
+    return FixedValue(table.text("name") or "", table.text("dtype") or "", shape, table.values.get("value"))
 
 
 def _data_files(table: Table) -> list[DataFile]:

@@ -35,9 +35,9 @@ class CutNames:
     def present(self, cuts: Cuts) -> list[str]:
         """Return the tensors of those names that exist so far."""
         names = [name for boundary in self._grouped(cuts) for name in boundary]
-        return list(self._tensors(list(filter(self._exists, names))))
+        return list(self._tensors([name for name in names if name in self]))
 
-    def _exists(self, name: str) -> bool:
+    def __contains__(self, name: str) -> bool:
         return name in self._source or name in self._current
 
     def _grouped(self, cuts: Cuts) -> list[list[str]]:
@@ -51,14 +51,14 @@ class CutNames:
         return boundaries
 
     def _split(self, text: str) -> list[str]:
-        names = [name if self._exists(name) else name.strip() for name in text.split(",") if name.strip()]
-        is_one_name = self._exists(text) and not all(map(self._exists, names))
+        names = [name if name in self else name.strip() for name in text.split(",") if name.strip()]
+        is_one_name = text in self and not all(name in self for name in names)
         return [text] if is_one_name else names
 
     def _tensors(self, names: list[str]) -> tuple[str, ...]:
-        return tuple(dict.fromkeys(tensor for name in names for tensor in self._meaning(name)))
+        return tuple(dict.fromkeys(tensor for name in names for tensor in self.made_at(name)))
 
-    def _meaning(self, name: str) -> Sequence[str]:
+    def made_at(self, name: str) -> Sequence[str]:
         if name not in self._source:
             return self._current.made_at(name)
         tensors = [now for old in self._source.made_at(name) if (now := self._typed.name_now(old))]

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from partitioner.parts.building import build_parts
+from partitioner.planning.branching import advised_of_main_if
 from partitioner.planning.costs import Costs
 from partitioner.planning.cut_names import CutNames
 from partitioner.planning.devices.profile import Profile
@@ -36,7 +37,9 @@ def make_plan(typed: TypedGraph, request: Request, advice: int = 1) -> Plan:
             sizes[key] = [part.size for part in parts]
         return sizes[key]
 
-    plan = plan_automatically(limits, costs, measure)
+    with advised_of_main_if(typed) as warnings:
+        plan = plan_automatically(limits, costs, measure)
+    plan = replace(plan, warnings=warnings)
     limits.require(plan, measure)
     plan = with_remarks(plan, limits, costs, measure)
     return replace(plan, notes=plan.notes + missing_ops(support, advice))

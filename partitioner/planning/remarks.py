@@ -17,7 +17,7 @@ def with_remarks(plan: Plan, limits: Limits, costs: Costs, measure: Measure) -> 
     if not limits.support.profile.is_samsungs:
         return replace(plan, notes=plan.notes + cost)
     cost = [f"{line} Samsung's own tool ignores that key; delete it to do the same." for line in cost]
-    return replace(plan, warnings=cost + _spared_nodes(plan, limits, measure))
+    return replace(plan, warnings=plan.warnings + cost + _spared_nodes(plan, limits, measure))
 
 
 def _cost_of_quotas(plan: Plan, limits: Limits, costs: Costs) -> list[str]:

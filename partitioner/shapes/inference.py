@@ -10,7 +10,7 @@ from onnx import FunctionProto, GraphProto, NodeProto, TensorProto, ValueInfoPro
 from partitioner.common.errors import SeamError
 from partitioner.model import protos
 from partitioner.model.graph import Graph
-from partitioner.model.tensors import TensorSpec, common_spec
+from partitioner.model.tensors import Array, TensorSpec, common_spec
 from partitioner.runtime.backend import BackendChoice
 from partitioner.runtime.registry import default_choice
 from partitioner.shapes.doubts import without_doubts
@@ -37,6 +37,7 @@ class Inferred(Types):
     """The main graph's types, and by each node's first output, what runs inside it."""
 
     inside: dict[str, list[Inner]]
+    known: dict[str, Array]  # the values of small tensors that are the same in every run
 
 
 def infer_types(
@@ -50,6 +51,9 @@ def infer_types(
     walk.visit(graph.nodes, facts, graph.declarations, protos.opsets_of(graph.model.proto), 0)
     types = Inferred({name: fact.spec.map_dims(public) for name, fact in facts.items()})
     types.inside = walk.inside
+    types.known = {
+        name: fact.value for name, fact in facts.items() if fact.value is not None and fact.is_concrete
+    }
     for name, declared in graph.declarations.items():
         if name in graph.producer and None in (types[name].shape or ()):
             labels = TensorSpec.from_proto(declared.type).map_dims(

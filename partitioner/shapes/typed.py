@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from partitioner.model.graph import Graph
 from partitioner.model.sizes import fix_sizes
 from partitioner.model.storage.stored import Model
-from partitioner.model.tensors import TensorSpec
+from partitioner.model.tensors import Array, TensorSpec
 from partitioner.options.shared import SizeOptions
 from partitioner.runtime.backend import BackendChoice
 from partitioner.shapes.inference import Inferred, Types, filled_from, infer_types
@@ -24,6 +24,8 @@ class TypedGraph:
     input_types: Types  # with the sizes that the user fixed
     source: Graph
     fates: Mapping[str, str | None] = field(default_factory=dict)  # of source tensors not here by that name
+    fixed: Mapping[str, Array] = field(default_factory=dict)  # the source's inputs that are now weights
+    inlined: Sequence[str] = ()  # the labels of the Ifs that gave way to a branch
 
     @classmethod
     def of(cls, graph: Graph, sizes: SizeOptions, choice: BackendChoice) -> TypedGraph:
@@ -44,6 +46,11 @@ class TypedGraph:
         return replace(
             self, graph=graph, types=infer_types(graph, self.input_types, self.choice), fates=fates
         )
+
+    @property
+    def given_types(self) -> Types:
+        """What a sample may give: every input of the source, the fixed ones too."""
+        return self.source.inputs | self.source.defaults | self.input_types
 
     def name_now(self, source_name: str) -> str | None:
         """Return the tensor that holds the value of one of the source's, or None if a rewrite removed it."""

@@ -1,3 +1,7 @@
+import itertools
+from pathlib import Path
+
+import numpy as np
 import onnx
 import pytest
 
@@ -8,7 +12,7 @@ from partitioner.shapes.inference import infer_types
 from tests.real.samples import SAMPLES, repeatable
 from tests.support.availability import need_model
 from tests.support.judge import assert_chain_equals_source, part_files, run_plain, shape_of, views
-from tests.support.models import change_weight
+from tests.support.models import change_weight, noise
 from tests.support.real_models import NPU_OPS
 from verifier import verify
 
@@ -64,6 +68,26 @@ def test_a_transformer_is_cut_on_its_residual_stream_and_stays_dynamic():
     for part in views()[2:]:
         shapes = sorted(map(shape_of, part.inputs.values()), key=len)
         assert shapes == [["batch_size", "sequence_length", 384], ["batch_size", 1, 1, "sequence_length"]]
+
+
+@pytest.mark.parametrize(
+    ("name", "value"), [("silero", {"sr": 16000}), ("whisper_merged", {"use_cache_branch": 1})]
+)
+def test_a_model_inside_one_if_splits_in_three(name, value):
+    source = need_model(name)
+    plan = partition(source, parts=3, value=value, weights="shared")
+    assert min(part.weight_bytes for part in plan.parts) > source.stat().st_size / 20
+    assert sum(file.stat().st_size for file in Path("parts").iterdir()) < source.stat().st_size
+    assert verify(source, "parts", exact=True).verdict == "exact"
+    assert_chain_equals_source(source, "parts", SAMPLES.get(name) or whisper_step())
+
+
+def whisper_step():
+    feeds = {"input_ids": np.array([[50258]]), "use_cache_branch": np.array([True])}
+    for layer, side, kind in itertools.product(range(4), ("decoder", "encoder"), ("key", "value")):
+        name = f"past_key_values.{layer}.{side}.{kind}"
+        feeds[name] = noise(name, (1, 6, 5, 64))
+    return feeds | {"encoder_hidden_states": noise("audio", (1, 5, 384))}
 
 
 def test_zeroed_query_weights_are_caught_with_no_flags():

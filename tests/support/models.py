@@ -103,3 +103,21 @@ def normal(*shape, seed=0):
 def int8_rounded(values):
     step = np.abs(values).max() / 127
     return (np.round(values / step) * step).astype(np.float32)
+
+
+def branch(then, otherwise, made="out"):
+    """The attributes of an If with one float output."""
+    start = f"() => (float[?,4] {made})"
+    return f"<then_branch = t{start} {{ {then} }}, else_branch = e{start} {{ {otherwise} }}> "
+
+
+WITH_RATE = "(float[2,4] x, int64 sr) => (float[2,4] y)"
+BY_RATE = "is_fast = Equal(sr, rate)  y = If(is_fast) " + branch(
+    "a = MatMul(x, w1)  b = Tanh(a)  out = MatMul(b, w2)",
+    "a = MatMul(x, w3)  b = Sin(a)  out = MatMul(b, w2)",
+)
+
+
+def by_rate():
+    """Two networks inside one If, on whether `sr` is 16000."""
+    return build(BY_RATE, WITH_RATE, rate=16000)

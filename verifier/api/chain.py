@@ -9,11 +9,13 @@ from partitioner.common.errors import SeamError, did_you_mean, quoted
 from partitioner.common.notation import Settings
 from partitioner.common.paths import StrPath
 from partitioner.inputs.conforming import conform
+from partitioner.inputs.fixed import without_fixed
 from partitioner.metrics.precision import adapted
-from partitioner.model.tensors import TensorSpec, Values
+from partitioner.model.tensors import TensorSpec, Values, spec_of_array
 from partitioner.options.shared import BackendOptions, Libraries
 from partitioner.parts.loading import find_parts, specs_of, wiring_problems
 from partitioner.parts.stepping import Stepper
+from partitioner.parts.values import recorded_values
 from partitioner.runtime.choosing import choose_backends
 from partitioner.runtime.runner import Runner
 
@@ -65,6 +67,7 @@ class Chain:
         }
         if found.manifest and found.manifest.outputs:
             self._inputs, self._outputs = specs_of(found.manifest.inputs), specs_of(found.manifest.outputs)
+        self._fixed = recorded_values(found.manifest) if found.manifest else {}
         for problem in found.unreadable or wiring_problems(self._parts, self._inputs, self._outputs):
             raise SeamError(f"{problem.part}: {problem.reason}", "Partition the model again.")
         choices.check_devices({part.device for part in self._parts})
@@ -100,15 +103,15 @@ class Chain:
         return [adapted(stepper.values[name], self._outputs.get(name, TensorSpec()).dtype) for name in wanted]
 
     def _checked(self, feed: Mapping[str, Any]) -> Values:
-        specs = self._inputs | self._defaults
+        fixed = {name: spec_of_array(value).without_shape() for name, value in self._fixed.items()}
+        specs = self._inputs | self._defaults | fixed
         for name in feed:
             if name not in specs:
                 remedy = f"{did_you_mean(name, specs)}The inputs are {quoted(self._inputs, 20)}."
                 raise SeamError(f"the chain has no input named {name!r}", remedy)
         absent = {name: None for name, spec in self._inputs.items() if spec.kind == "optional"}
-        return absent | {
-            n: conform(adapted(v, specs[n].dtype), specs[n], f"input {n!r}") for n, v in feed.items()
-        }
+        given = {n: conform(adapted(v, specs[n].dtype), specs[n], f"input {n!r}") for n, v in feed.items()}
+        return absent | without_fixed(given, self._fixed, "in the feed")
 
     def _needed(self, wanted: list[str], given: Values) -> list[int]:
         needed: set[int] = set()

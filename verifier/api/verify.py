@@ -33,6 +33,7 @@ from verifier.report.folder import write_report
 from verifier.report.summary import summary
 from verifier.results.records import Result
 from verifier.running.calibrated import calibrated_ranges
+from verifier.running.fixing import find_fixing
 from verifier.running.job import Job, Setup
 from verifier.running.naming import with_source_names
 from verifier.running.recordings import sample_folders
@@ -110,27 +111,27 @@ def assert_equivalent(source: ModelSource, parts: ModelSource, **options: Any) -
 def _verify(source: ModelSource, parts: ModelSource, options: VerifyOptions) -> Result:
     tolerances, backends = read_tolerances(options.limits), choose_backends(options.backends)
     backends.create()
-    graph = load_source(source)
-    named = with_source_names(
-        graph, find_parts(parts, options.files.subgraphs, graph), options.pairing.rename
-    )
+    whole = load_source(source)
+    found = find_parts(parts, options.files.subgraphs, whole)
+    part_sizes, _ = sizes_fixed_by_parts(whole.inputs | whole.defaults, found)
+    fixing = find_fixing(whole, found, options.values, part_sizes)
+    graph = fixing.applied_to(whole, backends.baseline)
+    steering = fixing.other_values(options.values, part_sizes)
+    named = with_source_names(graph, found, options.pairing.rename)
     found = named.found
     if not found.unreadable:
         backends.check_devices({part.device for part in found.parts})
-    sizes = InputSizes(graph, found.parts, options.sizes)
+    sizes = InputSizes(whole, found.parts, options.sizes, fixing)
     specs, warnings = sizes_fixed_by_parts(sizes.chosen, found)
-    intake = sizes.intake(specs, options.images)
+    intake = sizes.intake(graph, specs, options.images)
     if not has_onnxruntime():
         warnings.append("onnxruntime is not installed, so onnx's slow ReferenceEvaluator stands in for it")
     report, export, recorded = options.files.report, options.board.export, options.board.recorded
     recordings = [] if recorded is None else sample_folders(Path(recorded).absolute())
     tasks = choose_tasks(graph, options.inputs, recordings, sizes, intake)
-    if tasks.are_given and any(value for _, value in options.values.given()):
+    if tasks.are_given and any(value for _, value in steering.given()):
         warnings.append("--range and --value steer generated inputs, and these were given")
-    ranges, values = (
-        parse_settings(options.values.range, "--range"),
-        parse_settings(options.values.value, "--value"),
-    )
+    ranges, values = (parse_settings(steering.range, "--range"), parse_settings(steering.value, "--value"))
     calibrated = {} if tasks.are_given else calibrated_ranges(graph, found.parts)
     warnings += (
         f"{name!r} was drawn from {low:.3g} to {high:.3g}, inside the range that the parts were "
@@ -149,11 +150,12 @@ def _verify(source: ModelSource, parts: ModelSource, options: VerifyOptions) -> 
             export_folder,
             recordings,
             options.pairing.partial,
+            fixing,
         )
         verification = Verification(Job(graph, found.parts, setup), named, options.work, folder)
         result = verification.run(tasks, describe_run(source, parts, options, setup), warnings)
         warnings = [*intake.warnings, *sizes.warnings, *result.warnings]
-        result = replace(result, notes=[*intake.notes, *result.notes], warnings=warnings)
+        result = replace(result, notes=[*fixing.notes, *intake.notes, *result.notes], warnings=warnings)
         if report is not None and folder is not None:
             result = replace(result, report=Path(report))
             write_report(result, folder)

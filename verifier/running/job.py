@@ -22,6 +22,7 @@ from partitioner.runtime.instruments import Gauge
 from partitioner.runtime.registry import abilities_of
 from partitioner.runtime.runner import Runner
 from verifier.running import recordings
+from verifier.running.fixing import Fixing
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,7 @@ class Setup:
     export: Path | None = None
     recorded: list[Path] = field(default_factory=list)  # a folder for each sample
     is_partial: bool = False  # the parts are a piece of the source
+    fixing: Fixing = field(default_factory=Fixing)  # what has been done to the job's source
 
     def seed_of(self, index: int) -> int:
         stored = recordings.exported_seed(self.recorded[index]) if self.recorded else None

@@ -23,6 +23,7 @@ from partitioner.model.tensors import Value, Values
 from partitioner.options.shared import InputOptions
 from partitioner.runtime.backend import BackendChoice
 from partitioner.runtime.runner import Runner
+from verifier.running.fixing import Untouched
 from verifier.running.job import Job
 from verifier.running.sizes import InputSizes
 
@@ -77,6 +78,7 @@ class Sampler:
         self._job, self._baseline = job, job.setup.backends.baseline
         self._runners: dict[bool, Runner] = {}  # by whether they have the generator's gauges
         self._inner_runners: dict[str, Runner] = {}
+        self._untouched = Untouched(job.source, job.setup.fixing)
 
     @cached_property
     def _generator(self) -> InputGenerator:
@@ -138,7 +140,8 @@ class Sampler:
             self._runners[bool(gauges)] = self._job.source_runner(self._baseline, gauges)
         outputs = self._runners[bool(gauges)].run(feeds, self._job.setup.seed_of(number))
         self._require_fit(outputs)
-        return outputs
+        backend = self._job.backends[self._baseline]
+        return outputs | self._untouched.outputs(backend, feeds, outputs, self._job.setup.seed_of(number))
 
     def _require_fit(self, outputs: Values) -> None:
         """A piece may have been cut out at fixed sizes, and the source must then run at those."""
@@ -152,5 +155,6 @@ class Sampler:
                     )
 
     def release(self) -> None:
+        self._untouched.release()
         for runner in (*self._runners.values(), *self._inner_runners.values()):
             runner.release()

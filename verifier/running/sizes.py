@@ -16,14 +16,15 @@ from partitioner.model.sizes import fix_sizes
 from partitioner.model.tensors import Shape, Values
 from partitioner.options.shared import ImageOptions, SizeOptions
 from partitioner.parts.part import Part
+from verifier.running.fixing import Fixing
 
 
 class InputSizes:
     """`chosen` is the source's inputs with the user's sizes. Raises if the parts cannot take those."""
 
-    def __init__(self, source: Graph, parts: list[Part], options: SizeOptions) -> None:
-        self._source, self._declared = source, source.inputs | source.defaults
-        self.chosen = fix_sizes(self._declared, options)
+    def __init__(self, source: Graph, parts: list[Part], options: SizeOptions, fixing: Fixing) -> None:
+        self._declared, self._fixed = source.inputs | source.defaults, fixing.values
+        self._asked = fix_sizes(self._declared, options)
         self._ignored: dict[str, None] = {}  # inputs that were given at other sizes than the chosen ones
         # A part that contradicts the source is at fault. One that only narrows it was made that way.
         self._made_for: dict[str, list[tuple[str, Shape]]] = {}
@@ -36,22 +37,25 @@ class InputSizes:
                     and _agree(shape, self._declared[name].leaf.shape)
                 ):
                     self._made_for.setdefault(name, []).append((part.file, shape))
-        for name, spec in self.chosen.items():
+        for name, shape in fixing.shapes.items():
+            self._made_for.setdefault(name, []).append(("the split", shape))
+        for name, spec in self._asked.items():
             for file, shape in self._refusals(name, spec.leaf.shape):
                 raise SeamError(
                     f"--shape or --dim makes {name!r} {format_shape(spec.leaf.shape)}, "
                     f"but {file} was made for {format_shape(shape)}",
                     "Leave the flag out to test the parts' own sizes, or partition again with it.",
                 )
+        self.chosen = self._asked | fixing.narrowed(self._asked)
 
-    def intake(self, likely: Specs, images: ImageOptions) -> Intake:
+    def intake(self, graph: Graph, likely: Specs, images: ImageOptions) -> Intake:
         """A size that the user chose and a part fixes counts as the model's own, so a stack can be read."""
         fixed = {
-            name: self.chosen[name]
+            name: self._asked[name]
             for name, shapes in self._made_for.items()
-            if any(self.chosen[name].leaf.accepts(shape) for _, shape in shapes)
+            if any(self._asked[name].leaf.accepts(shape) for _, shape in shapes)
         }
-        return Intake(self._source, self._declared | fixed, likely, images)
+        return Intake(graph, self._declared | fixed, likely, images, self._fixed)
 
     def checked(self, samples: GivenSamples) -> Iterator[Values]:
         for where, sample in samples.with_origins():

@@ -267,7 +267,8 @@ class _Ticket:
                         "as a shared disk does.",
                     )
         parts = [load_part(file, device, path).with_names(names) for file, device, path, names in self.parts]
-        job = Job(load_source(self.source), parts, self.setup)
+        source = self.setup.fixing.applied_to(load_source(self.source), self.setup.backends.baseline)
+        job = Job(source, parts, self.setup)
         return _Serial(job, Sampler(job))
 
 

@@ -123,7 +123,7 @@ def _read_test_data(paths: list[Path], intake: Intake) -> Values:
         )
     names = [arrays.name_in_pb(path) for path in paths]
     if len(set(names) & specs.keys()) < len(names):
-        names = list(specs)
+        names = list(dict.fromkeys([*intake.in_order(len(paths)), *specs]))
     return {name: arrays.read_pb(path, specs[name]) for name, path in zip(names, paths, strict=False)}
 
 

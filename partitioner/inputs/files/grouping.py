@@ -72,9 +72,10 @@ def _by_position(files: list[Path], intake: Intake) -> Group | None:
     """Take input_0.npy and input_1.npy as the two inputs of a model."""
     matches = [re.fullmatch(r"(?:input|arr)_?(\d+)", path.stem) for path in files]
     numbers = [int(match[1]) if match else None for match in matches]
-    if len(files) < 2 or numbers != list(range(len(intake.required))):
+    names = intake.in_order(len(files))
+    if len(files) < 2 or numbers != list(range(len(names))):
         return None
-    group = dict(zip(intake.required, files, strict=True))
+    group = dict(zip(names, files, strict=True))
     for name, path in group.items():
         intake.note(Taken.POSITIONAL, f"{path.name} as {name!r}")
     return group

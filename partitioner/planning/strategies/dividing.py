@@ -94,9 +94,10 @@ class Divider:
                 left |= {quota: left[quota] - 1 for quota in quotas}
                 heapq.heappush(heaviest, (-runs[at].weight / counts[at], at))
         if spare:
+            is_limited = left or any(self._units.support.profile[name].min_island > 1 for name in devices)
+            limits = " and the profile's limits" if is_limited else ""
             raise SeamError(
-                f"--parts is {wanted}, but the model's nodes and the "
-                f"profile's limits allow only {sum(counts)}",
+                f"--parts is {wanted}, but the model's nodes{limits} allow only {sum(counts)}",
                 f"Ask for {sum(counts)} or fewer.",
             )
         return counts
