@@ -16,6 +16,7 @@ from partitioner.common.processes import end_with_parent
 from partitioner.common.temporary import remove_abandoned
 
 _ACTIVITY_BYTES = 1024
+_INTERRUPTS = (signal.SIGINT, signal.SIGTERM)
 _CRASHES = ("SIGSEGV", "SIGABRT", "SIGBUS", "SIGFPE", "SIGILL", "SIGKILL")
 _SWEEP_PAUSES = (0.05, 0.25, 1)  # a large process takes a while to die
 
@@ -36,6 +37,9 @@ class Crash(SeamError):
 def supervised(work: Callable[[], int]) -> int:
     """This returns in both processes, with the status for each. In the parent it may raise Crash."""
     board = mmap.mmap(-1, _ACTIVITY_BYTES)
+    parent = os.getpid()
+    # Interrupts wait until each process has its own handler.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, _INTERRUPTS)
     child = os.fork()
     if not child:
 
@@ -43,12 +47,18 @@ def supervised(work: Callable[[], int]) -> int:
             message = bytes([activity.tests_a_part]) + activity.words.encode(errors="replace")
             board[:] = message[:_ACTIVITY_BYTES].ljust(_ACTIVITY_BYTES, b"\0")
 
-        _on_interrupt(_interrupt_once)
+        # Ctrl-C arrives twice, from the terminal and from the parent. The second must not disturb clean-up.
+        _on_interrupt(first=_raise_interrupt, later=lambda _: None)
         end_with_parent()
+        if os.getppid() != parent:  # it has ended already
+            os._exit(1)
         progress.activity_listeners.append(post)
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         return work()
-    _on_interrupt(lambda *_: _forward_interrupt(child))
+    # Native code may not notice the first; a second one ends both processes at once.
+    _on_interrupt(first=lambda _: _forward_interrupt(child), later=_die_of)
     with _swept_if_killed():
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
     if status:
         remove_abandoned()
@@ -60,12 +70,14 @@ def supervised(work: Callable[[], int]) -> int:
 
 @contextlib.contextmanager
 def _swept_if_killed() -> Iterator[None]:
-    """Keep a small process waiting, which deletes the temporary files if this one is killed too."""
+    """Keep a small process waiting, which deletes the temporary files if this one is killed too.
+
+    It keeps the interrupts blocked, as they are when it starts.
+    """
     reader, writer = os.pipe()
     sweeper = os.fork()
     if not sweeper:
         try:
-            _on_interrupt(signal.SIG_DFL)
             os.setsid()  # a kill is often aimed at the whole process group
             os.close(writer)
             os.closerange(0, 3)
@@ -82,19 +94,22 @@ def _swept_if_killed() -> Iterator[None]:
     os.close(writer)
 
 
-def _on_interrupt(handler: Callable[..., object] | signal.Handlers) -> None:
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, handler)
+def _on_interrupt(first: Callable[[int], None], later: Callable[[int], None]) -> None:
+    """One handler stays in place, as Python prints an error for a pending signal whose handler has gone."""
+    responses = iter([first])
+    for number in _INTERRUPTS:
+        signal.signal(number, lambda arrived, _: next(responses, later)(arrived))
+
+
+def _raise_interrupt(_: int) -> NoReturn:
+    raise KeyboardInterrupt
 
 
 def _forward_interrupt(child: int) -> None:
     with contextlib.suppress(ProcessLookupError):
         os.kill(child, signal.SIGINT)
-    # Native code may not notice the first; a second one ends both processes at once.
-    _on_interrupt(signal.SIG_DFL)
 
 
-def _interrupt_once(*_: object) -> NoReturn:
-    """Ctrl-C arrives twice, from the terminal and from the parent. The second must not disturb clean-up."""
-    _on_interrupt(signal.SIG_IGN)
-    raise KeyboardInterrupt
+def _die_of(number: int) -> None:
+    signal.signal(number, signal.SIG_DFL)
+    signal.raise_signal(number)

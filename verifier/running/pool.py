@@ -49,16 +49,24 @@ class Pool:
 def _interrupts_held_back() -> Iterator[None]:
     """A process that starts in the block inherits the blocked signal, so it is safe until it ignores it."""
     with contextlib.ExitStack() as undo:
-        handler = signal.getsignal(signal.SIGINT)
         # Any thread may take the signal instead, and Python would then still interrupt the main one.
-        if threading.current_thread() is threading.main_thread() and callable(handler):
-            arrived = threading.Event()
-            undo.callback(lambda: signal.raise_signal(signal.SIGINT) if arrived.is_set() else None)
-            undo.callback(signal.signal, signal.SIGINT, handler)
-            signal.signal(signal.SIGINT, lambda *_: arrived.set())
+        if threading.current_thread() is threading.main_thread():
+            undo.enter_context(_handled_afterwards(signal.SIGINT))
+            undo.enter_context(_handled_afterwards(signal.SIGTERM))
         if hasattr(signal, "pthread_sigmask"):
             mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
             undo.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
+        yield
+
+
+@contextlib.contextmanager
+def _handled_afterwards(number: signal.Signals) -> Iterator[None]:
+    with contextlib.ExitStack() as undo:
+        if callable(handler := signal.getsignal(number)):
+            arrived = threading.Event()
+            undo.callback(lambda: signal.raise_signal(number) if arrived.is_set() else None)
+            undo.callback(signal.signal, number, handler)
+            signal.signal(number, lambda *_: arrived.set())
         yield
 
 

@@ -1,11 +1,13 @@
 import os
 import signal
 import subprocess
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import pytest
 
 from tests.support.processes import command, eventually, group_of, linux_only, started
+from verifier.running.pool import Pool
 
 pytestmark = [linux_only, pytest.mark.usefixtures("three_parts")]
 
@@ -59,3 +61,21 @@ def test_an_interrupt_ends_the_workers_with_one_word(process, moment, number):
     assert (process.wait(60), process.stderr.read()) == (130, "interrupted\n")
     eventually(lambda: not group_of(process))
     assert os.listdir("temporary") == [] and not Path("reports").exists()
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_an_interrupt_waits_until_a_worker_has_been_started(number, monkeypatch):
+    events = []
+
+    def submit(*_):
+        signal.raise_signal(number)
+        events.append("started")
+
+    monkeypatch.setattr(ProcessPoolExecutor, "submit", submit)
+    before = signal.signal(number, lambda *_: events.append("interrupted"))
+    try:
+        with Pool(1) as pool:
+            pool.submit(print)
+    finally:
+        signal.signal(number, before)
+    assert events == ["started", "interrupted"]
