@@ -81,7 +81,8 @@ def restored(array: Array, dtype: int) -> Array:
     """Undo what .npy files do to strings, to byte order and to the types that NumPy lacks."""
     if array.dtype.kind in "US":
         return (np.char.decode(array, "utf-8") if array.dtype.kind == "S" else array).astype(object)
-    if array.dtype.name.startswith("void") and array.itemsize == numpy_dtype(dtype).itemsize:
+    is_bare_bytes = array.dtype.name.startswith("void") and array.dtype.names is None
+    if is_bare_bytes and array.itemsize == numpy_dtype(dtype).itemsize:
         return array.view(numpy_dtype(dtype))
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from partitioner.common.errors import SeamError
+from partitioner.common.errors import SeamError, quoted
 from partitioner.common.notation import format_shape
 from partitioner.inputs.arrays import restored
 from partitioner.model.tensors import Array, TensorSpec, Value, is_float, numpy_dtype
@@ -50,7 +50,8 @@ def is_plain(value: Any) -> bool:
 
 
 def misfit(array: Array, spec: TensorSpec, what: str, remedy: str) -> SeamError:
-    return SeamError(f"{what}: expected {spec}, given {array.dtype.name}{format_shape(array.shape)}", remedy)
+    given = f"records of {quoted(array.dtype.names)} " if array.dtype.names else array.dtype.name
+    return SeamError(f"{what}: expected {spec}, given {given}{format_shape(array.shape)}", remedy)
 
 
 def _conformed(value: Any, spec: TensorSpec, what: str) -> Array:

@@ -236,6 +236,12 @@ def test_a_value_that_does_not_fit_is_refused_with_its_place(declared, given):
         read(f"{declared}[2] x", {"x": given})
 
 
+@pytest.mark.parametrize("fields", [[("count", "i4")], [("low", "f2"), ("high", "f2")], [("big", ">f4")]])
+def test_records_are_not_taken_for_the_bits_of_a_float(fields):
+    with pytest.raises(SeamError, match=f"given records of '{fields[0][0]}'"):
+        read(ONE, written({"a.npy": np.ones((1, 4), fields)}))
+
+
 def test_the_tensors_of_a_sequence_are_converted_too():
     ((sample,), intake) = read("seq(float[1,4]) x", {"x": [X[0].astype("d"), X[1][0]]})
     np.testing.assert_array_equal(np.array(sample["x"]), np.array(X[:2]), strict=True)
