@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
@@ -59,8 +60,7 @@ def extract(
     )
     target, choice = Path(output), default_choice(custom_ops)
     graph = Graph(load_model(model))
-    if any(graph.model.is_stored_in(path) for path in (target, Path(f"{target}.data"))):
-        raise SeamError(f"writing {target} would overwrite the source model", "Choose another file with -o.")
+    _spare_the_source(graph, target, [target.name, f"{target.name}.data"])
     sizes = SizeOptions(shape, dim)
     typed, starts = _fixed(TypedGraph.of(graph, sizes, choice), value, inputs or ())
     ends = dict.fromkeys(graph.outputs, Wanted()) if outputs is None else parse_boundary(outputs, typed)
@@ -76,6 +76,7 @@ def extract(
         (part,) = optimise_parts([part], optimizer, choice, builder.samples(part), Request())
     with staged_files(target) as folder:
         written = write_parts([part], folder, typed)
+        _spare_the_source(graph, target, os.listdir(folder))
     used = {name for node in part.model.proto.graph.node for name in protos.reads(node)} | ends.keys()
     warnings = list(unknown_rank_warnings(part.inputs | part.outputs))
     if unused := [name for name in starts if name not in used]:
@@ -118,6 +119,12 @@ def _flags(sizes: SizeOptions, values: Settings) -> list[str]:
         for name, item in parse_settings(settings, flag).items()
         for word in (flag, f"{name}={item if isinstance(item, str) else np.asarray(item).tolist()}")
     ]
+
+
+def _spare_the_source(graph: Graph, target: Path, names: list[str]) -> None:
+    """`names` are the files that would be written beside the target."""
+    if any(graph.model.is_stored_in(target.parent / name) for name in names):
+        raise SeamError(f"writing {target} would overwrite the source model", "Choose another file with -o.")
 
 
 def _missing_inputs(graph: Graph, starts: dict[str, Wanted], ends: dict[str, Wanted]) -> list[str]:

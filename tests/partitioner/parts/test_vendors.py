@@ -187,3 +187,23 @@ def test_binaries_count_among_a_models_files():
     found = find_parts("parts")
     with Hashes(file.path for file in files_with_hashes(found)) as hashes:
         assert as_written(found, hashes) == {"part_0.onnx"}
+
+
+@pytest.mark.parametrize("output", ["sub.onnx", "sub.onnx.context.bin"])
+def test_extract_never_overwrites_a_context_of_the_source(output):
+    put("sub.onnx.context.bin", b"first")
+    put("b.bin", b"second")
+    source = compiled("sub.onnx.context.bin", "b.bin")
+    before = snapshot("source")
+    with pytest.raises(SeamError, match="would overwrite the source"):
+        extract(source, f"source/{output}", inputs="t1")
+    assert snapshot("source") == before
+
+
+def test_force_never_deletes_a_context_of_the_source():
+    put("a.bin", b"compiled")
+    partition(compiled("a.bin", "a.bin"), cuts="t1")
+    shutil.copy("parts/part_1.onnx", "parts/kept.onnx")
+    with pytest.raises(SeamError, match="would delete the source"):
+        partition("parts/kept.onnx", parts=1, force=True)
+    assert binaries("parts/kept.onnx") == [b"compiled"]
