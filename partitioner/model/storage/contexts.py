@@ -55,6 +55,7 @@ def side_files(proto: ModelProto, path: Path) -> dict[str, Path]:
 
 def side_file(model: Model, node: NodeProto) -> Extent | None:
     """Locate the file that holds a node's binary, under the same rules as a file of weights."""
+    _require_own_file_name(node)
     if not (name := _file_name(node)):
         return None
     file = model.side_files.get(name) or beside(model.path, name)
@@ -67,6 +68,16 @@ def side_file(model: Model, node: NodeProto) -> Extent | None:
         f"there is no file {name!r} beside the model",
         "Copy that file too, and keep its name. Give the model as a path, not as a ModelProto.",
     )
+
+
+def _require_own_file_name(node: NodeProto) -> None:
+    """In a function, the caller may supply the name. Such a file would be left behind."""
+    supplied = {item.name for item in node.attribute if item.ref_attr_name}
+    if "embed_mode" in supplied or (_CONTEXT in supplied and not protos.attribute(node, "embed_mode", 1)):
+        raise SeamError(
+            f"the node {protos.label(node)!r} takes its compiled context from a function's attributes",
+            "Inline the function first, with onnx.inliner.inline_local_functions.",
+        )
 
 
 class SideFiles:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import onnx
 import pytest
+from onnx import inliner
 
 from partitioner import SeamError, extract, partition
 from partitioner.model.storage.hashing import Hashes
@@ -207,3 +208,15 @@ def test_force_never_deletes_a_context_of_the_source():
     with pytest.raises(SeamError, match="would delete the source"):
         partition("parts/kept.onnx", parts=1, force=True)
     assert binaries("parts/kept.onnx") == [b"compiled"]
+
+
+def test_a_context_that_a_functions_caller_names_is_not_left_behind():
+    put("a.bin", b"compiled")
+    function = """<domain: "my", opset_import: ["com.microsoft": 1]> Piece <file> (i) => (o) {
+        o = com.microsoft.EPContext<embed_mode=0, main_context=1, ep_cache_context: string = @file>(i) }"""
+    body = 'cut = Neg(x)  y = my.Piece<file="a.bin">(cut)'
+    model = build(body, domains={"com.microsoft": 1, "my": 1}, functions=function)
+    with pytest.raises(SeamError, match="Inline the function first"):
+        partition(save(model, "source/model.onnx"), cuts="cut")
+    partition(save(inliner.inline_local_functions(model), "source/model.onnx"), cuts="cut")
+    assert binaries("parts/part_1.onnx") == [b"compiled"]
