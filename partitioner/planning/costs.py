@@ -14,6 +14,7 @@ from partitioner.shapes.typed import TypedGraph
 
 NOMINAL_SIZE = 128
 _TENSOR_OVERHEAD = 64  # so that of two boundaries with equal bytes, the one with fewer tensors wins
+_LAST_RESORT = 2**60
 
 
 class Costs:
@@ -68,6 +69,10 @@ class Costs:
             dtype = self._nominal[name].leaf.dtype
             self._bytes[name] = _TENSOR_OVERHEAD + raw_bytes(dtype or 1, self._elements[name])
         return self._bytes[name]
+
+    def reluctance(self, name: str) -> int:
+        """Like `crossing`, for choosing among cuts. A tensor of unknown dtype cannot be declared."""
+        return self.crossing(name) if self._types[name].is_typed else _LAST_RESORT
 
     def compute(self, index: int) -> int:
         """Return a node's multiply-adds if it is built on them, and otherwise the elements that it writes."""

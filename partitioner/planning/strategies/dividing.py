@@ -65,7 +65,7 @@ class Divider:
         for island, count in zip(islands, counts, strict=True):
             cuts = [0, len(island)]
             if count > 1:
-                width = widths(self._units, island, self._costs.crossing)
+                width = widths(self._units, island, self._costs.reluctance)
                 cuts = self._run(island).cuts(count, width, even=even)
             parts += [island[start:end] for start, end in itertools.pairwise(cuts)]
         return parts

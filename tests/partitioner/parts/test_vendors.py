@@ -55,6 +55,45 @@ def test_a_plugin_is_named_when_its_dtype_is_missing_and_is_never_copied():
     assert [part.ops for part in views()] == [["Plugin", "MatMul"], ["MatMul"]]
 
 
+@pytest.mark.parametrize(
+    "node",
+    [
+        "cut = MatMul(p, w1)",
+        "cut = Concat<axis=0>(p, p, x)",
+        "cut = Cast<to=10>(p)",
+        "cut = CastLike(p, k)",
+        "cut = Less(p, p)",
+        "cut = Shape(p)",
+        "cut = NonZero(p)",
+        "values, cut = TopK(p, k)",
+        "mask = IsNaN(p)  cut = Where(mask, k, k)",
+    ],
+)
+def test_behind_a_plugin_a_dtype_that_the_next_op_settles_is_known(node):
+    def model(first):
+        return build(f"p = {first}(x)  {node}  y = Cast<to=1>(cut)", "(float[4,4] x) => (float[] y)", k=[1])
+
+    partition(model("Plugin"), cuts="cut")
+    stand_in = onnx.shape_inference.infer_shapes(model("Neg"))
+    (real,) = (value for value in stand_in.graph.value_info if value.name == "cut")
+    assert views()[1].inputs["cut"].type.tensor_type.elem_type == real.type.tensor_type.elem_type
+
+
+@pytest.mark.parametrize("node", ["Gather(p, k)", "Pow(p, x)", "CastLike(x, p)", "Reshape(p, k)"])
+def test_behind_a_plugin_no_dtype_is_guessed(node):
+    with pytest.raises(SeamError, match="because of the op 'Plugin'"):
+        partition(build(f"p = Plugin(x)  cut = {node}  y = Neg(cut)", k=[1]), cuts="cut")
+
+
+@pytest.mark.parametrize("goal", [{"parts": 2}, {"max_size": 40_000}])
+def test_a_chosen_cut_avoids_a_tensor_of_unknown_dtype(goal):
+    body = """a = MatMul(x, u)  b = MatMul(a, v)  p = Plugin(b)
+        q = Relu(p)  c = MatMul(q, w)  y = MatMul(c, z)"""
+    io = "(float[1,64] x) => (float[1,64] y)"
+    partition(build(body, io, **dict.fromkeys("uvwz", (64, 64))), **goal)
+    assert list(views()[1].inputs) == ["b"]
+
+
 def compiled(*contexts, embed=0):
     """A chain of EPContext nodes. None relies on an earlier node's binary, as Qualcomm's compiler has it."""
     nodes = []
