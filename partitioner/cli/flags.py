@@ -16,13 +16,20 @@ from partitioner.options.declaring import CUTS, FLAG, NUMBER, Option
 
 
 class _Parser(argparse.ArgumentParser):
+    _printed = ""
+
     def error(self, message: str) -> NoReturn:
         self.exit(CANNOT, f"error: {message}\n  For help: {self.prog} --help\n")
+
+    def _print_message(self, message: str, file: object = None) -> None:
+        """Keep the help or the version for `exit`, since argparse hides a failure to print them."""
+        self._printed += message
 
     def exit(self, status: int = 0, message: str | None = None) -> NoReturn:
         """Leave as the commands do, since the help or the message may have nowhere to go."""
 
         def finish() -> int:
+            sys.stdout.write(self._printed)
             sys.stderr.write(message or "")
             return status
 

@@ -41,10 +41,13 @@ def test_without_standard_error_the_status_and_the_output_stand(redirection):
         assert (done.returncode, done.stdout) == (2, "")
 
 
-def test_help_that_cannot_be_printed_says_so():
-    done = redirected(
-        command("partitioner", "--help"), ">/dev/full", env=os.environ | {"PYTHONUNBUFFERED": ""}
-    )
+@pytest.mark.parametrize(
+    ("flag", "redirection", "unbuffered"),
+    [("--help", ">/dev/full", ""), ("--help", ">/dev/full", "1"), ("--version", ">&-", "")],
+)
+def test_help_that_cannot_be_printed_says_so(flag, redirection, unbuffered):
+    environment = os.environ | {"PYTHONUNBUFFERED": unbuffered}
+    done = redirected(command("partitioner", flag), redirection, env=environment)
     assert done.returncode == 2 and done.stderr.startswith("error: cannot print to standard output")
 
 
