@@ -46,6 +46,7 @@ _SAME_AS_RAW: dict[int, tuple[int, ...]] = {
     _DOUBLE_DATA: (TensorProto.DOUBLE, TensorProto.COMPLEX128),
 }
 _SPILL_FILE = "model.onnx.data"
+_IN_MEMORY = "the ModelProto"
 _IN_FILE, _IN_SCRATCH = "\0file", "\0scratch"
 
 
@@ -61,14 +62,24 @@ def _spill(tensor: TensorProto, scratch: Scratch, location: str = _IN_SCRATCH) -
 def load_model(source: ModelSource) -> Model:
     scratch = Scratch()
     if isinstance(source, ModelProto):
-        try:
-            path = _write_to_scratch(source, scratch)
-        except RecursionError as error:
-            raise too_deep("the ModelProto") from error
-    elif isinstance(source, str | os.PathLike):
-        path = Path(source)
-    else:
-        raise SetupError(f"a {type(source).__name__} is not a model", "Pass a path or an onnx.ModelProto.")
+        return _load_proto(source, scratch)
+    if isinstance(source, str | os.PathLike):
+        return _load_file(Path(source), scratch)
+    raise SetupError(f"a {type(source).__name__} is not a model", "Pass a path or an onnx.ModelProto.")
+
+
+def _load_proto(proto: ModelProto, scratch: Scratch) -> Model:
+    try:
+        path = _write_to_scratch(proto, scratch)
+    except RecursionError as error:
+        raise too_deep(_IN_MEMORY) from error
+    try:
+        return _load_file(path, scratch)
+    except SeamError as error:  # the user has never heard of our temporary copy
+        raise type(error)(error.cause.replace(str(path), _IN_MEMORY), error.remedy) from error
+
+
+def _load_file(path: Path, scratch: Scratch) -> Model:
     proto = _read_skeleton(path, scratch)
     if not proto.HasField("graph") or not proto.graph.output or not proto.opset_import:
         damage = SeamError(

@@ -87,6 +87,13 @@ def test_a_model_nested_past_the_limit_is_not_called_damaged(source, depth):
             verify(source, model)
 
 
+@pytest.mark.parametrize("model", [onnx.ModelProto(), onnx.ModelProto(ir_version=9), nested_ifs(32)])
+def test_a_model_in_memory_is_not_called_by_the_name_of_a_temporary_file(model):
+    with pytest.raises(SeamError, match="the ModelProto") as caught:
+        partition(model, parts=1)
+    assert "model.onnx" not in str(caught.value)
+
+
 @pytest.mark.parametrize("parts", [None, "", 3, b"parts", ["part_0.onnx", "part_1.onnx"]])
 def test_parts_that_are_no_path_or_model_are_no_verdict(source, parts):
     for call in (lambda: verify(source, parts), lambda: Chain(parts)):
