@@ -10,7 +10,7 @@ from collections.abc import Callable
 from onnx import TensorProto
 
 from partitioner.api.boundary import Wanted, parse_boundary
-from partitioner.common.errors import SeamError
+from partitioner.common.errors import SeamError, quoted
 from partitioner.common.notation import Settings
 from partitioner.inputs.drawing import draw_samples
 from partitioner.inputs.given import GivenSamples
@@ -63,7 +63,7 @@ class SubgraphBuilder:
         found = infer_types(inner, choice=self._choice)
         if is_reshaped:
             outputs = _output_types(ends, found, {})
-            outputs |= self._observe(outputs, lambda _: self._run_alone(inner, inputs), inputs)
+            outputs |= self._observe(outputs, lambda _: self._run_to_type(inner, inputs, outputs), inputs)
         else:
             # What was inferred with the whole model in view still holds.
             for name in found.keys() & types.keys():
@@ -139,6 +139,14 @@ class SubgraphBuilder:
             raise SeamError(
                 error.cause, "Give shapes or data with --model-inputs, or spell out name:shape:dtype."
             ) from error
+
+    def _run_to_type(self, graph: Graph, inputs: Types, outputs: Types) -> list[Values]:
+        try:
+            return self._run_alone(graph, inputs)
+        except SeamError as error:
+            vague = quoted([name for name, spec in outputs.items() if _is_vague(spec)])
+            remedy = f"{error.remedy}\nOr spell out {vague} in --outputs, as name:shape:dtype."
+            raise SeamError(error.cause, remedy) from error
 
     def _run_alone(self, graph: Graph, inputs: Types) -> list[Values]:
         return draw_samples(graph, create_backend(self._choice), inputs, None)

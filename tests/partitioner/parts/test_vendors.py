@@ -41,6 +41,14 @@ def test_any_node_that_the_source_cannot_load_either_is_a_warning(node):
     assert "neither does the source" in warning
 
 
+def test_a_plugins_output_can_be_spelt_out_when_its_input_is_resized():
+    model = build("a = Relu(x)  y = Plugin(a)", "(float[n,4] x) => (float[n,4] y)")
+    with pytest.raises(SeamError, match="spell out 'y' in --outputs"):
+        extract(model, "sub.onnx", inputs="a:[2,4]:auto")
+    extract(model, "sub.onnx", inputs="a:[2,4]:auto", outputs="y:[2,4]:float32")
+    assert shape_of(onnx.load("sub.onnx").graph.output[0]) == [2, 4]
+
+
 def test_a_plugin_does_not_excuse_a_fault_in_another_piece():
     with pytest.raises(SeamError, match="would not load"):
         extract(detector(), "sub.onnx", inputs="x:[1,20,9]", outputs="b:[1,20,4]:float32")
