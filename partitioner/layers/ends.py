@@ -11,7 +11,8 @@ from partitioner.model.graph import Graph
 from partitioner.model.quantisation import QUANTISING_OPS, plain_op
 
 CONVERTERS = ("QuantizeLinear", "DequantizeLinear", "Cast", "Identity")
-_INTEGER_STEPS = ("DynamicQuantizeLinear", "MatMulInteger", "ConvInteger")
+_INTEGER_PRODUCTS = ("MatMulInteger", "ConvInteger")
+_INTEGER_STEPS = ("DynamicQuantizeLinear", *_INTEGER_PRODUCTS)
 
 
 class End(NamedTuple):
@@ -36,12 +37,18 @@ def layer_ends(part: Graph, source: Graph, halves: Container[str]) -> Iterator[E
         node = part.nodes[index]
         for name in part.writes[index]:
             is_used = name in part.outputs or (name in part.readers and index not in part.constant)
-            is_step = node.op_type in (*CONVERTERS, *_INTEGER_STEPS) and name not in source.producer
+            is_step = _is_step(part, node) and name not in source.producer
             if is_used and name not in taken and (name in part.outputs or not is_step):
                 names = _followed(part, source, halves, live, name)
                 end = End(names, _is_quantised(part, node, names))
                 taken.update(end.names)
                 yield end
+
+
+def _is_step(part: Graph, node: NodeProto) -> bool:
+    """Tell whether a node only converts, or is on the way through a dynamically quantised op."""
+    joins_scales = node.op_type == "Mul" and _any_made_by(part, "DynamicQuantizeLinear", node.input)
+    return joins_scales or node.op_type in (*CONVERTERS, *_INTEGER_STEPS)
 
 
 def _is_quantised(part: Graph, node: NodeProto, names: list[str]) -> bool:
@@ -109,5 +116,22 @@ def main_node(source: Graph, theirs: list[int], part: Graph, ours: list[int]) ->
     is_rescaled = any(part.nodes[at].op_type in _INTEGER_STEPS for at in ours)
     wanted = [op for op in ops if op in ("Conv", "MatMul", "Gemm")] if is_rescaled else ops
     op = next((op for op in reversed(wanted) if op not in CONVERTERS), None)
-    family = ("MatMul", "Gemm") if op in ("MatMul", "Gemm") else (op,)
-    return next((at for at in reversed(working) if source.nodes[at].op_type in family), working[-1])
+    return next((at for at in reversed(working) if source.nodes[at].op_type in family(op)), working[-1])
+
+
+def family(op_type: str | None) -> tuple[str | None, ...]:
+    """Return the ops that converters put in each other's place."""
+    return ("MatMul", "Gemm") if op_type in ("MatMul", "Gemm") else (op_type,)
+
+
+def integer_product(part: Graph, nodes: list[int]) -> NodeProto | None:
+    """Return the op for which a dynamically quantised layer stands. A Mul or an Add ends such a layer."""
+    return next((part.nodes[at] for at in nodes[::-1] if part.nodes[at].op_type in _INTEGER_PRODUCTS), None)
+
+
+def awaits_bias(part: Graph, name: str, theirs: NodeProto) -> bool:
+    """Tell whether the part has yet to add a bias that the source's Conv or Gemm has built in."""
+    is_added_next = any(
+        node.op_type == "Add" and any(map(part.is_constant, node.input)) for node in _readers(part, name)
+    )
+    return any(theirs.input[2:]) and not _any_made_by(part, "Add", [name]) and is_added_next

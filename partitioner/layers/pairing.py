@@ -15,7 +15,15 @@ import numpy as np
 from onnx import TensorProto
 
 from partitioner.common.errors import LoadError, RunError
-from partitioner.layers.ends import End, layer_ends, main_node, requantised
+from partitioner.layers.ends import (
+    End,
+    awaits_bias,
+    family,
+    integer_product,
+    layer_ends,
+    main_node,
+    requantised,
+)
 from partitioner.layers.stretches import Stretches, Trace
 from partitioner.metrics.closeness import NO_ACTIVATION
 from partitioner.metrics.forms import Form, Order, form_of, quantisation_of
@@ -192,7 +200,7 @@ class Pairing:
             return power_of(self.real(end.last, made[end.last], dtype_of(ref)), ref)
 
         tensor = planned or self._counterpart(
-            end, made.get(end.last), likeness, starts, is_quantised or bool(half)
+            end, ours, made.get(end.last), likeness, starts, is_quantised or bool(half)
         )
         if tensor is None:
             self._loose.update({name: made[name] for name in (end.made, end.last) if made})
@@ -237,6 +245,7 @@ class Pairing:
     def _counterpart(
         self,
         end: End,
+        nodes: list[int],
         value: Value,
         likeness: Callable[[str], Power],
         starts: dict[str, str],
@@ -246,12 +255,16 @@ class Pairing:
         named = next((n for n in end.names if n in source.producer and n not in self._claimed), None)
         is_fixed = named in self._ours.outputs
         if is_fixed or value is None:
-            return named or next(iter(self._alike(end, starts)), None)
+            return named or next(iter(self._alike(end, nodes, starts)), None)
 
         by_name = -math.inf if named is None else likeness(named).db
         if by_name >= (_AGREES_LOWERED_DB if is_lowered else _AGREES_DB):
             return named
-        alike = self._alike(end, starts)
+        alike = self._alike(end, nodes, starts)
+        if alike and integer_product(self._ours, nodes):
+            makers = (source.nodes[source.producer[name]] for name in alike)
+            if all(awaits_bias(self._ours, end.last, maker) for maker in makers):
+                return None
         is_telling = isinstance(value, np.ndarray) and value.size > 1 and value.min() != value.max()
         following = self._following(end, starts) if is_telling else alike
         shaped = [n for n, ref in self.source.get(following).items() if np.shape(ref) == np.shape(value)]
@@ -291,15 +304,19 @@ class Pairing:
                         pending.append(name)
         return list(found)
 
-    def _alike(self, end: End, starts: dict[str, str]) -> list[str]:
+    def _alike(self, end: End, nodes: list[int], starts: dict[str, str]) -> list[str]:
         """Return what the source makes with the same op from the same tensors, its namesake first."""
         source, ours = self._theirs, self._ours.nodes[self._ours.producer[end.made]]
         position, wanted = list(ours.output).index(end.made), set(starts.values())
+        product = integer_product(self._ours, nodes)
+        ours, ops = (
+            (product, family(plain_op(product.op_type))) if product else (ours, (plain_op(ours.op_type),))
+        )
         readers = {index for name in wanted for index in source.readers.get(name, ()) if index in self._live}
         found = [
             source.nodes[index]
             for index in sorted(readers)
-            if source.nodes[index].op_type == plain_op(ours.op_type)
+            if source.nodes[index].op_type in ops
             if {name for name in source.reads[index] if not source.is_constant(name)} == wanted
         ]
         found.sort(key=lambda node: not (node.name and ours.name.startswith(node.name)))

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pandas
 import pytest
 from onnxruntime import quantization
@@ -162,3 +163,36 @@ def test_what_could_not_be_run_is_listed_with_the_reason():
 def test_the_table_needs_the_flag():
     with pytest.raises(SeamError, match="layers=True"):
         verify(rounded(), rounded()).to_frame("layers")
+
+
+def biased(**changed):
+    body = "a = Conv(x, k1, b1)  r = Relu(a)  b = Conv(r, k2, b2)  s = Tanh(b)  y = Conv(s, k3)"
+    kernels = {f"k{n}": normal(4, 4, 1, 1, seed=n) / 2 for n in (1, 2, 3)}
+    return build(body, IO, b1=normal(4) / 9, b2=normal(4, seed=1) / 9, **(kernels | changed))
+
+
+def dynamically_quantised(model, keeps_names):
+    quantization.quantize_dynamic(save(model), "int8.onnx", weight_type=quantization.QuantType.QUInt8)
+    model = onnx.load("int8.onnx")
+    if not keeps_names:
+        inner = {name: f"t_{name}" for name in "arbs"}
+        del model.graph.value_info[:]
+        for node in model.graph.node:
+            node.name = ""
+            for names in (node.input, node.output):
+                names[:] = [inner.get(name, name) for name in names]
+    return model
+
+
+@pytest.mark.parametrize("keeps_names", [True, False])
+def test_a_dynamically_quantised_convolution_is_one_layer_with_its_bias(keeps_names):
+    result = verify(biased(), dynamically_quantised(biased(), keeps_names), config="int8", layers=True)
+    frame = result.to_frame("layers")
+    assert (result.passed, result.warnings) == (True, [])
+    assert sorted(frame.tensor[np.isfinite(frame.own_sqnr_db)]) == ["a", "b", "y"]
+
+
+@pytest.mark.parametrize("keeps_names", [True, False])
+def test_a_fault_in_a_dynamically_quantised_convolution_is_blamed_on_it(keeps_names):
+    wrong = dynamically_quantised(biased(k2=normal(4, 4, 1, 1, seed=9)), keeps_names)
+    assert verify(biased(), wrong, config="int8").blame.node == "Conv_b"
