@@ -17,6 +17,7 @@ from partitioner.model.tensors import Array
 
 _GAP = 8  # between the scales of two groups
 _GAP_BY_FEW, _FEW = 100, 8  # the scale of a channel with few values is partly chance
+_SHORT, _SPAN = 16, 100  # along a short axis, small steps that add up to this span part groups as well
 _DEAD_BELOW = 0.01
 _LEAST_DENSITY = 0.25
 
@@ -68,6 +69,8 @@ class _Axis:
         alive, scales = alive[order], scales[order]
         is_few = np.minimum(self._active[alive[1:]], self._active[alive[:-1]]) < _FEW
         starts = np.flatnonzero(scales[:-1] >= scales[1:] * np.where(is_few, _GAP_BY_FEW, _GAP)) + 1
+        if 0 < len(alive) <= self._ref.shape[1] <= _SHORT and not is_few.any():
+            starts = np.array(list(_with_gradual_steps(scales, starts)), int)
         for start, end in itertools.pairwise([*starts, len(alive)]):
             yield self._group(np.sort(alive[start:end]), self._active[alive[:start]].mean())
 
@@ -82,7 +85,7 @@ class _Axis:
                 error = np.abs(got - ref)
                 sums += [dot(error, error), dot(ref, ref), dot(got, got), dot(got, ref)]
                 peak, max_error = max(peak, np.abs(ref).max()), max(max_error, error.max())
-                are_scores = are_scores and ref.min() > 0 and peak <= 1
+                are_scores = are_scores and ref.min() >= 0 and peak <= 1
                 seen.update((got.min(), got.max()))
         noise, signal, energy, overlap = sums
         overall = math.sqrt(self._energy.sum() / self._ref.size)
@@ -97,6 +100,15 @@ class _Axis:
             is_dead=bool(is_sparse or peak < _DEAD_BELOW * min(1, overall)),
             is_flattened=bool(are_scores and len(seen) == 1 and overall > _GAP and noise > signal / 2),
         )
+
+
+def _with_gradual_steps(scales: Array, starts: Array) -> Iterator[int]:
+    """Each of a few channels may be a quantity of its own, with no wide gap between any two of them."""
+    top = scales[0]
+    for at, scale in enumerate(scales):
+        if at in starts or scale <= min(top / _GAP, scales[0] / _SPAN):
+            top = scale
+            yield at
 
 
 def _blocks(shape: tuple[int, ...]) -> Iterator[tuple[slice, slice]]:

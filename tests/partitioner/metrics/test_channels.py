@@ -69,3 +69,15 @@ def test_faint_scores_that_were_flattened_are_told_though_they_pass():
     ref = with_scores(detections(), 2, lambda scores: scores / 200)
     found = measure(with_scores(ref, 2, np.zeros_like), ref, INT8, ranked=True)
     assert found.status == "pass" and "4 to 6 on axis 2 are constant" in str(found.unseen)
+
+
+def test_a_lost_channel_at_the_foot_of_a_ladder_of_scales_fails():
+    ref = normal(200, 6) * np.float32([1000, 200, 40, 8, 2, 0.5])
+    assert measure(ref * np.float32([1, 1, 1, 1, 1, 0]), ref, INT8).status == "fail"
+    assert measure(ref.astype(np.float16).astype(np.float32), ref, Limits(min_sqnr=34)).status == "pass"
+
+
+def test_lost_scores_that_were_mostly_zero_already_are_named():
+    ref = with_scores(detections(), 2, lambda scores: scores * (scores > 0.06))
+    found = measure(with_scores(ref, 2, np.zeros_like), ref, INT8, ranked=True)
+    assert "4 to 6 on axis 2" in str(found.unseen)
