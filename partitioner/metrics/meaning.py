@@ -80,8 +80,8 @@ class Judge:
         return as_converted(metrics, limits)
 
     def _picker(self, name: str, ref: Array) -> NodeProto | None:
-        """Return the ArgMax, ArgMin or TopK whose indices these are."""
-        if not is_integer(dtype_of(ref)) or not ref.size:
+        """Return the ArgMax, ArgMin or TopK whose indices these are, even after a cast to a float."""
+        if not (is_integer(dtype_of(ref)) or is_float(dtype_of(ref))) or not ref.size:
             return None
         origin = self._source.origin(name, _SAME_ORDER)
         node = self._source.maker(origin)
@@ -100,6 +100,8 @@ def _measure_picks(
     picker: NodeProto, scores: Array, got: Array, ref: Array, limits: Limits, precision: int
 ) -> Metrics:
     """Compare the source's scores at both sides' indices, so that a tie may fall either way."""
+    if is_float(dtype_of(got)) and not np.all(np.isfinite(got) & (got == np.rint(got))):
+        return measure(got, ref, limits, precision=precision)
     is_list = picker.op_type == "TopK"
     axis = protos.attribute(picker, "axis", -1 if is_list else 0) % scores.ndim
     shape = (*scores.shape[:axis], -1, *scores.shape[axis + 1 :])

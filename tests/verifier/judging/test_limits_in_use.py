@@ -160,3 +160,11 @@ def test_generated_sizes_are_no_smaller_than_a_kernel():
     source = build(body, "(float[N,3,H,W] x) => (float[N,3,?,?] y)")
     result = verify(source, source, backend="openvino")
     assert result.passed and all(int(each["x"].split(",")[2]) > 64 for each in result.run["input_types"])
+
+
+@pytest.mark.parametrize(
+    ("scores", "passes"), [("c = Cast<to=10>(x)  r = Cast<to=1>(c)", True), ("r = Neg(x)", False)]
+)
+def test_indices_that_were_cast_to_floats_are_judged_by_the_scores_that_they_pick(scores, passes):
+    body, io = "@  i = ArgMax<axis=1>(r)  y = Cast<to=1>(i)", "(float[3000,21] x) => (float[3000,1] y)"
+    assert verify(*pair(body, "r = Identity(x)", scores, io), config="fp16").passed is passes
