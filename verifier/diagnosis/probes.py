@@ -27,7 +27,7 @@ from partitioner.model.graph import Graph
 from partitioner.model.tensors import Value, Values, is_float
 from partitioner.parts.findings import Finding
 from partitioner.parts.part import Part
-from verifier.diagnosis.stimuli import stimuli
+from verifier.diagnosis.stimuli import stimuli, thresholds_of
 from verifier.diagnosis.walking import LayerWalk, Sides, changed_names
 from verifier.running.job import Job
 from verifier.running.samples import Sample
@@ -146,7 +146,10 @@ class _Probe:
             for size in (spec.shape or ())[1:]
         )
         run = _BothSides(self._pairing, layer, theirs, ours, list(reads))
-        for words, other in itertools.islice(stimuli(values, nodes, bool(layer.half), has_open_sizes), most):
+        sides = (thresholds_of(source, theirs), thresholds_of(self._part.graph, ours))
+        moved = sorted(set(map(_roughly, sides[0])).symmetric_difference(map(_roughly, sides[1])))
+        others = stimuli(values, nodes, moved, bool(layer.half), has_open_sizes)
+        for words, other in itertools.islice(others, most):
             with contextlib.suppress(LoadError, RunError):
                 if self._differs(run, other):
                     return words

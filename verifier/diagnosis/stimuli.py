@@ -12,17 +12,20 @@ from partitioner.common.notation import format_shape
 from partitioner.metrics.closeness import LEAST_FILLER
 from partitioner.metrics.precision import dtype_of
 from partitioner.model import protos
+from partitioner.model.graph import Graph
 from partitioner.model.tensors import Value, Values, is_float
 
 _RANGES = ((-10, 10), (-1, 1), (0, 10), (-10, 0), (-100, 100), (-1e-3, 1e-3), (0, 0))
 _FLOAT32_RANGES = ((0, 1e3), (-1e5, 1e5))
+_AROUND = (0.5, 0.01)  # of a threshold, to either side
+_COMPARING = ("Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Clip", "Min", "Max")
 # The first operand of each that sets the size of its result, where a wide value would exhaust the memory.
 _SIZING = dict.fromkeys(("Resize", "Upsample", "Expand", "Tile", "Pad", "OneHot"), 1)
 _SIZING |= dict.fromkeys(("Range", "ConstantOfShape", "Loop"), 0)
 
 
 def stimuli(
-    values: Values, nodes: list[NodeProto], is_half: bool, has_open_sizes: bool
+    values: Values, nodes: list[NodeProto], thresholds: list[float], is_half: bool, has_open_sizes: bool
 ) -> Iterator[tuple[str, Values]]:
     """Yield other inputs for the nodes, each with the words for when they apply."""
     flags = [name for name, value in values.items() if isinstance(value, np.ndarray) and value.dtype == bool]
@@ -33,7 +36,8 @@ def stimuli(
         settings.append((f"{name!r} is {state}", {name: np.asarray(~values[name])}))
         yield f"when {settings[-1][0]}", values | settings[-1][1]
     rng = np.random.default_rng(0)
-    for low, high in (*_RANGES, *(() if is_half else _FLOAT32_RANGES)) if floats else ():
+    around = (sorted((each * (1 - share), each * (1 + share))) for each in thresholds for share in _AROUND)
+    for low, high in (*_RANGES, *(() if is_half else _FLOAT32_RANGES), *around) if floats else ():
         wide = {
             n: np.asarray(rng.uniform(low, high, values[n].shape)).astype(values[n].dtype) for n in floats
         }
@@ -47,6 +51,20 @@ def stimuli(
         for extra in (1, 2):
             grown = np.pad(value, [(0, 0), (0, 0), *[(0, extra)] * (value.ndim - 2)], "wrap")
             yield f"when {name!r} is {format_shape(grown.shape)}", {name: grown}
+
+
+def thresholds_of(graph: Graph, nodes: list[int]) -> set[float]:
+    """Return the numbers with which the nodes compare values, apart from 0 and a mask's filler."""
+    comparing = (
+        node for node in protos.nested(graph.nodes[at] for at in nodes) if node.op_type in _COMPARING
+    )
+    operands = (graph.array(name) for node in comparing for name in node.input if name)
+    numbers = (
+        float(each.item())
+        for each in operands
+        if each is not None and each.size == 1 and is_float(dtype_of(each))
+    )
+    return {number for number in numbers if 0 < abs(number) < LEAST_FILLER}
 
 
 def _is_signal(value: Value) -> bool:

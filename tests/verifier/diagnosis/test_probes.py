@@ -119,3 +119,16 @@ def test_a_wrong_layer_that_the_preset_lets_through_is_named():
     body = "a = MatMul(x, w)  b = Mul(a, small)  y = Add(x, b)"
     result = verify(*(build(body, WIDE, w=w, small=0.05) for w in (W, W.T)), config="int8")
     assert result.passed and "'MatMul_a'" in result.warnings[0]
+
+
+@pytest.mark.parametrize("moved", [51.0, 60.0])
+def test_a_threshold_that_moved_is_named(moved):
+    body = "g = Greater(x, most)  y = Where(g, zero, x)"
+    (warning,) = verify(*(build(body, WIDE, most=most, zero=0.0) for most in (50.0, moved))).warnings
+    assert "'Greater_g'" in warning
+
+
+def test_a_high_bound_that_a_float16_part_lost_is_named():
+    half = build("c = Cast<to=10>(x)  r = Relu(c)  y = Cast<to=1>(r)", WIDE)
+    result = verify(build("y = Clip(x, zero, most)", WIDE, zero=0.0, most=1000.0), half, config="fp16")
+    assert any("'Clip_y'" in warning and "500 to 1500" in warning for warning in result.warnings)
