@@ -76,7 +76,7 @@ def _row_warnings(job: Job, tables: list[ChangedRows]) -> Iterator[str]:
                 [*map(str, sorted(rows.numbers[:6])), *(["..."] if len(rows.numbers) > 6 else [])]
             )
             yield (
-                f"in {rows.part.file}, the Gather node {protos.label(node)!r}, "
+                f"in {rows.part.file}, the {node.op_type} node {protos.label(node)!r}, "
                 f"which makes {node.output[0]!r}, differs from the source's "
                 f"for these rows of {table!r}: {numbers}"
             )

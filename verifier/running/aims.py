@@ -6,16 +6,14 @@ from collections.abc import Iterator
 
 from partitioner.inputs.dimensions import Recipe
 from partitioner.inputs.generated import Aim
-from partitioner.model import protos
 from partitioner.model.graph import Graph
 from partitioner.model.tensors import is_integer
-from verifier.running.tables import ChangedRows, lookups
+from verifier.running.tables import ChangedRows, lookups, position_tables
 
 _LONG = 257  # where the model shows no limit
 _LONGEST = 2048
 _MOST_ELEMENTS = 1 << 26  # in the tensors that are compared
 _LEAST_LIMIT = 16
-_CACHES = {"RotaryEmbedding": (1, 2), "GroupQueryAttention": (7,)}  # operands with a row for each position
 
 
 def choose_aims(source: Graph, tables: list[ChangedRows], elements: int) -> Iterator[Aim]:
@@ -63,9 +61,7 @@ def _limits(source: Graph) -> list[int]:
         lookup.table for lookup in lookups(source) if lookup.ids not in source.inputs or "pos" in lookup.ids
     ]
     sizes = [dims[0] for table in tables if (dims := getattr(source.stored(table), "dims", ()))]
-    for node in source.nodes:
-        if protos.is_op(node, "Slice") and not all(map(source.is_constant, filter(None, node.input[1:]))):
-            sizes += getattr(source.stored(source.origin(node.input[0], ("Cast", "Identity"))), "dims", ())
-        for position in _CACHES.get(node.op_type, ()):
-            sizes += getattr(source.stored("".join(node.input[position : position + 1])), "dims", ())[:1]
+    for lookup in position_tables(source):
+        dims = getattr(source.stored(lookup.table), "dims", ())
+        sizes += dims if lookup.node.op_type == "Slice" else dims[:1]
     return sorted({size for size in sizes if size >= _LEAST_LIMIT})

@@ -19,6 +19,10 @@ _CARRIERS = frozenset("Cast Identity Reshape Flatten Squeeze Unsqueeze Transpose
 _STORAGE = ("Identity", "Cast", "DequantizeLinear", "QuantizeLinear")
 _STANDS_OUT, _LEAST_ERROR = 4, 1e-4
 _MOST_ROWS = 64
+_CACHES = {
+    "RotaryEmbedding": (1, 2, 3),
+    "GroupQueryAttention": (7, 8),
+}  # operands with a row for each position
 
 
 class Lookup(NamedTuple):
@@ -27,10 +31,7 @@ class Lookup(NamedTuple):
     table: str
     ids: str  # the tensor that the indices come from
     offset: int  # what is added to that on the way
-
-    @property
-    def axis(self) -> int:
-        return int(protos.attribute(self.node, "axis", 0))
+    axis: int
 
     def rows(self) -> Array | None:
         """Return the table's real values, with its rows first."""
@@ -54,7 +55,19 @@ def lookups(graph: Graph) -> Iterator[Lookup]:
         if protos.is_op(node, "Gather") and len(node.input) == 2 and not graph.is_constant(node.input[1]):
             table = graph.origin(node.input[0], _STORAGE)
             if graph.stored(table) is not None:
-                yield Lookup(graph, node, table, *_traced(graph, node.input[1]))
+                yield Lookup(
+                    graph, node, table, *_traced(graph, node.input[1]), protos.attribute(node, "axis", 0)
+                )
+
+
+def position_tables(graph: Graph) -> Iterator[Lookup]:
+    """Yield the constants of which a node takes as much as the sequence is long. No ids lead to them."""
+    for node in graph.nodes:
+        is_cut = protos.is_op(node, "Slice") and not all(map(graph.is_constant, filter(None, node.input[1:])))
+        for position in (0,) if is_cut else _CACHES.get(node.op_type, ()):
+            table = graph.origin("".join(node.input[position : position + 1]), _STORAGE)
+            if dims := list(getattr(graph.stored(table), "dims", ())):
+                yield Lookup(graph, node, table, "", 0, dims.index(max(dims)) if is_cut else 0)
 
 
 def _traced(graph: Graph, indices: str) -> tuple[str, int]:
@@ -76,9 +89,9 @@ def _traced(graph: Graph, indices: str) -> tuple[str, int]:
 
 def changed_rows(source: Graph, parts: list[Part], changed: set[str]) -> list[ChangedRows]:
     """`changed` names the tensors and weights that differ."""
-    own, found = list(lookups(source)), {}
+    own, found = [*lookups(source), *position_tables(source)], {}
     for part in parts:
-        for ours in lookups(part.graph):
+        for ours in (*lookups(part.graph), *position_tables(part.graph)):
             theirs = _counterpart(ours, own) if ours.table in changed else None
             if theirs is not None and (rows := _standing_out(part, ours, theirs)):
                 found[ours.table, theirs.ids] = rows

@@ -132,3 +132,16 @@ def test_a_high_bound_that_a_float16_part_lost_is_named():
     half = build("c = Cast<to=10>(x)  r = Relu(c)  y = Cast<to=1>(r)", WIDE)
     result = verify(build("y = Clip(x, zero, most)", WIDE, zero=0.0, most=1000.0), half, config="fp16")
     assert any("'Clip_y'" in warning and "500 to 1500" in warning for warning in result.warnings)
+
+
+@pytest.mark.parametrize("kept", [4096, 3000], ids=["damaged", "cut short"])
+def test_changed_positions_beyond_the_longest_sample_are_named(kept):
+    body, places = "n = Shape<start=1, end=2>(x)  p = Slice(places, z, n, z)  y = Add(x, p)", normal(4096, 8)
+    damaged = np.where(np.arange(4096)[:, None] < 4095, places, 0)[:kept]
+    source, other, rounded = (
+        build(body, "(float[N,L,8] x) => (float[N,L,8] y)", places=each, z=np.array([0]))
+        for each in (places, damaged, places.astype(np.float16).astype(np.float32))
+    )
+    (warning,) = verify(source, other).warnings
+    assert "'Slice_p'" in warning and "rows of 'places'" in warning and "4095" in warning
+    assert not verify(source, rounded, config="fp16").warnings
