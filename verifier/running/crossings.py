@@ -139,10 +139,16 @@ class Crossings:
         if is_undone and name not in self._source.outputs and order_on_entering(self._source, name) != order:
             return order
         spec = part.outputs[name] if got is None else TensorSpec(0, np.shape(got))
-        return (
-            order
-            if moves_channels(order) and _fits(spec, ref, order) and not spec.accepts(ref.shape)
-            else None
+        is_plain_to_see = not spec.accepts(ref.shape) or (not readers and self._model_takes(order))
+        return order if moves_channels(order) and _fits(spec, ref, order) and is_plain_to_see else None
+
+    def _model_takes(self, order: Order) -> bool:
+        """The inputs' layout settles that of an output whose sizes are all alike."""
+        return any(
+            order_on_entering(part.graph, name) == order and not spec.accepts(np.shape(self._fetch(name)))
+            for part in self._parts
+            for name, spec in part.inputs.items()
+            if name in self._source.inputs
         )
 
 

@@ -133,3 +133,11 @@ def test_generated_inputs_keep_within_the_range_that_a_part_was_quantised_for():
     result = verify(source(), quantised, config="int8")
     assert result.passed and "'x' was drawn from 0.25 to 0.75" in result.warnings[0]
     assert not verify(source(), quantised, config="int8", range={"x": (-1, 1)}).passed
+
+
+def test_an_output_whose_sizes_are_all_alike_follows_the_layout_of_the_input():
+    kernel, ends = normal(6, 3, 3, 3), "(float[{}] x) => (float[1,6,6,6] y)"
+    source = build("y = Conv(x, k)", ends.format("1,3,8,8"), k=kernel)
+    moved = build(f"t = {FIRST}(x)  c = Conv(t, k)  y = {LAST}(c)", ends.format("1,8,8,3"), k=kernel)
+    stray = build(f"c = Conv(x, k)  y = {LAST}(c)", ends.format("1,3,8,8"), k=kernel)
+    assert verify(source, moved).passed and not verify(source, stray).passed
