@@ -136,6 +136,8 @@ class Tracer:
             if metrics is None
             else _reason(layer, metrics, limits),
         )
+        if doubt := self._unpaired_supply(lead):
+            blame = replace(blame, reason=f"{blame.reason}; {doubt}")
         with contextlib.suppress(LoadError, RunError):
             if self._folder is not None and write_reproducer(lead.pairing, layer, self._folder / REPRODUCER):
                 options = options_to_repeat(
@@ -143,6 +145,17 @@ class Tracer:
                 )
                 return replace(blame, reproducer=REPRODUCER, reproducer_options=list(options))
         return blame
+
+    def _unpaired_supply(self, lead: _Lead) -> str | None:
+        """A layer also answers for an earlier part's nodes, if what they hand on could not be paired."""
+        reads = (name for at in lead.layer.ours for name in lead.part.graph.reads[at])
+        for name in (name for name in reads if name not in lead.pairing.pairs):
+            for maker in self._job.parts:
+                if name in maker.outputs and name in lead.part.inputs:
+                    return (
+                        f"the fault may lie in {maker.file!r}, whose {name!r} is like nothing in the source"
+                    )
+        return None
 
 
 def figure(metrics: Metrics) -> float:

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from partitioner import partition
-from tests.support.models import build, change_weight, int8_rounded, normal, save
+from tests.support.models import build, change_weight, folder_of, int8_rounded, normal, save
 from verifier import verify
 
 IO = "(float[4,16] x) => (float[4,16] y)"
@@ -93,3 +93,10 @@ def test_the_reproducer_fails_under_the_runs_own_backend_and_limits(run, gain, f
     status, out, _ = run("verify", "model.onnx", "parts", *flags)
     assert status == 1
     assert run(*shlex.split(out.rpartition("alone: ")[2])).status == 1
+
+
+def test_blame_points_back_past_a_boundary_that_is_like_nothing_in_the_source():
+    first = build("t = Neg(x)", "(float[4,16] x) => (float[4,16] t)")
+    second = build("y = Tanh(t)", "(float[4,16] t) => (float[4,16] y)")
+    blame = verify(build("h = Relu(x)  y = Tanh(h)", IO), folder_of(a=first, b=second)).blame
+    assert "the fault may lie in 'a.onnx'" in blame.reason
