@@ -18,7 +18,7 @@ from verifier.api.options import WorkOptions
 from verifier.diagnosis.blame import Suspicion, blame_suspect, blame_without_a_suspect
 from verifier.diagnosis.probes import probe_changes
 from verifier.diagnosis.ranking import MOST_SAMPLES, rank_layers
-from verifier.judging.advice import atol_advice, data_advice, preset_advice, wiring_advice
+from verifier.judging.advice import atol_advice, data_advice, preset_advice, rule_advice, wiring_advice
 from verifier.judging.conversions import Conversions
 from verifier.judging.interface import frozen_boundaries, reordered_interfaces
 from verifier.judging.structure import Change, find_changes
@@ -73,6 +73,7 @@ class Verification:
         blame, blamed_problem = self._blame(changes) if verdict == "fail" else (None, None)
         advice = [*wiring_advice(job, self._broken, self._found.manifest is not None)]
         advice += filter(None, [preset or preset_advice(job, tally, conversions) or atol_advice(job, tally)])
+        advice += filter(None, [rule_advice(job, tally)])
         advice += filter(None, [None if tasks.are_given else data_advice(tally, conversions)])
         run = run | {"samples": tally.samples, "input_types": tally.inputs}
         if tally.aimed:
@@ -96,6 +97,7 @@ class Verification:
             advice=advice,
             layers=layers,
             change_summary=conversions.summary(),
+            conversion_changes=frozenset(map(Remark.of, filter(conversions.explains, changes))),
             blamed_problem=Remark.of(blamed_problem) if blamed_problem else None,
         )
 

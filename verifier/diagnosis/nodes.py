@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+import ml_dtypes
 import numpy as np
 
 from partitioner.common.errors import LoadError, RunError, counted
@@ -18,7 +19,7 @@ from partitioner.layers.pairing import Layer, Pairing
 from partitioner.metrics.figures import Metrics, Objection
 from partitioner.metrics.limits import Limits
 from partitioner.metrics.meaning import Judge
-from partitioner.model.tensors import dtype_name
+from partitioner.model.tensors import dtype_name, numpy_dtype
 from partitioner.parts.findings import Finding
 from partitioner.parts.part import Part
 from verifier.diagnosis.reproducer import REPRODUCER, options_to_repeat, write_reproducer
@@ -175,12 +176,14 @@ def _to_fail(limits: Limits, metrics: Metrics | None) -> Limits:
 def _reason(layer: Layer, metrics: Metrics, limits: Limits) -> str:
     if layer.half and metrics.inf_count > metrics.ref_inf_count:
         peak = np.abs(layer.ref[np.isfinite(layer.ref)]).max(initial=0)
-        return (
-            f"it overflows {dtype_name(layer.half)}: on the source's own inputs, its values reach {peak:.3g}"
-        )
+        overflows = f"it overflows {dtype_name(layer.half)}"
+        if peak <= ml_dtypes.finfo(numpy_dtype(layer.half)).max:
+            return f"{overflows} on the way to its result, on the source's own inputs"
+        return f"{overflows}: on the source's own inputs, its values reach {peak:.3g}"
     stray = f"on the source's own inputs, it is off by up to {metrics.max_abs_error or 0:.3g}"
     if metrics.status != "fail" and (limits.has_metric or limits.min_top1 is not None):
-        return f"on the source's own inputs, its SQNR is {metrics.least_sqnr_db:.3g} dB"
+        sqnr = f"on the source's own inputs, its SQNR is {metrics.least_sqnr_db:.3g} dB"
+        return f"{sqnr}: within its own limits, but later tensors fail theirs"
     if metrics.status != "fail":
         return f"{stray}: within tolerance, but that grows later"
     if metrics.fails_only_by(Objection.VALUES):

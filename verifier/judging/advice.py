@@ -14,7 +14,7 @@ from partitioner.model.quantisation import QUANTISING_OPS
 from partitioner.parts.findings import Finding, Problem
 from verifier.judging.conversions import Conversions
 from verifier.judging.tally import Tally
-from verifier.results.records import RECORDED
+from verifier.results.records import CHAINED, RECORDED
 from verifier.running.job import Job
 
 _HALF_PRESETS = {TensorProto.BFLOAT16: ("bfloat16", "bf16"), TensorProto.FLOAT16: ("float16", "fp16")}
@@ -54,6 +54,23 @@ def preset_advice(job: Job, tally: Tally, conversions: Conversions) -> str | Non
     else:
         return None
     return f"The parts are {kind}, and the default limits are too tight for that: try --config {preset}"
+
+
+def rule_advice(job: Job, tally: Tally) -> str | None:
+    """A rule may allow one part an error that the limits of the next ones do not let them inherit."""
+    parts = {part.file: part for part in job.parts}
+    failing = [row for row in tally.rows if row.metrics.status == "fail"]
+    if not failing or tally.problems or any(row.mode != CHAINED for row in failing):
+        return None
+    theirs = [job.limits(row.tensor, parts[row.part]) for row in failing]
+    strays = (row for row in tally.rows if row.mode != CHAINED and row.metrics.status == "pass")
+    looser = [row.part for row in strays if job.limits(row.tensor, parts[row.part]) not in theirs]
+    if not looser:
+        return None
+    return (
+        f"The tensors that fail only inherit an error that other limits allow in {quoted(dict.fromkeys(looser))}. "
+        f"Let that rule cover {quoted(dict.fromkeys(row.part for row in failing))} as well."
+    )
 
 
 def data_advice(tally: Tally, conversions: Conversions) -> str | None:

@@ -43,7 +43,7 @@ class Conversions:
         lines += [
             f"in {dtype_name(dtype)}: {counted(count, 'tensor')}" for dtype, count in self.halves.items()
         ]
-        rest = [change for change in self._changes if not self._follows_from_conversion(change)]
+        rest = [change for change in self._changes if not self.explains(change)]
         for kind, heading in _NODE_HEADINGS.items():
             if ops := [change.reason.facts["op"] for change in rest if change.reason.kind is kind]:
                 lines.append(f"{heading}: {_ops(ops)}")
@@ -52,7 +52,8 @@ class Conversions:
                 lines.append(f"{heading}: {quoted(names, 3)}")
         return [*lines, *_others(rest)]
 
-    def _follows_from_conversion(self, change: Finding) -> bool:
+    def explains(self, change: Finding) -> bool:
+        """Tell whether a change is only what quantising, or going to half precision, brings with it."""
         is_quantised, kind = change.part in self.quantised, change.reason.kind
         if not is_quantised and not self._job.lowered.get(change.part):
             return False

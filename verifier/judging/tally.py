@@ -94,7 +94,7 @@ class Tally:
         ]
 
     def aim_notes(self) -> list[str]:
-        listed = ", ".join(f"{number} at {aim}" for number, aim in self.aimed.items())
+        listed = ", ".join(f"sample {number} at {aim}" for number, aim in self.aimed.items())
         return [f"The parts are modified, so samples were added and aimed: {listed}"] if listed else []
 
     def summaries(self, backends: Backends, suspected: str | None) -> Iterator[PartSummary]:

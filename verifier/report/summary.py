@@ -55,7 +55,8 @@ def change_lines(result: Result) -> list[str]:
     """List a few changes in full. Of many, give those at the blamed node, and then the rest by kind."""
     changes, blame = relevant_changes(result), result.blame
     if len(changes) > _MOST_LISTED:
-        changes = [c for c in changes[:2] if blame and c.part == blame.part and _is_at(c, blame)]
+        at_culprit = (c for c in changes if blame and c.part == blame.part and _is_at(c, blame))
+        changes = [c for c in at_culprit if c not in result.conversion_changes][:2]
     spelt_out = [f"{change.part}: {change.message}" for change in changes]
     return spelt_out if len(changes) == len(result.changes) else spelt_out + result.change_summary
 

@@ -117,6 +117,7 @@ class Result:
     change_summary: list[str] = field(default_factory=list)  # `changes`, grouped by kind
     layers: Layers | None = None
     blamed_problem: Remark | None = None  # the one of `problems` that `blame` tells as it is
+    conversion_changes: frozenset[Remark] = field(default=frozenset(), repr=False)  # not worth spelling out
 
     @property
     def passed(self) -> bool:

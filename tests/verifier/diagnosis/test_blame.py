@@ -100,3 +100,13 @@ def test_blame_points_back_past_a_boundary_that_is_like_nothing_in_the_source():
     second = build("y = Tanh(t)", "(float[4,16] t) => (float[4,16] y)")
     blame = verify(build("h = Relu(x)  y = Tanh(h)", IO), folder_of(a=first, b=second)).blame
     assert "the fault may lie in 'a.onnx'" in blame.reason
+
+
+def test_an_overflow_inside_a_body_is_not_put_down_to_the_size_of_its_result():
+    body = """c = Cast<to={0}>(x)  k = CastLike(big, c)  z = If(yes) <
+        then_branch = a () => ({1}[4,16] p) {{ h = Mul(c, k)  s = Mul(h, h)  r = Sqrt(s)  p = Div(r, k) }},
+        else_branch = b () => ({1}[4,16] q) {{ q = Identity(c) }}>  y = Cast<to=1>(z)"""
+    source, half = (
+        build(body.format(*kind), IO, big=300.0, yes=True) for kind in ((1, "float"), (10, "float16"))
+    )
+    assert "overflows float16 on the way" in verify(source, half, config="fp16").blame.reason

@@ -12,7 +12,7 @@ from onnxruntime import quantization
 from partitioner import SeamError, partition
 from tests.support.judge import run_plain
 from tests.support.models import build, change_weight, int8_rounded, normal, save
-from verifier import verify
+from verifier import assert_equivalent, verify
 
 BODY = (
     "a = Conv(x, k1)  r = Relu(a)  b = Conv(r, k2)  s = Add(b, r)  t = Tanh(s)  c = Conv(t, k3)  y = Relu(c)"
@@ -196,3 +196,9 @@ def test_a_dynamically_quantised_convolution_is_one_layer_with_its_bias(keeps_na
 def test_a_fault_in_a_dynamically_quantised_convolution_is_blamed_on_it(keeps_names):
     wrong = dynamically_quantised(biased(k2=normal(4, 4, 1, 1, seed=9)), keeps_names)
     assert verify(biased(), wrong, config="int8").blame.node == "Conv_b"
+
+
+def test_the_rewiring_of_a_quantised_culprit_is_not_spelt_out_as_if_it_were_the_fault():
+    with pytest.raises(AssertionError, match="quantised: 3 Conv") as raised:
+        assert_equivalent(biased(), dynamically_quantised(biased(k3=normal(4, 4, 1, 1)), True), config="int8")
+    assert "is a Conv in the source" not in str(raised.value)

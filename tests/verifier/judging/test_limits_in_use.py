@@ -168,3 +168,16 @@ def test_generated_sizes_are_no_smaller_than_a_kernel():
 def test_indices_that_were_cast_to_floats_are_judged_by_the_scores_that_they_pick(scores, passes):
     body, io = "@  i = ArgMax<axis=1>(r)  y = Cast<to=1>(i)", "(float[3000,21] x) => (float[3000,1] y)"
     assert verify(*pair(body, "r = Identity(x)", scores, io), config="fp16").passed is passes
+
+
+@pytest.mark.parametrize(("covered", "passes"), [("a*", False), ("*", True)])
+def test_a_rule_that_leaves_out_the_parts_which_inherit_its_error_is_pointed_out(covered, passes):
+    parts = folder_of(
+        a=build("h = Mul(x, k)", "(float[4,4] x) => (float[4,4] h)", k=1.01),
+        b=build("y = Neg(h)", "(float[4,4] h) => (float[4,4] y)"),
+    )
+    Path("limits.toml").write_text(f'[[rule]]\npart = "{covered}"\nreplace = true\nmin_sqnr = 30')
+    source = build("h = Mul(x, k)  y = Neg(h)", "(float[4,4] x) => (float[4,4] y)", k=1.0)
+    result = verify(source, parts, config="limits.toml")
+    assert result.passed is passes
+    assert any("Let that rule cover 'b.onnx'" in line for line in result.advice) is not passes
