@@ -27,7 +27,7 @@ from partitioner.model.graph import Graph
 from partitioner.model.tensors import Value, Values, is_float
 from partitioner.parts.findings import Finding
 from partitioner.parts.part import Part
-from verifier.diagnosis.stimuli import stimuli
+from verifier.diagnosis.stimuli import stimuli, thresholds_of
 from verifier.diagnosis.walking import LayerWalk, Sides, changed_names
 from verifier.running.job import Job
 from verifier.running.samples import Sample
@@ -76,7 +76,7 @@ def _row_warnings(job: Job, tables: list[ChangedRows]) -> Iterator[str]:
                 [*map(str, sorted(rows.numbers[:6])), *(["..."] if len(rows.numbers) > 6 else [])]
             )
             yield (
-                f"in {rows.part.file}, the Gather node {protos.label(node)!r}, "
+                f"in {rows.part.file}, the {node.op_type} node {protos.label(node)!r}, "
                 f"which makes {node.output[0]!r}, differs from the source's "
                 f"for these rows of {table!r}: {numbers}"
             )
@@ -146,7 +146,10 @@ class _Probe:
             for size in (spec.shape or ())[1:]
         )
         run = _BothSides(self._pairing, layer, theirs, ours, list(reads))
-        for words, other in itertools.islice(stimuli(values, nodes, bool(layer.half), has_open_sizes), most):
+        sides = (thresholds_of(source, theirs), thresholds_of(self._part.graph, ours))
+        moved = sorted(set(map(_roughly, sides[0])).symmetric_difference(map(_roughly, sides[1])))
+        others = stimuli(values, nodes, moved, bool(layer.half), has_open_sizes)
+        for words, other in itertools.islice(others, most):
             with contextlib.suppress(LoadError, RunError):
                 if self._differs(run, other):
                     return words
