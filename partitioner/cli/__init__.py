@@ -13,7 +13,7 @@ from partitioner.cli.shell import guarded
 
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
-    command = words.pop(0) if words[:1] in (["inspect"], ["extract"]) else "split"
+    command = words.pop(0) if words[:1] in (["inspect"], ["extract"], ["merge"]) else "split"
     options = parse(getattr(arguments, f"{command}_parser")(), words)
 
     if argv is None:

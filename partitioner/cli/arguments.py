@@ -1,11 +1,11 @@
-"""The flags of `partition`, `partition inspect` and `partition extract`."""
+"""The flags of `partition`, and of its commands `inspect`, `extract` and `merge`."""
 
 from __future__ import annotations
 
 import argparse
 
 from partitioner.cli.flags import add_flags, name_text, new_parser
-from partitioner.options.splitting import EXTRACT, INSPECT, PARTITION
+from partitioner.options.splitting import EXTRACT, INSPECT, MERGE, PARTITION
 
 _EXAMPLES = """\
 examples:
@@ -15,7 +15,8 @@ examples:
 
 other commands:
   partition inspect MODEL     sizes, names, good cut points and device coverage
-  partition extract MODEL     one subgraph as a model of its own"""
+  partition extract MODEL     one subgraph as a model of its own
+  partition merge PARTS       a chain of parts as one model again"""
 
 
 def split_parser() -> argparse.ArgumentParser:
@@ -45,6 +46,16 @@ def extract_parser() -> argparse.ArgumentParser:
     parser = _model_parser("partition extract", "Write one subgraph as a model of its own.", example)
     parser.add_argument("-o", "--output", required=True, metavar="FILE", help="the .onnx file to write")
     add_flags(parser, EXTRACT)
+    return parser
+
+
+def merge_parser() -> argparse.ArgumentParser:
+    example = "example:\n  partition merge parts/ -o whole.onnx"
+    parser = new_parser("partition merge", "PARTS", "Join a chain of parts into one model.", example)
+    parser.add_argument("parts", metavar="PARTS", help="a folder of parts")
+    parser.add_argument("-o", "--output", required=True, metavar="FILE", help="the .onnx file to write")
+    parser.add_argument("--json", action="store_true", help="print the result as JSON")
+    add_flags(parser, MERGE)
     return parser
 
 

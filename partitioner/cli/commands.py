@@ -8,6 +8,7 @@ from typing import Any
 
 from partitioner.api import inspection
 from partitioner.api.extract import extract as extract_subgraph
+from partitioner.api.merge import merge as merge_parts
 from partitioner.api.partition import partition
 from partitioner.cli.terminal import progress_shown, say, shortened, table, warn
 from partitioner.common.errors import counted
@@ -54,8 +55,20 @@ def split(json: bool = False, **options: Any) -> None:
 
 def extract(json: bool = False, **options: Any) -> None:
     result = _carried_out(extract_subgraph, options, json)
+    if not json:
+        _print_model(result, options["output"])
+
+
+def merge(json: bool = False, **options: Any) -> None:
+    result = _carried_out(merge_parts, options, json)
     if json:
         return
+    _print_model(result, options["output"])
+    values = [word for item in result.values for word in ("--value", f"{item.name}={item.value}")]
+    say(f"Next: {command_line('verify', result.source.name or 'SOURCE', options['output'], *values)}")
+
+
+def _print_model(result: manifest.Manifest, file: str) -> None:
     (part,) = result.parts
     sides = (("input", part.inputs), ("output", part.outputs))
     table(("", "tensor", "type"), [(side, t.name, _type(t)) for side, tensors in sides for t in tensors])
@@ -63,7 +76,7 @@ def extract(json: bool = False, **options: Any) -> None:
     say()
     for note in result.notes:
         say(note)
-    say(f"Wrote {options['output']}: {counted(part.nodes, 'node')}, {format_size(part.bytes)}.", "bold")
+    say(f"Wrote {file}: {counted(part.nodes, 'node')}, {format_size(part.bytes)}.", "bold")
 
 
 def inspect(model: str, json: bool = False, find: str | None = None, **options: Any) -> None:

@@ -28,6 +28,13 @@ def half_between(value: Value, dtype: int) -> int:
     return max((kind for kind in (own, dtype) if kind in HALF_TYPES), default=0)
 
 
+def is_adaptable(given: int, wanted: int) -> bool:
+    """Tell whether `adapted` casts from the one type to the other."""
+    both = {given, wanted}
+    are_floats = all(dtype_name(dtype) in _CONVERTIBLE for dtype in both)
+    return both.issubset(_ID_TYPES) or (are_floats and not both.isdisjoint(HALF_TYPES))
+
+
 def adapted(value: Value, dtype: int) -> Value:
     """Cast to or from half precision, and between the integer types of ids, where the values fit."""
     if dtype_of(value) in _ID_TYPES and dtype in _ID_TYPES:

@@ -1,4 +1,4 @@
-"""The options of `partition`, `partition inspect` and `partition extract`."""
+"""The options of `partition`, and of its commands `inspect`, `extract` and `merge`."""
 
 from __future__ import annotations
 
@@ -99,6 +99,18 @@ class BoundaryOptions(Group):
     )
 
 
+@dataclass(frozen=True)
+class MergeOptions(Group):
+    weights: str | None = option(
+        TEXT, None, "in the .onnx file or beside it (default: as in the parts)", choices=(INSIDE, BESIDE)
+    )
+    outputs: Names = option(NAMES, "NAME", "default: the manifest's, or else what no part reads")
+    rename: Settings = option(SETTINGS, "NAME=PART_NAME", "pair names that a converter changed")
+    subgraphs: StrPath | None = option(
+        PATH, "FILE", "Samsung ONE's subgraphs_ios.txt, if it is not in the folder"
+    )
+
+
 _TYPING = [
     *SizeOptions.declared(),
     *(
@@ -124,3 +136,4 @@ EXTRACT = [
     *(each for each in OptimizeOptions.declared() if each.name != "optimize_when"),
     *_TYPING,
 ]
+MERGE = [*MergeOptions.declared(), *BackendOptions.declared("custom_ops")]

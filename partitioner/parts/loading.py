@@ -15,7 +15,7 @@ from partitioner.common.errors import SeamError, SetupError
 from partitioner.common.notation import natural_key
 from partitioner.common.paths import StrPath, beside, to_utf8
 from partitioner.common.progress import tracked
-from partitioner.model.graph import Graph
+from partitioner.model.graph import Graph, Interface
 from partitioner.model.protos import forget_shapes
 from partitioner.model.storage.reading import ModelSource, load_model
 from partitioner.model.tensors import TensorSpec
@@ -141,6 +141,36 @@ def in_run_order(parts: list[Part], inputs: Collection[str]) -> list[Part]:
     return [parts[position] for position in order] + [
         p for p, names in zip(parts, waiting, strict=True) if names
     ]
+
+
+def interface_of_chain(found: PartSet) -> Interface:
+    """Go by the manifest. Without one, the inputs are what no part makes, and the outputs what none reads."""
+    parts = found.parts
+    defaults = {name: spec for part in parts for name, spec in part.defaults.items()}
+    if found.manifest and found.manifest.outputs:
+        return Interface(specs_of(found.manifest.inputs), defaults, specs_of(found.manifest.outputs))
+    made = {name for part in parts for name in part.outputs if name not in part.inputs}
+    read = {name: spec for part in parts for name, spec in part.inputs.items()}
+    outputs = {
+        name: spec
+        for part in parts
+        for name, spec in part.outputs.items()
+        if name not in read or name in part.inputs
+    }
+    return Interface({name: spec for name, spec in read.items() if name not in made}, defaults, outputs)
+
+
+def require_readable(found: PartSet) -> None:
+    _refuse(found.unreadable)
+
+
+def require_whole(found: PartSet, inputs: Collection[str], outputs: Collection[str]) -> None:
+    _refuse(found.unreadable or wiring_problems(found.parts, inputs, outputs))
+
+
+def _refuse(problems: list[Finding]) -> None:
+    for problem in problems:
+        raise SeamError(f"{problem.part}: {problem.reason}", "Partition the model again.")
 
 
 def wiring_problems(parts: list[Part], inputs: Collection[str], outputs: Collection[str]) -> list[Finding]:

@@ -48,6 +48,7 @@ def test_every_flag_is_documented():
         arguments.split_parser(),
         arguments.inspect_parser(),
         arguments.extract_parser(),
+        arguments.merge_parser(),
         cli._parser(),
     ]
     flags = {flag for parser in parsers for action in parser._actions for flag in action.option_strings}

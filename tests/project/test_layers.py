@@ -80,7 +80,7 @@ def test_only_the_backend_and_the_op_list_import_onnxruntime():
 @pytest.mark.parametrize(
     ("package", "names"),
     [
-        (partitioner, "Manifest SeamError extract partition"),
+        (partitioner, "Manifest SeamError extract merge partition"),
         (verifier, "Chain Result SeamError assert_equivalent verify"),
     ],
 )

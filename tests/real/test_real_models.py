@@ -11,7 +11,14 @@ from partitioner.model.storage.reading import load_model
 from partitioner.shapes.inference import infer_types
 from tests.real.samples import SAMPLES, repeatable
 from tests.support.availability import need_model
-from tests.support.judge import assert_chain_equals_source, part_files, run_plain, shape_of, views
+from tests.support.judge import (
+    assert_chain_equals_source,
+    assert_merges_again,
+    part_files,
+    run_plain,
+    shape_of,
+    views,
+)
 from tests.support.models import change_weight, noise
 from tests.support.real_models import NPU_OPS
 from verifier import verify
@@ -73,13 +80,15 @@ def test_a_transformer_is_cut_on_its_residual_stream_and_stays_dynamic():
 @pytest.mark.parametrize(
     ("name", "value"), [("silero", {"sr": 16000}), ("whisper_merged", {"use_cache_branch": 1})]
 )
-def test_a_model_inside_one_if_splits_in_three(name, value):
+def test_a_model_inside_one_if_splits_in_three_and_merges_again(name, value):
     source = need_model(name)
     plan = partition(source, parts=3, value=value, weights="shared")
     assert min(part.weight_bytes for part in plan.parts) > source.stat().st_size / 20
     assert sum(file.stat().st_size for file in Path("parts").iterdir()) < source.stat().st_size
     assert verify(source, "parts", exact=True).verdict == "exact"
-    assert_chain_equals_source(source, "parts", SAMPLES.get(name) or whisper_step())
+    feeds = SAMPLES.get(name) or whisper_step()
+    assert_chain_equals_source(source, "parts", feeds)
+    assert_merges_again(feeds, source, value=value)
 
 
 def whisper_step():

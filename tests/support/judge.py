@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 import onnxruntime as ort
 
-from partitioner import partition
+from partitioner import merge, partition
 from partitioner.model.graph import Graph
 from partitioner.model.storage.reading import load_model
 from partitioner.shapes.inference import infer_types
@@ -116,3 +116,11 @@ def split(model, cuts=None, *, feeds=None, plain=True, checked=True, **options):
     parts = views()
     assert cuts is None or len(parts) == len(cuts) + 1
     return parts
+
+
+def assert_merges_again(feeds, source="model.onnx", **options):
+    """Merge ./parts, and demand the source back, from the verifier and from plain onnxruntime."""
+    merge("parts", "merged.onnx")
+    result = verify(source, "merged.onnx", **options)
+    assert (result.verdict, result.structure) == ("exact", "identical")
+    np.testing.assert_equal(run_plain("merged.onnx", feeds), run_plain(source, feeds))

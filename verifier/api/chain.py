@@ -13,7 +13,7 @@ from partitioner.inputs.fixed import without_fixed
 from partitioner.metrics.precision import adapted
 from partitioner.model.tensors import TensorSpec, Values, spec_of_array
 from partitioner.options.shared import BackendOptions, Libraries
-from partitioner.parts.loading import find_parts, specs_of, wiring_problems
+from partitioner.parts.loading import find_parts, interface_of_chain, require_whole
 from partitioner.parts.stepping import Stepper
 from partitioner.parts.values import recorded_values
 from partitioner.runtime.choosing import choose_backends
@@ -56,20 +56,9 @@ class Chain:
             self._makers.update(
                 (n, position) for n in graph.outputs if n not in self._makers and n not in graph.inputs
             )
-        read = {name: spec for graph in graphs for name, spec in graph.inputs.items()}
-        self._inputs = {name: spec for name, spec in read.items() if name not in self._makers}
-        self._defaults = {name: spec for graph in graphs for name, spec in graph.defaults.items()}
-        self._outputs = {
-            name: spec
-            for graph in graphs
-            for name, spec in graph.outputs.items()
-            if name not in read or name in graph.inputs
-        }
-        if found.manifest and found.manifest.outputs:
-            self._inputs, self._outputs = specs_of(found.manifest.inputs), specs_of(found.manifest.outputs)
+        self._inputs, self._defaults, self._outputs = interface_of_chain(found)
         self._fixed = recorded_values(found.manifest) if found.manifest else {}
-        for problem in found.unreadable or wiring_problems(self._parts, self._inputs, self._outputs):
-            raise SeamError(f"{problem.part}: {problem.reason}", "Partition the model again.")
+        require_whole(found, self._inputs, self._outputs)
         choices.check_devices({part.device for part in self._parts})
         self._runners = [Runner(part.graph, backends[choices.of(part.device)]) for part in self._parts]
 

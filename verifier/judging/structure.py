@@ -105,10 +105,25 @@ class _Comparison:
         index = next((source.producer[name] for name in made if name in source.producer), None)
         if index is None:
             yield Finding(self._part.file, made[0], Change.NODE_ADDED(**facts), node.name or None)
-        elif difference := self._node_difference(node, source.nodes[index]):
+        elif difference := self._node_difference(
+            self._untied(node, source.nodes[index]), source.nodes[index]
+        ):
             yield Finding(
                 self._part.file, made[0], Change.NODE(**facts, difference=difference), node.name or None
             )
+
+    def _untied(self, ours: NodeProto, theirs: NodeProto) -> NodeProto:
+        """To read one of two equal weights for the other changes only how they are stored."""
+        source = self._source
+        for position, (new, old) in enumerate(zip(ours.input, theirs.input, strict=False)):
+            if new == old or not source.defaults.keys().isdisjoint((new, old)):
+                continue
+            held, expected = self._graph.stored(new), source.stored(old)
+            is_the_sources = source.stored(new) is not None and new not in self._graph.defaults
+            if is_the_sources and expected is not None and not self._weight_difference(held, expected):
+                ours = protos.copied(ours)
+                ours.input[position] = old
+        return ours
 
     def _weight_changes(self, name: str) -> Iterator[Finding]:
         graph = self._graph

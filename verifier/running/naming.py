@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
 from partitioner.common.errors import SeamError, did_you_mean, quoted
 from partitioner.common.notation import Settings, parse_settings
 from partitioner.model.graph import Graph
-from partitioner.model.tensors import Shape, TensorSpec, is_float, is_integer, raw_bytes
 from partitioner.parts import manifest
 from partitioner.parts.loading import PartSet, in_run_order, specs_of
+from partitioner.parts.names import Specs, given_pairs, only_pairing
 from partitioner.parts.part import Part
-
-Specs = Mapping[str, TensorSpec]
 
 
 class Named(NamedTuple):
@@ -44,23 +41,14 @@ def with_source_names(source: Graph, found: PartSet, rename: Settings) -> Named:
 
 
 def _given_pairs(source: Graph, parts: list[Part], rename: Settings) -> dict[str, str]:
-    pairs: dict[str, str] = {}
-    for theirs, own in parse_settings(rename, "--rename").items():
+    for theirs in parse_settings(rename, "--rename"):
         if not source.has_tensor(theirs):
             raise SeamError(
                 f"--rename names {theirs!r}, which is not a tensor of {source.model.name}",
                 f"{did_you_mean(theirs, [*source.inputs, *source.producer])}"
                 "Write the source's name first: --rename SOURCE_NAME=PART_NAME",
             )
-        if not any(part.graph.has_tensor(str(own)) for part in parts):
-            known = dict.fromkeys(name for part in parts for name in (*part.inputs, *part.outputs))
-            raise SeamError(
-                f"--rename names {own!r}, which no part has",
-                f"{did_you_mean(str(own), known)}The parts take and give {quoted(known, 20)}.",
-            )
-        if pairs.setdefault(str(own), theirs) != theirs:
-            raise SeamError(f"--rename pairs {own!r} with both {pairs[own]!r} and {theirs!r}", "Keep one.")
-    return pairs
+    return given_pairs(parts, rename)
 
 
 def _without_whole_models(source: Graph, parts: list[Part]) -> tuple[list[Part], list[str]]:
@@ -103,49 +91,4 @@ class _LooseEnds:
             own = (*part.inputs, *part.outputs)
             return {name: spec for name, spec in specs.items() if source.has_tensor(name) and name not in own}
 
-        return _only_pairing(unfed, free(takes)) | _only_pairing(unread, free(gives))
-
-
-def _only_pairing(ours: Specs, theirs: Specs) -> dict[str, str]:
-    pairs: dict[str, str] = {}
-    for fits in (_is_alike, _is_convertible):
-        while forced := _forced(ours, theirs, pairs, fits):
-            pairs |= forced
-    return pairs
-
-
-def _forced(
-    ours: Specs, theirs: Specs, taken: dict[str, str], fits: Callable[[TensorSpec, TensorSpec], bool]
-) -> dict[str, str]:
-    """Return the names that have just one candidate, where no other name has that one alone too."""
-    options = {
-        own: [name for name in theirs if name not in taken.values() and fits(ours[own], theirs[name])]
-        for own in ours
-        if own not in taken
-    }
-    alone = {own: names[0] for own, names in options.items() if len(names) == 1}
-    return {own: name for own, name in alone.items() if list(alone.values()).count(name) == 1}
-
-
-def _is_alike(ours: TensorSpec, theirs: TensorSpec) -> bool:
-    return ours.type_name() == theirs.type_name() and _may_match(ours, theirs, lambda shape: shape)
-
-
-def _is_convertible(ours: TensorSpec, theirs: TensorSpec) -> bool:
-    if ours.inner or theirs.inner or not (ours.dtype and theirs.dtype):
-        return False
-    is_quantised = is_integer(ours.dtype) and raw_bytes(ours.dtype, 1) <= 2
-    same_kind = is_float(ours.dtype) == is_float(theirs.dtype) or (is_quantised and is_float(theirs.dtype))
-    return same_kind and (
-        _may_match(ours, theirs, lambda shape: shape)
-        or _may_match(ours, theirs, lambda shape: (*shape[:1], *shape[2:], *shape[1:2]))
-    )
-
-
-def _may_match(ours: TensorSpec, theirs: TensorSpec, moved: Callable[[Shape], Shape]) -> bool:
-    if ours.shape is None or theirs.shape is None:
-        return True
-    return len(ours.shape) == len(theirs.shape) and all(
-        a == b or not (isinstance(a, int) and isinstance(b, int))
-        for a, b in zip(ours.shape, moved(theirs.shape), strict=True)
-    )
+        return only_pairing(unfed, free(takes)) | only_pairing(unread, free(gives))

@@ -154,6 +154,18 @@ class Contexts:
                     _set(node, name, protos.attribute(main, name, default))
 
 
+def share_binaries(proto: ModelProto) -> None:
+    """Undo `Contexts.complete`: of the main nodes for one binary's pieces, only the first stays one."""
+    first_piece: dict[tuple[bytes, bytes], bytes] = {}
+    for node in filter(_is_main, context_nodes(proto)):
+        compiler, binary, piece = (
+            protos.attribute(node, key, b"") for key in ("source", _CONTEXT, "partition_name")
+        )
+        if first_piece.setdefault((compiler, binary), piece) != piece:
+            _set(node, "main_context", 0)
+            _set(node, _CONTEXT, b"")
+
+
 def _set(node: NodeProto, name: str, value: int | str | bytes) -> None:
     item = next((item for item in node.attribute if item.name == name), None) or node.attribute.add()
     item.CopyFrom(helper.make_attribute(name, value))

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
-from partitioner.model.protos import all_tensors
+from partitioner.common.paths import to_utf8
+from partitioner.model.protos import all_tensors, copied
 from partitioner.model.storage.contexts import SideFiles
-from partitioner.model.storage.scratch import ALIGNMENT
-from partitioner.model.storage.stored import Model, is_on_disk, read_chunks, view_chunks
+from partitioner.model.storage.scratch import ALIGNMENT, Scratch
+from partitioner.model.storage.stored import Model, is_on_disk, read_chunks, set_location, view_chunks
 from partitioner.model.storage.wire import Extent
 from partitioner.model.storage.writing import DataFile, Layout, data_name, lay_out, with_data_files
 
@@ -68,6 +70,31 @@ def lay_out_shared(models: Mapping[str, Model]) -> list[Layout]:
         own = with_data_files(renamed, name, home)
         layouts.append(Layout(own | {file: [extent] for file, extent in binaries.items()}))
     return layouts
+
+
+def pooled(models: Sequence[Model]) -> list[Model]:
+    """Give the models one root and one set of side files, so that equal bytes have equal references."""
+    original, scratch = Originals(), Scratch()
+    files = {original(extent).path for model in models for extent in _extents(model)}
+    root, places = scratch.under_one_root(files or [models[0].path.resolve()])
+    side_files = SideFiles("pooled", original)
+    renamed = [side_files.renamed(model)[0] for model in models]
+    common = replace(
+        models[0],
+        root=root,
+        scratch=(scratch, *(each for model in models for each in model.scratch)),
+        side_files={name: path for model in renamed for name, path in model.side_files.items()},
+    )
+
+    def moved(model: Model) -> Model:
+        proto = copied(model.proto)
+        for tensor, _ in all_tensors(proto):
+            if is_on_disk(tensor):
+                path, offset, length = original(model.extent(tensor))
+                set_location(tensor, to_utf8(places[path]), offset, length)
+        return common.with_proto(proto, model.name)
+
+    return list(map(moved, renamed))
 
 
 def most_when_shared(model: Model, name: str) -> int:

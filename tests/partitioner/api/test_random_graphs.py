@@ -2,7 +2,7 @@ from hypothesis import given, reject, settings
 from hypothesis import strategies as st
 
 from partitioner import SeamError
-from tests.support.judge import assert_types_hold, float_feeds, part_files, split
+from tests.support.judge import assert_merges_again, assert_types_hold, float_feeds, part_files, split
 from tests.support.random_graphs import graphs
 
 
@@ -35,6 +35,7 @@ def test_any_cuts_of_any_graph_give_a_chain_that_equals_the_source(model, data):
         if not (error.cause.startswith("the cut at") and leaves_a_part_empty(model, cuts)):
             raise
         reject()  # so that refusals do not use up the examples
+    assert_merges_again(float_feeds(model))
 
 
 @given(graphs(awkward=True))

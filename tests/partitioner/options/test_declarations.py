@@ -2,9 +2,9 @@ import inspect
 
 import pytest
 
-from partitioner import extract, partition
+from partitioner import extract, merge, partition
 from partitioner.options.shared import BackendOptions
-from partitioner.options.splitting import EXTRACT, PARTITION
+from partitioner.options.splitting import EXTRACT, MERGE, PARTITION
 from verifier import Chain, verify
 from verifier.api.options import VERIFY
 
@@ -15,7 +15,7 @@ def keywords(function):
 
 
 @pytest.mark.parametrize(
-    ("function", "options"), [(partition, PARTITION), (extract, EXTRACT), (verify, VERIFY)]
+    ("function", "options"), [(partition, PARTITION), (extract, EXTRACT), (merge, MERGE), (verify, VERIFY)]
 )
 def test_a_function_takes_its_commands_options_with_the_same_defaults(function, options):
     assert keywords(function) == {option.name: option.default for option in options}

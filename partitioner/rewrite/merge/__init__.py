@@ -1,0 +1,1 @@
+"""Join a chain of parts into one model."""
