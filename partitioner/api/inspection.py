@@ -24,6 +24,7 @@ from partitioner.planning.strategies import loads
 from partitioner.planning.strategies.cuts import plan_cuts
 from partitioner.planning.strategies.ordering import narrow_order, widths
 from partitioner.planning.strategies.units import Units
+from partitioner.planning.worth import idle_warnings, time_notes, work_by_device
 from partitioner.rewrite.fixing import fixing_notes
 from partitioner.shapes.inference import Inferred
 from partitioner.shapes.typed import TypedGraph
@@ -83,10 +84,9 @@ def advice(typed: TypedGraph) -> list[str]:
 def coverage(typed: TypedGraph, request: Request) -> Record:
     graph, plan, costs = typed.graph, make_plan(typed, request, _ADVICE), Costs(typed)
     devices = []
-    for device in dict.fromkeys(placement.device for placement in plan.placements):
+    for device, work in work_by_device(graph, plan).items():
         placements = [placement for placement in plan.placements if placement.device == device]
         nodes = {index for placement in placements for index in placement.nodes}
-        work = nodes - graph.constant
         record = {
             "device": device,
             "parts": len(placements),
@@ -97,7 +97,8 @@ def coverage(typed: TypedGraph, request: Request) -> Record:
     return {
         "devices": devices,
         "fallbacks": list(map(asdict, group_fallbacks(graph, plan))),
-        "notes": plan.notes,
+        "notes": [*time_notes(plan, costs), *plan.notes],
+        "warnings": idle_warnings(graph, plan),
     }
 
 

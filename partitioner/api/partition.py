@@ -18,9 +18,11 @@ from partitioner.parts.building import build_parts
 from partitioner.parts.manifest import Manifest, write_manifest
 from partitioner.parts.values import value_records
 from partitioner.parts.writing import Written, describe, parts_folder, write_parts
+from partitioner.planning.costs import Costs
 from partitioner.planning.plan import Plan, group_fallbacks, wire
 from partitioner.planning.planner import make_plan
 from partitioner.planning.request import read_request
+from partitioner.planning.worth import compute_shares, idle_warnings, time_notes
 from partitioner.rewrite.fixing import fix_values, fixing_notes
 from partitioner.rewrite.optimize.options import Optimizer
 from partitioner.rewrite.optimize.stages import OptimizeStages
@@ -95,13 +97,22 @@ def _manifest(
     outputs = {name: typed.output_type(name) for name in typed.graph.outputs}
     described = describe(typed.source, written, inputs, outputs, hashes.get)
     profile_warnings = plan.support.profile.warnings if plan.support else ()
+    graph, costs = typed.graph, Costs(typed)
+    warnings = [*plan.warnings, *idle_warnings(graph, plan), *warnings]
     return replace(
         described,
         strategy=plan.strategy,
         parts_lower_bound=plan.fewest_parts,
         fallbacks=group_fallbacks(typed.graph, plan),
+        compute_shares=compute_shares(graph, plan, costs) if plan.is_by_device else {},
         values=value_records(typed.fixed),
         inlined=list(typed.inlined),
-        notes=[*fixing_notes(typed), *plan.notes, *described.notes],
-        warnings=[*profile_warnings, *plan.warnings, *warnings, *described.warnings],
+        notes=[*fixing_notes(typed), *time_notes(plan, costs), *plan.notes, *described.notes],
+        warnings=[
+            *profile_warnings,
+            *plan.warnings,
+            *idle_warnings(graph, plan),
+            *warnings,
+            *described.warnings,
+        ],
     )

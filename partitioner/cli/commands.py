@@ -37,6 +37,8 @@ def split(json: bool = False, **options: Any) -> None:
         say()
         _print_fallbacks([(item.reason, item.nodes) for item in result.fallbacks], 6)
     say()
+    if shares := [f"{device} {_percent(share)}" for device, share in result.compute_shares.items()]:
+        say(f"Share of the compute: {', '.join(shares)}.")
     for note in result.notes:
         say(note)
     devices = Counter(part.device for part in result.parts)
@@ -120,6 +122,11 @@ def _type(tensor: manifest.Tensor) -> str:
 
 def _size(count: int) -> str:
     return format_size(count) if count else "-"
+
+
+def _percent(share: float) -> str:
+    """Never round to all or nothing."""
+    return "<0.1%" if 0 < share < 0.001 else ">99.9%" if 0.999 < share < 1 else f"{share:.1%}"
 
 
 def _print_parts(result: manifest.Manifest) -> None:
@@ -219,7 +226,7 @@ def _print_coverage(facts: inspection.Record) -> None:
             row["device"],
             row["parts"],
             f"{row['nodes']} ({row['nodes'] / nodes:.0%})",
-            f"{row['compute'] / compute:.1%}",
+            _percent(row["compute"] / compute),
             _size(row["weight_bytes"]),
         )
         for row in facts["devices"]
@@ -231,3 +238,4 @@ def _print_coverage(facts: inspection.Record) -> None:
         _print_fallbacks([(item["reason"], item["nodes"]) for item in facts["fallbacks"]], 40)
     for note in ["", *facts["notes"]] if facts["notes"] else ():
         say(note)
+    warn(facts["warnings"])

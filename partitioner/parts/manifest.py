@@ -92,6 +92,7 @@ class Manifest:
     warnings: list[str] = field(default_factory=list)
     values: list[FixedValue] = field(default_factory=list)  # the source's inputs that are not among `inputs`
     inlined: list[str] = field(default_factory=list)  # the Ifs that gave way to their live branch
+    compute_shares: dict[str, float] = field(default_factory=dict)  # by device, from 0 to 1
 
     def to_dict(self) -> dict[str, Any]:
         return {"format": FORMAT, **asdict(self)}
@@ -128,6 +129,7 @@ def read_manifest(folder: Path) -> Manifest:
         root.strings("warnings") or [],
         values=list(map(_fixed_value, root.tables("values"))),
         inlined=root.strings("inlined") or [],
+        compute_shares=root.get("compute_shares", dict, "a table") or {},
     )
 
 

@@ -83,7 +83,7 @@ def wire(graph: Graph, plan: Plan) -> list[Outline]:
     input_order, output_order = _model_first(graph.inputs), _model_first(graph.outputs)
     return [
         Outline(
-            _file_name(plan, position),
+            file_name(plan, position),
             placement.device,
             placement.nodes,
             sorted(inputs[position], key=input_order),
@@ -100,7 +100,7 @@ def _model_first(own: Iterable[str]) -> Callable[[str], int]:
     return lambda name: ranks.get(name, len(ranks))
 
 
-def _file_name(plan: Plan, position: int) -> str:
+def file_name(plan: Plan, position: int) -> str:
     digits = len(str(len(plan.placements) - 1))
     suffix = f"_{plan.placements[position].device}" if plan.is_by_device else ""
     return f"part_{position:0{digits}}{suffix}.onnx"
