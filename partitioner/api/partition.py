@@ -108,11 +108,5 @@ def _manifest(
         values=value_records(typed.fixed),
         inlined=list(typed.inlined),
         notes=[*fixing_notes(typed), *time_notes(plan, costs), *plan.notes, *described.notes],
-        warnings=[
-            *profile_warnings,
-            *plan.warnings,
-            *idle_warnings(graph, plan),
-            *warnings,
-            *described.warnings,
-        ],
+        warnings=[*profile_warnings, *warnings, *described.warnings],
     )

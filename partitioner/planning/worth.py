@@ -57,9 +57,8 @@ def time_notes(plan: Plan, costs: Costs) -> list[str]:
         f"against {alone:.4g} on {profile.fallback.name} alone."
     )
     if untimed:
-        note += (
-            f" Both leave out {counted(len(untimed), 'node')} with no time: {quoted(dict.fromkeys(untimed))}."
-        )
+        ops = quoted(dict.fromkeys(untimed))
+        note += f" Both leave out {counted(len(untimed), 'node')} with no time: {ops}."
     return [note]
 
 
