@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from partitioner.planning.devices.profile import Profile
@@ -11,6 +11,7 @@ from partitioner.planning.plan import Placement, Plan, broken_plan, counts_as_wo
 from partitioner.planning.request import Goal
 
 Measure = Callable[[Plan], list[int]]  # gives the exact bytes on disk of each part
+Boundary = tuple[str, ...]  # the tensors of one named cut
 
 
 class Quota(NamedTuple):
@@ -37,8 +38,8 @@ def size_caps(profile: Profile, goal: Goal) -> dict[str, int]:
 
 
 class Limits:
-    def __init__(self, support: Support, goal: Goal) -> None:
-        self.support, self.goal = support, goal
+    def __init__(self, support: Support, goal: Goal, boundaries: Sequence[Boundary] = ()) -> None:
+        self.support, self.goal, self.boundaries = support, goal, boundaries
         profile = support.profile
         self.pins = support.pins()
         self.caps = size_caps(profile, goal)

@@ -16,6 +16,7 @@ from partitioner.planning.remarks import with_remarks
 from partitioner.planning.request import Request
 from partitioner.planning.strategies.advice import missing_ops
 from partitioner.planning.strategies.automatic import plan_automatically
+from partitioner.planning.strategies.boundaries import usable_boundaries
 from partitioner.planning.strategies.cuts import plan_cuts, plan_listed
 from partitioner.shapes.typed import TypedGraph
 
@@ -23,12 +24,14 @@ from partitioner.shapes.typed import TypedGraph
 def make_plan(typed: TypedGraph, request: Request, advice: int = 1) -> Plan:
     """`advice` is how many ops to name that would save parts."""
     graph = typed.graph
-    if request.cuts is not None:
-        return plan_cuts(graph, CutNames(typed).resolve(request.cuts))
+    cuts = [] if request.cuts is None else CutNames(typed).resolve(request.cuts)
+    if cuts and request.profile is None:
+        return plan_cuts(graph, cuts)
     if request.subgraphs is not None:
         return plan_listed(graph, request.subgraphs)
     support = Support(graph, typed.types, request.profile or Profile())
-    limits, costs = Limits(support, request.goal), Costs(typed)
+    boundaries, moved = usable_boundaries(support, cuts)
+    limits, costs = Limits(support, request.goal, boundaries), Costs(typed)
     sizes: dict[tuple[Placement, ...], list[int]] = {}
 
     def measure(plan: Plan) -> list[int]:
@@ -39,10 +42,10 @@ def make_plan(typed: TypedGraph, request: Request, advice: int = 1) -> Plan:
 
     with advised_of_main_if(typed) as warnings:
         plan = plan_automatically(limits, costs, measure)
-    plan = replace(plan, warnings=warnings)
+    plan = replace(plan, warnings=warnings + moved)
     limits.require(plan, measure)
     plan = with_remarks(plan, limits, costs, measure)
-    return replace(plan, notes=plan.notes + missing_ops(support, advice))
+    return replace(plan, notes=plan.notes + ([] if cuts else missing_ops(support, advice)))
 
 
 def named_tensors(typed: TypedGraph, request: Request) -> list[str]:

@@ -23,7 +23,10 @@ class Goal:
 
 @dataclass(frozen=True)
 class Request:
-    """The user spells the plan out, by `cuts` or `subgraphs`, or has it found from `profile` and `goal`."""
+    """The user spells the plan out, by `cuts` or `subgraphs`, or has it found from `profile` and `goal`.
+
+    With a profile, `cuts` are extra boundaries.
+    """
 
     cuts: Cuts | None = None
     subgraphs: list[Subgraph] | None = None
@@ -50,18 +53,23 @@ def _where_to_split(options: SplitOptions, source: Graph) -> Request:
         )
     if devices and options.ops:
         raise SeamError("--devices and --ops both describe the devices", "Give one of them.")
-    if (options.cuts is not None and (by_device or by_size)) or (is_listed and by_size):
+    if options.cuts is not None and by_size:
         raise SeamError(
-            "named cuts cannot be combined with --devices, --ops, --parts or --max-size",
-            "Either name the cuts, or let them be chosen.",
+            "named cuts cannot be combined with --parts or --max-size",
+            "Either name the cuts, or let them be chosen. A profile's max_size does combine with them.",
         )
-    if options.cuts is not None:
-        return Request(cuts=options.cuts)
+    if is_listed and (by_size or options.cuts is not None):
+        raise SeamError(
+            "a list of subgraphs cannot be combined with --cuts, --parts or --max-size",
+            "The list already says where each part ends. Leave the other flag out.",
+        )
+    if options.ops:
+        return Request(options.cuts, profile=profile_from_ops(options.ops, source), goal=goal)
     if devices is None:
-        return Request(profile=profile_from_ops(options.ops, source) if options.ops else Profile(), goal=goal)
+        return Request(profile=Profile(), goal=goal) if options.cuts is None else Request(options.cuts)
     if is_listed:
         return Request(subgraphs=read_subgraphs(devices))
-    return Request(profile=read_profile(devices, source), goal=goal)
+    return Request(options.cuts, profile=read_profile(devices, source), goal=goal)
 
 
 def _read_goal(options: SplitOptions) -> Goal:

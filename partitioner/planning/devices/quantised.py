@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 from partitioner.model.graph import Graph
 
 QUANTIZE, DEQUANTIZE = "QuantizeLinear", "DequantizeLinear"
@@ -30,6 +32,16 @@ def find_groups(graph: Graph) -> dict[int, list[int]]:
         if quantizers := [reader for reader in after if follows(graph, reader, (QUANTIZE,))]:
             groups[index] = members + quantizers
     return groups
+
+
+def quantised_form(graph: Graph, groups: Mapping[int, list[int]], name: str) -> list[str]:
+    """Return the quantised tensors that stand for a float one inside a group. Any other stands for itself."""
+    index = graph.producer[name]
+    node = graph.nodes[index]
+    if node.op_type == DEQUANTIZE:
+        return [node.input[0]] if node.input[0] in graph.producer else [name]
+    members = next((each for each in groups.values() if index in each and node.op_type != QUANTIZE), [])
+    return [graph.writes[at][0] for at in members if graph.nodes[at].op_type == QUANTIZE] or [name]
 
 
 def follows(graph: Graph, index: int, op_types: tuple[str, ...]) -> bool:

@@ -12,9 +12,10 @@ from partitioner.common.reasons import Reason
 from partitioner.planning.costs import Costs
 from partitioner.planning.devices.rejections import Rejection
 from partitioner.planning.limits import Limits, Measure, Quota
-from partitioner.planning.plan import Plan
+from partitioner.planning.plan import Placement, Plan
 from partitioner.planning.strategies import loads
 from partitioner.planning.strategies.assigning import Assignment
+from partitioner.planning.strategies.boundaries import divided
 from partitioner.planning.strategies.dividing import Divider, Grouping
 from partitioner.planning.strategies.fewest import fewest_parts, least_runs
 from partitioner.planning.strategies.fitting import Demands, Piece, fit
@@ -82,7 +83,9 @@ class _Planner:
         return self._lined_up()
 
     def _lined_up(self) -> Grouping:
-        islands = fewest_parts(self._units, self._costs.crossing)
+        islands = divided(
+            self._units, fewest_parts(self._units, self._costs.crossing), self._limits.boundaries
+        )
         if not self._assignment.sizes:
             return islands
         return [narrow_order(self._units, island, self._costs.crossing) for island in islands]
@@ -181,6 +184,7 @@ class _Planner:
                 neighbours
             )
             islands += [whole] if is_as_good else neighbours
+        islands = divided(self._units, islands, self._limits.boundaries)
         if not all(map(self._divider.can_divide, islands)):
             return None
         devices = list(map(self._units.device_of, self._divider.fewest(islands)))
@@ -214,18 +218,25 @@ class _Planner:
             runs[device] = max(runs.get(device, 0), math.ceil(held / cap))
         notes = [self._divider.balance_note(parts)] if goal.parts else []
         demands = {"devices": self._profile.accelerators, "size": goal.max_size, "parts": goal.parts}
+        demands |= {"cuts": bool(self._limits.boundaries)}
         strategy = "+".join(name for name, demand in demands.items() if demand) or "devices"
         bound = None if goal.parts else max(fewest, sum(runs.values()))
-        placements = [units.placement(part) for part in parts]
+        placements = list(map(self._placement, parts))
         is_by_device = bool(self._profile.accelerators) or not (goal.max_size or goal.parts)
         return Plan(strategy, placements, bound, notes, units.fallbacks, is_by_device, self._limits.support)
+
+    def _placement(self, part: list[int]) -> Placement:
+        """A tensor that the user cut at is given out, even if no later part reads it."""
+        named = dict.fromkeys(itertools.chain(*self._limits.boundaries))
+        exports = tuple(name for name in named if self._units.maker.get(name) in part)
+        return self._units.placement(part)._replace(exports=exports)
 
 
 def _too_many(quota: Quota, excess: int) -> SeamError:
     return SeamError(
         f"{quota.owner} allows {counted(quota.most, 'part')} (max_parts), "
         f"but the pins and the other limits need {quota.most + excess}",
-        "Raise max_parts or the size cap, or remove pins.",
+        "Raise max_parts or the size cap, or remove pins or named cuts.",
     )
 
 

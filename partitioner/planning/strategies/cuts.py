@@ -9,6 +9,7 @@ from partitioner.model.graph import Graph
 from partitioner.parts.part import FALLBACK_DEVICE
 from partitioner.parts.samsung import Subgraph
 from partitioner.planning.cut_names import Cut
+from partitioner.planning.devices.quantised import DEQUANTIZE, QUANTIZE, find_groups, quantised_form
 from partitioner.planning.plan import Placement, Plan
 
 
@@ -32,7 +33,7 @@ def plan_cuts(graph: Graph, cuts: list[Cut]) -> Plan:
             "no output needs a later node",
             "Drop that cut, or cut earlier. The model's outputs need no cut.",
         )
-    return Plan("cuts", placements)
+    return Plan("cuts", placements, warnings=_torn_groups(graph, placements))
 
 
 def plan_listed(graph: Graph, subgraphs: list[Subgraph]) -> Plan:
@@ -62,6 +63,30 @@ def plan_listed(graph: Graph, subgraphs: list[Subgraph]) -> Plan:
         placements.append(rest)
         notes.append("The list leaves some outputs unmade, so a last part makes them.")
     return Plan("listed", placements, notes=notes, is_by_device=True)
+
+
+def _torn_groups(graph: Graph, placements: list[Placement]) -> list[str]:
+    """Warn where a float tensor crosses between the nodes that a device would run as one integer op."""
+    groups = find_groups(graph)
+    inside = {index for members in groups.values() for index in members}
+    torn: dict[str, None] = {}
+    for placement in placements if groups else ():
+        held = set(placement.nodes)
+        for name in (name for index in placement.nodes if index in inside for name in graph.reads[index]):
+            if (maker := graph.producer.get(name)) is not None and maker not in held:
+                op_type = graph.nodes[maker].op_type
+                if op_type == DEQUANTIZE or (maker in inside and op_type != QUANTIZE):
+                    torn[name] = None
+    if not torn:
+        return []
+    named = {name for placement in placements for name in placement.exports}
+    better = [each for name in torn if name in named for each in quantised_form(graph, groups, name)]
+    better = [name for name in better if name not in torn]
+    remedy = f"cut at {quoted(better)} instead" if better else "with --ops or --devices, groups stay whole"
+    return [
+        f"a cut tears a quantised group: {quoted(torn)} will cross as float, "
+        f"and a device can no longer run the group as one integer op; {remedy}"
+    ]
 
 
 def _run_order(graph: Graph, boundaries: list[tuple[str, ...]]) -> list[int]:
