@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import asdict
 from typing import Any
 
 from partitioner.common.errors import SeamError
-from partitioner.common.notation import matches
+from partitioner.common.notation import matches, short_formula
 from partitioner.model.graph import Graph
 from partitioner.model.protos import opsets_of
-from partitioner.model.tensors import least_bytes
+from partitioner.model.tensors import TensorSpec, least_bytes
 from partitioner.planning.branching import main_if
 from partitioner.planning.costs import Costs
 from partitioner.planning.cut_names import Cut
@@ -23,18 +23,23 @@ from partitioner.planning.request import Request
 from partitioner.planning.strategies import loads
 from partitioner.planning.strategies.cuts import plan_cuts
 from partitioner.planning.strategies.ordering import narrow_order, widths
+from partitioner.planning.strategies.transformers import inside_layers
 from partitioner.planning.strategies.units import Units
 from partitioner.planning.worth import idle_warnings, time_notes, work_by_device
 from partitioner.rewrite.fixing import fixing_notes
-from partitioner.shapes.inference import Inferred
 from partitioner.shapes.typed import TypedGraph
 
 Record = dict[str, Any]
+Spell = Callable[[TensorSpec], str]
 _CUT_POINTS = 10
 _ADVICE = 5
 
 
-def overview(typed: TypedGraph) -> Record:
+def briefly(spec: TensorSpec) -> str:
+    return str(spec.map_dims(short_formula))
+
+
+def overview(typed: TypedGraph, spell: Spell = str) -> Record:
     graph, types = typed.graph, typed.types
     counts = Counter(node.op_type for node in graph.nodes)
     sizes: Counter[str] = Counter()
@@ -46,14 +51,14 @@ def overview(typed: TypedGraph) -> Record:
         "opsets": opsets_of(graph.model.proto),
         "nodes": len(graph.nodes),
         "weight_bytes": _weight_bytes(graph, range(len(graph.nodes))),
-        "inputs": {name: str(types[name]) for name in graph.inputs},
-        "outputs": {name: str(types[name]) for name in graph.outputs},
+        "inputs": {name: spell(types[name]) for name in graph.inputs},
+        "outputs": {name: spell(types[name]) for name in graph.outputs},
         "ops": [{"op": op, "count": count, "weight_bytes": sizes[op]} for op, count in counts.most_common()],
-        "cut_points": _cut_points(typed) if graph.live else [],
+        "cut_points": _cut_points(typed, spell) if graph.live else [],
     }
 
 
-def find(typed: TypedGraph, pattern: str) -> Record:
+def find(typed: TypedGraph, pattern: str, spell: Spell = str) -> Record:
     """Match names without regard to case. A pattern with no wildcard may be anywhere in a name."""
     graph, types, wanted = typed.graph, typed.types, pattern.lower()
 
@@ -71,7 +76,7 @@ def find(typed: TypedGraph, pattern: str) -> Record:
     found = [row for row in rows if hit(row[0]) or (row[1] and hit(row[1]))]
     return {
         "matches": [
-            {"tensor": name, "type": str(types[name]), "node": node, "op": op} for name, node, op in found
+            {"tensor": name, "type": spell(types[name]), "node": node, "op": op} for name, node, op in found
         ]
     }
 
@@ -121,14 +126,14 @@ def _weight_bytes(graph: Graph, nodes: Collection[int]) -> int:
     return sum(map(graph.weight_bytes, names)) + sum(map(graph.held_bytes, nodes))
 
 
-def _cut_points(typed: TypedGraph) -> list[Record]:
+def _cut_points(typed: TypedGraph, spell: Spell) -> list[Record]:
     """Take the narrowest place in each stretch of the model, and describe what cutting there really gives."""
     graph, types = typed.graph, typed.types
     units, costs = Units(Support(graph, types, Profile()), {}, {}), Costs(typed)
     order = narrow_order(units, list(range(len(units.items))), costs.crossing)
-    width = widths(units, order, costs.crossing)
+    width, inside = widths(units, order, costs.crossing), inside_layers(units, order)
     sizes = [sum(load.values()) for load in loads.disk_loads(units)]
-    best: dict[int, tuple[int, str]] = {}
+    best: dict[int, tuple[tuple[bool, int], str]] = {}
     done, total = 0, sum(sizes)
     for at, unit in enumerate(order[:-1]):
         done += sizes[unit]
@@ -137,24 +142,25 @@ def _cut_points(typed: TypedGraph) -> list[Record]:
         name = max(units.made[unit], key=costs.crossing, default=None)
         # A cut at a small side tensor, such as a shape, would not divide the model where the width says.
         if name and costs.crossing(name) * 8 >= width[at + 1]:
-            best[stretch] = min(
-                best.get(stretch, (width[at + 1], name)), (width[at + 1], name), key=lambda item: item[0]
-            )
+            rank = inside[at + 1], width[at + 1]
+            if stretch not in best or rank < best[stretch][0]:
+                best[stretch] = rank, name
     points = []
     for _, name in best.values():
         try:
-            points.append(_describe_cut(graph, types, name, plan_cuts(graph, [Cut([name], (name,))])))
+            points.append(_describe_cut(typed, spell, name, plan_cuts(graph, [Cut([name], (name,))])))
         except SeamError:
             continue  # nothing but outputs follows it
     return points
 
 
-def _describe_cut(graph: Graph, types: Inferred, name: str, plan: Plan) -> Record:
+def _describe_cut(typed: TypedGraph, spell: Spell, name: str, plan: Plan) -> Record:
+    graph, types = typed.graph, typed.types
     crossing = [tensor for tensor in wire(graph, plan)[1].inputs if tensor not in graph.inputs]
     before, after = (_weight_bytes(graph, placement.nodes) for placement in plan.placements)
     return {
         "cut": name,
-        "crossing": {tensor: str(types[tensor]) for tensor in crossing},
+        "crossing": {tensor: spell(types[tensor]) for tensor in crossing},
         "crossing_bytes": sum(least_bytes(types[tensor]) for tensor in crossing),
         "weight_bytes_before": before,
         "weight_bytes_after": after,

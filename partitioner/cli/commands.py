@@ -86,7 +86,8 @@ def inspect(model: str, json: bool = False, find: str | None = None, **options: 
     split = SplitOptions(ops=options.get("ops"), devices=options.get("devices"))
     typed = TypedGraph.of(Graph(load_model(model)), sizes, default_choice(options.get("custom_ops")))
     typed = fix_values(typed, options.get("value"))
-    facts = inspection.overview(typed) if find is None else inspection.find(typed, find)
+    spell: inspection.Spell = str if json else inspection.briefly
+    facts = inspection.overview(typed, spell) if find is None else inspection.find(typed, find, spell)
     facts["advice"] = inspection.advice(typed)
     if split.ops or split.devices:
         facts |= inspection.coverage(typed, read_request(split, typed.graph))

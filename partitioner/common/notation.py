@@ -17,6 +17,7 @@ Settings = Mapping[str, Any] | Iterable[str] | str | None
 
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
 _UNITS |= {"ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
+_LONGEST_FORMULA = 24
 _OPERATORS: dict[type, Callable[[int, int], int]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
@@ -107,6 +108,15 @@ def natural_key(name: str) -> list[int | str]:
 
 class CommaList(str):
     """Names with commas between them, among others that are literal. Only the graph can split it safely."""
+
+
+def short_formula(size: int | str | None) -> int | str | None:
+    """Spell a long formula by what it depends on: `f(height)` for `((height - 1)//2 - 1)//2 + 1`."""
+    if not isinstance(size, str) or len(size) <= _LONGEST_FORMULA or len(re.findall(r"[-+*/%]+", size)) < 2:
+        return size
+    symbols = dict.fromkeys(re.findall(r"[A-Za-z_][\w.]*+(?!\()", size))
+    short = f"f({','.join(symbols)})"
+    return short if len(short) <= _LONGEST_FORMULA else "f(...)"
 
 
 def evaluate_formula(expression: str, sizes: Mapping[str, int]) -> int | None:

@@ -14,6 +14,7 @@ from partitioner.planning.strategies.loads import Load
 from partitioner.planning.strategies.spans import Counts
 
 SLACK = 1.15  # how much heavier than necessary a part may be, for the sake of a narrower boundary
+_INSIDE_A_LAYER = 0.5  # costs as much as a boundary that is half as wide again
 _CANDIDATES = 48  # for each cut
 
 
@@ -89,10 +90,13 @@ class Run:
     def weight(self) -> int:
         return self._scale.running[-1]
 
-    def cuts(self, parts: int, width: list[int], *, even: bool) -> list[int]:
-        """Return where each part starts, and the end. Unless `even`, only the cap limits a part."""
+    def cuts(self, parts: int, width: list[int], inside: list[bool], *, even: bool) -> list[int]:
+        """Return where each part starts, and the end. Unless `even`, only the cap limits a part.
+
+        `width` is the bytes that cross at each place, and `inside` whether it lies inside a layer.
+        """
         reach = self._reach(self._least_heaviest(parts) * SLACK) if even else self._limits
-        return self._narrowest(self._evenly(parts, reach), reach, width)
+        return self._narrowest(self._evenly(parts, reach), reach, width, inside)
 
     def _reach(self, heaviest: float) -> list[int]:
         return list(map(min, self._limits, self._scale.reach(heaviest)))
@@ -126,19 +130,23 @@ class Run:
             cuts.append(next(end for end in nearby if first <= end <= last and counts.allows(end, left)))
         return [*cuts, self.length]
 
-    def _narrowest(self, cuts: list[int], reach: list[int], width: list[int]) -> list[int]:
+    def _narrowest(
+        self, cuts: list[int], reach: list[int], width: list[int], inside: list[bool]
+    ) -> list[int]:
         """Let every cut move as far as its neighbours, and find the best combination."""
         running = np.array(self._scale.running, float)
         widths_, firsts, ends = np.array(width, float), np.array(self._earliest), np.array(reach)
         share = _fair_share(np.diff(running), len(cuts) - 1)
+        surcharge = _INSIDE_A_LAYER * np.array(inside)
+        ranking = widths_ * (1 + surcharge)
         layers = [np.array([0])]
         for low, own, high in zip(cuts, cuts[1:], cuts[2:], strict=False):
             bands = np.array_split(np.arange(low + 1, high), min(_CANDIDATES, high - low - 1))
-            layers.append(np.unique([own, *(band[np.argmin(widths_[band])] for band in bands)]))
+            layers.append(np.unique([own, *(band[np.argmin(ranking[band])] for band in bands)]))
         layers.append(np.array([self.length]))
         # Being narrower than usual earns little, or a sliver with a tiny boundary would beat an even part.
         usual = max(float(np.median([np.percentile(widths_[layer], 25) for layer in layers[1:-1]])), 1)
-        penalty = np.maximum(widths_ / usual, 0.75 + 0.25 * widths_ / usual)
+        penalty = np.maximum(widths_ / usual, 0.75 + 0.25 * widths_ / usual) + surcharge
         best, choices = np.zeros(1), []
         for starts, stops in itertools.pairwise(layers):
             cost = best[:, None] + ((running[stops] - running[starts, None]) / share) ** 2 + penalty[stops]

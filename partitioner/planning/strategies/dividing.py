@@ -15,6 +15,7 @@ from partitioner.planning.strategies import loads
 from partitioner.planning.strategies.balance import Run
 from partitioner.planning.strategies.ordering import widths
 from partitioner.planning.strategies.spans import earliest_ends
+from partitioner.planning.strategies.transformers import inside_layers
 from partitioner.planning.strategies.units import Units
 
 Grouping = list[list[int]]  # the units of each part
@@ -66,7 +67,7 @@ class Divider:
             cuts = [0, len(island)]
             if count > 1:
                 width = widths(self._units, island, self._costs.crossing)
-                cuts = self._run(island).cuts(count, width, even=even)
+                cuts = self._run(island).cuts(count, width, inside_layers(self._units, island), even=even)
             parts += [island[start:end] for start, end in itertools.pairwise(cuts)]
         return parts
 

@@ -204,3 +204,21 @@ def test_inspect_finds_names_and_explains_coverage(run, source):
     out = run("partition", "inspect", source, "--ops", "npu=MatMul").out
     assert "npu: Tanh is not among its ops" in out and "2 (67%)" in out
     assert "supporting Tanh: 3 parts to 1" in out
+
+
+@pytest.mark.parametrize(
+    ("formula", "shown"),
+    [
+        ("floor(floor(height/2 - 1/2)/2) + 1", "f(height)"),
+        ("batch*heads*(past_length + sequence_length)", "f(...)"),
+        ("past_sequence_length + 1", "past_sequence_length + 1"),
+        ("2*n + 1", "2*n + 1"),
+    ],
+)
+def test_inspect_keeps_formulas_short_but_json_has_them_whole(run, formula, shown):
+    model = build("y = Neg(x)", "(float[n] x) => (float[n] y)")
+    for value in (*model.graph.input, *model.graph.output):
+        value.type.tensor_type.shape.dim[0].dim_param = formula
+    for flags in ([], ["--find", "y"]):
+        assert f"float32[{shown}]" in run("partition", "inspect", save(model), *flags).out
+        assert formula in run("partition", "inspect", "model.onnx", "--json", *flags).out
