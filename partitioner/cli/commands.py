@@ -8,6 +8,7 @@ from typing import Any
 
 from partitioner.api import inspection
 from partitioner.api.extract import extract as extract_subgraph
+from partitioner.api.merge import merge as merge_parts
 from partitioner.api.partition import partition
 from partitioner.cli.terminal import progress_shown, say, shortened, table, warn
 from partitioner.common.errors import counted
@@ -36,6 +37,8 @@ def split(json: bool = False, **options: Any) -> None:
         say()
         _print_fallbacks([(item.reason, item.nodes) for item in result.fallbacks], 6)
     say()
+    if shares := [f"{device} {_percent(share)}" for device, share in result.compute_shares.items()]:
+        say(f"Share of the compute: {', '.join(shares)}.")
     for note in result.notes:
         say(note)
     devices = Counter(part.device for part in result.parts)
@@ -54,8 +57,20 @@ def split(json: bool = False, **options: Any) -> None:
 
 def extract(json: bool = False, **options: Any) -> None:
     result = _carried_out(extract_subgraph, options, json)
+    if not json:
+        _print_model(result, options["output"])
+
+
+def merge(json: bool = False, **options: Any) -> None:
+    result = _carried_out(merge_parts, options, json)
     if json:
         return
+    _print_model(result, options["output"])
+    values = [word for item in result.values for word in ("--value", f"{item.name}={item.value}")]
+    say(f"Next: {command_line('verify', result.source.name or 'SOURCE', options['output'], *values)}")
+
+
+def _print_model(result: manifest.Manifest, file: str) -> None:
     (part,) = result.parts
     sides = (("input", part.inputs), ("output", part.outputs))
     table(("", "tensor", "type"), [(side, t.name, _type(t)) for side, tensors in sides for t in tensors])
@@ -63,7 +78,7 @@ def extract(json: bool = False, **options: Any) -> None:
     say()
     for note in result.notes:
         say(note)
-    say(f"Wrote {options['output']}: {counted(part.nodes, 'node')}, {format_size(part.bytes)}.", "bold")
+    say(f"Wrote {file}: {counted(part.nodes, 'node')}, {format_size(part.bytes)}.", "bold")
 
 
 def inspect(model: str, json: bool = False, find: str | None = None, **options: Any) -> None:
@@ -71,7 +86,8 @@ def inspect(model: str, json: bool = False, find: str | None = None, **options: 
     split = SplitOptions(ops=options.get("ops"), devices=options.get("devices"))
     typed = TypedGraph.of(Graph(load_model(model)), sizes, default_choice(options.get("custom_ops")))
     typed = fix_values(typed, options.get("value"))
-    facts = inspection.overview(typed) if find is None else inspection.find(typed, find)
+    spell: inspection.Spell = str if json else inspection.briefly
+    facts = inspection.overview(typed, spell) if find is None else inspection.find(typed, find, spell)
     facts["advice"] = inspection.advice(typed)
     if split.ops or split.devices:
         facts |= inspection.coverage(typed, read_request(split, typed.graph))
@@ -107,6 +123,11 @@ def _type(tensor: manifest.Tensor) -> str:
 
 def _size(count: int) -> str:
     return format_size(count) if count else "-"
+
+
+def _percent(share: float) -> str:
+    """Never round to all or nothing."""
+    return "<0.1%" if 0 < share < 0.001 else ">99.9%" if 0.999 < share < 1 else f"{share:.1%}"
 
 
 def _print_parts(result: manifest.Manifest) -> None:
@@ -206,7 +227,7 @@ def _print_coverage(facts: inspection.Record) -> None:
             row["device"],
             row["parts"],
             f"{row['nodes']} ({row['nodes'] / nodes:.0%})",
-            f"{row['compute'] / compute:.1%}",
+            _percent(row["compute"] / compute),
             _size(row["weight_bytes"]),
         )
         for row in facts["devices"]
@@ -218,3 +239,4 @@ def _print_coverage(facts: inspection.Record) -> None:
         _print_fallbacks([(item["reason"], item["nodes"]) for item in facts["fallbacks"]], 40)
     for note in ["", *facts["notes"]] if facts["notes"] else ():
         say(note)
+    warn(facts["warnings"])
