@@ -9,7 +9,7 @@ from partitioner.planning.branching import advised_of_main_if
 from partitioner.planning.costs import Costs
 from partitioner.planning.cut_names import CutNames
 from partitioner.planning.devices.profile import Profile
-from partitioner.planning.devices.support import Support
+from partitioner.planning.devices.support import support_for
 from partitioner.planning.limits import Limits
 from partitioner.planning.plan import Placement, Plan, wire
 from partitioner.planning.remarks import with_remarks
@@ -27,7 +27,7 @@ def make_plan(typed: TypedGraph, request: Request, advice: int = 1) -> Plan:
         return plan_cuts(graph, CutNames(typed).resolve(request.cuts))
     if request.subgraphs is not None:
         return plan_listed(graph, request.subgraphs)
-    support = Support(graph, typed.types, request.profile or Profile())
+    support = support_for(typed, request.profile or Profile())
     limits, costs = Limits(support, request.goal), Costs(typed)
     sizes: dict[tuple[Placement, ...], list[int]] = {}
 

@@ -53,6 +53,8 @@ class Device:
     max_rank: int | None = None
     static_shapes: bool = False
     attributes: Mapping[str, Mapping[str, Limit]] = field(default_factory=dict)
+    constant_inputs: Mapping[str, frozenset[int]] = field(default_factory=dict)  # positions, by op type
+    max_opset: int | None = None
     max_size: int | None = None
     max_parts: int | None = None
     min_island: int = 1
@@ -89,6 +91,11 @@ class Profile:
     def quota_key(self) -> str:
         """What the user's file calls the most parts allowed."""
         return "max_subgraphs" if self.is_samsungs else "max_parts"
+
+    @property
+    def max_opset(self) -> int | None:
+        """All parts have one opset, so the lowest limit holds for every device."""
+        return min((device.max_opset for device in self.devices if device.max_opset), default=None)
 
     @property
     def accelerators(self) -> tuple[Device, ...]:

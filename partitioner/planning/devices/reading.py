@@ -22,7 +22,7 @@ from partitioner.runtime.registry import has_onnxruntime
 _STANDARD_DOMAINS = ("ai.onnx", "ai.onnx.ml", "com.microsoft")
 _DEVICE_KEYS = (
     *("ops", "deny", "domains", "dtypes", "max_rank", "static_shapes", "attributes"),
-    *("max_size", "max_parts", "min_island", "pin", "times"),
+    *("constant_inputs", "max_opset", "max_size", "max_parts", "min_island", "pin", "times"),
 )
 
 
@@ -106,7 +106,7 @@ def _split_ops(item: str) -> tuple[str, str]:
 
 
 def _from_table(root: Table, names: _OpNames) -> Profile:
-    root.allow(("devices", "max_parts", "transfer"))
+    root.allow(("devices", "max_opset", "max_parts", "transfer"))
     listed = root.table("devices")
     if not listed.values:
         raise root.error("it describes no device", 'Start with [devices.npu] and ops = ["Conv", "Relu"].')
@@ -119,6 +119,8 @@ def _from_table(root: Table, names: _OpNames) -> Profile:
         key = CPU.name if name.lower() == CPU.name else name
         devices[key] = _device(key, listed.table(name).allow(_DEVICE_KEYS), names)
     fallback = devices.pop(CPU.name, CPU)
+    if max_opset := root.integer("max_opset", 1):
+        fallback = replace(fallback, max_opset=min(max_opset, fallback.max_opset or max_opset))
     transfer = root.table("transfer").allow(("per_tensor", "per_mb"))
     return Profile(
         (*devices.values(), fallback),
@@ -141,6 +143,7 @@ def _device(name: str, table: Table, names: _OpNames) -> Device:
     except SeamError as error:
         raise table.error(error.cause, error.remedy) from error
     times, attributes = table.table("times"), table.table("attributes")
+    constants = table.table("constant_inputs")
     return Device(
         name,
         ops=None if ops is None or "*" in map(str.strip, ops) else names.keys(ops, table),
@@ -155,6 +158,11 @@ def _device(name: str, table: Table, names: _OpNames) -> Device:
             names.name(op, attributes): _limits(names.name(op, attributes), attributes.table(op))
             for op in attributes.values
         },
+        constant_inputs={
+            names.name(op, constants): _positions(names.name(op, constants), op, constants)
+            for op in constants.values
+        },
+        max_opset=table.integer("max_opset", 1),
         max_size=max_size,
         max_parts=table.integer("max_parts", 1),
         min_island=table.integer("min_island", 1) or 1,
@@ -163,6 +171,20 @@ def _device(name: str, table: Table, names: _OpNames) -> Device:
             op if op == "default" else names.name(op, times): times.number(op) or 0 for op in times.values
         },
     )
+
+
+def _positions(op: str, key: str, table: Table) -> frozenset[int]:
+    """Read an op's inputs, each given by its position or by the name that the standard has for it."""
+    known = [item.name for item in onnx.defs.get_schema(op).inputs] if onnx.defs.has(op) else []
+    is_open = not known or onnx.defs.get_schema(op).max_input > len(known)
+    positions = set()
+    for item in table.get(key, list, "a list of inputs, such as [1]"):
+        position = known.index(item) if item in known else item
+        if type(position) is not int or position < 0 or (position >= len(known) and not is_open):
+            named = f", or a name: {', '.join(known)}" if known else ""
+            raise table.error(f"{op} has no input {item!r}", f"Give a position, counted from 0{named}.")
+        positions.add(position)
+    return frozenset(positions)
 
 
 def _limits(op: str, table: Table) -> dict[str, Limit]:

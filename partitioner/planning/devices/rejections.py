@@ -13,6 +13,7 @@ class Rejection(Kind):
     NOT_LISTED = "{op} is not among its ops"
     DOMAIN = "{domain} is not among its domains"
     ATTRIBUTE = "{op} {attribute} is {value}, and must be {limit}"
+    NOT_CONSTANT = "input {position} of {op} is not a constant"
     DTYPE = "{dtype} is not among its dtypes"
     RANK = "rank {rank} is over its limit of {limit}"
     DYNAMIC = "a shape is dynamic (--shape or --dim may fix it)"

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from onnx import NodeProto, helper
@@ -18,8 +18,15 @@ from partitioner.planning.devices.quantised import DEQUANTIZE, QUANTIZE, find_gr
 from partitioner.planning.devices.rejections import Rejection
 from partitioner.shapes.inference import Inferred, Inner
 from partitioner.shapes.libraries import find_schema
+from partitioner.shapes.site import Fact
+from partitioner.shapes.typed import TypedGraph
 
 _IMPLIED = {"strides": 1, "dilations": 1, "pads": 0, "output_padding": 0}
+
+
+def support_for(typed: TypedGraph, profile: Profile) -> Support:
+    """Ask what the devices make of a whole graph."""
+    return Support(typed.graph, typed.types, profile)
 
 
 class Support:
@@ -91,6 +98,7 @@ class Support:
                 yield Rejection.DENIED(op="Constant")  # any other becomes an initializer
             return
         yield from self._op_objections(device, outer, self.types)
+        yield from _operand_objections(device, outer, graph.is_constant)
         stand_in = self._stand_in if index in self.grouped else {}
         # Weights and settings are exempt, except from a node that exists to work on them.
         names = (
@@ -114,6 +122,9 @@ class Support:
             return
         types = {name: fact.spec for name, fact in inner.facts.items()}
         yield from self._op_objections(device, inner.node, types)
+        yield from _operand_objections(
+            device, inner.node, lambda name: inner.facts.get(name, Fact()).is_weight
+        )
         for fact in inner.facts.values():
             if not fact.is_weight:
                 yield from _tensor_objections(device, fact.spec)
@@ -158,6 +169,14 @@ def _is_among(node: NodeProto, keys: frozenset[OpKey], domains: frozenset[str] =
     if (domain, node.op_type) in keys or (ANY_DOMAIN, node.op_type) in keys:
         return True
     return ("", node.op_type) in keys and (domain in domains or ANY_DOMAIN in domains)
+
+
+def _operand_objections(
+    device: Device, node: NodeProto, is_constant: Callable[[str], bool]
+) -> Iterator[Reason]:
+    for position, name in enumerate(node.input if node.op_type in device.constant_inputs else ()):
+        if name and position in device.constant_inputs[node.op_type] and not is_constant(name):
+            yield Rejection.NOT_CONSTANT(position=position, op=node.op_type)
 
 
 def _tensor_objections(device: Device, spec: TensorSpec) -> Iterator[Reason]:

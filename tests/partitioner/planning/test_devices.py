@@ -67,6 +67,13 @@ def test_static_shapes_need_fixed_sizes():
     assert list(placed(model, profile, dim="batch=3")[0]) == ["npu"]
 
 
+@pytest.mark.parametrize("operand", ["1", '"B"'])
+def test_an_operand_may_have_to_be_constant(operand):
+    model = build("t = Transpose(w1)  a = MatMul(x, t)  y = MatMul(a, x)", "(float[4,4] x) => (float[4,4] y)")
+    made, reason = placed(model, f'[devices.npu]\nops = ["*"]\nconstant_inputs.MatMul = [{operand}]')
+    assert (made, reason) == ({"npu": "a t", "cpu": "y"}, "npu: input 1 of MatMul is not a constant")
+
+
 def test_devices_are_tried_in_order():
     made, reasons = placed(
         build(THREE_LAYERS), '[devices.npu]\nops = ["MatMul"]\n[devices.gpu]\nops = ["MatMul", "Tanh"]'
@@ -225,6 +232,10 @@ def test_the_advice_names_the_op_that_saves_most():
         ("[devices.npu]\nmax_rank = 4", "it has no ops"),
         ('[devices.npu]\nops = ["ai.onnx::Rleu"]', "Did you mean 'Relu'?"),
         ('[devices.npu]\nops = ["*"]\ndomains = ["com.microsft"]', "Did you mean 'com.microsoft'?"),
+        ('[devices.npu]\nops = ["Conv"]\nconstant_inputs.Conv = [3]', "or a name: X, W, B"),
+        ('[devices.npu]\nops = ["Conv"]\nconstant_inputs.Conv = ["weight"]', "Conv has no input 'weight'"),
+        ('[devices.npu]\nops = ["Conv"]\nconstant_inputs.Conv = 1', "a list of inputs"),
+        ('[devices.npu]\nops = ["Conv"]\nmax_opset = "17"', "max_opset"),
         ('[devices.npu]\nops = ["Conv"\n', "p.toml is not valid TOML"),
         ('[devices."../x"]\nops = ["Conv"]', "cannot name a device"),
         ('[devices.npu]\nops = ["Conv"]\npin = ["Relu_y"]', "'Relu_y' cannot go where it is pinned"),
