@@ -76,6 +76,19 @@ class Fallback:
 
 
 @dataclass(frozen=True)
+class Rewrite:
+    """One change that `--rewrite` made, or a rule that it dropped."""
+
+    rule: str
+    replaced: list[str]  # nodes of the source
+    added: list[str]  # nodes in their place
+    outputs: list[str]  # tensors that are made in another way, with the same names and values
+    renamed: dict[str, str]  # tensors that are gone, each with the one that holds its value
+    applied: bool = True
+    reason: str | None = None  # why not
+
+
+@dataclass(frozen=True)
 class Manifest:
     """The result of `partition`. Its fields are the keys of manifest.json."""
 
@@ -92,6 +105,7 @@ class Manifest:
     warnings: list[str] = field(default_factory=list)
     values: list[FixedValue] = field(default_factory=list)  # the source's inputs that are not among `inputs`
     inlined: list[str] = field(default_factory=list)  # the Ifs that gave way to their live branch
+    rewrites: list[Rewrite] = field(default_factory=list)
 
     def to_dict(self) -> dict[str, Any]:
         return {"format": FORMAT, **asdict(self)}
@@ -128,6 +142,7 @@ def read_manifest(folder: Path) -> Manifest:
         root.strings("warnings") or [],
         values=list(map(_fixed_value, root.tables("values"))),
         inlined=root.strings("inlined") or [],
+        rewrites=[_rewrite(table) for table in root.tables("rewrites")],
     )
 
 
@@ -145,6 +160,17 @@ def _part(table: Table) -> PartEntry:
         outputs=_tensors(table, "outputs"),
         optimization=_optimization(table),
         **{key: table.integer(key) or 0 for key in counts},
+    )
+
+
+def _rewrite(table: Table) -> Rewrite:
+    renamed = table.table("renamed")
+    return Rewrite(
+        rule=table.text("rule") or "",
+        renamed={name: renamed.text(name) or "" for name in renamed.values},
+        applied=table.flag("applied"),
+        reason=table.text("reason"),
+        **{key: table.strings(key) or [] for key in ("replaced", "added", "outputs")},
     )
 
 

@@ -37,7 +37,7 @@ class Scratch:
             self.path(name).write_bytes(data)
         return self.path(name)
 
-    def append(self, name: str, data: bytes, alignment: int = ALIGNMENT) -> Extent:
+    def append(self, name: str, data: bytes | memoryview, alignment: int = ALIGNMENT) -> Extent:
         """Add data to a file, padded so that whatever follows is aligned."""
         with using_temporary_space(), self.path(name).open("ab") as file:
             offset = file.tell()

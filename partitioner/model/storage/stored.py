@@ -8,7 +8,7 @@ import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 from onnx import ModelProto, TensorProto, numpy_helper
@@ -18,13 +18,20 @@ from partitioner.common.paths import from_utf8, to_utf8
 from partitioner.model.protos import all_tensors, copied
 from partitioner.model.storage.scratch import Scratch
 from partitioner.model.storage.wire import Extent
-from partitioner.model.tensors import Array, needs_ml_dtypes, numpy_dtype, stored_bytes
+from partitioner.model.tensors import Array, array_dtype, needs_ml_dtypes, numpy_dtype, stored_bytes
 
 # Shape inference and runtimes need the values of small tensors, such as a Reshape's target.
 INLINE_BYTES = 1024
 _INLINE_INDEX_BYTES = 64 * 1024
 CHUNK = 1 << 18
 _VIEW = 1 << 23
+
+
+class Stored(NamedTuple):
+    """A weight that is in no model yet. With an extent, its data is there and not in the tensor."""
+
+    tensor: TensorProto
+    extent: Extent | None = None
 
 
 @dataclass(frozen=True)
@@ -83,19 +90,31 @@ class Model:
 
     def with_weights(self, weights: Iterable[tuple[str, Array]]) -> Model:
         """Add initializers. Each large one goes to disk before the next is asked for."""
-        scratch, proto = Scratch(), copied(self.proto)
+        scratch = Scratch()
+        return self.with_stored((store(name, array, scratch) for name, array in weights), scratch)
+
+    def with_stored(self, weights: Iterable[Stored], scratch: Scratch) -> Model:
+        """Add initializers whose data lies in the model's own files, or in `scratch`."""
+        proto = copied(self.proto)
         stored = [(tensor, self.extent(tensor)) for tensor, _ in all_tensors(proto) if is_on_disk(tensor)]
-        for name, array in weights:
-            tensor = numpy_helper.from_array(array, name)
-            added = proto.graph.initializer.add()
-            if belongs_on_disk(tensor):
-                stored.append((added, scratch.append("added.data", tensor.raw_data)))
-                tensor.ClearField("raw_data")
-            added.CopyFrom(tensor)
+        for tensor, place in weights:
+            proto.graph.initializer.append(tensor)
+            if place is not None:
+                stored.append((proto.graph.initializer[-1], place))
         root, places = scratch.under_one_root({extent.path for _, extent in stored} or [self.path.resolve()])
         for tensor, extent in stored:
             set_location(tensor, to_utf8(places[extent.path]), extent.offset, extent.length)
         return replace(self, proto=proto, root=root, scratch=(*self.scratch, scratch))
+
+
+def store(name: str, array: Array, scratch: Scratch) -> Stored:
+    """Make a weight of an array. A large one goes to disk, with no copy if it is contiguous."""
+    tensor = TensorProto(name=name, data_type=array_dtype(array), dims=array.shape)
+    if not belongs_on_disk(tensor):
+        return Stored(numpy_helper.from_array(array, name))
+    if needs_ml_dtypes(tensor.data_type):  # which onnx may pack
+        return Stored(tensor, scratch.append("added.data", numpy_helper.from_array(array).raw_data))
+    return Stored(tensor, scratch.append("added.data", np.ravel(array).view(np.uint8).data))
 
 
 def belongs_on_disk(tensor: TensorProto) -> bool:
