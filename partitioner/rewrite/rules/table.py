@@ -1,0 +1,7 @@
+"""Every rule. Where several fit the same nodes and a device accepts them all, the first is used."""
+
+from partitioner.rewrite.rules import layout
+
+RULES = (
+    *layout.RULES,
+)

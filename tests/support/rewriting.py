@@ -1,0 +1,103 @@
+"""Try one rule by itself, or `--rewrite` as a whole, with plain onnxruntime as the judge."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import onnx
+
+from partitioner import partition
+from partitioner.model.graph import Graph
+from partitioner.model.storage.reading import load_model
+from partitioner.model.storage.scratch import Scratch
+from partitioner.options.shared import SizeOptions
+from partitioner.runtime.backend import BackendChoice, temporary_copy
+from partitioner.shapes.typed import TypedGraph
+from tests.support.judge import float_feeds, part_files, run_plain, views
+from tests.support.models import save
+from verifier import verify
+
+
+def typed(model):
+    return TypedGraph.of(Graph(load_model(model)), SizeOptions(), BackendChoice())
+
+
+def proto_of(result):
+    scratch = Scratch()
+    return onnx.load(temporary_copy(result.graph.model, scratch))
+
+
+def ops_of(model):
+    return " ".join(node.op_type for node in model.graph.node if node.op_type != "Constant")
+
+
+def wide_feeds(model):
+    """From -8 to 8, which passes both bends of every activation here."""
+    return {name: value * 8 for name, value in float_feeds(model).items()}
+
+
+def assert_same_values(source, result, feeds=None, tolerance=2e-5):
+    """Every tensor that kept its name must have kept its value."""
+    made = [{name for node in side.graph.node for name in node.output} for side in (source, result)]
+    values = []
+    for side in (source, result):
+        exposed = onnx.ModelProto.FromString(side.SerializeToString())
+        inner = (made[0] & made[1]) - {"", *(value.name for value in side.graph.output)}
+        exposed.graph.output.extend(onnx.ValueInfoProto(name=name) for name in inner)
+        values.append(run_plain(exposed, feeds or wide_feeds(source)))
+    assert values[0].keys() == values[1].keys()
+    for name, expected in values[0].items():
+        np.testing.assert_allclose(values[1][name], expected, tolerance, tolerance, err_msg=name, strict=True)
+
+
+def forms(rule, model, feeds=None, tolerance=2e-5):
+    """Return the ops that result from each way in which the rule fits. Each result must equal the model."""
+    from partitioner.rewrite.drafting import Scene
+    from partitioner.rewrite.edits import apply_edits
+    from partitioner.rewrite.rules.table import RULES
+
+    assert rule in {each.name for each in RULES}
+    feeds = feeds or wide_feeds(model)
+    run_plain(model, feeds)  # a near miss proves nothing unless it is a model that runs
+    scene, found = Scene(typed(model), (), Scratch()), []
+    for each in (each for each in RULES if each.name == rule):
+        for index in (index for index, node in scene.nodes.items() if node.op_type in each.at):
+            if edit := scene.try_rule(each, index):
+                result = proto_of(apply_edits(scene.typed, [edit], scene.scratch).after)
+                assert_same_values(model, result, feeds, tolerance)
+                found.append(ops_of(result))
+    return list(dict.fromkeys(found))
+
+
+def rewrite(model, ops=None, *, profile=None, feeds=None, tolerance=2e-5, **options):
+    """Split into ./parts with --rewrite. The verifier and plain onnxruntime must agree with the source."""
+    if profile is not None:
+        Path("npu.toml").write_text(profile)
+        options["devices"] = "npu.toml"
+    source = save(model)
+    manifest = partition(source, rewrite=True, force=True, ops=ops and {"npu": ops.split()}, **options)
+    assert json.loads(Path("parts/manifest.json").read_text())["rewrites"] == manifest.to_dict()["rewrites"]
+    result = verify(source, "parts")
+    assert result.passed
+    assert [warning for warning in result.warnings if "differs" in warning] == []
+    feeds = feeds or wide_feeds(model)
+    values = dict(feeds)
+    for file in part_files("parts"):
+        values |= run_plain(file, values)
+    for name, expected in run_plain(model, feeds).items():
+        np.testing.assert_allclose(values[name], expected, tolerance, tolerance, err_msg=name, strict=True)
+    return manifest
+
+
+def plan_of(manifest):
+    """Write the parts as ["npu: Relu Mul", "cpu: Erf"]."""
+    pairs = zip(manifest.parts, views(), strict=True)
+    return [f"{part.device}: {ops_of(view.proto)}" for part, view in pairs]
+
+
+def rules_of(manifest):
+    return [record.rule for record in manifest.rewrites if record.applied]
+
+
+def reasons_of(manifest):
+    return {record.rule: record.reason for record in manifest.rewrites if not record.applied}
