@@ -1,0 +1,130 @@
+"""Gemm and MatMul as each other, and BatchNormalization into what is around it."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from partitioner.model.tensors import Array
+from partitioner.rewrite.drafting import (
+    FLOATS,
+    Draft,
+    Node,
+    NoMatch,
+    Replacements,
+    Rule,
+    Value,
+    attribute,
+    fixed,
+    is_op,
+    merged,
+    operand,
+    product,
+    require,
+)
+
+
+def _transposed(draft: Draft, matrix: Value) -> Value:
+    """A weight is stored the other way round, unless that would store it twice."""
+    if draft.stored(matrix) is None or not draft.is_private(matrix):
+        return draft.add("Transpose", matrix, perm=[1, 0])
+    return draft.weight(lambda: draft.array(matrix).T, draft.spec(matrix).dtype)
+
+
+def gemm_as_matmul(draft: Draft, node: Node) -> Replacements:
+    a, b, bias = node.inputs[0], node.inputs[1], operand(node, 2)
+    dtype, alpha, beta = draft.spec(a).dtype, attribute(node, "alpha", 1), attribute(node, "beta", 1)
+    require(dtype in FLOATS)
+    a = _transposed(draft, a) if attribute(node, "transA") else a
+    b = _transposed(draft, b) if attribute(node, "transB") else b
+    result = draft.add("MatMul", a, b)
+    if alpha != 1:
+        result = draft.add("Mul", result, draft.constant(alpha, dtype))
+    if bias is not None and beta:
+        scaled = bias if beta == 1 else draft.add("Mul", bias, draft.constant(beta, dtype))
+        result = draft.add("Add", result, scaled)
+    return {node.outputs[0]: result}
+
+
+def _product_and_bias(draft: Draft, node: Node) -> tuple[Node, Value | None]:
+    if node.op_type == "MatMul":
+        return node, None
+    for made, bias in (node.inputs, node.inputs[::-1]):
+        if is_op(made.producer(), "MatMul") and draft.is_private(made):
+            require(draft.shape(made) == draft.shape(node.outputs[0]))
+            return made.producer(), bias
+    raise NoMatch
+
+
+def matmul_as_gemm(draft: Draft, node: Node, *, transposes: bool) -> Replacements:
+    """Gemm takes matrices only, so the leading axes become one for the while."""
+    matmul, bias = _product_and_bias(draft, node)
+    a, b = matmul.inputs
+    shape, dtype = draft.shape(a), draft.spec(a).dtype
+    require(dtype in FLOATS and shape and len(draft.shape(b)) == 2)
+    inner, width = draft.shape(b)
+    if bias is None:
+        bias = None if draft.scene.opset >= 11 else draft.constant(np.zeros(fixed(width)), dtype)
+    elif len(shape) != 2:
+        require(product(draft.shape(bias)[:-1]) == 1)
+        if len(draft.shape(bias)) > 2:
+            bias = draft.reshape(bias, draft.shape(bias), draft.shape(bias)[-1:])
+    (rows,) = merged(shape[:-1])
+    operands = [
+        a if len(shape) == 2 else draft.reshape(a, shape, (rows, inner)),
+        _transposed(draft, b) if transposes else b,
+        *([] if bias is None else [bias]),
+    ]
+    result = draft.add("Gemm", *operands, transB=int(transposes))
+    if len(shape) != 2:
+        result = draft.reshape(result, (rows, width), (*shape[:-1], width))
+    return {node.outputs[0]: result}
+
+
+def _scale_and_shift(draft: Draft, node: Node) -> tuple[Array, Array]:
+    """Return what a BatchNormalization multiplies each channel by, and then adds."""
+    require(not attribute(node, "training_mode") and not any(value.name for value in node.outputs[1:]))
+    gamma, beta, mean, variance = (draft.array(value).astype(np.float64) for value in node.inputs[1:])
+    scale = gamma / np.sqrt(variance + attribute(node, "epsilon", 1e-5))
+    require(attribute(node, "spatial", 1) and np.isfinite(scale).all())
+    return scale, beta - mean * scale
+
+
+def _normalised_conv(op: Any, x: Any, weight: Any) -> Any:
+    conv = op.Conv(x, weight, _allow_other_inputs=True, _outputs=["conv"])
+    return op.BatchNormalization(conv, _allow_other_inputs=True)
+
+
+def batch_norm_into_conv(draft: Draft, node: Node) -> Replacements:
+    found = draft.match(_normalised_conv, node)
+    require(draft.is_private(found["conv"]))
+    conv, dtype = found["conv"].producer(), draft.spec(found["x"]).dtype
+    weight, (scale, shift) = draft.array(found["weight"]), _scale_and_shift(draft, node)
+    bias = 0 if operand(conv, 2) is None else draft.array(conv.inputs[2]).astype(np.float64)
+    scaled = draft.weight(lambda: (weight.T.astype(np.float64) * scale).T, dtype)
+    shifted = draft.constant(bias * scale + shift, dtype)
+    return {node.outputs[0]: draft.add_like(conv, [found["x"], scaled, shifted])}
+
+
+def batch_norm_as_mul(draft: Draft, node: Node) -> Replacements:
+    x = node.inputs[0]
+    by_channel = (-1, *[1] * (len(draft.shape(x)) - 2))
+    scale, shift = (
+        draft.constant(each.reshape(by_channel), draft.spec(x).dtype)
+        for each in _scale_and_shift(draft, node)
+    )
+    return {node.outputs[0]: draft.add("Add", draft.add("Mul", x, scale), shift)}
+
+
+RULES = (
+    Rule("gemm_as_matmul", ("Gemm",), gemm_as_matmul),
+    *(
+        Rule("matmul_as_gemm", (op_type,), partial(matmul_as_gemm, transposes=transposes))
+        for op_type in ("Add", "MatMul")
+        for transposes in (False, True)
+    ),
+    Rule("batch_norm_into_conv", ("BatchNormalization",), batch_norm_into_conv),
+    Rule("batch_norm_as_mul", ("BatchNormalization",), batch_norm_as_mul),
+)
