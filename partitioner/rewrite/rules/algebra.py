@@ -1,0 +1,157 @@
+"""Multiply arithmetic out, so that a rule matches what nodes compute and not how they are arranged.
+
+`(0.5 * x) * (1 + e)` and `(x * e + x) / 2` both become {x: 0.5, x·e: 0.5}.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Collection, Hashable, Iterator, Mapping
+
+import numpy as np
+
+from partitioner.model.tensors import Array
+from partitioner.rewrite.drafting import Draft, NoMatch, Value, fixed, float_limits, is_op, product, require
+from partitioner.rewrite.rules.means import read_mean
+
+Term = frozenset[tuple[Hashable, float]]  # each factor, with its power
+Polynomial = dict[Term, Array]  # the coefficient of each term
+
+ONE: Term = frozenset()
+_ARITHMETIC = ("Add", "Sub", "Mul", "Div", "Neg", "Pow", "Sqrt", "Reciprocal", "Identity", "Cast")
+_MOST_NEAR, _MOST_STEPS, _HIGHEST_POWER = 24, 200, 4
+_LARGEST_COEFFICIENT = 1 << 20
+
+
+def term(*factors: Hashable) -> Term:
+    return frozenset((factor, factors.count(factor)) for factor in factors)
+
+
+def times(first: Term, second: Term) -> Term:
+    powers: defaultdict[Hashable, float] = defaultdict(float, first)
+    for factor, power in second:
+        powers[factor] += power
+    return frozenset(powers.items())
+
+
+def is_near(found: Array | float, wanted: Array | float, dtype: int) -> bool:
+    """Allow for the rounding of a constant or two in this dtype, and no more."""
+    kind = float_limits(dtype)
+    return bool(np.allclose(found, wanted, float(kind.eps) * (1 if kind.bits < 32 else 4), 0))
+
+
+def equals(found: Polynomial, wanted: Mapping[Term, float], dtype: int) -> bool:
+    return found.keys() == wanted.keys() and all(is_near(found[key], wanted[key], dtype) for key in wanted)
+
+
+def uniform(coefficient: Array) -> float:
+    require(coefficient.size and coefficient.min() == coefficient.max())
+    return float(coefficient.flat[0])
+
+
+def uncopied(draft: Draft, value: Value) -> Value:
+    """Look behind nodes that change nothing."""
+    spec = draft.spec(value)
+    while is_op(node := value.producer(), "Identity", "Cast") and draft.spec(node.inputs[0]) == spec:
+        value = node.inputs[0]
+    return value
+
+
+def upstream(draft: Draft, value: Value) -> list[Value]:
+    """Return a value and those that arithmetic makes it from, the nearest first."""
+    found = [uncopied(draft, value)]
+    for each in found:
+        if is_op(each.producer(), *_ARITHMETIC) and len(found) < _MOST_NEAR:
+            inputs = dict.fromkeys(uncopied(draft, read) for read in each.producer().inputs)
+            found += [read for read in inputs if read not in found and draft.stored(read) is None]
+    return found
+
+
+def downstream(value: Value) -> list[Value]:
+    """Return what arithmetic makes from a value, the nearest first."""
+    found = [value]
+    for each in found:
+        if len(found) < _MOST_NEAR:
+            made = (node.outputs[0] for node in each.consumers() if is_op(node, *_ARITHMETIC))
+            found += [new for new in made if new not in found]
+    return found[1:]
+
+
+def expansions(
+    draft: Draft, values: list[Value], leaves: Collection[Value], positive: Value | None = None
+) -> Iterator[tuple[Value, Polynomial]]:
+    """Expand those of the values that can be."""
+    for value in values:
+        try:
+            yield value, expand(draft, value, leaves, positive)
+        except NoMatch:
+            continue
+
+
+def expand(
+    draft: Draft, value: Value, leaves: Collection[Value], positive: Value | None = None
+) -> Polynomial:
+    """Write a value in terms of `leaves`, means, and whatever else is not arithmetic.
+
+    Only constants and `positive` may be divided by, or have a root taken: x * x / x is not x.
+    """
+    steps = iter(range(_MOST_STEPS))
+
+    def visit(each: Value) -> Polynomial:
+        require(next(steps, None) is not None)
+        each = uncopied(draft, each)
+        node, stored = each.producer(), draft.stored(each)
+        if each in leaves or each is positive:
+            return {term(each): np.ones(())}
+        if stored is not None and math.prod(stored.dims) <= _LARGEST_COEFFICIENT:
+            return {ONE: draft.array(each).astype(np.float64)}
+        if is_op(node, "ReduceMean", "ReduceSum", "GlobalAveragePool", "AveragePool"):
+            mean = read_mean(draft, node)
+            require(mean.keeps_axes)
+            count = fixed(product(tuple(draft.shape(mean.x)[axis] for axis in mean.axes)))
+            factor = mean._replace(x=uncopied(draft, mean.x))
+            return {term(factor): np.array(count if is_op(node, "ReduceSum") else 1, float)}
+        if not is_op(node, *_ARITHMETIC) or is_op(node, "Cast", "Identity"):
+            return {term(each): np.ones(())}
+        first = visit(node.inputs[0])
+        match node.op_type:
+            case "Add" | "Sub":
+                return _sum(first, visit(node.inputs[1]), 1 if node.op_type == "Add" else -1)
+            case "Neg":
+                return _sum({}, first, -1)
+            case "Mul":
+                return _product(first, visit(node.inputs[1]))
+            case "Div":
+                return _product(first, _power(visit(node.inputs[1]), -1, positive))
+            case "Pow":
+                return _power(first, draft.number(node.inputs[1]), positive)
+        return _power(first, 0.5 if node.op_type == "Sqrt" else -1, positive)
+
+    try:
+        return visit(value)
+    except ValueError as error:  # constants that do not broadcast: the model will not run either
+        raise NoMatch from error
+
+
+def _sum(first: Polynomial, second: Polynomial, sign: int) -> Polynomial:
+    return first | {key: np.asarray(first.get(key, 0) + sign * value) for key, value in second.items()}
+
+
+def _product(first: Polynomial, second: Polynomial) -> Polynomial:
+    require(len(first) * len(second) <= _MOST_NEAR)
+    result: Polynomial = {}
+    for left, a in first.items():
+        for right, b in second.items():
+            require(math.prod(np.broadcast_shapes(a.shape, b.shape)) <= _LARGEST_COEFFICIENT)
+            result = _sum(result, {times(left, right): a * b}, 1)
+    return result
+
+
+def _power(base: Polynomial, exponent: float, positive: Value | None) -> Polynomial:
+    if exponent in range(1, _HIGHEST_POWER + 1):
+        return base if exponent == 1 else _product(base, _power(base, exponent - 1, positive))
+    require(len(base) == 1)
+    ((key, coefficient),) = base.items()
+    require(all(factor is positive for factor, _ in key))
+    return {frozenset((factor, power * exponent) for factor, power in key): np.asarray(coefficient**exponent)}
