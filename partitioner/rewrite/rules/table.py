@@ -1,8 +1,9 @@
 """Every rule. Where several fit the same nodes and a device accepts them all, the first is used."""
 
-from partitioner.rewrite.rules import activations, arithmetic, layout, linear, means
+from partitioner.rewrite.rules import activations, arithmetic, layout, linear, means, norms
 
 RULES = (
+    *norms.RULES,
     *activations.RULES,
     *linear.RULES,
     *means.RULES,
