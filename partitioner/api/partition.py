@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from pathlib import Path
 
+from partitioner.common.errors import SeamError
 from partitioner.common.notation import Settings
 from partitioner.common.paths import StrPath
 from partitioner.inputs.given import GivenSamples
@@ -24,6 +25,8 @@ from partitioner.planning.request import read_request
 from partitioner.rewrite.fixing import fix_values, fixing_notes
 from partitioner.rewrite.optimize.options import Optimizer
 from partitioner.rewrite.optimize.stages import OptimizeStages
+from partitioner.rewrite.outcome import Rewrites
+from partitioner.rewrite.stage import rewrite_advice, rewrite_to_fit
 from partitioner.runtime.registry import default_choice
 from partitioner.shapes.typed import TypedGraph
 
@@ -42,6 +45,7 @@ def partition(
     shape: Settings = None,
     dim: Settings = None,
     value: Settings = None,
+    rewrite: bool = False,
     optimize: str | None = None,
     optimize_when: str = OptimizeOptions.optimize_when,
     optimize_iterations: int | None = None,
@@ -64,6 +68,11 @@ def partition(
     optimizer = Optimizer.choose(
         OptimizeOptions(optimize, optimize_iterations, optimize_skip, optimize_timeout, optimize_when)
     )
+    if inputs is not None and not (optimizer or rewrite):
+        raise SeamError(
+            "--inputs serves only to check optimised or rewritten parts",
+            "Add --optimize or --rewrite, or give it to verify.",
+        )
     source = load_model(model)
     with Hashes([] if dry_run else source.files) as hashes:
         graph = Graph(source)
@@ -76,13 +85,16 @@ def partition(
             given = None if inputs is None else GivenSamples(inputs, intake)
             optimizing = OptimizeStages(optimizer, typed, request, given)
             typed, optimization = optimizing.before_split(typed)
+            typed, rewrites = rewrite_to_fit(typed, request, given) if rewrite else (typed, Rewrites())
             plan = make_plan(typed, request)
+            rewrites = rewrites if rewrite else rewrite_advice(typed, request, plan)
             built, warnings = build_parts(typed, wire(typed.graph, plan), request.weights)
             written = write_parts(optimizing.after_split(built), folder, typed)
             result = replace(_manifest(typed, plan, written, warnings, hashes), optimization=optimization)
             result = replace(
                 result, notes=result.notes + intake.notes, warnings=result.warnings + intake.warnings
             )
+            result = rewrites.added_to(result)
             if folder:
                 write_manifest(result, folder)
     return result

@@ -70,6 +70,13 @@ class SplitOptions(Group):
 
 
 @dataclass(frozen=True)
+class RewriteOptions(Group):
+    section = "rewriting"
+
+    rewrite: bool = switch("replace what a device rejects, or a size cap forbids, by equivalents")
+
+
+@dataclass(frozen=True)
 class OptimizeOptions(Group):
     section = "optimising"
 
@@ -110,6 +117,7 @@ _TYPING = [
 PARTITION = [
     *FolderOptions.declared(),
     *SplitOptions.declared(),
+    *RewriteOptions.declared(),
     *OptimizeOptions.declared(),
     *(
         replace(each, section=OptimizeOptions.section, help="samples to check the results on")

@@ -44,6 +44,11 @@ def sizes_fixed_by_parts(
     intended = (
         {tensor.name: tuple(tensor.shape or ()) for tensor in found.manifest.inputs} if found.manifest else {}
     )
+    # Where shape arithmetic was folded, an input that gave only its size is read by no part.
+    read = {name for part in found.parts for name in part.inputs}
+    for name in intended.keys() & specs.keys() - read:
+        if any(isinstance(size, int) for size in intended[name]) and specs[name].accepts(intended[name]):
+            shapes[name] = intended[name]
     warnings = [
         f"the parts take {name!r} only as {format_shape(shape)}, where the source takes "
         f"{format_shape(specs[name].shape)}, so only that was tested"

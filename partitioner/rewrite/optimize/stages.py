@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from functools import cached_property
 
-from partitioner.common.errors import SeamError
 from partitioner.inputs.drawing import draw_samples
 from partitioner.inputs.given import GivenSamples
 from partitioner.model.tensors import Values
@@ -25,10 +24,6 @@ class OptimizeStages:
     def __init__(
         self, optimizer: Optimizer | None, source: TypedGraph, request: Request, inputs: GivenSamples | None
     ) -> None:
-        if inputs is not None and optimizer is None:
-            raise SeamError(
-                "--inputs serves only to check optimised parts", "Add --optimize, or give it to verify."
-            )
         self._optimizer, self._source, self._request, self._inputs = optimizer, source, request, inputs
 
     @cached_property

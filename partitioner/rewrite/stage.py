@@ -1,0 +1,86 @@
+"""`--rewrite` as a stage of a split, and the advice to use it. Only these import onnxscript, and late."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+from importlib.util import find_spec
+
+from partitioner.common.errors import SeamError, counted, import_extra, quoted
+from partitioner.inputs.given import GivenSamples
+from partitioner.model.protos import opsets_of
+from partitioner.parts.manifest import Rewrite
+from partitioner.planning.plan import Plan
+from partitioner.planning.request import Request
+from partitioner.rewrite.assessing import Assessment
+from partitioner.rewrite.edits import RAISE_OPSET
+from partitioner.rewrite.folding import FOLD
+from partitioner.rewrite.outcome import Rewrites
+from partitioner.shapes.typed import TypedGraph
+
+_MOST_NODES_TO_ADVISE_ON = 3000  # beyond that, advice would take several seconds
+
+
+def rewrite_to_fit(
+    typed: TypedGraph, request: Request, given: GivenSamples | None
+) -> tuple[TypedGraph, Rewrites]:
+    """Return an equivalent graph that suits the devices and the size caps better, and what was done."""
+    import_extra("onnxscript", "optimize")
+    from partitioner.rewrite.search import Search
+
+    attempt = Search(typed, request).checked(given)
+    applied = _with_one_fold([record for step in attempt.steps for record in step.records], attempt.typed)
+    notes = [*_summary(applied, typed, attempt.typed)]
+    notes += [f"Did not use {record.rule}: {record.reason}." for record in attempt.dropped]
+    warnings = []
+    if stranded := attempt.assessment.stranded() if attempt.profile.accelerators else []:
+        names = quoted(map(attempt.typed.graph.label, stranded))
+        warnings.append(f"a part has no inputs: what {names} makes is too large to store, or will not fold")
+    opset, limit = _opset(typed), attempt.profile.max_opset
+    if limit is not None and opset > limit:
+        warnings.append(f"the model's opset is {opset}, over the max_opset of {limit}, and is not lowered")
+    return attempt.typed, Rewrites([*applied, *attempt.dropped], notes, warnings)
+
+
+def rewrite_advice(typed: TypedGraph, request: Request, plan: Plan) -> Rewrites:
+    """Say what `--rewrite` would gain. Like the advice on ops, it leaves size caps and times aside."""
+    if plan.support is None or not plan.fallbacks or len(plan.placements) == 1:
+        return Rewrites()
+    if find_spec("onnxscript") is None:
+        return Rewrites(notes=["--rewrite, from the 'optimize' extra, may save parts"])
+    if len(typed.graph.live) > _MOST_NODES_TO_ADVISE_ON:
+        return Rewrites(notes=["--rewrite may save parts; add it and --dry-run to see how many"])
+    from partitioner.rewrite.search import Search
+
+    try:
+        now, then = Assessment(plan.support).parts, Search(typed, request).fitted().assessment.parts
+    except SeamError:  # the split is made, and must not fail for the sake of advice
+        return Rewrites()
+    return Rewrites(notes=[f"with --rewrite: {now} parts to {then}"] if then < now else [])
+
+
+def _opset(typed: TypedGraph) -> int:
+    return opsets_of(typed.graph.model.proto).get("", 0)
+
+
+def _with_one_fold(records: list[Rewrite], result: TypedGraph) -> list[Rewrite]:
+    """Folding goes in rounds, which mean nothing to a reader."""
+    folds = [record for record in records if record.rule == FOLD]
+    if not folds:
+        return records
+    replaced = [label for record in folds for label in record.replaced]
+    outputs = [name for record in folds for name in record.outputs if name in result.graph.weights]
+    return [Rewrite(FOLD, replaced, [], outputs, {}), *(record for record in records if record.rule != FOLD)]
+
+
+def _summary(records: list[Rewrite], before: TypedGraph, after: TypedGraph) -> Iterator[str]:
+    uses = Counter(record.rule for record in records if record.rule not in (FOLD, RAISE_OPSET))
+    if not records:
+        yield "Nothing was rewritten."
+    for record in records:
+        if record.rule == FOLD:
+            yield f"Folded {counted(len(record.replaced), 'node')} into constants."
+    if uses:
+        yield f"Rewrote with {', '.join(f'{rule} ({count})' for rule, count in uses.most_common())}."
+    if _opset(after) > _opset(before):
+        yield f"Raised the opset from {_opset(before)} to {_opset(after)}."
