@@ -2,6 +2,7 @@
 
 Names are only a hint: converters shift them, and reuse them for other values. So a layer's result is set
 beside the source's tensors that follow from the same inputs, and it is paired with the one that it resembles.
+Where the manifest records a rewrite, there is no need to guess: all the nodes that it added are one layer.
 """
 
 from __future__ import annotations
@@ -64,13 +65,21 @@ class Pairing:
     """One part on one sample. `pairs` maps the part's names to the source's, and grows on the way."""
 
     def __init__(
-        self, source: Trace, part: Stretches, inputs: Values, pairs: dict[str, str], orders: dict[str, Order]
+        self,
+        source: Trace,
+        part: Stretches,
+        inputs: Values,
+        pairs: dict[str, str],
+        orders: dict[str, Order],
+        rewritten: Container[str] = (),
     ) -> None:
         """`inputs` are the part's, free of error; `pairs` says which are the source's under another name.
 
         `orders` has those of its inputs and outputs whose axes a compiler has moved.
+        `rewritten` has the labels of the nodes that `--rewrite` added.
         """
         self.source, self.part, self._inputs, self._orders = source, part, inputs, orders
+        self._rewritten = rewritten
         self._theirs, self._ours = source.stretches.graph, part.graph
         self.pairs = {
             name: pairs.get(name, name) for name in inputs if self._theirs.has_tensor(pairs.get(name, name))
@@ -92,6 +101,8 @@ class Pairing:
         """
         stale = self._stale_constants(changed or ())
         for end in layer_ends(self._ours, self._theirs, self.part.halves):
+            if self._is_midway(end) and self._ours.outputs.keys().isdisjoint(end.names):
+                continue
             if changed is not None and self._is_untouched(end, changed, stale):
                 self._pair(end, end.made)
             elif (plan is None or end.made in plan) and (layer := self._run(end, (plan or {}).get(end.made))):
@@ -130,6 +141,11 @@ class Pairing:
 
     def __contains__(self, name: object) -> bool:
         return name in self.pairs or name in self._loose or name in self._inputs
+
+    def _is_midway(self, end: End) -> bool:
+        """A rewrite's inner tensors have no counterpart, however much a shard or a view looks like one."""
+        is_added = self._ours.label(self._ours.producer[end.made]) in self._rewritten
+        return is_added and not any(map(self._theirs.has_tensor, end.names))
 
     def _stale_constants(self, changed: Container[str]) -> set[str]:
         graph = self._ours
@@ -242,6 +258,8 @@ class Pairing:
         starts: dict[str, str],
         is_lowered: bool,
     ) -> str | None:
+        if self._is_midway(end):
+            return None
         source = self._theirs
         named = next((n for n in end.names if n in source.producer and n not in self._claimed), None)
         is_fixed = named in self._ours.outputs

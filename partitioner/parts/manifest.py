@@ -9,6 +9,7 @@ from typing import Any
 
 from partitioner.common.textfiles import Table, read_record
 
+RAISE_OPSET = "raise_opset"  # the rule in a record of nodes that a later opset spells differently
 FILE_NAME = "manifest.json"
 FORMAT = 1
 
@@ -161,6 +162,12 @@ def _part(table: Table) -> PartEntry:
         optimization=_optimization(table),
         **{key: table.integer(key) or 0 for key in counts},
     )
+
+
+def rules_by_node(manifest: Manifest | None) -> dict[str, str]:
+    """Return the rule that added each node, by the node's label."""
+    records = manifest.rewrites if manifest else ()
+    return {label: record.rule for record in records for label in record.added}
 
 
 def _rewrite(table: Table) -> Rewrite:

@@ -12,11 +12,9 @@ from partitioner.model import protos
 from partitioner.model.graph import Graph
 from partitioner.model.storage.scratch import Scratch
 from partitioner.model.storage.stored import Stored
-from partitioner.parts.manifest import Rewrite
+from partitioner.parts.manifest import RAISE_OPSET, Rewrite
 from partitioner.rewrite.opsets import first_opset, raised
 from partitioner.shapes.typed import TypedGraph
-
-RAISE_OPSET = "raise_opset"
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,11 +9,10 @@ from importlib.util import find_spec
 from partitioner.common.errors import SeamError, counted, import_extra, quoted
 from partitioner.inputs.given import GivenSamples
 from partitioner.model.protos import opsets_of
-from partitioner.parts.manifest import Rewrite
+from partitioner.parts.manifest import RAISE_OPSET, Rewrite
 from partitioner.planning.plan import Plan
 from partitioner.planning.request import Request
 from partitioner.rewrite.assessing import Assessment
-from partitioner.rewrite.edits import RAISE_OPSET
 from partitioner.rewrite.folding import FOLD
 from partitioner.rewrite.outcome import Rewrites
 from partitioner.shapes.typed import TypedGraph

@@ -22,6 +22,7 @@ from partitioner.options.shared import (
     ValueOptions,
 )
 from partitioner.parts.loading import find_parts, load_source
+from partitioner.parts.manifest import rules_by_node
 from partitioner.runtime.choosing import choose_backends
 from partitioner.runtime.registry import has_onnxruntime
 from verifier.api.folders import output_folders
@@ -151,6 +152,7 @@ def _verify(source: ModelSource, parts: ModelSource, options: VerifyOptions) -> 
             recordings,
             options.pairing.partial,
             fixing,
+            rules_by_node(found.manifest),
         )
         verification = Verification(Job(graph, found.parts, setup), named, options.work, folder)
         result = verification.run(tasks, describe_run(source, parts, options, setup), warnings)

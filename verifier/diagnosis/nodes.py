@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from partitioner.common.errors import LoadError, RunError, counted
+from partitioner.common.errors import LoadError, RunError, counted, quoted
 from partitioner.common.progress import tracked
 from partitioner.layers.effects import with_replaced
 from partitioner.layers.pairing import Layer, Pairing
@@ -20,6 +20,7 @@ from partitioner.metrics.limits import Limits
 from partitioner.metrics.meaning import Judge
 from partitioner.model.tensors import dtype_name
 from partitioner.parts.findings import Finding
+from partitioner.parts.manifest import RAISE_OPSET
 from partitioner.parts.part import Part
 from verifier.diagnosis.reproducer import REPRODUCER, options_to_repeat, write_reproducer
 from verifier.diagnosis.walking import LayerWalk, Sides, changed_names
@@ -136,6 +137,7 @@ class Tracer:
             if metrics is None
             else _reason(layer, metrics, limits),
         )
+        blame = replace(blame, reason=f"{blame.reason}{self._as_rewritten(lead)}")
         with contextlib.suppress(LoadError, RunError):
             if self._folder is not None and write_reproducer(lead.pairing, layer, self._folder / REPRODUCER):
                 options = options_to_repeat(
@@ -143,6 +145,20 @@ class Tracer:
                 )
                 return replace(blame, reproducer=REPRODUCER, reproducer_options=list(options))
         return blame
+
+    def _as_rewritten(self, lead: _Lead) -> str:
+        """Name the rule that made the layer, and any earlier parts that hold some of it."""
+        job, graph, layer = self._job, lead.part.graph, lead.layer
+        rule = job.setup.rewritten.get(graph.label(graph.producer[layer.end.made]))
+        if rule is None or rule == RAISE_OPSET:
+            return ""
+        wanted = {name for index in layer.ours for name in graph.reads[index]} - layer.reads.keys()
+        earlier: list[str] = []
+        for part in reversed(job.parts[: job.parts.index(lead.part)]):
+            if given := [name for name in part.outputs if name in wanted and not job.source.has_tensor(name)]:
+                earlier.insert(0, part.file)
+                wanted.update(name for at in part.graph.ancestors(given) for name in part.graph.reads[at])
+        return f"; {rule} rewrote it" + (f", and the fault may lie in {quoted(earlier)}" if earlier else "")
 
 
 def figure(metrics: Metrics) -> float:

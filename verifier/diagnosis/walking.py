@@ -75,7 +75,8 @@ class LayerWalk:
     ) -> Iterator[Layer]:
         specs, stretches = part.inputs | part.defaults, self._sides.part(part, choice)
         inputs = adapted_feeds(self._hidden | self._ideal[part.file][0], specs)
-        self.pairing = pairing = Pairing(self.source, stretches, inputs, self._pairs, self._orders(part))
+        orders, rewritten = self._orders(part), self._job.setup.rewritten
+        self.pairing = pairing = Pairing(self.source, stretches, inputs, self._pairs, orders, rewritten)
         fed = adapted_feeds(self._crossings.fitted(part, self._flowing), specs)
         self._chain = Trace(stretches, inputs | fed, self.source.seed, self._most_bytes)
         yield from pairing.layers(changed, plan)

@@ -39,6 +39,7 @@ class Setup:
     recorded: list[Path] = field(default_factory=list)  # a folder for each sample
     is_partial: bool = False  # the parts are a piece of the source
     fixing: Fixing = field(default_factory=Fixing)  # what has been done to the job's source
+    rewritten: dict[str, str] = field(default_factory=dict)  # the rule that added each node, by its label
 
     def seed_of(self, index: int) -> int:
         stored = recordings.exported_seed(self.recorded[index]) if self.recorded else None
