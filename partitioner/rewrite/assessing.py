@@ -11,6 +11,7 @@ from partitioner.planning.devices.profile import Profile
 from partitioner.planning.devices.support import Support, support_for
 from partitioner.planning.strategies.fewest import count_parts, fewest_parts
 from partitioner.planning.strategies.units import Units
+from partitioner.rewrite.edits import Edit
 from partitioner.shapes.typed import TypedGraph
 
 
@@ -27,6 +28,11 @@ class Assessment:
     def place(self, nodes: Iterable[int]) -> int:
         """Return how far down the list of devices the worst of the nodes goes: 0 is the first device."""
         return max(map(self._place, nodes), default=0)
+
+    def place_of(self, edit: Edit) -> int:
+        """Return the same for the nodes of an edit that has been made, less those that any device may run."""
+        made = (node.output[0] for node in edit.nodes if node.output[0] not in edit.asides)
+        return self.place(self.graph.producer[name] for name in made if name in self.graph.producer)
 
     def _place(self, index: int) -> int:
         accepting = (at for at, name in enumerate(self.devices) if not self.support.rejection(name, index))

@@ -114,7 +114,7 @@ class Chooser:
                 why = Dropped.CANNOT_RAISE(needed=opset, cause=error)
                 self._refused |= {edit: why for edit in self._replaced if edit.opset == opset}
                 continue
-            places = {edit: choice.assessment.place(_own_nodes(edit, choice)) for edit in edits}
+            places = {edit: choice.assessment.place_of(edit) for edit in edits}
             worse = {edit: place for edit, place in places.items() if place > self._goes[edit]}
             self._goes |= worse
             if not worse:
@@ -177,9 +177,3 @@ class Chooser:
         return (
             self._preferred(pruned, choice) if pruned.assessment.parts < choice.assessment.parts else choice
         )
-
-
-def _own_nodes(edit: Edit, choice: Choice) -> list[int]:
-    producer = choice.assessment.graph.producer
-    made = (node.output[0] for node in edit.nodes)
-    return [producer[name] for name in made if name in producer and name not in edit.asides]

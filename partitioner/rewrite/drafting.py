@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cache
 from typing import Any, NamedTuple, TypeAlias
 
@@ -209,9 +210,12 @@ class Draft:
         require(sizes.count(-1) <= 1)
         return self.constant(sizes)
 
-    def set_aside(self) -> None:
-        """Let any device run the nodes so far. They must only prepare something, such as a mask."""
-        self._asides = frozenset(node.output[0] for node in self.nodes)
+    @contextmanager
+    def aside(self) -> Iterator[None]:
+        """Let any device run the nodes added here. They must only prepare something, such as a mask."""
+        first = len(self.nodes)
+        yield
+        self._asides |= {node.output[0] for node in self.nodes[first:]}
 
     def finished(self, rule: str, replacements: Replacements) -> Edit:
         made = {node.output[0] for node in self.nodes}

@@ -25,6 +25,7 @@ from partitioner.rewrite.drafting import Scene
 from partitioner.rewrite.edits import Edit, Step, apply_edits
 from partitioner.rewrite.folding import FOLD, fold_sizes, fold_stranded, fold_weights
 from partitioner.rewrite.outcome import Dropped
+from partitioner.rewrite.sharding import SHARD, shard_weights
 from partitioner.shapes.typed import TypedGraph
 
 _FOLDING_ROUNDS = 8  # each may fix sizes that the next can use
@@ -69,10 +70,16 @@ class Search:
         check = None
         while True:
             attempt = self.fitted(banned)
+            attempt = self._sharded(attempt) if self._caps and SHARD not in banned else attempt
             culprits: dict[str, Reason] = {}
             if attempt.steps:
                 check = check or Check(self._source.typed, attempt.steps, given)
                 culprits = check.culprits(attempt.steps, self._scratch)
+            if SHARD in culprits and self._profile.fallback.name in self._caps:
+                raise SeamError(
+                    f"the weights that are over the cap cannot be sharded: {culprits[SHARD]}",
+                    "Raise the cap, or quantise the model.",
+                )
             if not culprits:
                 return attempt.without([_dropped(rule, why) for rule, why in banned.items()])
             banned |= culprits
@@ -115,6 +122,20 @@ class Search:
             record = records.setdefault((edit.rule, str(why)), _dropped(edit.rule, why))
             record.replaced.extend(map(graph.label, edit.replaced(graph)))
         return after.without(records.values())
+
+    def _sharded(self, before: Attempt) -> Attempt:
+        """Shard for a device's cap only if it takes the shards. Otherwise shard for the device that does."""
+        graph, scene = before.typed.graph, Scene(before.typed, self._protected, self._scratch)
+        caps = [*(self._caps.get(name, math.inf) for name in before.assessment.devices), math.inf]
+        wanted = {index: caps[before.assessment.place([index])] for index in graph.live}
+        while True:
+            edits = shard_weights(scene, wanted)
+            after = self._edited(before, edits)
+            found = {graph.producer[e.outputs[0]]: caps[after.assessment.place_of(e)] for e in edits}
+            larger = {index: cap for index, cap in found.items() if cap > wanted[index]}
+            if not larger:
+                return after
+            wanted |= larger
 
     def _is_worse(self, after: TypedGraph, before: TypedGraph) -> bool:
         """The count of parts that chose the edits ignores these limits, so here the planner has its say."""

@@ -81,12 +81,17 @@ def rewrite(model, ops=None, *, profile=None, feeds=None, tolerance=2e-5, **opti
     assert result.passed
     assert [warning for warning in result.warnings if "differs" in warning] == []
     feeds = feeds or wide_feeds(model)
-    values = dict(feeds)
-    for file in part_files("parts"):
-        values |= run_plain(file, values)
+    values = run_chain(feeds)
     for name, expected in run_plain(model, feeds).items():
         np.testing.assert_allclose(values[name], expected, tolerance, tolerance, err_msg=name, strict=True)
     return manifest
+
+
+def run_chain(feeds):
+    values = dict(feeds)
+    for file in part_files("parts"):
+        values |= run_plain(file, values)
+    return values
 
 
 def plan_of(manifest):

@@ -123,6 +123,6 @@ class Assignment:
                 cause += f", with the weight {name!r}"
         return SeamError(
             f"{cause}, over the cap of {cap:,} ({format_size(cap)})",
-            f"A node and its weights cannot be split. Raise the cap above {format_size(size * 1.01 + 1000)}, "
-            "or quantise the model.",
+            f"Raise the cap above {format_size(size * 1.01 + 1000)}, or quantise the model. "
+            "--rewrite can shard the weights of a Gather, MatMul, Gemm or Conv.",
         )

@@ -88,11 +88,12 @@ def guard_from_mask(draft: Draft, node: Node) -> Replacements:
     require(axis in (-1, len(draft.shape(node.outputs[0])) - 1))
     dtype = draft.spec(scores).dtype
     number = partial(draft.constant, dtype=dtype)
-    is_seen = draft.add("Cast", draft.add("Greater", mask, number(-np.inf)), to=TensorProto.INT32)
-    any_seen = draft.along("ReduceMax", is_seen, [len(draft.shape(mask)) - 1], keepdims=1)
-    is_open = draft.add("Cast", any_seen, to=TensorProto.BOOL)
-    safe_mask, factor = draft.add("Where", is_open, mask, number(0)), draft.add("Cast", is_open, to=dtype)
-    draft.set_aside()
+    with draft.aside():
+        is_seen = draft.add("Cast", draft.add("Greater", mask, number(-np.inf)), to=TensorProto.INT32)
+        any_seen = draft.along("ReduceMax", is_seen, [len(draft.shape(mask)) - 1], keepdims=1)
+        is_open = draft.add("Cast", any_seen, to=TensorProto.BOOL)
+        safe_mask = draft.add("Where", is_open, mask, number(0))
+        factor = draft.add("Cast", is_open, to=dtype)
     weights = draft.add_like(softmax, [draft.add("Add", scores, safe_mask)])
     return {node.outputs[0]: draft.add("Mul", weights, factor)}
 

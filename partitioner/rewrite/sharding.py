@@ -1,0 +1,215 @@
+"""Turn a node whose weights are over a size cap into several, each with a shard of them."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Mapping
+from fractions import Fraction
+from functools import partial
+from typing import NamedTuple
+
+from onnx import TensorProto as T
+
+from partitioner.model import protos
+from partitioner.model.tensors import least_bytes
+from partitioner.rewrite.cutting import Cutter, Operand, Span, bounds, trace
+from partitioner.rewrite.drafting import (
+    Draft,
+    Node,
+    NoMatch,
+    Replacements,
+    Rule,
+    Scene,
+    Value,
+    attribute,
+    fixed,
+    operand,
+    require,
+)
+from partitioner.rewrite.edits import Edit
+
+SHARD = "shard_weight"
+_PART_BYTES = 1024  # what a part takes beyond its nodes and weights
+_NAME_GROWTH = 4  # a shard's names are longer, and its part declares them too
+_GATHERS = ("Gather", "GatherBlockQuantized")
+# Runtimes have a Where for few dtypes. Any other is chosen from as one that holds all of its values.
+_SELECTED_AS: dict[int, int] = {
+    **{dtype: dtype for dtype in (T.FLOAT16, T.FLOAT, T.DOUBLE, T.INT32, T.INT64)},
+    **dict.fromkeys((T.BOOL, T.INT8, T.UINT8, T.INT16, T.UINT16), T.INT32),
+    T.BFLOAT16: T.FLOAT,
+    T.UINT32: T.INT64,
+}
+
+
+class _Site(NamedTuple):
+    """A node that can be sharded."""
+
+    node: int
+    operands: dict[int, Operand]  # that are cut, by position
+    axis: int  # of its output; for a Gather, of its table
+    grains: int  # the most shards that it can have
+    share: Fraction  # the most of its weights that fit the cap
+
+    @property
+    def weights(self) -> set[tuple[str, int]]:
+        pieces = (piece for each in self.operands.values() for piece in each.walk())
+        return {(piece.value.name, piece.axis) for piece in pieces if not piece.sources}
+
+
+def shard_weights(scene: Scene, caps: Mapping[int, float]) -> list[Edit]:
+    """`caps` has, for each node, the size cap of the part that it would go in."""
+    cutter, edits = Cutter(scene), []
+    for group in _tied(list(_sites(scene, caps))):
+        grains = math.gcd(*(site.grains for site in group))
+        longest = int(grains * min(site.share for site in group))
+        count = math.ceil(grains / max(1, longest))
+        marks = [Fraction(math.ceil(grains * shard / count), grains) for shard in range(count + 1)]
+        for site in group if count > 1 else ():
+            rule = Rule(SHARD, (), partial(_sharded, cutter, site, list(itertools.pairwise(marks))))
+            edits.append(scene.try_rule(rule, site.node))
+    return [edit for edit in edits if edit is not None]
+
+
+def _tied(sites: list[_Site]) -> list[list[_Site]]:
+    """Group the nodes that cut the same weight the same way."""
+    groups: list[list[_Site]] = []
+    for site in sites:
+        joined = [group for group in groups if any(site.weights & other.weights for other in group)]
+        groups = [group for group in groups if group not in joined]
+        groups.append([*itertools.chain(*joined), site])
+    return groups
+
+
+def _sites(scene: Scene, caps: Mapping[int, float]) -> Iterator[_Site]:
+    graph, types, draft = scene.typed.graph, scene.typed.types, Draft(scene, "")
+    header = protos.copied_without(graph.model.proto, "graph", "functions", "training_info").ByteSize()
+    for index, node in scene.nodes.items():
+        if index in scene.fixed or node.domain not in ("", "com.microsoft"):
+            continue
+        try:
+            axes, axis, groups = _how_to_cut(draft, node)
+            operands = {at: trace(draft, node.inputs[at], along) for at, along in axes.items()}
+        except NoMatch:
+            continue
+        pieces = [piece for each in operands.values() for piece in each.walk()]
+        cut = {piece.value.name for piece in pieces if not piece.sources}
+        size = sum(least_bytes(types[name]) for name in cut)
+        grains = math.gcd(groups, *(piece.size for piece in pieces))
+        room = caps[index] - header - _bytes_beside(scene, index, cut)
+        if size / grains <= room < size:
+            yield _Site(index, operands, axis, grains, Fraction(int(room), size))
+
+
+def _bytes_beside(scene: Scene, index: int, cut: set[str]) -> int:
+    """Return at most what a part needs for one shard of a node, apart from the weights that are cut."""
+    graph, types = scene.typed.graph, scene.typed.types
+    behind = [index, *graph.ancestors(filter(graph.is_constant, graph.reads[index]))]
+    held = {name for at in behind for name in graph.reads[at] if graph.stored(name) is not None}
+    nodes = sum(graph.nodes[at].ByteSize() for at in behind if graph.nodes[at].op_type != "Constant")
+    return _PART_BYTES + _NAME_GROWTH * nodes + sum(least_bytes(types[name]) for name in held - cut)
+
+
+def _how_to_cut(draft: Draft, node: Node) -> tuple[dict[int, int], int, int]:
+    """Return the axis to cut for each operand, the axis of the output, and a count of groups or 0."""
+
+    def given(*positions: int) -> list[int]:
+        return [at for at in positions if operand(node, at) is not None]
+
+    def by_column(position: int) -> list[int]:
+        """Return the position of a bias or a zero point, unless one value serves every column."""
+        return [at for at in given(position) if draft.shape(node.inputs[at])[-1:] not in ((), (1,))]
+
+    graph = draft.scene.typed.graph
+    match node.op_type:
+        case "Gather":
+            axis = attribute(node, "axis", 0)
+            return {0: axis}, axis, 0
+        case "GatherBlockQuantized":
+            axis, rank = attribute(node, "gather_axis", 0), len(draft.shape(node.inputs[0]))
+            require(rank and (axis - attribute(node, "quantize_axis", 1)) % rank)
+            return dict.fromkeys(given(0, 2, 3), axis), axis, 0
+        case "MatMul" | "MatMulInteger" if graph.is_constant(node.inputs[1].name):
+            require(len(draft.shape(node.inputs[1])) > 1)
+            return dict.fromkeys([1, *by_column(3)], -1), -1, 0
+        case "MatMul":
+            require(len(draft.shape(node.inputs[0])) > 1)
+            return {0: -2}, -2 if len(draft.shape(node.inputs[1])) > 1 else -1, 0
+        case "Gemm":
+            bias = {at: -1 for at in by_column(2) if graph.is_constant(node.inputs[at].name)}
+            return {1: 0 if attribute(node, "transB") else 1} | bias, 1, 0
+        case "MatMulNBits":
+            return dict.fromkeys(given(1, 2, 3, 5), 0), -1, attribute(node, "N")
+        case "Conv":
+            groups = attribute(node, "group", 1)
+            return dict.fromkeys(given(1, 2), 0), 1, groups if groups > 1 else 0
+        case "ConvTranspose" if attribute(node, "group", 1) == 1:
+            return {1: 1} | dict.fromkeys(given(2), 0), 1, 0
+    raise NoMatch
+
+
+def _sharded(cutter: Cutter, site: _Site, spans: list[Span], draft: Draft, node: Node) -> Replacements:
+    def inputs_for(span: Span) -> list[Value | None]:
+        with draft.aside():
+            cut = {at: cutter.cut(draft, each, span) for at, each in site.operands.items()}
+        return [cut.get(at, value) for at, value in enumerate(node.inputs)]
+
+    if node.op_type in _GATHERS:
+        return {node.outputs[0]: _gathered(draft, node, site, spans, inputs_for)}
+    pieces = [_some_outputs(draft, node, site, span, inputs_for(span)) for span in spans]
+    axis = site.axis if draft.scene.opset >= 11 else site.axis % len(draft.shape(node.outputs[0]))
+    return {node.outputs[0]: draft.add("Concat", *pieces, axis=axis)}
+
+
+def _some_outputs(draft: Draft, node: Node, site: _Site, span: Span, inputs: list[Value | None]) -> Value:
+    share, groups = span[1] - span[0], attribute(node, "group", 1)
+    if node.op_type == "MatMulNBits":
+        return draft.add_like(node, inputs, N=int(share * attribute(node, "N")))
+    if node.op_type == "Conv" and groups > 1:
+        channels = groups * fixed(draft.shape(node.inputs[1])[1])
+        inputs[0] = draft.slice(inputs[0], 1, *bounds(span, channels))
+        return draft.add_like(node, inputs, group=int(share * groups))
+    if node.op_type == "Gemm" and operand(node, 2) is not None and 2 not in site.operands:
+        shape = draft.shape(node.inputs[2])
+        if shape and shape[-1] != 1:  # a bias that is computed
+            require(shape[-1] == site.operands[1].size)
+            inputs[2] = draft.slice(inputs[2], len(shape) - 1, *bounds(span, site.operands[1].size))
+    return draft.add_like(node, inputs)
+
+
+def _gathered(
+    draft: Draft, node: Node, site: _Site, spans: list[Span], inputs_for: Callable[[Span], list[Value | None]]
+) -> Value:
+    """Look every index up in every shard, and keep the row from the shard that holds it.
+
+    An index beyond either end of the table goes to the last shard as it is, and is still an error there.
+    """
+    require(draft.scene.opset >= 9)
+    indices, table, dtype = node.inputs[1], site.operands[0], draft.spec(node.outputs[0]).dtype
+    require(dtype in _SELECTED_AS)
+    selected_as = _SELECTED_AS[dtype]
+    number = partial(draft.constant, dtype=draft.spec(indices).dtype)
+    trailing = len(draft.shape(table.value)) - table.axis - 1
+    is_negative = draft.add("Less", indices, number(0))
+    rows = draft.add("Where", is_negative, draft.add("Add", indices, number(table.size)), indices)
+    result = None
+    for span in reversed(spans):
+        start, end = bounds(span, table.size)
+        low, high = (start, end) if result is not None else (0, start)
+        is_within = draft.add(
+            "And", draft.add("Greater", rows, number(low - 1)), draft.add("Less", rows, number(high))
+        )
+        choices = [draft.add("Sub", rows, number(start)), number(0)]
+        inputs = inputs_for(span)
+        inputs[1] = draft.add("Where", is_within, *(choices if result is not None else choices[::-1]))
+        found = draft.add_like(node, inputs)
+        if selected_as != dtype:
+            found = draft.add("Cast", found, to=selected_as)
+        if result is not None:
+            rank = len(draft.shape(indices))
+            mask = (
+                draft.along("Unsqueeze", is_within, range(rank, rank + trailing)) if trailing else is_within
+            )
+            found = draft.add("Where", mask, found, result)
+        result = found
+    return result if selected_as == dtype else draft.add("Cast", result, to=dtype)

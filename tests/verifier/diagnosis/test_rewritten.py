@@ -1,0 +1,67 @@
+"""Blame and `--layers` on parts that `--rewrite` made, paired through the manifest's record."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from partitioner import partition
+from tests.support.judge import views
+from tests.support.models import build, change_weight, save
+from verifier import verify
+
+TIED = "e = Gather(w, ids)  h = HardSwish(e)  t = Transpose(w)  y = MatMul(h, t)"
+
+
+@pytest.fixture
+def decomposed():
+    body = "a = MatMul(x, w1)  n = LayerNormalization(a, g, b)  h = HardSwish(n)  y = MatMul(h, w2)"
+    ops = "npu=MatMul,ReduceMean,Sub,Mul,Add,Sqrt,Div,Clip"
+    return partition(save(build(body, g=(4,), b=(4,))), ops=ops, rewrite=True).parts[0].file
+
+
+@pytest.fixture
+def sharded():
+    model = build(TIED, "(int64[8] ids) => (float[8,250] y)", w=(250, 32))
+    return [part.file for part in partition(save(model), max_size=14_000, rewrite=True).parts]
+
+
+def layers():
+    table = verify("model.onnx", "parts", layers=True).to_frame("layers")
+    return table.sort_values("depth")
+
+
+def test_the_pieces_of_an_op_are_one_layer(decomposed):
+    assert list(layers().node) == ["MatMul_a", "LayerNormalization_n", "HardSwish_h", "MatMul_y"]
+
+
+def test_shards_in_several_parts_are_one_layer(sharded):
+    table = layers()
+    assert list(table.node) == ["Gather_e", "HardSwish_h", "MatMul_y"]
+    assert table.own_sqnr_db.min() > 100
+
+
+def test_a_fault_in_one_piece_is_put_down_to_the_op_of_the_source(decomposed):
+    slope = next(node for node in views()[0].proto.graph.node if node.name == "h/decompose_hard_swish/Mul")
+    change_weight(f"parts/{decomposed}", slope.input[1], lambda weight: weight * 1.2)
+    blame = verify("model.onnx", "parts").blame
+    assert (blame.node, blame.tensor) == ("HardSwish_h", "h")
+    assert blame.reason.endswith("decompose_hard_swish rewrote it")
+
+
+def test_a_fault_in_a_shard_names_the_op_and_the_part_that_holds_the_shard(sharded):
+    (shard,) = (name for name in views()[0].weights if name.startswith("w/"))
+    change_weight(f"parts/{sharded[0]}", shard, lambda weight: weight * 1.2)
+    blame = verify("model.onnx", "parts").blame
+    assert blame.node == "Gather_e"
+    assert f"shard_weight rewrote it, and the fault may lie in {sharded[0]!r}" in blame.reason
+
+
+def test_a_false_record_hides_no_fault():
+    partition(save(build("a = MatMul(x, w1)  b = Tanh(a)  y = MatMul(b, w2)")), cuts="a")
+    change_weight("parts/part_1.onnx", "w2", lambda weight: weight * 1.2)
+    path, everything = Path("parts/manifest.json"), ["MatMul_a", "Tanh_b", "MatMul_y"]
+    record = {"rule": "fuse_gelu", "replaced": everything, "added": everything, "applied": True}
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"rewrites": [record]}))
+    result = verify("model.onnx", "parts")
+    assert (result.verdict, result.blame.node) == ("fail", "MatMul_y")
