@@ -159,6 +159,8 @@ class _Uses:
                 shape = () if other in self._inputs else self._shape(other)
                 axes = enumerate(shape, -len(shape))
                 sizes |= {axis: size for axis, size in axes if isinstance(size, int) and size > 1}
+            if node.op_type == "GroupQueryAttention" and position in (3, 4):
+                sizes |= self._head_size(node)
             shape = self._shape(node.input[1]) if position == 0 and len(node.input) > 1 else ()
             if len(shape) < 2 or not all(isinstance(size, int) for size in shape):
                 continue
@@ -171,6 +173,17 @@ class _Uses:
             elif node.op_type in ("LSTM", "GRU", "RNN"):
                 sizes[-1] = shape[-1]
         return sizes
+
+    def _head_size(self, attention: NodeProto) -> dict[int, int]:
+        """A cache's last axis is the width of V's projection over its heads, which may include Q's and K's."""
+        heads, is_packed = protos.attribute(attention, "kv_num_heads", 1), not attention.input[2]
+        heads = 2 * heads + protos.attribute(attention, "num_heads", 0) if is_packed else heads
+        name, _ = self._origin(attention.input[0 if is_packed else 2], ("Add", "Cast", "Identity"))
+        projection = self._producers.get(name)
+        if projection is None or projection.op_type not in ("MatMul", "MatMulNBits"):
+            return {}
+        width = protos.attribute(projection, "N") or (None, *self._shape(projection.input[1]))[-1]
+        return {-1: width // heads} if isinstance(width, int) and heads > 0 else {}
 
     def _origin(self, name: str, through: tuple[str, ...]) -> tuple[str, TensorProto | None]:
         for _ in range(8):

@@ -352,3 +352,15 @@ def test_a_size_that_only_ran_at_one_is_warned_of():
     model = build("y = Squeeze(x, first)", "(float[b,4] x) => (float[4] y)", first=[0])
     assert "only with 'b' at 1" in verify(model, model).warnings[0]
     assert verify(model, model, dim="b=1").warnings == []
+
+
+@pytest.mark.parametrize(("operands", "width"), [('p, "", ""', 96), ("q, p, p", 24)])
+def test_an_open_head_size_follows_from_the_projection(operands, width):
+    body = (
+        "q = MatMul(x, wq)  p = MatMul(x, w)  y, k, v = com.microsoft.GroupQueryAttention"
+        f"<num_heads=2, kv_num_heads=1>({operands}, past_k, past_v, last, total)"
+    )
+    io = "(float[1,1,4] x, float[1,1,2,head] past_k, float[1,1,2,head] past_v) => (float[1,1,48] y)"
+    lengths = {"last": np.array([2], np.int32), "total": np.array(3, np.int32)}
+    model = build(body, io, domains={"com.microsoft": 1}, wq=(4, 48), w=(4, width), **lengths)
+    assert drawn(model, 1)[0]["past_k"].shape == (1, 1, 2, 24)
