@@ -27,11 +27,15 @@ class Conversions:
         self._by_name = {node.name: node for node in job.source.nodes if node.name} if changes else {}
         self._kept = {node.name for part in self._parts.values() for node in part.graph.nodes if node.name}
         already = _quantised_nodes(job.source) if changes else {}
-        self.quantised = {
-            file: ops
-            for file, part in self._parts.items()
-            if (ops := [op for name, op in _quantised_nodes(part.graph).items() if name not in already])
-        }
+
+        def newly_quantised(graph: Graph) -> Iterator[str]:
+            for name, op in _quantised_nodes(graph).items():
+                is_shard = graph.label(graph.producer[name]) in job.setup.rewritten and op in already.values()
+                if name not in already and not is_shard:
+                    yield op
+
+        found = {file: list(newly_quantised(part.graph)) for file, part in self._parts.items()}
+        self.quantised = {file: ops for file, ops in found.items() if ops}
         self.halves = Counter(dtype for file in self._parts for dtype in job.lowered[file].values())
 
     def summary(self) -> list[str]:
