@@ -9,6 +9,7 @@ from typing import Any
 
 from partitioner.common.textfiles import Table, read_record
 
+RAISE_OPSET = "raise_opset"  # the rule in a record of nodes that a later opset spells differently
 FILE_NAME = "manifest.json"
 FORMAT = 1
 
@@ -76,6 +77,19 @@ class Fallback:
 
 
 @dataclass(frozen=True)
+class Rewrite:
+    """One change that `--rewrite` made, or a rule that it dropped."""
+
+    rule: str
+    replaced: list[str]  # nodes of the source
+    added: list[str]  # nodes in their place
+    outputs: list[str]  # tensors that are made in another way, with the same names and values
+    renamed: dict[str, str]  # tensors that are gone, each with the one that holds its value
+    applied: bool = True
+    reason: str | None = None  # why not
+
+
+@dataclass(frozen=True)
 class Manifest:
     """The result of `partition`. Its fields are the keys of manifest.json."""
 
@@ -93,6 +107,7 @@ class Manifest:
     values: list[FixedValue] = field(default_factory=list)  # the source's inputs that are not among `inputs`
     inlined: list[str] = field(default_factory=list)  # the Ifs that gave way to their live branch
     compute_shares: dict[str, float] = field(default_factory=dict)  # by device, from 0 to 1
+    rewrites: list[Rewrite] = field(default_factory=list)
 
     def to_dict(self) -> dict[str, Any]:
         return {"format": FORMAT, **asdict(self)}
@@ -130,6 +145,7 @@ def read_manifest(folder: Path) -> Manifest:
         values=list(map(_fixed_value, root.tables("values"))),
         inlined=root.strings("inlined") or [],
         compute_shares=root.get("compute_shares", dict, "a table") or {},
+        rewrites=[_rewrite(table) for table in root.tables("rewrites")],
     )
 
 
@@ -147,6 +163,23 @@ def _part(table: Table) -> PartEntry:
         outputs=_tensors(table, "outputs"),
         optimization=_optimization(table),
         **{key: table.integer(key) or 0 for key in counts},
+    )
+
+
+def rules_by_node(manifest: Manifest | None) -> dict[str, str]:
+    """Return the rule that added each node, by the node's label."""
+    records = manifest.rewrites if manifest else ()
+    return {label: record.rule for record in records for label in record.added}
+
+
+def _rewrite(table: Table) -> Rewrite:
+    renamed = table.table("renamed")
+    return Rewrite(
+        rule=table.text("rule") or "",
+        renamed={name: renamed.text(name) or "" for name in renamed.values},
+        applied=table.flag("applied"),
+        reason=table.text("reason"),
+        **{key: table.strings(key) or [] for key in ("replaced", "added", "outputs")},
     )
 
 
