@@ -12,7 +12,7 @@ from partitioner.options.shared import OPTIMIZATION_LEVELS, BackendOptions
 from partitioner.runtime.backend import Backend, BackendChoice
 from partitioner.runtime.registry import abilities_of, create_backend, default_choice
 
-_EVERY_DEVICE = ""
+EVERY_DEVICE = ""
 _PROVIDER = re.compile(r"[A-Za-z]:[\\/][^:]*|[^:]*")  # a provider's name, or a library's path
 _DEVICE_LIST = re.compile(r"([^=:]+)(?:[:,]|$)")  # the words before the first KEY=VALUE
 
@@ -26,7 +26,7 @@ class Backends:
 
     @property
     def general(self) -> BackendChoice:
-        return self.choices[_EVERY_DEVICE]
+        return self.choices[EVERY_DEVICE]
 
     def of(self, device: str) -> BackendChoice:
         return self.choices.get(device, self.general)
@@ -39,7 +39,7 @@ class Backends:
         }
 
     def check_devices(self, devices: Collection[str]) -> None:
-        for device in self.choices.keys() - {_EVERY_DEVICE, *devices}:
+        for device in self.choices.keys() - {EVERY_DEVICE, *devices}:
             raise SeamError(
                 f"a backend or provider is set for {device!r}, but no part is on that device",
                 f"{did_you_mean(device, devices)}The devices are {quoted(sorted(devices))}.",
@@ -54,12 +54,12 @@ def choose_backends(options: BackendOptions) -> Backends:
         )
     threads = whole_number(options.threads, "--threads", 1)
     baseline = replace(default_choice(options.custom_ops), threads=threads)
-    names, providers = _by_device(options.backend), _by_device(options.provider)
-    general = names.get(_EVERY_DEVICE, baseline.name)
+    names, providers = by_device(options.backend), by_device(options.provider)
+    general = names.get(EVERY_DEVICE, baseline.name)
     choices = {}
-    for device in dict.fromkeys((_EVERY_DEVICE, *names, *providers)):
+    for device in dict.fromkeys((EVERY_DEVICE, *names, *providers)):
         name = names.get(device, general)
-        inherited = providers.get(_EVERY_DEVICE, "") if name == general else ""
+        inherited = providers.get(EVERY_DEVICE, "") if name == general else ""
         text = providers.get(device, inherited)
         chosen = next(_PROVIDER.finditer(text))[0]
         listed = text[len(chosen) + 1 :]
@@ -80,14 +80,14 @@ def choose_backends(options: BackendOptions) -> Backends:
     return Backends(baseline, choices)
 
 
-def _by_device(settings: Settings) -> dict[str, str]:
+def by_device(settings: Settings) -> dict[str, str]:
     if settings is None or isinstance(settings, Mapping):
         return {device: str(value) for device, value in (settings or {}).items()}
     found = {}
     for item in [settings] if isinstance(settings, str) else settings:
         match = re.fullmatch(r"\s*(?:([\w-]+)\s*=)?\s*(.*?)\s*", item, re.DOTALL)
         assert match is not None
-        found[match[1] or _EVERY_DEVICE] = match[2]
+        found[match[1] or EVERY_DEVICE] = match[2]
     return found
 
 

@@ -65,6 +65,10 @@ def default_choice(custom_ops: Libraries = None) -> BackendChoice:
     return BackendChoice(name, custom_ops=tuple(str(library) for library in libraries if library))
 
 
+def is_built_in(name: str) -> bool:
+    return name in _BUILT_IN
+
+
 def abilities_of(name: str) -> Abilities:
     return _entry(name).abilities
 

@@ -1,0 +1,132 @@
+"""Ask a device's own runtime what it makes of a model. Each answer costs a compile, so it is remembered."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import NamedTuple
+
+from partitioner.common.errors import LoadError
+from partitioner.model import protos
+from partitioner.model.storage.stored import Model
+from partitioner.runtime.backend import BackendChoice
+from partitioner.runtime.registry import abilities_of
+from partitioner.runtime.remote import Hang, Remote, RemoteSession
+from partitioner.runtime.vendors import unsaid, vendor_of
+
+# A runtime lengthens the name of a node that it changes or copies, so a tag at the front survives.
+_TAG = re.compile(r"seam(\d+)_")
+
+
+class Answer(NamedTuple):
+    failure: str | None = None  # in the compiler's own words
+    has_hung: bool = False
+    left: frozenset[str] = frozenset()  # the nodes that it left to the CPU, each by its first output
+    strays: tuple[str, ...] = ()  # the ops of those that the runtime had added itself
+
+    @property
+    def trouble(self) -> str | None:
+        """What went wrong, if it is more than that some of the model's nodes were not taken."""
+        if self.strays and not self.left:
+            return f"it adds {', '.join(dict.fromkeys(self.strays))}, and leaves that to the CPU"
+        return self.failure
+
+
+class Compiler:
+    """It is a Backend too, which runs a part in the session that was made for asking about it."""
+
+    def __init__(self, choice: BackendChoice) -> None:
+        self.choice, self._can = choice, abilities_of(choice.name)
+        self.name = (choice.provider or choice.name).removesuffix("ExecutionProvider")
+        self._remote = Remote(choice)
+        self._answers: dict[tuple[bytes, BackendChoice], Answer] = {}
+        self._sessions: dict[bytes, RemoteSession] = {}
+
+    @property
+    def lacks_a_setting(self) -> bool:
+        """Then a failure says nothing about the model."""
+        return bool(unsaid(vendor_of(self.choice.provider).hints, dict(self.choice.options)))
+
+    def start(self) -> None:
+        self._remote.start()
+
+    def stop(self) -> None:
+        self._sessions.clear()
+        self._remote.stop()
+
+    def ask(self, model: Model, *, is_optimised: bool = False, keep: bool = False) -> Answer:
+        """Load the model as `verify` does or, if `is_optimised`, as an application does by default."""
+        return self._answer(model, self._settings(is_optimised), keep)
+
+    def refusal(self, model: Model) -> str | None:
+        """Load a part as an application does, with fallback forbidden. Return why that fails, if it does."""
+        if not self._can.optimises_graphs:
+            answer = self.ask(model)
+        else:
+            answer = self._answer(model, replace(self._settings(True), forbids_fallback=True), keep=False)
+        return answer.trouble or ("it leaves nodes to the CPU" if answer.left else None)
+
+    def keep_only(self, models: Iterable[Model]) -> None:
+        wanted = set(map(_digest, models))
+        self._sessions = {key: session for key, session in self._sessions.items() if key in wanted}
+
+    def load(self, model: Model) -> RemoteSession:
+        return self._sessions.get(_digest(model)) or RemoteSession(self._remote, model, self.choice)
+
+    def _settings(self, is_optimised: bool) -> BackendChoice:
+        return (
+            replace(self.choice, optimization="all")
+            if is_optimised and self._can.optimises_graphs
+            else self.choice
+        )
+
+    def _answer(self, model: Model, choice: BackendChoice, keep: bool) -> Answer:
+        key = _digest(model)
+        if (key, choice) not in self._answers:
+            try:
+                session = RemoteSession(self._remote, self._tagged(model), choice)
+            except LoadError as error:
+                answer = Answer(_TAG.sub("", error.cause), has_hung=isinstance(error, Hang))
+            else:
+                answer = _read(session, model)
+                if (
+                    keep
+                    and answer == Answer()
+                    and not any(map(protos.is_random, protos.all_nodes(model.proto)))
+                ):
+                    self._sessions[key] = session
+            self._answers[key, choice] = answer
+        return self._answers[key, choice]
+
+    def _tagged(self, model: Model) -> Model:
+        if not self._can.assigns_nodes:
+            return model
+        proto = protos.copied(model.proto)
+        for position, node in enumerate(proto.graph.node):
+            node.name = f"seam{position}_{node.name}"
+        return model.with_proto(proto)
+
+
+def _digest(model: Model) -> bytes:
+    return hashlib.sha256(model.proto.SerializeToString() + bytes(model.root)).digest()
+
+
+def _read(session: RemoteSession, model: Model) -> Answer:
+    nodes = model.proto.graph.node
+    verdicts: dict[int, set[bool]] = {}
+    strays = []
+    for assigned in session.assigned:
+        tag = _TAG.match(assigned.name)
+        if tag and int(tag[1]) < len(nodes):
+            verdicts.setdefault(int(tag[1]), set()).add(assigned.is_taken)
+        elif not assigned.is_taken:
+            strays.append(assigned.op)
+    # Each reader gets a copy of a DequantizeLinear, and one that is not taken is its reader's fault.
+    left = (
+        nodes[position]
+        for position, taken in verdicts.items()
+        if False in taken and (True not in taken or nodes[position].op_type != "DequantizeLinear")
+    )
+    return Answer(left=frozenset(next(filter(None, node.output), "") for node in left), strays=tuple(strays))

@@ -1,0 +1,76 @@
+"""The child process that holds a backend. It answers each request on standard input in turn."""
+
+from __future__ import annotations
+
+import os
+import pickle
+import signal
+import sys
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from onnx import ModelProto
+
+from partitioner.common.errors import LoadError, SeamError, SetupError
+from partitioner.common.processes import end_with_parent
+from partitioner.model.storage.stored import Model
+from partitioner.model.tensors import Values
+from partitioner.runtime.backend import Assigned, BackendChoice, brief
+from partitioner.runtime.registry import abilities_of, create_backend
+
+
+class Host:
+    def __init__(self) -> None:
+        self._backend = cache(create_backend)
+        self._sessions: dict[int, Any] = {}
+
+    def start(self, choice: BackendChoice, search_path: list[str]) -> None:
+        sys.path[:] = search_path
+        self._backend(choice)
+
+    def load(
+        self, number: int, proto: bytes, name: str, path: Path, root: Path, choice: BackendChoice
+    ) -> list[Assigned]:
+        session: Any = self._backend(choice).load(Model(ModelProto.FromString(proto), name, path, root, {}))
+        assigned: list[Assigned] | None = (
+            session.assignment() if abilities_of(choice.name).assigns_nodes else []
+        )
+        if assigned is None:
+            raise SetupError(
+                "this onnxruntime cannot say which nodes a provider takes", "Run: pip install -U onnxruntime"
+            )
+        self._sessions[number] = session
+        return assigned
+
+    def run(self, number: int, feeds: Values) -> Values:
+        outputs: Values = self._sessions[number].run(feeds)
+        return outputs
+
+    def drop(self, numbers: list[int]) -> None:
+        for number in numbers:
+            self._sessions.pop(number, None)
+
+
+def main() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    end_with_parent()
+    # Runtimes print freely, so the answers get a descriptor of their own.
+    with os.fdopen(os.dup(1), "wb") as answers:
+        os.dup2(2, 1)
+        host = Host()
+        while sys.stdin.buffer.peek(1):  # type: ignore[union-attr]
+            dropped, method, arguments = pickle.load(sys.stdin.buffer)
+            try:
+                host.drop(dropped)
+                answer = getattr(host, method)(*arguments)
+            except SeamError as error:
+                answer = error
+            except Exception as error:
+                answer = LoadError(brief(error))
+            pickle.dump(answer, answers)
+            answers.flush()
+
+
+if __name__ == "__main__":
+    main()
