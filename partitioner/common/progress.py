@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple, TypeVar
 
@@ -26,6 +27,13 @@ def tracked(items: Iterable[T], label: str, total: int) -> Iterator[T]:
     for done, item in enumerate(items, 1):
         yield item
         _report(label, done, total if done <= total else 0)
+
+
+@contextlib.contextmanager
+def counting(label: str, total: int = 0) -> Iterator[Callable[[], None]]:
+    """Give a function to call at each step of work that is not one loop. A total of 0 is unknown."""
+    steps = itertools.count(1)
+    yield lambda: _report(label, next(steps), total)
 
 
 def _report(label: str, done: int, total: int) -> None:

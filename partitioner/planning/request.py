@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from partitioner.common.errors import SeamError
 from partitioner.common.notation import parse_size, whole_number
 from partitioner.model.graph import Graph
+from partitioner.options.shared import BackendOptions
 from partitioner.options.splitting import BALANCES, WEIGHT_PLACES, Cuts, SplitOptions
 from partitioner.parts.samsung import Subgraph, read_subgraphs
 from partitioner.planning.devices.profile import Profile
-from partitioner.planning.devices.reading import profile_from_ops, read_profile
+from partitioner.planning.devices.reading import profile_from_ops, profile_of_runtimes, read_profile
+from partitioner.planning.devices.runtimes import devices_named, with_runtimes
 
 
 @dataclass(frozen=True)
@@ -34,22 +38,35 @@ class Request:
     goal: Goal = Goal()
     weights: str | None = None
 
+    @contextlib.contextmanager
+    def compilers_running(self) -> Iterator[None]:
+        """Fail before any work if one cannot be used, and leave no process behind."""
+        with contextlib.ExitStack() as stack:
+            for compiler in self.profile.compilers.values() if self.profile else ():
+                stack.callback(compiler.stop)
+                compiler.start()
+            yield
 
-def read_request(options: SplitOptions, source: Graph) -> Request:
+
+def read_request(options: SplitOptions, source: Graph, running: BackendOptions | None = None) -> Request:
     """`source` tells a profile's custom ops from its typing mistakes."""
     if options.weights not in (None, *WEIGHT_PLACES):
         raise SeamError(f"--weights is {options.weights!r}", f"Choose from {', '.join(WEIGHT_PLACES)}.")
-    return replace(_where_to_split(options, source), weights=options.weights)
+    running = running or BackendOptions()
+    request = _where_to_split(options, source, devices_named(running))
+    return replace(
+        request, profile=request.profile and with_runtimes(request.profile, running), weights=options.weights
+    )
 
 
-def _where_to_split(options: SplitOptions, source: Graph) -> Request:
+def _where_to_split(options: SplitOptions, source: Graph, asked: list[str]) -> Request:
     goal = _read_goal(options)
     devices = Path(options.devices) if options.devices else None
     is_listed = devices is not None and devices.suffix.lower() == ".txt"
-    by_device, by_size = devices or options.ops, goal.parts or goal.max_size
+    by_device, by_size = devices or options.ops or asked, goal.parts or goal.max_size
     if options.cuts is None and not (by_device or by_size):
         raise SeamError(
-            "nothing says where to split", "Give --cuts, --parts, --max-size, --ops or --devices."
+            "nothing says where to split", "Give --cuts, --parts, --max-size, --ops, --devices or --provider."
         )
     if devices and options.ops:
         raise SeamError("--devices and --ops both describe the devices", "Give one of them.")
@@ -63,13 +80,20 @@ def _where_to_split(options: SplitOptions, source: Graph) -> Request:
             "a list of subgraphs cannot be combined with --cuts, --parts or --max-size",
             "The list already says where each part ends. Leave the other flag out.",
         )
+    if is_listed and asked:
+        raise SeamError(
+            f"{devices} fixes where each node runs, so no provider can be asked",
+            "Give the provider to verify instead.",
+        )
     if options.ops:
         return Request(options.cuts, profile=profile_from_ops(options.ops, source), goal=goal)
+    if devices is None and asked:
+        return Request(options.cuts, profile=profile_of_runtimes(asked, source), goal=goal)
     if devices is None:
         return Request(profile=Profile(), goal=goal) if options.cuts is None else Request(options.cuts)
     if is_listed:
         return Request(subgraphs=read_subgraphs(devices))
-    return Request(options.cuts, profile=read_profile(devices, source), goal=goal)
+    return Request(options.cuts, profile=read_profile(devices, source, asked), goal=goal)
 
 
 def _read_goal(options: SplitOptions) -> Goal:

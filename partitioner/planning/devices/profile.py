@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from partitioner.parts.part import FALLBACK_DEVICE
+from partitioner.runtime.compiler import Compiler
 
 ANY_DOMAIN = "*"
 OpKey = tuple[str, str]  # domain, op type
@@ -60,6 +61,9 @@ class Device:
     min_island: int = 1
     pins: tuple[str, ...] = ()
     times: Mapping[str, float] = field(default_factory=dict)  # by op type, or "default"
+    backend: str | None = None  # spelt as in the flag, like the next
+    provider: str | None = None
+    compiler: Compiler | None = None  # that those two name
 
     def lists(self, op_type: str) -> bool:
         """Tell whether a standard op is among its ops, leaving other limits aside."""
@@ -100,6 +104,10 @@ class Profile:
     @property
     def accelerators(self) -> tuple[Device, ...]:
         return self.devices[:-1]
+
+    @property
+    def compilers(self) -> dict[str, Compiler]:
+        return {device.name: device.compiler for device in self.devices if device.compiler}
 
     @property
     def fallback(self) -> Device:

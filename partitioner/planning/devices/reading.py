@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import difflib
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -17,10 +17,12 @@ from partitioner.model import protos
 from partitioner.model.graph import Graph
 from partitioner.model.tensors import parse_dtype
 from partitioner.planning.devices.profile import ANY_DOMAIN, CPU, Device, Limit, OpKey, Profile
+from partitioner.planning.devices.runtimes import read_runtime
 from partitioner.runtime.registry import has_onnxruntime
 
 _STANDARD_DOMAINS = ("ai.onnx", "ai.onnx.ml", "com.microsoft")
 _DEVICE_KEYS = (
+    *("provider", "backend"),
     *("ops", "deny", "domains", "dtypes", "max_rank", "static_shapes", "attributes"),
     *("constant_inputs", "max_opset", "max_size", "max_parts", "min_island", "pin", "times"),
 )
@@ -79,10 +81,11 @@ class _OpNames:
         return frozenset(keys)
 
 
-def read_profile(path: Path, graph: Graph) -> Profile:
+def read_profile(path: Path, graph: Graph, asked: Collection[str] = ()) -> Profile:
+    """The devices in `asked` have a runtime to say what they run, so they need no list of ops."""
     if path.suffix.lower() == ".json":
         return _from_samsung(path, _OpNames(graph))
-    return _from_table(read_toml(path), _OpNames(graph))
+    return _from_table(read_toml(path), _OpNames(graph), asked)
 
 
 def profile_from_ops(ops: Settings, graph: Graph) -> Profile:
@@ -98,6 +101,11 @@ def profile_from_ops(ops: Settings, graph: Graph) -> Profile:
     return _from_table(Table({"devices": devices}, "--ops"), _OpNames(graph))
 
 
+def profile_of_runtimes(asked: Collection[str], graph: Graph) -> Profile:
+    devices: dict[str, dict[str, str]] = {name: {} for name in asked}
+    return _from_table(Table({"devices": devices}, "--provider or --backend"), _OpNames(graph), asked)
+
+
 def _split_ops(item: str) -> tuple[str, str]:
     name, equals, listed = item.partition("=")
     if not equals or not split_list(listed):
@@ -105,7 +113,7 @@ def _split_ops(item: str) -> tuple[str, str]:
     return name, listed
 
 
-def _from_table(root: Table, names: _OpNames) -> Profile:
+def _from_table(root: Table, names: _OpNames, asked: Collection[str] = ()) -> Profile:
     root.allow(("devices", "max_opset", "max_parts", "transfer"))
     listed = root.table("devices")
     if not listed.values:
@@ -117,7 +125,7 @@ def _from_table(root: Table, names: _OpNames) -> Profile:
                 f"{name!r} cannot name a device", "Use a distinct name of letters, digits, - and _."
             )
         key = CPU.name if name.lower() == CPU.name else name
-        devices[key] = _device(key, listed.table(name).allow(_DEVICE_KEYS), names)
+        devices[key] = _device(key, listed.table(name).allow(_DEVICE_KEYS), names, name in asked)
     fallback = devices.pop(CPU.name, CPU)
     if max_opset := root.integer("max_opset", 1):
         fallback = replace(fallback, max_opset=min(max_opset, fallback.max_opset or max_opset))
@@ -130,11 +138,13 @@ def _from_table(root: Table, names: _OpNames) -> Profile:
     )
 
 
-def _device(name: str, table: Table, names: _OpNames) -> Device:
+def _device(name: str, table: Table, names: _OpNames, is_asked: bool) -> Device:
     ops, dtypes, domains = table.strings("ops"), table.strings("dtypes"), table.strings("domains")
-    if ops is None and name != CPU.name:
+    backend, provider = read_runtime(table)
+    if ops is None and name != CPU.name and not (is_asked or backend or provider):
         raise table.error(
-            "it has no ops", 'List them, as in ops = ["Conv", "Relu"], or allow all with ops = ["*"].'
+            "it has no ops",
+            'List them, as in ops = ["Conv", "Relu"], allow all with ops = ["*"], or name its provider.',
         )
     size = table.get("max_size", (int, float, str), 'a size, such as "200MB"')
     try:
@@ -166,6 +176,8 @@ def _device(name: str, table: Table, names: _OpNames) -> Device:
         max_size=max_size,
         max_parts=table.integer("max_parts", 1),
         min_island=table.integer("min_island", 1) or 1,
+        backend=backend,
+        provider=provider,
         pins=tuple(table.strings("pin") or ()),
         times={
             op if op == "default" else names.name(op, times): times.number(op) or 0 for op in times.values

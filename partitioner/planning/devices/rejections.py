@@ -18,6 +18,17 @@ class Rejection(Kind):
     RANK = "rank {rank} is over its limit of {limit}"
     DYNAMIC = "a shape is dynamic (--shape or --dim may fix it)"
     IN_BODY = "in a body of {op}, {reason}"
+    # Its compiler says so.
+    NOT_TAKEN = "{compiler} does not take this {op}"
+    NOT_TAKEN_DYNAMIC = "{compiler} does not take this {op}, whose shapes are not fixed"
+    CHOKES = "{compiler} fails to compile {ops}: {words}"
+    # It could, but the model's outputs would then miss their limit.
+    OVERFLOWS = "its values are too large for float16"
+    NARROWED = "its integers are too large for int32"
+    RUINOUS = "this {op} alone costs more accuracy than the limit allows"
+    NOISY = "it adds the most error for its compute"
+    LEFT_OVER = "too little work between nodes that were moved for accuracy"
+    INACCURATE = "nothing less met the accuracy limit"
     # It could, but the plan would then break a limit, or be slower.
     TOO_LARGE = "over its size cap of {cap}"
     SLOWER = "slower, once transfers are counted"

@@ -19,14 +19,8 @@ from partitioner.planning.devices.rejections import Rejection
 from partitioner.shapes.inference import Inferred, Inner
 from partitioner.shapes.libraries import find_schema
 from partitioner.shapes.site import Fact
-from partitioner.shapes.typed import TypedGraph
 
 _IMPLIED = {"strides": 1, "dilations": 1, "pads": 0, "output_padding": 0}
-
-
-def support_for(typed: TypedGraph, profile: Profile) -> Support:
-    """Ask what the devices make of a whole graph."""
-    return Support(typed.graph, typed.types, profile)
 
 
 class Support:
@@ -35,6 +29,10 @@ class Support:
         self.groups = find_groups(graph)
         self._opsets = protos.opsets_of(graph.model.proto)
         self._reasons: dict[str, dict[int, Reason | None]] = {device.name: {} for device in profile.devices}
+        self.refused: dict[str, dict[int, Reason]] = {device.name: {} for device in profile.devices}
+        """What trying each device has shown. It grows as plans are compiled and run."""
+        self.bonds: list[list[int]] = []
+        """Nodes that a compiler takes only together."""
         self._unlimited = {device.name for device in profile.devices if device == CPU}
         self.grouped = {member for group in self.groups.values() for member in group}
         # A group is judged by the quantised tensors at its edges, not by the floats inside.
@@ -59,6 +57,8 @@ class Support:
         """
         if device in self._unlimited:
             return None
+        if index in self.refused[device]:
+            return self.refused[device][index]
         node = self.graph.nodes[index]
         if in_group and (index in self._absorbed or (index in self.grouped and node.op_type == QUANTIZE)):
             is_denied = _is_among(node, self.profile[device].deny)
@@ -67,6 +67,12 @@ class Support:
         if index not in known:
             known[index] = next(self._objections(self.profile[device], index), None)
         return known[index]
+
+    def with_profile(self, profile: Profile) -> Support:
+        """Judge by other rules for the same devices, whose compilers still say what they said."""
+        other = Support(self.graph, self.types, profile)
+        other.refused, other.bonds = self.refused, self.bonds
+        return other
 
     def pins(self) -> dict[int, str]:
         """Return the device of each pinned node. A pin matches a node's name or one of its outputs."""

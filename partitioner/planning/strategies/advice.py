@@ -33,7 +33,7 @@ def missing_ops(support: Support, most: int) -> list[str]:
 
     def exactly(op: tuple[str, str]) -> int:
         wider = replace(profile, devices=(replace(first, ops=first.ops | {op}), *profile.devices[1:]))  # type: ignore[operator]
-        return _count(Units(Support(graph, support.types, wider), pins, {}))
+        return _count(Units(support.with_profile(wider), pins, {}))
 
     # The rough count ignores the device's other limits, so it only decides which ops to try first.
     now = _count(units)

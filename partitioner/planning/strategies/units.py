@@ -1,7 +1,7 @@
 """The graph as the automatic strategies see it: units of work, each with its device.
 
-A unit is a node, or a quantised group. Weights and what prepares them are not units: each reader
-carries copies, where its device can run them.
+A unit is a node, a quantised group, or nodes that a compiler fuses. Weights and what prepares them are
+not units: each reader carries copies, where its device can run them.
 """
 
 from __future__ import annotations
@@ -87,6 +87,9 @@ class Units:
         graph = self.graph
         groups = {leader: list(members) for leader, members in self.support.groups.items()}
         taken = {member for members in groups.values() for member in members[1:]}
+        for bond in self.support.bonds:  # it may read what is made among its nodes, so it goes at the last
+            groups[bond[-1]] = list(bond)
+            taken = taken.union(bond) - {bond[-1]}
         exported = {graph.producer[name] for name in graph.outputs if name in graph.producer}
         wanted: set[int] = set()
         units = []
@@ -135,8 +138,7 @@ class Units:
         pinned = sorted({self._pins[index] for index in own if index in self._pins})
         if len(pinned) > 1:
             raise SeamError(
-                f"the quantised group of {graph.label(own[0])!r} is "
-                f"pinned to both {pinned[0]} and {pinned[1]}",
+                f"the group of {graph.label(own[0])!r} is pinned to both {pinned[0]} and {pinned[1]}",
                 "A group moves as one. Narrow one of the pins.",
             )
         barred = self._barred.get(own[0], {})
