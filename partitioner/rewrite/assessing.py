@@ -7,8 +7,9 @@ from collections.abc import Iterable
 from functools import cached_property
 
 from partitioner.common.errors import SeamError
+from partitioner.planning.compilers.review import support_for
 from partitioner.planning.devices.profile import Profile
-from partitioner.planning.devices.support import Support, support_for
+from partitioner.planning.devices.support import Support
 from partitioner.planning.strategies.fewest import count_parts, fewest_parts
 from partitioner.planning.strategies.units import Units
 from partitioner.rewrite.edits import Edit

@@ -45,6 +45,8 @@ def rewrite_advice(typed: TypedGraph, request: Request, plan: Plan) -> Rewrites:
     """Say what `--rewrite` would gain. Like the advice on ops, it leaves size caps and times aside."""
     if plan.support is None or not plan.fallbacks or len(plan.placements) == 1:
         return Rewrites()
+    if plan.support.profile.compilers:  # to find out would take several compiles of the whole model
+        return Rewrites()
     if find_spec("onnxscript") is None:
         return Rewrites(notes=["--rewrite, from the 'optimize' extra, may save parts"])
     if len(typed.graph.live) > _MOST_NODES_TO_ADVISE_ON:

@@ -1,0 +1,67 @@
+"""Find the groups that a compiler takes only whole, such as the Erf in a Gelu, once a cut has torn one."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+
+from partitioner.common.narrowing import thinned
+from partitioner.planning.compilers.patterns import Pattern
+from partitioner.planning.compilers.questioning import Questioner
+from partitioner.planning.devices.support import Support
+from partitioner.planning.plan import counts_as_work, is_copyable
+
+_REACH, _MOST_NODES = 4, 24
+
+
+def mend_tear(device: Questioner, index: int, part: Collection[int]) -> bool:
+    """A node was left out of a part. If it is taken beside others, bond it to them, and return True."""
+    support, graph = device.support, device.support.graph
+    near = _neighbourhood(device, index)
+
+    def is_taken(nodes: Sequence[int]) -> bool:
+        answer = device.ask(device.excerpts.prepared(nodes))
+        return not answer.failure and index not in device.left_in(answer)
+
+    if all(other in part for other in near) or not is_taken(near):
+        return False
+    group = device.excerpts.prepared(thinned(near, is_taken, reversed(near[1:])))
+    group = [member for member in group if member not in graph.constant]
+    if all(member in part for member in group) or not _bond(support, group):
+        return False
+    for repeat in Pattern.of(graph, group).repeats(graph):
+        if all(map(device.may_run, repeat)):
+            _bond(support, repeat)
+    return True
+
+
+def _neighbourhood(device: Questioner, start: int) -> list[int]:
+    """Return the node, and then the working nodes around it that the device may run, the nearest first."""
+    support, graph = device.support, device.support.graph
+    live, distance, pending = set(graph.live), {start: 0}, [start]
+    for index in pending:
+        for other in (*graph.predecessors(index), *graph.successors(index)):
+            if (
+                other in live
+                and other not in distance
+                and other not in graph.constant
+                and device.may_run(other)
+            ):
+                distance[other] = distance[index] + counts_as_work(support, other)
+                if distance[other] < _REACH:
+                    pending.append(other)
+    working = [index for index in distance if index == start or counts_as_work(support, index)]
+    return sorted(working, key=distance.__getitem__)[:_MOST_NODES]
+
+
+def _bond(support: Support, group: list[int]) -> bool:
+    """Return whether that is news, and possible: the group must be able to run as one step."""
+    graph = support.graph
+    # A DequantizeLinear in front is copied for each reader anyway.
+    members = {i for i in group if not is_copyable(graph, i) or set(graph.predecessors(i)) & set(group)}
+    touched = [bond for bond in support.bonds if members.intersection(bond)]
+    members = members.union(*touched, *(own for own in support.groups.values() if members.intersection(own)))
+    readers = {after for index in members for after in graph.successors(index)}.intersection(graph.live)
+    if sorted(members) in touched or any(after < max(members) for after in readers - members):
+        return False
+    support.bonds[:] = [*(bond for bond in support.bonds if bond not in touched), sorted(members)]
+    return True

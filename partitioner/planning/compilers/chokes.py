@@ -1,0 +1,122 @@
+"""When a compiler accepts nodes and then fails, crashes or hangs: find on which, and move one away."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
+
+from partitioner.common.errors import SeamError
+from partitioner.common.narrowing import MOST_THINNED, shortest_run, thinned
+from partitioner.common.progress import counting
+from partitioner.common.reasons import Reason
+from partitioner.planning.compilers.patterns import Pattern
+from partitioner.planning.compilers.questioning import Questioner
+from partitioner.planning.devices.rejections import Rejection
+from partitioner.planning.plan import is_copyable
+from partitioner.planning.prices import Prices
+from partitioner.runtime.compiler import Answer, Compiler
+
+_MOST_KINDS = 64
+_WAYS_AROUND_A_HANG = 8
+_MOST_OPS_NAMED = 8
+
+
+class _Choke(NamedTuple):
+    pattern: Pattern
+    reason: Reason
+    hanging_types: list[object] | None  # of its tensors, if it is one that hangs
+
+
+# A rewritten graph mostly has the same trouble spots, which are then not searched for again.
+_known: WeakKeyDictionary[Compiler, list[_Choke]] = WeakKeyDictionary()
+
+
+class Chokes:
+    def __init__(self, device: Questioner, prices: Prices) -> None:
+        self._device, self._prices, self._graph = device, prices, device.support.graph
+        self._known, self._pins = _known.setdefault(device.compiler, []), device.support.pins()
+
+    def cure(self, nodes: Sequence[int], answer: Answer) -> None:
+        """Refuse at least one of these nodes, on which the compiler gave this answer."""
+        device = self._device
+        if device.compiler.lacks_a_setting or len(self._known) == _MOST_KINDS:
+            raise SeamError(
+                f"{device.compiler.name} cannot compile {self._graph.model.name}: {answer.trouble}",
+                "" if device.compiler.lacks_a_setting else "It fails on almost anything. Check its options.",
+            )
+        with counting(f"Finding what {device.compiler.name} chokes on") as self._count:
+            for choke in self._known:
+                self._cure_repeats(choke)
+            if not all(map(device.may_run, nodes)):
+                return
+            group, answer = self._smallest(nodes, answer)
+            reason = Rejection.CHOKES(
+                compiler=device.compiler.name, ops=self._ops(group), words=answer.trouble
+            )
+            device.refuse(self._cheapest(group), reason)
+            choke = _Choke(
+                Pattern.of(self._graph, group), reason, self._types(group) if answer.has_hung else None
+            )
+            self._known.append(choke)
+            if len(group) <= MOST_THINNED:
+                self._cure_repeats(choke)
+
+    def _chokes(self, nodes: Sequence[int]) -> bool:
+        self._count()
+        return self._device.ask(nodes).trouble is not None
+
+    def _smallest(self, nodes: Sequence[int], answer: Answer) -> tuple[list[int], Answer]:
+        graph, prepared, support = self._graph, self._device.excerpts.prepared, self._device.support
+        followers = {member for members in support.groups.values() for member in members[1:]}
+        steps = [index for index in nodes if not is_copyable(graph, index) and index not in followers]
+        ways = _WAYS_AROUND_A_HANG if answer.has_hung else 2
+        run = shortest_run(steps, lambda some: self._chokes(prepared(some)), ways) if steps else []
+        if len(run) <= MOST_THINNED:
+            run = thinned(run, lambda some: self._chokes(prepared(some)), run[1:-1])
+        group = prepared(run)
+        if not group or not self._chokes(group):  # then it is in how the part was put together
+            group = list(nodes)
+        group = [index for index in group if graph.nodes[index].op_type != "Constant"] or group
+        if len(group) <= MOST_THINNED and any(index in graph.constant for index in group):
+            constants = [index for index in group if index in graph.constant]
+            if self._chokes(constants):
+                group = thinned(constants, self._chokes, constants)
+        own = self._device.ask(group)
+        return group, own if own.trouble else answer
+
+    def _cure_repeats(self, choke: _Choke) -> None:
+        device = self._device
+        for group in choke.pattern.repeats(self._graph):
+            # To see each repeat of a hang hang would take the whole time limit every time.
+            if all(map(device.may_run, group)) and (
+                choke.hanging_types == self._types(group) or self._chokes(group)
+            ):
+                device.refuse(self._cheapest(group), choke.reason)
+
+    def _cheapest(self, group: list[int]) -> int:
+        """Without any one of its nodes, a smallest group compiles."""
+        if (
+            len(group) > MOST_THINNED
+        ):  # it is probably too large for the compiler, so keep most of it together
+            group = group[-len(group) // 4 :]
+
+        def price(index: int) -> tuple[bool, bool, float]:
+            support = self._device.support
+            is_attached = is_copyable(self._graph, index) or (
+                index in support.grouped and index not in support.groups
+            )
+            moving = self._prices.of_moving([index], lambda other: not self._device.may_run(other))
+            return index in self._pins, is_attached, moving
+
+        return min(group, key=price)
+
+    def _types(self, group: list[int]) -> list[object]:
+        graph, types = self._graph, self._device.support.types
+        return [types[name] for index in group for name in (*graph.reads[index], *graph.writes[index])]
+
+    def _ops(self, group: list[int]) -> str:
+        ops = [self._graph.nodes[index].op_type for index in group]
+        if len(ops) > _MOST_OPS_NAMED:
+            return f"{len(ops)} nodes from {ops[0]} to {ops[-1]}"
+        return ops[0] if len(ops) == 1 else f"{', '.join(ops)} together"
