@@ -26,6 +26,8 @@ class GivenSamples:
 
     def __init__(self, inputs: Inputs, intake: Intake) -> None:
         self.intake = intake
+        self._drawn: list[Values] = []
+        self._most_used = 0
         items = [inputs] if isinstance(inputs, str | os.PathLike | Mapping) else inputs
         if not isinstance(items, Iterable):
             raise SeamError(
@@ -51,13 +53,27 @@ class GivenSamples:
         if is_empty:
             raise SeamError("the inputs hold no sample", FORMS)
 
-    @cached_property
+    @property
     def first_few(self) -> list[Values]:
         """Enough for the partitioner's own checks, which may go over them several times."""
-        samples = list(itertools.islice(self, MOST_FOR_CHECKS + 1))
-        if len(samples) > MOST_FOR_CHECKS:
-            self.intake.note(Taken.FIRST_ONLY, str(MOST_FOR_CHECKS))
-        return samples[:MOST_FOR_CHECKS]
+        return self.first(MOST_FOR_CHECKS)
+
+    def first(self, count: int) -> list[Values]:
+        """Each is read once, however many checks ask for it."""
+        self._most_used = max(self._most_used, count)
+        self._drawn += itertools.islice(self._undrawn, self._most_used + 1 - len(self._drawn))
+        self.intake.forget(Taken.FIRST_ONLY)
+        if self.has_unused:
+            self.intake.note(Taken.FIRST_ONLY, str(self._most_used))
+        return self._drawn[:count]
+
+    @property
+    def has_unused(self) -> bool:
+        return len(self._drawn) > self._most_used
+
+    @cached_property
+    def _undrawn(self) -> Iterator[Values]:
+        return iter(self)
 
     def _loaders(self, items: Iterable[object]) -> Iterator[Loader]:
         for number, item in enumerate(_drawn_from(items)):

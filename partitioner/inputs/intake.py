@@ -78,6 +78,9 @@ class Intake:
     def note(self, kind: Taken, case: str) -> None:
         self._cases.setdefault(kind, {})[case] = None
 
+    def forget(self, kind: Taken) -> None:
+        self._cases.pop(kind, None)
+
     @property
     def notes(self) -> list[str]:
         """One for each kind, however many samples and inputs it applied to."""

@@ -1,0 +1,92 @@
+"""Run a chain of parts on their own devices, and mark its outputs as `verify` would."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from partitioner.common.errors import LoadError, RunError
+from partitioner.common.progress import counting
+from partitioner.layers.stretches import Stretches, Trace
+from partitioner.metrics.limits import Limits, Tolerances
+from partitioner.metrics.meaning import Judge
+from partitioner.model.tensors import Values
+from partitioner.parts.part import Part
+from partitioner.parts.stepping import Stepper
+from partitioner.planning.accuracy.marks import Grade, Mark, Sheet
+from partitioner.planning.devices.profile import Profile
+from partitioner.runtime.registry import create_backend
+from partitioner.runtime.runner import Runner
+from partitioner.shapes.typed import TypedGraph
+
+_REMEMBERED_BYTES = 1 << 28
+
+
+class Examiner:
+    def __init__(
+        self, typed: TypedGraph, profile: Profile, tolerances: Tolerances, samples: list[Values]
+    ) -> None:
+        self.samples, self.tolerances, self.backend = samples, tolerances, create_backend(typed.choice)
+        self._typed, self._compilers = typed, profile.compilers
+        self._source = Stretches(typed.source, self.backend, typed.choice, typed.choice)
+        self._results: dict[bytes, Values] = {}  # of slow runs, by the part and its inputs
+
+    def limits_of_outputs(self, parts: Sequence[Part]) -> dict[str, Limits]:
+        return {
+            name: self.tolerances.of(name, part.file, part.device)
+            for part in parts
+            for name in part.outputs
+            if name in self._typed.source.outputs
+        }
+
+    def grade(self, parts: Sequence[Part], numbers: Iterable[int] | None = None) -> Grade:
+        """With no `numbers`, use every sample, and mark the boundaries too."""
+        runners = [Runner(part.graph, self._compilers.get(part.device, self.backend)) for part in parts]
+        chosen = list(range(len(self.samples)) if numbers is None else numbers)
+        with counting("Running parts on their devices", len(chosen) * len(parts)) as self._count:
+            sheets = {number: self._sheet(parts, runners, number, numbers is None) for number in chosen}
+        return Grade(sheets, len(self.samples))
+
+    def _sheet(
+        self, parts: Sequence[Part], runners: list[Runner], number: int, with_boundaries: bool
+    ) -> Sheet:
+        source, feeds, sheet = self._typed.source, self.samples[number], Sheet()
+        trace = Trace(self._source, feeds | dict(self._typed.fixed), number)
+        made = (name for part in parts for name in part.outputs if source.has_tensor(name))
+        ref = trace.get(name for name in made if with_boundaries or name in source.outputs)
+        judge, chain = Judge(source, trace.__getitem__), Stepper(parts, feeds)
+        for part, runner in zip(parts, runners, strict=True):
+            try:
+                got = self._run(part, runner, chain, number)
+            except (LoadError, RunError) as error:
+                return Sheet(accident=f"{part.file} will not run on sample {number}: {error.cause}")
+            for name in filter(ref.__contains__, got):
+                limits, is_output = self.tolerances.of(name, part.file, part.device), name in source.outputs
+                mark = Mark(judge.measure(name, got[name], ref[name], limits, is_output=is_output), limits)
+                (sheet.outputs if is_output else sheet.boundaries)[name] = mark
+            chain.advance(got)
+            self._count()
+        return sheet
+
+    def _run(self, part: Part, runner: Runner, chain: Stepper, number: int) -> Values:
+        """A part that did not change, and whose inputs did not, is not run again."""
+        feeds = [chain.values[name] for name in (*part.inputs, *part.defaults) if name in chain.values]
+        if part.device not in self._compilers or not all(map(_is_plain_array, feeds)):
+            return chain.run(runner, number)
+        digest = hashlib.sha256(f"{part.device} {number}".encode() + part.model.proto.SerializeToString())
+        for value in feeds:
+            digest.update(str(value.shape).encode() + value.tobytes())
+        key = digest.digest()
+        self._results[key] = result = self._results.pop(key, None) or chain.run(runner, number)
+        while (
+            sum(getattr(v, "nbytes", 0) for held in self._results.values() for v in held.values())
+            > _REMEMBERED_BYTES
+        ):
+            del self._results[next(iter(self._results))]
+        return result
+
+
+def _is_plain_array(value: object) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype != object
