@@ -1,0 +1,125 @@
+"""The nodes that have been sent to the CPU for accuracy, and those that still could be."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Callable, Collection, Iterator
+from typing import NamedTuple
+
+from partitioner.common.reasons import Reason
+from partitioner.planning.accuracy.ranking import Step
+from partitioner.planning.costs import Costs
+from partitioner.planning.devices.rejections import Rejection
+from partitioner.planning.devices.support import Support
+from partitioner.planning.plan import Plan, is_copyable
+from partitioner.planning.prices import PART, Prices
+from partitioner.planning.strategies.units import Units
+from partitioner.shapes.typed import TypedGraph
+
+
+class _Move(NamedTuple):
+    reason: Reason
+    burden: float  # that it causes alone on its device; infinite if that is not known
+
+
+class Moves:
+    """`parts` and `movable` describe the plan that was last looked at."""
+
+    def __init__(self, typed: TypedGraph, support: Support) -> None:
+        self._graph, self._support = typed.graph, support
+        self.prices = Prices(typed.graph, Costs(typed))
+        self.made: dict[Step, _Move] = {}
+        self.parts: list[tuple[str, list[Step]]] = []  # those that run on a real device
+        self.movable: dict[Step, str] = {}  # with its device
+        self._on_devices: set[int] = set()
+
+    def look_at(self, plan: Plan) -> None:
+        profile = self._support.profile
+        units = Units(self._support, self._support.pins(), {})
+        self.parts, self.movable = [], {}
+        for placement in plan.placements:
+            if placement.device in profile.compilers:
+                inside = set(placement.nodes)
+                members = [unit for unit in units.items if unit.own[0] in inside]
+                self.parts.append((placement.device, [tuple(unit.own) for unit in members]))
+                free = (unit for unit in members if units.can_move(unit, profile.fallback.name))
+                if placement.device != profile.fallback.name:
+                    self.movable.update((tuple(unit.own), placement.device) for unit in free)
+        self._on_devices = {index for _, steps in self.parts for step in steps for index in step}
+
+    def price(self, step: Step) -> float:
+        if step not in self.movable:
+            return math.inf
+        return self.prices.of_moving(
+            step, lambda at: at not in self._on_devices and not is_copyable(self._graph, at)
+        )
+
+    def worth(self, plan: Plan) -> float:
+        fallback = self._support.profile.fallback.name
+        nodes = {index for part in plan.placements if part.device != fallback for index in part.nodes}
+        return self.prices.share(nodes) - PART * len(plan.placements)
+
+    def add(self, step: Step, kind: Rejection, burden: float = math.inf) -> None:
+        self._apply(step, _Move(kind(op=self._graph.nodes[step[0]].op_type), burden))
+
+    def burden_of(self, step: Step) -> float:
+        return self.made[step].burden
+
+    def absorb_leftovers(self, draft: Callable[[], Plan]) -> None:
+        """Give up the device's parts that moving has left with less work than a part is worth."""
+        plan = draft()
+        self.look_at(plan)
+        moved = {index for step in self.made for index in step}
+        leftovers = [
+            step
+            for _, steps in self.parts
+            if self._is_leftover([index for step in steps for index in step], moved)
+            and self.movable.keys() >= set(steps)
+            for step in steps
+        ]
+        for step in leftovers:
+            self.add(step, Rejection.LEFT_OVER)
+        if leftovers and self.worth(draft()) <= self.worth(plan):
+            self._undo(leftovers)
+
+    def _is_leftover(self, nodes: list[int], moved: set[int]) -> bool:
+        graph = self._graph
+        near = (other for index in nodes for other in (*graph.predecessors(index), *graph.successors(index)))
+        return self.prices.share(nodes) < 2 * PART and not moved.isdisjoint(near)
+
+    def dearest_within(self, room: float) -> list[Step]:
+        """Return moved steps whose burdens fit in `room`, with as much compute as possible."""
+        found = []
+        for step in sorted(
+            self.made, key=lambda step: self.made[step].burden / (self.prices.share(step) + PART)
+        ):
+            if self.made[step].burden <= room:
+                room -= self.made[step].burden
+                found.append(step)
+        return found
+
+    @contextlib.contextmanager
+    def without(self, steps: Collection[Step]) -> Iterator[Callable[[], None]]:
+        """Undo these moves, and those of the leftovers: for good only if the function given is called."""
+        before, confirmations = dict(self.made), list[None]()
+        self._undo(
+            {*steps, *(step for step, move in before.items() if move.reason.kind is Rejection.LEFT_OVER)}
+        )
+        yield lambda: confirmations.append(None)
+        if not confirmations:
+            self._undo(list(self.made))
+            for step, move in before.items():
+                self._apply(step, move)
+
+    def _apply(self, step: Step, move: _Move) -> None:
+        self.made[step] = move
+        for device in self._support.profile.accelerators:
+            self._support.refused[device.name].setdefault(step[0], move.reason)
+
+    def _undo(self, steps: Collection[Step]) -> None:
+        for step in steps:
+            reason = self.made.pop(step).reason
+            for refused in self._support.refused.values():
+                if refused.get(step[0]) is reason:
+                    del refused[step[0]]

@@ -1,0 +1,147 @@
+"""Move nodes to the CPU, a round at a time, until the chain meets its limits on the real devices."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+from partitioner.common.errors import SeamError, counted
+from partitioner.common.progress import tracked
+from partitioner.parts.building import build_parts
+from partitioner.parts.part import Part
+from partitioner.planning.accuracy.damage import Damage
+from partitioner.planning.accuracy.examining import Examiner
+from partitioner.planning.accuracy.marks import Grade
+from partitioner.planning.accuracy.moves import Moves
+from partitioner.planning.accuracy.ranking import Ranking
+from partitioner.planning.compilers.review import Review
+from partitioner.planning.devices.rejections import Rejection
+from partitioner.planning.devices.support import Support
+from partitioner.planning.plan import Plan, wire
+from partitioner.shapes.typed import TypedGraph
+
+_FIRST_SAMPLES = 2
+_MARGIN = 0.9  # of the allowed error. It is taken again in each round that falls short.
+_UNEXPLAINED = 4
+_MOST_SUSPECTS = 200
+_TAKE_BACKS = 3
+
+
+class Found(NamedTuple):
+    plan: Plan
+    before: Grade  # of the first plan, on the first samples
+    after: Grade  # on all samples
+    unused: int  # the samples that had no say in what was moved
+    moves: Moves
+
+
+class Search:
+    """`draft` makes a plan from what `support` refuses at the time."""
+
+    def __init__(
+        self, typed: TypedGraph, support: Support, draft: Callable[[], Plan], examiner: Examiner
+    ) -> None:
+        self._typed, self._support, self._draft, self._examiner = typed, support, draft, examiner
+        self._review, self._moves = Review(typed, support), Moves(typed, support)
+        self._used = list(range(max(1, min(_FIRST_SAMPLES, len(examiner.samples) // 2))))
+        self._damages: dict[int, Damage] = {}
+        self._ranking: Ranking | None = None
+        self._margin = _MARGIN
+
+    def run(self) -> Found:
+        plan = self._review.compiled(self._draft, is_final=False)
+        before = grade = self._grade(plan)
+        failures = []
+        while True:
+            if not grade.failing:
+                self._take_back(plan, grade)
+                plan = self._review.compiled(self._draft)
+                grade = self._examiner.grade(self._parts(plan))
+                if not grade.failing:
+                    return Found(plan, before, grade, len(grade.sheets) - len(self._used), self._moves)
+                self._used = sorted({*self._used, grade.failing[0]})
+            failures.append(grade)
+            if not self._move(plan, grade):
+                raise self._refusal(min(failures, key=lambda each: (-len(each.sheets), each.burden)))
+            self._moves.absorb_leftovers(self._draft)
+            plan = self._review.compiled(self._draft, is_final=False)
+            grade = self._grade(plan)
+
+    def _parts(self, plan: Plan) -> list[Part]:
+        return build_parts(self._typed, wire(self._typed.graph, plan))[0]
+
+    def _grade(self, plan: Plan) -> Grade:
+        return self._examiner.grade(self._parts(plan), self._used)
+
+    def _move(self, plan: Plan, grade: Grade) -> bool:
+        """Try the quick explanations first. Return whether anything could be moved."""
+        moves, failing = self._moves, [number for number in grade.failing if number in self._used]
+        moves.look_at(plan)
+        if not moves.movable:
+            return False
+        number = next((each for each in self._damages if each in failing), failing[0])
+        if number not in self._damages:
+            limits = self._examiner.limits_of_outputs(self._parts(plan))
+            self._damages[number] = Damage(self._typed, self._support, self._examiner, number, limits)
+            if self._move_suspects(self._damages[number]):
+                return True
+        if not self._move_noisiest(self._damages[number], grade.sheets[number].burden):
+            for step in moves.movable:
+                moves.add(step, Rejection.INACCURATE)
+        return True
+
+    def _move_suspects(self, damage: Damage) -> bool:
+        moves, has_moved = self._moves, False
+        reasons = damage.suspects(index for step in moves.movable for index in step)
+        steps = [step for step in moves.movable if not reasons.keys().isdisjoint(step)][:_MOST_SUSPECTS]
+        for step in tracked(steps, "Trying nodes with very large values", len(steps)):
+            if (burden := damage.burden(moves.movable[step], step)) > 1:
+                moves.add(step, next(reasons[index] for index in step if index in reasons), burden)
+                has_moved = True
+        return has_moved
+
+    def _move_noisiest(self, damage: Damage, burden: float) -> bool:
+        moves, ranking = self._moves, self._ranking
+        if ranking is not None:
+            ranking.narrow_to({step[0] for _, steps in moves.parts for step in steps})
+        # Another sample's ranking serves, as long as it accounts for this one's error.
+        if ranking is None or ranking.total * _UNEXPLAINED < burden:
+            ranking = self._ranking = Ranking(damage, moves.parts, moves.price)
+        chosen = ranking.to_move(self._margin / max(burden, 1))
+        steps = [(step, stretch) for stretch in chosen for step in stretch.steps if step in moves.movable]
+        for step, stretch in steps:
+            is_ruinous = stretch.burden > 1 and len(stretch.steps) == 1
+            moves.add(step, Rejection.RUINOUS if is_ruinous else Rejection.NOISY, stretch.burden)
+        if all(stretch.burden <= 1 for stretch in chosen):
+            self._margin *= _MARGIN
+        return bool(steps)
+
+    def _take_back(self, plan: Plan, grade: Grade) -> None:
+        """Return to the device what there turns out to be room for, if a run confirms it."""
+        room = 1 - grade.burden
+        for _ in range(_TAKE_BACKS):
+            steps = self._moves.dearest_within(room)
+            if not steps:
+                return
+            with self._moves.without(steps) as confirm:
+                self._moves.absorb_leftovers(self._draft)
+                trial = self._review.compiled(self._draft, is_final=False)
+                if (
+                    self._moves.worth(trial) > self._moves.worth(plan)
+                    and not (tried := self._grade(trial)).failing
+                ):
+                    confirm()
+                    plan, room = trial, 1 - tried.burden
+                    continue
+            room = math.fsum(self._moves.burden_of(step) for step in steps) / 2
+
+    def _refusal(self, best: Grade) -> SeamError:
+        stuck = sum(len(step) for _, steps in self._moves.parts for step in steps)
+        return SeamError(
+            f"no plan meets the limit, so nothing was written. The best reached {best}: {best.complaint}",
+            f"{counted(stuck, 'node')} cannot go to a plain CPU, because of pins, the profile or a "
+            f"provider for {self._support.profile.fallback.name}. Free them, or lower the limit."
+            if stuck
+            else "Even with every node on the CPU it differs from the source by that much. Lower the limit.",
+        )

@@ -1,0 +1,146 @@
+"""The accuracy that the user asks of a plan, and what they are told of how it was met."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import cached_property
+
+from partitioner.common.errors import SeamError, counted
+from partitioner.inputs.drawing import draw_samples
+from partitioner.inputs.given import GivenSamples
+from partitioner.metrics.figures import Objection
+from partitioner.metrics.limits import Limits, Rule, Tolerances
+from partitioner.parts.part import Part
+from partitioner.planning.accuracy.examining import Examiner
+from partitioner.planning.accuracy.marks import Grade
+from partitioner.planning.accuracy.search import Found, Search
+from partitioner.planning.devices.support import Support
+from partitioner.planning.plan import Plan
+from partitioner.planning.request import Request
+from partitioner.runtime.registry import create_backend
+from partitioner.shapes.typed import TypedGraph
+
+MOST_SAMPLES = 64
+_CLOSE_CALL = 0.7  # `verify` also judges a part on the source's values, which moves its error a little
+_BOUNDARY_ROOM_DB = 3
+_BY_SIZE = (Objection.METRIC, Objection.CHANNELS, Objection.VALUES, Objection.PICKS)
+
+
+class Target:
+    """`meet` comes first. The rest describes the parts that it, or a later `holds_for`, accepted."""
+
+    def __init__(self, request: Request, tolerances: Tolerances, given: GivenSamples | None) -> None:
+        if request.profile is None:
+            raise SeamError(
+                "a limit is met by moving nodes between devices, but here the split is spelt out",
+                "Add --provider or --backend, or give the limit to verify instead.",
+            )
+        self._tolerances, self._given = tolerances, given
+
+    def meet(self, typed: TypedGraph, support: Support, draft: Callable[[], Plan]) -> Plan:
+        if self._given is None:
+            drawn = draw_samples(typed.graph, create_backend(typed.choice), typed.input_types, None)
+            samples = [{name: sample[name] for name in typed.graph.inputs} for sample in drawn]
+        else:
+            samples = self._given.first(MOST_SAMPLES)
+        self._support, self._examiner = support, Examiner(typed, support.profile, self._tolerances, samples)
+        self._found: Found = Search(typed, support, draft, self._examiner).run()
+        return self._found.plan
+
+    def holds_for(self, parts: list[Part]) -> bool:
+        """Check parts that were changed after planning."""
+        grade = self._examiner.grade(parts)
+        if not grade.failing:
+            self._found = self._found._replace(after=grade)
+        return not grade.failing
+
+    @property
+    def samples_if_not_all(self) -> int | None:
+        return MOST_SAMPLES if self._given and self._given.has_unused else None
+
+    def notes(self) -> Iterator[str]:
+        found, cpu = self._found, self._support.profile.fallback.name
+        checked = f"on {counted(len(self._examiner.samples), 'sample')}"
+        if nodes := [index for step in found.moves.made for index in step]:
+            share = found.moves.prices.share(nodes)
+            yield (
+                f"Moved {counted(len(nodes), 'node')}, with {share:.2%} of the compute, "
+                f"to {cpu} to meet the limit."
+            )
+            unused = f"; the search did not use {found.unused} of them" if found.unused else ""
+            yield f"Accuracy: {found.before} before, and {found.after} after, at worst {checked}{unused}."
+        else:
+            yield f"Accuracy: {found.after} at worst {checked}. That meets the limit, so nothing was moved."
+
+    def warnings(self) -> Iterator[str]:
+        found, profile = self._found, self._support.profile
+        if self._given is None:
+            yield "the limit was met on generated inputs only, and real ones may miss it; give --inputs"
+        elif found.moves.made and not found.unused:
+            yield "the search used every sample, so none checked its result; give more with --inputs"
+        devices = {placement.device for placement in found.plan.placements}
+        if not profile.compilers:
+            yield "every part ran on the CPU, so the limit says nothing of a device; add --provider"
+        elif found.moves.made and devices == {profile.fallback.name}:
+            yield f"only a plan with every node on {profile.fallback.name} met the limit"
+        else:
+            for device in sorted(devices - profile.compilers.keys() - {profile.fallback.name}):
+                yield f"{device} has no provider or backend, so its parts were checked on the CPU"
+        for name, sqnr in _strained_boundaries(found.after).items():
+            if not math.isfinite(sqnr):
+                yield f"the outputs meet the limit, but the boundary {name!r} is wrong, as verify will say"
+
+    @cached_property
+    def limits_file(self) -> str | None:
+        """Only the outputs were held to the limit. If a boundary misses it, `verify` needs these."""
+        rules = [
+            Rule(
+                (_literal(name), "*", "*"),
+                Limits(min_sqnr=math.floor(sqnr - _BOUNDARY_ROOM_DB)),
+                "",
+                replaces=True,
+            )
+            for name, sqnr in _strained_boundaries(self._found.after).items()
+            if math.isfinite(sqnr)
+        ]
+        return _as_toml(replace(self._tolerances, rules=(*self._tolerances.rules, *rules))) if rules else None
+
+
+def _strained_boundaries(grade: Grade) -> dict[str, float]:
+    """Return the least SQNR of each, or minus infinity if no limit on that would let it pass."""
+    marks = [item for sheet in grade.sheets.values() for item in sheet.boundaries.items()]
+    strained = {
+        name: math.inf
+        for name, mark in marks
+        if mark.has_failed or (mark.limits.has_metric and mark.burden > _CLOSE_CALL)
+    }
+    for name, mark in marks:
+        if name in strained:
+            is_by_size = all(why.kind in _BY_SIZE for why in mark.metrics.objections)
+            strained[name] = min(strained[name], mark.metrics.least_sqnr_db if is_by_size else -math.inf)
+    return strained
+
+
+def _literal(name: str) -> str:
+    return "".join(f"[{letter}]" if letter in "*?[" else letter for letter in name)
+
+
+def _as_toml(tolerances: Tolerances) -> str:
+    def lines(limits: Limits) -> list[str]:
+        return [f"{key} = {value!r}" for key, value in limits.given().items()]
+
+    text = ["# The limits that these parts were planned to, with room at the boundaries that need it."]
+    text += lines(tolerances.general)
+    for rule in tolerances.rules:
+        selectors = zip(("tensor", "part", "device"), rule.patterns, strict=True)
+        text += ["", "[[rule]]"]
+        text += (
+            f"{key} = {json.dumps(pattern, ensure_ascii=False)}"
+            for key, pattern in selectors
+            if pattern != "*"
+        )
+        text += [*(["replace = true"] if rule.replaces else []), *lines(rule.limits)]
+    return "\n".join(text) + "\n"
