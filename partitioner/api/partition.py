@@ -5,20 +5,32 @@ from __future__ import annotations
 from dataclasses import replace
 from pathlib import Path
 
+from partitioner.api.repeating import Checked
 from partitioner.common.errors import SeamError
 from partitioner.common.notation import Settings
 from partitioner.common.paths import StrPath
 from partitioner.inputs.given import GivenSamples
 from partitioner.inputs.intake import Intake
+from partitioner.metrics.limits import read_tolerances
 from partitioner.model.graph import Graph
 from partitioner.model.storage.hashing import Hashes
 from partitioner.model.storage.reading import ModelSource, load_model
-from partitioner.options.shared import ImageOptions, Inputs, Libraries, Numbers, SizeOptions
+from partitioner.options.shared import (
+    BackendOptions,
+    ImageOptions,
+    InputOptions,
+    Inputs,
+    Libraries,
+    LimitOptions,
+    Numbers,
+    SizeOptions,
+)
 from partitioner.options.splitting import Cuts, FolderOptions, Names, OptimizeOptions, SplitOptions
 from partitioner.parts.building import build_parts
 from partitioner.parts.manifest import Manifest, write_manifest
 from partitioner.parts.values import value_records
 from partitioner.parts.writing import Written, describe, parts_folder, write_parts
+from partitioner.planning.accuracy.target import Target
 from partitioner.planning.costs import Costs
 from partitioner.planning.plan import Plan, group_fallbacks, wire
 from partitioner.planning.planner import make_plan
@@ -44,6 +56,12 @@ def partition(
     max_size: int | str | None = None,
     balance: str = SplitOptions.balance,
     weights: str | None = None,
+    provider: Settings = None,
+    backend: Settings = None,
+    min_cosine: float | None = None,
+    min_sqnr: float | None = None,
+    min_top1: float | None = None,
+    config: StrPath | None = None,
     shape: Settings = None,
     dim: Settings = None,
     value: Settings = None,
@@ -70,33 +88,42 @@ def partition(
     optimizer = Optimizer.choose(
         OptimizeOptions(optimize, optimize_iterations, optimize_skip, optimize_timeout, optimize_when)
     )
-    if inputs is not None and not (optimizer or rewrite):
+    running = BackendOptions(backend, provider, custom_ops=custom_ops)
+    limits = LimitOptions(min_cosine=min_cosine, min_sqnr=min_sqnr, min_top1=min_top1, config=config)
+    images = ImageOptions(image_mean, image_std, image_order)
+    tolerances = read_tolerances(limits) if limits.given() else None
+    if inputs is not None and not (optimizer or rewrite or tolerances):
         raise SeamError(
-            "--inputs serves only to check optimised or rewritten parts",
-            "Add --optimize or --rewrite, or give it to verify.",
+            "--inputs serves only to check accuracy, or optimised or rewritten parts",
+            "Add a limit such as --min-sqnr, or --optimize or --rewrite; or give it to verify.",
         )
     source = load_model(model)
     with Hashes([] if dry_run else source.files) as hashes:
         graph = Graph(source)
-        request = read_request(split, graph)
-        with parts_folder(Path(output), source, FolderOptions(force, dry_run)) as folder:
+        request = read_request(split, graph, running)
+        with (
+            request.compilers_running(),
+            parts_folder(Path(output), source, FolderOptions(force, dry_run)) as folder,
+        ):
             typed = TypedGraph.of(graph, SizeOptions(shape, dim), default_choice(custom_ops))
             typed = fix_values(typed, value)
-            images = ImageOptions(image_mean, image_std, image_order)
             intake = Intake(typed.graph, typed.given_types, images=images, fixed=typed.fixed)
             given = None if inputs is None else GivenSamples(inputs, intake)
+            target = None if tolerances is None else Target(request, tolerances, given)
             optimizing = OptimizeStages(optimizer, typed, request, given)
             typed, optimization = optimizing.before_split(typed)
             typed, rewrites = rewrite_to_fit(typed, request, given) if rewrite else (typed, Rewrites())
-            plan = make_plan(typed, request)
+            plan = make_plan(typed, request, target=target)
             rewrites = rewrites if rewrite else rewrite_advice(typed, request, plan)
             built, warnings = build_parts(typed, wire(typed.graph, plan), request.weights)
-            written = write_parts(optimizing.after_split(built), folder, typed)
+            written = write_parts(optimizing.after_split(built, target), folder, typed)
             result = replace(_manifest(typed, plan, written, warnings, hashes), optimization=optimization)
             result = replace(
                 result, notes=result.notes + intake.notes, warnings=result.warnings + intake.warnings
             )
             result = rewrites.added_to(result)
+            checked = Checked(request.profile, running, limits, InputOptions(inputs), images, target)
+            result = checked.added_to(result, Path(output), folder)
             if folder:
                 write_manifest(result, folder)
     return result

@@ -16,7 +16,7 @@ from partitioner.common.notation import format_shape, format_size
 from partitioner.common.quoting import command_line
 from partitioner.model.graph import Graph
 from partitioner.model.storage.reading import load_model
-from partitioner.options.shared import SizeOptions
+from partitioner.options.shared import BackendOptions, SizeOptions
 from partitioner.options.splitting import SplitOptions
 from partitioner.parts import manifest
 from partitioner.planning.request import read_request
@@ -52,7 +52,7 @@ def split(json: bool = False, **options: Any) -> None:
         say(f"Dry run: nothing was written. The plan has {summary}.", "bold")
     else:
         say(f"Wrote {folder}: {summary}.", "bold")
-        say(f"Next: {command_line('verify', options['model'], folder)}")
+        say(f"Next: {command_line('verify', options['model'], folder, *result.verify_flags)}")
 
 
 def extract(json: bool = False, **options: Any) -> None:
@@ -84,13 +84,18 @@ def _print_model(result: manifest.Manifest, file: str) -> None:
 def inspect(model: str, json: bool = False, find: str | None = None, **options: Any) -> None:
     sizes = SizeOptions(options.get("shape"), options.get("dim"))
     split = SplitOptions(ops=options.get("ops"), devices=options.get("devices"))
+    running = BackendOptions(
+        options.get("backend"), options.get("provider"), custom_ops=options.get("custom_ops")
+    )
     typed = TypedGraph.of(Graph(load_model(model)), sizes, default_choice(options.get("custom_ops")))
     typed = fix_values(typed, options.get("value"))
     spell: inspection.Spell = str if json else inspection.briefly
     facts = inspection.overview(typed, spell) if find is None else inspection.find(typed, find, spell)
     facts["advice"] = inspection.advice(typed)
-    if split.ops or split.devices:
-        facts |= inspection.coverage(typed, read_request(split, typed.graph))
+    if split.ops or split.devices or running.backend or running.provider:
+        request = read_request(split, typed.graph, running)
+        with request.compilers_running(), progress_shown():
+            facts |= inspection.coverage(typed, request)
     if json:
         print(manifest.to_json(facts), end="")
         return

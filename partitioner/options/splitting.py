@@ -28,6 +28,7 @@ from partitioner.options.shared import (
     ImageOptions,
     InputOptions,
     Inputs,
+    LimitOptions,
     SizeOptions,
     ValueOptions,
 )
@@ -126,19 +127,46 @@ _TYPING = [
     ),
     *BackendOptions.declared("custom_ops"),
 ]
+_ASKING = [
+    replace(each, section=SplitOptions.section, metavar=metavar, help=words)
+    for name, metavar, words in (
+        (
+            "provider",
+            "DEVICE=NAME[:K=V,...]",
+            "let this provider say what DEVICE runs, such as npu=QNN:soc_model=43",
+        ),
+        ("backend", "DEVICE=NAME", "the same, through openvino or module:Class"),
+    )
+    for each in BackendOptions.declared(name)
+]
+_LIMITS = {
+    "min_cosine": "the least cosine similarity",
+    "min_sqnr": "the least signal-to-noise ratio",
+    "min_top1": "the least top-1 agreement, 0 to 1",
+    "config": "limits from a file; or fp32, fp16, bf16, int8",
+}
 PARTITION = [
     *FolderOptions.declared(),
     *SplitOptions.declared(),
+    *_ASKING,
+    *(
+        replace(each, section="accuracy that the outputs must keep, on --inputs", help=_LIMITS[each.name])
+        for each in LimitOptions.declared(*_LIMITS)
+    ),
     *RewriteOptions.declared(),
     *OptimizeOptions.declared(),
     *(
-        replace(each, section=OptimizeOptions.section, help="samples to check the results on")
+        replace(
+            each,
+            section="samples (default: generated from the graph)",
+            help="to check accuracy, rewrites and optimised parts on",
+        )
         for each in InputOptions.declared("inputs")
     ),
     *ImageOptions.declared(),
     *_TYPING,
 ]
-INSPECT = [*SplitOptions.declared("ops", "devices"), *_TYPING]
+INSPECT = [*SplitOptions.declared("ops", "devices"), *_ASKING, *_TYPING]
 EXTRACT = [
     *BoundaryOptions.declared(),
     *(each for each in OptimizeOptions.declared() if each.name != "optimize_when"),

@@ -11,6 +11,7 @@ from partitioner.common.textfiles import Table, read_record
 
 RAISE_OPSET = "raise_opset"  # the rule in a record of nodes that a later opset spells differently
 FILE_NAME = "manifest.json"
+LIMITS_FILE_NAME = "limits.toml"
 FORMAT = 1
 
 
@@ -108,6 +109,9 @@ class Manifest:
     inlined: list[str] = field(default_factory=list)  # the Ifs that gave way to their live branch
     compute_shares: dict[str, float] = field(default_factory=dict)  # by device, from 0 to 1
     rewrites: list[Rewrite] = field(default_factory=list)
+    verify_flags: list[str] = field(
+        default_factory=list
+    )  # for a person to pass on; `verify` never reads them
 
     def to_dict(self) -> dict[str, Any]:
         return {"format": FORMAT, **asdict(self)}
@@ -146,6 +150,7 @@ def read_manifest(folder: Path) -> Manifest:
         inlined=root.strings("inlined") or [],
         compute_shares=root.get("compute_shares", dict, "a table") or {},
         rewrites=[_rewrite(table) for table in root.tables("rewrites")],
+        verify_flags=root.strings("verify_flags") or [],
     )
 
 

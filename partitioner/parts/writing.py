@@ -66,6 +66,8 @@ def _earlier_parts(source: Model, force: bool, folder: Path) -> list[str]:
             f"{folder} already holds parts", "Add --force to replace them, or choose another with -o."
         )
     listed = {manifest.FILE_NAME}
+    if any(Path(word).name == manifest.LIMITS_FILE_NAME for word in earlier.verify_flags):
+        listed.add(manifest.LIMITS_FILE_NAME)
     for part in earlier.parts:
         listed.update([part.file, *(data.file for data in part.data)])
     ours = [name for name in entries if name in listed and not (folder / name).is_dir()]

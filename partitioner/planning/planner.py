@@ -5,11 +5,13 @@ from __future__ import annotations
 from dataclasses import replace
 
 from partitioner.parts.building import build_parts
+from partitioner.planning.accuracy.target import Target
 from partitioner.planning.branching import advised_of_main_if
+from partitioner.planning.compilers.hints import compiler_hints
+from partitioner.planning.compilers.review import Review, support_for
 from partitioner.planning.costs import Costs
 from partitioner.planning.cut_names import CutNames
 from partitioner.planning.devices.profile import Profile
-from partitioner.planning.devices.support import support_for
 from partitioner.planning.limits import Limits
 from partitioner.planning.plan import Placement, Plan, wire
 from partitioner.planning.remarks import with_remarks
@@ -21,7 +23,7 @@ from partitioner.planning.strategies.cuts import plan_cuts, plan_listed
 from partitioner.shapes.typed import TypedGraph
 
 
-def make_plan(typed: TypedGraph, request: Request, advice: int = 1) -> Plan:
+def make_plan(typed: TypedGraph, request: Request, advice: int = 1, target: Target | None = None) -> Plan:
     """`advice` is how many ops to name that would save parts."""
     graph = typed.graph
     cuts = [] if request.cuts is None else CutNames(typed).resolve(request.cuts)
@@ -40,12 +42,16 @@ def make_plan(typed: TypedGraph, request: Request, advice: int = 1) -> Plan:
             sizes[key] = [part.size for part in parts]
         return sizes[key]
 
+    def draft() -> Plan:
+        return plan_automatically(limits, costs, measure)
+
     with advised_of_main_if(typed) as warnings:
-        plan = plan_automatically(limits, costs, measure)
+        plan = target.meet(typed, support, draft) if target else Review(typed, support).compiled(draft)
     plan = replace(plan, warnings=warnings + moved)
     limits.require(plan, measure)
     plan = with_remarks(plan, limits, costs, measure)
-    return replace(plan, notes=plan.notes + ([] if cuts else missing_ops(support, advice)))
+    wishes = [] if cuts else missing_ops(support, advice)
+    return replace(plan, notes=[*plan.notes, *wishes, *compiler_hints(typed, support)])
 
 
 def named_tensors(typed: TypedGraph, request: Request) -> list[str]:

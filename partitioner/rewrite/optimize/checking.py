@@ -65,7 +65,7 @@ class _Trial:
             if drifted:
                 for earlier in inexact:
                     reason = f"its rounding grows too large by {quoted(drifted)}"
-                    result[earlier] = self._kept(parts[earlier], reason)
+                    result[earlier] = as_it_was(parts[earlier], self._tool, reason)
                 inexact = []
             if not inexact:
                 chosen = [stepper.fork() for stepper in plain]
@@ -83,8 +83,8 @@ class _Trial:
                 raise Refused(f"it changed the values of {quoted(changed)}")
             self._check_probes(part, candidate, plain[0])
         except Refused as reason:
-            return self._kept(part, str(reason)), True
-        record = self._record(part, candidate, None)
+            return as_it_was(part, self._tool, str(reason)), True
+        record = _record(self._tool, part, candidate, None)
         return replace(candidate, optimization=record), not differing(own, expected, is_identical)
 
     def _check_probes(self, part: Part, candidate: Part, sample: Stepper) -> None:
@@ -132,14 +132,18 @@ class _Trial:
         for index in range(len(part.graph.nodes)):
             if reason := support.rejection(part.device, index):
                 raise Refused(f"{part.device} rejects the result: {reason}")
+        if (compiler := profile[part.device].compiler) and (refusal := compiler.refusal(part.model)):
+            raise Refused(f"{compiler.name} does not load the result: {refusal}")
 
-    def _kept(self, part: Part, reason: str) -> Part:
-        return replace(part, optimization=self._record(part, part, reason))
 
-    def _record(self, before: Part, after: Part, reason: str | None) -> Optimization:
-        nodes = [sum(1 for _ in protos.all_nodes(part.model.proto)) for part in (before, after)]
-        sizes = [part.layout().size for part in (before, after)]
-        return Optimization(self._tool, version(self._tool), reason is None, reason, *nodes, *sizes)
+def as_it_was(part: Part, tool: str, reason: str) -> Part:
+    return replace(part, optimization=_record(tool, part, part, reason))
+
+
+def _record(tool: str, before: Part, after: Part, reason: str | None) -> Optimization:
+    nodes = [sum(1 for _ in protos.all_nodes(part.model.proto)) for part in (before, after)]
+    sizes = [part.layout().size for part in (before, after)]
+    return Optimization(tool, version(tool), reason is None, reason, *nodes, *sizes)
 
 
 def _advance(steppers: list[Stepper], results: list[Values]) -> None:

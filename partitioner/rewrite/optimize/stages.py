@@ -9,9 +9,10 @@ from partitioner.inputs.given import GivenSamples
 from partitioner.model.tensors import Values
 from partitioner.parts.manifest import Optimization
 from partitioner.parts.part import Part
+from partitioner.planning.accuracy.target import Target
 from partitioner.planning.planner import named_tensors
 from partitioner.planning.request import Request
-from partitioner.rewrite.optimize.checking import optimise_parts
+from partitioner.rewrite.optimize.checking import as_it_was, optimise_parts
 from partitioner.rewrite.optimize.options import Optimizer
 from partitioner.rewrite.optimize.whole import optimise_whole
 from partitioner.runtime.registry import create_backend
@@ -39,7 +40,11 @@ class OptimizeStages:
             optimizer = optimizer.without_gemm()
         return optimise_whole(typed, named_tensors(typed, self._request), optimizer, self._samples)
 
-    def after_split(self, parts: list[Part]) -> list[Part]:
+    def after_split(self, parts: list[Part], target: Target | None = None) -> list[Part]:
         if self._optimizer is None or self._optimizer.when == "before":
             return parts
-        return optimise_parts(parts, self._optimizer, self._source.choice, self._samples, self._request)
+        optimised = optimise_parts(parts, self._optimizer, self._source.choice, self._samples, self._request)
+        if target is None or target.holds_for(optimised):
+            return optimised
+        reason = "the optimised parts miss the accuracy limit on their devices"
+        return [as_it_was(part, self._optimizer.tool, reason) for part in parts]

@@ -1,0 +1,56 @@
+"""Say what `partition` checked on the devices, and with which flags `verify` repeats that."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from partitioner.options.declaring import Group
+from partitioner.options.shared import BackendOptions, ImageOptions, InputOptions, LimitOptions
+from partitioner.options.spelling import flags_of
+from partitioner.parts.manifest import LIMITS_FILE_NAME, Manifest
+from partitioner.planning.accuracy.target import Target
+from partitioner.planning.devices.profile import Profile
+from partitioner.planning.devices.runtimes import runtime_options
+
+
+@dataclass(frozen=True)
+class Checked:
+    profile: Profile | None
+    running: BackendOptions
+    limits: LimitOptions
+    inputs: InputOptions
+    images: ImageOptions
+    target: Target | None
+
+    def added_to(self, manifest: Manifest, output: Path, folder: Path | None) -> Manifest:
+        """Any file that the flags name is written into `folder`, which is to become `output`."""
+        used = {part.device for part in manifest.parts}
+        devices = (
+            tuple(device for device in self.profile.devices if device.name in used) if self.profile else ()
+        )
+        groups: list[Group] = [runtime_options(Profile(devices), self.running)]
+        notes = [
+            f"{device.compiler.name} loaded every {device.name} part with fallback forbidden."
+            for device in devices
+            if device.compiler
+        ]
+        warnings: list[str] = []
+        if target := self.target:
+            limits = self.limits
+            if target.limits_file:
+                limits = LimitOptions(config=output / LIMITS_FILE_NAME)
+                notes.append(
+                    f"Some boundaries are noisier than the outputs may be, so verify needs {limits.config}."
+                )
+                if folder:
+                    (folder / LIMITS_FILE_NAME).write_bytes(target.limits_file.encode())
+            groups += [limits, replace(self.inputs, samples=target.samples_if_not_all), self.images]
+            notes += target.notes()
+            warnings += target.warnings()
+        return replace(
+            manifest,
+            notes=[*manifest.notes, *notes],
+            warnings=[*manifest.warnings, *warnings],
+            verify_flags=flags_of(groups),
+        )
