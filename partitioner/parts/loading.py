@@ -17,7 +17,9 @@ from partitioner.common.paths import StrPath, beside, to_utf8
 from partitioner.common.progress import tracked
 from partitioner.model.graph import Graph, Interface
 from partitioner.model.protos import forget_shapes
+from partitioner.model.storage.contexts import context_nodes
 from partitioner.model.storage.reading import ModelSource, load_model
+from partitioner.model.storage.stored import Model
 from partitioner.model.tensors import TensorSpec
 from partitioner.parts import manifest, samsung
 from partitioner.parts.findings import Finding, Problem
@@ -89,9 +91,13 @@ def specs_of(tensors: list[manifest.Tensor]) -> dict[str, TensorSpec]:
 
 
 def load_source(where: ModelSource) -> Graph:
-    """Stale inner shapes can stop a runtime at sizes that the model handles well, so they are dropped."""
-    model = load_model(where)
-    forget_shapes(model.proto.graph.value_info)
+    return without_inner_shapes(load_model(where))
+
+
+def without_inner_shapes(model: Model) -> Graph:
+    """Stale ones can stop a runtime at sizes that the model handles. Only compiled pieces need theirs."""
+    needed = {name for node in context_nodes(model.proto) for name in (*node.input, *node.output)}
+    forget_shapes(value for value in model.proto.graph.value_info if value.name not in needed)
     return Graph(model)
 
 

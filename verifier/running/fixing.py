@@ -24,7 +24,7 @@ from partitioner.model.storage.reading import load_model
 from partitioner.model.tensors import Array, Shape, TensorSpec, Values
 from partitioner.options.shared import SizeOptions, ValueOptions
 from partitioner.parts.halves import mentions_halves
-from partitioner.parts.loading import PartSet, load_source
+from partitioner.parts.loading import PartSet, load_source, without_inner_shapes
 from partitioner.parts.part import Part
 from partitioner.parts.values import recorded_values
 from partitioner.rewrite.fixing import with_fixed
@@ -47,11 +47,8 @@ class Fixing:
             return source
         # It is read again since `partition` could go by declared inner shapes, which `source` has lost.
         typed = TypedGraph.of(Graph(load_model(source.model.path)), SizeOptions(self.shapes), choice)
-        model = with_fixed(
-            typed, self.values, lambda graph, index: graph.label(index) in self.ifs
-        ).graph.model
-        protos.forget_shapes(model.proto.graph.value_info)
-        return Graph(model)
+        fixed = with_fixed(typed, self.values, lambda graph, index: graph.label(index) in self.ifs)
+        return without_inner_shapes(fixed.graph.model)
 
     def narrowed(self, specs: dict[str, TensorSpec]) -> dict[str, TensorSpec]:
         """Keep samples to the sizes that decided a branch, even where no part reads that input."""
