@@ -1,0 +1,99 @@
+"""Backends that misbehave as accelerators do, but quickly and always alike."""
+
+import json
+import os
+import signal
+import time
+from pathlib import Path
+
+import numpy as np
+import onnx
+from onnx import TensorProto, helper, numpy_helper
+
+from tests.support.judge import run_plain, session
+
+PICKY, HALF, SLOPPY = (f"npu={__name__}:{name}" for name in ("Picky", "Half", "Sloppy"))
+
+
+class Picky:
+    """It cannot compile a Pow that feeds a Tanh. `provider` says whether it then fails, crashes or hangs."""
+
+    def __init__(self, provider="fails"):
+        self._manner = provider
+
+    def load(self, path):
+        graph = onnx.load(path).graph
+        with open("loads.log", "a") as log:
+            print(len(graph.node), file=log)
+        powers = {node.output[0] for node in graph.node if node.op_type == "Pow"}
+        if any(node.op_type == "Tanh" and node.input[0] in powers for node in graph.node):
+            print("native chatter", flush=True)
+            if self._manner == "crashes":
+                os.kill(os.getpid(), signal.SIGKILL)
+            if self._manner == "hangs":
+                time.sleep(1000)
+            raise RuntimeError("error 1002: tiling failed")
+        return session(path)
+
+
+class _Altering:
+    """Each node's result passes through the nodes that `after` gives."""
+
+    def load(self, path):
+        model = onnx.shape_inference.infer_shapes(onnx.load(path))
+        graph, nodes = model.graph, []
+        dtypes = {item.name: item.type.tensor_type.elem_type for item in (*graph.value_info, *graph.output)}
+        for node in graph.node:
+            nodes.append(node)
+            name = node.output[0]
+            steps = list(self.after(name, dtypes.get(name)))
+            names = [*(f"{name}/{at}" for at in range(len(steps))), name]
+            node.output[0] = names[0]
+            for at, (op, operands, attributes) in enumerate(steps):
+                weights = [f"{names[at]}/{position}" for position in range(len(operands))]
+                graph.initializer.extend(map(numpy_helper.from_array, map(np.float32, operands), weights))
+                nodes.append(helper.make_node(op, [names[at], *weights], [names[at + 1]], **attributes))
+        graph.CopyFrom(helper.make_graph(nodes, "altered", graph.input, graph.output, graph.initializer))
+        return session(model)
+
+
+class Half(_Altering):
+    """It saturates floats at float16's limit, and wraps integers at int32's."""
+
+    def after(self, name, dtype):
+        if dtype == TensorProto.FLOAT:
+            yield "Clip", [-65504, 65504], {}
+        if dtype == TensorProto.INT64:
+            yield from (("Cast", [], {"to": to}) for to in (TensorProto.INT32, dtype))
+
+
+class Sloppy(_Altering):
+    """The tensors that are named as options come out too large by that share."""
+
+    def __init__(self, provider=None, **errors):
+        self._errors = errors
+
+    def after(self, name, dtype):
+        if name in self._errors:
+            yield "Mul", [1 + float(self._errors[name])], {}
+
+
+def run_with(backend, feeds, folder="parts"):
+    """Run a chain with `backend` for every device but the CPU."""
+    values = dict(feeds)
+    for part in json.loads(Path(folder, "manifest.json").read_text())["parts"]:
+        path = str(Path(folder, part["file"]))
+        if part["device"] == "cpu":
+            values |= run_plain(path, values)
+        else:
+            loaded = backend.load(path)
+            made = loaded.run(None, {item.name: values[item.name] for item in loaded.get_inputs()})
+            values.update(zip((item.name for item in loaded.get_outputs()), made, strict=True))
+    return values
+
+
+def made_on(device, folder="parts"):
+    """Return the tensors that the device's parts make."""
+    parts = json.loads(Path(folder, "manifest.json").read_text())["parts"]
+    graphs = (onnx.load(Path(folder, part["file"])).graph for part in parts if part["device"] == device)
+    return {name for graph in graphs for node in graph.node for name in node.output}
