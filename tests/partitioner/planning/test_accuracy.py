@@ -1,0 +1,152 @@
+"""Plans that meet a limit on their outputs."""
+
+import itertools
+import shlex
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from partitioner import partition
+from partitioner.planning.accuracy.knapsack import cheapest_cover
+from tests.support.hexagon import sqnr
+from tests.support.judge import run_plain
+from tests.support.models import build, noise, normal, save
+from tests.support.stand_ins import HALF, SLOPPY, Half, Sloppy, made_on, run_with
+
+WIDE = "(float[8,32] x) => (float[8,32] y)"
+SAMPLES = [{"x": normal(8, 32, seed=seed)} for seed in range(4)]
+
+
+def linear():
+    """Errors in it simply add up."""
+    body = """a = MatMul(x, u)  b = Neg(a)  c = MatMul(b, v)  d = Neg(c)
+              e = MatMul(d, u)  f = Neg(e)  y = MatMul(f, v)"""
+    return save(build(body, WIDE, u=(32, 32), v=(32, 32)))
+
+
+def normed(scale):
+    body = """a = MatMul(x, u)  square = Mul(a, a)  mean = ReduceMean(square, last)  root = Sqrt(mean)
+              unit = Div(a, root)  y = MatMul(unit, v)"""
+    return save(build(body, WIDE, u=noise("u", (32, 32)) * scale, v=(32, 32), last=[-1]))
+
+
+def sloppy(**errors):
+    return {"backend": SLOPPY, "provider": "npu=sim:" + ",".join(f"{k}={v}" for k, v in errors.items())}
+
+
+def least_sqnr(backend, samples=SAMPLES):
+    return min(sqnr(run_with(backend, each)["y"], run_plain("model.onnx", each)["y"]) for each in samples)
+
+
+def follow_advice(run, out):
+    return run(*shlex.split(out.rpartition("Next: ")[2]))
+
+
+def store(samples):
+    Path("samples").mkdir()
+    for number, sample in enumerate(samples):
+        np.savez(f"samples/{number}.npz", **sample)
+    return "samples"
+
+
+def test_a_plan_that_meets_the_limit_is_left_alone():
+    manifest = partition(linear(), **sloppy(a=0.001), min_sqnr=40, inputs=SAMPLES)
+    assert [part.device for part in manifest.parts] == ["npu"] and not manifest.warnings
+    assert "Accuracy: 60.0 dB at worst on 4 samples" in manifest.notes[-1]
+
+
+def test_nodes_that_overflow_are_moved_and_verify_agrees(run):
+    flags = ["--backend", HALF, "--min-sqnr", 60, "--inputs", store(SAMPLES)]
+    status, out, _ = run("partition", normed(1000), *flags)
+    assert status == 0 and made_on("cpu") == {"square", "mean"}
+    assert least_sqnr(Half()) >= 60
+    assert "too large for float16" in out and "dB before, and exact after" in out
+    assert "the search did not use 2 of them" in out
+    assert follow_advice(run, out).status == 0
+
+
+def test_integers_past_int32_are_moved():
+    body = "big = Mul(n, k)  rest = Mod(big, m)  z = Cast<to=1>(rest)  a = MatMul(x, u)  y = Add(a, z)"
+    model = build(body, "(float[8,32] x, int64[32] n) => (float[8,32] y)", u=(32, 32), k=2**30 + 7, m=11)
+    samples = [each | {"n": np.arange(32)} for each in SAMPLES]
+    manifest = partition(save(model), backend=HALF, min_cosine=0.9999, inputs=samples)
+    assert "big" in made_on("cpu") and "a" in made_on("npu")
+    assert least_sqnr(Half(), samples) == np.inf
+    assert any("too large for int32" in item.reason for item in manifest.fallbacks)
+
+
+@pytest.mark.parametrize(
+    ("errors", "moved"),
+    [
+        ({"d": 0.1, "a": 0.001}, {"d"}),
+        ({"c": 0.1, "f": 0.001}, {"c"}),
+        ({"b": 0.007, "e": 0.007}, {"b"}),  # either would do, and this one has less compute
+    ],
+)
+def test_the_cheapest_nodes_that_do_the_damage_are_moved(errors, moved):
+    partition(linear(), **sloppy(**errors), min_sqnr=40, inputs=SAMPLES)
+    assert made_on("cpu") == moved
+    assert least_sqnr(Sloppy(**errors)) >= 40
+
+
+def test_a_sample_that_the_search_did_not_use_can_send_it_on():
+    samples = [*SAMPLES, {"x": SAMPLES[0]["x"] * 1000}]
+    partition(normed(1), backend=HALF, min_sqnr=60, inputs=samples)
+    assert least_sqnr(Half(), samples) >= 60 and "y" in made_on("npu")
+
+
+def test_top1_is_met():
+    model = save(build("a = MatMul(x, u)  b = Sin(a)  y = MatMul(b, v)", WIDE, u=(32, 32), v=(32, 32)))
+    partition(model, **sloppy(b=-2), min_top1=1, inputs=SAMPLES)
+    assert made_on("cpu") == {"b"}
+
+
+def test_a_plan_that_misses_the_limit_is_never_written(refused):
+    Path("npu.toml").write_text('[devices.npu]\npin = ["c"]')
+    flags = ["--devices", "npu.toml", "--backend", SLOPPY, "--provider", "npu=sim:c=0.1,f=0.1"]
+    message = refused("partition", linear(), *flags, "--min-sqnr", 40)
+    assert "The best reached 20.0 dB" in message and "pins" in message
+
+
+def test_generated_inputs_get_a_warning():
+    manifest = partition(linear(), **sloppy(d=0.1), config="fp16")
+    assert made_on("cpu") == {"d"} and any("generated inputs only" in text for text in manifest.warnings)
+
+
+def test_a_boundary_that_is_noisier_than_the_outputs_gets_a_limit_of_its_own(run):
+    body = "a = MatMul(x, u)  b = Tanh(a)  c = Mul(b, tiny)  d = Neg(x)  y = Sub(c, d)"
+    save(build(body, WIDE, u=(32, 32), tiny=0.001))
+    flags = ["--backend", SLOPPY, "--provider", "npu=sim:a=0.1", "--cuts", "a", "--min-sqnr", 40]
+    for _ in range(2):  # the file is ours to replace
+        status, out, _ = run("partition", "model.onnx", *flags, "--force")
+        assert status == 0 and made_on("cpu") == set()
+    assert "--config parts/limits.toml" in out and follow_advice(run, out).status == 0
+    worse = out.replace("a=0.1", "a=0.2")
+    assert follow_advice(run, worse).status == 1
+
+
+def test_optimised_parts_are_held_to_the_limit_too():
+    """The optimiser drops the Identity, and gives its name to a node on which this device is sloppy."""
+    save(build("a = MatMul(x, u)  y = Identity(a)", WIDE, u=(32, 32)))
+    Path("fussy.py").write_text(
+        "import onnx\nfrom tests.support.stand_ins import Sloppy\n"
+        "class Fussy:\n"
+        "    def load(self, path):\n"
+        "        return Sloppy(y=0 if len(onnx.load(path).graph.node) == 2 else 0.1).load(path)\n"
+    )
+    manifest = partition("model.onnx", backend="npu=fussy:Fussy", min_sqnr=40, optimize="onnxslim")
+    (part,) = manifest.parts
+    assert part.nodes == 2 and "miss the accuracy limit" in part.optimization.reason
+
+
+@given(st.lists(st.tuples(st.integers(0, 9), st.integers(1, 9)), max_size=7), st.integers(1, 30))
+def test_the_cover_is_enough_and_at_most_twice_the_cheapest(items, excess):
+    burdens, prices = [burden for burden, _ in items], [price for _, price in items]
+    chosen = cheapest_cover(burdens, prices, excess)
+    assert sum(burdens[at] for at in chosen) >= min(excess, sum(burdens))
+    subsets = (some for size in range(len(items) + 1) for some in itertools.combinations(items, size))
+    enough = [sum(price for _, price in some) for some in subsets if sum(b for b, _ in some) >= excess]
+    assert not enough or sum(prices[at] for at in chosen) <= 2 * min(enough)

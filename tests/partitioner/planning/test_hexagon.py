@@ -1,0 +1,93 @@
+"""Plans for Qualcomm's NPU, judged on its simulator by plain onnxruntime with fallback forbidden."""
+
+import shlex
+
+import numpy as np
+import pytest
+
+from partitioner import partition
+from tests.support.hexagon import QNN, npu_session, run_on_devices, sqnr
+from tests.support.judge import run_plain
+from tests.support.models import DYNAMIC, build, noise, normal, save
+from tests.support.stand_ins import made_on
+
+WIDE = "(float[1,8,32] x) => (float[1,8,32] y)"
+SAMPLES = [{"x": normal(1, 8, 32, seed=seed)} for seed in range(2)]
+GELU = "s = Div(a, root)  e = Erf(s)  p = Add(e, one)  m = Mul(a, p)  g = Mul(m, half)"
+GELU_CONSTANTS = {"root": 2**0.5, "one": 1.0, "half": 0.5}
+
+
+def between_products(body, io=WIDE, **weights):
+    """`body` reads `a` and makes `g`."""
+    weights = {"u": (32, 32), "v": (32, 32)} | weights
+    return save(build(f"a = MatMul(x, u)  {body}  y = MatMul(g, v)", io, **weights))
+
+
+def least_sqnr(samples=SAMPLES):
+    pairs = zip(run_on_devices("parts", samples), samples, strict=True)
+    return min(sqnr(got["y"], run_plain("model.onnx", sample)["y"]) for got, sample in pairs)
+
+
+def test_what_the_provider_does_not_take_falls_back_and_the_advice_verifies_it(run):
+    status, out, err = run("partition", between_products("g = Erf(a)"), "--provider", QNN)
+    assert (status, err) == (0, "") and "QNN does not take this Erf" in out
+    assert made_on("cpu") == {"g"} and least_sqnr() > 40
+    assert run(*shlex.split(out.rpartition("Next: ")[2]), "--config", "fp16").status == 0
+
+
+def test_an_erf_inside_a_gelu_stays_and_is_not_torn_from_it():
+    model = between_products(GELU, **GELU_CONSTANTS)
+    assert len(partition(model, provider=QNN, dry_run=True).parts) == 1
+    partition(model, provider=QNN, parts=3)
+    assert made_on("cpu") == set() and least_sqnr() > 40
+
+
+def test_nodes_that_the_runtime_renames_are_mapped_back():
+    body = "a = Conv<pads=[1,1,1,1]>(x, k)  b = MaxPool<kernel_shape=[2,2]>(a)  c = Erf(b)  y = Conv(c, k)"
+    partition(save(build(body, "(float[1,4,8,8] x) => (float[1,4,5,5] y)", k=(4, 4, 3, 3))), provider=QNN)
+    assert made_on("cpu") == {"c"} and least_sqnr([{"x": normal(1, 4, 8, 8)}]) > 40
+
+
+def test_overflow_is_moved_to_the_cpu():
+    body = "size = Abs(a)  big = Mul(size, k)  g = Sqrt(big)"
+    partition(between_products(body, k=30000.0), provider=QNN)
+    assert least_sqnr() < 20
+    manifest = partition("model.onnx", provider=QNN, min_sqnr=45, inputs=SAMPLES, force=True)
+    assert made_on("cpu") == {"big", "g"} and least_sqnr() >= 45
+    assert "too large for float16" in manifest.fallbacks[0].reason
+
+
+def test_a_narrowed_integer_is_moved_to_the_cpu():
+    body = "big = Mul(n, k)  back = Div(big, k)  z = Cast<to=1>(back)  g = Add(a, z)"
+    model = between_products(body, "(float[1,8,32] x, int64[32] n) => (float[1,8,32] y)", k=2**30)
+    samples = [each | {"n": np.arange(32)} for each in SAMPLES]
+    partition(model, provider=QNN)
+    assert least_sqnr(samples) < 20
+    manifest = partition(model, provider=QNN, min_sqnr=45, inputs=samples, force=True)
+    assert {"a", "y"} <= made_on("npu") and least_sqnr(samples) >= 45
+    assert any("too large for int32" in item.reason for item in manifest.fallbacks)
+
+
+def test_a_norm_that_the_compiler_accepts_and_then_fails_on_is_parted():
+    norm = """square = Pow(a, two)  mean = ReduceMean(square, last)  safe = Add(mean, tiny)  root = Sqrt(safe)
+              inverse = Reciprocal(root)  unit = Mul(a, inverse)  g = Mul(gain, unit)"""
+    io = "(float[1,24,512] x) => (float[1,24,32] y)"
+    weights = {"u": noise("u", (512, 512)) / 20, "v": (512, 32), "gain": (512,)}
+    model = between_products(norm, io, two=2.0, last=[-1], tiny=1e-6, **weights)
+    with pytest.raises(Exception, match="Memory allocation"):
+        npu_session(model)
+    (fallback,) = partition(model, provider=QNN).fallbacks
+    assert "QNN fails to compile" in fallback.reason and "Memory allocation" in fallback.reason
+    assert len(made_on("cpu")) == 1 and least_sqnr([{"x": normal(1, 24, 512)}]) > 40
+
+
+def test_dynamic_shapes_get_the_flag_that_would_help():
+    model = save(build("a = MatMul(x, w1)  y = Relu(a)", DYNAMIC))
+    assert any("--shape x=N,4" in note for note in partition(model, provider=QNN, dry_run=True).notes)
+    assert [part.device for part in partition(model, provider=QNN, shape={"x": [2, 4]}).parts] == ["npu"]
+
+
+def test_unfolded_arithmetic_gets_the_flag_that_would_help():
+    model = between_products("size = Shape(a)  t = Tanh(a)  g = Reshape(t, size)")
+    assert any("Add --rewrite" in note for note in partition(model, provider=QNN, dry_run=True).notes)
+    assert len(partition(model, provider=QNN, rewrite=True).parts) == 1 and least_sqnr() > 40
