@@ -14,7 +14,7 @@ from partitioner.model.storage.stored import Model
 from partitioner.runtime.backend import BackendChoice
 from partitioner.runtime.registry import abilities_of
 from partitioner.runtime.remote import Hang, Remote, RemoteSession
-from partitioner.runtime.vendors import unsaid, vendor_of
+from partitioner.runtime.vendors import hint_for
 
 # A runtime lengthens the name of a node that it changes or copies, so a tag at the front survives.
 _TAG = re.compile(r"seam(\d+)_")
@@ -45,9 +45,9 @@ class Compiler:
         self._sessions: dict[bytes, RemoteSession] = {}
 
     @property
-    def lacks_a_setting(self) -> bool:
-        """Then a failure says nothing about the model."""
-        return bool(unsaid(vendor_of(self.choice.provider).hints, dict(self.choice.options)))
+    def missing_setting(self) -> str:
+        """What the user has yet to tell it, if anything. Until then a failure says nothing of the model."""
+        return hint_for(self.choice.provider, dict(self.choice.options))
 
     def start(self) -> None:
         self._remote.start()

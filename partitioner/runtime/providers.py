@@ -19,7 +19,7 @@ from partitioner.common.errors import SeamError, did_you_mean, missing_extra
 from partitioner.common.paths import to_utf8
 from partitioner.common.quoting import command_line
 from partitioner.runtime.backend import brief
-from partitioner.runtime.vendors import LIBRARY_OPTION, stem_of, unsaid, vendor_of
+from partitioner.runtime.vendors import LIBRARY_OPTION, hint_for, stem_of, unsaid, vendor_of
 
 CPU = "CPUExecutionProvider"
 _LIBRARY_SUFFIXES = (".so", ".dll", ".dylib")
@@ -52,7 +52,7 @@ def find_provider(name: str, given: Mapping[str, str]) -> Provider:
         full,
         options,
         devices[:1],
-        " ".join(unsaid(vendor.hints, options).values()),
+        hint_for(full, options),
         vendor.precision(options),
     )
 

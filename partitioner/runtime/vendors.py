@@ -62,3 +62,7 @@ def unsaid(wanted: Mapping[str, str], given: Mapping[str, str]) -> dict[str, str
     """Return those of `wanted` on which the user's own options are silent."""
     said = {*given, *(_RIVALS[key] for key in given if key in _RIVALS)}
     return {key: value for key, value in wanted.items() if key not in said}
+
+
+def hint_for(provider: str | None, given: Mapping[str, str]) -> str:
+    return " ".join(unsaid(vendor_of(provider).hints, given).values())

@@ -39,11 +39,12 @@ class Chokes:
 
     def cure(self, nodes: Sequence[int], answer: Answer) -> None:
         """Refuse at least one of these nodes, on which the compiler gave this answer."""
-        device = self._device
-        if device.compiler.lacks_a_setting or len(self._known) == _MOST_KINDS:
+        device, hint = self._device, self._device.compiler.missing_setting
+        if hint or len(self._known) == _MOST_KINDS:
+            words = str(answer.trouble).removesuffix(hint).strip()
             raise SeamError(
-                f"{device.compiler.name} cannot compile {self._graph.model.name}: {answer.trouble}",
-                "" if device.compiler.lacks_a_setting else "It fails on almost anything. Check its options.",
+                f"{device.compiler.name} cannot compile {self._graph.model.name}: {words}",
+                hint or "It fails on almost anything. Check its options.",
             )
         with counting(f"Finding what {device.compiler.name} chokes on") as self._count:
             for choke in self._known:
