@@ -175,7 +175,7 @@ class _Uses:
         return sizes
 
     def _head_size(self, attention: NodeProto) -> dict[int, int]:
-        """A cache's last axis is the width of V's projection over its heads, which may include Q's and K's."""
+        """A cache's last axis is the width of V's projection over its heads, and any of Q's and K's."""
         heads, is_packed = protos.attribute(attention, "kv_num_heads", 1), not attention.input[2]
         heads = 2 * heads + protos.attribute(attention, "num_heads", 0) if is_packed else heads
         name, _ = self._origin(attention.input[0 if is_packed else 2], ("Add", "Cast", "Identity"))

@@ -192,7 +192,7 @@ def _reason(layer: Layer, metrics: Metrics, limits: Limits) -> str:
     if layer.half and metrics.inf_count > metrics.ref_inf_count:
         peak = np.abs(layer.ref[np.isfinite(layer.ref)]).max(initial=0)
         overflows = f"it overflows {dtype_name(layer.half)}"
-        if peak <= ml_dtypes.finfo(numpy_dtype(layer.half)).max:
+        if peak <= ml_dtypes.finfo(numpy_dtype(layer.half)).max:  # type: ignore[no-untyped-call]
             return f"{overflows} on the way to its result, on the source's own inputs"
         return f"{overflows}: on the source's own inputs, its values reach {peak:.3g}"
     stray = f"on the source's own inputs, it is off by up to {metrics.max_abs_error or 0:.3g}"

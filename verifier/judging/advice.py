@@ -68,7 +68,8 @@ def rule_advice(job: Job, tally: Tally) -> str | None:
     if not looser:
         return None
     return (
-        f"The tensors that fail only inherit an error that other limits allow in {quoted(dict.fromkeys(looser))}. "
+        "The tensors that fail only inherit an error "
+        f"that other limits allow in {quoted(dict.fromkeys(looser))}. "
         f"Let that rule cover {quoted(dict.fromkeys(row.part for row in failing))} as well."
     )
 
