@@ -46,7 +46,9 @@ def make_plan(typed: TypedGraph, request: Request, advice: int = 1, target: Targ
         return plan_automatically(limits, costs, measure)
 
     with advised_of_main_if(typed) as warnings:
-        plan = target.meet(typed, support, draft) if target else Review(typed, support).compiled(draft)
+        review = Review(typed, support)
+        review.spare_idle_parts(draft)
+        plan = target.meet(typed, support, draft) if target else review.compiled(draft)
     plan = replace(plan, warnings=warnings + moved)
     limits.require(plan, measure)
     plan = with_remarks(plan, limits, costs, measure)

@@ -75,18 +75,23 @@ def _transferred(support: Support, plan: Plan) -> Iterator[str]:
     return (name for name, devices in needed.items() if name in home and devices != {home[name]})
 
 
-def idle_warnings(graph: Graph, plan: Plan) -> list[str]:
-    """Name the accelerators' parts that cost a launch and transfers, and compute nothing for it."""
-    warnings, pins = [], plan.support.pins() if plan.support else {}
+def idle_parts(graph: Graph, plan: Plan) -> list[int]:
+    """Return the accelerators' parts that cost a launch and transfers, and compute nothing for it."""
+    pins = plan.support.pins() if plan.support else {}
     data = _made_from_data(graph) if plan.is_by_device else set()
-    for device in dict.fromkeys(p.device for p in plan.placements if p.device != FALLBACK_DEVICE):
-        own = {file_name(plan, at): p.nodes for at, p in enumerate(plan.placements) if p.device == device}
-        idle = [
-            file
-            for file, nodes in own.items()
-            if not any(index in pins or _computes(graph, index, data) for index in nodes)
-        ]
-        if idle:
+    return [
+        at
+        for at, placement in enumerate(plan.placements)
+        if placement.device != FALLBACK_DEVICE
+        and not any(index in pins or _computes(graph, index, data) for index in placement.nodes)
+    ]
+
+
+def idle_warnings(graph: Graph, plan: Plan) -> list[str]:
+    warnings, all_idle = [], set(idle_parts(graph, plan))
+    for device in dict.fromkeys(placement.device for placement in plan.placements):
+        own = [at for at, placement in enumerate(plan.placements) if placement.device == device]
+        if idle := [file_name(plan, at) for at in own if at in all_idle]:
             warnings.append(
                 f"no real work is done in {len(idle)} of the {counted(len(own), f'{device} part')}, "
                 f"only moving data or working out sizes: {quoted(idle, 3)}; "

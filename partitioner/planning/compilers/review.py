@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
 from functools import cached_property
 
@@ -14,11 +15,13 @@ from partitioner.planning.compilers.chokes import Chokes
 from partitioner.planning.compilers.questioning import Questioner
 from partitioner.planning.costs import Costs
 from partitioner.planning.devices.profile import Profile
+from partitioner.planning.devices.rejections import Rejection
 from partitioner.planning.devices.support import Support
-from partitioner.planning.plan import Placement, Plan, wire
+from partitioner.planning.plan import Placement, Plan, is_copyable, wire
 from partitioner.planning.prices import Prices
 from partitioner.planning.strategies.fewest import fewest_parts
 from partitioner.planning.strategies.units import Units
+from partitioner.planning.worth import idle_parts
 from partitioner.runtime.compiler import Answer
 from partitioner.shapes.typed import TypedGraph
 
@@ -57,6 +60,26 @@ class Review:
                 Chokes(device, self._prices).cure(nodes, answer)
         while has_failed:
             has_failed = not self._accepts(self._islands(), is_final=False)
+
+    def spare_idle_parts(self, draft: Callable[[], Plan]) -> None:
+        """A compiler takes a lone Cast too. Keep such parts off its device, if that shortens the plan."""
+        if not self._compilers:
+            return
+        graph, refused, plan = self._typed.graph, self._support.refused, draft()
+        idle = [plan.placements[at] for at in idle_parts(graph, plan)]
+        spared = {
+            (placement.device, index)
+            for placement in idle
+            for index in placement.nodes
+            if placement.device in self._compilers and not is_copyable(graph, index)
+        }
+        for device, index in spared:
+            refused[device][index] = Rejection.IDLE()
+        with contextlib.suppress(SeamError):  # a limit may forbid it
+            if not spared or len(draft().placements) < len(plan.placements):
+                return
+        for device, index in spared:
+            del refused[device][index]
 
     def compiled(self, draft: Callable[[], Plan], is_final: bool = True) -> Plan:
         """Plan until every part compiles whole. A final plan is also loaded as an application would."""

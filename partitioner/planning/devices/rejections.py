@@ -32,6 +32,7 @@ class Rejection(Kind):
     # It could, but the plan would then break a limit, or be slower.
     TOO_LARGE = "over its size cap of {cap}"
     SLOWER = "slower, once transfers are counted"
+    IDLE = "it would be in a part that only moves data"
     SMALL_ISLAND = "in an island of fewer than {least} nodes"
     FOR_ISLAND = "given up to meet the min_island of {owner} ({least})"
     SURPLUS = "beyond the {key} of {owner} ({most})"

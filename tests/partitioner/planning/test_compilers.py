@@ -72,6 +72,15 @@ def test_named_cuts_and_size_caps_combine_with_a_compiler():
     assert len(partition(blocks(1), parts=5, backend=PICKY, force=True).parts) == 5
 
 
+def test_a_part_that_only_moves_data_is_spared_if_that_saves_one():
+    Path("npu.toml").write_text('[devices.npu]\ndeny = ["Relu"]')
+    save(build("t = Transpose(x)  r = Relu(t)  u = Transpose(r)  y = MatMul(u, w1)"))
+    manifest = partition("model.onnx", devices="npu.toml", backend=PICKY)
+    assert made_on("cpu") == {"t", "r"} and not manifest.warnings
+    partition(build("y = Identity(x)"), backend=PICKY, force=True)
+    assert made_on("npu") == {"y"}
+
+
 def test_json_is_clean_and_the_next_command_names_the_backend(run):
     status, out, _ = run("partition", blocks(1), "--backend", PICKY, "--json")
     assert status == 0 and json.loads(out)["verify_flags"] == ["--backend", PICKY]
