@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cache
 from typing import Any, NamedTuple
 
 from onnx import FunctionProto, GraphProto, NodeProto, TensorProto, ValueInfoProto
@@ -17,6 +18,7 @@ from partitioner.shapes.constraints import implied_type
 from partitioner.shapes.doubts import without_doubts
 from partitioner.shapes.libraries import Libraries, find_schema
 from partitioner.shapes.loops import Nest, body_inputs, loop_outputs, mapped
+from partitioner.shapes.repeats import Repeats
 from partitioner.shapes.rules import refine
 from partitioner.shapes.site import Fact, Site
 from partitioner.shapes.symbols import Symbols, public
@@ -49,8 +51,9 @@ def infer_types(
     facts = _weight_facts(graph.model.proto.graph)
     for name, spec in {**graph.inputs, **graph.defaults, **(inputs or {})}.items():
         facts[name] = Fact(spec.map_dims(walk.symbols.named))
-    walk.visit(graph.nodes, facts, graph.declarations, protos.opsets_of(graph.model.proto), 0)
-    types = Inferred({name: fact.spec.map_dims(public) for name, fact in facts.items()})
+    walk.visit_main(facts)
+    published = cache(lambda spec: spec.map_dims(public))
+    types = Inferred({name: published(fact.spec) for name, fact in facts.items()})
     types.inside = walk.inside
     types.known = {
         name: fact.value for name, fact in facts.items() if fact.value is not None and fact.is_concrete
@@ -90,9 +93,26 @@ class _Walk:
         self.inside: dict[str, list[Inner]] = {}
         self._visited: list[Inner] = []
         self._nest: Nest | None = None
+        self._may_repeat = False  # whether only its op and operands went into the last node's types
         self._graph = graph
         self._libraries = Libraries(graph.model, choice)
         self._is_static = all(spec.is_static for spec in graph.inputs.values())
+
+    def visit_main(self, facts: dict[str, Fact]) -> None:
+        graph, repeats, opsets = self._graph, Repeats(), protos.opsets_of(self._graph.model.proto)
+        facts.update({name: repeats.shared(fact) for name, fact in facts.items()})
+        for node in graph.nodes:
+            names = node.output[:]
+            key = repeats.key(node, names, facts)
+            if (results := repeats.results.get(key)) is None:
+                self._may_repeat, symbols = "" not in names, self.symbols.count
+                self.visit([node], facts, graph.declarations, opsets, 0)
+                names = [name for name in names if name]
+                results = [repeats.shared(facts[name]) for name in names]
+                # A new symbol may stand for a size that depends on data, and so differs for each node.
+                if self._may_repeat and self.symbols.count == symbols:
+                    repeats.results[key] = results
+            facts.update(zip(names, results, strict=True))
 
     def visit(
         self,
@@ -107,10 +127,12 @@ class _Walk:
                 f"functions and bodies in {self._graph.model.name} nest more than {MAX_CALL_DEPTH} deep",
                 "A function probably calls itself, which ONNX forbids. Export the model again.",
             )
+        self._may_repeat &= not depth
         for node in nodes:
             for name, (spec, value, is_weight) in zip(
                 node.output, self._outputs(node, facts, opsets, depth), strict=False
             ):
+                self._may_repeat &= spec.leaf.shape is not None
                 if name in declared and spec.leaf.shape is None:
                     spec = self._with_declared(node, spec, TensorSpec.from_proto(declared[name].type), opsets)
                 if name:
