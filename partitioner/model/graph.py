@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import heapq
+import itertools
+from collections import Counter
 from collections.abc import Container, Iterable
 from functools import cached_property
 from typing import NamedTuple
@@ -56,27 +58,28 @@ class Graph:
         self.functions = protos.function_table(model.proto)
         self.weights = weights_of(proto)
         self.inputs, self.defaults, self.outputs = interface_of(model.proto, self.weights)
-        self._index(list(proto.node), [protos.reads(node) for node in proto.node])
+        nodes = proto.node[:]
+        self._index(nodes, list(map(protos.reads, nodes)))
 
     def _index(self, nodes: list[NodeProto], reads: list[tuple[str, ...]]) -> None:
         self.nodes, self.reads = nodes, reads
-        self.writes = [tuple(filter(None, node.output)) for node in nodes]
-        self.producer: dict[str, int] = {}
-        for index, names in enumerate(self.writes):
-            for name in names:
-                if self.has_tensor(name):
-                    raise self._invalid(f"tensor {name!r} is defined twice")
-                self.producer[name] = index
-        for name in (*self.producer, *self.inputs, *self.weights):
+        self.writes = [tuple(filter(None, node.output[:])) for node in nodes]
+        producer = self.producer = {name: index for index, names in enumerate(self.writes) for name in names}
+        given = self.weights.keys() | self.inputs.keys()
+        if len(producer) < sum(map(len, self.writes)) or not given.isdisjoint(producer):
+            ((name, _),) = Counter(itertools.chain(given, *self.writes)).most_common(1)
+            raise self._invalid(f"tensor {name!r} is defined twice")
+        for name in (*producer, *self.inputs, *self.weights):
             if not isinstance(name, str):
                 raise self._invalid(f"the name {name!r} is not UTF-8 text")
         self.readers: dict[str, list[int]] = {}
         is_sorted = True
         for index, names in enumerate(reads):
             for name in names:
-                if not self.has_tensor(name):
+                if name in producer:
+                    is_sorted &= producer[name] < index
+                elif name not in given:
                     raise self._invalid(f"node {self.label(index)!r} reads {name!r}, which nothing makes")
-                is_sorted = is_sorted and self.producer.get(name, -1) < index
                 self.readers.setdefault(name, []).append(index)
         for name in self.outputs:
             if not self.has_tensor(name):

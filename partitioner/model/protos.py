@@ -1,4 +1,7 @@
-"""Walk ONNX messages, including the bodies of If, Loop and Scan and of functions."""
+"""Walk ONNX messages, including the bodies of If, Loop and Scan and of functions.
+
+A repeated field is sliced before a loop over it, since protobuf's own iteration takes twice as long.
+"""
 
 from __future__ import annotations
 
@@ -66,7 +69,7 @@ def is_standard(node: NodeProto) -> bool:
 
 
 def attribute(node: NodeProto, name: str, default: Any = None) -> Any:
-    for item in node.attribute:
+    for item in node.attribute[:]:
         if item.name == name and not item.ref_attr_name:
             return helper.get_attribute_value(item)
     return default
@@ -78,7 +81,7 @@ def label(node: NodeProto) -> str:
 
 
 def bodies(node: NodeProto) -> Iterator[GraphProto]:
-    for item in node.attribute:
+    for item in node.attribute[:]:
         if item.HasField("g"):
             yield item.g
         elif item.graphs:
@@ -100,16 +103,24 @@ def all_nodes(model: ModelProto) -> Iterator[NodeProto]:
         yield from nested(function.node)
 
 
+def _with_attributes(*scopes: GraphProto | FunctionProto) -> Iterator[NodeProto]:
+    """Yield the nodes that can hold a body or a tensor, at any depth."""
+    for scope in scopes:
+        for node in [node for node in scope.node if node.attribute]:
+            yield node
+            yield from _with_attributes(*bodies(node))
+
+
 def all_graphs(model: ModelProto) -> Iterator[GraphProto]:
     yield model.graph
-    for node in all_nodes(model):
+    for node in _with_attributes(model.graph, *model.functions):
         yield from bodies(node)
 
 
 def all_tensors(model: ModelProto) -> Iterator[tuple[TensorProto, bool]]:
     """Yield every tensor, and whether runtimes accept it as external data."""
     yield from _graph_tensors(model.graph)
-    for node in all_nodes(model):
+    for node in _with_attributes(model.graph, *model.functions):
         yield from _attribute_tensors(node)
 
 
@@ -119,7 +130,7 @@ def node_tensors(node: NodeProto) -> Iterator[TensorProto]:
 
 
 def _attribute_tensors(node: NodeProto) -> Iterator[tuple[TensorProto, bool]]:
-    for item in node.attribute:
+    for item in node.attribute[:]:
         if item.HasField("t"):
             yield item.t, node.op_type == "Constant"
         elif item.HasField("g"):
@@ -183,7 +194,7 @@ def held_bytes(node: NodeProto) -> int:
 
 def reads(node: NodeProto) -> tuple[str, ...]:
     """Return what a node reads, once each: its inputs, then what its bodies capture."""
-    names = dict.fromkeys(node.input)
+    names = dict.fromkeys(node.input[:])
     if node.attribute:
         for body in bodies(node):
             names.update(dict.fromkeys(_captures(body)))
@@ -279,14 +290,21 @@ def unused_name(stem: str, taken: Container[str]) -> str:
     return name
 
 
+def _named_nodes(graph: GraphProto) -> list[NodeProto]:
+    """Constants become initializers before onnxruntime looks at names."""
+    return [node for node in graph.node if node.name and node.op_type != "Constant"]
+
+
 def make_node_names_unique(model: ModelProto) -> list[str]:
     """Rename nodes that share a name within a graph, which onnxruntime refuses. Return those names."""
     repeated = []
     for graph in all_graphs(model):
-        # Constants become initializers before onnxruntime looks at names.
-        named = [node for node in graph.node if node.name and node.op_type != "Constant"]
+        names = [name for node in graph.node if (name := node.name)]
+        if len(set(names)) == len(names):
+            continue
+        named = _named_nodes(graph)
         taken, seen = {node.name for node in named}, set()
-        for position, node in enumerate(named if len(taken) < len(named) else ()):
+        for position, node in enumerate(named):
             if node.name in seen:
                 repeated.append(node.name)
                 node.name = unused_name(f"{node.name}_{position}", taken)

@@ -25,6 +25,7 @@ from partitioner.model.storage.stored import (
 from partitioner.model.storage.unreadable import too_deep, why_unreadable
 from partitioner.model.storage.wire import (
     LENGTH_DELIMITED,
+    SHORT,
     Extent,
     Field,
     Reader,
@@ -122,6 +123,7 @@ def _read_skeleton(path: Path, scratch: Scratch) -> ModelProto:
                 size,
                 lambda field: field.end - field.payload >= INLINE_BYTES,
                 lambda field: _leave_on_disk(reader, field, scratch),
+                skip_short=INLINE_BYTES >= SHORT,
             )
             kept = (s if isinstance(s, bytes) else reader.read(s.offset, s.length) for s in segments)
             return ModelProto.FromString(b"".join(kept))

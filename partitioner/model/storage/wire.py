@@ -12,6 +12,7 @@ from typing import BinaryIO, NamedTuple
 
 LENGTH_DELIMITED = 2
 MAX_DEPTH = 100  # protobuf's own limit
+SHORT = 1024
 _WINDOW = 1 << 12
 _LONGEST_HEADER = 15
 
@@ -71,8 +72,11 @@ class Reader:
             raise WireError("the file ends early")
         return data
 
-    def fields(self, position: int, end: int) -> Iterator[Field]:
+    def fields(self, position: int, end: int, skip_short: bool = False) -> Iterator[Field]:
+        """With `skip_short`, most messages and strings of under SHORT bytes are left out."""
         while position < end:
+            if skip_short and (position := self._past_short_fields(position, end)) == end:
+                return
             at = position - self._window_start
             if at < 0 or at + min(_LONGEST_HEADER, end - position) > len(self._window):
                 self._file.seek(position)
@@ -92,6 +96,19 @@ class Reader:
                 raise WireError(f"a field at offset {position} runs past the end")
             yield Field(tag >> 3, wire_type, position, payload, payload + length)
             position = payload + length
+
+    def _past_short_fields(self, position: int, end: int) -> int:
+        """A graph is mostly small nodes, so this loop is what a large one costs to read."""
+        window, start = self._window, self._window_start
+        at, last = position - start, min(end - start, len(window)) - 3
+        while 0 <= at <= last and window[at] & 0x87 == LENGTH_DELIMITED:
+            length, header = window[at + 1], 2
+            if length >= 0x80:
+                length, header = length - 0x80 + (window[at + 2] << 7), 3
+            if length >= SHORT or start + at + header + length > end:
+                break
+            at += header + length
+        return start + at
 
 
 def _varint(data: bytes, at: int, longest: int) -> tuple[int, int]:
@@ -124,8 +141,12 @@ def rewrite_tensors(
     size: int,
     worth_entering: Callable[[Field], bool],
     rewrite: Callable[[Field], list[Segment] | None],
+    skip_short: bool = False,
 ) -> list[Segment]:
-    """Return the model with each tensor for which `rewrite` gives segments replaced by them."""
+    """Return the model with each tensor for which `rewrite` gives segments replaced by them.
+
+    `skip_short` promises that no field of under SHORT bytes is worth entering.
+    """
 
     def walk(message: str, start: int, end: int, depth: int) -> list[Segment] | None:
         if depth > MAX_DEPTH:
@@ -133,7 +154,7 @@ def rewrite_tensors(
         routes = _ROUTES[message]
         segments: list[Segment] = []
         kept_from, tensors = start, 0
-        for field in reader.fields(start, end):
+        for field in reader.fields(start, end, skip_short and message != "attribute"):
             child = routes.get(field.number)
             if child is None or field.wire_type != LENGTH_DELIMITED:
                 continue
