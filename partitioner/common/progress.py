@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple, TypeVar
 
@@ -19,6 +20,8 @@ class Activity(NamedTuple):
 
 progress_listeners: list[Callable[[str, int, int], None]] = []
 activity_listeners: list[Callable[[Activity], None]] = []
+_activities: dict[int, Activity] = {}  # by thread
+_announcing = threading.Lock()
 
 
 def tracked(items: Iterable[T], label: str, total: int) -> Iterator[T]:
@@ -47,9 +50,16 @@ def announced(words: str, *, tests_a_part: bool = False) -> Iterator[None]:
     try:
         yield
     finally:
-        _announce(Activity())
+        _announce(None)
 
 
-def _announce(activity: Activity) -> None:
-    for listener in activity_listeners:
-        listener(activity)
+def _announce(own: Activity | None) -> None:
+    """Several threads may be in native code at once, and then a crash may be any one's."""
+    with _announcing:
+        _activities.pop(threading.get_ident(), None)
+        if own:
+            _activities[threading.get_ident()] = own
+        current = _activities.values()
+        is_a_test = bool(current) and all(each.tests_a_part for each in current)
+        for listener in activity_listeners:
+            listener(Activity(" or ".join(each.words for each in current), is_a_test))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections import Counter
 from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -28,7 +28,8 @@ from partitioner.parts.checking import LoadCheck
 from partitioner.parts.part import Part
 from partitioner.shapes.typed import TypedGraph
 
-_WRITERS = 2
+_THREADS = 2
+_Files = tuple[dict[str, int], dict[str, str]]  # the sizes of those that a part reads, and the new hashes
 
 
 class Written(NamedTuple):
@@ -85,24 +86,38 @@ def write_parts(parts: list[Part], folder: Path | None, source: TypedGraph) -> l
         file: position for position, layout in reversed(list(enumerate(shared))) for file in layout.files
     }
 
-    def write(position: int) -> tuple[dict[str, int], dict[str, str]]:
+    def write(position: int) -> _Files:
         layout = shared[position] if shared else _own_layout(parts[position])
         others = {file for file in layout.files if writer.get(file, position) != position}
         return layout.sizes, layout.write(folder, others) if folder else {}
 
-    # Copying and hashing release the interpreter, so they overlap with each other and with the checks.
-    pool = ThreadPoolExecutor(_WRITERS)
+    def checked(part: Part, writing: Future[_Files], earlier: list[Future[_Files]]) -> list[str]:
+        for job in (*earlier, writing):
+            job.result()
+        return check.warnings(load_model(folder / part.file) if folder else part.model)
+
+    # Copying, hashing and most of loading release the interpreter, so they all overlap.
+    writers, checkers = ThreadPoolExecutor(_THREADS), ThreadPoolExecutor(_THREADS)
     try:
-        results, hashes, check = [], dict[str, str](), LoadCheck(source)
-        jobs = [(part, pool.submit(write, position)) for position, part in enumerate(parts)]
-        for part, job in tracked(jobs, "Writing parts", len(parts)):
-            sizes, new_hashes = job.result()
+        writes = [writers.submit(write, position) for position in range(len(parts))]
+        check = LoadCheck(source)
+        checks = [
+            checkers.submit(checked, part, writes[at], writes[:at] if shared else [])
+            for at, part in enumerate(parts)
+        ]
+        results, hashes = [], dict[str, str]()
+        for at, part in enumerate(tracked(parts, "Writing parts", len(parts))):
+            sizes, new_hashes = writes[at].result()
             hashes |= new_hashes
-            warnings = check.warnings(load_model(folder / part.file) if folder else part.model)
-            results.append(Written(part, sizes, {file: hashes.get(file) for file in sizes}, warnings))
+            results.append(
+                Written(part, sizes, {file: hashes.get(file) for file in sizes}, checks[at].result())
+            )
         return results
     finally:
-        pool.shutdown(cancel_futures=True)
+        for pool in (writers, checkers):
+            pool.shutdown(wait=False, cancel_futures=True)
+        for pool in (writers, checkers):
+            pool.shutdown()
 
 
 def _own_layout(part: Part) -> Layout:
