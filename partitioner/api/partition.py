@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from partitioner.api.repeating import Checked
 from partitioner.common.errors import SeamError
 from partitioner.common.notation import Settings
 from partitioner.common.paths import StrPath
-from partitioner.inputs.given import GivenSamples
 from partitioner.inputs.intake import Intake
-from partitioner.metrics.limits import read_tolerances
+from partitioner.metrics.limits import Tolerances, read_tolerances
 from partitioner.model.graph import Graph
 from partitioner.model.storage.hashing import Hashes
 from partitioner.model.storage.reading import ModelSource, load_model
@@ -30,11 +30,10 @@ from partitioner.parts.building import build_parts
 from partitioner.parts.manifest import Manifest, write_manifest
 from partitioner.parts.values import value_records
 from partitioner.parts.writing import Written, describe, parts_folder, write_parts
-from partitioner.planning.accuracy.target import Target
 from partitioner.planning.costs import Costs
 from partitioner.planning.plan import Plan, group_fallbacks, wire
 from partitioner.planning.planner import make_plan
-from partitioner.planning.request import read_request
+from partitioner.planning.request import Request, read_request
 from partitioner.planning.worth import compute_shares, idle_warnings, time_notes
 from partitioner.rewrite.fixing import fix_values, fixing_notes
 from partitioner.rewrite.optimize.options import Optimizer
@@ -43,6 +42,10 @@ from partitioner.rewrite.outcome import Rewrites
 from partitioner.rewrite.stage import rewrite_advice, rewrite_to_fit
 from partitioner.runtime.registry import default_choice
 from partitioner.shapes.typed import TypedGraph
+
+if TYPE_CHECKING:
+    from partitioner.inputs.given import GivenSamples
+    from partitioner.planning.accuracy.target import Target
 
 
 def partition(
@@ -108,8 +111,7 @@ def partition(
             typed = TypedGraph.of(graph, SizeOptions(shape, dim), default_choice(custom_ops))
             typed = fix_values(typed, value)
             intake = Intake(typed.graph, typed.given_types, images=images, fixed=typed.fixed)
-            given = None if inputs is None else GivenSamples(inputs, intake)
-            target = None if tolerances is None else Target(request, tolerances, given)
+            given, target = _samples_and_target(inputs, intake, request, tolerances)
             optimizing = OptimizeStages(optimizer, typed, request, given)
             typed, optimization = optimizing.before_split(typed)
             typed, rewrites = rewrite_to_fit(typed, request, given) if rewrite else (typed, Rewrites())
@@ -127,6 +129,16 @@ def partition(
             if folder:
                 write_manifest(result, folder)
     return result
+
+
+def _samples_and_target(
+    inputs: Inputs | None, intake: Intake, request: Request, tolerances: Tolerances | None
+) -> tuple[GivenSamples | None, Target | None]:
+    if inputs is None and tolerances is None:
+        return None, None  # and a plain split need not import what runs and compares models
+
+    given = None if inputs is None else GivenSamples(inputs, intake)
+    return given, None if tolerances is None else Target(request, tolerances, given)
 
 
 def _manifest(

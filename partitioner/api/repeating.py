@@ -4,14 +4,17 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from partitioner.options.declaring import Group
 from partitioner.options.shared import BackendOptions, ImageOptions, InputOptions, LimitOptions
 from partitioner.options.spelling import flags_of
 from partitioner.parts.manifest import LIMITS_FILE_NAME, Manifest
-from partitioner.planning.accuracy.target import Target
 from partitioner.planning.devices.profile import Profile
 from partitioner.planning.devices.runtimes import runtime_options
+
+if TYPE_CHECKING:
+    from partitioner.planning.accuracy.target import Target
 
 
 @dataclass(frozen=True)

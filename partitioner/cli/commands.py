@@ -6,10 +6,8 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
+import partitioner
 from partitioner.api import inspection
-from partitioner.api.extract import extract as extract_subgraph
-from partitioner.api.merge import merge as merge_parts
-from partitioner.api.partition import partition
 from partitioner.cli.terminal import progress_shown, say, shortened, table, warn
 from partitioner.common.errors import counted
 from partitioner.common.notation import format_shape, format_size
@@ -28,7 +26,7 @@ _MOST_PARTS_SHOWN = 24
 
 
 def split(json: bool = False, **options: Any) -> None:
-    result = _carried_out(partition, options, json)
+    result = _carried_out(partitioner.partition, options, json)
     if json:
         return
     _print_parts(result)
@@ -56,13 +54,13 @@ def split(json: bool = False, **options: Any) -> None:
 
 
 def extract(json: bool = False, **options: Any) -> None:
-    result = _carried_out(extract_subgraph, options, json)
+    result = _carried_out(partitioner.extract, options, json)
     if not json:
         _print_model(result, options["output"])
 
 
 def merge(json: bool = False, **options: Any) -> None:
-    result = _carried_out(merge_parts, options, json)
+    result = _carried_out(partitioner.merge, options, json)
     if json:
         return
     _print_model(result, options["output"])

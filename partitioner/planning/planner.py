@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from partitioner.parts.building import build_parts
-from partitioner.planning.accuracy.target import Target
 from partitioner.planning.branching import advised_of_main_if
 from partitioner.planning.compilers.hints import compiler_hints
 from partitioner.planning.compilers.review import Review, support_for
@@ -21,6 +21,9 @@ from partitioner.planning.strategies.automatic import plan_automatically
 from partitioner.planning.strategies.boundaries import usable_boundaries
 from partitioner.planning.strategies.cuts import plan_cuts, plan_listed
 from partitioner.shapes.typed import TypedGraph
+
+if TYPE_CHECKING:
+    from partitioner.planning.accuracy.target import Target
 
 
 def make_plan(typed: TypedGraph, request: Request, advice: int = 1, target: Target | None = None) -> Plan:

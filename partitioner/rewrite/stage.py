@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator
 from importlib.util import find_spec
+from typing import TYPE_CHECKING
 
 from partitioner.common.errors import SeamError, counted, import_extra, quoted
-from partitioner.inputs.given import GivenSamples
 from partitioner.model.protos import opsets_of
 from partitioner.parts.manifest import RAISE_OPSET, Rewrite
 from partitioner.planning.plan import Plan
@@ -16,6 +16,9 @@ from partitioner.rewrite.assessing import Assessment
 from partitioner.rewrite.folding import FOLD
 from partitioner.rewrite.outcome import Rewrites
 from partitioner.shapes.typed import TypedGraph
+
+if TYPE_CHECKING:
+    from partitioner.inputs.given import GivenSamples
 
 _MOST_NODES_TO_ADVISE_ON = 3000  # beyond that, advice would take several seconds
 

@@ -1,22 +1,22 @@
-"""The two places in a split where `--optimize` acts."""
+"""The two places in a split where `--optimize` acts. What does the work is imported only on use."""
 
 from __future__ import annotations
 
 from functools import cached_property
+from typing import TYPE_CHECKING
 
-from partitioner.inputs.drawing import draw_samples
-from partitioner.inputs.given import GivenSamples
 from partitioner.model.tensors import Values
 from partitioner.parts.manifest import Optimization
 from partitioner.parts.part import Part
-from partitioner.planning.accuracy.target import Target
 from partitioner.planning.planner import named_tensors
 from partitioner.planning.request import Request
-from partitioner.rewrite.optimize.checking import as_it_was, optimise_parts
 from partitioner.rewrite.optimize.options import Optimizer
-from partitioner.rewrite.optimize.whole import optimise_whole
 from partitioner.runtime.registry import create_backend
 from partitioner.shapes.typed import TypedGraph
+
+if TYPE_CHECKING:
+    from partitioner.inputs.given import GivenSamples
+    from partitioner.planning.accuracy.target import Target
 
 
 class OptimizeStages:
@@ -29,6 +29,8 @@ class OptimizeStages:
 
     @cached_property
     def _samples(self) -> list[Values]:
+        from partitioner.inputs.drawing import draw_samples
+
         source = self._source
         return draw_samples(source.graph, create_backend(source.choice), source.input_types, self._inputs)
 
@@ -36,6 +38,8 @@ class OptimizeStages:
         optimizer, profile = self._optimizer, self._request.profile
         if optimizer is None or optimizer.when == "after":
             return typed, None
+        from partitioner.rewrite.optimize.whole import optimise_whole
+
         if profile is not None and not all(device.lists("Gemm") for device in profile.devices):
             optimizer = optimizer.without_gemm()
         return optimise_whole(typed, named_tensors(typed, self._request), optimizer, self._samples)
@@ -43,6 +47,8 @@ class OptimizeStages:
     def after_split(self, parts: list[Part], target: Target | None = None) -> list[Part]:
         if self._optimizer is None or self._optimizer.when == "before":
             return parts
+        from partitioner.rewrite.optimize.checking import as_it_was, optimise_parts
+
         optimised = optimise_parts(parts, self._optimizer, self._source.choice, self._samples, self._request)
         if target is None or target.holds_for(optimised):
             return optimised

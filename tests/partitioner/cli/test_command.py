@@ -222,3 +222,20 @@ def test_inspect_keeps_formulas_short_but_json_has_them_whole(run, formula, show
     for flags in ([], ["--find", "y"]):
         assert f"float32[{shown}]" in run("partition", "inspect", save(model), *flags).out
         assert formula in run("partition", "inspect", "model.onnx", "--json", *flags).out
+
+
+def test_a_plain_split_imports_none_of_the_optional_features(three_parts):
+    script = "import sys, partitioner.cli; partitioner.cli.main(['model.onnx', '--parts', '2', '--force'])"
+    done = subprocess.run(
+        [sys.executable, "-c", f"{script}; print(*sys.modules)"], capture_output=True, text=True
+    )
+    assert "partitioner.parts.writing" in done.stdout
+    for name in (
+        "planning.accuracy",
+        "inputs.files",
+        "rewrite.rules",
+        "rewrite.merge",
+        "onnxscript",
+        "pandas",
+    ):
+        assert name not in done.stdout
