@@ -22,7 +22,6 @@ class Costs:
 
     def __init__(self, typed: TypedGraph) -> None:
         self._graph, self._types, self._choice = typed.graph, typed.types, typed.choice
-        self._bytes: dict[str, int] = {}
 
     @cached_property
     def _nominal(self) -> Types:
@@ -58,17 +57,15 @@ class Costs:
         for reads, writes in zip(graph.reads, graph.writes, strict=True):
             for name in writes:
                 spec = self._nominal[name]
-                # With no rank to go by, take it to be as large as what it was made from.
-                made_from = (counts[read] for read in reads if not graph.is_constant(read))
-                counts[name] = max(made_from, default=1) if spec.shape is None else _count(spec)
+                if spec.shape is not None:
+                    counts[name] = _count(spec)
+                else:  # with no rank to go by, take it to be as large as what it was made from
+                    counts[name] = max((counts[r] for r in reads if not graph.is_constant(r)), default=1)
         return counts
 
     def crossing(self, name: str) -> int:
         """Return the cost in bytes of passing a tensor between parts."""
-        if name not in self._bytes:
-            dtype = self._nominal[name].leaf.dtype
-            self._bytes[name] = _TENSOR_OVERHEAD + raw_bytes(dtype or 1, self._elements[name])
-        return self._bytes[name]
+        return _crossing_cost(self._nominal[name].leaf.dtype, self._elements[name])
 
     def reluctance(self, name: str) -> int:
         """Like `crossing`, for choosing among cuts. A tensor of unknown dtype cannot be declared."""
@@ -117,6 +114,11 @@ def _sizes(spec: TensorSpec) -> list[int]:
     return [
         s if isinstance(s, int) else NOMINAL_SIZE if a in long else 1 for a, s in enumerate(spec.shape or ())
     ]
+
+
+@lru_cache(4096)
+def _crossing_cost(dtype: int, count: int) -> int:
+    return _TENSOR_OVERHEAD + raw_bytes(dtype or 1, count)
 
 
 @lru_cache(4096)

@@ -14,6 +14,8 @@ _MOST_FLAGS = 4
 
 
 def compiler_hints(typed: TypedGraph, support: Support) -> Iterator[str]:
+    if not support.profile.compilers:
+        return
     graph, foldable = typed.graph, _foldable(typed)
     for device, refused in support.refused.items():
         dynamic = [index for index, why in refused.items() if why.kind is Rejection.NOT_TAKEN_DYNAMIC]

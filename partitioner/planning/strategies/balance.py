@@ -23,25 +23,29 @@ class _Scale:
 
     def __init__(self, loads: Sequence[Load]) -> None:
         self._count = len(loads)
-        self._enter: list[list[tuple[int, int]]] = [[] for _ in loads]  # (previous user, size)
-        self._leave: list[list[tuple[int, int]]] = [[] for _ in loads]  # (next user, size)
+        self._enter: dict[int, list[tuple[int, int]]] = {}  # by place: (previous user, size)
+        self._leave: dict[int, list[tuple[int, int]]] = {}  # by place: (next user, size)
         self._unshared = [sum(load.values()) for load in loads]
         last: dict[Hashable, int] = {}
         for place, load in enumerate(loads):
             for key, size in load.items():
                 if key in last:
-                    self._enter[place].append((last[key], size))
-                    self._leave[last[key]].append((place, size))
+                    self._enter.setdefault(place, []).append((last[key], size))
+                    self._leave.setdefault(last[key], []).append((place, size))
                 last[key] = place
         self.heaviest = max(self._unshared)
+        self.total = sum(map(self._added, range(len(loads)), itertools.repeat(0)))
         # For evenness, a shared item counts again wherever it was not used just before.
         near = max(4, len(loads) // 50)
         steps = (self._added(place, place - near) for place in range(len(loads)))
         self.running = [0, *itertools.accumulate(steps)]
 
     def _added(self, place: int, start: int) -> int:
-        shared = self._enter[place]
-        return self._unshared[place] - (sum(size for user, size in shared if user >= start) if shared else 0)
+        added = self._unshared[place]
+        for user, size in self._enter.get(place, ()):
+            if user >= start:
+                added -= size
+        return added
 
     def reach(self, cap: float) -> list[int]:
         """For each start, return the furthest end within the cap. One unit alone always fits."""
@@ -50,10 +54,15 @@ class _Scale:
             while end < self._count and (weight + (added := self._added(end, start)) <= cap or end == start):
                 weight, end = weight + added, end + 1
             ends.append(end)
-            weight -= self._unshared[start] - sum(size for user, size in self._leave[start] if user < end)
+            weight -= self._unshared[start]
+            for user, size in self._leave.get(start, ()):
+                if user < end:
+                    weight += size
         return ends
 
     def fits(self, cap: float, parts: int, limits: list[int]) -> bool:
+        if cap * parts < self.total:
+            return False
         start, weight = 0, 0
         for place in range(self._count):
             weight += self._added(place, start)
@@ -78,8 +87,11 @@ class Run:
         self.length = len(sizes)
         self._loads, self._earliest = loads, earliest
         self._limits = [self.length] * self.length if cap is None else latest_ends(sizes, cap)
-        counts = Counts(earliest, self._limits)
-        fewest, most = counts.fewest[0], counts.most[0]
+        self._may_be_short = all(end == start + 1 for start, end in enumerate(earliest))
+        fewest, most = 1.0, float(self.length)
+        if cap is not None or not self._may_be_short:
+            counts = Counts(earliest, self._limits)
+            fewest, most = counts.fewest[0], counts.most[0]
         self.counts = range(int(fewest), int(most) + 1) if fewest <= most else range(0)  # of parts
 
     @cached_property
@@ -104,10 +116,9 @@ class Run:
     def _least_heaviest(self, parts: int) -> float:
         """Find, to within 1%, the least that the heaviest part can weigh."""
         scale = self._scale
-        may_be_short = all(end == start + 1 for start, end in enumerate(self._earliest))
 
         def suffices(heaviest: float) -> bool:
-            if may_be_short:  # then filling each part in turn is best, and much quicker
+            if self._may_be_short:  # then filling each part in turn is best, and much quicker
                 return scale.fits(heaviest, parts, self._limits)
             return Counts(self._earliest, self._reach(heaviest)).allows(0, parts)
 

@@ -63,6 +63,8 @@ def _count_alternating(devices: Sequence[str], before: Edges, first: str) -> int
 def least_runs(units: Units) -> tuple[int, dict[str, int]]:
     """Bound the parts from below: in all, and for each device. Both follow from single paths."""
     devices = [unit.device for unit in units.items]
+    if len(set(devices)) == 1:
+        return 1, {devices[0]: 1}
     each = {}
     for device in dict.fromkeys(devices):
         runs: list[int] = []

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable
+from functools import cache
 
 from onnx import NodeProto, TensorProto
 
 from partitioner.model import protos
-from partitioner.model.storage.contexts import Contexts, embedded_bytes, is_context
+from partitioner.model.storage.contexts import Contexts, context_nodes, embedded_bytes, is_context
 from partitioner.model.storage.stored import is_on_disk
 from partitioner.model.tensors import stored_bytes
 from partitioner.planning.strategies.units import Unit, Units
@@ -24,19 +25,24 @@ def disk_loads(units: Units) -> list[Load]:
     graph, contexts = units.graph, Contexts(units.graph.model)
     unread = [name for name in graph.outputs if name in graph.weights and name not in graph.readers]
 
+    has_contexts = bool(context_nodes(graph.model.proto))
+
+    @cache
+    def weight_bytes(name: str) -> int:
+        weight = graph.weights[name]
+        return weight.ByteSize() + (_extra_bytes(weight) if isinstance(weight, TensorProto) else 0)
+
     def load(unit: Unit) -> Load:
         nodes = unit.own + unit.copies
         sizes: Load = {index: _node_bytes(graph.nodes[index]) for index in nodes}
-        for node in filter(is_context, (graph.nodes[index] for index in unit.own)):
+        for node in filter(is_context, (graph.nodes[index] for index in unit.own)) if has_contexts else ():
             if main := contexts.main_of(node):
                 sizes[("context", *main.output)] = contexts.binary_bytes(main)
         for name in unit.weights + (unread if unit is units.items[-1] else []):
-            weight = graph.weights[name]
-            sizes[name] = weight.ByteSize() + (_extra_bytes(weight) if isinstance(weight, TensorProto) else 0)
-        for key, function in protos.called_functions(
-            (graph.nodes[i] for i in nodes), graph.functions
-        ).items():
-            sizes[key] = sum(map(_node_bytes, function.node))
+            sizes[name] = weight_bytes(name)
+        if graph.functions:
+            called = protos.called_functions((graph.nodes[index] for index in nodes), graph.functions)
+            sizes.update((key, sum(map(_node_bytes, function.node))) for key, function in called.items())
         return sizes
 
     return [load(unit) for unit in units.items]
@@ -47,9 +53,11 @@ def compute_loads(units: Units, compute: Callable[[int], int]) -> list[Load]:
 
 
 def _node_bytes(node: NodeProto) -> int:
+    if not node.attribute:
+        return int(node.ByteSize())
     if is_context(node):  # its binary counts apart, as other nodes may share it
         return int(node.ByteSize()) - embedded_bytes(node)
-    return node.ByteSize() + (sum(map(_extra_bytes, protos.node_tensors(node))) if node.attribute else 0)
+    return int(node.ByteSize()) + sum(map(_extra_bytes, protos.node_tensors(node)))
 
 
 def _extra_bytes(tensor: TensorProto) -> int:

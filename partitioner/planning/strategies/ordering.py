@@ -17,15 +17,16 @@ def widths(units: Units, members: Sequence[int], crossing: Callable[[str], int])
     changes = [0] * (len(members) + 1)
     for name, place in last_read.items():
         if (made := position.get(units.maker.get(name, -1))) is not None:
-            changes[made + 1] += crossing(name)
-            changes[place + 1] -= crossing(name)
+            size = crossing(name)
+            changes[made + 1] += size
+            changes[place + 1] -= size
     return list(itertools.accumulate(changes))
 
 
 def narrow_order(units: Units, members: list[int], crossing: Callable[[str], int]) -> list[int]:
     """Keep the file's order, unless making each tensor just before it is needed is clearly narrower."""
-    if len(members) < 3:
-        return members
+    if len(members) < 3 or all(a in units.before[b] for a, b in itertools.pairwise(members)):
+        return members  # there is no other
     other = _on_demand(units, members, crossing)
     return (
         other

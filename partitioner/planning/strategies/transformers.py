@@ -21,6 +21,8 @@ class _Block(NamedTuple):
 def inside_layers(units: Units, line: Sequence[int]) -> list[bool]:
     """Tell, for the place before each member and after the last, whether a cut there divides a layer."""
     ops = [units.graph.nodes[units.items[at].own[0]].op_type for at in line]
+    if not any(map(_is_attention, set(ops))):
+        return [False] * (len(line) + 1)
     joins = [
         place for place, at in enumerate(line) if _is_a_sum(ops[place]) and len(units.items[at].reads) > 1
     ]
@@ -47,7 +49,7 @@ def _attention_blocks(units: Units, line: Sequence[int], ops: list[str], joins: 
     position = {at: place for place, at in enumerate(line)}
     attention = None
     for place, at in enumerate(line):
-        if attention is None and (ops[place] == "Softmax" or ops[place].endswith("Attention")):
+        if attention is None and _is_attention(ops[place]):
             attention = place
         elif attention is not None and place in joins:
             made = {name: position.get(units.maker.get(name, -1), -1) for name in units.items[at].reads}
@@ -58,6 +60,10 @@ def _attention_blocks(units: Units, line: Sequence[int], ops: list[str], joins: 
                 opens = maker is not None and _is_a_sum(maker.op_type) and maker.output[0] != stream
                 yield _Block(max(0, made[stream] + (0 if opens else 1)), place)
                 attention = None
+
+
+def _is_attention(op_type: str) -> bool:
+    return op_type == "Softmax" or op_type.endswith("Attention")
 
 
 def _is_a_sum(op_type: str) -> bool:

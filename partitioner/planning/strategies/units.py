@@ -13,6 +13,7 @@ from typing import NamedTuple
 from partitioner.common.errors import SeamError
 from partitioner.common.reasons import Reason
 from partitioner.model.graph import Graph
+from partitioner.planning.devices.profile import CPU
 from partitioner.planning.devices.quantised import DEQUANTIZE, QUANTIZE, follows
 from partitioner.planning.devices.rejections import Detour, listed
 from partitioner.planning.devices.support import Support
@@ -48,6 +49,8 @@ class Units:
         self._pins, self._barred = pins, barred
         self._unshared = {*unshared, *_costly_to_copy(self.graph)}
         self._runnable: dict[tuple[str, bool], set[int]] = {}
+        dequantizers = (index for index, node in enumerate(self.graph.nodes) if node.op_type == DEQUANTIZE)
+        self._shareable = self.graph.constant.union(dequantizers)
         self.items = self._build()
         graph = self.graph
         self.maker = {
@@ -91,33 +94,28 @@ class Units:
             groups[bond[-1]] = list(bond)
             taken = taken.union(bond) - {bond[-1]}
         exported = {graph.producer[name] for name in graph.outputs if name in graph.producer}
-        wanted: set[int] = set()
+        wanted: set[int | None] = set()
         units = []
         for index in reversed(graph.live):
-            if index in taken or (
-                index not in wanted and index not in exported and self._is_shareable(index)
-            ):
+            if index in taken or (index in self._shareable and index not in wanted and index not in exported):
                 continue
             if graph.nodes[index].op_type == QUANTIZE and self._join_maker(index, groups, taken):
                 continue
             own = groups.get(index, [index])
             units.append(self._unit(own, self._choose_device(own)))
             exported.difference_update(units[-1].copies)
-            wanted.update(graph.producer[name] for name in units[-1].reads if name in graph.producer)
+            wanted.update(map(graph.producer.get, units[-1].reads))
         if not units:
             raise SeamError(
                 f"{graph.model.name} has no node that an output needs", "There is nothing to split."
             )
         return units[::-1]
 
-    def _is_shareable(self, index: int) -> bool:
-        return index in self.graph.constant or self.graph.nodes[index].op_type == DEQUANTIZE
-
     def _join_maker(self, index: int, groups: dict[int, list[int]], taken: set[int]) -> bool:
         """Keep a lone QuantizeLinear with the node before it, so that the smaller tensor crosses."""
         graph = self.graph
         maker = graph.producer.get(graph.reads[index][0])
-        if maker is None or maker in taken or index in self._pins or self._is_shareable(maker):
+        if maker is None or maker in taken or index in self._pins or maker in self._shareable:
             return False
         if graph.nodes[maker].op_type == QUANTIZE or not follows(graph, index, (QUANTIZE,)):
             return False
@@ -135,6 +133,8 @@ class Units:
 
     def _choose_device(self, own: list[int]) -> str:
         graph, devices = self.graph, self.support.profile.devices
+        if devices == (CPU,) and not self._barred:  # a split by size alone, where nothing can be refused
+            return CPU.name
         pinned = sorted({self._pins[index] for index in own if index in self._pins})
         if len(pinned) > 1:
             raise SeamError(
@@ -160,27 +160,29 @@ class Units:
         graph = self.graph
         in_group = own[0] in self.support.groups
         copies, reads, weights = [], [], []
-        seen = {name for index in own for name in graph.writes[index]}
-        pending = [name for index in own for name in graph.reads[index]]
+        seen, pending = set[str](), list[str]()
+        for index in own:
+            seen.update(graph.writes[index])
+            pending += graph.reads[index]
         for name in pending:
             if name in seen:
                 continue
             seen.add(name)
-            maker = graph.producer.get(name)
+            maker = graph.producer.get(name, -1)
             if name in graph.weights:
                 weights.append(name)
-            elif maker is not None and self._can_copy(maker, device, in_group):
+            elif maker in self._shareable and self._can_copy(maker, device, in_group):
                 copies.append(maker)
                 seen.update(graph.writes[maker])
                 pending += graph.reads[maker]
             else:
                 reads.append(name)
-        return Unit(device, own, copies, reads, weights, any(index in self._pins for index in own))
+        return Unit(device, own, copies, reads, weights, not self._pins.keys().isdisjoint(own))
 
     def _can_copy(self, index: int, device: str, in_group: bool) -> bool:
         graph = self.graph
         if index not in graph.constant:
-            is_free = self._is_shareable(index) and self._pins.get(index, device) == device
+            is_free = self._pins.get(index, device) == device
             return is_free and not self.support.rejection(device, index, in_group=in_group)
         if (device, in_group) not in self._runnable:
             runnable = self._runnable[device, in_group] = set()
