@@ -112,6 +112,8 @@ class Manifest:
     verify_flags: list[str] = field(
         default_factory=list
     )  # for a person to pass on; `verify` never reads them
+    file_bytes: dict[str, int] = field(default_factory=dict)  # of each file that a part reads
+    overridable: list[Tensor] = field(default_factory=list)  # inputs that have a default, unlike `inputs`
 
     def to_dict(self) -> dict[str, Any]:
         return {"format": FORMAT, **asdict(self)}
@@ -130,7 +132,7 @@ def read_manifest(folder: Path) -> Manifest:
     root = Table(read_record(folder / FILE_NAME, FORMAT), str(folder / FILE_NAME))
     if not root.tables("parts"):
         raise root.error("it lists no parts", "Partition the model again, or delete the manifest.")
-    source = root.table("source")
+    source, sizes = root.table("source"), root.table("file_bytes")
     return Manifest(
         root.text("producer") or "",
         Source(source.text("name") or "", source.text("sha256"), _data_files(source)),
@@ -151,6 +153,8 @@ def read_manifest(folder: Path) -> Manifest:
         compute_shares=root.get("compute_shares", dict, "a table") or {},
         rewrites=[_rewrite(table) for table in root.tables("rewrites")],
         verify_flags=root.strings("verify_flags") or [],
+        file_bytes={file: sizes.integer(file) or 0 for file in sizes.values},
+        overridable=_tensors(root, "overridable"),
     )
 
 

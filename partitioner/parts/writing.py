@@ -126,6 +126,7 @@ def describe(
     model = source.model
     data = [manifest.DataFile(name, hash_of(path)) for name, path in model.named_files.items()]
     held: set[str] = set()
+    files = {file: size for each in written for file, size in each.sizes.items()}
     return manifest.Manifest(
         producer=f"onnx-seam {__version__}",
         source=manifest.Source(model.name, hash_of(model.path), data),
@@ -133,13 +134,14 @@ def describe(
         inputs=_tensors(inputs),
         outputs=_tensors(outputs),
         parts=[_entry(each, source, held) for each in written],
-        notes=_sharing_notes(written),
+        notes=_sharing_notes(written, files),
         warnings=[warning for each in written for warning in each.warnings],
+        file_bytes=files,
+        overridable=_tensors({name: spec for each in written for name, spec in each.part.defaults.items()}),
     )
 
 
-def _sharing_notes(written: list[Written]) -> list[str]:
-    files = {file: size for each in written for file, size in each.sizes.items()}
+def _sharing_notes(written: list[Written], files: Mapping[str, int]) -> list[str]:
     saved = sum(size for each in written for size in each.sizes.values()) - sum(files.values())
     if not saved:
         return []

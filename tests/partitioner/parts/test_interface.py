@@ -1,8 +1,11 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
 from onnx import helper
 
 from partitioner import partition
+from partitioner.parts.manifest import Tensor, read_manifest
 from tests.support.judge import session, split
 from tests.support.models import TWO_LAYERS, build, noise, save
 from verifier import Chain, verify
@@ -158,3 +161,11 @@ def test_an_old_opset_and_ir_version_are_kept():
     )
     for part in split(build(body, "(float[2,4] x) => (float[1,2,2] y)", opset=7, ir=3), ["cut"]):
         assert (part.proto.ir_version, part.proto.opset_import[0].version) == (3, 7)
+
+
+@pytest.mark.parametrize(("ir", "expected"), [(9, [Tensor("w2", "float32", [4, 4])]), (3, [])])
+def test_the_manifest_lists_the_inputs_that_can_be_overridden(ir, expected):
+    io = "(float[2,4] x, float[4,4] w2) => (float[2,4] y)"
+    partition(save(build(TWO_LAYERS, io, ir=ir, opset=8)), cuts="cut")
+    stored = read_manifest(Path("parts"))
+    assert ([tensor.name for tensor in stored.inputs], stored.overridable) == (["x"], expected)

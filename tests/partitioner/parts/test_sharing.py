@@ -9,6 +9,7 @@ import pytest
 
 from partitioner import SeamError, partition
 from partitioner.model.storage import writing
+from partitioner.parts.manifest import read_manifest
 from tests.support.judge import float_feeds, run_plain, split
 from tests.support.models import build, move_out, noise, save, snapshot
 from verifier import Chain, verify
@@ -41,6 +42,14 @@ def data_sizes():
 def test_weights_go_where_they_are_asked_to_whatever_the_source_did(external, weights, files):
     split(tied(external), ["b"], weights=weights)
     assert data_sizes() == files
+
+
+@pytest.mark.parametrize("weights", ["inside", "beside", "shared"])
+def test_the_manifest_gives_the_size_of_every_file(weights):
+    result = partition(tied(), cuts="b", weights=weights)
+    sizes = {path.name: path.stat().st_size for path in Path("parts").glob("*_*")}
+    assert result.file_bytes == read_manifest(Path("parts")).file_bytes == sizes
+    assert partition("model.onnx", cuts="b", weights=weights, dry_run=True).file_bytes == sizes
 
 
 def test_the_manifest_lists_a_shared_file_for_each_reader_and_a_dry_run_agrees():
