@@ -1,4 +1,5 @@
 import os
+import shutil
 
 import pytest
 
@@ -16,3 +17,8 @@ def need_model(name):
     except Unavailable as error:
         reason = str(error)
     return unavailable(reason)
+
+
+def need_chromium():
+    found = filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome")))
+    return next(found, None) or unavailable("Chromium is not installed")
