@@ -183,7 +183,8 @@ export class Chain {
 const byName = (names, valueOf) => Object.fromEntries(names.map((name) => [name, valueOf(name)]));
 const isOnDevice = (tensor) => ["gpu-buffer", "ml-tensor"].includes(tensor?.location);
 const blame = (what, remedy) => (error) => {
-  throw failure(`${what}: ${error?.message ?? error}`, remedy, error);
+  const reason = `${error?.message ?? error}`.replace(/^.*?ERROR_MESSAGE: /, "").trim();
+  throw failure(`${what}: ${reason}`, remedy, error);
 };
 
 function metadata({ name, dtype, shape }) {

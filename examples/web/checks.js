@@ -29,7 +29,10 @@ export function requireRunnable(manifest, overrides, devices) {
     }
   }
   if (!Array.isArray(overrides)) {
-    throw failure("overrides is not a list of names", "Name the inputs here, and give their values to run().");
+    throw failure(
+      "overrides is not a list of names",
+      "Name the inputs here, and give their values to run().",
+    );
   }
   const overridable = namesOf(manifest.overridable);
   const fixed = overrides.filter((name) => !overridable.includes(name));

@@ -15,7 +15,9 @@ export function withoutDefaults(model, names) {
     !PATHS_TO_NAME.has(number) || !names.includes(textAt(body, PATHS_TO_NAME.get(number)));
   const pieces = fields(model).flatMap(({ number, whole, body }) => {
     if (number !== GRAPH) return [whole];
-    const kept = fields(body).filter(isKept).map((field) => field.whole);
+    const kept = fields(body)
+      .filter(isKept)
+      .map((field) => field.whole);
     return [varint((GRAPH << 3) | NESTED), varint(lengthOf(kept)), ...kept];
   });
   const joined = new Uint8Array(lengthOf(pieces));
@@ -59,5 +61,5 @@ function fields(message) {
 }
 
 function varint(value) {
-  return value < 128 ? [value] : [128 | value % 128, ...varint(Math.floor(value / 128))];
+  return value < 128 ? [value] : [128 | (value % 128), ...varint(Math.floor(value / 128))];
 }

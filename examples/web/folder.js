@@ -145,7 +145,7 @@ async function readBody(response, url, onBreak, { size, isLimit, onBytes }) {
   let bytes = allocate(size ?? 0, url);
   let count = 0;
   const reader = response.body.getReader();
-  for (let chunk; (chunk = (await reader.read().catch(onBreak)).value); ) {
+  for (let chunk; (chunk = (await reader.read().catch(onBreak)).value);) {
     if (count + chunk.length > bytes.length) {
       const full = bytes;
       bytes = allocate(Math.max(count + chunk.length, 2 * count), url);

@@ -46,23 +46,35 @@ async function runtime(provider) {
 
 function showChain(loading) {
   const { source, parts } = chain.manifest;
-  $("#summary").textContent = `${source.name} in ${parts.length} part${parts.length > 1 ? "s" : ""}: ${loading}`;
-  fill("#parts", parts.map((part) => [part.file, part.device, part.nodes, size(part.bytes)]));
+  $("#summary").textContent =
+    `${source.name} in ${parts.length} part${parts.length > 1 ? "s" : ""}: ${loading}`;
+  fill(
+    "#parts",
+    parts.map((part) => [part.file, part.device, part.nodes, size(part.bytes)]),
+  );
 
   const sizes = new Map();
   const sizeField = (label) => {
-    if (!sizes.has(label)) sizes.set(label, element("input", { type: "number", min: 0, value: 1, required: true }));
+    if (!sizes.has(label))
+      sizes.set(label, element("input", { type: "number", min: 0, value: 1, required: true }));
     return sizes.get(label);
   };
   fields = chain.inputMetadata.map(({ name, type, shape = [] }) => ({
     name,
     type,
     label: `${type}[${shape.map((dim) => (dim === "" ? "?" : dim))}]`,
-    dims: shape.map((dim, axis) => (typeof dim === "number" ? { value: dim } : sizeField(dim || `${name}[${axis}]`))),
+    dims: shape.map((dim, axis) =>
+      typeof dim === "number" ? { value: dim } : sizeField(dim || `${name}[${axis}]`),
+    ),
     values: element("input", { ariaLabel: `Values of ${name}`, placeholder: isFloat(type) ? "noise" : "1" }),
   }));
-  $("#sizes").replaceChildren(...[...sizes].map(([label, field]) => element("label", {}, `${label} `, field)));
-  fill("#inputs", fields.map(({ name, label, values }) => [name, label, values]));
+  $("#sizes").replaceChildren(
+    ...[...sizes].map(([label, field]) => element("label", {}, `${label} `, field)),
+  );
+  fill(
+    "#inputs",
+    fields.map(({ name, label, values }) => [name, label, values]),
+  );
   $("main").hidden = false;
 }
 
@@ -75,7 +87,10 @@ async function run() {
     const start = performance.now();
     const outputs = await chain.run(feeds, tensors);
     $("#time").textContent = `Ran in ${timeSince(start)}`;
-    fill("#outputs", Object.entries(outputs).map(([name, tensor]) => [name, ...described(tensor)]));
+    fill(
+      "#outputs",
+      Object.entries(outputs).map(([name, tensor]) => [name, ...described(tensor)]),
+    );
     $("#results").hidden = false;
   } catch (error) {
     $("#time").textContent = "";
@@ -88,7 +103,9 @@ function tensorFrom({ name, type, dims: sizeFields, values }) {
   const length = dims.reduce((product, dim) => product * dim, 1);
   const words = values.value.split(type === "string" ? "," : /[\s,[\]]+/).filter(Boolean);
   if (words.length && length % words.length) {
-    throw new Error(`'${name}' holds ${length} values, and ${words.length} are given\nChange them, or its sizes.`);
+    throw new Error(
+      `'${name}' holds ${length} values, and ${words.length} are given\nChange them, or its sizes.`,
+    );
   }
   const given = words.map((word) => parsed(word, type, name));
   const unset = isFloat(type) ? () => 2 * Math.random() - 1 : () => parsed("1", type, name);
@@ -108,7 +125,8 @@ function parsed(word, type, name) {
 function described({ type, dims, data }) {
   const shown = (value) => String(isFloat(type) ? Number(value.toPrecision(5)) : value);
   // NaN wins, so that one among the values is seen.
-  const extreme = (beats) => data.reduce((best, value) => (beats(value, best) || value !== value ? value : best));
+  const extreme = (beats) =>
+    data.reduce((best, value) => (beats(value, best) || value !== value ? value : best));
   const range = data.length ? [extreme((a, b) => a < b), extreme((a, b) => a > b)].map(shown) : ["", ""];
   const first = Array.from(data.slice(0, VALUES_SHOWN), shown).join(", ");
   return [`${type}[${dims}]`, ...range, data.length > VALUES_SHOWN ? `${first}, …` : first];
@@ -134,11 +152,14 @@ function element(tag, properties, ...children) {
 }
 
 function fill(body, rows) {
-  $(body).replaceChildren(...rows.map((row) => element("tr", {}, ...row.map((cell) => element("td", {}, cell)))));
+  $(body).replaceChildren(
+    ...rows.map((row) => element("tr", {}, ...row.map((cell) => element("td", {}, cell)))),
+  );
 }
 
 function onSubmit(form, work) {
-  const setBusy = (isBusy) => document.querySelectorAll("button").forEach((button) => (button.disabled = isBusy));
+  const setBusy = (isBusy) =>
+    document.querySelectorAll("button").forEach((button) => (button.disabled = isBusy));
   $(form).onsubmit = async (event) => {
     event.preventDefault();
     $("#error").hidden = true;

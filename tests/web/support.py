@@ -1,3 +1,4 @@
+import re
 from pathlib import Path
 
 import numpy as np
@@ -38,6 +39,11 @@ def refusal(call, *arguments, **options):
     message = caught.value.message.partition("Error: ")[2].partition("\n    at ")[0]
     assert "\n" in message, message
     return message
+
+
+def manual_blocks(language):
+    manual = (Path(__file__).parents[2] / "docs" / "browser.md").read_text()
+    return re.findall(rf"^```{language}\n(.*?)^```", manual, re.MULTILINE | re.DOTALL)
 
 
 def part_sizes():

@@ -86,6 +86,13 @@ def test_a_part_changed_on_purpose_runs_without_the_check(three_parts, tab, url)
     assert_as_source(tab.run(url, X, checkHashes=False), X)
 
 
+def test_a_page_that_cannot_hash_says_so_and_does_not_skip_the_check(three_parts, tab, url):
+    body = """
+        Object.defineProperty(crypto, "subtle", { value: undefined, configurable: true });
+        await Chain.create(ort, url).finally(() => delete crypto.subtle);"""
+    assert "not in a secure context" in refusal(tab.script, body, url)
+
+
 def test_parts_that_the_browser_cached_from_an_earlier_split_are_fetched_again(three_parts, tab, url):
     for path in Path("parts").iterdir():
         os.utime(path, (1e9, 1e9))  # a file this old is taken to stay fresh
@@ -114,6 +121,17 @@ def test_a_missing_file_is_named(tab, url, file):
 def test_a_bad_manifest_is_refused(three_parts, tab, url, change, expected):
     edit_manifest(change)
     assert expected in refusal(tab.run, url, X)
+
+
+def test_overriding_needs_a_manifest_that_lists_the_defaults(tab, url):
+    shutil.copytree(FORMAT_1 / "parts", "parts")
+    assert "This manifest is too old" in refusal(tab.run, url, X, overrides=["w"])
+
+
+def test_a_broken_connection_names_the_file(three_parts, tab, url):
+    tab.page.route("**/part_1.onnx", lambda route: route.abort(), times=1)
+    assert "part_1.onnx: Failed to fetch" in refusal(tab.run, url, X)
+    tab.page.unroute_all()  # a route switches the browser's cache off
 
 
 def test_a_web_page_in_place_of_the_manifest_is_refused(three_parts, tab, url):
@@ -175,7 +193,8 @@ def test_each_device_gets_its_own_session_options(tab, url):
     partition(save(build(TWO_LAYERS)), ops={"npu": ["MatMul"]})
     body = """
         const seen = [];
-        const create = (bytes, options) => (seen.push(options.logId), ort.InferenceSession.create(bytes, options));
+        const create = (bytes, options) =>
+          (seen.push(options.logId), ort.InferenceSession.create(bytes, options));
         const options = { logId: "all", devices: { npu: { logId: "npu" } } };
         await Chain.create({ ...ort, InferenceSession: { create } }, url, options);
         return seen;"""

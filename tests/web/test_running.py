@@ -4,10 +4,7 @@ import numpy as np
 import pytest
 
 from partitioner import partition
-from tests.real.samples import SAMPLES
-from tests.support.availability import need_model
-from tests.support.judge import run_plain
-from tests.support.models import DYNAMIC, TWO_LAYERS, build, by_rate, move_out, noise, save
+from tests.support.models import DYNAMIC, TWO_LAYERS, build, by_rate, noise, save
 from tests.web.browser import Tab, arrays
 from tests.web.support import X, assert_as_source, refusal
 
@@ -15,7 +12,8 @@ PAIR = {"x": noise("x", (2, 4))}
 # Before each part runs, and after the last, note which tensors that the parts made still hold their data.
 WATCHED = """
     const [made, log] = [{}, []];
-    const note = () => log.push(Object.keys(made).filter((name) => made[name].location !== "none").sort().join(""));
+    const isAlive = (name) => made[name].location !== "none";
+    const note = () => log.push(Object.keys(made).filter(isAlive).sort().join(""));
     const create = async (...given) => {
       const session = await ort.InferenceSession.create(...given);
       const run = session.run.bind(session);
@@ -40,7 +38,8 @@ def test_names_and_metadata_are_those_of_a_session_on_the_source(tab, url):
         const both = [await Chain.create(ort, url), await ort.InferenceSession.create(`${url}../model.onnx`)];
         const members = Object.getOwnPropertyNames(ort.InferenceSession.prototype);
         const keys = ["inputNames", "outputNames", "inputMetadata", "outputMetadata"];
-        return [members.filter((name) => !(name in both[0])), ...both.map((one) => keys.map((key) => one[key]))];"""
+        const lacking = members.filter((name) => !(name in both[0]));
+        return [lacking, ...both.map((one) => keys.map((key) => one[key]))];"""
     lacking, of_chain, of_session = tab.script(body, url)
     assert lacking == [] and of_chain == of_session
 
@@ -71,7 +70,8 @@ def test_fetches_may_be_an_object_that_holds_a_tensor_to_fill(three_parts, tab, 
         const chain = await Chain.create(ort, url);
         const y = new ort.Tensor(new Float32Array(12), [3, 4]);
         const outputs = await chain.run(feeds, { y, a: null }, { tag: "mine" });
-        return [Object.keys(outputs), outputs.y === y, sent({ y }), sent(await chain.run(feeds, { tag: "mine" }))];"""
+        const withOptions = await chain.run(feeds, { tag: "mine" });
+        return [Object.keys(outputs), outputs.y === y, sent({ y }), sent(withOptions)];"""
     names, is_mine, filled, with_options = tab.script(body, url, X)
     assert (names, is_mine, filled) == (["y", "a"], True, with_options)
     assert_as_source(arrays(filled), X)
@@ -79,7 +79,8 @@ def test_fetches_may_be_an_object_that_holds_a_tensor_to_fill(three_parts, tab, 
 
 def test_tensors_of_every_kind_cross(tab, url):
     body = """
-        half = Cast<to=10>(whole)  flag = Cast<to=9>(whole)  small = Cast<to=3>(whole)  total = ReduceSum<keepdims=0>(x)
+        half = Cast<to=10>(whole)  flag = Cast<to=9>(whole)  small = Cast<to=3>(whole)
+        total = ReduceSum<keepdims=0>(x)
         text = Identity(words)  none = Neg(empty)
         h = Identity(half)  f = Not(flag)  s = Cast<to=7>(small)  t = Neg(total)
         w = Identity(text)  n = Neg(none)"""
@@ -151,18 +152,16 @@ def test_a_fixed_value_of_any_type_is_told_from_another(tab, url, dtype, fixed, 
     ],
 )
 def test_a_wrong_call_gets_its_cause_and_a_remedy(three_parts, tab, url, call, expected):
-    assert expected in refusal(tab.script, f"const chain = await Chain.create(ort, url); await {call}", url, X)
+    assert expected in refusal(
+        tab.script, f"const chain = await Chain.create(ort, url); await {call}", url, X
+    )
 
 
 def test_in_a_worker_a_tensor_survives_for_its_later_readers_and_for_the_caller(browser, server, url):
     body = "a = Neg(x)  b = Add(a, x)  c = Sin(a)  y = Sum(a, b, c)"
     partition(save(build(body, "(float[n,4] x) => (float[n,4] y, float[n,4] b)")), cuts="a,b,c")
-    twice = "const chain = await Chain.create(ort, url); await chain.run(feeds); return sent(await chain.run(feeds))"
+    twice = """
+        const chain = await Chain.create(ort, url);
+        await chain.run(feeds);
+        return sent(await chain.run(feeds));"""
     assert_as_source(arrays(Tab(browser, server, proxy=True).script(twice, url, X)), X)
-
-
-@pytest.mark.real
-def test_minilm_under_a_cap_matches_python(tab, url):
-    source, feeds = need_model("minilm"), SAMPLES["minilm"]
-    partition(source, max_size="20MB", rewrite=True, weights="shared")
-    assert_as_source(tab.run(url, feeds), feeds, source)

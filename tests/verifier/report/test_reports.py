@@ -5,7 +5,6 @@ import json
 import os
 import re
 import shlex
-import shutil
 import subprocess
 from pathlib import Path
 
@@ -13,7 +12,7 @@ import numpy as np
 import pytest
 
 from partitioner import partition
-from tests.support.availability import unavailable
+from tests.support.availability import need_chromium
 from tests.support.models import build, change_weight, save, snapshot
 from verifier import verify
 
@@ -47,9 +46,7 @@ def chain_of(names):
 
 def in_a_browser(script):
     """Open the report, run a script after the page's own, and return the script's value."""
-    browser = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
-    if browser is None:
-        unavailable("Chromium is not installed")
+    browser = need_chromium()
     value = f"JSON.stringify((() => {{ {script} }})())"
     probe = f"<script>document.body.textContent = 'RESULT' + {value} + 'END'</script>"
     Path("probe.html").write_text(Path("report/report.html").read_text("utf-8") + probe, "utf-8")
