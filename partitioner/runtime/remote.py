@@ -16,6 +16,7 @@ from typing import Any
 
 import partitioner
 from partitioner.common.errors import LoadError, RunError, SeamError
+from partitioner.common.processes import time_limited
 from partitioner.common.reasons import Reason
 from partitioner.model import protos
 from partitioner.model.storage.scratch import Scratch
@@ -95,13 +96,13 @@ class Remote:
             expired.set()
             process.kill()
 
-        timer, said = threading.Timer(seconds, expire), self._scratch.path("log").stat().st_size
+        said = self._scratch.path("log").stat().st_size
         dropped = [self._dropped.pop() for _ in range(len(self._dropped))]
-        timer.start()
         try:
-            pickle.dump((dropped, method, arguments), process.stdin)
-            process.stdin.flush()
-            answer = pickle.load(process.stdout)
+            with time_limited(process.pid, seconds, expire):
+                pickle.dump((dropped, method, arguments), process.stdin)
+                process.stdin.flush()
+                answer = pickle.load(process.stdout)
         except (OSError, EOFError, pickle.UnpicklingError):
             status = process.wait()
             self.stop()
@@ -110,8 +111,6 @@ class Remote:
                     f"it did not finish in {seconds:g} s"
                 ) from None
             raise failure(self._crash(status, said)) from None
-        finally:
-            timer.cancel()
         if expired.is_set():
             self.stop()
         if isinstance(answer, SeamError):
