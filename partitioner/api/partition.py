@@ -136,6 +136,8 @@ def _samples_and_target(
 ) -> tuple[GivenSamples | None, Target | None]:
     if inputs is None and tolerances is None:
         return None, None  # and a plain split need not import what runs and compares models
+    from partitioner.inputs.given import GivenSamples
+    from partitioner.planning.accuracy.target import Target
 
     given = None if inputs is None else GivenSamples(inputs, intake)
     return given, None if tolerances is None else Target(request, tolerances, given)
