@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import textwrap
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
@@ -23,6 +24,7 @@ from partitioner.runtime.registry import default_choice
 from partitioner.shapes.typed import TypedGraph
 
 _MOST_PARTS_SHOWN = 24
+_REASON_WIDTH = 76  # a compiler's own words can run on
 
 
 def split(json: bool = False, **options: Any) -> None:
@@ -187,7 +189,10 @@ def _print_optimizations(result: manifest.Manifest) -> None:
 def _print_fallbacks(fallbacks: list[tuple[str, list[str]]], most: int) -> None:
     table(
         (">nodes", "fell back because", "such as"),
-        [(len(nodes), why, nodes[0]) for why, nodes in fallbacks[:most]],
+        [
+            (len(nodes), textwrap.wrap(why, _REASON_WIDTH, break_long_words=False), nodes[0])
+            for why, nodes in fallbacks[:most]
+        ],
     )
     if len(fallbacks) > most:
         say(f"and {counted(len(fallbacks) - most, 'more reason')}; --json lists them all", "dim")
