@@ -81,3 +81,12 @@ def heavy(path, layers=48, width=4096):
             body.append(helper.make_node("MatMul", [current, weight.name], [f"a{layer}"]))
             body.append(helper.make_node("Tanh", [f"a{layer}"], [current := f"out{layer}"]))
     return _save(path, body, weights, current, width)
+
+
+def chain(path, nodes):
+    """Small nodes in a row, with one weight between them all."""
+    body, current = [], "x"
+    for step in range(nodes):
+        op, operands = (("Add", ["bias"]), ("Relu", []), ("Mul", ["bias"]), ("Tanh", []))[step % 4]
+        body.append(helper.make_node(op, [current, *operands], [current := f"out{step}"], f"node{step}"))
+    return _save(path, body, [numpy_helper.from_array(np.full(16, 0.5, np.float32), "bias")], current, 16)

@@ -19,7 +19,7 @@ SENTENCES = [
 PHOTOGRAPHS = ["astronaut", "chelsea", "coffee", "rocket", "camera", "coins", "brick", "grass"]
 
 
-def _tokens(repository, texts, length=None):
+def tokens(repository, texts, length=None):
     tokenizer = Tokenizer.from_file(hf_hub_download(repository, "tokenizer.json"))
     rows = [list(tokenizer.encode(text).ids) for text in texts]
     width = length or max(row.index(0) if 0 in row else len(row) for row in rows)
@@ -41,7 +41,7 @@ def printed(lines, size, height):
 
 
 def minilm():
-    samples = [_tokens("Xenova/all-MiniLM-L6-v2", SENTENCES[at : at + 2]) for at in range(0, 8, 2)]
+    samples = [tokens("Xenova/all-MiniLM-L6-v2", SENTENCES[at : at + 2]) for at in range(0, 8, 2)]
     words = np.concatenate([row[row != 0][1:-1] for sample in samples for row in sample["input_ids"]])
     passage = np.array([[101, *words, *words, 102]])  # over 200 tokens, between the start and end markers
     samples.append({"input_ids": passage, "attention_mask": np.ones_like(passage)})
@@ -49,7 +49,7 @@ def minilm():
 
 
 def t5_encoder():
-    return [_tokens("google-t5/t5-small", [sentence], 24) for sentence in SENTENCES]
+    return [tokens("google-t5/t5-small", [sentence], 24) for sentence in SENTENCES]
 
 
 def resnet50():
