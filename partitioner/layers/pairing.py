@@ -218,7 +218,7 @@ class Pairing:
         tensor = planned or self._counterpart(
             end, ours, made.get(end.last), likeness, starts, is_quantised or bool(half)
         )
-        if tensor is None:
+        if tensor is None or (made and not planned and self._is_made_later(tensor, end, likeness)):
             self._loose.update({name: made[name] for name in (end.made, end.last) if made})
             self._forget_loose()
             return None
@@ -252,6 +252,21 @@ class Pairing:
             shared,
             {tensor: made[name] for name, tensor in shared.items() if made},
         )
+
+    def _is_made_later(self, tensor: str, end: End, likeness: Callable[[str], Power]) -> bool:
+        """Tell whether the part goes on to make the tensor, by name and no worse, as it does from a shard."""
+        graph = self._ours
+        if tensor not in graph.producer or any(map(self._theirs.has_tensor, end.names)):
+            return False
+        nodes, read = self.part.upto([tensor], self)
+        if graph.producer[end.made] not in nodes or any(name not in self for name in read):
+            return False
+        feeds, ref = self.feeds(read), self.source[tensor]
+        try:
+            later = self.part.runner(nodes, feeds, [tensor]).run(feeds, self.source.seed)[tensor]
+        except (LoadError, RunError):
+            return False
+        return power_of(self.real(tensor, later, dtype_of(ref)), ref).db >= likeness(tensor).db
 
     def _forget_loose(self) -> None:
         """Keep memory flat. Whatever is dropped too early is merely computed again."""

@@ -36,9 +36,18 @@ def fix_sizes(inputs: Mapping[str, TensorSpec], sizes: SizeOptions) -> dict[str,
                 "For others, use --shape.",
             )
         bound[given.strip()] = whole_number(size, f"--dim {given}")
-    fixed = dict(inputs)
-    for name, text in input_settings(sizes.shape, "--shape", inputs).items():
-        fixed[name] = _with_shape(name, inputs[name], parse_shape(text), bound)  # type: ignore[arg-type]
+    texts = input_settings(sizes.shape, "--shape", inputs)
+    shapes = {name: parse_shape(text) for name, text in texts.items()}  # type: ignore[arg-type]
+    return with_shapes(inputs, shapes, bound)
+
+
+def with_shapes(
+    inputs: Mapping[str, TensorSpec], shapes: Mapping[str, Shape], symbols: Mapping[Dim, int] | None = None
+) -> dict[str, TensorSpec]:
+    """The same for shapes that need no reading. A model's own symbols may be any text, such as `n / 2`."""
+    bound, fixed = dict(symbols or {}), dict(inputs)
+    for name, shape in shapes.items():
+        fixed[name] = _with_shape(name, inputs[name], shape, bound)
     return {name: spec.map_dims(lambda size: bound.get(size, size)) for name, spec in fixed.items()}
 
 

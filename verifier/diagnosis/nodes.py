@@ -138,8 +138,7 @@ class Tracer:
             if metrics is None
             else _reason(layer, metrics, limits),
         )
-        if doubt := self._as_rewritten(lead) or self._unpaired_supply(lead):
-            blame = replace(blame, reason=f"{blame.reason}; {doubt}")
+        blame = replace(blame, reason="; ".join([blame.reason, *self._asides(lead)]))
         with contextlib.suppress(LoadError, RunError):
             if self._folder is not None and write_reproducer(lead.pairing, layer, self._folder / REPRODUCER):
                 options = options_to_repeat(
@@ -148,30 +147,28 @@ class Tracer:
                 return replace(blame, reproducer=REPRODUCER, reproducer_options=list(options))
         return blame
 
-    def _unpaired_supply(self, lead: _Lead) -> str | None:
-        """A layer also answers for an earlier part's nodes, if what they hand on could not be paired."""
-        reads = (name for at in lead.layer.ours for name in lead.part.graph.reads[at])
-        for name in (name for name in reads if name not in lead.pairing.pairs):
-            for maker in self._job.parts:
-                if name in maker.outputs and name in lead.part.inputs:
-                    return (
-                        f"the fault may lie in {maker.file!r}, whose {name!r} is like nothing in the source"
-                    )
-        return None
-
-    def _as_rewritten(self, lead: _Lead) -> str:
+    def _asides(self, lead: _Lead) -> Iterator[str]:
         """Name the rule that made the layer, and any earlier parts that hold some of it."""
-        job, graph, layer = self._job, lead.part.graph, lead.layer
-        rule = job.setup.rewritten.get(graph.label(graph.producer[layer.end.made]))
-        if rule is None or rule == RAISE_OPSET:
-            return ""
-        wanted = {name for index in layer.ours for name in graph.reads[index]} - layer.reads.keys()
-        earlier: list[str] = []
+        graph = lead.part.graph
+        rule = self._job.setup.rewritten.get(graph.label(graph.producer[lead.layer.end.made]))
+        if rule not in (None, RAISE_OPSET):
+            yield f"{rule} rewrote it"
+        if supplies := self._unpaired_supplies(lead):
+            names = quoted((name for given in supplies.values() for name in given), 2)
+            yield f"the fault may lie in {quoted(supplies)}, as nothing in the source is like {names}"
+
+    def _unpaired_supplies(self, lead: _Lead) -> dict[str, list[str]]:
+        """A layer also answers for earlier parts' nodes, if what they hand on could not be paired."""
+        job, graph = self._job, lead.part.graph
+        wanted = {name for at in lead.layer.ours for name in graph.reads[at] if name in lead.part.inputs}
+        wanted -= lead.pairing.pairs.keys()
+        supplies: dict[str, list[str]] = {}
         for part in reversed(job.parts[: job.parts.index(lead.part)]):
-            if given := [name for name in part.outputs if name in wanted and not job.source.has_tensor(name)]:
-                earlier.insert(0, part.file)
-                wanted.update(name for at in part.graph.ancestors(given) for name in part.graph.reads[at])
-        return f"{rule} rewrote it" + (f", and the fault may lie in {quoted(earlier)}" if earlier else "")
+            if given := [name for name in part.outputs if name in wanted]:
+                supplies = {part.file: given} | supplies
+                reads = {name for at in part.graph.ancestors(given) for name in part.graph.reads[at]}
+                wanted.update(name for name in reads & part.inputs.keys() if not job.source.has_tensor(name))
+        return supplies
 
 
 def figure(metrics: Metrics) -> float:

@@ -27,10 +27,12 @@ class Conversions:
         self._by_name = {node.name: node for node in job.source.nodes if node.name} if changes else {}
         self._kept = {node.name for part in self._parts.values() for node in part.graph.nodes if node.name}
         already = _quantised_nodes(job.source) if changes else {}
+        now = {name for part in job.parts for name in _quantised_nodes(part.graph)} if already else set()
+        divided = {op for name, op in already.items() if name not in now}
 
         def newly_quantised(graph: Graph) -> Iterator[str]:
             for name, op in _quantised_nodes(graph).items():
-                is_shard = graph.label(graph.producer[name]) in job.setup.rewritten and op in already.values()
+                is_shard = op in divided and not job.source.has_tensor(name)
                 if name not in already and not is_shard:
                     yield op
 

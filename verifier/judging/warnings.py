@@ -10,10 +10,9 @@ from partitioner.common.errors import quoted
 from partitioner.common.notation import format_shape
 from partitioner.metrics.forms import inverse, moves_channels, order_on_entering
 from partitioner.model.graph import Graph
-from partitioner.model.sizes import fix_sizes
+from partitioner.model.sizes import with_shapes
 from partitioner.model.storage.hashing import Hashes
 from partitioner.model.tensors import Shape, TensorSpec
-from partitioner.options.shared import SizeOptions
 from partitioner.parts.findings import Finding
 from partitioner.parts.loading import PartSet
 from partitioner.parts.part import Part
@@ -55,7 +54,7 @@ def sizes_fixed_by_parts(
         for name, shape in shapes.items()
         if intended.get(name) != shape
     ]
-    return fix_sizes(specs, SizeOptions(shapes)), warnings
+    return with_shapes(specs, shapes), warnings
 
 
 def _in_source_order(part: Part, name: str, own: TensorSpec) -> Shape:
@@ -131,7 +130,7 @@ def run_warnings(job: Job, tally: Tally, verdict: str) -> Iterator[str]:
         yield f"in {tally.overflow.part}, {tally.overflow.reason}"
     yield from tally.warnings
     yield from unseen_on_the_board(job, tally)
-    yield from _coverage_warnings(job.source, job.parts)
+    yield from _coverage_warnings(job)
     yield from _noise_warnings(tally.rows)
     compared = [(name, part.file, part.device) for part in job.parts for name in part.outputs]
     yield from (f"{where} matches no compared tensor" for where in tolerances.idle_rules(compared))
@@ -142,8 +141,15 @@ def run_warnings(job: Job, tally: Tally, verdict: str) -> Iterator[str]:
         yield "--min-top1 applies to no output: none holds float scores along its last axis"
 
 
-def _coverage_warnings(source: Graph, parts: list[Part]) -> Iterator[str]:
-    if foreign := [name for part in parts for name in part.outputs if not source.has_tensor(name)]:
+def _coverage_warnings(job: Job) -> Iterator[str]:
+    """A boundary inside a recorded rewrite, such as one shard's result, is meant to have no counterpart."""
+    foreign = [
+        name
+        for part in job.parts
+        for name in part.outputs
+        if not job.source.has_tensor(name) and name not in job.setup.rewritten
+    ]
+    if foreign:
         yield f"the source has no tensor named {quoted(foreign)}, so only what is made from that was compared"
 
 

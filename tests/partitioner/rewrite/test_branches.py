@@ -185,3 +185,11 @@ def test_a_bad_value_is_refused(value, message):
     with pytest.raises(SeamError, match=message):
         partition(build(BY_RATE, WITH_RATE.replace("[2,4]", "[n,4]"), rate=16000), value=value, parts=1)
     assert not Path("parts").exists()
+
+
+@pytest.mark.parametrize("body", ["y = Relu(x)", "y = Add(x, other)"])
+def test_a_size_may_be_named_by_a_formula_in_an_input_that_is_unread_or_partly_fixed(body):
+    model = build(body, "(float[batch,4] x, float[n,batch,4] other) => (float y)")
+    model.graph.input[1].type.tensor_type.shape.dim[0].dim_param = "length / 2"
+    model.graph.output[0].type.tensor_type.ClearField("shape")
+    opened(model, X | {"other": noise("other", (3, 2, 4))}, parts=1, dim="batch=2")

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from onnx import TensorProto, helper
 
-from partitioner import partition
+from partitioner import merge, partition
 from tests.support.judge import views
 from tests.support.models import build, noise, save
 from tests.support.rewriting import plan_of, rewrite, rules_of, run_chain
@@ -94,7 +94,9 @@ def test_matmul_n_bits_is_sharded_with_its_scales_and_zero_points():
     body = "y = com.microsoft.MatMulNBits<K=32, N=250, bits=4, block_size=16>(x, q, s, z)"
     weights = {"q": integers("q", (250, 2, 8), np.uint8), "s": (500,), "z": integers("z", 250, np.uint8)}
     sharded(build(body, ROWS, domains=MICROSOFT, **weights), 4000)
-    assert not any(line.startswith("quantised") for line in verify("model.onnx", "parts").change_summary)
+    merge("parts", "whole.onnx")
+    for result in ("parts", "whole.onnx"):
+        assert not any(line.startswith("quantised") for line in verify("model.onnx", result).change_summary)
 
 
 @pytest.mark.parametrize("opset", [9, 18])

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from partitioner import partition
+from partitioner import merge, partition
 from tests.support.judge import views
 from tests.support.models import build, change_weight, save
 from verifier import verify
@@ -54,7 +54,7 @@ def test_a_fault_in_a_shard_names_the_op_and_the_part_that_holds_the_shard(shard
     change_weight(f"parts/{sharded[0]}", shard, lambda weight: weight * 1.2)
     blame = verify("model.onnx", "parts").blame
     assert blame.node == "Gather_e"
-    assert f"shard_weight rewrote it, and the fault may lie in {sharded[0]!r}" in blame.reason
+    assert f"shard_weight rewrote it; the fault may lie in {sharded[0]!r}" in blame.reason
 
 
 def test_a_false_record_hides_no_fault():
@@ -65,3 +65,15 @@ def test_a_false_record_hides_no_fault():
     path.write_text(json.dumps(json.loads(path.read_text()) | {"rewrites": [record]}))
     result = verify("model.onnx", "parts")
     assert (result.verdict, result.blame.node) == ("fail", "MatMul_y")
+
+
+def test_boundaries_between_shards_are_no_cause_for_a_warning(sharded):
+    assert verify("model.onnx", "parts").warnings == []
+
+
+def test_shards_are_one_layer_in_a_merged_model_too_which_has_no_record(sharded):
+    merge("parts", "whole.onnx")
+    assert verify("model.onnx", "whole.onnx").warnings == []
+    table = verify("model.onnx", "whole.onnx", layers=True).to_frame("layers")
+    assert sorted(table.tensor) == ["e", "h", "y"]
+    assert table.own_sqnr_db.min() > 100
