@@ -39,7 +39,7 @@ from partitioner.rewrite.fixing import fix_values, fixing_notes
 from partitioner.rewrite.optimize.options import Optimizer
 from partitioner.rewrite.optimize.stages import OptimizeStages
 from partitioner.rewrite.outcome import Rewrites
-from partitioner.rewrite.stage import rewrite_advice, rewrite_to_fit
+from partitioner.rewrite.stage import advised_of_shards, rewrite_advice, rewrite_to_fit
 from partitioner.runtime.registry import default_choice
 from partitioner.shapes.typed import TypedGraph
 
@@ -109,13 +109,14 @@ def partition(
             parts_folder(Path(output), source, FolderOptions(force, dry_run)) as folder,
         ):
             typed = TypedGraph.of(graph, SizeOptions(shape, dim), default_choice(custom_ops))
-            typed = fix_values(typed, value)
+            typed = fix_values(typed, value, is_rewriting=rewrite)
             intake = Intake(typed.graph, typed.given_types, images=images, fixed=typed.fixed)
             given, target = _samples_and_target(inputs, intake, request, tolerances)
             optimizing = OptimizeStages(optimizer, typed, request, given)
             typed, optimization = optimizing.before_split(typed)
             typed, rewrites = rewrite_to_fit(typed, request, given) if rewrite else (typed, Rewrites())
-            plan = make_plan(typed, request, target=target)
+            with advised_of_shards(typed, request, is_rewritten=rewrite):
+                plan = make_plan(typed, request, target=target)
             rewrites = rewrites if rewrite else rewrite_advice(typed, request, plan)
             built, warnings = build_parts(typed, wire(typed.graph, plan), request.weights)
             written = write_parts(optimizing.after_split(built, target), folder, typed)

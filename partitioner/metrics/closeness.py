@@ -76,7 +76,7 @@ def with_filler_restored(got: Array, ref: Array) -> Array:
     """
     if got.shape != ref.shape or not ref.size or ref.dtype.kind == "c":
         return got
-    if not (ref.min() <= -LEAST_FILLER or ref.max() >= ALWAYS_FILLER):
+    if not (float(ref.min()) <= -LEAST_FILLER or float(ref.max()) >= ALWAYS_FILLER):
         return got
     theirs, ours = widened(ref), widened(got)
     is_masked = np.abs(theirs) >= min(scale_of(ref).masked_from, ALWAYS_FILLER)

@@ -75,10 +75,11 @@ def _described(typed: TypedGraph, index: int) -> MainIf:
         name for name in by_value if not inputs[name].is_static or least_bytes(inputs[name]) > _LARGEST_SWITCH
     ]
     flags = [word for name in by_value for word in ("--value", f"{name}={_likely_value(graph, name)}")]
-    for name in by_size:
-        if not inputs[name].is_static:
-            sizes = (str(size) if isinstance(size, int) else "N" for size in inputs[name].shape or ("N",))
-            flags += ["--shape", f"{name}={','.join(sizes)}"]
+    open_sizes = [name for name in by_size if not inputs[name].is_static]
+    # Sizes that the model fixes itself open an If too, once the user repeats them.
+    for name in open_sizes or ([] if flags or typed.has_given_sizes else by_size[:1]):
+        sizes = (str(size) if isinstance(size, int) else "N" for size in inputs[name].shape or ("N",))
+        flags += ["--shape", f"{name}={','.join(sizes)}"]
     return MainIf(graph.label(index), [] if data else flags, data)
 
 

@@ -92,8 +92,9 @@ def idle_warnings(graph: Graph, plan: Plan) -> list[str]:
     for device in dict.fromkeys(placement.device for placement in plan.placements):
         own = [at for at, placement in enumerate(plan.placements) if placement.device == device]
         if idle := [file_name(plan, at) for at in own if at in all_idle]:
+            which = f"{len(idle)} of the {len(own)} {device} parts" if len(own) > 1 else f"the {device} part"
             warnings.append(
-                f"no real work is done in {len(idle)} of the {counted(len(own), f'{device} part')}, "
+                f"no real work is done in {which}, "
                 f"only moving data or working out sizes: {quoted(idle, 3)}; "
                 f"min_island or times in a profile keep such nodes on {FALLBACK_DEVICE}"
             )

@@ -208,6 +208,10 @@ class Draft:
                 break
             sizes[axis] = max(sizes[axis], 0)
         require(sizes.count(-1) <= 1)
+        # Beside a size that is 0, such as a count of boxes, -1 has no answer. Only a batch is never empty.
+        batches = {spec.shape[0] for spec in self.scene.typed.input_types.values() if spec.shape}
+        copied = {symbol for symbol, size in zip(new, sizes, strict=True) if size == 0}
+        require(-1 not in sizes or copied <= batches)
         return self.constant(sizes)
 
     @contextmanager

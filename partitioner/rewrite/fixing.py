@@ -18,10 +18,16 @@ from partitioner.rewrite.branches import MayInline, with_live_branches
 from partitioner.shapes.typed import TypedGraph
 
 
-def fix_values(typed: TypedGraph, values: Settings, may_inline: MayInline = lambda *_: True) -> TypedGraph:
-    """With no value and no size fixed, the graph stays just as it is."""
+def fix_values(
+    typed: TypedGraph,
+    values: Settings,
+    may_inline: MayInline = lambda *_: True,
+    *,
+    is_rewriting: bool = False,
+) -> TypedGraph:
+    """With no value or size given, and no leave to rewrite, the graph stays just as it is."""
     fixed = read_fixed(values, typed.input_types)
-    if not fixed and typed.input_types == typed.source.inputs | typed.source.defaults:
+    if not (fixed or typed.has_given_sizes or is_rewriting):
         return typed
     return with_fixed(typed, fixed, may_inline)
 

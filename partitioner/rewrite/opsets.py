@@ -89,7 +89,8 @@ def _converted(nodes: list[NodeProto], old: int, new: int, types: Mapping[str, T
     try:
         return version_converter.convert_version(model, new).graph
     except Exception as error:  # native code raises several kinds
-        raise CannotRaise(brief(error)) from error
+        words = str(error).rpartition("` failed: ")[2]  # after the place and the text of a C++ assertion
+        raise CannotRaise(brief(type(error)(words))) from error
 
 
 def _with_helpers(node: NodeProto, makers: Mapping[str, NodeProto], known: set[str]) -> list[NodeProto]:

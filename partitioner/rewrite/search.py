@@ -25,7 +25,7 @@ from partitioner.rewrite.drafting import Scene
 from partitioner.rewrite.edits import Edit, Step, apply_edits
 from partitioner.rewrite.folding import FOLD, fold_sizes, fold_stranded, fold_weights
 from partitioner.rewrite.outcome import Dropped
-from partitioner.rewrite.sharding import SHARD, shard_weights
+from partitioner.rewrite.sharding import SHARD, shard_weights, why_whole
 from partitioner.shapes.typed import TypedGraph
 
 _FOLDING_ROUNDS = 8  # each may fix sizes that the next can use
@@ -92,6 +92,10 @@ class Search:
         attempt = self._with_rules(attempt, banned)
         stranded = [] if FOLD in banned else attempt.assessment.stranded()
         return self._edited(attempt, fold_stranded(attempt.typed, stranded, self._protected, self._scratch))
+
+    def why_whole(self, nodes: Collection[int], cap: int) -> Reason | None:
+        """Say why none of the source's nodes can be sharded to fit the cap. None if one can."""
+        return why_whole(Scene(self._source.typed, self._protected, self._scratch), nodes, cap)
 
     def _edited(self, attempt: Attempt, edits: list[Edit]) -> Attempt:
         return attempt.then(apply_edits(attempt.typed, edits, self._scratch))

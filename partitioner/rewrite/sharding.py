@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from fractions import Fraction
 from functools import partial
 from typing import NamedTuple
 
 from onnx import TensorProto as T
 
+from partitioner.common.notation import format_size
+from partitioner.common.reasons import Kind, Reason
 from partitioner.model import protos
 from partitioner.model.tensors import least_bytes
 from partitioner.rewrite.cutting import Cutter, Operand, Span, bounds, trace
@@ -33,6 +35,11 @@ SHARD = "shard_weight"
 _PART_BYTES = 1024  # what a part takes beyond its nodes and weights
 _NAME_GROWTH = 4  # a shard's names are longer, and its part declares them too
 _GATHERS = ("Gather", "GatherBlockQuantized")
+_CONVS = {"Conv": 1, "ConvInteger": 1, "QLinearConv": 3}  # the position of the weight
+_PRODUCTS = ("MatMul", "MatMulInteger", "QLinearMatMul", "MatMulNBits", "Gemm")
+_SHARDED = (*_GATHERS, *_PRODUCTS, *_CONVS, "ConvTranspose")
+_CONVERTERS = ("QuantizeLinear", "DequantizeLinear")
+_FIRST_WITH_WHERE = 9
 # Runtimes have a Where for few dtypes. Any other is chosen from as one that holds all of its values.
 _SELECTED_AS: dict[int, int] = {
     **{dtype: dtype for dtype in (T.FLOAT16, T.FLOAT, T.DOUBLE, T.INT32, T.INT64)},
@@ -40,6 +47,17 @@ _SELECTED_AS: dict[int, int] = {
     T.BFLOAT16: T.FLOAT,
     T.UINT32: T.INT64,
 }
+
+
+class Whole(Kind):
+    """Why a node that is over a cap is not sharded."""
+
+    OP = "it shards only lookups, matrix products and convolutions, and this is a node of type {op}"
+    PINNED = "the node is pinned, or is named in a cut"
+    OPSET = "the rows of a table are joined with Where, which needs opset {needed}"
+    UNTRACED = "the weight can be overridden, or is prepared in a way that cannot be cut"
+    COARSE = "its smallest shard would need a cap of about {size}"
+    UNSUITED = "its types or shapes do not allow it"
 
 
 class _Site(NamedTuple):
@@ -81,24 +99,45 @@ def _tied(sites: list[_Site]) -> list[list[_Site]]:
     return groups
 
 
+def why_whole(scene: Scene, nodes: Collection[int], cap: float) -> Reason | None:
+    """`nodes` are one op, with any quantisation around it."""
+    graph = scene.typed.graph
+    index = next((at for at in nodes if graph.nodes[at].op_type not in _CONVERTERS), min(nodes))
+    found = _site(scene, index, cap)
+    if isinstance(found, Reason):
+        return found
+    return None if shard_weights(scene, {index: cap}) else Whole.UNSUITED()
+
+
 def _sites(scene: Scene, caps: Mapping[int, float]) -> Iterator[_Site]:
-    graph, types, draft = scene.typed.graph, scene.typed.types, Draft(scene, "")
+    found = (_site(scene, index, cap) for index, cap in caps.items() if cap < math.inf)
+    return (site for site in found if isinstance(site, _Site))
+
+
+def _site(scene: Scene, index: int, cap: float) -> _Site | Reason:
+    graph, draft, node = scene.typed.graph, Draft(scene, ""), scene.nodes[index]
+    if node.op_type not in _SHARDED or node.domain not in ("", "com.microsoft"):
+        return Whole.OP(op=node.op_type)
+    if index in scene.fixed:
+        return Whole.PINNED()
+    if node.op_type in _GATHERS and scene.opset < _FIRST_WITH_WHERE:
+        return Whole.OPSET(needed=_FIRST_WITH_WHERE)
+    try:
+        axes, axis, groups = _how_to_cut(draft, node)
+        operands = {at: trace(draft, node.inputs[at], along) for at, along in axes.items()}
+    except NoMatch:
+        return Whole.UNTRACED()
+    pieces = [piece for each in operands.values() for piece in each.walk()]
+    cut = {piece.value.name for piece in pieces if not piece.sources}
+    size = sum(least_bytes(scene.typed.types[name]) for name in cut)
+    grains = math.gcd(groups, *(piece.size for piece in pieces))
     header = protos.copied_without(graph.model.proto, "graph", "functions", "training_info").ByteSize()
-    for index, node in scene.nodes.items():
-        if index in scene.fixed or node.domain not in ("", "com.microsoft"):
-            continue
-        try:
-            axes, axis, groups = _how_to_cut(draft, node)
-            operands = {at: trace(draft, node.inputs[at], along) for at, along in axes.items()}
-        except NoMatch:
-            continue
-        pieces = [piece for each in operands.values() for piece in each.walk()]
-        cut = {piece.value.name for piece in pieces if not piece.sources}
-        size = sum(least_bytes(types[name]) for name in cut)
-        grains = math.gcd(groups, *(piece.size for piece in pieces))
-        room = caps[index] - header - _bytes_beside(scene, index, cut)
-        if size / grains <= room < size:
-            yield _Site(index, operands, axis, grains, Fraction(int(room), size))
+    beside = header + _bytes_beside(scene, index, cut)
+    if size / grains + beside > cap:
+        return Whole.COARSE(size=format_size(size / grains + beside))
+    if size + beside <= cap:
+        return Whole.UNSUITED()
+    return _Site(index, operands, axis, grains, Fraction(int(cap - beside), size))
 
 
 def _bytes_beside(scene: Scene, index: int, cut: set[str]) -> int:
@@ -116,9 +155,9 @@ def _how_to_cut(draft: Draft, node: Node) -> tuple[dict[int, int], int, int]:
     def given(*positions: int) -> list[int]:
         return [at for at in positions if operand(node, at) is not None]
 
-    def by_column(position: int) -> list[int]:
-        """Return the position of a bias or a zero point, unless one value serves every column."""
-        return [at for at in given(position) if draft.shape(node.inputs[at])[-1:] not in ((), (1,))]
+    def by_column(*positions: int) -> list[int]:
+        """Return the positions of biases, scales and zero points, unless one value serves every column."""
+        return [at for at in given(*positions) if draft.shape(node.inputs[at])[-1:] not in ((), (1,))]
 
     graph = draft.scene.typed.graph
     match node.op_type:
@@ -132,6 +171,9 @@ def _how_to_cut(draft: Draft, node: Node) -> tuple[dict[int, int], int, int]:
         case "MatMul" | "MatMulInteger" if graph.is_constant(node.inputs[1].name):
             require(len(draft.shape(node.inputs[1])) > 1)
             return dict.fromkeys([1, *by_column(3)], -1), -1, 0
+        case "QLinearMatMul":
+            require(len(draft.shape(node.inputs[3])) > 1)
+            return dict.fromkeys([3, *by_column(4, 5)], -1), -1, 0
         case "MatMul":
             require(len(draft.shape(node.inputs[0])) > 1)
             return {0: -2}, -2 if len(draft.shape(node.inputs[1])) > 1 else -1, 0
@@ -140,9 +182,14 @@ def _how_to_cut(draft: Draft, node: Node) -> tuple[dict[int, int], int, int]:
             return {1: 0 if attribute(node, "transB") else 1} | bias, 1, 0
         case "MatMulNBits":
             return dict.fromkeys(given(1, 2, 3, 5), 0), -1, attribute(node, "N")
-        case "Conv":
+        case "Conv" | "ConvInteger" | "QLinearConv":
             groups = attribute(node, "group", 1)
-            return dict.fromkeys(given(1, 2), 0), 1, groups if groups > 1 else 0
+            beside = {"Conv": (2,), "ConvInteger": (3,), "QLinearConv": (4, 5, 8)}[node.op_type]
+            return (
+                dict.fromkeys([_CONVS[node.op_type], *by_column(*beside)], 0),
+                1,
+                groups if groups > 1 else 0,
+            )
         case "ConvTranspose" if attribute(node, "group", 1) == 1:
             return {1: 1} | dict.fromkeys(given(2), 0), 1, 0
     raise NoMatch
@@ -165,8 +212,8 @@ def _some_outputs(draft: Draft, node: Node, site: _Site, span: Span, inputs: lis
     share, groups = span[1] - span[0], attribute(node, "group", 1)
     if node.op_type == "MatMulNBits":
         return draft.add_like(node, inputs, N=int(share * attribute(node, "N")))
-    if node.op_type == "Conv" and groups > 1:
-        channels = groups * fixed(draft.shape(node.inputs[1])[1])
+    if node.op_type in _CONVS and groups > 1:
+        channels = groups * fixed(draft.shape(node.inputs[_CONVS[node.op_type]])[1])
         inputs[0] = draft.slice(inputs[0], 1, *bounds(span, channels))
         return draft.add_like(node, inputs, group=int(share * groups))
     if node.op_type == "Gemm" and operand(node, 2) is not None and 2 not in site.operands:
@@ -184,7 +231,6 @@ def _gathered(
 
     An index beyond either end of the table goes to the last shard as it is, and is still an error there.
     """
-    require(draft.scene.opset >= 9)
     indices, table, dtype = node.inputs[1], site.operands[0], draft.spec(node.outputs[0]).dtype
     require(dtype in _SELECTED_AS)
     selected_as = _SELECTED_AS[dtype]

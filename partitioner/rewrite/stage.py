@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
@@ -12,6 +13,7 @@ from partitioner.model.protos import opsets_of
 from partitioner.parts.manifest import RAISE_OPSET, Rewrite
 from partitioner.planning.plan import Plan
 from partitioner.planning.request import Request
+from partitioner.planning.strategies.assigning import OverCap
 from partitioner.rewrite.assessing import Assessment
 from partitioner.rewrite.folding import FOLD
 from partitioner.rewrite.outcome import Rewrites
@@ -61,6 +63,25 @@ def rewrite_advice(typed: TypedGraph, request: Request, plan: Plan) -> Rewrites:
     except SeamError:  # the split is made, and must not fail for the sake of advice
         return Rewrites()
     return Rewrites(notes=[f"with --rewrite: {now} parts to {then}"] if then < now else [])
+
+
+@contextmanager
+def advised_of_shards(typed: TypedGraph, request: Request, *, is_rewritten: bool) -> Iterator[None]:
+    """When a node is over a cap, say that `--rewrite` would shard it, or why it does not."""
+    try:
+        yield
+    except OverCap as error:
+        if find_spec("onnxscript") is None:
+            advice = "--rewrite, from the 'optimize' extra, can shard a Gather, MatMul, Gemm or Conv."
+        else:
+            from partitioner.rewrite.search import Search
+
+            why = Search(typed, request).why_whole(error.nodes, error.cap)
+            if why is None:
+                advice = "" if is_rewritten else "Or add --rewrite, which shards the weight."
+            else:
+                advice = f"--rewrite cannot shard it: {why}."
+        raise SeamError(error.cause, f"{error.remedy}\n{advice}") from error
 
 
 def _opset(typed: TypedGraph) -> int:

@@ -26,11 +26,13 @@ class TypedGraph:
     fates: Mapping[str, str | None] = field(default_factory=dict)  # of source tensors not here by that name
     fixed: Mapping[str, Array] = field(default_factory=dict)  # the source's inputs that are now weights
     inlined: Sequence[str] = ()  # the labels of the Ifs that gave way to a branch
+    has_given_sizes: bool = False  # even if they only repeat the model's own
 
     @classmethod
     def of(cls, graph: Graph, sizes: SizeOptions, choice: BackendChoice) -> TypedGraph:
         input_types = fix_sizes(graph.inputs | graph.defaults, sizes)
-        return cls(graph, infer_types(graph, input_types, choice), choice, input_types, source=graph)
+        types, is_given = infer_types(graph, input_types, choice), bool(sizes.shape or sizes.dim)
+        return cls(graph, types, choice, input_types, source=graph, has_given_sizes=is_given)
 
     def rewritten(self, model: Model, renamed: Mapping[str, str] | None = None) -> TypedGraph:
         """Take a stage's result. A tensor that keeps its name there must keep its value too."""

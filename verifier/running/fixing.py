@@ -19,7 +19,7 @@ from partitioner.metrics.gates import GROSS_SQNR
 from partitioner.metrics.power import power_of
 from partitioner.model import protos
 from partitioner.model.graph import Graph
-from partitioner.model.sizes import fix_sizes, input_settings
+from partitioner.model.sizes import input_settings, with_shapes
 from partitioner.model.storage.reading import load_model
 from partitioner.model.tensors import Array, Shape, TensorSpec, Values
 from partitioner.options.shared import SizeOptions, ValueOptions
@@ -45,8 +45,9 @@ class Fixing:
     def applied_to(self, source: Graph, choice: BackendChoice) -> Graph:
         if not (self.values or self.ifs):
             return source
+        sizes = SizeOptions({name: _numbers(shape) for name, shape in self.shapes.items()})
         # It is read again since `partition` could go by declared inner shapes, which `source` has lost.
-        typed = TypedGraph.of(Graph(load_model(source.model.path)), SizeOptions(self.shapes), choice)
+        typed = TypedGraph.of(Graph(load_model(source.model.path)), sizes, choice)
         fixed = with_fixed(typed, self.values, lambda graph, index: graph.label(index) in self.ifs)
         return without_inner_shapes(fixed.graph.model)
 
@@ -140,8 +141,11 @@ def _narrower(sizes: dict[str, Shape], declared: dict[str, TensorSpec]) -> dict[
 
 
 def _at_sizes(name: str, spec: TensorSpec, shape: Shape) -> TensorSpec:
-    numbers = tuple(size if isinstance(size, int) else None for size in shape)
-    return fix_sizes({name: spec}, SizeOptions({name: numbers}))[name]
+    return with_shapes({name: spec}, {name: _numbers(shape)})[name]
+
+
+def _numbers(shape: Shape) -> Shape:
+    return tuple(size if isinstance(size, int) else None for size in shape)
 
 
 class Untouched:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 from partitioner.common.errors import SeamError
 from partitioner.common.notation import format_size
@@ -12,6 +12,14 @@ from partitioner.planning.devices.rejections import Rejection
 from partitioner.planning.limits import Limits
 from partitioner.planning.strategies import loads
 from partitioner.planning.strategies.units import Units
+
+
+class OverCap(SeamError):
+    """These nodes must stay together, and do not fit a part even alone."""
+
+    def __init__(self, cause: str, remedy: str, nodes: Sequence[int] = (), cap: int = 0) -> None:
+        super().__init__(cause, remedy)
+        self.nodes, self.cap = nodes, cap
 
 
 class Assignment:
@@ -121,8 +129,9 @@ class Assignment:
             cause = f"{node} needs {size:,} bytes in a part of its own"
             if name:
                 cause += f", with the weight {name!r}"
-        return SeamError(
+        return OverCap(
             f"{cause}, over the cap of {cap:,} ({format_size(cap)})",
-            f"Raise the cap above {format_size(size * 1.01 + 1000)}, or quantise the model. "
-            "--rewrite can shard the weights of a Gather, MatMul, Gemm or Conv.",
+            f"Raise the cap above {format_size(size * 1.01 + 1000)}, or quantise the model.",
+            unit.own,
+            cap,
         )

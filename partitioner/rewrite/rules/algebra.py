@@ -8,18 +8,20 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterator, Mapping
+from contextlib import suppress
 
 import numpy as np
 
-from partitioner.model.tensors import Array
+from partitioner.model.tensors import Array, Shape
 from partitioner.rewrite.drafting import Draft, NoMatch, Value, fixed, float_limits, is_op, product, require
-from partitioner.rewrite.rules.means import read_mean
+from partitioner.rewrite.rules.means import Mean, read_mean
 
 Term = frozenset[tuple[Hashable, float]]  # each factor, with its power
 Polynomial = dict[Term, Array]  # the coefficient of each term
 
 ONE: Term = frozenset()
 _ARITHMETIC = ("Add", "Sub", "Mul", "Div", "Neg", "Pow", "Sqrt", "Reciprocal", "Identity", "Cast")
+_VIEWS = ("Reshape", "Unsqueeze", "Expand")
 _MOST_NEAR, _MOST_STEPS, _HIGHEST_POWER = 24, 200, 4
 _LARGEST_COEFFICIENT = 1 << 20
 
@@ -53,7 +55,8 @@ def uniform(coefficient: Array) -> float:
 def uncopied(draft: Draft, value: Value) -> Value:
     """Look behind nodes that change nothing."""
     spec = draft.spec(value)
-    while is_op(node := value.producer(), "Identity", "Cast") and draft.spec(node.inputs[0]) == spec:
+    copies = ("Identity", "Cast", *(_VIEWS if spec.is_static else ()))
+    while is_op(node := value.producer(), *copies) and draft.spec(node.inputs[0]) == spec:
         value = node.inputs[0]
     return value
 
@@ -73,7 +76,7 @@ def downstream(value: Value) -> list[Value]:
     found = [value]
     for each in found:
         if len(found) < _MOST_NEAR:
-            made = (node.outputs[0] for node in each.consumers() if is_op(node, *_ARITHMETIC))
+            made = (node.outputs[0] for node in each.consumers() if is_op(node, *_ARITHMETIC, *_VIEWS))
             found += [new for new in made if new not in found]
     return found[1:]
 
@@ -108,10 +111,18 @@ def expand(
             return {ONE: draft.array(each).astype(np.float64)}
         if is_op(node, "ReduceMean", "ReduceSum", "GlobalAveragePool", "AveragePool"):
             mean = read_mean(draft, node)
-            require(mean.keeps_axes)
             count = fixed(product(tuple(draft.shape(mean.x)[axis] for axis in mean.axes)))
             factor = mean._replace(x=uncopied(draft, mean.x))
             return {term(factor): np.array(count if is_op(node, "ReduceSum") else 1, float)}
+        with suppress(NoMatch):
+            if is_op(node, "Reshape", "Unsqueeze"):
+                return _with_axes_back(draft, visit(node.inputs[0]), draft.shape(each))
+            if is_op(node, "Max", "Relu"):  # which only keeps rounding from making a variance negative
+                inner, *bounds = sorted(node.inputs, key=lambda read: draft.stored(read) is not None)
+                require(all(draft.number(bound) == 0 for bound in bounds))
+                require(draft.spec(inner) == draft.spec(each))
+                one_pass_variance(draft, found := visit(inner))
+                return found
         if not is_op(node, *_ARITHMETIC) or is_op(node, "Cast", "Identity"):
             return {term(each): np.ones(())}
         first = visit(node.inputs[0])
@@ -132,6 +143,37 @@ def expand(
         return visit(value)
     except ValueError as error:  # constants that do not broadcast: the model will not run either
         raise NoMatch from error
+
+
+def one_pass_variance(draft: Draft, found: Polynomial) -> Mean:
+    """Match mean(x·x) - mean(x)², and return the mean of x."""
+    means = {power: factor for key in found for factor, power in key if isinstance(factor, Mean)}
+    require(means.keys() == {1, 2})
+    squares, mean = means[1], means[2]
+    dtype = draft.spec(mean.x).dtype
+    require(equals(found, {term(squares): 1, term(mean, mean): -1}, dtype))
+    require(squares._replace(x=mean.x) == mean and draft.spec(squares.x) == draft.spec(mean.x))
+    require(equals(expand(draft, squares.x, [mean.x]), {term(mean.x, mean.x): 1}, dtype))
+    return mean
+
+
+def _with_axes_back(draft: Draft, found: Polynomial, shape: Shape) -> Polynomial:
+    """TensorFlow and JAX drop a mean's axes, work on the result, and then reshape it to have them again."""
+
+    def kept(factor: Hashable) -> Mean:
+        if not isinstance(factor, Mean) or factor.keeps_axes:
+            raise NoMatch
+        sizes = enumerate(draft.shape(factor.x))
+        require(None not in shape and shape == tuple(1 if at in factor.axes else size for at, size in sizes))
+        return factor._replace(keeps_axes=True)
+
+    means = {factor for key in found for factor, _ in key}
+    require(len({kept(mean).axes for mean in means}) == 1)
+    require(all(value.size == 1 for value in found.values()))
+    return {
+        frozenset((kept(factor), power) for factor, power in key): value.reshape(())
+        for key, value in found.items()
+    }
 
 
 def _sum(first: Polynomial, second: Polynomial, sign: int) -> Polynomial:

@@ -33,6 +33,7 @@ from partitioner.rewrite.rules.algebra import (
     expand,
     expansions,
     is_near,
+    one_pass_variance,
     term,
     times,
     uniform,
@@ -70,24 +71,31 @@ def _from_pieces(draft: Draft, node: Node, *, is_centred: bool) -> _Norm:
     require(node.op_type == "Sqrt" or abs(draft.number(node.inputs[1])) == 0.5)
     variance, dtype = node.inputs[0], draft.spec(node.inputs[0]).dtype
     require(dtype in _FUSED_TYPES)
-    squares, epsilon = _mean_and_epsilon(expand(draft, variance, ()), dtype)
+    found = expand(draft, variance, ())
+    epsilon = uniform(found.pop(ONE, np.zeros(())))
+    require(epsilon >= 0 and is_near(float(np.float32(epsilon)), epsilon, TensorProto.FLOAT))  # an attribute
+    is_one_pass = is_centred and len(found) == 2
+    mean = (
+        one_pass_variance(draft, found) if is_one_pass else _behind_squares(draft, found, dtype, is_centred)
+    )
+    require(mean.keeps_axes)
+    result, scale, bias = _furthest_result(draft, mean, variance, is_centred)
+    shift = None if bias is None else draft.constant(bias, dtype)
+    return _Norm(mean.x, mean.axes, is_centred, epsilon, draft.constant(scale, dtype), shift, result)
+
+
+def _behind_squares(draft: Draft, variance: Polynomial, dtype: int, is_centred: bool) -> Mean:
+    """Match mean((x - mean(x))²), or mean(x²), and return the mean of x."""
+    means = [factor for key in variance for factor, _ in key if isinstance(factor, Mean)]
+    require(means and equals(variance, {term(means[0]): 1}, dtype))
+    squares = means[0]
     for x in upstream(draft, squares.x):
-        mean = Mean(x, squares.axes)
+        mean = squares._replace(x=x)
         wanted = {term(x, x): 1.0} | ({term(x, mean): -2.0, term(mean, mean): 1.0} if is_centred else {})
         is_found = any(equals(found, wanted, dtype) for _, found in expansions(draft, [squares.x], [x]))
         if is_found and draft.spec(x) == draft.spec(squares.x):
-            result, scale, bias = _furthest_result(draft, mean, variance, is_centred)
-            shift = None if bias is None else draft.constant(bias, dtype)
-            return _Norm(x, mean.axes, is_centred, epsilon, draft.constant(scale, dtype), shift, result)
+            return mean
     raise NoMatch
-
-
-def _mean_and_epsilon(variance: Polynomial, dtype: int) -> tuple[Mean, float]:
-    epsilon = uniform(variance.pop(ONE, np.zeros(())))
-    means = [factor for key in variance for factor, _ in key if isinstance(factor, Mean)]
-    require(means and equals(variance, {term(means[0]): 1}, dtype) and epsilon >= 0)
-    require(is_near(float(np.float32(epsilon)), epsilon, TensorProto.FLOAT))  # as the attribute holds it
-    return means[0], epsilon
 
 
 def _furthest_result(

@@ -11,6 +11,7 @@ from onnx import numpy_helper
 from partitioner import SeamError, extract, partition
 from tests.support.judge import assert_chain_equals_source, part_files, run_plain, views
 from tests.support.models import BY_RATE, WITH_RATE, branch, build, by_rate, noise, save
+from tests.support.rewriting import plan_of, rewrite
 from verifier import verify
 
 X = {"x": noise("x", (2, 4))}
@@ -193,3 +194,18 @@ def test_a_size_may_be_named_by_a_formula_in_an_input_that_is_unread_or_partly_f
     model.graph.input[1].type.tensor_type.shape.dim[0].dim_param = "length / 2"
     model.graph.output[0].type.tensor_type.ClearField("shape")
     opened(model, X | {"other": noise("other", (3, 2, 4))}, parts=1, dim="batch=2")
+
+
+def test_a_size_may_be_named_by_a_formula_beside_one_that_decides_an_if():
+    model = build(BY_ROWS, SIZED, one=[1])
+    model.graph.input[0].type.tensor_type.shape.dim[1].dim_param = "width / 2"
+    assert opened(model, X, dim="rows=2", parts=1).inlined == ["If_y"]
+
+
+def test_an_if_that_the_models_own_sizes_decide_is_opened_only_on_request():
+    model = build(BY_ROWS, one=[1])
+    closed = opened(model, X, parts=1)
+    assert "If" in ops() and "--shape x=2,4" in closed.warnings[0]
+    opened(model, X, parts=1, shape="x=2,4")
+    assert ops() == ["Tanh", "Neg"]
+    assert plan_of(rewrite(model, "Tanh Mul")) == ["npu: Tanh Mul"]

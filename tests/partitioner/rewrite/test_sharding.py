@@ -146,11 +146,48 @@ def test_a_device_gets_shards_only_if_it_can_join_them(ops, plan):
     assert sum(len(view.weights) for view in views()) == len(plan)
 
 
+@pytest.mark.parametrize("scales", [(), (100,)])
+@pytest.mark.parametrize(
+    ("node", "weight"),
+    [
+        ("QLinearMatMul(q, s, z, w, ws, wz, s, z)", (3, 3000)),
+        ("QLinearConv(q, s, z, w, ws, wz, s, z, b)", (100, 32, 3, 3)),
+        ("QLinearConv<group=4>(q, s, z, w, ws, wz, s, z, b)", (100, 8, 3, 3)),
+    ],
+)
+def test_an_integer_op_is_sharded_with_its_scales(node, weight, scales):
+    scales = scales and (max(weight),)
+    weights = {
+        "w": integers("w", weight),
+        "ws": np.abs(noise("ws", scales)) / 100,
+        "b": np.arange(100, dtype=np.int32),
+    }
+    weights |= {"wz": np.zeros(scales, np.int8), "s": 0.1, "z": np.array(128, np.uint8)}
+    body = f"q = QuantizeLinear(x, s, z)  r = {node}  y = DequantizeLinear(r, s, z)"
+    sharded(build(body, "(float[1,32,3,3] x) => (float[1,c,h,v] y)", **weights), 6000, tolerance=0)
+
+
+def test_a_dynamically_quantised_convolution_is_sharded():
+    body = "q, s, z = DynamicQuantizeLinear(x)  r = ConvInteger(q, w, z, wz)  y = Cast<to=1>(r)"
+    weights = {"w": integers("w", (100, 32, 3, 3), np.uint8), "wz": np.array(7, np.uint8)}
+    sharded(build(body, IMAGES, **weights), tolerance=0)
+
+
 def test_a_weight_over_the_cap_is_refused_with_the_flag_to_try(refused):
     save(build("y = MatMul(x, w)", ROWS, w=(32, 250)))
-    assert "--rewrite" in refused("partition", "model.onnx", "--max-size", CAP)
+    assert "add --rewrite" in refused("partition", "model.onnx", "--max-size", CAP)
 
 
-def test_a_weight_that_cannot_be_sharded_is_still_refused(refused):
-    save(build("y = Add(x, w)", "(float[32,250] x) => (float[32,250] y)", w=(32, 250)))
-    assert "the weight 'w'" in refused("partition", "model.onnx", "--max-size", CAP, "--rewrite")
+@pytest.mark.parametrize("flags", [[], ["--rewrite"]])
+@pytest.mark.parametrize(
+    ("model", "reason"),
+    [
+        (build("y = Add(x, w)", "(float[32,250] x) => (float[32,250] y)", w=(32, 250)), "of type Add"),
+        (build("y = Gather(w, ids)", IDS, opset=8, w=(250, 32)), "needs opset 9"),
+        (build("y = MatMul(x, w)", "(float[1,4000] x) => (float[1,2] y)", w=(4000, 2)), "a cap of about 17."),
+        (build("y = MatMul(x, w)", ROWS.replace(" x)", " x, float[32,250] w)"), w=(32, 250)), "overridden"),
+    ],
+)
+def test_a_weight_that_cannot_be_sharded_is_refused_with_the_reason(refused, model, reason, flags):
+    message = refused("partition", save(model), "--max-size", CAP, *flags)
+    assert "the weight 'w'" in message and "--rewrite cannot shard it" in message and reason in message

@@ -26,6 +26,12 @@ def test_two_open_sizes_that_move_have_no_constant_target():
     assert forms("as_reshape", model) == []
 
 
+def test_a_size_that_may_be_empty_is_not_copied_beside_one_that_is_worked_out():
+    io = "(float[1,past,m] x) => (float[1,past,1,m] y)"
+    empty = {"x": np.zeros((1, 0, 3), np.float32)}
+    assert forms("as_reshape", build("y = Unsqueeze(x, two)", io, two=[2]), empty) == []
+
+
 @pytest.mark.parametrize("copy", ["Identity(x)", "Cast<to=1>(x)", "Dropout(x)", "Expand(x, same)"])
 def test_a_copy_is_removed(copy):
     assert forms("remove_copy", build(f"c = {copy}  y = Relu(c)", same=[1, 4]), tolerance=0) == ["Relu"]

@@ -12,6 +12,13 @@ TENSORFLOW = (
     f"m = {MEAN}(x)  d = Sub(x, m)  q = Mul(d, d)  v = {MEAN}(q)  e = Add(eps, v)  r = Sqrt(e)  "
     "i = Reciprocal(r)  k = Mul(i, g)  p = Mul(x, k)  o = Mul(m, k)  t = Sub(b, o)  y = Add(p, t)"
 )
+FLAX = (
+    "q = Mul(x, x)  s1 = ReduceSum<keepdims=0>(x, last)  s2 = ReduceSum<keepdims=0>(q, last)  "
+    "m = Mul(s1, eighth)  m2 = Mul(s2, eighth)  mm = Mul(m, m)  raw = Sub(m2, mm)  v = Max(zero, raw)  "
+    "vk = Reshape(v, kept)  mk = Unsqueeze(m, last)  e = Add(vk, eps)  r = Sqrt(e)  i = Reciprocal(r)  "
+    "k = Mul(i, g)  d = Sub(x, mk)  p = Mul(d, k)  y = Add(p, b)"
+)
+FLAX_NUMBERS = {"last": [-1], "eighth": 0.125, "zero": 0.0, "kept": [0, 8, 1]}
 RMS = (
     f"q = Pow(x, two)  v = {MEAN}(q)  e = Add(v, eps)  r = Sqrt(e)  "
     "i = Div(one, r)  u = Mul(x, i)  y = Mul(g, u)"
@@ -39,6 +46,28 @@ def model(body, opset=13, io=IO, **changed):
 )
 def test_layer_norm_is_found_however_it_is_arranged(body):
     assert forms("fuse_layer_norm", model(body)) == ["LayerNormalization"]
+
+
+@pytest.mark.parametrize("body", [FLAX, FLAX.replace("Max(zero, raw)", "Identity(raw)")])
+def test_layer_norm_is_found_with_a_variance_in_one_pass_and_means_that_drop_their_axes(body):
+    assert forms("fuse_layer_norm", model(body, **FLAX_NUMBERS)) == ["LayerNormalization"]
+
+
+@pytest.mark.parametrize(
+    ("body", "changed"),
+    [
+        (FLAX, {"zero": 0.5}),
+        (FLAX, {"eighth": 0.1}),
+        (FLAX, {"kept": [0, 1, 8]}),
+        (FLAX.replace("Sub(m2, mm)", "Add(m2, mm)"), {}),
+        (FLAX.replace("Max(", "Min("), {}),
+        (FLAX.replace("Mul(x, x)", "Abs(x)"), {}),
+        (FLAX.replace("(q, last)", "(q, rows)"), {"rows": [1]}),
+        (FLAX.replace("Unsqueeze(m, last)", "Unsqueeze(m, rows)"), {"rows": [1]}),
+    ],
+)
+def test_what_is_nearly_a_norm_in_one_pass_is_left(body, changed):
+    assert forms("fuse_layer_norm", model(body, **FLAX_NUMBERS | changed)) == []
 
 
 def test_a_norm_over_channels_is_done_between_transposes():
