@@ -8,7 +8,8 @@ from dataclasses import replace
 import numpy as np
 from onnx import NodeProto
 
-from partitioner.metrics.closeness import LEAST_FILLER, is_identical, with_filler_restored
+from partitioner.common.errors import LoadError, RunError
+from partitioner.metrics.closeness import HALF_TYPES, LEAST_FILLER, is_identical, with_filler_restored
 from partitioner.metrics.figures import Metrics, Objection
 from partitioner.metrics.forms import PLAIN, Form, form_of
 from partitioner.metrics.limits import Limits
@@ -76,8 +77,21 @@ class Judge:
                 ours = with_filler_restored(ours, real)
             squashed = self._squashed(name)
             metrics = measure(ours, real, limits, precision=half, ranked=is_output, squashed=squashed)
+            if metrics.status == "fail" and not half and (half := self._half_behind(name)):
+                metrics = measure(ours, real, limits, precision=half, ranked=is_output, squashed=squashed)
         metrics.shape, metrics.dtype = describe_shape(got), dtype_name(dtype_of(got))
         return as_converted(metrics, limits)
+
+    def _half_behind(self, name: str) -> int:
+        """Return the half type that the source computed this in, before a Cast widened it; or 0."""
+        cast = self._source.maker(self._source.origin(name, _SAME_ORDER - {"Cast"}))
+        if cast is None or not protos.is_op(cast, "Cast") or self._source.is_constant(cast.input[0]):
+            return 0
+        try:
+            dtype = dtype_of(self._fetch(cast.input[0]))
+        except (LoadError, RunError):
+            return 0
+        return dtype if dtype in HALF_TYPES else 0
 
     def _picker(self, name: str, ref: Array) -> NodeProto | None:
         """Return the ArgMax, ArgMin or TopK whose indices these are, even after a cast to a float."""

@@ -16,6 +16,11 @@ from partitioner.rewrite.edits import Edit
 from partitioner.shapes.typed import TypedGraph
 
 
+def has_limits(profile: Profile) -> bool:
+    """Tell whether a plan may differ from what an assessment counts."""
+    return bool(profile.max_parts) or any(d.min_island > 1 or d.max_parts or d.times for d in profile.devices)
+
+
 class Assessment:
     def __init__(self, support: Support) -> None:
         self.graph, self.support = support.graph, support

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from partitioner.common.reasons import Reason
 from partitioner.planning.strategies.fewest import count_parts
-from partitioner.rewrite.assessing import Assessment
+from partitioner.rewrite.assessing import Assessment, has_limits
 from partitioner.rewrite.drafting import Scene
 from partitioner.rewrite.edits import Edit, Step, apply_edits
 from partitioner.rewrite.opsets import CannotRaise
@@ -89,10 +89,11 @@ class Chooser:
                 yield edit, why
 
     def _preferred(self, better: Choice, worse: Choice) -> Choice:
+        aside = ", before min_island, max_parts and times apply" if has_limits(self._profile) else ""
         for edit in worse.step.edits:
             if edit not in better.step.edits:
                 self._refused[edit] = Dropped.MORE_PARTS(
-                    more=worse.assessment.parts, fewer=better.assessment.parts
+                    more=worse.assessment.parts, fewer=better.assessment.parts, aside=aside
                 )
         return better
 

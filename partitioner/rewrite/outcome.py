@@ -13,7 +13,7 @@ class Dropped(Kind):
 
     OPSET_LIMIT = "it needs opset {needed}, over the max_opset of {limit}"
     CANNOT_RAISE = "it needs opset {needed}, which the model cannot be raised to: {cause}"
-    MORE_PARTS = "the plan would have {more} parts, not {fewer}"
+    MORE_PARTS = "the plan would have {more} parts, not {fewer}{aside}"
     WORSE_PLAN = "the plan would be worse under the profile's limits"
     CHANGED = "it changed the values of {names} on {inputs}"
     WILL_NOT_RUN = "the result will not run: {cause}"

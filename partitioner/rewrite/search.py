@@ -18,7 +18,7 @@ from partitioner.planning.limits import size_caps
 from partitioner.planning.plan import Plan
 from partitioner.planning.planner import make_plan, named_tensors
 from partitioner.planning.request import Request
-from partitioner.rewrite.assessing import Assessment
+from partitioner.rewrite.assessing import Assessment, has_limits
 from partitioner.rewrite.checking import Check
 from partitioner.rewrite.choosing import Chooser
 from partitioner.rewrite.drafting import Scene
@@ -143,9 +143,7 @@ class Search:
 
     def _is_worse(self, after: TypedGraph, before: TypedGraph) -> bool:
         """The count of parts that chose the edits ignores these limits, so here the planner has its say."""
-        profile = self._profile
-        has_limits = any(each.min_island > 1 or each.max_parts or each.times for each in profile.devices)
-        if not (has_limits or profile.max_parts):
+        if not has_limits(self._profile):
             return False
         old, new = self._plan(before), self._plan(after)
         if old is None or new is None:

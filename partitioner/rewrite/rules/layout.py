@@ -39,6 +39,12 @@ def as_reshape(draft: Draft, node: Node) -> Replacements:
     return {result: draft.add("Reshape", x, draft.target(draft.shape(x), draft.shape(result)))}
 
 
+def constant_reshape(draft: Draft, node: Node) -> Replacements:
+    """Open sizes that stay in place need no arithmetic: [batch, length, 12, 32] is [0, 0, 12, 32]."""
+    require(len(node.inputs) == 2 and draft.stored(node.inputs[1]) is None)
+    return as_reshape(draft, node)
+
+
 def gather_as_slice(draft: Draft, node: Node) -> Replacements:
     """The indices must rise in even steps."""
     x, result = node.inputs[0], node.outputs[0]
@@ -61,5 +67,6 @@ def gather_as_slice(draft: Draft, node: Node) -> Replacements:
 RULES = (
     Rule("remove_copy", _COPIES, remove_copy),
     Rule("as_reshape", ("Flatten", "Squeeze", "Unsqueeze", *_COPIES), as_reshape),
+    Rule("constant_reshape", ("Reshape",), constant_reshape),
     Rule("gather_as_slice", ("Gather",), gather_as_slice),
 )

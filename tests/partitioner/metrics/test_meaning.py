@@ -113,3 +113,21 @@ TIED = np.float32([[0, 5, 4.9999, 1], [3, 0, 1, 0]])
 )
 def test_indices_are_judged_by_the_scores_that_they_pick(body, picks, status, offset):
     assert judged(body, TIED + offset, lambda _: picks, INT8, "int64", k=np.array([2])) == status
+
+
+@pytest.mark.parametrize(
+    ("inner", "gain", "status"),
+    [(np.float16, 1.003, "pass"), (np.float16, 1.05, "fail"), (np.int32, 1.003, "fail")],
+)
+def test_a_half_result_that_is_only_widened_keeps_its_own_tolerance(inner, gain, status):
+    x = (normal(4, 16) * 100).astype(inner)
+    model = build("y = Cast<to=1>(x)", f"({np.dtype(inner).name}[4,16] x) => (float[4,16] y)")
+    judge, ref = Judge(Graph(load_model(model)), {"x": x}.get), x.astype(np.float32)
+    assert judge.measure("y", ref * np.float32(gain), ref, Limits()).status == status
+
+
+@pytest.mark.filterwarnings("error")
+def test_judging_halves_overflows_nothing():
+    x = normal(4, 16).astype(np.float16)
+    judge = Judge(Graph(load_model(build("y = Neg(x)", "(float16[4,16] x) => (float16[4,16] y)"))), {}.get)
+    assert judge.measure("y", x * np.float16(1.002), x, Limits()).status == "pass"

@@ -5,7 +5,7 @@ import pytest
 
 from tests.support.judge import views
 from tests.support.models import DYNAMIC, build, noise
-from tests.support.rewriting import plan_of, rewrite, rules_of
+from tests.support.rewriting import plan_of, rewrite, rules_of, run_chain
 
 SIZES = "s = Shape(x)  n = Gather(s, first)  t = Concat<axis=0>(n, rest)  r = Reshape(x, t)  y = Relu(r)"
 HALVED = "(float[batch,4] x) => (float[batch,2,2] y)"
@@ -20,7 +20,9 @@ def test_shape_arithmetic_is_folded_at_fixed_sizes():
 
 
 def test_an_open_size_is_not_frozen():
-    assert rules_of(rewrite(build(SIZES, HALVED, first=[0], rest=[2, 2]), "Reshape Relu")) == []
+    manifest = rewrite(build(SIZES, HALVED, first=[0], rest=[2, 2]), "Reshape Relu")
+    assert rules_of(manifest) == ["constant_reshape"]
+    assert [run_chain({"x": noise("x", (batch, 4))})["y"].shape for batch in (1, 7)] == [(1, 2, 2), (7, 2, 2)]
 
 
 @pytest.mark.parametrize("options", [{"ops": "*"}, {"parts": 1}, {"max_size": "1MB"}, {"cuts": "a"}])

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tests.support.models import build
+from tests.support.models import build, noise
 from tests.support.rewriting import forms
 
 
@@ -30,6 +30,13 @@ def test_a_size_that_may_be_empty_is_not_copied_beside_one_that_is_worked_out():
     io = "(float[1,past,m] x) => (float[1,past,1,m] y)"
     empty = {"x": np.zeros((1, 0, 3), np.float32)}
     assert forms("as_reshape", build("y = Unsqueeze(x, two)", io, two=[2]), empty) == []
+
+
+@pytest.mark.parametrize(("order", "found"), [([0, 1], ["Reshape"]), ([1, 0], [])])
+def test_a_reshape_needs_no_arithmetic_for_open_sizes_that_stay_in_place(order, found):
+    body = "s = Shape(x)  front = Gather(s, order)  t = Concat<axis=0>(front, heads)  y = Reshape(x, t)"
+    model = build(body, "(float[n,m,6] x) => (float[a,b,2,3] y)", order=order, heads=[2, 3])
+    assert forms("constant_reshape", model, {"x": noise("x", (4, 5, 6))}, tolerance=0) == found
 
 
 @pytest.mark.parametrize("copy", ["Identity(x)", "Cast<to=1>(x)", "Dropout(x)", "Expand(x, same)"])
