@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from partitioner.common.errors import LoadError, RunError, quoted
+from partitioner.common.progress import tracked
 from partitioner.common.reasons import Reason
 from partitioner.inputs.drawing import draw_samples
 from partitioner.inputs.given import GivenSamples
@@ -74,7 +75,8 @@ class Check:
         step = next(step for step in steps if step is steps[-1] or self.objection(step.after))
         found: dict[str, Reason] = {}
         sound: list[Edit] = []
-        for rule in dict.fromkeys(edit.rule for edit in step.edits):
+        rules = dict.fromkeys(edit.rule for edit in step.edits)
+        for rule in tracked(rules, "Checking each rule", len(rules)):
             edits = [*sound, *(edit for edit in step.edits if edit.rule == rule)]
             if why := self.objection(apply_edits(step.before, edits, scratch).after):
                 found[rule] = why

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 from partitioner.common.errors import SeamError
+from partitioner.common.progress import tracked
 from partitioner.common.reasons import Reason
 from partitioner.inputs.given import GivenSamples
 from partitioner.model.storage.scratch import Scratch
@@ -68,7 +70,7 @@ class Search:
     def checked(self, given: GivenSamples | None) -> Attempt:
         banned: dict[str, Reason] = {}
         check = None
-        while True:
+        for _ in tracked(itertools.count(), "Rewriting, and checking the result", 0):
             attempt = self.fitted(banned)
             attempt = self._sharded(attempt) if self._caps and SHARD not in banned else attempt
             culprits: dict[str, Reason] = {}
@@ -81,8 +83,9 @@ class Search:
                     "Raise the cap, or quantise the model.",
                 )
             if not culprits:
-                return attempt.without([_dropped(rule, why) for rule, why in banned.items()])
+                break
             banned |= culprits
+        return attempt.without([_dropped(rule, why) for rule, why in banned.items()])
 
     def fitted(self, banned: Collection[str] = ()) -> Attempt:
         """Fit the graph to the devices, without running it."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
@@ -35,7 +35,7 @@ def rewrite_to_fit(
     attempt = Search(typed, request).checked(given)
     applied = _with_one_fold([record for step in attempt.steps for record in step.records], attempt.typed)
     notes = [*_summary(applied, typed, attempt.typed)]
-    notes += [f"Did not use {record.rule}: {record.reason}." for record in attempt.dropped]
+    notes += _not_used(attempt.dropped, {record.rule for record in applied})
     warnings = []
     if stranded := attempt.assessment.stranded() if attempt.profile.accelerators else []:
         names = quoted(map(attempt.typed.graph.label, stranded))
@@ -96,6 +96,15 @@ def _with_one_fold(records: list[Rewrite], result: TypedGraph) -> list[Rewrite]:
     replaced = [label for record in folds for label in record.replaced]
     outputs = [name for record in folds for name in record.outputs if name in result.graph.weights]
     return [Rewrite(FOLD, replaced, [], outputs, {}), *(record for record in records if record.rule != FOLD)]
+
+
+def _not_used(dropped: Iterable[Rewrite], used: set[str]) -> Iterator[str]:
+    """One line for each reason."""
+    by_reason: dict[str | None, list[str]] = {}
+    for record in dropped:
+        where = f" on {counted(len(record.replaced), 'other node')}" if record.rule in used else ""
+        by_reason.setdefault(record.reason, []).append(record.rule + where)
+    return (f"Did not use {', '.join(rules)}: {reason}." for reason, rules in by_reason.items())
 
 
 def _summary(records: list[Rewrite], before: TypedGraph, after: TypedGraph) -> Iterator[str]:

@@ -41,6 +41,7 @@ class Fixing:
     shapes: dict[str, Shape] = field(default_factory=dict)  # that may decide an If
     ifs: frozenset[str] = frozenset()  # the labels of those that may give way to a branch
     origin: str = ""
+    untold: tuple[str, ...] = ()  # inputs that seem to have been fixed, at values that nothing gives
 
     def applied_to(self, source: Graph, choice: BackendChoice) -> Graph:
         if not (self.values or self.ifs):
@@ -59,7 +60,11 @@ class Fixing:
     def notes(self) -> list[str]:
         facts = [f"{name!r} is {shown(value)}" for name, value in self.values.items()]
         facts += [f"{name!r} is {format_shape(shape)}" for name, shape in self.shapes.items()]
-        return [f"{', '.join(facts)}, as {self.origin}; the result holds only for that"] if facts else []
+        notes = [f"{', '.join(facts)}, as {self.origin}; the result holds only for that"] if facts else []
+        return notes + [
+            f"no part takes {name!r}, which decides an If that is gone; if it was fixed, add --value {name}=V"
+            for name in self.untold
+        ]
 
     def other_values(self, options: ValueOptions, inputs: dict[str, TensorSpec]) -> ValueOptions:
         """Return what is left to steer generated inputs. To ask for another value is a mistake."""
@@ -94,7 +99,10 @@ def find_fixing(
     ifs = frozenset(map(protos.label, gone))
     sizes = {name: spec.shape for name, spec in part_sizes.items() if spec.shape is not None}
     shapes = _narrower(sizes, declared) if ifs else {}
-    return Fixing(values, shapes, ifs if values or shapes else frozenset(), "the parts were made for")
+    deciding = {name for node in gone for name in source.behind(node.input[0], values_only=True)}
+    known = {*values, *(name for part in found.parts for name in (*part.inputs, *part.defaults))}
+    untold = tuple(name for name in source.inputs if name in deciding - known)
+    return Fixing(values, shapes, ifs if values or shapes else frozenset(), "the parts were made for", untold)
 
 
 def _ifs(graph: Graph) -> list[NodeProto]:

@@ -59,6 +59,10 @@ class _OpNames:
             )
         return name
 
+    def type_of(self, text: str, table: Table) -> str:
+        """Read an op that is the key of a table. Those go by op type, in whatever domain."""
+        return next(op for _, op in self.keys([text], table))
+
     def domain(self, text: str, table: Table) -> str:
         """Any domain may be a vendor's own, so only a near miss of a known one is refused."""
         text = text.strip()
@@ -165,11 +169,11 @@ def _device(name: str, table: Table, names: _OpNames, is_asked: bool) -> Device:
         max_rank=table.integer("max_rank"),
         static_shapes=table.flag("static_shapes"),
         attributes={
-            names.name(op, attributes): _limits(names.name(op, attributes), attributes.table(op))
+            names.type_of(op, attributes): _limits(names.type_of(op, attributes), attributes.table(op))
             for op in attributes.values
         },
         constant_inputs={
-            names.name(op, constants): _positions(names.name(op, constants), op, constants)
+            names.type_of(op, constants): _positions(names.type_of(op, constants), op, constants)
             for op in constants.values
         },
         max_opset=table.integer("max_opset", 1),
@@ -180,7 +184,7 @@ def _device(name: str, table: Table, names: _OpNames, is_asked: bool) -> Device:
         provider=provider,
         pins=tuple(table.strings("pin") or ()),
         times={
-            op if op == "default" else names.name(op, times): times.number(op) or 0 for op in times.values
+            op if op == "default" else names.type_of(op, times): times.number(op) or 0 for op in times.values
         },
     )
 
@@ -189,9 +193,12 @@ def _positions(op: str, key: str, table: Table) -> frozenset[int]:
     """Read an op's inputs, each given by its position or by the name that the standard has for it."""
     known = [item.name for item in onnx.defs.get_schema(op).inputs] if onnx.defs.has(op) else []
     is_open = not known or onnx.defs.get_schema(op).max_input > len(known)
+    by_name = {name.lower(): at for at, name in enumerate(known)}
     positions = set()
     for item in table.get(key, list, "a list of inputs, such as [1]"):
-        position = known.index(item) if item in known else item
+        position = by_name.get(item.strip().lower(), item) if isinstance(item, str) else item
+        if isinstance(item, str) and is_open and position == len(known) - 1:
+            raise table.error(f"{item!r} stands for any number of {op}'s inputs", "Give their positions.")
         if type(position) is not int or position < 0 or (position >= len(known) and not is_open):
             named = f", or a name: {', '.join(known)}" if known else ""
             raise table.error(f"{op} has no input {item!r}", f"Give a position, counted from 0{named}.")

@@ -74,6 +74,14 @@ def test_an_operand_may_have_to_be_constant(operand):
     assert (made, reason) == ({"npu": "a t", "cpu": "y"}, "npu: input 1 of MatMul is not a constant")
 
 
+@pytest.mark.parametrize(
+    "rule", ['constant_inputs.matmul = ["b"]', 'constant_inputs."ai.onnx::MatMul" = [1]']
+)
+def test_an_op_that_is_a_key_is_spelt_as_in_a_list(rule):
+    model = build("a = MatMul(x, w1)  t = Transpose(a)  y = MatMul(a, t)", "(float[2,4] x) => (float[2,2] y)")
+    assert placed(model, f'[devices.npu]\nops = ["*"]\n{rule}')[0] == {"npu": "a t", "cpu": "y"}
+
+
 def test_devices_are_tried_in_order():
     made, reasons = placed(
         build(THREE_LAYERS), '[devices.npu]\nops = ["MatMul"]\n[devices.gpu]\nops = ["MatMul", "Tanh"]'
@@ -235,6 +243,7 @@ def test_the_advice_names_the_op_that_saves_most():
         ('[devices.npu]\nops = ["Conv"]\nconstant_inputs.Conv = [3]', "or a name: X, W, B"),
         ('[devices.npu]\nops = ["Conv"]\nconstant_inputs.Conv = ["weight"]', "Conv has no input 'weight'"),
         ('[devices.npu]\nops = ["Conv"]\nconstant_inputs.Conv = 1', "a list of inputs"),
+        ('[devices.npu]\nops = ["Conv"]\nconstant_inputs.Concat = ["inputs"]', "Give their positions"),
         ('[devices.npu]\nops = ["Conv"]\nmax_opset = "17"', "max_opset"),
         ('[devices.npu]\nops = ["Conv"\n', "p.toml is not valid TOML"),
         ('[devices."../x"]\nops = ["Conv"]', "cannot name a device"),

@@ -8,7 +8,7 @@ import onnx
 import pytest
 from onnx import numpy_helper
 
-from partitioner import SeamError, extract, partition
+from partitioner import SeamError, extract, merge, partition
 from tests.support.judge import assert_chain_equals_source, part_files, run_plain, views
 from tests.support.models import BY_RATE, WITH_RATE, branch, build, by_rate, noise, save
 from tests.support.rewriting import plan_of, rewrite
@@ -209,3 +209,11 @@ def test_an_if_that_the_models_own_sizes_decide_is_opened_only_on_request():
     opened(model, X, parts=1, shape="x=2,4")
     assert ops() == ["Tanh", "Neg"]
     assert plan_of(rewrite(model, "Tanh Mul")) == ["npu: Tanh Mul"]
+
+
+def test_verify_asks_for_the_value_that_a_merged_model_was_made_for():
+    partition(save(by_rate()), value="sr=16000", cuts="a")
+    merge("parts", "whole.onnx")
+    assert any("add --value sr=V" in note for note in verify("model.onnx", "whole.onnx").notes)
+    told = verify("model.onnx", "whole.onnx", value="sr=16000")
+    assert told.verdict == "exact" and not any("--value" in note for note in told.notes)

@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 
 from partitioner.rewrite.opsets import CannotRaise, raised
@@ -48,3 +49,12 @@ def test_a_function_that_would_have_to_change_is_a_refusal():
     model = build("m = my.Mean(x)  y = Sub(x, m)", CUBES, opset=13, domains={"my": 1}, functions=function)
     with pytest.raises(CannotRaise, match="'Mean'"):
         raised(model, 18, typed(model).types)
+
+
+def test_the_converters_refusal_is_given_without_its_source_code():
+    body = 'y = Resize<coordinate_transformation_mode="tf_half_pixel_for_nn">(x, none, s)'
+    model = build(
+        body, "(float[2,4] x) => (float[4,8] y)", opset=11, none=np.zeros(0, np.float32), s=[2.0, 2.0]
+    )
+    with pytest.raises(CannotRaise, match=r"^Resize"):
+        raised(model, 20, {})

@@ -195,3 +195,24 @@ def test_without_the_flag_the_advice_says_what_it_would_gain(run):
 def test_without_the_extra_the_flag_names_it(refused, monkeypatch):
     monkeypatch.setitem(sys.modules, "onnxscript", None)
     assert "optimize" in refused("partition", save(model(DIVIDED)), "--ops", "npu=Relu", "--rewrite")
+
+
+def test_a_rule_that_is_used_in_some_places_is_said_to_be_left_out_in_the_others():
+    body = "a = Relu(x)  d = Div(a, root)  b = Relu(d)  c = Sin(b)  e = Div(c, root)  y = Sin(e)"
+    notes = rewrite(model(body), "Relu Mul").notes
+    assert notes[:2] == [
+        "Rewrote with div_as_mul (1).",
+        "Did not use div_as_mul on 1 other node: the plan would have 4 parts, not 2.",
+    ]
+
+
+def test_counts_of_parts_that_are_not_the_plans_say_so():
+    body = "a = Relu(x)  b = Relu(a)  c = Sin(b)  e = Div(c, root)  y = Sin(e)"
+    manifest = rewrite(model(body), profile=npu("Relu Mul", "min_island = 2"))
+    assert "before min_island" in reasons_of(manifest)["div_as_mul"]
+
+
+def test_a_half_model_with_float32_outputs_is_rewritten():
+    body = "h = Cast<to=10>(x)  d = Div(h, three)  y = Cast<to=1>(d)"
+    source = build(body, "(float[64,64] x) => (float[64,64] y)", three=np.float16(3.3))
+    assert rules_of(rewrite(source, "Cast Mul", tolerance=2e-3)) == ["div_as_mul"]
