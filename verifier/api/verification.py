@@ -33,6 +33,7 @@ from verifier.running.job import Job
 from verifier.running.naming import Named
 from verifier.running.profiling import profile_parts
 from verifier.running.samples import Sampler, Task, Tasks
+from verifier.running.shards import changed_shard_rows
 from verifier.running.spreading import open_executor
 from verifier.running.tables import ChangedRows, changed_rows
 
@@ -60,6 +61,7 @@ class Verification:
         conversions = Conversions(job, changes)
         preset = preset_advice(job, tally, conversions)
         tables = changed_rows(job.source, job.parts, {change.tensor for change in changes}) if changes else []
+        tables += changed_shard_rows(job) if changes and tally.samples and tally.verdict != "fail" else []
         # An --atol is advised only if it holds for the aimed samples too.
         is_open = tally.verdict != "fail" or (not preset and atol_advice(job, tally))
         if changes and tally.samples and is_open and not tasks.are_given:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from onnx import NodeProto
@@ -23,6 +23,15 @@ _CACHES = {
     "RotaryEmbedding": (1, 2, 3),
     "GroupQueryAttention": (7, 8),
 }  # operands with a row for each position
+
+
+class Rows(Protocol):
+    """A table with its rows first, which need not be in memory."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    def __getitem__(self, rows: slice | Array, /) -> Array: ...
 
 
 class Lookup(NamedTuple):
@@ -53,11 +62,13 @@ class ChangedRows(NamedTuple):
 def lookups(graph: Graph) -> Iterator[Lookup]:
     for node in protos.nested(graph.nodes):
         if protos.is_op(node, "Gather") and len(node.input) == 2 and not graph.is_constant(node.input[1]):
-            table = graph.origin(node.input[0], _STORAGE)
-            if graph.stored(table) is not None:
-                yield Lookup(
-                    graph, node, table, *_traced(graph, node.input[1]), protos.attribute(node, "axis", 0)
-                )
+            lookup = lookup_at(graph, node, protos.attribute(node, "axis", 0))
+            if graph.stored(lookup.table) is not None:
+                yield lookup
+
+
+def lookup_at(graph: Graph, node: NodeProto, axis: int) -> Lookup:
+    return Lookup(graph, node, graph.origin(node.input[0], _STORAGE), *_traced(graph, node.input[1]), axis)
 
 
 def position_tables(graph: Graph) -> Iterator[Lookup]:
@@ -93,7 +104,7 @@ def changed_rows(source: Graph, parts: list[Part], changed: set[str]) -> list[Ch
     for part in parts:
         for ours in (*lookups(part.graph), *position_tables(part.graph)):
             theirs = _counterpart(ours, own) if ours.table in changed else None
-            if theirs is not None and (rows := _standing_out(part, ours, theirs)):
+            if theirs is not None and (rows := standing_out(part, theirs, ours.rows(), theirs.rows())):
                 found[ours.table, theirs.ids] = rows
     return list(found.values())
 
@@ -114,19 +125,19 @@ def _counterpart(ours: Lookup, own: list[Lookup]) -> Lookup | None:
     return None
 
 
-def _standing_out(part: Part, ours: Lookup, theirs: Lookup) -> ChangedRows | None:
+def standing_out(part: Part, theirs: Lookup, new: Rows | None, old: Rows | None) -> ChangedRows | None:
     """Rounding moves every row a little, and the usual samples show that. Take those that moved far more."""
-    new, old = ours.rows(), theirs.rows()
     if new is None or old is None or new.shape[1:] != old.shape[1:]:
         return None
-    if len(new) < len(old):
-        lost = np.arange(len(old) - 1, len(new) - 1, -1)[:_MOST_ROWS]
+    length = old.shape[0]
+    if new.shape[0] < length:
+        lost = np.arange(length - 1, new.shape[0] - 1, -1)[:_MOST_ROWS]
         return ChangedRows(part, theirs, lost, None, old[lost])
-    errors, sizes = np.zeros((2, len(old)))
-    step = max(1, CHUNK_ELEMENTS // old[0].size)
+    errors, sizes = np.zeros((2, length))
+    step = max(1, CHUNK_ELEMENTS // old[:1].size)
     with np.errstate(all="ignore"):
-        for start in range(0, len(old), step):
-            rows = slice(start, min(start + step, len(old)))
+        for start in range(0, length, step):
+            rows = slice(start, min(start + step, length))
             a, b = (side[rows].reshape(rows.stop - start, -1).astype(np.float64) for side in (new, old))
             errors[rows] = np.linalg.norm(np.where((a == b) | (np.isnan(a) & np.isnan(b)), 0, a - b), axis=1)
             sizes[rows] = np.linalg.norm(np.where(np.isfinite(b), b, 0), axis=1)

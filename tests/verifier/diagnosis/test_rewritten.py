@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from partitioner import merge, partition
@@ -77,3 +78,26 @@ def test_shards_are_one_layer_in_a_merged_model_too_which_has_no_record(sharded)
     table = verify("model.onnx", "whole.onnx", layers=True).to_frame("layers")
     assert sorted(table.tensor) == ["e", "h", "y"]
     assert table.own_sqnr_db.min() > 100
+
+
+def zero_a_row(node):
+    return node.input[0], lambda table: table * (np.arange(len(table)) != 1234)[:, None]
+
+
+def skip_the_first_row(node):
+    return node.input[1], lambda bound: bound + 1
+
+
+@pytest.mark.parametrize("is_merged", [False, True])
+@pytest.mark.parametrize(("op_type", "fault"), [("Gather", zero_a_row), ("Greater", skip_the_first_row)])
+def test_one_wrong_row_of_a_sharded_table_fails(op_type, fault, is_merged):
+    io = "(int64[1,8] ids) => (float[1,8,4] y)"
+    partition(
+        save(build("e = Gather(w, ids)  y = Tanh(e)", io, w=(20_000, 4))), max_size=130_000, rewrite=True
+    )
+    at, node = [
+        (at, n) for at, view in enumerate(views()) for n in view.proto.graph.node if n.op_type == op_type
+    ][1]
+    change_weight(f"parts/part_{at}.onnx", *fault(node))
+    merge("parts", "whole.onnx")
+    assert verify("model.onnx", "whole.onnx" if is_merged else "parts").verdict == "fail"
