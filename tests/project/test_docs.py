@@ -67,6 +67,6 @@ def test_links_lead_somewhere_and_the_readme_lists_every_page(page):
         assert target.exists()
         if anchor:
             assert anchor in [
-                re.sub(" ", "-", title.lower())
+                re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-")  # as GitHub does
                 for title in re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
             ]
