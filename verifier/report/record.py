@@ -30,6 +30,8 @@ def report_json(result: Result) -> str:
     }
     if result.layers is not None:
         record["layers"] = asdict(result.layers)
+    if result.steps is not None:
+        record["steps"] = asdict(result.steps)
     return to_json(strict(record))
 
 

@@ -10,6 +10,7 @@ from partitioner.common.errors import SeamError
 from partitioner.metrics.figures import Metrics
 from partitioner.parts.findings import Finding
 from verifier.results.layers import LAYER_COLUMNS, Layers
+from verifier.results.steps import Steps
 
 if TYPE_CHECKING:
     import pandas
@@ -30,7 +31,7 @@ _NOT_STORED = (
 )
 _ADDED = ["channel_sqnr_db"]  # these go last, so that no earlier column moves
 _MEASURES = [item.name for item in fields(Metrics) if item.name not in (*_NOT_STORED, *_ADDED)]
-COLUMNS = [*_KEYS, *_MEASURES, "noise_floor", "reason", *_ADDED]
+COLUMNS = [*_KEYS, *_MEASURES, "noise_floor", "reason", *_ADDED, "step"]
 
 
 @dataclass(slots=True)
@@ -45,6 +46,7 @@ class Row:
     mode: str
     metrics: Metrics
     noise_floor: float | None = None  # the unsplit source's largest error on the same backend
+    step: int = 0
 
     def as_record(self) -> dict[str, Any]:
         return {name: getattr(self if hasattr(self, name) else self.metrics, name) for name in COLUMNS}
@@ -79,6 +81,7 @@ class Blame:
     reproducer: str | None = None  # a folder inside the report's
     reproducer_options: list[str] = field(default_factory=list, compare=False)  # its backend and limits
     is_spread: bool = False  # over many layers, of which this is only the costliest
+    step: int | None = None  # with --steps, the one that shows the fault best
 
     def __getitem__(self, key: str) -> Any:
         """Read it as report.json's `blame` is read."""
@@ -118,6 +121,7 @@ class Result:
     layers: Layers | None = None
     blamed_problem: Remark | None = None  # the one of `problems` that `blame` tells as it is
     conversion_changes: frozenset[Remark] = field(default=frozenset(), repr=False)  # not worth spelling out
+    steps: Steps | None = None
 
     @property
     def passed(self) -> bool:
@@ -143,7 +147,7 @@ class Result:
 
 
 def worst_rows(rows: list[Row]) -> list[Row]:
-    """Keep the worst sample of each part, tensor and mode, in run order."""
+    """Keep the worst sample and step of each part, tensor and mode, in run order."""
     worst: dict[tuple[str, str, str], Row] = {}
     for row in rows:
         key = row.part, row.tensor, row.mode
