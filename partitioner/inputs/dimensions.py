@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -28,6 +29,7 @@ FIRST_RECIPES = (Recipe(2, 12, 64, 3), Recipe(3, 7, 96, 5), Recipe(2, 17, 128, 2
 VARIANTS = len(FIRST_RECIPES)
 _LADDER = (16, 32, 64, 128, 224, 256, 288, 320, 384, 512, 576, 640, 1024, 2048, 16000, 80, 28, 8, 4, 3, 2)
 _LARGEST_SIDE = 640
+_LONGEST_FOR_A_CACHE = 128
 _MOST_SEARCHED_ELEMENTS = 1 << 24
 
 
@@ -41,7 +43,12 @@ class Dimensions:
         self._roles: dict[str, str] = {}
         self._pinned: dict[str, int] = {}
         self._keys: dict[str, list[str]] = {}
-        self.caches = {n for n, shape in self._shapes.items() if re.search("past|cache", n.lower()) and shape}
+        self._needed: set[str] = set()  # the keys whose size a weight dictates
+        self.caches = {
+            name
+            for name, shape in self._shapes.items()
+            if shape and (hints[name].is_cache or re.search("past|cache", name.lower()))
+        }
         masks = [name for name in declared if hints[name].role == "mask" and name not in self.caches]
         others = [name for name in declared if name not in self.caches and name not in masks]
         for name in (*others, *sorted(self.caches), *masks):
@@ -58,6 +65,7 @@ class Dimensions:
             )
             keys.append(size if isinstance(size, str) else unnamed)
             self._roles.setdefault(keys[-1], role)
+            self._needed.update(keys[-1:] if needed else ())
             if (pinned := shape[axis] if isinstance(shape[axis], int) else needed) is not None:
                 self._pinned.setdefault(keys[-1], int(pinned))
 
@@ -76,6 +84,36 @@ class Dimensions:
         if hint.role == "mask" and axis == len(shape) - 1 and "past" in self._roles.values():
             return "total"
         return "side" if len(shape) >= 4 and hint.role != "mask" else "length"
+
+    def pinned_to(self, given: Shapes) -> Dimensions:
+        """Return dimensions in which the other inputs agree with these, and share their batch size."""
+        other = copy.copy(self)
+        other._pinned = dict(self._pinned)
+        for name, shape in given.items():
+            other._pinned.update(zip(self._keys[name], shape, strict=False))
+        batches = [key for key, role in self._roles.items() if role == "batch"]
+        known = [other._pinned[key] for name in given for key in self._keys[name] if key in batches]
+        if known:
+            other._pinned = dict.fromkeys(batches, known[0]) | other._pinned
+        return other
+
+    def free_axes(self, name: str) -> list[int]:
+        """Return the dynamic axes of an input that are neither its batch nor dictated by a weight."""
+        keys = enumerate(self._keys[name])
+        return [at for at, key in keys if self._roles[key] not in ("batch", "fixed") and key not in self._needed]
+
+    def guessed(self, shapes: Shapes) -> tuple[dict[str, int], list[str]]:
+        """Return the sizes that were only guesses: of each symbol, and the inputs that have unnamed ones."""
+        symbols, unnamed = {}, []
+        for name, declared in self._shapes.items():
+            if declared is None:
+                unnamed.append(name)
+            for key, size, chosen in zip(self._keys[name], declared or (), shapes[name], strict=False):
+                if key not in self._pinned and key == size:
+                    symbols[key] = chosen
+                elif key not in self._pinned and not isinstance(size, int):
+                    unnamed.append(name)
+        return symbols, list(dict.fromkeys(unnamed))
 
     def past_length(self, shapes: Shapes) -> int:
         return next((size for _, size in self._with_role("past", shapes)), 0)
@@ -106,7 +144,9 @@ class Dimensions:
         """Return one recipe for each distinct set of shapes."""
         found: dict[tuple[Any, ...], Recipe] = {}
         first_largest = max(map(math.prod, self.shapes(FIRST_RECIPES[variant]).values()), default=0)
-        for recipe in _recipes(FIRST_RECIPES[variant], other_sizes):
+        recipes = list(_recipes(FIRST_RECIPES[variant], other_sizes))
+        has_a_past = any(role == "past" and key not in self._pinned for key, role in self._roles.items())
+        for recipe in _for_a_cache(variant, recipes) if has_a_past else recipes:
             shapes = self.shapes(recipe)
             if max(map(math.prod, shapes.values()), default=0) <= max(_MOST_SEARCHED_ELEMENTS, first_largest):
                 found.setdefault(tuple(shapes.values()), recipe)
@@ -139,6 +179,21 @@ class Dimensions:
             )
             for name, shape in self._shapes.items()
         }
+
+
+def _for_a_cache(variant: int, recipes: list[Recipe]) -> list[Recipe]:
+    """A fused attention may take any two of a batch, a prompt and a past, but not all three.
+
+    So each of the three samples gives up another. The first gives up the batch, and the past only if it must.
+    """
+    first = recipes[0]
+    even = first._replace(spread=False)
+    if variant == 1:
+        return recipes
+    single, one_token = even._replace(batch=1), even._replace(length=1)
+    likeliest = [single, one_token] if variant == 0 else [one_token, single]
+    with_a_past = [recipe for recipe in recipes if recipe.past and recipe.length <= _LONGEST_FOR_A_CACHE]
+    return [first, even, *likeliest, single._replace(length=1), *with_a_past, *recipes]
 
 
 def _recipes(first: Recipe, other_sizes: Sequence[int]) -> Iterator[Recipe]:

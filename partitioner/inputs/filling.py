@@ -147,7 +147,9 @@ def _booleans(draw: Draw) -> Any:
 def _mask(draw: Draw) -> Array:
     """Return true for tokens, with rows padded at their ends. Some row of some sample is full."""
     shape = draw.shapes[draw.name]
-    if not shape or draw.style == "plain":
+    # Where the sum of a mask is the end of the cache, padding would have the new tokens overwrite the past.
+    guards_a_cache = draw.hint.is_counted and draw.dimensions.past_length(draw.shapes) > 0
+    if not shape or draw.style == "plain" or guards_a_cache:
         return np.ones(shape, bool)
     lengths = draw.rng.integers((shape[-1] + 1) // 2, max(shape[-1], 2), (*shape[:-1], 1))
     if lengths.size > 1 or draw.number % VARIANTS == 1:

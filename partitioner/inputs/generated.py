@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import MappingProxyType
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ import numpy as np
 
 from partitioner.common.errors import RunError, SeamError
 from partitioner.common.notation import Settings, format_shape, format_size
+from partitioner.common.quoting import command_line
 from partitioner.inputs.dimensions import VARIANTS, Dimensions, Recipe, Shapes
 from partitioner.inputs.filling import STYLES, Draw, fill
 from partitioner.inputs.hints import Hint, find_hints, weight_sizes
@@ -20,10 +22,11 @@ from partitioner.inputs.kernels import Kernels
 from partitioner.inputs.overrides import fitted, parse_range, parse_value
 from partitioner.model.graph import Graph
 from partitioner.model.sizes import input_settings
-from partitioner.model.tensors import Array, TensorSpec, Values
+from partitioner.model.tensors import Array, TensorSpec, Value, Values
 from partitioner.runtime.instruments import Gauge
 
 MAX_GENERATED_BYTES = 2**31
+_MOST_SHOWN = 6
 Run = Callable[[int, Values], Values]  # takes the sample's index and its inputs
 
 
@@ -33,6 +36,12 @@ class Aim(NamedTuple):
     words: str
     recipes: Callable[[Recipe], list[Recipe]]  # from the first sample's; the first that runs is taken
     ids: Mapping[str, Array] = MappingProxyType({})  # by input: the values to fill it with, in turn
+
+
+class NothingRan(SeamError):
+    """No generated inputs suit the model. `failure` is what the likeliest ones met with."""
+
+    failure: RunError
 
 
 class _Drawn(NamedTuple):
@@ -64,6 +73,7 @@ class InputGenerator:
         }
         chosen = (*graph.inputs, *self._ranges, *self._values)
         self._specs = {name: fitted(name, every[name], self._values.get(name)) for name in chosen}
+        self._positions = {name: position for position, name in enumerate(self._specs)}
         self._hints = dict.fromkeys(self._specs, Hint()) | find_hints(graph)
         declared = {name: (graph.inputs | graph.defaults)[name] for name in self._specs}
         self._dimensions = Dimensions(declared, self._specs, self._hints)
@@ -71,6 +81,7 @@ class InputGenerator:
         self._kernels = Kernels(graph)
         self._found: dict[int, tuple[str, Recipe]] = {}
         self._aimed_shapes: list[Shapes] = []
+        self._given: Values = {}
 
     @property
     def gauges(self) -> list[Gauge]:
@@ -86,6 +97,24 @@ class InputGenerator:
         if index == variant:
             self._found[variant] = drawn.style, drawn.recipe
         return drawn.feeds, drawn.outputs
+
+    def draw_around(self, given: Values, run: Run) -> tuple[Values, Values]:
+        """Add the inputs that `given` lacks, at sizes that agree with it. Raise RunError if none run."""
+        arrays = {n: v for n, v in given.items() if n in self._specs and isinstance(v, np.ndarray)}
+        other = copy.copy(self)
+        other._dimensions = self._dimensions.pinned_to({name: array.shape for name, array in arrays.items()})
+        other._given = given
+        try:
+            drawn = other._search(0, run)
+        except NothingRan as error:
+            raise error.failure from error
+        return drawn.feeds, drawn.outputs
+
+    def redraw(self, index: int, step: int, feeds: Values, names: Iterable[str]) -> Values:
+        """Return new values for some inputs of sample `index`, in the shapes that `feeds` has."""
+        style = self._found[index % VARIANTS][0] if index % VARIANTS in self._found else STYLES[0]
+        shapes = {name: np.shape(value) for name, value in feeds.items() if isinstance(value, np.ndarray)}
+        return {name: self._filled(name, index, style, shapes, step) for name in names}
 
     def draw_aimed(self, index: int, aim: Aim, run: Run) -> tuple[Values, Values] | None:
         """Return None if the model does not run so, or if that would be nothing new."""
@@ -122,7 +151,7 @@ class InputGenerator:
             try:
                 drawn = _Drawn(style, recipe, feeds, run(index, feeds))
             except RunError as error:
-                first_failure = first_failure or (self._dimensions.shapes(recipe), error.cause)
+                first_failure = first_failure or (self._dimensions.shapes(recipe), error)
                 continue
             if self._kernels.fit(drawn.outputs):
                 return drawn
@@ -130,13 +159,20 @@ class InputGenerator:
         if undersized:
             return undersized
         assert first_failure is not None
-        shapes, cause = first_failure
-        tried = ", ".join(f"{name}{format_shape(shape)}" for name, shape in shapes.items())
-        raise SeamError(
-            f"{self._graph.model.name} did not run on any generated inputs. With {tried or 'none'}: {cause}",
-            "Give sizes with --shape NAME=1,3,224,224 or --dim SYMBOL=N, values with --range NAME=LO,HI "
-            "or --value NAME=V, or real data with --inputs FILE.",
-        )
+        raise self._nothing_ran(*first_failure)
+
+    def _nothing_ran(self, shapes: Shapes, failure: RunError) -> NothingRan:
+        symbols, unnamed = self._dimensions.guessed(shapes)
+        flags = [command_line("--dim", f"{symbol}={size}") for symbol, size in symbols.items()]
+        flags += [command_line("--shape", f"{name}={','.join(map(str, shapes[name]))}") for name in unnamed]
+        others = "values with --range NAME=LO,HI or --value NAME=V, or real data with --inputs FILE."
+        remedy = f"Give {others}"
+        if flags:
+            more = f", and {len(flags) - _MOST_SHOWN} more" if len(flags) > _MOST_SHOWN else ""
+            remedy = f"Correct the sizes that were guessed: {' '.join(flags[:_MOST_SHOWN])}{more}\nOr give {others}"
+        error = NothingRan(f"{self._graph.model.name} did not run on any generated inputs: {failure.cause}", remedy)
+        error.failure = failure
+        return error
 
     def _most_finite(self, index: int, best: _Drawn, run: Run) -> _Drawn:
         """Where outputs hold NaN or Inf, see whether tamer values avoid that."""
@@ -165,11 +201,10 @@ class InputGenerator:
                 f"over the limit of {format_size(MAX_GENERATED_BYTES)}",
                 "Choose smaller sizes with --shape or --dim, or give data with --inputs.",
             )
-        feeds = {}
-        for position, (name, spec) in enumerate(self._specs.items()):
-            rng = np.random.default_rng([self._seed, index, position])
-            chosen = self._ranges.get(name), self._values.get(name)
-            feeds[name] = fill(
-                spec, Draw(name, self._hints[name], self._dimensions, shapes, style, index, rng, *chosen)
-            )
-        return feeds
+        wanted = (name for name in self._specs if name not in self._given)
+        return {name: self._filled(name, index, style, shapes) for name in wanted} | self._given
+
+    def _filled(self, name: str, index: int, style: str, shapes: Shapes, *step: int) -> Value:
+        rng = np.random.default_rng([self._seed, index, self._positions[name], *step])
+        chosen = self._ranges.get(name), self._values.get(name)
+        return fill(self._specs[name], Draw(name, self._hints[name], self._dimensions, shapes, style, index, rng, *chosen))

@@ -6,15 +6,18 @@ import contextlib
 import re
 from collections import Counter
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from onnx import ModelProto, NodeProto, TensorProto, inliner, numpy_helper
 
+from partitioner.inputs.attention import CACHE_OPERANDS, head_size
 from partitioner.inputs.categories import Categories, find_categories
 from partitioner.model import protos
 from partitioner.model.graph import Graph
 from partitioner.model.storage.stored import is_on_disk
 from partitioner.model.tensors import TensorSpec, is_float, is_integer
+from partitioner.shapes.inference import Types, infer_types
 
 # Ops whose output holds the values of these operands; None is all of them.
 _CARRIERS: dict[str, tuple[int, ...] | None] = {"Concat": None, "Where": (1, 2)}
@@ -53,6 +56,8 @@ class Hint:
     role: str = ""  # index, position, mask, length, choice, positive, count, embedding, or nothing known
     may_branch: bool = False
     marks_padding: bool = False  # a mask that is true where tokens are to be ignored
+    is_counted: bool = False  # a mask whose sum tells an attention node where its cache ends
+    is_cache: bool = False  # an attention node reads it as past keys or values
     limit: int | None = None  # an index stays below it
     compared: list[float] = field(default_factory=list)  # constants that the input is tested against
     sizes: dict[int, int] = field(default_factory=dict)  # by axis: what a weight needs a dynamic size to be
@@ -67,9 +72,11 @@ def find_hints(graph: Graph) -> dict[str, Hint]:
     uses, categories = _Uses(graph, proto), find_categories(graph, proto)
     hints = {name: uses.hint(name, spec.leaf) for name, spec in graph.inputs.items()}
     may_branch = any(node.op_type == "If" for node in protos.all_nodes(graph.model.proto))
+    counts_masks = any(node.op_type == "GroupQueryAttention" for node in protos.all_nodes(graph.model.proto))
     has_tokens = any(hint.limit for hint in hints.values())
     for name, hint in hints.items():
         hint.may_branch, hint.categories = may_branch, categories.get(name, {})
+        hint.is_counted = counts_masks and hint.role == "mask"
         # A float vector beside token ids conditions the model. Real ones are small, and large ones derail it.
         if has_tokens and not hint.role and is_float(graph.inputs[name].dtype):
             hint.role = "embedding" if len(graph.inputs[name].shape or ()) <= 2 else ""
@@ -87,7 +94,7 @@ class _Uses:
     """Who reads what, at any depth. Scopes are ignored: a wrong hint costs only another attempt."""
 
     def __init__(self, graph: Graph, proto: ModelProto) -> None:
-        self._inputs = graph.inputs
+        self._graph, self._inputs = graph, graph.inputs
         self._readers: dict[str, list[tuple[NodeProto, int]]] = {}
         self._producers: dict[str, NodeProto] = {}
         self._weights = {t.name: t for body in protos.all_graphs(proto) for t in body.initializer}
@@ -98,6 +105,7 @@ class _Uses:
 
     def hint(self, name: str, spec: TensorSpec) -> Hint:
         hint, roles = Hint(sizes=self._sizes(name)), set()
+        self._note_attention(hint, name, spec)
         pending, seen = [(name, 0)], {name}
         while pending:
             current, offset = pending.pop()
@@ -159,8 +167,6 @@ class _Uses:
                 shape = () if other in self._inputs else self._shape(other)
                 axes = enumerate(shape, -len(shape))
                 sizes |= {axis: size for axis, size in axes if isinstance(size, int) and size > 1}
-            if node.op_type == "GroupQueryAttention" and position in (3, 4):
-                sizes |= self._head_size(node)
             shape = self._shape(node.input[1]) if position == 0 and len(node.input) > 1 else ()
             if len(shape) < 2 or not all(isinstance(size, int) for size in shape):
                 continue
@@ -174,16 +180,27 @@ class _Uses:
                 sizes[-1] = shape[-1]
         return sizes
 
-    def _head_size(self, attention: NodeProto) -> dict[int, int]:
-        """A cache's last axis is the width of V's projection over its heads, and any of Q's and K's."""
-        heads, is_packed = protos.attribute(attention, "kv_num_heads", 1), not attention.input[2]
-        heads = 2 * heads + protos.attribute(attention, "num_heads", 0) if is_packed else heads
-        name, _ = self._origin(attention.input[0 if is_packed else 2], ("Add", "Cast", "Identity"))
-        projection = self._producers.get(name)
-        if projection is None or projection.op_type not in ("MatMul", "MatMulNBits"):
-            return {}
-        width = protos.attribute(projection, "N") or (None, *self._shape(projection.input[1]))[-1]
-        return {-1: width // heads} if isinstance(width, int) and heads > 0 else {}
+    def _note_attention(self, hint: Hint, name: str, spec: TensorSpec) -> None:
+        for node, position in self._readers.get(name, ()):
+            if position in CACHE_OPERANDS.get((protos.domain_of(node), node.op_type), ()):
+                hint.is_cache = True
+                is_open = spec.shape and not isinstance(spec.shape[-1], int)
+                if is_open and (size := head_size(node, position, self._last_axis)):
+                    hint.sizes[-1] = size
+
+    def _last_axis(self, name: str) -> tuple[int, bool] | None:
+        """Return a tensor's last size, and whether the heads have an axis of their own."""
+        maker = self._producers.get(self._origin(name, ("Add", "Cast", "Identity"))[0])
+        if maker is not None and maker.op_type in ("MatMul", "MatMulNBits"):
+            width = protos.attribute(maker, "N") or (None, *self._shape(maker.input[1]))[-1]
+            if isinstance(width, int) and maker.input[1] not in self._inputs:
+                return width, False
+        shape = self._types.get(name, TensorSpec()).shape
+        return (shape[-1], len(shape) == 4) if shape and isinstance(shape[-1], int) else None
+
+    @cached_property
+    def _types(self) -> Types:
+        return infer_types(self._graph)
 
     def _origin(self, name: str, through: tuple[str, ...]) -> tuple[str, TensorProto | None]:
         for _ in range(8):
