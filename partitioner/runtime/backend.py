@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from enum import Enum, auto
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
@@ -14,6 +15,14 @@ from partitioner.model.storage.writing import lay_out
 from partitioner.model.tensors import Values
 
 KEEP = "kept by onnx-seam"  # the doc_string of an Identity that must not be optimised away
+
+
+class Packing(Enum):
+    """Which models' weights onnxruntime may prepack. That copies them, but it is how an application runs."""
+
+    NONE = auto()
+    QUANTISED = auto()  # those of a model whose arithmetic depends on it by more than rounding
+    ALL = auto()
 
 
 @dataclass(frozen=True)
@@ -28,6 +37,8 @@ class BackendChoice:
     custom_ops: tuple[str, ...] = ()
     profile_prefix: str | None = None
     forbids_fallback: bool = False  # a model loads only if the provider takes every node
+    packing: Packing = Packing.NONE  # with graph optimisation, it is always ALL
+    is_for_speed: bool = False  # a session may keep memory, and its threads may spin while it runs
 
     def draws_as(self, other: BackendChoice) -> bool:
         """Tell whether random ops with equal seeds give the same numbers on both."""

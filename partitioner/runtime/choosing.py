@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from partitioner.common.errors import SeamError, did_you_mean, quoted
 from partitioner.common.notation import Settings, split_list, whole_number
 from partitioner.options.shared import OPTIMIZATION_LEVELS, BackendOptions
-from partitioner.runtime.backend import Backend, BackendChoice
+from partitioner.runtime.backend import Backend, BackendChoice, Packing
 from partitioner.runtime.registry import abilities_of, create_backend, default_choice
 
 EVERY_DEVICE = ""
@@ -30,6 +30,12 @@ class Backends:
 
     def of(self, device: str) -> BackendChoice:
         return self.choices.get(device, self.general)
+
+    def with_packing(self, packing: Packing, *, is_for_speed: bool = False) -> Backends:
+        def changed(choice: BackendChoice) -> BackendChoice:
+            return replace(choice, packing=packing, is_for_speed=is_for_speed)
+
+        return Backends(changed(self.baseline), {name: changed(each) for name, each in self.choices.items()})
 
     def create(self) -> dict[BackendChoice, Backend]:
         """Fail now, before any work, if one cannot be used."""

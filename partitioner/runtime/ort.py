@@ -36,7 +36,8 @@ from partitioner.model.tensors import (
     needs_ml_dtypes,
     raw_bytes,
 )
-from partitioner.runtime.backend import KEEP, Assigned, BackendChoice, Note, brief
+from partitioner.runtime.backend import KEEP, Assigned, BackendChoice, Note, Packing, brief
+from partitioner.runtime.packing import depends_on_packing
 from partitioner.runtime.providers import CPU, Provider, chatter_diverted, find_provider
 
 _LEVELS = {"off": "DISABLE_ALL", "basic": "ENABLE_BASIC", "extended": "ENABLE_EXTENDED", "all": "ENABLE_ALL"}
@@ -84,11 +85,12 @@ class OrtBackend:
         options.graph_optimization_level = getattr(ort.GraphOptimizationLevel, f"ORT_{level}")
         options.intra_op_num_threads = self.choice.threads
         options.log_severity_level = _QUIET
-        options.enable_cpu_mem_arena = options.enable_mem_pattern = False
-        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-        if self.choice.optimization == "off":
-            # Prepacking copies every weight; without it they stay mapped from the file.
-            options.add_session_config_entry("session.disable_prepacking", "1")
+        if self.choice.is_for_speed:
+            # Threads that went on spinning after a run would take the cores from the next part's.
+            options.add_session_config_entry("session.force_spinning_stop", "1")
+        else:
+            options.enable_cpu_mem_arena = options.enable_mem_pattern = False
+            options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         if self.provider != CPU:
             options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
         for library in self.choice.custom_ops:
@@ -101,6 +103,12 @@ class OrtBackend:
                 ) from error
         return options
 
+    def _prepacks(self, proto: ModelProto) -> bool:
+        packing = self.choice.packing
+        if packing is Packing.ALL or self.choice.optimization != "off":
+            return True
+        return packing is Packing.QUANTISED and depends_on_packing(proto)
+
     def create(
         self,
         proto: ModelProto,
@@ -110,6 +118,8 @@ class OrtBackend:
     ) -> Any:
         """`home` says where the files that `proto` names lie."""
         options = self._options()
+        if not self._prepacks(proto):  # the weights then stay mapped from their file
+            options.add_session_config_entry("session.disable_prepacking", "1")
         if home is not None:
             options.add_session_config_entry(
                 "session.model_external_initializers_file_folder_path", to_utf8(home.root)

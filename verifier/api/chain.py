@@ -16,6 +16,7 @@ from partitioner.options.shared import BackendOptions, Libraries
 from partitioner.parts.loading import find_parts, interface_of_chain, require_whole
 from partitioner.parts.stepping import Stepper
 from partitioner.parts.values import recorded_values
+from partitioner.runtime.backend import Packing
 from partitioner.runtime.choosing import choose_backends
 from partitioner.runtime.runner import Runner
 
@@ -48,6 +49,7 @@ class Chain:
         low_memory: bool = False,
     ) -> None:
         choices = choose_backends(BackendOptions(backend, provider, graph_optimization, threads, custom_ops))
+        choices = choices.with_packing(Packing.ALL, is_for_speed=not low_memory)
         backends, found = choices.create(), find_parts(parts, subgraphs)
         self._parts, self._low_memory = found.parts, low_memory
         graphs = [part.graph for part in self._parts]

@@ -23,7 +23,9 @@ from partitioner.options.shared import (
 )
 from partitioner.parts.loading import find_parts, load_source
 from partitioner.parts.manifest import rules_by_node
+from partitioner.runtime.backend import Packing
 from partitioner.runtime.choosing import choose_backends
+from partitioner.runtime.packing import depends_on_packing
 from partitioner.runtime.registry import has_onnxruntime
 from verifier.api.folders import output_folders
 from verifier.api.options import BoardOptions, FileOptions, PairingOptions, VerifyOptions, WorkOptions
@@ -113,6 +115,8 @@ def _verify(source: ModelSource, parts: ModelSource, options: VerifyOptions) -> 
     tolerances, backends = read_tolerances(options.limits), choose_backends(options.backends)
     backends.create()
     whole = load_source(source)
+    # Packing moves a float product's last bits too, so if the source is packed, every part has to be.
+    backends = backends.with_packing(Packing.ALL if depends_on_packing(whole.model.proto) else Packing.QUANTISED)
     found = find_parts(parts, options.files.subgraphs, whole)
     part_sizes, _ = sizes_fixed_by_parts(whole.inputs | whole.defaults, found)
     fixing = find_fixing(whole, found, options.values, part_sizes)
