@@ -100,7 +100,9 @@ class Dimensions:
     def free_axes(self, name: str) -> list[int]:
         """Return the dynamic axes of an input that are neither its batch nor dictated by a weight."""
         keys = enumerate(self._keys[name])
-        return [at for at, key in keys if self._roles[key] not in ("batch", "fixed") and key not in self._needed]
+        return [
+            at for at, key in keys if self._roles[key] not in ("batch", "fixed") and key not in self._needed
+        ]
 
     def guessed(self, shapes: Shapes) -> tuple[dict[str, int], list[str]]:
         """Return the sizes that were only guesses: of each symbol, and the inputs that have unnamed ones."""

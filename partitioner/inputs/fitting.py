@@ -102,7 +102,7 @@ def _unstacked(values: Values, intake: Intake, where: str) -> Iterator[Values]:
     rows = {name: _rows(array, intake.specs[name].leaf) for name, array in arrays.items()}
     stacks = {name: stack for name, stack in rows.items() if stack is not None}
     # Without a batch of one, an axis too many is more likely a mistake than a stack.
-    if not any((intake.specs[name].leaf.shape or ())[:1] == (1,) for name in stacks):
+    if not any(intake.are_chunks or (intake.specs[name].leaf.shape or ())[:1] == (1,) for name in stacks):
         yield values
         return
     count = _stack_length(stacks, arrays, intake, where)

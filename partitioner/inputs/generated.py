@@ -169,8 +169,11 @@ class InputGenerator:
         remedy = f"Give {others}"
         if flags:
             more = f", and {len(flags) - _MOST_SHOWN} more" if len(flags) > _MOST_SHOWN else ""
-            remedy = f"Correct the sizes that were guessed: {' '.join(flags[:_MOST_SHOWN])}{more}\nOr give {others}"
-        error = NothingRan(f"{self._graph.model.name} did not run on any generated inputs: {failure.cause}", remedy)
+            guesses = " ".join(flags[:_MOST_SHOWN])
+            remedy = f"Correct the sizes that were guessed: {guesses}{more}\nOr give {others}"
+        error = NothingRan(
+            f"{self._graph.model.name} did not run on any generated inputs: {failure.cause}", remedy
+        )
         error.failure = failure
         return error
 
@@ -207,4 +210,7 @@ class InputGenerator:
     def _filled(self, name: str, index: int, style: str, shapes: Shapes, *step: int) -> Value:
         rng = np.random.default_rng([self._seed, index, self._positions[name], *step])
         chosen = self._ranges.get(name), self._values.get(name)
-        return fill(self._specs[name], Draw(name, self._hints[name], self._dimensions, shapes, style, index, rng, *chosen))
+        return fill(
+            self._specs[name],
+            Draw(name, self._hints[name], self._dimensions, shapes, style, index, rng, *chosen),
+        )

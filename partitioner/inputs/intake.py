@@ -65,7 +65,14 @@ class Intake:
         self._with_fixed = [name for name in specs if name in self.required or name in self.fixed]
         self.likely = likely or specs
         self.skipped: list[Path] = []
+        self.remarks: list[str] = []  # warnings from whoever reads the samples
+        self.are_chunks = False
         self._cases: dict[Taken, dict[str, None]] = {}
+
+    def require_only(self, names: Collection[str], are_chunks: bool) -> None:
+        """Let a sample of a loop leave the other inputs out. A stack of chunks may have any batch size."""
+        self.required = {name: spec for name, spec in self.required.items() if name in names}
+        self.are_chunks = are_chunks
 
     @property
     def only_input(self) -> str | None:
@@ -73,7 +80,8 @@ class Intake:
 
     def in_order(self, count: int) -> list[str]:
         """Return the inputs that this many values without names stand for, in the source's order."""
-        return self._with_fixed if count == len(self._with_fixed) else list(self.required)
+        whole = (self._with_fixed, list(self.graph.inputs))
+        return next((names for names in whole if len(names) == count), list(self.required))
 
     def note(self, kind: Taken, case: str) -> None:
         self._cases.setdefault(kind, {})[case] = None
@@ -92,6 +100,7 @@ class Intake:
         warnings = (
             [f"skipped among the inputs, as no sample of this model: {skipped}"] if self.skipped else []
         )
+        warnings += self.remarks
         if Taken.PICTURES in self._cases:
             return warnings + self.scaling.warnings
         flags = " and ".join(option.flag for option, _ in self.images.given())

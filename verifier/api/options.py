@@ -29,6 +29,14 @@ class WorkOptions(Group):
 
 
 @dataclass(frozen=True)
+class LoopOptions(Group):
+    section = "decoders and streaming models"
+
+    steps: int | None = option(WHOLE, "N", "run N steps, feeding the state back")
+    carry: Settings = option(SETTINGS, "OUTPUT=INPUT", "pair state that its names do not pair")
+
+
+@dataclass(frozen=True)
 class PairingOptions(Group):
     section = "pairing the parts with the source"
 
@@ -65,6 +73,7 @@ class VerifyOptions(NamedTuple):
     images: ImageOptions
     sizes: SizeOptions
     values: ValueOptions
+    loop: LoopOptions
     limits: LimitOptions
     pairing: PairingOptions
     backends: BackendOptions

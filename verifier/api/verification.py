@@ -21,6 +21,7 @@ from verifier.diagnosis.ranking import MOST_SAMPLES, rank_layers
 from verifier.judging.advice import atol_advice, data_advice, preset_advice, rule_advice, wiring_advice
 from verifier.judging.conversions import Conversions
 from verifier.judging.interface import frozen_boundaries, reordered_interfaces
+from verifier.judging.steps import token_warnings
 from verifier.judging.structure import Change, find_changes
 from verifier.judging.tally import Tally
 from verifier.judging.verdict import decide
@@ -32,9 +33,10 @@ from verifier.running.comparing import BackendAtFault, Comparer
 from verifier.running.job import Job
 from verifier.running.naming import Named
 from verifier.running.profiling import profile_parts
-from verifier.running.samples import Sampler, Task, Tasks
+from verifier.running.samples import Sampler
 from verifier.running.spreading import open_executor
 from verifier.running.tables import ChangedRows, changed_rows
+from verifier.running.tasks import Task, Tasks
 
 
 class Verification:
@@ -68,6 +70,9 @@ class Verification:
         warnings = [*warnings, *self._named.warnings, *found_warnings]
         if tally.samples:
             warnings += run_warnings(job, tally, verdict)
+        steps = tally.steps.record(job, tally.usual_rows)
+        if verdict != "fail":
+            warnings += token_warnings(job, steps)
         if changes and verdict != "fail" and self._first_tasks:
             warnings += probe_changes(job, self._sampler.sample(self._first_tasks[0]), changes, tables)
         blame, blamed_problem = self._blame(changes) if verdict == "fail" else (None, None)
@@ -99,6 +104,7 @@ class Verification:
             change_summary=conversions.summary(),
             conversion_changes=frozenset(map(Remark.of, filter(conversions.explains, changes))),
             blamed_problem=Remark.of(blamed_problem) if blamed_problem else None,
+            steps=steps,
         )
 
     def _compare(self, tasks: Tasks) -> tuple[list[Finding], list[str]]:
@@ -131,14 +137,16 @@ class Verification:
     def _run_samples(self, tasks: Tasks) -> None:
         with open_executor(self._job, self._sampler, self._processes, self._work.scheduler) as executor:
             for task, outcome in tracked(executor.run(tasks.items), "Samples", tasks.total):
+                self._tally.add(outcome)
+                if outcome.telling is not None:  # all that follows looks at one step of the loop
+                    task, outcome = task._replace(step=outcome.telling.step), outcome.telling
                 if len(self._first_tasks) < (MOST_SAMPLES if self._work.layers else 1):
                     self._first_tasks.append(task)
-                self._tally.add(outcome)
                 self._suspicion.add(task, outcome)
 
     def _run_aimed(self, tables: list[ChangedRows]) -> None:
         tally, comparer = self._tally, Comparer(self._job)
-        elements = sum(row.metrics.elements for row in tally.deciding_rows if row.sample == 0)
+        elements = sum(row.metrics.elements for row in tally.deciding_rows if row.sample == row.step == 0)
         aims = list(choose_aims(self._job.source, tables, elements))
         for aim in tracked(aims, "Samples aimed at the changes", len(aims)):
             sample = self._sampler.aimed(tally.samples, aim)

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from partitioner.common.errors import SeamError
 from partitioner.common.notation import Settings, parse_settings, whole_number
 from partitioner.common.paths import StrPath
 from partitioner.metrics.limits import read_tolerances
+from partitioner.model.graph import Graph
 from partitioner.model.storage.reading import ModelSource
 from partitioner.options.shared import (
     BackendOptions,
@@ -28,7 +30,14 @@ from partitioner.runtime.choosing import choose_backends
 from partitioner.runtime.packing import depends_on_packing
 from partitioner.runtime.registry import has_onnxruntime
 from verifier.api.folders import output_folders
-from verifier.api.options import BoardOptions, FileOptions, PairingOptions, VerifyOptions, WorkOptions
+from verifier.api.options import (
+    BoardOptions,
+    FileOptions,
+    LoopOptions,
+    PairingOptions,
+    VerifyOptions,
+    WorkOptions,
+)
 from verifier.api.provenance import describe_run
 from verifier.api.verification import Verification
 from verifier.judging.warnings import sizes_fixed_by_parts
@@ -42,6 +51,9 @@ from verifier.running.naming import with_source_names
 from verifier.running.recordings import sample_folders
 from verifier.running.samples import choose_tasks
 from verifier.running.sizes import InputSizes
+
+if TYPE_CHECKING:
+    from verifier.running.loop.roles import Loop
 
 
 def verify(
@@ -58,6 +70,8 @@ def verify(
     dim: Settings = None,
     range: Settings = None,
     value: Settings = None,
+    steps: int | None = None,
+    carry: Settings = None,
     atol: float | None = None,
     rtol: float | None = None,
     min_cosine: float | None = None,
@@ -92,6 +106,7 @@ def verify(
         ImageOptions(image_mean, image_std, image_order),
         SizeOptions(shape, dim),
         ValueOptions(range, value),
+        LoopOptions(steps, carry),
         LimitOptions(atol, rtol, min_cosine, min_sqnr, max_mse, min_top1, exact, config),
         PairingOptions(rename, partial),
         BackendOptions(backend, provider, graph_optimization, threads, custom_ops),
@@ -116,7 +131,9 @@ def _verify(source: ModelSource, parts: ModelSource, options: VerifyOptions) -> 
     backends.create()
     whole = load_source(source)
     # Packing moves a float product's last bits too, so if the source is packed, every part has to be.
-    backends = backends.with_packing(Packing.ALL if depends_on_packing(whole.model.proto) else Packing.QUANTISED)
+    backends = backends.with_packing(
+        Packing.ALL if depends_on_packing(whole.model.proto) else Packing.QUANTISED
+    )
     found = find_parts(parts, options.files.subgraphs, whole)
     part_sizes, _ = sizes_fixed_by_parts(whole.inputs | whole.defaults, found)
     fixing = find_fixing(whole, found, options.values, part_sizes)
@@ -128,13 +145,17 @@ def _verify(source: ModelSource, parts: ModelSource, options: VerifyOptions) -> 
         backends.check_devices({part.device for part in found.parts})
     sizes = InputSizes(whole, found.parts, options.sizes, fixing)
     specs, warnings = sizes_fixed_by_parts(sizes.chosen, found)
+    loop = _find_loop(graph, options)
+    warnings += loop.warnings() if loop else ()
     intake = sizes.intake(graph, specs, options.images)
+    if loop is not None:
+        intake.require_only(loop.leading, are_chunks=bool(loop.chunks))
     if not has_onnxruntime():
         warnings.append("onnxruntime is not installed, so onnx's slow ReferenceEvaluator stands in for it")
     report, export, recorded = options.files.report, options.board.export, options.board.recorded
     recordings = [] if recorded is None else sample_folders(Path(recorded).absolute())
-    tasks = choose_tasks(graph, options.inputs, recordings, sizes, intake)
-    if tasks.are_given and any(value for _, value in steering.given()):
+    tasks = choose_tasks(graph, options.inputs, recordings, sizes, intake, loop)
+    if tasks.are_given and loop is None and any(value for _, value in steering.given()):
         warnings.append("--range and --value steer generated inputs, and these were given")
     ranges, values = (parse_settings(steering.range, "--range"), parse_settings(steering.value, "--value"))
     calibrated = {} if tasks.are_given else calibrated_ranges(graph, found.parts)
@@ -157,6 +178,7 @@ def _verify(source: ModelSource, parts: ModelSource, options: VerifyOptions) -> 
             options.pairing.partial,
             fixing,
             rules_by_node(found.manifest),
+            loop,
         )
         verification = Verification(Job(graph, found.parts, setup), named, options.work, folder)
         result = verification.run(tasks, describe_run(source, parts, options, setup), warnings)
@@ -166,3 +188,19 @@ def _verify(source: ModelSource, parts: ModelSource, options: VerifyOptions) -> 
             result = replace(result, report=Path(report))
             write_report(result, folder)
     return result
+
+
+def _find_loop(source: Graph, options: VerifyOptions) -> Loop | None:
+    if options.loop.steps is None:
+        if options.loop.carry:
+            raise SeamError("--carry pairs the state of a loop, and no loop was asked for", "Add --steps N.")
+        return None
+    steps = whole_number(options.loop.steps, "--steps", 1)
+    for option, _ in options.board.given():
+        raise SeamError(
+            f"{option.flag} is for parts that run alone, and with --steps they run on their own state",
+            "Leave out --steps, and give the state to test with --inputs.",
+        )
+    from verifier.running.loop.roles import find_loop
+
+    return find_loop(source, steps, options.loop.carry)

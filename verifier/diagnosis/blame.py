@@ -17,7 +17,8 @@ from verifier.diagnosis.nodes import Tracer, figure
 from verifier.results.records import CHAINED, ISOLATED, RECORDED, Blame, Row
 from verifier.running.job import Job
 from verifier.running.outcome import Outcome
-from verifier.running.samples import Sampler, Task
+from verifier.running.samples import Sampler
+from verifier.running.tasks import Task
 
 
 class _Grounds(IntEnum):
@@ -50,7 +51,9 @@ class Suspect:
                 evidence.metrics.complaint
                 or "its own error is within tolerance, but grows later in the chain"
             )
-        return Blame(evidence.part, None, evidence.tensor, sample=self.task.number, reason=reason)
+        return Blame(
+            evidence.part, None, evidence.tensor, sample=self.task.number, reason=reason, step=self.task.step
+        )
 
 
 class Suspicion:

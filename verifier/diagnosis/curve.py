@@ -12,7 +12,8 @@ from verifier.diagnosis.survey import Survey
 from verifier.diagnosis.walking import LayerWalk, Sides
 from verifier.diagnosis.weighing import ByOutput, measured_outputs
 from verifier.running.job import Job
-from verifier.running.samples import Sampler, Task
+from verifier.running.samples import Sampler
+from verifier.running.tasks import Task
 
 _COUNTS = (0, 1, 2, 3, 5, 10, 20, 50, 100, 200, 500, 1000)
 

@@ -15,8 +15,9 @@ from verifier.diagnosis.survey import Survey, survey
 from verifier.diagnosis.weighing import Weighed, added, least_db, weigh
 from verifier.results.layers import CurvePoint, LayerRow, Layers
 from verifier.running.job import Job
-from verifier.running.samples import Sampler, Task
+from verifier.running.samples import Sampler
 from verifier.running.spreading import Executor
+from verifier.running.tasks import Task
 
 MOST_SAMPLES = 16
 _TOGETHER = 4
@@ -50,7 +51,7 @@ def rank_layers(
 def _divided(tasks: list[Task], next_number: int) -> tuple[list[Task], list[Task]]:
     """A curve on the ranking's own samples would flatter it, so it gets others where it can."""
     if tasks[0].feeds is None:
-        return tasks, [Task(next_number + at, None) for at in range(_GENERATED_FOR_CURVE)]
+        return tasks, [tasks[0]._replace(number=next_number + at) for at in range(_GENERATED_FOR_CURVE)]
     if len(tasks) < _ENOUGH_TO_HOLD_OUT:
         return tasks, tasks
     held_out = min(_MOST_HELD_OUT, len(tasks) // 3)

@@ -22,7 +22,8 @@ from partitioner.model.tensors import Values, is_float
 from verifier.diagnosis.survey import Survey, planned_layers
 from verifier.diagnosis.walking import LayerWalk, Sides
 from verifier.running.job import Job
-from verifier.running.samples import Sampler, Task
+from verifier.running.samples import Sampler
+from verifier.running.tasks import Task
 
 ByOutput = dict[str, Power]
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from partitioner.common.errors import quoted
+from partitioner.common.notation import natural_key
 from verifier.running.glimpses import Glimpse
 
 NEAR_ZERO = 1e-4
@@ -17,9 +18,11 @@ class Evidence:
         self._samples = 0
         self._seen: dict[str, Glimpse] = {}
         self._stuck: set[str] = set()
+        self._empty: set[str] = set()
         self._varied: set[str] = set()
 
-    def add(self, glimpses: dict[str, Glimpse], stuck: set[str]) -> None:
+    def add(self, glimpses: dict[str, Glimpse], stuck: set[str], empty: set[str]) -> None:
+        self._empty = self._empty & empty if self._samples else empty
         self._stuck = self._stuck & stuck if self._samples else stuck
         self._samples += 1
         for name, new in glimpses.items():
@@ -39,6 +42,11 @@ class Evidence:
             yield (
                 f"the model ran only with {quoted(sorted(self._stuck))} at 1, so a match proves little; "
                 "give real sizes with --dim or --shape"
+            )
+        if self._empty:
+            yield (
+                f"every sample left {quoted(sorted(self._empty, key=natural_key), 2)} empty, so what reads "
+                "that was not tested; if it is a cache, fill it with --steps, or give one with --inputs"
             )
         weak: dict[str, list[str]] = {}
         for name, seen in self._seen.items():

@@ -12,6 +12,7 @@ from partitioner.parts.findings import Finding
 from partitioner.parts.part import Part
 from partitioner.runtime.choosing import Backends
 from verifier.judging.evidence import Evidence
+from verifier.judging.steps import StepTally
 from verifier.results.records import CHAINED, ISOLATED, RECORDED, STATUS_RANK, PartSummary, Row
 from verifier.running.outcome import Outcome
 
@@ -31,6 +32,7 @@ class Tally:
         self.warnings: dict[str, None] = {}
         self.inputs: list[dict[str, str]] = []
         self.evidence = Evidence()
+        self.steps = StepTally()
         self.aimed: dict[int, str] = {}
         self.overflow: Finding | None = None
 
@@ -47,7 +49,8 @@ class Tally:
             self.inputs.append(outcome.inputs)
         if aim is not None:
             return
-        self.evidence.add(outcome.glimpses, outcome.stuck)
+        self.evidence.add(outcome.glimpses, outcome.stuck, outcome.empty)
+        self.steps.add(outcome)
         for file, seconds in outcome.seconds.items():
             total, runs = self._seconds.get(file, (0, 0))
             self._seconds[file] = [total + seconds, runs + 1]
@@ -56,19 +59,15 @@ class Tally:
         for problem in problems:
             self.problems.setdefault((problem.part, problem.tensor), problem)
 
-    def apply_top1(self, tolerances: Tolerances) -> None:
+    def apply_top1(self, tolerances: Tolerances, is_loop: bool) -> None:
         """Top-1 agreement is a rate over all samples, so it is judged last."""
-        ranked: dict[tuple[str, str, str], list[Row]] = {}
-        for row in self.rows:
-            if row.metrics.top1_agreement is not None:
-                ranked.setdefault((row.part, row.tensor, row.mode), []).append(row)
-        for rows in ranked.values():
-            least = tolerances.of(rows[0].tensor, rows[0].part, rows[0].device).min_top1
-            agreed = sum(round((row.metrics.top1_agreement or 0) * row.metrics.top1_rows) for row in rows)
-            rate = agreed / sum(row.metrics.top1_rows for row in rows)
-            for row in rows if least is not None and rate < least else ():
-                if row.metrics.top1_agreement != 1 and row.metrics.status != "fail":
-                    row.metrics = row.metrics.failed(Objection.TOP1(rate=rate, limit=least))
+        if is_loop:  # by itself, since one long aimed sample could outweigh all its steps
+            _apply_top1(self.usual_rows, tolerances, Objection.TOP1_OF_STEPS)
+        _apply_top1(self.rows, tolerances, Objection.TOP1)
+
+    @property
+    def usual_rows(self) -> Iterator[Row]:
+        return (row for row in self.rows if row.sample not in self.aimed)
 
     @property
     def deciding_rows(self) -> Iterator[Row]:
@@ -125,6 +124,20 @@ class Tally:
         read = {part.file for part in self._parts}
         for file in dict.fromkeys(part for part, _ in self.problems if part not in read):
             yield PartSummary(file, "", "", 0, "fail", None, None, None, None)
+
+
+def _apply_top1(every: Iterable[Row], tolerances: Tolerances, objection: Objection) -> None:
+    ranked: dict[tuple[str, str, str], list[Row]] = {}
+    for row in every:
+        if row.metrics.top1_agreement is not None:
+            ranked.setdefault((row.part, row.tensor, row.mode), []).append(row)
+    for rows in ranked.values():
+        least = tolerances.of(rows[0].tensor, rows[0].part, rows[0].device).min_top1
+        agreed = sum(round((row.metrics.top1_agreement or 0) * row.metrics.top1_rows) for row in rows)
+        rate = agreed / sum(row.metrics.top1_rows for row in rows)
+        for row in rows if least is not None and rate < least else ():
+            if row.metrics.top1_agreement != 1 and row.metrics.status != "fail":
+                row.metrics = row.metrics.failed(objection(rate=rate, limit=least))
 
 
 def _worst_status(rows: Iterable[Row]) -> str:

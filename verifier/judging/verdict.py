@@ -12,7 +12,7 @@ from verifier.running.job import Job
 def decide(job: Job, tally: Tally, changes: list[Finding]) -> str:
     """Return exact, pass or fail. Raise SeamError if what was run supports none of them."""
     setup = job.setup
-    tally.apply_top1(setup.tolerances)
+    tally.apply_top1(setup.tolerances, is_loop=setup.loop is not None)
     if tally.samples and setup.recorded and not any(row.mode == RECORDED for row in tally.rows):
         raise SeamError(
             f"{setup.recorded[0].parent} holds no recorded outputs",

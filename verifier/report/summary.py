@@ -10,6 +10,7 @@ from partitioner.common.notation import aligned
 from partitioner.common.quoting import command_line
 from verifier.diagnosis.reproducer import DATA
 from verifier.report.layer_lines import layer_lines
+from verifier.report.step_lines import step_lines
 from verifier.results.records import ISOLATED, Blame, Remark, Result, Row, worst_rows
 
 _MOST_LISTED = 5
@@ -23,6 +24,7 @@ def number(value: float | None, digits: int = 3) -> str:
 def headline(result: Result) -> str:
     rows = [row for row in worst_rows(result.rows) if row.mode != ISOLATED]
     scope = f"{counted(len(result.parts), 'part')}, {counted(result.run['samples'], 'sample')}"
+    scope += f", {counted(result.steps.count, 'step')}" if result.steps else ""
     tensors = counted(len(rows), "compared tensor")
     if result.problems:
         return f"the chain is broken ({counted(len(result.problems), 'problem')})"
@@ -82,7 +84,8 @@ def reproducer_command(result: Result) -> str | None:
 def summary(result: Result, *, with_warnings: bool = False) -> str:
     lines = [f"{result.verdict.upper()}: {headline(result)}"]
     if result.blame:
-        lines += ["", f"Culprit: {culprit(result.blame)}", f"  {result.blame.reason}"]
+        when = "" if result.blame.step is None else f", in step {result.blame.step}"
+        lines += ["", f"Culprit: {culprit(result.blame)}{when}", f"  {result.blame.reason}"]
     others = [problem for problem in result.problems if problem != result.blamed_problem]
     lines += _listed("Problems:", [f"{problem.part}: {problem.message}" for problem in others])
     if result.changes:
@@ -90,6 +93,7 @@ def summary(result: Result, *, with_warnings: bool = False) -> str:
         lines += [f"  {line}" for line in change_lines(result)]
     elif result.structure == "identical":
         lines += ["", "Structure: identical; every node and weight is the source's"]
+    lines += step_lines(result.steps) if result.steps else ()
     lines += _worst_tensors(result)
     lines += layer_lines(result.layers) if result.layers else ()
     lines += _listed("Notes:", result.notes + _profile_notes(result), _MOST_NOTES)

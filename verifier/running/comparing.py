@@ -14,7 +14,7 @@ from partitioner.metrics.figures import Metrics, Objection
 from partitioner.metrics.gates import GROSS_SQNR
 from partitioner.metrics.limits import Limits
 from partitioner.metrics.meaning import Judge
-from partitioner.metrics.measuring import describe_shape, measure_converted
+from partitioner.metrics.measuring import describe_shape, measure_converted, set_agreement
 from partitioner.metrics.precision import dtype_of, half_between
 from partitioner.model.tensors import Value, Values, dtype_name, spec_of_array
 from partitioner.parts.findings import Finding, Problem
@@ -23,8 +23,10 @@ from partitioner.parts.stepping import Stepper
 from partitioner.runtime.backend import Note
 from partitioner.runtime.runner import Runner
 from verifier.results.records import CHAINED, ISOLATED, RECORDED, Row
+from verifier.results.steps import TokenMiss
+from verifier.running.carrying import Carried, fed_back
 from verifier.running.crossings import Crossings
-from verifier.running.glimpses import glimpse, sizes_at_one
+from verifier.running.glimpses import empty_inputs, glimpse, sizes_at_one
 from verifier.running.job import Job
 from verifier.running.noise import Noise, NoiseMeter
 from verifier.running.outcome import Outcome
@@ -44,20 +46,25 @@ class Comparer:
         self._job, self._noise = job, NoiseMeter(job)
         self._runners = [job.part_runner(part, job.choice(part)) for part in job.parts]
 
-    def compare(self, sample: Sample, is_last: bool = False) -> Outcome:
-        """This uses the sample's tensors up. For the last one, each session is let go once it has run."""
-        job, outcome = self._job, self._blank_outcome(sample)
-        noise = self._noise.measure(sample, is_last)
+    def compare(self, sample: Sample, is_last: bool = False, carried: Carried | None = None) -> Outcome:
+        """This uses the sample's tensors up. For the last one, each session is let go once it has run.
+
+        In a loop, `carried` has the parts' own state, and is brought up to the next step.
+        """
+        job, outcome, carried = self._job, self._blank_outcome(sample), carried or Carried()
+        noise = self._noise.measure(sample, is_last, carried)
         outcome.warnings += (
             f"there is no noise floor for {choice}, which cannot run the whole source: {cause}"
             for choice, cause in noise.failures.items()
         )
-        walk, steps = _Walk(job, sample, noise, outcome), zip(job.parts, self._runners, strict=True)
-        for part, runner in tracked(steps, f"Sample {sample.number}: parts", len(job.parts)):
+        walk, steps = _Walk(job, sample, noise, outcome, carried), zip(job.parts, self._runners, strict=True)
+        label = f"Sample {sample.number}: parts"
+        for part, runner in steps if sample.turn else tracked(steps, label, len(job.parts)):
             if not walk.step(part, runner):
                 break
             if is_last:
                 runner.release()
+        walk.hand_on(carried)
         if all(row.metrics.status == "exact" for row in outcome.rows):
             outcome.rows = [row for row in outcome.rows if row.mode != ISOLATED]
         return outcome
@@ -69,6 +76,9 @@ class Comparer:
             {name: _type_of(value) for name, value in sample.feeds.items()},
             {name: glimpse(sample.ref[name]) for name in self._job.outputs},
             sizes_at_one(setup.specs, sample.feeds) if sample.is_generated else set(),
+            notes=list(sample.turn.notes if sample.turn else ()),
+            empty=empty_inputs(self._job.source, sample.feeds),
+            step=sample.step,
         )
         if sample.baseline != setup.backends.baseline:
             outcome.warnings.append(
@@ -84,16 +94,17 @@ def _type_of(value: Value) -> str:
 class _Walk:
     """One sample's way along the chain, which fills in its outcome."""
 
-    def __init__(self, job: Job, sample: Sample, noise: Noise, outcome: Outcome) -> None:
+    def __init__(self, job: Job, sample: Sample, noise: Noise, outcome: Outcome, carried: Carried) -> None:
         self._job, self._sample, self._noise, self._outcome = job, sample, noise, outcome
         self._ref, self._referee = sample.ref, Judge(job.source, sample.fetch)
-        self._crossings = Crossings(job.source, job.parts, sample.fetch, outcome.warnings)
+        self._crossings = Crossings(job.source, job.parts, sample.fetch, outcome.warnings, carried.forms)
         self._ideal = sample.feeds | {
             name: sample.ref[name] for name in job.borrowed
         }  # what no error has touched
-        self._chain = Stepper(job.parts, self._ideal)
-        self._inexact: set[str] = set()
-        self._precision: dict[str, int] = {}  # the half type that a tensor has been through
+        self._ideal |= carried.ideal
+        self._chain = Stepper(job.parts, self._ideal | carried.values, keep=job.state)
+        self._inexact = {name for name, value in carried.values.items() if value is not sample.feeds[name]}
+        self._precision = dict(carried.precision)  # the half type that a tensor has been through
         folders = job.setup.recorded
         self._recordings = (
             Recordings(folders[sample.number], job.parts, outcome.warnings) if folders else None
@@ -108,6 +119,13 @@ class _Walk:
             self._ref.pop(name, None)
             self._ideal.pop(name, None)
         return True
+
+    def hand_on(self, carried: Carried) -> None:
+        pairs = self._sample.turn.pairs if self._sample.turn else {}
+        carried.values |= fed_back(self._chain.values, pairs)
+        carried.ideal |= fed_back(self._ideal, pairs)
+        carried.precision |= fed_back(self._precision, pairs)
+        carried.forms |= fed_back(self._crossings.forms, pairs)
 
     def _from_board(self, part: Part) -> Values | None:
         """Judge the part's recording, if it has one. The chain then goes on from the source's values."""
@@ -158,7 +176,7 @@ class _Walk:
         except LoadError as error:
             problem = Problem.WILL_NOT_LOAD(cause=error.cause)
         except RunError as error:
-            problem = Problem.WILL_NOT_RUN(sample=self._sample.number, cause=error.cause)
+            problem = Problem.WILL_NOT_RUN(sample=self._sample.place, cause=error.cause)
         return Finding(part.file, next(iter(part.outputs)), problem)
 
     def _require_capable_backend(self, part: Part, problem: Finding) -> None:
@@ -207,7 +225,7 @@ class _Walk:
         floors = self._noise.floors.get(self._job.choice(part), {})
         rows = []
         for name in filter(self._ref.__contains__, outputs):
-            ref, is_output = self._ref[name], name in self._job.outputs
+            ref = self._ref[name]
             metrics = self._referee.measure(
                 name,
                 outputs[name],
@@ -215,14 +233,36 @@ class _Walk:
                 self._limits(name, part),
                 form=self._crossings.given(part, name, ref, outputs),
                 precision=half,
-                is_output=is_output,
+                is_output=name in self._job.answers,
             )
-            role = "output" if is_output else "boundary"
+            if name == self._job.scores:
+                self._judge_tokens(metrics, outputs[name], ref, mode)
+            role = "output" if name in self._job.outputs else "boundary"
             rows.append(
-                Row(self._sample.number, part.file, part.device, name, role, mode, metrics, floors.get(name))
+                Row(
+                    self._sample.number,
+                    part.file,
+                    part.device,
+                    name,
+                    role,
+                    mode,
+                    metrics,
+                    floors.get(name),
+                    self._sample.step,
+                )
             )
         self._outcome.rows += rows
         return rows
+
+    def _judge_tokens(self, metrics: Metrics, got: Value, ref: Value, mode: str) -> None:
+        """In a decoder's loop only the next token counts, or a long prompt would outweigh the steps."""
+        sample = self._sample
+        if sample.turn is None or sample.turn.picks is None or np.shape(got) != ref.shape:
+            return
+        ours, theirs = sample.turn.picks(got), sample.turn.picks(ref)
+        set_agreement(metrics, ours, theirs)
+        for row in np.flatnonzero(ours != theirs)[:1] if mode == CHAINED else ():
+            self._outcome.miss = TokenMiss(sample.step, sample.number, int(theirs[row]), int(ours[row]))
 
     def _limits(self, name: str, part: Part) -> Limits:
         """An aimed sample looks for a fault at the edge of what the model is for, where rounding is worse."""

@@ -32,10 +32,17 @@ from partitioner.parts.part import Part
 class Crossings:
     """Follows the forms of one sample's boundary tensors. `warnings` gains what had to be converted."""
 
-    def __init__(self, source: Graph, parts: list[Part], fetch: Fetch, warnings: list[str]) -> None:
+    def __init__(
+        self,
+        source: Graph,
+        parts: list[Part],
+        fetch: Fetch,
+        warnings: list[str],
+        forms: Mapping[str, Form] | None = None,
+    ) -> None:
         self._source, self._parts, self._fetch, self._warnings = source, parts, fetch, warnings
         self._judge = Judge(source, fetch)
-        self._forms: dict[str, Form] = {}
+        self.forms = dict(forms or {})  # of the tensors that are not as the source has them
 
     def given(self, part: Part, name: str, ref: Value, made: Values) -> Form | None:
         """Return the form of a part's output, or None if it is simply the source's. `made` may be empty."""
@@ -71,7 +78,7 @@ class Crossings:
             form == self._judge.form(name, ref) and (form == PLAIN or dtype == dtype_of(ref))
         ):
             return _with_filler_of(made.get(name), ref)
-        self._forms[name] = form
+        self.forms[name] = form
         if name in self._source.outputs:
             self._remark(part, "gives", name, form, dtype, dtype_of(ref))
         return form.encoded(self._judge.form(name, ref).decoded(ref), dtype)
@@ -87,7 +94,7 @@ class Crossings:
         is_retyped = dtype_of(value) != spec.dtype and not half_between(value, spec.dtype)
         if not is_retyped and spec.accepts(value.shape):
             return value
-        held = self._forms.get(name) or self._source_form(name, value)
+        held = self.forms.get(name) or self._source_form(name, value)
         real = held.decoded(value)
         orders = [held.order, None, order_on_entering(part.graph, name)]
         fitting = [

@@ -10,6 +10,7 @@ import numpy as np
 
 from partitioner.metrics.closeness import chunks, widened
 from partitioner.metrics.measuring import leaves
+from partitioner.model.graph import Graph
 from partitioner.model.tensors import TensorSpec, Value, Values
 
 
@@ -38,6 +39,24 @@ def glimpse(value: Value) -> Glimpse:
                     max(high, numbers.max().item()),
                 )
     return Glimpse(size, low, high, digest)
+
+
+def joined(first: Glimpse, second: Glimpse) -> Glimpse:
+    """Return a glimpse of one output over two steps."""
+    digest = zlib.crc32(second.digest.to_bytes(4), first.digest)
+    return Glimpse(
+        max(first.size, second.size), min(first.low, second.low), max(first.high, second.high), digest
+    )
+
+
+def empty_inputs(source: Graph, feeds: Values) -> set[str]:
+    """Leave out those that the source declares to be empty."""
+    arrays = ((name, value) for name, value in feeds.items() if isinstance(value, np.ndarray))
+    return {
+        n
+        for n, array in arrays
+        if not array.size and 0 not in (source.inputs.get(n, TensorSpec()).shape or ())
+    }
 
 
 def sizes_at_one(specs: Mapping[str, TensorSpec], feeds: Values) -> set[str]:

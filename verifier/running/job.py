@@ -6,10 +6,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from onnx import TensorProto
 
+from partitioner.inputs.generated import InputGenerator
 from partitioner.metrics.limits import Limits, Tolerances
 from partitioner.model.graph import Graph
 from partitioner.model.slicing import Slicer
@@ -23,6 +24,9 @@ from partitioner.runtime.registry import abilities_of
 from partitioner.runtime.runner import Runner
 from verifier.running import recordings
 from verifier.running.fixing import Fixing
+
+if TYPE_CHECKING:
+    from verifier.running.loop.roles import Loop
 
 
 @dataclass(frozen=True)
@@ -40,10 +44,11 @@ class Setup:
     is_partial: bool = False  # the parts are a piece of the source
     fixing: Fixing = field(default_factory=Fixing)  # what has been done to the job's source
     rewritten: dict[str, str] = field(default_factory=dict)  # the rule that added each node, by its label
+    loop: Loop | None = None
 
-    def seed_of(self, index: int) -> int:
+    def seed_of(self, index: int, step: int = 0) -> int:
         stored = recordings.exported_seed(self.recorded[index]) if self.recorded else None
-        return self.seed << 32 | index if stored is None else stored
+        return (self.seed << 32 | index) + (step << 96) if stored is None else stored
 
 
 @dataclass(frozen=True)
@@ -89,6 +94,28 @@ class Job:
         read = {name for part in self.parts for name in part.inputs} - self.source.outputs.keys()
         made = dict.fromkeys(name for part in self.parts for name in part.outputs)
         return [name for name in made if name not in read and self.source.has_tensor(name)]
+
+    @cached_property
+    def state(self) -> set[str]:
+        """The outputs that a loop feeds back."""
+        return set(self.setup.loop.carried if self.setup.loop else ())
+
+    @cached_property
+    def answers(self) -> set[str]:
+        """The outputs that are judged as such. State is judged as a boundary, unless it is all there is."""
+        return set(self.outputs) - self.state or set(self.outputs)
+
+    @property
+    def scores(self) -> str | None:
+        """The output from which a decoder's loop picks its tokens."""
+        decoding = self.setup.loop.decoding if self.setup.loop else None
+        return decoding.scores if decoding else None
+
+    def input_generator(self) -> InputGenerator:
+        setup = self.setup
+        return InputGenerator(
+            self.source, setup.specs, seed=setup.seed, ranges=setup.ranges, values=setup.values
+        )
 
     def choice(self, part: Part) -> BackendChoice:
         return self.setup.backends.of(part.device)

@@ -9,6 +9,7 @@ from partitioner.metrics.limits import Limits
 from partitioner.metrics.meaning import Judge
 from partitioner.runtime.backend import BackendChoice
 from partitioner.runtime.runner import Runner
+from verifier.running.carrying import Carried, fed_back
 from verifier.running.job import Job
 from verifier.running.samples import Sample
 
@@ -25,7 +26,7 @@ class NoiseMeter:
         self._runners: dict[BackendChoice, Runner] = {}
         self._unloadable: dict[BackendChoice, str] = {}
 
-    def measure(self, sample: Sample, is_last: bool) -> Noise:
+    def measure(self, sample: Sample, is_last: bool, carried: Carried) -> Noise:
         noise = Noise({}, dict(self._unloadable))
         for choice in self._choices:
             if choice == sample.baseline or choice in self._unloadable:
@@ -33,12 +34,14 @@ class NoiseMeter:
             if choice not in self._runners:
                 self._runners[choice] = self._job.source_runner(choice)
             try:
-                outputs = self._runners[choice].run(sample.feeds, sample.seed)
+                own_state = carried.unsplit.setdefault(choice, {})
+                outputs = self._runners[choice].run(sample.feeds | own_state, sample.seed)
             except (LoadError, RunError) as error:
                 noise.failures[choice] = error.cause
                 if isinstance(error, LoadError):
                     self._unloadable[choice] = error.cause
             else:
+                own_state |= fed_back(outputs, sample.turn.pairs if sample.turn else {})
                 judge = Judge(self._job.source, sample.fetch)
                 noise.floors[choice] = {
                     name: judge.measure(name, value, sample.ref[name], Limits()).max_abs_error

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from partitioner.parts.findings import Finding
 from verifier.results.records import Row
+from verifier.results.steps import StepPoint, TokenMiss
 from verifier.running.glimpses import Glimpse
 
 
@@ -24,3 +25,9 @@ class Outcome:
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     overflow: Finding | None = None  # the first in the chain
+    empty: set[str] = field(default_factory=set)  # inputs that held nothing
+    step: int = 0
+    miss: TokenMiss | None = None  # the first
+    # Where it gathers the steps of a loop:
+    points: list[StepPoint] = field(default_factory=list)
+    telling: Outcome | None = None  # the step to look at more closely

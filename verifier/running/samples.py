@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable
+import math
+from collections import deque
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -26,19 +28,11 @@ from partitioner.runtime.runner import Runner
 from verifier.running.fixing import Untouched
 from verifier.running.job import Job
 from verifier.running.sizes import InputSizes
+from verifier.running.tasks import Task, Tasks, Turn
 
-
-class Task(NamedTuple):
-    """A sample that is yet to be run."""
-
-    number: int
-    feeds: Values | None  # None: generate them
-
-
-class Tasks(NamedTuple):
-    items: Iterable[Task]
-    total: int  # 0 if it is not known in advance
-    are_given: bool
+if TYPE_CHECKING:
+    from verifier.running.loop.leading import Leader
+    from verifier.running.loop.roles import Loop
 
 
 class Sample(NamedTuple):
@@ -50,10 +44,24 @@ class Sample(NamedTuple):
     is_generated: bool
     fetch: Fetch  # for a tensor that `ref` lacks; the first call for each runs the source again
     is_aimed: bool = False
+    turn: Turn | None = None  # if it is a step of a loop
+
+    @property
+    def step(self) -> int:
+        return self.turn.step if self.turn else 0
+
+    @property
+    def place(self) -> str:
+        return f"{self.number} at step {self.step}" if self.turn else str(self.number)
 
 
 def choose_tasks(
-    source: Graph, options: InputOptions, recordings: list[Path], sizes: InputSizes, intake: Intake
+    source: Graph,
+    options: InputOptions,
+    recordings: list[Path],
+    sizes: InputSizes,
+    intake: Intake,
+    loop: Loop | None,
 ) -> Tasks:
     """Take the user's samples, or else those that a board was given, or else generate some."""
     count = None if options.samples is None else whole_number(options.samples, "--samples", 1)
@@ -64,11 +72,18 @@ def choose_tasks(
             inputs = recordings
     if inputs is None:
         total = count or VARIANTS
-        return Tasks((Task(number, None) for number in range(total)), total, are_given=False)
+        last = loop.steps - 1 if loop else None
+        return Tasks((Task(number, None, last) for number in range(total)), total, are_given=False)
     given = GivenSamples(inputs, intake)
-    total = min(filter(None, (given.count, count)), default=0)
-    feeds = itertools.islice(sizes.checked(given), count)
-    return Tasks(itertools.starmap(Task, enumerate(feeds)), total, are_given=True)
+    total = given.count or 0
+    if loop is None:
+        tasks: Iterator[Task] = itertools.starmap(Task, enumerate(sizes.checked(given)))
+    else:
+        from verifier.running.loop.stream import looped_tasks
+
+        tasks = looped_tasks(loop, sizes.checked(given), intake.remarks)
+        total = math.ceil(total / loop.steps) if loop.chunks else total
+    return Tasks(itertools.islice(tasks, count), min(filter(None, (total, count)), default=0), are_given=True)
 
 
 class Sampler:
@@ -82,20 +97,29 @@ class Sampler:
 
     @cached_property
     def _generator(self) -> InputGenerator:
-        source, setup = self._job.source, self._job.setup
-        return InputGenerator(source, setup.specs, seed=setup.seed, ranges=setup.ranges, values=setup.values)
+        return self._job.input_generator()
+
+    @cached_property
+    def _leader(self) -> Leader:
+        from verifier.running.loop.leading import Leader
+
+        assert self._job.setup.loop is not None
+        return Leader(self._job, self._job.setup.loop)
 
     def sample(self, task: Task) -> Sample:
+        """In a loop, return the task's last step."""
+        return deque(self.steps(task), maxlen=1)[0]
+
+    def steps(self, task: Task) -> Iterator[Sample]:
         name, general = self._job.source.model.name, self._job.setup.backends.general
         try:
-            if task.feeds is None:
-                feeds, outputs = self._generator.draw(task.number, self._run_generated)
-            else:
-                feeds, outputs = task.feeds, self._run(task.number, task.feeds, is_generated=False)
+            for feeds, outputs, turn in self._turns(task):
+                yield self._as_sample(task.number, feeds, outputs, task.feeds is None, turn)
         except LoadError as error:
             if self._baseline != general:  # the user's choice may have what is lacking
                 self._baseline, self._runners = general, {}
-                return self.sample(task)
+                yield from self.steps(task)
+                return
             remedy = "Give its custom ops with --custom-ops, or try --backend reference."
             raise SeamError(
                 f"the source {name} will not load in {self._baseline.name}: {error.cause}",
@@ -106,7 +130,14 @@ class Sampler:
                 f"the source {name} will not run on sample {task.number}: {error.cause}",
                 "Check the sizes and values given with --inputs. Pictures are resized to any --shape.",
             ) from error
-        return self._as_sample(task.number, feeds, outputs, is_generated=task.feeds is None)
+
+    def _turns(self, task: Task) -> Iterable[tuple[Values, Values, Turn | None]]:
+        number, is_generated = task.number, task.feeds is None
+        if task.step is not None:
+            return self._leader.turns(task, lambda feeds, step: self._run(number, feeds, is_generated, step))
+        if task.feeds is None:
+            return [(*self._generator.draw(number, self._run_generated), None)]
+        return [(task.feeds, self._run(number, task.feeds, is_generated), None)]
 
     def aimed(self, number: int, aim: Aim) -> Sample | None:
         """Return None if the source does not run on such a sample."""
@@ -117,8 +148,10 @@ class Sampler:
             else self._as_sample(number, *drawn, is_generated=True)._replace(is_aimed=True)
         )
 
-    def _as_sample(self, number: int, feeds: Values, outputs: Values, is_generated: bool) -> Sample:
-        seed, source = self._job.setup.seed_of(number), self._job.source
+    def _as_sample(
+        self, number: int, feeds: Values, outputs: Values, is_generated: bool, turn: Turn | None = None
+    ) -> Sample:
+        seed, source = self._job.setup.seed_of(number, turn.step if turn else 0), self._job.source
         ref = feeds | {name: value for name, value in outputs.items() if source.has_tensor(name)}
         fetched: Values = {}
 
@@ -129,19 +162,20 @@ class Sampler:
                 fetched.update(self._inner_runners[name].run(feeds, seed))
             return ref[name] if name in ref else fetched[name]
 
-        return Sample(number, seed, feeds, ref, self._baseline, is_generated, fetch)
+        return Sample(number, seed, feeds, ref, self._baseline, is_generated, fetch, turn=turn)
 
     def _run_generated(self, number: int, feeds: Values) -> Values:
         return self._run(number, feeds, is_generated=True)
 
-    def _run(self, number: int, feeds: Values, is_generated: bool) -> Values:
+    def _run(self, number: int, feeds: Values, is_generated: bool, step: int = 0) -> Values:
+        seed = self._job.setup.seed_of(number, step)
         gauges = self._generator.gauges if is_generated else []
         if bool(gauges) not in self._runners:
             self._runners[bool(gauges)] = self._job.source_runner(self._baseline, gauges)
-        outputs = self._runners[bool(gauges)].run(feeds, self._job.setup.seed_of(number))
+        outputs = self._runners[bool(gauges)].run(feeds, seed)
         self._require_fit(outputs)
         backend = self._job.backends[self._baseline]
-        return outputs | self._untouched.outputs(backend, feeds, outputs, self._job.setup.seed_of(number))
+        return outputs | self._untouched.outputs(backend, feeds, outputs, seed)
 
     def _require_fit(self, outputs: Values) -> None:
         """A piece may have been cut out at fixed sizes, and the source must then run at those."""

@@ -27,7 +27,8 @@ from verifier.running.ideal import ideal_steps
 from verifier.running.job import Job, Setup
 from verifier.running.outcome import Outcome
 from verifier.running.pool import Pool
-from verifier.running.samples import Sampler, Task
+from verifier.running.samples import Sampler
+from verifier.running.tasks import Task
 
 CONNECT_SECONDS = 15
 WORKER_WAIT_SECONDS = 120
@@ -99,6 +100,10 @@ class _Serial:
         return work(self._job, self._sampler)
 
     def run_one(self, task: Task, is_last: bool = False) -> Outcome:
+        if task.step is not None:
+            from verifier.running.loop.course import run_loop
+
+            return run_loop(self._job, self._sampler, self._comparer, task)
         sample = self._sampler.sample(task)
         if is_last:
             self._sampler.release()

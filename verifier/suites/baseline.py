@@ -47,6 +47,7 @@ def record_of(result: Result) -> dict[str, Any]:
     work: Counter[str] = Counter()
     for part in result.parts:
         work[part.device] += part.nodes
+    loop = {} if result.steps is None else {"steps": result.steps.count}
     return {
         "format": FORMAT,
         "verdict": result.verdict,
@@ -54,6 +55,7 @@ def record_of(result: Result) -> dict[str, Any]:
         "parts": len(result.parts),
         "parts_by_device": dict(sorted(Counter(part.device for part in result.parts).items())),
         "nodes_by_device": dict(sorted(work.items())),
+        **loop,
         "boundaries": _figures(boundaries),
         "outputs": {name: _figures(rows) for name, rows in sorted(outputs.items())},
     }
@@ -78,6 +80,8 @@ def regressions(path: Path, result: Result, margins: Margins) -> Iterator[str]:
     old, new = Table(read_record(path, FORMAT), str(path)), record_of(result)
     if old.text("structure") == "identical" != new["structure"]:
         yield "the parts were identical to the source, and are now modified"
+    if (steps := old.integer("steps")) != new.get("steps"):
+        yield f"the steps went from {steps or 'none'} to {new.get('steps', 'none')}, so store it again"
     yield from _lost_work(old, new)
     parts = _required(old, "parts")
     if new["parts"] > parts + margins.extra_parts:

@@ -1,0 +1,126 @@
+"""Gather the steps of one sample into one outcome, whose size hardly grows with their number."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+
+from partitioner.common.progress import tracked
+from partitioner.metrics.figures import Objection
+from verifier.results.records import CHAINED, ISOLATED, STATUS_RANK, Row
+from verifier.results.steps import StepPoint
+from verifier.running.carrying import Carried
+from verifier.running.comparing import Comparer
+from verifier.running.glimpses import joined
+from verifier.running.job import Job
+from verifier.running.outcome import Outcome
+from verifier.running.samples import Sampler
+from verifier.running.tasks import Task
+
+MOST_ROWS = 10_000  # of one sample; after those, state and boundaries keep only their worst steps
+# Every figure of which a verdict, a baseline or some advice takes the worst.
+_EXTREMES: tuple[Callable[[Row], tuple[float, ...]], ...] = (
+    lambda row: row.badness,
+    lambda row: (row.metrics.max_abs_error or 0,),
+    lambda row: (row.metrics.mean_abs_error or 0,),
+    lambda row: (row.metrics.least_atol,),
+    lambda row: (-row.metrics.least_sqnr_db,),
+    lambda row: (-(math.inf if row.metrics.channel_sqnr_db is None else row.metrics.channel_sqnr_db),),
+    lambda row: (row.noise_floor or 0,),
+)
+
+
+def run_loop(job: Job, sampler: Sampler, comparer: Comparer, task: Task) -> Outcome:
+    course, carried = _Course(job), Carried()
+    for sample in tracked(sampler.steps(task), f"Sample {task.number}: steps", (task.step or 0) + 1):
+        outcome = comparer.compare(sample, carried=carried)
+        course.add(outcome)
+        if outcome.problems or any(row.tensor in job.state and _is_unlike(row) for row in outcome.rows):
+            break  # the chain has no state to go on with
+    return course.whole()
+
+
+class _Course:
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._whole: Outcome | None = None
+        self._worst: dict[tuple[str, str, str, int], Row] = {}
+        self._seconds: Counter[str] = Counter()
+
+    def add(self, step: Outcome) -> None:
+        whole = self._whole = self._whole or replace(step, rows=[], points=[], telling=step)
+        whole.points.append(self._point(step))
+        is_full = len(whole.rows) >= MOST_ROWS
+        for row in step.rows:
+            if is_full and row.tensor not in self._job.answers:
+                self._keep_if_worst(row)
+            else:
+                whole.rows.append(row)
+        assert whole.telling is not None
+        whole.telling = max(step, whole.telling, key=_how_telling)
+        whole.glimpses = {name: joined(seen, step.glimpses[name]) for name, seen in whole.glimpses.items()}
+        whole.stuck, whole.empty = whole.stuck & step.stuck, whole.empty & step.empty
+        whole.notes = list(dict.fromkeys(whole.notes + step.notes))
+        whole.warnings = list(dict.fromkeys(whole.warnings + step.warnings))
+        whole.problems, whole.own_problem = step.problems, step.own_problem
+        whole.overflow, whole.miss = whole.overflow or step.overflow, whole.miss or step.miss
+        self._seconds.update(step.seconds)
+
+    def whole(self) -> Outcome:
+        whole = self._whole
+        assert whole is not None
+        whole.rows += {id(row): row for row in self._worst.values()}.values()
+        whole.rows.sort(key=lambda row: row.step)
+        whole.seconds = {file: total / len(whole.points) for file, total in self._seconds.items()}
+        return whole
+
+    def _keep_if_worst(self, row: Row) -> None:
+        for number, figure in enumerate(_EXTREMES):
+            key = row.part, row.tensor, row.mode, number
+            if key not in self._worst or figure(row) > figure(self._worst[key]):
+                self._worst[key] = row
+
+    def _point(self, step: Outcome) -> StepPoint:
+        job, chained = self._job, [row for row in step.rows if row.mode == CHAINED]
+        answers = [row for row in chained if row.tensor in job.answers]
+        own = [row for row in step.rows if row.mode == ISOLATED and row.tensor in job.answers]
+        state = [row for row in chained if row.tensor in job.state]
+        scores = next((row.metrics for row in answers if row.tensor == job.scores), None)
+        statuses = [row.metrics.status for row in chained] + (["fail"] if step.problems else [])
+        return StepPoint(
+            step.step,
+            max(statuses, key=STATUS_RANK.__getitem__, default="exact"),
+            _largest_error(answers),
+            _least_sqnr(answers),
+            _least_sqnr(own or [row for row in answers if row.metrics.status == "exact"]),
+            _largest_error(state),
+            _least_sqnr(state),
+            scores.top1_rows if scores else 0,
+            round(scores.top1_rows * (scores.top1_agreement or 0)) if scores else 0,
+        )
+
+
+def _how_telling(step: Outcome) -> tuple[bool, tuple[int, float], bool]:
+    """Blame needs the step at which a part is furthest off by itself, whatever state it had inherited."""
+    own = (row.badness for row in step.rows if row.mode == ISOLATED)
+    return step.own_problem is not None, max(own, default=(0, 0.0)), bool(step.problems)
+
+
+def _is_unlike(row: Row) -> bool:
+    return row.mode == CHAINED and row.metrics.fails_only_by(Objection.UNLIKE)
+
+
+def _largest_error(rows: Iterable[Row]) -> float | None:
+    errors = (row.metrics.max_abs_error for row in rows)
+    return max((error for error in errors if error is not None), default=None)
+
+
+def _least_sqnr(rows: Iterable[Row]) -> float | None:
+    figures = (-math.inf if _is_beyond_figures(row) else row.metrics.sqnr_db for row in rows)
+    return min((figure for figure in figures if figure is not None), default=None)
+
+
+def _is_beyond_figures(row: Row) -> bool:
+    return row.metrics.fails_only_by(Objection.UNLIKE) or row.metrics.fails_only_by(Objection.NOT_FINITE)

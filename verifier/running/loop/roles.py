@@ -1,0 +1,161 @@
+"""Work out what becomes of each input from one step to the next."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import NamedTuple
+
+from onnx import TensorProto
+
+from partitioner.common.errors import quoted
+from partitioner.common.notation import Settings
+from partitioner.inputs.dimensions import Dimensions
+from partitioner.inputs.hints import Hint, find_hints
+from partitioner.model.graph import Graph
+from partitioner.model.tensors import TensorSpec, is_float, is_integer
+from verifier.running.loop.pairs import find_pairs, looks_like_state
+
+_OF_THE_ENCODER = re.compile("encoder|cross", re.IGNORECASE)
+
+
+class Count(Enum):
+    """What an input that counts tokens holds."""
+
+    PAST = auto()
+    TOTAL = auto()
+    LAST_INDEX = auto()
+
+
+_COUNTS = {
+    Count.TOTAL: r"total.*len",
+    Count.LAST_INDEX: r"seqlens_k",
+    Count.PAST: r"past.*len|start_pos|^offset$|^pos$|^position$|cache_index",
+}
+
+
+class Decoding(NamedTuple):
+    tokens: str
+    scores: str  # the output that says which token comes next
+    axis: int | None  # of `tokens`, along which a prompt runs; None if it takes one token for each row
+
+
+@dataclass(frozen=True)
+class Loop:
+    """An input that is named nowhere here keeps its value. It holds no model, so it can be sent anywhere."""
+
+    steps: int
+    carried: dict[str, str]  # the input for each state output
+    crossed: frozenset[str]  # cross-attention caches, which only the first step fills
+    past_axes: dict[str, int]  # of the caches that grow
+    decoding: Decoding | None
+    chunks: list[str]  # that a streaming model gets anew at each step
+    masks: dict[str, Hint]
+    positions: list[str]
+    counts: dict[str, Count]
+    switches: list[str]  # that tell a merged decoder whether it has a past
+    unfed: list[str]  # that look like state, but that no output is paired with
+
+    @property
+    def leading(self) -> list[str]:
+        """The inputs that a given sample has to hold."""
+        return [self.decoding.tokens] if self.decoding else self.chunks
+
+    @property
+    def derived(self) -> set[str]:
+        """The inputs whose first values follow from the leading ones."""
+        return {*self.carried.values(), *self.masks, *self.positions, *self.counts, *self.switches}
+
+    def warnings(self) -> Iterator[str]:
+        if self.unfed:
+            yield (
+                f"no output was paired with {quoted(self.unfed)}, so that is the same at every step; "
+                "if it is state, add --carry OUTPUT=INPUT"
+            )
+
+
+def find_loop(source: Graph, steps: int, carry: Settings) -> Loop:
+    carried, hints = find_pairs(source, carry), find_hints(source)
+    state, dimensions = set(carried.values()), Dimensions(source.inputs, source.inputs, hints)
+    others = {
+        name: spec for name, spec in source.inputs.items() if name not in state and spec.kind == "tensor"
+    }
+    decoding = _decoding(source, others, carried, hints, dimensions)
+    caches = state & (source.inputs.keys() if decoding else dimensions.caches)
+    # In a streaming model, "encoder" names the model itself.
+    is_decoder = decoding is not None or any("past" in name.lower() for name in caches)
+    of_the_encoder = {name for name in source.inputs if is_decoder and _OF_THE_ENCODER.search(name)}
+    past_axes = {
+        name: axes[0]
+        for name in source.inputs
+        if name in caches - of_the_encoder and source.inputs[name].kind == "tensor"
+        if (axes := dimensions.free_axes(name))
+    }
+    own = {
+        n: s for n, s in others.items() if n not in of_the_encoder and not (decoding and n == decoding.tokens)
+    }
+    switches = [
+        n
+        for n, s in own.items()
+        if s.dtype == TensorProto.BOOL and re.search("cache|past", n) and len(s.shape or ()) < 2
+    ]
+    growing = {n: s for n, s in own.items() if n not in switches} if decoding or past_axes else {}
+    counts = {name: count for name, spec in growing.items() if (count := _count(name, spec))}
+    masks = {
+        n: hints[n] for n, s in growing.items() if hints[n].role == "mask" and s.shape and n not in counts
+    }
+    positions = [n for n, s in growing.items() if hints[n].role == "position" and s.shape and n not in counts]
+    rest = {n: s for n, s in own.items() if n not in {*switches, *counts, *masks, *positions}}
+    unfed = [n for n, s in rest.items() if looks_like_state(n) and is_float(s.dtype)]
+    chunks = [] if decoding else _chunks({n: s for n, s in rest.items() if n not in unfed} or rest, hints)
+    unfed = [name for name in unfed if name not in chunks]
+    crossed = frozenset(state & of_the_encoder)
+    return Loop(
+        steps, carried, crossed, past_axes, decoding, chunks, masks, positions, counts, switches, unfed
+    )
+
+
+def _decoding(
+    source: Graph,
+    inputs: dict[str, TensorSpec],
+    carried: dict[str, str],
+    hints: dict[str, Hint],
+    dimensions: Dimensions,
+) -> Decoding | None:
+    """A decoder takes ids, and gives a score for each row of the table that they index."""
+    ids = [
+        n
+        for n, s in inputs.items()
+        if is_integer(s.dtype) and hints[n].role in ("index", "") and "type" not in n
+    ]
+    widths = {
+        name: (spec.shape or (None,))[-1]
+        for name, spec in source.outputs.items()
+        if name not in carried and is_float(spec.dtype)
+    }
+    candidates: list[tuple[int, int, str, str]] = []
+    for tokens in ids:
+        is_named = bool(re.search(r"input_ids|token|^ids$|^idx$", tokens.lower()))
+        for scores, width in widths.items():
+            signs = (is_named, "logit" in scores.lower(), width is not None and width == hints[tokens].limit)
+            if signs[2] or all(signs[:2]):
+                candidates.append((-sum(signs), len(candidates), tokens, scores))
+    if not candidates:
+        return None
+    *_, tokens, scores = min(candidates)
+    rank = len(inputs[tokens].shape or ()) if inputs[tokens].shape is not None else 2
+    return Decoding(tokens, scores, next(iter(dimensions.free_axes(tokens)), rank - 1 if rank > 1 else None))
+
+
+def _count(name: str, spec: TensorSpec) -> Count | None:
+    found = (count for count, pattern in _COUNTS.items() if re.search(pattern, name.lower()))
+    return next(found, None) if is_integer(spec.dtype) else None
+
+
+def _chunks(inputs: dict[str, TensorSpec], hints: dict[str, Hint]) -> list[str]:
+    """Take the inputs that hold data, and not a setting such as a rate or a speaker's number."""
+    data = [name for name in inputs if hints[name].role in ("", "index", "embedding")]
+    ranks = {name: len(spec.shape) if spec.shape is not None else 2 for name, spec in inputs.items()}
+    return [name for name in data if ranks[name] > (0 if is_float(inputs[name].dtype) else 1)] or data
