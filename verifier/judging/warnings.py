@@ -55,7 +55,12 @@ def sizes_fixed_by_parts(
         for name, shape in shapes.items()
         if intended.get(name) != shape
     ]
-    return fix_sizes(specs, SizeOptions(shapes)), warnings
+    # An exporter may name a size `length / 2`, which a flag could not spell. The source's name for it stays.
+    spelt = {
+        name: tuple(None if isinstance(size, str) and not size.isidentifier() else size for size in shape)
+        for name, shape in shapes.items()
+    }
+    return fix_sizes(specs, SizeOptions(spelt)), warnings
 
 
 def _in_source_order(part: Part, name: str, own: TensorSpec) -> Shape:
