@@ -37,7 +37,9 @@ def is_adaptable(given: int, wanted: int) -> bool:
 
 def adapted(value: Value, dtype: int) -> Value:
     """Cast to or from half precision, and between the integer types of ids, where the values fit."""
-    if dtype_of(value) in _ID_TYPES and dtype in _ID_TYPES:
+    if (own := dtype_of(value)) == dtype:
+        return value
+    if own in _ID_TYPES and dtype in _ID_TYPES:
         converted = value.astype(numpy_dtype(dtype), copy=False)
         return converted if converted is value or np.array_equal(converted, value) else value
     if not half_between(value, dtype):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -50,9 +51,12 @@ def numpy_dtype(dtype: int) -> np.dtype[Any]:
 
 def array_dtype(array: Array) -> int:
     """Return the ONNX data type of an array."""
-    if array.dtype.kind in "OUS":
-        return int(TensorProto.STRING)
-    return int(helper.np_dtype_to_tensor_dtype(array.dtype))
+    return int(TensorProto.STRING) if array.dtype.kind in "OUS" else _onnx_dtype(array.dtype)
+
+
+@cache
+def _onnx_dtype(dtype: np.dtype[Any]) -> int:
+    return int(helper.np_dtype_to_tensor_dtype(dtype))
 
 
 def is_float(dtype: int) -> bool:

@@ -6,6 +6,7 @@ import contextlib
 import ctypes
 import re
 from collections import Counter
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +38,7 @@ from partitioner.model.tensors import (
     raw_bytes,
 )
 from partitioner.runtime.backend import KEEP, Assigned, BackendChoice, Note, Packing, brief
+from partitioner.runtime.hoisting import hoisted
 from partitioner.runtime.packing import depends_on_packing
 from partitioner.runtime.providers import CPU, Provider, chatter_diverted, find_provider
 
@@ -64,6 +66,8 @@ class OrtBackend:
             self._try_provider()
 
     def load(self, model: Model) -> OrtSession:
+        if self.choice.is_for_speed and self.choice.optimization == "off" and self.provider == CPU:
+            return OrtSession(self, *hoisted(model, partial(OrtSession, self)))
         return OrtSession(self, model)
 
     def _try_provider(self) -> None:
@@ -154,7 +158,9 @@ class OrtBackend:
 
 
 class OrtSession:
-    def __init__(self, backend: OrtBackend, model: Model) -> None:
+    def __init__(self, backend: OrtBackend, model: Model, constants: Values | None = None) -> None:
+        """`constants` are fed at every run."""
+        self._constants = constants or {}
         proto = _with_summed_weights_aligned(model)
         self._model = model  # keeps any temporary weight files alive
         self._provider, prefix = backend.provider, backend.choice.profile_prefix
@@ -196,7 +202,7 @@ class OrtSession:
     def run(self, feeds: Values) -> Values:
         names = list(self._fetched.values())
         try:
-            given = {name: _to_ort(value, self._raw) for name, value in feeds.items()}
+            given = {name: _to_ort(value, self._raw) for name, value in (feeds | self._constants).items()}
             if self._raw:
                 results = map(_from_ort, self._session.run_with_ort_values(names, given, self._run_options))
                 return dict(zip(self._fetched, results, strict=True))

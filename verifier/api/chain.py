@@ -5,13 +5,15 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from partitioner.common.errors import SeamError, did_you_mean, quoted
 from partitioner.common.notation import Settings
 from partitioner.common.paths import StrPath
 from partitioner.inputs.conforming import conform
 from partitioner.inputs.fixed import without_fixed
 from partitioner.metrics.precision import adapted
-from partitioner.model.tensors import TensorSpec, Values, spec_of_array
+from partitioner.model.tensors import TensorSpec, Value, Values, numpy_dtype, spec_of_array
 from partitioner.options.shared import BackendOptions, Libraries
 from partitioner.parts.loading import find_parts, interface_of_chain, require_whole
 from partitioner.parts.stepping import Stepper
@@ -19,6 +21,8 @@ from partitioner.parts.values import recorded_values
 from partitioner.runtime.backend import Packing
 from partitioner.runtime.choosing import choose_backends
 from partitioner.runtime.runner import Runner
+
+_UNTYPED = TensorSpec()
 
 
 class Argument(NamedTuple):
@@ -60,6 +64,10 @@ class Chain:
             )
         self._inputs, self._defaults, self._outputs = interface_of_chain(found)
         self._fixed = recorded_values(found.manifest) if found.manifest else {}
+        fixed = {name: spec_of_array(value).without_shape() for name, value in self._fixed.items()}
+        self._specs = self._inputs | self._defaults | fixed
+        self._absent = {name: None for name, spec in self._inputs.items() if spec.kind == "optional"}
+        self._latest_route: tuple[object, list[int], Stepper] | None = None
         require_whole(found, self._inputs, self._outputs)
         choices.check_devices({part.device for part in self._parts})
         self._runners = [Runner(part.graph, backends[choices.of(part.device)]) for part in self._parts]
@@ -78,8 +86,9 @@ class Chain:
             raise SeamError("a chain takes no run_options", "Pass None.")
         wanted = list(output_names or self._outputs)
         values = self._checked(input_feed)
-        needed = self._needed(wanted, values)
-        stepper = Stepper([self._parts[position] for position in needed], values, keep=set(wanted))
+        needed, start = self._route(wanted, values)
+        stepper = start.fork()
+        stepper.values = values
         for position in needed:
             runner = self._runners[position]
             try:
@@ -91,18 +100,25 @@ class Chain:
             finally:
                 if self._low_memory:
                     runner.release()
-        return [adapted(stepper.values[name], self._outputs.get(name, TensorSpec()).dtype) for name in wanted]
+        return [adapted(stepper.values[name], self._outputs.get(name, _UNTYPED).dtype) for name in wanted]
 
     def _checked(self, feed: Mapping[str, Any]) -> Values:
-        fixed = {name: spec_of_array(value).without_shape() for name, value in self._fixed.items()}
-        specs = self._inputs | self._defaults | fixed
+        specs = self._specs
         for name in feed:
             if name not in specs:
                 remedy = f"{did_you_mean(name, specs)}The inputs are {quoted(self._inputs, 20)}."
                 raise SeamError(f"the chain has no input named {name!r}", remedy)
-        absent = {name: None for name, spec in self._inputs.items() if spec.kind == "optional"}
-        given = {n: conform(adapted(v, specs[n].dtype), specs[n], f"input {n!r}") for n, v in feed.items()}
-        return absent | without_fixed(given, self._fixed, "in the feed")
+        given = {name: _conformed(name, value, specs[name]) for name, value in feed.items()}
+        return self._absent | without_fixed(given, self._fixed, "in the feed")
+
+    def _route(self, wanted: list[str], given: Values) -> tuple[list[int], Stepper]:
+        """Return the parts to run, and a stepper for them. A decoder asks for the same at every token."""
+        request, route = (wanted, list(given)), self._latest_route
+        if route is None or route[0] != request:
+            needed = self._needed(wanted, given)
+            stepper = Stepper([self._parts[position] for position in needed], {}, keep=set(wanted))
+            route = self._latest_route = request, needed, stepper
+        return route[1:]
 
     def _needed(self, wanted: list[str], given: Values) -> list[int]:
         needed: set[int] = set()
@@ -123,6 +139,13 @@ class Chain:
             graph = self._parts[self._makers[name]].graph
             pending += [*graph.inputs, *(default for default in graph.defaults if default in self._makers)]
         return sorted(needed)
+
+
+def _conformed(name: str, value: Any, spec: TensorSpec) -> Value:
+    is_numeric = type(value) is np.ndarray and value.dtype.kind in "biuf" and spec.kind == "tensor"
+    if is_numeric and spec.dtype and value.dtype == numpy_dtype(spec.dtype) and spec.accepts(value.shape):
+        return value  # as nearly all are, and a decoder has dozens for each token
+    return conform(adapted(value, spec.dtype), spec, f"input {name!r}")
 
 
 def _arguments(specs: Mapping[str, TensorSpec]) -> list[Argument]:
