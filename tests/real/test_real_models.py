@@ -19,7 +19,7 @@ from tests.support.judge import (
     shape_of,
     views,
 )
-from tests.support.models import change_weight, noise
+from tests.support.models import change_weight, noise, save
 from tests.support.real_models import NPU_OPS
 from verifier import verify
 
@@ -138,3 +138,39 @@ def test_a_quantised_model_passes_its_preset_and_not_the_defaults():
     models = need_model("minilm"), need_model("minilm_int8")
     assert verify(*models, config="int8").verdict == "pass"
     assert verify(*models).blame.node == "/embeddings/word_embeddings/Gather"
+
+
+@pytest.mark.parametrize(
+    ("name", "split"),
+    [
+        ("silero", {"parts": 3, "value": {"sr": 16000}}),
+        *(
+            pytest.param(name, {"parts": 4}, marks=pytest.mark.exported)
+            for name in ("smol_q4", "smol_fp32", "distilgpt2_cache")
+        ),
+    ],
+)
+def test_a_loop_is_exact_over_30_steps_with_no_other_flag(name, split):
+    partition(need_model(name), **split)
+    result = verify(need_model(name), "parts", steps=30)
+    assert (result.verdict, result.warnings, len(result.steps.points)) == ("exact", [], 30)
+
+
+def test_whisper_switches_branch_and_keeps_its_cross_caches():
+    source = need_model("whisper_merged")
+    result = verify(source, source, steps=3, inputs={"input_ids": [[50258, 50259]]})
+    assert (result.verdict, result.warnings, len(result.steps.carried)) == ("exact", [], 16)
+    shapes = result.to_frame().query("tensor == 'present.0.decoder.key'")["shape"]
+    assert list(shapes) == ["[1,6,2,64]", "[1,6,3,64]", "[1,6,4,64]"]
+
+
+@pytest.mark.exported
+def test_an_attention_window_in_one_layer_is_blamed_on_that_node():
+    source = need_model("smol_q4")
+    partition(source, parts=4)
+    part = onnx.load("parts/part_2.onnx", load_external_data=False)
+    attention = [node for node in part.graph.node if node.op_type == "GroupQueryAttention"][3]
+    next(item for item in attention.attribute if item.name == "local_window_size").i = 24
+    save(part, "parts/part_2.onnx")
+    assert verify(source, "parts").passed
+    assert verify(source, "parts", steps=30).blame.node == attention.name

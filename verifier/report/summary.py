@@ -84,7 +84,11 @@ def reproducer_command(result: Result) -> str | None:
 def summary(result: Result, *, with_warnings: bool = False) -> str:
     lines = [f"{result.verdict.upper()}: {headline(result)}"]
     if result.blame:
-        when = "" if result.blame.step is None else f", in step {result.blame.step}"
+        when = (
+            ""
+            if result.blame.step is None
+            else f", in sample {result.blame.sample} at step {result.blame.step}"
+        )
         lines += ["", f"Culprit: {culprit(result.blame)}{when}", f"  {result.blame.reason}"]
     others = [problem for problem in result.problems if problem != result.blamed_problem]
     lines += _listed("Problems:", [f"{problem.part}: {problem.message}" for problem in others])
@@ -131,11 +135,13 @@ def _worst_tensors(result: Result) -> Iterator[str]:
     rows = worst_rows(result.rows)
     own = {(row.part, row.tensor): row.metrics.max_abs_error for row in rows if row.mode == ISOLATED}
     inexact = [row for row in rows if row.mode != ISOLATED and row.metrics.status != "exact"]
+    state = result.steps.carried if result.steps else {}
     culprit_part = result.blame.part if result.blame else None
 
     def interest(row: Row) -> tuple[int, bool, bool, float]:
         """Of hundreds of failures, the telling ones are the outputs and those where the error enters."""
-        return row.badness[0], row.role == "output", row.part == culprit_part, row.badness[1]
+        is_answer = row.role == "output" and row.tensor not in state
+        return row.badness[0], is_answer, row.part == culprit_part, row.badness[1]
 
     shown = sorted(inexact, key=interest, reverse=True)[:_MOST_LISTED]
     if not shown:

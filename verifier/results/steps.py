@@ -13,7 +13,7 @@ class StepPoint:
     status: str  # exact, pass or fail, of every compared tensor
     max_abs_error: float | None = None  # of the outputs that are not state
     sqnr_db: float | None = None
-    own_sqnr_db: float | None = None  # of those, when their part runs on the source's values and state
+    own_sqnr_db: float | None = None  # the least of any tensor, when its part runs on the source's values
     state_max_abs_error: float | None = None
     state_sqnr_db: float | None = None
     tokens: int = 0  # that a decoder picked: one for each sample and row of its batch

@@ -85,7 +85,7 @@ class _Course:
     def _point(self, step: Outcome) -> StepPoint:
         job, chained = self._job, [row for row in step.rows if row.mode == CHAINED]
         answers = [row for row in chained if row.tensor in job.answers]
-        own = [row for row in step.rows if row.mode == ISOLATED and row.tensor in job.answers]
+        own = [row for row in step.rows if row.mode == ISOLATED]
         state = [row for row in chained if row.tensor in job.state]
         scores = next((row.metrics for row in answers if row.tensor == job.scores), None)
         statuses = [row.metrics.status for row in chained] + (["fail"] if step.problems else [])
@@ -94,7 +94,7 @@ class _Course:
             max(statuses, key=STATUS_RANK.__getitem__, default="exact"),
             _largest_error(answers),
             _least_sqnr(answers),
-            _least_sqnr(own or [row for row in answers if row.metrics.status == "exact"]),
+            _least_sqnr(own or [row for row in chained if row.metrics.status == "exact"]),
             _largest_error(state),
             _least_sqnr(state),
             scores.top1_rows if scores else 0,

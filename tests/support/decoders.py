@@ -1,0 +1,85 @@
+"""Small models that run in a loop, and a way to see what they are fed."""
+
+import numpy as np
+
+from partitioner.model import protos
+from partitioner.runtime.ort import OrtSession
+from tests.support.models import build, normal
+
+CONTRIB = {"opset": 21, "ir": 10, "domains": {"com.microsoft": 1}}
+PROMPT = np.array([[7, 2, 9]])
+VOCABULARY = 40
+
+
+def with_hub_names(model):
+    """The text format takes no dots in a name."""
+    names = {
+        f"{short}_{kind}": f"{full}.0.{kind}"
+        for short, full in (("past", "past_key_values"), ("present", "present"))
+        for kind in ("key", "value")
+    }
+    protos.rename_tensors(model.graph, names)
+    return model
+
+
+def fused_decoder(head="8", caches="past_key, past_value", window=-1, head_weight=None):
+    """One GroupQueryAttention, which takes a batch, a prompt and a past, but not all three at once."""
+    past, present = (f"float[batch,2,{length},{head}]" for length in ("past", "total"))
+    io = (
+        f"(int64[batch,length] input_ids, int64[batch,total] attention_mask, "
+        f"{past} past_key, {past} past_value)"
+        f" => (float[batch,length,{VOCABULARY}] logits, {present} present_key, {present} present_value)"
+    )
+    body = f"""
+        packed = Gather(table, input_ids)
+        seen = ReduceSum<keepdims=0>(attention_mask, axis)  end = Sub(seen, one)  ends = Cast<to=6>(end)
+        sizes = Shape(attention_mask)  size = Gather(sizes, one)  total = Cast<to=6>(size)
+        mixed, present_key, present_value = com.microsoft.GroupQueryAttention
+            <num_heads=4, kv_num_heads=2, local_window_size={window}>(packed, , , {caches}, ends, total)
+        logits = MatMul(mixed, out)"""
+    out = normal(32, VOCABULARY) if head_weight is None else head_weight
+    return with_hub_names(build(body, io, table=normal(VOCABULARY, 64), out=out, axis=[1], one=1, **CONTRIB))
+
+
+def plain_decoder(extra_inputs="", out=None):
+    """The next token follows from the mean of the past, so any error in that stays."""
+    io = (
+        f"(int64[batch,length] input_ids, float[batch,past,8] past_key{extra_inputs})"
+        f" => (float[batch,length,{VOCABULARY}] logits, float[batch,total,8] present_key)"
+    )
+    body = """
+        new = Gather(table, input_ids)  present_key = Concat<axis=1>(past_key, new)
+        mean = ReduceMean(present_key, axis)  mixed = Add(new, mean)  logits = MatMul(mixed, out)"""
+    return build(
+        body, io, table=normal(VOCABULARY, 8), out=normal(8, VOCABULARY) if out is None else out, axis=[1]
+    )
+
+
+def accumulator(keeps=1.0, names=("state", "stateN"), width=8):
+    taken, given = names
+    rows = f"float[batch,{width}]"
+    io = f"({rows} x, {rows} {taken}) => ({rows} y, {rows} {given})"
+    return build(f"old = Mul({taken}, k)  {given} = Add(old, x)  y = Neg({given})", io, k=keeps)
+
+
+def four_bit(accuracy_level, then="y = Identity(h)"):
+    body = (
+        "h = com.microsoft.MatMulNBits"
+        f"<K=512, N=512, bits=4, block_size=32, accuracy_level={accuracy_level}>(x, packed, scales)  {then}"
+    )
+    packed = np.random.default_rng(4).integers(0, 256, (512, 16, 16), np.uint8)
+    weights = {"packed": packed, "scales": np.abs(normal(512 * 16)), "dense": normal(512, 512)}
+    return build(body, "(float[1,512] x) => (float[1,512] y)", **weights, **CONTRIB)
+
+
+def watch_feeds(monkeypatch):
+    """Return a list that gains the feeds of every successful run."""
+    seen, real = [], OrtSession.run
+
+    def run(self, feeds):
+        outputs = real(self, feeds)
+        seen.append(feeds)
+        return outputs
+
+    monkeypatch.setattr(OrtSession, "run", run)
+    return seen
