@@ -23,8 +23,7 @@ class Objection(Kind):
     CHANNEL_VALUES = "values of up to {peak:.3g} are off by up to {error:.3g}"
     PICKS = "in the scores that it picks, {objection}"
     UNJUDGED = "no limit given applies to it, and its SQNR is only {sqnr:.3g} dB"
-    TOP1 = "top-1 agreement over all samples is {rate:.4g}, and --min-top1 is {limit:g}"
-    TOP1_OF_STEPS = "top-1 agreement over all steps is {rate:.4g}, and --min-top1 is {limit:g}"
+    TOP1 = "top-1 agreement over all {over} is {rate:.4g}, and --min-top1 is {limit:g}"
     VALUES = (
         "{count:,} of {elements:,} values are outside atol {atol:.2g} + rtol {rtol:g}, the worst at {worst}"
     )

@@ -62,8 +62,8 @@ class Tally:
     def apply_top1(self, tolerances: Tolerances, is_loop: bool) -> None:
         """Top-1 agreement is a rate over all samples, so it is judged last."""
         if is_loop:  # by itself, since one long aimed sample could outweigh all its steps
-            _apply_top1(self.usual_rows, tolerances, Objection.TOP1_OF_STEPS)
-        _apply_top1(self.rows, tolerances, Objection.TOP1)
+            _apply_top1(self.usual_rows, tolerances, over="steps")
+        _apply_top1(self.rows, tolerances, over="samples")
 
     @property
     def usual_rows(self) -> Iterator[Row]:
@@ -126,7 +126,7 @@ class Tally:
             yield PartSummary(file, "", "", 0, "fail", None, None, None, None)
 
 
-def _apply_top1(every: Iterable[Row], tolerances: Tolerances, objection: Objection) -> None:
+def _apply_top1(every: Iterable[Row], tolerances: Tolerances, over: str) -> None:
     ranked: dict[tuple[str, str, str], list[Row]] = {}
     for row in every:
         if row.metrics.top1_agreement is not None:
@@ -137,7 +137,7 @@ def _apply_top1(every: Iterable[Row], tolerances: Tolerances, objection: Objecti
         rate = agreed / sum(row.metrics.top1_rows for row in rows)
         for row in rows if least is not None and rate < least else ():
             if row.metrics.top1_agreement != 1 and row.metrics.status != "fail":
-                row.metrics = row.metrics.failed(objection(rate=rate, limit=least))
+                row.metrics = row.metrics.failed(Objection.TOP1(over=over, rate=rate, limit=least))
 
 
 def _worst_status(rows: Iterable[Row]) -> str:

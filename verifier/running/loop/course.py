@@ -102,10 +102,10 @@ class _Course:
         )
 
 
-def _how_telling(step: Outcome) -> tuple[bool, tuple[int, float], bool]:
+def _how_telling(step: Outcome) -> tuple[bool, tuple[float, ...], bool]:
     """Blame needs the step at which a part is furthest off by itself, whatever state it had inherited."""
     own = (row.badness for row in step.rows if row.mode == ISOLATED)
-    return step.own_problem is not None, max(own, default=(0, 0.0)), bool(step.problems)
+    return step.own_problem is not None, max(own, default=()), bool(step.problems)
 
 
 def _is_unlike(row: Row) -> bool:
