@@ -42,8 +42,9 @@ class Leader:
             if step == task.step:
                 return
             chunks = next(given, None) or self._drawn_chunks(task.number, step + 1, feeds)
-            earlier, feeds = feeds, feeder.following(feeds, made, pairs, chunks)
-            self._require_fit(earlier, feeds, step + 1)
+            ahead = feeder.following(feeds, made, pairs, chunks)
+            self._require_fit(feeds, ahead, step + 1)
+            feeds = ahead
             try:
                 made = run(feeds, step + 1)
             except RunError as error:
