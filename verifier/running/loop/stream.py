@@ -3,43 +3,60 @@
 from __future__ import annotations
 
 import itertools
-import pickle
+import math
 import tempfile
 import weakref
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from partitioner.common.errors import counted, quoted
 from partitioner.common.temporary import using_temporary_space
-from partitioner.model.tensors import Values
+from partitioner.model.tensors import Value, Values
 from verifier.running.loop.roles import Loop
 from verifier.running.tasks import Task
 
 _MOST_IN_MEMORY = 1 << 20
 
 
+class _Spooled(NamedTuple):
+    start: int
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+
+
 class Chunks:
-    """Keeps them in a nameless temporary file, since blame goes over them again. A worker gets a list."""
+    """Keeps their arrays in a temporary file, since blame goes over them again. A worker is sent a list."""
 
     def __init__(self, chunks: Iterable[Values]) -> None:
-        self._file = tempfile.SpooledTemporaryFile(_MOST_IN_MEMORY)  # noqa: SIM115  (closed on the next line's terms)
+        self._file = tempfile.SpooledTemporaryFile(_MOST_IN_MEMORY)  # noqa: SIM115  (it lives as long as this)
         weakref.finalize(self, self._file.close)
-        self._starts = []
-        for chunk in chunks:
-            with using_temporary_space():
-                self._starts.append(self._file.tell())
-                pickle.dump(chunk, self._file)
+        self._chunks = [{name: self._stored(value) for name, value in chunk.items()} for chunk in chunks]
 
     def __len__(self) -> int:
-        return len(self._starts)
+        return len(self._chunks)
 
     def __iter__(self) -> Iterator[Values]:
-        for start in self._starts:
-            self._file.seek(start)
-            yield pickle.load(self._file)
+        return ({name: self._loaded(value) for name, value in chunk.items()} for chunk in self._chunks)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return list, (list(self),)
+
+    def _stored(self, value: Value) -> Value:
+        if not isinstance(value, np.ndarray) or value.dtype.kind in "OUS":
+            return value
+        with using_temporary_space():
+            place = _Spooled(self._file.tell(), value.dtype, value.shape)
+            self._file.write(value.tobytes())
+        return place
+
+    def _loaded(self, value: Value) -> Value:
+        if not isinstance(value, _Spooled):
+            return value
+        self._file.seek(value.start)
+        data = self._file.read(math.prod(value.shape) * value.dtype.itemsize)
+        return np.frombuffer(data, value.dtype).reshape(value.shape).copy()
 
 
 def looped_tasks(loop: Loop, samples: Iterable[Values], warnings: list[str]) -> Iterator[Task]:
