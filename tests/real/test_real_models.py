@@ -144,6 +144,7 @@ def test_a_quantised_model_passes_its_preset_and_not_the_defaults():
     ("name", "split"),
     [
         ("silero", {"parts": 3, "value": {"sr": 16000}}),
+        pytest.param("whisper_merged", {"parts": 1}, marks=pytest.mark.exported),  # too slow for every run
         *(
             pytest.param(name, {"parts": 4}, marks=pytest.mark.exported)
             for name in ("smol_q4", "smol_fp32", "distilgpt2_cache")
