@@ -165,7 +165,10 @@ class InputGenerator:
         symbols, unnamed = self._dimensions.guessed(shapes)
         flags = [command_line("--dim", f"{symbol}={size}") for symbol, size in symbols.items()]
         flags += [command_line("--shape", f"{name}={','.join(map(str, shapes[name]))}") for name in unnamed]
-        others = "values with --range NAME=LO,HI or --value NAME=V, or real data with --inputs FILE."
+        others = (
+            "shapes with --shape NAME=1,3,224,224, values with --range NAME=LO,HI or --value NAME=V, "
+            "or real data with --inputs FILE."
+        )
         remedy = f"Give {others}"
         if flags:
             more = f", and {len(flags) - _MOST_SHOWN} more" if len(flags) > _MOST_SHOWN else ""
