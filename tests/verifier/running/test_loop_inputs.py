@@ -195,3 +195,10 @@ def test_too_few_chunks_are_made_up_and_later_state_is_not_taken(looped):
 def test_state_that_nothing_feeds_is_warned_of(looped):
     result, _ = looped(plain_decoder(", float[1,4] conv_cache"), 2)
     assert "no output was paired with 'conv_cache'" in result.warnings[0]
+
+
+def test_a_model_that_picks_its_own_token_can_have_it_carried(looped):
+    io = "(int64[1,n] ids, int64[1,t] mask, float[1,p] past) => (int64[1,1] picked, float[1,t] present)"
+    body = "new = Cast<to=1>(ids)  present = Concat<axis=1>(past, new)  picked = ReduceSum(mask, axis)"
+    _, feeds = looped(build(body, io, axis=[1]), 3, carry="picked=ids", inputs={"ids": PROMPT})
+    assert listed(feeds, "ids") == [PROMPT.tolist(), [[3]], [[4]]]

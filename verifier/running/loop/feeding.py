@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping
 import numpy as np
 
 from partitioner.inputs.hints import Hint
-from partitioner.model.tensors import Array, TensorSpec, Values, array_dtype, is_float
+from partitioner.model.tensors import Array, TensorSpec, Values, array_dtype, is_float, is_integer
 from verifier.running.loop.roles import Count, Loop
 
 _MASKED_OUT = -1e4  # which float16 can hold
@@ -112,7 +112,13 @@ class Feeder:
         if loop.decoding is not None:
             axis = loop.decoding.axis
             return 1 if axis is None else max(int(feeds[loop.decoding.tokens].shape[axis]), 1)
-        return next((int(feeds[name].shape[1]) for name in loop.chunks if np.ndim(feeds[name]) > 1), 1)
+        # A model that picks its own token has its ids among the state.
+        ids = [
+            name for name in loop.carried.values() if name in feeds and is_integer(self._declared[name].dtype)
+        ]
+        sequences = [name for name in loop.chunks if np.ndim(feeds[name]) > 1]
+        sequences += [name for name in ids if np.ndim(feeds[name]) == 2]
+        return int(feeds[sequences[0]].shape[1]) if sequences else 1
 
     def _attended(self, feeds: Values) -> Array | None:
         """Return true for each token that is not padding, if there is a plain mask that grows."""
