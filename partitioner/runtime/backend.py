@@ -38,7 +38,9 @@ class BackendChoice:
     profile_prefix: str | None = None
     forbids_fallback: bool = False  # a model loads only if the provider takes every node
     packing: Packing = Packing.NONE  # with graph optimisation, it is always ALL
-    is_for_speed: bool = False  # a session may keep memory, and its threads may spin while it runs
+    is_for_speed: bool = (
+        False  # a session may keep rearranged weights, and its threads may spin while it runs
+    )
 
     def draws_as(self, other: BackendChoice) -> bool:
         """Tell whether random ops with equal seeds give the same numbers on both."""

@@ -89,11 +89,11 @@ class OrtBackend:
         options.graph_optimization_level = getattr(ort.GraphOptimizationLevel, f"ORT_{level}")
         options.intra_op_num_threads = self.choice.threads
         options.log_severity_level = _QUIET
+        options.enable_cpu_mem_arena = options.enable_mem_pattern = False
         if self.choice.is_for_speed:
             # Threads that went on spinning after a run would take the cores from the next part's.
             options.add_session_config_entry("session.force_spinning_stop", "1")
         else:
-            options.enable_cpu_mem_arena = options.enable_mem_pattern = False
             options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         if self.provider != CPU:
             options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")

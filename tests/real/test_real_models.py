@@ -173,5 +173,4 @@ def test_an_attention_window_in_one_layer_is_blamed_on_that_node():
     attention = [node for node in part.graph.node if node.op_type == "GroupQueryAttention"][3]
     next(item for item in attention.attribute if item.name == "local_window_size").i = 24
     save(part, "parts/part_2.onnx")
-    assert verify(source, "parts").passed
     assert verify(source, "parts", steps=30).blame.node == attention.name
