@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from functools import cache
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -40,6 +40,7 @@ def parse_dtype(name: str) -> int:
     return int(number)
 
 
+@lru_cache
 def numpy_dtype(dtype: int) -> np.dtype[Any]:
     if dtype not in _ONNX_NAMES:
         raise SeamError(
@@ -51,12 +52,12 @@ def numpy_dtype(dtype: int) -> np.dtype[Any]:
 
 def array_dtype(array: Array) -> int:
     """Return the ONNX data type of an array."""
-    return int(TensorProto.STRING) if array.dtype.kind in "OUS" else _onnx_dtype(array.dtype)
+    return _onnx_dtype(array.dtype)
 
 
-@cache
+@lru_cache
 def _onnx_dtype(dtype: np.dtype[Any]) -> int:
-    return int(helper.np_dtype_to_tensor_dtype(dtype))
+    return int(TensorProto.STRING if dtype.kind in "OUS" else helper.np_dtype_to_tensor_dtype(dtype))
 
 
 def is_float(dtype: int) -> bool:
@@ -153,9 +154,13 @@ class TensorSpec(NamedTuple):
         """Tell whether a tensor of this shape fits the declared one."""
         if self.shape is None:
             return True
-        return len(shape) == len(self.shape) and all(
-            given == size for given, size in zip(shape, self.shape, strict=True) if isinstance(size, int)
-        )
+        if len(shape) != len(self.shape):
+            return False
+        # A plain loop is quickest, and a chain asks this of every input for every token.
+        for axis, size in enumerate(self.shape):
+            if isinstance(size, int) and shape[axis] != size:
+                return False
+        return True
 
     def type_name(self) -> str:
         """Spell the type without its shape, such as `sequence(float32)`."""

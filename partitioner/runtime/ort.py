@@ -173,6 +173,8 @@ class OrtSession:
         self._raw = bool(self._narrow) and all(
             s.kind == "tensor" and s.dtype != TensorProto.STRING for s in specs
         )
+        taken = (*self._session.get_inputs(), *self._session.get_overridable_initializers())
+        self._converts_feeds = self._raw or any(needs_ml_dtypes(_spec_of(item).leaf.dtype) for item in taken)
         if self._narrow and not self._raw:
             self._session = backend.create(self._with_outputs_widened(proto), model, prefix)
         self._run_options = ort.RunOptions()
@@ -202,7 +204,9 @@ class OrtSession:
     def run(self, feeds: Values) -> Values:
         names = list(self._fetched.values())
         try:
-            given = {name: _to_ort(value, self._raw) for name, value in (feeds | self._constants).items()}
+            given = feeds | self._constants
+            if self._converts_feeds:
+                given = {name: _to_ort(value, self._raw) for name, value in given.items()}
             if self._raw:
                 results = map(_from_ort, self._session.run_with_ort_values(names, given, self._run_options))
                 return dict(zip(self._fetched, results, strict=True))
