@@ -34,6 +34,11 @@ def default_tolerance(dtype: int) -> tuple[float, float]:
     return _DEFAULTS.get(dtype_name(dtype), _NARROWER)
 
 
+def coarsest_tolerance(*dtypes: int) -> tuple[float, float]:
+    """Return the default tolerance of a tensor that has been through these types; 0 stands for none."""
+    return max(default_tolerance(dtype) for dtype in dtypes if dtype)
+
+
 class Scale(NamedTuple):
     magnitude: float  # what a default atol follows
     masked_from: float  # values of this size or more are a mask's filler, not signal

@@ -6,8 +6,10 @@ import math
 from dataclasses import dataclass, replace
 
 from partitioner.common.reasons import Kind, Reason
+from partitioner.metrics.limits import Limits
 
 HISTOGRAM_DECADES = range(-12, 5)  # bin d holds errors from 10**d up to 10**(d + 1); the ends are open
+_NO_LIMITS = Limits()
 
 
 class Objection(Kind):
@@ -72,6 +74,7 @@ class Metrics:
     top1_rows: int = 0
     top1_only: int | None = None  # the class that the source picks, if it is the same in every row
     histogram: list[int] | None = None
+    limits: Limits = _NO_LIMITS  # those that it was held to, with the defaults filled in
 
     @property
     def reason(self) -> str:
@@ -88,6 +91,18 @@ class Metrics:
     def least_sqnr_db(self) -> float:
         """Of the whole tensor, or of any group of its channels."""
         return min((db for db in (self.sqnr_db, self.channel_sqnr_db) if db is not None), default=math.inf)
+
+    @property
+    def is_beyond_figures(self) -> bool:
+        """It differs in shape, in type, in text or in being finite, and no error or SQNR measures that."""
+        kinds = () if self.is_own_fault else [objection.kind for objection in self.objections]
+        is_text = Objection.UNEQUAL in kinds and self.max_abs_error is None
+        return is_text or Objection.UNLIKE in kinds or Objection.NOT_FINITE in kinds
+
+    @property
+    def worst_error(self) -> float | None:
+        """`max_abs_error` covers only the finite values, and may be 0 beside a NaN."""
+        return math.inf if self.is_beyond_figures else self.max_abs_error
 
     def fails_only_by(self, kind: Objection) -> bool:
         return {objection.kind for objection in self.objections} == {kind}

@@ -4,16 +4,38 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
+from functools import lru_cache
 from typing import NamedTuple
 
 from partitioner.common.reasons import Reason
 from partitioner.metrics.channels import ChannelGroup
+from partitioner.metrics.closeness import coarsest_tolerance
 from partitioner.metrics.figures import Metrics, Objection, Unseen
 from partitioner.metrics.limits import Limits
+from partitioner.model.tensors import is_float
 
 GROSS_SQNR = 10  # no conversion that is worth shipping does worse
 _LEAST_GAIN_ERROR, _TOP1_GAIN_ERROR = 0.01, 0.1
 _SHARE_OF_RANGE = 0.1
+
+
+@lru_cache(256)
+def limits_in_force(limits: Limits, dtype: int, precision: int, is_unranked_output: bool) -> Limits:
+    """Fill in the defaults for a tensor, and leave out what does not apply to it.
+
+    Each value is checked if the result has an rtol. `precision` is a coarser dtype that it has been through.
+    """
+    if limits.exact:
+        return Limits(exact=True)
+    if not is_float(dtype):
+        return Limits(atol=0, rtol=0)
+    # With a top-1 limit, the outputs answer for the boundaries before them.
+    limits = replace(limits, min_top1=None) if is_unranked_output else limits
+    if not limits.has_value_limit and (limits.has_metric or limits.min_top1 is not None):
+        return limits
+    rtol, scaled = coarsest_tolerance(dtype, precision)
+    return Limits(rtol=rtol, scaled_atol=scaled).then(limits)
 
 
 class Gates(NamedTuple):
@@ -78,12 +100,7 @@ class Gates(NamedTuple):
 
     @property
     def _checks_values(self) -> bool:
-        limits = self.limits
-        # With a top-1 limit, the outputs answer for the boundaries before them.
-        is_ranked = limits.min_top1 is not None and (
-            self.metrics.top1_agreement is not None or not self.is_output
-        )
-        return limits.has_value_limit or not (limits.has_metric or is_ranked)
+        return self.metrics.limits.rtol is not None
 
     @property
     def _gain_error(self) -> float:

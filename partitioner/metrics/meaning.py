@@ -6,11 +6,12 @@ from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
-from onnx import NodeProto
+from onnx import NodeProto, TensorProto
 
 from partitioner.metrics.closeness import LEAST_FILLER, is_identical, with_filler_restored
 from partitioner.metrics.figures import Metrics, Objection
 from partitioner.metrics.forms import PLAIN, Form, form_of
+from partitioner.metrics.gates import limits_in_force
 from partitioner.metrics.limits import Limits
 from partitioner.metrics.measuring import Squashed, as_converted, describe_shape, measure, set_agreement
 from partitioner.metrics.precision import adapted, dtype_of, half_between
@@ -51,11 +52,15 @@ class Judge:
         """`form` is how `got` is stored, if that may not be the source's way."""
         if not isinstance(got, np.ndarray) or not isinstance(ref, np.ndarray):
             return measure(got, ref, limits, precision=precision, ranked=is_output)
+        picker = self._picker(name, ref)
         if (form is None or form == self.form(name, ref)) and is_identical(got, ref):
-            metrics = measure(ref, ref, limits, ranked=is_output)
+            metrics = measure(ref, ref, limits, precision=precision, ranked=is_output)
+            if picker is not None or (form and form.quantisation):
+                # Had they differed, it is the scores or the real values that would have been judged.
+                is_list = picker is not None and picker.op_type == "TopK"
+                metrics.limits = limits_in_force(limits, TensorProto.FLOAT, precision, is_list)
         else:
             metrics = self._measure_unequal(name, got, ref, limits, form, precision, is_output)
-        picker = self._picker(name, ref)
         if is_output and picker is not None and picker.op_type != "TopK" and got.shape == ref.shape:
             set_agreement(metrics, got, ref)
         return metrics

@@ -14,15 +14,15 @@ from partitioner.common.notation import format_shape
 from partitioner.metrics.channels import ChannelGroup, small_groups
 from partitioner.metrics.closeness import (
     chunks,
+    coarsest_tolerance,
     cosine,
     decibels,
-    default_tolerance,
     is_identical,
     scale_of,
     widened,
 )
 from partitioner.metrics.figures import HISTOGRAM_DECADES, Metrics, Objection
-from partitioner.metrics.gates import Gates
+from partitioner.metrics.gates import Gates, limits_in_force
 from partitioner.metrics.limits import Limits
 from partitioner.metrics.precision import adapted, dtype_of, half_between
 from partitioner.model.tensors import Array, Value, array_dtype, dtype_name, is_float
@@ -59,8 +59,10 @@ def measure(
     except Unlike as difference:
         metrics.tolerance_used = math.inf
         metrics.dtype = dtype_name(array_dtype(got)) if isinstance(got, np.ndarray) else ""
+        metrics.limits = limits_in_force(limits, dtype_of(ref), precision, ranked)
         return metrics.failed(Objection.UNLIKE(difference=str(difference)))
-    metrics.dtype = dtype_name(array_dtype(pairs[0][2])) if pairs else ""
+    dtype = array_dtype(pairs[0][2]) if pairs else 0
+    metrics.dtype = dtype_name(dtype) if pairs else ""
     sums = _Sums(metrics, limits, precision, squashed)
     is_exact = is_identical(got, ref)
     with np.errstate(all="ignore"):
@@ -72,6 +74,7 @@ def measure(
         if ranked and isinstance(ref, np.ndarray):
             _rank(metrics, got, ref, is_exact)
         sums.finish()
+    metrics.limits = limits_in_force(limits, dtype, precision, ranked and metrics.top1_agreement is None)
     if is_exact:
         return metrics
     metrics.status = "pass"
@@ -183,7 +186,7 @@ class _Sums:
 
     def _tolerance(self, ref: Array, dtype: int) -> tuple[float, float]:
         limits = self._limits
-        rtol, scaled = max(default_tolerance(kind) for kind in (dtype, self._precision) if kind)
+        rtol, scaled = coarsest_tolerance(dtype, self._precision)
         self.scaled_atol = scaled if limits.scaled_atol is None else limits.scaled_atol
         magnitude, self._masked_from = scale_of(ref)
         self.is_saturated = _is_saturated(ref, self._squashed, magnitude)
