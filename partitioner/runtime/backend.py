@@ -68,6 +68,8 @@ class Assigned(NamedTuple):
 
 
 class Session(Protocol):
+    """One that compiles when it runs also has `compile_seconds`: how much of its last run that took."""
+
     notes: list[Reason]
     """What the user should know about how the model ran, each of a kind in `Note`."""
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import time
 from types import ModuleType
 from typing import Any
 
@@ -88,6 +89,7 @@ class OpenVinoSession:
 
     def __init__(self, backend: OpenVinoBackend, model: Model) -> None:
         self.notes: list[Reason] = []
+        self.compile_seconds = 0.0
         self._backend, self._source = backend, model
         self._defaults = interface_of(model.proto, weights_of(model.proto.graph)).defaults
         self._outputs = [value.name for value in model.proto.graph.output]
@@ -112,6 +114,7 @@ class OpenVinoSession:
         self._compiled: Any = None
 
     def run(self, feeds: Values) -> Values:
+        started, self.compile_seconds = time.perf_counter(), 0.0
         if (overridden := frozenset(feeds.keys() & self._defaults)) != self._overridden:
             self._read(overridden)
         try:
@@ -121,6 +124,7 @@ class OpenVinoSession:
             if shapes != self._shapes:
                 self._compile(shapes)
             request = self._compiled.create_infer_request()
+            self.compile_seconds = time.perf_counter() - started
             request.infer(tensors)
             return dict(zip(self._outputs, map(_from_openvino, request.output_tensors), strict=True))
         except Exception as error:

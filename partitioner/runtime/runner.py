@@ -39,6 +39,7 @@ class Runner:
         self.graph = graph
         self.notes: list[Reason] = []
         self.seconds = 0.0  # that the last run took, without loading
+        self.load_seconds = 0.0  # that it waited for the model to be loaded and compiled
         self.is_random = any(map(protos.is_random, protos.all_nodes(graph.model.proto)))
         self._backend, self._tests_a_part = backend, tests_a_part
         self._exposed = [name for name in dict.fromkeys(exposed) if name not in graph.outputs]
@@ -59,13 +60,16 @@ class Runner:
     def run(self, values: Values, seed: int | None = 0) -> Values:
         """Run on those of `values` that the model takes."""
         feeds = {name: values[name] for name in (*self.graph.inputs, *self.graph.defaults) if name in values}
+        asked = time.perf_counter()
         session = self.load(seed)
         started = time.perf_counter()
         try:
             with announced(f"running {self.graph.model.name}", tests_a_part=self._tests_a_part):
                 return session.run(feeds)
         finally:
-            self.seconds, self.notes = time.perf_counter() - started, session.notes
+            compiling = getattr(session, "compile_seconds", 0.0)
+            self.seconds, self.notes = time.perf_counter() - started - compiling, session.notes
+            self.load_seconds = started - asked + compiling
             if self.is_random and seed is not None:
                 # A session's random stream moves on with each run, so each run gets a new session.
                 self.release()
