@@ -31,12 +31,13 @@ TEXT = Form((str,), "a quoted string")
 TEXTS = Form((str, list), "a quoted string, or a list of them", is_repeatable=True)
 PATH = replace(TEXT, is_path=True)
 PATHS = replace(TEXTS, is_path=True)
-SAMPLES = replace(PATHS, is_repeatable=False)
+SAMPLES = replace(PATHS)  # in Python, the samples themselves may stand in for the paths
 WORDS = replace(TEXTS, takes_many=True)
 NAMES = replace(WORDS, holds_names=True)
 NAMES_OR_NONE = replace(NAMES, may_be_bare=True)
 CUTS = replace(TEXTS, holds_names=True)
 SETTINGS = Form((dict, list, str), "a table of names and values", is_repeatable=True, holds_names=True)
+LISTS = replace(SETTINGS, wanted="a table of names and lists")  # each spelt NAME=A,B
 
 
 @dataclass(frozen=True)

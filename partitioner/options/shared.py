@@ -34,7 +34,7 @@ class InputOptions(Group):
     section = "inputs (default: generated from the graph)"
 
     inputs: Inputs | None = option(
-        SAMPLES, "PATH", "samples: pictures, .npz, .npy, .pb, .bin, Polygraphy .json, or a folder of those"
+        SAMPLES, "PATH", "samples: pictures, .npz, .npy, .pb, .bin, Polygraphy .json, or a folder; repeatable"
     )
     samples: int | None = option(WHOLE, "N", "how many to run (default: 3 generated, or all given)")
     seed: int = option(WHOLE, "N", "for inputs and random ops (default: 0)", default=0)

@@ -7,18 +7,27 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from partitioner.common.paths import to_utf8
-from partitioner.options.declaring import FLAG, NUMBERS, SAMPLES, Group, Option
+from partitioner.options.declaring import CUTS, FLAG, LISTS, NUMBERS, SAMPLES, Group, Option
 
 IN_MEMORY = "<in memory>"
 
 
 def flags_of(groups: Iterable[Group]) -> list[str]:
-    given = ((option, value) for group in groups for option, value in group.given() if option.is_repeated)
-    return [word for option, value in given for word in _words(option, value)]
+    return flags_for(pair for group in groups for pair in group.given())
+
+
+def flags_for(given: Iterable[tuple[Option, Any]]) -> list[str]:
+    return [word for option, value in given if option.is_repeated for word in _words(option, value)]
 
 
 def spelt_path(value: object) -> str:
     return to_utf8(value) if isinstance(value, str | os.PathLike) else IN_MEMORY
+
+
+def spelt_paths(value: object) -> list[str]:
+    """Spell one path or a list of them. If any item is not a path, no command can give the list."""
+    paths = list(map(spelt_path, value if isinstance(value, list | tuple) else [value]))
+    return [IN_MEMORY] if IN_MEMORY in paths else paths
 
 
 def _words(option: Option, value: Any) -> Iterator[str]:
@@ -26,13 +35,17 @@ def _words(option: Option, value: Any) -> Iterator[str]:
 
     flag = option.flag
     if option.form is FLAG:
-        yield flag
+        yield from [flag] if value else []
     elif option.form is SAMPLES or isinstance(value, str | os.PathLike):
-        yield from (flag, spelt_path(value))
+        yield from (word for path in spelt_paths(value) for word in (flag, path))
+    elif option.form is CUTS:
+        for cut in value:
+            yield from ("--cut", *([cut] if isinstance(cut, str) else map(str, cut)))
     elif option.form is NUMBERS:
         yield from (flag, ",".join(map(str, np.ravel(value).tolist())))
     elif isinstance(value, Mapping):
         for name, item in value.items():
+            item = ",".join(item) if option.form is LISTS and not isinstance(item, str) else item
             yield from (flag, f"{name}={item if isinstance(item, str) else np.asarray(item).tolist()}")
     else:
         for item in value if isinstance(value, list | tuple) else [value]:

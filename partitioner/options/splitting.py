@@ -9,6 +9,7 @@ from partitioner.common.notation import Settings
 from partitioner.common.paths import StrPath
 from partitioner.options.declaring import (
     CUTS,
+    LISTS,
     NAMES,
     NAMES_OR_NONE,
     NUMBER,
@@ -53,7 +54,7 @@ class SplitOptions(Group):
     section = "where to split"
 
     cuts: Cuts | None = option(CUTS, "A,B", "tensors or nodes; each ends one part")
-    ops: Settings = option(SETTINGS, "DEVICE=OP,OP", "a device and its ops; the rest go to cpu")
+    ops: Settings = option(LISTS, "DEVICE=OP,OP", "a device and its ops; the rest go to cpu")
     devices: StrPath | None = option(
         PATH, "FILE", "a TOML profile, or Samsung ONE's config.json or subgraphs_ios.txt"
     )
