@@ -6,7 +6,7 @@ import filecmp
 import heapq
 import os
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from onnx import ModelProto
@@ -34,6 +34,9 @@ class PartSet:
     unreadable: list[Finding]
     manifest: manifest.Manifest | None = None
     is_listed: bool = True  # a file gave the order, which was not worked out from the names
+    listed: dict[str, str] = field(
+        default_factory=dict
+    )  # the device of every file, the unreadable among them
 
 
 def find_parts(place: ModelSource, subgraphs: StrPath | None = None, source: Graph | None = None) -> PartSet:
@@ -77,9 +80,7 @@ def find_parts(place: ModelSource, subgraphs: StrPath | None = None, source: Gra
             f"{path} holds no parts", "Give the folder that `partition` wrote, or one with .onnx files."
         )
     found = _load([(to_utf8(file.name), FALLBACK_DEVICE, file, "") for file in files])
-    return PartSet(
-        in_run_order(found.parts, source.inputs if source else ()), found.unreadable, is_listed=False
-    )
+    return replace(found, parts=in_run_order(found.parts, source.inputs if source else ()), is_listed=False)
 
 
 def specs_of(tensors: list[manifest.Tensor]) -> dict[str, TensorSpec]:
@@ -121,7 +122,7 @@ def _load(
         except SeamError as error:
             kind = Problem.UNREADABLE_MAKER if tensor else Problem.UNREADABLE
             unreadable.append(Finding(file, tensor, kind(cause=error.cause, tensor=tensor)))
-    return PartSet(parts, unreadable, record)
+    return PartSet(parts, unreadable, record, listed={file: device for file, device, *_ in entries})
 
 
 def in_run_order(parts: list[Part], inputs: Collection[str]) -> list[Part]:

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import os
 import platform
 import sys
+from datetime import datetime
 from typing import Any
 
 from partitioner import __version__
 from partitioner.common.quoting import command_line
 from partitioner.model.storage.reading import ModelSource
-from partitioner.options.spelling import flags_of, spelt_path
+from partitioner.options.spelling import flags_of, spelt_path, spelt_paths
 from verifier.api.options import VerifyOptions
 from verifier.running.job import Setup
 
@@ -23,8 +25,10 @@ def describe_run(
         "source": spelt_path(source),
         "parts_path": spelt_path(parts),
         "command": command_line("verify", spelt_path(source), spelt_path(parts), *flags_of(options)),
+        "folder": _folder(),
+        "date": datetime.now().astimezone().isoformat(timespec="seconds"),
         "seed": setup.seed,
-        "inputs": "generated" if given is None else spelt_path(given),
+        "inputs": "generated" if given is None else ", ".join(spelt_paths(given)),
         "limits": setup.tolerances.general.given(),
         "versions": {
             "onnx-seam": __version__,
@@ -33,3 +37,10 @@ def describe_run(
             "platform": f"{platform.system()} {platform.machine()}",
         },
     }
+
+
+def _folder() -> str:
+    try:
+        return spelt_path(os.getcwd())
+    except OSError:  # it has been deleted, so every path was absolute
+        return os.sep

@@ -32,7 +32,7 @@ from verifier.running.aims import choose_aims
 from verifier.running.comparing import BackendAtFault, Comparer
 from verifier.running.job import Job
 from verifier.running.naming import Named
-from verifier.running.profiling import profile_parts
+from verifier.running.profiling import profile_parts, unprofiled
 from verifier.running.samples import Sampler
 from verifier.running.spreading import open_executor
 from verifier.running.tables import ChangedRows, changed_rows
@@ -85,6 +85,7 @@ class Verification:
             run["aimed"] = {str(number): words for number, words in tally.aimed.items()}
         if self._work.profile and self._first_tasks:
             run["profile"] = profile_parts(job, self._sampler.sample(self._first_tasks[0]), self._folder)
+            warnings += unprofiled(job)
         layers = self._rank_layers(warnings) if self._work.layers else None
         suspect = self._suspicion.best
         return Result(
@@ -95,14 +96,14 @@ class Verification:
             notes=[*tally.notes, *tally.recording_notes(), *tally.aim_notes()],
             problems=list(map(Remark.of, tally.problems.values())),
             changes=list(map(Remark.of, changes)),
-            parts=list(tally.summaries(job.setup.backends, suspect.part if suspect else None)),
+            parts=tally.summaries(job.setup.backends, suspect.part if suspect else None, self._found),
             report=None,
             run=run,
             rows=tally.rows,
             advice=advice,
             layers=layers,
             change_summary=conversions.summary(),
-            conversion_changes=frozenset(map(Remark.of, filter(conversions.explains, changes))),
+            conversion_changes=list(map(Remark.of, filter(conversions.explains, changes))),
             blamed_problem=Remark.of(blamed_problem) if blamed_problem else None,
             steps=steps,
         )
@@ -175,5 +176,7 @@ class Verification:
         if suspect is None or self._tally.verdict != "fail":
             blame = blame_without_a_suspect([*self._broken, *changes], self._tally.rows)
             return blame, next(iter(self._broken), None)
-        blame = blame_suspect(suspect, self._job, self._sampler, changes, self._folder)
+        blame = blame_suspect(
+            suspect, self._job, self._sampler, changes, self._folder, self._tally.missed_rate
+        )
         return blame, suspect.evidence if isinstance(suspect.evidence, Finding) and not blame.op else None

@@ -42,14 +42,15 @@ class Suspect:
     def part(self) -> str:
         return self.evidence.part
 
-    def blame(self) -> Blame:
+    def blame(self, missed_rate: str | None) -> Blame:
         evidence = self.evidence
         if isinstance(evidence, Finding):
             reason = str(evidence.reason)
         else:
-            reason = (
-                evidence.metrics.complaint
-                or "its own error is within tolerance, but grows later in the chain"
+            reason = evidence.metrics.complaint or (
+                f"its own error changes what the model picks: {missed_rate}"
+                if missed_rate
+                else "its own error is within tolerance, but grows later in the chain"
             )
         return Blame(
             evidence.part, None, evidence.tensor, sample=self.task.number, reason=reason, step=self.task.step
@@ -106,16 +107,24 @@ def blame_without_a_suspect(findings: list[Finding], rows: list[Row]) -> Blame:
 
 
 def blame_suspect(
-    suspect: Suspect, job: Job, sampler: Sampler, changes: list[Finding], folder: Path | None
+    suspect: Suspect,
+    job: Job,
+    sampler: Sampler,
+    changes: list[Finding],
+    folder: Path | None,
+    missed_rate: str | None,
 ) -> Blame:
-    """Narrow the blame to a node where that is possible, and write a reproducer into `folder`."""
-    blame, evidence = suspect.blame(), suspect.evidence
+    """Narrow the blame to a node where that is possible, and write a reproducer into `folder`.
+
+    `missed_rate` is the complaint about top-1 agreement, if nothing else fails.
+    """
+    blame, evidence = suspect.blame(missed_rate), suspect.evidence
     parts = {part.file: part for part in job.parts}
     if isinstance(evidence, Row) and evidence.mode == RECORDED:  # what a board did cannot be run again here
         _require_same_noise(job, job.setup.backends.baseline, parts[blame.part], blame)
         return blame
     sample = sampler.sample(suspect.task)
-    tracer = Tracer(job, sample, changes, folder)
+    tracer = Tracer(job, sample, changes, folder, missed_rate)
     try:
         if isinstance(evidence, Finding):
             return tracer.breaking(_with_suppliers(job, {blame.part}), blame)

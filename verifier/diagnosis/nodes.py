@@ -46,12 +46,14 @@ class _Lead(NamedTuple):
 class Tracer:
     """Works on one sample that shows the failure."""
 
-    def __init__(self, job: Job, sample: Sample, changes: list[Finding], folder: Path | None) -> None:
+    def __init__(
+        self, job: Job, sample: Sample, changes: list[Finding], folder: Path | None, missed_rate: str | None
+    ) -> None:
         """A reproducer is written into `folder`."""
         self._job, self._sample, self._changes, self._folder = job, sample, changes, folder
         self._walk = LayerWalk(Sides(job, sample.baseline), sample)
         self._judge = Judge(job.source, self._walk.source.__getitem__)
-        self._strays = 0
+        self._missed_rate, self._strays = missed_rate, 0
 
     def breaking(self, parts: list[Part], blame: Blame) -> Blame:
         """For a part that will not run, take the first layer that does not either, or that is far off."""
@@ -136,7 +138,7 @@ class Tracer:
             op=theirs.op_type,
             reason=f"it will not run: {layer.failure}"
             if metrics is None
-            else _reason(layer, metrics, limits),
+            else _reason(layer, metrics, limits, self._missed_rate),
         )
         if doubt := self._as_rewritten(lead) or self._unpaired_supply(lead):
             blame = replace(blame, reason=f"{blame.reason}; {doubt}")
@@ -175,8 +177,7 @@ class Tracer:
 
 
 def figure(metrics: Metrics) -> float:
-    is_beyond_figures = metrics.fails_only_by(Objection.UNLIKE) or metrics.fails_only_by(Objection.NOT_FINITE)
-    return -math.inf if is_beyond_figures else metrics.least_sqnr_db
+    return -math.inf if metrics.is_beyond_figures else metrics.least_sqnr_db
 
 
 def _to_fail(limits: Limits, metrics: Metrics | None) -> Limits:
@@ -188,7 +189,7 @@ def _to_fail(limits: Limits, metrics: Metrics | None) -> Limits:
     return replace(limits, scaled_atol=None, atol=metrics.atol if metrics else None)
 
 
-def _reason(layer: Layer, metrics: Metrics, limits: Limits) -> str:
+def _reason(layer: Layer, metrics: Metrics, limits: Limits, missed_rate: str | None) -> str:
     if layer.half and metrics.inf_count > metrics.ref_inf_count:
         peak = np.abs(layer.ref[np.isfinite(layer.ref)]).max(initial=0)
         overflows = f"it overflows {dtype_name(layer.half)}"
@@ -196,8 +197,10 @@ def _reason(layer: Layer, metrics: Metrics, limits: Limits) -> str:
             return f"{overflows} on the way to its result, on the source's own inputs"
         return f"{overflows}: on the source's own inputs, its values reach {peak:.3g}"
     stray = f"on the source's own inputs, it is off by up to {metrics.max_abs_error or 0:.3g}"
+    sqnr = f"on the source's own inputs, its SQNR is {metrics.least_sqnr_db:.3g} dB"
+    if metrics.status != "fail" and missed_rate:
+        return f"{sqnr}, which changes what the model picks: {missed_rate}"
     if metrics.status != "fail" and (limits.has_metric or limits.min_top1 is not None):
-        sqnr = f"on the source's own inputs, its SQNR is {metrics.least_sqnr_db:.3g} dB"
         return f"{sqnr}: within its own limits, but later tensors fail theirs"
     if metrics.status != "fail":
         return f"{stray}: within tolerance, but that grows later"

@@ -9,11 +9,13 @@ from partitioner.common.errors import counted
 from partitioner.metrics.figures import Objection
 from partitioner.metrics.limits import Tolerances
 from partitioner.parts.findings import Finding
+from partitioner.parts.loading import PartSet
 from partitioner.parts.part import Part
 from partitioner.runtime.choosing import Backends
 from verifier.judging.evidence import Evidence
 from verifier.judging.steps import StepTally
-from verifier.results.records import CHAINED, ISOLATED, RECORDED, STATUS_RANK, PartSummary, Row
+from verifier.results.records import CHAINED, ISOLATED, RECORDED, PartSummary, Row
+from verifier.results.standing import STATUS_RANK
 from verifier.running.outcome import Outcome
 
 _MOST_INPUTS_LISTED = 10
@@ -25,6 +27,7 @@ class Tally:
     def __init__(self, parts: list[Part]) -> None:
         self._parts = parts
         self._seconds: dict[str, list[float]] = {}  # total, and runs
+        self._load_seconds: dict[str, float] = {}
         self.samples = 0
         self.rows: list[Row] = []
         self.problems: dict[tuple[str, str], Finding] = {}
@@ -54,6 +57,8 @@ class Tally:
         for file, seconds in outcome.seconds.items():
             total, runs = self._seconds.get(file, (0, 0))
             self._seconds[file] = [total + seconds, runs + 1]
+        for file, seconds in outcome.load_seconds.items():
+            self._load_seconds[file] = max(seconds, self._load_seconds.get(file, 0))
 
     def add_problems(self, problems: Iterable[Finding]) -> None:
         for problem in problems:
@@ -77,6 +82,13 @@ class Tally:
     def verdict(self) -> str:
         return "fail" if self.problems else _worst_status(self.deciding_rows)
 
+    @property
+    def missed_rate(self) -> str | None:
+        """The complaint about top-1 agreement, if that is all that fails."""
+        failing = [row.metrics for row in self.deciding_rows if row.metrics.status == "fail"]
+        is_all = all(metrics.fails_only_by(Objection.TOP1) for metrics in failing) and not self.problems
+        return failing[0].complaint if failing and is_all else None
+
     def recorded_samples(self) -> Counter[str]:
         """Count the samples for which each part has a recording."""
         return Counter(
@@ -96,7 +108,16 @@ class Tally:
         listed = ", ".join(f"sample {number} at {aim}" for number, aim in self.aimed.items())
         return [f"The parts are modified, so samples were added and aimed: {listed}"] if listed else []
 
-    def summaries(self, backends: Backends, suspected: str | None) -> Iterator[PartSummary]:
+    def summaries(self, backends: Backends, suspected: str | None, found: PartSet) -> list[PartSummary]:
+        """A part that could not be read keeps its place in the chain."""
+        summaries = list(self._summaries(backends, suspected))
+        unreadable = {problem.part for problem in found.unreadable}
+        for position, (file, device) in enumerate(found.listed.items()):
+            if file in unreadable:
+                summaries.insert(position, PartSummary(file, device, "", 0, "fail", None, None, None, None))
+        return summaries
+
+    def _summaries(self, backends: Backends, suspected: str | None) -> Iterator[PartSummary]:
         rows: dict[str, list[Row]] = {}
         for row in self.rows:
             rows.setdefault(row.part, []).append(row)
@@ -116,14 +137,12 @@ class Tally:
                 str(backends.of(part.device)),
                 len(part.graph.nodes),
                 "fail" if part.file in broken else status,
-                _largest(row.metrics.max_abs_error for row in own or chained),
-                _largest(row.metrics.max_abs_error for row in chained),
+                _largest(row.metrics.worst_error for row in own or chained),
+                _largest(row.metrics.worst_error for row in chained),
                 _largest(row.noise_floor for row in chained),
                 total / runs if runs else None,
+                self._load_seconds.get(part.file),
             )
-        read = {part.file for part in self._parts}
-        for file in dict.fromkeys(part for part, _ in self.problems if part not in read):
-            yield PartSummary(file, "", "", 0, "fail", None, None, None, None)
 
 
 def _apply_top1(every: Iterable[Row], tolerances: Tolerances, over: str) -> None:

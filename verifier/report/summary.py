@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from partitioner.common.errors import counted, printable
 from partitioner.common.notation import aligned
 from partitioner.common.quoting import command_line
+from partitioner.metrics.figures import Metrics, Objection
 from verifier.diagnosis.reproducer import DATA
 from verifier.report.layer_lines import layer_lines
 from verifier.report.step_lines import step_lines
@@ -19,6 +20,16 @@ _MOST_NOTES = 15  # every kind of note on the samples fits, with room for the ba
 
 def number(value: float | None, digits: int = 3) -> str:
     return "-" if value is None else f"{value:.{digits}g}"
+
+
+def largest_error(metrics: Metrics) -> str:
+    """Where no number measures the difference, say what it is."""
+    if not metrics.is_beyond_figures:
+        return number(metrics.max_abs_error)
+    if not metrics.fails_only_by(Objection.NOT_FINITE):
+        return "unlike"
+    has_infinities = metrics.inf_count or metrics.ref_inf_count
+    return "Inf" if has_infinities and metrics.nan_count == metrics.ref_nan_count else "NaN"
 
 
 def headline(result: Result) -> str:
@@ -133,15 +144,15 @@ def _profile_notes(result: Result) -> list[str]:
 
 def _worst_tensors(result: Result) -> Iterator[str]:
     rows = worst_rows(result.rows)
-    own = {(row.part, row.tensor): row.metrics.max_abs_error for row in rows if row.mode == ISOLATED}
+    own = {(row.part, row.tensor): largest_error(row.metrics) for row in rows if row.mode == ISOLATED}
     inexact = [row for row in rows if row.mode != ISOLATED and row.metrics.status != "exact"]
     state = result.steps.carried if result.steps else {}
     culprit_part = result.blame.part if result.blame else None
 
-    def interest(row: Row) -> tuple[int, bool, bool, float]:
+    def interest(row: Row) -> tuple[int, bool, bool, tuple[float, ...]]:
         """Of hundreds of failures, the telling ones are the outputs and those where the error enters."""
         is_answer = row.role == "output" and row.tensor not in state
-        return row.badness[0], is_answer, row.part == culprit_part, row.badness[1]
+        return row.badness[0], is_answer, row.part == culprit_part, row.badness
 
     shown = sorted(inexact, key=interest, reverse=True)[:_MOST_LISTED]
     if not shown:
@@ -150,10 +161,12 @@ def _worst_tensors(result: Result) -> Iterator[str]:
         "worst tensors": [row.tensor for row in shown],
         "part": [row.part for row in shown],
         "result": [row.metrics.status for row in shown],
-        ">max error": [number(row.metrics.max_abs_error) for row in shown],
-        ">own error": [number(own.get((row.part, row.tensor))) for row in shown],
+        ">max error": [largest_error(row.metrics) for row in shown],
+        ">own error": [own.get((row.part, row.tensor), "-") for row in shown],
         ">noise floor": [number(row.noise_floor) for row in shown],
-        ">cosine": [number(row.metrics.cosine, 6) for row in shown],
+        ">cosine": [
+            number(None if row.metrics.is_beyond_figures else row.metrics.cosine, 6) for row in shown
+        ],
     }
     if all(row.noise_floor is None for row in shown):
         del columns[">noise floor"]

@@ -10,13 +10,13 @@ from partitioner.common.errors import SeamError
 from partitioner.metrics.figures import Metrics
 from partitioner.parts.findings import Finding
 from verifier.results.layers import LAYER_COLUMNS, Layers
+from verifier.results.standing import STATUS_RANK, limit_terms, limit_used, severity
 from verifier.results.steps import Steps
 
 if TYPE_CHECKING:
     import pandas
 
 CHAINED, ISOLATED, RECORDED = "chained", "isolated", "recorded"
-STATUS_RANK = {"exact": 0, "pass": 1, "fail": 2}
 
 _KEYS = ["sample", "part", "device", "tensor", "role", "mode"]
 _NOT_STORED = (
@@ -28,8 +28,9 @@ _NOT_STORED = (
     "top1_rows",
     "top1_only",
     "histogram",
+    "limits",
 )
-_ADDED = ["channel_sqnr_db"]  # these go last, so that no earlier column moves
+_ADDED = ["channel_sqnr_db", "limit", "limit_used"]  # these go last, so that no earlier column moves
 _MEASURES = [item.name for item in fields(Metrics) if item.name not in (*_NOT_STORED, *_ADDED)]
 COLUMNS = [*_KEYS, *_MEASURES, "noise_floor", "reason", *_ADDED, "step"]
 
@@ -52,8 +53,17 @@ class Row:
         return {name: getattr(self if hasattr(self, name) else self.metrics, name) for name in COLUMNS}
 
     @property
-    def badness(self) -> tuple[int, float]:
-        return STATUS_RANK[self.metrics.status], self.metrics.tolerance_used
+    def limit(self) -> str:
+        return "; ".join(limit_terms(self.metrics))
+
+    @property
+    def limit_used(self) -> float:
+        return limit_used(self.metrics)
+
+    @property
+    def badness(self) -> tuple[int, float, float]:
+        """For ordering the rows of different tensors."""
+        return STATUS_RANK[self.metrics.status], self.limit_used, self.metrics.tolerance_used
 
 
 @dataclass(frozen=True)
@@ -98,7 +108,8 @@ class PartSummary:
     own_error: float | None
     chained_error: float | None
     noise_floor: float | None
-    seconds: float | None  # a sample
+    seconds: float | None  # to run a sample
+    load_seconds: float | None = None  # the longest that a sample waited for it to load and compile
 
 
 @dataclass(frozen=True, repr=False)
@@ -120,7 +131,7 @@ class Result:
     change_summary: list[str] = field(default_factory=list)  # `changes`, grouped by kind
     layers: Layers | None = None
     blamed_problem: Remark | None = None  # the one of `problems` that `blame` tells as it is
-    conversion_changes: frozenset[Remark] = field(default=frozenset(), repr=False)  # not worth spelling out
+    conversion_changes: list[Remark] = field(default_factory=list)  # not worth spelling out
     steps: Steps | None = None
 
     @property
@@ -148,9 +159,7 @@ class Result:
 
 def worst_rows(rows: list[Row]) -> list[Row]:
     """Keep the worst sample and step of each part, tensor and mode, in run order."""
-    worst: dict[tuple[str, str, str], Row] = {}
+    samples: dict[tuple[str, str, str], list[Row]] = {}
     for row in rows:
-        key = row.part, row.tensor, row.mode
-        if key not in worst or row.badness > worst[key].badness:
-            worst[key] = row
-    return list(worst.values())
+        samples.setdefault((row.part, row.tensor, row.mode), []).append(row)
+    return [max(group, key=lambda row: severity(row.metrics)) for group in samples.values()]

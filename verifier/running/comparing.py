@@ -204,6 +204,7 @@ class _Walk:
 
     def _note_run(self, part: Part, runner: Runner) -> None:
         self._outcome.seconds[part.file] = runner.seconds
+        self._outcome.load_seconds[part.file] = runner.load_seconds
         for note in runner.notes:
             # The precision is the backend's, so it is said once for all parts.
             self._outcome.notes.append(str(note) if note.kind is Note.PRECISION else f"{part.file}: {note}")

@@ -22,6 +22,7 @@ class Outcome:
     problems: list[Finding] = field(default_factory=list)
     own_problem: Finding | None = None  # one that the part has even on the source's values
     seconds: dict[str, float] = field(default_factory=dict)
+    load_seconds: dict[str, float] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     overflow: Finding | None = None  # the first in the chain

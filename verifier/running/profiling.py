@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import json
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from partitioner.common.errors import LoadError, RunError
+from partitioner.common.errors import LoadError, RunError, quoted
 from partitioner.common.paths import to_utf8
 from partitioner.model.storage.scratch import Scratch
 from partitioner.model.tensors import Values
@@ -41,6 +42,13 @@ def profile_parts(job: Job, sample: Sample, report: Path | None) -> dict[str, di
             (report / PROFILES / f"part_{position}.json").write_bytes(trace)
         seconds[part.file] = _by_op(trace)
     return seconds
+
+
+def unprofiled(job: Job) -> Iterator[str]:
+    for name in dict.fromkeys(job.choice(part).name for part in job.parts):
+        if not abilities_of(name).profiles:
+            files = quoted(part.file for part in job.parts if job.choice(part).name == name)
+            yield f"--profile times the ops on onnxruntime only, so it leaves out what {name} ran: {files}"
 
 
 def _traced(part: Part, choice: BackendChoice, chain: Stepper, inputs: Values) -> tuple[Values, bytes | None]:
