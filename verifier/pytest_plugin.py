@@ -68,7 +68,7 @@ class _Index:
             self._line = f"index at {write_index(list(self._entries.values()), folder)}"
         except SeamError as error:
             self._line = f"no index: {error.cause}"
-        if unchecked := sum(entry.get("baseline") == "none" for entry in self._entries.values()):
+        if unchecked := sum(entry.get("baseline") in ("none", "missing") for entry in self._entries.values()):
             self._line += f"; {unchecked} of {len(self._entries)} cases had no baseline (see --seam-baseline)"
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:

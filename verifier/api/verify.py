@@ -42,6 +42,7 @@ from verifier.api.provenance import describe_run
 from verifier.api.verification import Verification
 from verifier.judging.warnings import sizes_fixed_by_parts
 from verifier.report.folder import write_report
+from verifier.report.plan import describe_plan
 from verifier.report.summary import summary
 from verifier.results.records import Result
 from verifier.running.calibrated import calibrated_ranges
@@ -185,7 +186,7 @@ def _verify(source: ModelSource, parts: ModelSource, options: VerifyOptions) -> 
         warnings = [*intake.warnings, *sizes.warnings, *result.warnings]
         result = replace(result, notes=[*fixing.notes, *intake.notes, *result.notes], warnings=warnings)
         if report is not None and folder is not None:
-            result = replace(result, report=Path(report))
+            result = replace(result, report=Path(report), plan=describe_plan(result, whole, found))
             write_report(result, folder)
     return result
 

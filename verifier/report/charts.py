@@ -1,78 +1,111 @@
-"""The geometry of the report's charts. The template draws them as SVG."""
+"""The geometry of the charts, in percent of the plot, so that a chart stretches and its text does not."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from partitioner.metrics.figures import HISTOGRAM_DECADES
-from verifier.results.records import PartSummary
+_RAIL = 13  # the room for a value that the scale cannot hold, such as 0 among logarithms
+_MOST_TICKS, _MOST_LEVELS = 12, 6
 
-WIDTH, LEFT, RIGHT = 1040, 52, 12
-TOP, FLOOR, ZERO = 12, 160, 184  # zero has a line of its own below the logarithmic range
+
+class Point(NamedTuple):
+    at: int  # its place along the axis, from 0
+    value: float
+    words: str
+
+
+class Series(NamedTuple):
+    name: str  # its class in the style sheet
+    words: str
+    points: list[Point]
+    is_joined: bool = True
 
 
 class Mark(NamedTuple):
     x: float
     y: float
-    label: str
+    words: str
+    is_flawless: bool = False
 
 
-class ErrorChart(NamedTuple):
-    series: dict[str, list[Mark]]
+class Drawn(NamedTuple):
+    series: Series
+    marks: list[Mark]
+
+
+class Chart(NamedTuple):
+    drawn: list[Drawn]
     levels: list[Mark]
+    ticks: list[Mark]
+    along: str
+    is_dense: bool
 
 
-def position(at: int, count: int) -> float:
-    return round(LEFT + (at + 0.5) * (WIDTH - LEFT - RIGHT) / count, 1)
+class Scale(NamedTuple):
+    """`linear` is infinite for the values that go on a rail above or below the rest."""
+
+    linear: Callable[[float], float]
+    label: Callable[[float], str]  # of a linear value
+    top: str
+    bottom: str
+    flawless: float
 
 
-def part_ticks(count: int) -> list[Mark]:
-    step = next(
-        size * 10**power for power in range(9) for size in (1, 2, 5) if count <= 24 * size * 10**power
-    )
-    return [Mark(position(at, count), 0, str(at)) for at in range(0, count, step)]
+ERRORS = Scale(
+    lambda error: math.log10(error) if error else -math.inf,
+    lambda power: f"{10.0**power:g}" if -4 < power < 4 else f"1e{power:g}",
+    top="NaN",
+    bottom="0",
+    flawless=0,
+)
+DECIBELS = Scale(float, "{:g} dB".format, top="exact", bottom="NaN", flawless=math.inf)
 
 
-def error_chart(parts: list[PartSummary]) -> ErrorChart | None:
-    values = {
-        "noise": [part.noise_floor for part in parts],
-        "chained": [part.chained_error for part in parts],
-        "own": [part.own_error for part in parts],
-    }
-    logs = [
-        math.log10(value) for series in values.values() for value in series if value and math.isfinite(value)
-    ]
-    if not logs:
+def chart(series: list[Series], scale: Scale, places: Sequence[object], along: str) -> Chart | None:
+    """`places` label the axis. Return None if no point has any error."""
+    series = [each._replace(points=[p for p in each.points if not math.isnan(p.value)]) for each in series]
+    if all(point.value == scale.flawless for each in series for point in each.points):
         return None
-    low = math.floor(min(logs))
-    high = max(math.ceil(max(logs)), low + 1)
-
-    def height(value: float) -> float:
-        return (
-            round(max(TOP, FLOOR - (math.log10(value) - low) / (high - low) * (FLOOR - TOP)), 1)
-            if value
-            else ZERO
-        )
-
-    series = {
-        name: [
-            Mark(position(at, len(parts)), height(value), f"{parts[at].file}: {value:.3g}")
-            for at, value in enumerate(numbers)
-            if value is not None and not math.isnan(value)
-        ]
-        for name, numbers in values.items()
+    values = [scale.linear(point.value) for each in series for point in each.points]
+    levels = _levels(list(filter(math.isfinite, values)))
+    rails = {
+        end: rail
+        for end, rail in ((math.inf, Mark(0, 0, scale.top)), (-math.inf, Mark(0, 100, scale.bottom)))
+        if end in values
     }
-    powers = range(low, min(high, 308) + 1, math.ceil((high - low) / 7))
-    levels = [
-        Mark(LEFT, ZERO, "0"),
-        *(Mark(LEFT, height(10.0**power), f"{10.0**power:g}") for power in powers),
-    ]
-    return ErrorChart({name: marks for name, marks in series.items() if marks}, levels)
+    top, bottom = _RAIL * (math.inf in rails), 100 - _RAIL * (-math.inf in rails)
+
+    def x(at: int) -> float:
+        return round((at + 0.5) * 100 / len(places), 2)
+
+    def y(value: float) -> float:
+        if value in rails:
+            return rails[value].y
+        return round(bottom - (value - levels[0]) / (levels[-1] - levels[0]) * (bottom - top), 2)
+
+    def marks(points: list[Point]) -> list[Mark]:
+        return [Mark(x(p.at), y(scale.linear(p.value)), p.words, p.value == scale.flawless) for p in points]
+
+    every = _round_step(len(places) / _MOST_TICKS)
+    return Chart(
+        [Drawn(each, marks(each.points)) for each in series if each.points],
+        [*rails.values(), *(Mark(0, y(level), scale.label(level)) for level in levels)],
+        [Mark(x(at), 100, str(places[at])) for at in range(0, len(places), every)],
+        along,
+        is_dense=len(places) > 60,
+    )
 
 
-def histogram_bars(counts: list[int]) -> list[tuple[str, int, float]]:
-    """Return each decade's label, count and share of the tallest, without the empty ends."""
-    used = [at for at, count in enumerate(counts) if count]
-    span = range(used[0], used[-1] + 1)
-    return [(str(HISTOGRAM_DECADES[at]), counts[at], counts[at] / max(counts)) for at in span]
+def _levels(values: list[float]) -> list[int]:
+    if not values:
+        return []
+    step = _round_step((max(values) - min(values)) / (_MOST_LEVELS - 1))
+    low = math.floor(min(values) / step)
+    return [level * step for level in range(low, max(math.ceil(max(values) / step), low + 1) + 1)]
+
+
+def _round_step(least: float) -> int:
+    steps = (size * 10**power for power in range(20) for size in (1, 2, 5))
+    return next(step for step in steps if step >= least)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from contextlib import AbstractContextManager
 from pathlib import Path
 
-from partitioner.common.atomic import staged_folder, visible_entries
+from partitioner.common.atomic import staged_files, staged_folder, visible_entries
 from partitioner.common.errors import SeamError
 from partitioner.common.textfiles import read_record
 from verifier.diagnosis.reproducer import REPRODUCER
@@ -44,5 +44,15 @@ def write_report(result: Result, folder: Path) -> None:
     write_csv(result.to_frame(), folder / "tensors.csv")
     if result.layers is not None:
         write_csv(result.to_frame("layers"), folder / _LAYERS)
-    (folder / "report.html").write_bytes(report_html(result).encode(errors="replace"))
+    _write_pages(result, folder)
+
+
+def rewrite_pages(result: Result, folder: Path) -> None:
+    """Bring a report up to date with what has since been added to the result's `run`."""
+    with staged_files(folder / _INDEX) as staging:
+        _write_pages(result, staging)
+
+
+def _write_pages(result: Result, folder: Path) -> None:
+    (folder / "report.html").write_bytes(report_html(result))
     (folder / _INDEX).write_bytes(report_json(result).encode())

@@ -43,11 +43,15 @@ def layer_lines(layers: Layers) -> Iterator[str]:
             ("layers restored", *(f">{point.restored}" for point in layers.curve)),
             [("SQNR in dB", *(decibels(point.sqnr_db) for point in layers.curve))],
         )
-        few = [point for point in layers.curve if point.restored <= _FEW]
-        if len(costly) > _FEW and few[-1].sqnr_db < few[0].sqnr_db + _WORTHWHILE_DB:
+        if is_spread_widely(layers):
             yield "The error is spread widely, so restoring a few layers will not mend it."
     elif costly:
         yield "There is no curve of layers restored, as the paired layers do not make up the whole model."
+
+
+def is_spread_widely(layers: Layers) -> bool:
+    few = [point.sqnr_db for point in layers.curve if point.restored <= _FEW]
+    return bool(few) and len(layers.costly) > _FEW and few[-1] < few[0] + _WORTHWHILE_DB
 
 
 def curve_basis(layers: Layers) -> str:

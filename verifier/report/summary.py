@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Iterator
 
 from partitioner.common.errors import counted, printable
@@ -12,6 +11,7 @@ from partitioner.metrics.figures import Metrics, Objection
 from verifier.diagnosis.reproducer import DATA
 from verifier.report.layer_lines import layer_lines
 from verifier.report.step_lines import step_lines
+from verifier.report.timing import seconds_by_op
 from verifier.results.records import ISOLATED, Blame, Remark, Result, Row, worst_rows
 
 _MOST_LISTED = 5
@@ -135,9 +135,7 @@ def _listed(heading: str, items: list[str], most: int = _MOST_LISTED) -> list[st
 
 
 def _profile_notes(result: Result) -> list[str]:
-    seconds: Counter[str] = Counter()
-    for by_op in result.run.get("profile", {}).values():
-        seconds.update(by_op)
+    seconds = seconds_by_op(result)
     slowest = ", ".join(f"{op} {time * 1000:.3g} ms" for op, time in seconds.most_common(_MOST_LISTED))
     return [f"Slowest ops: {slowest}"] if seconds else []
 

@@ -10,6 +10,7 @@ from partitioner.common.errors import SeamError
 from partitioner.metrics.figures import Metrics
 from partitioner.parts.findings import Finding
 from verifier.results.layers import LAYER_COLUMNS, Layers
+from verifier.results.plan import Plan
 from verifier.results.standing import STATUS_RANK, limit_terms, limit_used, severity
 from verifier.results.steps import Steps
 
@@ -130,6 +131,7 @@ class Result:
     advice: list[str] = field(default_factory=list)  # what to try next
     change_summary: list[str] = field(default_factory=list)  # `changes`, grouped by kind
     layers: Layers | None = None
+    plan: Plan | None = None  # for the page, so only with a report
     blamed_problem: Remark | None = None  # the one of `problems` that `blame` tells as it is
     conversion_changes: list[Remark] = field(default_factory=list)  # not worth spelling out
     steps: Steps | None = None

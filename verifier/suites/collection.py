@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -35,22 +36,25 @@ class CaseItem(pytest.Item):
             self.add_marker(getattr(pytest.mark, name)(**arguments))
 
     def runtest(self) -> None:
-        from verifier.suites.running import run_case
+        from verifier.report.summary import largest_error
+        from verifier.suites.running import Place, run_case
 
         root: Path = self.config.invocation_params.dir / self.config.getoption("seam_report")
         suite = self.nodeid.partition("::")[0] or self.path.name
         relative = Path(slug(suite.removesuffix(SUFFIX)), slug(self.name))
         mode, stored = self.config.getoption("seam_baseline"), self._baseline_path()
-        self.seam_entry["baseline"] = (
-            "none" if stored is None else "stored" if mode == "update" else "checked"
-        )
-        result, failure = run_case(self.case, root / relative, stored, mode == "update")
+        self.seam_entry["baseline"] = "none" if stored is None else "not checked"  # in case of an error
+        place = Place(f"{os.path.relpath(self.path)}::{self.name}", "../../../index.html")
+        result, failure = run_case(self.case, root / relative, stored, mode == "update", place)
+        beyond = (largest_error(row.metrics) for row in result.rows if row.metrics.is_beyond_figures)
         errors = [part.chained_error for part in result.parts if part.chained_error is not None]
         self.seam_entry |= {
             "verdict": result.verdict,
             "structure": result.structure,
             "parts": len(result.parts),
             "max_abs_error": max(errors, default=None),
+            "beyond_figures": next(beyond, None),
+            "baseline": result.run["case"]["baseline"],
             "report": (relative / "report" / "report.html").as_posix(),
             "message": failure.partition("\n")[0] or "; ".join(result.warnings),
         }

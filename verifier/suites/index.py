@@ -8,7 +8,7 @@ from typing import Any
 import pandas
 
 from partitioner.common.atomic import staged_files
-from verifier.report.page import render
+from verifier.report.page import index_html
 from verifier.report.spreadsheet import write_csv
 
 COLUMNS = [
@@ -30,5 +30,5 @@ def write_index(entries: list[dict[str, Any]], folder: Path) -> Path:
     page = folder / "index.html"
     with staged_files(page) as staging:
         write_csv(pandas.DataFrame(rows, columns=COLUMNS).astype({"parts": "Int64"}), staging / "index.csv")
-        (staging / page.name).write_bytes(render("index.html", rows=rows).encode(errors="replace"))
+        (staging / page.name).write_bytes(index_html(rows))
     return page

@@ -1,0 +1,88 @@
+// Choosing a part, in the picture, in the list or by a link, and what is then said of it.
+const [picture, widthChoice, partChoice] = ["plan", "plan-width", "part-choice"].map((id) => document.getElementById(id));
+const MOST_LISTED = 6;
+
+function drawPlan(width = picture.clientWidth) {
+  picture.replaceChildren(...new Picture(Math.max(width, 260), widthChoice.value, partChoice.selectedIndex).bands);
+}
+
+function partLinks(places) {
+  const link = (at) => element("a", { href: `#part-${at}`, tabindex: -1 }, plan.parts[at].file);
+  const links = places.slice(0, 3).flatMap((at) => [", ", link(at)]);
+  return [...links.slice(1), places.length > 3 ? ` and ${places.length - 3} more` : ""];
+}
+
+function tensorItem(link, ...way) {
+  const size = link.bytes === null ? "" : `, ${formatBytes(link.bytes)}`;
+  return [element("code", {}, link.tensor), " ", ...way, element("small", {}, link.type + size)];
+}
+
+function origin(link) {
+  if (link.maker !== null) return ["from ", ...partLinks([link.maker])];
+  return [link.is_input ? "from the model's inputs" : "from no part"];
+}
+
+function destination(link) {
+  if (!link.readers.length) return [link.is_output ? "for the model's outputs" : "for no other part"];
+  return ["for ", ...partLinks(link.readers), link.is_output ? " and the model's outputs" : ""];
+}
+
+function listing(heading, items, kind = "") {
+  if (!items.length) return "";
+  const list = (some) => element("ul", {}, ...some.map((item) => element("li", {}, ...[item].flat())));
+  const rest = items.length > MOST_LISTED + 1 ? items.splice(MOST_LISTED) : [];
+  const more = rest.length ? element("details", {}, element("summary", {}, `${rest.length} more`), list(rest)) : "";
+  return element("div", { class: kind }, element("h3", {}, heading), list(items), more);
+}
+
+function showPart() {
+  const at = partChoice.selectedIndex;
+  const part = plan.parts[at];
+  const facts = [`on ${part.device}`, part.backend];
+  if (part.backend) facts.push(nodesOf(part), `${formatBytes(part.weight_bytes)} of weights`, part.running);
+  const status = element("span", { class: `status ${part.tone}` }, part.status);
+  document.getElementById("part-line").replaceChildren(status, ` · ${facts.filter(Boolean).join(" · ")}`);
+  const largestFirst = (wanted) => plan.links.filter(wanted).sort((a, b) => b.bytes - a.bytes);
+  const reads = largestFirst((link) => link.readers.includes(at));
+  const makes = largestFirst((link) => link.maker === at);
+  const ops = part.ops.map(([op, count]) => (count > 1 ? `${op}\u00a0×${count}` : op)).join(", ");
+  const untold = part.remark_count - part.remarks.length;
+  document.getElementById("part-details").replaceChildren(
+    listing("Reads", reads.map((link) => tensorItem(link, ...origin(link)))),
+    listing("Makes", makes.map((link) => tensorItem(link, ...destination(link)))),
+    listing("Ops", ops ? [ops] : []),
+    listing(`Why its nodes fell back to ${part.device}`, [...part.fallbacks], "wide"),
+    listing("Rewritten", [...part.rewrites], "wide"),
+    listing("Problems and changes", [...part.remarks, ...(untold ? [`and ${untold} more`] : [])], "wide"),
+    listing("Notes", [...part.notes], "wide"),
+  );
+  drawPlan();
+}
+
+function choose(at) {
+  if (!plan.parts[at]) return;
+  partChoice.selectedIndex = at;
+  showPart();
+  document.getElementById("part").scrollIntoView({ block: "nearest" });
+}
+
+const partIn = (address) => Number(/^#part-(\d+)$/.exec(address)?.[1]);
+
+plan.parts.forEach((part) => partChoice.add(new Option(part.file)));
+partChoice.selectedIndex = plan.culprit ?? 0;
+if (!plan.parts.some((part) => part.weight_bytes)) widthChoice.value = "nodes";
+partChoice.addEventListener("change", showPart);
+widthChoice.addEventListener("change", () => drawPlan());
+document.addEventListener("click", (event) => {
+  const [drawn, link] = [event.target.closest("[data-part]"), event.target.closest("a[href^='#part-']")];
+  if (link) event.preventDefault();
+  if (drawn || link) choose(drawn ? Number(drawn.dataset.part) : partIn(link.hash));
+});
+let drawnWidth = picture.clientWidth;
+new ResizeObserver(() => {
+  if (drawnWidth !== picture.clientWidth && !matchMedia("print").matches) drawPlan((drawnWidth = picture.clientWidth));
+}).observe(picture);
+addEventListener("beforeprint", () => drawPlan(PAPER_WIDTH));
+addEventListener("afterprint", () => drawPlan());
+afterRestoring(showPart);
+choose(partIn(location.hash));
