@@ -56,11 +56,11 @@ class Scale(NamedTuple):
 ERRORS = Scale(
     lambda error: math.log10(error) if error else -math.inf,
     lambda power: f"{10.0**power:g}" if -4 < power < 4 else f"1e{power:g}",
-    top="NaN",
+    top="\u221e",
     bottom="0",
     flawless=0,
 )
-DECIBELS = Scale(float, "{:g} dB".format, top="exact", bottom="NaN", flawless=math.inf)
+DECIBELS = Scale(float, "{:g} dB".format, top="exact", bottom="-\u221e dB", flawless=math.inf)
 
 
 def chart(series: list[Series], scale: Scale, places: Sequence[object], along: str) -> Chart | None:
@@ -108,4 +108,4 @@ def _levels(values: list[float]) -> list[int]:
 
 def _round_step(least: float) -> int:
     steps = (size * 10**power for power in range(20) for size in (1, 2, 5))
-    return next(step for step in steps if step >= least)
+    return next(int(step) for step in steps if step >= least)

@@ -39,7 +39,7 @@ class Cell(NamedTuple):
 
 class Column(NamedTuple, Generic[Item]):
     heading: str
-    kind: str  # name, result, number, text or prose
+    kind: str  # name, result, number, text, lines or prose
     cell: Callable[[Item], Cell]
     is_extra: bool = False  # shown only on demand
     is_low_bad: bool = False  # so the worst first is a rising order

@@ -8,7 +8,9 @@ from typing import NamedTuple
 from partitioner.options.spelling import IN_MEMORY
 from verifier.report.layer_lines import is_spread_widely
 from verifier.report.summary import reproducer_command
-from verifier.results.records import RECORDED, Result
+from verifier.results.records import RECORDED, Result, Row
+
+_ROUNDING_DB = 60  # an error below this is not worth looking into
 
 
 class NextStep(NamedTuple):
@@ -17,24 +19,45 @@ class NextStep(NamedTuple):
     section: str | None = None  # of the page, where the rest is
 
 
-def next_steps(result: Result) -> Iterator[NextStep]:
-    case, blame = result.run.get("case"), result.blame
+def next_steps(result: Result) -> list[NextStep]:
+    advice, ranking, alone = list(map(NextStep, result.advice)), list(_ranking(result)), list(_alone(result))
+    blame = result.blame
+    if blame is None:
+        is_lossy = any(
+            row.role == "output" and row.metrics.least_sqnr_db < _ROUNDING_DB for row in result.rows
+        )
+        has_parts = not result.run.get("case", {}).get("partition_command")  # a suite deletes those it made
+        is_worth_ranking = is_lossy and (has_parts or result.layers)
+        return [*_for_the_case(result), *advice, *(ranking if is_worth_ranking else [])]
+    changed = (change for change in result.changes if change.part == blame.part)
+    if blame.is_spread or result.layers:
+        steps = [*advice, *ranking, *([] if ranking else alone)]
+    elif set(changed) - set(result.conversion_changes):  # looser limits would only hide the fault
+        steps = [*(alone or ranking), *advice]
+    else:
+        steps = [*advice, *(alone or ranking)]
+    return steps or [_last_resort(result)]
+
+
+def _for_the_case(result: Result) -> Iterator[NextStep]:
+    case = result.run.get("case")
     if case and case["accept_command"]:
         yield NextStep("If these results are right, store them as the baseline:", case["accept_command"])
     elif case and case["faults"]:
-        yield NextStep("Change the split to meet the case's expect, or change that in the suite.")
-    yield from map(NextStep, result.advice)
-    ranking, is_spread = list(_ranking(result)), blame is not None and blame.is_spread
-    if is_spread or result.layers:
-        yield from ranking
+        yield NextStep("Change the split to meet what the case expects, or change that in the suite.")
+
+
+def _alone(result: Result) -> Iterator[NextStep]:
     if command := reproducer_command(result):
-        yield NextStep(f"Run the {'costliest' if is_spread else 'faulty'} layer alone:", command)
-    elif result.problems and not result.advice:
-        yield NextStep("Replace the part that is named here, or partition the model again.")
-    elif blame and not (is_spread or result.layers):
-        yield from ranking or [NextStep("See what differs from the source.", section="changes" if result.changes else "tensors")]
-    if result.passed and not result.layers and not (case and case["partition_command"]):
-        yield from ranking
+        yield NextStep("Run that layer alone:", command)
+
+
+def _last_resort(result: Result) -> NextStep:
+    if result.problems:
+        return NextStep("Replace that part, or partition the model again.")
+    return NextStep(
+        "Look at what differs from the source.", section="changes" if result.changes else "tensors"
+    )
 
 
 def _ranking(result: Result) -> Iterator[NextStep]:
@@ -46,12 +69,19 @@ def _ranking(result: Result) -> Iterator[NextStep]:
             section="layers",
         )
     elif layers is not None and layers.costly:
-        yield NextStep(f"Restore the costliest layers, from {layers.costly[0].node!r} on.", section="layers")
-    elif layers is None and not result.problems:
-        # What a board did cannot be taken apart here.
-        if any(row.metrics.status != "exact" and row.mode != RECORDED for row in result.rows):
-            words = "Rank the layers by what each costs the outputs"
-            if IN_MEMORY in command:
-                yield NextStep(f"{words}, with layers=True.")
-            else:
-                yield NextStep(f"{words}:", f"{command} --layers")
+        yield NextStep(
+            f"The layer that is most worth restoring is {layers.costly[0].node!r}.", section="layers"
+        )
+    elif layers is None and not result.problems and any(map(_can_be_taken_apart, result.rows)):
+        words = "Rank the layers by what each costs the outputs"
+        is_python = IN_MEMORY in command
+        yield (
+            NextStep(f"{words}, with layers=True.")
+            if is_python
+            else NextStep(f"{words}:", f"{command} --layers")
+        )
+
+
+def _can_be_taken_apart(row: Row) -> bool:
+    """What a board did cannot be run again here."""
+    return row.metrics.status != "exact" and row.mode != RECORDED

@@ -22,7 +22,7 @@ from verifier.results.standing import limit_terms
 if TYPE_CHECKING:
     import jinja2
 
-_MOST_CHANGES, _MOST_CHANGES_IN_A_PART = 500, 5
+_MOST_CHANGES, _MOST_CHANGES_IN_A_PART = 500, 3
 _FLAG = re.compile(r"((?<![\w'-])--[a-z][a-z0-9-]*)")
 
 
@@ -75,7 +75,7 @@ def report_html(result: Result) -> bytes:
         verdict="fail" if case and case["faults"] else result.verdict,
         headline=summary.headline(result),
         facts=dict(_facts(result)),
-        next_steps=list(next_steps(result)),
+        next_steps=next_steps(result),
         plan=_plan(result),
         errors=plots.error_by_part(result.parts),
         histograms=plots.histograms(worst),
@@ -103,7 +103,10 @@ def _facts(result: Result) -> Iterator[tuple[str, str]]:
     yield "Parts", on if len(devices) <= 3 else f"{len(result.parts):,} on {len(devices)} devices"
     yield "Structure", result.structure
     if result.run["samples"]:
-        yield "Samples", f"{result.run['samples']:,} {'generated' if result.run['inputs'] == 'generated' else 'given'}"
+        yield (
+            "Samples",
+            f"{result.run['samples']:,} {'generated' if result.run['inputs'] == 'generated' else 'given'}",
+        )
     outputs = [row.metrics for row in result.rows if row.role == "output" and row.mode != ISOLATED]
     if measured := [metrics for metrics in outputs if metrics.worst_error is not None]:
         worst = max(measured, key=lambda metrics: metrics.worst_error or 0)
@@ -137,10 +140,12 @@ def _plan(result: Result) -> dict[str, Any] | None:
     parts = [
         {
             **vars(contents),
-            **{key: getattr(part, key) for key in ("file", "device", "backend", "nodes", "status", "seconds")},
+            **{
+                key: getattr(part, key) for key in ("file", "device", "backend", "nodes", "status", "seconds")
+            },
             "tone": grid.RESULTS[part.status][1],
             "running": part.seconds and grid.duration(part.seconds),
-            "remarks": remarks.get(part.file, [])[: _MOST_CHANGES_IN_A_PART],
+            "remarks": remarks.get(part.file, [])[:_MOST_CHANGES_IN_A_PART],
             "remark_count": len(remarks.get(part.file, ())),
             "notes": notes.get(part.file, []),
         }

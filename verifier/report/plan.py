@@ -15,7 +15,7 @@ from partitioner.parts.part import Part
 from verifier.results.plan import Contents, Link, Plan
 from verifier.results.records import Result, Row
 
-_FOR_A_DEVICE = "so that the device takes them"
+_FOR_A_DEVICE = "which a device rejects"
 _PURPOSES = {
     "fold_constants": "as their results never change",
     "shard_weight": "to meet a size cap",
@@ -116,5 +116,5 @@ class _History:
         for name in filter(self._left.__contains__, tensors):
             marks.setdefault(self._left[name].rule, []).append(name)
         for rule, names in marks.items():
-            purpose = _PURPOSES.get(rule, "as the device rejects them")
+            purpose = _PURPOSES.get(rule, "as a device rejects them")
             yield f"{rule} removed nodes at {counted(len(names), 'tensor')}, {purpose}: {quoted(names)}"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
@@ -38,7 +39,7 @@ def error_by_part(parts: list[PartSummary]) -> Chart | None:
         Series("accumulated", "accumulated error", points("chained_error")),
         Series("own", "own error", points("own_error"), is_joined=False),
     ]
-    return chart(series, ERRORS, range(len(parts)), "part")
+    return chart(series, ERRORS, range(len(parts)), "part") if len(parts) > 1 else None
 
 
 def error_by_depth(layers: Layers) -> Chart | None:
@@ -47,7 +48,8 @@ def error_by_depth(layers: Layers) -> Chart | None:
 
     def points(figure: str) -> list[Point]:
         named = ((rows[at].node, getattr(rows[at], figure)) if at in rows else ("", None) for at in depths)
-        return _points(named, decibels)
+        # Exact layers lie among the others, as on the way to a mask, and would only tear the line apart.
+        return [point for point in _points(named, decibels) if point.value != math.inf]
 
     series = [
         Series("accumulated", "accumulated SQNR", points("sqnr_db")),

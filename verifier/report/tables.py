@@ -69,10 +69,15 @@ def tensor_table(worst: list[Row], aimed: Container[str]) -> Grid:
             return cell
         return cell._replace(under=f"{decibels(channels)} in small channels")
 
+    def interest(row: Row) -> tuple[int, bool, bool, bool, tuple[float, ...]]:
+        """Among hundreds of failures, the telling ones are where the error enters, and the outputs."""
+        enters = (metrics := own(row)) is not None and metrics.status == "fail"
+        return row.badness[0], row.metrics.is_beyond_figures, enters, row.role == "output", row.badness
+
     def is_unused(limit: str) -> bool:
         return all(getattr(row.metrics.limits, limit) is None for row in worst)
 
-    rows = sorted((row for row in worst if row.mode != ISOLATED), key=lambda row: row.badness, reverse=True)
+    rows = sorted((row for row in worst if row.mode != ISOLATED), key=interest, reverse=True)
     is_exact = all(row.metrics.status == "exact" for row in worst)
     whole_sqnr = figure("sqnr_db", lambda value: low_is_bad(value, decibels))
     cosine = figure("cosine", lambda value: low_is_bad(value, lambda each: number(each, 6)))
@@ -86,7 +91,7 @@ def tensor_table(worst: list[Row], aimed: Container[str]) -> Grid:
         Column("Cosine", "number", cosine, is_unused("min_cosine"), is_low_bad=True),
         Column("MSE", "number", figure("mse", high_is_bad), is_unused("max_mse")),
         Column("Top-1", "number", figure("top1_agreement", low_is_bad), is_unused("min_top1"), True),
-        Column("Limit", "text", limit),
+        Column("Limit", "lines", limit),
         Column("Limit used", "number", lambda t: high_is_bad(t.row.limit_used, _multiple), is_exact),
         Column("Reason", "prose", lambda t: Cell(t.row.metrics.reason)),
         Column("Type", "text", lambda t: Cell(t.row.metrics.dtype + t.row.metrics.shape), not is_exact),
@@ -100,8 +105,9 @@ def tensor_table(worst: list[Row], aimed: Container[str]) -> Grid:
 
 
 def _multiple(used: float) -> str:
-    text = "\u221e" if math.isinf(used) else _count(used) if 999.5 <= used < 1e6 else number(used)
-    return f"{text}\u00d7"
+    if math.isinf(used):
+        return "\u221e"
+    return f"{_count(used) if 999.5 <= used < 1e6 else number(used)}\u00d7"
 
 
 def part_table(result: Result) -> Grid:
@@ -109,13 +115,15 @@ def part_table(result: Result) -> Grid:
     beyond = {row.part: largest_error(row.metrics) for row in result.rows if row.metrics.is_beyond_figures}
 
     def error(at: int, value: float | None) -> Cell:
-        return high_is_bad(value, lambda _: beyond.get(parts[at].file, "inf") if value == math.inf else number(value))
+        return high_is_bad(
+            value, lambda _: beyond.get(parts[at].file, "inf") if value == math.inf else number(value)
+        )
 
     columns: list[Column[int]] = [
         Column("Part", "name", lambda at: Cell(parts[at].file, -at, link=f"#part-{at}"), is_low_bad=True),
         Column("Result", "result", lambda at: result_cell(parts[at].status)),
         Column("Device", "text", lambda at: Cell(parts[at].device)),
-        Column("Backend", "prose", lambda at: Cell(parts[at].backend)),
+        Column("Backend", "text", lambda at: Cell(parts[at].backend)),
         Column("Nodes", "number", lambda at: high_is_bad(parts[at].nodes or None, _count)),
         Column("Accumulated error", "number", lambda at: error(at, parts[at].chained_error)),
         Column("Own error", "number", lambda at: error(at, parts[at].own_error)),
@@ -132,7 +140,7 @@ def layer_table(layers: Layers) -> Grid:
     def effect(row: LayerRow) -> Cell:
         """The bar is the size of the error at the outputs, beside the costliest layer's."""
         cell = low_is_bad(row.effect_db, decibels)
-        if row.effect_db is None or row.effect_db == math.inf:
+        if row.effect_db is None:
             return cell
         return cell._replace(share=1 if row.effect_db == worst else 10 ** ((worst - row.effect_db) / 20))
 
@@ -146,10 +154,12 @@ def layer_table(layers: Layers) -> Grid:
         Column("Note", "prose", lambda row: Cell(row.note)),
         Column("Least", "number", lambda row: low_is_bad(row.min), True, is_low_bad=True),
         Column("Greatest", "number", lambda row: high_is_bad(row.max), True),
-        Column("Float16 headroom", "number", lambda row: low_is_bad(row.float16_headroom, _multiple), True, True),
+        Column(
+            "Float16 headroom", "number", lambda row: low_is_bad(row.float16_headroom, _multiple), True, True
+        ),
         Column("Includes", "prose", lambda row: Cell(row.includes), True),
     ]
-    return grid(layers.rows, columns)
+    return grid([*layers.costly, *layers.unmeasured], columns)
 
 
 def case_table(entries: list[dict[str, Any]]) -> Grid:

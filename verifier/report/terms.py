@@ -3,7 +3,9 @@
 TERMS = {
     "source": "The whole model, whose results count as right.",
     "part": "One model in the chain, on one device.",
+    "backend": "The runtime that ran a part here.",
     "boundary": "A tensor that one part makes and a later one reads.",
+    "crossing": "The boundaries that are on their way at one place in the chain.",
     "sample": "One set of inputs. Each tensor is shown for the sample that did worst against its limit.",
     "structure": "Identical if every node and weight of the parts is the source's, and otherwise modified.",
     "exact": "Every bit is the source's.",
@@ -25,10 +27,13 @@ TERMS = {
     "MSE": "The mean of the squared differences.",
     "top-1": "The share of rows whose highest score is in the same place as the source's.",
     "NaN, Inf, unlike": "An error that no number measures: a value is finite on one side only, or the "
-    "shapes or types differ.",
+    "shapes or types differ. Charts draw it as infinite.",
+    "running": "The mean time that a part takes for a sample, once it is loaded.",
+    "loading": "The longest that a sample waited for a part to be loaded and compiled.",
 }
 LAYER_TERMS = {
     "layer": "An op with its weights and its quantisers.",
+    "depth": "A layer's place in run order.",
     "effect": "The SQNR of the model's outputs if only this layer differed from the source's.",
     "own SQNR": "That of the layer's result, when it is fed the source's values.",
     "accumulated SQNR": "That of the layer's result in the real chain.",

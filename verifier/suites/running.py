@@ -25,7 +25,7 @@ class Place(NamedTuple):
     """Where a case stands in a run of pytest."""
 
     test: str  # as pytest's command line selects it
-    index: str  # the page of all cases, from the case's report
+    page: str  # the page of all cases, from the case's report
 
 
 def run_case(
@@ -37,12 +37,15 @@ def run_case(
     if case.parts is None:
         partition(source, parts, force=True, **splitting)
         flags = flags_for((PARTITION_KEYS[key], value) for key, value in splitting.items())
-        partition_command = command_line("partition", spelt_path(source), "-o", spelt_path(parts), "--force", *flags)
+        partition_command = command_line(
+            "partition", spelt_path(source), "-o", spelt_path(parts), "--force", *flags
+        )
     export = folder / "export" if case.verify.get("export") else None
     if export:
         shutil.rmtree(export, ignore_errors=True)
     options: dict[str, Any] = {key: _near(value) for key, value in case.verify.items()}
-    result = verify(source, parts, **options | {"export": export, "report": folder / "report"})
+    options |= {"export": export, "report": folder / "report"}
+    result = verify(source, parts, **options)
     unmet = list(_unmet_expectations(case, result, parts)) if result.passed else []
     state, missed = _against_baseline(case, result, stored, update, is_sound=result.passed and not unmet)
     faults = unmet + missed
@@ -53,7 +56,7 @@ def run_case(
         "name": case.name,
         "faults": faults,
         "baseline": state,
-        "index": place and place.index,
+        "index": place and place.page,
         "partition_command": partition_command,
         "accept_command": accept_command,
     }

@@ -3,7 +3,10 @@ const [picture, widthChoice, partChoice] = ["plan", "plan-width", "part-choice"]
 const MOST_LISTED = 6;
 
 function drawPlan(width = picture.clientWidth) {
-  picture.replaceChildren(...new Picture(Math.max(width, 260), widthChoice.value, partChoice.selectedIndex).bands);
+  const { bands, isRoomy } = new Picture(Math.max(width, 260), widthChoice.value, partChoice.selectedIndex);
+  const scale = `The most that crosses at once is ${formatBytes(mostCrossing)}, for the largest sample.`;
+  picture.replaceChildren(...bands);
+  document.getElementById("crossing-scale").textContent = isRoomy || !passed.some((link) => link.bytes) ? "" : scale;
 }
 
 function partLinks(places) {
@@ -50,7 +53,7 @@ function showPart() {
   document.getElementById("part-details").replaceChildren(
     listing("Reads", reads.map((link) => tensorItem(link, ...origin(link)))),
     listing("Makes", makes.map((link) => tensorItem(link, ...destination(link)))),
-    listing("Ops", ops ? [ops] : []),
+    listing("Ops", ops ? [ops] : [], ops.length > 80 ? "wide" : ""),
     listing(`Why its nodes fell back to ${part.device}`, [...part.fallbacks], "wide"),
     listing("Rewritten", [...part.rewrites], "wide"),
     listing("Problems and changes", [...part.remarks, ...(untold ? [`and ${untold} more`] : [])], "wide"),

@@ -1,6 +1,6 @@
 // The picture of the plan. Parts flow from left to right, and wrap into bands as words do into lines.
 const plan = JSON.parse(document.getElementById("plan-data").textContent);
-const devices = [...new Set(plan.parts.map((part) => part.device))];
+const devices = [...new Set(plan.parts.map((part) => part.device))].sort((a, b) => (a === "cpu") - (b === "cpu"));
 const passed = plan.links.filter((link) => link.maker !== null && link.readers.length);
 const PAPER_WIDTH = 880;
 
@@ -98,7 +98,7 @@ class Picture {
   }
 
   drawCrossings() {
-    const { gap, least } = this.scale;
+    const { gap } = this.scale;
     let taken = { band: 0, x: this.left };
     crossings.forEach(({ bytes, count, isKnown }, at) => {
       const { band, x, width } = this.places[at];
@@ -114,8 +114,11 @@ class Picture {
         taken = { band, x: hasRoom ? middle + 28 : taken.x };
         return;
       }
-      const [height, breadth] = [Math.max(1, (16 * bytes) / mostCrossing), Math.min(least, 10)];
-      const bar = { class: "crossing", x: middle - breadth / 2, y: this.floor + 19 - height, width: breadth, height };
+      const height = Math.max(1, (16 * bytes) / mostCrossing);
+      const next = this.places[at + 1];
+      const reach = (beside) => gap / 2 + Math.min(beside / 2, 8);
+      const [start, end] = [middle - reach(width), middle + reach(next.band === band ? next.width : 0)];
+      const bar = { class: "crossing", x: start, y: this.floor + 19 - height, width: end - start, height };
       this.bands[band].append(element("rect", bar, element("title", {}, `After part ${at}: ${tensors} ${size}`)));
     });
   }
