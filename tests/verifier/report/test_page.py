@@ -1,0 +1,158 @@
+"""What the page says, in a real browser."""
+
+import re
+import shlex
+from datetime import datetime
+from pathlib import Path
+
+import numpy as np
+import pandas
+import pytest
+from onnxruntime.quantization import quantize_dynamic
+
+from partitioner import partition
+from tests.support.models import DYNAMIC, THREE_LAYERS, build, change_weight, int8_rounded, normal, save
+from tests.verifier.report.chains import NAMES, chain_of
+from tests.verifier.report.looking import boxes, column, commands, overflow, points, sort_by, table
+from verifier import verify
+
+
+def test_names_stay_text_and_nothing_is_fetched(visit):
+    chain_of([*NAMES, "</script><img src=x>"])
+    verify("model.onnx", "parts", report="report", layers=True)
+    page = visit()
+    assert page.title() == "fail: model.onnx" and page.locator("img").count() == 0
+    assert set(NAMES) < set(column(page, "tensors", "Tensor"))
+    assert "-flag (Mul) in part_2.onnx" in page.inner_text("#culprit")
+    assert "<script>document.title='owned'</script> from part_1.onnx" in page.inner_text("#part-details")
+
+
+def test_the_limits_are_those_that_applied_and_the_sqnr_is_the_worst(three_parts, visit):
+    Path("limits.toml").write_text('[[rule]]\ntensor = "y"\nmin_sqnr = 12\n[[rule]]\ntensor = "d"\natol = 2')
+    change_weight("parts/part_1.onnx", "w2", int8_rounded)
+    verify("model.onnx", "parts", config="limits.toml", samples=8, report="report")
+    page, stored = visit(), pandas.read_csv("report/tensors.csv").query("tensor == 'y' and mode == 'chained'")
+    rows = {row["Tensor"]: row for row in table(page, "tensors")}
+    assert (rows["y"]["Limit"], rows["d"]["Limit"]) == ("SQNR \u2265 12 dB", "atol 2, rtol 0.001")
+    assert rows["y"]["SQNR"] == f"{stored.sqnr_db.min():.1f} dB"
+    assert page.locator("#limits p").all_inner_texts() == [
+        "atol 0.0001 \u00d7 magnitude, rtol 0.001 for 2 tensors",
+        "atol 2, rtol 0.001 for 1 tensor",
+        "SQNR \u2265 12 dB for 1 tensor",
+    ]
+
+
+def test_the_first_click_on_a_column_puts_the_worst_first_and_a_nan_is_the_worst(visit):
+    names, io = "abcd", "(float[2,4] x) => (float[2,4] a, float[2,4] b, float[2,4] c, float[2,4] d)"
+    body = " ".join(f"{name} = Mul(x, k{name})" for name in names)
+    source, ours = (
+        build(body, io, **{f"k{name}": k for name, k in zip(names, factors, strict=True)})
+        for factors in ([1.0] * 4, [1.0, -1.5, np.nan, 1.00001])
+    )
+    verify(source, ours, report="report")
+    page = visit()
+    assert column(page, "tensors", "Tensor") == list("cbda")
+    assert column(page, "tensors", "Accumulated error")[0] == "NaN"
+    page.get_by_label("All columns").check()
+    for heading in ("Result", "Accumulated error", "Own error", "SQNR", "Cosine", "Limit used", "Mean error"):
+        sort_by(page, "tensors", "Tensor")
+        assert column(page, "tensors", "Tensor") == list(names)
+        sort_by(page, "tensors", heading)
+        assert column(page, "tensors", "Result")[:2] == ["fail", "fail"], heading
+        assert heading == "Result" or column(page, "tensors", "Tensor")[0] == "c"
+    sort_by(page, "tensors", "Mean error")
+    assert column(page, "tensors", "Tensor") == list("adbc")
+
+
+@pytest.mark.parametrize("size", [(1280, 720), (390, 844)])
+def test_the_reproducer_is_in_the_first_screen_and_can_be_copied(three_parts, visit, run, size):
+    change_weight("parts/part_1.onnx", "w2", lambda w: w * 1.1)
+    verify("model.onnx", "parts", report="report")
+    page = visit("report/report.html", *size)
+    assert boxes(page, "#next .command")[0]["bottom"] < size[1]
+    assert f"Run it in {Path.cwd()}" in page.inner_text("#next")
+    page.locator("#next").get_by_role("button", name="Copy").click()
+    page.get_by_role("button", name="Copied").wait_for()
+    status, out, _ = run(*shlex.split(page.evaluate("navigator.clipboard.readText()")))
+    assert status == 1 and "MatMul_c" in out and "(1 part, 1 sample)" in out
+
+
+def test_a_conversion_leads_to_its_preset_and_then_to_its_layers(visit, run):
+    quantize_dynamic(save(build(THREE_LAYERS, DYNAMIC)), "int8.onnx")
+    verify("model.onnx", "int8.onnx", report="report")
+    assert "try --config int8" in visit().locator("#next p").first.inner_text()
+    verify("model.onnx", "int8.onnx", config="int8", report="report")
+    (command,) = commands(visit(), "#next")
+    assert command == "verify model.onnx int8.onnx --config int8 --layers"
+    assert run(*shlex.split(command), "--report", "report").status == 0
+    assert "most worth restoring is 'MatMul_" in visit().inner_text("#next")
+
+
+def test_layers_are_ranked_and_drawn(visit):
+    body = "a = Mul(x, k1)  b = Neg(a)  c = Mul(b, k2)  y = Mul(c, k3)"
+    source, ours = build(body, k1=1.0, k2=1.0, k3=1.0), build(body, k1=1.001, k2=1.1, k3=1.01)
+    verify(source, ours, min_sqnr=3, layers=True, report="report")
+    page = visit()
+    assert [(row["Layer"], row["Effect"]) for row in table(page, "layers")] == [
+        ("Mul_c", "20.0 dB"),
+        ("Mul_y", "40.0 dB"),
+        ("Mul_a", "60.0 dB"),
+    ]
+    longest, second, _ = (box["width"] for box in boxes(page, "#layers .bar i"))
+    assert second / longest == pytest.approx(0.1, abs=0.01)
+    own, curve = points(page, "depth", "own"), points(page, "curve", "accumulated")
+    assert sorted(own, key=own.get) == ["Mul_c: 20.0 dB", "Mul_y: 40.0 dB", "Mul_a: 60.0 dB"]
+    assert len(points(page, "depth", "accumulated")) == 4
+    assert max(curve, key=curve.get) == "2 layers restored: 60.0 dB" and len(curve) == 3
+    assert Path("report", page.get_by_role("link", name="layers.csv").get_attribute("href")).exists()
+    assert overflow(visit(width=390)) == 0
+
+
+def test_time_has_totals_and_shares_and_the_profile_reaches_the_page(visit):
+    partition(save(build(THREE_LAYERS, DYNAMIC)), ops="npu=MatMul")
+    result = verify("model.onnx", "parts", profile=True, report="report")
+    page = visit()
+    units = {"\u00b5s": 1e-6, "ms": 1e-3, "s": 1}
+    totals = [
+        float(n) * units[u] for n, u in map(str.split, page.locator("#time-section b").all_inner_texts())
+    ]
+    spent = np.sum([(part.seconds, part.load_seconds) for part in result.parts], axis=0)
+    assert totals == pytest.approx(spent, rel=0.01)
+    shares = {}
+    for figure in page.locator(".breakdowns figure").all():
+        lines = [line.split() for line in figure.locator(".share").all_inner_texts()]
+        shares[figure.locator("h3").inner_text()] = {words[0]: int(words[-1].strip("<>%")) for words in lines}
+    assert shares["Running, by device"].keys() == {"npu", "cpu"}
+    assert shares["Running, by op"].keys() == {"MatMul", "Tanh", "Sub", "LeakyRelu"}
+    assert [sum(each.values()) for each in shares.values()] == pytest.approx([100] * 4, abs=5)
+
+
+def test_each_idea_has_one_name_and_a_line_that_explains_it(three_parts, visit):
+    change_weight("parts/part_1.onnx", "w2", lambda w: w * 1.1)
+    verify("model.onnx", "parts", layers=True, report="report")
+    page = visit()
+    terms = {term.lower() for term in page.locator(".terms dt").all_inner_texts()}
+    plain = {"tensor", "result", "reason", "type", "device", "nodes", "least", "greatest"}
+    assert {heading.lower() for heading in page.locator("th").all_text_contents()} - terms <= plain
+    assert {"exact", "pass", "fail", "inherited"} <= terms
+    stored_names = re.findall(r"(.{10}) (?:chained|isolated)", page.inner_text("main"))
+    assert stored_names == [" call this"] * 2
+    assert {"chained", "isolated"} == set(pandas.read_csv("report/tensors.csv")["mode"])
+
+
+def test_the_page_has_its_date_and_links_to_its_files(three_parts, visit):
+    before = datetime.now().astimezone().replace(microsecond=0)
+    verify("model.onnx", "parts", report="report")
+    page = visit()
+    date = datetime.fromisoformat(page.get_attribute("time", "datetime"))
+    assert before <= date <= datetime.now().astimezone() and f"{date:%Y-%m-%d}" in page.inner_text("header")
+    links = page.eval_on_selector_all("nav a", "(all) => all.map((link) => link.getAttribute('href'))")
+    assert {link for link in links if Path("report", link).is_file()} == {"tensors.csv", "report.json"}
+    assert all(page.locator(link).count() == 1 for link in links if link.startswith("#"))
+    assert commands(page, "#repeat") == ["verify model.onnx parts"] and page.locator("#next").count() == 0
+
+
+def test_no_command_is_offered_for_samples_in_memory(three_parts, visit):
+    verify("model.onnx", "parts", inputs={"x": normal(2, 4)}, report="report")
+    page = visit()
+    assert commands(page, "#repeat") == [] and "objects in memory" in page.inner_text("#repeat")
