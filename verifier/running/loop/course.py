@@ -9,7 +9,8 @@ from dataclasses import replace
 
 from partitioner.common.progress import tracked
 from partitioner.metrics.figures import Objection
-from verifier.results.records import CHAINED, ISOLATED, STATUS_RANK, Row
+from verifier.results.records import CHAINED, ISOLATED, Row
+from verifier.results.standing import STATUS_RANK
 from verifier.results.steps import StepPoint
 from verifier.running.carrying import Carried
 from verifier.running.comparing import Comparer
@@ -67,6 +68,7 @@ class _Course:
         whole.problems, whole.own_problem = step.problems, step.own_problem
         whole.overflow, whole.miss = whole.overflow or step.overflow, whole.miss or step.miss
         self._seconds.update(step.seconds)
+        whole.load_seconds = dict(Counter(whole.load_seconds) | Counter(step.load_seconds))  # the longest
 
     def whole(self) -> Outcome:
         whole = self._whole
@@ -113,14 +115,10 @@ def _is_unlike(row: Row) -> bool:
 
 
 def _largest_error(rows: Iterable[Row]) -> float | None:
-    errors = (row.metrics.max_abs_error for row in rows)
+    errors = (row.metrics.worst_error for row in rows)
     return max((error for error in errors if error is not None), default=None)
 
 
 def _least_sqnr(rows: Iterable[Row]) -> float | None:
-    figures = (-math.inf if _is_beyond_figures(row) else row.metrics.sqnr_db for row in rows)
+    figures = (-math.inf if row.metrics.is_beyond_figures else row.metrics.sqnr_db for row in rows)
     return min((figure for figure in figures if figure is not None), default=None)
-
-
-def _is_beyond_figures(row: Row) -> bool:
-    return row.metrics.fails_only_by(Objection.UNLIKE) or row.metrics.fails_only_by(Objection.NOT_FINITE)
