@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 _RAIL = 13  # the room for a value that the scale cannot hold, such as 0 among logarithms
-_MOST_TICKS, _MOST_LEVELS = 12, 6
+_MOST_TICKS, _MOST_LEVELS, _MOST_POINTS = 12, 6, 1000
 
 
 class Point(NamedTuple):
@@ -39,6 +39,7 @@ class Chart(NamedTuple):
     drawn: list[Drawn]
     levels: list[Mark]
     ticks: list[Mark]
+    events: list[Mark]
     along: str
     is_dense: bool
 
@@ -63,9 +64,15 @@ ERRORS = Scale(
 DECIBELS = Scale(float, "{:g} dB".format, top="exact", bottom="-\u221e dB", flawless=math.inf)
 
 
-def chart(series: list[Series], scale: Scale, places: Sequence[object], along: str) -> Chart | None:
-    """`places` label the axis. Return None if no point has any error."""
-    series = [each._replace(points=[p for p in each.points if not math.isnan(p.value)]) for each in series]
+def chart(
+    series: list[Series],
+    scale: Scale,
+    places: Sequence[object],
+    along: str,
+    events: Mapping[str, int] | None = None,
+) -> Chart | None:
+    """`places` label the axis, and `events` are at some of them. Return None if no point has any error."""
+    series = [each._replace(points=_thinned(each.points, scale, len(places))) for each in series]
     if all(point.value == scale.flawless for each in series for point in each.points):
         return None
     values = [scale.linear(point.value) for each in series for point in each.points]
@@ -93,9 +100,20 @@ def chart(series: list[Series], scale: Scale, places: Sequence[object], along: s
         [Drawn(each, marks(each.points)) for each in series if each.points],
         [*rails.values(), *(Mark(0, y(level), scale.label(level)) for level in levels)],
         [Mark(x(at), 100, str(places[at])) for at in range(0, len(places), every)],
+        [Mark(x(at), 0, words) for words, at in (events or {}).items()],
         along,
-        is_dense=len(places) > 60,
+        is_dense=len(places) > 24,
     )
+
+
+def _thinned(points: list[Point], scale: Scale, places: int) -> list[Point]:
+    """Of the points that would share a pixel, keep the worst."""
+    together: dict[int, list[Point]] = {}
+    for point in points:
+        if not math.isnan(point.value):
+            together.setdefault(point.at * _MOST_POINTS // places, []).append(point)
+    worst = min if scale.flawless else max
+    return [worst(group, key=lambda point: point.value) for group in together.values()]
 
 
 def _levels(values: list[float]) -> list[int]:

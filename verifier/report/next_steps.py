@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from partitioner.options.spelling import IN_MEMORY
 from verifier.report.layer_lines import is_spread_widely
-from verifier.report.summary import reproducer_command
+from verifier.report.summary import relevant_changes, reproducer_command
 from verifier.results.records import RECORDED, Result, Row
 
 _ROUNDING_DB = 60  # an error below this is not worth looking into
@@ -29,13 +29,14 @@ def next_steps(result: Result) -> list[NextStep]:
         has_parts = not result.run.get("case", {}).get("partition_command")  # a suite deletes those it made
         is_worth_ranking = is_lossy and (has_parts or result.layers)
         return [*_for_the_case(result), *advice, *(ranking if is_worth_ranking else [])]
-    changed = (change for change in result.changes if change.part == blame.part)
+    conversions = result.conversion_changes
+    is_fault = any(change not in conversions for change in relevant_changes(result)[:1])
     if blame.is_spread or result.layers:
-        steps = [*advice, *ranking, *([] if ranking else alone)]
-    elif set(changed) - set(result.conversion_changes):  # looser limits would only hide the fault
+        steps = [*advice, *(ranking or alone)]
+    elif is_fault:  # looser limits would only hide it
         steps = [*(alone or ranking), *advice]
     else:
-        steps = [*advice, *(alone or ranking)]
+        steps = [*advice, *alone, *ranking]
     return steps or [_last_resort(result)]
 
 

@@ -15,6 +15,7 @@ from partitioner.options.spelling import IN_MEMORY
 from verifier.report import grid, plots, summary, tables, terms
 from verifier.report.layer_lines import curve_basis
 from verifier.report.next_steps import next_steps
+from verifier.report.step_lines import pair_lines, step_findings
 from verifier.report.timing import timing
 from verifier.results.records import ISOLATED, Result, Row, worst_rows
 from verifier.results.standing import limit_terms
@@ -67,7 +68,8 @@ def index_html(entries: list[dict[str, Any]]) -> bytes:
 
 
 def report_html(result: Result) -> bytes:
-    worst, layers, case = worst_rows(result.rows), result.layers, result.run.get("case")
+    worst, case = worst_rows(result.rows), result.run.get("case")
+    layers, steps = result.layers, result.steps
     return _render(
         "report.html",
         result=result,
@@ -80,7 +82,7 @@ def report_html(result: Result) -> bytes:
         errors=plots.error_by_part(result.parts),
         histograms=plots.histograms(worst),
         changes=summary.relevant_changes(result)[:_MOST_CHANGES],
-        tensors=tables.tensor_table(worst, result.run.get("aimed", ())),
+        tensors=tables.tensor_table(worst, result.run.get("aimed", ()), steps),
         parts=tables.part_table(result),
         layers=layers
         and {
@@ -89,10 +91,16 @@ def report_html(result: Result) -> bytes:
             "curve": plots.restored_curve(layers),
             "curve_basis": curve_basis(layers),
         },
+        steps=steps
+        and {
+            "charts": plots.error_by_step(steps),
+            "findings": step_findings(steps),
+            "pairs": pair_lines(steps),
+        },
         timing=timing(result),
         limits=_limits(result),
         can_repeat=IN_MEMORY not in result.run["command"],
-        terms=terms.TERMS | (terms.LAYER_TERMS if layers else {}),
+        terms=terms.TERMS | (terms.LAYER_TERMS if layers else {}) | (terms.STEP_TERMS if steps else {}),
     )
 
 
@@ -107,7 +115,12 @@ def _facts(result: Result) -> Iterator[tuple[str, str]]:
             "Samples",
             f"{result.run['samples']:,} {'generated' if result.run['inputs'] == 'generated' else 'given'}",
         )
-    outputs = [row.metrics for row in result.rows if row.role == "output" and row.mode != ISOLATED]
+    if result.steps and result.steps.tokens:
+        yield "Tokens that match", f"{result.steps.matching_tokens:,} of {result.steps.tokens:,}"
+    state = result.steps.carried if result.steps else {}
+    outputs = [
+        r.metrics for r in result.rows if r.role == "output" and r.mode != ISOLATED and r.tensor not in state
+    ]
     if measured := [metrics for metrics in outputs if metrics.worst_error is not None]:
         worst = max(measured, key=lambda metrics: metrics.worst_error or 0)
         yield "Largest error in the outputs", summary.largest_error(worst)

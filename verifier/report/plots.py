@@ -13,6 +13,7 @@ from verifier.report.grid import decibels
 from verifier.report.summary import number
 from verifier.results.layers import Layers
 from verifier.results.records import ISOLATED, PartSummary, Row
+from verifier.results.steps import Steps
 
 _FIRST_HISTOGRAMS, _MOST_HISTOGRAMS = 2, 4
 
@@ -62,6 +63,34 @@ def restored_curve(layers: Layers) -> Chart | None:
     named = ((f"{counted(point.restored, 'layer')} restored", point.sqnr_db) for point in layers.curve)
     series = Series("accumulated", "SQNR of the outputs", _points(named, decibels))
     return chart([series], DECIBELS, [point.restored for point in layers.curve], "layers restored")
+
+
+def error_by_step(steps: Steps) -> dict[str, Chart]:
+    """Return the charts that have something to show, by title."""
+
+    def points(figure: str, form: Callable[[float], str]) -> list[Point]:
+        return _points(((f"step {point.step}", getattr(point, figure)) for point in steps.points), form)
+
+    firsts = {
+        "first failure": steps.first_failure,
+        "first other token": steps.first_miss.step if steps.first_miss else None,
+    }
+    events = {words: step for words, step in firsts.items() if step is not None}
+    errors = [
+        Series("state", "state", points("state_max_abs_error", number)),
+        Series("accumulated", "outputs", points("max_abs_error", number)),
+    ]
+    ratios = [
+        Series("state", "state", points("state_sqnr_db", decibels)),
+        Series("accumulated", "outputs", points("sqnr_db", decibels)),
+        Series("own", "own SQNR of the outputs", points("own_sqnr_db", decibels)),
+    ]
+    places = range(len(steps.points))
+    charts = {
+        "Accumulated error": chart(errors, ERRORS, places, "step", events),
+        "SQNR": chart(ratios, DECIBELS, places, "step", events),
+    }
+    return {title: drawn for title, drawn in charts.items() if drawn}
 
 
 def histograms(worst: list[Row]) -> list[Histogram]:

@@ -22,6 +22,7 @@ from verifier.report.summary import largest_error, number
 from verifier.results.layers import LayerRow, Layers
 from verifier.results.records import CHAINED, ISOLATED, RECORDED, Result, Row
 from verifier.results.standing import limit_terms
+from verifier.results.steps import Steps
 
 _count = "{:,.0f}".format
 
@@ -37,9 +38,10 @@ def error_cell(metrics: Metrics | None) -> Cell:
     return Cell(largest_error(metrics), metrics.worst_error)
 
 
-def tensor_table(worst: list[Row], aimed: Container[str]) -> Grid:
+def tensor_table(worst: list[Row], aimed: Container[str], steps: Steps | None) -> Grid:
     """Each tensor of a part has one row, with both its errors. `worst` has its worst sample in each mode."""
     isolated = {(row.part, row.tensor): row.metrics for row in worst if row.mode == ISOLATED}
+    state = steps.carried if steps else {}
 
     def own(row: Row) -> Metrics | None:
         # A chain that is exact throughout has only ever been fed the source's values.
@@ -48,8 +50,9 @@ def tensor_table(worst: list[Row], aimed: Container[str]) -> Grid:
 
     def name(item: _Tensor) -> Cell:
         row = item.row
-        marks = {row.part: True, "output": row.role == "output", "recorded on a board": row.mode == RECORDED}
-        return Cell(row.tensor, under=" \u00b7 ".join(filter(marks.get, marks)))
+        role = "state" if row.tensor in state else "output" if row.role == "output" else ""
+        marks = [row.part, role, "recorded on a board" if row.mode == RECORDED else ""]
+        return Cell(row.tensor, under=" \u00b7 ".join(filter(None, marks)))
 
     def limit(item: _Tensor) -> Cell:
         under = "on a sample aimed at the changes" if str(item.row.sample) in aimed else ""
@@ -72,7 +75,8 @@ def tensor_table(worst: list[Row], aimed: Container[str]) -> Grid:
     def interest(row: Row) -> tuple[int, bool, bool, bool, tuple[float, ...]]:
         """Among hundreds of failures, the telling ones are where the error enters, and the outputs."""
         enters = (metrics := own(row)) is not None and metrics.status == "fail"
-        return row.badness[0], row.metrics.is_beyond_figures, enters, row.role == "output", row.badness
+        is_answer = row.role == "output" and row.tensor not in state
+        return row.badness[0], row.metrics.is_beyond_figures, enters, is_answer, row.badness
 
     def is_unused(limit: str) -> bool:
         return all(getattr(row.metrics.limits, limit) is None for row in worst)
@@ -91,6 +95,9 @@ def tensor_table(worst: list[Row], aimed: Container[str]) -> Grid:
         Column("Cosine", "number", cosine, is_unused("min_cosine"), is_low_bad=True),
         Column("MSE", "number", figure("mse", high_is_bad), is_unused("max_mse")),
         Column("Top-1", "number", figure("top1_agreement", low_is_bad), is_unused("min_top1"), True),
+        Column(
+            "Step", "number", lambda t: low_is_bad(t.row.step if steps else None, _count), is_low_bad=True
+        ),
         Column("Limit", "lines", limit),
         Column("Limit used", "number", lambda t: high_is_bad(t.row.limit_used, _multiple), is_exact),
         Column("Reason", "prose", lambda t: Cell(t.row.metrics.reason)),

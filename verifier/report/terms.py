@@ -28,7 +28,7 @@ TERMS = {
     "top-1": "The share of rows whose highest score is in the same place as the source's.",
     "NaN, Inf, unlike": "An error that no number measures: a value is finite on one side only, or the "
     "shapes or types differ. Charts draw it as infinite.",
-    "running": "The mean time that a part takes for a sample, once it is loaded.",
+    "running": "The mean time that a part takes for a sample or a step, once it is loaded.",
     "loading": "The longest that a sample waited for a part to be loaded and compiled.",
 }
 LAYER_TERMS = {
@@ -41,6 +41,10 @@ LAYER_TERMS = {
     "float16 headroom": "How many times larger the layer's values could be before they overflow float16.",
     "restored": "Put back as the source has it, which for a quantised model means kept in float.",
 }
+STEP_TERMS = {
+    "step": "One turn of the loop, counted from 0. A decoder's step 0 takes the prompt.",
+    "state": "An output that is fed back as an input of the next step, such as a cache.",
+}
 SUITE_TERMS = {
     "outcome": "What pytest made of the case: its comparison, its expectations and its baseline together.",
     "comparison": "Whether the parts match the source: exact in every bit, pass within limits, or fail.",
@@ -48,7 +52,9 @@ SUITE_TERMS = {
     "baseline": "The figures that were last accepted. They were checked or stored; or the case uses none; "
     "or they are missing; or the case failed first, so they were not checked or not stored.",
 }
-_MEANINGS = {term.lower(): meaning for term, meaning in (SUITE_TERMS | TERMS | LAYER_TERMS).items()}
+_MEANINGS = {
+    term.lower(): meaning for term, meaning in (SUITE_TERMS | TERMS | LAYER_TERMS | STEP_TERMS).items()
+}
 
 
 def meaning_of(heading: str) -> str:

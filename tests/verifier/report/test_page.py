@@ -11,10 +11,12 @@ import pytest
 from onnxruntime.quantization import quantize_dynamic
 
 from partitioner import partition
+from tests.support.decoders import accumulator
 from tests.support.models import DYNAMIC, THREE_LAYERS, build, change_weight, int8_rounded, normal, save
 from tests.verifier.report.chains import NAMES, chain_of
 from tests.verifier.report.looking import boxes, column, commands, overflow, points, sort_by, table
 from verifier import verify
+from verifier.report.charts import ERRORS, Point, Series, chart
 
 
 def test_names_stay_text_and_nothing_is_fetched(visit):
@@ -106,6 +108,28 @@ def test_layers_are_ranked_and_drawn(visit):
     assert max(curve, key=curve.get) == "2 layers restored: 60.0 dB" and len(curve) == 3
     assert Path("report", page.get_by_role("link", name="layers.csv").get_attribute("href")).exists()
     assert overflow(visit(width=390)) == 0
+
+
+def test_error_is_drawn_against_step_with_the_first_failure(visit):
+    ones = [{"x": np.ones((1, 8), np.float32)}] * 30
+    verify(accumulator(), accumulator(0.999), min_sqnr=40, steps=30, inputs=ones, report="report")
+    counts = np.arange(1, 31)
+    errors = counts - (1 - 0.999**counts) / 0.001
+    failure, page = np.argmax(errors / counts > 0.01), visit()
+    drawn = points(page, "steps-1", "accumulated")
+    assert [float(words.split()[-1]) for words in drawn] == pytest.approx(errors, rel=0.01, abs=1e-5)
+    assert list(drawn.values()) == sorted(drawn.values()) and len(points(page, "steps-2", "own")) == 30
+    marked, dot = boxes(page, "#steps-1 .event line")[0], boxes(page, "#steps-1 .state circle")[failure]
+    assert dot["left"] < marked["left"] < dot["right"]
+    assert f"The first step that fails is step {failure}." in page.inner_text("#steps-section")
+    assert table(page, "tensors")[0]["Step"] == "29" and ", in step " in page.inner_text("#culprit")
+    assert overflow(visit(width=390)) == 0
+
+
+def test_a_long_chart_is_thinned_and_keeps_its_worst_point():
+    series = [Series("own", "", [Point(at, 5 if at == 4321 else 1, str(at)) for at in range(9000)])]
+    (marks,) = (marks for _, marks in chart(series, ERRORS, range(9000), "step").drawn)
+    assert len(marks) == 1000 and min(marks, key=lambda mark: mark.y).words == "4321"
 
 
 def test_time_has_totals_and_shares_and_the_profile_reaches_the_page(visit):

@@ -51,7 +51,7 @@ function setUpGrid(grid) {
     count.replaceChildren(
       element("span", { class: "on-screen" }, `${shown}`),
       element("span", { class: "on-paper" }, `${wanted.length}`),
-      ` of ${rows.length} ${count.dataset.noun}`,
+      ` of ${rows.length} ${count.dataset.noun}${rows.length === 1 ? "" : "s"}`,
     );
     more.hidden = !isLong;
     more.textContent = showsAll ? `Show the first ${first}` : `Show all ${wanted.length}`;
