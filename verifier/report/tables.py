@@ -78,6 +78,15 @@ def tensor_table(worst: list[Row], aimed: Container[str], steps: Steps | None) -
         is_answer = row.role == "output" and row.tensor not in state
         return row.badness[0], row.metrics.is_beyond_figures, enters, is_answer, row.badness
 
+    def used(item: _Tensor) -> Cell:
+        """A tensor may fail by something that its figures do not show."""
+        share = item.row.limit_used
+        return (
+            Cell(">1\u00d7", 1)
+            if item.row.metrics.status == "fail" and share < 1.005
+            else Cell(_multiple(share), share)
+        )
+
     def is_unused(limit: str) -> bool:
         return all(getattr(row.metrics.limits, limit) is None for row in worst)
 
@@ -99,7 +108,7 @@ def tensor_table(worst: list[Row], aimed: Container[str], steps: Steps | None) -
             "Step", "number", lambda t: low_is_bad(t.row.step if steps else None, _count), is_low_bad=True
         ),
         Column("Limit", "lines", limit),
-        Column("Limit used", "number", lambda t: high_is_bad(t.row.limit_used, _multiple), is_exact),
+        Column("Limit used", "number", used, is_exact),
         Column("Reason", "prose", lambda t: Cell(t.row.metrics.reason)),
         Column("Type", "text", lambda t: Cell(t.row.metrics.dtype + t.row.metrics.shape), not is_exact),
         Column("Mean error", "number", figure("mean_abs_error", high_is_bad), True),

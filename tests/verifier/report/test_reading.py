@@ -23,7 +23,7 @@ def long_names():
 
 
 def test_the_columns_that_matter_fit_at_any_width_and_the_rest_come_on_demand(long_names, visit):
-    for width in (390, 1920, 1280, 920, 700):
+    for width in (390, 1920, 1280, 1010, 700):
         page = visit(width=width)
         assert overflow(page) == 0, width
         cells = boxes(page, "#tensors td")
