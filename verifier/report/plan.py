@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from partitioner.common.errors import counted, quoted
+from partitioner.model import protos
 from partitioner.model.graph import Graph, Interface
 from partitioner.model.tensors import TensorSpec, dtype_name, least_bytes, raw_bytes
 from partitioner.parts.loading import PartSet, specs_of
@@ -15,6 +16,7 @@ from partitioner.parts.part import Part
 from verifier.results.plan import Contents, Link, Plan
 from verifier.results.records import Result, Row
 
+_HOLDERS = {"Constant", "If", "Loop", "Scan", "SequenceMap"}  # the standard ops that have weights inside
 _FOR_A_DEVICE = "which a device rejects"
 _PURPOSES = {
     "fold_constants": "as their results never change",
@@ -90,9 +92,8 @@ class _History:
 
     def contents(self, part: Part) -> Contents:
         graph = part.graph
-        nodes = range(len(graph.nodes))
-        labels = list(map(graph.label, nodes)) if self._reasons or self._added else []
-        holders = (index for index in nodes if graph.nodes[index].attribute)
+        labels = list(map(protos.label, graph.nodes)) if self._reasons or self._added else []
+        holders = (at for at, node in enumerate(graph.nodes) if node.op_type in _HOLDERS or node.domain)
         return Contents(
             Counter(node.op_type for node in graph.nodes).most_common(),
             sum(map(graph.weight_bytes, graph.weights)) + sum(map(graph.held_bytes, holders)),

@@ -3,19 +3,16 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.availability import need_chromium
 from tests.verifier.report.chains import alternating
+from tests.web.browser import chromium
 from verifier import verify
 
 
 @pytest.fixture(scope="package")
 def browser():
     """Playwright keeps an event loop running, so this must not outlive the package's tests."""
-    from playwright.sync_api import sync_playwright
-
-    program = need_chromium()
-    with sync_playwright() as driver:
-        yield driver.chromium.launch(executable_path=program, args=["--host-resolver-rules=MAP * ~NOTFOUND"])
+    with chromium() as launched:
+        yield launched
 
 
 @pytest.fixture(scope="package")
