@@ -7,9 +7,9 @@ def table(page, name):
         """(name) => {
             const table = document.getElementById(name);
             const shown = (elements) => Array.from(elements).filter((each) => each.checkVisibility());
-            const headings = shown(table.tHead.rows[0].cells).map((cell) => cell.innerText);
-            const texts = (row) => shown(row.cells).map((cell) => cell.firstChild?.textContent ?? "");
-            const record = (row) => Object.fromEntries(texts(row).map((text, at) => [headings[at], text]));
+            const heading = (cell) => table.tHead.rows[0].cells[cell.cellIndex].textContent;
+            const entry = (cell) => [heading(cell), cell.firstChild?.textContent ?? ""];
+            const record = (row) => Object.fromEntries(shown(row.cells).map(entry));
             return shown(table.tBodies[0].rows).map(record);
         }""",
         name,
