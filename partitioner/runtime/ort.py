@@ -6,6 +6,7 @@ import contextlib
 import ctypes
 import re
 from collections import Counter
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -36,7 +37,9 @@ from partitioner.model.tensors import (
     needs_ml_dtypes,
     raw_bytes,
 )
-from partitioner.runtime.backend import KEEP, Assigned, BackendChoice, Note, brief
+from partitioner.runtime.backend import KEEP, Assigned, BackendChoice, Note, Packing, brief
+from partitioner.runtime.hoisting import hoisted
+from partitioner.runtime.packing import depends_on_packing
 from partitioner.runtime.providers import CPU, Provider, chatter_diverted, find_provider
 
 _LEVELS = {"off": "DISABLE_ALL", "basic": "ENABLE_BASIC", "extended": "ENABLE_EXTENDED", "all": "ENABLE_ALL"}
@@ -63,6 +66,8 @@ class OrtBackend:
             self._try_provider()
 
     def load(self, model: Model) -> OrtSession:
+        if self.choice.is_for_speed and self.choice.optimization == "off" and self.provider == CPU:
+            return OrtSession(self, *hoisted(model, partial(OrtSession, self)))
         return OrtSession(self, model)
 
     def _try_provider(self) -> None:
@@ -85,10 +90,11 @@ class OrtBackend:
         options.intra_op_num_threads = self.choice.threads
         options.log_severity_level = _QUIET
         options.enable_cpu_mem_arena = options.enable_mem_pattern = False
-        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-        if self.choice.optimization == "off":
-            # Prepacking copies every weight; without it they stay mapped from the file.
-            options.add_session_config_entry("session.disable_prepacking", "1")
+        if self.choice.is_for_speed:
+            # Threads that went on spinning after a run would take the cores from the next part's.
+            options.add_session_config_entry("session.force_spinning_stop", "1")
+        else:
+            options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         if self.provider != CPU:
             options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
         for library in self.choice.custom_ops:
@@ -101,6 +107,12 @@ class OrtBackend:
                 ) from error
         return options
 
+    def _prepacks(self, proto: ModelProto) -> bool:
+        packing = self.choice.packing
+        if packing is Packing.ALL or self.choice.optimization != "off":
+            return True
+        return packing is Packing.QUANTISED and depends_on_packing(proto)
+
     def create(
         self,
         proto: ModelProto,
@@ -110,6 +122,8 @@ class OrtBackend:
     ) -> Any:
         """`home` says where the files that `proto` names lie."""
         options = self._options()
+        if not self._prepacks(proto):  # the weights then stay mapped from their file
+            options.add_session_config_entry("session.disable_prepacking", "1")
         if home is not None:
             options.add_session_config_entry(
                 "session.model_external_initializers_file_folder_path", to_utf8(home.root)
@@ -144,7 +158,9 @@ class OrtBackend:
 
 
 class OrtSession:
-    def __init__(self, backend: OrtBackend, model: Model) -> None:
+    def __init__(self, backend: OrtBackend, model: Model, constants: Values | None = None) -> None:
+        """`constants` are fed at every run."""
+        self._constants = constants or {}
         proto = _with_summed_weights_aligned(model)
         self._model = model  # keeps any temporary weight files alive
         self._provider, prefix = backend.provider, backend.choice.profile_prefix
@@ -157,6 +173,8 @@ class OrtSession:
         self._raw = bool(self._narrow) and all(
             s.kind == "tensor" and s.dtype != TensorProto.STRING for s in specs
         )
+        taken = (*self._session.get_inputs(), *self._session.get_overridable_initializers())
+        self._converts_feeds = self._raw or any(needs_ml_dtypes(_spec_of(item).leaf.dtype) for item in taken)
         if self._narrow and not self._raw:
             self._session = backend.create(self._with_outputs_widened(proto), model, prefix)
         self._run_options = ort.RunOptions()
@@ -186,7 +204,9 @@ class OrtSession:
     def run(self, feeds: Values) -> Values:
         names = list(self._fetched.values())
         try:
-            given = {name: _to_ort(value, self._raw) for name, value in feeds.items()}
+            given = feeds | self._constants
+            if self._converts_feeds:
+                given = {name: _to_ort(value, self._raw) for name, value in given.items()}
             if self._raw:
                 results = map(_from_ort, self._session.run_with_ort_values(names, given, self._run_options))
                 return dict(zip(self._fetched, results, strict=True))

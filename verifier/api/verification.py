@@ -21,6 +21,7 @@ from verifier.diagnosis.ranking import MOST_SAMPLES, rank_layers
 from verifier.judging.advice import atol_advice, data_advice, preset_advice, rule_advice, wiring_advice
 from verifier.judging.conversions import Conversions
 from verifier.judging.interface import frozen_boundaries, reordered_interfaces
+from verifier.judging.steps import token_warnings
 from verifier.judging.structure import Change, find_changes
 from verifier.judging.tally import Tally
 from verifier.judging.verdict import decide
@@ -31,11 +32,12 @@ from verifier.running.aims import choose_aims
 from verifier.running.comparing import BackendAtFault, Comparer
 from verifier.running.job import Job
 from verifier.running.naming import Named
-from verifier.running.profiling import profile_parts
-from verifier.running.samples import Sampler, Task, Tasks
+from verifier.running.profiling import profile_parts, unprofiled
+from verifier.running.samples import Sampler
 from verifier.running.shards import changed_shard_rows
 from verifier.running.spreading import open_executor
 from verifier.running.tables import ChangedRows, changed_rows
+from verifier.running.tasks import Task, Tasks
 
 
 class Verification:
@@ -70,6 +72,9 @@ class Verification:
         warnings = [*warnings, *self._named.warnings, *found_warnings]
         if tally.samples:
             warnings += run_warnings(job, tally, verdict)
+        steps = tally.steps.record(job, tally.usual_rows)
+        if verdict != "fail":
+            warnings += token_warnings(job, steps)
         if changes and verdict != "fail" and self._first_tasks:
             warnings += probe_changes(job, self._sampler.sample(self._first_tasks[0]), changes, tables)
         blame, blamed_problem = self._blame(changes) if verdict == "fail" else (None, None)
@@ -82,6 +87,7 @@ class Verification:
             run["aimed"] = {str(number): words for number, words in tally.aimed.items()}
         if self._work.profile and self._first_tasks:
             run["profile"] = profile_parts(job, self._sampler.sample(self._first_tasks[0]), self._folder)
+            warnings += unprofiled(job)
         layers = self._rank_layers(warnings) if self._work.layers else None
         suspect = self._suspicion.best
         return Result(
@@ -92,15 +98,16 @@ class Verification:
             notes=[*tally.notes, *tally.recording_notes(), *tally.aim_notes()],
             problems=list(map(Remark.of, tally.problems.values())),
             changes=list(map(Remark.of, changes)),
-            parts=list(tally.summaries(job.setup.backends, suspect.part if suspect else None)),
+            parts=tally.summaries(job.setup.backends, suspect.part if suspect else None, self._found),
             report=None,
             run=run,
             rows=tally.rows,
             advice=advice,
             layers=layers,
             change_summary=conversions.summary(),
-            conversion_changes=frozenset(map(Remark.of, filter(conversions.explains, changes))),
+            conversion_changes=list(map(Remark.of, filter(conversions.explains, changes))),
             blamed_problem=Remark.of(blamed_problem) if blamed_problem else None,
+            steps=steps,
         )
 
     def _compare(self, tasks: Tasks) -> tuple[list[Finding], list[str]]:
@@ -133,14 +140,16 @@ class Verification:
     def _run_samples(self, tasks: Tasks) -> None:
         with open_executor(self._job, self._sampler, self._processes, self._work.scheduler) as executor:
             for task, outcome in tracked(executor.run(tasks.items), "Samples", tasks.total):
+                self._tally.add(outcome)
+                if outcome.telling is not None:  # all that follows looks at one step of the loop
+                    task, outcome = task._replace(step=outcome.telling.step), outcome.telling
                 if len(self._first_tasks) < (MOST_SAMPLES if self._work.layers else 1):
                     self._first_tasks.append(task)
-                self._tally.add(outcome)
                 self._suspicion.add(task, outcome)
 
     def _run_aimed(self, tables: list[ChangedRows]) -> None:
         tally, comparer = self._tally, Comparer(self._job)
-        elements = sum(row.metrics.elements for row in tally.deciding_rows if row.sample == 0)
+        elements = sum(row.metrics.elements for row in tally.deciding_rows if row.sample == row.step == 0)
         aims = list(choose_aims(self._job.source, tables, elements))
         for aim in tracked(aims, "Samples aimed at the changes", len(aims)):
             sample = self._sampler.aimed(tally.samples, aim)
@@ -169,5 +178,7 @@ class Verification:
         if suspect is None or self._tally.verdict != "fail":
             blame = blame_without_a_suspect([*self._broken, *changes], self._tally.rows)
             return blame, next(iter(self._broken), None)
-        blame = blame_suspect(suspect, self._job, self._sampler, changes, self._folder)
+        blame = blame_suspect(
+            suspect, self._job, self._sampler, changes, self._folder, self._tally.missed_rate
+        )
         return blame, suspect.evidence if isinstance(suspect.evidence, Finding) and not blame.op else None

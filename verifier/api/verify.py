@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from partitioner.common.errors import SeamError
 from partitioner.common.notation import Settings, parse_settings, whole_number
 from partitioner.common.paths import StrPath
 from partitioner.metrics.limits import read_tolerances
+from partitioner.model.graph import Graph
 from partitioner.model.storage.reading import ModelSource
 from partitioner.options.shared import (
     BackendOptions,
@@ -23,14 +25,24 @@ from partitioner.options.shared import (
 )
 from partitioner.parts.loading import find_parts, load_source
 from partitioner.parts.manifest import rules_by_node
+from partitioner.runtime.backend import Packing
 from partitioner.runtime.choosing import choose_backends
+from partitioner.runtime.packing import depends_on_packing
 from partitioner.runtime.registry import has_onnxruntime
 from verifier.api.folders import output_folders
-from verifier.api.options import BoardOptions, FileOptions, PairingOptions, VerifyOptions, WorkOptions
+from verifier.api.options import (
+    BoardOptions,
+    FileOptions,
+    LoopOptions,
+    PairingOptions,
+    VerifyOptions,
+    WorkOptions,
+)
 from verifier.api.provenance import describe_run
 from verifier.api.verification import Verification
 from verifier.judging.warnings import sizes_fixed_by_parts
 from verifier.report.folder import write_report
+from verifier.report.plan import describe_plan
 from verifier.report.summary import summary
 from verifier.results.records import Result
 from verifier.running.calibrated import calibrated_ranges
@@ -40,6 +52,9 @@ from verifier.running.naming import with_source_names
 from verifier.running.recordings import sample_folders
 from verifier.running.samples import choose_tasks
 from verifier.running.sizes import InputSizes
+
+if TYPE_CHECKING:
+    from verifier.running.loop.roles import Loop
 
 
 def verify(
@@ -56,6 +71,8 @@ def verify(
     dim: Settings = None,
     range: Settings = None,
     value: Settings = None,
+    steps: int | None = None,
+    carry: Settings = None,
     atol: float | None = None,
     rtol: float | None = None,
     min_cosine: float | None = None,
@@ -90,6 +107,7 @@ def verify(
         ImageOptions(image_mean, image_std, image_order),
         SizeOptions(shape, dim),
         ValueOptions(range, value),
+        LoopOptions(steps, carry),
         LimitOptions(atol, rtol, min_cosine, min_sqnr, max_mse, min_top1, exact, config),
         PairingOptions(rename, partial),
         BackendOptions(backend, provider, graph_optimization, threads, custom_ops),
@@ -113,6 +131,10 @@ def _verify(source: ModelSource, parts: ModelSource, options: VerifyOptions) -> 
     tolerances, backends = read_tolerances(options.limits), choose_backends(options.backends)
     backends.create()
     whole = load_source(source)
+    # Packing moves a float product's last bits too, so if the source is packed, every part has to be.
+    backends = backends.with_packing(
+        Packing.ALL if depends_on_packing(whole.model.proto) else Packing.QUANTISED
+    )
     found = find_parts(parts, options.files.subgraphs, whole)
     part_sizes, _ = sizes_fixed_by_parts(whole.inputs | whole.defaults, found)
     fixing = find_fixing(whole, found, options.values, part_sizes)
@@ -124,13 +146,17 @@ def _verify(source: ModelSource, parts: ModelSource, options: VerifyOptions) -> 
         backends.check_devices({part.device for part in found.parts})
     sizes = InputSizes(whole, found.parts, options.sizes, fixing)
     specs, warnings = sizes_fixed_by_parts(sizes.chosen, found)
+    loop = _find_loop(graph, options)
+    warnings += loop.warnings() if loop else ()
     intake = sizes.intake(graph, specs, options.images)
+    if loop is not None:
+        intake.require_only(loop.leading, are_chunks=bool(loop.chunks))
     if not has_onnxruntime():
         warnings.append("onnxruntime is not installed, so onnx's slow ReferenceEvaluator stands in for it")
     report, export, recorded = options.files.report, options.board.export, options.board.recorded
     recordings = [] if recorded is None else sample_folders(Path(recorded).absolute())
-    tasks = choose_tasks(graph, options.inputs, recordings, sizes, intake)
-    if tasks.are_given and any(value for _, value in steering.given()):
+    tasks = choose_tasks(graph, options.inputs, recordings, sizes, intake, loop)
+    if tasks.are_given and loop is None and any(value for _, value in steering.given()):
         warnings.append("--range and --value steer generated inputs, and these were given")
     ranges, values = (parse_settings(steering.range, "--range"), parse_settings(steering.value, "--value"))
     calibrated = {} if tasks.are_given else calibrated_ranges(graph, found.parts)
@@ -153,12 +179,29 @@ def _verify(source: ModelSource, parts: ModelSource, options: VerifyOptions) -> 
             options.pairing.partial,
             fixing,
             rules_by_node(found.manifest),
+            loop,
         )
         verification = Verification(Job(graph, found.parts, setup), named, options.work, folder)
         result = verification.run(tasks, describe_run(source, parts, options, setup), warnings)
         warnings = [*intake.warnings, *sizes.warnings, *result.warnings]
         result = replace(result, notes=[*fixing.notes, *intake.notes, *result.notes], warnings=warnings)
         if report is not None and folder is not None:
-            result = replace(result, report=Path(report))
+            result = replace(result, report=Path(report), plan=describe_plan(result, whole, found))
             write_report(result, folder)
     return result
+
+
+def _find_loop(source: Graph, options: VerifyOptions) -> Loop | None:
+    if options.loop.steps is None:
+        if options.loop.carry:
+            raise SeamError("--carry pairs the state of a loop, and no loop was asked for", "Add --steps N.")
+        return None
+    steps = whole_number(options.loop.steps, "--steps", 1)
+    for option, _ in options.board.given():
+        raise SeamError(
+            f"{option.flag} is for parts that run alone, and with --steps they run on their own state",
+            "Leave out --steps, and give the state to test with --inputs.",
+        )
+    from verifier.running.loop.roles import find_loop
+
+    return find_loop(source, steps, options.loop.carry)

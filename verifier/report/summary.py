@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Iterator
 
 from partitioner.common.errors import counted, printable
 from partitioner.common.notation import aligned
 from partitioner.common.quoting import command_line
+from partitioner.metrics.figures import Metrics, Objection
 from verifier.diagnosis.reproducer import DATA
 from verifier.report.layer_lines import layer_lines
+from verifier.report.step_lines import step_lines
+from verifier.report.timing import seconds_by_op
 from verifier.results.records import ISOLATED, Blame, Remark, Result, Row, worst_rows
 
 _MOST_LISTED = 5
@@ -20,9 +22,20 @@ def number(value: float | None, digits: int = 3) -> str:
     return "-" if value is None else f"{value:.{digits}g}"
 
 
+def largest_error(metrics: Metrics) -> str:
+    """Where no number measures the difference, say what it is."""
+    if not metrics.is_beyond_figures:
+        return number(metrics.max_abs_error)
+    if not metrics.fails_only_by(Objection.NOT_FINITE):
+        return "unlike"
+    has_infinities = metrics.inf_count or metrics.ref_inf_count
+    return "Inf" if has_infinities and metrics.nan_count == metrics.ref_nan_count else "NaN"
+
+
 def headline(result: Result) -> str:
     rows = [row for row in worst_rows(result.rows) if row.mode != ISOLATED]
     scope = f"{counted(len(result.parts), 'part')}, {counted(result.run['samples'], 'sample')}"
+    scope += f", {counted(result.steps.count, 'step')}" if result.steps else ""
     tensors = counted(len(rows), "compared tensor")
     if result.problems:
         return f"the chain is broken ({counted(len(result.problems), 'problem')})"
@@ -82,7 +95,12 @@ def reproducer_command(result: Result) -> str | None:
 def summary(result: Result, *, with_warnings: bool = False) -> str:
     lines = [f"{result.verdict.upper()}: {headline(result)}"]
     if result.blame:
-        lines += ["", f"Culprit: {culprit(result.blame)}", f"  {result.blame.reason}"]
+        when = (
+            ""
+            if result.blame.step is None
+            else f", in sample {result.blame.sample} at step {result.blame.step}"
+        )
+        lines += ["", f"Culprit: {culprit(result.blame)}{when}", f"  {result.blame.reason}"]
     others = [problem for problem in result.problems if problem != result.blamed_problem]
     lines += _listed("Problems:", [f"{problem.part}: {problem.message}" for problem in others])
     if result.changes:
@@ -90,6 +108,7 @@ def summary(result: Result, *, with_warnings: bool = False) -> str:
         lines += [f"  {line}" for line in change_lines(result)]
     elif result.structure == "identical":
         lines += ["", "Structure: identical; every node and weight is the source's"]
+    lines += step_lines(result.steps) if result.steps else ()
     lines += _worst_tensors(result)
     lines += layer_lines(result.layers) if result.layers else ()
     lines += _listed("Notes:", result.notes + _profile_notes(result), _MOST_NOTES)
@@ -116,22 +135,22 @@ def _listed(heading: str, items: list[str], most: int = _MOST_LISTED) -> list[st
 
 
 def _profile_notes(result: Result) -> list[str]:
-    seconds: Counter[str] = Counter()
-    for by_op in result.run.get("profile", {}).values():
-        seconds.update(by_op)
+    seconds = seconds_by_op(result)
     slowest = ", ".join(f"{op} {time * 1000:.3g} ms" for op, time in seconds.most_common(_MOST_LISTED))
     return [f"Slowest ops: {slowest}"] if seconds else []
 
 
 def _worst_tensors(result: Result) -> Iterator[str]:
     rows = worst_rows(result.rows)
-    own = {(row.part, row.tensor): row.metrics.max_abs_error for row in rows if row.mode == ISOLATED}
+    own = {(row.part, row.tensor): largest_error(row.metrics) for row in rows if row.mode == ISOLATED}
     inexact = [row for row in rows if row.mode != ISOLATED and row.metrics.status != "exact"]
+    state = result.steps.carried if result.steps else {}
     culprit_part = result.blame.part if result.blame else None
 
-    def interest(row: Row) -> tuple[int, bool, bool, float]:
+    def interest(row: Row) -> tuple[int, bool, bool, tuple[float, ...]]:
         """Of hundreds of failures, the telling ones are the outputs and those where the error enters."""
-        return row.badness[0], row.role == "output", row.part == culprit_part, row.badness[1]
+        is_answer = row.role == "output" and row.tensor not in state
+        return row.badness[0], is_answer, row.part == culprit_part, row.badness
 
     shown = sorted(inexact, key=interest, reverse=True)[:_MOST_LISTED]
     if not shown:
@@ -140,10 +159,12 @@ def _worst_tensors(result: Result) -> Iterator[str]:
         "worst tensors": [row.tensor for row in shown],
         "part": [row.part for row in shown],
         "result": [row.metrics.status for row in shown],
-        ">max error": [number(row.metrics.max_abs_error) for row in shown],
-        ">own error": [number(own.get((row.part, row.tensor))) for row in shown],
+        ">max error": [largest_error(row.metrics) for row in shown],
+        ">own error": [own.get((row.part, row.tensor), "-") for row in shown],
         ">noise floor": [number(row.noise_floor) for row in shown],
-        ">cosine": [number(row.metrics.cosine, 6) for row in shown],
+        ">cosine": [
+            number(None if row.metrics.is_beyond_figures else row.metrics.cosine, 6) for row in shown
+        ],
     }
     if all(row.noise_floor is None for row in shown):
         del columns[">noise floor"]
