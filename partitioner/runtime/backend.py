@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from enum import Enum, auto
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, runtime_checkable
 
 from partitioner.common.reasons import Kind, Reason
 from partitioner.common.temporary import using_temporary_space
@@ -75,6 +75,12 @@ class Session(Protocol):
 
     def run(self, feeds: Values) -> Values:
         """Return every output, or raise RunError."""
+
+
+@runtime_checkable
+class WritesInPlace(Protocol):
+    def run_into(self, feeds: Values, room: Values) -> Values:
+        """Run as a Session does, and write the outputs that `room` names into its arrays if possible."""
 
 
 class Backend(Protocol):

@@ -170,9 +170,8 @@ class OrtSession:
         self._fetched = {name: name for name in self.output_types}
         # `run` cannot return types that NumPy lacks, and `run_with_ort_values` takes only numeric tensors.
         specs = [*self.output_types.values(), *map(_spec_of, self._session.get_inputs())]
-        self._raw = bool(self._narrow) and all(
-            s.kind == "tensor" and s.dtype != TensorProto.STRING for s in specs
-        )
+        self._is_numeric = all(s.kind == "tensor" and s.dtype != TensorProto.STRING for s in specs)
+        self._raw = bool(self._narrow) and self._is_numeric
         taken = (*self._session.get_inputs(), *self._session.get_overridable_initializers())
         self._converts_feeds = self._raw or any(needs_ml_dtypes(_spec_of(item).leaf.dtype) for item in taken)
         if self._narrow and not self._raw:
@@ -218,6 +217,25 @@ class OrtSession:
         for name, dtype in self._narrow.items():
             outputs[name] = outputs[name].astype(helper.tensor_dtype_to_np_dtype(dtype))
         return outputs
+
+    def run_into(self, feeds: Values, room: Values) -> Values:
+        if not self._is_numeric:
+            return self.run(feeds)
+        binding = self._session.io_binding()
+        try:
+            given = {name: _to_ort(value, raw=True) for name, value in (feeds | self._constants).items()}
+            for name, value in given.items():
+                binding.bind_ortvalue_input(name, value)
+            for name in self.output_types:
+                if (array := room.get(name)) is None:
+                    binding.bind_output(name)
+                else:
+                    binding.bind_output(name, "cpu", 0, array.dtype.type, array.shape, array.ctypes.data)
+            self._session.run_with_iobinding(binding, self._run_options)
+        except Exception:  # the room may not fit, and any other cause will show again
+            return self.run(feeds)
+        results = zip(self.output_types, binding.get_outputs(), strict=True)
+        return {name: room[name] if name in room else _from_ort(value) for name, value in results}
 
 
 def _spec_of(item: Any) -> TensorSpec:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 import zlib
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 
 from onnx import ModelProto, NodeProto, helper
 
@@ -13,7 +13,7 @@ from partitioner.common.reasons import Reason
 from partitioner.model import protos
 from partitioner.model.graph import Graph
 from partitioner.model.tensors import Values
-from partitioner.runtime.backend import Backend, Session
+from partitioner.runtime.backend import Backend, Session, WritesInPlace
 from partitioner.runtime.instruments import Gauge, add_gauges, force_rounding
 
 
@@ -22,6 +22,7 @@ class Runner:
 
     `exposed` tensors and `gauges` are returned with the outputs. `rounded` tensors really round.
     `prune` leaves out dead nodes, as a split does; they can change where the runtime rounds.
+    `room_for` takes the feeds, and gives arrays for some outputs to be written into, where the backend can.
     With `tests_a_part`, a crash of the runtime is a verdict on the model.
     """
 
@@ -34,6 +35,7 @@ class Runner:
         *,
         gauges: Iterable[Gauge] = (),
         prune: bool = False,
+        room_for: Callable[[Values], Values] | None = None,
         tests_a_part: bool = False,
     ) -> None:
         self.graph = graph
@@ -41,7 +43,7 @@ class Runner:
         self.seconds = 0.0  # that the last run took, without loading
         self.load_seconds = 0.0  # that it waited for the model to be loaded and compiled
         self.is_random = any(map(protos.is_random, protos.all_nodes(graph.model.proto)))
-        self._backend, self._tests_a_part = backend, tests_a_part
+        self._backend, self._room_for, self._tests_a_part = backend, room_for, tests_a_part
         self._exposed = [name for name in dict.fromkeys(exposed) if name not in graph.outputs]
         self._rounded, self._gauges = rounded, list(dict.fromkeys(gauges))
         self._nodes = graph.ancestors([*graph.outputs, *self._exposed]) if prune else range(len(graph.nodes))
@@ -65,6 +67,8 @@ class Runner:
         started = time.perf_counter()
         try:
             with announced(f"running {self.graph.model.name}", tests_a_part=self._tests_a_part):
+                if self._room_for and isinstance(session, WritesInPlace) and (room := self._room_for(feeds)):
+                    return session.run_into(feeds, room)
                 return session.run(feeds)
         finally:
             compiling = getattr(session, "compile_seconds", 0.0)

@@ -24,6 +24,7 @@ from partitioner.runtime.registry import abilities_of
 from partitioner.runtime.runner import Runner
 from verifier.running import recordings
 from verifier.running.fixing import Fixing
+from verifier.running.spilling import Spill
 
 if TYPE_CHECKING:
     from verifier.running.loop.roles import Loop
@@ -111,6 +112,19 @@ class Job:
         decoding = self.setup.loop.decoding if self.setup.loop else None
         return decoding.scores if decoding else None
 
+    @cached_property
+    def _spill(self) -> Spill:
+        """The model's own outputs stay in memory, as they would in any run."""
+        source, made = self.source, (item for part in self.parts for item in part.outputs.items())
+        computed = {
+            name: spec for name, spec in made if name in source.producer and not source.is_constant(name)
+        }
+        return Spill(
+            source,
+            {name: computed[name] for name in computed if name not in source.outputs},
+            self.setup.backends.baseline,
+        )
+
     def input_generator(self) -> InputGenerator:
         setup = self.setup
         return InputGenerator(
@@ -128,7 +142,15 @@ class Job:
         source = self.source
         crossing = [*self.borrowed, *(name for part in self.parts for name in part.outputs)]
         exposed = [name for name in crossing if name in source.producer or name in source.weights]
-        return Runner(source, self.backends[choice], exposed, self._rounded, gauges=gauges, prune=True)
+        return Runner(
+            source,
+            self.backends[choice],
+            exposed,
+            self._rounded,
+            gauges=gauges,
+            prune=True,
+            room_for=self._spill.room_for,
+        )
 
     def inner_runner(self, choice: BackendChoice, tensor: str) -> Runner:
         """Return a runner of as much of the source as one tensor needs."""

@@ -1,0 +1,106 @@
+"""Room on disk for the source's boundary tensors, when they would be too large to hold all at once."""
+
+from __future__ import annotations
+
+import ctypes
+import itertools
+import math
+import mmap
+import os
+import sys
+import tempfile
+from collections.abc import Mapping
+from functools import lru_cache
+
+import numpy as np
+
+from partitioner.model.graph import Graph
+from partitioner.model.tensors import (
+    Array,
+    Dim,
+    TensorSpec,
+    Values,
+    least_bytes,
+    needs_ml_dtypes,
+    numpy_dtype,
+    spec_of_array,
+)
+from partitioner.runtime.backend import BackendChoice
+from partitioner.shapes.inference import infer_types
+
+MOST_IN_MEMORY = 128 << 20
+_LEAST_SPILLED = 1 << 16
+_Inputs = tuple[tuple[str, TensorSpec], ...]
+
+
+class Spill:
+    """`declared` are the boundaries' types, as the parts have them."""
+
+    def __init__(self, source: Graph, declared: Mapping[str, TensorSpec], choice: BackendChoice) -> None:
+        self._source, self._declared, self._choice = source, declared, choice
+        self._spilled = lru_cache(8)(self._find_spilled)
+
+    def room_for(self, feeds: Values) -> Values:
+        """Return the arrays for a run to write its large tensors into. Mostly there are none."""
+        if not all(isinstance(value, np.ndarray) for value in feeds.values()):
+            return {}
+        specs = self._spilled(tuple((name, spec_of_array(value)) for name, value in feeds.items()))
+        try:
+            return _mapped(specs) if specs else {}
+        except OSError:  # with no room on disk, memory may still do
+            return {}
+
+    def _find_spilled(self, inputs: _Inputs) -> dict[str, TensorSpec]:
+        if sum(self._most_bytes(dict(inputs))) <= MOST_IN_MEMORY:  # which spares most runs the inference
+            return {}
+        types = infer_types(self._source, dict(inputs), self._choice)
+        large = {
+            name: spec
+            for name in self._declared
+            if (spec := types[name]).is_static and spec.is_typed and not needs_ml_dtypes(spec.dtype)
+            if numpy_dtype(spec.dtype).kind != "O" and least_bytes(spec) >= _LEAST_SPILLED
+        }
+        return large if sum(map(least_bytes, large.values())) > MOST_IN_MEMORY else {}
+
+    def _most_bytes(self, inputs: Mapping[str, TensorSpec]) -> list[int]:
+        """Take a size that no input names to be as large as the largest open size of any input."""
+        named: dict[Dim, int] = {}
+        largest = 1
+        for name, spec in self._source.inputs.items():
+            for symbol, size in zip(
+                spec.shape or itertools.repeat(None), inputs[name].shape or (), strict=False
+            ):
+                if isinstance(size, int) and not isinstance(symbol, int):
+                    named[symbol], largest = size, max(largest, size)
+        named[None] = largest
+
+        def most(spec: TensorSpec) -> int:
+            open_sizes = [named.get(size, largest) for size in spec.shape or () if not isinstance(size, int)]
+            return least_bytes(spec) * math.prod(open_sizes)
+
+        return list(map(most, self._declared.values()))
+
+
+def is_large(values: Values) -> bool:
+    return sum(getattr(value, "nbytes", 0) for value in values.values()) > MOST_IN_MEMORY
+
+
+def give_back_freed_memory() -> None:
+    """Between sessions that stay, glibc keeps the holes that large tensors leave, and seldom fills them."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None:
+        trim(0)
+
+
+def _mapped(specs: Mapping[str, TensorSpec]) -> dict[str, Array]:
+    """The file has no name, and goes with the last of the arrays."""
+    pages = (-(-least_bytes(spec) // mmap.PAGESIZE) for spec in specs.values())
+    *offsets, size = itertools.accumulate((count * mmap.PAGESIZE for count in pages), initial=0)
+    with tempfile.TemporaryFile() as file:
+        file.truncate(size)
+        if hasattr(os, "posix_fallocate"):  # or a full disk would kill the process as it writes
+            os.posix_fallocate(file.fileno(), 0, size)
+        memory = mmap.mmap(file.fileno(), size)
+    return {
+        name: np.ndarray(spec.shape, numpy_dtype(spec.dtype), memory, offset)  # type: ignore[arg-type]
+        for (name, spec), offset in zip(specs.items(), offsets, strict=True)
+    }
