@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 from concurrent.futures import ThreadPoolExecutor
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -101,7 +100,7 @@ class Verification:
             parts=tally.summaries(job.setup.backends, suspect.part if suspect else None, self._found),
             report=None,
             run=run,
-            rows=tally.rows,
+            rows=tally.rows.for_a_result(),
             advice=advice,
             layers=layers,
             change_summary=conversions.summary(),
@@ -122,8 +121,6 @@ class Verification:
             Hashes(file.path for file in files_with_hashes(found)) as hashes,
         ):
             structure = background.submit(find_changes, job.source, job.parts, needed)
-            if self._folder:
-                background.submit(import_module, "pandas")
             if not self._broken:
                 self._run_samples(tasks)
             changes = structure.result()
@@ -176,7 +173,7 @@ class Verification:
         """Return the blame, and the problem that it tells if it could not be narrowed to a node."""
         suspect = self._suspicion.best
         if suspect is None or self._tally.verdict != "fail":
-            blame = blame_without_a_suspect([*self._broken, *changes], self._tally.rows)
+            blame = blame_without_a_suspect([*self._broken, *changes], self._tally.failing_rows)
             return blame, next(iter(self._broken), None)
         blame = blame_suspect(
             suspect, self._job, self._sampler, changes, self._folder, self._tally.missed_rate

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from enum import IntEnum
 from pathlib import Path
@@ -14,7 +15,8 @@ from partitioner.parts.findings import Finding
 from partitioner.parts.part import Part
 from partitioner.runtime.backend import BackendChoice
 from verifier.diagnosis.nodes import Tracer, figure
-from verifier.results.records import CHAINED, ISOLATED, RECORDED, Blame, Row
+from verifier.results.records import Blame
+from verifier.results.rows import CHAINED, ISOLATED, RECORDED, Row
 from verifier.running.job import Job
 from verifier.running.outcome import Outcome
 from verifier.running.samples import Sampler
@@ -98,11 +100,11 @@ def _severity(rows: list[Row]) -> float:
     return min((figure(row.metrics) for row in rows), default=-math.inf)
 
 
-def blame_without_a_suspect(findings: list[Finding], rows: list[Row]) -> Blame:
+def blame_without_a_suspect(findings: list[Finding], failing: Iterator[Row]) -> Blame:
     """The chain is broken or changed, or is inexact only by way of tensors that the source lacks."""
     if findings:
         return Blame(findings[0].part, findings[0].node, findings[0].tensor, reason=str(findings[0].reason))
-    row = next(row for row in rows if row.mode != ISOLATED and row.metrics.status == "fail")
+    row = next(failing)
     return Blame(row.part, None, row.tensor, sample=row.sample, reason=row.metrics.complaint)
 
 

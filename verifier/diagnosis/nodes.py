@@ -25,7 +25,8 @@ from partitioner.parts.manifest import RAISE_OPSET
 from partitioner.parts.part import Part
 from verifier.diagnosis.reproducer import REPRODUCER, options_to_repeat, write_reproducer
 from verifier.diagnosis.walking import LayerWalk, Sides, changed_names
-from verifier.results.records import Blame, Row
+from verifier.results.records import Blame
+from verifier.results.rows import Row
 from verifier.running.job import Job
 from verifier.running.samples import Sample
 

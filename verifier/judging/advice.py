@@ -14,7 +14,7 @@ from partitioner.model.quantisation import QUANTISING_OPS
 from partitioner.parts.findings import Finding, Problem
 from verifier.judging.conversions import Conversions
 from verifier.judging.tally import Tally
-from verifier.results.records import CHAINED, RECORDED
+from verifier.results.rows import CHAINED, RECORDED, worst_rows
 from verifier.running.job import Job
 
 _HALF_PRESETS = {TensorProto.BFLOAT16: ("bfloat16", "bf16"), TensorProto.FLOAT16: ("float16", "fp16")}
@@ -36,7 +36,7 @@ def wiring_advice(job: Job, broken: list[Finding], has_manifest: bool) -> Iterat
 
 def preset_advice(job: Job, tally: Tally, conversions: Conversions) -> str | None:
     """Name the preset for parts that are plainly in a lower precision, and were held to the defaults."""
-    failing = [row for row in tally.deciding_rows if row.metrics.status == "fail"]
+    failing = worst_rows(tally.failing_rows)
     parts = {part.file: part for part in job.parts}
     if not failing or tally.problems or tally.overflow:
         return None
@@ -58,12 +58,14 @@ def preset_advice(job: Job, tally: Tally, conversions: Conversions) -> str | Non
 
 def rule_advice(job: Job, tally: Tally) -> str | None:
     """A rule may allow one part an error that the limits of the next ones do not let them inherit."""
+    if tally.verdict != "fail":
+        return None
     parts = {part.file: part for part in job.parts}
-    failing = [row for row in tally.rows if row.metrics.status == "fail"]
+    failing = worst_rows(row for row in tally.rows if row.metrics.status == "fail")
     if not failing or tally.problems or any(row.mode != CHAINED for row in failing):
         return None
     theirs = [job.limits(row.tensor, parts[row.part]) for row in failing]
-    strays = (row for row in tally.rows if row.mode != CHAINED and row.metrics.status == "pass")
+    strays = worst_rows(row for row in tally.rows if row.mode != CHAINED and row.metrics.status == "pass")
     looser = [row.part for row in strays if job.limits(row.tensor, parts[row.part]) not in theirs]
     if not looser:
         return None
@@ -83,15 +85,19 @@ def data_advice(tally: Tally, conversions: Conversions) -> str | None:
 
 def atol_advice(job: Job, tally: Tally) -> str | None:
     """Give an --atol only if the whole run would pass with it, and if it would still mean something."""
-    failing = [row.metrics for row in tally.rows if row.metrics.status == "fail"]
-    is_mendable = all(m.fails_only_by(Objection.VALUES) and m.least_sqnr_db >= GROSS_SQNR for m in failing)
-    if not failing or tally.problems or not is_mendable:
+    if tally.verdict != "fail" or tally.problems:
         return None
-    tolerances = job.setup.tolerances
-    inexact = [row for row in tally.rows if row.metrics.status != "exact"]
-    ruled = [row for row in inexact if tolerances.overrules_atol(row.tensor, row.part, row.device)]
-    needed = max(row.metrics.least_atol for row in inexact)
-    if not math.isfinite(needed) or any(row.metrics.status == "fail" for row in ruled):
+    needed = 0.0
+    for row in tally.rows:
+        metrics = row.metrics
+        needed = max(needed, metrics.least_atol)
+        if metrics.status == "fail" and (
+            not metrics.fails_only_by(Objection.VALUES)
+            or not metrics.least_sqnr_db >= GROSS_SQNR
+            or job.setup.tolerances.overrules_atol(row.tensor, row.part, row.device)
+        ):
+            return None
+    if not math.isfinite(needed):
         return None
     return (
         f"Every tensor would be within --atol {needed:g} and the run would pass, if that error is acceptable."

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from partitioner.common.errors import counted, quoted
 from partitioner.parts.part import FALLBACK_DEVICE
 from verifier.judging.tally import Tally
-from verifier.results.records import RECORDED, Row
+from verifier.results.rows import RECORDED, Row, worst_rows
 from verifier.running.job import Job
 
 _MOST_NAMED = 3
@@ -15,11 +15,12 @@ _CLOSE_SQNR = 30
 
 
 def unseen_by_limits(job: Job, tally: Tally) -> Iterator[str]:
-    rows = [row for row in tally.deciding_rows if row.metrics.status == "pass"]
+    rows = worst_rows(
+        row for row in tally.deciding_rows if row.metrics.status == "pass" and row.metrics.unseen
+    )
     unseen: dict[str, Row] = {}
     for row in sorted(rows, key=lambda row: row.role != "output"):
-        if row.metrics.unseen:
-            unseen.setdefault(row.tensor, row)
+        unseen.setdefault(row.tensor, row)
     for row in list(unseen.values())[:_MOST_NAMED]:
         yield f"{row.tensor!r} passes, but {row.metrics.unseen}"
     if others := list(unseen)[_MOST_NAMED:]:
@@ -52,6 +53,8 @@ def _top1_warnings(job: Job, ranked: list[Row], told: set[str]) -> Iterator[str]
 
 
 def unseen_on_the_board(job: Job, tally: Tally) -> Iterator[str]:
+    if not job.setup.recorded:
+        return
     recorded = tally.recorded_samples()
     devices = {part.device for part in job.parts if part.file in recorded} - {FALLBACK_DEVICE}
     have = {(row.part, row.sample) for row in tally.rows if row.mode == RECORDED}

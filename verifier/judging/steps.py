@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
-from verifier.results.records import ISOLATED, Row
+from verifier.results.rows import ISOLATED, Row
 from verifier.results.standing import STATUS_RANK
 from verifier.results.steps import StepPoint, Steps, TokenMiss
 from verifier.running.job import Job

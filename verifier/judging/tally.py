@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
+from dataclasses import dataclass, replace
 
 from partitioner.common.errors import counted
 from partitioner.metrics.figures import Objection
@@ -14,7 +15,8 @@ from partitioner.parts.part import Part
 from partitioner.runtime.choosing import Backends
 from verifier.judging.evidence import Evidence
 from verifier.judging.steps import StepTally
-from verifier.results.records import CHAINED, ISOLATED, RECORDED, PartSummary, Row
+from verifier.results.records import PartSummary
+from verifier.results.rows import CHAINED, ISOLATED, RECORDED, Row, Rows
 from verifier.results.standing import STATUS_RANK
 from verifier.running.outcome import Outcome
 
@@ -29,7 +31,8 @@ class Tally:
         self._seconds: dict[str, list[float]] = {}  # total, and runs
         self._load_seconds: dict[str, float] = {}
         self.samples = 0
-        self.rows: list[Row] = []
+        self.rows = Rows()
+        self._status = "exact"  # the worst that decides
         self.problems: dict[tuple[str, str], Finding] = {}
         self.notes: dict[str, None] = {}
         self.warnings: dict[str, None] = {}
@@ -43,7 +46,10 @@ class Tally:
         self.samples += 1
         if aim is not None:
             self.aimed[outcome.sample] = aim
-        self.rows += outcome.rows
+        self.rows.add(outcome.rows)
+        self._status = _worse(
+            self._status, *(row.metrics.status for row in outcome.rows if row.mode != ISOLATED)
+        )
         self.add_problems(outcome.problems)
         self.overflow = self.overflow or outcome.overflow
         self.notes |= dict.fromkeys(outcome.notes)
@@ -67,8 +73,26 @@ class Tally:
     def apply_top1(self, tolerances: Tolerances, is_loop: bool) -> None:
         """Top-1 agreement is a rate over all samples, so it is judged last."""
         if is_loop:  # by itself, since one long aimed sample could outweigh all its steps
-            _apply_top1(self.usual_rows, tolerances, over="steps")
-        _apply_top1(self.rows, tolerances, over="samples")
+            self._fail_missed_rates(tolerances, "steps", left_out=self.aimed)
+        self._fail_missed_rates(tolerances, "samples", left_out=())
+
+    def _fail_missed_rates(self, tolerances: Tolerances, over: str, left_out: Container[int]) -> None:
+        missed = dict(_missed_rates((row for row in self.rows if row.sample not in left_out), tolerances))
+
+        def judged(row: Row) -> Row:
+            facts, metrics = missed.get((row.part, row.tensor, row.mode)), row.metrics
+            if (
+                not facts
+                or row.sample in left_out
+                or metrics.top1_agreement in (None, 1)
+                or metrics.status == "fail"
+            ):
+                return row
+            return replace(row, metrics=metrics.failed(Objection.TOP1(over=over, **facts)))
+
+        if missed:
+            self.rows.amend(judged)
+            self._status = _worse(*(row.metrics.status for row in self.deciding_rows))
 
     @property
     def usual_rows(self) -> Iterator[Row]:
@@ -79,15 +103,23 @@ class Tally:
         return (row for row in self.rows if row.mode != ISOLATED)
 
     @property
+    def failing_rows(self) -> Iterator[Row]:
+        """Of those that decide."""
+        rows = self.deciding_rows if self._status == "fail" else ()
+        return (row for row in rows if row.metrics.status == "fail")
+
+    @property
     def verdict(self) -> str:
-        return "fail" if self.problems else _worst_status(self.deciding_rows)
+        return "fail" if self.problems else self._status
 
     @property
     def missed_rate(self) -> str | None:
         """The complaint about top-1 agreement, if that is all that fails."""
-        failing = [row.metrics for row in self.deciding_rows if row.metrics.status == "fail"]
-        is_all = all(metrics.fails_only_by(Objection.TOP1) for metrics in failing) and not self.problems
-        return failing[0].complaint if failing and is_all else None
+        first = next(self.failing_rows, None)
+        is_all = not self.problems and all(
+            row.metrics.fails_only_by(Objection.TOP1) for row in self.failing_rows
+        )
+        return first.metrics.complaint if first and is_all else None
 
     def recorded_samples(self) -> Counter[str]:
         """Count the samples for which each part has a recording."""
@@ -118,50 +150,65 @@ class Tally:
         return summaries
 
     def _summaries(self, backends: Backends, suspected: str | None) -> Iterator[PartSummary]:
-        rows: dict[str, list[Row]] = {}
+        in_chain: dict[str, _Worst] = {}
+        alone: dict[str, _Worst] = {}
         for row in self.rows:
-            rows.setdefault(row.part, []).append(row)
+            for worst, is_counted in ((in_chain, row.mode != ISOLATED), (alone, row.mode != CHAINED)):
+                if is_counted:
+                    (worst.get(row.part) or worst.setdefault(row.part, _Worst())).add(row)
         broken = {part for part, _ in self.problems}
         for part in self._parts:
-            chained = [row for row in rows.get(part.file, ()) if row.mode != ISOLATED]
-            own = [row for row in rows.get(part.file, ()) if row.mode != CHAINED]
-            status = (
-                _worst_status(chained) if chained else "pass" if part.file in self._seconds else "not run"
-            )
-            if status == "fail" and _worst_status(own) != "fail" and part.file != suspected:
-                status = "inherited"
+            chained = in_chain.get(part.file, _Worst("pass" if part.file in self._seconds else "not run"))
+            own = alone.get(part.file, _Worst(error=chained.error))
+            is_inherited = chained.status == "fail" and own.status != "fail" and part.file != suspected
             total, runs = self._seconds.get(part.file, (0, 0))
             yield PartSummary(
                 part.file,
                 part.device,
                 str(backends.of(part.device)),
                 len(part.graph.nodes),
-                "fail" if part.file in broken else status,
-                _largest(row.metrics.worst_error for row in own or chained),
-                _largest(row.metrics.worst_error for row in chained),
-                _largest(row.noise_floor for row in chained),
+                "fail" if part.file in broken else "inherited" if is_inherited else chained.status,
+                own.error,
+                chained.error,
+                chained.noise_floor,
                 total / runs if runs else None,
                 self._load_seconds.get(part.file),
             )
 
 
-def _apply_top1(every: Iterable[Row], tolerances: Tolerances, over: str) -> None:
-    ranked: dict[tuple[str, str, str], list[Row]] = {}
-    for row in every:
+@dataclass
+class _Worst:
+    """Over some rows of one part."""
+
+    status: str = "exact"
+    error: float | None = None
+    noise_floor: float | None = None
+
+    def add(self, row: Row) -> None:
+        self.status = _worse(self.status, row.metrics.status)
+        self.error = _larger(self.error, row.metrics.worst_error)
+        self.noise_floor = _larger(self.noise_floor, row.noise_floor)
+
+
+def _missed_rates(
+    rows: Iterable[Row], tolerances: Tolerances
+) -> Iterator[tuple[tuple[str, str, str], dict[str, float]]]:
+    """Yield the part, tensor and mode of each top-1 rate that is under its limit, with both figures."""
+    agreed, ranked = Counter[tuple[str, str, str, str]](), Counter[tuple[str, str, str, str]]()
+    for row in rows:
         if row.metrics.top1_agreement is not None:
-            ranked.setdefault((row.part, row.tensor, row.mode), []).append(row)
-    for rows in ranked.values():
-        least = tolerances.of(rows[0].tensor, rows[0].part, rows[0].device).min_top1
-        agreed = sum(round((row.metrics.top1_agreement or 0) * row.metrics.top1_rows) for row in rows)
-        rate = agreed / sum(row.metrics.top1_rows for row in rows)
-        for row in rows if least is not None and rate < least else ():
-            if row.metrics.top1_agreement != 1 and row.metrics.status != "fail":
-                row.metrics = row.metrics.failed(Objection.TOP1(over=over, rate=rate, limit=least))
+            key = row.part, row.device, row.tensor, row.mode
+            agreed[key] += round(row.metrics.top1_agreement * row.metrics.top1_rows)
+            ranked[key] += row.metrics.top1_rows
+    for (part, device, tensor, mode), count in ranked.items():
+        rate, least = agreed[part, device, tensor, mode] / count, tolerances.of(tensor, part, device).min_top1
+        if least is not None and rate < least:
+            yield (part, tensor, mode), {"rate": rate, "limit": least}
 
 
-def _worst_status(rows: Iterable[Row]) -> str:
-    return max((row.metrics.status for row in rows), key=STATUS_RANK.__getitem__, default="exact")
+def _worse(*statuses: str) -> str:
+    return max(statuses, key=STATUS_RANK.__getitem__)
 
 
-def _largest(numbers: Iterable[float | None]) -> float | None:
-    return max((number for number in numbers if number is not None), default=None)
+def _larger(first: float | None, second: float | None) -> float | None:
+    return second if first is None else first if second is None else max(first, second)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from partitioner.common.errors import SeamError
 from partitioner.parts.findings import Finding
 from verifier.judging.tally import Tally
-from verifier.results.records import RECORDED
+from verifier.results.rows import RECORDED
 from verifier.running.job import Job
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,7 +18,7 @@ from partitioner.parts.loading import PartSet
 from partitioner.parts.part import Part
 from verifier.judging.blind_spots import unseen_by_limits, unseen_on_the_board
 from verifier.judging.tally import Tally
-from verifier.results.records import CHAINED, Row
+from verifier.results.rows import CHAINED, Row
 from verifier.running.job import Job
 
 _NOISE_MARGIN = 4
@@ -131,7 +131,7 @@ def run_warnings(job: Job, tally: Tally, verdict: str) -> Iterator[str]:
     yield from tally.warnings
     yield from unseen_on_the_board(job, tally)
     yield from _coverage_warnings(job)
-    yield from _noise_warnings(tally.rows)
+    yield from _noise_warnings(tally.failing_rows)
     compared = [(name, part.file, part.device) for part in job.parts for name in part.outputs]
     yield from (f"{where} matches no compared tensor" for where in tolerances.idle_rules(compared))
     if verdict != "fail":
@@ -153,12 +153,13 @@ def _coverage_warnings(job: Job) -> Iterator[str]:
         yield f"the source has no tensor named {quoted(foreign)}, so only what is made from that was compared"
 
 
-def _noise_warnings(rows: list[Row]) -> Iterator[str]:
-    failing = [row for row in rows if row.mode == CHAINED and row.metrics.status == "fail"]
-    if failing and all(
-        row.noise_floor and (row.metrics.max_abs_error or 0) <= _NOISE_MARGIN * row.noise_floor
+def _noise_warnings(failing: Iterable[Row]) -> Iterator[str]:
+    are_noise = {
+        bool(row.noise_floor and (row.metrics.max_abs_error or 0) <= _NOISE_MARGIN * row.noise_floor)
         for row in failing
-    ):
+        if row.mode == CHAINED
+    }
+    if are_noise == {True}:
         yield (
             f"every failing error is within {_NOISE_MARGIN} times the "
             "unsplit source's own on the same backend, "

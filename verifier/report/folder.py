@@ -12,7 +12,9 @@ from verifier.diagnosis.reproducer import REPRODUCER
 from verifier.report.page import report_html
 from verifier.report.record import FORMAT, report_json
 from verifier.report.spreadsheet import write_csv
+from verifier.results.layers import LAYER_COLUMNS
 from verifier.results.records import Result
+from verifier.results.rows import COLUMNS
 from verifier.running.profiling import PROFILES
 
 _INDEX = "report.json"
@@ -41,9 +43,9 @@ def _earlier_report(folder: Path) -> list[str]:
 
 
 def write_report(result: Result, folder: Path) -> None:
-    write_csv(result.to_frame(), folder / "tensors.csv")
+    write_csv(COLUMNS, (row.as_record() for row in result.rows), folder / "tensors.csv")
     if result.layers is not None:
-        write_csv(result.to_frame("layers"), folder / _LAYERS)
+        write_csv(LAYER_COLUMNS, map(vars, result.layers.rows), folder / _LAYERS)
     _write_pages(result, folder)
 
 

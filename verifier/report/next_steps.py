@@ -8,7 +8,8 @@ from typing import NamedTuple
 from partitioner.options.spelling import IN_MEMORY
 from verifier.report.layer_lines import is_spread_widely
 from verifier.report.summary import relevant_changes, reproducer_command
-from verifier.results.records import RECORDED, Result, Row
+from verifier.results.records import Result
+from verifier.results.rows import RECORDED, Row
 
 _ROUNDING_DB = 60  # an error below this is not worth looking into
 

@@ -17,7 +17,8 @@ from verifier.report.layer_lines import curve_basis
 from verifier.report.next_steps import next_steps
 from verifier.report.step_lines import pair_lines, step_findings
 from verifier.report.timing import timing
-from verifier.results.records import ISOLATED, Result, Row, worst_rows
+from verifier.results.records import Result
+from verifier.results.rows import ISOLATED, Row
 from verifier.results.standing import limit_terms
 
 if TYPE_CHECKING:
@@ -68,7 +69,7 @@ def index_html(entries: list[dict[str, Any]]) -> bytes:
 
 
 def report_html(result: Result) -> bytes:
-    worst, case = worst_rows(result.rows), result.run.get("case")
+    worst, case = result.worst_rows, result.run.get("case")
     layers, steps = result.layers, result.steps
     return _render(
         "report.html",

@@ -14,7 +14,8 @@ from partitioner.parts.loading import PartSet, specs_of
 from partitioner.parts.manifest import RAISE_OPSET, Manifest
 from partitioner.parts.part import Part
 from verifier.results.plan import Contents, Link, Plan
-from verifier.results.records import Result, Row
+from verifier.results.records import Result
+from verifier.results.rows import Row
 
 _HOLDERS = {"Constant", "If", "Loop", "Scan", "SequenceMap"}  # the standard ops that have weights inside
 _FOR_A_DEVICE = "which a device rejects"
@@ -46,7 +47,7 @@ def _interface(part: Part | None, file: str, manifest: Manifest | None) -> Inter
     return Interface(specs_of(entry.inputs), {}, specs_of(entry.outputs)) if entry else Interface({}, {}, {})
 
 
-def _links(interfaces: list[Interface], source: Graph, rows: list[Row]) -> Iterator[Link]:
+def _links(interfaces: list[Interface], source: Graph, rows: Iterable[Row]) -> Iterator[Link]:
     largest: dict[str, Row] = {}
     for row in rows:
         if row.metrics.elements > largest.setdefault(row.tensor, row).metrics.elements:

@@ -12,7 +12,8 @@ from verifier.report.charts import DECIBELS, ERRORS, Chart, Point, Series, chart
 from verifier.report.grid import decibels
 from verifier.report.summary import number
 from verifier.results.layers import Layers
-from verifier.results.records import ISOLATED, PartSummary, Row
+from verifier.results.records import PartSummary
+from verifier.results.rows import ISOLATED, Row
 from verifier.results.steps import Steps
 
 _FIRST_HISTOGRAMS, _MOST_HISTOGRAMS = 2, 4

@@ -7,7 +7,7 @@ from dataclasses import asdict
 from typing import Any
 
 from partitioner.parts.manifest import to_json
-from verifier.results.records import Result, worst_rows
+from verifier.results.records import Result
 
 FORMAT = 1
 
@@ -26,7 +26,7 @@ def report_json(result: Result) -> str:
         "advice": result.advice,
         "run": result.run,
         "parts": list(map(asdict, result.parts)),
-        "tensors": [row.as_record() for row in worst_rows(result.rows)],
+        "tensors": [row.as_record() for row in result.worst_rows],
     }
     if result.layers is not None:
         record["layers"] = asdict(result.layers)

@@ -2,25 +2,24 @@
 
 from __future__ import annotations
 
+import csv
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    import pandas
 
 
-def write_csv(frame: pandas.DataFrame, path: Path) -> None:
+def write_csv(columns: Sequence[str], records: Iterable[Mapping[str, object]], path: Path) -> None:
     """The byte-order mark tells Excel that the text is UTF-8."""
-    for column in frame.columns:
-        if frame[column].dtype.kind not in "biuf":
-            frame[column] = frame[column].map(_inert, na_action="ignore")
-    frame.to_csv(path, index=False, encoding="utf-8-sig", errors="replace", lineterminator="\r\n")
+    with path.open("w", encoding="utf-8-sig", errors="replace", newline="") as file:
+        writer = csv.writer(file)
+        writer.writerow(columns)
+        writer.writerows([_cell(record[column]) for column in columns] for record in records)
 
 
-def _inert(cell: object) -> object:
-    """An apostrophe keeps a name from being run as a formula."""
-    if isinstance(cell, str) and (
-        cell.lstrip().startswith(("=", "+", "-", "@")) or cell.startswith(("\t", "\r", "'"))
-    ):
-        return f"'{cell}"
-    return cell
+def _cell(value: object) -> object:
+    """An apostrophe keeps a name from being run as a formula. NaN is left empty, as None is."""
+    if isinstance(value, str):
+        is_live = value.lstrip().startswith(("=", "+", "-", "@")) or value.startswith(("\t", "\r", "'"))
+        return f"'{value}" if is_live else value
+    if isinstance(value, float):
+        return float(value) if value == value else None
+    return value

@@ -12,7 +12,8 @@ from verifier.diagnosis.reproducer import DATA
 from verifier.report.layer_lines import layer_lines
 from verifier.report.step_lines import step_lines
 from verifier.report.timing import seconds_by_op
-from verifier.results.records import ISOLATED, Blame, Remark, Result, Row, worst_rows
+from verifier.results.records import Blame, Remark, Result
+from verifier.results.rows import ISOLATED, Row
 
 _MOST_LISTED = 5
 _MOST_NOTES = 15  # every kind of note on the samples fits, with room for the backends'
@@ -33,7 +34,7 @@ def largest_error(metrics: Metrics) -> str:
 
 
 def headline(result: Result) -> str:
-    rows = [row for row in worst_rows(result.rows) if row.mode != ISOLATED]
+    rows = [row for row in result.worst_rows if row.mode != ISOLATED]
     scope = f"{counted(len(result.parts), 'part')}, {counted(result.run['samples'], 'sample')}"
     scope += f", {counted(result.steps.count, 'step')}" if result.steps else ""
     tensors = counted(len(rows), "compared tensor")
@@ -141,7 +142,7 @@ def _profile_notes(result: Result) -> list[str]:
 
 
 def _worst_tensors(result: Result) -> Iterator[str]:
-    rows = worst_rows(result.rows)
+    rows = result.worst_rows
     own = {(row.part, row.tensor): largest_error(row.metrics) for row in rows if row.mode == ISOLATED}
     inexact = [row for row in rows if row.mode != ISOLATED and row.metrics.status != "exact"]
     state = result.steps.carried if result.steps else {}
@@ -169,7 +170,7 @@ def _worst_tensors(result: Result) -> Iterator[str]:
     if all(row.noise_floor is None for row in shown):
         del columns[">noise floor"]
     yield from ("", *aligned(list(columns), zip(*columns.values(), strict=True)))
-    failing = _failing([row for row in result.rows if row.mode != ISOLATED])
+    failing = _failing([row for row in result.worst_rows if row.mode != ISOLATED])
     blame, worst = result.blame, shown[0]
     is_told = (
         blame is not None

@@ -20,7 +20,8 @@ from verifier.report.grid import (
 )
 from verifier.report.summary import largest_error, number
 from verifier.results.layers import LayerRow, Layers
-from verifier.results.records import CHAINED, ISOLATED, RECORDED, Result, Row
+from verifier.results.records import Result
+from verifier.results.rows import CHAINED, ISOLATED, RECORDED, Row
 from verifier.results.standing import limit_terms
 from verifier.results.steps import Steps
 

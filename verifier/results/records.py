@@ -2,69 +2,21 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, fields
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from partitioner.common.errors import SeamError
-from partitioner.metrics.figures import Metrics
 from partitioner.parts.findings import Finding
 from verifier.results.layers import LAYER_COLUMNS, Layers
 from verifier.results.plan import Plan
-from verifier.results.standing import STATUS_RANK, limit_terms, limit_used, severity
+from verifier.results.rows import COLUMNS, Row, worst_rows
 from verifier.results.steps import Steps
 
 if TYPE_CHECKING:
     import pandas
-
-CHAINED, ISOLATED, RECORDED = "chained", "isolated", "recorded"
-
-_KEYS = ["sample", "part", "device", "tensor", "role", "mode"]
-_NOT_STORED = (
-    "least_atol",
-    "gain",
-    "objections",
-    "unseen",
-    "is_own_fault",
-    "top1_rows",
-    "top1_only",
-    "histogram",
-    "limits",
-)
-_ADDED = ["channel_sqnr_db", "limit", "limit_used"]  # these go last, so that no earlier column moves
-_MEASURES = [item.name for item in fields(Metrics) if item.name not in (*_NOT_STORED, *_ADDED)]
-COLUMNS = [*_KEYS, *_MEASURES, "noise_floor", "reason", *_ADDED, "step"]
-
-
-@dataclass(slots=True)
-class Row:
-    """One tensor of one sample. `chained` error builds up along the chain; `isolated` is the part's own."""
-
-    sample: int
-    part: str
-    device: str
-    tensor: str
-    role: str  # output, or boundary
-    mode: str
-    metrics: Metrics
-    noise_floor: float | None = None  # the unsplit source's largest error on the same backend
-    step: int = 0
-
-    def as_record(self) -> dict[str, Any]:
-        return {name: getattr(self if hasattr(self, name) else self.metrics, name) for name in COLUMNS}
-
-    @property
-    def limit(self) -> str:
-        return "; ".join(limit_terms(self.metrics))
-
-    @property
-    def limit_used(self) -> float:
-        return limit_used(self.metrics)
-
-    @property
-    def badness(self) -> tuple[int, float, float]:
-        """For ordering the rows of different tensors."""
-        return STATUS_RANK[self.metrics.status], self.limit_used, self.metrics.tolerance_used
 
 
 @dataclass(frozen=True)
@@ -127,7 +79,7 @@ class Result:
     parts: list[PartSummary]
     report: Path | None
     run: dict[str, Any]  # names, seed, inputs, limits, versions and the command
-    rows: list[Row] = field(compare=False)
+    rows: Iterable[Row] = field(compare=False)
     advice: list[str] = field(default_factory=list)  # what to try next
     change_summary: list[str] = field(default_factory=list)  # `changes`, grouped by kind
     layers: Layers | None = None
@@ -139,6 +91,10 @@ class Result:
     @property
     def passed(self) -> bool:
         return self.verdict != "fail"
+
+    @cached_property
+    def worst_rows(self) -> list[Row]:
+        return worst_rows(self.rows)
 
     def __bool__(self) -> bool:
         # Otherwise `assert verify(...)` could never fail.
@@ -157,11 +113,3 @@ class Result:
 
     def __repr__(self) -> str:
         return f"Result(verdict={self.verdict!r}, structure={self.structure!r}, blame={self.blame!r})"
-
-
-def worst_rows(rows: list[Row]) -> list[Row]:
-    """Keep the worst sample and step of each part, tensor and mode, in run order."""
-    samples: dict[tuple[str, str, str], list[Row]] = {}
-    for row in rows:
-        samples.setdefault((row.part, row.tensor, row.mode), []).append(row)
-    return [max(group, key=lambda row: severity(row.metrics)) for group in samples.values()]

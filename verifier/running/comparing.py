@@ -22,7 +22,7 @@ from partitioner.parts.part import Part
 from partitioner.parts.stepping import Stepper
 from partitioner.runtime.backend import Note
 from partitioner.runtime.runner import Runner
-from verifier.results.records import CHAINED, ISOLATED, RECORDED, Row
+from verifier.results.rows import CHAINED, ISOLATED, RECORDED, Row
 from verifier.results.steps import TokenMiss
 from verifier.running.carrying import Carried, fed_back
 from verifier.running.crossings import Crossings
@@ -33,6 +33,7 @@ from verifier.running.outcome import Outcome
 from verifier.running.overflow import first_overflow
 from verifier.running.recordings import Recordings
 from verifier.running.samples import Sample
+from verifier.running.spilling import give_back_freed_memory, is_large
 
 
 class BackendAtFault(SeamError):
@@ -58,12 +59,14 @@ class Comparer:
             for choice, cause in noise.failures.items()
         )
         walk, steps = _Walk(job, sample, noise, outcome, carried), zip(job.parts, self._runners, strict=True)
-        label = f"Sample {sample.number}: parts"
+        label, has_large_tensors = f"Sample {sample.number}: parts", is_large(sample.ref)
         for part, runner in steps if sample.turn else tracked(steps, label, len(job.parts)):
             if not walk.step(part, runner):
                 break
             if is_last:
                 runner.release()
+            if has_large_tensors:
+                give_back_freed_memory()
         walk.hand_on(carried)
         if all(row.metrics.status == "exact" for row in outcome.rows):
             outcome.rows = [row for row in outcome.rows if row.mode != ISOLATED]

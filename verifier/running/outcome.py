@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from partitioner.parts.findings import Finding
-from verifier.results.records import Row
+from verifier.results.rows import Row
 from verifier.results.steps import StepPoint, TokenMiss
 from verifier.running.glimpses import Glimpse
 

@@ -14,7 +14,8 @@ from partitioner.common.textfiles import Table, read_record
 from partitioner.parts.manifest import to_json
 
 if TYPE_CHECKING:
-    from verifier.results.records import Result, Row
+    from verifier.results.records import Result
+    from verifier.results.rows import Row
 
 FORMAT = 1
 _ERRORS = ("max_abs_error", "mean_abs_error")

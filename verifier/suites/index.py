@@ -5,8 +5,6 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-import pandas
-
 from partitioner.common.atomic import staged_files
 from verifier.report.page import index_html
 from verifier.report.spreadsheet import write_csv
@@ -29,6 +27,6 @@ def write_index(entries: list[dict[str, Any]], folder: Path) -> Path:
     rows = [dict.fromkeys(COLUMNS) | entry for entry in sorted(entries, key=lambda entry: entry["case"])]
     page = folder / "index.html"
     with staged_files(page) as staging:
-        write_csv(pandas.DataFrame(rows, columns=COLUMNS).astype({"parts": "Int64"}), staging / "index.csv")
+        write_csv(COLUMNS, rows, staging / "index.csv")
         (staging / page.name).write_bytes(index_html(rows))
     return page

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from partitioner.common.progress import tracked
 from partitioner.metrics.figures import Objection
-from verifier.results.records import CHAINED, ISOLATED, Row
+from verifier.results.rows import CHAINED, ISOLATED, Row
 from verifier.results.standing import STATUS_RANK
 from verifier.results.steps import StepPoint
 from verifier.running.carrying import Carried
