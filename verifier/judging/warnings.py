@@ -55,7 +55,9 @@ def sizes_fixed_by_parts(
         for name, shape in shapes.items()
         if intended.get(name) != shape
     ]
-    return fix_sizes(specs, SizeOptions(shapes)), warnings
+    # A model's own symbols, such as "length / 2", need not be ones that a user could type.
+    numbers = {name: [n if isinstance(n, int) else None for n in shape] for name, shape in shapes.items()}
+    return fix_sizes(specs, SizeOptions(numbers)), warnings
 
 
 def _in_source_order(part: Part, name: str, own: TensorSpec) -> Shape:

@@ -57,3 +57,11 @@ def test_a_part_that_contradicts_the_source_or_its_boundary_is_still_at_fault(fi
     with editing(f"parts/{file}") as part:
         part.graph.input[0].type.tensor_type.shape.dim[axis].dim_value = 3
     assert verify("model.onnx", "parts", inputs={"x": noise("x", (1, 4))}).blame.part == file
+
+
+def test_a_symbol_that_is_no_plain_word_may_stand_beside_a_fixed_size():
+    source, fixed = (build("y = Sin(x)", f"(float[{n},m] x) => (float[{n},m] y)") for n in ("n", 1))
+    for model in (source, fixed):
+        model.graph.input[0].type.tensor_type.shape.dim[1].dim_param = "length / 2"
+    result = verify(source, fixed)
+    assert result.passed and "only as [1,length / 2]" in result.warnings[0]
