@@ -105,9 +105,15 @@ def _quantised_nodes(graph: Graph) -> dict[str, str]:
         restored = [read for read, maker in makers if maker and maker.op_type == "DequantizeLinear"]
         if op in QUANTISING_OPS:
             with_weights[made[0]] = plain_op(op)
+        elif op == "Gather" and _is_dequantised(graph, made[0]) and graph.is_constant(node.input[0]):
+            with_weights[made[0]] = op
         elif restored:
             (with_weights if any(map(graph.is_constant, restored)) else found)[made[0]] = op
     return with_weights or found
+
+
+def _is_dequantised(graph: Graph, name: str) -> bool:
+    return any(graph.nodes[at].op_type == "DequantizeLinear" for at in graph.readers.get(name, ()))
 
 
 def _ops(ops: Iterable[str]) -> str:
