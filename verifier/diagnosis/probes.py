@@ -27,7 +27,7 @@ from partitioner.model.graph import Graph
 from partitioner.model.tensors import Value, Values, is_float
 from partitioner.parts.findings import Finding
 from partitioner.parts.part import Part
-from verifier.diagnosis.stimuli import stimuli, thresholds_of
+from verifier.diagnosis.stimuli import is_strided, stimuli, thresholds_of
 from verifier.diagnosis.walking import LayerWalk, Sides, changed_names
 from verifier.running.job import Job
 from verifier.running.samples import Sample
@@ -145,10 +145,12 @@ class _Probe:
             for spec in self._job.setup.specs.values()
             for size in (spec.shape or ())[1:]
         )
+        types = self._walk.source.stretches.types if has_open_sizes and is_strided(nodes) else {}
+        shapes = {name: types[name].shape for name in values if name in types}
         run = _BothSides(self._pairing, layer, theirs, ours, list(reads))
         sides = (thresholds_of(source, theirs), thresholds_of(self._part.graph, ours))
         moved = sorted(set(map(_roughly, sides[0])).symmetric_difference(map(_roughly, sides[1])))
-        others = stimuli(values, nodes, moved, bool(layer.half), has_open_sizes)
+        others = stimuli(values, nodes, moved, bool(layer.half), shapes)
         for words, other in itertools.islice(others, most):
             with contextlib.suppress(LoadError, RunError):
                 if self._differs(run, other):

@@ -13,7 +13,7 @@ from partitioner.metrics.closeness import LEAST_FILLER
 from partitioner.metrics.precision import dtype_of
 from partitioner.model import protos
 from partitioner.model.graph import Graph
-from partitioner.model.tensors import Value, Values, is_float
+from partitioner.model.tensors import Shape, Value, Values, is_float
 
 _RANGES = ((-10, 10), (-1, 1), (0, 10), (-10, 0), (-100, 100), (-1e-3, 1e-3), (0, 0))
 _FLOAT32_RANGES = ((0, 1e3), (-1e5, 1e5))
@@ -25,9 +25,16 @@ _SIZING |= dict.fromkeys(("Range", "ConstantOfShape", "Loop"), 0)
 
 
 def stimuli(
-    values: Values, nodes: list[NodeProto], thresholds: list[float], is_half: bool, has_open_sizes: bool
+    values: Values,
+    nodes: list[NodeProto],
+    thresholds: list[float],
+    is_half: bool,
+    shapes: dict[str, Shape | None],
 ) -> Iterator[tuple[str, Values]]:
-    """Yield other inputs for the nodes, each with the words for when they apply."""
+    """Yield other inputs for the nodes, each with the words for when they apply.
+
+    A tensor in `shapes` is also made larger, on those axes that its shape leaves open.
+    """
     flags = [name for name, value in values.items() if isinstance(value, np.ndarray) and value.dtype == bool]
     floats = [name for name, value in values.items() if _is_signal(value) and not _sets_sizes(name, nodes)]
     settings: list[tuple[str, Values]] = [("", {})]
@@ -45,12 +52,17 @@ def stimuli(
         for condition, flipped in settings:
             words = f"for values of {quoted(floats)} {span}" + (f", when {condition}" if condition else "")
             yield words, values | flipped | wide
-    is_strided = any(protos.attribute(node, "strides") for node in nodes)
-    if has_open_sizes and is_strided and len(values) == len(floats) == 1 and values[floats[0]].ndim > 2:
+    if len(values) == len(floats) == 1 and floats[0] in shapes:
         ((name, value),) = values.items()
-        for extra in (1, 2):
-            grown = np.pad(value, [(0, 0), (0, 0), *[(0, extra)] * (value.ndim - 2)], "wrap")
+        sizes = shapes[name] or (None,) * value.ndim
+        are_open = [axis >= 2 and not isinstance(size, int) for axis, size in enumerate(sizes)]
+        for extra in (1, 2) if any(are_open) else ():
+            grown = np.pad(value, [(0, extra * is_open) for is_open in are_open], "wrap")
             yield f"when {name!r} is {format_shape(grown.shape)}", {name: grown}
+
+
+def is_strided(nodes: list[NodeProto]) -> bool:
+    return any(protos.attribute(node, "strides") for node in nodes)
 
 
 def thresholds_of(graph: Graph, nodes: list[int]) -> set[float]:

@@ -55,6 +55,7 @@ def test_a_changed_row_of_a_quantised_table_fails():
         other = build("q = Gather(t, ids)  y = DequantizeLinear(q, s)", IDS, t=steps, s=0.04)
         result = verify(source, other, config="int8")
         assert (result.passed, result.warnings) == (passes, [])
+        assert "quantised: 1 Gather" in result.change_summary
 
 
 def test_with_given_inputs_a_changed_row_and_a_lost_ceil_mode_are_named():
@@ -145,3 +146,13 @@ def test_changed_positions_beyond_the_longest_sample_are_named(kept):
     (warning,) = verify(source, other).warnings
     assert "'Slice_p'" in warning and "rows of 'places'" in warning and "4095" in warning
     assert not verify(source, rounded, config="fp16").warnings
+
+
+def test_a_size_that_cannot_vary_is_not_probed():
+    body, io = "p = GlobalAveragePool(x)  @", "(float[N,2,H,W] x) => (float[N,2,1,1] y)"
+    strided = "y = Conv<strides=[1,1]>(p, k)"
+    flat = "q = Reshape(p, column)  m = Conv(q, row)  y = Reshape(m, square)"
+    shapes = {"column": np.array([-1, 2, 1]), "square": np.array([-1, 2, 1, 1])}
+    kernel = normal(2, 2, 1, 1)
+    result = verify(*pair(body, strided, flat, io, k=kernel, row=kernel[..., 0], **shapes))
+    assert (result.passed, result.warnings) == (True, [])
