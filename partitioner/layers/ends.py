@@ -85,7 +85,7 @@ def _followed(part: Graph, source: Graph, halves: Container[str], live: set[int]
     if not is_quantised and _any_made_by(part, "DequantizeLinear", node.input):
         # An op that merely lies between quantised ones leaves the next quantiser to the op that needs it.
         is_plain = getattr(source.maker(name), "op_type", node.op_type) == node.op_type
-        after = [_has_quantised_weight(part, each) for each in readers(names[-1]) if len(names) > 2]
+        after = [_has_quantised_weight(part, each) for each in readers(names[-1]) if steps]
         is_quantised = not (is_plain and any(after))
     own = 1
     for at, step in enumerate(steps):
@@ -114,9 +114,11 @@ def main_node(source: Graph, theirs: list[int], part: Graph, ours: list[int]) ->
     working = [at for at in theirs if at not in source.constant] or theirs
     ops = [plain_op(part.nodes[at].op_type) for at in ours if at not in part.constant]
     is_rescaled = any(part.nodes[at].op_type in _INTEGER_STEPS for at in ours)
-    wanted = [op for op in ops if op in ("Conv", "MatMul", "Gemm")] if is_rescaled else ops
-    op = next((op for op in reversed(wanted) if op not in CONVERTERS), None)
-    return next((at for at in reversed(working) if source.nodes[at].op_type in family(op)), working[-1])
+    products = [op for op in ops if op in ("Conv", "MatMul", "Gemm")]
+    last = [op for op in ops if op not in CONVERTERS][-1:]
+    wanted = [*([] if is_rescaled else last), *reversed(products)]
+    found = (at for op in wanted for at in reversed(working) if source.nodes[at].op_type in family(op))
+    return next(found, working[-1])
 
 
 def family(op_type: str | None) -> tuple[str | None, ...]:
@@ -129,9 +131,13 @@ def integer_product(part: Graph, nodes: list[int]) -> NodeProto | None:
     return next((part.nodes[at] for at in nodes[::-1] if part.nodes[at].op_type in _INTEGER_PRODUCTS), None)
 
 
-def awaits_bias(part: Graph, name: str, theirs: NodeProto) -> bool:
-    """Tell whether the part has yet to add a bias that the source's Conv or Gemm has built in."""
-    is_added_next = any(
-        node.op_type == "Add" and any(map(part.is_constant, node.input)) for node in _readers(part, name)
-    )
-    return any(theirs.input[2:]) and not _any_made_by(part, "Add", [name]) and is_added_next
+def awaits_bias(part: Graph, name: str, source: Graph, tensor: str) -> bool:
+    """Tell whether the part has yet to add a bias that the source's op has built in, or that a fold made."""
+    has_bias = any(source.nodes[source.producer[tensor]].input[2:])
+    is_due = _gets_bias(part, name) and not _any_made_by(part, "Add", [name])
+    return is_due and (has_bias or not _gets_bias(source, tensor))
+
+
+def _gets_bias(graph: Graph, name: str) -> bool:
+    adding = (node for node in _readers(graph, name) if node.op_type == "Add")
+    return any(graph.is_constant(operand) for node in adding for operand in node.input)

@@ -37,7 +37,7 @@ from partitioner.runtime.backend import Note
 
 _AGREES_DB, _AGREES_LOWERED_DB = 60, 25  # a pairing by name that is this good is not questioned
 _RESEMBLES_DB = 10
-_BETTER_DB = 6
+_BETTER_DB, _STEM_DB = 6, 2
 _LOOKAHEAD, _LOOKAHEAD_FUSED = 12, 64
 
 
@@ -279,14 +279,15 @@ class Pairing:
         if by_name >= (_AGREES_LOWERED_DB if is_lowered else _AGREES_DB):
             return named
         alike = self._alike(end, nodes, starts)
-        if alike and integer_product(self._ours, nodes):
-            makers = (source.nodes[source.producer[name]] for name in alike)
-            if all(awaits_bias(self._ours, end.last, maker) for maker in makers):
-                return None
+        is_integer_product = alike and integer_product(self._ours, nodes)
+        if is_integer_product and all(awaits_bias(self._ours, end.last, source, name) for name in alike):
+            return None
         is_telling = isinstance(value, np.ndarray) and value.size > 1 and value.min() != value.max()
         following = self._following(end, starts) if is_telling else alike
         shaped = [n for n, ref in self.source.get(following).items() if np.shape(ref) == np.shape(value)]
-        scores = {tensor: likeness(tensor).db + (tensor in alike) for tensor in shaped}
+        # A small bias hides in the rounding, so a near tie goes to the stem of the name, as in `y_quantized`.
+        stem = max((n for n in shaped if end.made.startswith(f"{n}_")), key=len, default=None)
+        scores = {n: likeness(n).db + (n in alike) + _STEM_DB * (n == stem) for n in shaped}
         best = max(scores, key=scores.__getitem__, default=None)
         if best is not None and scores[best] >= max(
             self._convincing(best, named, alike), by_name + _BETTER_DB

@@ -202,3 +202,41 @@ def test_the_rewiring_of_a_quantised_culprit_is_not_spelt_out_as_if_it_were_the_
     with pytest.raises(AssertionError, match="quantised: 3 Conv") as raised:
         assert_equivalent(biased(), dynamically_quantised(biased(k3=normal(4, 4, 1, 1)), True), config="int8")
     assert "is a Conv in the source" not in str(raised.value)
+
+
+def test_a_scale_that_was_folded_before_quantising_stays_with_its_convolution():
+    kernel, gain, bias = normal(4, 4, 1, 1), 1.2 + normal(4) / 9, normal(4, seed=1)
+    ones = np.ones(4, np.float32)
+    body = "a = Conv(x, k)  b = BatchNormalization(a, gain, bias, mean, var)  y = Tanh(b)"
+    source = build(body, IO, k=kernel, gain=gain, bias=bias, mean=ones * 0, var=ones)
+    folded = build("b = Conv(x, k, bias)  y = Tanh(b)", IO, k=kernel * gain[:, None, None, None], bias=bias)
+    result = verify(source, dynamically_quantised(folded, True), config="int8", layers=True)
+    (row,) = result.layers.costly
+    assert (row.node, row.tensor, row.includes) == ("Conv_a", "b", "BatchNormalization_b")
+    assert row.own_sqnr_db > 35 and not result.warnings
+
+
+def test_a_float_op_between_quantised_operators_costs_nothing():
+    model = build("a = Conv(x, k1)  t = Sin(a)  y = Conv(t, k2)", IO, **KERNELS)
+    form = quantization.QuantFormat.QOperator
+    quantization.quantize_static(save(model), "int8.onnx", Calibration(1), quant_format=form)
+    layers = verify(model, "int8.onnx", inputs=SAMPLES[:2], layers=True).layers
+    assert {row.node for row in layers.costly} == {"Conv_a", "Conv_y"}
+
+
+def test_a_bias_that_is_lost_in_the_rounding_is_still_part_of_its_layer():
+    io = "(float[8,16] x) => (float[8,16] y)"
+    steps = np.rint(normal(16, 16) * 8).astype(np.int8)
+    weights = {"w": steps / np.float32(16), "q": steps, "s": 1 / 16, "z": np.int8(0), "bias": normal(16) / 1e4}
+    source = build("a = MatMul(x, w)  b = Add(a, bias)  y = Relu(b)", io, **weights)
+    body = """i = QuantizeLinear(x, s, z)  b_quantized = QLinearMatMul(i, s, z, q, s, z, s, z)
+        f = Flatten(b_quantized)  d = DequantizeLinear(f, s, z)  y = Relu(d)"""
+    result = verify(source, build(body, io, **weights), config="int8", layers=True)
+    assert (result.layers.rows[0].node, result.layers.rows[0].tensor) == ("MatMul_a", "b")
+
+
+def test_a_fused_layer_is_named_after_its_product_whatever_ends_it():
+    source = build("a = Conv(x, k1)  y = Neg(a)", IO, **KERNELS)
+    body = "i = Transpose<perm=[0,1,3,2]>(x)  c = Conv(i, k1)  y = Transpose<perm=[0,1,3,2]>(c)"
+    rows = verify(source, build(body, IO, k1=-KERNELS["k1"]), layers=True).layers.rows
+    assert [(row.node, row.includes) for row in rows] == [("Conv_a", "Neg_y")]
