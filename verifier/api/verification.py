@@ -17,7 +17,7 @@ from partitioner.parts.loading import wiring_problems
 from verifier.api.options import WorkOptions
 from verifier.diagnosis.blame import Suspicion, blame_suspect, blame_without_a_suspect
 from verifier.diagnosis.probes import probe_changes
-from verifier.diagnosis.ranking import MOST_SAMPLES, rank_layers
+from verifier.diagnosis.ranking import Shortlist, rank_layers
 from verifier.judging.advice import atol_advice, data_advice, preset_advice, rule_advice, wiring_advice
 from verifier.judging.conversions import Conversions
 from verifier.judging.interface import frozen_boundaries, reordered_interfaces
@@ -46,7 +46,8 @@ class Verification:
         at_hand = {*job.source.inputs, *job.borrowed}
         self._broken = self._found.unreadable or wiring_problems(job.parts, at_hand, job.outputs)
         self._sampler, self._tally, self._suspicion = Sampler(job), Tally(job.parts), Suspicion(job.parts)
-        self._first_tasks: list[Task] = []
+        self._first_task: Task | None = None
+        self._shortlist = Shortlist()
 
     def run(self, tasks: Tasks, run: dict[str, Any], warnings: list[str]) -> Result:
         job, tally = self._job, self._tally
@@ -68,8 +69,8 @@ class Verification:
         warnings = [*warnings, *self._named.warnings, *found_warnings]
         if tally.samples:
             warnings += run_warnings(job, tally, verdict)
-        if changes and verdict != "fail" and self._first_tasks:
-            warnings += probe_changes(job, self._sampler.sample(self._first_tasks[0]), changes, tables)
+        if changes and verdict != "fail" and self._first_task:
+            warnings += probe_changes(job, self._sampler.sample(self._first_task), changes, tables)
         blame, blamed_problem = self._blame(changes) if verdict == "fail" else (None, None)
         advice = [*wiring_advice(job, self._broken, self._found.manifest is not None)]
         advice += filter(None, [preset or preset_advice(job, tally, conversions) or atol_advice(job, tally)])
@@ -78,8 +79,8 @@ class Verification:
         run = run | {"samples": tally.samples, "input_types": tally.inputs}
         if tally.aimed:
             run["aimed"] = {str(number): words for number, words in tally.aimed.items()}
-        if self._work.profile and self._first_tasks:
-            run["profile"] = profile_parts(job, self._sampler.sample(self._first_tasks[0]), self._folder)
+        if self._work.profile and self._first_task:
+            run["profile"] = profile_parts(job, self._sampler.sample(self._first_task), self._folder)
         layers = self._rank_layers(warnings) if self._work.layers else None
         suspect = self._suspicion.best
         return Result(
@@ -131,8 +132,9 @@ class Verification:
     def _run_samples(self, tasks: Tasks) -> None:
         with open_executor(self._job, self._sampler, self._processes, self._work.scheduler) as executor:
             for task, outcome in tracked(executor.run(tasks.items), "Samples", tasks.total):
-                if len(self._first_tasks) < (MOST_SAMPLES if self._work.layers else 1):
-                    self._first_tasks.append(task)
+                self._first_task = self._first_task or task
+                if self._work.layers:
+                    self._shortlist.offer(task)
                 self._tally.add(outcome)
                 self._suspicion.add(task, outcome)
 
@@ -151,7 +153,7 @@ class Verification:
 
     def _rank_layers(self, warnings: list[str]) -> Layers:
         """Where that cannot be done, the table is empty and a warning says why."""
-        job, tasks, cause = self._job, self._first_tasks, "the chain is broken"
+        job, tasks, cause = self._job, self._shortlist.tasks, "the chain is broken"
         if tasks:
             try:
                 with open_executor(job, self._sampler, self._processes, self._work.scheduler) as executor:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import random
 from collections.abc import Iterator
 from functools import partial, reduce
 
@@ -18,9 +19,26 @@ from verifier.running.job import Job
 from verifier.running.samples import Sampler, Task
 from verifier.running.spreading import Executor
 
-MOST_SAMPLES = 16
+_MOST_SAMPLES = 16
 _TOGETHER = 4
 _ENOUGH_TO_HOLD_OUT, _MOST_HELD_OUT, _GENERATED_FOR_CURVE = 6, 4, 2
+
+
+class Shortlist:
+    """The samples to rank on, drawn evenly from all: a folder's first files are often of one kind."""
+
+    def __init__(self) -> None:
+        self.tasks: list[Task] = []
+        self._seen, self._rng = 0, random.Random(0)
+
+    def offer(self, task: Task) -> None:
+        self._seen += 1
+        if len(self.tasks) == _MOST_SAMPLES:
+            place = self._rng.randrange(self._seen)
+            if place >= _MOST_SAMPLES:
+                return
+            del self.tasks[place]
+        self.tasks.append(task)
 
 
 def rank_layers(
@@ -53,8 +71,9 @@ def _divided(tasks: list[Task], next_number: int) -> tuple[list[Task], list[Task
         return tasks, [Task(next_number + at, None) for at in range(_GENERATED_FOR_CURVE)]
     if len(tasks) < _ENOUGH_TO_HOLD_OUT:
         return tasks, tasks
-    held_out = min(_MOST_HELD_OUT, len(tasks) // 3)
-    return tasks[:-held_out], tasks[-held_out:]
+    count = min(_MOST_HELD_OUT, len(tasks) // 3)
+    places = [len(tasks) * (at + 1) // count - 1 for at in range(count)]
+    return [task for at, task in enumerate(tasks) if at not in places], [tasks[at] for at in places]
 
 
 def _curve(found: Survey, ranked: list[str], tasks: list[Task], executor: Executor) -> list[CurvePoint]:

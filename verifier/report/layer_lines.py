@@ -10,6 +10,7 @@ from verifier.results.layers import Layers
 
 _MOST_SHOWN = 10
 _FEW, _WORTHWHILE_DB = 10, 6
+_UNSEEN_DB = 20  # by which all the layers together may seem better than the costliest alone
 
 
 def layer_lines(layers: Layers) -> Iterator[str]:
@@ -44,7 +45,9 @@ def layer_lines(layers: Layers) -> Iterator[str]:
             [("SQNR in dB", *(decibels(point.sqnr_db) for point in layers.curve))],
         )
         few = [point for point in layers.curve if point.restored <= _FEW]
-        if len(costly) > _FEW and few[-1].sqnr_db < few[0].sqnr_db + _WORTHWHILE_DB:
+        if few[0].sqnr_db > (costly[0].effect_db or 0) + _UNSEEN_DB:
+            yield "These samples show little of the error, so the curve says little. Give more of them."
+        elif len(costly) > _FEW and few[-1].sqnr_db < few[0].sqnr_db + _WORTHWHILE_DB:
             yield "The error is spread widely, so restoring a few layers will not mend it."
     elif costly:
         yield "There is no curve of layers restored, as the paired layers do not make up the whole model."

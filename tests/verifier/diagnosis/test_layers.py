@@ -13,6 +13,7 @@ from partitioner import SeamError, partition
 from tests.support.judge import run_plain
 from tests.support.models import build, change_weight, int8_rounded, normal, save
 from verifier import assert_equivalent, verify
+from verifier.report.summary import summary
 
 BODY = (
     "a = Conv(x, k1)  r = Relu(a)  b = Conv(r, k2)  s = Add(b, r)  t = Tanh(s)  c = Conv(t, k3)  y = Relu(c)"
@@ -57,13 +58,14 @@ def test_the_curve_is_measured_on_other_samples_and_across_parts():
     for position, name in enumerate(KERNELS):
         change_weight(f"parts/part_{position}.onnx", name, int8_rounded)
     layers = ranked("parts", inputs=SAMPLES).layers
-    assert (layers.ranking_samples, layers.curve_samples) == ([0, 1, 2, 3], [4, 5])
-    order = sorted(KERNELS, key=lambda name: sqnr(rounded(name), SAMPLES[:4]))
+    assert (layers.ranking_samples, layers.curve_samples) == ([0, 1, 3, 4], [2, 5])
+    used, held_out = ([SAMPLES[at] for at in each] for each in ([0, 1, 3, 4], [2, 5]))
+    order = sorted(KERNELS, key=lambda name: sqnr(rounded(name), used))
     assert [row.node for row in layers.costly] == [LAYERS[name] for name in order]
-    expected = [sqnr(rounded(*order[count:]), SAMPLES[4:]) for count in range(3)]
+    expected = [sqnr(rounded(*order[count:]), held_out) for count in range(3)]
     assert [point.sqnr_db for point in layers.curve] == pytest.approx(expected, abs=0.01)
     last = next(row for row in layers.rows if row.tensor == "y")
-    assert last.sqnr_db == pytest.approx(sqnr(rounded(*KERNELS), SAMPLES[:4]), abs=0.01)
+    assert last.sqnr_db == pytest.approx(sqnr(rounded(*KERNELS), used), abs=0.01)
 
 
 class Calibration(quantization.CalibrationDataReader):
@@ -227,7 +229,13 @@ def test_a_float_op_between_quantised_operators_costs_nothing():
 def test_a_bias_that_is_lost_in_the_rounding_is_still_part_of_its_layer():
     io = "(float[8,16] x) => (float[8,16] y)"
     steps = np.rint(normal(16, 16) * 8).astype(np.int8)
-    weights = {"w": steps / np.float32(16), "q": steps, "s": 1 / 16, "z": np.int8(0), "bias": normal(16) / 1e4}
+    weights = {
+        "w": steps / np.float32(16),
+        "q": steps,
+        "s": 1 / 16,
+        "z": np.int8(0),
+        "bias": normal(16) / 1e4,
+    }
     source = build("a = MatMul(x, w)  b = Add(a, bias)  y = Relu(b)", io, **weights)
     body = """i = QuantizeLinear(x, s, z)  b_quantized = QLinearMatMul(i, s, z, q, s, z, s, z)
         f = Flatten(b_quantized)  d = DequantizeLinear(f, s, z)  y = Relu(d)"""
@@ -240,3 +248,18 @@ def test_a_fused_layer_is_named_after_its_product_whatever_ends_it():
     body = "i = Transpose<perm=[0,1,3,2]>(x)  c = Conv(i, k1)  y = Transpose<perm=[0,1,3,2]>(c)"
     rows = verify(source, build(body, IO, k1=-KERNELS["k1"]), layers=True).layers.rows
     assert [(row.node, row.includes) for row in rows] == [("Conv_a", "Neg_y")]
+
+
+def test_a_long_list_of_samples_is_drawn_from_throughout():
+    model = build("y = Sin(x)")
+    layers = verify(model, model, inputs=[{"x": normal(2, 4)}] * 64, layers=True).layers
+    numbers = layers.ranking_samples + layers.curve_samples
+    assert len(set(numbers)) == 16 and {number // 16 for number in numbers} == {0, 1, 2, 3}
+
+
+def test_a_curve_on_samples_that_hide_the_error_says_so():
+    source, other = (build("a = Mul(x, k)  y = Sigmoid(a)", k=k) for k in (1.0, 1.1))
+    samples = [{"x": normal(2, 4) + shift} for shift in np.float32([0, 0, 12] * 2)]
+    assert "These samples show little of the error" in summary(
+        verify(source, other, inputs=samples, layers=True)
+    )
