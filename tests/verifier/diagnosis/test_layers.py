@@ -208,14 +208,14 @@ def test_the_rewiring_of_a_quantised_culprit_is_not_spelt_out_as_if_it_were_the_
 
 def test_a_scale_that_was_folded_before_quantising_stays_with_its_convolution():
     kernel, gain, bias = normal(4, 4, 1, 1), 1.2 + normal(4) / 9, normal(4, seed=1)
-    ones = np.ones(4, np.float32)
-    body = "a = Conv(x, k)  b = BatchNormalization(a, gain, bias, mean, var)  y = Tanh(b)"
-    source = build(body, IO, k=kernel, gain=gain, bias=bias, mean=ones * 0, var=ones)
-    folded = build("b = Conv(x, k, bias)  y = Tanh(b)", IO, k=kernel * gain[:, None, None, None], bias=bias)
-    result = verify(source, dynamically_quantised(folded, True), config="int8", layers=True)
-    (row,) = result.layers.costly
+    body = "m = Mul(x, s)  a = Conv(m, k)  b = BatchNormalization(a, gain, bias, mean, var)  y = Tanh(b)"
+    source = build(body, IO, s=1.0, k=kernel, gain=gain, bias=bias, mean=gain * 0, var=gain / gain)
+    kernel = kernel * gain[:, None, None, None]
+    # An earlier error keeps the chain from showing that the two halves of the fold cancel.
+    folded = build("m = Mul(x, s)  b = Conv(m, k, bias)  y = Tanh(b)", IO, s=1.5, k=kernel, bias=bias)
+    _, row = verify(source, dynamically_quantised(folded, True), layers=True).layers.costly
     assert (row.node, row.tensor, row.includes) == ("Conv_a", "b", "BatchNormalization_b")
-    assert row.own_sqnr_db > 35 and not result.warnings
+    assert row.own_sqnr_db > 35
 
 
 def test_a_float_op_between_quantised_operators_costs_nothing():
