@@ -18,7 +18,7 @@ from partitioner.model.tensors import Array, Dim, TensorSpec, is_float, is_integ
 MAX_PIXELS = 120 * 10**6
 _FORMATS = ("JPEG", "PNG", "BMP")
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
-_ORIENTATION = 0x0112
+_ORIENTATION, _TURNED = 0x0112, range(2, 9)
 _LEAST_SIDE = 5  # a fixed size below this is taken for channels
 
 
@@ -124,7 +124,11 @@ def _pixels(path: Path, layout: Layout, intake: Intake) -> Array:
 
 
 def _upright(picture: Any, intake: Intake) -> Any:
-    if picture.getexif().get(_ORIENTATION, 1) == 1:
+    try:
+        is_turned = picture.getexif().get(_ORIENTATION) in _TURNED
+    except SyntaxError:  # damaged tags, which a viewer passes over too
+        is_turned = False
+    if not is_turned:
         return picture
     intake.note(Taken.PICTURE_CHANGES, "turned upright by their EXIF tags")
     return import_extra("PIL.ImageOps", "images").exif_transpose(picture)

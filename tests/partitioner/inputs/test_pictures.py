@@ -80,7 +80,11 @@ def deep_grey():
     return Image.fromarray(PIXELS[..., 0].astype(np.uint16) * 257), {}, PIXELS[..., :1].repeat(3, 2)
 
 
-@pytest.mark.parametrize("make", [turned, half_clear, deep_grey])
+def badly_tagged():
+    return Image.fromarray(PIXELS), {"exif": b"Exif\0\0no tags at all"}, PIXELS
+
+
+@pytest.mark.parametrize("make", [turned, half_clear, deep_grey, badly_tagged])
 def test_a_picture_is_taken_as_a_viewer_shows_it(make):
     picture, options, shown = make()
     picture.save("photos/a.png", **options)
