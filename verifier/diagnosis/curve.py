@@ -30,9 +30,14 @@ def restore(
     start = sample.feeds | {name: sample.ref[name] for name in job.borrowed}
     mixes: dict[int, Values] = {count: dict(start) for count in counts_to_try(len(ranked))}
     outputs = measured_outputs(job, sample.ref)
+    unmade = {name for name in outputs if name in job.source.producer}
+    clean = {name: power_of(sample.ref[name], sample.ref[name]) for name in outputs}
+    powers = {count: dict(clean) for count in mixes}
     for part in job.parts:
         layers = walk.layers(part, job.choice(part), plan=found.plans[part.file])
         for layer in tracked(layers, f"Restoring layers in {part.file}", len(found.plans[part.file])):
+            unmade.discard(layer.tensor)
+            spent = found.spent_after(layer)
             for count, values in list(mixes.items()):
                 try:
                     is_restored = rank.get(layer.tensor, count) < count or layer.failure is not None
@@ -41,21 +46,13 @@ def restore(
                     return None
                 except (LoadError, RunError):
                     del mixes[count]
-            for name in (*layer.starts, *layer.reads.values()):
-                if found.last_readers.get(name) == layer.tensor and name not in outputs:
-                    for values in mixes.values():
-                        values.pop(name, None)
-    if any(
-        name not in values for values in mixes.values() for name in outputs if name in job.source.producer
-    ):
-        return None
-    return [
-        {
-            n: power_of(mixes[count].get(n, sample.ref[n]), sample.ref[n]) if count in mixes else UNLIKE
-            for n in outputs
-        }
-        for count in counts_to_try(len(ranked))
-    ]
+                    powers[count] = dict.fromkeys(outputs, UNLIKE)
+                    continue
+                if layer.tensor in clean:
+                    powers[count][layer.tensor] = power_of(values[layer.tensor], layer.ref)
+                for name in spent:
+                    values.pop(name, None)
+    return None if unmade else list(powers.values())
 
 
 def _run(pairing: Pairing, layer: Layer, values: Values, is_restored: bool) -> Values:

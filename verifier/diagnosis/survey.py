@@ -22,6 +22,11 @@ class Survey(NamedTuple):
     def size(self) -> int:
         return sum(map(len, self.plans.values()))
 
+    def spent_after(self, layer: Layer) -> list[str]:
+        """Return the tensors that a layer reads or makes, and that no later one reads."""
+        names = (*_read_by(layer), layer.tensor)
+        return [name for name in names if self.last_readers.get(name, layer.tensor) == layer.tensor]
+
 
 def survey(job: Job, sample: Sample) -> Survey:
     walk = LayerWalk(Sides(job, sample.baseline), sample)
@@ -31,13 +36,21 @@ def survey(job: Job, sample: Sample) -> Survey:
         plans[part.file] = {}
         for layer in tracked(walk.layers(part, job.choice(part)), f"Pairing the layers of {part.file}", 0):
             plans[part.file][layer.end.made] = layer.tensor
-            last_readers.update(dict.fromkeys((*layer.starts, *layer.reads.values()), layer.tensor))
+            last_readers.update(dict.fromkeys(_read_by(layer), layer.tensor))
             if layer.own.db < _IN_DOUBT_DB and layer.failure is None:
                 walk.acquittals.hear(layer)
-    misnamed = walk.acquittals.misnamed
-    plans = {file: {own: n for own, n in plan.items() if n not in misnamed} for file, plan in plans.items()}
-    # Layers that have been merged start further back, from tensors whose last reader is no longer known.
-    return Survey(plans, {} if misnamed else last_readers)
+    if misnamed := walk.acquittals.misnamed:
+        plans = {
+            file: {own: n for own, n in plan.items() if n not in misnamed} for file, plan in plans.items()
+        }
+        # Layers that have been merged start further back.
+        merged = planned_layers(job, LayerWalk(Sides(job, sample.baseline), sample), Survey(plans, {}))
+        last_readers = {name: layer.tensor for _, layer in merged for name in _read_by(layer)}
+    return Survey(plans, last_readers)
+
+
+def _read_by(layer: Layer) -> tuple[str, ...]:
+    return *layer.starts, *layer.reads.values()
 
 
 def planned_layers(job: Job, walk: LayerWalk, found: Survey) -> Iterator[tuple[str, Layer]]:

@@ -124,6 +124,8 @@ def test_folded_and_rescaled_layers_are_paired_by_what_they_hold():
     frame = verify(source, other, layers=True).to_frame("layers").sort_values("depth")
     assert list(frame.tensor) == ["b", "d", "y"] and (frame.own_sqnr_db > 100).all()
     assert list(frame.includes) == ["Mul_b", "MatMul_c Relu_r", ""]
+    other.graph.initializer[1].CopyFrom(onnx.numpy_helper.from_array(int8_rounded(w / 2), "h"))
+    assert verify(source, other, layers=True).layers.curve
 
 
 def test_the_command_shows_the_ranking_and_writes_the_table(run):
@@ -263,3 +265,10 @@ def test_a_curve_on_samples_that_hide_the_error_says_so():
     assert "These samples show little of the error" in summary(
         verify(source, other, inputs=samples, layers=True)
     )
+
+
+def test_the_curve_takes_the_worst_output_even_one_that_later_layers_read():
+    body, io = "a = Mul(x, j)  y = Mul(a, k)", "(float[2,4] x) => (float[2,4] a, float[2,4] y)"
+    source, other = build(body, io, j=1.0, k=1.0), build(body, io, j=1.1, k=0.99)
+    curve = verify(source, other, layers=True).layers.curve
+    assert [point.sqnr_db for point in curve] == pytest.approx([20, 40], abs=0.01)
