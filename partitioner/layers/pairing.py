@@ -279,6 +279,8 @@ class Pairing:
         if by_name >= (_AGREES_LOWERED_DB if is_lowered else _AGREES_DB):
             return named
         alike = self._alike(end, nodes, starts)
+        if named in alike and self._has_same_weights(nodes, named):
+            return named  # it may equal its sibling, but only because their weights were swapped
         is_integer_product = alike and integer_product(self._ours, nodes)
         if is_integer_product and all(awaits_bias(self._ours, end.last, source, name) for name in alike):
             return None
@@ -294,6 +296,12 @@ class Pairing:
         ):
             return best
         return named or max((n for n in alike if n in scores), key=scores.__getitem__, default=None)
+
+    def _has_same_weights(self, nodes: list[int], tensor: str) -> bool:
+        """Tell whether the nodes read, by name, the weights from which the source makes a tensor."""
+        source = self._theirs
+        theirs = set(filter(source.is_constant, source.reads[source.producer[tensor]]))
+        return bool(theirs) and theirs <= {name for at in nodes for name in self._ours.reads[at]}
 
     def _convincing(self, tensor: str, named: str | None, alike: list[str]) -> float:
         """Return the likeness that it takes to pair with `tensor`. A fault too can resemble its neighbour."""

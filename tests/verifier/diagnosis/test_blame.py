@@ -110,3 +110,10 @@ def test_an_overflow_inside_a_body_is_not_put_down_to_the_size_of_its_result():
         build(body.format(*kind), IO, big=300.0, yes=True) for kind in ((1, "float"), (10, "float16"))
     )
     assert "overflows float16 on the way" in verify(source, half, config="fp16").blame.reason
+
+
+def test_siblings_whose_weights_were_swapped_are_blamed_and_not_their_readers():
+    body = "k = MatMul(x, u)  v = MatMul(x, w)  a = Sin(k)  b = Exp(v)  y = Mul(a, b)"
+    first, second = normal(4, 4), normal(4, 4, seed=1)
+    blame = verify(build(body, u=first, w=second), build(body, u=second, w=first)).blame
+    assert blame.node in ("MatMul_k", "MatMul_v")
