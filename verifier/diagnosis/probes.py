@@ -94,6 +94,9 @@ class _Probe:
         self._job, self._part, self._walk, self._layer = job, part, walk, layer
         self._pairing: Pairing = walk.pairing
         self._limits = _for_one_layer(job.limits(layer.tensor, part))
+        self._least_db = (
+            GROSS_SQNR if layer.is_quantised else _WIDE_HALF_DB if layer.half else self._limits.min_sqnr
+        )
 
     def difference(self) -> str | None:
         layer = self._layer
@@ -118,8 +121,7 @@ class _Probe:
         return words and f"differs from the source's {words}, which no sample reached"
 
     def _on_the_sample(self) -> str | None:
-        layer = self._layer
-        least = GROSS_SQNR if layer.is_quantised else _WIDE_HALF_DB if layer.half else self._limits.min_sqnr
+        layer, least = self._layer, self._least_db
         if least is not None and layer.own.db >= least:
             return None
         judge = Judge(self._job.source, self._walk.source.__getitem__)
@@ -192,10 +194,12 @@ class _Probe:
         ):
             return True  # a lost epsilon
         power = power_of(got[counts], ref[counts])
+        # An error that was excused on the sample, as a saturated Sigmoid's is, sets no standard.
+        was_excused = self._least_db is not None and layer.own.db < self._least_db
         least = min(
             _WIDE_HALF_DB if layer.half else _WIDE_DB,
             self._limits.min_sqnr or math.inf,
-            layer.own.db - _WORSE_DB,
+            math.inf if was_excused else layer.own.db - _WORSE_DB,
         )
         negligible = (_NEGLIGIBLE * scale_of(layer.ref).magnitude) ** 2 * counts.sum()
         return bool(

@@ -156,3 +156,11 @@ def test_a_size_that_cannot_vary_is_not_probed():
     kernel = normal(2, 2, 1, 1)
     result = verify(*pair(body, strided, flat, io, k=kernel, row=kernel[..., 0], **shapes))
     assert (result.passed, result.warnings) == (True, [])
+
+
+def test_a_bias_lost_before_a_sigmoid_that_noise_saturates_is_named():
+    body = "a = Sub(x, far)  @"
+    result = verify(
+        *pair(body, "b = Add(a, bias)  y = Sigmoid(b)", "y = Sigmoid(a)", WIDE, far=20.0, bias=0.1)
+    )
+    assert result.passed and any("'Sigmoid_y'" in warning for warning in result.warnings)
