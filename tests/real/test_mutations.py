@@ -16,6 +16,7 @@ from tests.support.models import save
 from verifier import verify
 
 ROUNDS = {"minilm": 7, "ocr_det": 7, "minilm_int8": 4, "piper": 3}
+PROBABILITIES = {"sigmoid_0.tmp_0"}  # the detector's output, which is near 0 on noise
 ELEMENTWISE = ("Add", "Sub", "Mul", "Div")
 
 
@@ -114,14 +115,16 @@ def plain_chain(files, feeds):
 
 
 def moves_a_boundary(files, feeds, clean):
-    """Past the default tolerance at its widest: atol scaled by the tensor's largest value."""
+    """Past the default tolerance at its widest: atol scaled by the tensor's largest value, or its range."""
     try:
         values = plain_chain(files, feeds)
     except Exception:
         return True
     return any(
         values[name].shape != ref.shape
-        or not np.allclose(values[name], ref, 1e-3, 1e-4 * np.abs(ref, dtype=float).max(initial=0))
+        or not np.allclose(
+            values[name], ref, 1e-3, 1e-4 * np.abs(ref, dtype=float).max(initial=name in PROBABILITIES)
+        )
         for name, ref in clean.items()
     )
 
@@ -157,6 +160,9 @@ def test_planted_faults_are_all_seen_and_blamed_on_the_right_part_and_node():
                 counts["past tolerance"] += 1
                 assert result.blame.node in guilty, (name, guilty, result.blame)
                 counts["would not run"] += bool(result.problems)
+            elif result.passed:
+                is_named = any(repr(node) in warning for node in guilty for warning in result.warnings)
+                counts["passed, and named in a warning" if is_named else "passed"] += 1
             file.write_bytes(original)
     print(dict(counts))
     assert counts["planted"] >= 100 and counts["past tolerance"] >= 80

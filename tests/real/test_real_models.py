@@ -137,4 +137,4 @@ def test_openvino_runs_a_real_model_within_the_float32_preset():
 def test_a_quantised_model_passes_its_preset_and_not_the_defaults():
     models = need_model("minilm"), need_model("minilm_int8")
     assert verify(*models, config="int8").verdict == "pass"
-    assert verify(*models).blame.node == "/embeddings/word_embeddings/Gather"
+    assert verify(*models).blame.is_spread
