@@ -295,7 +295,7 @@ class Pairing:
             self._convincing(best, named, alike), by_name + _BETTER_DB
         ):
             return best
-        return named or max((n for n in alike if n in scores), key=scores.__getitem__, default=None)
+        return named or stem or max((n for n in alike if n in scores), key=scores.__getitem__, default=None)
 
     def _has_same_weights(self, nodes: list[int], tensor: str) -> bool:
         """Tell whether the nodes read, by name, the weights from which the source makes a tensor."""

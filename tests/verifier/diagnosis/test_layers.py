@@ -228,12 +228,13 @@ def test_a_float_op_between_quantised_operators_costs_nothing():
     assert {row.node for row in layers.costly} == {"Conv_a", "Conv_y"}
 
 
-def test_a_bias_that_is_lost_in_the_rounding_is_still_part_of_its_layer():
+@pytest.mark.parametrize("sign", [1, -1], ids=["right", "faulty"])
+def test_a_bias_that_is_lost_in_the_rounding_is_still_part_of_its_layer(sign):
     io = "(float[8,16] x) => (float[8,16] y)"
     steps = np.rint(normal(16, 16) * 8).astype(np.int8)
     weights = {
         "w": steps / np.float32(16),
-        "q": steps,
+        "q": steps * np.int8(sign),
         "s": 1 / 16,
         "z": np.int8(0),
         "bias": normal(16) / 1e4,
