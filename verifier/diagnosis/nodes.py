@@ -17,6 +17,7 @@ from partitioner.common.progress import tracked
 from partitioner.layers.effects import with_replaced
 from partitioner.layers.pairing import Layer, Pairing
 from partitioner.metrics.figures import Metrics, Objection
+from partitioner.metrics.gates import GROSS_SQNR
 from partitioner.metrics.limits import Limits
 from partitioner.metrics.meaning import Judge
 from partitioner.model.tensors import dtype_name, numpy_dtype
@@ -33,6 +34,7 @@ _MOST_WEIGHED = 64
 _MOST_HELD_BYTES = 1 << 28
 _MOST_OF_IT_DB = 3  # a layer whose effect is this near the whole error explains half of it
 _DIFFERS_DB = 40
+_NEGLIGIBLE_DB = 60  # beside another layer's error
 _FEW = 3
 
 
@@ -51,7 +53,7 @@ class Tracer:
         self._job, self._sample, self._changes, self._folder = job, sample, changes, folder
         self._walk = LayerWalk(Sides(job, sample.baseline), sample)
         self._judge = Judge(job.source, self._walk.source.__getitem__)
-        self._strays = 0
+        self._strays: list[float] = []  # the own SQNR of each layer that differs
 
     def breaking(self, parts: list[Part], blame: Blame) -> Blame:
         """For a part that will not run, take the first layer that does not either, or that is far off."""
@@ -78,13 +80,20 @@ class Tracer:
         if effect == math.inf:
             lead = leads[0]
         blame = self._blamed(lead, blame)
-        if effect > whole + _MOST_OF_IT_DB and self._strays > _FEW:
+        sharers = self._sharers(lead.layer)
+        if effect > whole + _MOST_OF_IT_DB and sharers > _FEW:
             spread = (
-                f"the error is spread over {counted(self._strays, 'layer')}, and no one of them explains it; "
+                f"the error is spread over {counted(sharers, 'layer')}, and no one of them explains it; "
                 "--layers ranks them all"
             )
             return replace(blame, reason=f"{spread}. This one costs the most: {blame.reason}", is_spread=True)
         return blame
+
+    def _sharers(self, costliest: Layer) -> int:
+        """Count the layers that may share the blame. Rounding does not share it with a gross fault."""
+        own = costliest.own.db
+        bound = GROSS_SQNR if own < GROSS_SQNR else own + _NEGLIGIBLE_DB
+        return sum(db < bound for db in self._strays)
 
     def _leads(self, parts: list[Part], will_not_run: bool) -> Iterator[_Lead]:
         job, walk = self._job, self._walk
@@ -96,10 +105,10 @@ class Tracer:
                 # Another backend may refuse a node alone that it runs well enough among the others.
                 is_excused = layer.failure is not None and not (will_not_run or is_plain)
                 if layer.own.noise and not is_excused:
-                    self._strays += 1
+                    self._strays.append(layer.own.db)
                     if layer.own.db < _DIFFERS_DB and layer.failure is None and not will_not_run:
                         walk.acquittals.hear(layer)
-                    yield _Lead(part, walk.pairing, layer, self._strays)
+                    yield _Lead(part, walk.pairing, layer, len(self._strays))
 
     def _worst(self, leads: Iterator[_Lead]) -> list[_Lead]:
         """Keep those with the largest errors of their own, as many as can be held."""

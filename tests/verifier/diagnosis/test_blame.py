@@ -117,3 +117,21 @@ def test_siblings_whose_weights_were_swapped_are_blamed_and_not_their_readers():
     first, second = normal(4, 4), normal(4, 4, seed=1)
     blame = verify(build(body, u=first, w=second), build(body, u=second, w=first)).blame
     assert blame.node in ("MatMul_k", "MatMul_v")
+
+
+def gains(*factors):
+    """Each layer scales its input. The last lets through only what passes 1.5."""
+    steps = (f"t{at + 1} = Mul(t{at}, k{at})" for at in range(len(factors)))
+    weights = {f"k{at}": factor for at, factor in enumerate(factors)}
+    return build(f"t0 = Sign(x)  {'  '.join(steps)}  y = Shrink<lambd=1.5>(t{len(factors)})", **weights)
+
+
+def test_rounding_does_not_share_the_blame_with_a_gross_fault_that_it_tips_over():
+    blame = verify(gains(*[1.0] * 5), gains(1.02, 1.02, 1.45, 1.02, 1.02)).blame
+    assert (blame.node, blame.is_spread) == ("Mul_t3", False)
+
+
+def test_layers_that_differ_in_the_last_digit_do_not_count_as_spreading_the_error():
+    blame = verify(gains(*[2.0] * 6), gains(*[2.02] * 3, *[2.000001] * 3)).blame
+    assert not blame.is_spread
+    assert "spread over 6 layers" in verify(gains(*[2.0] * 6), gains(*[2.02] * 6)).blame.reason
