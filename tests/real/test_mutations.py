@@ -114,7 +114,7 @@ def plain_chain(files, feeds):
     return values
 
 
-def moves_a_boundary(files, feeds, clean):
+def moves_a_boundary(files, feeds, clean, probabilities=PROBABILITIES):
     """Past the default tolerance at its widest: atol scaled by the tensor's largest value, or its range."""
     try:
         values = plain_chain(files, feeds)
@@ -123,7 +123,7 @@ def moves_a_boundary(files, feeds, clean):
     return any(
         values[name].shape != ref.shape
         or not np.allclose(
-            values[name], ref, 1e-3, 1e-4 * np.abs(ref, dtype=float).max(initial=name in PROBABILITIES)
+            values[name], ref, 1e-3, 1e-4 * np.abs(ref, dtype=float).max(initial=name in probabilities)
         )
         for name, ref in clean.items()
     )
@@ -160,9 +160,9 @@ def test_planted_faults_are_all_seen_and_blamed_on_the_right_part_and_node():
                 counts["past tolerance"] += 1
                 assert result.blame.node in guilty, (name, guilty, result.blame)
                 counts["would not run"] += bool(result.problems)
-            elif result.passed:
-                is_named = any(repr(node) in warning for node in guilty for warning in result.warnings)
-                counts["passed, and named in a warning" if is_named else "passed"] += 1
+            elif result.passed and name == "ocr_det" and moves_a_boundary(files, feeds, clean, ()):
+                assert any(repr(node) in warning for node in guilty for warning in result.warnings), guilty
+                counts["hidden by saturation"] += 1
             file.write_bytes(original)
     print(dict(counts))
     assert counts["planted"] >= 100 and counts["past tolerance"] >= 80
