@@ -16,7 +16,7 @@ from partitioner.parts.loading import wiring_problems
 from verifier.api.options import WorkOptions
 from verifier.diagnosis.blame import Suspicion, blame_suspect, blame_without_a_suspect
 from verifier.diagnosis.probes import probe_changes
-from verifier.diagnosis.ranking import MOST_SAMPLES, rank_layers
+from verifier.diagnosis.ranking import Shortlist, rank_layers
 from verifier.judging.advice import atol_advice, data_advice, preset_advice, rule_advice, wiring_advice
 from verifier.judging.conversions import Conversions
 from verifier.judging.interface import frozen_boundaries, reordered_interfaces
@@ -48,7 +48,8 @@ class Verification:
         at_hand = {*job.source.inputs, *job.borrowed}
         self._broken = self._found.unreadable or wiring_problems(job.parts, at_hand, job.outputs)
         self._sampler, self._tally, self._suspicion = Sampler(job), Tally(job.parts), Suspicion(job.parts)
-        self._first_tasks: list[Task] = []
+        self._first_task: Task | None = None
+        self._shortlist = Shortlist()
 
     def run(self, tasks: Tasks, run: dict[str, Any], warnings: list[str]) -> Result:
         job, tally = self._job, self._tally
@@ -74,8 +75,8 @@ class Verification:
         steps = tally.steps.record(job, tally.usual_rows)
         if verdict != "fail":
             warnings += token_warnings(job, steps)
-        if changes and verdict != "fail" and self._first_tasks:
-            warnings += probe_changes(job, self._sampler.sample(self._first_tasks[0]), changes, tables)
+        if changes and verdict != "fail" and self._first_task:
+            warnings += probe_changes(job, self._sampler.sample(self._first_task), changes, tables)
         blame, blamed_problem = self._blame(changes) if verdict == "fail" else (None, None)
         advice = [*wiring_advice(job, self._broken, self._found.manifest is not None)]
         advice += filter(None, [preset or preset_advice(job, tally, conversions) or atol_advice(job, tally)])
@@ -84,8 +85,8 @@ class Verification:
         run = run | {"samples": tally.samples, "input_types": tally.inputs}
         if tally.aimed:
             run["aimed"] = {str(number): words for number, words in tally.aimed.items()}
-        if self._work.profile and self._first_tasks:
-            run["profile"] = profile_parts(job, self._sampler.sample(self._first_tasks[0]), self._folder)
+        if self._work.profile and self._first_task:
+            run["profile"] = profile_parts(job, self._sampler.sample(self._first_task), self._folder)
             warnings += unprofiled(job)
         layers = self._rank_layers(warnings) if self._work.layers else None
         suspect = self._suspicion.best
@@ -140,8 +141,9 @@ class Verification:
                 self._tally.add(outcome)
                 if outcome.telling is not None:  # all that follows looks at one step of the loop
                     task, outcome = task._replace(step=outcome.telling.step), outcome.telling
-                if len(self._first_tasks) < (MOST_SAMPLES if self._work.layers else 1):
-                    self._first_tasks.append(task)
+                self._first_task = self._first_task or task
+                if self._work.layers:
+                    self._shortlist.offer(task)
                 self._suspicion.add(task, outcome)
 
     def _run_aimed(self, tables: list[ChangedRows]) -> None:
@@ -159,7 +161,7 @@ class Verification:
 
     def _rank_layers(self, warnings: list[str]) -> Layers:
         """Where that cannot be done, the table is empty and a warning says why."""
-        job, tasks, cause = self._job, self._first_tasks, "the chain is broken"
+        job, tasks, cause = self._job, self._shortlist.tasks, "the chain is broken"
         if tasks:
             try:
                 with open_executor(job, self._sampler, self._processes, self._work.scheduler) as executor:

@@ -27,7 +27,7 @@ from partitioner.model.graph import Graph
 from partitioner.model.tensors import Value, Values, is_float
 from partitioner.parts.findings import Finding
 from partitioner.parts.part import Part
-from verifier.diagnosis.stimuli import stimuli, thresholds_of
+from verifier.diagnosis.stimuli import is_strided, stimuli, thresholds_of
 from verifier.diagnosis.walking import LayerWalk, Sides, changed_names
 from verifier.running.job import Job
 from verifier.running.samples import Sample
@@ -94,6 +94,9 @@ class _Probe:
         self._job, self._part, self._walk, self._layer = job, part, walk, layer
         self._pairing: Pairing = walk.pairing
         self._limits = _for_one_layer(job.limits(layer.tensor, part))
+        self._least_db = (
+            GROSS_SQNR if layer.is_quantised else _WIDE_HALF_DB if layer.half else self._limits.min_sqnr
+        )
 
     def difference(self) -> str | None:
         layer = self._layer
@@ -118,8 +121,7 @@ class _Probe:
         return words and f"differs from the source's {words}, which no sample reached"
 
     def _on_the_sample(self) -> str | None:
-        layer = self._layer
-        least = GROSS_SQNR if layer.is_quantised else _WIDE_HALF_DB if layer.half else self._limits.min_sqnr
+        layer, least = self._layer, self._least_db
         if least is not None and layer.own.db >= least:
             return None
         judge = Judge(self._job.source, self._walk.source.__getitem__)
@@ -145,10 +147,12 @@ class _Probe:
             for spec in self._job.setup.specs.values()
             for size in (spec.shape or ())[1:]
         )
+        types = self._walk.source.stretches.types if has_open_sizes and is_strided(nodes) else {}
+        shapes = {name: types[name].shape for name in values if name in types}
         run = _BothSides(self._pairing, layer, theirs, ours, list(reads))
         sides = (thresholds_of(source, theirs), thresholds_of(self._part.graph, ours))
         moved = sorted(set(map(_roughly, sides[0])).symmetric_difference(map(_roughly, sides[1])))
-        others = stimuli(values, nodes, moved, bool(layer.half), has_open_sizes)
+        others = stimuli(values, nodes, moved, bool(layer.half), shapes)
         for words, other in itertools.islice(others, most):
             with contextlib.suppress(LoadError, RunError):
                 if self._differs(run, other):
@@ -190,10 +194,12 @@ class _Probe:
         ):
             return True  # a lost epsilon
         power = power_of(got[counts], ref[counts])
+        # An error that was excused on the sample, as a saturated Sigmoid's is, sets no standard.
+        was_excused = self._least_db is not None and layer.own.db < self._least_db
         least = min(
             _WIDE_HALF_DB if layer.half else _WIDE_DB,
             self._limits.min_sqnr or math.inf,
-            layer.own.db - _WORSE_DB,
+            math.inf if was_excused else layer.own.db - _WORSE_DB,
         )
         negligible = (_NEGLIGIBLE * scale_of(layer.ref).magnitude) ** 2 * counts.sum()
         return bool(

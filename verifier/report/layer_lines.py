@@ -10,6 +10,7 @@ from verifier.results.layers import Layers
 
 _MOST_SHOWN = 10
 _FEW, _WORTHWHILE_DB = 10, 6
+_UNSEEN_DB = 20  # by which all the layers together may seem better than the costliest alone
 
 
 def layer_lines(layers: Layers) -> Iterator[str]:
@@ -43,7 +44,9 @@ def layer_lines(layers: Layers) -> Iterator[str]:
             ("layers restored", *(f">{point.restored}" for point in layers.curve)),
             [("SQNR in dB", *(decibels(point.sqnr_db) for point in layers.curve))],
         )
-        if is_spread_widely(layers):
+        if layers.curve[0].sqnr_db > (costly[0].effect_db or 0) + _UNSEEN_DB:
+            yield "These samples show little of the error, so the curve says little. Give more of them."
+        elif is_spread_widely(layers):
             yield "The error is spread widely, so restoring a few layers will not mend it."
     elif costly:
         yield "There is no curve of layers restored, as the paired layers do not make up the whole model."

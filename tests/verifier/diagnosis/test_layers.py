@@ -13,6 +13,7 @@ from partitioner import SeamError, partition
 from tests.support.judge import run_plain
 from tests.support.models import build, change_weight, int8_rounded, normal, save
 from verifier import assert_equivalent, verify
+from verifier.report.summary import summary
 
 BODY = (
     "a = Conv(x, k1)  r = Relu(a)  b = Conv(r, k2)  s = Add(b, r)  t = Tanh(s)  c = Conv(t, k3)  y = Relu(c)"
@@ -57,13 +58,14 @@ def test_the_curve_is_measured_on_other_samples_and_across_parts():
     for position, name in enumerate(KERNELS):
         change_weight(f"parts/part_{position}.onnx", name, int8_rounded)
     layers = ranked("parts", inputs=SAMPLES).layers
-    assert (layers.ranking_samples, layers.curve_samples) == ([0, 1, 2, 3], [4, 5])
-    order = sorted(KERNELS, key=lambda name: sqnr(rounded(name), SAMPLES[:4]))
+    assert (layers.ranking_samples, layers.curve_samples) == ([0, 1, 3, 4], [2, 5])
+    used, held_out = ([SAMPLES[at] for at in each] for each in ([0, 1, 3, 4], [2, 5]))
+    order = sorted(KERNELS, key=lambda name: sqnr(rounded(name), used))
     assert [row.node for row in layers.costly] == [LAYERS[name] for name in order]
-    expected = [sqnr(rounded(*order[count:]), SAMPLES[4:]) for count in range(3)]
+    expected = [sqnr(rounded(*order[count:]), held_out) for count in range(3)]
     assert [point.sqnr_db for point in layers.curve] == pytest.approx(expected, abs=0.01)
     last = next(row for row in layers.rows if row.tensor == "y")
-    assert last.sqnr_db == pytest.approx(sqnr(rounded(*KERNELS), SAMPLES[:4]), abs=0.01)
+    assert last.sqnr_db == pytest.approx(sqnr(rounded(*KERNELS), used), abs=0.01)
 
 
 class Calibration(quantization.CalibrationDataReader):
@@ -122,6 +124,8 @@ def test_folded_and_rescaled_layers_are_paired_by_what_they_hold():
     frame = verify(source, other, layers=True).to_frame("layers").sort_values("depth")
     assert list(frame.tensor) == ["b", "d", "y"] and (frame.own_sqnr_db > 100).all()
     assert list(frame.includes) == ["Mul_b", "MatMul_c Relu_r", ""]
+    other.graph.initializer[1].CopyFrom(onnx.numpy_helper.from_array(int8_rounded(w / 2), "h"))
+    assert verify(source, other, layers=True).layers.curve
 
 
 def test_the_command_shows_the_ranking_and_writes_the_table(run):
@@ -202,3 +206,70 @@ def test_the_rewiring_of_a_quantised_culprit_is_not_spelt_out_as_if_it_were_the_
     with pytest.raises(AssertionError, match="quantised: 3 Conv") as raised:
         assert_equivalent(biased(), dynamically_quantised(biased(k3=normal(4, 4, 1, 1)), True), config="int8")
     assert "is a Conv in the source" not in str(raised.value)
+
+
+def test_a_scale_that_was_folded_before_quantising_stays_with_its_convolution():
+    kernel, gain, bias = normal(4, 4, 1, 1), 1.2 + normal(4) / 9, normal(4, seed=1)
+    body = "m = Mul(x, s)  a = Conv(m, k)  b = BatchNormalization(a, gain, bias, mean, var)  y = Tanh(b)"
+    source = build(body, IO, s=1.0, k=kernel, gain=gain, bias=bias, mean=gain * 0, var=gain / gain)
+    kernel = kernel * gain[:, None, None, None]
+    # An earlier error keeps the chain from showing that the two halves of the fold cancel.
+    folded = build("m = Mul(x, s)  b = Conv(m, k, bias)  y = Tanh(b)", IO, s=1.5, k=kernel, bias=bias)
+    _, row = verify(source, dynamically_quantised(folded, True), layers=True).layers.costly
+    assert (row.node, row.tensor, row.includes) == ("Conv_a", "b", "BatchNormalization_b")
+    assert row.own_sqnr_db > 35
+
+
+def test_a_float_op_between_quantised_operators_costs_nothing():
+    model = build("a = Conv(x, k1)  t = Sin(a)  y = Conv(t, k2)", IO, **KERNELS)
+    form = quantization.QuantFormat.QOperator
+    quantization.quantize_static(save(model), "int8.onnx", Calibration(1), quant_format=form)
+    layers = verify(model, "int8.onnx", inputs=SAMPLES[:2], layers=True).layers
+    assert {row.node for row in layers.costly} == {"Conv_a", "Conv_y"}
+
+
+@pytest.mark.parametrize("sign", [1, -1], ids=["right", "faulty"])
+def test_a_bias_that_is_lost_in_the_rounding_is_still_part_of_its_layer(sign):
+    io = "(float[8,16] x) => (float[8,16] y)"
+    steps = np.rint(normal(16, 16) * 8).astype(np.int8)
+    weights = {
+        "w": steps / np.float32(16),
+        "q": steps * np.int8(sign),
+        "s": 1 / 16,
+        "z": np.int8(0),
+        "bias": normal(16) / 1e4,
+    }
+    source = build("a = MatMul(x, w)  b = Add(a, bias)  y = Relu(b)", io, **weights)
+    body = """i = QuantizeLinear(x, s, z)  b_quantized = QLinearMatMul(i, s, z, q, s, z, s, z)
+        f = Flatten(b_quantized)  d = DequantizeLinear(f, s, z)  y = Relu(d)"""
+    result = verify(source, build(body, io, **weights), config="int8", layers=True)
+    assert (result.layers.rows[0].node, result.layers.rows[0].tensor) == ("MatMul_a", "b")
+
+
+def test_a_fused_layer_is_named_after_its_product_whatever_ends_it():
+    source = build("a = Conv(x, k1)  y = Neg(a)", IO, **KERNELS)
+    body = "i = Transpose<perm=[0,1,3,2]>(x)  c = Conv(i, k1)  y = Transpose<perm=[0,1,3,2]>(c)"
+    rows = verify(source, build(body, IO, k1=-KERNELS["k1"]), layers=True).layers.rows
+    assert [(row.node, row.includes) for row in rows] == [("Conv_a", "Neg_y")]
+
+
+def test_a_long_list_of_samples_is_drawn_from_throughout():
+    model = build("y = Sin(x)")
+    layers = verify(model, model, inputs=[{"x": normal(2, 4)}] * 64, layers=True).layers
+    numbers = layers.ranking_samples + layers.curve_samples
+    assert len(set(numbers)) == 16 and {number // 16 for number in numbers} == {0, 1, 2, 3}
+
+
+def test_a_curve_on_samples_that_hide_the_error_says_so():
+    source, other = (build("a = Mul(x, k)  y = Sigmoid(a)", k=k) for k in (1.0, 1.1))
+    samples = [{"x": normal(2, 4) + shift} for shift in np.float32([0, 0, 12] * 2)]
+    assert "These samples show little of the error" in summary(
+        verify(source, other, inputs=samples, layers=True)
+    )
+
+
+def test_the_curve_takes_the_worst_output_even_one_that_later_layers_read():
+    body, io = "a = Mul(x, j)  y = Mul(a, k)", "(float[2,4] x) => (float[2,4] a, float[2,4] y)"
+    source, other = build(body, io, j=1.0, k=1.0), build(body, io, j=1.1, k=0.99)
+    curve = verify(source, other, layers=True).layers.curve
+    assert [point.sqnr_db for point in curve] == pytest.approx([20, 40], abs=0.01)
