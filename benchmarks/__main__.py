@@ -2,6 +2,7 @@
 
 import argparse
 import compileall
+import json
 import platform
 import statistics
 import subprocess
@@ -86,10 +87,17 @@ def splitting(bench):
             "`polygraphy surgeon extract`": "polygraphy",
             "floor: `import onnx` and `cp`": "floor",
         }
+        ours = {
+            "`partition --parts 8`": bench.split(model, "--parts", "8"),
+            "`partition --cut`, at the same places": bench.split(model, *_cut_flags(parts)),
+        }
         peers = {label: [*PEERS, tool, model, parts, bench.output] for label, tool in tools.items()}
-        bench.table(
-            f"{name} into 8 parts", {"`partition --parts 8`": bench.split(model, "--parts", "8"), **peers}
-        )
+        bench.table(f"{name} into 8 parts", ours | peers)
+
+
+def _cut_flags(parts):
+    *first, _ = json.loads((parts / "manifest.json").read_text())["parts"]
+    return [word for part in first for word in ("--cut", *(tensor["name"] for tensor in part["outputs"]))]
 
 
 def verifying(bench):
@@ -102,6 +110,41 @@ def verifying(bench):
             "`verify`": bench.check(model, parts, "--inputs", bench.folder / "sample.npz"),
         }
         bench.table(f"{name}, 8 parts, one sample", commands)
+
+
+def small_nodes(bench):
+    model = generated.chain(bench.folder / "chain.onnx", 100_000)
+    cuts = ["--cuts", ",".join(f"out{at}" for at in range(12_499, 99_999, 12_500))]
+    parts = bench.parts(model, *cuts)
+    commands = {
+        "`onnx.utils.Extractor`, and then loading its parts": [
+            *PEERS,
+            "extractor_loaded",
+            model,
+            parts,
+            bench.output,
+        ],
+        "`onnx.utils.Extractor` alone": [*PEERS, "extractor", model, parts, bench.output],
+        "`partition --cuts`": bench.split(model, *cuts),
+        "`partition --parts 8`": bench.split(model, "--parts", "8"),
+    }
+    bench.table("100,000 small nodes into 8 parts", commands)
+
+
+def memory(bench):
+    model = real_model("ocr_det")
+    parts = bench.parts(model, "--ops", "npu=Conv,Relu,Add")
+    np.savez(bench.folder / "sample.npz", x=_rng.random((1, 3, 1280, 1280), np.float32))
+    commands = {
+        "one plain run of the source": [*PEERS, "plain_run", model, parts, bench.output],
+        "`verify`, one given sample": bench.check(model, parts, "--inputs", bench.folder / "sample.npz"),
+        "`verify`, three generated samples": bench.check(model, parts, "--shape", "x=1,3,1280,1280"),
+    }
+    bench.table("ocr_det at 1280 x 1280, 140 parts", commands, 1)
+    model = generated.residual(bench.folder / "residual.onnx", 1200)
+    parts = bench.parts(model, "--parts", "300")
+    commands = {f"{count} samples": bench.check(model, parts, "--samples", count) for count in (20, 200)}
+    bench.table("`verify` of 300 parts", commands, 1)
 
 
 def large(bench):
@@ -196,9 +239,8 @@ def start_up(bench):
 
 
 def main():
-    sections = {
-        section.__name__: section for section in (splitting, verifying, large, scaling, many_parts, start_up)
-    }
+    every = (splitting, small_nodes, verifying, memory, large, scaling, many_parts, start_up)
+    sections = {section.__name__: section for section in every}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sections", nargs="*", help=f"any of {', '.join(sections)} (default: all)")
     parser.add_argument("--rounds", type=int, default=5)

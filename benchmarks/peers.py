@@ -41,6 +41,17 @@ def extractor(source, parts, output):
         onnx.save(tool.extract_model(names(part["inputs"]), names(part["outputs"])), output / part["file"])
 
 
+def extractor_loaded(source, parts, output):
+    """Then load each part, as `partition` does to check it."""
+    extractor(source, parts, output)
+    import onnxruntime as ort
+
+    options = ort.SessionOptions()
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    for part in parts:
+        ort.InferenceSession(output / part["file"], options)
+
+
 def graphsurgeon(source, parts, output):
     import onnx
     import onnx_graphsurgeon as gs
@@ -91,6 +102,13 @@ def floor(source, parts, output):
     import onnx  # noqa: F401
 
     subprocess.run(["cp", *source.parent.glob(f"{source.name}*"), output], check=True)
+
+
+def plain_run(source, parts, output):
+    import numpy as np
+    import onnxruntime as ort
+
+    ort.InferenceSession(source).run(None, dict(np.load(FOLDER.parent / "sample.npz")))
 
 
 def plain_check(source, parts, output):
