@@ -17,7 +17,7 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 
 check-install: $(VENV)/.core
-	$(BIN)/python .ci/check_install.py
+	$(BIN)/python .ci/check_install.py $(ARGS)
 
 bench: $(VENV)/.bench models
 	$(BIN)/python -m benchmarks $(ARGS)

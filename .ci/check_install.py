@@ -1,6 +1,7 @@
 """Install outside the checkout, in a clean environment, and use the result as a user would.
 
-The wheel goes with the lowest versions that pyproject.toml claims; then the git URL replaces it.
+With no argument, the wheel goes with the lowest versions that pyproject.toml claims, and then the git URL
+replaces it. With `extras`, each extra is installed alone, with the newest versions.
 """
 
 import os
@@ -16,42 +17,94 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 ENVIRONMENT = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}
 ENVIRONMENT["ORT_DISABLE_TELEMETRY"] = "1"
+TOOLS = Path("env/bin")
+TINY = "configs/suite/tiny.onnx"
+NEEDS_EXTRA = {
+    "optimize": [
+        f"partition {TINY} --ops npu=Gemm,Relu,Add --rewrite --dry-run",
+        *(
+            f"partition {TINY} --parts 2 --optimize {tool} --dry-run"
+            for tool in ("onnxscript", "onnxslim", "onnxsim")
+        ),
+    ],
+    "openvino": [
+        f"verify {TINY} parts --backend openvino",
+        f"partition {TINY} --backend npu=openvino --dry-run",
+    ],
+    "qnn": [f"partition {TINY} --provider npu=QNN:soc_model=43 --dim batch=1 --min-sqnr 30 --dry-run"],
+    "images": ["verify demo/model.onnx demo/parts --inputs picture.png"],
+    "cluster": [f"verify {TINY} parts --scheduler tcp://127.0.0.1:1"],
+}
+WITH_A_CLUSTER = """import subprocess, sys, distributed
+settings = {"protocol": "tcp", "host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
+with distributed.LocalCluster(n_workers=1, processes=False, **settings) as cluster:
+    sys.exit(subprocess.call([*sys.argv[1:-1], cluster.scheduler_address]))"""
 
 
-def run(*command):
+def run(*command, status=0):
     done = subprocess.run(list(map(str, command)), env=ENVIRONMENT, capture_output=True, text=True)
-    if done.returncode:
+    if done.returncode != status:
         sys.exit(f"{command} exited {done.returncode}:\n{done.stdout[-6000:]}{done.stderr[-3000:]}")
-    return done.stdout
+    return done.stderr if status else done.stdout
 
 
-def use(tools):
-    run(tools / "partition", "configs/suite/tiny.onnx", "--parts", "2", "--force")
-    assert "EXACT" in run(tools / "verify", "configs/suite/tiny.onnx", "parts", "--config", "fp16")
-    assert "<svg" in Path("reports/tiny/report.html").read_text("utf-8")
-    assert "6 passed" in run(tools / "pytest", "configs/suite")
+def tool(line, status=0):
+    return run(*f"{TOOLS}/{line}".split(), status=status)
+
+
+def use(extra=None):
+    """Run every command. What needs another extra must say how to install that."""
+    tool(f"partition {TINY} --parts 2 --force")
+    assert "best cut points" in tool(f"partition inspect {TINY}")
+    tool(f"partition extract {TINY} --inputs r -o piece.onnx")
+    tool("partition merge parts -o whole.onnx")
+    for parts in ("parts --config fp16", "whole.onnx --layers", "piece.onnx --partial"):
+        assert "EXACT" in tool(f"verify {TINY} {parts}")
+    assert "<script" in Path("reports/tiny/report.html").read_text("utf-8")
+    assert "6 passed" in tool("pytest configs/suite")
+    run(TOOLS / "python", "examples/demo.py", "demo")
+    for needed, lines in NEEDS_EXTRA.items():
+        for line in lines:
+            if needed != extra:
+                assert f"[{needed}]" in tool(line, status=2), line
+            elif needed == "cluster":
+                run(TOOLS / "python", "-c", WITH_A_CLUSTER, *f"{TOOLS}/{line}".split())
+            else:
+                tool(line)
     shutil.rmtree("reports")
 
 
-def main():
+def with_lowest_versions(wheel):
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     lowest = [re.sub(r">=([^,]+).*", r"==\1", requirement) for requirement in project["dependencies"]]
-    tools = Path("env/bin").absolute()
+    run(TOOLS / "pip", "install", wheel, *lowest, "pytest==8.0.0", "hypothesis")
+    use()
+    shutil.copytree(ROOT / "tests", "tests")
+    folders = [f"tests/partitioner/{name}" for name in ("parts", "shapes", "inputs", "metrics")]
+    tested = run(TOOLS / "python", "-m", "pytest", "-q", *folders, "tests/verifier/diagnosis")
+    print(f"The wheel works with {', '.join(lowest)} ({tested.splitlines()[-1]})")
+    run(TOOLS / "pip", "install", "--force-reinstall", "--no-deps", f"git+{ROOT.as_uri()}")
+    assert "6 passed" in tool("pytest configs/suite")
+    print("The install from git works")
+
+
+def with_each_extra(wheel):
+    for extra in (None, *NEEDS_EXTRA):
+        run(sys.executable, "-m", "venv", "--clear", "env")
+        run(TOOLS / "pip", "install", f"{wheel}[{extra}]" if extra else wheel, "pytest")
+        use(extra)
+        print(f"The wheel works with {extra or 'no extra'}", flush=True)
+
+
+def main():
     run(sys.executable, "-m", "venv", "env")
-    run(tools / "pip", "wheel", "--no-deps", "--wheel-dir", "dist", ROOT)
+    run(TOOLS / "pip", "wheel", "--no-deps", "--wheel-dir", "dist", ROOT)
     (wheel,) = Path("dist").iterdir()
     assert {"partitioner/py.typed", "verifier/py.typed"} <= set(zipfile.ZipFile(wheel).namelist())
-    run(tools / "pip", "install", wheel, *lowest, "pytest==8.0.0", "hypothesis")
-    for folder in ("configs", "tests"):
-        shutil.copytree(ROOT / folder, folder)
-    use(tools)
-    folders = [f"tests/partitioner/{name}" for name in ("parts", "shapes", "inputs", "metrics")]
-    tested = run(tools / "python", "-m", "pytest", "-q", *folders, "tests/verifier/diagnosis")
-    summary = tested.splitlines()[-1]
-    print(f"The wheel works with {', '.join(lowest)} ({summary})")
-    run(tools / "pip", "install", "--force-reinstall", "--no-deps", f"git+{ROOT.as_uri()}")
-    use(tools)
-    print("The install from git works")
+    for folder in ("configs", "examples"):
+        shutil.copytree(ROOT / folder, folder, ignore=shutil.ignore_patterns("node_modules"))
+    shutil.copy(ROOT / "reports/sample/report.png", "picture.png")
+    (with_each_extra if sys.argv[1:] == ["extras"] else with_lowest_versions)(wheel)
 
 
 with tempfile.TemporaryDirectory() as scratch:
