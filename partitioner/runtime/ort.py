@@ -26,8 +26,7 @@ from partitioner.common.paths import to_utf8
 from partitioner.common.reasons import Reason
 from partitioner.model import protos
 from partitioner.model.storage.contexts import context_nodes
-from partitioner.model.storage.scratch import ALIGNMENT
-from partitioner.model.storage.stored import Model, is_on_disk
+from partitioner.model.storage.stored import Model
 from partitioner.model.tensors import (
     Array,
     TensorSpec,
@@ -37,6 +36,7 @@ from partitioner.model.tensors import (
     needs_ml_dtypes,
     raw_bytes,
 )
+from partitioner.runtime.alignment import with_summed_weights_aligned
 from partitioner.runtime.backend import KEEP, Assigned, BackendChoice, Note, Packing, brief
 from partitioner.runtime.hoisting import hoisted
 from partitioner.runtime.packing import depends_on_packing
@@ -51,9 +51,6 @@ _UNSUPPORTED = re.compile(
 _SOURCE_LOCATION = re.compile(
     r"\[ONNXRuntimeError\] : \d+ : |/\S+\.(?:cc|cpp|h):\d+ .*?\)(?: const)?(?: \[with .*?\])? "
 )
-
-_VIEWS = {"Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze"}
-_SUMS = re.compile("Reduce|Softmax|Normalization|Pool|Einsum")
 
 
 class OrtBackend:
@@ -161,7 +158,7 @@ class OrtSession:
     def __init__(self, backend: OrtBackend, model: Model, constants: Values | None = None) -> None:
         """`constants` are fed at every run."""
         self._constants = constants or {}
-        proto = _with_summed_weights_aligned(model)
+        proto = with_summed_weights_aligned(model)
         self._model = model  # keeps any temporary weight files alive
         self._provider, prefix = backend.provider, backend.choice.profile_prefix
         self._session = backend.create(proto, model, prefix)
@@ -264,35 +261,6 @@ def _from_ort(value: Any) -> Array:
     length = raw_bytes(dtype, int(np.prod(shape)))
     data = ctypes.string_at(value.data_ptr(), length) if length else b""
     return numpy_helper.to_array(TensorProto(data_type=dtype, dims=shape, raw_data=data))
-
-
-def _with_summed_weights_aligned(model: Model) -> ModelProto:
-    """Load the weights that a reduction reads directly, unless they are aligned in their file.
-
-    The order of a vectorised sum depends on its data's address, and so then does its last bit.
-    """
-    summed: set[str] = set()
-    nodes = list(protos.all_nodes(model.proto))
-    for node in reversed(nodes):
-        if node.op_type in _VIEWS:
-            summed.update(node.input[:1] if summed.intersection(node.output) else ())
-        elif _SUMS.search(node.op_type):
-            summed.update(node.input if node.op_type == "Einsum" else node.input[:1])
-
-    def misaligned(proto: ModelProto) -> list[TensorProto]:
-        tensors = [t for graph in protos.all_graphs(proto) for t in graph.initializer if t.name in summed]
-        constants = (n for n in protos.all_nodes(proto) if n.op_type == "Constant" and n.output[0] in summed)
-        tensors += [tensor for node in constants for tensor in protos.node_tensors(node)]
-        return [
-            tensor for tensor in tensors if is_on_disk(tensor) and model.extent(tensor).offset % ALIGNMENT
-        ]
-
-    if not summed or not misaligned(model.proto):
-        return model.proto
-    proto = protos.copied(model.proto)
-    for tensor in misaligned(proto):
-        model.inline(tensor)
-    return proto
 
 
 def _fallback_notes(session: OrtSession, provider: Provider) -> list[Reason]:

@@ -46,11 +46,11 @@ from verifier.report.plan import describe_plan
 from verifier.report.summary import summary
 from verifier.results.records import Result
 from verifier.running.calibrated import calibrated_ranges
+from verifier.running.choosing import choose_tasks
 from verifier.running.fixing import find_fixing
 from verifier.running.job import Job, Setup
 from verifier.running.naming import with_source_names
 from verifier.running.recordings import sample_folders
-from verifier.running.samples import choose_tasks
 from verifier.running.sizes import InputSizes
 
 if TYPE_CHECKING:

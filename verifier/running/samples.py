@@ -1,38 +1,28 @@
-"""Choose what to run, and get the source's values for it."""
+"""Get the source's values for a sample."""
 
 from __future__ import annotations
 
-import itertools
-import math
 from collections import deque
 from collections.abc import Iterable, Iterator
 from functools import cached_property
-from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from partitioner.common.errors import LoadError, RunError, SeamError, UnsupportedError
-from partitioner.common.notation import format_shape, whole_number
-from partitioner.inputs.dimensions import VARIANTS
+from partitioner.common.notation import format_shape
 from partitioner.inputs.generated import Aim, InputGenerator
-from partitioner.inputs.given import GivenSamples
-from partitioner.inputs.intake import Intake
 from partitioner.metrics.forms import order_on_entering
 from partitioner.metrics.meaning import Fetch
-from partitioner.model.graph import Graph
 from partitioner.model.tensors import Value, Values
-from partitioner.options.shared import InputOptions
 from partitioner.runtime.backend import BackendChoice
 from partitioner.runtime.runner import Runner
 from verifier.running.fixing import Untouched
 from verifier.running.job import Job
-from verifier.running.sizes import InputSizes
-from verifier.running.tasks import Task, Tasks, Turn
+from verifier.running.tasks import Task, Turn
 
 if TYPE_CHECKING:
     from verifier.running.loop.leading import Leader
-    from verifier.running.loop.roles import Loop
 
 
 class Sample(NamedTuple):
@@ -53,37 +43,6 @@ class Sample(NamedTuple):
     @property
     def place(self) -> str:
         return f"{self.number} at step {self.step}" if self.turn else str(self.number)
-
-
-def choose_tasks(
-    source: Graph,
-    options: InputOptions,
-    recordings: list[Path],
-    sizes: InputSizes,
-    intake: Intake,
-    loop: Loop | None,
-) -> Tasks:
-    """Take the user's samples, or else those that a board was given, or else generate some."""
-    count = None if options.samples is None else whole_number(options.samples, "--samples", 1)
-    inputs = options.inputs
-    if recordings:
-        count = min(count or len(recordings), len(recordings))
-        if inputs is None and source.inputs:
-            inputs = recordings
-    if inputs is None:
-        total = count or VARIANTS
-        last = loop.steps - 1 if loop else None
-        return Tasks((Task(number, None, last) for number in range(total)), total, are_given=False)
-    given = GivenSamples(inputs, intake)
-    total = given.count or 0
-    if loop is None:
-        tasks: Iterator[Task] = itertools.starmap(Task, enumerate(sizes.checked(given)))
-    else:
-        from verifier.running.loop.stream import looped_tasks
-
-        tasks = looped_tasks(loop, sizes.checked(given), intake.remarks)
-        total = math.ceil(total / loop.steps) if loop.chunks else total
-    return Tasks(itertools.islice(tasks, count), min(filter(None, (total, count)), default=0), are_given=True)
 
 
 class Sampler:
