@@ -107,7 +107,10 @@ def test_a_kill_leaves_the_old_parts_and_the_next_run_clears_up(old):
 @posix
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_an_interrupt_leaves_the_old_parts_and_nothing_else(old, number):
-    waiting = while_checking("print(flush=True) or time.sleep(60)")
+    # It waits once the parts are written, on the main thread. A check on another would be let finish.
+    waiting = (
+        "import partitioner.parts.writing as w\nw._entry = lambda *_: print(flush=True) or time.sleep(60)"
+    )
     with subprocess.Popen(
         command(waiting), stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
     ) as process:
@@ -173,6 +176,7 @@ def test_a_fault_leaves_the_old_baseline_and_the_next_run_clears_up(fault):
     before = path.read_bytes()
     script = f"""import os, pathlib, resource, signal, time, verifier
 from verifier.suites import baseline
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
 result = verifier.verify("model.onnx", "parts")
 {fault}
 baseline.store(pathlib.Path("{path}"), result)"""
