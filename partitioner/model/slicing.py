@@ -28,9 +28,17 @@ class Slicer:
         self._annotations = {note.tensor_name: note for note in source.graph.quantization_annotation}
 
     def slice(
-        self, name: str, nodes: Sequence[int], inputs: Sequence[str], outputs: Mapping[str, TensorSpec]
+        self,
+        name: str,
+        nodes: Sequence[int],
+        inputs: Sequence[str],
+        outputs: Mapping[str, TensorSpec],
+        declares_sizes: bool = False,
     ) -> Model:
-        """Copy the nodes, in the order given, with the weights and functions that they use."""
+        """Copy the nodes, in the order given, with the weights and functions that they use.
+
+        `declares_sizes` adds every fixed shape. A compiler refuses all that follows one that it cannot infer.
+        """
         graph = self._graph
         proto = protos.copied(self._empty)
         proto.graph.node.extend(graph.nodes[index] for index in nodes)
@@ -45,7 +53,8 @@ class Slicer:
         proto.graph.value_info.extend(
             self._declare(tensor, self._types[tensor])
             for tensor in made
-            if tensor in graph.declarations and tensor not in outputs and tensor not in given
+            if tensor not in outputs and tensor not in given
+            if tensor in graph.declarations or (declares_sizes and self._types[tensor].is_static)
             if self._types.get(tensor, TensorSpec()).is_typed
         )
         used = dict.fromkeys([*(tensor for index in nodes for tensor in graph.reads[index]), *outputs])

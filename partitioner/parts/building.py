@@ -23,6 +23,7 @@ class Outline(NamedTuple):
     inputs: list[str]
     outputs: list[str]
     denies_constants: bool = False
+    is_compiled: bool = False
 
 
 def build_parts(
@@ -37,7 +38,7 @@ def build_parts(
         outputs = {name: typed.output_type(name) for name in outline.outputs}
         _require_dtypes(graph, inputs | outputs)
         crossing |= outputs | inputs
-        model = slicer.slice(outline.file, outline.nodes, outline.inputs, outputs)
+        model = slicer.slice(outline.file, outline.nodes, outline.inputs, outputs, outline.is_compiled)
         if outline.denies_constants:
             protos.constants_to_weights(model.proto)
         renamed += protos.make_node_names_unique(model.proto)

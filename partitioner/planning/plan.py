@@ -89,6 +89,7 @@ def wire(graph: Graph, plan: Plan) -> list[Outline]:
             sorted(inputs[position], key=input_order),
             sorted(outputs[position], key=output_order),
             plan.support is not None and plan.support.profile[placement.device].denies_constants,
+            plan.support is not None and plan.support.profile[placement.device].compiler is not None,
         )
         for position, placement in enumerate(plan.placements)
     ]

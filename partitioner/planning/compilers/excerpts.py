@@ -44,7 +44,7 @@ class Excerpts:
         ]
         made = (name for index in order for name in graph.writes[index])
         outputs = {name: types[name] for name in made if self._leaves(name, inside)}
-        model = self._slicer.slice(graph.model.name, order, inputs, outputs)
+        model = self._slicer.slice(graph.model.name, order, inputs, outputs, declares_sizes=True)
         protos.make_node_names_unique(model.proto)
         if self._support.profile[self._device].denies_constants:
             protos.constants_to_weights(model.proto)

@@ -91,3 +91,10 @@ def test_unfolded_arithmetic_gets_the_flag_that_would_help():
     model = between_products("size = Shape(a)  t = Tanh(a)  g = Reshape(t, size)")
     assert any("Add --rewrite" in note for note in partition(model, provider=QNN, dry_run=True).notes)
     assert len(partition(model, provider=QNN, rewrite=True).parts) == 1 and least_sqnr() > 40
+
+
+def test_nodes_after_a_shape_that_onnxruntime_cannot_infer_stay_on_the_npu():
+    body = """size = Shape(x)  ones = ConstantOfShape<value=int64[1]{1}>(three)  same = Mul(size, ones)
+              t = Tanh(a)  g = Reshape(t, same)"""
+    partition(between_products(body, three=[3]), provider=QNN)
+    assert {"a", "y"} <= made_on("npu") and least_sqnr() > 40
