@@ -63,6 +63,9 @@ class Costs:
                     counts[name] = max((counts[r] for r in reads if not graph.is_constant(r)), default=1)
         return counts
 
+    def elements(self, name: str) -> int:
+        return self._elements[name]
+
     def crossing(self, name: str) -> int:
         """Return the cost in bytes of passing a tensor between parts."""
         return _crossing_cost(self._nominal[name].leaf.dtype, self._elements[name])

@@ -25,5 +25,14 @@ class Prices:
         is_joined = any(other not in graph.constant and is_elsewhere(other) for other in near)
         return self.share(nodes) + (0 if is_joined else 2 * PART)
 
+    def is_too_little(self, nodes: Collection[int]) -> bool:
+        """For a part of their own. To pass an element in or out is at least as much work as one op on it."""
+        graph = self._graph
+        reads = {name for at in nodes for name in graph.reads[at] if graph.producer.get(name) not in nodes}
+        made = (name for at in nodes for name in graph.writes[at])
+        leaving = [n for n in made if n in graph.outputs or any(at not in nodes for at in graph.readers.get(n, ()))]
+        passed = sum(self._costs.elements(name) for name in (*reads, *leaving) if not graph.is_constant(name))
+        return self.share(nodes) < 2 * PART or self._compute(nodes) <= passed
+
     def _compute(self, nodes: Iterable[int]) -> int:
         return sum(self._costs.compute(index) for index in nodes if index not in self._graph.constant)

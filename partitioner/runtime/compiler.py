@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import hashlib
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
 from partitioner.common.errors import LoadError
 from partitioner.model import protos
 from partitioner.model.storage.stored import Model
-from partitioner.runtime.backend import BackendChoice
+from partitioner.runtime.backend import Backend, BackendChoice
 from partitioner.runtime.registry import abilities_of
 from partitioner.runtime.remote import Hang, Remote, RemoteSession
 from partitioner.runtime.vendors import hint_for
@@ -35,19 +35,22 @@ class Answer(NamedTuple):
 
 
 class Compiler:
-    """It is a Backend too, which runs a part in the session that was made for asking about it."""
-
     def __init__(self, choice: BackendChoice) -> None:
         self.choice, self._can = choice, abilities_of(choice.name)
         self.name = (choice.provider or choice.name).removesuffix("ExecutionProvider")
         self._remote = Remote(choice)
         self._answers: dict[tuple[bytes, BackendChoice], Answer] = {}
-        self._sessions: dict[bytes, RemoteSession] = {}
+        self._sessions: dict[tuple[bytes, BackendChoice], RemoteSession] = {}
 
     @property
     def missing_setting(self) -> str:
         """What the user has yet to tell it, if anything. Until then a failure says nothing of the model."""
         return hint_for(self.choice.provider, dict(self.choice.options))
+
+    @property
+    def optimises(self) -> bool:
+        """Whether an application, by default, runs another graph than `verify` does."""
+        return self._can.optimises_graphs
 
     def start(self) -> None:
         self._remote.start()
@@ -60,27 +63,23 @@ class Compiler:
         """Load the model as `verify` does or, if `is_optimised`, as an application does by default."""
         return self._answer(model, self._settings(is_optimised), keep)
 
-    def refusal(self, model: Model) -> str | None:
+    def refusal(self, model: Model, *, keep: bool = False) -> str | None:
         """Load a part as an application does, with fallback forbidden. Return why that fails, if it does."""
-        if not self._can.optimises_graphs:
-            answer = self.ask(model)
-        else:
-            answer = self._answer(model, replace(self._settings(True), forbids_fallback=True), keep=False)
+        answer = self._answer(model, self._settings(True, is_strict=True), keep)
         return answer.trouble or ("it leaves nodes to the CPU" if answer.left else None)
 
     def keep_only(self, models: Iterable[Model]) -> None:
         wanted = set(map(_digest, models))
-        self._sessions = {key: session for key, session in self._sessions.items() if key in wanted}
+        self._sessions = {key: session for key, session in self._sessions.items() if key[0] in wanted}
 
-    def load(self, model: Model) -> RemoteSession:
-        return self._sessions.get(_digest(model)) or RemoteSession(self._remote, model, self.choice)
+    def backend(self, is_optimised: bool = False) -> Backend:
+        """It runs a part in the session that was made for asking about it, if that was kept."""
+        return _Reusing(self._remote, self._settings(is_optimised, is_strict=True), self._sessions)
 
-    def _settings(self, is_optimised: bool) -> BackendChoice:
-        return (
-            replace(self.choice, optimization="all")
-            if is_optimised and self._can.optimises_graphs
-            else self.choice
-        )
+    def _settings(self, is_optimised: bool, is_strict: bool = False) -> BackendChoice:
+        if is_optimised and self.optimises:
+            return replace(self.choice, optimization="all", forbids_fallback=is_strict)
+        return self.choice
 
     def _answer(self, model: Model, choice: BackendChoice, keep: bool) -> Answer:
         key = _digest(model)
@@ -96,7 +95,7 @@ class Compiler:
                     and answer == Answer()
                     and not any(map(protos.is_random, protos.all_nodes(model.proto)))
                 ):
-                    self._sessions[key] = session
+                    self._sessions[key, choice] = session
             self._answers[key, choice] = answer
         return self._answers[key, choice]
 
@@ -107,6 +106,15 @@ class Compiler:
         for position, node in enumerate(proto.graph.node):
             node.name = f"seam{position}_{node.name}"
         return model.with_proto(proto)
+
+
+class _Reusing(NamedTuple):
+    remote: Remote
+    choice: BackendChoice
+    kept: Mapping[tuple[bytes, BackendChoice], RemoteSession]
+
+    def load(self, model: Model) -> RemoteSession:
+        return self.kept.get((_digest(model), self.choice)) or RemoteSession(self.remote, model, self.choice)
 
 
 def _digest(model: Model) -> bytes:

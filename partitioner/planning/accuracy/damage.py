@@ -42,9 +42,10 @@ class Damage:
         examiner: Examiner,
         number: int,
         limits: Mapping[str, Limits],
+        is_optimised: bool,
     ) -> None:
         """`limits` are those of the outputs."""
-        self.number, self.trials = number, 0
+        self.number, self.is_optimised, self.trials = number, is_optimised, 0
         self._graph, self._support, self._limits = typed.graph, support, limits
         self._feeds, self._backend = examiner.samples[number], examiner.backend
         self._trace = Trace(
@@ -69,7 +70,8 @@ class Damage:
     def _on_device(self, device: str, nodes: tuple[int, ...]) -> Values:
         excerpt = Graph(self._excerpts[device].model(nodes))
         feeds = self._feeds | self._trace.get(excerpt.inputs)
-        return Runner(excerpt, self._support.profile.compilers[device]).run(feeds, self.number)
+        backend = self._support.profile.compilers[device].backend(self.is_optimised)
+        return Runner(excerpt, backend).run(feeds, self.number)
 
     def _burden_of(self, made: Values) -> float:
         right = self._trace.get(made)

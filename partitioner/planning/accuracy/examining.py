@@ -41,13 +41,28 @@ class Examiner:
             if name in self._typed.source.outputs
         }
 
-    def grade(self, parts: Sequence[Part], numbers: Iterable[int] | None = None) -> Grade:
+    def check(self, parts: Sequence[Part]) -> Grade:
+        """Grade every sample as `verify` runs the parts, and as an application does. Return the worse."""
+        plain = self.grade(parts)
+        compilers = (self._compilers[part.device] for part in parts if part.device in self._compilers)
+        if plain.failing or not any(compiler.optimises for compiler in compilers):
+            return plain
+        optimised = self.grade(parts, plain.sheets, is_optimised=True)
+        for number, sheet in optimised.sheets.items():
+            sheet.boundaries = plain.sheets[number].boundaries  # only `verify` judges these
+        return max(plain, optimised, key=lambda grade: (bool(grade.failing), grade.burden))
+
+    def grade(
+        self, parts: Sequence[Part], numbers: Iterable[int] | None = None, is_optimised: bool = False
+    ) -> Grade:
         """With no `numbers`, use every sample, and mark the boundaries too."""
-        runners = [Runner(part.graph, self._compilers.get(part.device, self.backend)) for part in parts]
+        backends = {device: compiler.backend(is_optimised) for device, compiler in self._compilers.items()}
+        runners = [Runner(part.graph, backends.get(part.device, self.backend)) for part in parts]
         chosen = list(range(len(self.samples)) if numbers is None else numbers)
+        self._is_optimised = is_optimised
         with counting("Running parts on their devices", len(chosen) * len(parts)) as self._count:
             sheets = {number: self._sheet(parts, runners, number, numbers is None) for number in chosen}
-        return Grade(sheets, len(self.samples))
+        return Grade(sheets, len(self.samples), is_optimised)
 
     def _sheet(
         self, parts: Sequence[Part], runners: list[Runner], number: int, with_boundaries: bool
@@ -75,7 +90,8 @@ class Examiner:
         feeds = [chain.values[name] for name in (*part.inputs, *part.defaults) if name in chain.values]
         if part.device not in self._compilers or not all(map(_is_plain_array, feeds)):
             return chain.run(runner, number)
-        digest = hashlib.sha256(f"{part.device} {number}".encode() + part.model.proto.SerializeToString())
+        digest = hashlib.sha256(f"{part.device} {number} {self._is_optimised}".encode())
+        digest.update(part.model.proto.SerializeToString())
         for value in feeds:
             digest.update(str(value.shape).encode() + value.tobytes())
         key = digest.digest()

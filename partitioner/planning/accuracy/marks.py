@@ -78,6 +78,7 @@ class Grade:
 
     sheets: dict[int, Sheet]
     total: int
+    is_optimised: bool = False  # the devices' parts were loaded as an application does by default
 
     @property
     def failing(self) -> list[int]:
@@ -119,8 +120,9 @@ class Grade:
         objections = {why.kind for mark in marks for why in mark.metrics.objections}
         figures = ["NaN or Inf"] if Objection.NOT_FINITE in objections else []
         figures += ["unequal integers"] if Objection.UNEQUAL in objections else []
+        figures += ["another shape"] if Objection.UNLIKE in objections else []
         if (sqnr := min(mark.metrics.least_sqnr_db for mark in marks)) < math.inf:
-            figures.append(f"{sqnr:.1f} dB")
+            figures.append(f"{sqnr:z.1f} dB")
         cosines = [
             m.metrics.cosine
             for m in marks

@@ -15,6 +15,7 @@ from partitioner.planning.devices.support import Support
 from partitioner.planning.plan import Plan, is_copyable
 from partitioner.planning.prices import PART, Prices
 from partitioner.planning.strategies.units import Units
+from partitioner.planning.worth import idle_parts
 from partitioner.shapes.typed import TypedGraph
 
 
@@ -71,22 +72,23 @@ class Moves:
         plan = draft()
         self.look_at(plan)
         moved = {index for step in self.made for index in step}
+        idle = {index for at in idle_parts(self._graph, plan) for index in plan.placements[at].nodes}
         leftovers = [
             step
             for _, steps in self.parts
-            if self._is_leftover([index for step in steps for index in step], moved)
+            if self._is_leftover({index for step in steps for index in step}, moved, idle)
             and self.movable.keys() >= set(steps)
             for step in steps
         ]
         for step in leftovers:
             self.add(step, Rejection.LEFT_OVER)
-        if leftovers and self.worth(draft()) <= self.worth(plan):
+        if leftovers and len(draft().placements) >= len(plan.placements):
             self._undo(leftovers)
 
-    def _is_leftover(self, nodes: list[int], moved: set[int]) -> bool:
+    def _is_leftover(self, nodes: set[int], moved: set[int], idle: set[int]) -> bool:
         graph = self._graph
         near = (other for index in nodes for other in (*graph.predecessors(index), *graph.successors(index)))
-        return self.prices.share(nodes) < 2 * PART and not moved.isdisjoint(near)
+        return nodes <= idle or (self.prices.is_too_little(nodes) and not moved.isdisjoint(near))
 
     def dearest_within(self, room: float) -> list[Step]:
         """Return moved steps whose burdens fit in `room`, with as much compute as possible."""

@@ -30,7 +30,7 @@ _TAKE_BACKS = 3
 
 class Found(NamedTuple):
     plan: Plan
-    before: Grade  # of the first plan, on the first samples
+    before: Grade  # of the first plan, on the samples that showed it to miss the limit
     after: Grade  # on all samples
     unused: int  # the samples that had no say in what was moved
     moves: Moves
@@ -43,36 +43,42 @@ class Search:
         self, typed: TypedGraph, support: Support, draft: Callable[[], Plan], examiner: Examiner
     ) -> None:
         self._typed, self._support, self._draft, self._examiner = typed, support, draft, examiner
-        self._review, self._moves = Review(typed, support), Moves(typed, support)
+        self._review, self._moves = Review(typed, support, will_run=True), Moves(typed, support)
         self._used = list(range(max(1, min(_FIRST_SAMPLES, len(examiner.samples) // 2))))
-        self._damages: dict[int, Damage] = {}
+        self._is_optimised = False  # the way of loading parts that missed the limit last
+        self._damages: dict[tuple[int, bool], Damage] = {}
         self._ranking: Ranking | None = None
         self._margin = _MARGIN
 
     def run(self) -> Found:
-        plan = self._review.compiled(self._draft, is_final=False)
+        plan = self._plan()
         before = grade = self._grade(plan)
         failures = []
         while True:
             if not grade.failing:
                 self._take_back(plan, grade)
                 plan = self._review.compiled(self._draft)
-                grade = self._examiner.grade(self._parts(plan))
+                grade = self._examiner.check(self._parts(plan))
                 if not grade.failing:
                     return Found(plan, before, grade, len(grade.sheets) - len(self._used), self._moves)
                 self._used = sorted({*self._used, grade.failing[0]})
+                self._is_optimised = grade.is_optimised
+            before = before if failures else grade
             failures.append(grade)
             if not self._move(plan, grade):
                 raise self._refusal(min(failures, key=lambda each: (-len(each.sheets), each.burden)))
             self._moves.absorb_leftovers(self._draft)
-            plan = self._review.compiled(self._draft, is_final=False)
+            plan = self._plan()
             grade = self._grade(plan)
+
+    def _plan(self) -> Plan:
+        return self._review.compiled(self._draft, is_final=self._is_optimised)
 
     def _parts(self, plan: Plan) -> list[Part]:
         return build_parts(self._typed, wire(self._typed.graph, plan))[0]
 
     def _grade(self, plan: Plan) -> Grade:
-        return self._examiner.grade(self._parts(plan), self._used)
+        return self._examiner.grade(self._parts(plan), self._used, self._is_optimised)
 
     def _move(self, plan: Plan, grade: Grade) -> bool:
         """Try the quick explanations first. Return whether anything could be moved."""
@@ -80,13 +86,16 @@ class Search:
         moves.look_at(plan)
         if not moves.movable:
             return False
-        number = next((each for each in self._damages if each in failing), failing[0])
-        if number not in self._damages:
+        cases = [(number, self._is_optimised) for number in failing]
+        number, _ = case = next((each for each in self._damages if each in cases), cases[0])
+        if case not in self._damages:
             limits = self._examiner.limits_of_outputs(self._parts(plan))
-            self._damages[number] = Damage(self._typed, self._support, self._examiner, number, limits)
-            if self._move_suspects(self._damages[number]):
+            self._damages[case] = Damage(
+                self._typed, self._support, self._examiner, number, limits, self._is_optimised
+            )
+            if self._move_suspects(self._damages[case]):
                 return True
-        if not self._move_noisiest(self._damages[number], grade.sheets[number].burden):
+        if not self._move_noisiest(self._damages[case], grade.sheets[number].burden):
             for step in moves.movable:
                 moves.add(step, Rejection.INACCURATE)
         return True
@@ -126,7 +135,7 @@ class Search:
                 return
             with self._moves.without(steps) as confirm:
                 self._moves.absorb_leftovers(self._draft)
-                trial = self._review.compiled(self._draft, is_final=False)
+                trial = self._plan()
                 if (
                     self._moves.worth(trial) > self._moves.worth(plan)
                     and not (tried := self._grade(trial)).failing

@@ -52,7 +52,7 @@ class Target:
 
     def holds_for(self, parts: list[Part]) -> bool:
         """Check parts that were changed after planning."""
-        grade = self._examiner.grade(parts)
+        grade = self._examiner.check(parts)
         if not grade.failing:
             self._found = self._found._replace(after=grade)
         return not grade.failing

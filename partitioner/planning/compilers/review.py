@@ -37,8 +37,9 @@ def support_for(typed: TypedGraph, profile: Profile) -> Support:
 class Review:
     """What it learns goes into `support`, which only ever refuses more. So planning again comes to an end."""
 
-    def __init__(self, typed: TypedGraph, support: Support) -> None:
+    def __init__(self, typed: TypedGraph, support: Support, will_run: bool = False) -> None:
         self._typed, self._support, self._compilers = typed, support, support.profile.compilers
+        self._will_run = will_run
 
     @cached_property
     def _prices(self) -> Prices:
@@ -126,7 +127,7 @@ class Review:
 
     def _loads_strictly(self, placement: Placement, part: Part) -> bool:
         compiler = self._compilers[part.device]
-        if (refusal := compiler.refusal(part.model)) is None:
+        if (refusal := compiler.refusal(part.model, keep=self._will_run)) is None:
             return True
         answer = compiler.ask(part.model, is_optimised=True)
         if answer == Answer():

@@ -3,8 +3,10 @@
 import itertools
 import shlex
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
+import onnxruntime
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -150,3 +152,29 @@ def test_the_cover_is_enough_and_at_most_twice_the_cheapest(items, excess):
     subsets = (some for size in range(len(items) + 1) for some in itertools.combinations(items, size))
     enough = [sum(price for _, price in some) for some in subsets if sum(b for b, _ in some) >= excess]
     assert not enough or sum(prices[at] for at in chosen) <= 2 * min(enough)
+
+
+def test_the_figure_before_is_that_of_the_sample_that_missed_the_limit():
+    samples = [*SAMPLES, {"x": SAMPLES[0]["x"] * 1000}]
+    partition(normed(1), backend=HALF)
+    before = least_sqnr(Half(), samples)
+    manifest = partition("model.onnx", backend=HALF, min_sqnr=60, inputs=samples, force=True)
+    assert f"Accuracy: {before:.1f} dB before" in manifest.notes[-1]
+
+
+def test_the_limit_holds_with_the_optimisations_that_an_application_gets_by_default():
+    """onnxruntime then scales after the product, which has overflowed by then."""
+    body = "small = Mul(x, tiny)  a = MatMul(small, u)  b = Tanh(a)  y = MatMul(b, v)"
+    model = save(build(body, WIDE, tiny=1e-30, u=noise("u", (32, 32)) * 1e10, v=(32, 32)))
+    samples = [{"x": each["x"] * 1e30} for each in SAMPLES]
+    application = SimpleNamespace(load=onnxruntime.InferenceSession)
+    partition(model, provider="npu=CPU")
+    assert not least_sqnr(application, samples) >= 40
+    partition(model, provider="npu=CPU", min_sqnr=40, inputs=samples, force=True)
+    assert made_on("cpu") == {"small"} and least_sqnr(application, samples) >= 40
+
+
+def test_a_lone_elementwise_node_between_moved_ones_gets_no_part_of_its_own():
+    body = "a = MatMul(x, u)  b = Neg(a)  c = Abs(b)  d = Neg(c)  y = MatMul(d, v)"
+    partition(save(build(body, WIDE, u=(32, 32), v=(32, 32))), **sloppy(b=0.1, d=0.1), min_sqnr=40)
+    assert made_on("cpu") == {"b", "c", "d"}
