@@ -38,7 +38,11 @@ class Checked:
             for device in devices
             if device.compiler
         ]
-        warnings: list[str] = []
+        warnings = [
+            f"{device} got no part, so nothing runs on {compiler.name}"
+            for device, compiler in (self.profile.compilers if self.profile else {}).items()
+            if device not in used
+        ]
         if target := self.target:
             limits = self.limits
             if target.limits_file:

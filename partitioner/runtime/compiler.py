@@ -12,7 +12,7 @@ from partitioner.common.errors import LoadError
 from partitioner.model import protos
 from partitioner.model.storage.stored import Model
 from partitioner.runtime.backend import Backend, BackendChoice
-from partitioner.runtime.registry import abilities_of
+from partitioner.runtime.registry import ONNXRUNTIME, abilities_of
 from partitioner.runtime.remote import Hang, Remote, RemoteSession
 from partitioner.runtime.vendors import hint_for
 
@@ -37,7 +37,7 @@ class Answer(NamedTuple):
 class Compiler:
     def __init__(self, choice: BackendChoice) -> None:
         self.choice, self._can = choice, abilities_of(choice.name)
-        self.name = (choice.provider or choice.name).removesuffix("ExecutionProvider")
+        self.name = _name_of(choice)
         self._remote = Remote(choice)
         self._answers: dict[tuple[bytes, BackendChoice], Answer] = {}
         self._sessions: dict[tuple[bytes, BackendChoice], RemoteSession] = {}
@@ -115,6 +115,12 @@ class _Reusing(NamedTuple):
 
     def load(self, model: Model) -> RemoteSession:
         return self.kept.get((_digest(model), self.choice)) or RemoteSession(self.remote, model, self.choice)
+
+
+def _name_of(choice: BackendChoice) -> str:
+    if choice.provider and choice.name == ONNXRUNTIME:
+        return choice.provider.removesuffix("ExecutionProvider")
+    return f"{choice.name} ({choice.provider})" if choice.provider else choice.name
 
 
 def _digest(model: Model) -> bytes:

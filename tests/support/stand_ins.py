@@ -12,7 +12,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from tests.support.judge import run_plain, session
 
-PICKY, HALF, SLOPPY = (f"npu={__name__}:{name}" for name in ("Picky", "Half", "Sloppy"))
+PICKY, HALF, SLOPPY, FUSING = (f"npu={__name__}:{name}" for name in ("Picky", "Half", "Sloppy", "Fusing"))
 
 
 class Picky:
@@ -76,6 +76,19 @@ class Sloppy(_Altering):
     def after(self, name, dtype):
         if name in self._errors:
             yield "Mul", [1 + float(self._errors[name])], {}
+
+
+class Fusing:
+    """It fuses a Sin that feeds an Abs that feeds a Neg, and the result is a tenth too large."""
+
+    def load(self, path):
+        nodes = onnx.load(path).graph.node
+        with open("loads.log", "a") as log:
+            print(len(nodes), file=log)
+        made = {node.output[0] for node in nodes if node.op_type == "Sin"}
+        for op in ("Abs", "Neg"):
+            made = {node.output[0] for node in nodes if node.op_type == op and node.input[0] in made}
+        return Sloppy(**dict.fromkeys(made, 0.1)).load(path)
 
 
 def run_with(backend, feeds, folder="parts"):

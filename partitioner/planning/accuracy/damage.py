@@ -46,7 +46,7 @@ class Damage:
     ) -> None:
         """`limits` are those of the outputs."""
         self.number, self.is_optimised, self.trials = number, is_optimised, 0
-        self._graph, self._support, self._limits = typed.graph, support, limits
+        self.graph, self._support, self._limits = typed.graph, support, limits
         self._feeds, self._backend = examiner.samples[number], examiner.backend
         self._trace = Trace(
             Stretches(typed.graph, self._backend, typed.choice, typed.choice), self._feeds, number
@@ -88,7 +88,7 @@ class Damage:
 
     def suspects(self, nodes: Iterable[int]) -> dict[int, Rejection]:
         """Return those that read or make values beyond float16 or int32, as one run on the CPU shows."""
-        graph, types = self._graph, self._support.types
+        graph, types = self.graph, self._support.types
         watched = {
             index: [
                 name
@@ -105,12 +105,14 @@ class Damage:
         for index, listed in watched.items():
             for name in listed:
                 (most, reason), (high, low) = _RANGES[types[name].dtype], gauges[name]
-                if max(read[high.name].item(), -read[low.name].item()) > most:
+                # To a Softmax, one hugely negative mask is as good as another.
+                is_mask = graph.nodes[index].op_type == "Softmax"
+                if read[high.name].item() > most or (-read[low.name].item() > most and not is_mask):
                     found[index] = reason
         return found
 
     def _values_of(self, index: int) -> list[str]:
-        graph = self._graph
+        graph = self.graph
         # A Slice's ends are often the largest integer, which every runtime takes to mean "all".
         read = graph.reads[index][:1] if graph.nodes[index].op_type == "Slice" else graph.reads[index]
         small = (

@@ -14,7 +14,7 @@ from partitioner.planning.accuracy.damage import Damage
 from partitioner.planning.accuracy.examining import Examiner
 from partitioner.planning.accuracy.marks import Grade
 from partitioner.planning.accuracy.moves import Moves
-from partitioner.planning.accuracy.ranking import Ranking
+from partitioner.planning.accuracy.ranking import Concert, Ranking, Stretch
 from partitioner.planning.compilers.review import Review
 from partitioner.planning.devices.rejections import Rejection
 from partitioner.planning.devices.support import Support
@@ -22,7 +22,7 @@ from partitioner.planning.plan import Plan, wire
 from partitioner.shapes.typed import TypedGraph
 
 _FIRST_SAMPLES = 2
-_MARGIN = 0.9  # of the allowed error. It is taken again in each round that falls short.
+_MARGIN = 0.9  # of the allowed error. It shrinks, ever faster, with each round that falls short.
 _UNEXPLAINED = 4
 _MOST_SUSPECTS = 200
 _TAKE_BACKS = 3
@@ -48,6 +48,7 @@ class Search:
         self._is_optimised = False  # the way of loading parts that missed the limit last
         self._damages: dict[tuple[int, bool], Damage] = {}
         self._ranking: Ranking | None = None
+        self._concerts: list[Concert] = []
         self._margin = _MARGIN
 
     def run(self) -> Found:
@@ -56,10 +57,10 @@ class Search:
         failures = []
         while True:
             if not grade.failing:
-                self._take_back(plan, grade)
                 plan = self._review.compiled(self._draft)
                 grade = self._examiner.check(self._parts(plan))
                 if not grade.failing:
+                    plan, grade = self._take_back(plan, grade)
                     return Found(plan, before, grade, len(grade.sheets) - len(self._used), self._moves)
                 self._used = sorted({*self._used, grade.failing[0]})
                 self._is_optimised = grade.is_optimised
@@ -116,34 +117,40 @@ class Search:
             ranking.narrow_to({step[0] for _, steps in moves.parts for step in steps})
         # Another sample's ranking serves, as long as it accounts for this one's error.
         if ranking is None or ranking.total * _UNEXPLAINED < burden:
-            ranking = self._ranking = Ranking(damage, moves.parts, moves.price)
+            ranking = self._ranking = Ranking(damage, moves.parts, moves.price, self._concerts)
         chosen = ranking.to_move(self._margin / max(burden, 1))
         steps = [(step, stretch) for stretch in chosen for step in stretch.steps if step in moves.movable]
         for step, stretch in steps:
-            is_ruinous = stretch.burden > 1 and len(stretch.steps) == 1
-            moves.add(step, Rejection.RUINOUS if is_ruinous else Rejection.NOISY, stretch.burden)
+            moves.add(step, _fault_of(stretch), stretch.burden)
         if all(stretch.burden <= 1 for stretch in chosen):
-            self._margin *= _MARGIN
+            self._margin *= max(self._margin, 0.5)
         return bool(steps)
 
-    def _take_back(self, plan: Plan, grade: Grade) -> None:
-        """Return to the device what there turns out to be room for, if a run confirms it."""
+    def _take_back(self, plan: Plan, grade: Grade) -> tuple[Plan, Grade]:
+        """Return to the device what there turns out to be room for, if a full check confirms it."""
         room = 1 - grade.burden
         for _ in range(_TAKE_BACKS):
             steps = self._moves.dearest_within(room)
             if not steps:
-                return
+                break
             with self._moves.without(steps) as confirm:
                 self._moves.absorb_leftovers(self._draft)
-                trial = self._plan()
-                if (
-                    self._moves.worth(trial) > self._moves.worth(plan)
-                    and not (tried := self._grade(trial)).failing
-                ):
+                if better := self._better_than(plan):
                     confirm()
-                    plan, room = trial, 1 - tried.burden
+                    plan, grade = better
+                    room = 1 - grade.burden
                     continue
             room = math.fsum(self._moves.burden_of(step) for step in steps) / 2
+        return plan, grade
+
+    def _better_than(self, plan: Plan) -> tuple[Plan, Grade] | None:
+        """The slow steps come last."""
+        worth = self._moves.worth
+        if worth(self._draft()) <= worth(plan) or self._grade(self._plan()).failing:
+            return None
+        trial = self._review.compiled(self._draft)
+        grade = self._examiner.check(self._parts(trial))
+        return None if grade.failing or worth(trial) <= worth(plan) else (trial, grade)
 
     def _refusal(self, best: Grade) -> SeamError:
         stuck = sum(len(step) for _, steps in self._moves.parts for step in steps)
@@ -154,3 +161,9 @@ class Search:
             if stuck
             else "Even with every node on the CPU it differs from the source by that much. Lower the limit.",
         )
+
+
+def _fault_of(stretch: Stretch) -> Rejection:
+    if stretch.is_in_concert:
+        return Rejection.IN_CONCERT
+    return Rejection.RUINOUS if stretch.burden > 1 and len(stretch.steps) == 1 else Rejection.NOISY

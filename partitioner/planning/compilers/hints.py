@@ -27,8 +27,11 @@ def compiler_hints(typed: TypedGraph, support: Support) -> Iterator[str]:
                 "and add --rewrite to fold them in."
             )
             continue
-        untaken = (index for index, why in refused.items() if why.kind is Rejection.NOT_TAKEN)
-        if blocked := [
+        untaken = {index for index, why in refused.items() if why.kind is Rejection.NOT_TAKEN}
+        if untaken and untaken >= set(graph.live) - graph.constant:
+            name = support.profile.compilers[device].name
+            yield f"{name} takes no node at all. Check its options: a wrong value, such as the chip's, does that."
+        elif blocked := [
             at for at in untaken if at in foldable or foldable.intersection(graph.predecessors(at))
         ]:
             yield (

@@ -26,6 +26,7 @@ class Rejection(Kind):
     OVERFLOWS = "its values are too large for float16"
     NARROWED = "its integers are too large for int32"
     RUINOUS = "this {op} alone costs more accuracy than the limit allows"
+    IN_CONCERT = "this {op} and its neighbours are inaccurate when compiled together"
     NOISY = "it adds the most error for its compute"
     LEFT_OVER = "too little work between nodes that were moved for accuracy"
     INACCURATE = "nothing less met the accuracy limit"

@@ -16,7 +16,7 @@ from partitioner.planning.accuracy.knapsack import cheapest_cover
 from tests.support.hexagon import sqnr
 from tests.support.judge import run_plain
 from tests.support.models import build, noise, normal, save
-from tests.support.stand_ins import HALF, SLOPPY, Half, Sloppy, made_on, run_with
+from tests.support.stand_ins import FUSING, HALF, SLOPPY, Fusing, Half, Sloppy, made_on, run_with
 
 WIDE = "(float[8,32] x) => (float[8,32] y)"
 SAMPLES = [{"x": normal(8, 32, seed=seed)} for seed in range(4)]
@@ -178,3 +178,17 @@ def test_a_lone_elementwise_node_between_moved_ones_gets_no_part_of_its_own():
     body = "a = MatMul(x, u)  b = Neg(a)  c = Abs(b)  d = Neg(c)  y = MatMul(d, v)"
     partition(save(build(body, WIDE, u=(32, 32), v=(32, 32))), **sloppy(b=0.1, d=0.1), min_sqnr=40)
     assert made_on("cpu") == {"b", "c", "d"}
+
+
+def test_the_repeats_of_a_faulty_fusion_get_the_same_remedy_without_a_search():
+    def loads_for(count):
+        block = "a@ = MatMul(h@, u)  s@ = Sin(a@)  b@ = Abs(s@)  n@ = Neg(b@)  h# = Add(h@, n@)"
+        body = " ".join(block.replace("@", str(at)).replace("#", str(at + 1)) for at in range(count))
+        save(build(f"h0 = Relu(x) {body} y = Relu(h{count})", WIDE, u=noise("u", (32, 32)) / 8))
+        Path("loads.log").write_text("")
+        manifest = partition("model.onnx", backend=FUSING, min_sqnr=60, inputs=SAMPLES, force=True)
+        (fallback,) = manifest.fallbacks
+        assert len(fallback.nodes) == count and "when compiled together" in fallback.reason
+        return len(Path("loads.log").read_text().split())
+
+    assert loads_for(8) <= loads_for(1) + 7 * 10 and least_sqnr(Fusing()) >= 60

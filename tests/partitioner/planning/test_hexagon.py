@@ -98,3 +98,8 @@ def test_nodes_after_a_shape_that_onnxruntime_cannot_infer_stay_on_the_npu():
               t = Tanh(a)  g = Reshape(t, same)"""
     partition(between_products(body, three=[3]), provider=QNN)
     assert {"a", "y"} <= made_on("npu") and least_sqnr() > 40
+
+
+def test_a_chip_that_does_not_exist_is_not_passed_over_in_silence(run):
+    _, out, err = run("partition", between_products("g = Relu(a)"), "--provider", "npu=QNN:soc_model=9999")
+    assert "QNN takes no node at all. Check its options" in out and "npu got no part" in err
