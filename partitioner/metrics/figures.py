@@ -37,6 +37,7 @@ class Unseen(Kind):
     GAIN = "it is {gain:.3g} times as large as the source's, which {flag} does not see; add --min-sqnr"
     ERROR = "its SQNR is only {sqnr:.3g} dB{where}, which {flag} does not see; add --min-sqnr"
     FLATTENED = "{channels} are constant, where the source's reach {peak:.2g}; try real data with --inputs"
+    EXCUSED = "{complaint}, which a rule excuses, so only the outputs answer for it"
     SATURATED = "it is saturated, so its SQNR of {sqnr:.3g} dB was excused; try real data with --inputs"
 
 

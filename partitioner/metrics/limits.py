@@ -63,6 +63,7 @@ class Rule:
     limits: Limits
     where: str
     replaces: bool  # the limits before it, instead of adding to them
+    excuses: bool = False  # any difference in a boundary, so that the outputs answer for it
 
     def applies(self, *names: str) -> bool:
         return all(map(matches, names, self.patterns))
@@ -79,6 +80,9 @@ class Tolerances:
             if rule.applies(tensor, part, device):
                 limits = (Limits(exact=limits.exact) if rule.replaces else limits).then(rule.limits)
         return limits
+
+    def excuses(self, tensor: str, part: str, device: str) -> bool:
+        return any(rule.excuses and rule.applies(tensor, part, device) for rule in self.rules)
 
     def overrules_atol(self, tensor: str, part: str, device: str) -> bool:
         """Tell whether a rule would keep --atol from reaching this tensor."""
@@ -98,9 +102,10 @@ def read_tolerances(options: LimitOptions) -> Tolerances:
     root = read_toml(find_config(options.config)).allow([*_KEYS, "rule"])
     rules = []
     for table in root.tables("rule"):
-        table.allow([*_SELECTORS, *_KEYS, "replace"])
+        table.allow([*_SELECTORS, *_KEYS, "replace", "excuse"])
         tensor, part, device = (table.text(key) or "*" for key in _SELECTORS)
-        rules.append(Rule((tensor, part, device), _limits(table), table.where, table.flag("replace")))
+        flags = table.flag("replace"), table.flag("excuse")
+        rules.append(Rule((tensor, part, device), _limits(table), table.where, *flags))
     return Tolerances(_limits(root).then(given), tuple(rules))
 
 

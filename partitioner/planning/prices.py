@@ -30,7 +30,9 @@ class Prices:
         graph = self._graph
         reads = {name for at in nodes for name in graph.reads[at] if graph.producer.get(name) not in nodes}
         made = (name for at in nodes for name in graph.writes[at])
-        leaving = [n for n in made if n in graph.outputs or any(at not in nodes for at in graph.readers.get(n, ()))]
+        leaving = [
+            n for n in made if n in graph.outputs or any(at not in nodes for at in graph.readers.get(n, ()))
+        ]
         passed = sum(self._costs.elements(name) for name in (*reads, *leaving) if not graph.is_constant(name))
         return self.share(nodes) < 2 * PART or self._compute(nodes) <= passed
 

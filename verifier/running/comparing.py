@@ -10,7 +10,7 @@ import numpy as np
 from partitioner.common.errors import LoadError, RunError, SeamError
 from partitioner.common.progress import tracked
 from partitioner.metrics.closeness import is_identical
-from partitioner.metrics.figures import Metrics, Objection
+from partitioner.metrics.figures import Metrics, Objection, Unseen
 from partitioner.metrics.gates import GROSS_SQNR
 from partitioner.metrics.limits import Limits
 from partitioner.metrics.meaning import Judge
@@ -242,6 +242,10 @@ class _Walk:
             if name == self._job.scores:
                 self._judge_tokens(metrics, outputs[name], ref, mode)
             role = "output" if name in self._job.outputs else "boundary"
+            tolerances = self._job.setup.tolerances
+            if metrics.objections and role == "boundary" and tolerances.excuses(name, part.file, part.device):
+                excuse = Unseen.EXCUSED(complaint=metrics.complaint)
+                metrics = replace(metrics, status="pass", objections=(), unseen=excuse)
             rows.append(
                 Row(
                     self._sample.number,

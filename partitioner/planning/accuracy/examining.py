@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -24,6 +25,12 @@ from partitioner.shapes.typed import TypedGraph
 _REMEMBERED_BYTES = 1 << 28
 
 
+class _Manner(NamedTuple):
+    is_optimised: bool
+    is_isolated: bool  # each part gets the source's values, instead of the earlier parts'
+    with_boundaries: bool
+
+
 class Examiner:
     def __init__(
         self, typed: TypedGraph, profile: Profile, tolerances: Tolerances, samples: list[Values]
@@ -42,55 +49,69 @@ class Examiner:
         }
 
     def check(self, parts: Sequence[Part]) -> Grade:
-        """Grade every sample as `verify` runs the parts, and as an application does. Return the worse."""
-        plain = self.grade(parts)
+        """Grade every sample in each way that the parts will be run, and return the worst.
+
+        `verify` runs the chain, and each part on the source's own values. An application optimises them.
+        """
+        chained = worst = self.grade(parts)
         compilers = (self._compilers[part.device] for part in parts if part.device in self._compilers)
-        if plain.failing or not any(compiler.optimises for compiler in compilers):
-            return plain
-        optimised = self.grade(parts, plain.sheets, is_optimised=True)
-        for number, sheet in optimised.sheets.items():
-            sheet.boundaries = plain.sheets[number].boundaries  # only `verify` judges these
-        return max(plain, optimised, key=lambda grade: (bool(grade.failing), grade.burden))
+        if not chained.failing and any(compiler.optimises for compiler in compilers):
+            optimised = self.grade(parts, chained.sheets, is_optimised=True)
+            worst = max(chained, optimised, key=lambda grade: (bool(grade.failing), grade.burden))
+        if worst.failing:
+            return worst
+        isolated = self.grade(parts, is_isolated=True)
+        for number, sheet in isolated.sheets.items():
+            if any(mark.has_failed for mark in sheet.outputs.values()):
+                return isolated
+            worst.sheets[number].boundaries = chained.sheets[number].boundaries + sheet.boundaries
+        return worst
 
     def grade(
-        self, parts: Sequence[Part], numbers: Iterable[int] | None = None, is_optimised: bool = False
+        self,
+        parts: Sequence[Part],
+        numbers: Iterable[int] | None = None,
+        is_optimised: bool = False,
+        is_isolated: bool = False,
     ) -> Grade:
         """With no `numbers`, use every sample, and mark the boundaries too."""
         backends = {device: compiler.backend(is_optimised) for device, compiler in self._compilers.items()}
-        runners = [Runner(part.graph, backends.get(part.device, self.backend)) for part in parts]
+        steps = [(part, Runner(part.graph, backends.get(part.device, self.backend))) for part in parts]
         chosen = list(range(len(self.samples)) if numbers is None else numbers)
-        self._is_optimised = is_optimised
+        manner = _Manner(is_optimised, is_isolated, with_boundaries=numbers is None)
         with counting("Running parts on their devices", len(chosen) * len(parts)) as self._count:
-            sheets = {number: self._sheet(parts, runners, number, numbers is None) for number in chosen}
+            sheets = {number: self._sheet(steps, number, manner) for number in chosen}
         return Grade(sheets, len(self.samples), is_optimised)
 
-    def _sheet(
-        self, parts: Sequence[Part], runners: list[Runner], number: int, with_boundaries: bool
-    ) -> Sheet:
+    def _sheet(self, steps: list[tuple[Part, Runner]], number: int, manner: _Manner) -> Sheet:
         source, feeds, sheet = self._typed.source, self.samples[number], Sheet()
         trace = Trace(self._source, feeds | dict(self._typed.fixed), number)
+        parts = [part for part, _ in steps]
         made = (name for part in parts for name in part.outputs if source.has_tensor(name))
-        ref = trace.get(name for name in made if with_boundaries or name in source.outputs)
+        ref = trace.get(name for name in made if manner.with_boundaries or name in source.outputs)
         judge, chain = Judge(source, trace.__getitem__), Stepper(parts, feeds)
-        for part, runner in zip(parts, runners, strict=True):
+        for part, runner in steps:
             try:
-                got = self._run(part, runner, chain, number)
+                got = self._run(part, runner, chain, number, manner.is_optimised)
             except (LoadError, RunError) as error:
                 return Sheet(accident=f"{part.file} will not run on sample {number}: {error.cause}")
             for name in filter(ref.__contains__, got):
                 limits, is_output = self.tolerances.of(name, part.file, part.device), name in source.outputs
                 mark = Mark(judge.measure(name, got[name], ref[name], limits, is_output=is_output), limits)
-                (sheet.outputs if is_output else sheet.boundaries)[name] = mark
-            chain.advance(got)
+                if is_output:
+                    sheet.outputs[name] = mark
+                else:
+                    sheet.boundaries.append((name, mark))
+            chain.advance({name: ref.get(name, got[name]) for name in got} if manner.is_isolated else got)
             self._count()
         return sheet
 
-    def _run(self, part: Part, runner: Runner, chain: Stepper, number: int) -> Values:
+    def _run(self, part: Part, runner: Runner, chain: Stepper, number: int, is_optimised: bool) -> Values:
         """A part that did not change, and whose inputs did not, is not run again."""
         feeds = [chain.values[name] for name in (*part.inputs, *part.defaults) if name in chain.values]
         if part.device not in self._compilers or not all(map(_is_plain_array, feeds)):
             return chain.run(runner, number)
-        digest = hashlib.sha256(f"{part.device} {number} {self._is_optimised}".encode())
+        digest = hashlib.sha256(f"{part.device} {number} {is_optimised}".encode())
         digest.update(part.model.proto.SerializeToString())
         for value in feeds:
             digest.update(str(value.shape).encode() + value.tobytes())

@@ -64,7 +64,7 @@ class Sheet:
     """One sample's marks, by tensor."""
 
     outputs: dict[str, Mark] = field(default_factory=dict)
-    boundaries: dict[str, Mark] = field(default_factory=dict)
+    boundaries: list[tuple[str, Mark]] = field(default_factory=list)
     accident: str | None = None  # why the chain did not run
 
     @property

@@ -37,7 +37,11 @@ class Ranking:
     """Holds stretches that cover what is on the devices, each with the burden that it causes alone."""
 
     def __init__(
-        self, damage: Damage, parts: Sequence[tuple[str, Sequence[Step]]], price: Price, concerts: list[Concert]
+        self,
+        damage: Damage,
+        parts: Sequence[tuple[str, Sequence[Step]]],
+        price: Price,
+        concerts: list[Concert],
     ) -> None:
         """`concerts` are those found so far, on any sample. New ones are added to it."""
         self.damage, self._price, self._concerts = damage, price, concerts

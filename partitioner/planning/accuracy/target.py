@@ -24,7 +24,7 @@ from partitioner.runtime.registry import create_backend
 from partitioner.shapes.typed import TypedGraph
 
 MOST_SAMPLES = 64
-_CLOSE_CALL = 0.7  # `verify` also judges a part on the source's values, which moves its error a little
+_CLOSE_CALL = 0.7  # of a boundary's limit; another machine may round a little differently
 _BOUNDARY_ROOM_DB = 3
 _BY_SIZE = (Objection.METRIC, Objection.CHANNELS, Objection.VALUES, Objection.PICKS)
 
@@ -91,27 +91,25 @@ class Target:
                 yield f"{device} has no provider or backend, so its parts were checked on the CPU"
         for name, sqnr in _strained_boundaries(found.after).items():
             if not math.isfinite(sqnr):
-                yield f"the outputs meet the limit, but the boundary {name!r} is wrong, as verify will say"
+                yield f"the boundary {name!r} is not the source's, although the outputs meet the limit"
 
     @cached_property
     def limits_file(self) -> str | None:
         """Only the outputs were held to the limit. If a boundary misses it, `verify` needs these."""
-        rules = [
-            Rule(
-                (_literal(name), "*", "*"),
-                Limits(min_sqnr=math.floor(sqnr - _BOUNDARY_ROOM_DB)),
-                "",
-                replaces=True,
-            )
-            for name, sqnr in _strained_boundaries(self._found.after).items()
-            if math.isfinite(sqnr)
-        ]
+        rules = [_room_for(name, sqnr) for name, sqnr in _strained_boundaries(self._found.after).items()]
         return _as_toml(replace(self._tolerances, rules=(*self._tolerances.rules, *rules))) if rules else None
+
+
+def _room_for(name: str, sqnr: float) -> Rule:
+    patterns = _literal(name), "*", "*"
+    if math.isfinite(sqnr):
+        return Rule(patterns, Limits(min_sqnr=math.floor(sqnr - _BOUNDARY_ROOM_DB)), "", replaces=True)
+    return Rule(patterns, Limits(), "", replaces=False, excuses=True)
 
 
 def _strained_boundaries(grade: Grade) -> dict[str, float]:
     """Return the least SQNR of each, or minus infinity if no limit on that would let it pass."""
-    marks = [item for sheet in grade.sheets.values() for item in sheet.boundaries.items()]
+    marks = [item for sheet in grade.sheets.values() for item in sheet.boundaries]
     strained = {
         name: math.inf
         for name, mark in marks
@@ -142,5 +140,6 @@ def _as_toml(tolerances: Tolerances) -> str:
             for key, pattern in selectors
             if pattern != "*"
         )
-        text += [*(["replace = true"] if rule.replaces else []), *lines(rule.limits)]
+        flags = {"replace": rule.replaces, "excuse": rule.excuses}
+        text += [*(f"{key} = true" for key, is_set in flags.items() if is_set), *lines(rule.limits)]
     return "\n".join(text) + "\n"

@@ -11,7 +11,7 @@ from partitioner.options.shared import BackendOptions
 from partitioner.planning.devices.profile import CPU, Device, Profile
 from partitioner.runtime.choosing import EVERY_DEVICE, by_device, choose_backends
 from partitioner.runtime.compiler import Compiler
-from partitioner.runtime.registry import is_built_in
+from partitioner.runtime.registry import abilities_of, is_built_in
 
 _WORD = re.compile(r"[\w.+-]*", re.ASCII)
 _NAMES_A_FILE = re.compile(
@@ -37,6 +37,11 @@ def read_runtime(table: Table) -> tuple[str | None, str | None]:
     """Return its backend and provider. A profile may come from a stranger, so it names no code or file."""
     backend, provider = table.text("backend"), table.text("provider")
     remedy = "A profile may not load code or name files. If you trust it, give this with"
+    if backend is not None and ":" not in backend:
+        try:
+            abilities_of(backend)
+        except SeamError as error:  # a slip, and no attempt to load code
+            raise table.error(error.cause, error.remedy) from None
     if backend is not None and not is_built_in(backend):
         raise table.error(f"its backend {backend!r} is not a built-in one", f"{remedy} --backend DEVICE=...")
     for word in re.split(r"[:,=]", provider or ""):

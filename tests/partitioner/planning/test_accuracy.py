@@ -192,3 +192,22 @@ def test_the_repeats_of_a_faulty_fusion_get_the_same_remedy_without_a_search():
         return len(Path("loads.log").read_text().split())
 
     assert loads_for(8) <= loads_for(1) + 7 * 10 and least_sqnr(Fusing()) >= 60
+
+
+def test_a_boolean_boundary_that_flips_harmlessly_is_excused_but_an_output_never_is(run):
+    body = "a = MatMul(x, u)  is_big = Greater(a, one)  rest = Sub(a, one)  y = Where(is_big, rest, zero)"
+    save(build(body, WIDE, u=(32, 32), one=1.0, zero=0.0))
+    Path("npu.toml").write_text('[devices.npu]\ndeny = ["Where"]')
+    flags = ["--devices", "npu.toml", "--backend", SLOPPY, "--provider", "npu=sim:a=0.05", "--min-sqnr", 20]
+    status, out, err = run("partition", "model.onnx", *flags, "--inputs", store(SAMPLES))
+    assert status == 0 and made_on("cpu") == {"y"} and "'is_big' is not the source's" in err
+    verdict = follow_advice(run, out)
+    assert verdict.status == 0 and "which a rule excuses" in verdict.err
+    Path("parts/limits.toml").write_text("min_sqnr = 40\n[[rule]]\nexcuse = true")
+    assert follow_advice(run, out).status == 1
+
+
+def test_errors_that_cancel_across_parts_do_not_fool_the_plan_as_they_would_not_verify(run):
+    flags = ["--backend", SLOPPY, "--provider", "npu=sim:b=0.25,f=-0.2", "--cuts", "c", "--min-sqnr", 40]
+    status, out, _ = run("partition", linear(), *flags)
+    assert status == 0 and follow_advice(run, out).status == 0
