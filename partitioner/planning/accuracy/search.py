@@ -54,7 +54,7 @@ class Search:
     def run(self) -> Found:
         plan = self._plan()
         before = grade = self._grade(plan)
-        failures = []
+        failures: list[Grade] = []
         while True:
             if not grade.failing:
                 plan = self._review.compiled(self._draft)

@@ -30,7 +30,7 @@ def compiler_hints(typed: TypedGraph, support: Support) -> Iterator[str]:
         untaken = {index for index, why in refused.items() if why.kind is Rejection.NOT_TAKEN}
         if untaken and untaken >= set(graph.live) - graph.constant:
             name = support.profile.compilers[device].name
-            yield f"{name} takes no node at all. Check its options: a wrong value, such as the chip's, does that."
+            yield f"{name} takes no node at all. Check its options, such as the chip's number."
         elif blocked := [
             at for at in untaken if at in foldable or foldable.intersection(graph.predecessors(at))
         ]:
