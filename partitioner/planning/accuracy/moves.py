@@ -34,6 +34,7 @@ class Moves:
         self.parts: list[tuple[str, list[Step]]] = []  # those that run on a real device
         self.movable: dict[Step, str] = {}  # with its device
         self._on_devices: set[int] = set()
+        self._refused_anyway: dict[str, dict[int, Reason]] = {}  # before the first move
 
     def look_at(self, plan: Plan) -> None:
         profile = self._support.profile
@@ -62,13 +63,16 @@ class Moves:
         return self.prices.share(nodes) - PART * len(plan.placements)
 
     def add(self, step: Step, kind: Rejection, burden: float = math.inf) -> None:
+        self._refused_anyway = self._refused_anyway or self._refusals()
         self._apply(step, _Move(kind(op=self._graph.nodes[step[0]].op_type), burden))
 
     def burden_of(self, step: Step) -> float:
         return self.made[step].burden
 
-    def absorb_leftovers(self, draft: Callable[[], Plan]) -> None:
-        """Give up the device's parts that moving has left with less work than a part is worth."""
+    def absorb_leftovers(self, draft: Callable[[], Plan]) -> bool:
+        """Give up the parts that moving has left with too little work. Return whether there were any."""
+        if not self.made:
+            return False
         plan = draft()
         self.look_at(plan)
         moved = {index for step in self.made for index in step}
@@ -84,6 +88,8 @@ class Moves:
             self.add(step, Rejection.LEFT_OVER)
         if leftovers and len(draft().placements) >= len(plan.placements):
             self._undo(leftovers)
+            return False
+        return bool(leftovers)
 
     def _is_leftover(self, nodes: set[int], moved: set[int], idle: set[int]) -> bool:
         graph = self._graph
@@ -104,15 +110,21 @@ class Moves:
     @contextlib.contextmanager
     def without(self, steps: Collection[Step]) -> Iterator[Callable[[], None]]:
         """Undo these moves, and those of the leftovers: for good only if the function given is called."""
-        before, confirmations = dict(self.made), list[None]()
+        before, refusals, confirmations = dict(self.made), self._refusals(), list[None]()
         self._undo(
             {*steps, *(step for step, move in before.items() if move.reason.kind is Rejection.LEFT_OVER)}
         )
+        for device, refused in refusals.items():  # a move may have torn these from their pattern
+            for index in refused.keys() - self._refused_anyway[device].keys():
+                if refused[index].kind is Rejection.NOT_TAKEN:
+                    del self._support.refused[device][index]
         yield lambda: confirmations.append(None)
         if not confirmations:
-            self._undo(list(self.made))
-            for step, move in before.items():
-                self._apply(step, move)
+            self.made = before
+            self._support.refused.update(refusals)
+
+    def _refusals(self) -> dict[str, dict[int, Reason]]:
+        return {device: dict(refused) for device, refused in self._support.refused.items()}
 
     def _apply(self, step: Step, move: _Move) -> None:
         self.made[step] = move

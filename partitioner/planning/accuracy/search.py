@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Callable
 from typing import NamedTuple
@@ -68,12 +69,20 @@ class Search:
             failures.append(grade)
             if not self._move(plan, grade):
                 raise self._refusal(min(failures, key=lambda each: (-len(each.sheets), each.burden)))
-            self._moves.absorb_leftovers(self._draft)
-            plan = self._plan()
+            try:
+                plan = self._plan()
+            except SeamError as error:
+                moved = counted(sum(map(len, self._moves.made)), "node")
+                raise SeamError(f"with {moved} moved to meet the limit, {error.cause}", error.remedy) from error
             grade = self._grade(plan)
 
     def _plan(self) -> Plan:
-        return self._review.compiled(self._draft, is_final=self._is_optimised)
+        """A compiler may refuse what is left of a pattern that a move has torn, and so leave more over."""
+        self._moves.absorb_leftovers(self._draft)
+        while True:
+            plan = self._review.compiled(self._draft, is_final=self._is_optimised)
+            if not self._moves.absorb_leftovers(self._draft):
+                return plan
 
     def _parts(self, plan: Plan) -> list[Part]:
         return build_parts(self._typed, wire(self._typed.graph, plan))[0]
@@ -133,8 +142,8 @@ class Search:
             steps = self._moves.dearest_within(room)
             if not steps:
                 break
-            with self._moves.without(steps) as confirm:
-                self._moves.absorb_leftovers(self._draft)
+            # The plan at hand is good, so it is no fault if a limit on parts forbids another.
+            with self._moves.without(steps) as confirm, contextlib.suppress(SeamError):
                 if better := self._better_than(plan):
                     confirm()
                     plan, grade = better
@@ -146,7 +155,11 @@ class Search:
     def _better_than(self, plan: Plan) -> tuple[Plan, Grade] | None:
         """The slow steps come last."""
         worth = self._moves.worth
-        if worth(self._draft()) <= worth(plan) or self._grade(self._plan()).failing:
+        self._moves.absorb_leftovers(self._draft)
+        if worth(self._draft()) <= worth(plan):
+            return None
+        trial = self._plan()
+        if worth(trial) <= worth(plan) or self._grade(trial).failing:
             return None
         trial = self._review.compiled(self._draft)
         grade = self._examiner.check(self._parts(trial))

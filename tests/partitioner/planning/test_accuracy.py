@@ -211,3 +211,8 @@ def test_errors_that_cancel_across_parts_do_not_fool_the_plan_as_they_would_not_
     flags = ["--backend", SLOPPY, "--provider", "npu=sim:b=0.25,f=-0.2", "--cuts", "c", "--min-sqnr", 40]
     status, out, _ = run("partition", linear(), *flags)
     assert status == 0 and follow_advice(run, out).status == 0
+
+
+def test_a_count_of_parts_that_the_moves_rule_out_is_blamed_on_them(refused):
+    message = refused("partition", normed(1000), "--backend", HALF, "--min-sqnr", 60, "--parts", 2)
+    assert "with 2 nodes moved to meet the limit, --parts is 2, but the devices need 3" in message

@@ -103,3 +103,11 @@ def test_nodes_after_a_shape_that_onnxruntime_cannot_infer_stay_on_the_npu():
 def test_a_chip_that_does_not_exist_is_not_passed_over_in_silence(run):
     _, out, err = run("partition", between_products("g = Relu(a)"), "--provider", "npu=QNN:soc_model=9999")
     assert "QNN takes no node at all. Check its options" in out and "npu got no part" in err
+
+
+def test_what_is_left_of_a_gelu_that_overflows_gets_no_parts_of_its_own():
+    body = """big = Mul(a, k)  s = Div(big, root)  e = Erf(s)  p = Add(e, one)
+              m = Mul(big, p)  h = Mul(m, half)  g = Div(h, k)"""
+    model = between_products(body, k=2e4, **GELU_CONSTANTS)
+    manifest = partition(model, provider=QNN, min_sqnr=45, inputs=SAMPLES)
+    assert [part.device for part in manifest.parts] == ["npu", "cpu", "npu"] and least_sqnr() >= 45
