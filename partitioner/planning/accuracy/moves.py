@@ -36,6 +36,11 @@ class Moves:
         self._on_devices: set[int] = set()
         self._refused_anyway: dict[str, dict[int, Reason]] = {}  # before the first move
 
+    @property
+    def share(self) -> float:
+        """Of the compute, that has been moved."""
+        return self.prices.share(index for step in self.made for index in step)
+
     def look_at(self, plan: Plan) -> None:
         profile = self._support.profile
         units = Units(self._support, self._support.pins(), {})

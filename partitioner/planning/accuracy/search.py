@@ -35,6 +35,7 @@ class Found(NamedTuple):
     after: Grade  # on all samples
     unused: int  # the samples that had no say in what was moved
     moves: Moves
+    joined: dict[int, float]  # the samples that joined the search, with the share that had been moved by then
 
 
 class Search:
@@ -56,13 +57,17 @@ class Search:
         plan = self._plan()
         before = grade = self._grade(plan)
         failures: list[Grade] = []
+        joined: dict[int, float] = {}
         while True:
             if not grade.failing:
                 plan = self._review.compiled(self._draft)
                 grade = self._examiner.check(self._parts(plan))
                 if not grade.failing:
                     plan, grade = self._take_back(plan, grade)
-                    return Found(plan, before, grade, len(grade.sheets) - len(self._used), self._moves)
+                    unused = len(grade.sheets) - len(self._used)
+                    return Found(plan, before, grade, unused, self._moves, joined)
+                if grade.failing[0] not in self._used:
+                    joined[grade.failing[0]] = self._moves.share
                 self._used = sorted({*self._used, grade.failing[0]})
                 self._is_optimised = grade.is_optimised
             before = before if failures else grade
@@ -73,7 +78,9 @@ class Search:
                 plan = self._plan()
             except SeamError as error:
                 moved = counted(sum(map(len, self._moves.made)), "node")
-                raise SeamError(f"with {moved} moved to meet the limit, {error.cause}", error.remedy) from error
+                raise SeamError(
+                    f"with {moved} moved to meet the limit, {error.cause}", error.remedy
+                ) from error
             grade = self._grade(plan)
 
     def _plan(self) -> Plan:

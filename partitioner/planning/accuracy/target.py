@@ -26,6 +26,7 @@ from partitioner.shapes.typed import TypedGraph
 MOST_SAMPLES = 64
 _CLOSE_CALL = 0.7  # of a boundary's limit; another machine may round a little differently
 _BOUNDARY_ROOM_DB = 3
+_NOTABLE_SHARE = 0.1
 _BY_SIZE = (Objection.METRIC, Objection.CHANNELS, Objection.VALUES, Objection.PICKS)
 
 
@@ -65,11 +66,14 @@ class Target:
         found, cpu = self._found, self._support.profile.fallback.name
         checked = f"on {counted(len(self._examiner.samples), 'sample')}"
         if nodes := [index for step in found.moves.made for index in step]:
-            share = found.moves.prices.share(nodes)
+            share = found.moves.share
             yield (
                 f"Moved {counted(len(nodes), 'node')}, with {share:.2%} of the compute, "
                 f"to {cpu} to meet the limit."
             )
+            costly = (item for item in found.joined.items() if share - item[1] > max(item[1], _NOTABLE_SHARE))
+            for number, earlier in list(costly)[-1:]:
+                yield f"Most of that was for sample {number}: those searched before it needed {earlier:.2%}."
             unused = f"; the search did not use {found.unused} of them" if found.unused else ""
             yield f"Accuracy: {found.before} before, and {found.after} after, at worst {checked}{unused}."
         else:

@@ -216,3 +216,9 @@ def test_errors_that_cancel_across_parts_do_not_fool_the_plan_as_they_would_not_
 def test_a_count_of_parts_that_the_moves_rule_out_is_blamed_on_them(refused):
     message = refused("partition", normed(1000), "--backend", HALF, "--min-sqnr", 60, "--parts", 2)
     assert "with 2 nodes moved to meet the limit, --parts is 2, but the devices need 3" in message
+
+
+def test_a_sample_that_costs_much_compute_is_named():
+    samples = [*SAMPLES, {"x": SAMPLES[0]["x"] * 1e5}]
+    manifest = partition(normed(1), backend=HALF, min_sqnr=60, inputs=samples)
+    assert "Most of that was for sample 4: those searched before it needed 0.00%." in manifest.notes
