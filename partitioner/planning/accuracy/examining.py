@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Iterable, Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +14,7 @@ from partitioner.common.progress import counting
 from partitioner.layers.stretches import Stretches, Trace
 from partitioner.metrics.limits import Limits, Tolerances
 from partitioner.metrics.meaning import Judge
-from partitioner.model.tensors import Values
+from partitioner.model.tensors import Value, Values
 from partitioner.parts.part import Part
 from partitioner.parts.stepping import Stepper
 from partitioner.planning.accuracy.marks import Grade, Mark, Sheet
@@ -23,12 +24,15 @@ from partitioner.runtime.runner import Runner
 from partitioner.shapes.typed import TypedGraph
 
 _REMEMBERED_BYTES = 1 << 28
+_WORTH_SHAKING, _SHAKEN_SAMPLES, _MOST_SHAKES = 0.1, 2, 8  # the first is a burden: within 10 dB of the limit
+_SHAKE = 5e-7  # a few of float32's last places
 
 
 class _Manner(NamedTuple):
     is_optimised: bool
     is_isolated: bool  # each part gets the source's values, instead of the earlier parts'
     with_boundaries: bool
+    shake: int | None  # the seed with which the CPU's results are changed in their last bits
 
 
 class Examiner:
@@ -65,7 +69,27 @@ class Examiner:
             if any(mark.has_failed for mark in sheet.outputs.values()):
                 return isolated
             worst.sheets[number].boundaries = chained.sheets[number].boundaries + sheet.boundaries
-        return worst
+        return self._with_bad_luck(parts, worst)
+
+    def _with_bad_luck(self, parts: Sequence[Part], grade: Grade) -> Grade:
+        """Another CPU's last bits decide how the device rounds, and some models amplify that by many dB."""
+        if not any(
+            a.device not in self._compilers and b.device in self._compilers for a, b in pairwise(parts)
+        ):
+            return grade
+        closest = sorted(grade.sheets.items(), key=lambda item: -item[1].burden)[:_SHAKEN_SAMPLES]
+        for number, sheet in closest:
+            least = sheet.burden
+            for seed in range(_MOST_SHAKES if sheet.burden > _WORTH_SHAKING else 0):
+                shaken = self.grade(parts, [number], grade.is_optimised, shake=seed)
+                if shaken.failing:
+                    return shaken
+                if shaken.burden > sheet.burden:
+                    sheet.outputs = shaken.sheets[number].outputs
+                least = min(least, shaken.burden)
+                if sheet.burden**3 < least**2:  # twice the spread that was seen, in dB, is still safe
+                    break
+        return grade
 
     def grade(
         self,
@@ -73,12 +97,13 @@ class Examiner:
         numbers: Iterable[int] | None = None,
         is_optimised: bool = False,
         is_isolated: bool = False,
+        shake: int | None = None,
     ) -> Grade:
         """With no `numbers`, use every sample, and mark the boundaries too."""
         backends = {device: compiler.backend(is_optimised) for device, compiler in self._compilers.items()}
         steps = [(part, Runner(part.graph, backends.get(part.device, self.backend))) for part in parts]
         chosen = list(range(len(self.samples)) if numbers is None else numbers)
-        manner = _Manner(is_optimised, is_isolated, with_boundaries=numbers is None)
+        manner = _Manner(is_optimised, is_isolated, with_boundaries=numbers is None, shake=shake)
         with counting("Running parts on their devices", len(chosen) * len(parts)) as self._count:
             sheets = {number: self._sheet(steps, number, manner) for number in chosen}
         return Grade(sheets, len(self.samples), is_optimised)
@@ -102,6 +127,8 @@ class Examiner:
                     sheet.outputs[name] = mark
                 else:
                     sheet.boundaries.append((name, mark))
+            if manner.shake is not None and part.device not in self._compilers:
+                got = {name: _shaken(value, manner.shake) for name, value in got.items()}
             chain.advance({name: ref.get(name, got[name]) for name in got} if manner.is_isolated else got)
             self._count()
         return sheet
@@ -123,6 +150,14 @@ class Examiner:
         ):
             del self._results[next(iter(self._results))]
         return result
+
+
+def _shaken(value: Value, seed: int) -> Value:
+    """Whole numbers stay, as they may be counts or a mask, on which every CPU agrees."""
+    if not isinstance(value, np.ndarray) or value.dtype != np.float32:
+        return value
+    factors = 1 - _SHAKE * np.random.default_rng(seed).random(value.shape)
+    return np.where(value == np.round(value), value, value * factors).astype(np.float32)
 
 
 def _is_plain_array(value: object) -> bool:

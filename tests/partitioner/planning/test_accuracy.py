@@ -222,3 +222,12 @@ def test_a_sample_that_costs_much_compute_is_named():
     samples = [*SAMPLES, {"x": SAMPLES[0]["x"] * 1e5}]
     manifest = partition(normed(1), backend=HALF, min_sqnr=60, inputs=samples)
     assert "Most of that was for sample 4: those searched before it needed 0.00%." in manifest.notes
+
+
+@pytest.mark.parametrize(("gain", "moved"), [(1.0, {"a"}), (1e6, {"a", "y"})])
+def test_a_close_pass_is_not_trusted_if_the_last_bits_of_the_cpu_can_undo_it(gain, moved):
+    body = "a = Erf(x)  b = Mul(a, gain)  c = Sin(b)  y = MatMul(c, v)"
+    Path("npu.toml").write_text('[devices.npu]\ndeny = ["Erf"]')
+    model = save(build(body, WIDE, gain=gain, v=(32, 32)))
+    partition(model, devices="npu.toml", **sloppy(y=0.005), min_sqnr=40, inputs=SAMPLES)
+    assert made_on("cpu") - {"b", "c"} == moved
