@@ -24,7 +24,8 @@ from partitioner.runtime.runner import Runner
 from partitioner.shapes.typed import TypedGraph
 
 _REMEMBERED_BYTES = 1 << 28
-_WORTH_SHAKING, _SHAKEN_SAMPLES, _MOST_SHAKES = 0.1, 2, 8  # the first is a burden: within 10 dB of the limit
+_WORTH_SHAKING, _SHAKEN_SAMPLES, _SHAKES = 0.1, 2, 4  # the first is a burden: within 10 dB of the limit
+_MOST_HEADROOM = 4  # 6 dB
 _SHAKE = 5e-7  # a few of float32's last places
 
 
@@ -80,13 +81,18 @@ class Examiner:
         closest = sorted(grade.sheets.items(), key=lambda item: -item[1].burden)[:_SHAKEN_SAMPLES]
         for number, sheet in closest:
             least = sheet.burden
-            for seed in range(_MOST_SHAKES if sheet.burden > _WORTH_SHAKING else 0):
+            for seed in range(_SHAKES if sheet.burden > _WORTH_SHAKING else 0):
                 shaken = self.grade(parts, [number], grade.is_optimised, shake=seed)
                 if shaken.failing:
                     return shaken
                 if shaken.burden > sheet.burden:
                     sheet.outputs = shaken.sheets[number].outputs
                 least = min(least, shaken.burden)
+                # A few runs do not show the worst, so leave as much room again as they spread over.
+                feared = sheet.burden * min(sheet.burden / max(least, 1e-9), _MOST_HEADROOM)
+                if feared > 1:
+                    sheet.feared = feared
+                    return grade
                 if sheet.burden**3 < least**2:  # twice the spread that was seen, in dB, is still safe
                     break
         return grade

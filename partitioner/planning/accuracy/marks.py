@@ -66,10 +66,13 @@ class Sheet:
     outputs: dict[str, Mark] = field(default_factory=dict)
     boundaries: list[tuple[str, Mark]] = field(default_factory=list)
     accident: str | None = None  # why the chain did not run
+    feared: float = 0  # a burden over 1 that another run may well have, although this one passed
 
     @property
     def burden(self) -> float:
-        return RUINED if self.accident else max((mark.burden for mark in self.outputs.values()), default=0)
+        return (
+            RUINED if self.accident else max([self.feared, *(mark.burden for mark in self.outputs.values())])
+        )
 
 
 @dataclass(frozen=True)
@@ -92,6 +95,7 @@ class Grade:
             number
             for number, sheet in self.sheets.items()
             if sheet.accident
+            or sheet.feared
             or any(mark.has_failed or (name in poor and mark.misses) for name, mark in sheet.outputs.items())
         )
         return sorted(numbers, key=lambda number: -self.sheets[number].burden)
@@ -103,6 +107,8 @@ class Grade:
     @property
     def complaint(self) -> str:
         sheet = self.sheets[self.failing[0]]
+        if sheet.feared:
+            return "that is too close, since it varies with the last bits of the CPU's results"
         failed = (
             f"in {name!r}, {mark.metrics.complaint}"
             for name, mark in sheet.outputs.items()

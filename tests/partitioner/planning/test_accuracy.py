@@ -224,7 +224,7 @@ def test_a_sample_that_costs_much_compute_is_named():
     assert "Most of that was for sample 4: those searched before it needed 0.00%." in manifest.notes
 
 
-@pytest.mark.parametrize(("gain", "moved"), [(1.0, {"a"}), (1e6, {"a", "y"})])
+@pytest.mark.parametrize(("gain", "moved"), [(1.0, {"a"}), (4e4, {"a", "y"}), (1e6, {"a", "y"})])
 def test_a_close_pass_is_not_trusted_if_the_last_bits_of_the_cpu_can_undo_it(gain, moved):
     body = "a = Erf(x)  b = Mul(a, gain)  c = Sin(b)  y = MatMul(c, v)"
     Path("npu.toml").write_text('[devices.npu]\ndeny = ["Erf"]')
