@@ -205,7 +205,9 @@ def _reason(layer: Layer, metrics: Metrics, limits: Limits, missed_rate: str | N
             return f"{overflows} on the way to its result, on the source's own inputs"
         return f"{overflows}: on the source's own inputs, its values reach {peak:.3g}"
     stray = f"on the source's own inputs, it is off by up to {metrics.max_abs_error or 0:.3g}"
-    sqnr = f"on the source's own inputs, its SQNR is {metrics.least_sqnr_db:.3g} dB"
+    is_of_channels = metrics.sqnr_db is not None and metrics.least_sqnr_db < metrics.sqnr_db
+    measured = "the SQNR of its small channels" if is_of_channels else "its SQNR"
+    sqnr = f"on the source's own inputs, {measured} is {metrics.least_sqnr_db:.3g} dB"
     if metrics.status != "fail" and missed_rate:
         return f"{sqnr}, which changes what the model picks: {missed_rate}"
     if metrics.status != "fail" and (limits.has_metric or limits.min_top1 is not None):

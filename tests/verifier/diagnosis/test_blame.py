@@ -135,3 +135,12 @@ def test_layers_that_differ_in_the_last_digit_do_not_count_as_spreading_the_erro
     blame = verify(gains(*[2.0] * 6), gains(*[2.02] * 3, *[2.000001] * 3)).blame
     assert not blame.is_spread
     assert "spread over 6 layers" in verify(gains(*[2.0] * 6), gains(*[2.02] * 6)).blame.reason
+
+
+def test_a_figure_that_is_of_the_small_channels_says_so():
+    io, sizes = "(float[64,4] x) => (float[64,4] y)", np.float32([1000, 1000, 1, 1])
+    body = "a = Mul(x, k)  b = Mul(x, near)  y = Sub(a, b)"
+    source, other = (
+        build(body, io, k=sizes * np.float32([1, 1, g, g]), near=sizes * np.float32(0.9)) for g in (1, 1.01)
+    )
+    assert "the SQNR of its small channels is 40 dB" in verify(source, other, min_sqnr=30).blame.reason
