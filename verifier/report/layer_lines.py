@@ -44,7 +44,7 @@ def layer_lines(layers: Layers) -> Iterator[str]:
             ("layers restored", *(f">{point.restored}" for point in layers.curve)),
             [("SQNR in dB", *(decibels(point.sqnr_db) for point in layers.curve))],
         )
-        if layers.curve[0].sqnr_db > (costly[0].effect_db or 0) + _UNSEEN_DB:
+        if _hides_the_error(layers):
             yield "These samples show little of the error, so the curve says little. Give more of them."
         elif is_spread_widely(layers):
             yield "The error is spread widely, so restoring a few layers will not mend it."
@@ -54,7 +54,12 @@ def layer_lines(layers: Layers) -> Iterator[str]:
 
 def is_spread_widely(layers: Layers) -> bool:
     few = [point.sqnr_db for point in layers.curve if point.restored <= _FEW]
-    return bool(few) and len(layers.costly) > _FEW and few[-1] < few[0] + _WORTHWHILE_DB
+    is_flat = bool(few) and len(layers.costly) > _FEW and few[-1] < few[0] + _WORTHWHILE_DB
+    return is_flat and not _hides_the_error(layers)
+
+
+def _hides_the_error(layers: Layers) -> bool:
+    return layers.curve[0].sqnr_db > (layers.costly[0].effect_db or 0) + _UNSEEN_DB
 
 
 def curve_basis(layers: Layers) -> str:

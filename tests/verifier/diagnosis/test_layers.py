@@ -13,7 +13,9 @@ from partitioner import SeamError, partition
 from tests.support.judge import run_plain
 from tests.support.models import build, change_weight, int8_rounded, normal, save
 from verifier import assert_equivalent, verify
+from verifier.report.layer_lines import is_spread_widely
 from verifier.report.summary import summary
+from verifier.results.layers import CurvePoint, LayerRow, Layers
 
 BODY = (
     "a = Conv(x, k1)  r = Relu(a)  b = Conv(r, k2)  s = Add(b, r)  t = Tanh(s)  c = Conv(t, k3)  y = Relu(c)"
@@ -273,3 +275,10 @@ def test_the_curve_takes_the_worst_output_even_one_that_later_layers_read():
     source, other = build(body, io, j=1.0, k=1.0), build(body, io, j=1.1, k=0.99)
     curve = verify(source, other, layers=True).layers.curve
     assert [point.sqnr_db for point in curve] == pytest.approx([20, 40], abs=0.01)
+
+
+def test_a_curve_that_hides_the_error_is_not_called_flat():
+    rows = [LayerRow("part", f"node{at}", "Conv", f"t{at}", effect_db=40.0) for at in range(12)]
+    for level, is_spread in ((30.0, True), (160.0, False)):
+        curve = [CurvePoint(count, level) for count in (0, 10)]
+        assert is_spread_widely(Layers(rows, curve, [0], [1])) == is_spread
