@@ -1,8 +1,13 @@
-"""Run the manual: `sh` blocks are commands, `python` blocks are scripts, and a named block is a file."""
+"""Run the manual, and hold it to the commands' flags.
 
-import os
+`sh` blocks are commands, `python` blocks are scripts, and a named block is a file. An `output` block is what
+the block before it prints. A command that should not exit 0 ends in a comment such as `# exits 1`.
+"""
+
 import re
+import runpy
 import shlex
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -15,54 +20,140 @@ from verifier import cli
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```(\w+) ?(\S*)\n(.*?)^```", re.MULTILINE | re.DOTALL)
+MESSAGE = re.compile(r"^(?:warning|error): .*\n(?:  .*\n)*", re.MULTILINE)
+VERSION_OR_FIGURE = re.compile(r"(\d+\.\d+\.\d+)|(\d+\.\d+(?:e[-+]\d+)?)")
+FLAG = re.compile(r"(?<![\w-])--?[a-z][\w-]*")
+PARSERS = {
+    "partition": arguments.split_parser(),
+    "partition inspect": arguments.inspect_parser(),
+    "partition extract": arguments.extract_parser(),
+    "partition merge": arguments.merge_parser(),
+    "verify": cli._parser(),
+}
 
 
-def succeed(*command):
-    done = subprocess.run(command, capture_output=True, text=True)
-    assert done.returncode == 0, f"{command}\n{done.stdout}{done.stderr}"
-    return done.stdout
+@pytest.fixture
+def shell(run, capfd, monkeypatch):
+    """Run one line of an `sh` block, in this process where it can be, and return what it prints."""
+
+    def python(script, *words):
+        monkeypatch.setattr(sys, "argv", [script, *words])
+        capfd.readouterr()
+        try:
+            runpy.run_path(script, run_name="__main__")
+        except SystemExit as stop:
+            return stop.code, *capfd.readouterr()
+        return 0, *capfd.readouterr()
+
+    def execute(program, *words):
+        if program in PARSERS:
+            return run(program, *words)
+        if program == "python":
+            return python(*words)
+        path = shutil.which(program, path=Path(sys.executable).parent) or program
+        done = subprocess.run([path, *words], capture_output=True, text=True)
+        return done.returncode, done.stdout, done.stderr
+
+    def command(line):
+        status, out, err = execute(*shlex.split(line, comments=True))
+        assert status == int(line.partition("# exits ")[2] or 0), f"{line}\n{out}{err}"
+        return "".join(MESSAGE.findall(err)) + out  # without progress, or a vendor's chatter
+
+    return command
+
+
+def is_shown(printed, shown):
+    """`...` stands for any lines. Versions may differ, and fractions a little, as processors round apart."""
+    pattern, figures = "", []
+    for line in shown.splitlines():
+        if line == "...":
+            pattern += r"(?:.*\n)*?"
+            continue
+        pieces = VERSION_OR_FIGURE.split(" ".join(line.split()))
+        for text, version, figure in zip(pieces[::3], pieces[1::3], pieces[2::3], strict=False):
+            pattern += re.escape(text) + (r"\S+" if version else r"(\d+(?:\.\d+)?(?:e[-+]\d+)?)")
+            figures += [] if version else [float(figure)]
+        pattern += re.escape(pieces[-1]) + r"\n"
+    found = re.fullmatch(pattern, "".join(" ".join(line.split()) + "\n" for line in printed.splitlines()))
+    return bool(found) and list(map(float, found.groups())) == pytest.approx(figures, rel=0.05, abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("shown", "expected"),
+    [
+        ("PASS:   3 parts\nerror 0.251, by tool 1.2.3\nReport", True),
+        ("PASS: 3 parts\n...", True),
+        ("PASS: 3 parts", False),
+        ("PASS: 4 parts\n...", False),
+        ("...\nerror 0.5, by tool 1.2.10\n...", False),
+        ("...\nReport\n...\nPASS: 3 parts", False),
+    ],
+)
+def test_shown_output_may_leave_lines_out_but_not_differ(shown, expected):
+    assert is_shown("PASS: 3 parts\nerror 0.25, by tool 1.2.10\nReport\n", shown) == expected
 
 
 @pytest.mark.parametrize(
     "page",
-    [page for page in PAGES if "```sh" in page.read_text() or "```python" in page.read_text()],
+    [page for page in PAGES if re.search("^```(sh|python)", page.read_text(), re.MULTILINE)],
     ids=lambda page: page.name,
 )
-def test_the_documented_commands_work(page):
-    demo = succeed(sys.executable, ROOT / "examples" / "demo.py", ".")
+def test_the_documented_commands_work_and_print_what_is_shown(page, shell):
+    demo = shell(shlex.join(["python", str(ROOT / "examples" / "demo.py"), "."]))
     assert "on npu" in demo and Path(demo.rpartition("Report: ")[2].strip()).exists()
-    if page.name == "README.md":
-        os.rename("parts", "demo_parts")
+    printed = ""
     for language, name, text in BLOCK.findall(page.read_text()):
         if name:
             Path(name).write_text(text)
         elif language == "python":
-            succeed(sys.executable, "-c", text)
-        for program, *words in map(shlex.split, text.splitlines() if language == "sh" else ()):
-            succeed(program if program == "cp" else Path(sys.executable).with_name(program), *words)
+            Path("example.py").write_text(text)
+            printed = shell("python example.py")
+        elif language == "sh":
+            printed = "".join(map(shell, text.splitlines()))
+        elif language == "output":
+            assert is_shown(printed, text), f"{page.name} shows:\n{text}\nbut this was printed:\n{printed}"
 
 
-def test_every_flag_is_documented():
-    manual = "".join(page.read_text() for page in PAGES)
-    parsers = [
-        arguments.split_parser(),
-        arguments.inspect_parser(),
-        arguments.extract_parser(),
-        arguments.merge_parser(),
-        cli._parser(),
-    ]
-    flags = {flag for parser in parsers for action in parser._actions for flag in action.option_strings}
-    assert {flag for flag in flags if not re.search(rf"{flag}(?![\w-])", manual)} <= {
-        "-h",
-        "--help",
-        "--version",
-    }
+def flags_of(parser):
+    return {flag for action in parser._actions for flag in action.option_strings}
+
+
+def flag_rows(heading):
+    """Return the cells of each row of the tables under one heading of the command reference."""
+    section = (ROOT / "docs" / "commands.md").read_text().split(f"\n## {heading}\n")[1].split("\n## ")[0]
+    return [row.split(" | ") for row in re.findall(r"^\| (`-.*) \|$", section, re.MULTILINE)]
+
+
+@pytest.mark.parametrize("command", PARSERS)
+def test_each_command_lists_all_of_its_flags_and_no_others(command):
+    rows = flag_rows("Every command") + flag_rows(command)
+    listed = [flag for spelling, *_ in rows for flag in FLAG.findall(spelling)]
+    assert sorted(listed) == sorted(flags_of(PARSERS[command]))
+    for spelling, default, meaning in flag_rows(command):
+        assert default and "](" in meaning, f"{spelling} needs its default, and a link to more"
+
+
+@pytest.mark.parametrize("command", PARSERS)
+def test_the_reference_gives_the_choices_and_defaults_that_the_help_does(command):
+    for spelling, default, _ in flag_rows(command):
+        action = PARSERS[command]._option_string_actions[FLAG.search(spelling)[0]]
+        assert all(choice in spelling for choice in action.choices or ()), spelling
+        if stated := re.search(r"\(default: (\w+)[,)]", action.help):
+            assert re.match(rf"`?{stated[1]}\b", default), spelling
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_a_command_is_never_shown_with_a_flag_that_it_lacks(page):
+    """This reaches the commands that cannot be run here: those in the text, and those on real models."""
+    commands = r"(?:^\$? ?|`|: )(partition(?: inspect| extract| merge)?|verify) ([^`\n]*)"
+    for command, words in re.findall(commands, page.read_text(), re.MULTILINE):
+        assert set(FLAG.findall(words)) <= flags_of(PARSERS[command]), f"{command} {words}"
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere_and_the_readme_lists_every_page(page):
     assert page.name == "README.md" or f"(docs/{page.name})" in PAGES[0].read_text()
-    for file, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
+    for file, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", BLOCK.sub("", page.read_text())):
         target = page.parent / file if file else page
         assert target.exists()
         if anchor:
