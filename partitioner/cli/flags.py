@@ -66,7 +66,7 @@ def add_flags(parser: argparse.ArgumentParser, options: Iterable[Option]) -> Non
         add(option.flag, *option.aliases, help=option.help, **_reading(option))
         if option.form is CUTS:
             literal = _reading(option) | {"dest": option.name, "nargs": "+", "metavar": "NAME"}
-            add("--cut", help="one boundary of literal names; repeatable", **literal)
+            add("--cut", help="end one part at all of these names together; repeatable", **literal)
 
 
 def _reading(option: Option) -> dict[str, Any]:

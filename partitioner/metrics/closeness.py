@@ -45,7 +45,7 @@ class Scale(NamedTuple):
 
 
 def scale_of(array: Array) -> Scale:
-    """The magnitude is the root mean square, but passes 1 only as far as the median non-zero value does.
+    """The magnitude is the root mean square, capped at 1 or the median non-zero size, whichever is larger.
 
     Filler such as -1e9 is left out, or it would excuse any error in the rest.
     """

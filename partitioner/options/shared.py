@@ -36,18 +36,20 @@ class InputOptions(Group):
     inputs: Inputs | None = option(
         SAMPLES, "PATH", "samples: pictures, .npz, .npy, .pb, .bin, Polygraphy .json, or a folder; repeatable"
     )
-    samples: int | None = option(WHOLE, "N", "how many to run (default: 3 generated, or all given)")
-    seed: int = option(WHOLE, "N", "for inputs and random ops (default: 0)", default=0)
+    samples: int | None = option(WHOLE, "N", "how many samples to run (default: 3 generated, or all given)")
+    seed: int = option(WHOLE, "N", "the seed for inputs and random ops (default: 0)", default=0)
 
 
 @dataclass(frozen=True)
 class ImageOptions(Group):
     section = "pictures in --inputs, as (pixel - mean) / std with pixels from 0 to 255"
 
-    image_mean: Numbers = option(NUMBERS, "A,B,C", "for each channel, or one for all (default: 0)")
-    image_std: Numbers = option(NUMBERS, "A,B,C", "likewise (default: 255, or 1 for an integer input)")
+    image_mean: Numbers = option(NUMBERS, "A,B,C", "the mean of each channel, or one for all (default: 0)")
+    image_std: Numbers = option(
+        NUMBERS, "A,B,C", "the std, given likewise (default: 255, or 1 for an integer input)"
+    )
     image_order: str = option(
-        TEXT, None, "of the channels (default: rgb)", default="rgb", choices=IMAGE_ORDERS
+        TEXT, None, "the order of the channels (default: rgb)", default="rgb", choices=IMAGE_ORDERS
     )
 
 
@@ -56,7 +58,7 @@ class SizeOptions(Group):
     section = "input sizes"
 
     shape: Settings = option(SETTINGS, "NAME=1,3,224,224", "fix an input's dynamic sizes")
-    dim: Settings = option(SETTINGS, "SYMBOL=N", "fix a named dimension")
+    dim: Settings = option(SETTINGS, "SYMBOL=N", "fix a named size, such as batch, in every input")
 
 
 @dataclass(frozen=True)
@@ -71,15 +73,15 @@ class ValueOptions(Group):
 class LimitOptions(Group):
     section = "tolerances (default: by dtype and magnitude)"
 
-    atol: float | None = option(NUMBER, "X", "in |got - ref| <= atol + rtol * |ref|")
-    rtol: float | None = option(NUMBER, "X", "likewise")
+    atol: float | None = option(NUMBER, "X", "the absolute tolerance, in |got - ref| <= atol + rtol * |ref|")
+    rtol: float | None = option(NUMBER, "X", "the relative tolerance, in the same formula")
     min_cosine: float | None = option(NUMBER, "X", "judge by cosine similarity instead")
     min_sqnr: float | None = option(NUMBER, "DB", "judge by signal-to-noise ratio instead")
     max_mse: float | None = option(NUMBER, "X", "judge by mean squared error instead")
     min_top1: float | None = option(NUMBER, "X", "judge outputs by top-1 agreement, 0 to 1, instead")
     exact: bool = switch("fail on any difference, in structure or in bits")
     config: StrPath | None = option(
-        PATH, "FILE", "limits by tensor, part and device; or fp32, fp16, bf16, int8"
+        PATH, "FILE", "a file of limits by tensor, part and device; or the preset fp32, fp16, bf16 or int8"
     )
 
 
@@ -87,10 +89,20 @@ class LimitOptions(Group):
 class BackendOptions(Group):
     section = "running"
 
-    backend: Settings = option(SETTINGS, "[DEVICE=]NAME", "onnxruntime, reference, openvino or module:Class")
-    provider: Settings = option(SETTINGS, "[DEVICE=]NAME[:K=V,...]", "such as CUDA:device_id=1")
-    graph_optimization: str = option(
-        TEXT, None, "onnxruntime's (default: off)", default="off", choices=OPTIMIZATION_LEVELS
+    backend: Settings = option(
+        SETTINGS, "[DEVICE=]NAME", "what runs the parts: onnxruntime, reference, openvino or module:Class"
     )
-    threads: int = option(WHOLE, "N", "for each session (default: 1)", default=1)
+    provider: Settings = option(
+        SETTINGS,
+        "[DEVICE=]NAME[:K=V,...]",
+        "an execution provider or OpenVINO device, such as CUDA:device_id=1",
+    )
+    graph_optimization: str = option(
+        TEXT,
+        None,
+        "how far onnxruntime optimises the parts (default: off)",
+        default="off",
+        choices=OPTIMIZATION_LEVELS,
+    )
+    threads: int = option(WHOLE, "N", "threads for each session (default: 1)", default=1)
     custom_ops: Libraries = option(PATHS, "LIB", "an onnxruntime custom op library")

@@ -53,12 +53,12 @@ class FolderOptions(Group):
 class SplitOptions(Group):
     section = "where to split"
 
-    cuts: Cuts | None = option(CUTS, "A,B", "tensors or nodes; each ends one part")
+    cuts: Cuts | None = option(CUTS, "A,B", "end one part at each of these tensors or nodes")
     ops: Settings = option(LISTS, "DEVICE=OP,OP", "a device and its ops; the rest go to cpu")
     devices: StrPath | None = option(
         PATH, "FILE", "a TOML profile, or Samsung ONE's config.json or subgraphs_ios.txt"
     )
-    parts: int | None = option(WHOLE, "N", "N balanced parts")
+    parts: int | None = option(WHOLE, "N", "make N parts that are about even")
     balance: str = option(
         TEXT, None, "what --parts evens out (default: weights)", default="weights", choices=BALANCES
     )
@@ -66,7 +66,7 @@ class SplitOptions(Group):
     weights: str | None = option(
         TEXT,
         None,
-        "in the .onnx file, in a file for each part, or stored once for all",
+        "put weights in each .onnx file, in a data file beside it, or in files that the parts share",
         choices=WEIGHT_PLACES,
     )
 
@@ -75,7 +75,9 @@ class SplitOptions(Group):
 class RewriteOptions(Group):
     section = "rewriting"
 
-    rewrite: bool = switch("replace what a device rejects, or a size cap forbids, by equivalents")
+    rewrite: bool = switch(
+        "replace ops that a device lacks by equivalents, and divide weights over a size cap"
+    )
 
 
 @dataclass(frozen=True)
@@ -83,11 +85,13 @@ class OptimizeOptions(Group):
     section = "optimising"
 
     optimize: str | None = option(
-        TEXT, None, "tidy the result, keeping only what checks out", choices=OPTIMIZERS
+        TEXT, None, "tidy the result with this tool, if its values stay within tolerance", choices=OPTIMIZERS
     )
     optimize_iterations: int | None = option(WHOLE, "N", "the tool's number of rounds")
-    optimize_skip: Names = option(TEXTS, "A,B", "the tool's patterns to skip")
-    optimize_timeout: float | None = option(NUMBER, "S", f"seconds a part (default: {OPTIMIZE_SECONDS})")
+    optimize_skip: Names = option(TEXTS, "A,B", "steps that the tool must leave out")
+    optimize_timeout: float | None = option(
+        NUMBER, "S", f"seconds allowed for each part (default: {OPTIMIZE_SECONDS})"
+    )
     optimize_when: str = option(
         TEXT, None, "before the split, after it (default), or both", default="after", choices=OPTIMIZE_TIMES
     )
@@ -97,8 +101,12 @@ class OptimizeOptions(Group):
 class BoundaryOptions(Group):
     section = "the subgraph"
 
-    inputs: Names = option(NAMES_OR_NONE, "NAME[:SHAPE:DTYPE]", "default: the model's own; bare: none")
-    outputs: Names = option(NAMES, "NAME[:DTYPE]", "default: the model's own")
+    inputs: Names = option(
+        NAMES_OR_NONE,
+        "NAME[:SHAPE:DTYPE]",
+        "where it starts (default: the model's inputs; with no names: no inputs)",
+    )
+    outputs: Names = option(NAMES, "NAME[:DTYPE]", "where it ends (default: the model's outputs)")
     add_missing_inputs: bool = switch("add the model inputs that are still needed")
     model_inputs: Inputs | Settings = option(
         WORDS,
@@ -111,9 +119,14 @@ class BoundaryOptions(Group):
 @dataclass(frozen=True)
 class MergeOptions(Group):
     weights: str | None = option(
-        TEXT, None, "in the .onnx file or beside it (default: as in the parts)", choices=(INSIDE, BESIDE)
+        TEXT,
+        None,
+        "put weights in the .onnx file or beside it (default: as in the parts)",
+        choices=(INSIDE, BESIDE),
     )
-    outputs: Names = option(NAMES, "NAME", "default: the manifest's, or else what no part reads")
+    outputs: Names = option(
+        NAMES, "NAME", "the model's outputs (default: the manifest's, or else what no part reads)"
+    )
     rename: Settings = option(SETTINGS, "NAME=PART_NAME", "pair names that a converter changed")
     subgraphs: StrPath | None = option(
         PATH, "FILE", "Samsung ONE's subgraphs_ios.txt, if it is not in the folder"
@@ -123,7 +136,11 @@ class MergeOptions(Group):
 _TYPING = [
     *SizeOptions.declared(),
     *(
-        replace(each, section=SizeOptions.section, help="fix an input; an If that it decides is opened")
+        replace(
+            each,
+            section=SizeOptions.section,
+            help="make an input a constant; an If that this decides is replaced by its branch",
+        )
         for each in ValueOptions.declared("value")
     ),
     *BackendOptions.declared("custom_ops"),
@@ -136,7 +153,7 @@ _ASKING = [
             "DEVICE=NAME[:K=V,...]",
             "let this provider say what DEVICE runs, such as npu=QNN:soc_model=43",
         ),
-        ("backend", "DEVICE=NAME", "the same, through openvino or module:Class"),
+        ("backend", "DEVICE=NAME", "let openvino, or your own module:Class, say what DEVICE runs"),
     )
     for each in BackendOptions.declared(name)
 ]
@@ -144,7 +161,7 @@ _LIMITS = {
     "min_cosine": "the least cosine similarity",
     "min_sqnr": "the least signal-to-noise ratio",
     "min_top1": "the least top-1 agreement, 0 to 1",
-    "config": "limits from a file; or fp32, fp16, bf16, int8",
+    "config": "a file of limits, or the preset fp32, fp16, bf16 or int8",
 }
 PARTITION = [
     *FolderOptions.declared(),
@@ -160,7 +177,7 @@ PARTITION = [
         replace(
             each,
             section="samples (default: generated from the graph)",
-            help="to check accuracy, rewrites and optimised parts on",
+            help="samples to check accuracy, rewrites and optimised parts on",
         )
         for each in InputOptions.declared("inputs")
     ),

@@ -33,7 +33,9 @@ class LoopOptions(Group):
     section = "decoders and streaming models"
 
     steps: int | None = option(WHOLE, "N", "run N steps, feeding the state back")
-    carry: Settings = option(SETTINGS, "OUTPUT=INPUT", "pair state that its names do not pair")
+    carry: Settings = option(
+        SETTINGS, "OUTPUT=INPUT", "feed this output to this input at the next step (default: paired by name)"
+    )
 
 
 @dataclass(frozen=True)
@@ -52,7 +54,7 @@ class FileOptions(Group):
     report: StrPath | None = option(
         PATH,
         "DIR",
-        "where the reports go (default: reports/<source stem>)",
+        "where the reports go (default: reports/NAME for the source NAME.onnx)",
         in_suites=False,
         is_repeated=False,
     )
