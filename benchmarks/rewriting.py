@@ -32,15 +32,15 @@ def row(*cells):
 
 
 def by_device(folder):
-    row("Model", "Parts without", "With", "Target", "`verify`", "Error", "Private MiB")
-    for name, (sizes, target) in TARGETS.items():
+    row("Model", "Parts without", "With", "`verify`", "Error", "Private MiB")
+    for name, (sizes, _) in TARGETS.items():
         source = real_model(name)
         before = partition(source, devices=PROFILE, dry_run=True, **sizes).parts
         flags = [word for key, items in sizes.items() for item in items for word in (f"--{key}", item)]
         memory = measured(source, folder, "--devices", PROFILE, *flags)
         result, error = verify(source, folder), largest_error(source, folder, sample_for(name))
         count = len(list(folder.glob("*.onnx")))
-        row(name, len(before), count, target or "", result.verdict, f"{error:.1g}", memory)
+        row(name, len(before), count, result.verdict, f"{error:.1g}", memory)
 
 
 def by_size(folder):

@@ -55,6 +55,7 @@ class BackendChoice:
 
 class Note(Kind):
     FELL_BACK = "{count} fell back from {provider} to the CPU ({kinds}): {names}"
+    TOOK_NOTHING = "{provider} took no node"
     FALLBACKS_UNKNOWN = "this onnxruntime is too old to say which nodes fell back to the CPU"
     PRECISION = "{runtime} ran on {device} in {precision}"
 

@@ -272,6 +272,7 @@ def _fallback_notes(session: OrtSession, provider: Provider) -> list[Reason]:
     if assigned is None:
         return [*notes, Note.FALLBACKS_UNKNOWN()]
     if nodes := [node for node in assigned if not node.is_taken]:
+        notes = notes if len(nodes) < len(assigned) else [Note.TOOK_NOTHING(provider=provider.name)]
         kinds = ", ".join(f"{count} {op}" for op, count in Counter(node.op for node in nodes).most_common())
         names = quoted((node.name or node.op for node in nodes), 20)
         count = counted(len(nodes), "node")

@@ -209,8 +209,15 @@ class _Walk:
         self._outcome.seconds[part.file] = runner.seconds
         self._outcome.load_seconds[part.file] = runner.load_seconds
         for note in runner.notes:
-            # The precision is the backend's, so it is said once for all parts.
-            self._outcome.notes.append(str(note) if note.kind is Note.PRECISION else f"{part.file}: {note}")
+            if note.kind is Note.TOOK_NOTHING:
+                self._outcome.warnings.append(
+                    f"{note} of some {part.device} parts, so those ran on the CPU and show nothing of "
+                    "the device; the notes name them. Split with --provider to get parts that it takes"
+                )
+            else:  # the precision is the backend's, so it is said once for all parts
+                self._outcome.notes.append(
+                    str(note) if note.kind is Note.PRECISION else f"{part.file}: {note}"
+                )
 
     def _half_at_boundary(self, part: Part, made: Values) -> int:
         """Return the half type that the part's boundary has where the source does not, or the reverse."""

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from partitioner.common.errors import LoadError, RunError
 from partitioner.metrics.limits import Limits
 from partitioner.metrics.meaning import Judge
-from partitioner.runtime.backend import BackendChoice
+from partitioner.runtime.backend import BackendChoice, Note
 from partitioner.runtime.runner import Runner
 from verifier.running.carrying import Carried, fed_back
 from verifier.running.job import Job
@@ -43,9 +43,11 @@ class NoiseMeter:
             else:
                 own_state |= fed_back(outputs, sample.turn.pairs if sample.turn else {})
                 judge = Judge(self._job.source, sample.fetch)
+                took_nothing = any(note.kind is Note.TOOK_NOTHING for note in self._runners[choice].notes)
                 noise.floors[choice] = {
                     name: judge.measure(name, value, sample.ref[name], Limits()).max_abs_error
                     for name, value in outputs.items()
+                    if not took_nothing  # it would be the CPU's floor, which is 0
                 }
             if is_last:
                 self._runners[choice].release()

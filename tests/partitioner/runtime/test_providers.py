@@ -14,7 +14,7 @@ import pytest
 from partitioner import partition
 from partitioner.runtime import providers
 from tests.support.hexagon import QNN, npu_session, run_on_devices
-from tests.support.models import build, normal, save
+from tests.support.models import DYNAMIC, build, normal, save
 from verifier import Chain, verify
 
 FEEDS = {"x": normal(2, 4)}
@@ -40,6 +40,14 @@ def test_workers_find_the_plugin_and_its_chatter_stays_out_of_the_json(split):
     flags = ["--provider", QNN, "--config", "fp16", "--jobs", 2, "--json"]
     done = python("-m", "verifier", "model.onnx", "parts", *flags)
     assert json.loads(done.stdout)["verdict"] == "pass" and "float16" in done.stdout
+
+
+def test_parts_that_ran_wholly_on_the_cpu_get_a_warning_and_no_noise_floor():
+    partition(save(build("a = MatMul(x, w1)  y = Relu(a)", DYNAMIC)), ops={"npu": ["MatMul"]})
+    result = verify("model.onnx", "parts", provider=QNN)
+    (warning,) = result.warnings
+    assert "took no node of some npu parts" in warning and "float16" not in " ".join(result.notes)
+    assert result.parts[0].noise_floor is None
 
 
 def test_a_suite_finds_the_plugin(split):
