@@ -49,6 +49,7 @@ class Dimensions:
             for name, shape in self._shapes.items()
             if shape and (hints[name].is_cache or re.search("past|cache", name.lower()))
         }
+        self._has_a_window = any(hints[name].is_window for name in self.caches)
         masks = [name for name in declared if hints[name].role == "mask" and name not in self.caches]
         others = [name for name in declared if name not in self.caches and name not in masks]
         for name in (*others, *sorted(self.caches), *masks):
@@ -60,6 +61,8 @@ class Dimensions:
         for axis, size in enumerate(declared or shape):
             role = "fixed" if isinstance(size, int) else self._role(name, declared or shape, axis, hint)
             needed = hint.sizes.get(axis, hint.sizes.get(axis - len(shape)))
+            if needed and role == "past":
+                role = "fixed"
             unnamed = (
                 f"{name}/{axis}" if needed or role == "fixed" else f"{role}/{0 if role == 'batch' else axis}"
             )
@@ -81,7 +84,8 @@ class Dimensions:
             return "batch"
         if name in self.caches:
             return "past"
-        if hint.role == "mask" and axis == len(shape) - 1 and "past" in self._roles.values():
+        has_a_past = self._has_a_window or "past" in self._roles.values()
+        if hint.role == "mask" and axis == len(shape) - 1 and has_a_past:
             return "total"
         return "side" if len(shape) >= 4 and hint.role != "mask" else "length"
 
@@ -118,7 +122,12 @@ class Dimensions:
         return symbols, list(dict.fromkeys(unnamed))
 
     def past_length(self, shapes: Shapes) -> int:
-        return next((size for _, size in self._with_role("past", shapes)), 0)
+        past, total, new = (
+            next((size for _, size in self._with_role(role, shapes)), 0)
+            for role in ("past", "total", "length")
+        )
+        # Where every cache is a window, only the mask says how many tokens have gone by.
+        return past if "past" in self._roles.values() else max(total - (new or 1), 0)
 
     def sequence_length(self, name: str, shapes: Shapes) -> int:
         """Return the length of the sequence that the input `name` measures."""
@@ -147,7 +156,8 @@ class Dimensions:
         found: dict[tuple[Any, ...], Recipe] = {}
         first_largest = max(map(math.prod, self.shapes(FIRST_RECIPES[variant]).values()), default=0)
         recipes = list(_recipes(FIRST_RECIPES[variant], other_sizes))
-        has_a_past = any(role == "past" and key not in self._pinned for key, role in self._roles.items())
+        telling = "past" if "past" in self._roles.values() else "total"
+        has_a_past = any(role == telling and key not in self._pinned for key, role in self._roles.items())
         for recipe in _for_a_cache(variant, recipes) if has_a_past else recipes:
             shapes = self.shapes(recipe)
             if max(map(math.prod, shapes.values()), default=0) <= max(_MOST_SEARCHED_ELEMENTS, first_largest):
@@ -166,7 +176,7 @@ class Dimensions:
             first.setdefault(role, sizes.get(key, 0))
         for key, role in self._roles.items():
             if key not in self._pinned and role == "total":
-                sizes[key] = first["past"] + first.get("length", first.get("side", 1))
+                sizes[key] = first.get("past", recipe.past) + first.get("length", first.get("side", 1))
             elif key not in self._pinned and not key.isidentifier():
                 sizes[key] = evaluate_formula(key, sizes) or sizes[key]
         lengths = [key for key, role in self._roles.items() if role in used and key not in self._pinned]

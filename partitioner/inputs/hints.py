@@ -17,6 +17,7 @@ from partitioner.model import protos
 from partitioner.model.graph import Graph
 from partitioner.model.storage.stored import is_on_disk
 from partitioner.model.tensors import TensorSpec, is_float, is_integer
+from partitioner.runtime.windows import window_of
 from partitioner.shapes.inference import Types, infer_types
 
 # Ops whose output holds the values of these operands; None is all of them.
@@ -48,6 +49,7 @@ _ROLE_BY_NAME = {
     "positive": r"scale|speed|temperature|sigma|(^|_)(std|var|variance)($|_)",
 }
 _BROADCASTING = ("Add", "Sub", "Mul", "Div", "LayerNormalization", "RMSNormalization")
+_CONVERTERS = ("Cast", "Identity", "DequantizeLinear", "QuantizeLinear")
 _ROLE_ORDER = ("length", "mask", "positive", "count")
 
 
@@ -58,6 +60,7 @@ class Hint:
     marks_padding: bool = False  # a mask that is true where tokens are to be ignored
     is_counted: bool = False  # a mask whose sum tells an attention node where its cache ends
     is_cache: bool = False  # an attention node reads it as past keys or values
+    is_window: bool = False  # a cache whose length is its capacity, however many tokens have gone by
     limit: int | None = None  # an index stays below it
     compared: list[float] = field(default_factory=list)  # constants that the input is tested against
     sizes: dict[int, int] = field(default_factory=dict)  # by axis: what a weight needs a dynamic size to be
@@ -187,6 +190,8 @@ class _Uses:
                 is_open = spec.shape and not isinstance(spec.shape[-1], int)
                 if is_open and (size := head_size(node, position, self._last_axis)):
                     hint.sizes[-1] = size
+                if window := window_of(node):
+                    hint.is_window, hint.sizes[-2] = True, window
 
     def _last_axis(self, name: str) -> tuple[int, bool] | None:
         """Return a tensor's last size, and whether the heads have an axis of their own."""
@@ -212,8 +217,29 @@ class _Uses:
         return name, self._weights.get(name) if made is None else protos.constant_tensor(made)
 
     def _shape(self, name: str) -> tuple[Any, ...]:
-        name, tensor = self._origin(name, ("Cast", "Identity", "DequantizeLinear", "QuantizeLinear"))
-        return self._inputs.get(name, TensorSpec()).shape or () if tensor is None else tuple(tensor.dims)
+        name, tensor = self._origin(name, _CONVERTERS)
+        if tensor is not None:
+            return tuple(tensor.dims)
+        # A table that is tied to the output's weight is a view of that.
+        maker = self._producers.get(name)
+        if (
+            maker is not None
+            and maker.op_type == "Transpose"
+            and (shape := self._stored_shape(maker.input[0]))
+        ):
+            order = protos.attribute(maker, "perm", range(len(shape))[::-1])
+            return tuple(shape[axis] for axis in order if axis < len(shape))
+        if maker is not None and maker.op_type == "Reshape" and self._stored_shape(maker.input[0]):
+            sizes = self._origin(maker.input[-1], ("Identity",))[1]
+            if sizes is not None and sizes.data_type == TensorProto.INT64 and not is_on_disk(sizes):
+                return tuple(
+                    size if size > 0 else None for size in numpy_helper.to_array(sizes).ravel().tolist()
+                )
+        return self._inputs.get(name, TensorSpec()).shape or ()
+
+    def _stored_shape(self, name: str) -> tuple[int, ...]:
+        _, tensor = self._origin(name, _CONVERTERS)
+        return () if tensor is None else tuple(tensor.dims)
 
     def _scalar(self, name: str) -> float | None:
         _, tensor = self._origin(name, ("Cast", "CastLike", "Identity", "Unsqueeze", "Reshape"))

@@ -15,6 +15,7 @@ from partitioner.model.graph import Graph
 from partitioner.model.tensors import Values
 from partitioner.runtime.backend import Backend, Session, WritesInPlace
 from partitioner.runtime.instruments import Gauge, add_gauges, force_rounding
+from partitioner.runtime.windows import settle_unused_rows
 
 
 class Runner:
@@ -51,7 +52,7 @@ class Runner:
         self._seed: int | None = None
 
     def load(self, seed: int | None = 0) -> Session:
-        """With no seed, random ops stay random."""
+        """With no seed, random ops stay random, and so do the unused rows of a cache."""
         if self._session is None or (self.is_random and seed != self._seed):
             self._session = None
             with announced(f"loading {self.graph.model.name}", tests_a_part=self._tests_a_part):
@@ -92,6 +93,8 @@ class Runner:
         protos.make_node_names_unique(proto)
         if self.is_random and seed is not None:
             pin_seeds(proto, seed)
+        if seed is not None:
+            settle_unused_rows(proto)
         fed = [name for name in self.graph.inputs if name in self._rounded]
         if fed or (self._rounded and any(map(self._makes_rounded, protos.all_nodes(proto)))):
             force_rounding(proto, self._rounded, fed)

@@ -22,7 +22,7 @@ def with_hub_names(model):
     return model
 
 
-def fused_decoder(head="8", caches="past_key, past_value", window=-1, head_weight=None):
+def fused_decoder(head="8", caches="past_key, past_value", window=-1, head_weight=None, evicts=False):
     """One GroupQueryAttention, which takes a batch, a prompt and a past, but not all three at once."""
     past, present = (f"float[batch,2,{length},{head}]" for length in ("past", "total"))
     io = (
@@ -35,7 +35,8 @@ def fused_decoder(head="8", caches="past_key, past_value", window=-1, head_weigh
         seen = ReduceSum<keepdims=0>(attention_mask, axis)  end = Sub(seen, one)  ends = Cast<to=6>(end)
         sizes = Shape(attention_mask)  size = Gather(sizes, one)  total = Cast<to=6>(size)
         mixed, present_key, present_value = com.microsoft.GroupQueryAttention
-            <num_heads=4, kv_num_heads=2, local_window_size={window}>(packed, , , {caches}, ends, total)
+            <num_heads=4, kv_num_heads=2, local_window_size={window}{", sliding_window_cache=1" * evicts}>
+            (packed, , , {caches}, ends, total)
         logits = MatMul(mixed, out)"""
     out = normal(32, VOCABULARY) if head_weight is None else head_weight
     return with_hub_names(build(body, io, table=normal(VOCABULARY, 64), out=out, axis=[1], one=1, **CONTRIB))

@@ -66,3 +66,10 @@ def test_an_unread_input_may_have_a_formula_for_a_size():
     model.graph.input[1].type.tensor_type.shape.dim[0].dim_param = "frames / 2"
     partition(save(model), cuts="a")
     assert verify("model.onnx", "parts").verdict == "exact"
+
+
+@pytest.mark.parametrize("view", ["Transpose(head)", "Transpose<perm=[1,0]>(head)", "Reshape(head, rows)"])
+def test_ids_range_over_a_table_that_is_a_view_of_the_output_weight(view):
+    body = f"table = {view}  new = Gather(table, ids)  logits = MatMul(new, head)"
+    model = build(body, "(int64[1,500] ids) => (float[1,500,40] logits)", head=(8, 40), rows=[40, -1])
+    assert set(drawn(model, 1)[0]["ids"].ravel()) == set(range(40))

@@ -20,6 +20,9 @@ class Feeder:
         self, loop: Loop, specs: Mapping[str, TensorSpec], declared: Mapping[str, TensorSpec]
     ) -> None:
         self._loop, self._specs, self._declared = loop, specs, declared
+        is_buffered = _has_room_for_all(loop, specs)
+        self._past_axes = {} if is_buffered else loop.past_axes
+        self._fixed_masks = {n for n in loop.masks if self._is_fixed(specs if is_buffered else declared, n)}
 
     def opening(self, drawn: Values, chosen: Collection[str], has_a_past: bool) -> Values:
         """Make generated inputs into those that an application starts with, but for the `chosen` ones."""
@@ -54,7 +57,7 @@ class Feeder:
         ahead |= chunks
         old, new = self._length(feeds), self._length(ahead)
         for name, hint in loop.masks.items():
-            ahead[name] = _next_mask(feeds[name], hint, new, self._is_fixed(self._declared, name))
+            ahead[name] = _next_mask(feeds[name], hint, new, name in self._fixed_masks)
         for name in loop.positions:
             last = feeds[name].max(-1, keepdims=True)
             ahead[name] = (last + np.arange(1, new + 1)).astype(last.dtype)
@@ -96,7 +99,7 @@ class Feeder:
         return is_alike and name not in self._loop.derived and "encoder" not in name
 
     def _blank(self, name: str, drawn: Array) -> Array:
-        shape, axis = list(drawn.shape), self._loop.past_axes.get(name)
+        shape, axis = list(drawn.shape), self._past_axes.get(name)
         if axis is not None and not self._is_fixed(self._specs, name, axis):
             shape[axis] = 0
         elif axis is not None or drawn.dtype == object:
@@ -104,7 +107,7 @@ class Feeder:
         return np.zeros(shape, drawn.dtype)
 
     def _past(self, feeds: Values) -> int:
-        return next((int(feeds[name].shape[axis]) for name, axis in self._loop.past_axes.items()), 0)
+        return next((int(feeds[name].shape[axis]) for name, axis in self._past_axes.items()), 0)
 
     def _length(self, feeds: Values) -> int:
         """Count the tokens or frames that a step adds."""
@@ -123,7 +126,7 @@ class Feeder:
     def _attended(self, feeds: Values) -> Array | None:
         """Return true for each token that is not padding, if there is a plain mask that grows."""
         for name, hint in self._loop.masks.items():
-            if feeds[name].ndim == 2 and not self._is_fixed(self._declared, name):
+            if feeds[name].ndim == 2 and name not in self._fixed_masks:
                 return np.asarray((feeds[name] != 0) != hint.marks_padding)
         return None
 
@@ -148,6 +151,17 @@ class Feeder:
     def _is_fixed(specs: Mapping[str, TensorSpec], name: str, axis: int = -1) -> bool:
         shape = specs[name].shape
         return bool(shape and isinstance(shape[axis], int))
+
+
+def _has_room_for_all(loop: Loop, specs: Mapping[str, TensorSpec]) -> bool:
+    """A fused attention writes into its cache, and does not grow it, if it is fixed as long as the mask."""
+    totals = [(specs[name].shape or (None,))[-1] for name, hint in loop.masks.items() if hint.is_counted]
+    rooms = [(specs[name].shape or ())[axis] for name, axis in loop.past_axes.items()]
+    return bool(totals) and all(
+        isinstance(room, int) and isinstance(total, int) and room >= total
+        for room in rooms
+        for total in totals
+    )
 
 
 def _counted(count: Count, past: int, new: int) -> int:
