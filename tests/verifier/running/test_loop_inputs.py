@@ -3,13 +3,13 @@
 import numpy as np
 import pytest
 
-from partitioner import SeamError
+from partitioner import SeamError, partition
 from partitioner.model.graph import Graph
 from partitioner.model.protos import rename_tensors
 from partitioner.model.storage.reading import load_model
-from tests.support.decoders import PROMPT, VOCABULARY, accumulator, plain_decoder, watch_feeds
+from tests.support.decoders import PROMPT, VOCABULARY, accumulator, fused_decoder, plain_decoder, watch_feeds
 from tests.support.judge import run_plain
-from tests.support.models import build, normal
+from tests.support.models import build, normal, save
 from verifier import verify
 from verifier.running.loop.pairs import find_pairs
 
@@ -54,6 +54,9 @@ def pairs_of(taken, given, carry=None, made="float[2,4]"):
         "att_cache r_att_cache",
         "in_cache0 out_cache0",
         "prevState nextState",
+        "state.1 state",
+        "h_orig h",
+        "enc_buf enc_buf_out",
     ],
 )
 def test_state_is_paired_by_name(names):
@@ -67,6 +70,7 @@ def test_state_is_paired_by_name(names):
         "input output",
         "audio_in audio_out",
         "x y",
+        "input.1 input",
         "hidden_states output_hidden_states",
         "past_key_values.0.key present.0.value",
         "past_key_values.1.key present.11.key",
@@ -202,3 +206,40 @@ def test_a_model_that_picks_its_own_token_can_have_it_carried(looped):
     body = "new = Cast<to=1>(ids)  present = Concat<axis=1>(past, new)  picked = ReduceSum(mask, axis)"
     _, feeds = looped(build(body, io, axis=[1]), 3, carry="picked=ids", inputs={"ids": PROMPT})
     assert listed(feeds, "ids") == [PROMPT.tolist(), [[3]], [[4]]]
+
+
+def test_a_cache_that_holds_only_a_window_keeps_its_length(looped):
+    _, feeds = looped(fused_decoder("kv_cache_dim", window=5, evicts=True), 6, inputs={"input_ids": PROMPT})
+    assert {step["past_key_values.0.key"].shape for step in feeds} == {(1, 2, 5, 8)}
+    assert [step["attention_mask"].size for step in feeds] == [3, 4, 5, 6, 7, 8]
+
+
+def test_such_a_cache_is_read_in_some_sample_without_a_loop():
+    source, swapped = (
+        fused_decoder("kv_cache_dim", caches, window=5, evicts=True)
+        for caches in ("past_key, past_value", "past_value, past_key")
+    )
+    assert verify(source, source).verdict == "exact"
+    assert (
+        verify(source, swapped, samples=1).to_frame().query("tensor == 'logits'").max_abs_error.iloc[0] > 0.1
+    )
+
+
+def test_a_fused_cache_that_is_fixed_as_long_as_the_mask_is_filled_and_not_grown(monkeypatch):
+    partition(save(fused_decoder()), cuts="packed", dim={"batch": 1, "length": 1, "past": 4, "total": 4})
+    seen = watch_feeds(monkeypatch)
+    assert verify("model.onnx", "parts", steps=3, samples=1).verdict == "exact"
+    feeds = [step for step in seen if {"packed", "attention_mask"} <= step.keys() or "total" in step]
+    caches = [step["past_key_values.0.key"] for step in feeds]
+    assert [cache.any((0, 1, 3)).tolist() for cache in caches] == [[0, 0, 0, 0], [1, 0, 0, 0], [1, 1, 0, 0]]
+
+
+def test_state_that_only_its_type_gives_away_is_warned_of(looped):
+    io = (
+        "(float[1,8] audio, float[1,3] tail, float[1,2] h) "
+        "=> (float[1,8] clean, float[1,3] rest, float[1,2] hn)"
+    )
+    model = build("clean = Neg(audio)  rest = Neg(tail)  hn = Cos(h)", io)
+    warning, *_ = looped(model, 2)[0].warnings
+    assert "fed back to 'tail', though" in warning and warning.endswith("add --carry rest=tail")
+    assert not any("fed back" in each for each in looped(model, 2, carry="rest=tail")[0].warnings)

@@ -76,7 +76,7 @@ class Leader:
             drawn, made = self._generator.draw(task.number, attempt)
         else:
             drawn, made = self._generator.draw_around(task.feeds, attempt)
-        return {name: made[name] for name in drawn}, made
+        return {name: made[name] for name in self._declared if name in drawn}, made
 
     def _notes(self, task: Task, feeds: Values) -> Iterator[str]:
         known = self._loop.derived.union(task.feeds or (), self._job.setup.values)

@@ -18,7 +18,7 @@ _TIMES = frozenset("past present prev previous next new old updated cur current 
 # `audio_in` and `audio_out` are no pair, so these count only beside a word for state.
 _SIDES = frozenset("in input out output r n".split())
 _STATES = frozenset(
-    "state states cache caches cached mem mems memory hidden cell h c kv key value buffer".split()
+    "state states cache caches cached mem mems memory hidden cell h c kv key value buf buffer".split()
 )
 _MOST_LISTED = 8
 
@@ -29,7 +29,7 @@ def find_pairs(source: Graph, carry: Settings) -> dict[str, str]:
     inputs = [name for name in source.inputs if name not in given.values()]
     by_stem: dict[Words, list[str]] = {}
     for name in inputs:
-        for stem in _stems(name, last="0"):
+        for stem in _stems(_as_it_was_named(name, source), last="0"):
             by_stem.setdefault(stem, []).append(name)
     found: dict[str, str] = {}
     for output in (name for name in source.outputs if name not in given and name not in source.inputs):
@@ -49,6 +49,25 @@ def find_pairs(source: Graph, carry: Settings) -> dict[str, str]:
 def looks_like_state(name: str) -> bool:
     words = _words(name)
     return "past" in words or not (_STATES.isdisjoint(words) or words[-2:] == ("hidden", "states"))
+
+
+def find_lookalikes(source: Graph, inputs: list[str], outputs: list[str]) -> dict[str, str]:
+    """Return an output for each of the inputs that is declared just like one, whatever their names."""
+    found: dict[str, str] = {}
+    for name in inputs:
+        taken = source.inputs[name]
+        for output in (each for each in outputs if each not in found.values()):
+            made = source.outputs[output]
+            sizes = zip(made.leaf.shape or (), taken.leaf.shape or (), strict=False)
+            if _fits(made, taken) and any(isinstance(a, int) and 1 < a == b for a, b in sizes):
+                found.setdefault(name, output)
+    return found
+
+
+def _as_it_was_named(name: str, source: Graph) -> str:
+    """Where an input and an output were given one name, PyTorch's exporters add to the input's."""
+    plain = re.sub(r"(\.1|_orig)$", "", name)
+    return plain if plain in source.outputs and looks_like_state(plain) else name
 
 
 def _words(name: str) -> Words:

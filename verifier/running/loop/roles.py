@@ -12,11 +12,12 @@ from onnx import TensorProto
 
 from partitioner.common.errors import quoted
 from partitioner.common.notation import Settings
+from partitioner.common.quoting import command_line
 from partitioner.inputs.dimensions import Dimensions
 from partitioner.inputs.hints import Hint, find_hints
 from partitioner.model.graph import Graph
 from partitioner.model.tensors import TensorSpec, is_float, is_integer
-from verifier.running.loop.pairs import find_pairs, looks_like_state
+from verifier.running.loop.pairs import find_lookalikes, find_pairs, looks_like_state
 
 _OF_THE_ENCODER = re.compile("encoder|cross", re.IGNORECASE)
 
@@ -57,6 +58,7 @@ class Loop:
     counts: dict[str, Count]
     switches: list[str]  # that tell a merged decoder whether it has a past
     unfed: list[str]  # that look like state, but that no output is paired with
+    lookalikes: dict[str, str]  # other unpaired inputs, each with an unpaired output of its type
 
     @property
     def leading(self) -> list[str]:
@@ -73,6 +75,12 @@ class Loop:
             yield (
                 f"no output was paired with {quoted(self.unfed)}, so that is the same at every step; "
                 "if it is state, add --carry OUTPUT=INPUT"
+            )
+        if self.lookalikes:
+            name, output = next(iter(self.lookalikes.items()))
+            yield (
+                f"nothing is fed back to {quoted(self.lookalikes)}, though an output has the same type; "
+                f"if it is state, add {command_line('--carry', f'{output}={name}')}"
             )
 
 
@@ -112,9 +120,32 @@ def find_loop(source: Graph, steps: int, carry: Settings) -> Loop:
     chunks = [] if decoding else _chunks({n: s for n, s in rest.items() if n not in unfed} or rest, hints)
     unfed = [name for name in unfed if name not in chunks]
     crossed = frozenset(state & of_the_encoder)
+    lookalikes = _lookalikes(source, [n for n in rest if n not in unfed], carried, decoding)
     return Loop(
-        steps, carried, crossed, past_axes, decoding, chunks, masks, positions, counts, switches, unfed
+        steps,
+        carried,
+        crossed,
+        past_axes,
+        decoding,
+        chunks,
+        masks,
+        positions,
+        counts,
+        switches,
+        unfed,
+        lookalikes,
     )
+
+
+def _lookalikes(
+    source: Graph, inputs: list[str], carried: dict[str, str], decoding: Decoding | None
+) -> dict[str, str]:
+    """Some input is the data, and some output the answer. Those may be alike too, as in a denoiser."""
+    outputs = [name for name in source.outputs if name not in carried]
+    if decoding is not None:
+        return find_lookalikes(source, inputs, [name for name in outputs if name != decoding.scores])
+    found = find_lookalikes(source, inputs, outputs)
+    return dict(list(found.items())[1:]) if len(found) in (len(inputs), len(outputs)) else found
 
 
 def _decoding(
