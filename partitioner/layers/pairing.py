@@ -259,7 +259,9 @@ class Pairing:
         if tensor not in graph.producer or any(map(self._theirs.has_tensor, end.names)):
             return False
         nodes, read = self.part.upto([tensor], self)
-        if graph.producer[end.made] not in nodes or any(name not in self for name in read):
+        if graph.producer[end.made] not in nodes:
+            return tensor in graph.outputs  # what it gives out is judged, however right this one is
+        if any(name not in self for name in read):
             return False
         feeds, ref = self.feeds(read), self.source[tensor]
         try:

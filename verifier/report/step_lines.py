@@ -35,6 +35,10 @@ def step_findings(steps: Steps) -> list[str]:
     lines = (
         [] if steps.first_failure is None else [f"The first step that fails is step {steps.first_failure}."]
     )
+    if 0 < len(steps.points) < steps.count:
+        lines.append(
+            f"The parts could not go on after step {steps.points[-1].step}, so the loop ended there."
+        )
     if steps.token_agreement is not None:
         lines.append(
             f"The parts pick the source's token {steps.matching_tokens:,} of {steps.tokens:,} times "

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pandas
 import pytest
+from onnx import helper
 
 from partitioner import SeamError, partition
 from tests.project.test_formats import validate
@@ -14,6 +15,7 @@ from tests.support.decoders import PROMPT, VOCABULARY, accumulator, fused_decode
 from tests.support.judge import run_plain
 from tests.support.models import build, folder_of, normal, save
 from verifier import verify
+from verifier.report.summary import summary
 from verifier.running.loop import course
 from verifier.suites import baseline
 from verifier.suites.reading import read_suite
@@ -225,3 +227,25 @@ def test_a_suite_runs_the_loop_and_its_baseline_notices_drift_and_fewer_steps():
 def test_misuse_is_explained(refused, flags, words):
     model = save(accumulator(names=("a", "b")))
     assert words in refused("verify", model, model, *flags.split())
+
+
+def stale(model, output, past):
+    """The model goes on using its new state, but gives out the old."""
+    for node in model.graph.node:
+        for names in (node.input, node.output):
+            names[:] = ["fresh" if name == output else name for name in names]
+    model.graph.node.append(helper.make_node("Identity", [past], [output]))
+    return model
+
+
+def test_stale_state_is_blamed_on_the_node_that_should_have_made_it():
+    blame = verify(accumulator(), stale(accumulator(), "stateN", "state"), steps=3).blame
+    assert (blame.node, blame.tensor) == ("Add_stateN", "stateN")
+
+
+def test_a_loop_that_ends_early_says_so():
+    result = verify(plain_decoder(), stale(plain_decoder(), "present_key", "past_key"), steps=5)
+    assert "could not go on after step 0" in summary(result)
+    assert result.blame.node == "Concat_present_key"
+    few = [{"x": normal(1, 8, seed=seed)} for seed in range(7)]
+    assert "could not go on" not in summary(verify(accumulator(), accumulator(0.5), steps=5, inputs=few))
