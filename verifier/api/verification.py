@@ -115,7 +115,8 @@ class Verification:
         job, found = self._job, self._found
         if not job.parts:
             return [], []
-        needed = job.source.ancestors(job.outputs, job.borrowed)
+        # The nodes of a part that is missing or unreadable are no change to the parts that are there.
+        needed = [] if self._broken else job.source.ancestors(job.outputs, job.borrowed)
         # Reading and hashing weights leaves the interpreter free, as running a model does, so they overlap.
         with (
             ThreadPoolExecutor(1) as background,

@@ -91,6 +91,14 @@ def test_a_dropped_node():
     assert "'LeakyRelu_e' is in no part" in verify("model.onnx", "parts").changes[-1].message
 
 
+@pytest.mark.parametrize("gone", [["part_1.onnx"], ["part_1.onnx", "manifest.json"]])
+def test_the_nodes_of_a_missing_part_are_no_change_to_another(gone):
+    for file in gone:
+        Path("parts", file).unlink()
+    result = verify("model.onnx", "parts")
+    assert (result.verdict, result.structure, result.changes) == ("fail", "modified", [])
+
+
 def test_a_node_whose_output_was_renamed_is_still_found():
     change_weight(MIDDLE, "w2", lambda w: w * 1.1)
     with editing(MIDDLE) as part:
