@@ -86,10 +86,7 @@ class Tracer:
         blame = self._blamed(lead, blame)
         sharers = self._sharers(lead.layer)
         if effect > whole + _MOST_OF_IT_DB and sharers > _FEW:
-            spread = (
-                f"the error is spread over {counted(sharers, 'layer')}, and no one of them explains it; "
-                "--layers ranks them all"
-            )
+            spread = f"the error is spread over {counted(sharers, 'layer')}, and no one of them explains it"
             return replace(blame, reason=f"{spread}. This one costs the most: {blame.reason}", is_spread=True)
         return blame
 

@@ -102,6 +102,7 @@ def summary(result: Result, *, with_warnings: bool = False) -> str:
             else f", in sample {result.blame.sample} at step {result.blame.step}"
         )
         lines += ["", f"Culprit: {culprit(result.blame)}{when}", f"  {result.blame.reason}"]
+        lines += ["  --layers ranks them all"] if result.blame.is_spread and result.layers is None else []
     others = [problem for problem in result.problems if problem != result.blamed_problem]
     lines += _listed("Problems:", [f"{problem.part}: {problem.message}" for problem in others])
     if result.changes:

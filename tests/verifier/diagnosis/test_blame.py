@@ -8,6 +8,7 @@ import pytest
 from partitioner import partition
 from tests.support.models import build, change_weight, folder_of, int8_rounded, normal, save
 from verifier import verify
+from verifier.report.summary import summary
 
 IO = "(float[4,16] x) => (float[4,16] y)"
 W = normal(16, 16) / 4
@@ -50,8 +51,11 @@ def test_an_error_that_is_spread_points_to_the_layers():
     weights = {f"k{i}": np.linalg.qr(normal(16, 16, seed=i))[0] for i in range(12)}
     io = "(float[4,16] t0) => (float[4,16] t12)"
     rounded = {name: int8_rounded(weight) for name, weight in weights.items()}
-    blame = verify(build(body, io, **weights), build(body, io, **rounded)).blame
-    assert blame.is_spread and "12 layers" in blame.reason and "--layers" in blame.reason
+    models = build(body, io, **weights), build(body, io, **rounded)
+    result = verify(*models)
+    assert result.blame.is_spread and "12 layers" in result.blame.reason and "--layers" in summary(result)
+    ranked = verify(*models, layers=True, samples=1)
+    assert ranked.blame.is_spread and "--layers" not in summary(ranked)
 
 
 def test_blame_finds_a_convolution_on_openvino():
