@@ -83,7 +83,7 @@ def report_html(result: Result) -> bytes:
         errors=plots.error_by_part(result.parts),
         histograms=plots.histograms(worst),
         changes=summary.relevant_changes(result)[:_MOST_CHANGES],
-        tensors=tables.tensor_table(worst, result.run.get("aimed", ()), steps),
+        tensors=tables.tensor_table(worst, result.rows, result.run.get("aimed", ()), steps),
         parts=tables.part_table(result),
         layers=layers
         and {

@@ -63,7 +63,8 @@ def error_by_depth(layers: Layers) -> Chart | None:
 def restored_curve(layers: Layers) -> Chart | None:
     named = ((f"{counted(point.restored, 'layer')} restored", point.sqnr_db) for point in layers.curve)
     series = Series("accumulated", "SQNR of the outputs", _points(named, decibels))
-    return chart([series], DECIBELS, [point.restored for point in layers.curve], "layers restored")
+    counts = [point.restored for point in layers.curve]
+    return chart([series], DECIBELS, counts, "layers restored") if len(counts) > 1 else None
 
 
 def error_by_step(steps: Steps) -> dict[str, Chart]:
@@ -84,7 +85,7 @@ def error_by_step(steps: Steps) -> dict[str, Chart]:
     ratios = [
         Series("state", "state", points("state_sqnr_db", decibels)),
         Series("accumulated", "outputs", points("sqnr_db", decibels)),
-        Series("own", "own SQNR of the outputs", points("own_sqnr_db", decibels)),
+        Series("own", "lowest own SQNR", points("own_sqnr_db", decibels)),
     ]
     places = range(len(steps.points))
     charts = {

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
-from partitioner.metrics.figures import Metrics
+from partitioner.metrics.figures import Metrics, Objection
 from verifier.report.grid import (
     Cell,
     Column,
@@ -39,10 +40,11 @@ def error_cell(metrics: Metrics | None) -> Cell:
     return Cell(largest_error(metrics), metrics.worst_error)
 
 
-def tensor_table(worst: list[Row], aimed: Container[str], steps: Steps | None) -> Grid:
+def tensor_table(worst: list[Row], every: Iterable[Row], aimed: Container[str], steps: Steps | None) -> Grid:
     """Each tensor of a part has one row, with both its errors. `worst` has its worst sample in each mode."""
     isolated = {(row.part, row.tensor): row.metrics for row in worst if row.mode == ISOLATED}
     state = steps.carried if steps else {}
+    atols = _passing_atols(every) if any(row.metrics.passing_atol for row in worst) else {}
 
     def own(row: Row) -> Metrics | None:
         # A chain that is exact throughout has only ever been fed the source's values.
@@ -88,6 +90,10 @@ def tensor_table(worst: list[Row], aimed: Container[str], steps: Steps | None) -
             else Cell(_multiple(share), share)
         )
 
+    def reason(item: _Tensor) -> Cell:
+        row, atol = item.row, atols.get((item.row.part, item.row.tensor), math.inf)
+        return Cell(replace(row.metrics, passing_atol=atol if atol < math.inf else None).reason)
+
     def is_unused(limit: str) -> bool:
         return all(getattr(row.metrics.limits, limit) is None for row in worst)
 
@@ -110,7 +116,7 @@ def tensor_table(worst: list[Row], aimed: Container[str], steps: Steps | None) -
         ),
         Column("Limit", "lines", limit),
         Column("Limit used", "number", used, is_exact),
-        Column("Reason", "prose", lambda t: Cell(t.row.metrics.reason)),
+        Column("Reason", "prose", reason),
         Column("Type", "text", lambda t: Cell(t.row.metrics.dtype + t.row.metrics.shape), not is_exact),
         Column("Mean error", "number", figure("mean_abs_error", high_is_bad), True),
         Column("Mismatches", "number", lambda t: high_is_bad(t.row.metrics.mismatches, _count), True),
@@ -119,6 +125,17 @@ def tensor_table(worst: list[Row], aimed: Container[str], steps: Steps | None) -
         Column("Sample", "number", lambda t: low_is_bad(t.row.sample, _count), True, is_low_bad=True),
     ]
     return grid((_Tensor(row, own(row)) for row in rows), columns)
+
+
+def _passing_atols(rows: Iterable[Row]) -> dict[tuple[str, str], float]:
+    """By part and tensor: what all samples and steps need. The worst by its limit may need less."""
+    atols: dict[tuple[str, str], float] = {}
+    for row in rows:
+        metrics, key = row.metrics, (row.part, row.tensor)
+        is_mendable = metrics.passing_atol is not None and metrics.fails_only_by(Objection.VALUES)
+        needed = math.inf if metrics.status == "fail" and not is_mendable else metrics.least_atol
+        atols[key] = max(needed, atols.get(key, 0))
+    return atols
 
 
 def _multiple(used: float) -> str:

@@ -122,8 +122,24 @@ def test_error_is_drawn_against_step_with_the_first_failure(visit):
     marked, dot = boxes(page, "#steps-1 .event line")[0], boxes(page, "#steps-1 .state circle")[failure]
     assert dot["left"] < marked["left"] < dot["right"]
     assert f"The first step that fails is step {failure}." in page.inner_text("#steps-section")
-    assert table(page, "tensors")[0]["Step"] == "29" and ", in step " in page.inner_text("#culprit")
+    assert table(page, "tensors")[0]["Step"] == "29" and ", in sample 0 at step " in page.inner_text(
+        "#culprit"
+    )
     assert overflow(visit(width=390)) == 0
+
+
+def test_the_atol_that_a_row_offers_holds_for_every_sample(visit):
+    models = build("y = Identity(x)"), build("a = Add(x, k)  y = Mul(a, m)", k=np.float32(0.01), m=1.002)
+    # The small sample is further outside its tolerance, and the large one needs the larger atol.
+    samples = [{"x": np.full((2, 4), value, np.float32)} for value in (0.1, 100)]
+    verify(*models, inputs=samples, report="report")
+    atol = float(re.search(r"--atol (\S+) would pass", visit().inner_text("#tensors"))[1])
+    assert verify(*models, inputs=samples, atol=atol).passed
+
+
+def test_one_costly_layer_makes_no_curve(visit):
+    verify(*(build("y = Mul(x, k)", k=k) for k in (1.0, 1.1)), layers=True, report="report")
+    assert "restored" not in visit().inner_text("#layers-section")
 
 
 def test_a_long_chart_is_thinned_and_keeps_its_worst_point():

@@ -61,6 +61,16 @@ def test_on_paper_every_row_and_figure_is_there(long_report, visit):
         page.emulate_media(media="null")
 
 
+def test_no_chart_is_cut_in_two_by_the_end_of_a_sheet(visit):
+    body = "a = Mul(x, k1)  y = Mul(a, k2)"
+    verify(build(body, k1=1.0, k2=1.0), build(body, k1=1.01, k2=1.1), layers=True, report="report")
+    page = visit()
+    for height in range(420, 640, 20):
+        sheets = pypdf.PdfReader(io.BytesIO(page.pdf(width="800px", height=f"{height}px"))).pages
+        (sheet,) = (text for each in sheets if "Error along the depth" in (text := each.extract_text()))
+        assert "Higher is better" in sheet
+
+
 def colour(page, selector, name):
     text = page.eval_on_selector(selector, "(each, name) => getComputedStyle(each)[name]", name)
     return [int(level) / 255 for level in re.findall(r"\d+", text)]
