@@ -55,8 +55,9 @@ function showChain(loading) {
 
   const sizes = new Map();
   const sizeField = (label) => {
-    if (!sizes.has(label))
-      sizes.set(label, element("input", { type: "number", min: 0, value: 1, required: true }));
+    // A decoder starts with an empty cache, which is what a mask of length 1 goes with.
+    const value = /^past\w*$/.test(label) ? 0 : 1;
+    if (!sizes.has(label)) sizes.set(label, element("input", { type: "number", min: 0, value, required: true }));
     return sizes.get(label);
   };
   fields = chain.inputMetadata.map(({ name, type, shape = [] }) => ({

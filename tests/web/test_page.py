@@ -8,6 +8,7 @@ import pytest
 from playwright.sync_api import expect
 
 from partitioner import partition
+from tests.support.decoders import fused_decoder
 from tests.support.judge import run_plain
 from tests.support.models import build, save
 from tests.web.browser import EXAMPLE
@@ -68,3 +69,11 @@ def test_the_manuals_script_prints_what_the_manual_and_python_say(tab, url):
     scores = run_plain("model.onnx", {"image": np.ones((1, 3, 32, 32), np.float32)})["scores"]
     assert logged.value.text == manual_blocks("text")[0].strip()
     assert logged.value.text.endswith(f"{scores[0, 0]:.3f}")
+
+
+def test_a_decoder_runs_at_the_sizes_that_the_page_starts_with(page, server, url):
+    partition(save(fused_decoder()), cuts="packed")
+    page.goto(f"{server.url}/?parts={url}")
+    page.get_by_role("button", name="Run").click()
+    expect(page.locator("#outputs")).to_contain_text("float32[1,2,1,8]")
+    expect(page.get_by_label("past", exact=True)).to_have_value("0")
