@@ -56,7 +56,7 @@ def use(extra=None):
     """Run every command. What needs another extra must say how to install that."""
     tool(f"partition {TINY} --parts 2 --force")
     assert "best cut points" in tool(f"partition inspect {TINY}")
-    tool(f"partition extract {TINY} --inputs r -o piece.onnx")
+    tool(f"partition extract {TINY} --inputs r x -o piece.onnx")
     tool("partition merge parts -o whole.onnx")
     for parts in ("parts --config fp16", "whole.onnx --layers", "piece.onnx --partial"):
         assert "EXACT" in tool(f"verify {TINY} {parts}")
