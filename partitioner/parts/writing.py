@@ -97,7 +97,8 @@ def write_parts(parts: list[Part], folder: Path | None, source: TypedGraph) -> l
         return check.warnings(load_model(folder / part.file) if folder else part.model)
 
     # Copying, hashing and most of loading release the interpreter, so they all overlap.
-    writers, checkers = ThreadPoolExecutor(_THREADS), ThreadPoolExecutor(_THREADS)
+    writers = ThreadPoolExecutor(_THREADS)
+    checkers = ThreadPoolExecutor(1 if source.choice.custom_ops else _THREADS)  # those may not expect threads
     try:
         writes = [writers.submit(write, position) for position in range(len(parts))]
         check = LoadCheck(source)

@@ -187,7 +187,7 @@ def test_onnxruntime_is_told_where_a_parts_context_lies(monkeypatch):
     put("a.bin", b"compiled")
     monkeypatch.setattr(ort.ort, "InferenceSession", spy)
     partition(compiled("a.bin", None), cuts="t1")
-    assert [Path(path).name for path in told[-2:]] == ["part_0.onnx", "part_1.onnx"]
+    assert {Path(path).name for path in told[-2:]} == {"part_0.onnx", "part_1.onnx"}
 
 
 def changes(parts="parts"):
