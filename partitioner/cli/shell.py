@@ -21,11 +21,14 @@ def guarded(work: Callable[[], int], owns_process: bool) -> int:
     """Run a command. Whatever goes wrong, the user gets one message, and never status 1 by accident."""
     if owns_process:
         # A large graph is millions of small objects that stay alive, so collecting often only costs time.
-        gc.set_threshold(100_000)
+        gc.set_threshold(100_000, 20, 100)
+        sys.setswitchinterval(0.001)  # the threads that copy and hash need the interpreter often, and briefly
     can_fork = owns_process and sys.platform == "linux"  # elsewhere, fork is missing or unsafe
     with safe_streams() as output:
         status = _explained(lambda: supervised(work) if can_fork else work())
         output.flush()
+        if owns_process:
+            gc.freeze()  # or Python would go through them all once more as it ends
         if output.failure is None or status in (CANNOT, INTERRUPTED):
             return status
         if isinstance(output.failure, BrokenPipeError):  # the reader has seen enough, as `head` does

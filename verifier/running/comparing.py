@@ -33,7 +33,7 @@ from verifier.running.outcome import Outcome
 from verifier.running.overflow import first_overflow
 from verifier.running.recordings import Recordings
 from verifier.running.samples import Sample
-from verifier.running.spilling import give_back_freed_memory, is_large
+from verifier.running.trimming import Trimmer
 
 
 class BackendAtFault(SeamError):
@@ -59,14 +59,12 @@ class Comparer:
             for choice, cause in noise.failures.items()
         )
         walk, steps = _Walk(job, sample, noise, outcome, carried), zip(job.parts, self._runners, strict=True)
-        label, has_large_tensors = f"Sample {sample.number}: parts", is_large(sample.ref)
+        label = f"Sample {sample.number}: parts"
         for part, runner in steps if sample.turn else tracked(steps, label, len(job.parts)):
             if not walk.step(part, runner):
                 break
             if is_last:
                 runner.release()
-            if has_large_tensors:
-                give_back_freed_memory()
         walk.hand_on(carried)
         if all(row.metrics.status == "exact" for row in outcome.rows):
             outcome.rows = [row for row in outcome.rows if row.mode != ISOLATED]
@@ -108,6 +106,7 @@ class _Walk:
         self._chain = Stepper(job.parts, self._ideal | carried.values, keep=job.state)
         self._inexact = {name for name, value in carried.values.items() if value is not sample.feeds[name]}
         self._precision = dict(carried.precision)  # the half type that a tensor has been through
+        self._trimmer = Trimmer()
         folders = job.setup.recorded
         self._recordings = (
             Recordings(folders[sample.number], job.parts, outcome.warnings) if folders else None
@@ -121,6 +120,7 @@ class _Walk:
         for name in self._chain.advance(made):
             self._ref.pop(name, None)
             self._ideal.pop(name, None)
+        self._trimmer.count(made)
         return True
 
     def hand_on(self, carried: Carried) -> None:

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import ctypes
 import itertools
 import math
 import mmap
 import os
-import sys
 import tempfile
+import weakref
 from collections.abc import Mapping
 from functools import lru_cache
 
@@ -39,6 +38,7 @@ class Spill:
     def __init__(self, source: Graph, declared: Mapping[str, TensorSpec], choice: BackendChoice) -> None:
         self._source, self._declared, self._choice = source, declared, choice
         self._spilled = lru_cache(8)(self._find_spilled)
+        self._files: list[tuple[mmap.mmap, weakref.ref[Array]]] = []  # each with the array that last used it
 
     def room_for(self, feeds: Values) -> Values:
         """Return the arrays for a run to write its large tensors into. Mostly there are none."""
@@ -46,7 +46,7 @@ class Spill:
             return {}
         specs = self._spilled(tuple((name, spec_of_array(value)) for name, value in feeds.items()))
         try:
-            return _mapped(specs) if specs else {}
+            return self._mapped(specs) if specs else {}
         except OSError:  # with no room on disk, memory may still do
             return {}
 
@@ -80,27 +80,24 @@ class Spill:
 
         return list(map(most, self._declared.values()))
 
+    def _mapped(self, specs: Mapping[str, TensorSpec]) -> dict[str, Array]:
+        """A file is used again once no array looks into it, since touching new pages is the main cost."""
+        pages = (-(-least_bytes(spec) // mmap.PAGESIZE) for spec in specs.values())
+        *offsets, size = itertools.accumulate((count * mmap.PAGESIZE for count in pages), initial=0)
+        spare = [memory for memory, user in self._files if user() is None and len(memory) >= size]
+        self._files = [(memory, user) for memory, user in self._files if user() is not None]
+        memory = spare[0] if spare else _nameless_file(size)
+        whole = np.ndarray(size, np.uint8, memory)
+        self._files.append((memory, weakref.ref(whole)))
+        return {
+            name: whole[at : at + least_bytes(spec)].view(numpy_dtype(spec.dtype)).reshape(spec.shape)  # type: ignore[arg-type]
+            for (name, spec), at in zip(specs.items(), offsets, strict=True)
+        }
 
-def is_large(values: Values) -> bool:
-    return sum(getattr(value, "nbytes", 0) for value in values.values()) > MOST_IN_MEMORY
 
-
-def give_back_freed_memory() -> None:
-    """Between sessions that stay, glibc keeps the holes that large tensors leave, and seldom fills them."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None:
-        trim(0)
-
-
-def _mapped(specs: Mapping[str, TensorSpec]) -> dict[str, Array]:
-    """The file has no name, and goes with the last of the arrays."""
-    pages = (-(-least_bytes(spec) // mmap.PAGESIZE) for spec in specs.values())
-    *offsets, size = itertools.accumulate((count * mmap.PAGESIZE for count in pages), initial=0)
+def _nameless_file(size: int) -> mmap.mmap:
     with tempfile.TemporaryFile() as file:
         file.truncate(size)
         if hasattr(os, "posix_fallocate"):  # or a full disk would kill the process as it writes
             os.posix_fallocate(file.fileno(), 0, size)
-        memory = mmap.mmap(file.fileno(), size)
-    return {
-        name: np.ndarray(spec.shape, numpy_dtype(spec.dtype), memory, offset)  # type: ignore[arg-type]
-        for (name, spec), offset in zip(specs.items(), offsets, strict=True)
-    }
+        return mmap.mmap(file.fileno(), size)

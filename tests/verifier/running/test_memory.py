@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from partitioner import partition
+from partitioner.model.tensors import TensorSpec
 from partitioner.runtime.ort import OrtSession
 from tests.support.models import build, change_weight, save
 from verifier import verify
@@ -67,8 +68,20 @@ LARGE = {"shape": {"x": [1, 2, 128, 128]}}
 def test_large_boundaries_of_known_size_are_written_to_disk(rooms):
     assert verify("model.onnx", "parts", shape={"x": [1, 2, 8, 8]}).verdict == "exact" and not rooms
     assert verify("model.onnx", "parts", **LARGE).verdict == "exact"
-    assert {name: type(array.base) for name, array in rooms[0].items()} == {"a": mmap.mmap, "c": mmap.mmap}
+    assert {name: type(array.base.base) for name, array in rooms[0].items()} == {
+        "a": mmap.mmap,
+        "c": mmap.mmap,
+    }
     assert np.all(rooms[0]["a"] != 0)
+
+
+def test_a_file_is_used_again_only_once_nothing_looks_into_it():
+    spill, specs = spilling.Spill(None, {}, None), {"a": TensorSpec(1, (4, 4))}
+    row = spill._mapped(specs)["a"][1].reshape(2, 2)
+    row[:] = 7
+    assert not spill._mapped(specs)["a"].any()
+    del row
+    assert spill._mapped(specs)["a"][1, 0] == 7
 
 
 def test_a_fault_is_blamed_as_it_is_in_memory(rooms, monkeypatch):
@@ -87,5 +100,5 @@ def test_with_a_full_disk_the_boundaries_stay_in_memory(rooms, monkeypatch):
 
 
 def test_room_of_the_wrong_shape_is_not_used(rooms, monkeypatch):
-    monkeypatch.setattr(spilling, "_mapped", lambda specs: {"a": np.zeros((1, 8, 64, 65), np.float32)})
+    monkeypatch.setattr(spilling.Spill, "_mapped", lambda *_: {"a": np.zeros((1, 8, 64, 65), np.float32)})
     assert verify("model.onnx", "parts", **LARGE).verdict == "exact" and rooms
