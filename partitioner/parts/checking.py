@@ -12,7 +12,7 @@ from partitioner.common.errors import LoadError, SeamError, UnsupportedError
 from partitioner.common.progress import announced
 from partitioner.model import protos
 from partitioner.model.slicing import Slicer
-from partitioner.model.storage.stored import Model, is_on_disk
+from partitioner.model.storage.stored import Model, is_on_disk, may_refer_to_files
 from partitioner.model.tensors import TensorSpec
 from partitioner.runtime.backend import brief
 from partitioner.runtime.registry import create_backend
@@ -88,7 +88,7 @@ class LoadCheck:
 
 def _checker_complaint(original: ModelProto) -> str | None:
     proto = protos.copied(original)
-    for tensor, _ in protos.all_tensors(proto):
+    for tensor, _ in protos.all_tensors(proto) if may_refer_to_files(proto) else ():
         if is_on_disk(tensor):
             tensor.external_data[0].value = "#"  # the checker's sign for data that is not in a file
     for value in (*proto.graph.input, *proto.graph.output):

@@ -52,7 +52,7 @@ class CutNames:
 
     def _split(self, text: str) -> list[str]:
         names = [name if name in self else name.strip() for name in text.split(",") if name.strip()]
-        is_one_name = text in self and not all(name in self for name in names)
+        is_one_name = not all(name in self for name in names) and text in self
         return [text] if is_one_name else names
 
     def _tensors(self, names: list[str]) -> tuple[str, ...]:

@@ -61,7 +61,9 @@ def wire(graph: Graph, plan: Plan) -> list[Outline]:
         for index in placement.nodes:
             if not maker.keys().isdisjoint(graph.writes[index]) and not is_copyable(graph, index):
                 raise broken_plan(f"{graph.label(index)!r} is in two parts")
-            needed.update((name, None) for name in graph.reads[index] if name not in local)
+            for name in graph.reads[index]:
+                if name not in local:
+                    needed[name] = None
             local.update(graph.writes[index])
         for name in needed:
             if name in graph.producer and (name in local or name not in maker):

@@ -8,7 +8,7 @@ from onnx import ModelProto, TensorProto
 
 from partitioner.model import protos
 from partitioner.model.storage.scratch import ALIGNMENT
-from partitioner.model.storage.stored import Model, is_on_disk
+from partitioner.model.storage.stored import Model, is_on_disk, may_refer_to_files
 
 _VIEWS = {"Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze"}
 _SUMS = re.compile("Reduce|Softmax|Normalization|Pool|Einsum")
@@ -19,6 +19,8 @@ def with_summed_weights_aligned(model: Model) -> ModelProto:
 
     The order of a vectorised sum depends on its data's address, and so then does its last bit.
     """
+    if not may_refer_to_files(model.proto):
+        return model.proto
     summed: set[str] = set()
     nodes = list(protos.all_nodes(model.proto))
     for node in reversed(nodes):

@@ -23,6 +23,7 @@ from partitioner.model.tensors import Array, array_dtype, needs_ml_dtypes, numpy
 # Shape inference and runtimes need the values of small tensors, such as a Reshape's target.
 INLINE_BYTES = 1024
 _INLINE_INDEX_BYTES = 64 * 1024
+LOCATION_KEY = b"\x0a\x08location"  # as it is serialised in a tensor's external data
 CHUNK = 1 << 18
 _VIEW = 1 << 23
 
@@ -125,6 +126,11 @@ def belongs_on_disk(tensor: TensorProto) -> bool:
 
 def is_on_disk(tensor: TensorProto) -> bool:
     return bool(tensor.data_location == TensorProto.EXTERNAL)
+
+
+def may_refer_to_files(proto: ModelProto) -> bool:
+    """A quick look at the bytes, which can save a walk over every node. Only False is certain."""
+    return LOCATION_KEY in proto.SerializeToString()
 
 
 def set_location(tensor: TensorProto, location: str, offset: int, length: int) -> None:

@@ -13,7 +13,7 @@ from onnx import TensorProto
 from partitioner.model.protos import all_tensors, copied
 from partitioner.model.storage.contexts import SideFiles
 from partitioner.model.storage.scratch import ALIGNMENT
-from partitioner.model.storage.stored import Model, is_on_disk, set_location, view_chunks
+from partitioner.model.storage.stored import LOCATION_KEY, Model, is_on_disk, set_location, view_chunks
 from partitioner.model.storage.wire import (
     Extent,
     Field,
@@ -26,7 +26,6 @@ from partitioner.model.storage.wire import (
 )
 
 PROTOBUF_LIMIT = 2**31 - 2**20
-_LOCATION_KEY = b"\x0a\x08location"
 _RAW_DATA = 9
 
 
@@ -114,7 +113,7 @@ def with_data_files(
 def embedded(model: Model) -> list[bytes | Extent]:
     """Return the segments of the model as one message, with every weight inside."""
     skeleton = model.proto.SerializeToString(deterministic=True)
-    if _LOCATION_KEY not in skeleton:
+    if LOCATION_KEY not in skeleton:
         return [skeleton]
 
     def embed(field: Field) -> list[Segment] | None:
@@ -133,7 +132,7 @@ def embedded(model: Model) -> list[bytes | Extent]:
     segments = rewrite_tensors(
         Reader(io.BytesIO(skeleton)),
         len(skeleton),
-        lambda field: skeleton.find(_LOCATION_KEY, field.payload, field.end) >= 0,
+        lambda field: skeleton.find(LOCATION_KEY, field.payload, field.end) >= 0,
         embed,
     )
     return [skeleton[p.offset : p.offset + p.length] if isinstance(p, Span) else p for p in segments]

@@ -96,8 +96,9 @@ def _run_order(graph: Graph, boundaries: list[tuple[str, ...]]) -> list[int]:
         for name in boundary:
             leads_to[graph.producer[name]] |= 1 << position
     for index in reversed(range(len(graph.nodes))):
-        for before in graph.predecessors(index):
-            leads_to[before] |= leads_to[index]
+        for name in graph.reads[index] if leads_to[index] else ():
+            if name in graph.producer:
+                leads_to[graph.producer[name]] |= leads_to[index]
     inside = []  # for each cut, the cuts whose ancestors include all of it
     for boundary in boundaries:
         inside.append(-1)
@@ -133,11 +134,15 @@ class _Placer:
     def _take(self, tensors: Sequence[str]) -> tuple[int, ...]:
         graph = self._graph
         nodes: set[int] = set()
-        pending = [graph.producer[name] for name in tensors]
+        pending = list(tensors)
         while pending:
-            index = pending.pop()
-            if index not in nodes and (index in self._copied or index not in self._placed):
+            index = graph.producer.get(pending.pop())
+            if (
+                index is not None
+                and index not in nodes
+                and (index in self._copied or index not in self._placed)
+            ):
                 nodes.add(index)
-                pending += graph.predecessors(index)
+                pending += graph.reads[index]
         self._placed |= nodes
         return tuple(sorted(nodes))
