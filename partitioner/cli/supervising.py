@@ -6,6 +6,7 @@ import contextlib
 import mmap
 import os
 import signal
+import sys
 import time
 from collections.abc import Callable, Iterator
 from typing import NoReturn
@@ -19,6 +20,8 @@ _ACTIVITY_BYTES = 1024
 _INTERRUPTS = (signal.SIGINT, signal.SIGTERM)
 _CRASHES = ("SIGSEGV", "SIGABRT", "SIGBUS", "SIGFPE", "SIGILL", "SIGKILL")
 _SWEEP_PAUSES = (0.05, 0.25, 1)  # a large process takes a while to die
+_SWEEP = f"import sys; sys.path.insert(0, sys.argv[1]); from {__name__} import sweep; sweep()"
+_HOME = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))  # of the package
 
 
 class Crash(SeamError):
@@ -80,11 +83,16 @@ def _swept_if_killed() -> Iterator[None]:
         try:
             os.setsid()  # a kill is often aimed at the whole process group
             os.close(writer)
-            os.closerange(0, 3)
-            os.read(reader, 1)
-            for pause in _SWEEP_PAUSES:
-                time.sleep(pause)
-                remove_abandoned()
+            os.dup2(reader, 0)
+            os.set_inheritable(0, True)
+            os.closerange(1, 3)
+            with contextlib.suppress(OSError):  # a shell waits in far less memory than Python
+                os.execv(
+                    "/bin/sh",
+                    ["sh", "-c", 'read _; exec "$@"', "sh", sys.executable, "-I", "-c", _SWEEP, _HOME],
+                )
+            os.read(0, 1)
+            sweep()
         finally:
             os._exit(0)
     yield
@@ -92,6 +100,12 @@ def _swept_if_killed() -> Iterator[None]:
     os.waitpid(sweeper, 0)
     os.close(reader)
     os.close(writer)
+
+
+def sweep() -> None:
+    for pause in _SWEEP_PAUSES:
+        time.sleep(pause)
+        remove_abandoned()
 
 
 def _on_interrupt(first: Callable[[int], None], later: Callable[[int], None]) -> None:
