@@ -290,11 +290,6 @@ def unused_name(stem: str, taken: Container[str]) -> str:
     return name
 
 
-def _named_nodes(graph: GraphProto) -> list[NodeProto]:
-    """Constants become initializers before onnxruntime looks at names."""
-    return [node for node in graph.node if node.name and node.op_type != "Constant"]
-
-
 def make_node_names_unique(model: ModelProto) -> list[str]:
     """Rename nodes that share a name within a graph, which onnxruntime refuses. Return those names."""
     repeated = []
@@ -302,7 +297,8 @@ def make_node_names_unique(model: ModelProto) -> list[str]:
         names = [name for node in graph.node if (name := node.name)]
         if len(set(names)) == len(names):
             continue
-        named = _named_nodes(graph)
+        # Constants become initializers before onnxruntime looks at names.
+        named = [node for node in graph.node if node.name and node.op_type != "Constant"]
         taken, seen = {node.name for node in named}, set()
         for position, node in enumerate(named):
             if node.name in seen:

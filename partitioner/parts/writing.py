@@ -91,8 +91,8 @@ def write_parts(parts: list[Part], folder: Path | None, source: TypedGraph) -> l
         others = {file for file in layout.files if writer.get(file, position) != position}
         return layout.sizes, layout.write(folder, others) if folder else {}
 
-    def checked(part: Part, writing: Future[_Files], earlier: list[Future[_Files]]) -> list[str]:
-        for job in (*earlier, writing):
+    def checked(part: Part, needed: list[Future[_Files]]) -> list[str]:
+        for job in needed:
             job.result()
         return check.warnings(load_model(folder / part.file) if folder else part.model)
 
@@ -103,7 +103,7 @@ def write_parts(parts: list[Part], folder: Path | None, source: TypedGraph) -> l
         writes = [writers.submit(write, position) for position in range(len(parts))]
         check = LoadCheck(source)
         checks = [
-            checkers.submit(checked, part, writes[at], writes[:at] if shared else [])
+            checkers.submit(checked, part, writes[: at + 1] if shared else [writes[at]])
             for at, part in enumerate(parts)
         ]
         results, hashes = [], dict[str, str]()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass, replace
 
@@ -150,12 +150,12 @@ class Tally:
         return summaries
 
     def _summaries(self, backends: Backends, suspected: str | None) -> Iterator[PartSummary]:
-        in_chain: dict[str, _Worst] = {}
-        alone: dict[str, _Worst] = {}
+        in_chain, alone = defaultdict[str, _Worst](_Worst), defaultdict[str, _Worst](_Worst)
         for row in self.rows:
-            for worst, is_counted in ((in_chain, row.mode != ISOLATED), (alone, row.mode != CHAINED)):
-                if is_counted:
-                    (worst.get(row.part) or worst.setdefault(row.part, _Worst())).add(row)
+            if row.mode != ISOLATED:
+                in_chain[row.part].add(row)
+            if row.mode != CHAINED:
+                alone[row.part].add(row)
         broken = {part for part, _ in self.problems}
         for part in self._parts:
             chained = in_chain.get(part.file, _Worst("pass" if part.file in self._seconds else "not run"))
