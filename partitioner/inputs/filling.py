@@ -12,6 +12,7 @@ from onnx import TensorProto
 from partitioner.common.errors import SeamError
 from partitioner.inputs.dimensions import VARIANTS, Dimensions, Shapes
 from partitioner.inputs.hints import Hint
+from partitioner.inputs.marks import marked_page
 from partitioner.model.tensors import Array, TensorSpec, Value, dtype_name, is_float, numpy_dtype
 
 # From values that exercise a model most to values that nearly any model accepts.
@@ -34,6 +35,7 @@ class Draw(NamedTuple):
     rng: np.random.Generator
     bounds: tuple[Any, Any] | None
     value: Array | None
+    picture_axes: str  # such as NCHW, if it is to be a picture of marks
 
 
 def fill(spec: TensorSpec, draw: Draw) -> Value:
@@ -59,6 +61,9 @@ def _tensor(spec: TensorSpec, draw: Draw) -> Array:
         values = draw.value
     elif spec.dtype == TensorProto.STRING:
         values = rng.choice(_WORDS, shape)
+    elif draw.picture_axes:
+        dark, light = draw.bounds or _pixel_range(spec.dtype)
+        values = dark + (light - dark) * marked_page(draw.picture_axes, shape, rng)
     elif draw.bounds is not None:
         values = (
             rng.uniform(*draw.bounds, shape)
@@ -77,6 +82,11 @@ def _tensor(spec: TensorSpec, draw: Draw) -> Array:
     if draw.value is None and draw.bounds is None and draw.style in ("varied", "plain"):
         _put_categories(array, draw)
     return array
+
+
+def _pixel_range(dtype: int) -> tuple[int, int]:
+    low, beyond = _NARROW_INTEGERS.get(dtype_name(dtype), (0, 256))
+    return (-1, 1) if is_float(dtype) else (low, beyond - 1)
 
 
 def _put_categories(array: Array, draw: Draw) -> None:

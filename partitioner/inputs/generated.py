@@ -19,6 +19,7 @@ from partitioner.inputs.dimensions import VARIANTS, Dimensions, Recipe, Shapes
 from partitioner.inputs.filling import STYLES, Draw, fill
 from partitioner.inputs.hints import Hint, find_hints, weight_sizes
 from partitioner.inputs.kernels import Kernels
+from partitioner.inputs.layouts import picture_layout
 from partitioner.inputs.overrides import fitted, parse_range, parse_value
 from partitioner.model.graph import Graph
 from partitioner.model.sizes import input_settings
@@ -34,8 +35,10 @@ class Aim(NamedTuple):
     """A sample beyond the usual ones, which is meant to reach something in particular."""
 
     words: str
-    recipes: Callable[[Recipe], list[Recipe]]  # from the first sample's; the first that runs is taken
+    # Made from the first sample's sizes. The first on which the model runs is taken.
+    recipes: Callable[[Recipe], list[Recipe]] = lambda first: [first]
     ids: Mapping[str, Array] = MappingProxyType({})  # by input: the values to fill it with, in turn
+    has_marks: bool = False  # in each input that is a picture, in place of noise
 
 
 class NothingRan(SeamError):
@@ -122,19 +125,40 @@ class InputGenerator:
             self.draw(0, run)
         style, first = self._found[0]
         seen = [self._dimensions.shapes(recipe) for _, recipe in self._found.values()] + self._aimed_shapes
+        ids, pictures = self._allowed(aim.ids), self._pictures() if aim.has_marks else {}
         for recipe in aim.recipes(first):
             shapes = self._dimensions.shapes(recipe)
-            if shapes in seen and not aim.ids:
+            if shapes in seen and not ids and not pictures:
                 return None
             feeds = self._feeds(index, style, recipe)
-            for name, ids in aim.ids.items():
-                feeds[name] = np.resize(ids, feeds[name].shape).astype(feeds[name].dtype)
+            for name, axes in pictures.items():
+                feeds[name] = self._filled(name, index, style, shapes, picture_axes=axes)
+            for name, wanted in ids.items():
+                feeds[name] = np.resize(wanted, feeds[name].shape).astype(feeds[name].dtype)
             with contextlib.suppress(RunError):
                 outputs = run(index, feeds)
                 if self._kernels.fit(outputs):
                     self._aimed_shapes.append(shapes)
                     return feeds, outputs
         return None
+
+    def _allowed(self, ids: Mapping[str, Array]) -> dict[str, Array]:
+        """Leave out the ids that --value or --range rules out."""
+        allowed = {}
+        for name in ids.keys() - self._values.keys():
+            low, high = self._ranges.get(name, (-math.inf, math.inf))
+            allowed[name] = ids[name][(low <= ids[name]) & (ids[name] <= high)]
+        return {name: kept for name, kept in allowed.items() if kept.size}
+
+    def _pictures(self) -> dict[str, str]:
+        """Return the axes of each input that is a picture, and that is free to be any."""
+        taken = {*self._values, *self._dimensions.caches}
+        layouts = {
+            name: picture_layout(self._graph, name, spec)
+            for name, spec in self._specs.items()
+            if name not in taken and not self._hints[name].role and spec.shape
+        }
+        return {name: layout.axes for name, layout in layouts.items() if layout and "C" in layout.axes}
 
     def _attempts(self, index: int) -> Iterator[tuple[str, Recipe]]:
         variant = index % VARIANTS
@@ -210,10 +234,12 @@ class InputGenerator:
         wanted = (name for name in self._specs if name not in self._given)
         return {name: self._filled(name, index, style, shapes) for name in wanted} | self._given
 
-    def _filled(self, name: str, index: int, style: str, shapes: Shapes, *step: int) -> Value:
+    def _filled(
+        self, name: str, index: int, style: str, shapes: Shapes, *step: int, picture_axes: str = ""
+    ) -> Value:
         rng = np.random.default_rng([self._seed, index, self._positions[name], *step])
         chosen = self._ranges.get(name), self._values.get(name)
         return fill(
             self._specs[name],
-            Draw(name, self._hints[name], self._dimensions, shapes, style, index, rng, *chosen),
+            Draw(name, self._hints[name], self._dimensions, shapes, style, index, rng, *chosen, picture_axes),
         )

@@ -150,7 +150,7 @@ class Verification:
     def _run_aimed(self, tables: list[ChangedRows]) -> None:
         tally, comparer = self._tally, Comparer(self._job)
         elements = sum(row.metrics.elements for row in tally.deciding_rows if row.sample == row.step == 0)
-        aims = list(choose_aims(self._job.source, tables, elements))
+        aims = list(choose_aims(self._job.source, tables, elements, tally.evidence.has_idle_output))
         for aim in tracked(aims, "Samples aimed at the changes", len(aims)):
             sample = self._sampler.aimed(tally.samples, aim)
             if sample is None:

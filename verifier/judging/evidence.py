@@ -9,6 +9,7 @@ from partitioner.common.notation import natural_key
 from verifier.running.glimpses import Glimpse
 
 NEAR_ZERO = 1e-4
+_IDLE_BELOW = 0.01
 
 
 class Evidence:
@@ -36,6 +37,13 @@ class Evidence:
     @property
     def has_finite_output(self) -> bool:
         return any(seen.size for seen in self._seen.values())
+
+    @property
+    def has_idle_output(self) -> bool:
+        """As a detector's is, where it finds nothing."""
+        return any(
+            seen.low == seen.high or max(-seen.low, seen.high) < _IDLE_BELOW for seen in self._seen.values()
+        )
 
     def warnings(self) -> Iterator[str]:
         if self._stuck:

@@ -1,4 +1,4 @@
-"""Samples beyond the usual ones, for parts that were changed: at the changed rows, and at telling sizes."""
+"""More samples for parts that were changed: at the changed rows, at telling sizes, and to wake a model."""
 
 from __future__ import annotations
 
@@ -16,13 +16,17 @@ _MOST_ELEMENTS = 1 << 26  # in the tensors that are compared
 _LEAST_LIMIT = 16
 
 
-def choose_aims(source: Graph, tables: list[ChangedRows], elements: int) -> Iterator[Aim]:
+def choose_aims(
+    source: Graph, tables: list[ChangedRows], elements: int, has_idle_output: bool
+) -> Iterator[Aim]:
     """`elements` is the size of the first sample's compared tensors."""
     for rows in tables:
         lookup = rows.lookup
         if lookup.ids in source.inputs:
             ids = {lookup.ids: rows.numbers - lookup.offset}
-            yield Aim(f"the changed rows of {lookup.table!r}", lambda first: [first], ids)
+            yield Aim(f"the changed rows of {lookup.table!r}", ids=ids)
+    if has_idle_output:
+        yield Aim("a picture of marks", has_marks=True)
     yield Aim("odd sizes", lambda first: _resized(first, +1))
     yield Aim("odd sizes", lambda first: _resized(first, -1) if _has_images(source) else [])
     yield Aim("a batch of 1", lambda first: [first._replace(batch=1)])

@@ -31,6 +31,35 @@ def test_a_change_that_shows_only_at_some_sizes_fails(body, io, right, wrong):
     assert not result.passed and str(result.blame.sample) in result.run["aimed"]
 
 
+@pytest.mark.parametrize(
+    ("declared", "to_planes"),
+    [
+        ("float[N,3,H,W]", "p = Identity(x)"),
+        ("float[1,40,56,3]", "p = Transpose<perm=[0,3,1,2]>(x)"),
+        ("uint8[N,3,H,W]", "f = Cast<to=1>(x)  g = Div(f, half)  p = Sub(g, one)"),
+    ],
+)
+def test_a_detector_that_finds_nothing_in_noise_is_shown_marks(declared, to_planes):
+    # It looks for a light, even strip, such as the ground between two lines of print.
+    body = f"{to_planes}  c = Conv(p, strip, bias)  y = Sigmoid(c)"
+
+    def detector(strength):
+        weights = {"strip": np.full((1, 3, 3, 12), strength / 108, "f"), "bias": np.array([-62], "f")}
+        return build(body, f"({declared} x) => (float[?,1,?,?] y)", half=127.5, one=1.0, **weights)
+
+    assert verify(detector(100), detector(100.01), config="fp16").passed
+    result = verify(detector(100), detector(50), config="fp16")
+    assert not result.passed and result.blame.op == "Conv"
+    assert result.run["aimed"][str(result.blame.sample)] == "a picture of marks"
+
+
+@pytest.mark.parametrize("steering", [{"range": {"ids": (0, 999)}}, {"value": {"ids": 7}}])
+def test_no_sample_is_aimed_at_a_row_that_the_user_ruled_out(steering):
+    source, other = (build("y = Gather(table, ids)", IDS, table=table) for table in (TABLE, DAMAGED))
+    result = verify(source, other, **steering)
+    assert result.passed and any("rows of 'table': 1234" in warning for warning in result.warnings)
+
+
 def test_a_change_at_late_positions_fails():
     body = "n = Shape<start=1>(ids)  p = Slice(places, zero, n, zero)  e = Gather(table, ids)  y = Add(e, p)"
     places = normal(300, 8)
