@@ -92,7 +92,7 @@ class Pairing:
         self.pairs = {
             name: pairs.get(name, name) for name in inputs if self._theirs.has_tensor(pairs.get(name, name))
         }
-        self._live = set(self._theirs.live)
+        self._live, self._our_live = set(self._theirs.live), set(self._ours.live)
         self._claimed = set(self.pairs.values())
         self._dtypes: dict[str, int] = {}  # in which the part's ops make their results
         self._restored: set[str] = set()  # paired tensors that a layer has quantised and turned back
@@ -256,7 +256,7 @@ class Pairing:
     def _is_made_later(self, tensor: str, end: End, likeness: Callable[[str], Power]) -> bool:
         """Tell whether the part goes on to make the tensor, by name and no worse, as it does from a shard."""
         graph = self._ours
-        if tensor not in graph.producer or any(map(self._theirs.has_tensor, end.names)):
+        if graph.producer.get(tensor) not in self._our_live or any(map(self._theirs.has_tensor, end.names)):
             return False
         nodes, read = self.part.upto([tensor], self)
         if graph.producer[end.made] not in nodes:

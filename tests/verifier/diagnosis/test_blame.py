@@ -34,6 +34,12 @@ def test_blame_is_not_misled_by_a_name_that_a_fold_reused():
     assert verify(source, dense(u=W * 2, v=W.T)).blame.tensor == "y"
 
 
+def test_blame_is_not_misled_by_a_dead_cast_that_kept_the_name():
+    body = """h = Cast<to=10>(x)  a_half = MatMul(h, u)  a = Cast<to=1>(a_half)  r_half = Relu(a_half)
+              r = Cast<to=1>(r_half)  y = MatMul(r, v)"""
+    assert verify(dense(), build(body, IO, u=W.T.astype(np.float16), v=W), config="fp16").blame.tensor == "a"
+
+
 def test_blame_is_not_misled_by_layers_that_were_rescaled_against_each_other():
     body = "a = MatMul(x, u)  r = Relu(a)  b = MatMul(r, v)  y = Mul(b, k)"
     source, other = build(body, IO, u=W, v=W, k=1.0), build(body, IO, u=W * 8, v=W / 8, k=1.1)
