@@ -13,8 +13,9 @@ import numpy as np
 from partitioner.common.errors import SeamError, did_you_mean, quoted
 from partitioner.common.notation import format_shape, natural_key
 from partitioner.inputs.conforming import as_array, conform, each_tensor, is_plain, misfit
-from partitioner.inputs.fixed import without_fixed
+from partitioner.inputs.fixed import whole_value, without_fixed
 from partitioner.inputs.intake import Intake, Taken
+from partitioner.inputs.overrides import fitted, parse_value
 from partitioner.model.tensors import Array, TensorSpec, Value, Values, numpy_dtype
 
 _MAY_ROUND_TO = ("float64", "float32", "float16", "bfloat16", "complex64")
@@ -27,7 +28,7 @@ def fitted_samples(given: Mapping[str, Any], intake: Intake, where: str) -> Iter
         for name, value in _by_input_name(given, intake, where).items()
     }
     samples = (_shaped(sample, intake, where) for sample in _unstacked(values, intake, where))
-    return (without_fixed(sample, intake.fixed, where) for sample in samples)
+    return (without_fixed(_completed(sample, intake), intake.fixed, where) for sample in samples)
 
 
 def _by_input_name(given: Mapping[str, Any], intake: Intake, where: str) -> Mapping[str, Any]:
@@ -38,9 +39,8 @@ def _by_input_name(given: Mapping[str, Any], intake: Intake, where: str) -> Mapp
         for old, new in renamed.items():
             intake.note(Taken.POSITIONAL, f"{old} as {new!r}")
         return {renamed.get(name, name): value for name, value in given.items()}
-    missing = [
-        name for name in absent if name in intake.required and intake.required[name].kind != "optional"
-    ]
+    needed = {name for name, spec in intake.required.items() if spec.kind != "optional"}
+    missing = [name for name in absent if name in needed and name not in intake.spare]
     if unknown or missing:
         cause = f"has no input named {unknown[0]!r}" if unknown else f"also needs {quoted(missing)}"
         raise SeamError(
@@ -158,3 +158,27 @@ def _shaped(sample: Values, intake: Intake, where: str) -> Values:
         spec, what = intake.specs[name], f"{where}: input {name!r}"
         shaped[name] = conform(each_tensor(value, spec, what, partial(with_batch_axis, name)), spec, what)
     return shaped
+
+
+def _completed(sample: Values, intake: Intake) -> Values:
+    """Fill in the spare values. An open size is that of its namesake in the given inputs, or else 1."""
+    lacking = [name for name in intake.required if sample[name] is None and name in intake.spare]
+    if not lacking:
+        return sample
+    sizes = {
+        symbol: size
+        for name, value in sample.items()
+        if isinstance(value, np.ndarray)
+        for symbol, size in zip(
+            intake.graph.inputs.get(name, TensorSpec()).shape or (), value.shape, strict=False
+        )
+        if isinstance(symbol, str)
+    }
+    for name in lacking:
+        text, spec = intake.spare[name], intake.likely[name]
+        spec = fitted(name, spec, parse_value(name, text, spec))
+        sized = spec.map_dims(lambda size: size if isinstance(size, int) else sizes.get(size or "", 1))
+        sample[name] = whole_value(name, text, sized)
+        intake.spare_used.add(name)
+        intake.note(Taken.FILLED, repr(name))
+    return sample

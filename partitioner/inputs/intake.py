@@ -31,6 +31,7 @@ class Taken(Kind):
     BATCH_AXIS = "a batch axis of 1 was added to {cases}"
     STACK = "a stack was read as a sample for each row, since the batch size is 1: {cases}"
     REPEATED = "every sample of a stack has the one value given for {cases}"
+    FILLED = "where a sample lacked it, --value gave {cases}"
     PICTURES = "pictures were fed to {cases}"
     PICTURE_CHANGES = "some pictures were {cases}"
     FIRST_ONLY = "only the first {cases} samples were used"
@@ -67,6 +68,8 @@ class Intake:
         self.skipped: list[Path] = []
         self.remarks: list[str] = []  # warnings from whoever reads the samples
         self.are_chunks = False
+        self.spare: Mapping[str, object] = {}  # by input: what --value gives a sample that lacks it
+        self.spare_used: set[str] = set()
         self._cases: dict[Taken, dict[str, None]] = {}
 
     def require_only(self, names: Collection[str], are_chunks: bool) -> None:

@@ -149,16 +149,16 @@ def _verify(source: ModelSource, parts: ModelSource, options: VerifyOptions) -> 
     loop = _find_loop(graph, options)
     warnings += loop.warnings() if loop else ()
     intake = sizes.intake(graph, specs, options.images)
-    if loop is not None:
+    ranges, values = (parse_settings(steering.range, "--range"), parse_settings(steering.value, "--value"))
+    if loop is None:
+        intake.spare = values
+    else:
         intake.require_only(loop.leading, are_chunks=bool(loop.chunks))
     if not has_onnxruntime():
         warnings.append("onnxruntime is not installed, so onnx's slow ReferenceEvaluator stands in for it")
     report, export, recorded = options.files.report, options.board.export, options.board.recorded
     recordings = [] if recorded is None else sample_folders(Path(recorded).absolute())
     tasks = choose_tasks(graph, options.inputs, recordings, sizes, intake, loop)
-    if tasks.are_given and loop is None and any(value for _, value in steering.given()):
-        warnings.append("--range and --value steer generated inputs, and these were given")
-    ranges, values = (parse_settings(steering.range, "--range"), parse_settings(steering.value, "--value"))
     calibrated = {} if tasks.are_given else calibrated_ranges(graph, found.parts)
     warnings += (
         f"{name!r} was drawn from {low:.3g} to {high:.3g}, inside the range that the parts were "
@@ -184,6 +184,8 @@ def _verify(source: ModelSource, parts: ModelSource, options: VerifyOptions) -> 
         verification = Verification(Job(graph, found.parts, setup), named, options.work, folder)
         result = verification.run(tasks, describe_run(source, parts, options, setup), warnings)
         warnings = [*intake.warnings, *sizes.warnings, *result.warnings]
+        if tasks.are_given and loop is None and (ranges or values.keys() - intake.spare_used):
+            warnings.insert(0, "--range and --value steer generated inputs, and these were given")
         result = replace(result, notes=[*fixing.notes, *intake.notes, *result.notes], warnings=warnings)
         if report is not None and folder is not None:
             result = replace(result, report=Path(report), plan=describe_plan(result, whole, found))

@@ -70,12 +70,14 @@ def loaders_in_file(path: Path, intake: Intake) -> list[Loader]:
         return []
     if isinstance(kind, WholeSamples):
         return kind.loaders(path, intake)
-    if intake.only_input is None:
+    wanted = [name for name in intake.required if name not in intake.spare] or list(intake.required)
+    if len(wanted) != 1:
         raise SeamError(
-            f"{path} holds one array, but the model needs {quoted(intake.required)}",
-            f"Use an .npz file, or a folder with a NAME{path.suffix} for each input.",
+            f"{path} holds one array, but the model needs {quoted(wanted)}",
+            "Give the other inputs with --value NAME=V. Or use an .npz file, "
+            "or a folder with a file for each input, such as NAME.npy.",
         )
-    return [loader_of({intake.only_input: path}, intake)]
+    return [loader_of({wanted[0]: path}, intake)]
 
 
 def loader_of(files: Mapping[str, Path], intake: Intake) -> Loader:

@@ -105,6 +105,26 @@ def test_partition_checks_an_optimiser_on_pictures():
     assert "pictures were fed to 'x' as RGB, NCHW, (pixel - 0) / 2" in notes
 
 
+DETECTOR = "(float[N,3,H,W] x, float[N,2] scale, float[N,H,W] mask) => (float[N,3,H,W] y, float[N,2] z)"
+
+
+@pytest.mark.parametrize("file", ["a.png", "x_1.png"])
+def test_value_gives_the_inputs_that_a_picture_cannot(file):
+    Path("photos/a.png").rename(f"photos/{file}")
+    model = save(build("y = Mul(x, mask)  z = Neg(scale)", DETECTOR))
+    result = verify(model, model, inputs="photos", value={"scale": "0.5,2", "mask": 1}, export="out")
+    assert (result.verdict, result.warnings) == ("exact", [])
+    assert "where a sample lacked it, --value gave 'scale', 'mask'" in result.notes
+    scale, mask = (np.load(f"out/sample_0/model/input_{at}.npy") for at in (1, 2))
+    assert scale.tolist() == [[0.5, 2]] and np.array_equal(mask, np.ones((1, 6, 8)))
+
+
+def test_a_picture_for_a_model_with_more_inputs_is_told_to_use_value(refused):
+    save(build("y = Mul(x, mask)  z = Neg(scale)", DETECTOR))
+    message = refused("verify", "model.onnx", "model.onnx", "--inputs", "photos", "--value", "mask=1")
+    assert "the model needs 'x', 'scale'" in message and "--value NAME=V" in message
+
+
 def enormous(data):
     header = b"IHDR" + struct.pack(">II", 12000, 12000) + data[24:29]
     return data[:12] + header + struct.pack(">I", zlib.crc32(header)) + data[33:]
