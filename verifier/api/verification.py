@@ -95,7 +95,7 @@ class Verification:
             structure="modified" if changes or self._broken else "identical",
             blame=blame,
             warnings=warnings,
-            notes=[*tally.notes, *tally.recording_notes(), *tally.aim_notes()],
+            notes=[*tally.notes, *tally.recording_notes(), *tally.aim_notes(), *self._origin_notes(blame)],
             problems=list(map(Remark.of, tally.problems.values())),
             changes=list(map(Remark.of, changes)),
             parts=tally.summaries(job.setup.backends, suspect.part if suspect else None, self._found),
@@ -171,6 +171,14 @@ class Verification:
                 cause = f"the source does not run in pieces: {error.cause}"
         warnings.append(f"the layers were not ranked, as {cause}")
         return Layers([], [], [], [])
+
+    def _origin_notes(self, blame: Blame | None) -> list[str]:
+        task = self._suspicion.best.task if blame and self._suspicion.best else None
+        return (
+            [f"sample {task.number}, which shows the fault best, is {task.file}"]
+            if task and task.file
+            else []
+        )
 
     def _blame(self, changes: list[Finding]) -> tuple[Blame, Finding | None]:
         """Return the blame, and the problem that it tells if it could not be narrowed to a node."""

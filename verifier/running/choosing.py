@@ -42,11 +42,14 @@ def choose_tasks(
         return Tasks((Task(number, None, last) for number in range(total)), total, are_given=False)
     given = GivenSamples(inputs, intake)
     total = given.count or 0
+    samples = sizes.checked(given)
     if loop is None:
-        tasks: Iterator[Task] = itertools.starmap(Task, enumerate(sizes.checked(given)))
+        tasks: Iterator[Task] = (
+            Task(number, feeds, origin=where) for number, (where, feeds) in enumerate(samples)
+        )
     else:
         from verifier.running.loop.stream import looped_tasks
 
-        tasks = looped_tasks(loop, sizes.checked(given), intake.remarks)
+        tasks = looped_tasks(loop, (feeds for _, feeds in samples), intake.remarks)
         total = math.ceil(total / loop.steps) if loop.chunks else total
     return Tasks(itertools.islice(tasks, count), min(filter(None, (total, count)), default=0), are_given=True)

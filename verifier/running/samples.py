@@ -85,8 +85,9 @@ class Sampler:
                 remedy if isinstance(error, UnsupportedError) else "Repair it, or export it again.",
             ) from error
         except RunError as error:
+            which = f"{task.number} ({task.file})" if task.file else task.number
             raise SeamError(
-                f"the source {name} will not run on sample {task.number}: {error.cause}",
+                f"the source {name} will not run on sample {which}: {error.cause}",
                 "Check the sizes and values given with --inputs. Pictures are resized to any --shape.",
             ) from error
 

@@ -57,13 +57,14 @@ class InputSizes:
         }
         return Intake(graph, self._declared | fixed, likely, images, self._fixed)
 
-    def checked(self, samples: GivenSamples) -> Iterator[Values]:
+    def checked(self, samples: GivenSamples) -> Iterator[tuple[str, Values]]:
+        """Yield each sample with its origin."""
         for where, sample in samples.with_origins():
             for name, value in sample.items():
                 for item in value if isinstance(value, list) else [value]:
                     if isinstance(item, np.ndarray):
                         self._check(where, name, item.shape)
-            yield sample
+            yield where, sample
 
     @property
     def warnings(self) -> list[str]:

@@ -13,6 +13,12 @@ class Task(NamedTuple):
     feeds: Values | None  # None: generate them
     step: int | None = None  # in a loop, the last one to run
     chunks: Iterable[Values] = ()  # given for the steps after the first
+    origin: str = ""  # where the user's sample was read from
+
+    @property
+    def file(self) -> str | None:
+        """A sample that was given as arrays has only its number for an origin."""
+        return None if self.origin in ("", f"sample {self.number}") else self.origin
 
 
 class Tasks(NamedTuple):

@@ -125,6 +125,22 @@ def test_a_picture_for_a_model_with_more_inputs_is_told_to_use_value(refused):
     assert "the model needs 'x', 'scale'" in message and "--value NAME=V" in message
 
 
+def test_a_picture_on_which_the_source_will_not_run_is_named(refused):
+    Image.fromarray(PIXELS[:5]).save("photos/odd.png")
+    save(build("y = SpaceToDepth<blocksize=2>(x)", "(float[N,3,H,W] x) => (float[N,12,?,?] y)"))
+    message = refused("verify", "model.onnx", "model.onnx", "--inputs", "photos")
+    assert f"will not run on sample 1 ({Path('photos/odd.png')})" in message
+
+
+def test_the_picture_that_shows_a_fault_is_named():
+    Image.fromarray(PIXELS * 0).save("photos/0_black.png")
+    source, other = (
+        build(f"y = {op}(x)", "(float[N,3,H,W] x) => (float[N,3,H,W] y)") for op in ("Abs", "Neg")
+    )
+    notes = verify(source, other, inputs="photos").notes
+    assert f"sample 1, which shows the fault best, is {Path('photos/a.png')}" in notes
+
+
 def enormous(data):
     header = b"IHDR" + struct.pack(">II", 12000, 12000) + data[24:29]
     return data[:12] + header + struct.pack(">I", zlib.crc32(header)) + data[33:]
