@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from functools import cached_property
 from typing import Any
 
-from onnx import ModelProto, NodeProto, TensorProto, numpy_helper
+from onnx import NodeProto, TensorProto, numpy_helper
 
+from partitioner.inputs.flattened import Flattened
 from partitioner.model import protos
-from partitioner.model.graph import Graph
 from partitioner.model.storage.stored import is_on_disk
-from partitioner.shapes.inference import Types, infer_types
 
 Column = int | None  # a place on the last axis; None is all of them
 Categories = dict[Column, list[Any]]
@@ -26,17 +24,15 @@ _LISTS = {
 _PASSING = "Cast Identity Reshape Flatten Squeeze Unsqueeze Imputer StringNormalizer Tokenizer".split()
 
 
-def find_categories(graph: Graph, proto: ModelProto) -> dict[str, Categories]:
-    """Return the values that encoders know, by input and column. `proto` has its functions inlined."""
-    encoders = [node for node in protos.nested(proto.graph.node) if node.op_type in _LISTS and node.input]
-    if not encoders:
-        return {}
-    tracer = _Tracer(graph, proto)
+def find_categories(flat: Flattened) -> dict[str, Categories]:
+    """Return the values that encoders know, by input and column."""
+    encoders = [node for node in flat.nodes if node.op_type in _LISTS and node.input]
+    tracer = _Tracer(flat)
     found: dict[str, Categories] = {}
     # An encoder that refuses unknown values goes last, and so has the last word.
     for node in sorted(encoders, key=_is_strict):
         for name, column in tracer.origins(node.input[0]):
-            known = _known(node, graph.inputs[name].dtype == TensorProto.STRING)
+            known = _known(node, flat.inputs[name].dtype == TensorProto.STRING)
             columns = found.setdefault(name, {})
             earlier = columns.get(column, [])
             if _is_strict(node):
@@ -61,26 +57,20 @@ def _known(node: NodeProto, as_text: bool) -> list[Any]:
 
 
 class _Tracer:
-    def __init__(self, graph: Graph, proto: ModelProto) -> None:
-        self._graph = graph
-        self._makers = {name: node for node in protos.nested(proto.graph.node) for name in node.output}
-        self._weights = {
-            tensor.name: tensor for body in protos.all_graphs(proto) for tensor in body.initializer
-        }
-
-    @cached_property
-    def _types(self) -> Types:
-        return infer_types(self._graph)
+    def __init__(self, flat: Flattened) -> None:
+        self._flat = flat
 
     def origins(self, tensor: str) -> list[tuple[str, Column]]:
         places: list[tuple[str, Column]] = [(tensor, None)]
         seen = set(places)
         for name, column in places:
-            for place in self._before(self._makers[name], name, column) if name in self._makers else ():
+            for place in (
+                self._before(self._flat.makers[name], name, column) if name in self._flat.makers else ()
+            ):
                 if place not in seen:
                     seen.add(place)
                     places.append(place)
-        return [(name, column) for name, column in places if name in self._graph.inputs]
+        return [(name, column) for name, column in places if name in self._flat.inputs]
 
     def _before(self, node: NodeProto, name: str, column: Column) -> Iterator[tuple[str, Column]]:
         """Yield where a column of one of the node's outputs comes from."""
@@ -125,14 +115,11 @@ class _Tracer:
 
     def _width(self, name: str, axis: int) -> int | None:
         """Return a tensor's number of columns, if `axis` is the one that they lie along."""
-        shape = self._types[name].shape if name in self._types else None
+        shape = self._flat.types[name].shape if name in self._flat.types else None
         return shape[-1] if shape and axis in (-1, len(shape) - 1) and isinstance(shape[-1], int) else None
 
     def _numbers(self, node: NodeProto, position: int) -> Any:
-        name = node.input[position] if position < len(node.input) else ""
-        tensor = (
-            protos.constant_tensor(self._makers[name]) if name in self._makers else self._weights.get(name)
-        )
+        tensor = self._flat.constant(node.input[position]) if position < len(node.input) else None
         return (
             None if tensor is None or is_on_disk(tensor) else numpy_helper.to_array(tensor).ravel().tolist()
         )

@@ -2,23 +2,22 @@
 
 from __future__ import annotations
 
-import contextlib
 import re
 from collections import Counter
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any
 
-from onnx import ModelProto, NodeProto, TensorProto, inliner, numpy_helper
+from onnx import NodeProto, TensorProto, numpy_helper
 
 from partitioner.inputs.attention import CACHE_OPERANDS, head_size
 from partitioner.inputs.categories import Categories, find_categories
+from partitioner.inputs.flattened import Flattened
 from partitioner.model import protos
 from partitioner.model.graph import Graph
+from partitioner.model.quantisation import CONVERTERS
 from partitioner.model.storage.stored import is_on_disk
 from partitioner.model.tensors import TensorSpec, is_float, is_integer
 from partitioner.runtime.windows import window_of
-from partitioner.shapes.inference import Types, infer_types
 
 # Ops whose output holds the values of these operands; None is all of them.
 _CARRIERS: dict[str, tuple[int, ...] | None] = {"Concat": None, "Where": (1, 2)}
@@ -49,7 +48,6 @@ _ROLE_BY_NAME = {
     "positive": r"scale|speed|temperature|sigma|(^|_)(std|var|variance)($|_)",
 }
 _BROADCASTING = ("Add", "Sub", "Mul", "Div", "LayerNormalization", "RMSNormalization")
-_CONVERTERS = ("Cast", "Identity", "DequantizeLinear", "QuantizeLinear")
 _ROLE_ORDER = ("length", "mask", "positive", "count")
 
 
@@ -68,18 +66,14 @@ class Hint:
 
 
 def find_hints(graph: Graph) -> dict[str, Hint]:
-    proto = graph.model.proto
-    if proto.functions:
-        with contextlib.suppress(Exception):
-            proto = inliner.inline_local_functions(proto)
-    uses, categories = _Uses(graph, proto), find_categories(graph, proto)
+    flat = Flattened(graph)
+    uses, categories = _Uses(flat), find_categories(flat)
     hints = {name: uses.hint(name, spec.leaf) for name, spec in graph.inputs.items()}
-    may_branch = any(node.op_type == "If" for node in protos.all_nodes(graph.model.proto))
-    counts_masks = any(node.op_type == "GroupQueryAttention" for node in protos.all_nodes(graph.model.proto))
+    ops = {node.op_type for node in protos.all_nodes(graph.model.proto)}
     has_tokens = any(hint.limit for hint in hints.values())
     for name, hint in hints.items():
-        hint.may_branch, hint.categories = may_branch, categories.get(name, {})
-        hint.is_counted = counts_masks and hint.role == "mask"
+        hint.may_branch, hint.categories = "If" in ops, categories.get(name, {})
+        hint.is_counted = "GroupQueryAttention" in ops and hint.role == "mask"
         # A float vector beside token ids conditions the model. Real ones are small, and large ones derail it.
         if has_tokens and not hint.role and is_float(graph.inputs[name].dtype):
             hint.role = "embedding" if len(graph.inputs[name].shape or ()) <= 2 else ""
@@ -94,17 +88,10 @@ def weight_sizes(graph: Graph) -> list[int]:
 
 
 class _Uses:
-    """Who reads what, at any depth. Scopes are ignored: a wrong hint costs only another attempt."""
+    """Follows an input to the nodes that read it."""
 
-    def __init__(self, graph: Graph, proto: ModelProto) -> None:
-        self._graph, self._inputs = graph, graph.inputs
-        self._readers: dict[str, list[tuple[NodeProto, int]]] = {}
-        self._producers: dict[str, NodeProto] = {}
-        self._weights = {t.name: t for body in protos.all_graphs(proto) for t in body.initializer}
-        for node in protos.nested(proto.graph.node):
-            self._producers.update(dict.fromkeys(node.output, node))
-            for position, name in enumerate(node.input):
-                self._readers.setdefault(name, []).append((node, position))
+    def __init__(self, flat: Flattened) -> None:
+        self._flat = flat
 
     def hint(self, name: str, spec: TensorSpec) -> Hint:
         hint, roles = Hint(sizes=self._sizes(name)), set()
@@ -112,7 +99,7 @@ class _Uses:
         pending, seen = [(name, 0)], {name}
         while pending:
             current, offset = pending.pop()
-            for node, position in self._readers.get(current, ()):
+            for node, position in self._flat.readers.get(current, ()):
                 roles.add(self._note_use(hint, node, position, offset))
                 for onward, shift in self._carried(node, position, is_integer(spec.dtype)):
                     if onward and onward not in seen:
@@ -164,10 +151,10 @@ class _Uses:
 
     def _sizes(self, name: str) -> dict[int, int]:
         sizes: dict[int, int] = {}
-        for node, position in self._readers.get(name, ()):
+        for node, position in self._flat.readers.get(name, ()):
             if node.op_type in _BROADCASTING and position < 2 <= len(node.input):
                 other = node.input[1 - position]
-                shape = () if other in self._inputs else self._shape(other)
+                shape = () if other in self._flat.inputs else self._shape(other)
                 axes = enumerate(shape, -len(shape))
                 sizes |= {axis: size for axis, size in axes if isinstance(size, int) and size > 1}
             shape = self._shape(node.input[1]) if position == 0 and len(node.input) > 1 else ()
@@ -184,7 +171,7 @@ class _Uses:
         return sizes
 
     def _note_attention(self, hint: Hint, name: str, spec: TensorSpec) -> None:
-        for node, position in self._readers.get(name, ()):
+        for node, position in self._flat.readers.get(name, ()):
             if position in CACHE_OPERANDS.get((protos.domain_of(node), node.op_type), ()):
                 hint.is_cache = True
                 is_open = spec.shape and not isinstance(spec.shape[-1], int)
@@ -195,33 +182,28 @@ class _Uses:
 
     def _last_axis(self, name: str) -> tuple[int, bool] | None:
         """Return a tensor's last size, and whether the heads have an axis of their own."""
-        maker = self._producers.get(self._origin(name, ("Add", "Cast", "Identity"))[0])
+        maker = self._flat.makers.get(self._origin(name, ("Add", "Cast", "Identity"))[0])
         if maker is not None and maker.op_type in ("MatMul", "MatMulNBits"):
             width = protos.attribute(maker, "N") or (None, *self._shape(maker.input[1]))[-1]
-            if isinstance(width, int) and maker.input[1] not in self._inputs:
+            if isinstance(width, int) and maker.input[1] not in self._flat.inputs:
                 return width, False
-        shape = self._types.get(name, TensorSpec()).shape
+        shape = self._flat.types.get(name, TensorSpec()).shape
         return (shape[-1], len(shape) == 4) if shape and isinstance(shape[-1], int) else None
-
-    @cached_property
-    def _types(self) -> Types:
-        return infer_types(self._graph)
 
     def _origin(self, name: str, through: tuple[str, ...]) -> tuple[str, TensorProto | None]:
         for _ in range(8):
-            node = self._producers.get(name)
+            node = self._flat.makers.get(name)
             if node is None or node.op_type not in through or not node.input:
                 break
             name = node.input[0]
-        made = self._producers.get(name)
-        return name, self._weights.get(name) if made is None else protos.constant_tensor(made)
+        return name, self._flat.constant(name)
 
     def _shape(self, name: str) -> tuple[Any, ...]:
-        name, tensor = self._origin(name, _CONVERTERS)
+        name, tensor = self._origin(name, CONVERTERS)
         if tensor is not None:
             return tuple(tensor.dims)
         # A table that is tied to the output's weight is a view of that.
-        maker = self._producers.get(name)
+        maker = self._flat.makers.get(name)
         if (
             maker is not None
             and maker.op_type == "Transpose"
@@ -235,10 +217,10 @@ class _Uses:
                 return tuple(
                     size if size > 0 else None for size in numpy_helper.to_array(sizes).ravel().tolist()
                 )
-        return self._inputs.get(name, TensorSpec()).shape or ()
+        return self._flat.inputs.get(name, TensorSpec()).shape or ()
 
     def _stored_shape(self, name: str) -> tuple[int, ...]:
-        _, tensor = self._origin(name, _CONVERTERS)
+        _, tensor = self._origin(name, CONVERTERS)
         return () if tensor is None else tuple(tensor.dims)
 
     def _scalar(self, name: str) -> float | None:

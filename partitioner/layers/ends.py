@@ -8,9 +8,8 @@ from typing import NamedTuple
 from onnx import NodeProto
 
 from partitioner.model.graph import Graph
-from partitioner.model.quantisation import QUANTISING_OPS, plain_op
+from partitioner.model.quantisation import CONVERTERS, QUANTISING_OPS, plain_op
 
-CONVERTERS = ("QuantizeLinear", "DequantizeLinear", "Cast", "Identity")
 _INTEGER_PRODUCTS = ("MatMulInteger", "ConvInteger")
 _INTEGER_STEPS = ("DynamicQuantizeLinear", *_INTEGER_PRODUCTS)
 

@@ -26,6 +26,12 @@ _MOVERS = frozenset(
     "Identity Reshape Flatten Squeeze Unsqueeze Transpose Slice Split Gather Expand Tile Pad Concat MaxPool "
     "Resize DepthToSpace SpaceToDepth".split()
 )
+CONVERTERS = (
+    "QuantizeLinear",
+    "DequantizeLinear",
+    "Cast",
+    "Identity",
+)  # they change only how a value is stored
 QUANTISING_OPS = frozenset([*_RESULT_SCALE, *_ACCUMULATING]) | frozenset(
     "DequantizeLinear DynamicQuantizeLinear DynamicQuantizeMatMul MatMulIntegerToFloat MatMulNBits "
     "GatherBlockQuantized QAttention DynamicQuantizeLSTM".split()

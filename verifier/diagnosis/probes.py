@@ -12,7 +12,6 @@ from onnx import NodeProto
 
 from partitioner.common.errors import LoadError, RunError, counted, quoted
 from partitioner.common.progress import tracked
-from partitioner.layers.ends import CONVERTERS
 from partitioner.layers.pairing import Layer, Pairing
 from partitioner.layers.stretches import Stretches
 from partitioner.metrics.closeness import scale_of, widened
@@ -24,6 +23,7 @@ from partitioner.metrics.power import power_of
 from partitioner.metrics.precision import dtype_of
 from partitioner.model import protos
 from partitioner.model.graph import Graph
+from partitioner.model.quantisation import CONVERTERS
 from partitioner.model.tensors import Value, Values, is_float
 from partitioner.parts.findings import Finding
 from partitioner.parts.part import Part

@@ -9,8 +9,8 @@ from functools import partial, reduce
 
 import numpy as np
 
-from partitioner.layers.ends import CONVERTERS
 from partitioner.model.graph import Graph
+from partitioner.model.quantisation import CONVERTERS
 from verifier.diagnosis.curve import counts_to_try, restore
 from verifier.diagnosis.survey import Survey, survey
 from verifier.diagnosis.weighing import Weighed, added, least_db, weigh
