@@ -19,12 +19,13 @@ from verifier.diagnosis.probes import probe_changes
 from verifier.diagnosis.ranking import Shortlist, rank_layers
 from verifier.judging.advice import atol_advice, data_advice, preset_advice, rule_advice, wiring_advice
 from verifier.judging.conversions import Conversions
+from verifier.judging.hashes import as_written, files_with_hashes, hash_warnings
 from verifier.judging.interface import frozen_boundaries, reordered_interfaces
 from verifier.judging.steps import token_warnings
 from verifier.judging.structure import Change, find_changes
 from verifier.judging.tally import Tally
 from verifier.judging.verdict import decide
-from verifier.judging.warnings import as_written, files_with_hashes, hash_warnings, run_warnings
+from verifier.judging.warnings import run_warnings
 from verifier.results.layers import Layers
 from verifier.results.records import Blame, Remark, Result
 from verifier.running.aims import choose_aims

@@ -40,7 +40,6 @@ from verifier.api.options import (
 )
 from verifier.api.provenance import describe_run
 from verifier.api.verification import Verification
-from verifier.judging.warnings import sizes_fixed_by_parts
 from verifier.report.folder import write_report
 from verifier.report.plan import describe_plan
 from verifier.report.summary import summary
@@ -49,6 +48,7 @@ from verifier.running.calibrated import calibrated_ranges
 from verifier.running.choosing import choose_tasks
 from verifier.running.fixing import find_fixing
 from verifier.running.job import Job, Setup
+from verifier.running.made_for import sizes_fixed_by_parts
 from verifier.running.naming import with_source_names
 from verifier.running.recordings import sample_folders
 from verifier.running.sizes import InputSizes

@@ -11,8 +11,8 @@ from partitioner.parts.loading import PartSet
 from partitioner.parts.part import Part
 from partitioner.shapes.inference import infer_types
 from verifier.judging.structure import Change
-from verifier.judging.warnings import sizes_fixed_by_parts
 from verifier.running.job import Job
+from verifier.running.made_for import sizes_fixed_by_parts
 
 
 def frozen_boundaries(job: Job, parts: list[Part]) -> Iterator[Finding]:
