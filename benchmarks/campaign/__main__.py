@@ -132,14 +132,13 @@ def report(records):
         counts = [len(correct), sum(r["verdict"] == "fail" for r in correct), len(faults), len(harmful)]
         print(f"| {form} |", *(f"{n} |" for n in (*counts, fates["failed"], fates["named"], fates["silent"])))
     failed = [r for r in records if r["fault"] and r["verdict"] == "fail"]
-    gross = [
-        r for r in failed if r["form"] in ("float16", "int8") and r["harmful"] and r["sqnr"] < GROSS_BELOW_DB
-    ]
+    lowered = [r for r in records if r["fault"] and r["form"] in ("float16", "int8")]
+    gross = [r for r in lowered if r["harmful"] and r["sqnr"] < GROSS_BELOW_DB]
     for words, trials in (
         ("faults that failed", failed),
         ("gross faults among float16 or int8 layers", gross),
     ):
-        right = sum(bool(set(r["blame"][:2]) & set(r["guilty"])) for r in trials)
+        right = sum(bool(set(r["blame"][:2]) & set(r["guilty"])) for r in trials if r["blame"])
         print(f"Of {len(trials)} {words}, {right} were blamed on their node.")
 
 
