@@ -26,12 +26,8 @@ _MOVERS = frozenset(
     "Identity Reshape Flatten Squeeze Unsqueeze Transpose Slice Split Gather Expand Tile Pad Concat MaxPool "
     "Resize DepthToSpace SpaceToDepth".split()
 )
-CONVERTERS = (
-    "QuantizeLinear",
-    "DequantizeLinear",
-    "Cast",
-    "Identity",
-)  # they change only how a value is stored
+# Ops that change only how a value is stored.
+CONVERTERS = ("QuantizeLinear", "DequantizeLinear", "Cast", "Identity")
 QUANTISING_OPS = frozenset([*_RESULT_SCALE, *_ACCUMULATING]) | frozenset(
     "DequantizeLinear DynamicQuantizeLinear DynamicQuantizeMatMul MatMulIntegerToFloat MatMulNBits "
     "GatherBlockQuantized QAttention DynamicQuantizeLSTM".split()

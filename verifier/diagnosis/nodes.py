@@ -20,7 +20,8 @@ from partitioner.metrics.figures import Metrics, Objection
 from partitioner.metrics.gates import GROSS_SQNR
 from partitioner.metrics.limits import Limits
 from partitioner.metrics.meaning import Judge
-from partitioner.model.tensors import dtype_name, numpy_dtype
+from partitioner.metrics.precision import dtype_of
+from partitioner.model.tensors import dtype_name, is_float, numpy_dtype
 from partitioner.parts.findings import Finding
 from partitioner.parts.manifest import RAISE_OPSET
 from partitioner.parts.part import Part
@@ -60,12 +61,19 @@ class Tracer:
         self._strays: list[float] = []  # the own SQNR of each layer that differs
 
     def breaking(self, parts: list[Part], blame: Blame) -> Blame:
-        """For a part that will not run, take the first layer that does not either, or that is far off."""
-        wrong = None
+        """For a part that will not run, take the first layer that does not either, or that is far off.
+
+        Wrong sizes or indices stop a part more often than wrong floats do, and rounding hardly ever does.
+        """
+        wrong, rank = None, (True, float(_DIFFERS_DB))
         for lead in self._leads(parts, will_not_run=True):
-            if lead.layer.own.db == -math.inf:
+            layer = lead.layer
+            if layer.own.db == -math.inf:
                 return self._blamed(lead, blame)
-            wrong = wrong or (lead if lead.layer.own.db < _DIFFERS_DB else None)
+            holds_floats = is_float(dtype_of(layer.ref))
+            own_rank = holds_floats, layer.own.db if holds_floats else 0
+            if own_rank < rank:
+                wrong, rank = lead, own_rank
         return blame if wrong is None else self._blamed(wrong, blame)
 
     def costliest(self, parts: list[Part], failing: list[Row], blame: Blame) -> Blame:

@@ -40,6 +40,16 @@ def test_blame_is_not_misled_by_a_dead_cast_that_kept_the_name():
     assert verify(dense(), build(body, IO, u=W.T.astype(np.float16), v=W), config="fp16").blame.tensor == "a"
 
 
+def test_a_part_that_will_not_run_is_blamed_on_its_wrong_sizes_and_not_on_rounding():
+    body = """a = MatMul(x, u)  n = Shape<end=1>(a)  sizes = Concat<axis=0>(@)  b = Reshape(a, sizes)
+              y = MatMul(b, v)"""
+    source, other = (
+        build(body.replace("@", order), "(float[N,16] x) => (float[N,16] y)", u=u, v=W, m=np.array([16]))
+        for order, u in (("n, m", W), ("m, n", np.round(W * 20) / 20))
+    )
+    assert verify(source, other, config="int8").blame.tensor == "sizes"
+
+
 def test_blame_is_not_misled_by_layers_that_were_rescaled_against_each_other():
     body = "a = MatMul(x, u)  r = Relu(a)  b = MatMul(r, v)  y = Mul(b, k)"
     source, other = build(body, IO, u=W, v=W, k=1.0), build(body, IO, u=W * 8, v=W / 8, k=1.1)
