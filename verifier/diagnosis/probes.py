@@ -27,6 +27,7 @@ from partitioner.model.quantisation import CONVERTERS
 from partitioner.model.tensors import Value, Values, is_float
 from partitioner.parts.findings import Finding
 from partitioner.parts.part import Part
+from verifier.diagnosis.rounding import is_misrounded
 from verifier.diagnosis.stimuli import is_strided, stimuli, thresholds_of
 from verifier.diagnosis.walking import LayerWalk, Sides, changed_names
 from verifier.running.job import Job
@@ -36,6 +37,7 @@ from verifier.running.tables import ChangedRows
 _MOST_NAMED = 5
 _SAME_DB, _WIDE_DB, _WIDE_HALF_DB = 100, 40, 20
 _BEYOND_ROUNDING_DB = 20
+_NOISY_DB = 30  # for an 8-bit layer
 _NEGLIGIBLE = 1e-4  # of the size that the result has on a real sample
 _MOST_WIDENINGS = 8
 _MOST_SETTINGS = 8
@@ -122,6 +124,9 @@ class _Probe:
 
     def _on_the_sample(self) -> str | None:
         layer, least = self._layer, self._least_db
+        is_noisy = layer.is_quantised and GROSS_SQNR <= layer.own.db < _NOISY_DB
+        if is_noisy and is_misrounded(self._job.source, self._part.graph, layer):
+            return f"its SQNR is {layer.own.db:.3g} dB, and its weight is not the source's, rounded"
         if least is not None and layer.own.db >= least:
             return None
         judge = Judge(self._job.source, self._walk.source.__getitem__)
