@@ -22,6 +22,7 @@ _DEFAULTS = {
 }
 _NARROWER = (0.25, 0.05)  # 8 bits and fewer: about one step
 _MOST_SAMPLED = 1 << 16
+_MOST_COPIED = 1 << 15  # bytes; up to here, comparing copies is quicker than comparing in place
 LEAST_FILLER, _FILLER_GAP = 9e3, 100
 NO_ACTIVATION, ALWAYS_FILLER = 1e8, 1e30
 CHUNK_ELEMENTS = 1 << 16
@@ -118,16 +119,20 @@ def widened(array: Array) -> Array:
         return array.astype(np.complex128 if array.dtype.kind == "c" else np.float64)
 
 
-def chunks(*arrays: Array) -> Iterator[tuple[Array, ...]]:
-    """Walk arrays of one shape in step, a chunk at a time."""
-    flat = [array.reshape(-1) for array in arrays]
-    for start in range(0, flat[0].size, CHUNK_ELEMENTS):
-        yield tuple(array[start : start + CHUNK_ELEMENTS] for array in flat)
+def chunks_of(array: Array) -> Iterator[Array]:
+    flat = array.reshape(-1)
+    for start in range(0, flat.size, CHUNK_ELEMENTS):
+        yield flat[start : start + CHUNK_ELEMENTS]
+
+
+def chunks(got: Array, ref: Array) -> Iterator[tuple[Array, Array]]:
+    """Walk two arrays of one shape in step."""
+    return zip(chunks_of(got), chunks_of(ref), strict=True)
 
 
 def is_identical(got: Value, ref: Value) -> bool:
     """Compare bit for bit."""
-    return _all_leaves(got, ref, _same_bits)
+    return got is ref or _all_leaves(got, ref, _same_bits)
 
 
 def is_close(got: Value, ref: Value) -> bool:
@@ -151,7 +156,13 @@ def _all_leaves(got: Value, ref: Value, agree: Callable[[Array, Array], bool]) -
 def _same_bits(got: Array, ref: Array) -> bool:
     if array_dtype(ref) == TensorProto.STRING:
         return bool(got.tolist() == ref.tolist())
-    return got is ref or all(a.tobytes() == b.tobytes() for a, b in chunks(got, ref))
+    if ref.nbytes <= _MOST_COPIED:
+        return got.tobytes() == ref.tobytes()
+    return all((_bytes_of(a) == _bytes_of(b)).all() for a, b in chunks(got, ref))
+
+
+def _bytes_of(chunk: Array) -> Array:
+    return np.ascontiguousarray(chunk).view(np.uint8)
 
 
 def _within_default(got: Array, ref: Array) -> bool:

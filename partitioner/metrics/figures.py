@@ -80,8 +80,13 @@ class Metrics:
     @property
     def reason(self) -> str:
         """The complaint, with the tolerance that this one tensor of this one sample would need."""
-        is_mendable = self.fails_only_by(Objection.VALUES) and self.passing_atol is not None
-        return f"{self.complaint}; --atol {self.passing_atol:g} would pass" if is_mendable else self.complaint
+        remedy = f"; --atol {self.passing_atol:g} would pass" if self.is_mendable else ""
+        return self.complaint + remedy
+
+    @property
+    def is_mendable(self) -> bool:
+        """It fails, and a larger atol is all that it needs."""
+        return self.passing_atol is not None and self.fails_only_by(Objection.VALUES)
 
     @property
     def complaint(self) -> str:
@@ -96,7 +101,9 @@ class Metrics:
     @property
     def is_beyond_figures(self) -> bool:
         """It differs in shape, in type, in text or in being finite, and no error or SQNR measures that."""
-        kinds = () if self.is_own_fault else [objection.kind for objection in self.objections]
+        if not self.objections or self.is_own_fault:
+            return False
+        kinds = [objection.kind for objection in self.objections]
         is_text = Objection.UNEQUAL in kinds and self.max_abs_error is None
         return is_text or Objection.UNLIKE in kinds or Objection.NOT_FINITE in kinds
 

@@ -13,8 +13,9 @@ from partitioner.metrics.closeness import HALF_TYPES, LEAST_FILLER, is_identical
 from partitioner.metrics.figures import Metrics, Objection
 from partitioner.metrics.forms import PLAIN, Form, form_of
 from partitioner.metrics.gates import limits_in_force
+from partitioner.metrics.leaves import describe_shape
 from partitioner.metrics.limits import Limits
-from partitioner.metrics.measuring import Squashed, as_converted, describe_shape, measure, set_agreement
+from partitioner.metrics.measuring import Squashed, as_converted, measure, measure_identical, set_agreement
 from partitioner.metrics.precision import adapted, dtype_of, half_between
 from partitioner.model import protos
 from partitioner.model.graph import Graph
@@ -55,7 +56,7 @@ class Judge:
             return measure(got, ref, limits, precision=precision, ranked=is_output)
         picker = self._picker(name, ref)
         if (form is None or form == self.form(name, ref)) and is_identical(got, ref):
-            metrics = measure(ref, ref, limits, precision=precision, ranked=is_output)
+            metrics = measure_identical(ref, limits, precision=precision, ranked=is_output)
             if picker is not None or (form and form.quantisation):
                 # Had they differed, it is the scores or the real values that would have been judged.
                 is_list = picker is not None and picker.op_type == "TopK"

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
 from dataclasses import replace
 from enum import Enum, auto
 
@@ -14,6 +13,7 @@ from partitioner.common.notation import format_shape
 from partitioner.metrics.channels import ChannelGroup, small_groups
 from partitioner.metrics.closeness import (
     chunks,
+    chunks_of,
     coarsest_tolerance,
     cosine,
     decibels,
@@ -23,6 +23,7 @@ from partitioner.metrics.closeness import (
 )
 from partitioner.metrics.figures import HISTOGRAM_DECADES, Metrics, Objection
 from partitioner.metrics.gates import Gates, limits_in_force
+from partitioner.metrics.leaves import Unlike, describe_shape, leaves, tensors_in
 from partitioner.metrics.limits import Limits
 from partitioner.metrics.precision import adapted, dtype_of, half_between
 from partitioner.model.tensors import Array, Value, array_dtype, dtype_name, is_float
@@ -39,10 +40,6 @@ class Squashed(Enum):
     SOFTMAX = auto()
 
 
-class Unlike(Exception):
-    """The two values differ in kind, length, keys, shape or dtype."""
-
-
 def measure(
     got: Value,
     ref: Value,
@@ -53,7 +50,9 @@ def measure(
     squashed: Squashed | None = None,
 ) -> Metrics:
     """`precision` is a coarser dtype that `got` has been through; `ranked` asks for top-1 agreement."""
-    metrics = Metrics(shape=describe_shape(got))
+    if is_identical(got, ref):
+        return measure_identical(ref, limits, precision=precision, ranked=ranked)
+    metrics = Metrics("pass", describe_shape(got))
     try:
         pairs = list(leaves(got, ref))
     except Unlike as difference:
@@ -64,20 +63,13 @@ def measure(
     dtype = array_dtype(pairs[0][2]) if pairs else 0
     metrics.dtype = dtype_name(dtype) if pairs else ""
     sums = _Sums(metrics, limits, precision, squashed)
-    is_exact = is_identical(got, ref)
     with np.errstate(all="ignore"):
         for where, got_leaf, ref_leaf in pairs:
-            if is_exact:
-                sums.add_identical(ref_leaf)
-            else:
-                sums.add(where, got_leaf, ref_leaf)
-        if ranked and isinstance(ref, np.ndarray):
-            _rank(metrics, got, ref, is_exact)
+            sums.add(where, got_leaf, ref_leaf)
+        if ranked and _holds_scores(ref):
+            set_agreement(metrics, got.argmax(-1), ref.argmax(-1))
         sums.finish()
     metrics.limits = limits_in_force(limits, dtype, precision, ranked and metrics.top1_agreement is None)
-    if is_exact:
-        return metrics
-    metrics.status = "pass"
     if sums.unequal:
         kind = Objection.NOT_FINITE if sums.is_float else Objection.UNEQUAL
         metrics.objections = (kind(count=sums.unequal, elements=metrics.elements),)
@@ -90,6 +82,27 @@ def measure(
     if metrics.objections:
         metrics.status = "fail"
         metrics.histogram = sums.histogram.tolist() if sums.histogram.any() else None
+    return metrics
+
+
+def measure_identical(ref: Value, limits: Limits, *, precision: int = 0, ranked: bool = False) -> Metrics:
+    """Return the figures of a value that has every bit of the source's, which needs no sums."""
+    metrics, dtype = Metrics("exact", describe_shape(ref), tolerance_used=0), 0
+    for array in tensors_in(ref):
+        dtype = array_dtype(array)
+        metrics.dtype = dtype_name(dtype)
+        metrics.elements += array.size
+        for chunk in chunks_of(array) if is_float(dtype) else ():
+            if np.count_nonzero(np.isfinite(chunk)) < chunk.size:
+                metrics.nan_count += int(np.isnan(chunk).sum())
+                metrics.inf_count += int(np.isinf(chunk).sum())
+    metrics.ref_nan_count, metrics.ref_inf_count = metrics.nan_count, metrics.inf_count
+    if metrics.elements and dtype != TensorProto.STRING:
+        metrics.max_abs_error = metrics.mean_abs_error = metrics.max_rel_error = metrics.mse = 0.0
+        metrics.cosine, metrics.sqnr_db = 1.0, math.inf
+    if ranked and _holds_scores(ref):
+        metrics.top1_rows, metrics.top1_agreement = ref.size // ref.shape[-1], 1.0
+    metrics.limits = limits_in_force(limits, dtype, precision, ranked and metrics.top1_agreement is None)
     return metrics
 
 
@@ -107,40 +120,9 @@ def as_converted(metrics: Metrics, limits: Limits) -> Metrics:
     return metrics.failed(Objection.CONVERTED()) if limits.exact else replace(metrics, status="pass")
 
 
-def describe_shape(value: Value) -> str:
-    if isinstance(value, list | dict):
-        return f"{'sequence' if isinstance(value, list) else 'map'} of {len(value)}"
-    return "empty" if value is None else format_shape(np.shape(value))
-
-
-def leaves(got: Value, ref: Value, where: str = "") -> Iterator[tuple[str, Array, Array]]:
-    """Pair up the tensors inside two values."""
-    if isinstance(ref, dict) and isinstance(got, dict):
-        if got.keys() != ref.keys():
-            raise Unlike(f"{where} the keys differ: {sorted(map(str, got.keys() ^ ref.keys()))[:5]}".strip())
-        got, ref = (_map_values([side[key] for key in ref]) for side in (got, ref))
-    if isinstance(ref, list) and isinstance(got, list) and len(got) == len(ref):
-        for position, pair in enumerate(zip(got, ref, strict=True)):
-            yield from leaves(*pair, f"{where}[{position}]")
-    elif describe_shape(got) != describe_shape(ref):
-        raise Unlike(
-            f"{where} it is {describe_shape(got)}, and the source's is {describe_shape(ref)}".strip()
-        )
-    elif ref is not None:
-        got, ref = np.asarray(got), np.asarray(ref)
-        if array_dtype(got) != array_dtype(ref):
-            ours, theirs = dtype_name(array_dtype(got)), dtype_name(array_dtype(ref))
-            raise Unlike(f"{where} it is {ours}, and the source's is {theirs}".strip())
-        yield where, got, ref
-
-
-def _map_values(values: list[Value]) -> Array:
-    """Runtimes hand a map's float32 values over as Python floats."""
-    array = np.array(values)
-    return array.astype(np.float32) if array.dtype == np.float64 else array
-
-
 class _Sums:
+    """Adds up the differences between the tensors of two values, and fills in `metrics`."""
+
     def __init__(self, metrics: Metrics, limits: Limits, precision: int, squashed: Squashed | None) -> None:
         self._metrics, self._limits, self._precision, self._squashed = metrics, limits, precision, squashed
         self.groups: list[ChannelGroup] = []
@@ -153,15 +135,6 @@ class _Sums:
         self._sums = np.zeros(6)  # |error|, error²; then without a mask's filler: error², ref², got², got·ref
         self._masked_from = math.inf
         self._peaks = np.zeros(3)  # |error|, relative error, atol that would pass
-
-    def add_identical(self, ref: Array) -> None:
-        metrics = self._metrics
-        metrics.elements += ref.size
-        self._count += 0 if ref.dtype.kind in "OUS" else ref.size
-        for (chunk,) in chunks(ref) if is_float(array_dtype(ref)) else ():
-            if not np.isfinite(chunk).all():
-                metrics.nan_count = metrics.ref_nan_count = metrics.nan_count + int(np.isnan(chunk).sum())
-                metrics.inf_count = metrics.ref_inf_count = metrics.inf_count + int(np.isinf(chunk).sum())
 
     def add(self, where: str, got: Array, ref: Array) -> None:
         metrics, dtype = self._metrics, array_dtype(ref)
@@ -224,9 +197,8 @@ class _Sums:
             return unequal
         error = np.abs(widened(got) - widened(ref))
         if ref.itemsize == 8:  # float64 would lose a difference of 1 between large integers
-            error = (np.maximum(got, ref).astype(np.uint64) - np.minimum(got, ref).astype(np.uint64)).astype(
-                float
-            )
+            larger, smaller = np.maximum(got, ref), np.minimum(got, ref)
+            error = (larger.astype(np.uint64) - smaller.astype(np.uint64)).astype(float)
         self._add_errors(widened(got), widened(ref), error, ref.size, 0)
         return np.asarray(error)
 
@@ -282,18 +254,13 @@ def _rounded_up(number: float) -> float:
     return float(f"{(math.floor(number / step * (1 + 1e-9)) + 1) * step:.2g}")
 
 
-def _rank(metrics: Metrics, got: Array, ref: Array, is_exact: bool) -> None:
-    """Top-1 agreement applies to float scores along a last axis of two or more."""
-    if not (
-        is_float(array_dtype(ref)) and ref.dtype.kind != "c" and ref.ndim and ref.shape[-1] > 1 and ref.size
-    ):
-        return
-    metrics.top1_rows = ref.size // ref.shape[-1]
-    metrics.top1_agreement = 1.0
-    if not is_exact:
-        set_agreement(metrics, got.argmax(-1), ref.argmax(-1))
+def _holds_scores(ref: Value) -> bool:
+    """Top-1 agreement applies to real floats along a last axis of two or more."""
+    is_real = is_float(dtype_of(ref)) and ref.dtype.kind != "c"
+    return bool(is_real and ref.ndim and ref.shape[-1] > 1 and ref.size)
 
 
 def set_agreement(metrics: Metrics, picked: Array, wanted: Array) -> None:
+    """Record top-1 agreement, from the class that each side picks in each row."""
     metrics.top1_rows, metrics.top1_agreement = wanted.size, float(np.mean(picked == wanted))
     metrics.top1_only = int(wanted.max()) if wanted.min() == wanted.max() else None

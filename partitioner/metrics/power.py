@@ -16,7 +16,7 @@ from partitioner.metrics.closeness import (
     scale_of,
     with_filler_restored,
 )
-from partitioner.metrics.measuring import Unlike, leaves
+from partitioner.metrics.leaves import Unlike, leaves
 from partitioner.metrics.precision import adapted, dtype_of
 from partitioner.model.tensors import Array, Value, is_float
 

@@ -15,8 +15,9 @@ from partitioner.parts.part import Part
 from partitioner.runtime.choosing import Backends
 from verifier.judging.evidence import Evidence
 from verifier.judging.steps import StepTally
+from verifier.results.packing import Rows
 from verifier.results.records import PartSummary
-from verifier.results.rows import CHAINED, ISOLATED, RECORDED, Row, Rows
+from verifier.results.rows import CHAINED, ISOLATED, RECORDED, Row
 from verifier.results.standing import STATUS_RANK
 from verifier.running.outcome import Outcome
 
@@ -151,7 +152,7 @@ class Tally:
 
     def _summaries(self, backends: Backends, suspected: str | None) -> Iterator[PartSummary]:
         in_chain, alone = defaultdict[str, _Worst](_Worst), defaultdict[str, _Worst](_Worst)
-        for row in self.rows:
+        for row in self.rows.without_repeats():
             if row.mode != ISOLATED:
                 in_chain[row.part].add(row)
             if row.mode != CHAINED:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from contextlib import AbstractContextManager
+from dataclasses import astuple
 from pathlib import Path
 
 from partitioner.common.atomic import staged_files, staged_folder, visible_entries
@@ -11,10 +12,11 @@ from partitioner.common.textfiles import read_record
 from verifier.diagnosis.reproducer import REPRODUCER
 from verifier.report.page import report_html
 from verifier.report.record import FORMAT, report_json
-from verifier.report.spreadsheet import write_csv
+from verifier.report.spreadsheet import csv_line, write_csv
 from verifier.results.layers import LAYER_COLUMNS
+from verifier.results.packing import described
 from verifier.results.records import Result
-from verifier.results.rows import COLUMNS
+from verifier.results.rows import COLUMNS, cells_of
 from verifier.running.profiling import PROFILES
 
 _INDEX = "report.json"
@@ -43,9 +45,11 @@ def _earlier_report(folder: Path) -> list[str]:
 
 
 def write_report(result: Result, folder: Path) -> None:
-    write_csv(COLUMNS, (row.as_record() for row in result.rows), folder / "tensors.csv")
+    # The sample comes first, and the rest of a line is often that of an earlier sample.
+    lines = described(result.rows, lambda row: csv_line(cells_of(row)[1:]))
+    write_csv(COLUMNS, (f"{sample},{rest}" for sample, rest in lines), folder / "tensors.csv")
     if result.layers is not None:
-        write_csv(LAYER_COLUMNS, map(vars, result.layers.rows), folder / _LAYERS)
+        write_csv(LAYER_COLUMNS, (csv_line(astuple(row)) for row in result.layers.rows), folder / _LAYERS)
     _write_pages(result, folder)
 
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from partitioner.options.spelling import IN_MEMORY
 from verifier.report.layer_lines import is_spread_widely
 from verifier.report.summary import relevant_changes, reproducer_command
+from verifier.results.packing import without_repeats
 from verifier.results.records import Result
 from verifier.results.rows import RECORDED, Row
 
@@ -25,7 +26,8 @@ def next_steps(result: Result) -> list[NextStep]:
     blame = result.blame
     if blame is None:
         is_lossy = any(
-            row.role == "output" and row.metrics.least_sqnr_db < _ROUNDING_DB for row in result.rows
+            row.role == "output" and row.metrics.least_sqnr_db < _ROUNDING_DB
+            for row in without_repeats(result.rows)
         )
         has_parts = not result.run.get("case", {}).get("partition_command")  # a suite deletes those it made
         is_worth_ranking = is_lossy and (has_parts or result.layers)
@@ -74,7 +76,9 @@ def _ranking(result: Result) -> Iterator[NextStep]:
         yield NextStep(
             f"The layer that is most worth restoring is {layers.costly[0].node!r}.", section="layers"
         )
-    elif layers is None and not result.problems and any(map(_can_be_taken_apart, result.rows)):
+    elif (
+        layers is None and not result.problems and any(map(_can_be_taken_apart, without_repeats(result.rows)))
+    ):
         words = "Rank the layers by what each costs the outputs"
         is_python = IN_MEMORY in command
         yield (

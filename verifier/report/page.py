@@ -17,6 +17,7 @@ from verifier.report.layer_lines import curve_basis
 from verifier.report.next_steps import next_steps
 from verifier.report.step_lines import pair_lines, step_findings
 from verifier.report.timing import timing
+from verifier.results.packing import without_repeats
 from verifier.results.records import Result
 from verifier.results.rows import ISOLATED, Row
 from verifier.results.standing import limit_terms
@@ -83,7 +84,7 @@ def report_html(result: Result) -> bytes:
         errors=plots.error_by_part(result.parts),
         histograms=plots.histograms(worst),
         changes=summary.relevant_changes(result)[:_MOST_CHANGES],
-        tensors=tables.tensor_table(worst, result.rows, result.run.get("aimed", ()), steps),
+        tensors=tables.tensor_table(worst, without_repeats(result.rows), result.run.get("aimed", ()), steps),
         parts=tables.part_table(result),
         layers=layers
         and {
@@ -120,7 +121,9 @@ def _facts(result: Result) -> Iterator[tuple[str, str]]:
         yield "Tokens that match", f"{result.steps.matching_tokens:,} of {result.steps.tokens:,}"
     state = result.steps.carried if result.steps else {}
     outputs = [
-        r.metrics for r in result.rows if r.role == "output" and r.mode != ISOLATED and r.tensor not in state
+        r.metrics
+        for r in without_repeats(result.rows)
+        if r.role == "output" and r.mode != ISOLATED and r.tensor not in state
     ]
     if measured := [metrics for metrics in outputs if metrics.worst_error is not None]:
         worst = max(measured, key=lambda metrics: metrics.worst_error or 0)
@@ -134,7 +137,7 @@ def _limits(result: Result) -> dict[str, int]:
     """Count the tensors that were held to each set of limits."""
     aimed = result.run.get("aimed", ())
     first: dict[tuple[str, str], Row] = {}
-    for row in result.rows:
+    for row in without_repeats(result.rows):
         if row.mode != ISOLATED and str(row.sample) not in aimed:
             first.setdefault((row.part, row.tensor), row)
     return dict(Counter("; ".join(limit_terms(r.metrics, scaled=True)) for r in first.values()).most_common())

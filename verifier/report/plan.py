@@ -13,6 +13,7 @@ from partitioner.model.tensors import TensorSpec, dtype_name, least_bytes, raw_b
 from partitioner.parts.loading import PartSet, specs_of
 from partitioner.parts.manifest import RAISE_OPSET, Manifest
 from partitioner.parts.part import Part
+from verifier.results.packing import without_repeats
 from verifier.results.plan import Contents, Link, Plan
 from verifier.results.records import Result
 from verifier.results.rows import Row
@@ -34,7 +35,7 @@ def describe_plan(result: Result, source: Graph, found: PartSet) -> Plan:
     shares = found.manifest.compute_shares if found.manifest else {}
     return Plan(
         contents,
-        list(_links(interfaces, source, result.rows)),
+        list(_links(interfaces, source, without_repeats(result.rows))),
         {device: share for device, share in shares.items() if isinstance(share, float) and 0 <= share <= 1},
     )
 

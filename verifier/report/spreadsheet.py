@@ -3,16 +3,28 @@
 from __future__ import annotations
 
 import csv
-from collections.abc import Iterable, Mapping, Sequence
+import math
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 
-def write_csv(columns: Sequence[str], records: Iterable[Mapping[str, object]], path: Path) -> None:
-    """The byte-order mark tells Excel that the text is UTF-8."""
+class _Echo:
+    """As the file of a csv.writer, it makes `writerow` return the line."""
+
+    def write(self, line: str) -> str:
+        return line
+
+
+def csv_line(cells: Iterable[object]) -> str:
+    line: str = csv.writer(_Echo()).writerow(map(_cell, cells))
+    return line
+
+
+def write_csv(columns: Sequence[str], lines: Iterable[str], path: Path) -> None:
+    """Each line comes from `csv_line`. The byte-order mark tells Excel that the text is UTF-8."""
     with path.open("w", encoding="utf-8-sig", errors="replace", newline="") as file:
-        writer = csv.writer(file)
-        writer.writerow(columns)
-        writer.writerows([_cell(record[column]) for column in columns] for record in records)
+        file.write(csv_line(columns))
+        file.writelines(lines)
 
 
 def _cell(value: object) -> object:
@@ -21,5 +33,5 @@ def _cell(value: object) -> object:
         is_live = value.lstrip().startswith(("=", "+", "-", "@")) or value.startswith(("\t", "\r", "'"))
         return f"'{value}" if is_live else value
     if isinstance(value, float):
-        return float(value) if value == value else None
+        return None if math.isnan(value) else float(value)
     return value

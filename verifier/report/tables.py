@@ -7,7 +7,7 @@ from collections.abc import Callable, Container, Iterable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from partitioner.metrics.figures import Metrics, Objection
+from partitioner.metrics.figures import Metrics
 from verifier.report.grid import (
     Cell,
     Column,
@@ -21,6 +21,7 @@ from verifier.report.grid import (
 )
 from verifier.report.summary import largest_error, number
 from verifier.results.layers import LayerRow, Layers
+from verifier.results.packing import without_repeats
 from verifier.results.records import Result
 from verifier.results.rows import CHAINED, ISOLATED, RECORDED, Row
 from verifier.results.standing import limit_terms
@@ -132,8 +133,7 @@ def _passing_atols(rows: Iterable[Row]) -> dict[tuple[str, str], float]:
     atols: dict[tuple[str, str], float] = {}
     for row in rows:
         metrics, key = row.metrics, (row.part, row.tensor)
-        is_mendable = metrics.passing_atol is not None and metrics.fails_only_by(Objection.VALUES)
-        needed = math.inf if metrics.status == "fail" and not is_mendable else metrics.least_atol
+        needed = math.inf if metrics.status == "fail" and not metrics.is_mendable else metrics.least_atol
         atols[key] = max(needed, atols.get(key, 0))
     return atols
 
@@ -146,7 +146,11 @@ def _multiple(used: float) -> str:
 
 def part_table(result: Result) -> Grid:
     parts = result.parts
-    beyond = {row.part: largest_error(row.metrics) for row in result.rows if row.metrics.is_beyond_figures}
+    beyond = {
+        row.part: largest_error(row.metrics)
+        for row in without_repeats(result.rows)
+        if row.metrics.is_beyond_figures
+    }
 
     def error(at: int, value: float | None) -> Cell:
         return high_is_bad(

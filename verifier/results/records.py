@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from partitioner.common.errors import SeamError
 from partitioner.parts.findings import Finding
 from verifier.results.layers import LAYER_COLUMNS, Layers
+from verifier.results.packing import without_repeats
 from verifier.results.plan import Plan
 from verifier.results.rows import COLUMNS, Row, worst_rows
 from verifier.results.steps import Steps
@@ -94,7 +95,7 @@ class Result:
 
     @cached_property
     def worst_rows(self) -> list[Row]:
-        return worst_rows(self.rows)
+        return worst_rows(without_repeats(self.rows))
 
     def __bool__(self) -> bool:
         # Otherwise `assert verify(...)` could never fail.

@@ -1,13 +1,9 @@
-"""One tensor's figures for one sample, and the table of them all."""
+"""One tensor's figures for one sample."""
 
 from __future__ import annotations
 
-import itertools
-import pickle
-import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, fields
-from functools import lru_cache
 from operator import attrgetter
 from typing import Any
 
@@ -31,7 +27,6 @@ _NOT_STORED = (
 _ADDED = ["channel_sqnr_db", "limit", "limit_used"]  # these go last, so that no earlier column moves
 _MEASURES = [item.name for item in fields(Metrics) if item.name not in (*_NOT_STORED, *_ADDED)]
 COLUMNS = [*_KEYS, *_MEASURES, "noise_floor", "reason", *_ADDED, "step"]
-_MOST_UNPACKED = 6000
 
 
 @dataclass(slots=True)
@@ -49,7 +44,28 @@ class Row:
     step: int = 0
 
     def as_record(self) -> dict[str, Any]:
-        return dict(zip(COLUMNS, _read_cells(self), strict=True))
+        return dict(zip(COLUMNS, cells_of(self), strict=True))
+
+    def as_isolated(self) -> Row:
+        """For a part that was fed the source's own values, the one run serves in both modes."""
+        return self._copy(self.sample, ISOLATED)
+
+    def in_sample(self, sample: int) -> Row:
+        return self if sample == self.sample else self._copy(sample, self.mode)
+
+    def _copy(self, sample: int, mode: str) -> Row:
+        """This is several times as quick as dataclasses.replace."""
+        return Row(
+            sample,
+            self.part,
+            self.device,
+            self.tensor,
+            self.role,
+            mode,
+            self.metrics,
+            self.noise_floor,
+            self.step,
+        )
 
     @property
     def limit(self) -> str:
@@ -65,46 +81,8 @@ class Row:
         return STATUS_RANK[self.metrics.status], self.limit_used, self.metrics.tolerance_used
 
 
-_read_cells = attrgetter(*(name if hasattr(Row, name) else f"metrics.{name}" for name in COLUMNS))
-
-
-class Rows:
-    """All rows, in order. Those of a long run are packed by the sample, and samples that are alike share.
-
-    So read them as a stream, and change them only with `amend`.
-    """
-
-    def __init__(self) -> None:
-        self._first: list[Row] = []
-        self._packed: list[tuple[int, bytes]] = []
-        self._distinct: dict[bytes, bytes] = {}
-
-    def add(self, rows: list[Row]) -> None:
-        """Take the rows of one sample."""
-        if len(self._first) < _MOST_UNPACKED:
-            self._first += rows
-        elif rows:
-            self._packed.append((rows[0].sample, self._pack(rows)))
-
-    def __iter__(self) -> Iterator[Row]:
-        return itertools.chain(self._first, itertools.chain.from_iterable(self._unpacked()))
-
-    def amend(self, change: Callable[[Row], Row]) -> None:
-        self._first, self._distinct = list(map(change, self._first)), {}
-        self._packed = [(rows[0].sample, self._pack(map(change, rows))) for rows in self._unpacked()]
-
-    def for_a_result(self) -> Iterable[Row]:
-        """A plain list, unless that would take too much room."""
-        return self if self._packed else self._first
-
-    def _pack(self, rows: Iterable[Row]) -> bytes:
-        cells = [(r.part, r.device, r.tensor, r.role, r.mode, r.metrics, r.noise_floor, r.step) for r in rows]
-        data = zlib.compress(pickle.dumps(cells), 1)
-        return self._distinct.setdefault(data, data)
-
-    def _unpacked(self) -> Iterator[list[Row]]:
-        unpack = lru_cache(4)(lambda data: pickle.loads(zlib.decompress(data)))
-        return ([Row(sample, *cells) for cells in unpack(data)] for sample, data in self._packed)
+# A row's values, in the order of COLUMNS.
+cells_of = attrgetter(*(name if hasattr(Row, name) else f"metrics.{name}" for name in COLUMNS))
 
 
 def worst_rows(rows: Iterable[Row]) -> list[Row]:

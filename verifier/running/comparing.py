@@ -12,9 +12,10 @@ from partitioner.common.progress import tracked
 from partitioner.metrics.closeness import is_identical
 from partitioner.metrics.figures import Metrics, Objection, Unseen
 from partitioner.metrics.gates import GROSS_SQNR
+from partitioner.metrics.leaves import describe_shape
 from partitioner.metrics.limits import Limits
 from partitioner.metrics.meaning import Judge
-from partitioner.metrics.measuring import describe_shape, measure_converted, set_agreement
+from partitioner.metrics.measuring import measure_converted, set_agreement
 from partitioner.metrics.precision import dtype_of, half_between
 from partitioner.model.tensors import Value, Values, dtype_name, spec_of_array
 from partitioner.parts.findings import Finding, Problem
@@ -46,6 +47,7 @@ class Comparer:
     def __init__(self, job: Job) -> None:
         self._job, self._noise = job, NoiseMeter(job)
         self._runners = [job.part_runner(part, job.choice(part)) for part in job.parts]
+        self._start = Stepper(job.parts, {}, keep=job.state)
 
     def compare(self, sample: Sample, is_last: bool = False, carried: Carried | None = None) -> Outcome:
         """This uses the sample's tensors up. For the last one, each session is let go once it has run.
@@ -58,7 +60,8 @@ class Comparer:
             f"there is no noise floor for {choice}, which cannot run the whole source: {cause}"
             for choice, cause in noise.failures.items()
         )
-        walk, steps = _Walk(job, sample, noise, outcome, carried), zip(job.parts, self._runners, strict=True)
+        walk = _Walk(job, sample, noise, outcome, carried, self._start.fork())
+        steps = zip(job.parts, self._runners, strict=True)
         label = f"Sample {sample.number}: parts"
         for part, runner in steps if sample.turn else tracked(steps, label, len(job.parts)):
             if not walk.step(part, runner):
@@ -95,15 +98,16 @@ def _type_of(value: Value) -> str:
 class _Walk:
     """One sample's way along the chain, which fills in its outcome."""
 
-    def __init__(self, job: Job, sample: Sample, noise: Noise, outcome: Outcome, carried: Carried) -> None:
+    def __init__(
+        self, job: Job, sample: Sample, noise: Noise, outcome: Outcome, carried: Carried, chain: Stepper
+    ) -> None:
         self._job, self._sample, self._noise, self._outcome = job, sample, noise, outcome
         self._ref, self._referee = sample.ref, Judge(job.source, sample.fetch)
         self._crossings = Crossings(job.source, job.parts, sample.fetch, outcome.warnings, carried.forms)
-        self._ideal = sample.feeds | {
-            name: sample.ref[name] for name in job.borrowed
-        }  # what no error has touched
-        self._ideal |= carried.ideal
-        self._chain = Stepper(job.parts, self._ideal | carried.values, keep=job.state)
+        # What the parts would be fed if none of them made any error.
+        self._ideal = sample.feeds | {name: sample.ref[name] for name in job.borrowed} | carried.ideal
+        self._chain = chain
+        chain.values = self._ideal | carried.values
         self._inexact = {name for name, value in carried.values.items() if value is not sample.feeds[name]}
         self._precision = dict(carried.precision)  # the half type that a tensor has been through
         self._trimmer = Trimmer()
@@ -159,7 +163,7 @@ class _Walk:
         half = max([own_half, *(self._precision.get(name, 0) for name in read)])
         rows = self._judge(part, chained, CHAINED, half)
         if not is_tainted:
-            self._outcome.rows += [replace(row, mode=ISOLATED) for row in rows]
+            self._outcome.rows += map(Row.as_isolated, rows)
         elif not isinstance(isolated, Finding):
             _add_own_faults(rows, self._judge(part, isolated, ISOLATED, own_half))
         statuses = {row.tensor: row.metrics.status for row in rows}
@@ -173,7 +177,8 @@ class _Walk:
         return chained
 
     def _attempt(self, part: Part, runner: Runner, instead: Values) -> Values | Finding:
-        feeds = self._crossings.fitted(part, ChainMap(instead, self._chain.values))
+        held = self._chain.values
+        feeds = self._crossings.fitted(part, ChainMap(instead, held) if instead else held)
         try:
             return self._chain.run(runner, self._sample.seed, feeds)
         except LoadError as error:

@@ -49,6 +49,9 @@ class Crossings:
         if not isinstance(ref, np.ndarray):
             return None
         dtype = dtype_of(made.get(name)) or part.outputs[name].dtype
+        order = self._order(part, name, ref, made.get(name))
+        if order is None and dtype == dtype_of(ref) and not may_be_quantised(dtype):
+            return None
         if _has_scale_at_run_time(part, name, dtype) and is_identical(made.get(name, ref), ref):
             return None
 
@@ -57,14 +60,10 @@ class Crossings:
                 return made[wanted]
             return self._fetch(wanted) if self._source.has_tensor(wanted) else None
 
-        form = Form(
-            quantisation_of(part.graph, name, dtype, fetch), self._order(part, name, ref, made.get(name))
-        )
-        if form.quantisation is None and dtype == dtype_of(ref):
-            return (
-                form._replace(quantisation=self._judge.form(name, ref).quantisation) if form.order else None
-            )
-        return form
+        quantisation = quantisation_of(part.graph, name, dtype, fetch)
+        if quantisation is None and dtype == dtype_of(ref):
+            return Form(self._judge.form(name, ref).quantisation, order) if order else None
+        return Form(quantisation, order)
 
     def ideals(self, part: Part, ref: Values, made: Values) -> Values:
         """Return the source's values as the part would give them out, if it made no error."""
@@ -172,7 +171,7 @@ def _has_scale_at_run_time(part: Part, name: str, dtype: int) -> bool:
 
 def _with_filler_of(got: Value, ref: Value) -> Value:
     """Keep a mask as the part clipped it, since the next part may not be able to take the source's."""
-    if not is_float(dtype_of(got)) or not is_float(dtype_of(ref)) or got is ref:
+    if got is ref or not is_float(dtype_of(got)) or not is_float(dtype_of(ref)):
         return ref
     ours = adapted(got, dtype_of(ref))
     restored = with_filler_restored(ours, ref)

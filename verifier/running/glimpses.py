@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from partitioner.metrics.closeness import chunks, widened
-from partitioner.metrics.measuring import leaves
+from partitioner.metrics.closeness import chunks_of, widened
+from partitioner.metrics.leaves import tensors_in
 from partitioner.model.graph import Graph
 from partitioner.model.tensors import TensorSpec, Value, Values
 
@@ -20,24 +20,21 @@ class Glimpse(NamedTuple):
     size: int  # finite values
     low: float
     high: float
-    digest: int
+    digest: int  # differs between samples if the output does
 
 
 def glimpse(value: Value) -> Glimpse:
     size, low, high, digest = 0, np.inf, -np.inf, 0
-    for _, _, array in leaves(value, value):
-        for (chunk,) in chunks(array):
+    for array in tensors_in(value):
+        for chunk in chunks_of(array):
             if chunk.dtype.kind in "OUS":
                 chunk = np.array([zlib.crc32(str(text).encode(errors="replace")) for text in chunk])
             digest = zlib.crc32(chunk.tobytes(), digest)
             numbers = chunk if chunk.dtype.kind in "iu" or chunk.dtype == np.float32 else widened(chunk).real
             numbers = numbers[np.isfinite(numbers)]
             if numbers.size:
-                size, low, high = (
-                    size + numbers.size,
-                    min(low, numbers.min().item()),
-                    max(high, numbers.max().item()),
-                )
+                size += numbers.size
+                low, high = min(low, numbers.min().item()), max(high, numbers.max().item())
     return Glimpse(size, low, high, digest)
 
 
@@ -52,14 +49,12 @@ def joined(first: Glimpse, second: Glimpse) -> Glimpse:
 def empty_inputs(source: Graph, feeds: Values) -> set[str]:
     """Leave out those that the source declares to be empty."""
     arrays = ((name, value) for name, value in feeds.items() if isinstance(value, np.ndarray))
-    return {
-        n
-        for n, array in arrays
-        if not array.size and 0 not in (source.inputs.get(n, TensorSpec()).shape or ())
-    }
+    empty = (name for name, array in arrays if not array.size)
+    return {name for name in empty if 0 not in (source.inputs.get(name, TensorSpec()).shape or ())}
 
 
 def sizes_at_one(specs: Mapping[str, TensorSpec], feeds: Values) -> set[str]:
+    """Name the dynamic sizes that are 1 in this sample."""
     return {
         size or f"{name}[{axis}]"
         for name, value in feeds.items()

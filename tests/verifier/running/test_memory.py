@@ -13,7 +13,7 @@ from partitioner.model.tensors import TensorSpec
 from partitioner.runtime.ort import OrtSession
 from tests.support.models import build, change_weight, save
 from verifier import verify
-from verifier.results import rows
+from verifier.results import packing
 from verifier.running import spilling
 
 
@@ -21,7 +21,7 @@ def told(**options):
     result = verify("model.onnx", "parts", report="report", **options)
     summaries = [(part.status, part.own_error, part.chained_error) for part in result.parts]
     table = Path("report/tensors.csv").read_bytes()
-    return result.verdict, result.blame, result.warnings, result.advice, summaries, table
+    return result.verdict, result.blame, result.warnings, result.advice, summaries, table, result.worst_rows
 
 
 @pytest.mark.parametrize(
@@ -36,12 +36,13 @@ def told(**options):
 def test_packed_rows_tell_the_same(three_parts, monkeypatch, change, limits, verdict):
     change_weight("parts/part_1.onnx", "w2", change)
     plain = told(samples=30, **limits)
-    monkeypatch.setattr(rows, "_MOST_UNPACKED", 1)
+    monkeypatch.setattr(packing, "_MOST_UNPACKED", 1)
+    monkeypatch.setattr(packing, "_PACK_ROWS", 3)
     assert plain[0] == verdict and told(samples=30, **limits) == plain
 
 
 def test_a_further_exact_sample_takes_only_a_few_bytes(three_parts, monkeypatch):
-    monkeypatch.setattr(rows, "_MOST_UNPACKED", 1)
+    monkeypatch.setattr(packing, "_MOST_UNPACKED", 1)
     few, many = (verify("model.onnx", "parts", samples=count, dim={"batch": 2}) for count in (10, 110))
     assert len(many.to_frame()) == 110 * 4
     assert len(pickle.dumps(many.rows)) - len(pickle.dumps(few.rows)) < 100 * 20
