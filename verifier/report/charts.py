@@ -37,21 +37,21 @@ class Drawn(NamedTuple):
 
 class Chart(NamedTuple):
     drawn: list[Drawn]
-    levels: list[Mark]
+    levels: list[Mark]  # the horizontal lines
     ticks: list[Mark]
-    events: list[Mark]
-    along: str
+    events: list[Mark]  # the vertical lines
+    along: str  # the name of the horizontal axis
     is_dense: bool
 
 
 class Scale(NamedTuple):
-    """`linear` is infinite for the values that go on a rail above or below the rest."""
+    """A value that the axis cannot hold, such as an error of 0, goes on a rail above or below the rest."""
 
-    linear: Callable[[float], float]
+    linear: Callable[[float], float]  # infinite for a value that goes on a rail
     label: Callable[[float], str]  # of a linear value
-    top: str
+    top: str  # the label of the upper rail
     bottom: str
-    flawless: float
+    flawless: float  # the value that means no error
 
 
 ERRORS = Scale(

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Iterable
 from typing import Generic, NamedTuple, TypeVar
 
-from verifier.report.summary import number
+from verifier.report.findings import number
 
 Item = TypeVar("Item")
 # The results that a row can have, each with its place from best to worst and the tone that it is drawn in.

@@ -1,4 +1,4 @@
-"""What the terminal shows of `--layers`."""
+"""What `--layers` found, in words."""
 
 from __future__ import annotations
 
@@ -8,6 +8,8 @@ from partitioner.common.errors import counted, quoted
 from partitioner.common.notation import aligned
 from verifier.results.layers import Layers
 
+SPREAD_WIDELY = "The error is spread widely, so restoring a few layers will not mend it."
+NO_CURVE = "There is no curve of layers restored, as the paired layers do not make up the whole model."
 _MOST_SHOWN = 10
 _FEW, _WORTHWHILE_DB = 10, 6
 _UNSEEN_DB = 20  # by which all the layers together may seem better than the costliest alone
@@ -27,7 +29,7 @@ def layer_lines(layers: Layers) -> Iterator[str]:
                 (
                     row.node,
                     row.op,
-                    *map(decibels, (row.effect_db, row.own_sqnr_db, row.sqnr_db)),
+                    *map(_sqnr, (row.effect_db, row.own_sqnr_db, row.sqnr_db)),
                     _share(row.clipped_share),
                 )
                 for row in costly[:_MOST_SHOWN]
@@ -42,14 +44,14 @@ def layer_lines(layers: Layers) -> Iterator[str]:
         yield from ("", f"The outputs with the costliest layers restored, {curve_basis(layers)}:")
         yield from aligned(
             ("layers restored", *(f">{point.restored}" for point in layers.curve)),
-            [("SQNR in dB", *(decibels(point.sqnr_db) for point in layers.curve))],
+            [("SQNR in dB", *(_sqnr(point.sqnr_db) for point in layers.curve))],
         )
         if _hides_the_error(layers):
             yield "These samples show little of the error, so the curve says little. Give more of them."
         elif is_spread_widely(layers):
-            yield "The error is spread widely, so restoring a few layers will not mend it."
+            yield SPREAD_WIDELY
     elif costly:
-        yield "There is no curve of layers restored, as the paired layers do not make up the whole model."
+        yield NO_CURVE
 
 
 def is_spread_widely(layers: Layers) -> bool:
@@ -69,7 +71,7 @@ def curve_basis(layers: Layers) -> str:
     return f"on {samples} that the ranking did not use"
 
 
-def decibels(value: float | None) -> str:
+def _sqnr(value: float | None) -> str:
     return "-" if value is None else f"{value:.1f}"
 
 

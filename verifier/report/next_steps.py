@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from partitioner.options.spelling import IN_MEMORY
-from verifier.report.layer_lines import is_spread_widely
-from verifier.report.summary import relevant_changes, reproducer_command
+from verifier.report.findings import relevant_changes, reproducer_command
+from verifier.report.layer_lines import SPREAD_WIDELY, is_spread_widely
 from verifier.results.packing import without_repeats
 from verifier.results.records import Result
 from verifier.results.rows import RECORDED, Row
@@ -32,8 +32,8 @@ def next_steps(result: Result) -> list[NextStep]:
         has_parts = not result.run.get("case", {}).get("partition_command")  # a suite deletes those it made
         is_worth_ranking = is_lossy and (has_parts or result.layers)
         return [*_for_the_case(result), *advice, *(ranking if is_worth_ranking else [])]
-    conversions = result.conversion_changes
-    is_fault = any(change not in conversions for change in relevant_changes(result)[:1])
+    changes = relevant_changes(result)
+    is_fault = bool(changes) and changes[0] not in result.conversion_changes
     if blame.is_spread or result.layers:
         steps = [*advice, *(ranking or alone)]
     elif is_fault:  # looser limits would only hide it
@@ -67,11 +67,7 @@ def _last_resort(result: Result) -> NextStep:
 def _ranking(result: Result) -> Iterator[NextStep]:
     layers, command = result.layers, result.run["command"]
     if layers is not None and is_spread_widely(layers):
-        yield NextStep(
-            "The error is spread widely, so restoring a few layers will not mend it. "
-            "Try a finer precision, or better calibration.",
-            section="layers",
-        )
+        yield NextStep(f"{SPREAD_WIDELY} Try a finer precision, or better calibration.", section="layers")
     elif layers is not None and layers.costly:
         yield NextStep(
             f"The layer that is most worth restoring is {layers.costly[0].node!r}.", section="layers"

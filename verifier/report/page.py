@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any
 
 from partitioner.common.errors import counted
 from partitioner.options.spelling import IN_MEMORY
-from verifier.report import grid, plots, summary, tables, terms
-from verifier.report.layer_lines import curve_basis
+from verifier.report import findings, grid, plots, tables, terms
+from verifier.report.layer_lines import NO_CURVE, curve_basis
 from verifier.report.next_steps import next_steps
 from verifier.report.step_lines import pair_lines, step_findings
 from verifier.report.timing import timing
@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     import jinja2
 
 _MOST_CHANGES, _MOST_CHANGES_IN_A_PART = 500, 3
+_DRAWN_FIELDS = ("file", "device", "backend", "nodes", "status", "seconds")
 _FLAG = re.compile(r"((?<![\w'-])--[a-z][a-z0-9-]*)")
 
 
@@ -77,13 +78,13 @@ def report_html(result: Result) -> bytes:
         result=result,
         case=case,
         verdict="fail" if case and case["faults"] else result.verdict,
-        headline=summary.headline(result),
+        headline=findings.headline(result),
         facts=dict(_facts(result)),
         next_steps=next_steps(result),
         plan=_plan(result),
         errors=plots.error_by_part(result.parts),
         histograms=plots.histograms(worst),
-        changes=summary.relevant_changes(result)[:_MOST_CHANGES],
+        changes=findings.relevant_changes(result)[:_MOST_CHANGES],
         tensors=tables.tensor_table(worst, without_repeats(result.rows), result.run.get("aimed", ()), steps),
         parts=tables.part_table(result),
         layers=layers
@@ -92,6 +93,7 @@ def report_html(result: Result) -> bytes:
             "by_depth": plots.error_by_depth(layers),
             "curve": plots.restored_curve(layers),
             "curve_basis": curve_basis(layers),
+            "no_curve": NO_CURVE,
         },
         steps=steps
         and {
@@ -113,21 +115,15 @@ def _facts(result: Result) -> Iterator[tuple[str, str]]:
     yield "Parts", on if len(devices) <= 3 else f"{len(result.parts):,} on {len(devices)} devices"
     yield "Structure", result.structure
     if result.run["samples"]:
-        yield (
-            "Samples",
-            f"{result.run['samples']:,} {'generated' if result.run['inputs'] == 'generated' else 'given'}",
-        )
+        origin = "generated" if result.run["inputs"] == "generated" else "given"
+        yield "Samples", f"{result.run['samples']:,} {origin}"
     if result.steps and result.steps.tokens:
         yield "Tokens that match", f"{result.steps.matching_tokens:,} of {result.steps.tokens:,}"
-    state = result.steps.carried if result.steps else {}
-    outputs = [
-        r.metrics
-        for r in without_repeats(result.rows)
-        if r.role == "output" and r.mode != ISOLATED and r.tensor not in state
-    ]
+    rows = without_repeats(result.rows)
+    outputs = [row.metrics for row in rows if row.mode != ISOLATED and findings.is_answer(row, result.steps)]
     if measured := [metrics for metrics in outputs if metrics.worst_error is not None]:
         worst = max(measured, key=lambda metrics: metrics.worst_error or 0)
-        yield "Largest error in the outputs", summary.largest_error(worst)
+        yield "Largest error in the outputs", findings.largest_error(worst)
         least = min(math.inf if metrics.sqnr_db is None else metrics.sqnr_db for metrics in measured)
         if math.isfinite(least) and not worst.is_beyond_figures:
             yield "Lowest SQNR in the outputs", grid.decibels(least)
@@ -149,7 +145,7 @@ def _plan(result: Result) -> dict[str, Any] | None:
     if plan is None or not result.parts:
         return None
     remarks: dict[str, list[str]] = {}
-    for remark in (*result.problems, *summary.relevant_changes(result)):
+    for remark in (*result.problems, *findings.relevant_changes(result)):
         remarks.setdefault(remark.part, []).append(remark.message)
     notes: dict[str, list[str]] = {}
     for file, _, words in (note.partition(": ") for note in result.notes):
@@ -157,9 +153,7 @@ def _plan(result: Result) -> dict[str, Any] | None:
     parts = [
         {
             **vars(contents),
-            **{
-                key: getattr(part, key) for key in ("file", "device", "backend", "nodes", "status", "seconds")
-            },
+            **{key: getattr(part, key) for key in _DRAWN_FIELDS},
             "tone": grid.RESULTS[part.status][1],
             "running": part.seconds and grid.duration(part.seconds),
             "remarks": remarks.get(part.file, [])[:_MOST_CHANGES_IN_A_PART],

@@ -9,8 +9,8 @@ from typing import NamedTuple
 from partitioner.common.errors import counted
 from partitioner.metrics.figures import HISTOGRAM_DECADES
 from verifier.report.charts import DECIBELS, ERRORS, Chart, Point, Series, chart
+from verifier.report.findings import number
 from verifier.report.grid import decibels
-from verifier.report.summary import number
 from verifier.results.layers import Layers
 from verifier.results.records import PartSummary
 from verifier.results.rows import ISOLATED, Row

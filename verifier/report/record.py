@@ -32,13 +32,13 @@ def report_json(result: Result) -> str:
         record["layers"] = asdict(result.layers)
     if result.steps is not None:
         record["steps"] = asdict(result.steps)
-    return to_json(strict(record))
+    return to_json(_finite(record))
 
 
-def strict(value: Any) -> Any:
+def _finite(value: Any) -> Any:
     """JSON has no NaN or Inf, so they become null."""
     if isinstance(value, dict):
-        return {key: strict(item) for key, item in value.items()}
+        return {key: _finite(item) for key, item in value.items()}
     if isinstance(value, list):
-        return [strict(item) for item in value]
+        return [_finite(item) for item in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value

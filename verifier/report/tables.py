@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from partitioner.metrics.figures import Metrics
+from verifier.report.findings import is_answer, largest_error, number
 from verifier.report.grid import (
     Cell,
     Column,
@@ -19,7 +20,6 @@ from verifier.report.grid import (
     low_is_bad,
     result_cell,
 )
-from verifier.report.summary import largest_error, number
 from verifier.results.layers import LayerRow, Layers
 from verifier.results.packing import without_repeats
 from verifier.results.records import Result
@@ -35,7 +35,7 @@ class _Tensor(NamedTuple):
     own: Metrics | None
 
 
-def error_cell(metrics: Metrics | None) -> Cell:
+def _error_cell(metrics: Metrics | None) -> Cell:
     if metrics is None or metrics.worst_error is None:
         return Cell("")
     return Cell(largest_error(metrics), metrics.worst_error)
@@ -79,8 +79,7 @@ def tensor_table(worst: list[Row], every: Iterable[Row], aimed: Container[str], 
     def interest(row: Row) -> tuple[int, bool, bool, bool, tuple[float, ...]]:
         """Among hundreds of failures, the telling ones are where the error enters, and the outputs."""
         enters = (metrics := own(row)) is not None and metrics.status == "fail"
-        is_answer = row.role == "output" and row.tensor not in state
-        return row.badness[0], row.metrics.is_beyond_figures, enters, is_answer, row.badness
+        return row.badness[0], row.metrics.is_beyond_figures, enters, is_answer(row, steps), row.badness
 
     def used(item: _Tensor) -> Cell:
         """A tensor may fail by something that its figures do not show."""
@@ -102,28 +101,39 @@ def tensor_table(worst: list[Row], every: Iterable[Row], aimed: Container[str], 
     is_exact = all(row.metrics.status == "exact" for row in worst)
     whole_sqnr = figure("sqnr_db", lambda value: low_is_bad(value, decibels))
     cosine = figure("cosine", lambda value: low_is_bad(value, lambda each: number(each, 6)))
+    top1 = figure("top1_agreement", low_is_bad)
     columns: list[Column[_Tensor]] = [
         Column("Tensor", "name", name),
         Column("Result", "result", lambda t: result_cell(t.row.metrics.status)),
-        Column("Accumulated error", "number", lambda t: error_cell(t.row.metrics)),
-        Column("Own error", "number", lambda t: error_cell(t.own), is_exact),
-        Column("Noise floor", "number", lambda t: high_is_bad(t.row.noise_floor), True),
-        Column("SQNR", "number", sqnr, is_exact, is_low_bad=True),
-        Column("Cosine", "number", cosine, is_unused("min_cosine"), is_low_bad=True),
-        Column("MSE", "number", figure("mse", high_is_bad), is_unused("max_mse")),
-        Column("Top-1", "number", figure("top1_agreement", low_is_bad), is_unused("min_top1"), True),
+        Column("Accumulated error", "number", lambda t: _error_cell(t.row.metrics)),
+        Column("Own error", "number", lambda t: _error_cell(t.own), is_extra=is_exact),
+        Column("Noise floor", "number", lambda t: high_is_bad(t.row.noise_floor), is_extra=True),
+        Column("SQNR", "number", sqnr, is_extra=is_exact, is_low_bad=True),
+        Column("Cosine", "number", cosine, is_extra=is_unused("min_cosine"), is_low_bad=True),
+        Column("MSE", "number", figure("mse", high_is_bad), is_extra=is_unused("max_mse")),
+        Column("Top-1", "number", top1, is_extra=is_unused("min_top1"), is_low_bad=True),
         Column(
             "Step", "number", lambda t: low_is_bad(t.row.step if steps else None, _count), is_low_bad=True
         ),
         Column("Limit", "lines", limit),
-        Column("Limit used", "number", used, is_exact),
+        Column("Limit used", "number", used, is_extra=is_exact),
         Column("Reason", "prose", reason),
-        Column("Type", "text", lambda t: Cell(t.row.metrics.dtype + t.row.metrics.shape), not is_exact),
-        Column("Mean error", "number", figure("mean_abs_error", high_is_bad), True),
-        Column("Mismatches", "number", lambda t: high_is_bad(t.row.metrics.mismatches, _count), True),
-        Column("NaN", "number", lambda t: high_is_bad(t.row.metrics.nan_count or None, _count), True),
-        Column("Inf", "number", lambda t: high_is_bad(t.row.metrics.inf_count or None, _count), True),
-        Column("Sample", "number", lambda t: low_is_bad(t.row.sample, _count), True, is_low_bad=True),
+        Column(
+            "Type", "text", lambda t: Cell(t.row.metrics.dtype + t.row.metrics.shape), is_extra=not is_exact
+        ),
+        Column("Mean error", "number", figure("mean_abs_error", high_is_bad), is_extra=True),
+        Column(
+            "Mismatches", "number", lambda t: high_is_bad(t.row.metrics.mismatches, _count), is_extra=True
+        ),
+        Column(
+            "NaN", "number", lambda t: high_is_bad(t.row.metrics.nan_count or None, _count), is_extra=True
+        ),
+        Column(
+            "Inf", "number", lambda t: high_is_bad(t.row.metrics.inf_count or None, _count), is_extra=True
+        ),
+        Column(
+            "Sample", "number", lambda t: low_is_bad(t.row.sample, _count), is_extra=True, is_low_bad=True
+        ),
     ]
     return grid((_Tensor(row, own(row)) for row in rows), columns)
 
@@ -190,12 +200,16 @@ def layer_table(layers: Layers) -> Grid:
         Column("Clipped", "number", lambda row: high_is_bad(row.clipped_share, "{:.2%}".format)),
         Column("Depth", "number", lambda row: low_is_bad(row.depth, _count), is_low_bad=True),
         Column("Note", "prose", lambda row: Cell(row.note)),
-        Column("Least", "number", lambda row: low_is_bad(row.min), True, is_low_bad=True),
-        Column("Greatest", "number", lambda row: high_is_bad(row.max), True),
+        Column("Least", "number", lambda row: low_is_bad(row.min), is_extra=True, is_low_bad=True),
+        Column("Greatest", "number", lambda row: high_is_bad(row.max), is_extra=True),
         Column(
-            "Float16 headroom", "number", lambda row: low_is_bad(row.float16_headroom, _multiple), True, True
+            "Float16 headroom",
+            "number",
+            lambda row: low_is_bad(row.float16_headroom, _multiple),
+            is_extra=True,
+            is_low_bad=True,
         ),
-        Column("Includes", "prose", lambda row: Cell(row.includes), True),
+        Column("Includes", "prose", lambda row: Cell(row.includes), is_extra=True),
     ]
     return grid([*layers.costly, *layers.unmeasured], columns)
 

@@ -8,45 +8,40 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
 
 from onnx import NodeProto
 
 from partitioner.common.errors import SeamError
 from partitioner.common.notation import format_shape, parse_settings
 from partitioner.inputs.fixed import Fixed, is_same_value, shown, whole_value
-from partitioner.metrics.gates import GROSS_SQNR
-from partitioner.metrics.power import power_of
 from partitioner.model import protos
 from partitioner.model.graph import Graph
 from partitioner.model.sizes import input_settings, with_shapes
 from partitioner.model.storage.reading import load_model
-from partitioner.model.tensors import Array, Shape, TensorSpec, Values
+from partitioner.model.tensors import Array, Shape, TensorSpec
 from partitioner.options.shared import SizeOptions, ValueOptions
-from partitioner.parts.halves import mentions_halves
-from partitioner.parts.loading import PartSet, load_source, without_inner_shapes
+from partitioner.parts.loading import PartSet, without_inner_shapes
 from partitioner.parts.part import Part
 from partitioner.parts.values import recorded_values
 from partitioner.rewrite.fixing import with_fixed
-from partitioner.runtime.backend import Backend, BackendChoice
-from partitioner.runtime.runner import Runner
+from partitioner.runtime.backend import BackendChoice
 from partitioner.shapes.typed import TypedGraph
 
 
 @dataclass(frozen=True)
 class Fixing:
-    """It holds no model, so it can be sent to another process."""
+    """What was fixed when the parts were made. It holds no model, so it can be sent to another process."""
 
     values: Fixed = field(default_factory=dict)
     shapes: dict[str, Shape] = field(default_factory=dict)  # that may decide an If
     ifs: frozenset[str] = frozenset()  # the labels of those that may give way to a branch
-    origin: str = ""
+    origin: str = ""  # where this is known from, in words for a note
     untold: tuple[str, ...] = ()  # inputs that seem to have been fixed, at values that nothing gives
 
     def applied_to(self, source: Graph, choice: BackendChoice) -> Graph:
         if not (self.values or self.ifs):
             return source
-        sizes = SizeOptions({name: _numbers(shape) for name, shape in self.shapes.items()})
+        sizes = SizeOptions({name: _without_symbols(shape) for name, shape in self.shapes.items()})
         # It is read again since `partition` could go by declared inner shapes, which `source` has lost.
         typed = TypedGraph.of(Graph(load_model(source.model.path)), sizes, choice)
         fixed = with_fixed(typed, self.values, lambda graph, index: graph.label(index) in self.ifs)
@@ -137,6 +132,7 @@ def _values_built_in(
 
 
 def _narrower(sizes: dict[str, Shape], declared: dict[str, TensorSpec]) -> dict[str, Shape]:
+    """Keep the shapes that fix a size which the source leaves open."""
     shapes = {}
     for name in filter(declared.__contains__, sizes):
         try:
@@ -149,42 +145,8 @@ def _narrower(sizes: dict[str, Shape], declared: dict[str, TensorSpec]) -> dict[
 
 
 def _at_sizes(name: str, spec: TensorSpec, shape: Shape) -> TensorSpec:
-    return with_shapes({name: spec}, {name: _numbers(shape)})[name]
+    return with_shapes({name: spec}, {name: _without_symbols(shape)})[name]
 
 
-def _numbers(shape: Shape) -> Shape:
+def _without_symbols(shape: Shape) -> Shape:
     return tuple(size if isinstance(size, int) else None for size in shape)
-
-
-class Untouched:
-    """Runs the source as its file has it, so that no verdict rests on our own inlining of a branch."""
-
-    def __init__(self, fixed: Graph, fixing: Fixing) -> None:
-        self._fixed, self._fixing = fixed, fixing
-        self._runner: Runner | None = None
-
-    @cached_property
-    def _repeatable(self) -> list[str]:
-        """A random node is seeded by the name of its output, which inlining may change."""
-        graph, random = self._fixed, set[str]()
-        for index in graph.live:
-            if graph.is_random(index) or not random.isdisjoint(graph.reads[index]):
-                random.update(graph.writes[index])
-        return [name for name in graph.outputs if name not in random]
-
-    def outputs(self, backend: Backend, feeds: Values, inlined: Values, seed: int) -> Values:
-        """Return the outputs that the parts must give, in place of those of the `inlined` source."""
-        if not (self._fixing.values or self._fixing.ifs):
-            return {}
-        self._runner = self._runner or Runner(load_source(self._fixed.model.path), backend, prune=True)
-        own = self._runner.run({**feeds, **self._fixing.values}, seed)
-        # A runtime rounds halves at the edge of an If, and need not once that has gone.
-        may_round = mentions_halves(self._fixed.model.proto)
-        return {
-            name: own[name]
-            for name in self._repeatable
-            if not (may_round and power_of(inlined[name], own[name]).db >= GROSS_SQNR)
-        }
-
-    def release(self) -> None:
-        self._runner = None

@@ -17,9 +17,9 @@ from partitioner.metrics.meaning import Fetch
 from partitioner.model.tensors import Value, Values
 from partitioner.runtime.backend import BackendChoice
 from partitioner.runtime.runner import Runner
-from verifier.running.fixing import Untouched
 from verifier.running.job import Job
 from verifier.running.tasks import Task, Turn
+from verifier.running.untouched import Untouched
 
 if TYPE_CHECKING:
     from verifier.running.loop.leading import Leader

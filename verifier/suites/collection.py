@@ -36,7 +36,7 @@ class CaseItem(pytest.Item):
             self.add_marker(getattr(pytest.mark, name)(**arguments))
 
     def runtest(self) -> None:
-        from verifier.report.summary import largest_error
+        from verifier.report.findings import largest_error
         from verifier.suites.running import Place, run_case
 
         root: Path = self.config.invocation_params.dir / self.config.getoption("seam_report")

@@ -9,7 +9,7 @@ from partitioner.common import quoting
 from partitioner.common.errors import missing_extra
 from tests.support.models import TWO_LAYERS, build, change_weight, save
 from verifier import verify
-from verifier.report.summary import reproducer_command
+from verifier.report.findings import reproducer_command
 
 ROOT = Path(__file__).parents[3]
 

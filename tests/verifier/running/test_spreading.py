@@ -15,7 +15,7 @@ import pytest
 from partitioner import SeamError, partition
 from tests.support.models import DYNAMIC, build, change_weight, noise, save
 from verifier import verify
-from verifier.running import spreading
+from verifier.running import workers
 
 
 @pytest.fixture(autouse=True)
@@ -96,13 +96,13 @@ def test_a_worker_killed_midway_loses_no_sample_and_counts_none_twice(cluster):
 
 
 def test_a_worker_that_sees_other_bytes_refuses(cluster, monkeypatch):
-    real = spreading._Ticket.of
+    real = workers.Ticket.of
 
     def changed_after_hashing(job):
         ticket = real(job)
         return replace(ticket, hashes=ticket.hashes | {Path("model.onnx").absolute(): "0" * 64})
 
-    monkeypatch.setattr(spreading._Ticket, "of", changed_after_hashing)
+    monkeypatch.setattr(workers.Ticket, "of", changed_after_hashing)
     with pytest.raises(SeamError, match="a worker sees another file at"):
         verify("model.onnx", "parts", scheduler=cluster.scheduler.address)
 
