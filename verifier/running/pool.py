@@ -63,10 +63,11 @@ def _interrupts_held_back() -> Iterator[None]:
 def _handled_afterwards(number: signal.Signals) -> Iterator[None]:
     with contextlib.ExitStack() as undo:
         if callable(handler := signal.getsignal(number)):
-            arrived = threading.Event()
-            undo.callback(lambda: signal.raise_signal(number) if arrived.is_set() else None)
+            # The handler takes no lock, since Ctrl-C arrives twice and may interrupt the handler itself.
+            arrivals: list[int] = []
+            undo.callback(lambda: signal.raise_signal(number) if arrivals else None)
             undo.callback(signal.signal, number, handler)
-            signal.signal(number, lambda *_: arrived.set())
+            signal.signal(number, lambda arrived, _: arrivals.append(arrived))
         yield
 
 

@@ -1,15 +1,14 @@
 import os
 import signal
 import subprocess
-from concurrent.futures import ProcessPoolExecutor
+import sys
 from pathlib import Path
 
 import pytest
 
 from tests.support.processes import command, eventually, group_of, linux_only, started
-from verifier.running.pool import Pool
 
-pytestmark = [linux_only, pytest.mark.usefixtures("three_parts")]
+pytestmark = linux_only
 
 STUCK = """
 import os, pathlib, time
@@ -28,7 +27,7 @@ if "--multiprocessing-fork" in sys.orig_argv:
 
 
 @pytest.fixture
-def process():
+def process(three_parts):
     """Its workers wait, as they start, for a file named `go`. Then they never finish a sample."""
     Path("sitecustomize.py").write_text(SLOW_START)
     Path("stuck.py").write_text(STUCK)
@@ -63,19 +62,26 @@ def test_an_interrupt_ends_the_workers_with_one_word(process, moment, number):
     assert os.listdir("temporary") == [] and not Path("reports").exists()
 
 
+INTERRUPTED_START = """
+import signal, sys
+from concurrent.futures import ProcessPoolExecutor
+from verifier.running.pool import Pool
+
+def submit(*_):
+    signal.raise_signal(number)
+    print("started")
+
+number = int(sys.argv[1])
+ProcessPoolExecutor.submit = submit
+signal.signal(number, lambda *_: print("interrupted"))
+with Pool(1) as pool:
+    pool.submit(print)
+"""
+
+
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_an_interrupt_waits_until_a_worker_has_been_started(number, monkeypatch):
-    events = []
-
-    def submit(*_):
-        signal.raise_signal(number)
-        events.append("started")
-
-    monkeypatch.setattr(ProcessPoolExecutor, "submit", submit)
-    before = signal.signal(number, lambda *_: events.append("interrupted"))
-    try:
-        with Pool(1) as pool:
-            pool.submit(print)
-    finally:
-        signal.signal(number, before)
-    assert events == ["started", "interrupted"]
+def test_an_interrupt_waits_until_a_worker_has_been_started(number):
+    """It has a process of its own, so that no signal can reach pytest."""
+    words = [sys.executable, "-B", "-c", INTERRUPTED_START, str(number.value)]
+    ended = subprocess.run(words, capture_output=True, text=True, timeout=60)
+    assert (ended.returncode, ended.stdout.split()) == (0, ["started", "interrupted"]), ended.stderr
