@@ -203,6 +203,15 @@ def _read_dim(dim: Any) -> Dim:
     return None if dim.dim_param in ("", "?", "-1", "None") else str(dim.dim_param)
 
 
+def may_be_same_shape(first: Shape | None, second: Shape | None) -> bool:
+    """Tell whether some tensor could have both shapes."""
+    if first is None or second is None:
+        return True
+    return len(first) == len(second) and all(
+        a == b for a, b in zip(first, second, strict=True) if isinstance(a, int) and isinstance(b, int)
+    )
+
+
 def spec_of_array(array: Array) -> TensorSpec:
     return TensorSpec(array_dtype(array), array.shape)
 

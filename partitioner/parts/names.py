@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 
 from partitioner.common.errors import SeamError, did_you_mean, quoted
 from partitioner.common.notation import Settings, parse_settings
-from partitioner.model.tensors import Shape, TensorSpec, is_float, is_integer, raw_bytes
+from partitioner.model.tensors import Shape, TensorSpec, is_float, is_integer, may_be_same_shape, raw_bytes
 from partitioner.parts.part import Part
 
 Specs = Mapping[str, TensorSpec]
@@ -65,9 +65,4 @@ def _is_convertible(ours: TensorSpec, theirs: TensorSpec) -> bool:
 
 
 def _may_match(ours: TensorSpec, theirs: TensorSpec, moved: Callable[[Shape], Shape]) -> bool:
-    if ours.shape is None or theirs.shape is None:
-        return True
-    return len(ours.shape) == len(theirs.shape) and all(
-        a == b or not (isinstance(a, int) and isinstance(b, int))
-        for a, b in zip(ours.shape, moved(theirs.shape), strict=True)
-    )
+    return theirs.shape is None or may_be_same_shape(ours.shape, moved(theirs.shape))

@@ -13,7 +13,7 @@ from partitioner.inputs.given import GivenSamples
 from partitioner.inputs.intake import Intake, Specs
 from partitioner.model.graph import Graph
 from partitioner.model.sizes import fix_sizes
-from partitioner.model.tensors import Shape, Values
+from partitioner.model.tensors import Shape, Values, may_be_same_shape
 from partitioner.options.shared import ImageOptions, SizeOptions
 from partitioner.parts.part import Part
 from verifier.running.fixing import Fixing
@@ -31,11 +31,8 @@ class InputSizes:
         for part in parts:
             for name, spec in (part.inputs | part.defaults).items():
                 shape = spec.leaf.shape
-                if (
-                    name in self._declared
-                    and shape is not None
-                    and _agree(shape, self._declared[name].leaf.shape)
-                ):
+                declared = self._declared.get(name)
+                if declared and shape is not None and may_be_same_shape(shape, declared.leaf.shape):
                     self._made_for.setdefault(name, []).append((part.file, shape))
         for name, shape in fixing.shapes.items():
             self._made_for.setdefault(name, []).append(("the split", shape))
@@ -78,7 +75,7 @@ class InputSizes:
             self._ignored[name] = None
         for file, shape in self._refusals(name, given):
             remedy = "Give samples of that shape, or partition again for these sizes."
-            if shape[:1] == (1,) and _agree(shape[1:], given[1:]):
+            if shape[:1] == (1,) and may_be_same_shape(shape[1:], given[1:]):
                 sizes = ",".join(str(size if isinstance(size, int) else -1) for size in shape)
                 remedy += f"\nIf it is a stack of samples, add: {command_line('--shape', f'{name}={sizes}')}"
             raise SeamError(
@@ -88,14 +85,8 @@ class InputSizes:
             )
 
     def _refusals(self, name: str, given: Shape | None) -> Iterator[tuple[str, Shape]]:
-        return ((file, shape) for file, shape in self._made_for.get(name, ()) if not _agree(shape, given))
-
-
-def _agree(first: Shape, second: Shape | None) -> bool:
-    """Tell whether some tensor could have both shapes."""
-    if second is None:
-        return True
-    pairs = zip(first, second, strict=False)
-    return len(first) == len(second) and all(
-        a == b for a, b in pairs if isinstance(a, int) and isinstance(b, int)
-    )
+        return (
+            (file, shape)
+            for file, shape in self._made_for.get(name, ())
+            if not may_be_same_shape(shape, given)
+        )

@@ -19,7 +19,7 @@ from partitioner.metrics.forms import (
 from partitioner.metrics.precision import is_adaptable
 from partitioner.model.graph import Graph
 from partitioner.model.quantisation import Quantisation, quantised_by
-from partitioner.model.tensors import Shape, TensorSpec, is_float, numpy_dtype
+from partitioner.model.tensors import TensorSpec, is_float, may_be_same_shape, numpy_dtype
 
 _FLOAT = TensorProto.FLOAT
 
@@ -74,7 +74,7 @@ def _scales(name: str, end: End) -> Quantisation | None:
 def _transposes(name: str, giver: End, taker: End) -> list[Order] | None:
     """Return the fewest that make the shapes fit, going by those at the parts' own ends."""
     given, taken = giver.spec.shape, taker.spec.shape
-    if given is None or taken is None or _may_agree(given, taken):
+    if given is None or taken is None or may_be_same_shape(given, taken):
         return []
     leaving = order_on_leaving(giver.graph, name) if giver.graph else None
     entering = order_on_entering(taker.graph, name) if taker.graph else None
@@ -87,16 +87,10 @@ def _transposes(name: str, giver: End, taker: End) -> list[Order] | None:
         shape = given
         for order in orders:
             shape = tuple(shape[axis] for axis in order)
-        if _may_agree(shape, taken):
+        if may_be_same_shape(shape, taken):
             return orders
     # Runtimes hold a model to the shapes of its inputs only, so those of its outputs may be stale.
     return [] if giver.graph and giver.spec.dtype == taker.spec.dtype else None
-
-
-def _may_agree(first: Shape, second: Shape) -> bool:
-    return len(first) == len(second) and all(
-        a == b for a, b in zip(first, second, strict=True) if isinstance(a, int) and isinstance(b, int)
-    )
 
 
 class _Steps:

@@ -51,6 +51,15 @@ def test_each_side_carries_its_own_state_so_a_leak_adds_up():
     assert result.blame.node == "Mul_old"
 
 
+def test_the_headline_counts_aimed_samples_apart_from_those_that_are_looped():
+    body = "state_out = Add(x, state_in)  y = MatMul(state_out, w)"
+    io = "(float[batch,4] x, float[batch,4] state_in) => (float[batch,4] y, float[batch,4] state_out)"
+    changed = build(body.replace("x, state_in", "state_in, x"), io)
+    result = verify(build(body, io), changed, steps=5, samples=2)
+    assert result.run["samples"] == 3 and len(result.run["aimed"]) == 1
+    assert "(1 part, 2 samples, 5 steps, and 1 aimed sample)" in summary(result)
+
+
 def test_state_that_is_made_by_one_part_and_read_by_another_drifts_too():
     partition(save(accumulator()), cuts="old")
     save(accumulator(0.999), "leaky.onnx")

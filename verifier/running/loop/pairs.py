@@ -10,7 +10,7 @@ from partitioner.common.errors import SeamError, did_you_mean, quoted
 from partitioner.common.notation import Settings, parse_settings
 from partitioner.common.quoting import command_line
 from partitioner.model.graph import Graph
-from partitioner.model.tensors import TensorSpec
+from partitioner.model.tensors import TensorSpec, may_be_same_shape
 
 Words = tuple[str, ...]
 
@@ -95,15 +95,9 @@ def _stems(name: str, last: str) -> Iterator[Words]:
 def _fits(made: TensorSpec, taken: TensorSpec) -> bool:
     if not made.is_typed:
         return True
-    if taken.kind == "optional" != made.kind and taken.inner is not None:
+    if taken.kind == "optional" and made.kind != "optional" and taken.inner is not None:
         taken = taken.inner
-    ours, theirs = made.leaf.shape, taken.leaf.shape
-    if made.type_name() != taken.type_name() or ours is None or theirs is None:
-        return made.type_name() == taken.type_name()
-    sizes = zip(ours, theirs, strict=False)
-    return len(ours) == len(theirs) and all(
-        a == b for a, b in sizes if isinstance(a, int) and isinstance(b, int)
-    )
+    return made.type_name() == taken.type_name() and may_be_same_shape(made.leaf.shape, taken.leaf.shape)
 
 
 def _given_pairs(source: Graph, carry: Settings) -> dict[str, str]:
