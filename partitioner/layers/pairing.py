@@ -16,8 +16,8 @@ from partitioner.common.errors import LoadError, RunError
 from partitioner.layers.counterparts import Counterparts
 from partitioner.layers.ends import End, layer_ends, main_node, requantised
 from partitioner.layers.stretches import Stretches, Trace
-from partitioner.metrics.closeness import NO_ACTIVATION
 from partitioner.metrics.forms import Form, Order, form_of, quantisation_of
+from partitioner.metrics.magnitude import NO_ACTIVATION
 from partitioner.metrics.power import UNLIKE, Power, power_of
 from partitioner.metrics.precision import adapted, dtype_of
 from partitioner.model.quantisation import QUANTISING_OPS

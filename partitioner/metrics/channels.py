@@ -12,12 +12,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from partitioner.metrics.closeness import CHUNK_ELEMENTS, cosine, decibels, dot
+from partitioner.metrics.chunking import CHUNK_ELEMENTS, cosine, decibels, dot
 from partitioner.model.tensors import Array
 
 _GAP = 8  # between the scales of two groups
-_GAP_BY_FEW, _FEW = 100, 8  # the scale of a channel with few values is partly chance
-_SHORT, _SPAN = 16, 100  # along a short axis, small steps that add up to this span part groups as well
+_FEW = 8  # values in a channel; with fewer, its scale is partly chance
+_GAP_BY_FEW = 100  # so the gap has to be wider
+_SHORT = 16  # channels; along an axis with no more, a gradual fall in scale starts a group too
+_SPAN = 100  # once it is down by this factor
 _DEAD_BELOW = 0.01
 _LEAST_DENSITY = 0.25
 

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from collections.abc import Callable
 
 import numpy as np
 from onnx import TensorProto
 
+from partitioner.metrics.chunking import chunks, widened
+from partitioner.metrics.magnitude import scale_of
 from partitioner.model.tensors import Array, Value, array_dtype, dtype_name, is_float
 
 # (rtol, atol per unit of magnitude)
@@ -21,11 +21,7 @@ _DEFAULTS = {
     "bfloat16": (5e-2, 5e-2),
 }
 _NARROWER = (0.25, 0.05)  # 8 bits and fewer: about one step
-_MOST_SAMPLED = 1 << 16
 _MOST_COPIED = 1 << 15  # bytes; up to here, comparing copies is quicker than comparing in place
-LEAST_FILLER, _FILLER_GAP = 9e3, 100
-NO_ACTIVATION, ALWAYS_FILLER = 1e8, 1e30
-CHUNK_ELEMENTS = 1 << 16
 
 HALF_TYPES = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
 
@@ -38,96 +34,6 @@ def default_tolerance(dtype: int) -> tuple[float, float]:
 def coarsest_tolerance(*dtypes: int) -> tuple[float, float]:
     """Return the default tolerance of a tensor that has been through these types; 0 stands for none."""
     return max(default_tolerance(dtype) for dtype in dtypes if dtype)
-
-
-class Scale(NamedTuple):
-    magnitude: float  # what a default atol follows
-    masked_from: float  # values of this size or more are a mask's filler, not signal
-
-
-def scale_of(array: Array) -> Scale:
-    """The magnitude is the root mean square, capped at 1 or the median non-zero size, whichever is larger.
-
-    Filler such as -1e9 is left out, or it would excuse any error in the rest.
-    """
-    flat = array.reshape(-1)
-    # An odd stride does not keep to one column of an even-sized tensor.
-    values = widened(flat[:: flat.size // _MOST_SAMPLED | 1])
-    values = values[np.isfinite(values)]
-    masked_from = _filler_size(values)
-    sizes = np.abs(values[np.abs(values) < masked_from])
-    peak = float(sizes.max(initial=0))
-    if not peak:
-        return Scale(0.0, masked_from)
-    rms = peak * float(np.sqrt(np.mean(np.square(sizes / peak))))
-    return Scale(rms if rms <= 1 else min(rms, max(1.0, float(np.median(sizes[sizes > 0])))), masked_from)
-
-
-def _filler_size(values: Array) -> float:
-    """Filler is huge, lies far above every other value, and is all negative or all alike."""
-    sizes = np.abs(values)
-    if sizes.max(initial=0) < LEAST_FILLER:
-        return math.inf
-    ladder = np.unique(sizes)
-    for least in ladder[1:][(ladder[1:] >= LEAST_FILLER) & (ladder[1:] / _FILLER_GAP > ladder[:-1])]:
-        if (values[sizes >= least].real < 0).all() or ladder[-1] / 1.1 < least:
-            return float(least) / 2
-    return math.inf
-
-
-def with_filler_restored(got: Array, ref: Array) -> Array:
-    """Put the source's filler back where `got` has clipped it, as -3.4e38 is to -65504, and still masks.
-
-    A large activation that saturates looks much the same, so the filler must be plainly artificial.
-    """
-    if got.shape != ref.shape or not ref.size or ref.dtype.kind == "c":
-        return got
-    if not (float(ref.min()) <= -LEAST_FILLER or float(ref.max()) >= ALWAYS_FILLER):
-        return got
-    theirs, ours = widened(ref), widened(got)
-    is_masked = np.abs(theirs) >= min(scale_of(ref).masked_from, ALWAYS_FILLER)
-    is_filler = is_masked & ((theirs < 0) | (np.isfinite(theirs) & (theirs >= ALWAYS_FILLER)))
-    sizes = np.abs(theirs[is_filler])
-    are_alike = sizes.size > 1 and sizes.max() < 1.01 * sizes.min()
-    if not sizes.size or not (are_alike or sizes.min() >= NO_ACTIVATION):
-        return got
-    least = max(LEAST_FILLER, 10 * np.nanmax(np.abs(theirs[~is_masked]), initial=0))
-    with np.errstate(invalid="ignore"):
-        is_clipped = is_filler & (ours != theirs) & (ours * np.sign(theirs) >= least)
-    return np.where(is_clipped, ref, got) if is_clipped.any() else got
-
-
-def dot(first: Array, second: Array) -> float:
-    """Without BLAS, whose idle threads would spin and slow the model down."""
-    return float(np.einsum("i,i", first, second.conj()).real)
-
-
-def decibels(signal: float, noise: float) -> float:
-    """Return the ratio of two sums of squares."""
-    with np.errstate(all="ignore"):
-        return float(10 * np.log10(np.float64(signal) / noise)) if noise else math.inf
-
-
-def cosine(overlap: float, first: float, second: float) -> float:
-    """Take the dot product of two tensors, and the sum of squares of each."""
-    norms = np.sqrt(first) * np.sqrt(second)
-    return float(np.clip(overlap / norms, -1, 1)) if norms else 0.0
-
-
-def widened(array: Array) -> Array:
-    with np.errstate(invalid="ignore"):  # a signalling NaN
-        return array.astype(np.complex128 if array.dtype.kind == "c" else np.float64)
-
-
-def chunks_of(array: Array) -> Iterator[Array]:
-    flat = array.reshape(-1)
-    for start in range(0, flat.size, CHUNK_ELEMENTS):
-        yield flat[start : start + CHUNK_ELEMENTS]
-
-
-def chunks(got: Array, ref: Array) -> Iterator[tuple[Array, Array]]:
-    """Walk two arrays of one shape in step."""
-    return zip(chunks_of(got), chunks_of(ref), strict=True)
 
 
 def is_identical(got: Value, ref: Value) -> bool:

@@ -9,12 +9,13 @@ import numpy as np
 from onnx import NodeProto, TensorProto
 
 from partitioner.common.errors import LoadError, RunError
-from partitioner.metrics.closeness import HALF_TYPES, LEAST_FILLER, is_identical, with_filler_restored
+from partitioner.metrics.closeness import HALF_TYPES, is_identical
 from partitioner.metrics.figures import Metrics, Objection
 from partitioner.metrics.forms import PLAIN, Form, form_of
 from partitioner.metrics.gates import limits_in_force
 from partitioner.metrics.leaves import describe_shape
 from partitioner.metrics.limits import Limits
+from partitioner.metrics.magnitude import LEAST_FILLER, with_filler_restored
 from partitioner.metrics.measuring import Squashed, as_converted, measure, measure_identical, set_agreement
 from partitioner.metrics.precision import adapted, dtype_of, half_between
 from partitioner.model import protos

@@ -11,20 +11,13 @@ from onnx import TensorProto
 
 from partitioner.common.notation import format_shape
 from partitioner.metrics.channels import ChannelGroup, small_groups
-from partitioner.metrics.closeness import (
-    chunks,
-    chunks_of,
-    coarsest_tolerance,
-    cosine,
-    decibels,
-    is_identical,
-    scale_of,
-    widened,
-)
+from partitioner.metrics.chunking import chunks, chunks_of, cosine, decibels, widened
+from partitioner.metrics.closeness import coarsest_tolerance, is_identical
 from partitioner.metrics.figures import HISTOGRAM_DECADES, Metrics, Objection
 from partitioner.metrics.gates import Gates, limits_in_force
 from partitioner.metrics.leaves import Unlike, describe_shape, leaves, tensors_in
 from partitioner.metrics.limits import Limits
+from partitioner.metrics.magnitude import scale_of
 from partitioner.metrics.precision import adapted, dtype_of, half_between
 from partitioner.model.tensors import Array, Value, array_dtype, dtype_name, is_float
 

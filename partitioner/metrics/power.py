@@ -7,16 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from partitioner.metrics.closeness import (
-    LEAST_FILLER,
-    chunks,
-    decibels,
-    dot,
-    is_identical,
-    scale_of,
-    with_filler_restored,
-)
+from partitioner.metrics.chunking import chunks, decibels, dot, widened
+from partitioner.metrics.closeness import is_identical
 from partitioner.metrics.leaves import Unlike, leaves
+from partitioner.metrics.magnitude import LEAST_FILLER, scale_of, with_filler_restored
 from partitioner.metrics.precision import adapted, dtype_of
 from partitioner.model.tensors import Array, Value, is_float
 
@@ -39,6 +33,7 @@ UNLIKE = Power(0, math.inf)
 
 
 def power_of(got: Value, ref: Value) -> Power:
+    """A mask's filler counts only where it is wrong, as its size would drown any error in the rest."""
     total = Power()
     try:
         for _, ours, theirs in leaves(adapted(got, dtype_of(ref)), ref):
@@ -51,15 +46,13 @@ def power_of(got: Value, ref: Value) -> Power:
 def _of_arrays(got: Array, ref: Array) -> Power:
     if ref.dtype.kind in "OUS":
         return Power(1, 0) if is_identical(got, ref) else UNLIKE
-    wide = np.complex128 if ref.dtype.kind == "c" else np.float64
     signal = noise = 0.0
     with np.errstate(all="ignore"):
-        is_plain = (
-            not ref.size or not is_float(dtype_of(ref)) or max(abs(ref.min()), abs(ref.max())) < LEAST_FILLER
-        )
+        has_floats = ref.size and is_float(dtype_of(ref))
+        is_plain = not has_floats or max(abs(ref.min()), abs(ref.max())) < LEAST_FILLER  # no filler or NaN
         masked_from = math.inf if is_plain else scale_of(ref).masked_from
         for ours, theirs in chunks(got if is_plain else with_filler_restored(got, ref), ref):
-            ours, theirs = ours.astype(wide), theirs.astype(wide)
+            ours, theirs = widened(ours), widened(theirs)
             if not is_plain:
                 is_same = (ours == theirs) | (np.isnan(ours) & np.isnan(theirs))
                 is_near = np.abs(ours - theirs) <= 0.01 * np.abs(theirs)

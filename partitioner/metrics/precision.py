@@ -21,18 +21,19 @@ def dtype_of(value: Value) -> int:
 
 def half_between(value: Value, dtype: int) -> int:
     """Return the half type involved if `value` must be cast to become `dtype`, and otherwise 0."""
-    if not isinstance(value, np.ndarray) or (own := array_dtype(value)) == dtype:
+    own = dtype_of(value)
+    return 0 if own == dtype else _half_in_cast(own, dtype)
+
+
+def _half_in_cast(*dtypes: int) -> int:
+    if not all(dtype_name(dtype) in _CONVERTIBLE for dtype in dtypes):
         return 0
-    if dtype_name(own) not in _CONVERTIBLE or dtype_name(dtype) not in _CONVERTIBLE:
-        return 0
-    return max((kind for kind in (own, dtype) if kind in HALF_TYPES), default=0)
+    return max((dtype for dtype in dtypes if dtype in HALF_TYPES), default=0)
 
 
 def is_adaptable(given: int, wanted: int) -> bool:
     """Tell whether `adapted` casts from the one type to the other."""
-    both = {given, wanted}
-    are_floats = all(dtype_name(dtype) in _CONVERTIBLE for dtype in both)
-    return both.issubset(_ID_TYPES) or (are_floats and not both.isdisjoint(HALF_TYPES))
+    return (given in _ID_TYPES and wanted in _ID_TYPES) or bool(_half_in_cast(given, wanted))
 
 
 def adapted(value: Value, dtype: int) -> Value:

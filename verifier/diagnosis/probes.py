@@ -14,9 +14,10 @@ from partitioner.common.errors import LoadError, RunError, counted, quoted
 from partitioner.common.progress import tracked
 from partitioner.layers.pairing import Layer, Pairing
 from partitioner.layers.stretches import Stretches
-from partitioner.metrics.closeness import scale_of, widened
+from partitioner.metrics.chunking import widened
 from partitioner.metrics.gates import GROSS_SQNR
 from partitioner.metrics.limits import Limits
+from partitioner.metrics.magnitude import scale_of
 from partitioner.metrics.meaning import Judge
 from partitioner.metrics.measuring import measure_converted
 from partitioner.metrics.power import power_of

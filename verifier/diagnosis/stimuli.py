@@ -9,7 +9,7 @@ from onnx import NodeProto
 
 from partitioner.common.errors import quoted
 from partitioner.common.notation import format_shape
-from partitioner.metrics.closeness import LEAST_FILLER
+from partitioner.metrics.magnitude import LEAST_FILLER
 from partitioner.metrics.precision import dtype_of
 from partitioner.model import protos
 from partitioner.model.graph import Graph

@@ -14,8 +14,8 @@ from partitioner.common.progress import tracked
 from partitioner.layers.effects import with_replaced
 from partitioner.layers.pairing import Layer
 from partitioner.layers.stretches import KEPT_BYTES
-from partitioner.metrics.closeness import ALWAYS_FILLER
 from partitioner.metrics.forms import quantisation_of
+from partitioner.metrics.magnitude import ALWAYS_FILLER
 from partitioner.metrics.power import UNLIKE, Power, power_of
 from partitioner.metrics.precision import dtype_of
 from partitioner.model.tensors import Values, is_float

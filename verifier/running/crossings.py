@@ -10,7 +10,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from partitioner.metrics.closeness import is_identical, with_filler_restored
+from partitioner.metrics.closeness import is_identical
 from partitioner.metrics.forms import (
     PLAIN,
     Form,
@@ -21,6 +21,7 @@ from partitioner.metrics.forms import (
     order_on_leaving,
     quantisation_of,
 )
+from partitioner.metrics.magnitude import with_filler_restored
 from partitioner.metrics.meaning import Fetch, Judge
 from partitioner.metrics.precision import adapted, dtype_of, half_between
 from partitioner.model.graph import Graph

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from partitioner.metrics.closeness import chunks_of, widened
+from partitioner.metrics.chunking import chunks_of, widened
 from partitioner.metrics.leaves import tensors_in
 from partitioner.model.graph import Graph
 from partitioner.model.tensors import TensorSpec, Value, Values

@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from onnx import NodeProto
 
-from partitioner.metrics.closeness import CHUNK_ELEMENTS
+from partitioner.metrics.chunking import CHUNK_ELEMENTS
 from partitioner.metrics.forms import quantisation_of
 from partitioner.model import protos
 from partitioner.model.graph import Graph
