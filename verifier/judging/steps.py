@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
 from verifier.results.rows import ISOLATED, Row
-from verifier.results.standing import STATUS_RANK
+from verifier.results.standing import worst_status
 from verifier.results.steps import StepPoint, Steps, TokenMiss
 from verifier.running.job import Job
 from verifier.running.outcome import Outcome
@@ -59,7 +59,7 @@ def _worst_of(first: StepPoint, second: StepPoint) -> StepPoint:
 
     return StepPoint(
         first.step,
-        max(first.status, second.status, key=STATUS_RANK.__getitem__),
+        worst_status(first.status, second.status),
         worst(max, "max_abs_error"),
         worst(min, "sqnr_db"),
         worst(min, "own_sqnr_db"),

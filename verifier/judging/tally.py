@@ -18,7 +18,7 @@ from verifier.judging.steps import StepTally
 from verifier.results.packing import Rows
 from verifier.results.records import PartSummary
 from verifier.results.rows import CHAINED, ISOLATED, RECORDED, Row
-from verifier.results.standing import STATUS_RANK
+from verifier.results.standing import worst_status
 from verifier.running.outcome import Outcome
 
 _MOST_INPUTS_LISTED = 10
@@ -48,7 +48,7 @@ class Tally:
         if aim is not None:
             self.aimed[outcome.sample] = aim
         self.rows.add(outcome.rows)
-        self._status = _worse(
+        self._status = worst_status(
             self._status, *(row.metrics.status for row in outcome.rows if row.mode != ISOLATED)
         )
         self.add_problems(outcome.problems)
@@ -93,7 +93,7 @@ class Tally:
 
         if missed:
             self.rows.amend(judged)
-            self._status = _worse(*(row.metrics.status for row in self.deciding_rows))
+            self._status = worst_status(*(row.metrics.status for row in self.deciding_rows))
 
     @property
     def usual_rows(self) -> Iterator[Row]:
@@ -186,7 +186,7 @@ class _Worst:
     noise_floor: float | None = None
 
     def add(self, row: Row) -> None:
-        self.status = _worse(self.status, row.metrics.status)
+        self.status = worst_status(self.status, row.metrics.status)
         self.error = _larger(self.error, row.metrics.worst_error)
         self.noise_floor = _larger(self.noise_floor, row.noise_floor)
 
@@ -205,10 +205,6 @@ def _missed_rates(
         rate, least = agreed[part, device, tensor, mode] / count, tolerances.of(tensor, part, device).min_top1
         if least is not None and rate < least:
             yield (part, tensor, mode), {"rate": rate, "limit": least}
-
-
-def _worse(*statuses: str) -> str:
-    return max(statuses, key=STATUS_RANK.__getitem__)
 
 
 def _larger(first: float | None, second: float | None) -> float | None:

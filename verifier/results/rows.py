@@ -13,6 +13,7 @@ from verifier.results.standing import STATUS_RANK, limit_terms, limit_used, seve
 CHAINED, ISOLATED, RECORDED = "chained", "isolated", "recorded"
 
 _KEYS = ["sample", "part", "device", "tensor", "role", "mode"]
+# The fields of Metrics that are no column of tensors.csv.
 _NOT_STORED = (
     "least_atol",
     "gain",

@@ -16,6 +16,10 @@ class _Reading(NamedTuple):
     error: float  # by that limit's own figure; larger is worse
 
 
+def worst_status(*statuses: str) -> str:
+    return max(statuses, key=STATUS_RANK.__getitem__, default="exact")
+
+
 def limit_used(metrics: Metrics) -> float:
     """Return the largest share of any of its limits that the error takes up."""
     if metrics.status == "exact":

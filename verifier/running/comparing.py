@@ -128,6 +128,7 @@ class _Walk:
         return True
 
     def hand_on(self, carried: Carried) -> None:
+        """Pass the state on to the next step of a loop."""
         pairs = self._sample.turn.pairs if self._sample.turn else {}
         carried.values |= fed_back(self._chain.values, pairs)
         carried.ideal |= fed_back(self._ideal, pairs)
@@ -143,13 +144,13 @@ class _Walk:
         if recording is None:
             return None
         for row in self._judge(part, recording, RECORDED, 0):
-            row.metrics = _with_a_judge(row, self._job.limits(row.tensor, part))
+            row.metrics = _failed_if_unjudged(row, self._job.limits(row.tensor, part))
         self._ideal |= expected
         return recording | expected
 
     def _run(self, part: Part, runner: Runner) -> Values | None:
         read = [*part.inputs, *part.defaults]
-        is_tainted = not self._inexact.isdisjoint(read)
+        is_tainted = not self._inexact.isdisjoint(read)  # by the error of an earlier part or step
         chained = self._attempt(part, runner, {})
         self._note_run(part, runner)
         isolated = self._attempt(part, runner, self._ideal) if is_tainted else chained
@@ -177,6 +178,7 @@ class _Walk:
         return chained
 
     def _attempt(self, part: Part, runner: Runner, instead: Values) -> Values | Finding:
+        """Run on the chain's values, but on those of `instead` wherever it has them."""
         held = self._chain.values
         feeds = self._crossings.fitted(part, ChainMap(instead, held) if instead else held)
         try:
@@ -310,7 +312,7 @@ def _add_own_faults(chained: list[Row], isolated: list[Row]) -> None:
             row.metrics = replace(failed, is_own_fault=True, passing_atol=own.metrics.passing_atol)
 
 
-def _with_a_judge(row: Row, limits: Limits) -> Metrics:
+def _failed_if_unjudged(row: Row, limits: Limits) -> Metrics:
     """Under a top-1 limit the outputs answer for the boundaries, but no output is made from a recording."""
     metrics = row.metrics
     is_unjudged = row.role != "output" and not (limits.has_metric or limits.has_value_limit)

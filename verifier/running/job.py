@@ -48,6 +48,7 @@ class Setup:
     loop: Loop | None = None
 
     def seed_of(self, index: int, step: int = 0) -> int:
+        """Return the seed of the random ops in one sample and step. A recording keeps that of its export."""
         stored = recordings.exported_seed(self.recorded[index]) if self.recorded else None
         return (self.seed << 32 | index) + (step << 96) if stored is None else stored
 
@@ -116,14 +117,12 @@ class Job:
     def _spill(self) -> Spill:
         """The model's own outputs stay in memory, as they would in any run."""
         source, made = self.source, (item for part in self.parts for item in part.outputs.items())
-        computed = {
-            name: spec for name, spec in made if name in source.producer and not source.is_constant(name)
+        boundaries = {
+            name: spec
+            for name, spec in made
+            if name in source.producer and not source.is_constant(name) and name not in source.outputs
         }
-        return Spill(
-            source,
-            {name: computed[name] for name in computed if name not in source.outputs},
-            self.setup.backends.baseline,
-        )
+        return Spill(source, boundaries, self.setup.backends.baseline)
 
     def input_generator(self) -> InputGenerator:
         setup = self.setup

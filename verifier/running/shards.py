@@ -49,6 +49,7 @@ def _is_lookup(graph: Graph, node: NodeProto) -> bool:
 
 
 def _joins_shards(graph: Graph, name: str) -> bool:
+    """Each shard is looked up apart, and a Where takes the row from the one that has it."""
     maker = graph.maker(graph.origin(name, ("Cast", "Identity")))
     return maker is not None and protos.is_op(maker, "Where")
 

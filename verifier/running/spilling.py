@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import math
 import mmap
 import os
 import tempfile
@@ -51,7 +50,7 @@ class Spill:
             return {}
 
     def _find_spilled(self, inputs: _Inputs) -> dict[str, TensorSpec]:
-        if sum(self._most_bytes(dict(inputs))) <= MOST_IN_MEMORY:  # which spares most runs the inference
+        if not self._may_be_large(dict(inputs)):  # which spares most runs the inference
             return {}
         types = infer_types(self._source, dict(inputs), self._choice)
         large = {
@@ -62,23 +61,23 @@ class Spill:
         }
         return large if sum(map(least_bytes, large.values())) > MOST_IN_MEMORY else {}
 
-    def _most_bytes(self, inputs: Mapping[str, TensorSpec]) -> list[int]:
-        """Take a size that no input names to be as large as the largest open size of any input."""
-        named: dict[Dim, int] = {}
-        largest = 1
-        for name, spec in self._source.inputs.items():
+    def _may_be_large(self, inputs: Mapping[str, TensorSpec]) -> bool:
+        """Bound the declared types. A size that no input names is taken as the inputs' largest open size."""
+        open_sizes = [
+            (symbol, size)
+            for name, spec in self._source.inputs.items()
             for symbol, size in zip(
                 spec.shape or itertools.repeat(None), inputs[name].shape or (), strict=False
-            ):
-                if isinstance(size, int) and not isinstance(symbol, int):
-                    named[symbol], largest = size, max(largest, size)
-        named[None] = largest
+            )
+            if isinstance(size, int) and not isinstance(symbol, int)
+        ]
+        largest = max((size for _, size in open_sizes), default=1)
+        named: dict[Dim, int] = {symbol: size for symbol, size in open_sizes if symbol is not None}
 
-        def most(spec: TensorSpec) -> int:
-            open_sizes = [named.get(size, largest) for size in spec.shape or () if not isinstance(size, int)]
-            return least_bytes(spec) * math.prod(open_sizes)
+        def at_most(size: Dim) -> Dim:
+            return size if isinstance(size, int) else named.get(size, largest)
 
-        return list(map(most, self._declared.values()))
+        return sum(least_bytes(spec.map_dims(at_most)) for spec in self._declared.values()) > MOST_IN_MEMORY
 
     def _mapped(self, specs: Mapping[str, TensorSpec]) -> dict[str, Array]:
         """A file is used again once no array looks into it, since touching new pages is the main cost."""

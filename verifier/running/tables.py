@@ -17,12 +17,12 @@ from partitioner.parts.part import Part
 
 _CARRIERS = frozenset("Cast Identity Reshape Flatten Squeeze Unsqueeze Transpose Slice Split Expand".split())
 _STORAGE = ("Identity", "Cast", "DequantizeLinear", "QuantizeLinear")
-_STANDS_OUT, _LEAST_ERROR = 4, 1e-4
+_SIGNS = {"Add": 1, "Sub": -1}
+_STANDS_OUT = 4  # times the median row's error
+_LEAST_ERROR = 1e-4
 _MOST_ROWS = 64
-_CACHES = {
-    "RotaryEmbedding": (1, 2, 3),
-    "GroupQueryAttention": (7, 8),
-}  # operands with a row for each position
+# The operands that have a row for each position.
+_CACHES = {"RotaryEmbedding": (1, 2, 3), "GroupQueryAttention": (7, 8)}
 
 
 class Rows(Protocol):
@@ -76,26 +76,25 @@ def position_tables(graph: Graph) -> Iterator[Lookup]:
     for node in graph.nodes:
         is_cut = protos.is_op(node, "Slice") and not all(map(graph.is_constant, filter(None, node.input[1:])))
         for position in (0,) if is_cut else _CACHES.get(node.op_type, ()):
-            table = graph.origin("".join(node.input[position : position + 1]), _STORAGE)
+            table = graph.origin(node.input[position] if position < len(node.input) else "", _STORAGE)
             if dims := list(getattr(graph.stored(table), "dims", ())):
                 yield Lookup(graph, node, table, "", 0, dims.index(max(dims)) if is_cut else 0)
 
 
 def _traced(graph: Graph, indices: str) -> tuple[str, int]:
+    """Return the tensor that the indices come from, and the number that is added to it on the way."""
     offset = 0
-    while (node := graph.maker(indices := graph.origin(indices, _CARRIERS))) and node.op_type in (
-        "Add",
-        "Sub",
-    ):
-        at = int(node.op_type == "Sub" or not graph.is_constant(node.input[0]))
-        added = graph.array(node.input[at])
+    while True:
+        indices = graph.origin(indices, _CARRIERS)
+        node = graph.maker(indices)
+        if node is None or node.op_type not in _SIGNS:
+            return indices, offset
+        constant = 1 if node.op_type == "Sub" or not graph.is_constant(node.input[0]) else 0
+        added = graph.array(node.input[constant])
         if added is None or added.size != 1:
-            break
-        indices, offset = (
-            node.input[1 - at],
-            offset + int(added.item()) * (1 if node.op_type == "Add" else -1),
-        )
-    return indices, offset
+            return indices, offset
+        indices = node.input[1 - constant]
+        offset += int(added.item()) * _SIGNS[node.op_type]
 
 
 def changed_rows(source: Graph, parts: list[Part], changed: set[str]) -> list[ChangedRows]:

@@ -10,7 +10,7 @@ from dataclasses import replace
 from partitioner.common.progress import tracked
 from partitioner.metrics.figures import Objection
 from verifier.results.rows import CHAINED, ISOLATED, Row
-from verifier.results.standing import STATUS_RANK
+from verifier.results.standing import worst_status
 from verifier.results.steps import StepPoint
 from verifier.running.carrying import Carried
 from verifier.running.comparing import Comparer
@@ -73,7 +73,7 @@ class _Course:
     def whole(self) -> Outcome:
         whole = self._whole
         assert whole is not None
-        whole.rows += {id(row): row for row in self._worst.values()}.values()
+        whole.rows += {id(row): row for row in self._worst.values()}.values()  # each only once
         whole.rows.sort(key=lambda row: row.step)
         whole.seconds = {file: total / len(whole.points) for file, total in self._seconds.items()}
         return whole
@@ -93,7 +93,7 @@ class _Course:
         statuses = [row.metrics.status for row in chained] + (["fail"] if step.problems else [])
         return StepPoint(
             step.step,
-            max(statuses, key=STATUS_RANK.__getitem__, default="exact"),
+            worst_status(*statuses),
             _largest_error(answers),
             _least_sqnr(answers),
             _least_sqnr(own or [row for row in chained if row.metrics.status == "exact"]),

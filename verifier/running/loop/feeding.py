@@ -99,6 +99,7 @@ class Feeder:
         return is_alike and name not in self._loop.derived and "encoder" not in name
 
     def _blank(self, name: str, drawn: Array) -> Array:
+        """Return the state before anything has happened: an empty cache, or zeros."""
         shape, axis = list(drawn.shape), self._past_axes.get(name)
         if axis is not None and not self._is_fixed(self._specs, name, axis):
             shape[axis] = 0
@@ -137,7 +138,7 @@ class Feeder:
         if drawn.ndim > 2 and drawn.shape[-2] == new > 1:  # a row for each new token
             attends = np.tri(new, total, total - new, dtype=bool)
         values = attends != hint.marks_padding
-        if drawn.ndim > 2 and is_float(array_dtype(drawn)):  # it is added to the scores
+        if _is_added_to_scores(drawn):
             values = np.where(attends, 0, _MASKED_OUT)
         return np.broadcast_to(values, (*drawn.shape[:-1], total)).astype(drawn.dtype, order="C")
 
@@ -168,10 +169,13 @@ def _counted(count: Count, past: int, new: int) -> int:
     return {Count.PAST: past, Count.TOTAL: past + new, Count.LAST_INDEX: past + new - 1}[count]
 
 
+def _is_added_to_scores(mask: Array) -> bool:
+    return mask.ndim > 2 and is_float(array_dtype(mask))
+
+
 def _next_mask(mask: Array, hint: Hint, new: int, is_fixed: bool) -> Array:
     """A mask of fixed length fills up from the left, and slides once it is full."""
-    is_added = mask.ndim > 2 and is_float(array_dtype(mask))
-    attend = 0 if is_added else not hint.marks_padding
+    attend = 0 if _is_added_to_scores(mask) else not hint.marks_padding
     rows = mask[..., -1:, :] if mask.ndim > 2 and new == 1 else mask
     if not is_fixed:
         return np.concatenate([rows, np.full((*rows.shape[:-1], new), attend, mask.dtype)], -1)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import NamedTuple
@@ -101,26 +101,22 @@ def find_loop(source: Graph, steps: int, carry: Settings) -> Loop:
         if name in caches - of_the_encoder and source.inputs[name].kind == "tensor"
         if (axes := dimensions.free_axes(name))
     }
-    own = {
-        n: s for n, s in others.items() if n not in of_the_encoder and not (decoding and n == decoding.tokens)
-    }
-    switches = [
-        n
-        for n, s in own.items()
-        if s.dtype == TensorProto.BOOL and re.search("cache|past", n) and len(s.shape or ()) < 2
-    ]
-    growing = {n: s for n, s in own.items() if n not in switches} if decoding or past_axes else {}
+    # Each role in turn takes its inputs out of `rest`.
+    tokens = decoding.tokens if decoding else None
+    rest = {name: spec for name, spec in others.items() if name not in of_the_encoder and name != tokens}
+    switches = [name for name, spec in rest.items() if _is_switch(name, spec)]
+    rest = _without(rest, switches)
+    growing = rest if decoding or past_axes else {}
     counts = {name: count for name, spec in growing.items() if (count := _count(name, spec))}
-    masks = {
-        n: hints[n] for n, s in growing.items() if hints[n].role == "mask" and s.shape and n not in counts
-    }
-    positions = [n for n, s in growing.items() if hints[n].role == "position" and s.shape and n not in counts]
-    rest = {n: s for n, s in own.items() if n not in {*switches, *counts, *masks, *positions}}
-    unfed = [n for n, s in rest.items() if looks_like_state(n) and is_float(s.dtype)]
-    chunks = [] if decoding else _chunks({n: s for n, s in rest.items() if n not in unfed} or rest, hints)
+    roles = {name: hints[name].role for name, spec in _without(growing, counts).items() if spec.shape}
+    masks = {name: hints[name] for name, role in roles.items() if role == "mask"}
+    positions = [name for name, role in roles.items() if role == "position"]
+    rest = _without(rest, {*counts, *masks, *positions})
+    unfed = [name for name, spec in rest.items() if looks_like_state(name) and is_float(spec.dtype)]
+    chunks = [] if decoding else _chunks(_without(rest, unfed) or rest, hints)
     unfed = [name for name in unfed if name not in chunks]
     crossed = frozenset(state & of_the_encoder)
-    lookalikes = _lookalikes(source, [n for n in rest if n not in unfed], carried, decoding)
+    lookalikes = _lookalikes(source, list(_without(rest, unfed)), carried, decoding)
     return Loop(
         steps,
         carried,
@@ -134,6 +130,16 @@ def find_loop(source: Graph, steps: int, carry: Settings) -> Loop:
         switches,
         unfed,
         lookalikes,
+    )
+
+
+def _without(specs: dict[str, TensorSpec], names: Container[str]) -> dict[str, TensorSpec]:
+    return {name: spec for name, spec in specs.items() if name not in names}
+
+
+def _is_switch(name: str, spec: TensorSpec) -> bool:
+    return (
+        spec.dtype == TensorProto.BOOL and bool(re.search("cache|past", name)) and len(spec.shape or ()) < 2
     )
 
 
@@ -157,25 +163,26 @@ def _decoding(
 ) -> Decoding | None:
     """A decoder takes ids, and gives a score for each row of the table that they index."""
     ids = [
-        n
-        for n, s in inputs.items()
-        if is_integer(s.dtype) and hints[n].role in ("index", "") and "type" not in n
+        name
+        for name, spec in inputs.items()
+        if is_integer(spec.dtype) and hints[name].role in ("index", "") and "type" not in name
     ]
     widths = {
         name: (spec.shape or (None,))[-1]
         for name, spec in source.outputs.items()
         if name not in carried and is_float(spec.dtype)
     }
-    candidates: list[tuple[int, int, str, str]] = []
+    candidates: dict[tuple[str, str], int] = {}  # with the number of signs for each
     for tokens in ids:
         is_named = bool(re.search(r"input_ids|token|^ids$|^idx$", tokens.lower()))
         for scores, width in widths.items():
-            signs = (is_named, "logit" in scores.lower(), width is not None and width == hints[tokens].limit)
-            if signs[2] or all(signs[:2]):
-                candidates.append((-sum(signs), len(candidates), tokens, scores))
+            are_logits = "logit" in scores.lower()
+            fits_the_table = width is not None and width == hints[tokens].limit
+            if fits_the_table or (is_named and are_logits):
+                candidates[tokens, scores] = is_named + are_logits + fits_the_table
     if not candidates:
         return None
-    *_, tokens, scores = min(candidates)
+    tokens, scores = max(candidates, key=candidates.__getitem__)
     rank = len(inputs[tokens].shape or ()) if inputs[tokens].shape is not None else 2
     return Decoding(tokens, scores, next(iter(dimensions.free_axes(tokens)), rank - 1 if rank > 1 else None))
 
