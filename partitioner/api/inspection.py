@@ -13,7 +13,6 @@ from partitioner.model.graph import Graph
 from partitioner.model.protos import opsets_of
 from partitioner.model.tensors import TensorSpec, least_bytes
 from partitioner.planning.branching import main_if
-from partitioner.planning.costs import Costs
 from partitioner.planning.cut_names import Cut
 from partitioner.planning.devices.profile import Profile
 from partitioner.planning.devices.support import Support
@@ -87,7 +86,7 @@ def advice(typed: TypedGraph) -> list[str]:
 
 
 def coverage(typed: TypedGraph, request: Request) -> Record:
-    graph, plan, costs = typed.graph, make_plan(typed, request, _ADVICE), Costs(typed)
+    graph, plan, costs = typed.graph, make_plan(typed, request, _ADVICE), typed.costs
     devices = []
     for device, work in work_by_device(graph, plan).items():
         placements = [placement for placement in plan.placements if placement.device == device]
@@ -129,7 +128,7 @@ def _weight_bytes(graph: Graph, nodes: Collection[int]) -> int:
 def _cut_points(typed: TypedGraph, spell: Spell) -> list[Record]:
     """Take the narrowest place in each stretch of the model, and describe what cutting there really gives."""
     graph, types = typed.graph, typed.types
-    units, costs = Units(Support(graph, types, Profile()), {}, {}), Costs(typed)
+    units, costs = Units(Support(graph, types, Profile()), {}, {}), typed.costs
     order = narrow_order(units, list(range(len(units.items))), costs.crossing)
     width, inside = widths(units, order, costs.crossing), inside_layers(units, order)
     sizes = [sum(load.values()) for load in loads.disk_loads(units)]

@@ -30,7 +30,6 @@ from partitioner.parts.building import build_parts
 from partitioner.parts.manifest import Manifest, write_manifest
 from partitioner.parts.values import value_records
 from partitioner.parts.writing import Written, describe, parts_folder, write_parts
-from partitioner.planning.costs import Costs
 from partitioner.planning.plan import Plan, group_fallbacks, wire
 from partitioner.planning.planner import make_plan
 from partitioner.planning.request import Request, read_request
@@ -151,7 +150,7 @@ def _manifest(
     outputs = {name: typed.output_type(name) for name in typed.graph.outputs}
     described = describe(typed.source, written, inputs, outputs, hashes.get)
     profile_warnings = plan.support.profile.warnings if plan.support else ()
-    graph, costs = typed.graph, Costs(typed)
+    graph, costs = typed.graph, typed.costs
     warnings = [*plan.warnings, *idle_warnings(graph, plan), *warnings]
     return replace(
         described,

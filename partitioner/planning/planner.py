@@ -9,7 +9,6 @@ from partitioner.parts.building import build_parts
 from partitioner.planning.branching import advised_of_main_if
 from partitioner.planning.compilers.hints import compiler_hints
 from partitioner.planning.compilers.review import Review, support_for
-from partitioner.planning.costs import Costs
 from partitioner.planning.cut_names import CutNames
 from partitioner.planning.devices.profile import Profile
 from partitioner.planning.limits import Limits
@@ -36,7 +35,7 @@ def make_plan(typed: TypedGraph, request: Request, advice: int = 1, target: Targ
         return plan_listed(graph, request.subgraphs)
     support = support_for(typed, request.profile or Profile())
     boundaries, moved = usable_boundaries(support, cuts)
-    limits, costs = Limits(support, request.goal, boundaries), Costs(typed)
+    limits, costs = Limits(support, request.goal, boundaries), typed.costs
     sizes: dict[tuple[Placement, ...], list[int]] = {}
 
     def measure(plan: Plan) -> list[int]:

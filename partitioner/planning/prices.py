@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterable
 
 from partitioner.model.graph import Graph
-from partitioner.planning.costs import Costs
+from partitioner.shapes.costs import Costs
 
 PART = 2e-4  # of the model's compute. So parts only settle it between moves that are about as costly.
 

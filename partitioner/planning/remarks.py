@@ -6,10 +6,10 @@ from dataclasses import replace
 
 from partitioner.common.errors import counted
 from partitioner.common.notation import format_size
-from partitioner.planning.costs import Costs
 from partitioner.planning.devices.rejections import Rejection
 from partitioner.planning.limits import Limits, Measure
 from partitioner.planning.plan import Plan, counts_as_work
+from partitioner.shapes.costs import Costs
 
 
 def with_remarks(plan: Plan, limits: Limits, costs: Costs, measure: Measure) -> Plan:

@@ -8,10 +8,10 @@ from partitioner.common.errors import counted, quoted
 from partitioner.model import protos
 from partitioner.model.graph import Graph
 from partitioner.parts.part import FALLBACK_DEVICE
-from partitioner.planning.costs import Costs
 from partitioner.planning.devices.quantised import DEQUANTIZE, QUANTIZE
 from partitioner.planning.devices.support import Support
 from partitioner.planning.plan import Plan, counts_as_work, file_name
+from partitioner.shapes.costs import Costs
 
 _MOVERS = frozenset(
     "Identity Reshape Flatten Squeeze Unsqueeze Transpose Slice Split Concat Expand Tile Cast Dropout".split()

@@ -17,7 +17,6 @@ from partitioner.metrics.limits import Limits
 from partitioner.metrics.meaning import Judge
 from partitioner.model.storage.scratch import Scratch
 from partitioner.model.tensors import Values
-from partitioner.planning.costs import Costs
 from partitioner.rewrite.edits import Edit, Step, apply_edits
 from partitioner.rewrite.optimize.probes import probes_like
 from partitioner.rewrite.outcome import Dropped
@@ -106,7 +105,7 @@ class Check:
 
 def _watched(source: TypedGraph, steps: Sequence[Step]) -> Iterator[str]:
     """Each rule's first result comes before any rule's second."""
-    graph, costs, room = source.graph, Costs(source), _WATCHED_BYTES
+    graph, costs, room = source.graph, source.costs, _WATCHED_BYTES
     by_rule: dict[str, list[str]] = {}
     for edit in (edit for step in steps for edit in step.edits if edit.nodes):
         by_rule.setdefault(edit.rule, []).extend(edit.outputs)

@@ -14,7 +14,6 @@ from partitioner.common.reasons import Reason
 from partitioner.inputs.given import GivenSamples
 from partitioner.model.storage.scratch import Scratch
 from partitioner.parts.manifest import Rewrite
-from partitioner.planning.costs import Costs
 from partitioner.planning.devices.profile import Profile
 from partitioner.planning.limits import size_caps
 from partitioner.planning.plan import Plan
@@ -152,7 +151,7 @@ class Search:
         if old is None or new is None:
             return old is not None
         was, now = self._accelerated(before, old), self._accelerated(after, new)
-        graph, costs = before.graph, Costs(before)
+        graph, costs = before.graph, before.costs
         gain = sum(costs.compute(graph.producer[n]) * (now[n] - was[n]) for n in was.keys() & now.keys())
         # A plan that leaves all the work to the last device has few parts, and is no standard to meet.
         return gain < 0 or (len(new.placements) > len(old.placements) and any(was.values()))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from partitioner.model.graph import Graph
 from partitioner.model.sizes import fix_sizes
@@ -11,6 +12,7 @@ from partitioner.model.storage.stored import Model
 from partitioner.model.tensors import Array, TensorSpec
 from partitioner.options.shared import SizeOptions
 from partitioner.runtime.backend import BackendChoice
+from partitioner.shapes.costs import Costs
 from partitioner.shapes.inference import Inferred, Types, filled_from, infer_types
 
 
@@ -48,6 +50,10 @@ class TypedGraph:
         return replace(
             self, graph=graph, types=infer_types(graph, self.input_types, self.choice), fates=fates
         )
+
+    @cached_property
+    def costs(self) -> Costs:
+        return Costs(self.graph, self.types, self.choice)
 
     @property
     def given_types(self) -> Types:

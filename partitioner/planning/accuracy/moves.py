@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 from partitioner.common.reasons import Reason
 from partitioner.planning.accuracy.ranking import Step
-from partitioner.planning.costs import Costs
 from partitioner.planning.devices.rejections import Rejection
 from partitioner.planning.devices.support import Support
 from partitioner.planning.plan import Plan, is_copyable
@@ -29,7 +28,7 @@ class Moves:
 
     def __init__(self, typed: TypedGraph, support: Support) -> None:
         self._graph, self._support = typed.graph, support
-        self.prices = Prices(typed.graph, Costs(typed))
+        self.prices = Prices(typed.graph, typed.costs)
         self.made: dict[Step, _Move] = {}
         self.parts: list[tuple[str, list[Step]]] = []  # those that run on a real device
         self.movable: dict[Step, str] = {}  # with its device

@@ -13,7 +13,6 @@ from partitioner.parts.part import Part
 from partitioner.planning.compilers.bonds import mend_tear
 from partitioner.planning.compilers.chokes import Chokes
 from partitioner.planning.compilers.questioning import Questioner
-from partitioner.planning.costs import Costs
 from partitioner.planning.devices.profile import Profile
 from partitioner.planning.devices.rejections import Rejection
 from partitioner.planning.devices.support import Support
@@ -43,7 +42,7 @@ class Review:
 
     @cached_property
     def _prices(self) -> Prices:
-        return Prices(self._typed.graph, Costs(self._typed))
+        return Prices(self._typed.graph, self._typed.costs)
 
     def survey(self) -> None:
         """Support depends on context, so ask about the real graph. Go by islands where that fails."""
@@ -91,7 +90,7 @@ class Review:
 
     def _islands(self) -> Plan:
         units = Units(self._support, self._support.pins(), {})
-        islands = fewest_parts(units, Costs(self._typed).crossing)
+        islands = fewest_parts(units, self._typed.costs.crossing)
         return Plan("", list(map(units.placement, islands)), support=self._support)
 
     def _accepts(self, plan: Plan, is_final: bool) -> bool:

@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 from partitioner.common.errors import SeamError, counted
 from partitioner.common.reasons import Reason
-from partitioner.planning.costs import Costs
 from partitioner.planning.devices.rejections import Rejection
 from partitioner.planning.limits import Limits, Measure, Quota
 from partitioner.planning.plan import Placement, Plan
@@ -22,6 +21,7 @@ from partitioner.planning.strategies.fitting import Demands, Piece, fit
 from partitioner.planning.strategies.offload import unprofitable
 from partitioner.planning.strategies.ordering import narrow_order
 from partitioner.planning.strategies.units import Units
+from partitioner.shapes.costs import Costs
 
 _FITTINGS = 4
 

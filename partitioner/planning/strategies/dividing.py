@@ -9,7 +9,6 @@ from functools import cached_property
 
 from partitioner.common.errors import SeamError
 from partitioner.common.notation import format_size
-from partitioner.planning.costs import Costs
 from partitioner.planning.limits import Limits
 from partitioner.planning.strategies import loads
 from partitioner.planning.strategies.balance import Run
@@ -17,6 +16,7 @@ from partitioner.planning.strategies.ordering import widths
 from partitioner.planning.strategies.spans import earliest_ends
 from partitioner.planning.strategies.transformers import inside_layers
 from partitioner.planning.strategies.units import Units
+from partitioner.shapes.costs import Costs
 
 Grouping = list[list[int]]  # the units of each part
 

@@ -13,7 +13,6 @@ from partitioner.model.slicing import Slicer
 from partitioner.model.tensors import Values
 from partitioner.parts.manifest import Optimization
 from partitioner.parts.part import FALLBACK_DEVICE, Part
-from partitioner.planning.costs import Costs
 from partitioner.planning.request import Request
 from partitioner.rewrite.optimize.checking import differing, optimise_parts
 from partitioner.rewrite.optimize.options import Optimizer
@@ -59,7 +58,7 @@ def _changed_meaning(typed: TypedGraph, after: Graph, samples: list[Values]) -> 
 
     `verify` compares boundaries by name, so they must not go on under the old one.
     """
-    before, costs, backend = typed.graph, Costs(typed), create_backend(typed.choice)
+    before, costs, backend = typed.graph, typed.costs, create_backend(typed.choice)
     batches: list[list[str]] = [[]]
     size = 0
     for name in filter(before.has_tensor, after.producer):

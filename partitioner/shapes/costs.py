@@ -7,10 +7,11 @@ from collections.abc import Mapping
 from functools import cache, cached_property, lru_cache
 
 from partitioner.common.notation import evaluate_formula
+from partitioner.model.graph import Graph
 from partitioner.model.protos import attribute
 from partitioner.model.tensors import TensorSpec, is_float, raw_bytes
+from partitioner.runtime.backend import BackendChoice
 from partitioner.shapes.inference import Types, infer_types
-from partitioner.shapes.typed import TypedGraph
 
 NOMINAL_SIZE = 128
 _TENSOR_OVERHEAD = 64  # so that of two boundaries with equal bytes, the one with fewer tensors wins
@@ -20,8 +21,8 @@ _LAST_RESORT = 2**60
 class Costs:
     """Sizes for a batch of 1, with every other dynamic input dimension at NOMINAL_SIZE."""
 
-    def __init__(self, typed: TypedGraph) -> None:
-        self._graph, self._types, self._choice = typed.graph, typed.types, typed.choice
+    def __init__(self, graph: Graph, types: Types, choice: BackendChoice) -> None:
+        self._graph, self._types, self._choice = graph, types, choice
 
     @cached_property
     def _nominal(self) -> Types:
