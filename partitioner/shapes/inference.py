@@ -18,7 +18,7 @@ from partitioner.shapes.constraints import implied_type
 from partitioner.shapes.doubts import without_doubts
 from partitioner.shapes.libraries import Libraries, find_schema
 from partitioner.shapes.loops import Nest, body_inputs, loop_outputs, mapped
-from partitioner.shapes.repeats import Repeats
+from partitioner.shapes.repeats import Repeats, signature
 from partitioner.shapes.rules import refine
 from partitioner.shapes.site import Fact, Site
 from partitioner.shapes.symbols import Symbols, public
@@ -51,14 +51,14 @@ def infer_types(
     facts = _weight_facts(graph.model.proto.graph)
     for name, spec in {**graph.inputs, **graph.defaults, **(inputs or {})}.items():
         facts[name] = Fact(spec.map_dims(walk.symbols.named))
-    walk.visit_main(facts)
+    walk.visit(graph.nodes, facts, graph.declarations, protos.opsets_of(graph.model.proto), 0)
     published = cache(lambda spec: spec.map_dims(public))
     types = Inferred({name: published(fact.spec) for name, fact in facts.items()})
     types.inside = walk.inside
     types.known = {
         name: fact.value for name, fact in facts.items() if fact.value is not None and fact.is_concrete
     }
-    for name, declared in graph.declarations.items():
+    for name, declared in graph.declarations.items():  # the file may name sizes that have no name yet
         if name in graph.producer and None in (types[name].shape or ()):
             labels = TensorSpec.from_proto(declared.type).map_dims(
                 lambda s: s if isinstance(s, str) else None
@@ -91,28 +91,12 @@ class _Walk:
     def __init__(self, graph: Graph, choice: BackendChoice) -> None:
         self.symbols = Symbols()
         self.inside: dict[str, list[Inner]] = {}
-        self._visited: list[Inner] = []
+        self._visited: list[Inner] = []  # inside the main graph's current node
         self._nest: Nest | None = None
-        self._may_repeat = False  # whether only its op and operands went into the last node's types
+        self._repeats = Repeats()
         self._graph = graph
         self._libraries = Libraries(graph.model, choice)
         self._is_static = all(spec.is_static for spec in graph.inputs.values())
-
-    def visit_main(self, facts: dict[str, Fact]) -> None:
-        graph, repeats, opsets = self._graph, Repeats(), protos.opsets_of(self._graph.model.proto)
-        facts.update({name: repeats.shared(fact) for name, fact in facts.items()})
-        for node in graph.nodes:
-            names = node.output[:]
-            key = repeats.key(node, names, facts)
-            if (results := repeats.results.get(key)) is None:
-                self._may_repeat, symbols = "" not in names, self.symbols.count
-                self.visit([node], facts, graph.declarations, opsets, 0)
-                names = [name for name in names if name]
-                results = [repeats.shared(facts[name]) for name in names]
-                # A new symbol may stand for a size that depends on data, and so differs for each node.
-                if self._may_repeat and self.symbols.count == symbols:
-                    repeats.results[key] = results
-            facts.update(zip(names, results, strict=True))
 
     def visit(
         self,
@@ -122,32 +106,45 @@ class _Walk:
         opsets: dict[str, int],
         depth: int,
     ) -> None:
+        """Add what the nodes make to `facts`. `depth` counts the bodies and functions around them."""
         if depth > MAX_CALL_DEPTH:
             raise SeamError(
                 f"functions and bodies in {self._graph.model.name} nest more than {MAX_CALL_DEPTH} deep",
                 "A function probably calls itself, which ONNX forbids. Export the model again.",
             )
-        self._may_repeat &= not depth
+        shared, known = self._repeats.shared, self._repeats.results_under(opsets)
+        facts.update({name: shared(fact) for name, fact in facts.items()})
         for node in nodes:
-            for name, (spec, value, is_weight) in zip(
-                node.output, self._outputs(node, facts, opsets, depth), strict=False
-            ):
-                self._may_repeat &= spec.leaf.shape is not None
-                if name in declared and spec.leaf.shape is None:
-                    spec = self._with_declared(node, spec, TensorSpec.from_proto(declared[name].type), opsets)
-                if name:
-                    facts[name] = Fact(
-                        spec if spec.is_static else spec.map_dims(self.symbols.named), value, is_weight
-                    )
-            for name in node.output:
-                facts.setdefault(name, _UNKNOWN)
-            facts.pop("", None)
+            names = node.output[:]
+            key = signature(node, names, facts)
+            if (results := known.get(key)) is None:
+                results = list(map(shared, self._outputs(node, facts, opsets, depth)))
+                results += [_UNKNOWN] * (len(names) - len(results))
+                if not self._has_inner_nodes(node):
+                    known[key] = results
+            for name, fact in zip(names, results, strict=False):
+                if name and (fact.spec.shape is None or None in fact.spec.shape):
+                    facts[name] = shared(self._completed(node, fact, declared.get(name), opsets))
+                elif name:
+                    facts[name] = fact
             if depth:
                 self._visited.append(
                     Inner(node, {n: facts[n] for n in (*node.input, *node.output) if n in facts})
                 )
             elif self._visited:
                 self.inside[next(filter(None, node.output), "")], self._visited = self._visited, []
+
+    def _has_inner_nodes(self, node: NodeProto) -> bool:
+        return protos.function_key(node) in self._graph.functions or any(protos.bodies(node))
+
+    def _completed(
+        self, node: NodeProto, fact: Fact, declared: ValueInfoProto | None, opsets: dict[str, int]
+    ) -> Fact:
+        """Give each unknown size a symbol. It may depend on data, so no two nodes share one."""
+        spec = fact.spec
+        if declared is not None and spec.leaf.shape is None:
+            spec = self._with_declared(node, spec, TensorSpec.from_proto(declared.type), opsets)
+        return Fact(spec.map_dims(self.symbols.named), fact.value, fact.is_weight)
 
     def _outputs(
         self, node: NodeProto, facts: dict[str, Fact], opsets: dict[str, int], depth: int
@@ -161,7 +158,7 @@ class _Walk:
         if protos.is_op(node, "If", "Loop") and operands and any(protos.bodies(node)):
             control = self._if if node.op_type == "If" else self._loop
             return control(node, operands, read, opsets, depth + 1)
-        for body in protos.bodies(node):  # for any op but SequenceMap, only to learn what is inside
+        for body in protos.bodies(node):  # only SequenceMap needs its results; the rest fills `inside`
             specs = body_inputs(Site(node, operands, self.symbols))
             given = [Fact(spec.map_dims(self.symbols.named)) for spec in specs]
             made = self._body(body, given, read, opsets, depth + 1)

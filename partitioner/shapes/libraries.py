@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from functools import cache
 from typing import Any
 
@@ -35,38 +35,15 @@ def find_schema(op_type: str, domain: str, version: int) -> Any:
 
 
 class Libraries:
-    """Answers are remembered, as a deep model repeats the same few nodes."""
-
     def __init__(self, model: Model, choice: BackendChoice) -> None:
         self._model, self._choice = model, choice
-        self._answers: dict[Hashable, list[TensorSpec]] = {}
 
     def output_types(
         self, node: NodeProto, facts: Mapping[str, Fact], opsets: dict[str, int]
     ) -> list[TensorSpec]:
         """`facts` covers what the node reads. A size that is not known comes back as None."""
-        domain = protos.domain_of(node)
-        data = {name: fact for name, fact in facts.items() if fact.is_concrete}
-        # By position, since one constant may serve as several operands. `facts` adds what bodies capture.
-        operands = (*node.input, *facts)
-        key = (
-            (node.op_type, domain, opsets.get(domain), len(node.input), *map(bool, node.output)),
-            tuple([item.SerializeToString() for item in node.attribute]),
-            tuple([facts[name].spec if name else None for name in operands]),
-            tuple([(*data[name].value.flat,) if name in data else None for name in operands]),  # type: ignore[union-attr]
-        )
-        if key not in self._answers:
-            specs = {name: fact.spec for name, fact in facts.items()}
-            self._answers[key] = self._ask(_without_stale_shapes(node), specs, _as_tensors(data), opsets)
-        return self._answers[key]
-
-    def _ask(
-        self,
-        node: NodeProto,
-        specs: dict[str, TensorSpec],
-        data: dict[str, TensorProto],
-        opsets: dict[str, int],
-    ) -> list[TensorSpec]:
+        node, specs = _without_stale_shapes(node), {name: fact.spec for name, fact in facts.items()}
+        data = _known_values(facts)
         outputs = [name for name in node.output if name]
         found = _ask_onnx(node, specs, data, opsets)
         if not found:  # it may have stumbled over the shapes alone
@@ -134,11 +111,11 @@ def _ask_onnx(
     return {name: TensorSpec.from_proto(proto) for name, proto in found.items()}
 
 
-def _as_tensors(facts: Mapping[str, Fact]) -> dict[str, TensorProto]:
+def _known_values(facts: Mapping[str, Fact]) -> dict[str, TensorProto]:
     return {
-        name: numpy_helper.from_array(value.astype(numpy_dtype(spec.dtype)), name)
-        for name, (spec, value, _) in facts.items()
-        if value is not None
+        name: numpy_helper.from_array(fact.value.astype(numpy_dtype(fact.spec.dtype)), name)
+        for name, fact in facts.items()
+        if fact.value is not None and fact.is_concrete
     }
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Mapping
 
-from onnx import NodeProto
+from onnx import AttributeProto, NodeProto
 
 from partitioner.shapes.site import Fact
 
@@ -13,7 +13,7 @@ class Repeats:
     """Equal facts become one object, so that a node's operands can be told by their identity."""
 
     def __init__(self) -> None:
-        self.results: dict[Hashable, list[Fact]] = {}
+        self._results: dict[Hashable, dict[Hashable, list[Fact]]] = {}
         self._facts: dict[Hashable, Fact] = {}
 
     def shared(self, fact: Fact) -> Fact:
@@ -23,9 +23,13 @@ class Repeats:
         content = tuple(value.flat) if value.dtype == object else value.tobytes()
         return self._facts.setdefault((spec, is_weight, content), fact)
 
-    @staticmethod
-    def key(node: NodeProto, outputs: list[str], facts: Mapping[str, Fact]) -> Hashable:
-        """It holds for as long as `facts` keeps the operands alive."""
-        attributes = [item.SerializeToString() for item in node.attribute[:]]
-        operands = map(id, map(facts.get, node.input[:]))
-        return node.op_type, node.domain, len(outputs), "" in outputs, *attributes, *operands
+    def results_under(self, opsets: Mapping[str, int]) -> dict[Hashable, list[Fact]]:
+        """Return the table of each node's outputs, by its `signature`. A function may have other opsets."""
+        return self._results.setdefault(frozenset(opsets.items()), {})
+
+
+def signature(node: NodeProto, outputs: list[str], facts: Mapping[str, Fact]) -> Hashable:
+    """Return all that the outputs of a node with no body depend on. The facts must be `shared` ones."""
+    wanted = len(outputs) if all(outputs) else tuple(map(bool, outputs))
+    attributes = map(AttributeProto.SerializeToString, node.attribute[:])
+    return node.op_type, node.domain, wanted, *attributes, *map(id, map(facts.get, node.input[:]))
