@@ -147,6 +147,12 @@ class Graph:
         return found
 
     @cached_property
+    def op_types(self) -> list[str]:
+        """Of each node. A search of this is several times quicker than one of the nodes themselves."""
+        distinct: dict[str, str] = {}
+        return [distinct.setdefault(op_type := node.op_type, op_type) for node in self.nodes]
+
+    @cached_property
     def live(self) -> list[int]:
         """The nodes that contribute to an output."""
         return self.ancestors(self.outputs)

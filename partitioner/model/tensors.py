@@ -134,7 +134,7 @@ class TensorSpec(NamedTuple):
 
     @property
     def is_typed(self) -> bool:
-        return self.leaf.dtype != 0 or self.leaf.kind == "opaque"
+        return (self.dtype != 0 or self.kind == "opaque") if self.inner is None else self.inner.is_typed
 
     @property
     def is_static(self) -> bool:

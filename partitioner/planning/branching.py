@@ -46,6 +46,8 @@ def advised_of_main_if(typed: TypedGraph) -> Iterator[list[str]]:
 def main_if(typed: TypedGraph) -> MainIf | None:
     """Find an If that holds over half of the nodes that do work, or of the weights."""
     graph = typed.graph
+    if "If" not in graph.op_types:
+        return None
     ifs = [
         index for index in graph.live if protos.is_op(graph.nodes[index], "If") and graph.nodes[index].input
     ]

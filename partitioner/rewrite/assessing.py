@@ -67,7 +67,7 @@ class Assessment:
         units = self.units
         if units is None:
             return []
-        found = []
+        found: list[int] = []
         for island in self.islands:
             members = set(island)
             if all(units.maker.get(name) in members for at in island for name in units.items[at].reads):

@@ -6,6 +6,8 @@ import math
 from collections.abc import Mapping
 from functools import cache, cached_property, lru_cache
 
+from onnx import TensorProto
+
 from partitioner.common.notation import evaluate_formula
 from partitioner.model.graph import Graph
 from partitioner.model.protos import attribute
@@ -69,7 +71,7 @@ class Costs:
 
     def crossing(self, name: str) -> int:
         """Return the cost in bytes of passing a tensor between parts."""
-        return _crossing_cost(self._nominal[name].leaf.dtype, self._elements[name])
+        return _crossing_cost(self._nominal[name], self._elements[name])
 
     def reluctance(self, name: str) -> int:
         """Like `crossing`, for choosing among cuts. A tensor of unknown dtype cannot be declared."""
@@ -121,8 +123,8 @@ def _sizes(spec: TensorSpec) -> list[int]:
 
 
 @lru_cache(4096)
-def _crossing_cost(dtype: int, count: int) -> int:
-    return _TENSOR_OVERHEAD + raw_bytes(dtype or 1, count)
+def _crossing_cost(spec: TensorSpec, count: int) -> int:
+    return _TENSOR_OVERHEAD + raw_bytes(spec.leaf.dtype or TensorProto.FLOAT, count)
 
 
 @lru_cache(4096)

@@ -12,7 +12,7 @@ _FUSED_ACTIVATIONS = ("Relu", "Clip")
 
 def find_groups(graph: Graph) -> dict[int, list[int]]:
     """Map each quantised op to itself, any activation fused into it, and its QuantizeLinear nodes."""
-    if all(node.op_type != DEQUANTIZE for node in graph.nodes):
+    if DEQUANTIZE not in graph.op_types:
         return {}
     live = set(graph.live)
 

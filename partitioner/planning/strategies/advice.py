@@ -26,7 +26,7 @@ def missing_ops(support: Support, most: int) -> list[str]:
             lacking.setdefault((protos.domain_of(node), node.op_type), []).append(at)
 
     def roughly(op: tuple[str, str]) -> int:
-        devices = [unit.device for unit in units.items]
+        devices = units.devices
         for at in lacking[op]:
             devices[at] = first.name
         return count_parts(devices, units.before)
@@ -47,4 +47,4 @@ def missing_ops(support: Support, most: int) -> list[str]:
 
 
 def _count(units: Units) -> int:
-    return count_parts([unit.device for unit in units.items], units.before)
+    return count_parts(units.devices, units.before)

@@ -11,7 +11,7 @@ import numpy as np
 
 from partitioner.model.tensors import Array
 from partitioner.planning.strategies.loads import Load
-from partitioner.planning.strategies.spans import Counts
+from partitioner.planning.strategies.spans import Counts, allows_single_units
 
 SLACK = 1.15  # how much heavier than necessary a part may be, for the sake of a narrower boundary
 _INSIDE_A_LAYER = 0.5  # costs as much as a boundary that is half as wide again
@@ -26,21 +26,23 @@ class _Scale:
         self._enter: dict[int, list[tuple[int, int]]] = {}  # by place: (previous user, size)
         self._leave: dict[int, list[tuple[int, int]]] = {}  # by place: (next user, size)
         self._unshared = [sum(load.values()) for load in loads]
-        last: dict[Hashable, int] = {}
+        # For evenness, `running` counts a shared item again wherever it was not used just before.
+        steps, near = list(self._unshared), max(4, len(loads) // 50)
+        self.heaviest, self.total = max(steps), sum(steps)
+        last_user: dict[Hashable, int] = {}
         for place, load in enumerate(loads):
-            for key, size in load.items():
-                if key in last:
-                    self._enter.setdefault(place, []).append((last[key], size))
-                    self._leave.setdefault(last[key], []).append((place, size))
-                last[key] = place
-        self.heaviest = max(self._unshared)
-        self.total = sum(map(self._added, range(len(loads)), itertools.repeat(0)))
-        # For evenness, a shared item counts again wherever it was not used just before.
-        near = max(4, len(loads) // 50)
-        steps = (self._added(place, place - near) for place in range(len(loads)))
+            for key in load:
+                if key in last_user:
+                    user, size = last_user[key], load[key]
+                    self._enter.setdefault(place, []).append((user, size))
+                    self._leave.setdefault(user, []).append((place, size))
+                    self.total -= size
+                    steps[place] -= size if user >= place - near else 0
+                last_user[key] = place
         self.running = [0, *itertools.accumulate(steps)]
 
     def _added(self, place: int, start: int) -> int:
+        """Return what the unit at `place` adds to a run that begins at `start`."""
         added = self._unshared[place]
         for user, size in self._enter.get(place, ()):
             if user >= start:
@@ -61,13 +63,14 @@ class _Scale:
         return ends
 
     def fits(self, cap: float, parts: int, limits: list[int]) -> bool:
+        """Tell whether so many parts are enough, if each is filled up to the cap or to its limit."""
         if cap * parts < self.total:
             return False
         start, weight = 0, 0
-        for place in range(self._count):
-            weight += self._added(place, start)
-            if place > start and (weight > cap or place >= limits[start]):
-                start, weight, parts = place, self._unshared[place], parts - 1
+        for place, alone in enumerate(self._unshared):
+            weight += self._added(place, start) if place in self._enter else alone
+            if (weight > cap or place >= limits[start]) and place > start:
+                start, weight, parts = place, alone, parts - 1
         return parts >= 1
 
 
@@ -87,7 +90,7 @@ class Run:
         self.length = len(sizes)
         self._loads, self._earliest = loads, earliest
         self._limits = [self.length] * self.length if cap is None else latest_ends(sizes, cap)
-        self._may_be_short = all(end == start + 1 for start, end in enumerate(earliest))
+        self._may_be_short = allows_single_units(earliest)
         fewest, most = 1.0, float(self.length)
         if cap is not None or not self._may_be_short:
             counts = Counts(earliest, self._limits)
@@ -146,29 +149,37 @@ class Run:
     ) -> list[int]:
         """Let every cut move as far as its neighbours, and find the best combination."""
         running = np.array(self._scale.running, float)
-        widths_, firsts, ends = np.array(width, float), np.array(self._earliest), np.array(reach)
+        widths, firsts, ends = np.array(width, float), np.array(self._earliest), np.array(reach)
         share = _fair_share(np.diff(running), len(cuts) - 1)
         surcharge = _INSIDE_A_LAYER * np.array(inside)
-        ranking = widths_ * (1 + surcharge)
-        layers = [np.array([0])]
+        ranking = widths * (1 + surcharge)
+        candidates = [np.array([0])]  # for each cut, the narrowest place in each band between its neighbours
         for low, own, high in zip(cuts, cuts[1:], cuts[2:], strict=False):
             bands = np.array_split(np.arange(low + 1, high), min(_CANDIDATES, high - low - 1))
-            layers.append(np.unique([own, *(band[np.argmin(ranking[band])] for band in bands)]))
-        layers.append(np.array([self.length]))
+            candidates.append(np.array(sorted({own, *(band[ranking[band].argmin()] for band in bands)})))
+        candidates.append(np.array([self.length]))
         # Being narrower than usual earns little, or a sliver with a tiny boundary would beat an even part.
-        usual = max(float(np.median([np.percentile(widths_[layer], 25) for layer in layers[1:-1]])), 1)
-        penalty = np.maximum(widths_ / usual, 0.75 + 0.25 * widths_ / usual) + surcharge
+        usual = max(
+            _quantile(np.array([_quantile(widths[places], 0.25) for places in candidates[1:-1]]), 0.5), 1
+        )
+        penalty = np.maximum(widths / usual, 0.75 + 0.25 * widths / usual) + surcharge
+        # The cheapest path through the candidates. A part costs the square of its weight, plus its boundary.
         best, choices = np.zeros(1), []
-        for starts, stops in itertools.pairwise(layers):
+        for starts, stops in itertools.pairwise(candidates):
             cost = best[:, None] + ((running[stops] - running[starts, None]) / share) ** 2 + penalty[stops]
             cost[(stops < firsts[starts, None]) | (stops > ends[starts, None])] = np.inf
             best = cost.min(axis=0)
             choices.append(cost.argmin(axis=0))
         found, chosen = [self.length], 0
-        for layer, choice in zip(layers[-2::-1], choices[::-1], strict=True):
+        for places, choice in zip(candidates[-2::-1], choices[::-1], strict=True):
             chosen = choice[chosen]
-            found.append(int(layer[chosen]))
+            found.append(int(places[chosen]))
         return found[::-1]
+
+
+def _quantile(values: Array, share: float) -> float:
+    """NumPy's own would import its masked arrays, which takes longer than choosing the cuts does."""
+    return float(np.interp(share * (len(values) - 1), np.arange(len(values)), np.sort(values)))
 
 
 def _fair_share(weights: Array, parts: int) -> float:

@@ -15,7 +15,7 @@ from partitioner.planning.strategies.units import Units
 
 def usable_boundaries(support: Support, cuts: list[Cut]) -> tuple[list[Boundary], list[str]]:
     """Move each cut out of any quantised group. Return the boundaries, and warnings."""
-    graph, live = support.graph, set(support.graph.live)
+    graph, live = support.graph, set(support.graph.live if cuts else ())
     boundaries, warnings = [], []
     for cut in cuts:
         tensors: list[str] = []

@@ -17,7 +17,7 @@ _SWEEPS = 3
 
 def fewest_parts(units: Units, crossing: Callable[[str], int]) -> list[list[int]]:
     """Return the units of each part, in run order."""
-    devices = [unit.device for unit in units.items]
+    devices = units.devices
     if len(set(devices)) == 1:
         return [list(range(len(devices)))]
     after = _reversed_edges(units.before)
@@ -62,7 +62,7 @@ def _count_alternating(devices: Sequence[str], before: Edges, first: str) -> int
 
 def least_runs(units: Units) -> tuple[int, dict[str, int]]:
     """Bound the parts from below: in all, and for each device. Both follow from single paths."""
-    devices = [unit.device for unit in units.items]
+    devices = units.devices
     if len(set(devices)) == 1:
         return 1, {devices[0]: 1}
     each = {}

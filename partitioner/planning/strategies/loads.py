@@ -13,18 +13,19 @@ from partitioner.model.storage.stored import is_on_disk
 from partitioner.model.tensors import stored_bytes
 from partitioner.planning.strategies.units import Unit, Units
 
-Load = dict[Hashable, int]
+Load = dict[Hashable, int]  # the size of each thing that a unit needs: a node, a weight, a function
 
 
 def total(loads: Iterable[Load]) -> int:
-    return sum({key: size for load in loads for key, size in load.items()}.values())
+    together: Load = {}
+    for load in loads:
+        together |= load
+    return sum(together.values())
 
 
 def disk_loads(units: Units) -> list[Load]:
     """Return each unit's bytes on disk: its nodes, weights and functions, but not its boundary's types."""
     graph, contexts = units.graph, Contexts(units.graph.model)
-    unread = [name for name in graph.outputs if name in graph.weights and name not in graph.readers]
-
     has_contexts = bool(context_nodes(graph.model.proto))
 
     @cache
@@ -34,18 +35,24 @@ def disk_loads(units: Units) -> list[Load]:
 
     def load(unit: Unit) -> Load:
         nodes = unit.own + unit.copies
-        sizes: Load = {index: _node_bytes(graph.nodes[index]) for index in nodes}
+        sizes: Load = {}
+        for index in nodes:
+            sizes[index] = _node_bytes(graph.nodes[index])
+        for name in unit.weights:
+            sizes[name] = weight_bytes(name)
         for node in filter(is_context, (graph.nodes[index] for index in unit.own)) if has_contexts else ():
             if main := contexts.main_of(node):
                 sizes[("context", *main.output)] = contexts.binary_bytes(main)
-        for name in unit.weights + (unread if unit is units.items[-1] else []):
-            sizes[name] = weight_bytes(name)
         if graph.functions:
             called = protos.called_functions((graph.nodes[index] for index in nodes), graph.functions)
             sizes.update((key, sum(map(_node_bytes, function.node))) for key, function in called.items())
         return sizes
 
-    return [load(unit) for unit in units.items]
+    loads = list(map(load, units.items))
+    for name in graph.outputs:
+        if name in graph.weights and name not in graph.readers:  # the last part gives it out
+            loads[-1][name] = weight_bytes(name)
+    return loads
 
 
 def compute_loads(units: Units, compute: Callable[[int], int]) -> list[Load]:

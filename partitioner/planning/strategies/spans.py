@@ -5,6 +5,7 @@ from __future__ import annotations
 import bisect
 import itertools
 import math
+import operator
 from collections import deque
 from collections.abc import Sequence
 from typing import Generic, TypeVar
@@ -21,6 +22,10 @@ def earliest_ends(units: Units, line: Sequence[int], device: str) -> list[int]:
         return list(range(1, len(line) + 1))
     done = [0, *itertools.accumulate(units.work[at] for at in line)]
     return [bisect.bisect_left(done, before + least) for before in done[:-1]]
+
+
+def allows_single_units(earliest: list[int]) -> bool:
+    return earliest == list(range(1, len(earliest) + 1))
 
 
 class Window(Generic[T]):
@@ -47,12 +52,25 @@ class Counts:
     Any number between the two is possible as well, as both ends of a part only ever move forwards.
     """
 
-    def __init__(self, earliest: Sequence[int], latest: Sequence[int]) -> None:
-        self.fewest = _lowest_totals(earliest, latest, 1)
-        self.most = [-total for total in _lowest_totals(earliest, latest, -1)]
+    def __init__(self, earliest: list[int], latest: Sequence[int]) -> None:
+        self.fewest: Sequence[float]
+        self.most: Sequence[float]
+        if allows_single_units(earliest) and all(map(operator.le, earliest, latest)):
+            self.fewest, self.most = _count_longest_parts(latest), range(len(earliest), -1, -1)
+        else:
+            self.fewest = _lowest_totals(earliest, latest, 1)
+            self.most = [-total for total in _lowest_totals(earliest, latest, -1)]
 
     def allows(self, start: int, parts: int) -> bool:
         return self.fewest[start] <= parts <= self.most[start]
+
+
+def _count_longest_parts(latest: Sequence[int]) -> list[int]:
+    """Where no part can be too short, making each as long as it may be gives the fewest."""
+    counts = [0] * (len(latest) + 1)
+    for start in reversed(range(len(latest))):
+        counts[start] = counts[latest[start]] + 1
+    return counts
 
 
 def _lowest_totals(earliest: Sequence[int], latest: Sequence[int], price: int) -> list[float]:

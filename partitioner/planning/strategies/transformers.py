@@ -20,7 +20,7 @@ class _Block(NamedTuple):
 
 def inside_layers(units: Units, line: Sequence[int]) -> list[bool]:
     """Tell, for the place before each member and after the last, whether a cut there divides a layer."""
-    ops = [units.graph.nodes[units.items[at].own[0]].op_type for at in line]
+    ops = [units.graph.op_types[units.items[at].own[0]] for at in line]
     if not any(map(_is_attention, set(ops))):
         return [False] * (len(line) + 1)
     joins = [

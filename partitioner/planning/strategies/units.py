@@ -6,7 +6,7 @@ not units: each reader carries copies, where its device can run them.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
@@ -24,16 +24,17 @@ _MOST_COPIED = 64
 
 class Unit(NamedTuple):
     device: str
-    own: list[int]
-    copies: list[int]
-    reads: list[str]  # from other units, or from the model's inputs
-    weights: list[str]
+    own: tuple[int, ...]  # its nodes, the one that it is known by first
+    copies: tuple[int, ...]  # nodes that prepare its operands, and that other units may hold too
+    reads: tuple[str, ...]  # from other units, or from the model's inputs
+    weights: tuple[str, ...]
     pinned: bool
 
 
 class Units:
-    """Units in topological order. `barred[node][device]` says why a unit must not go where it could.
+    """Units in topological order, each known by its position in `items`.
 
+    `barred[node][device]` says why a unit must not go where it could.
     Nodes in `unshared` are units of their own, although they could be copied.
     """
 
@@ -44,26 +45,50 @@ class Units:
         barred: Mapping[int, Mapping[str, Reason]],
         unshared: Iterable[int] = (),
     ) -> None:
-        self.graph, self.support = support.graph, support
+        graph = self.graph = support.graph
+        self.support = support
         self.fallbacks: dict[int, Detour] = {}
         self._pins, self._barred = pins, barred
-        self._unshared = {*unshared, *_costly_to_copy(self.graph)}
+        self._is_all_on_cpu = support.profile.devices == (CPU,) and not barred  # as in a split by size alone
+        self._unshared = {*unshared, *_costly_to_copy(graph)}
         self._runnable: dict[tuple[str, bool], set[int]] = {}
-        dequantizers = (index for index, node in enumerate(self.graph.nodes) if node.op_type == DEQUANTIZE)
-        self._shareable = self.graph.constant.union(dequantizers)
+        dequantizers = (index for index, op_type in enumerate(graph.op_types) if op_type == DEQUANTIZE)
+        self._shareable = graph.constant.union(dequantizers)
+        self._shareable_tensors = {name for index in self._shareable for name in graph.writes[index]}
         self.items = self._build()
-        graph = self.graph
         self.maker = {
             name: at for at, unit in enumerate(self.items) for i in unit.own for name in graph.writes[i]
         }
-        self.readers: dict[str, list[int]] = {}
+
+    @cached_property
+    def readers(self) -> dict[str, list[int]]:
+        readers: dict[str, list[int]] = {}
         for at, unit in enumerate(self.items):
             for name in unit.reads:
-                self.readers.setdefault(name, []).append(at)
-        self.made = [
-            [n for i in unit.own for n in graph.writes[i] if n in self.readers] for unit in self.items
+                readers.setdefault(name, []).append(at)
+        return readers
+
+    @cached_property
+    def made(self) -> list[list[str]]:
+        """The tensors that each unit makes for others."""
+        writes, readers = self.graph.writes, self.readers
+        return [
+            [name for index in unit.own for name in writes[index] if name in readers] for unit in self.items
         ]
-        self.before = [[self.maker[name] for name in unit.reads if name in self.maker] for unit in self.items]
+
+    @cached_property
+    def before(self) -> list[list[int]]:
+        """The units that each one reads from."""
+        before: list[list[int]] = [[] for _ in self.items]
+        for earlier, unit in zip(before, self.items, strict=True):
+            for name in unit.reads:
+                if name in self.maker:
+                    earlier.append(self.maker[name])
+        return before
+
+    @property
+    def devices(self) -> list[str]:
+        return [unit.device for unit in self.items]
 
     @cached_property
     def work(self) -> list[int]:
@@ -88,30 +113,33 @@ class Units:
 
     def _build(self) -> list[Unit]:
         graph = self.graph
-        groups = {leader: list(members) for leader, members in self.support.groups.items()}
+        groups = {leader: tuple(members) for leader, members in self.support.groups.items()}
         taken = {member for members in groups.values() for member in members[1:]}
         for bond in self.support.bonds:  # it may read what is made among its nodes, so it goes at the last
-            groups[bond[-1]] = list(bond)
+            groups[bond[-1]] = tuple(bond)
             taken = taken.union(bond) - {bond[-1]}
         exported = {graph.producer[name] for name in graph.outputs if name in graph.producer}
-        wanted: set[int | None] = set()
+        wanted: set[str] = set()
         units = []
         for index in reversed(graph.live):
-            if index in taken or (index in self._shareable and index not in wanted and index not in exported):
+            if index in taken:
                 continue
-            if graph.nodes[index].op_type == QUANTIZE and self._join_maker(index, groups, taken):
+            if index in self._shareable and index not in exported and wanted.isdisjoint(graph.writes[index]):
+                continue  # all its readers have copies
+            if graph.op_types[index] == QUANTIZE and self._join_maker(index, groups, taken):
                 continue
-            own = groups.get(index, [index])
-            units.append(self._unit(own, self._choose_device(own)))
-            exported.difference_update(units[-1].copies)
-            wanted.update(map(graph.producer.get, units[-1].reads))
+            own = groups.get(index, (index,))
+            unit = self._unit(own, self._choose_device(own))
+            units.append(unit)
+            exported.difference_update(unit.copies)
+            wanted.update(unit.reads)
         if not units:
             raise SeamError(
                 f"{graph.model.name} has no node that an output needs", "There is nothing to split."
             )
         return units[::-1]
 
-    def _join_maker(self, index: int, groups: dict[int, list[int]], taken: set[int]) -> bool:
+    def _join_maker(self, index: int, groups: dict[int, tuple[int, ...]], taken: set[int]) -> bool:
         """Keep a lone QuantizeLinear with the node before it, so that the smaller tensor crosses."""
         graph = self.graph
         maker = graph.producer.get(graph.reads[index][0])
@@ -119,23 +147,24 @@ class Units:
             return False
         if graph.nodes[maker].op_type == QUANTIZE or not follows(graph, index, (QUANTIZE,)):
             return False
-        own = groups.get(maker, [maker])
+        own = groups.get(maker, (maker,))
         if self.support.rejection(self._choose_device(own), index):
             return False
-        groups[maker] = [*own, index]
+        groups[maker] = (*own, index)
         return True
 
-    def _objection(self, device: str, own: list[int]) -> Reason | None:
-        reasons = (
-            self.support.rejection(device, index, in_group=own[0] in self.support.groups) for index in own
-        )
-        return next(filter(None, reasons), None)
+    def _objection(self, device: str, own: Sequence[int]) -> Reason | None:
+        in_group = own[0] in self.support.groups
+        for index in own:
+            if reason := self.support.rejection(device, index, in_group=in_group):
+                return reason
+        return None
 
-    def _choose_device(self, own: list[int]) -> str:
-        graph, devices = self.graph, self.support.profile.devices
-        if devices == (CPU,) and not self._barred:  # a split by size alone, where nothing can be refused
+    def _choose_device(self, own: Sequence[int]) -> str:
+        if self._is_all_on_cpu:
             return CPU.name
-        pinned = sorted({self._pins[index] for index in own if index in self._pins})
+        graph, devices = self.graph, self.support.profile.devices
+        pinned = sorted({self._pins[index] for index in own if index in self._pins}) if self._pins else []
         if len(pinned) > 1:
             raise SeamError(
                 f"the group of {graph.label(own[0])!r} is pinned to both {pinned[0]} and {pinned[1]}",
@@ -156,8 +185,15 @@ class Units:
             "Change the profile's pins or limits.",
         )
 
-    def _unit(self, own: list[int], device: str) -> Unit:
-        graph = self.graph
+    def _unit(self, own: tuple[int, ...], device: str) -> Unit:
+        graph, is_pinned = self.graph, not self._pins.keys().isdisjoint(own)
+        names = graph.reads[own[0]]
+        if (
+            len(own) == 1
+            and graph.weights.keys().isdisjoint(names)
+            and self._shareable_tensors.isdisjoint(names)
+        ):
+            return Unit(device, own, (), names, (), is_pinned)
         in_group = own[0] in self.support.groups
         copies, reads, weights = [], [], []
         seen, pending = set[str](), list[str]()
@@ -168,16 +204,17 @@ class Units:
             if name in seen:
                 continue
             seen.add(name)
-            maker = graph.producer.get(name, -1)
             if name in graph.weights:
                 weights.append(name)
-            elif maker in self._shareable and self._can_copy(maker, device, in_group):
+            elif name in self._shareable_tensors and self._can_copy(
+                maker := graph.producer[name], device, in_group
+            ):
                 copies.append(maker)
                 seen.update(graph.writes[maker])
                 pending += graph.reads[maker]
             else:
                 reads.append(name)
-        return Unit(device, own, copies, reads, weights, not self._pins.keys().isdisjoint(own))
+        return Unit(device, own, tuple(copies), tuple(reads), tuple(weights), is_pinned)
 
     def _can_copy(self, index: int, device: str, in_group: bool) -> bool:
         graph = self.graph
