@@ -131,7 +131,7 @@ def _cut_points(typed: TypedGraph, spell: Spell) -> list[Record]:
     units, costs = Units(Support(graph, types, Profile()), {}, {}), typed.costs
     order = narrow_order(units, list(range(len(units.items))), costs.crossing)
     width, inside = widths(units, order, costs.crossing), inside_layers(units, order)
-    sizes = [sum(load.values()) for load in loads.disk_loads(units)]
+    sizes = loads.each(loads.disk_loads(units))
     best: dict[int, tuple[tuple[bool, int], str]] = {}
     done, total = 0, sum(sizes)
     for at, unit in enumerate(order[:-1]):

@@ -98,7 +98,7 @@ def nested(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
 
 
 def all_nodes(model: ModelProto) -> Iterator[NodeProto]:
-    yield from nested(model.graph.node)
+    yield from nested(model.graph.node[:])
     for function in model.functions:
         yield from nested(function.node)
 
@@ -106,7 +106,7 @@ def all_nodes(model: ModelProto) -> Iterator[NodeProto]:
 def _with_attributes(*scopes: GraphProto | FunctionProto) -> Iterator[NodeProto]:
     """Yield the nodes that can hold a body or a tensor, at any depth."""
     for scope in scopes:
-        for node in [node for node in scope.node if node.attribute]:
+        for node in [node for node in scope.node[:] if node.attribute]:
             yield node
             yield from _with_attributes(*bodies(node))
 
@@ -294,7 +294,7 @@ def make_node_names_unique(model: ModelProto) -> list[str]:
     """Rename nodes that share a name within a graph, which onnxruntime refuses. Return those names."""
     repeated = []
     for graph in all_graphs(model):
-        names = [name for node in graph.node if (name := node.name)]
+        names = [name for node in graph.node[:] if (name := node.name)]
         if len(set(names)) == len(names):
             continue
         # Constants become initializers before onnxruntime looks at names.

@@ -51,20 +51,25 @@ class Costs:
                 )
             )
 
-        return {name: resolved(spec) for name, spec in self._types.items()}
+        return dict(zip(self._types, map(resolved, self._types.values()), strict=True))
 
     @cached_property
     def _elements(self) -> Mapping[str, int]:
         graph = self._graph
-        counts = {name: _count(self._nominal[name]) for name in (*graph.inputs, *graph.weights)}
-        for reads, writes in zip(graph.reads, graph.writes, strict=True):
-            for name in writes:
-                spec = self._nominal[name]
-                if spec.shape is not None:
-                    counts[name] = _count(spec)
-                else:  # with no rank to go by, take it to be as large as what it was made from
-                    counts[name] = max((counts[r] for r in reads if not graph.is_constant(r)), default=1)
+        counts = dict(zip(self._nominal, map(_count, self._nominal.values()), strict=True))
+        unranked = [
+            name for name, spec in self._nominal.items() if spec.shape is None and name in graph.producer
+        ]
+        # With no rank to go by, take a tensor to be as large as what it was made from.
+        for name in sorted(unranked, key=graph.producer.__getitem__):
+            operands = (read for read in graph.reads[graph.producer[name]] if not graph.is_constant(read))
+            counts[name] = max(map(counts.__getitem__, operands), default=1)
         return counts
+
+    @cached_property
+    def _untyped(self) -> set[str]:
+        specs = {spec for spec in set(self._types.values()) if not spec.is_typed}
+        return {name for name, spec in self._types.items() if spec in specs} if specs else set()
 
     def elements(self, name: str) -> int:
         return self._elements[name]
@@ -75,7 +80,7 @@ class Costs:
 
     def reluctance(self, name: str) -> int:
         """Like `crossing`, for choosing among cuts. A tensor of unknown dtype cannot be declared."""
-        return self.crossing(name) if self._types[name].is_typed else _LAST_RESORT
+        return _LAST_RESORT if name in self._untyped else self.crossing(name)
 
     def compute(self, index: int) -> int:
         """Return a node's multiply-adds if it is built on them, and otherwise the elements that it writes."""
@@ -84,21 +89,18 @@ class Costs:
         written = sum(self._elements[name] for name in graph.writes[index])
         if len(node.input) < 2 or not all(node.input[:2]):
             return written + graph.held_bytes(index)
-        data, weight = (
-            node.input[0],
-            node.input[3 if node.op_type.startswith("QLinear") and len(node.input) > 3 else 1],
-        )
-        weight_shape = _sizes(self._nominal.get(weight, TensorSpec()))
-        if "Conv" in node.op_type:
-            return (self._elements[data] if "Transpose" in node.op_type else written) * math.prod(
-                weight_shape[1:]
-            )
-        data_shape = _sizes(self._nominal[data]) or [1]
-        if "MatMul" in node.op_type or "Gemm" in node.op_type:
+        data, op_type = node.input[0], node.op_type
+        if "Conv" in op_type:
+            weight = node.input[3 if op_type.startswith("QLinear") and len(node.input) > 3 else 1]
+            per_element = math.prod(_sizes(self._nominal.get(weight, TensorSpec()))[1:])
+            return (self._elements[data] if "Transpose" in op_type else written) * per_element
+        if "MatMul" in op_type or "Gemm" in op_type:
+            data_shape = _sizes(self._nominal[data]) or (1,)
             return written * data_shape[0 if attribute(node, "transA") else -1]
-        if node.op_type in ("LSTM", "GRU", "RNN", "Attention"):
+        if op_type in ("LSTM", "GRU", "RNN", "Attention"):
+            *rows, width = _sizes(self._nominal[data]) or (1,)
             weights = sum(self._elements[name] for name in reads if graph.is_constant(name))
-            return math.prod(data_shape[:-1]) * max(weights, data_shape[-1] * NOMINAL_SIZE)
+            return math.prod(rows) * max(weights, width * NOMINAL_SIZE)
         return written + graph.held_bytes(index)
 
 
@@ -113,13 +115,15 @@ def _at_nominal_size(spec: TensorSpec) -> TensorSpec:
     )
 
 
-def _sizes(spec: TensorSpec) -> list[int]:
+@lru_cache(4096)
+def _sizes(spec: TensorSpec) -> tuple[int, ...]:
     """Take the last two unknown sizes to be nominal, and any before them to be 1."""
     unknown = [axis for axis, size in enumerate(spec.shape or ()) if not isinstance(size, int)]
     long = [axis for axis in unknown if axis or len(spec.shape or ()) == 1][-2:]
-    return [
-        s if isinstance(s, int) else NOMINAL_SIZE if a in long else 1 for a, s in enumerate(spec.shape or ())
-    ]
+    return tuple(
+        size if isinstance(size, int) else NOMINAL_SIZE if axis in long else 1
+        for axis, size in enumerate(spec.shape or ())
+    )
 
 
 @lru_cache(4096)

@@ -7,6 +7,7 @@ import mmap
 import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
@@ -66,7 +67,7 @@ class Model:
 
     def extent(self, tensor: TensorProto) -> Extent:
         location, offset, length = (entry.value for entry in tensor.external_data)
-        return Extent(self.root / from_utf8(location), int(offset), int(length))
+        return Extent(_path_of(self.root, location), int(offset), int(length))
 
     def chunks(self, tensor: TensorProto) -> Iterator[bytes]:
         """Yield a numeric tensor's bytes as `raw_data` would hold them."""
@@ -106,6 +107,12 @@ class Model:
         for tensor, extent in stored:
             set_location(tensor, to_utf8(places[extent.path]), extent.offset, extent.length)
         return replace(self, proto=proto, root=root, scratch=(*self.scratch, scratch))
+
+
+@lru_cache
+def _path_of(root: Path, location: str) -> Path:
+    """Thousands of weights share a file, and joining paths is slow."""
+    return root / from_utf8(location)
 
 
 def store(name: str, array: Array, scratch: Scratch) -> Stored:

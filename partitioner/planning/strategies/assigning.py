@@ -76,7 +76,7 @@ class Assignment:
     def shed_oversized(self) -> bool:
         """Deal with every unit whose own bytes are over its device's cap. Return whether any changed."""
         caps = self._limits.caps
-        sizes = (sum(load.values()) for load in self.sizes) if caps else ()
+        sizes = loads.each(self.sizes) if caps else []
         changes = [
             self.shed(at, size)
             for at, size in enumerate(sizes)

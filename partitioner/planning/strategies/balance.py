@@ -10,7 +10,7 @@ from functools import cached_property
 import numpy as np
 
 from partitioner.model.tensors import Array
-from partitioner.planning.strategies.loads import Load
+from partitioner.planning.strategies.loads import Load, each
 from partitioner.planning.strategies.spans import Counts, allows_single_units
 
 SLACK = 1.15  # how much heavier than necessary a part may be, for the sake of a narrower boundary
@@ -25,7 +25,7 @@ class _Scale:
         self._count = len(loads)
         self._enter: dict[int, list[tuple[int, int]]] = {}  # by place: (previous user, size)
         self._leave: dict[int, list[tuple[int, int]]] = {}  # by place: (next user, size)
-        self._unshared = [sum(load.values()) for load in loads]
+        self._unshared = each(loads)
         # For evenness, `running` counts a shared item again wherever it was not used just before.
         steps, near = list(self._unshared), max(4, len(loads) // 50)
         self.heaviest, self.total = max(steps), sum(steps)
@@ -52,11 +52,14 @@ class _Scale:
     def reach(self, cap: float) -> list[int]:
         """For each start, return the furthest end within the cap. One unit alone always fits."""
         ends, end, weight = [], 0, 0
-        for start in range(self._count):
-            while end < self._count and (weight + (added := self._added(end, start)) <= cap or end == start):
+        for start, alone in enumerate(self._unshared):
+            while end < self._count:
+                added = self._added(end, start) if end in self._enter else self._unshared[end]
+                if weight + added > cap and end > start:
+                    break
                 weight, end = weight + added, end + 1
             ends.append(end)
-            weight -= self._unshared[start]
+            weight -= alone
             for user, size in self._leave.get(start, ()):
                 if user < end:
                     weight += size

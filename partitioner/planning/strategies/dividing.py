@@ -41,7 +41,7 @@ class Divider:
         if (key := tuple(island)) not in self._runs:
             units, device = self._units, self._units.device_of(island)
             earliest = earliest_ends(units, island, device)
-            if any(units.items[at].pinned for at in island):  # it may stay whole, however small it is
+            if units.is_pinned(island):  # it may stay whole, however small it is
                 earliest[0] = min(earliest[0], len(island))
             sizes, balanced = ([each[at] for at in island] for each in (self._sizes, self._loads))
             self._runs[key] = Run(sizes, balanced, self._room.get(device), earliest)
@@ -51,7 +51,7 @@ class Divider:
         """Tell whether the island can be cut into parts that are neither too small nor too large."""
         if self._sizes:
             return bool(self._run(island).counts)
-        return not self._units.is_small(island) or any(self._units.items[at].pinned for at in island)
+        return not self._units.is_small(island) or self._units.is_pinned(island)
 
     def fewest(self, islands: Grouping) -> Grouping:
         if not self._room:
@@ -106,7 +106,7 @@ class Divider:
     def balance_note(self, parts: Grouping) -> str:
         balanced = self._loads
         heaviest = max(loads.total(balanced[at] for at in part) for part in parts)
-        bound = max(loads.total(balanced) / len(parts), *(sum(load.values()) for load in balanced))
+        bound = max(loads.total(balanced) / len(parts), max(loads.each(balanced)))
         by_compute = self._goal.balance == "compute"
         described = (
             f"does about {heaviest:.3g} operations" if by_compute else f"holds {format_size(heaviest)}"

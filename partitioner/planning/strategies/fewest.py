@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from functools import cache
 
 from partitioner.planning.strategies.units import Units
 
@@ -23,11 +24,11 @@ def fewest_parts(units: Units, crossing: Callable[[str], int]) -> list[list[int]
     after = _reversed_edges(units.before)
     schedules = [_earliest(devices, units.before, after, first) for first in dict.fromkeys(devices)]
     fewest = min(len(order) for order, _ in schedules)
-    options = []
+    starts: dict[tuple[int, ...], None] = {}
     for order, earliest in schedules:
         if len(order) == fewest:
-            places = _latest(devices, after, order)
-            options += [_narrowed(units, after, start, crossing) for start in (places, earliest)]
+            starts |= dict.fromkeys([tuple(_latest(devices, after, order)), tuple(earliest)])
+    options = [_narrowed(units, after, start, crossing) for start in starts]
     places = min(options, key=lambda option: _crossing_bytes(units, option, crossing))
     parts: list[list[int]] = [[] for _ in range(fewest)]
     for at, place in enumerate(places):
@@ -61,7 +62,10 @@ def _count_alternating(devices: Sequence[str], before: Edges, first: str) -> int
 
 
 def least_runs(units: Units) -> tuple[int, dict[str, int]]:
-    """Bound the parts from below: in all, and for each device. Both follow from single paths."""
+    """Return lower bounds on the number of parts: in all, and on each device.
+
+    A path through the graph needs a new part wherever it changes device.
+    """
     devices = units.devices
     if len(set(devices)) == 1:
         return 1, {devices[0]: 1}
@@ -137,43 +141,51 @@ def _latest(devices: Sequence[str], after: Edges, order: list[str]) -> list[int]
 
 
 def _crossing_bytes(units: Units, places: list[int], crossing: Callable[[str], int]) -> int:
-    return sum(
-        crossing(name) * len({places[at] for at in readers} - {places[units.maker[name]]})
-        for name, readers in units.readers.items()
-        if name in units.maker
-    )
+    entries = {
+        (name, place)
+        for unit, place in zip(units.items, places, strict=True)
+        for name in unit.reads
+        if name in units.maker and places[units.maker[name]] != place
+    }
+    return sum(crossing(name) for name, _ in entries)
 
 
-def _narrowed(units: Units, after: Edges, start: list[int], crossing: Callable[[str], int]) -> list[int]:
+def _narrowed(units: Units, after: Edges, start: Sequence[int], crossing: Callable[[str], int]) -> list[int]:
     """Move single units to a neighbour's part while that saves bytes, as for a Shape of a large tensor."""
     places = list(start)
-    read_in = {name: Counter(places[at] for at in readers) for name, readers in units.readers.items()}
+    place_of = places.__getitem__
+
+    @cache
+    def read_in(name: str) -> Counter[int]:
+        """Count a tensor's readers in each part. A move updates the counts."""
+        return Counter(map(place_of, units.readers[name]))
 
     def cost(at: int, place: int) -> int:
+        """Return the bytes that the unit would bring into that part, less those that it would spare it."""
         total = 0
         for name in units.items[at].reads:
             if name in units.maker and places[units.maker[name]] != place:
-                total += 0 if read_in[name][place] > (place == places[at]) else crossing(name)
+                total += 0 if read_in(name)[place] > (place == places[at]) else crossing(name)
         for name in units.made[at]:
-            total -= crossing(name) if read_in[name][place] else 0
+            total -= crossing(name) if read_in(name)[place] else 0
         return total
 
     for sweep in range(_SWEEPS):
         moved = False
         for at in range(len(places))[:: -1 if sweep % 2 else 1]:
-            low = max((places[other] for other in units.before[at]), default=0)
-            high = min((places[other] for other in after[at]), default=len(places))
-            neighbours = (*units.before[at], *after[at]) if low < high else ()
-            same = {
-                places[other] for other in neighbours if units.items[other].device == units.items[at].device
-            }
+            low = max(map(place_of, units.before[at]), default=0)
+            high = min(map(place_of, after[at]), default=len(places))
+            if low == high:
+                continue
+            device, neighbours = units.items[at].device, (*units.before[at], *after[at])
+            same = {places[other] for other in neighbours if units.items[other].device == device}
             options = sorted(same & {low, high} - {places[at]})
             if (
                 options
                 and (best := min([places[at], *options], key=lambda place: cost(at, place))) != places[at]
             ):
                 for name in units.items[at].reads:
-                    read_in[name].update({places[at]: -1, best: 1})
+                    read_in(name).update({places[at]: -1, best: 1})
                 places[at], moved = best, True
         if not moved:
             break

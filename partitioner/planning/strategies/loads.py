@@ -17,10 +17,16 @@ Load = dict[Hashable, int]  # the size of each thing that a unit needs: a node, 
 
 
 def total(loads: Iterable[Load]) -> int:
+    """Return what the units weigh together."""
     together: Load = {}
     for load in loads:
         together |= load
     return sum(together.values())
+
+
+def each(loads: Iterable[Load]) -> list[int]:
+    """Return what each unit weighs alone."""
+    return list(map(sum, map(dict.values, loads)))
 
 
 def disk_loads(units: Units) -> list[Load]:

@@ -6,6 +6,7 @@ not units: each reader carries copies, where its device can run them.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import NamedTuple
@@ -98,6 +99,9 @@ class Units:
     def device_of(self, members: list[int]) -> str:
         return self.items[members[0]].device
 
+    def is_pinned(self, members: list[int]) -> bool:
+        return bool(self._pins) and any(self.items[at].pinned for at in members)
+
     def is_small(self, members: list[int]) -> bool:
         least = self.support.profile[self.device_of(members)].min_island
         return least > 1 and sum(self.work[at] for at in members) < least
@@ -117,7 +121,8 @@ class Units:
         taken = {member for members in groups.values() for member in members[1:]}
         for bond in self.support.bonds:  # it may read what is made among its nodes, so it goes at the last
             groups[bond[-1]] = tuple(bond)
-            taken = taken.union(bond) - {bond[-1]}
+            taken.update(bond)
+            taken.remove(bond[-1])
         exported = {graph.producer[name] for name in graph.outputs if name in graph.producer}
         wanted: set[str] = set()
         units = []
@@ -186,35 +191,35 @@ class Units:
         )
 
     def _unit(self, own: tuple[int, ...], device: str) -> Unit:
-        graph, is_pinned = self.graph, not self._pins.keys().isdisjoint(own)
-        names = graph.reads[own[0]]
-        if (
-            len(own) == 1
-            and graph.weights.keys().isdisjoint(names)
-            and self._shareable_tensors.isdisjoint(names)
-        ):
-            return Unit(device, own, (), names, (), is_pinned)
-        in_group = own[0] in self.support.groups
-        copies, reads, weights = [], [], []
-        seen, pending = set[str](), list[str]()
-        for index in own:
-            seen.update(graph.writes[index])
-            pending += graph.reads[index]
+        names, is_weight = self.graph.reads[own[0]], self.graph.weights.__contains__
+        copies: tuple[int, ...] = ()
+        if len(own) > 1 or not self._shareable_tensors.isdisjoint(names):
+            copies, names = self._copies_and_operands(own, device)
+        weights = tuple(filter(is_weight, names))
+        reads = tuple(itertools.filterfalse(is_weight, names)) if weights else names
+        return Unit(device, own, copies, reads, weights, not self._pins.keys().isdisjoint(own))
+
+    def _copies_and_operands(
+        self, own: tuple[int, ...], device: str
+    ) -> tuple[tuple[int, ...], tuple[str, ...]]:
+        """Return the nodes to copy in, and what they and the unit's own then need from outside it."""
+        graph, in_group = self.graph, own[0] in self.support.groups
+        copies, operands = [], []
+        seen = {name for index in own for name in graph.writes[index]}
+        pending = [name for index in own for name in graph.reads[index]]
         for name in pending:
             if name in seen:
                 continue
             seen.add(name)
-            if name in graph.weights:
-                weights.append(name)
-            elif name in self._shareable_tensors and self._can_copy(
+            if name in self._shareable_tensors and self._can_copy(
                 maker := graph.producer[name], device, in_group
             ):
                 copies.append(maker)
                 seen.update(graph.writes[maker])
                 pending += graph.reads[maker]
             else:
-                reads.append(name)
-        return Unit(device, own, tuple(copies), tuple(reads), tuple(weights), is_pinned)
+                operands.append(name)
+        return tuple(copies), tuple(operands)
 
     def _can_copy(self, index: int, device: str, in_group: bool) -> bool:
         graph = self.graph
