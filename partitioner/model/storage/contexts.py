@@ -13,7 +13,7 @@ from onnx import ModelProto, NodeProto, helper
 from partitioner.common.errors import SeamError
 from partitioner.common.paths import beside
 from partitioner.model import protos
-from partitioner.model.storage.stored import CHUNK, Model, read_chunks
+from partitioner.model.storage.stored import Model, in_chunks, read_chunks
 from partitioner.model.storage.wire import Extent
 
 _CONTEXT = "ep_cache_context"  # the binary itself, or the name of its file
@@ -146,8 +146,7 @@ class Contexts:
         """Yield it in the same chunks, whether it is embedded or in a file."""
         if extent := side_file(self._model, main):
             return read_chunks(extent)
-        data = protos.attribute(main, _CONTEXT, b"")
-        return (data[at : at + CHUNK] for at in range(0, len(data), CHUNK))
+        return in_chunks(protos.attribute(main, _CONTEXT, b""))
 
     def binary_bytes(self, main: NodeProto) -> int:
         extent = side_file(self._model, main)

@@ -7,7 +7,7 @@ import os
 from pathlib import Path
 
 from google.protobuf.message import DecodeError
-from onnx import ModelProto, TensorProto, numpy_helper
+from onnx import ModelProto, TensorProto
 
 from partitioner.common.errors import SeamError, SetupError
 from partitioner.common.paths import StrPath, beside, to_utf8
@@ -17,6 +17,7 @@ from partitioner.model.storage.scratch import Scratch
 from partitioner.model.storage.stored import (
     INLINE_BYTES,
     Model,
+    as_raw_data,
     belongs_on_disk,
     is_on_disk,
     set_inline,
@@ -25,7 +26,7 @@ from partitioner.model.storage.stored import (
 from partitioner.model.storage.unreadable import too_deep, why_unreadable
 from partitioner.model.storage.wire import (
     LENGTH_DELIMITED,
-    SHORT,
+    RAW_DATA,
     Extent,
     Field,
     Reader,
@@ -38,23 +39,23 @@ from partitioner.model.tensors import stored_bytes
 
 ModelSource = StrPath | ModelProto
 
-_SPILL_BYTES = 64 * 1024
+_SPILL_BYTES = 64 * 1024  # values that are not stored as raw bytes stay in memory below this size
 
-_RAW_DATA, _FLOAT_DATA, _DOUBLE_DATA = 9, 4, 10
-_DATA_FIELDS = {_RAW_DATA, _FLOAT_DATA, _DOUBLE_DATA, 5, 6, 7, 11}
+# The numbers of the fields in which a tensor can hold its values.
+_FLOAT_DATA, _DOUBLE_DATA = 4, 10
+_DATA_FIELDS = {RAW_DATA, _FLOAT_DATA, _DOUBLE_DATA, 5, 6, 7, 11}
 _SAME_AS_RAW: dict[int, tuple[int, ...]] = {
     _FLOAT_DATA: (TensorProto.FLOAT, TensorProto.COMPLEX64),
     _DOUBLE_DATA: (TensorProto.DOUBLE, TensorProto.COMPLEX128),
 }
 _SPILL_FILE = "model.onnx.data"
 _IN_MEMORY = "the ModelProto"
-_IN_FILE, _IN_SCRATCH = "\0file", "\0scratch"
+_IN_FILE, _IN_SCRATCH = "\0file", "\0scratch"  # stand-in locations, which no real file can have
 
 
 def _spill(tensor: TensorProto, scratch: Scratch, location: str = _IN_SCRATCH) -> None:
     """Move a tensor's data to the scratch folder, as no file holds it as raw bytes."""
-    data = tensor.raw_data or numpy_helper.from_array(numpy_helper.to_array(tensor)).raw_data
-    _, offset, length = scratch.append(_SPILL_FILE, data)
+    _, offset, length = scratch.append(_SPILL_FILE, as_raw_data(tensor))
     set_location(tensor, location, offset, length)
     for number in _DATA_FIELDS:
         tensor.ClearField(TensorProto.DESCRIPTOR.fields_by_number[number].name)
@@ -119,11 +120,7 @@ def _read_skeleton(path: Path, scratch: Scratch) -> ModelProto:
                 raise SeamError(f"{path} is a Git LFS pointer, not the model", "Fetch it with: git lfs pull")
             reader = Reader(file)
             segments = rewrite_tensors(
-                reader,
-                size,
-                lambda field: field.end - field.payload >= INLINE_BYTES,
-                lambda field: _leave_on_disk(reader, field, scratch),
-                skip_short=INLINE_BYTES >= SHORT,
+                reader, size, lambda field: _leave_on_disk(reader, field, scratch), least=INLINE_BYTES
             )
             kept = (s if isinstance(s, bytes) else reader.read(s.offset, s.length) for s in segments)
             return ModelProto.FromString(b"".join(kept))
@@ -147,7 +144,7 @@ def _leave_on_disk(reader: Reader, whole: Field, scratch: Scratch) -> list[Segme
     tensor = TensorProto.FromString(bytes(description))
     if not data_fields or tensor.data_type == TensorProto.STRING or is_on_disk(tensor):
         return None
-    is_raw = data.number == _RAW_DATA or tensor.data_type in _SAME_AS_RAW.get(data.number, ())
+    is_raw = data.number == RAW_DATA or tensor.data_type in _SAME_AS_RAW.get(data.number, ())
     if data_fields == 1 and data.wire_type == LENGTH_DELIMITED and is_raw:
         set_location(tensor, _IN_FILE, data.payload, data.end - data.payload)
     elif whole.end - whole.payload >= _SPILL_BYTES:

@@ -26,7 +26,7 @@ INLINE_BYTES = 1024
 _INLINE_INDEX_BYTES = 64 * 1024
 LOCATION_KEY = b"\x0a\x08location"  # as it is serialised in a tensor's external data
 CHUNK = 1 << 18
-_VIEW = 1 << 23
+_VIEW = 1 << 23  # how much of a file is mapped at a time
 
 
 class Stored(NamedTuple):
@@ -71,11 +71,7 @@ class Model:
 
     def chunks(self, tensor: TensorProto) -> Iterator[bytes]:
         """Yield a numeric tensor's bytes as `raw_data` would hold them."""
-        if is_on_disk(tensor):
-            yield from read_chunks(self.extent(tensor))
-            return
-        data = tensor.raw_data or numpy_helper.from_array(numpy_helper.to_array(tensor)).raw_data
-        yield from (data[at : at + CHUNK] for at in range(0, len(data), CHUNK))
+        return read_chunks(self.extent(tensor)) if is_on_disk(tensor) else in_chunks(as_raw_data(tensor))
 
     def array(self, tensor: TensorProto) -> Array:
         """Return a tensor's values, mapped from their file where NumPy can do that."""
@@ -151,6 +147,15 @@ def set_inline(tensor: TensorProto, extent: Extent) -> None:
     tensor.raw_data = b"".join(read_chunks(extent))
     tensor.ClearField("external_data")
     tensor.ClearField("data_location")
+
+
+def as_raw_data(tensor: TensorProto) -> bytes:
+    """Return the values that a tensor holds, in whichever field, as `raw_data` would hold them."""
+    return bytes(tensor.raw_data or numpy_helper.from_array(numpy_helper.to_array(tensor)).raw_data)
+
+
+def in_chunks(data: bytes) -> Iterator[bytes]:
+    return (data[at : at + CHUNK] for at in range(0, len(data), CHUNK))
 
 
 def read_chunks(extent: Extent) -> Iterator[bytes]:

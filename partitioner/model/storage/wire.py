@@ -12,7 +12,8 @@ from typing import BinaryIO, NamedTuple
 
 LENGTH_DELIMITED = 2
 MAX_DEPTH = 100  # protobuf's own limit
-SHORT = 1024
+RAW_DATA = 9  # the number of that field in a tensor
+_LONGEST_SKIPPED = 2**14  # a length under this takes two bytes at most
 _WINDOW = 1 << 12
 _LONGEST_HEADER = 15
 
@@ -72,10 +73,11 @@ class Reader:
             raise WireError("the file ends early")
         return data
 
-    def fields(self, position: int, end: int, skip_short: bool = False) -> Iterator[Field]:
-        """With `skip_short`, most messages and strings of under SHORT bytes are left out."""
+    def fields(self, position: int, end: int, least: int = 0) -> Iterator[Field]:
+        """To save time, most messages and strings of under `least` bytes are left out."""
+        least = min(least, _LONGEST_SKIPPED)
         while position < end:
-            if skip_short and (position := self._past_short_fields(position, end)) == end:
+            if least and (position := self._past_short_fields(position, end, least)) == end:
                 return
             at = position - self._window_start
             if at < 0 or at + min(_LONGEST_HEADER, end - position) > len(self._window):
@@ -97,7 +99,7 @@ class Reader:
             yield Field(tag >> 3, wire_type, position, payload, payload + length)
             position = payload + length
 
-    def _past_short_fields(self, position: int, end: int) -> int:
+    def _past_short_fields(self, position: int, end: int, least: int) -> int:
         """A graph is mostly small nodes, so this loop is what a large one costs to read."""
         window, start = self._window, self._window_start
         at, last = position - start, min(end - start, len(window)) - 3
@@ -105,7 +107,7 @@ class Reader:
             length, header = window[at + 1], 2
             if length >= 0x80:
                 length, header = length - 0x80 + (window[at + 2] << 7), 3
-            if length >= SHORT or start + at + header + length > end:
+            if length >= least or start + at + header + length > end:
                 break
             at += header + length
         return start + at
@@ -139,13 +141,14 @@ def total_length(segments: Iterable[Segment]) -> int:
 def rewrite_tensors(
     reader: Reader,
     size: int,
-    worth_entering: Callable[[Field], bool],
     rewrite: Callable[[Field], list[Segment] | None],
-    skip_short: bool = False,
+    *,
+    least: int = 0,
+    worth_entering: Callable[[Field], bool] = lambda _: True,
 ) -> list[Segment]:
     """Return the model with each tensor for which `rewrite` gives segments replaced by them.
 
-    `skip_short` promises that no field of under SHORT bytes is worth entering.
+    A message passes through unread if it has under `least` bytes, or is not `worth_entering`.
     """
 
     def walk(message: str, start: int, end: int, depth: int) -> list[Segment] | None:
@@ -154,12 +157,14 @@ def rewrite_tensors(
         routes = _ROUTES[message]
         segments: list[Segment] = []
         kept_from, tensors = start, 0
-        for field in reader.fields(start, end, skip_short and message != "attribute"):
+        for field in reader.fields(
+            start, end, 0 if message == "attribute" else least
+        ):  # to count its tensors
             child = routes.get(field.number)
             if child is None or field.wire_type != LENGTH_DELIMITED:
                 continue
             tensors += child == "tensor"
-            if not worth_entering(field):
+            if field.end - field.payload < least or not worth_entering(field):
                 continue
             inner = rewrite(field) if child == "tensor" else walk(child, field.payload, field.end, depth + 1)
             if inner is not None:

@@ -15,6 +15,7 @@ from partitioner.model.storage.contexts import SideFiles
 from partitioner.model.storage.scratch import ALIGNMENT
 from partitioner.model.storage.stored import LOCATION_KEY, Model, is_on_disk, set_location, view_chunks
 from partitioner.model.storage.wire import (
+    RAW_DATA,
     Extent,
     Field,
     Reader,
@@ -26,7 +27,6 @@ from partitioner.model.storage.wire import (
 )
 
 PROTOBUF_LIMIT = 2**31 - 2**20
-_RAW_DATA = 9
 
 
 @dataclass(frozen=True)
@@ -126,13 +126,13 @@ def embedded(model: Model) -> list[bytes | Extent]:
         rest = tensor.SerializeToString()
         # Fields go in number order, as protobuf writes them, so loading and saving changes no byte.
         fields = Reader(io.BytesIO(rest)).fields(0, len(rest))
-        at = next((other.start for other in fields if other.number > _RAW_DATA), len(rest))
-        return [rest[:at] + field_header(_RAW_DATA, extent.length), extent, rest[at:]]
+        at = next((other.start for other in fields if other.number > RAW_DATA), len(rest))
+        return [rest[:at] + field_header(RAW_DATA, extent.length), extent, rest[at:]]
 
     segments = rewrite_tensors(
         Reader(io.BytesIO(skeleton)),
         len(skeleton),
-        lambda field: skeleton.find(LOCATION_KEY, field.payload, field.end) >= 0,
         embed,
+        worth_entering=lambda field: skeleton.find(LOCATION_KEY, field.payload, field.end) >= 0,
     )
     return [skeleton[p.offset : p.offset + p.length] if isinstance(p, Span) else p for p in segments]
