@@ -7,20 +7,21 @@ from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
 from onnx import ModelProto
 
 from partitioner.api.boundary import Wanted, parse_boundary
 from partitioner.api.subgraph import SubgraphBuilder
 from partitioner.common.atomic import staged_files
 from partitioner.common.errors import SeamError, counted, quoted
-from partitioner.common.notation import Settings, parse_settings
+from partitioner.common.notation import Settings
 from partitioner.common.paths import StrPath, to_utf8
 from partitioner.common.quoting import command_line
 from partitioner.model import protos
 from partitioner.model.graph import Graph
 from partitioner.model.storage.reading import ModelSource, load_model
-from partitioner.options.shared import Inputs, Libraries, SizeOptions
+from partitioner.model.storage.writing import data_name
+from partitioner.options.shared import Inputs, Libraries, SizeOptions, ValueOptions
+from partitioner.options.spelling import flags_of
 from partitioner.options.splitting import Names, OptimizeOptions
 from partitioner.parts import manifest
 from partitioner.parts.building import unknown_rank_warnings
@@ -60,14 +61,15 @@ def extract(
     )
     target, choice = Path(output), default_choice(custom_ops)
     graph = Graph(load_model(model))
-    _spare_the_source(graph, target, [target.name, f"{target.name}.data"])
+    _spare_the_source(graph, target, [target.name, data_name(target.name)])
     sizes = SizeOptions(shape, dim)
     typed, starts = _fixed(TypedGraph.of(graph, sizes, choice), value, inputs or ())
     ends = dict.fromkeys(graph.outputs, Wanted()) if outputs is None else parse_boundary(outputs, typed)
     missing = _missing_inputs(typed.graph, starts, ends)
     if missing and inputs is not None and not add_missing_inputs:
         source = "MODEL" if isinstance(model, ModelProto) else str(model)
-        rest = [*_flags(sizes, value), "-o", str(target)]
+        # The names in the command may exist only with the sizes and values that were fixed.
+        rest = [*flags_of([sizes, ValueOptions(value=value)]), "-o", str(target)]
         raise _incomplete(source, missing, starts, ends if outputs is not None else {}, rest)
     starts |= dict.fromkeys(missing, Wanted())
     builder = SubgraphBuilder(typed, model_inputs)
@@ -108,17 +110,6 @@ def _fixed(
 
     typed = fix_values(source, values, may_inline)
     return typed, parse_boundary(items, typed)
-
-
-def _flags(sizes: SizeOptions, values: Settings) -> list[str]:
-    """Spell what was fixed, since the names in a command may exist only with it."""
-    given = {"--shape": sizes.shape, "--dim": sizes.dim, "--value": values}
-    return [
-        word
-        for flag, settings in given.items()
-        for name, item in parse_settings(settings, flag).items()
-        for word in (flag, f"{name}={item if isinstance(item, str) else np.asarray(item).tolist()}")
-    ]
 
 
 def _spare_the_source(graph: Graph, target: Path, names: list[str]) -> None:

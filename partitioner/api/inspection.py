@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
 
@@ -40,7 +40,7 @@ def briefly(spec: TensorSpec) -> str:
 
 def overview(typed: TypedGraph, spell: Spell = str) -> Record:
     graph, types = typed.graph, typed.types
-    counts = Counter(node.op_type for node in graph.nodes)
+    counts = Counter(graph.op_types)
     sizes: Counter[str] = Counter()
     for op_type, size in _weights_by_first_reader(graph):
         sizes[op_type] += size
@@ -49,7 +49,7 @@ def overview(typed: TypedGraph, spell: Spell = str) -> Record:
         "ir_version": graph.model.proto.ir_version,
         "opsets": opsets_of(graph.model.proto),
         "nodes": len(graph.nodes),
-        "weight_bytes": _weight_bytes(graph, range(len(graph.nodes))),
+        "weight_bytes": graph.bytes_needed_by(range(len(graph.nodes))),
         "inputs": {name: spell(types[name]) for name in graph.inputs},
         "outputs": {name: spell(types[name]) for name in graph.outputs},
         "ops": [{"op": op, "count": count, "weight_bytes": sizes[op]} for op, count in counts.most_common()],
@@ -97,7 +97,7 @@ def coverage(typed: TypedGraph, request: Request) -> Record:
             "nodes": len(work),
             "compute": sum(map(costs.compute, work)),
         }
-        devices.append(record | {"weight_bytes": _weight_bytes(graph, nodes)})
+        devices.append(record | {"weight_bytes": graph.bytes_needed_by(nodes)})
     return {
         "devices": devices,
         "fallbacks": list(map(asdict, group_fallbacks(graph, plan))),
@@ -118,11 +118,6 @@ def _weights_by_first_reader(graph: Graph) -> list[tuple[str, int]]:
         for index, node in enumerate(graph.nodes)
     ]
     return held + [(reader(name), graph.weight_bytes(name)) for name in graph.weights]
-
-
-def _weight_bytes(graph: Graph, nodes: Collection[int]) -> int:
-    names = {name for index in nodes for name in graph.reads[index] if name in graph.weights}
-    return sum(map(graph.weight_bytes, names)) + sum(map(graph.held_bytes, nodes))
 
 
 def _cut_points(typed: TypedGraph, spell: Spell) -> list[Record]:
@@ -156,7 +151,7 @@ def _cut_points(typed: TypedGraph, spell: Spell) -> list[Record]:
 def _describe_cut(typed: TypedGraph, spell: Spell, name: str, plan: Plan) -> Record:
     graph, types = typed.graph, typed.types
     crossing = [tensor for tensor in wire(graph, plan)[1].inputs if tensor not in graph.inputs]
-    before, after = (_weight_bytes(graph, placement.nodes) for placement in plan.placements)
+    before, after = (graph.bytes_needed_by(placement.nodes) for placement in plan.placements)
     return {
         "cut": name,
         "crossing": {tensor: spell(types[tensor]) for tensor in crossing},

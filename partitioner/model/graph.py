@@ -5,7 +5,7 @@ from __future__ import annotations
 import heapq
 import itertools
 from collections import Counter
-from collections.abc import Container, Iterable
+from collections.abc import Collection, Container, Iterable
 from functools import cached_property
 from typing import NamedTuple
 
@@ -44,6 +44,7 @@ def interface_of(proto: ModelProto, weights: Container[str]) -> Interface:
 
 
 def _is_known(node: NodeProto) -> bool:
+    """Tell whether an op is one that we can be sure of. A custom one may be random, or keep state."""
     if node.domain == "com.microsoft":
         return bool(node.op_type != "EPContext")  # which may stand for anything
     return protos.domain_of(node) in ("", "ai.onnx.ml") and protos.is_standard(node)
@@ -212,6 +213,11 @@ class Graph:
 
     def held_bytes(self, index: int) -> int:
         return protos.held_bytes(self.nodes[index])
+
+    def bytes_needed_by(self, nodes: Collection[int]) -> int:
+        """Return the size of the weights that the nodes read or hold, each counted once."""
+        names = {name for index in nodes for name in self.reads[index] if name in self.weights}
+        return sum(map(self.weight_bytes, names)) + sum(map(self.held_bytes, nodes))
 
     def no_such_name(self, name: str) -> SeamError:
         """Explain why a name is not in the main graph."""

@@ -51,6 +51,12 @@ def with_shapes(
     return {name: spec.map_dims(lambda size: bound.get(size, size)) for name, spec in fixed.items()}
 
 
+def shape_flag(name: str, spec: TensorSpec) -> list[str]:
+    """Spell a `--shape` for the user to fill in, with N for each size that is open."""
+    sizes = (str(size) if isinstance(size, int) else "N" for size in spec.shape or [None])
+    return ["--shape", f"{name}={','.join(sizes)}"]
+
+
 def _with_shape(name: str, spec: TensorSpec, shape: Shape, bound: dict[Dim, int]) -> TensorSpec:
     if spec.inner is not None:
         return spec._replace(inner=_with_shape(name, spec.inner, shape, bound))

@@ -13,6 +13,7 @@ from partitioner.common.quoting import command_line
 from partitioner.inputs.fixed import shown
 from partitioner.model import protos
 from partitioner.model.graph import Graph
+from partitioner.model.sizes import shape_flag
 from partitioner.model.tensors import least_bytes
 from partitioner.shapes.typed import TypedGraph
 
@@ -63,8 +64,7 @@ def _nodes_within(graph: Graph, index: int) -> int:
 
 
 def _bytes_within(graph: Graph, index: int) -> int:
-    read = (name for name in graph.reads[index] if name in graph.weights)
-    return graph.held_bytes(index) + sum(map(graph.weight_bytes, read))
+    return graph.bytes_needed_by([index])
 
 
 def _described(typed: TypedGraph, index: int) -> MainIf:
@@ -80,8 +80,7 @@ def _described(typed: TypedGraph, index: int) -> MainIf:
     open_sizes = [name for name in by_size if not inputs[name].is_static]
     # Sizes that the model fixes itself open an If too, once the user repeats them.
     for name in open_sizes or ([] if flags or typed.has_given_sizes else by_size[:1]):
-        sizes = (str(size) if isinstance(size, int) else "N" for size in inputs[name].shape or ("N",))
-        flags += ["--shape", f"{name}={','.join(sizes)}"]
+        flags += shape_flag(name, inputs[name])
     return MainIf(graph.label(index), [] if data else flags, data)
 
 

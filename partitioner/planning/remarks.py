@@ -9,6 +9,7 @@ from partitioner.common.notation import format_size
 from partitioner.planning.devices.rejections import Rejection
 from partitioner.planning.limits import Limits, Measure
 from partitioner.planning.plan import Plan, counts_as_work
+from partitioner.planning.prices import Prices
 from partitioner.shapes.costs import Costs
 
 
@@ -27,13 +28,9 @@ def _cost_of_quotas(plan: Plan, limits: Limits, costs: Costs) -> list[str]:
         if surplus := [why for why in detour.rejections.values() if why.kind is Rejection.SURPLUS]:
             facts = surplus[0].facts
             moved.setdefault((facts["key"], facts["owner"], facts["most"]), []).append(index)
-
-    def compute(nodes: list[int]) -> int:
-        return sum(costs.compute(index) for index in nodes if index not in graph.constant)
-
     return [
         f"The {key} of {owner} ({most}) moves {counted(len(nodes), 'node')} to another device, "
-        f"with {compute(nodes) / max(1, compute(graph.live)):.0%} of the model's compute."
+        f"with {Prices(graph, costs).share(nodes):.0%} of the model's compute."
         for (key, owner, most), nodes in moved.items()
     ]
 

@@ -48,10 +48,7 @@ def time_notes(plan: Plan, costs: Costs) -> list[str]:
                 untimed.append(op_type)
             else:
                 running, alone = running + there, alone + here
-    moving = sum(
-        profile.time_per_tensor + profile.time_per_mb * costs.crossing(name) / 10**6
-        for name in _transferred(support, plan)
-    )
+    moving = sum(profile.transfer_time(costs.crossing(name)) for name in _transferred(support, plan))
     note = (
         f"Predicted time, in the profile's unit: {running + moving:.4g}, of which {moving:.4g} in transfers, "
         f"against {alone:.4g} on {profile.fallback.name} alone."

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from onnx import FunctionProto, GraphProto, NodeProto, TensorProto, ValueInfoProto
 
@@ -16,7 +16,7 @@ from partitioner.runtime.backend import BackendChoice
 from partitioner.runtime.registry import default_choice
 from partitioner.shapes.constraints import implied_type
 from partitioner.shapes.doubts import without_doubts
-from partitioner.shapes.libraries import Libraries, find_schema
+from partitioner.shapes.libraries import Libraries, schema_of
 from partitioner.shapes.loops import Nest, body_inputs, loop_outputs, mapped
 from partitioner.shapes.repeats import Repeats, signature
 from partitioner.shapes.rules import refine
@@ -80,11 +80,6 @@ def _weight_facts(graph: GraphProto) -> dict[str, Fact]:
     for sparse in graph.sparse_initializer:
         facts[sparse.values.name] = Fact(TensorSpec(sparse.values.data_type, tuple(sparse.dims)))
     return facts
-
-
-def _schema_of(node: NodeProto, opsets: dict[str, int]) -> Any:
-    domain = protos.domain_of(node)
-    return find_schema(node.op_type, domain, opsets.get(domain, 0))
 
 
 class _Walk:
@@ -170,7 +165,7 @@ class _Walk:
             spec = refine(site, without_doubts(site, inferred))
             value = evaluate(site, spec)
             if not spec.is_typed and not all(fact.spec.is_typed for fact in read.values()):
-                schema = _schema_of(node, opsets)
+                schema = schema_of(node, opsets)
                 spec = spec if schema is None else implied_type(site, schema)
             results.append(Fact(spec, value))
         return results
@@ -179,7 +174,7 @@ class _Walk:
         self, node: NodeProto, spec: TensorSpec, declared: TensorSpec, opsets: dict[str, int]
     ) -> TensorSpec:
         """Use the file's word for a missing dtype, and for the shape behind an op that onnx does not know."""
-        is_known = _schema_of(node, opsets) is not None
+        is_known = schema_of(node, opsets) is not None
         if is_known or protos.function_key(node) in self._graph.functions or not declared.is_typed:
             return spec if spec.is_typed else declared.without_shape()
         if declared.is_static and not self._is_static:

@@ -24,8 +24,14 @@ _MENDED |= dict.fromkeys(("Squeeze", "Unsqueeze", "Split", "Flatten"), (2, 11)) 
 _MENDED |= {"Slice": (10, 11), "Compress": (9, 11), "OneHot": (9, 11), "Scan": (9, 11)}
 
 
+def schema_of(node: NodeProto, opsets: Mapping[str, int]) -> Any:
+    """Return onnx's definition of a node's op, or None if it has none."""
+    domain = protos.domain_of(node)
+    return _find_schema(node.op_type, domain, opsets.get(domain, 0))
+
+
 @cache
-def find_schema(op_type: str, domain: str, version: int) -> Any:
+def _find_schema(op_type: str, domain: str, version: int) -> Any:
     if not domain and op_type in _MENDED and version >= _MENDED[op_type][0]:
         version = max(version, _MENDED[op_type][1])
     try:
@@ -98,8 +104,7 @@ class Libraries:
 def _ask_onnx(
     node: NodeProto, specs: dict[str, TensorSpec], data: dict[str, TensorProto], opsets: dict[str, int]
 ) -> dict[str, TensorSpec]:
-    domain = protos.domain_of(node)
-    schema = find_schema(node.op_type, domain, opsets.get(domain, 0))
+    schema = schema_of(node, opsets)
     if schema is None:
         return {}
     types = {name: spec.to_proto() for name, spec in specs.items()}

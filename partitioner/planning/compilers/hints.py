@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from partitioner.common.errors import counted
 from partitioner.common.quoting import command_line
+from partitioner.model.sizes import shape_flag
 from partitioner.planning.devices.rejections import Rejection
 from partitioner.planning.devices.support import Support
 from partitioner.shapes.typed import TypedGraph
@@ -44,8 +45,7 @@ def _flags_that_fix_sizes(typed: TypedGraph) -> Iterator[str]:
     for name in typed.graph.inputs:
         spec = typed.input_types[name]
         if spec.kind == "tensor" and not spec.is_static:
-            sizes = (str(size) if isinstance(size, int) else "N" for size in spec.shape or [None])
-            yield from ("--shape", f"{name}={','.join(sizes)}")
+            yield from shape_flag(name, spec)
 
 
 def _foldable(typed: TypedGraph) -> set[int]:

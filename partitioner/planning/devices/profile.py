@@ -113,5 +113,9 @@ class Profile:
     def fallback(self) -> Device:
         return self.devices[-1]
 
+    def transfer_time(self, size: int) -> float:
+        """Return how long a tensor of so many bytes takes to reach another device."""
+        return self.time_per_tensor + self.time_per_mb * size / 10**6
+
     def __getitem__(self, name: str) -> Device:
         return next(device for device in self.devices if device.name == name)

@@ -17,7 +17,7 @@ from partitioner.planning.devices.profile import ANY_DOMAIN, CPU, Device, OpKey,
 from partitioner.planning.devices.quantised import DEQUANTIZE, QUANTIZE, find_groups
 from partitioner.planning.devices.rejections import Rejection
 from partitioner.shapes.inference import Inferred, Inner
-from partitioner.shapes.libraries import find_schema
+from partitioner.shapes.libraries import schema_of
 from partitioner.shapes.site import Fact
 
 _IMPLIED = {"strides": 1, "dilations": 1, "pads": 0, "output_padding": 0}
@@ -163,8 +163,7 @@ class Support:
         if name == "kernel_shape" and len(node.input) > 1:
             weight = node.input[3 if node.op_type == "QLinearConv" else 1]
             return (types.get(weight, TensorSpec()).shape or ())[2:] or "unknown"
-        domain = protos.domain_of(node)
-        schema = find_schema(node.op_type, domain, self._opsets.get(domain, 0))
+        schema = schema_of(node, self._opsets)
         if schema is not None and name in schema.attributes and schema.attributes[name].default_value.type:
             return helper.get_attribute_value(schema.attributes[name].default_value)
         return _IMPLIED.get(name)

@@ -34,7 +34,7 @@ def unprofitable(units: Units, device: Device, crossing: Callable[[str], int]) -
         touching.add(vertex[units.maker[name]] if name in units.maker else _HOST)
         touching.update([_HOST] if name in graph.outputs else [])
         if len(touching) > 1 and (profile.time_per_tensor or profile.time_per_mb):
-            time = profile.time_per_tensor + profile.time_per_mb * crossing(name) / 10**6
+            time = profile.transfer_time(crossing(name))
             network.charge_once_if_split(sorted(touching), round(time * _TICKS))
     host_side = network.source_side()
     return [at for at, own in enumerate(vertex) if own > _ACCELERATOR and host_side[own] >= 0]
