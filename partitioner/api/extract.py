@@ -25,8 +25,9 @@ from partitioner.options.spelling import flags_of
 from partitioner.options.splitting import Names, OptimizeOptions
 from partitioner.parts import manifest
 from partitioner.parts.building import unknown_rank_warnings
+from partitioner.parts.describing import describe
 from partitioner.parts.values import value_records
-from partitioner.parts.writing import describe, write_parts
+from partitioner.parts.writing import write_parts
 from partitioner.planning.request import Request
 from partitioner.rewrite.fixing import fix_values, fixing_notes
 from partitioner.rewrite.optimize.checking import optimise_parts

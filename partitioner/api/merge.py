@@ -17,10 +17,10 @@ from partitioner.options.shared import Libraries, SizeOptions
 from partitioner.options.splitting import BESIDE, INSIDE, SHARED, Names
 from partitioner.parts import manifest, samsung
 from partitioner.parts.building import Outline, build_parts
+from partitioner.parts.describing import describe
 from partitioner.parts.loading import (
     PartSet,
     find_parts,
-    in_run_order,
     interface_of_chain,
     require_readable,
     require_whole,
@@ -28,7 +28,8 @@ from partitioner.parts.loading import (
 )
 from partitioner.parts.names import Specs, given_pairs, only_pairing
 from partitioner.parts.part import FALLBACK_DEVICE, Part
-from partitioner.parts.writing import describe, write_parts
+from partitioner.parts.wiring import in_run_order
+from partitioner.parts.writing import write_parts
 from partitioner.rewrite.merge.chain import merged
 from partitioner.runtime.registry import default_choice
 from partitioner.shapes.typed import TypedGraph

@@ -27,9 +27,11 @@ from partitioner.options.shared import (
 )
 from partitioner.options.splitting import Cuts, FolderOptions, Names, OptimizeOptions, SplitOptions
 from partitioner.parts.building import build_parts
+from partitioner.parts.describing import describe
+from partitioner.parts.folder import parts_folder
 from partitioner.parts.manifest import Manifest, write_manifest
 from partitioner.parts.values import value_records
-from partitioner.parts.writing import Written, describe, parts_folder, write_parts
+from partitioner.parts.writing import Written, write_parts
 from partitioner.planning.plan import Plan, group_fallbacks, wire
 from partitioner.planning.planner import make_plan
 from partitioner.planning.request import Request, read_request

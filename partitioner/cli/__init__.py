@@ -14,7 +14,7 @@ from partitioner.cli.shell import guarded
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     command = words.pop(0) if words[:1] in (["inspect"], ["extract"], ["merge"]) else "split"
-    options = parse(getattr(arguments, f"{command}_parser")(), words)
+    options = parse(arguments.PARSERS[command](), words)
 
     if argv is None:
         # Splitting does no linear algebra, and idle BLAS threads would spin while files are hashed.

@@ -64,3 +64,6 @@ def _model_parser(name: str, description: str, epilog: str | None = None) -> arg
     parser.add_argument("model", metavar="MODEL", help="an .onnx file")
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
     return parser
+
+
+PARSERS = {"split": split_parser, "inspect": inspect_parser, "extract": extract_parser, "merge": merge_parser}

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from partitioner.common import progress
 from partitioner.common.errors import printable
-from partitioner.common.notation import aligned
+from partitioner.common.tables import aligned
 
 if TYPE_CHECKING:  # rich takes a tenth of a second to import, and only a terminal needs it
     from rich.console import Console

@@ -133,14 +133,3 @@ def evaluate_formula(expression: str, sizes: Mapping[str, int]) -> int | None:
         return max(0, value(ast.parse(expression[:200], mode="eval").body))
     except (SyntaxError, ValueError, KeyError, ZeroDivisionError):
         return None
-
-
-def aligned(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> list[str]:
-    """Lay out a plain table. A column whose heading starts with > is aligned to the right."""
-    lines = [[heading.lstrip(">") for heading in headings], *rows]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    pads = [str.rjust if heading.startswith(">") else str.ljust for heading in headings]
-    return [
-        "  ".join(pad(text, width) for pad, text, width in zip(pads, line, widths, strict=True)).rstrip()
-        for line in lines
-    ]

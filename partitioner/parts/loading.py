@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import filecmp
-import heapq
 import os
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
@@ -24,6 +23,7 @@ from partitioner.model.tensors import TensorSpec
 from partitioner.parts import manifest, samsung
 from partitioner.parts.findings import Finding, Problem
 from partitioner.parts.part import FALLBACK_DEVICE, Part
+from partitioner.parts.wiring import in_run_order, made_by, wiring_problems
 
 
 @dataclass(frozen=True)
@@ -34,9 +34,7 @@ class PartSet:
     unreadable: list[Finding]
     manifest: manifest.Manifest | None = None
     is_listed: bool = True  # a file gave the order, which was not worked out from the names
-    listed: dict[str, str] = field(
-        default_factory=dict
-    )  # the device of every file, the unreadable among them
+    listed: dict[str, str] = field(default_factory=dict)  # each file's device, even if it is unreadable
 
 
 def find_parts(place: ModelSource, subgraphs: StrPath | None = None, source: Graph | None = None) -> PartSet:
@@ -125,38 +123,13 @@ def _load(
     return PartSet(parts, unreadable, record, listed={file: device for file, device, *_ in entries})
 
 
-def in_run_order(parts: list[Part], inputs: Collection[str]) -> list[Part]:
-    made = {name for part in parts for name in part.outputs if name not in part.inputs}
-    waiting = [
-        {name for name in (*part.inputs, *part.defaults) if name in made and name not in inputs}
-        for part in parts
-    ]
-    readers: dict[str, list[int]] = {}
-    for position, names in enumerate(waiting):
-        for name in names:
-            readers.setdefault(name, []).append(position)
-    ready = [position for position, names in enumerate(waiting) if not names]
-    order = []
-    while ready:
-        order.append(heapq.heappop(ready))
-        for name in parts[order[-1]].graph.outputs:
-            for reader in readers.pop(name, ()):
-                waiting[reader].remove(name)
-                if not waiting[reader]:
-                    heapq.heappush(ready, reader)
-    # Parts in a cycle go last, where the wiring check names what they wait for.
-    return [parts[position] for position in order] + [
-        p for p, names in zip(parts, waiting, strict=True) if names
-    ]
-
-
 def interface_of_chain(found: PartSet) -> Interface:
     """Go by the manifest. Without one, the inputs are what no part makes, and the outputs what none reads."""
     parts = found.parts
     defaults = {name: spec for part in parts for name, spec in part.defaults.items()}
     if found.manifest and found.manifest.outputs:
         return Interface(specs_of(found.manifest.inputs), defaults, specs_of(found.manifest.outputs))
-    made = {name for part in parts for name in part.outputs if name not in part.inputs}
+    made = made_by(parts)
     read = {name: spec for part in parts for name, spec in part.inputs.items()}
     outputs = {
         name: spec
@@ -176,17 +149,5 @@ def require_whole(found: PartSet, inputs: Collection[str], outputs: Collection[s
 
 
 def _refuse(problems: list[Finding]) -> None:
-    for problem in problems:
-        raise SeamError(f"{problem.part}: {problem.reason}", "Partition the model again.")
-
-
-def wiring_problems(parts: list[Part], inputs: Collection[str], outputs: Collection[str]) -> list[Finding]:
-    problems = []
-    available = set(inputs)
-    for part in parts:
-        for name in part.inputs:
-            if name not in available:
-                problems.append(Finding(part.file, name, Problem.UNFED(tensor=name)))
-        available.update(part.outputs)
-    missing = [name for name in outputs if name not in available]
-    return problems + [Finding(parts[-1].file, name, Problem.UNMADE(tensor=name)) for name in missing]
+    if problems:
+        raise SeamError(f"{problems[0].part}: {problems[0].reason}", "Partition the model again.")

@@ -12,7 +12,7 @@ from partitioner.common.notation import whole_number
 from partitioner.common.progress import tracked
 from partitioner.model.storage.hashing import Hashes
 from partitioner.parts.findings import Finding
-from partitioner.parts.loading import wiring_problems
+from partitioner.parts.wiring import wiring_problems
 from verifier.api.options import WorkOptions
 from verifier.diagnosis.blame import Suspicion, blame_suspect, blame_without_a_suspect
 from verifier.diagnosis.probes import probe_changes

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from partitioner.common.errors import counted, quoted
-from partitioner.common.notation import aligned
+from partitioner.common.tables import aligned
 from verifier.results.layers import Layers
 
 SPREAD_WIDELY = "The error is spread widely, so restoring a few layers will not mend it."

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-from partitioner.common.notation import aligned
+from partitioner.common.tables import aligned
 from verifier.results.steps import StepPoint, Steps
 
 _MOST_KINDS = 8

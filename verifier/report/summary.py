@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from partitioner.common.errors import counted, printable
-from partitioner.common.notation import aligned
+from partitioner.common.tables import aligned
 from verifier.report.findings import (
     headline,
     is_answer,

@@ -9,9 +9,10 @@ from partitioner.common.errors import SeamError, did_you_mean, quoted
 from partitioner.common.notation import Settings, parse_settings
 from partitioner.model.graph import Graph
 from partitioner.parts import manifest
-from partitioner.parts.loading import PartSet, in_run_order, specs_of
+from partitioner.parts.loading import PartSet, specs_of
 from partitioner.parts.names import Specs, given_pairs, only_pairing
 from partitioner.parts.part import Part
+from partitioner.parts.wiring import in_run_order
 
 
 class Named(NamedTuple):
