@@ -53,7 +53,11 @@ def _product_and_bias(draft: Draft, node: Node) -> tuple[Node, Value | None]:
         return node, None
     for made, bias in (node.inputs, node.inputs[::-1]):
         if is_op(made.producer(), "MatMul") and draft.is_private(made):
-            require(draft.shape(made) == draft.shape(node.outputs[0]))
+            shape = draft.shape(made)
+            require(shape == draft.shape(node.outputs[0]))
+            # Gemm stretches the bias to fit the product, but never the product to fit the bias.
+            pairs = zip(shape[::-1], draft.shape(bias)[::-1], strict=False)
+            require(all(own == 1 or (own == size and own is not None) for size, own in pairs))
             return made.producer(), bias
     raise NoMatch
 

@@ -48,6 +48,14 @@ def test_a_bias_that_gemm_cannot_hold_stays_an_add(rows, bias, result):
     assert found and all(ops.endswith("Add") for ops in found)
 
 
+@pytest.mark.parametrize(("rows", "other_rows"), [("?", "?"), ("n", "m"), ("n", "3")])
+def test_a_bias_that_may_have_more_rows_than_the_product_stays_an_add(rows, other_rows):
+    io = f"(float[{rows},4] x, float[{other_rows},5] c) => (float[?,5] y)"
+    feeds = {"x": noise("x", (1, 4)), "c": noise("c", (3, 5))}
+    found = forms("matmul_as_gemm", build("p = MatMul(x, w)  y = Add(p, c)", io, w=(4, 5)), feeds)
+    assert found and all(ops.endswith("Add") for ops in found)
+
+
 def test_a_batch_of_matrices_is_no_gemm():
     model = build("y = MatMul(x, w)", "(float[2,3,4] x) => (float[2,3,5] y)", w=(2, 4, 5))
     assert forms("matmul_as_gemm", model) == []
