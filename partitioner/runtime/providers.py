@@ -19,7 +19,7 @@ from partitioner.common.errors import SeamError, did_you_mean, missing_extra
 from partitioner.common.paths import to_utf8
 from partitioner.common.quoting import command_line
 from partitioner.runtime.backend import brief
-from partitioner.runtime.vendors import LIBRARY_OPTION, hint_for, stem_of, unsaid, vendor_of
+from partitioner.runtime.vendors import LIBRARY_OPTION, check_spelling, hint_for, stem_of, unsaid, vendor_of
 
 CPU = "CPUExecutionProvider"
 _LIBRARY_SUFFIXES = (".so", ".dll", ".dylib")
@@ -42,19 +42,14 @@ def find_provider(name: str, given: Mapping[str, str]) -> Provider:
     full = _built_in(name) if library is None else None
     if full is None:
         full = _registered_name(name, Path(library) if library else _plugins_library(name), is_path)
+    check_spelling(full, options)
     vendor, is_plugin = vendor_of(full), any(full in names for names in _registered.values())
     defaults = dict(vendor.defaults)
     if vendor.module and find_spec(vendor.module) and is_plugin and library is None:
         defaults |= vendor.from_plugin(import_module(vendor.module))
     options = unsaid(defaults, options) | options
     devices = [device for device in ort.get_ep_devices() if device.ep_name == full] if is_plugin else []
-    return Provider(
-        full,
-        options,
-        devices[:1],
-        hint_for(full, options),
-        vendor.precision(options),
-    )
+    return Provider(full, options, devices[:1], hint_for(full, options), vendor.precision(options))
 
 
 def _built_in(name: str) -> str | None:

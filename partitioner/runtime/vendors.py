@@ -2,18 +2,37 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+import difflib
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import MappingProxyType, ModuleType
 from typing import NamedTuple
 
+from partitioner.common.errors import SeamError
+
 LIBRARY_OPTION = "library"  # ours: the path of a plugin that no package announces
 _NOTHING: Mapping[str, str] = MappingProxyType({})
+_NEAR_MISS = 0.85  # difflib's measure of how alike two names are
+_QNN_OPTIONS = """
+    backend_path backend_type device_id disable_file_mapped_weights dump_json_qnn_graph
+    dump_qnn_ep_input_graph dump_qnn_ep_input_graph_dir dump_qnn_ir_dlc dump_qnn_ir_dlc_dir
+    enable_block_quant_weight_optimization enable_dx12_shared_memory_allocator enable_framework_op_trace
+    enable_htp_fp16_clamp_overflow enable_htp_fp16_precision enable_htp_graph_splitting
+    enable_htp_monolithic_lstm enable_htp_prepare_and_load enable_htp_prepare_only
+    enable_htp_shared_memory_allocator enable_htp_spill_fill_buffer enable_vtcm_backup_buffer_sharing
+    extended_udma framework_op_trace_dir genie_log_level htp_arch htp_bf16_enable
+    htp_graph_finalization_optimization_mode htp_graph_splitting_num_prepare_threads htp_performance_mode
+    htp_reused_io_limit_mb htp_share_resource_optimization json_qnn_graph_dir num_graph_prepare_threads
+    offload_graph_io_quantization op_affinity op_packages profiling_file_path profiling_level
+    qnn_context_priority qnn_ir_backend_path qnn_saver_path rpc_control_latency skip_backend_op_validation
+    skip_qnn_version_check soc_model vtcm_mb
+""".split()
 
 
 class Vendor(NamedTuple):
-    module: str | None = None  # of its plugin, with get_ep_name() and get_library_path()
-    extra: str | None = None  # of ours, that installs it
-    package: str | None = None  # that does otherwise
+    module: str | None = None  # its plugin, which has get_ep_name() and get_library_path()
+    extra: str | None = None  # the extra of ours that installs the plugin
+    package: str | None = None  # what to install, if there is no such extra
+    known_options: Sequence[str] = ()  # given for a provider that ignores any other in silence
     defaults: Mapping[str, str] = _NOTHING
     from_plugin: Callable[[ModuleType], Mapping[str, str]] = lambda _: _NOTHING
     hints: Mapping[str, str] = _NOTHING  # by an option that is missing, for when a load fails
@@ -34,6 +53,7 @@ _VENDORS = {
     "qnn": Vendor(
         "onnxruntime_qnn",
         extra="qnn",
+        known_options=_QNN_OPTIONS,
         # Left alone, it hands a quantised model's first and last nodes to the CPU.
         defaults={"offload_graph_io_quantization": "0"},
         from_plugin=lambda plugin: {"backend_path": plugin.get_qnn_htp_path()},
@@ -56,6 +76,14 @@ def vendor_of(provider: str | None) -> Vendor:
     """Any other plugin is looked for under the name that onnxruntime suggests for its package."""
     stem = stem_of(provider or "")
     return _VENDORS.get(stem, Vendor(f"onnxruntime_ep_{stem}" if stem.isidentifier() else None))
+
+
+def check_spelling(provider: str, options: Iterable[str]) -> None:
+    """A later release may have more options, so only a near miss of a known one is refused."""
+    known = vendor_of(provider).known_options
+    for option in options:
+        if option not in known and (near := difflib.get_close_matches(option.lower(), known, 1, _NEAR_MISS)):
+            raise SeamError(f"{provider} has no option {option!r}", f"Did you mean {near[0]!r}?")
 
 
 def unsaid(wanted: Mapping[str, str], given: Mapping[str, str]) -> dict[str, str]:

@@ -77,6 +77,21 @@ def test_a_failure_without_a_soc_model_asks_for_one(refused):
     assert "QNN:soc_model=43" in refused("partition", "model.onnx", "--provider", "npu=QNN")
 
 
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [("soc_modle", "soc_model"), ("SOC-MODEL", "soc_model"), ("htp_perfomance_mode", "htp_performance_mode")],
+)
+def test_a_misspelt_option_is_refused(split, refused, typed, meant):
+    message = refused("verify", "model.onnx", "parts", "--provider", f"npu=QNN:{typed}=1")
+    assert f"no option {typed!r}" in message and f"Did you mean {meant!r}?" in message
+
+
+def test_an_option_that_is_like_no_known_one_is_passed_on():
+    assert (
+        providers.find_provider("QNN", {"from_a_later_release": "1"}).options["from_a_later_release"] == "1"
+    )
+
+
 @pytest.mark.parametrize(("given", "value", "word"), [({}, "0", "off"), ({"use_tf32": "1"}, "1", "on")])
 def test_tf32_is_off_unless_asked(given, value, word, monkeypatch):
     monkeypatch.setattr(providers.ort, "get_available_providers", lambda: ["CUDAExecutionProvider"])
