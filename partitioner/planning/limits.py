@@ -15,14 +15,12 @@ Boundary = tuple[str, ...]  # the tensors of one named cut
 
 
 class Quota(NamedTuple):
-    """A max_parts, of one device or of them all."""
+    """The most parts allowed, on one device or on them all."""
 
     device: str | None
     most: int
-
-    @property
-    def owner(self) -> str:
-        return self.device or "the profile"
+    key: str  # the setting that it comes from, for messages
+    owner: str  # of that setting
 
     def covers(self, device: str) -> bool:
         return self.device in (None, device)
@@ -44,7 +42,14 @@ class Limits:
         self.pins = support.pins()
         self.caps = size_caps(profile, goal)
         quotas = [*((device.name, device.max_parts) for device in profile.devices), (None, profile.max_parts)]
-        self.quotas = [Quota(device, most) for device, most in quotas if most]
+        self.quotas = [
+            Quota(device, most, profile.quota_key, device or "the profile") for device, most in quotas if most
+        ]
+
+    def make_parts_a_quota(self) -> None:
+        """From now on, let devices give up work rather than need more parts than `--parts` asks for."""
+        if self.goal.parts:
+            self.quotas.append(Quota(None, self.goal.parts, "--parts", "the split"))
 
     def spares_lone_node(self, device: str, size: int) -> bool:
         """Samsung's size limit divides CPU parts, but does not refuse a node that is over it alone."""
@@ -63,7 +68,7 @@ class Limits:
             yield f"it has {len(devices)} parts, not {self.goal.parts}"
         for quota in self.quotas:
             if quota.excess(devices):
-                yield f"it has more parts than the max_parts of {quota.owner}"
+                yield f"it has more parts than the {quota.key} of {quota.owner}"
         sizes = measure(plan) if self.caps else [0] * len(devices)
         for position, (placement, size) in enumerate(zip(plan.placements, sizes, strict=True)):
             yield from (f"part {position} {breach}" for breach in self._part_breaches(placement, size))

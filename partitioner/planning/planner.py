@@ -50,6 +50,8 @@ def make_plan(typed: TypedGraph, request: Request, advice: int = 1, target: Targ
     with advised_of_main_if(typed) as warnings:
         review = Review(typed, support)
         review.spare_idle_parts(draft)
+        if target and support.profile.compilers:  # each move for accuracy may add parts
+            limits.make_parts_a_quota()
         plan = target.meet(typed, support, draft) if target else review.compiled(draft)
     plan = replace(plan, warnings=warnings + moved)
     limits.require(plan, measure)

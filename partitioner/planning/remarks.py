@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 from partitioner.common.errors import counted
@@ -14,25 +15,29 @@ from partitioner.shapes.costs import Costs
 
 
 def with_remarks(plan: Plan, limits: Limits, costs: Costs, measure: Measure) -> Plan:
-    cost = _cost_of_quotas(plan, limits, costs)
-    if not limits.support.profile.is_samsungs:
-        return replace(plan, notes=plan.notes + cost)
-    cost = [f"{line} Samsung's own tool ignores that key; delete it to do the same." for line in cost]
-    return replace(plan, warnings=plan.warnings + cost + _spared_nodes(plan, limits, measure))
+    profile, notes, warnings = limits.support.profile, list(plan.notes), list(plan.warnings)
+    for key, line in _cost_of_quotas(plan, limits, costs):
+        if profile.is_samsungs and key == profile.quota_key:
+            warnings.append(f"{line} Samsung's own tool ignores that key; delete it to do the same.")
+        else:
+            notes.append(line)
+    if profile.is_samsungs:
+        warnings += _spared_nodes(plan, limits, measure)
+    return replace(plan, notes=notes, warnings=warnings)
 
 
-def _cost_of_quotas(plan: Plan, limits: Limits, costs: Costs) -> list[str]:
+def _cost_of_quotas(plan: Plan, limits: Limits, costs: Costs) -> Iterator[tuple[str, str]]:
+    """Yield the key of each quota that moved nodes, and a sentence on what that cost."""
     graph = limits.support.graph
     moved: dict[tuple[str, str, int], list[int]] = {}
     for index, detour in plan.fallbacks.items():
         if surplus := [why for why in detour.rejections.values() if why.kind is Rejection.SURPLUS]:
             facts = surplus[0].facts
             moved.setdefault((facts["key"], facts["owner"], facts["most"]), []).append(index)
-    return [
-        f"The {key} of {owner} ({most}) moves {counted(len(nodes), 'node')} to another device, "
-        f"with {Prices(graph, costs).share(nodes):.0%} of the model's compute."
-        for (key, owner, most), nodes in moved.items()
-    ]
+    for (key, owner, most), nodes in moved.items():
+        share = Prices(graph, costs).share(nodes)
+        moves = f"The {key} of {owner} ({most}) moves {counted(len(nodes), 'node')} to another device"
+        yield key, f"{moves}, with {share:.0%} of the model's compute."
 
 
 def _spared_nodes(plan: Plan, limits: Limits, measure: Measure) -> list[str]:

@@ -128,7 +128,7 @@ class _Planner:
             excess = quota.excess(map(units.device_of, parts))
             if not excess:
                 continue
-            reason = Rejection.SURPLUS(key=self._profile.quota_key, owner=quota.owner, most=quota.most)
+            reason = Rejection.SURPLUS(key=quota.key, owner=quota.owner, most=quota.most)
             is_direct = quota.device not in (None, self._profile.fallback.name)
             held = (part for part in parts if not is_direct or units.device_of(part) == quota.device)
             # Giving up one part also joins its two neighbours.
@@ -234,9 +234,9 @@ class _Planner:
 
 def _too_many(quota: Quota, excess: int) -> SeamError:
     return SeamError(
-        f"{quota.owner} allows {counted(quota.most, 'part')} (max_parts), "
+        f"{quota.owner} allows {counted(quota.most, 'part')} ({quota.key}), "
         f"but the pins and the other limits need {quota.most + excess}",
-        "Raise max_parts or the size cap, or remove pins or named cuts.",
+        f"Raise {quota.key} or the size cap, or remove pins or named cuts.",
     )
 
 

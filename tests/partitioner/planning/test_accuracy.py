@@ -213,9 +213,25 @@ def test_errors_that_cancel_across_parts_do_not_fool_the_plan_as_they_would_not_
     assert status == 0 and follow_advice(run, out).status == 0
 
 
+@pytest.mark.parametrize("count", [1, 2, 3, 4])
+def test_a_count_of_parts_is_kept_by_moving_more_nodes(count):
+    manifest = partition(normed(1000), backend=HALF, min_sqnr=60, inputs=SAMPLES, parts=count)
+    assert len(manifest.parts) == count and least_sqnr(Half()) >= 60
+    assert bool(made_on("npu")) == (count > 1)
+    assert any(f"--parts of the split ({count}) moves" in note for note in manifest.notes) == (count < 3)
+
+
 def test_a_count_of_parts_that_the_moves_rule_out_is_blamed_on_them(refused):
-    message = refused("partition", normed(1000), "--backend", HALF, "--min-sqnr", 60, "--parts", 2)
-    assert "with 2 nodes moved to meet the limit, --parts is 2, but the devices need 3" in message
+    Path("npu.toml").write_text('[devices.npu]\npin = ["a", "y"]')
+    flags = ["--devices", "npu.toml", "--backend", HALF, "--min-sqnr", 60, "--parts", 2]
+    message = refused("partition", normed(1000), *flags)
+    assert "with 2 nodes moved to meet the limit, the split allows 2 parts (--parts)" in message
+
+
+def test_a_count_of_parts_that_the_devices_rule_out_is_refused_as_with_no_limit(refused):
+    Path("npu.toml").write_text('[devices.npu]\ndeny = ["Sqrt"]')
+    flags = ["--devices", "npu.toml", "--backend", HALF, "--min-sqnr", 60, "--parts", 2]
+    assert "error: --parts is 2, but the devices need 3" in refused("partition", normed(1), *flags)
 
 
 def test_a_sample_that_costs_much_compute_is_named():
