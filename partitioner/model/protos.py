@@ -51,6 +51,13 @@ def copied_without(message: M, *left_out: str) -> M:
     return type(message)(**kept)
 
 
+def copied_without_in_graph(model: ModelProto, *left_out: str) -> ModelProto:
+    """Copy a model without paying for some fields of its main graph."""
+    copy = copied_without(model, "graph")
+    copy.graph.CopyFrom(copied_without(model.graph, *left_out))
+    return copy
+
+
 def domain_of(item: Any) -> str:
     return "" if item.domain == "ai.onnx" else str(item.domain)
 
@@ -75,9 +82,14 @@ def attribute(node: NodeProto, name: str, default: Any = None) -> Any:
     return default
 
 
+def first_output(node: NodeProto) -> str:
+    """It tells a node from the others of its graph, which its name may not."""
+    return next(filter(None, node.output), "")
+
+
 def label(node: NodeProto) -> str:
     """Name a node for people: by its name, or else by what it makes."""
-    return node.name or f"{node.op_type} making {next(filter(None, node.output), 'nothing')}"
+    return node.name or f"{node.op_type} making {first_output(node) or 'nothing'}"
 
 
 def bodies(node: NodeProto) -> Iterator[GraphProto]:
@@ -215,6 +227,14 @@ def defined_names(graph: GraphProto) -> set[str]:
     return names
 
 
+def all_names(model: ModelProto) -> set[str]:
+    """Return the name of every tensor, in bodies and functions too."""
+    names = {name for graph in all_graphs(model) for name in defined_names(graph)}
+    for function in model.functions:
+        names.update(function.input, *(node.output for node in function.node))
+    return names
+
+
 def rename_reads(nodes: Iterable[NodeProto], renamed: dict[str, str]) -> None:
     """Make nodes read other names, except where a body defines the name itself."""
     for node in nodes:
@@ -280,6 +300,10 @@ def is_random(node: NodeProto) -> bool:
     if node.op_type in _TRAINING_INPUT:
         return any(node.input[_TRAINING_INPUT[node.op_type] :])
     return node.op_type in _RANDOM_OPS
+
+
+def has_random_nodes(model: ModelProto) -> bool:
+    return any(map(is_random, all_nodes(model)))
 
 
 def unused_name(stem: str, taken: Container[str]) -> str:

@@ -65,8 +65,7 @@ def _condition(typed: TypedGraph, name: str) -> bool | None:
 
 def _inlined(graph: Graph, taken: dict[int, GraphProto]) -> Model:
     source = graph.model.proto
-    proto = protos.copied_without(source, "graph")
-    proto.graph.CopyFrom(protos.copied_without(source.graph, "node"))
+    proto = protos.copied_without_in_graph(source, "node")
     staying = [node for index, node in enumerate(graph.nodes) if index not in taken]
     # A name may be used once in a graph and all the bodies inside it.
     names = protos.defined_names(source.graph) | _names_in_bodies(staying)

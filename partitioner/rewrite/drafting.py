@@ -67,7 +67,7 @@ class Scene:
         graph = typed.graph
         self.fixed = {graph.producer[name] for name in protected if name in graph.producer}
         self.opset = protos.opsets_of(graph.model.proto).get("", 0)
-        self.taken = {name for g in protos.all_graphs(graph.model.proto) for name in protos.defined_names(g)}
+        self.taken = protos.all_names(graph.model.proto)
         self.values = {name: ir.Value(name=name) for name in (*graph.inputs, *graph.weights, *graph.producer)}
         self.nodes = {index: self._node(graph.nodes[index]) for index in graph.live}
         view = ir.Graph([], [], nodes=self.nodes.values())

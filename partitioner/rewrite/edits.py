@@ -117,8 +117,7 @@ def _needed(nodes: list[NodeProto], outputs: Iterable[str]) -> list[NodeProto]:
 
 def _with_nodes(graph: Graph, nodes: list[NodeProto], read: set[str]) -> ModelProto:
     source = graph.model.proto
-    proto = protos.copied_without(source, "graph")
-    proto.graph.CopyFrom(protos.copied_without(source.graph, "node", "initializer", "input", "value_info"))
+    proto = protos.copied_without_in_graph(source, "node", "initializer", "input", "value_info")
     proto.graph.node.extend(nodes)
     proto.graph.initializer.extend(
         tensor

@@ -8,6 +8,7 @@ from functools import cache
 from onnx import GraphProto, ModelProto, NodeProto, ValueInfoProto, defs, helper, version_converter
 
 from partitioner.model import protos
+from partitioner.model.protos import first_output
 from partitioner.model.tensors import TensorSpec
 from partitioner.runtime.backend import brief
 
@@ -31,20 +32,16 @@ def raised(proto: ModelProto, opset: int, types: Mapping[str, TensorSpec]) -> di
     for function in proto.functions:
         if _respelt(function.node, protos.opsets_of(function).get("", opset), opset, {}, ()):
             raise CannotRaise(f"the function {function.name!r} would have to change")
-    taken = {name for graph in protos.all_graphs(proto) for name in protos.defined_names(graph)}
+    taken = protos.all_names(proto)
     old = list(proto.graph.node)
     respelt = _respelt(old, protos.opsets_of(proto)[""], opset, types, taken)
-    nodes = [protos.copied(new) for node in old for new in respelt.get(_key(node), [node])]
+    nodes = [protos.copied(new) for node in old for new in respelt.get(first_output(node), [node])]
     del proto.graph.node[:]
     proto.graph.node.extend(nodes)
     for entry in (*proto.opset_import, *(each for f in proto.functions for each in f.opset_import)):
         entry.version = entry.version if protos.domain_of(entry) else opset
     proto.ir_version = max(proto.ir_version, helper.find_min_ir_version_for([helper.make_opsetid("", opset)]))
     return respelt
-
-
-def _key(node: NodeProto) -> str:
-    return next(filter(None, node.output), "")
 
 
 def _respelt(
@@ -65,11 +62,11 @@ def _respelt(
     makers = {name: node for node in (*made, *converted.node) for name in node.output}
     respelt = {}
     for node in doubtful:
-        if _key(node) not in makers:
+        if first_output(node) not in makers:
             raise CannotRaise(f"onnx's converter loses the output of {protos.label(node)!r}")
-        group = _with_helpers(makers[_key(node)], makers, known)
+        group = _with_helpers(makers[first_output(node)], makers, known)
         if len(group) > 1 or _spelling(group[0]) != _spelling(node):
-            respelt[_key(node)] = _named_after(node, group, taken)
+            respelt[first_output(node)] = _named_after(node, group, taken)
     return respelt
 
 
@@ -97,7 +94,7 @@ def _with_helpers(node: NodeProto, makers: Mapping[str, NodeProto], known: set[s
     """Return a converted node, after those that the converter added to feed it."""
     added = (makers[name] for name in node.input if name in makers and name not in known)
     group = [*(each for maker in added for each in _with_helpers(maker, makers, known)), node]
-    return list({_key(each): each for each in group}.values())
+    return list({first_output(each): each for each in group}.values())
 
 
 def _spelling(node: NodeProto) -> object:
@@ -111,11 +108,11 @@ def _spelling(node: NodeProto) -> object:
 def _named_after(source: NodeProto, group: list[NodeProto], taken: Container[str]) -> list[NodeProto]:
     graph = GraphProto(node=group)
     names = {
-        _key(node): protos.unused_name(f"{_key(source)}/{node.op_type}_{position}", taken)
+        first_output(node): protos.unused_name(f"{first_output(source)}/{node.op_type}_{position}", taken)
         for position, node in enumerate(group[:-1])
     }
     protos.rename_tensors(graph, names)
     for node in graph.node[:-1]:
-        node.name = _key(node)
+        node.name = first_output(node)
     graph.node[-1].name = source.name
     return list(graph.node)

@@ -90,11 +90,7 @@ class Compiler:
                 answer = Answer(_TAG.sub("", error.cause), has_hung=isinstance(error, Hang))
             else:
                 answer = _read(session, model)
-                if (
-                    keep
-                    and answer == Answer()
-                    and not any(map(protos.is_random, protos.all_nodes(model.proto)))
-                ):
+                if keep and answer == Answer() and not protos.has_random_nodes(model.proto):
                     self._sessions[key, choice] = session
             self._answers[key, choice] = answer
         return self._answers[key, choice]
@@ -143,4 +139,4 @@ def _read(session: RemoteSession, model: Model) -> Answer:
         for position, taken in verdicts.items()
         if False in taken and (True not in taken or nodes[position].op_type != "DequantizeLinear")
     )
-    return Answer(left=frozenset(next(filter(None, node.output), "") for node in left), strays=tuple(strays))
+    return Answer(left=frozenset(map(protos.first_output, left)), strays=tuple(strays))

@@ -38,7 +38,7 @@ def force_rounding(model: ModelProto, made: Collection[str], fed: Collection[str
     On the CPU, onnxruntime keeps float32 between float16 nodes, and even across one Identity. That hides
     both rounding and overflow.
     """
-    taken = {name for node in protos.all_nodes(model) for name in (*node.input, *node.output)}
+    taken = protos.all_names(model)
     after = {name: protos.unused_name(f"{name}/rounded", taken) for name in fed}
     if after:
         protos.rename_reads(model.graph.node, after)

@@ -179,7 +179,7 @@ class OrtSession:
 
     def _with_outputs_widened(self, original: ModelProto) -> ModelProto:
         proto = protos.copied(original)
-        taken = protos.defined_names(proto.graph)
+        taken = protos.all_names(proto)
         for name in self._narrow:
             self._fetched[name] = wide = protos.unused_name(f"{name}/float32", taken)
             proto.graph.node.append(helper.make_node("Cast", [name], [wide], to=TensorProto.FLOAT))

@@ -43,7 +43,7 @@ class Runner:
         self.notes: list[Reason] = []
         self.seconds = 0.0  # that the last run took, without loading
         self.load_seconds = 0.0  # that it waited for the model to be loaded and compiled
-        self.is_random = any(map(protos.is_random, protos.all_nodes(graph.model.proto)))
+        self.is_random = protos.has_random_nodes(graph.model.proto)
         self._backend, self._room_for, self._tests_a_part = backend, room_for, tests_a_part
         self._exposed = [name for name in dict.fromkeys(exposed) if name not in graph.outputs]
         self._rounded, self._gauges = rounded, list(dict.fromkeys(gauges))
@@ -84,8 +84,8 @@ class Runner:
 
     def _prepared(self, seed: int | None) -> ModelProto:
         source = self.graph.model.proto
-        proto = protos.copied_without(source, "graph", "training_info")
-        proto.graph.CopyFrom(protos.copied_without(source.graph, "node", "output"))
+        proto = protos.copied_without_in_graph(source, "node", "output")
+        proto.ClearField("training_info")
         proto.graph.node.extend(self.graph.nodes[index] for index in self._nodes)
         proto.graph.output.extend({value.name: value for value in source.graph.output}.values())
         for name in self._exposed:

@@ -23,7 +23,7 @@ def settle_unused_rows(model: ModelProto) -> None:
     """The op leaves whatever was in memory in the rows that it has not filled. Repeat the last filled one."""
     for graph in list(protos.all_graphs(model))[::-1]:  # a body before the node that holds it is copied
         if any(map(window_of, graph.node)):
-            taken = {name for node in protos.all_nodes(model) for name in (*node.input, *node.output)}
+            taken = protos.all_names(model)
             nodes = [each for node in graph.node for each in _settled(protos.copied(node), taken)]
             del graph.node[:]
             graph.node.extend(nodes)

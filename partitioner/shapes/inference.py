@@ -127,7 +127,7 @@ class _Walk:
                     Inner(node, {n: facts[n] for n in (*node.input, *node.output) if n in facts})
                 )
             elif self._visited:
-                self.inside[next(filter(None, node.output), "")], self._visited = self._visited, []
+                self.inside[protos.first_output(node)], self._visited = self._visited, []
 
     def _has_inner_nodes(self, node: NodeProto) -> bool:
         return protos.function_key(node) in self._graph.functions or any(protos.bodies(node))

@@ -115,7 +115,7 @@ def _values_built_in(
     if not given:
         return {}
     taken = {name for part in parts for name in (*part.inputs, *part.defaults)}
-    known = {name for graph in protos.all_graphs(source.model.proto) for name in protos.defined_names(graph)}
+    known = protos.all_names(source.model.proto)
     if taken - known - {name for part in parts for name in part.outputs}:
         return {}  # a converter changed names, so it may be taken under another
     built_in = {name for part in parts for name in part.graph.weights}

@@ -64,7 +64,7 @@ class Joiner:
         """Return all but the model's own inputs and outputs, and the names that had to give way."""
         used = {*self._names, *inputs, *outputs}
         for piece in self._pieces:
-            used.update(*map(protos.defined_names, protos.all_graphs(piece.graph.model.proto)))
+            used |= protos.all_names(piece.graph.model.proto)
         names, clashes = self._named(inputs, outputs, used)
         whole = GraphProto()
         defined = {
