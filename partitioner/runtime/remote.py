@@ -2,19 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import os
 import pickle
 import signal
-import subprocess
 import sys
-import threading
 import weakref
-from pathlib import Path
 from typing import Any
 
-import partitioner
 from partitioner.common.errors import LoadError, RunError, SeamError
 from partitioner.common.processes import time_limited
 from partitioner.common.reasons import Reason
@@ -24,6 +19,7 @@ from partitioner.model.storage.stored import Model
 from partitioner.model.tensors import Values, stored_bytes
 from partitioner.runtime.backend import Assigned, BackendChoice
 from partitioner.runtime.vendors import vendor_of
+from partitioner.runtime.workers import Worker
 
 TIME_LIMIT_VARIABLE = "ONNX_SEAM_COMPILE_SECONDS"
 _BASE_SECONDS, _SECONDS_PER_MB, _SECONDS_PER_NODE = 20, 2, 0.1
@@ -41,7 +37,7 @@ class Remote:
     def __init__(self, choice: BackendChoice) -> None:
         self.choice = choice
         self.generation = 0  # sessions of an earlier one are gone
-        self._process: subprocess.Popen[bytes] | None = None
+        self._worker: Worker | None = None
         self._scratch, self._numbers = Scratch(), itertools.count()
         self._dropped: list[int] = []
 
@@ -67,17 +63,10 @@ class Remote:
 
     def start(self) -> None:
         """Raise if the backend cannot be used at all."""
-        if self._process is not None:
+        if self._worker is not None:
             return
-        home = [str(Path(partitioner.__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]
         with self._scratch.path("log").open("wb") as log:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "partitioner.runtime.remote_worker"],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=log,
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(home), "TMPDIR": str(self._scratch.folder)},
-            )
+            self._worker = Worker("partitioner.runtime.remote_worker", self._scratch.folder, log=log)
         self.generation += 1
         try:
             self.call("start", (self.choice, sys.path), _START_SECONDS, SeamError)
@@ -89,29 +78,23 @@ class Remote:
         self, method: str, arguments: tuple[object, ...], seconds: float, failure: type[SeamError]
     ) -> Any:
         self.start()
-        process, expired = self._process, threading.Event()
-        assert process is not None and process.stdin is not None and process.stdout is not None
-
-        def expire() -> None:
-            expired.set()
-            process.kill()
-
+        worker = self._worker
+        assert worker is not None
         said = self._scratch.path("log").stat().st_size
         dropped = [self._dropped.pop() for _ in range(len(self._dropped))]
         try:
-            with time_limited(process.pid, seconds, expire):
-                pickle.dump((dropped, method, arguments), process.stdin)
-                process.stdin.flush()
-                answer = pickle.load(process.stdout)
+            with time_limited(worker.process.pid, seconds, worker.expire):
+                pickle.dump((dropped, method, arguments), worker.requests)
+                worker.requests.flush()
+                answer = pickle.load(worker.answers)
         except (OSError, EOFError, pickle.UnpicklingError):
-            status = process.wait()
+            status = worker.process.wait()
             self.stop()
-            if expired.is_set():
-                raise (Hang if failure is LoadError else failure)(
-                    f"it did not finish in {seconds:g} s"
-                ) from None
+            if worker.has_expired:
+                kind = Hang if failure is LoadError else failure
+                raise kind(f"it did not finish in {seconds:g} s") from None
             raise failure(self._crash(status, said)) from None
-        if expired.is_set():
+        if worker.has_expired:
             self.stop()
         if isinstance(answer, SeamError):
             raise answer
@@ -124,10 +107,9 @@ class Remote:
         return f"it crashed ({how}){': ' if last else ''}{last}"
 
     def stop(self) -> None:
-        if self._process is not None:
-            with contextlib.suppress(OSError), self._process:
-                self._process.kill()
-            self._process = None
+        if self._worker is not None:
+            self._worker.stop()
+            self._worker = None
             self.generation += 1
 
 

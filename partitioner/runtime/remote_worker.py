@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import pickle
 import signal
 import sys
@@ -13,11 +12,11 @@ from typing import Any
 from onnx import ModelProto
 
 from partitioner.common.errors import LoadError, SeamError, SetupError
-from partitioner.common.processes import end_with_parent
 from partitioner.model.storage.stored import Model
 from partitioner.model.tensors import Values
 from partitioner.runtime.backend import Assigned, BackendChoice, brief
 from partitioner.runtime.registry import abilities_of, create_backend
+from partitioner.runtime.workers import answering
 
 
 class Host:
@@ -54,10 +53,7 @@ class Host:
 
 def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    end_with_parent()
-    # Runtimes print freely, so the answers get a descriptor of their own.
-    with os.fdopen(os.dup(1), "wb") as answers:
-        os.dup2(2, 1)
+    with answering() as answers:
         host = Host()
         while sys.stdin.buffer.peek(1):  # type: ignore[union-attr]
             dropped, method, arguments = pickle.load(sys.stdin.buffer)

@@ -1,6 +1,7 @@
 """The child process that runs an optimiser, so that a crash or a hang there costs only one part.
 
-It answers each line of JSON on standard input with one line: null, or what went wrong.
+It answers each line of JSON on standard input with one line: null, or what went wrong. The first line
+chooses the tool, and each later one names a model to read and one to write.
 """
 
 from __future__ import annotations
@@ -15,8 +16,8 @@ import onnx
 import onnx.inliner
 
 from partitioner.common.errors import did_you_mean
-from partitioner.common.processes import end_with_parent
 from partitioner.runtime.backend import brief
+from partitioner.runtime.workers import answering
 
 Tool = Callable[[Path, Path], None]
 
@@ -83,25 +84,25 @@ def _check_names(skip: list[str], known: Collection[str]) -> None:
             raise ValueError(f"it has nothing named {name!r} to skip. {did_you_mean(name, known)}")
 
 
+_TOOLS = {"onnxscript": _onnxscript, "onnxslim": _onnxslim, "onnxsim": _onnxsim}
+
+
 def main() -> None:
-    end_with_parent()
-    # The tools print freely, so the answers get a descriptor of their own.
-    with os.fdopen(os.dup(1), "w", buffering=1) as answers:
-        os.dup2(2, 1)
+    with answering() as answers:
         tool: Tool | None = None
-        for line in sys.stdin:
-            first, *rest = json.loads(line)
+        for request in map(json.loads, sys.stdin):
             failure = None
             try:
                 if tool is None:
-                    tool = {"onnxscript": _onnxscript, "onnxslim": _onnxslim, "onnxsim": _onnxsim}[first](
-                        *rest
-                    )
+                    name, iterations, skip = request
+                    tool = _TOOLS[name](iterations, skip)
                 else:
-                    tool(Path(first), Path(rest[0]))
+                    source, target = map(Path, request)
+                    tool(source, target)
             except Exception as error:
                 failure = brief(error)
-            print(json.dumps(failure), file=answers)
+            answers.write(f"{json.dumps(failure)}\n".encode())
+            answers.flush()
 
 
 if __name__ == "__main__":
