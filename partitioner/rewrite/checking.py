@@ -18,8 +18,8 @@ from partitioner.metrics.meaning import Judge
 from partitioner.model.storage.scratch import Scratch
 from partitioner.model.tensors import Values
 from partitioner.rewrite.edits import Edit, Step, apply_edits
-from partitioner.rewrite.optimize.probes import probes_like
 from partitioner.rewrite.outcome import Dropped
+from partitioner.rewrite.probes import probes_like
 from partitioner.runtime.registry import create_backend
 from partitioner.runtime.runner import Runner
 from partitioner.shapes.typed import TypedGraph

@@ -73,7 +73,7 @@ def test_only_the_backend_and_the_op_list_import_onnxruntime():
     assert users == {
         "partitioner.runtime.ort",
         "partitioner.runtime.providers",
-        "partitioner.planning.devices.reading",
+        "partitioner.planning.devices.op_names",
     }
 
 

@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-import json
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from functools import cached_property
 
 from partitioner.common.errors import SeamError, counted
 from partitioner.inputs.drawing import draw_samples
 from partitioner.inputs.given import GivenSamples
-from partitioner.metrics.figures import Objection
-from partitioner.metrics.limits import Limits, Rule, Tolerances
+from partitioner.metrics.limits import Tolerances
 from partitioner.parts.part import Part
+from partitioner.planning.accuracy.allowances import limits_for_verify, strained_boundaries
 from partitioner.planning.accuracy.examining import Examiner
-from partitioner.planning.accuracy.marks import Grade
 from partitioner.planning.accuracy.search import Found, Search
 from partitioner.planning.devices.support import Support
 from partitioner.planning.plan import Plan
@@ -24,10 +21,7 @@ from partitioner.runtime.registry import create_backend
 from partitioner.shapes.typed import TypedGraph
 
 MOST_SAMPLES = 64
-_CLOSE_CALL = 0.7  # of a boundary's limit; another machine may round a little differently
-_BOUNDARY_ROOM_DB = 3
 _NOTABLE_SHARE = 0.1
-_BY_SIZE = (Objection.METRIC, Objection.CHANNELS, Objection.VALUES, Objection.PICKS)
 
 
 class Target:
@@ -93,57 +87,11 @@ class Target:
         else:
             for device in sorted(devices - profile.compilers.keys() - {profile.fallback.name}):
                 yield f"{device} has no provider or backend, so its parts were checked on the CPU"
-        for name, sqnr in _strained_boundaries(found.after).items():
+        for name, sqnr in strained_boundaries(found.after).items():
             if not math.isfinite(sqnr):
                 yield f"the boundary {name!r} is not the source's, although the outputs meet the limit"
 
     @cached_property
     def limits_file(self) -> str | None:
         """Only the outputs were held to the limit. If a boundary misses it, `verify` needs these."""
-        rules = [_room_for(name, sqnr) for name, sqnr in _strained_boundaries(self._found.after).items()]
-        return _as_toml(replace(self._tolerances, rules=(*self._tolerances.rules, *rules))) if rules else None
-
-
-def _room_for(name: str, sqnr: float) -> Rule:
-    patterns = _literal(name), "*", "*"
-    if math.isfinite(sqnr):
-        return Rule(patterns, Limits(min_sqnr=math.floor(sqnr - _BOUNDARY_ROOM_DB)), "", replaces=True)
-    return Rule(patterns, Limits(), "", replaces=False, excuses=True)
-
-
-def _strained_boundaries(grade: Grade) -> dict[str, float]:
-    """Return the least SQNR of each, or minus infinity if no limit on that would let it pass."""
-    marks = [item for sheet in grade.sheets.values() for item in sheet.boundaries]
-    strained = {
-        name: math.inf
-        for name, mark in marks
-        if mark.has_failed or (mark.limits.has_metric and mark.burden > _CLOSE_CALL)
-    }
-    for name, mark in marks:
-        if name in strained:
-            is_by_size = all(why.kind in _BY_SIZE for why in mark.metrics.objections)
-            strained[name] = min(strained[name], mark.metrics.least_sqnr_db if is_by_size else -math.inf)
-    return strained
-
-
-def _literal(name: str) -> str:
-    return "".join(f"[{letter}]" if letter in "*?[" else letter for letter in name)
-
-
-def _as_toml(tolerances: Tolerances) -> str:
-    def lines(limits: Limits) -> list[str]:
-        return [f"{key} = {value!r}" for key, value in limits.given().items()]
-
-    text = ["# The limits that these parts were planned to, with room at the boundaries that need it."]
-    text += lines(tolerances.general)
-    for rule in tolerances.rules:
-        selectors = zip(("tensor", "part", "device"), rule.patterns, strict=True)
-        text += ["", "[[rule]]"]
-        text += (
-            f"{key} = {json.dumps(pattern, ensure_ascii=False)}"
-            for key, pattern in selectors
-            if pattern != "*"
-        )
-        flags = {"replace": rule.replaces, "excuse": rule.excuses}
-        text += [*(f"{key} = true" for key, is_set in flags.items() if is_set), *lines(rule.limits)]
-    return "\n".join(text) + "\n"
+        return limits_for_verify(self._tolerances, self._found.after)

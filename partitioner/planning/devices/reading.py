@@ -2,25 +2,22 @@
 
 from __future__ import annotations
 
-import difflib
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from pathlib import Path
 
 import onnx
 
-from partitioner.common.errors import SeamError, did_you_mean
+from partitioner.common.errors import SeamError
 from partitioner.common.notation import Settings, parse_size, split_list
 from partitioner.common.textfiles import Table, read_json, read_toml
-from partitioner.model import protos
 from partitioner.model.graph import Graph
 from partitioner.model.tensors import parse_dtype
-from partitioner.planning.devices.profile import ANY_DOMAIN, CPU, Device, Limit, OpKey, Profile
+from partitioner.planning.devices.op_names import OpNames
+from partitioner.planning.devices.profile import CPU, Device, Limit, Profile
 from partitioner.planning.devices.runtimes import read_runtime
-from partitioner.runtime.registry import has_onnxruntime
 
-_STANDARD_DOMAINS = ("ai.onnx", "ai.onnx.ml", "com.microsoft")
 _DEVICE_KEYS = (
     *("provider", "backend"),
     *("ops", "deny", "domains", "dtypes", "max_rank", "static_shapes", "attributes"),
@@ -28,68 +25,11 @@ _DEVICE_KEYS = (
 )
 
 
-class _OpNames:
-    """Resolves op names, in any letter case, against the standard, the model and onnxruntime."""
-
-    def __init__(self, graph: Graph) -> None:
-        schemas = onnx.defs.get_all_schemas()
-        self._standard = {schema.name for schema in schemas if not schema.domain}
-        used = {node.op_type for node in protos.all_nodes(graph.model.proto)}
-        self._names = {name.lower(): name for name in (*sorted(used), *(schema.name for schema in schemas))}
-        self._domains = {*_STANDARD_DOMAINS, *protos.opsets_of(graph.model.proto)}
-        self._exact = used | self._standard
-
-    def find(self, text: str) -> str | None:
-        text = text.strip()
-        if text.lower() not in self._names and has_onnxruntime():
-            from onnxruntime.capi.onnxruntime_pybind11_state import get_all_operator_schema
-
-            self._names = {
-                schema.name.lower(): schema.name for schema in get_all_operator_schema()
-            } | self._names
-        return text if text in self._exact else self._names.get(text.lower())
-
-    def name(self, text: str, table: Table) -> str:
-        name = self.find(text)
-        if name is None:
-            raise table.error(
-                f"unknown op {text!r}",
-                f"{did_you_mean(text, self._names.values())}Write a "
-                "custom op with its domain: my.domain::MyOp",
-            )
-        return name
-
-    def type_of(self, text: str, table: Table) -> str:
-        """Read an op that is the key of a table. Those go by op type, in whatever domain."""
-        return next(op for _, op in self.keys([text], table))
-
-    def domain(self, text: str, table: Table) -> str:
-        """Any domain may be a vendor's own, so only a near miss of a known one is refused."""
-        text = text.strip()
-        if text not in self._domains and (
-            near := difflib.get_close_matches(text, sorted(self._domains), 1, 0.9)
-        ):
-            raise table.error(f"unknown domain {text!r}", f"Did you mean {near[0]!r}?")
-        return "" if text == "ai.onnx" else text
-
-    def keys(self, texts: Iterable[str], table: Table) -> frozenset[OpKey]:
-        keys = set()
-        for text in texts:
-            domain, _, op = text.strip().replace("::", ".").rpartition(".")
-            if domain:
-                op = self.name(op, table) if domain in _STANDARD_DOMAINS else self.find(op) or op
-                keys.add((self.domain(domain, table), op))
-            else:
-                op = self.name(op, table)
-                keys.add(("" if op in self._standard else ANY_DOMAIN, op))
-        return frozenset(keys)
-
-
 def read_profile(path: Path, graph: Graph, asked: Collection[str] = ()) -> Profile:
     """The devices in `asked` have a runtime to say what they run, so they need no list of ops."""
     if path.suffix.lower() == ".json":
-        return _from_samsung(path, _OpNames(graph))
-    return _from_table(read_toml(path), _OpNames(graph), asked)
+        return _from_samsung(path, OpNames(graph))
+    return _from_table(read_toml(path), OpNames(graph), asked)
 
 
 def profile_from_ops(ops: Settings, graph: Graph) -> Profile:
@@ -102,12 +42,12 @@ def profile_from_ops(ops: Settings, graph: Graph) -> Profile:
     for name, listed in pairs:
         entry = devices.setdefault(name.strip(), {"ops": []})
         entry["ops"] += split_list(listed) if isinstance(listed, str) else listed
-    return _from_table(Table({"devices": devices}, "--ops"), _OpNames(graph))
+    return _from_table(Table({"devices": devices}, "--ops"), OpNames(graph))
 
 
 def profile_of_runtimes(asked: Collection[str], graph: Graph) -> Profile:
     devices: dict[str, dict[str, str]] = {name: {} for name in asked}
-    return _from_table(Table({"devices": devices}, "--provider or --backend"), _OpNames(graph), asked)
+    return _from_table(Table({"devices": devices}, "--provider or --backend"), OpNames(graph), asked)
 
 
 def _split_ops(item: str) -> tuple[str, str]:
@@ -117,7 +57,7 @@ def _split_ops(item: str) -> tuple[str, str]:
     return name, listed
 
 
-def _from_table(root: Table, names: _OpNames, asked: Collection[str] = ()) -> Profile:
+def _from_table(root: Table, names: OpNames, asked: Collection[str] = ()) -> Profile:
     root.allow(("devices", "max_opset", "max_parts", "transfer"))
     listed = root.table("devices")
     if not listed.values:
@@ -142,7 +82,7 @@ def _from_table(root: Table, names: _OpNames, asked: Collection[str] = ()) -> Pr
     )
 
 
-def _device(name: str, table: Table, names: _OpNames, is_asked: bool) -> Device:
+def _device(name: str, table: Table, names: OpNames, is_asked: bool) -> Device:
     ops, dtypes, domains = table.strings("ops"), table.strings("dtypes"), table.strings("domains")
     backend, provider = read_runtime(table)
     if ops is None and name != CPU.name and not (is_asked or backend or provider):
@@ -223,7 +163,7 @@ def _limits(op: str, table: Table) -> dict[str, Limit]:
     return limits
 
 
-def _from_samsung(path: Path, names: _OpNames) -> Profile:
+def _from_samsung(path: Path, names: OpNames) -> Profile:
     """Its CPU_supported_ops limits nothing here: the CPU is the fallback for every op."""
     values = read_json(path)
     root = Table(values if isinstance(values, dict) else {}, str(path))

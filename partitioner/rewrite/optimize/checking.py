@@ -22,8 +22,8 @@ from partitioner.planning.devices.support import Support
 from partitioner.planning.limits import size_caps
 from partitioner.planning.request import Request
 from partitioner.rewrite.optimize.options import Optimizer
-from partitioner.rewrite.optimize.probes import probes_like
 from partitioner.rewrite.optimize.process import OptimizerProcess, Refused
+from partitioner.rewrite.probes import probes_like
 from partitioner.runtime.backend import BackendChoice
 from partitioner.runtime.registry import create_backend
 from partitioner.runtime.runner import Runner
