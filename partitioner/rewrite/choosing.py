@@ -55,8 +55,8 @@ class Chooser:
         # A quantised group holds one op, so there one node may only be swapped for another.
         is_grouped = not self._before.support.grouped.isdisjoint(nodes)
         tears_a_group = is_grouped and (len(nodes), len(edit.nodes)) != (1, 1)
-        is_fixed = not self._scene.fixed.isdisjoint(nodes)
-        return self._before.place(nodes) > 0 and not (tears_a_group or is_fixed)
+        is_protected = not self._scene.protected_nodes.isdisjoint(nodes)
+        return self._before.place(nodes) > 0 and not (tears_a_group or is_protected)
 
     def choose(self) -> Choice:
         best = self._pruned(self._accepted(()))

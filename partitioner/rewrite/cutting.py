@@ -14,14 +14,15 @@ from partitioner.model import protos
 from partitioner.model.storage.scratch import Scratch
 from partitioner.model.storage.stored import Model, Stored, belongs_on_disk, is_on_disk, store
 from partitioner.model.tensors import raw_bytes
+from partitioner.planning.devices.quantised import DEQUANTIZE, QUANTIZE
 from partitioner.rewrite.drafting import (
     Draft,
     NoMatch,
     Scene,
     Value,
     attribute,
-    fixed,
     is_op,
+    known_size,
     product,
     require,
 )
@@ -58,7 +59,7 @@ def trace(draft: Draft, value: Value, axis: int) -> Operand:
         same = [at for at, size in enumerate(old) if product(old[:at]) == product(shape[:axis]) and size != 1]
         require(same)
         axes = {0: same[0]}
-    elif node is not None and node.op_type in ("DequantizeLinear", "QuantizeLinear"):
+    elif node is not None and node.op_type in (QUANTIZE, DEQUANTIZE):
         axes, block = {0: axis}, attribute(node, "block_size", 0)
         is_along = attribute(node, "axis", 1) % len(shape) == axis
         if block:
@@ -69,7 +70,7 @@ def trace(draft: Draft, value: Value, axis: int) -> Operand:
     else:
         raise NoMatch
     sources = {position: trace(draft, node.inputs[position], at) for position, at in axes.items()}
-    return Operand(value, axis, fixed(shape[axis]), sources)
+    return Operand(value, axis, known_size(shape[axis]), sources)
 
 
 def bounds(span: Span, size: int) -> tuple[int, int]:

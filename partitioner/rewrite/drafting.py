@@ -65,7 +65,7 @@ class Scene:
     def __init__(self, typed: TypedGraph, protected: Collection[str], scratch: Scratch) -> None:
         self.typed, self.kept, self.scratch = typed, {*protected, *typed.graph.outputs}, scratch
         graph = typed.graph
-        self.fixed = {graph.producer[name] for name in protected if name in graph.producer}
+        self.protected_nodes = {graph.producer[name] for name in protected if name in graph.producer}
         self.opset = protos.opsets_of(graph.model.proto).get("", 0)
         self.taken = protos.all_names(graph.model.proto)
         self.values = {name: ir.Value(name=name) for name in (*graph.inputs, *graph.weights, *graph.producer)}
@@ -147,6 +147,10 @@ class Draft:
         value = operand(node, position)
         return attribute(node, name, default) if value is None else self.array(value).ravel().tolist()
 
+    def weights_last(self, node: Node) -> list[Value]:
+        """Return the operands of an op in which their order does not matter."""
+        return sorted(node.inputs, key=lambda value: self.stored(value) is not None)
+
     def is_private(self, value: Value) -> bool:
         """Tell whether one node alone needs it."""
         return len(value.consumers()) == 1 and value.name not in self.scene.kept
@@ -222,6 +226,7 @@ class Draft:
         self._asides |= {node.output[0] for node in self.nodes[first:]}
 
     def finished(self, rule: str, replacements: Replacements) -> Edit:
+        """A new value takes the name of the one that it replaces. One that was there before keeps its own."""
         made = {node.output[0] for node in self.nodes}
         takes_over = {new.name: old.name for old, new in replacements.items() if new.name in made}
         renamed = {old.name: new.name for old, new in replacements.items() if new.name not in made}
@@ -236,7 +241,7 @@ class Draft:
         return Edit(rule, outputs, tuple(self.nodes), self.weights, renamed, self._asides)
 
 
-def fixed(size: int | str | None) -> int:
+def known_size(size: int | str | None) -> int:
     """Return a size that the rule has to know."""
     if not isinstance(size, int) or size < 1:
         raise NoMatch
@@ -248,6 +253,7 @@ def float_limits(dtype: int) -> Any:
 
 
 def product(sizes: Shape) -> int | None:
+    """Return None if any of the sizes is dynamic."""
     known = [size for size in sizes if isinstance(size, int)]
     return math.prod(known) if len(known) == len(sizes) else None
 

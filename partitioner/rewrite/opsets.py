@@ -51,7 +51,7 @@ def _respelt(
 
     def has_new_version(node: NodeProto) -> bool:
         is_standard = not protos.domain_of(node) and defs.has(node.op_type, old)
-        return is_standard and node.op_type != "Constant" and _version(node.op_type, new) > old
+        return is_standard and node.op_type != "Constant" and op_version(node.op_type, new) > old
 
     doubtful = [node for node in nodes if any(map(has_new_version, protos.nested([node])))]
     if not doubtful:
@@ -71,8 +71,10 @@ def _respelt(
 
 
 @cache
-def _version(op_type: str, opset: int) -> int:
-    return int(defs.get_schema(op_type, opset).since_version)
+def op_version(op_type: str, opset: int, domain: str = "") -> int:
+    """Return the opset in which an op last changed, up to this one. It is 0 for an op that onnx lacks."""
+    is_known = defs.has(op_type, opset, domain)
+    return int(defs.get_schema(op_type, opset, domain).since_version) if is_known else 0
 
 
 def _converted(nodes: list[NodeProto], old: int, new: int, types: Mapping[str, TensorSpec]) -> GraphProto:
@@ -87,7 +89,7 @@ def _converted(nodes: list[NodeProto], old: int, new: int, types: Mapping[str, T
         return version_converter.convert_version(model, new).graph
     except Exception as error:  # native code raises several kinds
         words = str(error).rpartition("` failed: ")[2]  # after the place and the text of a C++ assertion
-        raise CannotRaise(brief(type(error)(words))) from error
+        raise CannotRaise(brief(words or error)) from error
 
 
 def _with_helpers(node: NodeProto, makers: Mapping[str, NodeProto], known: set[str]) -> list[NodeProto]:

@@ -15,6 +15,7 @@ from partitioner.common.notation import format_size
 from partitioner.common.reasons import Kind, Reason
 from partitioner.model import protos
 from partitioner.model.tensors import least_bytes
+from partitioner.planning.devices.quantised import DEQUANTIZE, QUANTIZE
 from partitioner.rewrite.cutting import Cutter, Operand, Span, bounds, trace
 from partitioner.rewrite.drafting import (
     Draft,
@@ -25,7 +26,7 @@ from partitioner.rewrite.drafting import (
     Scene,
     Value,
     attribute,
-    fixed,
+    known_size,
     operand,
     require,
 )
@@ -38,7 +39,6 @@ _GATHERS = ("Gather", "GatherBlockQuantized")
 _CONVS = {"Conv": 1, "ConvInteger": 1, "QLinearConv": 3}  # the position of the weight
 _PRODUCTS = ("MatMul", "MatMulInteger", "QLinearMatMul", "MatMulNBits", "Gemm")
 _SHARDED = (*_GATHERS, *_PRODUCTS, *_CONVS, "ConvTranspose")
-_CONVERTERS = ("QuantizeLinear", "DequantizeLinear")
 _FIRST_WITH_WHERE = 9
 # Runtimes have a Where for few dtypes. Any other is chosen from as one that holds all of its values.
 _SELECTED_AS: dict[int, int] = {
@@ -102,7 +102,7 @@ def _tied(sites: list[_Site]) -> list[list[_Site]]:
 def why_whole(scene: Scene, nodes: Collection[int], cap: float) -> Reason | None:
     """`nodes` are one op, with any quantisation around it."""
     graph = scene.typed.graph
-    index = next((at for at in nodes if graph.nodes[at].op_type not in _CONVERTERS), min(nodes))
+    index = next((at for at in nodes if graph.nodes[at].op_type not in (QUANTIZE, DEQUANTIZE)), min(nodes))
     found = _site(scene, index, cap)
     if isinstance(found, Reason):
         return found
@@ -118,7 +118,7 @@ def _site(scene: Scene, index: int, cap: float) -> _Site | Reason:
     graph, draft, node = scene.typed.graph, Draft(scene, ""), scene.nodes[index]
     if node.op_type not in _SHARDED or node.domain not in ("", "com.microsoft"):
         return Whole.OP(op=node.op_type)
-    if index in scene.fixed:
+    if index in scene.protected_nodes:
         return Whole.PINNED()
     if node.op_type in _GATHERS and scene.opset < _FIRST_WITH_WHERE:
         return Whole.OPSET(needed=_FIRST_WITH_WHERE)
@@ -213,7 +213,7 @@ def _some_outputs(draft: Draft, node: Node, site: _Site, span: Span, inputs: lis
     if node.op_type == "MatMulNBits":
         return draft.add_like(node, inputs, N=int(share * attribute(node, "N")))
     if node.op_type in _CONVS and groups > 1:
-        channels = groups * fixed(draft.shape(node.inputs[_CONVS[node.op_type]])[1])
+        channels = groups * known_size(draft.shape(node.inputs[_CONVS[node.op_type]])[1])
         inputs[0] = draft.slice(inputs[0], 1, *bounds(span, channels))
         return draft.add_like(node, inputs, group=int(share * groups))
     if node.op_type == "Gemm" and operand(node, 2) is not None and 2 not in site.operands:

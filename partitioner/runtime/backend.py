@@ -38,9 +38,7 @@ class BackendChoice:
     profile_prefix: str | None = None
     forbids_fallback: bool = False  # a model loads only if the provider takes every node
     packing: Packing = Packing.NONE  # with graph optimisation, it is always ALL
-    is_for_speed: bool = (
-        False  # a session may keep rearranged weights, and its threads may spin while it runs
-    )
+    is_for_speed: bool = False  # a session may keep rearranged weights, and let its threads spin
 
     def draws_as(self, other: BackendChoice) -> bool:
         """Tell whether random ops with equal seeds give the same numbers on both."""
@@ -97,7 +95,7 @@ def temporary_copy(model: Model, scratch: Scratch) -> Path:
     return scratch.path("model.onnx")
 
 
-def brief(error: BaseException) -> str:
+def brief(error: BaseException | str) -> str:
     """Put a library's message on one line."""
     text = " ".join(str(error).split()) or type(error).__name__
     return text if len(text) <= 700 else f"{text[:300]} ... {text[-350:]}"

@@ -281,4 +281,4 @@ def _fallback_notes(session: OrtSession, provider: Provider) -> list[Reason]:
 
 
 def _explain(error: Exception) -> str:
-    return brief(Exception(_SOURCE_LOCATION.sub("", str(error))))
+    return brief(_SOURCE_LOCATION.sub("", str(error)).strip() or error)

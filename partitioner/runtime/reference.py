@@ -13,6 +13,7 @@ from partitioner.model import protos
 from partitioner.model.storage.stored import Model, is_on_disk
 from partitioner.model.tensors import Value, Values, needs_ml_dtypes
 from partitioner.runtime.backend import BackendChoice, brief
+from partitioner.runtime.vendors import stem_of
 
 
 class Optional(OpRun):
@@ -24,7 +25,7 @@ class Optional(OpRun):
 
 class ReferenceBackend:
     def __init__(self, choice: BackendChoice) -> None:
-        if choice.custom_ops or (choice.provider or "cpu").lower() not in ("cpu", "cpuexecutionprovider"):
+        if choice.custom_ops or stem_of(choice.provider or "cpu") != "cpu":
             wanted = "load custom ops" if choice.custom_ops else f"use the provider {choice.provider}"
             raise SeamError(
                 f"the reference backend runs standard ops on the CPU, and cannot {wanted}",

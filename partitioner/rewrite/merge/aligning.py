@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from onnx import FunctionProto, ModelProto, NodeProto, defs, helper
+from onnx import FunctionProto, ModelProto, helper
 
 from partitioner.common.errors import SeamError
 from partitioner.model import protos
 from partitioner.model.graph import Graph
 from partitioner.model.storage.stored import Model
-from partitioner.rewrite.opsets import CannotRaise, raised
+from partitioner.rewrite.opsets import CannotRaise, op_version, raised
 from partitioner.runtime.backend import BackendChoice
 from partitioner.shapes.inference import infer_types
 
@@ -53,11 +53,10 @@ def _raise_opsets(model: Model, opsets: dict[str, int], choice: BackendChoice) -
             continue
         old, new = own[domain], opsets[domain]
         try:
-            if not domain:
+            if domain:
+                _require_same_ops(model.proto, domain, old, new)
+            else:
                 raised(model.proto, new, infer_types(Graph(model), choice=choice))
-            for node in protos.all_nodes(model.proto) if domain else ():
-                if node.domain == domain and _version(node, old) != _version(node, new):
-                    raise CannotRaise(f"{node.op_type} differs between the two")
         except CannotRaise as error:
             raise SeamError(
                 f"{model.name} has the {domain or 'ONNX'} opset {old}, and cannot be raised to "
@@ -68,9 +67,11 @@ def _raise_opsets(model: Model, opsets: dict[str, int], choice: BackendChoice) -
     return notes
 
 
-def _version(node: NodeProto, opset: int) -> int | None:
-    is_known = defs.has(node.op_type, opset, node.domain)
-    return defs.get_schema(node.op_type, opset, node.domain).since_version if is_known else None
+def _require_same_ops(proto: ModelProto, domain: str, old: int, new: int) -> None:
+    """onnx converts only its main domain, so another's opset can rise only if no op in use has changed."""
+    for op_type in (node.op_type for node in protos.all_nodes(proto) if node.domain == domain):
+        if op_version(op_type, old, domain) != op_version(op_type, new, domain):
+            raise CannotRaise(f"{op_type} differs between the two")
 
 
 def _rename_clashing_functions(proto: ModelProto, taken: dict[protos.FunctionKey, FunctionProto]) -> None:

@@ -106,7 +106,7 @@ def _clamp(draft: Draft, node: Node) -> tuple[Value, float, float]:
         )
         return node.inputs[0], low, high
     require(is_op(node, "Min", "Max") and len(node.inputs) == 2)
-    inner, bound = sorted(node.inputs, key=lambda value: draft.stored(value) is not None)
+    inner, bound = draft.weights_last(node)
     number = draft.number(bound)
     return (inner, number, math.inf) if node.op_type == "Max" else (inner, -math.inf, number)
 

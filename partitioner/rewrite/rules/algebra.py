@@ -13,7 +13,16 @@ from contextlib import suppress
 import numpy as np
 
 from partitioner.model.tensors import Array, Shape
-from partitioner.rewrite.drafting import Draft, NoMatch, Value, fixed, float_limits, is_op, product, require
+from partitioner.rewrite.drafting import (
+    Draft,
+    NoMatch,
+    Value,
+    float_limits,
+    is_op,
+    known_size,
+    product,
+    require,
+)
 from partitioner.rewrite.rules.means import Mean, read_mean
 
 Term = frozenset[tuple[Hashable, float]]  # each factor, with its power
@@ -111,14 +120,14 @@ def expand(
             return {ONE: draft.array(each).astype(np.float64)}
         if is_op(node, "ReduceMean", "ReduceSum", "GlobalAveragePool", "AveragePool"):
             mean = read_mean(draft, node)
-            count = fixed(product(tuple(draft.shape(mean.x)[axis] for axis in mean.axes)))
+            count = known_size(product(tuple(draft.shape(mean.x)[axis] for axis in mean.axes)))
             factor = mean._replace(x=uncopied(draft, mean.x))
             return {term(factor): np.array(count if is_op(node, "ReduceSum") else 1, float)}
         with suppress(NoMatch):
             if is_op(node, "Reshape", "Unsqueeze"):
                 return _with_axes_back(draft, visit(node.inputs[0]), draft.shape(each))
             if is_op(node, "Max", "Relu"):  # which only keeps rounding from making a variance negative
-                inner, *bounds = sorted(node.inputs, key=lambda read: draft.stored(read) is not None)
+                inner, *bounds = draft.weights_last(node)
                 require(all(draft.number(bound) == 0 for bound in bounds))
                 require(draft.spec(inner) == draft.spec(each))
                 one_pass_variance(draft, found := visit(inner))

@@ -14,9 +14,9 @@ from partitioner.rewrite.drafting import (
     Replacements,
     Rule,
     Value,
-    fixed,
     float_limits,
     is_op,
+    known_size,
     product,
     require,
 )
@@ -94,7 +94,7 @@ def expand_as_mul(draft: Draft, node: Node) -> Replacements:
     grown = [axis for axis, size in enumerate(new) if size != padded[axis] and (size != 1 or axis == 0)]
     require(grown)
     for axis in reversed(grown):
-        ones = np.ones([fixed(new[axis]), *[1] * (len(new) - axis - 1)])
+        ones = np.ones([known_size(new[axis]), *[1] * (len(new) - axis - 1)])
         x = draft.add("Mul", x, draft.constant(ones, dtype))
     return {result: x}
 

@@ -58,7 +58,7 @@ def _are_scores(draft: Draft, value: Value) -> bool:
     if is_op(node, *_VIEWS):
         return _are_scores(draft, node.inputs[0])
     if is_op(node, "Add", "Mul"):
-        other, weight = sorted(node.inputs, key=lambda each: draft.stored(each) is not None)
+        other, weight = draft.weights_last(node)
         is_modest = draft.stored(weight) is not None and np.all(np.abs(draft.array(weight)) < 1e4)
         return bool(is_modest) and _are_scores(draft, other)
     return is_op(node, "MatMul")

@@ -17,8 +17,8 @@ from partitioner.rewrite.drafting import (
     Rule,
     Value,
     attribute,
-    fixed,
     is_op,
+    known_size,
     merged,
     operand,
     product,
@@ -70,7 +70,7 @@ def matmul_as_gemm(draft: Draft, node: Node, *, transposes: bool) -> Replacement
     require(dtype in FLOATS and shape and len(draft.shape(b)) == 2)
     inner, width = draft.shape(b)
     if bias is None:
-        bias = None if draft.scene.opset >= 11 else draft.constant(np.zeros(fixed(width)), dtype)
+        bias = None if draft.scene.opset >= 11 else draft.constant(np.zeros(known_size(width)), dtype)
     elif len(shape) != 2:
         require(product(draft.shape(bias)[:-1]) == 1)
         if len(draft.shape(bias)) > 2:

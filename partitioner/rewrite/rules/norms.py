@@ -20,8 +20,8 @@ from partitioner.rewrite.drafting import (
     Rule,
     Value,
     attribute,
-    fixed,
     is_op,
+    known_size,
     operand,
     require,
 )
@@ -153,7 +153,7 @@ def fuse(draft: Draft, node: Node, *, is_centred: bool) -> Replacements:
 def rms_as_layer_norm(draft: Draft, node: Node) -> Replacements:
     """x beside -x has a mean of 0, and the mean square of x as its variance."""
     norm = _from_op(draft, node) if is_op(node, *_RMS_OPS) else _from_pieces(draft, node, is_centred=False)
-    dtype, sizes = draft.spec(norm.x).dtype, [fixed(draft.shape(norm.x)[axis]) for axis in norm.axes]
+    dtype, sizes = draft.spec(norm.x).dtype, [known_size(draft.shape(norm.x)[axis]) for axis in norm.axes]
     width, last = sizes[-1], len(draft.shape(norm.x)) - 1
     require(dtype in _FUSED_TYPES)
 

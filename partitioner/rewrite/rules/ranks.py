@@ -13,8 +13,8 @@ from partitioner.rewrite.drafting import (
     Rule,
     Value,
     attribute,
-    fixed,
     is_op,
+    known_size,
     merged,
     product,
     require,
@@ -68,7 +68,7 @@ def _after(draft: Draft, node: Node, position: int, view: _View) -> _View:
         remaining = (axis for axis in view.axes if axis is not None)
         return view._replace(axes=tuple(None if size == 1 else next(remaining) for size in new))
     place, index = _picked(draft, node, position)
-    place, axis, size = place % len(old), view.axes[place], fixed(old[place])
+    place, axis, size = place % len(old), view.axes[place], known_size(old[place])
     require(axis is not None and view.pick is None and -size <= index < size)
     is_kept = len(new) == len(old)
     require(not is_kept or new[place] == 1)
@@ -95,7 +95,7 @@ def _rebuilt(draft: Draft, x: Value, sizes: Shape, view: _View, wanted: Shape) -
     shape = draft.shape(x)
     if view.pick is not None:
         axis, index = view.pick
-        width = fixed(product(sizes[axis + 1 :]))
+        width = known_size(product(sizes[axis + 1 :]))
         outer = sizes[:axis] if axis < _RANK else merged(sizes[:axis])
         rows = draft.reshape(x, shape, (*outer, product(sizes[axis:])))
         x, shape = draft.slice(rows, len(outer), index * width, (index + 1) * width), (*outer, width)
@@ -137,7 +137,7 @@ def repeat_as_concat(draft: Draft, node: Node) -> Replacements:
     require(None not in wide and len(spread) == len(wide))
     grown = [axis for axis, size in enumerate(wide) if size != spread[axis]]
     require(len(grown) == 1)
-    axis, count = grown[0], fixed(wide[grown[0]])
+    axis, count = grown[0], known_size(wide[grown[0]])
     require(axis < len(shape) and spread == (*shape[:axis], 1, *shape[axis:]))
     joined = draft.add("Concat", *[x] * count, axis=axis)
     longer = (*shape[:axis], product(wide[axis : axis + 2]), *shape[axis + 1 :])
