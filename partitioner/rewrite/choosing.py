@@ -30,8 +30,9 @@ class Chooser:
         self._scene, self._before, self._graph = scene, before, scene.typed.graph
         self._profile = before.support.profile
         self._replaced = dict(self._matches(banned))  # in the order of the rules
-        self._was = {edit: before.place(nodes) for edit, nodes in self._replaced.items()}
-        self._goes = dict.fromkeys(self._replaced, 0)  # the best that is still possible for each
+        # A place is a position in the list of devices, so the lower the better.
+        self._old_place = {edit: before.place(nodes) for edit, nodes in self._replaced.items()}
+        self._best_place = dict.fromkeys(self._replaced, 0)  # that each may still reach
         self._refused: dict[Edit, Reason] = {}
         self._answers: dict[frozenset[Edit], Choice] = {}
         limit = self._profile.max_opset
@@ -89,6 +90,7 @@ class Chooser:
                 yield edit, why
 
     def _preferred(self, better: Choice, worse: Choice) -> Choice:
+        """Return the better one, and note why the other's further edits were refused."""
         aside = ", before min_island, max_parts and times apply" if has_limits(self._profile) else ""
         for edit in worse.step.edits:
             if edit not in better.step.edits:
@@ -116,17 +118,21 @@ class Chooser:
                 self._refused |= {edit: why for edit in self._replaced if edit.opset == opset}
                 continue
             places = {edit: choice.assessment.place_of(edit) for edit in edits}
-            worse = {edit: place for edit, place in places.items() if place > self._goes[edit]}
-            self._goes |= worse
+            worse = {edit: place for edit, place in places.items() if place > self._best_place[edit]}
+            self._best_place |= worse
             if not worse:
                 return choice
 
     def _promising(self, left_out: set[Edit]) -> list[Edit]:
         edits: list[Edit] = []
         taken: set[int] = set()
-        for edit in sorted(self._replaced, key=self._goes.__getitem__):
+        for edit in sorted(self._replaced, key=self._best_place.__getitem__):
             is_open = edit not in left_out and edit not in self._refused
-            if is_open and self._goes[edit] < self._was[edit] and taken.isdisjoint(self._replaced[edit]):
+            if (
+                is_open
+                and self._best_place[edit] < self._old_place[edit]
+                and taken.isdisjoint(self._replaced[edit])
+            ):
                 edits.append(edit)
                 taken.update(self._replaced[edit])
         return edits
@@ -151,8 +157,8 @@ class Chooser:
         members = {
             edit: {units.maker[name] for node in edit.nodes for name in node.output if name in units.maker}
             for edit in choice.step.edits
-            if self._was[edit] < len(names)
-            if all(self._before.place([index]) == self._was[edit] for index in self._replaced[edit])
+            if self._old_place[edit] < len(names)
+            if all(self._before.place([index]) == self._old_place[edit] for index in self._replaced[edit])
         }
         owners = {at: edit for edit, own in members.items() for at in own}
 
@@ -160,7 +166,7 @@ class Chooser:
             devices = [unit.device for unit in units.items]
             for edit in edits:
                 for at in members[edit]:
-                    devices[at] = names[self._was[edit]]
+                    devices[at] = names[self._old_place[edit]]
             return count_parts(devices, units.before)
 
         undone: list[Edit] = []

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
 from functools import partial
 
 import numpy as np
@@ -87,6 +88,8 @@ def fold_stranded(
 
 
 class _Sizes:
+    """The bytes that a constant node makes, and the bytes of weights that folding it would free."""
+
     def __init__(self, typed: TypedGraph) -> None:
         self._graph, self._types = typed.graph, typed.types
         self._shares: dict[str, float] = {}  # the bytes of weights behind a tensor, for each of its readers
@@ -131,10 +134,8 @@ def _computed(
     if len(nodes) == 1 or sum(map(least_bytes, outputs.values())) <= _BATCH_BYTES:
         model = Slicer(graph, typed.types).slice(graph.model.name, graph.ancestors(outputs), [], outputs)
         protos.forget_shapes(model.proto.graph.output)
-        try:
+        with suppress(LoadError, RunError):
             values = Runner(Graph(model), create_backend(typed.choice)).run({})
-        except (LoadError, RunError):
-            values = None
     if values is None:
         for half in (nodes[: len(nodes) // 2], nodes[len(nodes) // 2 :]) if len(nodes) > 1 else ():
             yield from _computed(typed, half, allowance, scratch)

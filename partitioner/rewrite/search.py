@@ -52,7 +52,8 @@ class Attempt:
             return self
         return replace(self, typed=step.after, steps=(*self.steps, step), known=known)
 
-    def without(self, dropped: Collection[Rewrite]) -> Attempt:
+    def noting(self, dropped: Collection[Rewrite]) -> Attempt:
+        """Record rules that were not used."""
         return replace(self, dropped=(*self.dropped, *dropped), known=self.assessment)
 
 
@@ -84,7 +85,7 @@ class Search:
             if not culprits:
                 break
             banned |= culprits
-        return attempt.without([_dropped(rule, why) for rule, why in banned.items()])
+        return attempt.noting([_dropped(rule, why) for rule, why in banned.items()])
 
     def fitted(self, banned: Collection[str] = ()) -> Attempt:
         """Fit the graph to the devices, without running it."""
@@ -127,7 +128,7 @@ class Search:
         for edit, why in refusals:
             record = records.setdefault((edit.rule, str(why)), _dropped(edit.rule, why))
             record.replaced.extend(map(graph.label, edit.replaced(graph)))
-        return after.without(records.values())
+        return after.noting(records.values())
 
     def _sharded(self, before: Attempt) -> Attempt:
         """Shard for a device's cap only if it takes the shards. Otherwise shard for the device that does."""

@@ -21,7 +21,8 @@ class PluggedBackend:
         module, _, name = choice.name.partition(":")
         options = dict(choice.options) | ({"provider": choice.provider} if choice.provider else {})
         # A console script, unlike `python -m`, does not search the current folder.
-        sys.path.append(os.getcwd())
+        folder = os.getcwd()
+        sys.path.append(folder)
         try:
             self._load = getattr(import_module(module), name)(**options).load
         except Exception as error:
@@ -30,7 +31,7 @@ class PluggedBackend:
                 "Name an importable module and a class in it, whose load(path) returns a session.",
             ) from error
         finally:
-            del sys.path[-1 - sys.path[::-1].index(os.getcwd())]
+            del sys.path[-1 - sys.path[::-1].index(folder)]  # the last, as it may have been there already
 
     def load(self, model: Model) -> PluggedSession:
         return PluggedSession(self._load, model)

@@ -50,7 +50,7 @@ class Worker:
 
 @contextlib.contextmanager
 def answering() -> Iterator[BinaryIO]:
-    """In the child, give the stream for its answers. Libraries print freely, so that goes to the log."""
+    """In the child, give the stream for its answers. What libraries print goes to the log instead."""
     end_with_parent()
     with os.fdopen(os.dup(1), "wb") as answers:
         os.dup2(2, 1)

@@ -56,6 +56,7 @@ class Damage:
         self._known: dict[tuple[str, tuple[int, ...]], float] = {}
 
     def burden(self, device: str, nodes: Iterable[int]) -> float:
+        """Return the outputs' worst burden when these nodes run on the device, and all others on the CPU."""
         key = device, tuple(self._excerpts[device].prepared(nodes))
         if key not in self._known:
             self.trials += 1

@@ -24,12 +24,15 @@ from partitioner.runtime.runner import Runner
 from partitioner.shapes.typed import TypedGraph
 
 _REMEMBERED_BYTES = 1 << 28
-_WORTH_SHAKING, _SHAKEN_SAMPLES, _SHAKES = 0.1, 2, 4  # the first is a burden: within 10 dB of the limit
+_WORTH_SHAKING = 0.1  # a burden: within 10 dB of the limit
+_SHAKEN_SAMPLES, _SHAKES = 2, 4
 _MOST_HEADROOM = 4  # 6 dB
 _SHAKE = 5e-7  # a few of float32's last places
 
 
 class _Manner(NamedTuple):
+    """How a chain is run."""
+
     is_optimised: bool
     is_isolated: bool  # each part gets the source's values, instead of the earlier parts'
     with_boundaries: bool
@@ -150,12 +153,13 @@ class Examiner:
             digest.update(str(value.shape).encode() + value.tobytes())
         key = digest.digest()
         self._results[key] = result = self._results.pop(key, None) or chain.run(runner, number)
-        while (
-            sum(getattr(v, "nbytes", 0) for held in self._results.values() for v in held.values())
-            > _REMEMBERED_BYTES
-        ):
-            del self._results[next(iter(self._results))]
+        while sum(map(_bytes_in, self._results.values())) > _REMEMBERED_BYTES:
+            del self._results[next(iter(self._results))]  # the one that was used longest ago
         return result
+
+
+def _bytes_in(values: Values) -> int:
+    return sum(getattr(value, "nbytes", 0) for value in values.values())
 
 
 def _shaken(value: Value, seed: int) -> Value:

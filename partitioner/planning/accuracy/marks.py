@@ -1,4 +1,8 @@
-"""How far a chain's tensors are from their limits."""
+"""How far a chain's tensors are from their limits.
+
+A Mark is for one tensor, a Sheet for one sample, and a Grade for several samples. Each has a *burden*: the
+error as a multiple of what the limit allows. At 37 dB, under a limit of 40 dB, it is 2.
+"""
 
 from __future__ import annotations
 

@@ -37,7 +37,7 @@ class Moves:
 
     @property
     def share(self) -> float:
-        """Of the compute, that has been moved."""
+        """The share of the compute that has been moved."""
         return self.prices.share(index for step in self.made for index in step)
 
     def look_at(self, plan: Plan) -> None:
@@ -62,6 +62,7 @@ class Moves:
         )
 
     def worth(self, plan: Plan) -> float:
+        """Return its share of the compute on accelerators, less a little for each part."""
         fallback = self._support.profile.fallback.name
         nodes = {index for part in plan.placements if part.device != fallback for index in part.nodes}
         return self.prices.share(nodes) - PART * len(plan.placements)
@@ -114,7 +115,12 @@ class Moves:
     @contextlib.contextmanager
     def without(self, steps: Collection[Step]) -> Iterator[Callable[[], None]]:
         """Undo these moves, and those of the leftovers: for good only if the function given is called."""
-        before, refusals, confirmations = dict(self.made), self._refusals(), list[None]()
+        before, refusals, is_confirmed = dict(self.made), self._refusals(), False
+
+        def confirm() -> None:
+            nonlocal is_confirmed
+            is_confirmed = True
+
         self._undo(
             {*steps, *(step for step, move in before.items() if move.reason.kind is Rejection.LEFT_OVER)}
         )
@@ -122,8 +128,8 @@ class Moves:
             for index in refused.keys() - self._refused_anyway[device].keys():
                 if refused[index].kind is Rejection.NOT_TAKEN:
                     del self._support.refused[device][index]
-        yield lambda: confirmations.append(None)
-        if not confirmations:
+        yield confirm
+        if not is_confirmed:
             self.made = before
             self._support.refused.update(refusals)
 

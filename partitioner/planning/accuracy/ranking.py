@@ -16,12 +16,14 @@ from partitioner.planning.compilers.patterns import Pattern
 Step = tuple[int, ...]  # nodes that move as one
 Price = Callable[[Step], float]  # infinite for a step that cannot move
 
-_WAYS = 4
+_WAYS = 4  # the pieces that a stretch is divided into
 _MOST_TRIALS = 500  # after that, stretches are moved whole
-_LOST_IN_DIVIDING = 10
+_LOST_IN_DIVIDING = 10  # if the pieces do this many times less harm than the whole, it takes several at once
 
 
 class Stretch(NamedTuple):
+    """Neighbouring steps, and the burden when they alone are on the device."""
+
     device: str
     steps: tuple[Step, ...]
     burden: float
@@ -29,6 +31,8 @@ class Stretch(NamedTuple):
 
 
 class Concert(NamedTuple):
+    """Nodes that are accurate on a device one by one, but not together."""
+
     device: str
     pattern: Pattern
 

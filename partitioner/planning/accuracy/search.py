@@ -24,7 +24,7 @@ from partitioner.shapes.typed import TypedGraph
 
 _FIRST_SAMPLES = 2
 _MARGIN = 0.9  # of the allowed error. It shrinks, ever faster, with each round that falls short.
-_UNEXPLAINED = 4
+_UNEXPLAINED = 4  # a ranking is made anew for an error this many times what it accounts for
 _MOST_SUSPECTS = 200
 _TAKE_BACKS = 3
 
@@ -46,6 +46,7 @@ class Search:
     ) -> None:
         self._typed, self._support, self._draft, self._examiner = typed, support, draft, examiner
         self._review, self._moves = Review(typed, support, will_run=True), Moves(typed, support)
+        # The samples that the search works on. The others only check its result.
         self._used = list(range(max(1, min(_FIRST_SAMPLES, len(examiner.samples) // 2))))
         self._is_optimised = False  # the way of loading parts that missed the limit last
         self._damages: dict[tuple[int, bool], Damage] = {}
@@ -55,7 +56,7 @@ class Search:
 
     def run(self) -> Found:
         plan = self._plan()
-        before = grade = self._grade(plan)
+        grade = self._grade(plan)
         failures: list[Grade] = []
         joined: dict[int, float] = {}
         while True:
@@ -65,12 +66,12 @@ class Search:
                 if not grade.failing:
                     plan, grade = self._take_back(plan, grade)
                     unused = len(grade.sheets) - len(self._used)
+                    before = failures[0] if failures else grade
                     return Found(plan, before, grade, unused, self._moves, joined)
                 if grade.failing[0] not in self._used:
                     joined[grade.failing[0]] = self._moves.share
                 self._used = sorted({*self._used, grade.failing[0]})
                 self._is_optimised = grade.is_optimised
-            before = before if failures else grade
             failures.append(grade)
             if not self._move(plan, grade):
                 raise self._refusal(min(failures, key=lambda each: (-len(each.sheets), each.burden)))
@@ -160,7 +161,7 @@ class Search:
         return plan, grade
 
     def _better_than(self, plan: Plan) -> tuple[Plan, Grade] | None:
-        """The slow steps come last."""
+        """Return the plan for the present moves, if it is better and meets the limit."""
         worth = self._moves.worth
         self._moves.absorb_leftovers(self._draft)
         if worth(self._draft()) <= worth(plan):

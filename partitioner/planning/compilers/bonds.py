@@ -10,7 +10,8 @@ from partitioner.planning.compilers.questioning import Questioner
 from partitioner.planning.devices.support import Support
 from partitioner.planning.plan import counts_as_work, is_copyable
 
-_REACH, _MOST_NODES = 4, 24
+_REACH = 4  # how many working nodes away a group's members are looked for
+_MOST_NODES = 24
 
 
 def mend_tear(device: Questioner, index: int, part: Collection[int]) -> bool:

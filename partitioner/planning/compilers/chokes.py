@@ -17,7 +17,7 @@ from partitioner.planning.plan import is_copyable
 from partitioner.planning.prices import Prices
 from partitioner.runtime.compiler import Answer, Compiler
 
-_MOST_KINDS = 64
+_MOST_KINDS = 64  # of choke; beyond that, the fault is not the model's
 _WAYS_AROUND_A_HANG = 8
 _MOST_OPS_NAMED = 8
 
@@ -68,6 +68,7 @@ class Chokes:
         return self._device.ask(nodes).trouble is not None
 
     def _smallest(self, nodes: Sequence[int], answer: Answer) -> tuple[list[int], Answer]:
+        """Narrow the nodes down to a few that still choke the compiler, and give its answer on those."""
         graph, prepared, support = self._graph, self._device.excerpts.prepared, self._device.support
         followers = {member for members in support.groups.values() for member in members[1:]}
         steps = [index for index in nodes if not is_copyable(graph, index) and index not in followers]
@@ -96,10 +97,9 @@ class Chokes:
                 device.refuse(self._cheapest(group), choke.reason)
 
     def _cheapest(self, group: list[int]) -> int:
-        """Without any one of its nodes, a smallest group compiles."""
-        if (
-            len(group) > MOST_THINNED
-        ):  # it is probably too large for the compiler, so keep most of it together
+        """Choose the node to refuse. Any will do, as a smallest group compiles without it."""
+        if len(group) > MOST_THINNED:
+            # It is probably too large for the compiler, so keep most of it together.
             group = group[-len(group) // 4 :]
 
         def price(index: int) -> tuple[bool, bool, float]:

@@ -41,10 +41,8 @@ class OpNames:
     def name(self, text: str, table: Table) -> str:
         name = self.find(text)
         if name is None:
-            raise table.error(
-                f"unknown op {text!r}",
-                f"{did_you_mean(text, self._names.values())}Write a custom op with its domain: my.domain::MyOp",
-            )
+            remedy = "Write a custom op with its domain: my.domain::MyOp"
+            raise table.error(f"unknown op {text!r}", did_you_mean(text, self._names.values()) + remedy)
         return name
 
     def type_of(self, text: str, table: Table) -> str:

@@ -24,7 +24,7 @@ def find_groups(graph: Graph) -> dict[int, list[int]]:
         op_type = graph.nodes[index].op_type
         if op_type in (QUANTIZE, DEQUANTIZE) or index in graph.constant:
             continue
-        if not any(graph.nodes[before].op_type == DEQUANTIZE for before in graph.predecessors(index)):
+        if not _dequantizers(graph, index):
             continue
         members, after = [index], readers(index)
         if len(after) == 1 and follows(graph, after[0], _FUSED_ACTIVATIONS):
@@ -32,6 +32,30 @@ def find_groups(graph: Graph) -> dict[int, list[int]]:
         if quantizers := [reader for reader in after if follows(graph, reader, (QUANTIZE,))]:
             groups[index] = members + quantizers
     return groups
+
+
+def absorbed_nodes(graph: Graph, groups: Mapping[int, list[int]]) -> set[int]:
+    """Return the DequantizeLinear nodes that feed groups, which a device runs as part of those."""
+    found = {index for leader in groups for index in _dequantizers(graph, leader)}
+    # Some exporters keep a float weight and quantise it in the graph.
+    before = [index for dequantizer in found for index in graph.predecessors(dequantizer)]
+    return found.union(i for i in before if i in graph.constant and graph.nodes[i].op_type == QUANTIZE)
+
+
+def stand_ins(graph: Graph, groups: Mapping[int, list[int]]) -> dict[str, str]:
+    """Map each float tensor in a group to the quantised one at the group's edge, which the device sees."""
+    found: dict[str, str] = {}
+    for leader, group in groups.items():
+        for index in _dequantizers(graph, leader):
+            found[graph.writes[index][0]] = graph.reads[index][0]
+        for index in reversed(group[1:]):
+            made = graph.writes[index][0]
+            found[graph.reads[index][0]] = found.get(made, made)
+    return found
+
+
+def _dequantizers(graph: Graph, reader: int) -> list[int]:
+    return [index for index in graph.predecessors(reader) if graph.nodes[index].op_type == DEQUANTIZE]
 
 
 def quantised_form(graph: Graph, groups: Mapping[int, list[int]], name: str) -> list[str]:

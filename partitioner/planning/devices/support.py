@@ -14,7 +14,7 @@ from partitioner.model import protos
 from partitioner.model.graph import Graph
 from partitioner.model.tensors import TensorSpec, dtype_name
 from partitioner.planning.devices.profile import ANY_DOMAIN, CPU, Device, OpKey, Profile
-from partitioner.planning.devices.quantised import DEQUANTIZE, QUANTIZE, find_groups
+from partitioner.planning.devices.quantised import QUANTIZE, absorbed_nodes, find_groups, stand_ins
 from partitioner.planning.devices.rejections import Rejection
 from partitioner.shapes.inference import Inferred, Inner
 from partitioner.shapes.libraries import schema_of
@@ -35,20 +35,8 @@ class Support:
         """Nodes that a compiler takes only together."""
         self._unlimited = {device.name for device in profile.devices if device == CPU}
         self.grouped = {member for group in self.groups.values() for member in group}
-        # A group is judged by the quantised tensors at its edges, not by the floats inside.
-        self._absorbed: set[int] = set()
-        self._stand_in: dict[str, str] = {}
-        for leader, group in self.groups.items():
-            for index in graph.predecessors(leader):
-                if graph.nodes[index].op_type == DEQUANTIZE:
-                    self._absorbed.add(index)
-                    self._stand_in[graph.writes[index][0]] = graph.reads[index][0]
-            for index in reversed(group[1:]):
-                made = graph.writes[index][0]
-                self._stand_in[graph.reads[index][0]] = self._stand_in.get(made, made)
-        # Some exporters keep a float weight and quantise it in the graph.
-        before = [index for absorbed in self._absorbed for index in graph.predecessors(absorbed)]
-        self._absorbed.update(i for i in before if i in graph.constant and graph.nodes[i].op_type == QUANTIZE)
+        self._absorbed = absorbed_nodes(graph, self.groups)
+        self._stand_in = stand_ins(graph, self.groups)
 
     def rejection(self, device: str, index: int, *, in_group: bool = True) -> Reason | None:
         """Return why the device cannot run the node, or None if it can.
@@ -97,8 +85,7 @@ class Support:
         return pinned
 
     def _objections(self, device: Device, index: int) -> Iterator[Reason]:
-        outer = self.graph.nodes[index]
-        graph = self.graph
+        graph, outer = self.graph, self.graph.nodes[index]
         if outer.op_type == "Constant":
             if device.denies_constants and protos.constant_tensor(outer) is None:
                 yield Rejection.DENIED(op="Constant")  # any other becomes an initializer
@@ -117,7 +104,7 @@ class Support:
         is_listed = device.ops is not None and _is_among(outer, device.ops, device.domains)
         if is_listed and protos.function_key(outer) in graph.functions:
             return  # a device that lists a function by name runs it whole
-        for inner in self.types.inside.get(next(iter(graph.writes[index]), ""), ()):
+        for inner in self.types.inside.get(protos.first_output(outer), ()):
             for reason in self._inner_objections(device, inner):
                 yield Rejection.IN_BODY(op=outer.op_type, reason=reason)
 

@@ -26,13 +26,12 @@ _BATCH_BYTES = 1 << 28
 def optimise_whole(
     typed: TypedGraph, keep: Sequence[str], optimizer: Optimizer, samples: list[Values]
 ) -> tuple[TypedGraph, Optimization | None]:
-    """Return the graph to split. Tensors in `keep` survive, as they are outputs for the while."""
+    """Return the graph to split. Tensors in `keep` survive, as they are made outputs for now."""
     graph = typed.graph
     outputs = {name: typed.output_type(name) for name in (*graph.outputs, *keep)}
-    name, nodes = graph.model.name, graph.ancestors(outputs)
-    whole = Part(
-        name, FALLBACK_DEVICE, Slicer(graph, typed.types).slice(name, nodes, list(graph.inputs), outputs)
-    )
+    file, nodes = graph.model.name, graph.ancestors(outputs)
+    model = Slicer(graph, typed.types).slice(file, nodes, list(graph.inputs), outputs)
+    whole = Part(file, FALLBACK_DEVICE, model)
     (result,) = optimise_parts([whole], optimizer, typed.choice, samples, Request())
     if result.optimization is None or not result.optimization.applied:
         return typed, result.optimization

@@ -63,7 +63,7 @@ def _product_and_bias(draft: Draft, node: Node) -> tuple[Node, Value | None]:
 
 
 def matmul_as_gemm(draft: Draft, node: Node, *, transposes: bool) -> Replacements:
-    """Gemm takes matrices only, so the leading axes become one for the while."""
+    """Gemm takes matrices only, so the leading axes are merged before it and restored after it."""
     matmul, bias = _product_and_bias(draft, node)
     a, b = matmul.inputs
     shape, dtype = draft.shape(a), draft.spec(a).dtype
