@@ -7,9 +7,8 @@ from hypothesis import given, reject, settings
 from hypothesis import strategies as st
 
 from partitioner import SeamError, partition
-from tests.partitioner.planning.test_devices import quantised_residual
 from tests.support.judge import assert_chain_equals_source, float_feeds, views
-from tests.support.models import build, save
+from tests.support.models import build, quantised_residual, save
 from tests.support.random_graphs import graphs
 
 CHAIN = "a = Sin(x)  b = Sin(a)  c = Sin(b)  d = Neg(c)  e = Neg(d)  y = Sin(e)"
