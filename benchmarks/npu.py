@@ -17,8 +17,8 @@ import onnx
 
 from benchmarks import realistic
 from partitioner import SeamError, partition
-from tests.support.hexagon import QNN, run_on_devices, sqnr
-from tests.support.judge import run_plain
+from tests.support.hexagon import QNN, run_on_devices
+from tests.support.judge import run_plain, sqnr
 from tests.support.real_models import real_model
 
 PRODUCTS = ("Conv", "ConvTranspose", "MatMul", "Gemm")

@@ -5,41 +5,24 @@ import shutil
 from dataclasses import asdict
 from pathlib import Path
 
-import jsonschema
 import pytest
 
 from partitioner import SeamError, partition
 from partitioner.parts.manifest import read_manifest
 from tests.support.judge import float_feeds, run_plain
 from tests.support.models import change_weight
+from tests.support.schemas import validate
 from verifier import Chain, verify
 from verifier.suites import baseline
 from verifier.suites.reading import read_suite
 from verifier.suites.running import run_case
 
-SCHEMAS = Path(__file__).parents[2] / "docs" / "schemas"
 BASELINE = Path("old.baselines/stored.json")
 
 
 @pytest.fixture(autouse=True)
 def stored_files():
     shutil.copytree(Path(__file__).parent / "fixtures" / "format1", ".", dirs_exist_ok=True)
-
-
-def closed(schema):
-    """The published schemas allow later keys; today's output must have none that they leave out."""
-    if isinstance(schema, list):
-        return list(map(closed, schema))
-    if not isinstance(schema, dict):
-        return schema
-    strict = {key: closed(value) for key, value in schema.items()}
-    return strict | {"additionalProperties": False} if "required" in schema else strict
-
-
-def validate(path, kind):
-    jsonschema.validate(
-        json.loads(Path(path).read_text()), closed(json.loads((SCHEMAS / f"{kind}.schema.json").read_text()))
-    )
 
 
 def test_a_format_1_parts_folder_opens_whole_verifies_and_runs():

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tests.support.judge import part_files, run_plain
+from tests.support.judge import run_chain, run_plain
 from tests.support.models import noise
 
 PROFILE = Path(__file__).parents[2] / "configs" / "devices" / "static_npu.toml"
@@ -33,10 +33,7 @@ def sample_for(name):
 
 def largest_error(source, folder, feeds):
     """Run the chain in plain onnxruntime. Each output's error is a share of its largest value."""
-    values = dict(feeds)
-    for file in part_files(folder):
-        values |= run_plain(file, values)
-    expected = run_plain(source, feeds)
+    values, expected = run_chain(feeds, folder), run_plain(source, feeds)
     return max(float(np.abs(values[name] - ref).max() / np.abs(ref).max()) for name, ref in expected.items())
 
 

@@ -11,7 +11,7 @@ from onnx import numpy_helper
 
 from partitioner import partition
 from tests.real.samples import SAMPLES, repeatable
-from tests.support.judge import part_files, run_plain
+from tests.support.judge import part_files, run_files
 from tests.support.models import save
 from verifier import verify
 
@@ -107,17 +107,10 @@ def cross_wire(graph, rng):
 FAULTS = [times(1.1), times(0), swap_operands, change_attribute, drop_node, cross_wire]
 
 
-def plain_chain(files, feeds):
-    values = dict(feeds)
-    for file in files:
-        values |= run_plain(file, values)
-    return values
-
-
 def moves_a_boundary(files, feeds, clean, probabilities=PROBABILITIES):
     """Past the default tolerance at its widest: atol scaled by the tensor's largest value, or its range."""
     try:
-        values = plain_chain(files, feeds)
+        values = run_files(files, feeds)
     except Exception:
         return True
     return any(
@@ -137,7 +130,7 @@ def test_planted_faults_are_all_seen_and_blamed_on_the_right_part_and_node():
         partition(source, name, parts=6, balance="compute")
         files = part_files(name)
         assert verify(source, name, inputs=[feeds]).verdict == "exact"
-        clean = plain_chain(files, feeds)
+        clean = run_files(files, feeds)
         for plant in FAULTS * rounds:
             while True:
                 file = rng.choice(files)

@@ -1,13 +1,10 @@
 """Run parts on Qualcomm's simulator with plain onnxruntime, and with fallback to the CPU forbidden."""
 
-import json
 from functools import cache
-from pathlib import Path
 
-import numpy as np
 import onnxruntime as ort
 
-from tests.support.judge import session
+from tests.support.judge import run_chain_with
 
 QNN = "npu=QNN:soc_model=43"
 
@@ -36,20 +33,4 @@ def npu_session(path, entries=None):
 
 
 def run_on_devices(folder, samples):
-    """Return each sample's values after the last part."""
-    results = [dict(sample) for sample in samples]
-    for part in json.loads(Path(folder, "manifest.json").read_text())["parts"]:
-        loaded = (session if part["device"] == "cpu" else npu_session)(str(Path(folder, part["file"])))
-        for values in results:
-            made = loaded.run(None, {item.name: values[item.name] for item in loaded.get_inputs()})
-            values.update(zip((item.name for item in loaded.get_outputs()), made, strict=True))
-    return results
-
-
-def sqnr(got, expected):
-    if got.shape != expected.shape:
-        return -np.inf
-    signal, noise = (
-        np.sum(np.square(each, dtype=float)) for each in (expected, got.astype(float) - expected)
-    )
-    return 10 * np.log10(signal / noise) if noise else np.inf
+    return run_chain_with(npu_session, samples, folder)

@@ -25,23 +25,65 @@ def session(model):
     )
 
 
+def run_session(loaded, values):
+    """Run it on those of `values` that it takes, and return its outputs by name."""
+    declared = [item.name for item in (*loaded.get_inputs(), *loaded.get_overridable_initializers())]
+    results = loaded.run(None, {name: values[name] for name in declared if name in values})
+    return dict(zip((item.name for item in loaded.get_outputs()), results, strict=True))
+
+
 def run_plain(model, values):
-    runner = session(model)
-    declared = [item.name for item in (*runner.get_inputs(), *runner.get_overridable_initializers())]
-    results = runner.run(None, {name: values[name] for name in declared if name in values})
-    return dict(zip((item.name for item in runner.get_outputs()), results, strict=True))
+    return run_session(session(model), values)
+
+
+def devices_by_file(folder):
+    parts = json.loads(Path(folder, "manifest.json").read_text())["parts"]
+    return {Path(folder, part["file"]): part["device"] for part in parts}
 
 
 def part_files(folder):
-    return [
-        Path(folder, part["file"]) for part in json.loads(Path(folder, "manifest.json").read_text())["parts"]
-    ]
+    return list(devices_by_file(folder))
+
+
+def run_files(files, feeds):
+    """Run them in turn, and return every value."""
+    values = dict(feeds)
+    for file in files:
+        values |= run_plain(file, values)
+    return values
+
+
+def run_chain(feeds, folder="parts"):
+    return run_files(part_files(folder), feeds)
+
+
+def run_chain_with(load, samples, folder="parts"):
+    """Return each sample's values. `load` makes the sessions for every device but the CPU."""
+    results = [dict(sample) for sample in samples]
+    for file, device in devices_by_file(folder).items():
+        loaded = (session if device == "cpu" else load)(str(file))
+        for values in results:
+            values |= run_session(loaded, values)
+    return results
+
+
+def sqnr(got, expected):
+    if got.shape != expected.shape:
+        return -np.inf
+    signal, noise = (
+        np.sum(np.square(each, dtype=float)) for each in (expected, got.astype(float) - expected)
+    )
+    return 10 * np.log10(signal / noise) if noise else np.inf
+
+
+def least_sqnr_with(load, samples):
+    """Compare the `y` of ./parts with that of model.onnx."""
+    pairs = zip(run_chain_with(load, samples), samples, strict=True)
+    return min(sqnr(got["y"], run_plain("model.onnx", sample)["y"]) for got, sample in pairs)
 
 
 def assert_chain_equals_source(source, folder, feeds):
-    values = dict(feeds)
-    for file in part_files(folder):
-        values |= run_plain(file, values)
+    values = run_chain(feeds, folder)
     for name, expected in run_plain(source, feeds).items():
         np.testing.assert_equal(values[name], expected, err_msg=name)
 

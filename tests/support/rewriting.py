@@ -13,7 +13,7 @@ from partitioner.model.storage.scratch import Scratch
 from partitioner.options.shared import SizeOptions
 from partitioner.runtime.backend import BackendChoice, temporary_copy
 from partitioner.shapes.typed import TypedGraph
-from tests.support.judge import float_feeds, part_files, run_plain, views
+from tests.support.judge import float_feeds, run_chain, run_plain, views
 from tests.support.models import save
 from verifier import verify
 
@@ -85,13 +85,6 @@ def rewrite(model, ops=None, *, profile=None, feeds=None, tolerance=2e-5, **opti
     for name, expected in run_plain(model, feeds).items():
         np.testing.assert_allclose(values[name], expected, tolerance, tolerance, err_msg=name, strict=True)
     return manifest
-
-
-def run_chain(feeds):
-    values = dict(feeds)
-    for file in part_files("parts"):
-        values |= run_plain(file, values)
-    return values
 
 
 def plan_of(manifest):

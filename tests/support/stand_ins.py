@@ -1,16 +1,14 @@
 """Backends that misbehave as accelerators do, but quickly and always alike."""
 
-import json
 import os
 import signal
 import time
-from pathlib import Path
 
 import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from tests.support.judge import run_plain, session
+from tests.support.judge import devices_by_file, session
 
 PICKY, HALF, SLOPPY, FUSING = (f"npu={__name__}:{name}" for name in ("Picky", "Half", "Sloppy", "Fusing"))
 
@@ -91,22 +89,7 @@ class Fusing:
         return Sloppy(**dict.fromkeys(made, 0.1)).load(path)
 
 
-def run_with(backend, feeds, folder="parts"):
-    """Run a chain with `backend` for every device but the CPU."""
-    values = dict(feeds)
-    for part in json.loads(Path(folder, "manifest.json").read_text())["parts"]:
-        path = str(Path(folder, part["file"]))
-        if part["device"] == "cpu":
-            values |= run_plain(path, values)
-        else:
-            loaded = backend.load(path)
-            made = loaded.run(None, {item.name: values[item.name] for item in loaded.get_inputs()})
-            values.update(zip((item.name for item in loaded.get_outputs()), made, strict=True))
-    return values
-
-
 def made_on(device, folder="parts"):
     """Return the tensors that the device's parts make."""
-    parts = json.loads(Path(folder, "manifest.json").read_text())["parts"]
-    graphs = (onnx.load(Path(folder, part["file"])).graph for part in parts if part["device"] == device)
+    graphs = (onnx.load(file).graph for file, own in devices_by_file(folder).items() if own == device)
     return {name for graph in graphs for node in graph.node for name in node.output}

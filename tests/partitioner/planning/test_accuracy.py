@@ -13,10 +13,9 @@ from hypothesis import strategies as st
 
 from partitioner import partition
 from partitioner.planning.accuracy.knapsack import cheapest_cover
-from tests.support.hexagon import sqnr
-from tests.support.judge import run_plain
+from tests.support.judge import least_sqnr_with
 from tests.support.models import build, noise, normal, save
-from tests.support.stand_ins import FUSING, HALF, SLOPPY, Fusing, Half, Sloppy, made_on, run_with
+from tests.support.stand_ins import FUSING, HALF, SLOPPY, Fusing, Half, Sloppy, made_on
 
 WIDE = "(float[8,32] x) => (float[8,32] y)"
 SAMPLES = [{"x": normal(8, 32, seed=seed)} for seed in range(4)]
@@ -40,7 +39,7 @@ def sloppy(**errors):
 
 
 def least_sqnr(backend, samples=SAMPLES):
-    return min(sqnr(run_with(backend, each)["y"], run_plain("model.onnx", each)["y"]) for each in samples)
+    return least_sqnr_with(backend.load, samples)
 
 
 def follow_advice(run, out):

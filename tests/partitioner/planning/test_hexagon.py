@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from partitioner import partition
-from tests.support.hexagon import QNN, npu_session, run_on_devices, sqnr
-from tests.support.judge import run_plain
+from tests.support.hexagon import QNN, npu_session
+from tests.support.judge import least_sqnr_with
 from tests.support.models import DYNAMIC, build, noise, normal, save
 from tests.support.stand_ins import made_on
 
@@ -24,8 +24,7 @@ def between_products(body, io=WIDE, **weights):
 
 
 def least_sqnr(samples=SAMPLES):
-    pairs = zip(run_on_devices("parts", samples), samples, strict=True)
-    return min(sqnr(got["y"], run_plain("model.onnx", sample)["y"]) for got, sample in pairs)
+    return least_sqnr_with(npu_session, samples)
 
 
 def test_what_the_provider_does_not_take_falls_back_and_the_advice_verifies_it(run):

@@ -3,9 +3,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.support.judge import views
+from tests.support.judge import run_chain, views
 from tests.support.models import DYNAMIC, build, noise
-from tests.support.rewriting import plan_of, rewrite, rules_of, run_chain
+from tests.support.rewriting import plan_of, rewrite, rules_of
 
 SIZES = "s = Shape(x)  n = Gather(s, first)  t = Concat<axis=0>(n, rest)  r = Reshape(x, t)  y = Relu(r)"
 HALVED = "(float[batch,4] x) => (float[batch,2,2] y)"

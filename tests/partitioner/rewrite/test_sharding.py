@@ -5,9 +5,9 @@ import pytest
 from onnx import TensorProto, helper
 
 from partitioner import merge, partition
-from tests.support.judge import views
+from tests.support.judge import run_chain, views
 from tests.support.models import build, noise, save
-from tests.support.rewriting import plan_of, rewrite, rules_of, run_chain
+from tests.support.rewriting import plan_of, rewrite, rules_of
 from verifier import verify
 
 CAP = 12_000

@@ -10,10 +10,10 @@ import pytest
 from onnx import helper
 
 from partitioner import SeamError, partition
-from tests.project.test_formats import validate
 from tests.support.decoders import PROMPT, VOCABULARY, accumulator, fused_decoder, plain_decoder
 from tests.support.judge import run_plain
 from tests.support.models import build, folder_of, normal, save
+from tests.support.schemas import validate
 from verifier import verify
 from verifier.report.summary import summary
 from verifier.running.loop import course
