@@ -12,6 +12,7 @@ from partitioner.common.errors import LoadError, RunError
 from partitioner.layers.pairing import Layer
 from partitioner.model.graph import Graph
 
+FAR_OFF_DB = 40  # a layer with a lower SQNR of its own has done more than round
 _CLEARED_BY_DB = 12
 
 
@@ -23,6 +24,10 @@ class Acquittals:
         self.misnamed: set[str] = set()  # the tensors from the first of such layers to just before the last
         self._source, self._accumulated = source, accumulated
         self._own: dict[str, float] = {}  # of the layers in doubt
+
+    def hear_if_far_off(self, layer: Layer) -> None:
+        if layer.own.db < FAR_OFF_DB and layer.failure is None:
+            self.hear(layer)
 
     def hear(self, layer: Layer) -> None:
         """Take the next layer that differs on the source's values."""

@@ -10,12 +10,11 @@ import numpy as np
 from partitioner.metrics.precision import dtype_of
 from partitioner.model.graph import Graph
 from partitioner.model.protos import attribute
-from partitioner.model.quantisation import Quantisation, quantised_by
+from partitioner.model.quantisation import CONVERTERS, Quantisation, quantised_by
 from partitioner.model.tensors import Array, Value, dtype_name
 
 Order = tuple[int, ...]  # as Transpose's `perm`, from the source's axes to the stored ones
 
-_PER_VALUE = ("Identity", "Cast", "QuantizeLinear", "DequantizeLinear")
 _NEVER_QUANTISED = frozenset(
     "unknown float16 bfloat16 float32 float64 complex64 complex128 int64 uint64 bool string".split()
 )
@@ -65,7 +64,7 @@ def moves_channels(order: Order) -> bool:
 
 def order_on_leaving(graph: Graph, name: str) -> Order | None:
     """Return the Transpose that a tensor has just been through."""
-    node = graph.maker(graph.origin(name, _PER_VALUE))
+    node = graph.maker(graph.origin(name, CONVERTERS))
     perm = attribute(node, "perm") if node is not None and node.op_type == "Transpose" else None
     return None if perm is None else tuple(perm)
 
@@ -77,7 +76,7 @@ def order_on_entering(graph: Graph, name: str) -> Order | None:
     for current in pending:
         for node in (graph.nodes[index] for index in graph.readers.get(current, ())):
             perm = attribute(node, "perm") if node.op_type == "Transpose" else None
-            if node.op_type in _PER_VALUE:
+            if node.op_type in CONVERTERS:
                 pending.append(node.output[0])
             elif node.op_type != "Shape":
                 orders.add(None if perm is None else inverse(tuple(perm)))

@@ -14,6 +14,7 @@ import numpy as np
 
 from partitioner.common.errors import LoadError, RunError, counted, quoted
 from partitioner.common.progress import tracked
+from partitioner.layers.acquittal import FAR_OFF_DB
 from partitioner.layers.effects import with_replaced
 from partitioner.layers.pairing import Layer, Pairing
 from partitioner.metrics.figures import Metrics, Objection
@@ -35,7 +36,6 @@ from verifier.running.samples import Sample
 _MOST_WEIGHED = 64
 _MOST_HELD_BYTES = 1 << 28
 _MOST_OF_IT_DB = 3  # a layer whose effect is this near the whole error explains half of it
-_DIFFERS_DB = 40
 _NEGLIGIBLE_DB = 60  # beside another layer's error
 _FEW = 3
 
@@ -65,7 +65,7 @@ class Tracer:
 
         Wrong sizes or indices stop a part more often than wrong floats do, and rounding hardly ever does.
         """
-        wrong, rank = None, (True, float(_DIFFERS_DB))
+        wrong, rank = None, (True, float(FAR_OFF_DB))
         for lead in self._leads(parts, will_not_run=True):
             layer = lead.layer
             if layer.own.db == -math.inf:
@@ -115,8 +115,8 @@ class Tracer:
                 is_excused = layer.failure is not None and not (will_not_run or is_plain)
                 if layer.own.noise and not is_excused:
                     self._strays.append(layer.own.db)
-                    if layer.own.db < _DIFFERS_DB and layer.failure is None and not will_not_run:
-                        walk.acquittals.hear(layer)
+                    if not will_not_run:
+                        walk.acquittals.hear_if_far_off(layer)
                     yield _Lead(part, walk.pairing, layer, len(self._strays))
 
     def _worst(self, leads: Iterator[_Lead]) -> list[_Lead]:

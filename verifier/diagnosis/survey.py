@@ -11,8 +11,6 @@ from verifier.diagnosis.walking import LayerWalk, Sides
 from verifier.running.job import Job
 from verifier.running.samples import Sample
 
-_IN_DOUBT_DB = 40
-
 
 class Survey(NamedTuple):
     plans: dict[str, dict[str, str]]  # by part: the source's name for each tensor that ends a layer
@@ -37,8 +35,7 @@ def survey(job: Job, sample: Sample) -> Survey:
         for layer in tracked(walk.layers(part, job.choice(part)), f"Pairing the layers of {part.file}", 0):
             plans[part.file][layer.end.made] = layer.tensor
             last_readers.update(dict.fromkeys(_read_by(layer), layer.tensor))
-            if layer.own.db < _IN_DOUBT_DB and layer.failure is None:
-                walk.acquittals.hear(layer)
+            walk.acquittals.hear_if_far_off(layer)
     if misnamed := walk.acquittals.misnamed:
         plans = {
             file: {own: n for own, n in plan.items() if n not in misnamed} for file, plan in plans.items()

@@ -12,11 +12,11 @@ from partitioner.metrics.chunking import CHUNK_ELEMENTS
 from partitioner.metrics.forms import quantisation_of
 from partitioner.model import protos
 from partitioner.model.graph import Graph
+from partitioner.model.quantisation import CONVERTERS
 from partitioner.model.tensors import Array, array_dtype
 from partitioner.parts.part import Part
 
 _CARRIERS = frozenset("Cast Identity Reshape Flatten Squeeze Unsqueeze Transpose Slice Split Expand".split())
-_STORAGE = ("Identity", "Cast", "DequantizeLinear", "QuantizeLinear")
 _SIGNS = {"Add": 1, "Sub": -1}
 _STANDS_OUT = 4  # times the median row's error
 _LEAST_ERROR = 1e-4
@@ -68,7 +68,7 @@ def lookups(graph: Graph) -> Iterator[Lookup]:
 
 
 def lookup_at(graph: Graph, node: NodeProto, axis: int) -> Lookup:
-    return Lookup(graph, node, graph.origin(node.input[0], _STORAGE), *_traced(graph, node.input[1]), axis)
+    return Lookup(graph, node, graph.origin(node.input[0], CONVERTERS), *_traced(graph, node.input[1]), axis)
 
 
 def position_tables(graph: Graph) -> Iterator[Lookup]:
@@ -76,7 +76,7 @@ def position_tables(graph: Graph) -> Iterator[Lookup]:
     for node in graph.nodes:
         is_cut = protos.is_op(node, "Slice") and not all(map(graph.is_constant, filter(None, node.input[1:])))
         for position in (0,) if is_cut else _CACHES.get(node.op_type, ()):
-            table = graph.origin(node.input[position] if position < len(node.input) else "", _STORAGE)
+            table = graph.origin(node.input[position] if position < len(node.input) else "", CONVERTERS)
             if dims := list(getattr(graph.stored(table), "dims", ())):
                 yield Lookup(graph, node, table, "", 0, dims.index(max(dims)) if is_cut else 0)
 
