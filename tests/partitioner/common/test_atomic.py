@@ -109,7 +109,7 @@ def test_a_kill_leaves_the_old_parts_and_the_next_run_clears_up(old):
 def test_an_interrupt_leaves_the_old_parts_and_nothing_else(old, number):
     # It waits once the parts are written, on the main thread. A check on another would be let finish.
     waiting = (
-        "import partitioner.parts.writing as w\nw._entry = lambda *_: print(flush=True) or time.sleep(60)"
+        "import partitioner.parts.describing as d\nd._entry = lambda *_: print(flush=True) or time.sleep(60)"
     )
     with subprocess.Popen(
         command(waiting), stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True

@@ -52,7 +52,7 @@ def test_each_side_carries_its_own_state_so_a_leak_adds_up():
 
 
 def test_the_headline_counts_aimed_samples_apart_from_those_that_are_looped():
-    body = "state_out = Add(x, state_in)  y = MatMul(state_out, w)"
+    body = "state_out = Add(x, state_in)  y = MatMul(state_out, w1)"
     io = "(float[batch,4] x, float[batch,4] state_in) => (float[batch,4] y, float[batch,4] state_out)"
     changed = build(body.replace("x, state_in", "state_in, x"), io)
     result = verify(build(body, io), changed, steps=5, samples=2)
