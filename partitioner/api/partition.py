@@ -118,7 +118,7 @@ def partition(
             typed, rewrites = rewrite_to_fit(typed, request, given) if rewrite else (typed, Rewrites())
             with advised_of_shards(typed, request, is_rewritten=rewrite):
                 plan = make_plan(typed, request, target=target)
-            rewrites = rewrites if rewrite else rewrite_advice(typed, request, plan, is_dry_run=dry_run)
+            rewrites = rewrites if rewrite else rewrite_advice(typed, request, plan)
             built, warnings = build_parts(typed, wire(typed.graph, plan), request.weights)
             written = write_parts(optimizing.after_split(built, target), folder, typed)
             result = replace(_manifest(typed, plan, written, warnings, hashes), optimization=optimization)

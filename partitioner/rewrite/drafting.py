@@ -12,7 +12,6 @@ import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 from onnx import NodeProto, TensorProto, helper
-from onnxscript.rewriter.pattern import Pattern
 
 from partitioner.model import protos
 from partitioner.model.storage.scratch import Scratch
@@ -94,7 +93,11 @@ class Scene:
             return None
 
 
-_compiled = cache(Pattern)
+@cache
+def _compiled(pattern: Callable[..., Any]) -> Any:
+    from onnxscript.rewriter.pattern import Pattern  # slow to import, and most models have no use for it
+
+    return Pattern(pattern)
 
 
 class Draft:
@@ -109,8 +112,12 @@ class Draft:
 
     # Reading the graph
 
-    def match(self, pattern: Callable[..., Any], node: Node) -> Mapping[str, Any]:
-        """Match one of onnxscript's patterns, which ends at `node`, and return its variables."""
+    def match(self, pattern: Callable[..., Any], node: Node, *, after: str) -> Mapping[str, Any]:
+        """Match one of onnxscript's patterns, which ends at `node`, and return its variables.
+
+        `after` is the op that makes the node's first operand, which rules out most nodes at no cost.
+        """
+        require(is_op(node.inputs[0].producer(), after))
         model = self.scene.model
         found = _compiled(pattern).match(model, model.graph, node, check_nodes_are_removable=False)
         require(found)

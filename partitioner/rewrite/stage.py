@@ -46,18 +46,15 @@ def rewrite_to_fit(
     return attempt.typed, Rewrites([*applied, *attempt.dropped], notes, warnings)
 
 
-def rewrite_advice(typed: TypedGraph, request: Request, plan: Plan, *, is_dry_run: bool) -> Rewrites:
-    """Say what `--rewrite` would gain. Like the advice on ops, it leaves size caps and times aside.
-
-    To find out costs more time and memory than most splits do, so only a dry run does it.
-    """
+def rewrite_advice(typed: TypedGraph, request: Request, plan: Plan) -> Rewrites:
+    """Say what `--rewrite` would gain. Like the advice on ops, it leaves size caps and times aside."""
     if plan.support is None or not plan.fallbacks or len(plan.placements) == 1:
         return Rewrites()
     if plan.support.profile.compilers:  # to find out would take several compiles of the whole model
         return Rewrites()
     if find_spec("onnxscript") is None:
         return Rewrites(notes=["--rewrite, from the 'optimize' extra, may save parts"])
-    if not is_dry_run or len(typed.graph.live) > _MOST_NODES_TO_ADVISE_ON:
+    if len(typed.graph.live) > _MOST_NODES_TO_ADVISE_ON:
         return Rewrites(notes=["--rewrite may save parts; add it and --dry-run to see how many"])
     from partitioner.rewrite.search import Search
 

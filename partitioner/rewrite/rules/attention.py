@@ -39,7 +39,7 @@ def _pattern(op: Any, logits: Any, filler: Any) -> Any:
 
 
 def _guarded(draft: Draft, node: Node) -> _Guarded:
-    found = draft.match(_pattern, node)
+    found = draft.match(_pattern, node, after="IsNaN")
     logits, softmax = found["logits"], found["weights"].producer()
     require(draft.number(found["filler"]) == 0 and draft.spec(logits) == draft.spec(node.outputs[0]))
     require(draft.spec(logits).dtype in (TensorProto.FLOAT, TensorProto.DOUBLE))

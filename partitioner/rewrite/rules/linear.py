@@ -102,7 +102,7 @@ def _normalised_conv(op: Any, x: Any, weight: Any) -> Any:
 
 
 def batch_norm_into_conv(draft: Draft, node: Node) -> Replacements:
-    found = draft.match(_normalised_conv, node)
+    found = draft.match(_normalised_conv, node, after="Conv")
     require(draft.is_private(found["conv"]))
     conv, dtype = found["conv"].producer(), draft.spec(found["x"]).dtype
     weight, (scale, shift) = draft.array(found["weight"]), _scale_and_shift(draft, node)

@@ -130,7 +130,7 @@ def _repeated(op: Any, spread: Any) -> Any:
 
 def repeat_as_concat(draft: Draft, node: Node) -> Replacements:
     """Grouped attention repeats each head with Unsqueeze, Expand and Reshape."""
-    found = draft.match(_repeated, node)
+    found = draft.match(_repeated, node, after="Expand")
     require(is_op(found["spread"].producer(), *_RESHAPES))
     x = found["spread"].producer().inputs[0]
     shape, spread, wide = (draft.shape(value) for value in (x, found["spread"], found["wide"]))

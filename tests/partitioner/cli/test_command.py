@@ -224,9 +224,8 @@ def test_inspect_keeps_formulas_short_but_json_has_them_whole(run, formula, show
         assert formula in run("partition", "inspect", "model.onnx", "--json", *flags).out
 
 
-@pytest.mark.parametrize("flags", [["--parts", "2"], ["--ops", "npu=Relu"]])
-def test_a_plain_split_imports_none_of_the_optional_features(three_parts, flags):
-    script = f"import sys, partitioner.cli; partitioner.cli.main(['model.onnx', '--force', *{flags}])"
+def test_a_plain_split_imports_none_of_the_optional_features(three_parts):
+    script = "import sys, partitioner.cli; partitioner.cli.main(['model.onnx', '--parts', '2', '--force'])"
     done = subprocess.run(
         [sys.executable, "-c", f"{script}; print(*sys.modules)"], capture_output=True, text=True
     )

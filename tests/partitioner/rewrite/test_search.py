@@ -187,9 +187,7 @@ def test_the_manifest_records_each_rewrite():
 
 def test_without_the_flag_the_advice_says_what_it_would_gain(run):
     status, out, _ = run("partition", save(model(DIVIDED)), "--ops", "npu=Relu,Mul")
-    assert status == 0 and "--rewrite may save parts; add it and --dry-run" in out
-    dry_run = run("partition", "model.onnx", "--ops", "npu=Relu,Mul", "--dry-run")
-    assert "with --rewrite: 3 parts to 1" in dry_run.out
+    assert status == 0 and "with --rewrite: 3 parts to 1" in out
     assert [view.ops[-1] for view in views()] == ["Relu", "Div", "Relu"]
     assert "--rewrite" not in run("partition", "model.onnx", "--ops", "npu=Relu", "--dry-run").out
 
