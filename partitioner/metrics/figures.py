@@ -20,11 +20,12 @@ class Objection(Kind):
     UNEQUAL = "{count:,} of {elements:,} values differ"
     NOT_FINITE = "{count:,} of {elements:,} values differ in being NaN or Inf"
     INEXACT = "not bit-identical, with errors up to {error:.3g}"
-    METRIC = "{metric} is {value:.6g}, and {flag} is {limit:g}"
+    METRIC = "{metric} is {value:.6g}, and {flag} is {limit:.10g}"
     CHANNELS = "{channels} are far smaller than the rest, and there {objection}"
     CHANNEL_VALUES = "values of up to {peak:.3g} are off by up to {error:.3g}"
     PICKS = "in the scores that it picks, {objection}"
     UNJUDGED = "no limit given applies to it, and its SQNR is only {sqnr:.3g} dB"
+    UNANSWERED = "{complaint}, and beside a recording no output can answer for what a rule excuses"
     TOP1 = "top-1 agreement over all {over} is {rate:.4g}, and --min-top1 is {limit:g}"
     VALUES = (
         "{count:,} of {elements:,} values are outside atol {atol:.2g} + rtol {rtol:g}, the worst at {worst}"

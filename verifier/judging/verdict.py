@@ -13,7 +13,8 @@ def decide(job: Job, tally: Tally, changes: list[Finding]) -> str:
     """Return exact, pass or fail. Raise SeamError if what was run supports none of them."""
     setup = job.setup
     tally.apply_top1(setup.tolerances, is_loop=setup.loop is not None)
-    if tally.samples and setup.recorded and not any(row.mode == RECORDED for row in tally.rows):
+    has_run_through = tally.samples and not tally.problems
+    if has_run_through and setup.recorded and not any(row.mode == RECORDED for row in tally.rows):
         raise SeamError(
             f"{setup.recorded[0].parent} holds no recorded outputs",
             "Beside a part's expected_N files, save output_N.npy, output_N.bin or outputs.npz.",

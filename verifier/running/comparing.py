@@ -143,8 +143,11 @@ class _Walk:
         recording = self._recordings.read(part, expected)
         if recording is None:
             return None
-        for row in self._judge(part, recording, RECORDED, 0):
-            row.metrics = _failed_if_unjudged(row, self._job.limits(row.tensor, part))
+        # No output is made from a recording, nor from what the parts before it would have fed it.
+        unread = [row for row in self._outcome.rows if row.tensor in part.inputs]
+        for row in [*unread, *self._judge(part, recording, RECORDED, 0)]:
+            limits = self._job.setup.tolerances.of(row.tensor, row.part, row.device)
+            row.metrics = _failed_if_unjudged(row, limits)
         self._ideal |= expected
         return recording | expected
 
@@ -313,10 +316,17 @@ def _add_own_faults(chained: list[Row], isolated: list[Row]) -> None:
 
 
 def _failed_if_unjudged(row: Row, limits: Limits) -> Metrics:
-    """Under a top-1 limit the outputs answer for the boundaries, but no output is made from a recording."""
-    metrics = row.metrics
-    is_unjudged = row.role != "output" and not (limits.has_metric or limits.has_value_limit)
-    sqnr = metrics.least_sqnr_db
-    if is_unjudged and metrics.status == "pass" and metrics.unseen and sqnr < GROSS_SQNR:
+    """For a boundary that is left to the outputs, by a top-1 limit or an excuse, and never reaches them."""
+    metrics, sqnr = row.metrics, row.metrics.least_sqnr_db
+    if row.role == "output" or metrics.status != "pass" or metrics.unseen is None:
+        return metrics
+    if metrics.unseen.kind is Unseen.EXCUSED:
+        is_as_finite = (metrics.nan_count, metrics.inf_count) == (
+            metrics.ref_nan_count,
+            metrics.ref_inf_count,
+        )
+        is_near = is_as_finite and metrics.sqnr_db is not None and sqnr >= GROSS_SQNR
+        return metrics if is_near else metrics.failed(Objection.UNANSWERED(**metrics.unseen.facts))
+    if sqnr < GROSS_SQNR and not (limits.has_metric or limits.has_value_limit):
         return metrics.failed(Objection.UNJUDGED(sqnr=sqnr))
     return metrics

@@ -81,6 +81,32 @@ def test_a_recorded_boundary_is_judged_under_a_top1_limit_too(exported, gain, pa
     assert not passes or "not end to end" in result.warnings[0]
 
 
+EXCUSE = "min_sqnr = 30\n[[rule]]\nexcuse = true"
+
+
+@pytest.mark.parametrize(("gain", "passes"), [(np.nan, False), (-1, False), (1.1, True)])
+def test_a_rule_does_not_excuse_a_ruined_recording(exported, gain, passes):
+    record_first_part(lambda value: value * np.float32(gain))
+    Path("limits.toml").write_text(EXCUSE)
+    assert verify("model.onnx", "parts", recorded="board", config="limits.toml").passed == passes
+
+
+@pytest.mark.parametrize("limits", ["min_top1 = 1", EXCUSE])
+def test_a_recording_does_not_hide_a_fault_in_the_part_before_it(exported, limits):
+    record("output_0.npy")
+    change_weight("parts/part_0.onnx", "w1", lambda w: -w)
+    Path("limits.toml").write_text(limits)
+    result = verify("model.onnx", "parts", recorded="board", config="limits.toml")
+    assert (result.verdict, result.blame.part) == ("fail", "part_0.onnx")
+
+
+def test_a_broken_part_before_the_recorded_one_is_a_failure(exported):
+    record("output_0.npy")
+    change_weight("parts/part_0.onnx", "w1", lambda w: w[:-1])
+    result = verify("model.onnx", "parts", recorded="board")
+    assert (result.verdict, result.blame.part) == ("fail", "part_0.onnx")
+
+
 def test_two_recordings_of_a_tensor_must_agree(exported, refused):
     record_first_part()
     shutil.copy("board/sample_1/part_0/expected_0.bin", "board/sample_1/part_0/output_0.bin")
