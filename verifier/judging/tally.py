@@ -82,14 +82,13 @@ class Tally:
 
         def judged(row: Row) -> Row:
             facts, metrics = missed.get((row.part, row.tensor, row.mode)), row.metrics
-            if (
-                not facts
-                or row.sample in left_out
-                or metrics.top1_agreement in (None, 1)
-                or metrics.status == "fail"
-            ):
+            if not facts or row.sample in left_out or metrics.top1_agreement in (None, 1):
                 return row
-            return replace(row, metrics=metrics.failed(Objection.TOP1(over=over, **facts)))
+            if any(objection.kind is Objection.TOP1 for objection in metrics.objections):
+                return row
+            return replace(
+                row, metrics=metrics.failed(*metrics.objections, Objection.TOP1(over=over, **facts))
+            )
 
         if missed:
             self.rows.amend(judged)

@@ -47,6 +47,13 @@ def test_top1_says_when_the_source_always_picks_one_class():
     assert told(verify(source, shuffled, min_top1=1.0), "'y'", "picks class 0")
 
 
+def test_no_atol_is_advised_where_the_top1_rate_would_still_fail():
+    source, other = (build("y = MatMul(x, w)", WIDE, w=w) for w in (W, W[::-1]))
+    result = verify(source, other, min_top1=1.0, atol=1e-6)
+    reasons = [row.metrics.reason for row in result.rows if row.mode == "chained"]
+    assert all("top-1 agreement" in reason and "would pass" not in reason for reason in reasons) and reasons
+
+
 def test_top1_names_a_box_head_and_leaves_a_good_classifier_alone():
     body = "y = MatMul(x, w)  h = MatMul(x, v)  boxes = Add(h, k)"
     io = "(float[N,16] x) => (float[N,16] y, float[N,4] boxes)"
