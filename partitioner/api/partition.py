@@ -32,10 +32,11 @@ from partitioner.parts.folder import parts_folder
 from partitioner.parts.manifest import Manifest, write_manifest
 from partitioner.parts.values import value_records
 from partitioner.parts.writing import Written, write_parts
+from partitioner.planning.idle import idle_warnings
 from partitioner.planning.plan import Plan, group_fallbacks, wire
 from partitioner.planning.planner import make_plan
 from partitioner.planning.request import Request, read_request
-from partitioner.planning.worth import compute_shares, idle_warnings, time_notes
+from partitioner.planning.worth import compute_shares, time_notes
 from partitioner.rewrite.fixing import fix_values, fixing_notes
 from partitioner.rewrite.optimize.options import Optimizer
 from partitioner.rewrite.optimize.stages import OptimizeStages
@@ -107,7 +108,7 @@ def partition(
         request = read_request(split, graph, running)
         with (
             request.compilers_running(),
-            parts_folder(Path(output), source, FolderOptions(force, dry_run)) as folder,
+            parts_folder(Path(output), source, FolderOptions(force, dry_run), config) as folder,
         ):
             typed = TypedGraph.of(graph, SizeOptions(shape, dim), default_choice(custom_ops))
             typed = fix_values(typed, value, is_rewriting=rewrite)

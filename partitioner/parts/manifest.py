@@ -10,8 +10,10 @@ from typing import Any
 from partitioner.common.textfiles import Table, read_record
 
 RAISE_OPSET = "raise_opset"  # the rule in a record of nodes that a later opset spells differently
+FALLBACK_DEVICE = "cpu"
 FILE_NAME = "manifest.json"
 LIMITS_FILE_NAME = "limits.toml"
+LIMITS_HEADING = "# The limits that these parts were planned to, with room at the boundaries that need it."
 FORMAT = 1
 
 
@@ -165,7 +167,7 @@ def _part(table: Table) -> PartEntry:
     counts = ("nodes", "bytes", "weight_bytes", "duplicated_bytes", "crossing_bytes")
     return PartEntry(
         file=file,
-        device=table.text("device") or "cpu",
+        device=table.text("device") or FALLBACK_DEVICE,
         sha256=table.text("sha256"),
         data=_data_files(table),
         inputs=_tensors(table, "inputs"),

@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from partitioner.metrics.figures import Objection
 from partitioner.metrics.limits import Limits, Rule, Tolerances
+from partitioner.parts.manifest import LIMITS_HEADING
 from partitioner.planning.accuracy.marks import Grade
 
 _CLOSE_CALL = 0.7  # of a boundary's limit; another machine may round a little differently
@@ -49,9 +50,9 @@ def strained_boundaries(grade: Grade) -> dict[str, float]:
 
 def _as_toml(tolerances: Tolerances) -> str:
     def lines(limits: Limits) -> list[str]:
-        return [f"{key} = {value!r}" for key, value in limits.given().items()]
+        return [f"{key} = {value}" for key, value in limits.given().items()]
 
-    text = ["# The limits that these parts were planned to, with room at the boundaries that need it."]
+    text = [LIMITS_HEADING]
     text += lines(tolerances.general)
     for rule in tolerances.rules:
         selectors = zip(("tensor", "part", "device"), rule.patterns, strict=True)

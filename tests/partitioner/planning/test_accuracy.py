@@ -2,6 +2,7 @@
 
 import itertools
 import shlex
+import tomllib
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -11,7 +12,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from partitioner import partition
+from partitioner import SeamError, partition
 from partitioner.planning.accuracy.knapsack import cheapest_cover
 from tests.support.judge import least_sqnr_with
 from tests.support.models import build, noise, normal, save
@@ -127,6 +128,27 @@ def test_a_boundary_that_is_noisier_than_the_outputs_gets_a_limit_of_its_own(run
     assert "--config parts/limits.toml" in out and follow_advice(run, out).status == 0
     worse = out.replace("a=0.1", "a=0.2")
     assert follow_advice(run, worse).status == 1
+
+
+def noisy_boundary():
+    body = "a = MatMul(x, u)  b = Tanh(a)  c = Mul(b, tiny)  d = Neg(x)  y = Sub(c, d)"
+    model = save(build(body, WIDE, u=(32, 32), tiny=0.001))
+    return {"model": model, "backend": SLOPPY, "provider": "npu=sim:a=0.1", "cuts": "a", "force": True}
+
+
+def test_the_limits_file_is_readable_when_the_limit_was_a_numpy_number():
+    partition(**noisy_boundary(), min_sqnr=np.float64(40))
+    assert tomllib.loads(Path("parts/limits.toml").read_text())["min_sqnr"] == 40
+
+
+def test_replacing_the_parts_never_deletes_the_limits_that_were_given():
+    partition(**noisy_boundary(), min_sqnr=40)
+    with pytest.raises(SeamError, match="which --config names"):
+        partition(**noisy_boundary(), config="parts/limits.toml")
+    Path("parts/limits.toml").write_text("min_sqnr = 5")
+    for _ in range(2):
+        partition(**noisy_boundary(), config="parts/limits.toml")
+    assert Path("parts/limits.toml").read_text() == "min_sqnr = 5"
 
 
 def test_optimised_parts_are_held_to_the_limit_too():
