@@ -55,7 +55,11 @@ class Option:
 
     @property
     def flag(self) -> str:
-        return "--" + self.name.replace("_", "-")
+        return flag_of(self.name)
+
+
+def flag_of(keyword: str) -> str:
+    return "--" + keyword.replace("_", "-")
 
 
 @dataclass(frozen=True)

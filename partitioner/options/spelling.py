@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 from partitioner.common.paths import to_utf8
@@ -48,5 +48,5 @@ def _words(option: Option, value: Any) -> Iterator[str]:
             item = ",".join(item) if option.form is LISTS and not isinstance(item, str) else item
             yield from (flag, f"{name}={item if isinstance(item, str) else np.asarray(item).tolist()}")
     else:
-        for item in value if isinstance(value, list | tuple) else [value]:
+        for item in value if isinstance(value, Collection) else [value]:
             yield from (flag, spelt_path(item) if isinstance(item, str | os.PathLike) else str(item))

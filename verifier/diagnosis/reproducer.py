@@ -11,6 +11,7 @@ from partitioner.layers.pairing import Layer, Pairing
 from partitioner.metrics.limits import Limits
 from partitioner.model.storage.writing import lay_out
 from partitioner.model.tensors import TensorSpec, Value, Values, spec_of_array
+from partitioner.options.declaring import flag_of
 from partitioner.parts.part import Part
 from partitioner.runtime.backend import BackendChoice
 from partitioner.runtime.runner import pin_seeds
@@ -70,5 +71,5 @@ def options_to_repeat(choice: BackendChoice, baseline: BackendChoice, limits: Li
     for library in baseline.custom_ops:
         yield from ("--custom-ops", library)
     for key, limit in replace(limits, min_top1=None).given().items():
-        flag = "--" + key.replace("_", "-")
-        yield from [flag] if key == "exact" else (flag, f"{limit:g}")
+        flag = flag_of(key)
+        yield from [flag] if key == "exact" else (flag, f"{limit:.10g}")

@@ -6,7 +6,7 @@ import onnx
 import pytest
 from onnx import TensorProto, helper
 
-from partitioner import extract
+from partitioner import SeamError, extract
 from tests.support.judge import PartView, run_plain, shape_of
 from tests.support.models import DYNAMIC, TWO_LAYERS, build, move_out, noise, save, snapshot
 
@@ -122,6 +122,14 @@ def test_an_incomplete_boundary_lists_every_missing_input_and_a_command_that_wor
     corrected = Path("my sub.onnx").read_bytes()
     assert run(*words, "--add-missing-inputs").status == 0
     assert Path("my sub.onnx").read_bytes() == corrected
+
+
+def test_the_command_that_is_offered_spells_a_set_of_sizes(run):
+    model = save(build("a = Sin(x)  y = Add(a, p)", "(float[N] x, float[N] p) => (float[N] y)"))
+    with pytest.raises(SeamError) as refusal:
+        extract(model, "sub.onnx", inputs="a", dim={"N=3"})
+    assert run(*shlex.split(str(refusal.value).splitlines()[-1])).status == 0
+    assert shape_of(written().inputs["p"]) == [3]
 
 
 def test_a_weight_or_one_output_of_a_node_can_become_an_input():

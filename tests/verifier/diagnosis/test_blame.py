@@ -115,6 +115,13 @@ def test_the_reproducer_fails_under_the_runs_own_backend_and_limits(run, gain, f
     assert run(*shlex.split(out.rpartition("alone: ")[2])).status == 1
 
 
+def test_the_reproducer_keeps_every_digit_of_a_limit(run):
+    partition(save(build("a = MatMul(x, w1)  y = Neg(a)")), cuts="a")
+    change_weight("parts/part_0.onnx", "w1", lambda w: w + 0.01)
+    out = run("verify", "model.onnx", "parts", "--min-cosine", 0.9999994).out
+    assert "--min-cosine 0.9999994" in out.rpartition("alone: ")[2]
+
+
 def test_blame_points_back_past_a_boundary_that_is_like_nothing_in_the_source():
     first = build("t = Neg(x)", "(float[4,16] x) => (float[4,16] t)")
     second = build("y = Tanh(t)", "(float[4,16] t) => (float[4,16] y)")
