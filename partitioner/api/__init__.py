@@ -1,1 +1,1 @@
-"""What users call: partition, extract and inspect."""
+"""What users call: partition, extract, merge and inspect."""

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from partitioner.common.errors import SeamError, quoted
-from partitioner.common.notation import parse_shape
+from partitioner.common.notation import as_list, parse_shape
 from partitioner.model.graph import Graph
 from partitioner.model.tensors import Shape, TensorSpec, parse_dtype
 from partitioner.planning.cut_names import CutNames
@@ -31,7 +31,7 @@ class Wanted(NamedTuple):
 def parse_boundary(items: str | Iterable[str], typed: TypedGraph) -> dict[str, Wanted]:
     graph, names = typed.graph, CutNames(typed)
     boundary: dict[str, Wanted] = {}
-    for item in [items] if isinstance(items, str) else items:
+    for item in as_list(items):
         name, fields = _name_and_fields(item, graph, names)
         tensors = [name] if graph.has_tensor(name) else names.made_at(name)
         wanted = _wanted(item, fields)

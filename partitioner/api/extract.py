@@ -13,7 +13,7 @@ from partitioner.api.boundary import Wanted, parse_boundary
 from partitioner.api.subgraph import SubgraphBuilder
 from partitioner.common.atomic import staged_files
 from partitioner.common.errors import SeamError, counted, quoted
-from partitioner.common.notation import Settings
+from partitioner.common.notation import Settings, as_list
 from partitioner.common.paths import StrPath, to_utf8
 from partitioner.common.quoting import command_line
 from partitioner.model import protos
@@ -95,7 +95,7 @@ def _fixed(
     source: TypedGraph, values: Settings, inputs: str | Iterable[str]
 ) -> tuple[TypedGraph, dict[str, Wanted]]:
     """Return the graph, and where the subgraph starts. An If that those inputs decide stays."""
-    items = [inputs] if isinstance(inputs, str) else list(inputs)
+    items = as_list(inputs)
     typed = fix_values(source, values)
     starts = parse_boundary(items, typed)
     if not typed.inlined:

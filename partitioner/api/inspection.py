@@ -16,6 +16,7 @@ from partitioner.planning.branching import main_if
 from partitioner.planning.cut_names import Cut
 from partitioner.planning.devices.profile import Profile
 from partitioner.planning.devices.support import Support
+from partitioner.planning.idle import idle_warnings
 from partitioner.planning.plan import Plan, group_fallbacks, wire
 from partitioner.planning.planner import make_plan
 from partitioner.planning.request import Request
@@ -24,7 +25,7 @@ from partitioner.planning.strategies.cuts import plan_cuts
 from partitioner.planning.strategies.ordering import narrow_order, widths
 from partitioner.planning.strategies.transformers import inside_layers
 from partitioner.planning.strategies.units import Units
-from partitioner.planning.worth import idle_warnings, time_notes, work_by_device
+from partitioner.planning.worth import time_notes, work_by_device
 from partitioner.rewrite.fixing import fixing_notes
 from partitioner.shapes.typed import TypedGraph
 
@@ -38,7 +39,7 @@ def briefly(spec: TensorSpec) -> str:
     return str(spec.map_dims(short_formula))
 
 
-def overview(typed: TypedGraph, spell: Spell = str) -> Record:
+def overview(typed: TypedGraph, spell: Spell) -> Record:
     graph, types = typed.graph, typed.types
     counts = Counter(graph.op_types)
     sizes: Counter[str] = Counter()
@@ -57,7 +58,7 @@ def overview(typed: TypedGraph, spell: Spell = str) -> Record:
     }
 
 
-def find(typed: TypedGraph, pattern: str, spell: Spell = str) -> Record:
+def find(typed: TypedGraph, pattern: str, spell: Spell) -> Record:
     """Match names without regard to case. A pattern with no wildcard may be anywhere in a name."""
     graph, types, wanted = typed.graph, typed.types, pattern.lower()
 

@@ -8,11 +8,11 @@ from pathlib import Path
 
 from partitioner.common.atomic import staged_files
 from partitioner.common.errors import SeamError, did_you_mean, quoted
-from partitioner.common.notation import Settings
+from partitioner.common.notation import Settings, as_list
 from partitioner.common.paths import StrPath, to_utf8
 from partitioner.model.graph import Graph
 from partitioner.model.storage.writing import data_name
-from partitioner.model.tensors import TensorSpec
+from partitioner.model.tensors import Specs, TensorSpec
 from partitioner.options.shared import Libraries, SizeOptions
 from partitioner.options.splitting import BESIDE, INSIDE, SHARED, Names
 from partitioner.parts import manifest, samsung
@@ -26,8 +26,9 @@ from partitioner.parts.loading import (
     require_whole,
     specs_of,
 )
-from partitioner.parts.names import Specs, given_pairs, only_pairing
-from partitioner.parts.part import FALLBACK_DEVICE, Part
+from partitioner.parts.manifest import FALLBACK_DEVICE
+from partitioner.parts.names import given_pairs, only_pairing
+from partitioner.parts.part import Part
 from partitioner.parts.wiring import in_run_order
 from partitioner.parts.writing import write_parts
 from partitioner.rewrite.merge.chain import merged
@@ -121,7 +122,7 @@ def _paired(own: Specs, listed: Specs, found: PartSet) -> dict[str, str]:
 
 def _chosen(outputs: Names, parts: list[Part], ends: Specs) -> dict[str, TensorSpec]:
     given = {name: spec for part in reversed(parts) for name, spec in part.outputs.items()} | dict(ends)
-    names = [outputs] if isinstance(outputs, str) else list(outputs or ())
+    names = as_list(outputs)
     if not names:
         raise SeamError("--outputs names nothing", "Name a tensor, or leave the flag out.")
     for name in names:

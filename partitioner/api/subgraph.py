@@ -20,11 +20,12 @@ from partitioner.model.graph import Graph
 from partitioner.model.sizes import fix_sizes
 from partitioner.model.slicing import Slicer
 from partitioner.model.storage.stored import Model
-from partitioner.model.tensors import Shape, TensorSpec, Values, dtype_name
+from partitioner.model.tensors import Shape, TensorSpec, Values, dtype_name, filled_from
 from partitioner.options.shared import Inputs, SizeOptions
-from partitioner.parts.part import FALLBACK_DEVICE, Part
+from partitioner.parts.manifest import FALLBACK_DEVICE
+from partitioner.parts.part import Part
 from partitioner.runtime.registry import create_backend
-from partitioner.shapes.inference import Types, filled_from, infer_types
+from partitioner.shapes.inference import Types, infer_types
 from partitioner.shapes.observed import observed_type
 from partitioner.shapes.typed import TypedGraph, as_output
 

@@ -19,6 +19,7 @@ if TYPE_CHECKING:  # rich takes a tenth of a second to import, and only a termin
 _NEVER_FOLDED = 18
 _QUIET_SECONDS = 1
 _LOG_SECONDS = 15
+_MOST_WARNINGS = 12
 
 
 def _console(stderr: bool = False) -> Console:
@@ -35,11 +36,15 @@ def say(text: str = "", style: str = "", *, stderr: bool = False) -> None:
         print(printable(text), file=stream)
 
 
-def warn(warnings: Sequence[str], most: int = 12) -> None:
-    for warning in warnings[:most]:
+def warn(warnings: Sequence[str]) -> None:
+    for warning in warnings[:_MOST_WARNINGS]:
         say(f"warning: {warning}", "yellow", stderr=True)
-    if len(warnings) > most:
-        say(f"warning: and {len(warnings) - most} more; --json lists them all", "yellow", stderr=True)
+    if len(warnings) > _MOST_WARNINGS:
+        say(
+            f"warning: and {len(warnings) - _MOST_WARNINGS} more; --json lists them all",
+            "yellow",
+            stderr=True,
+        )
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

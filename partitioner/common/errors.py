@@ -11,6 +11,8 @@ from types import ModuleType
 
 from partitioner.common.quoting import command_line
 
+_MOST_LISTED = 6
+
 
 class SeamError(Exception):
     """The work could not be done. The message gives the cause, then the remedy."""
@@ -56,11 +58,15 @@ def did_you_mean(name: str, choices: Iterable[str]) -> str:
     return f"Did you mean {folded[nearest[0]]!r}? " if nearest else ""
 
 
-def quoted(names: Iterable[str], most: int = 6) -> str:
+def quoted(names: Iterable[str], most: int = _MOST_LISTED) -> str:
     """List names for a message, cutting a long list short."""
-    names = list(names)
-    shown = ", ".join(map(repr, names[:most])) or "none"
-    return shown if len(names) <= most else f"{shown} and {len(names) - most} more"
+    return shortened(map(repr, names), most)
+
+
+def shortened(items: Iterable[str], most: int = _MOST_LISTED) -> str:
+    items = list(items)
+    shown = ", ".join(items[:most]) or "none"
+    return shown if len(items) <= most else f"{shown} and {len(items) - most} more"
 
 
 def printable(text: str) -> str:

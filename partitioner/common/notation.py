@@ -77,7 +77,7 @@ def parse_settings(settings: Settings, flag: str) -> dict[str, Any]:
     if settings is None or isinstance(settings, Mapping):
         return dict(settings or {})
     parsed = {}
-    for item in [settings] if isinstance(settings, str) else settings:
+    for item in as_list(settings):
         name, equals, value = str(item).rpartition("=")
         if not equals or not name:
             raise SeamError(f"{flag} {item!r} names nothing", f"Write it as {flag} NAME=VALUE.")
@@ -90,6 +90,11 @@ def whole_number(value: object, what: str, least: int = 0) -> int:
     if not text.isdecimal() or not least <= int(text) < 2**63:
         raise SeamError(f"{what} is {value!r}", f"Give a whole number, {least} or more.")
     return int(text)
+
+
+def as_list(given: str | Iterable[Any] | None) -> list[Any]:
+    """Let one string stand for a list of one, and None for an empty list."""
+    return [given] if isinstance(given, str) else [] if given is None else list(given)
 
 
 def split_list(text: str) -> list[str]:

@@ -6,17 +6,14 @@ from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from partitioner.common.errors import quoted
+from partitioner.common.errors import quoted, shortened
 from partitioner.common.paths import to_utf8
 from partitioner.common.reasons import Kind
 from partitioner.inputs.fixed import Fixed
 from partitioner.inputs.scaling import Scaling
 from partitioner.model.graph import Graph
-from partitioner.model.tensors import TensorSpec
+from partitioner.model.tensors import Specs
 from partitioner.options.shared import ImageOptions
-
-Specs = Mapping[str, TensorSpec]
-_MOST_LISTED = 6
 
 
 class Taken(Kind):
@@ -95,7 +92,7 @@ class Intake:
     @property
     def notes(self) -> list[str]:
         """One for each kind, however many samples and inputs it applied to."""
-        return [str(kind(cases=_listed(cases))) for kind, cases in self._cases.items()]
+        return [str(kind(cases=shortened(cases))) for kind, cases in self._cases.items()]
 
     @property
     def warnings(self) -> list[str]:
@@ -110,8 +107,3 @@ class Intake:
         return (
             [*warnings, f"no picture was given with --inputs, so {flags} did nothing"] if flags else warnings
         )
-
-
-def _listed(cases: Collection[str]) -> str:
-    shown = ", ".join(list(cases)[:_MOST_LISTED])
-    return shown if len(cases) <= _MOST_LISTED else f"{shown} and {len(cases) - _MOST_LISTED} more"

@@ -14,6 +14,7 @@ from partitioner.metrics.closeness import coarsest_tolerance
 from partitioner.metrics.figures import Metrics, Objection, Unseen
 from partitioner.metrics.limits import Limits
 from partitioner.model.tensors import is_float
+from partitioner.options.declaring import flag_of
 
 GROSS_SQNR = 10  # no conversion that is worth shipping does worse
 _LEAST_GAIN_ERROR, _TOP1_GAIN_ERROR = 0.01, 0.1
@@ -84,7 +85,7 @@ class Gates(NamedTuple):
         given = [key for key in limits.given() if key != "scaled_atol"]
         if limits.min_sqnr is not None or not given:
             return None
-        flag = " or ".join("--" + key.replace("_", "-") for key in given)
+        flag = " or ".join(map(flag_of, given))
         if not self._checks_values and limits.max_mse is None and abs(metrics.gain - 1) > self._gain_error:
             return Unseen.GAIN(gain=metrics.gain, flag=flag)
         if limits.min_cosine is not None or self.is_saturated:

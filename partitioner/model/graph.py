@@ -124,6 +124,9 @@ class Graph:
     def successors(self, index: int) -> list[int]:
         return [reader for name in self.writes[index] for reader in self.readers.get(name, ())]
 
+    def neighbours(self, *nodes: int) -> list[int]:
+        return [other for index in nodes for other in (*self.predecessors(index), *self.successors(index))]
+
     def ancestors(self, tensors: Iterable[str], given: Container[str] = ()) -> list[int]:
         """Return, in order, the nodes needed to make the tensors when those in `given` are at hand."""
         found: set[int] = set()
@@ -213,6 +216,10 @@ class Graph:
 
     def held_bytes(self, index: int) -> int:
         return protos.held_bytes(self.nodes[index])
+
+    def stored_bytes(self, holders: Iterable[int]) -> int:
+        """Return the size of all the initializers, and of the weights that these nodes hold."""
+        return sum(map(self.weight_bytes, self.weights)) + sum(map(self.held_bytes, holders))
 
     def bytes_needed_by(self, nodes: Collection[int]) -> int:
         """Return the size of the weights that the nodes read or hold, each counted once."""

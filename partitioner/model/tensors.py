@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -210,6 +210,17 @@ def may_be_same_shape(first: Shape | None, second: Shape | None) -> bool:
     return len(first) == len(second) and all(
         a == b for a, b in zip(first, second, strict=True) if isinstance(a, int) and isinstance(b, int)
     )
+
+
+Specs = Mapping[str, TensorSpec]
+
+
+def filled_from(spec: TensorSpec, other: TensorSpec) -> TensorSpec:
+    """Fill in the unknown sizes of `spec` from another type of the same rank."""
+    if spec.shape is None or other.shape is None or len(spec.shape) != len(other.shape):
+        return spec
+    pairs = zip(spec.shape, other.shape, strict=True)
+    return spec._replace(shape=tuple(theirs if ours is None else ours for ours, theirs in pairs))
 
 
 def spec_of_array(array: Array) -> TensorSpec:

@@ -15,14 +15,12 @@ from partitioner.common.notation import natural_key
 from partitioner.common.paths import StrPath, beside, to_utf8
 from partitioner.common.progress import tracked
 from partitioner.model.graph import Graph, Interface
-from partitioner.model.protos import forget_shapes
-from partitioner.model.storage.contexts import context_nodes
 from partitioner.model.storage.reading import ModelSource, load_model
-from partitioner.model.storage.stored import Model
 from partitioner.model.tensors import TensorSpec
 from partitioner.parts import manifest, samsung
 from partitioner.parts.findings import Finding, Problem
-from partitioner.parts.part import FALLBACK_DEVICE, Part
+from partitioner.parts.manifest import FALLBACK_DEVICE
+from partitioner.parts.part import Part
 from partitioner.parts.wiring import in_run_order, made_by, wiring_problems
 
 
@@ -87,17 +85,6 @@ def specs_of(tensors: list[manifest.Tensor]) -> dict[str, TensorSpec]:
     return specs | {
         tensor.name: specs[tensor.name]._replace(shape=tuple(tensor.shape or ())) for tensor in shaped
     }
-
-
-def load_source(where: ModelSource) -> Graph:
-    return without_inner_shapes(load_model(where))
-
-
-def without_inner_shapes(model: Model) -> Graph:
-    """Stale ones can stop a runtime at sizes that the model handles. Only compiled pieces need theirs."""
-    needed = {name for node in context_nodes(model.proto) for name in (*node.input, *node.output)}
-    forget_shapes(value for value in model.proto.graph.value_info if value.name not in needed)
-    return Graph(model)
 
 
 def load_part(file: str, device: str, where: ModelSource) -> Part:

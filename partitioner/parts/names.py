@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
 from partitioner.common.errors import SeamError, did_you_mean, quoted
 from partitioner.common.notation import Settings, parse_settings
-from partitioner.model.tensors import Shape, TensorSpec, is_float, is_integer, may_be_same_shape, raw_bytes
+from partitioner.model.tensors import (
+    Shape,
+    Specs,
+    TensorSpec,
+    is_float,
+    is_integer,
+    may_be_same_shape,
+    raw_bytes,
+)
 from partitioner.parts.part import Part
-
-Specs = Mapping[str, TensorSpec]
 
 
 def given_pairs(parts: list[Part], rename: Settings) -> dict[str, str]:

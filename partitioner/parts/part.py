@@ -16,8 +16,6 @@ from partitioner.model.tensors import TensorSpec
 from partitioner.options.splitting import INSIDE, SHARED
 from partitioner.parts.manifest import Optimization
 
-FALLBACK_DEVICE = "cpu"
-
 
 @dataclass(frozen=True)
 class Part:

@@ -21,8 +21,9 @@ class Prices:
     def of_moving(self, nodes: Collection[int], is_elsewhere: Callable[[int], bool]) -> float:
         """Next to a node that is elsewhere already, they can join its part."""
         graph = self._graph
-        near = (other for at in nodes for other in (*graph.predecessors(at), *graph.successors(at)))
-        is_joined = any(other not in graph.constant and is_elsewhere(other) for other in near)
+        is_joined = any(
+            other not in graph.constant and is_elsewhere(other) for other in graph.neighbours(*nodes)
+        )
         return self.share(nodes) + (0 if is_joined else 2 * PART)
 
     def is_too_little(self, nodes: Collection[int]) -> bool:

@@ -10,7 +10,7 @@ from partitioner.common.errors import SeamError
 from partitioner.planning.compilers.review import support_for
 from partitioner.planning.devices.profile import Profile
 from partitioner.planning.devices.support import Support
-from partitioner.planning.strategies.fewest import count_parts, fewest_parts
+from partitioner.planning.strategies.fewest import fewest_parts, least_parts
 from partitioner.planning.strategies.units import Units
 from partitioner.rewrite.edits import Edit
 from partitioner.shapes.typed import TypedGraph
@@ -55,8 +55,7 @@ class Assessment:
     @cached_property
     def parts(self) -> float:
         """The fewest parts, leaving size caps and times aside."""
-        units = self.units
-        return math.inf if units is None else count_parts([unit.device for unit in units.items], units.before)
+        return math.inf if self.units is None else least_parts(self.units)
 
     @cached_property
     def islands(self) -> list[list[int]]:

@@ -163,7 +163,7 @@ class Chooser:
         owners = {at: edit for edit, own in members.items() for at in own}
 
         def parts_without(edits: Iterable[Edit]) -> int:
-            devices = [unit.device for unit in units.items]
+            devices = units.devices
             for edit in edits:
                 for at in members[edit]:
                     devices[at] = names[self._old_place[edit]]

@@ -47,7 +47,7 @@ def fold_weights(typed: TypedGraph, kept: Collection[str], scratch: Scratch, cap
     `cap` is the least size cap of any part.
     """
     graph, sizes = typed.graph, _Sizes(typed)
-    held = sum(map(graph.weight_bytes, graph.weights)) + sum(map(graph.held_bytes, graph.live))
+    held = graph.stored_bytes(graph.live)
     small = min(max(_SMALL_BYTES, held * _SMALL_SHARE), cap * _SHARE_OF_CAP)
     foldable: set[int] = set()
     for index in sorted(graph.constant.intersection(graph.live)):

@@ -1,4 +1,4 @@
-"""`--rewrite` as a stage of a split, and the advice to use it. Only these import onnxscript, and late."""
+"""`--rewrite` as a stage of a split, and the advice to use it. onnxscript is imported only on use."""
 
 from __future__ import annotations
 

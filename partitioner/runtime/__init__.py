@@ -1,1 +1,1 @@
-"""Run models: backends, and the inputs to give them."""
+"""Run models: the backends, and the runner that makes a run repeatable."""

@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 
 from partitioner.common.errors import SeamError, did_you_mean, quoted
-from partitioner.common.notation import Settings, split_list, whole_number
+from partitioner.common.notation import Settings, as_list, split_list, whole_number
 from partitioner.options.shared import OPTIMIZATION_LEVELS, BackendOptions
 from partitioner.runtime.backend import Backend, BackendChoice, Packing
 from partitioner.runtime.registry import abilities_of, create_backend, default_choice
@@ -90,7 +90,7 @@ def by_device(settings: Settings) -> dict[str, str]:
     if settings is None or isinstance(settings, Mapping):
         return {device: str(value) for device, value in (settings or {}).items()}
     found = {}
-    for item in [settings] if isinstance(settings, str) else settings:
+    for item in as_list(settings):
         match = re.fullmatch(r"\s*(?:([\w-]+)\s*=)?\s*(.*?)\s*", item, re.DOTALL)
         assert match is not None
         found[match[1] or EVERY_DEVICE] = match[2]

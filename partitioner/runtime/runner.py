@@ -108,9 +108,8 @@ class Runner:
 def pin_seeds(proto: ModelProto, seed: int) -> None:
     """Seed each random node from its output's name, which is the same in the source and in a part."""
     for node in protos.all_nodes(proto):
-        if protos.is_random(node) and protos.attribute(node, "seed") is None:
+        if protos.is_random(node) and not any(item.name == "seed" for item in node.attribute):
             value = zlib.crc32(f"{seed}/{node.output[0]}".encode()) % 2**24  # exact as a float32
-            if not any(item.name == "seed" for item in node.attribute):
-                node.attribute.append(
-                    helper.make_attribute("seed", value if "Dropout" in node.op_type else float(value))
-                )
+            node.attribute.append(
+                helper.make_attribute("seed", value if "Dropout" in node.op_type else float(value))
+            )

@@ -1,1 +1,1 @@
-"""Find the type of every tensor from the inputs and the ops, trusting no stored value_info."""
+"""Find each tensor's type, trusting no stored value_info, and the sizes and compute that follow."""

@@ -11,7 +11,7 @@ from onnx import FunctionProto, GraphProto, NodeProto, TensorProto, ValueInfoPro
 from partitioner.common.errors import SeamError
 from partitioner.model import protos
 from partitioner.model.graph import Graph
-from partitioner.model.tensors import Array, TensorSpec, common_spec
+from partitioner.model.tensors import Array, TensorSpec, common_spec, filled_from
 from partitioner.runtime.backend import BackendChoice
 from partitioner.runtime.registry import default_choice
 from partitioner.shapes.constraints import implied_type
@@ -65,14 +65,6 @@ def infer_types(
             )
             types[name] = filled_from(types[name], labels)
     return types
-
-
-def filled_from(spec: TensorSpec, other: TensorSpec) -> TensorSpec:
-    """Fill in the unknown sizes of `spec` from another type of the same rank."""
-    if spec.shape is None or other.shape is None or len(spec.shape) != len(other.shape):
-        return spec
-    pairs = zip(spec.shape, other.shape, strict=True)
-    return spec._replace(shape=tuple(theirs if ours is None else ours for ours, theirs in pairs))
 
 
 def _weight_facts(graph: GraphProto) -> dict[str, Fact]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from partitioner.model.tensors import Dim, Shape, TensorSpec
+from partitioner.model.tensors import Dim, Shape, TensorSpec, filled_from
 from partitioner.shapes.classical import CLASSICAL_RULES
 from partitioner.shapes.site import CANNOT_TELL, TO_THE_END, Site
 from partitioner.shapes.symbols import public
@@ -17,10 +17,10 @@ def refine(site: Site, spec: TensorSpec) -> TensorSpec:
         return spec
     try:
         found = [None if isinstance(size, int) and size < 0 else size for size in rule(site)]
-        pairs = zip(found if spec.shape is None else spec.shape, found, strict=True)
-        return spec._replace(shape=tuple(new if old is None else old for old, new in pairs))
     except CANNOT_TELL:
         return spec
+    by_rule = spec._replace(shape=tuple(found))
+    return by_rule if spec.shape is None else filled_from(spec, by_rule)
 
 
 def _reshape(site: Site) -> list[Dim]:

@@ -21,14 +21,14 @@ class Symbols:
     """A symbol stands for a size, so it is never negative."""
 
     def __init__(self) -> None:
-        self.count = 0  # of those that were made up
+        self._count = 0  # of those that were made up
         self._products: dict[str, tuple[int, Counter[str]]] = {}
         self._covered: dict[Dim, set[Dim]] = {}  # sizes that broadcast to the key
         self._joined: dict[frozenset[Dim], str] = {}
 
     def fresh(self) -> str:
-        self.count += 1
-        return f"{_ANONYMOUS}{self.count - 1}"
+        self._count += 1
+        return f"{_ANONYMOUS}{self._count - 1}"
 
     def named(self, size: Dim) -> Dim:
         return self.fresh() if size is None else size

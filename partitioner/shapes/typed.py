@@ -9,11 +9,11 @@ from functools import cached_property
 from partitioner.model.graph import Graph
 from partitioner.model.sizes import fix_sizes
 from partitioner.model.storage.stored import Model
-from partitioner.model.tensors import Array, TensorSpec
+from partitioner.model.tensors import Array, TensorSpec, filled_from
 from partitioner.options.shared import SizeOptions
 from partitioner.runtime.backend import BackendChoice
 from partitioner.shapes.costs import Costs
-from partitioner.shapes.inference import Inferred, Types, filled_from, infer_types
+from partitioner.shapes.inference import Inferred, Types, infer_types
 
 
 @dataclass(frozen=True)

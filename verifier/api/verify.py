@@ -23,7 +23,7 @@ from partitioner.options.shared import (
     SizeOptions,
     ValueOptions,
 )
-from partitioner.parts.loading import find_parts, load_source
+from partitioner.parts.loading import find_parts
 from partitioner.parts.manifest import rules_by_node
 from partitioner.runtime.backend import Packing
 from partitioner.runtime.choosing import choose_backends
@@ -52,6 +52,7 @@ from verifier.running.made_for import sizes_fixed_by_parts
 from verifier.running.naming import with_source_names
 from verifier.running.recordings import sample_folders
 from verifier.running.sizes import InputSizes
+from verifier.running.source import load_source
 
 if TYPE_CHECKING:
     from verifier.running.loop.roles import Loop

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from partitioner.common.errors import counted, quoted
-from partitioner.parts.part import FALLBACK_DEVICE
+from partitioner.parts.manifest import FALLBACK_DEVICE
 from verifier.judging.tally import Tally
 from verifier.results.rows import RECORDED, Row, worst_rows
 from verifier.running.job import Job

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from partitioner.common.errors import quoted
 from partitioner.common.notation import natural_key
-from verifier.running.glimpses import Glimpse
+from verifier.running.glimpses import Glimpse, joined
 
 NEAR_ZERO = 1e-4
 _IDLE_BELOW = 0.01
@@ -30,9 +30,7 @@ class Evidence:
             old = self._seen.get(name, new)
             if old.digest != new.digest:
                 self._varied.add(name)
-            self._seen[name] = Glimpse(
-                max(old.size, new.size), min(old.low, new.low), max(old.high, new.high), old.digest
-            )
+            self._seen[name] = joined(old, new)._replace(digest=old.digest)
 
     @property
     def has_finite_output(self) -> bool:

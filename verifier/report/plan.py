@@ -98,7 +98,7 @@ class _History:
         holders = (at for at, node in enumerate(graph.nodes) if node.op_type in _HOLDERS or node.domain)
         return Contents(
             Counter(node.op_type for node in graph.nodes).most_common(),
-            sum(map(graph.weight_bytes, graph.weights)) + sum(map(graph.held_bytes, holders)),
+            graph.stored_bytes(holders),
             list(self._fallbacks(labels)),
             list(self._rewrites(labels, (*graph.weights, *graph.producer))),
         )

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator
 
 from partitioner.common.tables import aligned
+from verifier.report.findings import number
 from verifier.results.steps import StepPoint, Steps
 
 _MOST_KINDS = 8
@@ -69,6 +70,6 @@ def _cells(point: StepPoint) -> list[str]:
     return [
         str(point.step),
         point.status,
-        *("-" if figure is None else f"{figure:.3g}" for figure in figures),
+        *map(number, figures),
         f"{point.matching_tokens} of {point.tokens}",
     ]

@@ -20,12 +20,13 @@ from partitioner.model.sizes import input_settings, with_shapes
 from partitioner.model.storage.reading import load_model
 from partitioner.model.tensors import Array, Shape, TensorSpec
 from partitioner.options.shared import SizeOptions, ValueOptions
-from partitioner.parts.loading import PartSet, without_inner_shapes
+from partitioner.parts.loading import PartSet
 from partitioner.parts.part import Part
 from partitioner.parts.values import recorded_values
 from partitioner.rewrite.fixing import with_fixed
 from partitioner.runtime.backend import BackendChoice
 from partitioner.shapes.typed import TypedGraph
+from verifier.running.source import without_inner_shapes
 
 
 @dataclass(frozen=True)

@@ -47,7 +47,7 @@ class Setup:
     rewritten: dict[str, str] = field(default_factory=dict)  # the rule that added each node, by its label
     loop: Loop | None = None
 
-    def seed_of(self, index: int, step: int = 0) -> int:
+    def seed_of(self, index: int, step: int) -> int:
         """Return the seed of the random ops in one sample and step. A recording keeps that of its export."""
         stored = recordings.exported_seed(self.recorded[index]) if self.recorded else None
         return (self.seed << 32 | index) + (step << 96) if stored is None else stored

@@ -8,9 +8,10 @@ from typing import NamedTuple
 from partitioner.common.errors import SeamError, did_you_mean, quoted
 from partitioner.common.notation import Settings, parse_settings
 from partitioner.model.graph import Graph
+from partitioner.model.tensors import Specs
 from partitioner.parts import manifest
 from partitioner.parts.loading import PartSet, specs_of
-from partitioner.parts.names import Specs, given_pairs, only_pairing
+from partitioner.parts.names import given_pairs, only_pairing
 from partitioner.parts.part import Part
 from partitioner.parts.wiring import in_run_order
 

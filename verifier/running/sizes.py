@@ -10,10 +10,10 @@ from partitioner.common.errors import SeamError
 from partitioner.common.notation import format_shape
 from partitioner.common.quoting import command_line
 from partitioner.inputs.given import GivenSamples
-from partitioner.inputs.intake import Intake, Specs
+from partitioner.inputs.intake import Intake
 from partitioner.model.graph import Graph
 from partitioner.model.sizes import fix_sizes
-from partitioner.model.tensors import Shape, Values, may_be_same_shape
+from partitioner.model.tensors import Shape, Specs, Values, may_be_same_shape
 from partitioner.options.shared import ImageOptions, SizeOptions
 from partitioner.parts.part import Part
 from verifier.running.fixing import Fixing

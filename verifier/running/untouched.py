@@ -9,10 +9,10 @@ from partitioner.metrics.power import power_of
 from partitioner.model.graph import Graph
 from partitioner.model.tensors import Values
 from partitioner.parts.halves import mentions_halves
-from partitioner.parts.loading import load_source
 from partitioner.runtime.backend import Backend
 from partitioner.runtime.runner import Runner
 from verifier.running.fixing import Fixing
+from verifier.running.source import load_source
 
 
 class Untouched:

@@ -13,11 +13,12 @@ from typing import Any, TypeVar
 
 from partitioner.common.errors import SeamError
 from partitioner.model.storage.hashing import Hashes
-from partitioner.parts.loading import load_part, load_source
+from partitioner.parts.loading import load_part
 from verifier.running.job import Job, Setup
 from verifier.running.outcome import Outcome
 from verifier.running.samples import Sampler
 from verifier.running.serial import Serial, Work
+from verifier.running.source import load_source
 from verifier.running.tasks import Task
 
 T = TypeVar("T")

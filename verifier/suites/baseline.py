@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from partitioner.common.atomic import write_text
 from partitioner.common.textfiles import Table, read_record
-from partitioner.parts.manifest import to_json
+from partitioner.parts.manifest import FALLBACK_DEVICE, to_json
 
 if TYPE_CHECKING:
     from verifier.results.records import Result
@@ -110,7 +110,7 @@ def _lost_work(old: Table, new: dict[str, Any]) -> Iterator[str]:
     unit = "nodes" if "nodes_by_device" in old.values else "parts"
     table, now = old.table(f"{unit}_by_device"), Counter(new[f"{unit}_by_device"])
     before = Counter({device: table.integer(device) or 0 for device in table.values})
-    for device in sorted(before.keys() - {"cpu"}):
+    for device in sorted(before.keys() - {FALLBACK_DEVICE}):
         has_moved = unit == "nodes" and now.total() - now[device] > before.total() - before[device]
         if now[device] < before[device] and (has_moved or not now[device]):
             yield f"work has left {device}: its {unit} went from {before[device]} to {now[device]}"

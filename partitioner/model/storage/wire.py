@@ -157,9 +157,8 @@ def rewrite_tensors(
         routes = _ROUTES[message]
         segments: list[Segment] = []
         kept_from, tensors = start, 0
-        for field in reader.fields(
-            start, end, 0 if message == "attribute" else least
-        ):  # to count its tensors
+        shortest = 0 if message == "attribute" else least  # even an attribute's small tensors are counted
+        for field in reader.fields(start, end, shortest):
             child = routes.get(field.number)
             if child is None or field.wire_type != LENGTH_DELIMITED:
                 continue

@@ -11,10 +11,10 @@ from partitioner.common.reasons import Reason
 from partitioner.planning.accuracy.ranking import Step
 from partitioner.planning.devices.rejections import Rejection
 from partitioner.planning.devices.support import Support
+from partitioner.planning.idle import idle_parts
 from partitioner.planning.plan import Plan, is_copyable
 from partitioner.planning.prices import PART, Prices
 from partitioner.planning.strategies.units import Units
-from partitioner.planning.worth import idle_parts
 from partitioner.shapes.typed import TypedGraph
 
 
@@ -97,8 +97,7 @@ class Moves:
         return bool(leftovers)
 
     def _is_leftover(self, nodes: set[int], moved: set[int], idle: set[int]) -> bool:
-        graph = self._graph
-        near = (other for index in nodes for other in (*graph.predecessors(index), *graph.successors(index)))
+        near = self._graph.neighbours(*nodes)
         return nodes <= idle or (self.prices.is_too_little(nodes) and not moved.isdisjoint(near))
 
     def dearest_within(self, room: float) -> list[Step]:

@@ -40,7 +40,7 @@ def _neighbourhood(device: Questioner, start: int) -> list[int]:
     support, graph = device.support, device.support.graph
     live, distance, pending = set(graph.live), {start: 0}, [start]
     for index in pending:
-        for other in (*graph.predecessors(index), *graph.successors(index)):
+        for other in graph.neighbours(index):
             if (
                 other in live
                 and other not in distance

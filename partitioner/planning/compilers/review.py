@@ -16,11 +16,11 @@ from partitioner.planning.compilers.questioning import Questioner
 from partitioner.planning.devices.profile import Profile
 from partitioner.planning.devices.rejections import Rejection
 from partitioner.planning.devices.support import Support
+from partitioner.planning.idle import idle_parts
 from partitioner.planning.plan import Placement, Plan, is_copyable, wire
 from partitioner.planning.prices import Prices
 from partitioner.planning.strategies.fewest import fewest_parts
 from partitioner.planning.strategies.units import Units
-from partitioner.planning.worth import idle_parts
 from partitioner.runtime.compiler import Answer
 from partitioner.shapes.typed import TypedGraph
 

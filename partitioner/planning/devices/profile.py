@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from partitioner.parts.part import FALLBACK_DEVICE
+from partitioner.parts.manifest import FALLBACK_DEVICE
 from partitioner.runtime.compiler import Compiler
 
 ANY_DOMAIN = "*"

@@ -10,7 +10,7 @@ from pathlib import Path
 import onnx
 
 from partitioner.common.errors import SeamError
-from partitioner.common.notation import Settings, parse_size, split_list
+from partitioner.common.notation import Settings, as_list, parse_size, split_list
 from partitioner.common.textfiles import Table, read_json, read_toml
 from partitioner.model.graph import Graph
 from partitioner.model.tensors import parse_dtype
@@ -25,7 +25,7 @@ _DEVICE_KEYS = (
 )
 
 
-def read_profile(path: Path, graph: Graph, asked: Collection[str] = ()) -> Profile:
+def read_profile(path: Path, graph: Graph, asked: Collection[str]) -> Profile:
     """The devices in `asked` have a runtime to say what they run, so they need no list of ops."""
     if path.suffix.lower() == ".json":
         return _from_samsung(path, OpNames(graph))
@@ -33,11 +33,7 @@ def read_profile(path: Path, graph: Graph, asked: Collection[str] = ()) -> Profi
 
 
 def profile_from_ops(ops: Settings, graph: Graph) -> Profile:
-    pairs = (
-        ops.items()
-        if isinstance(ops, Mapping)
-        else map(_split_ops, [ops] if isinstance(ops, str) else ops or ())
-    )
+    pairs = ops.items() if isinstance(ops, Mapping) else map(_split_ops, as_list(ops))
     devices: dict[str, dict[str, list[str]]] = {}
     for name, listed in pairs:
         entry = devices.setdefault(name.strip(), {"ops": []})

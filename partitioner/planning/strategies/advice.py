@@ -7,7 +7,7 @@ from dataclasses import replace
 from partitioner.model import protos
 from partitioner.planning.devices.rejections import Rejection
 from partitioner.planning.devices.support import Support
-from partitioner.planning.strategies.fewest import count_parts
+from partitioner.planning.strategies.fewest import count_parts, least_parts
 from partitioner.planning.strategies.units import Units
 
 
@@ -33,10 +33,10 @@ def missing_ops(support: Support, most: int) -> list[str]:
 
     def exactly(op: tuple[str, str]) -> int:
         wider = replace(profile, devices=(replace(first, ops=first.ops | {op}), *profile.devices[1:]))  # type: ignore[operator]
-        return _count(Units(support.with_profile(wider), pins, {}))
+        return least_parts(Units(support.with_profile(wider), pins, {}))
 
     # The rough count ignores the device's other limits, so it only decides which ops to try first.
-    now = _count(units)
+    now = least_parts(units)
     found: list[tuple[int, str]] = []
     for rough, op in sorted((roughly(op), op) for op in lacking):
         if rough >= now or (len(found) >= most and rough >= sorted(found)[most - 1][0]):
@@ -44,7 +44,3 @@ def missing_ops(support: Support, most: int) -> list[str]:
         if (count := exactly(op)) < now:
             found.append((count, op[1]))
     return [f"supporting {name}: {now} parts to {count}" for count, name in sorted(found)[:most]]
-
-
-def _count(units: Units) -> int:
-    return count_parts(units.devices, units.before)

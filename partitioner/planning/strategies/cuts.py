@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from partitioner.common.errors import SeamError, quoted
 from partitioner.model.graph import Graph
-from partitioner.parts.part import FALLBACK_DEVICE
+from partitioner.parts.manifest import FALLBACK_DEVICE
 from partitioner.parts.samsung import Subgraph
 from partitioner.planning.cut_names import Cut
 from partitioner.planning.devices.quantised import DEQUANTIZE, QUANTIZE, find_groups, quantised_form

@@ -41,6 +41,11 @@ def fewest_parts(units: Units, crossing: Callable[[str], int]) -> list[list[int]
     return merged
 
 
+def least_parts(units: Units) -> int:
+    """Count the parts of the best order, with each unit on its own device."""
+    return count_parts(units.devices, units.before)
+
+
 def count_parts(devices: Sequence[str], before: Edges) -> int:
     names = set(devices)
     if len(names) <= 2:

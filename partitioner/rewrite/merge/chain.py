@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from typing import NamedTuple
 
 from onnx import GraphProto, ValueInfoProto
@@ -13,14 +12,12 @@ from partitioner.model.graph import Graph
 from partitioner.model.storage.contexts import share_binaries
 from partitioner.model.storage.sharing import pooled
 from partitioner.model.storage.stored import Model
-from partitioner.model.tensors import TensorSpec
+from partitioner.model.tensors import Specs, TensorSpec
 from partitioner.parts.part import Part
 from partitioner.rewrite.merge.aligning import align
 from partitioner.rewrite.merge.bridging import End, bridge
 from partitioner.rewrite.merge.joining import Joiner
 from partitioner.runtime.backend import BackendChoice
-
-Specs = Mapping[str, TensorSpec]
 
 
 class Merged(NamedTuple):

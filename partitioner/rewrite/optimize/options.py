@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from importlib.util import find_spec
 
 from partitioner.common.errors import SeamError, did_you_mean, missing_extra
-from partitioner.common.notation import split_list, whole_number
+from partitioner.common.notation import as_list, split_list, whole_number
 from partitioner.options.splitting import OPTIMIZE_SECONDS, OPTIMIZE_TIMES, OPTIMIZERS, OptimizeOptions
 
 _GEMM_FUSIONS = {
@@ -41,9 +41,7 @@ class Optimizer:
             raise missing_extra(tool, "optimize")
         if timeout is not None and not 0 < timeout < 10**6:
             raise SeamError(f"--optimize-timeout is {timeout}", "Give a number of seconds above 0.")
-        skipped = [
-            name for item in ([skip] if isinstance(skip, str) else skip or ()) for name in split_list(item)
-        ]
+        skipped = [name for item in as_list(skip) for name in split_list(item)]
         rounds = None if iterations is None else whole_number(iterations, "--optimize-iterations", 1)
         return cls(tool, when, rounds, tuple(skipped), timeout or OPTIMIZE_SECONDS)
 

@@ -44,7 +44,7 @@ class OptimizeStages:
             optimizer = optimizer.without_gemm()
         return optimise_whole(typed, named_tensors(typed, self._request), optimizer, self._samples)
 
-    def after_split(self, parts: list[Part], target: Target | None = None) -> list[Part]:
+    def after_split(self, parts: list[Part], target: Target | None) -> list[Part]:
         if self._optimizer is None or self._optimizer.when == "before":
             return parts
         from partitioner.rewrite.optimize.checking import as_it_was, optimise_parts

@@ -11,8 +11,8 @@ from partitioner.model import protos
 from partitioner.model.graph import Graph
 from partitioner.model.slicing import Slicer
 from partitioner.model.tensors import Values
-from partitioner.parts.manifest import Optimization
-from partitioner.parts.part import FALLBACK_DEVICE, Part
+from partitioner.parts.manifest import FALLBACK_DEVICE, Optimization
+from partitioner.parts.part import Part
 from partitioner.planning.request import Request
 from partitioner.rewrite.optimize.checking import differing, optimise_parts
 from partitioner.rewrite.optimize.options import Optimizer

@@ -11,12 +11,13 @@ from onnx import inliner
 
 from partitioner import SeamError, extract, partition
 from partitioner.model.storage.hashing import Hashes
-from partitioner.parts.loading import find_parts, load_source
+from partitioner.parts.loading import find_parts
 from partitioner.runtime import ort
 from tests.support.judge import part_files, shape_of, views
 from tests.support.models import build, editing, save, snapshot
 from verifier.judging.hashes import as_written, files_with_hashes
 from verifier.judging.structure import find_changes
+from verifier.running.source import load_source
 
 DETECTOR = "(float[1,20,8] x) => (int32[1,1] count, float[1,10,4] boxes)"
 PLUGIN = "b = MatMul(x, u)  s = MatMul(x, v)  count, boxes = EfficientNMS_TRT<max_output_boxes=10>(b, s)"
