@@ -22,7 +22,7 @@ def with_hub_names(model):
     return model
 
 
-def fused_decoder(head="8", caches="past_key, past_value", window=-1, head_weight=None, evicts=False):
+def fused_decoder(head="8", caches="past_key, past_value", window=-1, evicts=False):
     """One GroupQueryAttention, which takes a batch, a prompt and a past, but not all three at once."""
     past, present = (f"float[batch,2,{length},{head}]" for length in ("past", "total"))
     io = (
@@ -38,7 +38,7 @@ def fused_decoder(head="8", caches="past_key, past_value", window=-1, head_weigh
             <num_heads=4, kv_num_heads=2, local_window_size={window}{", sliding_window_cache=1" * evicts}>
             (packed, , , {caches}, ends, total)
         logits = MatMul(mixed, out)"""
-    out = normal(32, VOCABULARY) if head_weight is None else head_weight
+    out = normal(32, VOCABULARY)
     return with_hub_names(build(body, io, table=normal(VOCABULARY, 64), out=out, axis=[1], one=1, **CONTRIB))
 
 

@@ -89,7 +89,7 @@ class Fusing:
         return Sloppy(**dict.fromkeys(made, 0.1)).load(path)
 
 
-def made_on(device, folder="parts"):
+def made_on(device):
     """Return the tensors that the device's parts make."""
-    graphs = (onnx.load(file).graph for file, own in devices_by_file(folder).items() if own == device)
+    graphs = (onnx.load(file).graph for file, own in devices_by_file("parts").items() if own == device)
     return {name for graph in graphs for node in graph.node for name in node.output}

@@ -2,8 +2,9 @@ from hypothesis import given, reject, settings
 from hypothesis import strategies as st
 
 from partitioner import SeamError
-from tests.support.judge import assert_merges_again, assert_types_hold, float_feeds, part_files, split
+from tests.support.judge import assert_merges_again, float_feeds, part_files, split
 from tests.support.random_graphs import graphs
+from tests.support.typing_checks import assert_types_hold
 
 
 def needed_for(model, tensors):

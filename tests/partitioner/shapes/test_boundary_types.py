@@ -7,13 +7,13 @@ from partitioner.model import protos
 from partitioner.shapes.libraries import Libraries
 from tests.support.judge import (
     assert_chain_equals_source,
-    assert_types_hold,
     float_feeds,
     shape_of,
     split,
     views,
 )
 from tests.support.models import DYNAMIC, TWO_LAYERS, build, save
+from tests.support.typing_checks import assert_types_hold
 from verifier import verify
 
 CONTRIB = {"com.microsoft": 1}

@@ -1,7 +1,8 @@
 import pytest
 
-from tests.support.judge import assert_types_hold, run_plain
+from tests.support.judge import run_plain
 from tests.support.random_nodes import FAMILIES, random_node
+from tests.support.typing_checks import assert_types_hold
 
 SEEDS = 120
 
