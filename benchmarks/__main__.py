@@ -17,7 +17,7 @@ import numpy as np
 import psutil
 
 import partitioner
-from benchmarks import generated
+from benchmarks import generated, realistic
 from benchmarks.measuring import ENVIRONMENT, compare
 from partitioner.model.graph import Graph
 from partitioner.model.storage.reading import load_model
@@ -34,11 +34,7 @@ PEERS = [sys.executable, Path(__file__).with_name("peers.py")]
 OPS = ["--ops", f"npu={','.join(NPU_OPS)}"]
 _rng = np.random.default_rng(0)
 SAMPLES = {
-    "kokoro": {
-        "input_ids": _rng.integers(0, 178, (1, 12)),
-        "style": _rng.uniform(-0.2, 0.2, (1, 256)).astype(np.float32),
-        "speed": np.ones(1, np.float32),
-    },
+    "kokoro": realistic.kokoro()[0],
     "gpt2": {"input_ids": _rng.integers(0, 50257, (1, 16)), "attention_mask": np.ones((1, 16), np.int64)},
 }
 

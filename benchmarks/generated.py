@@ -14,13 +14,13 @@ def _save(path, nodes, weights, last, width):
     return path
 
 
-def residual(path, nodes, islands=10):
-    """Blocks of MatMul, Relu, Mul and Add. `islands` of them use Tanh instead, which no NPU here runs."""
+def residual(path, nodes):
+    """Blocks of MatMul, Relu, Mul and Add. Ten of them use Tanh instead, which no NPU here runs."""
     rng = np.random.default_rng(0)
     body, weights, current = [], [numpy_helper.from_array(np.float32(1e-3), "step")], "x"
     for block in range(nodes // 4):
         weights.append(numpy_helper.from_array(rng.normal(0, 0.25, (16, 16)).astype(np.float32), f"w{block}"))
-        activation = "Relu" if (block + 1) % (nodes // 4 // islands) else "Tanh"
+        activation = "Relu" if (block + 1) % (nodes // 4 // 10) else "Tanh"
         body += [
             helper.make_node("MatMul", [current, f"w{block}"], [f"a{block}"], f"matmul{block}"),
             helper.make_node(activation, [f"a{block}"], [f"b{block}"], f"activation{block}"),
@@ -62,8 +62,9 @@ def nested_loops(path, depth):
     return _save(path, [*nodes, helper.make_node("Mul", ["x", "peak"], ["y"])], weights, "y", 16)
 
 
-def heavy(path, layers=48, width=4096):
-    """Dense layers with external data: 3.2 GB as it stands."""
+def heavy(path):
+    """Dense layers with 3.2 GB of external data."""
+    layers, width = 48, 4096
     rng = np.random.default_rng(0)
     body, weights, current = [], [], "x"
     with open(f"{path}.data", "wb") as data:

@@ -20,6 +20,7 @@ from onnxruntime.quantization import qdq_loss_debug
 from benchmarks import realistic
 from benchmarks.campaign.conversions import Feeds, with_initializers
 from tests.support.judge import session
+from tests.support.models import int8_rounded
 from tests.support.real_models import real_model
 from verifier import verify
 
@@ -35,9 +36,7 @@ def rounded(source, samples, nodes, target):
     model = onnx.load(source)
     names = {node.input[1] for node in weighted(model) if node.name in nodes}
     for tensor in (tensor for tensor in model.graph.initializer if tensor.name in names):
-        values = numpy_helper.to_array(tensor)
-        step = np.abs(values).max() / 127
-        tensor.CopyFrom(numpy_helper.from_array(np.round(values / step) * step, tensor.name))
+        tensor.CopyFrom(numpy_helper.from_array(int8_rounded(numpy_helper.to_array(tensor)), tensor.name))
     onnx.save(model, target)
 
 

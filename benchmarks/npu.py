@@ -35,18 +35,6 @@ def gpt2():
     return [sample | {"attention_mask": np.ones_like(sample["input_ids"])} for sample in samples]
 
 
-def kokoro():
-    draws = map(np.random.default_rng, range(SAMPLES))
-    return [
-        {
-            "input_ids": draw.integers(1, 178, (1, 12)),
-            "style": draw.uniform(-0.2, 0.2, (1, 256)).astype(np.float32),
-            "speed": np.ones(1, np.float32),
-        }
-        for draw in draws
-    ]
-
-
 CASES = {
     "resnet50": ("resnet50", realistic.resnet50, {"rewrite": True}),
     "resnet50_qdq": ("resnet50_qdq", realistic.resnet50, {"rewrite": True}),
@@ -54,8 +42,8 @@ CASES = {
     "gpt2": ("gpt2", gpt2, {"rewrite": True}),
     "t5_encoder": ("t5_encoder", realistic.t5_encoder, {"rewrite": True, "min_sqnr": 45}),
     "t5_as_it_is": ("t5_encoder", realistic.t5_encoder, {"min_sqnr": 45}),
-    "kokoro": ("kokoro", kokoro, {"rewrite": True}),
-    "kokoro_20_db": ("kokoro", kokoro, {"rewrite": True, "min_sqnr": 20}),
+    "kokoro": ("kokoro", realistic.kokoro, {"rewrite": True}),
+    "kokoro_20_db": ("kokoro", realistic.kokoro, {"rewrite": True, "min_sqnr": 20}),
 }
 
 
@@ -70,9 +58,8 @@ def products(path):
 
 def measure(name, samples, options, folder):
     source, shape = real_model(name), {key: value.shape for key, value in samples[0].items()}
-    given = {"inputs": samples} if options else {}
     started, used = time.perf_counter(), processor_seconds()
-    manifest = partition(source, folder, provider=QNN, shape=shape, **given, **options)
+    manifest = partition(source, folder, provider=QNN, shape=shape, inputs=samples, **options)
     seconds = f"{time.perf_counter() - started:.0f} ({processor_seconds() - used:.0f})"
     on_npu = [part for part in manifest.parts if part.device == "npu"]
     pairs = zip(run_on_devices(folder, samples), (run_plain(source, each) for each in samples), strict=True)

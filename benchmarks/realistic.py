@@ -23,7 +23,7 @@ def tokens(repository, texts, length=None):
     tokenizer = Tokenizer.from_file(hf_hub_download(repository, "tokenizer.json"))
     rows = [list(tokenizer.encode(text).ids) for text in texts]
     width = length or max(row.index(0) if 0 in row else len(row) for row in rows)
-    ids = np.array([(row + [0] * width)[:width] for row in rows])  # both models pad with 0
+    ids = np.array([(row + [0] * width)[:width] for row in rows])  # MiniLM and T5 pad with 0
     return {"input_ids": ids, "attention_mask": (ids != 0).astype(np.int64)}
 
 
@@ -64,3 +64,16 @@ def ocr_det():
 
 def ocr_rec():
     return [{"x": _planes(printed([line], (320, 48), 32), 127.5, 127.5)} for line in SENTENCES[:6]]
+
+
+def kokoro():
+    """Random phonemes and voices, in their real ranges."""
+    draws = map(np.random.default_rng, range(4))
+    return [
+        {
+            "input_ids": draw.integers(1, 178, (1, 12)),
+            "style": draw.uniform(-0.2, 0.2, (1, 256)).astype(np.float32),
+            "speed": np.ones(1, np.float32),
+        }
+        for draw in draws
+    ]

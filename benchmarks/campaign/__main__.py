@@ -23,7 +23,7 @@ from benchmarks import realistic
 from benchmarks.campaign.conversions import PRESETS
 from benchmarks.campaign.faults import FAULTS
 from partitioner import SeamError, partition
-from tests.support.judge import part_files, session
+from tests.support.judge import part_files, run_session, session, sqnr
 from tests.support.real_models import real_model
 from verifier import verify
 
@@ -33,13 +33,8 @@ GROSS_BELOW_DB = 10
 
 
 def stepped(file, samples):
-    """Run a file on each sample, and return the samples with its outputs added."""
-    loaded = session(str(file))
-    names = [item.name for item in loaded.get_outputs()]
-    feeds = ({item.name: sample[item.name] for item in loaded.get_inputs()} for sample in samples)
-    return [
-        s | dict(zip(names, loaded.run(None, f), strict=True)) for s, f in zip(samples, feeds, strict=True)
-    ]
+    loaded = session(file)
+    return [sample | run_session(loaded, sample) for sample in samples]
 
 
 def worst_sqnr(files, samples, expected, output):
@@ -48,13 +43,8 @@ def worst_sqnr(files, samples, expected, output):
             samples = stepped(file, samples)
     except Exception:
         return -np.inf
-    ratios = []
-    for got, ref in ((a[output], b[output]) for a, b in zip(samples, expected, strict=True)):
-        is_comparable = got.shape == ref.shape and np.isfinite(got).all()
-        noise = np.sum(np.square(got - ref, dtype=float)) if is_comparable else np.inf
-        with np.errstate(divide="ignore"):
-            ratios.append(10 * np.log10(np.sum(np.square(ref, dtype=float)) / noise))
-    return float(min(ratios))
+    pairs = ((got[output], ref[output]) for got, ref in zip(samples, expected, strict=True))
+    return float(min(sqnr(got, ref) if np.isfinite(got).all() else -np.inf for got, ref in pairs))
 
 
 def names_of(nodes):
@@ -86,8 +76,8 @@ class Bench:
         self.stands = self.clean["verdict"] != "fail" or self.judged(None, 2)["verdict"] != "fail"
 
     def judged(self, fault, position, guilty=()):
-        sqnr = worst_sqnr(self.files[position:], self.before[position], self.expected, self.output)
-        record = self.label | {"fault": fault, "sqnr": sqnr, "guilty": sorted(guilty)}
+        least = worst_sqnr(self.files[position:], self.before[position], self.expected, self.output)
+        record = self.label | {"fault": fault, "sqnr": least, "guilty": sorted(guilty)}
         try:
             result = verify(self.source, self.folder, **self.options)
         except SeamError as error:
