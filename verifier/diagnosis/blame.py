@@ -28,7 +28,8 @@ class _Grounds(IntEnum):
 
     BREAKS = 0
     FAILS = 1
-    STRAYS = 2
+    MISPICKS = 2
+    STRAYS = 3
 
 
 @dataclass(frozen=True)
@@ -79,7 +80,11 @@ class Suspicion:
         strays = [row for row in rows if row.mode != CHAINED]
         if not failed and not outcome.problems:
             worst = _worst(strays)
-            return Suspect((_Grounds.STRAYS, _severity([worst])), task, worst, rows) if worst else None
+            mispicks = any(
+                row.mode != ISOLATED and row.metrics.top1_agreement not in (None, 1) for row in rows
+            )
+            grounds = _Grounds.MISPICKS if mispicks else _Grounds.STRAYS
+            return Suspect((grounds, _severity([worst])), task, worst, rows) if worst else None
         at_fault = [row.part for row in failed] + [problem.part for problem in outcome.problems]
         first_failure = min(positions[part] for part in at_fault)
         strays = [row for row in strays if positions[row.part] <= first_failure]

@@ -47,8 +47,8 @@ def step_findings(steps: Steps) -> list[str]:
         )
     if miss := steps.first_miss:
         lines.append(
-            f"They first do not at step {miss.step} of sample {miss.sample}: "
-            f"{miss.parts_token} in place of {miss.source_token}."
+            f"The first different token is at step {miss.step} of sample {miss.sample}: "
+            f"the parts pick {miss.parts_token}, and the source {miss.source_token}."
         )
     return lines
 

@@ -171,3 +171,11 @@ def test_a_figure_that_is_of_the_small_channels_says_so():
         build(body, io, k=sizes * np.float32([1, 1, g, g]), near=sizes * np.float32(0.9)) for g in (1, 1.01)
     )
     assert "the SQNR of its small channels is 40 dB" in verify(source, other, min_sqnr=30).blame.reason
+
+
+def test_a_missed_top1_rate_is_blamed_on_a_sample_that_picks_otherwise():
+    io = "(float[1,2] x) => (float[1,2] y)"
+    source, part = (build("y = Add(x, k)", io, k=[shift, 0.0]) for shift in (0.0, 0.02))
+    # The first is furthest off for its size, and only the second changes its class.
+    samples = [{"x": np.float32([row])} for row in ([0.5, 0.1], [100, 100.01])]
+    assert verify(source, part, inputs=samples, min_top1=1).blame.sample == 1

@@ -98,6 +98,7 @@ def test_tokens_that_differ_are_counted_and_warned_of_though_every_step_passes()
     assert verify(*models, min_top1=share, **options).passed
     stricter = verify(*models, min_top1=share + 0.01, **options)
     assert stricter.steps.first_failure == first and stricter.blame.node == "MatMul_logits"
+    assert ours[stricter.blame.step] != theirs[stricter.blame.step]
 
 
 def test_top1_does_not_rank_the_values_of_a_cache():
@@ -112,7 +113,12 @@ def test_the_command_reports_the_loop_in_words_and_files(run):
     words = "model.onnx part.onnx --steps 30 --inputs prompt.npy --report out"
     status, out, _ = run("verify", *words.split())
     assert status == 1 and "(1 part, 1 sample, 30 steps)" in out
-    for text in ("present_key -> past_key", "first step that fails is step 0", "of 30 times", "in place of"):
+    for text in (
+        "present_key -> past_key",
+        "first step that fails is step 0",
+        "of 30 times",
+        "The first different token is at step",
+    ):
         assert text in out
     validate("out/report.json", "report")
     record = json.loads(Path("out/report.json").read_text())

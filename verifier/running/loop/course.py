@@ -60,7 +60,7 @@ class _Course:
             else:
                 whole.rows.append(row)
         assert whole.telling is not None
-        whole.telling = max(step, whole.telling, key=_how_telling)
+        whole.telling = max(step, whole.telling, key=self._how_telling)
         whole.glimpses = {name: joined(seen, step.glimpses[name]) for name, seen in whole.glimpses.items()}
         whole.stuck, whole.empty = whole.stuck & step.stuck, whole.empty & step.empty
         whole.notes = list(dict.fromkeys(whole.notes + step.notes))
@@ -103,11 +103,16 @@ class _Course:
             round(scores.top1_rows * (scores.top1_agreement or 0)) if scores else 0,
         )
 
+    def _how_telling(self, step: Outcome) -> tuple[bool, bool, bool, tuple[float, ...], bool]:
+        """Blame needs the step at which a part is furthest off by itself, whatever state it had inherited.
 
-def _how_telling(step: Outcome) -> tuple[bool, tuple[float, ...], bool]:
-    """Blame needs the step at which a part is furthest off by itself, whatever state it had inherited."""
-    own = (row.badness for row in step.rows if row.mode == ISOLATED)
-    return step.own_problem is not None, max(own, default=()), bool(step.problems)
+        If no part fails by itself and the tokens are judged, it needs a step that picked another token.
+        """
+        own = [row for row in step.rows if row.mode == ISOLATED]
+        fails = any(row.metrics.status == "fail" for row in own)
+        mispicks = step.miss is not None and self._job.setup.tolerances.general.min_top1 is not None
+        worst = max((row.badness for row in own), default=())
+        return step.own_problem is not None, fails, mispicks and not fails, worst, bool(step.problems)
 
 
 def _is_unlike(row: Row) -> bool:
