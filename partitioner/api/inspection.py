@@ -7,6 +7,8 @@ from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
 
+from onnx import TensorProto
+
 from partitioner.common.errors import SeamError
 from partitioner.common.notation import matches, short_formula
 from partitioner.model.graph import Graph
@@ -136,7 +138,7 @@ def _cut_points(typed: TypedGraph, spell: Spell) -> list[Record]:
         stretch = int((done / total + at / len(sizes)) / 2 * _CUT_POINTS)
         name = max(units.made[unit], key=costs.crossing, default=None)
         # A cut at a small side tensor, such as a shape, would not divide the model where the width says.
-        if name and costs.crossing(name) * 8 >= width[at + 1]:
+        if name and costs.crossing(name) * 8 >= width[at + 1] and not _is_a_shape(types[name]):
             rank = inside[at + 1], width[at + 1]
             if stretch not in best or rank < best[stretch][0]:
                 best[stretch] = rank, name
@@ -147,6 +149,10 @@ def _cut_points(typed: TypedGraph, spell: Spell) -> list[Record]:
         except SeamError:
             continue  # nothing but outputs follows it
     return points
+
+
+def _is_a_shape(spec: TensorSpec) -> bool:
+    return spec.dtype == TensorProto.INT64 and spec.is_static and len(spec.shape or ()) <= 1
 
 
 def _describe_cut(typed: TypedGraph, spell: Spell, name: str, plan: Plan) -> Record:

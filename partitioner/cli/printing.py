@@ -140,6 +140,12 @@ def _print_fallbacks(fallbacks: list[tuple[str, list[str]]], most: int) -> None:
         say(f"and {counted(len(fallbacks) - most, 'more reason')}; --json lists them all", "dim")
 
 
+def _crossing_types(point: dict[str, Any]) -> list[str]:
+    """The cut's own comes first, since a long list is shortened."""
+    crossing = point["crossing"]
+    return [crossing[name] for name in sorted(crossing, key=lambda name: name != point["cut"])]
+
+
 def _print_overview(facts: dict[str, Any]) -> None:
     opsets = ", ".join(f"{domain} {version}".strip() for domain, version in facts["opsets"].items())
     nodes, weights = counted(facts["nodes"], "node"), format_size(facts["weight_bytes"])
@@ -160,7 +166,7 @@ def _print_overview(facts: dict[str, Any]) -> None:
             point["cut"],
             _size(point["weight_bytes_before"]),
             _size(point["weight_bytes_after"]),
-            shortened(list(point["crossing"].values()), 3),
+            shortened(_crossing_types(point), 3),
         )
         for point in facts["cut_points"]
     ]

@@ -77,11 +77,9 @@ class Assignment:
         """Deal with every unit whose own bytes are over its device's cap. Return whether any changed."""
         caps = self._limits.caps
         sizes = loads.each(self.sizes) if caps else []
-        changes = [
-            self.shed(at, size)
-            for at, size in enumerate(sizes)
-            if size > caps.get(self.units.items[at].device, math.inf)
-        ]
+        over = [at for at, size in enumerate(sizes) if size > caps.get(self.units.items[at].device, math.inf)]
+        # The largest goes first, so that a refusal names a cap that is enough for the others too.
+        changes = [self.shed(at, sizes[at]) for at in sorted(over, key=lambda at: -sizes[at])]
         return any(changes)
 
     def shed(self, at: int, size: int) -> bool:

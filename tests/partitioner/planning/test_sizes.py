@@ -166,3 +166,10 @@ def test_weights_that_are_combined_before_use_can_be_spread_over_parts():
         **weights,
     )
     assert [part.weights for part in split(model, max_size="10kB")] == [{"p", "q"}, {"r"}]
+
+
+def test_a_refusal_names_a_cap_that_is_enough():
+    model = layers([4, 40, 8])
+    with pytest.raises(SeamError, match="the weight 'k1'") as refusal:
+        partition(model, max_size="2kB")
+    assert partition(model, max_size=refusal.value.remedy.partition("above ")[2].partition(",")[0]).parts
