@@ -72,5 +72,12 @@ class _Index:
             self._line += f"; {unchecked} of {len(self._entries)} cases had no baseline (see --seam-baseline)"
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        cases: dict[str, list[str]] = {}
+        for case, entry in sorted(self._entries.items()):
+            for warning in entry.get("warnings", ()):
+                cases.setdefault(warning, []).append(case)
+        for warning, (first, *others) in cases.items():
+            more = f" and {len(others)} more" if others else ""
+            terminalreporter.write_line(f"onnx-seam: warning in {first}{more}: {warning}", yellow=True)
         if self._line:
             terminalreporter.write_line(f"onnx-seam: {self._line}")

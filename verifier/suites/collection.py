@@ -57,6 +57,7 @@ class CaseItem(pytest.Item):
             "baseline": result.run["case"]["baseline"],
             "report": (relative / "report" / "report.html").as_posix(),
             "message": failure.partition("\n")[0] or "; ".join(result.warnings),
+            "warnings": [] if failure else result.warnings,  # a failure's text has them
         }
         if failure:
             raise CaseFailed(failure)

@@ -18,6 +18,7 @@ from verifier.report.folder import rewrite_pages
 from verifier.report.summary import summary
 from verifier.results.records import Result
 from verifier.suites import baseline
+from verifier.suites.inheriting import inherited
 from verifier.suites.reading import PARTITION_KEYS, Case
 
 
@@ -34,8 +35,9 @@ def run_case(
     """Return the result, and why the case fails, if it does. `stored` is its baseline, if it uses one."""
     source, parts, folder = _near(case.source), _near(case.parts or folder / "parts"), _near(folder)
     splitting, partition_command = {key: _near(value) for key, value in case.partition.items()}, None
+    options: dict[str, Any] = {key: _near(value) for key, value in case.verify.items()}
     if case.parts is None:
-        partition(source, parts, force=True, **splitting)
+        options |= inherited(partition(source, parts, force=True, **splitting).verify_flags, options)
         flags = flags_for((PARTITION_KEYS[key], value) for key, value in splitting.items())
         partition_command = command_line(
             "partition", spelt_path(source), "-o", spelt_path(parts), "--force", *flags
@@ -43,7 +45,6 @@ def run_case(
     export = folder / "export" if case.verify.get("export") else None
     if export:
         shutil.rmtree(export, ignore_errors=True)
-    options: dict[str, Any] = {key: _near(value) for key, value in case.verify.items()}
     options |= {"export": export, "report": folder / "report"}
     result = verify(source, parts, **options)
     unmet = list(_unmet_expectations(case, result, parts)) if result.passed else []

@@ -11,6 +11,7 @@ import pytest
 
 from partitioner import partition
 from tests.support.models import DYNAMIC, THREE_LAYERS, build, change_weight, save
+from tests.support.stand_ins import SLOPPY
 from verifier import verify
 from verifier.suites.reading import PARTITION_KEYS, VERIFY_KEYS
 
@@ -181,3 +182,30 @@ def test_light():
         text=True,
     )
     assert done.returncode == 0 and "onnx-seam:" not in done.stdout and not Path("reports").exists()
+
+
+def test_a_case_is_verified_on_the_runtime_and_to_the_limit_that_it_was_split_for(suite):
+    def case(name, splitting="", verifying=""):
+        runtime = f'backend = "{SLOPPY}", provider = "npu=sim:a=0.03"'
+        return f'[[case]]\nname = "{name}"\npartition = {{ {runtime}{splitting} }}\n{verifying}\n'
+
+    cases = [
+        case("too_noisy", verifying="min_sqnr = 60"),
+        case("within_its_limit", ", min_sqnr = 10"),
+        case("held_to_more", ", min_sqnr = 10", "atol = 1e-6"),
+        case("on_the_cpu", verifying='backend = "onnxruntime"'),
+    ]
+    suite('[defaults]\nsource = "models/net.onnx"\n' + "".join(cases))
+    verdicts = {name: row["verdict"] for name, row in index().items()}
+    assert verdicts == {
+        "too_noisy": "fail",
+        "within_its_limit": "pass",
+        "held_to_more": "fail",
+        "on_the_cpu": "exact",
+    }
+
+
+def test_the_warnings_of_cases_that_pass_are_shown_once(suite):
+    result = suite("[defaults]\nimage_std = 2\n" + GOOD + STORED, "-W", "error::UserWarning")
+    result.assert_outcomes(passed=2)
+    result.stdout.fnmatch_lines(["onnx-seam: warning in *::good and 1 more: no picture was given*"])
