@@ -127,7 +127,7 @@ def partition(
                 result, notes=result.notes + intake.notes, warnings=result.warnings + intake.warnings
             )
             result = rewrites.added_to(result)
-            checked = Checked(request.profile, running, limits, InputOptions(inputs), images, target)
+            checked = Checked(built, request.profile, running, limits, InputOptions(inputs), images, target)
             result = checked.added_to(result, Path(output), folder)
             if folder:
                 write_manifest(result, folder)

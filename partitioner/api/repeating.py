@@ -10,6 +10,8 @@ from partitioner.options.declaring import Group
 from partitioner.options.shared import BackendOptions, ImageOptions, InputOptions, LimitOptions
 from partitioner.options.spelling import flags_of
 from partitioner.parts.manifest import LIMITS_FILE_NAME, Manifest
+from partitioner.parts.part import Part
+from partitioner.parts.presets import preset_elsewhere
 from partitioner.planning.devices.profile import Profile
 from partitioner.planning.devices.runtimes import runtime_options
 
@@ -19,6 +21,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Checked:
+    parts: list[Part]
     profile: Profile | None
     running: BackendOptions
     limits: LimitOptions
@@ -55,9 +58,20 @@ class Checked:
             groups += [limits, replace(self.inputs, samples=target.samples_if_not_all), self.images]
             notes += target.notes()
             warnings += target.warnings()
+        elif preset := self._preset():
+            groups.append(LimitOptions(config=preset))
+            notes.append(
+                f"No limit was given, so accuracy was not checked. The preset {preset} suits the parts."
+            )
         return replace(
             manifest,
             notes=[*manifest.notes, *notes],
             warnings=[*manifest.warnings, *warnings],
             verify_flags=flags_of(groups),
+        )
+
+    def _preset(self) -> str | None:
+        compilers = self.profile.compilers if self.profile else {}
+        return preset_elsewhere(
+            (part, compilers[part.device].choice) for part in self.parts if part.device in compilers
         )

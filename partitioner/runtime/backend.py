@@ -13,6 +13,7 @@ from partitioner.model.storage.scratch import Scratch
 from partitioner.model.storage.stored import Model
 from partitioner.model.storage.writing import lay_out
 from partitioner.model.tensors import Values
+from partitioner.runtime.vendors import vendor_of
 
 KEEP = "kept by onnx-seam"  # the doc_string of an Identity that must not be optimised away
 
@@ -43,6 +44,11 @@ class BackendChoice:
     def draws_as(self, other: BackendChoice) -> bool:
         """Tell whether random ops with equal seeds give the same numbers on both."""
         return self.name == other.name and not self.provider
+
+    @property
+    def computes_in_float16(self) -> bool:
+        """Whether it does so even where the model has float32."""
+        return vendor_of(self.provider).computes_in_float16(dict(self.options))
 
     def __str__(self) -> str:
         details = [self.provider, *(f"{key}={value}" for key, value in self.options)]

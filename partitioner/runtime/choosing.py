@@ -6,7 +6,7 @@ import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 
-from partitioner.common.errors import SeamError, did_you_mean, quoted
+from partitioner.common.errors import SeamError, quoted
 from partitioner.common.notation import Settings, as_list, split_list, whole_number
 from partitioner.options.shared import OPTIMIZATION_LEVELS, BackendOptions
 from partitioner.runtime.backend import Backend, BackendChoice, Packing
@@ -48,7 +48,7 @@ class Backends:
         for device in self.choices.keys() - {EVERY_DEVICE, *devices}:
             raise SeamError(
                 f"a backend or provider is set for {device!r}, but no part is on that device",
-                f"{did_you_mean(device, devices)}The devices are {quoted(sorted(devices))}.",
+                f"The devices are {quoted(sorted(devices))}. For every part, leave out '{device}='.",
             )
 
 

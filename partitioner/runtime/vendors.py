@@ -36,7 +36,8 @@ class Vendor(NamedTuple):
     defaults: Mapping[str, str] = _NOTHING
     from_plugin: Callable[[ModuleType], Mapping[str, str]] = lambda _: _NOTHING
     hints: Mapping[str, str] = _NOTHING  # by an option that is missing, for when a load fails
-    precision: Callable[[Mapping[str, str]], str | None] = lambda _: None
+    precision: Callable[[Mapping[str, str]], str | None] = lambda _: None  # in words
+    computes_in_float16: Callable[[Mapping[str, str]], bool] = lambda _: False
     patience: int = 1  # how many times longer than most it may take to compile
 
 
@@ -44,9 +45,12 @@ def _cuda_precision(options: Mapping[str, str]) -> str:
     return "float32, with TF32 " + ("off" if options.get("use_tf32") == "0" else "on")
 
 
+def _is_hexagon(options: Mapping[str, str]) -> bool:
+    return "htp" in (options.get("backend_path") or options.get("backend_type") or "htp").lower()
+
+
 def _qnn_precision(options: Mapping[str, str]) -> str | None:
-    is_htp = "htp" in (options.get("backend_path", "") + options.get("backend_type", "")).lower()
-    return "float16, wherever the model has float32" if is_htp else None
+    return "float16, wherever the model has float32" if _is_hexagon(options) else None
 
 
 _VENDORS = {
@@ -59,6 +63,7 @@ _VENDORS = {
         from_plugin=lambda plugin: {"backend_path": plugin.get_qnn_htp_path()},
         hints={"soc_model": "Name the chip, as in QNN:soc_model=43; without it, most float models fail."},
         precision=_qnn_precision,
+        computes_in_float16=_is_hexagon,
     ),
     "webgpu": Vendor("onnxruntime_ep_webgpu", package="onnxruntime-ep-webgpu"),
     "cuda": Vendor(defaults={"use_tf32": "0"}, precision=_cuda_precision),

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import os
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -9,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from partitioner.common.errors import SeamError
 from partitioner.common.notation import Settings, parse_settings, whole_number
 from partitioner.common.paths import StrPath
+from partitioner.common.quoting import command_line
 from partitioner.metrics.limits import read_tolerances
 from partitioner.model.graph import Graph
 from partitioner.model.storage.reading import ModelSource
@@ -23,8 +26,9 @@ from partitioner.options.shared import (
     SizeOptions,
     ValueOptions,
 )
+from partitioner.options.spelling import spelt_path
 from partitioner.parts.loading import find_parts
-from partitioner.parts.manifest import rules_by_node
+from partitioner.parts.manifest import Manifest, rules_by_node
 from partitioner.runtime.backend import Packing
 from partitioner.runtime.choosing import choose_backends
 from partitioner.runtime.packing import depends_on_packing
@@ -131,6 +135,7 @@ def assert_equivalent(source: ModelSource, parts: ModelSource, **options: Any) -
 def _verify(source: ModelSource, parts: ModelSource, options: VerifyOptions) -> Result:
     tolerances, backends = read_tolerances(options.limits), choose_backends(options.backends)
     backends.create()
+    _check_order(source, parts)
     whole = load_source(source)
     # Packing moves a float product's last bits too, so if the source is packed, every part has to be.
     backends = backends.with_packing(
@@ -155,6 +160,7 @@ def _verify(source: ModelSource, parts: ModelSource, options: VerifyOptions) -> 
         intake.spare = values
     else:
         intake.require_only(loop.leading, are_chunks=bool(loop.chunks))
+    warnings += _unused_runtimes(found.manifest, options)
     if not has_onnxruntime():
         warnings.append("onnxruntime is not installed, so onnx's slow ReferenceEvaluator stands in for it")
     report, export, recorded = options.files.report, options.board.export, options.board.recorded
@@ -192,6 +198,21 @@ def _verify(source: ModelSource, parts: ModelSource, options: VerifyOptions) -> 
             result = replace(result, report=Path(report), plan=describe_plan(result, whole, found))
             write_report(result, folder)
     return result
+
+
+def _check_order(source: ModelSource, parts: ModelSource) -> None:
+    first, second = spelt_path(source), spelt_path(parts)
+    if os.path.isdir(first) and os.path.isfile(second):
+        remedy = f"The source comes first: {command_line('verify', second, first)}"
+        raise SeamError(f"{first} is a folder", remedy)
+
+
+def _unused_runtimes(manifest: Manifest | None, options: VerifyOptions) -> list[str]:
+    pairs = itertools.pairwise(manifest.verify_flags if manifest else ())
+    flags = [word for pair in pairs if pair[0] in ("--backend", "--provider") for word in pair]
+    if not flags or options.backends.backend or options.backends.provider or options.board.given():
+        return []
+    return [f"every part ran on the CPU; to check them where they were compiled, add {command_line(*flags)}"]
 
 
 def _find_loop(source: Graph, options: VerifyOptions) -> Loop | None:

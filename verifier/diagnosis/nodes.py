@@ -154,7 +154,7 @@ class Tracer:
             op=theirs.op_type,
             reason=f"it will not run: {layer.failure}"
             if metrics is None
-            else _reason(layer, metrics, limits, self._missed_rate),
+            else _reason(layer, metrics, limits, self._missed_rate, is_output=layer.tensor in job.outputs),
         )
         blame = replace(blame, reason="; ".join([blame.reason, *self._asides(lead)]))
         with contextlib.suppress(LoadError, RunError):
@@ -166,7 +166,13 @@ class Tracer:
         return blame
 
     def _asides(self, lead: _Lead) -> Iterator[str]:
-        """Name the rule that made the layer, and any earlier parts that hold some of it."""
+        """Name an overflow that a provider hides, the rule that made the layer, and earlier parts of it."""
+        choice = self._job.choice(lead.part)
+        if choice.computes_in_float16 and (peak := _peak(lead.layer)) > float(np.finfo(np.float16).max):
+            yield (
+                f"its values reach {peak:.3g}, and {choice.provider} computes in float16, "
+                "which ends at 65504. Given --min-sqnr, partition moves such nodes to the CPU"
+            )
         graph = lead.part.graph
         rule = self._job.setup.rewritten.get(graph.label(graph.producer[lead.layer.end.made]))
         if rule not in (None, RAISE_OPSET):
@@ -202,9 +208,14 @@ def _to_fail(limits: Limits, metrics: Metrics | None) -> Limits:
     return replace(limits, scaled_atol=None, atol=metrics.atol if metrics else None)
 
 
-def _reason(layer: Layer, metrics: Metrics, limits: Limits, missed_rate: str | None) -> str:
+def _peak(layer: Layer) -> float:
+    holds_floats = is_float(dtype_of(layer.ref))
+    return float(np.abs(layer.ref[np.isfinite(layer.ref)]).max(initial=0)) if holds_floats else 0
+
+
+def _reason(layer: Layer, metrics: Metrics, limits: Limits, missed_rate: str | None, is_output: bool) -> str:
     if layer.half and metrics.inf_count > metrics.ref_inf_count:
-        peak = np.abs(layer.ref[np.isfinite(layer.ref)]).max(initial=0)
+        peak = _peak(layer)
         overflows = f"it overflows {dtype_name(layer.half)}"
         if peak <= ml_dtypes.finfo(numpy_dtype(layer.half)).max:  # type: ignore[no-untyped-call]
             return f"{overflows} on the way to its result, on the source's own inputs"
@@ -215,6 +226,10 @@ def _reason(layer: Layer, metrics: Metrics, limits: Limits, missed_rate: str | N
     sqnr = f"on the source's own inputs, {measured} is {metrics.least_sqnr_db:.3g} dB"
     if metrics.status != "fail" and missed_rate:
         return f"{sqnr}, which changes what the model picks: {missed_rate}"
+    if metrics.status != "fail" and is_output:
+        return (
+            f"{sqnr if limits.has_metric else stray}: within tolerance alone, but not with the other errors"
+        )
     if metrics.status != "fail" and (limits.has_metric or limits.min_top1 is not None):
         return f"{sqnr}: within its own limits, but later tensors fail theirs"
     if metrics.status != "fail":

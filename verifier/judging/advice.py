@@ -10,8 +10,8 @@ from onnx import TensorProto
 from partitioner.common.errors import quoted
 from partitioner.metrics.figures import Objection
 from partitioner.metrics.gates import GROSS_SQNR
-from partitioner.model.quantisation import QUANTISING_OPS
 from partitioner.parts.findings import Finding, Problem
+from partitioner.parts.presets import preset_elsewhere
 from verifier.judging.conversions import Conversions
 from verifier.judging.tally import Tally
 from verifier.results.rows import CHAINED, RECORDED, worst_rows
@@ -42,15 +42,18 @@ def preset_advice(job: Job, tally: Tally, conversions: Conversions) -> str | Non
         return None
     if any(job.limits(row.tensor, parts[row.part]).given() for row in failing):
         return None
-    # The source's own quantised nodes round otherwise on a board, or on another backend.
     recorded = {row.part for row in failing if row.mode == RECORDED}
-    elsewhere = [p for p in job.parts if p.file in recorded or job.choice(p) != job.setup.backends.baseline]
-    if conversions.quantised or any(
-        node.op_type in QUANTISING_OPS for p in elsewhere for node in p.graph.nodes
-    ):
+    elsewhere = preset_elsewhere(
+        (part, job.choice(part))
+        for part in job.parts
+        if part.file in recorded or job.choice(part) != job.setup.backends.baseline
+    )
+    if conversions.quantised or elsewhere == "int8":
         kind, preset = "quantised", "int8"
     elif halves := [names for dtype, names in _HALF_PRESETS.items() if dtype in conversions.halves]:
         kind, preset = f"in {halves[0][0]}", halves[0][1]
+    elif elsewhere:
+        kind, preset = "computed in float16", elsewhere
     else:
         return None
     return f"The parts are {kind}, and the default limits are too tight for that: try --config {preset}"

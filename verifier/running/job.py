@@ -12,6 +12,7 @@ from onnx import TensorProto
 
 from partitioner.inputs.generated import InputGenerator
 from partitioner.metrics.limits import Limits, Tolerances
+from partitioner.model import protos
 from partitioner.model.graph import Graph
 from partitioner.model.slicing import Slicer
 from partitioner.model.tensors import TensorSpec
@@ -138,7 +139,7 @@ class Job:
 
     def source_runner(self, choice: BackendChoice, gauges: Iterable[Gauge] = ()) -> Runner:
         """Return a runner of the whole source that also gives out every boundary tensor."""
-        source = self.source
+        source = self._at_the_parts_sizes() if choice.provider else self.source
         crossing = [*self.borrowed, *(name for part in self.parts for name in part.outputs)]
         exposed = [name for name in crossing if name in source.producer or name in source.weights]
         return Runner(
@@ -150,6 +151,18 @@ class Job:
             prune=True,
             room_for=self._spill.room_for,
         )
+
+    def _at_the_parts_sizes(self) -> Graph:
+        """Fix the source's inputs as the parts do, since a provider may take no dynamic shape."""
+        fixed = {
+            (name, spec.shape) for part in self.parts for name, spec in part.inputs.items() if spec.is_static
+        }
+        proto = protos.copied(self.source.model.proto)
+        for value in proto.graph.input:
+            spec = self.setup.specs.get(value.name)
+            if spec and (value.name, spec.shape) in fixed:
+                value.type.CopyFrom(spec.to_proto())
+        return Graph(self.source.model.with_proto(proto))
 
     def inner_runner(self, choice: BackendChoice, tensor: str) -> Runner:
         """Return a runner of as much of the source as one tensor needs."""

@@ -88,7 +88,7 @@ class Sampler:
             which = f"{task.number} ({task.file})" if task.file else task.number
             raise SeamError(
                 f"the source {name} will not run on sample {which}: {error.cause}",
-                "Check the sizes and values given with --inputs. Pictures are resized to any --shape.",
+                "Check the sizes and values given with --inputs. If they are pictures, --shape resizes them.",
             ) from error
 
     def _turns(self, task: Task) -> Iterable[tuple[Values, Values, Turn | None]]:

@@ -74,8 +74,8 @@ def loaders_in_file(path: Path, intake: Intake) -> list[Loader]:
     if len(wanted) != 1:
         raise SeamError(
             f"{path} holds one array, but the model needs {quoted(wanted)}",
-            "Give the other inputs with --value NAME=V. Or use an .npz file, "
-            "or a folder with a file for each input, such as NAME.npy.",
+            "Use an .npz file, or a folder with a file for each input, such as NAME.npy. "
+            "With verify, you can also give the other inputs as --value NAME=V.",
         )
     return [loader_of({wanted[0]: path}, intake)]
 

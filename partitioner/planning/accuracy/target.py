@@ -58,20 +58,19 @@ class Target:
 
     def notes(self) -> Iterator[str]:
         found, cpu = self._found, self._support.profile.fallback.name
-        checked = f"on {counted(len(self._examiner.samples), 'sample')}"
+        checked = f"on the worst of {counted(len(self._examiner.samples), 'sample')}"
         if nodes := [index for step in found.moves.made for index in step]:
             share = found.moves.share
-            yield (
-                f"Moved {counted(len(nodes), 'node')}, with {share:.2%} of the compute, "
-                f"to {cpu} to meet the limit."
-            )
+            amount = f"{share:.2%}" if share >= 0.0001 else "under 0.01%"
+            moved = counted(len(nodes), "node")
+            yield f"Moved {moved}, with {amount} of the compute, to {cpu} to meet the limit."
             costly = (item for item in found.joined.items() if share - item[1] > max(item[1], _NOTABLE_SHARE))
             for number, earlier in list(costly)[-1:]:
                 yield f"Most of that was for sample {number}: those searched before it needed {earlier:.2%}."
-            unused = f"; the search did not use {found.unused} of them" if found.unused else ""
-            yield f"Accuracy: {found.before} before, and {found.after} after, at worst {checked}{unused}."
+            unused = f", with {found.unused} kept back as a check" if found.unused else ""
+            yield f"Accuracy: {found.before} before, and {found.after} after, {checked}{unused}."
         else:
-            yield f"Accuracy: {found.after} at worst {checked}. That meets the limit, so nothing was moved."
+            yield f"Accuracy: {found.after} {checked}. That meets the limit, so nothing was moved."
 
     def warnings(self) -> Iterator[str]:
         found, profile = self._found, self._support.profile

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from partitioner.common.errors import counted
 from partitioner.common.quoting import command_line
 from partitioner.model.sizes import shape_flag
+from partitioner.model.tensors import Dim
 from partitioner.planning.devices.rejections import Rejection
 from partitioner.planning.devices.support import Support
 from partitioner.shapes.typed import TypedGraph
@@ -24,8 +25,8 @@ def compiler_hints(typed: TypedGraph, support: Support) -> Iterator[str]:
         if dynamic and flags:
             yield (
                 f"{counted(len(dynamic), 'node')} that {device} does not take have shapes that are not "
-                f"fixed. Give sizes, as in {command_line(*flags[: 2 * _MOST_FLAGS])}, "
-                "and add --rewrite to fold them in."
+                f"fixed. Give {command_line(*flags[: 2 * _MOST_FLAGS])}, with a number for each N. "
+                "--rewrite can then fold the sizes in."
             )
             continue
         untaken = {index for index, why in refused.items() if why.kind is Rejection.NOT_TAKEN}
@@ -42,10 +43,16 @@ def compiler_hints(typed: TypedGraph, support: Support) -> Iterator[str]:
 
 
 def _flags_that_fix_sizes(typed: TypedGraph) -> Iterator[str]:
+    symbols: dict[Dim, None] = {}
     for name in typed.graph.inputs:
         spec = typed.input_types[name]
         if spec.kind == "tensor" and not spec.is_static:
-            yield from shape_flag(name, spec)
+            sizes = [size for size in spec.shape or [None] if not isinstance(size, int)]
+            if all(size and size.isidentifier() for size in sizes):
+                symbols |= dict.fromkeys(sizes)
+            else:
+                yield from shape_flag(name, spec)
+    yield from (word for symbol in symbols for word in ("--dim", f"{symbol}=N"))
 
 
 def _foldable(typed: TypedGraph) -> set[int]:

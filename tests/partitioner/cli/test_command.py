@@ -239,3 +239,18 @@ def test_a_plain_split_imports_none_of_the_optional_features(three_parts):
         "pandas",
     ):
         assert name not in done.stdout
+
+
+def test_inspect_offers_no_cut_at_a_shape(run):
+    model = save(
+        build("size = Shape(x)  r = Reshape(x, size)  a = MatMul(r, w1)  y = MatMul(a, w2)", DYNAMIC)
+    )
+    cuts = [
+        point["cut"] for point in json.loads(run("partition", "inspect", model, "--json").out)["cut_points"]
+    ]
+    assert "a" in cuts and "size" not in cuts
+
+
+def test_verify_says_when_its_arguments_are_swapped(refused, source):
+    partition(source, parts=2)
+    assert f"The source comes first: verify {source} parts" in refused("verify", "parts", source)

@@ -57,7 +57,7 @@ def store(samples):
 def test_a_plan_that_meets_the_limit_is_left_alone():
     manifest = partition(linear(), **sloppy(a=0.001), min_sqnr=40, inputs=SAMPLES)
     assert [part.device for part in manifest.parts] == ["npu"] and not manifest.warnings
-    assert "Accuracy: 60.0 dB at worst on 4 samples" in manifest.notes[-1]
+    assert "Accuracy: 60.0 dB on the worst of 4 samples" in manifest.notes[-1]
 
 
 def test_nodes_that_overflow_are_moved_and_verify_agrees(run):
@@ -66,7 +66,7 @@ def test_nodes_that_overflow_are_moved_and_verify_agrees(run):
     assert status == 0 and made_on("cpu") == {"square", "mean"}
     assert least_sqnr(Half()) >= 60
     assert "too large for float16" in out and "dB before, and exact after" in out
-    assert "the search did not use 2 of them" in out
+    assert "with 2 kept back as a check" in out
     assert follow_advice(run, out).status == 0
 
 

@@ -10,6 +10,7 @@ from tests.support.hexagon import QNN, npu_session
 from tests.support.judge import least_sqnr_with
 from tests.support.models import DYNAMIC, build, noise, normal, save
 from tests.support.stand_ins import made_on
+from verifier import verify
 
 WIDE = "(float[1,8,32] x) => (float[1,8,32] y)"
 SAMPLES = [{"x": normal(1, 8, 32, seed=seed)} for seed in range(2)]
@@ -31,7 +32,13 @@ def test_what_the_provider_does_not_take_falls_back_and_the_advice_verifies_it(r
     status, out, err = run("partition", between_products("g = Erf(a)"), "--provider", QNN)
     assert (status, err) == (0, "") and "QNN does not take this Erf" in out
     assert made_on("cpu") == {"g"} and least_sqnr() > 40
-    assert run(*shlex.split(out.rpartition("Next: ")[2]), "--config", "fp16").status == 0
+    advised = shlex.split(out.rpartition("Next: ")[2])
+    assert advised[-2:] == ["--config", "fp16"] and run(*advised).status == 0
+    status, out, _ = run(*advised[:-2])
+    assert status == 1 and "computed in float16, and the default limits are too tight" in out
+    assert f"every part ran on the CPU; to check them where they were compiled, add --provider {QNN}" in (
+        run("verify", "model.onnx", "parts").err
+    )
 
 
 def test_an_erf_inside_a_gelu_stays_and_is_not_torn_from_it():
@@ -51,6 +58,8 @@ def test_overflow_is_moved_to_the_cpu():
     body = "size = Abs(a)  big = Mul(size, k)  g = Sqrt(big)"
     partition(between_products(body, k=30000.0), provider=QNN)
     assert least_sqnr() < 20
+    blame = verify("model.onnx", "parts", provider=QNN, config="fp16", inputs=SAMPLES).blame
+    assert blame.tensor == "big" and "QNN computes in float16, which ends at 65504" in blame.reason
     manifest = partition("model.onnx", provider=QNN, min_sqnr=45, inputs=SAMPLES, force=True)
     assert made_on("cpu") == {"big", "g"} and least_sqnr() >= 45
     assert "too large for float16" in manifest.fallbacks[0].reason
@@ -82,8 +91,14 @@ def test_a_norm_that_the_compiler_accepts_and_then_fails_on_is_parted():
 
 def test_dynamic_shapes_get_the_flag_that_would_help():
     model = save(build("a = MatMul(x, w1)  y = Relu(a)", DYNAMIC))
-    assert any("--shape x=N,4" in note for note in partition(model, provider=QNN, dry_run=True).notes)
+    assert any(
+        "--dim batch=N, with a number" in note for note in partition(model, provider=QNN, dry_run=True).notes
+    )
     assert [part.device for part in partition(model, provider=QNN, shape={"x": [2, 4]}).parts] == ["npu"]
+    (part,) = verify(model, "parts", provider=QNN, config="fp16").parts
+    assert part.noise_floor == part.chained_error > 0  # the one part is the whole source
+    unnamed = build("y = MatMul(x, w1)", "(float[?,4] x) => (float[?,4] y)")
+    assert any("--shape x=N,4" in note for note in partition(unnamed, provider=QNN, dry_run=True).notes)
 
 
 def test_unfolded_arithmetic_gets_the_flag_that_would_help():
