@@ -89,7 +89,10 @@ def _upright(picture: Any, intake: Intake) -> Any:
 def _in_mode(picture: Any, channels: int, intake: Intake) -> Any:
     image = import_extra("PIL.Image", "images")
     if picture.mode.startswith("I"):  # Pillow would clip 16-bit grey to a byte
-        picture = image.fromarray(np.rint(np.asarray(picture) / 257).astype(np.uint8))
+        levels, clear = np.asarray(picture), picture.info.get("transparency")
+        picture = image.fromarray(np.rint(levels / 257).astype(np.uint8))
+        if clear is not None:
+            picture.putalpha(image.fromarray((levels != clear).astype(np.uint8) * 255))
     is_grey = picture.mode in ("1", "L", "LA")
     if picture.has_transparency_data and channels < 4:
         intake.note(Taken.PICTURE_CHANGES, "laid on white where they are transparent")

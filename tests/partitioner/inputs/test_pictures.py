@@ -80,11 +80,17 @@ def deep_grey():
     return Image.fromarray(PIXELS[..., 0].astype(np.uint16) * 257), {}, PIXELS[..., :1].repeat(3, 2)
 
 
+def deep_grey_with_a_clear_level():
+    picture, _, shown = deep_grey()
+    level = int(shown[0, 0, 0])
+    return picture, {"transparency": level * 257}, np.where(shown == level, 255, shown)
+
+
 def badly_tagged():
     return Image.fromarray(PIXELS), {"exif": b"Exif\0\0no tags at all"}, PIXELS
 
 
-@pytest.mark.parametrize("make", [turned, half_clear, deep_grey, badly_tagged])
+@pytest.mark.parametrize("make", [turned, half_clear, deep_grey, deep_grey_with_a_clear_level, badly_tagged])
 def test_a_picture_is_taken_as_a_viewer_shows_it(make):
     picture, options, shown = make()
     picture.save("photos/a.png", **options)
