@@ -10,7 +10,9 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 import numpy as np
 import torch
 import transformers
+from onnxruntime.quantization import quantize_static
 
+from tests.support.calibration import Feeds
 from tests.support.real_models import CACHE
 
 TOKENS = {0: "batch", 1: "sequence"}
@@ -50,15 +52,8 @@ def resnet50(path):
 
 
 def resnet50_qdq(path):
-    from onnxruntime.quantization import CalibrationDataReader, quantize_static
-
-    images = iter(np.random.default_rng(0).standard_normal((4, 1, 3, 224, 224), np.float32))
-
-    class Noise(CalibrationDataReader):
-        def get_next(self):
-            return next(({"pixel_values": image} for image in images), None)
-
-    quantize_static(CACHE / "resnet50" / "model.onnx", path, Noise())
+    images = np.random.default_rng(0).standard_normal((4, 1, 3, 224, 224), np.float32)
+    quantize_static(CACHE / "resnet50" / "model.onnx", path, Feeds({"pixel_values": each} for each in images))
 
 
 def gpt2(path):

@@ -18,7 +18,8 @@ from onnxruntime import quantization
 from onnxruntime.quantization import qdq_loss_debug
 
 from benchmarks import realistic
-from benchmarks.campaign.conversions import Feeds, with_initializers
+from benchmarks.campaign.conversions import with_initializers
+from tests.support.calibration import Feeds
 from tests.support.judge import session
 from tests.support.models import int8_rounded
 from tests.support.real_models import real_model

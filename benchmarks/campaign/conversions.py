@@ -8,6 +8,7 @@ import onnxslim
 from onnxruntime import quantization
 from onnxruntime.transformers import float16 as to_float16
 
+from tests.support.calibration import Feeds
 from tests.support.judge import run_plain
 
 FLOAT, FLOAT16 = onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16
@@ -42,14 +43,6 @@ def float16(path, feeds):
         if before is not None and (before.attribute[0].i, node.attribute[0].i) == (FLOAT16, FLOAT):
             node.input[0] = before.input[0]
     onnx.save(model, path)
-
-
-class Feeds(quantization.CalibrationDataReader):
-    def __init__(self, feeds):
-        self._feeds = iter(feeds)
-
-    def get_next(self):
-        return next(self._feeds, None)
 
 
 def with_initializers(model):

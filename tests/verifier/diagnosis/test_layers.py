@@ -10,6 +10,7 @@ import pytest
 from onnxruntime import quantization
 
 from partitioner import SeamError, partition
+from tests.support.calibration import Feeds
 from tests.support.judge import run_plain
 from tests.support.models import build, change_weight, int8_rounded, normal, save
 from verifier import assert_equivalent, verify
@@ -70,12 +71,8 @@ def test_the_curve_is_measured_on_other_samples_and_across_parts():
     assert last.sqnr_db == pytest.approx(sqnr(rounded(*KERNELS), used), abs=0.01)
 
 
-class Calibration(quantization.CalibrationDataReader):
-    def __init__(self, gain):
-        self._samples = ({"x": sample["x"] * np.float32(gain)} for sample in SAMPLES)
-
-    def get_next(self):
-        return next(self._samples, None)
+def calibration(gain):
+    return Feeds({"x": sample["x"] * np.float32(gain)} for sample in SAMPLES)
 
 
 def quantised(form, gain=1, **options):
@@ -86,7 +83,7 @@ def quantised(form, gain=1, **options):
         )
     else:
         kinds = {"quant_format": quantization.QuantFormat[form], "op_types_to_quantize": ["Conv"]}
-        quantization.quantize_static("model.onnx", "int8.onnx", Calibration(gain), **kinds, **options)
+        quantization.quantize_static("model.onnx", "int8.onnx", calibration(gain), **kinds, **options)
     return "int8.onnx"
 
 
@@ -225,7 +222,7 @@ def test_a_scale_that_was_folded_before_quantising_stays_with_its_convolution():
 def test_a_float_op_between_quantised_operators_costs_nothing():
     model = build("a = Conv(x, k1)  t = Sin(a)  y = Conv(t, k2)", IO, **KERNELS)
     form = quantization.QuantFormat.QOperator
-    quantization.quantize_static(save(model), "int8.onnx", Calibration(1), quant_format=form)
+    quantization.quantize_static(save(model), "int8.onnx", calibration(1), quant_format=form)
     layers = verify(model, "int8.onnx", inputs=SAMPLES[:2], layers=True).layers
     assert {row.node for row in layers.costly} == {"Conv_a", "Conv_y"}
 

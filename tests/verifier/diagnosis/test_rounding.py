@@ -6,6 +6,7 @@ import pytest
 from onnx import numpy_helper
 from onnxruntime import quantization
 
+from tests.support.calibration import Feeds
 from tests.support.models import build, normal, save
 from verifier import verify
 
@@ -17,14 +18,6 @@ MODELS = {
 }
 
 
-class Calibration(quantization.CalibrationDataReader):
-    def __init__(self, shape):
-        self._feeds = ({"x": np.random.default_rng(n).normal(size=shape).astype("f")} for n in range(9))
-
-    def get_next(self):
-        return next(self._feeds, None)
-
-
 def quantised(op, form, per_channel):
     body, shape, weight = MODELS[op]
     sizes = ",".join(map(str, shape))
@@ -34,7 +27,8 @@ def quantised(op, form, per_channel):
         quantization.quantize_dynamic("model.onnx", "int8.onnx", per_channel=per_channel, weight_type=kind)
     else:
         options = {"quant_format": quantization.QuantFormat[form], "per_channel": per_channel}
-        quantization.quantize_static("model.onnx", "int8.onnx", Calibration(shape), **options)
+        feeds = Feeds({"x": np.random.default_rng(n).normal(size=shape).astype("f")} for n in range(9))
+        quantization.quantize_static("model.onnx", "int8.onnx", feeds, **options)
     return onnx.load("int8.onnx")
 
 
