@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 from onnx import NodeProto
 
+from partitioner.layers.quantised import is_made_by, readers_of
 from partitioner.model.graph import Graph
-from partitioner.model.quantisation import CONVERTERS, QUANTISING_OPS, plain_op
+from partitioner.model.quantisation import CONVERTERS, plain_op
 
 _INTEGER_PRODUCTS = ("MatMulInteger", "ConvInteger")
 _INTEGER_STEPS = ("DynamicQuantizeLinear", *_INTEGER_PRODUCTS)
@@ -29,8 +30,13 @@ class End(NamedTuple):
         return self.names[-1]
 
 
-def layer_ends(part: Graph, source: Graph, halves: Container[str]) -> Iterator[End]:
-    """Yield, in run order, each tensor of the part that may have a counterpart in the source."""
+def layer_ends(
+    part: Graph, source: Graph, halves: Container[str], quantised: Container[str]
+) -> Iterator[End]:
+    """Yield, in run order, each tensor of the part that may have a counterpart in the source.
+
+    `quantised` has the outputs of its quantised ops.
+    """
     taken, live = set[str](), set(part.live)
     for index in part.live:
         node = part.nodes[index]
@@ -38,8 +44,8 @@ def layer_ends(part: Graph, source: Graph, halves: Container[str]) -> Iterator[E
             is_used = name in part.outputs or (name in part.readers and index not in part.constant)
             is_step = _is_step(part, node) and name not in source.producer
             if is_used and name not in taken and (name in part.outputs or not is_step):
-                names = _followed(part, source, halves, live, name)
-                end = End(names, _is_quantised(part, node, names))
+                names = _followed(part, source, halves, quantised, live, name)
+                end = End(names, name in quantised or _any_made_by(part, "QuantizeLinear", names[1:]))
                 taken.update(end.names)
                 yield end
 
@@ -50,20 +56,13 @@ def _is_step(part: Graph, node: NodeProto) -> bool:
     return joins_scales or node.op_type in (*CONVERTERS, *_INTEGER_STEPS)
 
 
-def _is_quantised(part: Graph, node: NodeProto, names: list[str]) -> bool:
-    return _has_quantised_weight(part, node) or _any_made_by(part, "QuantizeLinear", names[1:])
-
-
-def _has_quantised_weight(part: Graph, node: NodeProto) -> bool:
-    weights = filter(part.is_constant, node.input)
-    return node.op_type in QUANTISING_OPS or _any_made_by(part, "DequantizeLinear", weights)
-
-
 def _any_made_by(part: Graph, op_type: str, tensors: Iterable[str]) -> bool:
-    return any(getattr(part.maker(name), "op_type", None) == op_type for name in tensors)
+    return any(is_made_by(part, op_type, name) for name in tensors)
 
 
-def _followed(part: Graph, source: Graph, halves: Container[str], live: set[int], name: str) -> list[str]:
+def _followed(
+    part: Graph, source: Graph, halves: Container[str], quantised: Container[str], live: set[int], name: str
+) -> list[str]:
     """Follow a tensor through the converters that belong to its op, or that lead to a name of the source."""
 
     def readers(tensor: str) -> list[NodeProto]:
@@ -80,11 +79,11 @@ def _followed(part: Graph, source: Graph, halves: Container[str], live: set[int]
         names.append(step.output[0])
         steps.append(step)
     node = part.nodes[part.producer[name]]
-    is_quantised = _has_quantised_weight(part, node)
+    is_quantised = name in quantised
     if not is_quantised and _any_made_by(part, "DequantizeLinear", node.input):
         # An op that merely lies between quantised ones leaves the next quantiser to the op that needs it.
         is_plain = getattr(source.maker(name), "op_type", node.op_type) == node.op_type
-        after = [_has_quantised_weight(part, each) for each in readers(names[-1]) if steps]
+        after = [each.output[0] in quantised for each in readers(names[-1]) if steps]
         is_quantised = not (is_plain and any(after))
     own = 1
     for at, step in enumerate(steps):
@@ -95,17 +94,13 @@ def _followed(part: Graph, source: Graph, halves: Container[str], live: set[int]
     return names[:own]
 
 
-def requantised(part: Graph, name: str) -> Iterator[str]:
+def requantised(part: Graph, name: str, quantised: Container[str]) -> Iterator[str]:
     """Yield what a tensor becomes through a quantiser and back, where a quantised op needs that."""
-    for quantiser in _readers(part, name):
-        for node in _readers(part, quantiser.output[0]) if quantiser.op_type == "QuantizeLinear" else ():
-            is_needed = any(_has_quantised_weight(part, each) for each in _readers(part, node.output[0]))
+    for quantiser in readers_of(part, name):
+        for node in readers_of(part, quantiser.output[0]) if quantiser.op_type == "QuantizeLinear" else ():
+            is_needed = any(each.output[0] in quantised for each in readers_of(part, node.output[0]))
             if node.op_type == "DequantizeLinear" and is_needed and node.output[0] not in part.outputs:
                 yield node.output[0]
-
-
-def _readers(part: Graph, name: str) -> list[NodeProto]:
-    return [part.nodes[at] for at in part.readers.get(name, ()) if part.nodes[at].output]
 
 
 def main_node(source: Graph, theirs: list[int], part: Graph, ours: list[int]) -> int:
@@ -133,10 +128,12 @@ def integer_product(part: Graph, nodes: list[int]) -> NodeProto | None:
 def awaits_bias(part: Graph, name: str, source: Graph, tensor: str) -> bool:
     """Tell whether the part has yet to add a bias that the source's op has built in, or that a fold made."""
     has_bias = any(source.nodes[source.producer[tensor]].input[2:])
+    if has_bias and any(tensor in node.output for node in readers_of(part, name)):
+        return True  # whatever that node does in place of adding it
     is_due = _gets_bias(part, name) and not _any_made_by(part, "Add", [name])
     return is_due and (has_bias or not _gets_bias(source, tensor))
 
 
 def _gets_bias(graph: Graph, name: str) -> bool:
-    adding = (node for node in _readers(graph, name) if node.op_type == "Add")
+    adding = (node for node in readers_of(graph, name) if node.op_type == "Add")
     return any(graph.is_constant(operand) for node in adding for operand in node.input)

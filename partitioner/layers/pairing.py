@@ -15,6 +15,7 @@ from onnx import TensorProto
 from partitioner.common.errors import LoadError, RunError
 from partitioner.layers.counterparts import Counterparts
 from partitioner.layers.ends import End, layer_ends, main_node, requantised
+from partitioner.layers.quantised import quantised_ops
 from partitioner.layers.stretches import Stretches, Trace
 from partitioner.metrics.forms import Form, Order, form_of, quantisation_of
 from partitioner.metrics.magnitude import NO_ACTIVATION
@@ -78,7 +79,7 @@ class Pairing:
         self.pairs = {
             name: pairs.get(name, name) for name in inputs if self._theirs.has_tensor(pairs.get(name, name))
         }
-        self._live = set(self._ours.live)
+        self._live, self._quantised = set(self._ours.live), quantised_ops(self._ours)
         self._claimed = set(self.pairs.values())
         self._counterparts = Counterparts(source, part.graph, self._claimed)
         self._dtypes: dict[str, int] = {}  # in which the part's ops make their results
@@ -95,7 +96,7 @@ class Pairing:
         With a `plan`, from an earlier walk, the pairs are those and are not looked for again.
         """
         stale = self._stale_constants(changed or ())
-        for end in layer_ends(self._ours, self._theirs, self.part.halves):
+        for end in layer_ends(self._ours, self._theirs, self.part.halves, self._quantised):
             if self._is_midway(end) and self._ours.outputs.keys().isdisjoint(end.names):
                 continue
             if changed is not None and self._is_untouched(end, changed, stale):
@@ -172,7 +173,7 @@ class Pairing:
         self._pair_requantised(end.made)
 
     def _pair_requantised(self, name: str) -> None:
-        for other in requantised(self._ours, name):
+        for other in requantised(self._ours, name, self._quantised):
             if not self._theirs.has_tensor(other):
                 self.pairs[other] = self.pairs[name]
                 self._restored.add(other)

@@ -22,7 +22,7 @@ _RESULT_SCALE |= dict.fromkeys(
 )
 _ACCUMULATING = ("MatMulInteger", "ConvInteger")
 # Ops that pass integers on without changing what they stand for.
-_MOVERS = frozenset(
+MOVERS = frozenset(
     "Identity Reshape Flatten Squeeze Unsqueeze Transpose Slice Split Gather Expand Tile Pad Concat MaxPool "
     "Resize DepthToSpace SpaceToDepth".split()
 )
@@ -124,7 +124,7 @@ def quantised_by(graph: Graph, name: str) -> Operands | None:
 
 def _from_maker(graph: Graph, name: str) -> Iterator[tuple[Operands, list[NodeProto]]]:
     passed: list[NodeProto] = []
-    while (node := graph.maker(name)) is not None and node.op_type in _MOVERS and node.input:
+    while (node := graph.maker(name)) is not None and node.op_type in MOVERS and node.input:
         passed, name = [node, *passed], node.input[0]
     if node is None:
         return
@@ -142,7 +142,7 @@ def _from_readers(graph: Graph, name: str) -> Iterator[tuple[Operands, list[Node
         for node in (graph.nodes[index] for index in graph.readers.get(current, ())):
             if node.input[:1] != [current] and current not in _quantised_operands(node):
                 continue
-            if node.op_type in _MOVERS:
+            if node.op_type in MOVERS:
                 pending += [(made, [node, *passed]) for made in node.output[:1]]
             elif current in _quantised_operands(node):
                 yield _operands(node, _quantised_operands(node)[current] + 1), passed

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -96,7 +97,7 @@ class Verification:
             structure="modified" if changes or self._broken else "identical",
             blame=blame,
             warnings=warnings,
-            notes=[*tally.notes, *tally.recording_notes(), *tally.aim_notes(), *self._origin_notes(blame)],
+            notes=[*tally.notes, *tally.recording_notes(), *tally.aim_notes(), *self._failure_notes(blame)],
             problems=list(map(Remark.of, tally.problems.values())),
             changes=list(map(Remark.of, changes)),
             parts=tally.summaries(job.setup.backends, suspect.part if suspect else None, self._found),
@@ -173,13 +174,14 @@ class Verification:
         warnings.append(f"the layers were not ranked, as {cause}")
         return Layers([], [], [], [])
 
-    def _origin_notes(self, blame: Blame | None) -> list[str]:
-        task = self._suspicion.best.task if blame and self._suspicion.best else None
-        return (
-            [f"sample {task.number}, which shows the fault best, is {task.file}"]
-            if task and task.file
-            else []
-        )
+    def _failure_notes(self, blame: Blame | None) -> Iterator[str]:
+        job, suspect = self._job, self._suspicion.best
+        if blame is None or suspect is None:
+            return
+        if suspect.task.file:
+            yield f"sample {suspect.task.number}, which shows the fault best, is {suspect.task.file}"
+        if any(job.rounded_in(part, job.choice(part)) for part in job.parts):
+            yield "half precision was rounded after every node, as on a device and unlike plain onnxruntime"
 
     def _blame(self, changes: list[Finding]) -> tuple[Blame, Finding | None]:
         """Return the blame, and the problem that it tells if it could not be narrowed to a node."""

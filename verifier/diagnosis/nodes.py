@@ -28,6 +28,7 @@ from partitioner.parts.manifest import RAISE_OPSET
 from partitioner.parts.part import Part
 from verifier.diagnosis.reproducer import REPRODUCER, options_to_repeat, write_reproducer
 from verifier.diagnosis.walking import LayerWalk, Sides, changed_names
+from verifier.diagnosis.weighing import clipped_share
 from verifier.results.records import Blame
 from verifier.results.rows import Row
 from verifier.running.job import Job
@@ -37,6 +38,8 @@ _MOST_WEIGHED = 64
 _MOST_HELD_BYTES = 1 << 28
 _MOST_OF_IT_DB = 3  # a layer whose effect is this near the whole error explains half of it
 _NEGLIGIBLE_DB = 60  # beside another layer's error
+_AS_COSTLY_DB = 1
+_NOTABLY_CLIPPED = 0.01
 _FEW = 3
 
 
@@ -91,12 +94,24 @@ class Tracer:
         effect, _, lead = min(effects, key=lambda item: item[:2])
         if effect == math.inf:
             lead = leads[0]
+        lead = self._maker_if_as_costly(lead, effect, leads, targets)
         blame = self._blamed(lead, blame)
         sharers = self._sharers(lead.layer)
         if effect > whole + _MOST_OF_IT_DB and sharers > _FEW:
             spread = f"the error is spread over {counted(sharers, 'layer')}, and no one of them explains it"
             return replace(blame, reason=f"{spread}. This one costs the most: {blame.reason}", is_spread=True)
         return blame
+
+    def _maker_if_as_costly(
+        self, lead: _Lead, effect: float, leads: list[_Lead], targets: list[str]
+    ) -> _Lead:
+        """A quantiser counts for the layers on both sides of it. Its scale is that of the first's result."""
+        layer = lead.layer
+        makers = (each for each in leads if layer.is_quantised and each.layer.tensor in layer.reads.values())
+        return next(
+            (each for each in makers if abs(self._effect(each.layer, targets) - effect) <= _AS_COSTLY_DB),
+            lead,
+        )
 
     def _sharers(self, costliest: Layer) -> int:
         """Count the layers that may share the blame. Rounding does not share it with a gross fault."""
@@ -166,7 +181,9 @@ class Tracer:
         return blame
 
     def _asides(self, lead: _Lead) -> Iterator[str]:
-        """Name an overflow that a provider hides, the rule that made the layer, and earlier parts of it."""
+        """Name values that do not fit, the rule that made the layer, and earlier parts that hold some."""
+        if (clipped := clipped_share(lead.pairing, lead.layer) or 0) >= _NOTABLY_CLIPPED:
+            yield f"one of its quantisers clips {clipped:.0%} of the values"
         choice = self._job.choice(lead.part)
         if choice.computes_in_float16 and (peak := _peak(lead.layer)) > float(np.finfo(np.float16).max):
             yield (

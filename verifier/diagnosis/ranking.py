@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from functools import partial, reduce
 
 import numpy as np
+from onnx import NodeProto
 
 from partitioner.model.graph import Graph
 from partitioner.model.quantisation import CONVERTERS
@@ -95,7 +96,6 @@ def _name(source: Graph, index: int) -> str:
 
 def _row(source: Graph, each: Weighed) -> LayerRow:
     has_range, peak = each.low <= each.high, max(-each.low, each.high)
-    note = "alone, it fell back to the CPU" if each.fell_back else ""
     others = (at for at in each.nodes if at != each.node and at not in source.constant)
     return LayerRow(
         each.part,
@@ -113,8 +113,19 @@ def _row(source: Graph, each: Weighed) -> LayerRow:
         clipped_share=float(np.mean(each.clipped)) if each.clipped else None,
         depth=each.depth,
         includes=" ".join(_name(source, at) for at in others),
-        note=f"it will not run alone: {each.failure}" if each.failure else note,
+        note="; ".join(_notes(source.nodes[each.node], each)),
     )
+
+
+def _notes(node: NodeProto, each: Weighed) -> Iterator[str]:
+    if each.failure:
+        yield f"it will not run alone: {each.failure}"
+    elif each.fell_back:
+        yield "alone, it fell back to the CPU"
+    if each.is_quantised and not node.name:
+        yield "nodes_to_exclude needs a node's name, and the source gives none, so this is the output's"
+    elif each.is_dynamic and node.op_type == "Gemm":
+        yield "quantize_dynamic renames a Gemm, so in nodes_to_exclude add _MatMul to its name"
 
 
 def _unpaired(job: Job, covered: set[int]) -> Iterator[LayerRow]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -12,7 +11,8 @@ import numpy as np
 from partitioner.common.errors import LoadError, RunError
 from partitioner.common.progress import tracked
 from partitioner.layers.effects import with_replaced
-from partitioner.layers.pairing import Layer
+from partitioner.layers.ends import integer_product
+from partitioner.layers.pairing import Layer, Pairing
 from partitioner.layers.stretches import KEPT_BYTES
 from partitioner.metrics.forms import quantisation_of
 from partitioner.metrics.magnitude import ALWAYS_FILLER
@@ -46,6 +46,8 @@ class Weighed:
     clipped: list[float] = field(default_factory=list)  # a share for each sample
     failure: str | None = None
     fell_back: bool = False
+    is_quantised: bool = False
+    is_dynamic: bool = False  # its inputs are quantised as it runs
 
     def add(self, other: Weighed) -> None:
         self.own, self.effects = self.own.plus(other.own), added(self.effects, other.effects)
@@ -94,12 +96,14 @@ def _weighed(walk: LayerWalk, file: str, layer: Layer, depth: int, clean: ByOutp
     ref = layer.ref
     found = Weighed(file, layer.tensor, layer.node, layer.theirs, depth, is_float(dtype_of(ref)), layer.own)
     found.failure, found.fell_back, found.accumulated = layer.failure, layer.fell_back, None
+    found.is_quantised = layer.is_quantised
+    found.is_dynamic = integer_product(walk.pairing.part.graph, layer.ours) is not None
     with contextlib.suppress(LoadError, RunError, KeyError):
         found.accumulated = walk.accumulated(layer)
     if found.is_float and ref.dtype.kind != "c":
         values = ref[np.abs(ref.astype(np.float32, copy=False)) < ALWAYS_FILLER]  # without a mask's filler
         found.low, found.high = float(values.min(initial=np.inf)), float(values.max(initial=-np.inf))
-        found.clipped = sorted(_clipped_shares(walk, layer))[-1:]
+        found.clipped = [share] if (share := clipped_share(walk.pairing, layer)) is not None else []
     found.effects = dict(clean)
     if layer.own.noise and layer.failure is None:
         try:
@@ -110,9 +114,9 @@ def _weighed(walk: LayerWalk, file: str, layer: Layer, depth: int, clean: ByOutp
     return found
 
 
-def _clipped_shares(walk: LayerWalk, layer: Layer) -> Iterator[float]:
-    """Yield the share of the source's values that each quantiser with a fixed range would clip."""
-    part = walk.pairing.part
+def clipped_share(pairing: Pairing, layer: Layer) -> float | None:
+    """Return the largest share of the source's values that a quantiser with a fixed range would clip."""
+    part, shares = pairing.part, []
     graph, known = part.graph, layer.reads | {layer.end.made: layer.tensor}
     for index in layer.ours:
         node = graph.nodes[index]
@@ -122,4 +126,5 @@ def _clipped_shares(walk: LayerWalk, layer: Layer) -> Iterator[float]:
         )
         quantisation = quantisation_of(graph, node.output[0], dtype, lambda _: None)
         if quantisation is not None and stands_for in known:
-            yield quantisation.clipped_share(walk.source[known[stands_for]], dtype)
+            shares.append(quantisation.clipped_share(pairing.source[known[stands_for]], dtype))
+    return max(shares, default=None)

@@ -25,7 +25,9 @@ class Conversions:
         changed = {change.part for change in changes}
         self._parts = {part.file: part for part in job.parts if part.file in changed}
         self._by_name = {node.name: node for node in job.source.nodes if node.name} if changes else {}
-        self._kept = {node.name for part in self._parts.values() for node in part.graph.nodes if node.name}
+        names = (node.name for part in self._parts.values() for node in part.graph.nodes if node.name)
+        # onnxruntime's quantiser adds that suffix where it replaces an op.
+        self._kept = {each for name in names for each in (name, name.removesuffix("_quant"))}
         already = _quantised_nodes(job.source) if changes else {}
         now = {name for part in job.parts for name in _quantised_nodes(part.graph)} if already else set()
         divided = {op for name, op in already.items() if name not in now}

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from partitioner.common.errors import counted, quoted
 from partitioner.common.tables import aligned
-from verifier.results.layers import Layers
+from verifier.results.layers import LayerRow, Layers
 
 SPREAD_WIDELY = "The error is spread widely, so restoring a few layers will not mend it."
 NO_CURVE = "There is no curve of layers restored, as the paired layers do not make up the whole model."
@@ -36,6 +36,7 @@ def layer_lines(layers: Layers) -> Iterator[str]:
             ),
         )
         yield "effect: at the outputs, if only it differed. own: at the layer, on the source's inputs."
+        yield from _note_lines(costly[:_MOST_SHOWN])
     elif measured:
         yield from ("", f"None of {counted(measured, 'layer')} changes the outputs, {on}.")
     if layers.unmeasured:
@@ -52,6 +53,11 @@ def layer_lines(layers: Layers) -> Iterator[str]:
             yield SPREAD_WIDELY
     elif costly:
         yield NO_CURVE
+
+
+def _note_lines(rows: list[LayerRow]) -> Iterator[str]:
+    for note in dict.fromkeys(row.note for row in rows if row.note):
+        yield f"{quoted((row.node for row in rows if row.note == note), 3)}: {note}"
 
 
 def is_spread_widely(layers: Layers) -> bool:

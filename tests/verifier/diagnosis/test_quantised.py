@@ -1,0 +1,84 @@
+"""Ranking and blame in the forms that onnxruntime's quantiser writes at its defaults."""
+
+import numpy as np
+import pytest
+from onnxruntime import quantization
+
+from tests.support.calibration import Feeds
+from tests.support.judge import run_plain, sqnr
+from tests.support.models import build, change_weight, editing, normal, save
+from verifier import verify
+from verifier.report.summary import summary
+
+BODY = """a = Conv(x, k1, bias)  g = Sigmoid(a)  m = Mul(a, g)  b = Conv(m, k2)  s = Add(b, m)
+          c = Conv(s, k3)  f = Flatten(c)  y = Gemm(f, dense, offset)"""
+WEIGHTS = {f"k{n}": (4, 4, 1, 1) for n in (1, 2, 3)} | {"bias": (4,), "dense": (64, 32), "offset": (32,)}
+SAMPLES = [{"x": normal(4, 4, 4, 4, seed=seed)} for seed in range(4)]
+
+
+@pytest.fixture(autouse=True)
+def source():
+    return save(build(BODY, "(float[4,4,4,4] x) => (float[4,32] y)", **WEIGHTS))
+
+
+def static(form="QDQ", **options):
+    kind = quantization.QuantFormat[form]
+    quantization.quantize_static("model.onnx", "int8.onnx", Feeds(SAMPLES), quant_format=kind, **options)
+    return "int8.onnx"
+
+
+def dynamic(**options):
+    kind = quantization.QuantType.QUInt8
+    quantization.quantize_dynamic("model.onnx", "int8.onnx", weight_type=kind, **options)
+    return "int8.onnx"
+
+
+def really(model):
+    return sqnr(*(np.array([run_plain(each, s)["y"] for s in SAMPLES]) for each in (model, "model.onnx")))
+
+
+def checked(model, **options):
+    return verify("model.onnx", model, inputs=SAMPLES, **options)
+
+
+def test_an_op_without_weights_costs_what_quantising_it_alone_does():
+    effects = {row.node: row.effect_db for row in checked(static(), layers=True).layers.rows}
+    for node in ("Mul_m", "Add_s"):
+        assert effects[node] == pytest.approx(really(static(nodes_to_quantize=[node])), abs=1)
+
+
+def test_the_curve_foretells_what_excluding_the_layers_gives():
+    layers = checked(static(), layers=True).layers
+    for point in layers.curve[:5]:
+        excluded = [row.node for row in layers.costly[: point.restored]]
+        assert point.sqnr_db == pytest.approx(really(static(nodes_to_exclude=excluded)), abs=1)
+
+
+@pytest.mark.parametrize("tensor", ["a", "m", "b", "s"])
+def test_a_wrong_scale_is_blamed_on_the_node_whose_result_it_is_for(tensor):
+    change_weight(static(), f"{tensor}_scale", lambda scale: scale * np.float32(0.1))
+    blame = checked("int8.onnx", min_sqnr=20).blame
+    assert blame.tensor == tensor and "one of its quantisers clips" in blame.reason
+
+
+@pytest.mark.parametrize(("tensor", "node"), [("a", "Conv_a"), ("y", "Gemm_y")])
+def test_a_bias_that_is_added_apart_still_belongs_to_its_layer(tensor, node):
+    with editing(dynamic()) as model:
+        next(each for each in model.graph.node if each.output[0] == tensor).op_type = "Sub"
+    blame = checked("int8.onnx", min_sqnr=30).blame
+    assert blame.node == node and not blame.is_spread
+
+
+def test_a_name_that_the_quantiser_would_not_know_gets_a_note():
+    assert "'Gemm_y': quantize_dynamic renames a Gemm" in summary(checked(dynamic(), layers=True))
+    plain, renamed = (really(dynamic(nodes_to_exclude=[name])) for name in ("Gemm_y", "Gemm_y_MatMul"))
+    assert renamed > plain == really(dynamic())
+    with editing("model.onnx") as model:
+        for node in model.graph.node:
+            node.name = ""
+    assert "nodes_to_exclude needs a node's name" in summary(checked(static(), layers=True))
+
+
+def test_an_op_that_became_a_quantised_one_is_not_called_removed():
+    text = summary(checked(static("QOperator"), exact=True))
+    assert "is in no part" not in text and "removed" not in text
