@@ -61,7 +61,7 @@ class Checked:
         elif preset := self._preset():
             groups.append(LimitOptions(config=preset))
             notes.append(
-                f"No limit was given, so accuracy was not checked. The preset {preset} suits the parts."
+                f"Accuracy was not checked, and the preset {preset} is loose. For a limit, give --min-sqnr."
             )
         return replace(
             manifest,

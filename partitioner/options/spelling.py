@@ -21,6 +21,8 @@ def flags_for(given: Iterable[tuple[Option, Any]]) -> list[str]:
 
 
 def spelt_path(value: object) -> str:
+    if isinstance(value, os.PathLike) and to_utf8(value).startswith("-"):
+        return os.path.join(".", to_utf8(value))  # or it would be read as a flag
     return to_utf8(value) if isinstance(value, str | os.PathLike) else IN_MEMORY
 
 

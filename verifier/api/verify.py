@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import os
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -30,7 +31,7 @@ from partitioner.options.spelling import spelt_path
 from partitioner.parts.loading import find_parts
 from partitioner.parts.manifest import Manifest, rules_by_node
 from partitioner.runtime.backend import Packing
-from partitioner.runtime.choosing import choose_backends
+from partitioner.runtime.choosing import Backends, choose_backends
 from partitioner.runtime.packing import depends_on_packing
 from partitioner.runtime.registry import has_onnxruntime
 from verifier.api.folders import output_folders
@@ -160,7 +161,7 @@ def _verify(source: ModelSource, parts: ModelSource, options: VerifyOptions) -> 
         intake.spare = values
     else:
         intake.require_only(loop.leading, are_chunks=bool(loop.chunks))
-    warnings += _unused_runtimes(found.manifest, options)
+    warnings += [] if options.board.given() else _unused_runtimes(found.manifest, backends)
     if not has_onnxruntime():
         warnings.append("onnxruntime is not installed, so onnx's slow ReferenceEvaluator stands in for it")
     report, export, recorded = options.files.report, options.board.export, options.board.recorded
@@ -207,12 +208,15 @@ def _check_order(source: ModelSource, parts: ModelSource) -> None:
         raise SeamError(f"{first} is a folder", remedy)
 
 
-def _unused_runtimes(manifest: Manifest | None, options: VerifyOptions) -> list[str]:
-    pairs = itertools.pairwise(manifest.verify_flags if manifest else ())
-    flags = [word for pair in pairs if pair[0] in ("--backend", "--provider") for word in pair]
-    if not flags or options.backends.backend or options.backends.provider or options.board.given():
-        return []
-    return [f"every part ran on the CPU; to check them where they were compiled, add {command_line(*flags)}"]
+def _unused_runtimes(manifest: Manifest | None, backends: Backends) -> Iterator[str]:
+    for flag, setting in itertools.pairwise(manifest.verify_flags if manifest else ()):
+        device, _, runtime = setting.partition("=")
+        choice = backends.of(device)
+        if flag in ("--backend", "--provider") and not choice.provider and choice.name != runtime:
+            yield (
+                f"the {device} parts ran on {choice.name}, and not where they were compiled; "
+                f"to check them there, add {command_line(flag, setting)}"
+            )
 
 
 def _find_loop(source: Graph, options: VerifyOptions) -> Loop | None:

@@ -18,7 +18,7 @@ from verifier.report.folder import rewrite_pages
 from verifier.report.summary import summary
 from verifier.results.records import Result
 from verifier.suites import baseline
-from verifier.suites.inheriting import inherited
+from verifier.suites.inheriting import with_advised
 from verifier.suites.reading import PARTITION_KEYS, Case
 
 
@@ -37,7 +37,7 @@ def run_case(
     splitting, partition_command = {key: _near(value) for key, value in case.partition.items()}, None
     options: dict[str, Any] = {key: _near(value) for key, value in case.verify.items()}
     if case.parts is None:
-        options |= inherited(partition(source, parts, force=True, **splitting).verify_flags, options)
+        options = with_advised(options, partition(source, parts, force=True, **splitting).verify_flags)
         flags = flags_for((PARTITION_KEYS[key], value) for key, value in splitting.items())
         partition_command = command_line(
             "partition", spelt_path(source), "-o", spelt_path(parts), "--force", *flags

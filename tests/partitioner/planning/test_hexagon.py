@@ -36,8 +36,8 @@ def test_what_the_provider_does_not_take_falls_back_and_the_advice_verifies_it(r
     assert advised[-2:] == ["--config", "fp16"] and run(*advised).status == 0
     status, out, _ = run(*advised[:-2])
     assert status == 1 and "computed in float16, and the default limits are too tight" in out
-    assert f"every part ran on the CPU; to check them where they were compiled, add --provider {QNN}" in (
-        run("verify", "model.onnx", "parts").err
+    assert f"not where they were compiled; to check them there, add --provider {QNN}" in (
+        run("verify", "model.onnx", "parts", "--backend", "cpu=reference").err
     )
 
 

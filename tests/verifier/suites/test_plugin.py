@@ -1,6 +1,7 @@
 import csv
 import inspect
 import json
+import shlex
 import shutil
 import subprocess
 import sys
@@ -186,13 +187,15 @@ def test_light():
 
 def test_a_case_is_verified_on_the_runtime_and_to_the_limit_that_it_was_split_for(suite):
     def case(name, splitting="", verifying=""):
-        runtime = f'backend = "{SLOPPY}", provider = "npu=sim:a=0.03"'
+        runtime = f'backend = "{SLOPPY}", provider = "npu=sim:a=0.03", ops = "npu=MatMul"'
         return f'[[case]]\nname = "{name}"\npartition = {{ {runtime}{splitting} }}\n{verifying}\n'
 
     cases = [
         case("too_noisy", verifying="min_sqnr = 60"),
         case("within_its_limit", ", min_sqnr = 10"),
         case("held_to_more", ", min_sqnr = 10", "atol = 1e-6"),
+        case("other_device", verifying='min_sqnr = 60\nbackend = { cpu = "reference" }'),
+        case("no_limit", ", min_sqnr = 10", "exact = false"),
         case("on_the_cpu", verifying='backend = "onnxruntime"'),
     ]
     suite('[defaults]\nsource = "models/net.onnx"\n' + "".join(cases))
@@ -201,6 +204,8 @@ def test_a_case_is_verified_on_the_runtime_and_to_the_limit_that_it_was_split_fo
         "too_noisy": "fail",
         "within_its_limit": "pass",
         "held_to_more": "fail",
+        "other_device": "fail",
+        "no_limit": "pass",
         "on_the_cpu": "exact",
     }
 
@@ -209,3 +214,8 @@ def test_the_warnings_of_cases_that_pass_are_shown_once(suite):
     result = suite("[defaults]\nimage_std = 2\n" + GOOD + STORED, "-W", "error::UserWarning")
     result.assert_outcomes(passed=2)
     result.stdout.fnmatch_lines(["onnx-seam: warning in *::good and 1 more: no picture was given*"])
+
+
+def test_a_path_that_starts_with_a_dash_is_spelt_so_that_it_is_no_flag(run):
+    source = Path(save(build(THREE_LAYERS), "-model.onnx"))
+    assert run(*shlex.split(verify(source, source).run["command"])).status == 0
