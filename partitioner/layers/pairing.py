@@ -15,13 +15,12 @@ from onnx import TensorProto
 from partitioner.common.errors import LoadError, RunError
 from partitioner.layers.counterparts import Counterparts
 from partitioner.layers.ends import End, layer_ends, main_node, requantised
-from partitioner.layers.quantised import quantised_ops
 from partitioner.layers.stretches import Stretches, Trace
-from partitioner.metrics.forms import Form, Order, form_of, quantisation_of
+from partitioner.metrics.forms import Form, Order, quantisation_of
 from partitioner.metrics.magnitude import NO_ACTIVATION
 from partitioner.metrics.power import UNLIKE, Power, power_of
 from partitioner.metrics.precision import adapted, dtype_of
-from partitioner.model.quantisation import QUANTISING_OPS
+from partitioner.model.quantisation import CONVERTERS, MOVERS, QUANTISING_OPS, Quantisation
 from partitioner.model.tensors import Value, Values, is_float
 from partitioner.runtime.backend import Note
 
@@ -66,20 +65,23 @@ class Pairing:
         inputs: Values,
         pairs: dict[str, str],
         orders: dict[str, Order],
-        rewritten: Container[str] = (),
+        rewritten: Container[str],
+        quantised: Container[str],
+        scales: Mapping[str, Quantisation],
     ) -> None:
         """`inputs` are the part's, free of error; `pairs` says which are the source's under another name.
 
         `orders` has those of its inputs and outputs whose axes a compiler has moved.
         `rewritten` has the labels of the nodes that `--rewrite` added.
+        `quantised` has the outputs of quantised ops, and `scales` what earlier parts' integers stand for.
         """
         self.source, self.part, self._inputs, self._orders = source, part, inputs, orders
-        self._rewritten = rewritten
+        self._rewritten, self._quantised, self._scales = rewritten, quantised, scales
         self._theirs, self._ours = source.stretches.graph, part.graph
         self.pairs = {
             name: pairs.get(name, name) for name in inputs if self._theirs.has_tensor(pairs.get(name, name))
         }
-        self._live, self._quantised = set(self._ours.live), quantised_ops(self._ours)
+        self._live = set(self._ours.live)
         self._claimed = set(self.pairs.values())
         self._counterparts = Counterparts(source, part.graph, self._claimed)
         self._dtypes: dict[str, int] = {}  # in which the part's ops make their results
@@ -116,13 +118,32 @@ class Pairing:
                 feeds[name] = self._stored(name, known[self.pairs[name]])
         return feeds
 
+    def handed_on(self, name: str) -> tuple[str, Value] | None:
+        """For an output that is a paired tensor in another form, return the source's name and its value."""
+        paired = name
+        while paired not in self.pairs:
+            step = self._ours.maker(paired)
+            if step is None or step.op_type not in CONVERTERS:
+                return None
+            paired = step.input[0]
+        if paired == name:
+            return self.pairs[name], self.feeds([name])[name]
+        nodes, read = self.part.upto([name], self)
+        feeds = self.feeds(read)
+        return self.pairs[paired], self.part.runner(nodes, feeds, [name]).run(feeds, self.source.seed)[name]
+
     def real(self, name: str, value: Value, dtype: int) -> Value:
         """Return one of the part's values as the real numbers that it stands for, if `dtype` is a float."""
         if is_float(dtype) and dtype_of(value) not in (0, dtype):
-            value = form_of(self._ours, name, value, lambda _: None).decoded(value)
+            value = Form(self.quantisation(name, dtype_of(value))).decoded(value)
         return adapted(
             Form(order=self._orders[name]).decoded(value) if name in self._orders else value, dtype
         )
+
+    def quantisation(self, name: str, dtype: int) -> Quantisation | None:
+        """A part that only moves integers has no scale of its own for them."""
+        own = quantisation_of(self._ours, name, dtype, lambda _: None)
+        return own or self._scales.get(self._ours.origin(name, MOVERS))
 
     def _stored(self, name: str, ref: Value) -> Value:
         ref = Form(order=self._orders[name]).encoded(ref, 0) if name in self._orders else ref
@@ -130,7 +151,7 @@ class Pairing:
         dtype = self._dtypes.get(name, spec.dtype if spec else 0)
         if not is_float(dtype_of(ref)) or dtype in (0, dtype_of(ref)):
             return adapted(ref, dtype)
-        quantisation = quantisation_of(self._ours, name, dtype, lambda _: None)
+        quantisation = self.quantisation(name, dtype)
         return (
             adapted(_clipped(ref, dtype), dtype) if quantisation is None else quantisation.stored(ref, dtype)
         )

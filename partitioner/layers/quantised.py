@@ -1,9 +1,11 @@
-"""Which of a part's ops were quantised, and which merely lie between others that were.
+"""Which of the parts' ops were quantised, and which merely lie between others that were.
 
-In the QDQ form both look alike, unless the op has a quantised weight. So the part as a whole has to tell.
+In the QDQ form both look alike, unless the op has a quantised weight. So the chain as a whole has to tell.
 """
 
 from __future__ import annotations
+
+from collections.abc import Iterable
 
 from onnx import NodeProto
 
@@ -11,13 +13,12 @@ from partitioner.model.graph import Graph
 from partitioner.model.quantisation import CONVERTERS, MOVERS, QUANTISING_OPS
 
 
-def quantised_ops(part: Graph) -> set[str]:
+def quantised_ops(parts: Iterable[Graph]) -> set[str]:
     """Return the outputs of the ops that the quantisers around them are there for."""
-    nodes = [part.nodes[at] for at in part.live if at not in part.constant]
-    found = {name for node in nodes if _has_quantised_weight(part, node) for name in node.output}
-    # A quantiser with no quantised weight on either side shows that ops without weights were chosen too.
-    if any(_is_unexplained(part, node, found) for node in nodes if node.op_type == "QuantizeLinear"):
-        found.update(name for node in nodes if _is_wrapped(part, node) for name in node.output)
+    nodes = [(part, part.nodes[at]) for part in parts for at in part.live if at not in part.constant]
+    found = {name for part, node in nodes if _has_quantised_weight(part, node) for name in node.output}
+    if _has_unexplained_quantiser([node for _, node in nodes], found):
+        found.update(name for part, node in nodes if _is_wrapped(part, node) for name in node.output)
     return found
 
 
@@ -34,12 +35,20 @@ def _has_quantised_weight(part: Graph, node: NodeProto) -> bool:
     return node.op_type in QUANTISING_OPS or any(is_made_by(part, "DequantizeLinear", n) for n in weights)
 
 
-def _is_unexplained(part: Graph, quantiser: NodeProto, weighted: set[str]) -> bool:
-    """At the part's edge, the op that a quantiser is there for may be in another part."""
-    restored = [node.output[0] for node in readers_of(part, quantiser.output[0])]
-    readers = [node.output[0] for name in restored for node in readers_of(part, name)]
-    is_inner = quantiser.input[0] in part.producer and part.outputs.keys().isdisjoint(restored)
-    return is_inner and bool(readers) and weighted.isdisjoint([quantiser.input[0], *readers])
+def _has_unexplained_quantiser(nodes: list[NodeProto], weighted: set[str]) -> bool:
+    """One with no quantised weight on either side shows that ops without weights were chosen too."""
+    made, following = set[str](), dict[str, list[str]]()
+    for node in nodes:
+        made.update(node.output)
+        for name in node.input:
+            following.setdefault(name, []).extend(node.output[:1])
+    for node in (node for node in nodes if node.op_type == "QuantizeLinear" and node.input[0] in made):
+        after = [
+            name for restored in following.get(node.output[0], ()) for name in following.get(restored, ())
+        ]
+        if after and weighted.isdisjoint([node.input[0], *after]):
+            return True
+    return False
 
 
 def _is_wrapped(part: Graph, node: NodeProto) -> bool:

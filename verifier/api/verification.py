@@ -26,7 +26,7 @@ from verifier.judging.steps import token_warnings
 from verifier.judging.structure import Change, find_changes
 from verifier.judging.tally import Tally
 from verifier.judging.verdict import decide
-from verifier.judging.warnings import run_warnings
+from verifier.judging.warnings import run_warnings, unexplained_by_layers
 from verifier.results.layers import Layers
 from verifier.results.records import Blame, Remark, Result
 from verifier.running.aims import choose_aims
@@ -168,7 +168,9 @@ class Verification:
         if tasks:
             try:
                 with open_executor(job, self._sampler, self._processes, self._work.scheduler) as executor:
-                    return rank_layers(job, self._sampler, executor, tasks, self._tally.samples)
+                    layers = rank_layers(job, self._sampler, executor, tasks, self._tally.samples)
+                warnings += unexplained_by_layers(layers, self._tally)
+                return layers
             except (LoadError, RunError) as error:
                 cause = f"the source does not run in pieces: {error.cause}"
         warnings.append(f"the layers were not ranked, as {cause}")

@@ -37,6 +37,9 @@ def restore(
     for part in job.parts:
         layers = walk.layers(part, job.choice(part), plan=found.plans[part.file])
         for layer in tracked(layers, f"Restoring layers in {part.file}", len(found.plans[part.file])):
+            read = {name for at in layer.ours for name in part.graph.reads[at] if name in part.inputs}
+            if not read <= layer.reads.keys():
+                return None  # it starts from a boundary for which the source has no value
             unmade.discard(layer.tensor)
             spent = found.spent_after(layer)
             for count, values in list(mixes.items()):

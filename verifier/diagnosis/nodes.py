@@ -37,6 +37,7 @@ from verifier.running.samples import Sample
 _MOST_WEIGHED = 64
 _MOST_HELD_BYTES = 1 << 28
 _MOST_OF_IT_DB = 3  # a layer whose effect is this near the whole error explains half of it
+_LITTLE_OF_IT_DB = 20
 _NEGLIGIBLE_DB = 60  # beside another layer's error
 _AS_COSTLY_DB = 1
 _NOTABLY_CLIPPED = 0.01
@@ -82,7 +83,7 @@ class Tracer:
     def costliest(self, parts: list[Part], failing: list[Row], blame: Blame) -> Blame:
         """`failing` are the sample's rows that are to be explained."""
         leads = self._worst(self._leads(parts, will_not_run=False))
-        if len(leads) < 2:
+        if not leads or [lead.part.file for lead in leads] == [blame.part]:
             return self._blamed(leads[0], blame) if leads else blame
         whole = min(figure(row.metrics) for row in failing)
         targets = [row.tensor for row in failing]
@@ -95,8 +96,10 @@ class Tracer:
         if effect == math.inf:
             lead = leads[0]
         lead = self._maker_if_as_costly(lead, effect, leads, targets)
-        blame = self._blamed(lead, blame)
         sharers = self._sharers(lead.layer)
+        if lead.part.file != blame.part and whole + _LITTLE_OF_IT_DB < effect < math.inf and sharers <= _FEW:
+            return replace(blame, reason=f"{blame.reason}; none of its layers shows that when it runs alone")
+        blame = self._blamed(lead, blame)
         if effect > whole + _MOST_OF_IT_DB and sharers > _FEW:
             spread = f"the error is spread over {counted(sharers, 'layer')}, and no one of them explains it"
             return replace(blame, reason=f"{spread}. This one costs the most: {blame.reason}", is_spread=True)

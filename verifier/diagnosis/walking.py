@@ -10,10 +10,12 @@ import numpy as np
 from partitioner.common.errors import LoadError, RunError
 from partitioner.layers.acquittal import Acquittals
 from partitioner.layers.pairing import Layer, Pairing
+from partitioner.layers.quantised import quantised_ops
 from partitioner.layers.stretches import KEPT_BYTES, Stretches, Trace
 from partitioner.metrics.forms import Order, order_on_entering, order_on_leaving
 from partitioner.metrics.power import Power, power_of
 from partitioner.metrics.precision import adapted_feeds, dtype_of
+from partitioner.model.quantisation import Quantisation
 from partitioner.model.tensors import Values
 from partitioner.parts.findings import Finding
 from partitioner.parts.part import Part
@@ -39,6 +41,7 @@ class Sides:
     def __init__(self, job: Job, baseline: BackendChoice) -> None:
         self.job, self.baseline = job, baseline
         self.source = Stretches(job.source, job.backends[baseline], baseline, baseline)
+        self.quantised = quantised_ops(part.graph for part in job.parts)
         self._latest: tuple[str, BackendChoice, Stretches] | None = None
 
     def part(self, part: Part, choice: BackendChoice) -> Stretches:
@@ -61,6 +64,7 @@ class LayerWalk:
         self._ideal = {part.file: ends for part, *ends in ideal_steps(job, sample, self._crossings)}
         self._hidden: Values = {}  # boundary tensors that the source lacks by name
         self._pairs: dict[str, str] = {}
+        self._scales: dict[str, Quantisation] = {}
         self._flowing: Values = {}  # what the parts so far really gave out, where that was asked for
         self.acquittals = Acquittals(job.source, lambda layer: self.accumulated(layer).db)
         self.pairing: Pairing
@@ -76,14 +80,27 @@ class LayerWalk:
         specs, stretches = part.inputs | part.defaults, self._sides.part(part, choice)
         inputs = adapted_feeds(self._hidden | self._ideal[part.file][0], specs)
         orders, rewritten = self._orders(part), self._job.setup.rewritten
-        self.pairing = pairing = Pairing(self.source, stretches, inputs, self._pairs, orders, rewritten)
+        self.pairing = pairing = Pairing(
+            self.source,
+            stretches,
+            inputs,
+            self._pairs,
+            orders,
+            rewritten,
+            self._sides.quantised,
+            self._scales,
+        )
         fed = adapted_feeds(self._crossings.fitted(part, self._flowing), specs)
         self._chain = Trace(stretches, inputs | fed, self.source.seed, self._most_bytes)
         yield from pairing.layers(changed, plan)
         for name in [name for name in part.outputs if not self._job.source.has_tensor(name)]:
             with contextlib.suppress(LoadError, RunError, KeyError):
-                self._hidden[name] = pairing.feeds([name])[name] if name in pairing else self._chain[name]
-            self._pairs.update({name: pairing.pairs[name]} if name in pairing.pairs else {})
+                if handed := pairing.handed_on(name):
+                    self._pairs[name], self._hidden[name] = handed
+                    scale = pairing.quantisation(name, part.outputs[name].dtype)
+                    self._scales.update({name: scale} if scale and scale.axis is None else {})
+                else:
+                    self._hidden[name] = pairing.feeds([name])[name] if name in pairing else self._chain[name]
 
     def carry_on(self, part: Part) -> None:
         """Let the next parts inherit the error of the one that was just walked."""

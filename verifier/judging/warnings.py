@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Iterator
 
 from partitioner.common.errors import quoted
 from verifier.judging.blind_spots import unseen_by_limits, unseen_on_the_board
 from verifier.judging.tally import Tally
+from verifier.results.layers import Layers
 from verifier.results.rows import CHAINED, Row
 from verifier.running.job import Job
 
 _NOISE_MARGIN = 4
+_UNEXPLAINED_DB = 20
 
 
 def run_warnings(job: Job, tally: Tally, verdict: str) -> Iterator[str]:
@@ -28,6 +31,19 @@ def run_warnings(job: Job, tally: Tally, verdict: str) -> Iterator[str]:
         yield from tally.evidence.warnings()
     if tolerances.general.min_top1 is not None and not any(row.metrics.top1_rows for row in tally.rows):
         yield "--min-top1 applies to no output: none holds float scores along its last axis"
+
+
+def unexplained_by_layers(layers: Layers, tally: Tally) -> Iterator[str]:
+    """The curve starts from all the layers, each run alone. That should be as bad as the chain is."""
+    worst: dict[int, float] = {}
+    for row in tally.usual_rows:
+        if row.mode == CHAINED and row.role == "output" and row.metrics.sqnr_db is not None:
+            worst[row.sample] = min(row.metrics.sqnr_db, worst.get(row.sample, math.inf))
+    if layers.curve and layers.curve[0].sqnr_db > max(worst.values(), default=math.inf) + _UNEXPLAINED_DB:
+        yield (
+            "run one at a time, the layers show little of the outputs' error, so their ranking says little; "
+            "the error may come from how the backend fuses them, or build up over a loop's steps"
+        )
 
 
 def _coverage_warnings(job: Job) -> Iterator[str]:

@@ -7,6 +7,7 @@ import pytest
 
 from partitioner import partition
 from tests.support.models import build, change_weight, folder_of, int8_rounded, normal, save
+from tests.support.stand_ins import FUSING
 from verifier import verify
 from verifier.report.summary import summary
 
@@ -179,3 +180,12 @@ def test_a_missed_top1_rate_is_blamed_on_a_sample_that_picks_otherwise():
     # The first is furthest off for its size, and only the second changes its class.
     samples = [{"x": np.float32([row])} for row in ([0.5, 0.1], [100, 100.01])]
     assert verify(source, part, inputs=samples, min_top1=1).blame.sample == 1
+
+
+def test_an_error_that_no_layer_shows_alone_stays_with_its_part():
+    body = "s = Sin(x)  a = Abs(s)  n = Neg(a)  y = MatMul(n, u)"
+    partition(save(build(body, IO, u=W)), ops="npu=Sin,Abs,Neg")
+    change_weight("parts/part_1_cpu.onnx", "u", lambda u: u * np.float32(1.0001))
+    result = verify("model.onnx", "parts", backend=FUSING, layers=True)
+    assert (result.blame.part, result.blame.node) == ("part_0_npu.onnx", None)
+    assert any("the layers show little of the outputs' error" in text for text in result.warnings)

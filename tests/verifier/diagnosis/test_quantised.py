@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from onnxruntime import quantization
 
+from partitioner import partition
 from tests.support.calibration import Feeds
 from tests.support.judge import run_plain, sqnr
 from tests.support.models import build, change_weight, editing, normal, save
@@ -82,3 +83,19 @@ def test_a_name_that_the_quantiser_would_not_know_gets_a_note():
 def test_an_op_that_became_a_quantised_one_is_not_called_removed():
     text = summary(checked(static("QOperator"), exact=True))
     assert "is in no part" not in text and "removed" not in text
+
+
+@pytest.mark.parametrize("split", [{"parts": 3}, {"parts": 6}, {"ops": "npu=Conv"}], ids=str)
+@pytest.mark.parametrize("form", ["QDQ", "QOperator"])
+def test_a_model_that_was_quantised_and_then_split_is_traced_across_its_integer_boundaries(form, split):
+    partition(static(form), **split)
+    whole, parts = (checked(each, layers=True).layers for each in ("int8.onnx", "parts"))
+    effects = {row.node: row.effect_db for row in parts.rows}
+    for node in ("Conv_a", "Mul_m", "Add_s", "Conv_c", "Gemm_y"):  # none shares its input with a later part
+        assert effects[node] == pytest.approx(
+            next(r.effect_db for r in whole.rows if r.node == node), abs=0.1
+        )
+    assert parts.curve[0].sqnr_db == pytest.approx(really("int8.onnx"), abs=0.1)
+    change_weight("int8.onnx", "k1_scale", lambda scale: scale * 3)
+    partition("int8.onnx", force=True, **split)
+    assert checked("parts", min_sqnr=20).blame.node == "Conv_a"
