@@ -237,7 +237,7 @@ def _reason(layer: Layer, metrics: Metrics, limits: Limits, missed_rate: str | N
     if layer.half and metrics.inf_count > metrics.ref_inf_count:
         peak = _peak(layer)
         overflows = f"it overflows {dtype_name(layer.half)}"
-        if peak <= ml_dtypes.finfo(numpy_dtype(layer.half)).max:  # type: ignore[no-untyped-call]
+        if peak <= float(ml_dtypes.finfo(numpy_dtype(layer.half)).max):  # type: ignore[no-untyped-call]
             return f"{overflows} on the way to its result, on the source's own inputs"
         return f"{overflows}: on the source's own inputs, its values reach {peak:.3g}"
     stray = f"on the source's own inputs, it is off by up to {metrics.max_abs_error or 0:.3g}"
