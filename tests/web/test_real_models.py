@@ -1,6 +1,7 @@
 """The models in the manual's table, under a size cap, against the unsplit model in Python."""
 
 import numpy as np
+import onnx
 import onnxruntime as ort
 import pytest
 
@@ -15,6 +16,16 @@ def for_the_web(name, cap):
     source = need_model(name)
     partition(source, max_size=cap, rewrite=True, weights="shared")
     return source
+
+
+def in_float32_as_on_the_web(path):
+    """WebAssembly ignores `accuracy_level`, whose int8 arithmetic picks other tokens on some CPUs."""
+    model = onnx.load(path)
+    for node in model.graph.node:
+        for attribute in node.attribute:
+            if attribute.name == "accuracy_level":
+                attribute.i = 0
+    return model.SerializeToString()
 
 
 @pytest.mark.real
@@ -34,7 +45,7 @@ def test_gpt2_gives_the_same_logits(tab, url):
 
 @pytest.mark.exported
 def test_the_manuals_loop_gives_the_same_tokens_on_a_4_bit_decoder(tab, url):
-    session = ort.InferenceSession(for_the_web("smol_q4", "25MB"))
+    session = ort.InferenceSession(in_float32_as_on_the_web(for_the_web("smol_q4", "25MB")))
     prompt, count = [504, 3575, 282, 4649, 314], 12
     names = [output.name for output in session.get_outputs()]
     past = [name.replace("present", "past_key_values") for name in names[1:]]
