@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 
 from partitioner.common.errors import quoted
 from verifier.judging.blind_spots import unseen_by_limits, unseen_on_the_board
+from verifier.judging.saturation import saturation_warnings
 from verifier.judging.tally import Tally
 from verifier.results.layers import Layers
 from verifier.results.rows import CHAINED, Row
@@ -24,6 +25,7 @@ def run_warnings(job: Job, tally: Tally, verdict: str) -> Iterator[str]:
     yield from unseen_on_the_board(job, tally)
     yield from _coverage_warnings(job)
     yield from _noise_warnings(tally.failing_rows)
+    yield from saturation_warnings(job, tally)
     compared = [(name, part.file, part.device) for part in job.parts for name in part.outputs]
     yield from (f"{where} matches no compared tensor" for where in tolerances.idle_rules(compared))
     if verdict != "fail":

@@ -1,0 +1,50 @@
+"""A CPU that saturates sums of uint8 x int8 products is named, where that may explain a poor result."""
+
+import numpy as np
+import pytest
+
+from tests.support.judge import run_plain
+from tests.support.models import build
+from verifier import verify
+from verifier.judging import saturation
+
+IO = "(float[1,16] x) => (float[1,16] y)"
+SAMPLE = [{"x": np.full((1, 16), 255, np.float32)}]
+
+
+def source(weight):
+    return build("y = MatMul(x, w)", IO, w=np.full((16, 16), weight, np.float32))
+
+
+def quantised(weight, values=np.uint8):
+    body = "q = QuantizeLinear(x, s, z)  p = MatMulInteger(q, w, z)  y = Cast<to=1>(p)"
+    return build(body, IO, s=1.0, z=values(0), w=np.full((16, 16), weight))
+
+
+def is_told(whole, part):
+    result = verify(whole, part, config="int8", inputs=SAMPLE)
+    return any("can saturate" in warning for warning in result.warnings)
+
+
+def test_the_warning_follows_what_this_cpu_does():
+    part = quantised(np.int8(127))
+    saturates = run_plain(part, SAMPLE[0])["y"][0, 0] != 16 * 255 * 127
+    assert is_told(source(127), part) == saturates
+
+
+@pytest.mark.parametrize("saturates", [True, False])
+@pytest.mark.parametrize(
+    ("whole", "part", "is_exposed"),
+    [
+        pytest.param(source(10), quantised(np.int8(127)), True, id="wide weights"),
+        pytest.param(source(10), quantised(np.int8(-128)), True, id="wide negative weights"),
+        pytest.param(source(10), quantised(np.int8(64)), False, id="seven bits"),
+        pytest.param(source(10), quantised(np.uint8(127)), False, id="unsigned weights"),
+        pytest.param(source(10), quantised(np.int8(127), np.int8), False, id="signed values"),
+        pytest.param(source(65), quantised(np.int8(65)), False, id="an accurate result"),
+        pytest.param(quantised(np.int8(-99)), quantised(np.int8(127)), False, id="a quantised source"),
+    ],
+)
+def test_only_parts_that_it_could_explain_are_warned_of(monkeypatch, whole, part, is_exposed, saturates):
+    monkeypatch.setattr(saturation, "_saturates", lambda job, choice: saturates)
+    assert is_told(whole, part) == (is_exposed and saturates)
