@@ -19,6 +19,7 @@ class Abilities(NamedTuple):
     types_outputs: bool = False  # its sessions have `output_types`, without a run
     assigns_nodes: bool = False  # its sessions have `assignment()`, which compiles if loading has not
     widens_halves: bool = False  # its default provider keeps float32 between half-precision nodes
+    may_saturate: bool = False  # its default provider adds uint8 x int8 products in 16 bits on some CPUs
     combiners: tuple[str, ...] = ()  # providers that take a list of others, as HETERO:GPU,CPU does
     default_providers: tuple[str, ...] = ()  # lower-case names that mean the same as no provider
 
@@ -41,6 +42,7 @@ _BUILT_IN = {
             types_outputs=True,
             assigns_nodes=True,
             widens_halves=True,
+            may_saturate=True,
             default_providers=("cpu", "cpuexecutionprovider"),
         ),
     ),

@@ -10,6 +10,7 @@ from onnx import NodeProto, parser
 from partitioner.model.graph import Graph
 from partitioner.model.quantisation import QUANTISING_OPS, plain_op, quantised_by
 from partitioner.runtime.backend import BackendChoice
+from partitioner.runtime.registry import abilities_of
 from partitioner.runtime.runner import Runner
 from verifier.judging.tally import Tally
 from verifier.running.job import Job
@@ -23,12 +24,13 @@ _PROBE = """<ir_version: 8, opset_import: ["": 13]>
 
 def saturation_warnings(job: Job, tally: Tally) -> Iterator[str]:
     """A source that has such products too is as wrong as its parts, so they do not explain a difference."""
-    on_cpu = [part for part in job.parts if _is_onnxruntimes_cpu(job.choice(part))]
-    exposed = next((part for part in on_cpu if _can_saturate(part.graph)), None)
-    if exposed is None or _can_saturate(job.source):
-        return
+    quantised = [part for part in job.parts if not _PRODUCTS.isdisjoint(part.graph.op_types)]
     sqnrs = (row.metrics.sqnr_db for row in tally.deciding_rows)
-    if any(sqnr is not None and sqnr < _POOR_DB for sqnr in sqnrs) and _saturates(job, job.choice(exposed)):
+    if not quantised or not any(sqnr is not None and sqnr < _POOR_DB for sqnr in sqnrs):
+        return
+    at_risk = (part for part in quantised if _may_saturate_on(job.choice(part)) and _can_saturate(part.graph))
+    exposed = next(at_risk, None)
+    if exposed and not _can_saturate(job.source) and _saturates(job, job.choice(exposed)):
         yield (
             f"{exposed.file} multiplies uint8 values by int8 weights, and this CPU can saturate such sums, "
             "which may be some of the error, and more of it on real data; "
@@ -36,8 +38,8 @@ def saturation_warnings(job: Job, tally: Tally) -> Iterator[str]:
         )
 
 
-def _is_onnxruntimes_cpu(choice: BackendChoice) -> bool:
-    return choice.name == "onnxruntime" and not choice.provider
+def _may_saturate_on(choice: BackendChoice) -> bool:
+    return abilities_of(choice.name).may_saturate and not choice.provider
 
 
 def _can_saturate(graph: Graph) -> bool:
