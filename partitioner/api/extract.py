@@ -13,7 +13,7 @@ from partitioner.api.boundary import Wanted, parse_boundary
 from partitioner.api.subgraph import SubgraphBuilder
 from partitioner.common.atomic import staged_files
 from partitioner.common.errors import SeamError, counted, quoted
-from partitioner.common.notation import Settings, as_list
+from partitioner.common.notation import Settings, as_list, require_outputs
 from partitioner.common.paths import StrPath, to_utf8
 from partitioner.common.quoting import command_line
 from partitioner.model import protos
@@ -120,8 +120,7 @@ def _spare_the_source(graph: Graph, target: Path, names: list[str]) -> None:
 
 
 def _missing_inputs(graph: Graph, starts: dict[str, Wanted], ends: dict[str, Wanted]) -> list[str]:
-    if not ends:
-        raise SeamError("--outputs names nothing", "Name a tensor, or leave the flag out.")
+    require_outputs(ends)
     needed = {name for index in graph.ancestors(ends, starts) for name in graph.reads[index]} | ends.keys()
     return [name for name in graph.inputs if name in needed and name not in starts]
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from partitioner.common.atomic import staged_files
 from partitioner.common.errors import SeamError, did_you_mean, quoted
-from partitioner.common.notation import Settings, as_list
+from partitioner.common.notation import Settings, as_list, require_outputs
 from partitioner.common.paths import StrPath, to_utf8
 from partitioner.model.graph import Graph
 from partitioner.model.storage.writing import data_name
@@ -123,8 +123,7 @@ def _paired(own: Specs, listed: Specs, found: PartSet) -> dict[str, str]:
 def _chosen(outputs: Names, parts: list[Part], ends: Specs) -> dict[str, TensorSpec]:
     given = {name: spec for part in reversed(parts) for name, spec in part.outputs.items()} | dict(ends)
     names = as_list(outputs)
-    if not names:
-        raise SeamError("--outputs names nothing", "Name a tensor, or leave the flag out.")
+    require_outputs(names)
     for name in names:
         if name not in given:
             raise SeamError(

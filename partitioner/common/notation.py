@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import operator
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
 from decimal import Decimal
 from fnmatch import fnmatchcase
 from typing import Any
@@ -95,6 +95,11 @@ def whole_number(value: object, what: str, least: int = 0) -> int:
 def as_list(given: str | Iterable[Any] | None) -> list[Any]:
     """Let one string stand for a list of one, and None for an empty list."""
     return [given] if isinstance(given, str) else [] if given is None else list(given)
+
+
+def require_outputs(names: Sized) -> None:
+    if not names:
+        raise SeamError("--outputs names nothing", "Name a tensor, or leave the flag out.")
 
 
 def split_list(text: str) -> list[str]:
