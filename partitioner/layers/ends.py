@@ -125,6 +125,12 @@ def integer_product(part: Graph, nodes: list[int]) -> NodeProto | None:
     return next((part.nodes[at] for at in nodes[::-1] if part.nodes[at].op_type in _INTEGER_PRODUCTS), None)
 
 
+def is_accumulator(part: Graph, name: str) -> bool:
+    """Tell whether a tensor holds an integer product's sums, which have yet to be scaled."""
+    maker = part.maker(part.origin(name, ("Cast",)))
+    return maker is not None and maker.op_type in _INTEGER_PRODUCTS
+
+
 def awaits_bias(part: Graph, name: str, source: Graph, tensor: str) -> bool:
     """Tell whether the part has yet to add a bias that the source's op has built in, or that a fold made."""
     has_bias = any(source.nodes[source.producer[tensor]].input[2:])

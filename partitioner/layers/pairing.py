@@ -14,7 +14,7 @@ from onnx import TensorProto
 
 from partitioner.common.errors import LoadError, RunError
 from partitioner.layers.counterparts import Counterparts
-from partitioner.layers.ends import End, layer_ends, main_node, requantised
+from partitioner.layers.ends import End, is_accumulator, layer_ends, main_node, requantised
 from partitioner.layers.stretches import Stretches, Trace
 from partitioner.metrics.forms import Form, Order, quantisation_of
 from partitioner.metrics.magnitude import NO_ACTIVATION
@@ -126,11 +126,15 @@ class Pairing:
             if step is None or step.op_type not in CONVERTERS:
                 return None
             paired = step.input[0]
-        if paired == name:
-            return self.pairs[name], self.feeds([name])[name]
+        return self.pairs[paired], self.from_clean_values(name)
+
+    def from_clean_values(self, name: str) -> Value:
+        """Return one of the part's tensors without the error of the layers that end before it."""
+        if name in self:
+            return self.feeds([name])[name]
         nodes, read = self.part.upto([name], self)
         feeds = self.feeds(read)
-        return self.pairs[paired], self.part.runner(nodes, feeds, [name]).run(feeds, self.source.seed)[name]
+        return self.part.runner(nodes, feeds, [name]).run(feeds, self.source.seed)[name]
 
     def real(self, name: str, value: Value, dtype: int) -> Value:
         """Return one of the part's values as the real numbers that it stands for, if `dtype` is a float."""
@@ -228,6 +232,7 @@ class Pairing:
         if tensor is None and not self._is_midway(end):
             is_lowered = is_quantised or bool(half)
             tensor = self._counterparts.find(end, ours, made.get(end.last), likeness, starts, is_lowered)
+            tensor = None if tensor and made and self._awaits_scale(end, made[end.last], tensor) else tensor
         if tensor is None or (made and not planned and self._is_made_later(tensor, end, likeness)):
             self._loose.update({name: made[name] for name in (end.made, end.last) if made})
             self._forget_loose()
@@ -262,6 +267,13 @@ class Pairing:
             shared,
             {tensor: made[name] for name, tensor in shared.items() if made},
         )
+
+    def _awaits_scale(self, end: End, value: Value, tensor: str) -> bool:
+        """Tell whether only a later node, or a later part, turns the result into the source's floats."""
+        if tensor in end.names or not is_float(dtype_of(self.source[tensor])):
+            return False
+        is_unscaled = not is_float(dtype_of(value)) and self.quantisation(end.last, dtype_of(value)) is None
+        return is_unscaled or is_accumulator(self._ours, end.last)
 
     def _is_made_later(self, tensor: str, end: End, likeness: Callable[[str], Power]) -> bool:
         """Tell whether the part goes on to make the tensor, by name and no worse, as it does from a shard."""

@@ -100,7 +100,7 @@ class LayerWalk:
                     scale = pairing.quantisation(name, part.outputs[name].dtype)
                     self._scales.update({name: scale} if scale and scale.axis is None else {})
                 else:
-                    self._hidden[name] = pairing.feeds([name])[name] if name in pairing else self._chain[name]
+                    self._hidden[name] = pairing.from_clean_values(name)
 
     def carry_on(self, part: Part) -> None:
         """Let the next parts inherit the error of the one that was just walked."""

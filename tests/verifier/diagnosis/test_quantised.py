@@ -99,3 +99,30 @@ def test_a_model_that_was_quantised_and_then_split_is_traced_across_its_integer_
     change_weight("int8.onnx", "k1_scale", lambda scale: scale * 3)
     partition("int8.onnx", force=True, **split)
     assert checked("parts", min_sqnr=20).blame.node == "Conv_a"
+
+
+def looked_up_and_quantised(between):
+    body = f"e = Gather(table, ids)  {between}  r = Tanh(a)  y = MatMul(r, v)"
+    weights = {"table": normal(50, 16), "u": normal(16, 16) / 4, "v": normal(16, 16) / 5}
+    save(build(body, "(int64[8] ids) => (float[8,16] y)", **weights))
+    return dynamic()
+
+
+@pytest.mark.parametrize("between", ["a = MatMul(e, u)", "n = Neg(e)  a = MatMul(n, u)"])
+@pytest.mark.parametrize(
+    "cut", [None, "e_quantized", "a_output_quantized", "r_quantized", "y_output_quantized_cast_output"]
+)
+def test_integers_whose_scale_comes_later_are_not_taken_for_the_sources_floats(between, cut):
+    def result():
+        if cut:
+            partition("int8.onnx", cuts=[cut], force=True)
+        return verify("model.onnx", "parts" if cut else "int8.onnx", config="int8", layers=True)
+
+    looked_up_and_quantised(between)
+    correct = result()
+    assert correct.passed and not any("differs from the source's" in text for text in correct.warnings)
+    assert all(row.effect_db > 30 for row in correct.layers.rows)
+    change_weight("int8.onnx", "u_scale", lambda scale: scale * 3)
+    faulty = result()
+    assert faulty.blame.node == "MatMul_a"
+    assert [row.node for row in faulty.layers.rows if row.effect_db < 30] == ["MatMul_a"]
