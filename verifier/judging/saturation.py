@@ -8,7 +8,8 @@ import numpy as np
 from onnx import NodeProto, parser
 
 from partitioner.model.graph import Graph
-from partitioner.model.quantisation import QUANTISING_OPS, plain_op, quantised_by
+from partitioner.model.protos import attribute
+from partitioner.model.quantisation import quantised_by
 from partitioner.runtime.backend import BackendChoice
 from partitioner.runtime.registry import abilities_of
 from partitioner.runtime.runner import Runner
@@ -17,16 +18,18 @@ from verifier.running.job import Job
 
 _POOR_DB = 20
 _SAFE_WEIGHT = 64  # 2 x 255 x 64 still fits 16 bits
-_PRODUCTS = frozenset(op for op in QUANTISING_OPS if plain_op(op) in ("MatMul", "Gemm", "Conv", "Attention"))
+_PRODUCTS = frozenset(
+    "MatMulInteger MatMulIntegerToFloat DynamicQuantizeMatMul QLinearMatMul QGemm QLinearConv QAttention "
+    "DynamicQuantizeLSTM".split()
+)  # ConvInteger has an exact kernel
 _PROBE = """<ir_version: 8, opset_import: ["": 13]>
     probe (uint8[1,16] a, int8[16,16] b) => (int32[1,16] y) { y = MatMulInteger(a, b) }"""
 
 
-def saturation_warnings(job: Job, tally: Tally) -> Iterator[str]:
+def saturation_warnings(job: Job, tally: Tally, verdict: str) -> Iterator[str]:
     """A source that has such products too is as wrong as its parts, so they do not explain a difference."""
     quantised = [part for part in job.parts if not _PRODUCTS.isdisjoint(part.graph.op_types)]
-    sqnrs = (row.metrics.sqnr_db for row in tally.deciding_rows)
-    if not quantised or not any(sqnr is not None and sqnr < _POOR_DB for sqnr in sqnrs):
+    if not quantised or (verdict != "fail" and not _has_a_poor_tensor(tally)):
         return
     at_risk = (part for part in quantised if _may_saturate_on(job.choice(part)) and _can_saturate(part.graph))
     exposed = next(at_risk, None)
@@ -34,8 +37,13 @@ def saturation_warnings(job: Job, tally: Tally) -> Iterator[str]:
         yield (
             f"{exposed.file} multiplies uint8 values by int8 weights, and this CPU can saturate such sums, "
             "which may be some of the error, and more of it on real data; "
-            "quantise with weight_type=QuantType.QUInt8, or verify on the CPU that you deploy to"
+            "quantise with reduce_range=True, or verify on the CPU that you deploy to"
         )
+
+
+def _has_a_poor_tensor(tally: Tally) -> bool:
+    sqnrs = (row.metrics.sqnr_db for row in tally.deciding_rows)
+    return any(sqnr is not None and sqnr < _POOR_DB for sqnr in sqnrs)
 
 
 def _may_saturate_on(choice: BackendChoice) -> bool:
@@ -55,11 +63,13 @@ def _reads_uint8(graph: Graph, node: NodeProto) -> bool:
 
 
 def _has_wide_int8_weight(graph: Graph, node: NodeProto) -> bool:
-    """Scales, zero points and biases have at most one axis."""
+    """Scales, zero points and biases have at most one axis. A depthwise convolution has an exact kernel."""
+    is_grouped = attribute(node, "group", 1) > 1
     return any(
         weight is not None
         and weight.dtype == np.int8
         and weight.ndim > 1
+        and not (is_grouped and weight.shape[1] == 1)
         and (weight.max(initial=0) > _SAFE_WEIGHT or weight.min(initial=0) < -_SAFE_WEIGHT)
         for weight in map(graph.array, filter(None, node.input[1:]))
     )

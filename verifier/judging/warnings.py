@@ -25,7 +25,7 @@ def run_warnings(job: Job, tally: Tally, verdict: str) -> Iterator[str]:
     yield from unseen_on_the_board(job, tally)
     yield from _coverage_warnings(job)
     yield from _noise_warnings(tally.failing_rows)
-    yield from saturation_warnings(job, tally)
+    yield from saturation_warnings(job, tally, verdict)
     compared = [(name, part.file, part.device) for part in job.parts for name in part.outputs]
     yield from (f"{where} matches no compared tensor" for where in tolerances.idle_rules(compared))
     if verdict != "fail":

@@ -48,3 +48,27 @@ def test_the_warning_follows_what_this_cpu_does():
 def test_only_parts_that_it_could_explain_are_warned_of(monkeypatch, whole, part, is_exposed, saturates):
     monkeypatch.setattr(saturation, "_saturates", lambda job, choice: saturates)
     assert is_told(whole, part) == (is_exposed and saturates)
+
+
+def test_a_failure_is_warned_of_however_small_its_error(monkeypatch):
+    monkeypatch.setattr(saturation, "_saturates", lambda job, choice: True)
+    result = verify(source(66), quantised(np.int8(65)), min_sqnr=50, inputs=SAMPLE)
+    assert any("can saturate" in warning and "reduce_range" in warning for warning in result.warnings)
+
+
+@pytest.mark.parametrize(
+    ("product", "channels", "is_exposed"),
+    [
+        ("QLinearConv(q, s, z, w, s, zw, s, z)", 4, True),
+        ("QLinearConv<group=4>(q, s, z, w, s, zw, s, z)", 1, False),
+        ("ConvInteger(q, w, z)", 4, False),
+    ],
+)
+def test_a_convolution_with_an_exact_kernel_is_not_warned_of(monkeypatch, product, channels, is_exposed):
+    monkeypatch.setattr(saturation, "_saturates", lambda job, choice: True)
+    io = "(float[1,4,2,2] x) => (float[1,4,2,2] y)"
+    body = f"q = QuantizeLinear(x, s, z)  p = {product}  y = Cast<to=1>(p)"
+    weights = {"s": 1.0, "z": np.uint8(0), "zw": np.int8(0), "w": np.full((4, channels, 1, 1), 127, np.int8)}
+    result = verify(build("y = Neg(x)", io), build(body, io, **weights), config="int8")
+    assert result.verdict == "fail" and not result.problems
+    assert any("can saturate" in warning for warning in result.warnings) == is_exposed
