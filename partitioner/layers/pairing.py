@@ -132,6 +132,8 @@ class Pairing:
         """Return one of the part's tensors without the error of the layers that end before it."""
         if name in self:
             return self.feeds([name])[name]
+        if name in self._ours.weights:
+            return self._ours.array(name)
         nodes, read = self.part.upto([name], self)
         feeds = self.feeds(read)
         return self.part.runner(nodes, feeds, [name]).run(feeds, self.source.seed)[name]

@@ -189,3 +189,15 @@ def test_an_error_that_no_layer_shows_alone_stays_with_its_part():
     result = verify("model.onnx", "parts", backend=FUSING, layers=True)
     assert (result.blame.part, result.blame.node) == ("part_0_npu.onnx", None)
     assert any("the layers show little of the outputs' error" in text for text in result.warnings)
+
+
+def test_a_folded_weight_that_a_part_hands_on_does_not_hide_the_next_parts_layers():
+    folded = np.arange(16, dtype=np.float32).reshape(4, 4) / 16 - 0.5
+    x, y, boundary = "(float[4,4] x)", "(float[4,4] y)", "(float[4,4] a, float[4,4] folded)"
+    body = "a = MatMul(x, w1)  t = Transpose(v)  b = MatMul(a, t)  y = Tanh(b)"
+    save(build(body, f"{x} => {y}", v=folded.T))
+    save(build("a = MatMul(x, w1)", f"{x} => {boundary}", folded=folded), "parts/first.onnx")
+    save(build("b = MatMul(a, folded)  y = Sigmoid(b)", f"{boundary} => {y}"), "parts/second.onnx")
+    result = verify("model.onnx", "parts", layers=True)
+    assert (result.blame.part, result.blame.node) == ("second.onnx", "Tanh_y")
+    assert [row.node for row in result.layers.rows if row.effect_db < 60] == ["Tanh_y"]
