@@ -9,10 +9,9 @@ from onnx import NodeProto
 
 from partitioner.layers.quantised import is_made_by, readers_of
 from partitioner.model.graph import Graph
-from partitioner.model.quantisation import CONVERTERS, plain_op
+from partitioner.model.quantisation import CONVERTERS, INTEGER_PRODUCTS, plain_op
 
-_INTEGER_PRODUCTS = ("MatMulInteger", "ConvInteger")
-_INTEGER_STEPS = ("DynamicQuantizeLinear", *_INTEGER_PRODUCTS)
+_INTEGER_STEPS = ("DynamicQuantizeLinear", *INTEGER_PRODUCTS)
 
 
 class End(NamedTuple):
@@ -122,13 +121,13 @@ def family(op_type: str | None) -> tuple[str | None, ...]:
 
 def integer_product(part: Graph, nodes: list[int]) -> NodeProto | None:
     """Return the op for which a dynamically quantised layer stands. A Mul or an Add ends such a layer."""
-    return next((part.nodes[at] for at in nodes[::-1] if part.nodes[at].op_type in _INTEGER_PRODUCTS), None)
+    return next((part.nodes[at] for at in nodes[::-1] if part.nodes[at].op_type in INTEGER_PRODUCTS), None)
 
 
 def is_accumulator(part: Graph, name: str) -> bool:
     """Tell whether a tensor holds an integer product's sums, which have yet to be scaled."""
     maker = part.maker(part.origin(name, ("Cast",)))
-    return maker is not None and maker.op_type in _INTEGER_PRODUCTS
+    return maker is not None and maker.op_type in INTEGER_PRODUCTS
 
 
 def awaits_bias(part: Graph, name: str, source: Graph, tensor: str) -> bool:

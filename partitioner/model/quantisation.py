@@ -20,7 +20,7 @@ _RESULT_SCALE |= dict.fromkeys(("QLinearConv", "QLinearMatMul", "QLinearAdd", "Q
 _RESULT_SCALE |= dict.fromkeys(
     "QLinearSigmoid QLinearLeakyRelu QLinearSoftmax QLinearAveragePool QLinearGlobalAveragePool".split(), 3
 )
-_ACCUMULATING = ("MatMulInteger", "ConvInteger")
+INTEGER_PRODUCTS = ("MatMulInteger", "ConvInteger")
 # Ops that pass integers on without changing what they stand for.
 MOVERS = frozenset(
     "Identity Reshape Flatten Squeeze Unsqueeze Transpose Slice Split Gather Expand Tile Pad Concat MaxPool "
@@ -28,7 +28,7 @@ MOVERS = frozenset(
 )
 # Ops that change only how a value is stored.
 CONVERTERS = ("QuantizeLinear", "DequantizeLinear", "Cast", "Identity")
-QUANTISING_OPS = frozenset([*_RESULT_SCALE, *_ACCUMULATING]) | frozenset(
+QUANTISING_OPS = frozenset([*_RESULT_SCALE, *INTEGER_PRODUCTS]) | frozenset(
     "DequantizeLinear DynamicQuantizeLinear DynamicQuantizeMatMul MatMulIntegerToFloat MatMulNBits "
     "GatherBlockQuantized QAttention DynamicQuantizeLSTM".split()
 )
@@ -132,7 +132,7 @@ def _from_maker(graph: Graph, name: str) -> Iterator[tuple[Operands, list[NodePr
         yield _operands(node, _RESULT_SCALE[node.op_type]), passed
     elif node.op_type == "DynamicQuantizeLinear" and name != node.output[1]:
         yield (Operands(node.output[1], node.output[2]) if name == node.output[0] else Operands()), passed
-    elif node.op_type in _ACCUMULATING:
+    elif node.op_type in INTEGER_PRODUCTS:
         yield Operands(), passed
 
 

@@ -8,7 +8,14 @@ from onnx import NodeProto
 from partitioner.layers.pairing import Layer
 from partitioner.model import protos
 from partitioner.model.graph import Graph
-from partitioner.model.quantisation import CONVERTERS, Operands, Quantisation, plain_op, quantised_by
+from partitioner.model.quantisation import (
+    CONVERTERS,
+    INTEGER_PRODUCTS,
+    Operands,
+    Quantisation,
+    plain_op,
+    quantised_by,
+)
 from partitioner.model.tensors import Array, array_dtype, is_float
 
 _PRODUCTS = ("Conv", "MatMul", "Gemm")
@@ -47,7 +54,7 @@ def _product(graph: Graph, nodes: list[int]) -> NodeProto | None:
 
 def _quantisation(part: Graph, product: NodeProto, weight: str, layer: Layer) -> Quantisation | None:
     operands = quantised_by(part, weight)
-    if product.op_type in ("MatMulInteger", "ConvInteger"):
+    if product.op_type in INTEGER_PRODUCTS:
         # Its weight's scale comes in later, through the only Mul that reads a constant.
         products = (part.nodes[at] for at in layer.ours if part.nodes[at].op_type == "Mul")
         scales = [name for node in products for name in node.input if part.is_constant(name)]
