@@ -135,8 +135,7 @@ class Pairing:
         if name in self._ours.weights:
             return self._ours.array(name)
         nodes, read = self.part.upto([name], self)
-        feeds = self.feeds(read)
-        return self.part.runner(nodes, feeds, [name]).run(feeds, self.source.seed)[name]
+        return self._computed(name, nodes, self.feeds(read))
 
     def real(self, name: str, value: Value, dtype: int) -> Value:
         """Return one of the part's values as the real numbers that it stands for, if `dtype` is a float."""
@@ -150,6 +149,9 @@ class Pairing:
         """A part that only moves integers has no scale of its own for them."""
         own = quantisation_of(self._ours, name, dtype, lambda _: None)
         return own or self._scales.get(self._ours.origin(name, MOVERS))
+
+    def _computed(self, name: str, nodes: list[int], feeds: Values) -> Value:
+        return self.part.runner(nodes, feeds, [name]).run(feeds, self.source.seed)[name]
 
     def _stored(self, name: str, ref: Value) -> Value:
         ref = Form(order=self._orders[name]).encoded(ref, 0) if name in self._orders else ref
@@ -289,7 +291,7 @@ class Pairing:
             return False
         feeds, ref = self.feeds(read), self.source[tensor]
         try:
-            later = self.part.runner(nodes, feeds, [tensor]).run(feeds, self.source.seed)[tensor]
+            later = self._computed(tensor, nodes, feeds)
         except (LoadError, RunError):
             return False
         return power_of(self.real(tensor, later, dtype_of(ref)), ref).db >= likeness(tensor).db

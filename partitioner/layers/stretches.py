@@ -14,7 +14,7 @@ from partitioner.model.storage.stored import Model
 from partitioner.model.tensors import TensorSpec, Value, Values, spec_of_array
 from partitioner.parts.halves import half_tensors
 from partitioner.runtime.backend import Backend, BackendChoice
-from partitioner.runtime.registry import abilities_of
+from partitioner.runtime.registry import habits_of
 from partitioner.runtime.runner import Runner
 from partitioner.shapes.inference import Types, infer_types
 
@@ -39,7 +39,7 @@ class Stretches:
         self._tests_a_part = tests_a_part
         self._declared: Types = {}
         self._slicer = Slicer(graph, self._declared)
-        self._is_plain = abilities_of(choice.name).widens_halves and not choice.provider
+        self._is_plain = habits_of(choice).widens_halves
         self._runners: OrderedDict[object, Runner] = OrderedDict()
 
     @cached_property

@@ -18,16 +18,22 @@ class Abilities(NamedTuple):
     profiles: bool = False  # its sessions have `end_profiling()`
     types_outputs: bool = False  # its sessions have `output_types`, without a run
     assigns_nodes: bool = False  # its sessions have `assignment()`, which compiles if loading has not
-    widens_halves: bool = False  # its default provider keeps float32 between half-precision nodes
-    may_saturate: bool = False  # its default provider adds uint8 x int8 products in 16 bits on some CPUs
     combiners: tuple[str, ...] = ()  # providers that take a list of others, as HETERO:GPU,CPU does
     default_providers: tuple[str, ...] = ()  # lower-case names that mean the same as no provider
+
+
+class Habits(NamedTuple):
+    """How a provider's arithmetic differs from what the graph says."""
+
+    widens_halves: bool = False  # it keeps float32 between half-precision nodes
+    may_saturate: bool = False  # it adds uint8 x int8 products in 16 bits on some CPUs
 
 
 class _Entry(NamedTuple):
     module: str
     class_name: str
     abilities: Abilities = Abilities()
+    habits: Habits = Habits()  # of its default provider
 
 
 ONNXRUNTIME, REFERENCE = "onnxruntime", "reference"
@@ -41,10 +47,9 @@ _BUILT_IN = {
             profiles=True,
             types_outputs=True,
             assigns_nodes=True,
-            widens_halves=True,
-            may_saturate=True,
             default_providers=("cpu", "cpuexecutionprovider"),
         ),
+        Habits(widens_halves=True, may_saturate=True),
     ),
     REFERENCE: _Entry("reference", "ReferenceBackend"),
     "openvino": _Entry(
@@ -73,6 +78,10 @@ def is_built_in(name: str) -> bool:
 
 def abilities_of(name: str) -> Abilities:
     return _entry(name).abilities
+
+
+def habits_of(choice: BackendChoice) -> Habits:
+    return Habits() if choice.provider else _entry(choice.name).habits
 
 
 def create_backend(choice: BackendChoice) -> Backend:

@@ -10,8 +10,9 @@ from onnx import NodeProto, parser
 from partitioner.model.graph import Graph
 from partitioner.model.protos import attribute
 from partitioner.model.quantisation import quantised_by
+from partitioner.parts.part import Part
 from partitioner.runtime.backend import BackendChoice
-from partitioner.runtime.registry import abilities_of
+from partitioner.runtime.registry import habits_of
 from partitioner.runtime.runner import Runner
 from verifier.judging.tally import Tally
 from verifier.running.job import Job
@@ -31,8 +32,7 @@ def saturation_warnings(job: Job, tally: Tally, verdict: str) -> Iterator[str]:
     quantised = [part for part in job.parts if not _PRODUCTS.isdisjoint(part.graph.op_types)]
     if not quantised or (verdict != "fail" and not _has_a_poor_tensor(tally)):
         return
-    at_risk = (part for part in quantised if _may_saturate_on(job.choice(part)) and _can_saturate(part.graph))
-    exposed = next(at_risk, None)
+    exposed = next((part for part in quantised if _is_at_risk(part, job.choice(part))), None)
     if exposed and not _can_saturate(job.source) and _saturates(job, job.choice(exposed)):
         yield (
             f"{exposed.file} multiplies uint8 values by int8 weights, and this CPU can saturate such sums, "
@@ -46,8 +46,8 @@ def _has_a_poor_tensor(tally: Tally) -> bool:
     return any(sqnr is not None and sqnr < _POOR_DB for sqnr in sqnrs)
 
 
-def _may_saturate_on(choice: BackendChoice) -> bool:
-    return abilities_of(choice.name).may_saturate and not choice.provider
+def _is_at_risk(part: Part, choice: BackendChoice) -> bool:
+    return habits_of(choice).may_saturate and _can_saturate(part.graph)
 
 
 def _can_saturate(graph: Graph) -> bool:

@@ -21,7 +21,7 @@ from partitioner.parts.part import Part
 from partitioner.runtime.backend import Backend, BackendChoice
 from partitioner.runtime.choosing import Backends
 from partitioner.runtime.instruments import Gauge
-from partitioner.runtime.registry import abilities_of
+from partitioner.runtime.registry import habits_of
 from partitioner.runtime.runner import Runner
 from verifier.running import recordings
 from verifier.running.fixing import Fixing
@@ -174,8 +174,7 @@ class Job:
 
     def rounded_in(self, part: Part, choice: BackendChoice) -> dict[str, int]:
         """Return the lowered tensors that this backend has to be made to round."""
-        widens = abilities_of(choice.name).widens_halves and not choice.provider
-        return self.lowered[part.file] if widens else {}
+        return self.lowered[part.file] if habits_of(choice).widens_halves else {}
 
     def peak_gauges(self, part: Part, choice: BackendChoice) -> list[Gauge]:
         """Watch each float16 result of the part, in run order, for an overflow."""
