@@ -121,7 +121,8 @@ def main():
     run(sys.executable, "-m", "venv", "env")
     run(TOOLS / "pip", "wheel", "--no-deps", "--wheel-dir", "dist", ROOT)
     (wheel,) = Path("dist").iterdir()
-    assert {"partitioner/py.typed", "verifier/py.typed"} <= set(zipfile.ZipFile(wheel).namelist())
+    markers = {f"{package}/py.typed" for package in ("onnx_seam", "partitioner", "verifier")}
+    assert markers <= set(zipfile.ZipFile(wheel).namelist())
     for folder in ("configs", "examples"):
         shutil.copytree(ROOT / folder, folder, ignore=shutil.ignore_patterns("node_modules"))
     shutil.copy(ROOT / "reports/sample/report.png", "picture.png")

@@ -19,14 +19,14 @@ import psutil
 import partitioner
 from benchmarks import generated, realistic
 from benchmarks.measuring import ENVIRONMENT, compare
-from partitioner.model.graph import Graph
-from partitioner.model.storage.reading import load_model
-from partitioner.options.shared import SizeOptions
-from partitioner.options.splitting import SplitOptions
+from onnx_seam.backends.base import BackendChoice
+from onnx_seam.graph.index import Graph
+from onnx_seam.graph.storage.reader import load_model
+from onnx_seam.shapes.typed_graph import TypedGraph
+from onnx_seam.util.option_groups import SizeOptions
+from partitioner.options import SplitOptions
 from partitioner.planning.planner import make_plan
 from partitioner.planning.request import read_request
-from partitioner.runtime.backend import BackendChoice
-from partitioner.shapes.typed import TypedGraph
 from tests.support.real_models import NPU_OPS, real_model
 
 PARTITION, VERIFY = (Path(sys.executable).with_name(name) for name in ("partition", "verify"))
@@ -241,7 +241,8 @@ def main():
     parser.add_argument("sections", nargs="*", help=f"any of {', '.join(sections)} (default: all)")
     parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
-    for package in ("partitioner", "verifier"):  # as pip does for every installed package, the peers included
+    # As pip does for every installed package, the peers included.
+    for package in ("onnx_seam", "partitioner", "verifier"):
         compileall.compile_dir(Path(partitioner.__file__).parents[1] / package, quiet=1)
     libraries = ", ".join(
         f"{name} {version(name)}" for name in ("onnx", "onnxruntime", "protobuf", "ml_dtypes")

@@ -56,7 +56,7 @@ def _with_nodes(model, nodes):
     return model
 
 
-def quantised(path):
+def quantized(path):
     from onnxruntime.quantization import quantize_dynamic
 
     quantize_dynamic(path, path, op_types_to_quantize=["MatMul", "Gemm"], per_channel=True)
@@ -83,7 +83,7 @@ def main():
     lowerings = {
         "fp16": rounded_through(np.float16),
         "bf16": rounded_through(ml_dtypes.bfloat16),
-        "int8": quantised,
+        "int8": quantized,
     }
     for name in ("minilm", "resnet50", "gpt2"):
         source = real_model(name)

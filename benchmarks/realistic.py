@@ -27,17 +27,17 @@ def tokens(repository, texts, length=None):
     return {"input_ids": ids, "attention_mask": (ids != 0).astype(np.int64)}
 
 
-def _planes(picture, mean, std):
-    pixels = (np.asarray(picture.convert("RGB"), np.float32) - mean) / std
+def _planes(image, mean, std):
+    pixels = (np.asarray(image.convert("RGB"), np.float32) - mean) / std
     return pixels.transpose(2, 0, 1)[None].astype(np.float32)
 
 
 def printed(lines, size, height):
-    picture = Image.new("RGB", size, (236, 232, 222))
+    image = Image.new("RGB", size, (236, 232, 222))
     for number, line in enumerate(lines):
         place = (6, 4 + number * height * 1.6)
-        ImageDraw.Draw(picture).text(place, line, (25, 25, 40), ImageFont.load_default(height))
-    return picture
+        ImageDraw.Draw(image).text(place, line, (25, 25, 40), ImageFont.load_default(height))
+    return image
 
 
 def minilm():
@@ -53,8 +53,8 @@ def t5_encoder():
 
 
 def resnet50():
-    pictures = (Image.fromarray(getattr(data, name)()).resize((224, 224)) for name in PHOTOGRAPHS)
-    return [{"pixel_values": _planes(each, (123.7, 116.3, 103.5), (58.4, 57.1, 57.4))} for each in pictures]
+    images = (Image.fromarray(getattr(data, name)()).resize((224, 224)) for name in PHOTOGRAPHS)
+    return [{"pixel_values": _planes(each, (123.7, 116.3, 103.5), (58.4, 57.1, 57.4))} for each in images]
 
 
 def ocr_det():

@@ -2,20 +2,20 @@
 
 from typing import TYPE_CHECKING
 
-from partitioner.common.errors import SeamError
-from partitioner.common.lazy import lazy_exports
+from onnx_seam.util.errors import SeamError
+from onnx_seam.util.imports import lazy_exports
 
 if TYPE_CHECKING:
     from verifier.api.chain import Chain
     from verifier.api.verify import assert_equivalent, verify
-    from verifier.results.records import Result
+    from verifier.results import Result
 
 __all__ = ["Chain", "Result", "SeamError", "assert_equivalent", "verify"]
 
 _HOMES = {
-    "verify": "api.verify",
-    "assert_equivalent": "api.verify",
-    "Chain": "api.chain",
-    "Result": "results.records",
+    "verify": "verifier.api.verify",
+    "assert_equivalent": "verifier.api.verify",
+    "Chain": "verifier.api.chain",
+    "Result": "verifier.results",
 }
 __getattr__ = lazy_exports(__name__, _HOMES)

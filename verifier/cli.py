@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from partitioner.cli.flags import add_flags, new_parser, parse
-from partitioner.cli.shell import PARTS_AT_FAULT, guarded
-from verifier.api.options import VERIFY
+from onnx_seam.cli.exit_status import PARTS_AT_FAULT, guarded
+from onnx_seam.cli.flags import add_flags, new_parser, parse
+from verifier.options import VERIFY
 
 _EPILOG = """\
 exit status:
@@ -25,9 +25,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _verify(json: bool = False, **options: Any) -> int:
-    from partitioner.cli.terminal import progress_shown, say, warn
+    from onnx_seam.cli.terminal import progress_shown, say, warn
     from verifier.api.verify import verify
-    from verifier.report.record import report_json
+    from verifier.report.files import report_json
     from verifier.report.summary import summary
 
     options.setdefault("report", Path("reports", Path(options["source"]).stem.lstrip(".") or "model"))

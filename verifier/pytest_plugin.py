@@ -60,8 +60,8 @@ class _Index:
     def pytest_sessionfinish(self) -> None:
         if not self._entries:
             return
-        from partitioner.common.errors import SeamError
-        from verifier.suites.index import write_index
+        from onnx_seam.util.errors import SeamError
+        from verifier.report.files import write_index
 
         folder = self._config.invocation_params.dir / self._config.getoption("seam_report")
         try:

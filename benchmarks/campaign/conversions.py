@@ -19,7 +19,7 @@ def plain(path, feeds):
     pass
 
 
-def optimised(path, feeds):
+def optimized(path, feeds):
     onnx.save(onnxslim.slim(onnx.load(path)), path)
 
 
@@ -72,4 +72,4 @@ def int8(path, feeds):
         quantization.quantize_dynamic(path, path, op_types_to_quantize=["MatMul"], per_channel=True)
 
 
-PRESETS = {plain: None, optimised: "fp32", float16: "fp16", int8: "int8"}
+PRESETS = {plain: None, optimized: "fp32", float16: "fp16", int8: "int8"}

@@ -135,7 +135,7 @@ def weights_swapped(graph, rng, samples):
     return readers(graph, name) + readers(graph, other)
 
 
-def on_quantiser(position, change):
+def on_quantizer(position, change):
     """Change how one DequantizeLinear reads an activation, and not how it was quantised."""
 
     def plant(graph, rng, samples):
@@ -199,6 +199,6 @@ FAULTS = {
     "HardSigmoid's slope": on_node(
         ("HardSigmoid",), set_to("alpha", lambda old: 0.2 if old < 0.19 else 1 / 6)
     ),
-    "a scale doubled": on_quantiser(1, lambda scale: scale * 2),
-    "a zero point lost": on_quantiser(2, np.zeros_like),
+    "a scale doubled": on_quantizer(1, lambda scale: scale * 2),
+    "a zero point lost": on_quantizer(2, np.zeros_like),
 }

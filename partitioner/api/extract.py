@@ -9,31 +9,28 @@ from pathlib import Path
 
 from onnx import ModelProto
 
-from partitioner.api.boundary import Wanted, parse_boundary
-from partitioner.api.subgraph import SubgraphBuilder
-from partitioner.common.atomic import staged_files
-from partitioner.common.errors import SeamError, counted, quoted
-from partitioner.common.notation import Settings, as_list, require_outputs
-from partitioner.common.paths import StrPath, to_utf8
-from partitioner.common.quoting import command_line
-from partitioner.model import protos
-from partitioner.model.graph import Graph
-from partitioner.model.storage.reading import ModelSource, load_model
-from partitioner.model.storage.writing import data_name
-from partitioner.options.shared import Inputs, Libraries, SizeOptions, ValueOptions
-from partitioner.options.spelling import flags_of
-from partitioner.options.splitting import Names, OptimizeOptions
-from partitioner.parts import manifest
-from partitioner.parts.building import unknown_rank_warnings
-from partitioner.parts.describing import describe
-from partitioner.parts.values import value_records
-from partitioner.parts.writing import write_parts
+from onnx_seam.backends.registry import default_choice
+from onnx_seam.chain import manifest
+from onnx_seam.chain.builder import unknown_rank_warnings
+from onnx_seam.chain.specialization import fix_values, fixing_notes, value_records
+from onnx_seam.chain.writer import describe, write_parts
+from onnx_seam.graph import protos
+from onnx_seam.graph.index import Graph
+from onnx_seam.graph.storage.reader import ModelSource, load_model
+from onnx_seam.graph.storage.writer import data_name
+from onnx_seam.shapes.typed_graph import TypedGraph
+from onnx_seam.util.atomic import staged_files
+from onnx_seam.util.errors import SeamError
+from onnx_seam.util.messages import command_line, counted, quoted
+from onnx_seam.util.notation import Settings, as_list, require_outputs
+from onnx_seam.util.option_groups import Inputs, Libraries, SizeOptions, ValueOptions
+from onnx_seam.util.options import flags_of
+from onnx_seam.util.paths import StrPath, to_utf8
+from partitioner.api.subgraph import SubgraphBuilder, Wanted, parse_boundary
+from partitioner.options import Names, OptimizeOptions
+from partitioner.passes.optimize.check import optimize_parts
+from partitioner.passes.optimize.optimizer import Optimizer
 from partitioner.planning.request import Request
-from partitioner.rewrite.fixing import fix_values, fixing_notes
-from partitioner.rewrite.optimize.checking import optimise_parts
-from partitioner.rewrite.optimize.options import Optimizer
-from partitioner.runtime.registry import default_choice
-from partitioner.shapes.typed import TypedGraph
 
 
 def extract(
@@ -76,7 +73,7 @@ def extract(
     builder = SubgraphBuilder(typed, model_inputs)
     part = builder.build(to_utf8(target.name), starts, ends)
     if optimizer:
-        (part,) = optimise_parts([part], optimizer, choice, builder.samples(part), Request())
+        (part,) = optimize_parts([part], optimizer, choice, builder.samples(part), Request())
     with staged_files(target) as folder:
         written = write_parts([part], folder, typed)
         _spare_the_source(graph, target, os.listdir(folder))
@@ -85,8 +82,8 @@ def extract(
     if unused := [name for name in starts if name not in used]:
         warnings.append(f"no output depends on {quoted(unused)}, which must still be fed")
     described = describe(graph, written, part.inputs, part.outputs, lambda _: None)
-    notes = fixing_notes(typed) + builder.notes + builder.intake.notes
-    warnings += builder.intake.warnings
+    notes = fixing_notes(typed) + builder.notes + builder.adapter.notes
+    warnings += builder.adapter.warnings
     described = replace(described, values=value_records(typed.fixed), inlined=list(typed.inlined))
     return replace(described, strategy="extract", notes=notes, warnings=warnings + described.warnings)
 

@@ -9,27 +9,24 @@ from typing import Any
 
 from onnx import TensorProto
 
-from partitioner.common.errors import SeamError
-from partitioner.common.notation import matches, short_formula
-from partitioner.model.graph import Graph
-from partitioner.model.protos import opsets_of
-from partitioner.model.tensors import TensorSpec, least_bytes
-from partitioner.planning.branching import main_if
-from partitioner.planning.cut_names import Cut
+from onnx_seam.chain.specialization import fixing_notes
+from onnx_seam.graph.index import Graph
+from onnx_seam.graph.protos import opsets_of
+from onnx_seam.graph.tensors import TensorSpec, least_bytes
+from onnx_seam.shapes.typed_graph import TypedGraph
+from onnx_seam.util.errors import SeamError
+from onnx_seam.util.notation import matches, short_formula
+from partitioner.planning.advice import main_if
+from partitioner.planning.cost_model import time_notes, work_by_device
+from partitioner.planning.cuts import Cut, plan_cuts
 from partitioner.planning.devices.profile import Profile
 from partitioner.planning.devices.support import Support
-from partitioner.planning.idle import idle_warnings
-from partitioner.planning.plan import Plan, group_fallbacks, wire
+from partitioner.planning.plan import Plan, group_fallbacks, idle_warnings, wire
 from partitioner.planning.planner import make_plan
 from partitioner.planning.request import Request
 from partitioner.planning.strategies import loads
-from partitioner.planning.strategies.cuts import plan_cuts
-from partitioner.planning.strategies.ordering import narrow_order, widths
-from partitioner.planning.strategies.transformers import inside_layers
+from partitioner.planning.strategies.ordering import inside_layers, narrow_order, widths
 from partitioner.planning.strategies.units import Units
-from partitioner.planning.worth import time_notes, work_by_device
-from partitioner.rewrite.fixing import fixing_notes
-from partitioner.shapes.typed import TypedGraph
 
 Record = dict[str, Any]
 Spell = Callable[[TensorSpec], str]

@@ -6,34 +6,34 @@ from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
-from partitioner.common.atomic import staged_files
-from partitioner.common.errors import SeamError, did_you_mean, quoted
-from partitioner.common.notation import Settings, as_list, require_outputs
-from partitioner.common.paths import StrPath, to_utf8
-from partitioner.model.graph import Graph
-from partitioner.model.storage.writing import data_name
-from partitioner.model.tensors import Specs, TensorSpec
-from partitioner.options.shared import Libraries, SizeOptions
-from partitioner.options.splitting import BESIDE, INSIDE, SHARED, Names
-from partitioner.parts import manifest, samsung
-from partitioner.parts.building import Outline, build_parts
-from partitioner.parts.describing import describe
-from partitioner.parts.loading import (
+from onnx_seam.backends.registry import default_choice
+from onnx_seam.chain import loader, manifest
+from onnx_seam.chain.builder import PartSpec, build_parts
+from onnx_seam.chain.loader import (
     PartSet,
     find_parts,
+    given_pairs,
     interface_of_chain,
+    only_pairing,
     require_readable,
     require_whole,
     specs_of,
 )
-from partitioner.parts.manifest import FALLBACK_DEVICE
-from partitioner.parts.names import given_pairs, only_pairing
-from partitioner.parts.part import Part
-from partitioner.parts.wiring import in_run_order
-from partitioner.parts.writing import write_parts
-from partitioner.rewrite.merge.chain import merged
-from partitioner.runtime.registry import default_choice
-from partitioner.shapes.typed import TypedGraph
+from onnx_seam.chain.manifest import FALLBACK_DEVICE
+from onnx_seam.chain.parts import Part, in_run_order
+from onnx_seam.chain.writer import describe, write_parts
+from onnx_seam.graph.index import Graph
+from onnx_seam.graph.storage.writer import data_name
+from onnx_seam.graph.tensors import Specs, TensorSpec
+from onnx_seam.shapes.typed_graph import TypedGraph
+from onnx_seam.util.atomic import staged_files
+from onnx_seam.util.errors import SeamError
+from onnx_seam.util.messages import did_you_mean, quoted
+from onnx_seam.util.notation import Settings, as_list, require_outputs
+from onnx_seam.util.option_groups import BESIDE, INSIDE, SHARED, Libraries, SizeOptions
+from onnx_seam.util.paths import StrPath, to_utf8
+from partitioner.options import Names
+from partitioner.passes.merge.chain import merged
 
 
 def merge(
@@ -63,7 +63,7 @@ def merge(
 
     file = to_utf8(target.name)
     typed = TypedGraph.of(Graph(model.with_proto(model.proto, file)), SizeOptions(), choice)
-    outline = Outline(file, FALLBACK_DEVICE, tuple(typed.graph.live), list(inputs), list(ends))
+    outline = PartSpec(file, FALLBACK_DEVICE, tuple(typed.graph.live), list(inputs), list(ends))
     is_beside = weights == BESIDE if weights else any(part.model.data_files for part in found.parts)
     # As SHARED, even equal weights that must keep their own names or shapes are stored once.
     built, more_warnings = build_parts(typed, [outline], SHARED if is_beside else weights)
@@ -81,7 +81,7 @@ def merge(
 
 def _spare_the_parts(found: PartSet, target: Path) -> None:
     written = (target, Path(data_name(str(target))))
-    is_a_list = target.name in (manifest.FILE_NAME, samsung.FILE_NAME) and target.exists()
+    is_a_list = target.name in (manifest.FILE_NAME, loader.SUBGRAPHS_FILE_NAME) and target.exists()
     if is_a_list or any(part.model.is_stored_in(file) for part in found.parts for file in written):
         raise SeamError(
             f"writing {target} would overwrite a file of the chain",

@@ -2,20 +2,30 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+import contextlib
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from partitioner.api.repeating import Checked
-from partitioner.common.errors import SeamError
-from partitioner.common.notation import Settings
-from partitioner.common.paths import StrPath
-from partitioner.inputs.intake import Intake
-from partitioner.metrics.limits import Tolerances, read_tolerances
-from partitioner.model.graph import Graph
-from partitioner.model.storage.hashing import Hashes
-from partitioner.model.storage.reading import ModelSource, load_model
-from partitioner.options.shared import (
+from onnx_seam.backends.registry import default_choice
+from onnx_seam.chain import manifest
+from onnx_seam.chain.builder import build_parts
+from onnx_seam.chain.manifest import LIMITS_FILE_NAME, Manifest, write_manifest
+from onnx_seam.chain.parts import Part
+from onnx_seam.chain.specialization import fix_values, fixing_notes, value_records
+from onnx_seam.chain.writer import Written, describe, write_parts
+from onnx_seam.compare.half_precision import preset_elsewhere
+from onnx_seam.compare.tolerances import Tolerances, read_tolerances
+from onnx_seam.data.adapter import InputAdapter
+from onnx_seam.graph.index import Graph
+from onnx_seam.graph.storage.model import Hashes, Model
+from onnx_seam.graph.storage.reader import ModelSource, load_model
+from onnx_seam.shapes.typed_graph import TypedGraph
+from onnx_seam.util.atomic import staged_folder, visible_entries
+from onnx_seam.util.errors import SeamError
+from onnx_seam.util.notation import Settings
+from onnx_seam.util.option_groups import (
     BackendOptions,
     ImageOptions,
     InputOptions,
@@ -25,29 +35,23 @@ from partitioner.options.shared import (
     Numbers,
     SizeOptions,
 )
-from partitioner.options.splitting import Cuts, FolderOptions, Names, OptimizeOptions, SplitOptions
-from partitioner.parts.building import build_parts
-from partitioner.parts.describing import describe
-from partitioner.parts.folder import parts_folder
-from partitioner.parts.manifest import Manifest, write_manifest
-from partitioner.parts.values import value_records
-from partitioner.parts.writing import Written, write_parts
-from partitioner.planning.idle import idle_warnings
-from partitioner.planning.plan import Plan, group_fallbacks, wire
+from onnx_seam.util.options import Group, flags_of
+from onnx_seam.util.paths import StrPath
+from partitioner.options import Cuts, FolderOptions, Names, OptimizeOptions, SplitOptions
+from partitioner.passes.edits import Rewrites
+from partitioner.passes.optimize.optimizer import Optimizer
+from partitioner.passes.optimize.stages import OptimizeStages
+from partitioner.passes.rewrite import advised_of_shards, rewrite_advice, rewrite_to_fit
+from partitioner.planning.cost_model import compute_shares, time_notes
+from partitioner.planning.devices.profile import Profile
+from partitioner.planning.devices.reader import runtime_options
+from partitioner.planning.plan import Plan, group_fallbacks, idle_warnings, wire
 from partitioner.planning.planner import make_plan
 from partitioner.planning.request import Request, read_request
-from partitioner.planning.worth import compute_shares, time_notes
-from partitioner.rewrite.fixing import fix_values, fixing_notes
-from partitioner.rewrite.optimize.options import Optimizer
-from partitioner.rewrite.optimize.stages import OptimizeStages
-from partitioner.rewrite.outcome import Rewrites
-from partitioner.rewrite.stage import advised_of_shards, rewrite_advice, rewrite_to_fit
-from partitioner.runtime.registry import default_choice
-from partitioner.shapes.typed import TypedGraph
 
 if TYPE_CHECKING:
-    from partitioner.inputs.given import GivenSamples
-    from partitioner.planning.accuracy.target import Target
+    from onnx_seam.data.loader import DataLoader
+    from partitioner.planning.accuracy.target import AccuracyTarget
 
 
 def partition(
@@ -112,8 +116,8 @@ def partition(
         ):
             typed = TypedGraph.of(graph, SizeOptions(shape, dim), default_choice(custom_ops))
             typed = fix_values(typed, value, is_rewriting=rewrite)
-            intake = Intake(typed.graph, typed.given_types, images=images, fixed=typed.fixed)
-            given, target = _samples_and_target(inputs, intake, request, tolerances)
+            adapter = InputAdapter(typed.graph, typed.given_types, images=images, fixed=typed.fixed)
+            given, target = _samples_and_target(inputs, adapter, request, tolerances)
             optimizing = OptimizeStages(optimizer, typed, request, given)
             typed, optimization = optimizing.before_split(typed)
             typed, rewrites = rewrite_to_fit(typed, request, given) if rewrite else (typed, Rewrites())
@@ -124,7 +128,7 @@ def partition(
             written = write_parts(optimizing.after_split(built, target), folder, typed)
             result = replace(_manifest(typed, plan, written, warnings, hashes), optimization=optimization)
             result = replace(
-                result, notes=result.notes + intake.notes, warnings=result.warnings + intake.warnings
+                result, notes=result.notes + adapter.notes, warnings=result.warnings + adapter.warnings
             )
             result = rewrites.added_to(result)
             checked = Checked(built, request.profile, running, limits, InputOptions(inputs), images, target)
@@ -135,15 +139,15 @@ def partition(
 
 
 def _samples_and_target(
-    inputs: Inputs | None, intake: Intake, request: Request, tolerances: Tolerances | None
-) -> tuple[GivenSamples | None, Target | None]:
+    inputs: Inputs | None, adapter: InputAdapter, request: Request, tolerances: Tolerances | None
+) -> tuple[DataLoader | None, AccuracyTarget | None]:
     if inputs is None and tolerances is None:
         return None, None  # and a plain split need not import what runs and compares models
-    from partitioner.inputs.given import GivenSamples
-    from partitioner.planning.accuracy.target import Target
+    from onnx_seam.data.loader import DataLoader
+    from partitioner.planning.accuracy.target import AccuracyTarget
 
-    given = None if inputs is None else GivenSamples(inputs, intake)
-    return given, None if tolerances is None else Target(request, tolerances, given)
+    given = None if inputs is None else DataLoader(inputs, adapter)
+    return given, None if tolerances is None else AccuracyTarget(request, tolerances, given)
 
 
 def _manifest(
@@ -166,3 +170,105 @@ def _manifest(
         notes=[*fixing_notes(typed), *time_notes(plan, costs), *plan.notes, *described.notes],
         warnings=[*profile_warnings, *warnings, *described.warnings],
     )
+
+
+@dataclass(frozen=True)
+class Checked:
+    parts: list[Part]
+    profile: Profile | None
+    running: BackendOptions
+    limits: LimitOptions
+    inputs: InputOptions
+    images: ImageOptions
+    target: AccuracyTarget | None
+
+    def added_to(self, manifest: Manifest, output: Path, folder: Path | None) -> Manifest:
+        """Any file that the flags name is written into `folder`, which is to become `output`."""
+        used = {part.device for part in manifest.parts}
+        devices = (
+            tuple(device for device in self.profile.devices if device.name in used) if self.profile else ()
+        )
+        groups: list[Group] = [runtime_options(Profile(devices), self.running)]
+        notes = [
+            f"{device.compiler.name} loaded every {device.name} part with fallback forbidden."
+            for device in devices
+            if device.compiler
+        ]
+        warnings = [
+            f"{device} got no part, so nothing runs on {compiler.name}"
+            for device, compiler in (self.profile.compilers if self.profile else {}).items()
+            if device not in used
+        ]
+        if target := self.target:
+            limits = self.limits
+            if target.limits_file:
+                limits = LimitOptions(config=output / LIMITS_FILE_NAME)
+                notes.append(
+                    f"Some boundaries are noisier than the outputs may be, so verify needs {limits.config}."
+                )
+                if folder:
+                    (folder / LIMITS_FILE_NAME).write_bytes(target.limits_file.encode())
+            groups += [limits, replace(self.inputs, samples=target.samples_if_not_all), self.images]
+            notes += target.notes()
+            warnings += target.warnings()
+        elif preset := self._preset():
+            groups.append(LimitOptions(config=preset))
+            notes.append(
+                f"Accuracy was not checked, and the preset {preset} is loose. For a limit, give --min-sqnr."
+            )
+        return replace(
+            manifest,
+            notes=[*manifest.notes, *notes],
+            warnings=[*manifest.warnings, *warnings],
+            verify_flags=flags_of(groups),
+        )
+
+    def _preset(self) -> str | None:
+        compilers = self.profile.compilers if self.profile else {}
+        return preset_elsewhere(
+            (part, compilers[part.device].choice) for part in self.parts if part.device in compilers
+        )
+
+
+def parts_folder(
+    target: Path, source: Model, options: FolderOptions, config: StrPath | None
+) -> contextlib.AbstractContextManager[Path | None]:
+    """Give an empty folder that becomes `target` if all goes well, or none in a dry run."""
+    if options.dry_run:
+        return contextlib.nullcontext()
+    return staged_folder(target, manifest.FILE_NAME, partial(_earlier_parts, source, config, options.force))
+
+
+def _earlier_parts(source: Model, config: StrPath | None, force: bool, folder: Path) -> list[str]:
+    """Name what may be deleted from an existing output folder."""
+    entries = visible_entries(folder)
+    if not entries:
+        return []
+    try:
+        earlier = manifest.read_manifest(folder)
+    except SeamError as error:
+        cause = f"{folder} is not empty, and is not a parts folder"
+        if manifest.FILE_NAME in entries:
+            cause += f" that can be replaced ({error.cause})"
+        raise SeamError(
+            cause, "Choose another folder with -o. Even --force replaces only an earlier parts folder."
+        ) from error
+    if not force:
+        raise SeamError(
+            f"{folder} already holds parts", "Add --force to replace them, or choose another with -o."
+        )
+    listed = {manifest.FILE_NAME}
+    limits = folder / manifest.LIMITS_FILE_NAME
+    if limits.is_file() and limits.read_bytes().startswith(manifest.LIMITS_HEADING.encode()):
+        if config is not None and Path(config).is_file() and limits.samefile(config):
+            raise SeamError(
+                f"replacing {folder} would delete {limits}, which --config names",
+                "Copy that file out of the folder, or choose another folder with -o.",
+            )
+        listed.add(limits.name)
+    for part in earlier.parts:
+        listed.update([part.file, *(data.file for data in part.data)])
+    ours = [name for name in entries if name in listed and not (folder / name).is_dir()]
+    if any(source.is_stored_in(folder / name) for name in ours):
+        raise SeamError(f"replacing {folder} would delete the source model", "Choose another folder with -o.")
+    return ours

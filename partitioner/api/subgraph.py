@@ -1,35 +1,112 @@
-"""Build and type the subgraph that `extract` writes."""
+"""The subgraph that `extract` writes: its boundary as the user spells it, and its types."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
+import numpy as np
 from onnx import TensorProto
 
-from partitioner.api.boundary import Wanted, parse_boundary
-from partitioner.common.errors import SeamError, quoted
-from partitioner.common.notation import Settings
-from partitioner.inputs.drawing import draw_samples
-from partitioner.inputs.given import GivenSamples
-from partitioner.inputs.intake import Intake
-from partitioner.model import protos
-from partitioner.model.graph import Graph
-from partitioner.model.sizes import fix_sizes
-from partitioner.model.slicing import Slicer
-from partitioner.model.storage.stored import Model
-from partitioner.model.tensors import Shape, TensorSpec, Values, dtype_name, filled_from
-from partitioner.options.shared import Inputs, SizeOptions
-from partitioner.parts.manifest import FALLBACK_DEVICE
-from partitioner.parts.part import Part
-from partitioner.runtime.registry import create_backend
-from partitioner.shapes.inference import Types, infer_types
-from partitioner.shapes.observed import observed_type
-from partitioner.shapes.typed import TypedGraph, as_output
+from onnx_seam.backends.registry import create_backend
+from onnx_seam.chain.manifest import FALLBACK_DEVICE
+from onnx_seam.chain.parts import Part
+from onnx_seam.data.adapter import InputAdapter
+from onnx_seam.data.loader import DataLoader, run_on_samples
+from onnx_seam.graph import protos
+from onnx_seam.graph.editing import forget_shapes, make_node_names_unique
+from onnx_seam.graph.index import Graph
+from onnx_seam.graph.slicing import Slicer
+from onnx_seam.graph.storage.model import Model
+from onnx_seam.graph.tensors import (
+    Shape,
+    TensorSpec,
+    Values,
+    common_spec,
+    dtype_name,
+    filled_from,
+    parse_dtype,
+    spec_of_array,
+)
+from onnx_seam.shapes.inference import Types, infer_types
+from onnx_seam.shapes.input_sizes import fix_sizes
+from onnx_seam.shapes.typed_graph import TypedGraph, as_output
+from onnx_seam.util.errors import SeamError
+from onnx_seam.util.messages import quoted
+from onnx_seam.util.notation import Settings, as_list, parse_shape
+from onnx_seam.util.option_groups import Inputs, SizeOptions
+from partitioner.planning.cuts import CutNames
 
 _COUNTERS = (TensorProto.INT64, TensorProto.BOOL)
+
+
+class Wanted(NamedTuple):
+    """What the user said of one tensor. None is `auto`."""
+
+    shape: Shape | None = None
+    dtype: int | None = None
+    text: str = ""
+
+    def over(self, spec: TensorSpec) -> TensorSpec:
+        if spec.inner is not None:
+            return spec._replace(inner=self.over(spec.inner))
+        return spec._replace(
+            dtype=self.dtype or spec.dtype, shape=spec.shape if self.shape is None else self.shape
+        )
+
+
+def parse_boundary(items: str | Iterable[str], typed: TypedGraph) -> dict[str, Wanted]:
+    graph, names = typed.graph, CutNames(typed)
+    boundary: dict[str, Wanted] = {}
+    for item in as_list(items):
+        name, fields = _name_and_fields(item, graph, names)
+        tensors = [name] if graph.has_tensor(name) else names.made_at(name)
+        wanted = _wanted(item, fields)
+        if len(tensors) > 1 and (wanted.shape is not None or wanted.dtype):
+            raise SeamError(
+                f"{item!r} gives one type, but the node {name!r} makes {quoted(tensors)}",
+                "Name each of those tensors with its own type.",
+            )
+        boundary |= dict.fromkeys(tensors, wanted if len(tensors) == 1 else Wanted())
+    return boundary
+
+
+def _name_and_fields(item: str, graph: Graph, names: CutNames) -> tuple[str, list[str]]:
+    """Names may hold colons, so the longest start that is a tensor or a node is the name."""
+    words = item.split(":")
+    for count in range(len(words), max(0, len(words) - 3), -1):
+        name, fields = ":".join(words[:count]), words[count:]
+        for spelling in (name, name.strip("\"'")):
+            if spelling in names:
+                return spelling, fields
+    while len(words) > 1 and (words[-1].startswith("[") or words[-1] == "auto" or _is_dtype(words[-1])):
+        words.pop()
+    raise graph.no_such_name(":".join(words))
+
+
+def _is_dtype(text: str) -> bool:
+    try:
+        return bool(parse_dtype(text))
+    except SeamError:
+        return False
+
+
+def _wanted(item: str, fields: list[str]) -> Wanted:
+    if len(fields) == 1:
+        fields = ["auto", *fields] if fields[0][:1].isalpha() and "," not in fields[0] else [*fields, "auto"]
+    shape, dtype = (
+        None if field.strip().lower() == "auto" else field for field in fields or ("auto", "auto")
+    )
+    try:
+        return Wanted(
+            None if shape is None else parse_shape(shape), None if dtype is None else parse_dtype(dtype), item
+        )
+    except SeamError as error:
+        raise SeamError(f"in {item!r}: {error.cause}", error.remedy) from error
 
 
 class SubgraphBuilder:
@@ -42,10 +119,10 @@ class SubgraphBuilder:
         # Polygraphy's --model-inputs gives shapes to run at; here it may give data instead.
         shapes = _as_shapes(model_inputs, typed)
         self._sized = None if shapes is None else fix_sizes(self._specs, SizeOptions(shapes))
-        self.intake = Intake(typed.graph, typed.given_types, fixed=typed.fixed)
+        self.adapter = InputAdapter(typed.graph, typed.given_types, fixed=typed.fixed)
         self._data = None
         if model_inputs is not None and shapes is None:
-            self._data = GivenSamples(model_inputs, self.intake)
+            self._data = DataLoader(model_inputs, self.adapter)
 
     def build(self, file: str, starts: dict[str, Wanted], ends: dict[str, Wanted]) -> Part:
         graph, types = self._graph, self._types
@@ -74,7 +151,7 @@ class SubgraphBuilder:
             outputs = _output_types(ends, found, graph.outputs)
             outputs |= self._observe(outputs, self._run_source, self._specs)
         model = Slicer(inner, found | inputs).slice(file, range(len(inner.nodes)), list(inputs), outputs)
-        protos.make_node_names_unique(model.proto)
+        make_node_names_unique(model.proto)
         return Part(file, FALLBACK_DEVICE, model)
 
     def samples(self, part: Part) -> list[Values]:
@@ -123,7 +200,7 @@ class SubgraphBuilder:
         graph, backend = self._graph, create_backend(self._choice)
         samples = []
         if self._data is not None or self._sized:
-            samples = draw_samples(graph, backend, self._sized or self._specs, self._data, exposed)
+            samples = run_on_samples(graph, backend, self._sized or self._specs, self._data, exposed)
         else:
             # A size of 1 can change a rank, as it does for a Squeeze without axes.
             ones = {
@@ -131,9 +208,11 @@ class SubgraphBuilder:
                 for name, spec in self._specs.items()
             }
             with contextlib.suppress(SeamError):
-                samples = draw_samples(graph, backend, ones, None, exposed)[:1] if ones != self._specs else []
+                samples = (
+                    run_on_samples(graph, backend, ones, None, exposed)[:1] if ones != self._specs else []
+                )
         try:
-            return samples + draw_samples(graph, backend, self._specs, None, exposed)
+            return samples + run_on_samples(graph, backend, self._specs, None, exposed)
         except SeamError as error:
             if samples:
                 return samples
@@ -150,7 +229,7 @@ class SubgraphBuilder:
             raise SeamError(error.cause, remedy) from error
 
     def _run_alone(self, graph: Graph, inputs: Types) -> list[Values]:
-        return draw_samples(graph, create_backend(self._choice), inputs, None)
+        return run_on_samples(graph, create_backend(self._choice), inputs, None)
 
 
 def _as_shapes(model_inputs: Inputs | Settings, typed: TypedGraph) -> dict[str, Shape] | None:
@@ -201,13 +280,37 @@ def _output_types(ends: dict[str, Wanted], found: Types, declared: Types) -> Typ
 def _forget_shapes(model: Model) -> None:
     """Drop every declared inner shape, in bodies too, as any of them may contradict the new inputs."""
     main, *bodies = protos.all_graphs(model.proto)
-    protos.forget_shapes(main.value_info)
+    forget_shapes(main.value_info)
     for body in bodies:
         # Runtimes want a loop's counter and condition declared, as a scalar or as [1].
         values = (*body.value_info, *body.input, *body.output)
         specs = ((value, TensorSpec.from_proto(value.type)) for value in values)
-        protos.forget_shapes(
+        forget_shapes(
             value for value, spec in specs if spec.dtype not in _COUNTERS or spec.shape not in ((), (1,))
         )
     for function in model.proto.functions:
         del function.value_info[:]
+
+
+def observed_type(name: str, samples: list[Values], inputs: dict[str, TensorSpec]) -> TensorSpec | None:
+    """Keep dynamic whatever varied. After a single run, keep only the rank."""
+    values = [sample[name] for sample in samples]
+    if not all(isinstance(value, np.ndarray) for value in values):
+        return None
+    spec = functools.reduce(common_spec, map(spec_of_array, values))
+    stuck = _unvaried_sizes(samples, inputs)
+    if len(samples) < 2:
+        return spec.map_dims(lambda _: None)
+    # A size that equals a dynamic one which happened not to vary may well be that one.
+    return spec.map_dims(lambda size: None if size == 0 or size in stuck else size)
+
+
+def _dynamic_sizes(samples: list[Values], inputs: dict[str, TensorSpec]) -> Iterable[set[int]]:
+    for name, spec in inputs.items():
+        for axis, size in enumerate(spec.shape or ()):
+            if not isinstance(size, int):
+                yield {sample[name].shape[axis] for sample in samples}
+
+
+def _unvaried_sizes(samples: list[Values], inputs: dict[str, TensorSpec]) -> set[int]:
+    return {size for sizes in _dynamic_sizes(samples, inputs) if len(sizes) == 1 for size in sizes}

@@ -6,13 +6,19 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from partitioner.common.errors import SeamError
-from partitioner.model.graph import Graph
-from partitioner.parts.building import Outline
-from partitioner.parts.manifest import Fallback
-from partitioner.planning.devices.quantised import DEQUANTIZE, QUANTIZE
-from partitioner.planning.devices.rejections import Detour
+from onnx_seam.chain.builder import PartSpec
+from onnx_seam.chain.manifest import FALLBACK_DEVICE, Fallback
+from onnx_seam.graph import protos
+from onnx_seam.graph.index import Graph
+from onnx_seam.graph.qdq import DEQUANTIZE, QUANTIZE
+from onnx_seam.util.errors import SeamError
+from onnx_seam.util.messages import quoted
+from partitioner.planning.devices.profile import FallbackReason
 from partitioner.planning.devices.support import Support
+
+_MOVERS = frozenset(
+    "Identity Reshape Flatten Squeeze Unsqueeze Transpose Slice Split Concat Expand Tile Cast Dropout".split()
+) | {QUANTIZE, DEQUANTIZE}
 
 
 class Placement(NamedTuple):
@@ -29,7 +35,9 @@ class Plan:
     placements: list[Placement]
     fewest_parts: int | None = None  # no plan that meets the same demands has fewer
     notes: list[str] = field(default_factory=list)
-    fallbacks: dict[int, Detour] = field(default_factory=dict)  # the nodes that are not on the first device
+    fallbacks: dict[int, FallbackReason] = field(
+        default_factory=dict
+    )  # the nodes that are not on the first device
     is_by_device: bool = False  # then each file is named after its device too
     support: Support | None = None  # the devices' rules, if it was made to meet any
     warnings: list[str] = field(default_factory=list)
@@ -47,7 +55,7 @@ def counts_as_work(support: Support, index: int) -> bool:
     return not (is_copyable(support.graph, index) or is_quantizer or is_fused)
 
 
-def wire(graph: Graph, plan: Plan) -> list[Outline]:
+def wire(graph: Graph, plan: Plan) -> list[PartSpec]:
     """Check a plan, and find what crosses between its placements."""
     maker: dict[str, int] = {}
     holder: dict[str, int] = {}  # of a weight
@@ -84,7 +92,7 @@ def wire(graph: Graph, plan: Plan) -> list[Outline]:
             names[graph.writes[placement.nodes[-1]][0]] = None
     input_order, output_order = _model_first(graph.inputs), _model_first(graph.outputs)
     return [
-        Outline(
+        PartSpec(
             file_name(plan, position),
             placement.device,
             placement.nodes,
@@ -119,3 +127,45 @@ def group_fallbacks(graph: Graph, plan: Plan) -> list[Fallback]:
 
 def broken_plan(cause: str) -> SeamError:
     return SeamError(f"the plan is not valid: {cause}", "This is a fault in onnx-seam. Please report it.")
+
+
+def idle_parts(graph: Graph, plan: Plan) -> list[int]:
+    """Return the accelerators' parts that cost a launch and transfers, and compute nothing for it."""
+    pins = plan.support.pins() if plan.support else {}
+    data = _made_from_data(graph) if plan.is_by_device else set()
+    return [
+        at
+        for at, placement in enumerate(plan.placements)
+        if placement.device != FALLBACK_DEVICE
+        and not any(index in pins or _computes(graph, index, data) for index in placement.nodes)
+    ]
+
+
+def idle_warnings(graph: Graph, plan: Plan) -> list[str]:
+    warnings, all_idle = [], set(idle_parts(graph, plan))
+    for device in dict.fromkeys(placement.device for placement in plan.placements):
+        own = [at for at, placement in enumerate(plan.placements) if placement.device == device]
+        if idle := [file_name(plan, at) for at in own if at in all_idle]:
+            which = f"{len(idle)} of the {len(own)} {device} parts" if len(own) > 1 else f"the {device} part"
+            warnings.append(
+                f"no real work is done in {which}, "
+                f"only moving data or working out sizes: {quoted(idle, 3)}; "
+                f"min_island or times in a profile keep such nodes on {FALLBACK_DEVICE}"
+            )
+    return warnings
+
+
+def _made_from_data(graph: Graph) -> set[str]:
+    """Return the tensors that depend on an input's values or on chance, and not just on sizes."""
+    data = {*graph.inputs, *graph.defaults}
+    for index, node in enumerate(graph.nodes):
+        reads_data = not data.isdisjoint(graph.reads[index]) and not protos.is_op(node, "Shape", "Size")
+        if reads_data or not graph.is_deterministic(index):
+            data.update(graph.writes[index])
+    return data
+
+
+def _computes(graph: Graph, index: int, data: set[str]) -> bool:
+    node = graph.nodes[index]
+    is_a_slice = node.op_type == "Gather" and data.isdisjoint(node.input[1:])
+    return not (data.isdisjoint(graph.writes[index]) or node.op_type in _MOVERS or is_a_slice)

@@ -5,27 +5,25 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from partitioner.parts.building import build_parts
-from partitioner.planning.branching import advised_of_main_if
-from partitioner.planning.compilers.hints import compiler_hints
-from partitioner.planning.compilers.review import Review, support_for
-from partitioner.planning.cut_names import CutNames
+from onnx_seam.chain.builder import build_parts
+from onnx_seam.shapes.typed_graph import TypedGraph
+from partitioner.planning.advice import advised_of_main_if, compiler_hints, missing_ops, with_remarks
+from partitioner.planning.compilers.validation import PlanValidator, support_for
+from partitioner.planning.constraints import Constraints
+from partitioner.planning.cuts import CutNames, plan_cuts, plan_listed
 from partitioner.planning.devices.profile import Profile
-from partitioner.planning.limits import Limits
 from partitioner.planning.plan import Placement, Plan, wire
-from partitioner.planning.remarks import with_remarks
 from partitioner.planning.request import Request
-from partitioner.planning.strategies.advice import missing_ops
 from partitioner.planning.strategies.automatic import plan_automatically
-from partitioner.planning.strategies.boundaries import usable_boundaries
-from partitioner.planning.strategies.cuts import plan_cuts, plan_listed
-from partitioner.shapes.typed import TypedGraph
+from partitioner.planning.strategies.division import usable_boundaries
 
 if TYPE_CHECKING:
-    from partitioner.planning.accuracy.target import Target
+    from partitioner.planning.accuracy.target import AccuracyTarget
 
 
-def make_plan(typed: TypedGraph, request: Request, advice: int = 1, target: Target | None = None) -> Plan:
+def make_plan(
+    typed: TypedGraph, request: Request, advice: int = 1, target: AccuracyTarget | None = None
+) -> Plan:
     """`advice` is how many ops to name that would save parts."""
     graph = typed.graph
     cuts = [] if request.cuts is None else CutNames(typed).resolve(request.cuts)
@@ -35,7 +33,7 @@ def make_plan(typed: TypedGraph, request: Request, advice: int = 1, target: Targ
         return plan_listed(graph, request.subgraphs)
     support = support_for(typed, request.profile or Profile())
     boundaries, moved = usable_boundaries(support, cuts)
-    limits, costs = Limits(support, request.goal, boundaries), typed.costs
+    limits, costs = Constraints(support, request.goal, boundaries), typed.costs
     sizes: dict[tuple[Placement, ...], list[int]] = {}
 
     def measure(plan: Plan) -> list[int]:
@@ -48,7 +46,7 @@ def make_plan(typed: TypedGraph, request: Request, advice: int = 1, target: Targ
         return plan_automatically(limits, costs, measure)
 
     with advised_of_main_if(typed) as warnings:
-        review = Review(typed, support)
+        review = PlanValidator(typed, support)
         review.spare_idle_parts(draft)
         if target and support.profile.compilers:  # each move for accuracy may add parts
             limits.make_parts_a_quota()

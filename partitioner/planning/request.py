@@ -7,15 +7,20 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from partitioner.common.errors import SeamError
-from partitioner.common.notation import parse_size, whole_number
-from partitioner.model.graph import Graph
-from partitioner.options.shared import BackendOptions
-from partitioner.options.splitting import BALANCES, WEIGHT_PLACES, Cuts, SplitOptions
-from partitioner.parts.samsung import Subgraph, read_subgraphs
+from onnx_seam.chain.loader import Subgraph, read_subgraphs
+from onnx_seam.graph.index import Graph
+from onnx_seam.util.errors import SeamError
+from onnx_seam.util.notation import parse_size, whole_number
+from onnx_seam.util.option_groups import WEIGHT_PLACES, BackendOptions
+from partitioner.options import BALANCES, Cuts, SplitOptions
 from partitioner.planning.devices.profile import Profile
-from partitioner.planning.devices.reading import profile_from_ops, profile_of_runtimes, read_profile
-from partitioner.planning.devices.runtimes import devices_named, with_runtimes
+from partitioner.planning.devices.reader import (
+    devices_named,
+    profile_from_ops,
+    profile_of_runtimes,
+    read_profile,
+    with_runtimes,
+)
 
 
 @dataclass(frozen=True)

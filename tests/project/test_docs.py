@@ -14,8 +14,8 @@ from pathlib import Path
 
 import pytest
 
-from partitioner.cli import arguments
-from verifier import cli
+from partitioner import cli
+from verifier import cli as verify_cli
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -24,11 +24,11 @@ MESSAGE = re.compile(r"^(?:warning|error): .*\n(?:  .*\n)*", re.MULTILINE)
 VERSION_OR_FIGURE = re.compile(r"(\d+\.\d+\.\d+)|(\d+\.\d+(?:e[-+]\d+)?)")
 FLAG = re.compile(r"(?<![\w-])--?[a-z][\w-]*")
 PARSERS = {
-    "partition": arguments.split_parser(),
-    "partition inspect": arguments.inspect_parser(),
-    "partition extract": arguments.extract_parser(),
-    "partition merge": arguments.merge_parser(),
-    "verify": cli._parser(),
+    "partition": cli.split_parser(),
+    "partition inspect": cli.inspect_parser(),
+    "partition extract": cli.extract_parser(),
+    "partition merge": cli.merge_parser(),
+    "verify": verify_cli._parser(),
 }
 
 

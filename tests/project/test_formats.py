@@ -7,15 +7,15 @@ from pathlib import Path
 
 import pytest
 
+from onnx_seam.chain.manifest import read_manifest
 from partitioner import SeamError, partition
-from partitioner.parts.manifest import read_manifest
 from tests.support.judge import float_feeds, run_plain
 from tests.support.models import change_weight
 from tests.support.schemas import validate
 from verifier import Chain, verify
 from verifier.suites import baseline
-from verifier.suites.reading import read_suite
-from verifier.suites.running import run_case
+from verifier.suites.reader import read_suite
+from verifier.suites.runner import run_case
 
 BASELINE = Path("old.baselines/stored.json")
 

@@ -5,10 +5,10 @@ import numpy as np
 import onnx
 import pytest
 
+from onnx_seam.graph.index import Graph
+from onnx_seam.graph.storage.reader import load_model
+from onnx_seam.shapes.inference import infer_types
 from partitioner import partition
-from partitioner.model.graph import Graph
-from partitioner.model.storage.reading import load_model
-from partitioner.shapes.inference import infer_types
 from tests.real.samples import SAMPLES, repeatable
 from tests.support.availability import need_model
 from tests.support.judge import (
@@ -109,7 +109,7 @@ def test_zeroed_query_weights_are_caught_with_no_flags():
 
 
 @pytest.mark.parametrize("tool", ["onnxscript", "onnxslim", "onnxsim"])
-def test_each_optimiser_gives_parts_that_verify(tool):
+def test_each_optimizer_gives_parts_that_verify(tool):
     for name, count in (("minilm", 3), ("silero", 2)):
         plan = partition(need_model(name), name, parts=count, optimize=tool)
         assert plan.parts[-1].optimization.nodes_after < plan.parts[-1].optimization.nodes_before
@@ -134,7 +134,7 @@ def test_openvino_runs_a_real_model_within_the_float32_preset():
     assert (result.verdict, result.notes) == ("pass", ["OpenVINO ran on CPU in f32"])
 
 
-def test_a_quantised_model_passes_its_preset_and_not_the_defaults():
+def test_a_quantized_model_passes_its_preset_and_not_the_defaults():
     models = need_model("minilm"), need_model("minilm_int8")
     assert verify(*models, config="int8").verdict == "pass"
     assert verify(*models).blame.is_spread

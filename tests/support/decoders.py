@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from partitioner.model import protos
-from partitioner.runtime.ort import OrtSession
+from onnx_seam.backends.ort import OrtSession
+from onnx_seam.graph.editing import rename_tensors
 from tests.support.models import build, normal
 
 CONTRIB = {"opset": 21, "ir": 10, "domains": {"com.microsoft": 1}}
@@ -18,7 +18,7 @@ def with_hub_names(model):
         for short, full in (("past", "past_key_values"), ("present", "present"))
         for kind in ("key", "value")
     }
-    protos.rename_tensors(model.graph, names)
+    rename_tensors(model.graph, names)
     return model
 
 

@@ -123,11 +123,11 @@ def by_rate():
     return build(BY_RATE, WITH_RATE, rate=16000)
 
 
-def quantised_residual():
-    def requantised(name):
+def quantized_residual():
+    def requantized(name):
         return f"{name}q = QuantizeLinear({name}, s, z)  {name}d = DequantizeLinear({name}q, s, z)"
 
-    body = f"""{requantised("x")}  w = DequantizeLinear(wq, s)  a = MatMul(xd, w)  r = Relu(a)
-        {requantised("r")}
-        b = Softmax(rd)  {requantised("b")}  c = Add(bd, rd)  {requantised("c")}  y = Neg(cd)"""
+    body = f"""{requantized("x")}  w = DequantizeLinear(wq, s)  a = MatMul(xd, w)  r = Relu(a)
+        {requantized("r")}
+        b = Softmax(rd)  {requantized("b")}  c = Add(bd, rd)  {requantized("c")}  y = Neg(cd)"""
     return build(body, s=0.02, z=np.uint8(128), wq=(noise("w", (4, 4)) * 50).astype(np.int8))

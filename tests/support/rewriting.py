@@ -6,13 +6,13 @@ from pathlib import Path
 import numpy as np
 import onnx
 
+from onnx_seam.backends.base import BackendChoice, temporary_copy
+from onnx_seam.graph.index import Graph
+from onnx_seam.graph.storage.reader import load_model
+from onnx_seam.graph.storage.scratch import Scratch
+from onnx_seam.shapes.typed_graph import TypedGraph
+from onnx_seam.util.option_groups import SizeOptions
 from partitioner import partition
-from partitioner.model.graph import Graph
-from partitioner.model.storage.reading import load_model
-from partitioner.model.storage.scratch import Scratch
-from partitioner.options.shared import SizeOptions
-from partitioner.runtime.backend import BackendChoice, temporary_copy
-from partitioner.shapes.typed import TypedGraph
 from tests.support.judge import float_feeds, run_chain, run_plain, views
 from tests.support.models import save
 from verifier import verify
@@ -52,18 +52,18 @@ def assert_same_values(source, result, feeds=None, tolerance=2e-5):
 
 def forms(rule, model, feeds=None, tolerance=2e-5):
     """Return the ops that result from each way in which the rule fits. Each result must equal the model."""
-    from partitioner.rewrite.drafting import Scene
-    from partitioner.rewrite.edits import apply_edits
-    from partitioner.rewrite.rules.table import RULES
+    from partitioner.passes.builder import RewriteContext
+    from partitioner.passes.edits import apply_edits
+    from partitioner.passes.rules import RULES
 
     assert rule in {each.name for each in RULES}
     feeds = feeds or wide_feeds(model)
     run_plain(model, feeds)  # a near miss proves nothing unless it is a model that runs
-    scene, found = Scene(typed(model), (), Scratch()), []
+    context, found = RewriteContext(typed(model), (), Scratch()), []
     for each in (each for each in RULES if each.name == rule):
-        for index in (index for index, node in scene.nodes.items() if node.op_type in each.at):
-            if edit := scene.try_rule(each, index):
-                result = proto_of(apply_edits(scene.typed, [edit], scene.scratch).after)
+        for index in (index for index, node in context.nodes.items() if node.op_type in each.at):
+            if edit := context.try_rule(each, index):
+                result = proto_of(apply_edits(context.typed, [edit], context.scratch).after)
                 assert_same_values(model, result, feeds, tolerance)
                 found.append(ops_of(result))
     return list(dict.fromkeys(found))

@@ -3,9 +3,9 @@
 import numpy as np
 import onnx
 
-from partitioner.model.graph import Graph
-from partitioner.model.storage.reading import load_model
-from partitioner.shapes.inference import infer_types
+from onnx_seam.graph.index import Graph
+from onnx_seam.graph.storage.reader import load_model
+from onnx_seam.shapes.inference import infer_types
 from tests.support.judge import run_plain
 
 

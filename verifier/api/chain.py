@@ -7,20 +7,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from partitioner.common.errors import SeamError, did_you_mean, quoted
-from partitioner.common.notation import Settings
-from partitioner.common.paths import StrPath
-from partitioner.inputs.conforming import conform
-from partitioner.inputs.fixed import without_fixed
-from partitioner.metrics.precision import adapted
-from partitioner.model.tensors import TensorSpec, Value, Values, numpy_dtype, spec_of_array
-from partitioner.options.shared import BackendOptions, Libraries
-from partitioner.parts.loading import find_parts, interface_of_chain, require_whole
-from partitioner.parts.stepping import Stepper
-from partitioner.parts.values import recorded_values
-from partitioner.runtime.backend import Packing
-from partitioner.runtime.choosing import choose_backends
-from partitioner.runtime.runner import Runner
+from onnx_seam.backends.base import Packing
+from onnx_seam.backends.registry import choose_backends
+from onnx_seam.backends.runner import Runner
+from onnx_seam.chain.loader import find_parts, interface_of_chain, require_whole
+from onnx_seam.chain.parts import Stepper
+from onnx_seam.chain.specialization import recorded_values
+from onnx_seam.data.arrays import conform
+from onnx_seam.data.overrides import without_fixed
+from onnx_seam.graph.tensors import TensorSpec, Value, Values, cast_if_compatible, numpy_dtype, spec_of_array
+from onnx_seam.util.errors import SeamError
+from onnx_seam.util.messages import did_you_mean, quoted
+from onnx_seam.util.notation import Settings
+from onnx_seam.util.option_groups import BackendOptions, Libraries
+from onnx_seam.util.paths import StrPath
 
 _UNTYPED = TensorSpec()
 
@@ -100,7 +100,10 @@ class Chain:
             finally:
                 if self._low_memory:
                     runner.release()
-        return [adapted(stepper.values[name], self._outputs.get(name, _UNTYPED).dtype) for name in wanted]
+        return [
+            cast_if_compatible(stepper.values[name], self._outputs.get(name, _UNTYPED).dtype)
+            for name in wanted
+        ]
 
     def _checked(self, feed: Mapping[str, Any]) -> Values:
         specs = self._specs
@@ -145,7 +148,7 @@ def _conformed(name: str, value: Any, spec: TensorSpec) -> Value:
     is_numeric = type(value) is np.ndarray and value.dtype.kind in "biuf" and spec.kind == "tensor"
     if is_numeric and spec.dtype and value.dtype == numpy_dtype(spec.dtype) and spec.accepts(value.shape):
         return value  # as nearly all are, and a decoder has dozens for each token
-    return conform(adapted(value, spec.dtype), spec, f"input {name!r}")
+    return conform(cast_if_compatible(value, spec.dtype), spec, f"input {name!r}")
 
 
 def _arguments(specs: Mapping[str, TensorSpec]) -> list[Argument]:

@@ -8,37 +8,37 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from partitioner.common.errors import LoadError, RunError, SeamError
-from partitioner.common.notation import whole_number
-from partitioner.common.progress import tracked
-from partitioner.model.storage.hashing import Hashes
-from partitioner.parts.findings import Finding
-from partitioner.parts.wiring import wiring_problems
-from verifier.api.options import WorkOptions
-from verifier.diagnosis.blame import Suspicion, blame_suspect, blame_without_a_suspect
+from onnx_seam.chain.parts import Finding, wiring_problems
+from onnx_seam.graph.storage.model import Hashes
+from onnx_seam.util.errors import LoadError, RunError, SeamError
+from onnx_seam.util.notation import whole_number
+from onnx_seam.util.progress import with_progress
+from verifier.diagnosis.blame import SuspectTracker, blame_suspect, blame_without_a_suspect
 from verifier.diagnosis.probes import probe_changes
-from verifier.diagnosis.ranking import Shortlist, rank_layers
-from verifier.judging.advice import atol_advice, data_advice, preset_advice, rule_advice, wiring_advice
-from verifier.judging.conversions import Conversions
-from verifier.judging.hashes import as_written, files_with_hashes, hash_warnings
-from verifier.judging.interface import frozen_boundaries, reordered_interfaces
-from verifier.judging.steps import token_warnings
-from verifier.judging.structure import Change, find_changes
-from verifier.judging.tally import Tally
-from verifier.judging.verdict import decide
-from verifier.judging.warnings import run_warnings, unexplained_by_layers
-from verifier.results.layers import Layers
-from verifier.results.records import Blame, Remark, Result
-from verifier.running.aims import choose_aims
-from verifier.running.comparing import BackendAtFault, Comparer
-from verifier.running.job import Job
-from verifier.running.naming import Named
-from verifier.running.profiling import profile_parts, unprofiled
-from verifier.running.samples import Sampler
-from verifier.running.shards import changed_shard_rows
-from verifier.running.spreading import open_executor
-from verifier.running.tables import ChangedRows, changed_rows
-from verifier.running.tasks import Task, Tasks
+from verifier.diagnosis.profiles import profile_parts, unprofiled
+from verifier.diagnosis.ranking import SampleReservoir, rank_layers
+from verifier.executors.comparing import BackendAtFault, Comparer
+from verifier.executors.spread import open_executor
+from verifier.job.job import Job
+from verifier.job.tensor_names import Named
+from verifier.options import WorkOptions
+from verifier.results import Blame, Layers, ReportedFinding, Result
+from verifier.samples.edge_case_inputs import choose_edge_cases
+from verifier.samples.lookup_tables import ChangedRows, changed_rows, changed_shard_rows
+from verifier.samples.sampler import Sampler
+from verifier.samples.tasks import Task, Tasks
+from verifier.verdict.advice import atol_advice, data_advice, preset_advice, rule_advice, wiring_advice
+from verifier.verdict.conversions import Conversions
+from verifier.verdict.files import (
+    as_written,
+    files_with_hashes,
+    frozen_boundaries,
+    hash_warnings,
+    reordered_interfaces,
+)
+from verifier.verdict.structure import Change, find_changes
+from verifier.verdict.tally import Tally, decide, token_warnings
+from verifier.verdict.warnings import run_warnings, unexplained_by_layers
 
 
 class Verification:
@@ -49,9 +49,13 @@ class Verification:
         self._processes = whole_number(work.jobs, "--jobs", 1)
         at_hand = {*job.source.inputs, *job.borrowed}
         self._broken = self._found.unreadable or wiring_problems(job.parts, at_hand, job.outputs)
-        self._sampler, self._tally, self._suspicion = Sampler(job), Tally(job.parts), Suspicion(job.parts)
+        self._sampler, self._tally, self._suspicion = (
+            Sampler(job),
+            Tally(job.parts),
+            SuspectTracker(job.parts),
+        )
         self._first_task: Task | None = None
-        self._shortlist = Shortlist()
+        self._shortlist = SampleReservoir()
 
     def run(self, tasks: Tasks, run: dict[str, Any], warnings: list[str]) -> Result:
         job, tally = self._job, self._tally
@@ -98,8 +102,8 @@ class Verification:
             blame=blame,
             warnings=warnings,
             notes=[*tally.notes, *tally.recording_notes(), *tally.aim_notes(), *self._failure_notes(blame)],
-            problems=list(map(Remark.of, tally.problems.values())),
-            changes=list(map(Remark.of, changes)),
+            problems=list(map(ReportedFinding.of, tally.problems.values())),
+            changes=list(map(ReportedFinding.of, changes)),
             parts=tally.summaries(job.setup.backends, suspect.part if suspect else None, self._found),
             report=None,
             run=run,
@@ -107,8 +111,8 @@ class Verification:
             advice=advice,
             layers=layers,
             change_summary=conversions.summary(),
-            conversion_changes=list(map(Remark.of, filter(conversions.explains, changes))),
-            blamed_problem=Remark.of(blamed_problem) if blamed_problem else None,
+            conversion_changes=list(map(ReportedFinding.of, filter(conversions.explains, changes))),
+            blamed_problem=ReportedFinding.of(blamed_problem) if blamed_problem else None,
             steps=steps,
         )
 
@@ -140,7 +144,7 @@ class Verification:
 
     def _run_samples(self, tasks: Tasks) -> None:
         with open_executor(self._job, self._sampler, self._processes, self._work.scheduler) as executor:
-            for task, outcome in tracked(executor.run(tasks.items), "Samples", tasks.total):
+            for task, outcome in with_progress(executor.run(tasks.items), "Samples", tasks.total):
                 self._tally.add(outcome)
                 if outcome.telling is not None:  # all that follows looks at one step of the loop
                     task, outcome = task._replace(step=outcome.telling.step), outcome.telling
@@ -152,8 +156,8 @@ class Verification:
     def _run_aimed(self, tables: list[ChangedRows]) -> None:
         tally, comparer = self._tally, Comparer(self._job)
         elements = sum(row.metrics.elements for row in tally.deciding_rows if row.sample == row.step == 0)
-        aims = list(choose_aims(self._job.source, tables, elements, tally.evidence.has_idle_output))
-        for aim in tracked(aims, "Samples aimed at the changes", len(aims)):
+        aims = list(choose_edge_cases(self._job.source, tables, elements, tally.evidence.has_idle_output))
+        for aim in with_progress(aims, "Samples aimed at the changes", len(aims)):
             sample = self._sampler.aimed(tally.samples, aim)
             if sample is None:
                 continue

@@ -2,21 +2,29 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import os
+import platform
+import sys
 from collections.abc import Iterator
 from dataclasses import replace
+from datetime import datetime
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from partitioner.common.errors import SeamError
-from partitioner.common.notation import Settings, parse_settings, whole_number
-from partitioner.common.paths import StrPath
-from partitioner.common.quoting import command_line
-from partitioner.metrics.limits import read_tolerances
-from partitioner.model.graph import Graph
-from partitioner.model.storage.reading import ModelSource
-from partitioner.options.shared import (
+from onnx_seam import __version__
+from onnx_seam.backends.base import Packing, depends_on_packing
+from onnx_seam.backends.registry import Backends, choose_backends, has_onnxruntime
+from onnx_seam.chain.loader import find_parts
+from onnx_seam.chain.manifest import Manifest, rules_by_node
+from onnx_seam.compare.tolerances import read_tolerances
+from onnx_seam.graph.index import Graph
+from onnx_seam.graph.storage.reader import ModelSource
+from onnx_seam.util.errors import SeamError
+from onnx_seam.util.messages import command_line
+from onnx_seam.util.notation import Settings, parse_settings, whole_number
+from onnx_seam.util.option_groups import (
     BackendOptions,
     ImageOptions,
     InputOptions,
@@ -27,15 +35,15 @@ from partitioner.options.shared import (
     SizeOptions,
     ValueOptions,
 )
-from partitioner.options.spelling import spelt_path
-from partitioner.parts.loading import find_parts
-from partitioner.parts.manifest import Manifest, rules_by_node
-from partitioner.runtime.backend import Packing
-from partitioner.runtime.choosing import Backends, choose_backends
-from partitioner.runtime.packing import depends_on_packing
-from partitioner.runtime.registry import has_onnxruntime
-from verifier.api.folders import output_folders
-from verifier.api.options import (
+from onnx_seam.util.options import flags_of, spelled_path, spelled_paths
+from onnx_seam.util.paths import StrPath
+from verifier.api.verification import Verification
+from verifier.job.board import export_folder, sample_folders
+from verifier.job.fixed_values import find_fixed_inputs, load_source
+from verifier.job.input_sizes import InputSizes, sizes_fixed_by_parts
+from verifier.job.job import Job, Setup
+from verifier.job.tensor_names import with_source_names
+from verifier.options import (
     BoardOptions,
     FileOptions,
     LoopOptions,
@@ -43,24 +51,15 @@ from verifier.api.options import (
     VerifyOptions,
     WorkOptions,
 )
-from verifier.api.provenance import describe_run
-from verifier.api.verification import Verification
-from verifier.report.folder import write_report
+from verifier.report.files import report_folder, write_report
 from verifier.report.plan import describe_plan
 from verifier.report.summary import summary
-from verifier.results.records import Result
-from verifier.running.calibrated import calibrated_ranges
-from verifier.running.choosing import choose_tasks
-from verifier.running.fixing import find_fixing
-from verifier.running.job import Job, Setup
-from verifier.running.made_for import sizes_fixed_by_parts
-from verifier.running.naming import with_source_names
-from verifier.running.recordings import sample_folders
-from verifier.running.sizes import InputSizes
-from verifier.running.source import load_source
+from verifier.results import Result
+from verifier.samples.edge_case_inputs import calibrated_ranges
+from verifier.samples.tasks import choose_tasks
 
 if TYPE_CHECKING:
-    from verifier.running.loop.roles import Loop
+    from onnx_seam.loop.roles import Loop
 
 
 def verify(
@@ -140,11 +139,11 @@ def _verify(source: ModelSource, parts: ModelSource, options: VerifyOptions) -> 
     whole = load_source(source)
     # Packing moves a float product's last bits too, so if the source is packed, every part has to be.
     backends = backends.with_packing(
-        Packing.ALL if depends_on_packing(whole.model.proto) else Packing.QUANTISED
+        Packing.ALL if depends_on_packing(whole.model.proto) else Packing.QUANTIZED
     )
     found = find_parts(parts, options.files.subgraphs, whole)
     part_sizes, _ = sizes_fixed_by_parts(whole.inputs | whole.defaults, found)
-    fixing = find_fixing(whole, found, options.values, part_sizes)
+    fixing = find_fixed_inputs(whole, found, options.values, part_sizes)
     graph = fixing.applied_to(whole, backends.baseline)
     steering = fixing.other_values(options.values, part_sizes)
     named = with_source_names(graph, found, options.pairing.rename)
@@ -155,18 +154,18 @@ def _verify(source: ModelSource, parts: ModelSource, options: VerifyOptions) -> 
     specs, warnings = sizes_fixed_by_parts(sizes.chosen, found)
     loop = _find_loop(graph, options)
     warnings += loop.warnings() if loop else ()
-    intake = sizes.intake(graph, specs, options.images)
+    adapter = sizes.adapter(graph, specs, options.images)
     ranges, values = (parse_settings(steering.range, "--range"), parse_settings(steering.value, "--value"))
     if loop is None:
-        intake.spare = values
+        adapter.spare = values
     else:
-        intake.require_only(loop.leading, are_chunks=bool(loop.chunks))
+        adapter.require_only(loop.leading, are_chunks=bool(loop.chunks))
     warnings += [] if options.board.given() else _unused_runtimes(found.manifest, backends)
     if not has_onnxruntime():
         warnings.append("onnxruntime is not installed, so onnx's slow ReferenceEvaluator stands in for it")
     report, export, recorded = options.files.report, options.board.export, options.board.recorded
     recordings = [] if recorded is None else sample_folders(Path(recorded).absolute())
-    tasks = choose_tasks(graph, options.inputs, recordings, sizes, intake, loop)
+    tasks = choose_tasks(graph, options.inputs, recordings, sizes, adapter, loop)
     calibrated = {} if tasks.are_given else calibrated_ranges(graph, found.parts)
     warnings += (
         f"{name!r} was drawn from {low:.3g} to {high:.3g}, inside the range that the parts were "
@@ -191,10 +190,10 @@ def _verify(source: ModelSource, parts: ModelSource, options: VerifyOptions) -> 
         )
         verification = Verification(Job(graph, found.parts, setup), named, options.work, folder)
         result = verification.run(tasks, describe_run(source, parts, options, setup), warnings)
-        warnings = [*intake.warnings, *sizes.warnings, *result.warnings]
-        if tasks.are_given and loop is None and (ranges or values.keys() - intake.spare_used):
+        warnings = [*adapter.warnings, *sizes.warnings, *result.warnings]
+        if tasks.are_given and loop is None and (ranges or values.keys() - adapter.spare_used):
             warnings.insert(0, "--range and --value steer generated inputs, and these were given")
-        result = replace(result, notes=[*fixing.notes, *intake.notes, *result.notes], warnings=warnings)
+        result = replace(result, notes=[*fixing.notes, *adapter.notes, *result.notes], warnings=warnings)
         if report is not None and folder is not None:
             result = replace(result, report=Path(report), plan=describe_plan(result, whole, found))
             write_report(result, folder)
@@ -202,7 +201,7 @@ def _verify(source: ModelSource, parts: ModelSource, options: VerifyOptions) -> 
 
 
 def _check_order(source: ModelSource, parts: ModelSource) -> None:
-    first, second = spelt_path(source), spelt_path(parts)
+    first, second = spelled_path(source), spelled_path(parts)
     if os.path.isdir(first) and os.path.isfile(second):
         remedy = f"The source comes first: {command_line('verify', second, first)}"
         raise SeamError(f"{first} is a folder", remedy)
@@ -230,6 +229,63 @@ def _find_loop(source: Graph, options: VerifyOptions) -> Loop | None:
             f"{option.flag} is for parts that run alone, and with --steps they run on their own state",
             "Leave out --steps, and give the state to test with --inputs.",
         )
-    from verifier.running.loop.roles import find_loop
+    from onnx_seam.loop.roles import find_loop
 
     return find_loop(source, steps, options.loop.carry)
+
+
+class Folders(NamedTuple):
+    report: Path | None = None
+    export: Path | None = None
+
+
+@contextlib.contextmanager
+def output_folders(report: StrPath | None, export: StrPath | None) -> Iterator[Folders]:
+    """Yield where to write each. They take their names if the block ends well."""
+    with contextlib.ExitStack() as stack:
+        inside = None if report is None or export is None else _place_within(report, export)
+        for_report = for_export = None
+        if report is not None and inside is None:
+            for_report = stack.enter_context(report_folder(Path(report)))
+        if export is not None:
+            for_export = stack.enter_context(export_folder(Path(export)))
+            if inside is not None:
+                # The export replaces its whole folder, so the report has to arrive with it.
+                for_report = for_export / inside
+                for_report.mkdir(parents=True, exist_ok=True)
+        yield Folders(for_report, for_export)
+
+
+def _place_within(inner: StrPath, outer: StrPath) -> Path | None:
+    real_inner, real_outer = Path(os.path.realpath(inner)), Path(os.path.realpath(outer))
+    return real_inner.relative_to(real_outer) if real_inner.is_relative_to(real_outer) else None
+
+
+def describe_run(
+    source: ModelSource, parts: ModelSource, options: VerifyOptions, setup: Setup
+) -> dict[str, Any]:
+    given = options.board.recorded if options.inputs.inputs is None else options.inputs.inputs
+    libraries = (sys.modules.get(name) for name in ("onnx", "onnxruntime", "openvino", "numpy"))
+    return {
+        "source": spelled_path(source),
+        "parts_path": spelled_path(parts),
+        "command": command_line("verify", spelled_path(source), spelled_path(parts), *flags_of(options)),
+        "folder": _folder(),
+        "date": datetime.now().astimezone().isoformat(timespec="seconds"),
+        "seed": setup.seed,
+        "inputs": "generated" if given is None else ", ".join(spelled_paths(given)),
+        "limits": setup.tolerances.general.given(),
+        "versions": {
+            "onnx-seam": __version__,
+            **{library.__name__: library.__version__ for library in libraries if library},
+            "python": platform.python_version(),
+            "platform": f"{platform.system()} {platform.machine()}",
+        },
+    }
+
+
+def _folder() -> str:
+    try:
+        return spelled_path(os.getcwd())
+    except OSError:  # it has been deleted, so every path was absolute
+        return os.sep

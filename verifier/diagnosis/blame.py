@@ -8,19 +8,19 @@ from dataclasses import dataclass, replace
 from enum import IntEnum
 from pathlib import Path
 
-from partitioner.common.errors import LoadError, RunError, SeamError, quoted
-from partitioner.model import protos
-from partitioner.model.graph import Graph
-from partitioner.parts.findings import Finding
-from partitioner.parts.part import Part
-from partitioner.runtime.backend import BackendChoice
-from verifier.diagnosis.nodes import Tracer, figure
-from verifier.results.records import Blame
-from verifier.results.rows import CHAINED, ISOLATED, RECORDED, Row
-from verifier.running.job import Job
-from verifier.running.outcome import Outcome
-from verifier.running.samples import Sampler
-from verifier.running.tasks import Task
+from onnx_seam.backends.base import BackendChoice
+from onnx_seam.chain.parts import Finding, Part
+from onnx_seam.compare.results import CHAINED, ISOLATED, RECORDED, TensorResult
+from onnx_seam.graph import protos
+from onnx_seam.graph.index import Graph
+from onnx_seam.util.errors import LoadError, RunError, SeamError
+from onnx_seam.util.messages import quoted
+from verifier.diagnosis.faulty_layer import Tracer, figure
+from verifier.executors.comparing import SampleResult
+from verifier.job.job import Job
+from verifier.results import Blame
+from verifier.samples.sampler import Sampler
+from verifier.samples.tasks import Task
 
 
 class _Grounds(IntEnum):
@@ -38,8 +38,8 @@ class Suspect:
 
     rank: tuple[_Grounds, float]  # the lowest is the best explanation
     task: Task
-    evidence: Finding | Row
-    rows: list[Row]  # the sample's, apart from the exact ones
+    evidence: Finding | TensorResult
+    rows: list[TensorResult]  # the sample's, apart from the exact ones
 
     @property
     def part(self) -> str:
@@ -60,19 +60,19 @@ class Suspect:
         )
 
 
-class Suspicion:
+class SuspectTracker:
     """Keeps the best suspect of all samples so far, and with it one sample's inputs."""
 
     def __init__(self, parts: list[Part]) -> None:
         self.best: Suspect | None = None
         self._positions = {part.file: position for position, part in enumerate(parts)}
 
-    def add(self, task: Task, outcome: Outcome) -> None:
+    def add(self, task: Task, outcome: SampleResult) -> None:
         suspect = self._suspect(task, outcome)
         if suspect and (self.best is None or suspect.rank < self.best.rank):
             self.best = suspect
 
-    def _suspect(self, task: Task, outcome: Outcome) -> Suspect | None:
+    def _suspect(self, task: Task, outcome: SampleResult) -> Suspect | None:
         """Take the first part that fails by itself; failing that, the one that strays most."""
         positions = self._positions
         rows = [row for row in outcome.rows if row.metrics.status != "exact"]
@@ -96,16 +96,16 @@ class Suspicion:
         return Suspect((_Grounds.FAILS, _severity(failed)), task, worst, rows) if worst else None
 
 
-def _worst(rows: list[Row]) -> Row | None:
+def _worst(rows: list[TensorResult]) -> TensorResult | None:
     return max(rows, key=lambda row: row.badness, default=None)
 
 
-def _severity(rows: list[Row]) -> float:
+def _severity(rows: list[TensorResult]) -> float:
     """Lower is worse. The sample that fails worst shows best which layer is at fault."""
     return min((figure(row.metrics) for row in rows), default=-math.inf)
 
 
-def blame_without_a_suspect(findings: list[Finding], failing: Iterator[Row]) -> Blame:
+def blame_without_a_suspect(findings: list[Finding], failing: Iterator[TensorResult]) -> Blame:
     """The chain is broken or changed, or is inexact only by way of tensors that the source lacks."""
     if findings:
         return Blame(findings[0].part, findings[0].node, findings[0].tensor, reason=str(findings[0].reason))
@@ -127,7 +127,9 @@ def blame_suspect(
     """
     blame, evidence = suspect.blame(missed_rate), suspect.evidence
     parts = {part.file: part for part in job.parts}
-    if isinstance(evidence, Row) and evidence.mode == RECORDED:  # what a board did cannot be run again here
+    if (
+        isinstance(evidence, TensorResult) and evidence.mode == RECORDED
+    ):  # what a board did cannot be run again here
         _require_same_noise(job, job.setup.backends.baseline, parts[blame.part], blame)
         return blame
     sample = sampler.sample(suspect.task)
@@ -146,7 +148,7 @@ def blame_suspect(
     )
 
 
-def _to_explain(rows: list[Row]) -> list[Row]:
+def _to_explain(rows: list[TensorResult]) -> list[TensorResult]:
     """Take the outputs that fail; or else the boundaries that do; or else whatever differs."""
     chained = [row for row in rows if row.mode == CHAINED]
     failing = [row for row in chained if row.metrics.status == "fail"]

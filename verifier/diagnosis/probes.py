@@ -10,30 +10,33 @@ from collections.abc import Iterator
 import numpy as np
 from onnx import NodeProto
 
-from partitioner.common.errors import LoadError, RunError, counted, quoted
-from partitioner.common.progress import tracked
-from partitioner.layers.pairing import Layer, Pairing
-from partitioner.layers.stretches import Stretches
-from partitioner.metrics.chunking import widened
-from partitioner.metrics.gates import GROSS_SQNR
-from partitioner.metrics.limits import Limits
-from partitioner.metrics.magnitude import scale_of
-from partitioner.metrics.meaning import Judge
-from partitioner.metrics.measuring import measure_converted
-from partitioner.metrics.power import power_of
-from partitioner.metrics.precision import dtype_of
-from partitioner.model import protos
-from partitioner.model.graph import Graph
-from partitioner.model.quantisation import CONVERTERS
-from partitioner.model.tensors import Value, Values, is_float
-from partitioner.parts.findings import Finding
-from partitioner.parts.part import Part
-from verifier.diagnosis.rounding import is_misrounded
-from verifier.diagnosis.stimuli import is_strided, stimuli, thresholds_of
-from verifier.diagnosis.walking import LayerWalk, Sides, changed_names
-from verifier.running.job import Job
-from verifier.running.samples import Sample
-from verifier.running.tables import ChangedRows
+from onnx_seam.chain.parts import Finding, Part
+from onnx_seam.chain.subgraphs import SubgraphRunner
+from onnx_seam.compare.comparator import TensorComparator
+from onnx_seam.compare.criteria import GROSS_SQNR
+from onnx_seam.compare.measurement import measure_converted
+from onnx_seam.compare.numerics import power_of, scale_of, widened
+from onnx_seam.compare.tolerances import Limits
+from onnx_seam.graph import protos
+from onnx_seam.graph.index import Graph
+from onnx_seam.graph.quantization import (
+    CONVERTERS,
+    INTEGER_PRODUCTS,
+    QuantOperands,
+    QuantParams,
+    plain_op,
+    quant_operands,
+)
+from onnx_seam.graph.tensors import Array, Value, Values, array_dtype, dtype_of, is_float
+from onnx_seam.sensitivity.pairing import Layer, Pairing
+from onnx_seam.util.errors import LoadError, RunError
+from onnx_seam.util.messages import counted, quoted
+from onnx_seam.util.progress import with_progress
+from verifier.diagnosis.layer_walk import LayerWalk, Sides, changed_names
+from verifier.diagnosis.probe_inputs import is_strided, stimuli, thresholds_of
+from verifier.job.job import Job
+from verifier.samples.lookup_tables import ChangedRows
+from verifier.samples.sampler import Sample
 
 _MOST_NAMED = 5
 _SAME_DB, _WIDE_DB, _WIDE_HALF_DB = 100, 40, 20
@@ -45,6 +48,10 @@ _MOST_SETTINGS = 8
 _WORSE_DB = 10  # than on the sample
 # A rewrite may rely on the range of these, so a probe starts before them.
 _BOUNDED = frozenset("Relu Sigmoid HardSigmoid Softmax Tanh Clip Abs Exp Sqrt Softplus Erf Sign".split())
+_PRODUCTS = ("Conv", "MatMul", "Gemm")
+_UNSCALED = (*_PRODUCTS, *CONVERTERS, "Add", "Relu", "Clip")  # none of these is folded into a weight
+_ENTERING = (*CONVERTERS, "DynamicQuantizeLinear")
+_MOST_STEPS = 2  # rounding to the nearest is off by 0.3 of a step, and cleverer methods by about one
 
 
 def probe_changes(job: Job, sample: Sample, changes: list[Finding], tables: list[ChangedRows]) -> list[str]:
@@ -56,14 +63,14 @@ def probe_changes(job: Job, sample: Sample, changes: list[Finding], tables: list
             continue
         with contextlib.suppress(LoadError, RunError):  # a source that cannot be run in pieces
             layers = walk.layers(part, sample.baseline, changed_names(part, changes))
-            for layer in tracked(layers, f"Probing the changed layers of {part.file}", 0):
+            for layer in with_progress(layers, f"Probing the changed layers of {part.file}", 0):
                 if difference := _Probe(job, part, walk, layer).difference():
                     node = job.source.nodes[layer.node]
                     named = f"the {node.op_type} node {protos.label(node)!r}"
                     found[layer.tensor] = (
                         f"in {part.file}, {named}, which makes {layer.tensor!r}, {difference}"
                     )
-    names = [name for name in found if name not in walk.acquittals.cleared]
+    names = [name for name in found if name not in walk.compensated.cleared]
     warnings = [*_row_warnings(job, tables), *(found[name] for name in names[:_MOST_NAMED])]
     if others := names[_MOST_NAMED:]:
         warnings.append(f"{counted(len(others), 'more changed layer')} differ as well, at {quoted(others)}")
@@ -98,7 +105,7 @@ class _Probe:
         self._pairing: Pairing = walk.pairing
         self._limits = _for_one_layer(job.limits(layer.tensor, part))
         self._least_db = (
-            GROSS_SQNR if layer.is_quantised else _WIDE_HALF_DB if layer.half else self._limits.min_sqnr
+            GROSS_SQNR if layer.is_quantized else _WIDE_HALF_DB if layer.half else self._limits.min_sqnr
         )
 
     def difference(self) -> str | None:
@@ -106,12 +113,12 @@ class _Probe:
         if layer.failure is not None:
             return None  # the part ran as a whole, so it is the cutting that this op cannot bear
         if layer.own.db < _SAME_DB and (complaint := self._on_the_sample()):
-            self._walk.acquittals.hear(layer)
+            self._walk.compensated.hear(layer)
             return (
                 f"differs from the source's on a sample's own values, though the limits are met: {complaint}"
             )
         # A quantiser is made for the range of real values, and is meant to clip all others.
-        if layer.is_quantised:
+        if layer.is_quantized:
             return None
         is_same_kind = _recipe(self._job.source, layer.theirs) == _recipe(self._part.graph, layer.ours)
         most = None
@@ -125,12 +132,12 @@ class _Probe:
 
     def _on_the_sample(self) -> str | None:
         layer, least = self._layer, self._least_db
-        is_noisy = layer.is_quantised and GROSS_SQNR <= layer.own.db < _NOISY_DB
+        is_noisy = layer.is_quantized and GROSS_SQNR <= layer.own.db < _NOISY_DB
         if is_noisy and is_misrounded(self._job.source, self._part.graph, layer):
             return f"its SQNR is {layer.own.db:.3g} dB, and its weight is not the source's, rounded"
         if least is not None and layer.own.db >= least:
             return None
-        judge = Judge(self._job.source, self._walk.source.__getitem__)
+        judge = TensorComparator(self._job.source, self._walk.source.__getitem__)
         metrics = judge.measure(
             layer.tensor, layer.got, layer.ref, self._limits if least is None else Limits(min_sqnr=least)
         )
@@ -153,7 +160,7 @@ class _Probe:
             for spec in self._job.setup.specs.values()
             for size in (spec.shape or ())[1:]
         )
-        types = self._walk.source.stretches.types if has_open_sizes and is_strided(nodes) else {}
+        types = self._walk.source.subgraphs.types if has_open_sizes and is_strided(nodes) else {}
         shapes = {name: types[name].shape for name in values if name in types}
         run = _BothSides(self._pairing, layer, theirs, ours, list(reads))
         sides = (thresholds_of(source, theirs), thresholds_of(self._part.graph, ours))
@@ -171,8 +178,10 @@ class _Probe:
         inputs = {*self._part.inputs, *self._part.defaults}
         stops = {own: name for own, name in pairing.pairs.items() if name != layer.tensor}
         for _ in range(_MOST_WIDENINGS):
-            theirs, their_reads = self._walk.source.stretches.upto([layer.tensor], set(stops.values()))
-            ours, our_reads = pairing.part.upto([layer.end.made, layer.end.last], stops)
+            theirs, their_reads = self._walk.source.subgraphs.nodes_making(
+                [layer.tensor], set(stops.values())
+            )
+            ours, our_reads = pairing.part.nodes_making([layer.end.made, layer.end.last], stops)
             reads = {own: stops[own] for own in our_reads if own in stops}
             odd = set(their_reads).symmetric_difference(reads.values())
             bounded = {name for name in their_reads if getattr(source.maker(name), "op_type", "") in _BOUNDED}
@@ -243,14 +252,14 @@ class _BothSides:
         )
 
     def theirs(self, values: Values) -> Value:
-        return self._run(self._pairing.source.stretches, self._theirs, values, self._layer.tensor)
+        return self._run(self._pairing.source.subgraphs, self._theirs, values, self._layer.tensor)
 
     def ours(self, values: Values) -> Value:
         name = self._layer.end.last
         made = self._run(self._pairing.part, self._ours, self._pairing.feeds(self._reads, values), name)
         return self._pairing.real(name, made, dtype_of(self._layer.ref))
 
-    def _run(self, side: Stretches, nodes: list[int], feeds: Values, output: str) -> Value:
+    def _run(self, side: SubgraphRunner, nodes: list[int], feeds: Values, output: str) -> Value:
         return side.runner(nodes, feeds, [output]).run(feeds, self._pairing.source.seed)[output]
 
 
@@ -295,3 +304,46 @@ def _roughly(number: float) -> float:
 
 def _changes_kind(node: NodeProto) -> bool:
     return node.op_type == "Cast" and not is_float(protos.attribute(node, "to", 0))
+
+
+def is_misrounded(source: Graph, part: Graph, layer: Layer) -> bool:
+    """Return False too where the two weights need not agree, as after a fold."""
+    theirs, ours = _product(source, layer.theirs), _product(part, layer.ours)
+    if theirs is None or ours is None or part.origin(ours.input[0], _ENTERING) not in layer.reads:
+        return False
+    if any(source.nodes[at].op_type not in _UNSCALED for at in layer.theirs if at not in source.constant):
+        return False
+    name = part.origin(ours.input[3 if ours.op_type.startswith("Q") else 1], ("DequantizeLinear",))
+    stored, weight = part.array(name), source.array(theirs.input[1])
+    if stored is None or weight is None or stored.dtype not in (np.int8, np.uint8):
+        return False
+    if protos.attribute(ours, "transB", 0) != protos.attribute(theirs, "transB", 0):
+        weight = weight.T
+    quantization = _quantization(part, ours, name, layer)
+    if quantization is None or weight.shape != stored.shape or not is_float(array_dtype(weight)):
+        return False
+    try:
+        steps: Array = quantization.stored(weight, array_dtype(stored)).astype(np.float32) - stored
+    except ValueError:  # the constant that was taken for a scale has another shape
+        return False
+    return bool(np.mean(np.square(steps)) > _MOST_STEPS**2)
+
+
+def _product(graph: Graph, nodes: list[int]) -> NodeProto | None:
+    found = [graph.nodes[at] for at in nodes if plain_op(graph.nodes[at].op_type) in _PRODUCTS]
+    return found[0] if len(found) == 1 and protos.attribute(found[0], "alpha", 1) == 1 else None
+
+
+def _quantization(part: Graph, product: NodeProto, weight: str, layer: Layer) -> QuantParams | None:
+    operands = quant_operands(part, weight)
+    if product.op_type in INTEGER_PRODUCTS:
+        # Its weight's scale comes in later, through the only Mul that reads a constant.
+        products = (part.nodes[at] for at in layer.ours if part.nodes[at].op_type == "Mul")
+        scales = [name for node in products for name in node.input if part.is_constant(name)]
+        axis = -1 if product.op_type == "MatMulInteger" else 0
+        operands = QuantOperands(scales[0], "".join(product.input[3:]), axis) if len(scales) == 1 else None
+    elif product.op_type == "QGemm" and operands and not protos.attribute(product, "transB", 0):
+        operands = operands._replace(axis=-1)
+    if operands is None or any(name and part.array(name) is None for name in operands[:2]):
+        return None
+    return operands.read(part, lambda _: None)

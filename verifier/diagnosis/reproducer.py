@@ -6,15 +6,15 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from partitioner.inputs.arrays import write_pb
-from partitioner.layers.pairing import Layer, Pairing
-from partitioner.metrics.limits import Limits
-from partitioner.model.storage.writing import lay_out
-from partitioner.model.tensors import TensorSpec, Value, Values, spec_of_array
-from partitioner.options.declaring import flag_of
-from partitioner.parts.part import Part
-from partitioner.runtime.backend import BackendChoice
-from partitioner.runtime.runner import pin_seeds
+from onnx_seam.backends.base import BackendChoice
+from onnx_seam.backends.runner import pin_seeds
+from onnx_seam.chain.parts import Part
+from onnx_seam.compare.tolerances import Limits
+from onnx_seam.data.arrays import write_pb
+from onnx_seam.graph.storage.writer import lay_out
+from onnx_seam.graph.tensors import TensorSpec, Value, Values, spec_of_array
+from onnx_seam.sensitivity.pairing import Layer, Pairing
+from onnx_seam.util.options import flag_of
 
 REPRODUCER = "reproducer"
 DATA = "test_data_set_0"
@@ -23,13 +23,13 @@ DATA = "test_data_set_0"
 def write_reproducer(pairing: Pairing, layer: Layer, folder: Path) -> bool:
     """Return False if the layer reads something that the source has no value for."""
     source, part = pairing.source, pairing.part
-    ours, our_reads = part.upto([layer.end.last], layer.reads)
+    ours, our_reads = part.nodes_making([layer.end.last], layer.reads)
     if any(name not in layer.reads for name in our_reads):
         return False
-    _, their_reads = source.stretches.upto([layer.tensor], layer.starts)
+    _, their_reads = source.subgraphs.nodes_making([layer.tensor], layer.starts)
     values = source.get([*their_reads, *layer.reads.values()])
-    theirs = source.stretches.model(
-        layer.theirs, values, {layer.tensor: _open(layer.ref, source.stretches.types[layer.tensor])}
+    theirs = source.subgraphs.model(
+        layer.theirs, values, {layer.tensor: _open(layer.ref, source.subgraphs.types[layer.tensor])}
     )
     result = part.types[layer.end.last]
     result = result.map_dims(lambda _: None) if result.is_typed else _open(layer.ref, result)
@@ -42,8 +42,8 @@ def write_reproducer(pairing: Pairing, layer: Layer, folder: Path) -> bool:
     (folder / DATA).mkdir(parents=True)
     for file, each in (("model.onnx", model), ("source.onnx", theirs)):
         lay_out(each, file, external=False).write(folder)
-    _write_values(folder / DATA, "input", values, source.stretches.types)
-    _write_values(folder / DATA, "output", {layer.tensor: layer.ref}, source.stretches.types)
+    _write_values(folder / DATA, "input", values, source.subgraphs.types)
+    _write_values(folder / DATA, "output", {layer.tensor: layer.ref}, source.subgraphs.types)
     return True
 
 

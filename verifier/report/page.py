@@ -8,19 +8,25 @@ from collections import Counter
 from collections.abc import Iterator
 from datetime import datetime
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from partitioner.common.errors import counted
-from partitioner.options.spelling import IN_MEMORY
-from verifier.report import findings, grid, plots, tables, terms
-from verifier.report.layer_lines import NO_CURVE, curve_basis
-from verifier.report.next_steps import next_steps
-from verifier.report.step_lines import pair_lines, step_findings
-from verifier.report.timing import timing
-from verifier.results.packing import without_repeats
-from verifier.results.records import Result
-from verifier.results.rows import ISOLATED, Row
-from verifier.results.standing import limit_terms
+from onnx_seam.compare.metrics import limit_terms
+from onnx_seam.compare.results import ISOLATED, RECORDED, TensorResult, without_repeats
+from onnx_seam.util.messages import counted
+from onnx_seam.util.options import IN_MEMORY
+from verifier.report import charts, tables, text
+from verifier.report.text import (
+    NO_CURVE,
+    SPREAD_WIDELY,
+    curve_basis,
+    is_spread_widely,
+    pair_lines,
+    relevant_changes,
+    reproducer_command,
+    step_findings,
+    timing,
+)
+from verifier.results import Result
 
 if TYPE_CHECKING:
     import jinja2
@@ -28,6 +34,7 @@ if TYPE_CHECKING:
 _MOST_CHANGES, _MOST_CHANGES_IN_A_PART = 500, 3
 _DRAWN_FIELDS = ("file", "device", "backend", "nodes", "status", "seconds")
 _FLAG = re.compile(r"((?<![\w'-])--[a-z][a-z0-9-]*)")
+_ROUNDING_DB = 60  # an error below this is not worth looking into
 
 
 @cache
@@ -44,13 +51,13 @@ def _templates() -> jinja2.Environment:
     environment.filters |= {
         "around_flags": _FLAG.split,
         "counted": counted,
-        "duration": grid.duration,
-        "meaning": terms.meaning_of,
-        "percent": grid.percent,
+        "duration": tables.duration,
+        "meaning": tables.meaning_of,
+        "percent": tables.percent,
         "sentence": lambda text: text[:1].upper() + text[1:],
         "when": lambda date: f"{datetime.fromisoformat(date):%Y-%m-%d %H:%M UTC%z}".removesuffix("+0000"),
     }
-    environment.globals["tones"] = {result: tone for result, (_, tone) in grid.RESULTS.items()}
+    environment.globals["tones"] = {result: tone for result, (_, tone) in tables.RESULTS.items()}
     return environment
 
 
@@ -66,7 +73,7 @@ def index_html(entries: list[dict[str, Any]]) -> bytes:
         cases=cases,
         headline=", ".join(f"{counts[outcome]:,} {outcome}" for outcome in cases.results),
         date=datetime.now().astimezone().isoformat(),
-        terms=terms.SUITE_TERMS,
+        terms=tables.SUITE_TERMS,
     )
 
 
@@ -78,33 +85,33 @@ def report_html(result: Result) -> bytes:
         result=result,
         case=case,
         verdict="fail" if case and case["faults"] else result.verdict,
-        headline=findings.headline(result),
+        headline=text.headline(result),
         facts=dict(_facts(result)),
         next_steps=next_steps(result),
         plan=_plan(result),
-        errors=plots.error_by_part(result.parts),
-        histograms=plots.histograms(worst),
-        changes=findings.relevant_changes(result)[:_MOST_CHANGES],
+        errors=charts.error_by_part(result.parts),
+        histograms=charts.histograms(worst),
+        changes=text.relevant_changes(result)[:_MOST_CHANGES],
         tensors=tables.tensor_table(worst, without_repeats(result.rows), result.run.get("aimed", ()), steps),
         parts=tables.part_table(result),
         layers=layers
         and {
             "table": tables.layer_table(layers),
-            "by_depth": plots.error_by_depth(layers),
-            "curve": plots.restored_curve(layers),
+            "by_depth": charts.error_by_depth(layers),
+            "curve": charts.restored_curve(layers),
             "curve_basis": curve_basis(layers),
             "no_curve": NO_CURVE,
         },
         steps=steps
         and {
-            "charts": plots.error_by_step(steps),
+            "charts": charts.error_by_step(steps),
             "findings": step_findings(steps),
             "pairs": pair_lines(steps),
         },
         timing=timing(result),
         limits=_limits(result),
         can_repeat=IN_MEMORY not in result.run["command"],
-        terms=terms.TERMS | (terms.LAYER_TERMS if layers else {}) | (terms.STEP_TERMS if steps else {}),
+        terms=tables.TERMS | (tables.LAYER_TERMS if layers else {}) | (tables.STEP_TERMS if steps else {}),
     )
 
 
@@ -120,19 +127,19 @@ def _facts(result: Result) -> Iterator[tuple[str, str]]:
     if result.steps and result.steps.tokens:
         yield "Tokens that match", f"{result.steps.matching_tokens:,} of {result.steps.tokens:,}"
     rows = without_repeats(result.rows)
-    outputs = [row.metrics for row in rows if row.mode != ISOLATED and findings.is_answer(row, result.steps)]
+    outputs = [row.metrics for row in rows if row.mode != ISOLATED and text.is_answer(row, result.steps)]
     if measured := [metrics for metrics in outputs if metrics.worst_error is not None]:
         worst = max(measured, key=lambda metrics: metrics.worst_error or 0)
-        yield "Largest error in the outputs", findings.largest_error(worst)
+        yield "Largest error in the outputs", text.largest_error(worst)
         least = min(math.inf if metrics.sqnr_db is None else metrics.sqnr_db for metrics in measured)
         if math.isfinite(least) and not worst.is_beyond_figures:
-            yield "Lowest SQNR in the outputs", grid.decibels(least)
+            yield "Lowest SQNR in the outputs", tables.decibels(least)
 
 
 def _limits(result: Result) -> dict[str, int]:
     """Count the tensors that were held to each set of limits."""
     aimed = result.run.get("aimed", ())
-    first: dict[tuple[str, str], Row] = {}
+    first: dict[tuple[str, str], TensorResult] = {}
     for row in without_repeats(result.rows):
         if row.mode != ISOLATED and str(row.sample) not in aimed:
             first.setdefault((row.part, row.tensor), row)
@@ -145,7 +152,7 @@ def _plan(result: Result) -> dict[str, Any] | None:
     if plan is None or not result.parts:
         return None
     remarks: dict[str, list[str]] = {}
-    for remark in (*result.problems, *findings.relevant_changes(result)):
+    for remark in (*result.problems, *text.relevant_changes(result)):
         remarks.setdefault(remark.part, []).append(remark.message)
     notes: dict[str, list[str]] = {}
     for file, _, words in (note.partition(": ") for note in result.notes):
@@ -154,8 +161,8 @@ def _plan(result: Result) -> dict[str, Any] | None:
         {
             **vars(contents),
             **{key: getattr(part, key) for key in _DRAWN_FIELDS},
-            "tone": grid.RESULTS[part.status][1],
-            "running": part.seconds and grid.duration(part.seconds),
+            "tone": tables.RESULTS[part.status][1],
+            "running": part.seconds and tables.duration(part.seconds),
             "remarks": remarks.get(part.file, [])[:_MOST_CHANGES_IN_A_PART],
             "remark_count": len(remarks.get(part.file, ())),
             "notes": notes.get(part.file, []),
@@ -167,3 +174,77 @@ def _plan(result: Result) -> dict[str, Any] | None:
         "links": list(map(vars, plan.links)),
         "culprit": next((at for at, p in enumerate(result.parts) if blame and p.file == blame.part), None),
     }
+
+
+class NextStep(NamedTuple):
+    words: str
+    command: str | None = None
+    section: str | None = None  # of the page, where the rest is
+
+
+def next_steps(result: Result) -> list[NextStep]:
+    advice, ranking, alone = list(map(NextStep, result.advice)), list(_ranking(result)), list(_alone(result))
+    blame = result.blame
+    if blame is None:
+        is_lossy = any(
+            row.role == "output" and row.metrics.least_sqnr_db < _ROUNDING_DB
+            for row in without_repeats(result.rows)
+        )
+        has_parts = not result.run.get("case", {}).get("partition_command")  # a suite deletes those it made
+        is_worth_ranking = is_lossy and (has_parts or result.layers)
+        return [*_for_the_case(result), *advice, *(ranking if is_worth_ranking else [])]
+    changes = relevant_changes(result)
+    is_fault = bool(changes) and changes[0] not in result.conversion_changes
+    if blame.is_spread or result.layers:
+        steps = [*advice, *(ranking or alone)]
+    elif is_fault:  # looser limits would only hide it
+        steps = [*(alone or ranking), *advice]
+    else:
+        steps = [*advice, *alone, *ranking]
+    return steps or [_last_resort(result)]
+
+
+def _for_the_case(result: Result) -> Iterator[NextStep]:
+    case = result.run.get("case")
+    if case and case["accept_command"]:
+        yield NextStep("If these results are right, store them as the baseline:", case["accept_command"])
+    elif case and case["faults"]:
+        yield NextStep("Change the split to meet what the case expects, or change that in the suite.")
+
+
+def _alone(result: Result) -> Iterator[NextStep]:
+    if command := reproducer_command(result):
+        yield NextStep("Run that layer alone:", command)
+
+
+def _last_resort(result: Result) -> NextStep:
+    if result.problems:
+        return NextStep("Replace that part, or partition the model again.")
+    return NextStep(
+        "Look at what differs from the source.", section="changes" if result.changes else "tensors"
+    )
+
+
+def _ranking(result: Result) -> Iterator[NextStep]:
+    layers, command = result.layers, result.run["command"]
+    if layers is not None and is_spread_widely(layers):
+        yield NextStep(f"{SPREAD_WIDELY} Try a finer precision, or better calibration.", section="layers")
+    elif layers is not None and layers.costly:
+        yield NextStep(
+            f"The layer that is most worth restoring is {layers.costly[0].node!r}.", section="layers"
+        )
+    elif (
+        layers is None and not result.problems and any(map(_can_be_taken_apart, without_repeats(result.rows)))
+    ):
+        words = "Rank the layers by what each costs the outputs"
+        is_python = IN_MEMORY in command
+        yield (
+            NextStep(f"{words}, with layers=True.")
+            if is_python
+            else NextStep(f"{words}:", f"{command} --layers")
+        )
+
+
+def _can_be_taken_apart(row: TensorResult) -> bool:
+    """What a board did cannot be run again here."""
+    return row.metrics.status != "exact" and row.mode != RECORDED

@@ -6,17 +6,15 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from partitioner.common.errors import counted, quoted
-from partitioner.model import protos
-from partitioner.model.graph import Graph, Interface
-from partitioner.model.tensors import TensorSpec, dtype_name, least_bytes, raw_bytes
-from partitioner.parts.loading import PartSet, specs_of
-from partitioner.parts.manifest import RAISE_OPSET, Manifest
-from partitioner.parts.part import Part
-from verifier.results.packing import without_repeats
-from verifier.results.plan import Contents, Link, Plan
-from verifier.results.records import Result
-from verifier.results.rows import Row
+from onnx_seam.chain.loader import PartSet, specs_of
+from onnx_seam.chain.manifest import RAISE_OPSET, Manifest
+from onnx_seam.chain.parts import Part
+from onnx_seam.compare.results import TensorResult, without_repeats
+from onnx_seam.graph import protos
+from onnx_seam.graph.index import Graph, Interface
+from onnx_seam.graph.tensors import TensorSpec, dtype_name, least_bytes, raw_bytes
+from onnx_seam.util.messages import counted, quoted
+from verifier.results import Contents, Link, Plan, Result
 
 _HOLDERS = {"Constant", "If", "Loop", "Scan", "SequenceMap"}  # the standard ops that have weights inside
 _FOR_A_DEVICE = "which a device rejects"
@@ -48,8 +46,8 @@ def _interface(part: Part | None, file: str, manifest: Manifest | None) -> Inter
     return Interface(specs_of(entry.inputs), {}, specs_of(entry.outputs)) if entry else Interface({}, {}, {})
 
 
-def _links(interfaces: list[Interface], source: Graph, rows: Iterable[Row]) -> Iterator[Link]:
-    largest: dict[str, Row] = {}
+def _links(interfaces: list[Interface], source: Graph, rows: Iterable[TensorResult]) -> Iterator[Link]:
+    largest: dict[str, TensorResult] = {}
     for row in rows:
         if row.metrics.elements > largest.setdefault(row.tensor, row).metrics.elements:
             largest[row.tensor] = row

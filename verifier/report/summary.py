@@ -4,22 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from partitioner.common.errors import counted, printable
-from partitioner.common.tables import aligned
-from verifier.report.findings import (
+from onnx_seam.compare.results import ISOLATED, TensorResult
+from onnx_seam.util.messages import aligned, counted, printable
+from verifier.report.text import (
     headline,
     is_answer,
     is_at,
     largest_error,
+    layer_lines,
     number,
     relevant_changes,
     reproducer_command,
+    seconds_by_op,
+    step_lines,
 )
-from verifier.report.layer_lines import layer_lines
-from verifier.report.step_lines import step_lines
-from verifier.report.timing import seconds_by_op
-from verifier.results.records import Blame, Result
-from verifier.results.rows import ISOLATED, Row
+from verifier.results import Blame, Result
 
 _MOST_LISTED = 5
 _MOST_NOTES = 15  # every kind of note on the samples fits, with room for the backends'
@@ -42,8 +41,8 @@ def _change_lines(result: Result) -> list[str]:
     if len(changes) > _MOST_LISTED:
         at_culprit = (c for c in changes if blame and c.part == blame.part and is_at(c, blame))
         changes = [c for c in at_culprit if c not in result.conversion_changes][:2]
-    spelt_out = [f"{change.part}: {change.message}" for change in changes]
-    return spelt_out if len(changes) == len(result.changes) else spelt_out + result.change_summary
+    spelled_out = [f"{change.part}: {change.message}" for change in changes]
+    return spelled_out if len(changes) == len(result.changes) else spelled_out + result.change_summary
 
 
 def summary(result: Result, *, with_warnings: bool = False) -> str:
@@ -92,7 +91,7 @@ def _worst_tensors(result: Result) -> Iterator[str]:
     inexact = [row for row in rows if row.mode != ISOLATED and row.metrics.status != "exact"]
     culprit_part = result.blame.part if result.blame else None
 
-    def interest(row: Row) -> tuple[int, bool, bool, tuple[float, ...]]:
+    def interest(row: TensorResult) -> tuple[int, bool, bool, tuple[float, ...]]:
         """Of hundreds of failures, the telling ones are the outputs and those where the error enters."""
         return row.badness[0], is_answer(row, result.steps), row.part == culprit_part, row.badness
 

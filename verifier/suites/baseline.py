@@ -9,13 +9,13 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from partitioner.common.atomic import write_text
-from partitioner.common.textfiles import Table, read_record
-from partitioner.parts.manifest import FALLBACK_DEVICE, to_json
+from onnx_seam.chain.manifest import FALLBACK_DEVICE, to_json
+from onnx_seam.util.atomic import write_text
+from onnx_seam.util.textfiles import Table, read_record
 
 if TYPE_CHECKING:
-    from verifier.results.records import Result
-    from verifier.results.rows import Row
+    from onnx_seam.compare.results import TensorResult
+    from verifier.results import Result
 
 FORMAT = 1
 _ERRORS = ("max_abs_error", "mean_abs_error")
@@ -41,8 +41,8 @@ class Margins:
 def record_of(result: Result) -> dict[str, Any]:
     """Figures have four digits, so that the file changes only when something has."""
     aimed = result.run.get("aimed", {})  # these come and go with the changes, so they are left out
-    outputs: dict[str, list[Row]] = {}
-    boundaries: list[Row] = []
+    outputs: dict[str, list[TensorResult]] = {}
+    boundaries: list[TensorResult] = []
     for row in result.rows:
         if row.mode != "isolated" and str(row.sample) not in aimed:
             (outputs.setdefault(row.tensor, []) if row.role == "output" else boundaries).append(row)
@@ -63,7 +63,7 @@ def record_of(result: Result) -> dict[str, Any]:
     }
 
 
-def _figures(rows: list[Row]) -> dict[str, float]:
+def _figures(rows: list[TensorResult]) -> dict[str, float]:
     figures = {key: max((getattr(row.metrics, key) or 0.0 for row in rows), default=0.0) for key in _ERRORS}
     channels = [row.metrics.channel_sqnr_db for row in rows if row.metrics.channel_sqnr_db is not None]
     figures[_CHANNEL_ERROR] = 10 ** (-max(min(channels, default=math.inf), -600) / 20)

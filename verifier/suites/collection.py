@@ -9,8 +9,8 @@ from typing import Any
 
 import pytest
 
-from partitioner.common.errors import SeamError
-from verifier.suites.reading import SUFFIX, Case, read_suite, slug
+from onnx_seam.util.errors import SeamError
+from verifier.suites.reader import SUFFIX, Case, read_suite, slug
 
 
 class CaseFailed(AssertionError):
@@ -36,8 +36,8 @@ class CaseItem(pytest.Item):
             self.add_marker(getattr(pytest.mark, name)(**arguments))
 
     def runtest(self) -> None:
-        from verifier.report.findings import largest_error
-        from verifier.suites.running import Place, run_case
+        from verifier.report.text import largest_error
+        from verifier.suites.runner import Place, run_case
 
         root: Path = self.config.invocation_params.dir / self.config.getoption("seam_report")
         suite = self.nodeid.partition("::")[0] or self.path.name

@@ -7,20 +7,19 @@ import math
 from collections.abc import Callable, Collection, Iterator
 from typing import NamedTuple
 
-from partitioner.common.reasons import Reason
-from partitioner.planning.accuracy.ranking import Step
-from partitioner.planning.devices.rejections import Rejection
+from onnx_seam.shapes.typed_graph import TypedGraph
+from onnx_seam.util.messages import Message
+from partitioner.planning.accuracy.sensitivity import Step
+from partitioner.planning.cost_model import PART_COST, CostModel
+from partitioner.planning.devices.profile import Rejection
 from partitioner.planning.devices.support import Support
-from partitioner.planning.idle import idle_parts
-from partitioner.planning.plan import Plan, is_copyable
-from partitioner.planning.prices import PART, Prices
+from partitioner.planning.plan import Plan, idle_parts, is_copyable
 from partitioner.planning.strategies.units import Units
-from partitioner.shapes.typed import TypedGraph
 
 
 class _Move(NamedTuple):
-    reason: Reason
-    burden: float  # that it causes alone on its device; infinite if that is not known
+    reason: Message
+    error_ratio: float  # that it causes alone on its device; infinite if that is not known
 
 
 class Moves:
@@ -28,12 +27,12 @@ class Moves:
 
     def __init__(self, typed: TypedGraph, support: Support) -> None:
         self._graph, self._support = typed.graph, support
-        self.prices = Prices(typed.graph, typed.costs)
+        self.prices = CostModel(typed.graph, typed.costs)
         self.made: dict[Step, _Move] = {}
         self.parts: list[tuple[str, list[Step]]] = []  # those that run on a real device
         self.movable: dict[Step, str] = {}  # with its device
         self._on_devices: set[int] = set()
-        self._refused_anyway: dict[str, dict[int, Reason]] = {}  # before the first move
+        self._refused_anyway: dict[str, dict[int, Message]] = {}  # before the first move
 
     @property
     def share(self) -> float:
@@ -65,14 +64,14 @@ class Moves:
         """Return its share of the compute on accelerators, less a little for each part."""
         fallback = self._support.profile.fallback.name
         nodes = {index for part in plan.placements if part.device != fallback for index in part.nodes}
-        return self.prices.share(nodes) - PART * len(plan.placements)
+        return self.prices.share(nodes) - PART_COST * len(plan.placements)
 
-    def add(self, step: Step, kind: Rejection, burden: float = math.inf) -> None:
+    def add(self, step: Step, kind: Rejection, error_ratio: float = math.inf) -> None:
         self._refused_anyway = self._refused_anyway or self._refusals()
-        self._apply(step, _Move(kind(op=self._graph.nodes[step[0]].op_type), burden))
+        self._apply(step, _Move(kind(op=self._graph.nodes[step[0]].op_type), error_ratio))
 
-    def burden_of(self, step: Step) -> float:
-        return self.made[step].burden
+    def error_ratio_of(self, step: Step) -> float:
+        return self.made[step].error_ratio
 
     def absorb_leftovers(self, draft: Callable[[], Plan]) -> bool:
         """Give up the parts that moving has left with too little work. Return whether there were any."""
@@ -97,17 +96,17 @@ class Moves:
         return bool(leftovers)
 
     def _is_leftover(self, nodes: set[int], moved: set[int], idle: set[int]) -> bool:
-        near = self._graph.neighbours(*nodes)
+        near = self._graph.neighbors(*nodes)
         return nodes <= idle or (self.prices.is_too_little(nodes) and not moved.isdisjoint(near))
 
     def dearest_within(self, room: float) -> list[Step]:
         """Return moved steps whose burdens fit in `room`, with as much compute as possible."""
         found = []
         for step in sorted(
-            self.made, key=lambda step: self.made[step].burden / (self.prices.share(step) + PART)
+            self.made, key=lambda step: self.made[step].error_ratio / (self.prices.share(step) + PART_COST)
         ):
-            if self.made[step].burden <= room:
-                room -= self.made[step].burden
+            if self.made[step].error_ratio <= room:
+                room -= self.made[step].error_ratio
                 found.append(step)
         return found
 
@@ -132,7 +131,7 @@ class Moves:
             self.made = before
             self._support.refused.update(refusals)
 
-    def _refusals(self) -> dict[str, dict[int, Reason]]:
+    def _refusals(self) -> dict[str, dict[int, Message]]:
         return {device: dict(refused) for device, refused in self._support.refused.items()}
 
     def _apply(self, step: Step, move: _Move) -> None:

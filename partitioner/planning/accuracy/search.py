@@ -7,20 +7,19 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from partitioner.common.errors import SeamError, counted
-from partitioner.common.progress import tracked
-from partitioner.parts.building import build_parts
-from partitioner.parts.part import Part
-from partitioner.planning.accuracy.damage import Damage
-from partitioner.planning.accuracy.examining import Examiner
-from partitioner.planning.accuracy.marks import Grade
+from onnx_seam.chain.builder import build_parts
+from onnx_seam.chain.parts import Part
+from onnx_seam.shapes.typed_graph import TypedGraph
+from onnx_seam.util.errors import SeamError
+from onnx_seam.util.messages import counted
+from onnx_seam.util.progress import with_progress
+from partitioner.planning.accuracy.evaluator import Evaluator, Grade
 from partitioner.planning.accuracy.moves import Moves
-from partitioner.planning.accuracy.ranking import Concert, Ranking, Stretch
-from partitioner.planning.compilers.review import Review
-from partitioner.planning.devices.rejections import Rejection
+from partitioner.planning.accuracy.sensitivity import DeviceSensitivity, FusionError, Ranking, Segment
+from partitioner.planning.compilers.validation import PlanValidator
+from partitioner.planning.devices.profile import Rejection
 from partitioner.planning.devices.support import Support
 from partitioner.planning.plan import Plan, wire
-from partitioner.shapes.typed import TypedGraph
 
 _FIRST_SAMPLES = 2
 _MARGIN = 0.9  # of the allowed error. It shrinks, ever faster, with each round that falls short.
@@ -42,16 +41,16 @@ class Search:
     """`draft` makes a plan from what `support` refuses at the time."""
 
     def __init__(
-        self, typed: TypedGraph, support: Support, draft: Callable[[], Plan], examiner: Examiner
+        self, typed: TypedGraph, support: Support, draft: Callable[[], Plan], examiner: Evaluator
     ) -> None:
         self._typed, self._support, self._draft, self._examiner = typed, support, draft, examiner
-        self._review, self._moves = Review(typed, support, will_run=True), Moves(typed, support)
+        self._review, self._moves = PlanValidator(typed, support, will_run=True), Moves(typed, support)
         # The samples that the search works on. The others only check its result.
         self._used = list(range(max(1, min(_FIRST_SAMPLES, len(examiner.samples) // 2))))
-        self._is_optimised = False  # the way of loading parts that missed the limit last
-        self._damages: dict[tuple[int, bool], Damage] = {}
+        self._is_optimized = False  # the way of loading parts that missed the limit last
+        self._damages: dict[tuple[int, bool], DeviceSensitivity] = {}
         self._ranking: Ranking | None = None
-        self._concerts: list[Concert] = []
+        self._concerts: list[FusionError] = []
         self._margin = _MARGIN
 
     def run(self) -> Found:
@@ -71,10 +70,10 @@ class Search:
                 if grade.failing[0] not in self._used:
                     joined[grade.failing[0]] = self._moves.share
                 self._used = sorted({*self._used, grade.failing[0]})
-                self._is_optimised = grade.is_optimised
+                self._is_optimized = grade.is_optimized
             failures.append(grade)
             if not self._move(plan, grade):
-                raise self._refusal(min(failures, key=lambda each: (-len(each.sheets), each.burden)))
+                raise self._refusal(min(failures, key=lambda each: (-len(each.sheets), each.error_ratio)))
             try:
                 plan = self._plan()
             except SeamError as error:
@@ -88,7 +87,7 @@ class Search:
         """A compiler may refuse what is left of a pattern that a move has torn, and so leave more over."""
         self._moves.absorb_leftovers(self._draft)
         while True:
-            plan = self._review.compiled(self._draft, is_final=self._is_optimised)
+            plan = self._review.compiled(self._draft, is_final=self._is_optimized)
             if not self._moves.absorb_leftovers(self._draft):
                 return plan
 
@@ -96,7 +95,7 @@ class Search:
         return build_parts(self._typed, wire(self._typed.graph, plan))[0]
 
     def _grade(self, plan: Plan) -> Grade:
-        return self._examiner.grade(self._parts(plan), self._used, self._is_optimised)
+        return self._examiner.grade(self._parts(plan), self._used, self._is_optimized)
 
     def _move(self, plan: Plan, grade: Grade) -> bool:
         """Try the quick explanations first. Return whether anything could be moved."""
@@ -104,48 +103,48 @@ class Search:
         moves.look_at(plan)
         if not moves.movable:
             return False
-        cases = [(number, self._is_optimised) for number in failing]
+        cases = [(number, self._is_optimized) for number in failing]
         number, _ = case = next((each for each in self._damages if each in cases), cases[0])
         if case not in self._damages:
             limits = self._examiner.limits_of_outputs(self._parts(plan))
-            self._damages[case] = Damage(
-                self._typed, self._support, self._examiner, number, limits, self._is_optimised
+            self._damages[case] = DeviceSensitivity(
+                self._typed, self._support, self._examiner, number, limits, self._is_optimized
             )
             if self._move_suspects(self._damages[case]):
                 return True
-        if not self._move_noisiest(self._damages[case], grade.sheets[number].burden):
+        if not self._move_noisiest(self._damages[case], grade.sheets[number].error_ratio):
             for step in moves.movable:
                 moves.add(step, Rejection.INACCURATE)
         return True
 
-    def _move_suspects(self, damage: Damage) -> bool:
+    def _move_suspects(self, damage: DeviceSensitivity) -> bool:
         moves, has_moved = self._moves, False
         reasons = damage.suspects(index for step in moves.movable for index in step)
         steps = [step for step in moves.movable if not reasons.keys().isdisjoint(step)][:_MOST_SUSPECTS]
-        for step in tracked(steps, "Trying nodes with very large values", len(steps)):
-            if (burden := damage.burden(moves.movable[step], step)) > 1:
-                moves.add(step, next(reasons[index] for index in step if index in reasons), burden)
+        for step in with_progress(steps, "Trying nodes with very large values", len(steps)):
+            if (error_ratio := damage.error_ratio(moves.movable[step], step)) > 1:
+                moves.add(step, next(reasons[index] for index in step if index in reasons), error_ratio)
                 has_moved = True
         return has_moved
 
-    def _move_noisiest(self, damage: Damage, burden: float) -> bool:
+    def _move_noisiest(self, damage: DeviceSensitivity, error_ratio: float) -> bool:
         moves, ranking = self._moves, self._ranking
         if ranking is not None:
             ranking.narrow_to({step[0] for _, steps in moves.parts for step in steps})
         # Another sample's ranking serves, as long as it accounts for this one's error.
-        if ranking is None or ranking.total * _UNEXPLAINED < burden:
+        if ranking is None or ranking.total * _UNEXPLAINED < error_ratio:
             ranking = self._ranking = Ranking(damage, moves.parts, moves.price, self._concerts)
-        chosen = ranking.to_move(self._margin / max(burden, 1))
+        chosen = ranking.to_move(self._margin / max(error_ratio, 1))
         steps = [(step, stretch) for stretch in chosen for step in stretch.steps if step in moves.movable]
         for step, stretch in steps:
-            moves.add(step, _fault_of(stretch), stretch.burden)
-        if all(stretch.burden <= 1 for stretch in chosen):
+            moves.add(step, _fault_of(stretch), stretch.error_ratio)
+        if all(stretch.error_ratio <= 1 for stretch in chosen):
             self._margin *= max(self._margin, 0.5)
         return bool(steps)
 
     def _take_back(self, plan: Plan, grade: Grade) -> tuple[Plan, Grade]:
         """Return to the device what there turns out to be room for, if a full check confirms it."""
-        room = 1 - grade.burden
+        room = 1 - grade.error_ratio
         for _ in range(_TAKE_BACKS):
             steps = self._moves.dearest_within(room)
             if not steps:
@@ -155,9 +154,9 @@ class Search:
                 if better := self._better_than(plan):
                     confirm()
                     plan, grade = better
-                    room = 1 - grade.burden
+                    room = 1 - grade.error_ratio
                     continue
-            room = math.fsum(self._moves.burden_of(step) for step in steps) / 2
+            room = math.fsum(self._moves.error_ratio_of(step) for step in steps) / 2
         return plan, grade
 
     def _better_than(self, plan: Plan) -> tuple[Plan, Grade] | None:
@@ -184,7 +183,7 @@ class Search:
         )
 
 
-def _fault_of(stretch: Stretch) -> Rejection:
+def _fault_of(stretch: Segment) -> Rejection:
     if stretch.is_in_concert:
         return Rejection.IN_CONCERT
-    return Rejection.RUINOUS if stretch.burden > 1 and len(stretch.steps) == 1 else Rejection.NOISY
+    return Rejection.RUINOUS if stretch.error_ratio > 1 and len(stretch.steps) == 1 else Rejection.NOISY

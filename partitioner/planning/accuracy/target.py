@@ -2,32 +2,39 @@
 
 from __future__ import annotations
 
+import glob
+import json
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import cached_property
 
-from partitioner.common.errors import SeamError, counted
-from partitioner.inputs.drawing import draw_samples
-from partitioner.inputs.given import GivenSamples
-from partitioner.metrics.limits import Tolerances
-from partitioner.parts.part import Part
-from partitioner.planning.accuracy.allowances import limits_for_verify, strained_boundaries
-from partitioner.planning.accuracy.examining import Examiner
+from onnx_seam.backends.registry import create_backend
+from onnx_seam.chain.manifest import LIMITS_HEADING
+from onnx_seam.chain.parts import Part
+from onnx_seam.compare.metrics import Violation
+from onnx_seam.compare.tolerances import Limits, Rule, Tolerances
+from onnx_seam.data.loader import DataLoader, run_on_samples
+from onnx_seam.shapes.typed_graph import TypedGraph
+from onnx_seam.util.errors import SeamError
+from onnx_seam.util.messages import counted
+from partitioner.planning.accuracy.evaluator import Evaluator, Grade
 from partitioner.planning.accuracy.search import Found, Search
 from partitioner.planning.devices.support import Support
 from partitioner.planning.plan import Plan
 from partitioner.planning.request import Request
-from partitioner.runtime.registry import create_backend
-from partitioner.shapes.typed import TypedGraph
 
 MOST_SAMPLES = 64
 _NOTABLE_SHARE = 0.1
+_CLOSE_CALL = 0.7  # of a boundary's limit; another machine may round a little differently
+_BOUNDARY_ROOM_DB = 3
+_BY_SIZE = (Violation.METRIC, Violation.CHANNELS, Violation.VALUES, Violation.PICKS)
 
 
-class Target:
+class AccuracyTarget:
     """`meet` comes first. The rest describes the parts that it, or a later `holds_for`, accepted."""
 
-    def __init__(self, request: Request, tolerances: Tolerances, given: GivenSamples | None) -> None:
+    def __init__(self, request: Request, tolerances: Tolerances, given: DataLoader | None) -> None:
         if request.profile is None:
             raise SeamError(
                 "a limit is met by moving nodes between devices, but here the split is spelt out",
@@ -37,11 +44,11 @@ class Target:
 
     def meet(self, typed: TypedGraph, support: Support, draft: Callable[[], Plan]) -> Plan:
         if self._given is None:
-            drawn = draw_samples(typed.graph, create_backend(typed.choice), typed.input_types, None)
+            drawn = run_on_samples(typed.graph, create_backend(typed.choice), typed.input_types, None)
             samples = [{name: sample[name] for name in typed.graph.inputs} for sample in drawn]
         else:
             samples = self._given.first(MOST_SAMPLES)
-        self._support, self._examiner = support, Examiner(typed, support.profile, self._tolerances, samples)
+        self._support, self._examiner = support, Evaluator(typed, support.profile, self._tolerances, samples)
         self._found: Found = Search(typed, support, draft, self._examiner).run()
         return self._found.plan
 
@@ -94,3 +101,53 @@ class Target:
     def limits_file(self) -> str | None:
         """Only the outputs were held to the limit. If a boundary misses it, `verify` needs these."""
         return limits_for_verify(self._tolerances, self._found.after)
+
+
+def limits_for_verify(tolerances: Tolerances, grade: Grade) -> str | None:
+    """Return the file's text, or None if no boundary needs it."""
+    rules = [_room_for(name, sqnr) for name, sqnr in strained_boundaries(grade).items()]
+    return _as_toml(replace(tolerances, rules=(*tolerances.rules, *rules))) if rules else None
+
+
+def _room_for(name: str, sqnr: float) -> Rule:
+    patterns = glob.escape(name), "*", "*"
+    if math.isfinite(sqnr):
+        return Rule(patterns, Limits(min_sqnr=math.floor(sqnr - _BOUNDARY_ROOM_DB)), "", replaces=True)
+    return Rule(patterns, Limits(), "", replaces=False, excuses=True)
+
+
+def strained_boundaries(grade: Grade) -> dict[str, float]:
+    """Return the least SQNR of each boundary that misses its limit, or nearly does.
+
+    It is minus infinity if no limit on SQNR would let the boundary pass.
+    """
+    marks = [item for sheet in grade.sheets.values() for item in sheet.boundaries]
+    strained = {
+        name: math.inf
+        for name, mark in marks
+        if mark.has_failed or (mark.limits.has_metric and mark.error_ratio > _CLOSE_CALL)
+    }
+    for name, mark in marks:
+        if name in strained:
+            is_by_size = all(why.kind in _BY_SIZE for why in mark.metrics.objections)
+            strained[name] = min(strained[name], mark.metrics.least_sqnr_db if is_by_size else -math.inf)
+    return strained
+
+
+def _as_toml(tolerances: Tolerances) -> str:
+    def lines(limits: Limits) -> list[str]:
+        return [f"{key} = {value}" for key, value in limits.given().items()]
+
+    text = [LIMITS_HEADING]
+    text += lines(tolerances.general)
+    for rule in tolerances.rules:
+        selectors = zip(("tensor", "part", "device"), rule.patterns, strict=True)
+        text += ["", "[[rule]]"]
+        text += (
+            f"{key} = {json.dumps(pattern, ensure_ascii=False)}"
+            for key, pattern in selectors
+            if pattern != "*"
+        )
+        flags = {"replace": rule.replaces, "excuse": rule.excuses}
+        text += [*(f"{key} = true" for key, is_set in flags.items() if is_set), *lines(rule.limits)]
+    return "\n".join(text) + "\n"

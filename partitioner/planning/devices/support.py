@@ -7,18 +7,17 @@ from typing import Any
 
 from onnx import NodeProto, helper
 
-from partitioner.common.errors import SeamError, did_you_mean
-from partitioner.common.notation import matches
-from partitioner.common.reasons import Reason
-from partitioner.model import protos
-from partitioner.model.graph import Graph
-from partitioner.model.tensors import TensorSpec, dtype_name
-from partitioner.planning.devices.profile import ANY_DOMAIN, CPU, Device, OpKey, Profile
-from partitioner.planning.devices.quantised import QUANTIZE, absorbed_nodes, find_groups, stand_ins
-from partitioner.planning.devices.rejections import Rejection
-from partitioner.shapes.inference import Inferred, Inner
-from partitioner.shapes.libraries import schema_of
-from partitioner.shapes.site import Fact
+from onnx_seam.graph import protos
+from onnx_seam.graph.index import Graph
+from onnx_seam.graph.qdq import QUANTIZE, absorbed_nodes, find_groups, stand_ins
+from onnx_seam.graph.tensors import TensorSpec, dtype_name
+from onnx_seam.shapes.context import TensorInfo
+from onnx_seam.shapes.inference import Inferred, Inner
+from onnx_seam.shapes.op_schemas import schema_of
+from onnx_seam.util.errors import SeamError
+from onnx_seam.util.messages import Message, did_you_mean
+from onnx_seam.util.notation import matches
+from partitioner.planning.devices.profile import ANY_DOMAIN, CPU, Device, OpKey, Profile, Rejection
 
 _IMPLIED = {"strides": 1, "dilations": 1, "pads": 0, "output_padding": 0}
 
@@ -28,17 +27,17 @@ class Support:
         self.graph, self.types, self.profile = graph, types, profile
         self.groups = find_groups(graph)
         self._opsets = protos.opsets_of(graph.model.proto)
-        self._reasons: dict[str, dict[int, Reason | None]] = {device.name: {} for device in profile.devices}
-        self.refused: dict[str, dict[int, Reason]] = {device.name: {} for device in profile.devices}
+        self._reasons: dict[str, dict[int, Message | None]] = {device.name: {} for device in profile.devices}
+        self.refused: dict[str, dict[int, Message]] = {device.name: {} for device in profile.devices}
         """What trying each device has shown. It grows as plans are compiled and run."""
-        self.bonds: list[list[int]] = []
+        self.fusion_groups: list[list[int]] = []
         """Nodes that a compiler takes only together."""
         self._unlimited = {device.name for device in profile.devices if device == CPU}
         self.grouped = {member for group in self.groups.values() for member in group}
         self._absorbed = absorbed_nodes(graph, self.groups)
         self._stand_in = stand_ins(graph, self.groups)
 
-    def rejection(self, device: str, index: int, *, in_group: bool = True) -> Reason | None:
+    def rejection(self, device: str, index: int, *, in_group: bool = True) -> Message | None:
         """Return why the device cannot run the node, or None if it can.
 
         The (de)quantisation in a group needs no listing, unless it is wanted for something else.
@@ -59,7 +58,7 @@ class Support:
     def with_profile(self, profile: Profile) -> Support:
         """Judge by other rules for the same devices, whose compilers still say what they said."""
         other = Support(self.graph, self.types, profile)
-        other.refused, other.bonds = self.refused, self.bonds
+        other.refused, other.fusion_groups = self.refused, self.fusion_groups
         return other
 
     def pins(self) -> dict[int, str]:
@@ -84,7 +83,7 @@ class Support:
                         )
         return pinned
 
-    def _objections(self, device: Device, index: int) -> Iterator[Reason]:
+    def _objections(self, device: Device, index: int) -> Iterator[Message]:
         graph, outer = self.graph, self.graph.nodes[index]
         if outer.op_type == "Constant":
             if device.denies_constants and protos.constant_tensor(outer) is None:
@@ -108,7 +107,7 @@ class Support:
             for reason in self._inner_objections(device, inner):
                 yield Rejection.IN_BODY(op=outer.op_type, reason=reason)
 
-    def _inner_objections(self, device: Device, inner: Inner) -> Iterator[Reason]:
+    def _inner_objections(self, device: Device, inner: Inner) -> Iterator[Message]:
         if inner.node.op_type == "Constant":
             if device.denies_constants:
                 yield Rejection.DENIED(op="Constant")
@@ -116,7 +115,7 @@ class Support:
         types = {name: fact.spec for name, fact in inner.facts.items()}
         yield from self._op_objections(device, inner.node, types)
         yield from _operand_objections(
-            device, inner.node, lambda name: inner.facts.get(name, Fact()).is_weight
+            device, inner.node, lambda name: inner.facts.get(name, TensorInfo()).is_weight
         )
         for fact in inner.facts.values():
             if not fact.is_weight:
@@ -124,7 +123,7 @@ class Support:
 
     def _op_objections(
         self, device: Device, node: NodeProto, types: Mapping[str, TensorSpec]
-    ) -> Iterator[Reason]:
+    ) -> Iterator[Message]:
         domain = protos.domain_of(node)
         name = f"{domain}::{node.op_type}" if domain else node.op_type
         if _is_among(node, device.deny, frozenset([ANY_DOMAIN])):
@@ -165,13 +164,13 @@ def _is_among(node: NodeProto, keys: frozenset[OpKey], domains: frozenset[str] =
 
 def _operand_objections(
     device: Device, node: NodeProto, is_constant: Callable[[str], bool]
-) -> Iterator[Reason]:
+) -> Iterator[Message]:
     for position, name in enumerate(node.input if node.op_type in device.constant_inputs else ()):
         if name and position in device.constant_inputs[node.op_type] and not is_constant(name):
             yield Rejection.NOT_CONSTANT(position=position, op=node.op_type)
 
 
-def _tensor_objections(device: Device, spec: TensorSpec) -> Iterator[Reason]:
+def _tensor_objections(device: Device, spec: TensorSpec) -> Iterator[Message]:
     leaf = spec.leaf
     if device.dtypes is not None and leaf.dtype not in device.dtypes:
         yield Rejection.DTYPE(dtype=dtype_name(leaf.dtype))

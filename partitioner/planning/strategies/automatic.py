@@ -7,43 +7,42 @@ import itertools
 import math
 from typing import NamedTuple
 
-from partitioner.common.errors import SeamError, counted
-from partitioner.common.reasons import Reason
-from partitioner.planning.devices.rejections import Rejection
-from partitioner.planning.limits import Limits, Measure, Quota
+from onnx_seam.shapes.costs import Costs
+from onnx_seam.util.errors import SeamError
+from onnx_seam.util.messages import Message, counted
+from partitioner.planning.constraints import Constraints, Measure, Quota
+from partitioner.planning.devices.profile import Rejection
 from partitioner.planning.plan import Placement, Plan
 from partitioner.planning.strategies import loads
-from partitioner.planning.strategies.assigning import Assignment
-from partitioner.planning.strategies.boundaries import divided
-from partitioner.planning.strategies.dividing import Divider, Grouping
-from partitioner.planning.strategies.fewest import fewest_parts, least_runs
-from partitioner.planning.strategies.fitting import Demands, Piece, fit
+from partitioner.planning.strategies.assignment import DeviceAssignment
+from partitioner.planning.strategies.constrained import Demands, Piece, fit
+from partitioner.planning.strategies.division import Divider, Grouping, divided
+from partitioner.planning.strategies.islands import fewest_parts, least_runs
 from partitioner.planning.strategies.offload import unprofitable
 from partitioner.planning.strategies.ordering import narrow_order
 from partitioner.planning.strategies.units import Units
-from partitioner.shapes.costs import Costs
 
 _FITTINGS = 4
 
 
-def plan_automatically(limits: Limits, costs: Costs, measure: Measure) -> Plan:
+def plan_automatically(limits: Constraints, costs: Costs, measure: Measure) -> Plan:
     return _Planner(limits, costs, measure).plan()
 
 
 class _Impasse(NamedTuple):
     """A limit that no giving up of parts will meet."""
 
-    reason: Reason  # for the nodes that are moved because of it
+    reason: Message  # for the nodes that are moved because of it
     refusal: SeamError
 
 
 class _Planner:
     """Plans, then takes from a device whatever breaks one of its limits, until nothing does."""
 
-    def __init__(self, limits: Limits, costs: Costs, measure: Measure) -> None:
+    def __init__(self, limits: Constraints, costs: Costs, measure: Measure) -> None:
         self._limits, self._costs, self._measure = limits, costs, measure
         self._profile, self._goal = limits.support.profile, limits.goal
-        self._assignment = Assignment(limits)
+        self._assignment = DeviceAssignment(limits)
         self._room = dict(limits.caps)  # less the bytes that a part needs beyond its units' own
         self._divider = self._new_divider()
 
@@ -178,12 +177,12 @@ class _Planner:
         """Make islands of neighbouring parts, so that their cuts can be chosen for narrow boundaries."""
         islands = []
         for _, group in itertools.groupby(parts, self._units.device_of):
-            neighbours = list(group)
-            whole = list(itertools.chain(*neighbours))
+            neighbors = list(group)
+            whole = list(itertools.chain(*neighbors))
             is_as_good = self._divider.can_divide(whole) and len(self._divider.fewest([whole])) <= len(
-                neighbours
+                neighbors
             )
-            islands += [whole] if is_as_good else neighbours
+            islands += [whole] if is_as_good else neighbors
         islands = divided(self._units, islands, self._limits.boundaries)
         if not all(map(self._divider.can_divide, islands)):
             return None

@@ -7,10 +7,10 @@ from functools import cache
 
 from onnx import NodeProto, TensorProto
 
-from partitioner.model import protos
-from partitioner.model.storage.contexts import Contexts, context_nodes, embedded_bytes, is_context
-from partitioner.model.storage.stored import is_on_disk
-from partitioner.model.tensors import stored_bytes
+from onnx_seam.graph import protos
+from onnx_seam.graph.storage.contexts import Contexts, context_nodes, embedded_bytes, is_context
+from onnx_seam.graph.storage.model import is_on_disk
+from onnx_seam.graph.tensors import stored_bytes
 from partitioner.planning.strategies.units import Unit, Units
 
 Load = dict[Hashable, int]  # the size of each thing that a unit needs: a node, a weight, a function

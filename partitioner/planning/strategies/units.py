@@ -11,12 +11,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
-from partitioner.common.errors import SeamError
-from partitioner.common.reasons import Reason
-from partitioner.model.graph import Graph
-from partitioner.planning.devices.profile import CPU
-from partitioner.planning.devices.quantised import DEQUANTIZE, QUANTIZE, follows
-from partitioner.planning.devices.rejections import Detour, listed
+from onnx_seam.graph.index import Graph
+from onnx_seam.graph.qdq import DEQUANTIZE, QUANTIZE, follows
+from onnx_seam.util.errors import SeamError
+from onnx_seam.util.messages import Message
+from partitioner.planning.devices.profile import CPU, FallbackReason, listed
 from partitioner.planning.devices.support import Support
 from partitioner.planning.plan import Placement, counts_as_work
 
@@ -43,12 +42,12 @@ class Units:
         self,
         support: Support,
         pins: Mapping[int, str],
-        barred: Mapping[int, Mapping[str, Reason]],
+        barred: Mapping[int, Mapping[str, Message]],
         unshared: Iterable[int] = (),
     ) -> None:
         graph = self.graph = support.graph
         self.support = support
-        self.fallbacks: dict[int, Detour] = {}
+        self.fallbacks: dict[int, FallbackReason] = {}
         self._pins, self._barred = pins, barred
         self._is_all_on_cpu = support.profile.devices == (CPU,) and not barred  # as in a split by size alone
         self._unshared = {*unshared, *_costly_to_copy(graph)}
@@ -119,10 +118,12 @@ class Units:
         graph = self.graph
         groups = {leader: tuple(members) for leader, members in self.support.groups.items()}
         taken = {member for members in groups.values() for member in members[1:]}
-        for bond in self.support.bonds:  # it may read what is made among its nodes, so it goes at the last
-            groups[bond[-1]] = tuple(bond)
-            taken.update(bond)
-            taken.remove(bond[-1])
+        for (
+            fusion_group
+        ) in self.support.fusion_groups:  # it may read what is made among its nodes, so it goes at the last
+            groups[fusion_group[-1]] = tuple(fusion_group)
+            taken.update(fusion_group)
+            taken.remove(fusion_group[-1])
         exported = {graph.producer[name] for name in graph.outputs if name in graph.producer}
         wanted: set[str] = set()
         units = []
@@ -158,7 +159,7 @@ class Units:
         groups[maker] = (*own, index)
         return True
 
-    def _objection(self, device: str, own: Sequence[int]) -> Reason | None:
+    def _objection(self, device: str, own: Sequence[int]) -> Message | None:
         in_group = own[0] in self.support.groups
         for index in own:
             if reason := self.support.rejection(device, index, in_group=in_group):
@@ -176,12 +177,12 @@ class Units:
                 "A group moves as one. Narrow one of the pins.",
             )
         barred = self._barred.get(own[0], {})
-        rejections: dict[str, Reason] = {}
+        rejections: dict[str, Message] = {}
         for name in pinned or [device.name for device in devices]:
             reason = self._objection(name, own) or barred.get(name)
             if reason is None:
                 if name != devices[0].name:
-                    self.fallbacks.update(dict.fromkeys(own, Detour(name, rejections)))
+                    self.fallbacks.update(dict.fromkeys(own, FallbackReason(name, rejections)))
                 return name
             rejections[name] = reason
         trouble = "cannot go where it is pinned" if pinned else "can run on no device"

@@ -166,7 +166,7 @@ def test_a_rank_that_varies_between_runs_is_left_unknown():
     assert "rank of 's' is unknown" in extract(model, "sub.onnx", inputs="s").warnings[0]
 
 
-def test_a_spelt_out_type_needs_no_runtime_for_a_custom_op():
+def test_a_spelled_out_type_needs_no_runtime_for_a_custom_op():
     model = build("a = acme.Fancy(x)  y = Tanh(a)", domains={"acme": 1})
     extract(model, "sub.onnx", inputs="a:[2,4]:float32")
     assert written().inputs["a"] == helper.make_tensor_value_info("a", TensorProto.FLOAT, [2, 4])

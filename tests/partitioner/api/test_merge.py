@@ -9,10 +9,10 @@ import onnx
 import pytest
 
 from partitioner import SeamError, merge, partition
-from tests.partitioner.parts.test_vendors import binaries, changes, compiled, put
+from tests.onnx_seam.chain.test_vendors import binaries, changes, compiled, put
+from tests.onnx_seam.compare import test_converted_parts as converted
 from tests.support.judge import assert_merges_again, run_plain
 from tests.support.models import DYNAMIC, branch, build, by_rate, editing, folder_of, noise, save, snapshot
-from tests.verifier.running import test_converted_parts as converted
 from verifier import verify
 
 X = {"x": noise("x", (2, 4))}
@@ -128,7 +128,7 @@ def test_weights_listed_as_inputs_by_an_old_ir_do_not_become_inputs():
     ("leaving", "entering"),
     [("both", "plain"), ("plain", "both"), ("int8", "channels last"), ("both", "both")],
 )
-def test_neighbours_of_another_type_or_layout_are_converted(leaving, entering):
+def test_neighbors_of_another_type_or_layout_are_converted(leaving, entering):
     merge(converted.two_parts(converted.FORMS[leaving], converted.FORMS[entering]), "merged.onnx")
     feeds = {"x": noise("x", (1, 3, 8, 8))}
     exact = run_plain(converted.source(), feeds)["y"]

@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from partitioner import SeamError, partition
-from partitioner.planning.accuracy.knapsack import cheapest_cover
+from partitioner.planning.accuracy.sensitivity import cheapest_cover
 from tests.support.judge import least_sqnr_with
 from tests.support.models import build, noise, normal, save
 from tests.support.stand_ins import FUSING, HALF, SLOPPY, Fusing, Half, Sloppy, made_on
@@ -151,7 +151,7 @@ def test_replacing_the_parts_never_deletes_the_limits_that_were_given():
     assert Path("parts/limits.toml").read_text() == "min_sqnr = 5"
 
 
-def test_optimised_parts_are_held_to_the_limit_too():
+def test_optimized_parts_are_held_to_the_limit_too():
     """The optimiser drops the Identity, and gives its name to a node on which this device is sloppy."""
     save(build("a = MatMul(x, u)  y = Identity(a)", WIDE, u=(32, 32)))
     Path("fussy.py").write_text(
@@ -167,9 +167,9 @@ def test_optimised_parts_are_held_to_the_limit_too():
 
 @given(st.lists(st.tuples(st.integers(0, 9), st.integers(1, 9)), max_size=7), st.integers(1, 30))
 def test_the_cover_is_enough_and_at_most_twice_the_cheapest(items, excess):
-    burdens, prices = [burden for burden, _ in items], [price for _, price in items]
-    chosen = cheapest_cover(burdens, prices, excess)
-    assert sum(burdens[at] for at in chosen) >= min(excess, sum(burdens))
+    error_ratios, prices = [error_ratio for error_ratio, _ in items], [price for _, price in items]
+    chosen = cheapest_cover(error_ratios, prices, excess)
+    assert sum(error_ratios[at] for at in chosen) >= min(excess, sum(error_ratios))
     subsets = (some for size in range(len(items) + 1) for some in itertools.combinations(items, size))
     enough = [sum(price for _, price in some) for some in subsets if sum(b for b, _ in some) >= excess]
     assert not enough or sum(prices[at] for at in chosen) <= 2 * min(enough)
@@ -183,7 +183,7 @@ def test_the_figure_before_is_that_of_the_sample_that_missed_the_limit():
     assert f"Accuracy: {before:.1f} dB before" in manifest.notes[-1]
 
 
-def test_the_limit_holds_with_the_optimisations_that_an_application_gets_by_default():
+def test_the_limit_holds_with_the_optimizations_that_an_application_gets_by_default():
     """onnxruntime then scales after the product, which has overflowed by then."""
     body = "small = Mul(x, tiny)  a = MatMul(small, u)  b = Tanh(a)  y = MatMul(b, v)"
     model = save(build(body, WIDE, tiny=1e-30, u=noise("u", (32, 32)) * 1e10, v=(32, 32)))

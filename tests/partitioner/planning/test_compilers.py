@@ -142,6 +142,6 @@ def test_a_runtime_that_cannot_be_asked_is_refused(flags, words, refused):
     assert words in refused("partition", blocks(1), *flags.split())
 
 
-def test_a_misspelt_backend_in_a_profile_gets_the_right_spelling(refused):
+def test_a_misspelled_backend_in_a_profile_gets_the_right_spelling(refused):
     Path("npu.toml").write_text('[devices.npu]\nbackend = "OpenVINO"')
     assert "Did you mean 'openvino'" in refused("partition", blocks(1), "--devices", "npu.toml")

@@ -9,7 +9,7 @@ from onnx import TensorProto
 from partitioner import partition
 from tests.support.device_files import FILES
 from tests.support.judge import part_files, split
-from tests.support.models import DYNAMIC, THREE_LAYERS, build, quantised_residual, save, snapshot
+from tests.support.models import DYNAMIC, THREE_LAYERS, build, quantized_residual, save, snapshot
 
 CONFIGS = Path(__file__).parents[3] / "configs" / "devices"
 IMAGE = "(float[1,4,8,8] x) => (float[1,4,8,8] y)"
@@ -77,7 +77,7 @@ def test_an_operand_may_have_to_be_constant(operand):
 @pytest.mark.parametrize(
     "rule", ['constant_inputs.matmul = ["b"]', 'constant_inputs."ai.onnx::MatMul" = [1]']
 )
-def test_an_op_that_is_a_key_is_spelt_as_in_a_list(rule):
+def test_an_op_that_is_a_key_is_spelled_as_in_a_list(rule):
     model = build("a = MatMul(x, w1)  t = Transpose(a)  y = MatMul(a, t)", "(float[2,4] x) => (float[2,2] y)")
     assert placed(model, f'[devices.npu]\nops = ["*"]\n{rule}')[0] == {"npu": "a t", "cpu": "y"}
 
@@ -204,9 +204,9 @@ def test_a_short_preparation_is_copied_and_a_long_one_with_many_readers_is_compu
 
 
 @pytest.mark.parametrize("extra", ["", 'dtypes = ["uint8"]'])
-def test_quantised_groups_move_as_one_and_only_quantised_tensors_cross(extra):
+def test_quantized_groups_move_as_one_and_only_quantized_tensors_cross(extra):
     Path("p.toml").write_text(f'[devices.npu]\nops = ["MatMul", "Relu", "Add"]\n{extra}')
-    parts = split(quantised_residual(), devices="p.toml")
+    parts = split(quantized_residual(), devices="p.toml")
     assert ["npu" in file.name for file in part_files("parts")] == [False, True, False, True, False]
     assert {value.type.tensor_type.elem_type for part in parts[1:] for value in part.inputs.values()} == {
         TensorProto.UINT8

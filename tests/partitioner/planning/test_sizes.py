@@ -10,9 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from onnx import numpy_helper
 
+from onnx_seam.graph.tensors import stored_bytes
+from onnx_seam.util.notation import parse_size
 from partitioner import SeamError, partition
-from partitioner.common.notation import parse_size
-from partitioner.model.tensors import stored_bytes
 from tests.support.judge import split
 from tests.support.models import build, move_out, save
 

@@ -115,7 +115,7 @@ def products(d):
 
 
 @family()
-def normalisation(d):
+def normalization(d):
     shape = d.shape(2, 4)
     axis, x, scale = d.axis(len(shape)), fed(shape), floats(shape[-1])
     skip = d.choice(("SkipLayerNormalization", "SkipSimplifiedLayerNormalization"))

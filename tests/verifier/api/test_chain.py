@@ -4,8 +4,8 @@ import os
 import numpy as np
 import pytest
 
+from onnx_seam.backends.ort import OrtSession
 from partitioner import SeamError, partition
-from partitioner.runtime.ort import OrtSession
 from tests.support.judge import run_plain, session
 from tests.support.models import build, noise, save
 from verifier import Chain, verify

@@ -14,9 +14,9 @@ from tests.support.calibration import Feeds
 from tests.support.judge import run_plain
 from tests.support.models import build, change_weight, int8_rounded, normal, save
 from verifier import assert_equivalent, verify
-from verifier.report.layer_lines import is_spread_widely
 from verifier.report.summary import summary
-from verifier.results.layers import CurvePoint, LayerRow, Layers
+from verifier.report.text import is_spread_widely
+from verifier.results import CurvePoint, LayerRow, Layers
 
 BODY = (
     "a = Conv(x, k1)  r = Relu(a)  b = Conv(r, k2)  s = Add(b, r)  t = Tanh(s)  c = Conv(t, k3)  y = Relu(c)"
@@ -75,7 +75,7 @@ def calibration(gain):
     return Feeds({"x": sample["x"] * np.float32(gain)} for sample in SAMPLES)
 
 
-def quantised(form, gain=1, **options):
+def quantized(form, gain=1, **options):
     save(rounded())
     if form == "dynamic":
         quantization.quantize_dynamic(
@@ -88,18 +88,18 @@ def quantised(form, gain=1, **options):
 
 
 @pytest.mark.parametrize("form", ["QDQ", "QOperator", "dynamic"])
-def test_a_quantised_layer_costs_what_quantising_it_alone_does(form):
-    frame = ranked(quantised(form)).to_frame("layers").set_index("node")
+def test_a_quantized_layer_costs_what_quantizing_it_alone_does(form):
+    frame = ranked(quantized(form)).to_frame("layers").set_index("node")
     assert set(frame.index[frame.effect_db < np.inf]) == set(LAYERS.values())
     for node in LAYERS.values():
-        alone = sqnr(quantised(form, nodes_to_quantize=[node]), SAMPLES[:3])
+        alone = sqnr(quantized(form, nodes_to_quantize=[node]), SAMPLES[:3])
         assert frame.effect_db[node] == pytest.approx(alone, abs=0.1)
-    better = sqnr(quantised(form, nodes_to_exclude=[frame.index[0]]), SAMPLES[:3])
-    assert better > sqnr(quantised(form), SAMPLES[:3])
+    better = sqnr(quantized(form, nodes_to_exclude=[frame.index[0]]), SAMPLES[:3])
+    assert better > sqnr(quantized(form), SAMPLES[:3])
 
 
-def test_the_share_that_a_quantiser_clips_is_given():
-    frame = ranked(quantised("QDQ", gain=0.3)).to_frame("layers").set_index("node")
+def test_the_share_that_a_quantizer_clips_is_given():
+    frame = ranked(quantized("QDQ", gain=0.3)).to_frame("layers").set_index("node")
     x = np.float32([sample["x"] for sample in SAMPLES])
     assert (
         frame.clipped_share["Conv_a"]
@@ -174,7 +174,7 @@ def biased(**changed):
     return build(body, IO, b1=normal(4) / 9, b2=normal(4, seed=1) / 9, **(kernels | changed))
 
 
-def dynamically_quantised(model, keeps_names):
+def dynamically_quantized(model, keeps_names):
     quantization.quantize_dynamic(save(model), "int8.onnx", weight_type=quantization.QuantType.QUInt8)
     model = onnx.load("int8.onnx")
     if not keeps_names:
@@ -188,38 +188,38 @@ def dynamically_quantised(model, keeps_names):
 
 
 @pytest.mark.parametrize("keeps_names", [True, False])
-def test_a_dynamically_quantised_convolution_is_one_layer_with_its_bias(keeps_names):
-    result = verify(biased(), dynamically_quantised(biased(), keeps_names), config="int8", layers=True)
+def test_a_dynamically_quantized_convolution_is_one_layer_with_its_bias(keeps_names):
+    result = verify(biased(), dynamically_quantized(biased(), keeps_names), config="int8", layers=True)
     frame = result.to_frame("layers")
     assert (result.passed, result.warnings) == (True, [])
     assert sorted(frame.tensor[np.isfinite(frame.own_sqnr_db)]) == ["a", "b", "y"]
 
 
 @pytest.mark.parametrize("keeps_names", [True, False])
-def test_a_fault_in_a_dynamically_quantised_convolution_is_blamed_on_it(keeps_names):
-    wrong = dynamically_quantised(biased(k2=normal(4, 4, 1, 1, seed=9)), keeps_names)
+def test_a_fault_in_a_dynamically_quantized_convolution_is_blamed_on_it(keeps_names):
+    wrong = dynamically_quantized(biased(k2=normal(4, 4, 1, 1, seed=9)), keeps_names)
     assert verify(biased(), wrong, config="int8").blame.node == "Conv_b"
 
 
-def test_the_rewiring_of_a_quantised_culprit_is_not_spelt_out_as_if_it_were_the_fault():
+def test_the_rewiring_of_a_quantized_culprit_is_not_spelled_out_as_if_it_were_the_fault():
     with pytest.raises(AssertionError, match="quantised: 3 Conv") as raised:
-        assert_equivalent(biased(), dynamically_quantised(biased(k3=normal(4, 4, 1, 1)), True), config="int8")
+        assert_equivalent(biased(), dynamically_quantized(biased(k3=normal(4, 4, 1, 1)), True), config="int8")
     assert "is a Conv in the source" not in str(raised.value)
 
 
-def test_a_scale_that_was_folded_before_quantising_stays_with_its_convolution():
+def test_a_scale_that_was_folded_before_quantizing_stays_with_its_convolution():
     kernel, gain, bias = normal(4, 4, 1, 1), 1.2 + normal(4) / 9, normal(4, seed=1)
     body = "m = Mul(x, s)  a = Conv(m, k)  b = BatchNormalization(a, gain, bias, mean, var)  y = Tanh(b)"
     source = build(body, IO, s=1.0, k=kernel, gain=gain, bias=bias, mean=gain * 0, var=gain / gain)
     kernel = kernel * gain[:, None, None, None]
     # An earlier error keeps the chain from showing that the two halves of the fold cancel.
     folded = build("m = Mul(x, s)  b = Conv(m, k, bias)  y = Tanh(b)", IO, s=1.5, k=kernel, bias=bias)
-    _, row = verify(source, dynamically_quantised(folded, True), layers=True).layers.costly
+    _, row = verify(source, dynamically_quantized(folded, True), layers=True).layers.costly
     assert (row.node, row.tensor, row.includes) == ("Conv_a", "b", "BatchNormalization_b")
     assert row.own_sqnr_db > 35
 
 
-def test_a_float_op_between_quantised_operators_costs_nothing():
+def test_a_float_op_between_quantized_operators_costs_nothing():
     model = build("a = Conv(x, k1)  t = Sin(a)  y = Conv(t, k2)", IO, **KERNELS)
     form = quantization.QuantFormat.QOperator
     quantization.quantize_static(save(model), "int8.onnx", calibration(1), quant_format=form)

@@ -77,7 +77,7 @@ def test_one_changed_row_of_a_table_fails(body, limits):
     assert not verify(source, other, **limits).passed
 
 
-def test_a_changed_row_of_a_quantised_table_fails():
+def test_a_changed_row_of_a_quantized_table_fails():
     source = build("y = Gather(table, ids)", IDS, table=TABLE)
     for table, passes in ((TABLE, True), (DAMAGED, False)):
         steps = np.rint(table / 0.04).astype(np.int8)

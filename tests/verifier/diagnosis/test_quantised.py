@@ -42,7 +42,7 @@ def checked(model, **options):
     return verify("model.onnx", model, inputs=SAMPLES, **options)
 
 
-def test_an_op_without_weights_costs_what_quantising_it_alone_does():
+def test_an_op_without_weights_costs_what_quantizing_it_alone_does():
     effects = {row.node: row.effect_db for row in checked(static(), layers=True).layers.rows}
     for node in ("Mul_m", "Add_s"):
         assert effects[node] == pytest.approx(really(static(nodes_to_quantize=[node])), abs=1)
@@ -70,7 +70,7 @@ def test_a_bias_that_is_added_apart_still_belongs_to_its_layer(tensor, node):
     assert blame.node == node and not blame.is_spread
 
 
-def test_a_name_that_the_quantiser_would_not_know_gets_a_note():
+def test_a_name_that_the_quantizer_would_not_know_gets_a_note():
     assert "'Gemm_y': quantize_dynamic renames a Gemm" in summary(checked(dynamic(), layers=True))
     plain, renamed = (really(dynamic(nodes_to_exclude=[name])) for name in ("Gemm_y", "Gemm_y_MatMul"))
     assert renamed > plain == really(dynamic())
@@ -80,14 +80,14 @@ def test_a_name_that_the_quantiser_would_not_know_gets_a_note():
     assert "nodes_to_exclude needs a node's name" in summary(checked(static(), layers=True))
 
 
-def test_an_op_that_became_a_quantised_one_is_not_called_removed():
+def test_an_op_that_became_a_quantized_one_is_not_called_removed():
     text = summary(checked(static("QOperator"), exact=True))
     assert "is in no part" not in text and "removed" not in text
 
 
 @pytest.mark.parametrize("split", [{"parts": 3}, {"parts": 6}, {"ops": "npu=Conv"}], ids=str)
 @pytest.mark.parametrize("form", ["QDQ", "QOperator"])
-def test_a_model_that_was_quantised_and_then_split_is_traced_across_its_integer_boundaries(form, split):
+def test_a_model_that_was_quantized_and_then_split_is_traced_across_its_integer_boundaries(form, split):
     partition(static(form), **split)
     whole, parts = (checked(each, layers=True).layers for each in ("int8.onnx", "parts"))
     effects = {row.node: row.effect_db for row in parts.rows}
@@ -101,7 +101,7 @@ def test_a_model_that_was_quantised_and_then_split_is_traced_across_its_integer_
     assert checked("parts", min_sqnr=20).blame.node == "Conv_a"
 
 
-def looked_up_and_quantised(between):
+def looked_up_and_quantized(between):
     body = f"e = Gather(table, ids)  {between}  r = Tanh(a)  y = MatMul(r, v)"
     weights = {"table": normal(50, 16), "u": normal(16, 16) / 4, "v": normal(16, 16) / 5}
     save(build(body, "(int64[8] ids) => (float[8,16] y)", **weights))
@@ -118,7 +118,7 @@ def test_integers_whose_scale_comes_later_are_not_taken_for_the_sources_floats(b
             partition("int8.onnx", cuts=[cut], force=True)
         return verify("model.onnx", "parts" if cut else "int8.onnx", config="int8", layers=True)
 
-    looked_up_and_quantised(between)
+    looked_up_and_quantized(between)
     correct = result()
     assert correct.passed and not any("differs from the source's" in text for text in correct.warnings)
     assert all(row.effect_db > 30 for row in correct.layers.rows)

@@ -103,7 +103,7 @@ def test_one_wrong_row_of_a_sharded_table_fails(op_type, fault, is_merged):
     assert verify("model.onnx", "whole.onnx" if is_merged else "parts").verdict == "fail"
 
 
-def test_one_wrong_row_of_a_block_quantised_shard_fails():
+def test_one_wrong_row_of_a_block_quantized_shard_fails():
     body = "y = com.microsoft.GatherBlockQuantized<block_size=16, bits=8>(q, ids, s)"
     weights = {"q": np.full((20_000, 16), 200, np.uint8), "s": (20_000, 1)}
     model = build(body, "(int64[8] ids) => (float[8,16] y)", domains={"com.microsoft": 1}, **weights)

@@ -18,7 +18,7 @@ MODELS = {
 }
 
 
-def quantised(op, form, per_channel):
+def quantized(op, form, per_channel):
     body, shape, weight = MODELS[op]
     sizes = ",".join(map(str, shape))
     save(build(body, f"(float[{sizes}] x) => (float[{sizes}] y)", w=normal(*weight)))
@@ -36,7 +36,7 @@ def quantised(op, form, per_channel):
 @pytest.mark.parametrize("form", ["dynamic", "QDQ", "QOperator"])
 @pytest.mark.parametrize("op", MODELS)
 def test_a_weight_that_is_a_little_wrong_is_named_and_a_rounded_one_is_not(op, form, per_channel):
-    model = quantised(op, form, per_channel)
+    model = quantized(op, form, per_channel)
     assert verify("model.onnx", model, config="int8").warnings == []
     weight = next(tensor for tensor in model.graph.initializer if len(tensor.dims) > 1)
     steps = numpy_helper.to_array(weight)

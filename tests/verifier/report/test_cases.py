@@ -15,7 +15,7 @@ import pytest
 from partitioner import partition
 from tests.support.models import DYNAMIC, THREE_LAYERS, build, change_weight, save
 from tests.verifier.report.looking import commands, overflow, table
-from verifier.suites.reading import slug
+from verifier.suites.reader import slug
 
 SUITE = """
 [defaults]

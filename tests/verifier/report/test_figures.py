@@ -9,8 +9,8 @@ import numpy as np
 import onnxruntime
 import pytest
 
+from onnx_seam.backends.openvino import OpenVinoSession
 from partitioner import partition
-from partitioner.runtime.ov import OpenVinoSession
 from tests.support.models import build, change_weight, normal, save, snapshot
 from verifier import verify
 from verifier.report.summary import summary

@@ -71,7 +71,7 @@ def test_no_chart_is_cut_in_two_by_the_end_of_a_sheet(visit):
         assert "Higher is better" in sheet
 
 
-def colour(page, selector, name):
+def color(page, selector, name):
     text = page.eval_on_selector(selector, "(each, name) => getComputedStyle(each)[name]", name)
     return [int(level) / 255 for level in re.findall(r"\d+", text)]
 
@@ -84,13 +84,13 @@ def luminance(levels):
 @pytest.mark.parametrize("scheme", ["light", "dark"])
 def test_both_themes_have_the_contrast_of_wcag_aa_and_no_error_is_grey(long_report, visit, scheme):
     page = visit(long_report, scheme=scheme)
-    paper = luminance(colour(page, "body", "backgroundColor"))
+    paper = luminance(color(page, "body", "backgroundColor"))
     assert (paper < 0.05) == (scheme == "dark")
     for selector in ("h1", "p.soft", "nav .files a", ".status.fail", ".status.exact", ".status.inherited"):
-        darker, lighter = sorted([paper, luminance(colour(page, selector, "color"))])
+        darker, lighter = sorted([paper, luminance(color(page, selector, "color"))])
         assert (lighter + 0.05) / (darker + 0.05) >= 4.5, selector
     assert page.locator("#errors .own circle").first.text_content() == "part_000_npu.onnx: 0"
-    red, green, blue = colour(page, "#errors .own circle", "fill")
+    red, green, blue = color(page, "#errors .own circle", "fill")
     assert red <= green <= blue < red + 0.15
 
 

@@ -14,7 +14,7 @@ from partitioner import partition
 from tests.support.models import DYNAMIC, THREE_LAYERS, build, change_weight, save
 from tests.support.stand_ins import SLOPPY
 from verifier import verify
-from verifier.suites.reading import PARTITION_KEYS, VERIFY_KEYS
+from verifier.suites.reader import PARTITION_KEYS, VERIFY_KEYS
 
 GOOD = '[[case]]\nname = "good"\nsource = "models/net.onnx"\npartition = { parts = 3 }\n'
 STORED = '[[case]]\nname = "stored"\nsource = "models/net.onnx"\nparts = "built"\n'
@@ -216,6 +216,6 @@ def test_the_warnings_of_cases_that_pass_are_shown_once(suite):
     result.stdout.fnmatch_lines(["onnx-seam: warning in *::good and 1 more: no picture was given*"])
 
 
-def test_a_path_that_starts_with_a_dash_is_spelt_so_that_it_is_no_flag(run):
+def test_a_path_that_starts_with_a_dash_is_spelled_so_that_it_is_no_flag(run):
     source = Path(save(build(THREE_LAYERS), "-model.onnx"))
     assert run(*shlex.split(verify(source, source).run["command"])).status == 0

@@ -1,0 +1,116 @@
+"""What a backend is, and what the user chose."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import Enum, auto
+from pathlib import Path
+from typing import NamedTuple, Protocol, runtime_checkable
+
+from onnx import ModelProto
+
+from onnx_seam.backends.vendors import vendor_of
+from onnx_seam.graph import protos
+from onnx_seam.graph.storage.model import Model
+from onnx_seam.graph.storage.scratch import Scratch
+from onnx_seam.graph.storage.writer import lay_out
+from onnx_seam.graph.tensors import Values
+from onnx_seam.util.messages import Kind, Message
+from onnx_seam.util.temporary import using_temporary_space
+
+KEEP = "kept by onnx-seam"  # the doc_string of an Identity that must not be optimised away
+# Unpacked, these expand their weights to floats at every run, and ignore their `accuracy_level`.
+_PACKED_OPS = frozenset({"MatMulNBits", "QMoE"})
+
+
+class Packing(Enum):
+    """Which models' weights onnxruntime may prepack. That copies them, but it is how an application runs."""
+
+    NONE = auto()
+    QUANTIZED = auto()  # those of a model whose arithmetic depends on it by more than rounding
+    ALL = auto()
+
+
+@dataclass(frozen=True)
+class BackendChoice:
+    """A backend and its settings. The defaults make a correct split bit-exact."""
+
+    name: str = "onnxruntime"
+    provider: str | None = None
+    options: tuple[tuple[str, str], ...] = ()
+    optimization: str = "off"
+    threads: int = 1
+    custom_ops: tuple[str, ...] = ()
+    profile_prefix: str | None = None
+    forbids_fallback: bool = False  # a model loads only if the provider takes every node
+    packing: Packing = Packing.NONE  # with graph optimisation, it is always ALL
+    is_for_speed: bool = False  # a session may keep rearranged weights, and let its threads spin
+
+    def draws_as(self, other: BackendChoice) -> bool:
+        """Tell whether random ops with equal seeds give the same numbers on both."""
+        return self.name == other.name and not self.provider
+
+    @property
+    def computes_in_float16(self) -> bool:
+        """Whether it does so even where the model has float32."""
+        return vendor_of(self.provider).computes_in_float16(dict(self.options))
+
+    def __str__(self) -> str:
+        details = [self.provider, *(f"{key}={value}" for key, value in self.options)]
+        details.append(None if self.optimization == "off" else f"optimisation {self.optimization}")
+        listed = ", ".join(filter(None, details))
+        return f"{self.name} ({listed})" if listed else self.name
+
+
+class BackendNote(Kind):
+    FELL_BACK = "{count} fell back from {provider} to the CPU ({kinds}): {names}"
+    TOOK_NOTHING = "{provider} took no node"
+    FALLBACKS_UNKNOWN = "this onnxruntime is too old to say which nodes fell back to the CPU"
+    PRECISION = "{runtime} ran on {device} in {precision}"
+
+
+class Assigned(NamedTuple):
+    """A node as the runtime has it, which may have lengthened its name, or added it."""
+
+    name: str
+    op: str
+    is_taken: bool  # by the provider, and not left to the CPU
+
+
+class Session(Protocol):
+    """One that compiles when it runs also has `compile_seconds`: how much of its last run that took."""
+
+    notes: list[Message]
+    """What the user should know about how the model ran, each of a kind in `BackendNote`."""
+
+    def run(self, feeds: Values) -> Values:
+        """Return every output, or raise RunError."""
+
+
+@runtime_checkable
+class WritesInPlace(Protocol):
+    def run_into(self, feeds: Values, room: Values) -> Values:
+        """Run as a Session does, and write the outputs that `room` names into its arrays if possible."""
+
+
+class Backend(Protocol):
+    """Creating one checks that it can be used; `load` raises LoadError."""
+
+    def load(self, model: Model) -> Session: ...
+
+
+def temporary_copy(model: Model, scratch: Scratch) -> Path:
+    """Write the model for a library that reads only files."""
+    with using_temporary_space():
+        lay_out(model, "model.onnx", external=False).write(scratch.folder)
+    return scratch.path("model.onnx")
+
+
+def one_line(error: BaseException | str) -> str:
+    """Put a library's message on one line."""
+    text = " ".join(str(error).split()) or type(error).__name__
+    return text if len(text) <= 700 else f"{text[:300]} ... {text[-350:]}"
+
+
+def depends_on_packing(model: ModelProto) -> bool:
+    return any(node.op_type in _PACKED_OPS for node in protos.all_nodes(model))

@@ -1,0 +1,134 @@
+"""Find an onnxruntime provider: one that is built in, an installed plugin, or a plugin's library."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import sys
+import threading
+from collections.abc import Iterator, Mapping
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import onnxruntime as ort
+
+from onnx_seam.backends.base import one_line
+from onnx_seam.backends.vendors import LIBRARY_OPTION, check_spelling, hint_for, stem_of, unsaid, vendor_of
+from onnx_seam.util.errors import SeamError
+from onnx_seam.util.imports import missing_extra
+from onnx_seam.util.messages import command_line, did_you_mean
+from onnx_seam.util.paths import to_utf8
+
+CPU = "CPUExecutionProvider"
+_LIBRARY_SUFFIXES = (".so", ".dll", ".dylib")
+_registered: dict[Path, list[str]] = {}  # the providers in each library; onnxruntime takes one only once
+_lock = threading.RLock()
+
+
+class Provider(NamedTuple):
+    name: str
+    options: dict[str, str]
+    devices: list[Any]  # onnxruntime's, if it is a plugin
+    hint: str  # for when a load fails
+    precision: str | None
+
+
+def find_provider(name: str, given: Mapping[str, str]) -> Provider:
+    options = {key: value for key, value in given.items() if key != LIBRARY_OPTION}
+    is_path = name.lower().endswith(_LIBRARY_SUFFIXES) or ".so." in name
+    library = name if is_path else given.get(LIBRARY_OPTION)
+    full = _built_in(name) if library is None else None
+    if full is None:
+        full = _registered_name(name, Path(library) if library else _plugins_library(name), is_path)
+    check_spelling(full, options)
+    vendor, is_plugin = vendor_of(full), any(full in names for names in _registered.values())
+    defaults = dict(vendor.defaults)
+    if vendor.module and find_spec(vendor.module) and is_plugin and library is None:
+        defaults |= vendor.from_plugin(import_module(vendor.module))
+    options = unsaid(defaults, options) | options
+    devices = [device for device in ort.get_ep_devices() if device.ep_name == full] if is_plugin else []
+    return Provider(full, options, devices[:1], hint_for(full, options), vendor.precision(options))
+
+
+def _built_in(name: str) -> str | None:
+    """A plugin is listed as available once it is registered, but it is still added in another way."""
+    module = vendor_of(name).module
+    if module and find_spec(module):
+        return None
+    return next((full for full in ort.get_available_providers() if stem_of(full) == stem_of(name)), None)
+
+
+def _plugins_library(name: str) -> Path:
+    vendor = vendor_of(name)
+    if vendor.module and find_spec(vendor.module):
+        return Path(import_module(vendor.module).get_library_path())
+    if vendor.module and vendor.extra:
+        raise missing_extra(vendor.module, vendor.extra)
+    if vendor.package:
+        raise SeamError(
+            f"the provider {name} is not installed", f"Run: {command_line('pip', 'install', vendor.package)}"
+        )
+    available: list[str] = ort.get_available_providers()
+    stems = {each.removesuffix("ExecutionProvider") for each in available} - {"CPU"} | {"QNN"}
+    raise SeamError(
+        f"provider {name!r} is not available in this onnxruntime",
+        f"{did_you_mean(name.removesuffix('ExecutionProvider'), stems)}"
+        f"Available: {', '.join(available)}. For CUDA or TensorRT, "
+        "install onnxruntime-gpu in place of onnxruntime. "
+        f"For a plugin, give its file: {name}:{LIBRARY_OPTION}=PATH",
+    )
+
+
+def _registered_name(name: str, library: Path, is_path: bool) -> str:
+    """Register a plugin's library, and return the full name of its provider."""
+    library, module = library.resolve(), vendor_of(name).module
+    if not library.is_file():
+        raise SeamError(f"the provider's library {library} does not exist", "Check the path.")
+    wanted = library.stem if is_path else name
+    if module and find_spec(module):
+        wanted = import_module(module).get_ep_name()
+    with _lock:
+        if library not in _registered:
+            _registered[library] = _register(wanted, library)
+    names = _registered[library]
+    if not names:
+        raise SeamError(
+            f"the provider {name} finds no device on this machine", "Check its hardware and drivers."
+        )
+    return next((full for full in names if stem_of(full) == stem_of(name)), names[0])
+
+
+def _register(name: str, library: Path) -> list[str]:
+    def providers() -> list[str]:
+        return [device.ep_name for device in ort.get_ep_devices()]
+
+    before = providers()
+    if name in before:  # the program that calls us has registered it
+        return [name]
+    try:
+        with chatter_diverted():
+            ort.register_execution_provider_library(name, to_utf8(library))
+    except Exception as error:
+        raise SeamError(
+            f"cannot load the provider in {library}: {one_line(error)}",
+            "Give a plugin that was built for this version of onnxruntime.",
+        ) from error
+    return [full for full in dict.fromkeys(providers()) if full not in before]
+
+
+@contextlib.contextmanager
+def chatter_diverted() -> Iterator[None]:
+    """Send what native code prints to standard error, since standard output may be someone's JSON."""
+    with _lock, contextlib.ExitStack() as undo:
+        with contextlib.suppress(OSError, ValueError, AttributeError):  # a stream may be closed
+            sys.stdout.flush()
+            saved = os.dup(1)
+            undo.callback(os.close, saved)
+            undo.callback(os.dup2, saved, 1)
+            os.dup2(2, 1)
+            if sys.platform != "win32":
+                undo.callback(ctypes.CDLL(None).fflush, None)
+        yield

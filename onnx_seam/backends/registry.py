@@ -1,0 +1,204 @@
+"""The backends by name, and what each can do. A backend's library is imported only when it is used."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, replace
+from importlib import import_module
+from importlib.util import find_spec
+from typing import NamedTuple
+
+from onnx_seam.backends.base import Backend, BackendChoice, Packing
+from onnx_seam.util.errors import SeamError
+from onnx_seam.util.messages import did_you_mean, quoted
+from onnx_seam.util.notation import Settings, as_list, split_list, whole_number
+from onnx_seam.util.option_groups import OPTIMIZATION_LEVELS, BackendOptions, Libraries
+
+ONNXRUNTIME, REFERENCE = "onnxruntime", "reference"
+EVERY_DEVICE = ""
+_PROVIDER = re.compile(r"[A-Za-z]:[\\/][^:]*|[^:]*")  # a provider's name, or a library's path
+_DEVICE_LIST = re.compile(r"([^=:]+)(?:[:,]|$)")  # the words before the first KEY=VALUE
+
+
+class Capabilities(NamedTuple):
+    optimizes_graphs: bool = False  # it follows `BackendChoice.optimization`
+    loads_custom_ops: bool = False
+    profiles: bool = False  # its sessions have `end_profiling()`
+    types_outputs: bool = False  # its sessions have `output_types`, without a run
+    assigns_nodes: bool = False  # its sessions have `assignment()`, which compiles if loading has not
+    combiners: tuple[str, ...] = ()  # providers that take a list of others, as HETERO:GPU,CPU does
+    default_providers: tuple[str, ...] = ()  # lower-case names that mean the same as no provider
+
+
+class NumericQuirks(NamedTuple):
+    """How a provider's arithmetic differs from what the graph says."""
+
+    keeps_float32: bool = False  # it keeps float32 between half-precision nodes
+    may_saturate: bool = False  # it adds uint8 x int8 products in 16 bits on some CPUs
+
+
+class _Entry(NamedTuple):
+    module: str
+    class_name: str
+    capabilities: Capabilities = Capabilities()
+    quirks: NumericQuirks = NumericQuirks()  # of its default provider
+
+
+_BUILT_IN = {
+    ONNXRUNTIME: _Entry(
+        "ort",
+        "OrtBackend",
+        Capabilities(
+            optimizes_graphs=True,
+            loads_custom_ops=True,
+            profiles=True,
+            types_outputs=True,
+            assigns_nodes=True,
+            default_providers=("cpu", "cpuexecutionprovider"),
+        ),
+        NumericQuirks(keeps_float32=True, may_saturate=True),
+    ),
+    REFERENCE: _Entry("reference", "ReferenceBackend"),
+    "openvino": _Entry(
+        "openvino",
+        "OpenVinoBackend",
+        Capabilities(assigns_nodes=True, combiners=("AUTO", "HETERO", "MULTI", "BATCH")),
+    ),
+}
+_USERS_OWN = _Entry("custom", "CustomBackend")
+
+
+def has_onnxruntime() -> bool:
+    return find_spec("onnxruntime") is not None
+
+
+def default_choice(custom_ops: Libraries = None) -> BackendChoice:
+    """Return plain onnxruntime, or the reference evaluator where that is not installed."""
+    libraries = (
+        custom_ops if isinstance(custom_ops, Iterable) and not isinstance(custom_ops, str) else [custom_ops]
+    )
+    name = ONNXRUNTIME if has_onnxruntime() else REFERENCE
+    return BackendChoice(name, custom_ops=tuple(str(library) for library in libraries if library))
+
+
+def is_built_in(name: str) -> bool:
+    return name in _BUILT_IN
+
+
+def capabilities_of(name: str) -> Capabilities:
+    return _entry(name).capabilities
+
+
+def quirks_of(choice: BackendChoice) -> NumericQuirks:
+    return NumericQuirks() if choice.provider else _entry(choice.name).quirks
+
+
+def create_backend(choice: BackendChoice) -> Backend:
+    entry = _entry(choice.name)
+    if choice.name == ONNXRUNTIME and not has_onnxruntime():
+        raise SeamError(
+            "onnxruntime is not installed", "Run pip install onnxruntime, or use --backend reference."
+        )
+    backend: Backend = getattr(import_module(f"{__package__}.{entry.module}"), entry.class_name)(choice)
+    return backend
+
+
+def _entry(name: str) -> _Entry:
+    if name in _BUILT_IN:
+        return _BUILT_IN[name]
+    if ":" in name:
+        return _USERS_OWN
+    raise SeamError(
+        f"unknown backend {name!r}",
+        f"{did_you_mean(name, _BUILT_IN)}Choose from {', '.join(_BUILT_IN)}, or give module:Class.",
+    )
+
+
+@dataclass(frozen=True)
+class Backends:
+    """`baseline` runs the source; `choices` are by device."""
+
+    baseline: BackendChoice
+    choices: Mapping[str, BackendChoice]
+
+    @property
+    def general(self) -> BackendChoice:
+        return self.choices[EVERY_DEVICE]
+
+    def of(self, device: str) -> BackendChoice:
+        return self.choices.get(device, self.general)
+
+    def with_packing(self, packing: Packing, *, is_for_speed: bool = False) -> Backends:
+        def changed(choice: BackendChoice) -> BackendChoice:
+            return replace(choice, packing=packing, is_for_speed=is_for_speed)
+
+        return Backends(changed(self.baseline), {name: changed(each) for name, each in self.choices.items()})
+
+    def create(self) -> dict[BackendChoice, Backend]:
+        """Fail now, before any work, if one cannot be used."""
+        return {
+            choice: create_backend(choice)
+            for choice in dict.fromkeys((*self.choices.values(), self.baseline))
+        }
+
+    def check_devices(self, devices: Collection[str]) -> None:
+        for device in self.choices.keys() - {EVERY_DEVICE, *devices}:
+            raise SeamError(
+                f"a backend or provider is set for {device!r}, but no part is on that device",
+                f"The devices are {quoted(sorted(devices))}. For every part, leave out '{device}='.",
+            )
+
+
+def choose_backends(options: BackendOptions) -> Backends:
+    level = options.graph_optimization
+    if level not in OPTIMIZATION_LEVELS:
+        raise SeamError(
+            f"unknown graph optimisation {level!r}", f"Choose from {', '.join(OPTIMIZATION_LEVELS)}."
+        )
+    threads = whole_number(options.threads, "--threads", 1)
+    baseline = replace(default_choice(options.custom_ops), threads=threads)
+    names, providers = by_device(options.backend), by_device(options.provider)
+    general = names.get(EVERY_DEVICE, baseline.name)
+    choices = {}
+    for device in dict.fromkeys((EVERY_DEVICE, *names, *providers)):
+        name = names.get(device, general)
+        inherited = providers.get(EVERY_DEVICE, "") if name == general else ""
+        text = providers.get(device, inherited)
+        chosen = next(_PROVIDER.finditer(text))[0]
+        listed = text[len(chosen) + 1 :]
+        can = capabilities_of(name)
+        if chosen.strip().upper() in can.combiners and (devices := _DEVICE_LIST.match(listed)):
+            chosen, listed = f"{chosen.strip()}:{devices[1].replace(' ', '')}", listed[devices.end() :]
+        if not listed and chosen.lower() in can.default_providers:
+            chosen = ""
+        choices[device] = replace(
+            baseline,
+            name=name,
+            provider=chosen.strip() or None,
+            options=tuple(map(_option, split_list(listed))),
+            optimization=level if can.optimizes_graphs else "off",
+            # Asking another backend for custom ops is an error, but one device may leave them to the rest.
+            custom_ops=baseline.custom_ops if can.loads_custom_ops or name == general else (),
+        )
+    return Backends(baseline, choices)
+
+
+def by_device(settings: Settings) -> dict[str, str]:
+    if settings is None or isinstance(settings, Mapping):
+        return {device: str(value) for device, value in (settings or {}).items()}
+    found = {}
+    for item in as_list(settings):
+        match = re.fullmatch(r"\s*(?:([\w-]+)\s*=)?\s*(.*?)\s*", item, re.DOTALL)
+        assert match is not None
+        found[match[1] or EVERY_DEVICE] = match[2]
+    return found
+
+
+def _option(text: str) -> tuple[str, str]:
+    key, equals, value = text.partition("=")
+    if not equals:
+        raise SeamError(
+            f"the provider option {text!r} has no value", "Write it as --provider CUDA:device_id=1"
+        )
+    return key.strip(), value.strip()

@@ -1,0 +1,101 @@
+"""All that is particular to one onnxruntime provider or another."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from types import MappingProxyType, ModuleType
+from typing import NamedTuple
+
+from onnx_seam.util.errors import SeamError
+
+LIBRARY_OPTION = "library"  # ours: the path of a plugin that no package announces
+_NOTHING: Mapping[str, str] = MappingProxyType({})
+_NEAR_MISS = 0.85  # difflib's measure of how alike two names are
+_QNN_OPTIONS = """
+    backend_path backend_type device_id disable_file_mapped_weights dump_json_qnn_graph
+    dump_qnn_ep_input_graph dump_qnn_ep_input_graph_dir dump_qnn_ir_dlc dump_qnn_ir_dlc_dir
+    enable_block_quant_weight_optimization enable_dx12_shared_memory_allocator enable_framework_op_trace
+    enable_htp_fp16_clamp_overflow enable_htp_fp16_precision enable_htp_graph_splitting
+    enable_htp_monolithic_lstm enable_htp_prepare_and_load enable_htp_prepare_only
+    enable_htp_shared_memory_allocator enable_htp_spill_fill_buffer enable_vtcm_backup_buffer_sharing
+    extended_udma framework_op_trace_dir genie_log_level htp_arch htp_bf16_enable
+    htp_graph_finalization_optimization_mode htp_graph_splitting_num_prepare_threads htp_performance_mode
+    htp_reused_io_limit_mb htp_share_resource_optimization json_qnn_graph_dir num_graph_prepare_threads
+    offload_graph_io_quantization op_affinity op_packages profiling_file_path profiling_level
+    qnn_context_priority qnn_ir_backend_path qnn_saver_path rpc_control_latency skip_backend_op_validation
+    skip_qnn_version_check soc_model vtcm_mb
+""".split()
+
+
+class Vendor(NamedTuple):
+    module: str | None = None  # its plugin, which has get_ep_name() and get_library_path()
+    extra: str | None = None  # the extra of ours that installs the plugin
+    package: str | None = None  # what to install, if there is no such extra
+    known_options: Sequence[str] = ()  # given for a provider that ignores any other in silence
+    defaults: Mapping[str, str] = _NOTHING
+    from_plugin: Callable[[ModuleType], Mapping[str, str]] = lambda _: _NOTHING
+    hints: Mapping[str, str] = _NOTHING  # by an option that is missing, for when a load fails
+    precision: Callable[[Mapping[str, str]], str | None] = lambda _: None  # in words
+    computes_in_float16: Callable[[Mapping[str, str]], bool] = lambda _: False
+    patience: int = 1  # how many times longer than most it may take to compile
+
+
+def _cuda_precision(options: Mapping[str, str]) -> str:
+    return "float32, with TF32 " + ("off" if options.get("use_tf32") == "0" else "on")
+
+
+def _is_hexagon(options: Mapping[str, str]) -> bool:
+    return "htp" in (options.get("backend_path") or options.get("backend_type") or "htp").lower()
+
+
+def _qnn_precision(options: Mapping[str, str]) -> str | None:
+    return "float16, wherever the model has float32" if _is_hexagon(options) else None
+
+
+_VENDORS = {
+    "qnn": Vendor(
+        "onnxruntime_qnn",
+        extra="qnn",
+        known_options=_QNN_OPTIONS,
+        # Left alone, it hands a quantised model's first and last nodes to the CPU.
+        defaults={"offload_graph_io_quantization": "0"},
+        from_plugin=lambda plugin: {"backend_path": plugin.get_qnn_htp_path()},
+        hints={"soc_model": "Name the chip, as in QNN:soc_model=43; without it, most float models fail."},
+        precision=_qnn_precision,
+        computes_in_float16=_is_hexagon,
+    ),
+    "webgpu": Vendor("onnxruntime_ep_webgpu", package="onnxruntime-ep-webgpu"),
+    "cuda": Vendor(defaults={"use_tf32": "0"}, precision=_cuda_precision),
+    "tensorrt": Vendor(patience=20),
+}
+# Giving the first makes the second unwanted.
+_RIVALS = {"backend_type": "backend_path", "htp_arch": "soc_model"}
+
+
+def stem_of(provider: str) -> str:
+    return provider.lower().removesuffix("executionprovider")
+
+
+def vendor_of(provider: str | None) -> Vendor:
+    """Any other plugin is looked for under the name that onnxruntime suggests for its package."""
+    stem = stem_of(provider or "")
+    return _VENDORS.get(stem, Vendor(f"onnxruntime_ep_{stem}" if stem.isidentifier() else None))
+
+
+def check_spelling(provider: str, options: Iterable[str]) -> None:
+    """A later release may have more options, so only a near miss of a known one is refused."""
+    known = vendor_of(provider).known_options
+    for option in options:
+        if option not in known and (near := difflib.get_close_matches(option.lower(), known, 1, _NEAR_MISS)):
+            raise SeamError(f"{provider} has no option {option!r}", f"Did you mean {near[0]!r}?")
+
+
+def unsaid(wanted: Mapping[str, str], given: Mapping[str, str]) -> dict[str, str]:
+    """Return those of `wanted` on which the user's own options are silent."""
+    said = {*given, *(_RIVALS[key] for key in given if key in _RIVALS)}
+    return {key: value for key, value in wanted.items() if key not in said}
+
+
+def hint_for(provider: str | None, given: Mapping[str, str]) -> str:
+    return " ".join(unsaid(vendor_of(provider).hints, given).values())

@@ -1,0 +1,1 @@
+"""A chain of parts: its manifest, and building, writing, loading and running it."""

@@ -1,0 +1,135 @@
+"""Run any stretch of a graph, and from that, get any of its tensors on one sample."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Container, Iterable, Mapping
+from functools import cached_property
+
+import numpy as np
+
+from onnx_seam.backends.base import Backend, BackendChoice
+from onnx_seam.backends.registry import quirks_of
+from onnx_seam.backends.runner import Runner
+from onnx_seam.graph.index import Graph
+from onnx_seam.graph.slicing import Slicer
+from onnx_seam.graph.storage.model import Model
+from onnx_seam.graph.tensors import TensorSpec, Value, Values, spec_of_array
+from onnx_seam.shapes.inference import Types, half_tensors, infer_types
+
+KEPT_BYTES = 1 << 26
+_KEPT_RUNNERS = 4
+_LEAST_KEPT = 8  # however large, since losing a skip connection means starting again
+
+
+class SubgraphRunner:
+    """The latest few runners are kept, so that samples which go along together share them."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        backend: Backend,
+        choice: BackendChoice,
+        typing: BackendChoice,
+        tests_a_part: bool = False,
+    ) -> None:
+        """`choice` is what `backend` was made from, and `typing` is what can type the graph's ops."""
+        self.graph, self._backend, self._choice, self._typing = graph, backend, choice, typing
+        self._tests_a_part = tests_a_part
+        self._declared: Types = {}
+        self._slicer = Slicer(graph, self._declared)
+        self._is_plain = quirks_of(choice).keeps_float32
+        self._runners: OrderedDict[object, Runner] = OrderedDict()
+
+    @cached_property
+    def halves(self) -> dict[str, int]:
+        return half_tensors(self.graph, self._typing)
+
+    @cached_property
+    def types(self) -> Types:
+        return infer_types(self.graph, choice=self._typing)
+
+    def nodes_making(self, tensors: Iterable[str], given: Container[str]) -> tuple[list[int], list[str]]:
+        """Return the nodes that make the tensors from those given, and which of those they read."""
+        graph = self.graph
+        makers = {graph.producer[name] for name in tensors}
+        nodes = sorted(makers.union(graph.ancestors([n for at in makers for n in graph.reads[at]], given)))
+        read = dict.fromkeys(name for index in nodes for name in graph.reads[index])
+        return nodes, [name for name in read if name in graph.inputs or name in given]
+
+    def model(
+        self, nodes: list[int], feeds: Values, outputs: Mapping[str, TensorSpec], is_open: bool = False
+    ) -> Model:
+        """Declare the inputs as the values given; with `is_open`, by dtype and rank alone."""
+        self._declared.clear()
+        for name, value in feeds.items():
+            self._declared[name] = spec_of_array(value) if isinstance(value, np.ndarray) else self.types[name]
+            if is_open:
+                self._declared[name] = self._declared[name].map_dims(lambda _: None)
+        return self._slicer.slice(self.graph.model.name, nodes, list(feeds), outputs)
+
+    def runner(self, nodes: list[int], feeds: Values, outputs: Iterable[str]) -> Runner:
+        """Return a runner for feeds of these types, in which every half-precision result is rounded."""
+        outputs = dict.fromkeys(outputs, TensorSpec())
+        # Only onnxruntime's CPU is sure to take any sizes.
+        arrays = [value for value in feeds.values() if isinstance(value, np.ndarray)]
+        types = [*feeds, *((value.dtype, value.ndim if self._is_plain else value.shape) for value in arrays)]
+        key = tuple(nodes), tuple(types), tuple(outputs)
+        if key not in self._runners:
+            if len(self._runners) == _KEPT_RUNNERS:
+                self._runners.popitem(last=False)
+            graph = Graph(self.model(nodes, feeds, outputs, is_open=self._is_plain))
+            rounded = self.halves if self._is_plain else {}
+            self._runners[key] = Runner(graph, self._backend, (), rounded, tests_a_part=self._tests_a_part)
+        self._runners.move_to_end(key)
+        return self._runners[key]
+
+
+class ActivationCache:
+    """A graph's tensors on one sample. Each is computed when it is asked for, and the latest are kept."""
+
+    def __init__(
+        self, subgraphs: SubgraphRunner, known: Values, seed: int, most_bytes: int = KEPT_BYTES
+    ) -> None:
+        self.subgraphs, self._pinned, self.seed = subgraphs, known, seed
+        self._most_bytes = most_bytes
+        self._kept: OrderedDict[str, Value] = OrderedDict()
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._pinned or name in self._kept
+
+    def __getitem__(self, name: str) -> Value:
+        return self.get([name])[name]
+
+    def get(self, names: Iterable[str]) -> Values:
+        graph, names = self.subgraphs.graph, list(dict.fromkeys(names))
+        found = {name: self._at_hand(name) for name in names if name in self}
+        found |= {name: graph.array(name) for name in names if name not in found and name in graph.weights}
+        if missing := [name for name in names if name not in found]:
+            nodes, read = self.subgraphs.nodes_making(missing, self)
+            feeds = {name: self._at_hand(name) for name in read}
+            # What later nodes will read comes out too, so that going through a graph runs each node once.
+            inside = set(nodes)
+            onward = [
+                name
+                for index in nodes
+                for name in graph.writes[index]
+                if index not in graph.constant and name not in self
+                if not inside.issuperset(graph.readers.get(name, ()))
+            ]
+            made = self.subgraphs.runner(nodes, feeds, [*onward, *missing]).run(feeds, self.seed)
+            found |= {name: made[name] for name in missing}
+            self._keep(made)
+        return found
+
+    def _at_hand(self, name: str) -> Value:
+        if name in self._pinned:
+            return self._pinned[name]
+        self._kept.move_to_end(name)
+        return self._kept[name]
+
+    def _keep(self, made: Values) -> None:
+        self._kept.update(made)
+        held = sum(getattr(value, "nbytes", 0) for value in self._kept.values())
+        while held > self._most_bytes and len(self._kept) > len(made) + _LEAST_KEPT:
+            held -= getattr(self._kept.popitem(last=False)[1], "nbytes", 0)

@@ -1,0 +1,1 @@
+"""What both commands share: flags, terminal output and exit statuses."""

@@ -1,0 +1,117 @@
+"""Turn declared options into command-line flags, and read a command line."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Any, NoReturn
+
+from onnx_seam import __version__
+from onnx_seam.cli.exit_status import CANNOT, guarded
+from onnx_seam.util.messages import did_you_mean
+from onnx_seam.util.notation import CommaList
+from onnx_seam.util.options import CUTS, FLAG, NUMBER, Option
+
+
+class _Parser(argparse.ArgumentParser):
+    _printed = ""
+
+    def error(self, message: str) -> NoReturn:
+        self.exit(CANNOT, f"error: {message}\n  For help: {self.prog} --help\n")
+
+    def _print_message(self, message: str, file: object = None) -> None:
+        """Keep the help or the version for `exit`, since argparse hides a failure to print them."""
+        self._printed += message
+
+    def exit(self, status: int = 0, message: str | None = None) -> NoReturn:
+        """Leave as the commands do, since the help or the message may have nowhere to go."""
+
+        def finish() -> int:
+            sys.stdout.write(self._printed)
+            sys.stderr.write(message or "")
+            return status
+
+        sys.exit(guarded(finish, owns_process=False))
+
+
+def new_parser(name: str, operands: str, description: str, epilog: str | None) -> argparse.ArgumentParser:
+    """Flags that are not given stay out of the result, so that the Python function's defaults apply."""
+    parser = _Parser(
+        name,
+        f"{name} {operands} [options]",
+        description,
+        epilog,
+        formatter_class=lambda prog: argparse.RawDescriptionHelpFormatter(prog, max_help_position=34),
+        argument_default=argparse.SUPPRESS,
+        allow_abbrev=False,
+    )
+    parser.add_argument("--version", action="version", version=f"onnx-seam {__version__}")
+    return parser
+
+
+def name_text(word: str) -> str:
+    """Names in a model are UTF-8, so read as that whatever the locale could not decode."""
+    is_undecoded = any("\udc80" <= letter <= "\udcff" for letter in word)
+    return os.fsencode(word).decode(errors="replace") if is_undecoded else word
+
+
+def add_flags(parser: argparse.ArgumentParser, options: Iterable[Option]) -> None:
+    sections: dict[str, Any] = {"": parser}
+    for option in options:
+        if option.section not in sections:
+            sections[option.section] = parser.add_argument_group(option.section)
+        add = sections[option.section].add_argument
+        add(option.flag, *option.aliases, help=option.help, **_reading(option))
+        if option.form is CUTS:
+            literal = _reading(option) | {"dest": option.name, "nargs": "+", "metavar": "NAME"}
+            add("--cut", help="end one part at all of these names together; repeatable", **literal)
+
+
+def _reading(option: Option) -> dict[str, Any]:
+    """Tell argparse how to read an option's value."""
+    form = option.form
+    if form is FLAG:
+        return {"action": "store_true"}
+    reading: dict[str, Any] = {"metavar": option.metavar, "choices": option.choices}
+    if form is NUMBER:
+        reading["type"] = float
+    elif form.holds_names:
+        reading["type"] = name_text
+    if form is CUTS:
+        reading["action"] = _AddCuts
+    elif form.takes_many:
+        reading |= {"action": "extend", "nargs": "*" if form.may_be_bare else "+"}
+    elif form.is_repeatable:
+        reading["action"] = "append"
+    return reading
+
+
+class _AddCuts(argparse.Action):
+    """Collects --cuts and --cut in the order given."""
+
+    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: str | None = None) -> None:
+        item = CommaList(values) if isinstance(values, str) else values
+        namespace.cuts = [*getattr(namespace, "cuts", []), item]
+
+
+def parse(parser: argparse.ArgumentParser, words: Sequence[str]) -> dict[str, Any]:
+    """Also accept values that start with a dash, and lists typed with a space after each comma."""
+    flags = {flag: action for action in parser._actions for flag in action.option_strings}
+    joined: list[str] = []
+    for word in words:
+        last = joined[-1] if joined else ""
+        wants_value = last in flags and flags[last].nargs != 0
+        is_list = any(earlier.partition("=")[0] in ("--cuts", "--ops", "--shape") for earlier in joined[-2:])
+        if wants_value and word.startswith("-") and not word.startswith("--") and word not in flags:
+            joined[-1] += f"={word}"
+        elif is_list and last.endswith(",") and not word.startswith("-"):
+            joined[-1] += word
+        else:
+            joined.append(word)
+    options, extra = parser.parse_known_args(joined)
+    if extra:
+        hint = did_you_mean(extra[0].partition("=")[0], flags) if extra[0].startswith("-") else ""
+        parser.error(f"unexpected argument {extra[0]!r}. {hint}".strip())
+    return vars(options)

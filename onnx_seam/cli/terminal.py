@@ -1,0 +1,113 @@
+"""Print results and progress. Everything from a model is plain text here, never markup."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import zip_longest
+from typing import TYPE_CHECKING, Any
+
+from onnx_seam.util import progress
+from onnx_seam.util.messages import aligned, printable
+
+if TYPE_CHECKING:
+    from rich.console import Console
+
+
+_NEVER_FOLDED = 18
+_QUIET_SECONDS = 1
+_LOG_SECONDS = 15
+_MOST_WARNINGS = 12
+
+
+def _console(stderr: bool = False) -> Console:
+    from rich.console import Console
+
+    return Console(stderr=stderr, highlight=False)
+
+
+def say(text: str = "", style: str = "", *, stderr: bool = False) -> None:
+    stream = sys.stderr if stderr else sys.stdout
+    if style and stream.isatty():
+        _console(stderr).print(printable(text), style=style, markup=False, emoji=False, soft_wrap=True)
+    else:
+        print(printable(text), file=stream)
+
+
+def warn(warnings: Sequence[str]) -> None:
+    for warning in warnings[:_MOST_WARNINGS]:
+        say(f"warning: {warning}", "yellow", stderr=True)
+    if len(warnings) > _MOST_WARNINGS:
+        say(
+            f"warning: and {len(warnings) - _MOST_WARNINGS} more; --json lists them all",
+            "yellow",
+            stderr=True,
+        )
+
+
+def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """A heading that starts with > is aligned right. A cell that is a list has a line for each item."""
+    lines = [
+        [printable(str(text)) for text in line]
+        for row in rows
+        for line in zip_longest(*(cell if isinstance(cell, list) else [cell] for cell in row), fillvalue="")
+    ]
+    if not sys.stdout.isatty():
+        print(*aligned(headings, lines), sep="\n")
+        return
+    from rich.table import Table
+    from rich.text import Text
+
+    grid = Table(box=None, pad_edge=False, header_style="bold")
+    for at, heading in enumerate(headings):
+        is_number = heading.startswith(">")
+        is_short = is_number or max((len(line[at]) for line in lines), default=0) <= _NEVER_FOLDED
+        grid.add_column(
+            heading.lstrip(">"), justify="right" if is_number else "left", overflow="fold", no_wrap=is_short
+        )
+    for line in lines:
+        grid.add_row(*map(Text, line))
+    _console().print(grid)
+
+
+def shortened(lines: list[str], most: int) -> list[str]:
+    return lines if len(lines) <= most else [*lines[: most - 1], f"and {len(lines) - most + 1} more"]
+
+
+@contextlib.contextmanager
+def progress_shown() -> Iterator[None]:
+    """Show a bar on a terminal once work has taken a second; elsewhere, a plain line now and then."""
+    is_terminal = sys.stderr.isatty()
+    due = time.monotonic() + (_QUIET_SECONDS if is_terminal else _LOG_SECONDS)
+    bar: Any = None
+
+    def show(label: str, done: int, total: int) -> None:
+        nonlocal bar, due
+        if time.monotonic() < due:
+            return
+        if not is_terminal:
+            print(f"{label}: {done} of {total}" if total else f"{label}: {done}", file=sys.stderr)
+            due = time.monotonic() + _LOG_SECONDS
+            return
+        if bar is None:
+            from rich.progress import MofNCompleteColumn, Progress
+
+            bar = Progress(
+                *Progress.get_default_columns()[:2],
+                MofNCompleteColumn(),
+                console=_console(True),
+                transient=True,
+            )
+            bar.add_task(label)
+            bar.start()
+        bar.update(bar.task_ids[0], description=label, completed=done, total=total or None)
+
+    progress.progress_listeners.append(show)
+    try:
+        yield
+    finally:
+        progress.progress_listeners.remove(show)
+        if bar is not None:
+            bar.stop()

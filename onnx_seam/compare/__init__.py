@@ -1,0 +1,1 @@
+"""Decide whether two runs agree: metrics, tolerances and `evaluate()`."""

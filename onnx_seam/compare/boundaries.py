@@ -1,0 +1,187 @@
+"""Boundaries that a compiler converted: to int8, say, or to channels last.
+
+Between two parts a tensor passes as it is whenever it fits, just as it will in an application. So a
+reader that assumes another scale or order than the maker's gets wrong values here too.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from onnx_seam.chain.parts import Part
+from onnx_seam.compare.comparator import Fetch, TensorComparator
+from onnx_seam.compare.numerics import is_identical, with_filler_restored
+from onnx_seam.graph.encoding import (
+    PLAIN,
+    Encoding,
+    Permutation,
+    may_be_quantized,
+    moves_channels,
+    order_on_entering,
+    order_on_leaving,
+    quant_params_of,
+)
+from onnx_seam.graph.index import Graph
+from onnx_seam.graph.quantization import quant_operands
+from onnx_seam.graph.tensors import (
+    Array,
+    TensorSpec,
+    Value,
+    Values,
+    cast_if_compatible,
+    dtype_name,
+    dtype_of,
+    half_between,
+    is_float,
+)
+
+
+class BoundaryEncodings:
+    """Follows the forms of one sample's boundary tensors. `warnings` gains what had to be converted."""
+
+    def __init__(
+        self,
+        source: Graph,
+        parts: list[Part],
+        fetch: Fetch,
+        warnings: list[str],
+        forms: Mapping[str, Encoding] | None = None,
+    ) -> None:
+        self._source, self._parts, self._fetch, self._warnings = source, parts, fetch, warnings
+        self._judge = TensorComparator(source, fetch)
+        self.forms = dict(forms or {})  # of the tensors that are not as the source has them
+
+    def given(self, part: Part, name: str, ref: Value, made: Values) -> Encoding | None:
+        """Return the form of a part's output, or None if it is simply the source's. `made` may be empty."""
+        if not isinstance(ref, np.ndarray):
+            return None
+        dtype = dtype_of(made.get(name)) or part.outputs[name].dtype
+        order = self._order(part, name, ref, made.get(name))
+        if order is None and dtype == dtype_of(ref) and not may_be_quantized(dtype):
+            return None
+        if _has_scale_at_run_time(part, name, dtype) and is_identical(made.get(name, ref), ref):
+            return None
+
+        def fetch(wanted: str) -> Value:
+            if wanted in made:
+                return made[wanted]
+            return self._fetch(wanted) if self._source.has_tensor(wanted) else None
+
+        quantization = quant_params_of(part.graph, name, dtype, fetch)
+        if quantization is None and dtype == dtype_of(ref):
+            return Encoding(self._judge.form(name, ref).quantization, order) if order else None
+        return Encoding(quantization, order)
+
+    def ideals(self, part: Part, ref: Values, made: Values) -> Values:
+        """Return the source's values as the part would give them out, if it made no error."""
+        return {name: self._ideal(part, name, ref[name], made) for name in part.outputs if name in ref}
+
+    def _ideal(self, part: Part, name: str, ref: Value, made: Values) -> Value:
+        # With a scale that is computed at run time, the source's integers go with the source's scale.
+        dtype = part.outputs[name].dtype
+        form = None if _has_scale_at_run_time(part, name, dtype) else self.given(part, name, ref, made)
+        if form is None or (
+            form == self._judge.form(name, ref) and (form == PLAIN or dtype == dtype_of(ref))
+        ):
+            return _with_filler_of(made.get(name), ref)
+        self.forms[name] = form
+        if name in self._source.outputs:
+            self._remark(part, "gives", name, form, dtype, dtype_of(ref))
+        return form.encoded(self._judge.form(name, ref).decoded(ref), dtype)
+
+    def fitted(self, part: Part, values: Mapping[str, Value]) -> Values:
+        """Return the part's inputs among `values`, each converted if it does not fit as it is."""
+        specs = part.inputs | part.defaults
+        return {name: self._fit(part, name, values[name], specs[name]) for name in specs if name in values}
+
+    def _fit(self, part: Part, name: str, value: Value, spec: TensorSpec) -> Value:
+        if not isinstance(value, np.ndarray) or spec.inner is not None:
+            return value
+        is_retyped = dtype_of(value) != spec.dtype and not half_between(value, spec.dtype)
+        if not is_retyped and spec.accepts(value.shape):
+            return value
+        held = self.forms.get(name) or self._source_form(name, value)
+        real = held.decoded(value)
+        orders = [held.order, None, order_on_entering(part.graph, name)]
+        fitting = [
+            order
+            for order in orders
+            if (order in (held.order, None) or moves_channels(order or ())) and _fits(spec, real, order)
+        ]
+        if _has_scale_at_run_time(part, name, spec.dtype) and is_retyped:
+            return value
+        quantization = quant_params_of(part.graph, name, spec.dtype, lambda _: None)
+        wanted = Encoding(quantization if is_float(dtype_of(real)) else None, next(iter(fitting), None))
+        if not fitting or (held.quantization and not wanted.quantization and not is_float(spec.dtype)):
+            return value
+        self._remark(part, "takes", name, wanted, spec.dtype, dtype_of(value), held.order)
+        return wanted.encoded(real, spec.dtype)
+
+    def _source_form(self, name: str, value: Array) -> Encoding:
+        return self._judge.form(name, value) if self._source.has_tensor(name) else PLAIN
+
+    def _remark(
+        self,
+        part: Part,
+        verb: str,
+        name: str,
+        form: Encoding,
+        dtype: int,
+        was: int,
+        order_was: Permutation | None = None,
+    ) -> None:
+        ways = [f"as {dtype_name(dtype)}, not {dtype_name(was)}"] if dtype != was else []
+        if form.order != order_was:
+            ways.append(
+                "with its axes in "
+                + (f"the order {list(form.order)}" if form.order else "the source's order")
+            )
+        how = " and ".join(ways) or "on another scale"
+        self._warnings.append(
+            f"{part.file} {verb} {name!r} {how}: "
+            "it was converted for this run, and your application must do the same"
+        )
+
+    def _order(self, part: Part, name: str, ref: Array, got: Value) -> Permutation | None:
+        """A last Transpose is a conversion if the readers undo it, or if it plainly moves the channels."""
+        order = order_on_leaving(part.graph, name)
+        if order is None or len(order) != ref.ndim or order == order_on_leaving(self._source, name):
+            return None
+        readers = [other.graph for other in self._parts if name in other.inputs]
+        is_undone = readers and all(order_on_entering(reader, name) == order for reader in readers)
+        if is_undone and name not in self._source.outputs and order_on_entering(self._source, name) != order:
+            return order
+        spec = part.outputs[name] if got is None else TensorSpec(0, np.shape(got))
+        is_plain_to_see = not spec.accepts(ref.shape) or (not readers and self._model_takes(order))
+        return order if moves_channels(order) and _fits(spec, ref, order) and is_plain_to_see else None
+
+    def _model_takes(self, order: Permutation) -> bool:
+        """The inputs' layout settles that of an output whose sizes are all alike."""
+        return any(
+            order_on_entering(part.graph, name) == order and not spec.accepts(np.shape(self._fetch(name)))
+            for part in self._parts
+            for name, spec in part.inputs.items()
+            if name in self._source.inputs
+        )
+
+
+def _fits(spec: TensorSpec, real: Array, order: Permutation | None) -> bool:
+    if order is None:
+        return spec.accepts(real.shape)
+    return len(order) == real.ndim and spec.accepts(real.transpose(order).shape)
+
+
+def _has_scale_at_run_time(part: Part, name: str, dtype: int) -> bool:
+    operands = quant_operands(part.graph, name) if may_be_quantized(dtype) else None
+    return operands is not None and not part.graph.is_constant(operands.scale)
+
+
+def _with_filler_of(got: Value, ref: Value) -> Value:
+    """Keep a mask as the part clipped it, since the next part may not be able to take the source's."""
+    if got is ref or not is_float(dtype_of(got)) or not is_float(dtype_of(ref)):
+        return ref
+    ours = cast_if_compatible(got, dtype_of(ref))
+    restored = with_filler_restored(ours, ref)
+    return ref if restored is ours else np.where(restored != ours, ours, ref)

@@ -1,0 +1,122 @@
+"""Find channels that are far smaller than the rest, such as scores beside boxes in pixels.
+
+A figure for the whole tensor does not see them, so each such group gets figures of its own.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from onnx_seam.compare.numerics import CHUNK_ELEMENTS, cosine, decibels, dot
+from onnx_seam.graph.tensors import Array
+
+_GAP = 8  # between the scales of two groups
+_FEW = 8  # values in a channel; with fewer, its scale is partly chance
+_GAP_BY_FEW = 100  # so the gap has to be wider
+_SHORT = 16  # channels; along an axis with no more, a gradual fall in scale starts a group too
+_SPAN = 100  # once it is down by this factor
+_DEAD_BELOW = 0.01
+_LEAST_DENSITY = 0.25
+
+
+class ChannelGroup(NamedTuple):
+    axis: int
+    channels: list[int]
+    peak: float  # of the source's values
+    max_error: float
+    sqnr_db: float
+    cosine: float
+    is_dead: bool  # so small, or so seldom active, that rounding may wipe it out
+    is_flattened: bool  # scores between 0 and 1, which have all become one value
+
+    def __str__(self) -> str:
+        first, last = self.channels[0], self.channels[-1]
+        if last - first + 1 == len(self.channels):
+            which = str(first) if first == last else f"{first} to {last}"
+            return f"the values at {which} on axis {self.axis}"
+        return f"the values at {len(self.channels)} places on axis {self.axis}"
+
+
+def small_groups(got: Array, ref: Array, masked_from: float) -> list[ChannelGroup]:
+    """Return, for every axis, each group of channels but the largest. A mask's filler is left out."""
+    groups: list[ChannelGroup] = []
+    for axis, length in enumerate(ref.shape):
+        if length > 1 and ref.size:
+            shape = (math.prod(ref.shape[:axis]), length, -1)
+            groups += _Axis(axis, got.reshape(shape), ref.reshape(shape), masked_from).small_groups()
+    return groups
+
+
+class _Axis:
+    """Both tensors are viewed as [before, channel, after]."""
+
+    def __init__(self, axis: int, got: Array, ref: Array, masked_from: float) -> None:
+        self._axis, self._got, self._ref, self._masked_from = axis, got, ref, masked_from
+        self._energy, self._active = np.zeros((2, ref.shape[1]))
+        for rows, channels in _blocks(ref.shape):
+            block = ref[rows, channels].astype(np.float64)
+            block[~(np.abs(block) < masked_from)] = 0
+            self._energy[channels] += np.einsum("ijk,ijk->j", block, block)
+            self._active[channels] += np.count_nonzero(block, axis=(0, 2))
+
+    def small_groups(self) -> Iterator[ChannelGroup]:
+        alive = np.flatnonzero(self._energy)
+        scales = np.sqrt(self._energy[alive] / self._active[alive])
+        order = np.argsort(-scales)
+        alive, scales = alive[order], scales[order]
+        is_few = np.minimum(self._active[alive[1:]], self._active[alive[:-1]]) < _FEW
+        starts = np.flatnonzero(scales[:-1] >= scales[1:] * np.where(is_few, _GAP_BY_FEW, _GAP)) + 1
+        if 0 < len(alive) <= self._ref.shape[1] <= _SHORT and not is_few.any():
+            starts = np.array(list(_with_gradual_steps(scales, starts)), int)
+        for start, end in itertools.pairwise([*starts, len(alive)]):
+            yield self._group(np.sort(alive[start:end]), self._active[alive[:start]].mean())
+
+    def _group(self, members: Array, usual_activity: float) -> ChannelGroup:
+        sums, peak, max_error = np.zeros(4), 0.0, 0.0
+        are_scores, seen = True, set[float]()
+        for rows, channels in _blocks((self._ref.shape[0], len(members), self._ref.shape[2])):
+            got, ref = (side[rows, members[channels]].astype(np.float64) for side in (self._got, self._ref))
+            kept = (np.abs(ref) < self._masked_from) & np.isfinite(got)
+            got, ref = got[kept], ref[kept]
+            if ref.size:
+                error = np.abs(got - ref)
+                sums += [dot(error, error), dot(ref, ref), dot(got, got), dot(got, ref)]
+                peak, max_error = max(peak, np.abs(ref).max()), max(max_error, error.max())
+                are_scores = are_scores and ref.min() >= 0 and peak <= 1
+                seen.update((got.min(), got.max()))
+        noise, signal, energy, overlap = sums
+        overall = math.sqrt(self._energy.sum() / self._ref.size)
+        is_sparse = self._active[members].mean() < _LEAST_DENSITY * usual_activity
+        return ChannelGroup(
+            self._axis,
+            members.tolist(),
+            float(peak),
+            float(max_error),
+            decibels(signal, noise),
+            cosine(overlap, signal, energy) if noise else 1.0,
+            is_dead=bool(is_sparse or peak < _DEAD_BELOW * min(1, overall)),
+            is_flattened=bool(are_scores and len(seen) == 1 and overall > _GAP and noise > signal / 2),
+        )
+
+
+def _with_gradual_steps(scales: Array, starts: Array) -> Iterator[int]:
+    """Each of a few channels may be a quantity of its own, with no wide gap between any two of them."""
+    top = scales[0]
+    for at, scale in enumerate(scales):
+        if at in starts or scale <= min(top / _GAP, scales[0] / _SPAN):
+            top = scale
+            yield at
+
+
+def _blocks(shape: tuple[int, ...]) -> Iterator[tuple[slice, slice]]:
+    """Cover the first two axes in pieces, so that no large copy is made."""
+    rows, channels, inner = shape
+    width = max(1, min(channels, CHUNK_ELEMENTS // inner))
+    height = max(1, CHUNK_ELEMENTS // (width * inner))
+    for row, channel in itertools.product(range(0, rows, height), range(0, channels, width)):
+        yield slice(row, row + height), slice(channel, channel + width)

@@ -1,0 +1,68 @@
+"""Find where a part computes in half precision and its source does not."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from functools import cached_property
+
+from onnx_seam.backends.base import BackendChoice
+from onnx_seam.chain.parts import Part
+from onnx_seam.graph import protos
+from onnx_seam.graph.index import Graph
+from onnx_seam.graph.quantization import QUANTIZING_OPS
+from onnx_seam.shapes.inference import half_tensors, mentions_halves
+
+
+class HalfPrecision:
+    def __init__(self, source: Graph, choice: BackendChoice) -> None:
+        self._source, self._choice = source, choice
+
+    @cached_property
+    def _in_source(self) -> dict[str, int]:
+        return half_tensors(self._source, self._choice)
+
+    @cached_property
+    def _source_has_any(self) -> bool:
+        return mentions_halves(self._source.model.proto)
+
+    def lowered(self, part: Graph) -> dict[str, int]:
+        """Return the dtype of each half tensor that the part's nodes make, unless the source has it too.
+
+        A name that the source lacks goes with what it is made from.
+        """
+        if not mentions_halves(part.model.proto) or (self._source_has_any and self._is_copied(part)):
+            return {}
+        halves, lowered = half_tensors(part, self._choice), {}
+        shared = {name for name, dtype in halves.items() if self._in_source.get(name) == dtype}
+        for node in protos.all_nodes(part.model.proto):
+            follows_source = not shared.isdisjoint(node.input)
+            for name in node.output:
+                if name in halves and name not in shared and node.op_type != "Constant":
+                    if follows_source and not self._source.has_tensor(name):
+                        shared.add(name)
+                    else:
+                        lowered[name] = halves[name]
+        return lowered
+
+    def _is_copied(self, part: Graph) -> bool:
+        """Tell whether its nodes and the types of its weights are the source's."""
+
+        def outline(graph: Graph, name: str) -> object:
+            stored, node = graph.stored(name), graph.maker(name)
+            if stored is not None or node is None:
+                return getattr(stored, "data_type", None)
+            return [(inner.op_type, protos.attribute(inner, "to")) for inner in protos.nested([node])]
+
+        return all(
+            outline(part, name) == outline(self._source, name) for name in (*part.producer, *part.weights)
+        )
+
+
+def preset_elsewhere(runs: Iterable[tuple[Part, BackendChoice]]) -> str | None:
+    """Even the source's own quantised nodes round otherwise there. None means that the defaults suit."""
+    preset = None
+    for part, choice in runs:
+        if not QUANTIZING_OPS.isdisjoint(part.graph.op_types):
+            return "int8"
+        preset = "fp16" if choice.computes_in_float16 else preset
+    return preset

@@ -1,0 +1,280 @@
+"""Compare one value with the source's. Sums are in float64, a chunk at a time."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from enum import Enum, auto
+
+import numpy as np
+from onnx import TensorProto
+
+from onnx_seam.compare.channels import ChannelGroup, small_groups
+from onnx_seam.compare.criteria import Criteria
+from onnx_seam.compare.metrics import HISTOGRAM_DECADES, TensorMetrics, Violation
+from onnx_seam.compare.numerics import (
+    TypeMismatch,
+    chunks,
+    chunks_of,
+    cosine,
+    decibels,
+    describe_shape,
+    is_identical,
+    leaves,
+    scale_of,
+    tensors_in,
+    widened,
+)
+from onnx_seam.compare.tolerances import Limits, coarsest_tolerance, limits_in_force
+from onnx_seam.graph.tensors import (
+    Array,
+    Value,
+    array_dtype,
+    cast_if_compatible,
+    dtype_name,
+    dtype_of,
+    half_between,
+    is_float,
+)
+from onnx_seam.util.notation import format_shape
+
+_SATURATED_BELOW = 0.1
+_LARGEST_ADVICE = 1e30
+
+
+class Squashed(Enum):
+    """How a tensor came to lie within a range of 1."""
+
+    SIGMOID = auto()
+    TANH = auto()
+    SOFTMAX = auto()
+
+
+def measure(
+    got: Value,
+    ref: Value,
+    limits: Limits,
+    *,
+    precision: int = 0,
+    ranked: bool = False,
+    squashed: Squashed | None = None,
+) -> TensorMetrics:
+    """`precision` is a coarser dtype that `got` has been through; `ranked` asks for top-1 agreement."""
+    if is_identical(got, ref):
+        return measure_identical(ref, limits, precision=precision, ranked=ranked)
+    metrics = TensorMetrics("pass", describe_shape(got))
+    try:
+        pairs = list(leaves(got, ref))
+    except TypeMismatch as difference:
+        metrics.tolerance_used = math.inf
+        metrics.dtype = dtype_name(array_dtype(got)) if isinstance(got, np.ndarray) else ""
+        metrics.limits = limits_in_force(limits, dtype_of(ref), precision, ranked)
+        return metrics.failed(Violation.UNLIKE(difference=str(difference)))
+    dtype = array_dtype(pairs[0][2]) if pairs else 0
+    metrics.dtype = dtype_name(dtype) if pairs else ""
+    sums = _Sums(metrics, limits, precision, squashed)
+    with np.errstate(all="ignore"):
+        for where, got_leaf, ref_leaf in pairs:
+            sums.add(where, got_leaf, ref_leaf)
+        if ranked and _holds_scores(ref):
+            set_agreement(metrics, got.argmax(-1), ref.argmax(-1))
+        sums.finish()
+    metrics.limits = limits_in_force(limits, dtype, precision, ranked and metrics.top1_agreement is None)
+    if sums.unequal:
+        kind = Violation.NOT_FINITE if sums.is_float else Violation.UNEQUAL
+        metrics.objections = (kind(count=sums.unequal, elements=metrics.elements),)
+    elif limits.exact:
+        metrics.objections = (Violation.INEXACT(error=metrics.max_abs_error or 0),)
+    else:
+        gates = Criteria(metrics, limits, sums.groups, sums.scaled_atol, sums.is_saturated, ranked)
+        metrics.objections = tuple(gates.objections())
+        metrics.unseen = None if metrics.objections else gates.unseen()
+    if metrics.objections:
+        metrics.status = "fail"
+        metrics.histogram = sums.histogram.tolist() if sums.histogram.any() else None
+    return metrics
+
+
+def measure_identical(
+    ref: Value, limits: Limits, *, precision: int = 0, ranked: bool = False
+) -> TensorMetrics:
+    """Return the figures of a value that has every bit of the source's, which needs no sums."""
+    metrics, dtype = TensorMetrics("exact", describe_shape(ref), tolerance_used=0), 0
+    for array in tensors_in(ref):
+        dtype = array_dtype(array)
+        metrics.dtype = dtype_name(dtype)
+        metrics.elements += array.size
+        for chunk in chunks_of(array) if is_float(dtype) else ():
+            if np.count_nonzero(np.isfinite(chunk)) < chunk.size:
+                metrics.nan_count += int(np.isnan(chunk).sum())
+                metrics.inf_count += int(np.isinf(chunk).sum())
+    metrics.ref_nan_count, metrics.ref_inf_count = metrics.nan_count, metrics.inf_count
+    if metrics.elements and dtype != TensorProto.STRING:
+        metrics.max_abs_error = metrics.mean_abs_error = metrics.max_rel_error = metrics.mse = 0.0
+        metrics.cosine, metrics.sqnr_db = 1.0, math.inf
+    if ranked and _holds_scores(ref):
+        metrics.top1_rows, metrics.top1_agreement = ref.size // ref.shape[-1], 1.0
+    metrics.limits = limits_in_force(limits, dtype, precision, ranked and metrics.top1_agreement is None)
+    return metrics
+
+
+def measure_converted(got: Value, ref: Value, limits: Limits, *, precision: int = 0) -> TensorMetrics:
+    """Measure, first casting a half-precision value to the source's type."""
+    cast = half_between(got, dtype_of(ref))
+    metrics = measure(cast_if_compatible(got, dtype_of(ref)), ref, limits, precision=max(precision, cast))
+    return as_converted(metrics, limits) if cast else metrics
+
+
+def as_converted(metrics: TensorMetrics, limits: Limits) -> TensorMetrics:
+    """A value that equals the source's only after a conversion is not exact."""
+    if metrics.status != "exact":
+        return metrics
+    return metrics.failed(Violation.CONVERTED()) if limits.exact else replace(metrics, status="pass")
+
+
+class _Sums:
+    """Adds up the differences between the tensors of two values, and fills in `metrics`."""
+
+    def __init__(
+        self, metrics: TensorMetrics, limits: Limits, precision: int, squashed: Squashed | None
+    ) -> None:
+        self._metrics, self._limits, self._precision, self._squashed = metrics, limits, precision, squashed
+        self.groups: list[ChannelGroup] = []
+        self.scaled_atol = 0.0
+        self.is_saturated = False
+        self.histogram = np.zeros(len(HISTOGRAM_DECADES), np.int64)
+        self.unequal = 0  # places that no tolerance can excuse
+        self.is_float = False
+        self._count, self._worst = 0, -1.0
+        self._sums = np.zeros(6)  # |error|, error²; then without a mask's filler: error², ref², got², got·ref
+        self._masked_from = math.inf
+        self._peaks = np.zeros(3)  # |error|, relative error, atol that would pass
+
+    def add(self, where: str, got: Array, ref: Array) -> None:
+        metrics, dtype = self._metrics, array_dtype(ref)
+        metrics.elements += ref.size
+        self.is_float = is_float(dtype)
+        atol, rtol = self._tolerance(ref, dtype) if self.is_float else (0.0, 0.0)
+        start = 0
+        for ours, theirs in chunks(got, ref):
+            if self.is_float:
+                excess = self._add_floats(widened(ours), widened(theirs), atol, rtol)
+            else:
+                excess = self._add_exactly(ours, theirs, dtype)
+            position = int(excess.argmax())
+            if excess[position] > max(self._worst, 0):
+                self._worst = float(excess[position])
+                metrics.worst_index = where + format_shape(np.unravel_index(start + position, ref.shape))  # type: ignore[arg-type]
+            start += theirs.size
+        if self.is_float:
+            metrics.atol, metrics.rtol = max(atol, metrics.atol or 0), rtol
+            if ref.dtype.kind != "c" and self._squashed is None:
+                self.groups += small_groups(got, ref, self._masked_from)
+
+    def _tolerance(self, ref: Array, dtype: int) -> tuple[float, float]:
+        limits = self._limits
+        rtol, scaled = coarsest_tolerance(dtype, self._precision)
+        self.scaled_atol = scaled if limits.scaled_atol is None else limits.scaled_atol
+        magnitude, self._masked_from = scale_of(ref)
+        self.is_saturated = _is_saturated(ref, self._squashed, magnitude)
+        atol = (
+            self.scaled_atol * (1 if self.is_saturated else magnitude) if limits.atol is None else limits.atol
+        )
+        return atol, rtol if limits.rtol is None else limits.rtol
+
+    def _add_floats(self, got: Array, ref: Array, atol: float, rtol: float) -> Array:
+        """Return each place's error over its tolerance."""
+        metrics = self._metrics
+        finite = np.isfinite(got) & np.isfinite(ref)
+        unequal = None
+        if not finite.all():
+            metrics.nan_count += int(np.isnan(got).sum())
+            metrics.inf_count += int(np.isinf(got).sum())
+            metrics.ref_nan_count += int(np.isnan(ref).sum())
+            metrics.ref_inf_count += int(np.isinf(ref).sum())
+            unequal = ~(finite | (got == ref) | (np.isnan(got) & np.isnan(ref)))
+            got, ref = np.where(finite, got, 0), np.where(finite, ref, 0)
+        error, size = np.abs(got - ref), np.abs(ref)
+        allowed = atol + rtol * size
+        metrics.mismatches += int(np.count_nonzero(error > allowed))
+        self._add_errors(got, ref, error, int(finite.sum()), rtol)
+        excess: Array = np.divide(error, allowed, out=np.zeros_like(error), where=error > 0)
+        if unequal is not None:
+            self.unequal += int(unequal.sum())
+            excess[unequal] = np.inf
+        return excess
+
+    def _add_exactly(self, got: Array, ref: Array, dtype: int) -> Array:
+        unequal: Array = got != ref
+        self.unequal += int(unequal.sum())
+        if dtype == TensorProto.STRING:
+            return unequal
+        error = np.abs(widened(got) - widened(ref))
+        if ref.itemsize == 8:  # float64 would lose a difference of 1 between large integers
+            larger, smaller = np.maximum(got, ref), np.minimum(got, ref)
+            error = (larger.astype(np.uint64) - smaller.astype(np.uint64)).astype(float)
+        self._add_errors(widened(got), widened(ref), error, ref.size, 0)
+        return np.asarray(error)
+
+    def _add_errors(self, got: Array, ref: Array, error: Array, count: int, rtol: float) -> None:
+        size = np.abs(ref)
+        self._count += count
+        signal = (size < self._masked_from) | (error > rtol * size) if self._masked_from < math.inf else True
+        products = (error * error, size * size, np.abs(got) ** 2, (got * ref.conj()).real)
+        self._sums += [error.sum(), products[0].sum(), *(product.sum(where=signal) for product in products)]
+        relative = np.divide(error, size, out=np.zeros_like(error), where=size > 0)
+        self._peaks = np.maximum(self._peaks, [error.max(), relative.max(), (error - rtol * size).max()])
+        decades = np.clip(np.floor(np.log10(error[error > 0])), HISTOGRAM_DECADES[0], HISTOGRAM_DECADES[-1])
+        self.histogram += np.bincount(
+            decades.astype(int) - HISTOGRAM_DECADES[0], minlength=self.histogram.size
+        )
+
+    def finish(self) -> None:
+        metrics = self._metrics
+        metrics.mismatches += self.unequal
+        metrics.tolerance_used = math.inf if self.unequal else max(self._worst, 0)
+        if not self._count:
+            return
+        total, squares, noise, signal, energy, overlap = self._sums
+        metrics.max_abs_error, metrics.max_rel_error = float(self._peaks[0]), float(self._peaks[1])
+        metrics.mean_abs_error, metrics.mse = float(total / self._count), float(squares / self._count)
+        is_clean = not total or (squares > 0 and not noise)
+        metrics.cosine = 1.0 if is_clean else cosine(overlap, signal, energy)
+        metrics.sqnr_db = math.inf if is_clean else decibels(signal, noise)
+        metrics.gain = float(np.sqrt(energy / signal)) if signal else None
+        living = (group.sqnr_db for group in self.groups if not group.is_dead)
+        metrics.channel_sqnr_db = min(living, default=None)
+        # An atol as large as a mask's filler would pass anything.
+        is_sensible = self._peaks[2] < min(self._masked_from, _LARGEST_ADVICE)
+        metrics.least_atol = _rounded_up(float(self._peaks[2])) if is_sensible else math.inf
+        if self.is_float and metrics.mismatches and not self.unequal and is_sensible:
+            metrics.passing_atol = metrics.least_atol
+
+
+def _is_saturated(ref: Array, squashed: Squashed | None, magnitude: float) -> bool:
+    """Small values of a flat Softmax, or of a Tanh near 0, are signal. A Sigmoid's are not."""
+    if squashed is Squashed.SOFTMAX:
+        return bool(ref.size and ref.max() > 1 - _SATURATED_BELOW)
+    if squashed is Squashed.TANH:
+        return magnitude > 1 - _SATURATED_BELOW
+    return squashed is Squashed.SIGMOID and magnitude < _SATURATED_BELOW
+
+
+def _rounded_up(number: float) -> float:
+    """Round up to two digits, so that the figure still passes as printed."""
+    if not 1e-300 < number < 1e300:
+        return number
+    step = 10.0 ** (math.floor(math.log10(number)) - 1)
+    return float(f"{(math.floor(number / step * (1 + 1e-9)) + 1) * step:.2g}")
+
+
+def _holds_scores(ref: Value) -> bool:
+    """Top-1 agreement applies to real floats along a last axis of two or more."""
+    is_real = is_float(dtype_of(ref)) and ref.dtype.kind != "c"
+    return bool(is_real and ref.ndim and ref.shape[-1] > 1 and ref.size)
+
+
+def set_agreement(metrics: TensorMetrics, picked: Array, wanted: Array) -> None:
+    """Record top-1 agreement, from the class that each side picks in each row."""
+    metrics.top1_rows, metrics.top1_agreement = wanted.size, float(np.mean(picked == wanted))
+    metrics.top1_only = int(wanted.max()) if wanted.min() == wanted.max() else None

@@ -1,0 +1,213 @@
+"""The figures of one comparison, and the reasons that go with them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from onnx_seam.compare.tolerances import Limits
+from onnx_seam.util.messages import Kind, Message
+
+HISTOGRAM_DECADES = range(-12, 5)  # bin d holds errors from 10**d up to 10**(d + 1); the ends are open
+_NO_LIMITS = Limits()
+STATUS_RANK = {"exact": 0, "pass": 1, "fail": 2}
+
+
+class Violation(Kind):
+    """Why a tensor fails."""
+
+    UNLIKE = "{difference}"
+    CONVERTED = "it equals the source's only once it is converted"
+    UNEQUAL = "{count:,} of {elements:,} values differ"
+    NOT_FINITE = "{count:,} of {elements:,} values differ in being NaN or Inf"
+    INEXACT = "not bit-identical, with errors up to {error:.3g}"
+    METRIC = "{metric} is {value:.6g}, and {flag} is {limit:.10g}"
+    CHANNELS = "{channels} are far smaller than the rest, and there {objection}"
+    CHANNEL_VALUES = "values of up to {peak:.3g} are off by up to {error:.3g}"
+    PICKS = "in the scores that it picks, {objection}"
+    UNJUDGED = "no limit given applies to it, and its SQNR is only {sqnr:.3g} dB"
+    UNANSWERED = "{complaint}, and beside a recording no output can answer for what a rule excuses"
+    TOP1 = "top-1 agreement over all {over} is {rate:.4g}, and --min-top1 is {limit:g}"
+    VALUES = (
+        "{count:,} of {elements:,} values are outside atol {atol:.2g} + rtol {rtol:g}, the worst at {worst}"
+    )
+
+
+class Unchecked(Kind):
+    """What is wrong with a tensor that passes, where its limits do not look."""
+
+    GAIN = "it is {gain:.3g} times as large as the source's, which {flag} does not see; add --min-sqnr"
+    ERROR = "its SQNR is only {sqnr:.3g} dB{where}, which {flag} does not see; add --min-sqnr"
+    FLATTENED = "{channels} are constant, where the source's reach {peak:.2g}; try real data with --inputs"
+    EXCUSED = "{complaint}, which a rule excuses, so only the outputs answer for it"
+    SATURATED = "it is saturated, so its SQNR of {sqnr:.3g} dB was excused; try real data with --inputs"
+
+
+@dataclass(slots=True)
+class TensorMetrics:
+    """Errors cover the places where both sides are finite; elsewhere the two must simply agree."""
+
+    status: str = "exact"  # or pass, or fail
+    shape: str = ""
+    dtype: str = ""
+    elements: int = 0
+    mismatches: int = 0
+    max_abs_error: float | None = None
+    mean_abs_error: float | None = None
+    max_rel_error: float | None = None
+    mse: float | None = None
+    cosine: float | None = None
+    sqnr_db: float | None = None
+    top1_agreement: float | None = None
+    worst_index: str = ""
+    nan_count: int = 0
+    inf_count: int = 0
+    ref_nan_count: int = 0
+    ref_inf_count: int = 0
+    atol: float | None = None
+    rtol: float | None = None
+    tolerance_used: float = 0.0  # the worst error over its tolerance
+    passing_atol: float | None = None  # with the same rtol
+    channel_sqnr_db: float | None = None  # the least of any group of channels with a scale of its own
+    least_atol: float = 0.0  # that every value is within, whether or not it fails now
+    gain: float | None = None  # its size over the source's
+    objections: tuple[Message, ...] = ()
+    unseen: Message | None = None
+    is_own_fault: bool = False  # the objections are to the part's run on the source's values, not to this
+    top1_rows: int = 0
+    top1_only: int | None = None  # the class that the source picks, if it is the same in every row
+    histogram: list[int] | None = None
+    limits: Limits = _NO_LIMITS  # those that it was held to, with the defaults filled in
+
+    @property
+    def reason(self) -> str:
+        """The complaint, with the tolerance that this one tensor of this one sample would need."""
+        remedy = f"; --atol {self.passing_atol:g} would pass" if self.is_mendable else ""
+        return self.complaint + remedy
+
+    @property
+    def is_mendable(self) -> bool:
+        """It fails, and a larger atol is all that it needs."""
+        return self.passing_atol is not None and self.fails_only_by(Violation.VALUES)
+
+    @property
+    def complaint(self) -> str:
+        words = "; ".join(map(str, self.objections))
+        return f"on the source's own values, {words}" if self.is_own_fault else words
+
+    @property
+    def least_sqnr_db(self) -> float:
+        """Of the whole tensor, or of any group of its channels."""
+        return min((db for db in (self.sqnr_db, self.channel_sqnr_db) if db is not None), default=math.inf)
+
+    @property
+    def is_beyond_figures(self) -> bool:
+        """It differs in shape, in type, in text or in being finite, and no error or SQNR measures that."""
+        if not self.objections or self.is_own_fault:
+            return False
+        kinds = [objection.kind for objection in self.objections]
+        is_text = Violation.UNEQUAL in kinds and self.max_abs_error is None
+        return is_text or Violation.UNLIKE in kinds or Violation.NOT_FINITE in kinds
+
+    @property
+    def worst_error(self) -> float | None:
+        """`max_abs_error` covers only the finite values, and may be 0 beside a NaN."""
+        return math.inf if self.is_beyond_figures else self.max_abs_error
+
+    def fails_only_by(self, kind: Violation) -> bool:
+        return {objection.kind for objection in self.objections} == {kind}
+
+    def failed(self, *objections: Message) -> TensorMetrics:
+        return replace(self, status="fail", objections=objections)
+
+    @property
+    def finite(self) -> int:
+        return self.elements - self.ref_nan_count - self.ref_inf_count
+
+
+class _Reading(NamedTuple):
+    used: float  # of the error that one limit allows, so over 1 is a miss
+    error: float  # by that limit's own figure; larger is worse
+
+
+def worst_status(*statuses: str) -> str:
+    return max(statuses, key=STATUS_RANK.__getitem__, default="exact")
+
+
+def limit_used(metrics: TensorMetrics) -> float:
+    """Return the largest share of any of its limits that the error takes up."""
+    if metrics.status == "exact":
+        return 0.0
+    if metrics.is_beyond_figures or metrics.limits.exact:
+        return math.inf
+    used = max((reading.used for reading in _readings(metrics)), default=0.0)
+    # The verdict also knows of what no figure shows, such as an error that was excused.
+    return max(used, 1.0) if metrics.status == "fail" else min(used, 1.0)
+
+
+def severity(metrics: TensorMetrics) -> tuple[Any, ...]:
+    """Order the samples of one tensor: by result, then by the limits that they miss, then by the rest."""
+    if metrics.status == "exact":
+        return (0,)
+    readings = list(_readings(metrics))
+    return (
+        STATUS_RANK[metrics.status],
+        metrics.is_beyond_figures,
+        [reading.error if reading.used > 1 else -math.inf for reading in readings],
+        [reading.error for reading in readings],
+        metrics.tolerance_used,
+    )
+
+
+def _readings(metrics: TensorMetrics) -> Iterator[_Reading]:
+    """Go through the limits that apply, the most telling first."""
+    limits = metrics.limits
+    if limits.min_sqnr is not None:
+        for db in (metrics.sqnr_db, metrics.channel_sqnr_db):
+            db = math.inf if db is None else db
+            yield _Reading(10 ** (min(limits.min_sqnr - db, 6000) / 20), -db)
+    if limits.min_cosine is not None:
+        turn = 0.0 if metrics.cosine is None else 1 - metrics.cosine
+        yield _Reading(math.sqrt(_share(turn, 1 - limits.min_cosine)), turn)
+    if limits.max_mse is not None:
+        yield _Reading(math.sqrt(_share(metrics.mse or 0, limits.max_mse)), metrics.mse or 0)
+    if limits.rtol is not None:
+        yield _Reading(metrics.tolerance_used, metrics.tolerance_used)
+    if limits.min_top1 is not None and metrics.top1_agreement is not None:
+        # The limit is on the rate over all samples, so one sample cannot use it up.
+        yield _Reading(0.0, 1 - metrics.top1_agreement)
+
+
+def _share(error: float, allowed: float) -> float:
+    return error / allowed if allowed else math.inf if error else 0.0
+
+
+def limit_terms(metrics: TensorMetrics, *, scaled: bool = False) -> list[str]:
+    """Spell each limit that applied. With `scaled`, an atol that follows the tensor's magnitude says so."""
+    limits = metrics.limits
+    if limits.exact:
+        return ["bit-identical"]
+    forms = {
+        "SQNR \u2265 {:g} dB": limits.min_sqnr,
+        "cosine \u2265 {:.10g}": limits.min_cosine,
+        "MSE \u2264 {:g}": limits.max_mse,
+    }
+    terms = [form.format(limit) for form, limit in forms.items() if limit is not None]
+    if limits.rtol is not None:
+        terms.append(_each_value(metrics, scaled))
+    if limits.min_top1 is not None and metrics.top1_agreement is not None:
+        terms.append(f"top-1 \u2265 {limits.min_top1:g}")
+    return terms or ["left to the outputs' top-1"]
+
+
+def _each_value(metrics: TensorMetrics, scaled: bool) -> str:
+    limits = metrics.limits
+    if limits.atol == limits.rtol == 0:
+        return "equal values"
+    # The magnitude of a tensor that is identical is never worked out.
+    if limits.atol is None and (scaled or metrics.atol is None):
+        return f"atol {limits.scaled_atol:g} \u00d7 magnitude, rtol {limits.rtol:g}"
+    atol = f"{metrics.atol:.2g}" if limits.atol is None else f"{limits.atol:g}"
+    return f"atol {atol}, rtol {limits.rtol:g}"

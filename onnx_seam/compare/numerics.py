@@ -1,0 +1,256 @@
+"""Arithmetic for comparing tensors: chunked sums, bitwise equality, magnitude, and signal and noise power."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+from onnx import TensorProto
+
+from onnx_seam.compare.tolerances import default_tolerance
+from onnx_seam.graph.tensors import (
+    Array,
+    Value,
+    array_dtype,
+    cast_if_compatible,
+    dtype_name,
+    dtype_of,
+    is_float,
+)
+from onnx_seam.util.notation import format_shape
+
+CHUNK_ELEMENTS = 1 << 16
+_spelled_shape = lru_cache(1024)(format_shape)  # the same few come up in every sample
+_MOST_COPIED = 1 << 15  # bytes; up to here, comparing copies is quicker than comparing in place
+LEAST_FILLER = 9e3  # just under the -1e4 of masks that are made for float16
+NO_ACTIVATION = 1e8  # no real activation is this large
+ALWAYS_FILLER = 1e30  # whatever the other values are
+_FILLER_GAP = 100  # how many times larger filler is than every other value
+_MOST_SAMPLED = 1 << 16
+
+
+def dot(first: Array, second: Array) -> float:
+    """Without BLAS, whose idle threads would spin and slow the model down."""
+    return float(np.einsum("i,i", first, second.conj()).real)
+
+
+def decibels(signal: float, noise: float) -> float:
+    """Return the ratio of two sums of squares."""
+    with np.errstate(all="ignore"):
+        return float(10 * np.log10(np.float64(signal) / noise)) if noise else math.inf
+
+
+def cosine(overlap: float, first: float, second: float) -> float:
+    """Take the dot product of two tensors, and the sum of squares of each."""
+    norms = np.sqrt(first) * np.sqrt(second)
+    return float(np.clip(overlap / norms, -1, 1)) if norms else 0.0
+
+
+def widened(array: Array) -> Array:
+    with np.errstate(invalid="ignore"):  # a signalling NaN
+        return array.astype(np.complex128 if array.dtype.kind == "c" else np.float64)
+
+
+def chunks_of(array: Array) -> Iterator[Array]:
+    flat = array.reshape(-1)
+    for start in range(0, flat.size, CHUNK_ELEMENTS):
+        yield flat[start : start + CHUNK_ELEMENTS]
+
+
+def chunks(got: Array, ref: Array) -> Iterator[tuple[Array, Array]]:
+    """Walk two arrays of one shape in step."""
+    return zip(chunks_of(got), chunks_of(ref), strict=True)
+
+
+class TypeMismatch(Exception):
+    """The two values differ in kind, length, keys, shape or dtype."""
+
+
+def describe_shape(value: Value) -> str:
+    if isinstance(value, list | dict):
+        return f"{'sequence' if isinstance(value, list) else 'map'} of {len(value)}"
+    return "empty" if value is None else _spelled_shape(np.shape(value))
+
+
+def leaves(got: Value, ref: Value, where: str = "") -> Iterator[tuple[str, Array, Array]]:
+    """Yield where each pair is, such as "[2]", and its two tensors."""
+    if isinstance(ref, dict) and isinstance(got, dict):
+        if got.keys() != ref.keys():
+            raise TypeMismatch(
+                f"{where} the keys differ: {sorted(map(str, got.keys() ^ ref.keys()))[:5]}".strip()
+            )
+        got, ref = (_map_values([side[key] for key in ref]) for side in (got, ref))
+    if isinstance(ref, list) and isinstance(got, list) and len(got) == len(ref):
+        for position, pair in enumerate(zip(got, ref, strict=True)):
+            yield from leaves(*pair, f"{where}[{position}]")
+    elif describe_shape(got) != describe_shape(ref):
+        raise TypeMismatch(
+            f"{where} it is {describe_shape(got)}, and the source's is {describe_shape(ref)}".strip()
+        )
+    elif ref is not None:
+        got, ref = np.asarray(got), np.asarray(ref)
+        if array_dtype(got) != array_dtype(ref):
+            ours, theirs = dtype_name(array_dtype(got)), dtype_name(array_dtype(ref))
+            raise TypeMismatch(f"{where} it is {ours}, and the source's is {theirs}".strip())
+        yield where, got, ref
+
+
+def tensors_in(value: Value) -> list[Array]:
+    return [value] if isinstance(value, np.ndarray) else [array for _, _, array in leaves(value, value)]
+
+
+def _map_values(values: list[Value]) -> Array:
+    """Runtimes hand a map's float32 values over as Python floats."""
+    array = np.array(values)
+    return array.astype(np.float32) if array.dtype == np.float64 else array
+
+
+def is_identical(got: Value, ref: Value) -> bool:
+    """Compare bit for bit."""
+    return got is ref or _all_leaves(got, ref, _same_bits)
+
+
+def is_close(got: Value, ref: Value) -> bool:
+    """Compare within the default tolerance."""
+    return _all_leaves(got, ref, _within_default)
+
+
+def _all_leaves(got: Value, ref: Value, agree: Callable[[Array, Array], bool]) -> bool:
+    if isinstance(ref, dict):
+        same_keys = isinstance(got, dict) and got.keys() == ref.keys()
+        return same_keys and all(_all_leaves(got[key], ref[key], agree) for key in ref)
+    if isinstance(ref, list):
+        same_length = isinstance(got, list) and len(got) == len(ref)
+        return same_length and all(_all_leaves(a, b, agree) for a, b in zip(got, ref, strict=True))
+    if ref is None or got is None or isinstance(got, list | dict):
+        return got is ref
+    got, ref = np.asarray(got), np.asarray(ref)
+    return got.shape == ref.shape and array_dtype(got) == array_dtype(ref) and agree(got, ref)
+
+
+def _same_bits(got: Array, ref: Array) -> bool:
+    if array_dtype(ref) == TensorProto.STRING:
+        return bool(got.tolist() == ref.tolist())
+    if ref.nbytes <= _MOST_COPIED:
+        return got.tobytes() == ref.tobytes()
+    return all((_bytes_of(a) == _bytes_of(b)).all() for a, b in chunks(got, ref))
+
+
+def _bytes_of(chunk: Array) -> Array:
+    return np.ascontiguousarray(chunk).view(np.uint8)
+
+
+def _within_default(got: Array, ref: Array) -> bool:
+    if not is_float(array_dtype(ref)):
+        return _same_bits(got, ref)
+    rtol, atol = default_tolerance(array_dtype(ref))
+    atol *= scale_of(ref).magnitude
+    return all(np.allclose(widened(a), widened(b), rtol, atol, equal_nan=True) for a, b in chunks(got, ref))
+
+
+class Scale(NamedTuple):
+    magnitude: float  # what a default atol follows
+    masked_from: float  # values of this size or more are a mask's filler, not signal
+
+
+def scale_of(array: Array) -> Scale:
+    """The magnitude is the root mean square, capped at 1 or the median non-zero size, whichever is larger.
+
+    Filler such as -1e9 is left out, or it would excuse any error in the rest.
+    """
+    flat = array.reshape(-1)
+    # An odd stride does not keep to one column of an even-sized tensor.
+    values = widened(flat[:: flat.size // _MOST_SAMPLED | 1])
+    values = values[np.isfinite(values)]
+    masked_from = _filler_size(values)
+    sizes = np.abs(values[np.abs(values) < masked_from])
+    peak = float(sizes.max(initial=0))
+    if not peak:
+        return Scale(0.0, masked_from)
+    rms = peak * float(np.sqrt(np.mean(np.square(sizes / peak))))
+    return Scale(rms if rms <= 1 else min(rms, max(1.0, float(np.median(sizes[sizes > 0])))), masked_from)
+
+
+def _filler_size(values: Array) -> float:
+    """Filler is huge, lies far above every other value, and is all negative or all alike."""
+    sizes = np.abs(values)
+    if sizes.max(initial=0) < LEAST_FILLER:
+        return math.inf
+    ladder = np.unique(sizes)
+    for least in ladder[1:][(ladder[1:] >= LEAST_FILLER) & (ladder[1:] / _FILLER_GAP > ladder[:-1])]:
+        if (values[sizes >= least].real < 0).all() or ladder[-1] / 1.1 < least:
+            return float(least) / 2
+    return math.inf
+
+
+def with_filler_restored(got: Array, ref: Array) -> Array:
+    """Put the source's filler back where `got` has clipped it, as -3.4e38 is to -65504, and still masks.
+
+    A large activation that saturates looks much the same, so the filler must be plainly artificial.
+    """
+    if got.shape != ref.shape or not ref.size or ref.dtype.kind == "c":
+        return got
+    if not (float(ref.min()) <= -LEAST_FILLER or float(ref.max()) >= ALWAYS_FILLER):
+        return got
+    theirs, ours = widened(ref), widened(got)
+    is_masked = np.abs(theirs) >= min(scale_of(ref).masked_from, ALWAYS_FILLER)
+    is_filler = is_masked & ((theirs < 0) | (np.isfinite(theirs) & (theirs >= ALWAYS_FILLER)))
+    sizes = np.abs(theirs[is_filler])
+    are_alike = sizes.size > 1 and sizes.max() < 1.01 * sizes.min()
+    if not sizes.size or not (are_alike or sizes.min() >= NO_ACTIVATION):
+        return got
+    least = max(LEAST_FILLER, 10 * np.nanmax(np.abs(theirs[~is_masked]), initial=0))
+    with np.errstate(invalid="ignore"):
+        is_clipped = is_filler & (ours != theirs) & (ours * np.sign(theirs) >= least)
+    return np.where(is_clipped, ref, got) if is_clipped.any() else got
+
+
+class Power(NamedTuple):
+    """Sums of squares. The noise is infinite where values differ in shape, or in being finite."""
+
+    signal: float = 0.0
+    noise: float = 0.0
+
+    def plus(self, other: Power) -> Power:
+        return Power(self.signal + other.signal, self.noise + other.noise)
+
+    @property
+    def db(self) -> float:
+        return decibels(self.signal, self.noise) if math.isfinite(self.noise) else -math.inf
+
+
+INCOMPARABLE = Power(0, math.inf)
+
+
+def power_of(got: Value, ref: Value) -> Power:
+    """A mask's filler counts only where it is wrong, as its size would drown any error in the rest."""
+    total = Power()
+    try:
+        for _, ours, theirs in leaves(cast_if_compatible(got, dtype_of(ref)), ref):
+            total = total.plus(_of_arrays(ours, theirs))
+    except TypeMismatch:
+        return INCOMPARABLE
+    return total
+
+
+def _of_arrays(got: Array, ref: Array) -> Power:
+    if ref.dtype.kind in "OUS":
+        return Power(1, 0) if is_identical(got, ref) else INCOMPARABLE
+    signal = noise = 0.0
+    with np.errstate(all="ignore"):
+        has_floats = ref.size and is_float(dtype_of(ref))
+        is_plain = not has_floats or max(abs(ref.min()), abs(ref.max())) < LEAST_FILLER  # no filler or NaN
+        masked_from = math.inf if is_plain else scale_of(ref).masked_from
+        for ours, theirs in chunks(got if is_plain else with_filler_restored(got, ref), ref):
+            ours, theirs = widened(ours), widened(theirs)
+            if not is_plain:
+                is_same = (ours == theirs) | (np.isnan(ours) & np.isnan(theirs))
+                is_near = np.abs(ours - theirs) <= 0.01 * np.abs(theirs)
+                counts = (np.abs(theirs) < masked_from) | ~(is_same | is_near)
+                ours, theirs = ours[counts], theirs[counts]
+            error = ours - theirs
+            signal, noise = signal + dot(theirs, theirs), noise + dot(error, error)
+    return Power(signal, noise) if math.isfinite(signal + noise) else INCOMPARABLE

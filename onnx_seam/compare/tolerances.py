@@ -1,0 +1,175 @@
+"""The limits that a tensor is held to: from flags, a config file or a preset."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, fields, replace
+from functools import lru_cache
+from pathlib import Path
+
+from onnx_seam.graph.tensors import dtype_name, is_float
+from onnx_seam.util.errors import SeamError
+from onnx_seam.util.messages import did_you_mean
+from onnx_seam.util.notation import matches
+from onnx_seam.util.option_groups import LimitOptions
+from onnx_seam.util.paths import StrPath
+from onnx_seam.util.textfiles import Table, read_toml
+
+_SELECTORS = ("tensor", "part", "device")
+_BOUNDS = {"min_cosine": (-1, 1), "min_top1": (0, 1), "min_sqnr": (-1e30, float("inf"))}
+# (rtol, atol per unit of magnitude)
+_DEFAULTS = {
+    "float64": (1e-7, 1e-9),
+    "complex128": (1e-7, 1e-9),
+    "float32": (1e-3, 1e-4),
+    "complex64": (1e-3, 1e-4),
+    "float16": (1e-2, 1e-2),
+    "bfloat16": (5e-2, 5e-2),
+}
+_NARROWER = (0.25, 0.05)  # 8 bits and fewer: about one step
+
+
+@dataclass(frozen=True)
+class Limits:
+    """None leaves a limit at its default, or unchecked."""
+
+    atol: float | None = None
+    scaled_atol: float | None = None  # an atol per unit of the tensor's magnitude
+    rtol: float | None = None
+    min_cosine: float | None = None
+    min_sqnr: float | None = None
+    max_mse: float | None = None
+    min_top1: float | None = None
+    exact: bool = False
+
+    def given(self) -> dict[str, float]:
+        return {key: value for key, value in asdict(self).items() if value is not None and value is not False}
+
+    @property
+    def has_metric(self) -> bool:
+        return any(limit is not None for limit in (self.min_cosine, self.min_sqnr, self.max_mse))
+
+    @property
+    def has_value_limit(self) -> bool:
+        return any(limit is not None for limit in (self.atol, self.scaled_atol, self.rtol))
+
+    def with_twice_the_noise(self) -> Limits:
+        """Loosen the limits on SQNR and cosine by 6 dB."""
+        sqnr, cosine = self.min_sqnr, self.min_cosine
+        return replace(
+            self,
+            min_sqnr=None if sqnr is None else sqnr - 6,
+            min_cosine=None if cosine is None else max(1 - 4 * (1 - cosine), min(cosine, 0.5)),
+        )
+
+    def then(self, later: Limits) -> Limits:
+        replaced = {"atol": None} if later.scaled_atol is not None else {}
+        return replace(self, **(replaced | later.given()))  # type: ignore[arg-type]
+
+
+_KEYS = [field.name for field in fields(Limits) if field.name != "exact"]
+
+
+@dataclass(frozen=True)
+class Rule:
+    patterns: tuple[str, str, str]  # tensor, part, device
+    limits: Limits
+    where: str
+    replaces: bool  # the limits before it, instead of adding to them
+    excuses: bool = False  # any difference in a boundary, so that the outputs answer for it
+
+    def applies(self, *names: str) -> bool:
+        return all(map(matches, names, self.patterns))
+
+
+@dataclass(frozen=True)
+class Tolerances:
+    general: Limits
+    rules: tuple[Rule, ...] = ()
+
+    def of(self, tensor: str, part: str, device: str) -> Limits:
+        limits = self.general
+        for rule in self.rules:
+            if rule.applies(tensor, part, device):
+                limits = (Limits(exact=limits.exact) if rule.replaces else limits).then(rule.limits)
+        return limits
+
+    def excuses(self, tensor: str, part: str, device: str) -> bool:
+        return any(rule.excuses and rule.applies(tensor, part, device) for rule in self.rules)
+
+    def overrules_atol(self, tensor: str, part: str, device: str) -> bool:
+        """Tell whether a rule would keep --atol from reaching this tensor."""
+        rules = (rule for rule in self.rules if rule.applies(tensor, part, device))
+        return any(rule.replaces or rule.limits.given().keys() & {"atol", "scaled_atol"} for rule in rules)
+
+    def idle_rules(self, compared: Iterable[tuple[str, str, str]]) -> list[str]:
+        compared = list(compared)
+        return [rule.where for rule in self.rules if not any(rule.applies(*names) for names in compared)]
+
+
+def read_tolerances(options: LimitOptions) -> Tolerances:
+    """Flags replace the file's general limits, and its rules refine both."""
+    given = replace(_limits(Table(vars(options), "the tolerances")), exact=options.exact)
+    if options.config is None:
+        return Tolerances(given)
+    root = read_toml(find_config(options.config)).allow([*_KEYS, "rule"])
+    rules = []
+    for table in root.tables("rule"):
+        table.allow([*_SELECTORS, *_KEYS, "replace", "excuse"])
+        tensor, part, device = (table.text(key) or "*" for key in _SELECTORS)
+        flags = table.flag("replace"), table.flag("excuse")
+        rules.append(Rule((tensor, part, device), _limits(table), table.where, *flags))
+    return Tolerances(_limits(root).then(given), tuple(rules))
+
+
+def presets() -> dict[str, Path]:
+    # The wheel carries them inside the package; a checkout has them in configs/.
+    here = Path(__file__).parents[1]
+    folder = next(filter(Path.is_dir, (here / "presets", here.parent / "configs" / "tolerances")), here)
+    return {path.stem: path for path in sorted(folder.glob("*.toml"))}
+
+
+def find_config(config: StrPath) -> Path:
+    if Path(config).is_file():
+        return Path(config)
+    known = presets()
+    if str(config) not in known:
+        raise SeamError(
+            f"{config} is neither a file nor a preset",
+            f"{did_you_mean(str(config), known)}The presets are {', '.join(known)}.",
+        )
+    return known[str(config)]
+
+
+def _limits(table: Table) -> Limits:
+    if table.values.get("atol") is not None and table.values.get("scaled_atol") is not None:
+        raise table.error("it sets both atol and scaled_atol", "Keep one.")
+    return Limits(**{key: table.number(key, *_BOUNDS.get(key, (0,))) for key in _KEYS})  # type: ignore[arg-type]
+
+
+def default_tolerance(dtype: int) -> tuple[float, float]:
+    """Return rtol, and the atol for a tensor of magnitude 1."""
+    return _DEFAULTS.get(dtype_name(dtype), _NARROWER)
+
+
+def coarsest_tolerance(*dtypes: int) -> tuple[float, float]:
+    """Return the default tolerance of a tensor that has been through these types; 0 stands for none."""
+    return max(default_tolerance(dtype) for dtype in dtypes if dtype)
+
+
+@lru_cache(256)
+def limits_in_force(limits: Limits, dtype: int, precision: int, is_unranked_output: bool) -> Limits:
+    """Fill in the defaults for a tensor, and leave out what does not apply to it.
+
+    Each value is checked if the result has an rtol. `precision` is a coarser dtype that it has been through.
+    """
+    if limits.exact:
+        return Limits(exact=True)
+    if not is_float(dtype):
+        return Limits(atol=0, rtol=0)
+    # With a top-1 limit, the outputs answer for the boundaries before them.
+    limits = replace(limits, min_top1=None) if is_unranked_output else limits
+    if not limits.has_value_limit and (limits.has_metric or limits.min_top1 is not None):
+        return limits
+    rtol, scaled = coarsest_tolerance(dtype, precision)
+    return Limits(rtol=rtol, scaled_atol=scaled).then(limits)

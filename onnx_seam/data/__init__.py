@@ -1,0 +1,1 @@
+"""Samples to run a model on: generated from its graph, or read from the user's files."""

@@ -1,0 +1,281 @@
+"""What a model takes, and the record of how the user's samples were read to fit it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Collection, Iterator, Mapping
+from copy import deepcopy
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from onnx_seam.data.arrays import as_array, conform, each_tensor, is_plain, misfit
+from onnx_seam.data.images import Scaling
+from onnx_seam.data.overrides import Fixed, fitted, parse_value, whole_value, without_fixed
+from onnx_seam.graph.index import Graph
+from onnx_seam.graph.tensors import Array, Specs, TensorSpec, Value, Values, numpy_dtype
+from onnx_seam.util.errors import SeamError
+from onnx_seam.util.messages import Kind, did_you_mean, quoted, shortened
+from onnx_seam.util.notation import format_shape, natural_key
+from onnx_seam.util.option_groups import ImageOptions
+from onnx_seam.util.paths import to_utf8
+
+_MAY_ROUND_TO = ("float64", "float32", "float16", "bfloat16", "complex64")
+
+
+class Adjustment(Kind):
+    """The liberties that are taken with a sample. Each has only one reading."""
+
+    POSITIONAL = "arrays without an input's name were taken in the model's order: {cases}"
+    GROUPED = "files were made into samples by their names: {cases}"
+    PROTOBUF = ".pb files were read as ONNX values for {cases}"
+    RAW = "raw files were read as little-endian values for {cases}"
+    UTF16 = "JSON was read as UTF-16: {cases}"
+    CONVERTED = "given values were converted: {cases}"
+    BATCH_AXIS = "a batch axis of 1 was added to {cases}"
+    STACK = "a stack was read as a sample for each row, since the batch size is 1: {cases}"
+    REPEATED = "every sample of a stack has the one value given for {cases}"
+    FILLED = "where a sample lacked it, --value gave {cases}"
+    IMAGES = "pictures were fed to {cases}"
+    IMAGE_CHANGES = "some pictures were {cases}"
+    FIRST_ONLY = "only the first {cases} samples were used"
+
+
+class LazySample(NamedTuple):
+    """Reads one set of values when it is needed. That is one sample, or a stack of them."""
+
+    where: str
+    load: Callable[[], Mapping[str, Any]]
+
+
+class InputAdapter:
+    """`specs` types each input. `likely` may have narrower sizes, for files that do not state theirs.
+
+    A sample need not give the inputs in `fixed`, which `graph` no longer takes.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        specs: Specs,
+        likely: Specs | None = None,
+        images: ImageOptions | None = None,
+        fixed: Fixed | None = None,
+    ) -> None:
+        self.graph, self.images = graph, images or ImageOptions()
+        self.scaling = Scaling.read(self.images)
+        self.required = {name: specs[name] for name in graph.inputs}
+        self.fixed = fixed or {}
+        self.specs = self.required | {name: specs[name] for name in (*graph.defaults, *self.fixed)}
+        self._with_fixed = [name for name in specs if name in self.required or name in self.fixed]
+        self.likely = likely or specs
+        self.skipped: list[Path] = []
+        self.remarks: list[str] = []  # warnings from whoever reads the samples
+        self.are_chunks = False
+        self.spare: Mapping[str, object] = {}  # by input: what --value gives a sample that lacks it
+        self.spare_used: set[str] = set()
+        self._cases: dict[Adjustment, dict[str, None]] = {}
+
+    def require_only(self, names: Collection[str], are_chunks: bool) -> None:
+        """Let a sample of a loop leave the other inputs out. A stack of chunks may have any batch size."""
+        self.required = {name: spec for name, spec in self.required.items() if name in names}
+        self.are_chunks = are_chunks
+
+    @property
+    def only_input(self) -> str | None:
+        return next(iter(self.required)) if len(self.required) == 1 else None
+
+    def in_order(self, count: int) -> list[str]:
+        """Return the inputs that this many values without names stand for, in the source's order."""
+        whole = (self._with_fixed, list(self.graph.inputs))
+        return next((names for names in whole if len(names) == count), list(self.required))
+
+    def note(self, kind: Adjustment, case: str) -> None:
+        self._cases.setdefault(kind, {})[case] = None
+
+    def forget(self, kind: Adjustment) -> None:
+        self._cases.pop(kind, None)
+
+    @property
+    def notes(self) -> list[str]:
+        """One for each kind, however many samples and inputs it applied to."""
+        return [str(kind(cases=shortened(cases))) for kind, cases in self._cases.items()]
+
+    @property
+    def warnings(self) -> list[str]:
+        skipped = quoted(map(to_utf8, self.skipped), 20)
+        warnings = (
+            [f"skipped among the inputs, as no sample of this model: {skipped}"] if self.skipped else []
+        )
+        warnings += self.remarks
+        if Adjustment.IMAGES in self._cases:
+            return warnings + self.scaling.warnings
+        flags = " and ".join(option.flag for option, _ in self.images.given())
+        return (
+            [*warnings, f"no picture was given with --inputs, so {flags} did nothing"] if flags else warnings
+        )
+
+
+def fitted_samples(given: Mapping[str, Any], adapter: InputAdapter, where: str) -> Iterator[Values]:
+    """Return the one sample, or those of a stack. They are copies, as `given` may be refilled."""
+    values = {
+        name: _typed(value, name, adapter, f"{where}: input {name!r}")
+        for name, value in _by_input_name(given, adapter, where).items()
+    }
+    samples = (_shaped(sample, adapter, where) for sample in _unstacked(values, adapter, where))
+    return (without_fixed(_completed(sample, adapter), adapter.fixed, where) for sample in samples)
+
+
+def _by_input_name(given: Mapping[str, Any], adapter: InputAdapter, where: str) -> Mapping[str, Any]:
+    unknown = [name for name in given if name not in adapter.specs]
+    absent = [name for name in adapter.in_order(len(given)) if name not in given]
+    if len(unknown) == len(absent) > 0 and all(re.fullmatch(r"arr_\d+", str(name)) for name in unknown):
+        renamed = dict(zip(sorted(unknown, key=natural_key), absent, strict=True))
+        for old, new in renamed.items():
+            adapter.note(Adjustment.POSITIONAL, f"{old} as {new!r}")
+        return {renamed.get(name, name): value for name, value in given.items()}
+    needed = {name for name, spec in adapter.required.items() if spec.kind != "optional"}
+    missing = [name for name in absent if name in needed and name not in adapter.spare]
+    if unknown or missing:
+        cause = f"has no input named {unknown[0]!r}" if unknown else f"also needs {quoted(missing)}"
+        raise SeamError(
+            f"{where}: the model {cause}",
+            f"{did_you_mean(str(unknown[0]), adapter.specs) if unknown else ''}"
+            f"Expected {quoted(adapter.required, 20)}; given {quoted(given, 20)}.",
+        )
+    return given
+
+
+def _typed(value: Any, name: str, adapter: InputAdapter, what: str) -> Value:
+    def converted(tensor: Any, spec: TensorSpec, what: str) -> Array:
+        array, dtype = as_array(tensor, spec, what), numpy_dtype(spec.dtype)
+        if array.dtype == dtype:
+            return array.copy()
+        if not is_plain(tensor):
+            adapter.note(Adjustment.CONVERTED, f"{name!r} from {array.dtype.name} to {dtype.name}")
+        return _cast(array, spec, what, is_plain(tensor))
+
+    return each_tensor(value, adapter.specs[name], what, converted, otherwise=deepcopy)
+
+
+def _cast(array: Array, spec: TensorSpec, what: str, has_no_dtype: bool) -> Array:
+    """A float may be rounded to a narrower one. Any other value must stay just what it is."""
+    dtype = numpy_dtype(spec.dtype)
+    if (
+        not _is_number(array.dtype)
+        or not _is_number(dtype)
+        or (array.dtype.kind == "c" and dtype.kind != "c")
+    ):
+        raise misfit(array, spec, what, f"Give {spec.type_name()} values.")
+    is_float = "float" in dtype.name
+    may_round = (has_no_dtype and is_float) or (array.dtype.kind not in "biu" and dtype.name in _MAY_ROUND_TO)
+    with np.errstate(all="ignore"):
+        result = array.astype(dtype, order="C")
+        if may_round:
+            changed = np.isfinite(array) != np.isfinite(result)
+        else:
+            back = (result.real if dtype.kind == "c" else result).astype(array.dtype)
+            # Between signed and unsigned, a value wraps round and back again.
+            changed = (back != array) | ((result < 0) != (array < 0))
+            changed &= ~(np.isnan(array) & np.isnan(result))
+    if changed.any():
+        index = np.unravel_index(np.argmax(changed), array.shape)
+        place = f" at {format_shape(list(map(int, index)))}" if index else ""
+        raise SeamError(
+            f"{what}: the {array.dtype.name} value {array[index]}{place} does not fit {dtype.name}",
+            f"Give values that {dtype.name} can hold.",
+        )
+    return result
+
+
+def _is_number(dtype: np.dtype[Any]) -> bool:
+    return dtype.name.startswith(("bool", "int", "uint", "float", "bfloat", "complex"))
+
+
+def _unstacked(values: Values, adapter: InputAdapter, where: str) -> Iterator[Values]:
+    arrays = {name: value for name, value in values.items() if isinstance(value, np.ndarray) and value.ndim}
+    rows = {name: _rows(array, adapter.specs[name].leaf) for name, array in arrays.items()}
+    stacks = {name: stack for name, stack in rows.items() if stack is not None}
+    # Without a batch of one, an axis too many is more likely a mistake than a stack.
+    if not any(adapter.are_chunks or (adapter.specs[name].leaf.shape or ())[:1] == (1,) for name in stacks):
+        yield values
+        return
+    count = _stack_length(stacks, arrays, adapter, where)
+    for name in values:
+        adapter.note(Adjustment.STACK if name in stacks else Adjustment.REPEATED, repr(name))
+    for index in range(count):
+        yield values | {name: stack[index, ...].copy() for name, stack in stacks.items()}
+
+
+def _rows(array: Array, spec: TensorSpec) -> Array | None:
+    """If the array does not fit but each of its rows does, return those."""
+    if spec.accepts(array.shape) or not len(array):
+        return None
+    if spec.accepts((1, *array.shape[1:])):
+        return array[:, np.newaxis]
+    return array if spec.accepts(array.shape[1:]) else None
+
+
+def _stack_length(
+    stacks: Mapping[str, Array], arrays: Mapping[str, Array], adapter: InputAdapter, where: str
+) -> int:
+    first, count = next((name, len(stack)) for name, stack in stacks.items())
+    for name, array in arrays.items():
+        spec = adapter.specs[name].leaf
+        takes_any_length = not spec.shape or not isinstance(spec.shape[0], int)
+        if name in stacks and len(array) != count:
+            cause = f"{name!r} is a stack of {len(array)}"
+        elif (
+            name not in stacks and len(array) == count > 1 and spec.accepts(array.shape) and takes_any_length
+        ):
+            cause = f"the {count} rows of {name!r} may be a stack too, or one value"
+        else:
+            continue
+        raise SeamError(
+            f"{where}: {first!r} is a stack of {count} samples, but {cause}", "Save each sample by itself."
+        )
+    return count
+
+
+def _shaped(sample: Values, adapter: InputAdapter, where: str) -> Values:
+    def with_batch_axis(name: str, array: Array, spec: TensorSpec, _: str) -> Array:
+        if spec.shape is None or array.ndim != len(spec.shape) - 1:
+            return array
+        axis = next((at for at, size in enumerate(spec.shape) if "batch" in str(size).lower()), 0)
+        expanded = np.expand_dims(array, axis)
+        if not spec.accepts(expanded.shape):
+            return array
+        adapter.note(Adjustment.BATCH_AXIS, repr(name))
+        return expanded
+
+    shaped = dict.fromkeys(adapter.required)
+    for name, value in sample.items():
+        spec, what = adapter.specs[name], f"{where}: input {name!r}"
+        shaped[name] = conform(each_tensor(value, spec, what, partial(with_batch_axis, name)), spec, what)
+    return shaped
+
+
+def _completed(sample: Values, adapter: InputAdapter) -> Values:
+    """Fill in the spare values. An open size is that of its namesake in the given inputs, or else 1."""
+    lacking = [name for name in adapter.required if sample[name] is None and name in adapter.spare]
+    if not lacking:
+        return sample
+    sizes = {
+        symbol: size
+        for name, value in sample.items()
+        if isinstance(value, np.ndarray)
+        for symbol, size in zip(
+            adapter.graph.inputs.get(name, TensorSpec()).shape or (), value.shape, strict=False
+        )
+        if isinstance(symbol, str)
+    }
+    for name in lacking:
+        text, spec = adapter.spare[name], adapter.likely[name]
+        spec = fitted(name, spec, parse_value(name, text, spec))
+        sized = spec.map_dims(lambda size: size if isinstance(size, int) else sizes.get(size or "", 1))
+        sample[name] = whole_value(name, text, sized)
+        adapter.spare_used.add(name)
+        adapter.note(Adjustment.FILLED, repr(name))
+    return sample

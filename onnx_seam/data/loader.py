@@ -1,0 +1,145 @@
+"""The user's own samples, read one at a time and fitted to the model."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sized
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+from onnx_seam.backends.base import Backend
+from onnx_seam.backends.runner import Runner
+from onnx_seam.data.adapter import Adjustment, InputAdapter, LazySample, fitted_samples
+from onnx_seam.data.dimensions import VARIANTS
+from onnx_seam.data.generator import InputGenerator
+from onnx_seam.data.sample_files import FORMS, loaders_in_file
+from onnx_seam.data.sample_folders import loaders_in_folder
+from onnx_seam.graph.index import Graph
+from onnx_seam.graph.tensors import TensorSpec, Values
+from onnx_seam.util.errors import LoadError, RunError, SeamError
+from onnx_seam.util.option_groups import Inputs
+
+MOST_FOR_CHECKS = 8
+
+
+class DataLoader:
+    """`adapter` records how they were read. `count` is None for an iterator, and counts a stack as one."""
+
+    def __init__(self, inputs: Inputs, adapter: InputAdapter) -> None:
+        self.adapter = adapter
+        self._drawn: list[Values] = []
+        self._most_used = 0
+        items = [inputs] if isinstance(inputs, str | os.PathLike | Mapping) else inputs
+        if not isinstance(items, Iterable):
+            raise SeamError(
+                f"inputs is a {type(inputs).__name__}", "Give a path, or dicts of arrays by input name."
+            )
+        self._pending: Iterable[LazySample] = self._loaders(items)
+        self.count = len(items) if isinstance(items, Sized) else None
+        # Anything else may make its samples as it goes, even if it has a length, and reuse their memory.
+        if isinstance(items, list | tuple):
+            self._pending = list(self._pending)
+            self.count = len(self._pending)
+
+    def __iter__(self) -> Iterator[Values]:
+        return (sample for _, sample in self.with_origins())
+
+    def with_origins(self) -> Iterator[tuple[str, Values]]:
+        """Yield each sample with the words that name it in a message."""
+        is_empty = True
+        for where, load in self._pending:
+            is_empty = False
+            for sample in fitted_samples(load(), self.adapter, where):
+                yield where, sample
+        if is_empty:
+            raise SeamError("the inputs hold no sample", FORMS)
+
+    @property
+    def first_few(self) -> list[Values]:
+        """Enough for the partitioner's own checks, which may go over them several times."""
+        return self.first(MOST_FOR_CHECKS)
+
+    def first(self, count: int) -> list[Values]:
+        """Each is read once, however many checks ask for it."""
+        self._most_used = max(self._most_used, count)
+        self._drawn += itertools.islice(self._undrawn, self._most_used + 1 - len(self._drawn))
+        self.adapter.forget(Adjustment.FIRST_ONLY)
+        if self.has_unused:
+            self.adapter.note(Adjustment.FIRST_ONLY, str(self._most_used))
+        return self._drawn[:count]
+
+    @property
+    def has_unused(self) -> bool:
+        return len(self._drawn) > self._most_used
+
+    @cached_property
+    def _undrawn(self) -> Iterator[Values]:
+        return iter(self)
+
+    def _loaders(self, items: Iterable[object]) -> Iterator[LazySample]:
+        for number, item in enumerate(_drawn_from(items)):
+            if isinstance(item, Mapping):
+                yield LazySample(f"sample {number}", partial(_read_mapping, item))
+            elif isinstance(item, str | os.PathLike):
+                yield from self._loaders_at(Path(item))
+            else:
+                raise SeamError(
+                    f"sample {number} is a {type(item).__name__}", "Give a dict of arrays by input name."
+                )
+
+    def _loaders_at(self, path: Path) -> list[LazySample]:
+        if not path.exists():
+            raise SeamError(f"the inputs {path} do not exist", FORMS)
+        loaders = (loaders_in_folder if path.is_dir() else loaders_in_file)(path, self.adapter)
+        if not loaders:
+            raise SeamError(f"{path} holds no sample", FORMS)
+        return loaders
+
+
+def _drawn_from(items: Iterable[object]) -> Iterator[object]:
+    with _users_own_code():
+        for item in items:  # noqa: UP028  (`yield from` would close the user's generator when we stop early)
+            yield item
+
+
+def _read_mapping(sample: Mapping[str, Any]) -> Values:
+    with _users_own_code():
+        return dict(sample)
+
+
+@contextlib.contextmanager
+def _users_own_code() -> Iterator[None]:
+    """Its trouble with a file must not be taken for trouble with one of ours."""
+    try:
+        yield
+    except OSError as error:
+        raise SeamError(
+            f"the code that makes the inputs failed: {type(error).__name__}: {error}",
+            "Check the files that it reads.",
+        ) from error
+
+
+def run_on_samples(
+    graph: Graph,
+    backend: Backend,
+    specs: Mapping[str, TensorSpec],
+    given: DataLoader | None,
+    exposed: Iterable[str] = (),
+) -> list[Values]:
+    """Run the model, and return for each sample its inputs, its outputs and the exposed tensors."""
+    runner = Runner(graph, backend, [name for name in exposed if name in graph.producer])
+    try:
+        if given is None:
+            generator = InputGenerator(graph, specs)
+            drawn = [generator.draw(index, lambda _, feeds: runner.run(feeds)) for index in range(VARIANTS)]
+        else:
+            drawn = [(feeds, runner.run(feeds)) for feeds in given.first_few]
+    except (LoadError, RunError) as error:
+        raise SeamError(
+            f"this needs real values from {graph.model.name}, which will not run: {error.cause}",
+            "Give any custom ops with --custom-ops, and check any inputs that you gave.",
+        ) from error
+    return [feeds | outputs for feeds, outputs in drawn]

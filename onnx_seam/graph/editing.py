@@ -1,0 +1,92 @@
+"""Edits to ONNX messages: renaming, replacing nodes, and adding weights and outputs."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Iterable
+from typing import Any
+
+from onnx import (
+    GraphProto,
+    ModelProto,
+    NodeProto,
+    ValueInfoProto,
+    helper,
+)
+
+from onnx_seam.graph.protos import (
+    all_graphs,
+    bodies,
+    constant_tensor,
+    defined_names,
+)
+
+
+def constants_to_weights(model: ModelProto) -> None:
+    """Turn the main graph's dense Constant nodes into initializers."""
+    graph = model.graph
+    for position in reversed(range(len(graph.node))):
+        if (value := constant_tensor(graph.node[position])) is not None:
+            graph.initializer.append(value)
+            name = graph.initializer[-1].name = graph.node[position].output[0]
+            if model.ir_version < 4:
+                graph.input.append(helper.make_tensor_value_info(name, value.data_type, value.dims))
+            del graph.node[position]
+
+
+def rename_reads(nodes: Iterable[NodeProto], renamed: dict[str, str]) -> None:
+    """Make nodes read other names, except where a body defines the name itself."""
+    for node in nodes:
+        node.input[:] = [renamed.get(name, name) for name in node.input]
+        for body in bodies(node):
+            local = defined_names(body)
+            outer = {old: new for old, new in renamed.items() if old not in local}
+            rename_reads(body.node, outer)
+            for value in body.output:
+                value.name = outer.get(value.name, value.name)
+
+
+def rename_tensors(graph: GraphProto, renamed: dict[str, str]) -> None:
+    """Rename tensors of a graph everywhere: where they are made, read and declared."""
+    rename_reads(graph.node, renamed)
+    for node in graph.node:
+        node.output[:] = [renamed.get(name, name) for name in node.output]
+    named: list[Any] = [*graph.input, *graph.output, *graph.value_info, *graph.initializer]
+    for item in (*named, *(sparse.values for sparse in graph.sparse_initializer)):
+        item.name = renamed.get(item.name, item.name)
+
+
+def forget_shapes(values: Iterable[ValueInfoProto]) -> None:
+    """Keep only the kinds and dtypes of declarations."""
+    for value in values:
+        declared = value.type
+        while (kind := declared.WhichOneof("value")) in ("sequence_type", "optional_type"):
+            declared = getattr(declared, kind).elem_type
+        if kind == "tensor_type":
+            declared.tensor_type.ClearField("shape")
+
+
+def unused_name(stem: str, taken: Container[str]) -> str:
+    name, number = stem, 1
+    while name in taken:
+        number += 1
+        name = f"{stem}_{number}"
+    return name
+
+
+def make_node_names_unique(model: ModelProto) -> list[str]:
+    """Rename nodes that share a name within a graph, which onnxruntime refuses. Return those names."""
+    repeated = []
+    for graph in all_graphs(model):
+        names = [name for node in graph.node[:] if (name := node.name)]
+        if len(set(names)) == len(names):
+            continue
+        # Constants become initializers before onnxruntime looks at names.
+        named = [node for node in graph.node if node.name and node.op_type != "Constant"]
+        taken, seen = {node.name for node in named}, set()
+        for position, node in enumerate(named):
+            if node.name in seen:
+                repeated.append(node.name)
+                node.name = unused_name(f"{node.name}_{position}", taken)
+                taken.add(node.name)
+            seen.add(node.name)
+    return repeated

@@ -1,0 +1,238 @@
+"""Write models by copying their weights' byte ranges, storing a shared weight once."""
+
+from __future__ import annotations
+
+import hashlib
+import io
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from onnx import TensorProto
+
+from onnx_seam.graph.protos import all_tensors, copied
+from onnx_seam.graph.storage.contexts import SideFiles
+from onnx_seam.graph.storage.model import (
+    LOCATION_KEY,
+    Model,
+    is_on_disk,
+    read_chunks,
+    set_location,
+    view_chunks,
+)
+from onnx_seam.graph.storage.scratch import ALIGNMENT, Scratch
+from onnx_seam.graph.storage.wire import (
+    RAW_DATA,
+    Extent,
+    Field,
+    Reader,
+    Segment,
+    Span,
+    field_header,
+    rewrite_tensors,
+    total_length,
+)
+from onnx_seam.util.paths import to_utf8
+
+PROTOBUF_LIMIT = 2**31 - 2**20
+_GLANCE_BYTES = 256
+_LONGER_REFERENCE = 16  # what a tensor's offset can add to a model when it moves within a file
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The files that will hold a model, the .onnx file first. Their size is known before writing."""
+
+    files: dict[str, list[bytes | Extent]]
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        return {name: total_length(segments) for name, segments in self.files.items()}
+
+    @property
+    def size(self) -> int:
+        return sum(self.sizes.values())
+
+    def _chunks(self, name: str) -> Iterator[bytes | memoryview]:
+        for segment in self.files[name]:
+            yield from [segment] if isinstance(segment, bytes) else view_chunks(segment)
+
+    def write(self, folder: Path, skipped: Container[str] = ()) -> dict[str, str]:
+        """Write the files and return their SHA-256 hashes."""
+        hashes = {}
+        for name in (name for name in self.files if name not in skipped):
+            digest = hashlib.sha256()
+            with (folder / name).open("wb") as file:
+                for chunk in self._chunks(name):
+                    digest.update(chunk)
+                    file.write(chunk)
+            hashes[name] = digest.hexdigest()
+        return hashes
+
+
+def lay_out(model: Model, name: str, *, external: bool) -> Layout:
+    """Plan one file, or a data file beside it when asked or when protobuf's limit forces it."""
+    model, side_files = SideFiles(name).renamed(model)
+    return Layout(_own_files(model, name, external) | {file: [extent] for file, extent in side_files.items()})
+
+
+def _own_files(model: Model, name: str, external: bool) -> dict[str, list[bytes | Extent]]:
+    if not external:
+        segments = embedded(model)
+        if total_length(segments) <= PROTOBUF_LIMIT:
+            return {name: segments}
+    data = DataFile(data_name(name))
+    return with_data_files(model, name, lambda extent: (data, extent))
+
+
+def data_name(model_file: str) -> str:
+    return f"{model_file}.data"
+
+
+class DataFile:
+    """A file of weights, which grows as they are placed in it."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.segments: list[bytes | Extent] = []
+        self._offsets: dict[Extent, int] = {}
+        self._end = 0
+
+    def place(self, extent: Extent) -> int:
+        if extent not in self._offsets:
+            padding = -self._end % ALIGNMENT
+            self._offsets[extent] = self._end + padding
+            self.segments += [bytes(padding), extent]
+            self._end += padding + extent.length
+        return self._offsets[extent]
+
+
+def with_data_files(
+    model: Model, name: str, home: Callable[[Extent], tuple[DataFile, Extent]]
+) -> dict[str, list[bytes | Extent]]:
+    """`home` gives the file for each weight, and the bytes to put there."""
+    proto, files = copied(model.proto), {}
+    for tensor, _ in all_tensors(proto):
+        if is_on_disk(tensor):
+            data, extent = home(model.extent(tensor))
+            set_location(tensor, data.name, data.place(extent), extent.length)
+            files[data.name] = data.segments
+    return {name: [proto.SerializeToString(deterministic=True)], **files}
+
+
+def embedded(model: Model) -> list[bytes | Extent]:
+    """Return the segments of the model as one message, with every weight inside."""
+    skeleton = model.proto.SerializeToString(deterministic=True)
+    if LOCATION_KEY not in skeleton:
+        return [skeleton]
+
+    def embed(field: Field) -> list[Segment] | None:
+        tensor = TensorProto.FromString(skeleton[field.payload : field.end])
+        if not is_on_disk(tensor):
+            return None
+        extent = model.extent(tensor)
+        tensor.ClearField("external_data")
+        tensor.ClearField("data_location")
+        rest = tensor.SerializeToString()
+        # Fields go in number order, as protobuf writes them, so loading and saving changes no byte.
+        fields = Reader(io.BytesIO(rest)).fields(0, len(rest))
+        at = next((other.start for other in fields if other.number > RAW_DATA), len(rest))
+        return [rest[:at] + field_header(RAW_DATA, extent.length), extent, rest[at:]]
+
+    segments = rewrite_tensors(
+        Reader(io.BytesIO(skeleton)),
+        len(skeleton),
+        embed,
+        worth_entering=lambda field: skeleton.find(LOCATION_KEY, field.payload, field.end) >= 0,
+    )
+    return [skeleton[p.offset : p.offset + p.length] if isinstance(p, Span) else p for p in segments]
+
+
+class Originals:
+    """Called with a range of bytes, gives the first equal one that it has seen."""
+
+    def __init__(self) -> None:
+        self._found: dict[Extent, Extent] = {}
+        self._by_glance: dict[tuple[int, bytes], Extent] = {}
+        self._by_digest: dict[bytes, Extent] = {}
+        self._digested: set[Extent] = set()
+
+    def __call__(self, extent: Extent) -> Extent:
+        if extent not in self._found:
+            # Few unequal weights are alike at a glance, so most are never read whole.
+            alike = self._by_glance.setdefault(_glance(extent), extent)
+            if alike != extent and alike not in self._digested:
+                self._first_with_digest_of(alike)
+            self._found[extent] = extent if alike == extent else self._first_with_digest_of(extent)
+        return self._found[extent]
+
+    def _first_with_digest_of(self, extent: Extent) -> Extent:
+        digest = hashlib.sha256()
+        for chunk in view_chunks(extent):
+            digest.update(chunk)
+        self._digested.add(extent)
+        return self._by_digest.setdefault(digest.digest(), extent)
+
+
+def _glance(extent: Extent) -> tuple[int, bytes]:
+    length = min(extent.length, _GLANCE_BYTES)
+    middle = Extent(extent.path, extent.offset + (extent.length - length) // 2, length)
+    return extent.length, b"".join(read_chunks(middle))
+
+
+def lay_out_shared(models: Mapping[str, Model]) -> list[Layout]:
+    """Give each set of readers a data file, so that no model's files hold anything that it does not need."""
+    original = Originals()
+    readers: dict[Extent, dict[str, None]] = {}
+    for name, model in models.items():
+        for extent in _extents(model):
+            readers.setdefault(original(extent), {})[name] = None
+    groups = dict.fromkeys(tuple(names) for names in readers.values() if len(names) > 1)
+    files = {group: DataFile(f"shared_{number}.data") for number, group in enumerate(groups)}
+    files |= {(name,): DataFile(data_name(name)) for name in models}
+
+    def home(extent: Extent) -> tuple[DataFile, Extent]:
+        return files[tuple(readers[original(extent)])], original(extent)
+
+    layouts, side_files = [], SideFiles("shared", original)
+    for name, model in models.items():
+        renamed, binaries = side_files.renamed(model)
+        own = with_data_files(renamed, name, home)
+        layouts.append(Layout(own | {file: [extent] for file, extent in binaries.items()}))
+    return layouts
+
+
+def pooled(models: Sequence[Model]) -> list[Model]:
+    """Give the models one root and one set of side files, so that equal bytes have equal references."""
+    original, scratch = Originals(), Scratch()
+    files = {original(extent).path for model in models for extent in _extents(model)}
+    root, places = scratch.under_one_root(files or [models[0].path.resolve()])
+    side_files = SideFiles("pooled", original)
+    renamed = [side_files.renamed(model)[0] for model in models]
+    common = replace(
+        models[0],
+        root=root,
+        scratch=(scratch, *(each for model in models for each in model.scratch)),
+        side_files={name: path for model in renamed for name, path in model.side_files.items()},
+    )
+
+    def moved(model: Model) -> Model:
+        proto = copied(model.proto)
+        for tensor, _ in all_tensors(proto):
+            if is_on_disk(tensor):
+                path, offset, length = original(model.extent(tensor))
+                set_location(tensor, to_utf8(places[path]), offset, length)
+        return common.with_proto(proto, model.name)
+
+    return list(map(moved, renamed))
+
+
+def most_when_shared(model: Model, name: str) -> int:
+    """Bound the bytes of a model and the files that it reads, whichever models it comes to share with."""
+    references = sum(1 for _ in _extents(model))
+    room = ALIGNMENT + references * _LONGER_REFERENCE if references else 0
+    return lay_out(model, name, external=True).size + room
+
+
+def _extents(model: Model) -> Iterator[Extent]:
+    return (model.extent(tensor) for tensor, _ in all_tensors(model.proto) if is_on_disk(tensor))

@@ -1,0 +1,1 @@
+"""Find where an error comes from: pair layers, measure each one's effect, and delta debugging."""

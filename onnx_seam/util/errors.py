@@ -1,0 +1,37 @@
+"""The errors that users see."""
+
+from __future__ import annotations
+
+import errno
+
+
+class SeamError(Exception):
+    """The work could not be done. The message gives the cause, then the remedy."""
+
+    def __init__(self, cause: str, remedy: str = "") -> None:
+        super().__init__(cause, remedy)
+        self.cause = cause
+        self.remedy = remedy.strip()
+
+    def __str__(self) -> str:
+        return "\n  ".join([self.cause, *self.remedy.splitlines()])
+
+
+class SetupError(SeamError):
+    """The call or the machine is at fault. It says nothing about a part, so it never becomes a verdict."""
+
+
+class LoadError(SeamError):
+    """A backend would not load a model."""
+
+
+class UnsupportedError(LoadError):
+    """A backend lacks an op, a kernel or an opset; the model itself may be sound."""
+
+
+class RunError(SeamError):
+    """A backend loaded a model and then failed to run it."""
+
+
+def is_disk_full(error: OSError) -> bool:
+    return error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)

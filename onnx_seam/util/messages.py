@@ -1,0 +1,99 @@
+"""Text for users: messages that keep their kind and facts, and the wording of lists, tables and commands."""
+
+from __future__ import annotations
+
+import difflib
+import heapq
+import os
+import re
+import shlex
+import sys
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Any
+
+_MOST_LISTED = 6
+_PLAIN_ON_WINDOWS = re.compile(r"[\w+=:./\\-]+")
+
+
+class Kind(StrEnum):
+    """Subclass it for each family of findings. A member's value is its sentence, with a field for each fact.
+
+    With `DENIED = "{op} is denied"`, the call `DENIED(op="Erf")` makes a Reason that reads "Erf is denied".
+    """
+
+    def __call__(self, **facts: Any) -> Message:
+        return Message(self, facts)
+
+
+@dataclass(frozen=True, slots=True)
+class Message:
+    """A fact may itself be a Reason."""
+
+    kind: Kind
+    facts: dict[str, Any]
+
+    def __str__(self) -> str:
+        return str(self.kind.value.format_map(self.facts))
+
+
+def did_you_mean(name: str, choices: Iterable[str]) -> str:
+    """Return a sentence, ending in a space, that suggests the nearest choice; or nothing."""
+    wanted = name.strip().casefold()
+    pairs = {wanted[at : at + 2] for at in range(len(wanted) - 1)}
+    folded = {choice.casefold(): choice for choice in choices if choice}
+    # difflib is too slow for the 100,000 names of a large graph, so it sees a shortlist.
+    shortlist = heapq.nlargest(200, folded, lambda text: sum(pair in text for pair in pairs) - len(text) / 99)
+    nearest = difflib.get_close_matches(wanted, shortlist, n=1, cutoff=0.5)
+    nearest = nearest or [text for text in shortlist if wanted and wanted in text]
+    return f"Did you mean {folded[nearest[0]]!r}? " if nearest else ""
+
+
+def quoted(names: Iterable[str], most: int = _MOST_LISTED) -> str:
+    """List names for a message, cutting a long list short."""
+    return shortened(map(repr, names), most)
+
+
+def shortened(items: Iterable[str], most: int = _MOST_LISTED) -> str:
+    items = list(items)
+    shown = ", ".join(items[:most]) or "none"
+    return shown if len(items) <= most else f"{shown} and {len(items) - most} more"
+
+
+def printable(text: str) -> str:
+    """Keep a name from a model from steering the terminal."""
+    return text if text.isprintable() else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def aligned(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> list[str]:
+    """Return the lines. A column whose heading starts with > is aligned to the right."""
+    lines = [[heading.lstrip(">") for heading in headings], *rows]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    pads = [str.rjust if heading.startswith(">") else str.ljust for heading in headings]
+    return [
+        "  ".join(pad(text, width) for pad, text, width in zip(pads, line, widths, strict=True)).rstrip()
+        for line in lines
+    ]
+
+
+def command_line(*words: str | os.PathLike[str]) -> str:
+    texts = [os.fspath(word) for word in words]
+    if sys.platform != "win32":
+        return shlex.join(texts)
+    if texts[:1] == ["verify"]:  # cmd.exe has a built-in of that name
+        texts[:1] = ["python", "-m", "verifier"]
+    return " ".join(map(_quoted_for_windows, texts))
+
+
+def _quoted_for_windows(word: str) -> str:
+    """Double quotes suit both cmd.exe and PowerShell. `subprocess.list2cmdline` leaves & and ( bare."""
+    if _PLAIN_ON_WINDOWS.fullmatch(word):
+        return word
+    # Backslashes are literal, except before a quote, the closing one included.
+    doubled = re.sub(r'(\\+)(?="|\Z)', r"\1\1", word)
+    return '"' + doubled.replace('"', '\\"') + '"'

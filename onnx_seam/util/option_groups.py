@@ -1,0 +1,109 @@
+"""The groups of options that `partition` and `verify` both draw on."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from onnx_seam.util.notation import Settings
+from onnx_seam.util.options import (
+    NUMBER,
+    NUMBERS,
+    PATH,
+    PATHS,
+    SAMPLES,
+    SETTINGS,
+    TEXT,
+    WHOLE,
+    Group,
+    option,
+    switch,
+)
+from onnx_seam.util.paths import StrPath
+
+Inputs = StrPath | Mapping[str, Any] | Iterable[Mapping[str, Any] | StrPath]
+Numbers = str | float | Sequence[float] | None
+Libraries = StrPath | Iterable[StrPath] | None
+OPTIMIZATION_LEVELS = ("off", "basic", "extended", "all")
+IMAGE_ORDERS = ("rgb", "bgr")
+INSIDE, BESIDE, SHARED = WEIGHT_PLACES = ("inside", "beside", "shared")
+
+
+@dataclass(frozen=True)
+class InputOptions(Group):
+    section = "inputs (default: generated from the graph)"
+
+    inputs: Inputs | None = option(
+        SAMPLES, "PATH", "samples: pictures, .npz, .npy, .pb, .bin, Polygraphy .json, or a folder; repeatable"
+    )
+    samples: int | None = option(WHOLE, "N", "how many samples to run (default: 3 generated, or all given)")
+    seed: int = option(WHOLE, "N", "the seed for inputs and random ops (default: 0)", default=0)
+
+
+@dataclass(frozen=True)
+class ImageOptions(Group):
+    section = "pictures in --inputs, as (pixel - mean) / std with pixels from 0 to 255"
+
+    image_mean: Numbers = option(NUMBERS, "A,B,C", "the mean of each channel, or one for all (default: 0)")
+    image_std: Numbers = option(
+        NUMBERS, "A,B,C", "the std, given likewise (default: 255, or 1 for an integer input)"
+    )
+    image_order: str = option(
+        TEXT, None, "the order of the channels (default: rgb)", default="rgb", choices=IMAGE_ORDERS
+    )
+
+
+@dataclass(frozen=True)
+class SizeOptions(Group):
+    section = "input sizes"
+
+    shape: Settings = option(SETTINGS, "NAME=1,3,224,224", "fix an input's dynamic sizes")
+    dim: Settings = option(SETTINGS, "SYMBOL=N", "fix a named size, such as batch, in every input")
+
+
+@dataclass(frozen=True)
+class ValueOptions(Group):
+    section = InputOptions.section
+
+    range: Settings = option(SETTINGS, "NAME=LO,HI", "draw an input's values from this range")
+    value: Settings = option(SETTINGS, "NAME=V", "give an input one value, or a list")
+
+
+@dataclass(frozen=True)
+class LimitOptions(Group):
+    section = "tolerances (default: by dtype and magnitude)"
+
+    atol: float | None = option(NUMBER, "X", "the absolute tolerance, in |got - ref| <= atol + rtol * |ref|")
+    rtol: float | None = option(NUMBER, "X", "the relative tolerance, in the same formula")
+    min_cosine: float | None = option(NUMBER, "X", "judge by cosine similarity instead")
+    min_sqnr: float | None = option(NUMBER, "DB", "judge by signal-to-noise ratio instead")
+    max_mse: float | None = option(NUMBER, "X", "judge by mean squared error instead")
+    min_top1: float | None = option(NUMBER, "X", "judge outputs by top-1 agreement, 0 to 1, instead")
+    exact: bool = switch("fail on any difference, in structure or in bits")
+    config: StrPath | None = option(
+        PATH, "FILE", "a file of limits by tensor, part and device; or the preset fp32, fp16, bf16 or int8"
+    )
+
+
+@dataclass(frozen=True)
+class BackendOptions(Group):
+    section = "running"
+
+    backend: Settings = option(
+        SETTINGS, "[DEVICE=]NAME", "what runs the parts: onnxruntime, reference, openvino or module:Class"
+    )
+    provider: Settings = option(
+        SETTINGS,
+        "[DEVICE=]NAME[:K=V,...]",
+        "an execution provider or OpenVINO device, such as CUDA:device_id=1",
+    )
+    graph_optimization: str = option(
+        TEXT,
+        None,
+        "how far onnxruntime optimises the parts (default: off)",
+        default="off",
+        choices=OPTIMIZATION_LEVELS,
+    )
+    threads: int = option(WHOLE, "N", "threads for each session (default: 1)", default=1)
+    custom_ops: Libraries = option(PATHS, "LIB", "an onnxruntime custom op library")

@@ -1,0 +1,156 @@
+"""How an option is declared: as a field of a small record, whose name is the Python keyword.
+
+The command-line flag, the suite key and the command that repeats a run all follow from that field.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, ClassVar
+
+from onnx_seam.util.paths import to_utf8
+
+IN_MEMORY = "<in memory>"
+
+
+@dataclass(frozen=True)
+class Form:
+    """The kind of value that an option takes."""
+
+    toml_types: tuple[type, ...]
+    wanted: str  # how a message asks for it
+    is_repeatable: bool = False
+    takes_many: bool = False  # several words after one flag
+    may_be_bare: bool = False  # or no word at all
+    holds_names: bool = False  # of tensors or nodes, which are UTF-8 whatever the locale
+    is_path: bool = False
+
+
+FLAG = Form((bool,), "true or false")
+WHOLE = Form((int,), "a whole number")
+NUMBER = Form((int, float), "a number")
+NUMBERS = Form((str, list, int, float), "a number, or a list of them")
+SIZE = Form((int, str), 'a size, such as "200MB"')
+TEXT = Form((str,), "a quoted string")
+TEXTS = Form((str, list), "a quoted string, or a list of them", is_repeatable=True)
+PATH = replace(TEXT, is_path=True)
+PATHS = replace(TEXTS, is_path=True)
+SAMPLES = replace(PATHS)  # in Python, the samples themselves may stand in for the paths
+WORDS = replace(TEXTS, takes_many=True)
+NAMES = replace(WORDS, holds_names=True)
+NAMES_OR_NONE = replace(NAMES, may_be_bare=True)
+CUTS = replace(TEXTS, holds_names=True)
+SETTINGS = Form((dict, list, str), "a table of names and values", is_repeatable=True, holds_names=True)
+LISTS = replace(SETTINGS, wanted="a table of names and lists")  # each spelt NAME=A,B
+
+
+@dataclass(frozen=True)
+class Option:
+    form: Form
+    metavar: str | None
+    help: str
+    choices: tuple[str, ...] | None
+    aliases: tuple[str, ...]
+    in_suites: Form | None  # None if a suite may not set it
+    is_repeated: bool  # by the command that repeats a run
+    name: str = ""
+    default: Any = None
+    section: str = ""
+
+    @property
+    def flag(self) -> str:
+        return flag_of(self.name)
+
+
+def flag_of(keyword: str) -> str:
+    return "--" + keyword.replace("_", "-")
+
+
+@dataclass(frozen=True)
+class Group:
+    """A record of options that belong together."""
+
+    section: ClassVar[str] = ""  # its heading in --help
+
+    @classmethod
+    def declared(cls, *only: str) -> list[Option]:
+        """Return its options, or those named, for a command that takes only some."""
+        return [
+            replace(item.metadata["option"], name=item.name, default=item.default, section=cls.section)
+            for item in fields(cls)
+            if item.name in only or not only
+        ]
+
+    def given(self) -> list[tuple[Option, Any]]:
+        """Return the options that are not at their defaults, with their values."""
+        values = ((each, getattr(self, each.name)) for each in self.declared())
+        return [
+            (each, value)
+            for each, value in values
+            if value is not None and (each.default is None or value != each.default)
+        ]
+
+
+def option(
+    form: Form,
+    metavar: str | None,
+    help: str,
+    *,
+    default: Any = None,
+    choices: tuple[str, ...] | None = None,
+    aliases: tuple[str, ...] = (),
+    in_suites: Form | bool = True,
+    is_repeated: bool = True,
+) -> Any:
+    """Declare a field of a Group. `in_suites` may give the form that the option has there instead."""
+    suite_form = in_suites if isinstance(in_suites, Form) else form if in_suites else None
+    declaration = Option(form, metavar, help, choices, aliases, suite_form, is_repeated)
+    return field(default=default, metadata={"option": declaration})
+
+
+def switch(help: str, *, in_suites: bool = True) -> Any:
+    return option(FLAG, None, help, default=False, in_suites=in_suites)
+
+
+def flags_of(groups: Iterable[Group]) -> list[str]:
+    return flags_for(pair for group in groups for pair in group.given())
+
+
+def flags_for(given: Iterable[tuple[Option, Any]]) -> list[str]:
+    return [word for option, value in given if option.is_repeated for word in _words(option, value)]
+
+
+def spelled_path(value: object) -> str:
+    if isinstance(value, os.PathLike) and to_utf8(value).startswith("-"):
+        return os.path.join(".", to_utf8(value))  # or it would be read as a flag
+    return to_utf8(value) if isinstance(value, str | os.PathLike) else IN_MEMORY
+
+
+def spelled_paths(value: object) -> list[str]:
+    """Spell one path or a list of them. If any item is not a path, no command can give the list."""
+    paths = list(map(spelled_path, value if isinstance(value, list | tuple) else [value]))
+    return [IN_MEMORY] if IN_MEMORY in paths else paths
+
+
+def _words(option: Option, value: Any) -> Iterator[str]:
+    import numpy as np  # late, so that --help stays quick
+
+    flag = option.flag
+    if option.form is FLAG:
+        yield from [flag] if value else []
+    elif option.form is SAMPLES or isinstance(value, str | os.PathLike):
+        yield from (word for path in spelled_paths(value) for word in (flag, path))
+    elif option.form is CUTS:
+        for cut in value:
+            yield from ("--cut", *([cut] if isinstance(cut, str) else map(str, cut)))
+    elif option.form is NUMBERS:
+        yield from (flag, ",".join(map(str, np.ravel(value).tolist())))
+    elif isinstance(value, Mapping):
+        for name, item in value.items():
+            item = ",".join(item) if option.form is LISTS and not isinstance(item, str) else item
+            yield from (flag, f"{name}={item if isinstance(item, str) else np.asarray(item).tolist()}")
+    else:
+        for item in value if isinstance(value, Collection) else [value]:
+            yield from (flag, spelled_path(item) if isinstance(item, str | os.PathLike) else str(item))

@@ -1,1 +1,0 @@
-"""Messages, text as people type it, and files written whole. Nothing here imports onnx or NumPy."""

@@ -1,1 +1,0 @@
-"""Values to run a model on: generated from its graph, or read from the user's files."""

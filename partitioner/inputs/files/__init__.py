@@ -1,1 +1,0 @@
-"""Find and read the user's sample files."""

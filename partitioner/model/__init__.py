@@ -1,1 +1,0 @@
-"""One ONNX model: its types, its graph, slices of it, and its weights on disk."""

@@ -1,0 +1,195 @@
+"""The options of `partition`, and of its commands `inspect`, `extract` and `merge`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+
+from onnx_seam.util.notation import Settings
+from onnx_seam.util.option_groups import (
+    BESIDE,
+    INSIDE,
+    WEIGHT_PLACES,
+    BackendOptions,
+    ImageOptions,
+    InputOptions,
+    Inputs,
+    LimitOptions,
+    SizeOptions,
+    ValueOptions,
+)
+from onnx_seam.util.options import (
+    CUTS,
+    LISTS,
+    NAMES,
+    NAMES_OR_NONE,
+    NUMBER,
+    PATH,
+    SETTINGS,
+    SIZE,
+    TEXT,
+    TEXTS,
+    WHOLE,
+    WORDS,
+    Group,
+    option,
+    switch,
+)
+from onnx_seam.util.paths import StrPath
+
+Cuts = str | Sequence[str | Sequence[str]]
+Names = str | Iterable[str] | None
+BALANCES = ("weights", "compute")
+OPTIMIZERS = ("onnxscript", "onnxslim", "onnxsim")
+OPTIMIZE_TIMES = ("after", "before", "both")
+OPTIMIZE_SECONDS = 600
+_TYPING = [
+    *SizeOptions.declared(),
+    *(
+        replace(
+            each,
+            section=SizeOptions.section,
+            help="make an input a constant; an If that this decides is replaced by its branch",
+        )
+        for each in ValueOptions.declared("value")
+    ),
+    *BackendOptions.declared("custom_ops"),
+]
+_LIMITS = {
+    "min_cosine": "the least cosine similarity",
+    "min_sqnr": "the least signal-to-noise ratio",
+    "min_top1": "the least top-1 agreement, 0 to 1",
+    "config": "a file of limits, or the preset fp32, fp16, bf16 or int8",
+}
+
+
+@dataclass(frozen=True)
+class FolderOptions(Group):
+    force: bool = switch("replace an earlier parts folder", in_suites=False)
+    dry_run: bool = switch("plan and check, but write nothing", in_suites=False)
+
+
+@dataclass(frozen=True)
+class SplitOptions(Group):
+    section = "where to split"
+
+    cuts: Cuts | None = option(CUTS, "A,B", "end one part at each of these tensors or nodes")
+    ops: Settings = option(LISTS, "DEVICE=OP,OP", "a device and its ops; the rest go to cpu")
+    devices: StrPath | None = option(
+        PATH, "FILE", "a TOML profile, or Samsung ONE's config.json or subgraphs_ios.txt"
+    )
+    parts: int | None = option(WHOLE, "N", "make N parts that are about even")
+    balance: str = option(
+        TEXT, None, "what --parts evens out (default: weights)", default="weights", choices=BALANCES
+    )
+    max_size: int | str | None = option(SIZE, "SIZE", "a hard cap on each part, such as 200MB or 64MiB")
+    weights: str | None = option(
+        TEXT,
+        None,
+        "put weights in each .onnx file, in a data file beside it, or in files that the parts share",
+        choices=WEIGHT_PLACES,
+    )
+
+
+@dataclass(frozen=True)
+class RewriteOptions(Group):
+    section = "rewriting"
+
+    rewrite: bool = switch(
+        "replace ops that a device lacks by equivalents, and divide weights over a size cap"
+    )
+
+
+@dataclass(frozen=True)
+class OptimizeOptions(Group):
+    section = "optimising"
+
+    optimize: str | None = option(
+        TEXT, None, "tidy the result with this tool, if its values stay within tolerance", choices=OPTIMIZERS
+    )
+    optimize_iterations: int | None = option(WHOLE, "N", "the tool's number of rounds")
+    optimize_skip: Names = option(TEXTS, "A,B", "steps that the tool must leave out")
+    optimize_timeout: float | None = option(
+        NUMBER, "S", f"seconds allowed for each part (default: {OPTIMIZE_SECONDS})"
+    )
+    optimize_when: str = option(
+        TEXT, None, "before the split, after it (default), or both", default="after", choices=OPTIMIZE_TIMES
+    )
+
+
+@dataclass(frozen=True)
+class BoundaryOptions(Group):
+    section = "the subgraph"
+
+    inputs: Names = option(
+        NAMES_OR_NONE,
+        "NAME[:SHAPE:DTYPE]",
+        "where it starts (default: the model's inputs; with no names: no inputs)",
+    )
+    outputs: Names = option(NAMES, "NAME[:DTYPE]", "where it ends (default: the model's outputs)")
+    add_missing_inputs: bool = switch("add the model inputs that are still needed")
+    model_inputs: Inputs | Settings = option(
+        WORDS,
+        "NAME:SHAPE|PATH",
+        "shapes or samples to run the model on where inference fails",
+        aliases=("--model-input-shapes",),
+    )
+
+
+@dataclass(frozen=True)
+class MergeOptions(Group):
+    weights: str | None = option(
+        TEXT,
+        None,
+        "put weights in the .onnx file or beside it (default: as in the parts)",
+        choices=(INSIDE, BESIDE),
+    )
+    outputs: Names = option(
+        NAMES, "NAME", "the model's outputs (default: the manifest's, or else what no part reads)"
+    )
+    rename: Settings = option(SETTINGS, "NAME=PART_NAME", "pair names that a converter changed")
+    subgraphs: StrPath | None = option(
+        PATH, "FILE", "Samsung ONE's subgraphs_ios.txt, if it is not in the folder"
+    )
+
+
+_ASKING = [
+    replace(each, section=SplitOptions.section, metavar=metavar, help=words)
+    for name, metavar, words in (
+        (
+            "provider",
+            "DEVICE=NAME[:K=V,...]",
+            "let this provider say what DEVICE runs, such as npu=QNN:soc_model=43",
+        ),
+        ("backend", "DEVICE=NAME", "let openvino, or your own module:Class, say what DEVICE runs"),
+    )
+    for each in BackendOptions.declared(name)
+]
+PARTITION = [
+    *FolderOptions.declared(),
+    *SplitOptions.declared(),
+    *_ASKING,
+    *(
+        replace(each, section="accuracy that the outputs must keep, on --inputs", help=_LIMITS[each.name])
+        for each in LimitOptions.declared(*_LIMITS)
+    ),
+    *RewriteOptions.declared(),
+    *OptimizeOptions.declared(),
+    *(
+        replace(
+            each,
+            section="samples (default: generated from the graph)",
+            help="samples to check accuracy, rewrites and optimised parts on",
+        )
+        for each in InputOptions.declared("inputs")
+    ),
+    *ImageOptions.declared(),
+    *_TYPING,
+]
+INSPECT = [*SplitOptions.declared("ops", "devices"), *_ASKING, *_TYPING]
+EXTRACT = [
+    *BoundaryOptions.declared(),
+    *(each for each in OptimizeOptions.declared() if each.name != "optimize_when"),
+    *_TYPING,
+]
+MERGE = [*MergeOptions.declared(), *BackendOptions.declared("custom_ops")]

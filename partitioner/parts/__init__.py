@@ -1,1 +1,0 @@
-"""A chain of parts: build it, write it, load it and step along it."""

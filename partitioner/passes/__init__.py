@@ -1,0 +1,1 @@
+"""Passes: changes to a model's nodes that keep what it computes."""

@@ -1,0 +1,271 @@
+"""What a rule works with: the graph as onnx-ir shows it, and a draft of the nodes that it would add."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import cache
+from typing import Any, NamedTuple, TypeAlias
+
+import ml_dtypes
+import numpy as np
+import onnx_ir as ir
+from onnx import NodeProto, TensorProto, helper
+
+from onnx_seam.graph import protos
+from onnx_seam.graph.editing import rename_reads, unused_name
+from onnx_seam.graph.storage.model import Stored, store
+from onnx_seam.graph.storage.scratch import Scratch
+from onnx_seam.graph.tensors import Array, Shape, TensorSpec, numpy_dtype
+from onnx_seam.shapes.typed_graph import TypedGraph
+from partitioner.passes.edits import Edit
+
+Value: TypeAlias = ir.Value
+Node: TypeAlias = ir.Node
+Replacements = Mapping[Value, Value]
+
+FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.DOUBLE)
+TO_THE_END = 2**63 - 1
+_AXES_AS_INPUT = {"ReduceSum": 13, "Unsqueeze": 13}  # the opset; for other reductions it is 18
+
+
+class NoMatch(Exception):
+    """The rule does not apply here."""
+
+
+def require(condition: object) -> None:
+    if not condition:
+        raise NoMatch
+
+
+class Rule(NamedTuple):
+    """`replace` is tried at each node of the ops `at`. It returns a new value for each old one."""
+
+    name: str
+    at: tuple[str, ...]
+    replace: Callable[[GraphBuilder, Node], Replacements]
+
+
+def is_op(node: Node | None, *op_types: str) -> bool:
+    return node is not None and node.op_type in op_types and not node.domain
+
+
+def attribute(node: Node, name: str, default: Any = None) -> Any:
+    return node.attributes[name].value if name in node.attributes else default
+
+
+def operand(node: Node, position: int) -> Value | None:
+    return node.inputs[position] if position < len(node.inputs) else None
+
+
+class RewriteContext:
+    """A view of the main graph that is only read. What makes a `protected` tensor must stay as it is."""
+
+    def __init__(self, typed: TypedGraph, protected: Collection[str], scratch: Scratch) -> None:
+        self.typed, self.kept, self.scratch = typed, {*protected, *typed.graph.outputs}, scratch
+        graph = typed.graph
+        self.protected_nodes = {graph.producer[name] for name in protected if name in graph.producer}
+        self.opset = protos.opsets_of(graph.model.proto).get("", 0)
+        self.taken = protos.all_names(graph.model.proto)
+        self.values = {name: ir.Value(name=name) for name in (*graph.inputs, *graph.weights, *graph.producer)}
+        self.nodes = {index: self._node(graph.nodes[index]) for index in graph.live}
+        view = ir.Graph([], [], nodes=self.nodes.values())
+        self.model = ir.Model(view, ir_version=graph.model.proto.ir_version)
+
+    def _node(self, node: NodeProto) -> Node:
+        """What bodies capture counts as an input. Weights in attributes stay where they are."""
+        captured = [name for name in protos.reads(node) if name not in node.input]
+        plain = (a for a in node.attribute if a.type in (a.INT, a.INTS, a.FLOAT, a.FLOATS, a.STRING))
+        return ir.Node(
+            protos.domain_of(node),
+            node.op_type,
+            [self.values.get(name) for name in (*node.input, *captured)],
+            [ir.Attr(a.name, ir.AttributeType(a.type), helper.get_attribute_value(a)) for a in plain],
+            outputs=[self.values[name] if name else ir.Value(name="") for name in node.output],
+        )
+
+    def try_rule(self, rule: Rule, index: int) -> Edit | None:
+        builder = GraphBuilder(self, f"{self.typed.graph.writes[index][0]}/{rule.name}")
+        try:
+            with np.errstate(all="ignore"):
+                return builder.finished(rule.name, rule.replace(builder, self.nodes[index]))
+        except NoMatch:
+            return None
+
+
+@cache
+def _compiled(pattern: Callable[..., Any]) -> Any:
+    from onnxscript.rewriter.pattern import Pattern  # slow to import, and most models have no use for it
+
+    return Pattern(pattern)
+
+
+class GraphBuilder:
+    """Whatever a rule asks that cannot be answered raises NoMatch. Nodes are spelt in the model's opset."""
+
+    def __init__(self, context: RewriteContext, stem: str) -> None:
+        self.context, self._stem = context, stem
+        self.nodes: list[NodeProto] = []
+        self.weights: dict[str, Callable[[], Stored]] = {}
+        self._names: set[str] = set()
+        self._asides: frozenset[str] = frozenset()
+
+    # Reading the graph
+
+    def match(self, pattern: Callable[..., Any], node: Node, *, after: str) -> Mapping[str, Any]:
+        """Match one of onnxscript's patterns, which ends at `node`, and return its variables.
+
+        `after` is the op that makes the node's first operand, which rules out most nodes at no cost.
+        """
+        require(is_op(node.inputs[0].producer(), after))
+        model = self.context.model
+        found = _compiled(pattern).match(model, model.graph, node, check_nodes_are_removable=False)
+        require(found)
+        return dict(found.bindings)
+
+    def spec(self, value: Value) -> TensorSpec:
+        return self.context.typed.types[value.name]
+
+    def shape(self, value: Value) -> Shape:
+        shape = self.spec(value).shape
+        if shape is None:
+            raise NoMatch
+        return shape
+
+    def stored(self, value: Value | None) -> TensorProto | None:
+        graph = self.context.typed.graph
+        tensor = graph.stored(value.name) if value is not None and graph.is_constant(value.name) else None
+        return tensor if isinstance(tensor, TensorProto) else None
+
+    def array(self, value: Value | None) -> Array:
+        """Return a weight's values. A large one is mapped, not read."""
+        tensor = self.stored(value)
+        if tensor is None:
+            raise NoMatch
+        return self.context.typed.graph.model.array(tensor)
+
+    def number(self, value: Value | None) -> float:
+        array = self.array(value)
+        require(array.size == 1)
+        return float(array.reshape(()))
+
+    def setting(self, node: Node, position: int, name: str, default: Any = None) -> Any:
+        """Read a list that is an operand in later opsets and an attribute in earlier ones."""
+        value = operand(node, position)
+        return attribute(node, name, default) if value is None else self.array(value).ravel().tolist()
+
+    def weights_last(self, node: Node) -> list[Value]:
+        """Return the operands of an op in which their order does not matter."""
+        return sorted(node.inputs, key=lambda value: self.stored(value) is not None)
+
+    def is_private(self, value: Value) -> bool:
+        """Tell whether one node alone needs it."""
+        return len(value.consumers()) == 1 and value.name not in self.context.kept
+
+    # Adding to it
+
+    def fresh(self, label: str) -> Value:
+        name = unused_name(f"{self._stem}/{label}", self._names)
+        while name in self.context.taken:
+            name += "_"
+        self._names.add(name)
+        return ir.Value(name=name)
+
+    def add(self, op_type: str, *inputs: Value | None, **attributes: Any) -> Value:
+        output = self.fresh(op_type)
+        names = ["" if value is None else value.name for value in inputs]
+        self.nodes.append(helper.make_node(op_type, names, [output.name], output.name, **attributes))
+        return output
+
+    def add_like(self, node: Node, inputs: Sequence[Value | None], **attributes: Any) -> Value:
+        """Add a copy of a node, with other inputs and perhaps some other attributes."""
+        own = {name: attribute(node, name) for name in node.attributes}
+        return self.add(node.op_type, *inputs, domain=node.domain or None, **own | attributes)
+
+    def weight(self, make: Callable[[], Any], dtype: int) -> Value:
+        value, scratch = self.fresh("constant"), self.context.scratch
+        self.weights[value.name] = cache(
+            lambda: store(value.name, np.asarray(make()).astype(numpy_dtype(dtype), copy=False), scratch)
+        )
+        return value
+
+    def constant(self, numbers: Any, dtype: int = TensorProto.INT64) -> Value:
+        return self.weight(lambda: numbers, dtype)
+
+    def along(self, op_type: str, x: Value, axes: Sequence[int], **attributes: Any) -> Value:
+        """Add an op that takes axes: a reduction, or Unsqueeze."""
+        if self.context.opset < _AXES_AS_INPUT.get(op_type, 18):
+            return self.add(op_type, x, axes=list(axes), **attributes)
+        return self.add(op_type, x, self.constant(list(axes)), **attributes)
+
+    def slice(self, x: Value, axis: int, start: int, end: int, step: int = 1) -> Value:
+        if self.context.opset < 10:
+            require(step == 1)
+            return self.add("Slice", x, starts=[start], ends=[end], axes=[axis])
+        return self.add("Slice", x, *(self.constant([item]) for item in (start, end, axis, step)))
+
+    def transpose(self, x: Value, order: Sequence[int]) -> Value:
+        return x if list(order) == sorted(order) else self.add("Transpose", x, perm=list(order))
+
+    def reshape(self, x: Value, old: Shape, new: Shape) -> Value:
+        return x if old == new and None not in old else self.add("Reshape", x, self.target(old, new))
+
+    def target(self, old: Shape, new: Shape) -> Value:
+        """Spell a shape for Reshape. A dynamic size is copied where it stays in place; one more may be -1."""
+        require(0 not in new)
+        sizes = [size if isinstance(size, int) else -1 for size in new]
+        for axis, (before, after) in enumerate(zip(old, new, strict=False)):
+            if before != after or before is None:
+                break
+            sizes[axis] = max(sizes[axis], 0)
+        require(sizes.count(-1) <= 1)
+        # Beside a size that is 0, such as a count of boxes, -1 has no answer. Only a batch is never empty.
+        batches = {spec.shape[0] for spec in self.context.typed.input_types.values() if spec.shape}
+        copied = {symbol for symbol, size in zip(new, sizes, strict=True) if size == 0}
+        require(-1 not in sizes or copied <= batches)
+        return self.constant(sizes)
+
+    @contextmanager
+    def aside(self) -> Iterator[None]:
+        """Let any device run the nodes added here. They must only prepare something, such as a mask."""
+        first = len(self.nodes)
+        yield
+        self._asides |= {node.output[0] for node in self.nodes[first:]}
+
+    def finished(self, rule: str, replacements: Replacements) -> Edit:
+        """A new value takes the name of the one that it replaces. One that was there before keeps its own."""
+        made = {node.output[0] for node in self.nodes}
+        takes_over = {new.name: old.name for old, new in replacements.items() if new.name in made}
+        renamed = {old.name: new.name for old, new in replacements.items() if new.name not in made}
+        require(self.context.kept.isdisjoint(renamed))
+        for old in replacements:  # a node goes as a whole
+            others = (value for value in old.producer().outputs if value not in replacements)
+            require(not any(value.uses() or value.name in self.context.kept for value in others))
+        rename_reads(self.nodes, takes_over)
+        for node in self.nodes:
+            node.output[0] = takes_over.get(node.output[0], node.output[0])
+        outputs = tuple(old.name for old in replacements)
+        return Edit(rule, outputs, tuple(self.nodes), self.weights, renamed, self._asides)
+
+
+def known_size(size: int | str | None) -> int:
+    """Return a size that the rule has to know."""
+    if not isinstance(size, int) or size < 1:
+        raise NoMatch
+    return size
+
+
+def float_limits(dtype: int) -> Any:
+    return ml_dtypes.finfo(numpy_dtype(dtype))  # type: ignore[no-untyped-call]
+
+
+def product(sizes: Shape) -> int | None:
+    """Return None if any of the sizes is dynamic."""
+    known = [size for size in sizes if isinstance(size, int)]
+    return math.prod(known) if len(known) == len(sizes) else None
+
+
+def merged(*groups: Shape) -> Shape:
+    """Make one axis of each group. A lone axis keeps its symbol."""
+    return tuple(group[0] if len(group) == 1 else product(group) for group in groups)

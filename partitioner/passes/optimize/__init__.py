@@ -1,0 +1,1 @@
+"""Run third-party optimisers, and keep a result only if it computes the same."""

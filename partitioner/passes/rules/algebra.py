@@ -1,0 +1,208 @@
+"""Multiply arithmetic out, so that a rule matches what nodes compute and not how they are arranged.
+
+`(0.5 * x) * (1 + e)` and `(x * e + x) / 2` both become {x: 0.5, x·e: 0.5}.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Collection, Hashable, Iterator, Mapping
+from contextlib import suppress
+
+import numpy as np
+
+from onnx_seam.graph.tensors import Array, Shape
+from partitioner.passes.builder import (
+    GraphBuilder,
+    NoMatch,
+    Value,
+    float_limits,
+    is_op,
+    known_size,
+    product,
+    require,
+)
+from partitioner.passes.rules.means import Mean, read_mean
+
+Term = frozenset[tuple[Hashable, float]]  # each factor, with its power
+Polynomial = dict[Term, Array]  # the coefficient of each term
+
+ONE: Term = frozenset()
+_ARITHMETIC = ("Add", "Sub", "Mul", "Div", "Neg", "Pow", "Sqrt", "Reciprocal", "Identity", "Cast")
+_VIEWS = ("Reshape", "Unsqueeze", "Expand")
+_MOST_NEAR, _MOST_STEPS, _HIGHEST_POWER = 24, 200, 4
+_LARGEST_COEFFICIENT = 1 << 20
+
+
+def term(*factors: Hashable) -> Term:
+    return frozenset((factor, factors.count(factor)) for factor in factors)
+
+
+def times(first: Term, second: Term) -> Term:
+    powers: defaultdict[Hashable, float] = defaultdict(float, first)
+    for factor, power in second:
+        powers[factor] += power
+    return frozenset(powers.items())
+
+
+def is_near(found: Array | float, wanted: Array | float, dtype: int) -> bool:
+    """Allow for the rounding of a constant or two in this dtype, and no more."""
+    kind = float_limits(dtype)
+    return bool(np.allclose(found, wanted, float(kind.eps) * (1 if kind.bits < 32 else 4), 0))
+
+
+def equals(found: Polynomial, wanted: Mapping[Term, float], dtype: int) -> bool:
+    return found.keys() == wanted.keys() and all(is_near(found[key], wanted[key], dtype) for key in wanted)
+
+
+def uniform(coefficient: Array) -> float:
+    require(coefficient.size and coefficient.min() == coefficient.max())
+    return float(coefficient.flat[0])
+
+
+def uncopied(builder: GraphBuilder, value: Value) -> Value:
+    """Look behind nodes that change nothing."""
+    spec = builder.spec(value)
+    copies = ("Identity", "Cast", *(_VIEWS if spec.is_static else ()))
+    while is_op(node := value.producer(), *copies) and builder.spec(node.inputs[0]) == spec:
+        value = node.inputs[0]
+    return value
+
+
+def upstream(builder: GraphBuilder, value: Value) -> list[Value]:
+    """Return a value and those that arithmetic makes it from, the nearest first."""
+    found = [uncopied(builder, value)]
+    for each in found:
+        if is_op(each.producer(), *_ARITHMETIC) and len(found) < _MOST_NEAR:
+            inputs = dict.fromkeys(uncopied(builder, read) for read in each.producer().inputs)
+            found += [read for read in inputs if read not in found and builder.stored(read) is None]
+    return found
+
+
+def downstream(value: Value) -> list[Value]:
+    """Return what arithmetic makes from a value, the nearest first."""
+    found = [value]
+    for each in found:
+        if len(found) < _MOST_NEAR:
+            made = (node.outputs[0] for node in each.consumers() if is_op(node, *_ARITHMETIC, *_VIEWS))
+            found += [new for new in made if new not in found]
+    return found[1:]
+
+
+def expansions(
+    builder: GraphBuilder, values: list[Value], leaves: Collection[Value], positive: Value | None = None
+) -> Iterator[tuple[Value, Polynomial]]:
+    """Expand those of the values that can be."""
+    for value in values:
+        try:
+            yield value, expand(builder, value, leaves, positive)
+        except NoMatch:
+            continue
+
+
+def expand(
+    builder: GraphBuilder, value: Value, leaves: Collection[Value], positive: Value | None = None
+) -> Polynomial:
+    """Write a value in terms of `leaves`, means, and whatever else is not arithmetic.
+
+    Only constants and `positive` may be divided by, or have a root taken: x * x / x is not x.
+    """
+    steps = iter(range(_MOST_STEPS))
+
+    def visit(each: Value) -> Polynomial:
+        require(next(steps, None) is not None)
+        each = uncopied(builder, each)
+        node, stored = each.producer(), builder.stored(each)
+        if each in leaves or each is positive:
+            return {term(each): np.ones(())}
+        if stored is not None and math.prod(stored.dims) <= _LARGEST_COEFFICIENT:
+            return {ONE: builder.array(each).astype(np.float64)}
+        if is_op(node, "ReduceMean", "ReduceSum", "GlobalAveragePool", "AveragePool"):
+            mean = read_mean(builder, node)
+            count = known_size(product(tuple(builder.shape(mean.x)[axis] for axis in mean.axes)))
+            factor = mean._replace(x=uncopied(builder, mean.x))
+            return {term(factor): np.array(count if is_op(node, "ReduceSum") else 1, float)}
+        with suppress(NoMatch):
+            if is_op(node, "Reshape", "Unsqueeze"):
+                return _with_axes_back(builder, visit(node.inputs[0]), builder.shape(each))
+            if is_op(node, "Max", "Relu"):  # which only keeps rounding from making a variance negative
+                inner, *bounds = builder.weights_last(node)
+                require(all(builder.number(bound) == 0 for bound in bounds))
+                require(builder.spec(inner) == builder.spec(each))
+                one_pass_variance(builder, found := visit(inner))
+                return found
+        if not is_op(node, *_ARITHMETIC) or is_op(node, "Cast", "Identity"):
+            return {term(each): np.ones(())}
+        first = visit(node.inputs[0])
+        match node.op_type:
+            case "Add" | "Sub":
+                return _sum(first, visit(node.inputs[1]), 1 if node.op_type == "Add" else -1)
+            case "Neg":
+                return _sum({}, first, -1)
+            case "Mul":
+                return _product(first, visit(node.inputs[1]))
+            case "Div":
+                return _product(first, _power(visit(node.inputs[1]), -1, positive))
+            case "Pow":
+                return _power(first, builder.number(node.inputs[1]), positive)
+        return _power(first, 0.5 if node.op_type == "Sqrt" else -1, positive)
+
+    try:
+        return visit(value)
+    except ValueError as error:  # constants that do not broadcast: the model will not run either
+        raise NoMatch from error
+
+
+def one_pass_variance(builder: GraphBuilder, found: Polynomial) -> Mean:
+    """Match mean(x·x) - mean(x)², and return the mean of x."""
+    means = {power: factor for key in found for factor, power in key if isinstance(factor, Mean)}
+    require(means.keys() == {1, 2})
+    squares, mean = means[1], means[2]
+    dtype = builder.spec(mean.x).dtype
+    require(equals(found, {term(squares): 1, term(mean, mean): -1}, dtype))
+    require(squares._replace(x=mean.x) == mean and builder.spec(squares.x) == builder.spec(mean.x))
+    require(equals(expand(builder, squares.x, [mean.x]), {term(mean.x, mean.x): 1}, dtype))
+    return mean
+
+
+def _with_axes_back(builder: GraphBuilder, found: Polynomial, shape: Shape) -> Polynomial:
+    """TensorFlow and JAX drop a mean's axes, work on the result, and then reshape it to have them again."""
+
+    def kept(factor: Hashable) -> Mean:
+        if not isinstance(factor, Mean) or factor.keeps_axes:
+            raise NoMatch
+        sizes = enumerate(builder.shape(factor.x))
+        require(None not in shape and shape == tuple(1 if at in factor.axes else size for at, size in sizes))
+        return factor._replace(keeps_axes=True)
+
+    means = {factor for key in found for factor, _ in key}
+    require(len({kept(mean).axes for mean in means}) == 1)
+    require(all(value.size == 1 for value in found.values()))
+    return {
+        frozenset((kept(factor), power) for factor, power in key): value.reshape(())
+        for key, value in found.items()
+    }
+
+
+def _sum(first: Polynomial, second: Polynomial, sign: int) -> Polynomial:
+    return first | {key: np.asarray(first.get(key, 0) + sign * value) for key, value in second.items()}
+
+
+def _product(first: Polynomial, second: Polynomial) -> Polynomial:
+    require(len(first) * len(second) <= _MOST_NEAR)
+    result: Polynomial = {}
+    for left, a in first.items():
+        for right, b in second.items():
+            require(math.prod(np.broadcast_shapes(a.shape, b.shape)) <= _LARGEST_COEFFICIENT)
+            result = _sum(result, {times(left, right): a * b}, 1)
+    return result
+
+
+def _power(base: Polynomial, exponent: float, positive: Value | None) -> Polynomial:
+    if exponent in range(1, _HIGHEST_POWER + 1):
+        return base if exponent == 1 else _product(base, _power(base, exponent - 1, positive))
+    require(len(base) == 1)
+    ((key, coefficient),) = base.items()
+    require(all(factor is positive for factor, _ in key))
+    return {frozenset((factor, power * exponent) for factor, power in key): np.asarray(coefficient**exponent)}

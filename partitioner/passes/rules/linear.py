@@ -1,0 +1,134 @@
+"""Gemm and MatMul as each other, and BatchNormalization into what is around it."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from onnx_seam.graph.tensors import Array
+from partitioner.passes.builder import (
+    FLOATS,
+    GraphBuilder,
+    Node,
+    NoMatch,
+    Replacements,
+    Rule,
+    Value,
+    attribute,
+    is_op,
+    known_size,
+    merged,
+    operand,
+    product,
+    require,
+)
+
+
+def _transposed(builder: GraphBuilder, matrix: Value) -> Value:
+    """A weight is stored the other way round, unless that would store it twice."""
+    if builder.stored(matrix) is None or not builder.is_private(matrix):
+        return builder.add("Transpose", matrix, perm=[1, 0])
+    return builder.weight(lambda: builder.array(matrix).T, builder.spec(matrix).dtype)
+
+
+def gemm_as_matmul(builder: GraphBuilder, node: Node) -> Replacements:
+    a, b, bias = node.inputs[0], node.inputs[1], operand(node, 2)
+    dtype, alpha, beta = builder.spec(a).dtype, attribute(node, "alpha", 1), attribute(node, "beta", 1)
+    require(dtype in FLOATS)
+    a = _transposed(builder, a) if attribute(node, "transA") else a
+    b = _transposed(builder, b) if attribute(node, "transB") else b
+    result = builder.add("MatMul", a, b)
+    if alpha != 1:
+        result = builder.add("Mul", result, builder.constant(alpha, dtype))
+    if bias is not None and beta:
+        scaled = bias if beta == 1 else builder.add("Mul", bias, builder.constant(beta, dtype))
+        result = builder.add("Add", result, scaled)
+    return {node.outputs[0]: result}
+
+
+def _product_and_bias(builder: GraphBuilder, node: Node) -> tuple[Node, Value | None]:
+    if node.op_type == "MatMul":
+        return node, None
+    for made, bias in (node.inputs, node.inputs[::-1]):
+        if is_op(made.producer(), "MatMul") and builder.is_private(made):
+            shape = builder.shape(made)
+            require(shape == builder.shape(node.outputs[0]))
+            # Gemm stretches the bias to fit the product, but never the product to fit the bias.
+            pairs = zip(shape[::-1], builder.shape(bias)[::-1], strict=False)
+            require(all(own == 1 or (own == size and own is not None) for size, own in pairs))
+            return made.producer(), bias
+    raise NoMatch
+
+
+def matmul_as_gemm(builder: GraphBuilder, node: Node, *, transposes: bool) -> Replacements:
+    """Gemm takes matrices only, so the leading axes are merged before it and restored after it."""
+    matmul, bias = _product_and_bias(builder, node)
+    a, b = matmul.inputs
+    shape, dtype = builder.shape(a), builder.spec(a).dtype
+    require(dtype in FLOATS and shape and len(builder.shape(b)) == 2)
+    inner, width = builder.shape(b)
+    if bias is None:
+        bias = None if builder.context.opset >= 11 else builder.constant(np.zeros(known_size(width)), dtype)
+    elif len(shape) != 2:
+        require(product(builder.shape(bias)[:-1]) == 1)
+        if len(builder.shape(bias)) > 2:
+            bias = builder.reshape(bias, builder.shape(bias), builder.shape(bias)[-1:])
+    (rows,) = merged(shape[:-1])
+    operands = [
+        a if len(shape) == 2 else builder.reshape(a, shape, (rows, inner)),
+        _transposed(builder, b) if transposes else b,
+        *([] if bias is None else [bias]),
+    ]
+    result = builder.add("Gemm", *operands, transB=int(transposes))
+    if len(shape) != 2:
+        result = builder.reshape(result, (rows, width), (*shape[:-1], width))
+    return {node.outputs[0]: result}
+
+
+def _scale_and_shift(builder: GraphBuilder, node: Node) -> tuple[Array, Array]:
+    """Return what a BatchNormalization multiplies each channel by, and then adds."""
+    require(not attribute(node, "training_mode") and not any(value.name for value in node.outputs[1:]))
+    gamma, beta, mean, variance = (builder.array(value).astype(np.float64) for value in node.inputs[1:])
+    scale = gamma / np.sqrt(variance + attribute(node, "epsilon", 1e-5))
+    require(attribute(node, "spatial", 1) and np.isfinite(scale).all())
+    return scale, beta - mean * scale
+
+
+def _normalized_conv(op: Any, x: Any, weight: Any) -> Any:
+    conv = op.Conv(x, weight, _allow_other_inputs=True, _outputs=["conv"])
+    return op.BatchNormalization(conv, _allow_other_inputs=True)
+
+
+def batch_norm_into_conv(builder: GraphBuilder, node: Node) -> Replacements:
+    found = builder.match(_normalized_conv, node, after="Conv")
+    require(builder.is_private(found["conv"]))
+    conv, dtype = found["conv"].producer(), builder.spec(found["x"]).dtype
+    weight, (scale, shift) = builder.array(found["weight"]), _scale_and_shift(builder, node)
+    bias = 0 if operand(conv, 2) is None else builder.array(conv.inputs[2]).astype(np.float64)
+    scaled = builder.weight(lambda: (weight.T.astype(np.float64) * scale).T, dtype)
+    shifted = builder.constant(bias * scale + shift, dtype)
+    return {node.outputs[0]: builder.add_like(conv, [found["x"], scaled, shifted])}
+
+
+def batch_norm_as_mul(builder: GraphBuilder, node: Node) -> Replacements:
+    x = node.inputs[0]
+    by_channel = (-1, *[1] * (len(builder.shape(x)) - 2))
+    scale, shift = (
+        builder.constant(each.reshape(by_channel), builder.spec(x).dtype)
+        for each in _scale_and_shift(builder, node)
+    )
+    return {node.outputs[0]: builder.add("Add", builder.add("Mul", x, scale), shift)}
+
+
+RULES = (
+    Rule("gemm_as_matmul", ("Gemm",), gemm_as_matmul),
+    *(
+        Rule("matmul_as_gemm", (op_type,), partial(matmul_as_gemm, transposes=transposes))
+        for op_type in ("Add", "MatMul")
+        for transposes in (False, True)
+    ),
+    Rule("batch_norm_into_conv", ("BatchNormalization",), batch_norm_into_conv),
+    Rule("batch_norm_as_mul", ("BatchNormalization",), batch_norm_as_mul),
+)

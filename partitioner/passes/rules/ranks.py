@@ -1,0 +1,151 @@
+"""Do in four axes what a chain of views does in more, such as splitting Q, K and V from one tensor."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from onnx_seam.graph.tensors import Shape
+from partitioner.passes.builder import (
+    GraphBuilder,
+    Node,
+    Replacements,
+    Rule,
+    Value,
+    attribute,
+    is_op,
+    known_size,
+    merged,
+    product,
+    require,
+)
+
+_RANK = 4
+_RESHAPES = ("Reshape", "Unsqueeze", "Squeeze", "Flatten")
+
+
+class _View(NamedTuple):
+    """A tensor, as the axes of the chain's first shape. An axis of size 1 is None, and may come and go."""
+
+    axes: tuple[int | None, ...]
+    pick: tuple[int, int] | None = None  # an axis, and the one index that is taken from it
+
+
+def lower_rank(builder: GraphBuilder, node: Node) -> Replacements:
+    x, first = node.inputs[0], node.outputs[0]
+    sizes = builder.shape(first)
+    require(len(builder.shape(x)) <= _RANK < len(sizes))
+    whole = _View(tuple(None if size == 1 else axis for axis, size in enumerate(sizes)))
+    return {
+        end: _rebuilt(builder, x, sizes, view, builder.shape(end))
+        for end, view in _ends(builder, first, whole)
+    }
+
+
+def _ends(builder: GraphBuilder, value: Value, view: _View) -> Iterator[tuple[Value, _View]]:
+    """Follow every reader of a tensor until the rank is low again."""
+    if len(builder.shape(value)) <= _RANK:
+        yield value, view
+        return
+    require(value.name not in builder.context.kept)
+    for node in value.consumers():
+        require(node.inputs[0] is value and not node.domain)
+        if not is_op(node, "Shape"):  # which needs no values, and which fixed sizes fold away
+            for position, made in enumerate(node.outputs):
+                if made.uses() or made.name in builder.context.kept:
+                    yield from _ends(builder, made, _after(builder, node, position, view))
+
+
+def _after(builder: GraphBuilder, node: Node, position: int, view: _View) -> _View:
+    old, new = builder.shape(node.inputs[0]), builder.shape(node.outputs[position])
+    if node.op_type == "Transpose":
+        order = attribute(node, "perm", range(len(old))[::-1])
+        return view._replace(axes=tuple(view.axes[axis] for axis in order))
+    if node.op_type in _RESHAPES:
+        if len(new) <= _RANK:
+            return view
+        long = [size for size in old if size != 1]
+        require(None not in long and long == [size for size in new if size != 1])
+        remaining = (axis for axis in view.axes if axis is not None)
+        return view._replace(axes=tuple(None if size == 1 else next(remaining) for size in new))
+    place, index = _picked(builder, node, position)
+    place, axis, size = place % len(old), view.axes[place], known_size(old[place])
+    require(axis is not None and view.pick is None and -size <= index < size)
+    is_kept = len(new) == len(old)
+    require(not is_kept or new[place] == 1)
+    axes = (*view.axes[:place], *[None] * is_kept, *view.axes[place + 1 :])
+    return _View(axes, (axis or 0, index % size))
+
+
+def _picked(builder: GraphBuilder, node: Node, position: int) -> tuple[int, int]:
+    """Return the axis that a node takes one index from, and that index."""
+    if node.op_type == "Gather":
+        require(len(builder.shape(node.inputs[1])) <= 1)
+        return attribute(node, "axis", 0), int(builder.number(node.inputs[1]))
+    if node.op_type == "Split":
+        axis = attribute(node, "axis", 0)
+        require(all(builder.shape(made)[axis] == 1 for made in node.outputs))
+        return axis, position
+    require(node.op_type == "Slice")
+    starts, axes = builder.setting(node, 1, "starts"), builder.setting(node, 3, "axes", [0])
+    require(len(starts) == 1)
+    return axes[0], starts[0]
+
+
+def _rebuilt(builder: GraphBuilder, x: Value, sizes: Shape, view: _View, wanted: Shape) -> Value:
+    shape = builder.shape(x)
+    if view.pick is not None:
+        axis, index = view.pick
+        width = known_size(product(sizes[axis + 1 :]))
+        outer = sizes[:axis] if axis < _RANK else merged(sizes[:axis])
+        rows = builder.reshape(x, shape, (*outer, product(sizes[axis:])))
+        x, shape = builder.slice(rows, len(outer), index * width, (index + 1) * width), (*outer, width)
+    order = [axis for axis in view.axes if axis is not None]
+    runs = [[axis] for axis in order] if len(order) <= _RANK else _runs(order)
+    require(len(runs) <= _RANK)
+    if order != sorted(order):
+        stored = sorted(runs)
+        before, after = (merged(*(tuple(sizes[a] for a in run) for run in each)) for each in (stored, runs))
+        x = builder.transpose(builder.reshape(x, shape, before), [stored.index(run) for run in runs])
+        shape = after
+    return builder.reshape(x, shape, wanted)
+
+
+def _runs(order: list[int]) -> list[list[int]]:
+    """Group the axes that stay side by side, as those can move as one."""
+    places = sorted(order)
+    runs: list[list[int]] = []
+    for axis in order:
+        if runs and places.index(axis) == places.index(runs[-1][-1]) + 1:
+            runs[-1].append(axis)
+        else:
+            runs.append([axis])
+    return runs
+
+
+def _repeated(op: Any, spread: Any) -> Any:
+    return op.Reshape(
+        op.Expand(spread, _allow_other_inputs=True, _outputs=["wide"]), _allow_other_inputs=True
+    )
+
+
+def repeat_as_concat(builder: GraphBuilder, node: Node) -> Replacements:
+    """Grouped attention repeats each head with Unsqueeze, Expand and Reshape."""
+    found = builder.match(_repeated, node, after="Expand")
+    require(is_op(found["spread"].producer(), *_RESHAPES))
+    x = found["spread"].producer().inputs[0]
+    shape, spread, wide = (builder.shape(value) for value in (x, found["spread"], found["wide"]))
+    require(None not in wide and len(spread) == len(wide))
+    grown = [axis for axis, size in enumerate(wide) if size != spread[axis]]
+    require(len(grown) == 1)
+    axis, count = grown[0], known_size(wide[grown[0]])
+    require(axis < len(shape) and spread == (*shape[:axis], 1, *shape[axis:]))
+    joined = builder.add("Concat", *[x] * count, axis=axis)
+    longer = (*shape[:axis], product(wide[axis : axis + 2]), *shape[axis + 1 :])
+    return {node.outputs[0]: builder.reshape(joined, longer, builder.shape(node.outputs[0]))}
+
+
+RULES = (
+    Rule("lower_rank", ("Reshape", "Unsqueeze"), lower_rank),
+    Rule("repeat_as_concat", ("Reshape",), repeat_as_concat),
+)

@@ -1,0 +1,98 @@
+"""The cost model: each device's share of the compute, the cost of moving nodes, and predicted time."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterable, Iterator
+
+from onnx_seam.graph.index import Graph
+from onnx_seam.shapes.costs import Costs
+from onnx_seam.util.messages import counted, quoted
+from partitioner.planning.devices.support import Support
+from partitioner.planning.plan import Plan, counts_as_work
+
+PART_COST = 2e-4  # of the model's compute. So parts only settle it between moves that are about as costly.
+
+
+class CostModel:
+    def __init__(self, graph: Graph, costs: Costs) -> None:
+        self._graph, self._costs = graph, costs
+        self._total = max(1, self._compute(graph.live))
+
+    def share(self, nodes: Iterable[int]) -> float:
+        return self._compute(nodes) / self._total
+
+    def of_moving(self, nodes: Collection[int], is_elsewhere: Callable[[int], bool]) -> float:
+        """Next to a node that is elsewhere already, they can join its part."""
+        graph = self._graph
+        is_joined = any(
+            other not in graph.constant and is_elsewhere(other) for other in graph.neighbors(*nodes)
+        )
+        return self.share(nodes) + (0 if is_joined else 2 * PART_COST)
+
+    def is_too_little(self, nodes: Collection[int]) -> bool:
+        """For a part of their own. To pass an element in or out is at least as much work as one op on it."""
+        graph = self._graph
+        reads = {name for at in nodes for name in graph.reads[at] if graph.producer.get(name) not in nodes}
+        made = (name for at in nodes for name in graph.writes[at])
+        leaving = [
+            n for n in made if n in graph.outputs or any(at not in nodes for at in graph.readers.get(n, ()))
+        ]
+        passed = sum(self._costs.elements(name) for name in (*reads, *leaving) if not graph.is_constant(name))
+        return self.share(nodes) < 2 * PART_COST or self._compute(nodes) <= passed
+
+    def _compute(self, nodes: Iterable[int]) -> int:
+        return sum(self._costs.compute(index) for index in nodes if index not in self._graph.constant)
+
+
+def work_by_device(graph: Graph, plan: Plan) -> dict[str, set[int]]:
+    """Return the nodes that each device runs, less those that only prepare weights."""
+    work: dict[str, set[int]] = {}
+    for placement in plan.placements:
+        work.setdefault(placement.device, set()).update(set(placement.nodes) - graph.constant)
+    return work
+
+
+def compute_shares(graph: Graph, plan: Plan, costs: Costs) -> dict[str, float]:
+    """Return each device's share of the compute, from 0 to 1, even if it got no part."""
+    compute = {device.name: 0 for device in plan.support.profile.devices} if plan.support else {}
+    for device, nodes in work_by_device(graph, plan).items():
+        compute[device] = sum(map(costs.compute, nodes))
+    return {device: own / max(1, sum(compute.values())) for device, own in compute.items()}
+
+
+def time_notes(plan: Plan, costs: Costs) -> list[str]:
+    """Price the plan as `strategies/offload.py` does. A node counts only if both sides have a time for it."""
+    support = plan.support
+    if support is None or not any(device.times for device in support.profile.devices):
+        return []
+    graph, profile = support.graph, support.profile
+    running, alone, untimed = 0.0, 0.0, []
+    for device, nodes in work_by_device(graph, plan).items():
+        for op_type in (graph.nodes[i].op_type for i in sorted(nodes) if counts_as_work(support, i)):
+            there, here = profile[device].time(op_type), profile.fallback.time(op_type)
+            if there is None or here is None:
+                untimed.append(op_type)
+            else:
+                running, alone = running + there, alone + here
+    moving = sum(profile.transfer_time(costs.crossing(name)) for name in _transferred(support, plan))
+    note = (
+        f"Predicted time, in the profile's unit: {running + moving:.4g}, of which {moving:.4g} in transfers, "
+        f"against {alone:.4g} on {profile.fallback.name} alone."
+    )
+    if untimed:
+        ops = quoted(dict.fromkeys(untimed))
+        note += f" Both leave out {counted(len(untimed), 'node')} with no time: {ops}."
+    return [note]
+
+
+def _transferred(support: Support, plan: Plan) -> Iterator[str]:
+    """Yield, once each, the tensors that are needed on another device than their own."""
+    graph, host = support.graph, support.profile.fallback.name
+    home = dict.fromkeys(graph.inputs, host)
+    needed = {name: {host} for name in graph.outputs}
+    for placement in plan.placements:
+        made = {name for index in placement.nodes for name in graph.writes[index]}
+        for name in (name for index in placement.nodes for name in graph.reads[index] if name not in made):
+            needed.setdefault(name, set()).add(placement.device)
+        home |= dict.fromkeys(made - home.keys(), placement.device)
+    return (name for name, devices in needed.items() if name in home and devices != {home[name]})

@@ -1,0 +1,249 @@
+"""Find the tensors that the names in a cut stand for."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+from onnx_seam.chain.loader import Subgraph
+from onnx_seam.chain.manifest import FALLBACK_DEVICE
+from onnx_seam.graph.index import Graph
+from onnx_seam.graph.qdq import DEQUANTIZE, QUANTIZE, find_groups, quantized_form
+from onnx_seam.shapes.typed_graph import TypedGraph
+from onnx_seam.util.errors import SeamError
+from onnx_seam.util.messages import quoted
+from onnx_seam.util.notation import CommaList
+from partitioner.options import Cuts
+from partitioner.planning.plan import Placement, Plan
+
+
+class Cut(NamedTuple):
+    names: list[str]  # as the user gave them
+    tensors: tuple[str, ...]
+
+
+class CutNames:
+    """A name means what it meant in the source. Failing that, it is one that a rewrite has exposed."""
+
+    def __init__(self, typed: TypedGraph) -> None:
+        self._typed = typed
+        self._source = Namespace(typed.source)
+        self._current = self._source if typed.graph is typed.source else Namespace(typed.graph)
+
+    def resolve(self, cuts: Cuts) -> list[Cut]:
+        boundaries = self._grouped(cuts)
+        if not boundaries or not all(boundaries):
+            raise SeamError("a cut names nothing", "Name a tensor or a node: --cuts a,b")
+        return [Cut(names, self._tensors(names)) for names in boundaries]
+
+    def present(self, cuts: Cuts) -> list[str]:
+        """Return the tensors of those names that exist so far."""
+        names = [name for boundary in self._grouped(cuts) for name in boundary]
+        return list(self._tensors([name for name in names if name in self]))
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._source or name in self._current
+
+    def _grouped(self, cuts: Cuts) -> list[list[str]]:
+        """A string is a comma-separated list; in a list, an item is one name or one boundary of several."""
+        boundaries: list[list[str]] = []
+        for item in [CommaList(cuts)] if isinstance(cuts, str) else cuts:
+            if isinstance(item, CommaList):
+                boundaries += [[name] for name in self._split(item)]
+            else:
+                boundaries.append(list(map(str, item)) if isinstance(item, list | tuple) else [str(item)])
+        return boundaries
+
+    def _split(self, text: str) -> list[str]:
+        names = [name if name in self else name.strip() for name in text.split(",") if name.strip()]
+        is_one_name = not all(name in self for name in names) and text in self
+        return [text] if is_one_name else names
+
+    def _tensors(self, names: list[str]) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(tensor for name in names for tensor in self.made_at(name)))
+
+    def made_at(self, name: str) -> Sequence[str]:
+        if name not in self._source:
+            return self._current.made_at(name)
+        tensors = [now for old in self._source.made_at(name) if (now := self._typed.name_now(old))]
+        if not tensors:
+            raise SeamError(f"a rewrite removed {name!r}, so it cannot be cut at", "Cut before or after it.")
+        return tensors
+
+
+class Namespace:
+    """The names of one graph's tensors and nodes."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+
+    @cached_property
+    def _nodes(self) -> dict[str, list[int]]:
+        nodes: dict[str, list[int]] = {}
+        for index, node in enumerate(self._graph.nodes):
+            nodes.setdefault(node.name, []).append(index)
+        return nodes
+
+    def __contains__(self, name: str) -> bool:
+        return bool(name) and (self._graph.has_tensor(name) or name in self._nodes)
+
+    def made_at(self, name: str) -> Sequence[str]:
+        """A name is a tensor, or else a node, which stands for its outputs."""
+        graph = self._graph
+        if name in graph.producer:
+            return [name]
+        if graph.has_tensor(name):
+            raise SeamError(
+                f"the cut at {name!r} leaves its part empty: "
+                f"it is {'an input' if name in graph.inputs else 'a weight'}",
+                "Cut at a tensor that a node makes.",
+            )
+        if name not in self:
+            raise graph.no_such_name(name)
+        first, *others = self._nodes[name]
+        if others:
+            outputs = (tensor for index in self._nodes[name] for tensor in graph.writes[index])
+            raise SeamError(
+                f"the name {name!r} is ambiguous: {len(others) + 1} nodes have it",
+                f"Name an output instead: {quoted(outputs)}.",
+            )
+        used = [
+            tensor for tensor in graph.writes[first] if tensor in graph.readers or tensor in graph.outputs
+        ]
+        return used or graph.writes[first][:1]
+
+
+def plan_cuts(graph: Graph, cuts: list[Cut]) -> Plan:
+    boundaries = [cut.tensors for cut in cuts]
+    order = _run_order(graph, boundaries)
+    placer = _Placer(graph, boundaries)
+    placements = []
+    for position in order:
+        placements.append(placer.place(FALLBACK_DEVICE, boundaries[position]))
+        if not placements[-1].nodes:
+            raise SeamError(
+                f"the cut at {quoted(cuts[position].names)} leaves its part empty: "
+                "other cuts already hold its nodes",
+                "Drop that cut. To put several tensors in one boundary, use --cut A B.",
+            )
+    placements.append(placer.place_rest())
+    if not placements[-1].nodes:
+        raise SeamError(
+            f"the cut at {quoted(cuts[order[-1]].names)} leaves the last part empty: "
+            "no output needs a later node",
+            "Drop that cut, or cut earlier. The model's outputs need no cut.",
+        )
+    return Plan("cuts", placements, warnings=_torn_groups(graph, placements))
+
+
+def plan_listed(graph: Graph, subgraphs: list[Subgraph]) -> Plan:
+    """Follow another tool's list of parts. What crosses is still found, as such lists leave tensors out."""
+    for subgraph in subgraphs:
+        for name in (*subgraph.inputs, *subgraph.outputs):
+            if not graph.has_tensor(name):
+                error = graph.no_such_name(name)
+                raise SeamError(f"{subgraph.where}: {error.cause}", error.remedy)
+    boundaries = [
+        tuple(name for name in subgraph.outputs if name in graph.producer) for subgraph in subgraphs
+    ]
+    placer = _Placer(graph, boundaries)
+    placements = []
+    for subgraph, boundary in zip(subgraphs, boundaries, strict=True):
+        for name in subgraph.inputs:
+            if name in graph.producer and not graph.is_constant(name) and not placer.has_made(name):
+                raise SeamError(f"{subgraph.where}: no earlier subgraph makes {name!r}", "Correct the order.")
+        placements.append(placer.place(subgraph.device, boundary))
+        if not placements[-1].nodes:
+            raise SeamError(
+                f"{subgraph.where}: earlier subgraphs already hold all its nodes", "Correct the order."
+            )
+    rest = placer.place_rest()
+    notes = []
+    if rest.nodes:
+        placements.append(rest)
+        notes.append("The list leaves some outputs unmade, so a last part makes them.")
+    return Plan("listed", placements, notes=notes, is_by_device=True)
+
+
+def _torn_groups(graph: Graph, placements: list[Placement]) -> list[str]:
+    """Warn where a float tensor crosses between the nodes that a device would run as one integer op."""
+    groups = find_groups(graph)
+    inside = {index for members in groups.values() for index in members}
+    torn: dict[str, None] = {}
+    for placement in placements if groups else ():
+        held = set(placement.nodes)
+        for name in (name for index in placement.nodes if index in inside for name in graph.reads[index]):
+            if (maker := graph.producer.get(name)) is not None and maker not in held:
+                op_type = graph.nodes[maker].op_type
+                if op_type == DEQUANTIZE or (maker in inside and op_type != QUANTIZE):
+                    torn[name] = None
+    if not torn:
+        return []
+    named = {name for placement in placements for name in placement.exports}
+    better = [each for name in torn if name in named for each in quantized_form(graph, groups, name)]
+    better = [name for name in better if name not in torn]
+    remedy = f"cut at {quoted(better)} instead" if better else "with --ops or --devices, groups stay whole"
+    return [
+        f"a cut tears a quantised group: {quoted(torn)} will cross as float, "
+        f"and a device can no longer run the group as one integer op; {remedy}"
+    ]
+
+
+def _run_order(graph: Graph, boundaries: list[tuple[str, ...]]) -> list[int]:
+    """Keep the user's order, except that a cut goes before any cut that it leads to."""
+    leads_to = [0] * len(graph.nodes)  # a bit for each cut
+    for position, boundary in enumerate(boundaries):
+        for name in boundary:
+            leads_to[graph.producer[name]] |= 1 << position
+    for index in reversed(range(len(graph.nodes))):
+        for name in graph.reads[index] if leads_to[index] else ():
+            if name in graph.producer:
+                leads_to[graph.producer[name]] |= leads_to[index]
+    inside = []  # for each cut, the cuts whose ancestors include all of it
+    for boundary in boundaries:
+        inside.append(-1)
+        for name in boundary:
+            inside[-1] &= leads_to[graph.producer[name]]
+    # Each cut joins the earliest-named cut that contains it, and the more deeply contained goes first.
+    return sorted(
+        range(len(boundaries)), key=lambda cut: (inside[cut] & -inside[cut], -inside[cut].bit_count())
+    )
+
+
+class _Placer:
+    def __init__(self, graph: Graph, boundaries: list[tuple[str, ...]]) -> None:
+        self._graph = graph
+        cut = {graph.producer[name] for boundary in boundaries for name in boundary}
+        self._copied = graph.constant - cut
+        self._placed: set[int] = set()
+
+    def has_made(self, name: str) -> bool:
+        return self._graph.producer[name] in self._placed
+
+    def place(self, device: str, boundary: tuple[str, ...]) -> Placement:
+        exports = tuple(name for name in boundary if not self.has_made(name))
+        return Placement(device, self._take(exports), exports)
+
+    def place_rest(self) -> Placement:
+        graph = self._graph
+        return Placement(
+            FALLBACK_DEVICE,
+            self._take([n for n in graph.outputs if n in graph.producer and not self.has_made(n)]),
+        )
+
+    def _take(self, tensors: Sequence[str]) -> tuple[int, ...]:
+        graph = self._graph
+        nodes: set[int] = set()
+        pending = list(tensors)
+        while pending:
+            index = graph.producer.get(pending.pop())
+            if (
+                index is not None
+                and index not in nodes
+                and (index in self._copied or index not in self._placed)
+            ):
+                nodes.add(index)
+                pending += graph.reads[index]
+        self._placed |= nodes
+        return tuple(sorted(nodes))

@@ -1,0 +1,329 @@
+"""Build a profile from a TOML file, from Samsung ONE's config.json, or from `--ops`."""
+
+from __future__ import annotations
+
+import difflib
+import re
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import replace
+from pathlib import Path
+
+import onnx
+
+from onnx_seam.backends.compiler import Compiler
+from onnx_seam.backends.registry import (
+    EVERY_DEVICE,
+    by_device,
+    capabilities_of,
+    choose_backends,
+    has_onnxruntime,
+    is_built_in,
+)
+from onnx_seam.graph import protos
+from onnx_seam.graph.index import Graph
+from onnx_seam.graph.tensors import parse_dtype
+from onnx_seam.util.errors import SeamError
+from onnx_seam.util.messages import did_you_mean, quoted
+from onnx_seam.util.notation import Settings, as_list, parse_size, split_list
+from onnx_seam.util.option_groups import BackendOptions
+from onnx_seam.util.textfiles import Table, read_json, read_toml
+from partitioner.planning.devices.profile import ANY_DOMAIN, CPU, Device, Limit, OpKey, Profile
+
+_DEVICE_KEYS = (
+    *("provider", "backend"),
+    *("ops", "deny", "domains", "dtypes", "max_rank", "static_shapes", "attributes"),
+    *("constant_inputs", "max_opset", "max_size", "max_parts", "min_island", "pin", "times"),
+)
+_STANDARD_DOMAINS = ("ai.onnx", "ai.onnx.ml", "com.microsoft")
+_WORD = re.compile(r"[\w.+-]*", re.ASCII)
+_NAMES_A_FILE = re.compile(
+    r"path|dir|file|folder|lib|package|config|cache|dump|prefix|\.(so|dll|dylib)\b", re.I
+)
+
+
+def read_profile(path: Path, graph: Graph, asked: Collection[str]) -> Profile:
+    """The devices in `asked` have a runtime to say what they run, so they need no list of ops."""
+    if path.suffix.lower() == ".json":
+        return _from_samsung(path, OpNames(graph))
+    return _from_table(read_toml(path), OpNames(graph), asked)
+
+
+def profile_from_ops(ops: Settings, graph: Graph) -> Profile:
+    pairs = ops.items() if isinstance(ops, Mapping) else map(_split_ops, as_list(ops))
+    devices: dict[str, dict[str, list[str]]] = {}
+    for name, listed in pairs:
+        entry = devices.setdefault(name.strip(), {"ops": []})
+        entry["ops"] += split_list(listed) if isinstance(listed, str) else listed
+    return _from_table(Table({"devices": devices}, "--ops"), OpNames(graph))
+
+
+def profile_of_runtimes(asked: Collection[str], graph: Graph) -> Profile:
+    devices: dict[str, dict[str, str]] = {name: {} for name in asked}
+    return _from_table(Table({"devices": devices}, "--provider or --backend"), OpNames(graph), asked)
+
+
+def _split_ops(item: str) -> tuple[str, str]:
+    name, equals, listed = item.partition("=")
+    if not equals or not split_list(listed):
+        raise SeamError(f"--ops {item!r} needs a device and its ops", "Write it as --ops npu=Conv,Relu")
+    return name, listed
+
+
+def _from_table(root: Table, names: OpNames, asked: Collection[str] = ()) -> Profile:
+    root.allow(("devices", "max_opset", "max_parts", "transfer"))
+    listed = root.table("devices")
+    if not listed.values:
+        raise root.error("it describes no device", 'Start with [devices.npu] and ops = ["Conv", "Relu"].')
+    devices: dict[str, Device] = {}
+    for name in listed.values:
+        if not re.fullmatch(r"[A-Za-z0-9_-]{1,40}", name) or name.lower() in map(str.lower, devices):
+            raise listed.error(
+                f"{name!r} cannot name a device", "Use a distinct name of letters, digits, - and _."
+            )
+        key = CPU.name if name.lower() == CPU.name else name
+        devices[key] = _device(key, listed.table(name).allow(_DEVICE_KEYS), names, name in asked)
+    fallback = devices.pop(CPU.name, CPU)
+    if max_opset := root.integer("max_opset", 1):
+        fallback = replace(fallback, max_opset=min(max_opset, fallback.max_opset or max_opset))
+    transfer = root.table("transfer").allow(("per_tensor", "per_mb"))
+    return Profile(
+        (*devices.values(), fallback),
+        root.integer("max_parts", 1),
+        transfer.number("per_tensor") or 0,
+        transfer.number("per_mb") or 0,
+    )
+
+
+def _device(name: str, table: Table, names: OpNames, is_asked: bool) -> Device:
+    ops, dtypes, domains = table.strings("ops"), table.strings("dtypes"), table.strings("domains")
+    backend, provider = read_runtime(table)
+    if ops is None and name != CPU.name and not (is_asked or backend or provider):
+        raise table.error(
+            "it has no ops",
+            'List them, as in ops = ["Conv", "Relu"], allow all with ops = ["*"], or name its provider.',
+        )
+    size = table.get("max_size", (int, float, str), 'a size, such as "200MB"')
+    try:
+        max_size = None if size is None else parse_size(size)
+        allowed_dtypes = None if dtypes is None else frozenset(map(parse_dtype, dtypes))
+    except SeamError as error:
+        raise table.error(error.cause, error.remedy) from error
+    times, attributes = table.table("times"), table.table("attributes")
+    constants = table.table("constant_inputs")
+    return Device(
+        name,
+        ops=None if ops is None or "*" in map(str.strip, ops) else names.keys(ops, table),
+        deny=names.keys(table.strings("deny") or (), table),
+        domains=CPU.domains
+        if domains is None and name == CPU.name
+        else frozenset(names.domain(text, table) for text in domains or ()),
+        dtypes=allowed_dtypes,
+        max_rank=table.integer("max_rank"),
+        static_shapes=table.flag("static_shapes"),
+        attributes={
+            names.type_of(op, attributes): _limits(names.type_of(op, attributes), attributes.table(op))
+            for op in attributes.values
+        },
+        constant_inputs={
+            names.type_of(op, constants): _positions(names.type_of(op, constants), op, constants)
+            for op in constants.values
+        },
+        max_opset=table.integer("max_opset", 1),
+        max_size=max_size,
+        max_parts=table.integer("max_parts", 1),
+        min_island=table.integer("min_island", 1) or 1,
+        backend=backend,
+        provider=provider,
+        pins=tuple(table.strings("pin") or ()),
+        times={
+            op if op == "default" else names.type_of(op, times): times.number(op) or 0 for op in times.values
+        },
+    )
+
+
+def _positions(op: str, key: str, table: Table) -> frozenset[int]:
+    """Read an op's inputs, each given by its position or by the name that the standard has for it."""
+    known = [item.name for item in onnx.defs.get_schema(op).inputs] if onnx.defs.has(op) else []
+    is_open = not known or onnx.defs.get_schema(op).max_input > len(known)
+    by_name = {name.lower(): at for at, name in enumerate(known)}
+    positions = set()
+    for item in table.get(key, list, "a list of inputs, such as [1]"):
+        position = by_name.get(item.strip().lower(), item) if isinstance(item, str) else item
+        if isinstance(item, str) and is_open and position == len(known) - 1:
+            raise table.error(f"{item!r} stands for any number of {op}'s inputs", "Give their positions.")
+        if type(position) is not int or position < 0 or (position >= len(known) and not is_open):
+            named = f", or a name: {', '.join(known)}" if known else ""
+            raise table.error(f"{op} has no input {item!r}", f"Give a position, counted from 0{named}.")
+        positions.add(position)
+    return frozenset(positions)
+
+
+def _limits(op: str, table: Table) -> dict[str, Limit]:
+    if onnx.defs.has(op):
+        versions = [schema for schema in onnx.defs.get_all_schemas_with_history() if schema.name == op]
+        table.allow(sorted({name for schema in versions for name in schema.attributes}))
+    limits = {}
+    for name in table.values:
+        value = table.get(
+            name, (int, float, str, list, Mapping), "a value, a list of values, or { min, max }"
+        )
+        if isinstance(value, Mapping):
+            ends = table.table(name).allow(("min", "max"))
+            limits[name] = Limit(ends.number("min", -1e30), ends.number("max", -1e30))
+        else:
+            limits[name] = Limit(among=tuple(value) if isinstance(value, list) else (value,))
+    return limits
+
+
+def _from_samsung(path: Path, names: OpNames) -> Profile:
+    """Its CPU_supported_ops limits nothing here: the CPU is the fallback for every op."""
+    values = read_json(path)
+    root = Table(values if isinstance(values, dict) else {}, str(path))
+    ops = root.strings("NPU_supported_ops")
+    if ops is None:
+        raise root.error("it has no NPU_supported_ops", "Give Samsung ONE's config.json, or a TOML profile.")
+    timed = {entry.text("name") or "": entry for entry in root.tables("performance_data")}
+    unknown = [op for op in dict.fromkeys([*ops, *timed]) if names.find(op) is None]
+
+    warnings = [f"{path} lists {op!r}, which is not an ONNX op" for op in unknown]
+
+    def times(key: str) -> dict[str, float]:
+        found = {op: entry.number(key) for op, entry in timed.items() if op not in unknown}
+        warnings.extend(f"{path} gives no {key} for {op}" for op, time in found.items() if time is None)
+        return {op: time for op, time in found.items() if time is not None}
+
+    limits = root.table("hardware_limits")
+    max_size = int((limits.number("max_subgraph_size") or 0) * 1024) or None
+    npu = {
+        "ops": [op for op in ops if op not in unknown],
+        "times": times("NPU_time"),
+        "max_size": max_size,
+        "max_parts": int(limits.number("max_subgraphs") or 0) or None,
+    }
+    cpu = {"times": times("CPU_time"), "max_size": max_size}
+    profile = _from_table(Table({"devices": {"npu": npu, CPU.name: cpu}}, str(path)), names)
+    return replace(profile, warnings=tuple(warnings), is_samsungs=True)
+
+
+class OpNames:
+    """Resolves op names, in any letter case, against the standard, the model and onnxruntime."""
+
+    def __init__(self, graph: Graph) -> None:
+        schemas = onnx.defs.get_all_schemas()
+        self._standard = {schema.name for schema in schemas if not schema.domain}
+        used = {node.op_type for node in protos.all_nodes(graph.model.proto)}
+        self._names = {name.lower(): name for name in (*sorted(used), *(schema.name for schema in schemas))}
+        self._domains = {*_STANDARD_DOMAINS, *protos.opsets_of(graph.model.proto)}
+        self._exact = used | self._standard
+
+    def find(self, text: str) -> str | None:
+        text = text.strip()
+        if text.lower() not in self._names and has_onnxruntime():
+            from onnxruntime.capi.onnxruntime_pybind11_state import get_all_operator_schema
+
+            self._names = {
+                schema.name.lower(): schema.name for schema in get_all_operator_schema()
+            } | self._names
+        return text if text in self._exact else self._names.get(text.lower())
+
+    def name(self, text: str, table: Table) -> str:
+        name = self.find(text)
+        if name is None:
+            remedy = "Write a custom op with its domain: my.domain::MyOp"
+            raise table.error(f"unknown op {text!r}", did_you_mean(text, self._names.values()) + remedy)
+        return name
+
+    def type_of(self, text: str, table: Table) -> str:
+        """Read an op that is the key of a table. Those go by op type, in whatever domain."""
+        return next(op for _, op in self.keys([text], table))
+
+    def domain(self, text: str, table: Table) -> str:
+        """Any domain may be a vendor's own, so only a near miss of a known one is refused."""
+        text = text.strip()
+        if text not in self._domains and (
+            near := difflib.get_close_matches(text, sorted(self._domains), 1, 0.9)
+        ):
+            raise table.error(f"unknown domain {text!r}", f"Did you mean {near[0]!r}?")
+        return "" if text == "ai.onnx" else text
+
+    def keys(self, texts: Iterable[str], table: Table) -> frozenset[OpKey]:
+        keys = set()
+        for text in texts:
+            domain, _, op = text.strip().replace("::", ".").rpartition(".")
+            if domain:
+                op = self.name(op, table) if domain in _STANDARD_DOMAINS else self.find(op) or op
+                keys.add((self.domain(domain, table), op))
+            else:
+                op = self.name(op, table)
+                keys.add(("" if op in self._standard else ANY_DOMAIN, op))
+        return frozenset(keys)
+
+
+def devices_named(options: BackendOptions) -> list[str]:
+    """Return the devices that the flags give a runtime, in their order."""
+    names: list[str] = []
+    for flag, settings in (("--provider", options.provider), ("--backend", options.backend)):
+        found = by_device(settings)
+        if EVERY_DEVICE in found:
+            raise SeamError(
+                f"{flag} {found[EVERY_DEVICE]} names no device",
+                f"Write it as {flag} npu={found[EVERY_DEVICE]}",
+            )
+        names += found
+    return list(dict.fromkeys(names))
+
+
+def read_runtime(table: Table) -> tuple[str | None, str | None]:
+    """Return its backend and provider. A profile may come from a stranger, so it names no code or file."""
+    backend, provider = table.text("backend"), table.text("provider")
+    remedy = "A profile may not load code or name files. If you trust it, give this with"
+    if backend is not None and ":" not in backend:
+        try:
+            capabilities_of(backend)
+        except SeamError as error:  # a slip, and no attempt to load code
+            raise table.error(error.cause, error.remedy) from None
+    if backend is not None and not is_built_in(backend):
+        raise table.error(f"its backend {backend!r} is not a built-in one", f"{remedy} --backend DEVICE=...")
+    for word in re.split(r"[:,=]", provider or ""):
+        if not _WORD.fullmatch(word.strip()) or _NAMES_A_FILE.search(word):
+            raise table.error(
+                f"its provider may name a file, with {word!r}", f"{remedy} --provider DEVICE=..."
+            )
+    return backend, provider
+
+
+def with_runtimes(profile: Profile, options: BackendOptions) -> Profile:
+    """A device that the flags name takes nothing from the profile's own `backend` and `provider`."""
+    named, known = devices_named(options), [device.name for device in profile.devices]
+    for name in named:
+        if name not in known:
+            raise SeamError(
+                f"a backend or provider is set for {name!r}, which is not one of the devices",
+                f"{did_you_mean(name, known)}The devices are {quoted(known)}.",
+            )
+    backends, providers = by_device(options.backend), by_device(options.provider)
+    devices = [
+        replace(device, backend=backends.get(device.name), provider=providers.get(device.name))
+        if device.name in named
+        else device
+        for device in profile.devices
+    ]
+    return replace(profile, devices=tuple(_with_compiler(device, options) for device in devices))
+
+
+def runtime_options(profile: Profile, options: BackendOptions) -> BackendOptions:
+    """Return the options with which `verify` runs each part where it was compiled."""
+    return replace(
+        options,
+        backend={device.name: device.backend for device in profile.devices if device.backend} or None,
+        provider={device.name: device.provider for device in profile.devices if device.provider} or None,
+    )
+
+
+def _with_compiler(device: Device, options: BackendOptions) -> Device:
+    if not (device.backend or device.provider):
+        return device
+    choice = choose_backends(runtime_options(Profile((device,)), options)).of(device.name)
+    # Which domains it has is for the runtime to say, unless the profile says so.
+    domains = device.domains or (CPU.domains if device.ops is None else frozenset())
+    return replace(device, compiler=Compiler(choice), domains=domains)

@@ -1,1 +1,0 @@
-"""Change a model's nodes without changing what it computes."""

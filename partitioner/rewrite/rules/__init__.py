@@ -1,1 +1,0 @@
-"""Equivalent ways to compute the same thing. A rule knows nothing of devices."""

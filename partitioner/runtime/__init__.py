@@ -1,1 +1,0 @@
-"""Run models: the backends, and the runner that makes a run repeatable."""

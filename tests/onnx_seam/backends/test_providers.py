@@ -1,0 +1,111 @@
+"""Providers that come as plugins, on Qualcomm's simulator."""
+
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime_qnn as plugin
+import pytest
+
+from onnx_seam.backends import providers
+from partitioner import partition
+from tests.support.hexagon import QNN, npu_session, run_on_devices
+from tests.support.models import DYNAMIC, build, normal, save
+from verifier import Chain, verify
+
+FEEDS = {"x": normal(2, 4)}
+
+
+@pytest.fixture
+def split():
+    body = "a = MatMul(x, w1)  b = Erf(a)  y = MatMul(b, w2)"
+    partition(save(build(body)), ops={"npu": ["MatMul"]})
+
+
+def python(*words):
+    return subprocess.run([sys.executable, *map(str, words)], capture_output=True, text=True)
+
+
+def test_a_chain_computes_what_plain_sessions_on_the_plugin_do(split):
+    (expected,) = run_on_devices("parts", [FEEDS])
+    assert np.array_equal(Chain("parts", provider=QNN).run(["y"], FEEDS)[0], expected["y"])
+    assert not np.array_equal(Chain("parts").run(["y"], FEEDS)[0], expected["y"])
+
+
+def test_workers_find_the_plugin_and_its_chatter_stays_out_of_the_json(split):
+    flags = ["--provider", QNN, "--config", "fp16", "--jobs", 2, "--json"]
+    done = python("-m", "verifier", "model.onnx", "parts", *flags)
+    assert json.loads(done.stdout)["verdict"] == "pass" and "float16" in done.stdout
+
+
+def test_parts_that_ran_wholly_on_the_cpu_get_a_warning_and_no_noise_floor():
+    partition(save(build("a = MatMul(x, w1)  y = Relu(a)", DYNAMIC)), ops={"npu": ["MatMul"]})
+    result = verify("model.onnx", "parts", provider=QNN)
+    (warning,) = result.warnings
+    assert "took no node of some npu parts" in warning and "float16" not in " ".join(result.notes)
+    assert result.parts[0].noise_floor is None
+
+
+def test_a_suite_finds_the_plugin(split):
+    Path("npu.seam.toml").write_text(
+        f'[[case]]\nsource = "model.onnx"\nparts = "parts"\nprovider = "{QNN}"\nconfig = "fp16"'
+    )
+    assert "1 passed" in python("-m", "pytest", "npu.seam.toml").stdout
+
+
+def test_a_plugin_can_be_named_by_its_library(split):
+    provider = f"npu={plugin.get_library_path()}:soc_model=43,backend_path={plugin.get_qnn_htp_path()}"
+    done = python(
+        "-m", "verifier", "model.onnx", "parts", "--provider", provider, "--config", "fp16", "--json"
+    )
+    assert json.loads(done.stdout)["verdict"] == "pass"
+
+
+def test_a_missing_plugin_gives_the_install_command(split, refused, monkeypatch):
+    monkeypatch.setattr(providers, "find_spec", lambda name: None)
+    monkeypatch.setattr(providers.ort, "get_available_providers", lambda: [providers.CPU])
+    message = refused("verify", "model.onnx", "parts", "--provider", QNN)
+    assert "pip install" in message and "[qnn]" in message
+
+
+def test_a_failure_without_a_soc_model_asks_for_one(refused):
+    save(build("y = Gather(table, x)", "(int64[1,16] x) => (float[1,16,384] y)", table=(3000, 384)))
+    assert "QNN:soc_model=43" in refused("partition", "model.onnx", "--provider", "npu=QNN")
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [("soc_modle", "soc_model"), ("SOC-MODEL", "soc_model"), ("htp_perfomance_mode", "htp_performance_mode")],
+)
+def test_a_misspelled_option_is_refused(split, refused, typed, meant):
+    message = refused("verify", "model.onnx", "parts", "--provider", f"npu=QNN:{typed}=1")
+    assert f"no option {typed!r}" in message and f"Did you mean {meant!r}?" in message
+
+
+def test_an_option_that_is_like_no_known_one_is_passed_on():
+    assert (
+        providers.find_provider("QNN", {"from_a_later_release": "1"}).options["from_a_later_release"] == "1"
+    )
+
+
+@pytest.mark.parametrize(("given", "value", "word"), [({}, "0", "off"), ({"use_tf32": "1"}, "1", "on")])
+def test_tf32_is_off_unless_asked(given, value, word, monkeypatch):
+    monkeypatch.setattr(providers.ort, "get_available_providers", lambda: ["CUDAExecutionProvider"])
+    found = providers.find_provider("CUDA", given)
+    assert found.options == {"use_tf32": value} and found.precision.endswith(f"TF32 {word}")
+
+
+def test_a_real_compiled_model_splits_moves_and_runs(split):
+    Path("compiled").mkdir()
+    context = {"ep.context_enable": "1", "ep.context_embed_mode": "0", "session.disable_cpu_ep_fallback": "0"}
+    whole = npu_session("model.onnx", context | {"ep.context_file_path": "compiled/model.onnx"})
+    assert [node.op_type for node in onnx.load("compiled/model.onnx").graph.node].count("EPContext") == 2
+    partition("compiled/model.onnx", "cut", ops={"npu": ["com.microsoft::EPContext"]})
+    assert verify("compiled/model.onnx", "cut", provider="QNN:soc_model=43").verdict == "exact"
+    shutil.rmtree("compiled")
+    Path("cut").rename("moved")
+    assert np.array_equal(run_on_devices("moved", [FEEDS])[0]["y"], whole.run(None, FEEDS)[0])

@@ -1,0 +1,366 @@
+import base64
+import io
+import json
+import os
+import pickle
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+from onnx import numpy_helper
+
+from onnx_seam.backends.registry import create_backend, default_choice
+from onnx_seam.backends.runner import Runner
+from onnx_seam.data.generator import InputGenerator
+from onnx_seam.graph.index import Graph
+from onnx_seam.graph.storage.reader import load_model
+from partitioner import partition
+from tests.support.models import build, noise, save
+from verifier import verify
+
+
+def drawn(model, count=3, **options):
+    graph = Graph(load_model(model))
+    generator, runner = InputGenerator(graph, **options), Runner(graph, create_backend(default_choice()))
+    return [generator.draw(index, lambda _, feeds: runner.run(feeds))[0] for index in range(count)]
+
+
+def test_dynamic_sizes_are_above_one_shared_by_symbol_and_varied():
+    samples = drawn(build("y = MatMul(p, q)", "(float[b,m,k] p, float[b,k,n] q) => (float[b,m,n] y)"))
+    for p, q in (sample.values() for sample in samples):
+        assert (
+            min(p.shape + q.shape) > 1
+            and (p.shape[0], p.shape[2]) == q.shape[:2]
+            and p.shape[1] != p.shape[2]
+        )
+    assert len({sample["p"].shape for sample in samples}) == 3
+
+
+def test_a_sample_depends_only_on_the_seed_and_its_index():
+    model = build("y = Neg(x)")
+    np.testing.assert_equal(drawn(model, 5, seed=1)[:3], drawn(model, 3, seed=1))
+    assert len({sample["x"].tobytes() for seed in (1, 2) for sample in drawn(model, 5, seed=seed)}) == 10
+
+
+@pytest.mark.parametrize("shape", ["n,16", "n,length"])
+def test_a_mask_may_be_cast_and_multiplied(shape):
+    io = f"(float[{shape}] x, int64[{shape}] mask) => (float[{shape}] y)"
+    for sample in drawn(build("m = Cast<to=1>(mask)  y = Mul(x, m)", io)):
+        assert sample["x"].shape == sample["mask"].shape and set(sample["mask"].flat) == {0, 1}
+
+
+def test_indices_span_their_table_through_casts_and_offsets():
+    body = "c = Cast<to=7>(p)  shifted = Add(c, two)  y = Gather(table, shifted)"
+    values = np.concatenate(
+        [
+            s["p"].ravel()
+            for s in drawn(build(body, "(int32[b,n] p) => (float[b,n,2] y)", table=(7, 2), two=2))
+        ]
+    )
+    assert set(values) == {0, 1, 2, 3, 4}
+
+
+def test_a_mask_is_known_by_its_use_and_has_padding():
+    body = "f = Cast<to=1>(q)  inverse = Sub(one, f)  y = Mul(inverse, one)"
+    for sample in drawn(build(body, "(int64[b,n] q) => (float[b,n] y)", one=1.0)):
+        assert sample["q"][0].all() and sample["q"][:, 0].all() and set(sample["q"].ravel()) == {0, 1}
+
+
+def test_lengths_match_their_sequences():
+    model = build(
+        'y = GRU<hidden_size=2>(x, w, r, "", q)',
+        "(float[t,batch,3] x, int32[batch] q) => (float[t,1,batch,2] y)",
+        w=(1, 6, 3),
+        r=(1, 6, 2),
+    )
+    for sample in drawn(model):
+        assert sample["q"].max() == len(sample["x"]) and sample["q"].min() > 0
+
+
+def test_divisors_are_positive():
+    assert all(
+        (s["q"] > 0).all()
+        for s in drawn(build("y = Div(x, q)", "(float[2,4] x, float[4] q) => (float[2,4] y)"))
+    )
+
+
+def test_a_compared_constant_is_tried_and_so_is_the_other_side():
+    model = build(
+        "hit = Equal(q, rate)  n = Neg(x)  y = Where(hit, x, n)",
+        "(float[2,4] x, int64 q) => (float[2,4] y)",
+        rate=44100,
+    )
+    rates = [int(sample["q"]) for sample in drawn(model)]
+    assert rates[0] == 44100 != rates[1]
+
+
+def test_a_cache_its_mask_and_its_positions_agree():
+    io = """(float[b,2,n,4] new, float[b,2,p,4] past_key, int64[b,t] attention_mask, int64[b,n] position_ids)
+        => (float[b,?] y)"""
+    body = (
+        "all = Concat<axis=2>(past_key, new)  m = Cast<to=1>(attention_mask)  "
+        "s = ReduceSum<keepdims=0>(all, axes)  y = Mul(s, m)"
+    )
+    model = build(body, io, axes=[1, 3])
+    model.graph.input[2].type.tensor_type.shape.dim[1].dim_param = "p + 1"  # as exporters wrongly name it
+    for sample in drawn(model):
+        past, new = sample["past_key"].shape[2], sample["new"].shape[2]
+        assert past > 0 and new > 1 and sample["attention_mask"].shape[1] == past + new
+        assert sample["position_ids"][0].tolist() == list(range(past, past + new))
+
+
+@pytest.mark.parametrize(
+    ("body", "io", "weights"),
+    [
+        ("y = Reshape(x, to)", "(float[b,n] x) => (float[b,?,64] y)", {"to": [0, -1, 64]}),
+        ("y = Reshape(x, to)", "(float[b,n] x) => (float[576] y)", {"to": [576]}),
+        ("y = Conv(x, k)", "(float[?,?,?,?] x) => (float[?,?,?,?] y)", {"k": (2, 5, 3, 3)}),
+        ("y = Add(x, z)", "(float[a,b] x, float[c,d] z) => (float[?,?] y)", {}),
+        ("y = Transpose<perm=[2,1,0]>(x)", "(float[] x) => (float[?,?,?] y)", {}),
+        ("y = ConcatFromSequence<axis=0>(x)", "(seq(float[2,4]) x) => (float[?,4] y)", {}),
+        ("l = Log(x)  y = Acos(x)", "(float[9,9] x) => (float[9,9] y)", {}),
+    ],
+)
+def test_sizes_and_values_are_searched_until_the_model_runs(body, io, weights):
+    model = build(body, io, **weights)
+    result = verify(model, model)
+    assert (result.verdict, result.run["samples"], result.to_frame().nan_count.sum()) == ("exact", 3, 0)
+
+
+def test_when_nothing_runs_the_flags_are_named_and_they_work(refused, run):
+    save(build("y = Reshape(x, to)", "(float[n] x) => (float[997] y)", to=[997]))
+    assert "--shape" in refused("verify", "model.onnx", "model.onnx")
+    assert run("verify", "model.onnx", "model.onnx", "--shape", "x=997").status == 0
+    assert run("verify", "model.onnx", "model.onnx", "--dim", "n=997").status == 0
+
+
+def test_ranges_and_values_override():
+    model = build("y = Neg(x)", "(float[50] x, int64[99] n, float[k] v, bool b) => (float[50] y)")
+    (sample,) = drawn(model, 1, ranges=["x=-3,-2", "n=5,7"], values={"v": "0.5,1", "b": "false"})
+    assert sample["x"].min() >= -3 and sample["x"].max() <= -2 and set(sample["n"]) == {5, 6, 7}
+    assert (sample["v"].tolist(), sample["b"].item()) == ([0.5, 1], False)
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["--range", "x=3,1"], "not a range"),
+        (["--range", "n=0,999"], "not a range of uint8"),
+        (["--value", "n=1.5"], "not a value of uint8"),
+        (["--value", "x=1,2,3"], "but it is [2,4]"),
+        (["--value", "z=1"], "not an input"),
+        (["--samples", "0"], "1 or more"),
+        (["--atol", "-1"], "atol is -1"),
+        (["--atol", "nan"], "atol is nan"),
+        (["--min-cosine", "2"], "from -1 to 1"),
+    ],
+)
+def test_bad_overrides_are_refused(refused, words, message):
+    save(build("y = Neg(x)", "(float[2,4] x, uint8 n) => (float[2,4] y)"))
+    assert message in refused("verify", "model.onnx", "model.onnx", *words)
+
+
+@pytest.mark.parametrize(
+    ("body", "warning"),
+    [
+        ("y = Sub(x, x)", "constant"),
+        ("y = Mul(x, tiny)", "near zero"),
+        ("z = Sub(x, x)  y = Add(z, row)", "the same for every sample"),
+    ],
+)
+def test_a_pass_that_proves_little_says_so(body, warning):
+    model = build(body, tiny=1e-8, row=(4,))
+    (said,) = verify(model, model).warnings
+    assert warning in said
+
+
+def test_with_nothing_finite_there_is_no_verdict(refused):
+    save(build("y = Add(x, bad)", bad=np.nan))
+    assert "nothing finite" in refused("verify", "model.onnx", "model.onnx")
+
+
+SAMPLES = [{"x": noise(str(n), (n + 1, 4)), "a/b:0": np.array([n])} for n in range(11)]
+
+
+@pytest.fixture
+def two_inputs():
+    model = build(
+        'cut = Neg(x)  y = Gather(cut, "a/b:0")', '(float[n,4] x, int64[1] "a/b:0") => (float[1,4] y)'
+    )
+    partition(save(model), cuts="cut")
+    os.mkdir("data")
+
+
+def polygraphy(sample):
+    def encoded(array):
+        file = io.BytesIO()
+        np.save(file, array)
+        return {"array": base64.b64encode(file.getvalue()).decode(), "polygraphy_class": "ndarray"}
+
+    return {name: encoded(array) for name, array in sample.items()}
+
+
+def as_npz_folder():
+    for number, sample in enumerate(SAMPLES):
+        np.savez(f"data/{number}.npz", **sample)
+    return "data"
+
+
+def as_test_data():
+    for number, sample in enumerate(SAMPLES):
+        os.mkdir(f"data/test_data_set_{number}")
+        for position, array in enumerate(sample.values()):
+            onnx.save_tensor(
+                numpy_helper.from_array(array), f"data/test_data_set_{number}/input_{position}.pb"
+            )
+    return "data"
+
+
+def as_polygraphy_list():
+    Path("in.json").write_text(json.dumps(list(map(polygraphy, SAMPLES)), indent=4), "utf-8-sig")
+    return "in.json"
+
+
+def as_polygraphy_folder():
+    for number, sample in enumerate(SAMPLES):
+        Path(f"data/{number:010}.json").write_text(json.dumps(polygraphy(sample)))
+    return "data"
+
+
+@pytest.mark.usefixtures("two_inputs")
+@pytest.mark.parametrize(
+    "form",
+    [
+        as_npz_folder,
+        as_test_data,
+        as_polygraphy_list,
+        as_polygraphy_folder,
+        lambda: SAMPLES,
+        lambda: iter(SAMPLES),
+    ],
+)
+def test_every_form_gives_all_its_samples_in_order(form):
+    rows = verify("model.onnx", "parts", inputs=form()).to_frame().query("tensor == 'cut'")
+    assert list(rows["shape"]) == [f"[{n + 1},4]" for n in range(11)]
+
+
+def test_npy_files_are_a_sample_each_or_by_name_one_together():
+    model = build("y = Neg(x)")
+    for folder, names in (("several", ["p", "q"]), ("named", ["x"])):
+        os.mkdir(folder)
+        for name in names:
+            np.save(f"{folder}/{name}.npy", noise(name, (2, 4)))
+    counts = [
+        verify(model, model, inputs=path).run["samples"] for path in ("several", "named", "several/p.npy")
+    ]
+    assert counts == [2, 1, 1]
+
+
+@pytest.mark.usefixtures("two_inputs")
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"x": np.ones((1, 4), complex)}, "expected float32[n,4], given complex128[1,4]"),
+        ({"x": np.ones((1, 5), "f")}, "expected float32[n,4], given float32[1,5]"),
+        ({"xx": np.ones(1)}, "Expected 'x', 'a/b:0'; given 'x', 'a/b:0', 'xx'"),
+        ({"a/b:0": np.array([5])}, "will not run on sample 0"),
+    ],
+)
+def test_a_sample_that_does_not_fit_shows_expected_and_given(refused, change, message):
+    np.savez("in.npz", **SAMPLES[0] | change)
+    assert message in refused("verify", "model.onnx", "parts", "--inputs", "in.npz")
+
+
+class Trap:
+    def __reduce__(self):
+        return os.mkdir, ("unpickled",)
+
+
+@pytest.mark.usefixtures("two_inputs")
+def test_nothing_is_unpickled_and_no_samples_is_no_pass(refused):
+    np.savez("objects.npz", x=np.array([Trap()]))
+    Path("raw.npz").write_bytes(pickle.dumps(Trap()))
+    for name, message in (
+        ("objects.npz", "pickled"),
+        ("raw.npz", "cannot read"),
+        ("data", "holds no sample"),
+    ):
+        assert message in refused("verify", "model.onnx", "parts", "--inputs", name)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's address space limit")
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["--dim", "n=4000000000"], "over the limit of 2.15 GB"),
+        (["--inputs", "claims.npy"], "claims the shape"),
+        (["--inputs", "bomb.npz"], "over the limit of 4.29 GB"),
+        (["--config", "huge.toml"], "over the limit of 16 MB"),
+    ],
+)
+def test_oversized_input_is_refused_within_a_memory_cap(words, message):
+    save(build("y = Neg(x)", "(float[n] x) => (float[n] y)"))
+    with open("claims.npy", "wb") as file:
+        np.lib.format.write_array_header_1_0(
+            file, {"descr": "<f4", "fortran_order": False, "shape": (10**11,)}
+        )
+    with zipfile.ZipFile("bomb.npz", "w") as archive:
+        archive.write("claims.npy", "x.npy")
+        archive.filelist[0].file_size = 10**11
+    with open("huge.toml", "wb") as file:
+        file.truncate(10**10)
+    capped = (
+        "import resource, sys; resource.setrlimit(resource.RLIMIT_AS, (2**31, "
+        "2**31)); from verifier.cli import main; sys.exit(main())"
+    )
+    environment = os.environ | {"OPENBLAS_NUM_THREADS": "1", "MALLOC_ARENA_MAX": "2"}
+    done = subprocess.run(
+        [sys.executable, "-c", capped, "model.onnx", "model.onnx", *words],
+        capture_output=True,
+        text=True,
+        env=environment,
+    )
+    assert done.returncode == 2 and message in done.stderr
+
+
+@pytest.mark.parametrize(("where", "kept"), [("q, x, low", True), ("q, low, x", False)])
+def test_a_mask_of_one_row_has_tokens_and_padding_whichever_way_round_it_is(where, kept):
+    model = build(f"y = Where({where})", "(float[1,n] x, bool[1,n] q) => (float[1,n] y)", low=-np.inf)
+    masks = [sample["q"][0] for sample in drawn(model)]
+    assert all(mask[0] == kept for mask in masks) and {bool(mask[-1]) for mask in masks} == {True, False}
+
+
+@pytest.mark.parametrize(
+    ("body", "io"),
+    [
+        ("a = Neg(x)  y = Add(a, table)", "(float[b,n,4] x) => (float[b,n,4] y)"),
+        (
+            "a = Concat<axis=1>(x, z)  y = Mul(a, all)",
+            "(float[b,s] x, float[b,p] z, float[b,t] all) => (float[b,t] y)",
+        ),
+    ],
+)
+def test_sizes_that_must_match_something_are_found_before_falling_back_to_one(body, io):
+    assert all(min(sample["x"].shape) > 1 for sample in drawn(build(body, io, table=(1, 77, 4))))
+
+
+def test_a_size_that_only_ran_at_one_is_warned_of():
+    model = build("y = Squeeze(x, first)", "(float[b,4] x) => (float[4] y)", first=[0])
+    assert "only with 'b' at 1" in verify(model, model).warnings[0]
+    assert verify(model, model, dim="b=1").warnings == []
+
+
+@pytest.mark.parametrize(("operands", "width"), [('p, "", ""', 96), ("q, p, p", 24)])
+def test_an_open_head_size_follows_from_the_projection(operands, width):
+    body = (
+        "q = MatMul(x, wq)  p = MatMul(x, w)  y, k, v = com.microsoft.GroupQueryAttention"
+        f"<num_heads=2, kv_num_heads=1>({operands}, past_k, past_v, last, total)"
+    )
+    io = "(float[1,1,4] x, float[1,1,2,head] past_k, float[1,1,2,head] past_v) => (float[1,1,48] y)"
+    lengths = {"last": np.array([2], np.int32), "total": np.array(3, np.int32)}
+    model = build(body, io, domains={"com.microsoft": 1}, wq=(4, 48), w=(4, width), **lengths)
+    assert drawn(model, 1)[0]["past_k"].shape == (1, 1, 2, 24)

@@ -1,0 +1,218 @@
+"""`--rewrite` as a whole: which rewrites it keeps, and what it says."""
+
+import json
+import math
+import sys
+from pathlib import Path
+
+import jsonschema
+import numpy as np
+import pytest
+
+from onnx_seam.chain.manifest import read_manifest
+from partitioner import partition
+from partitioner.passes import selection
+from partitioner.passes.builder import Rule
+from tests.support.judge import views
+from tests.support.models import build, save
+from tests.support.rewriting import plan_of, reasons_of, rewrite, rules_of
+
+NUMBERS = {"root": math.sqrt(2), "one": 1.0, "half": 0.5}
+GELU = "a = MatMul(x, w1)  d = Div(a, root)  e = Erf(d)  s = Add(e, one)  p = Mul(a, s)  y = Mul(p, half)"
+DIVIDED = "a = Relu(x)  d = Div(a, root)  y = Relu(d)"
+
+
+def model(body, opset=18):
+    return build(body, opset=opset, **NUMBERS)
+
+
+def npu(ops, more=""):
+    return f"[devices.npu]\nops = {json.dumps(ops.split())}\n{more}"
+
+
+@pytest.mark.parametrize(
+    ("ops", "plan", "opset"),
+    [
+        ("MatMul Gelu Add Mul", "npu: MatMul Gelu", 20),
+        ("MatMul Erf Add Mul", "npu: MatMul Mul Erf Add Mul Mul", 13),
+        ("Gemm Div Erf Add Mul Gelu", "npu: Gemm Div Erf Add Mul Mul", 13),
+    ],
+)
+def test_the_profile_chooses_what_is_rewritten_and_how_far_the_opset_rises(ops, plan, opset):
+    assert plan_of(rewrite(model(GELU, 13), ops)) == [plan]
+    assert views()[0].proto.opset_import[0].version == opset
+
+
+@pytest.mark.parametrize(
+    ("ops", "made"),
+    [
+        ("HardSigmoid Mul", "HardSigmoid Mul"),
+        ("Add Mul Clip", "Mul Add Clip Mul"),
+        ("Add Mul Min Max", "Mul Add Max Min Mul"),
+    ],
+)
+def test_the_form_that_the_device_takes_is_found(ops, made):
+    assert plan_of(rewrite(model("y = HardSwish(x)"), ops)) == [f"npu: {made}"]
+
+
+def test_a_rewrite_that_the_device_rejects_too_is_not_made():
+    manifest = rewrite(model(DIVIDED), "Relu")
+    assert manifest.rewrites == [] and "Nothing was rewritten." in manifest.notes
+
+
+def test_a_rewrite_that_would_add_parts_is_left_out_and_the_others_stay():
+    body = "a = Relu(x)  d = Div(a, root)  e = Exp(d)  f = Div(e, root)  y = Sqrt(f)"
+    manifest = rewrite(model(body), "Relu Mul")
+    assert plan_of(manifest) == ["npu: Relu Mul", "cpu: Exp Div Sqrt"]
+    assert reasons_of(manifest) == {"div_as_mul": "the plan would have 4 parts, not 2"}
+
+
+def test_a_rewrite_that_shrinks_an_island_below_its_minimum_is_dropped():
+    body = GELU.replace("Div(a, root)", "Mul(a, inverse)")
+    profile = npu("MatMul Mul Add Gelu", "min_island = 3")
+    manifest = rewrite(build(body, inverse=math.sqrt(0.5), **NUMBERS), profile=profile)
+    assert plan_of(manifest)[-1] == "npu: Add Mul Mul"
+    assert "worse" in reasons_of(manifest)["fuse_gelu"]
+
+
+@pytest.mark.parametrize(
+    "profile", [npu("MatMul Gelu", "max_opset = 19"), "max_opset = 19\n" + npu("MatMul Gelu")]
+)
+def test_the_opset_never_passes_max_opset(profile):
+    manifest = rewrite(model(GELU), profile=profile)
+    assert reasons_of(manifest) == {"fuse_gelu": "it needs opset 20, over the max_opset of 19"}
+    assert {view.proto.opset_import[0].version for view in views()} == {18}
+
+
+def test_a_source_that_is_over_max_opset_gets_a_warning():
+    manifest = rewrite(model(DIVIDED), profile=npu("Relu Mul", "max_opset = 17"))
+    assert plan_of(manifest) == ["npu: Relu Mul Relu"]
+    assert "opset is 18, over the max_opset of 17" in manifest.warnings[0]
+
+
+def test_an_opset_that_cannot_be_reached_costs_only_the_rules_that_need_it():
+    function = '<domain: "my", opset_import: ["": 13]> Mean(a) => (b) { b = ReduceMean<axes=[0]>(a) }'
+    body = "m = my.Mean(x)  z = Add(x, m)  " + GELU.replace("(x,", "(z,")
+    source = build(body, opset=13, domains={"my": 1}, functions=function, **NUMBERS)
+    manifest = rewrite(source, "MatMul Gelu Mul Add Erf")
+    assert rules_of(manifest) == ["div_as_mul"]
+
+
+def test_a_pinned_node_is_not_rewritten():
+    manifest = rewrite(model(DIVIDED), profile=npu("Relu Mul", '[devices.cpu]\npin = ["Div_d"]'))
+    assert plan_of(manifest) == ["npu: Relu", "cpu: Div", "npu: Relu"]
+
+
+def test_a_quantized_group_is_not_torn():
+    body = "q = QuantizeLinear(x, half)  d = DequantizeLinear(q, half)  h = HardSwish(d)  "
+    body += "r = QuantizeLinear(h, half)  y = DequantizeLinear(r, half)"
+    assert rules_of(rewrite(model(body), "HardSigmoid Mul QuantizeLinear DequantizeLinear")) == []
+
+
+def wrong_factor(draft, node):
+    return {node.outputs[0]: draft.add("Mul", node.inputs[0], draft.constant(0.7, 1))}
+
+
+def wrong_at_zero(draft, node):
+    """It also multiplies by x / x."""
+    x = node.inputs[0]
+    one = draft.add("Mul", x, draft.add("Reciprocal", x))
+    return {node.outputs[0]: draft.add("Mul", one, draft.add("Mul", x, draft.constant(math.sqrt(0.5), 1)))}
+
+
+def unloadable(draft, node):
+    return {node.outputs[0]: draft.add("Mul", node.inputs[0], draft.constant(1))}
+
+
+@pytest.mark.parametrize(
+    ("replace", "reason"),
+    [
+        (wrong_factor, "changed the values of 'y', 'd' on a sample"),
+        (wrong_at_zero, "on zeros"),
+        (unloadable, "will not run"),
+    ],
+)
+def test_a_rule_that_fails_the_check_is_dropped_with_the_reason(monkeypatch, replace, reason):
+    monkeypatch.setattr(selection, "RULES", (Rule("faulty", ("Div",), replace), *selection.RULES))
+    manifest = rewrite(model("n = Neg(x)  d = Div(n, root)  y = Tanh(d)"), "Mul Tanh Reciprocal")
+    assert sorted(rules_of(manifest)) == ["div_as_mul", "neg_as_mul"]
+    assert reason in reasons_of(manifest)["faulty"]
+
+
+def test_a_fault_that_the_outputs_hide_is_still_found(monkeypatch):
+    monkeypatch.setattr(selection, "RULES", (Rule("faulty", ("Div",), wrong_factor),))
+    manifest = rewrite(model("d = Div(x, root)  y = Sign(d)"), "Mul Sign")
+    assert "'d'" in reasons_of(manifest)["faulty"]
+
+
+def test_rounding_in_a_saturated_sigmoid_is_no_fault():
+    io = "(float[64,64] x) => (float[64,64] y)"
+    source = build("d = Div(x, three)  s = Sub(d, far)  y = Sigmoid(s)", io, three=0.3, far=14.0)
+    assert rules_of(rewrite(source, "Mul Sub Sigmoid")) == ["div_as_mul"]
+
+
+def test_the_check_uses_the_given_inputs(monkeypatch):
+    monkeypatch.setattr(
+        selection, "RULES", (Rule("faulty", ("Clip",), lambda _, n: {n.outputs[0]: n.inputs[0]}),)
+    )
+    source = save(build("c = Clip(x, low)  y = Neg(c)", low=-1e3))
+    options = {"ops": {"npu": "Neg"}, "rewrite": True, "dry_run": True}
+    assert rules_of(partition(source, **options)) == ["faulty"]
+    assert rules_of(partition(source, inputs=[{"x": np.full((2, 4), -2e3, np.float32)}], **options)) == []
+
+
+def test_the_devices_are_asked_as_often_for_many_layers_as_for_one(monkeypatch):
+    asked, ask = [], selection.support_for
+    monkeypatch.setattr(selection, "support_for", lambda *args: asked.append(args) or ask(*args))
+    counts = []
+    for layers in (1, 12):
+        body = " ".join(f"h{n} = HardSwish(t{n})  t{n + 1} = Div(h{n}, root)" for n in range(layers))
+        source = model(f"t0 = Relu(x)  {body}  y = Relu(t{layers})")
+        asked.clear()
+        assert len(partition(source, ops="npu=Relu,Mul,Add,Clip", rewrite=True, dry_run=True).parts) == 1
+        counts.append(len(asked))
+    assert counts == [3, 3]
+
+
+def test_the_manifest_records_each_rewrite():
+    rewrite(model(GELU.replace("a = MatMul(x,", "i = Identity(x)  a = MatMul(i,")), "MatMul Gelu")
+    schema = Path(__file__).parents[3] / "docs/schemas/manifest.schema.json"
+    jsonschema.validate(*(json.loads(path.read_text()) for path in (Path("parts/manifest.json"), schema)))
+    fused, removed, raised = read_manifest(Path("parts")).rewrites
+    assert (fused.rule, fused.outputs) == ("fuse_gelu", ["y"])
+    assert fused.replaced == ["Div_d", "Erf_e", "Add_s", "Mul_p", "Mul_y"]
+    assert fused.added == [views()[0].proto.graph.node[-1].name]
+    assert (removed.renamed, raised.rule) == ({"i": "x"}, "raise_opset")
+
+
+def test_without_the_flag_the_advice_says_what_it_would_gain(run):
+    status, out, _ = run("partition", save(model(DIVIDED)), "--ops", "npu=Relu,Mul")
+    assert status == 0 and "with --rewrite: 3 parts to 1" in out
+    assert [view.ops[-1] for view in views()] == ["Relu", "Div", "Relu"]
+    assert "--rewrite" not in run("partition", "model.onnx", "--ops", "npu=Relu", "--dry-run").out
+
+
+def test_without_the_extra_the_flag_names_it(refused, monkeypatch):
+    monkeypatch.setitem(sys.modules, "onnxscript", None)
+    assert "optimize" in refused("partition", save(model(DIVIDED)), "--ops", "npu=Relu", "--rewrite")
+
+
+def test_a_rule_that_is_used_in_some_places_is_said_to_be_left_out_in_the_others():
+    body = "a = Relu(x)  d = Div(a, root)  b = Relu(d)  c = Sin(b)  e = Div(c, root)  y = Sin(e)"
+    notes = rewrite(model(body), "Relu Mul").notes
+    assert notes[:2] == [
+        "Rewrote with div_as_mul (1).",
+        "Did not use div_as_mul on 1 other node: the plan would have 4 parts, not 2.",
+    ]
+
+
+def test_counts_of_parts_that_are_not_the_plans_say_so():
+    body = "a = Relu(x)  b = Relu(a)  c = Sin(b)  e = Div(c, root)  y = Sin(e)"
+    manifest = rewrite(model(body), profile=npu("Relu Mul", "min_island = 2"))
+    assert "before min_island" in reasons_of(manifest)["div_as_mul"]
+
+
+def test_a_half_model_with_float32_outputs_is_rewritten():
+    body = "h = Cast<to=10>(x)  d = Div(h, three)  y = Cast<to=1>(d)"
+    source = build(body, "(float[64,64] x) => (float[64,64] y)", three=np.float16(3.3))
+    assert rules_of(rewrite(source, "Cast Mul", tolerance=2e-3)) == ["div_as_mul"]

@@ -1,0 +1,105 @@
+"""Long runs pack their rows, and large boundaries wait on disk. Neither changes a result."""
+
+import mmap
+import os
+import pickle
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from onnx_seam.backends.ort import OrtSession
+from onnx_seam.compare import results
+from onnx_seam.graph.tensors import TensorSpec
+from partitioner import partition
+from tests.support.models import build, change_weight, save
+from verifier import verify
+from verifier.job import memory
+
+
+def told(**options):
+    result = verify("model.onnx", "parts", report="report", **options)
+    summaries = [(part.status, part.own_error, part.chained_error) for part in result.parts]
+    table = Path("report/tensors.csv").read_bytes()
+    return result.verdict, result.blame, result.warnings, result.advice, summaries, table, result.worst_rows
+
+
+@pytest.mark.parametrize(
+    ("change", "limits", "verdict"),
+    [
+        (lambda w: w, {}, "exact"),
+        (lambda w: w * 1.000001, {}, "pass"),
+        (lambda w: w * 1.01, {}, "fail"),
+        (lambda w: w * 1.5, {"min_top1": 1}, "fail"),
+    ],
+)
+def test_packed_rows_tell_the_same(three_parts, monkeypatch, change, limits, verdict):
+    change_weight("parts/part_1.onnx", "w2", change)
+    plain = told(samples=30, **limits)
+    monkeypatch.setattr(results, "_MOST_UNPACKED", 1)
+    monkeypatch.setattr(results, "_PACK_ROWS", 3)
+    assert plain[0] == verdict and told(samples=30, **limits) == plain
+
+
+def test_a_further_exact_sample_takes_only_a_few_bytes(three_parts, monkeypatch):
+    monkeypatch.setattr(results, "_MOST_UNPACKED", 1)
+    few, many = (verify("model.onnx", "parts", samples=count, dim={"batch": 2}) for count in (10, 110))
+    assert len(many.to_frame()) == 110 * 4
+    assert len(pickle.dumps(many.rows)) - len(pickle.dumps(few.rows)) < 100 * 20
+
+
+@pytest.fixture
+def rooms(monkeypatch):
+    """Split a model whose boundaries count as large, and list the room that each of its runs is given."""
+    body = """a = Conv<strides=[2,2]>(x, k)  found = NonZero(a)  b = Tanh(a)  count = Size(found)
+              scale = Cast<to=1>(count)  c = Mul(b, w)  y = Div(c, scale)"""
+    io = "(float[1,2,height,width] x) => (float[1,8,?,?] y)"
+    partition(save(build(body, io, k=(8, 2, 1, 1), w=(8, 1, 1))), cuts=[["a", "found"], "c"])
+    given, run_into = [], OrtSession.run_into
+    monkeypatch.setattr(memory, "MOST_IN_MEMORY", 1 << 16)
+    monkeypatch.setattr(
+        OrtSession, "run_into", lambda self, feeds, room: given.append(room) or run_into(self, feeds, room)
+    )
+    return given
+
+
+LARGE = {"shape": {"x": [1, 2, 128, 128]}}
+
+
+def test_large_boundaries_of_known_size_are_written_to_disk(rooms):
+    assert verify("model.onnx", "parts", shape={"x": [1, 2, 8, 8]}).verdict == "exact" and not rooms
+    assert verify("model.onnx", "parts", **LARGE).verdict == "exact"
+    assert {name: type(array.base.base) for name, array in rooms[0].items()} == {
+        "a": mmap.mmap,
+        "c": mmap.mmap,
+    }
+    assert np.all(rooms[0]["a"] != 0)
+
+
+def test_a_file_is_used_again_only_once_nothing_looks_into_it():
+    spill, specs = memory.Spill(None, {}, None), {"a": TensorSpec(1, (4, 4))}
+    row = spill._mapped(specs)["a"][1].reshape(2, 2)
+    row[:] = 7
+    assert not spill._mapped(specs)["a"].any()
+    del row
+    assert spill._mapped(specs)["a"][1, 0] == 7
+
+
+def test_a_fault_is_blamed_as_it_is_in_memory(rooms, monkeypatch):
+    change_weight("parts/part_1.onnx", "w", lambda w: -w)
+    on_disk = told(**LARGE)
+    monkeypatch.setattr(memory, "MOST_IN_MEMORY", 1 << 40)
+    assert rooms and on_disk[1].node == "Mul_c" and told(**LARGE) == on_disk
+
+
+def test_with_a_full_disk_the_boundaries_stay_in_memory(rooms, monkeypatch):
+    def refuse(*_):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(os, "posix_fallocate", refuse)
+    assert verify("model.onnx", "parts", **LARGE).verdict == "exact" and not rooms
+
+
+def test_room_of_the_wrong_shape_is_not_used(rooms, monkeypatch):
+    monkeypatch.setattr(memory.Spill, "_mapped", lambda *_: {"a": np.zeros((1, 8, 64, 65), np.float32)})
+    assert verify("model.onnx", "parts", **LARGE).verdict == "exact" and rooms

@@ -1,0 +1,98 @@
+"""Values for one layer's inputs that lie far from those of any sample."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+from onnx import NodeProto
+
+from onnx_seam.compare.numerics import LEAST_FILLER
+from onnx_seam.graph import protos
+from onnx_seam.graph.index import Graph
+from onnx_seam.graph.tensors import Shape, Value, Values, dtype_of, is_float
+from onnx_seam.util.messages import quoted
+from onnx_seam.util.notation import format_shape
+
+_RANGES = ((-10, 10), (-1, 1), (0, 10), (-10, 0), (-100, 100), (-1e-3, 1e-3), (0, 0))
+_FLOAT32_RANGES = ((0, 1e3), (-1e5, 1e5))
+_AROUND = (0.5, 0.01)  # of a threshold, to either side
+_COMPARING = ("Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Clip", "Min", "Max")
+# The first operand of each that sets the size of its result, where a wide value would exhaust the memory.
+_SIZING = dict.fromkeys(("Resize", "Upsample", "Expand", "Tile", "Pad", "OneHot"), 1)
+_SIZING |= dict.fromkeys(("Range", "ConstantOfShape", "Loop"), 0)
+
+
+def stimuli(
+    values: Values,
+    nodes: list[NodeProto],
+    thresholds: list[float],
+    is_half: bool,
+    shapes: dict[str, Shape | None],
+) -> Iterator[tuple[str, Values]]:
+    """Yield other inputs for the nodes, each with the words for when they apply.
+
+    A tensor in `shapes` is also made larger, on those axes that its shape leaves open.
+    """
+    flags = [name for name, value in values.items() if isinstance(value, np.ndarray) and value.dtype == bool]
+    floats = [name for name, value in values.items() if _is_signal(value) and not _sets_sizes(name, nodes)]
+    settings: list[tuple[str, Values]] = [("", {})]
+    for name in flags:
+        state = "the other way round" if values[name].size != 1 else "false" if values[name].all() else "true"
+        settings.append((f"{name!r} is {state}", {name: np.asarray(~values[name])}))
+        yield f"when {settings[-1][0]}", values | settings[-1][1]
+    rng = np.random.default_rng(0)
+    around = (sorted((each * (1 - share), each * (1 + share))) for each in thresholds for share in _AROUND)
+    for low, high in (*_RANGES, *(() if is_half else _FLOAT32_RANGES), *around) if floats else ():
+        wide = {
+            n: np.asarray(rng.uniform(low, high, values[n].shape)).astype(values[n].dtype) for n in floats
+        }
+        span = f"from {low:g} to {high:g}" if low < high else "of 0"
+        for condition, flipped in settings:
+            words = f"for values of {quoted(floats)} {span}" + (f", when {condition}" if condition else "")
+            yield words, values | flipped | wide
+    if len(values) == len(floats) == 1 and floats[0] in shapes:
+        ((name, value),) = values.items()
+        sizes = shapes[name] or (None,) * value.ndim
+        are_open = [axis >= 2 and not isinstance(size, int) for axis, size in enumerate(sizes)]
+        for extra in (1, 2) if any(are_open) else ():
+            grown = np.pad(value, [(0, extra * is_open) for is_open in are_open], "wrap")
+            yield f"when {name!r} is {format_shape(grown.shape)}", {name: grown}
+
+
+def is_strided(nodes: list[NodeProto]) -> bool:
+    return any(protos.attribute(node, "strides") for node in nodes)
+
+
+def thresholds_of(graph: Graph, nodes: list[int]) -> set[float]:
+    """Return the numbers with which the nodes compare values, apart from 0 and a mask's filler."""
+    comparing = (
+        node for node in protos.nested(graph.nodes[at] for at in nodes) if node.op_type in _COMPARING
+    )
+    operands = (graph.array(name) for node in comparing for name in node.input if name)
+    numbers = (
+        float(each.item())
+        for each in operands
+        if each is not None and each.size == 1 and is_float(dtype_of(each))
+    )
+    return {number for number in numbers if 0 < abs(number) < LEAST_FILLER}
+
+
+def _is_signal(value: Value) -> bool:
+    """A mask is left as it is, since a rewrite may rely on its being one."""
+    if not is_float(dtype_of(value)) or value.dtype.kind == "c" or not value.size:
+        return False
+    is_mask = value.min() <= -LEAST_FILLER or (
+        value.size > 1 and np.isin(value, (0, 1)).all() and value.any()
+    )
+    return not is_mask
+
+
+def _sets_sizes(name: str, nodes: list[NodeProto]) -> bool:
+    reached = {name}
+    for node in protos.nested(nodes):
+        if node.op_type in _SIZING and not reached.isdisjoint(node.input[_SIZING[node.op_type] :][:3]):
+            return True
+        if node.op_type not in ("Shape", "Size") and not reached.isdisjoint(protos.reads(node)):
+            reached.update(node.output)
+    return False

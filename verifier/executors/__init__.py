@@ -1,0 +1,1 @@
+"""Evaluate samples in this process, in local worker processes or on a cluster."""

@@ -1,0 +1,119 @@
+"""Room on disk for the source's boundary tensors, when they would be too large to hold all at once."""
+
+from __future__ import annotations
+
+import ctypes
+import itertools
+import mmap
+import os
+import sys
+import tempfile
+import weakref
+from collections.abc import Mapping
+from functools import lru_cache
+
+import numpy as np
+
+from onnx_seam.backends.base import BackendChoice
+from onnx_seam.graph.index import Graph
+from onnx_seam.graph.tensors import (
+    Array,
+    Dim,
+    TensorSpec,
+    Values,
+    least_bytes,
+    needs_ml_dtypes,
+    numpy_dtype,
+    spec_of_array,
+)
+from onnx_seam.shapes.inference import infer_types
+
+MOST_IN_MEMORY = 128 << 20
+_LEAST_SPILLED = 1 << 16
+_Inputs = tuple[tuple[str, TensorSpec], ...]
+_MOST_UNTRIMMED = 64 << 20
+
+
+class Spill:
+    """`declared` are the boundaries' types, as the parts have them."""
+
+    def __init__(self, source: Graph, declared: Mapping[str, TensorSpec], choice: BackendChoice) -> None:
+        self._source, self._declared, self._choice = source, declared, choice
+        self._spilled = lru_cache(8)(self._find_spilled)
+        self._files: list[tuple[mmap.mmap, weakref.ref[Array]]] = []  # each with the array that last used it
+
+    def room_for(self, feeds: Values) -> Values:
+        """Return the arrays for a run to write its large tensors into. Mostly there are none."""
+        if not all(isinstance(value, np.ndarray) for value in feeds.values()):
+            return {}
+        specs = self._spilled(tuple((name, spec_of_array(value)) for name, value in feeds.items()))
+        try:
+            return self._mapped(specs) if specs else {}
+        except OSError:  # with no room on disk, memory may still do
+            return {}
+
+    def _find_spilled(self, inputs: _Inputs) -> dict[str, TensorSpec]:
+        if not self._may_be_large(dict(inputs)):  # which spares most runs the inference
+            return {}
+        types = infer_types(self._source, dict(inputs), self._choice)
+        large = {
+            name: spec
+            for name in self._declared
+            if (spec := types[name]).is_static and spec.is_typed and not needs_ml_dtypes(spec.dtype)
+            if numpy_dtype(spec.dtype).kind != "O" and least_bytes(spec) >= _LEAST_SPILLED
+        }
+        return large if sum(map(least_bytes, large.values())) > MOST_IN_MEMORY else {}
+
+    def _may_be_large(self, inputs: Mapping[str, TensorSpec]) -> bool:
+        """Bound the declared types. A size that no input names is taken as the inputs' largest open size."""
+        open_sizes = [
+            (symbol, size)
+            for name, spec in self._source.inputs.items()
+            for symbol, size in zip(
+                spec.shape or itertools.repeat(None), inputs[name].shape or (), strict=False
+            )
+            if isinstance(size, int) and not isinstance(symbol, int)
+        ]
+        largest = max((size for _, size in open_sizes), default=1)
+        named: dict[Dim, int] = {symbol: size for symbol, size in open_sizes if symbol is not None}
+
+        def at_most(size: Dim) -> Dim:
+            return size if isinstance(size, int) else named.get(size, largest)
+
+        return sum(least_bytes(spec.map_dims(at_most)) for spec in self._declared.values()) > MOST_IN_MEMORY
+
+    def _mapped(self, specs: Mapping[str, TensorSpec]) -> dict[str, Array]:
+        """A file is used again once no array looks into it, since touching new pages is the main cost."""
+        pages = (-(-least_bytes(spec) // mmap.PAGESIZE) for spec in specs.values())
+        *offsets, size = itertools.accumulate((count * mmap.PAGESIZE for count in pages), initial=0)
+        spare = [memory for memory, user in self._files if user() is None and len(memory) >= size]
+        self._files = [(memory, user) for memory, user in self._files if user() is not None]
+        memory = spare[0] if spare else _nameless_file(size)
+        whole = np.ndarray(size, np.uint8, memory)
+        self._files.append((memory, weakref.ref(whole)))
+        return {
+            name: whole[at : at + least_bytes(spec)].view(numpy_dtype(spec.dtype)).reshape(spec.shape)  # type: ignore[arg-type]
+            for (name, spec), at in zip(specs.items(), offsets, strict=True)
+        }
+
+
+def _nameless_file(size: int) -> mmap.mmap:
+    with tempfile.TemporaryFile() as file:
+        file.truncate(size)
+        if hasattr(os, "posix_fallocate"):  # or a full disk would kill the process as it writes
+            os.posix_fallocate(file.fileno(), 0, size)
+        return mmap.mmap(file.fileno(), size)
+
+
+class Trimmer:
+    """Large tensors leave holes in the heap that are seldom filled again."""
+
+    def __init__(self) -> None:
+        self._untrimmed = 0
+
+    def count(self, made: Values) -> None:
+        self._untrimmed += sum(getattr(value, "nbytes", 0) for value in made.values())
+        if self._untrimmed > _MOST_UNTRIMMED and sys.platform == "linux":
+            self._untrimmed = 0
+            if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+                trim(0)

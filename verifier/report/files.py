@@ -1,0 +1,152 @@
+"""The report folder, written whole or not at all."""
+
+from __future__ import annotations
+
+import csv
+import math
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import asdict, astuple
+from pathlib import Path
+from typing import Any
+
+from onnx_seam.chain.manifest import to_json
+from onnx_seam.compare.results import COLUMNS, cells_of, described
+from onnx_seam.util.atomic import staged_files, staged_folder, visible_entries
+from onnx_seam.util.errors import SeamError
+from onnx_seam.util.textfiles import read_record
+from verifier.diagnosis.profiles import PROFILES
+from verifier.diagnosis.reproducer import REPRODUCER
+from verifier.report.page import index_html, report_html
+from verifier.results import LAYER_COLUMNS, Result
+
+_INDEX = "report.json"
+_LAYERS = "layers.csv"
+_FILES = (_INDEX, "report.html", "tensors.csv")
+FORMAT = 1
+_INDEX_COLUMNS = [
+    "case",
+    "outcome",
+    "verdict",
+    "structure",
+    "parts",
+    "max_abs_error",
+    "baseline",
+    "seconds",
+    "report",
+    "message",
+]
+
+
+def report_folder(target: Path) -> AbstractContextManager[Path]:
+    return staged_folder(target, _INDEX, _earlier_report)
+
+
+def _earlier_report(folder: Path) -> list[str]:
+    """Name what an earlier report put in the folder. Whatever else is there stays."""
+    entries = visible_entries(folder)
+    if _INDEX not in entries:
+        return [name for name in entries if name in _FILES]
+    record = read_record(folder / _INDEX, FORMAT)
+    if not isinstance(record.get("run"), dict):
+        raise SeamError(f"{folder / _INDEX} is not a report of ours", "Choose another folder with --report.")
+    had = {
+        REPRODUCER: (record.get("blame") or {}).get("reproducer"),
+        PROFILES: "profile" in record["run"],
+        _LAYERS: "layers" in record,
+    }
+    return [name for name in entries if name in _FILES or had.get(name)]
+
+
+def write_report(result: Result, folder: Path) -> None:
+    # The sample comes first, and the rest of a line is often that of an earlier sample.
+    lines = described(result.rows, lambda row: csv_line(cells_of(row)[1:]))
+    write_csv(COLUMNS, (f"{sample},{rest}" for sample, rest in lines), folder / "tensors.csv")
+    if result.layers is not None:
+        write_csv(LAYER_COLUMNS, (csv_line(astuple(row)) for row in result.layers.rows), folder / _LAYERS)
+    _write_pages(result, folder)
+
+
+def rewrite_pages(result: Result, folder: Path) -> None:
+    """Bring a report up to date with what has since been added to the result's `run`."""
+    with staged_files(folder / _INDEX) as staging:
+        _write_pages(result, staging)
+
+
+def _write_pages(result: Result, folder: Path) -> None:
+    (folder / "report.html").write_bytes(report_html(result))
+    (folder / _INDEX).write_bytes(report_json(result).encode())
+
+
+def report_json(result: Result) -> str:
+    record: dict[str, Any] = {
+        "format": FORMAT,
+        "verdict": result.verdict,
+        "structure": result.structure,
+        "blame": None if result.blame is None else asdict(result.blame),
+        "warnings": result.warnings,
+        "notes": result.notes,
+        "problems": list(map(asdict, result.problems)),
+        "changes": list(map(asdict, result.changes)),
+        "change_summary": result.change_summary,
+        "advice": result.advice,
+        "run": result.run,
+        "parts": list(map(asdict, result.parts)),
+        "tensors": [row.as_record() for row in result.worst_rows],
+    }
+    if result.layers is not None:
+        record["layers"] = asdict(result.layers)
+    if result.steps is not None:
+        record["steps"] = asdict(result.steps)
+    return to_json(_finite(record))
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN or Inf, so they become null."""
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+class _Echo:
+    """As the file of a csv.writer, it makes `writerow` return the line."""
+
+    def write(self, line: str) -> str:
+        return line
+
+
+def csv_line(cells: Iterable[object]) -> str:
+    line: str = csv.writer(_Echo()).writerow(map(_cell, cells))
+    return line
+
+
+def write_csv(columns: Sequence[str], lines: Iterable[str], path: Path) -> None:
+    """Each line comes from `csv_line`. The byte-order mark tells Excel that the text is UTF-8."""
+    with path.open("w", encoding="utf-8-sig", errors="replace", newline="") as file:
+        file.write(csv_line(columns))
+        file.writelines(lines)
+
+
+def _cell(value: object) -> object:
+    """An apostrophe keeps a name from being run as a formula. NaN is left empty, as None is."""
+    if isinstance(value, str):
+        is_live = value.lstrip().startswith(("=", "+", "-", "@")) or value.startswith(("\t", "\r", "'"))
+        return f"'{value}" if is_live else value
+    if isinstance(value, float):
+        return None if math.isnan(value) else float(value)
+    return value
+
+
+def write_index(entries: list[dict[str, Any]], folder: Path) -> Path:
+    rows = [
+        dict.fromkeys(_INDEX_COLUMNS) | entry for entry in sorted(entries, key=lambda entry: entry["case"])
+    ]
+    page = folder / "index.html"
+    with staged_files(page) as staging:
+        write_csv(
+            _INDEX_COLUMNS, (csv_line(map(row.get, _INDEX_COLUMNS)) for row in rows), staging / "index.csv"
+        )
+        (staging / page.name).write_bytes(index_html(rows))
+    return page

@@ -1,0 +1,228 @@
+"""What a verification found, as plain records."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field, fields
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from onnx_seam.chain.parts import Finding
+from onnx_seam.compare.results import COLUMNS, TensorResult, without_repeats, worst_rows
+from onnx_seam.util.errors import SeamError
+
+if TYPE_CHECKING:
+    import pandas
+
+
+@dataclass(frozen=True)
+class ReportedFinding:
+    """A finding in words, as report.json holds it."""
+
+    part: str
+    tensor: str
+    message: str
+    node: str | None = None
+
+    @classmethod
+    def of(cls, finding: Finding) -> ReportedFinding:
+        return cls(finding.part, finding.tensor, str(finding.reason), finding.node)
+
+
+@dataclass(frozen=True)
+class Blame:
+    part: str
+    node: str | None
+    tensor: str
+    op: str | None = None
+    sample: int | None = None
+    reason: str = ""
+    reproducer: str | None = None  # a folder inside the report's
+    reproducer_options: list[str] = field(default_factory=list, compare=False)  # its backend and limits
+    is_spread: bool = False  # over many layers, of which this is only the costliest
+    step: int | None = None  # with --steps, the one that shows the fault best
+
+    def __getitem__(self, key: str) -> Any:
+        """Read it as report.json's `blame` is read."""
+        return vars(self)[key]
+
+
+@dataclass(frozen=True)
+class PartSummary:
+    file: str
+    device: str
+    backend: str
+    nodes: int
+    status: str  # exact, pass, fail, inherited (fails only on what it was fed) or not run
+    own_error: float | None
+    chained_error: float | None
+    noise_floor: float | None
+    seconds: float | None  # to run a sample
+    load_seconds: float | None = None  # the longest that a sample waited for it to load and compile
+
+
+@dataclass(frozen=True, repr=False)
+class Result:
+    """What `verify` returns."""
+
+    verdict: str  # exact, pass or fail
+    structure: str  # identical or modified
+    blame: Blame | None
+    warnings: list[str]
+    notes: list[str]
+    problems: list[ReportedFinding]
+    changes: list[ReportedFinding]
+    parts: list[PartSummary]
+    report: Path | None
+    run: dict[str, Any]  # names, seed, inputs, limits, versions and the command
+    rows: Iterable[TensorResult] = field(compare=False)
+    advice: list[str] = field(default_factory=list)  # what to try next
+    change_summary: list[str] = field(default_factory=list)  # `changes`, grouped by kind
+    layers: Layers | None = None
+    plan: Plan | None = None  # for the page, so only with a report
+    blamed_problem: ReportedFinding | None = None  # the one of `problems` that `blame` tells as it is
+    conversion_changes: list[ReportedFinding] = field(default_factory=list)  # not worth spelling out
+    steps: Steps | None = None
+
+    @property
+    def passed(self) -> bool:
+        return self.verdict != "fail"
+
+    @cached_property
+    def worst_rows(self) -> list[TensorResult]:
+        return worst_rows(without_repeats(self.rows))
+
+    def __bool__(self) -> bool:
+        # Otherwise `assert verify(...)` could never fail.
+        return self.passed
+
+    def to_frame(self, table: str = "tensors") -> pandas.DataFrame:
+        """Return the rows of tensors.csv, or with "layers", those of layers.csv."""
+        import pandas
+
+        if table == "layers" and self.layers is not None:
+            return pandas.DataFrame(map(vars, self.layers.rows), columns=LAYER_COLUMNS)
+        if table != "tensors":
+            remedy = "Pass layers=True to verify." if table == "layers" else 'Ask for "tensors" or "layers".'
+            raise SeamError(f"this result has no table {table!r}", remedy)
+        return pandas.DataFrame([row.as_record() for row in self.rows], columns=COLUMNS)
+
+    def __repr__(self) -> str:
+        return f"Result(verdict={self.verdict!r}, structure={self.structure!r}, blame={self.blame!r})"
+
+
+@dataclass(frozen=True)
+class LayerRow:
+    """A row of layers.csv. A figure is None where it could not be measured, and `note` says why."""
+
+    part: str
+    node: str  # the source's name for it
+    op: str
+    tensor: str
+    sqnr_db: float | None = None  # accumulated along the chain
+    own_sqnr_db: float | None = None  # on the source's own inputs
+    effect_db: float | None = None  # of the model's outputs, if this layer alone were the part's
+    min: float | None = None  # of the source's values
+    max: float | None = None
+    float16_headroom: float | None = None  # how many times larger they could be
+    clipped_share: float | None = None  # by the worst of its quantisers
+    depth: int | None = None  # its place in run order
+    includes: str = ""  # other nodes of the source that it stands for
+    note: str = ""
+
+
+LAYER_COLUMNS = [item.name for item in fields(LayerRow)]
+
+
+@dataclass(frozen=True)
+class CurvePoint:
+    restored: int  # the costliest layers that are the source's again
+    sqnr_db: float  # of the model's outputs
+
+
+@dataclass(frozen=True)
+class Layers:
+    rows: list[LayerRow]  # the costliest first
+    curve: list[CurvePoint]
+    ranking_samples: list[int]
+    curve_samples: list[int]
+
+    @property
+    def costly(self) -> list[LayerRow]:
+        return [row for row in self.rows if row.effect_db is not None and row.effect_db < float("inf")]
+
+    @property
+    def unmeasured(self) -> list[LayerRow]:
+        return [row for row in self.rows if row.effect_db is None]
+
+
+@dataclass(frozen=True)
+class Link:
+    """A tensor at the edge of a part. Parts are given by their place in the chain."""
+
+    tensor: str
+    type: str
+    bytes: int | None  # in the sample where it was largest
+    maker: int | None  # None for an input of the model, and for a tensor that nothing makes
+    is_input: bool
+    is_output: bool
+    readers: list[int] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Contents:
+    ops: list[tuple[str, int]]  # the commonest first
+    weight_bytes: int
+    fallbacks: list[str]  # why its nodes are not on an earlier device
+    rewrites: list[str]
+
+
+@dataclass(frozen=True)
+class Plan:
+    parts: list[Contents]  # in the order of the result's parts
+    links: list[Link]
+    compute_shares: dict[str, float]  # by device, as `partition` estimated them
+
+
+@dataclass(frozen=True, slots=True)
+class StepPoint:
+    """The worst of one step over all samples. An SQNR is Inf if there is no error, and None if unmeasured."""
+
+    step: int
+    status: str  # exact, pass or fail, of every compared tensor
+    max_abs_error: float | None = None  # of the outputs that are not state
+    sqnr_db: float | None = None
+    own_sqnr_db: float | None = None  # the least of any tensor, when its part runs on the source's values
+    state_max_abs_error: float | None = None
+    state_sqnr_db: float | None = None
+    tokens: int = 0  # that a decoder picked: one for each sample and row of its batch
+    matching_tokens: int = 0
+
+
+@dataclass(frozen=True, order=True)
+class TokenMiss:
+    """A step at which the parts' most likely token is not the source's."""
+
+    step: int
+    sample: int
+    source_token: int
+    parts_token: int
+
+
+@dataclass(frozen=True)
+class Steps:
+    count: int  # that was asked for; `points` ends sooner if the chain broke
+    carried: dict[str, str]  # the input that each state output was fed to
+    points: list[StepPoint]
+    first_failure: int | None
+    token_agreement: float | None  # the share of tokens that match; None unless the model is a decoder
+    first_miss: TokenMiss | None
+
+    @property
+    def tokens(self) -> int:
+        return sum(point.tokens for point in self.points)
+
+    @property
+    def matching_tokens(self) -> int:
+        return sum(point.matching_tokens for point in self.points)

@@ -1,1 +1,0 @@
-"""What a verification found, as plain records."""

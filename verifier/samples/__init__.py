@@ -1,0 +1,1 @@
+"""Choose the samples, and run the source on them."""

@@ -1,0 +1,227 @@
+"""Find the rows of a lookup table that a part changed. A few samples read hardly any of them."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from onnx import NodeProto
+
+from onnx_seam.chain.parts import Part
+from onnx_seam.chain.subgraphs import SubgraphRunner
+from onnx_seam.compare.numerics import CHUNK_ELEMENTS
+from onnx_seam.graph import protos
+from onnx_seam.graph.encoding import quant_params_of
+from onnx_seam.graph.index import Graph
+from onnx_seam.graph.quantization import CONVERTERS
+from onnx_seam.graph.tensors import Array, TensorSpec, Values, array_dtype, numpy_dtype
+from onnx_seam.util.errors import LoadError, RunError
+from verifier.job.job import Job
+
+_CARRIERS = frozenset("Cast Identity Reshape Flatten Squeeze Unsqueeze Transpose Slice Split Expand".split())
+_SIGNS = {"Add": 1, "Sub": -1}
+_STANDS_OUT = 4  # times the median row's error
+_LEAST_ERROR = 1e-4
+_MOST_ROWS = 64
+# The operands that have a row for each position.
+_CACHES = {"RotaryEmbedding": (1, 2, 3), "GroupQueryAttention": (7, 8)}
+_AXES = {"Gather": "axis", "GatherBlockQuantized": "gather_axis"}
+
+
+class Rows(Protocol):
+    """A table with its rows first, which need not be in memory."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    def __getitem__(self, rows: slice | Array, /) -> Array: ...
+
+
+class Lookup(NamedTuple):
+    graph: Graph
+    node: NodeProto
+    table: str
+    ids: str  # the tensor that the indices come from
+    offset: int  # what is added to that on the way
+    axis: int
+
+    def rows(self) -> Array | None:
+        """Return the table's real values, with its rows first."""
+        stored = self.graph.array(self.table)
+        if stored is None or stored.dtype == object or not stored.size or not stored.ndim:
+            return None
+        quantization = quant_params_of(self.graph, self.table, array_dtype(stored), lambda _: None)
+        return np.moveaxis(stored if quantization is None else quantization.real(stored), self.axis, 0)
+
+
+class ChangedRows(NamedTuple):
+    part: Part
+    lookup: Lookup  # the source's
+    numbers: Array  # the most changed first
+    ours: Array | None  # their values; None if the part's table lacks them
+    theirs: Array
+
+
+def lookups(graph: Graph) -> Iterator[Lookup]:
+    for node in protos.nested(graph.nodes):
+        if protos.is_op(node, "Gather") and len(node.input) == 2 and not graph.is_constant(node.input[1]):
+            lookup = lookup_at(graph, node, protos.attribute(node, "axis", 0))
+            if graph.stored(lookup.table) is not None:
+                yield lookup
+
+
+def lookup_at(graph: Graph, node: NodeProto, axis: int) -> Lookup:
+    return Lookup(graph, node, graph.origin(node.input[0], CONVERTERS), *_traced(graph, node.input[1]), axis)
+
+
+def position_tables(graph: Graph) -> Iterator[Lookup]:
+    """Yield the constants of which a node takes as much as the sequence is long. No ids lead to them."""
+    for node in graph.nodes:
+        is_cut = protos.is_op(node, "Slice") and not all(map(graph.is_constant, filter(None, node.input[1:])))
+        for position in (0,) if is_cut else _CACHES.get(node.op_type, ()):
+            table = graph.origin(node.input[position] if position < len(node.input) else "", CONVERTERS)
+            if dims := list(getattr(graph.stored(table), "dims", ())):
+                yield Lookup(graph, node, table, "", 0, dims.index(max(dims)) if is_cut else 0)
+
+
+def _traced(graph: Graph, indices: str) -> tuple[str, int]:
+    """Return the tensor that the indices come from, and the number that is added to it on the way."""
+    offset = 0
+    while True:
+        indices = graph.origin(indices, _CARRIERS)
+        node = graph.maker(indices)
+        if node is None or node.op_type not in _SIGNS:
+            return indices, offset
+        constant = 1 if node.op_type == "Sub" or not graph.is_constant(node.input[0]) else 0
+        added = graph.array(node.input[constant])
+        if added is None or added.size != 1:
+            return indices, offset
+        indices = node.input[1 - constant]
+        offset += int(added.item()) * _SIGNS[node.op_type]
+
+
+def changed_rows(source: Graph, parts: list[Part], changed: set[str]) -> list[ChangedRows]:
+    """`changed` names the tensors and weights that differ."""
+    own, found = [*lookups(source), *position_tables(source)], {}
+    for part in parts:
+        for ours in (*lookups(part.graph), *position_tables(part.graph)):
+            theirs = _counterpart(ours, own) if ours.table in changed else None
+            if theirs is not None and (rows := standing_out(part, theirs, ours.rows(), theirs.rows())):
+                found[ours.table, theirs.ids] = rows
+    return list(found.values())
+
+
+def _counterpart(ours: Lookup, own: list[Lookup]) -> Lookup | None:
+    def dims(lookup: Lookup) -> list[int]:
+        return list(getattr(lookup.graph.stored(lookup.table), "dims", ()))
+
+    alike = [theirs for theirs in own if dims(theirs) == dims(ours)]
+    for candidates in (
+        [theirs for theirs in own if theirs.node.output == ours.node.output],
+        [theirs for theirs in own if theirs.table == ours.table],
+        [theirs for theirs in alike if theirs.ids == ours.ids],
+        alike,
+    ):
+        if len({theirs.table for theirs in candidates}) == 1:
+            return candidates[0]
+    return None
+
+
+def standing_out(part: Part, theirs: Lookup, new: Rows | None, old: Rows | None) -> ChangedRows | None:
+    """Rounding moves every row a little, and the usual samples show that. Take those that moved far more."""
+    if new is None or old is None or new.shape[1:] != old.shape[1:]:
+        return None
+    length = old.shape[0]
+    if new.shape[0] < length:
+        lost = np.arange(length - 1, new.shape[0] - 1, -1)[:_MOST_ROWS]
+        return ChangedRows(part, theirs, lost, None, old[lost])
+    errors, sizes = np.zeros((2, length))
+    step = max(1, CHUNK_ELEMENTS // old[:1].size)
+    with np.errstate(all="ignore"):
+        for start in range(0, length, step):
+            rows = slice(start, min(start + step, length))
+            a, b = (side[rows].reshape(rows.stop - start, -1).astype(np.float64) for side in (new, old))
+            errors[rows] = np.linalg.norm(np.where((a == b) | (np.isnan(a) & np.isnan(b)), 0, a - b), axis=1)
+            sizes[rows] = np.linalg.norm(np.where(np.isfinite(b), b, 0), axis=1)
+        relative = np.nan_to_num(errors / np.maximum(sizes, np.median(sizes) or 1e-30), nan=np.inf)
+    count = np.count_nonzero(relative > max(_STANDS_OUT * np.median(relative), _LEAST_ERROR))
+    numbers = np.argsort(-relative, kind="stable")[: min(count, _MOST_ROWS)]
+    return ChangedRows(part, theirs, numbers, new[numbers], old[numbers]) if count else None
+
+
+def changed_shard_rows(job: Job) -> Iterator[ChangedRows]:
+    source, choice = job.source, job.setup.backends.baseline
+
+    def subgraphs(graph: Graph) -> SubgraphRunner:
+        return SubgraphRunner(graph, job.backends[choice], choice, choice)
+
+    whole = subgraphs(source)
+    for node in filter(lambda node: _is_lookup(source, node), source.nodes):
+        name = node.output[0]
+        part = next((part for part in job.parts if name in part.graph.producer), None)
+        if part is None or not _joins_shards(part.graph, name):
+            continue
+        table, ids = (whole.types[read] for read in node.input[:2])
+        if not (table.is_static and table.shape and ids.shape):
+            continue
+        axis = protos.attribute(node, _AXES[node.op_type], 0) % len(table.shape)
+        chain = [subgraphs(each.graph) for each in job.parts[: job.parts.index(part) + 1]]
+        count = int(table.shape[axis] or 0)
+        new, old = (_Table(sides, source, node, ids, axis, count) for sides in (chain, [whole]))
+        with contextlib.suppress(LoadError, RunError):
+            if new.is_whole and (rows := standing_out(part, lookup_at(source, node, axis), new, old)):
+                yield rows
+
+
+def _is_lookup(graph: Graph, node: NodeProto) -> bool:
+    return node.op_type in _AXES and list(map(graph.is_constant, node.input[:2])) == [True, False]
+
+
+def _joins_shards(graph: Graph, name: str) -> bool:
+    """Each shard is looked up apart, and a Where takes the row from the one that has it."""
+    maker = graph.maker(graph.origin(name, ("Cast", "Identity")))
+    return maker is not None and protos.is_op(maker, "Where")
+
+
+class _Table:
+    """What a lookup gives for each index, computed when it is asked for."""
+
+    def __init__(
+        self,
+        chain: Sequence[SubgraphRunner],
+        source: Graph,
+        node: NodeProto,
+        ids: TensorSpec,
+        axis: int,
+        count: int,
+    ) -> None:
+        self._name, self._ids, self._axis, self._count = node.output[0], ids, axis, count
+        # A rewrite may have removed a copy of the indices.
+        copied = source.origin(node.input[1], ("Identity", "Cast"))
+        self._starts, wanted = {node.input[1], copied}, {self._name}
+        self._steps: list[tuple[SubgraphRunner, list[int], list[str], list[str]]] = []
+        for side in reversed(chain):
+            if made := sorted((wanted - self._starts) & side.graph.producer.keys()):
+                nodes, read = side.nodes_making(made, self._starts)
+                self._steps.insert(0, (side, nodes, read, made))
+                wanted = wanted.difference(made).union(read)
+        self.is_whole = wanted <= self._starts  # it depends on the indices alone
+
+    @cached_property
+    def shape(self) -> tuple[int, ...]:
+        return (self._count, *self[:1].shape[1:])
+
+    def __getitem__(self, rows: slice | Array) -> Array:
+        numbers = np.arange(*rows.indices(self._count)) if isinstance(rows, slice) else rows
+        ones = [1] * (len(self._ids.shape or ()) - 1)
+        ids = numbers.astype(numpy_dtype(self._ids.dtype)).reshape(*ones, -1)
+        values: Values = dict.fromkeys(self._starts, ids)
+        for side, nodes, read, made in self._steps:
+            feeds = {name: values[name] for name in read}
+            values |= side.runner(nodes, feeds, made).run(feeds)
+        return np.moveaxis(np.asarray(values[self._name]), self._axis + len(ones), 0).reshape(
+            len(numbers), -1
+        )

@@ -1,0 +1,112 @@
+"""Take the source round the loop. It never looks at the parts, so any step can be reached again."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from functools import cached_property, partial
+
+import numpy as np
+
+from onnx_seam.data.generator import InputGenerator
+from onnx_seam.graph.tensors import Values
+from onnx_seam.loop.feeds import Feeder
+from onnx_seam.loop.roles import Loop
+from onnx_seam.util.errors import RunError, SeamError
+from onnx_seam.util.messages import quoted
+from onnx_seam.util.notation import format_shape
+from verifier.job.job import Job
+from verifier.samples.tasks import LoopStep, Task
+
+Run = Callable[[Values, int], Values]  # takes the inputs and the step
+
+
+class ReferenceLoop:
+    def __init__(self, job: Job, loop: Loop) -> None:
+        self._job, self._loop = job, loop
+        self._declared = job.source.inputs | job.source.defaults
+        self._feeder = Feeder(loop, job.setup.specs, self._declared)
+
+    @cached_property
+    def _generator(self) -> InputGenerator:
+        """Its own, since sizes that open a loop may not suit a sample with a past."""
+        return self._job.input_generator()
+
+    def turns(self, task: Task, run: Run) -> Iterator[tuple[Values, Values, LoopStep]]:
+        """Yield the inputs of each step, and what the source makes of them."""
+        loop, feeder, given = self._loop, self._feeder, iter(task.chunks)
+        feeds, made = self._opening(task, run)
+        notes = list(self._notes(task, feeds))
+        for step in range((task.step or 0) + 1):
+            pairs = feeder.pairs_after(step, made)
+            picks = partial(feeder.picks, feeds) if loop.decoding else None
+            yield feeds, made, LoopStep(step, pairs, picks, [] if step else notes)
+            if step == task.step:
+                return
+            chunks = next(given, None) or self._drawn_chunks(task.number, step + 1, feeds)
+            ahead = feeder.following(feeds, made, pairs, chunks)
+            self._require_fit(feeds, ahead, step + 1)
+            feeds = ahead
+            try:
+                made = run(feeds, step + 1)
+            except RunError as error:
+                raise SeamError(
+                    f"the source {self._job.source.model.name} will not run on sample {task.number} "
+                    f"at step {step + 1}: {error.cause}",
+                    f"If it has reached its longest length, give --steps {step + 1} or a shorter prompt. "
+                    "Otherwise check that all its state is paired, with --carry OUTPUT=INPUT.",
+                ) from error
+
+    def _opening(self, task: Task, run: Run) -> tuple[Values, Values]:
+        setup, state = self._job.setup, set(self._loop.carried.values())
+        steered = {*setup.values, *(state.intersection(setup.ranges) - self._loop.past_axes.keys())}
+        chosen = steered.union(task.feeds or ())
+
+        def attempt(_: int, drawn: Values) -> Values:
+            feeds = self._feeder.opening(drawn, chosen, has_a_past=False)
+            try:
+                return run(feeds, 0) | feeds
+            except RunError as first:
+                # A decoder that was exported for the later steps alone needs a past.
+                feeds = self._feeder.opening(drawn, chosen, has_a_past=True)
+                try:
+                    return run(feeds, 0) | feeds
+                except RunError:
+                    raise first from None
+
+        if task.feeds is None:
+            drawn, made = self._generator.draw(task.number, attempt)
+        else:
+            drawn, made = self._generator.draw_around(task.feeds, attempt)
+        return {name: made[name] for name in self._declared if name in drawn}, made
+
+    def _notes(self, task: Task, feeds: Values) -> Iterator[str]:
+        known = self._loop.derived.union(task.feeds or (), self._job.setup.values)
+        if task.feeds is not None and (missing := [name for name in feeds if name not in known]):
+            yield f"not among the inputs, and so generated: {quoted(missing)}"
+
+    def _drawn_chunks(self, number: int, step: int, feeds: Values) -> Values:
+        chunks = self._generator.redraw(number, step, feeds, self._loop.chunks)
+        for name, chunk in chunks.items():
+            # A decoder that takes embeddings gets a prompt's worth only once.
+            shape = self._declared[name].shape or ()
+            if self._loop.past_axes and "embed" in name and len(shape) == 3 and not isinstance(shape[1], int):
+                chunks[name] = chunk[:, :1].copy()
+        return chunks
+
+    def _require_fit(self, earlier: Values, feeds: Values, step: int) -> None:
+        """It is no fault of a part that it was made for one length."""
+        models = [
+            (self._job.source.model.name, self._declared),
+            *((p.file, p.inputs) for p in self._job.parts),
+        ]
+        for file, specs in models:
+            for name in filter(feeds.__contains__, specs):
+                if not isinstance(feeds[name], np.ndarray) or not isinstance(earlier.get(name), np.ndarray):
+                    continue
+                spec, shape = specs[name], feeds[name].shape
+                if spec.accepts(earlier[name].shape) and not spec.accepts(shape):
+                    raise SeamError(
+                        f"at step {step}, {name!r} is {format_shape(shape)}, "
+                        f"but {file} was made for {format_shape(spec.shape)}",
+                        "Leave that size open when you export and partition the model, or leave out --steps.",
+                    )

@@ -1,0 +1,152 @@
+"""A sample that is yet to be run, and the place of one within a loop."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import tempfile
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from onnx_seam.data.adapter import InputAdapter
+from onnx_seam.data.dimensions import VARIANTS
+from onnx_seam.data.loader import DataLoader
+from onnx_seam.graph.index import Graph
+from onnx_seam.graph.tensors import Array, Value, Values
+from onnx_seam.loop.roles import Loop
+from onnx_seam.util.messages import counted, quoted
+from onnx_seam.util.notation import whole_number
+from onnx_seam.util.option_groups import InputOptions
+from onnx_seam.util.temporary import using_temporary_space
+from verifier.job.input_sizes import InputSizes
+
+if TYPE_CHECKING:
+    from onnx_seam.loop.roles import Loop
+
+_MOST_IN_MEMORY = 1 << 20
+
+
+class Task(NamedTuple):
+    number: int
+    feeds: Values | None  # None: generate them
+    step: int | None = None  # in a loop, the last one to run
+    chunks: Iterable[Values] = ()  # given for the steps after the first
+    origin: str = ""  # where the user's sample was read from
+
+    @property
+    def file(self) -> str | None:
+        """A sample that was given as arrays has only its number for an origin."""
+        return None if self.origin in ("", f"sample {self.number}") else self.origin
+
+
+class Tasks(NamedTuple):
+    items: Iterable[Task]
+    total: int  # 0 if it is not known in advance
+    are_given: bool
+
+
+class LoopStep(NamedTuple):
+    """One step of a loop."""
+
+    step: int
+    pairs: dict[str, str]  # the input that each output goes to at the next
+    picks: Callable[[Array], Array] | None  # from a decoder's scores, the next token of each row
+    notes: list[str]
+
+
+def choose_tasks(
+    source: Graph,
+    options: InputOptions,
+    recordings: list[Path],
+    sizes: InputSizes,
+    adapter: InputAdapter,
+    loop: Loop | None,
+) -> Tasks:
+    """Take the user's samples, or else those that a board was given, or else generate some."""
+    count = None if options.samples is None else whole_number(options.samples, "--samples", 1)
+    inputs = options.inputs
+    if recordings:
+        count = min(count or len(recordings), len(recordings))
+        if inputs is None and source.inputs:
+            inputs = recordings
+    if inputs is None:
+        total = count or VARIANTS
+        last = loop.steps - 1 if loop else None
+        return Tasks((Task(number, None, last) for number in range(total)), total, are_given=False)
+    given = DataLoader(inputs, adapter)
+    total = given.count or 0
+    samples = sizes.checked(given)
+    if loop is None:
+        tasks: Iterator[Task] = (
+            Task(number, feeds, origin=where) for number, (where, feeds) in enumerate(samples)
+        )
+    else:
+        tasks = looped_tasks(loop, (feeds for _, feeds in samples), adapter.remarks)
+        total = math.ceil(total / loop.steps) if loop.chunks else total
+    return Tasks(itertools.islice(tasks, count), min(filter(None, (total, count)), default=0), are_given=True)
+
+
+class _Spooled(NamedTuple):
+    start: int
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+
+
+class Chunks:
+    """Keeps their arrays in a temporary file, since blame goes over them again. A worker is sent a list."""
+
+    def __init__(self, chunks: Iterable[Values]) -> None:
+        self._file = tempfile.SpooledTemporaryFile(_MOST_IN_MEMORY)  # noqa: SIM115  (it lives as long as this)
+        weakref.finalize(self, self._file.close)
+        self._chunks = [{name: self._stored(value) for name, value in chunk.items()} for chunk in chunks]
+
+    def __len__(self) -> int:
+        return len(self._chunks)
+
+    def __iter__(self) -> Iterator[Values]:
+        return ({name: self._loaded(value) for name, value in chunk.items()} for chunk in self._chunks)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return list, (list(self),)
+
+    def _stored(self, value: Value) -> Value:
+        if not isinstance(value, np.ndarray) or value.dtype.kind in "OUS":
+            return value
+        with using_temporary_space():
+            place = _Spooled(self._file.tell(), value.dtype, value.shape)
+            self._file.write(value.tobytes())
+        return place
+
+    def _loaded(self, value: Value) -> Value:
+        if not isinstance(value, _Spooled):
+            return value
+        self._file.seek(value.start)
+        data = self._file.read(math.prod(value.shape) * value.dtype.itemsize)
+        return np.frombuffer(data, value.dtype).reshape(value.shape).copy()
+
+
+def looped_tasks(loop: Loop, samples: Iterable[Values], warnings: list[str]) -> Iterator[Task]:
+    """A decoder's samples are prompts. Those of a streaming model are taken a loop's worth at a time."""
+    remaining, state = iter(samples), set(loop.carried.values())
+    ignored: dict[str, None] = {}
+
+    def without_state(sample: Values) -> Values:
+        ignored.update(dict.fromkeys(name for name in sample if name in state))
+        return {name: value for name, value in sample.items() if name not in state}
+
+    for number, first in enumerate(remaining):
+        if not loop.chunks:
+            yield Task(number, first, loop.steps - 1)
+            continue
+        chunks = Chunks(map(without_state, itertools.islice(remaining, loop.steps - 1)))
+        if ignored and not number:
+            warnings.append(f"only the first chunk's {quoted(ignored)} was used, since state is carried")
+        given = len(chunks) + 1
+        if given < loop.steps:
+            rest = f"so sample {number} ends there" if number else "so the rest were generated"
+            warnings.append(f"the inputs had {counted(given, 'chunk')} left for {loop.steps} steps, {rest}")
+        yield Task(number, first, (given if number else loop.steps) - 1, chunks)
