@@ -10,14 +10,17 @@ from onnx import ModelProto, TensorProto
 from onnx_seam.backends.base import Session
 from onnx_seam.graph import protos
 from onnx_seam.graph.index import Graph
+from onnx_seam.graph.ops import (
+    REARRANGING,
+    VIEWS,
+)
 from onnx_seam.graph.slicing import Slicer
 from onnx_seam.graph.storage.model import Model, is_on_disk, may_refer_to_files
 from onnx_seam.graph.storage.scratch import ALIGNMENT
 from onnx_seam.graph.tensors import TensorSpec, Values, spec_of_array
 
-_VIEWS = {"Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze"}
 _SUMS = re.compile("Reduce|Softmax|Normalization|Pool|Einsum")
-_MOVERS = "Transpose Reshape Flatten Squeeze Unsqueeze Identity Slice Split Concat".split()
+_HOISTED_OPS = REARRANGING | {"Concat"}
 
 
 def with_summed_weights_aligned(model: Model) -> ModelProto:
@@ -30,7 +33,7 @@ def with_summed_weights_aligned(model: Model) -> ModelProto:
     summed: set[str] = set()
     nodes = list(protos.all_nodes(model.proto))
     for node in reversed(nodes):
-        if node.op_type in _VIEWS:
+        if node.op_type in VIEWS:
             summed.update(node.input[:1] if summed.intersection(node.output) else ())
         elif _SUMS.search(node.op_type):
             summed.update(node.input if node.op_type == "Einsum" else node.input[:1])
@@ -60,7 +63,7 @@ def hoisted(model: Model, load: Callable[[Model], Session]) -> tuple[Model, Valu
         is_large = any(name in made or _is_large(graph, name) for name in reads)
         is_at_hand = all(name in made or graph.stored(name) is not None for name in reads)
         if (
-            protos.is_op(graph.nodes[index], *_MOVERS)
+            protos.is_op(graph.nodes[index], *_HOISTED_OPS)
             and is_large
             and is_at_hand
             and graph.outputs.keys().isdisjoint(writes)

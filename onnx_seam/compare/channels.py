@@ -13,15 +13,16 @@ from typing import NamedTuple
 import numpy as np
 
 from onnx_seam.compare.numerics import CHUNK_ELEMENTS, cosine, decibels, dot
+from onnx_seam.compare.thresholds import (
+    CHANNEL_GAP,
+    CHANNEL_GAP_IF_FEW,
+    DEAD_CHANNEL_BELOW,
+    FEW_CHANNEL_VALUES,
+    LEAST_CHANNEL_DENSITY,
+    SHORT_AXIS,
+    SHORT_AXIS_SPAN,
+)
 from onnx_seam.graph.tensors import Array
-
-_GAP = 8  # between the scales of two groups
-_FEW = 8  # values in a channel; with fewer, its scale is partly chance
-_GAP_BY_FEW = 100  # so the gap has to be wider
-_SHORT = 16  # channels; along an axis with no more, a gradual fall in scale starts a group too
-_SPAN = 100  # once it is down by this factor
-_DEAD_BELOW = 0.01
-_LEAST_DENSITY = 0.25
 
 
 class ChannelGroup(NamedTuple):
@@ -69,9 +70,11 @@ class _Axis:
         scales = np.sqrt(self._energy[alive] / self._active[alive])
         order = np.argsort(-scales)
         alive, scales = alive[order], scales[order]
-        is_few = np.minimum(self._active[alive[1:]], self._active[alive[:-1]]) < _FEW
-        starts = np.flatnonzero(scales[:-1] >= scales[1:] * np.where(is_few, _GAP_BY_FEW, _GAP)) + 1
-        if 0 < len(alive) <= self._ref.shape[1] <= _SHORT and not is_few.any():
+        is_few = np.minimum(self._active[alive[1:]], self._active[alive[:-1]]) < FEW_CHANNEL_VALUES
+        starts = (
+            np.flatnonzero(scales[:-1] >= scales[1:] * np.where(is_few, CHANNEL_GAP_IF_FEW, CHANNEL_GAP)) + 1
+        )
+        if 0 < len(alive) <= self._ref.shape[1] <= SHORT_AXIS and not is_few.any():
             starts = np.array(list(_with_gradual_steps(scales, starts)), int)
         for start, end in itertools.pairwise([*starts, len(alive)]):
             yield self._group(np.sort(alive[start:end]), self._active[alive[:start]].mean())
@@ -91,7 +94,7 @@ class _Axis:
                 seen.update((got.min(), got.max()))
         noise, signal, energy, overlap = sums
         overall = math.sqrt(self._energy.sum() / self._ref.size)
-        is_sparse = self._active[members].mean() < _LEAST_DENSITY * usual_activity
+        is_sparse = self._active[members].mean() < LEAST_CHANNEL_DENSITY * usual_activity
         return ChannelGroup(
             self._axis,
             members.tolist(),
@@ -99,8 +102,8 @@ class _Axis:
             float(max_error),
             decibels(signal, noise),
             cosine(overlap, signal, energy) if noise else 1.0,
-            is_dead=bool(is_sparse or peak < _DEAD_BELOW * min(1, overall)),
-            is_flattened=bool(are_scores and len(seen) == 1 and overall > _GAP and noise > signal / 2),
+            is_dead=bool(is_sparse or peak < DEAD_CHANNEL_BELOW * min(1, overall)),
+            is_flattened=bool(are_scores and len(seen) == 1 and overall > CHANNEL_GAP and noise > signal / 2),
         )
 
 
@@ -108,7 +111,7 @@ def _with_gradual_steps(scales: Array, starts: Array) -> Iterator[int]:
     """Each of a few channels may be a quantity of its own, with no wide gap between any two of them."""
     top = scales[0]
     for at, scale in enumerate(scales):
-        if at in starts or scale <= min(top / _GAP, scales[0] / _SPAN):
+        if at in starts or scale <= min(top / CHANNEL_GAP, scales[0] / SHORT_AXIS_SPAN):
             top = scale
             yield at
 

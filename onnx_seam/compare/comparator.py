@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -10,11 +11,18 @@ from onnx import NodeProto, TensorProto
 
 from onnx_seam.compare.measurement import Squashed, as_converted, measure, measure_identical, set_agreement
 from onnx_seam.compare.metrics import TensorMetrics, Violation
-from onnx_seam.compare.numerics import LEAST_FILLER, describe_shape, is_identical, with_filler_restored
+from onnx_seam.compare.numerics import describe_shape, is_identical, with_filler_restored
+from onnx_seam.compare.thresholds import LEAST_FILLER
 from onnx_seam.compare.tolerances import Limits, limits_in_force
 from onnx_seam.graph import protos
 from onnx_seam.graph.encoding import PLAIN, Encoding, encoding_of_tensor
 from onnx_seam.graph.index import Graph
+from onnx_seam.graph.ops import (
+    CONVERTERS,
+    ORDER_PRESERVING,
+    SELECTING,
+    VIEWS,
+)
 from onnx_seam.graph.tensors import (
     HALF_TYPES,
     Array,
@@ -30,11 +38,7 @@ from onnx_seam.util.errors import LoadError, RunError
 
 Fetch = Callable[[str], Value]  # any tensor of the source, on the sample in hand
 
-_SAME_ORDER = frozenset("Identity Cast Reshape Flatten Squeeze Unsqueeze".split())
-_SAME_RANGE = _SAME_ORDER | frozenset(
-    "Transpose Slice Split Gather Expand Tile MaxPool ReduceMax ReduceMean Resize QuantizeLinear "
-    "DequantizeLinear".split()
-)
+_RANGE_PRESERVING = SELECTING | CONVERTERS | {"MaxPool", "ReduceMax", "ReduceMean", "Resize"}
 _SQUASHING = {"Sigmoid": Squashed.SIGMOID, "Tanh": Squashed.TANH, "Softmax": Squashed.SOFTMAX}
 
 
@@ -74,6 +78,11 @@ class TensorComparator:
             set_agreement(metrics, got, ref)
         return metrics
 
+    def sqnr_db(self, name: str, got: Value, ref: Value) -> float:
+        """Return the least SQNR of a tensor or its channel groups; minus infinity if none measures it."""
+        metrics = self.measure(name, got, ref, Limits())
+        return -math.inf if metrics.is_beyond_figures else metrics.least_sqnr_db
+
     def _measure_unequal(
         self,
         name: str,
@@ -104,7 +113,7 @@ class TensorComparator:
 
     def _half_behind(self, name: str) -> int:
         """Return the half type that the source computed this in, before a Cast widened it; or 0."""
-        cast = self._source.maker(self._source.origin(name, _SAME_ORDER - {"Cast"}))
+        cast = self._source.maker(self._source.origin(name, VIEWS))
         if cast is None or not protos.is_op(cast, "Cast") or self._source.is_constant(cast.input[0]):
             return 0
         try:
@@ -117,13 +126,13 @@ class TensorComparator:
         """Return the ArgMax, ArgMin or TopK whose indices these are, even after a cast to a float."""
         if not (is_integer(dtype_of(ref)) or is_float(dtype_of(ref))) or not ref.size:
             return None
-        origin = self._source.origin(name, _SAME_ORDER)
+        origin = self._source.origin(name, ORDER_PRESERVING)
         node = self._source.maker(origin)
         is_picker = node is not None and protos.is_op(node, "ArgMax", "ArgMin", "TopK")
         return node if node is not None and is_picker and origin == node.output[-1] else None
 
     def _squashed(self, name: str) -> Squashed | None:
-        node = self._source.maker(self._source.origin(name, _SAME_RANGE))
+        node = self._source.maker(self._source.origin(name, _RANGE_PRESERVING))
         if node is not None and node.op_type == "Concat":
             kinds = {self._squashed(operand) for operand in node.input}
             return kinds.pop() if len(kinds) == 1 else None

@@ -8,13 +8,15 @@ from typing import NamedTuple
 
 from onnx_seam.compare.channels import ChannelGroup
 from onnx_seam.compare.metrics import TensorMetrics, Unchecked, Violation
+from onnx_seam.compare.thresholds import (
+    GROSS_ERROR_DB,
+    NOTABLE_GAIN_ERROR,
+    NOTABLE_GAIN_ERROR_FOR_TOP1,
+    SATURATED_SHARE_OF_RANGE,
+)
 from onnx_seam.compare.tolerances import Limits
 from onnx_seam.util.messages import Message
 from onnx_seam.util.options import flag_of
-
-GROSS_SQNR = 10  # no conversion that is worth shipping does worse
-_LEAST_GAIN_ERROR, _TOP1_GAIN_ERROR = 0.01, 0.1
-_SHARE_OF_RANGE = 0.1
 
 
 class Criteria(NamedTuple):
@@ -56,7 +58,7 @@ class Criteria(NamedTuple):
             is_poor = self.is_output and any(self._missed(metrics.cosine, metrics.sqnr_db))
             return (
                 Unchecked.SATURATED(sqnr=metrics.sqnr_db)
-                if is_poor and metrics.sqnr_db < GROSS_SQNR
+                if is_poor and metrics.sqnr_db < GROSS_ERROR_DB
                 else None
             )
         for group in self.groups:
@@ -70,9 +72,9 @@ class Criteria(NamedTuple):
             return Unchecked.GAIN(gain=metrics.gain, flag=flag)
         if limits.min_cosine is not None or self.is_saturated:
             return None
-        if metrics.sqnr_db < GROSS_SQNR and math.isfinite(metrics.sqnr_db):
+        if metrics.sqnr_db < GROSS_ERROR_DB and math.isfinite(metrics.sqnr_db):
             return Unchecked.ERROR(sqnr=metrics.sqnr_db, where="", flag=flag)
-        lost = [group for group in self._living if group.sqnr_db < GROSS_SQNR]
+        lost = [group for group in self._living if group.sqnr_db < GROSS_ERROR_DB]
         return Unchecked.ERROR(sqnr=lost[0].sqnr_db, where=f" in {lost[0]}", flag=flag) if lost else None
 
     @property
@@ -87,7 +89,9 @@ class Criteria(NamedTuple):
     def _gain_error(self) -> float:
         """How far the scale may be off before that is worth saying."""
         least = self.limits.min_cosine
-        return _TOP1_GAIN_ERROR if least is None else max(_LEAST_GAIN_ERROR, _error_at_cosine(least))
+        return (
+            NOTABLE_GAIN_ERROR_FOR_TOP1 if least is None else max(NOTABLE_GAIN_ERROR, _error_at_cosine(least))
+        )
 
     @property
     def _is_excused(self) -> bool:
@@ -96,7 +100,7 @@ class Criteria(NamedTuple):
         allowed = [] if limits.min_sqnr is None else [10 ** (-max(limits.min_sqnr, 0) / 20)]
         allowed += [] if limits.min_cosine is None else [_error_at_cosine(limits.min_cosine)]
         error = self.metrics.max_abs_error or 0
-        return self.is_saturated and bool(allowed) and error <= min(allowed) * _SHARE_OF_RANGE
+        return self.is_saturated and bool(allowed) and error <= min(allowed) * SATURATED_SHARE_OF_RANGE
 
     def _missed(self, cosine: float | None, sqnr_db: float | None) -> Iterator[Message]:
         for name, value, limit, flag in (

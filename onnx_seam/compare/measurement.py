@@ -25,6 +25,7 @@ from onnx_seam.compare.numerics import (
     tensors_in,
     widened,
 )
+from onnx_seam.compare.thresholds import SATURATED_BELOW
 from onnx_seam.compare.tolerances import Limits, coarsest_tolerance, limits_in_force
 from onnx_seam.graph.tensors import (
     Array,
@@ -38,7 +39,6 @@ from onnx_seam.graph.tensors import (
 )
 from onnx_seam.util.notation import format_shape
 
-_SATURATED_BELOW = 0.1
 _LARGEST_ADVICE = 1e30
 
 
@@ -254,10 +254,10 @@ class _Sums:
 def _is_saturated(ref: Array, squashed: Squashed | None, magnitude: float) -> bool:
     """Small values of a flat Softmax, or of a Tanh near 0, are signal. A Sigmoid's are not."""
     if squashed is Squashed.SOFTMAX:
-        return bool(ref.size and ref.max() > 1 - _SATURATED_BELOW)
+        return bool(ref.size and ref.max() > 1 - SATURATED_BELOW)
     if squashed is Squashed.TANH:
-        return magnitude > 1 - _SATURATED_BELOW
-    return squashed is Squashed.SIGMOID and magnitude < _SATURATED_BELOW
+        return magnitude > 1 - SATURATED_BELOW
+    return squashed is Squashed.SIGMOID and magnitude < SATURATED_BELOW
 
 
 def _rounded_up(number: float) -> float:

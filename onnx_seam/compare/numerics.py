@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from onnx import TensorProto
 
+from onnx_seam.compare.thresholds import ALWAYS_FILLER, FILLER_GAP, LEAST_FILLER, NO_ACTIVATION
 from onnx_seam.compare.tolerances import default_tolerance
 from onnx_seam.graph.tensors import (
     Array,
@@ -25,10 +26,6 @@ from onnx_seam.util.notation import format_shape
 CHUNK_ELEMENTS = 1 << 16
 _spelled_shape = lru_cache(1024)(format_shape)  # the same few come up in every sample
 _MOST_COPIED = 1 << 15  # bytes; up to here, comparing copies is quicker than comparing in place
-LEAST_FILLER = 9e3  # just under the -1e4 of masks that are made for float16
-NO_ACTIVATION = 1e8  # no real activation is this large
-ALWAYS_FILLER = 1e30  # whatever the other values are
-_FILLER_GAP = 100  # how many times larger filler is than every other value
 _MOST_SAMPLED = 1 << 16
 
 
@@ -180,7 +177,7 @@ def _filler_size(values: Array) -> float:
     if sizes.max(initial=0) < LEAST_FILLER:
         return math.inf
     ladder = np.unique(sizes)
-    for least in ladder[1:][(ladder[1:] >= LEAST_FILLER) & (ladder[1:] / _FILLER_GAP > ladder[:-1])]:
+    for least in ladder[1:][(ladder[1:] >= LEAST_FILLER) & (ladder[1:] / FILLER_GAP > ladder[:-1])]:
         if (values[sizes >= least].real < 0).all() or ladder[-1] / 1.1 < least:
             return float(least) / 2
     return math.inf

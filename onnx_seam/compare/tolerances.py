@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass, fields, replace
 from functools import lru_cache
 from pathlib import Path
 
+from onnx_seam.compare.thresholds import DEFAULT_TOLERANCES, NARROW_FLOAT_TOLERANCE
 from onnx_seam.graph.tensors import dtype_name, is_float
 from onnx_seam.util.errors import SeamError
 from onnx_seam.util.messages import did_you_mean
@@ -17,16 +18,6 @@ from onnx_seam.util.textfiles import Table, read_toml
 
 _SELECTORS = ("tensor", "part", "device")
 _BOUNDS = {"min_cosine": (-1, 1), "min_top1": (0, 1), "min_sqnr": (-1e30, float("inf"))}
-# (rtol, atol per unit of magnitude)
-_DEFAULTS = {
-    "float64": (1e-7, 1e-9),
-    "complex128": (1e-7, 1e-9),
-    "float32": (1e-3, 1e-4),
-    "complex64": (1e-3, 1e-4),
-    "float16": (1e-2, 1e-2),
-    "bfloat16": (5e-2, 5e-2),
-}
-_NARROWER = (0.25, 0.05)  # 8 bits and fewer: about one step
 
 
 @dataclass(frozen=True)
@@ -149,7 +140,7 @@ def _limits(table: Table) -> Limits:
 
 def default_tolerance(dtype: int) -> tuple[float, float]:
     """Return rtol, and the atol for a tensor of magnitude 1."""
-    return _DEFAULTS.get(dtype_name(dtype), _NARROWER)
+    return DEFAULT_TOLERANCES.get(dtype_name(dtype), NARROW_FLOAT_TOLERANCE)
 
 
 def coarsest_tolerance(*dtypes: int) -> tuple[float, float]:

@@ -16,6 +16,9 @@ from onnx import (
 
 from onnx_seam.graph import protos
 from onnx_seam.graph.index import Graph
+from onnx_seam.graph.ops import (
+    ORDER_PRESERVING,
+)
 from onnx_seam.graph.storage.model import is_on_disk
 from onnx_seam.shapes.inference import Types, infer_types
 
@@ -28,7 +31,7 @@ _LISTS = {
     "DictVectorizer": ("string_vocabulary", "int64_vocabulary"),
     "TfIdfVectorizer": ("pool_strings", "pool_int64s"),
 }
-_PASSING = "Cast Identity Reshape Flatten Squeeze Unsqueeze Imputer StringNormalizer Tokenizer".split()
+_PASSING = ORDER_PRESERVING | {"Imputer", "StringNormalizer", "Tokenizer"}
 
 
 class Flattened:

@@ -14,15 +14,17 @@ from onnx_seam.backends.sliding_window_cache import window_of
 from onnx_seam.data.categories import Categories, Flattened, find_categories
 from onnx_seam.graph import protos
 from onnx_seam.graph.index import Graph
-from onnx_seam.graph.quantization import CONVERTERS
+from onnx_seam.graph.ops import (
+    CONVERTERS,
+    SELECTING,
+)
 from onnx_seam.graph.storage.model import is_on_disk
 from onnx_seam.graph.tensors import TensorSpec, is_float, is_integer
 
 # Ops whose output holds the values of these operands; None is all of them.
 _CARRIERS: dict[str, tuple[int, ...] | None] = {"Concat": None, "Where": (1, 2)}
 _CARRIERS |= dict.fromkeys(
-    "Cast CastLike Identity Reshape Flatten Squeeze Unsqueeze Transpose Slice Split Expand Tile Gather "
-    "GatherND GatherElements Pad ReduceMax".split(),
+    SELECTING | {"Cast", "CastLike", "GatherND", "GatherElements", "Pad", "ReduceMax"},
     (0,),
 )
 _LOOKUPS = {"Gather", "GatherElements", "GatherBlockQuantized", "ScatterElements", "Scatter"}

@@ -6,6 +6,7 @@ from collections.abc import Container, Iterable
 from typing import Any
 
 from onnx import (
+    FunctionProto,
     GraphProto,
     ModelProto,
     NodeProto,
@@ -17,6 +18,7 @@ from onnx_seam.graph.protos import (
     all_graphs,
     bodies,
     constant_tensor,
+    copied,
     defined_names,
 )
 
@@ -28,8 +30,7 @@ def constants_to_weights(model: ModelProto) -> None:
         if (value := constant_tensor(graph.node[position])) is not None:
             graph.initializer.append(value)
             name = graph.initializer[-1].name = graph.node[position].output[0]
-            if model.ir_version < 4:
-                graph.input.append(helper.make_tensor_value_info(name, value.data_type, value.dims))
+            declare_weight(model, name, value.data_type, value.dims)
             del graph.node[position]
 
 
@@ -90,3 +91,43 @@ def make_node_names_unique(model: ModelProto) -> list[str]:
                 taken.add(node.name)
             seen.add(node.name)
     return repeated
+
+
+def claim_name(stem: str, taken: set[str]) -> str:
+    """Return a name that is not in `taken`, and add it there."""
+    name = unused_name(stem, taken)
+    taken.add(name)
+    return name
+
+
+def replace_nodes(scope: GraphProto | FunctionProto, nodes: Iterable[NodeProto]) -> None:
+    """Make `nodes` the nodes of a graph or a function. They may include its present ones."""
+    copies = list(map(copied, nodes))
+    del scope.node[:]
+    scope.node.extend(copies)
+
+
+def remove_named(items: Any, names: Container[str]) -> None:
+    """Remove by name from a repeated field, such as a graph's inputs or initializers."""
+    for position in reversed([at for at, item in enumerate(items) if item.name in names]):
+        del items[position]
+
+
+def declare_weight(model: ModelProto, name: str, dtype: int, dims: Iterable[int]) -> None:
+    """List a new initializer as an input, where the IR version demands that, as those before 4 do."""
+    if model.ir_version < 4:
+        model.graph.input.append(helper.make_tensor_value_info(name, dtype, list(dims)))
+
+
+class NodeList:
+    """Builds new nodes, whose outputs get names that are not in `taken`."""
+
+    def __init__(self, stem: str, taken: set[str]) -> None:
+        self.nodes: list[NodeProto] = []
+        self._stem, self._taken = stem, taken
+
+    def add(self, op_type: str, *inputs: str, output: str | None = None, **attributes: Any) -> str:
+        """Append a node with one output, and return that output's name."""
+        output = output or claim_name(f"{self._stem}/{op_type}", self._taken)
+        self.nodes.append(helper.make_node(op_type, inputs, [output], **attributes))
+        return output

@@ -8,8 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from onnx_seam.graph.index import Graph
+from onnx_seam.graph.ops import CONVERTERS
 from onnx_seam.graph.protos import attribute
-from onnx_seam.graph.quantization import CONVERTERS, QuantParams, quant_operands
+from onnx_seam.graph.quantization import QuantParams, quant_operands
 from onnx_seam.graph.tensors import Array, Value, dtype_name, dtype_of
 
 Permutation = tuple[int, ...]  # as Transpose's `perm`, from the source's axes to the stored ones

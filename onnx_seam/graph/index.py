@@ -12,6 +12,9 @@ from typing import NamedTuple
 from onnx import GraphProto, ModelProto, NodeProto, SparseTensorProto, TensorProto, ValueInfoProto
 
 from onnx_seam.graph import protos
+from onnx_seam.graph.ops import (
+    COPIES,
+)
 from onnx_seam.graph.storage.model import Model
 from onnx_seam.graph.tensors import Array, TensorSpec
 from onnx_seam.util.errors import SeamError
@@ -208,7 +211,7 @@ class Graph:
 
     def array(self, name: str) -> Array | None:
         """Return a dense weight's values, as they are before any Cast."""
-        tensor = self.stored(self.origin(name, ("Identity", "Cast")))
+        tensor = self.stored(self.origin(name, COPIES))
         return self.model.array(tensor) if isinstance(tensor, TensorProto) else None
 
     def weight_bytes(self, name: str) -> int:

@@ -7,9 +7,9 @@ from collections.abc import Iterable, Mapping
 from onnx import NodeProto
 
 from onnx_seam.graph.index import Graph
-from onnx_seam.graph.quantization import CONVERTERS, MOVERS, QUANTIZING_OPS
+from onnx_seam.graph.ops import CONVERTERS, DEQUANTIZE, QUANTIZE, SCALE_PRESERVING
+from onnx_seam.graph.quantization import QUANTIZING_OPS
 
-QUANTIZE, DEQUANTIZE = "QuantizeLinear", "DequantizeLinear"
 _FUSED_ACTIVATIONS = ("Relu", "Clip")
 
 
@@ -122,7 +122,7 @@ def _has_unexplained_quantizer(nodes: list[NodeProto], weighted: set[str]) -> bo
 
 def _is_wrapped(part: Graph, node: NodeProto) -> bool:
     """An op that only moves values is left out: it is quantised only if the op before it is."""
-    if node.op_type in CONVERTERS or node.op_type in MOVERS:
+    if node.op_type in CONVERTERS or node.op_type in SCALE_PRESERVING:
         return False
     flowing = [name for name in node.input if name and not part.is_constant(name)]
     readers = [each for name in node.output for each in readers_of(part, name) if each.op_type != "Shape"]

@@ -11,6 +11,7 @@ import numpy as np
 from onnx import NodeProto
 
 from onnx_seam.graph.index import Graph
+from onnx_seam.graph.ops import SCALE_PRESERVING
 from onnx_seam.graph.protos import attribute
 from onnx_seam.graph.tensors import Array, is_float, numpy_dtype
 
@@ -21,13 +22,6 @@ _RESULT_SCALE |= dict.fromkeys(
     "QLinearSigmoid QLinearLeakyRelu QLinearSoftmax QLinearAveragePool QLinearGlobalAveragePool".split(), 3
 )
 INTEGER_PRODUCTS = ("MatMulInteger", "ConvInteger")
-# Ops that pass integers on without changing what they stand for.
-MOVERS = frozenset(
-    "Identity Reshape Flatten Squeeze Unsqueeze Transpose Slice Split Gather Expand Tile Pad Concat MaxPool "
-    "Resize DepthToSpace SpaceToDepth".split()
-)
-# Ops that change only how a value is stored.
-CONVERTERS = ("QuantizeLinear", "DequantizeLinear", "Cast", "Identity")
 QUANTIZING_OPS = frozenset([*_RESULT_SCALE, *INTEGER_PRODUCTS]) | frozenset(
     "DequantizeLinear DynamicQuantizeLinear DynamicQuantizeMatMul MatMulIntegerToFloat MatMulNBits "
     "GatherBlockQuantized QAttention DynamicQuantizeLSTM".split()
@@ -124,7 +118,7 @@ def quant_operands(graph: Graph, name: str) -> QuantOperands | None:
 
 def _from_maker(graph: Graph, name: str) -> Iterator[tuple[QuantOperands, list[NodeProto]]]:
     passed: list[NodeProto] = []
-    while (node := graph.maker(name)) is not None and node.op_type in MOVERS and node.input:
+    while (node := graph.maker(name)) is not None and node.op_type in SCALE_PRESERVING and node.input:
         passed, name = [node, *passed], node.input[0]
     if node is None:
         return
@@ -145,7 +139,7 @@ def _from_readers(graph: Graph, name: str) -> Iterator[tuple[QuantOperands, list
         for node in (graph.nodes[index] for index in graph.readers.get(current, ())):
             if node.input[:1] != [current] and current not in _quantized_operands(node):
                 continue
-            if node.op_type in MOVERS:
+            if node.op_type in SCALE_PRESERVING:
                 pending += [(made, [node, *passed]) for made in node.output[:1]]
             elif current in _quantized_operands(node):
                 yield _operands(node, _quantized_operands(node)[current] + 1), passed

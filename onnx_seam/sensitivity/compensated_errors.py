@@ -8,12 +8,10 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from onnx_seam.compare.thresholds import BEYOND_ROUNDING_DB, COMPENSATED_BY_DB
 from onnx_seam.graph.index import Graph
 from onnx_seam.sensitivity.pairing import Layer
 from onnx_seam.util.errors import LoadError, RunError
-
-FAR_OFF_DB = 40  # a layer with a lower SQNR of its own has done more than round
-_CLEARED_BY_DB = 12
 
 
 class CompensatedErrors:
@@ -26,7 +24,7 @@ class CompensatedErrors:
         self._own: dict[str, float] = {}  # of the layers in doubt
 
     def hear_if_far_off(self, layer: Layer) -> None:
-        if layer.own.db < FAR_OFF_DB and layer.failure is None:
+        if layer.own.db < BEYOND_ROUNDING_DB and layer.failure is None:
             self.hear(layer)
 
     def hear(self, layer: Layer) -> None:
@@ -41,8 +39,8 @@ class CompensatedErrors:
             in_chain = self._accumulated(layer)
         except (LoadError, RunError):
             return
-        if in_chain >= max(layer.own.db, 0) + _CLEARED_BY_DB:
-            partners = {name for name in before if in_chain >= self._own[name] + _CLEARED_BY_DB}
+        if in_chain >= max(layer.own.db, 0) + COMPENSATED_BY_DB:
+            partners = {name for name in before if in_chain >= self._own[name] + COMPENSATED_BY_DB}
             self.cleared |= partners and {layer.tensor, *partners}
             for index in sorted(leading - {source.producer[layer.tensor]}):
                 if not partners.isdisjoint(source.reads[index]):

@@ -1,4 +1,4 @@
-"""Find the few items that cause something, with few trials and mostly small ones."""
+"""Delta debugging: reduce a failing set of items to a few that still fail, with few and small trials."""
 
 from __future__ import annotations
 
@@ -7,19 +7,38 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
 T = TypeVar("T")
-MOST_MINIMIZED = 32
+Fails = Callable[[Sequence[T]], bool]
+MOST_MINIMIZED = 32  # items; to leave out each of more in turn would take too many trials
 
 
-def shortest_run(items: Sequence[T], shows: Callable[[Sequence[T]], bool], ways: int = 2) -> Sequence[T]:
-    """Return the first run of neighbours that shows it, given that all the items together do.
+def delta_debug(items: Sequence[T], fails: Fails[T], ways: int = 2) -> list[T]:
+    """Return few of the items that fail together, given that all of them do.
 
-    More `ways` means more trials, of which fewer show it. That pays where those are the slow ones.
+    It finds the first failing run of neighbours, and minimises that unless it is over `MOST_MINIMIZED` long.
+    More `ways` means more trials, of which fewer fail. That pays where the failing ones are slow.
     """
-    end = _least(len(items), lambda count: shows(items[:count]), ways)
-    return items[end - _least(end, lambda count: shows(items[end - count : end]), ways) : end]
+    end = first_failure(items, fails, ways)
+    run = items[end - _least(end, lambda count: fails(items[end - count : end]), ways) : end]
+    return minimized(run, fails, run[1:-1]) if len(run) <= MOST_MINIMIZED else list(run)
+
+
+def first_failure(items: Sequence[T], fails: Fails[T], ways: int = 2) -> int:
+    """Return the length of the shortest prefix that fails, given that all the items together do."""
+    return _least(len(items), lambda count: fails(items[:count]), ways)
+
+
+def minimized(items: Sequence[T], fails: Fails[T], optional: Iterable[T]) -> list[T]:
+    """Leave out each of `optional` in turn, for good if the rest still fails."""
+    kept = list(items)
+    for item in optional:
+        rest = [other for other in kept if other != item]
+        if rest and fails(rest):
+            kept = rest
+    return kept
 
 
 def _least(most: int, is_enough: Callable[[int], bool], ways: int) -> int:
+    """Find the least count that is enough, by doubling and then dividing the interval in `ways`."""
     low, high = 0, 1
     while high < most and not is_enough(high):
         low, high = high, high * 2
@@ -32,13 +51,3 @@ def _least(most: int, is_enough: Callable[[int], bool], ways: int) -> int:
                 break
             low = count
     return high
-
-
-def minimized(items: Sequence[T], shows: Callable[[Sequence[T]], bool], spare: Iterable[T]) -> list[T]:
-    """Leave out each of `spare` in turn, for good if the rest still shows it."""
-    kept = list(items)
-    for item in spare:
-        rest = [other for other in kept if other != item]
-        if rest and shows(rest):
-            kept = rest
-    return kept

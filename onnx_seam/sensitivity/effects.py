@@ -2,13 +2,35 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from typing import TypeVar
 
 from onnx_seam.chain.subgraphs import ActivationCache
-from onnx_seam.graph.tensors import Values
+from onnx_seam.graph.tensors import Value, Values
+from onnx_seam.util.errors import LoadError, RunError
+
+T = TypeVar("T")
 
 
-def with_replaced(
+def effect_on(
+    source: ActivationCache,
+    results: Values,
+    targets: Collection[str],
+    score: Callable[[str, Value, Value], T],
+) -> dict[str, T] | None:
+    """Score the effect of a layer's wrong `results` on each target that follows from them.
+
+    `score` takes a target's name, its value with those results, and its value without them.
+    Return None if the rest of the source cannot run on those results.
+    """
+    try:
+        got, ref = _with_replaced(source, results, targets)
+        return {name: score(name, got[name], ref[name]) for name in got}
+    except (LoadError, RunError):
+        return None
+
+
+def _with_replaced(
     trace: ActivationCache, replaced: Values, targets: Collection[str]
 ) -> tuple[Values, Values]:
     """Return those targets that follow from the replaced tensors: with them, and with the source's own.

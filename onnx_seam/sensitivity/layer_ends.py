@@ -8,8 +8,9 @@ from typing import NamedTuple
 from onnx import NodeProto
 
 from onnx_seam.graph.index import Graph
+from onnx_seam.graph.ops import CONVERTERS
 from onnx_seam.graph.qdq import is_made_by, readers_of
-from onnx_seam.graph.quantization import CONVERTERS, INTEGER_PRODUCTS, plain_op
+from onnx_seam.graph.quantization import INTEGER_PRODUCTS, plain_op
 
 _INTEGER_STEPS = ("DynamicQuantizeLinear", *INTEGER_PRODUCTS)
 

@@ -13,15 +13,19 @@ import numpy as np
 
 from onnx_seam.chain.subgraphs import ActivationCache
 from onnx_seam.compare.numerics import Power
+from onnx_seam.compare.thresholds import (
+    BETTER_MATCH_DB,
+    NAME_STEM_BONUS_DB,
+    RESEMBLES_DB,
+    SAME_NAME_DB,
+    SAME_NAME_LOW_PRECISION_DB,
+)
 from onnx_seam.graph import protos
 from onnx_seam.graph.index import Graph
 from onnx_seam.graph.quantization import plain_op
 from onnx_seam.graph.tensors import Value
 from onnx_seam.sensitivity.layer_ends import LayerEnd, awaits_bias, family, integer_product
 
-_AGREES_DB, _AGREES_LOWERED_DB = 60, 25  # a pairing by name that is this good is not questioned
-_RESEMBLES_DB = 10
-_BETTER_DB, _STEM_DB = 6, 2
 _LOOKAHEAD, _LOOKAHEAD_FUSED = 12, 64
 
 
@@ -53,7 +57,7 @@ class TensorMatcher:
             return named or next(iter(self._alike(end, nodes, starts)), None)
 
         by_name = -math.inf if named is None else likeness(named).db
-        if by_name >= (_AGREES_LOWERED_DB if is_lowered else _AGREES_DB):
+        if by_name >= (SAME_NAME_LOW_PRECISION_DB if is_lowered else SAME_NAME_DB):
             return named
         alike = self._alike(end, nodes, starts)
         if named in alike and self._has_same_weights(nodes, named):
@@ -66,10 +70,10 @@ class TensorMatcher:
         shaped = [n for n, ref in self._source.get(following).items() if np.shape(ref) == np.shape(value)]
         # A small bias hides in the rounding, so a near tie goes to the stem of the name, as in `y_quantized`.
         stem = max((n for n in shaped if end.made.startswith(f"{n}_")), key=len, default=None)
-        scores = {n: likeness(n).db + (n in alike) + _STEM_DB * (n == stem) for n in shaped}
+        scores = {n: likeness(n).db + (n in alike) + NAME_STEM_BONUS_DB * (n == stem) for n in shaped}
         best = max(scores, key=scores.__getitem__, default=None)
         if best is not None and scores[best] >= max(
-            self._convincing(best, named, alike), by_name + _BETTER_DB
+            self._convincing(best, named, alike), by_name + BETTER_MATCH_DB
         ):
             return best
         return named or stem or max((n for n in alike if n in scores), key=scores.__getitem__, default=None)
@@ -83,11 +87,11 @@ class TensorMatcher:
     def _convincing(self, tensor: str, named: str | None, alike: list[str]) -> float:
         """Return the likeness that it takes to pair with `tensor`. A fault too can resemble its neighbour."""
         if named is None:
-            return _RESEMBLES_DB
+            return RESEMBLES_DB
         ops = {getattr(side.maker(tensor), "op_type", None) for side in (self._ours, self._theirs)}
         if len(ops) > 1:  # the part has folded it away, or given its name to something else
-            return _AGREES_LOWERED_DB
-        return math.inf if named in alike else _AGREES_DB
+            return SAME_NAME_LOW_PRECISION_DB
+        return math.inf if named in alike else SAME_NAME_DB
 
     def _following(self, end: LayerEnd, starts: dict[str, str]) -> list[str]:
         """Return the source's nearest tensors that are made from these, and have no pair yet."""

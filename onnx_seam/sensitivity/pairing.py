@@ -14,9 +14,11 @@ from onnx import TensorProto
 
 from onnx_seam.backends.base import BackendNote
 from onnx_seam.chain.subgraphs import ActivationCache, SubgraphRunner
-from onnx_seam.compare.numerics import INCOMPARABLE, NO_ACTIVATION, Power, power_of
+from onnx_seam.compare.numerics import INCOMPARABLE, Power, power_of
+from onnx_seam.compare.thresholds import NO_ACTIVATION
 from onnx_seam.graph.encoding import Encoding, Permutation, quant_params_of
-from onnx_seam.graph.quantization import CONVERTERS, MOVERS, QUANTIZING_OPS, QuantParams
+from onnx_seam.graph.ops import CONVERTERS, SCALE_PRESERVING
+from onnx_seam.graph.quantization import QUANTIZING_OPS, QuantParams
 from onnx_seam.graph.tensors import Value, Values, cast_if_compatible, dtype_of, is_float
 from onnx_seam.sensitivity.layer_ends import LayerEnd, is_accumulator, layer_ends, main_node, requantized
 from onnx_seam.sensitivity.matching import TensorMatcher
@@ -146,7 +148,7 @@ class Pairing:
     def quantization(self, name: str, dtype: int) -> QuantParams | None:
         """A part that only moves integers has no scale of its own for them."""
         own = quant_params_of(self._ours, name, dtype, lambda _: None)
-        return own or self._scales.get(self._ours.origin(name, MOVERS))
+        return own or self._scales.get(self._ours.origin(name, SCALE_PRESERVING))
 
     def _computed(self, name: str, nodes: list[int], feeds: Values) -> Value:
         return self.part.runner(nodes, feeds, [name]).run(feeds, self.source.seed)[name]

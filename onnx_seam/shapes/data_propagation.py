@@ -9,6 +9,9 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto, numpy_helper
 
+from onnx_seam.graph.ops import (
+    VIEWS,
+)
 from onnx_seam.graph.tensors import Array, Dim, TensorSpec, numpy_dtype
 from onnx_seam.shapes.context import CANNOT_TELL, InferenceContext, TensorInfo, is_small
 
@@ -111,9 +114,7 @@ def _filled(site: InferenceContext, result: TensorSpec) -> Any:
 
 
 _RULES: dict[str, Callable[[InferenceContext, TensorSpec], Any]] = {
-    **dict.fromkeys(
-        ("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze"), lambda site, _: site.value(0)
-    ),
+    **dict.fromkeys(VIEWS, lambda site, _: site.value(0)),
     "Shape": lambda site, _: site.shape(0)[site.attribute("start") : site.attribute("end")],
     "Size": lambda site, _: site.symbols.product(site.shape(0)),
     "ReduceProd": lambda site, _: site.symbols.product(site.value(0).flat),

@@ -9,7 +9,6 @@ import re
 import shlex
 import sys
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any
 
@@ -18,24 +17,57 @@ _PLAIN_ON_WINDOWS = re.compile(r"[\w+=:./\\-]+")
 
 
 class Kind(StrEnum):
-    """Subclass it for each family of findings. A member's value is its sentence, with a field for each fact.
+    """A family of messages. A member's value is its sentence, with a field for each fact.
 
-    With `DENIED = "{op} is denied"`, the call `DENIED(op="Erf")` makes a Reason that reads "Erf is denied".
+    With `DENIED = "{op} is denied"`, the call `DENIED(op="Erf")` makes a Message that reads "Erf is denied".
     """
 
     def __call__(self, **facts: Any) -> Message:
         return Message(self, facts)
 
 
-@dataclass(frozen=True, slots=True)
-class Message:
-    """A fact may itself be a Reason."""
+class Message(str):
+    """A sentence for the user that keeps its kind and facts, so that no code or test depends on its words.
+
+    A fact may itself be a Message.
+    """
 
     kind: Kind
     facts: dict[str, Any]
 
-    def __str__(self) -> str:
-        return str(self.kind.value.format_map(self.facts))
+    def __new__(cls, kind: Kind, facts: dict[str, Any]) -> Message:
+        message = super().__new__(cls, kind.value.format_map(facts))
+        message.kind, message.facts = kind, facts
+        return message
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Message, (self.kind, self.facts)
+
+
+class Diagnostics:
+    """Collects the notes and warnings of a piece of work, each once and in order."""
+
+    def __init__(self) -> None:
+        self._notes: dict[Message, None] = {}
+        self._warnings: dict[Message, None] = {}
+
+    @property
+    def notes(self) -> list[Message]:
+        return list(self._notes)
+
+    @property
+    def warnings(self) -> list[Message]:
+        return list(self._warnings)
+
+    def note(self, *messages: Message) -> None:
+        self._notes.update(dict.fromkeys(messages))
+
+    def warn(self, *messages: Message) -> None:
+        self._warnings.update(dict.fromkeys(messages))
+
+    def merge(self, other: Diagnostics) -> None:
+        self._notes |= other._notes
+        self._warnings |= other._warnings
 
 
 def did_you_mean(name: str, choices: Iterable[str]) -> str:

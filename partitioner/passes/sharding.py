@@ -14,7 +14,7 @@ from onnx import TensorProto as T
 
 from onnx_seam.graph import protos
 from onnx_seam.graph.editing import unused_name
-from onnx_seam.graph.qdq import DEQUANTIZE, QUANTIZE
+from onnx_seam.graph.ops import DEQUANTIZE, QUANTIZE
 from onnx_seam.graph.storage.model import Model, Stored, belongs_on_disk, is_on_disk, store
 from onnx_seam.graph.storage.scratch import Scratch
 from onnx_seam.graph.tensors import least_bytes, raw_bytes

@@ -12,6 +12,9 @@ from onnx import TensorProto
 from onnx_seam.data.overrides import shown
 from onnx_seam.graph import protos
 from onnx_seam.graph.index import Graph
+from onnx_seam.graph.ops import (
+    ORDER_PRESERVING,
+)
 from onnx_seam.graph.tensors import Dim, least_bytes
 from onnx_seam.shapes.costs import Costs
 from onnx_seam.shapes.input_sizes import shape_flag
@@ -137,7 +140,7 @@ def _likely_value(graph: Graph, name: str) -> str:
     """Return what the input is compared with, if anything."""
     for node in (graph.nodes[index] for index in graph.live if protos.is_op(graph.nodes[index], "Equal")):
         for own, other in (node.input, node.input[::-1]):
-            is_compared = graph.origin(own, ("Identity", "Cast", "Squeeze", "Unsqueeze", "Reshape")) == name
+            is_compared = graph.origin(own, ORDER_PRESERVING) == name
             if is_compared and (value := graph.array(other)) is not None and value.size == 1:
                 return shown(value)
     return "1" if (graph.inputs | graph.defaults)[name].dtype == TensorProto.BOOL else "V"

@@ -9,7 +9,8 @@ from typing import NamedTuple
 from onnx_seam.chain.loader import Subgraph
 from onnx_seam.chain.manifest import FALLBACK_DEVICE
 from onnx_seam.graph.index import Graph
-from onnx_seam.graph.qdq import DEQUANTIZE, QUANTIZE, find_groups, quantized_form
+from onnx_seam.graph.ops import DEQUANTIZE, QUANTIZE
+from onnx_seam.graph.qdq import find_groups, quantized_form
 from onnx_seam.shapes.typed_graph import TypedGraph
 from onnx_seam.util.errors import SeamError
 from onnx_seam.util.messages import quoted

@@ -10,15 +10,18 @@ from onnx_seam.chain.builder import PartSpec
 from onnx_seam.chain.manifest import FALLBACK_DEVICE, Fallback
 from onnx_seam.graph import protos
 from onnx_seam.graph.index import Graph
-from onnx_seam.graph.qdq import DEQUANTIZE, QUANTIZE
+from onnx_seam.graph.ops import (
+    CONVERTERS,
+    DATA_MOVEMENT,
+    DEQUANTIZE,
+    QUANTIZE,
+)
 from onnx_seam.util.errors import SeamError
 from onnx_seam.util.messages import quoted
 from partitioner.planning.devices.profile import FallbackReason
 from partitioner.planning.devices.support import Support
 
-_MOVERS = frozenset(
-    "Identity Reshape Flatten Squeeze Unsqueeze Transpose Slice Split Concat Expand Tile Cast Dropout".split()
-) | {QUANTIZE, DEQUANTIZE}
+_NO_WORK = (DATA_MOVEMENT - {"Gather"}) | CONVERTERS | {"Dropout"}
 
 
 class Placement(NamedTuple):
@@ -168,4 +171,4 @@ def _made_from_data(graph: Graph) -> set[str]:
 def _computes(graph: Graph, index: int, data: set[str]) -> bool:
     node = graph.nodes[index]
     is_a_slice = node.op_type == "Gather" and data.isdisjoint(node.input[1:])
-    return not (data.isdisjoint(graph.writes[index]) or node.op_type in _MOVERS or is_a_slice)
+    return not (data.isdisjoint(graph.writes[index]) or node.op_type in _NO_WORK or is_a_slice)

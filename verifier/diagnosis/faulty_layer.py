@@ -15,13 +15,20 @@ import numpy as np
 from onnx_seam.chain.manifest import RAISE_OPSET
 from onnx_seam.chain.parts import Finding, Part
 from onnx_seam.compare.comparator import TensorComparator
-from onnx_seam.compare.criteria import GROSS_SQNR
 from onnx_seam.compare.metrics import TensorMetrics, Violation
 from onnx_seam.compare.results import TensorResult
+from onnx_seam.compare.thresholds import (
+    AS_COSTLY_DB,
+    BEYOND_ROUNDING_DB,
+    EXPLAINS_LITTLE_DB,
+    EXPLAINS_MOST_DB,
+    GROSS_ERROR_DB,
+    NEGLIGIBLE_LAYER_DB,
+    NOTABLY_CLIPPED,
+)
 from onnx_seam.compare.tolerances import Limits
 from onnx_seam.graph.tensors import dtype_name, dtype_of, is_float, numpy_dtype
-from onnx_seam.sensitivity.compensated_errors import FAR_OFF_DB
-from onnx_seam.sensitivity.effects import with_replaced
+from onnx_seam.sensitivity.effects import effect_on
 from onnx_seam.sensitivity.pairing import Layer, Pairing
 from onnx_seam.util.errors import LoadError, RunError
 from onnx_seam.util.messages import counted, quoted
@@ -35,11 +42,6 @@ from verifier.samples.sampler import Sample
 
 _MOST_WEIGHED = 64
 _MOST_HELD_BYTES = 1 << 28
-_MOST_OF_IT_DB = 3  # a layer whose effect is this near the whole error explains half of it
-_LITTLE_OF_IT_DB = 20
-_NEGLIGIBLE_DB = 60  # beside another layer's error
-_AS_COSTLY_DB = 1
-_NOTABLY_CLIPPED = 0.01
 _FEW = 3
 
 
@@ -68,7 +70,7 @@ class Tracer:
 
         Wrong sizes or indices stop a part more often than wrong floats do, and rounding hardly ever does.
         """
-        wrong, rank = None, (True, float(FAR_OFF_DB))
+        wrong, rank = None, (True, float(BEYOND_ROUNDING_DB))
         for lead in self._leads(parts, will_not_run=True):
             layer = lead.layer
             if layer.own.db == -math.inf:
@@ -89,17 +91,21 @@ class Tracer:
         effects = []
         for lead in leads:
             effects.append((self._effect(lead.layer, targets), lead.position, lead))
-            if len(effects) >= _FEW and min(item[0] for item in effects) <= whole + _MOST_OF_IT_DB:
+            if len(effects) >= _FEW and min(item[0] for item in effects) <= whole + EXPLAINS_MOST_DB:
                 break
         effect, _, lead = min(effects, key=lambda item: item[:2])
         if effect == math.inf:
             lead = leads[0]
         lead = self._maker_if_as_costly(lead, effect, leads, targets)
         sharers = self._sharers(lead.layer)
-        if lead.part.file != blame.part and whole + _LITTLE_OF_IT_DB < effect < math.inf and sharers <= _FEW:
+        if (
+            lead.part.file != blame.part
+            and whole + EXPLAINS_LITTLE_DB < effect < math.inf
+            and sharers <= _FEW
+        ):
             return replace(blame, reason=f"{blame.reason}; none of its layers shows that when it runs alone")
         blame = self._blamed(lead, blame)
-        if effect > whole + _MOST_OF_IT_DB and sharers > _FEW:
+        if effect > whole + EXPLAINS_MOST_DB and sharers > _FEW:
             spread = f"the error is spread over {counted(sharers, 'layer')}, and no one of them explains it"
             return replace(blame, reason=f"{spread}. This one costs the most: {blame.reason}", is_spread=True)
         return blame
@@ -111,14 +117,14 @@ class Tracer:
         layer = lead.layer
         makers = (each for each in leads if layer.is_quantized and each.layer.tensor in layer.reads.values())
         return next(
-            (each for each in makers if abs(self._effect(each.layer, targets) - effect) <= _AS_COSTLY_DB),
+            (each for each in makers if abs(self._effect(each.layer, targets) - effect) <= AS_COSTLY_DB),
             lead,
         )
 
     def _sharers(self, costliest: Layer) -> int:
         """Count the layers that may share the blame. Rounding does not share it with a gross fault."""
         own = costliest.own.db
-        bound = GROSS_SQNR if own < GROSS_SQNR else own + _NEGLIGIBLE_DB
+        bound = GROSS_ERROR_DB if own < GROSS_ERROR_DB else own + NEGLIGIBLE_LAYER_DB
         return sum(db < bound for db in self._strays)
 
     def _leads(self, parts: list[Part], will_not_run: bool) -> Iterator[_Lead]:
@@ -152,11 +158,8 @@ class Tracer:
         """Return the least SQNR among the targets, if this layer alone were the part's."""
         if layer.failure is not None:
             return -math.inf
-        try:
-            got, ref = with_replaced(self._walk.source, layer.results, targets)
-        except (LoadError, RunError):
-            return -math.inf
-        return min((figure(self._judge.measure(n, got[n], ref[n], Limits())) for n in got), default=math.inf)
+        effects = effect_on(self._walk.source, layer.results, targets, self._judge.sqnr_db)
+        return -math.inf if effects is None else min(effects.values(), default=math.inf)
 
     def _blamed(self, lead: _Lead, blame: Blame) -> Blame:
         job, layer, part = self._job, lead.layer, lead.part
@@ -184,7 +187,7 @@ class Tracer:
 
     def _asides(self, lead: _Lead) -> Iterator[str]:
         """Name values that do not fit, the rule that made the layer, and earlier parts that hold some."""
-        if (clipped := clipped_share(lead.pairing, lead.layer) or 0) >= _NOTABLY_CLIPPED:
+        if (clipped := clipped_share(lead.pairing, lead.layer) or 0) >= NOTABLY_CLIPPED:
             yield f"one of its quantisers clips {clipped:.0%} of the values"
         choice = self._job.choice(lead.part)
         if choice.computes_in_float16 and (peak := _peak(lead.layer)) > float(np.finfo(np.float16).max):

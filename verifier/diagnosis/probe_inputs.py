@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 from onnx import NodeProto
 
-from onnx_seam.compare.numerics import LEAST_FILLER
+from onnx_seam.compare.thresholds import LEAST_FILLER
 from onnx_seam.graph import protos
 from onnx_seam.graph.index import Graph
 from onnx_seam.graph.tensors import Shape, Value, Values, dtype_of, is_float

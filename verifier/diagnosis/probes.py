@@ -13,14 +13,24 @@ from onnx import NodeProto
 from onnx_seam.chain.parts import Finding, Part
 from onnx_seam.chain.subgraphs import SubgraphRunner
 from onnx_seam.compare.comparator import TensorComparator
-from onnx_seam.compare.criteria import GROSS_SQNR
 from onnx_seam.compare.measurement import measure_converted
 from onnx_seam.compare.numerics import power_of, scale_of, widened
+from onnx_seam.compare.thresholds import (
+    GROSS_ERROR_DB,
+    MISROUNDED_STEPS,
+    NOISY_INT8_LAYER_DB,
+    PROBE_FLOAT_DB,
+    PROBE_HALF_DB,
+    PROBE_NEGLIGIBLE,
+    PROBE_SAME_DB,
+    PROBE_STABLE_DB,
+    PROBE_WORSE_DB,
+)
 from onnx_seam.compare.tolerances import Limits
 from onnx_seam.graph import protos
 from onnx_seam.graph.index import Graph
+from onnx_seam.graph.ops import CONVERTERS
 from onnx_seam.graph.quantization import (
-    CONVERTERS,
     INTEGER_PRODUCTS,
     QuantOperands,
     QuantParams,
@@ -39,19 +49,13 @@ from verifier.samples.lookup_tables import ChangedRows
 from verifier.samples.sampler import Sample
 
 _MOST_NAMED = 5
-_SAME_DB, _WIDE_DB, _WIDE_HALF_DB = 100, 40, 20
-_BEYOND_ROUNDING_DB = 20
-_NOISY_DB = 30  # for an 8-bit layer
-_NEGLIGIBLE = 1e-4  # of the size that the result has on a real sample
 _MOST_WIDENINGS = 8
 _MOST_SETTINGS = 8
-_WORSE_DB = 10  # than on the sample
 # A rewrite may rely on the range of these, so a probe starts before them.
 _BOUNDED = frozenset("Relu Sigmoid HardSigmoid Softmax Tanh Clip Abs Exp Sqrt Softplus Erf Sign".split())
 _PRODUCTS = ("Conv", "MatMul", "Gemm")
 _UNSCALED = (*_PRODUCTS, *CONVERTERS, "Add", "Relu", "Clip")  # none of these is folded into a weight
 _ENTERING = (*CONVERTERS, "DynamicQuantizeLinear")
-_MOST_STEPS = 2  # rounding to the nearest is off by 0.3 of a step, and cleverer methods by about one
 
 
 def probe_changes(job: Job, sample: Sample, changes: list[Finding], tables: list[ChangedRows]) -> list[str]:
@@ -96,7 +100,7 @@ def _for_one_layer(limits: Limits) -> Limits:
     """Limits that only the outputs can answer for, or that are in their units, say little about a layer."""
     if limits.min_sqnr is not None or limits.min_cosine is not None:
         return Limits(min_sqnr=limits.min_sqnr, min_cosine=limits.min_cosine)
-    return Limits(min_sqnr=GROSS_SQNR) if limits.given() else Limits(min_sqnr=_WIDE_DB)
+    return Limits(min_sqnr=GROSS_ERROR_DB) if limits.given() else Limits(min_sqnr=PROBE_FLOAT_DB)
 
 
 class _Probe:
@@ -105,14 +109,14 @@ class _Probe:
         self._pairing: Pairing = walk.pairing
         self._limits = _for_one_layer(job.limits(layer.tensor, part))
         self._least_db = (
-            GROSS_SQNR if layer.is_quantized else _WIDE_HALF_DB if layer.half else self._limits.min_sqnr
+            GROSS_ERROR_DB if layer.is_quantized else PROBE_HALF_DB if layer.half else self._limits.min_sqnr
         )
 
     def difference(self) -> str | None:
         layer = self._layer
         if layer.failure is not None:
             return None  # the part ran as a whole, so it is the cutting that this op cannot bear
-        if layer.own.db < _SAME_DB and (complaint := self._on_the_sample()):
+        if layer.own.db < PROBE_SAME_DB and (complaint := self._on_the_sample()):
             self._walk.compensated.hear(layer)
             return (
                 f"differs from the source's on a sample's own values, though the limits are met: {complaint}"
@@ -126,13 +130,13 @@ class _Probe:
             # Only a large weight can still hide a change, in a channel that the sample left idle.
             weights = (self._part.graph.array(n) for at in layer.ours for n in self._part.graph.reads[at])
             has_large = any(weight is not None and weight.size > _MOST_SETTINGS for weight in weights)
-            most = 0 if not has_large else 1 if layer.own.db < _SAME_DB else None
+            most = 0 if not has_large else 1 if layer.own.db < PROBE_SAME_DB else None
         words = self._on_other_values(most) if most != 0 else None
         return words and f"differs from the source's {words}, which no sample reached"
 
     def _on_the_sample(self) -> str | None:
         layer, least = self._layer, self._least_db
-        is_noisy = layer.is_quantized and GROSS_SQNR <= layer.own.db < _NOISY_DB
+        is_noisy = layer.is_quantized and GROSS_ERROR_DB <= layer.own.db < NOISY_INT8_LAYER_DB
         if is_noisy and is_misrounded(self._job.source, self._part.graph, layer):
             return f"its SQNR is {layer.own.db:.3g} dB, and its weight is not the source's, rounded"
         if least is not None and layer.own.db >= least:
@@ -196,7 +200,7 @@ class _Probe:
         layer = self._layer
         ref, got = run.theirs(values), run.ours(values)
         if not is_float(dtype_of(ref)) or np.shape(got) != np.shape(ref) or dtype_of(got) != dtype_of(ref):
-            return power_of(got, ref).db < _WIDE_DB and self._is_steady(
+            return power_of(got, ref).db < PROBE_FLOAT_DB and self._is_steady(
                 run, values, ref, power_of(got, ref).db
             )
         if np.isnan(ref).any():
@@ -212,11 +216,11 @@ class _Probe:
         # An error that was excused on the sample, as a saturated Sigmoid's is, sets no standard.
         was_excused = self._least_db is not None and layer.own.db < self._least_db
         least = min(
-            _WIDE_HALF_DB if layer.half else _WIDE_DB,
+            PROBE_HALF_DB if layer.half else PROBE_FLOAT_DB,
             self._limits.min_sqnr or math.inf,
-            math.inf if was_excused else layer.own.db - _WORSE_DB,
+            math.inf if was_excused else layer.own.db - PROBE_WORSE_DB,
         )
-        negligible = (_NEGLIGIBLE * scale_of(layer.ref).magnitude) ** 2 * counts.sum()
+        negligible = (PROBE_NEGLIGIBLE * scale_of(layer.ref).magnitude) ** 2 * counts.sum()
         return bool(
             power.db < least and power.noise > negligible and self._is_steady(run, values, ref, power.db)
         )
@@ -234,7 +238,7 @@ class _Probe:
         again = run.theirs(values | nudged)
         if is_float(dtype_of(ref)) and np.shape(again) == np.shape(ref):
             again, ref = again[np.isfinite(ref)], ref[np.isfinite(ref)]
-        return power_of(again, ref).db >= max(error_db, 0) + _BEYOND_ROUNDING_DB
+        return power_of(again, ref).db >= max(error_db, 0) + PROBE_STABLE_DB
 
 
 class _BothSides:
@@ -326,7 +330,7 @@ def is_misrounded(source: Graph, part: Graph, layer: Layer) -> bool:
         steps: Array = quantization.stored(weight, array_dtype(stored)).astype(np.float32) - stored
     except ValueError:  # the constant that was taken for a scale has another shape
         return False
-    return bool(np.mean(np.square(steps)) > _MOST_STEPS**2)
+    return bool(np.mean(np.square(steps)) > MISROUNDED_STEPS**2)
 
 
 def _product(graph: Graph, nodes: list[int]) -> NodeProto | None:

@@ -13,12 +13,13 @@ import numpy as np
 from onnx import NodeProto
 
 from onnx_seam.chain.subgraphs import KEPT_BYTES
-from onnx_seam.compare.numerics import ALWAYS_FILLER, INCOMPARABLE, Power, power_of
+from onnx_seam.compare.numerics import INCOMPARABLE, Power, power_of
+from onnx_seam.compare.thresholds import ALWAYS_FILLER
 from onnx_seam.graph.encoding import quant_params_of
 from onnx_seam.graph.index import Graph
-from onnx_seam.graph.quantization import CONVERTERS
+from onnx_seam.graph.ops import CONVERTERS
 from onnx_seam.graph.tensors import Values, dtype_of, is_float
-from onnx_seam.sensitivity.effects import with_replaced
+from onnx_seam.sensitivity.effects import effect_on
 from onnx_seam.sensitivity.layer_ends import integer_product
 from onnx_seam.sensitivity.pairing import Layer, Pairing
 from onnx_seam.util.errors import LoadError, RunError
@@ -115,11 +116,8 @@ def _weighed(walk: LayerWalk, file: str, layer: Layer, depth: int, clean: ByOutp
         found.clipped = [share] if (share := clipped_share(walk.pairing, layer)) is not None else []
     found.effects = dict(clean)
     if layer.own.noise and layer.failure is None:
-        try:
-            got, expected = with_replaced(walk.source, layer.results, clean)
-            found.effects |= {name: power_of(got[name], expected[name]) for name in got}
-        except (LoadError, RunError):  # the rest of the source cannot take what this layer gives
-            found.effects = dict.fromkeys(clean, INCOMPARABLE)
+        effects = effect_on(walk.source, layer.results, clean, lambda _, got, ref: power_of(got, ref))
+        found.effects |= dict.fromkeys(clean, INCOMPARABLE) if effects is None else effects
     return found
 
 

@@ -14,11 +14,11 @@ from onnx_seam.backends.runner import Runner
 from onnx_seam.chain.parts import Finding, Part, Problem, Stepper
 from onnx_seam.compare.boundaries import BoundaryEncodings
 from onnx_seam.compare.comparator import Fetch, TensorComparator
-from onnx_seam.compare.criteria import GROSS_SQNR
 from onnx_seam.compare.measurement import measure_converted, set_agreement
 from onnx_seam.compare.metrics import TensorMetrics, Unchecked, Violation
 from onnx_seam.compare.numerics import describe_shape, is_identical
 from onnx_seam.compare.results import CHAINED, ISOLATED, RECORDED, TensorResult
+from onnx_seam.compare.thresholds import GROSS_ERROR_DB
 from onnx_seam.compare.tolerances import Limits
 from onnx_seam.graph.encoding import Encoding
 from onnx_seam.graph.tensors import Value, Values, dtype_name, dtype_of, half_between, spec_of_array
@@ -325,9 +325,9 @@ def _failed_if_unjudged(row: TensorResult, limits: Limits) -> TensorMetrics:
             metrics.ref_nan_count,
             metrics.ref_inf_count,
         )
-        is_near = is_as_finite and metrics.sqnr_db is not None and sqnr >= GROSS_SQNR
+        is_near = is_as_finite and metrics.sqnr_db is not None and sqnr >= GROSS_ERROR_DB
         return metrics if is_near else metrics.failed(Violation.UNANSWERED(**metrics.unseen.facts))
-    if sqnr < GROSS_SQNR and not (limits.has_metric or limits.has_value_limit):
+    if sqnr < GROSS_ERROR_DB and not (limits.has_metric or limits.has_value_limit):
         return metrics.failed(Violation.UNJUDGED(sqnr=sqnr))
     return metrics
 

@@ -15,6 +15,7 @@ from onnx_seam.chain.manifest import to_json
 from onnx_seam.chain.parts import Part
 from onnx_seam.compare.measurement import measure
 from onnx_seam.compare.numerics import is_identical
+from onnx_seam.compare.thresholds import SAME_RUN_DB
 from onnx_seam.compare.tolerances import Limits
 from onnx_seam.data import arrays
 from onnx_seam.data.sample_folders import EXPORTED_INDEX, EXPORTED_SEED
@@ -41,7 +42,6 @@ from onnx_seam.util.textfiles import Table, read_record
 _BUNDLE = "outputs.npz"
 _EXPORTED = re.compile(rf"(input|expected)_\d+\.(npy|bin|pb)|{EXPORTED_INDEX}|{EXPORTED_SEED}")
 _EXPORT_AGAIN = "Export to a new folder, and record again."
-_SAME_RUN_SQNR = 20  # the source, run again on another processor, is at least this near its exported values
 
 
 def export_folder(target: Path) -> AbstractContextManager[Path]:
@@ -168,7 +168,7 @@ class Recordings:
             if file.exists() and is_float(dtype_of(expected.get(name))):
                 then = arrays.restored(arrays.read_npy(file), spec.dtype)
                 now = cast_if_compatible(expected[name], spec.dtype)
-                if measure(then, now, Limits(min_sqnr=_SAME_RUN_SQNR)).status == "fail":
+                if measure(then, now, Limits(min_sqnr=SAME_RUN_DB)).status == "fail":
                     raise SeamError(
                         f"{file} is not what the source now gives for {name!r}: "
                         "the source or the inputs have changed since the export",

@@ -17,8 +17,8 @@ from onnx_seam.backends.runner import Runner
 from onnx_seam.chain.loader import PartSet
 from onnx_seam.chain.parts import Part
 from onnx_seam.chain.specialization import recorded_values, with_fixed
-from onnx_seam.compare.criteria import GROSS_SQNR
 from onnx_seam.compare.numerics import power_of
+from onnx_seam.compare.thresholds import GROSS_ERROR_DB
 from onnx_seam.data.overrides import Fixed, is_same_value, shown, whole_value
 from onnx_seam.graph import protos
 from onnx_seam.graph.editing import forget_shapes
@@ -199,7 +199,7 @@ class Untouched:
         return {
             name: own[name]
             for name in self._repeatable
-            if not (may_round and power_of(inlined[name], own[name]).db >= GROSS_SQNR)
+            if not (may_round and power_of(inlined[name], own[name]).db >= GROSS_ERROR_DB)
         }
 
     def release(self) -> None:

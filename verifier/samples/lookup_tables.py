@@ -13,18 +13,21 @@ from onnx import NodeProto
 from onnx_seam.chain.parts import Part
 from onnx_seam.chain.subgraphs import SubgraphRunner
 from onnx_seam.compare.numerics import CHUNK_ELEMENTS
+from onnx_seam.compare.thresholds import CHANGED_ROW_FACTOR, LEAST_CHANGED_ROW_ERROR
 from onnx_seam.graph import protos
 from onnx_seam.graph.encoding import quant_params_of
 from onnx_seam.graph.index import Graph
-from onnx_seam.graph.quantization import CONVERTERS
+from onnx_seam.graph.ops import (
+    CONVERTERS,
+    COPIES,
+    REARRANGING,
+)
 from onnx_seam.graph.tensors import Array, TensorSpec, Values, array_dtype, numpy_dtype
 from onnx_seam.util.errors import LoadError, RunError
 from verifier.job.job import Job
 
-_CARRIERS = frozenset("Cast Identity Reshape Flatten Squeeze Unsqueeze Transpose Slice Split Expand".split())
+_CARRIERS = REARRANGING | {"Cast", "Expand"}
 _SIGNS = {"Add": 1, "Sub": -1}
-_STANDS_OUT = 4  # times the median row's error
-_LEAST_ERROR = 1e-4
 _MOST_ROWS = 64
 # The operands that have a row for each position.
 _CACHES = {"RotaryEmbedding": (1, 2, 3), "GroupQueryAttention": (7, 8)}
@@ -147,7 +150,9 @@ def standing_out(part: Part, theirs: Lookup, new: Rows | None, old: Rows | None)
             errors[rows] = np.linalg.norm(np.where((a == b) | (np.isnan(a) & np.isnan(b)), 0, a - b), axis=1)
             sizes[rows] = np.linalg.norm(np.where(np.isfinite(b), b, 0), axis=1)
         relative = np.nan_to_num(errors / np.maximum(sizes, np.median(sizes) or 1e-30), nan=np.inf)
-    count = np.count_nonzero(relative > max(_STANDS_OUT * np.median(relative), _LEAST_ERROR))
+    count = np.count_nonzero(
+        relative > max(CHANGED_ROW_FACTOR * np.median(relative), LEAST_CHANGED_ROW_ERROR)
+    )
     numbers = np.argsort(-relative, kind="stable")[: min(count, _MOST_ROWS)]
     return ChangedRows(part, theirs, numbers, new[numbers], old[numbers]) if count else None
 
@@ -182,7 +187,7 @@ def _is_lookup(graph: Graph, node: NodeProto) -> bool:
 
 def _joins_shards(graph: Graph, name: str) -> bool:
     """Each shard is looked up apart, and a Where takes the row from the one that has it."""
-    maker = graph.maker(graph.origin(name, ("Cast", "Identity")))
+    maker = graph.maker(graph.origin(name, COPIES))
     return maker is not None and protos.is_op(maker, "Where")
 
 
@@ -200,7 +205,7 @@ class _Table:
     ) -> None:
         self._name, self._ids, self._axis, self._count = node.output[0], ids, axis, count
         # A rewrite may have removed a copy of the indices.
-        copied = source.origin(node.input[1], ("Identity", "Cast"))
+        copied = source.origin(node.input[1], COPIES)
         self._starts, wanted = {node.input[1], copied}, {self._name}
         self._steps: list[tuple[SubgraphRunner, list[int], list[str], list[str]]] = []
         for side in reversed(chain):

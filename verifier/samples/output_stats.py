@@ -9,13 +9,11 @@ from typing import NamedTuple
 import numpy as np
 
 from onnx_seam.compare.numerics import chunks_of, tensors_in, widened
+from onnx_seam.compare.thresholds import IDLE_OUTPUT_BELOW, NEAR_ZERO
 from onnx_seam.graph.index import Graph
 from onnx_seam.graph.tensors import TensorSpec, Value, Values
 from onnx_seam.util.messages import quoted
 from onnx_seam.util.notation import natural_key
-
-NEAR_ZERO = 1e-4
-_IDLE_BELOW = 0.01
 
 
 class OutputStats(NamedTuple):
@@ -95,7 +93,8 @@ class Evidence:
     def has_idle_output(self) -> bool:
         """As a detector's is, where it finds nothing."""
         return any(
-            seen.low == seen.high or max(-seen.low, seen.high) < _IDLE_BELOW for seen in self._seen.values()
+            seen.low == seen.high or max(-seen.low, seen.high) < IDLE_OUTPUT_BELOW
+            for seen in self._seen.values()
         )
 
     def warnings(self) -> Iterator[str]:

@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from onnx import TensorProto
 
 from onnx_seam.chain.parts import Finding, Problem
-from onnx_seam.compare.criteria import GROSS_SQNR
 from onnx_seam.compare.half_precision import preset_elsewhere
 from onnx_seam.compare.metrics import Violation
 from onnx_seam.compare.results import CHAINED, RECORDED, worst_rows
+from onnx_seam.compare.thresholds import GROSS_ERROR_DB
 from onnx_seam.util.messages import quoted
 from verifier.job.job import Job
 from verifier.verdict.conversions import Conversions
@@ -96,7 +96,7 @@ def atol_advice(job: Job, tally: Tally) -> str | None:
         needed = max(needed, metrics.least_atol)
         if metrics.status == "fail" and (
             not metrics.fails_only_by(Violation.VALUES)
-            or not metrics.least_sqnr_db >= GROSS_SQNR
+            or not metrics.least_sqnr_db >= GROSS_ERROR_DB
             or job.setup.tolerances.overrules_atol(row.tensor, row.part, row.device)
         ):
             return None

@@ -14,6 +14,12 @@ from onnx_seam.backends.runner import Runner
 from onnx_seam.chain.manifest import FALLBACK_DEVICE
 from onnx_seam.chain.parts import Part
 from onnx_seam.compare.results import CHAINED, RECORDED, TensorResult, worst_rows
+from onnx_seam.compare.thresholds import (
+    NOISE_FLOOR_MARGIN,
+    POOR_INT8_DB,
+    TOP1_ALONE_DB,
+    UNEXPLAINED_BY_LAYERS_DB,
+)
 from onnx_seam.graph.index import Graph
 from onnx_seam.graph.protos import attribute
 from onnx_seam.graph.quantization import quant_operands
@@ -22,11 +28,7 @@ from verifier.job.job import Job
 from verifier.results import Layers
 from verifier.verdict.tally import Tally
 
-_NOISE_MARGIN = 4
-_UNEXPLAINED_DB = 20
 _MOST_NAMED = 3
-_CLOSE_SQNR = 30
-_POOR_DB = 20
 _SAFE_WEIGHT = 64  # 2 x 255 x 64 still fits 16 bits
 _PRODUCTS = frozenset(
     "MatMulInteger MatMulIntegerToFloat DynamicQuantizeMatMul QLinearMatMul QGemm QLinearConv QAttention "
@@ -60,7 +62,10 @@ def unexplained_by_layers(layers: Layers, tally: Tally) -> Iterator[str]:
     for row in tally.usual_rows:
         if row.mode == CHAINED and row.role == "output" and row.metrics.sqnr_db is not None:
             worst[row.sample] = min(row.metrics.sqnr_db, worst.get(row.sample, math.inf))
-    if layers.curve and layers.curve[0].sqnr_db > max(worst.values(), default=math.inf) + _UNEXPLAINED_DB:
+    if (
+        layers.curve
+        and layers.curve[0].sqnr_db > max(worst.values(), default=math.inf) + UNEXPLAINED_BY_LAYERS_DB
+    ):
         yield (
             "run one at a time, the layers show little of the outputs' error, so their ranking says little; "
             "the error may come from how the backend fuses them, or build up over a loop's steps"
@@ -81,13 +86,13 @@ def _coverage_warnings(job: Job) -> Iterator[str]:
 
 def _noise_warnings(failing: Iterable[TensorResult]) -> Iterator[str]:
     are_noise = {
-        bool(row.noise_floor and (row.metrics.max_abs_error or 0) <= _NOISE_MARGIN * row.noise_floor)
+        bool(row.noise_floor and (row.metrics.max_abs_error or 0) <= NOISE_FLOOR_MARGIN * row.noise_floor)
         for row in failing
         if row.mode == CHAINED
     }
     if are_noise == {True}:
         yield (
-            f"every failing error is within {_NOISE_MARGIN} times the "
+            f"every failing error is within {NOISE_FLOOR_MARGIN} times the "
             "unsplit source's own on the same backend, "
             "so the backend or its optimisation is the likelier cause than the split"
         )
@@ -124,7 +129,7 @@ def _top1_warnings(job: Job, ranked: list[TensorResult], told: set[str]) -> Iter
                 f"in {name!r} the source picks class {picks.pop()} in all of {count}, "
                 "so --min-top1 proves little; give varied data with --inputs, or add --min-sqnr"
             )
-        elif len(by_tensor) > 1 and sqnr < _CLOSE_SQNR and name not in told:
+        elif len(by_tensor) > 1 and sqnr < TOP1_ALONE_DB and name not in told:
             yield (
                 f"--min-top1 sees only which value of {name!r} is the largest, "
                 f"and its SQNR is {sqnr:.3g} dB; if it does not hold scores, add --min-sqnr"
@@ -168,7 +173,7 @@ def saturation_warnings(job: Job, tally: Tally, verdict: str) -> Iterator[str]:
 
 def _has_a_poor_tensor(tally: Tally) -> bool:
     sqnrs = (row.metrics.sqnr_db for row in tally.deciding_rows)
-    return any(sqnr is not None and sqnr < _POOR_DB for sqnr in sqnrs)
+    return any(sqnr is not None and sqnr < POOR_INT8_DB for sqnr in sqnrs)
 
 
 def _is_at_risk(part: Part, choice: BackendChoice) -> bool:

@@ -16,9 +16,9 @@ from onnx_seam.compare.comparator import TensorComparator
 from onnx_seam.compare.numerics import is_identical
 from onnx_seam.compare.tolerances import Limits
 from onnx_seam.graph.index import Graph
-from onnx_seam.graph.tensors import Values
-from onnx_seam.sensitivity.delta_debug import MOST_MINIMIZED, minimized, shortest_run
-from onnx_seam.sensitivity.effects import with_replaced
+from onnx_seam.graph.tensors import Value, Values
+from onnx_seam.sensitivity.delta_debug import MOST_MINIMIZED, delta_debug
+from onnx_seam.sensitivity.effects import effect_on
 from onnx_seam.shapes.typed_graph import TypedGraph
 from onnx_seam.util.errors import LoadError, RunError
 from onnx_seam.util.progress import counting
@@ -85,15 +85,13 @@ class DeviceSensitivity:
     def _error_ratio_of(self, made: Values) -> float:
         right = self._trace.get(made)
         wrong = {name: value for name, value in made.items() if not is_identical(value, right[name])}
-        got, ref = with_replaced(self._trace, wrong, self._limits)
-        marks = (
-            Mark(
-                self._judge.measure(name, got[name], ref[name], self._limits[name], is_output=True),
-                self._limits[name],
-            )
-            for name in got
-        )
-        return max((mark.error_ratio for mark in marks), default=0)
+
+        def ratio(name: str, got: Value, ref: Value) -> float:
+            limits = self._limits[name]
+            return Mark(self._judge.measure(name, got, ref, limits, is_output=True), limits).error_ratio
+
+        ratios = effect_on(self._trace, wrong, self._limits, ratio)
+        return RUINED if ratios is None else max(ratios.values(), default=0)
 
     def suspects(self, nodes: Iterable[int]) -> dict[int, Rejection]:
         """Return those that read or make values beyond float16 or int32, as one run on the CPU shows."""
@@ -242,8 +240,8 @@ class Ranking:
         def shows(steps: Sequence[Step]) -> bool:
             return self._measured(whole.device, steps).error_ratio > min(whole.error_ratio / 2, 1)
 
-        run = shortest_run(whole.steps, shows)
-        return minimized(run, shows, run[1:-1]) if len(run) <= MOST_MINIMIZED else [run[0], run[-1]]
+        run = delta_debug(whole.steps, shows)
+        return run if len(run) <= MOST_MINIMIZED else [run[0], run[-1]]
 
     def _measured(self, device: str, steps: Sequence[Step]) -> Segment:
         self._count()

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from onnx_seam.backends.compiler import Compiler, CompileResult
-from onnx_seam.sensitivity.delta_debug import MOST_MINIMIZED, minimized, shortest_run
+from onnx_seam.sensitivity.delta_debug import MOST_MINIMIZED, delta_debug, minimized
 from onnx_seam.util.errors import SeamError
 from onnx_seam.util.messages import Message
 from onnx_seam.util.progress import counting
@@ -72,9 +72,7 @@ class FailureReducer:
         followers = {member for members in support.groups.values() for member in members[1:]}
         steps = [index for index in nodes if not is_copyable(graph, index) and index not in followers]
         ways = _WAYS_AROUND_A_HANG if answer.has_hung else 2
-        run = shortest_run(steps, lambda some: self._chokes(prepared(some)), ways) if steps else []
-        if len(run) <= MOST_MINIMIZED:
-            run = minimized(run, lambda some: self._chokes(prepared(some)), run[1:-1])
+        run = delta_debug(steps, lambda some: self._chokes(prepared(some)), ways) if steps else []
         group = prepared(run)
         if not group or not self._chokes(group):  # then it is in how the part was put together
             group = list(nodes)

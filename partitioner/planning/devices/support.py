@@ -9,7 +9,8 @@ from onnx import NodeProto, helper
 
 from onnx_seam.graph import protos
 from onnx_seam.graph.index import Graph
-from onnx_seam.graph.qdq import QUANTIZE, absorbed_nodes, find_groups, stand_ins
+from onnx_seam.graph.ops import QUANTIZE
+from onnx_seam.graph.qdq import absorbed_nodes, find_groups, stand_ins
 from onnx_seam.graph.tensors import TensorSpec, dtype_name
 from onnx_seam.shapes.context import TensorInfo
 from onnx_seam.shapes.inference import Inferred, Inner

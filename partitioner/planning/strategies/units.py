@@ -12,7 +12,8 @@ from functools import cached_property
 from typing import NamedTuple
 
 from onnx_seam.graph.index import Graph
-from onnx_seam.graph.qdq import DEQUANTIZE, QUANTIZE, follows
+from onnx_seam.graph.ops import DEQUANTIZE, QUANTIZE
+from onnx_seam.graph.qdq import follows
 from onnx_seam.util.errors import SeamError
 from onnx_seam.util.messages import Message
 from partitioner.planning.devices.profile import CPU, FallbackReason, listed

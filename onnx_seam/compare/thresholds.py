@@ -1,0 +1,84 @@
+"""Every fixed threshold behind a verdict, a warning or blame, each with its reason.
+
+Users set tolerances; these are the numbers that they cannot set. Limits on time and memory are not here,
+as they change no answer. A figure in decibels is an SQNR: 20 dB is an error of 10%, and 40 dB one of 1%.
+"""
+
+# Default tolerances, as (rtol, atol per unit of the tensor's magnitude)
+
+DEFAULT_TOLERANCES = {
+    "float64": (1e-7, 1e-9),
+    "complex128": (1e-7, 1e-9),
+    "float32": (1e-3, 1e-4),  # graph optimisation of well-conditioned models stays within it
+    "complex64": (1e-3, 1e-4),
+    "float16": (1e-2, 1e-2),  # about ten of its last places
+    "bfloat16": (5e-2, 5e-2),  # about six of its last places
+}
+NARROW_FLOAT_TOLERANCE = (0.25, 0.05)  # for 8 bits and fewer: about one step
+EDGE_CASE_ALLOWANCE_DB = 6  # twice the noise, as rounding is worse at the edge of what a model is for
+
+# One tensor
+
+GROSS_ERROR_DB = 10  # no conversion that is worth shipping does worse
+SATURATED_BELOW = 0.1  # a Sigmoid, Tanh or Softmax this near an end of its range has next to no signal
+SATURATED_SHARE_OF_RANGE = 0.1  # so it may be off by the allowed relative error of this much of its range
+NOTABLE_GAIN_ERROR = 0.01  # a scale that is off by less is rounding, and not worth a warning
+NOTABLE_GAIN_ERROR_FOR_TOP1 = 0.1  # top-1 users accept more noise, so only a larger one is
+
+# A mask's filler, such as -1e9, which would excuse any error in the rest of its tensor
+
+LEAST_FILLER = 9e3  # just under the -1e4 of masks that are made for float16
+FILLER_GAP = 100  # how many times larger filler is than every other value
+NO_ACTIVATION = 1e8  # no real activation is this large
+ALWAYS_FILLER = 1e30  # whatever the other values are
+
+# Channels with a scale of their own, such as scores beside boxes in pixels
+
+CHANNEL_GAP = 8  # between the scales of two groups; less is the usual spread among channels
+FEW_CHANNEL_VALUES = 8  # with fewer values, a channel's scale is partly chance
+CHANNEL_GAP_IF_FEW = 100  # so the gap has to be wider
+SHORT_AXIS = 16  # with no more channels, each may be a quantity of its own, and a gradual fall counts
+SHORT_AXIS_SPAN = 100  # once the scale is down by this factor
+DEAD_CHANNEL_BELOW = 0.01  # of the tensor's scale; rounding may rightly wipe out such a channel
+LEAST_CHANNEL_DENSITY = 0.25  # of the others' share of non-zero values; a rarer one is mostly chance too
+
+# What a pass proves
+
+NEAR_ZERO = 1e-4  # an output below it would match any other that is as small
+IDLE_OUTPUT_BELOW = 0.01  # a detector's scores when it finds nothing, so another sample is tried
+SAME_RUN_DB = 20  # the source, run again on another processor, is at least this near its exported values
+TOP1_ALONE_DB = 30  # an output that top-1 alone judges is worth a warning below it
+NOISE_FLOOR_MARGIN = 4  # an error within this many times the unsplit source's own is the backend's
+POOR_INT8_DB = 20  # below it, saturating 8-bit products may be part of the cause
+CHANGED_ROW_FACTOR = 4  # times the median row's error, since rounding moves every row of a table a little
+LEAST_CHANGED_ROW_ERROR = 1e-4  # relative; less is float32's rounding
+
+# Pairing a part's layers with the source's
+
+SAME_NAME_DB = 60  # a pairing by name that is this good is not questioned
+SAME_NAME_LOW_PRECISION_DB = 25  # the same for a layer in 8 or 16 bits
+RESEMBLES_DB = 10  # the least for a pairing without a name
+BETTER_MATCH_DB = 6  # how much better another tensor must match, to overrule the name
+NAME_STEM_BONUS_DB = 2  # a small bias hides in the rounding, so a near tie goes to the name's stem
+BEYOND_ROUNDING_DB = 40  # a layer with a lower SQNR of its own has done more than round
+COMPENSATED_BY_DB = 12  # a layer that is this much better in the chain than alone undoes an earlier change
+
+# Probing one changed layer
+
+PROBE_SAME_DB = 100  # float32's own rounding
+PROBE_FLOAT_DB = 40  # what a right float32 layer keeps on values far from the samples'
+PROBE_HALF_DB = 20  # and a right one in half precision
+PROBE_WORSE_DB = 10  # how much worse than on the sample, so that known rounding is not reported again
+PROBE_STABLE_DB = 20  # how much nearer the source must stay to itself, when its inputs' last bits change
+PROBE_NEGLIGIBLE = 1e-4  # of the size that the result has on a real sample
+NOISY_INT8_LAYER_DB = 30  # below it, the noise of an 8-bit layer could hide a wrong weight
+MISROUNDED_STEPS = 2  # rounding to the nearest is off by 0.3 of a step, and cleverer methods by about one
+
+# Blame
+
+EXPLAINS_MOST_DB = 3  # a layer whose effect is this near the whole error explains half of it
+EXPLAINS_LITTLE_DB = 20  # one that is this far from it explains a hundredth
+NEGLIGIBLE_LAYER_DB = 60  # beside another layer's error, so it shares no blame
+AS_COSTLY_DB = 1  # two effects this close are one quantiser, counted for the layers on both its sides
+NOTABLY_CLIPPED = 0.01  # the share of values that a quantiser must clip for that to be mentioned
+UNEXPLAINED_BY_LAYERS_DB = 20  # if all layers together are this much better than the chain, say so
