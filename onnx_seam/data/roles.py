@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -200,7 +200,7 @@ class _Uses:
         shape = self._flat.types.get(name, TensorSpec()).shape
         return (shape[-1], len(shape) == 4) if shape and isinstance(shape[-1], int) else None
 
-    def _origin(self, name: str, through: tuple[str, ...]) -> tuple[str, TensorProto | None]:
+    def _origin(self, name: str, through: Container[str]) -> tuple[str, TensorProto | None]:
         for _ in range(8):
             node = self._flat.makers.get(name)
             if node is None or node.op_type not in through or not node.input:
