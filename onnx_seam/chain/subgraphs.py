@@ -1,29 +1,42 @@
-"""Run any stretch of a graph, and from that, get any of its tensors on one sample."""
+"""Slice subgraphs out of a model and run them, which gives any of its tensors on a sample."""
 
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Collection, Container, Iterable, Mapping
 from functools import cached_property
 
 import numpy as np
 
 from onnx_seam.backends.base import Backend, BackendChoice
-from onnx_seam.backends.registry import quirks_of
+from onnx_seam.backends.registry import create_backend, quirks_of
 from onnx_seam.backends.runner import Runner
 from onnx_seam.graph.index import Graph
 from onnx_seam.graph.slicing import Slicer
 from onnx_seam.graph.storage.model import Model
 from onnx_seam.graph.tensors import TensorSpec, Value, Values, spec_of_array
 from onnx_seam.shapes.inference import Types, half_tensors, infer_types
+from onnx_seam.shapes.typed_graph import TypedGraph
 
 KEPT_BYTES = 1 << 26
 _KEPT_RUNNERS = 4
 _LEAST_KEPT = 8  # however large, since losing a skip connection means starting again
 
 
+def run_subgraph(typed: TypedGraph, outputs: Collection[str], feeds: Values) -> Values:
+    """Compute some tensors once, from the weights and `feeds`. Raises LoadError or RunError."""
+    graph, untyped = typed.graph, dict.fromkeys(outputs, TensorSpec())
+    model = Slicer(graph, typed.types).slice(
+        graph.model.name, graph.ancestors(outputs, feeds), list(feeds), untyped
+    )
+    return Runner(Graph(model), create_backend(typed.choice)).run(feeds)
+
+
 class SubgraphRunner:
-    """The latest few runners are kept, so that samples which go along together share them."""
+    """Runs any subgraphs of one graph.
+
+    The latest few runners are kept, so that samples which go along together share them.
+    """
 
     def __init__(
         self,
