@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 
 from onnx_seam.cli.exit_status import guarded
-from onnx_seam.cli.flags import add_flags, name_text, new_parser, parse
+from onnx_seam.cli.flags import add_flags, is_verbose_flag, name_text, new_parser, parse
 from partitioner.options import EXTRACT, INSPECT, MERGE, PARTITION
 
 _EXAMPLES = """\
@@ -25,8 +25,10 @@ other commands:
 
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
-    command = words.pop(0) if words[:1] in (["inspect"], ["extract"], ["merge"]) else "split"
+    first = next((word for word in words if not is_verbose_flag(word)), None)
+    command = words.pop(words.index(first)) if first in ("inspect", "extract", "merge") else "split"
     options = parse(PARSERS[command](), words)
+    verbosity = options.pop("verbose", 0)
 
     if argv is None:
         # Splitting does no linear algebra, and idle BLAS threads would spin while files are hashed.
@@ -38,7 +40,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         getattr(commands, command)(**options)
         return 0
 
-    return guarded(work, owns_process=argv is None)
+    return guarded(work, owns_process=argv is None, verbosity=verbosity)
 
 
 def split_parser() -> argparse.ArgumentParser:

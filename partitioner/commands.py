@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import textwrap
 from collections import Counter
 from collections.abc import Callable
@@ -21,6 +22,7 @@ from onnx_seam.util.option_groups import BackendOptions, SizeOptions
 from partitioner.options import SplitOptions
 from partitioner.planning.request import read_request
 
+logger = logging.getLogger(__name__)
 _MOST_PARTS_SHOWN = 24
 _REASON_WIDTH = 76  # a compiler's own words can run on
 
@@ -55,6 +57,7 @@ def inspect(model: str, json: bool = False, find: str | None = None, **options: 
     running = BackendOptions(
         options.get("backend"), options.get("provider"), custom_ops=options.get("custom_ops")
     )
+    logger.info("Reading %s and inferring its types", model)
     typed = TypedGraph.of(Graph(load_model(model)), sizes, default_choice(options.get("custom_ops")))
     typed = fix_values(typed, options.get("value"))
     spell: inspection.Spell = str if json else inspection.briefly

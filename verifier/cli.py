@@ -21,7 +21,8 @@ exit status:
 
 def main(argv: Sequence[str] | None = None) -> int:
     options = parse(_parser(), sys.argv[1:] if argv is None else argv)
-    return guarded(lambda: _verify(**options), owns_process=argv is None)
+    verbosity = options.pop("verbose", 0)
+    return guarded(lambda: _verify(**options), owns_process=argv is None, verbosity=verbosity)
 
 
 def _verify(json: bool = False, **options: Any) -> int:

@@ -8,10 +8,10 @@ import gc
 import os
 import sys
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, TextIO
 
-from onnx_seam.cli.supervisor import Crash, supervised
-from onnx_seam.util.errors import SeamError
+from onnx_seam.util.errors import PartCrashError, SeamError
 from onnx_seam.util.messages import printable
 
 PARTS_AT_FAULT = 1
@@ -78,15 +78,22 @@ def _fill_closed_descriptors() -> None:
     os.close(descriptor)
 
 
-def guarded(work: Callable[[], int], owns_process: bool) -> int:
+def guarded(work: Callable[[], int], owns_process: bool, verbosity: int = 0) -> int:
     """Run a command. Whatever goes wrong, the user gets one message, and never status 1 by accident."""
+    if verbosity:
+        from onnx_seam.cli.terminal import logs_shown  # late, so that --help stays quick
+
+        work = logs_shown(verbosity)(work)
     if owns_process:
         # A large graph is millions of small objects that stay alive, so collecting often only costs time.
         gc.set_threshold(100_000, 20, 100)
         sys.setswitchinterval(0.001)  # the threads that copy and hash need the interpreter often, and briefly
-    can_fork = owns_process and sys.platform == "linux"  # elsewhere, fork is missing or unsafe
+    if owns_process and sys.platform == "linux":  # elsewhere, fork is missing or unsafe
+        from onnx_seam.cli.supervisor import supervised  # late, so that --help stays quick
+
+        work = partial(supervised, work)
     with safe_streams() as output:
-        status = _explained(lambda: supervised(work) if can_fork else work())
+        status = _explained(work)
         output.flush()
         if owns_process:
             gc.freeze()  # or Python would go through them all once more as it ends
@@ -109,9 +116,9 @@ def _explained(work: Callable[[], int]) -> int:
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)
         return INTERRUPTED
-    except Crash as crash:
+    except PartCrashError as crash:
         _print_error(crash)
-        return PARTS_AT_FAULT if crash.is_a_parts_fault else CANNOT
+        return PARTS_AT_FAULT
     except Exception as error:
         if os.environ.get("ONNX_SEAM_DEBUG"):
             import traceback

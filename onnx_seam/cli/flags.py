@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import os
+import re
 import sys
 from collections.abc import Iterable, Sequence
 from typing import Any, NoReturn
@@ -48,7 +49,12 @@ def new_parser(name: str, operands: str, description: str, epilog: str | None) -
         allow_abbrev=False,
     )
     parser.add_argument("--version", action="version", version=f"onnx-seam {__version__}")
+    parser.add_argument("-v", "--verbose", action="count", help="log what is being tried; -vv adds detail")
     return parser
+
+
+def is_verbose_flag(word: str) -> bool:
+    return re.fullmatch("-v+|--verbose", word) is not None
 
 
 def name_text(word: str) -> str:
@@ -104,7 +110,8 @@ def parse(parser: argparse.ArgumentParser, words: Sequence[str]) -> dict[str, An
         last = joined[-1] if joined else ""
         wants_value = last in flags and flags[last].nargs != 0
         is_list = any(earlier.partition("=")[0] in ("--cuts", "--ops", "--shape") for earlier in joined[-2:])
-        if wants_value and word.startswith("-") and not word.startswith("--") and word not in flags:
+        is_flag = word.startswith("--") or word in flags or is_verbose_flag(word)
+        if wants_value and word.startswith("-") and not is_flag:
             joined[-1] += f"={word}"
         elif is_list and last.endswith(",") and not word.startswith("-"):
             joined[-1] += word

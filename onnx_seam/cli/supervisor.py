@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from typing import NoReturn
 
 from onnx_seam.util import progress
-from onnx_seam.util.errors import SeamError
+from onnx_seam.util.errors import PartCrashError, SeamError
 from onnx_seam.util.processes import end_with_parent
 from onnx_seam.util.temporary import remove_abandoned
 
@@ -24,21 +24,19 @@ _SWEEP = f"import sys; sys.path.insert(0, sys.argv[1]); from {__name__} import s
 _HOME = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))  # of the package
 
 
-class Crash(SeamError):
-    def __init__(self, ended_by: signal.Signals, activity: progress.Activity) -> None:
-        doing = activity.words or "working"
-        if ended_by == signal.SIGKILL:
-            cause = f"the process was killed, most likely for lack of memory, while {doing}"
-            remedy = "Use smaller sizes (--shape, --dim) or smaller parts."
-        else:
-            cause = f"the process crashed ({ended_by.name}) while {doing}"
-            remedy = "Try another backend or version."
-        super().__init__(cause, remedy)
-        self.is_a_parts_fault = activity.tests_a_part
+def _crash_error(ended_by: signal.Signals, activity: progress.Activity) -> SeamError:
+    doing = activity.words or "working"
+    if ended_by == signal.SIGKILL:
+        cause = f"the process was killed, most likely for lack of memory, while {doing}"
+        remedy = "Use smaller sizes (--shape, --dim) or smaller parts."
+    else:
+        cause = f"the process crashed ({ended_by.name}) while {doing}"
+        remedy = "Try another backend or version."
+    return (PartCrashError if activity.tests_a_part else SeamError)(cause, remedy)
 
 
 def supervised(work: Callable[[], int]) -> int:
-    """This returns in both processes, with the status for each. In the parent it may raise Crash."""
+    """This returns in both processes, with the status for each. In the parent a crash raises SeamError."""
     board = mmap.mmap(-1, _ACTIVITY_BYTES)
     parent = os.getpid()
     # Interrupts wait until each process has its own handler.
@@ -68,7 +66,7 @@ def supervised(work: Callable[[], int]) -> int:
     if status >= 0 or signal.Signals(-status).name not in _CRASHES:
         return status if status >= 0 else 128 - status
     activity = progress.Activity(board[1:].rstrip(b"\0").decode(errors="replace"), bool(board[0]))
-    raise Crash(signal.Signals(-status), activity)
+    raise _crash_error(signal.Signals(-status), activity)
 
 
 @contextlib.contextmanager

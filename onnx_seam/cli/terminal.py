@@ -1,8 +1,9 @@
-"""Print results and progress. Everything from a model is plain text here, never markup."""
+"""Print results, logs and progress. Everything from a model is plain text here, never markup."""
 
 from __future__ import annotations
 
 import contextlib
+import logging
 import sys
 import time
 from collections.abc import Iterable, Iterator, Sequence
@@ -20,6 +21,7 @@ _NEVER_FOLDED = 18
 _QUIET_SECONDS = 1
 _LOG_SECONDS = 15
 _MOST_WARNINGS = 12
+_PACKAGES = ("onnx_seam", "partitioner", "verifier")
 
 
 def _console(stderr: bool = False) -> Console:
@@ -77,6 +79,36 @@ def shortened(lines: list[str], most: int) -> list[str]:
 
 
 @contextlib.contextmanager
+def logs_shown(verbosity: int) -> Iterator[None]:
+    """Print our own packages' logs to standard error: INFO at verbosity 1, and DEBUG above that."""
+    handler = _ElapsedTimeHandler()
+    with contextlib.ExitStack() as undo:
+        for logger in map(logging.getLogger, _PACKAGES):
+            undo.callback(logger.setLevel, logger.level)
+            undo.callback(setattr, logger, "propagate", logger.propagate)
+            undo.callback(logger.removeHandler, handler)
+            logger.setLevel(logging.INFO if verbosity == 1 else logging.DEBUG)
+            logger.propagate = False  # or a handler that some library gave the root would repeat each line
+            logger.addHandler(handler)
+        yield
+
+
+class _ElapsedTimeHandler(logging.Handler):
+    """Prints each record as one line of plain text, after the seconds since the handler was made."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._start = time.monotonic()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            # The stream is looked up each time: a progress bar replaces it, to keep lines above itself.
+            sys.stderr.write(f"[{time.monotonic() - self._start:6.1f}s] {printable(self.format(record))}\n")
+        except Exception:
+            self.handleError(record)
+
+
+@contextlib.contextmanager
 def progress_shown() -> Iterator[None]:
     """Show a bar on a terminal once work has taken a second; elsewhere, a plain line now and then."""
     is_terminal = sys.stderr.isatty()
@@ -87,15 +119,17 @@ def progress_shown() -> Iterator[None]:
         nonlocal bar, due
         if time.monotonic() < due:
             return
+        label = printable(label)
         if not is_terminal:
             print(f"{label}: {done} of {total}" if total else f"{label}: {done}", file=sys.stderr)
             due = time.monotonic() + _LOG_SECONDS
             return
         if bar is None:
-            from rich.progress import MofNCompleteColumn, Progress
+            from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
             bar = Progress(
-                *Progress.get_default_columns()[:2],
+                TextColumn("{task.description}", markup=False),
+                BarColumn(),
                 MofNCompleteColumn(),
                 console=_console(True),
                 transient=True,

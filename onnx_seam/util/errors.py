@@ -33,5 +33,9 @@ class RunError(SeamError):
     """A backend loaded a model and then failed to run it."""
 
 
+class PartCrashError(SeamError):
+    """The runtime took the process down while it loaded or ran a part, which is that part's fault."""
+
+
 def is_disk_full(error: OSError) -> bool:
     return error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)

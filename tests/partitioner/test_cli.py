@@ -167,7 +167,7 @@ def test_help_imports_nothing_heavy(module):
     )
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert done.returncode == 0 and f"{module}.cli" in imported
-    assert not imported & {"onnx", "onnxruntime", "pandas", "numpy"}
+    assert not imported & {"onnx", "onnxruntime", "pandas", "numpy", "logging", "filelock"}
 
 
 def test_paths_with_spaces_and_accents_work_in_an_ascii_locale(source):
