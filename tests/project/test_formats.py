@@ -178,7 +178,6 @@ def test_a_stored_case_meets_its_stored_baseline(full, name):
 @pytest.mark.parametrize(
     ("name", "part", "weight", "gain", "figure"),
     [
-        ("loop", "drifted/part_0_cpu.onnx", "table", 1.006, "max_abs_error"),
         ("channels", "channels/part_1.onnx", "k", [1] * 4 + [1.01] * 4, "small_channel_error"),
         ("shared", "shared/part_1.onnx", "tied", 1.000001, "now modified"),
     ],
@@ -191,9 +190,13 @@ def test_a_stored_baseline_notices_worse_parts(full, name, part, weight, gain, f
 
 @pytest.mark.parametrize(
     ("edit", "cause"),
-    [({"steps": 4}, "from 4 to 3"), ({"nodes_by_device": {"cpu": 2, "npu": 3}}, "work has left npu")],
+    [
+        ({"steps": 4}, "from 4 to 3"),
+        ({"nodes_by_device": {"cpu": 2, "npu": 3}}, "work has left npu"),
+        ({"boundaries": {"max_abs_error": 0.01, "mean_abs_error": 1}}, "max_abs_error of the boundaries"),
+    ],
 )
-def test_the_steps_and_the_nodes_of_a_stored_baseline_count(full, edit, cause):
+def test_the_steps_nodes_and_errors_of_a_stored_baseline_count(full, edit, cause):
     path = Path("later.baselines/loop.json")
     path.write_text(json.dumps(read_json(path) | edit))
     assert cause in failure_of("loop")
