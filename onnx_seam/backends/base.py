@@ -69,12 +69,12 @@ class BackendNote(Kind):
     PRECISION = "{runtime} ran on {device} in {precision}"
 
 
-class Assigned(NamedTuple):
+class NodePlacement(NamedTuple):
     """A node as the runtime has it, which may have lengthened its name, or added it."""
 
     name: str
     op: str
-    is_taken: bool  # by the provider, and not left to the CPU
+    is_on_device: bool  # by the provider, and not left to the CPU
 
 
 class Session(Protocol):

@@ -1,58 +1,73 @@
-"""Ask a device's own runtime what it makes of a model. Each answer costs a compile, so it is remembered."""
+"""Compile models with a device's own toolchain, to learn which nodes it takes. Results are cached."""
 
 from __future__ import annotations
 
 import hashlib
+import logging
 import re
+import time
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
-from onnx_seam.backends.base import Backend, BackendChoice
+from onnx_seam.backends.base import Backend, BackendChoice, NodePlacement
 from onnx_seam.backends.registry import ONNXRUNTIME, capabilities_of
-from onnx_seam.backends.remote import CompileTimeout, Remote, RemoteSession
+from onnx_seam.backends.remote import CompileTimeout, RemoteBackend, RemoteSession
 from onnx_seam.backends.vendors import hint_for
 from onnx_seam.graph import protos
+from onnx_seam.graph.ops import DEQUANTIZE
 from onnx_seam.graph.storage.model import Model
 from onnx_seam.util.errors import LoadError
+from onnx_seam.util.messages import counted
+
+logger = logging.getLogger(__name__)
 
 # A runtime lengthens the name of a node that it changes or copies, so a tag at the front survives.
 _TAG = re.compile(r"seam(\d+)_")
+_CacheKey = tuple[bytes, BackendChoice]  # a model's digest, and the settings that it was compiled with
 
 
 class CompileResult(NamedTuple):
+    """What a compiler made of a model. With every field at its default, it took the whole model."""
+
     failure: str | None = None  # in the compiler's own words
     has_hung: bool = False
     left: frozenset[str] = frozenset()  # the nodes that it left to the CPU, each by its first output
-    strays: tuple[str, ...] = ()  # the ops of those that the runtime had added itself
+    added_cpu_ops: tuple[str, ...] = ()  # of the nodes that the runtime added itself, and left to the CPU
 
     @property
     def trouble(self) -> str | None:
         """What went wrong, if it is more than that some of the model's nodes were not taken."""
-        if self.strays and not self.left:
-            return f"it adds {', '.join(dict.fromkeys(self.strays))}, and leaves that to the CPU"
+        if self.added_cpu_ops and not self.left:
+            return f"it adds {', '.join(dict.fromkeys(self.added_cpu_ops))}, and leaves that to the CPU"
         return self.failure
 
 
 class Compiler:
+    """One device's compiler, which runs in a worker process and compiles each model only once.
+
+    Where a method takes `keep`, a session that took the whole model is kept for `backend` to run.
+    """
+
     def __init__(self, choice: BackendChoice) -> None:
-        self.choice, self._can = choice, capabilities_of(choice.name)
-        self.name = _name_of(choice)
-        self._remote = Remote(choice)
-        self._answers: dict[tuple[bytes, BackendChoice], CompileResult] = {}
-        self._sessions: dict[tuple[bytes, BackendChoice], RemoteSession] = {}
+        self.choice, self._capabilities = choice, capabilities_of(choice.name)
+        self.name = _display_name(choice)
+        self._remote = RemoteBackend(choice)
+        self._results: dict[_CacheKey, CompileResult] = {}
+        self._sessions: dict[_CacheKey, RemoteSession] = {}
 
     @property
     def missing_setting(self) -> str:
-        """What the user has yet to tell it, if anything. Until then a failure says nothing of the model."""
+        """A hint at an option that is still needed. Without it, a failure says nothing of the model."""
         return hint_for(self.choice.provider, dict(self.choice.options))
 
     @property
     def optimizes(self) -> bool:
         """Whether an application, by default, runs another graph than `verify` does."""
-        return self._can.optimizes_graphs
+        return self._capabilities.optimizes_graphs
 
     def start(self) -> None:
+        """Start the worker now, and raise if the backend cannot be used at all."""
         self._remote.start()
 
     def stop(self) -> None:
@@ -60,43 +75,56 @@ class Compiler:
         self._remote.stop()
 
     def ask(self, model: Model, *, is_optimized: bool = False, keep: bool = False) -> CompileResult:
-        """Load the model as `verify` does or, if `is_optimized`, as an application does by default."""
-        return self._answer(model, self._settings(is_optimized), keep)
+        """Compile the model as `verify` does or, if `is_optimized`, as an application does by default."""
+        return self._cached_compile(model, self._settings(is_optimized), keep)
 
     def refusal(self, model: Model, *, keep: bool = False) -> str | None:
-        """Load a part as an application does, with fallback forbidden. Return why that fails, if it does."""
-        answer = self._answer(model, self._settings(True, is_strict=True), keep)
-        return answer.trouble or ("it leaves nodes to the CPU" if answer.left else None)
+        """Compile a part as an application does, with fallback forbidden. Return why it fails, or None."""
+        result = self._cached_compile(model, self._settings(is_optimized=True, forbids_fallback=True), keep)
+        return result.trouble or ("it leaves nodes to the CPU" if result.left else None)
 
     def keep_only(self, models: Iterable[Model]) -> None:
+        """Free the kept sessions of all other models."""
         wanted = set(map(_digest, models))
         self._sessions = {key: session for key, session in self._sessions.items() if key[0] in wanted}
 
     def backend(self, is_optimized: bool = False) -> Backend:
-        """It runs a part in the session that was made for asking about it, if that was kept."""
-        return _Reusing(self._remote, self._settings(is_optimized, is_strict=True), self._sessions)
+        """Return a backend that runs models on the device, without compiling again those that were kept."""
+        settings = self._settings(is_optimized, forbids_fallback=True)
+        return _CachedBackend(self._remote, settings, self._sessions)
 
-    def _settings(self, is_optimized: bool, is_strict: bool = False) -> BackendChoice:
+    def _settings(self, is_optimized: bool, forbids_fallback: bool = False) -> BackendChoice:
         if is_optimized and self.optimizes:
-            return replace(self.choice, optimization="all", forbids_fallback=is_strict)
+            return replace(self.choice, optimization="all", forbids_fallback=forbids_fallback)
         return self.choice
 
-    def _answer(self, model: Model, choice: BackendChoice, keep: bool) -> CompileResult:
-        key = _digest(model)
-        if (key, choice) not in self._answers:
-            try:
-                session = RemoteSession(self._remote, self._tagged(model), choice)
-            except LoadError as error:
-                answer = CompileResult(_TAG.sub("", error.cause), has_hung=isinstance(error, CompileTimeout))
-            else:
-                answer = _read(session, model)
-                if keep and answer == CompileResult() and not protos.has_random_nodes(model.proto):
-                    self._sessions[key, choice] = session
-            self._answers[key, choice] = answer
-        return self._answers[key, choice]
+    def _cached_compile(self, model: Model, choice: BackendChoice, keep: bool) -> CompileResult:
+        key = _digest(model), choice
+        if key in self._results:
+            return self._results[key]
+        started = time.perf_counter()
+        try:
+            session = RemoteSession(self._remote, self._with_tagged_nodes(model), choice)
+        except LoadError as error:
+            result = CompileResult(_TAG.sub("", error.cause), has_hung=isinstance(error, CompileTimeout))
+        else:
+            result = _result_of(session.placements, model)
+            if keep and result == CompileResult() and not protos.has_random_nodes(model.proto):
+                self._sessions[key] = session
+        logger.info(
+            "%s compile of %s (%s), %.1f s: %s",
+            self.name,
+            model.name,
+            counted(len(model.proto.graph.node), "node"),
+            time.perf_counter() - started,
+            result.trouble or (f"left {len(result.left)} to the CPU" if result.left else "took every node"),
+        )
+        self._results[key] = result
+        return result
 
-    def _tagged(self, model: Model) -> Model:
-        if not self._can.assigns_nodes:
+    def _with_tagged_nodes(self, model: Model) -> Model:
+        """Put each node's position in its name, so that it can be found in the runtime's placements."""
+        if not self._capabilities.reports_placements:
             return model
         proto = protos.copied(model.proto)
         for position, node in enumerate(proto.graph.node):
@@ -104,16 +132,38 @@ class Compiler:
         return model.with_proto(proto)
 
 
-class _Reusing(NamedTuple):
-    remote: Remote
+class _CachedBackend(NamedTuple):
+    """Loads a model in the worker, unless a session of it was kept."""
+
+    remote: RemoteBackend
     choice: BackendChoice
-    kept: Mapping[tuple[bytes, BackendChoice], RemoteSession]
+    kept: Mapping[_CacheKey, RemoteSession]
 
     def load(self, model: Model) -> RemoteSession:
         return self.kept.get((_digest(model), self.choice)) or RemoteSession(self.remote, model, self.choice)
 
 
-def _name_of(choice: BackendChoice) -> str:
+def _result_of(placements: Iterable[NodePlacement], model: Model) -> CompileResult:
+    """Trace the runtime's nodes back to the model's, by their tags, and list those left to the CPU."""
+    nodes = model.proto.graph.node
+    on_device: dict[int, set[bool]] = {}  # by a node's position, for all the runtime's copies of it
+    added_cpu_ops = []
+    for placement in placements:
+        tag = _TAG.match(placement.name)
+        if tag and int(tag[1]) < len(nodes):
+            on_device.setdefault(int(tag[1]), set()).add(placement.is_on_device)
+        elif not placement.is_on_device:
+            added_cpu_ops.append(placement.op)
+    # Each reader gets a copy of a DequantizeLinear, and one that is not taken is its reader's fault.
+    left = (
+        nodes[position]
+        for position, copies in on_device.items()
+        if False in copies and (True not in copies or nodes[position].op_type != DEQUANTIZE)
+    )
+    return CompileResult(left=frozenset(map(protos.first_output, left)), added_cpu_ops=tuple(added_cpu_ops))
+
+
+def _display_name(choice: BackendChoice) -> str:
     if choice.provider and choice.name == ONNXRUNTIME:
         return choice.provider.removesuffix("ExecutionProvider")
     return f"{choice.name} ({choice.provider})" if choice.provider else choice.name
@@ -121,22 +171,3 @@ def _name_of(choice: BackendChoice) -> str:
 
 def _digest(model: Model) -> bytes:
     return hashlib.sha256(model.proto.SerializeToString() + bytes(model.root)).digest()
-
-
-def _read(session: RemoteSession, model: Model) -> CompileResult:
-    nodes = model.proto.graph.node
-    verdicts: dict[int, set[bool]] = {}
-    strays = []
-    for assigned in session.assigned:
-        tag = _TAG.match(assigned.name)
-        if tag and int(tag[1]) < len(nodes):
-            verdicts.setdefault(int(tag[1]), set()).add(assigned.is_taken)
-        elif not assigned.is_taken:
-            strays.append(assigned.op)
-    # Each reader gets a copy of a DequantizeLinear, and one that is not taken is its reader's fault.
-    left = (
-        nodes[position]
-        for position, taken in verdicts.items()
-        if False in taken and (True not in taken or nodes[position].op_type != "DequantizeLinear")
-    )
-    return CompileResult(left=frozenset(map(protos.first_output, left)), strays=tuple(strays))

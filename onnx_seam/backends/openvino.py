@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto, numpy_helper
 
-from onnx_seam.backends.base import Assigned, BackendChoice, BackendNote, one_line, temporary_copy
+from onnx_seam.backends.base import BackendChoice, BackendNote, NodePlacement, one_line, temporary_copy
 from onnx_seam.backends.registry import capabilities_of
 from onnx_seam.graph import protos
 from onnx_seam.graph.index import interface_of, weights_of
@@ -133,7 +133,7 @@ class OpenVinoSession:
         except Exception as error:
             raise RunError(one_line(error)) from error
 
-    def assignment(self) -> list[Assigned]:
+    def placements(self) -> list[NodePlacement]:
         """Ask the device which nodes it takes. If that is all of them, see that it compiles them too."""
         core, device = self._backend.core, self._backend.device
         makers = {name: node for node in self._source.proto.graph.node for name in node.output}
@@ -148,7 +148,7 @@ class OpenVinoSession:
                     continue
                 onward.update((port.get_node().get_friendly_name(), name) for port in op.input_values())
                 if op.get_friendly_name() not in taken:
-                    left.append(Assigned(makers[name].name, makers[name].op_type, is_taken=False))
+                    left.append(NodePlacement(makers[name].name, makers[name].op_type, is_on_device=False))
             if not left and self._model.is_dynamic():
                 core.compile_model(self._model, device)
             elif not left:

@@ -16,9 +16,9 @@ from onnx import ModelProto, TensorProto, helper, numpy_helper
 
 from onnx_seam.backends.base import (
     KEEP,
-    Assigned,
     BackendChoice,
     BackendNote,
+    NodePlacement,
     Packing,
     depends_on_packing,
     one_line,
@@ -178,12 +178,14 @@ class OrtSession:
             proto.graph.output.add(name=wide)
         return proto
 
-    def assignment(self) -> list[Assigned] | None:
+    def placements(self) -> list[NodePlacement] | None:
         if not hasattr(self._session, "get_provider_graph_assignment_info"):
             return None
         groups = self._session.get_provider_graph_assignment_info() if self._provider != CPU else ()
         return [
-            Assigned(n.name, n.op_type, group.ep_name != CPU) for group in groups for n in group.get_nodes()
+            NodePlacement(n.name, n.op_type, group.ep_name != CPU)
+            for group in groups
+            for n in group.get_nodes()
         ]
 
     def end_profiling(self) -> Path:
@@ -260,11 +262,11 @@ def _fallback_notes(session: OrtSession, provider: Provider) -> list[Message]:
         return []
     notes = [BackendNote.PRECISION(runtime="onnxruntime", device=provider.name, precision=provider.precision)]
     notes = notes if provider.precision else []
-    assigned = session.assignment()
-    if assigned is None:
+    placements = session.placements()
+    if placements is None:
         return [*notes, BackendNote.FALLBACKS_UNKNOWN()]
-    if nodes := [node for node in assigned if not node.is_taken]:
-        notes = notes if len(nodes) < len(assigned) else [BackendNote.TOOK_NOTHING(provider=provider.name)]
+    if nodes := [node for node in placements if not node.is_on_device]:
+        notes = notes if len(nodes) < len(placements) else [BackendNote.TOOK_NOTHING(provider=provider.name)]
         kinds = ", ".join(f"{count} {op}" for op, count in Counter(node.op for node in nodes).most_common())
         names = quoted((node.name or node.op for node in nodes), 20)
         count = counted(len(nodes), "node")

@@ -26,7 +26,7 @@ class Capabilities(NamedTuple):
     loads_custom_ops: bool = False
     profiles: bool = False  # its sessions have `end_profiling()`
     types_outputs: bool = False  # its sessions have `output_types`, without a run
-    assigns_nodes: bool = False  # its sessions have `assignment()`, which compiles if loading has not
+    reports_placements: bool = False  # its sessions have `placements()`, which compiles if loading has not
     combiners: tuple[str, ...] = ()  # providers that take a list of others, as HETERO:GPU,CPU does
     default_providers: tuple[str, ...] = ()  # lower-case names that mean the same as no provider
 
@@ -54,7 +54,7 @@ _BUILT_IN = {
             loads_custom_ops=True,
             profiles=True,
             types_outputs=True,
-            assigns_nodes=True,
+            reports_placements=True,
             default_providers=("cpu", "cpuexecutionprovider"),
         ),
         NumericQuirks(keeps_float32=True, may_saturate=True),
@@ -63,7 +63,7 @@ _BUILT_IN = {
     "openvino": _Entry(
         "openvino",
         "OpenVinoBackend",
-        Capabilities(assigns_nodes=True, combiners=("AUTO", "HETERO", "MULTI", "BATCH")),
+        Capabilities(reports_placements=True, combiners=("AUTO", "HETERO", "MULTI", "BATCH")),
     ),
 }
 _USERS_OWN = _Entry("custom", "CustomBackend")

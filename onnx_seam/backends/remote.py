@@ -1,133 +1,147 @@
-"""A backend in a child process, so that a compiler which crashes or hangs costs only the one request."""
+"""A backend in a worker process, so that a compiler which crashes or hangs costs only the one request."""
 
 from __future__ import annotations
 
 import itertools
 import os
-import pickle
-import signal
-import sys
 import weakref
+from functools import cache
+from pathlib import Path
 from typing import Any
 
-from onnx_seam.backends.base import Assigned, BackendChoice
+from onnx import ModelProto
+
+from onnx_seam.backends.base import BackendChoice, NodePlacement
+from onnx_seam.backends.registry import capabilities_of, create_backend
 from onnx_seam.backends.vendors import vendor_of
-from onnx_seam.backends.worker import Worker
+from onnx_seam.backends.worker import Worker, WorkerError, WorkerTimeout
 from onnx_seam.graph import protos
 from onnx_seam.graph.storage.model import Model
-from onnx_seam.graph.storage.scratch import Scratch
 from onnx_seam.graph.tensors import Values, stored_bytes
-from onnx_seam.util.errors import LoadError, RunError, SeamError
+from onnx_seam.util.errors import LoadError, RunError, SeamError, SetupError
 from onnx_seam.util.messages import Message
-from onnx_seam.util.processes import time_limited
 
 TIME_LIMIT_VARIABLE = "ONNX_SEAM_COMPILE_SECONDS"
 _BASE_SECONDS, _SECONDS_PER_MB, _SECONDS_PER_NODE = 20, 2, 0.1
-_START_SECONDS, _RUN_PATIENCE = 120, 10
-_LAST_WORDS = 300
+_START_SECONDS = 120
+_RUN_TIME_FACTOR = 10  # a run on a simulator may take this many times the limit on a compile
 
 
 class CompileTimeout(LoadError):
     """A load ran out of time."""
 
 
-class Remote:
-    """The process starts on first use, and again after it has died."""
+class RemoteBackend:
+    """Loads and runs models in a worker, whose crashes and timeouts become LoadError and RunError."""
 
     def __init__(self, choice: BackendChoice) -> None:
-        self.choice = choice
-        self.generation = 0  # sessions of an earlier one are gone
-        self._worker: Worker | None = None
-        self._scratch, self._numbers = Scratch(), itertools.count()
-        self._dropped: list[int] = []
+        self._choice = choice
+        self._worker = Worker(str(choice), f"{__name__}:SessionHost", choice, start_seconds=_START_SECONDS)
+        self._handles = itertools.count()
+        self._released: list[int] = []  # handles of sessions that the worker has yet to free
 
-    def seconds_for(self, model: Model) -> float:
-        given = os.environ.get(TIME_LIMIT_VARIABLE, "")
-        if given.replace(".", "", 1).isdecimal() and float(given) > 0:
-            return float(given)
-        if given:
-            raise SeamError(f"{TIME_LIMIT_VARIABLE} is {given!r}", "Give a number of seconds above 0.")
-        size = sum(stored_bytes(tensor) for tensor, _ in protos.all_tensors(model.proto))
-        seconds = (
-            _BASE_SECONDS + size / 1e6 * _SECONDS_PER_MB + len(model.proto.graph.node) * _SECONDS_PER_NODE
-        )
-        return round(seconds * vendor_of(self.choice.provider).patience)
-
-    def open(self, model: Model, choice: BackendChoice, owner: object) -> tuple[int, list[Assigned]]:
-        """Load a model, and keep its session for as long as `owner` lives."""
-        number, proto = next(self._numbers), model.proto.SerializeToString()
-        arguments = number, proto, model.name, model.path.absolute(), model.root, choice
-        assigned = self.call("load", arguments, self.seconds_for(model), LoadError)
-        weakref.finalize(owner, self._dropped.append, number)
-        return number, assigned
+    @property
+    def generation(self) -> int:
+        """Changes whenever the worker's sessions are lost."""
+        return self._worker.generation
 
     def start(self) -> None:
-        """Raise if the backend cannot be used at all."""
-        if self._worker is not None:
-            return
-        with self._scratch.path("log").open("wb") as log:
-            self._worker = Worker("onnx_seam.backends.remote_worker", self._scratch.folder, log=log)
-        self.generation += 1
+        """Start the worker, and raise if the backend cannot be used at all."""
         try:
-            self.call("start", (self.choice, sys.path), _START_SECONDS, SeamError)
+            self._worker.start()
         except SeamError as error:
-            self.stop()
-            raise SeamError(error.cause, error.remedy or f"Check that {self.choice} is installed.") from error
-
-    def call(
-        self, method: str, arguments: tuple[object, ...], seconds: float, failure: type[SeamError]
-    ) -> Any:
-        self.start()
-        worker = self._worker
-        assert worker is not None
-        said = self._scratch.path("log").stat().st_size
-        dropped = [self._dropped.pop() for _ in range(len(self._dropped))]
-        try:
-            with time_limited(worker.process.pid, seconds, worker.expire):
-                pickle.dump((dropped, method, arguments), worker.requests)
-                worker.requests.flush()
-                answer = pickle.load(worker.answers)
-        except (OSError, EOFError, pickle.UnpicklingError):
-            status = worker.process.wait()
-            self.stop()
-            if worker.has_expired:
-                kind = CompileTimeout if failure is LoadError else failure
-                raise kind(f"it did not finish in {seconds:g} s") from None
-            raise failure(self._crash(status, said)) from None
-        if worker.has_expired:
-            self.stop()
-        if isinstance(answer, SeamError):
-            raise answer
-        return answer
-
-    def _crash(self, status: int, said_before: int) -> str:
-        how = f"signal {signal.Signals(-status).name}" if status < 0 else f"exit status {status}"
-        words = self._scratch.path("log").read_bytes()[said_before:].decode(errors="replace").strip()
-        last = words.splitlines()[-1].strip()[-_LAST_WORDS:] if words else ""
-        return f"it crashed ({how}){': ' if last else ''}{last}"
+            remedy = error.remedy or f"Check that {self._choice} is installed."
+            raise SeamError(error.cause, remedy) from error
 
     def stop(self) -> None:
-        if self._worker is not None:
-            self._worker.stop()
-            self._worker = None
-            self.generation += 1
+        self._worker.stop()
+
+    def open(self, model: Model, choice: BackendChoice, owner: object) -> tuple[int, list[NodePlacement]]:
+        """Load a model, and return a handle that lasts as long as `owner`, and where its nodes run."""
+        handle, seconds = next(self._handles), compile_time_limit(model, choice)
+        serialized = model.proto.SerializeToString(), model.name, model.path.absolute(), model.root
+        try:
+            placements = self._call("load", handle, serialized, choice, seconds=seconds)
+        except WorkerError as error:
+            raise (CompileTimeout if isinstance(error, WorkerTimeout) else LoadError)(error.cause) from None
+        weakref.finalize(owner, self._released.append, handle)
+        return handle, placements
+
+    def run(self, handle: int, feeds: Values, seconds: float) -> Values:
+        try:
+            outputs: Values = self._call("run", handle, feeds, seconds=seconds)
+        except WorkerError as error:
+            raise RunError(error.cause) from None
+        return outputs
+
+    def _call(self, method: str, *arguments: object, seconds: float) -> Any:
+        self.start()
+        while self._released:
+            self._worker.call("release", self._released.pop(), seconds=seconds)
+        return self._worker.call(method, *arguments, seconds=seconds)
 
 
 class RemoteSession:
-    def __init__(self, remote: Remote, model: Model, choice: BackendChoice) -> None:
-        """`choice` is the remote's own, or differs from it only in settings."""
+    """A model that is loaded in a worker. If the worker has died since, a run loads it again.
+
+    `choice` is the backend's own, or differs from it only in settings.
+    """
+
+    def __init__(self, backend: RemoteBackend, model: Model, choice: BackendChoice) -> None:
         self.notes: list[Message] = []
-        self._remote, self._model, self._choice = remote, model, choice
+        self._backend, self._model, self._choice = backend, model, choice
         self._load()
 
-    def _load(self) -> None:
-        self._number, self.assigned = self._remote.open(self._model, self._choice, self)
-        self._generation = self._remote.generation
-
     def run(self, feeds: Values) -> Values:
-        remote = self._remote
-        if self._generation != remote.generation:
+        if self._generation != self._backend.generation:
             self._load()
-        seconds = remote.seconds_for(self._model) * _RUN_PATIENCE
-        outputs: Values = remote.call("run", (self._number, feeds), seconds, RunError)
+        seconds = compile_time_limit(self._model, self._choice) * _RUN_TIME_FACTOR
+        return self._backend.run(self._handle, feeds, seconds)
+
+    def _load(self) -> None:
+        self._handle, self.placements = self._backend.open(self._model, self._choice, owner=self)
+        self._generation: int = self._backend.generation
+
+
+class SessionHost:
+    """The object in the worker process: it holds the real backend, and its sessions by handle."""
+
+    def __init__(self, choice: BackendChoice) -> None:
+        self._backend_for = cache(create_backend)
+        self._backend_for(choice)  # fails now if it cannot be used
+        self._sessions: dict[int, Any] = {}
+
+    def load(
+        self, handle: int, serialized: tuple[bytes, str, Path, Path], choice: BackendChoice
+    ) -> list[NodePlacement]:
+        proto, name, path, root = serialized
+        model = Model(ModelProto.FromString(proto), name, path, root, {})
+        session: Any = self._backend_for(choice).load(model)
+        placements: list[NodePlacement] | None = (
+            session.placements() if capabilities_of(choice.name).reports_placements else []
+        )
+        if placements is None:
+            raise SetupError(
+                "this onnxruntime cannot say which nodes a provider takes", "Run: pip install -U onnxruntime"
+            )
+        self._sessions[handle] = session
+        return placements
+
+    def run(self, handle: int, feeds: Values) -> Values:
+        outputs: Values = self._sessions[handle].run(feeds)
         return outputs
+
+    def release(self, handle: int) -> None:
+        self._sessions.pop(handle, None)
+
+
+def compile_time_limit(model: Model, choice: BackendChoice) -> float:
+    """Return how many seconds a compile may take: the user's limit, or one that grows with the model."""
+    given = os.environ.get(TIME_LIMIT_VARIABLE, "")
+    if given.replace(".", "", 1).isdecimal() and float(given) > 0:
+        return float(given)
+    if given:
+        raise SeamError(f"{TIME_LIMIT_VARIABLE} is {given!r}", "Give a number of seconds above 0.")
+    size = sum(stored_bytes(tensor) for tensor, _ in protos.all_tensors(model.proto))
+    seconds = _BASE_SECONDS + size / 1e6 * _SECONDS_PER_MB + len(model.proto.graph.node) * _SECONDS_PER_NODE
+    return round(seconds * vendor_of(choice.provider).compile_time_factor)

@@ -38,7 +38,7 @@ class Vendor(NamedTuple):
     hints: Mapping[str, str] = _NOTHING  # by an option that is missing, for when a load fails
     precision: Callable[[Mapping[str, str]], str | None] = lambda _: None  # in words
     computes_in_float16: Callable[[Mapping[str, str]], bool] = lambda _: False
-    patience: int = 1  # how many times longer than most it may take to compile
+    compile_time_factor: int = 1  # how many times longer than most it may take to compile
 
 
 def _cuda_precision(options: Mapping[str, str]) -> str:
@@ -67,7 +67,7 @@ _VENDORS = {
     ),
     "webgpu": Vendor("onnxruntime_ep_webgpu", package="onnxruntime-ep-webgpu"),
     "cuda": Vendor(defaults={"use_tf32": "0"}, precision=_cuda_precision),
-    "tensorrt": Vendor(patience=20),
+    "tensorrt": Vendor(compile_time_factor=20),
 }
 # Giving the first makes the second unwanted.
 _RIVALS = {"backend_type": "backend_path", "htp_arch": "soc_model"}

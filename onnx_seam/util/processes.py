@@ -10,9 +10,9 @@ import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-_SET_PARENT_DEATH_SIGNAL = 1
-_IDLE_SHARE = 0.02  # of a processor
-_LEAST_WAIT = 0.5
+_PR_SET_PDEATHSIG = 1
+_IDLE_SHARE = 0.02  # a process that gets no more of a processor than this is blocked, not working
+_MIN_POLL_SECONDS = 0.5
 
 
 def end_with_parent() -> None:
@@ -20,15 +20,16 @@ def end_with_parent() -> None:
     if sys.platform == "linux":
         import ctypes
 
-        ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 @contextlib.contextmanager
 def time_limited(pid: int, seconds: float, expire: Callable[[], None]) -> Iterator[None]:
-    """Call `expire` if the block outlasts `seconds`.
+    """Call `expire`, from another thread, if process `pid` hangs for `seconds` during the block.
 
-    A busy machine is no hang, so a process that is still working may go on until it has had that much
-    processor time.
+    A busy machine must not make a healthy compile count as a hang, as that would silently change the plan.
+    So once `seconds` have passed, a process that is still working may go on until it has had that much
+    processor time. Where the system does not report that time, the limit is on the wall clock.
     """
     is_done, start = threading.Event(), _processor_seconds(pid)
 
@@ -39,7 +40,7 @@ def time_limited(pid: int, seconds: float, expire: Callable[[], None]) -> Iterat
             if used >= seconds or used - before <= wait * _IDLE_SHARE:
                 expire()
                 return
-            wait = max(seconds - used, _LEAST_WAIT)
+            wait = max(seconds - used, _MIN_POLL_SECONDS)
 
     watcher = threading.Thread(target=watch, daemon=True)
     watcher.start()
@@ -51,9 +52,14 @@ def time_limited(pid: int, seconds: float, expire: Callable[[], None]) -> Iterat
 
 
 def _processor_seconds(pid: int) -> float:
-    """Return 0 where the system does not say."""
+    """Return the processor time that a process has had, or 0 where the system does not say.
+
+    The standard library cannot ask this of a running child. Nor can the child time itself: RLIMIT_CPU never
+    ends a deadlock, and a thread of its own cannot run while a compiler holds the interpreter's lock.
+    """
     try:
         fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
     except OSError:
         return 0
-    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+    user_ticks, system_ticks = map(int, fields[11:13])
+    return (user_ticks + system_ticks) / os.sysconf("SC_CLK_TCK")

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import tempfile
-import threading
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
 
-from onnx_seam.backends.worker import Worker
+from onnx_seam.backends.worker import Worker, WorkerCrash, WorkerError, WorkerTimeout
 from onnx_seam.graph.storage.model import Model
 from onnx_seam.graph.storage.reader import load_model
 from onnx_seam.graph.storage.scratch import Scratch
@@ -30,6 +28,8 @@ _GEMM_FUSIONS = {
 
 @dataclass(frozen=True)
 class Optimizer:
+    """The `--optimize` options, once they are checked."""
+
     tool: str
     when: str
     iterations: int | None
@@ -38,6 +38,7 @@ class Optimizer:
 
     @classmethod
     def choose(cls, options: OptimizeOptions) -> Optimizer | None:
+        """Check the options, and return None if they name no optimiser."""
         tool, when, timeout = options.optimize, options.optimize_when, options.optimize_timeout
         iterations, skip = options.optimize_iterations, options.optimize_skip
         if tool is None:
@@ -68,64 +69,57 @@ class Refused(Exception):
 
 
 class OptimizerProcess:
-    """One process serves every part, as importing a tool takes longer than optimising most parts."""
+    """Runs an optimiser in a worker process.
+
+    One process serves every part, as importing a tool takes longer than optimising most parts.
+    """
 
     def __init__(self, optimizer: Optimizer) -> None:
         self._optimizer = optimizer
         self._scratch = Scratch()
-        self._worker: Worker | None = None
+        self._worker = Worker(
+            optimizer.tool,
+            f"{__package__}.tools:ToolHost",
+            optimizer.tool,
+            optimizer.iterations,
+            list(optimizer.skip),
+            start_seconds=OPTIMIZE_SECONDS,
+            in_scratch_folder=True,
+        )
 
     def optimize(self, model: Model) -> Model:
+        """Return what the tool makes of the model, unchecked. Raise Refused if it fails, crashes or hangs."""
         with using_temporary_space():
             folder = Path(tempfile.mkdtemp(dir=self._scratch.folder))
             files = lay_out(model, "before.onnx", external=True).write(folder)
+        source, target, seconds = folder / "before.onnx", folder / "after.onnx", self._optimizer.timeout
         try:
-            if self._worker is None:
-                self._start()
-            self._ask([str(folder / "before.onnx"), str(folder / "after.onnx")], self._optimizer.timeout)
-        except Refused:
+            self._start()
+            self._worker.call("optimize", source, target, seconds=seconds)
+        except WorkerError as error:
             self._scratch.check_room()
-            raise
+            raise Refused(_describe_failure(error, seconds)) from error
         finally:
             for name in files:
                 with contextlib.suppress(OSError):
                     (folder / name).unlink()
-        result = load_model(folder / "after.onnx")
+        result = load_model(target)
         return replace(result, scratch=(*result.scratch, self._scratch))
 
+    def stop(self) -> None:
+        self._worker.stop()
+
     def _start(self) -> None:
-        folder = self._scratch.folder  # also the current one, in which some tools leave files
-        self._worker = Worker("partitioner.passes.optimize.tools", folder, cwd=folder)
-        optimizer = self._optimizer
         try:
-            self._ask([optimizer.tool, optimizer.iterations, optimizer.skip], OPTIMIZE_SECONDS)
-        except Refused as error:
+            self._worker.start()
+        except WorkerError as error:
             raise SeamError(
-                f"cannot start {optimizer.tool}: {error}", "Check --optimize-skip, and the install."
+                f"cannot start {self._optimizer.tool}: {_describe_failure(error, OPTIMIZE_SECONDS)}",
+                "Check --optimize-skip, and the install.",
             ) from error
 
-    def _ask(self, request: list[object], timeout: float) -> None:
-        worker = self._worker
-        assert worker is not None
-        timer = threading.Timer(timeout, worker.expire)
-        timer.start()
-        try:
-            worker.requests.write(f"{json.dumps(request)}\n".encode())
-            worker.requests.flush()
-            answer = worker.answers.readline()
-        except BrokenPipeError:
-            answer = b""
-        finally:
-            timer.cancel()
-        if worker.has_expired or not answer:
-            self.stop()
-            raise Refused(
-                f"it overran the time limit of {timeout:g} s" if worker.has_expired else "it crashed"
-            )
-        if failure := json.loads(answer):
-            raise Refused(f"it failed: {failure}")
 
-    def stop(self) -> None:
-        if self._worker is not None:
-            self._worker.stop()
-            self._worker = None
+def _describe_failure(error: WorkerError, seconds: float) -> str:
+    if isinstance(error, WorkerTimeout):
+        return f"it overran the time limit of {seconds:g} s"
+    return error.cause if isinstance(error, WorkerCrash) else f"it failed: {error.cause}"

@@ -10,7 +10,7 @@ from onnx_seam.util import processes
 
 
 @pytest.mark.parametrize(
-    ("readings", "looks"),
+    ("readings", "polls"),
     [
         ([5, 5], 1),  # asleep
         ([5, 5.011], 1),  # spinning
@@ -18,13 +18,13 @@ from onnx_seam.util import processes
         ([5, 5.004, 5.004], 2),  # and then stuck
     ],
 )
-def test_a_process_expires_once_it_is_idle_or_has_had_its_time(readings, looks, monkeypatch):
-    asked, expired = itertools.count(), threading.Event()
-    monkeypatch.setattr(processes, "_processor_seconds", lambda pid: readings[next(asked)])
-    monkeypatch.setattr(processes, "_LEAST_WAIT", 0.001)
+def test_a_process_expires_once_it_is_idle_or_has_had_its_time(readings, polls, monkeypatch):
+    calls, expired = itertools.count(), threading.Event()
+    monkeypatch.setattr(processes, "_processor_seconds", lambda pid: readings[next(calls)])
+    monkeypatch.setattr(processes, "_MIN_POLL_SECONDS", 0.001)
     with processes.time_limited(0, 0.01, expired.set):
         assert expired.wait(30)
-    assert next(asked) == 1 + looks
+    assert next(calls) == 1 + polls
 
 
 def test_processor_time_is_what_the_system_counts():
