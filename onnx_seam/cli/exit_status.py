@@ -89,9 +89,9 @@ def guarded(work: Callable[[], int], owns_process: bool, verbosity: int = 0) -> 
         gc.set_threshold(100_000, 20, 100)
         sys.setswitchinterval(0.001)  # the threads that copy and hash need the interpreter often, and briefly
     if owns_process and sys.platform == "linux":  # elsewhere, fork is missing or unsafe
-        from onnx_seam.cli.supervisor import supervised  # late, so that --help stays quick
+        from onnx_seam.cli.supervisor import run_supervised  # late, so that --help stays quick
 
-        work = partial(supervised, work)
+        work = partial(run_supervised, work)
     with safe_streams() as output:
         status = _explained(work)
         output.flush()

@@ -1,4 +1,7 @@
-"""Say what long work is doing, to whoever listens. The library itself prints nothing."""
+"""Tell listeners how far long work has come, and what native code is doing in case it crashes.
+
+The library itself prints nothing: the commands add the listeners.
+"""
 
 from __future__ import annotations
 
@@ -17,14 +20,14 @@ T = TypeVar("T")
 class Activity(NamedTuple):
     """What native code is doing, so that a crash can be attributed."""
 
-    words: str = ""
+    description: str = ""  # such as "loading part_0.onnx"
     tests_a_part: bool = False  # then a crash is that part's fault
 
 
-progress_listeners: list[Callable[[str, int, int], None]] = []
+progress_listeners: list[Callable[[str, int, int], None]] = []  # each takes label, done and total
 activity_listeners: list[Callable[[Activity], None]] = []
 _activities: dict[int, Activity] = {}  # by thread
-_announcing = threading.Lock()
+_activities_lock = threading.Lock()
 _open_stages: list[str] = []
 _logged_stages: set[str] = set()  # since the outermost open stage began, without their numbers
 
@@ -71,21 +74,25 @@ def _report(label: str, done: int, total: int) -> None:
 
 
 @contextlib.contextmanager
-def crash_context(words: str, *, tests_a_part: bool = False) -> Iterator[None]:
-    _announce(Activity(words, tests_a_part))
+def crash_context(description: str, *, tests_a_part: bool = False) -> Iterator[None]:
+    """Say what the block does, for the error message if native code takes the process down in it."""
+    _set_activity(Activity(description, tests_a_part))
     try:
         yield
     finally:
-        _announce(None)
+        _set_activity(None)
 
 
-def _announce(own: Activity | None) -> None:
-    """Several threads may be in native code at once, and then a crash may be any one's."""
-    with _announcing:
+def _set_activity(own: Activity | None) -> None:
+    """Record this thread's activity, and give the listeners those of all threads as one.
+
+    Several threads may be in native code at once, and then a crash may be any one's.
+    """
+    with _activities_lock:
         _activities.pop(threading.get_ident(), None)
         if own:
             _activities[threading.get_ident()] = own
         current = _activities.values()
-        is_a_test = bool(current) and all(each.tests_a_part for each in current)
+        all_test_parts = bool(current) and all(each.tests_a_part for each in current)
         for listener in activity_listeners:
-            listener(Activity(" or ".join(each.words for each in current), is_a_test))
+            listener(Activity(" or ".join(each.description for each in current), all_test_parts))

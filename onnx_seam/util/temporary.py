@@ -1,6 +1,7 @@
 """This process's temporary folder, and clearing those that killed processes left.
 
-A folder is in use for as long as its owner holds the lock on a file in it.
+A folder is in use for as long as its owner holds the lock file beside it. That file is made first and deleted
+last, so a process killed at any moment leaves no folder without one.
 """
 
 from __future__ import annotations
@@ -9,38 +10,38 @@ import contextlib
 import os
 import platform
 import shutil
+import stat
 import tempfile
 import weakref
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import BinaryIO
 
-from onnx_seam.util import locks
 from onnx_seam.util.errors import SetupError, is_disk_full
-
-_PREFIX = "onnx-seam-"
-_LOCK = "owner.lock"
+from onnx_seam.util.locks import locked
 
 
 class TemporaryRoot:
-    """Deleted with this object. All of a process's work shares one, since each holds a file open."""
+    """A private folder under TMPDIR, deleted with this object.
+
+    All of a process's work shares one, since each holds a file open.
+    """
 
     def __init__(self) -> None:
         remove_abandoned()
-        self.path = Path(tempfile.mkdtemp(prefix=_PREFIX)).resolve()
+        self.path = Path(tempfile.gettempdir()).resolve() / f"{_prefix()}{os.urandom(6).hex()}"
         cleanup = contextlib.ExitStack()
         weakref.finalize(self, cleanup.close)
+        cleanup.enter_context(locked(self.path.with_suffix(".lock")))
+        self.path.mkdir(mode=0o700)
         cleanup.callback(shutil.rmtree, self.path, ignore_errors=True)
-        lock = (self.path / _LOCK).open("wb", buffering=0)
-        cleanup.callback(locks.release, lock)
-        locks.wait_for_lock(lock)
-        lock.write(_signature())
 
 
 _roots: weakref.WeakValueDictionary[tuple[int, str], TemporaryRoot] = weakref.WeakValueDictionary()
 
 
 def temporary_root() -> TemporaryRoot:
+    """Return this process's temporary folder, making it if need be."""
     key = os.getpid(), tempfile.gettempdir()
     root = _roots.get(key)
     if root is None or not root.path.exists():  # the system clears old temporary files by itself
@@ -48,28 +49,24 @@ def temporary_root() -> TemporaryRoot:
     return root
 
 
-def _signature() -> bytes:
-    """Written once the lock is held. It names the machine, as a lock may not reach the others on a disk."""
-    return f"in use on {platform.node()}\n".encode(errors="replace")
-
-
 def remove_abandoned() -> None:
+    """Delete this user's temporary folders whose processes have ended."""
     with contextlib.suppress(OSError):
-        for folder in Path(tempfile.gettempdir()).glob(f"{_PREFIX}*"):
+        for lock in Path(tempfile.gettempdir()).glob(f"{_prefix()}*.lock"):
             with contextlib.suppress(OSError):
-                if _is_ours(folder) and _is_abandoned((folder / _LOCK).open("r+b")):
-                    shutil.rmtree(folder, ignore_errors=True)
+                if _is_own_file(lock):
+                    with locked(lock, wait=False):
+                        shutil.rmtree(lock.with_suffix(""), ignore_errors=True)
 
 
-def _is_ours(folder: Path) -> bool:
-    return not folder.is_symlink() and (not hasattr(os, "getuid") or folder.stat().st_uid == os.getuid())
+def _prefix() -> str:
+    """Start the names with a mark of this machine, as a lock may not reach others that share the disk."""
+    return f"onnx-seam-{zlib.crc32(platform.node().encode(errors='replace')):08x}-"
 
 
-def _is_abandoned(lock: BinaryIO) -> bool:
-    try:
-        return locks.try_lock(lock) and lock.read(1024) == _signature()
-    finally:
-        locks.release(lock)
+def _is_own_file(path: Path) -> bool:
+    status = path.lstat()
+    return stat.S_ISREG(status.st_mode) and (not hasattr(os, "getuid") or status.st_uid == os.getuid())
 
 
 @contextlib.contextmanager

@@ -19,11 +19,12 @@ from onnx_seam.util import atomic
 from partitioner import SeamError, extract, partition
 from tests.support.judge import run_plain
 from tests.support.models import THREE_LAYERS, TWO_LAYERS, build, move_out, noise, save, snapshot
+from tests.support.processes import linux_only
 from verifier import verify
 from verifier.suites import baseline
 
 AGAIN = ["model.onnx", "--cuts", "b,d", "--force"]
-posix = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's signals and limits")
+KILL = "os.kill(os.getpid(), signal.SIGKILL)"
 
 
 @pytest.fixture(autouse=True)
@@ -43,8 +44,11 @@ def command(prelude, module="partitioner", words=AGAIN):
     ]
 
 
-def while_checking(action):
-    return f"import onnx_seam.chain.writer as c\nc.LoadCheck.warnings = lambda *_: {action}"
+def before_publishing(action):
+    """Return a prelude that evaluates `action` once a folder's new files are written."""
+    return f"""import onnx_seam.util.atomic as atomic
+publish = atomic._publish_folder
+atomic._publish_folder = lambda *arguments: ({action}, publish(*arguments))"""
 
 
 def test_an_occupied_folder_needs_force_and_force_removes_stale_parts(refused, run):
@@ -93,22 +97,35 @@ def test_another_files_error_is_not_put_down_to_the_target():
         Path("gone.txt").read_text()
 
 
-@posix
+@linux_only
 def test_a_kill_leaves_the_old_parts_and_the_next_run_clears_up(old):
-    killed = subprocess.run(
-        command(while_checking("os.kill(os.getpid(), signal.SIGKILL)")), capture_output=True, text=True
-    )
+    killed = subprocess.run(command(before_publishing(KILL)), capture_output=True, text=True)
     assert killed.returncode == 2 and "killed" in killed.stderr
     assert snapshot("parts") == old and len(os.listdir()) > 2
     partition("model.onnx", cuts="b", force=True)
     assert sorted(os.listdir()) == ["model.onnx", "parts"]
 
 
-@posix
+@linux_only
+@pytest.mark.parametrize(("how", "status"), [("SIGKILL", 2), ("SIGINT", 130)])
+def test_the_old_parts_survive_a_signal_between_the_two_renames(run, old, how, status):
+    fault = f"""rename = os.rename
+def rename_then_signal(*paths):
+    os.rename = rename
+    rename(*paths)
+    signal.raise_signal(signal.{how})
+os.rename = rename_then_signal"""
+    assert subprocess.run(command(fault), capture_output=True).returncode == status
+    if how == "SIGKILL":
+        assert snapshot(".parts.seam-old") == old and not Path("parts").exists()
+        assert "--force" in run("partition", "model.onnx", "--cuts", "b").err
+    assert snapshot("parts") == old and sorted(os.listdir()) == ["model.onnx", "parts"]
+
+
+@linux_only
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_an_interrupt_leaves_the_old_parts_and_nothing_else(old, number):
-    # It waits once the parts are written, on the main thread. A check on another would be let finish.
-    waiting = "import onnx_seam.chain.writer as d\nd._entry = lambda *_: print(flush=True) or time.sleep(60)"
+    waiting = before_publishing("print(flush=True), time.sleep(60)")
     with subprocess.Popen(
         command(waiting), stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
     ) as process:
@@ -119,7 +136,7 @@ def test_an_interrupt_leaves_the_old_parts_and_nothing_else(old, number):
     assert snapshot("parts") == old and sorted(os.listdir()) == ["model.onnx", "parts"]
 
 
-@posix
+@linux_only
 @pytest.mark.parametrize(
     ("module", "words", "folder"),
     [("partitioner", AGAIN, "parts"), ("verifier", ["model.onnx", "parts"], "reports")],
@@ -141,9 +158,9 @@ def test_a_read_only_place_is_refused(refused, monkeypatch, old):
     assert snapshot("parts") == old
 
 
-@posix
+@linux_only
 def test_two_runs_on_one_folder_take_turns():
-    slow = while_checking("time.sleep(0.2) or []")
+    slow = before_publishing("time.sleep(0.2)")
     runs = [
         subprocess.Popen(
             command(slow, words=["model.onnx", "--cuts", cuts, "--force"]), stdout=subprocess.DEVNULL
@@ -159,7 +176,7 @@ def test_two_runs_on_one_folder_take_turns():
     ]
 
 
-@posix
+@linux_only
 @pytest.mark.parametrize(
     "fault",
     [
@@ -184,17 +201,13 @@ baseline.store(pathlib.Path("{path}"), result)"""
     assert path.read_bytes() != before and os.listdir("baselines") == ["case.json"]
 
 
-@posix
+@linux_only
 def test_a_kill_while_reporting_leaves_the_old_report_and_the_next_run_clears_up(run):
     run("verify", "model.onnx", "parts", "--seed", "1")
     before = snapshot("reports/model")
-    dying = (
-        "import verifier.report.folder as f\nf.report_html = lambda _: os.kill(os.getpid(), signal.SIGKILL)"
-    )
-    assert (
-        subprocess.run(command(dying, "verifier", ["model.onnx", "parts"]), capture_output=True).returncode
-        == 2
-    )
+    dying = command(before_publishing(KILL), "verifier", ["model.onnx", "parts"])
+    killed = subprocess.run(dying, capture_output=True, text=True)
+    assert killed.returncode == 2 and "killed" in killed.stderr
     assert snapshot("reports/model") == before
     assert run("verify", "model.onnx", "parts").status == 0 and os.listdir("reports") == ["model"]
 
@@ -252,7 +265,7 @@ def test_a_folder_in_the_place_of_a_data_file_is_left_alone(refused):
 
 
 @pytest.mark.parametrize("in_place", [False, True])
-def test_without_an_atomic_swap_the_next_run_finishes_or_undoes_each_step(monkeypatch, in_place):
+def test_the_next_run_finishes_or_undoes_each_step(monkeypatch, in_place):
     def publish(version):
         with atomic.staged_folder(Path("out"), "index", lambda _: ["index", "a", "b"]) as folder:
             if version is None:
@@ -260,7 +273,6 @@ def test_without_an_atomic_swap_the_next_run_finishes_or_undoes_each_step(monkey
             for name in ("index", "a", "b"):
                 (folder / name).write_text(version)
 
-    monkeypatch.setattr(atomic, "_exchange", lambda *_: False)
     publish("old")
     if in_place:
         Path("out/mine").write_text("kept")
@@ -284,7 +296,7 @@ def test_without_an_atomic_swap_the_next_run_finishes_or_undoes_each_step(monkey
     assert survived > 4
 
 
-@posix
+@linux_only
 @pytest.mark.parametrize(("how", "said"), [("SIGSEGV", "crashed (SIGSEGV)"), ("SIGKILL", "lack of memory")])
 def test_a_part_that_takes_the_runtime_down_is_named(how, said):
     Path("fragile.py").write_text(f"""

@@ -1,40 +1,24 @@
-"""Windows is simulated: locks on byte ranges, and no deleting of a file that is open."""
+"""Runs take turns at a lock file, and leave none behind."""
 
 import errno
 import os
-import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
 
+import filelock
 import pytest
 
 from onnx_seam.util import atomic, locks
 from partitioner import SeamError
 
 
-class Windows:
-    LK_UNLCK, LK_LOCK, LK_NBLCK = range(3)
-
-    def __init__(self):
-        self.busy_seconds = self.waited = self.denied_opens = 0
-        self.files, self.locked = [], set()
-
-    def locking(self, descriptor, mode, _length):
-        if mode == self.LK_UNLCK:
-            self.locked.remove(descriptor)
-        elif self.waited < self.busy_seconds:
-            raise OSError(errno.EACCES if mode == self.LK_NBLCK else errno.EDEADLK, "held")
-        else:
-            self.locked.add(descriptor)
-
-    def sleep(self, seconds):
-        self.waited += seconds
-
-
 @pytest.fixture
 def windows(monkeypatch):
-    system, real_open, real_unlink = Windows(), Path.open, Path.unlink
+    """Simulate Windows' files: none is deleted while it is open, nor opened while it is being deleted."""
+    system = SimpleNamespace(denied_opens=0, files=[], unlocked=[])
+    real_open, real_unlink = Path.open, Path.unlink
 
     def opened(path, *arguments, **options):
         if system.denied_opens:
@@ -49,23 +33,40 @@ def windows(monkeypatch):
         real_unlink(path)
 
     monkeypatch.setattr(locks, "sys", SimpleNamespace(platform="win32"))
-    monkeypatch.setattr(locks, "time", system)
-    monkeypatch.setitem(sys.modules, "msvcrt", system)
+    monkeypatch.setattr(filelock, "unlock_descriptor", system.unlocked.append)
     monkeypatch.setattr(Path, "open", opened)
     monkeypatch.setattr(Path, "unlink", unlink)
     return system
 
 
-def test_on_windows_the_lock_is_released_and_its_file_deleted(windows):
+@pytest.mark.parametrize("denied_opens", [0, 2])
+def test_on_windows_the_lock_is_released_and_its_file_deleted(windows, denied_opens):
+    windows.denied_opens = denied_opens
     with locks.locked(Path("lock")):
-        assert windows.locked and os.listdir() == ["lock"]
-    assert not windows.locked and os.listdir() == []
+        assert not windows.unlocked and os.listdir() == ["lock"]
+    assert windows.unlocked and os.listdir() == []
 
 
-def test_on_windows_a_run_waits_for_as_long_as_the_other_takes(windows):
-    windows.busy_seconds, windows.denied_opens = 60, 2
-    with locks.locked(Path("lock")):
-        assert windows.locked and windows.waited >= 60
+def test_a_lock_has_one_holder_although_each_deletes_its_file():
+    def count(_):
+        with locks.locked(Path("lock")):
+            Path("count").write_text(str(int(Path("count").read_text()) + 1))
+
+    Path("count").write_text("0")
+    with ThreadPoolExecutor(8) as threads:
+        list(threads.map(count, range(400)))
+    assert Path("count").read_text() == "400" and os.listdir() == ["count"]
+
+
+def test_without_locks_a_write_goes_ahead_but_no_lock_counts_as_free(monkeypatch):
+    def unsupported(*_, **__):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    monkeypatch.setattr(filelock, "lock_descriptor", unsupported)
+    atomic.write_text(Path("out"), "text")
+    assert os.listdir() == ["out"]
+    with pytest.raises(OSError, match="No locks"), locks.locked(Path("lock"), wait=False):
+        pass
 
 
 def test_a_run_never_waits_for_itself():

@@ -60,5 +60,9 @@ def test_every_printed_command_is_quoted_for_the_platform(run, refused):
 
 
 def test_nothing_else_quotes_for_a_shell():
-    sources = [path for package in ("partitioner", "verifier") for path in (ROOT / package).rglob("*.py")]
-    assert [path.name for path in sources if "shlex" in path.read_text("utf-8")] == ["quoting.py"]
+    sources = [
+        path
+        for package in ("onnx_seam", "partitioner", "verifier")
+        for path in (ROOT / package).rglob("*.py")
+    ]
+    assert [path.name for path in sources if "shlex" in path.read_text("utf-8")] == ["messages.py"]

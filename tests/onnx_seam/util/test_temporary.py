@@ -1,6 +1,7 @@
 import errno
 import gc
 import os
+import platform
 import shutil
 import signal
 import subprocess
@@ -16,6 +17,7 @@ from onnx import TensorProto, helper
 from onnx_seam.graph.storage import scratch
 from onnx_seam.graph.storage.reader import load_model
 from onnx_seam.graph.storage.scratch import Scratch
+from onnx_seam.util.temporary import remove_abandoned
 from partitioner import SeamError, partition
 from tests.support.judge import run_plain, split
 from tests.support.models import TWO_LAYERS, build, noise, save
@@ -67,14 +69,43 @@ def test_the_next_run_clears_a_killed_ones_folder_and_no_other(temporary):
 
 @linux_only
 @pytest.mark.parametrize("kill", [os.kill, os.killpg])
-def test_a_killed_optimize_leaves_no_process_and_no_folder(temporary, kill):
+def test_a_killed_optimize_leaves_no_process_and_the_next_run_clears_its_folder(temporary, kill):
     Path("onnxslim.py").write_text("import pathlib, time\npathlib.Path('busy').touch()\ntime.sleep(600)")
     words = command("partitioner", save(build(TWO_LAYERS)), "--cuts", "cut", "--optimize", "onnxslim")
     search_path = os.pathsep.join(filter(None, [os.getcwd(), os.environ.get("PYTHONPATH")]))
     with started(words, env=os.environ | {"PYTHONPATH": search_path}) as process:
         eventually(lambda: list(temporary.rglob("busy")))
         kill(process.pid, signal.SIGKILL)
-        eventually(lambda: not group_of(process) and not os.listdir(temporary))
+        eventually(lambda: not group_of(process))
+    eventually(lambda: Scratch().write("next", b"") and not os.listdir(temporary))
+
+
+@linux_only
+@pytest.mark.parametrize("step", ["filelock.lock_descriptor", "os.mkdir", "os.unlink", "os.rmdir"])
+def test_a_kill_as_the_folder_is_made_or_deleted_leaves_nothing_that_cannot_be_cleared(temporary, step):
+    script = f"""import filelock, os, signal, tempfile
+from onnx_seam.util.temporary import TemporaryRoot
+tempfile.gettempdir()
+real = {step}
+{step} = lambda *arguments, **options: (real(*arguments, **options), signal.raise_signal(signal.SIGKILL))
+root = TemporaryRoot()
+(root.path / "file").touch()"""
+    assert subprocess.run([sys.executable, "-B", "-c", script]).returncode == -signal.SIGKILL
+    assert os.listdir(temporary)
+    remove_abandoned()
+    assert os.listdir(temporary) == []
+
+
+def test_another_machines_folder_is_left_alone(temporary, monkeypatch):
+    folder = Scratch().folder.parent
+    folder.mkdir()  # as a kill would have left them
+    folder.with_suffix(".lock").touch()
+    with monkeypatch.context() as patch:
+        patch.setattr(platform, "node", lambda: "another machine")
+        remove_abandoned()
+    assert folder.exists()
+    remove_abandoned()
+    assert os.listdir(temporary) == []
 
 
 @pytest.fixture

@@ -2,10 +2,12 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
 
+from onnx_seam.util.temporary import remove_abandoned
 from tests.support.processes import command, eventually, group_of, linux_only, started
 
 pytestmark = linux_only
@@ -39,11 +41,13 @@ def process(three_parts):
         yield running
 
 
-def test_busy_workers_end_with_a_killed_command(process):
+def test_busy_workers_end_with_a_killed_command_and_their_folders_can_be_cleared(process, monkeypatch):
     Path("go").touch()
     eventually(lambda: len(list(Path().glob("busy_*"))) == 2)
     process.kill()
-    eventually(lambda: not group_of(process) and not os.listdir("temporary"))
+    eventually(lambda: not group_of(process))
+    monkeypatch.setattr(tempfile, "tempdir", os.path.abspath("temporary"))
+    eventually(lambda: remove_abandoned() or not os.listdir("temporary"))
 
 
 @pytest.mark.parametrize(
