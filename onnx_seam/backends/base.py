@@ -1,4 +1,4 @@
-"""What a backend is, and what the user chose."""
+"""The interface that every backend implements, and the settings that choose one."""
 
 from __future__ import annotations
 
@@ -18,9 +18,9 @@ from onnx_seam.graph.tensors import Values
 from onnx_seam.util.messages import Kind, Message
 from onnx_seam.util.temporary import using_temporary_space
 
-KEEP = "kept by onnx-seam"  # the doc_string of an Identity that must not be optimised away
+BARRIER_MARK = "kept by onnx-seam"  # the doc_string of an Identity that must not be optimised away
 # Unpacked, these expand their weights to floats at every run, and ignore their `accuracy_level`.
-_PACKED_OPS = frozenset({"MatMulNBits", "QMoE"})
+_PACKING_DEPENDENT_OPS = frozenset({"MatMulNBits", "QMoE"})
 
 
 class Packing(Enum):
@@ -52,7 +52,7 @@ class BackendChoice:
 
     @property
     def computes_in_float16(self) -> bool:
-        """Whether it does so even where the model has float32."""
+        """Whether the provider computes in float16 even where the model has float32."""
         return vendor_of(self.provider).computes_in_float16(dict(self.options))
 
     def __str__(self) -> str:
@@ -62,23 +62,19 @@ class BackendChoice:
         return f"{self.name} ({listed})" if listed else self.name
 
 
-class BackendNote(Kind):
-    FELL_BACK = "{count} fell back from {provider} to the CPU ({kinds}): {names}"
-    TOOK_NOTHING = "{provider} took no node"
-    FALLBACKS_UNKNOWN = "this onnxruntime is too old to say which nodes fell back to the CPU"
-    PRECISION = "{runtime} ran on {device} in {precision}"
+class Backend(Protocol):
+    """A toolchain that loads models. Creating one checks that it can be used."""
 
-
-class NodePlacement(NamedTuple):
-    """A node as the runtime has it, which may have lengthened its name, or added it."""
-
-    name: str
-    op: str
-    is_on_device: bool  # by the provider, and not left to the CPU
+    def load(self, model: Model) -> Session:
+        """Return a session that runs the model, or raise LoadError."""
 
 
 class Session(Protocol):
-    """One that compiles when it runs also has `compile_seconds`: how much of its last run that took."""
+    """A loaded model.
+
+    A session that compiles when it runs also has `compile_seconds`: how much of its last run that took.
+    `Capabilities` lists what else a backend's sessions may offer.
+    """
 
     notes: list[Message]
     """What the user should know about how the model ran, each of a kind in `BackendNote`."""
@@ -89,14 +85,27 @@ class Session(Protocol):
 
 @runtime_checkable
 class WritesInPlace(Protocol):
-    def run_into(self, feeds: Values, room: Values) -> Values:
-        """Run as a Session does, and write the outputs that `room` names into its arrays if possible."""
+    """A session that can write its outputs into the caller's arrays."""
+
+    def run_into(self, feeds: Values, buffers: Values) -> Values:
+        """Run as a Session does, and write the outputs that `buffers` names into its arrays if possible."""
 
 
-class Backend(Protocol):
-    """Creating one checks that it can be used; `load` raises LoadError."""
+class BackendNote(Kind):
+    """What a session tells the user about how it ran a model."""
 
-    def load(self, model: Model) -> Session: ...
+    FELL_BACK = "{count} fell back from {provider} to the CPU ({kinds}): {names}"
+    TOOK_NOTHING = "{provider} took no node"
+    FALLBACKS_UNKNOWN = "this onnxruntime is too old to say which nodes fell back to the CPU"
+    PRECISION = "{runtime} ran on {device} in {precision}"
+
+
+class NodePlacement(NamedTuple):
+    """Where a runtime runs one node. It may have lengthened the node's name, or added the node."""
+
+    name: str
+    op: str
+    is_on_device: bool  # the provider took it, and did not leave it to the CPU
 
 
 def temporary_copy(model: Model, scratch: Scratch) -> Path:
@@ -113,4 +122,5 @@ def one_line(error: BaseException | str) -> str:
 
 
 def depends_on_packing(model: ModelProto) -> bool:
-    return any(node.op_type in _PACKED_OPS for node in protos.all_nodes(model))
+    """Tell whether prepacking the weights changes a model's arithmetic by more than rounding."""
+    return any(node.op_type in _PACKING_DEPENDENT_OPS for node in protos.all_nodes(model))

@@ -17,6 +17,8 @@ from onnx_seam.util.messages import Message
 
 
 class CustomBackend:
+    """Adapts a user's class, whose `load(path)` returns an object with a `run` like onnxruntime's."""
+
     def __init__(self, choice: BackendChoice) -> None:
         module, _, name = choice.name.partition(":")
         options = dict(choice.options) | ({"provider": choice.provider} if choice.provider else {})
@@ -38,6 +40,8 @@ class CustomBackend:
 
 
 class CustomSession:
+    """A model in a user's backend, which gets it as a temporary file."""
+
     def __init__(self, load: Any, model: Model) -> None:
         self.notes: list[Message] = []
         self._scratch = Scratch()

@@ -13,6 +13,7 @@ from onnx import TensorProto, numpy_helper
 from onnx_seam.backends.base import BackendChoice, BackendNote, NodePlacement, one_line, temporary_copy
 from onnx_seam.backends.registry import capabilities_of
 from onnx_seam.graph import protos
+from onnx_seam.graph.editing import remove_named
 from onnx_seam.graph.index import interface_of, weights_of
 from onnx_seam.graph.storage.model import Model
 from onnx_seam.graph.storage.scratch import Scratch
@@ -27,54 +28,49 @@ _NOT_IN_NUMPY = {"bf16": TensorProto.BFLOAT16, "i4": TensorProto.INT4, "u4": Ten
 _NOT_IN_NUMPY |= {"f8e4m3": TensorProto.FLOAT8E4M3FN, "f8e5m2": TensorProto.FLOAT8E5M2}
 
 
-def _import_openvino() -> ModuleType:
-    # Importing openvino sends a usage event. Older releases ignore the opt-out variable, but all use
-    # a stub when the telemetry package cannot be imported.
-    hidden = "openvino_telemetry" not in sys.modules
-    if hidden:
-        sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
-    try:
-        return import_extra("openvino", "openvino")
-    finally:
-        if hidden:
-            del sys.modules["openvino_telemetry"]
-
-
 class OpenVinoBackend:
+    """Loads models in OpenVINO, on a real device or on a virtual one such as HETERO."""
+
     def __init__(self, choice: BackendChoice) -> None:
         if choice.custom_ops:
             raise SeamError("OpenVINO cannot load onnxruntime's custom ops", "Use --backend onnxruntime.")
         self.core = _import_openvino().Core()
         self.device = (choice.provider or "CPU").upper()
-        combiner, _, listed = self.device.partition(":")
-        is_combined = combiner in capabilities_of(choice.name).combiners
-        members = self._members(combiner, listed) if is_combined else [self._found(self.device)]
+        virtual_device, _, listed = self.device.partition(":")
+        is_virtual = virtual_device in capabilities_of(choice.name).virtual_devices
+        members = self._members(virtual_device, listed) if is_virtual else [self._require_device(self.device)]
         given = dict(choice.options)
         # Left alone, OpenVINO picks bfloat16 on CPUs that have it.
         wanted = {_PRECISION: "f32", "INFERENCE_NUM_THREADS": str(choice.threads)} | given
         unclaimed = set(given)
         try:
-            for device in dict.fromkeys((*members, combiner)):
+            for device in dict.fromkeys((*members, virtual_device)):
                 supported = self.core.get_property(device, "SUPPORTED_PROPERTIES")
                 unclaimed -= set(supported)
                 # A key that nothing lists goes to the device that was named, to take or to refuse.
-                keys = {*supported, *(unclaimed if device == combiner else ())}
+                keys = {*supported, *(unclaimed if device == virtual_device else ())}
                 self.core.set_property(device, {key: value for key, value in wanted.items() if key in keys})
         except RuntimeError as error:
             raise SeamError(
                 f"OpenVINO refused its options: {one_line(error)}", "Correct --provider."
             ) from error
 
-    def _members(self, combiner: str, listed: str) -> list[str]:
-        """Read a list such as `GPU,CPU`, `CPU(4)` with a batch size, or `-GPU` for any other device."""
-        names = [name.partition("(")[0] for name in split_list(listed)]
-        if not names and combiner != "AUTO":
-            raise SeamError(
-                f"{combiner} needs a list of devices", f"Write it as --provider {combiner}:GPU,CPU"
-            )
-        return [self._found(name) for name in names if name[:1] != "-"] or self.core.available_devices
+    def load(self, model: Model) -> OpenVinoSession:
+        return OpenVinoSession(self, model)
 
-    def _found(self, device: str) -> str:
+    def _members(self, virtual_device: str, listed: str) -> list[str]:
+        """Return a virtual device's members, from `GPU,CPU`, `CPU(4)`, or `-GPU` for all but that."""
+        names = [name.partition("(")[0] for name in split_list(listed)]
+        if not names and virtual_device != "AUTO":
+            raise SeamError(
+                f"{virtual_device} needs a list of devices",
+                f"Write it as --provider {virtual_device}:GPU,CPU",
+            )
+        return [
+            self._require_device(name) for name in names if name[:1] != "-"
+        ] or self.core.available_devices
+
+    def _require_device(self, device: str) -> str:
         available = self.core.available_devices
         if not any(device in (name, name.partition(".")[0]) for name in available):
             raise SeamError(
@@ -83,12 +79,9 @@ class OpenVinoBackend:
             )
         return device
 
-    def load(self, model: Model) -> OpenVinoSession:
-        return OpenVinoSession(self, model)
-
 
 class OpenVinoSession:
-    """Compiles for the shapes that it is given, since OpenVINO refuses many dynamic parts."""
+    """A model in OpenVINO. It is compiled for each run's shapes, as OpenVINO refuses many dynamic parts."""
 
     def __init__(self, backend: OpenVinoBackend, model: Model) -> None:
         self.notes: list[Message] = []
@@ -96,14 +89,60 @@ class OpenVinoSession:
         self._backend, self._source = backend, model
         self._defaults = interface_of(model.proto, weights_of(model.proto.graph)).defaults
         self._outputs = [value.name for value in model.proto.graph.output]
-        self._read(frozenset())
+        self._read_model(frozenset())
 
-    def _read(self, overridden: frozenset[str]) -> None:
-        """OpenVINO makes a constant of every default, so one that is given must become a plain input."""
+    def run(self, feeds: Values) -> Values:
+        started, self.compile_seconds = time.perf_counter(), 0.0
+        if (overridden := frozenset(feeds.keys() & self._defaults)) != self._overridden:
+            self._read_model(overridden)
+        try:
+            ports = zip(self._model.inputs, self._inputs, strict=True)
+            tensors = [self._to_openvino(port, feeds[name]) for port, name in ports]
+            shapes = [list(tensor.shape) for tensor in tensors]
+            if shapes != self._shapes:
+                self._compile(shapes)
+            request = self._compiled.create_infer_request()
+            self.compile_seconds = time.perf_counter() - started
+            request.infer(tensors)
+            return dict(zip(self._outputs, map(_from_openvino, request.output_tensors), strict=True))
+        except Exception as error:
+            raise RunError(one_line(error)) from error
+
+    def placements(self) -> list[NodePlacement]:
+        """Return the nodes that the device does not take. If there are none, see that it compiles."""
+        core, device = self._backend.core, self._backend.device
+        producers = {name: node for node in self._source.proto.graph.node for name in node.output}
+        try:
+            supported = core.query_model(self._model, device)
+            left, consumer_output = [], dict[str, str]()
+            for op in reversed(self._model.get_ordered_ops()):
+                # One node may have become several ops, of which only the last has its output's name.
+                own = (name for port in op.outputs() for name in port.get_names() if name in producers)
+                name = next(own, None) or consumer_output.get(op.get_friendly_name())
+                if name is None or op.get_type_name() in ("Parameter", "Constant", "Result"):
+                    continue
+                consumer_output.update(
+                    (port.get_node().get_friendly_name(), name) for port in op.input_values()
+                )
+                if op.get_friendly_name() not in supported:
+                    left.append(
+                        NodePlacement(producers[name].name, producers[name].op_type, is_on_device=False)
+                    )
+            if not left and self._model.is_dynamic():
+                core.compile_model(self._model, device)
+            elif not left:
+                self._compile([list(port.shape) for port in self._model.inputs])
+        except Exception as error:
+            raise LoadError(one_line(error)) from error
+        return left
+
+    def _read_model(self, overridden: frozenset[str]) -> None:
+        """Convert the model, with plain inputs for the defaults that are `overridden`.
+
+        Left alone, OpenVINO makes a constant of every default.
+        """
         proto = protos.copied(self._source.proto)
-        for position, tensor in reversed(list(enumerate(proto.graph.initializer))):
-            if tensor.name in overridden:
-                del proto.graph.initializer[position]
+        remove_named(proto.graph.initializer, overridden)
         scratch = Scratch()
         path = temporary_copy(self._source.with_proto(proto), scratch)
         try:
@@ -116,48 +155,8 @@ class OpenVinoSession:
         self._shapes: list[list[int]] | None = None
         self._compiled: Any = None
 
-    def run(self, feeds: Values) -> Values:
-        started, self.compile_seconds = time.perf_counter(), 0.0
-        if (overridden := frozenset(feeds.keys() & self._defaults)) != self._overridden:
-            self._read(overridden)
-        try:
-            ports = zip(self._model.inputs, self._inputs, strict=True)
-            tensors = [self._feed_for(port, feeds[name]) for port, name in ports]
-            shapes = [list(tensor.shape) for tensor in tensors]
-            if shapes != self._shapes:
-                self._compile(shapes)
-            request = self._compiled.create_infer_request()
-            self.compile_seconds = time.perf_counter() - started
-            request.infer(tensors)
-            return dict(zip(self._outputs, map(_from_openvino, request.output_tensors), strict=True))
-        except Exception as error:
-            raise RunError(one_line(error)) from error
-
-    def placements(self) -> list[NodePlacement]:
-        """Ask the device which nodes it takes. If that is all of them, see that it compiles them too."""
-        core, device = self._backend.core, self._backend.device
-        makers = {name: node for node in self._source.proto.graph.node for name in node.output}
-        try:
-            taken = core.query_model(self._model, device)
-            left, onward = [], dict[str, str]()
-            for op in reversed(self._model.get_ordered_ops()):
-                # One node may have become several ops, of which only the last has its output's name.
-                own = (name for port in op.outputs() for name in port.get_names() if name in makers)
-                name = next(own, None) or onward.get(op.get_friendly_name())
-                if name is None or op.get_type_name() in ("Parameter", "Constant", "Result"):
-                    continue
-                onward.update((port.get_node().get_friendly_name(), name) for port in op.input_values())
-                if op.get_friendly_name() not in taken:
-                    left.append(NodePlacement(makers[name].name, makers[name].op_type, is_on_device=False))
-            if not left and self._model.is_dynamic():
-                core.compile_model(self._model, device)
-            elif not left:
-                self._compile([list(port.shape) for port in self._model.inputs])
-        except Exception as error:
-            raise LoadError(one_line(error)) from error
-        return left
-
     def _compile(self, shapes: list[list[int]]) -> None:
+        """Compile for these input shapes, and note the precision that each device chose."""
         self._shapes = self._compiled = None
         model = self._model.clone()
         if shapes:
@@ -179,7 +178,7 @@ class OpenVinoSession:
         ]
 
     @staticmethod
-    def _feed_for(port: Any, value: Value) -> Any:
+    def _to_openvino(port: Any, value: Value) -> Any:
         if not isinstance(value, np.ndarray):
             raise TypeError("OpenVINO takes tensors only, not sequences, maps or empty optionals")
         if needs_ml_dtypes(array_dtype(value)):
@@ -200,3 +199,17 @@ def _from_openvino(tensor: Any) -> Array:
     return numpy_helper.to_array(
         TensorProto(data_type=dtype, dims=list(tensor.shape), raw_data=tensor.data.tobytes())
     )
+
+
+def _import_openvino() -> ModuleType:
+    """Import OpenVINO with its telemetry off."""
+    # Importing openvino sends a usage event. Older releases ignore the opt-out variable, but all use
+    # a stub when the telemetry package cannot be imported.
+    hidden = "openvino_telemetry" not in sys.modules
+    if hidden:
+        sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
+    try:
+        return import_extra("openvino", "openvino")
+    finally:
+        if hidden:
+            del sys.modules["openvino_telemetry"]

@@ -16,7 +16,14 @@ from typing import Any, NamedTuple
 import onnxruntime as ort
 
 from onnx_seam.backends.base import one_line
-from onnx_seam.backends.vendors import LIBRARY_OPTION, check_spelling, hint_for, stem_of, unsaid, vendor_of
+from onnx_seam.backends.vendors import (
+    LIBRARY_OPTION,
+    check_spelling,
+    hint_for,
+    not_overridden,
+    provider_stem,
+    vendor_of,
+)
 from onnx_seam.util.errors import SeamError
 from onnx_seam.util.imports import missing_extra
 from onnx_seam.util.messages import command_line, did_you_mean
@@ -29,39 +36,53 @@ _lock = threading.RLock()
 
 
 class Provider(NamedTuple):
+    """An execution provider that is ready for use, with its vendor's defaults among its options."""
+
     name: str
     options: dict[str, str]
     devices: list[Any]  # onnxruntime's, if it is a plugin
     hint: str  # for when a load fails
-    precision: str | None
+    precision: str | None  # in words, where it may not be the model's own
 
 
 def find_provider(name: str, given: Mapping[str, str]) -> Provider:
+    """Resolve a provider's name or library path, registering its plugin if it is one."""
     options = {key: value for key, value in given.items() if key != LIBRARY_OPTION}
     is_path = name.lower().endswith(_LIBRARY_SUFFIXES) or ".so." in name
     library = name if is_path else given.get(LIBRARY_OPTION)
-    full = _built_in(name) if library is None else None
-    if full is None:
-        full = _registered_name(name, Path(library) if library else _plugins_library(name), is_path)
-    check_spelling(full, options)
-    vendor, is_plugin = vendor_of(full), any(full in names for names in _registered.values())
+    full_name = _built_in_name(name) if library is None else None
+    if full_name is None:
+        full_name = _load_plugin(name, Path(library) if library else _plugin_library(name), is_path)
+    check_spelling(full_name, options)
+    vendor, is_plugin = vendor_of(full_name), any(full_name in names for names in _registered.values())
     defaults = dict(vendor.defaults)
     if vendor.module and find_spec(vendor.module) and is_plugin and library is None:
         defaults |= vendor.from_plugin(import_module(vendor.module))
-    options = unsaid(defaults, options) | options
-    devices = [device for device in ort.get_ep_devices() if device.ep_name == full] if is_plugin else []
-    return Provider(full, options, devices[:1], hint_for(full, options), vendor.precision(options))
+    options = not_overridden(defaults, options) | options
+    devices = [device for device in ort.get_ep_devices() if device.ep_name == full_name] if is_plugin else []
+    return Provider(full_name, options, devices[:1], hint_for(full_name, options), vendor.precision(options))
 
 
-def _built_in(name: str) -> str | None:
-    """A plugin is listed as available once it is registered, but it is still added in another way."""
+def _built_in_name(name: str) -> str | None:
+    """Return the full name of a provider that is built into onnxruntime, or None.
+
+    A plugin is listed as available once it is registered, but it is still added in another way.
+    """
     module = vendor_of(name).module
     if module and find_spec(module):
         return None
-    return next((full for full in ort.get_available_providers() if stem_of(full) == stem_of(name)), None)
+    return next(
+        (
+            full_name
+            for full_name in ort.get_available_providers()
+            if provider_stem(full_name) == provider_stem(name)
+        ),
+        None,
+    )
 
 
-def _plugins_library(name: str) -> Path:
+def _plugin_library(name: str) -> Path:
+    """Return the library of an installed plugin, or raise with how to install it."""
     vendor = vendor_of(name)
     if vendor.module and find_spec(vendor.module):
         return Path(import_module(vendor.module).get_library_path())
@@ -82,8 +103,8 @@ def _plugins_library(name: str) -> Path:
     )
 
 
-def _registered_name(name: str, library: Path, is_path: bool) -> str:
-    """Register a plugin's library, and return the full name of its provider."""
+def _load_plugin(name: str, library: Path, is_path: bool) -> str:
+    """Register a plugin's library unless that is done, and return the full name of its provider."""
     library, module = library.resolve(), vendor_of(name).module
     if not library.is_file():
         raise SeamError(f"the provider's library {library} does not exist", "Check the path.")
@@ -98,10 +119,14 @@ def _registered_name(name: str, library: Path, is_path: bool) -> str:
         raise SeamError(
             f"the provider {name} finds no device on this machine", "Check its hardware and drivers."
         )
-    return next((full for full in names if stem_of(full) == stem_of(name)), names[0])
+    return next(
+        (full_name for full_name in names if provider_stem(full_name) == provider_stem(name)), names[0]
+    )
 
 
 def _register(name: str, library: Path) -> list[str]:
+    """Register a library with onnxruntime, and return the providers that this adds."""
+
     def providers() -> list[str]:
         return [device.ep_name for device in ort.get_ep_devices()]
 
@@ -109,18 +134,18 @@ def _register(name: str, library: Path) -> list[str]:
     if name in before:  # the program that calls us has registered it
         return [name]
     try:
-        with chatter_diverted():
+        with stdout_to_stderr():
             ort.register_execution_provider_library(name, to_utf8(library))
     except Exception as error:
         raise SeamError(
             f"cannot load the provider in {library}: {one_line(error)}",
             "Give a plugin that was built for this version of onnxruntime.",
         ) from error
-    return [full for full in dict.fromkeys(providers()) if full not in before]
+    return [full_name for full_name in dict.fromkeys(providers()) if full_name not in before]
 
 
 @contextlib.contextmanager
-def chatter_diverted() -> Iterator[None]:
+def stdout_to_stderr() -> Iterator[None]:
     """Send what native code prints to standard error, since standard output may be someone's JSON."""
     with _lock, contextlib.ExitStack() as undo:
         with contextlib.suppress(OSError, ValueError, AttributeError):  # a stream may be closed

@@ -1,4 +1,8 @@
-"""The backends by name, and what each can do. A backend's library is imported only when it is used."""
+"""The backends by name, what each can do, and which one the user's options choose for each device.
+
+A backend's library is imported only when it is used. A new backend is a module here and a row of
+`_BUILT_IN`.
+"""
 
 from __future__ import annotations
 
@@ -22,12 +26,14 @@ _DEVICE_LIST = re.compile(r"([^=:]+)(?:[:,]|$)")  # the words before the first K
 
 
 class Capabilities(NamedTuple):
+    """What a backend offers beyond loading and running a model."""
+
     optimizes_graphs: bool = False  # it follows `BackendChoice.optimization`
     loads_custom_ops: bool = False
     profiles: bool = False  # its sessions have `end_profiling()`
-    types_outputs: bool = False  # its sessions have `output_types`, without a run
+    infers_output_types: bool = False  # its sessions have `output_types`, without a run
     reports_placements: bool = False  # its sessions have `placements()`, which compiles if loading has not
-    combiners: tuple[str, ...] = ()  # providers that take a list of others, as HETERO:GPU,CPU does
+    virtual_devices: tuple[str, ...] = ()  # providers that take a list of others, as HETERO:GPU,CPU does
     default_providers: tuple[str, ...] = ()  # lower-case names that mean the same as no provider
 
 
@@ -39,6 +45,8 @@ class NumericQuirks(NamedTuple):
 
 
 class _Entry(NamedTuple):
+    """Where a backend's class is, and what is known of it without importing it."""
+
     module: str
     class_name: str
     capabilities: Capabilities = Capabilities()
@@ -53,7 +61,7 @@ _BUILT_IN = {
             optimizes_graphs=True,
             loads_custom_ops=True,
             profiles=True,
-            types_outputs=True,
+            infers_output_types=True,
             reports_placements=True,
             default_providers=("cpu", "cpuexecutionprovider"),
         ),
@@ -63,10 +71,10 @@ _BUILT_IN = {
     "openvino": _Entry(
         "openvino",
         "OpenVinoBackend",
-        Capabilities(reports_placements=True, combiners=("AUTO", "HETERO", "MULTI", "BATCH")),
+        Capabilities(reports_placements=True, virtual_devices=("AUTO", "HETERO", "MULTI", "BATCH")),
     ),
 }
-_USERS_OWN = _Entry("custom", "CustomBackend")
+_CUSTOM = _Entry("custom", "CustomBackend")
 
 
 def has_onnxruntime() -> bool:
@@ -95,6 +103,7 @@ def quirks_of(choice: BackendChoice) -> NumericQuirks:
 
 
 def create_backend(choice: BackendChoice) -> Backend:
+    """Import and create the chosen backend, or raise if it cannot be used."""
     entry = _entry(choice.name)
     if choice.name == ONNXRUNTIME and not has_onnxruntime():
         raise SeamError(
@@ -108,7 +117,7 @@ def _entry(name: str) -> _Entry:
     if name in _BUILT_IN:
         return _BUILT_IN[name]
     if ":" in name:
-        return _USERS_OWN
+        return _CUSTOM
     raise SeamError(
         f"unknown backend {name!r}",
         f"{did_you_mean(name, _BUILT_IN)}Choose from {', '.join(_BUILT_IN)}, or give module:Class.",
@@ -117,32 +126,36 @@ def _entry(name: str) -> _Entry:
 
 @dataclass(frozen=True)
 class Backends:
-    """`baseline` runs the source; `choices` are by device."""
+    """The backend that runs the source (`baseline`), and those that run each device's parts."""
 
     baseline: BackendChoice
     choices: Mapping[str, BackendChoice]
 
     @property
     def general(self) -> BackendChoice:
+        """The choice for a device that has none of its own."""
         return self.choices[EVERY_DEVICE]
 
     def of(self, device: str) -> BackendChoice:
         return self.choices.get(device, self.general)
 
     def with_packing(self, packing: Packing, *, is_for_speed: bool = False) -> Backends:
+        """Return a copy in which every choice has these settings."""
+
         def changed(choice: BackendChoice) -> BackendChoice:
             return replace(choice, packing=packing, is_for_speed=is_for_speed)
 
         return Backends(changed(self.baseline), {name: changed(each) for name, each in self.choices.items()})
 
     def create(self) -> dict[BackendChoice, Backend]:
-        """Fail now, before any work, if one cannot be used."""
+        """Create each distinct backend, so that one which cannot be used fails before any work."""
         return {
             choice: create_backend(choice)
             for choice in dict.fromkeys((*self.choices.values(), self.baseline))
         }
 
     def check_devices(self, devices: Collection[str]) -> None:
+        """Raise if a choice is for a device that is not among these."""
         for device in self.choices.keys() - {EVERY_DEVICE, *devices}:
             raise SeamError(
                 f"a backend or provider is set for {device!r}, but no part is on that device",
@@ -151,6 +164,7 @@ class Backends:
 
 
 def choose_backends(options: BackendOptions) -> Backends:
+    """Turn `--backend`, `--provider` and the related options into a choice for each device."""
     level = options.graph_optimization
     if level not in OPTIMIZATION_LEVELS:
         raise SeamError(
@@ -164,27 +178,22 @@ def choose_backends(options: BackendOptions) -> Backends:
     for device in dict.fromkeys((EVERY_DEVICE, *names, *providers)):
         name = names.get(device, general)
         inherited = providers.get(EVERY_DEVICE, "") if name == general else ""
-        text = providers.get(device, inherited)
-        chosen = next(_PROVIDER.finditer(text))[0]
-        listed = text[len(chosen) + 1 :]
-        can = capabilities_of(name)
-        if chosen.strip().upper() in can.combiners and (devices := _DEVICE_LIST.match(listed)):
-            chosen, listed = f"{chosen.strip()}:{devices[1].replace(' ', '')}", listed[devices.end() :]
-        if not listed and chosen.lower() in can.default_providers:
-            chosen = ""
+        capabilities = capabilities_of(name)
+        provider, provider_options = _parse_provider(providers.get(device, inherited), capabilities)
         choices[device] = replace(
             baseline,
             name=name,
-            provider=chosen.strip() or None,
-            options=tuple(map(_option, split_list(listed))),
-            optimization=level if can.optimizes_graphs else "off",
+            provider=provider,
+            options=provider_options,
+            optimization=level if capabilities.optimizes_graphs else "off",
             # Asking another backend for custom ops is an error, but one device may leave them to the rest.
-            custom_ops=baseline.custom_ops if can.loads_custom_ops or name == general else (),
+            custom_ops=baseline.custom_ops if capabilities.loads_custom_ops or name == general else (),
         )
     return Backends(baseline, choices)
 
 
 def by_device(settings: Settings) -> dict[str, str]:
+    """Parse settings of the form `[DEVICE=]VALUE`. One with no device goes under EVERY_DEVICE."""
     if settings is None or isinstance(settings, Mapping):
         return {device: str(value) for device, value in (settings or {}).items()}
     found = {}
@@ -195,7 +204,18 @@ def by_device(settings: Settings) -> dict[str, str]:
     return found
 
 
-def _option(text: str) -> tuple[str, str]:
+def _parse_provider(text: str, capabilities: Capabilities) -> tuple[str | None, tuple[tuple[str, str], ...]]:
+    """Split `NAME[:KEY=VALUE,...]` into a provider, or None for the backend's default, and its options."""
+    provider = next(_PROVIDER.finditer(text))[0]
+    rest = text[len(provider) + 1 :]
+    if provider.strip().upper() in capabilities.virtual_devices and (devices := _DEVICE_LIST.match(rest)):
+        provider, rest = f"{provider.strip()}:{devices[1].replace(' ', '')}", rest[devices.end() :]
+    if not rest and provider.lower() in capabilities.default_providers:
+        provider = ""
+    return provider.strip() or None, tuple(map(_parse_option, split_list(rest)))
+
+
+def _parse_option(text: str) -> tuple[str, str]:
     key, equals, value = text.partition("=")
     if not equals:
         raise SeamError(

@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto, helper
 
-from onnx_seam.backends.base import KEEP, Backend, Session, WritesInPlace
-from onnx_seam.backends.sliding_window_cache import settle_unused_rows
+from onnx_seam.backends.base import BARRIER_MARK, Backend, Session, WritesInPlace
+from onnx_seam.backends.sliding_window_cache import fill_unused_rows
 from onnx_seam.graph import protos
-from onnx_seam.graph.editing import make_node_names_unique, rename_reads, unused_name
+from onnx_seam.graph.editing import make_node_names_unique, rename_reads, replace_nodes, unused_name
 from onnx_seam.graph.index import Graph
 from onnx_seam.graph.tensors import Values
 from onnx_seam.util.messages import Message
@@ -20,12 +20,12 @@ from onnx_seam.util.progress import crash_context
 
 
 class Runner:
-    """Loads its model on first use and holds the session until `release`.
+    """Runs one model repeatably. It loads the model on first use, and holds the session until `release`.
 
-    `exposed` tensors and `gauges` are returned with the outputs. `rounded` tensors really round.
-    `prune` leaves out dead nodes, as a split does; they can change where the runtime rounds.
-    `room_for` takes the feeds, and gives arrays for some outputs to be written into, where the backend can.
-    With `tests_a_part`, a crash of the runtime is a verdict on the model.
+    `exposed` tensors and the monitors in `gauges` are returned with the outputs. `rounded` tensors really
+    round to their half precision. `prune` leaves out dead nodes, as a split does; they can change where the
+    runtime rounds. `room_for` takes the feeds, and gives buffers for some outputs to be written into, where
+    the backend can. With `tests_a_part`, a crash of the runtime counts as the model's failure.
     """
 
     def __init__(
@@ -42,40 +42,45 @@ class Runner:
     ) -> None:
         self.graph = graph
         self.notes: list[Message] = []
-        self.seconds = 0.0  # that the last run took, without loading
-        self.load_seconds = 0.0  # that it waited for the model to be loaded and compiled
+        self.seconds = 0.0  # of the last run, without loading
+        self.load_seconds = 0.0  # that the last run spent loading and compiling
         self.is_random = protos.has_random_nodes(graph.model.proto)
-        self._backend, self._room_for, self._tests_a_part = backend, room_for, tests_a_part
+        self._backend, self._buffers_for, self._tests_a_part = backend, room_for, tests_a_part
         self._exposed = [name for name in dict.fromkeys(exposed) if name not in graph.outputs]
-        self._rounded, self._gauges = rounded, list(dict.fromkeys(gauges))
+        self._rounded, self._monitors = rounded, list(dict.fromkeys(gauges))
         self._nodes = graph.ancestors([*graph.outputs, *self._exposed]) if prune else range(len(graph.nodes))
         self._session: Session | None = None
         self._seed: int | None = None
 
     def load(self, seed: int | None = 0) -> Session:
-        """With no seed, random ops stay random, and so do the unused rows of a cache."""
+        """Return the session, loading the model if needed.
+
+        With no seed, random ops stay random, and so do the unused rows of a cache.
+        """
         if self._session is None or (self.is_random and seed != self._seed):
             self._session = None
             with crash_context(f"loading {self.graph.model.name}", tests_a_part=self._tests_a_part):
-                self._session = self._backend.load(self.graph.model.with_proto(self._prepared(seed)))
+                model = self.graph.model.with_proto(self._instrumented_proto(seed))
+                self._session = self._backend.load(model)
             self._seed = seed
         return self._session
 
     def run(self, values: Values, seed: int | None = 0) -> Values:
         """Run on those of `values` that the model takes."""
         feeds = {name: values[name] for name in (*self.graph.inputs, *self.graph.defaults) if name in values}
-        asked = time.perf_counter()
+        requested = time.perf_counter()
         session = self.load(seed)
         started = time.perf_counter()
         try:
             with crash_context(f"running {self.graph.model.name}", tests_a_part=self._tests_a_part):
-                if self._room_for and isinstance(session, WritesInPlace) and (room := self._room_for(feeds)):
-                    return session.run_into(feeds, room)
+                buffers_for = self._buffers_for
+                if buffers_for and isinstance(session, WritesInPlace) and (buffers := buffers_for(feeds)):
+                    return session.run_into(feeds, buffers)
                 return session.run(feeds)
         finally:
             compiling = getattr(session, "compile_seconds", 0.0)
             self.seconds, self.notes = time.perf_counter() - started - compiling, session.notes
-            self.load_seconds = started - asked + compiling
+            self.load_seconds = started - requested + compiling
             if self.is_random and seed is not None:
                 # A session's random stream moves on with each run, so each run gets a new session.
                 self.release()
@@ -83,7 +88,8 @@ class Runner:
     def release(self) -> None:
         self._session = None
 
-    def _prepared(self, seed: int | None) -> ModelProto:
+    def _instrumented_proto(self, seed: int | None) -> ModelProto:
+        """Return a copy of the model with its extra outputs, seeds and rounding barriers."""
         source = self.graph.model.proto
         proto = protos.copied_without_in_graph(source, "node", "output")
         proto.ClearField("training_info")
@@ -95,15 +101,37 @@ class Runner:
         if self.is_random and seed is not None:
             pin_seeds(proto, seed)
         if seed is not None:
-            settle_unused_rows(proto)
+            fill_unused_rows(proto)
         fed = [name for name in self.graph.inputs if name in self._rounded]
         if fed or (self._rounded and any(map(self._makes_rounded, protos.all_nodes(proto)))):
             force_rounding(proto, self._rounded, fed)
-        add_monitors(proto.graph, self._gauges)
+        add_monitors(proto.graph, self._monitors)
         return proto
 
     def _makes_rounded(self, node: NodeProto) -> bool:
         return any(name in self._rounded for name in node.output)
+
+
+class Monitor(NamedTuple):
+    """A small extra output that summarises a tensor, so that the tensor can be freed as usual."""
+
+    tensor: str
+    op: str  # Shape, ReduceMax or ReduceMin
+
+    @property
+    def name(self) -> str:
+        return f"{self.tensor}/{self.op}?"
+
+
+def add_monitors(graph: GraphProto, monitors: Iterable[Monitor]) -> None:
+    """Add the nodes and the output that compute each monitor."""
+    for monitor in monitors:
+        read = monitor.tensor
+        if monitor.op != "Shape":
+            read = f"{monitor.name}/float32"
+            graph.node.append(helper.make_node("Cast", [monitor.tensor], [read], to=TensorProto.FLOAT))
+        graph.node.append(helper.make_node(monitor.op, [read], [monitor.name]))
+        graph.output.add(name=monitor.name)
 
 
 def pin_seeds(proto: ModelProto, seed: int) -> None:
@@ -116,62 +144,43 @@ def pin_seeds(proto: ModelProto, seed: int) -> None:
             )
 
 
-class Monitor(NamedTuple):
-    """A small extra output that tells of a tensor, which can then be freed as usual."""
-
-    tensor: str
-    op: str  # Shape, ReduceMax or ReduceMin
-
-    @property
-    def name(self) -> str:
-        return f"{self.tensor}/{self.op}?"
-
-
-def add_monitors(graph: GraphProto, gauges: Iterable[Monitor]) -> None:
-    for gauge in gauges:
-        read = gauge.tensor
-        if gauge.op != "Shape":
-            read = f"{gauge.name}/float32"
-            graph.node.append(helper.make_node("Cast", [gauge.tensor], [read], to=TensorProto.FLOAT))
-        graph.node.append(helper.make_node(gauge.op, [read], [gauge.name]))
-        graph.output.add(name=gauge.name)
-
-
-def force_rounding(model: ModelProto, made: Collection[str], fed: Collection[str]) -> None:
-    """Pass tensors through two Identity nodes, in bodies and functions too.
+def force_rounding(model: ModelProto, computed: Collection[str], fed: Collection[str]) -> None:
+    """Make half-precision tensors really round, by passing each through two Identity nodes.
 
     On the CPU, onnxruntime keeps float32 between float16 nodes, and even across one Identity. That hides
-    both rounding and overflow.
+    both rounding and overflow. `computed` are nodes' results, in bodies and functions too; `fed` are
+    inputs.
     """
     taken = protos.all_names(model)
     after = {name: unused_name(f"{name}/rounded", taken) for name in fed}
     if after:
         rename_reads(model.graph.node, after)
-    _round_results(model.graph, made, taken)
+    _round_results(model.graph, computed, taken)
     for function in model.functions:
-        _round_results(function, made, taken)
+        _round_results(function, computed, taken)
     for name in reversed(after):
         for node in reversed(_barrier(name, after[name], taken)):
             model.graph.node.insert(0, node)
 
 
-def _round_results(scope: GraphProto | FunctionProto, made: Collection[str], taken: set[str]) -> None:
+def _round_results(scope: GraphProto | FunctionProto, computed: Collection[str], taken: set[str]) -> None:
+    """Put a barrier after each of these tensors, in a graph or a function and in its bodies."""
     nodes = []
-    for node in map(protos.copied, scope.node):
+    for node in scope.node:
         nodes.append(node)
         for body in protos.bodies(node):
-            _round_results(body, made, taken)
+            _round_results(body, computed, taken)
         for position, name in enumerate(node.output):
-            if name in made:
+            if name in computed:
                 node.output[position] = unused_name(f"{name}/unrounded", taken)
                 nodes += _barrier(node.output[position], name, taken)
-    del scope.node[:]
-    scope.node.extend(nodes)
+    replace_nodes(scope, nodes)
 
 
 def _barrier(start: str, end: str, taken: set[str]) -> list[NodeProto]:
+    """Return two Identity nodes from `start` to `end`, marked so that they are not optimised away."""
     middle = unused_name(f"{start}/half", taken)
     return [
-        helper.make_node("Identity", [start], [middle], doc_string=KEEP),
-        helper.make_node("Identity", [middle], [end], doc_string=KEEP),
+        helper.make_node("Identity", [start], [middle], doc_string=BARRIER_MARK),
+        helper.make_node("Identity", [middle], [end], doc_string=BARRIER_MARK),
     ]

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any
-
-from onnx import ModelProto, NodeProto, TensorProto, helper
+from onnx import ModelProto, NodeProto, TensorProto
 
 from onnx_seam.graph import protos
-from onnx_seam.graph.editing import unused_name
+from onnx_seam.graph.editing import NodeList, claim_name, replace_nodes
 
-_LAST_INDEX, _CACHE_OUTPUTS, _ROW_AXIS = 5, (1, 2), 2
+_SEQLENS_INPUT = 5  # seqlens_k: the index of each sequence's last token
+_CACHE_OUTPUTS, _ROW_AXIS = (1, 2), 2
 
 
 def window_of(node: NodeProto) -> int | None:
@@ -20,24 +19,23 @@ def window_of(node: NodeProto) -> int | None:
     return int(window) if window > 0 else None
 
 
-def settle_unused_rows(model: ModelProto) -> None:
-    """The op leaves whatever was in memory in the rows that it has not filled. Repeat the last filled one."""
+def fill_unused_rows(model: ModelProto) -> None:
+    """Make such caches repeatable, by copying the last row that the op has written over the unused ones.
+
+    The op leaves whatever was in memory in those rows.
+    """
     for graph in list(protos.all_graphs(model))[::-1]:  # a body before the node that holds it is copied
         if any(map(window_of, graph.node)):
             taken = protos.all_names(model)
-            nodes = [each for node in graph.node for each in _settled(protos.copied(node), taken)]
-            del graph.node[:]
-            graph.node.extend(nodes)
+            replace_nodes(graph, [each for node in graph.node for each in (node, *_row_fillers(node, taken))])
 
 
-def _settled(attention: NodeProto, taken: set[str]) -> list[NodeProto]:
-    nodes, window = [attention], window_of(attention)
-
-    def op(op_type: str, *inputs: str, **attributes: Any) -> str:
-        made = unused_name(f"{attention.output[0]}/rows", taken)
-        taken.add(made)
-        nodes.append(helper.make_node(op_type, inputs, [made], **attributes))
-        return made
+def _row_fillers(attention: NodeProto, taken: set[str]) -> list[NodeProto]:
+    """Rename a node's cache outputs, and return the nodes that make the filled caches from them."""
+    if (window := window_of(attention)) is None:
+        return []
+    fillers = NodeList(f"{attention.output[0]}/rows", taken)
+    op = fillers.add
 
     def number(value: int) -> str:
         return op("Constant", value_int=value)
@@ -46,18 +44,16 @@ def _settled(attention: NodeProto, taken: set[str]) -> list[NodeProto]:
         return op("Reshape", values, op("Constant", value_ints=[-1, *[1] * (3 - axis)]))
 
     for position, name in enumerate(attention.output):
-        if window is None or position not in _CACHE_OUTPUTS or not name:
+        if position not in _CACHE_OUTPUTS or not name:
             continue
-        raw = attention.output[position] = unused_name(f"{name}/unsettled", taken)
+        raw = attention.output[position] = claim_name(f"{name}/unfilled", taken)
         shape, one = op("Shape", raw), number(1)
         capacity = op("Gather", shape, number(_ROW_AXIS))
-        last = along(0, op("Cast", attention.input[_LAST_INDEX], to=TensorProto.INT64))
+        last = along(0, op("Cast", attention.input[_SEQLENS_INPUT], to=TensorProto.INT64))
         # Each time that the cache overflows, it drops all the rows that have left the window.
         dropped = op("Sub", capacity, number(window - 1))
         after_dropping = op("Add", op("Mod", op("Sub", last, capacity), dropped), number(window - 1))
         last_filled = op("Max", op("Min", last, after_dropping), number(0))
         rows = op("Min", along(_ROW_AXIS, op("Range", number(0), capacity, one)), last_filled)
-        nodes.append(
-            helper.make_node("GatherElements", [raw, op("Expand", rows, shape)], [name], axis=_ROW_AXIS)
-        )
-    return nodes
+        op("GatherElements", raw, op("Expand", rows, shape), output=name, axis=_ROW_AXIS)
+    return fillers.nodes

@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 from onnx_seam.util.errors import SeamError
 
-LIBRARY_OPTION = "library"  # ours: the path of a plugin that no package announces
+LIBRARY_OPTION = "library"  # onnx-seam's own: the path of a plugin that no package announces
 _NOTHING: Mapping[str, str] = MappingProxyType({})
-_NEAR_MISS = 0.85  # difflib's measure of how alike two names are
+_TYPO_SIMILARITY = 0.85  # difflib's measure of how alike two names are
 _QNN_OPTIONS = """
     backend_path backend_type device_id disable_file_mapped_weights dump_json_qnn_graph
     dump_qnn_ep_input_graph dump_qnn_ep_input_graph_dir dump_qnn_ir_dlc dump_qnn_ir_dlc_dir
@@ -29,8 +29,10 @@ _QNN_OPTIONS = """
 
 
 class Vendor(NamedTuple):
+    """How to install, configure and describe one provider. Its functions of options take the final ones."""
+
     module: str | None = None  # its plugin, which has get_ep_name() and get_library_path()
-    extra: str | None = None  # the extra of ours that installs the plugin
+    extra: str | None = None  # the extra of onnx-seam that installs the plugin
     package: str | None = None  # what to install, if there is no such extra
     known_options: Sequence[str] = ()  # given for a provider that ignores any other in silence
     defaults: Mapping[str, str] = _NOTHING
@@ -69,33 +71,43 @@ _VENDORS = {
     "cuda": Vendor(defaults={"use_tf32": "0"}, precision=_cuda_precision),
     "tensorrt": Vendor(compile_time_factor=20),
 }
-# Giving the first makes the second unwanted.
-_RIVALS = {"backend_type": "backend_path", "htp_arch": "soc_model"}
+# An option that the user gives, and the default or hint that it makes unwanted.
+_SUPERSEDES = {"backend_type": "backend_path", "htp_arch": "soc_model"}
 
 
-def stem_of(provider: str) -> str:
+def provider_stem(provider: str) -> str:
+    """Reduce any spelling of a provider's name to one: `qnn` for `QNNExecutionProvider`."""
     return provider.lower().removesuffix("executionprovider")
 
 
 def vendor_of(provider: str | None) -> Vendor:
-    """Any other plugin is looked for under the name that onnxruntime suggests for its package."""
-    stem = stem_of(provider or "")
+    """Return what is known of a provider.
+
+    Any other plugin is looked for under the name that onnxruntime suggests for its package.
+    """
+    stem = provider_stem(provider or "")
     return _VENDORS.get(stem, Vendor(f"onnxruntime_ep_{stem}" if stem.isidentifier() else None))
 
 
 def check_spelling(provider: str, options: Iterable[str]) -> None:
-    """A later release may have more options, so only a near miss of a known one is refused."""
+    """Raise if an option looks like a typo, which the provider would ignore in silence.
+
+    A later release may have more options, so only a near miss of a known one is refused.
+    """
     known = vendor_of(provider).known_options
     for option in options:
-        if option not in known and (near := difflib.get_close_matches(option.lower(), known, 1, _NEAR_MISS)):
+        if option not in known and (
+            near := difflib.get_close_matches(option.lower(), known, 1, _TYPO_SIMILARITY)
+        ):
             raise SeamError(f"{provider} has no option {option!r}", f"Did you mean {near[0]!r}?")
 
 
-def unsaid(wanted: Mapping[str, str], given: Mapping[str, str]) -> dict[str, str]:
-    """Return those of `wanted` on which the user's own options are silent."""
-    said = {*given, *(_RIVALS[key] for key in given if key in _RIVALS)}
-    return {key: value for key, value in wanted.items() if key not in said}
+def not_overridden(defaults: Mapping[str, str], given: Mapping[str, str]) -> dict[str, str]:
+    """Return those of `defaults` that the user's options neither set nor supersede."""
+    overridden = {*given, *(_SUPERSEDES[key] for key in given if key in _SUPERSEDES)}
+    return {key: value for key, value in defaults.items() if key not in overridden}
 
 
 def hint_for(provider: str | None, given: Mapping[str, str]) -> str:
-    return " ".join(unsaid(vendor_of(provider).hints, given).values())
+    """Return advice on the options that are missing, for when a load fails; or nothing."""
+    return " ".join(not_overridden(vendor_of(provider).hints, given).values())

@@ -5,22 +5,9 @@ from __future__ import annotations
 from collections.abc import Container, Iterable
 from typing import Any
 
-from onnx import (
-    FunctionProto,
-    GraphProto,
-    ModelProto,
-    NodeProto,
-    ValueInfoProto,
-    helper,
-)
+from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, ValueInfoProto, helper
 
-from onnx_seam.graph.protos import (
-    all_graphs,
-    bodies,
-    constant_tensor,
-    copied,
-    defined_names,
-)
+from onnx_seam.graph.protos import all_graphs, bodies, constant_tensor, copied, defined_names
 
 
 def constants_to_weights(model: ModelProto) -> None:
@@ -67,10 +54,18 @@ def forget_shapes(values: Iterable[ValueInfoProto]) -> None:
 
 
 def unused_name(stem: str, taken: Container[str]) -> str:
+    """Return `stem`, or else the first of `stem_2`, `stem_3`... that is not taken."""
     name, number = stem, 1
     while name in taken:
         number += 1
         name = f"{stem}_{number}"
+    return name
+
+
+def claim_name(stem: str, taken: set[str]) -> str:
+    """Return a name that is not in `taken`, and add it there."""
+    name = unused_name(stem, taken)
+    taken.add(name)
     return name
 
 
@@ -91,13 +86,6 @@ def make_node_names_unique(model: ModelProto) -> list[str]:
                 taken.add(node.name)
             seen.add(node.name)
     return repeated
-
-
-def claim_name(stem: str, taken: set[str]) -> str:
-    """Return a name that is not in `taken`, and add it there."""
-    name = unused_name(stem, taken)
-    taken.add(name)
-    return name
 
 
 def replace_nodes(scope: GraphProto | FunctionProto, nodes: Iterable[NodeProto]) -> None:

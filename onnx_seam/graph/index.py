@@ -12,49 +12,21 @@ from typing import NamedTuple
 from onnx import GraphProto, ModelProto, NodeProto, SparseTensorProto, TensorProto, ValueInfoProto
 
 from onnx_seam.graph import protos
-from onnx_seam.graph.ops import (
-    COPIES,
-)
+from onnx_seam.graph.ops import COPIES, SHAPE_OPS
 from onnx_seam.graph.storage.model import Model
 from onnx_seam.graph.tensors import Array, TensorSpec
 from onnx_seam.util.errors import SeamError
 from onnx_seam.util.messages import command_line, did_you_mean, quoted
 
-_OPEN_AN_IF = "\nAn If becomes its live branch if --value, --shape or --dim fixes what decides it."
-
-
-class Interface(NamedTuple):
-    inputs: dict[str, TensorSpec]  # that must be fed
-    defaults: dict[str, TensorSpec]  # that may be
-    outputs: dict[str, TensorSpec]
-
-
-def weights_of(proto: GraphProto) -> dict[str, TensorProto | SparseTensorProto]:
-    weights: dict[str, TensorProto | SparseTensorProto] = {t.name: t for t in proto.initializer}
-    weights.update((sparse.values.name, sparse) for sparse in proto.sparse_initializer)
-    return weights
-
-
-def interface_of(proto: ModelProto, weights: Container[str]) -> Interface:
-    declared = {value.name: TensorSpec.from_proto(value.type) for value in proto.graph.input}
-    # Before IR 4 every initializer had to be listed as an input, and none could be overridden.
-    overridable = proto.ir_version >= 4
-    return Interface(
-        {name: spec for name, spec in declared.items() if name not in weights},
-        {name: spec for name, spec in declared.items() if overridable and name in weights},
-        {value.name: TensorSpec.from_proto(value.type) for value in proto.graph.output},
-    )
-
-
-def _is_known(node: NodeProto) -> bool:
-    """Tell whether an op is one that we can be sure of. A custom one may be random, or keep state."""
-    if node.domain == "com.microsoft":
-        return bool(node.op_type != "EPContext")  # which may stand for anything
-    return protos.domain_of(node) in ("", "ai.onnx.ml") and protos.is_standard(node)
+_IF_REMEDY = "\nAn If becomes its live branch if --value, --shape or --dim fixes what decides it."
 
 
 class Graph:
-    """Read-only. What a node's bodies capture counts among its `reads`."""
+    """A read-only index of a model's nodes and tensors. Creating one checks that the graph is valid.
+
+    A node is an index into `nodes`, `reads` and `writes`. `producer` and `readers` map a tensor to nodes.
+    What a node's bodies capture counts among its `reads`.
+    """
 
     def __init__(self, model: Model) -> None:
         self.model = model
@@ -66,6 +38,7 @@ class Graph:
         self._index(nodes, list(map(protos.reads, nodes)))
 
     def _index(self, nodes: list[NodeProto], reads: list[tuple[str, ...]]) -> None:
+        """Build and check the tables, sorting the nodes first if they are out of order."""
         self.nodes, self.reads = nodes, reads
         self.writes = [tuple(filter(None, node.output[:])) for node in nodes]
         producer = self.producer = {name: index for index, names in enumerate(self.writes) for name in names}
@@ -93,21 +66,22 @@ class Graph:
             self._index([nodes[index] for index in order], [reads[index] for index in order])
 
     def _topological_order(self) -> list[int]:
-        waiting = [sum(name in self.producer for name in names) for names in self.reads]
-        ready = [index for index, count in enumerate(waiting) if not count]
+        """Return the order that is nearest to the file's own, or raise if there is a cycle."""
+        in_degree = [sum(name in self.producer for name in names) for names in self.reads]
+        ready = [index for index, count in enumerate(in_degree) if not count]
         order = []
         while ready:
             order.append(heapq.heappop(ready))
             for reader in self.successors(order[-1]):
-                waiting[reader] -= 1
-                if not waiting[reader]:
+                in_degree[reader] -= 1
+                if not in_degree[reader]:
                     heapq.heappush(ready, reader)
-        if len(order) < len(waiting):
+        if len(order) < len(in_degree):
             path: dict[int, None] = {}
-            index = next(index for index, count in enumerate(waiting) if count)
+            index = next(index for index, count in enumerate(in_degree) if count)
             while index not in path:
                 path[index] = None
-                index = next(before for before in self.predecessors(index) if waiting[before])
+                index = next(before for before in self.predecessors(index) if in_degree[before])
             cycle = list(path)[list(path).index(index) :]
             raise self._invalid(f"it has a cycle through the nodes {quoted(map(self.label, cycle[::-1]))}")
         return order
@@ -149,13 +123,13 @@ class Graph:
             if name not in found:
                 found.add(name)
                 node = self.maker(name)
-                if node is not None and not (values_only and protos.is_op(node, "Shape", "Size")):
+                if node is not None and not (values_only and protos.is_op(node, *SHAPE_OPS)):
                     pending += self.reads[self.producer[name]]
         return found
 
     @cached_property
     def op_types(self) -> list[str]:
-        """Of each node. A search of this is several times quicker than one of the nodes themselves."""
+        """Each node's op. A search of this is several times quicker than one of the nodes themselves."""
         distinct: dict[str, str] = {}
         return [distinct.setdefault(op_type := node.op_type, op_type) for node in self.nodes]
 
@@ -176,15 +150,18 @@ class Graph:
         return frozenset(found)
 
     def is_deterministic(self, index: int) -> bool:
+        """Tell whether a node, with all that runs inside it, surely gives the same result every time."""
         return all(
-            not protos.is_random(node) and (_is_known(node) or protos.function_key(node) in self.functions)
+            not protos.is_random(node) and (_is_known_op(node) or protos.function_key(node) in self.functions)
             for node in protos.executed_nodes(self.nodes[index], self.functions)
         )
 
     def is_random(self, index: int) -> bool:
+        """Tell whether a node, or any that runs inside it, may draw random numbers."""
         return any(map(protos.is_random, protos.executed_nodes(self.nodes[index], self.functions)))
 
     def is_constant(self, name: str) -> bool:
+        """Tell whether a tensor depends only on weights that cannot be overridden."""
         if name in self.weights:
             return name not in self.defaults
         return self.producer.get(name) in self.constant
@@ -196,6 +173,7 @@ class Graph:
         return {value.name: value for value in (*proto.value_info, *proto.output, *proto.input)}
 
     def maker(self, name: str) -> NodeProto | None:
+        """Return the node that produces a tensor, or None for an input or an initializer."""
         return self.nodes[self.producer[name]] if name in self.producer else None
 
     def stored(self, name: str) -> TensorProto | SparseTensorProto | None:
@@ -204,7 +182,7 @@ class Graph:
         return self.weights.get(name) if node is None else protos.constant_tensor(node)
 
     def origin(self, name: str, through: Container[str]) -> str:
-        """Go back along the first operand of these ops."""
+        """Return the tensor that `name` comes from, going back along the first operand of these ops."""
         while (node := self.maker(name)) is not None and node.op_type in through and node.input:
             name = node.input[0]
         return name
@@ -218,6 +196,7 @@ class Graph:
         return protos.weight_bytes(self.weights[name])
 
     def held_bytes(self, index: int) -> int:
+        """Return the size of the weights inside a node: a Constant's value, or those of its bodies."""
         return protos.held_bytes(self.nodes[index])
 
     def stored_bytes(self, holders: Iterable[int]) -> int:
@@ -230,7 +209,7 @@ class Graph:
         return sum(map(self.weight_bytes, names)) + sum(map(self.held_bytes, nodes))
 
     def no_such_name(self, name: str) -> SeamError:
-        """Explain why a name is not in the main graph."""
+        """Return the error for a name that is not in the main graph."""
         for index, node in enumerate(self.nodes):
             for body in protos.bodies(node):
                 inner = list(protos.nested(body.node))
@@ -239,7 +218,7 @@ class Graph:
                         f"{name!r} is inside a body of the {node.op_type} node {self.label(index)!r}",
                         f"A body stays with its node. Use one of that node's inputs "
                         f"({quoted(self.reads[index])}) or outputs ({quoted(self.writes[index])})."
-                        + (_OPEN_AN_IF if node.op_type == "If" else ""),
+                        + (_IF_REMEDY if node.op_type == "If" else ""),
                     )
         names = [*self.producer, *self.inputs, *(node.name for node in self.nodes)]
         return SeamError(
@@ -248,4 +227,38 @@ class Graph:
         )
 
     def how_to_list(self, pattern: str) -> str:
+        """Return a sentence with the command that lists the names which match a pattern."""
         return f"To list names: {command_line('partition', 'inspect', self.model.name, '--find', pattern)}"
+
+
+class Interface(NamedTuple):
+    """A model's inputs and outputs. A default is an initializer that is also listed as an input."""
+
+    inputs: dict[str, TensorSpec]  # that must be fed
+    defaults: dict[str, TensorSpec]  # that may be
+    outputs: dict[str, TensorSpec]
+
+
+def interface_of(proto: ModelProto, weights: Container[str]) -> Interface:
+    declared = {value.name: TensorSpec.from_proto(value.type) for value in proto.graph.input}
+    # Before IR 4 every initializer had to be listed as an input, and none could be overridden.
+    overridable = proto.ir_version >= 4
+    return Interface(
+        {name: spec for name, spec in declared.items() if name not in weights},
+        {name: spec for name, spec in declared.items() if overridable and name in weights},
+        {value.name: TensorSpec.from_proto(value.type) for value in proto.graph.output},
+    )
+
+
+def weights_of(proto: GraphProto) -> dict[str, TensorProto | SparseTensorProto]:
+    """Return a graph's dense and sparse initializers by name."""
+    weights: dict[str, TensorProto | SparseTensorProto] = {t.name: t for t in proto.initializer}
+    weights.update((sparse.values.name, sparse) for sparse in proto.sparse_initializer)
+    return weights
+
+
+def _is_known_op(node: NodeProto) -> bool:
+    """Tell whether an op is one that we can be sure of. A custom one may be random, or keep state."""
+    if node.domain == "com.microsoft":
+        return bool(node.op_type != "EPContext")  # which may stand for anything
+    return protos.domain_of(node) in ("", "ai.onnx.ml") and protos.is_standard(node)

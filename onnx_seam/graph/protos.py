@@ -1,4 +1,4 @@
-"""Walk ONNX messages, including the bodies of If, Loop and Scan and of functions.
+"""Read and copy ONNX messages, including the bodies of If, Loop and Scan and of functions.
 
 A repeated field is sliced before a loop over it, since protobuf's own iteration takes twice as long.
 """
@@ -45,8 +45,8 @@ def copied_without(message: M, *left_out: str) -> M:
     for field, value in message.ListFields():
         if field.name not in left_out:
             # Protobuf reads text that is not UTF-8 as bytes, and then refuses to take it back.
-            is_garbled = field.type == field.TYPE_STRING and isinstance(value, bytes)
-            kept[field.name] = value.decode(errors="replace") if is_garbled else value
+            is_invalid_utf8 = field.type == field.TYPE_STRING and isinstance(value, bytes)
+            kept[field.name] = value.decode(errors="replace") if is_invalid_utf8 else value
     return type(message)(**kept)
 
 
@@ -58,6 +58,7 @@ def copied_without_in_graph(model: ModelProto, *left_out: str) -> ModelProto:
 
 
 def domain_of(item: Any) -> str:
+    """Return the domain of a node, function or opset, with the default one always spelt as empty."""
     return "" if item.domain == "ai.onnx" else str(item.domain)
 
 
@@ -66,15 +67,20 @@ def opsets_of(owner: ModelProto | FunctionProto) -> dict[str, int]:
 
 
 def is_op(node: NodeProto, *op_types: str) -> bool:
+    """Tell whether a node is one of these ops of the default domain."""
     return node.op_type in op_types and not domain_of(node)
 
 
 def is_standard(node: NodeProto) -> bool:
-    """Some vendors put their own ops in the default domain, so that alone does not tell."""
+    """Tell whether onnx defines a node's op.
+
+    Some vendors put their own ops in the default domain, so the domain alone does not tell.
+    """
     return defs.has(node.op_type, domain_of(node))
 
 
 def attribute(node: NodeProto, name: str, default: Any = None) -> Any:
+    """Return the value of a node's attribute, or `default` if it is absent or left to a caller."""
     for item in node.attribute[:]:
         if item.name == name and not item.ref_attr_name:
             return helper.get_attribute_value(item)
@@ -82,7 +88,7 @@ def attribute(node: NodeProto, name: str, default: Any = None) -> Any:
 
 
 def first_output(node: NodeProto) -> str:
-    """It tells a node from the others of its graph, which its name may not."""
+    """Return a node's first output, which identifies it in its graph, as its name may not."""
     return next(filter(None, node.output), "")
 
 
@@ -92,6 +98,7 @@ def label(node: NodeProto) -> str:
 
 
 def bodies(node: NodeProto) -> Iterator[GraphProto]:
+    """Yield the subgraphs that a node holds directly."""
     for item in node.attribute[:]:
         if item.HasField("g"):
             yield item.g
@@ -109,29 +116,31 @@ def nested(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
 
 
 def all_nodes(model: ModelProto) -> Iterator[NodeProto]:
+    """Yield every node, in bodies and functions too."""
     yield from nested(model.graph.node[:])
     for function in model.functions:
         yield from nested(function.node)
 
 
-def _with_attributes(*scopes: GraphProto | FunctionProto) -> Iterator[NodeProto]:
+def _nodes_with_attributes(*scopes: GraphProto | FunctionProto) -> Iterator[NodeProto]:
     """Yield the nodes that can hold a body or a tensor, at any depth."""
     for scope in scopes:
         for node in [node for node in scope.node[:] if node.attribute]:
             yield node
-            yield from _with_attributes(*bodies(node))
+            yield from _nodes_with_attributes(*bodies(node))
 
 
 def all_graphs(model: ModelProto) -> Iterator[GraphProto]:
+    """Yield the main graph and every body, each before those inside it."""
     yield model.graph
-    for node in _with_attributes(model.graph, *model.functions):
+    for node in _nodes_with_attributes(model.graph, *model.functions):
         yield from bodies(node)
 
 
 def all_tensors(model: ModelProto) -> Iterator[tuple[TensorProto, bool]]:
     """Yield every tensor, and whether runtimes accept it as external data."""
     yield from _graph_tensors(model.graph)
-    for node in _with_attributes(model.graph, *model.functions):
+    for node in _nodes_with_attributes(model.graph, *model.functions):
         yield from _attribute_tensors(node)
 
 
@@ -141,6 +150,7 @@ def node_tensors(node: NodeProto) -> Iterator[TensorProto]:
 
 
 def _attribute_tensors(node: NodeProto) -> Iterator[tuple[TensorProto, bool]]:
+    """Yield the tensors in a node's own attributes, as `all_tensors` does."""
     for item in node.attribute[:]:
         if item.HasField("t"):
             yield item.t, node.op_type == "Constant"
@@ -202,12 +212,14 @@ def reads(node: NodeProto) -> tuple[str, ...]:
 
 
 def _captures(body: GraphProto) -> list[str]:
+    """Return the tensors of outer scopes that a body reads."""
     used = [name for node in body.node for name in reads(node)] + [value.name for value in body.output]
     local = defined_names(body)
     return [name for name in used if name not in local]
 
 
 def defined_names(graph: GraphProto) -> set[str]:
+    """Return the tensors that a graph itself defines, not counting its bodies."""
     names = {value.name for value in graph.input} | {tensor.name for tensor in graph.initializer}
     names.update(sparse.values.name for sparse in graph.sparse_initializer)
     names.update(name for node in graph.node for name in node.output)
@@ -252,6 +264,7 @@ def executed_nodes(node: NodeProto, table: dict[FunctionKey, FunctionProto]) -> 
 
 
 def is_random(node: NodeProto) -> bool:
+    """Tell whether a node may draw random numbers."""
     if node.op_type in _TRAINING_INPUT:
         return any(node.input[_TRAINING_INPUT[node.op_type] :])
     return node.op_type in _RANDOM_OPS

@@ -16,17 +16,21 @@ from onnx_seam.graph.tensors import TensorSpec
 
 
 class Slicer:
-    """Each slice costs time in proportion to itself, not to the model."""
+    """Copies subgraphs out as models, each in time that depends on its own size and not on the model's."""
 
     def __init__(self, graph: Graph, types: Mapping[str, TensorSpec]) -> None:
         self._graph, self._types = graph, types
         source = graph.model.proto
-        self._empty = protos.copied_without(source, "graph", "functions", "training_info")
+        self._template = protos.copied_without(source, "graph", "functions", "training_info")
         contents = ("node", "initializer", "sparse_initializer", "input", "output", "value_info")
-        self._empty.graph.CopyFrom(protos.copied_without(source.graph, *contents, "quantization_annotation"))
-        self._empty.graph.name = self._empty.graph.name or "graph"
+        self._template.graph.CopyFrom(
+            protos.copied_without(source.graph, *contents, "quantization_annotation")
+        )
+        self._template.graph.name = self._template.graph.name or "graph"
         self._contexts = Contexts(graph.model)
-        self._annotations = {note.tensor_name: note for note in source.graph.quantization_annotation}
+        self._annotations = {
+            annotation.tensor_name: annotation for annotation in source.graph.quantization_annotation
+        }
 
     def slice(
         self,
@@ -41,42 +45,43 @@ class Slicer:
         `declares_sizes` adds every fixed shape. A compiler refuses all that follows one that it cannot infer.
         """
         graph = self._graph
-        proto = protos.copied(self._empty)
+        proto = protos.copied(self._template)
         proto.graph.node.extend(graph.nodes[index] for index in nodes)
         proto.graph.input.extend(self._declare(tensor, self._types[tensor]) for tensor in inputs)
         proto.graph.output.extend(self._declare(tensor, spec) for tensor, spec in outputs.items())
         proto.functions.extend(protos.called_functions(proto.graph.node, graph.functions).values())
         self._contexts.complete(proto)
         given = set(inputs)
-        made = [tensor for index in nodes for tensor in graph.writes[index]]
-        if given.intersection(made):
-            _rename_outputs(proto.graph, given, graph)
+        produced = [tensor for index in nodes for tensor in graph.writes[index]]
+        if given.intersection(produced):
+            _rename_shadowed_outputs(proto.graph, given, graph)
         proto.graph.value_info.extend(
             self._declare(tensor, self._types[tensor])
-            for tensor in made
+            for tensor in produced
             if tensor not in outputs and tensor not in given
             if tensor in graph.declarations or (declares_sizes and self._types[tensor].is_static)
             if self._types.get(tensor, TensorSpec()).is_typed
         )
         used = dict.fromkeys([*(tensor for index in nodes for tensor in graph.reads[index]), *outputs])
-        used.update(dict.fromkeys(self._annotate(proto.graph, [*inputs, *made, *used])))
+        used.update(dict.fromkeys(self._copy_annotations(proto.graph, [*inputs, *produced, *used])))
         self._add_weights(
             proto, [tensor for tensor in used if tensor in graph.weights and tensor not in given]
         )
         return graph.model.with_proto(proto, name)
 
-    def _annotate(self, target: GraphProto, tensors: Iterable[str]) -> list[str]:
+    def _copy_annotations(self, target: GraphProto, tensors: Iterable[str]) -> list[str]:
         """Copy quantisation annotations, and return the initializers that they name."""
         named = []
         for tensor in dict.fromkeys(tensors) if self._annotations else ():
-            if (note := self._annotations.get(tensor)) is not None:
-                parameters = [entry.value for entry in note.quant_parameter_tensor_names]
+            if (annotation := self._annotations.get(tensor)) is not None:
+                parameters = [entry.value for entry in annotation.quant_parameter_tensor_names]
                 if all(parameter in self._graph.weights for parameter in parameters):
-                    target.quantization_annotation.append(note)
+                    target.quantization_annotation.append(annotation)
                     named += parameters
         return named
 
     def _add_weights(self, proto: ModelProto, names: list[str]) -> None:
+        """Copy initializers, and list as inputs those that are defaults or that the IR version demands."""
         for name in names:
             weight = self._graph.weights[name]
             if isinstance(weight, TensorProto):
@@ -113,8 +118,8 @@ class Slicer:
 _type_proto = lru_cache(1024)(TensorSpec.to_proto)
 
 
-def _rename_outputs(target: GraphProto, given: set[str], graph: Graph) -> None:
-    """A node kept for one output may also make a tensor that is now an input; set that one aside."""
+def _rename_shadowed_outputs(target: GraphProto, given: set[str], graph: Graph) -> None:
+    """Rename node outputs that clash with the slice's inputs, as when a node is kept for another output."""
     for node in target.node:
         for position, name in enumerate(node.output):
             if name in given:

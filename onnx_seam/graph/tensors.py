@@ -1,4 +1,4 @@
-"""Data types, and the type of a value that flows through a graph."""
+"""Data types, the type of a value that flows through a graph, and casts between compatible types."""
 
 from __future__ import annotations
 
@@ -22,24 +22,26 @@ Values = dict[str, Value]
 Dim = int | str | None
 Shape = tuple[Dim, ...]
 _ONNX_NAMES = {number: name.lower() for name, number in TensorProto.DataType.items() if number}
-_USUAL_NAMES = _ONNX_NAMES | {TensorProto.FLOAT: "float32", TensorProto.DOUBLE: "float64"}
-_NUMBERS = {name: number for names in (_ONNX_NAMES, _USUAL_NAMES) for number, name in names.items()}
+_NUMPY_NAMES = _ONNX_NAMES | {TensorProto.FLOAT: "float32", TensorProto.DOUBLE: "float64"}
+_DTYPES_BY_NAME = {name: number for names in (_ONNX_NAMES, _NUMPY_NAMES) for number, name in names.items()}
 _PACKED_BITS = {"int4": 4, "uint4": 4, "float4e2m1": 4, "int2": 2, "uint2": 2}
 _PACKED_BITS |= {"float6e2m3": 6, "float6e3m2": 6}
 HALF_TYPES = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
-_CONVERTIBLE = ("float32", "float64", "float16", "bfloat16")
+_CASTABLE_FLOATS = ("float32", "float64", "float16", "bfloat16")
 _ID_TYPES = (TensorProto.INT64, TensorProto.INT32, TensorProto.UINT32)
 
 
 def dtype_name(dtype: int) -> str:
-    return _USUAL_NAMES.get(dtype, "unknown")
+    """Return an ONNX data type's name as NumPy spells it, such as `float32`."""
+    return _NUMPY_NAMES.get(dtype, "unknown")
 
 
 def parse_dtype(name: str) -> int:
-    number = _NUMBERS.get(name.strip().lower())
+    """Return the ONNX data type for a name in NumPy's or ONNX's spelling."""
+    number = _DTYPES_BY_NAME.get(name.strip().lower())
     if number is None:
-        known = ", ".join(_USUAL_NAMES.values())
-        raise SeamError(f"unknown dtype {name!r}", f"{did_you_mean(name, _NUMBERS)}Dtypes: {known}.")
+        known = ", ".join(_NUMPY_NAMES.values())
+        raise SeamError(f"unknown dtype {name!r}", f"{did_you_mean(name, _DTYPES_BY_NAME)}Dtypes: {known}.")
     return int(number)
 
 
@@ -56,6 +58,11 @@ def numpy_dtype(dtype: int) -> np.dtype[Any]:
 def array_dtype(array: Array) -> int:
     """Return the ONNX data type of an array."""
     return _onnx_dtype(array.dtype)
+
+
+def dtype_of(value: Value) -> int:
+    """Return a tensor's data type, and 0 for any other value."""
+    return array_dtype(value) if isinstance(value, np.ndarray) else 0
 
 
 @lru_cache
@@ -83,6 +90,7 @@ def raw_bytes(dtype: int, count: int) -> int:
 
 
 def stored_bytes(tensor: TensorProto) -> int:
+    """Return the size of a tensor's data, wherever that lies."""
     if tensor.data_type == TensorProto.STRING:
         return sum(map(len, tensor.string_data))
     return raw_bytes(tensor.data_type, math.prod(tensor.dims))
@@ -137,13 +145,16 @@ class TensorSpec(NamedTuple):
 
     @property
     def is_typed(self) -> bool:
+        """Whether the element type is known."""
         return (self.dtype != 0 or self.kind == "opaque") if self.inner is None else self.inner.is_typed
 
     @property
     def is_static(self) -> bool:
+        """Whether the rank and every size are fixed."""
         return self.shape is not None and all(isinstance(size, int) for size in self.shape)
 
     def map_dims(self, change: Callable[[Dim], Dim]) -> TensorSpec:
+        """Return the type with `change` applied to each dimension, inside any container too."""
         if self.inner is not None:
             return self._replace(inner=self.inner.map_dims(change))
         if self.shape is None:
@@ -184,13 +195,16 @@ class TensorSpec(NamedTuple):
         kind, _, inside = text.removesuffix(")").partition("(") if "(" in text else ("tensor", "", text)
         if kind == "map":
             key, _, inside = inside.partition(",")
-            return cls(_NUMBERS[key], None, kind, cls.from_text(inside))
+            return cls(_DTYPES_BY_NAME[key], None, kind, cls.from_text(inside))
         if kind in ("seq", "sequence", "optional"):
             return cls(0, None, "sequence" if kind == "seq" else kind, cls.from_text(inside))
-        return cls(_NUMBERS.get(inside.lower(), 0), None, kind)
+        return cls(_DTYPES_BY_NAME.get(inside.lower(), 0), None, kind)
 
     def __str__(self) -> str:
         return self.type_name() + (format_shape(self.shape) if self.inner is None else "")
+
+
+Specs = Mapping[str, TensorSpec]
 
 
 def least_bytes(spec: TensorSpec) -> int:
@@ -198,12 +212,6 @@ def least_bytes(spec: TensorSpec) -> int:
     leaf = spec.leaf
     fixed_sizes = (size for size in leaf.shape or () if isinstance(size, int))
     return raw_bytes(leaf.dtype, math.prod(fixed_sizes)) if leaf.dtype else 0
-
-
-def _read_dim(dim: Any) -> Dim:
-    if dim.HasField("dim_value"):
-        return int(dim.dim_value) if dim.dim_value >= 0 else None
-    return None if dim.dim_param in ("", "?", "-1", "None") else str(dim.dim_param)
 
 
 def may_be_same_shape(first: Shape | None, second: Shape | None) -> bool:
@@ -215,15 +223,12 @@ def may_be_same_shape(first: Shape | None, second: Shape | None) -> bool:
     )
 
 
-Specs = Mapping[str, TensorSpec]
-
-
 def filled_from(spec: TensorSpec, other: TensorSpec) -> TensorSpec:
     """Fill in the unknown sizes of `spec` from another type of the same rank."""
     if spec.shape is None or other.shape is None or len(spec.shape) != len(other.shape):
         return spec
     pairs = zip(spec.shape, other.shape, strict=True)
-    return spec._replace(shape=tuple(theirs if ours is None else ours for ours, theirs in pairs))
+    return spec._replace(shape=tuple(fallback if size is None else size for size, fallback in pairs))
 
 
 def spec_of_array(array: Array) -> TensorSpec:
@@ -242,9 +247,11 @@ def common_spec(first: TensorSpec, second: TensorSpec) -> TensorSpec:
     return TensorSpec(first.dtype or second.dtype, shape, first.kind)
 
 
-def dtype_of(value: Value) -> int:
-    """Return a tensor's data type, and 0 for any other value."""
-    return array_dtype(value) if isinstance(value, np.ndarray) else 0
+def _read_dim(dim: Any) -> Dim:
+    """Return a declared dimension, or None for any of the ways in which exporters write "unknown"."""
+    if dim.HasField("dim_value"):
+        return int(dim.dim_value) if dim.dim_value >= 0 else None
+    return None if dim.dim_param in ("", "?", "-1", "None") else str(dim.dim_param)
 
 
 def half_between(value: Value, dtype: int) -> int:
@@ -254,7 +261,8 @@ def half_between(value: Value, dtype: int) -> int:
 
 
 def _half_in_cast(*dtypes: int) -> int:
-    if not all(dtype_name(dtype) in _CONVERTIBLE for dtype in dtypes):
+    """Return the half type among these, if they are all ordinary floats; and otherwise 0."""
+    if not all(dtype_name(dtype) in _CASTABLE_FLOATS for dtype in dtypes):
         return 0
     return max((dtype for dtype in dtypes if dtype in HALF_TYPES), default=0)
 
@@ -278,6 +286,7 @@ def cast_if_compatible(value: Value, dtype: int) -> Value:
 
 
 def cast_feeds(values: Values, specs: Mapping[str, TensorSpec]) -> Values:
+    """Return the values that `specs` names, each cast to its dtype where that is compatible."""
     return {
         name: cast_if_compatible(values[name], spec.dtype) for name, spec in specs.items() if name in values
     }

@@ -1,4 +1,4 @@
-"""One node during inference, with what is known of its operands."""
+"""What a shape rule sees of one node and its operands, and the cache that infers equal nodes once."""
 
 from __future__ import annotations
 
@@ -13,10 +13,10 @@ from onnx_seam.graph.protos import attribute, domain_of
 from onnx_seam.graph.tensors import Array, Shape, TensorSpec, is_integer
 from onnx_seam.shapes.symbols import Symbols
 
-MOST_TRACKED = 64
+MAX_TRACKED_ELEMENTS = 64
 TO_THE_END = 2**31 - 1  # a Slice's end of this or more
 # What a rule raises when an operand is unknown, symbolic or out of range.
-CANNOT_TELL = (LookupError, TypeError, ValueError, ArithmeticError)
+UNKNOWN_OPERAND_ERRORS = (LookupError, TypeError, ValueError, ArithmeticError)
 
 
 class TensorInfo(NamedTuple):
@@ -31,16 +31,20 @@ class TensorInfo(NamedTuple):
 
     @property
     def is_concrete(self) -> bool:
+        """Whether every element of the value is known, and none is a symbol."""
         if self.value is None:
             return False
         return self.value.dtype != object or all(isinstance(item, int) for item in self.value.flat)
 
 
 def is_small(spec: TensorSpec) -> bool:
-    return spec.is_static and math.prod(spec.shape) <= MOST_TRACKED  # type: ignore[arg-type]
+    """Tell whether a tensor has few enough elements for its value to be tracked."""
+    return spec.is_static and math.prod(spec.shape) <= MAX_TRACKED_ELEMENTS  # type: ignore[arg-type]
 
 
 class InferenceContext(NamedTuple):
+    """One node, what is known of its operands, and which of its outputs is being inferred."""
+
     node: NodeProto
     operands: list[TensorInfo]
     symbols: Symbols
@@ -48,7 +52,7 @@ class InferenceContext(NamedTuple):
 
     @property
     def op(self) -> str:
-        """Such as `Conv`, or `ai.onnx.ml.Scaler`."""
+        """The op's name with its domain, such as `Conv` or `ai.onnx.ml.Scaler`."""
         domain = domain_of(self.node)
         return f"{domain}.{self.node.op_type}" if domain else str(self.node.op_type)
 
@@ -56,16 +60,18 @@ class InferenceContext(NamedTuple):
         return attribute(self.node, name, default)
 
     def has(self, position: int) -> bool:
+        """Tell whether the optional operand at this position is given."""
         return position < len(self.operands) and bool(self.node.input[position])
 
     def shape(self, position: int) -> Shape:
-        """Like `value`, raises LookupError for what is not known."""
+        """Return an operand's shape, or raise LookupError if its rank is unknown."""
         shape = self.operands[position].spec.shape
         if shape is None:
             raise LookupError
         return shape
 
     def value(self, position: int) -> Array:
+        """Return an operand's value, with None for unknown integers, or raise LookupError."""
         spec, value, _ = self.operands[position]
         if value is None and is_integer(spec.dtype) and is_small(spec):
             return np.full(spec.shape, None, object)  # type: ignore[arg-type]
@@ -84,27 +90,31 @@ class InferenceContext(NamedTuple):
         return list(zip(axes, starts, ends, steps, strict=True))
 
 
-class Repeats:
-    """Equal facts become one object, so that a node's operands can be told by their identity."""
+class InferenceCache:
+    """Remembers each node's results, so that a model's repeated layers are inferred once.
+
+    Equal infos are interned as one object, so that a node's operands can be compared by identity.
+    """
 
     def __init__(self) -> None:
         self._results: dict[Hashable, dict[Hashable, list[TensorInfo]]] = {}
-        self._facts: dict[Hashable, TensorInfo] = {}
+        self._interned: dict[Hashable, TensorInfo] = {}
 
-    def shared(self, fact: TensorInfo) -> TensorInfo:
-        spec, value, is_weight = fact
+    def intern(self, info: TensorInfo) -> TensorInfo:
+        """Return the one object that stands for every info equal to this."""
+        spec, value, is_weight = info
         if value is None:
-            return self._facts.setdefault((spec, is_weight), fact)
+            return self._interned.setdefault((spec, is_weight), info)
         content = tuple(value.flat) if value.dtype == object else value.tobytes()
-        return self._facts.setdefault((spec, is_weight, content), fact)
+        return self._interned.setdefault((spec, is_weight, content), info)
 
     def results_under(self, opsets: Mapping[str, int]) -> dict[Hashable, list[TensorInfo]]:
-        """Return the table of each node's outputs, by its `signature`. A function may have other opsets."""
+        """Return the outputs so far by `node_cache_key`, for these opsets. A function has its own."""
         return self._results.setdefault(frozenset(opsets.items()), {})
 
 
-def signature(node: NodeProto, outputs: list[str], facts: Mapping[str, TensorInfo]) -> Hashable:
-    """Return all that the outputs of a node with no body depend on. The facts must be `shared` ones."""
+def node_cache_key(node: NodeProto, outputs: list[str], infos: Mapping[str, TensorInfo]) -> Hashable:
+    """Return all that the outputs of a node with no body depend on. The infos must be interned."""
     wanted = len(outputs) if all(outputs) else tuple(map(bool, outputs))
     attributes = map(AttributeProto.SerializeToString, node.attribute[:])
-    return node.op_type, node.domain, wanted, *attributes, *map(id, map(facts.get, node.input[:]))
+    return node.op_type, node.domain, wanted, *attributes, *map(id, map(infos.get, node.input[:]))

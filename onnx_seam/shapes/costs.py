@@ -1,4 +1,7 @@
-"""Estimates that guide planning. Nothing that is written to a part depends on their being right."""
+"""The cost model that guides planning: each tensor's bytes and each node's compute.
+
+These are estimates. Nothing that is written to a part depends on their being right.
+"""
 
 from __future__ import annotations
 
@@ -17,17 +20,18 @@ from onnx_seam.util.notation import evaluate_formula
 
 NOMINAL_SIZE = 128
 _TENSOR_OVERHEAD = 64  # so that of two boundaries with equal bytes, the one with fewer tensors wins
-_LAST_RESORT = 2**60
+_UNTYPED_CUT_COST = 2**60
 
 
 class Costs:
-    """Sizes for a batch of 1, with every other dynamic input dimension at NOMINAL_SIZE."""
+    """Estimates sizes and compute for a batch of 1, with other dynamic input dimensions at NOMINAL_SIZE."""
 
     def __init__(self, graph: Graph, types: Types, choice: BackendChoice) -> None:
         self._graph, self._types, self._choice = graph, types, choice
 
     @cached_property
-    def _nominal(self) -> Types:
+    def _nominal_types(self) -> Types:
+        """Every tensor's type when the inputs have their nominal sizes."""
         inputs = {name: self._types[name] for name in self._graph.inputs}
         nominal = {name: _at_nominal_size(spec) for name, spec in inputs.items()}
         # The size of an image or a signal changes with every stride, which only inferring again can follow.
@@ -55,10 +59,15 @@ class Costs:
 
     @cached_property
     def _elements(self) -> Mapping[str, int]:
+        """Every tensor's number of elements."""
         graph = self._graph
-        counts = dict(zip(self._nominal, map(_count, self._nominal.values()), strict=True))
+        counts = dict(
+            zip(self._nominal_types, map(_element_count, self._nominal_types.values()), strict=True)
+        )
         unranked = [
-            name for name, spec in self._nominal.items() if spec.shape is None and name in graph.producer
+            name
+            for name, spec in self._nominal_types.items()
+            if spec.shape is None and name in graph.producer
         ]
         # With no rank to go by, take a tensor to be as large as what it was made from.
         for name in sorted(unranked, key=graph.producer.__getitem__):
@@ -68,6 +77,7 @@ class Costs:
 
     @cached_property
     def _untyped(self) -> set[str]:
+        """The tensors whose dtype is unknown."""
         specs = {spec for spec in set(self._types.values()) if not spec.is_typed}
         return {name for name, spec in self._types.items() if spec in specs} if specs else set()
 
@@ -76,11 +86,11 @@ class Costs:
 
     def crossing(self, name: str) -> int:
         """Return the cost in bytes of passing a tensor between parts."""
-        return _crossing_cost(self._nominal[name], self._elements[name])
+        return _crossing_cost(self._nominal_types[name], self._elements[name])
 
     def reluctance(self, name: str) -> int:
-        """Like `crossing`, for choosing among cuts. A tensor of unknown dtype cannot be declared."""
-        return _LAST_RESORT if name in self._untyped else self.crossing(name)
+        """Return the cost of cutting at a tensor: its `crossing`, or huge if it has no dtype to declare."""
+        return _UNTYPED_CUT_COST if name in self._untyped else self.crossing(name)
 
     def compute(self, index: int) -> int:
         """Return a node's multiply-adds if it is built on them, and otherwise the elements that it writes."""
@@ -92,19 +102,20 @@ class Costs:
         data, op_type = node.input[0], node.op_type
         if "Conv" in op_type:
             weight = node.input[3 if op_type.startswith("QLinear") and len(node.input) > 3 else 1]
-            per_element = math.prod(_sizes(self._nominal.get(weight, TensorSpec()))[1:])
+            per_element = math.prod(_nominal_sizes(self._nominal_types.get(weight, TensorSpec()))[1:])
             return (self._elements[data] if "Transpose" in op_type else written) * per_element
         if "MatMul" in op_type or "Gemm" in op_type:
-            data_shape = _sizes(self._nominal[data]) or (1,)
+            data_shape = _nominal_sizes(self._nominal_types[data]) or (1,)
             return written * data_shape[0 if attribute(node, "transA") else -1]
         if op_type in ("LSTM", "GRU", "RNN", "Attention"):
-            *rows, width = _sizes(self._nominal[data]) or (1,)
+            *rows, width = _nominal_sizes(self._nominal_types[data]) or (1,)
             weights = sum(self._elements[name] for name in reads if graph.is_constant(name))
             return math.prod(rows) * max(weights, width * NOMINAL_SIZE)
         return written + graph.held_bytes(index)
 
 
 def _at_nominal_size(spec: TensorSpec) -> TensorSpec:
+    """Fix an input's dynamic dimensions: 1 for the batch, and NOMINAL_SIZE for the rest."""
     if not spec.shape:
         return spec
     first, *rest = spec.shape
@@ -116,8 +127,8 @@ def _at_nominal_size(spec: TensorSpec) -> TensorSpec:
 
 
 @lru_cache(4096)
-def _sizes(spec: TensorSpec) -> tuple[int, ...]:
-    """Take the last two unknown sizes to be nominal, and any before them to be 1."""
+def _nominal_sizes(spec: TensorSpec) -> tuple[int, ...]:
+    """Guess a shape: the last two unknown sizes are nominal, and any before them are 1."""
     unknown = [axis for axis, size in enumerate(spec.shape or ()) if not isinstance(size, int)]
     long = [axis for axis in unknown if axis or len(spec.shape or ()) == 1][-2:]
     return tuple(
@@ -132,5 +143,5 @@ def _crossing_cost(spec: TensorSpec, count: int) -> int:
 
 
 @lru_cache(4096)
-def _count(spec: TensorSpec) -> int:
-    return math.prod(_sizes(spec))
+def _element_count(spec: TensorSpec) -> int:
+    return math.prod(_nominal_sizes(spec))

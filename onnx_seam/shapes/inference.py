@@ -1,4 +1,8 @@
-"""Walk a graph node by node, into bodies and functions, collecting what is known of each tensor."""
+"""Type and shape inference: walk a graph node by node, into bodies and functions.
+
+For each node, `op_schemas` asks onnx or the runtime, `ort_overrides` removes the sizes that a runtime
+computes differently, `rules` fills in what is missing, and `data_propagation` follows small values.
+"""
 
 from __future__ import annotations
 
@@ -14,12 +18,12 @@ from onnx_seam.graph import protos
 from onnx_seam.graph.editing import rename_reads
 from onnx_seam.graph.index import Graph
 from onnx_seam.graph.tensors import HALF_TYPES, Array, TensorSpec, common_spec, filled_from
-from onnx_seam.shapes.context import InferenceContext, Repeats, TensorInfo, signature
-from onnx_seam.shapes.data_propagation import constant_fact, propagate_data
-from onnx_seam.shapes.op_schemas import Libraries, implied_type, schema_of
+from onnx_seam.shapes.context import InferenceCache, InferenceContext, TensorInfo, node_cache_key
+from onnx_seam.shapes.data_propagation import constant_info, propagate_data
+from onnx_seam.shapes.op_schemas import OpInference, implied_type, schema_of
 from onnx_seam.shapes.ort_overrides import with_ort_overrides
 from onnx_seam.shapes.rules import refine
-from onnx_seam.shapes.symbols import Symbols, public
+from onnx_seam.shapes.symbols import Symbols, hide_anonymous
 from onnx_seam.util.errors import SeamError
 
 Types = dict[str, TensorSpec]
@@ -45,16 +49,16 @@ def infer_types(
     graph: Graph, inputs: Mapping[str, TensorSpec] | None = None, choice: BackendChoice | None = None
 ) -> Inferred:
     """Type every tensor. Each fixed size and rank holds for every input."""
-    walk = _Walk(graph, choice or default_choice())
-    facts = _weight_facts(graph.model.proto.graph)
+    walker = _GraphWalker(graph, choice or default_choice())
+    infos = _weight_infos(graph.model.proto.graph)
     for name, spec in {**graph.inputs, **graph.defaults, **(inputs or {})}.items():
-        facts[name] = TensorInfo(spec.map_dims(walk.symbols.named))
-    walk.visit(graph.nodes, facts, graph.declarations, protos.opsets_of(graph.model.proto), 0)
-    published = cache(lambda spec: spec.map_dims(public))
-    types = Inferred({name: published(fact.spec) for name, fact in facts.items()})
-    types.inside = walk.inside
+        infos[name] = TensorInfo(spec.map_dims(walker.symbols.named))
+    walker.visit(graph.nodes, infos, graph.declarations, _Scope(protos.opsets_of(graph.model.proto)))
+    without_anonymous = cache(lambda spec: spec.map_dims(hide_anonymous))
+    types = Inferred({name: without_anonymous(info.spec) for name, info in infos.items()})
+    types.inside = walker.inside
     types.known = {
-        name: fact.value for name, fact in facts.items() if fact.value is not None and fact.is_concrete
+        name: info.value for name, info in infos.items() if info.value is not None and info.is_concrete
     }
     for name, declared in graph.declarations.items():  # the file may name sizes that have no name yet
         if name in graph.producer and None in (types[name].shape or ()):
@@ -65,56 +69,95 @@ def infer_types(
     return types
 
 
-def _weight_facts(graph: GraphProto) -> dict[str, TensorInfo]:
-    facts = {tensor.name: constant_fact(tensor) for tensor in graph.initializer}
+def half_tensors(graph: Graph, choice: BackendChoice) -> dict[str, int]:
+    """Return the dtype of each tensor in half precision, those in bodies and functions included."""
+    if not mentions_halves(graph.model.proto):
+        return {}
+    types = infer_types(graph, choice=choice)
+    inside = (inner for nodes in types.inside.values() for inner in nodes)
+    specs = {name: info.spec for inner in inside for name, info in inner.facts.items()} | types
+    return {
+        name: spec.dtype for name, spec in specs.items() if spec.inner is None and spec.dtype in HALF_TYPES
+    }
+
+
+def mentions_halves(model: ModelProto) -> bool:
+    """Tell whether a model names a half-precision dtype. It is quick, so it can spare an inference."""
+    if any(TensorSpec.from_proto(value.type).leaf.dtype in HALF_TYPES for value in model.graph.input):
+        return True
+    if any(tensor.data_type in HALF_TYPES for tensor in model.graph.initializer):
+        return True
+    for node in protos.all_nodes(model):
+        for item in node.attribute:
+            named = item.i if item.name in ("to", "dtype", "output_dtype") else item.t.data_type
+            if named in HALF_TYPES or any(tensor.data_type in HALF_TYPES for tensor in item.g.initializer):
+                return True
+    return False
+
+
+def _weight_infos(graph: GraphProto) -> dict[str, TensorInfo]:
+    infos = {tensor.name: constant_info(tensor) for tensor in graph.initializer}
     for sparse in graph.sparse_initializer:
-        facts[sparse.values.name] = TensorInfo(TensorSpec(sparse.values.data_type, tuple(sparse.dims)))
-    return facts
+        infos[sparse.values.name] = TensorInfo(TensorSpec(sparse.values.data_type, tuple(sparse.dims)))
+    return infos
 
 
-class _Walk:
+class _Scope(NamedTuple):
+    """Where a node is: the opsets in force, and how many bodies and functions surround it."""
+
+    opsets: dict[str, int]
+    depth: int = 0
+
+    @property
+    def deeper(self) -> _Scope:
+        return _Scope(self.opsets, self.depth + 1)
+
+
+class _GraphWalker:
+    """The state of one inference: its symbols, its cache, and the nodes seen inside bodies."""
+
     def __init__(self, graph: Graph, choice: BackendChoice) -> None:
         self.symbols = Symbols()
         self.inside: dict[str, list[Inner]] = {}
         self._visited: list[Inner] = []  # inside the main graph's current node
-        self._nest: Nest | None = None
-        self._repeats = Repeats()
+        self._nest: _LoopNest | None = None
+        self._cache = InferenceCache()
         self._graph = graph
-        self._libraries = Libraries(graph.model, choice)
+        self._ops = OpInference(graph.model, choice)
         self._is_static = all(spec.is_static for spec in graph.inputs.values())
 
     def visit(
         self,
         nodes: Iterable[NodeProto],
-        facts: dict[str, TensorInfo],
+        infos: dict[str, TensorInfo],
         declared: Mapping[str, ValueInfoProto],
-        opsets: dict[str, int],
-        depth: int,
+        scope: _Scope,
     ) -> None:
-        """Add what the nodes make to `facts`. `depth` counts the bodies and functions around them."""
+        """Infer the nodes in order, and add their outputs to `infos`."""
+        opsets, depth = scope
         if depth > MAX_CALL_DEPTH:
             raise SeamError(
                 f"functions and bodies in {self._graph.model.name} nest more than {MAX_CALL_DEPTH} deep",
                 "A function probably calls itself, which ONNX forbids. Export the model again.",
             )
-        shared, known = self._repeats.shared, self._repeats.results_under(opsets)
-        facts.update({name: shared(fact) for name, fact in facts.items()})
+        intern, cached = self._cache.intern, self._cache.results_under(opsets)
+        infos.update({name: intern(info) for name, info in infos.items()})
         for node in nodes:
             names = node.output[:]
-            key = signature(node, names, facts)
-            if (results := known.get(key)) is None:
-                results = list(map(shared, self._outputs(node, facts, opsets, depth)))
+            key = node_cache_key(node, names, infos)
+            if (results := cached.get(key)) is None:
+                results = list(map(intern, self._infer_outputs(node, infos, scope)))
                 results += [_UNKNOWN] * (len(names) - len(results))
                 if not self._has_inner_nodes(node):
-                    known[key] = results
-            for name, fact in zip(names, results, strict=False):
-                if name and (fact.spec.shape is None or None in fact.spec.shape):
-                    facts[name] = shared(self._completed(node, fact, declared.get(name), opsets))
+                    cached[key] = results
+            for name, info in zip(names, results, strict=False):
+                if name and (info.spec.shape is None or None in info.spec.shape):
+                    infos[name] = intern(self._with_symbols(node, info, declared.get(name), opsets))
                 elif name:
-                    facts[name] = fact
+                    infos[name] = info
             if depth:
                 self._visited.append(
-                    Inner(node, {n: facts[n] for n in (*node.input, *node.output) if n in facts})
+                    Inner(node, {n: infos[n] for n in (*node.input, *node.output) if n in infos})
                 )
             elif self._visited:
                 self.inside[protos.first_output(node)], self._visited = self._visited, []
@@ -122,41 +165,42 @@ class _Walk:
     def _has_inner_nodes(self, node: NodeProto) -> bool:
         return protos.function_key(node) in self._graph.functions or any(protos.bodies(node))
 
-    def _completed(
-        self, node: NodeProto, fact: TensorInfo, declared: ValueInfoProto | None, opsets: dict[str, int]
+    def _with_symbols(
+        self, node: NodeProto, info: TensorInfo, declared: ValueInfoProto | None, opsets: dict[str, int]
     ) -> TensorInfo:
         """Give each unknown size a symbol. It may depend on data, so no two nodes share one."""
-        spec = fact.spec
+        spec = info.spec
         if declared is not None and spec.leaf.shape is None:
             spec = self._with_declared(node, spec, TensorSpec.from_proto(declared.type), opsets)
-        return TensorInfo(spec.map_dims(self.symbols.named), fact.value, fact.is_weight)
+        return TensorInfo(spec.map_dims(self.symbols.named), info.value, info.is_weight)
 
-    def _outputs(
-        self, node: NodeProto, facts: dict[str, TensorInfo], opsets: dict[str, int], depth: int
+    def _infer_outputs(
+        self, node: NodeProto, infos: dict[str, TensorInfo], scope: _Scope
     ) -> list[TensorInfo]:
+        """Infer one node's outputs from what is known of the tensors that it reads."""
         if (tensor := protos.constant_tensor(node)) is not None:
-            return [constant_fact(tensor)]
-        read = {name: facts.get(name, _UNKNOWN) for name in protos.reads(node)}
+            return [constant_info(tensor)]
+        read = {name: infos.get(name, _UNKNOWN) for name in protos.reads(node)}
         operands = [read.get(name, _UNKNOWN) for name in node.input]
         if self._graph.functions and (function := self._graph.functions.get(protos.function_key(node))):
-            return self._call(node, function, operands, opsets, depth + 1)
+            return self._infer_call(node, function, operands, scope.deeper)
         if protos.is_op(node, "If", "Loop") and operands and any(protos.bodies(node)):
-            control = self._if if node.op_type == "If" else self._loop
-            return control(node, operands, read, opsets, depth + 1)
+            control = self._infer_if if node.op_type == "If" else self._infer_loop
+            return control(node, operands, read, scope.deeper)
         for body in protos.bodies(node):  # only SequenceMap needs its results; the rest fills `inside`
-            specs = body_inputs(InferenceContext(node, operands, self.symbols))
+            specs = _body_inputs(InferenceContext(node, operands, self.symbols))
             given = [TensorInfo(spec.map_dims(self.symbols.named)) for spec in specs]
-            made = self._body(body, given, read, opsets, depth + 1)
+            made = self._infer_body(body, given, read, scope.deeper)
             if protos.is_op(node, "SequenceMap"):
-                return list(map(mapped, made))
+                return list(map(_sequence_map_output, made))
         results = []
-        for position, inferred in enumerate(self._libraries.output_types(node, read, opsets)):
-            site = InferenceContext(node, operands, self.symbols, position)
-            spec = refine(site, with_ort_overrides(site, inferred))
-            value = propagate_data(site, spec)
-            if not spec.is_typed and not all(fact.spec.is_typed for fact in read.values()):
-                schema = schema_of(node, opsets)
-                spec = spec if schema is None else implied_type(site, schema)
+        for position, inferred in enumerate(self._ops.output_types(node, read, scope.opsets)):
+            ctx = InferenceContext(node, operands, self.symbols, position)
+            spec = refine(ctx, with_ort_overrides(ctx, inferred))
+            value = propagate_data(ctx, spec)
+            if not spec.is_typed and not all(info.spec.is_typed for info in read.values()):
+                schema = schema_of(node, scope.opsets)
+                spec = spec if schema is None else implied_type(ctx, schema)
             results.append(TensorInfo(spec, value))
         return results
 
@@ -171,29 +215,21 @@ class _Walk:
             declared = declared.map_dims(lambda _: None)  # written before the inputs were made dynamic
         return spec._replace(shape=declared.shape) if spec.is_typed and spec.inner is None else declared
 
-    def _body(
-        self,
-        body: GraphProto,
-        given: Sequence[TensorInfo],
-        outer: dict[str, TensorInfo],
-        opsets: dict[str, int],
-        depth: int,
+    def _infer_body(
+        self, body: GraphProto, given: Sequence[TensorInfo], outer: dict[str, TensorInfo], scope: _Scope
     ) -> list[TensorInfo]:
-        own = _weight_facts(body) | dict(zip((value.name for value in body.input), given, strict=False))
-        facts = outer | own
-        self.visit(body.node, facts, {v.name: v for v in (*body.value_info, *body.output)}, opsets, depth)
-        return [facts.get(value.name, _UNKNOWN) for value in body.output]
+        """Infer a body's outputs from its `given` inputs and the `outer` tensors that it captures."""
+        own = _weight_infos(body) | dict(zip((value.name for value in body.input), given, strict=False))
+        infos = outer | own
+        self.visit(body.node, infos, {v.name: v for v in (*body.value_info, *body.output)}, scope)
+        return [infos.get(value.name, _UNKNOWN) for value in body.output]
 
-    def _if(
-        self,
-        node: NodeProto,
-        operands: list[TensorInfo],
-        outer: dict[str, TensorInfo],
-        opsets: dict[str, int],
-        depth: int,
+    def _infer_if(
+        self, node: NodeProto, operands: list[TensorInfo], outer: dict[str, TensorInfo], scope: _Scope
     ) -> list[TensorInfo]:
+        """Return the live branch's outputs if the condition is known, or else types that cover both."""
         then, otherwise = (
-            self._body(protos.attribute(node, name, GraphProto()), (), outer, opsets, depth)
+            self._infer_body(protos.attribute(node, name, GraphProto()), (), outer, scope)
             for name in ("then_branch", "else_branch")
         )
         condition = operands[0]
@@ -201,59 +237,46 @@ class _Walk:
             return then if condition.value.item() else otherwise
         return [TensorInfo(common_spec(a.spec, b.spec)) for a, b in zip(then, otherwise, strict=False)]
 
-    def _loop(
-        self,
-        node: NodeProto,
-        operands: list[TensorInfo],
-        outer: dict[str, TensorInfo],
-        opsets: dict[str, int],
-        depth: int,
+    def _infer_loop(
+        self, node: NodeProto, operands: list[TensorInfo], outer: dict[str, TensorInfo], scope: _Scope
     ) -> list[TensorInfo]:
-        """Widen the carried types until one more round would change none of them."""
-        site = InferenceContext(node, operands, self.symbols)
+        """Infer a Loop's outputs, widening the carried types until an iteration changes none of them."""
+        ctx = InferenceContext(node, operands, self.symbols)
         if self._nest is not None:
-            return self._round(site, self._nest, outer, opsets, depth)
-        self._nest, visited = Nest(), len(self._visited)
-        while not self._nest.is_settled:
+            return self._loop_iteration(ctx, self._nest, outer, scope)
+        self._nest, visited = _LoopNest(), len(self._visited)
+        while not self._nest.has_converged:
             del self._visited[visited:]
             self._nest.start_pass()
-            results = self._round(site, self._nest, outer, opsets, depth)
+            results = self._loop_iteration(ctx, self._nest, outer, scope)
         self._nest = None
         return results
 
-    def _round(
-        self,
-        site: InferenceContext,
-        nest: Nest,
-        outer: dict[str, TensorInfo],
-        opsets: dict[str, int],
-        depth: int,
+    def _loop_iteration(
+        self, ctx: InferenceContext, nest: _LoopNest, outer: dict[str, TensorInfo], scope: _Scope
     ) -> list[TensorInfo]:
-        body = next(protos.bodies(site.node))
+        """Infer a Loop's body once with the carried types so far, and return the Loop's outputs."""
+        body = next(protos.bodies(ctx.node))
         counters = [
             TensorInfo(TensorSpec(dtype, TensorSpec.from_proto(value.type).shape))
             for dtype, value in zip((TensorProto.INT64, TensorProto.BOOL), body.input, strict=False)
         ]
-        number, carried = nest.enter([fact.spec for fact in site.operands[2:]])
+        number, carried = nest.enter([info.spec for info in ctx.operands[2:]])
         given = [TensorInfo(spec.map_dims(self.symbols.named)) for spec in carried]
-        results = [fact.spec for fact in self._body(body, counters + given, outer, opsets, depth)[1:]]
-        return list(map(TensorInfo, loop_outputs(site, nest.leave(number, results), results[len(carried) :])))
+        results = [info.spec for info in self._infer_body(body, counters + given, outer, scope)[1:]]
+        return list(map(TensorInfo, _loop_outputs(ctx, nest.leave(number, results), results[len(carried) :])))
 
-    def _call(
-        self,
-        call: NodeProto,
-        function: FunctionProto,
-        operands: list[TensorInfo],
-        opsets: dict[str, int],
-        depth: int,
+    def _infer_call(
+        self, call: NodeProto, function: FunctionProto, operands: list[TensorInfo], scope: _Scope
     ) -> list[TensorInfo]:
-        facts = {
-            name: fact
-            for name, fact, actual in zip(function.input, operands, call.input, strict=False)
+        """Infer a function's outputs for one call, with the caller's attributes put into its nodes."""
+        infos = {
+            name: info
+            for name, info, actual in zip(function.input, operands, call.input, strict=False)
             if actual
         }
         nodes = [protos.copied(node) for node in function.node]
-        rename_reads(nodes, {name: "" for name in function.input if name not in facts})
+        rename_reads(nodes, {name: "" for name in function.input if name not in infos})
         given = {item.name: item for item in (*function.attribute_proto, *call.attribute)}
         for node in protos.nested(nodes):
             for position, item in reversed(list(enumerate(node.attribute))):
@@ -264,69 +287,78 @@ class _Walk:
                 elif item.ref_attr_name:
                     del node.attribute[position]
         declared = {value.name: value for value in function.value_info}
-        self.visit(nodes, facts, declared, opsets | protos.opsets_of(function), depth)
-        return [facts.get(name, _UNKNOWN) for name in function.output]
+        self.visit(nodes, infos, declared, _Scope(scope.opsets | protos.opsets_of(function), scope.depth))
+        return [infos.get(name, _UNKNOWN) for name in function.output]
 
 
-class Nest:
-    """What a Loop and all those inside it carry. Each pass over them meets them in the same order.
+class _LoopNest:
+    """The carried types of a Loop and of all those inside it, iterated together to a fixed point.
 
-    They are widened together. To settle an inner one anew for each round of an outer one would take
-    twice as long with each level.
+    Each pass meets the Loops in the same order. To converge an inner one anew for each iteration of an
+    outer one would take twice as long with each level.
     """
 
     def __init__(self) -> None:
-        self.is_settled = False
+        self.has_converged = False
         self._carried: list[list[TensorSpec]] = []
-        self._met = 0
+        self._next_loop = 0
 
     def start_pass(self) -> None:
-        self.is_settled, self._met = True, 0
+        self.has_converged, self._next_loop = True, 0
 
     def enter(self, initial: Sequence[TensorSpec]) -> tuple[int, list[TensorSpec]]:
         """Return the next Loop's number, and types that cover all that its body has been given so far."""
-        number, self._met = self._met, self._met + 1
+        number, self._next_loop = self._next_loop, self._next_loop + 1
         if number == len(self._carried):
-            self._carried.append(list(map(_present, initial)))
+            self._carried.append(list(map(_unwrap_optional, initial)))
         return number, list(map(_optional_like, self._widen(number, initial), initial))
 
     def leave(self, number: int, results: Sequence[TensorSpec]) -> list[TensorSpec]:
+        """Widen a Loop's carried types to cover its body's results, and return them."""
         given = self._carried[number]
-        self.is_settled &= self._widen(number, results) == given
+        self.has_converged &= self._widen(number, results) == given
         return list(map(_optional_like, self._carried[number], results))
 
     def _widen(self, number: int, specs: Sequence[TensorSpec]) -> list[TensorSpec]:
-        self._carried[number] = list(map(common_spec, self._carried[number], map(_present, specs)))
+        self._carried[number] = list(map(common_spec, self._carried[number], map(_unwrap_optional, specs)))
         return self._carried[number]
 
 
-def _present(spec: TensorSpec) -> TensorSpec:
+def _unwrap_optional(spec: TensorSpec) -> TensorSpec:
     return spec.inner if spec.kind == "optional" and spec.inner else spec
 
 
 def _optional_like(spec: TensorSpec, other: TensorSpec) -> TensorSpec:
-    """A body may take an optional and give a plain value back. The Loop's output is then plain too."""
+    """Wrap `spec` in an optional if `other` is one.
+
+    A body may take an optional and give a plain value back. The Loop's output is then plain too.
+    """
     return other._replace(inner=spec) if other.kind == "optional" else spec
 
 
-def loop_outputs(
-    site: InferenceContext, carried: list[TensorSpec], scanned: list[TensorSpec]
+def _loop_outputs(
+    ctx: InferenceContext, carried: list[TensorSpec], scanned: list[TensorSpec]
 ) -> list[TensorSpec]:
-    # After no rounds at all, onnxruntime makes up a scan output's other sizes, so only its rank holds.
-    runs_once = _is_positive(site.operands[0]) and (not site.has(1) or _is_positive(site.operands[1]))
+    """Return a Loop's output types: the carried ones, then each scan output with its new first axis."""
+    # After no iterations at all, onnxruntime makes up a scan output's other sizes, so only its rank holds.
+    runs_once = _is_positive(ctx.operands[0]) and (not ctx.has(1) or _is_positive(ctx.operands[1]))
     rows = scanned if runs_once else [spec.map_dims(lambda _: None) for spec in scanned]
     return carried + [row if row.shape is None else row._replace(shape=(None, *row.shape)) for row in rows]
 
 
-def _is_positive(fact: TensorInfo) -> bool:
-    return fact.value is not None and fact.is_concrete and bool((fact.value > 0).all())
+def _is_positive(info: TensorInfo) -> bool:
+    """Tell whether a trip count or a condition is known to allow an iteration."""
+    return info.value is not None and info.is_concrete and bool((info.value > 0).all())
 
 
-def body_inputs(site: InferenceContext) -> list[TensorSpec]:
-    """A Scan's body gets a slice of each scanned input, and a SequenceMap's an element of each sequence."""
-    specs = [fact.spec.inner or fact.spec for fact in site.operands]
-    scanned = site.attribute("num_scan_inputs", 0)
-    axes = site.attribute("scan_input_axes", [0] * scanned)
+def _body_inputs(ctx: InferenceContext) -> list[TensorSpec]:
+    """Return the types of the inputs of a node's body.
+
+    A Scan's body gets a slice of each scanned input, and a SequenceMap's an element of each sequence.
+    """
+    specs = [info.spec.inner or info.spec for info in ctx.operands]
+    scanned = ctx.attribute("num_scan_inputs", 0)
+    axes = ctx.attribute("scan_input_axes", [0] * scanned)
     for position, axis in enumerate(axes[: len(specs)], max(0, len(specs) - scanned)):
         if shape := specs[position].shape:
             kept = (size for at, size in enumerate(shape) if at != axis % len(shape))
@@ -334,32 +366,6 @@ def body_inputs(site: InferenceContext) -> list[TensorSpec]:
     return specs
 
 
-def mapped(result: TensorInfo) -> TensorInfo:
+def _sequence_map_output(result: TensorInfo) -> TensorInfo:
     """Type an output of a SequenceMap. A size with no name may differ from one element to the next."""
-    return TensorInfo(TensorSpec(kind="sequence", inner=result.spec.map_dims(public)))
-
-
-def half_tensors(graph: Graph, choice: BackendChoice) -> dict[str, int]:
-    """Return the dtype of each tensor in half precision, those in bodies and functions included."""
-    if not mentions_halves(graph.model.proto):
-        return {}
-    types = infer_types(graph, choice=choice)
-    inside = (inner for nodes in types.inside.values() for inner in nodes)
-    specs = {name: fact.spec for inner in inside for name, fact in inner.facts.items()} | types
-    return {
-        name: spec.dtype for name, spec in specs.items() if spec.inner is None and spec.dtype in HALF_TYPES
-    }
-
-
-def mentions_halves(model: ModelProto) -> bool:
-    """A quick look, so that other models are spared the inference."""
-    if any(TensorSpec.from_proto(value.type).leaf.dtype in HALF_TYPES for value in model.graph.input):
-        return True
-    if any(tensor.data_type in HALF_TYPES for tensor in model.graph.initializer):
-        return True
-    for node in protos.all_nodes(model):
-        for item in node.attribute:
-            named = item.i if item.name in ("to", "dtype", "output_dtype") else item.t.data_type
-            if named in HALF_TYPES or any(tensor.data_type in HALF_TYPES for tensor in item.g.initializer):
-                return True
-    return False
+    return TensorInfo(TensorSpec(kind="sequence", inner=result.spec.map_dims(hide_anonymous)))

@@ -19,11 +19,13 @@ from onnx_seam.graph.tensors import TensorSpec, numpy_dtype
 from onnx_seam.shapes.context import InferenceContext, TensorInfo
 from onnx_seam.util.errors import LoadError
 
-# onnx mended its inference for these ops only from a later opset on, though they compute the same before.
+# onnx fixed its inference for these ops only from a later opset on, though they compute the same before.
 # The values are the first opset with the later one's operands, and the later one.
-_MENDED = dict.fromkeys(("MaxPool", "AveragePool", "LpPool"), (1, 22))  # one window too many with ceil_mode
-_MENDED |= dict.fromkeys(("Squeeze", "Unsqueeze", "Split", "Flatten"), (2, 11))  # negative axes
-_MENDED |= {"Slice": (10, 11), "Compress": (9, 11), "OneHot": (9, 11), "Scan": (9, 11)}
+_INFERENCE_FIXED_IN = dict.fromkeys(
+    ("MaxPool", "AveragePool", "LpPool"), (1, 22)
+)  # one window too many with ceil_mode
+_INFERENCE_FIXED_IN |= dict.fromkeys(("Squeeze", "Unsqueeze", "Split", "Flatten"), (2, 11))  # negative axes
+_INFERENCE_FIXED_IN |= {"Slice": (10, 11), "Compress": (9, 11), "OneHot": (9, 11), "Scan": (9, 11)}
 
 
 def schema_of(node: NodeProto, opsets: Mapping[str, int]) -> Any:
@@ -34,27 +36,30 @@ def schema_of(node: NodeProto, opsets: Mapping[str, int]) -> Any:
 
 @cache
 def _find_schema(op_type: str, domain: str, version: int) -> Any:
-    if not domain and op_type in _MENDED and version >= _MENDED[op_type][0]:
-        version = max(version, _MENDED[op_type][1])
+    """Look up an op's schema, taking a later opset's where only that one infers correctly."""
+    if not domain and op_type in _INFERENCE_FIXED_IN and version >= _INFERENCE_FIXED_IN[op_type][0]:
+        version = max(version, _INFERENCE_FIXED_IN[op_type][1])
     try:
         return onnx.defs.get_schema(op_type, version, domain)
     except (onnx.defs.SchemaError, TypeError):
         return None
 
 
-class Libraries:
+class OpInference:
+    """Infers one node's output types with onnx's own inference, or else by loading it in the runtime."""
+
     def __init__(self, model: Model, choice: BackendChoice) -> None:
         self._model, self._choice = model, choice
 
     def output_types(
-        self, node: NodeProto, facts: Mapping[str, TensorInfo], opsets: dict[str, int]
+        self, node: NodeProto, infos: Mapping[str, TensorInfo], opsets: dict[str, int]
     ) -> list[TensorSpec]:
-        """`facts` covers what the node reads. A size that is not known comes back as None."""
-        node, specs = _without_stale_shapes(node), {name: fact.spec for name, fact in facts.items()}
-        data = _known_values(facts)
+        """Return the type of each output, with None for unknown sizes. `infos` covers what it reads."""
+        node, specs = _without_stale_shapes(node), {name: info.spec for name, info in infos.items()}
+        data = _known_values(infos)
         outputs = [name for name in node.output if name]
         found = _ask_onnx(node, specs, data, opsets)
-        if not found:  # it may have stumbled over the shapes alone
+        if not found:  # the shapes alone may have made it fail
             found = _ask_onnx(node, {name: spec.without_shape() for name, spec in specs.items()}, {}, opsets)
         if not all(found.get(name, TensorSpec()).is_typed for name in outputs):
             found |= self._ask_runtime(node, specs, data, opsets)
@@ -74,7 +79,7 @@ class Libraries:
         opsets: dict[str, int],
     ) -> dict[str, TensorSpec]:
         """Load the node alone, without running it. That types contrib and custom ops."""
-        can_answer = capabilities_of(self._choice.name).types_outputs
+        can_answer = capabilities_of(self._choice.name).infers_output_types
         if not can_answer or not all(spec.is_typed for spec in specs.values()):
             return {}
         inputs = [
@@ -93,19 +98,20 @@ class Libraries:
         try:
             found: dict[str, TensorSpec] = backend.load(self._model.with_proto(proto)).output_types
             # A scalar and an unknown rank look alike, but their Shape does not.
-            unsure = [name for name, spec in found.items() if spec.kind == "tensor" and spec.shape is None]
-            for name in unsure:
+            unranked = [name for name, spec in found.items() if spec.kind == "tensor" and spec.shape is None]
+            for name in unranked:
                 proto.graph.node.append(helper.make_node("Shape", [name], [f"{name}/rank?"]))
                 proto.graph.output.add(name=f"{name}/rank?")
-            ranks = backend.load(self._model.with_proto(proto)).output_types if unsure else {}
+            ranks = backend.load(self._model.with_proto(proto)).output_types if unranked else {}
         except LoadError:
             return {}
-        return found | {n: found[n]._replace(shape=()) for n in unsure if ranks[f"{n}/rank?"].shape == (0,)}
+        return found | {n: found[n]._replace(shape=()) for n in unranked if ranks[f"{n}/rank?"].shape == (0,)}
 
 
 def _ask_onnx(
     node: NodeProto, specs: dict[str, TensorSpec], data: dict[str, TensorProto], opsets: dict[str, int]
 ) -> dict[str, TensorSpec]:
+    """Return the output types that onnx infers for a node, or nothing if it cannot."""
     schema = schema_of(node, opsets)
     if schema is None:
         return {}
@@ -118,15 +124,17 @@ def _ask_onnx(
     return {name: TensorSpec.from_proto(proto) for name, proto in found.items()}
 
 
-def _known_values(facts: Mapping[str, TensorInfo]) -> dict[str, TensorProto]:
+def _known_values(infos: Mapping[str, TensorInfo]) -> dict[str, TensorProto]:
+    """Return the operands whose values are wholly known, as tensors for onnx's data propagation."""
     return {
-        name: numpy_helper.from_array(fact.value.astype(numpy_dtype(fact.spec.dtype)), name)
-        for name, fact in facts.items()
-        if fact.value is not None and fact.is_concrete
+        name: numpy_helper.from_array(info.value.astype(numpy_dtype(info.spec.dtype)), name)
+        for name, info in infos.items()
+        if info.value is not None and info.is_concrete
     }
 
 
 def _without_stale_shapes(node: NodeProto) -> NodeProto:
+    """Return the node as onnx should see it: in the empty domain, with no shapes declared in its bodies."""
     if node.domain != "ai.onnx" and next(protos.bodies(node), None) is None:
         return node
     node = protos.copied(node)
@@ -138,20 +146,23 @@ def _without_stale_shapes(node: NodeProto) -> NodeProto:
     return node
 
 
-def implied_type(site: InferenceContext, schema: Any) -> TensorSpec:
-    """`MatMul(unknown, weight)` has the weight's dtype, and `Shape(unknown)` is int64."""
-    if site.op == "Cast" and site.attribute("to") in TensorProto.DataType.values():
-        return TensorSpec(site.attribute("to"))
-    variable = dict(_variables(schema.outputs, site.output + 1)).get(site.output)
-    for position, own in _variables(schema.inputs, len(site.operands)):
-        if own == variable and site.operands[position].spec.is_typed:
-            return site.operands[position].spec.without_shape()
+def implied_type(ctx: InferenceContext, schema: Any) -> TensorSpec:
+    """Return the dtype that an op's schema implies for an output, though some operand is untyped.
+
+    `MatMul(unknown, weight)` has the weight's dtype, and `Shape(unknown)` is int64.
+    """
+    if ctx.op == "Cast" and ctx.attribute("to") in TensorProto.DataType.values():
+        return TensorSpec(ctx.attribute("to"))
+    variable = dict(_type_variables(schema.outputs, ctx.output + 1)).get(ctx.output)
+    for position, own in _type_variables(schema.inputs, len(ctx.operands)):
+        if own == variable and ctx.operands[position].spec.is_typed:
+            return ctx.operands[position].spec.without_shape()
     choices = {each.type_param_str: each.allowed_type_strs for each in schema.type_constraints}
     only = re.fullmatch(r"tensor\((\w+)\)", " ".join(choices.get(variable, [variable or ""])))
     return TensorSpec(TensorProto.DataType.Value(only[1].upper())) if only else TensorSpec()
 
 
-def _variables(parameters: Sequence[Any], count: int) -> Iterator[tuple[int, str]]:
+def _type_variables(parameters: Sequence[Any], count: int) -> Iterator[tuple[int, str]]:
     """Yield each position with its type variable, such as `T`. A variadic parameter repeats."""
     for position in range(count if parameters else 0):
         parameter = parameters[min(position, len(parameters) - 1)]

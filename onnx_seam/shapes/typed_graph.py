@@ -1,4 +1,4 @@
-"""The one object that passes from stage to stage of a split."""
+"""A graph with its types: the one object that passes from stage to stage of a split."""
 
 from __future__ import annotations
 
@@ -25,30 +25,36 @@ class TypedGraph:
     choice: BackendChoice  # what types, loads and runs it
     input_types: Types  # with the sizes that the user fixed
     source: Graph
-    fates: Mapping[str, str | None] = field(default_factory=dict)  # of source tensors not here by that name
+    renames: Mapping[str, str | None] = field(
+        default_factory=dict
+    )  # source tensors' new names; None if removed
     fixed: Mapping[str, Array] = field(default_factory=dict)  # the source's inputs that are now weights
     inlined: Sequence[str] = ()  # the labels of the Ifs that gave way to a branch
     has_given_sizes: bool = False  # even if they only repeat the model's own
 
     @classmethod
     def of(cls, graph: Graph, sizes: SizeOptions, choice: BackendChoice) -> TypedGraph:
+        """Type a source graph, at the input sizes that the user fixed."""
         input_types = fix_sizes(graph.inputs | graph.defaults, sizes)
         types, is_given = infer_types(graph, input_types, choice), bool(sizes.shape or sizes.dim)
         return cls(graph, types, choice, input_types, source=graph, has_given_sizes=is_given)
 
     def rewritten(self, model: Model, renamed: Mapping[str, str] | None = None) -> TypedGraph:
-        """Take a stage's result. A tensor that keeps its name there must keep its value too."""
+        """Return the typed graph of a pass's result, tracking the source's tensors through `renamed`.
+
+        A tensor that keeps its name there must keep its value too.
+        """
         graph, renamed = Graph(model), renamed or {}
-        fates: dict[str, str | None] = {}
+        renames: dict[str, str | None] = {}
         for name in (*self.source.producer, *self.source.weights, *self.source.inputs):
             before = self.name_now(name)
             after = None if before is None else renamed.get(before, before)
             if after is None or not graph.has_tensor(after):
-                fates[name] = None
+                renames[name] = None
             elif after != name:
-                fates[name] = after
+                renames[name] = after
         return replace(
-            self, graph=graph, types=infer_types(graph, self.input_types, self.choice), fates=fates
+            self, graph=graph, types=infer_types(graph, self.input_types, self.choice), renames=renames
         )
 
     @cached_property
@@ -57,14 +63,15 @@ class TypedGraph:
 
     @property
     def given_types(self) -> Types:
-        """What a sample may give: every input of the source, the fixed ones too."""
+        """The types of what a sample may give: every input of the source, the fixed ones too."""
         return self.source.inputs | self.source.defaults | self.input_types
 
     def name_now(self, source_name: str) -> str | None:
         """Return the tensor that holds the value of one of the source's, or None if a rewrite removed it."""
-        return self.fates.get(source_name, source_name)
+        return self.renames.get(source_name, source_name)
 
     def output_type(self, name: str) -> TensorSpec:
+        """Return the type with which a part declares this tensor as an output."""
         return as_output(self.types[name], self.graph.outputs.get(name))
 
 

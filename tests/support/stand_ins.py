@@ -1,4 +1,4 @@
-"""Backends that misbehave as accelerators do, but quickly and always alike."""
+"""Fake backends that misbehave as accelerators do, but quickly and always alike."""
 
 import os
 import signal
@@ -17,7 +17,7 @@ class Picky:
     """It cannot compile a Pow that feeds a Tanh. `provider` says whether it then fails, crashes or hangs."""
 
     def __init__(self, provider="fails"):
-        self._manner = provider
+        self._failure_mode = provider
 
     def load(self, path):
         graph = onnx.load(path).graph
@@ -26,16 +26,16 @@ class Picky:
         powers = {node.output[0] for node in graph.node if node.op_type == "Pow"}
         if any(node.op_type == "Tanh" and node.input[0] in powers for node in graph.node):
             print("native chatter", flush=True)
-            if self._manner == "crashes":
+            if self._failure_mode == "crashes":
                 os.kill(os.getpid(), signal.SIGKILL)
-            if self._manner == "hangs":
+            if self._failure_mode == "hangs":
                 time.sleep(1000)
             raise RuntimeError("error 1002: tiling failed")
         return session(path)
 
 
 class _Altering:
-    """Each node's result passes through the nodes that `after` gives."""
+    """A backend that passes each node's result through the nodes that its `after` yields."""
 
     def load(self, path):
         model = onnx.shape_inference.infer_shapes(onnx.load(path))

@@ -1,4 +1,4 @@
-"""A model whose large tensors stay on disk."""
+"""A model whose large tensors stay on disk, and the reading and hashing of their bytes."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ INLINE_BYTES = 1024
 _INLINE_INDEX_BYTES = 64 * 1024
 LOCATION_KEY = b"\x0a\x08location"  # as it is serialised in a tensor's external data
 CHUNK = 1 << 18
-_VIEW = 1 << 23  # how much of a file is mapped at a time
+_MAP_BYTES = 1 << 23  # how much of a file is mapped at a time
 
 
 class Stored(NamedTuple):
@@ -41,9 +41,10 @@ class Stored(NamedTuple):
 
 @dataclass(frozen=True)
 class Model:
-    """`proto` holds every large tensor as external data, even those embedded in the file.
+    """A model's graph in memory, with the files that hold its weights.
 
-    Their locations are relative to `root`, and have been checked against the files.
+    `proto` holds every large tensor as external data, even those embedded in the file. Their locations are
+    relative to `root`, and have been checked against the files.
     """
 
     proto: ModelProto
@@ -56,6 +57,7 @@ class Model:
 
     @property
     def named_files(self) -> dict[str, Path]:
+        """The files that the .onnx file refers to, by the names that it gives them."""
         return self.data_files | self.side_files
 
     @property
@@ -66,9 +68,11 @@ class Model:
         return replace(self, proto=proto, name=name or self.name)
 
     def is_stored_in(self, file: Path) -> bool:
+        """Tell whether this is one of the model's files, under any path."""
         return file.exists() and any(map(file.samefile, self.files))
 
     def extent(self, tensor: TensorProto) -> Extent:
+        """Return where the bytes of an on-disk tensor lie."""
         location, offset, length = (entry.value for entry in tensor.external_data)
         return Extent(_path_of(self.root, location), int(offset), int(length))
 
@@ -86,6 +90,7 @@ class Model:
         return numpy_helper.to_array(whole)
 
     def inline(self, tensor: TensorProto) -> None:
+        """Read a tensor's data into the tensor, if it is on disk."""
         if is_on_disk(tensor):
             set_inline(tensor, self.extent(tensor))
 
@@ -110,7 +115,7 @@ class Model:
 
 @lru_cache
 def _path_of(root: Path, location: str) -> Path:
-    """Thousands of weights share a file, and joining paths is slow."""
+    """Join a location to its root. It is cached, as thousands of weights share a file."""
     return root / from_utf8(location)
 
 
@@ -125,9 +130,10 @@ def store(name: str, array: Array, scratch: Scratch) -> Stored:
 
 
 def belongs_on_disk(tensor: TensorProto) -> bool:
+    """Tell whether a tensor is too large to be kept in the proto."""
     is_index = tensor.data_type in (TensorProto.INT64, TensorProto.INT32) and len(tensor.dims) <= 1
-    least = _INLINE_INDEX_BYTES if is_index else INLINE_BYTES
-    return tensor.data_type != TensorProto.STRING and stored_bytes(tensor) >= least
+    min_bytes = _INLINE_INDEX_BYTES if is_index else INLINE_BYTES
+    return tensor.data_type != TensorProto.STRING and stored_bytes(tensor) >= min_bytes
 
 
 def is_on_disk(tensor: TensorProto) -> bool:
@@ -135,11 +141,12 @@ def is_on_disk(tensor: TensorProto) -> bool:
 
 
 def may_refer_to_files(proto: ModelProto) -> bool:
-    """A quick look at the bytes, which can save a walk over every node. Only False is certain."""
+    """Return False if a model surely has no external data. It is quicker than a walk over the nodes."""
     return LOCATION_KEY in proto.SerializeToString()
 
 
 def set_location(tensor: TensorProto, location: str, offset: int, length: int) -> None:
+    """Make a tensor refer to external data."""
     tensor.data_location = TensorProto.EXTERNAL
     del tensor.external_data[:]
     for key, value in (("location", location), ("offset", offset), ("length", length)):
@@ -147,6 +154,7 @@ def set_location(tensor: TensorProto, location: str, offset: int, length: int) -
 
 
 def set_inline(tensor: TensorProto, extent: Extent) -> None:
+    """Read these bytes into a tensor, and drop its reference to external data."""
     tensor.raw_data = b"".join(read_chunks(extent))
     tensor.ClearField("external_data")
     tensor.ClearField("data_location")
@@ -177,9 +185,9 @@ def view_chunks(extent: Extent) -> Iterator[bytes | memoryview]:
         yield from read_chunks(extent)
         return
     with _opened(extent) as file:
-        for start in range(extent.offset, extent.offset + extent.length, _VIEW):
+        for start in range(extent.offset, extent.offset + extent.length, _MAP_BYTES):
             lead = start % mmap.ALLOCATIONGRANULARITY
-            length = lead + min(_VIEW, extent.offset + extent.length - start)
+            length = lead + min(_MAP_BYTES, extent.offset + extent.length - start)
             try:
                 mapped = mmap.mmap(file.fileno(), length, access=mmap.ACCESS_READ, offset=start - lead)
             except OSError:  # a file system that cannot map
@@ -191,6 +199,7 @@ def view_chunks(extent: Extent) -> Iterator[bytes | memoryview]:
 
 @contextlib.contextmanager
 def _opened(extent: Extent) -> Iterator[BinaryIO]:
+    """Open an extent's file, and check that it still holds the extent."""
     with extent.path.open("rb") as file:
         if os.fstat(file.fileno()).st_size < extent.offset + extent.length:
             raise SeamError(f"{extent.path} shrank while it was being read", "Run again once it is whole.")
@@ -198,6 +207,8 @@ def _opened(extent: Extent) -> Iterator[BinaryIO]:
 
 
 class Hashes:
+    """Computes the SHA-256 of files in a background thread, for as long as its `with` block lasts."""
+
     def __init__(self, files: Iterable[Path]) -> None:
         self._abandoned = threading.Event()
         self._pool = ThreadPoolExecutor(1)

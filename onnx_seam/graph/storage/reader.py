@@ -1,4 +1,4 @@
-"""Load a model's graph, leaving its weights where they are."""
+"""Load a model's graph, leaving its weights where they are; or say why a file is no ONNX model."""
 
 from __future__ import annotations
 
@@ -50,21 +50,14 @@ _SAME_AS_RAW: dict[int, tuple[int, ...]] = {
 }
 _SPILL_FILE = "model.onnx.data"
 _IN_MEMORY = "the ModelProto"
-_IN_FILE, _IN_SCRATCH = "\0file", "\0scratch"  # stand-in locations, which no real file can have
+_IN_FILE, _IN_SCRATCH = "\0file", "\0scratch"  # placeholder locations, which no real file can have
 _HEAD_BYTES = 256
 _EXPORT = "Export the model to ONNX, and give the .onnx file."
-_ORIGINAL = "Give the .onnx file that it was made from."
-
-
-def _spill(tensor: TensorProto, scratch: Scratch, location: str = _IN_SCRATCH) -> None:
-    """Move a tensor's data to the scratch folder, as no file holds it as raw bytes."""
-    _, offset, length = scratch.append(_SPILL_FILE, as_raw_data(tensor))
-    set_location(tensor, location, offset, length)
-    for number in _DATA_FIELDS:
-        tensor.ClearField(TensorProto.DESCRIPTOR.fields_by_number[number].name)
+_GIVE_ORIGINAL = "Give the .onnx file that it was made from."
 
 
 def load_model(source: ModelSource) -> Model:
+    """Load a file or a ModelProto, without reading its large tensors."""
     scratch = Scratch()
     if isinstance(source, ModelProto):
         return _load_proto(source, scratch)
@@ -74,13 +67,14 @@ def load_model(source: ModelSource) -> Model:
 
 
 def _load_proto(proto: ModelProto, scratch: Scratch) -> Model:
+    """Load a ModelProto by way of a temporary file."""
     try:
         path = _write_to_scratch(proto, scratch)
     except RecursionError as error:
-        raise too_deep(_IN_MEMORY) from error
+        raise _too_deep_error(_IN_MEMORY) from error
     try:
         return _load_file(path, scratch)
-    except SeamError as error:  # the user has never heard of our temporary copy
+    except SeamError as error:  # the user has never heard of the temporary copy
         raise type(error)(error.cause.replace(str(path), _IN_MEMORY), error.remedy) from error
 
 
@@ -91,12 +85,13 @@ def _load_file(path: Path, scratch: Scratch) -> Model:
             f"{path} is not a whole ONNX model: it lacks a graph, its outputs or its opsets",
             "It may be truncated. Download or export it again.",
         )
-        raise why_unreadable(path, damage)
+        raise _explain_unreadable(path, damage)
     root, data_files = _locate_weights(proto, path, scratch)
     return Model(proto, to_utf8(path.name), path, root, data_files, (scratch,), side_files(proto, path))
 
 
 def _write_to_scratch(proto: ModelProto, scratch: Scratch) -> Path:
+    """Save a ModelProto as a temporary file, with external data if protobuf's limit demands that."""
     if any(is_on_disk(tensor) for tensor, _ in all_tensors(proto)):
         raise SetupError(
             "the ModelProto refers to external data, and does not say in which folder",
@@ -111,6 +106,7 @@ def _write_to_scratch(proto: ModelProto, scratch: Scratch) -> Path:
 
 
 def _read_skeleton(path: Path, scratch: Scratch) -> ModelProto:
+    """Parse a file, with a reference in place of the data of each large tensor."""
     if not path.is_file():
         cause = "is a folder" if path.is_dir() else "is not a file" if path.exists() else "does not exist"
         raise SeamError(f"{path} {cause}", "Give the path of an .onnx file.")
@@ -131,7 +127,7 @@ def _read_skeleton(path: Path, scratch: Scratch) -> ModelProto:
         damage = SeamError(
             f"{path} is truncated, damaged or not an ONNX model ({error})", "Download or export it again."
         )
-        raise why_unreadable(path, damage) from error
+        raise _explain_unreadable(path, damage) from error
     except OSError as error:
         raise SeamError(f"cannot read {path}: {error.strerror}", "Check its permissions.") from error
 
@@ -161,6 +157,14 @@ def _leave_on_disk(reader: Reader, whole: Field, scratch: Scratch) -> list[Segme
     return [tensor.SerializeToString()]
 
 
+def _spill(tensor: TensorProto, scratch: Scratch, location: str = _IN_SCRATCH) -> None:
+    """Move a tensor's data to the scratch folder, as no file holds it as raw bytes."""
+    _, offset, length = scratch.append(_SPILL_FILE, as_raw_data(tensor))
+    set_location(tensor, location, offset, length)
+    for number in _DATA_FIELDS:
+        tensor.ClearField(TensorProto.DESCRIPTOR.fields_by_number[number].name)
+
+
 def _locate_weights(proto: ModelProto, path: Path, scratch: Scratch) -> tuple[Path, dict[str, Path]]:
     """Check every reference against its file, inline small tensors, and rebase the rest on one root."""
     files: dict[str, tuple[Path, int]] = {}
@@ -186,6 +190,7 @@ def _locate_weights(proto: ModelProto, path: Path, scratch: Scratch) -> tuple[Pa
 
 
 def _data_file(path: Path, location: str, scratch: Scratch) -> Path:
+    """Return the file that a tensor's location means, or raise if it is missing."""
     if location == _IN_FILE:
         return path.resolve()
     file = scratch.path(_SPILL_FILE) if location == _IN_SCRATCH else beside(path, location)
@@ -198,6 +203,7 @@ def _data_file(path: Path, location: str, scratch: Scratch) -> Path:
 
 
 def _checked_extent(tensor: TensorProto, entries: dict[str, str], file: Path, file_size: int) -> Extent:
+    """Return where a tensor's external data lies, after checking that against its shape and its file."""
     needed = stored_bytes(tensor)
     offset, length = entries.get("offset") or "0", entries.get("length") or str(needed)
     numbers = all(text.isdecimal() and len(text) < 20 for text in (offset, length))
@@ -216,59 +222,64 @@ def _checked_extent(tensor: TensorProto, entries: dict[str, str], file: Path, fi
     return Extent(file, int(offset), needed)
 
 
-class _Format(NamedTuple):
-    what: str
+class _ForeignFormat(NamedTuple):
+    """A kind of file that users mistake for an ONNX model."""
+
+    name: str
     start: bytes  # a pattern for the file's first bytes
     suffixes: tuple[str, ...]
     remedy: str
 
 
-_FORMATS = (
-    _Format("in onnxruntime's ORT format", rb"..\0\0ORTM", (".ort",), _ORIGINAL),
-    _Format(
+_FOREIGN_FORMATS = (
+    _ForeignFormat("in onnxruntime's ORT format", rb"..\0\0ORTM", (".ort",), _GIVE_ORIGINAL),
+    _ForeignFormat(
         "a TensorFlow Lite model",
         rb"..\0\0TFL3",
         (".tflite",),
         "Convert it to ONNX, as tf2onnx does, and give the .onnx file.",
     ),
-    _Format(
+    _ForeignFormat(
         "a PyTorch file",
         rb"PK\x03\x04.*(\.pkl|/data/|/archive_format)|\x80\x02\x8a\x0al\xfc\x9cF",
         (".pt", ".pth", ".pt2"),
         "Export the model with torch.onnx.export, and give the .onnx file.",
     ),
-    _Format(
+    _ForeignFormat(
         "a safetensors file, which holds weights but no graph", rb'.{4}\0{4}\{ *"', (".safetensors",), _EXPORT
     ),
-    _Format("a GGUF model", rb"GGUF", (), _EXPORT),
-    _Format("an ExecuTorch program", rb"..\0\0ET\d\d", (), _EXPORT),
-    _Format("an HDF5 file, as Keras saves", rb"\x89HDF\r\n", (), _EXPORT),
-    _Format("an OpenVINO model", rb"<\?xml[^>]*>\s*<net\b", (), _ORIGINAL),
-    _Format("a NumPy array", rb"\x93NUMPY|PK\x03\x04.*\.npy", (), "Give samples with --inputs."),
-    _Format("a Python pickle", rb"\x80[\x02\x03][c}\]]|\x80[\x04\x05]\x95", (), _EXPORT),
-    _Format("an archive", rb"PK\x03\x04|\x1f\x8b\x08", (), "Unpack it, and give the .onnx file in it."),
+    _ForeignFormat("a GGUF model", rb"GGUF", (), _EXPORT),
+    _ForeignFormat("an ExecuTorch program", rb"..\0\0ET\d\d", (), _EXPORT),
+    _ForeignFormat("an HDF5 file, as Keras saves", rb"\x89HDF\r\n", (), _EXPORT),
+    _ForeignFormat("an OpenVINO model", rb"<\?xml[^>]*>\s*<net\b", (), _GIVE_ORIGINAL),
+    _ForeignFormat("a NumPy array", rb"\x93NUMPY|PK\x03\x04.*\.npy", (), "Give samples with --inputs."),
+    _ForeignFormat("a Python pickle", rb"\x80[\x02\x03][c}\]]|\x80[\x04\x05]\x95", (), _EXPORT),
+    _ForeignFormat(
+        "an archive", rb"PK\x03\x04|\x1f\x8b\x08", (), "Unpack it, and give the .onnx file in it."
+    ),
 )
 
 
-def why_unreadable(path: Path, damage: SeamError) -> SeamError:
-    """Return `damage`, unless there is a better explanation."""
+def _explain_unreadable(path: Path, damage: SeamError) -> SeamError:
+    """Return the error for an unreadable file: another format, nesting too deep, or else `damage`."""
     with path.open("rb") as file:
         head = file.read(_HEAD_BYTES)
-        formats = [each for each in _FORMATS if re.match(each.start, head, re.DOTALL)]
-        formats += [each for each in _FORMATS if path.suffix.lower() in each.suffixes]
+        formats = [each for each in _FOREIGN_FORMATS if re.match(each.start, head, re.DOTALL)]
+        formats += [each for each in _FOREIGN_FORMATS if path.suffix.lower() in each.suffixes]
         if formats:
-            return SetupError(f"{path} is {formats[0].what}, not an ONNX model", formats[0].remedy)
-        return too_deep(path) if _nests_too_deep(Reader(file), path.stat().st_size) else damage
+            return SetupError(f"{path} is {formats[0].name}, not an ONNX model", formats[0].remedy)
+        return _too_deep_error(path) if _nests_too_deep(Reader(file), path.stat().st_size) else damage
 
 
-def too_deep(what: object) -> SetupError:
+def _too_deep_error(name: object) -> SetupError:
     return SetupError(
-        f"the messages in {what} nest more than {MAX_DEPTH} deep, which is protobuf's limit",
+        f"the messages in {name} nest more than {MAX_DEPTH} deep, which is protobuf's limit",
         "About 30 If, Loop or Scan bodies fit inside one another. Export it with fewer levels.",
     )
 
 
 def _nests_too_deep(reader: Reader, size: int) -> bool:
+    """Tell whether a file's messages nest past protobuf's limit."""
     pending = [(ModelProto.DESCRIPTOR, 0, size, 0)]
     try:
         while pending:

@@ -14,7 +14,7 @@ LENGTH_DELIMITED = 2
 MAX_DEPTH = 100  # protobuf's own limit
 RAW_DATA = 9  # the number of that field in a tensor
 _LONGEST_SKIPPED = 2**14  # a length under this takes two bytes at most
-_WINDOW = 1 << 12
+_WINDOW = 1 << 12  # how much of the file is buffered
 _LONGEST_HEADER = 15
 
 # For each message, the fields that lead to tensors.
@@ -32,6 +32,8 @@ class WireError(ValueError):
 
 
 class Field(NamedTuple):
+    """One protobuf field, by its offsets in the input."""
+
     number: int
     wire_type: int
     start: int  # of the tag
@@ -58,6 +60,8 @@ Segment = bytes | Span | Extent
 
 
 class Reader:
+    """Reads protobuf's wire format from a file, through a small buffer."""
+
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
         self._window = b""
@@ -74,7 +78,10 @@ class Reader:
         return data
 
     def fields(self, position: int, end: int, least: int = 0) -> Iterator[Field]:
-        """To save time, most messages and strings of under `least` bytes are left out."""
+        """Yield the fields of the message between two offsets.
+
+        To save time, most messages and strings of under `least` bytes are left out.
+        """
         least = min(least, _LONGEST_SKIPPED)
         while position < end:
             if least and (position := self._past_short_fields(position, end, least)) == end:
@@ -100,7 +107,10 @@ class Reader:
             position = payload + length
 
     def _past_short_fields(self, position: int, end: int, least: int) -> int:
-        """A graph is mostly small nodes, so this loop is what a large one costs to read."""
+        """Return the offset after a run of buffered fields that have under `least` bytes each.
+
+        A graph is mostly small nodes, so this loop is what a large one costs to read.
+        """
         window, start = self._window, self._window_start
         at, last = position - start, min(end - start, len(window)) - 3
         while 0 <= at <= last and window[at] & 0x87 == LENGTH_DELIMITED:
@@ -114,6 +124,7 @@ class Reader:
 
 
 def _varint(data: bytes, at: int, longest: int) -> tuple[int, int]:
+    """Decode a varint of at most `longest` bytes, and return it with the offset after it."""
     if at < len(data) and data[at] < 0x80:
         return data[at], at + 1
     value = 0
@@ -125,6 +136,7 @@ def _varint(data: bytes, at: int, longest: int) -> tuple[int, int]:
 
 
 def field_header(number: int, length: int) -> bytes:
+    """Encode the tag and the length of a length-delimited field."""
     encoded = bytearray()
     for value in (number << 3 | LENGTH_DELIMITED, length):
         while value > 0x7F:

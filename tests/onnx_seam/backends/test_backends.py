@@ -1,3 +1,5 @@
+"""Parts on each built-in backend, and on a user's own."""
+
 import json
 import subprocess
 import sys
@@ -47,7 +49,7 @@ def test_openvino_takes_a_shape_tensor_at_the_boundary():
     assert verify(source, "parts", backend="openvino").passed
 
 
-def test_noise_from_another_backend_cannot_be_judged(refused):
+def test_random_ops_on_another_backend_cannot_be_compared(refused):
     save(build("n = RandomNormalLike(x)  y = Add(x, n)"))
     assert "cannot decide" in refused("verify", "model.onnx", "model.onnx", "--backend", "reference")
 
@@ -99,7 +101,7 @@ def test_profiling_leaves_a_trace_for_each_part(run):
     assert run("verify", "model.onnx", "parts").status == 0 and not Path("reports/model/profile").exists()
 
 
-def test_without_onnxruntime_the_reference_backend_stands_in_and_says_so():
+def test_without_onnxruntime_the_reference_backend_is_used_and_says_so():
     script = """import sys; sys.modules["onnxruntime"] = None
 import partitioner.cli, verifier.cli
 assert partitioner.cli.main(["model.onnx", "--parts", "2", "--force"]) == 0

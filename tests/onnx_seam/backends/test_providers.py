@@ -36,7 +36,7 @@ def test_a_chain_computes_what_plain_sessions_on_the_plugin_do(split):
     assert not np.array_equal(Chain("parts").run(["y"], FEEDS)[0], expected["y"])
 
 
-def test_workers_find_the_plugin_and_its_chatter_stays_out_of_the_json(split):
+def test_workers_find_the_plugin_and_what_it_prints_stays_out_of_the_json(split):
     flags = ["--provider", QNN, "--config", "fp16", "--jobs", 2, "--json"]
     done = python("-m", "verifier", "model.onnx", "parts", *flags)
     assert json.loads(done.stdout)["verdict"] == "pass" and "float16" in done.stdout

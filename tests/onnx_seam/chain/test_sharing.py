@@ -97,7 +97,7 @@ def test_a_shared_folder_moves_runs_and_is_replaced_whole():
     assert sorted(snapshot("parts")) == ["manifest.json", "part_0.onnx", "part_1.onnx"]
 
 
-def test_a_fault_in_a_shared_file_is_put_down_to_all_its_readers():
+def test_a_fault_in_a_shared_file_is_attributed_to_all_its_readers():
     partition(tied(), cuts="a,c", weights="shared")
     Path("parts/shared_0.data").write_bytes(noise("other", (32, 32)).tobytes())
     result = verify("model.onnx", "parts")

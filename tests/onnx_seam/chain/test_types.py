@@ -1,3 +1,5 @@
+"""Values of every type cross a cut unchanged."""
+
 import ml_dtypes
 import numpy as np
 import pytest

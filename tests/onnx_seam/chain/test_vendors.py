@@ -50,7 +50,7 @@ def test_a_plugins_output_can_be_spelled_out_when_its_input_is_resized():
     assert shape_of(onnx.load("sub.onnx").graph.output[0]) == [2, 4]
 
 
-def test_a_plugin_does_not_excuse_a_fault_in_another_piece():
+def test_a_plugin_does_not_hide_a_fault_in_another_part():
     with pytest.raises(SeamError, match="would not load"):
         extract(detector(), "sub.onnx", inputs="x:[1,20,9]", outputs="b:[1,20,4]:float32")
 
@@ -208,13 +208,13 @@ def test_a_split_context_is_unchanged_whichever_node_and_file_hold_its_binary(em
 
 
 @pytest.mark.parametrize(
-    ("spoil", "words"),
+    ("damage", "words"),
     [(lambda file: file.write_bytes(b"compiler"), "another compiled context"), (Path.unlink, "is missing")],
 )
-def test_a_changed_binary_is_a_change_to_every_node_that_it_serves(spoil, words):
+def test_a_changed_binary_is_a_change_to_every_node_that_it_serves(damage, words):
     put("a.bin", b"compiled")
     partition(compiled("a.bin", None, None), cuts="t1")
-    spoil(Path("parts/part_1.onnx.context.bin"))
+    damage(Path("parts/part_1.onnx.context.bin"))
     assert [words in change for change in changes()] == [True, True]
 
 

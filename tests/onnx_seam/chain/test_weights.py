@@ -1,3 +1,5 @@
+"""Each part carries the weights that it needs, however the source stores them."""
+
 import shutil
 
 import numpy as np

@@ -1,9 +1,11 @@
+"""The types and shapes that parts declare where they meet."""
+
 import numpy as np
 import pytest
 from onnx import TensorProto, helper
 
 from onnx_seam.graph import protos
-from onnx_seam.shapes.op_schemas import Libraries
+from onnx_seam.shapes.op_schemas import OpInference
 from partitioner import partition
 from tests.support.judge import (
     assert_chain_equals_source,
@@ -31,7 +33,7 @@ def test_symbolic_sizes_reach_the_cut():
 
 
 @pytest.mark.parametrize("stale", [[1, 4], [1, 4, 1], ["other", 9]])
-def test_stale_value_info_is_not_believed(stale):
+def test_stale_value_info_is_ignored(stale):
     model = build(TWO_LAYERS, DYNAMIC)
     model.graph.value_info.extend(helper.make_tensor_value_info(name, 1, stale) for name in ("a", "cut"))
     assert cut_shape(model, plain=False) == ["batch", 4]
@@ -52,14 +54,14 @@ def test_types_pass_through_a_contrib_op():
     assert cut_shape(build(body, DYNAMIC, domains=CONTRIB)) == ["batch", 4]
 
 
-def test_a_size_that_depends_on_data_stays_open_whatever_the_file_says():
+def test_a_size_that_depends_on_data_stays_dynamic_whatever_the_file_says():
     body = "mask = Greater(x, half)  cut = NonZero(mask)  at = Transpose(cut)  y = GatherND(x, at)"
     model = build(body, "(float[8,8] x) => (float[count] y)", half=0.5)
     model.graph.value_info.append(helper.make_tensor_value_info("cut", TensorProto.INT64, [2, 5]))
     assert cut_shape(model) == [2, None]
 
 
-def test_an_unknown_rank_is_said_and_not_guessed():
+def test_an_unknown_rank_is_reported_and_not_guessed():
     model = build("cut = Squeeze(x)  b = Tanh(cut)  y = Reshape(b, rows)", DYNAMIC, rows=[-1, 4])
     assert cut_shape(model, checked=False) is None
     assert_chain_equals_source(model, "parts", float_feeds(model, size=1))
@@ -166,12 +168,12 @@ def test_where_onnx_and_the_runtime_disagree_the_next_part_accepts_the_real_tens
         ("a, cut = SimplifiedLayerNormalization<axis=1>(x, k)", "2,3,4", 18, {"k": (3, 4)}, [2, 1, None]),
     ],
 )
-def test_what_is_not_in_doubt_is_still_declared(node, shape, opset, weights, expected):
+def test_a_reliable_size_is_still_declared(node, shape, opset, weights, expected):
     model = build(f"{node}  y = Neg(cut)", f"(float[{shape}] x) => (float[] y)", opset=opset, **weights)
     assert cut_shape(model, checked=False) == expected
 
 
-def test_the_scores_of_attention_grow_with_an_open_cache():
+def test_the_scores_of_attention_grow_with_a_dynamic_cache():
     body = "y, keys, values, cut = Attention(x, x, x, , past, past)  z = Neg(cut)"
     model = build(body, "(float[1,2,3,8] x, float[1,2,n,8] past) => (float[1,2,3,?] z)", opset=23, ir=11)
     assert cut_shape(model) == [1, 2, 3, None]
@@ -183,7 +185,7 @@ def test_two_nodes_that_share_constants_keep_their_own_shapes():
     assert [shape_of(value) for value in last.inputs.values()] == [[1, 5], [3, 1]]
 
 
-def test_a_size_in_doubt_inside_a_body_is_open_outside_it():
+def test_an_unreliable_size_inside_a_body_is_dynamic_outside_it():
     body = """s = SplitToSequence<keepdims=0>(x)
         m = SequenceMap<body = b (float[] p) => (float[] q) { q = Resize(p, "", k) }>(s)
         cut = SequenceAt(m, first)  y = Neg(cut)"""
@@ -203,7 +205,7 @@ def test_a_loop_may_carry_an_optional(is_plain):
     assert last.inputs["cut"].type.HasField("sequence_type" if is_plain else "optional_type")
 
 
-def test_a_pooling_window_that_is_larger_than_its_input_leaves_the_size_open():
+def test_a_pooling_window_that_is_larger_than_its_input_leaves_the_size_dynamic():
     body = """cut = MaxPool<kernel_shape=[5], strides=[2], ceil_mode=1>(x)
         y = Concat<axis=2>(cut, x)"""
     assert cut_shape(build(body, "(float[1,1,3] x) => (float[1,1,?] y)")) == [1, 1, None]
@@ -218,8 +220,8 @@ def test_loops_within_loops_are_widened_together(monkeypatch):
             f"<body = b{level} {signature} {{ d{level} = Identity(c{level})  {inner}  r{level} = {last} }}>"
         )
 
-    asked, output_types = [], Libraries.output_types
-    monkeypatch.setattr(Libraries, "output_types", lambda *given: asked.append(1) or output_types(*given))
+    calls, output_types = [], OpInference.output_types
+    monkeypatch.setattr(OpInference, "output_types", lambda *given: calls.append(1) or output_types(*given))
     model = build(f"y = Loop(n, , x) {nest(1)}", "(float[2,4] x) => (float[?,4] y)", n=1, row=(1, 4))
     assert assert_types_hold(model, float_feeds(model))["y"].shape == (None, 4)
-    assert len(asked) <= 3 * len(list(protos.all_nodes(model)))
+    assert len(calls) <= 3 * len(list(protos.all_nodes(model)))

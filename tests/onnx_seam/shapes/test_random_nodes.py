@@ -1,3 +1,5 @@
+"""Inferred types of random single nodes, against what onnxruntime computes."""
+
 import pytest
 
 from tests.support.judge import run_plain
@@ -21,7 +23,9 @@ def runnable_nodes(family):
 def test_whatever_the_attributes_and_opset_a_node_runs_as_declared(family):
     outputs = [assert_types_hold(*case)["out0"].leaf for case in runnable_nodes(family)]
     assert len(outputs) > SEEDS / 2
-    assert sum(spec.is_static for spec in outputs) > len(outputs) / 10, "leaving all open would pass too"
+    assert sum(spec.is_static for spec in outputs) > len(outputs) / 10, (
+        "leaving every size unknown would pass too"
+    )
 
 
 def test_every_classical_op_keeps_its_rank():

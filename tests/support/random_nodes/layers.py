@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tests.support.random_nodes.dice import Fed, family, fed, floats
+from tests.support.random_nodes.generator import Fed, family, fed, floats
 
 _PADDINGS = ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
 

@@ -1,3 +1,5 @@
+"""What the reader says of files and objects that are not ONNX models."""
+
 import json
 import pickle
 import struct
@@ -52,7 +54,7 @@ def as_safetensors(path):
         (zipped("model.onnx"), "Unpack it"),
     ],
 )
-def test_a_sound_file_of_another_format_is_named_and_is_no_verdict(refused, write, named):
+def test_a_sound_file_of_another_format_is_named_in_an_error(refused, write, named):
     write(Path("net.bin"))
     for words in (["partition", "net.bin", "--parts", 2], ["verify", "model.onnx", "net.bin"]):
         message = refused(*words)
@@ -95,13 +97,13 @@ def test_a_model_in_memory_is_not_called_by_the_name_of_a_temporary_file(model):
 
 
 @pytest.mark.parametrize("parts", [None, "", 3, b"parts", ["part_0.onnx", "part_1.onnx"]])
-def test_parts_that_are_no_path_or_model_are_no_verdict(source, parts):
+def test_parts_that_are_no_path_or_model_are_an_error(source, parts):
     for call in (lambda: verify(source, parts), lambda: Chain(parts)):
         with pytest.raises(SeamError, match="neither a path nor a model"):
             call()
 
 
-def test_a_part_in_memory_without_its_data_is_no_verdict(source):
+def test_a_part_in_memory_without_its_data_is_an_error(source):
     part = build(TWO_LAYERS)
     move_out(part.graph.initializer[0], "weights.bin")
     with pytest.raises(SeamError, match="refers to external data"):

@@ -118,14 +118,14 @@ def test_a_damaged_file_is_read_alike_or_refused(data, random):
         at = max(0, random.choice(starts) + random.randint(-8, 8))
         damaged[at : at + random.choice([0, 1, 1, 1, 3])] = random.randbytes(random.choice([0, 1, 1, 1, 2]))
     try:
-        ours = through_our_reader_and_writer(bytes(damaged))
+        candidate = through_our_reader_and_writer(bytes(damaged))
     except SeamError:
         return
     try:
-        theirs = onnx.ModelProto.FromString(bytes(damaged))
+        reference = onnx.ModelProto.FromString(bytes(damaged))
     except DecodeError:
         pytest.fail("we read what protobuf refuses")
-    assert canonical(ours) == canonical(theirs)
+    assert canonical(candidate) == canonical(reference)
 
 
 def test_deep_nesting_is_refused_without_recursing_for_ever():

@@ -3,9 +3,9 @@
 import numpy as np
 from onnx import TensorProto, helper
 
-from tests.support.random_nodes.dice import Fed, family, fed, floats
+from tests.support.random_nodes.generator import Fed, family, fed, floats
 
-_FAR = (2**63 - 1, -(2**63), 2**31 - 1, -(2**31), 10**6)
+_EXTREME_INDICES = (2**63 - 1, -(2**63), 2**31 - 1, -(2**31), 10**6)
 
 
 @family()
@@ -89,7 +89,7 @@ def split_to_sequence(d):
 def slices(d):
     shape = d.shape(1, 3)
     axes = d.axes(len(shape))
-    starts, ends = ([d.choice((*_FAR, 0, 0, *range(-7, 8))) for _ in axes] for _ in range(2))
+    starts, ends = ([d.choice((*_EXTREME_INDICES, 0, 0, *range(-7, 8))) for _ in axes] for _ in range(2))
     settings = {"starts": starts, "ends": ends, "axes": d.maybe(axes, 0.8)}
     steps = d.since(10, [d.choice((1, 2, 3, -1, -1, -2)) for _ in axes])
     if d.opset >= 10 and d.random() < 0.3:
