@@ -28,12 +28,18 @@ from onnx_seam.graph.tensors import Specs, TensorSpec
 from onnx_seam.shapes.typed_graph import TypedGraph
 from onnx_seam.util.atomic import staged_files
 from onnx_seam.util.errors import SeamError
-from onnx_seam.util.messages import did_you_mean, quoted
+from onnx_seam.util.messages import Kind, Message, did_you_mean, quoted
 from onnx_seam.util.notation import Settings, as_list, require_outputs
 from onnx_seam.util.option_groups import BESIDE, INSIDE, SHARED, Libraries, SizeOptions
 from onnx_seam.util.paths import StrPath, to_utf8
 from partitioner.options import Names
-from partitioner.passes.merge.chain import merged
+from partitioner.passes.merge import merge_parts
+
+
+class MergeWarning(Kind):
+    NAMES_GUESSED = "the parts' names are not the manifest's, and only one pairing fits: {listed}"
+    OUTPUTS_GUESSED = "there is no manifest, so the outputs are what no part reads; --outputs names others"
+    UNCONNECTED = "no tensor joins {listed} to another part; --rename pairs names that differ"
 
 
 def merge(
@@ -54,19 +60,19 @@ def merge(
         raise SeamError(f"--weights is {weights!r}", f"For one model, choose {INSIDE} or {BESIDE}.")
     target, choice, found = Path(output), default_choice(custom_ops), find_parts(parts, subgraphs)
     require_readable(found)
-    _spare_the_parts(found, target)
+    _refuse_overwriting_parts(found, target)
     found, warnings = _with_chain_names(found, rename)
     inputs, _, ends = interface_of_chain(found)
-    ends = ends if outputs is None else _chosen(outputs, found.parts, ends)
+    ends = ends if outputs is None else _named_outputs(outputs, found.parts, ends)
     require_whole(found, inputs, ends)
-    model, notes = merged(found.parts, inputs, ends, choice)
+    model, notes = merge_parts(found.parts, inputs, ends, choice)
 
     file = to_utf8(target.name)
     typed = TypedGraph.of(Graph(model.with_proto(model.proto, file)), SizeOptions(), choice)
-    outline = PartSpec(file, FALLBACK_DEVICE, tuple(typed.graph.live), list(inputs), list(ends))
+    spec = PartSpec(file, FALLBACK_DEVICE, tuple(typed.graph.live), list(inputs), list(ends))
     is_beside = weights == BESIDE if weights else any(part.model.data_files for part in found.parts)
     # As SHARED, even equal weights that must keep their own names or shapes are stored once.
-    built, more_warnings = build_parts(typed, [outline], SHARED if is_beside else weights)
+    built, more_warnings = build_parts(typed, [spec], SHARED if is_beside else weights)
     with staged_files(target) as folder:
         written = write_parts(built, folder, typed)
 
@@ -75,11 +81,14 @@ def merge(
         result = replace(result, source=record.source, values=record.values, inlined=record.inlined)
     else:
         result = replace(result, source=manifest.Source("", None, []))
-        warnings += _guesses(found.parts, is_told_outputs=outputs is not None)
-    return replace(result, strategy="merge", notes=notes, warnings=warnings + more_warnings + result.warnings)
+        warnings += _guess_warnings(found.parts, has_named_outputs=outputs is not None)
+    return replace(
+        result, strategy="merge", notes=[*notes], warnings=[*warnings, *more_warnings, *result.warnings]
+    )
 
 
-def _spare_the_parts(found: PartSet, target: Path) -> None:
+def _refuse_overwriting_parts(found: PartSet, target: Path) -> None:
+    """Refuse an output file that would overwrite a part, its data or the list of parts."""
     written = (target, Path(data_name(str(target))))
     is_a_list = target.name in (manifest.FILE_NAME, loader.SUBGRAPHS_FILE_NAME) and target.exists()
     if is_a_list or any(part.model.is_stored_in(file) for part in found.parts for file in written):
@@ -89,25 +98,28 @@ def _spare_the_parts(found: PartSet, target: Path) -> None:
         )
 
 
-def _with_chain_names(found: PartSet, rename: Settings) -> tuple[PartSet, list[str]]:
+def _with_chain_names(found: PartSet, rename: Settings) -> tuple[PartSet, list[Message]]:
     """Apply the user's pairs, and then give each part the names that the manifest has for it."""
     given = given_pairs(found.parts, rename)
     parts, guessed = [part.with_names(given) for part in found.parts], dict[str, str]()
     for position, entry in enumerate(found.manifest.parts if found.manifest else ()):
         part = parts[position]
-        pairs = _paired(part.inputs, specs_of(entry.inputs), found)
-        pairs |= _paired(part.outputs, specs_of(entry.outputs), found)
+        pairs = _pair_names(part.inputs, specs_of(entry.inputs), found)
+        pairs |= _pair_names(part.outputs, specs_of(entry.outputs), found)
         parts[position] = part.with_names(pairs)
         guessed |= pairs
     named = replace(found, parts=parts if found.is_listed else in_run_order(parts, ()))
     if not guessed:
         return named, []
-    listed = ", ".join(f"{own!r} as {theirs!r}" for own, theirs in guessed.items())
-    return named, [f"the parts' names are not the manifest's, and only one pairing fits: {listed}"]
+    listed = ", ".join(f"{own!r} as {in_manifest!r}" for own, in_manifest in guessed.items())
+    return named, [MergeWarning.NAMES_GUESSED(pairs=guessed, listed=listed)]
 
 
-def _paired(own: Specs, listed: Specs, found: PartSet) -> dict[str, str]:
-    """A name that one part gives and another takes is in order, whatever the manifest says."""
+def _pair_names(own: Specs, listed: Specs, found: PartSet) -> dict[str, str]:
+    """Pair a part's names with those that the manifest lists, if only one pairing fits.
+
+    A name that one part gives and another takes is in order, whatever the manifest says.
+    """
 
     def is_agreed(name: str) -> bool:
         return any(name in part.inputs for part in found.parts) and any(
@@ -120,7 +132,8 @@ def _paired(own: Specs, listed: Specs, found: PartSet) -> dict[str, str]:
     )
 
 
-def _chosen(outputs: Names, parts: list[Part], ends: Specs) -> dict[str, TensorSpec]:
+def _named_outputs(outputs: Names, parts: list[Part], ends: Specs) -> dict[str, TensorSpec]:
+    """Return the types of the tensors that `--outputs` names."""
     given = {name: spec for part in reversed(parts) for name, spec in part.outputs.items()} | dict(ends)
     names = as_list(outputs)
     require_outputs(names)
@@ -132,12 +145,14 @@ def _chosen(outputs: Names, parts: list[Part], ends: Specs) -> dict[str, TensorS
     return {name: given[name] for name in names}
 
 
-def _guesses(parts: list[Part], *, is_told_outputs: bool) -> list[str]:
+def _guess_warnings(parts: list[Part], *, has_named_outputs: bool) -> list[Message]:
     """Say what could only be guessed, for want of a manifest."""
     warnings, uses = [], Counter(name for part in parts for name in {*part.inputs, *part.outputs})
-    if len(parts) > 1 and not is_told_outputs:
-        warnings.append("there is no manifest, so the outputs are what no part reads; --outputs names others")
-    apart = [part.file for part in parts if all(uses[name] == 1 for name in (*part.inputs, *part.outputs))]
-    if len(parts) > 1 and apart:
-        warnings.append(f"no tensor joins {quoted(apart)} to another part; --rename pairs names that differ")
+    if len(parts) > 1 and not has_named_outputs:
+        warnings.append(MergeWarning.OUTPUTS_GUESSED())
+    unconnected = [
+        part.file for part in parts if all(uses[name] == 1 for name in (*part.inputs, *part.outputs))
+    ]
+    if len(parts) > 1 and unconnected:
+        warnings.append(MergeWarning.UNCONNECTED(files=unconnected, listed=quoted(unconnected)))
     return warnings

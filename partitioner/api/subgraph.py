@@ -36,36 +36,42 @@ from onnx_seam.shapes.inference import Types, infer_types
 from onnx_seam.shapes.input_sizes import fix_sizes
 from onnx_seam.shapes.typed_graph import TypedGraph, as_output
 from onnx_seam.util.errors import SeamError
-from onnx_seam.util.messages import quoted
+from onnx_seam.util.messages import Kind, Message, quoted
 from onnx_seam.util.notation import Settings, as_list, parse_shape
 from onnx_seam.util.option_groups import Inputs, SizeOptions
 from partitioner.planning.cuts import CutNames
 
-_COUNTERS = (TensorProto.INT64, TensorProto.BOOL)
+_LOOP_CONTROL_DTYPES = (TensorProto.INT64, TensorProto.BOOL)
+
+
+class ExtractNote(Kind):
+    OBSERVED_TYPE = "{tensor!r} is {type}: observed in {runs} runs, not inferred."
 
 
 class Wanted(NamedTuple):
-    """What the user said of one tensor. None is `auto`."""
+    """The shape and dtype that the user gave for one boundary tensor. None is `auto`."""
 
     shape: Shape | None = None
     dtype: int | None = None
-    text: str = ""
+    text: str = ""  # the item as it was typed
 
-    def over(self, spec: TensorSpec) -> TensorSpec:
+    def applied_to(self, spec: TensorSpec) -> TensorSpec:
+        """Return the inferred type, overridden by what the user gave."""
         if spec.inner is not None:
-            return spec._replace(inner=self.over(spec.inner))
+            return spec._replace(inner=self.applied_to(spec.inner))
         return spec._replace(
             dtype=self.dtype or spec.dtype, shape=spec.shape if self.shape is None else self.shape
         )
 
 
 def parse_boundary(items: str | Iterable[str], typed: TypedGraph) -> dict[str, Wanted]:
+    """Read `name:shape:dtype` items into tensors and their given types. A node stands for its outputs."""
     graph, names = typed.graph, CutNames(typed)
     boundary: dict[str, Wanted] = {}
     for item in as_list(items):
         name, fields = _name_and_fields(item, graph, names)
         tensors = [name] if graph.has_tensor(name) else names.made_at(name)
-        wanted = _wanted(item, fields)
+        wanted = _parse_type(item, fields)
         if len(tensors) > 1 and (wanted.shape is not None or wanted.dtype):
             raise SeamError(
                 f"{item!r} gives one type, but the node {name!r} makes {quoted(tensors)}",
@@ -76,7 +82,10 @@ def parse_boundary(items: str | Iterable[str], typed: TypedGraph) -> dict[str, W
 
 
 def _name_and_fields(item: str, graph: Graph, names: CutNames) -> tuple[str, list[str]]:
-    """Names may hold colons, so the longest start that is a tensor or a node is the name."""
+    """Split an item into its name and the fields after that.
+
+    Names may hold colons, so the longest start that is a tensor or a node is the name.
+    """
     words = item.split(":")
     for count in range(len(words), max(0, len(words) - 3), -1):
         name, fields = ":".join(words[:count]), words[count:]
@@ -95,7 +104,8 @@ def _is_dtype(text: str) -> bool:
         return False
 
 
-def _wanted(item: str, fields: list[str]) -> Wanted:
+def _parse_type(item: str, fields: list[str]) -> Wanted:
+    """Read an item's shape and dtype. A lone field may be either."""
     if len(fields) == 1:
         fields = ["auto", *fields] if fields[0][:1].isalpha() and "," not in fields[0] else [*fields, "auto"]
     shape, dtype = (
@@ -110,10 +120,10 @@ def _wanted(item: str, fields: list[str]) -> Wanted:
 
 
 class SubgraphBuilder:
-    """Types a boundary from the user's word, then from inference, then from real runs."""
+    """Slices the subgraph out, and types its boundary: as given, else by inference, else by real runs."""
 
     def __init__(self, typed: TypedGraph, model_inputs: Inputs | Settings) -> None:
-        self.notes: list[str] = []
+        self.notes: list[Message] = []
         self._graph, self._types, self._choice = typed.graph, typed.types, typed.choice
         self._specs = typed.input_types
         # Polygraphy's --model-inputs gives shapes to run at; here it may give data instead.
@@ -125,19 +135,20 @@ class SubgraphBuilder:
             self._data = DataLoader(model_inputs, self.adapter)
 
     def build(self, file: str, starts: dict[str, Wanted], ends: dict[str, Wanted]) -> Part:
+        """Return the subgraph from `starts` to `ends`, as a part with this file name."""
         graph, types = self._graph, self._types
         for name, wanted in (*starts.items(), *ends.items()):
             _require_own_dtype(name, wanted, types[name])
-        inputs = {name: wanted.over(types[name]) for name, wanted in starts.items()}
+        inputs = {name: wanted.applied_to(types[name]) for name, wanted in starts.items()}
         inputs |= self._observe(inputs, self._run_source, self._specs)
         unshaped_ends = {name: types[name].without_shape() for name in ends}
-        bare = Slicer(graph, types | inputs).slice(
+        untyped_model = Slicer(graph, types | inputs).slice(
             file, graph.ancestors(ends, starts), list(inputs), unshaped_ends
         )
         is_reshaped = any(wanted.shape not in (None, types[name].shape) for name, wanted in starts.items())
         if is_reshaped:
-            _forget_shapes(bare)
-        inner = Graph(bare)
+            _forget_shapes(untyped_model)
+        inner = Graph(untyped_model)
         found = infer_types(inner, choice=self._choice)
         if is_reshaped:
             outputs = _output_types(ends, found, {})
@@ -167,7 +178,7 @@ class SubgraphBuilder:
 
     def _observe(self, specs: Types, run: Callable[[list[str]], list[Values]], driven_by: Types) -> Types:
         """Return, from real runs, the types of those tensors whose rank or dtype is missing."""
-        unknown = [name for name, spec in specs.items() if _is_vague(spec) and name in self._graph.producer]
+        unknown = [name for name, spec in specs.items() if _is_untyped(spec) and name in self._graph.producer]
         if not unknown:
             return {}
         # What varies or sticks in the last tensors of known rank says which observed sizes to distrust.
@@ -177,15 +188,16 @@ class SubgraphBuilder:
         drivers = {name: spec for name, spec in drivers.items() if name in samples[0]}
         observed = {}
         for name in unknown:
-            seen = observed_type(name, samples, drivers)
+            seen = _observed_type(name, samples, drivers)
             if seen is not None:
                 observed[name] = seen if specs[name].shape is None else seen._replace(shape=specs[name].shape)
                 self.notes.append(
-                    f"{name!r} is {observed[name]}: observed in {len(samples)} runs, not inferred."
+                    ExtractNote.OBSERVED_TYPE(tensor=name, type=str(observed[name]), runs=len(samples))
                 )
         return observed
 
     def _nearest_ranked(self, tensors: list[str]) -> list[str]:
+        """Return the last tensors of known rank on the paths that lead to these."""
         graph = self._graph
         ranked = {name for name, spec in self._types.items() if spec.shape is not None}
         return [
@@ -196,7 +208,7 @@ class SubgraphBuilder:
         ]
 
     def _run_source(self, exposed: list[str]) -> list[Values]:
-        """Run on what the user gave, and at other sizes too, so that what varies shows."""
+        """Run the source on what the user gave, and at other sizes too, so that what varies shows."""
         graph, backend = self._graph, create_backend(self._choice)
         samples = []
         if self._data is not None or self._sized:
@@ -221,11 +233,12 @@ class SubgraphBuilder:
             ) from error
 
     def _run_to_type(self, graph: Graph, inputs: Types, outputs: Types) -> list[Values]:
+        """Run the subgraph alone to see its outputs' types. An error says how to give them instead."""
         try:
             return self._run_alone(graph, inputs)
         except SeamError as error:
-            vague = quoted([name for name, spec in outputs.items() if _is_vague(spec)])
-            remedy = f"{error.remedy}\nOr spell out {vague} in --outputs, as name:shape:dtype."
+            untyped = quoted([name for name, spec in outputs.items() if _is_untyped(spec)])
+            remedy = f"{error.remedy}\nOr spell out {untyped} in --outputs, as name:shape:dtype."
             raise SeamError(error.cause, remedy) from error
 
     def _run_alone(self, graph: Graph, inputs: Types) -> list[Values]:
@@ -255,7 +268,8 @@ def _is_a_shape(item: str, graph: Graph) -> bool:
     return not os.path.exists(item) and (has_a_shape or any(map(graph.has_tensor, names)))
 
 
-def _is_vague(spec: TensorSpec) -> bool:
+def _is_untyped(spec: TensorSpec) -> bool:
+    """Tell whether a tensor's dtype or rank is unknown."""
     return spec.kind == "tensor" and (not spec.dtype or spec.shape is None)
 
 
@@ -269,9 +283,10 @@ def _require_own_dtype(name: str, wanted: Wanted, spec: TensorSpec) -> None:
 
 
 def _output_types(ends: dict[str, Wanted], found: Types, declared: Types) -> Types:
+    """Return each output's type, and refuse a given shape that contradicts the inferred one."""
     outputs = {}
     for name, wanted in ends.items():
-        outputs[name] = spec = wanted.over(as_output(found[name], declared.get(name)))
+        outputs[name] = spec = wanted.applied_to(as_output(found[name], declared.get(name)))
         if wanted.shape is not None and found[name].is_static and not spec.accepts(found[name].shape or ()):
             raise SeamError(f"the output {name!r} is {found[name]}, not {spec}", "Give that shape, or auto.")
     return outputs
@@ -286,26 +301,32 @@ def _forget_shapes(model: Model) -> None:
         values = (*body.value_info, *body.input, *body.output)
         specs = ((value, TensorSpec.from_proto(value.type)) for value in values)
         forget_shapes(
-            value for value, spec in specs if spec.dtype not in _COUNTERS or spec.shape not in ((), (1,))
+            value
+            for value, spec in specs
+            if spec.dtype not in _LOOP_CONTROL_DTYPES or spec.shape not in ((), (1,))
         )
     for function in model.proto.functions:
         del function.value_info[:]
 
 
-def observed_type(name: str, samples: list[Values], inputs: dict[str, TensorSpec]) -> TensorSpec | None:
-    """Keep dynamic whatever varied. After a single run, keep only the rank."""
+def _observed_type(name: str, samples: list[Values], inputs: dict[str, TensorSpec]) -> TensorSpec | None:
+    """Return the type that a tensor had in the runs, or None if it is no plain tensor.
+
+    Keep dynamic whatever varied. After a single run, keep only the rank.
+    """
     values = [sample[name] for sample in samples]
     if not all(isinstance(value, np.ndarray) for value in values):
         return None
     spec = functools.reduce(common_spec, map(spec_of_array, values))
-    stuck = _unvaried_sizes(samples, inputs)
+    unvaried = _unvaried_sizes(samples, inputs)
     if len(samples) < 2:
         return spec.map_dims(lambda _: None)
     # A size that equals a dynamic one which happened not to vary may well be that one.
-    return spec.map_dims(lambda size: None if size == 0 or size in stuck else size)
+    return spec.map_dims(lambda size: None if size == 0 or size in unvaried else size)
 
 
 def _dynamic_sizes(samples: list[Values], inputs: dict[str, TensorSpec]) -> Iterable[set[int]]:
+    """Yield, for each dynamic axis of the inputs, the sizes that it had in the runs."""
     for name, spec in inputs.items():
         for axis, size in enumerate(spec.shape or ()):
             if not isinstance(size, int):
@@ -313,4 +334,5 @@ def _dynamic_sizes(samples: list[Values], inputs: dict[str, TensorSpec]) -> Iter
 
 
 def _unvaried_sizes(samples: list[Values], inputs: dict[str, TensorSpec]) -> set[int]:
+    """Return the sizes of the dynamic axes that happened to be the same in every run."""
     return {size for sizes in _dynamic_sizes(samples, inputs) if len(sizes) == 1 for size in sizes}

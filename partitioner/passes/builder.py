@@ -1,4 +1,4 @@
-"""What a rule works with: the graph as onnx-ir shows it, and a draft of the nodes that it would add."""
+"""What a rewrite rule works with: a read-only onnx-ir view of the graph, and a builder for its new nodes."""
 
 from __future__ import annotations
 
@@ -35,15 +35,16 @@ class NoMatch(Exception):
 
 
 def require(condition: object) -> None:
+    """Give up on the rule unless the condition holds."""
     if not condition:
         raise NoMatch
 
 
 class Rule(NamedTuple):
-    """`replace` is tried at each node of the ops `at`. It returns a new value for each old one."""
+    """A named rewrite. `replace` is tried at each node of `op_types`, and maps old values to new ones."""
 
     name: str
-    at: tuple[str, ...]
+    op_types: tuple[str, ...]
     replace: Callable[[GraphBuilder, Node], Replacements]
 
 
@@ -56,11 +57,15 @@ def attribute(node: Node, name: str, default: Any = None) -> Any:
 
 
 def operand(node: Node, position: int) -> Value | None:
+    """Return a node's input, or None if that optional one is left out."""
     return node.inputs[position] if position < len(node.inputs) else None
 
 
 class RewriteContext:
-    """A view of the main graph that is only read. What makes a `protected` tensor must stay as it is."""
+    """A read-only view of the main graph, shared by all the rules that are tried on it.
+
+    What makes a `protected` tensor must stay as it is. The tensors in `kept` must keep their names.
+    """
 
     def __init__(self, typed: TypedGraph, protected: Collection[str], scratch: Scratch) -> None:
         self.typed, self.kept, self.scratch = typed, {*protected, *typed.graph.outputs}, scratch
@@ -69,12 +74,15 @@ class RewriteContext:
         self.opset = protos.opsets_of(graph.model.proto).get("", 0)
         self.taken = protos.all_names(graph.model.proto)
         self.values = {name: ir.Value(name=name) for name in (*graph.inputs, *graph.weights, *graph.producer)}
-        self.nodes = {index: self._node(graph.nodes[index]) for index in graph.live}
+        self.nodes = {index: self._to_ir(graph.nodes[index]) for index in graph.live}
         view = ir.Graph([], [], nodes=self.nodes.values())
         self.model = ir.Model(view, ir_version=graph.model.proto.ir_version)
 
-    def _node(self, node: NodeProto) -> Node:
-        """What bodies capture counts as an input. Weights in attributes stay where they are."""
+    def _to_ir(self, node: NodeProto) -> Node:
+        """Convert a node to onnx-ir.
+
+        What bodies capture counts as an input. Weights in attributes stay where they are.
+        """
         captured = [name for name in protos.reads(node) if name not in node.input]
         plain = (a for a in node.attribute if a.type in (a.INT, a.INTS, a.FLOAT, a.FLOATS, a.STRING))
         return ir.Node(
@@ -86,30 +94,34 @@ class RewriteContext:
         )
 
     def try_rule(self, rule: Rule, index: int) -> Edit | None:
+        """Return the edit that the rule makes at a node, or None if it does not match there."""
         builder = GraphBuilder(self, f"{self.typed.graph.writes[index][0]}/{rule.name}")
         try:
             with np.errstate(all="ignore"):
-                return builder.finished(rule.name, rule.replace(builder, self.nodes[index]))
+                return builder.to_edit(rule.name, rule.replace(builder, self.nodes[index]))
         except NoMatch:
             return None
 
 
 @cache
-def _compiled(pattern: Callable[..., Any]) -> Any:
+def _compiled_pattern(pattern: Callable[..., Any]) -> Any:
     from onnxscript.rewriter.pattern import Pattern  # slow to import, and most models have no use for it
 
     return Pattern(pattern)
 
 
 class GraphBuilder:
-    """Whatever a rule asks that cannot be answered raises NoMatch. Nodes are spelt in the model's opset."""
+    """Reads the graph for one rule at one node, and collects the nodes and weights that the rule adds.
+
+    Whatever a rule asks that cannot be answered raises NoMatch. Nodes are spelt in the model's opset.
+    """
 
     def __init__(self, context: RewriteContext, stem: str) -> None:
         self.context, self._stem = context, stem
         self.nodes: list[NodeProto] = []
         self.weights: dict[str, Callable[[], Stored]] = {}
         self._names: set[str] = set()
-        self._asides: frozenset[str] = frozenset()
+        self._auxiliary: frozenset[str] = frozenset()
 
     # Reading the graph
 
@@ -120,7 +132,7 @@ class GraphBuilder:
         """
         require(is_op(node.inputs[0].producer(), after))
         model = self.context.model
-        found = _compiled(pattern).match(model, model.graph, node, check_nodes_are_removable=False)
+        found = _compiled_pattern(pattern).match(model, model.graph, node, check_nodes_are_removable=False)
         require(found)
         return dict(found.bindings)
 
@@ -134,6 +146,7 @@ class GraphBuilder:
         return shape
 
     def stored(self, value: Value | None) -> TensorProto | None:
+        """Return the dense weight that a value is, or None if it is computed or can be overridden."""
         graph = self.context.typed.graph
         tensor = graph.stored(value.name) if value is not None and graph.is_constant(value.name) else None
         return tensor if isinstance(tensor, TensorProto) else None
@@ -146,26 +159,28 @@ class GraphBuilder:
         return self.context.typed.graph.model.array(tensor)
 
     def number(self, value: Value | None) -> float:
+        """Return the value of a weight that has one element."""
         array = self.array(value)
         require(array.size == 1)
         return float(array.reshape(()))
 
-    def setting(self, node: Node, position: int, name: str, default: Any = None) -> Any:
+    def input_or_attribute(self, node: Node, position: int, name: str, default: Any = None) -> Any:
         """Read a list that is an operand in later opsets and an attribute in earlier ones."""
         value = operand(node, position)
         return attribute(node, name, default) if value is None else self.array(value).ravel().tolist()
 
     def weights_last(self, node: Node) -> list[Value]:
-        """Return the operands of an op in which their order does not matter."""
+        """Return the operands of a commutative op, with any weight last."""
         return sorted(node.inputs, key=lambda value: self.stored(value) is not None)
 
-    def is_private(self, value: Value) -> bool:
-        """Tell whether one node alone needs it."""
+    def has_one_reader(self, value: Value) -> bool:
+        """Tell whether exactly one node reads a value, and nothing else needs it."""
         return len(value.consumers()) == 1 and value.name not in self.context.kept
 
     # Adding to it
 
-    def fresh(self, label: str) -> Value:
+    def new_value(self, label: str) -> Value:
+        """Return a value with an unused name."""
         name = unused_name(f"{self._stem}/{label}", self._names)
         while name in self.context.taken:
             name += "_"
@@ -173,7 +188,8 @@ class GraphBuilder:
         return ir.Value(name=name)
 
     def add(self, op_type: str, *inputs: Value | None, **attributes: Any) -> Value:
-        output = self.fresh(op_type)
+        """Add a node with one output, and return that output."""
+        output = self.new_value(op_type)
         names = ["" if value is None else value.name for value in inputs]
         self.nodes.append(helper.make_node(op_type, names, [output.name], output.name, **attributes))
         return output
@@ -184,7 +200,8 @@ class GraphBuilder:
         return self.add(node.op_type, *inputs, domain=node.domain or None, **own | attributes)
 
     def weight(self, make: Callable[[], Any], dtype: int) -> Value:
-        value, scratch = self.fresh("constant"), self.context.scratch
+        """Add a weight whose values are computed only if the edit is applied."""
+        value, scratch = self.new_value("constant"), self.context.scratch
         self.weights[value.name] = cache(
             lambda: store(value.name, np.asarray(make()).astype(numpy_dtype(dtype), copy=False), scratch)
         )
@@ -193,7 +210,7 @@ class GraphBuilder:
     def constant(self, numbers: Any, dtype: int = TensorProto.INT64) -> Value:
         return self.weight(lambda: numbers, dtype)
 
-    def along(self, op_type: str, x: Value, axes: Sequence[int], **attributes: Any) -> Value:
+    def add_with_axes(self, op_type: str, x: Value, axes: Sequence[int], **attributes: Any) -> Value:
         """Add an op that takes axes: a reduction, or Unsqueeze."""
         if self.context.opset < _AXES_AS_INPUT.get(op_type, 18):
             return self.add(op_type, x, axes=list(axes), **attributes)
@@ -209,10 +226,11 @@ class GraphBuilder:
         return x if list(order) == sorted(order) else self.add("Transpose", x, perm=list(order))
 
     def reshape(self, x: Value, old: Shape, new: Shape) -> Value:
-        return x if old == new and None not in old else self.add("Reshape", x, self.target(old, new))
+        """Reshape `x` from its shape `old` to `new`, unless the two are surely equal."""
+        return x if old == new and None not in old else self.add("Reshape", x, self.reshape_target(old, new))
 
-    def target(self, old: Shape, new: Shape) -> Value:
-        """Spell a shape for Reshape. A dynamic size is copied where it stays in place; one more may be -1."""
+    def reshape_target(self, old: Shape, new: Shape) -> Value:
+        """Add the constant shape of a Reshape. A dynamic size is 0 if it stays in place; one may be -1."""
         require(0 not in new)
         sizes = [size if isinstance(size, int) else -1 for size in new]
         for axis, (before, after) in enumerate(zip(old, new, strict=False)):
@@ -227,26 +245,36 @@ class GraphBuilder:
         return self.constant(sizes)
 
     @contextmanager
-    def aside(self) -> Iterator[None]:
-        """Let any device run the nodes added here. They must only prepare something, such as a mask."""
+    def auxiliary(self) -> Iterator[None]:
+        """Let any device run the nodes added in the block, which only prepare something, such as a mask."""
         first = len(self.nodes)
         yield
-        self._asides |= {node.output[0] for node in self.nodes[first:]}
+        self._auxiliary |= {node.output[0] for node in self.nodes[first:]}
 
-    def finished(self, rule: str, replacements: Replacements) -> Edit:
-        """A new value takes the name of the one that it replaces. One that was there before keeps its own."""
+    def to_edit(self, rule: str, replacements: Replacements) -> Edit:
+        """Turn what the rule added into an Edit.
+
+        A new value takes the name of the one that it replaces. One that was there before keeps its own.
+        """
         made = {node.output[0] for node in self.nodes}
-        takes_over = {new.name: old.name for old, new in replacements.items() if new.name in made}
+        inherited_names = {new.name: old.name for old, new in replacements.items() if new.name in made}
         renamed = {old.name: new.name for old, new in replacements.items() if new.name not in made}
         require(self.context.kept.isdisjoint(renamed))
         for old in replacements:  # a node goes as a whole
             others = (value for value in old.producer().outputs if value not in replacements)
             require(not any(value.uses() or value.name in self.context.kept for value in others))
-        rename_reads(self.nodes, takes_over)
+        rename_reads(self.nodes, inherited_names)
         for node in self.nodes:
-            node.output[0] = takes_over.get(node.output[0], node.output[0])
+            node.output[0] = inherited_names.get(node.output[0], node.output[0])
         outputs = tuple(old.name for old in replacements)
-        return Edit(rule, outputs, tuple(self.nodes), self.weights, renamed, self._asides)
+        return Edit(
+            rule,
+            outputs,
+            nodes=tuple(self.nodes),
+            weights=self.weights,
+            renamed=renamed,
+            auxiliary=self._auxiliary,
+        )
 
 
 def known_size(size: int | str | None) -> int:
@@ -261,11 +289,11 @@ def float_limits(dtype: int) -> Any:
 
 
 def product(sizes: Shape) -> int | None:
-    """Return None if any of the sizes is dynamic."""
+    """Multiply sizes, or return None if any of them is dynamic."""
     known = [size for size in sizes if isinstance(size, int)]
     return math.prod(known) if len(known) == len(sizes) else None
 
 
-def merged(*groups: Shape) -> Shape:
-    """Make one axis of each group. A lone axis keeps its symbol."""
+def merge_axes(*groups: Shape) -> Shape:
+    """Return the shape that has one axis for each group of sizes. A lone axis keeps its symbol."""
     return tuple(group[0] if len(group) == 1 else product(group) for group in groups)

@@ -1,4 +1,4 @@
-"""Compute now what does not depend on the inputs' values, wherever the result is worth storing."""
+"""Constant folding: compute what does not depend on the inputs' values, where the result is worth storing."""
 
 from __future__ import annotations
 
@@ -8,12 +8,8 @@ from functools import partial
 
 import numpy as np
 
-from onnx_seam.backends.registry import create_backend
-from onnx_seam.backends.runner import Runner
-from onnx_seam.graph.editing import forget_shapes
-from onnx_seam.graph.index import Graph
+from onnx_seam.chain.subgraphs import run_subgraph
 from onnx_seam.graph.quantization import QUANTIZING_OPS
-from onnx_seam.graph.slicing import Slicer
 from onnx_seam.graph.storage.model import Stored, store
 from onnx_seam.graph.storage.scratch import Scratch
 from onnx_seam.graph.tensors import is_float, least_bytes, numpy_dtype
@@ -22,11 +18,11 @@ from onnx_seam.util.errors import LoadError, RunError
 from partitioner.passes.edits import Edit
 
 FOLD = "fold_constants"
-_SMALL_BYTES, _SMALL_SHARE = 1 << 16, 1 / 200  # of the model's weights
-_SHARE_OF_CAP = 1 / 8
-_BATCH_BYTES = 1 << 26
+_SMALL_BYTES, _SMALL_SHARE = 1 << 16, 1 / 200  # a result is small up to either; the share is of the weights
+_SHARE_OF_CAP = 1 / 8  # but never beyond this much of a size cap
+_BATCH_BYTES = 1 << 26  # of results that are computed in one run
 # What a part with no inputs may grow to, as a weight: from 4 bits to 32, or to a modest size.
-_STRANDED_GROWTH, _STRANDED_BYTES = 8, 1 << 22
+_INPUTLESS_GROWTH, _INPUTLESS_BYTES = 8, 1 << 22
 
 
 def fold_sizes(typed: TypedGraph, kept: Collection[str], scratch: Scratch) -> list[Edit]:
@@ -46,48 +42,48 @@ def fold_weights(typed: TypedGraph, kept: Collection[str], scratch: Scratch, cap
 
     `cap` is the least size cap of any part.
     """
-    graph, sizes = typed.graph, _Sizes(typed)
+    graph, sizes = typed.graph, _FoldSizes(typed)
     held = graph.stored_bytes(graph.live)
     small = min(max(_SMALL_BYTES, held * _SMALL_SHARE), cap * _SHARE_OF_CAP)
     foldable: set[int] = set()
     for index in sorted(graph.constant.intersection(graph.live)):
         is_kept = any(name in kept for name in graph.writes[index])
-        is_free = graph.nodes[index].op_type not in QUANTIZING_OPS and not is_kept
-        if is_free and foldable.issuperset(graph.predecessors(index)) and sizes.can_compute(index):
+        may_fold = graph.nodes[index].op_type not in QUANTIZING_OPS and not is_kept
+        if may_fold and foldable.issuperset(graph.predecessors(index)) and sizes.can_compute(index):
             foldable.add(index)
     chosen, needed = [], set(graph.outputs)
     for index in reversed(graph.live):
         made = [name for name in graph.writes[index] if name in needed]
         if not made or graph.stored(made[0]) is not None:
             continue
-        if index in foldable and sizes.made(index) <= max(small, sizes.replaced(index)):
+        if index in foldable and sizes.result_bytes(index) <= max(small, sizes.freed_bytes(index)):
             chosen.append(index)
         else:
             needed.update(graph.reads[index])
-    return _folded(typed, chosen[::-1], lambda index: max(small, sizes.replaced(index)), scratch)
+    return _fold_nodes(typed, chosen[::-1], lambda index: max(small, sizes.freed_bytes(index)), scratch)
 
 
-def fold_stranded(
+def fold_inputless(
     typed: TypedGraph, nodes: Collection[int], kept: Collection[str], scratch: Scratch
 ) -> list[Edit]:
     """Fold nodes that would otherwise be a part with no inputs, even if the result is somewhat larger."""
-    graph, sizes = typed.graph, _Sizes(typed)
+    graph, sizes = typed.graph, _FoldSizes(typed)
 
-    def allowance(index: int) -> float:
+    def max_bytes(index: int) -> float:
         read = (name for at in graph.ancestors(graph.writes[index]) for name in graph.reads[at])
         stored = sum(least_bytes(typed.types[name]) for name in set(read) if graph.stored(name) is not None)
-        return max(_STRANDED_BYTES, _STRANDED_GROWTH * stored)
+        return max(_INPUTLESS_BYTES, _INPUTLESS_GROWTH * stored)
 
     chosen = [
         index
         for index in sorted(nodes)
-        if index in graph.constant and sizes.made(index) <= allowance(index)
+        if index in graph.constant and sizes.result_bytes(index) <= max_bytes(index)
         if not any(name in kept for at in graph.ancestors(graph.writes[index]) for name in graph.writes[at])
     ]
-    return _folded(typed, chosen, allowance, scratch)
+    return _fold_nodes(typed, chosen, max_bytes, scratch)
 
 
-class _Sizes:
+class _FoldSizes:
     """The bytes that a constant node makes, and the bytes of weights that folding it would free."""
 
     def __init__(self, typed: TypedGraph) -> None:
@@ -98,56 +94,61 @@ class _Sizes:
             self._share(name, graph.weight_bytes(name))
         for index in sorted(graph.constant):
             for name in graph.writes[index]:
-                self._share(name, self.replaced(index) / len(graph.writes[index]))
+                self._share(name, self.freed_bytes(index) / len(graph.writes[index]))
 
     def _share(self, name: str, size: float) -> None:
         self._shares[name] = size / max(1, len(self._graph.readers.get(name, ())))
 
-    def made(self, index: int) -> int:
+    def result_bytes(self, index: int) -> int:
         return sum(least_bytes(self._types[name]) for name in self._graph.writes[index])
 
-    def replaced(self, index: int) -> float:
+    def freed_bytes(self, index: int) -> float:
         return self._graph.held_bytes(index) + sum(self._shares[name] for name in self._graph.reads[index])
 
     def can_compute(self, index: int) -> bool:
-        """A size that is still open may prove huge. It is known once the node's operands have been folded."""
+        """Tell whether a node's result is safe to hold in memory.
+
+        A size that is still open may prove huge. It is known once the node's operands have been folded.
+        """
         graph = self._graph
         if not all(self._types[name].is_static for name in graph.writes[index]):
             is_tensor = all(self._types[name].kind == "tensor" for name in graph.writes[index])
             return is_tensor and all(graph.stored(name) is not None for name in graph.reads[index])
-        return self.made(index) <= max(_BATCH_BYTES, self.replaced(index))
+        return self.result_bytes(index) <= max(_BATCH_BYTES, self.freed_bytes(index))
 
 
-def _folded(
-    typed: TypedGraph, nodes: list[int], allowance: Callable[[int], float], scratch: Scratch
+def _fold_nodes(
+    typed: TypedGraph, nodes: list[int], max_bytes: Callable[[int], float], scratch: Scratch
 ) -> list[Edit]:
-    return _as_edits(dict(_computed(typed, nodes, allowance, scratch)) if nodes else {})
+    """Return the edit that replaces the nodes by their results. `max_bytes` limits those of unknown size."""
+    return _as_edits(dict(_evaluate(typed, nodes, max_bytes, scratch)) if nodes else {})
 
 
-def _computed(
-    typed: TypedGraph, nodes: list[int], allowance: Callable[[int], float], scratch: Scratch
+def _evaluate(
+    typed: TypedGraph, nodes: list[int], max_bytes: Callable[[int], float], scratch: Scratch
 ) -> Iterator[tuple[str, Stored]]:
-    """Halve the work until it fits in memory, and until a node that will not run is alone and left out."""
+    """Run the nodes, and yield their results as weights.
+
+    Halve the work until it fits in memory, and until a node that will not run is alone and left out.
+    """
     graph = typed.graph
     outputs = {name: typed.types[name] for index in nodes for name in graph.writes[index]}
     values = None
     if len(nodes) == 1 or sum(map(least_bytes, outputs.values())) <= _BATCH_BYTES:
-        model = Slicer(graph, typed.types).slice(graph.model.name, graph.ancestors(outputs), [], outputs)
-        forget_shapes(model.proto.graph.output)
         with suppress(LoadError, RunError):
-            values = Runner(Graph(model), create_backend(typed.choice)).run({})
+            values = run_subgraph(typed, outputs, {})
     if values is None:
         for half in (nodes[: len(nodes) // 2], nodes[len(nodes) // 2 :]) if len(nodes) > 1 else ():
-            yield from _computed(typed, half, allowance, scratch)
+            yield from _evaluate(typed, half, max_bytes, scratch)
         return
     for index in nodes:
         made = {name: values.pop(name) for name in graph.writes[index]}
         if all(isinstance(value, np.ndarray) for value in made.values()):
             is_known = all(typed.types[name].is_static for name in made)
-            if is_known or sum(value.nbytes for value in made.values()) <= allowance(index):
+            if is_known or sum(value.nbytes for value in made.values()) <= max_bytes(index):
                 yield from ((name, store(name, value, scratch)) for name, value in made.items())
 
 
 def _as_edits(weights: dict[str, Stored]) -> list[Edit]:
-    makers = {name: partial(weights.__getitem__, name) for name in weights}
-    return [Edit(FOLD, tuple(weights), weights=makers)] if weights else []
+    loaders = {name: partial(weights.__getitem__, name) for name in weights}
+    return [Edit(FOLD, tuple(weights), weights=loaders)] if weights else []

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -13,19 +14,35 @@ from onnx_seam.graph.protos import opsets_of
 from onnx_seam.shapes.typed_graph import TypedGraph
 from onnx_seam.util.errors import SeamError
 from onnx_seam.util.imports import import_extra
-from onnx_seam.util.messages import counted, quoted
+from onnx_seam.util.messages import Kind, Message, counted, quoted
 from partitioner.passes.edits import Rewrites
 from partitioner.passes.folding import FOLD
-from partitioner.passes.selection import Assessment
+from partitioner.passes.selection import DeviceCoverage
 from partitioner.planning.plan import Plan
 from partitioner.planning.request import Request
-from partitioner.planning.strategies.assignment import OverCap
+from partitioner.planning.strategies.assignment import OverCapError
 
 if TYPE_CHECKING:
     from onnx_seam.data.loader import DataLoader
 
 
+logger = logging.getLogger(__name__)
+
 _MOST_NODES_TO_ADVISE_ON = 3000  # beyond that, advice would take several seconds
+
+
+class RewriteMessage(Kind):
+    NOTHING_REWRITTEN = "Nothing was rewritten."
+    FOLDED = "Folded {nodes} into constants."
+    RULES_USED = "Rewrote with {listed}."
+    OPSET_RAISED = "Raised the opset from {old} to {new}."
+    RULES_DROPPED = "Did not use {listed}: {reason}."
+    PART_WITHOUT_INPUTS = "a part has no inputs: what {listed} makes is too large to store, or will not fold"
+    OVER_MAX_OPSET = "the model's opset is {opset}, over the max_opset of {limit}, and is not lowered"
+    # Advice, when the flag was not given.
+    WOULD_SAVE_PARTS = "with --rewrite: {parts} parts to {fewer}"
+    MAY_SAVE_PARTS = "--rewrite may save parts; add it and --dry-run to see how many"
+    EXTRA_MAY_SAVE_PARTS = "--rewrite, from the 'optimize' extra, may save parts"
 
 
 def rewrite_to_fit(
@@ -33,19 +50,19 @@ def rewrite_to_fit(
 ) -> tuple[TypedGraph, Rewrites]:
     """Return an equivalent graph that suits the devices and the size caps better, and what was done."""
     import_extra("onnxscript", "optimize")
-    from partitioner.passes.search import Search
+    from partitioner.passes.search import RewriteSearch
 
-    attempt = Search(typed, request).checked(given)
+    attempt = RewriteSearch(typed, request).run(given)
     applied = _with_one_fold([record for step in attempt.steps for record in step.records], attempt.typed)
-    notes = [*_summary(applied, typed, attempt.typed)]
-    notes += _not_used(attempt.dropped, {record.rule for record in applied})
+    notes = [*_applied_notes(applied, typed, attempt.typed)]
+    notes += _dropped_notes(attempt.dropped, {record.rule for record in applied})
     warnings = []
-    if stranded := attempt.assessment.stranded() if attempt.profile.accelerators else []:
-        names = quoted(map(attempt.typed.graph.label, stranded))
-        warnings.append(f"a part has no inputs: what {names} makes is too large to store, or will not fold")
+    if inputless_nodes := attempt.coverage.inputless_nodes() if attempt.profile.accelerators else []:
+        labels = list(map(attempt.typed.graph.label, inputless_nodes))
+        warnings.append(RewriteMessage.PART_WITHOUT_INPUTS(nodes=labels, listed=quoted(labels)))
     opset, limit = _opset(typed), attempt.profile.max_opset
     if limit is not None and opset > limit:
-        warnings.append(f"the model's opset is {opset}, over the max_opset of {limit}, and is not lowered")
+        warnings.append(RewriteMessage.OVER_MAX_OPSET(opset=opset, limit=limit))
     return attempt.typed, Rewrites([*applied, *attempt.dropped], notes, warnings)
 
 
@@ -56,16 +73,18 @@ def rewrite_advice(typed: TypedGraph, request: Request, plan: Plan) -> Rewrites:
     if plan.support.profile.compilers:  # to find out would take several compiles of the whole model
         return Rewrites()
     if find_spec("onnxscript") is None:
-        return Rewrites(notes=["--rewrite, from the 'optimize' extra, may save parts"])
+        return Rewrites(notes=[RewriteMessage.EXTRA_MAY_SAVE_PARTS()])
     if len(typed.graph.live) > _MOST_NODES_TO_ADVISE_ON:
-        return Rewrites(notes=["--rewrite may save parts; add it and --dry-run to see how many"])
-    from partitioner.passes.search import Search
+        return Rewrites(notes=[RewriteMessage.MAY_SAVE_PARTS()])
+    from partitioner.passes.search import RewriteSearch
 
+    logger.info("trying the rewrite rules, to say what --rewrite would gain")
     try:
-        now, then = Assessment(plan.support).parts, Search(typed, request).fitted().assessment.parts
+        now = DeviceCoverage(plan.support).parts
+        then = RewriteSearch(typed, request).run_unchecked().coverage.parts
     except SeamError:  # the split is made, and must not fail for the sake of advice
         return Rewrites()
-    return Rewrites(notes=[f"with --rewrite: {now} parts to {then}"] if then < now else [])
+    return Rewrites(notes=[RewriteMessage.WOULD_SAVE_PARTS(parts=now, fewer=then)] if then < now else [])
 
 
 @contextmanager
@@ -73,13 +92,13 @@ def advised_of_shards(typed: TypedGraph, request: Request, *, is_rewritten: bool
     """When a node is over a cap, say that `--rewrite` would shard it, or why it does not."""
     try:
         yield
-    except OverCap as error:
+    except OverCapError as error:
         if find_spec("onnxscript") is None:
             advice = "--rewrite, from the 'optimize' extra, can shard a Gather, MatMul, Gemm or Conv."
         else:
-            from partitioner.passes.search import Search
+            from partitioner.passes.search import RewriteSearch
 
-            why = Search(typed, request).why_whole(error.nodes, error.cap)
+            why = RewriteSearch(typed, request).why_not_sharded(error.nodes, error.cap)
             if why is None:
                 advice = "" if is_rewritten else "Or add --rewrite, which shards the weight."
             else:
@@ -92,7 +111,10 @@ def _opset(typed: TypedGraph) -> int:
 
 
 def _with_one_fold(records: list[Rewrite], result: TypedGraph) -> list[Rewrite]:
-    """Folding goes in rounds, which mean nothing to a reader."""
+    """Join the records of folding into one.
+
+    Folding goes in rounds, which mean nothing to a reader.
+    """
     folds = [record for record in records if record.rule == FOLD]
     if not folds:
         return records
@@ -101,23 +123,31 @@ def _with_one_fold(records: list[Rewrite], result: TypedGraph) -> list[Rewrite]:
     return [Rewrite(FOLD, replaced, [], outputs, {}), *(record for record in records if record.rule != FOLD)]
 
 
-def _not_used(dropped: Iterable[Rewrite], used: set[str]) -> Iterator[str]:
-    """One line for each reason."""
-    by_reason: dict[str | None, list[str]] = {}
+def _dropped_notes(dropped: Iterable[Rewrite], used: set[str]) -> Iterator[Message]:
+    """Say which rules were dropped, in one note for each reason."""
+    by_reason: dict[str | None, list[Rewrite]] = {}
     for record in dropped:
+        by_reason.setdefault(record.reason, []).append(record)
+
+    def named(record: Rewrite) -> str:
         where = f" on {counted(len(record.replaced), 'other node')}" if record.rule in used else ""
-        by_reason.setdefault(record.reason, []).append(record.rule + where)
-    return (f"Did not use {', '.join(rules)}: {reason}." for reason, rules in by_reason.items())
+        return record.rule + where
+
+    for reason, records in by_reason.items():
+        rules, listed = [record.rule for record in records], ", ".join(map(named, records))
+        yield RewriteMessage.RULES_DROPPED(rules=rules, listed=listed, reason=reason)
 
 
-def _summary(records: list[Rewrite], before: TypedGraph, after: TypedGraph) -> Iterator[str]:
+def _applied_notes(records: list[Rewrite], before: TypedGraph, after: TypedGraph) -> Iterator[Message]:
+    """Say what was folded, which rules were used, and how far the opset rose."""
     uses = Counter(record.rule for record in records if record.rule not in (FOLD, RAISE_OPSET))
     if not records:
-        yield "Nothing was rewritten."
+        yield RewriteMessage.NOTHING_REWRITTEN()
     for record in records:
         if record.rule == FOLD:
-            yield f"Folded {counted(len(record.replaced), 'node')} into constants."
+            yield RewriteMessage.FOLDED(nodes=counted(len(record.replaced), "node"))
     if uses:
-        yield f"Rewrote with {', '.join(f'{rule} ({count})' for rule, count in uses.most_common())}."
+        listed = ", ".join(f"{rule} ({count})" for rule, count in uses.most_common())
+        yield RewriteMessage.RULES_USED(uses=dict(uses), listed=listed)
     if _opset(after) > _opset(before):
-        yield f"Raised the opset from {_opset(before)} to {_opset(after)}."
+        yield RewriteMessage.OPSET_RAISED(old=_opset(before), new=_opset(after))

@@ -1,8 +1,9 @@
-"""Fold, fit and shard; check the result; and do it again without any rule that fails."""
+"""The search behind `--rewrite`: fold, apply rules and shard; check the result; drop any rule that fails."""
 
 from __future__ import annotations
 
 import itertools
+import logging
 import math
 from collections.abc import Collection
 from dataclasses import dataclass, replace
@@ -13,66 +14,79 @@ from onnx_seam.data.loader import DataLoader
 from onnx_seam.graph.storage.scratch import Scratch
 from onnx_seam.shapes.typed_graph import TypedGraph
 from onnx_seam.util.errors import SeamError
-from onnx_seam.util.messages import Message
+from onnx_seam.util.messages import Message, counted
 from onnx_seam.util.progress import with_progress
 from partitioner.passes.builder import RewriteContext
 from partitioner.passes.check import RewriteCheck
 from partitioner.passes.edits import AppliedEdits, Dropped, Edit, apply_edits
-from partitioner.passes.folding import FOLD, fold_sizes, fold_stranded, fold_weights
-from partitioner.passes.selection import Assessment, Chooser, has_limits
-from partitioner.passes.sharding import SHARD, shard_weights, why_whole
+from partitioner.passes.folding import FOLD, fold_inputless, fold_sizes, fold_weights
+from partitioner.passes.selection import DeviceCoverage, EditSelector, describe_edits, has_limits
+from partitioner.passes.sharding import SHARD, shard_weights, why_not_sharded
 from partitioner.planning.constraints import size_caps
 from partitioner.planning.devices.profile import Profile
 from partitioner.planning.plan import Plan
 from partitioner.planning.planner import make_plan, named_tensors
 from partitioner.planning.request import Request
 
+logger = logging.getLogger(__name__)
+
 _FOLDING_ROUNDS = 8  # each may fix sizes that the next can use
 
 
 @dataclass(frozen=True)
 class Attempt:
-    """A graph, and the steps that led to it. The devices are asked about it once at most."""
+    """A rewritten graph, the steps that led to it, and the rules that were dropped on the way."""
 
     typed: TypedGraph
     profile: Profile
     steps: tuple[AppliedEdits, ...] = ()
     dropped: tuple[Rewrite, ...] = ()
-    known: Assessment | None = None
+    known_coverage: DeviceCoverage | None = (
+        None  # if it has been made already, since that may take several compiles
+    )
 
     @cached_property
-    def assessment(self) -> Assessment:
-        return self.known or Assessment.of(self.typed, self.profile)
+    def coverage(self) -> DeviceCoverage:
+        return self.known_coverage or DeviceCoverage.of(self.typed, self.profile)
 
-    def then(self, step: AppliedEdits, known: Assessment | None = None) -> Attempt:
-        """Go on from a step, unless it changed nothing or left nothing to run."""
+    @property
+    def edits(self) -> list[Edit]:
+        return [edit for step in self.steps for edit in step.edits]
+
+    def after_step(self, step: AppliedEdits, known_coverage: DeviceCoverage | None = None) -> Attempt:
+        """Return the attempt after a step, unless the step changed nothing or left nothing to run."""
         if not (step.edits and step.after.graph.live):
             return self
-        return replace(self, typed=step.after, steps=(*self.steps, step), known=known)
+        return replace(self, typed=step.after, steps=(*self.steps, step), known_coverage=known_coverage)
 
-    def noting(self, dropped: Collection[Rewrite]) -> Attempt:
+    def with_dropped(self, dropped: Collection[Rewrite]) -> Attempt:
         """Record rules that were not used."""
-        return replace(self, dropped=(*self.dropped, *dropped), known=self.assessment)
+        return replace(self, dropped=(*self.dropped, *dropped), known_coverage=self.coverage)
 
 
-class Search:
+class RewriteSearch:
+    """Finds the rewrites that fit one graph to a request's devices and size caps."""
+
     def __init__(self, source: TypedGraph, request: Request) -> None:
         profile = self._profile = request.profile or Profile()
         self._source, self._scratch = Attempt(source, profile), Scratch()
         self._caps = size_caps(profile, request.goal)
         self._protected = set(named_tensors(source, request))
         if any(device.pins for device in profile.devices):
-            pinned = self._source.assessment.support.pins()
+            pinned = self._source.coverage.support.pins()
             self._protected.update(name for index in pinned for name in source.graph.writes[index])
 
-    def checked(self, given: DataLoader | None) -> Attempt:
-        banned: dict[str, Message] = {}
+    def run(self, given: DataLoader | None) -> Attempt:
+        """Rewrite and compare with the source, until every rule that is used passes the check."""
+        excluded_rules: dict[str, Message] = {}
         check = None
-        for _ in with_progress(itertools.count(), "Rewriting, and checking the result", 0):
-            attempt = self.fitted(banned)
-            attempt = self._sharded(attempt) if self._caps and SHARD not in banned else attempt
+        for number in with_progress(itertools.count(1), "Rewriting, and checking the result", 0):
+            logger.info("rewriting, round %d", number)
+            attempt = self.run_unchecked(excluded_rules)
+            attempt = self._shard(attempt) if self._caps and SHARD not in excluded_rules else attempt
             culprits: dict[str, Message] = {}
             if attempt.steps:
+                logger.info("checking against the source: %s", describe_edits(attempt.edits))
                 check = check or RewriteCheck(self._source.typed, attempt.steps, given)
                 culprits = check.culprits(attempt.steps, self._scratch)
             if SHARD in culprits and self._profile.fallback.name in self._caps:
@@ -80,78 +94,97 @@ class Search:
                     f"the weights that are over the cap cannot be sharded: {culprits[SHARD]}",
                     "Raise the cap, or quantise the model.",
                 )
+            for rule, why in culprits.items():
+                logger.info("dropped %s: %s", rule, why)
             if not culprits:
                 break
-            banned |= culprits
-        return attempt.noting([_dropped(rule, why) for rule, why in banned.items()])
+            excluded_rules |= culprits
+        logger.info("kept %s", describe_edits(attempt.edits))
+        return attempt.with_dropped([_dropped_record(rule, why) for rule, why in excluded_rules.items()])
 
-    def fitted(self, banned: Collection[str] = ()) -> Attempt:
-        """Fit the graph to the devices, without running it."""
-        attempt = self._source if FOLD in banned else self._folded
-        if attempt.assessment.place(attempt.typed.graph.live) == 0:
+    def run_unchecked(self, excluded_rules: Collection[str] = ()) -> Attempt:
+        """Fold, and apply the rules that suit the devices, without checking the result."""
+        attempt = self._source if FOLD in excluded_rules else self._folded
+        if attempt.coverage.priority(attempt.typed.graph.live) == 0:
             return attempt
-        attempt = self._with_rules(attempt, banned)
-        stranded = [] if FOLD in banned else attempt.assessment.stranded()
-        return self._edited(attempt, fold_stranded(attempt.typed, stranded, self._protected, self._scratch))
+        attempt = self._apply_rules(attempt, excluded_rules)
+        inputless_nodes = [] if FOLD in excluded_rules else attempt.coverage.inputless_nodes()
+        return self._apply(
+            attempt, fold_inputless(attempt.typed, inputless_nodes, self._protected, self._scratch)
+        )
 
-    def why_whole(self, nodes: Collection[int], cap: int) -> Message | None:
+    def why_not_sharded(self, nodes: Collection[int], cap: int) -> Message | None:
         """Say why none of the source's nodes can be sharded to fit the cap. None if one can."""
-        return why_whole(RewriteContext(self._source.typed, self._protected, self._scratch), nodes, cap)
+        return why_not_sharded(RewriteContext(self._source.typed, self._protected, self._scratch), nodes, cap)
 
-    def _edited(self, attempt: Attempt, edits: list[Edit]) -> Attempt:
-        return attempt.then(apply_edits(attempt.typed, edits, self._scratch))
+    def _apply(self, attempt: Attempt, edits: list[Edit]) -> Attempt:
+        return attempt.after_step(apply_edits(attempt.typed, edits, self._scratch))
 
     @cached_property
     def _folded(self) -> Attempt:
+        """The source, folded until nothing more folds."""
         attempt, kept, scratch = self._source, self._protected, self._scratch
         cap = min(self._caps.values(), default=math.inf)
         for _ in range(_FOLDING_ROUNDS):
             before = attempt
-            attempt = self._edited(attempt, fold_sizes(attempt.typed, kept, scratch))
-            attempt = self._edited(attempt, fold_weights(attempt.typed, kept, scratch, cap))
+            attempt = self._apply(attempt, fold_sizes(attempt.typed, kept, scratch))
+            attempt = self._apply(attempt, fold_weights(attempt.typed, kept, scratch, cap))
             if attempt is before:
                 break
+            logger.info("folding left %s", counted(len(attempt.typed.graph.live), "node"))
         return attempt
 
-    def _with_rules(self, before: Attempt, banned: Collection[str]) -> Attempt:
+    def _apply_rules(self, before: Attempt, excluded_rules: Collection[str]) -> Attempt:
+        """Apply the selected edits unless the plan gets worse, and record the rules that were dropped."""
         graph = before.typed.graph
-        chooser = Chooser(
-            RewriteContext(before.typed, self._protected, self._scratch), before.assessment, banned
+        selector = EditSelector(
+            RewriteContext(before.typed, self._protected, self._scratch), before.coverage, excluded_rules
         )
-        choice = chooser.choose()
-        refusals = list(chooser.refusals(choice))
-        after = before.then(choice.step, choice.assessment)
+        selection = selector.select()
+        rejected = list(selector.rejected_edits(selection))
+        after = before.after_step(selection.step, selection.coverage)
         if after is not before and self._is_worse(after.typed, before.typed):
             after = before
-            refusals += [(edit, Dropped.WORSE_PLAN()) for edit in choice.step.edits]
+            rejected += [(edit, Dropped.WORSE_PLAN()) for edit in selection.step.edits]
         records: dict[tuple[str, str], Rewrite] = {}
-        for edit, why in refusals:
-            record = records.setdefault((edit.rule, str(why)), _dropped(edit.rule, why))
+        for edit, why in rejected:
+            record = records.setdefault((edit.rule, str(why)), _dropped_record(edit.rule, why))
             record.replaced.extend(map(graph.label, edit.replaced(graph)))
-        return after.noting(records.values())
+        for record in records.values():
+            logger.info(
+                "dropped %s on %s: %s", record.rule, counted(len(record.replaced), "node"), record.reason
+            )
+        return after.with_dropped(records.values())
 
-    def _sharded(self, before: Attempt) -> Attempt:
-        """Shard for a device's cap only if it takes the shards. Otherwise shard for the device that does."""
+    def _shard(self, before: Attempt) -> Attempt:
+        """Shard the weights that are over a size cap.
+
+        Shard for a device's cap only if it takes the shards. Otherwise shard for the device that does.
+        """
         graph, context = before.typed.graph, RewriteContext(before.typed, self._protected, self._scratch)
-        caps = [*(self._caps.get(name, math.inf) for name in before.assessment.devices), math.inf]
-        wanted = {index: caps[before.assessment.place([index])] for index in graph.live}
+        caps = [*(self._caps.get(name, math.inf) for name in before.coverage.devices), math.inf]
+        wanted = {index: caps[before.coverage.priority([index])] for index in graph.live}
         while True:
             edits = shard_weights(context, wanted)
-            after = self._edited(before, edits)
-            found = {graph.producer[e.outputs[0]]: caps[after.assessment.place_of(e)] for e in edits}
+            logger.info("sharding the weights of %s", counted(len(edits), "node"))
+            after = self._apply(before, edits)
+            found = {graph.producer[e.outputs[0]]: caps[after.coverage.edit_priority(e)] for e in edits}
             larger = {index: cap for index, cap in found.items() if cap > wanted[index]}
             if not larger:
                 return after
             wanted |= larger
 
     def _is_worse(self, after: TypedGraph, before: TypedGraph) -> bool:
-        """The count of parts that chose the edits ignores these limits, so here the planner has its say."""
+        """Tell whether a rewrite makes the real plan worse under min_island, max_parts or times.
+
+        The count of islands that selected the edits ignores those limits.
+        """
         if not has_limits(self._profile):
             return False
         old, new = self._plan(before), self._plan(after)
         if old is None or new is None:
             return old is not None
-        was, now = self._accelerated(before, old), self._accelerated(after, new)
+        was, now = self._acceleration_by_node(before, old), self._acceleration_by_node(after, new)
         graph, costs = before.graph, before.costs
         gain = sum(costs.compute(graph.producer[n]) * (now[n] - was[n]) for n in was.keys() & now.keys())
         # A plan that leaves all the work to the last device has few parts, and is no standard to meet.
@@ -163,12 +196,13 @@ class Search:
         except SeamError:
             return None
 
-    def _accelerated(self, typed: TypedGraph, plan: Plan) -> dict[str, bool]:
+    def _acceleration_by_node(self, typed: TypedGraph, plan: Plan) -> dict[str, bool]:
         """Say for each node, by its first output, whether it is on a device before the last."""
         graph, last = typed.graph, self._profile.fallback.name
         placed = ((index, part.device) for part in plan.placements for index in part.nodes)
         return {graph.writes[at][0]: device != last for at, device in placed if at not in graph.constant}
 
 
-def _dropped(rule: str, why: Message) -> Rewrite:
-    return Rewrite(rule, [], [], [], {}, applied=False, reason=str(why))
+def _dropped_record(rule: str, why: Message) -> Rewrite:
+    """Return the manifest's record of a rule that was not used."""
+    return Rewrite(rule, [], [], [], {}, applied=False, reason=why)

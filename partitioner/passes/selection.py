@@ -1,8 +1,13 @@
-"""Select the edits that move nodes to an earlier device without adding parts."""
+"""Select the edits that move nodes to an earlier device without adding parts.
+
+A node's *priority* is the position of the first device that can run it, so 0 is best.
+"""
 
 from __future__ import annotations
 
+import logging
 import math
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from functools import cached_property
 from typing import NamedTuple
@@ -12,49 +17,59 @@ from onnx_seam.util.errors import SeamError
 from onnx_seam.util.messages import Message
 from partitioner.passes.builder import RewriteContext
 from partitioner.passes.edits import AppliedEdits, Dropped, Edit, apply_edits
-from partitioner.passes.opsets import CannotRaise
+from partitioner.passes.opsets import OpsetError
 from partitioner.passes.rules import RULES
 from partitioner.planning.compilers.validation import support_for
 from partitioner.planning.devices.profile import Profile
 from partitioner.planning.devices.support import Support
-from partitioner.planning.strategies.islands import count_parts, fewest_parts, least_parts
+from partitioner.planning.strategies.islands import count_islands, count_islands_on, fewest_parts
 from partitioner.planning.strategies.units import Units
 
+logger = logging.getLogger(__name__)
+
 _FIRST_OPSET = 7  # before it, arithmetic does not broadcast
-_ENOUGH_QUESTIONS = 12  # to the devices; after that many, no more rules are tried out for harm
+_MOST_TRIALS = 12  # each may take several compiles; after that many, no more rules are left out on trial
 
 
 def has_limits(profile: Profile) -> bool:
-    """Tell whether a plan may differ from what an assessment counts."""
+    """Tell whether the profile has limits that make a plan differ from the plain count of islands."""
     return bool(profile.max_parts) or any(d.min_island > 1 or d.max_parts or d.times for d in profile.devices)
 
 
-class Assessment:
+def describe_edits(edits: Iterable[Edit]) -> str:
+    """Count the edits of each rule, for the log."""
+    uses = Counter(edit.rule for edit in edits)
+    return ", ".join(f"{rule} ({count})" for rule, count in uses.items()) or "no rule"
+
+
+class DeviceCoverage:
+    """How well the devices cover one graph: which device each node can have, and how many parts result."""
+
     def __init__(self, support: Support) -> None:
         self.graph, self.support = support.graph, support
         self.devices = [device.name for device in support.profile.devices]
 
     @classmethod
-    def of(cls, typed: TypedGraph, profile: Profile) -> Assessment:
-        """This may run a compiler, so a search makes only a few, each of a whole graph."""
+    def of(cls, typed: TypedGraph, profile: Profile) -> DeviceCoverage:
+        """Query the devices about a graph. This may run a compiler, so a search does it only a few times."""
         return cls(support_for(typed, profile))
 
-    def place(self, nodes: Iterable[int]) -> int:
-        """Return how far down the list of devices the worst of the nodes goes: 0 is the first device."""
-        return max(map(self._place, nodes), default=0)
+    def priority(self, nodes: Iterable[int]) -> int:
+        """Return the worst priority among the nodes."""
+        return max(map(self._node_priority, nodes), default=0)
 
-    def place_of(self, edit: Edit) -> int:
-        """Return the same for the nodes of an edit that has been made, less those that any device may run."""
-        made = (node.output[0] for node in edit.nodes if node.output[0] not in edit.asides)
-        return self.place(self.graph.producer[name] for name in made if name in self.graph.producer)
+    def edit_priority(self, edit: Edit) -> int:
+        """Return the worst priority among an applied edit's nodes, less the auxiliary ones."""
+        made = (node.output[0] for node in edit.nodes if node.output[0] not in edit.auxiliary)
+        return self.priority(self.graph.producer[name] for name in made if name in self.graph.producer)
 
-    def _place(self, index: int) -> int:
+    def _node_priority(self, index: int) -> int:
         accepting = (at for at, name in enumerate(self.devices) if not self.support.rejection(name, index))
         return next(accepting, len(self.devices))
 
     @cached_property
     def units(self) -> Units | None:
-        """None if no plan is possible."""
+        """The graph's units, or None if no plan is possible."""
         try:
             return Units(self.support, self.support.pins(), {})
         except SeamError:
@@ -63,13 +78,13 @@ class Assessment:
     @cached_property
     def parts(self) -> float:
         """The fewest parts, leaving size caps and times aside."""
-        return math.inf if self.units is None else least_parts(self.units)
+        return math.inf if self.units is None else count_islands(self.units)
 
     @cached_property
     def islands(self) -> list[list[int]]:
         return [] if self.units is None else fewest_parts(self.units, lambda _: 1)
 
-    def stranded(self) -> list[int]:
+    def inputless_nodes(self) -> list[int]:
         """Return the nodes whose results leave a part that has no inputs."""
         units = self.units
         if units is None:
@@ -77,7 +92,7 @@ class Assessment:
         found: list[int] = []
         for island in self.islands:
             members = set(island)
-            if all(units.maker.get(name) in members for at in island for name in units.items[at].reads):
+            if all(units.producer.get(name) in members for at in island for name in units.items[at].reads):
                 for at in island:
                     readers = (reader for name in units.made[at] for reader in units.readers[name])
                     if not units.made[at] or not members.issuperset(readers):
@@ -85,147 +100,168 @@ class Assessment:
         return found
 
 
-class Choice(NamedTuple):
+class Selection(NamedTuple):
+    """A set of edits, applied, and how well the devices cover the result."""
+
     step: AppliedEdits
-    assessment: Assessment
+    coverage: DeviceCoverage
 
 
-class Chooser:
-    """Every rule is matched once, on the same graph. Each round then tries one edit for every place."""
+class EditSelector:
+    """Selects which of the matching edits to apply.
 
-    def __init__(self, context: RewriteContext, before: Assessment, banned: Collection[str]) -> None:
+    Every rule is matched once, on the same graph. Each trial applies at most one edit to each node.
+    """
+
+    def __init__(
+        self, context: RewriteContext, before: DeviceCoverage, excluded_rules: Collection[str]
+    ) -> None:
         self._context, self._before, self._graph = context, before, context.typed.graph
         self._profile = before.support.profile
-        self._replaced = dict(self._matches(banned))  # in the order of the rules
-        # A place is a position in the list of devices, so the lower the better.
-        self._old_place = {edit: before.place(nodes) for edit, nodes in self._replaced.items()}
-        self._best_place = dict.fromkeys(self._replaced, 0)  # that each may still reach
-        self._refused: dict[Edit, Message] = {}
-        self._answers: dict[frozenset[Edit], Choice] = {}
+        self._replaced = dict(self._matches(excluded_rules))  # in the order of the rules
+        self._old_priority = {edit: before.priority(nodes) for edit, nodes in self._replaced.items()}
+        self._best_priority = dict.fromkeys(self._replaced, 0)  # that each may still reach
+        self._rejected: dict[Edit, Message] = {}
+        self._trials: dict[frozenset[Edit], Selection] = {}
+        logger.info("matched %s", describe_edits(self._replaced))
         limit = self._profile.max_opset
         for edit in self._replaced:
             if limit is not None and edit.opset > limit:
-                self._refused[edit] = Dropped.OPSET_LIMIT(needed=edit.opset, limit=limit)
+                self._rejected[edit] = Dropped.OPSET_LIMIT(needed=edit.opset, limit=limit)
 
-    def _matches(self, banned: Collection[str]) -> Iterator[tuple[Edit, list[int]]]:
+    def _matches(self, excluded_rules: Collection[str]) -> Iterator[tuple[Edit, list[int]]]:
+        """Yield each useful edit of every rule, with the nodes that it replaces."""
         context, graph = self._context, self._graph
         by_op: dict[str, list[int]] = {}
         for index, node in context.nodes.items() if context.opset >= _FIRST_OPSET else ():
             if not node.domain:
                 by_op.setdefault(node.op_type, []).append(index)
-        for rule in (rule for rule in RULES if rule.name not in banned):
-            for index in sorted(index for op_type in rule.at for index in by_op.get(op_type, ())):
+        for rule in (rule for rule in RULES if rule.name not in excluded_rules):
+            for index in sorted(index for op_type in rule.op_types for index in by_op.get(op_type, ())):
                 edit = context.try_rule(rule, index)
-                if edit is not None and self._is_wanted(edit, nodes := edit.replaced(graph)):
+                if edit is not None and self._is_useful(edit, nodes := edit.replaced(graph)):
                     yield edit, nodes
 
-    def _is_wanted(self, edit: Edit, nodes: list[int]) -> bool:
+    def _is_useful(self, edit: Edit, nodes: list[int]) -> bool:
+        """Tell whether an edit replaces a node that is off the first device, and none that must stay."""
         # A quantised group holds one op, so there one node may only be swapped for another.
         is_grouped = not self._before.support.grouped.isdisjoint(nodes)
-        tears_a_group = is_grouped and (len(nodes), len(edit.nodes)) != (1, 1)
+        splits_a_group = is_grouped and (len(nodes), len(edit.nodes)) != (1, 1)
         is_protected = not self._context.protected_nodes.isdisjoint(nodes)
-        return self._before.place(nodes) > 0 and not (tears_a_group or is_protected)
+        return self._before.priority(nodes) > 0 and not (splits_a_group or is_protected)
 
-    def choose(self) -> Choice:
-        best = self._pruned(self._accepted(()))
-        if best.assessment.parts > self._before.parts or self._has_side_effects(best):
-            best = self._without_harmful_rules(best)
-        if best.assessment.parts > self._before.parts:
-            best = self._preferred(self._tried([]), best)
+    def select(self) -> Selection:
+        """Return the edits that move the most nodes to earlier devices, without adding parts."""
+        best = self._prune(self._supported_edits(()))
+        if best.coverage.parts > self._before.parts or self._has_side_effects(best):
+            best = self._drop_rules_that_add_parts(best)
+        if best.coverage.parts > self._before.parts:
+            best = self._prefer(self._try_edits([]), best)
         return best
 
-    def _without_harmful_rules(self, best: Choice) -> Choice:
+    def _drop_rules_that_add_parts(self, best: Selection) -> Selection:
         """Leave out all that raises the opset, and then each rule in turn, wherever that saves parts."""
         raising = [edit for edit in self._replaced if edit.opset > self._context.opset]
         rules = dict.fromkeys(edit.rule for edit in best.step.edits)
         by_rule = ([edit for edit in self._replaced if edit.rule == rule] for rule in rules)
         left_out: list[Edit] = []
         for group in filter(None, [raising, *by_rule]):
-            if len(self._answers) >= _ENOUGH_QUESTIONS:
+            if len(self._trials) >= _MOST_TRIALS:
                 break
-            other = self._pruned(self._accepted([*left_out, *group]))
-            if other.assessment.parts < best.assessment.parts:
-                best, left_out = self._preferred(other, best), [*left_out, *group]
+            other = self._prune(self._supported_edits([*left_out, *group]))
+            if other.coverage.parts < best.coverage.parts:
+                best, left_out = self._prefer(other, best), [*left_out, *group]
         return best
 
-    def refusals(self, choice: Choice) -> Iterator[tuple[Edit, Message]]:
+    def rejected_edits(self, selection: Selection) -> Iterator[tuple[Edit, Message]]:
         """Yield the edits that were refused where no other has done their work."""
-        done = {index for edit in choice.step.edits for index in self._replaced[edit]}
-        for edit, why in self._refused.items():
-            if self._before.place(set(self._replaced[edit]) - done):
+        done = {index for edit in selection.step.edits for index in self._replaced[edit]}
+        for edit, why in self._rejected.items():
+            if self._before.priority(set(self._replaced[edit]) - done):
                 done.update(self._replaced[edit])
                 yield edit, why
 
-    def _preferred(self, better: Choice, worse: Choice) -> Choice:
+    def _prefer(self, better: Selection, worse: Selection) -> Selection:
         """Return the better one, and note why the other's further edits were refused."""
-        aside = ", before min_island, max_parts and times apply" if has_limits(self._profile) else ""
+        caveat = ", before min_island, max_parts and times apply" if has_limits(self._profile) else ""
         for edit in worse.step.edits:
             if edit not in better.step.edits:
-                self._refused[edit] = Dropped.MORE_PARTS(
-                    more=worse.assessment.parts, fewer=better.assessment.parts, aside=aside
+                self._rejected[edit] = Dropped.MORE_PARTS(
+                    more=worse.coverage.parts, fewer=better.coverage.parts, caveat=caveat
                 )
         return better
 
-    def _tried(self, edits: list[Edit]) -> Choice:
-        if (key := frozenset(edits)) not in self._answers:
+    def _try_edits(self, edits: list[Edit]) -> Selection:
+        """Apply exactly these edits, and query the devices about the result."""
+        if (key := frozenset(edits)) not in self._trials:
             step = apply_edits(self._context.typed, edits, self._context.scratch)
-            assessment = Assessment.of(step.after, self._profile) if edits else self._before
-            self._answers[key] = Choice(step, assessment)
-        return self._answers[key]
+            coverage = DeviceCoverage.of(step.after, self._profile) if edits else self._before
+            self._trials[key] = Selection(step, coverage)
+            logger.info("tried %s: %s parts", describe_edits(edits), coverage.parts)
+        return self._trials[key]
 
-    def _accepted(self, left_out: Collection[Edit]) -> Choice:
-        """Ask about the most promising edits, until the devices take them as well as was hoped."""
+    def _supported_edits(self, left_out: Collection[Edit]) -> Selection:
+        """Try the most promising edits, until the devices support each of them as well as was assumed."""
         while True:
-            edits = self._promising(set(left_out))
+            edits = self._promising_edits(set(left_out))
             try:
-                choice = self._tried(edits)
-            except CannotRaise as error:
+                selection = self._try_edits(edits)
+            except OpsetError as error:
                 opset = max(edit.opset for edit in edits)
                 why = Dropped.CANNOT_RAISE(needed=opset, cause=error)
-                self._refused |= {edit: why for edit in self._replaced if edit.opset == opset}
+                self._rejected |= {edit: why for edit in self._replaced if edit.opset == opset}
                 continue
-            places = {edit: choice.assessment.place_of(edit) for edit in edits}
-            worse = {edit: place for edit, place in places.items() if place > self._best_place[edit]}
-            self._best_place |= worse
+            priorities = {edit: selection.coverage.edit_priority(edit) for edit in edits}
+            worse = {
+                edit: priority
+                for edit, priority in priorities.items()
+                if priority > self._best_priority[edit]
+            }
+            self._best_priority |= worse
             if not worse:
-                return choice
+                return selection
 
-    def _promising(self, left_out: set[Edit]) -> list[Edit]:
+    def _promising_edits(self, left_out: set[Edit]) -> list[Edit]:
+        """Pick edits that do not overlap, starting with those that may reach the earliest device."""
         edits: list[Edit] = []
         taken: set[int] = set()
-        for edit in sorted(self._replaced, key=self._best_place.__getitem__):
-            is_open = edit not in left_out and edit not in self._refused
+        for edit in sorted(self._replaced, key=self._best_priority.__getitem__):
+            is_open = edit not in left_out and edit not in self._rejected
             if (
                 is_open
-                and self._best_place[edit] < self._old_place[edit]
+                and self._best_priority[edit] < self._old_priority[edit]
                 and taken.isdisjoint(self._replaced[edit])
             ):
                 edits.append(edit)
                 taken.update(self._replaced[edit])
         return edits
 
-    def _has_side_effects(self, choice: Choice) -> bool:
+    def _has_side_effects(self, selection: Selection) -> bool:
         """Tell whether a device now rejects a node that no rule touched, as a new opset can make it."""
-        graph, after = self._graph, choice.assessment
-        made = {name for edit in choice.step.edits for node in edit.nodes for name in node.output}
-        for index in after.graph.live if choice.step.edits else ():
+        graph, after = self._graph, selection.coverage
+        made = {name for edit in selection.step.edits for node in edit.nodes for name in node.output}
+        for index in after.graph.live if selection.step.edits else ():
             name = after.graph.writes[index][0]
-            was = self._before.place([graph.producer[name]]) if name in graph.producer else 0
-            if name not in made and after.graph.stored(name) is None and after.place([index]) > was:
+            was = self._before.priority([graph.producer[name]]) if name in graph.producer else 0
+            if name not in made and after.graph.stored(name) is None and after.priority([index]) > was:
                 return True
         return False
 
-    def _pruned(self, choice: Choice) -> Choice:
+    def _prune(self, selection: Selection) -> Selection:
         """Undo edits that only make a new part in the middle of another device's work."""
-        units, names = choice.assessment.units, choice.assessment.devices
+        units, names = selection.coverage.units, selection.coverage.devices
         if units is None:
-            return choice
+            return selection
         # To undo an edit is to send its nodes back, if all that it replaced were on one device.
         members = {
-            edit: {units.maker[name] for node in edit.nodes for name in node.output if name in units.maker}
-            for edit in choice.step.edits
-            if self._old_place[edit] < len(names)
-            if all(self._before.place([index]) == self._old_place[edit] for index in self._replaced[edit])
+            edit: {
+                units.producer[name] for node in edit.nodes for name in node.output if name in units.producer
+            }
+            for edit in selection.step.edits
+            if self._old_priority[edit] < len(names)
+            if all(
+                self._before.priority([index]) == self._old_priority[edit] for index in self._replaced[edit]
+            )
         }
         owners = {at: edit for edit, own in members.items() for at in own}
 
@@ -233,12 +269,12 @@ class Chooser:
             devices = units.devices
             for edit in edits:
                 for at in members[edit]:
-                    devices[at] = names[self._old_place[edit]]
-            return count_parts(devices, units.before)
+                    devices[at] = names[self._old_priority[edit]]
+            return count_islands_on(devices, units.predecessors)
 
         undone: list[Edit] = []
-        fewest = choice.assessment.parts
-        for island in choice.assessment.islands:
+        fewest = selection.coverage.parts
+        for island in selection.coverage.islands:
             group = list(dict.fromkeys(owners[at] for at in island if at in owners))
             if group and (count := parts_without([*undone, *group])) < fewest:
                 undone, fewest = [*undone, *group], count
@@ -246,8 +282,8 @@ class Chooser:
             if parts_without(other for other in undone if other is not edit) <= fewest:
                 undone.remove(edit)
         if not undone:
-            return choice
-        pruned = self._tried([edit for edit in choice.step.edits if edit not in undone])
+            return selection
+        pruned = self._try_edits([edit for edit in selection.step.edits if edit not in undone])
         return (
-            self._preferred(pruned, choice) if pruned.assessment.parts < choice.assessment.parts else choice
+            self._prefer(pruned, selection) if pruned.coverage.parts < selection.coverage.parts else selection
         )

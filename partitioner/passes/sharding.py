@@ -10,7 +10,6 @@ from functools import cache, partial
 from typing import NamedTuple
 
 from onnx import TensorProto
-from onnx import TensorProto as T
 
 from onnx_seam.graph import protos
 from onnx_seam.graph.editing import unused_name
@@ -42,111 +41,133 @@ _PART_BYTES = 1024  # what a part takes beyond its nodes and weights
 _NAME_GROWTH = 4  # a shard's names are longer, and its part declares them too
 _GATHERS = ("Gather", "GatherBlockQuantized")
 _CONVS = {"Conv": 1, "ConvInteger": 1, "QLinearConv": 3}  # the position of the weight
-_PRODUCTS = ("MatMul", "MatMulInteger", "QLinearMatMul", "MatMulNBits", "Gemm")
-_SHARDED = (*_GATHERS, *_PRODUCTS, *_CONVS, "ConvTranspose")
+_MATMULS = ("MatMul", "MatMulInteger", "QLinearMatMul", "MatMulNBits", "Gemm")
+_SHARDABLE_OPS = (*_GATHERS, *_MATMULS, *_CONVS, "ConvTranspose")
 _FIRST_WITH_WHERE = 9
 # Runtimes have a Where for few dtypes. Any other is chosen from as one that holds all of its values.
 _SELECTED_AS: dict[int, int] = {
-    **{dtype: dtype for dtype in (T.FLOAT16, T.FLOAT, T.DOUBLE, T.INT32, T.INT64)},
-    **dict.fromkeys((T.BOOL, T.INT8, T.UINT8, T.INT16, T.UINT16), T.INT32),
-    T.BFLOAT16: T.FLOAT,
-    T.UINT32: T.INT64,
+    **{
+        dtype: dtype
+        for dtype in (
+            TensorProto.FLOAT16,
+            TensorProto.FLOAT,
+            TensorProto.DOUBLE,
+            TensorProto.INT32,
+            TensorProto.INT64,
+        )
+    },
+    **dict.fromkeys(
+        (TensorProto.BOOL, TensorProto.INT8, TensorProto.UINT8, TensorProto.INT16, TensorProto.UINT16),
+        TensorProto.INT32,
+    ),
+    TensorProto.BFLOAT16: TensorProto.FLOAT,
+    TensorProto.UINT32: TensorProto.INT64,
 }
 Span = tuple[Fraction, Fraction]  # where a shard starts and ends, as shares of the axis
 
 
-class Whole(Kind):
+class NotSharded(Kind):
     """Why a node that is over a cap is not sharded."""
 
     OP = "it shards only lookups, matrix products and convolutions, and this is a node of type {op}"
     PINNED = "the node is pinned, or is named in a cut"
     OPSET = "the rows of a table are joined with Where, which needs opset {needed}"
-    UNTRACED = "the weight can be overridden, or is prepared in a way that cannot be cut"
-    COARSE = "its smallest shard would need a cap of about {size}"
-    UNSUITED = "its types or shapes do not allow it"
+    WEIGHT_NOT_CUTTABLE = "the weight can be overridden, or is prepared in a way that cannot be cut"
+    SHARD_TOO_LARGE = "its smallest shard would need a cap of about {size}"
+    TYPES_OR_SHAPES = "its types or shapes do not allow it"
 
 
-class _Site(NamedTuple):
-    """A node that can be sharded."""
+class _ShardableNode(NamedTuple):
+    """A node that can be sharded, and how."""
 
     node: int
-    operands: dict[int, Operand]  # that are cut, by position
+    operands: dict[int, _ShardableOperand]  # that are cut, by position
     axis: int  # of its output; for a Gather, of its table
-    grains: int  # the most shards that it can have
+    max_shards: int  # the most shards that it can have
     share: Fraction  # the most of its weights that fit the cap
 
     @property
     def weights(self) -> set[tuple[str, int]]:
+        """Each stored weight that is cut, with the axis."""
         pieces = (piece for each in self.operands.values() for piece in each.walk())
         return {(piece.value.name, piece.axis) for piece in pieces if not piece.sources}
 
 
 def shard_weights(context: RewriteContext, caps: Mapping[int, float]) -> list[Edit]:
-    """`caps` has, for each node, the size cap of the part that it would go in."""
-    cutter, edits = Cutter(context), []
-    for group in _tied(list(_sites(context, caps))):
-        grains = math.gcd(*(site.grains for site in group))
-        longest = int(grains * min(site.share for site in group))
-        count = math.ceil(grains / max(1, longest))
-        marks = [Fraction(math.ceil(grains * shard / count), grains) for shard in range(count + 1)]
-        for site in group if count > 1 else ():
-            rule = Rule(SHARD, (), partial(_sharded, cutter, site, list(itertools.pairwise(marks))))
-            edits.append(context.try_rule(rule, site.node))
+    """Return the edits that shard each node which is over its cap.
+
+    `caps` has, for each node, the size cap of the part that it would go in.
+    """
+    slicer, edits = _WeightSlicer(context), []
+    for group in _group_by_shared_weights(list(_shardable_nodes(context, caps))):
+        max_shards = math.gcd(*(shardable.max_shards for shardable in group))
+        longest = int(max_shards * min(shardable.share for shardable in group))
+        count = math.ceil(max_shards / max(1, longest))
+        edges = [Fraction(math.ceil(max_shards * shard / count), max_shards) for shard in range(count + 1)]
+        for shardable in group if count > 1 else ():
+            rule = Rule(SHARD, (), partial(_shard_node, slicer, shardable, list(itertools.pairwise(edges))))
+            edits.append(context.try_rule(rule, shardable.node))
     return [edit for edit in edits if edit is not None]
 
 
-def _tied(sites: list[_Site]) -> list[list[_Site]]:
+def _group_by_shared_weights(shardables: list[_ShardableNode]) -> list[list[_ShardableNode]]:
     """Group the nodes that cut the same weight the same way."""
-    groups: list[list[_Site]] = []
-    for site in sites:
-        joined = [group for group in groups if any(site.weights & other.weights for other in group)]
+    groups: list[list[_ShardableNode]] = []
+    for shardable in shardables:
+        joined = [group for group in groups if any(shardable.weights & other.weights for other in group)]
         groups = [group for group in groups if group not in joined]
-        groups.append([*itertools.chain(*joined), site])
+        groups.append([*itertools.chain(*joined), shardable])
     return groups
 
 
-def why_whole(context: RewriteContext, nodes: Collection[int], cap: float) -> Message | None:
-    """`nodes` are one op, with any quantisation around it."""
+def why_not_sharded(context: RewriteContext, nodes: Collection[int], cap: float) -> Message | None:
+    """Say why an op cannot be sharded to fit the cap, or return None if it can.
+
+    `nodes` are that op, with any quantisation around it.
+    """
     graph = context.typed.graph
     index = next((at for at in nodes if graph.nodes[at].op_type not in (QUANTIZE, DEQUANTIZE)), min(nodes))
-    found = _site(context, index, cap)
+    found = _analyze_node(context, index, cap)
     if isinstance(found, Message):
         return found
-    return None if shard_weights(context, {index: cap}) else Whole.UNSUITED()
+    return None if shard_weights(context, {index: cap}) else NotSharded.TYPES_OR_SHAPES()
 
 
-def _sites(context: RewriteContext, caps: Mapping[int, float]) -> Iterator[_Site]:
-    found = (_site(context, index, cap) for index, cap in caps.items() if cap < math.inf)
-    return (site for site in found if isinstance(site, _Site))
+def _shardable_nodes(context: RewriteContext, caps: Mapping[int, float]) -> Iterator[_ShardableNode]:
+    found = (_analyze_node(context, index, cap) for index, cap in caps.items() if cap < math.inf)
+    return (shardable for shardable in found if isinstance(shardable, _ShardableNode))
 
 
-def _site(context: RewriteContext, index: int, cap: float) -> _Site | Message:
+def _analyze_node(context: RewriteContext, index: int, cap: float) -> _ShardableNode | Message:
+    """Work out how a node can be sharded to fit the cap, or say why it cannot or need not be."""
     graph, builder, node = context.typed.graph, GraphBuilder(context, ""), context.nodes[index]
-    if node.op_type not in _SHARDED or node.domain not in ("", "com.microsoft"):
-        return Whole.OP(op=node.op_type)
+    if node.op_type not in _SHARDABLE_OPS or node.domain not in ("", "com.microsoft"):
+        return NotSharded.OP(op=node.op_type)
     if index in context.protected_nodes:
-        return Whole.PINNED()
+        return NotSharded.PINNED()
     if node.op_type in _GATHERS and context.opset < _FIRST_WITH_WHERE:
-        return Whole.OPSET(needed=_FIRST_WITH_WHERE)
+        return NotSharded.OPSET(needed=_FIRST_WITH_WHERE)
     try:
-        axes, axis, groups = _how_to_cut(builder, node)
-        operands = {at: trace_weight(builder, node.inputs[at], along) for at, along in axes.items()}
+        axes, axis, groups = _shard_axes(builder, node)
+        operands = {at: _trace_weight(builder, node.inputs[at], along) for at, along in axes.items()}
     except NoMatch:
-        return Whole.UNTRACED()
+        return NotSharded.WEIGHT_NOT_CUTTABLE()
     pieces = [piece for each in operands.values() for piece in each.walk()]
     cut = {piece.value.name for piece in pieces if not piece.sources}
     size = sum(least_bytes(context.typed.types[name]) for name in cut)
-    grains = math.gcd(groups, *(piece.size for piece in pieces))
+    max_shards = math.gcd(groups, *(piece.size for piece in pieces))
     header = protos.copied_without(graph.model.proto, "graph", "functions", "training_info").ByteSize()
-    beside = header + _bytes_beside(context, index, cut)
-    if size / grains + beside > cap:
-        return Whole.COARSE(size=format_size(size / grains + beside))
-    if size + beside <= cap:
-        return Whole.UNSUITED()
-    return _Site(index, operands, axis, grains, Fraction(int(cap - beside), size))
+    overhead = header + _overhead_bytes(context, index, cut)
+    if size / max_shards + overhead > cap:
+        return NotSharded.SHARD_TOO_LARGE(size=format_size(size / max_shards + overhead))
+    if size + overhead <= cap:
+        return NotSharded.TYPES_OR_SHAPES()
+    return _ShardableNode(
+        index, operands, axis, max_shards=max_shards, share=Fraction(int(cap - overhead), size)
+    )
 
 
-def _bytes_beside(context: RewriteContext, index: int, cut: set[str]) -> int:
+def _overhead_bytes(context: RewriteContext, index: int, cut: set[str]) -> int:
     """Return at most what a part needs for one shard of a node, apart from the weights that are cut."""
     graph, types = context.typed.graph, context.typed.types
     behind = [index, *graph.ancestors(filter(graph.is_constant, graph.reads[index]))]
@@ -155,7 +176,7 @@ def _bytes_beside(context: RewriteContext, index: int, cut: set[str]) -> int:
     return _PART_BYTES + _NAME_GROWTH * nodes + sum(least_bytes(types[name]) for name in held - cut)
 
 
-def _how_to_cut(builder: GraphBuilder, node: Node) -> tuple[dict[int, int], int, int]:
+def _shard_axes(builder: GraphBuilder, node: Node) -> tuple[dict[int, int], int, int]:
     """Return the axis to cut for each operand, the axis of the output, and a count of groups or 0."""
 
     def given(*positions: int) -> list[int]:
@@ -190,9 +211,9 @@ def _how_to_cut(builder: GraphBuilder, node: Node) -> tuple[dict[int, int], int,
             return dict.fromkeys(given(1, 2, 3, 5), 0), -1, attribute(node, "N")
         case "Conv" | "ConvInteger" | "QLinearConv":
             groups = attribute(node, "group", 1)
-            beside = {"Conv": (2,), "ConvInteger": (3,), "QLinearConv": (4, 5, 8)}[node.op_type]
+            per_channel = {"Conv": (2,), "ConvInteger": (3,), "QLinearConv": (4, 5, 8)}[node.op_type]
             return (
-                dict.fromkeys([_CONVS[node.op_type], *by_column(*beside)], 0),
+                dict.fromkeys([_CONVS[node.op_type], *by_column(*per_channel)], 0),
                 1,
                 groups if groups > 1 else 0,
             )
@@ -201,43 +222,50 @@ def _how_to_cut(builder: GraphBuilder, node: Node) -> tuple[dict[int, int], int,
     raise NoMatch
 
 
-def _sharded(
-    cutter: Cutter, site: _Site, spans: list[Span], builder: GraphBuilder, node: Node
+def _shard_node(
+    slicer: _WeightSlicer, shardable: _ShardableNode, spans: list[Span], builder: GraphBuilder, node: Node
 ) -> Replacements:
+    """The rule: replace a node by one for each span, and join their results."""
+
     def inputs_for(span: Span) -> list[Value | None]:
-        with builder.aside():
-            cut = {at: cutter.cut(builder, each, span) for at, each in site.operands.items()}
+        with builder.auxiliary():
+            cut = {at: slicer.cut(builder, each, span) for at, each in shardable.operands.items()}
         return [cut.get(at, value) for at, value in enumerate(node.inputs)]
 
     if node.op_type in _GATHERS:
-        return {node.outputs[0]: _gathered(builder, node, site, spans, inputs_for)}
-    pieces = [_some_outputs(builder, node, site, span, inputs_for(span)) for span in spans]
-    axis = site.axis if builder.context.opset >= 11 else site.axis % len(builder.shape(node.outputs[0]))
+        return {node.outputs[0]: _sharded_gather(builder, node, shardable, spans, inputs_for)}
+    pieces = [_output_shard(builder, node, shardable, span, inputs_for(span)) for span in spans]
+    axis = (
+        shardable.axis
+        if builder.context.opset >= 11
+        else shardable.axis % len(builder.shape(node.outputs[0]))
+    )
     return {node.outputs[0]: builder.add("Concat", *pieces, axis=axis)}
 
 
-def _some_outputs(
-    builder: GraphBuilder, node: Node, site: _Site, span: Span, inputs: list[Value | None]
+def _output_shard(
+    builder: GraphBuilder, node: Node, shardable: _ShardableNode, span: Span, inputs: list[Value | None]
 ) -> Value:
+    """Add the node that computes one span of the output's channels or columns."""
     share, groups = span[1] - span[0], attribute(node, "group", 1)
     if node.op_type == "MatMulNBits":
         return builder.add_like(node, inputs, N=int(share * attribute(node, "N")))
     if node.op_type in _CONVS and groups > 1:
         channels = groups * known_size(builder.shape(node.inputs[_CONVS[node.op_type]])[1])
-        inputs[0] = builder.slice(inputs[0], 1, *bounds(span, channels))
+        inputs[0] = builder.slice(inputs[0], 1, *_bounds(span, channels))
         return builder.add_like(node, inputs, group=int(share * groups))
-    if node.op_type == "Gemm" and operand(node, 2) is not None and 2 not in site.operands:
+    if node.op_type == "Gemm" and operand(node, 2) is not None and 2 not in shardable.operands:
         shape = builder.shape(node.inputs[2])
         if shape and shape[-1] != 1:  # a bias that is computed
-            require(shape[-1] == site.operands[1].size)
-            inputs[2] = builder.slice(inputs[2], len(shape) - 1, *bounds(span, site.operands[1].size))
+            require(shape[-1] == shardable.operands[1].size)
+            inputs[2] = builder.slice(inputs[2], len(shape) - 1, *_bounds(span, shardable.operands[1].size))
     return builder.add_like(node, inputs)
 
 
-def _gathered(
+def _sharded_gather(
     builder: GraphBuilder,
     node: Node,
-    site: _Site,
+    shardable: _ShardableNode,
     spans: list[Span],
     inputs_for: Callable[[Span], list[Value | None]],
 ) -> Value:
@@ -245,7 +273,7 @@ def _gathered(
 
     An index beyond either end of the table goes to the last shard as it is, and is still an error there.
     """
-    indices, table, dtype = node.inputs[1], site.operands[0], builder.spec(node.outputs[0]).dtype
+    indices, table, dtype = node.inputs[1], shardable.operands[0], builder.spec(node.outputs[0]).dtype
     require(dtype in _SELECTED_AS)
     selected_as = _SELECTED_AS[dtype]
     number = partial(builder.constant, dtype=builder.spec(indices).dtype)
@@ -254,7 +282,7 @@ def _gathered(
     rows = builder.add("Where", is_negative, builder.add("Add", indices, number(table.size)), indices)
     result = None
     for span in reversed(spans):
-        start, end = bounds(span, table.size)
+        start, end = _bounds(span, table.size)
         low, high = (start, end) if result is not None else (0, start)
         is_within = builder.add(
             "And", builder.add("Greater", rows, number(low - 1)), builder.add("Less", rows, number(high))
@@ -268,28 +296,32 @@ def _gathered(
         if result is not None:
             rank = len(builder.shape(indices))
             mask = (
-                builder.along("Unsqueeze", is_within, range(rank, rank + trailing)) if trailing else is_within
+                builder.add_with_axes("Unsqueeze", is_within, range(rank, rank + trailing))
+                if trailing
+                else is_within
             )
             found = builder.add("Where", mask, found, result)
         result = found
     return result if selected_as == dtype else builder.add("Cast", result, to=dtype)
 
 
-class Operand(NamedTuple):
+class _ShardableOperand(NamedTuple):
     """How to take a share of a constant: from the weight itself, or from its maker's operands."""
 
     value: Value
     axis: int
     size: int
-    sources: dict[int, Operand]  # by position among the maker's inputs; none for a stored weight
+    sources: dict[int, _ShardableOperand]  # by position among the maker's inputs; none for a stored weight
 
-    def walk(self) -> Iterator[Operand]:
+    def walk(self) -> Iterator[_ShardableOperand]:
+        """Yield this operand, and every one that it is made from."""
         yield self
         for source in self.sources.values():
             yield from source.walk()
 
 
-def trace_weight(builder: GraphBuilder, value: Value, axis: int) -> Operand:
+def _trace_weight(builder: GraphBuilder, value: Value, axis: int) -> _ShardableOperand:
+    """Follow an axis of a constant back to the stored weights, through the nodes that prepare it."""
     shape, node = builder.shape(value), value.producer()
     require(shape and product(shape))
     axis %= len(shape)
@@ -314,23 +346,27 @@ def trace_weight(builder: GraphBuilder, value: Value, axis: int) -> Operand:
                 axes[position] = axis if block else 0
     else:
         raise NoMatch
-    sources = {position: trace_weight(builder, node.inputs[position], at) for position, at in axes.items()}
-    return Operand(value, axis, known_size(shape[axis]), sources)
+    sources = {position: _trace_weight(builder, node.inputs[position], at) for position, at in axes.items()}
+    return _ShardableOperand(value, axis, known_size(shape[axis]), sources)
 
 
-def bounds(span: Span, size: int) -> tuple[int, int]:
+def _bounds(span: Span, size: int) -> tuple[int, int]:
     return int(span[0] * size), int(span[1] * size)
 
 
-class Cutter:
-    """Whoever asks for the same share of a weight gets the same shard, so a tied weight stays tied."""
+class _WeightSlicer:
+    """Cuts shards out of constants.
+
+    Whoever asks for the same share of a weight gets the same shard, so a tied weight stays tied.
+    """
 
     def __init__(self, context: RewriteContext) -> None:
         self._context = context
         self._shards: dict[tuple[str, int, int, int], tuple[Value, Callable[[], Stored]]] = {}
 
-    def cut(self, builder: GraphBuilder, operand: Operand, span: Span) -> Value:
-        start, end = bounds(span, operand.size)
+    def cut(self, builder: GraphBuilder, operand: _ShardableOperand, span: Span) -> Value:
+        """Add the nodes and weights that give one span of an operand, and return that value."""
+        start, end = _bounds(span, operand.size)
         if not operand.sources:
             shard, make = self._shard(builder, operand, start, end)
             builder.weights[shard.name] = make
@@ -345,7 +381,7 @@ class Cutter:
         return builder.add_like(node, inputs)
 
     def _shard(
-        self, builder: GraphBuilder, operand: Operand, start: int, end: int
+        self, builder: GraphBuilder, operand: _ShardableOperand, start: int, end: int
     ) -> tuple[Value, Callable[[], Stored]]:
         context, axis, tensor = self._context, operand.axis, builder.stored(operand.value)
         assert tensor is not None
@@ -355,16 +391,16 @@ class Cutter:
             model = context.typed.graph.model
             self._shards[key] = (
                 Value(name=name),
-                cache(lambda: _sliced(model, tensor, name, key[1:], context.scratch)),
+                cache(lambda: _slice_weight(model, tensor, name, key[1:], context.scratch)),
             )
         return self._shards[key]
 
 
-def _sliced(
-    model: Model, whole: TensorProto, name: str, place: tuple[int, int, int], scratch: Scratch
+def _slice_weight(
+    model: Model, whole: TensorProto, name: str, cut: tuple[int, int, int], scratch: Scratch
 ) -> Stored:
-    """Rows are a range of the source's file, and are not copied."""
-    axis, start, end = place
+    """Return a slice of a weight along one axis. Rows are a range of the source's file, and not a copy."""
+    axis, start, end = cut
     dims = list(whole.dims)
     shard = TensorProto(
         name=name, data_type=whole.data_type, dims=[*dims[:axis], end - start, *dims[axis + 1 :]]

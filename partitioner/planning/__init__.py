@@ -1,1 +1,1 @@
-"""Decide which nodes go in which part."""
+"""Planning: decide which nodes go in which part, and on which device."""

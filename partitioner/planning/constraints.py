@@ -1,4 +1,4 @@
-"""Every hard limit on a plan, and the one validator that holds each strategy's result to them."""
+"""Every hard limit on a plan, and the check that holds each strategy's result to them."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from partitioner.planning.devices.profile import Profile
 from partitioner.planning.devices.support import Support
-from partitioner.planning.plan import Placement, Plan, broken_plan, counts_as_work
+from partitioner.planning.plan import Placement, Plan, counts_as_work, invalid_plan_error
 from partitioner.planning.request import Goal
 
 Measure = Callable[[Plan], list[int]]  # gives the exact bytes on disk of each part
@@ -19,23 +19,26 @@ class Quota(NamedTuple):
 
     device: str | None
     most: int
-    key: str  # the setting that it comes from, for messages
-    owner: str  # of that setting
+    key: str  # the setting that it comes from, such as max_parts, for messages
+    owner: str  # what has that setting: a device, the profile or the split
 
     def covers(self, device: str) -> bool:
         return self.device in (None, device)
 
     def excess(self, devices: Iterable[str]) -> int:
-        """Return by how many parts, given as their devices, it is overrun."""
+        """Return how many parts are over the quota, given the device of each part."""
         return max(0, sum(map(self.covers, devices)) - self.most)
 
 
 def size_caps(profile: Profile, goal: Goal) -> dict[str, int]:
+    """Return the most bytes that a part may have, for each device that has a cap."""
     caps = {device.name: [*filter(None, (device.max_size, goal.max_size))] for device in profile.devices}
     return {name: min(sizes) for name, sizes in caps.items() if sizes}
 
 
 class Constraints:
+    """The hard limits on a plan: device support, pins, size caps, quotas of parts and named cuts."""
+
     def __init__(self, support: Support, goal: Goal, boundaries: Sequence[Boundary] = ()) -> None:
         self.support, self.goal, self.boundaries = support, goal, boundaries
         profile = support.profile
@@ -47,22 +50,24 @@ class Constraints:
         ]
 
     def make_parts_a_quota(self) -> None:
-        """From now on, let devices give up work rather than need more parts than `--parts` asks for."""
+        """From now on, let nodes fall back rather than need more parts than `--parts` asks for."""
         if self.goal.parts:
             self.quotas.append(Quota(None, self.goal.parts, "--parts", "the split"))
 
-    def spares_lone_node(self, device: str, size: int) -> bool:
-        """Samsung's size limit divides CPU parts, but does not refuse a node that is over it alone."""
+    def allows_oversized_node(self, device: str, size: int) -> bool:
+        """Tell whether a node of this size may have a part of its own although that is over the cap.
+
+        Samsung's size limit divides CPU parts, but does not refuse a node that is over it alone.
+        """
         profile = self.support.profile
-        return (
-            profile.is_samsungs and device == profile.fallback.name and size <= (self.goal.max_size or size)
-        )
+        return profile.is_samsung and device == profile.fallback.name and size <= (self.goal.max_size or size)
 
-    def require(self, plan: Plan, measure: Measure) -> None:
-        for breach in self._breaches(plan, measure):
-            raise broken_plan(breach)
+    def validate(self, plan: Plan, measure: Measure) -> None:
+        """Raise if the plan breaks a limit, which would be a fault in the strategy that made it."""
+        for violation in self._violations(plan, measure):
+            raise invalid_plan_error(violation)
 
-    def _breaches(self, plan: Plan, measure: Measure) -> Iterator[str]:
+    def _violations(self, plan: Plan, measure: Measure) -> Iterator[str]:
         devices = [placement.device for placement in plan.placements]
         if self.goal.parts not in (None, len(devices)):
             yield f"it has {len(devices)} parts, not {self.goal.parts}"
@@ -71,9 +76,11 @@ class Constraints:
                 yield f"it has more parts than the {quota.key} of {quota.owner}"
         sizes = measure(plan) if self.caps else [0] * len(devices)
         for position, (placement, size) in enumerate(zip(plan.placements, sizes, strict=True)):
-            yield from (f"part {position} {breach}" for breach in self._part_breaches(placement, size))
+            yield from (
+                f"part {position} {violation}" for violation in self._part_violations(placement, size)
+            )
 
-    def _part_breaches(self, placement: Placement, size: int) -> Iterator[str]:
+    def _part_violations(self, placement: Placement, size: int) -> Iterator[str]:
         support, graph, device = self.support, self.support.graph, placement.device
         for index in placement.nodes:
             if reason := support.rejection(device, index):
@@ -81,10 +88,16 @@ class Constraints:
             if self.pins.get(index, device) != device:
                 yield f"holds {graph.label(index)!r}, which is pinned to {self.pins[index]}"
         least, cap = support.profile[device].min_island, self.caps.get(device, size)
-        if least > 1 and self._work(placement) < least and self.pins.keys().isdisjoint(placement.nodes):
+        if (
+            least > 1
+            and self._working_nodes(placement) < least
+            and self.pins.keys().isdisjoint(placement.nodes)
+        ):
             yield f"has fewer nodes than the min_island of {device}"
-        if size > cap and not (self._work(placement) <= 1 and self.spares_lone_node(device, size)):
+        if size > cap and not (
+            self._working_nodes(placement) <= 1 and self.allows_oversized_node(device, size)
+        ):
             yield f"has {size:,} bytes, over the cap of {cap:,}"
 
-    def _work(self, placement: Placement) -> int:
+    def _working_nodes(self, placement: Placement) -> int:
         return sum(counts_as_work(self.support, index) for index in placement.nodes)

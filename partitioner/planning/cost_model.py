@@ -6,23 +6,36 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 
 from onnx_seam.graph.index import Graph
 from onnx_seam.shapes.costs import Costs
-from onnx_seam.util.messages import counted, quoted
+from onnx_seam.util.messages import Kind, Message, counted, quoted
 from partitioner.planning.devices.support import Support
 from partitioner.planning.plan import Plan, counts_as_work
 
-PART_COST = 2e-4  # of the model's compute. So parts only settle it between moves that are about as costly.
+PART_COST = 2e-4  # as a share of the model's compute; so small that it only breaks near ties between moves
+
+
+class TimeNote(Kind):
+    PREDICTED = (
+        "Predicted time, in the profile's unit: {total:.4g}, of which {transfers:.4g} in transfers, "
+        "against {on_fallback:.4g} on {fallback} alone.{caveat}"
+    )
 
 
 class CostModel:
+    """Estimates what it costs to take nodes off an accelerator, as a share of the model's compute."""
+
     def __init__(self, graph: Graph, costs: Costs) -> None:
         self._graph, self._costs = graph, costs
         self._total = max(1, self._compute(graph.live))
 
     def share(self, nodes: Iterable[int]) -> float:
+        """Return the nodes' share of the model's compute, from 0 to 1."""
         return self._compute(nodes) / self._total
 
     def of_moving(self, nodes: Collection[int], is_elsewhere: Callable[[int], bool]) -> float:
-        """Next to a node that is elsewhere already, they can join its part."""
+        """Return the cost of moving nodes off their device: their compute, and any parts that it adds.
+
+        Next to a node that is elsewhere already they can join its part. Otherwise one part becomes three.
+        """
         graph = self._graph
         is_joined = any(
             other not in graph.constant and is_elsewhere(other) for other in graph.neighbors(*nodes)
@@ -30,7 +43,10 @@ class CostModel:
         return self.share(nodes) + (0 if is_joined else 2 * PART_COST)
 
     def is_too_little(self, nodes: Collection[int]) -> bool:
-        """For a part of their own. To pass an element in or out is at least as much work as one op on it."""
+        """Tell whether the nodes do too little work to justify a part of their own.
+
+        To pass an element in or out is at least as much work as one op on it.
+        """
         graph = self._graph
         reads = {name for at in nodes for name in graph.reads[at] if graph.producer.get(name) not in nodes}
         made = (name for at in nodes for name in graph.writes[at])
@@ -60,39 +76,48 @@ def compute_shares(graph: Graph, plan: Plan, costs: Costs) -> dict[str, float]:
     return {device: own / max(1, sum(compute.values())) for device, own in compute.items()}
 
 
-def time_notes(plan: Plan, costs: Costs) -> list[str]:
-    """Price the plan as `strategies/offload.py` does. A node counts only if both sides have a time for it."""
+def time_notes(plan: Plan, costs: Costs) -> list[Message]:
+    """Predict the plan's time from the profile's `times`, as the minimum cut that offloads work does.
+
+    A node counts only if both its device and the fallback device have a time for it.
+    """
     support = plan.support
     if support is None or not any(device.times for device in support.profile.devices):
         return []
     graph, profile = support.graph, support.profile
-    running, alone, untimed = 0.0, 0.0, []
+    compute_time, all_on_fallback, untimed = 0.0, 0.0, []
     for device, nodes in work_by_device(graph, plan).items():
         for op_type in (graph.nodes[i].op_type for i in sorted(nodes) if counts_as_work(support, i)):
-            there, here = profile[device].time(op_type), profile.fallback.time(op_type)
-            if there is None or here is None:
+            device_time, fallback_time = profile[device].time(op_type), profile.fallback.time(op_type)
+            if device_time is None or fallback_time is None:
                 untimed.append(op_type)
             else:
-                running, alone = running + there, alone + here
-    moving = sum(profile.transfer_time(costs.crossing(name)) for name in _transferred(support, plan))
-    note = (
-        f"Predicted time, in the profile's unit: {running + moving:.4g}, of which {moving:.4g} in transfers, "
-        f"against {alone:.4g} on {profile.fallback.name} alone."
+                compute_time, all_on_fallback = compute_time + device_time, all_on_fallback + fallback_time
+    transfer_time = sum(
+        profile.transfer_time(costs.crossing(name)) for name in _transferred_tensors(support, plan)
     )
-    if untimed:
-        ops = quoted(dict.fromkeys(untimed))
-        note += f" Both leave out {counted(len(untimed), 'node')} with no time: {ops}."
-    return [note]
+    ops = quoted(dict.fromkeys(untimed))
+    caveat = f" Both leave out {counted(len(untimed), 'node')} with no time: {ops}."
+    return [
+        TimeNote.PREDICTED(
+            total=compute_time + transfer_time,
+            transfers=transfer_time,
+            on_fallback=all_on_fallback,
+            fallback=profile.fallback.name,
+            untimed=untimed,
+            caveat=caveat if untimed else "",
+        )
+    ]
 
 
-def _transferred(support: Support, plan: Plan) -> Iterator[str]:
+def _transferred_tensors(support: Support, plan: Plan) -> Iterator[str]:
     """Yield, once each, the tensors that are needed on another device than their own."""
     graph, host = support.graph, support.profile.fallback.name
-    home = dict.fromkeys(graph.inputs, host)
-    needed = {name: {host} for name in graph.outputs}
+    made_on = dict.fromkeys(graph.inputs, host)
+    needed_on = {name: {host} for name in graph.outputs}
     for placement in plan.placements:
         made = {name for index in placement.nodes for name in graph.writes[index]}
         for name in (name for index in placement.nodes for name in graph.reads[index] if name not in made):
-            needed.setdefault(name, set()).add(placement.device)
-        home |= dict.fromkeys(made - home.keys(), placement.device)
-    return (name for name, devices in needed.items() if name in home and devices != {home[name]})
+            needed_on.setdefault(name, set()).add(placement.device)
+        made_on |= dict.fromkeys(made - made_on.keys(), placement.device)
+    return (name for name, devices in needed_on.items() if name in made_on and devices != {made_on[name]})

@@ -1,4 +1,4 @@
-"""Find the tensors that the names in a cut stand for."""
+"""Named cuts: resolve the user's names to tensors, and plan the parts that end at them."""
 
 from __future__ import annotations
 
@@ -13,24 +13,40 @@ from onnx_seam.graph.ops import DEQUANTIZE, QUANTIZE
 from onnx_seam.graph.qdq import find_groups, quantized_form
 from onnx_seam.shapes.typed_graph import TypedGraph
 from onnx_seam.util.errors import SeamError
-from onnx_seam.util.messages import quoted
+from onnx_seam.util.messages import Kind, Message, quoted
 from onnx_seam.util.notation import CommaList
 from partitioner.options import Cuts
+from partitioner.planning.constraints import Boundary
+from partitioner.planning.devices.support import Support
 from partitioner.planning.plan import Placement, Plan
 
 
+class CutMessage(Kind):
+    SPLITS_GROUP = (
+        "a cut splits a quantised group: {listed} will cross as float, "
+        "and a device can no longer run the group as one integer op; {remedy}"
+    )
+    MOVED = "the cut at {cut!r} was moved to {listed}, to keep a quantised group whole"
+    LAST_PART_ADDED = "The list leaves some outputs unmade, so a last part makes them."
+
+
 class Cut(NamedTuple):
+    """One boundary that the user named."""
+
     names: list[str]  # as the user gave them
     tensors: tuple[str, ...]
 
 
 class CutNames:
-    """A name means what it meant in the source. Failing that, it is one that a rewrite has exposed."""
+    """Resolves the names in cuts to tensors of the current graph.
+
+    A name means what it meant in the source. Failing that, it is one that a rewrite has exposed.
+    """
 
     def __init__(self, typed: TypedGraph) -> None:
         self._typed = typed
-        self._source = Namespace(typed.source)
-        self._current = self._source if typed.graph is typed.source else Namespace(typed.graph)
+        self._source = _Namespace(typed.source)
+        self._current = self._source if typed.graph is typed.source else _Namespace(typed.graph)
 
     def resolve(self, cuts: Cuts) -> list[Cut]:
         boundaries = self._grouped(cuts)
@@ -47,7 +63,10 @@ class CutNames:
         return name in self._source or name in self._current
 
     def _grouped(self, cuts: Cuts) -> list[list[str]]:
-        """A string is a comma-separated list; in a list, an item is one name or one boundary of several."""
+        """Return the names of each boundary.
+
+        A string is a comma-separated list; in a list, an item is one name or one boundary of several.
+        """
         boundaries: list[list[str]] = []
         for item in [CommaList(cuts)] if isinstance(cuts, str) else cuts:
             if isinstance(item, CommaList):
@@ -57,6 +76,7 @@ class CutNames:
         return boundaries
 
     def _split(self, text: str) -> list[str]:
+        """Split a comma-separated list, unless the whole text is one name."""
         names = [name if name in self else name.strip() for name in text.split(",") if name.strip()]
         is_one_name = not all(name in self for name in names) and text in self
         return [text] if is_one_name else names
@@ -65,6 +85,7 @@ class CutNames:
         return tuple(dict.fromkeys(tensor for name in names for tensor in self.made_at(name)))
 
     def made_at(self, name: str) -> Sequence[str]:
+        """Return the current names of the tensors that a tensor's or a node's name stands for."""
         if name not in self._source:
             return self._current.made_at(name)
         tensors = [now for old in self._source.made_at(name) if (now := self._typed.name_now(old))]
@@ -73,7 +94,7 @@ class CutNames:
         return tensors
 
 
-class Namespace:
+class _Namespace:
     """The names of one graph's tensors and nodes."""
 
     def __init__(self, graph: Graph) -> None:
@@ -90,7 +111,7 @@ class Namespace:
         return bool(name) and (self._graph.has_tensor(name) or name in self._nodes)
 
     def made_at(self, name: str) -> Sequence[str]:
-        """A name is a tensor, or else a node, which stands for its outputs."""
+        """Return the tensor of that name, or else the outputs of the node of that name."""
         graph = self._graph
         if name in graph.producer:
             return [name]
@@ -116,6 +137,7 @@ class Namespace:
 
 
 def plan_cuts(graph: Graph, cuts: list[Cut]) -> Plan:
+    """Plan a part for each cut, of the nodes that it needs and no earlier part has, and a last part."""
     boundaries = [cut.tensors for cut in cuts]
     order = _run_order(graph, boundaries)
     placer = _Placer(graph, boundaries)
@@ -135,7 +157,7 @@ def plan_cuts(graph: Graph, cuts: list[Cut]) -> Plan:
             "no output needs a later node",
             "Drop that cut, or cut earlier. The model's outputs need no cut.",
         )
-    return Plan("cuts", placements, warnings=_torn_groups(graph, placements))
+    return Plan("cuts", placements, warnings=_split_group_warnings(graph, placements))
 
 
 def plan_listed(graph: Graph, subgraphs: list[Subgraph]) -> Plan:
@@ -163,36 +185,60 @@ def plan_listed(graph: Graph, subgraphs: list[Subgraph]) -> Plan:
     notes = []
     if rest.nodes:
         placements.append(rest)
-        notes.append("The list leaves some outputs unmade, so a last part makes them.")
+        notes.append(CutMessage.LAST_PART_ADDED())
     return Plan("listed", placements, notes=notes, is_by_device=True)
 
 
-def _torn_groups(graph: Graph, placements: list[Placement]) -> list[str]:
+def usable_boundaries(support: Support, cuts: list[Cut]) -> tuple[list[Boundary], list[Message]]:
+    """Move each cut out of any quantised group, for a split by device. Return the boundaries and warnings."""
+    graph, live = support.graph, set(support.graph.live if cuts else ())
+    boundaries, warnings = [], []
+    for cut in cuts:
+        tensors: list[str] = []
+        for name in cut.tensors:
+            if graph.is_constant(name) or graph.producer[name] not in live:
+                why = "it is made from weights alone" if graph.is_constant(name) else "no output needs it"
+                raise SeamError(
+                    f"a split by device cannot be cut at {name!r}, as {why}",
+                    "Drop that cut, or name a tensor between the model's inputs and its outputs.",
+                )
+            moved = quantized_form(graph, support.groups, name)
+            if moved != [name]:
+                warnings.append(CutMessage.MOVED(cut=name, tensors=moved, listed=quoted(moved)))
+            tensors += moved
+        boundaries.append(tuple(dict.fromkeys(tensors)))
+    return boundaries, warnings
+
+
+def _split_group_warnings(graph: Graph, placements: list[Placement]) -> list[Message]:
     """Warn where a float tensor crosses between the nodes that a device would run as one integer op."""
     groups = find_groups(graph)
     inside = {index for members in groups.values() for index in members}
-    torn: dict[str, None] = {}
+    float_crossings: dict[str, None] = {}
     for placement in placements if groups else ():
         held = set(placement.nodes)
         for name in (name for index in placement.nodes if index in inside for name in graph.reads[index]):
-            if (maker := graph.producer.get(name)) is not None and maker not in held:
-                op_type = graph.nodes[maker].op_type
-                if op_type == DEQUANTIZE or (maker in inside and op_type != QUANTIZE):
-                    torn[name] = None
-    if not torn:
+            if (producer := graph.producer.get(name)) is not None and producer not in held:
+                op_type = graph.nodes[producer].op_type
+                if op_type == DEQUANTIZE or (producer in inside and op_type != QUANTIZE):
+                    float_crossings[name] = None
+    if not float_crossings:
         return []
     named = {name for placement in placements for name in placement.exports}
-    better = [each for name in torn if name in named for each in quantized_form(graph, groups, name)]
-    better = [name for name in better if name not in torn]
+    better = [
+        each for name in float_crossings if name in named for each in quantized_form(graph, groups, name)
+    ]
+    better = [name for name in better if name not in float_crossings]
     remedy = f"cut at {quoted(better)} instead" if better else "with --ops or --devices, groups stay whole"
     return [
-        f"a cut tears a quantised group: {quoted(torn)} will cross as float, "
-        f"and a device can no longer run the group as one integer op; {remedy}"
+        CutMessage.SPLITS_GROUP(
+            tensors=list(float_crossings), listed=quoted(float_crossings), better=better, remedy=remedy
+        )
     ]
 
 
-def _run_order(graph: Graph, boundaries: list[tuple[str, ...]]) -> list[int]:
-    """Keep the user's order, except that a cut goes before any cut that it leads to."""
+def _run_order(graph: Graph, boundaries: list[Boundary]) -> list[int]:
+    """Order the cuts as the user did, except that a cut goes before any cut that it leads to."""
     leads_to = [0] * len(graph.nodes)  # a bit for each cut
     for position, boundary in enumerate(boundaries):
         for name in boundary:
@@ -213,7 +259,9 @@ def _run_order(graph: Graph, boundaries: list[tuple[str, ...]]) -> list[int]:
 
 
 class _Placer:
-    def __init__(self, graph: Graph, boundaries: list[tuple[str, ...]]) -> None:
+    """Hands out a graph's nodes to consecutive parts. Nodes that prepare weights are copied into each."""
+
+    def __init__(self, graph: Graph, boundaries: list[Boundary]) -> None:
         self._graph = graph
         cut = {graph.producer[name] for boundary in boundaries for name in boundary}
         self._copied = graph.constant - cut
@@ -222,7 +270,8 @@ class _Placer:
     def has_made(self, name: str) -> bool:
         return self._graph.producer[name] in self._placed
 
-    def place(self, device: str, boundary: tuple[str, ...]) -> Placement:
+    def place(self, device: str, boundary: Boundary) -> Placement:
+        """Return the next part, which ends at the boundary."""
         exports = tuple(name for name in boundary if not self.has_made(name))
         return Placement(device, self._take(exports), exports)
 
@@ -234,6 +283,7 @@ class _Placer:
         )
 
     def _take(self, tensors: Sequence[str]) -> tuple[int, ...]:
+        """Claim the nodes that the tensors need and that no earlier part has."""
         graph = self._graph
         nodes: set[int] = set()
         pending = list(tensors)

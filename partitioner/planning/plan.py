@@ -1,4 +1,4 @@
-"""What every strategy returns, and the check of its order and wiring."""
+"""The plan that every strategy returns, its wiring into parts, and the search for parts that do no work."""
 
 from __future__ import annotations
 
@@ -10,18 +10,20 @@ from onnx_seam.chain.builder import PartSpec
 from onnx_seam.chain.manifest import FALLBACK_DEVICE, Fallback
 from onnx_seam.graph import protos
 from onnx_seam.graph.index import Graph
-from onnx_seam.graph.ops import (
-    CONVERTERS,
-    DATA_MOVEMENT,
-    DEQUANTIZE,
-    QUANTIZE,
-)
+from onnx_seam.graph.ops import CONVERTERS, DATA_MOVEMENT, DEQUANTIZE, QUANTIZE, SHAPE_OPS
 from onnx_seam.util.errors import SeamError
-from onnx_seam.util.messages import quoted
-from partitioner.planning.devices.profile import FallbackReason
+from onnx_seam.util.messages import Kind, Message, quoted
+from partitioner.planning.devices.profile import CPU, FallbackReason
 from partitioner.planning.devices.support import Support
 
 _NO_WORK = (DATA_MOVEMENT - {"Gather"}) | CONVERTERS | {"Dropout"}
+
+
+class PlanWarning(Kind):
+    IDLE_PARTS = (
+        "no real work is done in {which}, only moving data or working out sizes: {listed}; "
+        "min_island or times in a profile keep such nodes on {fallback}"
+    )
 
 
 class Placement(NamedTuple):
@@ -34,82 +36,88 @@ class Placement(NamedTuple):
 
 @dataclass(frozen=True)
 class Plan:
+    """The parts of a split in run order, with why nodes fell back and what to tell the user."""
+
     strategy: str  # as the manifest names it
     placements: list[Placement]
     fewest_parts: int | None = None  # no plan that meets the same demands has fewer
-    notes: list[str] = field(default_factory=list)
-    fallbacks: dict[int, FallbackReason] = field(
-        default_factory=dict
-    )  # the nodes that are not on the first device
+    notes: list[Message] = field(default_factory=list)
+    fallbacks: dict[int, FallbackReason] = field(default_factory=dict)  # nodes not on the first device
     is_by_device: bool = False  # then each file is named after its device too
     support: Support | None = None  # the devices' rules, if it was made to meet any
-    warnings: list[str] = field(default_factory=list)
+    warnings: list[Message] = field(default_factory=list)
 
 
 def is_copyable(graph: Graph, index: int) -> bool:
-    """Only nodes that prepare a weight, or that read a quantised tensor, may be in several parts."""
+    """Tell whether a node may be in several parts: it prepares a weight, or is a DequantizeLinear."""
     return index in graph.constant or graph.nodes[index].op_type == DEQUANTIZE
 
 
 def counts_as_work(support: Support, index: int) -> bool:
-    """For min_island, a quantised group is one node, and what prepares or converts an operand is none."""
+    """Tell whether a node counts towards min_island.
+
+    A quantised group counts as one node, and what prepares or converts an operand does not count.
+    """
     is_quantizer = support.graph.nodes[index].op_type == QUANTIZE
     is_fused = index in support.grouped and index not in support.groups
     return not (is_copyable(support.graph, index) or is_quantizer or is_fused)
 
 
 def wire(graph: Graph, plan: Plan) -> list[PartSpec]:
-    """Check a plan, and find what crosses between its placements."""
-    maker: dict[str, int] = {}
-    holder: dict[str, int] = {}  # of a weight
+    """Check a plan's order, and work out each part's inputs and outputs."""
+    made_in: dict[str, int] = {}  # the first part that makes each tensor
+    held_in: dict[str, int] = {}  # the last part that holds each weight
     inputs: list[list[str]] = []
     outputs = [dict.fromkeys(placement.exports) for placement in plan.placements]
     for position, placement in enumerate(plan.placements):
         if not placement.nodes:
-            raise broken_plan(f"part {position} is empty")
+            raise invalid_plan_error(f"part {position} is empty")
         local: set[str] = set()
         needed: dict[str, None] = {}
         for index in placement.nodes:
-            if not maker.keys().isdisjoint(graph.writes[index]) and not is_copyable(graph, index):
-                raise broken_plan(f"{graph.label(index)!r} is in two parts")
+            if not made_in.keys().isdisjoint(graph.writes[index]) and not is_copyable(graph, index):
+                raise invalid_plan_error(f"{graph.label(index)!r} is in two parts")
             for name in graph.reads[index]:
                 if name not in local:
                     needed[name] = None
             local.update(graph.writes[index])
         for name in needed:
-            if name in graph.producer and (name in local or name not in maker):
-                raise broken_plan(f"part {position} reads {name!r} before it is made")
-            if name in maker:
-                outputs[maker[name]][name] = None
-        maker.update((name, position) for name in local if name not in maker)
-        holder.update((name, position) for name in needed if name in graph.weights)
+            if name in graph.producer and (name in local or name not in made_in):
+                raise invalid_plan_error(f"part {position} reads {name!r} before it is made")
+            if name in made_in:
+                outputs[made_in[name]][name] = None
+        made_in.update((name, position) for name in local if name not in made_in)
+        held_in.update((name, position) for name in needed if name in graph.weights)
         inputs.append([name for name in needed if name not in graph.weights])
     for name in graph.outputs:
-        if name in graph.producer and name not in maker:
-            raise broken_plan(f"no part makes the output {name!r}")
-        outputs[maker.get(name, holder.get(name, -1))][name] = None
+        if name in graph.producer and name not in made_in:
+            raise invalid_plan_error(f"no part makes the output {name!r}")
+        outputs[made_in.get(name, held_in.get(name, -1))][name] = None
         if name in graph.inputs and name not in inputs[-1]:
             inputs[-1].append(name)
     for placement, names in zip(plan.placements, outputs, strict=True):
         if not names:  # copies elsewhere serve all its readers, but a model needs an output
             names[graph.writes[placement.nodes[-1]][0]] = None
-    input_order, output_order = _model_first(graph.inputs), _model_first(graph.outputs)
-    return [
-        PartSpec(
-            file_name(plan, position),
-            placement.device,
-            placement.nodes,
-            sorted(inputs[position], key=input_order),
-            sorted(outputs[position], key=output_order),
-            plan.support is not None and plan.support.profile[placement.device].denies_constants,
-            plan.support is not None and plan.support.profile[placement.device].compiler is not None,
+    input_order, output_order = _interface_order(graph.inputs), _interface_order(graph.outputs)
+    specs = []
+    for position, placement in enumerate(plan.placements):
+        device = plan.support.profile[placement.device] if plan.support else CPU
+        specs.append(
+            PartSpec(
+                file_name(plan, position),
+                placement.device,
+                placement.nodes,
+                inputs=sorted(inputs[position], key=input_order),
+                outputs=sorted(outputs[position], key=output_order),
+                denies_constants=device.denies_constants,
+                is_compiled=device.compiler is not None,
+            )
         )
-        for position, placement in enumerate(plan.placements)
-    ]
+    return specs
 
 
-def _model_first(own: Iterable[str]) -> Callable[[str], int]:
-    """Sort the model's own inputs or outputs first, in the model's order."""
+def _interface_order(own: Iterable[str]) -> Callable[[str], int]:
+    """Return a sort key that puts the model's own inputs or outputs first, in the model's order."""
     ranks = {name: rank for rank, name in enumerate(own)}
     return lambda name: ranks.get(name, len(ranks))
 
@@ -128,14 +136,14 @@ def group_fallbacks(graph: Graph, plan: Plan) -> list[Fallback]:
     return [Fallback(*item) for item in sorted(nodes.items(), key=lambda item: -len(item[1]))]
 
 
-def broken_plan(cause: str) -> SeamError:
+def invalid_plan_error(cause: str) -> SeamError:
     return SeamError(f"the plan is not valid: {cause}", "This is a fault in onnx-seam. Please report it.")
 
 
 def idle_parts(graph: Graph, plan: Plan) -> list[int]:
     """Return the accelerators' parts that cost a launch and transfers, and compute nothing for it."""
     pins = plan.support.pins() if plan.support else {}
-    data = _made_from_data(graph) if plan.is_by_device else set()
+    data = _data_dependent_tensors(graph) if plan.is_by_device else set()
     return [
         at
         for at, placement in enumerate(plan.placements)
@@ -144,31 +152,30 @@ def idle_parts(graph: Graph, plan: Plan) -> list[int]:
     ]
 
 
-def idle_warnings(graph: Graph, plan: Plan) -> list[str]:
+def idle_warnings(graph: Graph, plan: Plan) -> list[Message]:
+    """Return a warning for each accelerator that has parts which compute nothing."""
     warnings, all_idle = [], set(idle_parts(graph, plan))
     for device in dict.fromkeys(placement.device for placement in plan.placements):
         own = [at for at, placement in enumerate(plan.placements) if placement.device == device]
         if idle := [file_name(plan, at) for at in own if at in all_idle]:
             which = f"{len(idle)} of the {len(own)} {device} parts" if len(own) > 1 else f"the {device} part"
-            warnings.append(
-                f"no real work is done in {which}, "
-                f"only moving data or working out sizes: {quoted(idle, 3)}; "
-                f"min_island or times in a profile keep such nodes on {FALLBACK_DEVICE}"
-            )
+            facts = {"device": device, "files": idle, "parts": len(own), "fallback": FALLBACK_DEVICE}
+            warnings.append(PlanWarning.IDLE_PARTS(which=which, listed=quoted(idle, 3), **facts))
     return warnings
 
 
-def _made_from_data(graph: Graph) -> set[str]:
+def _data_dependent_tensors(graph: Graph) -> set[str]:
     """Return the tensors that depend on an input's values or on chance, and not just on sizes."""
     data = {*graph.inputs, *graph.defaults}
     for index, node in enumerate(graph.nodes):
-        reads_data = not data.isdisjoint(graph.reads[index]) and not protos.is_op(node, "Shape", "Size")
+        reads_data = not data.isdisjoint(graph.reads[index]) and not protos.is_op(node, *SHAPE_OPS)
         if reads_data or not graph.is_deterministic(index):
             data.update(graph.writes[index])
     return data
 
 
 def _computes(graph: Graph, index: int, data: set[str]) -> bool:
+    """Tell whether a node does arithmetic on the `data` tensors, rather than moving or converting them."""
     node = graph.nodes[index]
     is_a_slice = node.op_type == "Gather" and data.isdisjoint(node.input[1:])
     return not (data.isdisjoint(graph.writes[index]) or node.op_type in _NO_WORK or is_a_slice)

@@ -1,30 +1,37 @@
-"""Choose a strategy from what the user asked for."""
+"""The entry to planning: choose a strategy from what the user asked for, and validate its plan."""
 
 from __future__ import annotations
 
+import logging
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from onnx_seam.chain.builder import build_parts
 from onnx_seam.shapes.typed_graph import TypedGraph
-from partitioner.planning.advice import advised_of_main_if, compiler_hints, missing_ops, with_remarks
+from onnx_seam.util.messages import counted
+from partitioner.planning.advice import advising_on_main_if, compiler_hints, missing_ops, with_limit_notes
 from partitioner.planning.compilers.validation import PlanValidator, support_for
 from partitioner.planning.constraints import Constraints
-from partitioner.planning.cuts import CutNames, plan_cuts, plan_listed
+from partitioner.planning.cuts import CutNames, plan_cuts, plan_listed, usable_boundaries
 from partitioner.planning.devices.profile import Profile
 from partitioner.planning.plan import Placement, Plan, wire
 from partitioner.planning.request import Request
 from partitioner.planning.strategies.automatic import plan_automatically
-from partitioner.planning.strategies.division import usable_boundaries
 
 if TYPE_CHECKING:
     from partitioner.planning.accuracy.target import AccuracyTarget
 
 
+logger = logging.getLogger(__name__)
+
+
 def make_plan(
     typed: TypedGraph, request: Request, advice: int = 1, target: AccuracyTarget | None = None
 ) -> Plan:
-    """`advice` is how many ops to name that would save parts."""
+    """Plan the split that `request` asks for, moving nodes to the CPU until any accuracy `target` is met.
+
+    The notes name up to `advice` ops that would save parts if the first device supported them.
+    """
     graph = typed.graph
     cuts = [] if request.cuts is None else CutNames(typed).resolve(request.cuts)
     if cuts and request.profile is None:
@@ -32,8 +39,8 @@ def make_plan(
     if request.subgraphs is not None:
         return plan_listed(graph, request.subgraphs)
     support = support_for(typed, request.profile or Profile())
-    boundaries, moved = usable_boundaries(support, cuts)
-    limits, costs = Constraints(support, request.goal, boundaries), typed.costs
+    boundaries, cut_warnings = usable_boundaries(support, cuts)
+    constraints, costs = Constraints(support, request.goal, boundaries), typed.costs
     sizes: dict[tuple[Placement, ...], list[int]] = {}
 
     def measure(plan: Plan) -> list[int]:
@@ -42,20 +49,23 @@ def make_plan(
             sizes[key] = [part.size for part in parts]
         return sizes[key]
 
-    def draft() -> Plan:
-        return plan_automatically(limits, costs, measure)
+    def replan() -> Plan:
+        plan = plan_automatically(constraints, costs, measure)
+        parts, fallbacks = counted(len(plan.placements), "part"), counted(len(plan.fallbacks), "node")
+        logger.info("planned %s, with %s off the first device", parts, fallbacks)
+        return plan
 
-    with advised_of_main_if(typed) as warnings:
-        review = PlanValidator(typed, support)
-        review.spare_idle_parts(draft)
+    with advising_on_main_if(typed) as warnings:
+        validator = PlanValidator(typed, support)
+        validator.drop_idle_parts(replan)
         if target and support.profile.compilers:  # each move for accuracy may add parts
-            limits.make_parts_a_quota()
-        plan = target.meet(typed, support, draft) if target else review.compiled(draft)
-    plan = replace(plan, warnings=warnings + moved)
-    limits.require(plan, measure)
-    plan = with_remarks(plan, limits, costs, measure)
-    wishes = [] if cuts else missing_ops(support, advice)
-    return replace(plan, notes=[*plan.notes, *wishes, *compiler_hints(typed, support)])
+            constraints.make_parts_a_quota()
+        plan = target.meet(typed, support, replan) if target else validator.compiled(replan)
+    plan = replace(plan, warnings=warnings + cut_warnings)
+    constraints.validate(plan, measure)
+    plan = with_limit_notes(plan, constraints, costs, measure)
+    op_advice = [] if cuts else missing_ops(support, advice)
+    return replace(plan, notes=[*plan.notes, *op_advice, *compiler_hints(typed, support)])
 
 
 def named_tensors(typed: TypedGraph, request: Request) -> list[str]:

@@ -25,6 +25,8 @@ from partitioner.planning.devices.reader import (
 
 @dataclass(frozen=True)
 class Goal:
+    """What `--parts`, `--max-size` and `--balance` ask for."""
+
     parts: int | None = None
     max_size: int | None = None
     balance: str = SplitOptions.balance
@@ -32,7 +34,7 @@ class Goal:
 
 @dataclass(frozen=True)
 class Request:
-    """The user spells the plan out, by `cuts` or `subgraphs`, or has it found from `profile` and `goal`.
+    """How to split: spelt out by `cuts` or `subgraphs`, or to be found from `profile` and `goal`.
 
     With a profile, `cuts` are extra boundaries.
     """
@@ -45,7 +47,7 @@ class Request:
 
     @contextlib.contextmanager
     def compilers_running(self) -> Iterator[None]:
-        """Fail before any work if one cannot be used, and leave no process behind."""
+        """Start the devices' compilers for the block, so that an unusable one fails before any work."""
         with contextlib.ExitStack() as stack:
             for compiler in self.profile.compilers.values() if self.profile else ():
                 stack.callback(compiler.stop)
@@ -53,22 +55,26 @@ class Request:
             yield
 
 
-def read_request(options: SplitOptions, source: Graph, running: BackendOptions | None = None) -> Request:
-    """`source` tells a profile's custom ops from its typing mistakes."""
+def read_request(options: SplitOptions, source: Graph, backends: BackendOptions | None = None) -> Request:
+    """Validate the options of a split, and read the profile or the list of subgraphs that they name.
+
+    `source` tells a profile's custom ops from its typing mistakes.
+    """
     if options.weights not in (None, *WEIGHT_PLACES):
         raise SeamError(f"--weights is {options.weights!r}", f"Choose from {', '.join(WEIGHT_PLACES)}.")
-    running = running or BackendOptions()
-    request = _where_to_split(options, source, devices_named(running))
+    backends = backends or BackendOptions()
+    request = _where_to_split(options, source, devices_named(backends))
     return replace(
-        request, profile=request.profile and with_runtimes(request.profile, running), weights=options.weights
+        request, profile=request.profile and with_runtimes(request.profile, backends), weights=options.weights
     )
 
 
-def _where_to_split(options: SplitOptions, source: Graph, asked: list[str]) -> Request:
+def _where_to_split(options: SplitOptions, source: Graph, runtime_devices: list[str]) -> Request:
+    """Build the request from the flags that say where to split, and refuse those that conflict."""
     goal = _read_goal(options)
     devices = Path(options.devices) if options.devices else None
     is_listed = devices is not None and devices.suffix.lower() == ".txt"
-    by_device, by_size = devices or options.ops or asked, goal.parts or goal.max_size
+    by_device, by_size = devices or options.ops or runtime_devices, goal.parts or goal.max_size
     if options.cuts is None and not (by_device or by_size):
         raise SeamError(
             "nothing says where to split", "Give --cuts, --parts, --max-size, --ops, --devices or --provider."
@@ -85,20 +91,20 @@ def _where_to_split(options: SplitOptions, source: Graph, asked: list[str]) -> R
             "a list of subgraphs cannot be combined with --cuts, --parts or --max-size",
             "The list already says where each part ends. Leave the other flag out.",
         )
-    if is_listed and asked:
+    if is_listed and runtime_devices:
         raise SeamError(
             f"{devices} fixes where each node runs, so no provider can be asked",
             "Give the provider to verify instead.",
         )
     if options.ops:
         return Request(options.cuts, profile=profile_from_ops(options.ops, source), goal=goal)
-    if devices is None and asked:
-        return Request(options.cuts, profile=profile_of_runtimes(asked, source), goal=goal)
+    if devices is None and runtime_devices:
+        return Request(options.cuts, profile=profile_of_runtimes(runtime_devices, source), goal=goal)
     if devices is None:
         return Request(profile=Profile(), goal=goal) if options.cuts is None else Request(options.cuts)
     if is_listed:
         return Request(subgraphs=read_subgraphs(devices))
-    return Request(options.cuts, profile=read_profile(devices, source, asked), goal=goal)
+    return Request(options.cuts, profile=read_profile(devices, source, runtime_devices), goal=goal)
 
 
 def _read_goal(options: SplitOptions) -> Goal:

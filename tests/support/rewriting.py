@@ -61,7 +61,7 @@ def forms(rule, model, feeds=None, tolerance=2e-5):
     run_plain(model, feeds)  # a near miss proves nothing unless it is a model that runs
     context, found = RewriteContext(typed(model), (), Scratch()), []
     for each in (each for each in RULES if each.name == rule):
-        for index in (index for index, node in context.nodes.items() if node.op_type in each.at):
+        for index in (index for index, node in context.nodes.items() if node.op_type in each.op_types):
             if edit := context.try_rule(each, index):
                 result = proto_of(apply_edits(context.typed, [edit], context.scratch).after)
                 assert_same_values(model, result, feeds, tolerance)

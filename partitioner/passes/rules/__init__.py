@@ -1,4 +1,4 @@
-"""Equivalent ways to compute the same thing. A rule knows nothing of devices."""
+"""Rewrite rules: equivalent ways to compute the same thing. A rule knows nothing of devices."""
 
 from partitioner.passes.rules import activations, arithmetic, attention, layout, linear, means, norms, ranks
 

@@ -1,4 +1,4 @@
-"""Gelu, HardSwish and HardSigmoid: from their pieces, and into them."""
+"""Fuse and decompose Gelu, HardSwish and HardSigmoid."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ _SWISH_SLOPE, _SWISH_OFFSET = 1 / 6, 0.5
 _CLAMPS = ("Clip", "Min", "Max")
 
 
-def _arguments(builder: GraphBuilder, inner: Value) -> Iterator[tuple[Value, Polynomial]]:
+def _candidate_inputs(builder: GraphBuilder, inner: Value) -> Iterator[tuple[Value, Polynomial]]:
     """Yield each tensor that may be the activation's input, and `inner` in terms of it."""
     require(builder.spec(inner).dtype in FLOATS)
     for x in upstream(builder, inner):
@@ -48,7 +48,7 @@ def _arguments(builder: GraphBuilder, inner: Value) -> Iterator[tuple[Value, Pol
             yield from ((x, found) for _, found in expansions(builder, [inner], [x]))
 
 
-def _result(builder: GraphBuilder, x: Value, gate: Value, wanted: dict[Term, float]) -> Value | None:
+def _find_result(builder: GraphBuilder, x: Value, gate: Value, wanted: dict[Term, float]) -> Value | None:
     """Find where the graph has computed `wanted` from x and the gate."""
     nonzero = {key: value for key, value in wanted.items() if value}
     for value, found in expansions(builder, [gate, *downstream(gate)], [x, gate]):
@@ -58,18 +58,20 @@ def _result(builder: GraphBuilder, x: Value, gate: Value, wanted: dict[Term, flo
 
 
 def fuse_gelu(builder: GraphBuilder, node: Node) -> Replacements:
+    """Replace the formula around an Erf or a Tanh by a Gelu of the same form."""
     gate, is_tanh = node.outputs[0], node.op_type == "Tanh"
-    for x, inner in _arguments(builder, node.inputs[0]):
+    for x, inner in _candidate_inputs(builder, node.inputs[0]):
         for sign in (1, -1):  # both functions are odd, and TensorFlow's erfc(-x) comes out as 1 - erf(-x)
             cubic = {term(x): sign * _TANH_SCALE, term(x, x, x): sign * _TANH_SCALE * _CUBIC}
             if equals(inner, cubic if is_tanh else {term(x): sign * _ERF_SCALE}, builder.spec(x).dtype):
-                result = _result(builder, x, gate, {term(x): 0.5, term(x, gate): sign * 0.5})
+                result = _find_result(builder, x, gate, {term(x): 0.5, term(x, gate): sign * 0.5})
                 if result is not None:
                     return {result: builder.add("Gelu", x, approximate="tanh" if is_tanh else "none")}
     raise NoMatch
 
 
 def decompose_gelu(builder: GraphBuilder, node: Node) -> Replacements:
+    """Replace a Gelu by its Erf or Tanh formula."""
     x, form = node.inputs[0], attribute(node, "approximate", b"none")
     require(form in (b"none", b"tanh"))
     number = partial(builder.constant, dtype=builder.spec(x).dtype)
@@ -92,10 +94,10 @@ class _Ramp(NamedTuple):
     result: Value
 
 
-_Spelling = Callable[[GraphBuilder, _Ramp], Value]
+_EmitRamp = Callable[[GraphBuilder, _Ramp], Value]
 
 
-def _clamp(builder: GraphBuilder, node: Node) -> tuple[Value, float, float]:
+def _read_clamp(builder: GraphBuilder, node: Node) -> tuple[Value, float, float]:
     """Return what a node holds between two bounds, and the bounds. Min, Max and Relu each give one."""
     if is_op(node, "Relu"):
         return node.inputs[0], 0, math.inf
@@ -111,7 +113,8 @@ def _clamp(builder: GraphBuilder, node: Node) -> tuple[Value, float, float]:
     return (inner, number, math.inf) if node.op_type == "Max" else (inner, -math.inf, number)
 
 
-def _ramps(builder: GraphBuilder, node: Node, *, is_swish: bool) -> Iterator[_Ramp]:
+def _match_ramps(builder: GraphBuilder, node: Node, *, is_swish: bool) -> Iterator[_Ramp]:
+    """Yield each way to read the nodes around `node` as a HardSigmoid, or with `is_swish` a HardSwish."""
     gate = node.outputs[0]
     if node.op_type == "HardSwish":
         yield _Ramp(node.inputs[0], _SWISH_SLOPE, _SWISH_OFFSET, gate)
@@ -120,27 +123,29 @@ def _ramps(builder: GraphBuilder, node: Node, *, is_swish: bool) -> Iterator[_Ra
         inner, low, high = node.inputs[0], 0.0, 1.0
         scale, shift = attribute(node, "alpha", 0.2), attribute(node, "beta", 0.5)
     else:
-        (inner, low, high), scale, shift = _clamp(builder, node), 1, 0
+        (inner, low, high), scale, shift = _read_clamp(builder, node), 1, 0
         if math.isinf(high - low):
-            inner, lower, higher = _clamp(builder, inner.producer())
+            inner, lower, higher = _read_clamp(builder, inner.producer())
             low, high = max(low, lower), min(high, higher)
         require(0 < high - low < math.inf)
     span = high - low
-    for x, found in _arguments(builder, inner):
+    for x, found in _candidate_inputs(builder, inner):
         if found.keys() - {ONE} == {term(x)}:
             slope = scale * uniform(found[term(x)]) / span
             offset = (scale * uniform(found.get(ONE, np.zeros(()))) + shift - low) / span
             factor = [x] if is_swish else []
-            result = _result(builder, x, gate, {term(gate, *factor): 1 / span, term(*factor): -low / span})
+            result = _find_result(
+                builder, x, gate, {term(gate, *factor): 1 / span, term(*factor): -low / span}
+            )
             if result is not None:
                 yield _Ramp(x, slope, offset, result)
 
 
-def _as_op(builder: GraphBuilder, ramp: _Ramp) -> Value:
+def _emit_hard_sigmoid(builder: GraphBuilder, ramp: _Ramp) -> Value:
     return builder.add("HardSigmoid", ramp.x, alpha=float(ramp.slope), beta=float(ramp.offset))
 
 
-def _as_clamp(builder: GraphBuilder, ramp: _Ramp, *, by_clip: bool = True) -> Value:
+def _emit_clip(builder: GraphBuilder, ramp: _Ramp, *, by_clip: bool = True) -> Value:
     number = partial(builder.constant, dtype=builder.spec(ramp.x).dtype)
     line = builder.add("Add", builder.add("Mul", ramp.x, number(ramp.slope)), number(ramp.offset))
     if not by_clip:
@@ -150,9 +155,9 @@ def _as_clamp(builder: GraphBuilder, ramp: _Ramp, *, by_clip: bool = True) -> Va
     return builder.add("Clip", line, number(0), number(1))
 
 
-def hard_swish(gate: _Spelling | None, builder: GraphBuilder, node: Node) -> Replacements:
-    """Spell it as x times a gate, or with none as the op itself."""
-    for ramp in _ramps(builder, node, is_swish=True):
+def rewrite_hard_swish(gate: _EmitRamp | None, builder: GraphBuilder, node: Node) -> Replacements:
+    """Replace a HardSwish, as an op or in pieces, by x times `gate`, or with no gate by the op."""
+    for ramp in _match_ramps(builder, node, is_swish=True):
         found, wanted = np.array([ramp.slope, ramp.offset]), np.array([_SWISH_SLOPE, _SWISH_OFFSET])
         if is_near(found, wanted, builder.spec(ramp.x).dtype):
             if gate is None:
@@ -161,27 +166,28 @@ def hard_swish(gate: _Spelling | None, builder: GraphBuilder, node: Node) -> Rep
     raise NoMatch
 
 
-def hard_sigmoid(spelling: _Spelling, builder: GraphBuilder, node: Node) -> Replacements:
-    ramps = list(_ramps(builder, node, is_swish=False))
+def rewrite_hard_sigmoid(emit: _EmitRamp, builder: GraphBuilder, node: Node) -> Replacements:
+    """Replace a HardSigmoid, as an op or in pieces, by the form that `emit` emits."""
+    ramps = list(_match_ramps(builder, node, is_swish=False))
     require(ramps)
     # The op is rewritten as it stands. From pieces, the ramp that starts earliest takes in the most of them.
     ramp = ramps[0 if node.op_type == "HardSigmoid" else -1]
-    return {ramp.result: spelling(builder, ramp)}
+    return {ramp.result: emit(builder, ramp)}
 
 
-_as_min_and_max = partial(_as_clamp, by_clip=False)
+_emit_min_max = partial(_emit_clip, by_clip=False)
 RULES = (
     Rule("fuse_gelu", ("Erf", "Tanh"), fuse_gelu),
     Rule("decompose_gelu", ("Gelu",), decompose_gelu),
-    Rule("fuse_hard_swish", (*_CLAMPS, "HardSigmoid"), partial(hard_swish, None)),
-    Rule("fuse_hard_sigmoid", _CLAMPS, partial(hard_swish, _as_op)),
-    Rule("fuse_hard_sigmoid", _CLAMPS, partial(hard_sigmoid, _as_op)),
+    Rule("fuse_hard_swish", (*_CLAMPS, "HardSigmoid"), partial(rewrite_hard_swish, None)),
+    Rule("fuse_hard_sigmoid", _CLAMPS, partial(rewrite_hard_swish, _emit_hard_sigmoid)),
+    Rule("fuse_hard_sigmoid", _CLAMPS, partial(rewrite_hard_sigmoid, _emit_hard_sigmoid)),
     *(
-        Rule("decompose_hard_swish", ("HardSwish",), partial(hard_swish, gate))
-        for gate in (_as_op, _as_clamp, _as_min_and_max)
+        Rule("decompose_hard_swish", ("HardSwish",), partial(rewrite_hard_swish, gate))
+        for gate in (_emit_hard_sigmoid, _emit_clip, _emit_min_max)
     ),
     *(
-        Rule("decompose_hard_sigmoid", ("HardSigmoid",), partial(hard_sigmoid, spelling))
-        for spelling in (_as_clamp, _as_min_and_max)
+        Rule("decompose_hard_sigmoid", ("HardSigmoid",), partial(rewrite_hard_sigmoid, emit))
+        for emit in (_emit_clip, _emit_min_max)
     ),
 )

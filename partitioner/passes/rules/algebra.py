@@ -12,6 +12,7 @@ from contextlib import suppress
 
 import numpy as np
 
+from onnx_seam.graph.ops import COPIES
 from onnx_seam.graph.tensors import Array, Shape
 from partitioner.passes.builder import (
     GraphBuilder,
@@ -29,17 +30,20 @@ Term = frozenset[tuple[Hashable, float]]  # each factor, with its power
 Polynomial = dict[Term, Array]  # the coefficient of each term
 
 ONE: Term = frozenset()
-_ARITHMETIC = ("Add", "Sub", "Mul", "Div", "Neg", "Pow", "Sqrt", "Reciprocal", "Identity", "Cast")
-_VIEWS = ("Reshape", "Unsqueeze", "Expand")
-_MOST_NEAR, _MOST_STEPS, _HIGHEST_POWER = 24, 200, 4
-_LARGEST_COEFFICIENT = 1 << 20
+_ARITHMETIC = ("Add", "Sub", "Mul", "Div", "Neg", "Pow", "Sqrt", "Reciprocal", *COPIES)
+_BROADCASTS = ("Reshape", "Unsqueeze", "Expand")  # with which exporters give a mean its axes back
+_MOST_NEAR = 24  # values that are searched around a node, and terms in one product
+_MOST_STEPS, _HIGHEST_POWER = 200, 4
+_LARGEST_COEFFICIENT = 1 << 20  # elements
 
 
 def term(*factors: Hashable) -> Term:
+    """Return the product of the factors, so that term(x, x) is x²."""
     return frozenset((factor, factors.count(factor)) for factor in factors)
 
 
 def times(first: Term, second: Term) -> Term:
+    """Multiply two terms."""
     powers: defaultdict[Hashable, float] = defaultdict(float, first)
     for factor, power in second:
         powers[factor] += power
@@ -47,24 +51,26 @@ def times(first: Term, second: Term) -> Term:
 
 
 def is_near(found: Array | float, wanted: Array | float, dtype: int) -> bool:
-    """Allow for the rounding of a constant or two in this dtype, and no more."""
+    """Tell whether two coefficients are equal, but for the rounding of a constant or two in this dtype."""
     kind = float_limits(dtype)
     return bool(np.allclose(found, wanted, float(kind.eps) * (1 if kind.bits < 32 else 4), 0))
 
 
 def equals(found: Polynomial, wanted: Mapping[Term, float], dtype: int) -> bool:
+    """Tell whether two polynomials have the same terms, with coefficients that are near."""
     return found.keys() == wanted.keys() and all(is_near(found[key], wanted[key], dtype) for key in wanted)
 
 
 def uniform(coefficient: Array) -> float:
+    """Return the one number that fills a coefficient."""
     require(coefficient.size and coefficient.min() == coefficient.max())
     return float(coefficient.flat[0])
 
 
-def uncopied(builder: GraphBuilder, value: Value) -> Value:
-    """Look behind nodes that change nothing."""
+def skip_copies(builder: GraphBuilder, value: Value) -> Value:
+    """Return the value behind any nodes that change nothing."""
     spec = builder.spec(value)
-    copies = ("Identity", "Cast", *(_VIEWS if spec.is_static else ()))
+    copies = (*COPIES, *(_BROADCASTS if spec.is_static else ()))
     while is_op(node := value.producer(), *copies) and builder.spec(node.inputs[0]) == spec:
         value = node.inputs[0]
     return value
@@ -72,10 +78,10 @@ def uncopied(builder: GraphBuilder, value: Value) -> Value:
 
 def upstream(builder: GraphBuilder, value: Value) -> list[Value]:
     """Return a value and those that arithmetic makes it from, the nearest first."""
-    found = [uncopied(builder, value)]
+    found = [skip_copies(builder, value)]
     for each in found:
         if is_op(each.producer(), *_ARITHMETIC) and len(found) < _MOST_NEAR:
-            inputs = dict.fromkeys(uncopied(builder, read) for read in each.producer().inputs)
+            inputs = dict.fromkeys(skip_copies(builder, read) for read in each.producer().inputs)
             found += [read for read in inputs if read not in found and builder.stored(read) is None]
     return found
 
@@ -85,7 +91,7 @@ def downstream(value: Value) -> list[Value]:
     found = [value]
     for each in found:
         if len(found) < _MOST_NEAR:
-            made = (node.outputs[0] for node in each.consumers() if is_op(node, *_ARITHMETIC, *_VIEWS))
+            made = (node.outputs[0] for node in each.consumers() if is_op(node, *_ARITHMETIC, *_BROADCASTS))
             found += [new for new in made if new not in found]
     return found[1:]
 
@@ -93,7 +99,7 @@ def downstream(value: Value) -> list[Value]:
 def expansions(
     builder: GraphBuilder, values: list[Value], leaves: Collection[Value], positive: Value | None = None
 ) -> Iterator[tuple[Value, Polynomial]]:
-    """Expand those of the values that can be."""
+    """Yield each of the values that can be expanded, with its polynomial."""
     for value in values:
         try:
             yield value, expand(builder, value, leaves, positive)
@@ -112,7 +118,7 @@ def expand(
 
     def visit(each: Value) -> Polynomial:
         require(next(steps, None) is not None)
-        each = uncopied(builder, each)
+        each = skip_copies(builder, each)
         node, stored = each.producer(), builder.stored(each)
         if each in leaves or each is positive:
             return {term(each): np.ones(())}
@@ -121,7 +127,7 @@ def expand(
         if is_op(node, "ReduceMean", "ReduceSum", "GlobalAveragePool", "AveragePool"):
             mean = read_mean(builder, node)
             count = known_size(product(tuple(builder.shape(mean.x)[axis] for axis in mean.axes)))
-            factor = mean._replace(x=uncopied(builder, mean.x))
+            factor = mean._replace(x=skip_copies(builder, mean.x))
             return {term(factor): np.array(count if is_op(node, "ReduceSum") else 1, float)}
         with suppress(NoMatch):
             if is_op(node, "Reshape", "Unsqueeze"):
@@ -132,7 +138,7 @@ def expand(
                 require(builder.spec(inner) == builder.spec(each))
                 one_pass_variance(builder, found := visit(inner))
                 return found
-        if not is_op(node, *_ARITHMETIC) or is_op(node, "Cast", "Identity"):
+        if not is_op(node, *_ARITHMETIC) or is_op(node, *COPIES):
             return {term(each): np.ones(())}
         first = visit(node.inputs[0])
         match node.op_type:
@@ -167,7 +173,10 @@ def one_pass_variance(builder: GraphBuilder, found: Polynomial) -> Mean:
 
 
 def _with_axes_back(builder: GraphBuilder, found: Polynomial, shape: Shape) -> Polynomial:
-    """TensorFlow and JAX drop a mean's axes, work on the result, and then reshape it to have them again."""
+    """Rewrite a polynomial of means that drop their axes as one of means that keep them.
+
+    TensorFlow and JAX drop a mean's axes, work on the result, and then reshape it to have them again.
+    """
 
     def kept(factor: Hashable) -> Mean:
         if not isinstance(factor, Mean) or factor.keeps_axes:
@@ -200,6 +209,7 @@ def _product(first: Polynomial, second: Polynomial) -> Polynomial:
 
 
 def _power(base: Polynomial, exponent: float, positive: Value | None) -> Polynomial:
+    """Raise a polynomial to a small whole power, or a term of `positive` alone to any power."""
     if exponent in range(1, _HIGHEST_POWER + 1):
         return base if exponent == 1 else _product(base, _power(base, exponent - 1, positive))
     require(len(base) == 1)

@@ -6,6 +6,7 @@ import numpy as np
 from onnx import TensorProto, numpy_helper
 
 from onnx_seam.graph import protos
+from onnx_seam.graph.ops import COPIES, DATA_MOVEMENT
 from onnx_seam.graph.tensors import is_float
 from partitioner.passes.builder import (
     FLOATS,
@@ -22,18 +23,21 @@ from partitioner.passes.builder import (
 )
 
 _HIGHEST_POWER = 8
-_STEPS = (
+_DISCONTINUOUS = (
     *("Floor", "Ceil", "Round", "Sign", "Mod", "Range"),
     *("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"),
 )
-_CARRIERS = (
-    *("Add", "Sub", "Mul", "Div", "Neg", "Abs", "Relu", "Clip", "Min", "Max", "Cast", "Identity", "Where"),
-    *("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Concat", "Slice", "Gather", "Expand"),
+# An error in the last bit passes through these unchanged, or nearly so.
+_PASS_THROUGH = (
+    *("Add", "Sub", "Mul", "Div", "Neg", "Abs", "Relu", "Clip", "Min", "Max", "Where"),
+    *COPIES,
+    *DATA_MOVEMENT - {"Split", "Tile"},
 )
 _MOST_FOLLOWED = 32
 
 
 def div_as_mul(builder: GraphBuilder, node: Node) -> Replacements:
+    """Replace a division by a constant with a multiplication by its inverse."""
     x, result = node.inputs[0], node.outputs[0]
     dtype = builder.spec(x).dtype
     require(dtype in FLOATS)
@@ -41,25 +45,29 @@ def div_as_mul(builder: GraphBuilder, node: Node) -> Replacements:
     limits = float_limits(dtype)
     require(np.all((np.abs(inverse) >= float(limits.tiny)) & (np.abs(inverse) <= float(limits.max))))
     is_exact = np.all(np.abs(np.frexp(inverse)[0]) == 0.5)
-    require(is_exact or not _reaches_a_step(builder, result))
+    require(is_exact or not _reaches_discontinuity(builder, result))
     return {result: builder.add("Mul", x, builder.constant(inverse, dtype))}
 
 
-def _reaches_a_step(builder: GraphBuilder, value: Value) -> bool:
-    """41 * (1 / 41) is just under 1, so a Floor after it gives 0: there, the last bit matters."""
+def _reaches_discontinuity(builder: GraphBuilder, value: Value) -> bool:
+    """Tell whether a value reaches a Floor, a comparison or another op whose result jumps.
+
+    41 * (1 / 41) is just under 1, so a Floor after it gives 0: there, the last bit matters.
+    """
     followed = [value]
     for each in followed:
         for node in each.consumers():
             is_truncated = is_op(node, "Cast") and not is_float(builder.spec(node.outputs[0]).dtype)
             is_a_scale = is_op(node, "Resize", "Upsample") and node.inputs[0] is not each
-            if is_op(node, *_STEPS) or is_truncated or is_a_scale:
+            if is_op(node, *_DISCONTINUOUS) or is_truncated or is_a_scale:
                 return True
-            if is_op(node, *_CARRIERS) and len(followed) < _MOST_FOLLOWED:
+            if is_op(node, *_PASS_THROUGH) and len(followed) < _MOST_FOLLOWED:
                 followed.append(node.outputs[0])
     return False
 
 
 def pow_as_mul(builder: GraphBuilder, node: Node) -> Replacements:
+    """Replace a small whole power by repeated squaring."""
     x, exponent = node.inputs[0], builder.number(node.inputs[1])
     require(exponent in range(1, _HIGHEST_POWER + 1) and builder.spec(x).dtype in FLOATS)
     require(not builder.shape(node.inputs[1]) or len(builder.shape(node.inputs[1])) <= len(builder.shape(x)))
@@ -78,7 +86,10 @@ def neg_as_mul(builder: GraphBuilder, node: Node) -> Replacements:
 
 
 def expand_as_mul(builder: GraphBuilder, node: Node) -> Replacements:
-    """Multiply by ones, an axis at a time, so that no constant is as large as the result."""
+    """Replace Expand or ConstantOfShape by multiplying with ones.
+
+    It goes an axis at a time, so that no constant is as large as the result.
+    """
     result = node.outputs[0]
     new, dtype = builder.shape(result), builder.spec(result).dtype
     require(dtype in FLOATS)

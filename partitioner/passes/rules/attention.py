@@ -1,4 +1,6 @@
-"""PyTorch's attention ends in Where(IsNaN(p), 0, p), so that a row that is all masked gives zeros.
+"""Remove the IsNaN guard after an attention's Softmax.
+
+PyTorch's attention ends in Where(IsNaN(p), 0, p), so that a row that is all masked gives zeros.
 
 The mask alone says which rows those are. Both rules take the scores to be finite, and the mask not to
 hold NaN or +Inf. That rules out half types, in which a finite mask and a score can add up to -Inf.
@@ -12,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from onnx import TensorProto
 
+from onnx_seam.graph.ops import SELECTING
 from partitioner.passes.builder import (
     GraphBuilder,
     Node,
@@ -24,38 +27,41 @@ from partitioner.passes.builder import (
     require,
 )
 
-_VIEWS = ("Reshape", "Transpose", "Squeeze", "Unsqueeze", "Expand", "Slice", "Identity")
+_LAYOUT_OPS = SELECTING - {"Flatten", "Split", "Tile", "Gather"}  # that exporters put around scores and masks
 
 
-class _Guarded(NamedTuple):
+class _GuardedSoftmax(NamedTuple):
+    """A guarded Softmax, and the scores and the mask that are added up for it."""
+
     softmax: Node
     scores: Value
     mask: Value | None
 
 
-def _pattern(op: Any, logits: Any, filler: Any) -> Any:
+def _guard_pattern(op: Any, logits: Any, filler: Any) -> Any:
     weights = op.Softmax(logits, _outputs=["weights"])
     return op.Where(op.IsNaN(weights), filler, weights)
 
 
-def _guarded(builder: GraphBuilder, node: Node) -> _Guarded:
-    found = builder.match(_pattern, node, after="IsNaN")
+def _match_guard(builder: GraphBuilder, node: Node) -> _GuardedSoftmax:
+    """Match the guard that ends at a Where."""
+    found = builder.match(_guard_pattern, node, after="IsNaN")
     logits, softmax = found["logits"], found["weights"].producer()
     require(builder.number(found["filler"]) == 0 and builder.spec(logits) == builder.spec(node.outputs[0]))
     require(builder.spec(logits).dtype in (TensorProto.FLOAT, TensorProto.DOUBLE))
     if _are_scores(builder, logits):
-        return _Guarded(softmax, logits, None)
+        return _GuardedSoftmax(softmax, logits, None)
     require(is_op(logits.producer(), "Add"))
     for scores, mask in (logits.producer().inputs, logits.producer().inputs[::-1]):
         if _are_scores(builder, scores):
-            return _Guarded(softmax, scores, mask)
+            return _GuardedSoftmax(softmax, scores, mask)
     raise NoMatch
 
 
 def _are_scores(builder: GraphBuilder, value: Value) -> bool:
     """Tell whether it is a product of matrices, perhaps scaled and with a bias."""
     node = value.producer()
-    if is_op(node, *_VIEWS):
+    if is_op(node, *_LAYOUT_OPS):
         return _are_scores(builder, node.inputs[0])
     if is_op(node, "Add", "Mul"):
         other, weight = builder.weights_last(node)
@@ -65,32 +71,33 @@ def _are_scores(builder: GraphBuilder, value: Value) -> bool:
 
 
 def _is_finite(builder: GraphBuilder, value: Value) -> bool:
+    """Tell whether a mask is made only of finite constants."""
     node = value.producer()
     if builder.stored(value) is not None:
         return bool(np.isfinite(builder.array(value)).all())
     if is_op(node, "Where"):
         return all(_is_finite(builder, choice) for choice in node.inputs[1:])
-    return is_op(node, *_VIEWS) and _is_finite(builder, node.inputs[0])
+    return is_op(node, *_LAYOUT_OPS) and _is_finite(builder, node.inputs[0])
 
 
 def remove_guard(builder: GraphBuilder, node: Node) -> Replacements:
-    """A finite mask leaves no row without weight."""
-    softmax, _, mask = _guarded(builder, node)
+    """Drop the guard where the mask is finite, since no row is then all masked."""
+    softmax, _, mask = _match_guard(builder, node)
     require(mask is None or _is_finite(builder, mask))
     return {node.outputs[0]: softmax.outputs[0]}
 
 
 def guard_from_mask(builder: GraphBuilder, node: Node) -> Replacements:
-    """Unmask the rows that are all masked, and multiply them by 0 afterwards."""
-    softmax, scores, mask = _guarded(builder, node)
+    """Replace the guard: unmask the rows that are all masked, and multiply them by 0 afterwards."""
+    softmax, scores, mask = _match_guard(builder, node)
     require(mask is not None and builder.shape(mask))
     axis = attribute(softmax, "axis", -1 if builder.context.opset >= 13 else 1)
     require(axis in (-1, len(builder.shape(node.outputs[0])) - 1))
     dtype = builder.spec(scores).dtype
     number = partial(builder.constant, dtype=dtype)
-    with builder.aside():
+    with builder.auxiliary():
         is_seen = builder.add("Cast", builder.add("Greater", mask, number(-np.inf)), to=TensorProto.INT32)
-        any_seen = builder.along("ReduceMax", is_seen, [len(builder.shape(mask)) - 1], keepdims=1)
+        any_seen = builder.add_with_axes("ReduceMax", is_seen, [len(builder.shape(mask)) - 1], keepdims=1)
         is_open = builder.add("Cast", any_seen, to=TensorProto.BOOL)
         safe_mask = builder.add("Where", is_open, mask, number(0))
         factor = builder.add("Cast", is_open, to=dtype)

@@ -1,9 +1,10 @@
-"""Ops that only move values: as Reshape, as Slice, or not at all."""
+"""Replace ops that only move values by Reshape or Slice, or remove them."""
 
 from __future__ import annotations
 
 import numpy as np
 
+from onnx_seam.graph.ops import COPIES, RESHAPES
 from partitioner.passes.builder import (
     TO_THE_END,
     GraphBuilder,
@@ -15,10 +16,11 @@ from partitioner.passes.builder import (
     require,
 )
 
-_COPIES = ("Identity", "Cast", "Dropout", "Expand", "Tile")
+_MAYBE_COPIES = (*COPIES, "Dropout", "Expand", "Tile")
 
 
 def _require_copy(builder: GraphBuilder, node: Node) -> None:
+    """Give up unless the node's output equals its input."""
     spec = builder.spec(node.inputs[0])
     require(spec.is_typed and spec == builder.spec(node.outputs[0]))
     if node.op_type == "Dropout":
@@ -33,20 +35,26 @@ def remove_copy(builder: GraphBuilder, node: Node) -> Replacements:
 
 
 def as_reshape(builder: GraphBuilder, node: Node) -> Replacements:
-    if node.op_type in _COPIES:  # of a model's output, whose name must stay
+    """Replace a node that only changes the shape by a Reshape to a constant one."""
+    if node.op_type in _MAYBE_COPIES:  # of a model's output, whose name must stay
         _require_copy(builder, node)
     x, result = node.inputs[0], node.outputs[0]
-    return {result: builder.add("Reshape", x, builder.target(builder.shape(x), builder.shape(result)))}
+    return {
+        result: builder.add("Reshape", x, builder.reshape_target(builder.shape(x), builder.shape(result)))
+    }
 
 
 def constant_reshape(builder: GraphBuilder, node: Node) -> Replacements:
-    """Open sizes that stay in place need no arithmetic: [batch, length, 12, 32] is [0, 0, 12, 32]."""
+    """Replace a Reshape's computed shape by a constant.
+
+    Open sizes that stay in place need no arithmetic: [batch, length, 12, 32] is [0, 0, 12, 32].
+    """
     require(len(node.inputs) == 2 and builder.stored(node.inputs[1]) is None)
     return as_reshape(builder, node)
 
 
 def gather_as_slice(builder: GraphBuilder, node: Node) -> Replacements:
-    """The indices must rise in even steps."""
+    """Replace a Gather of constant indices that rise in even steps by a Slice."""
     x, result = node.inputs[0], node.outputs[0]
     shape, indices = builder.shape(x), builder.array(node.inputs[1])
     require(shape and indices.size)
@@ -67,8 +75,8 @@ def gather_as_slice(builder: GraphBuilder, node: Node) -> Replacements:
 
 
 RULES = (
-    Rule("remove_copy", _COPIES, remove_copy),
-    Rule("as_reshape", ("Flatten", "Squeeze", "Unsqueeze", *_COPIES), as_reshape),
+    Rule("remove_copy", _MAYBE_COPIES, remove_copy),
+    Rule("as_reshape", (*RESHAPES - {"Reshape"}, *_MAYBE_COPIES), as_reshape),
     Rule("constant_reshape", ("Reshape",), constant_reshape),
     Rule("gather_as_slice", ("Gather",), gather_as_slice),
 )

@@ -1,4 +1,4 @@
-"""Gemm and MatMul as each other, and BatchNormalization into what is around it."""
+"""Convert between Gemm and MatMul, and fold BatchNormalization into a Conv or into Mul and Add."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from partitioner.passes.builder import (
     attribute,
     is_op,
     known_size,
-    merged,
+    merge_axes,
     operand,
     product,
     require,
@@ -27,13 +27,17 @@ from partitioner.passes.builder import (
 
 
 def _transposed(builder: GraphBuilder, matrix: Value) -> Value:
-    """A weight is stored the other way round, unless that would store it twice."""
-    if builder.stored(matrix) is None or not builder.is_private(matrix):
+    """Return the transpose of a matrix.
+
+    A weight is stored the other way round, unless that would store it twice.
+    """
+    if builder.stored(matrix) is None or not builder.has_one_reader(matrix):
         return builder.add("Transpose", matrix, perm=[1, 0])
     return builder.weight(lambda: builder.array(matrix).T, builder.spec(matrix).dtype)
 
 
 def gemm_as_matmul(builder: GraphBuilder, node: Node) -> Replacements:
+    """Replace a Gemm by a MatMul, with a Mul and an Add where it scales or has a bias."""
     a, b, bias = node.inputs[0], node.inputs[1], operand(node, 2)
     dtype, alpha, beta = builder.spec(a).dtype, attribute(node, "alpha", 1), attribute(node, "beta", 1)
     require(dtype in FLOATS)
@@ -49,10 +53,11 @@ def gemm_as_matmul(builder: GraphBuilder, node: Node) -> Replacements:
 
 
 def _product_and_bias(builder: GraphBuilder, node: Node) -> tuple[Node, Value | None]:
+    """Match a MatMul, or the Add of a bias after one. Return the MatMul and any bias."""
     if node.op_type == "MatMul":
         return node, None
     for made, bias in (node.inputs, node.inputs[::-1]):
-        if is_op(made.producer(), "MatMul") and builder.is_private(made):
+        if is_op(made.producer(), "MatMul") and builder.has_one_reader(made):
             shape = builder.shape(made)
             require(shape == builder.shape(node.outputs[0]))
             # Gemm stretches the bias to fit the product, but never the product to fit the bias.
@@ -63,7 +68,10 @@ def _product_and_bias(builder: GraphBuilder, node: Node) -> tuple[Node, Value | 
 
 
 def matmul_as_gemm(builder: GraphBuilder, node: Node, *, transposes: bool) -> Replacements:
-    """Gemm takes matrices only, so the leading axes are merged before it and restored after it."""
+    """Replace a MatMul, with any bias, by a Gemm. With `transposes`, it has transB set.
+
+    Gemm takes matrices only, so the leading axes are merged before it and restored after it.
+    """
     matmul, bias = _product_and_bias(builder, node)
     a, b = matmul.inputs
     shape, dtype = builder.shape(a), builder.spec(a).dtype
@@ -75,7 +83,7 @@ def matmul_as_gemm(builder: GraphBuilder, node: Node, *, transposes: bool) -> Re
         require(product(builder.shape(bias)[:-1]) == 1)
         if len(builder.shape(bias)) > 2:
             bias = builder.reshape(bias, builder.shape(bias), builder.shape(bias)[-1:])
-    (rows,) = merged(shape[:-1])
+    (rows,) = merge_axes(shape[:-1])
     operands = [
         a if len(shape) == 2 else builder.reshape(a, shape, (rows, inner)),
         _transposed(builder, b) if transposes else b,
@@ -96,14 +104,15 @@ def _scale_and_shift(builder: GraphBuilder, node: Node) -> tuple[Array, Array]:
     return scale, beta - mean * scale
 
 
-def _normalized_conv(op: Any, x: Any, weight: Any) -> Any:
+def _conv_batch_norm_pattern(op: Any, x: Any, weight: Any) -> Any:
     conv = op.Conv(x, weight, _allow_other_inputs=True, _outputs=["conv"])
     return op.BatchNormalization(conv, _allow_other_inputs=True)
 
 
 def batch_norm_into_conv(builder: GraphBuilder, node: Node) -> Replacements:
-    found = builder.match(_normalized_conv, node, after="Conv")
-    require(builder.is_private(found["conv"]))
+    """Fold a BatchNormalization into the weight and the bias of the Conv before it."""
+    found = builder.match(_conv_batch_norm_pattern, node, after="Conv")
+    require(builder.has_one_reader(found["conv"]))
     conv, dtype = found["conv"].producer(), builder.spec(found["x"]).dtype
     weight, (scale, shift) = builder.array(found["weight"]), _scale_and_shift(builder, node)
     bias = 0 if operand(conv, 2) is None else builder.array(conv.inputs[2]).astype(np.float64)

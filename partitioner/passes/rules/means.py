@@ -1,4 +1,4 @@
-"""ReduceMean, GlobalAveragePool and an AveragePool over the whole image, each as the others."""
+"""Convert between ReduceMean, GlobalAveragePool and an AveragePool over the whole image."""
 
 from __future__ import annotations
 
@@ -15,28 +15,30 @@ from partitioner.passes.builder import (
     Rule,
     Value,
     attribute,
-    merged,
+    merge_axes,
     product,
     require,
 )
 
 
 class Mean(NamedTuple):
+    """The mean of `x` over some axes, whichever op computes it."""
+
     x: Value
     axes: tuple[int, ...]  # in order, and counted from 0
     keeps_axes: bool = True
 
 
-Averaging = Callable[[GraphBuilder, Mean, Shape], Value]  # also takes the shape of x
+EmitMean = Callable[[GraphBuilder, Mean, Shape], Value]  # also takes the shape of x
 
 
 def read_mean(builder: GraphBuilder, node: Node) -> Mean:
-    """Say what a reduction or a pool covers."""
+    """Return the mean that a reduction or a pool computes."""
     x = node.inputs[0]
     shape = builder.shape(x)
     require(shape and builder.spec(x).dtype in FLOATS)
     if node.op_type.startswith("Reduce"):
-        axes = builder.setting(node, 1, "axes")
+        axes = builder.input_or_attribute(node, 1, "axes")
         require(axes or not attribute(node, "noop_with_empty_axes"))
         axes = sorted({axis % len(shape) for axis in axes or range(len(shape))})
         return Mean(x, tuple(axes), bool(attribute(node, "keepdims", 1)))
@@ -47,17 +49,20 @@ def read_mean(builder: GraphBuilder, node: Node) -> Mean:
     return Mean(x, tuple(range(2, len(shape))))
 
 
-def by_reducing(builder: GraphBuilder, mean: Mean, _: Shape) -> Value:
-    return builder.along("ReduceMean", mean.x, mean.axes, keepdims=int(mean.keeps_axes))
+def emit_reduce_mean(builder: GraphBuilder, mean: Mean, _: Shape) -> Value:
+    return builder.add_with_axes("ReduceMean", mean.x, mean.axes, keepdims=int(mean.keeps_axes))
 
 
-def by_pooling(builder: GraphBuilder, mean: Mean, shape: Shape, *, is_global: bool = True) -> Value:
-    """A pool covers the axes after the first two, so any others are moved there."""
+def emit_pool(builder: GraphBuilder, mean: Mean, shape: Shape, *, is_global: bool = True) -> Value:
+    """Add a pool that computes the mean.
+
+    A pool covers the axes after the first two, so any others are moved there.
+    """
     others = [axis for axis in range(len(shape)) if axis not in mean.axes]
     x = builder.transpose(mean.x, [*others, *mean.axes])
     outer, inner = (tuple(shape[axis] for axis in axes) for axes in (others, mean.axes))
-    front = outer if len(outer) == 2 else merged(outer[:-1], outer[-1:])
-    back = inner if len(inner) == 2 else merged(inner[:-1], inner[-1:])
+    front = outer if len(outer) == 2 else merge_axes(outer[:-1], outer[-1:])
+    back = inner if len(inner) == 2 else merge_axes(inner[:-1], inner[-1:])
     if (front, back) != (outer, inner):
         x = builder.reshape(x, outer + inner, front + back)
     if is_global:
@@ -69,17 +74,17 @@ def by_pooling(builder: GraphBuilder, mean: Mean, shape: Shape, *, is_global: bo
     return builder.reshape(pooled, (*front, 1, 1), kept if mean.keeps_axes else outer)
 
 
-def _respell(averaging: Averaging, builder: GraphBuilder, node: Node) -> Replacements:
+def _rewrite_mean(emit_mean: EmitMean, builder: GraphBuilder, node: Node) -> Replacements:
     mean = read_mean(builder, node)
-    return {node.outputs[0]: averaging(builder, mean, builder.shape(mean.x))}
+    return {node.outputs[0]: emit_mean(builder, mean, builder.shape(mean.x))}
 
 
 RULES = (
-    Rule("mean_as_pool", ("ReduceMean", "AveragePool"), partial(_respell, by_pooling)),
+    Rule("mean_as_pool", ("ReduceMean", "AveragePool"), partial(_rewrite_mean, emit_pool)),
     Rule(
         "mean_as_pool",
         ("ReduceMean", "GlobalAveragePool"),
-        partial(_respell, partial(by_pooling, is_global=False)),
+        partial(_rewrite_mean, partial(emit_pool, is_global=False)),
     ),
-    Rule("pool_as_mean", ("GlobalAveragePool", "AveragePool"), partial(_respell, by_reducing)),
+    Rule("pool_as_mean", ("GlobalAveragePool", "AveragePool"), partial(_rewrite_mean, emit_reduce_mean)),
 )

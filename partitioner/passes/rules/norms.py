@@ -1,4 +1,4 @@
-"""LayerNormalization and RMSNormalization: from their pieces, into them, and the second as the first."""
+"""Fuse and decompose LayerNormalization and RMSNormalization, and compute the second with the first."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ from partitioner.passes.rules.algebra import (
     uniform,
     upstream,
 )
-from partitioner.passes.rules.means import Averaging, Mean, by_pooling, by_reducing
+from partitioner.passes.rules.means import EmitMean, Mean, emit_pool, emit_reduce_mean
 
 _ROOTS = ("Sqrt", "Pow")
 _RMS_OPS = ("RMSNormalization", "SimplifiedLayerNormalization")  # the second is onnxruntime's
@@ -46,53 +46,60 @@ _FUSED_TYPES = (TensorProto.FLOAT, *HALF_TYPES)  # the ops work in float32, whic
 
 
 class _Norm(NamedTuple):
-    """The scale and the bias are shaped for x with its normalised axes last."""
+    """A layer norm or, if it is not centred, an RMS norm, whichever nodes compute it.
+
+    The scale and the bias are shaped for x with its normalised axes last.
+    """
 
     x: Value
     axes: tuple[int, ...]
-    is_centred: bool
+    is_centered: bool
     epsilon: float
     scale: Value
     bias: Value | None
     result: Value
 
 
-def _from_op(builder: GraphBuilder, node: Node) -> _Norm:
+def _read_norm_op(builder: GraphBuilder, node: Node) -> _Norm:
+    """Read a norm that is one node."""
     x, rank = node.inputs[0], len(builder.shape(node.inputs[0]))
     require(rank and builder.spec(x).dtype == builder.spec(node.inputs[1]).dtype)
     axes = tuple(range(attribute(node, "axis", -1) % rank, rank))
-    is_centred, epsilon = node.op_type == "LayerNormalization", attribute(node, "epsilon", 1e-5)
-    return _Norm(x, axes, is_centred, epsilon, node.inputs[1], operand(node, 2), node.outputs[0])
+    is_centered, epsilon = node.op_type == "LayerNormalization", attribute(node, "epsilon", 1e-5)
+    return _Norm(x, axes, is_centered, epsilon, node.inputs[1], operand(node, 2), node.outputs[0])
 
 
-def _from_pieces(builder: GraphBuilder, node: Node, *, is_centred: bool) -> _Norm:
-    """Start at the root of the variance. Go back to find x, and forward to find the result."""
+def _match_norm(builder: GraphBuilder, node: Node, *, is_centered: bool) -> _Norm:
+    """Match a norm that is written out in simple ops.
+
+    Start at the root of the variance. Go back to find x, and forward to find the result.
+    """
     require(node.op_type == "Sqrt" or abs(builder.number(node.inputs[1])) == 0.5)
     variance, dtype = node.inputs[0], builder.spec(node.inputs[0]).dtype
     require(dtype in _FUSED_TYPES)
     found = expand(builder, variance, ())
     epsilon = uniform(found.pop(ONE, np.zeros(())))
     require(epsilon >= 0 and is_near(float(np.float32(epsilon)), epsilon, TensorProto.FLOAT))  # an attribute
-    is_one_pass = is_centred and len(found) == 2
+    is_one_pass = is_centered and len(found) == 2
     mean = (
         one_pass_variance(builder, found)
         if is_one_pass
-        else _behind_squares(builder, found, dtype, is_centred)
+        else _match_mean_square(builder, found, dtype, is_centered)
     )
     require(mean.keeps_axes)
-    result, scale, bias = _furthest_result(builder, mean, variance, is_centred)
+    result, scale, bias = _furthest_result(builder, mean, variance, is_centered)
     shift = None if bias is None else builder.constant(bias, dtype)
-    return _Norm(mean.x, mean.axes, is_centred, epsilon, builder.constant(scale, dtype), shift, result)
+    return _Norm(mean.x, mean.axes, is_centered, epsilon, builder.constant(scale, dtype), shift, result)
 
 
-def _behind_squares(builder: GraphBuilder, variance: Polynomial, dtype: int, is_centred: bool) -> Mean:
+def _match_mean_square(builder: GraphBuilder, variance: Polynomial, dtype: int, is_centered: bool) -> Mean:
     """Match mean((x - mean(x))²), or mean(x²), and return the mean of x."""
     means = [factor for key in variance for factor, _ in key if isinstance(factor, Mean)]
     require(means and equals(variance, {term(means[0]): 1}, dtype))
     squares = means[0]
     for x in upstream(builder, squares.x):
         mean = squares._replace(x=x)
-        wanted = {term(x, x): 1.0} | ({term(x, mean): -2.0, term(mean, mean): 1.0} if is_centred else {})
+        wanted = {term(x, x): 1.0} | ({term(x, mean): -2.0, term(mean, mean): 1.0} if is_centered else {})
         is_found = any(equals(found, wanted, dtype) for _, found in expansions(builder, [squares.x], [x]))
         if is_found and builder.spec(x) == builder.spec(squares.x):
             return mean
@@ -100,23 +107,26 @@ def _behind_squares(builder: GraphBuilder, variance: Polynomial, dtype: int, is_
 
 
 def _furthest_result(
-    builder: GraphBuilder, mean: Mean, variance: Value, is_centred: bool
+    builder: GraphBuilder, mean: Mean, variance: Value, is_centered: bool
 ) -> tuple[Value, Array, Array | None]:
-    """Take in the Mul and the Add that follow, as long as nothing else reads what lies between."""
+    """Find the last value that is still the norm, and return it with its scale and bias.
+
+    Take in the Mul and the Add that follow, as long as nothing else reads what lies between.
+    """
     x, inverse = mean.x, frozenset([(variance, -0.5)])
-    scaled, centring = times(term(x), inverse), times(term(mean), inverse)
-    wanted = {scaled, centring} if is_centred else {scaled}
+    scaled, centering = times(term(x), inverse), times(term(mean), inverse)
+    wanted = {scaled, centering} if is_centered else {scaled}
     best: tuple[Value, Array, Array | None] | None = None
     for value, found in expansions(builder, downstream(variance), [x], variance):
-        if best is not None and not (builder.is_private(best[0]) and best[0] in value.producer().inputs):
+        if best is not None and not (builder.has_one_reader(best[0]) and best[0] in value.producer().inputs):
             continue
-        bias = found.pop(ONE, None) if is_centred else None
+        bias = found.pop(ONE, None) if is_centered else None
         if found.keys() != wanted or builder.spec(value) != builder.spec(x):
             continue
-        if is_centred and np.any(found[centring] + found[scaled]):
+        if is_centered and np.any(found[centering] + found[scaled]):
             continue
-        scale = _over_axes(builder, mean, found[scaled])
-        shift = None if bias is None else _over_axes(builder, mean, bias)
+        scale = _broadcast_to_axes(builder, mean, found[scaled])
+        shift = None if bias is None else _broadcast_to_axes(builder, mean, bias)
         if scale is not None and (bias is None or shift is not None):
             best = value, scale, shift
     if best is None:
@@ -124,7 +134,7 @@ def _furthest_result(
     return best
 
 
-def _over_axes(builder: GraphBuilder, mean: Mean, coefficient: Array) -> Array | None:
+def _broadcast_to_axes(builder: GraphBuilder, mean: Mean, coefficient: Array) -> Array | None:
     """Give a coefficient the shape of the normalised axes, unless it varies along another."""
     shape = builder.shape(mean.x)
     whole = [size if axis in mean.axes and isinstance(size, int) else 1 for axis, size in enumerate(shape)]
@@ -135,28 +145,35 @@ def _over_axes(builder: GraphBuilder, mean: Mean, coefficient: Array) -> Array |
 
 
 def _with_axes_last(builder: GraphBuilder, norm: _Norm, normalize: Callable[[Value], Value]) -> Replacements:
+    """Replace the norm by `normalize`, between transposes that put its axes last and back."""
     others = [axis for axis in range(len(builder.shape(norm.x))) if axis not in norm.axes]
     order = [*others, *norm.axes]
     result = normalize(builder.transpose(norm.x, order))
     return {norm.result: builder.transpose(result, [order.index(axis) for axis in sorted(order)])}
 
 
-def fuse(builder: GraphBuilder, node: Node, *, is_centred: bool) -> Replacements:
+def fuse_norm(builder: GraphBuilder, node: Node, *, is_centered: bool) -> Replacements:
+    """Replace a norm by one LayerNormalization or RMSNormalization."""
     norm = (
-        _from_op(builder, node)
+        _read_norm_op(builder, node)
         if is_op(node, *_RMS_OPS)
-        else _from_pieces(builder, node, is_centred=is_centred)
+        else _match_norm(builder, node, is_centered=is_centered)
     )
-    op_type = "LayerNormalization" if is_centred else "RMSNormalization"
+    op_type = "LayerNormalization" if is_centered else "RMSNormalization"
     weights = [norm.scale] if norm.bias is None else [norm.scale, norm.bias]
     settings = {"axis": -len(norm.axes), "epsilon": float(norm.epsilon)}
     return _with_axes_last(builder, norm, lambda x: builder.add(op_type, x, *weights, **settings))
 
 
 def rms_as_layer_norm(builder: GraphBuilder, node: Node) -> Replacements:
-    """x beside -x has a mean of 0, and the mean square of x as its variance."""
+    """Compute an RMS norm with a LayerNormalization.
+
+    x beside -x has a mean of 0, and the mean square of x as its variance.
+    """
     norm = (
-        _from_op(builder, node) if is_op(node, *_RMS_OPS) else _from_pieces(builder, node, is_centred=False)
+        _read_norm_op(builder, node)
+        if is_op(node, *_RMS_OPS)
+        else _match_norm(builder, node, is_centered=False)
     )
     dtype, sizes = builder.spec(norm.x).dtype, [known_size(builder.shape(norm.x)[axis]) for axis in norm.axes]
     width, last = sizes[-1], len(builder.shape(norm.x)) - 1
@@ -171,16 +188,17 @@ def rms_as_layer_norm(builder: GraphBuilder, node: Node) -> Replacements:
     return _with_axes_last(builder, norm, normalize)
 
 
-def decompose(averaging: Averaging, division: str, builder: GraphBuilder, node: Node) -> Replacements:
-    norm = _from_op(builder, node)
+def decompose_norm(emit_mean: EmitMean, division: str, builder: GraphBuilder, node: Node) -> Replacements:
+    """Replace a norm op by simple ops. `division` is the op that divides: Div, Reciprocal or Pow."""
+    norm = _read_norm_op(builder, node)
     x, shape, dtype = norm.x, builder.shape(norm.x), builder.spec(norm.x).dtype
     is_widened = dtype in HALF_TYPES  # as the op does inside, since the squares would overflow
     if is_widened:
         x = builder.add("Cast", x, to=TensorProto.FLOAT)
     number = partial(builder.constant, dtype=TensorProto.FLOAT if is_widened else dtype)
-    if norm.is_centred:
-        x = builder.add("Sub", x, averaging(builder, Mean(x, norm.axes), shape))
-    mean_square = averaging(builder, Mean(builder.add("Mul", x, x), norm.axes), shape)
+    if norm.is_centered:
+        x = builder.add("Sub", x, emit_mean(builder, Mean(x, norm.axes), shape))
+    mean_square = emit_mean(builder, Mean(builder.add("Mul", x, x), norm.axes), shape)
     variance = builder.add("Add", mean_square, number(norm.epsilon))
     if division == "Div":
         x = builder.add("Div", x, builder.add("Sqrt", variance))
@@ -192,11 +210,14 @@ def decompose(averaging: Averaging, division: str, builder: GraphBuilder, node: 
     return {norm.result: x if norm.bias is None else builder.add("Add", x, norm.bias)}
 
 
-_FORMS = list(itertools.product((by_reducing, by_pooling), ("Div", "Reciprocal", "Pow")))
+_FORMS = list(itertools.product((emit_reduce_mean, emit_pool), ("Div", "Reciprocal", "Pow")))
 RULES = (
-    Rule("fuse_layer_norm", _ROOTS, partial(fuse, is_centred=True)),
-    Rule("fuse_rms_norm", (*_ROOTS, "SimplifiedLayerNormalization"), partial(fuse, is_centred=False)),
-    *(Rule("decompose_layer_norm", ("LayerNormalization",), partial(decompose, *form)) for form in _FORMS),
-    *(Rule("decompose_rms_norm", _RMS_OPS, partial(decompose, *form)) for form in _FORMS),
+    Rule("fuse_layer_norm", _ROOTS, partial(fuse_norm, is_centered=True)),
+    Rule("fuse_rms_norm", (*_ROOTS, "SimplifiedLayerNormalization"), partial(fuse_norm, is_centered=False)),
+    *(
+        Rule("decompose_layer_norm", ("LayerNormalization",), partial(decompose_norm, *form))
+        for form in _FORMS
+    ),
+    *(Rule("decompose_rms_norm", _RMS_OPS, partial(decompose_norm, *form)) for form in _FORMS),
     Rule("rms_norm_as_layer_norm", (*_ROOTS, *_RMS_OPS), rms_as_layer_norm),
 )

@@ -1,10 +1,11 @@
-"""Do in four axes what a chain of views does in more, such as splitting Q, K and V from one tensor."""
+"""Replace chains of views of rank 5 or more by ones of rank 4, as where Q, K and V are split."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from onnx_seam.graph.ops import RESHAPES
 from onnx_seam.graph.tensors import Shape
 from partitioner.passes.builder import (
     GraphBuilder,
@@ -15,13 +16,12 @@ from partitioner.passes.builder import (
     attribute,
     is_op,
     known_size,
-    merged,
+    merge_axes,
     product,
     require,
 )
 
-_RANK = 4
-_RESHAPES = ("Reshape", "Unsqueeze", "Squeeze", "Flatten")
+_MAX_RANK = 4
 
 
 class _View(NamedTuple):
@@ -32,19 +32,20 @@ class _View(NamedTuple):
 
 
 def lower_rank(builder: GraphBuilder, node: Node) -> Replacements:
+    """Replace the views that follow a reshape to a high rank, up to where the rank is low again."""
     x, first = node.inputs[0], node.outputs[0]
     sizes = builder.shape(first)
-    require(len(builder.shape(x)) <= _RANK < len(sizes))
+    require(len(builder.shape(x)) <= _MAX_RANK < len(sizes))
     whole = _View(tuple(None if size == 1 else axis for axis, size in enumerate(sizes)))
     return {
-        end: _rebuilt(builder, x, sizes, view, builder.shape(end))
-        for end, view in _ends(builder, first, whole)
+        end: _emit_view(builder, x, sizes, view, builder.shape(end))
+        for end, view in _low_rank_ends(builder, first, whole)
     }
 
 
-def _ends(builder: GraphBuilder, value: Value, view: _View) -> Iterator[tuple[Value, _View]]:
+def _low_rank_ends(builder: GraphBuilder, value: Value, view: _View) -> Iterator[tuple[Value, _View]]:
     """Follow every reader of a tensor until the rank is low again."""
-    if len(builder.shape(value)) <= _RANK:
+    if len(builder.shape(value)) <= _MAX_RANK:
         yield value, view
         return
     require(value.name not in builder.context.kept)
@@ -53,31 +54,32 @@ def _ends(builder: GraphBuilder, value: Value, view: _View) -> Iterator[tuple[Va
         if not is_op(node, "Shape"):  # which needs no values, and which fixed sizes fold away
             for position, made in enumerate(node.outputs):
                 if made.uses() or made.name in builder.context.kept:
-                    yield from _ends(builder, made, _after(builder, node, position, view))
+                    yield from _low_rank_ends(builder, made, _next_view(builder, node, position, view))
 
 
-def _after(builder: GraphBuilder, node: Node, position: int, view: _View) -> _View:
+def _next_view(builder: GraphBuilder, node: Node, position: int, view: _View) -> _View:
+    """Return the view that a node makes of `view`, at its output of this position."""
     old, new = builder.shape(node.inputs[0]), builder.shape(node.outputs[position])
     if node.op_type == "Transpose":
         order = attribute(node, "perm", range(len(old))[::-1])
         return view._replace(axes=tuple(view.axes[axis] for axis in order))
-    if node.op_type in _RESHAPES:
-        if len(new) <= _RANK:
+    if node.op_type in RESHAPES:
+        if len(new) <= _MAX_RANK:
             return view
         long = [size for size in old if size != 1]
         require(None not in long and long == [size for size in new if size != 1])
         remaining = (axis for axis in view.axes if axis is not None)
         return view._replace(axes=tuple(None if size == 1 else next(remaining) for size in new))
-    place, index = _picked(builder, node, position)
-    place, axis, size = place % len(old), view.axes[place], known_size(old[place])
+    node_axis, index = _picked_index(builder, node, position)
+    node_axis, axis, size = node_axis % len(old), view.axes[node_axis], known_size(old[node_axis])
     require(axis is not None and view.pick is None and -size <= index < size)
     is_kept = len(new) == len(old)
-    require(not is_kept or new[place] == 1)
-    axes = (*view.axes[:place], *[None] * is_kept, *view.axes[place + 1 :])
+    require(not is_kept or new[node_axis] == 1)
+    axes = (*view.axes[:node_axis], *[None] * is_kept, *view.axes[node_axis + 1 :])
     return _View(axes, (axis or 0, index % size))
 
 
-def _picked(builder: GraphBuilder, node: Node, position: int) -> tuple[int, int]:
+def _picked_index(builder: GraphBuilder, node: Node, position: int) -> tuple[int, int]:
     """Return the axis that a node takes one index from, and that index."""
     if node.op_type == "Gather":
         require(len(builder.shape(node.inputs[1])) <= 1)
@@ -87,52 +89,61 @@ def _picked(builder: GraphBuilder, node: Node, position: int) -> tuple[int, int]
         require(all(builder.shape(made)[axis] == 1 for made in node.outputs))
         return axis, position
     require(node.op_type == "Slice")
-    starts, axes = builder.setting(node, 1, "starts"), builder.setting(node, 3, "axes", [0])
+    starts, axes = (
+        builder.input_or_attribute(node, 1, "starts"),
+        builder.input_or_attribute(node, 3, "axes", [0]),
+    )
     require(len(starts) == 1)
     return axes[0], starts[0]
 
 
-def _rebuilt(builder: GraphBuilder, x: Value, sizes: Shape, view: _View, wanted: Shape) -> Value:
+def _emit_view(builder: GraphBuilder, x: Value, sizes: Shape, view: _View, wanted: Shape) -> Value:
+    """Compute a view of `x` with Slice, Transpose and Reshape, none of which has a high rank."""
     shape = builder.shape(x)
     if view.pick is not None:
         axis, index = view.pick
         width = known_size(product(sizes[axis + 1 :]))
-        outer = sizes[:axis] if axis < _RANK else merged(sizes[:axis])
+        outer = sizes[:axis] if axis < _MAX_RANK else merge_axes(sizes[:axis])
         rows = builder.reshape(x, shape, (*outer, product(sizes[axis:])))
         x, shape = builder.slice(rows, len(outer), index * width, (index + 1) * width), (*outer, width)
     order = [axis for axis in view.axes if axis is not None]
-    runs = [[axis] for axis in order] if len(order) <= _RANK else _runs(order)
-    require(len(runs) <= _RANK)
+    runs = [[axis] for axis in order] if len(order) <= _MAX_RANK else _adjacent_axes(order)
+    require(len(runs) <= _MAX_RANK)
     if order != sorted(order):
         stored = sorted(runs)
-        before, after = (merged(*(tuple(sizes[a] for a in run) for run in each)) for each in (stored, runs))
+        before, after = (
+            merge_axes(*(tuple(sizes[a] for a in run) for run in each)) for each in (stored, runs)
+        )
         x = builder.transpose(builder.reshape(x, shape, before), [stored.index(run) for run in runs])
         shape = after
     return builder.reshape(x, shape, wanted)
 
 
-def _runs(order: list[int]) -> list[list[int]]:
+def _adjacent_axes(order: list[int]) -> list[list[int]]:
     """Group the axes that stay side by side, as those can move as one."""
-    places = sorted(order)
+    ascending = sorted(order)
     runs: list[list[int]] = []
     for axis in order:
-        if runs and places.index(axis) == places.index(runs[-1][-1]) + 1:
+        if runs and ascending.index(axis) == ascending.index(runs[-1][-1]) + 1:
             runs[-1].append(axis)
         else:
             runs.append([axis])
     return runs
 
 
-def _repeated(op: Any, spread: Any) -> Any:
+def _repeat_pattern(op: Any, spread: Any) -> Any:
     return op.Reshape(
         op.Expand(spread, _allow_other_inputs=True, _outputs=["wide"]), _allow_other_inputs=True
     )
 
 
 def repeat_as_concat(builder: GraphBuilder, node: Node) -> Replacements:
-    """Grouped attention repeats each head with Unsqueeze, Expand and Reshape."""
-    found = builder.match(_repeated, node, after="Expand")
-    require(is_op(found["spread"].producer(), *_RESHAPES))
+    """Replace the repetition of heads by a Concat of copies.
+
+    Grouped attention repeats each head with Unsqueeze, Expand and Reshape.
+    """
+    found = builder.match(_repeat_pattern, node, after="Expand")
+    require(is_op(found["spread"].producer(), *RESHAPES))
     x = found["spread"].producer().inputs[0]
     shape, spread, wide = (builder.shape(value) for value in (x, found["spread"], found["wide"]))
     require(None not in wide and len(spread) == len(wide))

@@ -1,1 +1,1 @@
-"""Let each device's own compiler say what it runs, and hold every plan to that."""
+"""Ask each device's compiler which nodes it supports, and validate every plan against it."""

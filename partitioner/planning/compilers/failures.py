@@ -1,120 +1,211 @@
-"""When a compiler accepts nodes and then fails, crashes or hangs: find on which, and move one away."""
+"""Find the cause when a compiler refuses a part.
+
+If it fails, crashes or hangs, delta debugging reduces the part to a few nodes, and one of those falls back.
+If it leaves out a node that it supports inside a fusion group, such as the Erf in a Gelu, that group is
+found and kept whole.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import logging
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from onnx_seam.backends.compiler import Compiler, CompileResult
 from onnx_seam.sensitivity.delta_debug import MOST_MINIMIZED, delta_debug, minimized
 from onnx_seam.util.errors import SeamError
-from onnx_seam.util.messages import Message
+from onnx_seam.util.messages import Message, counted
 from onnx_seam.util.progress import counting
-from partitioner.planning.compilers.query import CapabilityQuery, Pattern
+from partitioner.planning.compilers.query import CapabilityQuery, Pattern, unsupported_nodes
 from partitioner.planning.cost_model import CostModel
 from partitioner.planning.devices.profile import Rejection
-from partitioner.planning.plan import is_copyable
+from partitioner.planning.devices.support import Support
+from partitioner.planning.plan import counts_as_work, is_copyable
 
-_MOST_KINDS = 64  # of choke; beyond that, the fault is not the model's
-_WAYS_AROUND_A_HANG = 8
+logger = logging.getLogger(__name__)
+
+_MOST_FAILURES = 64  # distinct ones for one compiler; beyond that, the fault is not the model's
+_WAYS_FOR_A_HANG = 8  # more and smaller trials, as each one that hangs takes the whole time limit
 _MOST_OPS_NAMED = 8
+_FUSION_RADIUS = 4  # how many working nodes away a fusion group's members are looked for
+_MOST_FUSION_CANDIDATES = 24
 
 
-class _Choke(NamedTuple):
+class _KnownFailure(NamedTuple):
+    """A minimal subgraph on which a compiler fails."""
+
     pattern: Pattern
     reason: Message
-    hanging_types: list[object] | None  # of its tensors, if it is one that hangs
+    hanging_types: list[object] | None  # of its tensors, if the compiler hangs on it
 
 
-# A rewritten graph mostly has the same trouble spots, which are then not searched for again.
-_known: WeakKeyDictionary[Compiler, list[_Choke]] = WeakKeyDictionary()
+# A rewritten graph mostly has the same failures, which are then not searched for again.
+_known_failures: WeakKeyDictionary[Compiler, list[_KnownFailure]] = WeakKeyDictionary()
 
 
 class FailureReducer:
-    def __init__(self, device: CapabilityQuery, prices: CostModel) -> None:
-        self._device, self._prices, self._graph = device, prices, device.support.graph
-        self._known, self._pins = _known.setdefault(device.compiler, []), device.support.pins()
+    """Reduces a compile failure to a few nodes, and rejects one of them wherever they occur."""
 
-    def cure(self, nodes: Sequence[int], answer: CompileResult) -> None:
-        """Refuse at least one of these nodes, on which the compiler gave this answer."""
-        device, hint = self._device, self._device.compiler.missing_setting
-        if hint or len(self._known) == _MOST_KINDS:
-            words = str(answer.trouble).removesuffix(hint).strip()
+    def __init__(self, query: CapabilityQuery, cost_model: CostModel) -> None:
+        self._query, self._cost_model, self._graph = query, cost_model, query.support.graph
+        self._known_failures = _known_failures.setdefault(query.compiler, [])
+        self._pins = query.support.pins()
+
+    def reduce(self, nodes: Sequence[int], result: CompileResult) -> None:
+        """Reject at least one of these nodes, whose compile failed with `result`."""
+        query, hint = self._query, self._query.compiler.missing_setting
+        if hint or len(self._known_failures) == _MOST_FAILURES:
+            words = str(result.trouble).removesuffix(hint).strip()
             raise SeamError(
-                f"{device.compiler.name} cannot compile {self._graph.model.name}: {words}",
+                f"{query.compiler.name} cannot compile {self._graph.model.name}: {words}",
                 hint or "It fails on almost anything. Check its options.",
             )
-        with counting(f"Finding what {device.compiler.name} chokes on") as self._count:
-            for choke in self._known:
-                self._cure_repeats(choke)
-            if not all(map(device.may_run, nodes)):
+        with counting(f"Finding what {query.compiler.name} fails to compile") as self._count_trial:
+            for failure in self._known_failures:
+                self._reject_occurrences(failure)
+            if not all(map(query.may_run, nodes)):
                 return
-            group, answer = self._smallest(nodes, answer)
-            reason = Rejection.CHOKES(
-                compiler=device.compiler.name, ops=self._ops(group), words=answer.trouble
+            logger.info("%s: reducing a compile failure of %s", query.device, counted(len(nodes), "node"))
+            group, result = self._minimize(nodes, result)
+            reason = Rejection.COMPILE_FAILURE(
+                compiler=query.compiler.name, ops=self._describe_ops(group), words=result.trouble
             )
-            device.refuse(self._cheapest(group), reason)
-            choke = _Choke(
-                Pattern.of(self._graph, group), reason, self._types(group) if answer.has_hung else None
+            self._reject_one(group, reason)
+            failure = _KnownFailure(
+                Pattern.of(self._graph, group), reason, self._tensor_types(group) if result.has_hung else None
             )
-            self._known.append(choke)
+            self._known_failures.append(failure)
             if len(group) <= MOST_MINIMIZED:
-                self._cure_repeats(choke)
+                self._reject_occurrences(failure)
 
-    def _chokes(self, nodes: Sequence[int]) -> bool:
-        self._count()
-        return self._device.ask(nodes).trouble is not None
+    def _fails(self, nodes: Sequence[int]) -> bool:
+        self._count_trial()
+        return self._query.compile(nodes).trouble is not None
 
-    def _smallest(self, nodes: Sequence[int], answer: CompileResult) -> tuple[list[int], CompileResult]:
-        """Narrow the nodes down to a few that still choke the compiler, and give its answer on those."""
-        graph, prepared, support = self._graph, self._device.excerpts.prepared, self._device.support
+    def _minimize(self, nodes: Sequence[int], result: CompileResult) -> tuple[list[int], CompileResult]:
+        """Delta-debug the nodes down to a few that still fail, and return those and their result."""
+        graph, expand, support = self._graph, self._query.subgraphs.prepared, self._query.support
         followers = {member for members in support.groups.values() for member in members[1:]}
-        steps = [index for index in nodes if not is_copyable(graph, index) and index not in followers]
-        ways = _WAYS_AROUND_A_HANG if answer.has_hung else 2
-        run = delta_debug(steps, lambda some: self._chokes(prepared(some)), ways) if steps else []
-        group = prepared(run)
-        if not group or not self._chokes(group):  # then it is in how the part was put together
+        leaders = [index for index in nodes if not is_copyable(graph, index) and index not in followers]
+        ways = _WAYS_FOR_A_HANG if result.has_hung else 2
+        minimal = delta_debug(leaders, lambda some: self._fails(expand(some)), ways) if leaders else []
+        group = expand(minimal)
+        if not group or not self._fails(group):  # then it is in how the part was put together
             group = list(nodes)
         group = [index for index in group if graph.nodes[index].op_type != "Constant"] or group
         if len(group) <= MOST_MINIMIZED and any(index in graph.constant for index in group):
             constants = [index for index in group if index in graph.constant]
-            if self._chokes(constants):
-                group = minimized(constants, self._chokes, constants)
-        own = self._device.ask(group)
-        return group, own if own.trouble else answer
+            if self._fails(constants):
+                group = minimized(constants, self._fails, constants)
+        reduced = self._query.compile(group)
+        return group, reduced if reduced.trouble else result
 
-    def _cure_repeats(self, choke: _Choke) -> None:
-        device = self._device
-        for group in choke.pattern.repeats(self._graph):
-            # To see each repeat of a hang hang would take the whole time limit every time.
-            if all(map(device.may_run, group)) and (
-                choke.hanging_types == self._types(group) or self._chokes(group)
+    def _reject_occurrences(self, failure: _KnownFailure) -> None:
+        """Reject a node in each occurrence of a known failure that fails too."""
+        query = self._query
+        for group in failure.pattern.repeats(self._graph):
+            # To confirm each occurrence of a hang would take the whole time limit every time.
+            if all(map(query.may_run, group)) and (
+                failure.hanging_types == self._tensor_types(group) or self._fails(group)
             ):
-                device.refuse(self._cheapest(group), choke.reason)
+                self._reject_one(group, failure.reason)
 
-    def _cheapest(self, group: list[int]) -> int:
-        """Choose the node to refuse. Any will do, as a smallest group compiles without it."""
+    def _reject_one(self, group: list[int], reason: Message) -> None:
+        index = self._cheapest_to_reject(group)
+        logger.info("%s: %r falls back, as %s", self._query.device, self._graph.label(index), reason)
+        self._query.reject(index, reason)
+
+    def _cheapest_to_reject(self, group: list[int]) -> int:
+        """Choose the node to reject. Any will do, as a minimal group compiles without it."""
         if len(group) > MOST_MINIMIZED:
             # It is probably too large for the compiler, so keep most of it together.
             group = group[-len(group) // 4 :]
 
-        def price(index: int) -> tuple[bool, bool, float]:
-            support = self._device.support
+        def cost(index: int) -> tuple[bool, bool, float]:
+            support = self._query.support
             is_attached = is_copyable(self._graph, index) or (
                 index in support.grouped and index not in support.groups
             )
-            moving = self._prices.of_moving([index], lambda other: not self._device.may_run(other))
-            return index in self._pins, is_attached, moving
+            move_cost = self._cost_model.of_moving([index], lambda other: not self._query.may_run(other))
+            return index in self._pins, is_attached, move_cost
 
-        return min(group, key=price)
+        return min(group, key=cost)
 
-    def _types(self, group: list[int]) -> list[object]:
-        graph, types = self._graph, self._device.support.types
+    def _tensor_types(self, group: list[int]) -> list[object]:
+        graph, types = self._graph, self._query.support.types
         return [types[name] for index in group for name in (*graph.reads[index], *graph.writes[index])]
 
-    def _ops(self, group: list[int]) -> str:
+    def _describe_ops(self, group: list[int]) -> str:
+        """Name the group's ops, for a message."""
         ops = [self._graph.nodes[index].op_type for index in group]
         if len(ops) > _MOST_OPS_NAMED:
             return f"{len(ops)} nodes from {ops[0]} to {ops[-1]}"
         return ops[0] if len(ops) == 1 else f"{', '.join(ops)} together"
+
+
+def find_fusion_group(query: CapabilityQuery, index: int, part: Collection[int]) -> bool:
+    """Look for neighbours with which the compiler takes a node that it left out of `part`.
+
+    If there are any, record the fusion group and its other occurrences, and return True.
+    """
+    support, graph = query.support, query.support.graph
+    neighbors = _neighborhood(query, index)
+
+    def is_supported(nodes: Sequence[int]) -> bool:
+        result = query.compile(query.subgraphs.prepared(nodes))
+        return not result.failure and index not in unsupported_nodes(graph, result)
+
+    if all(other in part for other in neighbors) or not is_supported(neighbors):
+        return False
+    group = query.subgraphs.prepared(minimized(neighbors, is_supported, reversed(neighbors[1:])))
+    group = [member for member in group if member not in graph.constant]
+    if all(member in part for member in group) or not _add_fusion_group(support, group):
+        return False
+    ops = ", ".join(graph.op_types[member] for member in group)
+    logger.info("%s: %r is supported only in the fusion group %s", query.device, graph.label(index), ops)
+    for occurrence in Pattern.of(graph, group).repeats(graph):
+        if all(map(query.may_run, occurrence)):
+            _add_fusion_group(support, occurrence)
+    return True
+
+
+def _neighborhood(query: CapabilityQuery, start: int) -> list[int]:
+    """Return the node, and then the working nodes around it that the device may run, the nearest first."""
+    support, graph = query.support, query.support.graph
+    live, distance, pending = set(graph.live), {start: 0}, [start]
+    for index in pending:
+        for other in graph.neighbors(index):
+            if (
+                other in live
+                and other not in distance
+                and other not in graph.constant
+                and query.may_run(other)
+            ):
+                distance[other] = distance[index] + counts_as_work(support, other)
+                if distance[other] < _FUSION_RADIUS:
+                    pending.append(other)
+    working = [index for index in distance if index == start or counts_as_work(support, index)]
+    return sorted(working, key=distance.__getitem__)[:_MOST_FUSION_CANDIDATES]
+
+
+def _add_fusion_group(support: Support, group: list[int]) -> bool:
+    """Record a fusion group, joined with those that it overlaps.
+
+    Return False if it was known already, or cannot run as one step because a node outside it comes between.
+    """
+    graph = support.graph
+    # A DequantizeLinear in front is copied for each reader anyway.
+    members = {i for i in group if not is_copyable(graph, i) or set(graph.predecessors(i)) & set(group)}
+    overlapping = [known for known in support.fusion_groups if members.intersection(known)]
+    members = members.union(
+        *overlapping, *(qdq_group for qdq_group in support.groups.values() if members.intersection(qdq_group))
+    )
+    readers = {after for index in members for after in graph.successors(index)}.intersection(graph.live)
+    if sorted(members) in overlapping or any(after < max(members) for after in readers - members):
+        return False
+    support.fusion_groups[:] = [
+        *(known for known in support.fusion_groups if known not in overlapping),
+        sorted(members),
+    ]
+    return True

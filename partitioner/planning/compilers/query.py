@@ -1,7 +1,9 @@
-"""Put questions about one graph to one device's compiler, and note what it refuses."""
+"""Capability queries: compile a subgraph for one device, and record the nodes that are refused."""
 
 from __future__ import annotations
 
+import logging
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -12,141 +14,180 @@ from onnx_seam.graph.editing import constants_to_weights, make_node_names_unique
 from onnx_seam.graph.index import Graph
 from onnx_seam.graph.slicing import Slicer
 from onnx_seam.graph.storage.model import Model
-from onnx_seam.util.messages import Message
+from onnx_seam.util.messages import Message, counted, shortened
 from partitioner.planning.devices.profile import Rejection
 from partitioner.planning.devices.support import Support
 from partitioner.planning.plan import is_copyable
 
-_Kind = tuple[str, str, tuple[bytes, ...]]
-_Wire = tuple[int, int, int]  # the maker and the reader, by position in the pattern, and the reader's operand
+logger = logging.getLogger(__name__)
+
+_Signature = tuple[str, str, tuple[bytes, ...]]  # a node's domain, op type and attributes
+_Edge = tuple[int, int, int]  # the producer and the reader, by position in the pattern, and the input's slot
 
 
 class CapabilityQuery:
+    """Asks one device's compiler about one graph. What it refuses is recorded in `support`."""
+
     def __init__(self, support: Support, device: str, is_optimized: bool = False) -> None:
         self.support, self.device, self._is_optimized = support, device, is_optimized
-        self.compiler, self.excerpts = support.profile.compilers[device], DeviceSubgraphs(support, device)
+        self.compiler, self.subgraphs = support.profile.compilers[device], DeviceSubgraphs(support, device)
         self._pins = support.pins()
 
-    def ask(self, nodes: Iterable[int]) -> CompileResult:
-        return self.compiler.ask(self.excerpts.model(nodes), is_optimized=self._is_optimized)
+    def compile(self, nodes: Iterable[int], *, keep: bool = False) -> CompileResult:
+        """Compile the nodes as a model of their own. With `keep`, the session is kept for running it."""
+        model = self.subgraphs.model(nodes)
+        logger.info("%s: compiling %s", self.device, counted(len(model.proto.graph.node), "node"))
+        result = self.compiler.ask(model, is_optimized=self._is_optimized, keep=keep)
+        log_result(self.support.graph, self.device, result)
+        return result
 
     def may_run(self, index: int) -> bool:
-        """As far as is known yet."""
-        return self._pins.get(index, self.device) == self.device and not self.support.rejection(
-            self.device, index
-        )
+        """Tell whether no pin, profile rule or earlier query keeps the node off the device."""
+        is_pinned_elsewhere = self._pins.get(index, self.device) != self.device
+        return not (is_pinned_elsewhere or self.support.rejection(self.device, index))
 
-    def left_in(self, answer: CompileResult) -> list[int]:
-        producer = self.support.graph.producer
-        return sorted(producer[name] for name in answer.left if name in producer)
+    def reject(self, index: int, reason: Message | None = None) -> None:
+        """Keep a node off the device from now on. The default reason is that it is unsupported."""
+        self.support.refused[self.device][index] = reason or self._unsupported_reason(index)
 
-    def refuse(self, index: int, reason: Message | None = None) -> None:
-        self.support.refused[self.device][index] = reason or self._not_taken(index)
-
-    def _not_taken(self, index: int) -> Message:
+    def _unsupported_reason(self, index: int) -> Message:
         graph, types = self.support.graph, self.support.types
-        if all(types[name].is_static for name in (*graph.reads[index], *graph.writes[index])):
-            return Rejection.NOT_TAKEN(compiler=self.compiler.name, op=graph.nodes[index].op_type)
-        return Rejection.NOT_TAKEN_DYNAMIC(compiler=self.compiler.name, op=graph.nodes[index].op_type)
+        is_static = all(types[name].is_static for name in (*graph.reads[index], *graph.writes[index]))
+        kind = Rejection.NOT_TAKEN if is_static else Rejection.NOT_TAKEN_DYNAMIC
+        return kind(compiler=self.compiler.name, op=graph.nodes[index].op_type)
+
+
+def unsupported_nodes(graph: Graph, result: CompileResult) -> list[int]:
+    """Return the nodes that the compiler left to the CPU."""
+    return sorted(graph.producer[name] for name in result.left if name in graph.producer)
+
+
+def log_result(graph: Graph, device: str, result: CompileResult) -> None:
+    if result.trouble:
+        logger.info("%s: the compile failed: %s", device, result.trouble)
+    elif ops := Counter(graph.op_types[index] for index in unsupported_nodes(graph, result)):
+        logger.info("%s: refused %s", device, shortened(f"{op} ({n})" for op, n in ops.most_common()))
+    else:
+        logger.info("%s: took every node", device)
 
 
 class DeviceSubgraphs:
+    """Slices nodes out of a graph in the form that a part for one device would give them."""
+
     def __init__(self, support: Support, device: str) -> None:
         self._support, self._device, self._graph = support, device, support.graph
         self._slicer, self._live = Slicer(support.graph, support.types), set(support.graph.live)
 
     def prepared(self, nodes: Iterable[int]) -> list[int]:
-        """Add what a part would carry for them: their quantisation, and what prepares their weights."""
+        """Return the nodes with what a part would carry for them: their Q/DQ and their weights' nodes."""
         graph, support = self._graph, self._support
         found = {member for index in nodes for member in support.groups.get(index, [index])}
         pending = list(found)
         for index in pending:
-            for before in graph.predecessors(index):
+            for predecessor in graph.predecessors(index):
                 if (
-                    before not in found
-                    and is_copyable(graph, before)
-                    and not support.rejection(self._device, before)
+                    predecessor not in found
+                    and is_copyable(graph, predecessor)
+                    and not support.rejection(self._device, predecessor)
                 ):
-                    found.add(before)
-                    pending.append(before)
+                    found.add(predecessor)
+                    pending.append(predecessor)
         return sorted(found)
 
     def model(self, nodes: Iterable[int]) -> Model:
-        """Constant nodes come along. Whatever else the nodes read, and do not make, is an input."""
+        """Build a model of exactly these nodes.
+
+        Constant nodes come along. Whatever else the nodes read, and do not make, is an input.
+        """
         graph, types, given = self._graph, self._support.types, set(nodes)
-        held = (before for index in given for before in graph.predecessors(index))
-        inside = given | {index for index in held if graph.nodes[index].op_type == "Constant"}
+        producers = (predecessor for index in given for predecessor in graph.predecessors(index))
+        inside = given | {index for index in producers if graph.nodes[index].op_type == "Constant"}
         order = sorted(inside)
         read = dict.fromkeys(name for index in order for name in graph.reads[index])
         inputs = [
             name for name in read if name not in graph.weights and graph.producer.get(name) not in inside
         ]
         made = (name for index in order for name in graph.writes[index])
-        outputs = {name: types[name] for name in made if self._leaves(name, inside)}
+        outputs = {name: types[name] for name in made if self._is_output(name, inside)}
         model = self._slicer.slice(graph.model.name, order, inputs, outputs, declares_sizes=True)
         make_node_names_unique(model.proto)
         if self._support.profile[self._device].denies_constants:
             constants_to_weights(model.proto)
         return model
 
-    def _leaves(self, name: str, inside: set[int]) -> bool:
-        """Readers elsewhere have their own copies of a copyable node, so they need what it reads instead."""
+    def _is_output(self, name: str, inside: set[int]) -> bool:
+        """Tell whether a tensor that is made inside the subgraph must be one of its outputs.
+
+        Readers elsewhere have their own copies of a copyable node, so they need what it reads instead.
+        """
         graph = self._graph
         readers = self._live.intersection(graph.readers.get(name, ()))
         if name in graph.outputs:
             return True
         if is_copyable(graph, graph.producer[name]):
             return bool(readers) and inside.isdisjoint(readers)
-        through = (after for at in readers if is_copyable(graph, at) for after in graph.successors(at))
-        return not inside.issuperset(readers.union(self._live.intersection(through)))
+        indirect_readers = (
+            successor for at in readers if is_copyable(graph, at) for successor in graph.successors(at)
+        )
+        return not inside.issuperset(readers.union(self._live.intersection(indirect_readers)))
 
 
 class Pattern(NamedTuple):
-    kinds: tuple[_Kind, ...]
-    wires: tuple[_Wire, ...]
+    """The ops, attributes and wiring of a few nodes, for finding the same subgraph elsewhere in a graph."""
+
+    signatures: tuple[_Signature, ...]
+    edges: tuple[_Edge, ...]
 
     @classmethod
     def of(cls, graph: Graph, nodes: Sequence[int]) -> Pattern:
         position = {index: at for at, index in enumerate(nodes)}
-        wires = (
-            (position[graph.producer[name]], at, operand)
+        edges = (
+            (position[graph.producer[name]], at, slot)
             for at, index in enumerate(nodes)
-            for operand, name in enumerate(graph.nodes[index].input)
+            for slot, name in enumerate(graph.nodes[index].input)
             if graph.producer.get(name) in position
         )
-        return cls(tuple(_kind(graph.nodes[index]) for index in nodes), tuple(wires))
+        return cls(tuple(_signature(graph.nodes[index]) for index in nodes), tuple(edges))
 
     def repeats(self, graph: Graph) -> Iterator[list[int]]:
-        """Yield the nodes of each, in the pattern's order. One that is not connected has none."""
+        """Yield the nodes of each occurrence, in the pattern's order. A disconnected pattern has none."""
         for index in graph.live:
-            if self._fits(graph, 0, index) and (found := self._completed(graph, {0: index})):
-                yield [found[at] for at in range(len(self.kinds))]
+            if self._matches_node(graph, 0, index) and (found := self._complete_match(graph, {0: index})):
+                yield [found[at] for at in range(len(self.signatures))]
 
-    def _fits(self, graph: Graph, at: int, index: int) -> bool:
+    def _matches_node(self, graph: Graph, at: int, index: int) -> bool:
         node = graph.nodes[index]
-        return node.op_type == self.kinds[at][1] and _kind(node) == self.kinds[at]
+        return node.op_type == self.signatures[at][1] and _signature(node) == self.signatures[at]
 
-    def _completed(self, graph: Graph, found: dict[int, int]) -> dict[int, int] | None:
-        for maker, reader, operand in self.wires:
-            if maker in found and reader in found:
-                if _maker_of(graph, found[reader], operand) != found[maker]:
+    def _complete_match(self, graph: Graph, found: dict[int, int]) -> dict[int, int] | None:
+        """Extend a partial match, from positions in the pattern to nodes, by backtracking."""
+        for producer, reader, slot in self.edges:
+            if producer in found and reader in found:
+                if _input_producer(graph, found[reader], slot) != found[producer]:
                     return None
-            elif maker in found or reader in found:
-                at = reader if maker in found else maker
-                near = graph.successors(found[maker]) if maker in found else graph.predecessors(found[reader])
-                free = (
-                    index for index in near if index not in found.values() and self._fits(graph, at, index)
+            elif producer in found or reader in found:
+                at = reader if producer in found else producer
+                neighbors = (
+                    graph.successors(found[producer])
+                    if producer in found
+                    else graph.predecessors(found[reader])
+                )
+                candidates = (
+                    index
+                    for index in neighbors
+                    if index not in found.values() and self._matches_node(graph, at, index)
                 )
                 return next(
-                    filter(None, (self._completed(graph, found | {at: index}) for index in free)), None
+                    filter(None, (self._complete_match(graph, found | {at: index}) for index in candidates)),
+                    None,
                 )
-        return found if len(found) == len(self.kinds) else None
+        return found if len(found) == len(self.signatures) else None
 
 
-def _maker_of(graph: Graph, index: int, operand: int) -> int | None:
+def _input_producer(graph: Graph, index: int, slot: int) -> int | None:
     names = graph.nodes[index].input
-    return graph.producer.get(names[operand]) if operand < len(names) else None
+    return graph.producer.get(names[slot]) if slot < len(names) else None
 
 
-def _kind(node: NodeProto) -> _Kind:
+def _signature(node: NodeProto) -> _Signature:
     return node.domain, node.op_type, tuple(sorted(item.SerializeToString() for item in node.attribute))

@@ -1,8 +1,10 @@
-"""Show each part of a plan to its device's compiler, and learn from whatever is refused."""
+"""Compile each part of a plan for its device, and plan again without whatever is refused."""
 
 from __future__ import annotations
 
 import contextlib
+import itertools
+import logging
 from collections.abc import Callable
 from functools import cached_property
 
@@ -11,10 +13,10 @@ from onnx_seam.chain.builder import build_parts
 from onnx_seam.chain.parts import Part
 from onnx_seam.shapes.typed_graph import TypedGraph
 from onnx_seam.util.errors import SeamError
+from onnx_seam.util.messages import counted
 from onnx_seam.util.progress import with_progress
-from partitioner.planning.compilers.failures import FailureReducer
-from partitioner.planning.compilers.fusion_groups import find_fusion_group
-from partitioner.planning.compilers.query import CapabilityQuery
+from partitioner.planning.compilers.failures import FailureReducer, find_fusion_group
+from partitioner.planning.compilers.query import CapabilityQuery, log_result, unsupported_nodes
 from partitioner.planning.cost_model import CostModel
 from partitioner.planning.devices.profile import Profile, Rejection
 from partitioner.planning.devices.support import Support
@@ -22,130 +24,150 @@ from partitioner.planning.plan import Placement, Plan, idle_parts, is_copyable, 
 from partitioner.planning.strategies.islands import fewest_parts
 from partitioner.planning.strategies.units import Units
 
+logger = logging.getLogger(__name__)
+
 
 def support_for(typed: TypedGraph, profile: Profile) -> Support:
-    """Find what the devices make of a whole graph. For one with a compiler, that takes a few compiles."""
+    """Find which nodes each device supports. For a device with a compiler, that takes a few compiles."""
     support = Support(typed.graph, typed.types, profile)
     if profile.compilers:
-        PlanValidator(typed, support).survey()
+        PlanValidator(typed, support).query_whole_graph()
     return support
 
 
 class PlanValidator:
-    """What it learns goes into `support`, which only ever refuses more. So planning again comes to an end."""
+    """Checks plans with the devices' compilers, and records what they refuse in `support`.
+
+    Refusals only accumulate, so planning again comes to an end. With `will_run`, sessions are kept for reuse.
+    """
 
     def __init__(self, typed: TypedGraph, support: Support, will_run: bool = False) -> None:
         self._typed, self._support, self._compilers = typed, support, support.profile.compilers
         self._will_run = will_run
 
     @cached_property
-    def _prices(self) -> CostModel:
+    def _cost_model(self) -> CostModel:
         return CostModel(self._typed.graph, self._typed.costs)
 
-    def survey(self) -> None:
-        """Support depends on context, so ask about the real graph. Go by islands where that fails."""
+    def query_whole_graph(self) -> None:
+        """Compile the whole graph for each device, since support depends on a node's context.
+
+        Where that fails, go on with the islands until each of them compiles.
+        """
         has_failed = False
-        for name, compiler in with_progress(
-            self._compilers.items(), "Asking the compilers", len(self._compilers)
-        ):
-            device = CapabilityQuery(self._support, name)
-            nodes = [index for index in self._typed.graph.live if device.may_run(index)]
+        for name in with_progress(self._compilers, "Asking the compilers", len(self._compilers)):
+            query = CapabilityQuery(self._support, name)
+            nodes = [index for index in self._typed.graph.live if query.may_run(index)]
             if not nodes:
                 continue
-            answer = compiler.ask(device.excerpts.model(nodes), keep=True)
-            for index in device.left_in(answer):
-                device.refuse(index)
-            if answer.failure:
+            result = query.compile(nodes, keep=True)
+            for index in unsupported_nodes(self._typed.graph, result):
+                query.reject(index)
+            if result.failure:
                 has_failed = True
-                FailureReducer(device, self._prices).cure(nodes, answer)
+                FailureReducer(query, self._cost_model).reduce(nodes, result)
         while has_failed:
-            has_failed = not self._accepts(self._islands(), is_final=False)
+            has_failed = not self._compiles(self._island_plan(), is_final=False)
 
-    def spare_idle_parts(self, draft: Callable[[], Plan]) -> None:
-        """A compiler takes a lone Cast too. Keep such parts off its device, if that shortens the plan."""
+    def drop_idle_parts(self, replan: Callable[[], Plan]) -> None:
+        """Keep parts that compute nothing, such as a lone Cast, off a device if that saves parts."""
         if not self._compilers:
             return
-        graph, refused, plan = self._typed.graph, self._support.refused, draft()
+        graph, refused, plan = self._typed.graph, self._support.refused, replan()
         idle = [plan.placements[at] for at in idle_parts(graph, plan)]
-        spared = {
+        rejected = {
             (placement.device, index)
             for placement in idle
             for index in placement.nodes
             if placement.device in self._compilers and not is_copyable(graph, index)
         }
-        for device, index in spared:
+        for device, index in rejected:
             refused[device][index] = Rejection.IDLE()
         with contextlib.suppress(SeamError):  # a limit may forbid it
-            if not spared or len(draft().placements) < len(plan.placements):
+            if not rejected or len(replan().placements) < len(plan.placements):
                 return
-        for device, index in spared:
+        for device, index in rejected:
             del refused[device][index]
 
-    def compiled(self, draft: Callable[[], Plan], is_final: bool = True) -> Plan:
+    def compiled(self, replan: Callable[[], Plan], is_final: bool = True) -> Plan:
         """Plan until every part compiles whole. A final plan is also loaded as an application would."""
+        if not self._compilers:
+            return replan()
+        numbers = itertools.count(1)
         while True:
-            plan = draft()
-            if not self._compilers or self._accepts(plan, is_final):
+            plan = replan()
+            logger.info("compiling plan %d, of %s", next(numbers), counted(len(plan.placements), "part"))
+            if self._compiles(plan, is_final):
                 return plan
 
-    def _islands(self) -> Plan:
+    def _island_plan(self) -> Plan:
+        """Return a plan with a part for each island, whatever the limits on parts."""
         units = Units(self._support, self._support.pins(), {})
         islands = fewest_parts(units, self._typed.costs.crossing)
         return Plan("", list(map(units.placement, islands)), support=self._support)
 
-    def _accepts(self, plan: Plan, is_final: bool) -> bool:
+    def _compiles(self, plan: Plan, is_final: bool) -> bool:
+        """Compile the plan's parts, record what is refused, and tell whether nothing was."""
         parts, _ = build_parts(self._typed, wire(self._typed.graph, plan))
         for compiler in self._compilers.values():
             compiler.keep_only(part.model for part in parts)
         pairs = [
             pair for pair in zip(plan.placements, parts, strict=True) if pair[0].device in self._compilers
         ]
-        checks = {"Compiling parts": self._is_taken_whole}
+        checks = {"Compiling parts": self._compiles_whole}
         if is_final:
-            checks["Loading parts with fallback forbidden"] = self._loads_strictly
+            checks["Loading parts with fallback forbidden"] = self._loads_without_fallback
         for label, check in checks.items():
             fusion_groups = list(self._support.fusion_groups)
-            verdicts = [
+            passed = [
                 self._is_current(placement, fusion_groups) and check(placement, part)
                 for placement, part in with_progress(pairs, label, len(pairs))
             ]
-            if not all(verdicts):
+            if not all(passed):
                 return False
         return True
 
     def _is_current(self, placement: Placement, fusion_groups: list[list[int]]) -> bool:
-        """What an earlier part taught may already rule this one out, which saves a compile."""
+        """Tell whether no earlier part's result has ruled this one out, which would save a compile."""
         refused = self._support.refused[placement.device]
         return fusion_groups == self._support.fusion_groups and refused.keys().isdisjoint(placement.nodes)
 
-    def _is_taken_whole(self, placement: Placement, part: Part) -> bool:
-        answer = self._compilers[part.device].ask(part.model, keep=True)
-        if answer != CompileResult():
-            self._learn(CapabilityQuery(self._support, part.device), placement, answer)
-        return answer == CompileResult()
+    def _compiles_whole(self, placement: Placement, part: Part) -> bool:
+        logger.info("%s: compiling %s, %s", part.device, part.file, counted(len(placement.nodes), "node"))
+        result = self._compilers[part.device].ask(part.model, keep=True)
+        log_result(self._typed.graph, part.device, result)
+        if result != CompileResult():
+            self._record_refusal(CapabilityQuery(self._support, part.device), placement, result)
+        return result == CompileResult()
 
-    def _loads_strictly(self, placement: Placement, part: Part) -> bool:
+    def _loads_without_fallback(self, placement: Placement, part: Part) -> bool:
+        """Tell whether the part loads as an application would load it: optimised, with fallback forbidden."""
         compiler = self._compilers[part.device]
+        logger.info("%s: loading %s with fallback forbidden", part.device, part.file)
         if (refusal := compiler.refusal(part.model, keep=self._will_run)) is None:
             return True
-        answer = compiler.ask(part.model, is_optimized=True)
-        if answer == CompileResult():
+        result = compiler.ask(part.model, is_optimized=True)
+        log_result(self._typed.graph, part.device, result)
+        if result == CompileResult():
             raise SeamError(
                 f"{compiler.name} takes all of {part.file}, but not with fallback forbidden: {refusal}",
                 "Check the provider's options.",
             )
-        self._learn(CapabilityQuery(self._support, part.device, is_optimized=True), placement, answer)
+        self._record_refusal(
+            CapabilityQuery(self._support, part.device, is_optimized=True), placement, result
+        )
         return False
 
-    def _learn(self, device: CapabilityQuery, placement: Placement, answer: CompileResult) -> None:
-        left, inside = device.left_in(answer), set(placement.nodes)
-        if not left:
-            FailureReducer(device, self._prices).cure(placement.nodes, answer)
-        elif not any(find_fusion_group(device, index, inside) for index in self._one_of_each_op(left)):
-            for index in left:
-                device.refuse(index)
+    def _record_refusal(self, query: CapabilityQuery, placement: Placement, result: CompileResult) -> None:
+        """Record why a part was refused: a compile failure, a split fusion group, or unsupported nodes."""
+        unsupported, inside = unsupported_nodes(self._typed.graph, result), set(placement.nodes)
+        if not unsupported:
+            FailureReducer(query, self._cost_model).reduce(placement.nodes, result)
+        elif not any(find_fusion_group(query, index, inside) for index in self._one_node_per_op(unsupported)):
+            for index in unsupported:
+                query.reject(index)
 
-    def _one_of_each_op(self, nodes: list[int]) -> list[int]:
+    def _one_node_per_op(self, nodes: list[int]) -> list[int]:
         graph = self._typed.graph
         return list(
             {graph.nodes[index].op_type: index for index in nodes if index not in graph.constant}.values()

@@ -17,7 +17,7 @@ OpKey = tuple[str, str]  # domain, op type
 
 
 class Limit(NamedTuple):
-    """What each element of an attribute may be."""
+    """The values that a device allows for each element of an attribute."""
 
     least: float | None = None
     most: float | None = None
@@ -47,6 +47,8 @@ class Limit(NamedTuple):
 
 @dataclass(frozen=True)
 class Device:
+    """One device of a profile: which nodes it runs, and what its parts may be like."""
+
     name: str
     ops: frozenset[OpKey] | None = None  # None: every op of its domains
     deny: frozenset[OpKey] = frozenset()
@@ -64,7 +66,7 @@ class Device:
     times: Mapping[str, float] = field(default_factory=dict)  # by op type, or "default"
     backend: str | None = None  # spelt as in the flag, like the next
     provider: str | None = None
-    compiler: Compiler | None = None  # that those two name
+    compiler: Compiler | None = None  # made from the backend and the provider
 
     def lists(self, op_type: str) -> bool:
         """Tell whether a standard op is among its ops, leaving other limits aside."""
@@ -83,23 +85,23 @@ CPU = Device(FALLBACK_DEVICE, domains=frozenset([ANY_DOMAIN]))
 
 @dataclass(frozen=True)
 class Profile:
-    """Devices in priority order; the last is the fallback."""
+    """The devices of a split in priority order, of which the last is the fallback, and their joint limits."""
 
     devices: tuple[Device, ...] = (CPU,)
     max_parts: int | None = None
     time_per_tensor: float = 0
     time_per_mb: float = 0
-    warnings: tuple[str, ...] = ()
-    is_samsungs: bool = False
+    warnings: tuple[Message, ...] = ()
+    is_samsung: bool = False
 
     @property
     def quota_key(self) -> str:
         """What the user's file calls the most parts allowed."""
-        return "max_subgraphs" if self.is_samsungs else "max_parts"
+        return "max_subgraphs" if self.is_samsung else "max_parts"
 
     @property
     def max_opset(self) -> int | None:
-        """All parts have one opset, so the lowest limit holds for every device."""
+        """The lowest limit of any device, since all parts have one opset."""
         return min((device.max_opset for device in self.devices if device.max_opset), default=None)
 
     @property
@@ -123,6 +125,8 @@ class Profile:
 
 
 class Rejection(Kind):
+    """Why a node is not on a device."""
+
     # The device cannot run the node.
     DENIED = "{op} is denied"
     NOT_LISTED = "{op} is not among its ops"
@@ -136,7 +140,7 @@ class Rejection(Kind):
     # Its compiler says so.
     NOT_TAKEN = "{compiler} does not take this {op}"
     NOT_TAKEN_DYNAMIC = "{compiler} does not take this {op}, whose shapes are not fixed"
-    CHOKES = "{compiler} fails to compile {ops}: {words}"
+    COMPILE_FAILURE = "{compiler} fails to compile {ops}: {words}"
     # It could, but the model's outputs would then miss their limit.
     OVERFLOWS = "its values are too large for float16"
     NARROWED = "its integers are too large for int32"
@@ -150,8 +154,8 @@ class Rejection(Kind):
     SLOWER = "slower, once transfers are counted"
     IDLE = "it would be in a part that only moves data"
     SMALL_ISLAND = "in an island of fewer than {least} nodes"
-    FOR_ISLAND = "given up to meet the min_island of {owner} ({least})"
-    SURPLUS = "beyond the {key} of {owner} ({most})"
+    FOR_MIN_ISLAND = "given up to meet the min_island of {owner} ({least})"
+    OVER_QUOTA = "beyond the {key} of {owner} ({most})"
 
 
 class FallbackReason(NamedTuple):
@@ -161,8 +165,9 @@ class FallbackReason(NamedTuple):
     rejections: dict[str, Message]  # by each device that was tried before
 
     def __str__(self) -> str:
-        return listed(self.rejections) or f"pinned to {self.device}"
+        return format_rejections(self.rejections) or f"pinned to {self.device}"
 
 
-def listed(rejections: dict[str, Message]) -> str:
+def format_rejections(rejections: dict[str, Message]) -> str:
+    """Join each device's reason into one line."""
     return "; ".join(f"{device}: {reason}" for device, reason in rejections.items())

@@ -1,4 +1,4 @@
-"""Build a profile from a TOML file, from Samsung ONE's config.json, or from `--ops`."""
+"""Build a profile from a TOML file, Samsung ONE's config.json or flags, and attach the devices' compilers."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from onnx_seam.graph import protos
 from onnx_seam.graph.index import Graph
 from onnx_seam.graph.tensors import parse_dtype
 from onnx_seam.util.errors import SeamError
-from onnx_seam.util.messages import did_you_mean, quoted
+from onnx_seam.util.messages import Kind, did_you_mean, quoted
 from onnx_seam.util.notation import Settings, as_list, parse_size, split_list
 from onnx_seam.util.option_groups import BackendOptions
 from onnx_seam.util.textfiles import Table, read_json, read_toml
@@ -41,14 +41,23 @@ _NAMES_A_FILE = re.compile(
 )
 
 
-def read_profile(path: Path, graph: Graph, asked: Collection[str]) -> Profile:
-    """The devices in `asked` have a runtime to say what they run, so they need no list of ops."""
+class ProfileWarning(Kind):
+    UNKNOWN_OP = "{path} lists {op!r}, which is not an ONNX op"
+    MISSING_TIME = "{path} gives no {key} for {op}"
+
+
+def read_profile(path: Path, graph: Graph, runtime_devices: Collection[str]) -> Profile:
+    """Read a TOML profile, or Samsung's JSON.
+
+    The devices in `runtime_devices` have a runtime to say what they run, so they need no list of ops.
+    """
     if path.suffix.lower() == ".json":
         return _from_samsung(path, OpNames(graph))
-    return _from_table(read_toml(path), OpNames(graph), asked)
+    return _from_table(read_toml(path), OpNames(graph), runtime_devices)
 
 
 def profile_from_ops(ops: Settings, graph: Graph) -> Profile:
+    """Build the profile that `--ops npu=Conv,Relu` describes."""
     pairs = ops.items() if isinstance(ops, Mapping) else map(_split_ops, as_list(ops))
     devices: dict[str, dict[str, list[str]]] = {}
     for name, listed in pairs:
@@ -57,9 +66,12 @@ def profile_from_ops(ops: Settings, graph: Graph) -> Profile:
     return _from_table(Table({"devices": devices}, "--ops"), OpNames(graph))
 
 
-def profile_of_runtimes(asked: Collection[str], graph: Graph) -> Profile:
-    devices: dict[str, dict[str, str]] = {name: {} for name in asked}
-    return _from_table(Table({"devices": devices}, "--provider or --backend"), OpNames(graph), asked)
+def profile_of_runtimes(runtime_devices: Collection[str], graph: Graph) -> Profile:
+    """Build a profile whose devices leave everything to their runtimes."""
+    devices: dict[str, dict[str, str]] = {name: {} for name in runtime_devices}
+    return _from_table(
+        Table({"devices": devices}, "--provider or --backend"), OpNames(graph), runtime_devices
+    )
 
 
 def _split_ops(item: str) -> tuple[str, str]:
@@ -69,7 +81,7 @@ def _split_ops(item: str) -> tuple[str, str]:
     return name, listed
 
 
-def _from_table(root: Table, names: OpNames, asked: Collection[str] = ()) -> Profile:
+def _from_table(root: Table, names: OpNames, runtime_devices: Collection[str] = ()) -> Profile:
     root.allow(("devices", "max_opset", "max_parts", "transfer"))
     listed = root.table("devices")
     if not listed.values:
@@ -81,7 +93,9 @@ def _from_table(root: Table, names: OpNames, asked: Collection[str] = ()) -> Pro
                 f"{name!r} cannot name a device", "Use a distinct name of letters, digits, - and _."
             )
         key = CPU.name if name.lower() == CPU.name else name
-        devices[key] = _device(key, listed.table(name).allow(_DEVICE_KEYS), names, name in asked)
+        devices[key] = _read_device(
+            key, listed.table(name).allow(_DEVICE_KEYS), names, name in runtime_devices
+        )
     fallback = devices.pop(CPU.name, CPU)
     if max_opset := root.integer("max_opset", 1):
         fallback = replace(fallback, max_opset=min(max_opset, fallback.max_opset or max_opset))
@@ -94,10 +108,10 @@ def _from_table(root: Table, names: OpNames, asked: Collection[str] = ()) -> Pro
     )
 
 
-def _device(name: str, table: Table, names: OpNames, is_asked: bool) -> Device:
+def _read_device(name: str, table: Table, names: OpNames, has_runtime: bool) -> Device:
     ops, dtypes, domains = table.strings("ops"), table.strings("dtypes"), table.strings("domains")
-    backend, provider = read_runtime(table)
-    if ops is None and name != CPU.name and not (is_asked or backend or provider):
+    backend, provider = _read_runtime(table)
+    if ops is None and name != CPU.name and not (has_runtime or backend or provider):
         raise table.error(
             "it has no ops",
             'List them, as in ops = ["Conv", "Relu"], allow all with ops = ["*"], or name its provider.',
@@ -121,11 +135,13 @@ def _device(name: str, table: Table, names: OpNames, is_asked: bool) -> Device:
         max_rank=table.integer("max_rank"),
         static_shapes=table.flag("static_shapes"),
         attributes={
-            names.type_of(op, attributes): _limits(names.type_of(op, attributes), attributes.table(op))
+            names.type_of(op, attributes): _read_attribute_limits(
+                names.type_of(op, attributes), attributes.table(op)
+            )
             for op in attributes.values
         },
         constant_inputs={
-            names.type_of(op, constants): _positions(names.type_of(op, constants), op, constants)
+            names.type_of(op, constants): _read_input_positions(names.type_of(op, constants), op, constants)
             for op in constants.values
         },
         max_opset=table.integer("max_opset", 1),
@@ -141,24 +157,25 @@ def _device(name: str, table: Table, names: OpNames, is_asked: bool) -> Device:
     )
 
 
-def _positions(op: str, key: str, table: Table) -> frozenset[int]:
+def _read_input_positions(op: str, key: str, table: Table) -> frozenset[int]:
     """Read an op's inputs, each given by its position or by the name that the standard has for it."""
     known = [item.name for item in onnx.defs.get_schema(op).inputs] if onnx.defs.has(op) else []
-    is_open = not known or onnx.defs.get_schema(op).max_input > len(known)
+    is_variadic = not known or onnx.defs.get_schema(op).max_input > len(known)
     by_name = {name.lower(): at for at, name in enumerate(known)}
     positions = set()
     for item in table.get(key, list, "a list of inputs, such as [1]"):
         position = by_name.get(item.strip().lower(), item) if isinstance(item, str) else item
-        if isinstance(item, str) and is_open and position == len(known) - 1:
+        if isinstance(item, str) and is_variadic and position == len(known) - 1:
             raise table.error(f"{item!r} stands for any number of {op}'s inputs", "Give their positions.")
-        if type(position) is not int or position < 0 or (position >= len(known) and not is_open):
+        if type(position) is not int or position < 0 or (position >= len(known) and not is_variadic):
             named = f", or a name: {', '.join(known)}" if known else ""
             raise table.error(f"{op} has no input {item!r}", f"Give a position, counted from 0{named}.")
         positions.add(position)
     return frozenset(positions)
 
 
-def _limits(op: str, table: Table) -> dict[str, Limit]:
+def _read_attribute_limits(op: str, table: Table) -> dict[str, Limit]:
+    """Read the limits on one op's attributes."""
     if onnx.defs.has(op):
         versions = [schema for schema in onnx.defs.get_all_schemas_with_history() if schema.name == op]
         table.allow(sorted({name for schema in versions for name in schema.attributes}))
@@ -176,7 +193,10 @@ def _limits(op: str, table: Table) -> dict[str, Limit]:
 
 
 def _from_samsung(path: Path, names: OpNames) -> Profile:
-    """Its CPU_supported_ops limits nothing here: the CPU is the fallback for every op."""
+    """Read Samsung ONE's config.json as a profile with one accelerator, npu.
+
+    Its CPU_supported_ops limits nothing here: the CPU is the fallback for every op.
+    """
     values = read_json(path)
     root = Table(values if isinstance(values, dict) else {}, str(path))
     ops = root.strings("NPU_supported_ops")
@@ -185,11 +205,15 @@ def _from_samsung(path: Path, names: OpNames) -> Profile:
     timed = {entry.text("name") or "": entry for entry in root.tables("performance_data")}
     unknown = [op for op in dict.fromkeys([*ops, *timed]) if names.find(op) is None]
 
-    warnings = [f"{path} lists {op!r}, which is not an ONNX op" for op in unknown]
+    warnings = [ProfileWarning.UNKNOWN_OP(path=str(path), op=op) for op in unknown]
 
     def times(key: str) -> dict[str, float]:
         found = {op: entry.number(key) for op, entry in timed.items() if op not in unknown}
-        warnings.extend(f"{path} gives no {key} for {op}" for op, time in found.items() if time is None)
+        warnings.extend(
+            ProfileWarning.MISSING_TIME(path=str(path), key=key, op=op)
+            for op, time in found.items()
+            if time is None
+        )
         return {op: time for op, time in found.items() if time is not None}
 
     limits = root.table("hardware_limits")
@@ -202,7 +226,7 @@ def _from_samsung(path: Path, names: OpNames) -> Profile:
     }
     cpu = {"times": times("CPU_time"), "max_size": max_size}
     profile = _from_table(Table({"devices": {"npu": npu, CPU.name: cpu}}, str(path)), names)
-    return replace(profile, warnings=tuple(warnings), is_samsungs=True)
+    return replace(profile, warnings=tuple(warnings), is_samsung=True)
 
 
 class OpNames:
@@ -217,6 +241,7 @@ class OpNames:
         self._exact = used | self._standard
 
     def find(self, text: str) -> str | None:
+        """Return the op's proper spelling, or None if it is unknown."""
         text = text.strip()
         if text.lower() not in self._names and has_onnxruntime():
             from onnxruntime.capi.onnxruntime_pybind11_state import get_all_operator_schema
@@ -227,6 +252,7 @@ class OpNames:
         return text if text in self._exact else self._names.get(text.lower())
 
     def name(self, text: str, table: Table) -> str:
+        """Return the op's proper spelling, or raise an error about `table`."""
         name = self.find(text)
         if name is None:
             remedy = "Write a custom op with its domain: my.domain::MyOp"
@@ -238,7 +264,10 @@ class OpNames:
         return next(op for _, op in self.keys([text], table))
 
     def domain(self, text: str, table: Table) -> str:
-        """Any domain may be a vendor's own, so only a near miss of a known one is refused."""
+        """Read the name of a domain.
+
+        Any domain may be a vendor's own, so only a near miss of a known one is refused.
+        """
         text = text.strip()
         if text not in self._domains and (
             near := difflib.get_close_matches(text, sorted(self._domains), 1, 0.9)
@@ -247,6 +276,7 @@ class OpNames:
         return "" if text == "ai.onnx" else text
 
     def keys(self, texts: Iterable[str], table: Table) -> frozenset[OpKey]:
+        """Read a list of ops, each perhaps with its domain, as in `com.microsoft::Gelu`."""
         keys = set()
         for text in texts:
             domain, _, op = text.strip().replace("::", ".").rpartition(".")
@@ -273,8 +303,11 @@ def devices_named(options: BackendOptions) -> list[str]:
     return list(dict.fromkeys(names))
 
 
-def read_runtime(table: Table) -> tuple[str | None, str | None]:
-    """Return its backend and provider. A profile may come from a stranger, so it names no code or file."""
+def _read_runtime(table: Table) -> tuple[str | None, str | None]:
+    """Read a device's backend and provider.
+
+    A profile may come from a stranger, so they may name no code or file.
+    """
     backend, provider = table.text("backend"), table.text("provider")
     remedy = "A profile may not load code or name files. If you trust it, give this with"
     if backend is not None and ":" not in backend:
@@ -293,7 +326,10 @@ def read_runtime(table: Table) -> tuple[str | None, str | None]:
 
 
 def with_runtimes(profile: Profile, options: BackendOptions) -> Profile:
-    """A device that the flags name takes nothing from the profile's own `backend` and `provider`."""
+    """Apply `--backend` and `--provider` to the profile, and give the devices their compilers.
+
+    A device that the flags name takes nothing from the profile's own `backend` and `provider`.
+    """
     named, known = devices_named(options), [device.name for device in profile.devices]
     for name in named:
         if name not in known:

@@ -20,20 +20,23 @@ from onnx_seam.util.messages import Message, did_you_mean
 from onnx_seam.util.notation import matches
 from partitioner.planning.devices.profile import ANY_DOMAIN, CPU, Device, OpKey, Profile, Rejection
 
-_IMPLIED = {"strides": 1, "dilations": 1, "pads": 0, "output_padding": 0}
+_IMPLIED_DEFAULTS = {"strides": 1, "dilations": 1, "pads": 0, "output_padding": 0}
 
 
 class Support:
+    """Says which devices can run each node of a graph, by the profile's rules and by what compiles showed."""
+
     def __init__(self, graph: Graph, types: Inferred, profile: Profile) -> None:
         self.graph, self.types, self.profile = graph, types, profile
         self.groups = find_groups(graph)
+        """The nodes of each quantised group, by the op that leads it."""
         self._opsets = protos.opsets_of(graph.model.proto)
         self._reasons: dict[str, dict[int, Message | None]] = {device.name: {} for device in profile.devices}
         self.refused: dict[str, dict[int, Message]] = {device.name: {} for device in profile.devices}
-        """What trying each device has shown. It grows as plans are compiled and run."""
+        """By device, the nodes that compiling or running plans has ruled out."""
         self.fusion_groups: list[list[int]] = []
         """Nodes that a compiler takes only together."""
-        self._unlimited = {device.name for device in profile.devices if device == CPU}
+        self._runs_everything = {device.name for device in profile.devices if device == CPU}
         self.grouped = {member for group in self.groups.values() for member in group}
         self._absorbed = absorbed_nodes(graph, self.groups)
         self._stand_in = stand_ins(graph, self.groups)
@@ -43,7 +46,7 @@ class Support:
 
         The (de)quantisation in a group needs no listing, unless it is wanted for something else.
         """
-        if device in self._unlimited:
+        if device in self._runs_everything:
             return None
         if index in self.refused[device]:
             return self.refused[device][index]
@@ -53,11 +56,11 @@ class Support:
             return Rejection.DENIED(op=node.op_type) if is_denied else None
         known = self._reasons[device]
         if index not in known:
-            known[index] = next(self._objections(self.profile[device], index), None)
+            known[index] = next(self._rejections(self.profile[device], index), None)
         return known[index]
 
     def with_profile(self, profile: Profile) -> Support:
-        """Judge by other rules for the same devices, whose compilers still say what they said."""
+        """Return the support under other rules for the same devices, sharing what their compilers said."""
         other = Support(self.graph, self.types, profile)
         other.refused, other.fusion_groups = self.refused, self.fusion_groups
         return other
@@ -84,14 +87,15 @@ class Support:
                         )
         return pinned
 
-    def _objections(self, device: Device, index: int) -> Iterator[Message]:
+    def _rejections(self, device: Device, index: int) -> Iterator[Message]:
+        """Yield each rule of the profile that the node, or a node in its bodies, breaks."""
         graph, outer = self.graph, self.graph.nodes[index]
         if outer.op_type == "Constant":
             if device.denies_constants and protos.constant_tensor(outer) is None:
                 yield Rejection.DENIED(op="Constant")  # any other becomes an initializer
             return
-        yield from self._op_objections(device, outer, self.types)
-        yield from _operand_objections(device, outer, graph.is_constant)
+        yield from self._op_rejections(device, outer, self.types)
+        yield from _input_rejections(device, outer, graph.is_constant)
         stand_in = self._stand_in if index in self.grouped else {}
         # Weights and settings are exempt, except from a node that exists to work on them.
         names = (
@@ -100,31 +104,32 @@ class Support:
             else [n for n in (*outer.input, *outer.output) if not graph.is_constant(n)]
         )
         for name in filter(None, names):
-            yield from _tensor_objections(device, self.types[stand_in.get(name, name)])
+            yield from _tensor_rejections(device, self.types[stand_in.get(name, name)])
         is_listed = device.ops is not None and _is_among(outer, device.ops, device.domains)
         if is_listed and protos.function_key(outer) in graph.functions:
             return  # a device that lists a function by name runs it whole
         for inner in self.types.inside.get(protos.first_output(outer), ()):
-            for reason in self._inner_objections(device, inner):
+            for reason in self._body_rejections(device, inner):
                 yield Rejection.IN_BODY(op=outer.op_type, reason=reason)
 
-    def _inner_objections(self, device: Device, inner: Inner) -> Iterator[Message]:
+    def _body_rejections(self, device: Device, inner: Inner) -> Iterator[Message]:
         if inner.node.op_type == "Constant":
             if device.denies_constants:
                 yield Rejection.DENIED(op="Constant")
             return
         types = {name: fact.spec for name, fact in inner.facts.items()}
-        yield from self._op_objections(device, inner.node, types)
-        yield from _operand_objections(
+        yield from self._op_rejections(device, inner.node, types)
+        yield from _input_rejections(
             device, inner.node, lambda name: inner.facts.get(name, TensorInfo()).is_weight
         )
         for fact in inner.facts.values():
             if not fact.is_weight:
-                yield from _tensor_objections(device, fact.spec)
+                yield from _tensor_rejections(device, fact.spec)
 
-    def _op_objections(
+    def _op_rejections(
         self, device: Device, node: NodeProto, types: Mapping[str, TensorSpec]
     ) -> Iterator[Message]:
+        """Yield each rule on ops, domains and attributes that the node breaks."""
         domain = protos.domain_of(node)
         name = f"{domain}::{node.op_type}" if domain else node.op_type
         if _is_among(node, device.deny, frozenset([ANY_DOMAIN])):
@@ -153,25 +158,28 @@ class Support:
         schema = schema_of(node, self._opsets)
         if schema is not None and name in schema.attributes and schema.attributes[name].default_value.type:
             return helper.get_attribute_value(schema.attributes[name].default_value)
-        return _IMPLIED.get(name)
+        return _IMPLIED_DEFAULTS.get(name)
 
 
 def _is_among(node: NodeProto, keys: frozenset[OpKey], domains: frozenset[str] = frozenset()) -> bool:
+    """Tell whether a list of ops has the node's. A standard name also counts in `domains`."""
     domain = protos.domain_of(node)
     if (domain, node.op_type) in keys or (ANY_DOMAIN, node.op_type) in keys:
         return True
     return ("", node.op_type) in keys and (domain in domains or ANY_DOMAIN in domains)
 
 
-def _operand_objections(
+def _input_rejections(
     device: Device, node: NodeProto, is_constant: Callable[[str], bool]
 ) -> Iterator[Message]:
+    """Yield a rejection for each input that the device needs to be constant, and that is not."""
     for position, name in enumerate(node.input if node.op_type in device.constant_inputs else ()):
         if name and position in device.constant_inputs[node.op_type] and not is_constant(name):
             yield Rejection.NOT_CONSTANT(position=position, op=node.op_type)
 
 
-def _tensor_objections(device: Device, spec: TensorSpec) -> Iterator[Message]:
+def _tensor_rejections(device: Device, spec: TensorSpec) -> Iterator[Message]:
+    """Yield each rule on dtypes, ranks and static shapes that a tensor breaks."""
     leaf = spec.leaf
     if device.dtypes is not None and leaf.dtype not in device.dtypes:
         yield Rejection.DTYPE(dtype=dtype_name(leaf.dtype))

@@ -1,1 +1,5 @@
-"""Each strategy maps a Graph to a Plan, and reads and writes no file."""
+"""The automatic planner. It maps a graph to a plan, and reads and writes no file.
+
+`automatic` drives the rest: it groups nodes into `units`, gives each a device in `assignment`, joins them
+into `islands`, and cuts those by size in `division`. `constraint_search` is its last resort.
+"""

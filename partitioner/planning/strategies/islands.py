@@ -13,26 +13,28 @@ from functools import cache
 from partitioner.planning.strategies.units import Units
 
 Edges = Sequence[Sequence[int]]
-_SWEEPS = 3
+_MOST_SWEEPS = 3
 
 
 def fewest_parts(units: Units, crossing: Callable[[str], int]) -> list[list[int]]:
-    """Return the units of each part, in run order."""
+    """Group the units into the fewest islands, in run order, and such that few bytes cross."""
     devices = units.devices
     if len(set(devices)) == 1:
         return [list(range(len(devices)))]
-    after = _reversed_edges(units.before)
-    schedules = [_earliest(devices, units.before, after, first) for first in dict.fromkeys(devices)]
+    after = _reversed_edges(units.predecessors)
+    schedules = [
+        _schedule_early(devices, units.predecessors, after, first) for first in dict.fromkeys(devices)
+    ]
     fewest = min(len(order) for order, _ in schedules)
     starts: dict[tuple[int, ...], None] = {}
     for order, earliest in schedules:
         if len(order) == fewest:
-            starts |= dict.fromkeys([tuple(_latest(devices, after, order)), tuple(earliest)])
-    options = [_narrowed(units, after, start, crossing) for start in starts]
-    places = min(options, key=lambda option: _crossing_bytes(units, option, crossing))
+            starts |= dict.fromkeys([tuple(_schedule_late(devices, after, order)), tuple(earliest)])
+    options = [_reduce_crossing(units, after, start, crossing) for start in starts]
+    part_of = min(options, key=lambda option: _crossing_bytes(units, option, crossing))
     parts: list[list[int]] = [[] for _ in range(fewest)]
-    for at, place in enumerate(places):
-        parts[place].append(at)
+    for at, number in enumerate(part_of):
+        parts[number].append(at)
     merged: list[list[int]] = []
     for part in filter(None, parts):  # with three devices or more, moving units can empty a part
         if merged and devices[merged[-1][0]] == devices[part[0]]:
@@ -41,32 +43,33 @@ def fewest_parts(units: Units, crossing: Callable[[str], int]) -> list[list[int]
     return merged
 
 
-def least_parts(units: Units) -> int:
+def count_islands(units: Units) -> int:
     """Count the parts of the best order, with each unit on its own device."""
-    return count_parts(units.devices, units.before)
+    return count_islands_on(units.devices, units.predecessors)
 
 
-def count_parts(devices: Sequence[str], before: Edges) -> int:
+def count_islands_on(devices: Sequence[str], before: Edges) -> int:
+    """Count the islands of the best order that is found, for units on these devices."""
     names = set(devices)
     if len(names) <= 2:
         return min(_count_alternating(devices, before, first) for first in names)
     after = _reversed_edges(before)
-    return min(len(_earliest(devices, before, after, first)[0]) for first in names)
+    return min(len(_schedule_early(devices, before, after, first)[0]) for first in names)
 
 
 def _count_alternating(devices: Sequence[str], before: Edges, first: str) -> int:
-    """With two devices the even parts are the first one's, which makes counting several times quicker."""
-    places: list[int] = []
+    """Count the islands when two devices take turns, which is several times quicker than scheduling."""
+    part_of: list[int] = []
     for device, earlier in zip(devices, before, strict=True):
-        place = 0
+        part = 0
         for other in earlier:
-            if places[other] > place:
-                place = places[other]
-        places.append(place + (place % 2 != (device != first)))
-    return max(places) + 1
+            if part_of[other] > part:
+                part = part_of[other]
+        part_of.append(part + (part % 2 != (device != first)))
+    return max(part_of) + 1
 
 
-def least_runs(units: Units) -> tuple[int, dict[str, int]]:
+def lower_bounds(units: Units) -> tuple[int, dict[str, int]]:
     """Return lower bounds on the number of parts: in all, and on each device.
 
     A path through the graph needs a new part wherever it changes device.
@@ -77,15 +80,20 @@ def least_runs(units: Units) -> tuple[int, dict[str, int]]:
     each = {}
     for device in dict.fromkeys(devices):
         runs: list[int] = []
-        for own, before in zip(devices, units.before, strict=True):
-            is_ours = own == device
+        for own, before in zip(devices, units.predecessors, strict=True):
+            is_on_device = own == device
             runs.append(
-                max((runs[b] + (is_ours and devices[b] != device) for b in before), default=int(is_ours))
+                max(
+                    (runs[b] + (is_on_device and devices[b] != device) for b in before),
+                    default=int(is_on_device),
+                )
             )
         each[device] = max(runs)
     if len(each) <= 2:
-        return count_parts(devices, units.before), each
-    return max(max(_switches_ahead(devices, _reversed_edges(units.before))) + 1, sum(each.values())), each
+        return count_islands_on(devices, units.predecessors), each
+    return max(
+        max(_switches_ahead(devices, _reversed_edges(units.predecessors))) + 1, sum(each.values())
+    ), each
 
 
 def _reversed_edges(before: Edges) -> list[list[int]]:
@@ -97,14 +105,20 @@ def _reversed_edges(before: Edges) -> list[list[int]]:
 
 
 def _switches_ahead(devices: Sequence[str], after: Edges) -> list[int]:
+    """For each unit, return the most changes of device on any path that starts at it."""
     ahead = [0] * len(devices)
     for at in reversed(range(len(devices))):
         ahead[at] = max((ahead[later] + (devices[later] != devices[at]) for later in after[at]), default=0)
     return ahead
 
 
-def _earliest(devices: Sequence[str], before: Edges, after: Edges, first: str) -> tuple[list[str], list[int]]:
-    """Return each part's device and each unit's part. The next device has the longest path waiting."""
+def _schedule_early(
+    devices: Sequence[str], before: Edges, after: Edges, first: str
+) -> tuple[list[str], list[int]]:
+    """Schedule each unit as early as possible. Return each part's device and each unit's part.
+
+    The next device is the one that has the longest path waiting.
+    """
     ready: dict[str, list[int]] = {device: [] for device in devices}
     ahead = _switches_ahead(devices, after) if len(ready) > 2 else [0] * len(devices)
     urgency = dict.fromkeys(ready, -1)
@@ -118,12 +132,12 @@ def _earliest(devices: Sequence[str], before: Edges, after: Edges, first: str) -
         if not count:
             release(at)
     order: list[str] = []
-    places = [0] * len(devices)
+    part_of = [0] * len(devices)
     device = first if ready[first] else max(urgency, key=urgency.__getitem__)
     while queue := ready[device]:
         while queue:
             at = queue.pop()
-            places[at] = len(order)
+            part_of[at] = len(order)
             for later in after[at]:
                 waiting[later] -= 1
                 if not waiting[later]:
@@ -131,67 +145,70 @@ def _earliest(devices: Sequence[str], before: Edges, after: Edges, first: str) -
         order.append(device)
         urgency[device] = -1
         device = max(urgency, key=urgency.__getitem__)
-    return order, places
+    return order, part_of
 
 
-def _latest(devices: Sequence[str], after: Edges, order: list[str]) -> list[int]:
+def _schedule_late(devices: Sequence[str], after: Edges, order: list[str]) -> list[int]:
     """Place each unit as late as its readers allow, so that what it makes seldom has to cross."""
     last_of: list[dict[str, int]] = []
-    for place, device in enumerate(order):
-        last_of.append((last_of[-1] if last_of else {}) | {device: place})
-    places = [0] * len(devices)
+    for part, device in enumerate(order):
+        last_of.append((last_of[-1] if last_of else {}) | {device: part})
+    part_of = [0] * len(devices)
     for at in reversed(range(len(devices))):
-        places[at] = last_of[min((places[later] for later in after[at]), default=-1)][devices[at]]
-    return places
+        part_of[at] = last_of[min((part_of[later] for later in after[at]), default=-1)][devices[at]]
+    return part_of
 
 
-def _crossing_bytes(units: Units, places: list[int], crossing: Callable[[str], int]) -> int:
+def _crossing_bytes(units: Units, part_of: list[int], crossing: Callable[[str], int]) -> int:
+    """Return the bytes that parts read from other parts."""
     entries = {
-        (name, place)
-        for unit, place in zip(units.items, places, strict=True)
+        (name, part)
+        for unit, part in zip(units.items, part_of, strict=True)
         for name in unit.reads
-        if name in units.maker and places[units.maker[name]] != place
+        if name in units.producer and part_of[units.producer[name]] != part
     }
     return sum(crossing(name) for name, _ in entries)
 
 
-def _narrowed(units: Units, after: Edges, start: Sequence[int], crossing: Callable[[str], int]) -> list[int]:
+def _reduce_crossing(
+    units: Units, after: Edges, start: Sequence[int], crossing: Callable[[str], int]
+) -> list[int]:
     """Move single units to a neighbour's part while that saves bytes, as for a Shape of a large tensor."""
-    places = list(start)
-    place_of = places.__getitem__
+    part_of = list(start)
+    part_at = part_of.__getitem__
 
     @cache
     def read_in(name: str) -> Counter[int]:
         """Count a tensor's readers in each part. A move updates the counts."""
-        return Counter(map(place_of, units.readers[name]))
+        return Counter(map(part_at, units.readers[name]))
 
-    def cost(at: int, place: int) -> int:
-        """Return the bytes that the unit would bring into that part, less those that it would spare it."""
+    def cost(at: int, part: int) -> int:
+        """Return the bytes that the unit would bring into that part, less those that it would save it."""
         total = 0
         for name in units.items[at].reads:
-            if name in units.maker and places[units.maker[name]] != place:
-                total += 0 if read_in(name)[place] > (place == places[at]) else crossing(name)
+            if name in units.producer and part_of[units.producer[name]] != part:
+                total += 0 if read_in(name)[part] > (part == part_of[at]) else crossing(name)
         for name in units.made[at]:
-            total -= crossing(name) if read_in(name)[place] else 0
+            total -= crossing(name) if read_in(name)[part] else 0
         return total
 
-    for sweep in range(_SWEEPS):
+    for sweep in range(_MOST_SWEEPS):
         moved = False
-        for at in range(len(places))[:: -1 if sweep % 2 else 1]:
-            low = max(map(place_of, units.before[at]), default=0)
-            high = min(map(place_of, after[at]), default=len(places))
+        for at in range(len(part_of))[:: -1 if sweep % 2 else 1]:
+            low = max(map(part_at, units.predecessors[at]), default=0)
+            high = min(map(part_at, after[at]), default=len(part_of))
             if low == high:
                 continue
-            device, neighbors = units.items[at].device, (*units.before[at], *after[at])
-            same = {places[other] for other in neighbors if units.items[other].device == device}
-            options = sorted(same & {low, high} - {places[at]})
+            device, neighbors = units.items[at].device, (*units.predecessors[at], *after[at])
+            same = {part_of[other] for other in neighbors if units.items[other].device == device}
+            options = sorted(same & {low, high} - {part_of[at]})
             if (
                 options
-                and (best := min([places[at], *options], key=lambda place: cost(at, place))) != places[at]
+                and (best := min([part_of[at], *options], key=lambda part: cost(at, part))) != part_of[at]
             ):
                 for name in units.items[at].reads:
-                    read_in(name).update({places[at]: -1, best: 1})
-                places[at], moved = best, True
+                    read_in(name).update({part_of[at]: -1, best: 1})
+                part_of[at], moved = best, True
         if not moved:
             break
-    return places
+    return part_of

@@ -1,8 +1,9 @@
-"""What a run of units weighs, when a weight that several of them share counts once."""
+"""The load of units, in bytes or in compute, where a weight that several of them share counts once."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable
+import itertools
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import cache
 
 from onnx import NodeProto, TensorProto
@@ -62,6 +63,7 @@ def disk_loads(units: Units) -> list[Load]:
 
 
 def compute_loads(units: Units, compute: Callable[[int], int]) -> list[Load]:
+    """Return each unit's compute, and at least 1."""
     return [{unit.own[0]: 1 + sum(map(compute, unit.own))} for unit in units.items]
 
 
@@ -78,3 +80,67 @@ def _extra_bytes(tensor: TensorProto) -> int:
     if not is_on_disk(tensor):
         return 0
     return stored_bytes(tensor) - sum(entry.ByteSize() + 2 for entry in tensor.external_data)
+
+
+class RunningLoad:
+    """Adds up the loads of consecutive units, counting once an item that several of them share."""
+
+    def __init__(self, loads: Sequence[Load]) -> None:
+        self._count = len(loads)
+        self._enter: dict[int, list[tuple[int, int]]] = {}  # by position: (previous user, size)
+        self._leave: dict[int, list[tuple[int, int]]] = {}  # by position: (next user, size)
+        self._unshared = each(loads)
+        # For evenness, `running` counts a shared item again wherever it was not used just before.
+        steps, near = list(self._unshared), max(4, len(loads) // 50)
+        self.heaviest, self.total = max(steps), sum(steps)
+        last_user: dict[Hashable, int] = {}
+        for position, load in enumerate(loads):
+            for key in load:
+                if key in last_user:
+                    user, size = last_user[key], load[key]
+                    self._enter.setdefault(position, []).append((user, size))
+                    self._leave.setdefault(user, []).append((position, size))
+                    self.total -= size
+                    steps[position] -= size if user >= position - near else 0
+                last_user[key] = position
+        self.running = [0, *itertools.accumulate(steps)]
+
+    def _added(self, position: int, start: int) -> int:
+        """Return what the unit at `position` adds to a run that begins at `start`."""
+        added = self._unshared[position]
+        for user, size in self._enter.get(position, ()):
+            if user >= start:
+                added -= size
+        return added
+
+    def furthest_ends(self, cap: float) -> list[int]:
+        """For each start, return the furthest end within the cap. One unit alone always fits."""
+        ends, end, weight = [], 0, 0
+        for start, alone in enumerate(self._unshared):
+            while end < self._count:
+                added = self._added(end, start) if end in self._enter else self._unshared[end]
+                if weight + added > cap and end > start:
+                    break
+                weight, end = weight + added, end + 1
+            ends.append(end)
+            weight -= alone
+            for user, size in self._leave.get(start, ()):
+                if user < end:
+                    weight += size
+        return ends
+
+    def fits(self, cap: float, parts: int, latest: list[int]) -> bool:
+        """Tell whether so many parts are enough, if each is filled up to the cap or to its limit."""
+        if cap * parts < self.total:
+            return False
+        start, weight = 0, 0
+        for position, alone in enumerate(self._unshared):
+            weight += self._added(position, start) if position in self._enter else alone
+            if (weight > cap or position >= latest[start]) and position > start:
+                start, weight, parts = position, alone, parts - 1
+        return parts >= 1
+
+
+def latest_ends(sizes: Sequence[Load], cap: float) -> list[int]:
+    """For each start, return the furthest end at which a part is within the cap."""
+    return RunningLoad(sizes).furthest_ends(cap)

@@ -16,7 +16,7 @@ from onnx_seam.graph.ops import DEQUANTIZE, QUANTIZE
 from onnx_seam.graph.qdq import follows
 from onnx_seam.util.errors import SeamError
 from onnx_seam.util.messages import Message
-from partitioner.planning.devices.profile import CPU, FallbackReason, listed
+from partitioner.planning.devices.profile import CPU, FallbackReason, format_rejections
 from partitioner.planning.devices.support import Support
 from partitioner.planning.plan import Placement, counts_as_work
 
@@ -24,8 +24,10 @@ _MOST_COPIED = 64
 
 
 class Unit(NamedTuple):
+    """Nodes that go to a device, and into a part, as one."""
+
     device: str
-    own: tuple[int, ...]  # its nodes, the one that it is known by first
+    own: tuple[int, ...]  # its nodes; the first one identifies it
     copies: tuple[int, ...]  # nodes that prepare its operands, and that other units may hold too
     reads: tuple[str, ...]  # from other units, or from the model's inputs
     weights: tuple[str, ...]
@@ -43,21 +45,23 @@ class Units:
         self,
         support: Support,
         pins: Mapping[int, str],
-        barred: Mapping[int, Mapping[str, Message]],
+        excluded: Mapping[int, Mapping[str, Message]],
         unshared: Iterable[int] = (),
     ) -> None:
         graph = self.graph = support.graph
         self.support = support
         self.fallbacks: dict[int, FallbackReason] = {}
-        self._pins, self._barred = pins, barred
-        self._is_all_on_cpu = support.profile.devices == (CPU,) and not barred  # as in a split by size alone
-        self._unshared = {*unshared, *_costly_to_copy(graph)}
+        self._pins, self._excluded = pins, excluded
+        self._is_all_on_cpu = (
+            support.profile.devices == (CPU,) and not excluded
+        )  # as in a split by size alone
+        self._unshared = {*unshared, *_too_costly_to_copy(graph)}
         self._runnable: dict[tuple[str, bool], set[int]] = {}
         dequantizers = (index for index, op_type in enumerate(graph.op_types) if op_type == DEQUANTIZE)
         self._shareable = graph.constant.union(dequantizers)
         self._shareable_tensors = {name for index in self._shareable for name in graph.writes[index]}
         self.items = self._build()
-        self.maker = {
+        self.producer = {  # the unit that makes each tensor
             name: at for at, unit in enumerate(self.items) for i in unit.own for name in graph.writes[i]
         }
 
@@ -78,14 +82,14 @@ class Units:
         ]
 
     @cached_property
-    def before(self) -> list[list[int]]:
+    def predecessors(self) -> list[list[int]]:
         """The units that each one reads from."""
-        before: list[list[int]] = [[] for _ in self.items]
-        for earlier, unit in zip(before, self.items, strict=True):
+        predecessors: list[list[int]] = [[] for _ in self.items]
+        for earlier, unit in zip(predecessors, self.items, strict=True):
             for name in unit.reads:
-                if name in self.maker:
-                    earlier.append(self.maker[name])
-        return before
+                if name in self.producer:
+                    earlier.append(self.producer[name])
+        return predecessors
 
     @property
     def devices(self) -> list[str]:
@@ -103,25 +107,27 @@ class Units:
         return bool(self._pins) and any(self.items[at].pinned for at in members)
 
     def is_small(self, members: list[int]) -> bool:
+        """Tell whether the units are fewer than their device's min_island."""
         least = self.support.profile[self.device_of(members)].min_island
         return least > 1 and sum(self.work[at] for at in members) < least
 
     def placement(self, members: Iterable[int]) -> Placement:
+        """Return the part that these units of one device make."""
         units = [self.items[at] for at in members]
         return Placement(
             units[0].device, tuple(sorted({index for unit in units for index in unit.own + unit.copies}))
         )
 
     def can_move(self, unit: Unit, device: str) -> bool:
-        return not unit.pinned and not self._objection(device, unit.own)
+        return not unit.pinned and not self._rejection(device, unit.own)
 
     def _build(self) -> list[Unit]:
+        """Group the live nodes into units, going backwards so as to know which tensors are wanted."""
         graph = self.graph
         groups = {leader: tuple(members) for leader, members in self.support.groups.items()}
         taken = {member for members in groups.values() for member in members[1:]}
-        for (
-            fusion_group
-        ) in self.support.fusion_groups:  # it may read what is made among its nodes, so it goes at the last
+        for fusion_group in self.support.fusion_groups:
+            # It may read what is made between its nodes, so it takes the position of the last.
             groups[fusion_group[-1]] = tuple(fusion_group)
             taken.update(fusion_group)
             taken.remove(fusion_group[-1])
@@ -133,10 +139,10 @@ class Units:
                 continue
             if index in self._shareable and index not in exported and wanted.isdisjoint(graph.writes[index]):
                 continue  # all its readers have copies
-            if graph.op_types[index] == QUANTIZE and self._join_maker(index, groups, taken):
+            if graph.op_types[index] == QUANTIZE and self._join_to_producer(index, groups, taken):
                 continue
             own = groups.get(index, (index,))
-            unit = self._unit(own, self._choose_device(own))
+            unit = self._make_unit(own, self._choose_device(own))
             units.append(unit)
             exported.difference_update(unit.copies)
             wanted.update(unit.reads)
@@ -146,21 +152,21 @@ class Units:
             )
         return units[::-1]
 
-    def _join_maker(self, index: int, groups: dict[int, tuple[int, ...]], taken: set[int]) -> bool:
+    def _join_to_producer(self, index: int, groups: dict[int, tuple[int, ...]], taken: set[int]) -> bool:
         """Keep a lone QuantizeLinear with the node before it, so that the smaller tensor crosses."""
         graph = self.graph
-        maker = graph.producer.get(graph.reads[index][0])
-        if maker is None or maker in taken or index in self._pins or maker in self._shareable:
+        producer = graph.producer.get(graph.reads[index][0])
+        if producer is None or producer in taken or index in self._pins or producer in self._shareable:
             return False
-        if graph.nodes[maker].op_type == QUANTIZE or not follows(graph, index, (QUANTIZE,)):
+        if graph.nodes[producer].op_type == QUANTIZE or not follows(graph, index, (QUANTIZE,)):
             return False
-        own = groups.get(maker, (maker,))
+        own = groups.get(producer, (producer,))
         if self.support.rejection(self._choose_device(own), index):
             return False
-        groups[maker] = (*own, index)
+        groups[producer] = (*own, index)
         return True
 
-    def _objection(self, device: str, own: Sequence[int]) -> Message | None:
+    def _rejection(self, device: str, own: Sequence[int]) -> Message | None:
         in_group = own[0] in self.support.groups
         for index in own:
             if reason := self.support.rejection(device, index, in_group=in_group):
@@ -168,6 +174,7 @@ class Units:
         return None
 
     def _choose_device(self, own: Sequence[int]) -> str:
+        """Return the pinned or else the first device that can run the nodes, and record any fallback."""
         if self._is_all_on_cpu:
             return CPU.name
         graph, devices = self.graph, self.support.profile.devices
@@ -177,22 +184,22 @@ class Units:
                 f"the group of {graph.label(own[0])!r} is pinned to both {pinned[0]} and {pinned[1]}",
                 "A group moves as one. Narrow one of the pins.",
             )
-        barred = self._barred.get(own[0], {})
+        excluded = self._excluded.get(own[0], {})
         rejections: dict[str, Message] = {}
         for name in pinned or [device.name for device in devices]:
-            reason = self._objection(name, own) or barred.get(name)
+            reason = self._rejection(name, own) or excluded.get(name)
             if reason is None:
                 if name != devices[0].name:
                     self.fallbacks.update(dict.fromkeys(own, FallbackReason(name, rejections)))
                 return name
             rejections[name] = reason
-        trouble = "cannot go where it is pinned" if pinned else "can run on no device"
+        problem = "cannot go where it is pinned" if pinned else "can run on no device"
         raise SeamError(
-            f"{graph.label(own[0])!r} {trouble} ({listed(rejections)})",
+            f"{graph.label(own[0])!r} {problem} ({format_rejections(rejections)})",
             "Change the profile's pins or limits.",
         )
 
-    def _unit(self, own: tuple[int, ...], device: str) -> Unit:
+    def _make_unit(self, own: tuple[int, ...], device: str) -> Unit:
         names, is_weight = self.graph.reads[own[0]], self.graph.weights.__contains__
         copies: tuple[int, ...] = ()
         if len(own) > 1 or not self._shareable_tensors.isdisjoint(names):
@@ -214,16 +221,17 @@ class Units:
                 continue
             seen.add(name)
             if name in self._shareable_tensors and self._can_copy(
-                maker := graph.producer[name], device, in_group
+                producer := graph.producer[name], device, in_group
             ):
-                copies.append(maker)
-                seen.update(graph.writes[maker])
-                pending += graph.reads[maker]
+                copies.append(producer)
+                seen.update(graph.writes[producer])
+                pending += graph.reads[producer]
             else:
                 operands.append(name)
         return tuple(copies), tuple(operands)
 
     def _can_copy(self, index: int, device: str, in_group: bool) -> bool:
+        """Tell whether a unit on the device may carry its own copy of a shareable node."""
         graph = self.graph
         if index not in graph.constant:
             is_free = self._pins.get(index, device) == device
@@ -238,7 +246,7 @@ class Units:
         return index in self._runnable[device, in_group]
 
 
-def _costly_to_copy(graph: Graph) -> list[int]:
+def _too_costly_to_copy(graph: Graph) -> list[int]:
     """Find the nodes with both a long preparation behind them and many readers ahead.
 
     If each reader had its own copy, the planner's work would be the product of the two.

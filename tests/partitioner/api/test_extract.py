@@ -7,7 +7,9 @@ import pytest
 from onnx import TensorProto, helper
 
 from partitioner import SeamError, extract
+from partitioner.api.subgraph import ExtractNote
 from tests.support.judge import PartView, run_plain, shape_of
+from tests.support.messages import facts
 from tests.support.models import DYNAMIC, TWO_LAYERS, build, move_out, noise, save, snapshot
 
 IMAGE = "float[1,3,224,224]"
@@ -148,7 +150,7 @@ def test_behind_a_contrib_op_the_model_is_run_and_what_varies_stays_dynamic():
     )
     (note,) = extract(model, "sub.onnx", inputs="a").notes
     assert shape_of(written().inputs["a"]) == [None, 1, 4]
-    assert "observed" in note
+    assert facts([note], ExtractNote.OBSERVED_TYPE)["tensor"] == "a"
 
 
 @pytest.mark.parametrize("model_inputs", [None, ["x:[9,4]"], "sample.npz"])

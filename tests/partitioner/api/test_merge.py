@@ -9,9 +9,12 @@ import onnx
 import pytest
 
 from partitioner import SeamError, merge, partition
+from partitioner.api.merge import MergeWarning
+from partitioner.passes.merge import MergeNote
 from tests.onnx_seam.chain.test_vendors import binaries, changes, compiled, put
 from tests.onnx_seam.compare import test_converted_parts as converted
 from tests.support.judge import assert_merges_again, run_plain
+from tests.support.messages import facts
 from tests.support.models import DYNAMIC, branch, build, by_rate, editing, folder_of, noise, save, snapshot
 from verifier import verify
 
@@ -34,9 +37,9 @@ def joined(first, second, feeds=X):
 def test_the_command_gives_the_source_back(three_parts, run):
     status, out, err = run("partition", "merge", "parts", "-o", "merged.onnx")
     assert (status, err) == (0, "") and "Next: verify model.onnx merged.onnx" in out
-    ours, theirs = (onnx.load(file).graph for file in ("merged.onnx", "model.onnx"))
-    assert (ours.node, ours.initializer, ours.input, ours.output) == (
-        (theirs.node, theirs.initializer, theirs.input, theirs.output)
+    candidate, reference = (onnx.load(file).graph for file in ("merged.onnx", "model.onnx"))
+    assert (candidate.node, candidate.initializer, candidate.input, candidate.output) == (
+        (reference.node, reference.initializer, reference.input, reference.output)
     )
     assert json.loads(run("partition", "merge", "parts", "-o", "merged.onnx", "--json").out)["parts"]
 
@@ -78,7 +81,7 @@ def test_names_that_mean_something_else_in_each_part_are_told_apart(size):
     body = "h = MatMul({}, w)  g = Tanh(h)  {} = MatMul(g, v)"
     first = build(body.format("x", "c"), FIRST, w=noise("a", (4, size)), v=(size, 4))
     second = build(body.format("c", "y"), SECOND, w=noise("b", (4, size)), v=(size, 4))
-    assert "'w', 'h', 'g'" in joined(first, second).notes[0]
+    assert facts(joined(first, second).notes[:1], MergeNote.RENAMED)["tensors"] == ["w", "h", "g"]
     assert len(onnx.load("merged.onnx").graph.initializer) == 3
 
 
@@ -113,7 +116,8 @@ def test_an_older_opset_is_raised_and_keeps_its_meaning():
     first = build(
         "u = Unsqueeze<axes=[0]>(x)  s = Softmax<axis=1>(u)  c = Squeeze<axes=[0]>(s)", FIRST, opset=11
     )
-    assert "from 11 to 18" in joined(first, build("y = Mish(c)", SECOND)).notes[0]
+    found = facts(joined(first, build("y = Mish(c)", SECOND)).notes[:1], MergeNote.OPSET_RAISED)
+    assert (found["old"], found["new"]) == (11, 18)
 
 
 def test_weights_listed_as_inputs_by_an_old_ir_do_not_become_inputs():
@@ -138,7 +142,8 @@ def test_neighbors_of_another_type_or_layout_are_converted(leaving, entering):
 def test_a_converted_part_gets_the_names_and_types_that_the_manifest_has():
     partition(save(build("c = Sin(x)  y = Exp(c)", DYNAMIC)), cuts="c")
     save(build("out = Exp(in)", "(float16[n,4] in) => (float16[n,4] out)"), "parts/part_1.onnx")
-    assert "'in' as 'c', 'out' as 'y'" in merge("parts", "merged.onnx").warnings[0]
+    warnings = merge("parts", "merged.onnx").warnings
+    assert facts(warnings[:1], MergeWarning.NAMES_GUESSED)["pairs"] == {"in": "c", "out": "y"}
     got = run_plain("merged.onnx", X)["y"]
     assert got.dtype == np.float32
     np.testing.assert_allclose(got, np.exp(np.sin(X["x"])), rtol=2e-3)
@@ -146,7 +151,7 @@ def test_a_converted_part_gets_the_names_and_types_that_the_manifest_has():
 
 def test_without_a_manifest_flags_give_the_names_and_the_outputs():
     folder = folder_of(b=build("c = Sin(x)", FIRST), a=build("y = Neg(in)", SECOND.replace(" c)", " in)")))
-    assert "--rename" in merge(folder, "merged.onnx").warnings[1]
+    assert merge(folder, "merged.onnx").warnings[1].kind is MergeWarning.UNCONNECTED
     assert merge(folder, "merged.onnx", rename="c=in", outputs=["y", "c"]).warnings == []
     got = run_plain("merged.onnx", X)
     assert list(got) == ["y", "c"]

@@ -3,7 +3,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from partitioner.passes.rewrite import RewriteMessage
 from tests.support.judge import run_chain, views
+from tests.support.messages import facts
 from tests.support.models import DYNAMIC, build, noise
 from tests.support.rewriting import plan_of, rewrite, rules_of
 
@@ -68,7 +70,7 @@ def test_a_constant_that_is_too_large_to_store_gets_a_warning():
     body = "r = Range(zero, many, one)  a = Mul(r, x)  y = ReduceMax(a)"
     manifest = rewrite(build(body, io, zero=0.0, many=1.1e6, one=1.0), "Mul ReduceMax")
     assert plan_of(manifest) == ["cpu: Range", "npu: Mul ReduceMax"]
-    assert "no inputs: what 'Range_r' makes" in manifest.warnings[0]
+    assert facts(manifest.warnings[:1], RewriteMessage.PART_WITHOUT_INPUTS)["nodes"] == ["Range_r"]
 
 
 def test_a_weight_that_a_caller_may_override_is_not_folded():

@@ -1,6 +1,7 @@
 """`--rewrite` as a whole: which rewrites it keeps, and what it says."""
 
 import json
+import logging
 import math
 import sys
 from pathlib import Path
@@ -13,7 +14,10 @@ from onnx_seam.chain.manifest import read_manifest
 from partitioner import partition
 from partitioner.passes import selection
 from partitioner.passes.builder import Rule
+from partitioner.passes.edits import Dropped
+from partitioner.passes.rewrite import RewriteMessage
 from tests.support.judge import views
+from tests.support.messages import facts, kinds
 from tests.support.models import build, save
 from tests.support.rewriting import plan_of, reasons_of, rewrite, rules_of
 
@@ -57,14 +61,14 @@ def test_the_form_that_the_device_takes_is_found(ops, made):
 
 def test_a_rewrite_that_the_device_rejects_too_is_not_made():
     manifest = rewrite(model(DIVIDED), "Relu")
-    assert manifest.rewrites == [] and "Nothing was rewritten." in manifest.notes
+    assert manifest.rewrites == [] and RewriteMessage.NOTHING_REWRITTEN in kinds(manifest.notes)
 
 
 def test_a_rewrite_that_would_add_parts_is_left_out_and_the_others_stay():
     body = "a = Relu(x)  d = Div(a, root)  e = Exp(d)  f = Div(e, root)  y = Sqrt(f)"
     manifest = rewrite(model(body), "Relu Mul")
     assert plan_of(manifest) == ["npu: Relu Mul", "cpu: Exp Div Sqrt"]
-    assert reasons_of(manifest) == {"div_as_mul": "the plan would have 4 parts, not 2"}
+    assert reasons_of(manifest) == {"div_as_mul": Dropped.MORE_PARTS(more=4, fewer=2, caveat="")}
 
 
 def test_a_rewrite_that_shrinks_an_island_below_its_minimum_is_dropped():
@@ -72,7 +76,7 @@ def test_a_rewrite_that_shrinks_an_island_below_its_minimum_is_dropped():
     profile = npu("MatMul Mul Add Gelu", "min_island = 3")
     manifest = rewrite(build(body, inverse=math.sqrt(0.5), **NUMBERS), profile=profile)
     assert plan_of(manifest)[-1] == "npu: Add Mul Mul"
-    assert "worse" in reasons_of(manifest)["fuse_gelu"]
+    assert reasons_of(manifest)["fuse_gelu"].kind is Dropped.WORSE_PLAN
 
 
 @pytest.mark.parametrize(
@@ -80,14 +84,14 @@ def test_a_rewrite_that_shrinks_an_island_below_its_minimum_is_dropped():
 )
 def test_the_opset_never_passes_max_opset(profile):
     manifest = rewrite(model(GELU), profile=profile)
-    assert reasons_of(manifest) == {"fuse_gelu": "it needs opset 20, over the max_opset of 19"}
+    assert reasons_of(manifest) == {"fuse_gelu": Dropped.OPSET_LIMIT(needed=20, limit=19)}
     assert {view.proto.opset_import[0].version for view in views()} == {18}
 
 
 def test_a_source_that_is_over_max_opset_gets_a_warning():
     manifest = rewrite(model(DIVIDED), profile=npu("Relu Mul", "max_opset = 17"))
     assert plan_of(manifest) == ["npu: Relu Mul Relu"]
-    assert "opset is 18, over the max_opset of 17" in manifest.warnings[0]
+    assert facts(manifest.warnings[:1], RewriteMessage.OVER_MAX_OPSET) == {"opset": 18, "limit": 17}
 
 
 def test_an_opset_that_cannot_be_reached_costs_only_the_rules_that_need_it():
@@ -103,25 +107,27 @@ def test_a_pinned_node_is_not_rewritten():
     assert plan_of(manifest) == ["npu: Relu", "cpu: Div", "npu: Relu"]
 
 
-def test_a_quantized_group_is_not_torn():
+def test_a_quantized_group_is_not_split():
     body = "q = QuantizeLinear(x, half)  d = DequantizeLinear(q, half)  h = HardSwish(d)  "
     body += "r = QuantizeLinear(h, half)  y = DequantizeLinear(r, half)"
     assert rules_of(rewrite(model(body), "HardSigmoid Mul QuantizeLinear DequantizeLinear")) == []
 
 
-def wrong_factor(draft, node):
-    return {node.outputs[0]: draft.add("Mul", node.inputs[0], draft.constant(0.7, 1))}
+def wrong_factor(builder, node):
+    return {node.outputs[0]: builder.add("Mul", node.inputs[0], builder.constant(0.7, 1))}
 
 
-def wrong_at_zero(draft, node):
+def wrong_at_zero(builder, node):
     """It also multiplies by x / x."""
     x = node.inputs[0]
-    one = draft.add("Mul", x, draft.add("Reciprocal", x))
-    return {node.outputs[0]: draft.add("Mul", one, draft.add("Mul", x, draft.constant(math.sqrt(0.5), 1)))}
+    one = builder.add("Mul", x, builder.add("Reciprocal", x))
+    return {
+        node.outputs[0]: builder.add("Mul", one, builder.add("Mul", x, builder.constant(math.sqrt(0.5), 1)))
+    }
 
 
-def unloadable(draft, node):
-    return {node.outputs[0]: draft.add("Mul", node.inputs[0], draft.constant(1))}
+def unloadable(builder, node):
+    return {node.outputs[0]: builder.add("Mul", node.inputs[0], builder.constant(1))}
 
 
 @pytest.mark.parametrize(
@@ -137,6 +143,15 @@ def test_a_rule_that_fails_the_check_is_dropped_with_the_reason(monkeypatch, rep
     manifest = rewrite(model("n = Neg(x)  d = Div(n, root)  y = Tanh(d)"), "Mul Tanh Reciprocal")
     assert sorted(rules_of(manifest)) == ["div_as_mul", "neg_as_mul"]
     assert reason in reasons_of(manifest)["faulty"]
+
+
+def test_the_log_has_each_round_with_the_rules_tried_dropped_and_kept(monkeypatch, caplog):
+    monkeypatch.setattr(selection, "RULES", (Rule("faulty", ("Div",), wrong_factor), *selection.RULES))
+    with caplog.at_level(logging.INFO, "partitioner.passes"):
+        partition(model(DIVIDED), ops="npu=Relu,Mul", rewrite=True, dry_run=True)
+    steps = ["round 1", "tried faulty (1)", "dropped faulty", "round 2", "kept div_as_mul (1)"]
+    positions = [caplog.text.index(step) for step in steps]
+    assert positions == sorted(positions)
 
 
 def test_a_fault_that_the_outputs_hide_is_still_found(monkeypatch):
@@ -209,7 +224,7 @@ def test_a_rule_that_is_used_in_some_places_is_said_to_be_left_out_in_the_others
 def test_counts_of_parts_that_are_not_the_plans_say_so():
     body = "a = Relu(x)  b = Relu(a)  c = Sin(b)  e = Div(c, root)  y = Sin(e)"
     manifest = rewrite(model(body), profile=npu("Relu Mul", "min_island = 2"))
-    assert "before min_island" in reasons_of(manifest)["div_as_mul"]
+    assert "before min_island" in facts([reasons_of(manifest)["div_as_mul"]], Dropped.MORE_PARTS)["caveat"]
 
 
 def test_a_half_model_with_float32_outputs_is_rewritten():

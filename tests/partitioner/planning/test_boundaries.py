@@ -7,7 +7,9 @@ from hypothesis import given, reject, settings
 from hypothesis import strategies as st
 
 from partitioner import SeamError, partition
+from partitioner.planning.cuts import CutMessage
 from tests.support.judge import assert_chain_equals_source, float_feeds, views
+from tests.support.messages import facts
 from tests.support.models import build, quantized_residual, save
 from tests.support.random_graphs import graphs
 
@@ -63,11 +65,11 @@ def test_in_any_graph_a_cut_tensor_is_given_out_and_read_only_by_later_parts(mod
 
 
 @pytest.mark.parametrize(("cut", "better"), [("a", "rq"), ("r", "rq"), ("rd", "rq"), ("b", "bq")])
-def test_a_cut_that_tears_a_quantized_group_is_warned_of_or_moved(cut, better):
+def test_a_cut_that_splits_a_quantized_group_is_warned_of_or_moved(cut, better):
     (warning,) = partition(quantized_residual(), cuts=cut).warnings
-    assert "tears a quantised group" in warning and f"cut at '{better}' instead" in warning
+    assert facts([warning], CutMessage.SPLITS_GROUP)["better"] == [better]
     result = planned(quantized_residual(), 'ops = ["MatMul", "Relu", "Softmax", "Add"]', cut)
-    assert f"moved to '{better}'" in result.warnings[0]
+    assert facts(result.warnings[:1], CutMessage.MOVED)["tensors"] == [better]
     assert {tensor.dtype for part in result.parts[1:] for tensor in part.inputs} == {"uint8"}
     assert any(better in part.outputs for part in views())
 
@@ -75,4 +77,5 @@ def test_a_cut_that_tears_a_quantized_group_is_warned_of_or_moved(cut, better):
 def test_a_cut_at_a_quantized_tensor_is_warned_of_only_if_a_float_one_must_cross_too():
     assert partition(quantized_residual(), cuts="rq", dry_run=True).warnings == []
     (warning,) = partition(quantized_residual(), cuts="bq", dry_run=True).warnings
-    assert "'rd' will cross as float" in warning and "--devices" in warning
+    found = facts([warning], CutMessage.SPLITS_GROUP)
+    assert (found["tensors"], found["better"]) == (["rd"], []) and "--devices" in found["remedy"]

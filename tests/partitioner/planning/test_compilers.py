@@ -1,6 +1,7 @@
 """A device's own runtime says what it runs."""
 
 import json
+import logging
 from pathlib import Path
 
 import pytest
@@ -12,7 +13,7 @@ from tests.support.stand_ins import PICKY, Picky, made_on
 
 
 def blocks(count):
-    """Each has the pair that chokes, and a Pow and a Tanh that are harmless."""
+    """Each has the pair that fails to compile, and a Pow and a Tanh that are harmless."""
     block = """a@ = MatMul(h@, w1)  p@ = Pow(a@, two)  t@ = Tanh(p@)
                q@ = Pow(t@, two)  s@ = Add(q@, a@)  h# = Tanh(s@)"""
     body = " ".join(block.replace("@", str(at)).replace("#", str(at + 1)) for at in range(count))
@@ -31,7 +32,7 @@ def loads():
         ("hangs", "it did not finish in 1.5 s"),
     ],
 )
-def test_one_node_of_each_pair_that_chokes_the_compiler_is_moved(manner, words, monkeypatch):
+def test_one_node_of_each_pair_that_fails_to_compile_is_moved(manner, words, monkeypatch):
     if manner == "hangs":
         monkeypatch.setenv("ONNX_SEAM_COMPILE_SECONDS", "1.5")
     manifest = partition(blocks(2), backend=PICKY, provider=f"npu={manner}")
@@ -42,6 +43,21 @@ def test_one_node_of_each_pair_that_chokes_the_compiler_is_moved(manner, words, 
     for file in part_files("parts"):
         Picky().load(str(file))
     assert_chain_equals_source("model.onnx", "parts", float_feeds("model.onnx"))
+
+
+def test_the_log_follows_each_compile_and_the_reduction_of_a_failure(caplog):
+    with caplog.at_level(logging.INFO, "partitioner.planning"):
+        (fallback,) = partition(blocks(1), backend=PICKY, dry_run=True).fallbacks
+    steps = [
+        "npu: compiling 8 nodes",
+        "npu: the compile failed",
+        "npu: reducing a compile failure of 8 nodes",
+        f"npu: {fallback.nodes[0]!r} falls back",
+        "planned 3 parts",
+        "npu: compiling part_2_npu.onnx",
+    ]
+    positions = [caplog.text.index(step) for step in steps]
+    assert positions == sorted(positions)
 
 
 def test_repeats_of_a_pattern_are_not_searched_for_again():
@@ -72,7 +88,7 @@ def test_named_cuts_and_size_caps_combine_with_a_compiler():
     assert len(partition(blocks(1), parts=5, backend=PICKY, force=True).parts) == 5
 
 
-def test_a_part_that_only_moves_data_is_spared_if_that_saves_one():
+def test_a_part_that_only_moves_data_falls_back_if_that_saves_one():
     Path("npu.toml").write_text('[devices.npu]\ndeny = ["Relu"]')
     save(build("t = Transpose(x)  r = Relu(t)  u = Transpose(r)  y = MatMul(u, w1)"))
     manifest = partition("model.onnx", devices="npu.toml", backend=PICKY)

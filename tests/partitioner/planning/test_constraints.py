@@ -12,7 +12,7 @@ import pytest
 from partitioner import SeamError, partition
 from partitioner.planning import planner
 from partitioner.planning.plan import Placement, Plan
-from partitioner.planning.strategies.balance import Counts
+from partitioner.planning.strategies.division import Counts
 from tests.support.judge import split
 from tests.support.models import build
 
@@ -36,26 +36,32 @@ def profile(text):
 
 def random_job(seed, *, is_chain, limits):
     """Node `t3` makes the tensor of that name, and has a weight of its own unless it joins two branches."""
-    dice = random.Random(seed)
+    generator = random.Random(seed)
     nodes = {}
-    for at in range(dice.randint(3, 7)):
+    for at in range(generator.randint(3, 7)):
         earlier = ["x", *nodes]
-        first = earlier[-1] if is_chain else dice.choice(earlier[-3:])
-        second = dice.choice(earlier) if dice.random() < 0.3 and not is_chain else f"k{at}"
-        nodes[f"t{at}"] = dice.choice(OPS), first, second
+        first = earlier[-1] if is_chain else generator.choice(earlier[-3:])
+        second = generator.choice(earlier) if generator.random() < 0.3 and not is_chain else f"k{at}"
+        nodes[f"t{at}"] = generator.choice(OPS), first, second
     devices, free = {}, dict(nodes)
-    for name in [*dice.choice((["npu"], ["npu", "gpu"])), "cpu"]:
-        ops = list(OPS) if name == "cpu" else dice.sample(OPS, dice.randint(1, 3))
+    for name in [*generator.choice((["npu"], ["npu", "gpu"])), "cpu"]:
+        ops = list(OPS) if name == "cpu" else generator.sample(OPS, generator.randint(1, 3))
         pins = [
-            node for node in list(free) if free[node][0] in ops and dice.random() < 0.2 and free.pop(node)
+            node
+            for node in list(free)
+            if free[node][0] in ops and generator.random() < 0.2 and free.pop(node)
         ]
-        drawn = {"least": dice.randint(2, 3), "most": dice.randint(1, 2), "holds": dice.randint(1, 4)}
+        drawn = {
+            "least": generator.randint(2, 3),
+            "most": generator.randint(1, 2),
+            "holds": generator.randint(1, 4),
+        }
         chance = 0.2 if name == "cpu" else 0.6
         least, most, holds = (
-            drawn[key] if key in limits and dice.random() < chance else None for key in drawn
+            drawn[key] if key in limits and generator.random() < chance else None for key in drawn
         )
-        devices[name] = Rules(ops, pins, least or 1, most, holds, dice.choice((None, 1, 3)))
-    return nodes, devices, dice.choice((None, None, 2, 3)) if "most" in limits else None
+        devices[name] = Rules(ops, pins, least or 1, most, holds, generator.choice((None, 1, 3)))
+    return nodes, devices, generator.choice((None, None, 2, 3)) if "most" in limits else None
 
 
 def plan(nodes, devices, most, **options):
@@ -145,9 +151,9 @@ def test_no_number_of_parts_makes_a_branching_graph_break_a_limit():
 
 
 def test_every_count_between_the_fewest_and_the_most_parts_is_possible():
-    dice = random.Random(0)
+    generator = random.Random(0)
     for _ in range(300):
-        earliest, latest = (sorted(at + dice.randint(1, most) for at in range(9)) for most in (3, 6))
+        earliest, latest = (sorted(at + generator.randint(1, most) for at in range(9)) for most in (3, 6))
         possible = {9: {0}}
         for start in reversed(range(9)):
             ends = range(earliest[start], min(latest[start], 9) + 1)

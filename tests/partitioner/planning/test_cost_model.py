@@ -1,4 +1,4 @@
-"""What is said about a plan. The figures are worked out by hand."""
+"""What is said about a plan's compute, time and idle parts. The figures are worked out by hand."""
 
 import json
 from pathlib import Path
@@ -6,6 +6,8 @@ from pathlib import Path
 import pytest
 
 from partitioner import partition
+from partitioner.planning.plan import PlanWarning
+from tests.support.messages import facts, kinds
 from tests.support.models import build, save
 
 # Each MatMul is 2*4*4 = 32 multiply-adds, and the Tanh writes 8 elements.
@@ -68,6 +70,7 @@ def test_an_accelerator_part_that_computes_nothing_gets_a_warning(middle, is_idl
         f"m = Mul(x, x)  a = Sin(m)  {middle}  y = Sin(b)", "(float[4,4] x) => (float[4,4] y)", one=1
     )
     warnings = partition(model, ops="npu=Mul,Shape,Reshape,Transpose").warnings
-    assert [("1 of the 2 npu parts" in text and "'part_2_npu.onnx'" in text) for text in warnings] == (
-        [True] if is_idle else []
-    )
+    assert kinds(warnings) == ([PlanWarning.IDLE_PARTS] if is_idle else [])
+    if is_idle:
+        found = facts(warnings, PlanWarning.IDLE_PARTS)
+        assert (found["device"], found["files"], found["parts"]) == ("npu", ["part_2_npu.onnx"], 2)

@@ -7,8 +7,10 @@ import pytest
 from onnx import TensorProto
 
 from partitioner import partition
+from partitioner.planning.advice import Advice
 from tests.support.device_files import FILES
 from tests.support.judge import part_files, split
+from tests.support.messages import facts
 from tests.support.models import DYNAMIC, THREE_LAYERS, build, quantized_residual, save, snapshot
 
 CONFIGS = Path(__file__).parents[3] / "configs" / "devices"
@@ -215,7 +217,8 @@ def test_quantized_groups_move_as_one_and_only_quantized_tensors_cross(extra):
 
 def test_the_advice_names_the_op_that_saves_most():
     model = build("a = Sin(x)  b = Exp(a)  c = Sin(b)  d = Neg(c)  e = Sin(d)  f = Neg(e)  y = Sin(f)")
-    assert partition(model, ops="npu=Sin", dry_run=True).notes == ["supporting Neg: 7 parts to 3"]
+    (note,) = partition(model, ops="npu=Sin", dry_run=True).notes
+    assert facts([note], Advice.MISSING_OP) == {"op": "Neg", "parts": 7, "fewer": 3}
 
 
 @pytest.mark.parametrize(

@@ -6,8 +6,10 @@ import numpy as np
 import pytest
 
 from partitioner import partition
+from partitioner.planning.advice import Advice
 from tests.support.hexagon import QNN, npu_session
 from tests.support.judge import least_sqnr_with
+from tests.support.messages import facts, kinds
 from tests.support.models import DYNAMIC, build, noise, normal, save
 from tests.support.stand_ins import made_on
 from verifier import verify
@@ -16,6 +18,10 @@ WIDE = "(float[1,8,32] x) => (float[1,8,32] y)"
 SAMPLES = [{"x": normal(1, 8, 32, seed=seed)} for seed in range(2)]
 GELU = "s = Div(a, root)  e = Erf(s)  p = Add(e, one)  m = Mul(a, p)  g = Mul(m, half)"
 GELU_CONSTANTS = {"root": 2**0.5, "one": 1.0, "half": 0.5}
+
+
+def messages(notes):
+    return [note for note in notes if hasattr(note, "kind")]
 
 
 def between_products(body, io=WIDE, **weights):
@@ -41,7 +47,7 @@ def test_what_the_provider_does_not_take_falls_back_and_the_advice_verifies_it(r
     )
 
 
-def test_an_erf_inside_a_gelu_stays_and_is_not_torn_from_it():
+def test_an_erf_inside_a_gelu_stays_and_is_not_split_from_it():
     model = between_products(GELU, **GELU_CONSTANTS)
     assert len(partition(model, provider=QNN, dry_run=True).parts) == 1
     partition(model, provider=QNN, parts=3)
@@ -76,7 +82,7 @@ def test_a_narrowed_integer_is_moved_to_the_cpu():
     assert any("too large for int32" in item.reason for item in manifest.fallbacks)
 
 
-def test_a_norm_that_the_compiler_accepts_and_then_fails_on_is_parted():
+def test_a_norm_that_the_compiler_accepts_and_then_fails_on_is_split():
     norm = """square = Pow(a, two)  mean = ReduceMean(square, last)  safe = Add(mean, tiny)  root = Sqrt(safe)
               inverse = Reciprocal(root)  unit = Mul(a, inverse)  g = Mul(gain, unit)"""
     io = "(float[1,24,512] x) => (float[1,24,32] y)"
@@ -91,19 +97,19 @@ def test_a_norm_that_the_compiler_accepts_and_then_fails_on_is_parted():
 
 def test_dynamic_shapes_get_the_flag_that_would_help():
     model = save(build("a = MatMul(x, w1)  y = Relu(a)", DYNAMIC))
-    assert any(
-        "--dim batch=N, with a number" in note for note in partition(model, provider=QNN, dry_run=True).notes
-    )
+    notes = partition(model, provider=QNN, dry_run=True).notes
+    assert facts(messages(notes), Advice.FIX_SHAPES)["flags"] == ["--dim", "batch=N"]
     assert [part.device for part in partition(model, provider=QNN, shape={"x": [2, 4]}).parts] == ["npu"]
     (part,) = verify(model, "parts", provider=QNN, config="fp16").parts
     assert part.noise_floor == part.chained_error > 0  # the one part is the whole source
     unnamed = build("y = MatMul(x, w1)", "(float[?,4] x) => (float[?,4] y)")
-    assert any("--shape x=N,4" in note for note in partition(unnamed, provider=QNN, dry_run=True).notes)
+    notes = partition(unnamed, provider=QNN, dry_run=True).notes
+    assert facts(messages(notes), Advice.FIX_SHAPES)["flags"] == ["--shape", "x=N,4"]
 
 
 def test_unfolded_arithmetic_gets_the_flag_that_would_help():
     model = between_products("size = Shape(a)  t = Tanh(a)  g = Reshape(t, size)")
-    assert any("Add --rewrite" in note for note in partition(model, provider=QNN, dry_run=True).notes)
+    assert Advice.FOLD_CONSTANTS in kinds(messages(partition(model, provider=QNN, dry_run=True).notes))
     assert len(partition(model, provider=QNN, rewrite=True).parts) == 1 and least_sqnr() > 40
 
 

@@ -7,8 +7,11 @@ import onnx
 import pytest
 
 from partitioner import partition
+from partitioner.planning.advice import Advice
+from partitioner.planning.devices.reader import ProfileWarning
 from tests.support.device_files import FILES, SUBGRAPHS
 from tests.support.judge import part_files, split
+from tests.support.messages import facts
 from tests.support.models import THREE_LAYERS, build, save
 from verifier import verify
 
@@ -18,7 +21,7 @@ def test_samsungs_config_is_taken_as_it_is():
     plan = partition(build(THREE_LAYERS), devices="config.json", dry_run=True)
     assert [part.device for part in plan.parts].count("npu") == 2
     assert any(item.nodes == ["Tanh_b"] and "slower" in item.reason for item in plan.fallbacks)
-    assert "'Vendor'" in plan.warnings[0]
+    assert facts(plan.warnings[:1], ProfileWarning.UNKNOWN_OP)["op"] == "Vendor"
 
 
 def samsungs_config(npu_ops, **limits):
@@ -43,16 +46,17 @@ def test_a_node_over_samsungs_size_limit_has_a_cpu_part_of_its_own_unless_the_us
     config = samsungs_config(["MatMul"], max_subgraph_size=10)
     result = partition("model.onnx", devices=config, dry_run=True)
     assert [(part.device, part.nodes) for part in result.parts] == [("cpu", 1)] * 3
-    assert "'MatMul_b' needs 16.1 kB alone, over the max_subgraph_size" in result.warnings[0]
+    found = facts(result.warnings[:1], Advice.OVERSIZED_NODE)
+    assert (found["node"], found["size"]) == ("MatMul_b", "16.1 kB")
     assert "the weight 'big'" in refused("partition", "model.onnx", "--devices", config, "--max-size", "12kB")
 
 
 def test_the_cost_of_max_subgraphs_is_said():
     model = build("a = Sin(x)  b = Sin(a)  c = Neg(b)  y = Sin(c)")
     (warning,) = partition(model, devices=samsungs_config(["Sin"], max_subgraphs=1), dry_run=True).warnings
-    assert (
-        "max_subgraphs of npu (1) moves 1 node to another device, with 25% of the model's compute" in warning
-    )
+    found = facts([warning], Advice.SAMSUNG_QUOTA_COST)
+    assert (found["key"], found["owner"], found["most"]) == ("max_subgraphs", "npu", 1)
+    assert (found["count"], found["share"]) == (1, 0.25)
     assert not partition(model, devices=samsungs_config(["Sin"], max_subgraphs=2), dry_run=True).warnings
 
 
@@ -86,7 +90,11 @@ def test_samsungs_order_is_a_level_and_its_parts_may_lie_in_a_folder_for_each_de
 def test_a_missing_time_in_samsungs_config_is_warned_of():
     Path("config.json").write_text(FILES["config.json"].replace("0.5", "null"))
     warnings = partition(build(THREE_LAYERS), devices="config.json", dry_run=True).warnings
-    assert "config.json gives no NPU_time for Tanh" in warnings
+    assert facts(warnings, ProfileWarning.MISSING_TIME) == {
+        "path": "config.json",
+        "key": "NPU_time",
+        "op": "Tanh",
+    }
 
 
 def test_samsungs_list_is_a_plan_whose_missing_tensors_are_found():

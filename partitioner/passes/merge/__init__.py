@@ -1,1 +1,0 @@
-"""Join a chain of parts into one model."""
