@@ -37,6 +37,8 @@ from partitioner.passes.merge import merge_parts
 
 
 class MergeWarning(Kind):
+    """What merging could only guess."""
+
     NAMES_GUESSED = "the parts' names are not the manifest's, and only one pairing fits: {listed}"
     OUTPUTS_GUESSED = "there is no manifest, so the outputs are what no part reads; --outputs names others"
     UNCONNECTED = "no tensor joins {listed} to another part; --rename pairs names that differ"

@@ -45,6 +45,8 @@ _LOOP_CONTROL_DTYPES = (TensorProto.INT64, TensorProto.BOOL)
 
 
 class ExtractNote(Kind):
+    """How a boundary's type was found."""
+
     OBSERVED_TYPE = "{tensor!r} is {type}: observed in {runs} runs, not inferred."
 
 
@@ -274,6 +276,7 @@ def _is_untyped(spec: TensorSpec) -> bool:
 
 
 def _require_own_dtype(name: str, wanted: Wanted, spec: TensorSpec) -> None:
+    """Refuse a given dtype that is not the tensor's."""
     own = spec.leaf.dtype
     if wanted.dtype and own and wanted.dtype != own:
         raise SeamError(

@@ -157,6 +157,7 @@ class Rewrites:
     warnings: list[Message] = field(default_factory=list)
 
     def added_to(self, manifest: Manifest) -> Manifest:
+        """Return the manifest with these records, notes and warnings."""
         return replace(
             manifest,
             rewrites=self.records,

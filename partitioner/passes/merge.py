@@ -37,6 +37,8 @@ _FLOAT = TensorProto.FLOAT
 
 
 class MergeNote(Kind):
+    """What merging had to change."""
+
     CONVERTED = "Nodes were added to convert {listed}, where types or layouts differ."
     RENAMED = "These names stood for several tensors, and got a suffix: {listed}."
     OPSET_RAISED = "The {domain} opset of {model} was raised from {old} to {new}."
@@ -96,6 +98,7 @@ class _Wiring:
         self._available = {name: (self.inputs[name], _BoundarySide(spec)) for name, spec in inputs.items()}
 
     def add(self, graph: Graph) -> None:
+        """Add the next part, and make its outputs available to later ones."""
         taken = {
             name: self.tensor_for(name, _BoundarySide(spec, graph))
             for name, spec in (graph.inputs | graph.defaults).items()

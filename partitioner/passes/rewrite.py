@@ -32,6 +32,8 @@ _MOST_NODES_TO_ADVISE_ON = 3000  # beyond that, advice would take several second
 
 
 class RewriteMessage(Kind):
+    """The notes and warnings of `--rewrite`."""
+
     NOTHING_REWRITTEN = "Nothing was rewritten."
     FOLDED = "Folded {nodes} into constants."
     RULES_USED = "Rewrote with {listed}."

@@ -208,7 +208,7 @@ class EditSelector:
                 selection = self._try_edits(edits)
             except OpsetError as error:
                 opset = max(edit.opset for edit in edits)
-                why = Dropped.CANNOT_RAISE(needed=opset, cause=error)
+                why = Dropped.CANNOT_RAISE(needed=opset, cause=str(error))
                 self._rejected |= {edit: why for edit in self._replaced if edit.opset == opset}
                 continue
             priorities = {edit: selection.coverage.edit_priority(edit) for edit in edits}

@@ -306,12 +306,12 @@ def _sharded_gather(
 
 
 class _ShardableOperand(NamedTuple):
-    """How to take a share of a constant: from the weight itself, or from its maker's operands."""
+    """How to take a share of a constant: from the weight itself, or from its producer's operands."""
 
     value: Value
     axis: int
     size: int
-    sources: dict[int, _ShardableOperand]  # by position among the maker's inputs; none for a stored weight
+    sources: dict[int, _ShardableOperand]  # by position among the producer's inputs; none for a weight
 
     def walk(self) -> Iterator[_ShardableOperand]:
         """Yield this operand, and every one that it is made from."""
@@ -383,6 +383,7 @@ class _WeightSlicer:
     def _shard(
         self, builder: GraphBuilder, operand: _ShardableOperand, start: int, end: int
     ) -> tuple[Value, Callable[[], Stored]]:
+        """Return a slice of a stored weight, and a function that makes its data when it is needed."""
         context, axis, tensor = self._context, operand.axis, builder.stored(operand.value)
         assert tensor is not None
         key = operand.value.name, axis, start, end

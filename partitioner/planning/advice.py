@@ -36,6 +36,8 @@ _MAIN_IF = "{label!r} is an If that holds most of the model, and stays whole"
 
 
 class Advice(Kind):
+    """What a plan's limits have cost, and what the user could change."""
+
     QUOTA_COST = _QUOTA_COST
     SAMSUNG_QUOTA_COST = _QUOTA_COST + " Samsung's own tool ignores that key; delete it to do the same."
     OVERSIZED_NODE = (

@@ -68,6 +68,7 @@ class Constraints:
             raise invalid_plan_error(violation)
 
     def _violations(self, plan: Plan, measure: Measure) -> Iterator[str]:
+        """Yield a description of each limit that the plan breaks."""
         devices = [placement.device for placement in plan.placements]
         if self.goal.parts not in (None, len(devices)):
             yield f"it has {len(devices)} parts, not {self.goal.parts}"
@@ -81,6 +82,7 @@ class Constraints:
             )
 
     def _part_violations(self, placement: Placement, size: int) -> Iterator[str]:
+        """Yield a description of each limit that one part breaks."""
         support, graph, device = self.support, self.support.graph, placement.device
         for index in placement.nodes:
             if reason := support.rejection(device, index):

@@ -14,6 +14,8 @@ PART_COST = 2e-4  # as a share of the model's compute; so small that it only bre
 
 
 class TimeNote(Kind):
+    """A plan's predicted time."""
+
     PREDICTED = (
         "Predicted time, in the profile's unit: {total:.4g}, of which {transfers:.4g} in transfers, "
         "against {on_fallback:.4g} on {fallback} alone.{caveat}"

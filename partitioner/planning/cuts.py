@@ -22,6 +22,8 @@ from partitioner.planning.plan import Placement, Plan
 
 
 class CutMessage(Kind):
+    """The notes and warnings about named cuts and listed subgraphs."""
+
     SPLITS_GROUP = (
         "a cut splits a quantised group: {listed} will cross as float, "
         "and a device can no longer run the group as one integer op; {remedy}"
@@ -276,6 +278,7 @@ class _Placer:
         return Placement(device, self._take(exports), exports)
 
     def place_rest(self) -> Placement:
+        """Return the last part, with whatever the model's outputs still need."""
         graph = self._graph
         return Placement(
             FALLBACK_DEVICE,

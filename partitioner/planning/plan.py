@@ -20,6 +20,8 @@ _NO_WORK = (DATA_MOVEMENT - {"Gather"}) | CONVERTERS | {"Dropout"}
 
 
 class PlanWarning(Kind):
+    """What is wasteful in a valid plan."""
+
     IDLE_PARTS = (
         "no real work is done in {which}, only moving data or working out sizes: {listed}; "
         "min_island or times in a profile keep such nodes on {fallback}"

@@ -26,11 +26,11 @@ logger = logging.getLogger(__name__)
 
 
 def make_plan(
-    typed: TypedGraph, request: Request, advice: int = 1, target: AccuracyTarget | None = None
+    typed: TypedGraph, request: Request, ops_to_advise: int = 1, target: AccuracyTarget | None = None
 ) -> Plan:
     """Plan the split that `request` asks for, moving nodes to the CPU until any accuracy `target` is met.
 
-    The notes name up to `advice` ops that would save parts if the first device supported them.
+    The notes name up to `ops_to_advise` ops that would save parts if the first device supported them.
     """
     graph = typed.graph
     cuts = [] if request.cuts is None else CutNames(typed).resolve(request.cuts)
@@ -64,7 +64,7 @@ def make_plan(
     plan = replace(plan, warnings=warnings + cut_warnings)
     constraints.validate(plan, measure)
     plan = with_limit_notes(plan, constraints, costs, measure)
-    op_advice = [] if cuts else missing_ops(support, advice)
+    op_advice = [] if cuts else missing_ops(support, ops_to_advise)
     return replace(plan, notes=[*plan.notes, *op_advice, *compiler_hints(typed, support)])
 
 

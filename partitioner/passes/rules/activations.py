@@ -146,6 +146,7 @@ def _emit_hard_sigmoid(builder: GraphBuilder, ramp: _Ramp) -> Value:
 
 
 def _emit_clip(builder: GraphBuilder, ramp: _Ramp, *, by_clip: bool = True) -> Value:
+    """Add the ramp as Mul, Add and Clip, or without `by_clip` with Max and Min."""
     number = partial(builder.constant, dtype=builder.spec(ramp.x).dtype)
     line = builder.add("Add", builder.add("Mul", ramp.x, number(ramp.slope)), number(ramp.offset))
     if not by_clip:

@@ -199,6 +199,7 @@ def _sum(first: Polynomial, second: Polynomial, sign: int) -> Polynomial:
 
 
 def _product(first: Polynomial, second: Polynomial) -> Polynomial:
+    """Multiply two polynomials."""
     require(len(first) * len(second) <= _MOST_NEAR)
     result: Polynomial = {}
     for left, a in first.items():

@@ -122,6 +122,7 @@ def batch_norm_into_conv(builder: GraphBuilder, node: Node) -> Replacements:
 
 
 def batch_norm_as_mul(builder: GraphBuilder, node: Node) -> Replacements:
+    """Replace a BatchNormalization by a Mul and an Add for each channel."""
     x = node.inputs[0]
     by_channel = (-1, *[1] * (len(builder.shape(x)) - 2))
     scale, shift = (

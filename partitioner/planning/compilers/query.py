@@ -63,6 +63,7 @@ def unsupported_nodes(graph: Graph, result: CompileResult) -> list[int]:
 
 
 def log_result(graph: Graph, device: str, result: CompileResult) -> None:
+    """Log how a compile ended: its failure, or the ops that were refused."""
     if result.trouble:
         logger.info("%s: the compile failed: %s", device, result.trouble)
     elif ops := Counter(graph.op_types[index] for index in unsupported_nodes(graph, result)):
@@ -140,6 +141,7 @@ class Pattern(NamedTuple):
 
     @classmethod
     def of(cls, graph: Graph, nodes: Sequence[int]) -> Pattern:
+        """Return the pattern of these nodes, in this order."""
         position = {index: at for at, index in enumerate(nodes)}
         edges = (
             (position[graph.producer[name]], at, slot)

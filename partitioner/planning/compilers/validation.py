@@ -133,6 +133,7 @@ class PlanValidator:
         return fusion_groups == self._support.fusion_groups and refused.keys().isdisjoint(placement.nodes)
 
     def _compiles_whole(self, placement: Placement, part: Part) -> bool:
+        """Tell whether the compiler takes every node of the part, and record why if it does not."""
         logger.info("%s: compiling %s, %s", part.device, part.file, counted(len(placement.nodes), "node"))
         result = self._compilers[part.device].ask(part.model, keep=True)
         log_result(self._typed.graph, part.device, result)

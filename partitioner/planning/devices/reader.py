@@ -42,6 +42,8 @@ _NAMES_A_FILE = re.compile(
 
 
 class ProfileWarning(Kind):
+    """What is ignored in Samsung's config.json."""
+
     UNKNOWN_OP = "{path} lists {op!r}, which is not an ONNX op"
     MISSING_TIME = "{path} gives no {key} for {op}"
 
@@ -82,6 +84,7 @@ def _split_ops(item: str) -> tuple[str, str]:
 
 
 def _from_table(root: Table, names: OpNames, runtime_devices: Collection[str] = ()) -> Profile:
+    """Build a profile from a table in the layout of the TOML file, and validate it."""
     root.allow(("devices", "max_opset", "max_parts", "transfer"))
     listed = root.table("devices")
     if not listed.values:
@@ -109,6 +112,7 @@ def _from_table(root: Table, names: OpNames, runtime_devices: Collection[str] = 
 
 
 def _read_device(name: str, table: Table, names: OpNames, has_runtime: bool) -> Device:
+    """Read one `[devices.NAME]` table."""
     ops, dtypes, domains = table.strings("ops"), table.strings("dtypes"), table.strings("domains")
     backend, provider = _read_runtime(table)
     if ops is None and name != CPU.name and not (has_runtime or backend or provider):
@@ -357,6 +361,7 @@ def runtime_options(profile: Profile, options: BackendOptions) -> BackendOptions
 
 
 def _with_compiler(device: Device, options: BackendOptions) -> Device:
+    """Give a device the compiler that its backend and provider name, if it has either."""
     if not (device.backend or device.provider):
         return device
     choice = choose_backends(runtime_options(Profile((device,)), options)).of(device.name)

@@ -113,6 +113,7 @@ class Support:
                 yield Rejection.IN_BODY(op=outer.op_type, reason=reason)
 
     def _body_rejections(self, device: Device, inner: Inner) -> Iterator[Message]:
+        """Yield each rule that a node inside a body or a function breaks."""
         if inner.node.op_type == "Constant":
             if device.denies_constants:
                 yield Rejection.DENIED(op="Constant")

@@ -45,6 +45,7 @@ class DeviceAssignment:
         self.rebuild()
 
     def rebuild(self) -> None:
+        """Build the units and their sizes again, with every fallback so far."""
         constraints = self._constraints
         excluded = {
             node: self._fallen_back.get(node, {}) | self._too_large.get(node, {})
@@ -202,6 +203,7 @@ class _FlowNetwork:
         return len(self._edges) - 1
 
     def add_edge(self, tail: int, head: int, capacity: int, back: int = 0) -> None:
+        """Add an edge whose reverse has the capacity `back`, unless its own is not positive."""
         if capacity > 0:
             self._edges[tail].append(len(self._head))
             self._edges[head].append(len(self._head) + 1)

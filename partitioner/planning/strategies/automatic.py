@@ -61,6 +61,7 @@ class _Planner:
         self._divider = self._new_divider()
 
     def plan(self) -> Plan:
+        """Form islands and cut them into parts, until the parts as built fit their caps."""
         while True:
             islands = self._islands_within_limits()
             wanted = self._goal.parts
@@ -96,6 +97,7 @@ class _Planner:
         return [narrow_order(self._units, island, self._costs.crossing) for island in islands]
 
     def _fall_back_unprofitable(self) -> bool:
+        """Let the units that are slower on their accelerator fall back. Return whether any did."""
         return any(
             self._assignment.fall_back(
                 unprofitable_units(self._units, device, self._costs.crossing), Rejection.SLOWER()
@@ -137,7 +139,7 @@ class _Planner:
             reason = Rejection.OVER_QUOTA(key=quota.key, owner=quota.owner, most=quota.most)
             is_direct = quota.device not in (None, self._profile.fallback.name)
             held = (part for part in parts if not is_direct or units.device_of(part) == quota.device)
-            # Giving up one part also joins its two neighbours.
+            # A part that falls back also joins its two neighbours.
             cheapest = heapq.nsmallest(
                 excess if is_direct else (excess + 1) // 2,
                 filter(self._is_movable, held),
@@ -262,6 +264,7 @@ class _Planner:
 
 
 def _quota_error(quota: Quota, excess: int) -> SeamError:
+    """Return the error for a quota that no plan meets."""
     return SeamError(
         f"{quota.owner} allows {counted(quota.most, 'part')} ({quota.key}), "
         f"but the pins and the other limits need {quota.most + excess}",

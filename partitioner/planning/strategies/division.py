@@ -36,6 +36,8 @@ T = TypeVar("T")
 
 
 class BalanceNote(Kind):
+    """How even the parts are."""
+
     HEAVIEST_PART = "The heaviest part {load}, {excess:.1%} above the lower bound."
 
 
@@ -70,6 +72,7 @@ class Divider:
         return self._sizes
 
     def _cutter(self, island: list[int]) -> IslandCutter:
+        """Return the island's cutter, which is built once."""
         if (key := tuple(island)) not in self._cutters:
             units, device = self._units, self._units.device_of(island)
             earliest = earliest_ends(units, island, device)
@@ -96,6 +99,7 @@ class Divider:
         return self._cut(islands, self._allot_parts(islands, wanted), even=True)
 
     def _cut(self, islands: Grouping, counts: list[int], *, even: bool) -> Grouping:
+        """Cut each island into its count of parts."""
         parts = []
         for island, count in zip(islands, counts, strict=True):
             cuts = [0, len(island)]

@@ -68,6 +68,7 @@ def compute_loads(units: Units, compute: Callable[[int], int]) -> list[Load]:
 
 
 def _node_bytes(node: NodeProto) -> int:
+    """Return a node's bytes, with any tensors of its attributes that are on disk."""
     if not node.attribute:
         return int(node.ByteSize())
     if is_context(node):  # its binary counts apart, as other nodes may share it

@@ -67,6 +67,7 @@ class Units:
 
     @cached_property
     def readers(self) -> dict[str, list[int]]:
+        """The units that read each tensor."""
         readers: dict[str, list[int]] = {}
         for at, unit in enumerate(self.items):
             for name in unit.reads:
@@ -167,6 +168,7 @@ class Units:
         return True
 
     def _rejection(self, device: str, own: Sequence[int]) -> Message | None:
+        """Return why the device cannot run one of a unit's nodes, or None if it can run all."""
         in_group = own[0] in self.support.groups
         for index in own:
             if reason := self.support.rejection(device, index, in_group=in_group):
@@ -200,6 +202,7 @@ class Units:
         )
 
     def _make_unit(self, own: tuple[int, ...], device: str) -> Unit:
+        """Return the unit of these nodes, with the copies that it carries on this device."""
         names, is_weight = self.graph.reads[own[0]], self.graph.weights.__contains__
         copies: tuple[int, ...] = ()
         if len(own) > 1 or not self._shareable_tensors.isdisjoint(names):

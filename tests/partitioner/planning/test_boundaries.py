@@ -60,8 +60,8 @@ def test_in_any_graph_a_cut_tensor_is_given_out_and_read_only_by_later_parts(mod
         if "cannot be cut at" not in error.cause:
             raise
         reject()
-    (maker,) = (part for part in views() if cut in part.outputs)
-    assert not any(cut in node.input for node in maker.proto.graph.node)
+    (producer,) = (part for part in views() if cut in part.outputs)
+    assert not any(cut in node.input for node in producer.proto.graph.node)
 
 
 @pytest.mark.parametrize(("cut", "better"), [("a", "rq"), ("r", "rq"), ("rd", "rq"), ("b", "bq")])

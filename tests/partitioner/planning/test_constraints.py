@@ -12,7 +12,7 @@ import pytest
 from partitioner import SeamError, partition
 from partitioner.planning import planner
 from partitioner.planning.plan import Placement, Plan
-from partitioner.planning.strategies.division import Counts
+from partitioner.planning.strategies.division import PartCounts
 from tests.support.judge import split
 from tests.support.models import build
 
@@ -158,7 +158,7 @@ def test_every_count_between_the_fewest_and_the_most_parts_is_possible():
         for start in reversed(range(9)):
             ends = range(earliest[start], min(latest[start], 9) + 1)
             possible[start] = {count + 1 for end in ends for count in possible[end]}
-        assert {count for count in range(10) if Counts(earliest, latest).allows(0, count)} == possible[0]
+        assert {count for count in range(10) if PartCounts(earliest, latest).allows(0, count)} == possible[0]
 
 
 def matmuls(*widths):
