@@ -32,7 +32,7 @@ NEEDS_EXTRA = {
         f"partition {TINY} --backend npu=openvino --dry-run",
     ],
     "qnn": [f"partition {TINY} --provider npu=QNN:soc_model=43 --dim batch=1 --min-sqnr 30 --dry-run"],
-    "images": ["verify demo/model.onnx demo/parts --inputs picture.png"],
+    "images": ["verify demo/model.onnx demo/parts --inputs image.png"],
     "cluster": [f"verify {TINY} parts --scheduler tcp://127.0.0.1:1"],
 }
 # These tests take their expected values from the newest libraries, with which `make test` runs them.
@@ -51,69 +51,63 @@ with distributed.LocalCluster(n_workers=1, processes=False, **settings) as clust
 
 
 def run(*command, status=0):
+    """Run a command that must exit with `status`, and return its output, or its errors if it must fail."""
     done = subprocess.run(list(map(str, command)), env=ENVIRONMENT, capture_output=True, text=True)
     if done.returncode != status:
         sys.exit(f"{command} exited {done.returncode}:\n{done.stdout[-6000:]}{done.stderr[-3000:]}")
     return done.stderr if status else done.stdout
 
 
-def tool(line, status=0):
+def run_installed(line, status=0):
+    """Run a command line whose program is in the clean environment."""
     return run(*f"{TOOLS}/{line}".split(), status=status)
 
 
-def use(extra=None):
+def check_commands(extra=None):
     """Run every command. What needs another extra must say how to install that."""
-    tool(f"partition {TINY} --parts 2 --force")
-    assert "best cut points" in tool(f"partition inspect {TINY}")
-    tool(f"partition extract {TINY} --inputs r x -o piece.onnx")
-    tool("partition merge parts -o whole.onnx")
+    run_installed(f"partition {TINY} --parts 2 --force")
+    assert "best cut points" in run_installed(f"partition inspect {TINY}")
+    run_installed(f"partition extract {TINY} --inputs r x -o piece.onnx")
+    run_installed("partition merge parts -o whole.onnx")
     for parts in ("parts --config fp16", "whole.onnx --layers", "piece.onnx --partial"):
-        assert "EXACT" in tool(f"verify {TINY} {parts}")
+        assert "EXACT" in run_installed(f"verify {TINY} {parts}")
     assert "<script" in Path("reports/tiny/report.html").read_text("utf-8")
-    assert "6 passed" in tool("pytest configs/suite")
+    assert "6 passed" in run_installed("pytest configs/suite")
     run(TOOLS / "python", "examples/demo.py", "demo")
     for needed, lines in NEEDS_EXTRA.items():
         for line in lines:
             if needed != extra:
-                assert f"[{needed}]" in tool(line, status=2), line
+                assert f"[{needed}]" in run_installed(line, status=2), line
             elif needed == "cluster":
                 run(TOOLS / "python", "-c", WITH_A_CLUSTER, *f"{TOOLS}/{line}".split())
             else:
-                tool(line)
+                run_installed(line)
     shutil.rmtree("reports")
 
 
-def with_lowest_versions(wheel):
+def check_lowest_versions(wheel):
+    """Check the wheel with the oldest dependencies that it claims, and then the install from git."""
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     lowest = [re.sub(r">=([^,]+).*", r"==\1", requirement) for requirement in project["dependencies"]]
     run(TOOLS / "pip", "install", wheel, *lowest, "pytest==8.0.0")
-    use()
+    check_commands()
     run(TOOLS / "pip", "install", "hypothesis", "pytest-xdist", f"{wheel}[optimize,openvino,images]", *lowest)
     shutil.copytree(ROOT / "tests", "tests")
-    folders = [f"tests/partitioner/{name}" for name in ("parts", "shapes", "inputs", "metrics")]
-    tested = run(
-        TOOLS / "python",
-        "-m",
-        "pytest",
-        "-q",
-        "-n",
-        "auto",
-        "-k",
-        ON_OLD_LIBRARIES,
-        *folders,
-        "tests/verifier/diagnosis",
-    )
+    folders = [f"tests/onnx_seam/{name}" for name in ("chain", "shapes", "data", "compare")]
+    folders.append("tests/verifier/diagnosis")
+    tested = run(TOOLS / "python", "-m", "pytest", "-q", "-n", "auto", "-k", ON_OLD_LIBRARIES, *folders)
     print(f"The wheel works with {', '.join(lowest)} ({tested.splitlines()[-1]})")
     run(TOOLS / "pip", "install", "--force-reinstall", "--no-deps", f"git+{ROOT.as_uri()}")
-    assert "6 passed" in tool("pytest configs/suite")
+    assert "6 passed" in run_installed("pytest configs/suite")
     print("The install from git works")
 
 
-def with_each_extra(wheel):
+def check_each_extra(wheel):
+    """Check the wheel with no extra, and then with each alone."""
     for extra in (None, *NEEDS_EXTRA):
         run(sys.executable, "-m", "venv", "--clear", "env")
         run(TOOLS / "pip", "install", f"{wheel}[{extra}]" if extra else wheel, "pytest")
-        use(extra)
+        check_commands(extra)
         print(f"The wheel works with {extra or 'no extra'}", flush=True)
 
 
@@ -125,8 +119,8 @@ def main():
     assert markers <= set(zipfile.ZipFile(wheel).namelist())
     for folder in ("configs", "examples"):
         shutil.copytree(ROOT / folder, folder, ignore=shutil.ignore_patterns("node_modules"))
-    shutil.copy(ROOT / "reports/sample/report.png", "picture.png")
-    (with_each_extra if sys.argv[1:] == ["extras"] else with_lowest_versions)(wheel)
+    shutil.copy(ROOT / "reports/sample/report.png", "image.png")
+    (check_each_extra if sys.argv[1:] == ["extras"] else check_lowest_versions)(wheel)
 
 
 with tempfile.TemporaryDirectory() as scratch:

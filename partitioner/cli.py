@@ -7,8 +7,8 @@ import os
 import sys
 from collections.abc import Sequence
 
-from onnx_seam.cli.exit_status import guarded
-from onnx_seam.cli.flags import add_flags, is_verbose_flag, name_text, new_parser, parse
+from onnx_seam.cli.exit_status import run_command
+from onnx_seam.cli.flags import add_flags, decode_name, is_verbose_flag, new_parser, parse
 from partitioner.options import EXTRACT, INSPECT, MERGE, PARTITION
 
 _EXAMPLES = """\
@@ -24,6 +24,7 @@ other commands:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command line `argv`, or the process's own, and return the exit status."""
     words = list(sys.argv[1:] if argv is None else argv)
     first = next((word for word in words if not is_verbose_flag(word)), None)
     command = words.pop(words.index(first)) if first in ("inspect", "extract", "merge") else "split"
@@ -40,7 +41,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         getattr(commands, command)(**options)
         return 0
 
-    return guarded(work, owns_process=argv is None, verbosity=verbosity)
+    return run_command(work, owns_process=argv is None, verbosity=verbosity)
 
 
 def split_parser() -> argparse.ArgumentParser:
@@ -54,7 +55,7 @@ def inspect_parser() -> argparse.ArgumentParser:
     parser = _model_parser("partition inspect", "Show a model's inputs, outputs, ops and best cut points.")
     parser.add_argument(
         "--find",
-        type=name_text,
+        type=decode_name,
         metavar="PATTERN",
         help="list the tensors and nodes that match, such as 'layer3*'",
     )
@@ -84,6 +85,7 @@ def merge_parser() -> argparse.ArgumentParser:
 
 
 def _model_parser(name: str, description: str, epilog: str | None = None) -> argparse.ArgumentParser:
+    """Make a parser for a command that reads one model."""
     parser = new_parser(name, "MODEL", description, epilog)
     parser.add_argument("model", metavar="MODEL", help="an .onnx file")
     parser.add_argument("--json", action="store_true", help="print the result as JSON")

@@ -1,4 +1,4 @@
-"""Carry out each command, and print its result."""
+"""Carry out `partition` and its commands `extract`, `merge` and `inspect`, and print their results."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import partitioner
 from onnx_seam.backends.registry import default_choice
 from onnx_seam.chain import manifest
 from onnx_seam.chain.specialization import fix_values
-from onnx_seam.cli.terminal import progress_shown, say, shortened, table, warn
+from onnx_seam.cli.terminal import print_line, print_table, print_warnings, show_progress, truncate_lines
 from onnx_seam.graph.index import Graph
 from onnx_seam.graph.storage.reader import load_model
 from onnx_seam.shapes.typed_graph import TypedGraph
@@ -23,78 +23,84 @@ from partitioner.options import SplitOptions
 from partitioner.planning.request import read_request
 
 logger = logging.getLogger(__name__)
-_MOST_PARTS_SHOWN = 24
+_MAX_PARTS_SHOWN = 24
 _REASON_WIDTH = 76  # a compiler's own words can run on
 
 
 def split(json: bool = False, **options: Any) -> None:
-    result = _carried_out(partitioner.partition, options, json)
+    """Split a model, and print the parts as tables or as JSON."""
+    result = _run(partitioner.partition, options, json)
     if not json:
         folder, is_dry_run = options.get("output", "parts"), options.get("dry_run", False)
-        print_split(result, options["model"], folder, is_dry_run=is_dry_run)
+        _print_split(result, options["model"], folder, is_dry_run=is_dry_run)
 
 
 def extract(json: bool = False, **options: Any) -> None:
-    result = _carried_out(partitioner.extract, options, json)
+    """Save a subgraph as a model, and print its inputs and outputs."""
+    result = _run(partitioner.extract, options, json)
     if not json:
-        print_model(result, options["output"])
+        _print_model(result, options["output"])
 
 
 def merge(json: bool = False, **options: Any) -> None:
-    result = _carried_out(partitioner.merge, options, json)
+    """Join parts into one model, and print its inputs and outputs and the command that verifies it."""
+    result = _run(partitioner.merge, options, json)
     if json:
         return
-    print_model(result, options["output"])
+    _print_model(result, options["output"])
     values = [word for item in result.values for word in ("--value", f"{item.name}={item.value}")]
-    say(f"Next: {command_line('verify', result.source.name or 'SOURCE', options['output'], *values)}")
+    print_line(f"Next: {command_line('verify', result.source.name or 'SOURCE', options['output'], *values)}")
 
 
 def inspect(model: str, json: bool = False, find: str | None = None, **options: Any) -> None:
+    """Print a model's overview or the names that match `find`, and the coverage of any device given."""
     from partitioner.api import inspection  # late, as the other commands do not need it
 
     sizes = SizeOptions(options.get("shape"), options.get("dim"))
-    split = SplitOptions(ops=options.get("ops"), devices=options.get("devices"))
-    running = BackendOptions(
+    placement = SplitOptions(ops=options.get("ops"), devices=options.get("devices"))
+    backends = BackendOptions(
         options.get("backend"), options.get("provider"), custom_ops=options.get("custom_ops")
     )
     logger.info("Reading %s and inferring its types", model)
     typed = TypedGraph.of(Graph(load_model(model)), sizes, default_choice(options.get("custom_ops")))
     typed = fix_values(typed, options.get("value"))
-    spell: inspection.Spell = str if json else inspection.briefly
-    facts = inspection.overview(typed, spell) if find is None else inspection.find(typed, find, spell)
+    format_type: inspection.TypeFormatter = str if json else inspection.format_type_briefly
+    facts = (
+        inspection.overview(typed, format_type) if find is None else inspection.find(typed, find, format_type)
+    )
     facts["advice"] = inspection.advice(typed)
-    if split.ops or split.devices or running.backend or running.provider:
-        request = read_request(split, typed.graph, running)
-        with request.compilers_running(), progress_shown():
+    if placement.ops or placement.devices or backends.backend or backends.provider:
+        request = read_request(placement, typed.graph, backends)
+        with request.compilers_running(), show_progress():
             facts |= inspection.coverage(typed, request)
     if json:
         print(manifest.to_json(facts), end="")
     else:
-        print_inspection(facts, find)
+        _print_inspection(facts, find)
 
 
-def _carried_out(
-    work: Callable[..., manifest.Manifest], options: dict[str, Any], json: bool
-) -> manifest.Manifest:
-    with progress_shown():
+def _run(work: Callable[..., manifest.Manifest], options: dict[str, Any], json: bool) -> manifest.Manifest:
+    """Call an API function, showing progress; then print its warnings and, with `json`, its manifest."""
+    with show_progress():
         result = work(**options)
-    warn(result.warnings)
+    print_warnings(result.warnings)
     if json:
         print(manifest.to_json(result.to_dict()), end="")
     return result
 
 
-def print_split(result: manifest.Manifest, model: str, folder: str, *, is_dry_run: bool) -> None:
+def _print_split(result: manifest.Manifest, model: str, folder: str, *, is_dry_run: bool) -> None:
+    """Print the summary of a split: its parts, fallbacks and notes, and the command that verifies it."""
     _print_parts(result)
     _print_optimizations(result)
     if result.fallbacks:
-        say()
-        _print_fallbacks([(item.reason, item.nodes) for item in result.fallbacks], 6)
-    say()
-    if shares := [f"{device} {_percent(share)}" for device, share in result.compute_shares.items()]:
-        say(f"Share of the compute: {', '.join(shares)}.")
+        print_line()
+        _print_fallbacks([(item.reason, item.nodes) for item in result.fallbacks], limit=6)
+    print_line()
+    if shares := [f"{device} {_format_share(share)}" for device, share in result.compute_shares.items()]:
+        print_line(f"Share of the compute: {', '.join(shares)}.")
     for note in result.notes:
-        say(note)
+        print_line(note)
     devices = Counter(part.device for part in result.parts)
     summary = counted(len(result.parts), "part")
     if len(devices) > 1:
@@ -102,77 +108,79 @@ def print_split(result: manifest.Manifest, model: str, folder: str, *, is_dry_ru
     if (bound := result.parts_lower_bound) is not None:
         summary += ", the fewest possible" if bound >= len(result.parts) else f"; the lower bound is {bound}"
     if is_dry_run:
-        say(f"Dry run: nothing was written. The plan has {summary}.", "bold")
+        print_line(f"Dry run: nothing was written. The plan has {summary}.", "bold")
     else:
-        say(f"Wrote {folder}: {summary}.", "bold")
-        say(f"Next: {command_line('verify', model, folder, *result.verify_flags)}")
+        print_line(f"Wrote {folder}: {summary}.", "bold")
+        print_line(f"Next: {command_line('verify', model, folder, *result.verify_flags)}")
 
 
-def print_model(result: manifest.Manifest, file: str) -> None:
+def _print_model(result: manifest.Manifest, file: str) -> None:
+    """Print the summary of one model that `extract` or `merge` wrote."""
     (part,) = result.parts
     sides = (("input", part.inputs), ("output", part.outputs))
-    table(("", "tensor", "type"), [(side, t.name, _type(t)) for side, tensors in sides for t in tensors])
+    print_table(
+        ("", "tensor", "type"), [(side, t.name, _format_type(t)) for side, tensors in sides for t in tensors]
+    )
     _print_optimizations(result)
-    say()
+    print_line()
     for note in result.notes:
-        say(note)
-    say(f"Wrote {file}: {counted(part.nodes, 'node')}, {format_size(part.bytes)}.", "bold")
+        print_line(note)
+    print_line(f"Wrote {file}: {counted(part.nodes, 'node')}, {format_size(part.bytes)}.", "bold")
 
 
-def print_inspection(facts: dict[str, Any], find: str | None) -> None:
+def _print_inspection(facts: dict[str, Any], find: str | None) -> None:
+    """Print what `inspect` found, as tables."""
     if find is None:
         _print_overview(facts)
     elif facts["matches"]:
-        table(("tensor", "type", "node", "op"), [list(match.values()) for match in facts["matches"]])
+        print_table(("tensor", "type", "node", "op"), [list(match.values()) for match in facts["matches"]])
     else:
-        say(f"No tensor or node matches {find!r}.")
+        print_line(f"No tensor or node matches {find!r}.")
     for line in ["", *facts["advice"]] if facts["advice"] else ():
-        say(line)
+        print_line(line)
     if "devices" in facts:
         _print_coverage(facts)
 
 
-def _type(tensor: manifest.Tensor) -> str:
-    return tensor.dtype + format_shape(tensor.shape)
-
-
-def _size(count: int) -> str:
-    return format_size(count) if count else "-"
-
-
-def _percent(share: float) -> str:
-    """Never round to all or nothing."""
-    return "<0.1%" if 0 < share < 0.001 else ">99.9%" if 0.999 < share < 1 else f"{share:.1%}"
-
-
 def _print_parts(result: manifest.Manifest) -> None:
+    """Print a row for each part: its size, its inputs and outputs, and the bytes that cross into it."""
     own_inputs = {tensor.name for tensor in result.inputs}
     is_brief = len(result.parts) > 8
     rows: list[tuple[object, ...]] = []
     any_dynamic = False
-    for part in result.parts[:_MOST_PARTS_SHOWN]:
+    for part in result.parts[:_MAX_PARTS_SHOWN]:
         shapes = [tensor.shape for tensor in part.inputs if tensor.name not in own_inputs]
         is_dynamic = any(
             shape is None or not all(isinstance(size, int) for size in shape) for shape in shapes
         )
         any_dynamic |= is_dynamic
         sides = [
-            len(side) if is_brief else shortened([t.name for t in side], 3)
+            len(side) if is_brief else truncate_lines([t.name for t in side], 3)
             for side in (part.inputs, part.outputs)
         ]
-        crossing = _size(part.crossing_bytes) + ("+" if is_dynamic else "")
+        crossing = _format_bytes(part.crossing_bytes) + ("+" if is_dynamic else "")
         rows.append(
-            (part.file, part.nodes, format_size(part.bytes), *sides, crossing, _size(part.duplicated_bytes))
+            (
+                part.file,
+                part.nodes,
+                format_size(part.bytes),
+                *sides,
+                crossing,
+                _format_bytes(part.duplicated_bytes),
+            )
         )
     align = ">" if is_brief else ""
-    table(("part", ">nodes", ">size", f"{align}inputs", f"{align}outputs", ">crossing", ">duplicated"), rows)
+    print_table(
+        ("part", ">nodes", ">size", f"{align}inputs", f"{align}outputs", ">crossing", ">duplicated"), rows
+    )
     if len(result.parts) > len(rows):
-        say(f"and {len(result.parts) - len(rows)} more, listed in the manifest", "dim")
+        print_line(f"and {len(result.parts) - len(rows)} more, listed in the manifest", "dim")
     if any_dynamic:
-        say("+ with every dynamic size at 1", "dim")
+        print_line("+ with every dynamic size at 1", "dim")
 
 
 def _print_optimizations(result: manifest.Manifest) -> None:
+    """Print what --optimize made of the whole model and of each part, if it was used."""
     named = [("whole model", result.optimization), *((part.file, part.optimization) for part in result.parts)]
     records = [(name, record) for name, record in named if record is not None]
     if not records:
@@ -186,81 +194,99 @@ def _print_optimizations(result: manifest.Manifest) -> None:
         )
         for name, record in records
     ]
-    say()
-    table(
+    print_line()
+    print_table(
         (f"{records[0][1].tool} {records[0][1].version}", ">nodes", ">size", "result"),
-        rows[:_MOST_PARTS_SHOWN],
+        rows[:_MAX_PARTS_SHOWN],
     )
-    if len(rows) > _MOST_PARTS_SHOWN:
+    if len(rows) > _MAX_PARTS_SHOWN:
         applied = sum(record.applied for _, record in records)
-        say(f"and {len(rows) - _MOST_PARTS_SHOWN} more; {applied} of {len(rows)} were optimised", "dim")
+        print_line(f"and {len(rows) - _MAX_PARTS_SHOWN} more; {applied} of {len(rows)} were optimised", "dim")
 
 
-def _print_fallbacks(fallbacks: list[tuple[str, list[str]]], most: int) -> None:
-    table(
+def _print_fallbacks(fallbacks: list[tuple[str, list[str]]], limit: int) -> None:
+    """Print the first reasons why nodes fell back to another device, each with a count and an example."""
+    print_table(
         (">nodes", "fell back because", "such as"),
         [
             (len(nodes), textwrap.wrap(why, _REASON_WIDTH, break_long_words=False), nodes[0])
-            for why, nodes in fallbacks[:most]
+            for why, nodes in fallbacks[:limit]
         ],
     )
-    if len(fallbacks) > most:
-        say(f"and {counted(len(fallbacks) - most, 'more reason')}; --json lists them all", "dim")
-
-
-def _crossing_types(point: dict[str, Any]) -> list[str]:
-    """The cut's own comes first, since a long list is shortened."""
-    crossing = point["crossing"]
-    return [crossing[name] for name in sorted(crossing, key=lambda name: name != point["cut"])]
+    if len(fallbacks) > limit:
+        print_line(f"and {counted(len(fallbacks) - limit, 'more reason')}; --json lists them all", "dim")
 
 
 def _print_overview(facts: dict[str, Any]) -> None:
+    """Print a model's size, inputs and outputs, ops and best cut points."""
     opsets = ", ".join(f"{domain} {version}".strip() for domain, version in facts["opsets"].items())
     nodes, weights = counted(facts["nodes"], "node"), format_size(facts["weight_bytes"])
-    say(f"{facts['model']}: {nodes}, {weights} of weights, IR {facts['ir_version']}, opset {opsets}", "bold")
-    say()
-    table(
+    print_line(
+        f"{facts['model']}: {nodes}, {weights} of weights, IR {facts['ir_version']}, opset {opsets}", "bold"
+    )
+    print_line()
+    print_table(
         ("", "tensor", "type"),
         [(side[:-1], *item) for side in ("inputs", "outputs") for item in facts[side].items()],
     )
-    say()
-    table(
+    print_line()
+    print_table(
         ("op", ">count", ">weights"),
-        [(op["op"], op["count"], _size(op["weight_bytes"])) for op in facts["ops"]],
+        [(op["op"], op["count"], _format_bytes(op["weight_bytes"])) for op in facts["ops"]],
     )
-    say()
+    print_line()
     rows = [
         (
             point["cut"],
-            _size(point["weight_bytes_before"]),
-            _size(point["weight_bytes_after"]),
-            shortened(_crossing_types(point), 3),
+            _format_bytes(point["weight_bytes_before"]),
+            _format_bytes(point["weight_bytes_after"]),
+            truncate_lines(_crossing_types(point), 3),
         )
         for point in facts["cut_points"]
     ]
     if rows:
-        table(("best cut points", ">weights before", ">after", "what crosses"), rows)
+        print_table(("best cut points", ">weights before", ">after", "what crosses"), rows)
     else:
-        say("There is no place to cut this model.")
+        print_line("There is no place to cut this model.")
 
 
 def _print_coverage(facts: dict[str, Any]) -> None:
+    """Print how much of the model each device would run, and why the rest falls back."""
     nodes, compute = (max(1, sum(row[key] for row in facts["devices"])) for key in ("nodes", "compute"))
     rows = [
         (
             row["device"],
             row["parts"],
             f"{row['nodes']} ({row['nodes'] / nodes:.0%})",
-            _percent(row["compute"] / compute),
-            _size(row["weight_bytes"]),
+            _format_share(row["compute"] / compute),
+            _format_bytes(row["weight_bytes"]),
         )
         for row in facts["devices"]
     ]
-    say()
-    table(("device", ">parts", ">nodes", ">compute", ">weights"), rows)
+    print_line()
+    print_table(("device", ">parts", ">nodes", ">compute", ">weights"), rows)
     if facts["fallbacks"]:
-        say()
-        _print_fallbacks([(item["reason"], item["nodes"]) for item in facts["fallbacks"]], 40)
+        print_line()
+        _print_fallbacks([(item["reason"], item["nodes"]) for item in facts["fallbacks"]], limit=40)
     for note in ["", *facts["notes"]] if facts["notes"] else ():
-        say(note)
-    warn(facts["warnings"])
+        print_line(note)
+    print_warnings(facts["warnings"])
+
+
+def _crossing_types(point: dict[str, Any]) -> list[str]:
+    """List the types of the tensors that cross a cut. Its own comes first, as a long list is truncated."""
+    crossing = point["crossing"]
+    return [crossing[name] for name in sorted(crossing, key=lambda name: name != point["cut"])]
+
+
+def _format_type(tensor: manifest.Tensor) -> str:
+    return tensor.dtype + format_shape(tensor.shape)
+
+
+def _format_bytes(count: int) -> str:
+    return format_size(count) if count else "-"
+
+
+def _format_share(share: float) -> str:
+    """Format a share as a percentage, which is never rounded to all or nothing."""
+    return "<0.1%" if 0 < share < 0.001 else ">99.9%" if 0.999 < share < 1 else f"{share:.1%}"

@@ -20,6 +20,7 @@ from onnx_seam.util.option_groups import (
 )
 from onnx_seam.util.options import (
     CUTS,
+    INTEGER,
     LISTS,
     NAMES,
     NAMES_OR_NONE,
@@ -29,7 +30,6 @@ from onnx_seam.util.options import (
     SIZE,
     TEXT,
     TEXTS,
-    WHOLE,
     WORDS,
     Group,
     option,
@@ -43,7 +43,7 @@ BALANCES = ("weights", "compute")
 OPTIMIZERS = ("onnxscript", "onnxslim", "onnxsim")
 OPTIMIZE_TIMES = ("after", "before", "both")
 OPTIMIZE_SECONDS = 600
-_TYPING = [
+_MODEL_INPUT_OPTIONS = [
     *SizeOptions.declared(),
     *(
         replace(
@@ -55,7 +55,7 @@ _TYPING = [
     ),
     *BackendOptions.declared("custom_ops"),
 ]
-_LIMITS = {
+_LIMIT_HELP = {
     "min_cosine": "the least cosine similarity",
     "min_sqnr": "the least signal-to-noise ratio",
     "min_top1": "the least top-1 agreement, 0 to 1",
@@ -65,12 +65,16 @@ _LIMITS = {
 
 @dataclass(frozen=True)
 class FolderOptions(Group):
+    """Whether the parts folder is written, and may be replaced."""
+
     force: bool = switch("replace an earlier parts folder", in_suites=False)
     dry_run: bool = switch("plan and check, but write nothing", in_suites=False)
 
 
 @dataclass(frozen=True)
 class SplitOptions(Group):
+    """Where to split, and where the weights go."""
+
     section = "where to split"
 
     cuts: Cuts | None = option(CUTS, "A,B", "end one part at each of these tensors or nodes")
@@ -78,7 +82,7 @@ class SplitOptions(Group):
     devices: StrPath | None = option(
         PATH, "FILE", "a TOML profile, or Samsung ONE's config.json or subgraphs_ios.txt"
     )
-    parts: int | None = option(WHOLE, "N", "make N parts that are about even")
+    parts: int | None = option(INTEGER, "N", "make N parts that are about even")
     balance: str = option(
         TEXT, None, "what --parts evens out (default: weights)", default="weights", choices=BALANCES
     )
@@ -93,6 +97,8 @@ class SplitOptions(Group):
 
 @dataclass(frozen=True)
 class RewriteOptions(Group):
+    """Whether nodes may be replaced by equivalents."""
+
     section = "rewriting"
 
     rewrite: bool = switch(
@@ -102,12 +108,14 @@ class RewriteOptions(Group):
 
 @dataclass(frozen=True)
 class OptimizeOptions(Group):
+    """Which graph optimiser tidies the result, and how."""
+
     section = "optimising"
 
     optimize: str | None = option(
         TEXT, None, "tidy the result with this tool, if its values stay within tolerance", choices=OPTIMIZERS
     )
-    optimize_iterations: int | None = option(WHOLE, "N", "the tool's number of rounds")
+    optimize_iterations: int | None = option(INTEGER, "N", "the tool's number of rounds")
     optimize_skip: Names = option(TEXTS, "A,B", "steps that the tool must leave out")
     optimize_timeout: float | None = option(
         NUMBER, "S", f"seconds allowed for each part (default: {OPTIMIZE_SECONDS})"
@@ -119,6 +127,8 @@ class OptimizeOptions(Group):
 
 @dataclass(frozen=True)
 class BoundaryOptions(Group):
+    """The tensors between which `extract` takes a subgraph."""
+
     section = "the subgraph"
 
     inputs: Names = option(
@@ -138,6 +148,8 @@ class BoundaryOptions(Group):
 
 @dataclass(frozen=True)
 class MergeOptions(Group):
+    """How `merge` pairs the parts' tensors, and what it writes."""
+
     weights: str | None = option(
         TEXT,
         None,
@@ -153,9 +165,9 @@ class MergeOptions(Group):
     )
 
 
-_ASKING = [
-    replace(each, section=SplitOptions.section, metavar=metavar, help=words)
-    for name, metavar, words in (
+_COMPILER_OPTIONS = [
+    replace(each, section=SplitOptions.section, metavar=metavar, help=text)
+    for name, metavar, text in (
         (
             "provider",
             "DEVICE=NAME[:K=V,...]",
@@ -165,13 +177,14 @@ _ASKING = [
     )
     for each in BackendOptions.declared(name)
 ]
+# Each command's options, in the order of its --help.
 PARTITION = [
     *FolderOptions.declared(),
     *SplitOptions.declared(),
-    *_ASKING,
+    *_COMPILER_OPTIONS,
     *(
-        replace(each, section="accuracy that the outputs must keep, on --inputs", help=_LIMITS[each.name])
-        for each in LimitOptions.declared(*_LIMITS)
+        replace(each, section="accuracy that the outputs must keep, on --inputs", help=_LIMIT_HELP[each.name])
+        for each in LimitOptions.declared(*_LIMIT_HELP)
     ),
     *RewriteOptions.declared(),
     *OptimizeOptions.declared(),
@@ -184,12 +197,12 @@ PARTITION = [
         for each in InputOptions.declared("inputs")
     ),
     *ImageOptions.declared(),
-    *_TYPING,
+    *_MODEL_INPUT_OPTIONS,
 ]
-INSPECT = [*SplitOptions.declared("ops", "devices"), *_ASKING, *_TYPING]
+INSPECT = [*SplitOptions.declared("ops", "devices"), *_COMPILER_OPTIONS, *_MODEL_INPUT_OPTIONS]
 EXTRACT = [
     *BoundaryOptions.declared(),
     *(each for each in OptimizeOptions.declared() if each.name != "optimize_when"),
-    *_TYPING,
+    *_MODEL_INPUT_OPTIONS,
 ]
 MERGE = [*MergeOptions.declared(), *BackendOptions.declared("custom_ops")]

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from onnx_seam.cli.exit_status import PARTS_AT_FAULT, guarded
+from onnx_seam.cli.exit_status import PARTS_AT_FAULT, run_command
 from onnx_seam.cli.flags import add_flags, new_parser, parse
 from verifier.options import VERIFY
 
@@ -20,26 +20,28 @@ exit status:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command line `argv`, or the process's own, and return the exit status."""
     options = parse(_parser(), sys.argv[1:] if argv is None else argv)
     verbosity = options.pop("verbose", 0)
-    return guarded(lambda: _verify(**options), owns_process=argv is None, verbosity=verbosity)
+    return run_command(lambda: _verify(**options), owns_process=argv is None, verbosity=verbosity)
 
 
 def _verify(json: bool = False, **options: Any) -> int:
-    from onnx_seam.cli.terminal import progress_shown, say, warn
+    """Verify, print the summary or the JSON report, and return the exit status."""
+    from onnx_seam.cli.terminal import print_line, print_warnings, show_progress
     from verifier.api.verify import verify
     from verifier.report.files import report_json
     from verifier.report.summary import summary
 
     options.setdefault("report", Path("reports", Path(options["source"]).stem.lstrip(".") or "model"))
-    with progress_shown():
+    with show_progress():
         result = verify(**options)
-    warn(result.warnings)
+    print_warnings(result.warnings)
     if json:
         print(report_json(result), end="")
     else:
         headline, *rest = summary(result).split("\n")
-        say(headline, "bold green" if result.passed else "bold red")
+        print_line(headline, "bold green" if result.passed else "bold red")
         print(*rest, sep="\n")
     return 0 if result.passed else PARTS_AT_FAULT
 

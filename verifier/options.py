@@ -14,25 +14,29 @@ from onnx_seam.util.option_groups import (
     SizeOptions,
     ValueOptions,
 )
-from onnx_seam.util.options import FLAG, PATH, SETTINGS, TEXT, WHOLE, Group, option, switch
+from onnx_seam.util.options import FLAG, INTEGER, PATH, SETTINGS, TEXT, Group, option, switch
 from onnx_seam.util.paths import StrPath
 
 
 @dataclass(frozen=True)
 class WorkOptions(Group):
+    """Which further analyses to run, and over how many processes."""
+
     section = BackendOptions.section
 
     layers: bool = switch("rank the layers by what each costs the outputs")
     profile: bool = switch("add onnxruntime's trace of each part to the report")
-    jobs: int = option(WHOLE, "N", "spread samples over N processes", default=1)
+    jobs: int = option(INTEGER, "N", "spread samples over N processes", default=1)
     scheduler: str | None = option(TEXT, "ADDRESS", "spread samples over a Dask cluster")
 
 
 @dataclass(frozen=True)
 class LoopOptions(Group):
+    """How to run a model that feeds its state back, step by step."""
+
     section = "decoders and streaming models"
 
-    steps: int | None = option(WHOLE, "N", "run N steps, feeding the state back")
+    steps: int | None = option(INTEGER, "N", "run N steps, feeding the state back")
     carry: Settings = option(
         SETTINGS, "OUTPUT=INPUT", "feed this output to this input at the next step (default: paired by name)"
     )
@@ -40,6 +44,8 @@ class LoopOptions(Group):
 
 @dataclass(frozen=True)
 class PairingOptions(Group):
+    """How the parts' tensors are matched with the source's."""
+
     section = "pairing the parts with the source"
 
     rename: Settings = option(SETTINGS, "SOURCE_NAME=PART_NAME", "pair names that a converter changed")
@@ -48,6 +54,8 @@ class PairingOptions(Group):
 
 @dataclass(frozen=True)
 class FileOptions(Group):
+    """Where the list of parts is read, and where the report is written."""
+
     subgraphs: StrPath | None = option(
         PATH, "FILE", "Samsung ONE's subgraphs_ios.txt, if it is not in the folder"
     )
@@ -56,21 +64,25 @@ class FileOptions(Group):
         "DIR",
         "where the reports go (default: reports/NAME for the source NAME.onnx)",
         in_suites=False,
-        is_repeated=False,
+        in_rerun=False,
     )
 
 
 @dataclass(frozen=True)
 class BoardOptions(Group):
+    """The folders through which parts are run on a real board."""
+
     section = "a real board"
 
     export: StrPath | None = option(
-        PATH, "DIR", "write each part's inputs and expected outputs", in_suites=FLAG, is_repeated=False
+        PATH, "DIR", "write each part's inputs and expected outputs", in_suites=FLAG, in_rerun=False
     )
     recorded: StrPath | None = option(PATH, "DIR", "judge the outputs that were recorded into an export")
 
 
 class VerifyOptions(NamedTuple):
+    """All the options of one call of `verify`, by group."""
+
     inputs: InputOptions
     images: ImageOptions
     sizes: SizeOptions

@@ -17,20 +17,15 @@ if TYPE_CHECKING:
     from rich.console import Console
 
 
-_NEVER_FOLDED = 18
+_MAX_UNWRAPPED_WIDTH = 18  # a column this narrow is never wrapped to fit the terminal
 _QUIET_SECONDS = 1
-_LOG_SECONDS = 15
-_MOST_WARNINGS = 12
+_PLAIN_LINE_SECONDS = 15
+_MAX_WARNINGS = 12
 _PACKAGES = ("onnx_seam", "partitioner", "verifier")
 
 
-def _console(stderr: bool = False) -> Console:
-    from rich.console import Console
-
-    return Console(stderr=stderr, highlight=False)
-
-
-def say(text: str = "", style: str = "", *, stderr: bool = False) -> None:
+def print_line(text: str = "", style: str = "", *, stderr: bool = False) -> None:
+    """Print one line of plain text, in a rich style if the stream is a terminal."""
     stream = sys.stderr if stderr else sys.stdout
     if style and stream.isatty():
         _console(stderr).print(printable(text), style=style, markup=False, emoji=False, soft_wrap=True)
@@ -38,19 +33,23 @@ def say(text: str = "", style: str = "", *, stderr: bool = False) -> None:
         print(printable(text), file=stream)
 
 
-def warn(warnings: Sequence[str]) -> None:
-    for warning in warnings[:_MOST_WARNINGS]:
-        say(f"warning: {warning}", "yellow", stderr=True)
-    if len(warnings) > _MOST_WARNINGS:
-        say(
-            f"warning: and {len(warnings) - _MOST_WARNINGS} more; --json lists them all",
+def print_warnings(warnings: Sequence[str]) -> None:
+    """Print the first few warnings to standard error, and how many more there are."""
+    for warning in warnings[:_MAX_WARNINGS]:
+        print_line(f"warning: {warning}", "yellow", stderr=True)
+    if len(warnings) > _MAX_WARNINGS:
+        print_line(
+            f"warning: and {len(warnings) - _MAX_WARNINGS} more; --json lists them all",
             "yellow",
             stderr=True,
         )
 
 
-def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """A heading that starts with > is aligned right. A cell that is a list has a line for each item."""
+def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Print aligned columns, wrapped to fit if the output is a terminal.
+
+    A heading that starts with > is aligned right. A cell that is a list has a line for each item.
+    """
     lines = [
         [printable(str(text)) for text in line]
         for row in rows
@@ -65,7 +64,7 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     grid = Table(box=None, pad_edge=False, header_style="bold")
     for at, heading in enumerate(headings):
         is_number = heading.startswith(">")
-        is_short = is_number or max((len(line[at]) for line in lines), default=0) <= _NEVER_FOLDED
+        is_short = is_number or max((len(line[at]) for line in lines), default=0) <= _MAX_UNWRAPPED_WIDTH
         grid.add_column(
             heading.lstrip(">"), justify="right" if is_number else "left", overflow="fold", no_wrap=is_short
         )
@@ -74,12 +73,12 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     _console().print(grid)
 
 
-def shortened(lines: list[str], most: int) -> list[str]:
-    return lines if len(lines) <= most else [*lines[: most - 1], f"and {len(lines) - most + 1} more"]
+def truncate_lines(lines: list[str], limit: int) -> list[str]:
+    return lines if len(lines) <= limit else [*lines[: limit - 1], f"and {len(lines) - limit + 1} more"]
 
 
 @contextlib.contextmanager
-def logs_shown(verbosity: int) -> Iterator[None]:
+def show_logs(verbosity: int) -> Iterator[None]:
     """Print our own packages' logs to standard error: INFO at verbosity 1, and DEBUG above that."""
     handler = _ElapsedTimeHandler()
     with contextlib.ExitStack() as undo:
@@ -109,10 +108,10 @@ class _ElapsedTimeHandler(logging.Handler):
 
 
 @contextlib.contextmanager
-def progress_shown() -> Iterator[None]:
+def show_progress() -> Iterator[None]:
     """Show a bar on a terminal once work has taken a second; elsewhere, a plain line now and then."""
     is_terminal = sys.stderr.isatty()
-    due = time.monotonic() + (_QUIET_SECONDS if is_terminal else _LOG_SECONDS)
+    due = time.monotonic() + (_QUIET_SECONDS if is_terminal else _PLAIN_LINE_SECONDS)
     bar: Any = None
 
     def show(label: str, done: int, total: int) -> None:
@@ -122,7 +121,7 @@ def progress_shown() -> Iterator[None]:
         label = printable(label)
         if not is_terminal:
             print(f"{label}: {done} of {total}" if total else f"{label}: {done}", file=sys.stderr)
-            due = time.monotonic() + _LOG_SECONDS
+            due = time.monotonic() + _PLAIN_LINE_SECONDS
             return
         if bar is None:
             from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
@@ -145,3 +144,9 @@ def progress_shown() -> Iterator[None]:
         progress.progress_listeners.remove(show)
         if bar is not None:
             bar.stop()
+
+
+def _console(stderr: bool = False) -> Console:
+    from rich.console import Console
+
+    return Console(stderr=stderr, highlight=False)

@@ -7,23 +7,22 @@ from importlib import import_module
 from types import ModuleType
 
 from onnx_seam.util.errors import SeamError
-from onnx_seam.util.messages import (
-    command_line,
-)
+from onnx_seam.util.messages import command_line
 
 
-def lazy_exports(package: str, homes: dict[str, str]) -> Callable[[str], object]:
-    """Return a module-level `__getattr__` that finds each name in its home module."""
+def lazy_exports(package: str, modules: dict[str, str]) -> Callable[[str], object]:
+    """Return a package's `__getattr__`, which imports each name from its module on first use."""
 
     def find(name: str) -> object:
-        if name not in homes:
+        if name not in modules:
             raise AttributeError(f"module {package!r} has no attribute {name!r}")
-        return getattr(import_module(homes[name]), name)
+        return getattr(import_module(modules[name]), name)
 
     return find
 
 
 def missing_extra(module: str, extra: str) -> SeamError:
+    """Return the error that says which extra to install for a module."""
     install = command_line("pip", "install", f".[{extra}]")
     return SeamError(
         f"{module} is not installed", f"Install the {extra!r} extra. In a clone of onnx-seam: {install}"
@@ -31,6 +30,7 @@ def missing_extra(module: str, extra: str) -> SeamError:
 
 
 def import_extra(module: str, extra: str) -> ModuleType:
+    """Import an optional dependency, or raise the error that says which extra to install."""
     try:
         return import_module(module)
     except ImportError as error:

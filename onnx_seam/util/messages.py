@@ -12,7 +12,7 @@ from collections.abc import Iterable, Sequence
 from enum import StrEnum
 from typing import Any
 
-_MOST_LISTED = 6
+_MAX_LISTED = 6
 _PLAIN_ON_WINDOWS = re.compile(r"[\w+=:./\\-]+")
 
 
@@ -82,28 +82,30 @@ def did_you_mean(name: str, choices: Iterable[str]) -> str:
     return f"Did you mean {folded[nearest[0]]!r}? " if nearest else ""
 
 
-def quoted(names: Iterable[str], most: int = _MOST_LISTED) -> str:
+def quoted(names: Iterable[str], most: int = _MAX_LISTED) -> str:
     """List names for a message, cutting a long list short."""
     return shortened(map(repr, names), most)
 
 
-def shortened(items: Iterable[str], most: int = _MOST_LISTED) -> str:
+def shortened(items: Iterable[str], most: int = _MAX_LISTED) -> str:
+    """Join the first `most` items with commas, and say how many more there are."""
     items = list(items)
     shown = ", ".join(items[:most]) or "none"
     return shown if len(items) <= most else f"{shown} and {len(items) - most} more"
 
 
 def printable(text: str) -> str:
-    """Keep a name from a model from steering the terminal."""
+    """Escape control characters, so that a name from a model cannot steer the terminal."""
     return text if text.isprintable() else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
 def counted(count: int, noun: str) -> str:
+    """Return a count with its noun, such as "1 node" or "1,200 nodes"."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def aligned(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> list[str]:
-    """Return the lines. A column whose heading starts with > is aligned to the right."""
+    """Lay out a table as lines of text. A column whose heading starts with > is aligned to the right."""
     lines = [[heading.lstrip(">") for heading in headings], *rows]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     pads = [str.rjust if heading.startswith(">") else str.ljust for heading in headings]
@@ -114,6 +116,7 @@ def aligned(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> list[str]
 
 
 def command_line(*words: str | os.PathLike[str]) -> str:
+    """Join words into a command that can be pasted into this system's shell."""
     texts = [os.fspath(word) for word in words]
     if sys.platform != "win32":
         return shlex.join(texts)
@@ -123,7 +126,10 @@ def command_line(*words: str | os.PathLike[str]) -> str:
 
 
 def _quoted_for_windows(word: str) -> str:
-    """Double quotes suit both cmd.exe and PowerShell. `subprocess.list2cmdline` leaves & and ( bare."""
+    """Put a word in double quotes if it needs them, which suits both cmd.exe and PowerShell.
+
+    `subprocess.list2cmdline` leaves & and ( bare.
+    """
     if _PLAIN_ON_WINDOWS.fullmatch(word):
         return word
     # Backslashes are literal, except before a quote, the closing one included.

@@ -8,6 +8,7 @@ from typing import Any
 
 from onnx_seam.util.notation import Settings
 from onnx_seam.util.options import (
+    INTEGER,
     NUMBER,
     NUMBERS,
     PATH,
@@ -15,7 +16,6 @@ from onnx_seam.util.options import (
     SAMPLES,
     SETTINGS,
     TEXT,
-    WHOLE,
     Group,
     option,
     switch,
@@ -32,18 +32,22 @@ INSIDE, BESIDE, SHARED = WEIGHT_PLACES = ("inside", "beside", "shared")
 
 @dataclass(frozen=True)
 class InputOptions(Group):
+    """Which samples to run."""
+
     section = "inputs (default: generated from the graph)"
 
     inputs: Inputs | None = option(
-        SAMPLES, "PATH", "samples: pictures, .npz, .npy, .pb, .bin, Polygraphy .json, or a folder; repeatable"
+        SAMPLES, "PATH", "samples: images, .npz, .npy, .pb, .bin, Polygraphy .json, or a folder; repeatable"
     )
-    samples: int | None = option(WHOLE, "N", "how many samples to run (default: 3 generated, or all given)")
-    seed: int = option(WHOLE, "N", "the seed for inputs and random ops (default: 0)", default=0)
+    samples: int | None = option(INTEGER, "N", "how many samples to run (default: 3 generated, or all given)")
+    seed: int = option(INTEGER, "N", "the seed for inputs and random ops (default: 0)", default=0)
 
 
 @dataclass(frozen=True)
 class ImageOptions(Group):
-    section = "pictures in --inputs, as (pixel - mean) / std with pixels from 0 to 255"
+    """How an image file becomes a tensor."""
+
+    section = "images in --inputs, as (pixel - mean) / std with pixels from 0 to 255"
 
     image_mean: Numbers = option(NUMBERS, "A,B,C", "the mean of each channel, or one for all (default: 0)")
     image_std: Numbers = option(
@@ -56,6 +60,8 @@ class ImageOptions(Group):
 
 @dataclass(frozen=True)
 class SizeOptions(Group):
+    """Fixed values for the inputs' dynamic sizes."""
+
     section = "input sizes"
 
     shape: Settings = option(SETTINGS, "NAME=1,3,224,224", "fix an input's dynamic sizes")
@@ -64,6 +70,8 @@ class SizeOptions(Group):
 
 @dataclass(frozen=True)
 class ValueOptions(Group):
+    """The values, or the range of values, of named inputs."""
+
     section = InputOptions.section
 
     range: Settings = option(SETTINGS, "NAME=LO,HI", "draw an input's values from this range")
@@ -72,6 +80,8 @@ class ValueOptions(Group):
 
 @dataclass(frozen=True)
 class LimitOptions(Group):
+    """The tolerances within which two runs agree."""
+
     section = "tolerances (default: by dtype and magnitude)"
 
     atol: float | None = option(NUMBER, "X", "the absolute tolerance, in |got - ref| <= atol + rtol * |ref|")
@@ -88,6 +98,8 @@ class LimitOptions(Group):
 
 @dataclass(frozen=True)
 class BackendOptions(Group):
+    """What runs the parts, and with which settings."""
+
     section = "running"
 
     backend: Settings = option(
@@ -105,5 +117,5 @@ class BackendOptions(Group):
         default="off",
         choices=OPTIMIZATION_LEVELS,
     )
-    threads: int = option(WHOLE, "N", "threads for each session (default: 1)", default=1)
+    threads: int = option(INTEGER, "N", "threads for each session (default: 1)", default=1)
     custom_ops: Libraries = option(PATHS, "LIB", "an onnxruntime custom op library")

@@ -12,11 +12,11 @@ from typing import Any, ClassVar
 
 from onnx_seam.util.paths import to_utf8
 
-IN_MEMORY = "<in memory>"
+IN_MEMORY = "<in memory>"  # stands for a model or a sample that has no path
 
 
 @dataclass(frozen=True)
-class Form:
+class ValueType:
     """The kind of value that an option takes."""
 
     toml_types: tuple[type, ...]
@@ -28,13 +28,13 @@ class Form:
     is_path: bool = False
 
 
-FLAG = Form((bool,), "true or false")
-WHOLE = Form((int,), "a whole number")
-NUMBER = Form((int, float), "a number")
-NUMBERS = Form((str, list, int, float), "a number, or a list of them")
-SIZE = Form((int, str), 'a size, such as "200MB"')
-TEXT = Form((str,), "a quoted string")
-TEXTS = Form((str, list), "a quoted string, or a list of them", is_repeatable=True)
+FLAG = ValueType((bool,), "true or false")
+INTEGER = ValueType((int,), "a whole number")
+NUMBER = ValueType((int, float), "a number")
+NUMBERS = ValueType((str, list, int, float), "a number, or a list of them")
+SIZE = ValueType((int, str), 'a size, such as "200MB"')
+TEXT = ValueType((str,), "a quoted string")
+TEXTS = ValueType((str, list), "a quoted string, or a list of them", is_repeatable=True)
 PATH = replace(TEXT, is_path=True)
 PATHS = replace(TEXTS, is_path=True)
 SAMPLES = replace(PATHS)  # in Python, the samples themselves may stand in for the paths
@@ -42,19 +42,21 @@ WORDS = replace(TEXTS, takes_many=True)
 NAMES = replace(WORDS, holds_names=True)
 NAMES_OR_NONE = replace(NAMES, may_be_bare=True)
 CUTS = replace(TEXTS, holds_names=True)
-SETTINGS = Form((dict, list, str), "a table of names and values", is_repeatable=True, holds_names=True)
+SETTINGS = ValueType((dict, list, str), "a table of names and values", is_repeatable=True, holds_names=True)
 LISTS = replace(SETTINGS, wanted="a table of names and lists")  # each spelt NAME=A,B
 
 
 @dataclass(frozen=True)
 class Option:
-    form: Form
+    """One option's declaration, from which its flag, help and suite key are made."""
+
+    form: ValueType
     metavar: str | None
     help: str
     choices: tuple[str, ...] | None
     aliases: tuple[str, ...]
-    in_suites: Form | None  # None if a suite may not set it
-    is_repeated: bool  # by the command that repeats a run
+    in_suites: ValueType | None  # None if a suite may not set it
+    in_rerun: bool  # whether the command that repeats a run gives it
     name: str = ""
     default: Any = None
     section: str = ""
@@ -94,35 +96,41 @@ class Group:
 
 
 def option(
-    form: Form,
+    form: ValueType,
     metavar: str | None,
     help: str,
     *,
     default: Any = None,
     choices: tuple[str, ...] | None = None,
     aliases: tuple[str, ...] = (),
-    in_suites: Form | bool = True,
-    is_repeated: bool = True,
+    in_suites: ValueType | bool = True,
+    in_rerun: bool = True,
 ) -> Any:
-    """Declare a field of a Group. `in_suites` may give the form that the option has there instead."""
-    suite_form = in_suites if isinstance(in_suites, Form) else form if in_suites else None
-    declaration = Option(form, metavar, help, choices, aliases, suite_form, is_repeated)
+    """Declare a field of a Group. `in_suites` may give the type that the option has there instead."""
+    suite_type = in_suites if isinstance(in_suites, ValueType) else form if in_suites else None
+    declaration = Option(
+        form, metavar, help, choices=choices, aliases=aliases, in_suites=suite_type, in_rerun=in_rerun
+    )
     return field(default=default, metadata={"option": declaration})
 
 
 def switch(help: str, *, in_suites: bool = True) -> Any:
+    """Declare a field of a Group that is off unless its flag is given."""
     return option(FLAG, None, help, default=False, in_suites=in_suites)
 
 
 def flags_of(groups: Iterable[Group]) -> list[str]:
+    """Return the command-line words that repeat the options given in these groups."""
     return flags_for(pair for group in groups for pair in group.given())
 
 
 def flags_for(given: Iterable[tuple[Option, Any]]) -> list[str]:
-    return [word for option, value in given if option.is_repeated for word in _words(option, value)]
+    """Return the command-line words that give these options these values."""
+    return [word for option, value in given if option.in_rerun for word in _arguments(option, value)]
 
 
 def spelled_path(value: object) -> str:
+    """Spell a path as a command-line word, or return IN_MEMORY for anything that is not a path."""
     if isinstance(value, os.PathLike) and to_utf8(value).startswith("-"):
         return os.path.join(".", to_utf8(value))  # or it would be read as a flag
     return to_utf8(value) if isinstance(value, str | os.PathLike) else IN_MEMORY
@@ -134,7 +142,8 @@ def spelled_paths(value: object) -> list[str]:
     return [IN_MEMORY] if IN_MEMORY in paths else paths
 
 
-def _words(option: Option, value: Any) -> Iterator[str]:
+def _arguments(option: Option, value: Any) -> Iterator[str]:
+    """Yield the command-line words that give one option this value."""
     import numpy as np  # late, so that --help stays quick
 
     flag = option.flag

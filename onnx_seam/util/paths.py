@@ -1,4 +1,4 @@
-"""Paths that come from files, which are not to be trusted."""
+"""Paths: confining those that untrusted files name, spelling them in UTF-8, and telling junk from content."""
 
 from __future__ import annotations
 
@@ -10,13 +10,13 @@ from onnx_seam.util.errors import SeamError
 StrPath = str | os.PathLike[str]
 
 _PLACEHOLDERS = {".gitkeep", ".keep", ".gitignore", ".gitattributes"}
-_LITTER = {".ds_store", "__macosx", "thumbs.db", "desktop.ini", ".directory", "lost+found"}
+_SYSTEM_FILES = {".ds_store", "__macosx", "thumbs.db", "desktop.ini", ".directory", "lost+found"}
 _CACHES = {".ipynb_checkpoints", "__pycache__"}
 
 
 def is_junk(name: str) -> bool:
     """Tell whether a folder's entry is one that git, a file manager or the like leaves there."""
-    return name.lower() in _PLACEHOLDERS | _LITTER | _CACHES or name.startswith("._")
+    return name.lower() in _PLACEHOLDERS | _SYSTEM_FILES | _CACHES or name.startswith("._")
 
 
 def beside(anchor: Path, relative: str) -> Path:
@@ -45,4 +45,5 @@ def to_utf8(path: StrPath) -> str:
 
 
 def from_utf8(text: str) -> str:
+    """Turn a path that was stored as UTF-8 into the one that this locale opens."""
     return os.fsdecode(text.encode("utf-8"))

@@ -29,16 +29,18 @@ from partitioner.planning.strategies.ordering import inside_layers, narrow_order
 from partitioner.planning.strategies.units import Units
 
 Record = dict[str, Any]
-Spell = Callable[[TensorSpec], str]
+TypeFormatter = Callable[[TensorSpec], str]
 _CUT_POINTS = 10
-_ADVICE = 5
+_MAX_SUGGESTED_OPS = 5
 
 
-def briefly(spec: TensorSpec) -> str:
+def format_type_briefly(spec: TensorSpec) -> str:
+    """Format a tensor's type with any long size formula shortened."""
     return str(spec.map_dims(short_formula))
 
 
-def overview(typed: TypedGraph, spell: Spell) -> Record:
+def overview(typed: TypedGraph, format_type: TypeFormatter) -> Record:
+    """Describe a model: its size, inputs and outputs, ops by count, and best cut points."""
     graph, types = typed.graph, typed.types
     counts = Counter(graph.op_types)
     sizes: Counter[str] = Counter()
@@ -50,18 +52,21 @@ def overview(typed: TypedGraph, spell: Spell) -> Record:
         "opsets": opsets_of(graph.model.proto),
         "nodes": len(graph.nodes),
         "weight_bytes": graph.bytes_needed_by(range(len(graph.nodes))),
-        "inputs": {name: spell(types[name]) for name in graph.inputs},
-        "outputs": {name: spell(types[name]) for name in graph.outputs},
+        "inputs": {name: format_type(types[name]) for name in graph.inputs},
+        "outputs": {name: format_type(types[name]) for name in graph.outputs},
         "ops": [{"op": op, "count": count, "weight_bytes": sizes[op]} for op, count in counts.most_common()],
-        "cut_points": _cut_points(typed, spell) if graph.live else [],
+        "cut_points": _cut_points(typed, format_type) if graph.live else [],
     }
 
 
-def find(typed: TypedGraph, pattern: str, spell: Spell) -> Record:
-    """Match names without regard to case. A pattern with no wildcard may be anywhere in a name."""
+def find(typed: TypedGraph, pattern: str, format_type: TypeFormatter) -> Record:
+    """List the tensors whose name, or whose node's name, matches a pattern.
+
+    Case is ignored, and a pattern with no wildcard may be anywhere in a name.
+    """
     graph, types, wanted = typed.graph, typed.types, pattern.lower()
 
-    def hit(name: str) -> bool:
+    def is_match(name: str) -> bool:
         return matches(name.lower(), wanted) or (not set("*?") & set(wanted) and wanted in name.lower())
 
     rows = [
@@ -72,21 +77,24 @@ def find(typed: TypedGraph, pattern: str, spell: Spell) -> Record:
         for node, made in zip(graph.nodes, graph.writes, strict=True)
         for name in made
     ]
-    found = [row for row in rows if hit(row[0]) or (row[1] and hit(row[1]))]
+    found = [row for row in rows if is_match(row[0]) or (row[1] and is_match(row[1]))]
     return {
         "matches": [
-            {"tensor": name, "type": spell(types[name]), "node": node, "op": op} for name, node, op in found
+            {"tensor": name, "type": format_type(types[name]), "node": node, "op": op}
+            for name, node, op in found
         ]
     }
 
 
 def advice(typed: TypedGraph) -> list[str]:
+    """Say what --value has fixed, and whether most of the model lies inside an If."""
     found = main_if(typed)
     return [*fixing_notes(typed), *([str(found)] if found else [])]
 
 
 def coverage(typed: TypedGraph, request: Request) -> Record:
-    graph, plan, costs = typed.graph, make_plan(typed, request, _ADVICE), typed.costs
+    """Plan a split, and describe each device's share of it and why nodes fell back."""
+    graph, plan, costs = typed.graph, make_plan(typed, request, _MAX_SUGGESTED_OPS), typed.costs
     devices = []
     for device, work in work_by_device(graph, plan).items():
         placements = [placement for placement in plan.placements if placement.device == device]
@@ -107,21 +115,23 @@ def coverage(typed: TypedGraph, request: Request) -> Record:
 
 
 def _weights_by_first_reader(graph: Graph) -> list[tuple[str, int]]:
+    """List the bytes of each weight with the type of the op that holds it or first reads it."""
+
     def reader(name: str) -> str:
         return graph.nodes[graph.readers[name][0]].op_type if name in graph.readers else ""
 
-    held = [
+    embedded = [
         (
             reader(graph.writes[index][0]) if node.op_type == "Constant" else node.op_type,
             graph.held_bytes(index),
         )
         for index, node in enumerate(graph.nodes)
     ]
-    return held + [(reader(name), graph.weight_bytes(name)) for name in graph.weights]
+    return embedded + [(reader(name), graph.weight_bytes(name)) for name in graph.weights]
 
 
-def _cut_points(typed: TypedGraph, spell: Spell) -> list[Record]:
-    """Take the narrowest place in each stretch of the model, and describe what cutting there really gives."""
+def _cut_points(typed: TypedGraph, format_type: TypeFormatter) -> list[Record]:
+    """Suggest cuts: the narrowest place in each segment of the model, with what cutting there gives."""
     graph, types = typed.graph, typed.types
     units, costs = Units(Support(graph, types, Profile()), {}, {}), typed.costs
     order = narrow_order(units, list(range(len(units.items))), costs.crossing)
@@ -131,18 +141,18 @@ def _cut_points(typed: TypedGraph, spell: Spell) -> list[Record]:
     done, total = 0, sum(sizes)
     for at, unit in enumerate(order[:-1]):
         done += sizes[unit]
-        # Progress counts nodes as well as bytes, so that one huge table does not take most stretches.
-        stretch = int((done / total + at / len(sizes)) / 2 * _CUT_POINTS)
+        # Progress counts nodes as well as bytes, so that one huge table does not take most segments.
+        segment = int((done / total + at / len(sizes)) / 2 * _CUT_POINTS)
         name = max(units.made[unit], key=costs.crossing, default=None)
         # A cut at a small side tensor, such as a shape, would not divide the model where the width says.
         if name and costs.crossing(name) * 8 >= width[at + 1] and not _is_a_shape(types[name]):
             rank = inside[at + 1], width[at + 1]
-            if stretch not in best or rank < best[stretch][0]:
-                best[stretch] = rank, name
+            if segment not in best or rank < best[segment][0]:
+                best[segment] = rank, name
     points = []
     for _, name in best.values():
         try:
-            points.append(_describe_cut(typed, spell, name, plan_cuts(graph, [Cut([name], (name,))])))
+            points.append(_describe_cut(typed, format_type, name, plan_cuts(graph, [Cut([name], (name,))])))
         except SeamError:
             continue  # nothing but outputs follows it
     return points
@@ -152,13 +162,14 @@ def _is_a_shape(spec: TensorSpec) -> bool:
     return spec.dtype == TensorProto.INT64 and spec.is_static and len(spec.shape or ()) <= 1
 
 
-def _describe_cut(typed: TypedGraph, spell: Spell, name: str, plan: Plan) -> Record:
+def _describe_cut(typed: TypedGraph, format_type: TypeFormatter, name: str, plan: Plan) -> Record:
+    """Give the tensors that cross a cut into two parts, and the weights on each side of it."""
     graph, types = typed.graph, typed.types
     crossing = [tensor for tensor in wire(graph, plan)[1].inputs if tensor not in graph.inputs]
     before, after = (graph.bytes_needed_by(placement.nodes) for placement in plan.placements)
     return {
         "cut": name,
-        "crossing": {tensor: spell(types[tensor]) for tensor in crossing},
+        "crossing": {tensor: format_type(types[tensor]) for tensor in crossing},
         "crossing_bytes": sum(least_bytes(types[tensor]) for tensor in crossing),
         "weight_bytes_before": before,
         "weight_bytes_after": after,

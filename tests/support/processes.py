@@ -14,6 +14,7 @@ linux_only = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's si
 
 
 def command(module, *words):
+    """Return the words that run `python -m module`."""
     return [sys.executable, "-B", "-m", module, *map(str, words)]
 
 
@@ -41,6 +42,7 @@ def group_of(process):
 
 
 def eventually(condition):
+    """Wait up to a minute for `condition()` to be true, and return its value."""
     deadline = time.monotonic() + 60
     while not (value := condition()):
         assert time.monotonic() < deadline

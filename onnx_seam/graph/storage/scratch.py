@@ -15,7 +15,7 @@ from onnx_seam.graph.storage.wire import Extent
 from onnx_seam.util.temporary import TemporaryRoot, temporary_root, using_temporary_space
 
 ALIGNMENT = 64
-_LEAST_ROOM = 1 << 16
+_MIN_FREE_BYTES = 1 << 16
 
 
 class Scratch:
@@ -48,7 +48,7 @@ class Scratch:
     def check_room(self) -> None:
         """Raise if the disk is full. Other projects' code that wrote here may not have said so."""
         with using_temporary_space():
-            if shutil.disk_usage(self.folder).free < _LEAST_ROOM:
+            if shutil.disk_usage(self.folder).free < _MIN_FREE_BYTES:
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     def under_one_root(self, files: Collection[Path]) -> tuple[Path, dict[Path, str]]:
@@ -69,6 +69,7 @@ class Scratch:
 
 
 def _common_folder(files: Collection[Path]) -> Path | None:
+    """Return the deepest folder that holds all the files, or None if they are on different drives."""
     try:
         return Path(os.path.commonpath([file.parent for file in files]))
     except ValueError:
@@ -76,5 +77,5 @@ def _common_folder(files: Collection[Path]) -> Path | None:
 
 
 def _remove(folder: Path, _root: TemporaryRoot) -> None:
-    """Being an argument keeps the root alive until now."""
+    """Delete a scratch folder. Being an argument keeps its root alive until now."""
     shutil.rmtree(folder, ignore_errors=True)

@@ -11,7 +11,7 @@ pytestmark = linux_only
 
 SCRIPT = """
 import os, signal, sys, time
-from onnx_seam.cli.exit_status import guarded
+from onnx_seam.cli.exit_status import run_command
 
 def both_at_once():
     both = (signal.SIGINT, signal.SIGTERM)
@@ -32,7 +32,7 @@ def work():
         print("cleaned up")
 
 {setup}
-sys.exit(guarded(work, owns_process=True))
+sys.exit(run_command(work, owns_process=True))
 """
 
 

@@ -1,4 +1,4 @@
-"""What -v prints, and how it shares standard error with the progress bar."""
+"""What -v prints, how it shares standard error with the progress bar, and tables on a terminal."""
 
 import contextlib
 import json
@@ -10,7 +10,7 @@ import sys
 
 import pytest
 
-from onnx_seam.cli.terminal import logs_shown
+from onnx_seam.cli.terminal import print_table, show_logs
 from partitioner import commands, partition
 from tests.support.processes import command, linux_only
 from verifier import verify
@@ -82,7 +82,7 @@ def test_the_library_logs_and_prints_nothing(capfd, caplog):
 
 
 def test_a_name_cannot_steer_the_terminal_or_forge_a_line(capfd):
-    with logs_shown(1):
+    with show_logs(1):
         logger.info("trying %s", "\x1b[2J\nerror: 100%s")
     assert LOG_LINE.fullmatch(capfd.readouterr().err.rstrip())[1] == r"trying \x1b[2J\nerror: 100%s"
 
@@ -93,7 +93,7 @@ from onnx_seam.cli import terminal
 from onnx_seam.util.progress import with_progress
 
 terminal._QUIET_SECONDS = 0
-with terminal.logs_shown(1), terminal.progress_shown():
+with terminal.show_logs(1), terminal.show_progress():
     for _ in with_progress(range(1), "Reading [/part]", 1):
         logging.getLogger("verifier").info("trying [bold]node")
 """
@@ -111,3 +111,9 @@ def test_on_a_terminal_a_line_goes_above_the_bar_and_neither_is_markup():
             printed += chunk
     erased_line_then_log_then_bar = rb"\x1b\[2K\[ *\d+\.\ds\] trying \[bold\]node\r\nReading \[/part\]"
     assert done.returncode == 0 and re.search(erased_line_then_log_then_bar, printed), printed
+
+
+def test_on_a_terminal_a_table_holds_no_markup(capsys, monkeypatch):
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    print_table(("tensor", ">count"), [(["[bold]a", "b"], 3)])
+    assert [line.split() for line in capsys.readouterr().out.splitlines()[1:]] == [["[bold]a", "3"], ["b"]]

@@ -1,3 +1,5 @@
+"""Temporary folders go with their owner or with the next run, and a full one is never a verdict."""
+
 import errno
 import gc
 import os
