@@ -1,8 +1,13 @@
-"""Find the parts and their order. Wiring comes from the part files, never from a manifest's word."""
+"""Load a chain: find its parts and their order, check its wiring, and pair names that a converter changed.
+
+The order may come from a manifest or from Samsung ONE's subgraphs_ios.txt. The wiring always comes from the
+part files, never from what such a list says.
+"""
 
 from __future__ import annotations
 
 import filecmp
+import logging
 import os
 import re
 from collections.abc import Callable, Collection
@@ -33,8 +38,10 @@ from onnx_seam.util.paths import StrPath, beside, to_utf8
 from onnx_seam.util.progress import with_progress
 from onnx_seam.util.textfiles import read_text
 
+logger = logging.getLogger(__name__)
+
 SUBGRAPHS_FILE_NAME = "subgraphs_ios.txt"
-_LINE = re.compile(
+_SUBGRAPH_LINE = re.compile(
     r"(?P<stem>(?P<device>[a-z]+?)subgraph\d+)\s*:\s*order\s*(?P<order>\d{1,9})\s*"
     r"--input-name(?P<inputs>.*?)--output-name(?P<outputs>.*)",
     re.IGNORECASE,
@@ -43,18 +50,31 @@ _LINE = re.compile(
 
 @dataclass(frozen=True)
 class PartSet:
-    """`parts` holds those that could be read, in run order; `unreadable` explains the others."""
+    """The parts that were found in one place, with the manifest if there is one."""
 
-    parts: list[Part]
-    unreadable: list[Finding]
+    parts: list[Part]  # those that could be read, in run order
+    unreadable: list[Finding]  # why each of the others could not
     manifest: manifest.Manifest | None = None
     is_listed: bool = True  # a file gave the order, which was not worked out from the names
     listed: dict[str, str] = field(default_factory=dict)  # each file's device, even if it is unreadable
 
 
+class _PartFile(NamedTuple):
+    """A part that is still to be read."""
+
+    file: str
+    device: str
+    where: ModelSource
+    first_output: str = ""  # as listed; it is named if the part cannot be read
+
+
 def find_parts(place: ModelSource, subgraphs: StrPath | None = None, source: Graph | None = None) -> PartSet:
+    """Read the parts in a folder, or one model as a chain of one part.
+
+    A folder's order comes from its manifest, or else from Samsung ONE's list, or else from the parts' wiring.
+    """
     if isinstance(place, ModelProto):
-        return _load([("model.onnx", FALLBACK_DEVICE, place, "")])
+        return _load([_PartFile("model.onnx", FALLBACK_DEVICE, place)])
     if not isinstance(place, str | os.PathLike) or place == "":
         raise SeamError(
             f"the parts are given as {place!r:.60}, which is neither a path nor a model",
@@ -66,42 +86,12 @@ def find_parts(place: ModelSource, subgraphs: StrPath | None = None, source: Gra
     if not path.exists():
         raise SeamError(f"{path} does not exist", "Give a folder of parts, or one .onnx file.")
     if not path.is_dir():
-        return _load([(to_utf8(path.name), FALLBACK_DEVICE, path, "")])
+        return _load([_PartFile(to_utf8(path.name), FALLBACK_DEVICE, path)])
     if subgraphs is None and (path / manifest.FILE_NAME).exists():
-        record = manifest.read_manifest(path)
-        anchor = path / manifest.FILE_NAME
-        first_outputs = [part.outputs[0].name if part.outputs else "" for part in record.parts]
-        listed = zip(record.parts, first_outputs, strict=True)
-        return _load([(p.file, p.device, beside(anchor, p.file), made) for p, made in listed], record)
-    files = sorted(
-        (p for p in path.iterdir() if p.suffix.lower() == ".onnx"), key=lambda p: natural_key(p.name)
-    )
-    names = {file.name.lower() for file in files}
-    files += [file for file in files_by_device(path) if file.name.lower() not in names]
+        return _load_by_manifest(path)
     if subgraphs is not None or (path / SUBGRAPHS_FILE_NAME).exists():
-        by_name = {file.name.lower(): file for file in files}
-        items = read_subgraphs(Path(subgraphs or path / SUBGRAPHS_FILE_NAME))
-        paths = [by_name.get(item.file.lower(), path / item.file) for item in items]
-        return _load(
-            [(p.name, s.device, p, "".join(s.outputs[:1])) for s, p in zip(items, paths, strict=True)]
-        )
-    # The source or a copy of it, lying among the parts, would stand in for any that is missing.
-    files = [f for f in files if not f.name.startswith(".") and not (source and source.model.is_stored_in(f))]
-    files = [f for f in files if not (source and filecmp.cmp(f, source.model.path, shallow=False))] or files
-    if not files:
-        raise SeamError(
-            f"{path} holds no parts", "Give the folder that `partition` wrote, or one with .onnx files."
-        )
-    found = _load([(to_utf8(file.name), FALLBACK_DEVICE, file, "") for file in files])
-    return replace(found, parts=in_run_order(found.parts, source.inputs if source else ()), is_listed=False)
-
-
-def specs_of(tensors: list[manifest.Tensor]) -> dict[str, TensorSpec]:
-    specs = {tensor.name: TensorSpec.from_text(tensor.dtype) for tensor in tensors}
-    shaped = (t for t in tensors if t.shape is not None and specs[t.name].inner is None)
-    return specs | {
-        tensor.name: specs[tensor.name]._replace(shape=tuple(tensor.shape or ())) for tensor in shaped
-    }
+        return _load_by_subgraph_list(path, Path(subgraphs or path / SUBGRAPHS_FILE_NAME))
+    return _load_unlisted(path, source)
 
 
 def load_part(file: str, device: str, where: ModelSource) -> Part:
@@ -111,12 +101,57 @@ def load_part(file: str, device: str, where: ModelSource) -> Part:
     return part
 
 
-def _load(
-    entries: list[tuple[str, str, ModelSource, str]], record: manifest.Manifest | None = None
-) -> PartSet:
-    """An entry is a file name, a device, where to read it, and a tensor that it should make."""
+def _load_by_manifest(folder: Path) -> PartSet:
+    record, anchor = manifest.read_manifest(folder), folder / manifest.FILE_NAME
+    files = [
+        _PartFile(
+            part.file, part.device, beside(anchor, part.file), part.outputs[0].name if part.outputs else ""
+        )
+        for part in record.parts
+    ]
+    return replace(_load(files), manifest=record)
+
+
+def _load_by_subgraph_list(folder: Path, listing: Path) -> PartSet:
+    by_name = {path.name.lower(): path for path in _model_files(folder)}
+    files = []
+    for subgraph in read_subgraphs(listing):
+        path = by_name.get(subgraph.file.lower(), folder / subgraph.file)
+        files.append(_PartFile(path.name, subgraph.device, path, subgraph.outputs[0]))
+    return _load(files)
+
+
+def _load_unlisted(folder: Path, source: Graph | None) -> PartSet:
+    """Take every model in the folder as a part, and order them by the tensors that they pass on."""
+    files = [file for file in _model_files(folder) if not file.name.startswith(".")]
+    if source:
+        # The source or a copy of it, lying among the parts, would stand in for any that is missing.
+        files = [file for file in files if not source.model.is_stored_in(file)]
+        files = [file for file in files if not filecmp.cmp(file, source.model.path, shallow=False)] or files
+    if not files:
+        raise SeamError(
+            f"{folder} holds no parts", "Give the folder that `partition` wrote, or one with .onnx files."
+        )
+    found = _load([_PartFile(to_utf8(file.name), FALLBACK_DEVICE, file) for file in files])
+    return replace(found, parts=in_run_order(found.parts, source.inputs if source else ()), is_listed=False)
+
+
+def _model_files(folder: Path) -> list[Path]:
+    """Return a folder's .onnx files, and then any by device, such as `NPU/NPUsubgraph0.onnx`."""
+    files = [path for path in folder.iterdir() if path.suffix.lower() == ".onnx"]
+    names = {file.name.lower() for file in files}
+    return sorted(files, key=lambda file: natural_key(file.name)) + [
+        file
+        for file in sorted(folder.glob("*/*"))
+        if re.fullmatch(rf"{re.escape(file.parent.name)}subgraph\d+\.onnx", file.name, re.IGNORECASE)
+        and file.name.lower() not in names
+    ]
+
+
+def _load(files: list[_PartFile]) -> PartSet:
+    """Read each part. One that cannot be read is a finding, and does not stop the rest."""
     parts, unreadable = [], []
-    for file, device, where, tensor in with_progress(entries, "Reading parts", len(entries)):
+    for file, device, where, tensor in with_progress(files, "Reading parts", len(files)):
         try:
             parts.append(load_part(file, device, where))
         except SetupError:
@@ -124,11 +159,15 @@ def _load(
         except SeamError as error:
             kind = Problem.UNREADABLE_MAKER if tensor else Problem.UNREADABLE
             unreadable.append(Finding(file, tensor, kind(cause=error.cause, tensor=tensor)))
-    return PartSet(parts, unreadable, record, listed={file: device for file, device, *_ in entries})
+    logger.info("read %d of %d parts", len(parts), len(files))
+    return PartSet(parts, unreadable, listed={each.file: each.device for each in files})
 
 
 def interface_of_chain(found: PartSet) -> Interface:
-    """Go by the manifest. Without one, the inputs are what no part makes, and the outputs what none reads."""
+    """Return the chain's inputs and outputs, as its manifest gives them.
+
+    Without one, the inputs are what no part makes, and the outputs what none reads.
+    """
     parts = found.parts
     defaults = {name: spec for part in parts for name, spec in part.defaults.items()}
     if found.manifest and found.manifest.outputs:
@@ -144,35 +183,50 @@ def interface_of_chain(found: PartSet) -> Interface:
     return Interface({name: spec for name, spec in read.items() if name not in made}, defaults, outputs)
 
 
+def specs_of(tensors: list[manifest.Tensor]) -> dict[str, TensorSpec]:
+    """Turn a manifest's tensors into specs, by name."""
+    specs = {tensor.name: TensorSpec.from_text(tensor.dtype) for tensor in tensors}
+    shaped = (t for t in tensors if t.shape is not None and specs[t.name].inner is None)
+    return specs | {
+        tensor.name: specs[tensor.name]._replace(shape=tuple(tensor.shape or ())) for tensor in shaped
+    }
+
+
 def require_readable(found: PartSet) -> None:
-    _refuse(found.unreadable)
+    _raise_first(found.unreadable)
 
 
 def require_whole(found: PartSet, inputs: Collection[str], outputs: Collection[str]) -> None:
-    _refuse(found.unreadable or wiring_problems(found.parts, inputs, outputs))
+    """Raise unless every part can be read, and every tensor that is needed is an input or is made."""
+    _raise_first(found.unreadable or wiring_problems(found.parts, inputs, outputs))
 
 
-def _refuse(problems: list[Finding]) -> None:
+def _raise_first(problems: list[Finding]) -> None:
     if problems:
         raise SeamError(f"{problems[0].part}: {problems[0].reason}", "Partition the model again.")
 
 
 class Subgraph(NamedTuple):
+    """One line of Samsung ONE's subgraphs_ios.txt."""
+
     file: str
     device: str
     inputs: list[str]
     outputs: list[str]
-    where: str
+    where: str  # its file and line, for messages
 
 
 def read_subgraphs(path: Path) -> list[Subgraph]:
-    """Return the subgraphs in run order. An `order` is a level, which independent subgraphs share."""
+    """Read a subgraphs_ios.txt, and return its subgraphs in run order.
+
+    An `order` is a level, which independent subgraphs share.
+    """
     by_level: dict[int, list[Subgraph]] = {}
     files = set()
     for number, line in enumerate(read_text(path).split("\n"), 1):
         if not line.strip() or line.lstrip().startswith("#"):
             continue
-        where, match = f"{path}, line {number}", _LINE.fullmatch(line.strip())
+        where, match = f"{path}, line {number}", _SUBGRAPH_LINE.fullmatch(line.strip())
         if match is None:
             raise SeamError(
                 f"{where}: not a subgraph",
@@ -193,66 +247,71 @@ def read_subgraphs(path: Path) -> list[Subgraph]:
     return [subgraph for level in sorted(by_level) for subgraph in by_level[level]]
 
 
-def files_by_device(folder: Path) -> list[Path]:
-    """Return the subgraphs that lie in a folder for each device, such as `NPU/NPUsubgraph0.onnx`."""
-    return [
-        file
-        for file in sorted(folder.glob("*/*"))
-        if re.fullmatch(rf"{re.escape(file.parent.name)}subgraph\d+\.onnx", file.name, re.IGNORECASE)
-    ]
-
-
 def given_pairs(parts: list[Part], rename: Settings) -> dict[str, str]:
     """Read `--rename`, and return the source's name for each of the parts' own."""
     pairs: dict[str, str] = {}
-    for theirs, own in parse_settings(rename, "--rename").items():
-        if not any(part.graph.has_tensor(str(own)) for part in parts):
+    for source_name, part_name in parse_settings(rename, "--rename").items():
+        if not any(part.graph.has_tensor(str(part_name)) for part in parts):
             known = dict.fromkeys(name for part in parts for name in (*part.inputs, *part.outputs))
             raise SeamError(
-                f"--rename names {own!r}, which no part has",
-                f"{did_you_mean(str(own), known)}The parts take and give {quoted(known, 20)}.",
+                f"--rename names {part_name!r}, which no part has",
+                f"{did_you_mean(str(part_name), known)}The parts take and give {quoted(known, 20)}.",
             )
-        if pairs.setdefault(str(own), theirs) != theirs:
-            raise SeamError(f"--rename pairs {own!r} with both {pairs[own]!r} and {theirs!r}", "Keep one.")
+        if pairs.setdefault(str(part_name), source_name) != source_name:
+            raise SeamError(
+                f"--rename pairs {part_name!r} with both {pairs[part_name]!r} and {source_name!r}",
+                "Keep one.",
+            )
     return pairs
 
 
-def only_pairing(ours: Specs, theirs: Specs) -> dict[str, str]:
-    """Pair the names whose types fit together in only one way."""
+def only_pairing(part_specs: Specs, source_specs: Specs) -> dict[str, str]:
+    """Return the source's name for each of the parts' tensors whose type fits just one of them."""
     pairs: dict[str, str] = {}
-    for fits in (_is_alike, _is_convertible):
-        while forced := _forced(ours, theirs, pairs, fits):
+    for fits in (_has_same_type, _is_convertible):
+        while forced := _forced_pairs(part_specs, source_specs, pairs, fits):
             pairs |= forced
     return pairs
 
 
-def _forced(
-    ours: Specs, theirs: Specs, taken: dict[str, str], fits: Callable[[TensorSpec, TensorSpec], bool]
+def _forced_pairs(
+    part_specs: Specs,
+    source_specs: Specs,
+    taken: dict[str, str],
+    fits: Callable[[TensorSpec, TensorSpec], bool],
 ) -> dict[str, str]:
-    """Return the names that have just one candidate, where no other name has that one alone too."""
+    """Pair each name that fits just one free tensor, unless another name fits only that one too."""
     options = {
-        own: [name for name in theirs if name not in taken.values() and fits(ours[own], theirs[name])]
-        for own in ours
-        if own not in taken
+        part_name: [
+            name
+            for name in source_specs
+            if name not in taken.values() and fits(part_specs[part_name], source_specs[name])
+        ]
+        for part_name in part_specs
+        if part_name not in taken
     }
-    alone = {own: names[0] for own, names in options.items() if len(names) == 1}
-    return {own: name for own, name in alone.items() if list(alone.values()).count(name) == 1}
+    alone = {part_name: names[0] for part_name, names in options.items() if len(names) == 1}
+    return {part_name: name for part_name, name in alone.items() if list(alone.values()).count(name) == 1}
 
 
-def _is_alike(ours: TensorSpec, theirs: TensorSpec) -> bool:
-    return ours.type_name() == theirs.type_name() and _may_match(ours, theirs, lambda shape: shape)
+def _has_same_type(part: TensorSpec, source: TensorSpec) -> bool:
+    return part.type_name() == source.type_name() and _shapes_may_match(part, source, lambda shape: shape)
 
 
-def _is_convertible(ours: TensorSpec, theirs: TensorSpec) -> bool:
-    if ours.inner or theirs.inner or not (ours.dtype and theirs.dtype):
+def _is_convertible(part: TensorSpec, source: TensorSpec) -> bool:
+    """Tell whether a converter could have made the part's tensor of the source's.
+
+    It may have changed the precision, quantised it, or moved the channels last.
+    """
+    if part.inner or source.inner or not (part.dtype and source.dtype):
         return False
-    is_quantized = is_integer(ours.dtype) and raw_bytes(ours.dtype, 1) <= 2
-    same_kind = is_float(ours.dtype) == is_float(theirs.dtype) or (is_quantized and is_float(theirs.dtype))
+    is_quantized = is_integer(part.dtype) and raw_bytes(part.dtype, 1) <= 2
+    same_kind = is_float(part.dtype) == is_float(source.dtype) or (is_quantized and is_float(source.dtype))
     return same_kind and (
-        _may_match(ours, theirs, lambda shape: shape)
-        or _may_match(ours, theirs, lambda shape: (*shape[:1], *shape[2:], *shape[1:2]))
+        _shapes_may_match(part, source, lambda shape: shape)
+        or _shapes_may_match(part, source, lambda shape: (*shape[:1], *shape[2:], *shape[1:2]))
     )
 
 
-def _may_match(ours: TensorSpec, theirs: TensorSpec, moved: Callable[[Shape], Shape]) -> bool:
-    return theirs.shape is None or may_be_same_shape(ours.shape, moved(theirs.shape))
+def _shapes_may_match(part: TensorSpec, source: TensorSpec, permute: Callable[[Shape], Shape]) -> bool:
+    return source.shape is None or may_be_same_shape(part.shape, permute(source.shape))

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import json
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field, fields, is_dataclass
 from pathlib import Path
 from typing import Any
 
+from onnx_seam.util.messages import Kind
 from onnx_seam.util.textfiles import Table, read_record
 
 RAISE_OPSET = "raise_opset"  # the rule in a record of nodes that a later opset spells differently
@@ -19,6 +20,8 @@ FORMAT = 1
 
 @dataclass(frozen=True)
 class Tensor:
+    """An input or output, as it is declared."""
+
     name: str
     dtype: str  # such as float32, or sequence(float32)
     shape: list[int | str | None] | None  # None when the rank is unknown
@@ -26,6 +29,8 @@ class Tensor:
 
 @dataclass(frozen=True)
 class FixedValue:
+    """An input of the source that `--value` made a constant."""
+
     name: str
     dtype: str
     shape: list[int]
@@ -34,12 +39,16 @@ class FixedValue:
 
 @dataclass(frozen=True)
 class DataFile:
+    """A file beside a model that it reads, such as its external weights."""
+
     file: str
     sha256: str | None
 
 
 @dataclass(frozen=True)
 class Source:
+    """The model that the parts were made from."""
+
     name: str
     sha256: str | None
     data: list[DataFile]
@@ -47,6 +56,8 @@ class Source:
 
 @dataclass(frozen=True)
 class Optimization:
+    """What `--optimize` did to a part, or to the whole model."""
+
     tool: str
     version: str
     applied: bool
@@ -59,6 +70,8 @@ class Optimization:
 
 @dataclass(frozen=True)
 class PartEntry:
+    """One part: its files, its device, its sizes and its interface."""
+
     file: str
     device: str
     sha256: str | None  # None in a dry run
@@ -75,6 +88,8 @@ class PartEntry:
 
 @dataclass(frozen=True)
 class Fallback:
+    """The nodes that did not go to an earlier device, for one reason."""
+
     reason: str
     nodes: list[str]
 
@@ -111,56 +126,91 @@ class Manifest:
     inlined: list[str] = field(default_factory=list)  # the Ifs that gave way to their live branch
     compute_shares: dict[str, float] = field(default_factory=dict)  # by device, from 0 to 1
     rewrites: list[Rewrite] = field(default_factory=list)
-    verify_flags: list[str] = field(
-        default_factory=list
-    )  # for a person to pass on; `verify` never reads them
+    verify_flags: list[str] = field(default_factory=list)  # for a person; `verify` never reads them
     file_bytes: dict[str, int] = field(default_factory=dict)  # of each file that a part reads
     overridable: list[Tensor] = field(default_factory=list)  # inputs that have a default, unlike `inputs`
 
     def to_dict(self) -> dict[str, Any]:
-        return {"format": FORMAT, **asdict(self)}
+        """Return the content of manifest.json, in built-in types only."""
+        return {"format": FORMAT, **to_builtins(self)}
 
 
-def to_json(record: object) -> str:
-    return json.dumps(record, indent=2, allow_nan=False) + "\n"
+class StoredMessage(Kind):
+    """A note or warning that was read from a manifest, which keeps only its words."""
+
+    TEXT = "{text}"
+
+
+def rules_by_node(manifest: Manifest | None) -> dict[str, str]:
+    """Return the rewrite rule that added each node, by the node's label."""
+    records = manifest.rewrites if manifest else ()
+    return {label: record.rule for record in records for label in record.added}
 
 
 def write_manifest(record: Manifest, folder: Path) -> None:
     (folder / FILE_NAME).write_bytes(to_json(record.to_dict()).encode())
 
 
+def to_json(record: object) -> str:
+    """Format a record as all our JSON files are: indented, and with no NaN or Inf."""
+    return json.dumps(record, indent=2, allow_nan=False) + "\n"
+
+
+def to_builtins(value: Any) -> Any:
+    """Copy a record into plain dicts, lists and strings. Unlike with `asdict`, a Message becomes a str."""
+    if isinstance(value, str):
+        return str(value)
+    if isinstance(value, list | tuple):
+        return list(map(to_builtins, value))
+    if isinstance(value, dict):
+        return {key: to_builtins(item) for key, item in value.items()}
+    if is_dataclass(value):
+        return {item.name: to_builtins(getattr(value, item.name)) for item in fields(value)}
+    return value
+
+
 def read_manifest(folder: Path) -> Manifest:
-    """Read what running the parts needs strictly, and what merely describes them as it comes."""
-    root = Table(read_record(folder / FILE_NAME, FORMAT), str(folder / FILE_NAME))
+    """Read a parts folder's manifest, as this version or any earlier one wrote it.
+
+    What running the parts needs must be there. What merely describes them may be left out.
+    """
+    path = folder / FILE_NAME
+    root = Table(_upgrade(read_record(path, FORMAT)), str(path))
     if not root.tables("parts"):
         raise root.error("it lists no parts", "Partition the model again, or delete the manifest.")
     source, sizes = root.table("source"), root.table("file_bytes")
     return Manifest(
-        root.text("producer") or "",
-        Source(source.text("name") or "", source.text("sha256"), _data_files(source)),
-        root.text("strategy") or "",
-        _tensors(root, "inputs"),
-        _tensors(root, "outputs"),
-        [_part(table) for table in root.tables("parts")],
-        root.integer("parts_lower_bound"),
-        _optimization(root),
-        [
-            Fallback(item.text("reason") or "", item.strings("nodes") or [])
-            for item in root.tables("fallbacks")
-        ],
-        root.strings("notes") or [],
-        root.strings("warnings") or [],
-        values=list(map(_fixed_value, root.tables("values"))),
+        producer=root.text("producer") or "",
+        source=Source(source.text("name") or "", source.text("sha256"), _read_data_files(source)),
+        strategy=root.text("strategy") or "",
+        inputs=_read_tensors(root, "inputs"),
+        outputs=_read_tensors(root, "outputs"),
+        parts=list(map(_read_part, root.tables("parts"))),
+        parts_lower_bound=root.integer("parts_lower_bound"),
+        optimization=_read_optimization(root),
+        fallbacks=list(map(_read_fallback, root.tables("fallbacks"))),
+        notes=[StoredMessage.TEXT(text=text) for text in root.strings("notes") or ()],
+        warnings=[StoredMessage.TEXT(text=text) for text in root.strings("warnings") or ()],
+        values=list(map(_read_fixed_value, root.tables("values"))),
         inlined=root.strings("inlined") or [],
-        compute_shares=root.get("compute_shares", dict, "a table") or {},
-        rewrites=[_rewrite(table) for table in root.tables("rewrites")],
+        compute_shares=dict(root.table("compute_shares").values),
+        rewrites=list(map(_read_rewrite, root.tables("rewrites"))),
         verify_flags=root.strings("verify_flags") or [],
         file_bytes={file: sizes.integer(file) or 0 for file in sizes.values},
-        overridable=_tensors(root, "overridable"),
+        overridable=_read_tensors(root, "overridable"),
     )
 
 
-def _part(table: Table) -> PartEntry:
+def _upgrade(record: dict[str, Any]) -> dict[str, Any]:
+    """Turn an older manifest into today's. So far keys have only been added, and each starts empty."""
+    lists, tables = (
+        ("values", "inlined", "rewrites", "verify_flags", "overridable"),
+        ("compute_shares", "file_bytes"),
+    )
+    return {key: [] for key in lists} | {key: {} for key in tables} | record
+
+
+def _read_part(table: Table) -> PartEntry:
     file = table.text("file")
     if not file:
         raise table.error("it names no file", "Partition the model again.")
@@ -169,21 +219,19 @@ def _part(table: Table) -> PartEntry:
         file=file,
         device=table.text("device") or FALLBACK_DEVICE,
         sha256=table.text("sha256"),
-        data=_data_files(table),
-        inputs=_tensors(table, "inputs"),
-        outputs=_tensors(table, "outputs"),
-        optimization=_optimization(table),
+        data=_read_data_files(table),
+        inputs=_read_tensors(table, "inputs"),
+        outputs=_read_tensors(table, "outputs"),
+        optimization=_read_optimization(table),
         **{key: table.integer(key) or 0 for key in counts},
     )
 
 
-def rules_by_node(manifest: Manifest | None) -> dict[str, str]:
-    """Return the rule that added each node, by the node's label."""
-    records = manifest.rewrites if manifest else ()
-    return {label: record.rule for record in records for label in record.added}
+def _read_fallback(table: Table) -> Fallback:
+    return Fallback(table.text("reason") or "", table.strings("nodes") or [])
 
 
-def _rewrite(table: Table) -> Rewrite:
+def _read_rewrite(table: Table) -> Rewrite:
     renamed = table.table("renamed")
     return Rewrite(
         rule=table.text("rule") or "",
@@ -194,30 +242,33 @@ def _rewrite(table: Table) -> Rewrite:
     )
 
 
-def _tensors(table: Table, key: str) -> list[Tensor]:
+def _read_tensors(owner: Table, key: str) -> list[Tensor]:
     return [
         Tensor(item.text("name") or "", item.text("dtype") or "unknown", item.get("shape", list, "a list"))
-        for item in table.tables(key)
+        for item in owner.tables(key)
     ]
 
 
-def _fixed_value(table: Table) -> FixedValue:
+def _read_fixed_value(table: Table) -> FixedValue:
     shape = table.get("shape", list, "a list") or []
     if not all(type(size) is int and 0 <= size < 2**31 for size in shape):
         raise table.error(f"shape is {shape!r:.80}", "Make it a list of whole numbers.")
     return FixedValue(table.text("name") or "", table.text("dtype") or "", shape, table.values.get("value"))
 
 
-def _data_files(table: Table) -> list[DataFile]:
-    return [DataFile(item.text("file") or "", item.text("sha256")) for item in table.tables("data")]
+def _read_data_files(owner: Table) -> list[DataFile]:
+    return [DataFile(item.text("file") or "", item.text("sha256")) for item in owner.tables("data")]
 
 
-def _optimization(owner: Table) -> Optimization | None:
+def _read_optimization(owner: Table) -> Optimization | None:
     table = owner.table("optimization")
     if not table.values:
         return None
-    counts = (
-        table.integer(key) or 0 for key in ("nodes_before", "nodes_after", "bytes_before", "bytes_after")
+    counts = ("nodes_before", "nodes_after", "bytes_before", "bytes_after")
+    return Optimization(
+        tool=table.text("tool") or "",
+        version=table.text("version") or "",
+        applied=table.flag("applied"),
+        reason=table.text("reason"),
+        **{key: table.integer(key) or 0 for key in counts},
     )
-    tool, version = table.text("tool") or "", table.text("version") or ""
-    return Optimization(tool, version, table.flag("applied"), table.text("reason"), *counts)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -26,19 +27,43 @@ from onnx_seam.graph.storage.writer import Layout, data_name, lay_out_shared
 from onnx_seam.graph.tensors import TensorSpec, least_bytes, stored_bytes
 from onnx_seam.shapes.typed_graph import TypedGraph
 from onnx_seam.util.errors import LoadError, SeamError, UnsupportedError
+from onnx_seam.util.messages import Kind, Message
 from onnx_seam.util.notation import format_size
 from onnx_seam.util.option_groups import INSIDE, SHARED
 from onnx_seam.util.progress import crash_context, with_progress
+
+logger = logging.getLogger(__name__)
 
 _THREADS = 2
 _Files = tuple[dict[str, int], dict[str, str]]  # the sizes of those that a part reads, and the new hashes
 
 
 class Written(NamedTuple):
+    """A part that is on disk, or would be, with what the manifest needs to know of its files."""
+
     part: Part
     sizes: Mapping[str, int]  # of each file that it reads, its own first
     hashes: Mapping[str, str | None]  # by file
-    warnings: list[str]
+    warnings: list[Message]
+
+
+class LoadWarning(Kind):
+    """Why a part was written although the runtime or onnx.checker rejects it."""
+
+    CHECKER_OBJECTS = "{part} loads in {runtime}, but onnx.checker objects: {cause}"
+    UNSUPPORTED = "{part} passes onnx.checker, but {runtime} here lacks something that it uses: {cause}"
+    SOURCE_FAILS_TOO = (
+        "{part} does not load in {runtime}, and neither does the source, because of "
+        "the {op} node {node!r}: {cause}"
+    )
+
+
+class SizeNote(Kind):
+    """What the table of parts does not show of their sizes."""
+
+    SHARING = (
+        "The files take {total} in all. Sharing saves {saved}; a part's size counts every file that it reads."
+    )
 
 
 def write_parts(parts: list[Part], folder: Path | None, source: TypedGraph) -> list[Written]:
@@ -46,28 +71,28 @@ def write_parts(parts: list[Part], folder: Path | None, source: TypedGraph) -> l
     is_shared = any(part.weights == SHARED for part in parts)
     shared = lay_out_shared({part.file: part.model for part in parts}) if is_shared else []
     # A file is written with the first part that reads it.
-    writer = {
+    first_reader = {
         file: position for position, layout in reversed(list(enumerate(shared))) for file in layout.files
     }
 
     def write(position: int) -> _Files:
-        layout = shared[position] if shared else _own_layout(parts[position])
-        others = {file for file in layout.files if writer.get(file, position) != position}
+        layout = shared[position] if shared else _unshared_layout(parts[position])
+        others = {file for file in layout.files if first_reader.get(file, position) != position}
         return layout.sizes, layout.write(folder, others) if folder else {}
 
-    def checked(part: Part, needed: list[Future[_Files]]) -> list[str]:
+    def check(part: Part, needed: list[Future[_Files]]) -> list[Message]:
         for job in needed:
             job.result()
-        return check.warnings(load_model(folder / part.file) if folder else part.model)
+        return load_check.run(load_model(folder / part.file) if folder else part.model)
 
     # Copying, hashing and most of loading release the interpreter, so they all overlap.
     writers = ThreadPoolExecutor(_THREADS)
     checkers = ThreadPoolExecutor(1 if source.choice.custom_ops else _THREADS)  # those may not expect threads
     try:
         writes = [writers.submit(write, position) for position in range(len(parts))]
-        check = LoadCheck(source)
+        load_check = _LoadCheck(source)
         checks = [
-            checkers.submit(checked, part, writes[: at + 1] if shared else [writes[at]])
+            checkers.submit(check, part, writes[: at + 1] if shared else [writes[at]])
             for at, part in enumerate(parts)
         ]
         results, hashes = [], dict[str, str]()
@@ -77,6 +102,9 @@ def write_parts(parts: list[Part], folder: Path | None, source: TypedGraph) -> l
             results.append(
                 Written(part, sizes, {file: hashes.get(file) for file in sizes}, checks[at].result())
             )
+            logger.info(
+                "%s %s: %s", "wrote" if folder else "checked", part.file, format_size(sum(sizes.values()))
+            )
         return results
     finally:
         for pool in (writers, checkers):
@@ -85,7 +113,8 @@ def write_parts(parts: list[Part], folder: Path | None, source: TypedGraph) -> l
             pool.shutdown()
 
 
-def _own_layout(part: Part) -> Layout:
+def _unshared_layout(part: Part) -> Layout:
+    """Lay out the files of a part that shares none, and refuse one that is too large for a single file."""
     layout = part.layout()
     if part.weights == INSIDE and data_name(part.file) in layout.files:
         raise SeamError(
@@ -95,29 +124,23 @@ def _own_layout(part: Part) -> Layout:
     return layout
 
 
-class LoadCheck:
+class _LoadCheck:
+    """Checks that parts load, and tells a part's own fault from the runtime's or the source's."""
+
     def __init__(self, source: TypedGraph) -> None:
         self._source, self._backend = source, create_backend(source.choice)
 
-    def warnings(self, part: Model) -> list[str]:
-        """Raise if the part is at fault rather than the runtime or the source."""
-        complaint, runtime = _checker_complaint(part.proto), self._source.choice.name
-        error = self._load_error(part)
+    def run(self, part: Model) -> list[Message]:
+        """Load a part. Raise if it is at fault, and return a warning if the runtime or the source is."""
+        facts = {"part": part.name, "runtime": self._source.choice.name}
+        checker_error, error = _checker_error(part.proto), self._load_error(part)
         if error is None:
-            return (
-                [f"{part.name} loads in {runtime}, but onnx.checker objects: {complaint}"]
-                if complaint
-                else []
-            )
-        if isinstance(error, UnsupportedError) and not complaint:
-            return [
-                f"{part.name} passes onnx.checker, but {runtime} here "
-                f"lacks something that it uses: {error.cause}"
-            ]
+            return [LoadWarning.CHECKER_OBJECTS(**facts, cause=checker_error)] if checker_error else []
+        if isinstance(error, UnsupportedError) and not checker_error:
+            return [LoadWarning.UNSUPPORTED(**facts, cause=error.cause)]
         for node, cause in () if self._source_loads else self._unloadable_nodes(part):
             return [
-                f"{part.name} does not load in {runtime}, and neither does the source, because of "
-                f"the {node.op_type} node {protos.label(node)!r}: {cause}"
+                LoadWarning.SOURCE_FAILS_TOO(**facts, op=node.op_type, node=protos.label(node), cause=cause)
             ]
         raise SeamError(
             f"{part.name} would not load, so nothing was written: {error.cause}",
@@ -137,8 +160,8 @@ class LoadCheck:
         return self._load_error(self._source.graph.model) is None
 
     @cached_property
-    def _shapeless(self) -> Slicer:
-        """Slices with no shapes that we could get wrong, and with float32 for a dtype that nothing gives."""
+    def _shapeless_slicer(self) -> Slicer:
+        """A slicer that declares no shapes, which we could get wrong, and float32 for an unknown dtype."""
         types = {
             name: spec.without_shape() if spec.is_typed else TensorSpec(TensorProto.FLOAT)
             for name, spec in self._source.types.items()
@@ -146,7 +169,7 @@ class LoadCheck:
         return Slicer(self._source.graph, types)
 
     def _unloadable_nodes(self, part: Model) -> Iterator[tuple[NodeProto, str]]:
-        """Load each of a part's nodes alone, as the source has it."""
+        """Yield each of a part's nodes that does not load alone, as the source has it, with the cause."""
         graph, types = self._source.graph, self._source.types
         made = (name for node in part.proto.graph.node for name in node.output if name in graph.producer)
         for index in dict.fromkeys(graph.producer[name] for name in made):
@@ -157,12 +180,13 @@ class LoadCheck:
             if protos.is_op(node, "Constant") or (not is_typed and protos.is_standard(node)):
                 continue
             outputs = dict.fromkeys(graph.writes[index], TensorSpec())
-            error = self._load_error(self._shapeless.slice(part.name, [index], inputs, outputs))
+            error = self._load_error(self._shapeless_slicer.slice(part.name, [index], inputs, outputs))
             if error is not None and (is_typed or isinstance(error, UnsupportedError)):
                 yield node, error.cause
 
 
-def _checker_complaint(original: ModelProto) -> str | None:
+def _checker_error(original: ModelProto) -> str | None:
+    """Return onnx.checker's objection to a model, if it has one. No data file is read."""
     proto = protos.copied(original)
     for tensor, _ in protos.all_tensors(proto) if may_refer_to_files(proto) else ():
         if is_on_disk(tensor):
@@ -184,41 +208,43 @@ def describe(
     outputs: Mapping[str, TensorSpec],
     hash_of: Callable[[Path], str | None],
 ) -> manifest.Manifest:
-    """Fill in all of a manifest that does not depend on the strategy."""
+    """Build the manifest of written parts, with all that does not depend on the strategy."""
     model = source.model
     data = [manifest.DataFile(name, hash_of(path)) for name, path in model.named_files.items()]
-    held: set[str] = set()
+    seen_weights: set[str] = set()
     files = {file: size for each in written for file, size in each.sizes.items()}
     return manifest.Manifest(
         producer=f"onnx-seam {__version__}",
         source=manifest.Source(model.name, hash_of(model.path), data),
         strategy="",
-        inputs=_tensors(inputs),
-        outputs=_tensors(outputs),
-        parts=[_entry(each, source, held) for each in written],
-        notes=_sharing_notes(written, files),
+        inputs=_tensor_records(inputs),
+        outputs=_tensor_records(outputs),
+        parts=[_part_entry(each, source, seen_weights) for each in written],
+        notes=[*_sharing_notes(written, files)],
         warnings=[warning for each in written for warning in each.warnings],
         file_bytes=files,
-        overridable=_tensors({name: spec for each in written for name, spec in each.part.defaults.items()}),
+        overridable=_tensor_records(
+            {name: spec for each in written for name, spec in each.part.defaults.items()}
+        ),
     )
 
 
-def _sharing_notes(written: list[Written], files: Mapping[str, int]) -> list[str]:
+def _sharing_notes(written: list[Written], files: Mapping[str, int]) -> list[Message]:
     saved = sum(size for each in written for size in each.sizes.values()) - sum(files.values())
-    if not saved:
-        return []
-    return [
-        f"The files take {format_size(sum(files.values()))} in all. "
-        f"Sharing saves {format_size(saved)}; a part's size counts every file that it reads."
-    ]
+    return (
+        [SizeNote.SHARING(total=format_size(sum(files.values())), saved=format_size(saved))] if saved else []
+    )
 
 
-def _entry(written: Written, source: Graph, held: set[str]) -> manifest.PartEntry:
-    """`held` names the weights of earlier parts, and gains this one's."""
+def _part_entry(written: Written, source: Graph, seen_weights: set[str]) -> manifest.PartEntry:
+    """Describe one part for the manifest.
+
+    `seen_weights` names the weights of earlier parts, and gains this one's.
+    """
     part, weights = written.part, _weight_sizes(written.part.model)
     shared = _bytes_on_disk(part.model) if part.weights == SHARED else Counter()
-    duplicated = sum(size - shared[name] for name, size in weights.items() if name in held)
-    held.update(weights)
+    duplicated = sum(size - shared[name] for name, size in weights.items() if name in seen_weights)
+    seen_weights.update(weights)
     return manifest.PartEntry(
         file=part.file,
         device=part.device,
@@ -233,13 +259,13 @@ def _entry(written: Written, source: Graph, held: set[str]) -> manifest.PartEntr
         crossing_bytes=sum(
             least_bytes(spec) for name, spec in part.inputs.items() if name not in source.inputs
         ),
-        inputs=_tensors(part.inputs),
-        outputs=_tensors(part.outputs),
+        inputs=_tensor_records(part.inputs),
+        outputs=_tensor_records(part.outputs),
         optimization=part.optimization,
     )
 
 
-def _tensors(specs: Mapping[str, TensorSpec]) -> list[manifest.Tensor]:
+def _tensor_records(specs: Mapping[str, TensorSpec]) -> list[manifest.Tensor]:
     return [
         manifest.Tensor(name, spec.type_name(), None if spec.leaf.shape is None else list(spec.leaf.shape))
         for name, spec in specs.items()
@@ -247,6 +273,7 @@ def _tensors(specs: Mapping[str, TensorSpec]) -> list[manifest.Tensor]:
 
 
 def _weight_sizes(model: Model) -> dict[str, int]:
+    """Return the bytes of each initializer, and of what each node's attributes hold, by its first output."""
     graph = model.proto.graph
     sizes = {name: protos.weight_bytes(weight) for name, weight in weights_of(graph).items()}
     sizes.update(

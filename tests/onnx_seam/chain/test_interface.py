@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from onnx import helper
 
+from onnx_seam.chain.builder import BuildWarning
 from onnx_seam.chain.manifest import Tensor, read_manifest
 from partitioner import partition
 from tests.support.judge import session, split
@@ -83,12 +84,14 @@ def test_a_name_that_constants_share_is_kept_and_is_ambiguous_as_a_cut(refused):
 
 
 def test_compute_nodes_that_share_a_name_split_verify_and_load():
-    model = build(f"{TWO_LAYERS}")
+    model = build(TWO_LAYERS)
     for node in model.graph.node:
         node.name = "dense"
     split(model, ["cut"], plain=False)
     assert [output.name for output in session("parts/part_0.onnx").get_outputs()] == ["cut"]
-    assert "renamed" in partition(model, cuts="cut", dry_run=True).warnings[0]
+    manifest = partition(model, cuts="cut", dry_run=True)
+    assert manifest.warnings[0].kind is BuildWarning.RENAMED_NODES
+    assert [type(warning) for warning in manifest.to_dict()["warnings"]] == [str]
 
 
 def named_chain(names):
