@@ -23,7 +23,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 def pytest_configure(config: pytest.Config) -> None:
     if not hasattr(config, "workerinput"):  # under pytest-xdist, only the controller sees every case
-        config.pluginmanager.register(_Index(config), "seam-index")
+        config.pluginmanager.register(_IndexWriter(config), "seam-index")
 
 
 def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> pytest.File | None:
@@ -36,16 +36,19 @@ def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> pytest.Fil
 
 @pytest.hookimpl(hookwrapper=True)
 def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, Any, None]:
+    """Put a case's row of the index on its report, which is what reaches pytest-xdist's controller."""
     outcome = yield
     if hasattr(item, "seam_entry"):
         outcome.get_result().seam_entry = dict(item.seam_entry)
 
 
-class _Index:
+class _IndexWriter:
+    """Gathers every case's row, writes the index at the end of the run, and prints the warnings."""
+
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
         self._entries: dict[str, dict[str, Any]] = {}
-        self._line = ""
+        self._last_line = ""
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         entry = getattr(report, "seam_entry", None)
@@ -65,13 +68,16 @@ class _Index:
 
         folder = self._config.invocation_params.dir / self._config.getoption("seam_report")
         try:
-            self._line = f"index at {write_index(list(self._entries.values()), folder)}"
+            self._last_line = f"index at {write_index(list(self._entries.values()), folder)}"
         except SeamError as error:
-            self._line = f"no index: {error.cause}"
+            self._last_line = f"no index: {error.cause}"
         if unchecked := sum(entry.get("baseline") in ("none", "missing") for entry in self._entries.values()):
-            self._line += f"; {unchecked} of {len(self._entries)} cases had no baseline (see --seam-baseline)"
+            self._last_line += (
+                f"; {unchecked} of {len(self._entries)} cases had no baseline (see --seam-baseline)"
+            )
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        """Print each warning once, with the cases that gave it, and then where the index is."""
         cases: dict[str, list[str]] = {}
         for case, entry in sorted(self._entries.items()):
             for warning in entry.get("warnings", ()):
@@ -79,5 +85,5 @@ class _Index:
         for warning, (first, *others) in cases.items():
             more = f" and {len(others)} more" if others else ""
             terminalreporter.write_line(f"onnx-seam: warning in {first}{more}: {warning}", yellow=True)
-        if self._line:
-            terminalreporter.write_line(f"onnx-seam: {self._line}")
+        if self._last_line:
+            terminalreporter.write_line(f"onnx-seam: {self._last_line}")

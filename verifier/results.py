@@ -32,6 +32,8 @@ class ReportedFinding:
 
 @dataclass(frozen=True)
 class Blame:
+    """The part, and if it can be found the node, where a failure starts."""
+
     part: str
     node: str | None
     tensor: str
@@ -43,13 +45,11 @@ class Blame:
     is_spread: bool = False  # over many layers, of which this is only the costliest
     step: int | None = None  # with --steps, the one that shows the fault best
 
-    def __getitem__(self, key: str) -> Any:
-        """Read it as report.json's `blame` is read."""
-        return vars(self)[key]
-
 
 @dataclass(frozen=True)
 class PartSummary:
+    """One part's result, with its largest errors and its times over all samples."""
+
     file: str
     device: str
     backend: str
@@ -91,7 +91,13 @@ class Result:
 
     @cached_property
     def worst_rows(self) -> list[TensorResult]:
+        """The worst sample and step of each part, tensor and mode, in run order."""
         return worst_rows(without_repeats(self.rows))
+
+    @cached_property
+    def edge_case_samples(self) -> frozenset[int]:
+        """The numbers of the samples that were added to test changed parts. report.json calls them aimed."""
+        return frozenset(map(int, self.run.get("aimed", ())))
 
     def __bool__(self) -> bool:
         # Otherwise `assert verify(...)` could never fail.
@@ -137,12 +143,16 @@ LAYER_COLUMNS = [item.name for item in fields(LayerRow)]
 
 @dataclass(frozen=True)
 class CurvePoint:
+    """The outputs' accuracy with some layers put back as the source has them."""
+
     restored: int  # the costliest layers that are the source's again
     sqnr_db: float  # of the model's outputs
 
 
 @dataclass(frozen=True)
 class Layers:
+    """What `--layers` found: the effect of each layer, and the gain from restoring the costliest."""
+
     rows: list[LayerRow]  # the costliest first
     curve: list[CurvePoint]
     ranking_samples: list[int]
@@ -150,28 +160,32 @@ class Layers:
 
     @property
     def costly(self) -> list[LayerRow]:
+        """The layers that have a measured effect on the outputs, the largest first."""
         return [row for row in self.rows if row.effect_db is not None and row.effect_db < float("inf")]
 
     @property
     def unmeasured(self) -> list[LayerRow]:
+        """The layers whose effect could not be measured."""
         return [row for row in self.rows if row.effect_db is None]
 
 
 @dataclass(frozen=True)
-class Link:
-    """A tensor at the edge of a part. Parts are given by their place in the chain."""
+class BoundaryTensor:
+    """An input or output of a part, with its producer and readers as positions in the chain."""
 
-    tensor: str
+    name: str
     type: str
     bytes: int | None  # in the sample where it was largest
-    maker: int | None  # None for an input of the model, and for a tensor that nothing makes
+    producer: int | None  # None for an input of the model, and for a tensor that nothing makes
     is_input: bool
     is_output: bool
     readers: list[int] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
-class Contents:
+class PartContents:
+    """What a part holds, and how it came to hold it."""
+
     ops: list[tuple[str, int]]  # the commonest first
     weight_bytes: int
     fallbacks: list[str]  # why its nodes are not on an earlier device
@@ -180,8 +194,10 @@ class Contents:
 
 @dataclass(frozen=True)
 class Plan:
-    parts: list[Contents]  # in the order of the result's parts
-    links: list[Link]
+    """The parts and their wiring, as the page draws them."""
+
+    parts: list[PartContents]  # in the order of the result's parts
+    tensors: list[BoundaryTensor]
     compute_shares: dict[str, float]  # by device, as `partition` estimated them
 
 
@@ -212,6 +228,8 @@ class TokenMiss:
 
 @dataclass(frozen=True)
 class Steps:
+    """What `--steps` found, going round the loop of a decoder or a streaming model."""
+
     count: int  # that was asked for; `points` ends sooner if the chain broke
     carried: dict[str, str]  # the input that each state output was fed to
     points: list[StepPoint]

@@ -16,13 +16,15 @@ import pytest
 from onnx_seam.chain.manifest import read_manifest
 from partitioner import SeamError, partition
 from tests.support.judge import float_feeds, run_plain
+from tests.support.messages import facts, kinds
 from tests.support.models import change_weight
 from tests.support.schemas import validate
 from tests.support.stand_ins import SLOPPY
 from verifier import Chain, verify
 from verifier.suites import baseline
+from verifier.suites.baseline import Regression
 from verifier.suites.reader import read_suite, slug
-from verifier.suites.runner import run_case
+from verifier.suites.runner import CaseFault, run_case
 
 BASELINE = Path("old.baselines/stored.json")
 
@@ -43,6 +45,14 @@ def full(monkeypatch):
     monkeypatch.chdir("format1_full")
 
 
+def regressions_in(outcome):
+    """Return how a case fell short of its baseline, which must be all that is wrong with it."""
+    faults = outcome.result.run["case"]["faults"]
+    assert outcome.result.passed and set(kinds(faults)) == {CaseFault.REGRESSION}
+    assert outcome.failure.startswith("\n".join(faults))
+    return [fault.facts["regression"] for fault in faults]
+
+
 def test_a_format_1_parts_folder_opens_whole_verifies_and_runs(earliest):
     stored = json.loads(Path("parts/manifest.json").read_text())
     assert {"format": 1, **asdict(read_manifest(Path("parts")))}.items() >= stored.items()
@@ -54,10 +64,10 @@ def test_a_format_1_parts_folder_opens_whole_verifies_and_runs(earliest):
 
 def test_a_format_1_suite_profile_and_baseline_still_judge(earliest):
     stored, by_profile = read_suite(Path("old.seam.toml").absolute())
-    assert run_case(stored, Path("out"), BASELINE, update=False)[1] == ""
-    assert run_case(by_profile, Path("out"), None, update=False)[1] == ""
+    assert run_case(stored, Path("out"), BASELINE, update=False).failure == ""
+    assert run_case(by_profile, Path("out"), None, update=False).failure == ""
     change_weight("parts/part_0_npu.onnx", "up", lambda w: w * 1.00001)
-    assert "worse than the baseline" in run_case(stored, Path("out"), BASELINE, update=False)[1]
+    assert Regression.ERROR in kinds(regressions_in(run_case(stored, Path("out"), BASELINE, update=False)))
 
 
 def test_a_format_1_report_fits_the_schema_and_can_be_replaced(earliest):
@@ -70,12 +80,12 @@ def test_real_output_fits_the_schemas(earliest):
     validate("parts/manifest.json", "manifest")
     partition("model.onnx", devices="npu.toml", optimize="onnxslim", optimize_when="both", force=True)
     validate("parts/manifest.json", "manifest")
-    for spoil in (
+    for damage in (
         lambda: None,
         lambda: change_weight("parts/part_0_npu.onnx", "up", abs),
         Path("parts/part_1_cpu.onnx").unlink,
     ):
-        spoil()
+        damage()
         verify("model.onnx", "parts", report="report")
         validate("report/report.json", "report")
 
@@ -164,42 +174,39 @@ def test_a_stored_tolerance_file_still_judges(full):
     assert verify("decoder.onnx", "drifted", config="limits.toml").blame.part == "part_1_npu.onnx"
 
 
-def failure_of(name):
-    """Run a case of the stored suite against its stored baseline, and return why it fails."""
+def run_stored(name):
+    """Run a case of the stored suite against its stored baseline."""
     (case,) = (case for case in read_suite(Path("later.seam.toml").absolute()) if case.name == name)
-    return run_case(case, Path("out"), Path("later.baselines", f"{slug(name)}.json"), update=False)[1]
+    return run_case(case, Path("out"), Path("later.baselines", f"{slug(name)}.json"), update=False)
 
 
 @pytest.mark.parametrize("name", ["loop", "channels", "shared", "split[1]", "split[2]"])
 def test_a_stored_case_meets_its_stored_baseline(full, name):
-    assert failure_of(name) == ""
+    assert run_stored(name).failure == ""
+
+
+def test_a_stored_baseline_notices_a_worse_small_channel(full):
+    change_weight("channels/part_1.onnx", "k", lambda w: w * ([1] * 4 + [1.01] * 4))
+    assert facts(regressions_in(run_stored("channels")), Regression.ERROR)["figure"] == "small_channel_error"
+
+
+def test_a_stored_baseline_notices_parts_that_are_no_longer_identical(full):
+    change_weight("shared/part_1.onnx", "tied", lambda w: w * 1.000001)
+    assert Regression.MODIFIED in kinds(regressions_in(run_stored("shared")))
 
 
 @pytest.mark.parametrize(
-    ("name", "part", "weight", "gain", "figure"),
+    ("edit", "kind"),
     [
-        ("channels", "channels/part_1.onnx", "k", [1] * 4 + [1.01] * 4, "small_channel_error"),
-        ("shared", "shared/part_1.onnx", "tied", 1.000001, "now modified"),
+        ({"steps": 4}, Regression.STEPS),
+        ({"nodes_by_device": {"cpu": 2, "npu": 3}}, Regression.WORK_LEFT),
+        ({"boundaries": {"max_abs_error": 0.01, "mean_abs_error": 1}}, Regression.ERROR),
     ],
 )
-def test_a_stored_baseline_notices_worse_parts(full, name, part, weight, gain, figure):
-    change_weight(part, weight, lambda w: w * gain)
-    first_line = failure_of(name).partition("\n")[0]
-    assert first_line.startswith("worse than the baseline") and figure in first_line
-
-
-@pytest.mark.parametrize(
-    ("edit", "cause"),
-    [
-        ({"steps": 4}, "from 4 to 3"),
-        ({"nodes_by_device": {"cpu": 2, "npu": 3}}, "work has left npu"),
-        ({"boundaries": {"max_abs_error": 0.01, "mean_abs_error": 1}}, "max_abs_error of the boundaries"),
-    ],
-)
-def test_the_steps_nodes_and_errors_of_a_stored_baseline_count(full, edit, cause):
+def test_the_steps_nodes_and_errors_of_a_stored_baseline_count(full, edit, kind):
     path = Path("later.baselines/loop.json")
     path.write_text(json.dumps(read_json(path) | edit))
-    assert cause in failure_of("loop")
+    assert kinds(regressions_in(run_stored("loop"))) == [kind]
 
 
 def columns_of(path):

@@ -25,8 +25,8 @@ from onnx_seam.util.paths import StrPath
 _UNTYPED = TensorSpec()
 
 
-class Argument(NamedTuple):
-    """An input or output, as onnxruntime's NodeArg describes one."""
+class NodeArg(NamedTuple):
+    """An input or output, as onnxruntime describes one."""
 
     name: str
     type: str
@@ -57,26 +57,28 @@ class Chain:
         backends, found = choices.create(), find_parts(parts, subgraphs)
         self._parts, self._low_memory = found.parts, low_memory
         graphs = [part.graph for part in self._parts]
-        self._makers: dict[str, int] = {}
+        self._producers: dict[str, int] = {}
         for position, graph in enumerate(graphs):
-            self._makers.update(
-                (n, position) for n in graph.outputs if n not in self._makers and n not in graph.inputs
+            self._producers.update(
+                (n, position) for n in graph.outputs if n not in self._producers and n not in graph.inputs
             )
         self._inputs, self._defaults, self._outputs = interface_of_chain(found)
         self._fixed = recorded_values(found.manifest) if found.manifest else {}
         fixed = {name: spec_of_array(value).without_shape() for name, value in self._fixed.items()}
         self._specs = self._inputs | self._defaults | fixed
-        self._absent = {name: None for name, spec in self._inputs.items() if spec.kind == "optional"}
+        self._absent_optionals = {
+            name: None for name, spec in self._inputs.items() if spec.kind == "optional"
+        }
         self._latest_route: tuple[object, list[int], Stepper] | None = None
         require_whole(found, self._inputs, self._outputs)
         choices.check_devices({part.device for part in self._parts})
         self._runners = [Runner(part.graph, backends[choices.of(part.device)]) for part in self._parts]
 
-    def get_inputs(self) -> list[Argument]:
-        return _arguments(self._inputs)
+    def get_inputs(self) -> list[NodeArg]:
+        return _node_args(self._inputs)
 
-    def get_outputs(self) -> list[Argument]:
-        return _arguments(self._outputs)
+    def get_outputs(self) -> list[NodeArg]:
+        return _node_args(self._outputs)
 
     def run(
         self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: None = None
@@ -85,7 +87,7 @@ class Chain:
         if run_options is not None:
             raise SeamError("a chain takes no run_options", "Pass None.")
         wanted = list(output_names or self._outputs)
-        values = self._checked(input_feed)
+        values = self._validate_feed(input_feed)
         needed, start = self._route(wanted, values)
         stepper = start.fork()
         stepper.values = values
@@ -105,51 +107,57 @@ class Chain:
             for name in wanted
         ]
 
-    def _checked(self, feed: Mapping[str, Any]) -> Values:
+    def _validate_feed(self, feed: Mapping[str, Any]) -> Values:
+        """Return the feed as the parts take it. Refuse an unknown name, or a wrong type or fixed value."""
         specs = self._specs
         for name in feed:
             if name not in specs:
                 remedy = f"{did_you_mean(name, specs)}The inputs are {quoted(self._inputs, 20)}."
                 raise SeamError(f"the chain has no input named {name!r}", remedy)
-        given = {name: _conformed(name, value, specs[name]) for name, value in feed.items()}
-        return self._absent | without_fixed(given, self._fixed, "in the feed")
+        given = {name: _conform_input(name, value, specs[name]) for name, value in feed.items()}
+        return self._absent_optionals | without_fixed(given, self._fixed, "in the feed")
 
     def _route(self, wanted: list[str], given: Values) -> tuple[list[int], Stepper]:
-        """Return the parts to run, and a stepper for them. A decoder asks for the same at every token."""
+        """Return the parts to run, and a stepper for them.
+
+        The latest answer is kept, as a decoder asks for the same at every token.
+        """
         request, route = (wanted, list(given)), self._latest_route
         if route is None or route[0] != request:
-            needed = self._needed(wanted, given)
+            needed = self._parts_needed(wanted, given)
             stepper = Stepper([self._parts[position] for position in needed], {}, keep=set(wanted))
             route = self._latest_route = request, needed, stepper
         return route[1:]
 
-    def _needed(self, wanted: list[str], given: Values) -> list[int]:
+    def _parts_needed(self, wanted: list[str], given: Values) -> list[int]:
+        """Return the positions of the parts that the wanted tensors depend on, in run order."""
         needed: set[int] = set()
         pending = list(wanted)
         for name in pending:
-            if name in given or self._makers.get(name) in needed:
+            if name in given or self._producers.get(name) in needed:
                 continue
             if name in self._inputs:
                 raise SeamError(
                     f"the input {name!r} is missing", f"The inputs are {quoted(self._inputs, 20)}."
                 )
-            if name not in self._makers:
+            if name not in self._producers:
                 remedy = (
-                    f"{did_you_mean(name, self._makers)}Only outputs and boundary tensors can be returned."
+                    f"{did_you_mean(name, self._producers)}Only outputs and boundary tensors can be returned."
                 )
                 raise SeamError(f"no part gives out {name!r}", remedy)
-            needed.add(self._makers[name])
-            graph = self._parts[self._makers[name]].graph
-            pending += [*graph.inputs, *(default for default in graph.defaults if default in self._makers)]
+            needed.add(self._producers[name])
+            graph = self._parts[self._producers[name]].graph
+            pending += [*graph.inputs, *(default for default in graph.defaults if default in self._producers)]
         return sorted(needed)
 
 
-def _conformed(name: str, value: Any, spec: TensorSpec) -> Value:
+def _conform_input(name: str, value: Any, spec: TensorSpec) -> Value:
+    """Check one value against its input, casting it only between compatible float types."""
     is_numeric = type(value) is np.ndarray and value.dtype.kind in "biuf" and spec.kind == "tensor"
     if is_numeric and spec.dtype and value.dtype == numpy_dtype(spec.dtype) and spec.accepts(value.shape):
         return value  # as nearly all are, and a decoder has dozens for each token
     return conform(cast_if_compatible(value, spec.dtype), spec, f"input {name!r}")
 
 
-def _arguments(specs: Mapping[str, TensorSpec]) -> list[Argument]:
-    return [Argument(name, spec.onnx_type(), list(spec.shape or ())) for name, spec in specs.items()]
+def _node_args(specs: Mapping[str, TensorSpec]) -> list[NodeArg]:
+    return [NodeArg(name, spec.onnx_type(), list(spec.shape or ())) for name, spec in specs.items()]

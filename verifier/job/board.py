@@ -34,37 +34,47 @@ from onnx_seam.graph.tensors import (
 )
 from onnx_seam.util.atomic import staged_folder, visible_entries
 from onnx_seam.util.errors import SeamError
-from onnx_seam.util.messages import quoted
+from onnx_seam.util.messages import Kind, quoted
 from onnx_seam.util.notation import format_shape, natural_key
 from onnx_seam.util.paths import from_utf8
 from onnx_seam.util.textfiles import Table, read_record
 
+FORMAT = 1
 _BUNDLE = "outputs.npz"
-_EXPORTED = re.compile(rf"(input|expected)_\d+\.(npy|bin|pb)|{EXPORTED_INDEX}|{EXPORTED_SEED}")
+_EXPORTED_FILE = re.compile(rf"(input|expected)_\d+\.(npy|bin|pb)|{EXPORTED_INDEX}|{EXPORTED_SEED}")
 _EXPORT_AGAIN = "Export to a new folder, and record again."
 
 
+class RecordingWarning(Kind):
+    """What could not be used or checked in a folder of recordings."""
+
+    UNRECOGNIZED = "not recognised as a recording, and left out: {files} in {folder}"
+    NO_HASH = "the export holds no hash of {part}, so nothing shows that this is the part that was recorded"
+
+
 def export_folder(target: Path) -> AbstractContextManager[Path]:
-    return staged_folder(target, "", _must_be_empty)
+    """Give an empty folder that becomes `target` if all goes well."""
+    return staged_folder(target, "", _require_empty)
 
 
-def _must_be_empty(folder: Path) -> list[str]:
+def _require_empty(folder: Path) -> list[str]:
     if visible_entries(folder):
         raise SeamError(f"{folder} is not empty, and may hold recordings", "Export to a new folder.")
     return []
 
 
-def part_folder(sample: Path, part: Part) -> Path:
+def _part_folder(sample: Path, part: Part) -> Path:
+    """Return a part's folder within a sample's. No file name from a manifest can lead out of it."""
     return sample / from_utf8(
         part.file.replace("/", "_").replace("\\", "_").removesuffix(".onnx").lstrip(".")
     )
 
 
 def export_inputs(root: Path, index: int, seed: int, source: Graph, feeds: Values) -> Path:
-    """Start a sample's folder, and return it."""
+    """Start a sample's folder with the model's inputs and the seed, and return it."""
     sample = root / f"sample_{index}"
     sample.mkdir(exist_ok=True)
-    (sample / EXPORTED_SEED).write_bytes(to_json({"format": 1, "seed": seed}).encode())
+    (sample / EXPORTED_SEED).write_bytes(to_json({"format": FORMAT, "seed": seed}).encode())
     specs = source.inputs | source.defaults
     for position, name in enumerate(name for name in specs if name in feeds):
         arrays.write_pb(sample / f"input_{position}.pb", name, feeds[name], specs[name])
@@ -72,28 +82,32 @@ def export_inputs(root: Path, index: int, seed: int, source: Graph, feeds: Value
 
 
 def export_part(sample: Path, part: Part, inputs: Values, expected: Values) -> None:
-    """Files are numbered, as a tensor's name is not fit to be a path; tensors.json says which is which."""
-    folder = part_folder(sample, part)
+    """Write a part's inputs and expected outputs for one sample.
+
+    Files are numbered, as a tensor's name is not fit to be a path; tensors.json says which is which.
+    """
+    folder = _part_folder(sample, part)
     folder.mkdir(exist_ok=True)
     fed = part.inputs | {name: spec for name, spec in part.defaults.items() if name in inputs}
     sides = (("inputs", "input", fed, inputs), ("outputs", "expected", part.outputs, expected))
     listed = {
         key: [
-            _export(folder, f"{stem}_{at}", name, values, spec)
+            _export_tensor(folder, f"{stem}_{at}", name, values, spec)
             for at, (name, spec) in enumerate(specs.items())
         ]
         for key, stem, specs, values in sides
     }
-    record = {"format": 1, "part": part.file, **listed, "sha256": part.hashes}
+    record = {"format": FORMAT, "part": part.file, **listed, "sha256": part.hashes}
     (folder / EXPORTED_INDEX).write_bytes(to_json(record).encode())
 
 
-def _export(folder: Path, stem: str, name: str, ref: Values, spec: TensorSpec) -> dict[str, object]:
-    if name not in ref:
+def _export_tensor(folder: Path, stem: str, name: str, values: Values, spec: TensorSpec) -> dict[str, object]:
+    """Write one tensor as .npy and .bin, or else as .pb, and return its entry in tensors.json."""
+    if name not in values:
         raise SeamError(
             f"cannot export {name!r}: the source has no such tensor", "Export parts that keep its names."
         )
-    value = cast_if_compatible(ref[name], spec.dtype)
+    value = cast_if_compatible(values[name], spec.dtype)
     if not isinstance(value, np.ndarray) or spec.dtype == TensorProto.STRING:
         arrays.write_pb(folder / f"{stem}.pb", name, value, spec)
         return {"name": name, "dtype": spec.type_name(), "shape": None, "files": [f"{stem}.pb"]}
@@ -104,6 +118,7 @@ def _export(folder: Path, stem: str, name: str, ref: Values, spec: TensorSpec) -
 
 
 def sample_folders(root: Path) -> list[Path]:
+    """Return an export's sample_N folders, in order."""
     folders = sorted(filter(Path.is_dir, root.glob("sample_*")), key=lambda path: natural_key(path.name))
     if not folders:
         raise SeamError(f"{root} has no sample_N folders", "Write them with --export, and record into them.")
@@ -112,28 +127,40 @@ def sample_folders(root: Path) -> list[Path]:
 
 def exported_seed(sample: Path) -> int | None:
     """Return the seed that the source's random ops had when the sample was exported."""
-    path = sample / EXPORTED_SEED
-    return Table(read_record(path, 1), str(path)).integer("seed") if path.exists() else None
+    return _read_exported(sample / EXPORTED_SEED).integer("seed")
+
+
+def _read_exported(path: Path) -> Table:
+    """Read one of an export's JSON files, and upgrade an older export's to today's.
+
+    The earliest exports have no seed.json, and no hashes in tensors.json. What they lack is None.
+    """
+    record = read_record(path, FORMAT) if path.exists() else {}
+    return Table({"seed": None, "sha256": None} | record, str(path))
 
 
 class Recordings:
-    """One sample's folder. `warnings` gains whatever in it could not be used."""
+    """Reads the outputs that a board recorded into one sample's folder.
+
+    `warnings` gains whatever in it could not be used.
+    """
 
     def __init__(self, sample: Path, parts: list[Part], warnings: list[str]) -> None:
         self._sample, self._warnings = sample, warnings
-        self._warn_of_strays(sample, {part_folder(sample, part).name for part in parts})
+        self._warn_of_unrecognized(sample, {_part_folder(sample, part).name for part in parts})
 
     def read(self, part: Part, expected: Values) -> Values | None:
         """Return a part's recorded outputs, or None if it has no recording."""
-        folder = part_folder(self._sample, part)
+        folder = _part_folder(self._sample, part)
         bundle = arrays.read_npz(folder / _BUNDLE) if (folder / _BUNDLE).exists() else {}
         recorded: Values = {}
         used = {_BUNDLE}
         for position, (name, spec) in enumerate(part.outputs.items()):
-            copies = dict(_copies(folder, bundle, position, name, spec, expected.get(name)))
+            copies = dict(_bundled_copies(bundle, position, name, spec))
+            copies |= _file_copies(folder / f"output_{position}", spec, expected.get(name))
             used.update(copies)
             if copies:
-                recorded[name] = _agreed(folder, name, copies)
+                recorded[name] = _single_value(folder, name, copies)
         missing = [name for name in part.outputs if name not in recorded]
         if missing and (recorded or any(folder.glob("out*"))):
             raise SeamError(
@@ -141,34 +168,34 @@ class Recordings:
                 "Save every output as output_N.npy or output_N.bin, "
                 f"in the order of {EXPORTED_INDEX}, or all in {_BUNDLE}.",
             )
-        self._warn_of_strays(folder, used, [_in_bundle(key) for key in bundle])
+        self._warn_of_unrecognized(folder, used, [_in_bundle(key) for key in bundle])
         if recorded:
             self._require_current(folder, part, expected)
         return recorded or None
 
-    def _warn_of_strays(self, folder: Path, used: set[str], entries: list[str] | None = None) -> None:
+    def _warn_of_unrecognized(self, folder: Path, used: set[str], entries: list[str] | None = None) -> None:
+        """Name the files, and the `entries` of a bundle, that were neither exported nor used."""
         names = [*(visible_entries(folder) if folder.is_dir() else ()), *(entries or ())]
-        strays = [n for n in names if n not in used and not _EXPORTED.fullmatch(n) and not n.startswith(".")]
-        if strays:
+        unrecognized = [
+            n for n in names if n not in used and not _EXPORTED_FILE.fullmatch(n) and not n.startswith(".")
+        ]
+        if unrecognized:
             where = "a sample's folder" if folder == self._sample else folder.name
-            self._warnings.append(f"not recognised as a recording, and left out: {quoted(strays)} in {where}")
+            self._warnings.append(RecordingWarning.UNRECOGNIZED(files=quoted(unrecognized), folder=where))
 
     def _require_current(self, folder: Path, part: Part, expected: Values) -> None:
-        path = folder / EXPORTED_INDEX
-        stored = Table(read_record(path, 1), str(path)).strings("sha256") if path.exists() else None
+        """Refuse a recording if the part, the source or the inputs have changed since the export."""
+        stored = _read_exported(folder / EXPORTED_INDEX).strings("sha256")
         if stored is None:
-            self._warnings.append(
-                f"the export holds no hash of {part.file}, "
-                "so nothing shows that this is the part that was recorded"
-            )
+            self._warnings.append(RecordingWarning.NO_HASH(part=part.file))
         elif stored != part.hashes:
             raise SeamError(f"{part.file} has changed since it was exported to {folder}", _EXPORT_AGAIN)
         for position, (name, spec) in enumerate(part.outputs.items()):
             file = folder / f"expected_{position}.npy"
             if file.exists() and is_float(dtype_of(expected.get(name))):
-                then = arrays.restored(arrays.read_npy(file), spec.dtype)
-                now = cast_if_compatible(expected[name], spec.dtype)
-                if measure(then, now, Limits(min_sqnr=SAME_RUN_DB)).status == "fail":
+                exported = arrays.restored(arrays.read_npy(file), spec.dtype)
+                current = cast_if_compatible(expected[name], spec.dtype)
+                if measure(exported, current, Limits(min_sqnr=SAME_RUN_DB)).status == "fail":
                     raise SeamError(
                         f"{file} is not what the source now gives for {name!r}: "
                         "the source or the inputs have changed since the export",
@@ -180,24 +207,28 @@ def _in_bundle(key: str) -> str:
     return f"{key} of {_BUNDLE}"
 
 
-def _copies(
-    folder: Path, bundle: dict[str, Array], position: int, name: str, spec: TensorSpec, expected: Value
+def _bundled_copies(
+    bundle: dict[str, Array], position: int, name: str, spec: TensorSpec
 ) -> Iterator[tuple[str, Value]]:
-    """Yield each recording of one output, with where it is."""
-    stem = f"output_{position}"
-    for key in (name, stem, f"arr_{position}"):
+    """Yield each recording of one output in outputs.npz, with where it is."""
+    for key in (name, f"output_{position}", f"arr_{position}"):
         # A numbered key may also be the name of another output.
         if key in bundle and (key == name or name not in bundle):
             yield _in_bundle(key), arrays.restored(bundle[key], spec.dtype)
-    if (path := folder / f"{stem}.npy").exists():
+
+
+def _file_copies(stem: Path, spec: TensorSpec, expected: Value) -> Iterator[tuple[str, Value]]:
+    """Yield each recording of one output that is a file of its own, with the file's name."""
+    if (path := stem.with_suffix(".npy")).exists():
         yield path.name, arrays.restored(arrays.read_npy(path), spec.dtype)
-    if (path := folder / f"{stem}.bin").exists():
+    if (path := stem.with_suffix(".bin")).exists():
         yield path.name, _read_raw(path, spec.leaf, expected)
-    if (path := folder / f"{stem}.pb").exists():
+    if (path := stem.with_suffix(".pb")).exists():
         yield path.name, arrays.read_pb(path, spec)
 
 
-def _agreed(folder: Path, name: str, copies: dict[str, Value]) -> Value:
+def _single_value(folder: Path, name: str, copies: dict[str, Value]) -> Value:
+    """Return an output's recorded value. All its copies must be the same."""
     (first, value), *others = copies.items()
     for other, copy in others:
         if not is_identical(cast_if_compatible(copy, dtype_of(value)), value):
@@ -209,7 +240,7 @@ def _agreed(folder: Path, name: str, copies: dict[str, Value]) -> Value:
 
 
 def _read_raw(path: Path, spec: TensorSpec, expected: Value) -> Array:
-    """Raw bytes have the dtype that the part declares, and the shape of the source's value."""
+    """Read raw bytes with the dtype that the part declares, and the shape of the source's value."""
     shape = np.shape(expected)
     with arrays.reading(path):
         size, needed = path.stat().st_size, raw_bytes(spec.dtype, math.prod(shape))

@@ -1,8 +1,9 @@
-"""The report folder, written whole or not at all."""
+"""Write a report's JSON, CSV and HTML files, and the index of a suite, each whole or not at all."""
 
 from __future__ import annotations
 
 import csv
+import logging
 import math
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
@@ -20,65 +21,68 @@ from verifier.diagnosis.reproducer import REPRODUCER
 from verifier.report.page import index_html, report_html
 from verifier.results import LAYER_COLUMNS, Result
 
-_INDEX = "report.json"
-_LAYERS = "layers.csv"
-_FILES = (_INDEX, "report.html", "tensors.csv")
+logger = logging.getLogger(__name__)
+
+_REPORT_JSON = "report.json"
+_LAYERS_CSV = "layers.csv"
+_ALWAYS_WRITTEN = (_REPORT_JSON, "report.html", "tensors.csv")
 FORMAT = 1
-_INDEX_COLUMNS = [
-    "case",
-    "outcome",
-    "verdict",
-    "structure",
-    "parts",
-    "max_abs_error",
-    "baseline",
-    "seconds",
-    "report",
-    "message",
-]
+_INDEX_COLUMNS = "case outcome verdict structure parts max_abs_error baseline seconds report message".split()
 
 
 def report_folder(target: Path) -> AbstractContextManager[Path]:
-    return staged_folder(target, _INDEX, _earlier_report)
+    """Give an empty folder whose files replace those of any earlier report in `target`, if all goes well."""
+    return staged_folder(target, _REPORT_JSON, _earlier_report_entries)
 
 
-def _earlier_report(folder: Path) -> list[str]:
-    """Name what an earlier report put in the folder. Whatever else is there stays."""
+def _earlier_report_entries(folder: Path) -> list[str]:
+    """Name what an earlier report put in the folder. Whatever else is there stays.
+
+    This is the only reader of stored reports. Every version has marked its optional files in this way, so
+    older reports need no upgrade.
+    """
     entries = visible_entries(folder)
-    if _INDEX not in entries:
-        return [name for name in entries if name in _FILES]
-    record = read_record(folder / _INDEX, FORMAT)
+    if _REPORT_JSON not in entries:
+        return [name for name in entries if name in _ALWAYS_WRITTEN]
+    record = read_record(folder / _REPORT_JSON, FORMAT)
     if not isinstance(record.get("run"), dict):
-        raise SeamError(f"{folder / _INDEX} is not a report of ours", "Choose another folder with --report.")
-    had = {
+        raise SeamError(
+            f"{folder / _REPORT_JSON} is not a report of ours", "Choose another folder with --report."
+        )
+    was_written = {
         REPRODUCER: (record.get("blame") or {}).get("reproducer"),
         PROFILES: "profile" in record["run"],
-        _LAYERS: "layers" in record,
+        _LAYERS_CSV: "layers" in record,
     }
-    return [name for name in entries if name in _FILES or had.get(name)]
+    return [name for name in entries if name in _ALWAYS_WRITTEN or was_written.get(name)]
 
 
 def write_report(result: Result, folder: Path) -> None:
+    """Write the CSV files, the page and report.json."""
+    logger.info("writing the report")
     # The sample comes first, and the rest of a line is often that of an earlier sample.
-    lines = described(result.rows, lambda row: csv_line(cells_of(row)[1:]))
-    write_csv(COLUMNS, (f"{sample},{rest}" for sample, rest in lines), folder / "tensors.csv")
+    lines = described(result.rows, lambda row: _csv_line(cells_of(row)[1:]))
+    _write_csv(COLUMNS, (f"{sample},{rest}" for sample, rest in lines), folder / "tensors.csv")
     if result.layers is not None:
-        write_csv(LAYER_COLUMNS, (csv_line(astuple(row)) for row in result.layers.rows), folder / _LAYERS)
+        _write_csv(
+            LAYER_COLUMNS, (_csv_line(astuple(row)) for row in result.layers.rows), folder / _LAYERS_CSV
+        )
     _write_pages(result, folder)
 
 
 def rewrite_pages(result: Result, folder: Path) -> None:
     """Bring a report up to date with what has since been added to the result's `run`."""
-    with staged_files(folder / _INDEX) as staging:
+    with staged_files(folder / _REPORT_JSON) as staging:
         _write_pages(result, staging)
 
 
 def _write_pages(result: Result, folder: Path) -> None:
     (folder / "report.html").write_bytes(report_html(result))
-    (folder / _INDEX).write_bytes(report_json(result).encode())
+    (folder / _REPORT_JSON).write_bytes(report_json(result).encode())
 
 
 def report_json(result: Result) -> str:
+    """Return the text of report.json."""
     record: dict[str, Any] = {
         "format": FORMAT,
         "verdict": result.verdict,
@@ -98,15 +102,15 @@ def report_json(result: Result) -> str:
         record["layers"] = asdict(result.layers)
     if result.steps is not None:
         record["steps"] = asdict(result.steps)
-    return to_json(_finite(record))
+    return to_json(_nulls_for_non_finite(record))
 
 
-def _finite(value: Any) -> Any:
-    """JSON has no NaN or Inf, so they become null."""
+def _nulls_for_non_finite(value: Any) -> Any:
+    """Replace NaN and Inf, which JSON lacks, by None at any depth."""
     if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
+        return {key: _nulls_for_non_finite(item) for key, item in value.items()}
     if isinstance(value, list):
-        return [_finite(item) for item in value]
+        return [_nulls_for_non_finite(item) for item in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
@@ -117,36 +121,37 @@ class _Echo:
         return line
 
 
-def csv_line(cells: Iterable[object]) -> str:
-    line: str = csv.writer(_Echo()).writerow(map(_cell, cells))
+def _csv_line(cells: Iterable[object]) -> str:
+    line: str = csv.writer(_Echo()).writerow(map(_csv_cell, cells))
     return line
 
 
-def write_csv(columns: Sequence[str], lines: Iterable[str], path: Path) -> None:
-    """Each line comes from `csv_line`. The byte-order mark tells Excel that the text is UTF-8."""
+def _write_csv(columns: Sequence[str], lines: Iterable[str], path: Path) -> None:
+    """Write lines that come from `_csv_line`. The byte-order mark tells Excel that the text is UTF-8."""
     with path.open("w", encoding="utf-8-sig", errors="replace", newline="") as file:
-        file.write(csv_line(columns))
+        file.write(_csv_line(columns))
         file.writelines(lines)
 
 
-def _cell(value: object) -> object:
-    """An apostrophe keeps a name from being run as a formula. NaN is left empty, as None is."""
+def _csv_cell(value: object) -> object:
+    """Make a value safe for a spreadsheet: an apostrophe disarms a formula, and NaN is left empty."""
     if isinstance(value, str):
-        is_live = value.lstrip().startswith(("=", "+", "-", "@")) or value.startswith(("\t", "\r", "'"))
-        return f"'{value}" if is_live else value
+        needs_escape = value.lstrip().startswith(("=", "+", "-", "@")) or value.startswith(("\t", "\r", "'"))
+        return f"'{value}" if needs_escape else value
     if isinstance(value, float):
         return None if math.isnan(value) else float(value)
     return value
 
 
 def write_index(entries: list[dict[str, Any]], folder: Path) -> Path:
+    """Write index.html and index.csv for the cases of a run of pytest, and return the page's path."""
     rows = [
         dict.fromkeys(_INDEX_COLUMNS) | entry for entry in sorted(entries, key=lambda entry: entry["case"])
     ]
     page = folder / "index.html"
     with staged_files(page) as staging:
-        write_csv(
-            _INDEX_COLUMNS, (csv_line(map(row.get, _INDEX_COLUMNS)) for row in rows), staging / "index.csv"
+        _write_csv(
+            _INDEX_COLUMNS, (_csv_line(map(row.get, _INDEX_COLUMNS)) for row in rows), staging / "index.csv"
         )
         (staging / page.name).write_bytes(index_html(rows))
     return page

@@ -2,66 +2,57 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from onnx_seam.compare.results import ISOLATED, TensorResult
-from onnx_seam.util.messages import aligned, counted, printable
+from onnx_seam.util.messages import aligned, counted, printable, quoted
 from verifier.report.text import (
+    NO_CURVE,
+    SPREAD_WIDELY,
+    changes_by_relevance,
+    curve_misses_the_error,
+    curve_samples_phrase,
     headline,
-    is_answer,
-    is_at,
+    is_at_blamed_node,
+    is_final_output,
+    is_spread_widely,
     largest_error,
-    layer_lines,
     number,
-    relevant_changes,
     reproducer_command,
     seconds_by_op,
-    step_lines,
+    state_lines,
+    step_findings,
 )
-from verifier.results import Blame, Result
+from verifier.results import Blame, LayerRow, Layers, Result, StepPoint, Steps
 
 _MOST_LISTED = 5
+_MOST_LAYERS = 10
+_EVENLY_SPACED_STEPS = 6
 _MOST_NOTES = 15  # every kind of note on the samples fits, with room for the backends'
 
 
-def _culprit(blame: Blame) -> str:
-    if blame.node or blame.op:
-        node = f"node {blame.node!r}" if blame.node else "the unnamed node"
-        return f"{blame.part}, {node}{f' ({blame.op})' if blame.op else ''}, at tensor {blame.tensor!r}"
-    return f"{blame.part}, at tensor {blame.tensor!r}" if blame.tensor else blame.part
-
-
-def _when(blame: Blame) -> str:
-    return "" if blame.step is None else f", in sample {blame.sample} at step {blame.step}"
-
-
-def _change_lines(result: Result) -> list[str]:
-    """List a few changes in full. Of many, give those at the blamed node, and then the rest by kind."""
-    changes, blame = relevant_changes(result), result.blame
-    if len(changes) > _MOST_LISTED:
-        at_culprit = (c for c in changes if blame and c.part == blame.part and is_at(c, blame))
-        changes = [c for c in at_culprit if c not in result.conversion_changes][:2]
-    spelled_out = [f"{change.part}: {change.message}" for change in changes]
-    return spelled_out if len(changes) == len(result.changes) else spelled_out + result.change_summary
-
-
 def summary(result: Result, *, with_warnings: bool = False) -> str:
+    """Describe a result for the terminal: the verdict, the culprit, the worst tensors and what to do next."""
     lines = [f"{result.verdict.upper()}: {headline(result)}"]
     if result.blame:
-        lines += ["", f"Culprit: {_culprit(result.blame)}{_when(result.blame)}", f"  {result.blame.reason}"]
+        lines += [
+            "",
+            f"Culprit: {_location(result.blame)}{_sample_and_step(result.blame)}",
+            f"  {result.blame.reason}",
+        ]
         lines += ["  --layers ranks them all"] if result.blame.is_spread and result.layers is None else []
     others = [problem for problem in result.problems if problem != result.blamed_problem]
-    lines += _listed("Problems:", [f"{problem.part}: {problem.message}" for problem in others])
+    lines += _section("Problems:", [f"{problem.part}: {problem.message}" for problem in others])
     if result.changes:
         lines += ["", f"Structure: modified, {counted(len(result.changes), 'change')}"]
         lines += [f"  {line}" for line in _change_lines(result)]
     elif result.structure == "identical":
         lines += ["", "Structure: identical; every node and weight is the source's"]
-    lines += step_lines(result.steps) if result.steps else ()
-    lines += _worst_tensors(result)
-    lines += layer_lines(result.layers) if result.layers else ()
-    lines += _listed("Notes:", result.notes + _profile_notes(result), _MOST_NOTES)
-    lines += _listed("Warnings:", result.warnings if with_warnings else [])
+    lines += _step_lines(result.steps) if result.steps else ()
+    lines += _worst_tensor_lines(result)
+    lines += _layer_lines(result.layers) if result.layers else ()
+    lines += _section("Notes:", [*result.notes, *_profile_notes(result)], _MOST_NOTES)
+    lines += _section("Warnings:", result.warnings if with_warnings else [])
     lines += ["", *result.advice] if result.advice else []
     if result.report is not None:
         lines += ["", f"Report: {result.report / 'report.html'}"]
@@ -70,7 +61,30 @@ def summary(result: Result, *, with_warnings: bool = False) -> str:
     return "\n".join(map(printable, lines))
 
 
-def _listed(heading: str, items: list[str], most: int = _MOST_LISTED) -> list[str]:
+def _location(blame: Blame) -> str:
+    """Say where the fault is, as closely as it is known."""
+    if blame.node or blame.op:
+        node = f"node {blame.node!r}" if blame.node else "the unnamed node"
+        return f"{blame.part}, {node}{f' ({blame.op})' if blame.op else ''}, at tensor {blame.tensor!r}"
+    return f"{blame.part}, at tensor {blame.tensor!r}" if blame.tensor else blame.part
+
+
+def _sample_and_step(blame: Blame) -> str:
+    return "" if blame.step is None else f", in sample {blame.sample} at step {blame.step}"
+
+
+def _change_lines(result: Result) -> list[str]:
+    """List a few changes in full. Of many, give those at the blamed node, and then the rest by kind."""
+    changes, blame = changes_by_relevance(result), result.blame
+    if len(changes) > _MOST_LISTED:
+        at_culprit = (c for c in changes if blame and c.part == blame.part and is_at_blamed_node(c, blame))
+        changes = [c for c in at_culprit if c not in result.conversion_changes][:2]
+    spelled_out = [f"{change.part}: {change.message}" for change in changes]
+    return spelled_out if len(changes) == len(result.changes) else spelled_out + result.change_summary
+
+
+def _section(heading: str, items: Sequence[str], most: int = _MOST_LISTED) -> list[str]:
+    """Return a headed list, cut short, or nothing if it has no items."""
     if not items:
         return []
     lines = ["", heading, *(f"  {item}" for item in items[:most])]
@@ -85,17 +99,18 @@ def _profile_notes(result: Result) -> list[str]:
     return [f"Slowest ops: {slowest}"] if seconds else []
 
 
-def _worst_tensors(result: Result) -> Iterator[str]:
+def _worst_tensor_lines(result: Result) -> Iterator[str]:
+    """Tabulate the few tensors that say most about the error, and give the worst one's reason."""
     rows = result.worst_rows
     own = {(row.part, row.tensor): largest_error(row.metrics) for row in rows if row.mode == ISOLATED}
     inexact = [row for row in rows if row.mode != ISOLATED and row.metrics.status != "exact"]
     culprit_part = result.blame.part if result.blame else None
 
-    def interest(row: TensorResult) -> tuple[int, bool, bool, tuple[float, ...]]:
-        """Of hundreds of failures, the telling ones are the outputs and those where the error enters."""
-        return row.badness[0], is_answer(row, result.steps), row.part == culprit_part, row.badness
+    def priority(row: TensorResult) -> tuple[int, bool, bool, tuple[float, ...]]:
+        """Put first, among hundreds of failures, the outputs and those where the error enters."""
+        return row.badness[0], is_final_output(row, result.steps), row.part == culprit_part, row.badness
 
-    shown = sorted(inexact, key=interest, reverse=True)[:_MOST_LISTED]
+    shown = sorted(inexact, key=priority, reverse=True)[:_MOST_LISTED]
     if not shown:
         return
     columns: dict[str, list[str]] = {
@@ -113,10 +128,87 @@ def _worst_tensors(result: Result) -> Iterator[str]:
         del columns[">noise floor"]
     yield from ("", *aligned(list(columns), zip(*columns.values(), strict=True)))
     blame, worst = result.blame, shown[0]
-    is_told_as_the_culprit = (
+    is_already_blamed = (
         blame is not None
         and blame.op is None
         and (blame.part, blame.tensor, blame.sample) == (worst.part, worst.tensor, worst.sample)
     )
-    if worst.metrics.status == "fail" and not is_told_as_the_culprit:
+    if worst.metrics.status == "fail" and not is_already_blamed:
         yield f"{worst.tensor}: {worst.metrics.complaint}"
+
+
+def _layer_lines(layers: Layers) -> Iterator[str]:
+    """Tabulate the costliest layers, and what restoring them would gain."""
+    costly, measured = layers.costly, len(layers.rows) - len(layers.unmeasured)
+    on = f"on {counted(len(layers.ranking_samples), 'sample')}"
+    if costly:
+        yield ""
+        yield f"The costliest of {counted(measured, 'layer')}, {on} (SQNR in dB, so lower is worse):"
+        headings = ("layer", "op", ">effect", ">own", ">accumulated", ">clipped")
+        yield from aligned(headings, map(_layer_cells, costly[:_MOST_LAYERS]))
+        yield "effect: at the outputs, if only it differed. own: at the layer, on the source's inputs."
+        yield from _layer_notes(costly[:_MOST_LAYERS])
+    elif measured:
+        yield from ("", f"None of {counted(measured, 'layer')} changes the outputs, {on}.")
+    if layers.unmeasured:
+        yield f"Not measured (layers.csv says why): {quoted(row.node for row in layers.unmeasured)}"
+    if layers.curve:
+        yield from ("", f"The outputs with the costliest layers restored, {curve_samples_phrase(layers)}:")
+        yield from aligned(
+            ("layers restored", *(f">{point.restored}" for point in layers.curve)),
+            [("SQNR in dB", *(_sqnr(point.sqnr_db) for point in layers.curve))],
+        )
+        if curve_misses_the_error(layers):
+            yield "These samples show little of the error, so the curve says little. Give more of them."
+        elif is_spread_widely(layers):
+            yield SPREAD_WIDELY
+    elif costly:
+        yield NO_CURVE
+
+
+def _layer_notes(rows: list[LayerRow]) -> Iterator[str]:
+    """Give each note once, with the layers that have it."""
+    for note in dict.fromkeys(row.note for row in rows if row.note):
+        yield f"{quoted((row.node for row in rows if row.note == note), 3)}: {note}"
+
+
+def _layer_cells(row: LayerRow) -> list[str]:
+    clipped = "-" if row.clipped_share is None else f"{row.clipped_share:.2%}"
+    return [row.node, row.op, *map(_sqnr, (row.effect_db, row.own_sqnr_db, row.sqnr_db)), clipped]
+
+
+def _sqnr(value: float | None) -> str:
+    return "-" if value is None else f"{value:.1f}"
+
+
+def _step_lines(steps: Steps) -> Iterator[str]:
+    """Describe a loop: its state, its error at some steps, and where it first goes wrong."""
+    yield from ("", "State, from each step to the next:", *(f"  {line}" for line in state_lines(steps)))
+    if any(point.status != "exact" for point in steps.points):
+        yield from ("", *_step_table(steps))
+    if findings := step_findings(steps):
+        yield from ("", *findings)
+
+
+def _step_table(steps: Steps) -> list[str]:
+    """Tabulate evenly spaced steps, and those at which something first happens."""
+    points, miss = steps.points, steps.first_miss
+    numbers = {
+        round(at * (len(points) - 1) / (_EVENLY_SPACED_STEPS - 1)) for at in range(_EVENLY_SPACED_STEPS)
+    }
+    first_inexact = next(point.step for point in points if point.status != "exact")
+    numbers |= {first_inexact - 1, first_inexact}
+    shown = [p for p in points if p.step in (*numbers, steps.first_failure, miss.step if miss else None)]
+    headings = [">step", "result", ">max error", ">SQNR dB", ">own SQNR dB", ">state SQNR dB", ">same token"]
+    width = len(headings) - (steps.token_agreement is None)
+    return aligned(headings[:width], (_step_cells(point)[:width] for point in shown))
+
+
+def _step_cells(point: StepPoint) -> list[str]:
+    figures = (point.max_abs_error, point.sqnr_db, point.own_sqnr_db, point.state_sqnr_db)
+    return [
+        str(point.step),
+        point.status,
+        *map(number, figures),
+        f"{point.matching_tokens} of {point.tokens}",
+    ]

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from onnx_seam.chain.manifest import FALLBACK_DEVICE, to_json
 from onnx_seam.util.atomic import write_text
+from onnx_seam.util.messages import Kind, Message
 from onnx_seam.util.textfiles import Table, read_record
 
 if TYPE_CHECKING:
@@ -18,14 +19,28 @@ if TYPE_CHECKING:
     from verifier.results import Result
 
 FORMAT = 1
-_ERRORS = ("max_abs_error", "mean_abs_error")
+_ABSOLUTE_ERRORS = ("max_abs_error", "mean_abs_error")
 _LEAST_MARGINS = {"error_factor": 1}
 _CHANNEL_ERROR = "small_channel_error"  # relative, in the worst group of channels with a scale of its own
+_LARGEST_FIGURE = 1e308  # JSON has no Inf
+
+
+class Regression(Kind):
+    """How a case has become worse than its baseline."""
+
+    MODIFIED = "the parts were identical to the source, and are now modified"
+    STEPS = "the steps went from {before} to {now}, so store it again"
+    WORK_LEFT = "work has left {device}: its {unit} went from {before} to {now}"
+    MORE_PARTS = "the parts went from {before} to {now} (extra_parts is {margin:g})"
+    OUTPUT_GONE = "the output {output!r} is gone"
+    OUTPUT_NEW = "the output {output!r} is not in the baseline"
+    ERROR = "{figure} of {subject} went from {before:g} to {now:g}, over the limit of {limit:.4g}"
+    TOP1 = "top-1 agreement of {subject} went from {before:g} to {now:g}"
 
 
 @dataclass(frozen=True)
 class Margins:
-    """An error may grow to `old * error_factor + error_slack`."""
+    """How much worse than its baseline a case may be. An error may be `old * error_factor + error_slack`."""
 
     error_factor: float = 1.25
     error_slack: float = 0
@@ -39,16 +54,16 @@ class Margins:
 
 
 def record_of(result: Result) -> dict[str, Any]:
-    """Figures have four digits, so that the file changes only when something has."""
-    aimed = result.run.get("aimed", {})  # these come and go with the changes, so they are left out
+    """Return the content of a result's baseline file."""
     outputs: dict[str, list[TensorResult]] = {}
     boundaries: list[TensorResult] = []
     for row in result.rows:
-        if row.mode != "isolated" and str(row.sample) not in aimed:
+        # Edge-case samples come and go with the changes to the parts, so they are left out.
+        if row.mode != "isolated" and row.sample not in result.edge_case_samples:
             (outputs.setdefault(row.tensor, []) if row.role == "output" else boundaries).append(row)
-    work: Counter[str] = Counter()
+    nodes: Counter[str] = Counter()
     for part in result.parts:
-        work[part.device] += part.nodes
+        nodes[part.device] += part.nodes
     loop = {} if result.steps is None else {"steps": result.steps.count}
     return {
         "format": FORMAT,
@@ -56,7 +71,7 @@ def record_of(result: Result) -> dict[str, Any]:
         "structure": result.structure,
         "parts": len(result.parts),
         "parts_by_device": dict(sorted(Counter(part.device for part in result.parts).items())),
-        "nodes_by_device": dict(sorted(work.items())),
+        "nodes_by_device": dict(sorted(nodes.items())),
         **loop,
         "boundaries": _figures(boundaries),
         "outputs": {name: _figures(rows) for name, rows in sorted(outputs.items())},
@@ -64,56 +79,87 @@ def record_of(result: Result) -> dict[str, Any]:
 
 
 def _figures(rows: list[TensorResult]) -> dict[str, float]:
-    figures = {key: max((getattr(row.metrics, key) or 0.0 for row in rows), default=0.0) for key in _ERRORS}
+    """Return the largest errors and the mean top-1 agreement of some rows.
+
+    Each has four digits, so that the file changes only when something has.
+    """
+    figures = {
+        key: max((getattr(row.metrics, key) or 0.0 for row in rows), default=0.0) for key in _ABSOLUTE_ERRORS
+    }
     channels = [row.metrics.channel_sqnr_db for row in rows if row.metrics.channel_sqnr_db is not None]
     figures[_CHANNEL_ERROR] = 10 ** (-max(min(channels, default=math.inf), -600) / 20)
     if rates := [row.metrics.top1_agreement for row in rows if row.metrics.top1_agreement is not None]:
         figures["top1_agreement"] = sum(rates) / len(rates)
-    return {key: float(f"{min(value, 1e308):.4g}") for key, value in figures.items()}
+    return {key: float(f"{min(value, _LARGEST_FIGURE):.4g}") for key, value in figures.items()}
 
 
 def store(path: Path, result: Result) -> None:
+    """Write a result's baseline."""
     if path.exists():
         read_record(path, FORMAT)  # never replace what a later version wrote
     write_text(path, to_json(record_of(result)))
 
 
-def regressions(path: Path, result: Result, margins: Margins) -> Iterator[str]:
-    old, new = Table(read_record(path, FORMAT), str(path)), record_of(result)
+def regressions(path: Path, result: Result, margins: Margins) -> Iterator[Message]:
+    """Yield each way in which a result is worse than the baseline at `path`, beyond the margins."""
+    old, new = _upgrade(Table(read_record(path, FORMAT), str(path))), record_of(result)
     if old.text("structure") == "identical" != new["structure"]:
-        yield "the parts were identical to the source, and are now modified"
+        yield Regression.MODIFIED()
     if (steps := old.integer("steps")) != new.get("steps"):
-        yield f"the steps went from {steps or 'none'} to {new.get('steps', 'none')}, so store it again"
+        yield Regression.STEPS(before=steps or "none", now=new.get("steps", "none"))
     yield from _lost_work(old, new)
     parts = _required(old, "parts")
     if new["parts"] > parts + margins.extra_parts:
-        yield f"the parts went from {parts} to {new['parts']} (extra_parts is {margins.extra_parts:g})"
+        yield Regression.MORE_PARTS(before=parts, now=new["parts"], margin=margins.extra_parts)
     outputs = old.table("outputs")
     for name in sorted(outputs.values.keys() ^ new["outputs"].keys()):
-        yield f"the output {name!r} is {'gone' if name in outputs.values else 'not in the baseline'}"
-    pairs = [
-        (f"output {n!r}", outputs.table(n), now) for n, now in new["outputs"].items() if n in outputs.values
-    ]
-    for subject, before, now in [*pairs, ("the boundaries", old.table("boundaries"), new["boundaries"])]:
-        # Earlier baselines have no figure for channels.
-        for key in (*_ERRORS, *before.values.keys() & {_CHANNEL_ERROR}):
-            was = _required(before, key)
-            if now[key] > (limit := was * margins.error_factor + margins.error_slack):
-                yield f"{key} of {subject} went from {was:g} to {now[key]:g}, over the limit of {limit:.4g}"
-        rate = before.number("top1_agreement") or 0
-        if now.get("top1_agreement", 0) < rate - margins.top1_drop:
-            yield f"top-1 agreement of {subject} went from {rate:g} to {now.get('top1_agreement', 0):g}"
+        yield (Regression.OUTPUT_GONE if name in outputs.values else Regression.OUTPUT_NEW)(output=name)
+    for name, figures in new["outputs"].items():
+        if name in outputs.values:
+            yield from _worse_figures(f"output {name!r}", outputs.table(name), figures, margins)
+    yield from _worse_figures("the boundaries", old.table("boundaries"), new["boundaries"], margins)
 
 
-def _lost_work(old: Table, new: dict[str, Any]) -> Iterator[str]:
-    """Notice nodes going from an accelerator to another device. Earlier baselines count only parts."""
-    unit = "nodes" if "nodes_by_device" in old.values else "parts"
-    table, now = old.table(f"{unit}_by_device"), Counter(new[f"{unit}_by_device"])
-    before = Counter({device: table.integer(device) or 0 for device in table.values})
-    for device in sorted(before.keys() - {FALLBACK_DEVICE}):
-        has_moved = unit == "nodes" and now.total() - now[device] > before.total() - before[device]
-        if now[device] < before[device] and (has_moved or not now[device]):
-            yield f"work has left {device}: its {unit} went from {before[device]} to {now[device]}"
+def _upgrade(stored: Table) -> Table:
+    """Turn an older baseline into today's. What it did not record gets a value that nothing is worse than."""
+
+    def with_channels(figures: Table) -> dict[str, Any]:
+        return {_CHANNEL_ERROR: _LARGEST_FIGURE, **figures.values}
+
+    outputs = stored.table("outputs")
+    record = {"structure": "modified", "nodes_by_device": {}, **stored.values}
+    record["boundaries"] = with_channels(stored.table("boundaries"))
+    record["outputs"] = {name: with_channels(outputs.table(name)) for name in outputs.values}
+    return Table(record, stored.where)
+
+
+def _lost_work(old: Table, new: dict[str, Any]) -> Iterator[Message]:
+    """Notice an accelerator that has lost nodes to another device, or has lost all its parts."""
+    before, now = _counts(old.table("nodes_by_device")), Counter(new["nodes_by_device"])
+    parts_before = _counts(old.table("parts_by_device"))
+    for device in sorted({*before, *parts_before} - {FALLBACK_DEVICE}):
+        others_gained = now.total() - now[device] > before.total() - before[device]
+        if now[device] < before[device] and (others_gained or not now[device]):
+            yield Regression.WORK_LEFT(device=device, unit="nodes", before=before[device], now=now[device])
+        elif parts_before[device] and device not in new["parts_by_device"]:
+            yield Regression.WORK_LEFT(device=device, unit="parts", before=parts_before[device], now=0)
+
+
+def _worse_figures(subject: str, old: Table, new: dict[str, float], margins: Margins) -> Iterator[Message]:
+    """Compare the errors and the top-1 agreement of one output, or of all the boundaries."""
+    for figure in (*_ABSOLUTE_ERRORS, _CHANNEL_ERROR):
+        before = _required(old, figure)
+        if new[figure] > (limit := before * margins.error_factor + margins.error_slack):
+            yield Regression.ERROR(
+                figure=figure, subject=subject, before=before, now=new[figure], limit=limit
+            )
+    before, now = old.number("top1_agreement") or 0, new.get("top1_agreement", 0)
+    if now < before - margins.top1_drop:
+        yield Regression.TOP1(subject=subject, before=before, now=now)
+
+
+def _counts(table: Table) -> Counter[str]:
+    return Counter({device: table.integer(device) or 0 for device in table.values})
 
 
 def _required(table: Table, key: str) -> float:

@@ -29,11 +29,13 @@ _CASE_KEYS = ("name", "source", "parts", "partition", "expect", "marks", "baseli
 
 @dataclass(frozen=True)
 class Case:
+    """One test of a suite, with the defaults and one combination of its matrix applied."""
+
     name: str
     source: Path
-    parts: Path | None
-    partition: dict[str, Any]
-    verify: dict[str, Any]
+    parts: Path | None  # None if the case makes its own
+    partition: dict[str, Any]  # the keywords for `partition`
+    verify: dict[str, Any]  # and for `verify`
     max_parts: int | None
     min_share: dict[str, float]
     marks: list[tuple[str, dict[str, Any]]]
@@ -42,18 +44,19 @@ class Case:
 
 
 def read_suite(path: Path) -> list[Case]:
+    """Read and check a `*.seam.toml` file, and return a case for each of its tests."""
     root = read_toml(path).allow(("defaults", "matrix", "case"))
     defaults = root.table("defaults").allow([key for key in _CASE_KEYS if key != "name"])
-    shared = _merged(defaults.values, {"matrix": root.table("matrix").values})
+    shared = _deep_merge(defaults.values, {"matrix": root.table("matrix").values})
     cases: dict[str, Case] = {}
     for entry in root.tables("case"):
-        values = _merged(shared, entry.allow(_CASE_KEYS).values)
+        values = _deep_merge(shared, entry.allow(_CASE_KEYS).values)
         # A case that says where its parts come from overrides a default of the other kind.
         for own, other in (("parts", "partition"), ("partition", "parts")):
             if own in entry.values and other not in entry.values:
                 values.pop(other, None)
-        for labels, table in _expanded(Table(values, entry.where)):
-            case = _case(table, labels, path.parent)
+        for labels, table in _expand_matrix(Table(values, entry.where)):
+            case = _read_case(table, labels, path.parent)
             if cases.setdefault(case.name.lower(), case) is not case:
                 raise entry.error(f"another case has the name {case.name!r}", "Give each case its own name.")
     if not cases:
@@ -69,39 +72,42 @@ def slug(name: str) -> str:
     return safe if safe == name else f"{safe}-{zlib.crc32(name.encode(errors='replace')):08x}"
 
 
-def _merged(base: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
+def _deep_merge(base: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
+    """Merge two tables key by key, at any depth. The values of `own` win."""
     merged = dict(base)
     for key, value in own.items():
         is_nested = isinstance(value, Mapping) and isinstance(merged.get(key), Mapping)
-        merged[key] = _merged(merged[key], value) if is_nested else value
+        merged[key] = _deep_merge(merged[key], value) if is_nested else value
     return merged
 
 
-def _axes(matrix: Table, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], list[Any]]]:
+def _matrix_axes(matrix: Table, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], list[Any]]]:
+    """Yield the path of each key that a matrix varies, with the values to try."""
     for key in matrix.values:
         choices = matrix.get(key, (list, dict), "a list of the values to try")
         if isinstance(choices, dict):
-            yield from _axes(matrix.table(key), (*path, key))
+            yield from _matrix_axes(matrix.table(key), (*path, key))
         elif not choices:
             raise matrix.error(f"{key} is empty", "List at least one value.")
         else:
             yield (*path, *(key.split(".") if not path else [key])), choices
 
 
-def _expanded(table: Table) -> Iterator[tuple[list[str], Table]]:
-    axes = list(_axes(table.table("matrix")))
-    labelled = [list(zip(_labels(choices), choices, strict=True)) for _, choices in axes]
-    for combination in itertools.product(*labelled):
+def _expand_matrix(table: Table) -> Iterator[tuple[list[str], Table]]:
+    """Yield a case's table for each combination of its matrix, with the labels of that combination."""
+    axes = list(_matrix_axes(table.table("matrix")))
+    labeled = [list(zip(_labels(choices), choices, strict=True)) for _, choices in axes]
+    for combination in itertools.product(*labeled):
         values = dict(table.values)
         for (path, _), (_, value) in zip(axes, combination, strict=True):
             for key in reversed(path):
                 value = {key: value}
-            values = _merged(values, value)
+            values = _deep_merge(values, value)
         yield [label for label, _ in combination], Table(values, table.where).allow(_CASE_KEYS)
 
 
 def _labels(choices: list[Any]) -> list[str]:
-    """Shorten paths to their stems, unless that makes two alike."""
+    """Label the values of one axis for test names. Paths become stems, unless that makes two alike."""
     short = list(map(_label, choices))
     return short if len(set(short)) == len(short) else list(map(str, choices))
 
@@ -115,7 +121,8 @@ def _label(value: Any) -> str:
     return re.sub(r"\.(onnx|toml|json|npz|txt)$", "", text.rpartition("/")[2])
 
 
-def _case(table: Table, labels: list[str], folder: Path) -> Case:
+def _read_case(table: Table, labels: list[str], folder: Path) -> Case:
+    """Check a case's table, and build the case. Its paths are relative to `folder`."""
     source, parts = table.text("source"), table.text("parts")
     if not source:
         raise table.error("it has no source", 'Add source = "path/to/model.onnx".')
@@ -126,7 +133,7 @@ def _case(table: Table, labels: list[str], folder: Path) -> Case:
     name = table.text("name") or ("case" if labels else _label(source))
     expect = table.table("expect").allow(("max_parts", "min_share"))
     shares = expect.table("min_share")
-    verify = _keywords(table, VERIFY_KEYS, folder)
+    verify = _read_keywords(table, VERIFY_KEYS, folder)
     try:
         limit_keys = {option.name for option in LimitOptions.declared()} & verify.keys()
         read_tolerances(LimitOptions(**{key: verify[key] for key in limit_keys}))
@@ -137,21 +144,23 @@ def _case(table: Table, labels: list[str], folder: Path) -> Case:
         name=f"{name}[{'-'.join(labels)}]" if labels else name,
         source=folder / from_utf8(source),
         parts=None if parts is None else folder / from_utf8(parts),
-        partition=_keywords(table.table("partition").allow(PARTITION_KEYS), PARTITION_KEYS, folder),
+        partition=_read_keywords(table.table("partition").allow(PARTITION_KEYS), PARTITION_KEYS, folder),
         verify=verify,
         max_parts=expect.integer("max_parts", 1),
         min_share={device: shares.number(device, 0, 1) or 0 for device in shares.values},
-        marks=[_mark(item, table) for item in table.get("marks", list, "a list") or ()],
+        marks=[_read_mark(item, table) for item in table.get("marks", list, "a list") or ()],
         baseline=True if isinstance(baseline, dict) else baseline,
         margins=Margins.read(table.table("baseline")) if isinstance(baseline, dict) else Margins(),
     )
 
 
-def _keywords(table: Table, options: dict[str, Option], folder: Path) -> dict[str, Any]:
-    return {key: _value(table, option, folder) for key, option in options.items() if key in table.values}
+def _read_keywords(table: Table, options: dict[str, Option], folder: Path) -> dict[str, Any]:
+    return {
+        key: _read_option(table, option, folder) for key, option in options.items() if key in table.values
+    }
 
 
-def _value(table: Table, option: Option, folder: Path) -> Any:
+def _read_option(table: Table, option: Option, folder: Path) -> Any:
     """Check a key against its option, and make a path relative to the suite."""
     key, form = option.name, option.in_suites or option.form
     value = table.get(key, form.toml_types, form.wanted)
@@ -166,7 +175,8 @@ def _value(table: Table, option: Option, folder: Path) -> Any:
     )
 
 
-def _mark(item: Any, table: Table) -> tuple[str, dict[str, Any]]:
+def _read_mark(item: Any, table: Table) -> tuple[str, dict[str, Any]]:
+    """Return the name and the arguments of a pytest mark."""
     options = dict(item) if isinstance(item, Mapping) else {"name": item}
     name = options.pop("name", None)
     if not isinstance(name, str) or not name.isidentifier() or name.startswith("_"):

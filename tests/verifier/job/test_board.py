@@ -9,6 +9,7 @@ from partitioner import partition
 from tests.support.judge import run_plain
 from tests.support.models import THREE_LAYERS, build, change_weight, save
 from verifier import verify
+from verifier.job.board import RecordingWarning
 
 pytestmark = pytest.mark.usefixtures("three_parts")
 
@@ -138,4 +139,15 @@ def test_an_export_without_hashes_is_still_read(exported):
     for path in Path("board").glob("*/*/tensors.json"):
         path.write_text(json.dumps({k: v for k, v in json.loads(path.read_text()).items() if k != "sha256"}))
     result = verify("model.onnx", "parts", recorded="board")
-    assert result.verdict == "exact" and "no hash of part_0.onnx" in result.warnings[0]
+    assert result.verdict == "exact"
+    assert (result.warnings[0].kind, result.warnings[0].facts) == (
+        RecordingWarning.NO_HASH,
+        {"part": "part_0.onnx"},
+    )
+
+
+def test_an_export_without_a_seed_is_still_read(exported):
+    record_first_part()
+    for path in Path("board").glob("*/seed.json"):
+        path.unlink()
+    assert verify("model.onnx", "parts", recorded="board").verdict == "exact"

@@ -8,7 +8,7 @@ import pytest
 
 from partitioner import partition
 from tests.support.models import build, change_weight, save
-from tests.verifier.report.looking import boxes, column, overflow, table
+from tests.verifier.report.page_queries import boxes, column, overflow, table
 from verifier import verify
 
 

@@ -14,7 +14,7 @@ import pytest
 
 from partitioner import partition
 from tests.support.models import DYNAMIC, THREE_LAYERS, build, change_weight, save
-from tests.verifier.report.looking import commands, overflow, table
+from tests.verifier.report.page_queries import commands, overflow, table
 from verifier.suites.reader import slug
 
 SUITE = """
@@ -35,7 +35,7 @@ partition = { parts = 3 }
 expect = { max_parts = 2 }
 [[case]]
 name = "nan"
-parts = "spoilt"
+parts = "with_nan"
 [[case]]
 name = "new"
 partition = { cuts = "b,d" }
@@ -51,8 +51,8 @@ def run_pytest(*words):
 def finished(tmp_path_factory):
     """Run the suite once. Two cases have a baseline, which allows one part."""
     with contextlib.chdir(folder := tmp_path_factory.mktemp("suite")):
-        partition(save(build(THREE_LAYERS, DYNAMIC), "models/net.onnx"), "models/spoilt", cuts="b")
-        change_weight("models/spoilt/part_1.onnx", "w3", lambda w: w * np.float32([np.nan, 1, 1, 1]))
+        partition(save(build(THREE_LAYERS, DYNAMIC), "models/net.onnx"), "models/with_nan", cuts="b")
+        change_weight("models/with_nan/part_1.onnx", "w3", lambda w: w * np.float32([np.nan, 1, 1, 1]))
         Path("models/all.seam.toml").write_text(SUITE)
         Path("models/all.baselines").mkdir()
         errors = {"max_abs_error": 0, "mean_abs_error": 0}

@@ -14,7 +14,7 @@ from partitioner import partition
 from tests.support.decoders import accumulator
 from tests.support.models import DYNAMIC, THREE_LAYERS, build, change_weight, int8_rounded, normal, save
 from tests.verifier.report.chains import NAMES, chain_of
-from tests.verifier.report.looking import boxes, column, commands, overflow, points, sort_by, table
+from tests.verifier.report.page_queries import boxes, column, commands, overflow, points, sort_by, table
 from verifier import verify
 from verifier.report.charts import ERRORS, Point, Series, chart
 
@@ -47,11 +47,11 @@ def test_the_limits_are_those_that_applied_and_the_sqnr_is_the_worst(three_parts
 def test_the_first_click_on_a_column_puts_the_worst_first_and_a_nan_is_the_worst(visit):
     names, io = "abcd", "(float[2,4] x) => (float[2,4] a, float[2,4] b, float[2,4] c, float[2,4] d)"
     body = " ".join(f"{name} = Mul(x, k{name})" for name in names)
-    source, ours = (
+    source, candidate = (
         build(body, io, **{f"k{name}": k for name, k in zip(names, factors, strict=True)})
         for factors in ([1.0] * 4, [1.0, -1.5, np.nan, 1.00001])
     )
-    verify(source, ours, report="report")
+    verify(source, candidate, report="report")
     page = visit()
     assert column(page, "tensors", "Tensor") == list("cbda")
     assert column(page, "tensors", "Accumulated error")[0] == "NaN"
@@ -92,8 +92,8 @@ def test_a_conversion_leads_to_its_preset_and_then_to_its_layers(visit, run):
 
 def test_layers_are_ranked_and_drawn(visit):
     body = "a = Mul(x, k1)  b = Neg(a)  c = Mul(b, k2)  y = Mul(c, k3)"
-    source, ours = build(body, k1=1.0, k2=1.0, k3=1.0), build(body, k1=1.001, k2=1.1, k3=1.01)
-    verify(source, ours, min_sqnr=3, layers=True, report="report")
+    source, candidate = build(body, k1=1.0, k2=1.0, k3=1.0), build(body, k1=1.001, k2=1.1, k3=1.01)
+    verify(source, candidate, min_sqnr=3, layers=True, report="report")
     page = visit()
     assert [(row["Layer"], row["Effect"]) for row in table(page, "layers")] == [
         ("Mul_c", "20.0 dB"),
@@ -142,10 +142,10 @@ def test_one_costly_layer_makes_no_curve(visit):
     assert "restored" not in visit().inner_text("#layers-section")
 
 
-def test_a_long_chart_is_thinned_and_keeps_its_worst_point():
+def test_a_long_chart_is_downsampled_and_keeps_its_worst_point():
     series = [Series("own", "", [Point(at, 5 if at == 4321 else 1, str(at)) for at in range(9000)])]
-    (marks,) = (marks for _, marks in chart(series, ERRORS, range(9000), "step").drawn)
-    assert len(marks) == 1000 and min(marks, key=lambda mark: mark.y).words == "4321"
+    (markers,) = (markers for _, markers in chart(series, ERRORS, range(9000), "step").series)
+    assert len(markers) == 1000 and min(markers, key=lambda marker: marker.y).label == "4321"
 
 
 def test_time_has_totals_and_shares_and_the_profile_reaches_the_page(visit):

@@ -1,4 +1,4 @@
-"""The picture of the plan, in a real browser."""
+"""The diagram of the plan, in a real browser."""
 
 import itertools
 from pathlib import Path
@@ -8,7 +8,7 @@ import pytest
 from partitioner import partition
 from tests.support.models import DYNAMIC, THREE_LAYERS, build, save
 from tests.verifier.report.chains import alternating
-from tests.verifier.report.looking import boxes, column, overflow
+from tests.verifier.report.page_queries import boxes, column, overflow
 from verifier import verify
 
 

@@ -33,7 +33,7 @@ def suite(pytester, monkeypatch):
     return run
 
 
-def spoil(factor):
+def scale_weight(factor):
     change_weight("suite/built/part_1.onnx", "w2", lambda w: w * factor)
 
 
@@ -44,7 +44,7 @@ def index():
 
 @pytest.mark.parametrize("workers", ["0", "2"])
 def test_a_failure_shows_the_culprit_and_the_index_links_every_report(suite, workers):
-    spoil(1.1)
+    scale_weight(1.1)
     result = suite(GOOD + STORED, "-n", workers, "--junitxml", "junit.xml")
     result.assert_outcomes(passed=1, failed=1)
     result.stdout.fnmatch_lines(
@@ -67,7 +67,7 @@ def test_a_failure_shows_the_culprit_and_the_index_links_every_report(suite, wor
 
 
 def test_selection_and_stopping_early_work(suite):
-    spoil(1.1)
+    scale_weight(1.1)
     suite(STORED + GOOD, "-k", "good", encoding="utf-16").assert_outcomes(passed=1, deselected=1)
     suite(STORED + GOOD, "-x").assert_outcomes(failed=1)
 
@@ -131,11 +131,11 @@ def test_a_malformed_suite_is_a_collection_error_that_names_file_and_key(suite, 
 
 
 def test_a_baseline_catches_what_tolerance_lets_through(suite):
-    spoil(1.00001)
+    scale_weight(1.00001)
     suite(STORED + GOOD, "--seam-baseline", "update").assert_outcomes(passed=2)
     assert json.loads(Path("suite/all.baselines/good.json").read_text())["parts"] == 3
     suite(STORED + GOOD).assert_outcomes(passed=2)
-    spoil(1.00001)
+    scale_weight(1.00001)
     worse = suite(STORED + GOOD.replace("3", "4"))
     worse.assert_outcomes(failed=2)
     worse.stdout.fnmatch_lines(
@@ -147,7 +147,7 @@ def test_a_baseline_catches_what_tolerance_lets_through(suite):
 
 
 def test_a_missing_baseline_fails_and_a_failing_case_stores_none(suite):
-    spoil(1.1)
+    scale_weight(1.1)
     suite(GOOD, "--seam-baseline", "check").stdout.fnmatch_lines(["there is no baseline at*"])
     suite(GOOD + STORED, "--seam-baseline", "update").assert_outcomes(passed=1, failed=1)
     assert [path.name for path in Path("suite/all.baselines").iterdir()] == ["good.json"]
@@ -210,8 +210,9 @@ def test_a_case_is_verified_on_the_runtime_and_to_the_limit_that_it_was_split_fo
     }
 
 
-def test_the_warnings_of_cases_that_pass_are_shown_once(suite):
-    result = suite("[defaults]\nimage_std = 2\n" + GOOD + STORED, "-W", "error::UserWarning")
+@pytest.mark.parametrize("workers", ["0", "2"])
+def test_the_warnings_of_cases_that_pass_are_shown_once(suite, workers):
+    result = suite("[defaults]\nimage_std = 2\n" + GOOD + STORED, "-W", "error::UserWarning", "-n", workers)
     result.assert_outcomes(passed=2)
     result.stdout.fnmatch_lines(["onnx-seam: warning in *::good and 1 more: no picture was given*"])
 

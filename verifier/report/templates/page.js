@@ -1,3 +1,4 @@
+// The Copy button beside each command.
 for (const button of document.querySelectorAll(".command button")) {
   button.addEventListener("click", async () => {
     const code = button.previousElementSibling;

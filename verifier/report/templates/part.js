@@ -1,12 +1,12 @@
-// Choosing a part, in the picture, in the list or by a link, and what is then said of it.
-const [picture, widthChoice, partChoice] = ["plan", "plan-width", "part-choice"].map((id) => document.getElementById(id));
+// Choosing a part, in the diagram, in the list or by a link, and what is then said of it.
+const [diagram, widthChoice, partChoice] = ["plan", "plan-width", "part-choice"].map((id) => document.getElementById(id));
 const MOST_LISTED = 6;
 
-function drawPlan(width = picture.clientWidth) {
-  const { bands, isRoomy } = new Picture(Math.max(width, 260), widthChoice.value, partChoice.selectedIndex);
+function drawPlan(width = diagram.clientWidth) {
+  const { bands, hasLargeBoxes } = new PlanDiagram(Math.max(width, 260), widthChoice.value, partChoice.selectedIndex);
   const scale = `The most that crosses at once is ${formatBytes(mostCrossing)}, for the largest sample.`;
-  picture.replaceChildren(...bands);
-  document.getElementById("crossing-scale").textContent = isRoomy || !passed.some((link) => link.bytes) ? "" : scale;
+  diagram.replaceChildren(...bands);
+  document.getElementById("crossing-scale").textContent = hasLargeBoxes || !boundaries.some((tensor) => tensor.bytes) ? "" : scale;
 }
 
 function partLinks(places) {
@@ -15,21 +15,22 @@ function partLinks(places) {
   return [...links.slice(1), places.length > 3 ? ` and ${places.length - 3} more` : ""];
 }
 
-function tensorItem(link, ...way) {
-  const size = link.bytes === null ? "" : `, ${formatBytes(link.bytes)}`;
-  return [element("code", {}, link.tensor), " ", ...way, element("small", {}, link.type + size)];
+function tensorItem(tensor, ...way) {
+  const size = tensor.bytes === null ? "" : `, ${formatBytes(tensor.bytes)}`;
+  return [element("code", {}, tensor.name), " ", ...way, element("small", {}, tensor.type + size)];
 }
 
-function origin(link) {
-  if (link.maker !== null) return ["from ", ...partLinks([link.maker])];
-  return [link.is_input ? "from the model's inputs" : "from no part"];
+function origin(tensor) {
+  if (tensor.producer !== null) return ["from ", ...partLinks([tensor.producer])];
+  return [tensor.is_input ? "from the model's inputs" : "from no part"];
 }
 
-function destination(link) {
-  if (!link.readers.length) return [link.is_output ? "for the model's outputs" : "for no other part"];
-  return ["for ", ...partLinks(link.readers), link.is_output ? " and the model's outputs" : ""];
+function destination(tensor) {
+  if (!tensor.readers.length) return [tensor.is_output ? "for the model's outputs" : "for no other part"];
+  return ["for ", ...partLinks(tensor.readers), tensor.is_output ? " and the model's outputs" : ""];
 }
 
+// A headed list that folds away all but its first items.
 function listing(heading, items, kind = "") {
   if (!items.length) return "";
   const list = (some) => element("ul", {}, ...some.map((item) => element("li", {}, ...[item].flat())));
@@ -38,25 +39,26 @@ function listing(heading, items, kind = "") {
   return element("div", { class: kind }, element("h3", {}, heading), list(items), more);
 }
 
+// Fill in the card of the chosen part, and draw the diagram again to outline it.
 function showPart() {
   const at = partChoice.selectedIndex;
   const part = plan.parts[at];
   const facts = [`on ${part.device}`, part.backend];
   if (part.backend) facts.push(nodesOf(part), `${formatBytes(part.weight_bytes)} of weights`, part.running);
-  const status = element("span", { class: `status ${part.tone}` }, part.status);
+  const status = element("span", { class: `status ${part.color}` }, part.status);
   document.getElementById("part-line").replaceChildren(status, ` · ${facts.filter(Boolean).join(" · ")}`);
-  const largestFirst = (wanted) => plan.links.filter(wanted).sort((a, b) => b.bytes - a.bytes);
-  const reads = largestFirst((link) => link.readers.includes(at));
-  const makes = largestFirst((link) => link.maker === at);
+  const largestFirst = (wanted) => plan.tensors.filter(wanted).sort((a, b) => b.bytes - a.bytes);
+  const reads = largestFirst((tensor) => tensor.readers.includes(at));
+  const makes = largestFirst((tensor) => tensor.producer === at);
   const ops = part.ops.map(([op, count]) => (count > 1 ? `${op}\u00a0×${count}` : op)).join(", ");
-  const untold = part.remark_count - part.remarks.length;
+  const unlisted = part.finding_count - part.findings.length;
   document.getElementById("part-details").replaceChildren(
-    listing("Reads", reads.map((link) => tensorItem(link, ...origin(link)))),
-    listing("Makes", makes.map((link) => tensorItem(link, ...destination(link)))),
+    listing("Reads", reads.map((tensor) => tensorItem(tensor, ...origin(tensor)))),
+    listing("Makes", makes.map((tensor) => tensorItem(tensor, ...destination(tensor)))),
     listing("Ops", ops ? [ops] : [], ops.length > 80 ? "wide" : ""),
     listing(`Why its nodes fell back to ${part.device}`, [...part.fallbacks], "wide"),
     listing("Rewritten", [...part.rewrites], "wide"),
-    listing("Problems and changes", [...part.remarks, ...(untold ? [`and ${untold} more`] : [])], "wide"),
+    listing("Problems and changes", [...part.findings, ...(unlisted ? [`and ${unlisted} more`] : [])], "wide"),
     listing("Notes", [...part.notes], "wide"),
   );
   drawPlan();
@@ -81,10 +83,10 @@ document.addEventListener("click", (event) => {
   if (link) event.preventDefault();
   if (drawn || link) choose(drawn ? Number(drawn.dataset.part) : partIn(link.hash));
 });
-let drawnWidth = picture.clientWidth;
+let drawnWidth = diagram.clientWidth;
 new ResizeObserver(() => {
-  if (drawnWidth !== picture.clientWidth && !matchMedia("print").matches) drawPlan((drawnWidth = picture.clientWidth));
-}).observe(picture);
+  if (drawnWidth !== diagram.clientWidth && !matchMedia("print").matches) drawPlan((drawnWidth = diagram.clientWidth));
+}).observe(diagram);
 addEventListener("beforeprint", () => drawPlan(PAPER_WIDTH));
 addEventListener("afterprint", () => drawPlan());
 afterRestoring(showPart);

@@ -1,7 +1,7 @@
-// The picture of the plan. Parts flow from left to right, and wrap into bands as words do into lines.
+// The diagram of the plan. Parts flow from left to right, and wrap into bands as words do into lines.
 const plan = JSON.parse(document.getElementById("plan-data").textContent);
 const devices = [...new Set(plan.parts.map((part) => part.device))].sort((a, b) => (a === "cpu") - (b === "cpu"));
-const passed = plan.links.filter((link) => link.maker !== null && link.readers.length);
+const boundaries = plan.tensors.filter((tensor) => tensor.producer !== null && tensor.readers.length);
 const PAPER_WIDTH = 880;
 
 function formatBytes(count) {
@@ -12,19 +12,20 @@ function formatBytes(count) {
 // What is on its way after each part, and what goes from each part to each other one.
 const crossings = plan.parts.map(() => ({ bytes: 0, count: 0, isKnown: true }));
 const flows = new Map();
-for (const link of passed) {
-  for (const crossing of crossings.slice(link.maker, link.readers.at(-1))) {
-    crossing.bytes += link.bytes;
+for (const tensor of boundaries) {
+  for (const crossing of crossings.slice(tensor.producer, tensor.readers.at(-1))) {
+    crossing.bytes += tensor.bytes;
     crossing.count += 1;
-    crossing.isKnown &&= link.bytes !== null;
+    crossing.isKnown &&= tensor.bytes !== null;
   }
-  for (const to of link.readers) {
-    const key = `${link.maker} ${to}`;
-    flows.set(key, { from: link.maker, to, bytes: (flows.get(key)?.bytes ?? 0) + link.bytes });
+  for (const to of tensor.readers) {
+    const key = `${tensor.producer} ${to}`;
+    flows.set(key, { from: tensor.producer, to, bytes: (flows.get(key)?.bytes ?? 0) + tensor.bytes });
   }
 }
 const mostCrossing = crossings.reduce((most, { bytes }) => Math.max(most, bytes), 1);
 
+// The sizes of boxes, gaps and lanes, which shrink as the parts become more.
 function scaleFor(width) {
   const count = plan.parts.length;
   const isNarrow = width < 600;
@@ -58,26 +59,27 @@ function shortened(text, width) {
   return text.length <= letters ? text : `${text.slice(0, letters - 1)}…`;
 }
 
-class Picture {
+// Draws the parts in a lane for each device. `bands` holds one SVG for each line of the diagram.
+class PlanDiagram {
   constructor(width, measure, chosen) {
     const longest = Math.max(8, ...devices.map((name) => name.length));
     this.left = Math.min(longest * 7.5 + 10, width / 5);
     this.right = width - 6;
     this.scale = scaleFor(width);
-    this.isRoomy = this.scale.box > 30;
+    this.hasLargeBoxes = this.scale.box > 30;
     this.places = layOut(this.right - this.left, this.scale, measure);
     this.places.forEach((place, at) => {
       place.x += this.left;
       place.y = 18 + (devices.indexOf(plan.parts[at].device) + 0.5) * this.scale.lane;
     });
     this.floor = 18 + devices.length * this.scale.lane;
-    const height = this.floor + (this.isRoomy ? 36 : 20);
+    const height = this.floor + (this.hasLargeBoxes ? 36 : 20);
     this.bands = Array.from({ length: this.places.at(-1).band + 1 }, () => this.lanes(width, height));
     this.drawCrossings();
     for (const flow of flows.values()) this.drawFlow(flow, flow.from === chosen || flow.to === chosen);
     plan.parts.forEach((part, at) => this.drawPart(part, at, measure));
     for (const { from, to } of flows.values()) {
-      if (!this.isRoomy && (from === chosen || to === chosen)) this.ring(from + to - chosen, "ring neighbour");
+      if (!this.hasLargeBoxes && (from === chosen || to === chosen)) this.ring(from + to - chosen, "ring neighbour");
     }
     this.ring(chosen, "ring");
     this.drawNumbers();
@@ -93,10 +95,11 @@ class Picture {
         element("text", { class: "device", x: 6, y: y + lane / 2 + 4 }, shortened(name, this.left - 6)),
       );
     });
-    if (passed.length) band.append(element("text", { x: 6, y: this.floor + 15 }, "crossing"));
+    if (boundaries.length) band.append(element("text", { x: 6, y: this.floor + 15 }, "crossing"));
     return band;
   }
 
+  // Show what crosses after each part: in words if there is room, and otherwise as a bar.
   drawCrossings() {
     const { gap } = this.scale;
     let taken = { band: 0, x: this.left };
@@ -105,8 +108,8 @@ class Picture {
       if (!count) return;
       const size = isKnown ? formatBytes(bytes) : bytes ? `≥ ${formatBytes(bytes)}` : "";
       const tensors = `${count} tensor${count === 1 ? "" : "s"}`;
-      const middle = Math.min(x + width + gap / 2, this.right - (this.isRoomy ? 26 : 0));
-      if (this.isRoomy) {
+      const middle = Math.min(x + width + gap / 2, this.right - (this.hasLargeBoxes ? 26 : 0));
+      if (this.hasLargeBoxes) {
         const hasRoom = band > taken.band || middle - 28 >= taken.x;
         const lines = [size, hasRoom ? tensors : ""].filter(Boolean);
         const line = (text, row) => element("text", { class: "middle", x: middle, y: this.floor + 15 + row * 15 }, text);
@@ -128,7 +131,7 @@ class Picture {
     const [start, end, { box, lane, gap }] = [this.places[from], this.places[to], this.scale];
     const skips = to > from + 1;
     if (!isChosen && (skips ? plan.parts.length > 40 : gap < 2)) return;
-    const thickness = 1 + Math.sqrt(bytes / mostCrossing) * (this.isRoomy ? 2.5 : gap > 4 ? 1 : 0);
+    const thickness = 1 + Math.sqrt(bytes / mostCrossing) * (this.hasLargeBoxes ? 2.5 : gap > 4 ? 1 : 0);
     const draw = (band, d) =>
       this.bands[band].append(element("path", { class: isChosen ? "link chosen" : "link", d, "stroke-width": thickness }));
     const curve = (x0, y0, x1, y1) => `C${(x0 + x1) / 2} ${y0} ${(x0 + x1) / 2} ${y1} ${x1} ${y1}`;
@@ -147,12 +150,12 @@ class Picture {
     const size = { weight_bytes: formatBytes(part.weight_bytes), seconds: part.running ?? "", nodes: nodesOf(part) }[measure];
     const fitting = (...texts) => texts.find((text) => text.length * 7.2 + 6 <= width) ?? "";
     const lines = box > 20 ? [fitting(part.file, `${at}`)] : [];
-    if (this.isRoomy) lines.push(fitting(`${part.status} · ${size}`, part.status));
+    if (this.hasLargeBoxes) lines.push(fitting(`${part.status} · ${size}`, part.status));
     const line = (text, row, all) => element("text", { x: x + width / 2, y: y + 4 + 15 * (row - (all.length - 1) / 2) }, text);
     this.bands[band].append(
       element(
         "g",
-        { class: `part ${part.tone}${box > 20 ? " labelled" : ""}`, "data-part": at },
+        { class: `part ${part.color}${box > 20 ? " labelled" : ""}`, "data-part": at },
         element("title", {}, `${part.file}: ${part.status}, ${size}`),
         element("rect", { class: "reach", x: x - gap / 2, y: 18, width: width + gap, height: this.floor - 18 }),
         element("rect", { class: "box", x, y: y - box / 2, width, height: box, rx: box > 20 ? 5 : 1 }),
@@ -161,6 +164,7 @@ class Picture {
     );
   }
 
+  // Outline a part, to show that it is chosen or is wired to the chosen one.
   ring(at, kind) {
     const [{ band, x, y, width }, { box }] = [this.places[at], this.scale];
     const shape = { x: x - 2, y: y - box / 2 - 2, width: width + 4, height: box + 4, rx: box > 20 ? 7 : 2 };

@@ -1,3 +1,4 @@
+// Sorting, filtering and shortening the tables.
 function element(tag, attributes, ...children) {
   const isDrawing = ["svg", "g", "rect", "path", "text", "title"].includes(tag);
   const made = isDrawing ? document.createElementNS("http://www.w3.org/2000/svg", tag) : document.createElement(tag);
@@ -6,19 +7,20 @@ function element(tag, attributes, ...children) {
   return made;
 }
 
+// Sort by a column, the worst first. A second click reverses the order.
 function sortBy(heading) {
   const body = heading.closest("table").tBodies[0];
   const keyed = Array.from(body.rows, (row) => {
     const cell = row.cells[heading.cellIndex];
-    return { row, text: cell.textContent, badness: Number(cell.dataset.badness) };
+    return { row, text: cell.textContent, severity: Number(cell.dataset.severity) };
   });
-  const isRanked = keyed.some(({ badness }) => !Number.isNaN(badness));
+  const isRanked = keyed.some(({ severity }) => !Number.isNaN(severity));
   const first = isRanked && !("rises" in heading.dataset) ? "descending" : "ascending";
   const isReversed = heading.getAttribute("aria-sort") === first;
   for (const other of heading.parentNode.children) other.removeAttribute("aria-sort");
   heading.setAttribute("aria-sort", isReversed === (first === "ascending") ? "descending" : "ascending");
   const byText = new Intl.Collator(undefined, { numeric: true }).compare;
-  const order = (a, b) => (isRanked ? (a.badness < b.badness) - (a.badness > b.badness) : byText(a.text, b.text));
+  const order = (a, b) => (isRanked ? (a.severity < b.severity) - (a.severity > b.severity) : byText(a.text, b.text));
   // Rows with nothing in this column go last in either order.
   keyed.sort((a, b) => !a.text - !b.text || (isReversed ? order(b, a) : order(a, b)));
   const sorted = document.createDocumentFragment();
