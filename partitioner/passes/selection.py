@@ -197,7 +197,7 @@ class EditSelector:
             step = apply_edits(self._context.typed, edits, self._context.scratch)
             coverage = DeviceCoverage.of(step.after, self._profile) if edits else self._before
             self._trials[key] = Selection(step, coverage)
-            logger.info("tried %s: %s parts", describe_edits(edits), coverage.parts)
+            logger.info("tried %s; parts: %s", describe_edits(edits), coverage.parts)
         return self._trials[key]
 
     def _supported_edits(self, left_out: Collection[Edit]) -> Selection:

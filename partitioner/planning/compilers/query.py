@@ -38,7 +38,7 @@ class CapabilityQuery:
         model = self.subgraphs.model(nodes)
         logger.info("%s: compiling %s", self.device, counted(len(model.proto.graph.node), "node"))
         result = self.compiler.ask(model, is_optimized=self._is_optimized, keep=keep)
-        log_result(self.support.graph, self.device, result)
+        log_refused_ops(self.support.graph, self.device, result)
         return result
 
     def may_run(self, index: int) -> bool:
@@ -62,14 +62,10 @@ def unsupported_nodes(graph: Graph, result: CompileResult) -> list[int]:
     return sorted(graph.producer[name] for name in result.left if name in graph.producer)
 
 
-def log_result(graph: Graph, device: str, result: CompileResult) -> None:
-    """Log how a compile ended: its failure, or the ops that were refused."""
-    if result.trouble:
-        logger.info("%s: the compile failed: %s", device, result.trouble)
-    elif ops := Counter(graph.op_types[index] for index in unsupported_nodes(graph, result)):
+def log_refused_ops(graph: Graph, device: str, result: CompileResult) -> None:
+    """Log which ops a compile left to the CPU. The compiler logs its own failures."""
+    if ops := Counter(graph.op_types[index] for index in unsupported_nodes(graph, result)):
         logger.info("%s: refused %s", device, shortened(f"{op} ({n})" for op, n in ops.most_common()))
-    else:
-        logger.info("%s: took every node", device)
 
 
 class DeviceSubgraphs:

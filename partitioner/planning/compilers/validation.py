@@ -16,7 +16,7 @@ from onnx_seam.util.errors import SeamError
 from onnx_seam.util.messages import counted
 from onnx_seam.util.progress import with_progress
 from partitioner.planning.compilers.failures import FailureReducer, find_fusion_group
-from partitioner.planning.compilers.query import CapabilityQuery, log_result, unsupported_nodes
+from partitioner.planning.compilers.query import CapabilityQuery, log_refused_ops, unsupported_nodes
 from partitioner.planning.cost_model import CostModel
 from partitioner.planning.devices.profile import Profile, Rejection
 from partitioner.planning.devices.support import Support
@@ -136,7 +136,7 @@ class PlanValidator:
         """Tell whether the compiler takes every node of the part, and record why if it does not."""
         logger.info("%s: compiling %s, %s", part.device, part.file, counted(len(placement.nodes), "node"))
         result = self._compilers[part.device].ask(part.model, keep=True)
-        log_result(self._typed.graph, part.device, result)
+        log_refused_ops(self._typed.graph, part.device, result)
         if result != CompileResult():
             self._record_refusal(CapabilityQuery(self._support, part.device), placement, result)
         return result == CompileResult()
@@ -148,7 +148,7 @@ class PlanValidator:
         if (refusal := compiler.refusal(part.model, keep=self._will_run)) is None:
             return True
         result = compiler.ask(part.model, is_optimized=True)
-        log_result(self._typed.graph, part.device, result)
+        log_refused_ops(self._typed.graph, part.device, result)
         if result == CompileResult():
             raise SeamError(
                 f"{compiler.name} takes all of {part.file}, but not with fallback forbidden: {refusal}",

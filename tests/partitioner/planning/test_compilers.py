@@ -50,7 +50,6 @@ def test_the_log_follows_each_compile_and_the_reduction_of_a_failure(caplog):
         (fallback,) = partition(blocks(1), backend=PICKY, dry_run=True).fallbacks
     steps = [
         "npu: compiling 8 nodes",
-        "npu: the compile failed",
         "npu: reducing a compile failure of 8 nodes",
         f"npu: {fallback.nodes[0]!r} falls back",
         "planned 3 parts",
