@@ -1,4 +1,4 @@
-"""Parts that were made for fixed values or sizes are held to the source at those.
+"""Load the source, and specialise it for the values and sizes that were fixed when the parts were made.
 
 A manifest says only what was fixed, and which Ifs to look at. Which branch is live is worked out again here.
 """
@@ -15,6 +15,7 @@ from onnx import NodeProto
 from onnx_seam.backends.base import Backend, BackendChoice
 from onnx_seam.backends.runner import Runner
 from onnx_seam.chain.loader import PartSet
+from onnx_seam.chain.manifest import Manifest
 from onnx_seam.chain.parts import Part
 from onnx_seam.chain.specialization import recorded_values, with_fixed
 from onnx_seam.compare.numerics import power_of
@@ -26,50 +27,61 @@ from onnx_seam.graph.index import Graph
 from onnx_seam.graph.storage.contexts import context_nodes
 from onnx_seam.graph.storage.model import Model
 from onnx_seam.graph.storage.reader import ModelSource, load_model
-from onnx_seam.graph.tensors import Array, Shape, TensorSpec, Values
+from onnx_seam.graph.tensors import Array, Shape, Specs, TensorSpec, Values
 from onnx_seam.shapes.inference import mentions_halves
-from onnx_seam.shapes.input_sizes import input_settings, with_shapes
+from onnx_seam.shapes.input_sizes import input_settings, narrow_inputs, without_symbols
 from onnx_seam.shapes.typed_graph import TypedGraph
 from onnx_seam.util.errors import SeamError
+from onnx_seam.util.messages import Kind, Message
 from onnx_seam.util.notation import format_shape, parse_settings
 from onnx_seam.util.option_groups import SizeOptions, ValueOptions
 
 
+class FixedInputNote(Kind):
+    """What the result is limited to, because inputs were fixed."""
+
+    FROM_MANIFEST = "{listed}, as the manifest says; the result holds only for that"
+    FROM_PARTS = "{listed}, as the parts were made for; the result holds only for that"
+    VALUE_UNKNOWN = (
+        "no part takes {name!r}, which decides an If that is gone; if it was fixed, add --value {name}=V"
+    )
+
+
 @dataclass(frozen=True)
 class FixedInputs:
-    """What was fixed when the parts were made. It holds no model, so it can be sent to another process."""
+    """The input values and sizes that were fixed when the parts were made.
+
+    It holds no model, so it can be sent to another process.
+    """
 
     values: Fixed = field(default_factory=dict)
     shapes: dict[str, Shape] = field(default_factory=dict)  # that may decide an If
-    ifs: frozenset[str] = frozenset()  # the labels of those that may give way to a branch
-    origin: str = ""  # where this is known from, in words for a note
-    untold: tuple[str, ...] = ()  # inputs that seem to have been fixed, at values that nothing gives
+    ifs: frozenset[str] = frozenset()  # the labels of the Ifs that may be inlined
+    is_from_manifest: bool = False
+    unknown: tuple[str, ...] = ()  # inputs that seem to have been fixed, at values that nothing gives
 
     def applied_to(self, source: Graph, choice: BackendChoice) -> Graph:
+        """Return the source with the fixed values as weights, and the Ifs that they decide inlined."""
         if not (self.values or self.ifs):
             return source
-        sizes = SizeOptions({name: _without_symbols(shape) for name, shape in self.shapes.items()})
+        sizes = SizeOptions({name: without_symbols(shape) for name, shape in self.shapes.items()})
         # It is read again since `partition` could go by declared inner shapes, which `source` has lost.
         typed = TypedGraph.of(Graph(load_model(source.model.path)), sizes, choice)
         fixed = with_fixed(typed, self.values, lambda graph, index: graph.label(index) in self.ifs)
         return without_inner_shapes(fixed.graph.model)
 
-    def narrowed(self, specs: dict[str, TensorSpec]) -> dict[str, TensorSpec]:
-        """Keep samples to the sizes that decided a branch, even where no part reads that input."""
-        return {name: _at_sizes(name, specs[name], shape) for name, shape in self.shapes.items()}
-
     @property
-    def notes(self) -> list[str]:
-        facts = [f"{name!r} is {shown(value)}" for name, value in self.values.items()]
-        facts += [f"{name!r} is {format_shape(shape)}" for name, shape in self.shapes.items()]
-        notes = [f"{', '.join(facts)}, as {self.origin}; the result holds only for that"] if facts else []
-        return notes + [
-            f"no part takes {name!r}, which decides an If that is gone; if it was fixed, add --value {name}=V"
-            for name in self.untold
-        ]
+    def notes(self) -> list[Message]:
+        notes = [FixedInputNote.VALUE_UNKNOWN(name=name) for name in self.unknown]
+        values = {name: shown(value) for name, value in self.values.items()}
+        shapes = {name: format_shape(shape) for name, shape in self.shapes.items()}
+        if listed := ", ".join(f"{name!r} is {text}" for name, text in (*values.items(), *shapes.items())):
+            kind = FixedInputNote.FROM_MANIFEST if self.is_from_manifest else FixedInputNote.FROM_PARTS
+            notes.insert(0, kind(listed=listed, values=values, shapes=shapes))
+        return notes
 
     def other_values(self, options: ValueOptions, inputs: dict[str, TensorSpec]) -> ValueOptions:
-        """Return what is left to steer generated inputs. To ask for another value is a mistake."""
+        """Return `--range` and `--value` without the fixed inputs, and refuse another value for one."""
         ranges, values = parse_settings(options.range, "--range"), parse_settings(options.value, "--value")
         for name, fixed in self.values.items():
             spec = inputs[name]._replace(shape=fixed.shape)
@@ -85,42 +97,52 @@ class FixedInputs:
 def find_fixed_inputs(
     source: Graph, found: PartSet, options: ValueOptions, part_sizes: dict[str, TensorSpec]
 ) -> FixedInputs:
-    """`part_sizes` are the source's inputs as the parts take them, which serve where there is no manifest."""
+    """Find what was fixed when the parts were made: from the manifest, or else from the parts and `--value`.
+
+    `part_sizes` are the source's inputs as the parts take them.
+    """
     declared = source.inputs | source.defaults
-    if (record := found.manifest) is not None:
-        values, ifs = recorded_values(record, declared), frozenset(record.inlined)
-        sizes = {t.name: tuple(t.shape) for t in record.inputs if t.shape is not None}
-        # A size that is given to a default is recorded only in the parts that have it.
-        sizes |= {n: s.shape for part in found.parts for n, s in part.defaults.items() if s.shape is not None}
-        return FixedInputs(values, _narrower(sizes, declared) if ifs else {}, ifs, "the manifest says")
-    held = {name for part in found.parts for node in _ifs(part.graph) for name in node.output}
-    gone = [node for node in _ifs(source) if node.input and held.isdisjoint(node.output)]
-    values = _values_built_in(
-        source, found.parts, gone, input_settings(options.value, "--value", declared), part_sizes
-    )
-    ifs = frozenset(map(protos.label, gone))
+    if found.manifest is not None:
+        return _from_manifest(found.manifest, found.parts, declared)
+    kept = {name for part in found.parts for node in _if_nodes(part.graph) for name in node.output}
+    inlined = [node for node in _if_nodes(source) if node.input and kept.isdisjoint(node.output)]
+    given = input_settings(options.value, "--value", declared)
+    values = _values_built_in(source, found.parts, inlined, given, part_sizes)
     sizes = {name: spec.shape for name, spec in part_sizes.items() if spec.shape is not None}
-    shapes = _narrower(sizes, declared) if ifs else {}
-    deciding = {name for node in gone for name in source.behind(node.input[0], values_only=True)}
+    shapes = _narrower_shapes(declared, sizes) if inlined else {}
+    deciding = {name for node in inlined for name in source.behind(node.input[0], values_only=True)}
     known = {*values, *(name for part in found.parts for name in (*part.inputs, *part.defaults))}
-    untold = tuple(name for name in source.inputs if name in deciding - known)
     return FixedInputs(
-        values, shapes, ifs if values or shapes else frozenset(), "the parts were made for", untold
+        values,
+        shapes,
+        ifs=frozenset(map(protos.label, inlined) if values or shapes else ()),
+        unknown=tuple(name for name in source.inputs if name in deciding - known),
     )
 
 
-def _ifs(graph: Graph) -> list[NodeProto]:
+def _from_manifest(manifest: Manifest, parts: list[Part], declared: Specs) -> FixedInputs:
+    values, ifs = recorded_values(manifest, declared), frozenset(manifest.inlined)
+    sizes = {t.name: tuple(t.shape) for t in manifest.inputs if t.shape is not None}
+    # A size that is given to a default is recorded only in the parts that have it.
+    sizes |= {n: s.shape for part in parts for n, s in part.defaults.items() if s.shape is not None}
+    return FixedInputs(values, _narrower_shapes(declared, sizes) if ifs else {}, ifs, is_from_manifest=True)
+
+
+def _if_nodes(graph: Graph) -> list[NodeProto]:
     return [node for node in protos.nested(graph.nodes) if protos.is_op(node, "If")]
 
 
 def _values_built_in(
     source: Graph,
     parts: list[Part],
-    gone: list[NodeProto],
+    inlined: list[NodeProto],
     given: Mapping[str, object],
     specs: dict[str, TensorSpec],
 ) -> dict[str, Array]:
-    """Pick the inputs that no part takes, and that one holds as a weight or that decide a lost If."""
+    """Return those of the `given` values that the parts seem to have been made for.
+
+    No part takes such an input, and either one holds it as a weight or it decides an inlined If.
+    """
     if not given:
         return {}
     taken = {name for part in parts for name in (*part.inputs, *part.defaults)}
@@ -128,61 +150,56 @@ def _values_built_in(
     if taken - known - {name for part in parts for name in part.outputs}:
         return {}  # a converter changed names, so it may be taken under another
     built_in = {name for part in parts for name in part.graph.weights}
-    for node in gone:
+    for node in inlined:
         # A condition inside a branch may be made from anything that the branch reads.
         inner = protos.nested(n for body in protos.bodies(node) for n in body.node)
         deciding = protos.reads(node) if any(protos.is_op(n, "If") for n in inner) else node.input
         built_in.update(*(source.behind(name, values_only=True) for name in deciding))
     values = {}
     for name in filter((built_in - taken).__contains__, given):
-        with contextlib.suppress(SeamError):  # then it only steers generated inputs, as any other does
+        with contextlib.suppress(SeamError):  # then it applies only to generated inputs, as any other does
             values[name] = whole_value(name, given[name], specs[name])
     return values
 
 
-def _narrower(sizes: dict[str, Shape], declared: dict[str, TensorSpec]) -> dict[str, Shape]:
-    """Keep the shapes that fix a size which the source leaves open."""
-    shapes = {}
-    for name in filter(declared.__contains__, sizes):
-        try:
-            shape = _at_sizes(name, declared[name], sizes[name]).leaf.shape
-        except SeamError:
-            continue  # the source cannot take it, so nothing is decided by it
-        if shape is not None and shape != declared[name].leaf.shape:
-            shapes[name] = shape
-    return shapes
-
-
-def _at_sizes(name: str, spec: TensorSpec, shape: Shape) -> TensorSpec:
-    return with_shapes({name: spec}, {name: _without_symbols(shape)})[name]
-
-
-def _without_symbols(shape: Shape) -> Shape:
-    return tuple(size if isinstance(size, int) else None for size in shape)
+def _narrower_shapes(declared: Specs, shapes: dict[str, Shape]) -> dict[str, Shape]:
+    """Keep the shapes that fix a size which the source leaves dynamic. Only those can decide an If."""
+    return {
+        name: spec.leaf.shape
+        for name, spec in narrow_inputs(declared, shapes).items()
+        if spec.leaf.shape is not None and spec.leaf.shape != declared[name].leaf.shape
+    }
 
 
 def load_source(where: ModelSource) -> Graph:
+    """Load the source model, without the shapes that it declares for inner tensors."""
     return without_inner_shapes(load_model(where))
 
 
 def without_inner_shapes(model: Model) -> Graph:
-    """Stale ones can stop a runtime at sizes that the model handles. Only compiled pieces need theirs."""
+    """Drop the declared shapes of inner tensors, except round compiled subgraphs, which need theirs.
+
+    Stale ones can stop a runtime at sizes that the model handles.
+    """
     needed = {name for node in context_nodes(model.proto) for name in (*node.input, *node.output)}
     forget_shapes(value for value in model.proto.graph.value_info if value.name not in needed)
     return Graph(model)
 
 
 class Untouched:
-    """It sees to it that no verdict rests on our own inlining of a branch."""
+    """Runs the source as it is on disk, so that no verdict rests on our own inlining of a branch."""
 
-    def __init__(self, fixed: Graph, fixing: FixedInputs) -> None:
-        self._fixed, self._fixing = fixed, fixing
+    def __init__(self, specialized: Graph, fixed: FixedInputs) -> None:
+        self._specialized, self._fixed = specialized, fixed
         self._runner: Runner | None = None
 
     @cached_property
-    def _repeatable(self) -> list[str]:
-        """A random node is seeded by the name of its output, which inlining may change."""
-        graph, random = self._fixed, set[str]()
+    def _deterministic_outputs(self) -> list[str]:
+        """The outputs that depend on no random node.
+
+        A random node is seeded by the name of its output, which inlining may change.
+        """
+        graph, random = self._specialized, set[str]()
         for index in graph.live:
             if graph.is_random(index) or not random.isdisjoint(graph.reads[index]):
                 random.update(graph.writes[index])
@@ -190,16 +207,16 @@ class Untouched:
 
     def outputs(self, backend: Backend, feeds: Values, inlined: Values, seed: int) -> Values:
         """Return the outputs that the parts must give, in place of those of the `inlined` source."""
-        if not (self._fixing.values or self._fixing.ifs):
+        if not (self._fixed.values or self._fixed.ifs):
             return {}
-        self._runner = self._runner or Runner(load_source(self._fixed.model.path), backend, prune=True)
-        own = self._runner.run({**feeds, **self._fixing.values}, seed)
+        self._runner = self._runner or Runner(load_source(self._specialized.model.path), backend, prune=True)
+        original = self._runner.run({**feeds, **self._fixed.values}, seed)
         # A runtime rounds halves at the edge of an If, and need not once that has gone.
-        may_round = mentions_halves(self._fixed.model.proto)
+        may_round = mentions_halves(self._specialized.model.proto)
         return {
-            name: own[name]
-            for name in self._repeatable
-            if not (may_round and power_of(inlined[name], own[name]).db >= GROSS_ERROR_DB)
+            name: original[name]
+            for name in self._deterministic_outputs
+            if not (may_round and power_of(inlined[name], original[name]).db >= GROSS_ERROR_DB)
         }
 
     def release(self) -> None:

@@ -1,4 +1,4 @@
-"""Give the parts the source's names, where a converter changed them."""
+"""Give the parts' inputs and outputs the source's names, where a converter changed them."""
 
 from __future__ import annotations
 
@@ -11,62 +11,73 @@ from onnx_seam.chain.parts import Part, in_run_order
 from onnx_seam.graph.index import Graph
 from onnx_seam.graph.tensors import Specs
 from onnx_seam.util.errors import SeamError
-from onnx_seam.util.messages import did_you_mean, quoted
+from onnx_seam.util.messages import Kind, Message, did_you_mean, quoted
 from onnx_seam.util.notation import Settings, parse_settings
 
 
+class NameWarning(Kind):
+    """What was assumed in order to match the parts with the source."""
+
+    PAIRS_GUESSED = "the parts' names are not the source's, and only one pairing fits: {listed}"
+    WHOLE_MODEL_LEFT_OUT = "left out, as it is a whole model and not a part: {listed}"
+
+
 class Named(NamedTuple):
+    """The parts under the source's tensor names, and which of those names were guessed."""
+
     found: PartSet
     guessed: list[tuple[str, str, str]]  # the part, its own name, and the source's
-    warnings: list[str]
+    warnings: list[Message]
 
 
 def with_source_names(source: Graph, found: PartSet, rename: Settings) -> Named:
-    """Apply the user's pairs. Then pair what is left loose, wherever that can be done in only one way."""
+    """Apply `--rename`, then pair the names that are still unconnected, where only one pairing fits."""
     given = _given_pairs(source, found.parts, rename)
-    parts, warnings = [part.with_names(given) for part in found.parts], list[str]()
+    parts, warnings = [part.with_names(given) for part in found.parts], list[Message]()
     if not found.is_listed:
         parts, warnings = _without_whole_models(source, parts)
-    loose, guessed = _LooseEnds(source, parts, found.manifest), []
-    for position, original in enumerate(parts):
-        if pairs := loose.pairs(original):
-            unnamed = next(part for part in found.parts if part.file == original.file)
-            parts[position] = unnamed.with_names(given | pairs)
-            guessed += [(original.file, own, theirs) for own, theirs in pairs.items()]
+    unconnected, guessed = _UnconnectedNames(source, parts, found.manifest), []
+    for position, part in enumerate(parts):
+        if pairs := unconnected.pairs(part):
+            as_loaded = next(each for each in found.parts if each.file == part.file)
+            parts[position] = as_loaded.with_names(given | pairs)
+            guessed += [(part.file, part_name, source_name) for part_name, source_name in pairs.items()]
     if guessed:
-        listed = ", ".join(f"{own!r} as {theirs!r}" for own, theirs in dict.fromkeys(g[1:] for g in guessed))
-        warnings.append(f"the parts' names are not the source's, and only one pairing fits: {listed}")
+        renamed = list(dict.fromkeys(guess[1:] for guess in guessed))
+        listed = ", ".join(f"{part_name!r} as {source_name!r}" for part_name, source_name in renamed)
+        warnings.append(NameWarning.PAIRS_GUESSED(listed=listed, pairs=renamed))
     if not found.is_listed and (given or guessed):
         parts = in_run_order(parts, source.inputs)
     return Named(replace(found, parts=parts), guessed, warnings)
 
 
 def _given_pairs(source: Graph, parts: list[Part], rename: Settings) -> dict[str, str]:
-    for theirs in parse_settings(rename, "--rename"):
-        if not source.has_tensor(theirs):
+    """Read `--rename`, and check that the source has each tensor that it names."""
+    for source_name in parse_settings(rename, "--rename"):
+        if not source.has_tensor(source_name):
             raise SeamError(
-                f"--rename names {theirs!r}, which is not a tensor of {source.model.name}",
-                f"{did_you_mean(theirs, [*source.inputs, *source.producer])}"
+                f"--rename names {source_name!r}, which is not a tensor of {source.model.name}",
+                f"{did_you_mean(source_name, [*source.inputs, *source.producer])}"
                 "Write the source's name first: --rename SOURCE_NAME=PART_NAME",
             )
     return given_pairs(parts, rename)
 
 
-def _without_whole_models(source: Graph, parts: list[Part]) -> tuple[list[Part], list[str]]:
-    """A copy of the source among the parts, however it was saved, would stand in for any that is missing."""
+def _without_whole_models(source: Graph, parts: list[Part]) -> tuple[list[Part], list[Message]]:
+    """Leave out any copy of the source, which would stand in for a part that is missing."""
 
-    def is_whole(part: Part) -> bool:
+    def is_whole_model(part: Part) -> bool:
         return part.inputs.keys() <= source.inputs.keys() and source.outputs.keys() <= part.outputs.keys()
 
-    pieces = [part for part in parts if not is_whole(part)]
+    pieces = [part for part in parts if not is_whole_model(part)]
     if not pieces or len(pieces) == len(parts):
         return parts, []
-    whole = quoted(part.file for part in parts if is_whole(part))
-    return pieces, [f"left out, as it is a whole model and not a part: {whole}"]
+    files = [part.file for part in parts if is_whole_model(part)]
+    return pieces, [NameWarning.WHOLE_MODEL_LEFT_OUT(listed=quoted(files), files=files)]
 
 
-class _LooseEnds:
-    """The names that nothing feeds or reads: those that only the parts have, and those of the source."""
+class _UnconnectedNames:
+    """Pairs the parts' names that nothing feeds or reads with the source's names that are left over."""
 
     def __init__(self, source: Graph, parts: list[Part], record: manifest.Manifest | None) -> None:
         self._source = source
@@ -75,6 +86,7 @@ class _LooseEnds:
         self._listed = {entry.file: entry for entry in record.parts} if record else {}
 
     def pairs(self, part: Part) -> dict[str, str]:
+        """Return the source's name for each unconnected input and output of a part, where only one fits."""
         source = self._source
         unfed = {n: s for n, s in part.inputs.items() if not source.has_tensor(n) and n not in self._made}
         unread = {n: s for n, s in part.outputs.items() if not source.has_tensor(n) and n not in self._read}
@@ -88,8 +100,10 @@ class _LooseEnds:
             needed = {name: spec for name, spec in self._read.items() if name not in source.inputs}
             gives = {n: spec for n, spec in (needed | source.outputs).items() if n not in self._made}
 
-        def free(specs: Specs) -> Specs:
-            own = (*part.inputs, *part.outputs)
-            return {name: spec for name, spec in specs.items() if source.has_tensor(name) and name not in own}
+        def available(specs: Specs) -> Specs:
+            in_use = (*part.inputs, *part.outputs)
+            return {
+                name: spec for name, spec in specs.items() if source.has_tensor(name) and name not in in_use
+            }
 
-        return only_pairing(unfed, free(takes)) | only_pairing(unread, free(gives))
+        return only_pairing(unfed, available(takes)) | only_pairing(unread, available(gives))

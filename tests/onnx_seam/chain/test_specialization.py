@@ -10,9 +10,11 @@ from onnx import numpy_helper
 
 from partitioner import SeamError, extract, merge, partition
 from tests.support.judge import assert_chain_equals_source, part_files, run_plain, views
+from tests.support.messages import facts
 from tests.support.models import BY_RATE, WITH_RATE, branch, build, by_rate, noise, save
 from tests.support.rewriting import plan_of, rewrite
 from verifier import verify
+from verifier.job.fixed_values import FixedInputNote
 
 X = {"x": noise("x", (2, 4))}
 FLAG = "(float[2,4] x, bool[1] flag) => (float[2,4] y)"
@@ -22,7 +24,7 @@ BY_ROWS = "s = Shape<end=1>(x)  many = Greater(s, one)  y = If(many) " + branch(
 )
 
 
-def opened(model, feeds, **options):
+def split_exactly(model, feeds, **options):
     """Split, and demand an exact result from the verifier and from plain onnxruntime."""
     result = partition(save(model), force=True, **options)
     verdict = verify("model.onnx", "parts")
@@ -39,7 +41,7 @@ def ops():
 
 @pytest.mark.parametrize(("rate", "middle"), [(16000, "Tanh"), (8000, "Sin")])
 def test_a_value_leaves_the_live_branch_whose_tensors_can_be_cut(rate, middle):
-    result = opened(by_rate(), X | {"sr": np.array(rate)}, value={"sr": rate}, cuts="a,b")
+    result = split_exactly(by_rate(), X | {"sr": np.array(rate)}, value={"sr": rate}, cuts="a,b")
     assert [part.ops for part in views()] == [["MatMul"], [middle], ["MatMul"]]
     assert [tensor.name for tensor in result.inputs] == ["x"]
     assert [(item.name, item.value) for item in result.values] == [("sr", rate)]
@@ -48,23 +50,23 @@ def test_a_value_leaves_the_live_branch_whose_tensors_can_be_cut(rate, middle):
 
 @pytest.mark.parametrize(("rows", "expected"), [(1, ["Sin"]), (2, ["Tanh", "Neg"])])
 def test_a_fixed_size_decides_an_if_by_any_arithmetic(rows, expected):
-    opened(build(BY_ROWS, SIZED, one=[1]), {"x": noise("x", (rows, 4))}, dim={"rows": rows}, parts=1)
+    split_exactly(build(BY_ROWS, SIZED, one=[1]), {"x": noise("x", (rows, 4))}, dim={"rows": rows}, parts=1)
     assert ops() == expected
 
 
 def test_an_if_stays_unless_what_was_fixed_decides_it():
-    opened(build(BY_ROWS, SIZED, one=[1]), X, parts=1)
+    split_exactly(build(BY_ROWS, SIZED, one=[1]), X, parts=1)
     assert "If" in ops()
     body = "t = ReduceSum<keepdims=0>(x)  c = Greater(t, level)  y = If(c) " + branch(
         "out = Neg(x)", "out = Sin(x)"
     )
     model = build(body, "(float[2,4] x, float level) => (float[2,4] y)")
-    result = opened(model, X | {"level": np.array(0.5, np.float32)}, value="level=0.5", cuts="c")
+    result = split_exactly(model, X | {"level": np.array(0.5, np.float32)}, value="level=0.5", cuts="c")
     assert "If" in ops() and not result.inlined and "level" in views()[0].weights
 
 
 @pytest.mark.parametrize("maker", ["r = RandomUniform<shape=[1]>()", "r = Identity(default)"])
-def test_chance_or_a_default_that_can_be_overridden_decides_nothing(maker):
+def test_a_random_op_or_a_default_that_can_be_overridden_decides_nothing(maker):
     body = f"{maker}  c = Less(r, level)  y = If(c) " + branch("out = Neg(x)", "out = Sin(x)")
     model = build(body, "(float[2,4] x, float level, float[1] default) => (float[2,4] y)", default=[0.1])
     assert partition(model, value="level=0.5", parts=1).inlined == []
@@ -79,7 +81,9 @@ def test_nested_and_sibling_branches_may_use_the_same_names():
         f"r = If(c) {branch('g = Neg(q)  out = Add(g, p)', 'out = Abs(q)')}"
         "h = Sub(r, q)  y = Neg(h)"
     )
-    result = opened(build(body, FLAG, zero=0.0), X | {"flag": np.array([True])}, value="flag=1", parts=3)
+    result = split_exactly(
+        build(body, FLAG, zero=0.0), X | {"flag": np.array([True])}, value="flag=1", parts=3
+    )
     assert len(result.inlined) == 3 and ops().count("If") == 1
 
 
@@ -114,18 +118,18 @@ def test_a_branch_may_give_out_its_own_weight_or_one_tensor_twice(ir):
 )
 def test_any_value_goes_through_the_manifest_unchanged(declared, options, expected):
     io = f"(float[2,4] x, {declared}) => (float[2,4] y, {declared.replace(' v', ' z')})"
-    opened(build("y = Neg(x)  z = Identity(v)", io), X | {"v": expected}, parts=1, **options)
+    split_exactly(build("y = Neg(x)  z = Identity(v)", io), X | {"v": expected}, parts=1, **options)
 
 
 def test_a_default_can_be_fixed():
     model = build("y = Mul(x, gain)", "(float[2,4] x, float gain) => (float[2,4] y)", gain=1.0)
-    opened(model, X | {"gain": np.array(3, np.float32)}, value="gain=3", parts=1)
+    split_exactly(model, X | {"gain": np.array(3, np.float32)}, value="gain=3", parts=1)
     assert list(views()[0].inputs) == ["x"]
 
 
 def test_an_if_that_has_gone_can_still_be_named():
     model = build(f"{BY_ROWS}  z = Exp(y)", SIZED.replace(" y)", " z)"), one=[1])
-    opened(model, X, dim="rows=2", cuts="If_y")
+    split_exactly(model, X, dim="rows=2", cuts="If_y")
     assert extract("model.onnx", "sub.onnx", outputs="If_y", dim="rows=2").outputs[0].name == "y"
 
 
@@ -193,20 +197,20 @@ def test_a_size_may_be_named_by_a_formula_in_an_input_that_is_unread_or_partly_f
     model = build(body, "(float[batch,4] x, float[n,batch,4] other) => (float y)")
     model.graph.input[1].type.tensor_type.shape.dim[0].dim_param = "length / 2"
     model.graph.output[0].type.tensor_type.ClearField("shape")
-    opened(model, X | {"other": noise("other", (3, 2, 4))}, parts=1, dim="batch=2")
+    split_exactly(model, X | {"other": noise("other", (3, 2, 4))}, parts=1, dim="batch=2")
 
 
 def test_a_size_may_be_named_by_a_formula_beside_one_that_decides_an_if():
     model = build(BY_ROWS, SIZED, one=[1])
     model.graph.input[0].type.tensor_type.shape.dim[1].dim_param = "width / 2"
-    assert opened(model, X, dim="rows=2", parts=1).inlined == ["If_y"]
+    assert split_exactly(model, X, dim="rows=2", parts=1).inlined == ["If_y"]
 
 
-def test_an_if_that_the_models_own_sizes_decide_is_opened_only_on_request():
+def test_an_if_that_the_models_own_sizes_decide_is_inlined_only_on_request():
     model = build(BY_ROWS, one=[1])
-    closed = opened(model, X, parts=1)
-    assert "If" in ops() and "--shape x=2,4" in closed.warnings[0]
-    opened(model, X, parts=1, shape="x=2,4")
+    not_inlined = split_exactly(model, X, parts=1)
+    assert "If" in ops() and "--shape x=2,4" in not_inlined.warnings[0]
+    split_exactly(model, X, parts=1, shape="x=2,4")
     assert ops() == ["Tanh", "Neg"]
     assert plan_of(rewrite(model, "Tanh Mul")) == ["npu: Tanh Mul"]
 
@@ -214,6 +218,6 @@ def test_an_if_that_the_models_own_sizes_decide_is_opened_only_on_request():
 def test_verify_asks_for_the_value_that_a_merged_model_was_made_for():
     partition(save(by_rate()), value="sr=16000", cuts="a")
     merge("parts", "whole.onnx")
-    assert any("add --value sr=V" in note for note in verify("model.onnx", "whole.onnx").notes)
+    assert facts(verify("model.onnx", "whole.onnx").notes, FixedInputNote.VALUE_UNKNOWN) == {"name": "sr"}
     told = verify("model.onnx", "whole.onnx", value="sr=16000")
     assert told.verdict == "exact" and not any("--value" in note for note in told.notes)

@@ -9,8 +9,10 @@ import pytest
 from onnx_seam.chain import specialization
 from partitioner import SeamError, partition
 from tests.support.judge import run_plain
+from tests.support.messages import facts
 from tests.support.models import branch, build, by_rate, change_weight, noise, save
 from verifier import Chain, verify
+from verifier.job.fixed_values import FixedInputNote
 
 X = noise("x", (2, 4))
 
@@ -33,7 +35,7 @@ def rate(value, **changes):
 def test_the_value_is_taken_from_the_manifest_and_said(fast, options):
     result = verify("model.onnx", "parts", exact=True, **options)
     assert (result.verdict, result.warnings) == ("exact", [])
-    assert "'sr' is 16000, as the manifest says" in result.notes[0]
+    assert facts(result.notes[:1], FixedInputNote.FROM_MANIFEST)["values"] == {"sr": "16000"}
     assert set(result.to_frame()["tensor"]) == {"a", "b", "y"}
 
 
@@ -111,8 +113,8 @@ def test_a_manifest_cannot_make_a_huge_value(three_parts):
 
 
 def test_a_fault_in_the_inlining_itself_fails(monkeypatch):
-    real = specialization._condition
-    monkeypatch.setattr(specialization, "_condition", lambda *arguments: not real(*arguments))
+    real = specialization._condition_value
+    monkeypatch.setattr(specialization, "_condition_value", lambda *arguments: not real(*arguments))
     partition(save(by_rate()), value="sr=16000", cuts="a")
     assert verify("model.onnx", "parts").verdict == "fail"
 
@@ -124,7 +126,7 @@ def test_sizes_that_decided_a_branch_hold_even_where_no_part_reads_that_input():
     for options in ({}, {"dim": "n=0"}):
         result = verify("model.onnx", "parts", **options)
         assert (result.verdict, result.structure) == ("exact", "identical")
-        assert "'past' is [0]" in result.notes[0]
+        assert facts(result.notes[:1], FixedInputNote.FROM_MANIFEST)["shapes"] == {"past": "[0]"}
     for options in ({"dim": "n=3"}, {"inputs": {"x": X, "past": X[0]}}):
         with pytest.raises(SeamError, match=r"was made for \[0\]"):
             verify("model.onnx", "parts", **options)

@@ -1,3 +1,5 @@
+"""Parts that were made for fixed sizes are tested only at those."""
+
 import shlex
 
 import numpy as np
@@ -6,6 +8,7 @@ import pytest
 from partitioner import SeamError, partition
 from tests.support.models import DYNAMIC, TWO_LAYERS, build, editing, noise, save
 from verifier import verify
+from verifier.job.input_sizes import SizeWarning
 
 
 @pytest.fixture(autouse=True)
@@ -24,7 +27,7 @@ def test_a_size_that_the_parts_were_not_made_for_is_no_verdict(parts, options):
     assert verify("model.onnx", parts, dim={"batch": 1}).verdict == "exact"
 
 
-def test_so_is_another_rank_where_the_source_leaves_that_open():
+def test_another_rank_is_no_verdict_where_the_source_leaves_that_open():
     source = save(build("cut = Neg(x)  y = Sin(cut)", "(float[] x) => (float[] y)"))
     partition(source, cuts="cut", shape="x=2,3", force=True)
     with pytest.raises(SeamError, match=r"was made for \[2,3\]"):
@@ -49,7 +52,8 @@ def test_a_raw_file_takes_its_shape_from_the_parts_or_the_flags():
 
 def test_a_sample_overrules_the_flags_with_a_warning_where_the_parts_take_it():
     result = verify("model.onnx", "model.onnx", inputs={"x": noise("x", (4, 4))}, dim="batch=1")
-    assert result.run["input_types"] == [{"x": "float32[4,4]"}] and "other sizes" in result.warnings[0]
+    assert result.run["input_types"] == [{"x": "float32[4,4]"}]
+    assert (result.warnings[0].kind, result.warnings[0].facts) == (SizeWarning.FLAGS_OVERRULED, {"name": "x"})
 
 
 @pytest.mark.parametrize(("file", "axis"), [("part_0.onnx", 1), ("part_1.onnx", 0)])
@@ -64,4 +68,5 @@ def test_a_symbol_that_is_no_plain_word_may_stand_beside_a_fixed_size():
     for model in (source, fixed):
         model.graph.input[0].type.tensor_type.shape.dim[1].dim_param = "length / 2"
     result = verify(source, fixed)
-    assert result.passed and "only as [1,length / 2]" in result.warnings[0]
+    assert result.passed and result.warnings[0].kind is SizeWarning.PARTS_NARROWER
+    assert result.warnings[0].facts["shape"] == "[1,length / 2]"
