@@ -1,4 +1,7 @@
-"""Read and write single values, never through pickle."""
+"""Single values: read and write them as .npy, .npz and .pb files, and check them against their types.
+
+Nothing is ever read through pickle.
+"""
 
 from __future__ import annotations
 
@@ -29,19 +32,28 @@ MAX_SAMPLE_BYTES = 2**32
 
 @contextlib.contextmanager
 def reading(path: Path) -> Iterator[None]:
-    """Turn whatever a damaged file raises into one message."""
-    damage = (ValueError, TypeError, KeyError, EOFError, SyntaxError, RecursionError, NotImplementedError)
+    """Turn whatever a missing or damaged file raises into a SeamError that names it."""
+    parse_errors = (
+        ValueError,
+        TypeError,
+        KeyError,
+        EOFError,
+        SyntaxError,
+        RecursionError,
+        NotImplementedError,
+    )
     try:
         yield
     except OSError as error:
         raise SeamError(f"cannot read {path}: {error.strerror or error}", "Check the path.") from error
-    except (*damage, DecodeError, zipfile.BadZipFile, zlib.error, tokenize.TokenError) as error:
+    except (*parse_errors, DecodeError, zipfile.BadZipFile, zlib.error, tokenize.TokenError) as error:
         raise SeamError(
             f"cannot read {path}: {error}", "Save it again, with plain numeric or text arrays."
         ) from error
 
 
 def check_size(size: int) -> None:
+    """Raise ValueError, for `reading` to report, if a sample of this many bytes is over the limit."""
     if size > MAX_SAMPLE_BYTES:
         raise ValueError(
             f"it holds {format_size(size)}, over the limit of {format_size(MAX_SAMPLE_BYTES)} a sample"
@@ -49,6 +61,7 @@ def check_size(size: int) -> None:
 
 
 def _read_array(file: IO[bytes], size: int) -> Array:
+    """Read .npy data of `size` bytes, after checking that its header is safe to act on."""
     check_size(size)
     version = np.lib.format.read_magic(file)
     read_header = (
@@ -99,7 +112,7 @@ def from_polygraphy(item: Any) -> Any:
 
 
 def read_pb(path: Path, spec: TensorSpec) -> Value:
-    """Read a value of ONNX's test data, which does not say what kind it is."""
+    """Read a value of ONNX's test data. The file does not say what kind it is, so `spec` does."""
     with reading(path):
         check_size(path.stat().st_size)
         data = path.read_bytes()
@@ -123,6 +136,7 @@ def _with_text_keys(value: Value) -> Value:
 
 
 def write_pb(path: Path, name: str, value: Value, spec: TensorSpec) -> None:
+    """Write a value in the format of ONNX's test data."""
     message: Any
     if spec.kind == "optional" or value is None:
         message = numpy_helper.from_optional(value, name)
@@ -160,52 +174,57 @@ def is_tensor_pb(path: Path) -> bool:
 
 def conform(value: Any, spec: TensorSpec, what: str) -> Value:
     """Check a value against its type. Python numbers and lists are converted; arrays never are."""
-    return each_tensor(value, spec, what, _conformed)
+    return map_tensors(value, spec, what, _conform_tensor)
 
 
-def each_tensor(
+def map_tensors(
     value: Any,
     spec: TensorSpec,
     what: str,
     change: Callable[[Any, TensorSpec, str], Array],
     otherwise: Callable[[Any], Value] = lambda value: value,
 ) -> Value:
-    """Apply `change` to the tensors in a value, inside any sequences and optionals. Maps get `otherwise`."""
+    """Apply `change` to the tensors in a value, inside any sequences and optionals.
+
+    A map, an untyped value and an empty optional get `otherwise`. `what` names the value in errors.
+    """
     if spec.kind == "map" or not spec.is_typed or (value is None and spec.kind == "optional"):
         return otherwise(value)
     if spec.inner is None:
         return change(value, spec, what)
     if spec.kind == "optional":
-        return each_tensor(value, spec.inner, what, change, otherwise)
+        return map_tensors(value, spec.inner, what, change, otherwise)
     if not isinstance(value, Iterable) or getattr(value, "ndim", None) == 0:
         raise SeamError(f"{what} is not a sequence", f"Give a list, for {spec}.")
-    return [each_tensor(item, spec.inner, what, change, otherwise) for item in value]
+    return [map_tensors(item, spec.inner, what, change, otherwise) for item in value]
 
 
 def as_array(value: Any, spec: TensorSpec, what: str) -> Array:
+    """Convert to an array without casting it to the spec's dtype. `what` names the value in errors."""
     try:
         return restored(np.asarray(value), spec.dtype)
     except ValueError as error:
         raise SeamError(f"{what} is not an array: {error}", f"Give {spec}.") from error
 
 
-def is_plain(value: Any) -> bool:
+def is_python_value(value: Any) -> bool:
     """Tell whether a value is Python's own, and so has no dtype that the user chose."""
     return isinstance(value, list | tuple | int | float)
 
 
-def misfit(array: Array, spec: TensorSpec, what: str, remedy: str) -> SeamError:
+def mismatch_error(array: Array, spec: TensorSpec, what: str, remedy: str) -> SeamError:
+    """Make the error for an array whose dtype or shape is not that of `spec`."""
     given = f"records of {quoted(array.dtype.names)} " if array.dtype.names else array.dtype.name
     return SeamError(f"{what}: expected {spec}, given {given}{format_shape(array.shape)}", remedy)
 
 
-def _conformed(value: Any, spec: TensorSpec, what: str) -> Array:
+def _conform_tensor(value: Any, spec: TensorSpec, what: str) -> Array:
     array, dtype = as_array(value, spec, what), numpy_dtype(spec.dtype)
-    if is_plain(value) and array.dtype.kind in "biuf" and dtype.kind != "O":
+    if is_python_value(value) and array.dtype.kind in "biuf" and dtype.kind != "O":
         converted = array.astype(dtype)
         array = converted if is_float(spec.dtype) or np.array_equal(converted, array) else array
     if array.dtype != dtype:
-        raise misfit(array, spec, what, f"Convert it with .astype({dtype.name!r}).")
+        raise mismatch_error(array, spec, what, f"Convert it with .astype({dtype.name!r}).")
     if not spec.accepts(array.shape):
-        raise misfit(array, spec, what, "Give it that shape.")
+        raise mismatch_error(array, spec, what, "Give it that shape.")
     return array

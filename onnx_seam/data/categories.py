@@ -1,4 +1,7 @@
-"""Trace each encoder of a scikit-learn pipeline back to the input columns that hold its categories."""
+"""Trace each encoder of a scikit-learn pipeline back to the input columns that hold its categories.
+
+`FlatGraph`, on which this is done, serves to find the other roles of inputs too.
+"""
 
 from __future__ import annotations
 
@@ -7,35 +10,31 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
 
-from onnx import (
-    NodeProto,
-    TensorProto,
-    inliner,
-    numpy_helper,
-)
+from onnx import NodeProto, TensorProto, inliner, numpy_helper
 
 from onnx_seam.graph import protos
 from onnx_seam.graph.index import Graph
-from onnx_seam.graph.ops import (
-    ORDER_PRESERVING,
-)
+from onnx_seam.graph.ops import ORDER_PRESERVING
 from onnx_seam.graph.storage.model import is_on_disk
 from onnx_seam.shapes.inference import Types, infer_types
 
 Column = int | None  # a place on the last axis; None is all of them
 Categories = dict[Column, list[Any]]
-_LISTS = {
+_KEY_ATTRIBUTES = {
     "OneHotEncoder": ("cats_strings", "cats_int64s"),
     "CategoryMapper": ("cats_strings", "cats_int64s"),
     "LabelEncoder": ("keys_strings", "keys_int64s", "keys_floats", "keys_tensor", "classes_strings"),
     "DictVectorizer": ("string_vocabulary", "int64_vocabulary"),
     "TfIdfVectorizer": ("pool_strings", "pool_int64s"),
 }
-_PASSING = ORDER_PRESERVING | {"Imputer", "StringNormalizer", "Tokenizer"}
+_COLUMN_PRESERVING = ORDER_PRESERVING | {"Imputer", "StringNormalizer", "Tokenizer"}
 
 
-class Flattened:
-    """Functions are inlined and scopes are ignored: a wrong guess costs only another attempt."""
+class FlatGraph:
+    """All of a model's nodes, those in functions and subgraphs too, with each tensor's producer and readers.
+
+    Scopes are ignored, since a wrong guess about an input costs only another attempt.
+    """
 
     def __init__(self, graph: Graph) -> None:
         self._graph, self.inputs = graph, graph.inputs
@@ -44,7 +43,7 @@ class Flattened:
             with contextlib.suppress(Exception):
                 proto = inliner.inline_local_functions(proto)
         self.nodes = list(protos.nested(proto.graph.node))
-        self.makers = {name: node for node in self.nodes for name in node.output}
+        self.producers = {name: node for node in self.nodes for name in node.output}
         self.readers: dict[str, list[tuple[NodeProto, int]]] = {}  # each with the operand's position
         for node in self.nodes:
             for position, name in enumerate(node.input):
@@ -56,69 +55,81 @@ class Flattened:
         return infer_types(self._graph)
 
     def constant(self, name: str) -> TensorProto | None:
-        return protos.constant_tensor(self.makers[name]) if name in self.makers else self._weights.get(name)
+        return (
+            protos.constant_tensor(self.producers[name])
+            if name in self.producers
+            else self._weights.get(name)
+        )
 
 
-def find_categories(flat: Flattened) -> dict[str, Categories]:
+def find_categories(flat: FlatGraph) -> dict[str, Categories]:
     """Return the values that encoders know, by input and column."""
-    encoders = [node for node in flat.nodes if node.op_type in _LISTS and node.input]
-    tracer = _Tracer(flat)
+    encoders = [node for node in flat.nodes if node.op_type in _KEY_ATTRIBUTES and node.input]
+    tracer = _ColumnTracer(flat)
     found: dict[str, Categories] = {}
-    # An encoder that refuses unknown values goes last, and so has the last word.
-    for node in sorted(encoders, key=_is_strict):
+    # An encoder that refuses unknown values goes last, and so overrules the others.
+    for node in sorted(encoders, key=_refuses_unknown):
         for name, column in tracer.origins(node.input[0]):
-            known = _known(node, flat.inputs[name].dtype == TensorProto.STRING)
+            known = _encoder_keys(node, flat.inputs[name].dtype == TensorProto.STRING)
             columns = found.setdefault(name, {})
             earlier = columns.get(column, [])
-            if _is_strict(node):
+            if _refuses_unknown(node):
                 columns[column] = list(filter(set(earlier).__contains__, known)) or known
             elif len(known) > 1:  # a single key marks a missing value
                 columns[column] = list(dict.fromkeys(earlier + known))
     return found
 
 
-def _is_strict(node: NodeProto) -> bool:
+def _refuses_unknown(node: NodeProto) -> bool:
     return node.op_type == "OneHotEncoder" and not protos.attribute(node, "zeros", 1)
 
 
-def _known(node: NodeProto, as_text: bool) -> list[Any]:
+def _encoder_keys(node: NodeProto, as_text: bool) -> list[Any]:
     """Return those of an encoder's keys that an input of strings, or else one of numbers, can hold."""
     keys: list[Any] = []
-    for name in _LISTS[node.op_type]:
+    for name in _KEY_ATTRIBUTES[node.op_type]:
         listed = protos.attribute(node, name, [])
         keys += numpy_helper.to_array(listed).ravel().tolist() if isinstance(listed, TensorProto) else listed
     keys = [key.decode(errors="replace") if isinstance(key, bytes) else key for key in keys]
     return [key for key in dict.fromkeys(keys) if isinstance(key, str) == as_text and key == key]
 
 
-class _Tracer:
-    def __init__(self, flat: Flattened) -> None:
+class _ColumnTracer:
+    """Follows columns back through the ops that select, join and pass them on."""
+
+    def __init__(self, flat: FlatGraph) -> None:
         self._flat = flat
 
     def origins(self, tensor: str) -> list[tuple[str, Column]]:
+        """Return the model inputs, each with a column, that a tensor's values come from."""
         places: list[tuple[str, Column]] = [(tensor, None)]
         seen = set(places)
         for name, column in places:
             for place in (
-                self._before(self._flat.makers[name], name, column) if name in self._flat.makers else ()
+                self._column_sources(self._flat.producers[name], name, column)
+                if name in self._flat.producers
+                else ()
             ):
                 if place not in seen:
                     seen.add(place)
                     places.append(place)
         return [(name, column) for name, column in places if name in self._flat.inputs]
 
-    def _before(self, node: NodeProto, name: str, column: Column) -> Iterator[tuple[str, Column]]:
+    def _column_sources(self, node: NodeProto, name: str, column: Column) -> Iterator[tuple[str, Column]]:
         """Yield where a column of one of the node's outputs comes from."""
-        if node.op_type in _PASSING:
+        if node.op_type in _COLUMN_PRESERVING:
             yield node.input[0], column
         elif node.op_type == "Where":
             yield from ((operand, column) for operand in node.input[1:])
         elif node.op_type == "Concat":
-            yield from self._joined(node, column)
-        elif (picked := self._picked(node, name)) is not None:
-            yield from ((node.input[0], each) for each in (picked if column is None else picked[column:][:1]))
+            yield from self._concat_sources(node, column)
+        elif (selected := self._selected_columns(node, name)) is not None:
+            yield from (
+                (node.input[0], each) for each in (selected if column is None else selected[column:][:1])
+            )
 
-    def _joined(self, node: NodeProto, column: Column) -> Iterator[tuple[str, Column]]:
+    def _concat_sources(self, node: NodeProto, column: Column) -> Iterator[tuple[str, Column]]:
+        """Yield the operand of a Concat that holds a column of its result, with the column there."""
         for operand in node.input:
             width = self._width(operand, protos.attribute(node, "axis", 0))
             if column is None or width is None:
@@ -128,11 +139,11 @@ class _Tracer:
                 yield operand, column
             column -= width
 
-    def _picked(self, node: NodeProto, name: str) -> list[int] | None:
+    def _selected_columns(self, node: NodeProto, name: str) -> list[int] | None:
         """Return the columns of its first operand that a node selects, if that is what it does."""
         if node.op_type == "Slice":
             starts, ends, axes, steps = (
-                self._numbers(node, position) or protos.attribute(node, key)
+                self._constant_operand(node, position) or protos.attribute(node, key)
                 for position, key in enumerate(("starts", "ends", "axes", "steps"), 1)
             )
             width = self._width(node.input[0], (axes or [0])[-1]) if starts and ends else None
@@ -145,7 +156,7 @@ class _Tracer:
             widths = [self._width(output, axis) or 0 for output in node.output]
             position = list(node.output).index(name)
             return list(range(sum(widths[:position]), sum(widths[: position + 1])))
-        indices = self._numbers(node, 1) or []
+        indices = self._constant_operand(node, 1) or []
         return [index % width for index in indices] if width else indices if axis == -1 else None
 
     def _width(self, name: str, axis: int) -> int | None:
@@ -153,7 +164,8 @@ class _Tracer:
         shape = self._flat.types[name].shape if name in self._flat.types else None
         return shape[-1] if shape and axis in (-1, len(shape) - 1) and isinstance(shape[-1], int) else None
 
-    def _numbers(self, node: NodeProto, position: int) -> Any:
+    def _constant_operand(self, node: NodeProto, position: int) -> Any:
+        """Return an operand's values as a flat list, or None if it is not a constant in memory."""
         tensor = self._flat.constant(node.input[position]) if position < len(node.input) else None
         return (
             None if tensor is None or is_on_disk(tensor) else numpy_helper.to_array(tensor).ravel().tolist()

@@ -18,13 +18,15 @@ from onnx_seam.graph.tensors import Dim, TensorSpec, Values
 from onnx_seam.util.notation import evaluate_formula
 
 Shapes = dict[str, tuple[int, ...]]
-_LADDER = (16, 32, 64, 128, 224, 256, 288, 320, 384, 512, 576, 640, 1024, 2048, 16000, 80, 28, 8, 4, 3, 2)
+_USUAL_SIZES = (16, 32, 64, 128, 224, 256, 288, 320, 384, 512, 576, 640, 1024, 2048, 16000, 80, 28)
 _LARGEST_SIDE = 640
 _LONGEST_FOR_A_CACHE = 128
 _MOST_SEARCHED_ELEMENTS = 1 << 24
 
 
 class SizeChoice(NamedTuple):
+    """A size for each kind of dynamic dimension, from which the shapes of all the inputs follow."""
+
     batch: int
     length: int
     side: int  # of an image
@@ -34,56 +36,62 @@ class SizeChoice(NamedTuple):
     summed: int | None = None  # which of three lengths is the sum of the other two
 
 
-FIRST_RECIPES = (SizeChoice(2, 12, 64, 3), SizeChoice(3, 7, 96, 5), SizeChoice(2, 17, 128, 2))
-VARIANTS = len(FIRST_RECIPES)
+FIRST_CHOICES = (SizeChoice(2, 12, 64, 3), SizeChoice(3, 7, 96, 5), SizeChoice(2, 17, 128, 2))
+VARIANTS = len(FIRST_CHOICES)  # sample `index` has the sizes of variant `index % VARIANTS`
 
 
 class Dimensions:
-    """Dimensions with one key get one size. The key is the symbol, or the role of an unnamed one."""
+    """Groups the inputs' dimensions by which must be equal, and turns a SizeChoice into shapes.
+
+    Dimensions with one key get one size. The key is the symbol, or else comes from the dimension's kind.
+    `declared` has the model's own shapes, and `fixed` those with the user's sizes too.
+    """
 
     def __init__(
         self,
         declared: Mapping[str, TensorSpec],
         fixed: Mapping[str, TensorSpec],
-        hints: Mapping[str, InputRole],
+        roles: Mapping[str, InputRole],
     ) -> None:
         self._shapes = {name: spec.leaf.shape for name, spec in fixed.items()}
-        self._roles: dict[str, str] = {}
-        self._pinned: dict[str, int] = {}
-        self._keys: dict[str, list[str]] = {}
-        self._needed: set[str] = set()  # the keys whose size a weight dictates
+        self._kinds: dict[str, str] = {}  # by key
+        self._pinned: dict[str, int] = {}  # by key: the sizes that are not ours to choose
+        self._keys: dict[str, list[str]] = {}  # by input: one for each axis
+        self._set_by_weights: set[str] = set()  # the keys whose size a weight dictates
         self.caches = {
             name
             for name, shape in self._shapes.items()
-            if shape and (hints[name].is_cache or re.search("past|cache", name.lower()))
+            if shape and (roles[name].is_cache or re.search("past|cache", name.lower()))
         }
-        self._has_a_window = any(hints[name].is_window for name in self.caches)
-        masks = [name for name in declared if hints[name].role == "mask" and name not in self.caches]
+        self._has_a_window = any(roles[name].is_window for name in self.caches)
+        masks = [name for name in declared if roles[name].kind == "mask" and name not in self.caches]
         others = [name for name in declared if name not in self.caches and name not in masks]
         for name in (*others, *sorted(self.caches), *masks):
-            self._assign(name, declared[name].leaf.shape, hints[name])
+            self._assign(name, declared[name].leaf.shape, roles[name])
 
-    def _assign(self, name: str, declared: tuple[Dim, ...] | None, hint: InputRole) -> None:
+    def _assign(self, name: str, declared: tuple[Dim, ...] | None, role: InputRole) -> None:
+        """Give each axis of an input its key and its kind, and pin the sizes that are already known."""
         shape = self._shapes[name] or ()
         self._keys[name] = keys = []
         for axis, size in enumerate(declared or shape):
-            role = "fixed" if isinstance(size, int) else self._role(name, declared or shape, axis, hint)
-            needed = hint.sizes.get(axis, hint.sizes.get(axis - len(shape)))
-            if needed and role == "past":
-                role = "fixed"
+            kind = "fixed" if isinstance(size, int) else self._kind_of(name, declared or shape, axis, role)
+            needed = role.sizes.get(axis, role.sizes.get(axis - len(shape)))
+            if needed and kind == "past":
+                kind = "fixed"
             unnamed = (
-                f"{name}/{axis}" if needed or role == "fixed" else f"{role}/{0 if role == 'batch' else axis}"
+                f"{name}/{axis}" if needed or kind == "fixed" else f"{kind}/{0 if kind == 'batch' else axis}"
             )
             keys.append(size if isinstance(size, str) else unnamed)
-            self._roles.setdefault(keys[-1], role)
-            self._needed.update(keys[-1:] if needed else ())
+            self._kinds.setdefault(keys[-1], kind)
+            self._set_by_weights.update(keys[-1:] if needed else ())
             if (pinned := shape[axis] if isinstance(shape[axis], int) else needed) is not None:
                 self._pinned.setdefault(keys[-1], int(pinned))
 
-    def _role(self, name: str, shape: tuple[Dim, ...], axis: int, hint: InputRole) -> str:
+    def _kind_of(self, name: str, shape: tuple[Dim, ...], axis: int, role: InputRole) -> str:
+        """Guess what a dynamic axis is: batch, length, side, past, or total (past plus length)."""
         symbol = str(shape[axis] or "").lower()
         is_sequence = re.search("seq|len|time|frame|token|sample|past", symbol)
-        leading = axis == 0 and not is_sequence and (len(shape) > 1 or hint.role == "length")
+        leading = axis == 0 and not is_sequence and (len(shape) > 1 or role.kind == "length")
         # A recurrent state is [layers, batch, width].
         in_state = (
             axis == 1 and len(shape) == 3 and not symbol and re.search("state|hidden|^[hc][0n]?$", name)
@@ -92,10 +100,10 @@ class Dimensions:
             return "batch"
         if name in self.caches:
             return "past"
-        has_a_past = self._has_a_window or "past" in self._roles.values()
-        if hint.role == "mask" and axis == len(shape) - 1 and has_a_past:
+        has_a_past = self._has_a_window or "past" in self._kinds.values()
+        if role.kind == "mask" and axis == len(shape) - 1 and has_a_past:
             return "total"
-        return "side" if len(shape) >= 4 and hint.role != "mask" else "length"
+        return "side" if len(shape) >= 4 and role.kind != "mask" else "length"
 
     def pinned_to(self, given: Shapes) -> Dimensions:
         """Return dimensions in which the other inputs agree with these, and share their batch size."""
@@ -103,7 +111,7 @@ class Dimensions:
         other._pinned = dict(self._pinned)
         for name, shape in given.items():
             other._pinned.update(zip(self._keys[name], shape, strict=False))
-        batches = [key for key, role in self._roles.items() if role == "batch"]
+        batches = [key for key, kind in self._kinds.items() if kind == "batch"]
         known = [other._pinned[key] for name in given for key in self._keys[name] if key in batches]
         if known:
             other._pinned = dict.fromkeys(batches, known[0]) | other._pinned
@@ -113,7 +121,9 @@ class Dimensions:
         """Return the dynamic axes of an input that are neither its batch nor dictated by a weight."""
         keys = enumerate(self._keys[name])
         return [
-            at for at, key in keys if self._roles[key] not in ("batch", "fixed") and key not in self._needed
+            at
+            for at, key in keys
+            if self._kinds[key] not in ("batch", "fixed") and key not in self._set_by_weights
         ]
 
     def guessed(self, shapes: Shapes) -> tuple[dict[str, int], list[str]]:
@@ -130,125 +140,136 @@ class Dimensions:
         return symbols, list(dict.fromkeys(unnamed))
 
     def past_length(self, shapes: Shapes) -> int:
+        """Return how many tokens these shapes put in the cache before the new ones."""
         past, total, new = (
-            next((size for _, size in self._with_role(role, shapes)), 0)
-            for role in ("past", "total", "length")
+            next((size for _, size in self._sizes_of_kind(kind, shapes)), 0)
+            for kind in ("past", "total", "length")
         )
         # Where every cache is a window, only the mask says how many tokens have gone by.
-        return past if "past" in self._roles.values() else max(total - (new or 1), 0)
+        return past if "past" in self._kinds.values() else max(total - (new or 1), 0)
 
     def sequence_length(self, name: str, shapes: Shapes) -> int:
         """Return the length of the sequence that the input `name` measures."""
 
-        def kinship(other: str) -> int:
+        def name_similarity(other: str) -> int:
             return sum(a == b for a, b in zip(name, other, strict=False))
 
-        for role in ("length", "side"):
-            if found := [(other, size) for other, size in self._with_role(role, shapes) if other != name]:
-                return max(found, key=lambda item: kinship(item[0]))[1]
+        for kind in ("length", "side"):
+            if found := [(other, size) for other, size in self._sizes_of_kind(kind, shapes) if other != name]:
+                return max(found, key=lambda item: name_similarity(item[0]))[1]
         others = [other for other, shape in shapes.items() if len(shape) > 1 and other != name]
         if not others:
-            return FIRST_RECIPES[0].length
-        shape = shapes[max(others, key=kinship)]
+            return FIRST_CHOICES[0].length
+        shape = shapes[max(others, key=name_similarity)]
         is_time_major = shapes[name] and shape[0] != shapes[name][0] == shape[1]
         return shape[0 if is_time_major else 1]
 
-    def _with_role(self, role: str, shapes: Shapes) -> Iterator[tuple[str, int]]:
+    def _sizes_of_kind(self, kind: str, shapes: Shapes) -> Iterator[tuple[str, int]]:
+        """Yield the input and the size of each axis of this kind."""
         for name, keys in self._keys.items():
             yield from (
-                (name, shapes[name][axis]) for axis, key in enumerate(keys) if self._roles[key] == role
+                (name, shapes[name][axis]) for axis, key in enumerate(keys) if self._kinds[key] == kind
             )
 
     def candidates(self, variant: int, other_sizes: Sequence[int]) -> list[SizeChoice]:
-        """Return one recipe for each distinct set of shapes."""
+        """Return the choices to try for a variant, likeliest first: one for each distinct set of shapes."""
         found: dict[tuple[Any, ...], SizeChoice] = {}
-        first_largest = max(map(math.prod, self.shapes(FIRST_RECIPES[variant]).values()), default=0)
-        recipes = list(_recipes(FIRST_RECIPES[variant], other_sizes))
-        telling = "past" if "past" in self._roles.values() else "total"
-        has_a_past = any(role == telling and key not in self._pinned for key, role in self._roles.items())
-        for recipe in _for_a_cache(variant, recipes) if has_a_past else recipes:
-            shapes = self.shapes(recipe)
+        first_largest = max(map(math.prod, self.shapes(FIRST_CHOICES[variant]).values()), default=0)
+        choices = list(_size_choices(FIRST_CHOICES[variant], other_sizes))
+        cache_kind = "past" if "past" in self._kinds.values() else "total"
+        has_a_past = any(kind == cache_kind and key not in self._pinned for key, kind in self._kinds.items())
+        for choice in _cache_choices(variant, choices) if has_a_past else choices:
+            shapes = self.shapes(choice)
             if max(map(math.prod, shapes.values()), default=0) <= max(_MOST_SEARCHED_ELEMENTS, first_largest):
-                found.setdefault(tuple(shapes.values()), recipe)
+                found.setdefault(tuple(shapes.values()), choice)
         return list(found.values())
 
-    def shapes(self, recipe: SizeChoice) -> Shapes:
+    def shapes(self, choice: SizeChoice) -> Shapes:
+        """Return the shape of every input under one choice of sizes."""
+        sizes = self._sizes_by_key(choice)
+        unknown_rank = (choice.batch, *[choice.length] * 3)[: choice.rank]
+        shapes = dict.fromkeys(self._shapes, unknown_rank)
+        for name, shape in self._shapes.items():
+            if shape is not None:
+                pairs = zip(shape, self._keys[name], strict=True)
+                shapes[name] = tuple(size if isinstance(size, int) else sizes[key] for size, key in pairs)
+        return shapes
+
+    def _sizes_by_key(self, choice: SizeChoice) -> dict[str, int]:
+        """Size the independent dimensions first, and then those that are totals or formulas of them."""
         sizes, used = dict(self._pinned), dict.fromkeys(("length", "side"), 0)
         first: dict[str, int] = {}
-        for key, role in self._roles.items():
-            if key not in sizes and role != "total":
-                sizes[key] = getattr(recipe, role)
-                if role in used and recipe.spread:
-                    sizes[key] += used[role] % 3 * (32 if role == "side" else 2)
-                    used[role] += 1
-            first.setdefault(role, sizes.get(key, 0))
-        for key, role in self._roles.items():
-            if key not in self._pinned and role == "total":
-                sizes[key] = first.get("past", recipe.past) + first.get("length", first.get("side", 1))
+        for key, kind in self._kinds.items():
+            if key not in sizes and kind != "total":
+                sizes[key] = getattr(choice, kind)
+                if kind in used and choice.spread:
+                    sizes[key] += used[kind] % 3 * (32 if kind == "side" else 2)
+                    used[kind] += 1
+            first.setdefault(kind, sizes.get(key, 0))
+        for key, kind in self._kinds.items():
+            if key not in self._pinned and kind == "total":
+                sizes[key] = first.get("past", choice.past) + first.get("length", first.get("side", 1))
             elif key not in self._pinned and not key.isidentifier():
                 sizes[key] = evaluate_formula(key, sizes) or sizes[key]
-        lengths = [key for key, role in self._roles.items() if role in used and key not in self._pinned]
-        if recipe.summed is not None and len(lengths) == 3:
-            sizes[lengths[recipe.summed]] = sum(sizes[key] for key in lengths) - sizes[lengths[recipe.summed]]
-        unranked = (recipe.batch, *[recipe.length] * 3)[: recipe.rank]
-        return {
-            name: unranked
-            if shape is None
-            else tuple(
-                s if isinstance(s, int) else sizes[k] for s, k in zip(shape, self._keys[name], strict=True)
-            )
-            for name, shape in self._shapes.items()
-        }
+        lengths = [key for key, kind in self._kinds.items() if kind in used and key not in self._pinned]
+        if choice.summed is not None and len(lengths) == 3:
+            total = lengths[choice.summed]
+            sizes[total] = sum(sizes[key] for key in lengths if key != total)
+        return sizes
 
 
-def _for_a_cache(variant: int, recipes: list[SizeChoice]) -> list[SizeChoice]:
-    """A fused attention may take any two of a batch, a prompt and a past, but not all three.
+def _cache_choices(variant: int, choices: list[SizeChoice]) -> list[SizeChoice]:
+    """Put first the choices that a fused attention takes: any two of a batch, a prompt and a past.
 
-    So each of the three samples gives up another. The first gives up the batch, and the past only if it must.
+    Each of the three variants gives up another. The first gives up the batch, and the past only if it must.
     """
-    first = recipes[0]
-    even = first._replace(spread=False)
+    first = choices[0]
+    equal = first._replace(spread=False)
     if variant == 1:
-        return recipes
-    single, one_token = even._replace(batch=1), even._replace(length=1)
+        return choices
+    single, one_token = equal._replace(batch=1), equal._replace(length=1)
     likeliest = [single, one_token] if variant == 0 else [one_token, single]
-    with_a_past = [recipe for recipe in recipes if recipe.past and recipe.length <= _LONGEST_FOR_A_CACHE]
-    return [first, even, *likeliest, single._replace(length=1), *with_a_past, *recipes]
+    with_a_past = [choice for choice in choices if choice.past and choice.length <= _LONGEST_FOR_A_CACHE]
+    return [first, equal, *likeliest, single._replace(length=1), *with_a_past, *choices]
 
 
-def _recipes(first: SizeChoice, other_sizes: Sequence[int]) -> Iterator[SizeChoice]:
-    """Yield sizes above 1 before any that are 1, since those hide faults."""
+def _size_choices(first: SizeChoice, other_sizes: Sequence[int]) -> Iterator[SizeChoice]:
+    """Yield the choices to try, from `first` on. Sizes of 1 come last, since they hide faults."""
     yield first
     for batch in (first.batch, 1):
-        even = first._replace(batch=batch, spread=False)
-        yield from (even, even._replace(past=0))
-        yield from (even._replace(rank=rank) for rank in (1, 3, 4, 0))
-        yield from (even._replace(summed=which) for which in range(3))
-        for size in (*_LADDER, *other_sizes):
-            yield even._replace(length=size, side=min(size, _LARGEST_SIDE))
+        equal = first._replace(batch=batch, spread=False)
+        yield from (equal, equal._replace(past=0))
+        yield from (equal._replace(rank=rank) for rank in (1, 3, 4, 0))
+        yield from (equal._replace(summed=which) for which in range(3))
+        for size in (*_USUAL_SIZES, 8, 4, 3, 2, *other_sizes):
+            yield equal._replace(length=size, side=min(size, _LARGEST_SIDE))
         yield from (SizeChoice(size, size, size, size, spread=False) for size in (first.batch, 4, 8))
     for batch in (first.batch, 1):
         yield first._replace(batch=batch, length=1, spread=False)
     yield SizeChoice(1, 1, 1, 1, spread=False)
 
 
-class Kernels:
+class PoolingCheck:
+    """Checks that generated sizes leave the input of each pooling op at least as large as its kernel."""
+
     def __init__(self, graph: Graph) -> None:
         is_dynamic = not all(spec.is_static for spec in graph.inputs.values())
         nodes = (graph.nodes[index] for index in graph.live) if is_dynamic else ()
         pools = [node for node in nodes if protos.is_op(node, "MaxPool", "AveragePool", "LpPool")]
-        self._least = [(Monitor(node.input[0], "Shape"), _least_sides(node)) for node in pools]
-        self.gauges = [gauge for gauge, _ in self._least]
+        self._smallest = [(Monitor(node.input[0], "Shape"), _smallest_input(node)) for node in pools]
+        self.monitors = [monitor for monitor, _ in self._smallest]
 
-    def fit(self, outputs: Values) -> bool:
+    def passes(self, outputs: Values) -> bool:
+        """Tell from a run's outputs, which include the monitors', whether every kernel fits."""
         return all(
-            side >= least
-            for gauge, leasts in self._least
-            for side, least in zip(outputs.get(gauge.name, ())[2:], leasts, strict=False)
+            side >= smallest
+            for monitor, smallest_sides in self._smallest
+            for side, smallest in zip(outputs.get(monitor.name, ())[2:], smallest_sides, strict=False)
         )
 
 
-def _least_sides(pool: NodeProto) -> list[int]:
+def _smallest_input(pool: NodeProto) -> list[int]:
+    """Return the smallest size, on each spatial axis, that holds a pooling op's kernel."""
     kernel = protos.attribute(pool, "kernel_shape", [])
     if protos.attribute(pool, "auto_pad", b"").startswith(b"SAME"):
         return []

@@ -1,10 +1,11 @@
-"""Seeded inputs that exercise a model, and the search for ones that it accepts."""
+"""Generate seeded inputs that exercise a model, searching for sizes and values that it accepts."""
 
 from __future__ import annotations
 
 import contextlib
 import copy
 import itertools
+import logging
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import MappingProxyType
@@ -13,17 +14,19 @@ from typing import NamedTuple
 import numpy as np
 
 from onnx_seam.backends.runner import Monitor
-from onnx_seam.data.dimensions import VARIANTS, Dimensions, Kernels, Shapes, SizeChoice
+from onnx_seam.data.dimensions import VARIANTS, Dimensions, PoolingCheck, Shapes, SizeChoice
 from onnx_seam.data.images import image_layout
-from onnx_seam.data.overrides import fitted, parse_range, parse_value
-from onnx_seam.data.random_values import STYLES, Draw, fill
+from onnx_seam.data.overrides import parse_range, parse_value, spec_for_value
+from onnx_seam.data.random_values import STYLES, FillContext, random_value
 from onnx_seam.data.roles import InputRole, find_roles, weight_sizes
 from onnx_seam.graph.index import Graph
 from onnx_seam.graph.tensors import Array, TensorSpec, Value, Values
-from onnx_seam.shapes.input_sizes import input_settings
+from onnx_seam.shapes.input_sizes import input_settings, shape_flag
 from onnx_seam.util.errors import RunError, SeamError
 from onnx_seam.util.messages import command_line
 from onnx_seam.util.notation import Settings, format_shape, format_size
+
+logger = logging.getLogger(__name__)
 
 MAX_GENERATED_BYTES = 2**31
 _MOST_SHOWN = 6
@@ -31,30 +34,35 @@ Run = Callable[[int, Values], Values]  # takes the sample's index and its inputs
 
 
 class EdgeCase(NamedTuple):
-    """A sample beyond the usual ones, which is meant to reach something in particular."""
+    """An extra sample that is meant to reach something in particular, such as odd sizes or certain ids."""
 
-    words: str
+    words: str  # that describe it in the report
     # Made from the first sample's sizes. The first on which the model runs is taken.
-    recipes: Callable[[SizeChoice], list[SizeChoice]] = lambda first: [first]
+    choices: Callable[[SizeChoice], list[SizeChoice]] = lambda first: [first]
     ids: Mapping[str, Array] = MappingProxyType({})  # by input: the values to fill it with, in turn
-    has_marks: bool = False  # in each input that is a picture, in place of noise
+    has_marks: bool = False  # each image input gets text-like lines in place of noise
 
 
-class NothingRan(SeamError):
-    """No generated inputs suit the model. `failure` is what the likeliest ones met with."""
+class NoRunnableInputsError(SeamError):
+    """The model ran on no generated inputs. `failure` is the error from the likeliest ones."""
 
     failure: RunError
 
 
-class _Drawn(NamedTuple):
+class _Trial(NamedTuple):
+    """Inputs on which the model ran, how they were chosen, and its outputs."""
+
     style: str
-    recipe: SizeChoice
+    choice: SizeChoice
     feeds: Values
     outputs: Values
 
 
 class InputGenerator:
-    """Sample `index` depends only on the seed and the index, so any process can draw it."""
+    """Generates samples for a model, trying other sizes and values until it runs.
+
+    Sample `index` depends only on the seed and the index, so any process can draw it.
+    """
 
     def __init__(
         self,
@@ -74,31 +82,31 @@ class InputGenerator:
             n: parse_value(n, v, every[n]) for n, v in input_settings(values, "--value", every).items()
         }
         chosen = (*graph.inputs, *self._ranges, *self._values)
-        self._specs = {name: fitted(name, every[name], self._values.get(name)) for name in chosen}
+        self._specs = {name: spec_for_value(name, every[name], self._values.get(name)) for name in chosen}
         self._positions = {name: position for position, name in enumerate(self._specs)}
-        self._hints = dict.fromkeys(self._specs, InputRole()) | find_roles(graph)
+        self._roles = dict.fromkeys(self._specs, InputRole()) | find_roles(graph)
         declared = {name: (graph.inputs | graph.defaults)[name] for name in self._specs}
-        self._dimensions = Dimensions(declared, self._specs, self._hints)
+        self._dimensions = Dimensions(declared, self._specs, self._roles)
         self._weight_sizes = weight_sizes(graph)
-        self._kernels = Kernels(graph)
-        self._found: dict[int, tuple[str, SizeChoice]] = {}
-        self._aimed_shapes: list[Shapes] = []
+        self._pooling = PoolingCheck(graph)
+        self._working: dict[int, tuple[str, SizeChoice]] = {}  # by variant: the style and the sizes that ran
+        self._edge_case_shapes: list[Shapes] = []
         self._given: Values = {}
 
     @property
     def gauges(self) -> list[Monitor]:
-        """Where `run` returns these too, sizes are kept no smaller than the model's kernels."""
-        return self._kernels.gauges
+        """The shapes that `run` should return too, so that sizes stay as large as the pooling kernels."""
+        return self._pooling.monitors
 
     def draw(self, index: int, run: Run) -> tuple[Values, Values]:
         """Return inputs on which `run` succeeds, and what it returned."""
         variant = index % VARIANTS
-        if index != variant and variant not in self._found:
+        if index != variant and variant not in self._working:
             self.draw(variant, run)
-        drawn = self._most_finite(index, self._search(index, run), run)
+        trial = self._with_fewest_non_finite(index, self._search(index, run), run)
         if index == variant:
-            self._found[variant] = drawn.style, drawn.recipe
-        return drawn.feeds, drawn.outputs
+            self._working[variant] = trial.style, trial.choice
+        return trial.feeds, trial.outputs
 
     def draw_around(self, given: Values, run: Run) -> tuple[Values, Values]:
         """Add the inputs that `given` lacks, at sizes that agree with it. Raise RunError if none run."""
@@ -107,41 +115,43 @@ class InputGenerator:
         other._dimensions = self._dimensions.pinned_to({name: array.shape for name, array in arrays.items()})
         other._given = given
         try:
-            drawn = other._search(0, run)
-        except NothingRan as error:
+            trial = other._search(0, run)
+        except NoRunnableInputsError as error:
             raise error.failure from error
-        return drawn.feeds, drawn.outputs
+        return trial.feeds, trial.outputs
 
     def redraw(self, index: int, step: int, feeds: Values, names: Iterable[str]) -> Values:
         """Return new values for some inputs of sample `index`, in the shapes that `feeds` has."""
-        style = self._found[index % VARIANTS][0] if index % VARIANTS in self._found else STYLES[0]
+        style = self._working[index % VARIANTS][0] if index % VARIANTS in self._working else STYLES[0]
         shapes = {name: np.shape(value) for name, value in feeds.items() if isinstance(value, np.ndarray)}
-        return {name: self._filled(name, index, style, shapes, step) for name in names}
+        return {name: self._random_value(name, index, style, shapes, step) for name in names}
 
-    def draw_aimed(self, index: int, aim: EdgeCase, run: Run) -> tuple[Values, Values] | None:
-        """Return None if the model does not run so, or if that would be nothing new."""
-        if 0 not in self._found:
+    def draw_aimed(self, index: int, case: EdgeCase, run: Run) -> tuple[Values, Values] | None:
+        """Return an edge case's inputs and outputs, or None if the model fails on it or it is nothing new."""
+        if 0 not in self._working:
             self.draw(0, run)
-        style, first = self._found[0]
-        seen = [self._dimensions.shapes(recipe) for _, recipe in self._found.values()] + self._aimed_shapes
-        ids, images = self._allowed(aim.ids), self._images() if aim.has_marks else {}
-        for recipe in aim.recipes(first):
-            shapes = self._dimensions.shapes(recipe)
+        style, first = self._working[0]
+        seen = [
+            self._dimensions.shapes(choice) for _, choice in self._working.values()
+        ] + self._edge_case_shapes
+        ids, images = self._allowed_ids(case.ids), self._image_inputs() if case.has_marks else {}
+        for choice in case.choices(first):
+            shapes = self._dimensions.shapes(choice)
             if shapes in seen and not ids and not images:
                 return None
-            feeds = self._feeds(index, style, recipe)
+            feeds = self._feeds(index, style, choice)
             for name, axes in images.items():
-                feeds[name] = self._filled(name, index, style, shapes, image_axes=axes)
+                feeds[name] = self._random_value(name, index, style, shapes, image_axes=axes)
             for name, wanted in ids.items():
                 feeds[name] = np.resize(wanted, feeds[name].shape).astype(feeds[name].dtype)
             with contextlib.suppress(RunError):
                 outputs = run(index, feeds)
-                if self._kernels.fit(outputs):
-                    self._aimed_shapes.append(shapes)
+                if self._pooling.passes(outputs):
+                    self._edge_case_shapes.append(shapes)
                     return feeds, outputs
         return None
 
-    def _allowed(self, ids: Mapping[str, Array]) -> dict[str, Array]:
+    def _allowed_ids(self, ids: Mapping[str, Array]) -> dict[str, Array]:
         """Leave out the ids that --value or --range rules out."""
         allowed = {}
         for name in ids.keys() - self._values.keys():
@@ -149,45 +159,53 @@ class InputGenerator:
             allowed[name] = ids[name][(low <= ids[name]) & (ids[name] <= high)]
         return {name: kept for name, kept in allowed.items() if kept.size}
 
-    def _images(self) -> dict[str, str]:
-        """Return the axes of each input that is a picture, and that is free to be any."""
+    def _image_inputs(self) -> dict[str, str]:
+        """Return the axes, such as NCHW, of each image input that has no other role and no `--value`."""
         taken = {*self._values, *self._dimensions.caches}
         layouts = {
             name: image_layout(self._graph, name, spec)
             for name, spec in self._specs.items()
-            if name not in taken and not self._hints[name].role and spec.shape
+            if name not in taken and not self._roles[name].kind and spec.shape
         }
         return {name: layout.axes for name, layout in layouts.items() if layout and "C" in layout.axes}
 
     def _attempts(self, index: int) -> Iterator[tuple[str, SizeChoice]]:
+        """Yield the styles and sizes to try, beginning with any that worked for this variant."""
         variant = index % VARIANTS
         if index != variant:
-            yield self._found[variant]
+            yield self._working[variant]
         yield from itertools.product(STYLES, self._dimensions.candidates(variant, self._weight_sizes))
 
-    def _search(self, index: int, run: Run) -> _Drawn:
+    def _search(self, index: int, run: Run) -> _Trial:
+        """Return the first attempt that runs, but prefer one whose sizes fit the pooling kernels."""
         first_failure, undersized = None, None
-        for style, recipe in self._attempts(index):
+        for style, choice in self._attempts(index):
             if undersized and (style != undersized.style or index >= VARIANTS):
                 break
-            feeds = self._feeds(index, style, recipe)
+            feeds = self._feeds(index, style, choice)
             try:
-                drawn = _Drawn(style, recipe, feeds, run(index, feeds))
+                trial = _Trial(style, choice, feeds, run(index, feeds))
             except RunError as error:
-                first_failure = first_failure or (self._dimensions.shapes(recipe), error)
+                logger.debug(
+                    "sample %d did not run with %s values at %s: %s", index, style, choice, error.cause
+                )
+                if first_failure is None:
+                    logger.info("sample %d did not run; trying other sizes and values", index)
+                first_failure = first_failure or (self._dimensions.shapes(choice), error)
                 continue
-            if self._kernels.fit(drawn.outputs):
-                return drawn
-            undersized = undersized or drawn
+            if self._pooling.passes(trial.outputs):
+                return trial
+            undersized = undersized or trial
         if undersized:
             return undersized
         assert first_failure is not None
-        raise self._nothing_ran(*first_failure)
+        raise self._no_inputs_error(*first_failure)
 
-    def _nothing_ran(self, shapes: Shapes, failure: RunError) -> NothingRan:
+    def _no_inputs_error(self, shapes: Shapes, failure: RunError) -> NoRunnableInputsError:
+        """Make the error for a failed search, with the flags that correct the guessed sizes."""
         symbols, unnamed = self._dimensions.guessed(shapes)
         flags = [command_line("--dim", f"{symbol}={size}") for symbol, size in symbols.items()]
-        flags += [command_line("--shape", f"{name}={','.join(map(str, shapes[name]))}") for name in unnamed]
+        flags += [command_line(*shape_flag(name, TensorSpec(shape=shapes[name]))) for name in unnamed]
         others = (
             "shapes with --shape NAME=1,3,224,224, values with --range NAME=LO,HI or --value NAME=V, "
             "or real data with --inputs FILE."
@@ -197,30 +215,32 @@ class InputGenerator:
             more = f", and {len(flags) - _MOST_SHOWN} more" if len(flags) > _MOST_SHOWN else ""
             guesses = " ".join(flags[:_MOST_SHOWN])
             remedy = f"Correct the sizes that were guessed: {guesses}{more}\nOr give {others}"
-        error = NothingRan(
+        error = NoRunnableInputsError(
             f"{self._graph.model.name} did not run on any generated inputs: {failure.cause}", remedy
         )
         error.failure = failure
         return error
 
-    def _most_finite(self, index: int, best: _Drawn, run: Run) -> _Drawn:
-        """Where outputs hold NaN or Inf, see whether tamer values avoid that."""
+    def _with_fewest_non_finite(self, index: int, best: _Trial, run: Run) -> _Trial:
+        """Where outputs hold NaN or Inf, try small values instead, and return the better trial."""
         share = self._finite_share(best.outputs)
         if share < 1 and best.style != "small":
-            feeds = self._feeds(index, "small", best.recipe)
+            feeds = self._feeds(index, "small", best.choice)
             with contextlib.suppress(RunError):
                 outputs = run(index, feeds)
                 if self._finite_share(outputs) > share:
-                    return _Drawn("small", best.recipe, feeds, outputs)
+                    return _Trial("small", best.choice, feeds, outputs)
         return best
 
     def _finite_share(self, outputs: Values) -> float:
+        """Return the share of finite values, averaged over the float outputs."""
         arrays = [outputs.get(name) for name in self._graph.outputs]
         floats = [a for a in arrays if isinstance(a, np.ndarray) and a.dtype.kind == "f" and a.size]
         return sum(np.count_nonzero(np.isfinite(a)) / a.size for a in floats) / len(floats) if floats else 1.0
 
-    def _feeds(self, index: int, style: str, recipe: SizeChoice) -> Values:
-        shapes = self._dimensions.shapes(recipe)
+    def _feeds(self, index: int, style: str, choice: SizeChoice) -> Values:
+        """Generate every input of one sample, except those that were given."""
+        shapes = self._dimensions.shapes(choice)
         # Values are drawn as 8-byte numbers, whatever the input's type.
         size = sum(math.prod(shape) * 8 for shape in shapes.values())
         if size > MAX_GENERATED_BYTES:
@@ -231,14 +251,23 @@ class InputGenerator:
                 "Choose smaller sizes with --shape or --dim, or give data with --inputs.",
             )
         wanted = (name for name in self._specs if name not in self._given)
-        return {name: self._filled(name, index, style, shapes) for name in wanted} | self._given
+        return {name: self._random_value(name, index, style, shapes) for name in wanted} | self._given
 
-    def _filled(
+    def _random_value(
         self, name: str, index: int, style: str, shapes: Shapes, *step: int, image_axes: str = ""
     ) -> Value:
+        """Generate one input, from a random stream of its own for each sample and step."""
         rng = np.random.default_rng([self._seed, index, self._positions[name], *step])
-        chosen = self._ranges.get(name), self._values.get(name)
-        return fill(
-            self._specs[name],
-            Draw(name, self._hints[name], self._dimensions, shapes, style, index, rng, *chosen, image_axes),
+        context = FillContext(
+            name=name,
+            role=self._roles[name],
+            dimensions=self._dimensions,
+            shapes=shapes,
+            style=style,
+            number=index,
+            rng=rng,
+            bounds=self._ranges.get(name),
+            value=self._values.get(name),
+            image_axes=image_axes,
         )
+        return random_value(self._specs[name], context)

@@ -1,4 +1,4 @@
-"""The user's own samples, read one at a time and fitted to the model."""
+"""Iterate over the user's samples, and run a model on those or on generated ones."""
 
 from __future__ import annotations
 
@@ -12,32 +12,35 @@ from typing import Any
 
 from onnx_seam.backends.base import Backend
 from onnx_seam.backends.runner import Runner
-from onnx_seam.data.adapter import Adjustment, InputAdapter, LazySample, fitted_samples
+from onnx_seam.data.adapter import Adjustment, InputAdapter, LazySample, adapt_samples
 from onnx_seam.data.dimensions import VARIANTS
 from onnx_seam.data.generator import InputGenerator
-from onnx_seam.data.sample_files import FORMS, loaders_in_file
-from onnx_seam.data.sample_folders import loaders_in_folder
+from onnx_seam.data.sample_files import FORMATS_REMEDY, samples_in_file
+from onnx_seam.data.sample_folders import samples_in_folder
 from onnx_seam.graph.index import Graph
 from onnx_seam.graph.tensors import TensorSpec, Values
 from onnx_seam.util.errors import LoadError, RunError, SeamError
 from onnx_seam.util.option_groups import Inputs
 
-MOST_FOR_CHECKS = 8
+_MOST_FOR_CHECKS = 8
 
 
 class DataLoader:
-    """`adapter` records how they were read. `count` is None for an iterator, and counts a stack as one."""
+    """Reads the user's samples one at a time, from paths or dicts, and adapts each to the model.
+
+    `adapter` records how they were read. `count` is None for an iterator, and counts a stack as one.
+    """
 
     def __init__(self, inputs: Inputs, adapter: InputAdapter) -> None:
         self.adapter = adapter
-        self._drawn: list[Values] = []
+        self._read: list[Values] = []
         self._most_used = 0
         items = [inputs] if isinstance(inputs, str | os.PathLike | Mapping) else inputs
         if not isinstance(items, Iterable):
             raise SeamError(
                 f"inputs is a {type(inputs).__name__}", "Give a path, or dicts of arrays by input name."
             )
-        self._pending: Iterable[LazySample] = self._loaders(items)
+        self._pending: Iterable[LazySample] = self._lazy_samples(items)
         self.count = len(items) if isinstance(items, Sized) else None
         # Anything else may make its samples as it goes, even if it has a length, and reuse their memory.
         if isinstance(items, list | tuple):
@@ -52,67 +55,68 @@ class DataLoader:
         is_empty = True
         for where, load in self._pending:
             is_empty = False
-            for sample in fitted_samples(load(), self.adapter, where):
+            for sample in adapt_samples(load(), self.adapter, where):
                 yield where, sample
         if is_empty:
-            raise SeamError("the inputs hold no sample", FORMS)
+            raise SeamError("the inputs hold no sample", FORMATS_REMEDY)
 
     @property
     def first_few(self) -> list[Values]:
-        """Enough for the partitioner's own checks, which may go over them several times."""
-        return self.first(MOST_FOR_CHECKS)
+        """Enough samples for the partitioner's own checks, which may go over them several times."""
+        return self.first(_MOST_FOR_CHECKS)
 
     def first(self, count: int) -> list[Values]:
-        """Each is read once, however many checks ask for it."""
+        """Return the first samples. Each is read once, however many checks ask for it."""
         self._most_used = max(self._most_used, count)
-        self._drawn += itertools.islice(self._undrawn, self._most_used + 1 - len(self._drawn))
+        self._read += itertools.islice(self._unread, self._most_used + 1 - len(self._read))
         self.adapter.forget(Adjustment.FIRST_ONLY)
         if self.has_unused:
             self.adapter.note(Adjustment.FIRST_ONLY, str(self._most_used))
-        return self._drawn[:count]
+        return self._read[:count]
 
     @property
     def has_unused(self) -> bool:
-        return len(self._drawn) > self._most_used
+        """Whether there are more samples than any call of `first` has asked for."""
+        return len(self._read) > self._most_used
 
     @cached_property
-    def _undrawn(self) -> Iterator[Values]:
+    def _unread(self) -> Iterator[Values]:
         return iter(self)
 
-    def _loaders(self, items: Iterable[object]) -> Iterator[LazySample]:
-        for number, item in enumerate(_drawn_from(items)):
+    def _lazy_samples(self, items: Iterable[object]) -> Iterator[LazySample]:
+        for number, item in enumerate(_iterate_user_items(items)):
             if isinstance(item, Mapping):
                 yield LazySample(f"sample {number}", partial(_read_mapping, item))
             elif isinstance(item, str | os.PathLike):
-                yield from self._loaders_at(Path(item))
+                yield from self._samples_at(Path(item))
             else:
                 raise SeamError(
                     f"sample {number} is a {type(item).__name__}", "Give a dict of arrays by input name."
                 )
 
-    def _loaders_at(self, path: Path) -> list[LazySample]:
+    def _samples_at(self, path: Path) -> list[LazySample]:
         if not path.exists():
-            raise SeamError(f"the inputs {path} do not exist", FORMS)
-        loaders = (loaders_in_folder if path.is_dir() else loaders_in_file)(path, self.adapter)
-        if not loaders:
-            raise SeamError(f"{path} holds no sample", FORMS)
-        return loaders
+            raise SeamError(f"the inputs {path} do not exist", FORMATS_REMEDY)
+        samples = (samples_in_folder if path.is_dir() else samples_in_file)(path, self.adapter)
+        if not samples:
+            raise SeamError(f"{path} holds no sample", FORMATS_REMEDY)
+        return samples
 
 
-def _drawn_from(items: Iterable[object]) -> Iterator[object]:
-    with _users_own_code():
+def _iterate_user_items(items: Iterable[object]) -> Iterator[object]:
+    with _user_code():
         for item in items:  # noqa: UP028  (`yield from` would close the user's generator when we stop early)
             yield item
 
 
 def _read_mapping(sample: Mapping[str, Any]) -> Values:
-    with _users_own_code():
+    with _user_code():
         return dict(sample)
 
 
 @contextlib.contextmanager
-def _users_own_code() -> Iterator[None]:
-    """Its trouble with a file must not be taken for trouble with one of ours."""
+def _user_code() -> Iterator[None]:
+    """Report an OSError from the user's own iterable or mapping as theirs, and not as one of our files."""
     try:
         yield
     except OSError as error:

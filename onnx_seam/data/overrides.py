@@ -1,4 +1,4 @@
-"""What `--range` and `--value` say about inputs."""
+"""Read `--range` and `--value`, and check samples against the values that were fixed."""
 
 from __future__ import annotations
 
@@ -24,39 +24,19 @@ from onnx_seam.shapes.input_sizes import input_settings
 from onnx_seam.util.errors import SeamError
 from onnx_seam.util.notation import Settings, format_shape, format_size, split_list
 
-Fixed = Mapping[str, Array]
+Fixed = Mapping[str, Array]  # the values of the inputs that --value made into weights
 MOST_BYTES = 1 << 28
 _MOST_SHOWN = 8
 
 
-def _exactly(numbers: Any, dtype: int) -> Array | None:
-    """Convert to a dtype, unless that would change an integer."""
-    try:
-        given = np.asarray(numbers)
-        converted = given.astype(numpy_dtype(dtype))
-    except (ValueError, TypeError, OverflowError):
-        return None
-    return converted if is_float(dtype) or converted.tolist() == given.tolist() else None
-
-
-def _numbers(text: object) -> Any:
-    if not isinstance(text, str):
-        return text
-    try:
-        return json.loads(text.lower())
-    except ValueError:
-        items = split_list(text.strip("[]() "))
-        numbers = [int(item) if item.lstrip("+-").isdecimal() else float(item) for item in items]
-        return numbers[0] if len(numbers) == 1 else numbers
-
-
 def parse_range(name: str, text: object, spec: TensorSpec) -> tuple[Any, Any]:
+    """Read one input's `--range` as the lowest and the highest value, both of which its dtype can hold."""
     dtype = spec.leaf.dtype
     try:
-        low, high = _numbers(text)
+        low, high = _parse_numbers(text)
         if not is_float(dtype):
             low, high = math.ceil(low), math.floor(high)
-        if low <= high and math.isfinite(high - low) and _exactly([low, high], dtype) is not None:
+        if low <= high and math.isfinite(high - low) and _cast_exactly([low, high], dtype) is not None:
             return low, high
     except (ValueError, TypeError, OverflowError):
         pass
@@ -67,10 +47,11 @@ def parse_range(name: str, text: object, spec: TensorSpec) -> tuple[Any, Any]:
 
 
 def parse_value(name: str, text: object, spec: TensorSpec) -> Array:
+    """Read one input's `--value` in that input's dtype, and in the shape that it was written in."""
     if spec.leaf.dtype == TensorProto.STRING:
         return np.asarray(text, object)
     try:
-        value = _exactly(_numbers(text), spec.leaf.dtype)
+        value = _cast_exactly(_parse_numbers(text), spec.leaf.dtype)
     except ValueError:
         value = None
     if value is None:
@@ -81,8 +62,8 @@ def parse_value(name: str, text: object, spec: TensorSpec) -> Array:
     return value
 
 
-def fitted(name: str, spec: TensorSpec, value: Array | None) -> TensorSpec:
-    """Let a list of values settle the input's last dimensions."""
+def spec_for_value(name: str, spec: TensorSpec, value: Array | None) -> TensorSpec:
+    """Return the input's type with its last dimensions set to the shape of a `--value` list."""
     if value is None or not value.ndim or spec.inner is not None:
         return spec
     shape = (*(spec.shape or ())[: -value.ndim], *value.shape)
@@ -97,16 +78,20 @@ def fitted(name: str, spec: TensorSpec, value: Array | None) -> TensorSpec:
 
 
 def read_fixed(values: Settings, inputs: Mapping[str, TensorSpec]) -> dict[str, Array]:
+    """Read `--value` as a whole array for each input that it names."""
     given = input_settings(values, "--value", inputs)
     return {name: whole_value(name, text, inputs[name]) for name, text in given.items()}
 
 
 def whole_value(name: str, text: object, spec: TensorSpec) -> Array:
-    """One number fills the input, and a list gives its last dimensions."""
+    """Expand one `--value` to the input's whole shape.
+
+    One number fills the input, and a list gives its last dimensions.
+    """
     if spec.kind != "tensor" or not spec.dtype:
         raise SeamError(f"--value cannot fix {name!r}, which is {spec.onnx_type()}", "Fix only tensors.")
     value = parse_value(name, text, spec)
-    spec = fitted(name, spec._replace(shape=value.shape) if spec.shape is None else spec, value)
+    spec = spec_for_value(name, spec._replace(shape=value.shape) if spec.shape is None else spec, value)
     if not spec.is_static:
         raise SeamError(
             f"--value fills {name!r}, but its shape {format_shape(spec.shape)} is not fixed",
@@ -136,7 +121,7 @@ def shown(value: Array) -> str:
 
 
 def without_fixed(sample: Values, fixed: Fixed, where: str) -> Values:
-    """A sample may leave a fixed input out, or repeat its value."""
+    """Drop the fixed inputs from a sample, which may repeat their values but not give others."""
     for name, value in fixed.items():
         if name in sample and not is_same_value(sample[name], value):
             given = np.asarray(sample[name])
@@ -148,3 +133,25 @@ def without_fixed(sample: Values, fixed: Fixed, where: str) -> Values:
                 "Give that value or leave the input out, or partition again with another --value.",
             )
     return {name: value for name, value in sample.items() if name not in fixed}
+
+
+def _cast_exactly(numbers: Any, dtype: int) -> Array | None:
+    """Convert to a dtype, unless that would change an integer."""
+    try:
+        given = np.asarray(numbers)
+        converted = given.astype(numpy_dtype(dtype))
+    except (ValueError, TypeError, OverflowError):
+        return None
+    return converted if is_float(dtype) or converted.tolist() == given.tolist() else None
+
+
+def _parse_numbers(text: object) -> Any:
+    """Read a number or a list of numbers, as JSON or with only commas between them."""
+    if not isinstance(text, str):
+        return text
+    try:
+        return json.loads(text.lower())
+    except ValueError:
+        items = split_list(text.strip("[]() "))
+        numbers = [int(item) if item.lstrip("+-").isdecimal() else float(item) for item in items]
+        return numbers[0] if len(numbers) == 1 else numbers

@@ -11,19 +11,16 @@ from typing import Any
 from onnx import NodeProto, TensorProto, numpy_helper
 
 from onnx_seam.backends.sliding_window_cache import window_of
-from onnx_seam.data.categories import Categories, Flattened, find_categories
+from onnx_seam.data.categories import Categories, FlatGraph, find_categories
 from onnx_seam.graph import protos
 from onnx_seam.graph.index import Graph
-from onnx_seam.graph.ops import (
-    CONVERTERS,
-    SELECTING,
-)
+from onnx_seam.graph.ops import CONVERTERS, COPIES, SELECTING
 from onnx_seam.graph.storage.model import is_on_disk
 from onnx_seam.graph.tensors import TensorSpec, is_float, is_integer
 
 # Ops whose output holds the values of these operands; None is all of them.
-_CARRIERS: dict[str, tuple[int, ...] | None] = {"Concat": None, "Where": (1, 2)}
-_CARRIERS |= dict.fromkeys(
+_PASSED_OPERANDS: dict[str, tuple[int, ...] | None] = {"Concat": None, "Where": (1, 2)}
+_PASSED_OPERANDS |= dict.fromkeys(
     SELECTING | {"Cast", "CastLike", "GatherND", "GatherElements", "Pad", "ReduceMax"},
     (0,),
 )
@@ -32,7 +29,7 @@ _LOOKUPS |= {"GatherND", "ScatterND"}
 # (op, operand) -> the operand that is its table
 _FUSED_TABLES = {("EmbedLayerNormalization", 0): 2, ("EmbedLayerNormalization", 1): 4}
 _FUSED_TABLES |= {("EmbedLayerNormalization", 8): 3, ("RotaryEmbedding", 3): 1}
-_ROLE_BY_USE = {
+_KIND_BY_USE = {
     **dict.fromkeys([("LSTM", 4), ("GRU", 4), ("RNN", 4), ("ReverseSequence", 1)], "length"),
     **dict.fromkeys([("EmbedLayerNormalization", 7), ("Where", 0)], "mask"),
     **dict.fromkeys([("Div", 1), ("Mod", 1), ("Log", 0), ("Sqrt", 0), ("Reciprocal", 0)], "positive"),
@@ -41,7 +38,7 @@ _ROLE_BY_USE = {
     **dict.fromkeys([("Loop", 0), ("TopK", 1), ("Tile", 1), ("Expand", 1), ("Range", 1)], "count"),
     **dict.fromkeys([("ConstantOfShape", 0), ("Resize", 3), ("Slice", 2)], "count"),
 }
-_ROLE_BY_NAME = {
+_KIND_BY_NAME = {
     "mask": r"mask",
     "position": r"position|pos_ids",
     "length": r"length|(^|_)lens?($|_)|seqlen",
@@ -49,9 +46,9 @@ _ROLE_BY_NAME = {
     "positive": r"scale|speed|temperature|sigma|(^|_)(std|var|variance)($|_)",
 }
 _BROADCASTING = ("Add", "Sub", "Mul", "Div", "LayerNormalization", "RMSNormalization")
-_ROLE_ORDER = ("length", "mask", "positive", "count")
+_KIND_ORDER = ("length", "mask", "positive", "count")
 # By domain and op: the operands that hold the past keys and the past values.
-CACHE_OPERANDS = {
+_CACHE_OPERANDS = {
     ("com.microsoft", "GroupQueryAttention"): (3, 4),
     ("com.microsoft", "SparseAttention"): (3, 4),
     ("com.microsoft", "MultiHeadAttention"): (6, 7),
@@ -63,31 +60,34 @@ LastAxis = Callable[[str], tuple[int, bool] | None]  # its size, and whether tha
 
 @dataclass
 class InputRole:
-    role: str = ""  # index, position, mask, length, choice, positive, count, embedding, or nothing known
-    may_branch: bool = False
-    marks_padding: bool = False  # a mask that is true where tokens are to be ignored
-    is_counted: bool = False  # a mask whose sum tells an attention node where its cache ends
+    """What an input is for, and what that demands of its values and sizes."""
+
+    kind: str = ""  # index, position, mask, length, choice, positive, count, embedding, or nothing known
+    may_branch: bool = False  # the model has an If, which the input's values may decide
+    is_inverted: bool = False  # a mask that is true where tokens are to be ignored
+    gives_cache_length: bool = False  # a mask whose sum tells an attention node where its cache ends
     is_cache: bool = False  # an attention node reads it as past keys or values
     is_window: bool = False  # a cache whose length is its capacity, however many tokens have gone by
     limit: int | None = None  # an index stays below it
     compared: list[float] = field(default_factory=list)  # constants that the input is tested against
     sizes: dict[int, int] = field(default_factory=dict)  # by axis: what a weight needs a dynamic size to be
-    categories: Categories = field(default_factory=dict)
+    categories: Categories = field(default_factory=dict)  # that an encoder knows
 
 
 def find_roles(graph: Graph) -> dict[str, InputRole]:
-    flat = Flattened(graph)
-    uses, categories = _Uses(flat), find_categories(flat)
-    hints = {name: uses.hint(name, spec.leaf) for name, spec in graph.inputs.items()}
+    """Return the role of each of the model's inputs."""
+    flat = FlatGraph(graph)
+    uses, categories = _UseAnalysis(flat), find_categories(flat)
+    roles = {name: uses.role_of(name, spec.leaf) for name, spec in graph.inputs.items()}
     ops = {node.op_type for node in protos.all_nodes(graph.model.proto)}
-    has_tokens = any(hint.limit for hint in hints.values())
-    for name, hint in hints.items():
-        hint.may_branch, hint.categories = "If" in ops, categories.get(name, {})
-        hint.is_counted = "GroupQueryAttention" in ops and hint.role == "mask"
-        # A float vector beside token ids conditions the model. Real ones are small, and large ones derail it.
-        if has_tokens and not hint.role and is_float(graph.inputs[name].dtype):
-            hint.role = "embedding" if len(graph.inputs[name].shape or ()) <= 2 else ""
-    return hints
+    has_tokens = any(role.limit for role in roles.values())
+    for name, role in roles.items():
+        role.may_branch, role.categories = "If" in ops, categories.get(name, {})
+        role.gives_cache_length = "GroupQueryAttention" in ops and role.kind == "mask"
+        # A float vector beside token ids conditions the model. Real ones are small, and large ones swamp it.
+        if has_tokens and not role.kind and is_float(graph.inputs[name].dtype):
+            role.kind = "embedding" if len(graph.inputs[name].shape or ()) <= 2 else ""
+    return roles
 
 
 def weight_sizes(graph: Graph) -> list[int]:
@@ -97,30 +97,31 @@ def weight_sizes(graph: Graph) -> list[int]:
     return [size for size, _ in counts.most_common(16)]
 
 
-class _Uses:
-    """Follows an input to the nodes that read it."""
+class _UseAnalysis:
+    """Works out an input's role by following its values to the nodes that read them."""
 
-    def __init__(self, flat: Flattened) -> None:
+    def __init__(self, flat: FlatGraph) -> None:
         self._flat = flat
 
-    def hint(self, name: str, spec: TensorSpec) -> InputRole:
-        hint, roles = InputRole(sizes=self._sizes(name)), set()
-        self._note_attention(hint, name, spec)
+    def role_of(self, name: str, spec: TensorSpec) -> InputRole:
+        """Visit every reader of an input, through the ops that pass its values on."""
+        role, kinds = InputRole(sizes=self._required_sizes(name)), set()
+        self._record_cache_use(role, name, spec)
         pending, seen = [(name, 0)], {name}
         while pending:
             current, offset = pending.pop()
             for node, position in self._flat.readers.get(current, ()):
-                roles.add(self._note_use(hint, node, position, offset))
-                for onward, shift in self._carried(node, position, is_integer(spec.dtype)):
+                kinds.add(self._record_use(role, node, position, offset))
+                for onward, shift in self._passed_on(node, position, is_integer(spec.dtype)):
                     if onward and onward not in seen:
                         seen.add(onward)
                         pending.append((onward, offset + shift))
-        hint.role = _choose_role(hint, roles, name, spec)
-        return hint
+        role.kind = _choose_kind(role, kinds, name, spec)
+        return role
 
-    def _carried(self, node: NodeProto, position: int, integer: bool) -> list[tuple[str, int]]:
+    def _passed_on(self, node: NodeProto, position: int, integer: bool) -> list[tuple[str, int]]:
         """Return where an operand's values go next, and what is added to them on the way."""
-        if node.op_type in _CARRIERS and position in (_CARRIERS[node.op_type] or [position]):
+        if node.op_type in _PASSED_OPERANDS and position in (_PASSED_OPERANDS[node.op_type] or [position]):
             return [(name, 0) for name in node.output]
         if node.op_type in ("Loop", "Scan"):
             body = next(protos.bodies(node), None)
@@ -131,26 +132,31 @@ class _Uses:
                 return [(node.output[0], int(added if node.op_type == "Add" else -added))]
         return []
 
-    def _note_use(self, hint: InputRole, node: NodeProto, position: int, offset: int) -> str:
+    def _record_use(self, role: InputRole, node: NodeProto, position: int, offset: int) -> str:
+        """Add to `role` what one reader shows, and return the kind of input that this use suggests.
+
+        `offset` is what has been added to the input's values on their way to the reader.
+        """
         op = node.op_type
         if (op in _LOOKUPS and position == 1) or (op, position) in (*_FUSED_TABLES, ("OneHot", 0)):
-            rows = self._rows(node, position)
+            rows = self._table_rows(node, position)
             if rows and rows > offset:
-                hint.limit = min(int(rows) - offset, hint.limit or int(rows) - offset)
+                role.limit = min(int(rows) - offset, role.limit or int(rows) - offset)
             return "index"
         if op in ("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"):
             other = self._scalar(node.input[1 - position])
             if other is None:
                 return "" if op == "Equal" else "length"
-            if op == "Equal" and other - offset not in hint.compared:
-                hint.compared.append(other - offset)
+            if op == "Equal" and other - offset not in role.compared:
+                role.compared.append(other - offset)
         if (op, position) == ("Where", 0) and self._scalar(node.input[2]) is None:
-            hint.marks_padding |= self._scalar(node.input[1]) is not None
+            role.is_inverted |= self._scalar(node.input[1]) is not None
         inverted = (op, position) == ("Sub", 1) and self._scalar(node.input[0]) == 1
         as_flags = op == "Cast" and protos.attribute(node, "to") == TensorProto.BOOL
-        return "mask" if inverted or as_flags else _ROLE_BY_USE.get((op, position), "")
+        return "mask" if inverted or as_flags else _KIND_BY_USE.get((op, position), "")
 
-    def _rows(self, node: NodeProto, position: int) -> float | None:
+    def _table_rows(self, node: NodeProto, position: int) -> float | None:
+        """Return the number of rows in the table that a node's operand indexes, if that is known."""
         if node.op_type == "OneHot":
             return self._scalar(node.input[1])
         table = _FUSED_TABLES.get((node.op_type, position), 0)
@@ -159,7 +165,8 @@ class _Uses:
         rows = shape[axis] if -len(shape) <= axis < len(shape) else None
         return rows if isinstance(rows, int) else None
 
-    def _sizes(self, name: str) -> dict[int, int]:
+    def _required_sizes(self, name: str) -> dict[int, int]:
+        """Return, by axis, the sizes that an input must have to match the weights that it meets."""
         sizes: dict[int, int] = {}
         for node, position in self._flat.readers.get(name, ()):
             if node.op_type in _BROADCASTING and position < 2 <= len(node.input):
@@ -180,49 +187,52 @@ class _Uses:
                 sizes[-1] = shape[-1]
         return sizes
 
-    def _note_attention(self, hint: InputRole, name: str, spec: TensorSpec) -> None:
+    def _record_cache_use(self, role: InputRole, name: str, spec: TensorSpec) -> None:
+        """If an attention node reads the input as its cache, add that and the cache's sizes to `role`."""
         for node, position in self._flat.readers.get(name, ()):
-            if position in CACHE_OPERANDS.get((protos.domain_of(node), node.op_type), ()):
-                hint.is_cache = True
-                is_open = spec.shape and not isinstance(spec.shape[-1], int)
-                if is_open and (size := head_size(node, position, self._last_axis)):
-                    hint.sizes[-1] = size
+            if position in _CACHE_OPERANDS.get((protos.domain_of(node), node.op_type), ()):
+                role.is_cache = True
+                is_dynamic = spec.shape and not isinstance(spec.shape[-1], int)
+                if is_dynamic and (size := _head_size(node, position, self._last_axis)):
+                    role.sizes[-1] = size
                 if window := window_of(node):
-                    hint.is_window, hint.sizes[-2] = True, window
+                    role.is_window, role.sizes[-2] = True, window
 
     def _last_axis(self, name: str) -> tuple[int, bool] | None:
         """Return a tensor's last size, and whether the heads have an axis of their own."""
-        maker = self._flat.makers.get(self._origin(name, ("Add", "Cast", "Identity"))[0])
-        if maker is not None and maker.op_type in ("MatMul", "MatMulNBits"):
-            width = protos.attribute(maker, "N") or (None, *self._shape(maker.input[1]))[-1]
-            if isinstance(width, int) and maker.input[1] not in self._flat.inputs:
+        producer = self._flat.producers.get(self._origin(name, COPIES | {"Add"})[0])
+        if producer is not None and producer.op_type in ("MatMul", "MatMulNBits"):
+            width = protos.attribute(producer, "N") or (None, *self._shape(producer.input[1]))[-1]
+            if isinstance(width, int) and producer.input[1] not in self._flat.inputs:
                 return width, False
         shape = self._flat.types.get(name, TensorSpec()).shape
         return (shape[-1], len(shape) == 4) if shape and isinstance(shape[-1], int) else None
 
     def _origin(self, name: str, through: Container[str]) -> tuple[str, TensorProto | None]:
+        """Follow a tensor back through these ops. Return its name there, and its value if it is constant."""
         for _ in range(8):
-            node = self._flat.makers.get(name)
+            node = self._flat.producers.get(name)
             if node is None or node.op_type not in through or not node.input:
                 break
             name = node.input[0]
         return name, self._flat.constant(name)
 
     def _shape(self, name: str) -> tuple[Any, ...]:
+        """Return the shape of a weight, of a view of one or of an input; or () if it is none of those."""
         name, tensor = self._origin(name, CONVERTERS)
         if tensor is not None:
             return tuple(tensor.dims)
         # A table that is tied to the output's weight is a view of that.
-        maker = self._flat.makers.get(name)
+        producer = self._flat.producers.get(name)
         if (
-            maker is not None
-            and maker.op_type == "Transpose"
-            and (shape := self._stored_shape(maker.input[0]))
+            producer is not None
+            and producer.op_type == "Transpose"
+            and (shape := self._stored_shape(producer.input[0]))
         ):
-            order = protos.attribute(maker, "perm", range(len(shape))[::-1])
+            order = protos.attribute(producer, "perm", range(len(shape))[::-1])
             return tuple(shape[axis] for axis in order if axis < len(shape))
-        if maker is not None and maker.op_type == "Reshape" and self._stored_shape(maker.input[0]):
-            sizes = self._origin(maker.input[-1], ("Identity",))[1]
+        if producer is not None and producer.op_type == "Reshape" and self._stored_shape(producer.input[0]):
+            sizes = self._origin(producer.input[-1], ("Identity",))[1]
             if sizes is not None and sizes.data_type == TensorProto.INT64 and not is_on_disk(sizes):
                 return tuple(
                     size if size > 0 else None for size in numpy_helper.to_array(sizes).ravel().tolist()
@@ -234,6 +244,7 @@ class _Uses:
         return () if tensor is None else tuple(tensor.dims)
 
     def _scalar(self, name: str) -> float | None:
+        """Return a tensor's value, if it is a constant with one number."""
         _, tensor = self._origin(name, ("Cast", "CastLike", "Identity", "Unsqueeze", "Reshape"))
         if tensor is None or is_on_disk(tensor) or set(tensor.dims) - {1}:
             return None
@@ -241,29 +252,30 @@ class _Uses:
         return max(-(2**62), min(value, 2**62)) if isinstance(value, int | float) and value == value else None
 
 
-def _choose_role(hint: InputRole, roles: set[str], name: str, spec: TensorSpec) -> str:
-    named = next((role for role, pattern in _ROLE_BY_NAME.items() if re.search(pattern, name.lower())), "")
+def _choose_kind(role: InputRole, kinds: set[str], name: str, spec: TensorSpec) -> str:
+    """Choose an input's kind from those that its uses suggest, and from its name."""
+    named = next((kind for kind, pattern in _KIND_BY_NAME.items() if re.search(pattern, name.lower())), "")
     rank = len(spec.shape or ())
     if is_float(spec.dtype):
-        return "positive" if "positive" in (*roles, named) else "mask" if named == "mask" else ""
-    if "index" in roles and (hint.limit or named not in ("mask", "length")):
+        return "positive" if "positive" in (*kinds, named) else "mask" if named == "mask" else ""
+    if "index" in kinds and (role.limit or named not in ("mask", "length")):
         return "position" if named == "position" else "index"
-    if named == "rate" and not hint.compared:
-        hint.compared.append(16000)
+    if named == "rate" and not role.compared:
+        role.compared.append(16000)
     if rank >= 2:
-        roles.discard("length")
-        if hint.compared and set(hint.compared) <= {0, 1}:
-            roles.add("mask")
-    if named in ("mask", "length", "position") and not roles & {"mask", "length"}:
+        kinds.discard("length")
+        if role.compared and set(role.compared) <= {0, 1}:
+            kinds.add("mask")
+    if named in ("mask", "length", "position") and not kinds & {"mask", "length"}:
         return named
-    if hint.compared and not roles & {"mask", "length"}:
+    if role.compared and not kinds & {"mask", "length"}:
         return "choice"
-    return next((role for role in _ROLE_ORDER if role in roles), named)
+    return next((kind for kind in _KIND_ORDER if kind in kinds), named)
 
 
-def head_size(attention: NodeProto, cache_operand: int, last_axis: LastAxis) -> int | None:
+def _head_size(attention: NodeProto, cache_operand: int, last_axis: LastAxis) -> int | None:
     """Return the last size of a cache: the width of what is appended to it, over the number of heads."""
-    is_values = CACHE_OPERANDS[protos.domain_of(attention), attention.op_type].index(cache_operand)
+    is_values = _CACHE_OPERANDS[protos.domain_of(attention), attention.op_type].index(cache_operand)
     query_heads = protos.attribute(attention, "num_heads", 0) or protos.attribute(attention, "q_num_heads", 0)
     heads = protos.attribute(attention, "kv_num_heads", query_heads)
     if attention.input[_KEY]:

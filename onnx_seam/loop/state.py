@@ -14,44 +14,48 @@ from onnx_seam.util.notation import Settings, parse_settings
 
 Words = tuple[str, ...]
 
-_TIMES = frozenset("past present prev previous next new old updated cur current init initial final".split())
+_TIME_WORDS = frozenset(
+    "past present prev previous next new old updated cur current init initial final".split()
+)
 # `audio_in` and `audio_out` are no pair, so these count only beside a word for state.
-_SIDES = frozenset("in input out output r n".split())
-_STATES = frozenset(
+_DIRECTION_WORDS = frozenset("in input out output r n".split())
+_STATE_WORDS = frozenset(
     "state states cache caches cached mem mems memory hidden cell h c kv key value buf buffer".split()
 )
 _MOST_LISTED = 8
 
 
 def find_pairs(source: Graph, carry: Settings) -> dict[str, str]:
-    """Return the input for each state output. `carry` has the last word, and `OUTPUT=` unpairs one."""
+    """Return the input for each state output, by their names. `carry` overrules, and `OUTPUT=` unpairs."""
     given = _given_pairs(source, carry)
     inputs = [name for name in source.inputs if name not in given.values()]
     by_stem: dict[Words, list[str]] = {}
     for name in inputs:
-        for stem in _stems(_as_it_was_named(name, source), last="0"):
+        for stem in _stems(_without_exporter_suffix(name, source), last="0"):
             by_stem.setdefault(stem, []).append(name)
     found: dict[str, str] = {}
     for output in (name for name in source.outputs if name not in given and name not in source.inputs):
         for stem in _stems(output, last="n"):
             fitting = [
-                name for name in by_stem.get(stem, ()) if _fits(source.outputs[output], source.inputs[name])
+                name
+                for name in by_stem.get(stem, ())
+                if _can_feed(source.outputs[output], source.inputs[name])
             ]
             if len(fitting) == 1:
                 found.setdefault(output, fitting[0])
     claims = Counter(found.values())
     pairs = {output: name for output, name in found.items() if claims[name] == 1} | given
     if not any(pairs.values()):
-        raise _no_pair(source)
+        raise _no_pair_error(source)
     return {output: pairs[output] for output in source.outputs if pairs.get(output)}
 
 
 def looks_like_state(name: str) -> bool:
     words = _words(name)
-    return "past" in words or not (_STATES.isdisjoint(words) or words[-2:] == ("hidden", "states"))
+    return "past" in words or not (_STATE_WORDS.isdisjoint(words) or words[-2:] == ("hidden", "states"))
 
 
-def find_lookalikes(source: Graph, inputs: list[str], outputs: list[str]) -> dict[str, str]:
+def pair_by_type(source: Graph, inputs: list[str], outputs: list[str]) -> dict[str, str]:
     """Return an output for each of the inputs that is declared just like one, whatever their names."""
     found: dict[str, str] = {}
     for name in inputs:
@@ -59,18 +63,19 @@ def find_lookalikes(source: Graph, inputs: list[str], outputs: list[str]) -> dic
         for output in (each for each in outputs if each not in found.values()):
             made = source.outputs[output]
             sizes = zip(made.leaf.shape or (), taken.leaf.shape or (), strict=False)
-            if _fits(made, taken) and any(isinstance(a, int) and 1 < a == b for a, b in sizes):
+            if _can_feed(made, taken) and any(isinstance(a, int) and 1 < a == b for a, b in sizes):
                 found.setdefault(name, output)
     return found
 
 
-def _as_it_was_named(name: str, source: Graph) -> str:
-    """Where an input and an output were given one name, PyTorch's exporters add to the input's."""
+def _without_exporter_suffix(name: str, source: Graph) -> str:
+    """Strip the `.1` or `_orig` that PyTorch's exporters add to an input that is named like an output."""
     plain = re.sub(r"(\.1|_orig)$", "", name)
     return plain if plain in source.outputs and looks_like_state(plain) else name
 
 
 def _words(name: str) -> Words:
+    """Split a name in snake case or camel case into lower-case words and numbers."""
     return tuple(word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+", name))
 
 
@@ -80,19 +85,20 @@ def _stems(name: str, last: str) -> Iterator[Words]:
     `last` marks the first or the last of a series, as in `h0` and `hn`.
     """
     words = _words(re.sub(r"key_?values|key_value(?=\.)", "", name))
-    if not _TIMES.isdisjoint(words) or not _SIDES.intersection(words):
-        stem = tuple(word for word in words if word not in _TIMES)
+    if not _TIME_WORDS.isdisjoint(words) or not _DIRECTION_WORDS.intersection(words):
+        stem = tuple(word for word in words if word not in _TIME_WORDS)
         if stem or {"past", "present"}.intersection(words):
             yield stem
     else:
         yield words
-    if looks_like_state(name) and not _SIDES.isdisjoint(words):
-        yield tuple(word for word in words if word not in _TIMES | _SIDES)
+    if looks_like_state(name) and not _DIRECTION_WORDS.isdisjoint(words):
+        yield tuple(word for word in words if word not in _TIME_WORDS | _DIRECTION_WORDS)
     if short := re.fullmatch(rf"(h|c|\w*state)_?{last}", name, re.IGNORECASE):
         yield _words(short[1])
 
 
-def _fits(made: TensorSpec, taken: TensorSpec) -> bool:
+def _can_feed(made: TensorSpec, taken: TensorSpec) -> bool:
+    """Tell whether an output of the first type may be fed to an input of the second."""
     if not made.is_typed:
         return True
     if taken.kind == "optional" and made.kind != "optional" and taken.inner is not None:
@@ -101,6 +107,7 @@ def _fits(made: TensorSpec, taken: TensorSpec) -> bool:
 
 
 def _given_pairs(source: Graph, carry: Settings) -> dict[str, str]:
+    """Read `--carry`, and check its names and types."""
     pairs, inputs = parse_settings(carry, "--carry"), source.inputs | source.defaults
     for output, name in pairs.items():
         if output not in source.outputs:
@@ -115,7 +122,7 @@ def _given_pairs(source: Graph, carry: Settings) -> dict[str, str]:
                 f"--carry names {name!r}, which is not an input of {source.model.name}",
                 f"{did_you_mean(str(name), inputs)}The inputs are {quoted(inputs)}.",
             )
-        if not _fits(source.outputs[output], inputs[name]):
+        if not _can_feed(source.outputs[output], inputs[name]):
             raise SeamError(
                 f"--carry cannot feed {output!r}, which is {source.outputs[output]}, "
                 f"to {name!r}, which is {inputs[name]}",
@@ -126,13 +133,14 @@ def _given_pairs(source: Graph, carry: Settings) -> dict[str, str]:
     return pairs
 
 
-def _no_pair(source: Graph) -> SeamError:
+def _no_pair_error(source: Graph) -> SeamError:
+    """Make the error for a model without state, with the `--carry` flags whose types would fit."""
     cause = f"--steps needs state, and no output of {source.model.name} pairs with an input by its name"
     candidates = [
         (output, name)
         for output, made in source.outputs.items()
         for name, taken in (source.inputs | source.defaults).items()
-        if _fits(made, taken) and output != name
+        if _can_feed(made, taken) and output != name
     ]
     if not candidates:
         return SeamError(

@@ -1,4 +1,4 @@
-"""Sizes, shapes and settings as people type them."""
+"""Read and spell byte sizes, shapes, lists and NAME=VALUE settings as people type them."""
 
 from __future__ import annotations
 
@@ -28,6 +28,7 @@ _OPERATORS: dict[type, Callable[[int, int], int]] = {
 
 
 def parse_size(size: int | float | str) -> int:
+    """Return the bytes in a size such as `200MB` or `64MiB`."""
     match = re.fullmatch(r"(\d+\.?\d*(?:e\+?\d\d?)?) *([kmgt]i?)?b?", str(size).strip().lower())
     count = int(Decimal(match[1]) * _UNITS[match[2] or ""]) if match else 0
     if count < 1:
@@ -36,6 +37,7 @@ def parse_size(size: int | float | str) -> int:
 
 
 def format_size(count: float) -> str:
+    """Spell a number of bytes to three digits, in decimal units."""
     for unit in ("B", "kB", "MB", "GB"):
         if count < 999.5 or unit == "GB":
             break
@@ -52,8 +54,8 @@ def parse_shape(shape: str | Sequence[int | str | None]) -> tuple[int | str | No
     text = shape.strip().strip("[]()").strip().rstrip(",")
     if not text:
         return ()
-    crossed = re.fullmatch(r"(-?\d+|\?)( *[xX\u00d7] *(-?\d+|\?))+", text)
-    return tuple(_parse_dimension(size, shape) for size in re.split("[xX\u00d7]" if crossed else ",", text))
+    uses_x = re.fullmatch(r"(-?\d+|\?)( *[xX\u00d7] *(-?\d+|\?))+", text)
+    return tuple(_parse_dimension(size, shape) for size in re.split("[xX\u00d7]" if uses_x else ",", text))
 
 
 def _parse_dimension(text: str, shape: object) -> int | str | None:
@@ -74,6 +76,7 @@ def format_shape(shape: Sequence[int | str | None] | None) -> str:
 
 
 def parse_settings(settings: Settings, flag: str) -> dict[str, Any]:
+    """Return values by name, from a mapping or from `NAME=VALUE` strings. Errors name `flag`."""
     if settings is None or isinstance(settings, Mapping):
         return dict(settings or {})
     parsed = {}
@@ -86,6 +89,7 @@ def parse_settings(settings: Settings, flag: str) -> dict[str, Any]:
 
 
 def whole_number(value: object, what: str, least: int = 0) -> int:
+    """Read an integer of at least `least`. `what` names it in the error."""
     text = str(value).strip()
     if not text.isdecimal() or not least <= int(text) < 2**63:
         raise SeamError(f"{what} is {value!r}", f"Give a whole number, {least} or more.")
@@ -98,6 +102,7 @@ def as_list(given: str | Iterable[Any] | None) -> list[Any]:
 
 
 def require_outputs(names: Sized) -> None:
+    """Refuse an `--outputs` that was given but is empty."""
     if not names:
         raise SeamError("--outputs names nothing", "Name a tensor, or leave the flag out.")
 

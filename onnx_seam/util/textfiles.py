@@ -1,8 +1,7 @@
-"""Read configuration files as editors save them, and check their keys."""
+"""Read text, JSON and TOML files as editors save them, and check the keys and values that they hold."""
 
 from __future__ import annotations
 
-import codecs
 import json
 import math
 import tomllib
@@ -17,20 +16,13 @@ from onnx_seam.util.notation import format_size
 
 MAX_CONFIG_BYTES = 16 * 10**6
 MAX_RECORD_BYTES = 512 * 10**6
-UTF8 = "utf-8-sig"
-
-
-def encoding_of(start: bytes) -> str:
-    """Tell UTF-8 from UTF-16 by a text's first bytes."""
-    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    if b"\0" in start[:2]:
-        return "utf-16-be" if start[0] == 0 else "utf-16-le"
-    return UTF8
 
 
 def read_text(path: Path, limit: int = MAX_CONFIG_BYTES) -> str:
-    """Decode UTF-8 or UTF-16, with or without a byte-order mark, with any line ending."""
+    """Return a file's text, with \\n for every line ending.
+
+    It may be in UTF-8 or UTF-16, with or without a byte-order mark.
+    """
     try:
         if path.stat().st_size > limit:
             raise SeamError(f"{path} is over the limit of {format_size(limit)}", "Is it the right file?")
@@ -39,7 +31,7 @@ def read_text(path: Path, limit: int = MAX_CONFIG_BYTES) -> str:
     except OSError as error:
         raise SeamError(f"cannot read {path}: {error.strerror}", "Check the path.") from error
     try:
-        text = data.decode(encoding_of(data))
+        text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise SeamError(f"{path}, line {line}: not UTF-8 or UTF-16 text", "Save it as UTF-8.") from error
@@ -61,7 +53,7 @@ def read_toml(path: Path) -> Table:
 
 
 def read_record(path: Path, newest: int) -> dict[str, Any]:
-    """Read one of our own versioned JSON files."""
+    """Read a versioned JSON file that onnx-seam wrote, unless its format is later than `newest`."""
     record = read_json(path, MAX_RECORD_BYTES)
     version = record.get("format") if isinstance(record, dict) else None
     if type(version) is not int or version < 1:
@@ -76,7 +68,10 @@ def read_record(path: Path, newest: int) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class Table:
-    """A table of a configuration file, which knows where it is for the sake of messages."""
+    """A table of a configuration file, with getters that check types and say where a bad value is.
+
+    An absent key reads as None, False or empty.
+    """
 
     values: Mapping[str, Any]
     where: str
@@ -85,12 +80,14 @@ class Table:
         return SeamError(f"{self.where}: {cause}", remedy)
 
     def allow(self, keys: Collection[str]) -> Table:
+        """Refuse any key that is not among `keys`, and return this table."""
         for key in self.values:
             if key not in keys:
                 raise self.error(f"unknown key {key!r}", f"{did_you_mean(key, keys)}Keys: {', '.join(keys)}.")
         return self
 
     def get(self, key: str, kind: type | tuple[type, ...], wanted: str) -> Any:
+        """Return a key's value if it is of this type. `wanted` describes the type in the error."""
         value = self.values.get(key)
         kinds = kind if isinstance(kind, tuple) else (kind,)
         if value is not None and (
@@ -122,6 +119,7 @@ class Table:
         return value
 
     def strings(self, key: str) -> list[str] | None:
+        """Return a list of strings, for which one string may stand."""
         value = self.get(key, (list, tuple, str), "a list of quoted strings")
         items = [value] if isinstance(value, str) else value
         if items is not None and not all(isinstance(item, str) for item in items):

@@ -12,7 +12,7 @@ VOCABULARY = 40
 
 
 def with_hub_names(model):
-    """The text format takes no dots in a name."""
+    """Name the caches as Hugging Face's exports do, which the text format cannot, as it takes no dots."""
     names = {
         f"{short}_{kind}": f"{full}.0.{kind}"
         for short, full in (("past", "past_key_values"), ("present", "present"))
@@ -23,7 +23,7 @@ def with_hub_names(model):
 
 
 def fused_decoder(head="8", caches="past_key, past_value", window=-1, evicts=False):
-    """One GroupQueryAttention, which takes a batch, a prompt and a past, but not all three at once."""
+    """A decoder with one GroupQueryAttention, which takes any two of a batch, a prompt and a past."""
     past, present = (f"float[batch,2,{length},{head}]" for length in ("past", "total"))
     io = (
         f"(int64[batch,length] input_ids, int64[batch,total] attention_mask, "
@@ -43,7 +43,7 @@ def fused_decoder(head="8", caches="past_key, past_value", window=-1, evicts=Fal
 
 
 def plain_decoder(extra_inputs="", out=None):
-    """The next token follows from the mean of the past, so any error in that stays."""
+    """A decoder whose next token follows from the mean of the past, so that any error in that stays."""
     io = (
         f"(int64[batch,length] input_ids, float[batch,past,8] past_key{extra_inputs})"
         f" => (float[batch,length,{VOCABULARY}] logits, float[batch,total,8] present_key)"
@@ -57,6 +57,7 @@ def plain_decoder(extra_inputs="", out=None):
 
 
 def accumulator(keeps=1.0, names=("state", "stateN"), width=8):
+    """A streaming model that adds each chunk to `keeps` times its state."""
     taken, given = names
     rows = f"float[batch,{width}]"
     io = f"({rows} x, {rows} {taken}) => ({rows} y, {rows} {given})"
@@ -64,6 +65,7 @@ def accumulator(keeps=1.0, names=("state", "stateN"), width=8):
 
 
 def four_bit(accuracy_level, then="y = Identity(h)"):
+    """A model with one 4-bit MatMulNBits, followed by the nodes in `then`."""
     body = (
         "h = com.microsoft.MatMulNBits"
         f"<K=512, N=512, bits=4, block_size=32, accuracy_level={accuracy_level}>(x, packed, scales)  {then}"

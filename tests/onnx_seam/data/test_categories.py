@@ -43,7 +43,7 @@ def test_a_numeric_column_holds_categories_and_its_neighbor_does_not():
     assert column(samples, "x", 1) == {1001, 2002} and len(column(samples, "x", 0)) == 60
 
 
-def test_an_encoder_that_refuses_unknown_values_has_the_last_word_and_the_user_a_later_one():
+def test_an_encoder_that_refuses_unknown_values_overrules_the_others_and_value_overrules_it():
     body = f"size = Identity(city)  {ENCODERS}"
     model = build(body, "(string[20,1] city) => (float[20,1,3] p, float[20,1] q)", domains=ML)
     assert column(drawn(model), "city", 0) == CITIES

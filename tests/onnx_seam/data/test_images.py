@@ -6,7 +6,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from onnx_seam.data.adapter import Adjustment, InputWarning
 from partitioner import partition
+from tests.support.messages import facts
 from tests.support.models import build, save
 from verifier import verify
 
@@ -14,7 +16,7 @@ PIXELS = np.random.default_rng(0).integers(0, 256, (6, 8, 3), np.uint8)
 
 
 @pytest.fixture(autouse=True)
-def a_image(_in_a_scratch_folder):
+def an_image(_in_a_scratch_folder):
     Path("photos").mkdir()
     Image.fromarray(PIXELS).save("photos/a.png")
 
@@ -48,7 +50,7 @@ def test_layout_and_scale_follow_the_model_and_the_flags(declared, options, expe
     given, result = fed(declared, **options)
     assert given.shape == np.shape(expected)
     np.testing.assert_allclose(given, expected, atol=0.003)
-    assert result.notes[0].startswith(("pictures were fed to 'x' as", "some pictures"))
+    assert facts(result.notes, Adjustment.IMAGES)["cases"][0].startswith("'x' as")
 
 
 @pytest.mark.parametrize(
@@ -61,7 +63,8 @@ def test_layout_and_scale_follow_the_model_and_the_flags(declared, options, expe
 )
 def test_images_are_resized_to_fixed_sizes(declared, options, shape):
     given, result = fed(declared, **options)
-    assert given.shape == shape and any("resized" in note for note in result.notes)
+    assert given.shape == shape
+    assert facts(result.notes, Adjustment.IMAGE_CHANGES)["cases"][0].startswith("resized")
     assert given.mean() == pytest.approx(PIXELS.mean() / 255, abs=0.02)
 
 
@@ -71,17 +74,17 @@ def turned():
     return Image.fromarray(PIXELS), {"exif": exif}, np.rot90(PIXELS, -1)
 
 
-def half_clear():
+def half_transparent():
     alpha = np.where(np.arange(8) < 4, 255, 0).astype(np.uint8) * np.ones((6, 1), np.uint8)
     return Image.fromarray(np.dstack([PIXELS, alpha])), {}, np.where(alpha[..., None], PIXELS, 255)
 
 
-def deep_grey():
+def sixteen_bit_gray():
     return Image.fromarray(PIXELS[..., 0].astype(np.uint16) * 257), {}, PIXELS[..., :1].repeat(3, 2)
 
 
-def deep_grey_with_a_clear_level():
-    image, _, shown = deep_grey()
+def sixteen_bit_gray_with_a_transparent_level():
+    image, _, shown = sixteen_bit_gray()
     level = int(shown[0, 0, 0])
     return image, {"transparency": level * 257}, np.where(shown == level, 255, shown)
 
@@ -90,48 +93,51 @@ def badly_tagged():
     return Image.fromarray(PIXELS), {"exif": b"Exif\0\0no tags at all"}, PIXELS
 
 
-@pytest.mark.parametrize("make", [turned, half_clear, deep_grey, deep_grey_with_a_clear_level, badly_tagged])
-def test_a_image_is_taken_as_a_viewer_shows_it(make):
+@pytest.mark.parametrize(
+    "make",
+    [turned, half_transparent, sixteen_bit_gray, sixteen_bit_gray_with_a_transparent_level, badly_tagged],
+)
+def test_an_image_is_taken_as_a_viewer_shows_it(make):
     image, options, shown = make()
     image.save("photos/a.png", **options)
     np.testing.assert_array_equal(fed("uint8[H,W,3]")[0], shown)
 
 
-def test_every_kind_of_image_counts_and_the_command_repeats_the_scaling():
+def test_every_kind_of_image_counts_and_the_command_repeats_the_normalization():
     for name in ("b.JPG", "c.jpeg", "d.bmp"):
         Image.fromarray(PIXELS).save(f"photos/{name}")
     _, result = fed("float[1,3,6,8]", image_mean=[0.485, 0.456, 0.406], image_std=[0.229, 0.224, 0.225])
     assert result.run["samples"] == 4 and "--image-mean 0.485,0.456,0.406" in result.run["command"]
-    assert "255 times too small" in result.warnings[0]
+    assert result.warnings[0].kind is InputWarning.SMALL_NORMALIZATION
 
 
 def test_partition_checks_an_optimizer_on_images():
     model = build("a = Relu(x)  y = Neg(a)", "(float[1,3,6,8] x) => (float[1,3,6,8] y)")
     notes = partition(model, cuts="a", optimize="onnxslim", inputs="photos", image_std=2).notes
-    assert "pictures were fed to 'x' as RGB, NCHW, (pixel - 0) / 2" in notes
+    assert Adjustment.IMAGES(listed="'x' as RGB, NCHW, (pixel - 0) / 2") in notes
 
 
 DETECTOR = "(float[N,3,H,W] x, float[N,2] scale, float[N,H,W] mask) => (float[N,3,H,W] y, float[N,2] z)"
 
 
 @pytest.mark.parametrize("file", ["a.png", "x_1.png"])
-def test_value_gives_the_inputs_that_a_image_cannot(file):
+def test_value_gives_the_inputs_that_an_image_cannot(file):
     Path("photos/a.png").rename(f"photos/{file}")
     model = save(build("y = Mul(x, mask)  z = Neg(scale)", DETECTOR))
     result = verify(model, model, inputs="photos", value={"scale": "0.5,2", "mask": 1}, export="out")
     assert (result.verdict, result.warnings) == ("exact", [])
-    assert "where a sample lacked it, --value gave 'scale', 'mask'" in result.notes
+    assert facts(result.notes, Adjustment.FILLED)["cases"] == ["'scale'", "'mask'"]
     scale, mask = (np.load(f"out/sample_0/model/input_{at}.npy") for at in (1, 2))
     assert scale.tolist() == [[0.5, 2]] and np.array_equal(mask, np.ones((1, 6, 8)))
 
 
-def test_a_image_for_a_model_with_more_inputs_is_told_to_use_value(refused):
+def test_an_image_for_a_model_with_more_inputs_is_told_to_use_value(refused):
     save(build("y = Mul(x, mask)  z = Neg(scale)", DETECTOR))
     message = refused("verify", "model.onnx", "model.onnx", "--inputs", "photos", "--value", "mask=1")
     assert "the model needs 'x', 'scale'" in message and "--value NAME=V" in message
 
 
-def test_a_image_on_which_the_source_will_not_run_is_named(refused):
+def test_an_image_on_which_the_source_will_not_run_is_named(refused):
     Image.fromarray(PIXELS[:5]).save("photos/odd.png")
     save(build("y = SpaceToDepth<blocksize=2>(x)", "(float[N,3,H,W] x) => (float[N,12,?,?] y)"))
     message = refused("verify", "model.onnx", "model.onnx", "--inputs", "photos")
@@ -155,7 +161,7 @@ def enormous(data):
 @pytest.mark.parametrize(
     ("declared", "damage", "flags", "words"),
     [
-        ("float[1,3,6,8]", lambda data: data[:90], [], "cannot read the picture photos/a.png"),
+        ("float[1,3,6,8]", lambda data: data[:90], [], "cannot read the image photos/a.png"),
         ("float[1,3,6,8]", lambda data: b"<html>", [], "a.png: it is not a JPEG"),
         ("float[1,3,6,8]", enormous, [], "a.png has more than 120 million pixels"),
         ("float[N,16]", bytes, [], "not the shape of one"),

@@ -1,4 +1,4 @@
-"""Samples as people save them. Each test holds the values that were read to those that were written."""
+"""Samples as people save them. Each test compares the values that were read with those that were written."""
 
 import json
 import os
@@ -11,11 +11,12 @@ import onnx
 import pytest
 from onnx import numpy_helper
 
-from onnx_seam.data.adapter import InputAdapter
+from onnx_seam.data.adapter import Adjustment, InputAdapter, InputWarning
 from onnx_seam.data.loader import DataLoader
 from onnx_seam.graph.index import Graph
 from onnx_seam.graph.storage.reader import load_model
 from partitioner import SeamError, extract, partition
+from tests.support.messages import facts, kinds
 from tests.support.models import TWO_LAYERS, build, change_weight, noise, save
 from verifier import Chain, verify
 
@@ -32,16 +33,19 @@ def read(declared, inputs, **defaults):
 
 
 def assert_read(declared, inputs, expected, notes=(), skipped=(), **defaults):
+    """`notes` lists the kinds of adjustment, or maps each to its cases."""
     samples, adapter = read(declared, inputs, **defaults)
     assert [sample.keys() for sample in samples] == [sample.keys() for sample in expected]
     for got, wanted in zip(samples, expected, strict=True):
         for name, value in wanted.items():
             assert isinstance(got[name], np.ndarray)
             np.testing.assert_array_equal(got[name], value, strict=True)
-    assert len(adapter.notes) == len(notes) and all(map(str.__contains__, adapter.notes, notes)), (
-        adapter.notes
-    )
-    assert sorted(path.as_posix() for path in adapter.skipped) == sorted(f"s/{name}" for name in skipped)
+    assert kinds(adapter.notes) == list(notes)
+    for kind in notes if isinstance(notes, dict) else ():
+        assert facts(adapter.notes, kind)["cases"] == notes[kind]
+    assert kinds(adapter.warnings) == [InputWarning.SKIPPED] * bool(skipped)
+    paths = facts(adapter.warnings, InputWarning.SKIPPED)["paths"] if skipped else []
+    assert sorted(map(Path, paths)) == sorted(Path("s", name) for name in skipped)
 
 
 def written(files):
@@ -75,7 +79,7 @@ def singles(count):
 def test_every_kind_in_a_folder_is_read_in_natural_order():
     files = {"1.npz": {"x": X[0]}, "2/x.npy": X[1], "3.json": {"x": X[2]}, "4.NPY": X[3], "5.bin": X[4]}
     files |= {"6.pb": X[5], "7/input_0.pb": X[6], "7/more.npz": {"x": X[7]}, "10/deep/er.raw": X[8]}
-    assert_read(ONE, written(files), singles(9), ["raw files", ".pb files"])
+    assert_read(ONE, written(files), singles(9), [Adjustment.RAW, Adjustment.PROTOBUF])
 
 
 def test_links_are_followed_and_a_loop_is_named():
@@ -89,7 +93,7 @@ def test_links_are_followed_and_a_loop_is_named():
         read(ONE, "s")
 
 
-def test_all_that_is_skipped_is_named_but_junk_and_the_company_of_test_data():
+def test_all_that_is_skipped_is_named_but_junk_and_the_outputs_of_test_data():
     quiet = [".DS_Store", "._a.npz", "Thumbs.db", "__MACOSX/a.npz", "model.onnx", "b/output_0.pb"]
     named = ["notes.txt", ".partial.npz", "c/cat.tiff", "weights.bin", "saved_model.pb"]
     files = dict.fromkeys(quiet + named, b"other") | {"config.json": b'{"size": {"x": 1}}'}
@@ -105,19 +109,34 @@ def test_numbered_files_are_paired(stem):
     files = {
         stem.format(name=name, n=n) + ".npy": a for n, pair in enumerate(PAIRS) for name, a in pair.items()
     }
-    assert_read(TWO, written(files), PAIRS, ["by their names"])
+    assert_read(TWO, written(files), PAIRS, [Adjustment.GROUPED])
 
 
 @pytest.mark.parametrize(
     ("declared", "files", "expected", "notes"),
     [
-        (ONE, {"x.npy": X[0], "x1.npy": X[1], "x2.npy": X[2]}, singles(3), ["by their names"]),
-        (ONE, {"x.bin": X[0], "x.npy": X[1]}, singles(2), ["by their names", "raw"]),
-        (ONE, {"input_0.pb": X[0], "input_1.pb": X[1]}, singles(2), [".pb"]),
-        (TWO, {"x.npy": X[0], "mask.bin": MASK[0]}, PAIRS[:1], ["'mask', as int64[1,4]"]),
-        (TWO, {"input_0.npy": X[0], "input_1.npy": MASK[0]}, PAIRS[:1], ["input_1.npy as 'mask'"]),
-        (TWO, {"a.npz": {"arr_0": X[0], "arr_1": MASK[0]}}, PAIRS[:1], ["arr_0 as 'x', arr_1 as 'mask'"]),
-        (TWO, {"a.npz": {"arr_0": X[0], "mask": MASK[0]}}, PAIRS[:1], ["arr_0 as 'x'"]),
+        (ONE, {"x.npy": X[0], "x1.npy": X[1], "x2.npy": X[2]}, singles(3), [Adjustment.GROUPED]),
+        (ONE, {"x.bin": X[0], "x.npy": X[1]}, singles(2), [Adjustment.GROUPED, Adjustment.RAW]),
+        (ONE, {"input_0.pb": X[0], "input_1.pb": X[1]}, singles(2), [Adjustment.PROTOBUF]),
+        (TWO, {"x.npy": X[0], "mask.bin": MASK[0]}, PAIRS[:1], {Adjustment.RAW: ["'mask', as int64[1,4]"]}),
+        (
+            TWO,
+            {"input_0.npy": X[0], "input_1.npy": MASK[0]},
+            PAIRS[:1],
+            {Adjustment.POSITIONAL: ["input_0.npy as 'x'", "input_1.npy as 'mask'"]},
+        ),
+        (
+            TWO,
+            {"a.npz": {"arr_0": X[0], "arr_1": MASK[0]}},
+            PAIRS[:1],
+            {Adjustment.POSITIONAL: ["arr_0 as 'x'", "arr_1 as 'mask'"]},
+        ),
+        (
+            TWO,
+            {"a.npz": {"arr_0": X[0], "mask": MASK[0]}},
+            PAIRS[:1],
+            {Adjustment.POSITIONAL: ["arr_0 as 'x'"]},
+        ),
         (
             'float[1,4] in1, float[1,4] in11, float[1,4] "a/in1:0"',
             {"in1_5.npy": X[0], "in11_5.npy": X[1], "a_in1_0_5.npy": X[2]},
@@ -133,10 +152,10 @@ def test_files_make_samples_by_their_names(declared, files, expected, notes):
 def test_a_default_is_given_by_a_file_only_together_with_the_input():
     files = {"a_w.npy": X[0], "x_1.npy": X[1], "w_1.npy": X[2]}
     expected = [{"x": X[0]}, {"x": X[1], "w": X[2]}]
-    assert_read(f"{ONE}, float[1,4] w", written(files), expected, ["by their names"], w=(1, 4))
+    assert_read(f"{ONE}, float[1,4] w", written(files), expected, [Adjustment.GROUPED], w=(1, 4))
 
 
-def test_an_array_that_is_named_for_none_of_several_inputs_is_skipped_aloud():
+def test_an_array_that_is_named_for_none_of_several_inputs_is_skipped_with_a_warning():
     files = {"x.npy": X[0], "mask.npy": MASK[0], "labels.npy": MASK[1]}
     assert_read(TWO, written(files), PAIRS[:1], skipped=["labels.npy"])
 
@@ -177,17 +196,31 @@ def test_files_with_no_reading_or_several_are_refused(declared, files, message):
 
 def test_a_raw_files_length_settles_one_open_size():
     values = noise("x", (3, 4))
-    assert_read("float[n,4] x", written({"a.bin": values}) + "/a.bin", [{"x": values}], ["raw"])
+    assert_read("float[n,4] x", written({"a.bin": values}) + "/a.bin", [{"x": values}], [Adjustment.RAW])
     Path(written({"b.npy": values}), "b.npy").rename("b.bin")
     assert_read("float[n,4] x", "b.bin", [{"x": values}])
 
 
-@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be"])
-def test_json_may_be_utf16(encoding):
-    words = ["caf\u00e9 {", "\u7b7b\U0001f600"]  # the second has a brace's byte in it
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+def test_json_may_hold_any_text_and_have_a_byte_order_mark(encoding):
+    words = ["caf\u00e9 {", "\u7b7b\U0001f600"]
     text = json.dumps([{"x": [word]} for word in words], ensure_ascii=False, indent=1).replace("\n", "\r\n")
     expected = [{"x": np.array([word], object)} for word in words]
-    assert_read("string[1] x", written({"a.json": text.encode(encoding)}), expected, ["UTF-16"])
+    assert_read("string[1] x", written({"a.json": text.encode(encoding)}), expected)
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("inputs", ["s", "s/b.json"])
+def test_samples_in_another_encoding_are_refused_by_its_name_even_beside_good_ones(encoding, inputs):
+    written({"a.npz": {"x": X[0]}, "b.json": json.dumps([{"x": X[1].tolist()}]).encode(encoding)})
+    with pytest.raises(SeamError, match=rf"b\.json is in {encoding.upper()},") as caught:
+        read(ONE, inputs)
+    assert caught.value.remedy == "Save it as UTF-8."
+
+
+def test_other_json_in_utf16_is_skipped_with_a_warning():
+    files = {"a.npz": {"x": X[0]}, "config.json": '{"size": 1}'.encode("utf-16")}
+    assert_read(ONE, written(files), singles(1), skipped=["config.json"])
 
 
 # Dtypes and shapes
@@ -210,8 +243,10 @@ def test_json_may_be_utf16(encoding):
     ],
 )
 def test_values_that_fit_are_converted(declared, given, dtype):
-    note = f"'x' from {given.dtype.name} to {np.dtype(dtype).name}"
-    assert_read(f"{declared}[4] x", {"x": given}, [{"x": given.astype(dtype)}], [note])
+    case = f"'x' from {given.dtype.name} to {np.dtype(dtype).name}"
+    assert_read(
+        f"{declared}[4] x", {"x": given}, [{"x": given.astype(dtype)}], {Adjustment.CONVERTED: [case]}
+    )
 
 
 @pytest.mark.parametrize(
@@ -247,7 +282,7 @@ def test_records_are_not_taken_for_the_bits_of_a_float(fields):
 def test_the_tensors_of_a_sequence_are_converted_too():
     ((sample,), adapter) = read("seq(float[1,4]) x", {"x": [X[0].astype("d"), X[1][0]]})
     np.testing.assert_array_equal(np.array(sample["x"]), np.array(X[:2]), strict=True)
-    assert len(adapter.notes) == 2
+    assert kinds(adapter.notes) == [Adjustment.CONVERTED, Adjustment.BATCH_AXIS]
 
 
 @pytest.mark.parametrize(
@@ -256,14 +291,16 @@ def test_the_tensors_of_a_sequence_are_converted_too():
 )
 def test_a_missing_batch_axis_is_added(declared, given, shape):
     values = noise("x", given)
-    assert_read(f"float[{declared}] x", {"x": values}, [{"x": values.reshape(shape)}], ["batch axis"])
+    assert_read(
+        f"float[{declared}] x", {"x": values}, [{"x": values.reshape(shape)}], [Adjustment.BATCH_AXIS]
+    )
 
 
 @pytest.mark.parametrize("join", [np.concatenate, np.stack])
 def test_a_stack_for_a_batch_of_one_is_a_sample_for_each_row(join):
     given = {"x": join(X), "mask": join(MASK), "rate": np.arange(12), "gain": np.ones(12, "f")}
     expected = [pair | {"rate": np.array(n), "gain": given["gain"]} for n, pair in enumerate(PAIRS)]
-    notes = ["is 1: 'x', 'mask', 'rate'", "the one value given for 'gain'"]
+    notes = {Adjustment.STACK: ["'x'", "'mask'", "'rate'"], Adjustment.REPEATED: ["'gain'"]}
     assert_read(f"{TWO}, int64 rate, float[12] gain", given, expected, notes)
 
 

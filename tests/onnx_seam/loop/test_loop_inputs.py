@@ -6,6 +6,7 @@ import pytest
 from onnx_seam.graph.editing import rename_tensors
 from onnx_seam.graph.index import Graph
 from onnx_seam.graph.storage.reader import load_model
+from onnx_seam.loop.roles import LoopWarning
 from onnx_seam.loop.state import find_pairs
 from partitioner import SeamError, partition
 from tests.support.decoders import PROMPT, VOCABULARY, accumulator, fused_decoder, plain_decoder, watch_feeds
@@ -198,7 +199,8 @@ def test_too_few_chunks_are_made_up_and_later_state_is_not_taken(looped):
 
 def test_state_that_nothing_feeds_is_warned_of(looped):
     result, _ = looped(plain_decoder(", float[1,4] conv_cache"), 2)
-    assert "no output was paired with 'conv_cache'" in result.warnings[0]
+    warning = result.warnings[0]
+    assert (warning.kind, warning.facts["names"]) == (LoopWarning.UNPAIRED_STATE, ["conv_cache"])
 
 
 def test_a_model_that_picks_its_own_token_can_have_it_carried(looped):
@@ -234,12 +236,13 @@ def test_a_fused_cache_that_is_fixed_as_long_as_the_mask_is_filled_and_not_grown
     assert [cache.any((0, 1, 3)).tolist() for cache in caches] == [[0, 0, 0, 0], [1, 0, 0, 0], [1, 1, 0, 0]]
 
 
-def test_state_that_only_its_type_gives_away_is_warned_of(looped):
+def test_state_that_only_its_type_suggests_is_warned_of(looped):
     io = (
         "(float[1,8] audio, float[1,3] tail, float[1,2] h) "
         "=> (float[1,8] clean, float[1,3] rest, float[1,2] hn)"
     )
     model = build("clean = Neg(audio)  rest = Neg(tail)  hn = Cos(h)", io)
     warning, *_ = looped(model, 2)[0].warnings
-    assert "fed back to 'tail', though" in warning and warning.endswith("add --carry rest=tail")
+    assert warning.kind is LoopWarning.POSSIBLE_PAIR
+    assert (warning.facts["names"], warning.facts["flag"]) == (["tail"], "--carry rest=tail")
     assert not any("fed back" in each for each in looped(model, 2, carry="rest=tail")[0].warnings)
