@@ -97,12 +97,15 @@ class SubgraphRunner:
         self._runners.move_to_end(key)
         return self._runners[key]
 
+    def release(self) -> None:
+        self._runners.clear()
+
 
 class ActivationCache:
     """A graph's tensors on one sample. Each is computed when it is asked for, and the latest are kept."""
 
     def __init__(
-        self, subgraphs: SubgraphRunner, known: Values, seed: int, most_bytes: int = KEPT_BYTES
+        self, subgraphs: SubgraphRunner, known: Mapping[str, Value], seed: int, most_bytes: int = KEPT_BYTES
     ) -> None:
         self.subgraphs, self._pinned, self.seed = subgraphs, known, seed
         self._most_bytes = most_bytes

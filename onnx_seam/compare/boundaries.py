@@ -36,26 +36,36 @@ from onnx_seam.graph.tensors import (
     half_between,
     is_float,
 )
+from onnx_seam.util.messages import Diagnostics, Kind
+
+
+class Converted(Kind):
+    BOUNDARY = (
+        "{part} {verb} {tensor!r} {how}: it was converted for this run, and your application must do the same"
+    )
 
 
 class BoundaryEncodings:
-    """Follows the forms of one sample's boundary tensors. `warnings` gains what had to be converted."""
+    """Follows the encodings of one sample's boundary tensors, and warns of each that had to be converted."""
 
     def __init__(
         self,
         source: Graph,
         parts: list[Part],
         fetch: Fetch,
-        warnings: list[str],
         forms: Mapping[str, Encoding] | None = None,
+        *,
+        may_differ: bool = True,
     ) -> None:
-        self._source, self._parts, self._fetch, self._warnings = source, parts, fetch, warnings
+        """Unless they `may_differ`, every tensor is taken to be encoded as in the source."""
+        self._source, self._parts, self._fetch, self._may_differ = source, parts, fetch, may_differ
         self._judge = TensorComparator(source, fetch)
         self.forms = dict(forms or {})  # of the tensors that are not as the source has them
+        self.diagnostics = Diagnostics()
 
     def given(self, part: Part, name: str, ref: Value, made: Values) -> Encoding | None:
         """Return the form of a part's output, or None if it is simply the source's. `made` may be empty."""
-        if not isinstance(ref, np.ndarray):
+        if not isinstance(ref, np.ndarray) or not self._may_differ:
             return None
         dtype = dtype_of(made.get(name)) or part.outputs[name].dtype
         order = self._order(part, name, ref, made.get(name))
@@ -97,7 +107,7 @@ class BoundaryEncodings:
         return {name: self._fit(part, name, values[name], specs[name]) for name in specs if name in values}
 
     def _fit(self, part: Part, name: str, value: Value, spec: TensorSpec) -> Value:
-        if not isinstance(value, np.ndarray) or spec.inner is not None:
+        if not isinstance(value, np.ndarray) or spec.inner is not None or not self._may_differ:
             return value
         is_retyped = dtype_of(value) != spec.dtype and not half_between(value, spec.dtype)
         if not is_retyped and spec.accepts(value.shape):
@@ -139,10 +149,7 @@ class BoundaryEncodings:
                 + (f"the order {list(form.order)}" if form.order else "the source's order")
             )
         how = " and ".join(ways) or "on another scale"
-        self._warnings.append(
-            f"{part.file} {verb} {name!r} {how}: "
-            "it was converted for this run, and your application must do the same"
-        )
+        self.diagnostics.warn(Converted.BOUNDARY(part=part.file, verb=verb, tensor=name, how=how))
 
     def _order(self, part: Part, name: str, ref: Array, got: Value) -> Permutation | None:
         """A last Transpose is a conversion if the readers undo it, or if it plainly moves the channels."""

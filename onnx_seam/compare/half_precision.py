@@ -1,16 +1,22 @@
-"""Find where a part computes in half precision and its source does not."""
+"""Parts in a lower precision than their source: which tensors, where they overflow, and which preset fits."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
 from functools import cached_property
 
+import numpy as np
+
 from onnx_seam.backends.base import BackendChoice
-from onnx_seam.chain.parts import Part
+from onnx_seam.backends.runner import Monitor
+from onnx_seam.chain.parts import Finding, Part
+from onnx_seam.compare.comparator import Fetch
 from onnx_seam.graph import protos
 from onnx_seam.graph.index import Graph
 from onnx_seam.graph.quantization import QUANTIZING_OPS
+from onnx_seam.graph.tensors import Values
 from onnx_seam.shapes.inference import half_tensors, mentions_halves
+from onnx_seam.util.messages import Kind
 
 
 class HalfPrecision:
@@ -66,3 +72,36 @@ def preset_elsewhere(runs: Iterable[tuple[Part, BackendChoice]]) -> str | None:
             return "int8"
         preset = "fp16" if choice.computes_in_float16 else preset
     return preset
+
+
+class Overflow(Kind):
+    """A node whose result does not fit float16."""
+
+    KNOWN = (
+        "the {op} node {label!r} overflows float16 at {tensor!r}: "
+        "the source's values reach {peak:.3g}, and float16 ends at 65504"
+    )
+    UNNAMED = "the {op} node {label!r} overflows float16 at {tensor!r}"
+
+
+def first_overflow(
+    source: Graph, part: Part, monitors: Iterable[Monitor], made: Values, fetch: Fetch
+) -> Finding | None:
+    """Name the first node that overflows float16, even if later nodes turn its Inf into a number again.
+
+    `made` holds the monitors' readings. Only +Inf counts, since -Inf is what a mask is meant to give.
+    """
+    for monitor in monitors:
+        if not np.isposinf(made[monitor.name]).any():
+            continue
+        index = part.graph.producer[monitor.tensor]
+        node = part.graph.nodes[index]
+        facts = {"op": node.op_type, "label": part.graph.label(index), "tensor": monitor.tensor}
+        reason = Overflow.UNNAMED(**facts)
+        if source.has_tensor(monitor.tensor):
+            peak = float(np.max(fetch(monitor.tensor), initial=0))
+            if not np.isfinite(peak):
+                continue  # the source's is no better
+            reason = Overflow.KNOWN(**facts, peak=peak) if peak > float(np.finfo(np.float16).max) else reason
+        return Finding(part.file, monitor.tensor, reason, node.name or None)
+    return None

@@ -7,11 +7,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+from onnx_seam.compare.thresholds import TOP1_NOMINAL_DB
 from onnx_seam.compare.tolerances import Limits
 from onnx_seam.util.messages import Kind, Message
 
 HISTOGRAM_DECADES = range(-12, 5)  # bin d holds errors from 10**d up to 10**(d + 1); the ends are open
 _NO_LIMITS = Limits()
+MAX_ERROR_RATIO = 1e12  # that of a result which is not finite, or which cannot be had
 STATUS_RANK = {"exact": 0, "pass": 1, "fail": 2}
 
 
@@ -60,6 +62,7 @@ class TensorMetrics:
     mse: float | None = None
     cosine: float | None = None
     sqnr_db: float | None = None
+    channel_sqnr_db: float | None = None  # the least of any group of channels with a scale of its own
     top1_agreement: float | None = None
     worst_index: str = ""
     nan_count: int = 0
@@ -70,7 +73,6 @@ class TensorMetrics:
     rtol: float | None = None
     tolerance_used: float = 0.0  # the worst error over its tolerance
     passing_atol: float | None = None  # with the same rtol
-    channel_sqnr_db: float | None = None  # the least of any group of channels with a scale of its own
     least_atol: float = 0.0  # that every value is within, whether or not it fails now
     gain: float | None = None  # its size over the source's
     objections: tuple[Message, ...] = ()
@@ -145,6 +147,27 @@ def limit_used(metrics: TensorMetrics) -> float:
     used = max((reading.used for reading in _readings(metrics)), default=0.0)
     # The verdict also knows of what no figure shows, such as an error that was excused.
     return max(used, 1.0) if metrics.status == "fail" else min(used, 1.0)
+
+
+def error_ratio(metrics: TensorMetrics) -> float:
+    """Return the error's power divided by what the limits allow; above 1 is a failure.
+
+    At 37 dB under a limit of 40 dB it is 2. The ratios of independent layers roughly add up, which the
+    accuracy search relies on.
+    """
+    if metrics.status == "exact":
+        return 0
+    if metrics.is_beyond_figures:
+        return MAX_ERROR_RATIO
+    least_top1 = metrics.limits.min_top1
+    ratios = [min(reading.used, MAX_ERROR_RATIO) ** 2 for reading in _readings(metrics)]
+    if least_top1 is not None:
+        ratios.append(10 ** min((TOP1_NOMINAL_DB - metrics.least_sqnr_db) / 10, 30))
+    ratio = min(max(ratios, default=0), MAX_ERROR_RATIO)
+    misses_top1 = metrics.top1_agreement is not None and metrics.top1_agreement < (least_top1 or 0)
+    if metrics.status == "fail" or misses_top1:
+        return ratio if ratio > 1 else 2
+    return min(ratio, 1)
 
 
 def severity(metrics: TensorMetrics) -> tuple[Any, ...]:

@@ -11,7 +11,6 @@ import numpy as np
 from onnx import TensorProto
 
 from onnx_seam.compare.thresholds import ALWAYS_FILLER, FILLER_GAP, LEAST_FILLER, NO_ACTIVATION
-from onnx_seam.compare.tolerances import default_tolerance
 from onnx_seam.graph.tensors import (
     Array,
     Value,
@@ -110,11 +109,6 @@ def is_identical(got: Value, ref: Value) -> bool:
     return got is ref or _all_leaves(got, ref, _same_bits)
 
 
-def is_close(got: Value, ref: Value) -> bool:
-    """Compare within the default tolerance."""
-    return _all_leaves(got, ref, _within_default)
-
-
 def _all_leaves(got: Value, ref: Value, agree: Callable[[Array, Array], bool]) -> bool:
     if isinstance(ref, dict):
         same_keys = isinstance(got, dict) and got.keys() == ref.keys()
@@ -138,14 +132,6 @@ def _same_bits(got: Array, ref: Array) -> bool:
 
 def _bytes_of(chunk: Array) -> Array:
     return np.ascontiguousarray(chunk).view(np.uint8)
-
-
-def _within_default(got: Array, ref: Array) -> bool:
-    if not is_float(array_dtype(ref)):
-        return _same_bits(got, ref)
-    rtol, atol = default_tolerance(array_dtype(ref))
-    atol *= scale_of(ref).magnitude
-    return all(np.allclose(widened(a), widened(b), rtol, atol, equal_nan=True) for a, b in chunks(got, ref))
 
 
 class Scale(NamedTuple):

@@ -1,4 +1,4 @@
-"""One tensor's figures for one sample."""
+"""The results of an evaluation, tensor by tensor: the rows of tensors.csv."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 from onnx_seam.compare.metrics import STATUS_RANK, TensorMetrics, limit_terms, limit_used, severity
 
 CHAINED, ISOLATED, RECORDED = "chained", "isolated", "recorded"
-_KEYS = ["sample", "part", "device", "tensor", "role", "mode"]
+_KEYS = ["sample", "step", "part", "device", "tensor", "role", "mode"]
 # The fields of Metrics that are no column of tensors.csv.
 _NOT_STORED = (
     "least_atol",
@@ -28,9 +28,8 @@ _NOT_STORED = (
     "histogram",
     "limits",
 )
-_ADDED = ["channel_sqnr_db", "limit", "limit_used"]  # these go last, so that no earlier column moves
-_MEASURES = [item.name for item in fields(TensorMetrics) if item.name not in (*_NOT_STORED, *_ADDED)]
-COLUMNS = [*_KEYS, *_MEASURES, "noise_floor", "reason", *_ADDED, "step"]
+_MEASURES = [item.name for item in fields(TensorMetrics) if item.name not in _NOT_STORED]
+COLUMNS = [*_KEYS, *_MEASURES, "limit", "limit_used", "noise_floor", "reason"]
 T = TypeVar("T")
 _MOST_UNPACKED = 6000
 _PACK_ROWS = 1000
@@ -122,6 +121,11 @@ class ResultTable:
             return
         for start in range(0, len(rows), _PACK_ROWS):
             self._packs.append((rows[0].sample, self._pack(rows[start : start + _PACK_ROWS])))
+
+    def extend(self, other: ResultTable) -> None:
+        for _, rows in itertools.groupby(other._first, attrgetter("sample")):
+            self.add(list(rows))
+        self._packs += [(sample, self._shared.setdefault(pack, pack)) for sample, pack in other._packs]
 
     def __iter__(self) -> Iterator[TensorResult]:
         return (row.in_sample(sample) for sample, row in self.described(lambda row: row))

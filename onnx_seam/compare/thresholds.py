@@ -53,6 +53,14 @@ POOR_INT8_DB = 20  # below it, saturating 8-bit products may be part of the caus
 CHANGED_ROW_FACTOR = 4  # times the median row's error, since rounding moves every row of a table a little
 LEAST_CHANGED_ROW_ERROR = 1e-4  # relative; less is float32's rounding
 
+# The accuracy search
+
+TOP1_NOMINAL_DB = 10  # a top-1 limit allows no definite noise, so errors are ranked against this much
+NEAR_LIMIT_RATIO = 0.1  # within 10 dB of its limit, a plan is also run with the CPU's last bits changed
+MOST_HEADROOM = 4  # 6 dB: the most room that the spread of those runs can demand
+STRAINED_BOUNDARY_RATIO = 0.7  # of a boundary's limit; another machine may round a little differently
+BOUNDARY_ROOM_DB = 3  # what the limit that is written for such a boundary leaves it
+
 # Pairing a part's layers with the source's
 
 SAME_NAME_DB = 60  # a pairing by name that is this good is not questioned

@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, fields, replace
 from functools import lru_cache
 from pathlib import Path
 
-from onnx_seam.compare.thresholds import DEFAULT_TOLERANCES, NARROW_FLOAT_TOLERANCE
+from onnx_seam.compare.thresholds import DEFAULT_TOLERANCES, EDGE_CASE_ALLOWANCE_DB, NARROW_FLOAT_TOLERANCE
 from onnx_seam.graph.tensors import dtype_name, is_float
 from onnx_seam.util.errors import SeamError
 from onnx_seam.util.messages import did_you_mean
@@ -44,13 +44,13 @@ class Limits:
     def has_value_limit(self) -> bool:
         return any(limit is not None for limit in (self.atol, self.scaled_atol, self.rtol))
 
-    def with_twice_the_noise(self) -> Limits:
-        """Loosen the limits on SQNR and cosine by 6 dB."""
-        sqnr, cosine = self.min_sqnr, self.min_cosine
+    def for_an_edge_case(self) -> Limits:
+        """Loosen the limits on SQNR and cosine, as rounding is worse at the edge of what a model is for."""
+        sqnr, cosine, noise = self.min_sqnr, self.min_cosine, round(10 ** (EDGE_CASE_ALLOWANCE_DB / 10))
         return replace(
             self,
-            min_sqnr=None if sqnr is None else sqnr - 6,
-            min_cosine=None if cosine is None else max(1 - 4 * (1 - cosine), min(cosine, 0.5)),
+            min_sqnr=None if sqnr is None else sqnr - EDGE_CASE_ALLOWANCE_DB,
+            min_cosine=None if cosine is None else max(1 - noise * (1 - cosine), min(cosine, 0.5)),
         )
 
     def then(self, later: Limits) -> Limits:
@@ -85,6 +85,10 @@ class Tolerances:
                 limits = (Limits(exact=limits.exact) if rule.replaces else limits).then(rule.limits)
         return limits
 
+    def for_outputs_only(self) -> Tolerances:
+        """Excuse every boundary, so that the model's outputs alone decide."""
+        return replace(self, rules=(*self.rules, Rule(("*", "*", "*"), Limits(), "", False, excuses=True)))
+
     def excuses(self, tensor: str, part: str, device: str) -> bool:
         return any(rule.excuses and rule.applies(tensor, part, device) for rule in self.rules)
 
@@ -96,6 +100,9 @@ class Tolerances:
     def idle_rules(self, compared: Iterable[tuple[str, str, str]]) -> list[str]:
         compared = list(compared)
         return [rule.where for rule in self.rules if not any(rule.applies(*names) for names in compared)]
+
+
+DEFAULTS = Tolerances(Limits())
 
 
 def read_tolerances(options: LimitOptions) -> Tolerances:

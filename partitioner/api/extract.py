@@ -73,7 +73,8 @@ def extract(
     builder = SubgraphBuilder(typed, model_inputs)
     part = builder.build(to_utf8(target.name), starts, ends)
     if optimizer:
-        (part,) = optimize_parts([part], optimizer, choice, builder.samples(part), Request())
+        alone = TypedGraph.of(part.graph, SizeOptions(), choice)
+        (part,) = optimize_parts(alone, [part], optimizer, builder.samples(part), Request())
     with staged_files(target) as folder:
         written = write_parts([part], folder, typed)
         _spare_the_source(graph, target, os.listdir(folder))

@@ -125,7 +125,7 @@ def partition(
                 plan = make_plan(typed, request, target=target)
             rewrites = rewrites if rewrite else rewrite_advice(typed, request, plan)
             built, warnings = build_parts(typed, wire(typed.graph, plan), request.weights)
-            written = write_parts(optimizing.after_split(built, target), folder, typed)
+            written = write_parts(optimizing.after_split(typed, built, target), folder, typed)
             result = replace(_manifest(typed, plan, written, warnings, hashes), optimization=optimization)
             result = replace(
                 result, notes=result.notes + adapter.notes, warnings=result.warnings + adapter.warnings

@@ -1,111 +1,172 @@
-"""Run a rewritten graph beside the one that it came from, and find the rule behind any difference."""
+"""Check that a pass keeps a model's values, and find the rewrite rule behind any difference.
+
+A pass is evaluated as `verify` would with no flags, on the usual samples and on edge cases.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+import logging
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
-from onnx_seam.backends.registry import create_backend
-from onnx_seam.backends.runner import Runner
-from onnx_seam.chain.subgraphs import ActivationCache, SubgraphRunner
+from onnx_seam.chain.manifest import FALLBACK_DEVICE
+from onnx_seam.chain.parts import Part
 from onnx_seam.compare.comparator import TensorComparator
-from onnx_seam.compare.edge_cases import probes_like
-from onnx_seam.compare.tolerances import Limits
+from onnx_seam.compare.engine import evaluate
+from onnx_seam.compare.evaluation import Evaluation
+from onnx_seam.compare.runs import Candidate, Reference, Runtime, Sample, as_reference
+from onnx_seam.compare.tolerances import DEFAULTS, Limits
 from onnx_seam.data.loader import DataLoader, run_on_samples
+from onnx_seam.graph.slicing import Slicer
 from onnx_seam.graph.storage.scratch import Scratch
-from onnx_seam.graph.tensors import Values
+from onnx_seam.graph.tensors import Array, Value, Values, dtype_of, is_float
+from onnx_seam.sensitivity.delta_debug import first_failure
 from onnx_seam.shapes.typed_graph import TypedGraph
-from onnx_seam.util.errors import LoadError, RunError
+from onnx_seam.util.errors import RunError
 from onnx_seam.util.messages import Message, quoted
 from onnx_seam.util.progress import with_progress
 from partitioner.passes.edits import AppliedEdits, Dropped, Edit, apply_edits
 
-_WATCHED_BYTES = 1 << 24
-_NUDGE = 2.0**-21  # a few of float32's last places
-
-
-class _Case(NamedTuple):
-    name: str
-    feeds: Values
-    expected: Values
+logger = logging.getLogger(__name__)
+USUAL = "a sample"  # how a message names one that is no edge case
+_COMPARED_BYTES = 1 << 24  # of rewritten tensors
+_PERTURBATION = 2.0**-21  # a few of float32's last places
+_ROW_VALUES = np.array([1, -2, 0.5, 4])  # exact in every float type, and so is a sum of copies of one
+_LONGEST_SETTING = 8
 
 
 class RewriteCheck:
-    """Compares the outputs and, since those can hide much, as many rewritten tensors as fit in memory.
+    """Evaluates rewritten graphs against the one that they came from.
 
-    It judges them as `verify` does with no flags.
+    The outputs can hide much, so it also compares as many rewritten tensors as fit in memory.
     """
 
     def __init__(self, source: TypedGraph, steps: Sequence[AppliedEdits], given: DataLoader | None) -> None:
-        graph, self._backend = source.graph, create_backend(source.choice)
-        self._source = SubgraphRunner(graph, self._backend, source.choice, source.choice)
-        self._watched = list(_watched(source, steps))
-        compared = [*graph.outputs, *self._watched]
-        self._cases = []
-        for sample in run_on_samples(graph, self._backend, source.input_types, given, self._watched):
-            feeds = {name: sample[name] for name in (*graph.inputs, *graph.defaults) if name in sample}
-            self._cases.append(_Case("a sample", feeds, {name: sample[name] for name in compared}))
-        runner = Runner(graph, self._backend, self._watched)
-        for kind, feeds in probes_like(self._cases[0].feeds):
-            try:
-                self._cases.append(self._settled(_Case(kind, feeds, runner.run(feeds)), runner))
-            except RunError:
-                continue  # the source does not take such inputs either
+        self._inner = list(_rewritten_tensors(source, steps))
+        runtime = Runtime.for_comparing(source.graph, source.choice)
+        reference = Reference(as_reference(source.graph), runtime, [as_one_part(source, self._inner)])
+        inputs = run_on_samples(source.graph, runtime.backend, source.input_types, given)
+        usual = [reference.run(number, reference.feeds_of(each)) for number, each in enumerate(inputs)]
+        self._reference = reference
+        self._samples = [(USUAL, sample) for sample in usual]
+        self._samples += edge_cases(reference, usual[0].feeds, partial(reference.run, 0))
 
-    def objection(self, typed: TypedGraph) -> Message | None:
-        runner = Runner(typed.graph, self._backend, [n for n in self._watched if n in typed.graph.producer])
-        for case in self._cases:
-            try:
-                got = runner.run(case.feeds)
-            except (LoadError, RunError) as error:
-                return Dropped.WILL_NOT_RUN(cause=error.cause)
-            if changed := self._differing(case, got):
-                return Dropped.CHANGED(names=quoted(changed, 2), inputs=case.name)
-        return None
+    def failure(self, typed: TypedGraph) -> Message | None:
+        """Return why a rewritten graph does not compute the source, if it does not."""
+        inner = [name for name in self._inner if name in typed.graph.producer]
+        candidate = Candidate(self._reference, [as_one_part(typed, inner)])
+        return first_mismatch(self._reference, candidate, self._samples)
 
     def culprits(self, steps: Sequence[AppliedEdits], scratch: Scratch) -> dict[str, Message]:
-        """In the first step that goes wrong, add one rule at a time. Return those that do harm."""
-        if self.objection(steps[-1].after) is None:
+        """Return the rules that do harm: in the first step that goes wrong, add one rule at a time."""
+        if self.failure(steps[-1].after) is None:
             return {}
-        step = next(step for step in steps if step is steps[-1] or self.objection(step.after))
+        step = steps[first_failure(steps, lambda some: self.failure(some[-1].after) is not None) - 1]
         found: dict[str, Message] = {}
         sound: list[Edit] = []
         rules = dict.fromkeys(edit.rule for edit in step.edits)
         for rule in with_progress(rules, "Checking each rule", len(rules)):
             edits = [*sound, *(edit for edit in step.edits if edit.rule == rule)]
-            if why := self.objection(apply_edits(step.before, edits, scratch).after):
+            why = self.failure(apply_edits(step.before, edits, scratch).after)
+            logger.info("%s: %s", rule, why or "it keeps the values")
+            if why:
                 found[rule] = why
             else:
                 sound = edits
         return found
 
-    def _differing(self, case: _Case, got: Values) -> list[str]:
-        judge = TensorComparator(
-            self._source.graph, ActivationCache(self._source, case.feeds | case.expected, 0).__getitem__
-        )
-        pairs = ((name, got[name], value) for name, value in case.expected.items() if name in got)
-        return [n for n, ours, theirs in pairs if judge.measure(n, ours, theirs, Limits()).status == "fail"]
 
-    def _settled(self, probe: _Case, source: Runner) -> _Case:
-        """Leave out the values that the source's own rounding decides.
-
-        A norm of a constant row divides rounding error by a tiny epsilon. No other form gives the same noise.
-        """
-        random = np.random.default_rng(0)
-        nudged = {
-            name: (value * (1 + _NUDGE * random.uniform(-1, 1, value.shape))).astype(value.dtype)
-            for name, value in probe.feeds.items()
-            if isinstance(value, np.ndarray) and value.dtype.kind == "f" and value.ndim and value.any()
-        }
-        unsettled = self._differing(probe, source.run(probe.feeds | nudged)) if nudged else []
-        return probe._replace(expected={n: v for n, v in probe.expected.items() if n not in unsettled})
+def as_one_part(typed: TypedGraph, inner: Iterable[str], *, with_shapes: bool = False) -> Part:
+    """Return a whole graph as a part that also gives out some inner tensors."""
+    graph = typed.graph
+    outputs = {name: typed.output_type(name) for name in (*graph.outputs, *inner)}
+    outputs = outputs if with_shapes else {name: spec.without_shape() for name, spec in outputs.items()}
+    file, nodes = graph.model.name, graph.ancestors(outputs)
+    return Part(
+        file, FALLBACK_DEVICE, Slicer(graph, typed.types).slice(file, nodes, list(graph.inputs), outputs)
+    )
 
 
-def _watched(source: TypedGraph, steps: Sequence[AppliedEdits]) -> Iterator[str]:
-    """Each rule's first result comes before any rule's second."""
-    graph, costs, room = source.graph, source.costs, _WATCHED_BYTES
+def first_mismatch(
+    reference: Reference, candidate: Candidate, samples: Iterable[tuple[str, Sample]]
+) -> Message | None:
+    """Evaluate named samples in turn, and say what goes wrong on the first that fails."""
+    found = (mismatch(evaluate(reference, candidate, [sample], DEFAULTS), name) for name, sample in samples)
+    return next(filter(None, found), None)
+
+
+def mismatch(evaluation: Evaluation, inputs: str) -> Message | None:
+    """Put a failed evaluation as the reason for dropping a pass's result."""
+    for problem in evaluation.problems.values():
+        return Dropped.WILL_NOT_RUN(cause=problem.reason.facts["cause"])
+    if evaluation.passed:
+        return None
+    return Dropped.CHANGED(names=quoted(evaluation.failing_tensors, 2), inputs=inputs)
+
+
+def edge_cases(
+    reference: Reference, feeds: Values, run: Callable[[Values], Sample]
+) -> Iterator[tuple[str, Sample]]:
+    """Yield named samples that noise never gives, and on which a lost epsilon shows.
+
+    Only the float data of `feeds` is replaced. Indices and sizes stay, or the model might not run.
+    """
+    fillers: dict[str, Callable[[Array], Array]] = {"zeros": np.zeros_like, "constant rows": _constant_rows}
+    for kind, fill in fillers.items() if any(map(_is_data, feeds.values())) else ():
+        filled = {name: fill(value) if _is_data(value) else value for name, value in feeds.items()}
+        try:
+            sample = _with_unstable_marked(reference, filled, run)
+        except RunError:
+            continue  # the reference does not take such inputs either
+        yield kind, sample
+
+
+def _with_unstable_marked(reference: Reference, feeds: Values, run: Callable[[Values], Sample]) -> Sample:
+    """Make a sample, and mark the tensors whose values the reference's own rounding decides.
+
+    A norm of a constant row divides rounding error by a tiny epsilon. No other form gives the same noise.
+    """
+    sample, random = run(feeds), np.random.default_rng(0)
+    perturbed = {
+        name: (value * (1 + _PERTURBATION * random.uniform(-1, 1, value.shape))).astype(value.dtype)
+        for name, value in feeds.items()
+        if isinstance(value, np.ndarray) and value.dtype.kind == "f" and value.ndim and value.any()
+    }
+    again = run(feeds | perturbed).ref if perturbed else {}
+    comparator = TensorComparator(reference.graph, sample.fetch)
+    unstable = {
+        name: comparator.measure(name, again[name], sample.ref[name], Limits())
+        for name in again.keys() - feeds.keys()
+    }
+    unstable = {name: metrics for name, metrics in unstable.items() if metrics.status == "fail"}
+    # Not even the shape and finiteness of these hold still.
+    arbitrary = {
+        name
+        for name, metrics in unstable.items()
+        if metrics.is_beyond_figures or not is_float(dtype_of(sample.ref[name]))
+    }
+    ref = {name: value for name, value in sample.ref.items() if name not in arbitrary}
+    return replace(sample, ref=ref, unstable=unstable.keys())
+
+
+def _is_data(value: Value) -> bool:
+    """Tell float data from a scalar or a short vector, which is more likely a setting, such as a scale."""
+    return is_float(dtype_of(value)) and (value.ndim > 1 or value.size > _LONGEST_SETTING)
+
+
+def _constant_rows(like: Array) -> Array:
+    rows = like.shape[:-1]
+    values = np.resize(_ROW_VALUES, math.prod(rows)).reshape(*rows, 1)
+    return np.broadcast_to(values, like.shape).astype(like.dtype, order="C")
+
+
+def _rewritten_tensors(source: TypedGraph, steps: Sequence[AppliedEdits]) -> Iterator[str]:
+    """Choose the inner tensors to compare. Each rule's first result comes before any rule's second."""
+    graph, costs, room = source.graph, source.costs, _COMPARED_BYTES
     by_rule: dict[str, list[str]] = {}
     for edit in (edit for step in steps for edit in step.edits if edit.nodes):
         by_rule.setdefault(edit.rule, []).extend(edit.outputs)

@@ -17,7 +17,7 @@ from verifier.diagnosis.blame import SuspectTracker, blame_suspect, blame_withou
 from verifier.diagnosis.probes import probe_changes
 from verifier.diagnosis.profiles import profile_parts, unprofiled
 from verifier.diagnosis.ranking import SampleReservoir, rank_layers
-from verifier.executors.comparing import BackendAtFault, Comparer
+from verifier.executors.comparing import BackendAtFault, SampleEvaluator
 from verifier.executors.spread import open_executor
 from verifier.job.job import Job
 from verifier.job.tensor_names import Named
@@ -47,7 +47,7 @@ class Verification:
     def __init__(self, job: Job, named: Named, work: WorkOptions, folder: Path | None) -> None:
         self._job, self._named, self._found, self._work, self._folder = job, named, named.found, work, folder
         self._processes = whole_number(work.jobs, "--jobs", 1)
-        at_hand = {*job.source.inputs, *job.borrowed}
+        at_hand = {*job.source.inputs, *job.reference.inner_inputs}
         self._broken = self._found.unreadable or wiring_problems(job.parts, at_hand, job.outputs)
         self._sampler, self._tally, self._suspicion = (
             Sampler(job),
@@ -69,9 +69,11 @@ class Verification:
         conversions = Conversions(job, changes)
         preset = preset_advice(job, tally, conversions)
         tables = changed_rows(job.source, job.parts, {change.tensor for change in changes}) if changes else []
-        tables += changed_shard_rows(job) if changes and tally.samples and tally.verdict != "fail" else []
+        tables += changed_shard_rows(job) if changes and tally.samples and tally.status != "fail" else []
         # An --atol is advised only if it holds for the aimed samples too.
-        is_open = tally.verdict != "fail" or (not preset and atol_advice(job, tally))
+        is_open = tally.status != "fail" or (not preset and atol_advice(job, tally))
+        if job.setup.loop:  # by themselves, since one long edge case could outweigh all its steps
+            tally.fail_rows_of_missed_metrics(over="steps")
         if changes and tally.samples and is_open and not tasks.are_given:
             self._run_aimed(tables)
         verdict = decide(job, tally, changes)
@@ -101,7 +103,12 @@ class Verification:
             structure="modified" if changes or self._broken else "identical",
             blame=blame,
             warnings=warnings,
-            notes=[*tally.notes, *tally.recording_notes(), *tally.aim_notes(), *self._failure_notes(blame)],
+            notes=[
+                *tally.diagnostics.notes,
+                *tally.recording_notes(),
+                *tally.aim_notes(),
+                *self._failure_notes(blame),
+            ],
             problems=list(map(ReportedFinding.of, tally.problems.values())),
             changes=list(map(ReportedFinding.of, changes)),
             parts=tally.summaries(job.setup.backends, suspect.part if suspect else None, self._found),
@@ -122,7 +129,7 @@ class Verification:
         if not job.parts:
             return [], []
         # The nodes of a part that is missing or unreadable are no change to the parts that are there.
-        needed = [] if self._broken else job.source.ancestors(job.outputs, job.borrowed)
+        needed = [] if self._broken else job.source.ancestors(job.outputs, job.reference.inner_inputs)
         # Reading and hashing weights leaves the interpreter free, as running a model does, so they overlap.
         with (
             ThreadPoolExecutor(1) as background,
@@ -146,25 +153,25 @@ class Verification:
         with open_executor(self._job, self._sampler, self._processes, self._work.scheduler) as executor:
             for task, outcome in with_progress(executor.run(tasks.items), "Samples", tasks.total):
                 self._tally.add(outcome)
-                if outcome.telling is not None:  # all that follows looks at one step of the loop
-                    task, outcome = task._replace(step=outcome.telling.step), outcome.telling
+                if outcome.worst_step is not None:  # all that follows looks at one step of the loop
+                    task, outcome = task._replace(step=outcome.worst_step.step), outcome.worst_step
                 self._first_task = self._first_task or task
                 if self._work.layers:
                     self._shortlist.offer(task)
-                self._suspicion.add(task, outcome)
+                self._suspicion.add(task, outcome.evaluation)
 
     def _run_aimed(self, tables: list[ChangedRows]) -> None:
-        tally, comparer = self._tally, Comparer(self._job)
+        tally, comparer = self._tally, SampleEvaluator(self._job)
         elements = sum(row.metrics.elements for row in tally.deciding_rows if row.sample == row.step == 0)
         aims = list(choose_edge_cases(self._job.source, tables, elements, tally.evidence.has_idle_output))
         for aim in with_progress(aims, "Samples aimed at the changes", len(aims)):
-            sample = self._sampler.aimed(tally.samples, aim)
+            sample = self._sampler.edge_case(tally.samples, aim)
             if sample is None:
                 continue
             with contextlib.suppress(BackendAtFault):
-                outcome = comparer.compare(sample)
+                outcome = comparer.compare(sample, is_generated=True)
                 tally.add(outcome, aim.words)
-                self._suspicion.add(Task(sample.number, sample.feeds), outcome)
+                self._suspicion.add(Task(sample.number, sample.feeds), outcome.evaluation)
 
     def _rank_layers(self, warnings: list[str]) -> Layers:
         """Where that cannot be done, the table is empty and a warning says why."""
@@ -186,7 +193,7 @@ class Verification:
             return
         if suspect.task.file:
             yield f"sample {suspect.task.number}, which shows the fault best, is {suspect.task.file}"
-        if any(job.rounded_in(part, job.choice(part)) for part in job.parts):
+        if any(job.candidate.forced_to_round(part, job.choice(part)) for part in job.parts):
             yield "half precision was rounded after every node, as on a device and unlike plain onnxruntime"
 
     def _blame(self, changes: list[Finding]) -> tuple[Blame, Finding | None]:

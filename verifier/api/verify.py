@@ -14,10 +14,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from onnx_seam import __version__
-from onnx_seam.backends.base import Packing, depends_on_packing
 from onnx_seam.backends.registry import Backends, choose_backends, has_onnxruntime
 from onnx_seam.chain.loader import find_parts
 from onnx_seam.chain.manifest import Manifest, rules_by_node
+from onnx_seam.compare.runs import packing_for
 from onnx_seam.compare.tolerances import read_tolerances
 from onnx_seam.graph.index import Graph
 from onnx_seam.graph.storage.reader import ModelSource
@@ -137,10 +137,7 @@ def _verify(source: ModelSource, parts: ModelSource, options: VerifyOptions) -> 
     backends.create()
     _check_order(source, parts)
     whole = load_source(source)
-    # Packing moves a float product's last bits too, so if the source is packed, every part has to be.
-    backends = backends.with_packing(
-        Packing.ALL if depends_on_packing(whole.model.proto) else Packing.QUANTIZED
-    )
+    backends = backends.with_packing(packing_for(whole))
     found = find_parts(parts, options.files.subgraphs, whole)
     part_sizes, _ = sizes_fixed_by_parts(whole.inputs | whole.defaults, found)
     fixing = find_fixed_inputs(whole, found, options.values, part_sizes)

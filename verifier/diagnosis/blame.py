@@ -10,13 +10,13 @@ from pathlib import Path
 
 from onnx_seam.backends.base import BackendChoice
 from onnx_seam.chain.parts import Finding, Part
+from onnx_seam.compare.evaluation import Evaluation
 from onnx_seam.compare.results import CHAINED, ISOLATED, RECORDED, TensorResult
 from onnx_seam.graph import protos
 from onnx_seam.graph.index import Graph
 from onnx_seam.util.errors import LoadError, RunError, SeamError
 from onnx_seam.util.messages import quoted
 from verifier.diagnosis.faulty_layer import Tracer, figure
-from verifier.executors.comparing import SampleResult
 from verifier.job.job import Job
 from verifier.results import Blame
 from verifier.samples.sampler import Sampler
@@ -67,12 +67,12 @@ class SuspectTracker:
         self.best: Suspect | None = None
         self._positions = {part.file: position for position, part in enumerate(parts)}
 
-    def add(self, task: Task, outcome: SampleResult) -> None:
+    def add(self, task: Task, outcome: Evaluation) -> None:
         suspect = self._suspect(task, outcome)
         if suspect and (self.best is None or suspect.rank < self.best.rank):
             self.best = suspect
 
-    def _suspect(self, task: Task, outcome: SampleResult) -> Suspect | None:
+    def _suspect(self, task: Task, outcome: Evaluation) -> Suspect | None:
         """Take the first part that fails by itself; failing that, the one that strays most."""
         positions = self._positions
         rows = [row for row in outcome.rows if row.metrics.status != "exact"]
@@ -85,11 +85,11 @@ class SuspectTracker:
             )
             grounds = _Grounds.MISPICKS if mispicks else _Grounds.STRAYS
             return Suspect((grounds, _severity([worst])), task, worst, rows) if worst else None
-        at_fault = [row.part for row in failed] + [problem.part for problem in outcome.problems]
+        at_fault = [row.part for row in failed] + [part for part, _ in outcome.problems]
         first_failure = min(positions[part] for part in at_fault)
         strays = [row for row in strays if positions[row.part] <= first_failure]
         failing = [row for row in strays if row.metrics.status == "fail"]
-        problem = outcome.own_problem or next(iter(outcome.problems if not strays else ()), None)
+        problem = outcome.own_problem or next(iter(outcome.problems.values() if not strays else ()), None)
         if problem is not None:
             return Suspect((_Grounds.BREAKS, positions[problem.part]), task, problem, rows)
         worst = _worst([row for row in failing if row.part == failing[0].part] or strays)

@@ -17,6 +17,7 @@ from onnx_seam.chain.parts import Finding, Part
 from onnx_seam.compare.comparator import TensorComparator
 from onnx_seam.compare.metrics import TensorMetrics, Violation
 from onnx_seam.compare.results import TensorResult
+from onnx_seam.compare.runs import Sample
 from onnx_seam.compare.thresholds import (
     AS_COSTLY_DB,
     BEYOND_ROUNDING_DB,
@@ -38,7 +39,6 @@ from verifier.diagnosis.ranking import clipped_share
 from verifier.diagnosis.reproducer import REPRODUCER, options_to_repeat, write_reproducer
 from verifier.job.job import Job
 from verifier.results import Blame
-from verifier.samples.sampler import Sample
 
 _MOST_WEIGHED = 64
 _MOST_HELD_BYTES = 1 << 28

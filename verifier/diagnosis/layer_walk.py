@@ -13,6 +13,7 @@ from onnx_seam.chain.parts import Finding, Part
 from onnx_seam.chain.subgraphs import KEPT_BYTES, ActivationCache, SubgraphRunner
 from onnx_seam.compare.boundaries import BoundaryEncodings
 from onnx_seam.compare.numerics import Power, power_of
+from onnx_seam.compare.runs import Sample
 from onnx_seam.graph.encoding import Permutation, order_on_entering, order_on_leaving
 from onnx_seam.graph.qdq import quantized_ops
 from onnx_seam.graph.quantization import QuantParams
@@ -22,7 +23,7 @@ from onnx_seam.sensitivity.pairing import Layer, Pairing
 from onnx_seam.util.errors import LoadError, RunError
 from onnx_seam.util.progress import with_progress
 from verifier.job.job import Job
-from verifier.samples.sampler import Sample, error_free_steps
+from verifier.samples.sampler import error_free_steps
 from verifier.verdict.structure import Change
 
 
@@ -59,7 +60,7 @@ class LayerWalk:
         job = self._job = sides.job
         self._sides, self._ref, self._most_bytes = sides, sample.ref, most_bytes
         self.source = ActivationCache(sides.source, sample.ref, sample.seed, most_bytes)
-        self._crossings = BoundaryEncodings(job.source, job.parts, sample.fetch, [])
+        self._crossings = BoundaryEncodings(job.source, job.parts, sample.fetch)
         self._ideal = {part.file: ends for part, *ends in error_free_steps(job, sample, self._crossings)}
         self._hidden: Values = {}  # boundary tensors that the source lacks by name
         self._pairs: dict[str, str] = {}

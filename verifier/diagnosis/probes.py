@@ -15,6 +15,7 @@ from onnx_seam.chain.subgraphs import SubgraphRunner
 from onnx_seam.compare.comparator import TensorComparator
 from onnx_seam.compare.measurement import measure_converted
 from onnx_seam.compare.numerics import power_of, scale_of, widened
+from onnx_seam.compare.runs import Sample
 from onnx_seam.compare.thresholds import (
     GROSS_ERROR_DB,
     MISROUNDED_STEPS,
@@ -46,7 +47,6 @@ from verifier.diagnosis.layer_walk import LayerWalk, Sides, changed_names
 from verifier.diagnosis.probe_inputs import is_strided, stimuli, thresholds_of
 from verifier.job.job import Job
 from verifier.samples.lookup_tables import ChangedRows
-from verifier.samples.sampler import Sample
 
 _MOST_NAMED = 5
 _MOST_WIDENINGS = 8

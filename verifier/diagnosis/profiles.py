@@ -13,13 +13,14 @@ from onnx_seam.backends.base import BackendChoice
 from onnx_seam.backends.registry import capabilities_of, create_backend
 from onnx_seam.backends.runner import Runner
 from onnx_seam.chain.parts import Part, Stepper
+from onnx_seam.compare.runs import Sample
 from onnx_seam.graph.storage.scratch import Scratch
 from onnx_seam.graph.tensors import Values
 from onnx_seam.util.errors import LoadError, RunError
 from onnx_seam.util.messages import quoted
 from onnx_seam.util.paths import to_utf8
 from verifier.job.job import Job
-from verifier.samples.sampler import Sample, error_free_steps
+from verifier.samples.sampler import error_free_steps
 
 PROFILES = "profile"
 

@@ -241,7 +241,7 @@ def _notes(node: NodeProto, each: Weighed) -> Iterator[str]:
 
 def _unpaired(job: Job, covered: set[int]) -> Iterator[LayerRow]:
     source = job.source
-    for index in source.ancestors(job.outputs, job.borrowed):
+    for index in source.ancestors(job.outputs, job.reference.inner_inputs):
         node = source.nodes[index]
         if index not in covered and index not in source.constant and node.op_type not in CONVERTERS:
             note = "nothing in the parts could be paired with it"
@@ -258,7 +258,7 @@ def restore(
     """Run a mixed model for each count, all in step. Return None if the layers do not add up to the model."""
     sample = sampler.sample(task)
     walk, rank = LayerWalk(Sides(job, sample.baseline), sample), {name: at for at, name in enumerate(ranked)}
-    start = sample.feeds | {name: sample.ref[name] for name in job.borrowed}
+    start = sample.feeds | {name: sample.ref[name] for name in job.reference.inner_inputs}
     mixes: dict[int, Values] = {count: dict(start) for count in counts_to_try(len(ranked))}
     outputs = measured_outputs(job, sample.ref)
     unmade = {name for name in outputs if name in job.source.producer}

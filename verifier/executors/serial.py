@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 from onnx_seam.chain.loader import load_part
 from onnx_seam.graph.storage.model import Hashes
 from onnx_seam.util.errors import SeamError
-from verifier.executors.comparing import Comparer, SampleResult
+from verifier.executors.comparing import SampleEvaluator, SampleResult
 from verifier.job.board import export_inputs, export_part
 from verifier.job.fixed_values import load_source
 from verifier.job.job import Job, Setup
@@ -30,7 +30,7 @@ class SerialExecutor:
     workers = 1
 
     def __init__(self, job: Job, sampler: Sampler) -> None:
-        self._job, self._sampler, self._comparer = job, sampler, Comparer(job)
+        self._job, self._sampler, self._evaluator = job, sampler, SampleEvaluator(job)
 
     def run(self, tasks: Iterable[Task]) -> Iterator[tuple[Task, SampleResult]]:
         for task, following in itertools.pairwise(itertools.chain(tasks, [None])):
@@ -48,7 +48,7 @@ class SerialExecutor:
         if task.step is not None:
             from verifier.executors.steps import run_loop
 
-            return run_loop(self._job, self._sampler, self._comparer, task)
+            return run_loop(self._job, self._sampler, self._evaluator, task)
         sample = self._sampler.sample(task)
         if is_last:
             self._sampler.release()
@@ -56,7 +56,7 @@ class SerialExecutor:
             folder = export_inputs(root, sample.number, sample.seed, self._job.source, sample.feeds)
             for step in error_free_steps(self._job, sample):
                 export_part(folder, *step)
-        return self._comparer.compare(sample, is_last)
+        return self._evaluator.compare(sample, is_generated=task.feeds is None, is_last=is_last)
 
 
 def in_order(

@@ -11,6 +11,7 @@ from concurrent.futures import BrokenExecutor
 from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
+from onnx_seam.util.messages import Kind
 from onnx_seam.util.progress import with_progress
 from verifier.executors.cluster import open_cluster
 from verifier.executors.comparing import SampleResult
@@ -21,6 +22,10 @@ from verifier.samples.sampler import Sampler
 from verifier.samples.tasks import Task
 
 T = TypeVar("T")
+
+
+class WorkerWarning(Kind):
+    DIED = "a worker process died, so the remaining samples ran in this one"
 
 
 class Executor(Protocol):
@@ -67,7 +72,7 @@ class _Processes:
             for task, outcome in SerialExecutor(self.job, self.sampler).run(
                 itertools.chain(window, remaining)
             ):
-                outcome.warnings.append("a worker process died, so the remaining samples ran in this one")
+                outcome.evaluation.diagnostics.warn(WorkerWarning.DIED())
                 yield task, outcome
 
     def each(self, works: Sequence[Work[T]]) -> Iterator[T]:

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
+from onnx_seam.compare.evaluation import Evaluation
 from onnx_seam.compare.metrics import Violation, worst_status
-from onnx_seam.compare.results import CHAINED, ISOLATED, TensorResult
+from onnx_seam.compare.results import CHAINED, ISOLATED, ResultTable, TensorResult
+from onnx_seam.graph.tensors import Values
+from onnx_seam.util.messages import Kind, Message, quoted
 from onnx_seam.util.progress import with_progress
-from verifier.executors.comparing import Carried, Comparer, SampleResult
+from verifier.executors.comparing import SampleEvaluator, SampleResult
 from verifier.job.job import Job
 from verifier.results import StepPoint
 from verifier.samples.output_stats import joined
@@ -30,51 +32,67 @@ _EXTREMES: tuple[Callable[[TensorResult], tuple[float, ...]], ...] = (
 )
 
 
-def run_loop(job: Job, sampler: Sampler, comparer: Comparer, task: Task) -> SampleResult:
-    course, carried = _Course(job), Carried()
+class LoopNote(Kind):
+    GENERATED = "not among the inputs, and so generated: {names}"
+
+
+def run_loop(job: Job, sampler: Sampler, evaluator: SampleEvaluator, task: Task) -> SampleResult:
+    """Evaluate each step of one sample's loop, until the chain has no state to go on with."""
+    steps, state, notes = _StepResults(job), job.reference.state, []
     for sample in with_progress(sampler.steps(task), f"Sample {task.number}: steps", (task.step or 0) + 1):
-        outcome = comparer.compare(sample, carried=carried)
-        course.add(outcome)
-        if outcome.problems or any(row.tensor in job.state and _is_unlike(row) for row in outcome.rows):
-            break  # the chain has no state to go on with
-    return course.whole()
+        notes += [] if sample.step else _generated_inputs(job, task, sample.feeds)
+        result = evaluator.compare(sample, is_generated=task.feeds is None)
+        steps.add(result)
+        evaluation = result.evaluation
+        if evaluation.problems or any(row.tensor in state and _is_unlike(row) for row in evaluation.rows):
+            break
+    whole = steps.whole()
+    whole.evaluation.diagnostics.note(*notes)
+    return whole
 
 
-class _Course:
+def _generated_inputs(job: Job, task: Task, feeds: Values) -> list[Message]:
+    """Name the inputs that the user's sample lacked, and that do not follow from it."""
+    assert job.setup.loop is not None
+    known = job.setup.loop.derived.union(task.feeds or (), job.setup.values)
+    missing = [name for name in feeds if name not in known]
+    return [LoopNote.GENERATED(names=quoted(missing))] if task.feeds is not None and missing else []
+
+
+class _StepResults:
+    """Gathers the steps of one sample into one result, whose size hardly grows with their number."""
+
     def __init__(self, job: Job) -> None:
         self._job = job
         self._whole: SampleResult | None = None
+        self._rows: list[TensorResult] = []
         self._worst: dict[tuple[str, str, str, int], TensorResult] = {}
-        self._seconds: Counter[str] = Counter()
 
     def add(self, step: SampleResult) -> None:
-        whole = self._whole = self._whole or replace(step, rows=[], points=[], telling=step)
+        whole = self._whole = self._whole or replace(
+            step, evaluation=Evaluation(), points=[], worst_step=step
+        )
         whole.points.append(self._point(step))
-        is_full = len(whole.rows) >= MOST_ROWS
-        for row in step.rows:
-            if is_full and row.tensor not in self._job.answers:
+        is_full = len(self._rows) >= MOST_ROWS
+        for row in step.evaluation.rows:
+            if is_full and row.tensor not in self._job.reference.predictions:
                 self._keep_if_worst(row)
             else:
-                whole.rows.append(row)
-        assert whole.telling is not None
-        whole.telling = max(step, whole.telling, key=self._how_telling)
+                self._rows.append(row)
+        whole.evaluation.merge(replace(step.evaluation, rows=ResultTable()))
+        assert whole.worst_step is not None
+        whole.worst_step = max(step, whole.worst_step, key=self._how_telling)
         whole.output_stats = {
             name: joined(seen, step.output_stats[name]) for name, seen in whole.output_stats.items()
         }
         whole.stuck, whole.empty = whole.stuck & step.stuck, whole.empty & step.empty
-        whole.notes = list(dict.fromkeys(whole.notes + step.notes))
-        whole.warnings = list(dict.fromkeys(whole.warnings + step.warnings))
-        whole.problems, whole.own_problem = step.problems, step.own_problem
-        whole.overflow, whole.miss = whole.overflow or step.overflow, whole.miss or step.miss
-        self._seconds.update(step.seconds)
-        whole.load_seconds = dict(Counter(whole.load_seconds) | Counter(step.load_seconds))  # the longest
 
     def whole(self) -> SampleResult:
         whole = self._whole
         assert whole is not None
-        whole.rows += {id(row): row for row in self._worst.values()}.values()  # each only once
-        whole.rows.sort(key=lambda row: row.step)
-        whole.seconds = {file: total / len(whole.points) for file, total in self._seconds.items()}
+        rows = [*self._rows, *{id(row): row for row in self._worst.values()}.values()]  # each only once
+        whole.evaluation.rows.add(sorted(rows, key=lambda row: row.step))
+        whole.evaluation.samples = 1
         return whole
 
     def _keep_if_worst(self, row: TensorResult) -> None:
@@ -84,12 +102,13 @@ class _Course:
                 self._worst[key] = row
 
     def _point(self, step: SampleResult) -> StepPoint:
-        job, chained = self._job, [row for row in step.rows if row.mode == CHAINED]
-        answers = [row for row in chained if row.tensor in job.answers]
-        own = [row for row in step.rows if row.mode == ISOLATED]
-        state = [row for row in chained if row.tensor in job.state]
-        scores = next((row.metrics for row in answers if row.tensor == job.scores), None)
-        statuses = [row.metrics.status for row in chained] + (["fail"] if step.problems else [])
+        job, chained = self._job, [row for row in step.evaluation.rows if row.mode == CHAINED]
+        answers = [row for row in chained if row.tensor in job.reference.predictions]
+        own = [row for row in step.evaluation.rows if row.mode == ISOLATED]
+        state = [row for row in chained if row.tensor in job.reference.state]
+        decoding = job.setup.loop.decoding if job.setup.loop else None
+        scores = next((row.metrics for row in answers if decoding and row.tensor == decoding.scores), None)
+        statuses = [row.metrics.status for row in chained] + (["fail"] if step.evaluation.problems else [])
         return StepPoint(
             step.step,
             worst_status(*statuses),
@@ -107,11 +126,19 @@ class _Course:
 
         If no part fails by itself and the tokens are judged, it needs a step that picked another token.
         """
-        own = [row for row in step.rows if row.mode == ISOLATED]
+        own = [row for row in step.evaluation.rows if row.mode == ISOLATED]
         fails = any(row.metrics.status == "fail" for row in own)
-        mispicks = step.miss is not None and self._job.setup.tolerances.general.min_top1 is not None
+        mispicks = (
+            step.evaluation.first_miss is not None and self._job.setup.tolerances.general.min_top1 is not None
+        )
         worst = max((row.badness for row in own), default=())
-        return step.own_problem is not None, fails, mispicks and not fails, worst, bool(step.problems)
+        return (
+            step.evaluation.own_problem is not None,
+            fails,
+            mispicks and not fails,
+            worst,
+            bool(step.evaluation.problems),
+        )
 
 
 def _is_unlike(row: TensorResult) -> bool:

@@ -4,23 +4,36 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from functools import cached_property, partial
+from typing import NamedTuple
 
 import numpy as np
 
+from onnx_seam.compare.runs import TokenPicker
 from onnx_seam.data.generator import InputGenerator
 from onnx_seam.graph.tensors import Values
 from onnx_seam.loop.feeds import Feeder
 from onnx_seam.loop.roles import Loop
 from onnx_seam.util.errors import RunError, SeamError
-from onnx_seam.util.messages import quoted
 from onnx_seam.util.notation import format_shape
 from verifier.job.job import Job
-from verifier.samples.tasks import LoopStep, Task
+from verifier.samples.tasks import Task
 
 Run = Callable[[Values, int], Values]  # takes the inputs and the step
 
 
+class LoopStep(NamedTuple):
+    """One step of the source's loop."""
+
+    number: int
+    feeds: Values
+    results: Values
+    pairs: dict[str, str]  # the input that each output goes to at the next
+    tokens: TokenPicker | None
+
+
 class ReferenceLoop:
+    """Runs the source step by step, on its own state and its own tokens."""
+
     def __init__(self, job: Job, loop: Loop) -> None:
         self._job, self._loop = job, loop
         self._declared = job.source.inputs | job.source.defaults
@@ -31,15 +44,16 @@ class ReferenceLoop:
         """Its own, since sizes that open a loop may not suit a sample with a past."""
         return self._job.input_generator()
 
-    def turns(self, task: Task, run: Run) -> Iterator[tuple[Values, Values, LoopStep]]:
+    def steps(self, task: Task, run: Run) -> Iterator[LoopStep]:
         """Yield the inputs of each step, and what the source makes of them."""
         loop, feeder, given = self._loop, self._feeder, iter(task.chunks)
         feeds, made = self._opening(task, run)
-        notes = list(self._notes(task, feeds))
         for step in range((task.step or 0) + 1):
             pairs = feeder.pairs_after(step, made)
-            picks = partial(feeder.picks, feeds) if loop.decoding else None
-            yield feeds, made, LoopStep(step, pairs, picks, [] if step else notes)
+            tokens = (
+                TokenPicker(loop.decoding.scores, partial(feeder.picks, feeds)) if loop.decoding else None
+            )
+            yield LoopStep(step, feeds, made, pairs, tokens)
             if step == task.step:
                 return
             chunks = next(given, None) or self._drawn_chunks(task.number, step + 1, feeds)
@@ -78,11 +92,6 @@ class ReferenceLoop:
         else:
             drawn, made = self._generator.draw_around(task.feeds, attempt)
         return {name: made[name] for name in self._declared if name in drawn}, made
-
-    def _notes(self, task: Task, feeds: Values) -> Iterator[str]:
-        known = self._loop.derived.union(task.feeds or (), self._job.setup.values)
-        if task.feeds is not None and (missing := [name for name in feeds if name not in known]):
-            yield f"not among the inputs, and so generated: {quoted(missing)}"
 
     def _drawn_chunks(self, number: int, step: int, feeds: Values) -> Values:
         chunks = self._generator.redraw(number, step, feeds, self._loop.chunks)

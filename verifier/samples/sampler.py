@@ -3,48 +3,28 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
+from dataclasses import replace
 from functools import cached_property
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from onnx_seam.backends.base import BackendChoice
 from onnx_seam.backends.runner import Runner
 from onnx_seam.chain.parts import Part
 from onnx_seam.compare.boundaries import BoundaryEncodings
-from onnx_seam.compare.comparator import Fetch
+from onnx_seam.compare.runs import ChainState, Sample
 from onnx_seam.data.generator import EdgeCase, InputGenerator
 from onnx_seam.graph.encoding import order_on_entering
-from onnx_seam.graph.tensors import Value, Values
+from onnx_seam.graph.tensors import Values
 from onnx_seam.util.errors import LoadError, RunError, SeamError, UnsupportedError
 from onnx_seam.util.notation import format_shape
 from verifier.job.fixed_values import Untouched
 from verifier.job.job import Job
-from verifier.samples.tasks import LoopStep, Task
+from verifier.samples.tasks import Task
 
 if TYPE_CHECKING:
     from verifier.samples.reference_loop import ReferenceLoop
-
-
-class Sample(NamedTuple):
-    number: int
-    seed: int  # of random ops
-    feeds: Values
-    ref: Values  # the source's inputs, outputs and boundary tensors
-    baseline: BackendChoice  # what ran the source
-    is_generated: bool
-    fetch: Fetch  # for a tensor that `ref` lacks; the first call for each runs the source again
-    is_aimed: bool = False
-    turn: LoopStep | None = None  # if it is a step of a loop
-
-    @property
-    def step(self) -> int:
-        return self.turn.step if self.turn else 0
-
-    @property
-    def place(self) -> str:
-        return f"{self.number} at step {self.step}" if self.turn else str(self.number)
 
 
 class Sampler:
@@ -53,7 +33,6 @@ class Sampler:
     def __init__(self, job: Job) -> None:
         self._job, self._baseline = job, job.setup.backends.baseline
         self._runners: dict[bool, Runner] = {}  # by whether they have the generator's gauges
-        self._inner_runners: dict[str, Runner] = {}
         self._untouched = Untouched(job.source, job.setup.fixing)
 
     @cached_property
@@ -72,10 +51,10 @@ class Sampler:
         return deque(self.steps(task), maxlen=1)[0]
 
     def steps(self, task: Task) -> Iterator[Sample]:
+        """Yield a task's sample, or in a loop one for each step. They share the parts' state."""
         name, general = self._job.source.model.name, self._job.setup.backends.general
         try:
-            for feeds, outputs, turn in self._turns(task):
-                yield self._as_sample(task.number, feeds, outputs, task.feeds is None, turn)
+            yield from self._steps(task)
         except LoadError as error:
             if self._baseline != general:  # the user's choice may have what is lacking
                 self._baseline, self._runners = general, {}
@@ -93,38 +72,29 @@ class Sampler:
                 "Check the sizes and values given with --inputs. If they are pictures, --shape resizes them.",
             ) from error
 
-    def _turns(self, task: Task) -> Iterable[tuple[Values, Values, LoopStep | None]]:
+    def _steps(self, task: Task) -> Iterator[Sample]:
         number, is_generated = task.number, task.feeds is None
         if task.step is not None:
-            return self._leader.turns(task, lambda feeds, step: self._run(number, feeds, is_generated, step))
-        if task.feeds is None:
-            return [(*self._generator.draw(number, self._run_generated), None)]
-        return [(task.feeds, self._run(number, task.feeds, is_generated), None)]
+            state = ChainState()
+            for step in self._leader.steps(
+                task, lambda feeds, at: self._run(number, feeds, is_generated, at)
+            ):
+                state.pairs = step.pairs
+                sample = self._as_sample(number, step.feeds, step.results, step.number)
+                yield replace(sample, step=step.number, state=state, tokens=step.tokens)
+        elif task.feeds is None:
+            yield self._as_sample(number, *self._generator.draw(number, self._run_generated))
+        else:
+            yield self._as_sample(number, task.feeds, self._run(number, task.feeds, is_generated))
 
-    def aimed(self, number: int, aim: EdgeCase) -> Sample | None:
-        """Return None if the source does not run on such a sample."""
-        drawn = self._generator.draw_aimed(number, aim, self._run_generated)
-        return (
-            None
-            if drawn is None
-            else self._as_sample(number, *drawn, is_generated=True)._replace(is_aimed=True)
-        )
+    def edge_case(self, number: int, case: EdgeCase) -> Sample | None:
+        """Return a sample of this edge case, or None if the source does not run on one."""
+        drawn = self._generator.draw_aimed(number, case, self._run_generated)
+        return None if drawn is None else replace(self._as_sample(number, *drawn), is_edge_case=True)
 
-    def _as_sample(
-        self, number: int, feeds: Values, outputs: Values, is_generated: bool, turn: LoopStep | None = None
-    ) -> Sample:
-        seed, source = self._job.setup.seed_of(number, turn.step if turn else 0), self._job.source
-        ref = feeds | {name: value for name, value in outputs.items() if source.has_tensor(name)}
-        fetched: Values = {}
-
-        def fetch(name: str) -> Value:
-            if name not in ref and name not in fetched:
-                if name not in self._inner_runners:
-                    self._inner_runners[name] = self._job.inner_runner(self._baseline, name)
-                fetched.update(self._inner_runners[name].run(feeds, seed))
-            return ref[name] if name in ref else fetched[name]
-
-        return Sample(number, seed, feeds, ref, self._baseline, is_generated, fetch, turn=turn)
+    def _as_sample(self, number: int, feeds: Values, outputs: Values, step: int = 0) -> Sample:
+        seed = self._job.setup.seed_of(number, step)
+        return self._job.reference_on(self._baseline).sample(number, seed, feeds, outputs)
 
     def _run_generated(self, number: int, feeds: Values) -> Values:
         return self._run(number, feeds, is_generated=True)
@@ -133,7 +103,7 @@ class Sampler:
         seed = self._job.setup.seed_of(number, step)
         gauges = self._generator.gauges if is_generated else []
         if bool(gauges) not in self._runners:
-            self._runners[bool(gauges)] = self._job.source_runner(self._baseline, gauges)
+            self._runners[bool(gauges)] = self._job.reference_on(self._baseline).new_runner(gauges)
         outputs = self._runners[bool(gauges)].run(feeds, seed)
         self._require_fit(outputs)
         backend = self._job.backends[self._baseline]
@@ -141,9 +111,13 @@ class Sampler:
 
     def _require_fit(self, outputs: Values) -> None:
         """A piece may have been cut out at fixed sizes, and the source must then run at those."""
-        for part in self._job.parts if self._job.borrowed else ():
+        for part in self._job.parts if self._job.reference.inner_inputs else ():
             for name, spec in part.inputs.items():
-                shape = np.shape(outputs[name]) if name in self._job.borrowed and spec.inner is None else None
+                shape = (
+                    np.shape(outputs[name])
+                    if name in self._job.reference.inner_inputs and spec.inner is None
+                    else None
+                )
                 is_moved = order_on_entering(part.graph, name) is not None
                 if shape is not None and not spec.accepts(shape) and not is_moved:
                     raise RunError(
@@ -152,7 +126,8 @@ class Sampler:
 
     def release(self) -> None:
         self._untouched.release()
-        for runner in (*self._runners.values(), *self._inner_runners.values()):
+        self._job.reference_on(self._baseline).release()
+        for runner in self._runners.values():
             runner.release()
 
 
@@ -161,7 +136,7 @@ def error_free_steps(
 ) -> Iterator[tuple[Part, Values, Values]]:
     """Tensors that the source lacks are left out."""
     crossings, values = (
-        crossings or BoundaryEncodings(job.source, job.parts, sample.fetch, []),
+        crossings or BoundaryEncodings(job.source, job.parts, sample.fetch),
         dict(sample.ref),
     )
     for part in job.parts:

@@ -6,7 +6,7 @@ import itertools
 import math
 import tempfile
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -16,7 +16,7 @@ from onnx_seam.data.adapter import InputAdapter
 from onnx_seam.data.dimensions import VARIANTS
 from onnx_seam.data.loader import DataLoader
 from onnx_seam.graph.index import Graph
-from onnx_seam.graph.tensors import Array, Value, Values
+from onnx_seam.graph.tensors import Value, Values
 from onnx_seam.loop.roles import Loop
 from onnx_seam.util.messages import counted, quoted
 from onnx_seam.util.notation import whole_number
@@ -47,15 +47,6 @@ class Tasks(NamedTuple):
     items: Iterable[Task]
     total: int  # 0 if it is not known in advance
     are_given: bool
-
-
-class LoopStep(NamedTuple):
-    """One step of a loop."""
-
-    step: int
-    pairs: dict[str, str]  # the input that each output goes to at the next
-    picks: Callable[[Array], Array] | None  # from a decoder's scores, the next token of each row
-    notes: list[str]
 
 
 def choose_tasks(

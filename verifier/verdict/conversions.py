@@ -40,7 +40,9 @@ class Conversions:
 
         found = {file: list(newly_quantized(part.graph)) for file, part in self._parts.items()}
         self.quantized = {file: ops for file, ops in found.items() if ops}
-        self.halves = Counter(dtype for file in self._parts for dtype in job.lowered[file].values())
+        self.halves = Counter(
+            dtype for file in self._parts for dtype in job.candidate.lowered(self._parts[file]).values()
+        )
 
     def summary(self) -> list[str]:
         lines = (
@@ -63,7 +65,7 @@ class Conversions:
     def explains(self, change: Finding) -> bool:
         """Tell whether a change is only what quantising, or going to half precision, brings with it."""
         is_quantized, kind = change.part in self.quantized, change.reason.kind
-        if not is_quantized and not self._job.lowered.get(change.part):
+        if not is_quantized and not self._job.candidate.lowered(self._parts[change.part]):
             return False
         graph, source = self._parts[change.part].graph, self._job.source
         if kind is Change.WEIGHT:

@@ -76,7 +76,7 @@ def frozen_boundaries(job: Job, parts: list[Part]) -> Iterator[Finding]:
         (part, name, spec)
         for part in parts
         for name, spec in part.inputs.items()
-        if name in source.producer and name not in job.borrowed
+        if name in source.producer and name not in job.reference.inner_inputs
         if any(isinstance(size, int) for size in spec.leaf.shape or ())
     ]
     if not declared:

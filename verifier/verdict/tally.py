@@ -3,112 +3,51 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from onnx_seam.backends.registry import Backends
 from onnx_seam.chain.loader import PartSet
 from onnx_seam.chain.parts import Finding, Part
+from onnx_seam.compare.evaluation import Evaluation, TokenMiss
 from onnx_seam.compare.metrics import Violation, worst_status
-from onnx_seam.compare.results import CHAINED, ISOLATED, RECORDED, ResultTable, TensorResult
-from onnx_seam.compare.tolerances import Tolerances
+from onnx_seam.compare.results import CHAINED, ISOLATED, RECORDED, TensorResult
 from onnx_seam.util.errors import SeamError
 from onnx_seam.util.messages import counted
 from verifier.executors.comparing import SampleResult
 from verifier.job.job import Job
-from verifier.results import PartSummary, StepPoint, Steps, TokenMiss
+from verifier.results import PartSummary, StepPoint, Steps
 from verifier.samples.output_stats import Evidence
 
 _MOST_INPUTS_LISTED = 10
 
 
-class Tally:
-    """What all samples showed. It holds no tensors."""
+class Tally(Evaluation):
+    """The evaluations of all samples merged, with what else `verify` reports of them."""
 
     def __init__(self, parts: list[Part]) -> None:
+        super().__init__()
         self._parts = parts
-        self._seconds: dict[str, list[float]] = {}  # total, and runs
-        self._load_seconds: dict[str, float] = {}
-        self.samples = 0
-        self.rows = ResultTable()
-        self._status = "exact"  # the worst that decides
-        self.problems: dict[tuple[str, str], Finding] = {}
-        self.notes: dict[str, None] = {}
-        self.warnings: dict[str, None] = {}
         self.inputs: list[dict[str, str]] = []
         self.evidence = Evidence()
         self.steps = StepTally()
         self.aimed: dict[int, str] = {}
-        self.overflow: Finding | None = None
 
-    def add(self, outcome: SampleResult, aim: str | None = None) -> None:
-        self.samples += 1
-        if aim is not None:
-            self.aimed[outcome.sample] = aim
-        self.rows.add(outcome.rows)
-        self._status = worst_status(
-            self._status, *(row.metrics.status for row in outcome.rows if row.mode != ISOLATED)
-        )
-        self.add_problems(outcome.problems)
-        self.overflow = self.overflow or outcome.overflow
-        self.notes |= dict.fromkeys(outcome.notes)
-        self.warnings |= dict.fromkeys(outcome.warnings)
+    def add(self, result: SampleResult, edge_case: str | None = None) -> None:
+        """Take one sample's result. An edge case counts towards the verdict, but is no typical run."""
         if len(self.inputs) < _MOST_INPUTS_LISTED:
-            self.inputs.append(outcome.inputs)
-        if aim is not None:
-            return
-        self.evidence.add(outcome.output_stats, outcome.stuck, outcome.empty)
-        self.steps.add(outcome)
-        for file, seconds in outcome.seconds.items():
-            total, runs = self._seconds.get(file, (0, 0))
-            self._seconds[file] = [total + seconds, runs + 1]
-        for file, seconds in outcome.load_seconds.items():
-            self._load_seconds[file] = max(seconds, self._load_seconds.get(file, 0))
-
-    def add_problems(self, problems: Iterable[Finding]) -> None:
-        for problem in problems:
-            self.problems.setdefault((problem.part, problem.tensor), problem)
-
-    def apply_top1(self, tolerances: Tolerances, is_loop: bool) -> None:
-        """Top-1 agreement is a rate over all samples, so it is judged last."""
-        if is_loop:  # by itself, since one long aimed sample could outweigh all its steps
-            self._fail_missed_rates(tolerances, "steps", left_out=self.aimed)
-        self._fail_missed_rates(tolerances, "samples", left_out=())
-
-    def _fail_missed_rates(self, tolerances: Tolerances, over: str, left_out: Container[int]) -> None:
-        missed = dict(_missed_rates((row for row in self.rows if row.sample not in left_out), tolerances))
-
-        def judged(row: TensorResult) -> TensorResult:
-            facts, metrics = missed.get((row.part, row.tensor, row.mode)), row.metrics
-            if not facts or row.sample in left_out or metrics.top1_agreement in (None, 1):
-                return row
-            if any(objection.kind is Violation.TOP1 for objection in metrics.objections):
-                return row
-            return replace(
-                row, metrics=metrics.failed(*metrics.objections, Violation.TOP1(over=over, **facts))
-            )
-
-        if missed:
-            self.rows.amend(judged)
-            self._status = worst_status(*(row.metrics.status for row in self.deciding_rows))
+            self.inputs.append(result.inputs)
+        if edge_case is None:
+            self.merge(result.evaluation)
+            self.evidence.add(result.output_stats, result.stuck, result.empty)
+            self.steps.add(result)
+        else:
+            self.merge(replace(result.evaluation, seconds=Counter(), runs=Counter(), load_seconds={}))
+            self.aimed[result.sample] = edge_case
 
     @property
     def usual_rows(self) -> Iterator[TensorResult]:
         return (row for row in self.rows if row.sample not in self.aimed)
-
-    @property
-    def deciding_rows(self) -> Iterator[TensorResult]:
-        return (row for row in self.rows if row.mode != ISOLATED)
-
-    @property
-    def failing_rows(self) -> Iterator[TensorResult]:
-        """Of those that decide."""
-        rows = self.deciding_rows if self._status == "fail" else ()
-        return (row for row in rows if row.metrics.status == "fail")
-
-    @property
-    def verdict(self) -> str:
-        return "fail" if self.problems else self._status
 
     @property
     def missed_rate(self) -> str | None:
@@ -156,10 +95,10 @@ class Tally:
                 alone[row.part].add(row)
         broken = {part for part, _ in self.problems}
         for part in self._parts:
-            chained = in_chain.get(part.file, _Worst("pass" if part.file in self._seconds else "not run"))
+            chained = in_chain.get(part.file, _Worst("pass" if part.file in self.runs else "not run"))
             own = alone.get(part.file, _Worst(error=chained.error))
             is_inherited = chained.status == "fail" and own.status != "fail" and part.file != suspected
-            total, runs = self._seconds.get(part.file, (0, 0))
+            total, runs = self.seconds[part.file], self.runs[part.file]
             yield PartSummary(
                 part.file,
                 part.device,
@@ -170,7 +109,7 @@ class Tally:
                 chained.error,
                 chained.noise_floor,
                 total / runs if runs else None,
-                self._load_seconds.get(part.file),
+                self.load_seconds.get(part.file),
             )
 
 
@@ -188,22 +127,6 @@ class _Worst:
         self.noise_floor = _larger(self.noise_floor, row.noise_floor)
 
 
-def _missed_rates(
-    rows: Iterable[TensorResult], tolerances: Tolerances
-) -> Iterator[tuple[tuple[str, str, str], dict[str, float]]]:
-    """Yield the part, tensor and mode of each top-1 rate that is under its limit, with both figures."""
-    agreed, ranked = Counter[tuple[str, str, str, str]](), Counter[tuple[str, str, str, str]]()
-    for row in rows:
-        if row.metrics.top1_agreement is not None:
-            key = row.part, row.device, row.tensor, row.mode
-            agreed[key] += round(row.metrics.top1_agreement * row.metrics.top1_rows)
-            ranked[key] += row.metrics.top1_rows
-    for (part, device, tensor, mode), count in ranked.items():
-        rate, least = agreed[part, device, tensor, mode] / count, tolerances.of(tensor, part, device).min_top1
-        if least is not None and rate < least:
-            yield (part, tensor, mode), {"rate": rate, "limit": least}
-
-
 def _larger(first: float | None, second: float | None) -> float | None:
     return second if first is None else first if second is None else max(first, second)
 
@@ -211,7 +134,7 @@ def _larger(first: float | None, second: float | None) -> float | None:
 def decide(job: Job, tally: Tally, changes: list[Finding]) -> str:
     """Return exact, pass or fail. Raise SeamError if what was run supports none of them."""
     setup = job.setup
-    tally.apply_top1(setup.tolerances, is_loop=setup.loop is not None)
+    tally.fail_rows_of_missed_metrics()
     has_run_through = tally.samples and not tally.problems
     if has_run_through and setup.recorded and not any(row.mode == RECORDED for row in tally.rows):
         raise SeamError(
@@ -240,7 +163,7 @@ class StepTally:
         for point in outcome.points:
             earlier = self._points.get(point.step)
             self._points[point.step] = point if earlier is None else _worst_of(earlier, point)
-        self._miss = min(filter(None, (self._miss, outcome.miss)), default=None)
+        self._miss = min(filter(None, (self._miss, outcome.evaluation.first_miss)), default=None)
 
     def record(self, job: Job, rows: Iterable[TensorResult]) -> Steps | None:
         """`rows` are the loop's, once top-1 agreement has been judged."""
@@ -256,7 +179,7 @@ class StepTally:
             points,
             next((point.step for point in points if point.status == "fail"), None),
             sum(point.matching_tokens for point in points) / tokens if tokens else None,
-            self._miss,
+            self._miss,  # type: ignore[arg-type]
         )
 
 

@@ -42,7 +42,7 @@ def run_warnings(job: Job, tally: Tally, verdict: str) -> Iterator[str]:
     tolerances = job.setup.tolerances
     if tally.overflow:
         yield f"in {tally.overflow.part}, {tally.overflow.reason}"
-    yield from tally.warnings
+    yield from tally.diagnostics.warnings
     yield from unseen_on_the_board(job, tally)
     yield from _coverage_warnings(job)
     yield from _noise_warnings(tally.failing_rows)

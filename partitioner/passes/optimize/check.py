@@ -2,31 +2,33 @@
 
 from __future__ import annotations
 
+import logging
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from importlib.metadata import version
 
-from onnx import GraphProto, helper
+from onnx import GraphProto, ValueInfoProto, helper
 
-from onnx_seam.backends.base import BackendChoice
-from onnx_seam.backends.registry import create_backend
 from onnx_seam.backends.runner import Runner
 from onnx_seam.chain.manifest import FALLBACK_DEVICE, Optimization
 from onnx_seam.chain.parts import Part, Stepper
-from onnx_seam.compare.edge_cases import probes_like
-from onnx_seam.compare.numerics import is_close, is_identical
+from onnx_seam.compare.engine import evaluate
+from onnx_seam.compare.runs import Candidate, ChainState, Reference, Runtime, Sample, as_reference
+from onnx_seam.compare.tolerances import DEFAULTS
 from onnx_seam.graph import protos
 from onnx_seam.graph.editing import constants_to_weights, make_node_names_unique, rename_tensors, unused_name
 from onnx_seam.graph.index import Graph
 from onnx_seam.graph.slicing import Slicer
 from onnx_seam.graph.storage.model import Model
-from onnx_seam.graph.tensors import Value, Values
+from onnx_seam.graph.tensors import Values
 from onnx_seam.shapes.inference import infer_types
 from onnx_seam.shapes.typed_graph import TypedGraph
-from onnx_seam.util.errors import RunError, SeamError
+from onnx_seam.util.errors import SeamError
 from onnx_seam.util.messages import quoted
 from onnx_seam.util.progress import with_progress
+from partitioner.passes.check import USUAL, as_one_part, edge_cases, first_mismatch, mismatch
 from partitioner.passes.optimize.optimizer import Optimizer, OptimizerProcess, Refused
 from partitioner.planning.constraints import size_caps
 from partitioner.planning.devices.support import Support
@@ -36,94 +38,86 @@ _METADATA = ("doc_string", "domain", "model_version", "producer_name", "producer
 _BATCH_BYTES = 1 << 28
 
 
+logger = logging.getLogger(__name__)
+
+
 def optimize_parts(
-    parts: list[Part], optimizer: Optimizer, choice: BackendChoice, samples: list[Values], request: Request
+    source: TypedGraph, parts: list[Part], optimizer: Optimizer, samples: list[Values], request: Request
 ) -> list[Part]:
-    """Return each part optimised, or as it was, with the record of which and why."""
+    """Return each of a graph's parts optimised, or as it was, with the record of which and why."""
     process = OptimizerProcess(optimizer)
     try:
-        return _Trial(process, optimizer.tool, choice, request).run(parts, samples)
+        return _ChainOptimizer(source, parts, process, optimizer.tool, request).run(samples)
     finally:
         process.stop()
 
 
-class _Trial:
-    def __init__(self, process: OptimizerProcess, tool: str, choice: BackendChoice, request: Request) -> None:
-        self._process, self._tool, self._choice, self._request = process, tool, choice, request
-        self._backend = create_backend(choice)
+class _ChainOptimizer:
+    """Optimises a chain part by part. Each result is evaluated alone, and after the results before it."""
 
-    def run(self, parts: list[Part], samples: list[Values]) -> list[Part]:
-        """Step each sample along two chains: the plain one, and the one that will be written."""
-        plain = [Stepper(parts, sample) for sample in samples]
-        chosen = [stepper.fork() for stepper in plain]
+    def __init__(
+        self, source: TypedGraph, parts: list[Part], process: OptimizerProcess, tool: str, request: Request
+    ) -> None:
+        self._parts, self._process, self._tool, self._request = parts, process, tool, request
+        self._choice = source.choice
+        self._reference = Reference(source.graph, Runtime.for_comparing(source.graph, source.choice), parts)
+
+    def run(self, samples: list[Values]) -> list[Part]:
+        parts, reference = self._parts, self._reference
+        inputs = list(map(reference.feeds_of, samples))
+        plain = [Stepper(parts, feeds) for feeds in inputs]
+        states = [ChainState() for _ in inputs]  # of the chain that will be written
         result: list[Part] = []
-        inexact: list[int] = []  # the parts whose rounding the chosen chain carries
+        inexact: list[int] = []  # the parts whose rounding that chain carries
         for position, part in with_progress(enumerate(parts), "Optimising parts", len(parts)):
-            expected = self._outputs(part, plain)
-            best, is_exact = self._best_form(part, plain, expected)
+            runner = Candidate(reference, [part]).runners[0]
+            runs = [partial(self._plain_run, runner, number, feeds) for number, feeds in enumerate(inputs)]
+            reads = [*part.inputs, *part.defaults]
+            feeds = [{name: each.values[name] for name in reads if name in each.values} for each in plain]
+            usual = [run(own) for run, own in zip(runs, feeds, strict=True)]
+            best, is_exact = self._best_form(part, usual, edge_cases(reference, feeds[0], runs[0]))
             result.append(best)
-            if not is_exact:
-                inexact.append(position)
-            _advance(plain, expected)
-            drifted = self._step_chosen(best, chosen, expected) if inexact else []
-            if drifted:
+            inexact += [] if is_exact else [position]
+            if inexact and (drifted := self._drifted(best, usual, states)):
                 for earlier in inexact:
                     reason = f"its rounding grows too large by {quoted(drifted)}"
                     result[earlier] = as_it_was(parts[earlier], self._tool, reason)
-                inexact = []
-            if not inexact:
-                chosen = [stepper.fork() for stepper in plain]
+                inexact, states = [], [ChainState() for _ in inputs]
+            for stepper, sample, state in zip(plain, usual, states, strict=True):
+                state.forget(stepper.advance({name: sample.ref[name] for name in part.outputs}))
         return result
 
-    def _best_form(self, part: Part, plain: list[Stepper], expected: list[Values]) -> tuple[Part, bool]:
+    def _plain_run(self, runner: Runner, number: int, inputs: Values, feeds: Values) -> Sample:
+        """Make a sample for one part, from what the plain part gives. `inputs` are the whole model's."""
+        return self._reference.sample(number, 0, inputs | feeds, runner.run(feeds))
+
+    def _best_form(
+        self, part: Part, usual: list[Sample], others: Iterable[tuple[str, Sample]]
+    ) -> tuple[Part, bool]:
         """Return the part to write, and whether it gives the plain one's values bit for bit."""
         try:
-            candidate = _in_place_of(part, self._process.optimize(part.model))
+            optimized = _in_place_of(part, self._process.optimize(part.model))
             if (profile := self._request.profile) and profile[part.device].denies_constants:
-                constants_to_weights(candidate.model.proto)
-            self._check_limits(candidate)
-            own = self._candidate_outputs(candidate, plain)
-            if changed := differing(own, expected, is_close):
-                raise Refused(f"it changed the values of {quoted(changed)}")
-            self._check_probes(part, candidate, plain[0])
+                constants_to_weights(optimized.model.proto)
+            self._check_limits(optimized)
+            candidate = Candidate(self._reference, [optimized])
+            evaluation = evaluate(self._reference, candidate, usual, DEFAULTS)
+            if why := mismatch(evaluation, USUAL) or first_mismatch(self._reference, candidate, others):
+                raise Refused(why)
         except Refused as reason:
             return as_it_was(part, self._tool, str(reason)), True
-        record = _record(self._tool, part, candidate, None)
-        return replace(candidate, optimization=record), not differing(own, expected, is_identical)
+        record = _record(self._tool, part, optimized, None)
+        logger.info("%s: optimised from %d nodes to %d", part.file, record.nodes_before, record.nodes_after)
+        return replace(optimized, optimization=record), evaluation.verdict == "exact"
 
-    def _check_probes(self, part: Part, candidate: Part, sample: Stepper) -> None:
-        before, after = (Runner(each.graph, self._backend) for each in (part, candidate))
-        real = {name: sample.values[name] for name in (*part.inputs, *part.defaults) if name in sample.values}
-        for kind, feeds in probes_like(real):
-            try:
-                expected = sample.run(before, instead=feeds)
-            except RunError:
-                continue  # the plain part does not take such inputs either
-            try:
-                got = sample.run(after, instead=feeds)
-            except RunError as error:
-                raise Refused(f"the result will not run on {kind}: {error.cause}") from error
-            if changed := differing([got], [expected], is_close):
-                raise Refused(f"it changed the values of {quoted(changed)} on {kind}")
-
-    def _step_chosen(self, part: Part, chosen: list[Stepper], expected: list[Values]) -> list[str]:
-        """Return the outputs that have drifted too far from the plain chain's."""
-        try:
-            got = self._candidate_outputs(part, chosen)
-        except Refused:
-            return list(part.outputs)
-        _advance(chosen, got)
-        return differing(got, expected, is_close)
-
-    def _outputs(self, part: Part, steppers: list[Stepper]) -> list[Values]:
-        runner = Runner(part.graph, self._backend)
-        return [stepper.run(runner) for stepper in steppers]
-
-    def _candidate_outputs(self, part: Part, steppers: list[Stepper]) -> list[Values]:
-        try:
-            return self._outputs(part, steppers)
-        except SeamError as error:
-            raise Refused(f"the result will not run: {error.cause}") from error
+    def _drifted(self, part: Part, usual: list[Sample], states: list[ChainState]) -> list[str]:
+        """Take the chain that will be written one part further, and return the outputs that then fail."""
+        for state in states:
+            state.pairs = {name: name for name in part.outputs}
+        samples = [replace(sample, state=state) for sample, state in zip(usual, states, strict=True)]
+        candidate = Candidate(self._reference, [part])
+        evaluation = evaluate(self._reference, candidate, samples, DEFAULTS, isolate=False)
+        return list(part.outputs) if evaluation.problems else evaluation.failing_tensors
 
     def _check_limits(self, part: Part) -> None:
         profile = self._request.profile
@@ -141,6 +135,8 @@ class _Trial:
 
 
 def as_it_was(part: Part, tool: str, reason: str) -> Part:
+    """Return the plain part, with the record of why it was not optimised."""
+    logger.info("%s: kept as it was: %s", part.file, reason)
     return replace(part, optimization=_record(tool, part, part, reason))
 
 
@@ -148,11 +144,6 @@ def _record(tool: str, before: Part, after: Part, reason: str | None) -> Optimiz
     nodes = [sum(1 for _ in protos.all_nodes(part.model.proto)) for part in (before, after)]
     sizes = [part.layout().size for part in (before, after)]
     return Optimization(tool, version(tool), reason is None, reason, *nodes, *sizes)
-
-
-def _advance(steppers: list[Stepper], results: list[Values]) -> None:
-    for stepper, made in zip(steppers, results, strict=True):
-        stepper.advance(made)
 
 
 def _in_place_of(part: Part, optimized: Model) -> Part:
@@ -183,26 +174,18 @@ def _restore_metadata(optimized: Model, plain: Model) -> None:
         optimized.proto.ir_version = plain.proto.ir_version
 
 
-def differing(got: list[Values], expected: list[Values], agree: Callable[[Value, Value], bool]) -> list[str]:
-    pairs = list(zip(got, expected, strict=True))
-    return [
-        name for name in expected[0] if not all(agree(ours[name], theirs[name]) for ours, theirs in pairs)
-    ]
-
-
 def optimize_whole(
     typed: TypedGraph, keep: Sequence[str], optimizer: Optimizer, samples: list[Values]
 ) -> tuple[TypedGraph, Optimization | None]:
     """Return the graph to split. Tensors in `keep` survive, as they are made outputs for now."""
     graph = typed.graph
-    outputs = {name: typed.output_type(name) for name in (*graph.outputs, *keep)}
-    file, nodes = graph.model.name, graph.ancestors(outputs)
-    model = Slicer(graph, typed.types).slice(file, nodes, list(graph.inputs), outputs)
-    whole = Part(file, FALLBACK_DEVICE, model)
-    (result,) = optimize_parts([whole], optimizer, typed.choice, samples, Request())
+    whole = as_one_part(typed, keep, with_shapes=True)
+    (result,) = optimize_parts(typed, [whole], optimizer, samples, Request())
     if result.optimization is None or not result.optimization.applied:
         return typed, result.optimization
-    changed = [name for name in _changed_meaning(typed, result.graph, samples) if name not in outputs]
+    changed = [
+        name for name in _changed_meaning(typed, result.graph, samples[0]) if name not in whole.outputs
+    ]
     taken = {*result.graph.producer, *result.graph.weights, *graph.producer}
     proto = result.model.proto.graph
     rename_tensors(proto, {name: unused_name(f"{name}/optimized", taken) for name in changed})
@@ -219,12 +202,12 @@ def _make_nodes_of(proto: GraphProto, names: Sequence[str]) -> None:
             del proto.initializer[position]
 
 
-def _changed_meaning(typed: TypedGraph, after: Graph, samples: list[Values]) -> Iterator[str]:
+def _changed_meaning(typed: TypedGraph, after: Graph, sample: Values) -> Iterator[str]:
     """Find tensors that kept a name but not a value, as when a Conv absorbs the BatchNormalization after it.
 
     `verify` compares boundaries by name, so they must not go on under the old one.
     """
-    before, costs, backend = typed.graph, typed.costs, create_backend(typed.choice)
+    before, costs = typed.graph, typed.costs
     batches: list[list[str]] = [[]]
     size = 0
     for name in filter(before.has_tensor, after.producer):
@@ -236,6 +219,14 @@ def _changed_meaning(typed: TypedGraph, after: Graph, samples: list[Values]) -> 
             size = 0
         batches[-1].append(name)
         size += costs.crossing(name)
+    source, runtime = as_reference(before), Runtime.for_comparing(before, typed.choice)
     for batch in batches:
-        expected, got = (Runner(graph, backend, batch).run(samples[0]) for graph in (before, after))
-        yield from differing([got], [{name: expected[name] for name in batch}], is_close)
+        proto = protos.copied(after.model.proto)
+        proto.graph.output.extend(ValueInfoProto(name=name) for name in batch if name not in after.outputs)
+        parts = [Part(after.model.name, FALLBACK_DEVICE, after.model.with_proto(proto))]
+        reference = Reference(source, runtime, parts)
+        samples = [reference.run(0, reference.feeds_of(sample))]
+        evaluation = evaluate(reference, Candidate(reference, parts), samples, DEFAULTS)
+        yield from (
+            batch if evaluation.problems else filter(set(evaluation.failing_tensors).__contains__, batch)
+        )

@@ -44,12 +44,12 @@ class OptimizeStages:
             optimizer = optimizer.without_gemm()
         return optimize_whole(typed, named_tensors(typed, self._request), optimizer, self._samples)
 
-    def after_split(self, parts: list[Part], target: AccuracyTarget | None) -> list[Part]:
+    def after_split(self, typed: TypedGraph, parts: list[Part], target: AccuracyTarget | None) -> list[Part]:
         if self._optimizer is None or self._optimizer.when == "before":
             return parts
         from partitioner.passes.optimize.check import as_it_was, optimize_parts
 
-        optimized = optimize_parts(parts, self._optimizer, self._source.choice, self._samples, self._request)
+        optimized = optimize_parts(typed, parts, self._optimizer, self._samples, self._request)
         if target is None or target.holds_for(optimized):
             return optimized
         reason = "the optimised parts miss the accuracy limit on their devices"

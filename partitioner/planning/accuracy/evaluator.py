@@ -1,319 +1,270 @@
-"""How far a chain's tensors are from their limits.
-
-A Mark is for one tensor, a Sheet for one sample, and a Grade for several samples. Each has a *burden*: the
-error as a multiple of what the limit allows. At 37 dB, under a limit of 40 dB, it is 2.
-"""
+"""Measure a plan's accuracy: evaluate its parts on their own devices, in each way that they will be run."""
 
 from __future__ import annotations
 
 import hashlib
+import logging
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
-from onnx_seam.backends.registry import create_backend
-from onnx_seam.backends.runner import Runner
-from onnx_seam.chain.parts import Part, Stepper
-from onnx_seam.chain.subgraphs import ActivationCache, SubgraphRunner
-from onnx_seam.compare.comparator import TensorComparator
-from onnx_seam.compare.metrics import TensorMetrics, Violation
+from onnx_seam.backends.base import Backend, Session
+from onnx_seam.chain.parts import Part
+from onnx_seam.compare.engine import evaluate
+from onnx_seam.compare.evaluation import Evaluation
+from onnx_seam.compare.metrics import MAX_ERROR_RATIO, Violation, error_ratio
+from onnx_seam.compare.results import CHAINED, TensorResult
+from onnx_seam.compare.runs import Candidate, Reference, Runtime, as_reference
+from onnx_seam.compare.thresholds import MOST_HEADROOM, NEAR_LIMIT_RATIO
 from onnx_seam.compare.tolerances import Limits, Tolerances
+from onnx_seam.graph.storage.model import Model
 from onnx_seam.graph.tensors import Value, Values
 from onnx_seam.shapes.typed_graph import TypedGraph
-from onnx_seam.util.errors import LoadError, RunError
-from onnx_seam.util.progress import counting
+from onnx_seam.util.messages import Message
+from onnx_seam.util.progress import with_progress
 from partitioner.planning.devices.profile import Profile
 
-RUINED = 1e12  # the burden of a result that is not finite, or that cannot be had
-_TOP1_NOISE = 0.1  # a top-1 limit allows no definite noise, so burdens are counted in this much
-_LEAST_ALLOWED = 1e-15
-_REMEMBERED_BYTES = 1 << 28
-_WORTH_SHAKING = 0.1  # a burden: within 10 dB of the limit
-_SHAKEN_SAMPLES, _SHAKES = 2, 4
-_MOST_HEADROOM = 4  # 6 dB
-_SHAKE = 5e-7  # a few of float32's last places
-
-
-class Mark(NamedTuple):
-    metrics: TensorMetrics
-    limits: Limits
-
-    @property
-    def has_failed(self) -> bool:
-        return self.metrics.status == "fail"
-
-    @property
-    def misses(self) -> int:
-        """The rows in which another class wins."""
-        agreement = self.metrics.top1_agreement
-        return 0 if agreement is None else round((1 - agreement) * self.metrics.top1_rows)
-
-    @property
-    def error_ratio(self) -> float:
-        """The error's power over what the limits allow. It is over 1 for a failure, and roughly adds up."""
-        metrics = self.metrics
-        if metrics.status == "exact":
-            return 0
-        if any(why.kind in (Violation.NOT_FINITE, Violation.UNLIKE) for why in metrics.objections):
-            return RUINED
-        ratio = min(max(self._ratios(), default=0), RUINED)
-        if self.has_failed or (self.misses and (metrics.top1_agreement or 0) < (self.limits.min_top1 or 0)):
-            return ratio if ratio > 1 else 2
-        return min(ratio, 1)
-
-    def _ratios(self) -> Iterator[float]:
-        metrics, limits = self.metrics, self.limits
-        noise = 10 ** min(-metrics.least_sqnr_db / 10, 30)
-        pairs = [
-            (noise, None if limits.min_sqnr is None else 10 ** min(-limits.min_sqnr / 10, 30)),
-            (
-                1 - (1 if metrics.cosine is None else metrics.cosine),
-                None if limits.min_cosine is None else 1 - limits.min_cosine,
-            ),
-            (metrics.mse or 0, limits.max_mse),
-            (noise, None if limits.min_top1 is None else _TOP1_NOISE),
-        ]
-        yield from (error / max(allowed, _LEAST_ALLOWED) for error, allowed in pairs if allowed is not None)
-        if limits.has_value_limit or not (limits.has_metric or limits.min_top1 is not None):
-            yield min(metrics.tolerance_used, RUINED) ** 2
+logger = logging.getLogger(__name__)
+_CACHED_BYTES = 1 << 28
+_PERTURBED_SAMPLES, _PERTURBATIONS = 2, 4
+_PERTURBATION = 5e-7  # a few of float32's last places
 
 
 @dataclass
-class Sheet:
-    """One sample's marks, by tensor."""
+class Accuracy:
+    """A plan's evaluations on some samples, by number, out of `total`."""
 
-    outputs: dict[str, Mark] = field(default_factory=dict)
-    boundaries: list[tuple[str, Mark]] = field(default_factory=list)
-    accident: str | None = None  # why the chain did not run
-    feared: float = 0  # a burden over 1 that another run may well have, although this one passed
-
-    @property
-    def error_ratio(self) -> float:
-        return (
-            RUINED
-            if self.accident
-            else max([self.feared, *(mark.error_ratio for mark in self.outputs.values())])
-        )
-
-
-@dataclass(frozen=True)
-class Grade:
-    """The sheets of some samples, by number, out of `total`. The others are taken to pick the right class."""
-
-    sheets: dict[int, Sheet]
+    evaluations: dict[int, Evaluation]
     total: int
     is_optimized: bool = False  # the devices' parts were loaded as an application does by default
+    boundaries: list[TensorResult] = field(default_factory=list)  # of every run, once all have passed
+    too_close: dict[int, float] = field(default_factory=dict)  # an error ratio that another CPU may well get
 
     @property
     def failing(self) -> list[int]:
         """The samples that miss a limit, the worst first."""
-        poor = {
-            name
-            for name, rate in self._top1_rates(self.total)
-            if rate < (self._marks(name)[0].limits.min_top1 or 0)
-        }
-        numbers = (
-            number
-            for number, sheet in self.sheets.items()
-            if sheet.accident
-            or sheet.feared
-            or any(mark.has_failed or (name in poor and mark.misses) for name, mark in sheet.outputs.items())
-        )
-        return sorted(numbers, key=lambda number: -self.sheets[number].error_ratio)
+        merged = self._merged()
+        for metric in merged.metrics.values():
+            metric.assume_agreement(self.total / len(self.evaluations))
+        missing = merged.failing_samples.union(self.too_close)
+        return sorted(filter(missing.__contains__, self.evaluations), key=lambda at: -self.error_ratio_on(at))
 
     @property
     def error_ratio(self) -> float:
-        return max(sheet.error_ratio for sheet in self.sheets.values())
+        return max(map(self.error_ratio_on, self.evaluations))
+
+    def error_ratio_on(self, number: int) -> float:
+        """Return the worst error ratio of any output on one sample."""
+        evaluation = self.evaluations[number]
+        if evaluation.problems:
+            return MAX_ERROR_RATIO
+        ratios = (error_ratio(row.metrics) for row in evaluation.rows if row.role == "output")
+        return max([self.too_close.get(number, 0), *ratios])
 
     @property
     def complaint(self) -> str:
-        sheet = self.sheets[self.failing[0]]
-        if sheet.feared:
+        """Why the worst sample misses its limit."""
+        number = self.failing[0]
+        if number in self.too_close:
             return "that is too close, since it varies with the last bits of the CPU's results"
-        failed = (
-            f"in {name!r}, {mark.metrics.complaint}"
-            for name, mark in sheet.outputs.items()
-            if mark.has_failed
-        )
-        return sheet.accident or next(failed, "another class wins more often than --min-top1 allows")
+        evaluation = self.evaluations[number]
+        for problem in evaluation.problems.values():
+            return f"in {problem.part}, {problem.reason}"
+        failed = (f"in {row.tensor!r}, {row.metrics.complaint}" for row in evaluation.failing_rows)
+        return next(failed, "another class wins more often than --min-top1 allows")
 
     def __str__(self) -> str:
         """The worst figures of any output."""
-        if any(sheet.accident for sheet in self.sheets.values()):
+        merged = self._merged()
+        if merged.problems:
             return "a failed run"
-        marks = [mark for sheet in self.sheets.values() for mark in sheet.outputs.values()]
-        if all(mark.metrics.status == "exact" for mark in marks):
+        outputs = [row.metrics for row in merged.deciding_rows if row.role == "output"]
+        if all(metrics.status == "exact" for metrics in outputs):
             return "exact"
-        objections = {why.kind for mark in marks for why in mark.metrics.objections}
-        figures = ["NaN or Inf"] if Violation.NOT_FINITE in objections else []
-        figures += ["unequal integers"] if Violation.UNEQUAL in objections else []
-        figures += ["another shape"] if Violation.UNLIKE in objections else []
-        if (sqnr := min(mark.metrics.least_sqnr_db for mark in marks)) < math.inf:
+        violated = {violation.kind for metrics in outputs for violation in metrics.objections}
+        figures = ["NaN or Inf"] if Violation.NOT_FINITE in violated else []
+        figures += ["unequal integers"] if Violation.UNEQUAL in violated else []
+        figures += ["another shape"] if Violation.UNLIKE in violated else []
+        if (sqnr := min(metrics.least_sqnr_db for metrics in outputs)) < math.inf:
             figures.append(f"{sqnr:z.1f} dB")
-        cosines = [
-            m.metrics.cosine
-            for m in marks
-            if m.limits.min_cosine is not None and m.metrics.cosine is not None
-        ]
+        cosines = [m.cosine for m in outputs if m.limits.min_cosine is not None and m.cosine is not None]
         figures += [f"cosine {min(cosines):.6f}"] if cosines else []
-        rates = [rate for _, rate in self._top1_rates(len(self.sheets))]
+        rates = [metric.value for key, metric in merged.metrics.items() if key.mode == CHAINED]
         figures += [f"top-1 agreement {min(rates):.3g}"] if rates else []
-        return ", ".join(figures) or ("not comparable" if objections else "within its limits")
+        return ", ".join(figures) or ("not comparable" if violated else "within its limits")
 
-    def _marks(self, name: str) -> list[Mark]:
-        return [sheet.outputs[name] for sheet in self.sheets.values() if name in sheet.outputs]
-
-    def _top1_rates(self, samples: int) -> Iterator[tuple[str, float]]:
-        for name in dict.fromkeys(name for sheet in self.sheets.values() for name in sheet.outputs):
-            marks = self._marks(name)
-            rows = sum(mark.metrics.top1_rows for mark in marks) * samples / len(marks)
-            if rows and marks[0].limits.min_top1 is not None:
-                yield name, (rows - sum(mark.misses for mark in marks)) / rows
+    def _merged(self) -> Evaluation:
+        merged = Evaluation()
+        for evaluation in self.evaluations.values():
+            merged.merge(evaluation)
+        return merged
 
 
-class _Manner(NamedTuple):
-    """How a chain is run."""
+class PlanEvaluator:
+    """Evaluates plans against the source on fixed samples. Only the outputs are held to the limits."""
 
-    is_optimized: bool
-    is_isolated: bool  # each part gets the source's values, instead of the earlier parts'
-    with_boundaries: bool
-    shake: int | None  # the seed with which the CPU's results are changed in their last bits
-
-
-class Evaluator:
     def __init__(
         self, typed: TypedGraph, profile: Profile, tolerances: Tolerances, samples: list[Values]
     ) -> None:
-        self.samples, self.tolerances, self.backend = samples, tolerances, create_backend(typed.choice)
-        self._typed, self._compilers = typed, profile.compilers
-        self._source = SubgraphRunner(typed.source, self.backend, typed.choice, typed.choice)
-        self._results: dict[bytes, Values] = {}  # of slow runs, by the part and its inputs
+        self.samples, self.cpu = samples, Runtime.for_comparing(typed.source, typed.choice)
+        self._source, self._fixed, self._compilers = (
+            as_reference(typed.source),
+            typed.fixed,
+            profile.compilers,
+        )
+        self._tolerances = tolerances.for_outputs_only()
+        self._device_results: dict[bytes, Values] = {}
 
     def limits_of_outputs(self, parts: Sequence[Part]) -> dict[str, Limits]:
         return {
-            name: self.tolerances.of(name, part.file, part.device)
+            name: self._tolerances.of(name, part.file, part.device)
             for part in parts
             for name in part.outputs
-            if name in self._typed.source.outputs
+            if name in self._source.outputs
         }
 
-    def check(self, parts: Sequence[Part]) -> Grade:
-        """Grade every sample in each way that the parts will be run, and return the worst.
+    def estimate(self, parts: Sequence[Part], numbers: Iterable[int], is_optimized: bool = False) -> Accuracy:
+        """Run the chain once on some samples, which is enough to steer the search."""
+        return self._evaluated(parts, numbers, is_optimized=is_optimized)
+
+    def confirm(self, parts: Sequence[Part]) -> Accuracy:
+        """Evaluate every sample in each way that the parts will be run, and return the worst.
 
         `verify` runs the chain, and each part on the source's own values. An application optimises them.
         """
-        chained = worst = self.grade(parts)
+        numbers = range(len(self.samples))
+        worst = self._evaluated(parts, numbers)
         compilers = (self._compilers[part.device] for part in parts if part.device in self._compilers)
-        if not chained.failing and any(compiler.optimizes for compiler in compilers):
-            optimized = self.grade(parts, chained.sheets, is_optimized=True)
-            worst = max(chained, optimized, key=lambda grade: (bool(grade.failing), grade.error_ratio))
+        if not worst.failing and any(compiler.optimizes for compiler in compilers):
+            optimized = self._evaluated(parts, numbers, is_optimized=True)
+            worst = max(worst, optimized, key=lambda each: (bool(each.failing), each.error_ratio))
         if worst.failing:
             return worst
-        isolated = self.grade(parts, is_isolated=True)
-        for number, sheet in isolated.sheets.items():
-            if any(mark.has_failed for mark in sheet.outputs.values()):
-                return isolated
-            worst.sheets[number].boundaries = chained.sheets[number].boundaries + sheet.boundaries
-        return self._with_bad_luck(parts, worst)
+        as_verify = self._evaluated(parts, numbers, isolate=True)
+        if as_verify.failing:
+            return as_verify
+        rows = (row for evaluation in as_verify.evaluations.values() for row in evaluation.rows)
+        worst.boundaries = [row for row in rows if row.role != "output"]
+        return self._on_other_cpus(parts, worst)
 
-    def _with_bad_luck(self, parts: Sequence[Part], grade: Grade) -> Grade:
-        """Another CPU's last bits decide how the device rounds, and some models amplify that by many dB."""
-        if not any(
-            a.device not in self._compilers and b.device in self._compilers for a, b in pairwise(parts)
-        ):
-            return grade
-        closest = sorted(grade.sheets.items(), key=lambda item: -item[1].error_ratio)[:_SHAKEN_SAMPLES]
-        for number, sheet in closest:
-            least = sheet.error_ratio
-            for seed in range(_SHAKES if sheet.error_ratio > _WORTH_SHAKING else 0):
-                shaken = self.grade(parts, [number], grade.is_optimized, shake=seed)
-                if shaken.failing:
-                    return shaken
-                if shaken.error_ratio > sheet.error_ratio:
-                    sheet.outputs = shaken.sheets[number].outputs
-                least = min(least, shaken.error_ratio)
+    def _on_other_cpus(self, parts: Sequence[Part], accuracy: Accuracy) -> Accuracy:
+        """Evaluate the closest samples again with the CPU's last bits changed, as on another CPU.
+
+        Those bits decide how the device rounds, and some models amplify that by many dB.
+        """
+        compiled = self._compilers
+        if not any(a.device not in compiled and b.device in compiled for a, b in pairwise(parts)):
+            return accuracy
+        closest = sorted(accuracy.evaluations, key=lambda number: -accuracy.error_ratio_on(number))
+        for number in closest[:_PERTURBED_SAMPLES]:
+            least = most = accuracy.error_ratio_on(number)
+            for seed in range(_PERTURBATIONS if most > NEAR_LIMIT_RATIO else 0):
+                perturbed = self._evaluated(parts, [number], is_optimized=accuracy.is_optimized, seed=seed)
+                if perturbed.failing:
+                    return perturbed
+                if perturbed.error_ratio > most:
+                    accuracy.evaluations[number] = perturbed.evaluations[number]
+                least, most = min(least, perturbed.error_ratio), max(most, perturbed.error_ratio)
                 # A few runs do not show the worst, so leave as much room again as they spread over.
-                feared = sheet.error_ratio * min(sheet.error_ratio / max(least, 1e-9), _MOST_HEADROOM)
-                if feared > 1:
-                    sheet.feared = feared
-                    return grade
-                if sheet.error_ratio**3 < least**2:  # twice the spread that was seen, in dB, is still safe
+                if (feared := most * min(most / max(least, 1e-9), MOST_HEADROOM)) > 1:
+                    accuracy.too_close[number] = feared
+                    return accuracy
+                if most**3 < least**2:  # twice the spread that was seen, in dB, is still safe
                     break
-        return grade
+        return accuracy
 
-    def grade(
+    def _evaluated(
         self,
         parts: Sequence[Part],
-        numbers: Iterable[int] | None = None,
+        numbers: Iterable[int],
+        *,
         is_optimized: bool = False,
-        is_isolated: bool = False,
-        shake: int | None = None,
-    ) -> Grade:
-        """With no `numbers`, use every sample, and mark the boundaries too."""
-        backends = {device: compiler.backend(is_optimized) for device, compiler in self._compilers.items()}
-        steps = [(part, Runner(part.graph, backends.get(part.device, self.backend))) for part in parts]
-        chosen = list(range(len(self.samples)) if numbers is None else numbers)
-        manner = _Manner(is_optimized, is_isolated, with_boundaries=numbers is None, shake=shake)
-        with counting("Running parts on their devices", len(chosen) * len(parts)) as self._count:
-            sheets = {number: self._sheet(steps, number, manner) for number in chosen}
-        return Grade(sheets, len(self.samples), is_optimized)
+        isolate: bool = False,
+        seed: int | None = None,
+    ) -> Accuracy:
+        """Evaluate each of these samples. With a `seed`, the last bits of the CPU's results are changed."""
+        cpu = (
+            self.cpu if seed is None else self.cpu._replace(backend=_PerturbedBackend(self.cpu.backend, seed))
+        )
+        runtimes = {part.device: cpu for part in parts}
+        for device, compiler in self._compilers.items():
+            cached = _CachedBackend(
+                compiler.backend(is_optimized), f"{device} {is_optimized}", self._device_results
+            )
+            runtimes[device] = Runtime(compiler.choice, cached)
+        reference = Reference(self._source, self.cpu, parts, compares_boundaries=isolate)
+        candidate, chosen, evaluations = Candidate(reference, parts, runtimes), list(numbers), {}
+        for number in with_progress(chosen, "Running parts on their devices", len(chosen)):
+            sample = reference.run(number, self.samples[number] | dict(self._fixed))
+            evaluations[number] = evaluate(reference, candidate, [sample], self._tolerances, isolate=isolate)
+        accuracy = Accuracy(evaluations, len(self.samples), is_optimized)
+        logger.info("%d parts on %d of %d samples: %s", len(parts), len(chosen), len(self.samples), accuracy)
+        return accuracy
 
-    def _sheet(self, steps: list[tuple[Part, Runner]], number: int, manner: _Manner) -> Sheet:
-        source, feeds, sheet = self._typed.source, self.samples[number], Sheet()
-        trace = ActivationCache(self._source, feeds | dict(self._typed.fixed), number)
-        parts = [part for part, _ in steps]
-        made = (name for part in parts for name in part.outputs if source.has_tensor(name))
-        ref = trace.get(name for name in made if manner.with_boundaries or name in source.outputs)
-        judge, chain = TensorComparator(source, trace.__getitem__), Stepper(parts, feeds)
-        for part, runner in steps:
-            try:
-                got = self._run(part, runner, chain, number, manner.is_optimized)
-            except (LoadError, RunError) as error:
-                return Sheet(accident=f"{part.file} will not run on sample {number}: {error.cause}")
-            for name in filter(ref.__contains__, got):
-                limits, is_output = self.tolerances.of(name, part.file, part.device), name in source.outputs
-                mark = Mark(judge.measure(name, got[name], ref[name], limits, is_output=is_output), limits)
-                if is_output:
-                    sheet.outputs[name] = mark
-                else:
-                    sheet.boundaries.append((name, mark))
-            if manner.shake is not None and part.device not in self._compilers:
-                got = {name: _shaken(value, manner.shake) for name, value in got.items()}
-            chain.advance({name: ref.get(name, got[name]) for name in got} if manner.is_isolated else got)
-            self._count()
-        return sheet
 
-    def _run(self, part: Part, runner: Runner, chain: Stepper, number: int, is_optimized: bool) -> Values:
-        """A part that did not change, and whose inputs did not, is not run again."""
-        feeds = [chain.values[name] for name in (*part.inputs, *part.defaults) if name in chain.values]
-        if part.device not in self._compilers or not all(map(_is_plain_array, feeds)):
-            return chain.run(runner, number)
-        digest = hashlib.sha256(f"{part.device} {number} {is_optimized}".encode())
-        digest.update(part.model.proto.SerializeToString())
-        for value in feeds:
+class _CachedBackend(NamedTuple):
+    """Runs a device's part only if the part or its inputs have changed, since such runs are slow."""
+
+    backend: Backend
+    name: str
+    results: dict[bytes, Values]  # shared by all, with the one that was used longest ago first
+
+    def load(self, model: Model) -> _CachedSession:
+        return _CachedSession(self, model)
+
+
+class _CachedSession:
+    def __init__(self, cache: _CachedBackend, model: Model) -> None:
+        self.notes: list[Message] = []
+        self._cache, self._model = cache, model
+        self._digest = hashlib.sha256(cache.name.encode() + model.proto.SerializeToString())
+
+    @cached_property
+    def _session(self) -> Session:
+        return self._cache.backend.load(self._model)
+
+    def run(self, feeds: Values) -> Values:
+        if not all(isinstance(value, np.ndarray) and value.dtype != object for value in feeds.values()):
+            return self._session.run(feeds)
+        digest, results = self._digest.copy(), self._cache.results
+        for value in feeds.values():
             digest.update(str(value.shape).encode() + value.tobytes())
         key = digest.digest()
-        self._results[key] = result = self._results.pop(key, None) or chain.run(runner, number)
-        while sum(map(_bytes_in, self._results.values())) > _REMEMBERED_BYTES:
-            del self._results[next(iter(self._results))]  # the one that was used longest ago
+        results[key] = result = results.pop(key, None) or self._session.run(feeds)
+        while (
+            sum(getattr(v, "nbytes", 0) for made in results.values() for v in made.values()) > _CACHED_BYTES
+        ):
+            del results[next(iter(results))]
         return result
 
 
-def _bytes_in(values: Values) -> int:
-    return sum(getattr(value, "nbytes", 0) for value in values.values())
+class _PerturbedBackend(NamedTuple):
+    """Gives float32 results whose last bits differ, as another CPU's would."""
+
+    backend: Backend
+    seed: int
+
+    def load(self, model: Model) -> _PerturbedSession:
+        return _PerturbedSession(self.backend.load(model), self.seed)
 
 
-def _shaken(value: Value, seed: int) -> Value:
-    """Whole numbers stay, as they may be counts or a mask, on which every CPU agrees."""
-    if not isinstance(value, np.ndarray) or value.dtype != np.float32:
-        return value
-    factors = 1 - _SHAKE * np.random.default_rng(seed).random(value.shape)
-    return np.where(value == np.round(value), value, value * factors).astype(np.float32)
+@dataclass
+class _PerturbedSession:
+    session: Session
+    seed: int
+    notes: list[Message] = field(default_factory=list)
 
+    def run(self, feeds: Values) -> Values:
+        return {name: self._perturbed(value) for name, value in self.session.run(feeds).items()}
 
-def _is_plain_array(value: object) -> bool:
-    return isinstance(value, np.ndarray) and value.dtype != object
+    def _perturbed(self, value: Value) -> Value:
+        """Whole numbers stay, as they may be counts or a mask, on which every CPU agrees."""
+        if not isinstance(value, np.ndarray) or value.dtype != np.float32:
+            return value
+        factors = 1 - _PERTURBATION * np.random.default_rng(self.seed).random(value.shape)
+        return np.where(value == np.round(value), value, value * factors).astype(np.float32)

@@ -13,7 +13,7 @@ from onnx_seam.shapes.typed_graph import TypedGraph
 from onnx_seam.util.errors import SeamError
 from onnx_seam.util.messages import counted
 from onnx_seam.util.progress import with_progress
-from partitioner.planning.accuracy.evaluator import Evaluator, Grade
+from partitioner.planning.accuracy.evaluator import Accuracy, PlanEvaluator
 from partitioner.planning.accuracy.moves import Moves
 from partitioner.planning.accuracy.sensitivity import DeviceSensitivity, FusionError, Ranking, Segment
 from partitioner.planning.compilers.validation import PlanValidator
@@ -30,8 +30,8 @@ _TAKE_BACKS = 3
 
 class Found(NamedTuple):
     plan: Plan
-    before: Grade  # of the first plan, on the samples that showed it to miss the limit
-    after: Grade  # on all samples
+    before: Accuracy  # of the first plan, on the samples that showed it to miss the limit
+    after: Accuracy  # on all samples
     unused: int  # the samples that had no say in what was moved
     moves: Moves
     joined: dict[int, float]  # the samples that joined the search, with the share that had been moved by then
@@ -41,12 +41,12 @@ class Search:
     """`draft` makes a plan from what `support` refuses at the time."""
 
     def __init__(
-        self, typed: TypedGraph, support: Support, draft: Callable[[], Plan], examiner: Evaluator
+        self, typed: TypedGraph, support: Support, draft: Callable[[], Plan], evaluator: PlanEvaluator
     ) -> None:
-        self._typed, self._support, self._draft, self._examiner = typed, support, draft, examiner
+        self._typed, self._support, self._draft, self._evaluator = typed, support, draft, evaluator
         self._review, self._moves = PlanValidator(typed, support, will_run=True), Moves(typed, support)
         # The samples that the search works on. The others only check its result.
-        self._used = list(range(max(1, min(_FIRST_SAMPLES, len(examiner.samples) // 2))))
+        self._used = list(range(max(1, min(_FIRST_SAMPLES, len(evaluator.samples) // 2))))
         self._is_optimized = False  # the way of loading parts that missed the limit last
         self._damages: dict[tuple[int, bool], DeviceSensitivity] = {}
         self._ranking: Ranking | None = None
@@ -55,25 +55,27 @@ class Search:
 
     def run(self) -> Found:
         plan = self._plan()
-        grade = self._grade(plan)
-        failures: list[Grade] = []
+        accuracy = self._estimate(plan)
+        failures: list[Accuracy] = []
         joined: dict[int, float] = {}
         while True:
-            if not grade.failing:
+            if not accuracy.failing:
                 plan = self._review.compiled(self._draft)
-                grade = self._examiner.check(self._parts(plan))
-                if not grade.failing:
-                    plan, grade = self._take_back(plan, grade)
-                    unused = len(grade.sheets) - len(self._used)
-                    before = failures[0] if failures else grade
-                    return Found(plan, before, grade, unused, self._moves, joined)
-                if grade.failing[0] not in self._used:
-                    joined[grade.failing[0]] = self._moves.share
-                self._used = sorted({*self._used, grade.failing[0]})
-                self._is_optimized = grade.is_optimized
-            failures.append(grade)
-            if not self._move(plan, grade):
-                raise self._refusal(min(failures, key=lambda each: (-len(each.sheets), each.error_ratio)))
+                accuracy = self._evaluator.confirm(self._parts(plan))
+                if not accuracy.failing:
+                    plan, accuracy = self._take_back(plan, accuracy)
+                    unused = len(accuracy.evaluations) - len(self._used)
+                    before = failures[0] if failures else accuracy
+                    return Found(plan, before, accuracy, unused, self._moves, joined)
+                if accuracy.failing[0] not in self._used:
+                    joined[accuracy.failing[0]] = self._moves.share
+                self._used = sorted({*self._used, accuracy.failing[0]})
+                self._is_optimized = accuracy.is_optimized
+            failures.append(accuracy)
+            if not self._move(plan, accuracy):
+                raise self._refusal(
+                    min(failures, key=lambda each: (-len(each.evaluations), each.error_ratio))
+                )
             try:
                 plan = self._plan()
             except SeamError as error:
@@ -81,7 +83,7 @@ class Search:
                 raise SeamError(
                     f"with {moved} moved to meet the limit, {error.cause}", error.remedy
                 ) from error
-            grade = self._grade(plan)
+            accuracy = self._estimate(plan)
 
     def _plan(self) -> Plan:
         """A compiler may refuse what is left of a pattern that a move has torn, and so leave more over."""
@@ -94,25 +96,25 @@ class Search:
     def _parts(self, plan: Plan) -> list[Part]:
         return build_parts(self._typed, wire(self._typed.graph, plan))[0]
 
-    def _grade(self, plan: Plan) -> Grade:
-        return self._examiner.grade(self._parts(plan), self._used, self._is_optimized)
+    def _estimate(self, plan: Plan) -> Accuracy:
+        return self._evaluator.estimate(self._parts(plan), self._used, self._is_optimized)
 
-    def _move(self, plan: Plan, grade: Grade) -> bool:
+    def _move(self, plan: Plan, accuracy: Accuracy) -> bool:
         """Try the quick explanations first. Return whether anything could be moved."""
-        moves, failing = self._moves, [number for number in grade.failing if number in self._used]
+        moves, failing = self._moves, [number for number in accuracy.failing if number in self._used]
         moves.look_at(plan)
         if not moves.movable:
             return False
         cases = [(number, self._is_optimized) for number in failing]
         number, _ = case = next((each for each in self._damages if each in cases), cases[0])
         if case not in self._damages:
-            limits = self._examiner.limits_of_outputs(self._parts(plan))
+            limits = self._evaluator.limits_of_outputs(self._parts(plan))
             self._damages[case] = DeviceSensitivity(
-                self._typed, self._support, self._examiner, number, limits, self._is_optimized
+                self._typed, self._support, self._evaluator, number, limits, self._is_optimized
             )
             if self._move_suspects(self._damages[case]):
                 return True
-        if not self._move_noisiest(self._damages[case], grade.sheets[number].error_ratio):
+        if not self._move_noisiest(self._damages[case], accuracy.error_ratio_on(number)):
             for step in moves.movable:
                 moves.add(step, Rejection.INACCURATE)
         return True
@@ -142,9 +144,9 @@ class Search:
             self._margin *= max(self._margin, 0.5)
         return bool(steps)
 
-    def _take_back(self, plan: Plan, grade: Grade) -> tuple[Plan, Grade]:
+    def _take_back(self, plan: Plan, accuracy: Accuracy) -> tuple[Plan, Accuracy]:
         """Return to the device what there turns out to be room for, if a full check confirms it."""
-        room = 1 - grade.error_ratio
+        room = 1 - accuracy.error_ratio
         for _ in range(_TAKE_BACKS):
             steps = self._moves.dearest_within(room)
             if not steps:
@@ -153,26 +155,26 @@ class Search:
             with self._moves.without(steps) as confirm, contextlib.suppress(SeamError):
                 if better := self._better_than(plan):
                     confirm()
-                    plan, grade = better
-                    room = 1 - grade.error_ratio
+                    plan, accuracy = better
+                    room = 1 - accuracy.error_ratio
                     continue
             room = math.fsum(self._moves.error_ratio_of(step) for step in steps) / 2
-        return plan, grade
+        return plan, accuracy
 
-    def _better_than(self, plan: Plan) -> tuple[Plan, Grade] | None:
+    def _better_than(self, plan: Plan) -> tuple[Plan, Accuracy] | None:
         """Return the plan for the present moves, if it is better and meets the limit."""
         worth = self._moves.worth
         self._moves.absorb_leftovers(self._draft)
         if worth(self._draft()) <= worth(plan):
             return None
         trial = self._plan()
-        if worth(trial) <= worth(plan) or self._grade(trial).failing:
+        if worth(trial) <= worth(plan) or self._estimate(trial).failing:
             return None
         trial = self._review.compiled(self._draft)
-        grade = self._examiner.check(self._parts(trial))
-        return None if grade.failing or worth(trial) <= worth(plan) else (trial, grade)
+        accuracy = self._evaluator.confirm(self._parts(trial))
+        return None if accuracy.failing or worth(trial) <= worth(plan) else (trial, accuracy)
 
-    def _refusal(self, best: Grade) -> SeamError:
+    def _refusal(self, best: Accuracy) -> SeamError:
         stuck = sum(len(step) for _, steps in self._moves.parts for step in steps)
         return SeamError(
             f"no plan meets the limit, so nothing was written. The best reached {best}: {best.complaint}",

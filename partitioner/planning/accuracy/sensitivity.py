@@ -13,6 +13,7 @@ from onnx import TensorProto
 from onnx_seam.backends.runner import Monitor, Runner
 from onnx_seam.chain.subgraphs import ActivationCache, SubgraphRunner
 from onnx_seam.compare.comparator import TensorComparator
+from onnx_seam.compare.metrics import MAX_ERROR_RATIO, error_ratio
 from onnx_seam.compare.numerics import is_identical
 from onnx_seam.compare.tolerances import Limits
 from onnx_seam.graph.index import Graph
@@ -22,7 +23,7 @@ from onnx_seam.sensitivity.effects import effect_on
 from onnx_seam.shapes.typed_graph import TypedGraph
 from onnx_seam.util.errors import LoadError, RunError
 from onnx_seam.util.progress import counting
-from partitioner.planning.accuracy.evaluator import RUINED, Evaluator, Mark
+from partitioner.planning.accuracy.evaluator import PlanEvaluator
 from partitioner.planning.compilers.query import DeviceSubgraphs, Pattern
 from partitioner.planning.devices.profile import Rejection
 from partitioner.planning.devices.support import Support
@@ -47,7 +48,7 @@ class DeviceSensitivity:
         self,
         typed: TypedGraph,
         support: Support,
-        examiner: Evaluator,
+        evaluator: PlanEvaluator,
         number: int,
         limits: Mapping[str, Limits],
         is_optimized: bool,
@@ -55,7 +56,7 @@ class DeviceSensitivity:
         """`limits` are those of the outputs."""
         self.number, self.is_optimized, self.trials = number, is_optimized, 0
         self.graph, self._support, self._limits = typed.graph, support, limits
-        self._feeds, self._backend = examiner.samples[number], examiner.backend
+        self._feeds, self._backend = evaluator.samples[number], evaluator.cpu.backend
         self._trace = ActivationCache(
             SubgraphRunner(typed.graph, self._backend, typed.choice, typed.choice), self._feeds, number
         )
@@ -73,7 +74,7 @@ class DeviceSensitivity:
             except LoadError:
                 self._known[key] = 0  # they compile only among others, and will be blamed with those
             except RunError:
-                self._known[key] = RUINED
+                self._known[key] = MAX_ERROR_RATIO
         return self._known[key]
 
     def _on_device(self, device: str, nodes: tuple[int, ...]) -> Values:
@@ -87,11 +88,10 @@ class DeviceSensitivity:
         wrong = {name: value for name, value in made.items() if not is_identical(value, right[name])}
 
         def ratio(name: str, got: Value, ref: Value) -> float:
-            limits = self._limits[name]
-            return Mark(self._judge.measure(name, got, ref, limits, is_output=True), limits).error_ratio
+            return error_ratio(self._judge.measure(name, got, ref, self._limits[name], is_output=True))
 
         ratios = effect_on(self._trace, wrong, self._limits, ratio)
-        return RUINED if ratios is None else max(ratios.values(), default=0)
+        return MAX_ERROR_RATIO if ratios is None else max(ratios.values(), default=0)
 
     def suspects(self, nodes: Iterable[int]) -> dict[int, Rejection]:
         """Return those that read or make values beyond float16 or int32, as one run on the CPU shows."""

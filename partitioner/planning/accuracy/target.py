@@ -12,13 +12,14 @@ from functools import cached_property
 from onnx_seam.backends.registry import create_backend
 from onnx_seam.chain.manifest import LIMITS_HEADING
 from onnx_seam.chain.parts import Part
-from onnx_seam.compare.metrics import Violation
+from onnx_seam.compare.metrics import TensorMetrics, Unchecked, Violation, error_ratio
+from onnx_seam.compare.thresholds import BOUNDARY_ROOM_DB, STRAINED_BOUNDARY_RATIO
 from onnx_seam.compare.tolerances import Limits, Rule, Tolerances
 from onnx_seam.data.loader import DataLoader, run_on_samples
 from onnx_seam.shapes.typed_graph import TypedGraph
 from onnx_seam.util.errors import SeamError
-from onnx_seam.util.messages import counted
-from partitioner.planning.accuracy.evaluator import Evaluator, Grade
+from onnx_seam.util.messages import Message, counted
+from partitioner.planning.accuracy.evaluator import Accuracy, PlanEvaluator
 from partitioner.planning.accuracy.search import Found, Search
 from partitioner.planning.devices.support import Support
 from partitioner.planning.plan import Plan
@@ -26,8 +27,6 @@ from partitioner.planning.request import Request
 
 MOST_SAMPLES = 64
 _NOTABLE_SHARE = 0.1
-_CLOSE_CALL = 0.7  # of a boundary's limit; another machine may round a little differently
-_BOUNDARY_ROOM_DB = 3
 _BY_SIZE = (Violation.METRIC, Violation.CHANNELS, Violation.VALUES, Violation.PICKS)
 
 
@@ -48,16 +47,19 @@ class AccuracyTarget:
             samples = [{name: sample[name] for name in typed.graph.inputs} for sample in drawn]
         else:
             samples = self._given.first(MOST_SAMPLES)
-        self._support, self._examiner = support, Evaluator(typed, support.profile, self._tolerances, samples)
-        self._found: Found = Search(typed, support, draft, self._examiner).run()
+        self._support, self._evaluator = (
+            support,
+            PlanEvaluator(typed, support.profile, self._tolerances, samples),
+        )
+        self._found: Found = Search(typed, support, draft, self._evaluator).run()
         return self._found.plan
 
     def holds_for(self, parts: list[Part]) -> bool:
         """Check parts that were changed after planning."""
-        grade = self._examiner.check(parts)
-        if not grade.failing:
-            self._found = self._found._replace(after=grade)
-        return not grade.failing
+        accuracy = self._evaluator.confirm(parts)
+        if not accuracy.failing:
+            self._found = self._found._replace(after=accuracy)
+        return not accuracy.failing
 
     @property
     def samples_if_not_all(self) -> int | None:
@@ -65,7 +67,7 @@ class AccuracyTarget:
 
     def notes(self) -> Iterator[str]:
         found, cpu = self._found, self._support.profile.fallback.name
-        checked = f"on the worst of {counted(len(self._examiner.samples), 'sample')}"
+        checked = f"on the worst of {counted(len(self._evaluator.samples), 'sample')}"
         if nodes := [index for step in found.moves.made for index in step]:
             share = found.moves.share
             amount = f"{share:.2%}" if share >= 0.0001 else "under 0.01%"
@@ -103,34 +105,40 @@ class AccuracyTarget:
         return limits_for_verify(self._tolerances, self._found.after)
 
 
-def limits_for_verify(tolerances: Tolerances, grade: Grade) -> str | None:
+def limits_for_verify(tolerances: Tolerances, accuracy: Accuracy) -> str | None:
     """Return the file's text, or None if no boundary needs it."""
-    rules = [_room_for(name, sqnr) for name, sqnr in strained_boundaries(grade).items()]
+    rules = [_room_for(name, sqnr) for name, sqnr in strained_boundaries(accuracy).items()]
     return _as_toml(replace(tolerances, rules=(*tolerances.rules, *rules))) if rules else None
 
 
 def _room_for(name: str, sqnr: float) -> Rule:
     patterns = glob.escape(name), "*", "*"
     if math.isfinite(sqnr):
-        return Rule(patterns, Limits(min_sqnr=math.floor(sqnr - _BOUNDARY_ROOM_DB)), "", replaces=True)
+        return Rule(patterns, Limits(min_sqnr=math.floor(sqnr - BOUNDARY_ROOM_DB)), "", replaces=True)
     return Rule(patterns, Limits(), "", replaces=False, excuses=True)
 
 
-def strained_boundaries(grade: Grade) -> dict[str, float]:
+def strained_boundaries(accuracy: Accuracy) -> dict[str, float]:
     """Return the least SQNR of each boundary that misses its limit, or nearly does.
 
     It is minus infinity if no limit on SQNR would let the boundary pass.
     """
-    marks = [item for sheet in grade.sheets.values() for item in sheet.boundaries]
+
+    def violations(metrics: TensorMetrics) -> tuple[Message, ...]:
+        excuse = metrics.unseen
+        return excuse.facts["violations"] if excuse and excuse.kind is Unchecked.EXCUSED else ()
+
     strained = {
-        name: math.inf
-        for name, mark in marks
-        if mark.has_failed or (mark.limits.has_metric and mark.error_ratio > _CLOSE_CALL)
+        row.tensor: math.inf
+        for row in accuracy.boundaries
+        if violations(row.metrics)
+        or (row.metrics.limits.has_metric and error_ratio(row.metrics) > STRAINED_BOUNDARY_RATIO)
     }
-    for name, mark in marks:
-        if name in strained:
-            is_by_size = all(why.kind in _BY_SIZE for why in mark.metrics.objections)
-            strained[name] = min(strained[name], mark.metrics.least_sqnr_db if is_by_size else -math.inf)
+    for row in (row for row in accuracy.boundaries if row.tensor in strained):
+        is_by_size = all(violation.kind in _BY_SIZE for violation in violations(row.metrics))
+        strained[row.tensor] = min(
+            strained[row.tensor], row.metrics.least_sqnr_db if is_by_size else -math.inf
+        )
     return strained
 
 

@@ -48,7 +48,7 @@ def tool_that(monkeypatch):
             edit(proto)
             return load_model(save(proto, name))
 
-        monkeypatch.setattr(OptimizerProcess, "optimise", optimize)
+        monkeypatch.setattr(OptimizerProcess, "optimize", optimize)
 
     return install
 

@@ -1,4 +1,4 @@
-"""Room on disk for the source's boundary tensors, when they would be too large to hold all at once."""
+"""Keep a comparison's memory low: spill the reference's boundary tensors to disk, and trim the heap."""
 
 from __future__ import annotations
 

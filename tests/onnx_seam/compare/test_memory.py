@@ -9,12 +9,11 @@ import numpy as np
 import pytest
 
 from onnx_seam.backends.ort import OrtSession
-from onnx_seam.compare import results
+from onnx_seam.compare import memory, results
 from onnx_seam.graph.tensors import TensorSpec
 from partitioner import partition
 from tests.support.models import build, change_weight, save
 from verifier import verify
-from verifier.job import memory
 
 
 def told(**options):

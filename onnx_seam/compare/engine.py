@@ -1,0 +1,329 @@
+"""`evaluate()`: the only code that decides whether a chain of parts agrees with a model.
+
+`verify`, the accuracy search, and the checks of `--rewrite` and `--optimize` all call it.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import ChainMap
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import TypeVar
+
+import numpy as np
+
+from onnx_seam.backends.base import BackendNote
+from onnx_seam.backends.runner import Runner
+from onnx_seam.chain.parts import Finding, Part, Problem, Stepper
+from onnx_seam.compare.boundaries import BoundaryEncodings
+from onnx_seam.compare.comparator import TensorComparator
+from onnx_seam.compare.evaluation import Evaluation, TokenMiss
+from onnx_seam.compare.half_precision import first_overflow
+from onnx_seam.compare.measurement import measure_converted, set_agreement
+from onnx_seam.compare.memory import Trimmer
+from onnx_seam.compare.metrics import TensorMetrics, Unchecked, Violation
+from onnx_seam.compare.numerics import is_identical
+from onnx_seam.compare.results import CHAINED, ISOLATED, RECORDED, TensorResult
+from onnx_seam.compare.runs import Candidate, ChainState, Reference, Sample
+from onnx_seam.compare.thresholds import GROSS_ERROR_DB
+from onnx_seam.compare.tolerances import Limits, Tolerances
+from onnx_seam.graph.tensors import Value, Values, dtype_name, dtype_of, half_between
+from onnx_seam.util.errors import LoadError, RunError
+from onnx_seam.util.messages import Kind
+from onnx_seam.util.progress import with_progress
+
+T = TypeVar("T")
+
+
+class RunRemark(Kind):
+    """What the user should know about how a part ran."""
+
+    NOT_ON_DEVICE = (
+        "{note} of some {device} parts, so those ran on the CPU and show nothing of the device; "
+        "the notes name them. Split with --provider to get parts that it takes"
+    )
+    FROM_BACKEND = "{part}: {note}"
+    HALF_BOUNDARY = (
+        "{part} has {dtype} at its boundary where the source does not, or the reverse: "
+        "its inputs and outputs were cast, and {dtype} tolerances apply from there on"
+    )
+
+
+def evaluate(
+    reference: Reference,
+    candidate: Candidate,
+    samples: Iterable[Sample],
+    tolerances: Tolerances,
+    *,
+    isolate: bool = True,
+    release: bool = False,
+) -> Evaluation:
+    """Run the candidate on each sample, and hold every tensor that it gives out to the reference's.
+
+    A part whose inputs already differ runs a second time on the reference's values, so that an earlier
+    error can neither hide its own nor be blamed on it. A search may save that run by turning off `isolate`.
+    With `release`, each part's session is let go once it has run, which saves memory on a last sample.
+    """
+    evaluation = Evaluation()
+    for sample in samples:
+        run = _ChainRun(reference, candidate, sample, tolerances, evaluation, isolate=isolate)
+        steps: Iterable[tuple[Part, Runner]] = zip(candidate.parts, candidate.runners, strict=True)
+        if sample.step is None and len(candidate.parts) > 1:
+            steps = with_progress(steps, f"Sample {sample.number}: parts", len(candidate.parts))
+        for part, runner in steps:
+            if not run.step(part, runner):
+                break
+            if release:
+                runner.release()
+        run.finish()
+    return evaluation
+
+
+def fed_back(made: Mapping[str, T], pairs: Mapping[str, str]) -> dict[str, T]:
+    """Return a step's state outputs under the names of the inputs that take them at the next."""
+    return {name: made[output] for output, name in pairs.items() if output in made}
+
+
+class _ChainRun:
+    """Takes one sample along the chain, part by part, and adds what it finds to an evaluation."""
+
+    def __init__(
+        self,
+        reference: Reference,
+        candidate: Candidate,
+        sample: Sample,
+        tolerances: Tolerances,
+        evaluation: Evaluation,
+        *,
+        isolate: bool,
+    ) -> None:
+        self._reference, self._candidate, self._sample = reference, candidate, sample
+        self._tolerances, self._evaluation, self._isolate = tolerances, evaluation, isolate
+        state = self._state = sample.state or ChainState()
+        self._ref = sample.ref if sample.is_single_use else dict(sample.ref)
+        self._comparator = TensorComparator(reference.graph, sample.fetch)
+        self._encodings = BoundaryEncodings(
+            reference.graph, candidate.parts, sample.fetch, state.encodings, may_differ=candidate.is_foreign
+        )
+        # What the parts would be fed if none of them made any error.
+        inner_inputs = {name: sample.ref[name] for name in reference.inner_inputs}
+        self._error_free = sample.feeds | inner_inputs | state.error_free
+        self._chain = Stepper(candidate.parts, self._error_free | state.values, keep=state.pairs)
+        self._inexact = {name for name, value in state.values.items() if value is not sample.feeds.get(name)}
+        self._precision = dict(state.precision)  # the half type that a tensor has been through
+        self._rows: list[TensorResult] = []
+        self._problems: list[Finding] = []
+        self._trimmer = Trimmer()
+
+    def step(self, part: Part, runner: Runner) -> bool:
+        """Run and compare one part. Return whether the chain can go on."""
+        made = self._compare_recording(part) or self._run_and_compare(part, runner)
+        if made is None:
+            return False
+        for name in self._chain.advance(made):
+            self._ref.pop(name, None)
+            self._error_free.pop(name, None)
+        self._trimmer.count(made)
+        return True
+
+    def finish(self) -> None:
+        """Record the sample's results, and leave the state for whatever is evaluated next."""
+        state, rows = self._state, self._rows
+        state.values |= fed_back(self._chain.values, state.pairs)
+        state.error_free |= fed_back(self._error_free, state.pairs)
+        state.precision |= fed_back(self._precision, state.pairs)
+        state.encodings |= fed_back(self._encodings.forms, state.pairs)
+        if all(row.metrics.status == "exact" for row in rows):
+            rows = [row for row in rows if row.mode != ISOLATED]
+        self._evaluation.diagnostics.merge(self._encodings.diagnostics)
+        self._evaluation.add_sample(self._sample.number, rows, self._problems, self._tolerances)
+
+    def _compare_recording(self, part: Part) -> Values | None:
+        """Compare a board's recording of the part, if there is one. The chain goes on without its error."""
+        if self._sample.recorded is None:
+            return None
+        expected = self._encodings.ideals(part, self._ref, {})
+        recording = self._sample.recorded(part, expected)
+        if recording is None:
+            return None
+        # No output is made from a recording, nor from what the parts before it would have fed it.
+        unread = [row for row in self._rows if row.tensor in part.inputs]
+        for row in [*unread, *self._compare(part, recording, RECORDED, 0)]:
+            row.metrics = _failed_if_unjudged(row, self._tolerances.of(row.tensor, row.part, row.device))
+        self._error_free |= expected
+        return recording | expected
+
+    def _run_and_compare(self, part: Part, runner: Runner) -> Values | None:
+        """Return the part's outputs in the chain, or None if it will not run."""
+        read = [*part.inputs, *part.defaults]
+        inherits_error = not self._inexact.isdisjoint(read)  # from an earlier part or step
+        chained = self._run(part, runner, {})
+        self._record_run(part, runner)
+        isolated = self._run(part, runner, self._error_free) if inherits_error and self._isolate else None
+        if isinstance(chained, Finding):
+            self._record_failure(part, chained, isolated if inherits_error else chained)
+            return None
+        chained = self._outputs_of(part, chained)
+        own_half = self._half_at_boundary(part, chained)
+        half = max([own_half, *(self._precision.get(name, 0) for name in read)])
+        rows = self._compare(part, chained, CHAINED, half)
+        if not inherits_error:
+            self._rows += map(TensorResult.as_isolated, rows)
+        elif isinstance(isolated, dict):
+            _add_own_faults(rows, self._compare(part, isolated, ISOLATED, own_half))
+        statuses = {row.tensor: row.metrics.status for row in rows}
+        for name, value in chained.items():
+            if name not in statuses and name in self._chain.values:
+                self._compare_with_earlier_part(part, name, value, half)
+            if statuses.get(name, "pass" if inherits_error else "exact") != "exact":
+                self._inexact.add(name)
+            self._precision[name] = half
+        self._error_free |= self._encodings.ideals(part, self._ref, chained)
+        return chained
+
+    def _run(self, part: Part, runner: Runner, instead: Values) -> Values | Finding:
+        """Run a part on the chain's values, but on those of `instead` wherever it has them."""
+        held, sample = self._chain.values, self._sample
+        feeds = self._encodings.fitted(part, ChainMap(instead, held) if instead else held)
+        try:
+            return self._chain.run(runner, sample.seed, feeds)
+        except LoadError as error:
+            problem = Problem.WILL_NOT_LOAD(cause=error.cause)
+        except RunError as error:
+            place = str(sample.number) if sample.step is None else f"{sample.number} at step {sample.step}"
+            problem = Problem.WILL_NOT_RUN(sample=place, cause=error.cause)
+        return Finding(part.file, next(iter(part.outputs)), problem)
+
+    def _record_failure(self, part: Part, problem: Finding, isolated: Values | Finding | None) -> None:
+        """Record that a part will not run, and whether its inputs or its backend may be the cause."""
+        evaluation, runtime = self._evaluation, self._reference.runtime
+        self._problems.append(problem)
+        evaluation.own_problem = isolated if isinstance(isolated, Finding) else None
+        if self._isolate and self._candidate.runtime(part).choice != runtime.choice:
+            elsewhere = self._run(part, self._candidate.new_runner(part, runtime), self._error_free)
+            evaluation.backend_problem = None if isinstance(elsewhere, Finding) else problem
+
+    def _record_run(self, part: Part, runner: Runner) -> None:
+        """Record how long a part took, and what its backend had to say."""
+        evaluation, diagnostics = self._evaluation, self._evaluation.diagnostics
+        evaluation.seconds.update({part.file: runner.seconds})
+        evaluation.runs[part.file] += 1
+        longest = evaluation.load_seconds.get(part.file, 0)
+        evaluation.load_seconds[part.file] = max(runner.load_seconds, longest)
+        for note in runner.notes:
+            if note.kind is BackendNote.TOOK_NOTHING:
+                diagnostics.warn(RunRemark.NOT_ON_DEVICE(note=note, device=part.device))
+            elif note.kind is BackendNote.PRECISION:  # it is the backend's, so it is said once for all parts
+                diagnostics.note(note)
+            else:
+                diagnostics.note(RunRemark.FROM_BACKEND(part=part.file, note=note))
+
+    def _outputs_of(self, part: Part, made: Values) -> Values:
+        """Separate a part's outputs from its monitors' readings, which may show an overflow."""
+        if len(made) > len(part.outputs) and self._evaluation.overflow is None:
+            monitors = self._candidate.overflow_monitors(part, self._candidate.runtime(part).choice)
+            source, fetch = self._reference.graph, self._sample.fetch
+            self._evaluation.overflow = first_overflow(source, part, monitors, made, fetch)
+        # An identical value is swapped for the reference's own, which makes every later look at it free.
+        ref = self._ref
+        return {
+            name: ref[name] if name in ref and is_identical(made[name], ref[name]) else made[name]
+            for name in part.outputs
+        }
+
+    def _half_at_boundary(self, part: Part, made: Values) -> int:
+        """Return the half type that the part's boundary has where the reference does not, or the reverse."""
+        held, specs = self._chain.values, part.inputs | part.defaults
+        fed = [half_between(self._ref.get(n, held[n]), spec.dtype) for n, spec in specs.items() if n in held]
+        given = [half_between(value, dtype_of(self._ref.get(name))) for name, value in made.items()]
+        if half := max([*fed, *given]):
+            self._evaluation.diagnostics.warn(RunRemark.HALF_BOUNDARY(part=part.file, dtype=dtype_name(half)))
+        return half
+
+    def _compare(self, part: Part, outputs: Values, mode: str, half: int) -> list[TensorResult]:
+        """Measure each of a part's outputs that the reference has, and record the results."""
+        reference, sample, rows = self._reference, self._sample, []
+        for name in filter(self._ref.__contains__, outputs):
+            ref = self._ref[name]
+            metrics = self._comparator.measure(
+                name,
+                outputs[name],
+                ref,
+                self._limits(name, part),
+                form=self._encodings.given(part, name, ref, outputs),
+                precision=half,
+                is_output=name in reference.predictions,
+            )
+            self._compare_tokens(name, metrics, outputs[name], ref, mode)
+            role = "output" if name in reference.outputs else "boundary"
+            if (
+                metrics.objections
+                and role == "boundary"
+                and self._tolerances.excuses(name, part.file, part.device)
+            ):
+                excuse = Unchecked.EXCUSED(complaint=metrics.complaint, violations=metrics.objections)
+                metrics = replace(metrics, status="pass", objections=(), unseen=excuse)
+            rows.append(
+                TensorResult(
+                    sample.number, part.file, part.device, name, role, mode, metrics, step=sample.step or 0
+                )
+            )
+        self._rows += rows
+        return rows
+
+    def _compare_tokens(self, name: str, metrics: TensorMetrics, got: Value, ref: Value, mode: str) -> None:
+        """Count only a decoder's next token in top-1 agreement, or a long prompt would outweigh the steps."""
+        sample, evaluation = self._sample, self._evaluation
+        if sample.tokens is None or name != sample.tokens.scores or np.shape(got) != ref.shape:
+            return
+        picked, wanted = sample.tokens.pick(got), sample.tokens.pick(ref)
+        set_agreement(metrics, picked, wanted)
+        for row in np.flatnonzero(picked != wanted)[:1] if mode == CHAINED else ():
+            miss = TokenMiss(sample.step or 0, sample.number, int(wanted[row]), int(picked[row]))
+            evaluation.first_miss = min(evaluation.first_miss or miss, miss)
+
+    def _compare_with_earlier_part(self, part: Part, name: str, value: Value, half: int) -> None:
+        """Hold a tensor that the reference lacks, and that two parts make, to the earlier part's."""
+        limits = self._tolerances.of(name, part.file, part.device)
+        metrics = measure_converted(value, self._chain.values[name], limits, precision=half)
+        if metrics.objections:
+            problem = Finding(
+                part.file, name, Problem.DISAGREEMENT(tensor=name, difference=metrics.complaint)
+            )
+            self._problems.append(problem)
+            self._evaluation.own_problem = self._evaluation.own_problem or problem
+
+    def _limits(self, name: str, part: Part) -> Limits:
+        if name in self._sample.unstable:
+            return Limits(atol=math.inf)
+        limits = self._tolerances.of(name, part.file, part.device)
+        return limits.for_an_edge_case() if self._sample.is_edge_case else limits
+
+
+def _add_own_faults(chained: list[TensorResult], isolated: list[TensorResult]) -> None:
+    """Fail each chained result whose isolated one fails.
+
+    A looser tolerance, or an opposite error, from an earlier part must not cover for this one.
+    """
+    for row, own in zip(chained, isolated, strict=True):
+        if own.metrics.status == "fail" and row.metrics.status != "fail":
+            failed = row.metrics.failed(*own.metrics.objections)
+            row.metrics = replace(failed, is_own_fault=True, passing_atol=own.metrics.passing_atol)
+
+
+def _failed_if_unjudged(row: TensorResult, limits: Limits) -> TensorMetrics:
+    """Fail a gross error in a boundary that is left to the outputs, but never reaches them."""
+    metrics, sqnr = row.metrics, row.metrics.least_sqnr_db
+    if row.role == "output" or metrics.status != "pass" or metrics.unseen is None:
+        return metrics
+    if metrics.unseen.kind is Unchecked.EXCUSED:
+        is_as_finite = (metrics.nan_count, metrics.inf_count) == (
+            metrics.ref_nan_count,
+            metrics.ref_inf_count,
+        )
+        is_near = is_as_finite and metrics.sqnr_db is not None and sqnr >= GROSS_ERROR_DB
+        return metrics if is_near else metrics.failed(Violation.UNANSWERED(**metrics.unseen.facts))
+    if sqnr < GROSS_ERROR_DB and not (limits.has_metric or limits.has_value_limit):
+        return metrics.failed(Violation.UNJUDGED(sqnr=sqnr))
+    return metrics

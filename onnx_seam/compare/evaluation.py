@@ -1,0 +1,179 @@
+"""What `evaluate()` returns: the results of any number of samples, and the verdict on them."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from onnx_seam.chain.parts import Finding
+from onnx_seam.compare.metrics import Violation, worst_status
+from onnx_seam.compare.results import ISOLATED, ResultTable, TensorResult
+from onnx_seam.compare.tolerances import Tolerances
+from onnx_seam.util.messages import Diagnostics
+
+
+@dataclass
+class Top1Agreement:
+    """The share of rows in which both sides pick the same class.
+
+    It is a metric over all samples: updated sample by sample, merged across workers, and only then read.
+    """
+
+    limit: float
+    agreed: float = 0
+    rows: float = 0
+    disagreeing_samples: set[int] = field(default_factory=set)
+
+    def update(self, result: TensorResult) -> None:
+        rate, rows = result.metrics.top1_agreement or 0, result.metrics.top1_rows
+        self.agreed += round(rate * rows)
+        self.rows += rows
+        self.disagreeing_samples.update([result.sample] if rate < 1 else ())
+
+    def merge(self, other: Top1Agreement) -> None:
+        self.agreed += other.agreed
+        self.rows += other.rows
+        self.disagreeing_samples |= other.disagreeing_samples
+
+    def assume_agreement(self, factor: float) -> None:
+        """Read it as if there were `factor` times as many samples, and all the others agreed."""
+        self.agreed += self.rows * (factor - 1)
+        self.rows *= factor
+
+    @property
+    def value(self) -> float:
+        return self.agreed / self.rows
+
+    @property
+    def is_missed(self) -> bool:
+        return self.value < self.limit
+
+
+class MetricKey(NamedTuple):
+    """The tensor that a metric over all samples is about, and the run that gave it."""
+
+    part: str
+    tensor: str
+    mode: str
+
+
+@dataclass(frozen=True, order=True)
+class TokenMiss:
+    """A step at which the parts' most likely token is not the source's."""
+
+    step: int
+    sample: int
+    source_token: int
+    parts_token: int
+
+
+@dataclass
+class Evaluation:
+    """How a candidate compared with its reference. It holds no tensors, so a worker can send it back."""
+
+    samples: int = 0
+    rows: ResultTable = field(default_factory=ResultTable)
+    metrics: dict[MetricKey, Top1Agreement] = field(default_factory=dict)  # over all samples
+    problems: dict[tuple[str, str], Finding] = field(default_factory=dict)  # by part and tensor
+    own_problem: Finding | None = None  # one that a part has even on the reference's values
+    backend_problem: Finding | None = None  # one that a part does not have on the reference's backend
+    overflow: Finding | None = None  # the first in the chain
+    first_miss: TokenMiss | None = None
+    seconds: Counter[str] = field(default_factory=Counter)  # by part, over all its `runs`
+    runs: Counter[str] = field(default_factory=Counter)
+    load_seconds: dict[str, float] = field(default_factory=dict)  # the longest wait for each part
+    diagnostics: Diagnostics = field(default_factory=Diagnostics)
+    _status: str = "exact"
+    _failed: set[int] = field(default_factory=set)
+
+    @property
+    def verdict(self) -> str:
+        """Whether the two agree: exact, pass or fail."""
+        return "fail" if any(self._missed_metrics()) else self.status
+
+    @property
+    def passed(self) -> bool:
+        return self.verdict != "fail"
+
+    @property
+    def status(self) -> str:
+        """The verdict so far, without the metrics that more samples could still bring within their limits."""
+        return "fail" if self.problems else self._status
+
+    @property
+    def failing_samples(self) -> set[int]:
+        return self._failed.union(*(metric.disagreeing_samples for metric in self._missed_metrics()))
+
+    @property
+    def deciding_rows(self) -> Iterator[TensorResult]:
+        """A part's isolated run decides only by way of its chained rows, which fail with it."""
+        return (row for row in self.rows if row.mode != ISOLATED)
+
+    @property
+    def failing_rows(self) -> Iterator[TensorResult]:
+        rows = self.deciding_rows if self._status == "fail" else ()
+        return (row for row in rows if row.metrics.status == "fail")
+
+    @property
+    def failing_tensors(self) -> list[str]:
+        return list(dict.fromkeys(row.tensor for row in self.failing_rows))
+
+    def add_sample(
+        self, number: int, rows: list[TensorResult], problems: list[Finding], tolerances: Tolerances
+    ) -> None:
+        """Take the results of one sample, or of one step of a loop."""
+        self.samples += 1
+        self.rows.add(rows)
+        self.add_problems(problems)
+        status = worst_status(*(row.metrics.status for row in rows if row.mode != ISOLATED))
+        self._status = worst_status(self._status, status)
+        self._failed.update([number] if problems or status == "fail" else ())
+        for row in (row for row in rows if row.metrics.top1_agreement is not None):
+            if (limit := tolerances.of(row.tensor, row.part, row.device).min_top1) is not None:
+                key = MetricKey(row.part, row.tensor, row.mode)
+                self.metrics.setdefault(key, Top1Agreement(limit)).update(row)
+
+    def add_problems(self, problems: Iterable[Finding]) -> None:
+        for problem in problems:
+            self.problems.setdefault((problem.part, problem.tensor), problem)
+
+    def merge(self, other: Evaluation) -> None:
+        """Add the results of later samples, which may have been evaluated anywhere."""
+        self.samples += other.samples
+        self.rows.extend(other.rows)
+        for key, metric in other.metrics.items():
+            self.metrics.setdefault(key, Top1Agreement(metric.limit)).merge(metric)
+        self.add_problems(other.problems.values())
+        self.own_problem = self.own_problem or other.own_problem
+        self.backend_problem = self.backend_problem or other.backend_problem
+        self.overflow = self.overflow or other.overflow
+        self.first_miss = min(filter(None, (self.first_miss, other.first_miss)), default=None)
+        self.seconds.update(other.seconds)
+        self.runs.update(other.runs)
+        for file, seconds in other.load_seconds.items():
+            self.load_seconds[file] = max(seconds, self.load_seconds.get(file, 0))
+        self.diagnostics.merge(other.diagnostics)
+        self._status = worst_status(self._status, other._status)
+        self._failed |= other._failed
+
+    def fail_rows_of_missed_metrics(self, over: str = "samples") -> None:
+        """Once all samples are in, show each missed metric in the rows that it was missed by."""
+        missed = {key: metric for key, metric in self.metrics.items() if metric.is_missed}
+
+        def judged(row: TensorResult) -> TensorResult:
+            metric, own = missed.get(MetricKey(row.part, row.tensor, row.mode)), row.metrics
+            if metric is None or own.top1_agreement in (None, 1):
+                return row
+            if any(violation.kind is Violation.TOP1 for violation in own.objections):
+                return row
+            violation = Violation.TOP1(over=over, rate=metric.value, limit=metric.limit)
+            return replace(row, metrics=own.failed(*own.objections, violation))
+
+        if missed:
+            self.rows.amend(judged)
+            self._status = worst_status(*(row.metrics.status for row in self.deciding_rows))
+
+    def _missed_metrics(self) -> Iterator[Top1Agreement]:
+        return (metric for key, metric in self.metrics.items() if key.mode != ISOLATED and metric.is_missed)
