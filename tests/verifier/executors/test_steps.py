@@ -57,7 +57,7 @@ def test_the_headline_counts_aimed_samples_apart_from_those_that_are_looped():
     changed = build(body.replace("x, state_in", "state_in, x"), io)
     result = verify(build(body, io), changed, steps=5, samples=2)
     assert result.run["samples"] == 3 and len(result.run["aimed"]) == 1
-    assert "(1 part, 2 samples, 5 steps, and 1 aimed sample)" in summary(result)
+    assert "(1 part, 2 samples, 5 steps, and 1 edge-case sample)" in summary(result)
 
 
 def test_state_that_is_made_by_one_part_and_read_by_another_drifts_too():
