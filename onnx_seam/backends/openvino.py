@@ -66,9 +66,8 @@ class OpenVinoBackend:
                 f"{virtual_device} needs a list of devices",
                 f"Write it as --provider {virtual_device}:GPU,CPU",
             )
-        return [
-            self._require_device(name) for name in names if name[:1] != "-"
-        ] or self.core.available_devices
+        included = [self._require_device(name) for name in names if name[:1] != "-"]
+        return included or self.core.available_devices
 
     def _require_device(self, device: str) -> str:
         available = self.core.available_devices
@@ -117,6 +116,7 @@ class OpenVinoSession:
             left, consumer_output = [], dict[str, str]()
             for op in reversed(self._model.get_ordered_ops()):
                 # One node may have become several ops, of which only the last has its output's name.
+                # So walk backwards, and give an unnamed op the name of the one that reads it.
                 own = (name for port in op.outputs() for name in port.get_names() if name in producers)
                 name = next(own, None) or consumer_output.get(op.get_friendly_name())
                 if name is None or op.get_type_name() in ("Parameter", "Constant", "Result"):
@@ -125,9 +125,8 @@ class OpenVinoSession:
                     (port.get_node().get_friendly_name(), name) for port in op.input_values()
                 )
                 if op.get_friendly_name() not in supported:
-                    left.append(
-                        NodePlacement(producers[name].name, producers[name].op_type, is_on_device=False)
-                    )
+                    node = producers[name]
+                    left.append(NodePlacement(node.name, node.op_type, is_on_device=False))
             if not left and self._model.is_dynamic():
                 core.compile_model(self._model, device)
             elif not left:

@@ -131,7 +131,7 @@ def _register(name: str, library: Path) -> list[str]:
         return [device.ep_name for device in ort.get_ep_devices()]
 
     before = providers()
-    if name in before:  # the program that calls us has registered it
+    if name in before:  # the calling program has registered it
         return [name]
     try:
         with stdout_to_stderr():

@@ -29,7 +29,7 @@ _QNN_OPTIONS = """
 
 
 class Vendor(NamedTuple):
-    """How to install, configure and describe one provider. Its functions of options take the final ones."""
+    """How to install, configure and describe one provider."""
 
     module: str | None = None  # its plugin, which has get_ep_name() and get_library_path()
     extra: str | None = None  # the extra of onnx-seam that installs the plugin

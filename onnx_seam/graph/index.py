@@ -258,7 +258,7 @@ def weights_of(proto: GraphProto) -> dict[str, TensorProto | SparseTensorProto]:
 
 
 def _is_known_op(node: NodeProto) -> bool:
-    """Tell whether an op is one that we can be sure of. A custom one may be random, or keep state."""
+    """Tell whether an op's behaviour is known. A custom one may be random, or keep state."""
     if node.domain == "com.microsoft":
         return bool(node.op_type != "EPContext")  # which may stand for anything
     return protos.domain_of(node) in ("", "ai.onnx.ml") and protos.is_standard(node)
