@@ -8,9 +8,11 @@ import numpy as np
 import pytest
 
 from onnx_seam.chain.manifest import read_manifest
+from onnx_seam.chain.writer import SizeNote
 from onnx_seam.graph.storage import writer
 from partitioner import SeamError, partition
 from tests.support.judge import float_feeds, run_plain, split
+from tests.support.messages import facts
 from tests.support.models import build, move_out, noise, save, snapshot
 from verifier import Chain, verify
 
@@ -59,7 +61,7 @@ def test_the_manifest_lists_a_shared_file_for_each_reader_and_a_dry_run_agrees()
         assert files == {name: hashlib.sha256(Path("parts", name).read_bytes()).hexdigest() for name in files}
         assert "shared_0.data" in files and part.duplicated_bytes == 0
         assert part.bytes == sum(Path("parts", name).stat().st_size for name in (part.file, *files))
-    assert "Sharing saves 4.1 kB" in result.notes[-1]
+    assert facts(result.notes[-1:], SizeNote.SHARING)["saved"] == "4.1 kB"
     dry = partition("model.onnx", cuts="b", weights="shared", dry_run=True)
     assert [part.bytes for part in dry.parts] == [part.bytes for part in result.parts]
 

@@ -11,9 +11,11 @@ from onnx import inliner
 
 from onnx_seam.backends import ort
 from onnx_seam.chain.loader import find_parts
+from onnx_seam.chain.writer import LoadWarning
 from onnx_seam.graph.storage.model import Hashes
 from partitioner import SeamError, extract, partition
 from tests.support.judge import part_files, shape_of, views
+from tests.support.messages import facts
 from tests.support.models import build, editing, save, snapshot
 from verifier.job.fixed_values import load_source
 from verifier.verdict.files import as_written, files_with_hashes
@@ -29,9 +31,11 @@ def detector(body=PLUGIN):
 
 def test_a_plugin_in_the_default_domain_is_written_with_a_warning():
     (warning,) = partition(detector(), cuts=[["b", "s"]]).warnings
-    assert warning.startswith("part_1.onnx does not load") and "EfficientNMS_TRT node" in warning
+    assert warning.kind is LoadWarning.SOURCE_FAILS_TOO
+    assert (warning.facts["part"], warning.facts["op"]) == ("part_1.onnx", "EfficientNMS_TRT")
     assert shape_of(views()[1].outputs["boxes"]) == [1, 10, 4]
-    assert "EfficientNMS_TRT" in extract("model.onnx", "sub.onnx", inputs=["b", "s"]).warnings[0]
+    warnings = extract("model.onnx", "sub.onnx", inputs=["b", "s"]).warnings
+    assert facts(warnings[:1], LoadWarning.SOURCE_FAILS_TOO)["op"] == "EfficientNMS_TRT"
 
 
 @pytest.mark.parametrize(
@@ -39,7 +43,7 @@ def test_a_plugin_in_the_default_domain_is_written_with_a_warning():
 )
 def test_any_node_that_the_source_cannot_load_either_is_a_warning(node):
     (warning,) = partition(build(f"cut = Neg(x)  {node}", opset=13), cuts="cut").warnings
-    assert "neither does the source" in warning
+    assert warning.kind is LoadWarning.SOURCE_FAILS_TOO
 
 
 def test_a_plugins_output_can_be_spelled_out_when_its_input_is_resized():

@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 from onnx import TensorProto, helper
 
+from onnx_seam.chain.builder import BuildWarning
+from onnx_seam.chain.writer import LoadWarning
 from onnx_seam.graph import protos
 from onnx_seam.shapes.op_schemas import OpInference
 from partitioner import partition
@@ -14,6 +16,7 @@ from tests.support.judge import (
     split,
     views,
 )
+from tests.support.messages import facts
 from tests.support.models import DYNAMIC, TWO_LAYERS, build, save
 from tests.support.typing_checks import assert_types_hold
 from verifier import verify
@@ -65,7 +68,8 @@ def test_an_unknown_rank_is_reported_and_not_guessed():
     model = build("cut = Squeeze(x)  b = Tanh(cut)  y = Reshape(b, rows)", DYNAMIC, rows=[-1, 4])
     assert cut_shape(model, checked=False) is None
     assert_chain_equals_source(model, "parts", float_feeds(model, size=1))
-    assert "rank of 'cut' is unknown" in partition(model, cuts="cut", dry_run=True).warnings[0]
+    warnings = partition(model, cuts="cut", dry_run=True).warnings
+    assert facts(warnings[:1], BuildWarning.UNKNOWN_RANK)["tensors"] == "'cut'"
 
 
 def test_a_shape_vector_crosses_with_the_tensor_that_it_describes():
@@ -119,7 +123,8 @@ def test_an_unknown_custom_op_is_typed_by_the_file_and_warned_of():
     model = build("a = acme.Fancy(x)  cut = Tanh(a)  y = Neg(cut)", DYNAMIC, domains={"acme": 1})
     model.graph.value_info.append(helper.make_tensor_value_info("a", 1, ["batch", 4]))
     (warning,) = partition(model, cuts="cut").warnings
-    assert "part_0.onnx" in warning and "Fancy" in warning
+    unsupported = facts([warning], LoadWarning.UNSUPPORTED)
+    assert unsupported["part"] == "part_0.onnx" and "Fancy" in unsupported["cause"]
     assert shape_of(views()[1].inputs["cut"]) == ["batch", 4]
 
 
