@@ -19,6 +19,7 @@ from onnx_seam.shapes.typed_graph import TypedGraph
 from onnx_seam.util.messages import command_line, counted
 from onnx_seam.util.notation import format_shape, format_size
 from onnx_seam.util.option_groups import BackendOptions, SizeOptions
+from onnx_seam.util.textfiles import to_json
 from partitioner.options import SplitOptions
 from partitioner.planning.request import read_request
 
@@ -74,7 +75,7 @@ def inspect(model: str, json: bool = False, find: str | None = None, **options: 
         with request.compilers_running(), show_progress():
             facts |= inspection.coverage(typed, request)
     if json:
-        print(manifest.to_json(facts), end="")
+        print(to_json(facts), end="")
     else:
         _print_inspection(facts, find)
 
@@ -85,7 +86,7 @@ def _run(work: Callable[..., manifest.Manifest], options: dict[str, Any], json: 
         result = work(**options)
     print_warnings(result.warnings)
     if json:
-        print(manifest.to_json(result.to_dict()), end="")
+        print(to_json(result.to_dict()), end="")
     return result
 
 

@@ -14,8 +14,8 @@ from onnx_seam.util.option_groups import (
     ImageOptions,
     InputOptions,
     Inputs,
-    LimitOptions,
     SizeOptions,
+    ToleranceOptions,
     ValueOptions,
 )
 from onnx_seam.util.options import (
@@ -31,7 +31,7 @@ from onnx_seam.util.options import (
     TEXT,
     TEXTS,
     WORDS,
-    Group,
+    OptionGroup,
     option,
     switch,
 )
@@ -64,7 +64,7 @@ _LIMIT_HELP = {
 
 
 @dataclass(frozen=True)
-class FolderOptions(Group):
+class FolderOptions(OptionGroup):
     """Whether the parts folder is written, and may be replaced."""
 
     force: bool = switch("replace an earlier parts folder", in_suites=False)
@@ -72,7 +72,7 @@ class FolderOptions(Group):
 
 
 @dataclass(frozen=True)
-class SplitOptions(Group):
+class SplitOptions(OptionGroup):
     """Where to split, and where the weights go."""
 
     section = "where to split"
@@ -96,7 +96,7 @@ class SplitOptions(Group):
 
 
 @dataclass(frozen=True)
-class RewriteOptions(Group):
+class RewriteOptions(OptionGroup):
     """Whether nodes may be replaced by equivalents."""
 
     section = "rewriting"
@@ -107,7 +107,7 @@ class RewriteOptions(Group):
 
 
 @dataclass(frozen=True)
-class OptimizeOptions(Group):
+class OptimizeOptions(OptionGroup):
     """Which graph optimiser tidies the result, and how."""
 
     section = "optimising"
@@ -126,7 +126,7 @@ class OptimizeOptions(Group):
 
 
 @dataclass(frozen=True)
-class BoundaryOptions(Group):
+class BoundaryOptions(OptionGroup):
     """The tensors between which `extract` takes a subgraph."""
 
     section = "the subgraph"
@@ -147,7 +147,7 @@ class BoundaryOptions(Group):
 
 
 @dataclass(frozen=True)
-class MergeOptions(Group):
+class MergeOptions(OptionGroup):
     """How `merge` pairs the parts' tensors, and what it writes."""
 
     weights: str | None = option(
@@ -184,7 +184,7 @@ PARTITION = [
     *_COMPILER_OPTIONS,
     *(
         replace(each, section="accuracy that the outputs must keep, on --inputs", help=_LIMIT_HELP[each.name])
-        for each in LimitOptions.declared(*_LIMIT_HELP)
+        for each in ToleranceOptions.declared(*_LIMIT_HELP)
     ),
     *RewriteOptions.declared(),
     *OptimizeOptions.declared(),

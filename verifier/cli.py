@@ -21,7 +21,7 @@ exit status:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command line `argv`, or the process's own, and return the exit status."""
-    options = parse(_parser(), sys.argv[1:] if argv is None else argv)
+    options = parse(verify_parser(), sys.argv[1:] if argv is None else argv)
     verbosity = options.pop("verbose", 0)
     return run_command(lambda: _verify(**options), owns_process=argv is None, verbosity=verbosity)
 
@@ -46,7 +46,7 @@ def _verify(json: bool = False, **options: Any) -> int:
     return 0 if result.passed else PARTS_AT_FAULT
 
 
-def _parser() -> argparse.ArgumentParser:
+def verify_parser() -> argparse.ArgumentParser:
     parser = new_parser(
         "verify", "SOURCE PARTS", "Run a model and its parts, and compare every boundary and output.", _EPILOG
     )

@@ -10,16 +10,16 @@ from onnx_seam.util.option_groups import (
     BackendOptions,
     ImageOptions,
     InputOptions,
-    LimitOptions,
     SizeOptions,
+    ToleranceOptions,
     ValueOptions,
 )
-from onnx_seam.util.options import FLAG, INTEGER, PATH, SETTINGS, TEXT, Group, option, switch
+from onnx_seam.util.options import FLAG, INTEGER, PATH, SETTINGS, TEXT, OptionGroup, option, switch
 from onnx_seam.util.paths import StrPath
 
 
 @dataclass(frozen=True)
-class WorkOptions(Group):
+class WorkOptions(OptionGroup):
     """Which further analyses to run, and over how many processes."""
 
     section = BackendOptions.section
@@ -31,7 +31,7 @@ class WorkOptions(Group):
 
 
 @dataclass(frozen=True)
-class LoopOptions(Group):
+class LoopOptions(OptionGroup):
     """How to run a model that feeds its state back, step by step."""
 
     section = "decoders and streaming models"
@@ -43,7 +43,7 @@ class LoopOptions(Group):
 
 
 @dataclass(frozen=True)
-class PairingOptions(Group):
+class PairingOptions(OptionGroup):
     """How the parts' tensors are matched with the source's."""
 
     section = "pairing the parts with the source"
@@ -53,7 +53,7 @@ class PairingOptions(Group):
 
 
 @dataclass(frozen=True)
-class FileOptions(Group):
+class FileOptions(OptionGroup):
     """Where the list of parts is read, and where the report is written."""
 
     subgraphs: StrPath | None = option(
@@ -69,7 +69,7 @@ class FileOptions(Group):
 
 
 @dataclass(frozen=True)
-class BoardOptions(Group):
+class BoardOptions(OptionGroup):
     """The folders through which parts are run on a real board."""
 
     section = "a real board"
@@ -88,7 +88,7 @@ class VerifyOptions(NamedTuple):
     sizes: SizeOptions
     values: ValueOptions
     loop: LoopOptions
-    limits: LimitOptions
+    limits: ToleranceOptions
     pairing: PairingOptions
     backends: BackendOptions
     work: WorkOptions

@@ -44,9 +44,9 @@ class BackendChoice:
     profile_prefix: str | None = None
     forbids_fallback: bool = False  # a model loads only if the provider takes every node
     packing: Packing = Packing.NONE  # with graph optimisation, it is always ALL
-    is_for_speed: bool = False  # a session may keep rearranged weights, and let its threads spin
+    tuned_for_speed: bool = False  # a session may keep rearranged weights, and let its threads spin
 
-    def draws_as(self, other: BackendChoice) -> bool:
+    def has_same_random_stream(self, other: BackendChoice) -> bool:
         """Tell whether random ops with equal seeds give the same numbers on both."""
         return self.name == other.name and not self.provider
 
@@ -113,12 +113,6 @@ def temporary_copy(model: Model, scratch: Scratch) -> Path:
     with using_temporary_space():
         lay_out(model, "model.onnx", external=False).write(scratch.folder)
     return scratch.path("model.onnx")
-
-
-def one_line(error: BaseException | str) -> str:
-    """Put a library's message on one line."""
-    text = " ".join(str(error).split()) or type(error).__name__
-    return text if len(text) <= 700 else f"{text[:300]} ... {text[-350:]}"
 
 
 def depends_on_packing(model: ModelProto) -> bool:

@@ -31,14 +31,14 @@ class CompileResult(NamedTuple):
     """What a compiler made of a model. With every field at its default, it took the whole model."""
 
     failure: str | None = None  # in the compiler's own words
-    has_hung: bool = False
-    left: frozenset[str] = frozenset()  # the nodes that it left to the CPU, each by its first output
+    timed_out: bool = False
+    cpu_nodes: frozenset[str] = frozenset()  # the nodes that it left to the CPU, each by its first output
     added_cpu_ops: tuple[str, ...] = ()  # of the nodes that the runtime added itself, and left to the CPU
 
     @property
-    def trouble(self) -> str | None:
+    def error(self) -> str | None:
         """What went wrong, if it is more than that some of the model's nodes were not taken."""
-        if self.added_cpu_ops and not self.left:
+        if self.added_cpu_ops and not self.cpu_nodes:
             return f"it adds {', '.join(dict.fromkeys(self.added_cpu_ops))}, and leaves that to the CPU"
         return self.failure
 
@@ -57,7 +57,7 @@ class Compiler:
         self._sessions: dict[_CacheKey, RemoteSession] = {}
 
     @property
-    def missing_setting(self) -> str:
+    def missing_option_hint(self) -> str:
         """A hint at an option that is still needed. Without it, a failure says nothing of the model."""
         return hint_for(self.choice.provider, dict(self.choice.options))
 
@@ -74,14 +74,14 @@ class Compiler:
         self._sessions.clear()
         self._remote.stop()
 
-    def ask(self, model: Model, *, is_optimized: bool = False, keep: bool = False) -> CompileResult:
+    def compile(self, model: Model, *, is_optimized: bool = False, keep: bool = False) -> CompileResult:
         """Compile the model as `verify` does or, if `is_optimized`, as an application does by default."""
         return self._cached_compile(model, self._settings(is_optimized), keep)
 
-    def refusal(self, model: Model, *, keep: bool = False) -> str | None:
+    def strict_compile_error(self, model: Model, *, keep: bool = False) -> str | None:
         """Compile a part as an application does, with fallback forbidden. Return why it fails, or None."""
         result = self._cached_compile(model, self._settings(is_optimized=True, forbids_fallback=True), keep)
-        return result.trouble or ("it leaves nodes to the CPU" if result.left else None)
+        return result.error or ("it leaves nodes to the CPU" if result.cpu_nodes else None)
 
     def keep_only(self, models: Iterable[Model]) -> None:
         """Free the kept sessions of all other models."""
@@ -106,7 +106,7 @@ class Compiler:
         try:
             session = RemoteSession(self._remote, self._with_tagged_nodes(model), choice)
         except LoadError as error:
-            result = CompileResult(_TAG.sub("", error.cause), has_hung=isinstance(error, CompileTimeout))
+            result = CompileResult(_TAG.sub("", error.cause), timed_out=isinstance(error, CompileTimeout))
         else:
             result = _result_of(session.placements, model)
             if keep and result == CompileResult() and not protos.has_random_nodes(model.proto):
@@ -117,7 +117,8 @@ class Compiler:
             model.name,
             counted(len(model.proto.graph.node), "node"),
             time.perf_counter() - started,
-            result.trouble or (f"left {len(result.left)} to the CPU" if result.left else "took every node"),
+            result.error
+            or (f"left {len(result.cpu_nodes)} to the CPU" if result.cpu_nodes else "took every node"),
         )
         self._results[key] = result
         return result
@@ -160,7 +161,9 @@ def _result_of(placements: Iterable[NodePlacement], model: Model) -> CompileResu
         for position, copies in on_device.items()
         if False in copies and (True not in copies or nodes[position].op_type != DEQUANTIZE)
     )
-    return CompileResult(left=frozenset(map(protos.first_output, left)), added_cpu_ops=tuple(added_cpu_ops))
+    return CompileResult(
+        cpu_nodes=frozenset(map(protos.first_output, left)), added_cpu_ops=tuple(added_cpu_ops)
+    )
 
 
 def _display_name(choice: BackendChoice) -> str:

@@ -8,12 +8,12 @@ from copy import deepcopy
 from importlib import import_module
 from typing import Any
 
-from onnx_seam.backends.base import BackendChoice, one_line, temporary_copy
+from onnx_seam.backends.base import BackendChoice, temporary_copy
 from onnx_seam.graph.storage.model import Model
 from onnx_seam.graph.storage.scratch import Scratch
 from onnx_seam.graph.tensors import Values
 from onnx_seam.util.errors import LoadError, RunError, SeamError
-from onnx_seam.util.messages import Message
+from onnx_seam.util.messages import Message, one_line
 
 
 class CustomBackend:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto, numpy_helper
 
-from onnx_seam.backends.base import BackendChoice, BackendNote, NodePlacement, one_line, temporary_copy
+from onnx_seam.backends.base import BackendChoice, BackendNote, NodePlacement, temporary_copy
 from onnx_seam.backends.registry import capabilities_of
 from onnx_seam.graph import protos
 from onnx_seam.graph.editing import remove_named
@@ -20,7 +20,7 @@ from onnx_seam.graph.storage.scratch import Scratch
 from onnx_seam.graph.tensors import Array, Value, Values, array_dtype, needs_ml_dtypes
 from onnx_seam.util.errors import LoadError, RunError, SeamError
 from onnx_seam.util.imports import import_extra
-from onnx_seam.util.messages import Message
+from onnx_seam.util.messages import Message, one_line
 from onnx_seam.util.notation import split_list
 
 _PRECISION = "INFERENCE_PRECISION_HINT"

@@ -20,7 +20,6 @@ from onnx_seam.backends.base import (
     NodePlacement,
     Packing,
     depends_on_packing,
-    one_line,
 )
 from onnx_seam.backends.providers import CPU, Provider, find_provider, stdout_to_stderr
 from onnx_seam.graph import protos
@@ -42,7 +41,7 @@ from onnx_seam.graph.tensors import (
     spec_of_array,
 )
 from onnx_seam.util.errors import LoadError, RunError, SeamError, UnsupportedError
-from onnx_seam.util.messages import Message, counted, quoted
+from onnx_seam.util.messages import Message, counted, one_line, quoted
 from onnx_seam.util.paths import to_utf8
 
 _LEVELS = {"off": "DISABLE_ALL", "basic": "ENABLE_BASIC", "extended": "ENABLE_EXTENDED", "all": "ENABLE_ALL"}
@@ -70,7 +69,7 @@ class OrtBackend:
             self._probe_provider()
 
     def load(self, model: Model) -> OrtSession:
-        if self.choice.is_for_speed and self.choice.optimization == "off" and self.is_cpu:
+        if self.choice.tuned_for_speed and self.choice.optimization == "off" and self.is_cpu:
             return OrtSession(self, *hoist_weight_transforms(model, self))
         return OrtSession(self, model)
 
@@ -139,7 +138,7 @@ class OrtBackend:
         options.intra_op_num_threads = self.choice.threads
         options.log_severity_level = _LOG_FATAL_ONLY
         options.enable_cpu_mem_arena = options.enable_mem_pattern = False
-        if self.choice.is_for_speed:
+        if self.choice.tuned_for_speed:
             # Threads that went on spinning after a run would take the cores from the next part's.
             options.add_session_config_entry("session.force_spinning_stop", "1")
         else:
@@ -359,7 +358,7 @@ def hoist_weight_transforms(model: Model, backend: OrtBackend) -> tuple[Model, V
     for index in sorted(graph.constant):
         reads, writes = graph.reads[index], graph.writes[index]
         is_large = any(name in computed or _is_large(graph, name) for name in reads)
-        is_available = all(name in computed or graph.stored(name) is not None for name in reads)
+        is_available = all(name in computed or graph.stored_weight(name) is not None for name in reads)
         if (
             protos.is_op(graph.nodes[index], *_HOISTED_OPS)
             and is_large
@@ -384,5 +383,5 @@ def hoist_weight_transforms(model: Model, backend: OrtBackend) -> tuple[Model, V
 
 def _is_large(graph: Graph, name: str) -> bool:
     """Tell whether a tensor is a weight that is large enough to stay on disk."""
-    tensor = graph.stored(name)
+    tensor = graph.stored_weight(name)
     return isinstance(tensor, TensorProto) and is_on_disk(tensor)

@@ -15,7 +15,6 @@ from typing import Any, NamedTuple
 
 import onnxruntime as ort
 
-from onnx_seam.backends.base import one_line
 from onnx_seam.backends.vendors import (
     LIBRARY_OPTION,
     check_spelling,
@@ -26,7 +25,7 @@ from onnx_seam.backends.vendors import (
 )
 from onnx_seam.util.errors import SeamError
 from onnx_seam.util.imports import missing_extra
-from onnx_seam.util.messages import command_line, did_you_mean
+from onnx_seam.util.messages import command_line, did_you_mean, one_line
 from onnx_seam.util.paths import to_utf8
 
 CPU = "CPUExecutionProvider"

@@ -132,18 +132,18 @@ class Backends:
     choices: Mapping[str, BackendChoice]
 
     @property
-    def general(self) -> BackendChoice:
+    def default(self) -> BackendChoice:
         """The choice for a device that has none of its own."""
         return self.choices[EVERY_DEVICE]
 
     def of(self, device: str) -> BackendChoice:
-        return self.choices.get(device, self.general)
+        return self.choices.get(device, self.default)
 
-    def with_packing(self, packing: Packing, *, is_for_speed: bool = False) -> Backends:
+    def with_packing(self, packing: Packing, *, tuned_for_speed: bool = False) -> Backends:
         """Return a copy in which every choice has these settings."""
 
         def changed(choice: BackendChoice) -> BackendChoice:
-            return replace(choice, packing=packing, is_for_speed=is_for_speed)
+            return replace(choice, packing=packing, tuned_for_speed=tuned_for_speed)
 
         return Backends(changed(self.baseline), {name: changed(each) for name, each in self.choices.items()})
 

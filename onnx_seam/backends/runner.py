@@ -22,9 +22,9 @@ from onnx_seam.util.progress import crash_context
 class Runner:
     """Runs one model repeatably. It loads the model on first use, and holds the session until `release`.
 
-    `exposed` tensors and the monitors in `gauges` are returned with the outputs. `rounded` tensors really
+    `exposed` tensors and the monitors in `monitors` are returned with the outputs. `rounded` tensors really
     round to their half precision. `prune` leaves out dead nodes, as a split does; they can change where the
-    runtime rounds. `room_for` takes the feeds, and gives buffers for some outputs to be written into, where
+    runtime rounds. `buffers_for` takes the feeds, and gives buffers for some outputs to be written into, where
     the backend can. With `tests_a_part`, a crash of the runtime counts as the model's failure.
     """
 
@@ -35,9 +35,9 @@ class Runner:
         exposed: Iterable[str] = (),
         rounded: Collection[str] = (),
         *,
-        gauges: Iterable[Monitor] = (),
+        monitors: Iterable[Monitor] = (),
         prune: bool = False,
-        room_for: Callable[[Values], Values] | None = None,
+        buffers_for: Callable[[Values], Values] | None = None,
         tests_a_part: bool = False,
     ) -> None:
         self.graph = graph
@@ -45,9 +45,9 @@ class Runner:
         self.seconds = 0.0  # of the last run, without loading
         self.load_seconds = 0.0  # that the last run spent loading and compiling
         self.is_random = protos.has_random_nodes(graph.model.proto)
-        self._backend, self._buffers_for, self._tests_a_part = backend, room_for, tests_a_part
+        self._backend, self._buffers_for, self._tests_a_part = backend, buffers_for, tests_a_part
         self._exposed = [name for name in dict.fromkeys(exposed) if name not in graph.outputs]
-        self._rounded, self._monitors = rounded, list(dict.fromkeys(gauges))
+        self._rounded, self._monitors = rounded, list(dict.fromkeys(monitors))
         self._nodes = graph.ancestors([*graph.outputs, *self._exposed]) if prune else range(len(graph.nodes))
         self._session: Session | None = None
         self._seed: int | None = None

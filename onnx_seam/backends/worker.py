@@ -19,9 +19,9 @@ from pathlib import Path
 from typing import Any
 
 import onnx_seam
-from onnx_seam.backends.base import one_line
 from onnx_seam.graph.storage.scratch import Scratch
 from onnx_seam.util.errors import SeamError
+from onnx_seam.util.messages import one_line
 from onnx_seam.util.processes import end_with_parent, time_limited
 from onnx_seam.util.temporary import using_temporary_space
 

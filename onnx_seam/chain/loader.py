@@ -34,7 +34,7 @@ from onnx_seam.graph.tensors import (
 from onnx_seam.util.errors import SeamError, SetupError
 from onnx_seam.util.messages import did_you_mean, quoted
 from onnx_seam.util.notation import Settings, natural_key, parse_settings
-from onnx_seam.util.paths import StrPath, beside, to_utf8
+from onnx_seam.util.paths import StrPath, resolve_beside, to_utf8
 from onnx_seam.util.progress import with_progress
 from onnx_seam.util.textfiles import read_text
 
@@ -55,8 +55,10 @@ class PartSet:
     parts: list[Part]  # those that could be read, in run order
     unreadable: list[Finding]  # why each of the others could not
     manifest: manifest.Manifest | None = None
-    is_listed: bool = True  # a file gave the order, which was not worked out from the names
-    listed: dict[str, str] = field(default_factory=dict)  # each file's device, even if it is unreadable
+    has_listed_order: bool = True  # a file gave the order, which was not worked out from the names
+    device_by_file: dict[str, str] = field(
+        default_factory=dict
+    )  # each file's device, even if it is unreadable
 
 
 class _PartFile(NamedTuple):
@@ -105,7 +107,10 @@ def _load_by_manifest(folder: Path) -> PartSet:
     record, anchor = manifest.read_manifest(folder), folder / manifest.FILE_NAME
     files = [
         _PartFile(
-            part.file, part.device, beside(anchor, part.file), part.outputs[0].name if part.outputs else ""
+            part.file,
+            part.device,
+            resolve_beside(anchor, part.file),
+            part.outputs[0].name if part.outputs else "",
         )
         for part in record.parts
     ]
@@ -133,7 +138,9 @@ def _load_unlisted(folder: Path, source: Graph | None) -> PartSet:
             f"{folder} holds no parts", "Give the folder that `partition` wrote, or one with .onnx files."
         )
     found = _load([_PartFile(to_utf8(file.name), FALLBACK_DEVICE, file) for file in files])
-    return replace(found, parts=in_run_order(found.parts, source.inputs if source else ()), is_listed=False)
+    return replace(
+        found, parts=in_run_order(found.parts, source.inputs if source else ()), has_listed_order=False
+    )
 
 
 def _model_files(folder: Path) -> list[Path]:
@@ -160,7 +167,7 @@ def _load(files: list[_PartFile]) -> PartSet:
             kind = Problem.UNREADABLE_MAKER if tensor else Problem.UNREADABLE
             unreadable.append(Finding(file, tensor, kind(cause=error.cause, tensor=tensor)))
     logger.info("read %d of %d parts", len(parts), len(files))
-    return PartSet(parts, unreadable, listed={each.file: each.device for each in files})
+    return PartSet(parts, unreadable, device_by_file={each.file: each.device for each in files})
 
 
 def interface_of_chain(found: PartSet) -> Interface:
@@ -196,7 +203,7 @@ def require_readable(found: PartSet) -> None:
     _raise_first(found.unreadable)
 
 
-def require_whole(found: PartSet, inputs: Collection[str], outputs: Collection[str]) -> None:
+def require_complete(found: PartSet, inputs: Collection[str], outputs: Collection[str]) -> None:
     """Raise unless every part can be read, and every tensor that is needed is an input or is made."""
     _raise_first(found.unreadable or wiring_problems(found.parts, inputs, outputs))
 
@@ -247,7 +254,7 @@ def read_subgraphs(path: Path) -> list[Subgraph]:
     return [subgraph for level in sorted(by_level) for subgraph in by_level[level]]
 
 
-def given_pairs(parts: list[Part], rename: Settings) -> dict[str, str]:
+def parse_renames(parts: list[Part], rename: Settings) -> dict[str, str]:
     """Read `--rename`, and return the source's name for each of the parts' own."""
     pairs: dict[str, str] = {}
     for source_name, part_name in parse_settings(rename, "--rename").items():
@@ -265,7 +272,7 @@ def given_pairs(parts: list[Part], rename: Settings) -> dict[str, str]:
     return pairs
 
 
-def only_pairing(part_specs: Specs, source_specs: Specs) -> dict[str, str]:
+def pair_by_type(part_specs: Specs, source_specs: Specs) -> dict[str, str]:
     """Return the source's name for each of the parts' tensors whose type fits just one of them."""
     pairs: dict[str, str] = {}
     for fits in (_has_same_type, _is_convertible):

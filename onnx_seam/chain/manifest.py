@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import json
 from dataclasses import dataclass, field, fields, is_dataclass
 from pathlib import Path
 from typing import Any
 
 from onnx_seam.util.messages import Kind
-from onnx_seam.util.textfiles import Table, read_record
+from onnx_seam.util.textfiles import Table, read_record, to_json
 
 RAISE_OPSET = "raise_opset"  # the rule in a record of nodes that a later opset spells differently
 FALLBACK_DEVICE = "cpu"
@@ -149,11 +148,6 @@ def rules_by_node(manifest: Manifest | None) -> dict[str, str]:
 
 def write_manifest(record: Manifest, folder: Path) -> None:
     (folder / FILE_NAME).write_bytes(to_json(record.to_dict()).encode())
-
-
-def to_json(record: object) -> str:
-    """Format a record as all our JSON files are: indented, and with no NaN or Inf."""
-    return json.dumps(record, indent=2, allow_nan=False) + "\n"
 
 
 def to_builtins(value: Any) -> Any:

@@ -13,8 +13,8 @@ from onnx_seam.chain.manifest import Optimization
 from onnx_seam.graph import protos
 from onnx_seam.graph.editing import rename_tensors, unused_name
 from onnx_seam.graph.index import Graph, Interface, interface_of, weights_of
-from onnx_seam.graph.storage.model import Hashes, Model
-from onnx_seam.graph.storage.writer import Layout, lay_out, most_when_shared
+from onnx_seam.graph.storage.model import FileHasher, Model
+from onnx_seam.graph.storage.writer import Layout, lay_out, max_bytes_when_shared
 from onnx_seam.graph.tensors import TensorSpec, Values, cast_feeds
 from onnx_seam.util.messages import Kind, Message
 from onnx_seam.util.option_groups import INSIDE, SHARED
@@ -53,7 +53,7 @@ class Part:
     @cached_property
     def hashes(self) -> list[str | None]:
         """The SHA-256 of each file that it was read from."""
-        with Hashes(self.model.files) as hashes:
+        with FileHasher(self.model.files) as hashes:
             return list(map(hashes.get, self.model.files))
 
     def with_names(self, renamed: Mapping[str, str]) -> Part:
@@ -78,7 +78,7 @@ class Part:
     @property
     def size(self) -> int:
         """What a size cap applies to: its bytes, with those of every file that it reads."""
-        return most_when_shared(self.model, self.file) if self.weights == SHARED else self.layout().size
+        return max_bytes_when_shared(self.model, self.file) if self.weights == SHARED else self.layout().size
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper
 
 from onnx_seam.chain import manifest
 from onnx_seam.chain.subgraphs import run_subgraph
-from onnx_seam.data.overrides import Fixed, read_fixed, shown, whole_value
+from onnx_seam.data.overrides import FixedValues, format_value, read_fixed, whole_value
 from onnx_seam.graph import protos
 from onnx_seam.graph.editing import claim_name, declare_weight, remove_named, rename_tensors
 from onnx_seam.graph.index import Graph
@@ -56,7 +56,7 @@ def fix_values(
     return with_fixed(typed, fixed, may_inline)
 
 
-def with_fixed(typed: TypedGraph, fixed: Fixed, may_inline: MayInline) -> TypedGraph:
+def with_fixed(typed: TypedGraph, fixed: FixedValues, may_inline: MayInline) -> TypedGraph:
     """Make weights of the `fixed` inputs, and inline each decided If that `may_inline` allows."""
     if fixed:
         remaining = {name: spec for name, spec in typed.input_types.items() if name not in fixed}
@@ -67,10 +67,11 @@ def with_fixed(typed: TypedGraph, fixed: Fixed, may_inline: MayInline) -> TypedG
     return replace(typed, inlined=inlined)
 
 
-def fixing_notes(typed: TypedGraph) -> list[str]:
+def specialization_notes(typed: TypedGraph) -> list[str]:
     """Say which inputs were fixed, and which Ifs were inlined."""
     notes: list[str] = [
-        SpecializationNote.INPUT_FIXED(name=name, value=shown(value)) for name, value in typed.fixed.items()
+        SpecializationNote.INPUT_FIXED(name=name, value=format_value(value))
+        for name, value in typed.fixed.items()
     ]
     if labels := list(typed.inlined):
         count, listed = counted(len(labels), "If"), quoted(labels, 3)
@@ -78,7 +79,7 @@ def fixing_notes(typed: TypedGraph) -> list[str]:
     return notes
 
 
-def _with_inputs_as_weights(graph: Graph, fixed: Fixed) -> Model:
+def _with_inputs_as_weights(graph: Graph, fixed: FixedValues) -> Model:
     proto = protos.copied(graph.model.proto)
     remove_named(proto.graph.input, fixed)
     remove_named(proto.graph.initializer, fixed)
@@ -118,7 +119,7 @@ def _condition_value(typed: TypedGraph, name: str) -> bool | None:
 
     Inference follows the usual shape arithmetic. What is left is run, if it needs no other input.
     """
-    graph, known = typed.graph, typed.types.known
+    graph, known = typed.graph, typed.types.constant_values
     value = known.get(name)
     if value is None:
         nodes = graph.ancestors([name], known)
@@ -161,7 +162,7 @@ def _with_branches_inlined(graph: Graph, taken: dict[int, GraphProto]) -> Model:
 
 def _names_in_bodies(nodes: Iterable[NodeProto]) -> set[str]:
     """Return the tensor names that are defined inside the nodes' subgraphs, at any depth."""
-    bodies = (body for node in protos.nested(nodes) for body in protos.bodies(node))
+    bodies = (body for node in protos.nested_nodes(nodes) for body in protos.bodies(node))
     return {name for body in bodies for name in protos.defined_names(body)}
 
 
@@ -204,7 +205,7 @@ def _append_branch(branch: GraphProto, model: ModelProto) -> None:
         declare_weight(model, weight.name, weight.data_type, weight.dims)
 
 
-def value_records(fixed: Fixed) -> list[manifest.FixedValue]:
+def value_records(fixed: FixedValues) -> list[manifest.FixedValue]:
     """Describe the fixed values for the manifest."""
     return [
         manifest.FixedValue(name, dtype_name(array_dtype(value)), list(value.shape), _to_json(value))

@@ -14,7 +14,6 @@ import onnx
 from onnx import ModelProto, NodeProto, TensorProto
 
 from onnx_seam import __version__
-from onnx_seam.backends.base import one_line
 from onnx_seam.backends.registry import create_backend
 from onnx_seam.chain import manifest
 from onnx_seam.chain.parts import Part
@@ -24,10 +23,10 @@ from onnx_seam.graph.slicing import Slicer
 from onnx_seam.graph.storage.model import Model, is_on_disk, may_refer_to_files
 from onnx_seam.graph.storage.reader import load_model
 from onnx_seam.graph.storage.writer import Layout, data_name, lay_out_shared
-from onnx_seam.graph.tensors import TensorSpec, least_bytes, stored_bytes
+from onnx_seam.graph.tensors import TensorSpec, min_bytes, stored_bytes
 from onnx_seam.shapes.typed_graph import TypedGraph
 from onnx_seam.util.errors import LoadError, SeamError, UnsupportedError
-from onnx_seam.util.messages import Kind, Message
+from onnx_seam.util.messages import Kind, Message, one_line
 from onnx_seam.util.notation import format_size
 from onnx_seam.util.option_groups import INSIDE, SHARED
 from onnx_seam.util.progress import crash_context, with_progress
@@ -38,7 +37,7 @@ _THREADS = 2
 _Files = tuple[dict[str, int], dict[str, str]]  # the sizes of those that a part reads, and the new hashes
 
 
-class Written(NamedTuple):
+class WrittenPart(NamedTuple):
     """A part that is on disk, or would be, with what the manifest needs to know of its files."""
 
     part: Part
@@ -66,7 +65,7 @@ class SizeNote(Kind):
     )
 
 
-def write_parts(parts: list[Part], folder: Path | None, source: TypedGraph) -> list[Written]:
+def write_parts(parts: list[Part], folder: Path | None, source: TypedGraph) -> list[WrittenPart]:
     """Write and check each part. With no folder, only check them."""
     is_shared = any(part.weights == SHARED for part in parts)
     shared = lay_out_shared({part.file: part.model for part in parts}) if is_shared else []
@@ -100,7 +99,7 @@ def write_parts(parts: list[Part], folder: Path | None, source: TypedGraph) -> l
             sizes, new_hashes = writes[at].result()
             hashes |= new_hashes
             results.append(
-                Written(part, sizes, {file: hashes.get(file) for file in sizes}, checks[at].result())
+                WrittenPart(part, sizes, {file: hashes.get(file) for file in sizes}, checks[at].result())
             )
             logger.info(
                 "%s %s: %s", "wrote" if folder else "checked", part.file, format_size(sum(sizes.values()))
@@ -201,9 +200,9 @@ def _checker_error(original: ModelProto) -> str | None:
     return None
 
 
-def describe(
+def build_manifest(
     source: Graph,
-    written: list[Written],
+    written: list[WrittenPart],
     inputs: Mapping[str, TensorSpec],
     outputs: Mapping[str, TensorSpec],
     hash_of: Callable[[Path], str | None],
@@ -229,14 +228,14 @@ def describe(
     )
 
 
-def _sharing_notes(written: list[Written], files: Mapping[str, int]) -> list[Message]:
+def _sharing_notes(written: list[WrittenPart], files: Mapping[str, int]) -> list[Message]:
     saved = sum(size for each in written for size in each.sizes.values()) - sum(files.values())
     return (
         [SizeNote.SHARING(total=format_size(sum(files.values())), saved=format_size(saved))] if saved else []
     )
 
 
-def _part_entry(written: Written, source: Graph, seen_weights: set[str]) -> manifest.PartEntry:
+def _part_entry(written: WrittenPart, source: Graph, seen_weights: set[str]) -> manifest.PartEntry:
     """Describe one part for the manifest.
 
     `seen_weights` names the weights of earlier parts, and gains this one's.
@@ -257,7 +256,7 @@ def _part_entry(written: Written, source: Graph, seen_weights: set[str]) -> mani
         weight_bytes=sum(weights.values()),
         duplicated_bytes=duplicated,
         crossing_bytes=sum(
-            least_bytes(spec) for name, spec in part.inputs.items() if name not in source.inputs
+            min_bytes(spec) for name, spec in part.inputs.items() if name not in source.inputs
         ),
         inputs=_tensor_records(part.inputs),
         outputs=_tensor_records(part.outputs),

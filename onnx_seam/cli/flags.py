@@ -43,7 +43,7 @@ def add_flags(parser: argparse.ArgumentParser, options: Iterable[Option]) -> Non
             sections[option.section] = parser.add_argument_group(option.section)
         add = sections[option.section].add_argument
         add(option.flag, *option.aliases, help=option.help, **_argparse_keywords(option))
-        if option.form is CUTS:
+        if option.value_type is CUTS:
             literal = _argparse_keywords(option) | {"dest": option.name, "nargs": "+", "metavar": "NAME"}
             add("--cut", help="end one part at all of these names together; repeatable", **literal)
 
@@ -87,7 +87,7 @@ def decode_name(word: str) -> str:
 
 def _argparse_keywords(option: Option) -> dict[str, Any]:
     """Tell argparse how to read an option's value."""
-    form = option.form
+    form = option.value_type
     if form is FLAG:
         return {"action": "store_true"}
     keywords: dict[str, Any] = {"metavar": option.metavar, "choices": option.choices}

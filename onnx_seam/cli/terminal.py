@@ -11,7 +11,7 @@ from itertools import zip_longest
 from typing import TYPE_CHECKING, Any
 
 from onnx_seam.util import progress
-from onnx_seam.util.messages import aligned, printable
+from onnx_seam.util.messages import align_table, printable
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -56,7 +56,7 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> No
         for line in zip_longest(*(cell if isinstance(cell, list) else [cell] for cell in row), fillvalue="")
     ]
     if not sys.stdout.isatty():
-        print(*aligned(headings, lines), sep="\n")
+        print(*align_table(headings, lines), sep="\n")
         return
     from rich.table import Table
     from rich.text import Text

@@ -33,7 +33,7 @@ from onnx_seam.graph.tensors import (
     cast_if_compatible,
     dtype_name,
     dtype_of,
-    half_between,
+    half_type_in_cast,
     is_float,
 )
 from onnx_seam.util.messages import Diagnostics, Kind
@@ -60,10 +60,10 @@ class BoundaryEncodings:
         """Unless they `may_differ`, every tensor is taken to be encoded as in the source."""
         self._source, self._parts, self._fetch, self._may_differ = source, parts, fetch, may_differ
         self._judge = TensorComparator(source, fetch)
-        self.forms = dict(forms or {})  # of the tensors that are not as the source has them
+        self.encodings = dict(forms or {})  # of the tensors that are not as the source has them
         self.diagnostics = Diagnostics()
 
-    def given(self, part: Part, name: str, ref: Value, made: Values) -> Encoding | None:
+    def of_output(self, part: Part, name: str, ref: Value, made: Values) -> Encoding | None:
         """Return the form of a part's output, or None if it is simply the source's. `made` may be empty."""
         if not isinstance(ref, np.ndarray) or not self._may_differ:
             return None
@@ -84,24 +84,24 @@ class BoundaryEncodings:
             return Encoding(self._judge.form(name, ref).quantization, order) if order else None
         return Encoding(quantization, order)
 
-    def ideals(self, part: Part, ref: Values, made: Values) -> Values:
+    def error_free_outputs(self, part: Part, ref: Values, made: Values) -> Values:
         """Return the source's values as the part would give them out, if it made no error."""
         return {name: self._ideal(part, name, ref[name], made) for name in part.outputs if name in ref}
 
     def _ideal(self, part: Part, name: str, ref: Value, made: Values) -> Value:
         # With a scale that is computed at run time, the source's integers go with the source's scale.
         dtype = part.outputs[name].dtype
-        form = None if _has_scale_at_run_time(part, name, dtype) else self.given(part, name, ref, made)
+        form = None if _has_scale_at_run_time(part, name, dtype) else self.of_output(part, name, ref, made)
         if form is None or (
             form == self._judge.form(name, ref) and (form == PLAIN or dtype == dtype_of(ref))
         ):
             return _with_filler_of(made.get(name), ref)
-        self.forms[name] = form
+        self.encodings[name] = form
         if name in self._source.outputs:
             self._remark(part, "gives", name, form, dtype, dtype_of(ref))
         return form.encoded(self._judge.form(name, ref).decoded(ref), dtype)
 
-    def fitted(self, part: Part, values: Mapping[str, Value]) -> Values:
+    def converted_inputs(self, part: Part, values: Mapping[str, Value]) -> Values:
         """Return the part's inputs among `values`, each converted if it does not fit as it is."""
         specs = part.inputs | part.defaults
         return {name: self._fit(part, name, values[name], specs[name]) for name in specs if name in values}
@@ -109,10 +109,10 @@ class BoundaryEncodings:
     def _fit(self, part: Part, name: str, value: Value, spec: TensorSpec) -> Value:
         if not isinstance(value, np.ndarray) or spec.inner is not None or not self._may_differ:
             return value
-        is_retyped = dtype_of(value) != spec.dtype and not half_between(value, spec.dtype)
+        is_retyped = dtype_of(value) != spec.dtype and not half_type_in_cast(value, spec.dtype)
         if not is_retyped and spec.accepts(value.shape):
             return value
-        held = self.forms.get(name) or self._source_form(name, value)
+        held = self.encodings.get(name) or self._source_form(name, value)
         real = held.decoded(value)
         orders = [held.order, None, order_on_entering(part.graph, name)]
         fitting = [

@@ -30,7 +30,7 @@ from onnx_seam.graph.tensors import (
     cast_if_compatible,
     dtype_name,
     dtype_of,
-    half_between,
+    half_type_in_cast,
     is_float,
     is_integer,
 )
@@ -81,7 +81,7 @@ class TensorComparator:
     def sqnr_db(self, name: str, got: Value, ref: Value) -> float:
         """Return the least SQNR of a tensor or its channel groups; minus infinity if none measures it."""
         metrics = self.measure(name, got, ref, Limits())
-        return -math.inf if metrics.is_beyond_figures else metrics.least_sqnr_db
+        return -math.inf if metrics.is_incomparable else metrics.least_sqnr_db
 
     def _measure_unequal(
         self,
@@ -96,7 +96,7 @@ class TensorComparator:
         theirs = self.form(name, ref)
         form = (theirs if dtype_of(got) == dtype_of(ref) else PLAIN) if form is None else form
         ours, real = form.decoded(got), theirs.decoded(ref)
-        half = max(half, half_between(ours, dtype_of(real)))
+        half = max(half, half_type_in_cast(ours, dtype_of(real)))
         ours = cast_if_compatible(ours.astype(real.dtype) if form.quantization else ours, dtype_of(real))
         picker = self._picker(name, ref)
         if picker is not None and ours.shape == real.shape and ours.dtype == real.dtype:
@@ -113,7 +113,7 @@ class TensorComparator:
 
     def _half_behind(self, name: str) -> int:
         """Return the half type that the source computed this in, before a Cast widened it; or 0."""
-        cast = self._source.maker(self._source.origin(name, VIEWS))
+        cast = self._source.producer_node(self._source.origin(name, VIEWS))
         if cast is None or not protos.is_op(cast, "Cast") or self._source.is_constant(cast.input[0]):
             return 0
         try:
@@ -127,12 +127,12 @@ class TensorComparator:
         if not (is_integer(dtype_of(ref)) or is_float(dtype_of(ref))) or not ref.size:
             return None
         origin = self._source.origin(name, ORDER_PRESERVING)
-        node = self._source.maker(origin)
+        node = self._source.producer_node(origin)
         is_picker = node is not None and protos.is_op(node, "ArgMax", "ArgMin", "TopK")
         return node if node is not None and is_picker and origin == node.output[-1] else None
 
     def _squashed(self, name: str) -> Squashed | None:
-        node = self._source.maker(self._source.origin(name, _RANGE_PRESERVING))
+        node = self._source.producer_node(self._source.origin(name, _RANGE_PRESERVING))
         if node is not None and node.op_type == "Concat":
             kinds = {self._squashed(operand) for operand in node.input}
             return kinds.pop() if len(kinds) == 1 else None
@@ -161,5 +161,5 @@ def _measure_picks(
         ours, theirs = ours - middle, theirs - middle
     limits = replace(limits, min_top1=None) if is_list else limits
     metrics = measure(ours.reshape(ref.shape), theirs.reshape(ref.shape), limits, precision=precision)
-    objections = [Violation.PICKS(objection=objection) for objection in metrics.objections]
-    return replace(metrics, objections=tuple(objections), unseen=None)
+    violations = [Violation.PICKS(violation=violation) for violation in metrics.violations]
+    return replace(metrics, violations=tuple(violations), unchecked=None)

@@ -16,7 +16,7 @@ from onnx_seam.compare.thresholds import (
 )
 from onnx_seam.compare.tolerances import Limits
 from onnx_seam.util.messages import Message
-from onnx_seam.util.options import flag_of
+from onnx_seam.util.options import flag_name
 
 
 class Criteria(NamedTuple):
@@ -29,7 +29,7 @@ class Criteria(NamedTuple):
     is_saturated: bool
     is_output: bool
 
-    def objections(self) -> Iterator[Message]:
+    def violations(self) -> Iterator[Message]:
         """A limit on a metric replaces the default check of each value, but not one that was asked for."""
         metrics, limits = self.metrics, self.limits
         missed = [] if self._is_excused else list(self._missed(metrics.cosine, metrics.sqnr_db))
@@ -49,7 +49,7 @@ class Criteria(NamedTuple):
             )
         yield from missed or list(self._channel_objections())[:1]
 
-    def unseen(self) -> Message | None:
+    def unchecked(self) -> Message | None:
         """For a tensor that passes."""
         metrics, limits = self.metrics, self.limits
         if metrics.sqnr_db is None or metrics.gain is None:
@@ -67,7 +67,7 @@ class Criteria(NamedTuple):
         given = [key for key in limits.given() if key != "scaled_atol"]
         if limits.min_sqnr is not None or not given:
             return None
-        flag = " or ".join(map(flag_of, given))
+        flag = " or ".join(map(flag_name, given))
         if not self._checks_values and limits.max_mse is None and abs(metrics.gain - 1) > self._gain_error:
             return Unchecked.GAIN(gain=metrics.gain, flag=flag)
         if limits.min_cosine is not None or self.is_saturated:
@@ -117,7 +117,7 @@ class Criteria(NamedTuple):
             allowed = self.scaled_atol * max(1, group.peak) + (self.metrics.rtol or 0) * group.peak
             if self._checks_values and self.limits.atol is None and group.max_error > allowed:
                 missed.append(Violation.CHANNEL_VALUES(peak=group.peak, error=group.max_error))
-            yield from (Violation.CHANNELS(channels=str(group), objection=reason) for reason in missed)
+            yield from (Violation.CHANNELS(channels=str(group), violation=reason) for reason in missed)
 
 
 def _error_at_cosine(cosine: float) -> float:

@@ -28,7 +28,7 @@ from onnx_seam.compare.results import CHAINED, ISOLATED, RECORDED, TensorResult
 from onnx_seam.compare.runs import Candidate, ChainState, Reference, Sample
 from onnx_seam.compare.thresholds import GROSS_ERROR_DB
 from onnx_seam.compare.tolerances import Limits, Tolerances
-from onnx_seam.graph.tensors import Value, Values, dtype_name, dtype_of, half_between
+from onnx_seam.graph.tensors import Value, Values, dtype_name, dtype_of, half_type_in_cast
 from onnx_seam.util.errors import LoadError, RunError
 from onnx_seam.util.messages import Kind
 from onnx_seam.util.progress import with_progress
@@ -133,7 +133,7 @@ class _ChainRun:
         state.values |= fed_back(self._chain.values, state.pairs)
         state.error_free |= fed_back(self._error_free, state.pairs)
         state.precision |= fed_back(self._precision, state.pairs)
-        state.encodings |= fed_back(self._encodings.forms, state.pairs)
+        state.encodings |= fed_back(self._encodings.encodings, state.pairs)
         if all(row.metrics.status == "exact" for row in rows):
             rows = [row for row in rows if row.mode != ISOLATED]
         self._evaluation.diagnostics.merge(self._encodings.diagnostics)
@@ -143,7 +143,7 @@ class _ChainRun:
         """Compare a board's recording of the part, if there is one. The chain goes on without its error."""
         if self._sample.recorded is None:
             return None
-        expected = self._encodings.ideals(part, self._ref, {})
+        expected = self._encodings.error_free_outputs(part, self._ref, {})
         recording = self._sample.recorded(part, expected)
         if recording is None:
             return None
@@ -179,13 +179,13 @@ class _ChainRun:
             if statuses.get(name, "pass" if inherits_error else "exact") != "exact":
                 self._inexact.add(name)
             self._precision[name] = half
-        self._error_free |= self._encodings.ideals(part, self._ref, chained)
+        self._error_free |= self._encodings.error_free_outputs(part, self._ref, chained)
         return chained
 
     def _run(self, part: Part, runner: Runner, instead: Values) -> Values | Finding:
         """Run a part on the chain's values, but on those of `instead` wherever it has them."""
         held, sample = self._chain.values, self._sample
-        feeds = self._encodings.fitted(part, ChainMap(instead, held) if instead else held)
+        feeds = self._encodings.converted_inputs(part, ChainMap(instead, held) if instead else held)
         try:
             return self._chain.run(runner, sample.seed, feeds)
         except LoadError as error:
@@ -235,8 +235,10 @@ class _ChainRun:
     def _half_at_boundary(self, part: Part, made: Values) -> int:
         """Return the half type that the part's boundary has where the reference does not, or the reverse."""
         held, specs = self._chain.values, part.inputs | part.defaults
-        fed = [half_between(self._ref.get(n, held[n]), spec.dtype) for n, spec in specs.items() if n in held]
-        given = [half_between(value, dtype_of(self._ref.get(name))) for name, value in made.items()]
+        fed = [
+            half_type_in_cast(self._ref.get(n, held[n]), spec.dtype) for n, spec in specs.items() if n in held
+        ]
+        given = [half_type_in_cast(value, dtype_of(self._ref.get(name))) for name, value in made.items()]
         if half := max([*fed, *given]):
             self._evaluation.diagnostics.warn(RunRemark.HALF_BOUNDARY(part=part.file, dtype=dtype_name(half)))
         return half
@@ -251,19 +253,19 @@ class _ChainRun:
                 outputs[name],
                 ref,
                 self._limits(name, part),
-                form=self._encodings.given(part, name, ref, outputs),
+                form=self._encodings.of_output(part, name, ref, outputs),
                 precision=half,
                 is_output=name in reference.predictions,
             )
             self._compare_tokens(name, metrics, outputs[name], ref, mode)
             role = "output" if name in reference.outputs else "boundary"
             if (
-                metrics.objections
+                metrics.violations
                 and role == "boundary"
                 and self._tolerances.excuses(name, part.file, part.device)
             ):
-                excuse = Unchecked.EXCUSED(complaint=metrics.complaint, violations=metrics.objections)
-                metrics = replace(metrics, status="pass", objections=(), unseen=excuse)
+                excuse = Unchecked.EXCUSED(explanation=metrics.explanation, violations=metrics.violations)
+                metrics = replace(metrics, status="pass", violations=(), unchecked=excuse)
             rows.append(
                 TensorResult(
                     sample.number, part.file, part.device, name, role, mode, metrics, step=sample.step or 0
@@ -287,9 +289,9 @@ class _ChainRun:
         """Hold a tensor that the reference lacks, and that two parts make, to the earlier part's."""
         limits = self._tolerances.of(name, part.file, part.device)
         metrics = measure_converted(value, self._chain.values[name], limits, precision=half)
-        if metrics.objections:
+        if metrics.violations:
             problem = Finding(
-                part.file, name, Problem.DISAGREEMENT(tensor=name, difference=metrics.complaint)
+                part.file, name, Problem.DISAGREEMENT(tensor=name, difference=metrics.explanation)
             )
             self._problems.append(problem)
             self._evaluation.own_problem = self._evaluation.own_problem or problem
@@ -308,22 +310,22 @@ def _add_own_faults(chained: list[TensorResult], isolated: list[TensorResult]) -
     """
     for row, own in zip(chained, isolated, strict=True):
         if own.metrics.status == "fail" and row.metrics.status != "fail":
-            failed = row.metrics.failed(*own.metrics.objections)
+            failed = row.metrics.failed(*own.metrics.violations)
             row.metrics = replace(failed, is_own_fault=True, passing_atol=own.metrics.passing_atol)
 
 
 def _failed_if_unjudged(row: TensorResult, limits: Limits) -> TensorMetrics:
     """Fail a gross error in a boundary that is left to the outputs, but never reaches them."""
     metrics, sqnr = row.metrics, row.metrics.least_sqnr_db
-    if row.role == "output" or metrics.status != "pass" or metrics.unseen is None:
+    if row.role == "output" or metrics.status != "pass" or metrics.unchecked is None:
         return metrics
-    if metrics.unseen.kind is Unchecked.EXCUSED:
+    if metrics.unchecked.kind is Unchecked.EXCUSED:
         is_as_finite = (metrics.nan_count, metrics.inf_count) == (
             metrics.ref_nan_count,
             metrics.ref_inf_count,
         )
         is_near = is_as_finite and metrics.sqnr_db is not None and sqnr >= GROSS_ERROR_DB
-        return metrics if is_near else metrics.failed(Violation.UNANSWERED(**metrics.unseen.facts))
+        return metrics if is_near else metrics.failed(Violation.UNANSWERED(**metrics.unchecked.facts))
     if sqnr < GROSS_ERROR_DB and not (limits.has_metric or limits.has_value_limit):
         return metrics.failed(Violation.UNJUDGED(sqnr=sqnr))
     return metrics

@@ -166,10 +166,10 @@ class Evaluation:
             metric, own = missed.get(MetricKey(row.part, row.tensor, row.mode)), row.metrics
             if metric is None or own.top1_agreement in (None, 1):
                 return row
-            if any(violation.kind is Violation.TOP1 for violation in own.objections):
+            if any(violation.kind is Violation.TOP1 for violation in own.violations):
                 return row
             violation = Violation.TOP1(over=over, rate=metric.value, limit=metric.limit)
-            return replace(row, metrics=own.failed(*own.objections, violation))
+            return replace(row, metrics=own.failed(*own.violations, violation))
 
         if missed:
             self.rows.amend(judged)

@@ -15,7 +15,7 @@ from onnx_seam.graph import protos
 from onnx_seam.graph.index import Graph
 from onnx_seam.graph.quantization import QUANTIZING_OPS
 from onnx_seam.graph.tensors import Values
-from onnx_seam.shapes.inference import half_tensors, mentions_halves
+from onnx_seam.shapes.inference import half_tensors, mentions_half_precision
 from onnx_seam.util.messages import Kind
 
 
@@ -29,14 +29,14 @@ class HalfPrecision:
 
     @cached_property
     def _source_has_any(self) -> bool:
-        return mentions_halves(self._source.model.proto)
+        return mentions_half_precision(self._source.model.proto)
 
     def lowered(self, part: Graph) -> dict[str, int]:
         """Return the dtype of each half tensor that the part's nodes make, unless the source has it too.
 
         A name that the source lacks goes with what it is made from.
         """
-        if not mentions_halves(part.model.proto) or (self._source_has_any and self._is_copied(part)):
+        if not mentions_half_precision(part.model.proto) or (self._source_has_any and self._is_copied(part)):
             return {}
         halves, lowered = half_tensors(part, self._choice), {}
         shared = {name for name, dtype in halves.items() if self._in_source.get(name) == dtype}
@@ -54,17 +54,17 @@ class HalfPrecision:
         """Tell whether its nodes and the types of its weights are the source's."""
 
         def outline(graph: Graph, name: str) -> object:
-            stored, node = graph.stored(name), graph.maker(name)
+            stored, node = graph.stored_weight(name), graph.producer_node(name)
             if stored is not None or node is None:
                 return getattr(stored, "data_type", None)
-            return [(inner.op_type, protos.attribute(inner, "to")) for inner in protos.nested([node])]
+            return [(inner.op_type, protos.attribute(inner, "to")) for inner in protos.nested_nodes([node])]
 
         return all(
             outline(part, name) == outline(self._source, name) for name in (*part.producer, *part.weights)
         )
 
 
-def preset_elsewhere(runs: Iterable[tuple[Part, BackendChoice]]) -> str | None:
+def preset_for_runtimes(runs: Iterable[tuple[Part, BackendChoice]]) -> str | None:
     """Even the source's own quantised nodes round otherwise there. None means that the defaults suit."""
     preset = None
     for part, choice in runs:

@@ -20,10 +20,10 @@ from onnx_seam.compare.numerics import (
     decibels,
     describe_shape,
     is_identical,
-    leaves,
-    scale_of,
+    magnitude_of,
+    paired_tensors,
     tensors_in,
-    widened,
+    to_float64,
 )
 from onnx_seam.compare.thresholds import SATURATED_BELOW
 from onnx_seam.compare.tolerances import Limits, coarsest_tolerance, limits_in_force
@@ -34,7 +34,7 @@ from onnx_seam.graph.tensors import (
     cast_if_compatible,
     dtype_name,
     dtype_of,
-    half_between,
+    half_type_in_cast,
     is_float,
 )
 from onnx_seam.util.notation import format_shape
@@ -64,7 +64,7 @@ def measure(
         return measure_identical(ref, limits, precision=precision, ranked=ranked)
     metrics = TensorMetrics("pass", describe_shape(got))
     try:
-        pairs = list(leaves(got, ref))
+        pairs = list(paired_tensors(got, ref))
     except TypeMismatch as difference:
         metrics.tolerance_used = math.inf
         metrics.dtype = dtype_name(array_dtype(got)) if isinstance(got, np.ndarray) else ""
@@ -82,14 +82,14 @@ def measure(
     metrics.limits = limits_in_force(limits, dtype, precision, ranked and metrics.top1_agreement is None)
     if sums.unequal:
         kind = Violation.NOT_FINITE if sums.is_float else Violation.UNEQUAL
-        metrics.objections = (kind(count=sums.unequal, elements=metrics.elements),)
+        metrics.violations = (kind(count=sums.unequal, elements=metrics.elements),)
     elif limits.exact:
-        metrics.objections = (Violation.INEXACT(error=metrics.max_abs_error or 0),)
+        metrics.violations = (Violation.INEXACT(error=metrics.max_abs_error or 0),)
     else:
         gates = Criteria(metrics, limits, sums.groups, sums.scaled_atol, sums.is_saturated, ranked)
-        metrics.objections = tuple(gates.objections())
-        metrics.unseen = None if metrics.objections else gates.unseen()
-    if metrics.objections:
+        metrics.violations = tuple(gates.violations())
+        metrics.unchecked = None if metrics.violations else gates.unchecked()
+    if metrics.violations:
         metrics.status = "fail"
         metrics.histogram = sums.histogram.tolist() if sums.histogram.any() else None
     return metrics
@@ -120,7 +120,7 @@ def measure_identical(
 
 def measure_converted(got: Value, ref: Value, limits: Limits, *, precision: int = 0) -> TensorMetrics:
     """Measure, first casting a half-precision value to the source's type."""
-    cast = half_between(got, dtype_of(ref))
+    cast = half_type_in_cast(got, dtype_of(ref))
     metrics = measure(cast_if_compatible(got, dtype_of(ref)), ref, limits, precision=max(precision, cast))
     return as_converted(metrics, limits) if cast else metrics
 
@@ -158,7 +158,7 @@ class _Sums:
         start = 0
         for ours, theirs in chunks(got, ref):
             if self.is_float:
-                excess = self._add_floats(widened(ours), widened(theirs), atol, rtol)
+                excess = self._add_floats(to_float64(ours), to_float64(theirs), atol, rtol)
             else:
                 excess = self._add_exactly(ours, theirs, dtype)
             position = int(excess.argmax())
@@ -175,7 +175,7 @@ class _Sums:
         limits = self._limits
         rtol, scaled = coarsest_tolerance(dtype, self._precision)
         self.scaled_atol = scaled if limits.scaled_atol is None else limits.scaled_atol
-        magnitude, self._masked_from = scale_of(ref)
+        magnitude, self._masked_from = magnitude_of(ref)
         self.is_saturated = _is_saturated(ref, self._squashed, magnitude)
         atol = (
             self.scaled_atol * (1 if self.is_saturated else magnitude) if limits.atol is None else limits.atol
@@ -209,11 +209,11 @@ class _Sums:
         self.unequal += int(unequal.sum())
         if dtype == TensorProto.STRING:
             return unequal
-        error = np.abs(widened(got) - widened(ref))
+        error = np.abs(to_float64(got) - to_float64(ref))
         if ref.itemsize == 8:  # float64 would lose a difference of 1 between large integers
             larger, smaller = np.maximum(got, ref), np.minimum(got, ref)
             error = (larger.astype(np.uint64) - smaller.astype(np.uint64)).astype(float)
-        self._add_errors(widened(got), widened(ref), error, ref.size, 0)
+        self._add_errors(to_float64(got), to_float64(ref), error, ref.size, 0)
         return np.asarray(error)
 
     def _add_errors(self, got: Array, ref: Array, error: Array, count: int, rtol: float) -> None:

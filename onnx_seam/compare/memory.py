@@ -21,7 +21,7 @@ from onnx_seam.graph.tensors import (
     Dim,
     TensorSpec,
     Values,
-    least_bytes,
+    min_bytes,
     needs_ml_dtypes,
     numpy_dtype,
     spec_of_array,
@@ -42,7 +42,7 @@ class Spill:
         self._spilled = lru_cache(8)(self._find_spilled)
         self._files: list[tuple[mmap.mmap, weakref.ref[Array]]] = []  # each with the array that last used it
 
-    def room_for(self, feeds: Values) -> Values:
+    def buffers_for(self, feeds: Values) -> Values:
         """Return the arrays for a run to write its large tensors into. Mostly there are none."""
         if not all(isinstance(value, np.ndarray) for value in feeds.values()):
             return {}
@@ -60,9 +60,9 @@ class Spill:
             name: spec
             for name in self._declared
             if (spec := types[name]).is_static and spec.is_typed and not needs_ml_dtypes(spec.dtype)
-            if numpy_dtype(spec.dtype).kind != "O" and least_bytes(spec) >= _LEAST_SPILLED
+            if numpy_dtype(spec.dtype).kind != "O" and min_bytes(spec) >= _LEAST_SPILLED
         }
-        return large if sum(map(least_bytes, large.values())) > MOST_IN_MEMORY else {}
+        return large if sum(map(min_bytes, large.values())) > MOST_IN_MEMORY else {}
 
     def _may_be_large(self, inputs: Mapping[str, TensorSpec]) -> bool:
         """Bound the declared types. A size that no input names is taken as the inputs' largest open size."""
@@ -80,11 +80,11 @@ class Spill:
         def at_most(size: Dim) -> Dim:
             return size if isinstance(size, int) else named.get(size, largest)
 
-        return sum(least_bytes(spec.map_dims(at_most)) for spec in self._declared.values()) > MOST_IN_MEMORY
+        return sum(min_bytes(spec.map_dims(at_most)) for spec in self._declared.values()) > MOST_IN_MEMORY
 
     def _mapped(self, specs: Mapping[str, TensorSpec]) -> dict[str, Array]:
         """A file is used again once no array looks into it, since touching new pages is the main cost."""
-        pages = (-(-least_bytes(spec) // mmap.PAGESIZE) for spec in specs.values())
+        pages = (-(-min_bytes(spec) // mmap.PAGESIZE) for spec in specs.values())
         *offsets, size = itertools.accumulate((count * mmap.PAGESIZE for count in pages), initial=0)
         spare = [memory for memory, user in self._files if user() is None and len(memory) >= size]
         self._files = [(memory, user) for memory, user in self._files if user() is not None]
@@ -92,7 +92,7 @@ class Spill:
         whole = np.ndarray(size, np.uint8, memory)
         self._files.append((memory, weakref.ref(whole)))
         return {
-            name: whole[at : at + least_bytes(spec)].view(numpy_dtype(spec.dtype)).reshape(spec.shape)  # type: ignore[arg-type]
+            name: whole[at : at + min_bytes(spec)].view(numpy_dtype(spec.dtype)).reshape(spec.shape)  # type: ignore[arg-type]
             for (name, spec), at in zip(specs.items(), offsets, strict=True)
         }
 

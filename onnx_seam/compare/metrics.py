@@ -26,11 +26,11 @@ class Violation(Kind):
     NOT_FINITE = "{count:,} of {elements:,} values differ in being NaN or Inf"
     INEXACT = "not bit-identical, with errors up to {error:.3g}"
     METRIC = "{metric} is {value:.6g}, and {flag} is {limit:.10g}"
-    CHANNELS = "{channels} are far smaller than the rest, and there {objection}"
+    CHANNELS = "{channels} are far smaller than the rest, and there {violation}"
     CHANNEL_VALUES = "values of up to {peak:.3g} are off by up to {error:.3g}"
-    PICKS = "in the scores that it picks, {objection}"
+    PICKS = "in the scores that it picks, {violation}"
     UNJUDGED = "no limit given applies to it, and its SQNR is only {sqnr:.3g} dB"
-    UNANSWERED = "{complaint}, and beside a recording no output can answer for what a rule excuses"
+    UNANSWERED = "{explanation}, and beside a recording no output can answer for what a rule excuses"
     TOP1 = "top-1 agreement over all {over} is {rate:.4g}, and --min-top1 is {limit:g}"
     VALUES = (
         "{count:,} of {elements:,} values are outside atol {atol:.2g} + rtol {rtol:g}, the worst at {worst}"
@@ -43,7 +43,7 @@ class Unchecked(Kind):
     GAIN = "it is {gain:.3g} times as large as the source's, which {flag} does not see; add --min-sqnr"
     ERROR = "its SQNR is only {sqnr:.3g} dB{where}, which {flag} does not see; add --min-sqnr"
     FLATTENED = "{channels} are constant, where the source's reach {peak:.2g}; try real data with --inputs"
-    EXCUSED = "{complaint}, which a rule excuses, so only the outputs answer for it"
+    EXCUSED = "{explanation}, which a rule excuses, so only the outputs answer for it"
     SATURATED = "it is saturated, so its SQNR of {sqnr:.3g} dB was excused; try real data with --inputs"
 
 
@@ -75,8 +75,8 @@ class TensorMetrics:
     passing_atol: float | None = None  # with the same rtol
     least_atol: float = 0.0  # that every value is within, whether or not it fails now
     gain: float | None = None  # its size over the source's
-    objections: tuple[Message, ...] = ()
-    unseen: Message | None = None
+    violations: tuple[Message, ...] = ()
+    unchecked: Message | None = None
     is_own_fault: bool = False  # the objections are to the part's run on the source's values, not to this
     top1_rows: int = 0
     top1_only: int | None = None  # the class that the source picks, if it is the same in every row
@@ -86,17 +86,17 @@ class TensorMetrics:
     @property
     def reason(self) -> str:
         """The complaint, with the tolerance that this one tensor of this one sample would need."""
-        remedy = f"; --atol {self.passing_atol:g} would pass" if self.is_mendable else ""
-        return self.complaint + remedy
+        remedy = f"; --atol {self.passing_atol:g} would pass" if self.passes_with_larger_atol else ""
+        return self.explanation + remedy
 
     @property
-    def is_mendable(self) -> bool:
+    def passes_with_larger_atol(self) -> bool:
         """It fails, and a larger atol is all that it needs."""
         return self.passing_atol is not None and self.fails_only_by(Violation.VALUES)
 
     @property
-    def complaint(self) -> str:
-        words = "; ".join(map(str, self.objections))
+    def explanation(self) -> str:
+        words = "; ".join(map(str, self.violations))
         return f"on the source's own values, {words}" if self.is_own_fault else words
 
     @property
@@ -105,24 +105,24 @@ class TensorMetrics:
         return min((db for db in (self.sqnr_db, self.channel_sqnr_db) if db is not None), default=math.inf)
 
     @property
-    def is_beyond_figures(self) -> bool:
+    def is_incomparable(self) -> bool:
         """It differs in shape, in type, in text or in being finite, and no error or SQNR measures that."""
-        if not self.objections or self.is_own_fault:
+        if not self.violations or self.is_own_fault:
             return False
-        kinds = [objection.kind for objection in self.objections]
+        kinds = [violation.kind for violation in self.violations]
         is_text = Violation.UNEQUAL in kinds and self.max_abs_error is None
         return is_text or Violation.UNLIKE in kinds or Violation.NOT_FINITE in kinds
 
     @property
     def worst_error(self) -> float | None:
         """`max_abs_error` covers only the finite values, and may be 0 beside a NaN."""
-        return math.inf if self.is_beyond_figures else self.max_abs_error
+        return math.inf if self.is_incomparable else self.max_abs_error
 
     def fails_only_by(self, kind: Violation) -> bool:
-        return {objection.kind for objection in self.objections} == {kind}
+        return {violation.kind for violation in self.violations} == {kind}
 
-    def failed(self, *objections: Message) -> TensorMetrics:
-        return replace(self, status="fail", objections=objections)
+    def failed(self, *violations: Message) -> TensorMetrics:
+        return replace(self, status="fail", violations=violations)
 
     @property
     def finite(self) -> int:
@@ -142,7 +142,7 @@ def limit_used(metrics: TensorMetrics) -> float:
     """Return the largest share of any of its limits that the error takes up."""
     if metrics.status == "exact":
         return 0.0
-    if metrics.is_beyond_figures or metrics.limits.exact:
+    if metrics.is_incomparable or metrics.limits.exact:
         return math.inf
     used = max((reading.used for reading in _readings(metrics)), default=0.0)
     # The verdict also knows of what no figure shows, such as an error that was excused.
@@ -157,7 +157,7 @@ def error_ratio(metrics: TensorMetrics) -> float:
     """
     if metrics.status == "exact":
         return 0
-    if metrics.is_beyond_figures:
+    if metrics.is_incomparable:
         return MAX_ERROR_RATIO
     least_top1 = metrics.limits.min_top1
     ratios = [min(reading.used, MAX_ERROR_RATIO) ** 2 for reading in _readings(metrics)]
@@ -177,7 +177,7 @@ def severity(metrics: TensorMetrics) -> tuple[Any, ...]:
     readings = list(_readings(metrics))
     return (
         STATUS_RANK[metrics.status],
-        metrics.is_beyond_figures,
+        metrics.is_incomparable,
         [reading.error if reading.used > 1 else -math.inf for reading in readings],
         [reading.error for reading in readings],
         metrics.tolerance_used,

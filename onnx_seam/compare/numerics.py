@@ -45,7 +45,7 @@ def cosine(overlap: float, first: float, second: float) -> float:
     return float(np.clip(overlap / norms, -1, 1)) if norms else 0.0
 
 
-def widened(array: Array) -> Array:
+def to_float64(array: Array) -> Array:
     with np.errstate(invalid="ignore"):  # a signalling NaN
         return array.astype(np.complex128 if array.dtype.kind == "c" else np.float64)
 
@@ -71,7 +71,7 @@ def describe_shape(value: Value) -> str:
     return "empty" if value is None else _spelled_shape(np.shape(value))
 
 
-def leaves(got: Value, ref: Value, where: str = "") -> Iterator[tuple[str, Array, Array]]:
+def paired_tensors(got: Value, ref: Value, where: str = "") -> Iterator[tuple[str, Array, Array]]:
     """Yield where each pair is, such as "[2]", and its two tensors."""
     if isinstance(ref, dict) and isinstance(got, dict):
         if got.keys() != ref.keys():
@@ -81,7 +81,7 @@ def leaves(got: Value, ref: Value, where: str = "") -> Iterator[tuple[str, Array
         got, ref = (_map_values([side[key] for key in ref]) for side in (got, ref))
     if isinstance(ref, list) and isinstance(got, list) and len(got) == len(ref):
         for position, pair in enumerate(zip(got, ref, strict=True)):
-            yield from leaves(*pair, f"{where}[{position}]")
+            yield from paired_tensors(*pair, f"{where}[{position}]")
     elif describe_shape(got) != describe_shape(ref):
         raise TypeMismatch(
             f"{where} it is {describe_shape(got)}, and the source's is {describe_shape(ref)}".strip()
@@ -95,7 +95,9 @@ def leaves(got: Value, ref: Value, where: str = "") -> Iterator[tuple[str, Array
 
 
 def tensors_in(value: Value) -> list[Array]:
-    return [value] if isinstance(value, np.ndarray) else [array for _, _, array in leaves(value, value)]
+    return (
+        [value] if isinstance(value, np.ndarray) else [array for _, _, array in paired_tensors(value, value)]
+    )
 
 
 def _map_values(values: list[Value]) -> Array:
@@ -134,27 +136,27 @@ def _bytes_of(chunk: Array) -> Array:
     return np.ascontiguousarray(chunk).view(np.uint8)
 
 
-class Scale(NamedTuple):
+class Magnitude(NamedTuple):
     magnitude: float  # what a default atol follows
     masked_from: float  # values of this size or more are a mask's filler, not signal
 
 
-def scale_of(array: Array) -> Scale:
+def magnitude_of(array: Array) -> Magnitude:
     """The magnitude is the root mean square, capped at 1 or the median non-zero size, whichever is larger.
 
     Filler such as -1e9 is left out, or it would excuse any error in the rest.
     """
     flat = array.reshape(-1)
     # An odd stride does not keep to one column of an even-sized tensor.
-    values = widened(flat[:: flat.size // _MOST_SAMPLED | 1])
+    values = to_float64(flat[:: flat.size // _MOST_SAMPLED | 1])
     values = values[np.isfinite(values)]
     masked_from = _filler_size(values)
     sizes = np.abs(values[np.abs(values) < masked_from])
     peak = float(sizes.max(initial=0))
     if not peak:
-        return Scale(0.0, masked_from)
+        return Magnitude(0.0, masked_from)
     rms = peak * float(np.sqrt(np.mean(np.square(sizes / peak))))
-    return Scale(rms if rms <= 1 else min(rms, max(1.0, float(np.median(sizes[sizes > 0])))), masked_from)
+    return Magnitude(rms if rms <= 1 else min(rms, max(1.0, float(np.median(sizes[sizes > 0])))), masked_from)
 
 
 def _filler_size(values: Array) -> float:
@@ -178,8 +180,8 @@ def with_filler_restored(got: Array, ref: Array) -> Array:
         return got
     if not (float(ref.min()) <= -LEAST_FILLER or float(ref.max()) >= ALWAYS_FILLER):
         return got
-    theirs, ours = widened(ref), widened(got)
-    is_masked = np.abs(theirs) >= min(scale_of(ref).masked_from, ALWAYS_FILLER)
+    theirs, ours = to_float64(ref), to_float64(got)
+    is_masked = np.abs(theirs) >= min(magnitude_of(ref).masked_from, ALWAYS_FILLER)
     is_filler = is_masked & ((theirs < 0) | (np.isfinite(theirs) & (theirs >= ALWAYS_FILLER)))
     sizes = np.abs(theirs[is_filler])
     are_alike = sizes.size > 1 and sizes.max() < 1.01 * sizes.min()
@@ -212,7 +214,7 @@ def power_of(got: Value, ref: Value) -> Power:
     """A mask's filler counts only where it is wrong, as its size would drown any error in the rest."""
     total = Power()
     try:
-        for _, ours, theirs in leaves(cast_if_compatible(got, dtype_of(ref)), ref):
+        for _, ours, theirs in paired_tensors(cast_if_compatible(got, dtype_of(ref)), ref):
             total = total.plus(_of_arrays(ours, theirs))
     except TypeMismatch:
         return INCOMPARABLE
@@ -226,9 +228,9 @@ def _of_arrays(got: Array, ref: Array) -> Power:
     with np.errstate(all="ignore"):
         has_floats = ref.size and is_float(dtype_of(ref))
         is_plain = not has_floats or max(abs(ref.min()), abs(ref.max())) < LEAST_FILLER  # no filler or NaN
-        masked_from = math.inf if is_plain else scale_of(ref).masked_from
+        masked_from = math.inf if is_plain else magnitude_of(ref).masked_from
         for ours, theirs in chunks(got if is_plain else with_filler_restored(got, ref), ref):
-            ours, theirs = widened(ours), widened(theirs)
+            ours, theirs = to_float64(ours), to_float64(theirs)
             if not is_plain:
                 is_same = (ours == theirs) | (np.isnan(ours) & np.isnan(theirs))
                 is_near = np.abs(ours - theirs) <= 0.01 * np.abs(theirs)

@@ -20,8 +20,8 @@ _KEYS = ["sample", "step", "part", "device", "tensor", "role", "mode"]
 _NOT_STORED = (
     "least_atol",
     "gain",
-    "objections",
-    "unseen",
+    "violations",
+    "unchecked",
     "is_own_fault",
     "top1_rows",
     "top1_only",
@@ -84,7 +84,7 @@ class TensorResult:
         return limit_used(self.metrics)
 
     @property
-    def badness(self) -> tuple[int, float, float]:
+    def severity_key(self) -> tuple[int, float, float]:
         """For ordering the rows of different tensors."""
         return STATUS_RANK[self.metrics.status], self.limit_used, self.metrics.tolerance_used
 
@@ -128,9 +128,9 @@ class ResultTable:
         self._packs += [(sample, self._shared.setdefault(pack, pack)) for sample, pack in other._packs]
 
     def __iter__(self) -> Iterator[TensorResult]:
-        return (row.in_sample(sample) for sample, row in self.described(lambda row: row))
+        return (row.in_sample(sample) for sample, row in self.described_rows(lambda row: row))
 
-    def described(self, describe: Callable[[TensorResult], T]) -> Iterator[tuple[int, T]]:
+    def described_rows(self, describe: Callable[[TensorResult], T]) -> Iterator[tuple[int, T]]:
         """Yield each row's sample with its description, which alike samples share."""
 
         def of_pack(pack: bytes) -> list[T]:
@@ -183,8 +183,12 @@ def without_repeats(rows: Iterable[TensorResult]) -> Iterable[TensorResult]:
     return rows.without_repeats() if isinstance(rows, ResultTable) else rows
 
 
-def described(rows: Iterable[TensorResult], describe: Callable[[TensorResult], T]) -> Iterator[tuple[int, T]]:
+def described_rows(
+    rows: Iterable[TensorResult], describe: Callable[[TensorResult], T]
+) -> Iterator[tuple[int, T]]:
     """Yield each row's sample with its description. `describe` must not depend on the row's sample."""
     return (
-        rows.described(describe) if isinstance(rows, ResultTable) else ((r.sample, describe(r)) for r in rows)
+        rows.described_rows(describe)
+        if isinstance(rows, ResultTable)
+        else ((r.sample, describe(r)) for r in rows)
     )

@@ -152,9 +152,15 @@ class Reference:
         graph, made = self.graph, (name for part in self.parts for name in part.outputs)
         wanted = [*self.inner_inputs, *(made if self.compares_boundaries else self.outputs)]
         exposed = [name for name in wanted if name in graph.producer or name in graph.weights]
-        room_for = self._spill.room_for if self.compares_boundaries else None
+        buffers_for = self._spill.buffers_for if self.compares_boundaries else None
         return Runner(
-            graph, self.runtime.backend, exposed, self.rounded, gauges=monitors, prune=True, room_for=room_for
+            graph,
+            self.runtime.backend,
+            exposed,
+            self.rounded,
+            monitors=monitors,
+            prune=True,
+            buffers_for=buffers_for,
         )
 
     def run(self, number: int, feeds: Values) -> Sample:
@@ -248,6 +254,6 @@ class Candidate:
             part.graph,
             runtime.backend,
             rounded=rounded.union(lowered) if lowered else rounded,
-            gauges=self.overflow_monitors(part, runtime.choice),
+            monitors=self.overflow_monitors(part, runtime.choice),
             tests_a_part=self.is_foreign,
         )

@@ -12,7 +12,7 @@ from onnx_seam.graph.tensors import dtype_name, is_float
 from onnx_seam.util.errors import SeamError
 from onnx_seam.util.messages import did_you_mean
 from onnx_seam.util.notation import matches
-from onnx_seam.util.option_groups import LimitOptions
+from onnx_seam.util.option_groups import ToleranceOptions
 from onnx_seam.util.paths import StrPath
 from onnx_seam.util.textfiles import Table, read_toml
 
@@ -105,7 +105,7 @@ class Tolerances:
 DEFAULTS = Tolerances(Limits())
 
 
-def read_tolerances(options: LimitOptions) -> Tolerances:
+def read_tolerances(options: ToleranceOptions) -> Tolerances:
     """Flags replace the file's general limits, and its rules refine both."""
     given = replace(_limits(Table(vars(options), "the tolerances")), exact=options.exact)
     if options.config is None:

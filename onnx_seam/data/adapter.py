@@ -13,12 +13,12 @@ import numpy as np
 
 from onnx_seam.data.arrays import as_array, conform, is_python_value, map_tensors, mismatch_error
 from onnx_seam.data.images import Normalization
-from onnx_seam.data.overrides import Fixed, parse_value, spec_for_value, whole_value, without_fixed
+from onnx_seam.data.overrides import FixedValues, parse_value, spec_for_value, whole_value, without_fixed
 from onnx_seam.graph.index import Graph
 from onnx_seam.graph.tensors import Array, Dim, Specs, TensorSpec, Value, Values, numpy_dtype
 from onnx_seam.shapes.input_sizes import symbol_sizes
 from onnx_seam.util.errors import SeamError
-from onnx_seam.util.messages import Diagnostics, Kind, Message, did_you_mean, quoted, shortened
+from onnx_seam.util.messages import Diagnostics, Kind, Message, did_you_mean, join_shortened, quoted
 from onnx_seam.util.notation import format_shape, natural_key
 from onnx_seam.util.option_groups import ImageOptions
 from onnx_seam.util.paths import to_utf8
@@ -73,7 +73,7 @@ class InputAdapter:
         specs: Specs,
         likely: Specs | None = None,
         images: ImageOptions | None = None,
-        fixed: Fixed | None = None,
+        fixed: FixedValues | None = None,
     ) -> None:
         self.graph, self.images = graph, images or ImageOptions()
         self.normalization = Normalization.from_options(self.images)
@@ -85,8 +85,8 @@ class InputAdapter:
         self.skipped: list[Path] = []
         self.remarks: list[Any] = []  # Messages: warnings from whoever reads the samples
         self.are_chunks = False  # of a streaming model
-        self.spare: Mapping[str, object] = {}  # by input: what --value gives a sample that lacks it
-        self.spare_used: set[str] = set()
+        self.fill_values: Mapping[str, object] = {}  # by input: what --value gives a sample that lacks it
+        self.filled_inputs: set[str] = set()
         self._cases: dict[Adjustment, dict[str, None]] = {}
 
     def require_only(self, names: Collection[str], are_chunks: bool) -> None:
@@ -115,7 +115,9 @@ class InputAdapter:
     def diagnostics(self) -> Diagnostics:
         """What to tell the user so far: one note for each kind of adjustment, and any warnings."""
         found = Diagnostics()
-        found.note(*(kind(listed=shortened(cases), cases=list(cases)) for kind, cases in self._cases.items()))
+        found.note(
+            *(kind(listed=join_shortened(cases), cases=list(cases)) for kind, cases in self._cases.items())
+        )
         if paths := list(map(to_utf8, self.skipped)):
             found.warn(InputWarning.SKIPPED(listed=quoted(paths, 20), paths=paths))
         found.warn(*self.remarks)
@@ -158,7 +160,7 @@ def _by_input_name(given: Mapping[str, Any], adapter: InputAdapter, where: str) 
             adapter.note(Adjustment.POSITIONAL, f"{old} as {new!r}")
         return {renamed.get(name, name): value for name, value in given.items()}
     needed = {name for name, spec in adapter.required.items() if spec.kind != "optional"}
-    missing = [name for name in absent if name in needed and name not in adapter.spare]
+    missing = [name for name in absent if name in needed and name not in adapter.fill_values]
     if unknown or missing:
         cause = f"has no input named {unknown[0]!r}" if unknown else f"also needs {quoted(missing)}"
         raise SeamError(
@@ -292,7 +294,7 @@ def _with_missing_inputs(sample: Values, adapter: InputAdapter) -> Values:
 
     A dynamic size is that of the same symbol in the given inputs, or else 1.
     """
-    missing = [name for name in adapter.required if sample[name] is None and name in adapter.spare]
+    missing = [name for name in adapter.required if sample[name] is None and name in adapter.fill_values]
     if not missing:
         return sample
     sizes: dict[Dim, int] = {}
@@ -300,10 +302,10 @@ def _with_missing_inputs(sample: Values, adapter: InputAdapter) -> Values:
         if isinstance(value, np.ndarray) and name in adapter.graph.inputs:
             sizes |= symbol_sizes(adapter.graph.inputs[name].shape, value.shape)
     for name in missing:
-        text, spec = adapter.spare[name], adapter.likely[name]
+        text, spec = adapter.fill_values[name], adapter.likely[name]
         spec = spec_for_value(name, spec, parse_value(name, text, spec))
         sized = spec.map_dims(lambda size: size if isinstance(size, int) else sizes.get(size, 1))
         sample[name] = whole_value(name, text, sized)
-        adapter.spare_used.add(name)
+        adapter.filled_inputs.add(name)
         adapter.note(Adjustment.FILLED, repr(name))
     return sample

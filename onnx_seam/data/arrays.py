@@ -21,7 +21,7 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx import numpy_helper
 
-from onnx_seam.graph.storage.wire import Reader, WireError
+from onnx_seam.graph.storage.wire import WireError, WireReader
 from onnx_seam.graph.tensors import Array, TensorSpec, Value, is_float, numpy_dtype
 from onnx_seam.util.errors import SeamError
 from onnx_seam.util.messages import quoted
@@ -91,7 +91,7 @@ def read_npz(path: Path) -> dict[str, Array]:
         return arrays
 
 
-def restored(array: Array, dtype: int) -> Array:
+def restore_dtype(array: Array, dtype: int) -> Array:
     """Undo what .npy files do to strings, to byte order and to the types that NumPy lacks."""
     if array.dtype.kind in "US":
         return (np.char.decode(array, "utf-8") if array.dtype.kind == "S" else array).astype(object)
@@ -157,7 +157,7 @@ def _with_array_values(mapping: dict[Any, Any]) -> dict[Any, Array]:
 def name_in_pb(path: Path) -> str:
     """Return the name that a tensor of test data carries, if it is a tensor and has one."""
     with reading(path), path.open("rb") as file:
-        reader = Reader(file)
+        reader = WireReader(file)
         names = [field for field in reader.fields(0, path.stat().st_size) if field.number == 8]
         return reader.read(names[-1].payload, names[-1].end - names[-1].payload).decode() if names else ""
 
@@ -166,7 +166,7 @@ def is_tensor_pb(path: Path) -> bool:
     """Tell a tensor from other protobuf files, such as a TensorFlow graph, by its data type field."""
     with reading(path), path.open("rb") as file:
         try:
-            fields = Reader(file).fields(0, path.stat().st_size)
+            fields = WireReader(file).fields(0, path.stat().st_size)
             return any((field.number, field.wire_type) == (2, 0) for field in fields)
         except WireError:
             return False
@@ -202,7 +202,7 @@ def map_tensors(
 def as_array(value: Any, spec: TensorSpec, what: str) -> Array:
     """Convert to an array without casting it to the spec's dtype. `what` names the value in errors."""
     try:
-        return restored(np.asarray(value), spec.dtype)
+        return restore_dtype(np.asarray(value), spec.dtype)
     except ValueError as error:
         raise SeamError(f"{what} is not an array: {error}", f"Give {spec}.") from error
 

@@ -42,7 +42,7 @@ class FlatGraph:
         if proto.functions:
             with contextlib.suppress(Exception):
                 proto = inliner.inline_local_functions(proto)
-        self.nodes = list(protos.nested(proto.graph.node))
+        self.nodes = list(protos.nested_nodes(proto.graph.node))
         self.producers = {name: node for node in self.nodes for name in node.output}
         self.readers: dict[str, list[tuple[NodeProto, int]]] = {}  # each with the operand's position
         for node in self.nodes:

@@ -36,11 +36,11 @@ Run = Callable[[int, Values], Values]  # takes the sample's index and its inputs
 class EdgeCase(NamedTuple):
     """An extra sample that is meant to reach something in particular, such as odd sizes or certain ids."""
 
-    words: str  # that describe it in the report
+    description: str  # that describe it in the report
     # Made from the first sample's sizes. The first on which the model runs is taken.
     choices: Callable[[SizeChoice], list[SizeChoice]] = lambda first: [first]
     ids: Mapping[str, Array] = MappingProxyType({})  # by input: the values to fill it with, in turn
-    has_marks: bool = False  # each image input gets text-like lines in place of noise
+    has_text_like_images: bool = False  # each image input gets text-like lines in place of noise
 
 
 class NoRunnableInputsError(SeamError):
@@ -94,7 +94,7 @@ class InputGenerator:
         self._given: Values = {}
 
     @property
-    def gauges(self) -> list[Monitor]:
+    def monitors(self) -> list[Monitor]:
         """The shapes that `run` should return too, so that sizes stay as large as the pooling kernels."""
         return self._pooling.monitors
 
@@ -108,7 +108,7 @@ class InputGenerator:
             self._working[variant] = trial.style, trial.choice
         return trial.feeds, trial.outputs
 
-    def draw_around(self, given: Values, run: Run) -> tuple[Values, Values]:
+    def complete_sample(self, given: Values, run: Run) -> tuple[Values, Values]:
         """Add the inputs that `given` lacks, at sizes that agree with it. Raise RunError if none run."""
         arrays = {n: v for n, v in given.items() if n in self._specs and isinstance(v, np.ndarray)}
         other = copy.copy(self)
@@ -126,7 +126,7 @@ class InputGenerator:
         shapes = {name: np.shape(value) for name, value in feeds.items() if isinstance(value, np.ndarray)}
         return {name: self._random_value(name, index, style, shapes, step) for name in names}
 
-    def draw_aimed(self, index: int, case: EdgeCase, run: Run) -> tuple[Values, Values] | None:
+    def draw_edge_case(self, index: int, case: EdgeCase, run: Run) -> tuple[Values, Values] | None:
         """Return an edge case's inputs and outputs, or None if the model fails on it or it is nothing new."""
         if 0 not in self._working:
             self.draw(0, run)
@@ -134,7 +134,7 @@ class InputGenerator:
         seen = [
             self._dimensions.shapes(choice) for _, choice in self._working.values()
         ] + self._edge_case_shapes
-        ids, images = self._allowed_ids(case.ids), self._image_inputs() if case.has_marks else {}
+        ids, images = self._allowed_ids(case.ids), self._image_inputs() if case.has_text_like_images else {}
         for choice in case.choices(first):
             shapes = self._dimensions.shapes(choice)
             if shapes in seen and not ids and not images:

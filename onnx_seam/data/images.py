@@ -72,7 +72,7 @@ def image_layout(graph: Graph, name: str, spec: TensorSpec) -> ImageLayout | Non
 def _convolved_channels(graph: Graph, name: str) -> int | None:
     """Return the number of channels that a 2-D Conv which reads this tensor takes, if there is one."""
     for node in (graph.nodes[index] for index in graph.readers.get(name, ())):
-        dims: Any = getattr(graph.stored(node.input[1]), "dims", ()) if node.op_type == "Conv" else ()
+        dims: Any = getattr(graph.stored_weight(node.input[1]), "dims", ()) if node.op_type == "Conv" else ()
         if len(dims) == 4:
             return int(dims[1] * protos.attribute(node, "group", 1))
     return None

@@ -17,14 +17,14 @@ from onnx_seam.graph.tensors import (
     Values,
     dtype_name,
     is_float,
-    least_bytes,
+    min_bytes,
     numpy_dtype,
 )
 from onnx_seam.shapes.input_sizes import input_settings
 from onnx_seam.util.errors import SeamError
 from onnx_seam.util.notation import Settings, format_shape, format_size, split_list
 
-Fixed = Mapping[str, Array]  # the values of the inputs that --value made into weights
+FixedValues = Mapping[str, Array]  # the values of the inputs that --value made into weights
 MOST_BYTES = 1 << 28
 _MOST_SHOWN = 8
 
@@ -97,9 +97,9 @@ def whole_value(name: str, text: object, spec: TensorSpec) -> Array:
             f"--value fills {name!r}, but its shape {format_shape(spec.shape)} is not fixed",
             "Give its sizes with --shape or --dim, or give a list of all its values.",
         )
-    if least_bytes(spec) > MOST_BYTES:
+    if min_bytes(spec) > MOST_BYTES:
         raise SeamError(
-            f"--value makes {name!r} {format_size(least_bytes(spec))}, "
+            f"--value makes {name!r} {format_size(min_bytes(spec))}, "
             f"over the limit of {format_size(MOST_BYTES)}",
             "Leave it an input.",
         )
@@ -112,7 +112,7 @@ def is_same_value(given: Value, fixed: Array) -> bool:
     return bool(np.all((given == fixed) | ((given != given) & (fixed != fixed))))  # NaN equals NaN
 
 
-def shown(value: Array) -> str:
+def format_value(value: Array) -> str:
     """Spell a value for a message, as `--value` would take it unless it is long."""
     items = [str(item).lower() if value.dtype == bool else str(item) for item in value.flat]
     if len(set(items)) == 1:
@@ -120,7 +120,7 @@ def shown(value: Array) -> str:
     return f"[{','.join(items[:_MOST_SHOWN])}{',...' if math.prod(value.shape) > _MOST_SHOWN else ''}]"
 
 
-def without_fixed(sample: Values, fixed: Fixed, where: str) -> Values:
+def without_fixed(sample: Values, fixed: FixedValues, where: str) -> Values:
     """Drop the fixed inputs from a sample, which may repeat their values but not give others."""
     for name, value in fixed.items():
         if name in sample and not is_same_value(sample[name], value):
@@ -129,7 +129,7 @@ def without_fixed(sample: Values, fixed: Fixed, where: str) -> Values:
                 "" if given.shape == value.shape else f" in {format_shape(v.shape)}" for v in (given, value)
             ]
             raise SeamError(
-                f"{where}: {name!r} is {shown(given)}{shapes[0]}, but was fixed at {shown(value)}{shapes[1]}",
+                f"{where}: {name!r} is {format_value(given)}{shapes[0]}, but was fixed at {format_value(value)}{shapes[1]}",
                 "Give that value or leave the input out, or partition again with another --value.",
             )
     return {name: value for name, value in sample.items() if name not in fixed}

@@ -68,7 +68,7 @@ def samples_in_file(path: Path, adapter: InputAdapter) -> list[LazySample]:
         return []
     if isinstance(file_format, SampleFormat):
         return file_format.samples(path, adapter)
-    wanted = [name for name in adapter.required if name not in adapter.spare] or list(adapter.required)
+    wanted = [name for name in adapter.required if name not in adapter.fill_values] or list(adapter.required)
     if len(wanted) != 1:
         raise SeamError(
             f"{path} holds one array, but the model needs {quoted(wanted)}",

@@ -62,7 +62,7 @@ def moves_channels(order: Permutation) -> bool:
 
 def order_on_leaving(graph: Graph, name: str) -> Permutation | None:
     """Return the Transpose that a tensor has just been through."""
-    node = graph.maker(graph.origin(name, CONVERTERS))
+    node = graph.producer_node(graph.origin(name, CONVERTERS))
     perm = attribute(node, "perm") if node is not None and node.op_type == "Transpose" else None
     return None if perm is None else tuple(perm)
 

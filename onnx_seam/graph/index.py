@@ -116,13 +116,13 @@ class Graph:
                 pending += self.reads[index]
         return sorted(found)
 
-    def behind(self, tensor: str, *, values_only: bool = False) -> set[str]:
+    def upstream_tensors(self, tensor: str, *, values_only: bool = False) -> set[str]:
         """Return a tensor and all that it is made from, or only those whose values count, not just sizes."""
         found, pending = set(), [tensor]
         for name in pending:
             if name not in found:
                 found.add(name)
-                node = self.maker(name)
+                node = self.producer_node(name)
                 if node is not None and not (values_only and protos.is_op(node, *SHAPE_OPS)):
                     pending += self.reads[self.producer[name]]
         return found
@@ -172,24 +172,24 @@ class Graph:
         proto = self.model.proto.graph
         return {value.name: value for value in (*proto.value_info, *proto.output, *proto.input)}
 
-    def maker(self, name: str) -> NodeProto | None:
+    def producer_node(self, name: str) -> NodeProto | None:
         """Return the node that produces a tensor, or None for an input or an initializer."""
         return self.nodes[self.producer[name]] if name in self.producer else None
 
-    def stored(self, name: str) -> TensorProto | SparseTensorProto | None:
+    def stored_weight(self, name: str) -> TensorProto | SparseTensorProto | None:
         """Return a weight, whether it is an initializer or a Constant node."""
-        node = self.maker(name)
+        node = self.producer_node(name)
         return self.weights.get(name) if node is None else protos.constant_tensor(node)
 
     def origin(self, name: str, through: Container[str]) -> str:
         """Return the tensor that `name` comes from, going back along the first operand of these ops."""
-        while (node := self.maker(name)) is not None and node.op_type in through and node.input:
+        while (node := self.producer_node(name)) is not None and node.op_type in through and node.input:
             name = node.input[0]
         return name
 
     def array(self, name: str) -> Array | None:
         """Return a dense weight's values, as they are before any Cast."""
-        tensor = self.stored(self.origin(name, COPIES))
+        tensor = self.stored_weight(self.origin(name, COPIES))
         return self.model.array(tensor) if isinstance(tensor, TensorProto) else None
 
     def weight_bytes(self, name: str) -> int:
@@ -208,11 +208,11 @@ class Graph:
         names = {name for index in nodes for name in self.reads[index] if name in self.weights}
         return sum(map(self.weight_bytes, names)) + sum(map(self.held_bytes, nodes))
 
-    def no_such_name(self, name: str) -> SeamError:
+    def unknown_name_error(self, name: str) -> SeamError:
         """Return the error for a name that is not in the main graph."""
         for index, node in enumerate(self.nodes):
             for body in protos.bodies(node):
-                inner = list(protos.nested(body.node))
+                inner = list(protos.nested_nodes(body.node))
                 if name in protos.defined_names(body) or any(name in (n.name, *n.output) for n in inner):
                     return SeamError(
                         f"{name!r} is inside a body of the {node.op_type} node {self.label(index)!r}",
@@ -223,10 +223,10 @@ class Graph:
         names = [*self.producer, *self.inputs, *(node.name for node in self.nodes)]
         return SeamError(
             f"no tensor or node named {name!r} in {self.model.name}",
-            did_you_mean(name, names) + self.how_to_list(f"*{name[:6]}*"),
+            did_you_mean(name, names) + self.listing_hint(f"*{name[:6]}*"),
         )
 
-    def how_to_list(self, pattern: str) -> str:
+    def listing_hint(self, pattern: str) -> str:
         """Return a sentence with the command that lists the names which match a pattern."""
         return f"To list names: {command_line('partition', 'inspect', self.model.name, '--find', pattern)}"
 

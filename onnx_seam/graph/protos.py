@@ -106,20 +106,20 @@ def bodies(node: NodeProto) -> Iterator[GraphProto]:
             yield from item.graphs
 
 
-def nested(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
+def nested_nodes(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
     """Yield the nodes and those of their bodies."""
     for node in nodes:
         yield node
         if node.attribute:
             for body in bodies(node):
-                yield from nested(body.node)
+                yield from nested_nodes(body.node)
 
 
 def all_nodes(model: ModelProto) -> Iterator[NodeProto]:
     """Yield every node, in bodies and functions too."""
-    yield from nested(model.graph.node[:])
+    yield from nested_nodes(model.graph.node[:])
     for function in model.functions:
-        yield from nested(function.node)
+        yield from nested_nodes(function.node)
 
 
 def _nodes_with_attributes(*scopes: GraphProto | FunctionProto) -> Iterator[NodeProto]:
@@ -146,7 +146,7 @@ def all_tensors(model: ModelProto) -> Iterator[tuple[TensorProto, bool]]:
 
 def node_tensors(node: NodeProto) -> Iterator[TensorProto]:
     """Yield the tensors inside a node, at any depth."""
-    return (tensor for inner in nested([node]) for tensor, _ in _attribute_tensors(inner))
+    return (tensor for inner in nested_nodes([node]) for tensor, _ in _attribute_tensors(inner))
 
 
 def _attribute_tensors(node: NodeProto) -> Iterator[tuple[TensorProto, bool]]:
@@ -249,7 +249,7 @@ def called_functions(
     called: dict[FunctionKey, FunctionProto] = {}
     pending = [nodes] if table else []
     while pending:
-        for key in map(function_key, nested(pending.pop())):
+        for key in map(function_key, nested_nodes(pending.pop())):
             if key in table and key not in called:
                 called[key] = table[key]
                 pending.append(table[key].node)
@@ -258,9 +258,9 @@ def called_functions(
 
 def executed_nodes(node: NodeProto, table: dict[FunctionKey, FunctionProto]) -> Iterator[NodeProto]:
     """Yield a node, and those in its bodies and in the functions that it calls."""
-    yield from nested([node])
+    yield from nested_nodes([node])
     for function in called_functions([node], table).values():
-        yield from nested(function.node)
+        yield from nested_nodes(function.node)
 
 
 def is_random(node: NodeProto) -> bool:

@@ -96,7 +96,7 @@ def readers_of(part: Graph, name: str) -> list[NodeProto]:
 
 
 def is_made_by(part: Graph, op_type: str, name: str) -> bool:
-    return getattr(part.maker(name), "op_type", None) == op_type
+    return getattr(part.producer_node(name), "op_type", None) == op_type
 
 
 def _has_quantized_weight(part: Graph, node: NodeProto) -> bool:

@@ -118,7 +118,7 @@ def quant_operands(graph: Graph, name: str) -> QuantOperands | None:
 
 def _from_maker(graph: Graph, name: str) -> Iterator[tuple[QuantOperands, list[NodeProto]]]:
     passed: list[NodeProto] = []
-    while (node := graph.maker(name)) is not None and node.op_type in SCALE_PRESERVING and node.input:
+    while (node := graph.producer_node(name)) is not None and node.op_type in SCALE_PRESERVING and node.input:
         passed, name = [node, *passed], node.input[0]
     if node is None:
         return

@@ -10,7 +10,7 @@ from onnx import GraphProto, ModelProto, TensorProto, ValueInfoProto
 from onnx_seam.graph import protos
 from onnx_seam.graph.editing import unused_name
 from onnx_seam.graph.index import Graph
-from onnx_seam.graph.storage.contexts import Contexts
+from onnx_seam.graph.storage.contexts import ContextIndex
 from onnx_seam.graph.storage.model import Model
 from onnx_seam.graph.tensors import TensorSpec
 
@@ -27,7 +27,7 @@ class Slicer:
             protos.copied_without(source.graph, *contents, "quantization_annotation")
         )
         self._template.graph.name = self._template.graph.name or "graph"
-        self._contexts = Contexts(graph.model)
+        self._contexts = ContextIndex(graph.model)
         self._annotations = {
             annotation.tensor_name: annotation for annotation in source.graph.quantization_annotation
         }

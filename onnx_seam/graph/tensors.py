@@ -207,7 +207,7 @@ class TensorSpec(NamedTuple):
 Specs = Mapping[str, TensorSpec]
 
 
-def least_bytes(spec: TensorSpec) -> int:
+def min_bytes(spec: TensorSpec) -> int:
     """Return a tensor's size with each dynamic dimension at 1."""
     leaf = spec.leaf
     fixed_sizes = (size for size in leaf.shape or () if isinstance(size, int))
@@ -223,7 +223,7 @@ def may_be_same_shape(first: Shape | None, second: Shape | None) -> bool:
     )
 
 
-def filled_from(spec: TensorSpec, other: TensorSpec) -> TensorSpec:
+def fill_unknown_dims(spec: TensorSpec, other: TensorSpec) -> TensorSpec:
     """Fill in the unknown sizes of `spec` from another type of the same rank."""
     if spec.shape is None or other.shape is None or len(spec.shape) != len(other.shape):
         return spec
@@ -254,7 +254,7 @@ def _read_dim(dim: Any) -> Dim:
     return None if dim.dim_param in ("", "?", "-1", "None") else str(dim.dim_param)
 
 
-def half_between(value: Value, dtype: int) -> int:
+def half_type_in_cast(value: Value, dtype: int) -> int:
     """Return the half type involved if `value` must be cast to become `dtype`, and otherwise 0."""
     own = dtype_of(value)
     return 0 if own == dtype else _half_in_cast(own, dtype)
@@ -279,7 +279,7 @@ def cast_if_compatible(value: Value, dtype: int) -> Value:
     if own in _ID_TYPES and dtype in _ID_TYPES:
         converted = value.astype(numpy_dtype(dtype), copy=False)
         return converted if converted is value or np.array_equal(converted, value) else value
-    if not half_between(value, dtype):
+    if not half_type_in_cast(value, dtype):
         return value
     with np.errstate(over="ignore"):
         return value.astype(numpy_dtype(dtype))

@@ -13,7 +13,7 @@ from onnx_seam.loop.roles import Loop, TokenCount
 _MASKED_OUT = -1e4  # which float16 can hold
 
 
-class Feeder:
+class LoopInputs:
     """Makes each step's inputs as an application would: state, tokens, masks, positions and counts.
 
     `declared` has the sizes that the source fixes, and `specs` those of the parts and the user too.
@@ -29,7 +29,7 @@ class Feeder:
             n for n in loop.masks if self._is_static(specs if has_static_cache else declared, n)
         }
 
-    def opening(self, drawn: Values, chosen: Collection[str], has_a_past: bool) -> Values:
+    def first_inputs(self, drawn: Values, chosen: Collection[str], has_a_past: bool) -> Values:
         """Return the first step's inputs: the generated ones, with fresh state and all that follows from it.
 
         The `chosen` inputs stay as they are. With `has_a_past`, so does the generated state.
@@ -62,7 +62,7 @@ class Feeder:
             if name not in loop.cross_caches or (step == 0 and np.size(outputs[output]))
         }
 
-    def following(self, feeds: Values, outputs: Values, pairs: dict[str, str], chunks: Values) -> Values:
+    def next_inputs(self, feeds: Values, outputs: Values, pairs: dict[str, str], chunks: Values) -> Values:
         """Return the next step's inputs, from one step's inputs and what the source made of them."""
         loop = self._loop
         next_feeds = (
@@ -83,7 +83,7 @@ class Feeder:
             )
         return next_feeds | {name: np.ones_like(feeds[name]) for name in loop.cache_flags} | chunks
 
-    def picks(self, feeds: Values, scores: Array) -> Array:
+    def next_tokens(self, feeds: Values, scores: Array) -> Array:
         """Return the most likely next token of each row. A padded prompt ends where its mask does."""
         decoding = self._loop.decoding
         assert decoding is not None
@@ -109,7 +109,7 @@ class Feeder:
             next_feeds = {
                 name: feeds[name].take([-1], decoding.axis) for name in (decoding.tokens, *per_token)
             }
-        picked = self.picks(feeds, outputs[decoding.scores]).astype(prompt.dtype)
+        picked = self.next_tokens(feeds, outputs[decoding.scores]).astype(prompt.dtype)
         return next_feeds | {decoding.tokens: picked.reshape(next_feeds[decoding.tokens].shape)}
 
     def _is_per_token(self, name: str) -> bool:

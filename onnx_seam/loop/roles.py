@@ -78,7 +78,7 @@ class Loop:
     possible_pairs: dict[str, str]  # other unpaired inputs, each with an unpaired output of its type
 
     @property
-    def leading(self) -> list[str]:
+    def required_inputs(self) -> list[str]:
         """The inputs that a given sample has to hold: the prompt, or the chunks."""
         return [self.decoding.tokens] if self.decoding else self.chunks
 

@@ -82,7 +82,7 @@ def _followed(
     is_quantized = name in quantized
     if not is_quantized and _any_made_by(part, "DequantizeLinear", node.input):
         # An op that merely lies between quantised ones leaves the next quantiser to the op that needs it.
-        is_plain = getattr(source.maker(name), "op_type", node.op_type) == node.op_type
+        is_plain = getattr(source.producer_node(name), "op_type", node.op_type) == node.op_type
         after = [each.output[0] in quantized for each in readers(names[-1]) if steps]
         is_quantized = not (is_plain and any(after))
     own = 1
@@ -127,7 +127,7 @@ def integer_product(part: Graph, nodes: list[int]) -> NodeProto | None:
 
 def is_accumulator(part: Graph, name: str) -> bool:
     """Tell whether a tensor holds an integer product's sums, which have yet to be scaled."""
-    maker = part.maker(part.origin(name, ("Cast",)))
+    maker = part.producer_node(part.origin(name, ("Cast",)))
     return maker is not None and maker.op_type in INTEGER_PRODUCTS
 
 

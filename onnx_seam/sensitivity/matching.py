@@ -88,7 +88,7 @@ class TensorMatcher:
         """Return the likeness that it takes to pair with `tensor`. A fault too can resemble its neighbour."""
         if named is None:
             return RESEMBLES_DB
-        ops = {getattr(side.maker(tensor), "op_type", None) for side in (self._ours, self._theirs)}
+        ops = {getattr(side.producer_node(tensor), "op_type", None) for side in (self._ours, self._theirs)}
         if len(ops) > 1:  # the part has folded it away, or given its name to something else
             return SAME_NAME_LOW_PRECISION_DB
         return math.inf if named in alike else SAME_NAME_DB

@@ -122,7 +122,7 @@ class Pairing:
         """For an output that is a paired tensor in another form, return the source's name and its value."""
         paired = name
         while paired not in self.pairs:
-            step = self._ours.maker(paired)
+            step = self._ours.producer_node(paired)
             if step is None or step.op_type not in CONVERTERS:
                 return None
             paired = step.input[0]

@@ -84,13 +84,13 @@ class Costs:
     def elements(self, name: str) -> int:
         return self._elements[name]
 
-    def crossing(self, name: str) -> int:
+    def transfer_cost(self, name: str) -> int:
         """Return the cost in bytes of passing a tensor between parts."""
         return _crossing_cost(self._nominal_types[name], self._elements[name])
 
-    def reluctance(self, name: str) -> int:
-        """Return the cost of cutting at a tensor: its `crossing`, or huge if it has no dtype to declare."""
-        return _UNTYPED_CUT_COST if name in self._untyped else self.crossing(name)
+    def cut_cost(self, name: str) -> int:
+        """Return the cost of cutting at a tensor: its `transfer_cost`, or huge if it has no dtype to declare."""
+        return _UNTYPED_CUT_COST if name in self._untyped else self.transfer_cost(name)
 
     def compute(self, index: int) -> int:
         """Return a node's multiply-adds if it is built on them, and otherwise the elements that it writes."""

@@ -17,7 +17,7 @@ from onnx_seam.backends.registry import default_choice
 from onnx_seam.graph import protos
 from onnx_seam.graph.editing import rename_reads
 from onnx_seam.graph.index import Graph
-from onnx_seam.graph.tensors import HALF_TYPES, Array, TensorSpec, common_spec, filled_from
+from onnx_seam.graph.tensors import HALF_TYPES, Array, TensorSpec, common_spec, fill_unknown_dims
 from onnx_seam.shapes.context import InferenceCache, InferenceContext, TensorInfo, node_cache_key
 from onnx_seam.shapes.data_propagation import constant_info, propagate_data
 from onnx_seam.shapes.op_schemas import OpInference, implied_type, schema_of
@@ -31,23 +31,23 @@ MAX_CALL_DEPTH = 64
 _UNKNOWN = TensorInfo()
 
 
-class Inner(NamedTuple):
+class InnerNode(NamedTuple):
     """A node inside a body or a function, with the attributes that its caller gave it."""
 
     node: NodeProto
-    facts: dict[str, TensorInfo]  # of what it reads and makes
+    infos: dict[str, TensorInfo]  # of what it reads and makes
 
 
-class Inferred(Types):
+class InferredTypes(Types):
     """The main graph's types, and by each node's first output, what runs inside it."""
 
-    inside: dict[str, list[Inner]]
-    known: dict[str, Array]  # the values of small tensors that are the same in every run
+    inner_nodes: dict[str, list[InnerNode]]
+    constant_values: dict[str, Array]  # the values of small tensors that are the same in every run
 
 
 def infer_types(
     graph: Graph, inputs: Mapping[str, TensorSpec] | None = None, choice: BackendChoice | None = None
-) -> Inferred:
+) -> InferredTypes:
     """Type every tensor. Each fixed size and rank holds for every input."""
     walker = _GraphWalker(graph, choice or default_choice())
     infos = _weight_infos(graph.model.proto.graph)
@@ -55,9 +55,9 @@ def infer_types(
         infos[name] = TensorInfo(spec.map_dims(walker.symbols.named))
     walker.visit(graph.nodes, infos, graph.declarations, _Scope(protos.opsets_of(graph.model.proto)))
     without_anonymous = cache(lambda spec: spec.map_dims(hide_anonymous))
-    types = Inferred({name: without_anonymous(info.spec) for name, info in infos.items()})
-    types.inside = walker.inside
-    types.known = {
+    types = InferredTypes({name: without_anonymous(info.spec) for name, info in infos.items()})
+    types.inner_nodes = walker.inside
+    types.constant_values = {
         name: info.value for name, info in infos.items() if info.value is not None and info.is_concrete
     }
     for name, declared in graph.declarations.items():  # the file may name sizes that have no name yet
@@ -65,23 +65,23 @@ def infer_types(
             labels = TensorSpec.from_proto(declared.type).map_dims(
                 lambda s: s if isinstance(s, str) else None
             )
-            types[name] = filled_from(types[name], labels)
+            types[name] = fill_unknown_dims(types[name], labels)
     return types
 
 
 def half_tensors(graph: Graph, choice: BackendChoice) -> dict[str, int]:
     """Return the dtype of each tensor in half precision, those in bodies and functions included."""
-    if not mentions_halves(graph.model.proto):
+    if not mentions_half_precision(graph.model.proto):
         return {}
     types = infer_types(graph, choice=choice)
-    inside = (inner for nodes in types.inside.values() for inner in nodes)
-    specs = {name: info.spec for inner in inside for name, info in inner.facts.items()} | types
+    inside = (inner for nodes in types.inner_nodes.values() for inner in nodes)
+    specs = {name: info.spec for inner in inside for name, info in inner.infos.items()} | types
     return {
         name: spec.dtype for name, spec in specs.items() if spec.inner is None and spec.dtype in HALF_TYPES
     }
 
 
-def mentions_halves(model: ModelProto) -> bool:
+def mentions_half_precision(model: ModelProto) -> bool:
     """Tell whether a model names a half-precision dtype. It is quick, so it can spare an inference."""
     if any(TensorSpec.from_proto(value.type).leaf.dtype in HALF_TYPES for value in model.graph.input):
         return True
@@ -118,8 +118,8 @@ class _GraphWalker:
 
     def __init__(self, graph: Graph, choice: BackendChoice) -> None:
         self.symbols = Symbols()
-        self.inside: dict[str, list[Inner]] = {}
-        self._visited: list[Inner] = []  # inside the main graph's current node
+        self.inside: dict[str, list[InnerNode]] = {}
+        self._visited: list[InnerNode] = []  # inside the main graph's current node
         self._nest: _LoopNest | None = None
         self._cache = InferenceCache()
         self._graph = graph
@@ -157,7 +157,7 @@ class _GraphWalker:
                     infos[name] = info
             if depth:
                 self._visited.append(
-                    Inner(node, {n: infos[n] for n in (*node.input, *node.output) if n in infos})
+                    InnerNode(node, {n: infos[n] for n in (*node.input, *node.output) if n in infos})
                 )
             elif self._visited:
                 self.inside[protos.first_output(node)], self._visited = self._visited, []
@@ -278,7 +278,7 @@ class _GraphWalker:
         nodes = [protos.copied(node) for node in function.node]
         rename_reads(nodes, {name: "" for name in function.input if name not in infos})
         given = {item.name: item for item in (*function.attribute_proto, *call.attribute)}
-        for node in protos.nested(nodes):
+        for node in protos.nested_nodes(nodes):
             for position, item in reversed(list(enumerate(node.attribute))):
                 if item.ref_attr_name in given:
                     name = item.name

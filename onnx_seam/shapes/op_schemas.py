@@ -139,7 +139,7 @@ def _without_stale_shapes(node: NodeProto) -> NodeProto:
         return node
     node = protos.copied(node)
     node.domain = protos.domain_of(node)
-    for inner in protos.nested([node]):
+    for inner in protos.nested_nodes([node]):
         for body in protos.bodies(inner):
             del body.value_info[:]
             forget_shapes((*body.input, *body.output))

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from onnx_seam.graph.tensors import Dim, Shape, TensorSpec, filled_from
+from onnx_seam.graph.tensors import Dim, Shape, TensorSpec, fill_unknown_dims
 from onnx_seam.shapes.context import TO_THE_END, UNKNOWN_OPERAND_ERRORS, InferenceContext
 from onnx_seam.shapes.symbols import hide_anonymous
 
@@ -27,7 +27,7 @@ def refine(ctx: InferenceContext, spec: TensorSpec) -> TensorSpec:
     except UNKNOWN_OPERAND_ERRORS:
         return spec
     by_rule = spec._replace(shape=tuple(found))
-    return by_rule if spec.shape is None else filled_from(spec, by_rule)
+    return by_rule if spec.shape is None else fill_unknown_dims(spec, by_rule)
 
 
 def _reshape(ctx: InferenceContext) -> list[Dim]:

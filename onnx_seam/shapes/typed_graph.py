@@ -9,9 +9,9 @@ from functools import cached_property
 from onnx_seam.backends.base import BackendChoice
 from onnx_seam.graph.index import Graph
 from onnx_seam.graph.storage.model import Model
-from onnx_seam.graph.tensors import Array, TensorSpec, filled_from
+from onnx_seam.graph.tensors import Array, TensorSpec, fill_unknown_dims
 from onnx_seam.shapes.costs import Costs
-from onnx_seam.shapes.inference import Inferred, Types, infer_types
+from onnx_seam.shapes.inference import InferredTypes, Types, infer_types
 from onnx_seam.shapes.input_sizes import fix_sizes
 from onnx_seam.util.option_groups import SizeOptions
 
@@ -21,7 +21,7 @@ class TypedGraph:
     """A graph with the type of every tensor, and the record of how it came from the source."""
 
     graph: Graph
-    types: Inferred
+    types: InferredTypes
     choice: BackendChoice  # what types, loads and runs it
     input_types: Types  # with the sizes that the user fixed
     source: Graph
@@ -47,7 +47,7 @@ class TypedGraph:
         graph, renamed = Graph(model), renamed or {}
         renames: dict[str, str | None] = {}
         for name in (*self.source.producer, *self.source.weights, *self.source.inputs):
-            before = self.name_now(name)
+            before = self.current_name(name)
             after = None if before is None else renamed.get(before, before)
             if after is None or not graph.has_tensor(after):
                 renames[name] = None
@@ -66,7 +66,7 @@ class TypedGraph:
         """The types of what a sample may give: every input of the source, the fixed ones too."""
         return self.source.inputs | self.source.defaults | self.input_types
 
-    def name_now(self, source_name: str) -> str | None:
+    def current_name(self, source_name: str) -> str | None:
         """Return the tensor that holds the value of one of the source's, or None if a rewrite removed it."""
         return self.renames.get(source_name, source_name)
 
@@ -79,4 +79,8 @@ def as_output(inferred: TensorSpec, declared: TensorSpec | None) -> TensorSpec:
     """Type an output. For the model's own, its declaration fills any gaps, as runtimes do not enforce it."""
     if declared is None:
         return inferred
-    return declared if inferred.leaf.shape is None and declared.is_typed else filled_from(inferred, declared)
+    return (
+        declared
+        if inferred.leaf.shape is None and declared.is_typed
+        else fill_unknown_dims(inferred, declared)
+    )

@@ -84,10 +84,10 @@ def did_you_mean(name: str, choices: Iterable[str]) -> str:
 
 def quoted(names: Iterable[str], most: int = _MAX_LISTED) -> str:
     """List names for a message, cutting a long list short."""
-    return shortened(map(repr, names), most)
+    return join_shortened(map(repr, names), most)
 
 
-def shortened(items: Iterable[str], most: int = _MAX_LISTED) -> str:
+def join_shortened(items: Iterable[str], most: int = _MAX_LISTED) -> str:
     """Join the first `most` items with commas, and say how many more there are."""
     items = list(items)
     shown = ", ".join(items[:most]) or "none"
@@ -104,7 +104,7 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-def aligned(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> list[str]:
+def align_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> list[str]:
     """Lay out a table as lines of text. A column whose heading starts with > is aligned to the right."""
     lines = [[heading.lstrip(">") for heading in headings], *rows]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
@@ -135,3 +135,9 @@ def _quoted_for_windows(word: str) -> str:
     # Backslashes are literal, except before a quote, the closing one included.
     doubled = re.sub(r'(\\+)(?="|\Z)', r"\1\1", word)
     return '"' + doubled.replace('"', '\\"') + '"'
+
+
+def one_line(error: BaseException | str) -> str:
+    """Put a library's message on one line."""
+    text = " ".join(str(error).split()) or type(error).__name__
+    return text if len(text) <= 700 else f"{text[:300]} ... {text[-350:]}"

@@ -16,7 +16,7 @@ from onnx_seam.util.options import (
     SAMPLES,
     SETTINGS,
     TEXT,
-    Group,
+    OptionGroup,
     option,
     switch,
 )
@@ -31,7 +31,7 @@ INSIDE, BESIDE, SHARED = WEIGHT_PLACES = ("inside", "beside", "shared")
 
 
 @dataclass(frozen=True)
-class InputOptions(Group):
+class InputOptions(OptionGroup):
     """Which samples to run."""
 
     section = "inputs (default: generated from the graph)"
@@ -44,7 +44,7 @@ class InputOptions(Group):
 
 
 @dataclass(frozen=True)
-class ImageOptions(Group):
+class ImageOptions(OptionGroup):
     """How an image file becomes a tensor."""
 
     section = "images in --inputs, as (pixel - mean) / std with pixels from 0 to 255"
@@ -59,7 +59,7 @@ class ImageOptions(Group):
 
 
 @dataclass(frozen=True)
-class SizeOptions(Group):
+class SizeOptions(OptionGroup):
     """Fixed values for the inputs' dynamic sizes."""
 
     section = "input sizes"
@@ -69,7 +69,7 @@ class SizeOptions(Group):
 
 
 @dataclass(frozen=True)
-class ValueOptions(Group):
+class ValueOptions(OptionGroup):
     """The values, or the range of values, of named inputs."""
 
     section = InputOptions.section
@@ -79,7 +79,7 @@ class ValueOptions(Group):
 
 
 @dataclass(frozen=True)
-class LimitOptions(Group):
+class ToleranceOptions(OptionGroup):
     """The tolerances within which two runs agree."""
 
     section = "tolerances (default: by dtype and magnitude)"
@@ -97,7 +97,7 @@ class LimitOptions(Group):
 
 
 @dataclass(frozen=True)
-class BackendOptions(Group):
+class BackendOptions(OptionGroup):
     """What runs the parts, and with which settings."""
 
     section = "running"

@@ -20,7 +20,7 @@ class ValueType:
     """The kind of value that an option takes."""
 
     toml_types: tuple[type, ...]
-    wanted: str  # how a message asks for it
+    description: str  # how a message asks for it
     is_repeatable: bool = False
     takes_many: bool = False  # several words after one flag
     may_be_bare: bool = False  # or no word at all
@@ -43,19 +43,19 @@ NAMES = replace(WORDS, holds_names=True)
 NAMES_OR_NONE = replace(NAMES, may_be_bare=True)
 CUTS = replace(TEXTS, holds_names=True)
 SETTINGS = ValueType((dict, list, str), "a table of names and values", is_repeatable=True, holds_names=True)
-LISTS = replace(SETTINGS, wanted="a table of names and lists")  # each spelt NAME=A,B
+LISTS = replace(SETTINGS, description="a table of names and lists")  # each spelt NAME=A,B
 
 
 @dataclass(frozen=True)
 class Option:
     """One option's declaration, from which its flag, help and suite key are made."""
 
-    form: ValueType
+    value_type: ValueType
     metavar: str | None
     help: str
     choices: tuple[str, ...] | None
     aliases: tuple[str, ...]
-    in_suites: ValueType | None  # None if a suite may not set it
+    suite_type: ValueType | None  # None if a suite may not set it
     in_rerun: bool  # whether the command that repeats a run gives it
     name: str = ""
     default: Any = None
@@ -63,15 +63,15 @@ class Option:
 
     @property
     def flag(self) -> str:
-        return flag_of(self.name)
+        return flag_name(self.name)
 
 
-def flag_of(keyword: str) -> str:
+def flag_name(keyword: str) -> str:
     return "--" + keyword.replace("_", "-")
 
 
 @dataclass(frozen=True)
-class Group:
+class OptionGroup:
     """A record of options that belong together."""
 
     section: ClassVar[str] = ""  # its heading in --help
@@ -109,7 +109,7 @@ def option(
     """Declare a field of a Group. `in_suites` may give the type that the option has there instead."""
     suite_type = in_suites if isinstance(in_suites, ValueType) else form if in_suites else None
     declaration = Option(
-        form, metavar, help, choices=choices, aliases=aliases, in_suites=suite_type, in_rerun=in_rerun
+        form, metavar, help, choices=choices, aliases=aliases, suite_type=suite_type, in_rerun=in_rerun
     )
     return field(default=default, metadata={"option": declaration})
 
@@ -119,26 +119,26 @@ def switch(help: str, *, in_suites: bool = True) -> Any:
     return option(FLAG, None, help, default=False, in_suites=in_suites)
 
 
-def flags_of(groups: Iterable[Group]) -> list[str]:
+def arguments_of_groups(groups: Iterable[OptionGroup]) -> list[str]:
     """Return the command-line words that repeat the options given in these groups."""
-    return flags_for(pair for group in groups for pair in group.given())
+    return arguments_of_options(pair for group in groups for pair in group.given())
 
 
-def flags_for(given: Iterable[tuple[Option, Any]]) -> list[str]:
+def arguments_of_options(given: Iterable[tuple[Option, Any]]) -> list[str]:
     """Return the command-line words that give these options these values."""
     return [word for option, value in given if option.in_rerun for word in _arguments(option, value)]
 
 
-def spelled_path(value: object) -> str:
+def path_argument(value: object) -> str:
     """Spell a path as a command-line word, or return IN_MEMORY for anything that is not a path."""
     if isinstance(value, os.PathLike) and to_utf8(value).startswith("-"):
         return os.path.join(".", to_utf8(value))  # or it would be read as a flag
     return to_utf8(value) if isinstance(value, str | os.PathLike) else IN_MEMORY
 
 
-def spelled_paths(value: object) -> list[str]:
+def path_arguments(value: object) -> list[str]:
     """Spell one path or a list of them. If any item is not a path, no command can give the list."""
-    paths = list(map(spelled_path, value if isinstance(value, list | tuple) else [value]))
+    paths = list(map(path_argument, value if isinstance(value, list | tuple) else [value]))
     return [IN_MEMORY] if IN_MEMORY in paths else paths
 
 
@@ -147,19 +147,19 @@ def _arguments(option: Option, value: Any) -> Iterator[str]:
     import numpy as np  # late, so that --help stays quick
 
     flag = option.flag
-    if option.form is FLAG:
+    if option.value_type is FLAG:
         yield from [flag] if value else []
-    elif option.form is SAMPLES or isinstance(value, str | os.PathLike):
-        yield from (word for path in spelled_paths(value) for word in (flag, path))
-    elif option.form is CUTS:
+    elif option.value_type is SAMPLES or isinstance(value, str | os.PathLike):
+        yield from (word for path in path_arguments(value) for word in (flag, path))
+    elif option.value_type is CUTS:
         for cut in value:
             yield from ("--cut", *([cut] if isinstance(cut, str) else map(str, cut)))
-    elif option.form is NUMBERS:
+    elif option.value_type is NUMBERS:
         yield from (flag, ",".join(map(str, np.ravel(value).tolist())))
     elif isinstance(value, Mapping):
         for name, item in value.items():
-            item = ",".join(item) if option.form is LISTS and not isinstance(item, str) else item
+            item = ",".join(item) if option.value_type is LISTS and not isinstance(item, str) else item
             yield from (flag, f"{name}={item if isinstance(item, str) else np.asarray(item).tolist()}")
     else:
         for item in value if isinstance(value, Collection) else [value]:
-            yield from (flag, spelled_path(item) if isinstance(item, str | os.PathLike) else str(item))
+            yield from (flag, path_argument(item) if isinstance(item, str | os.PathLike) else str(item))

@@ -19,7 +19,7 @@ def is_junk(name: str) -> bool:
     return name.lower() in _PLACEHOLDERS | _SYSTEM_FILES | _CACHES or name.startswith("._")
 
 
-def beside(anchor: Path, relative: str) -> Path:
+def resolve_beside(anchor: Path, relative: str) -> Path:
     """Locate a file that `anchor` names, refusing any that lies outside its folder.
 
     Hugging Face's cache links both a model and its data into one other folder, so the folder of the

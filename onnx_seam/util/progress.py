@@ -42,7 +42,7 @@ def with_progress(items: Iterable[T], label: str, total: int) -> Iterator[T]:
 
 
 @contextlib.contextmanager
-def counting(label: str, total: int = 0) -> Iterator[Callable[[], None]]:
+def step_counter(label: str, total: int = 0) -> Iterator[Callable[[], None]]:
     """Give a function to call at each step of work that is not one loop. A total of 0 is unknown."""
     steps = itertools.count(1)
     with _stage(label, total):

@@ -134,3 +134,8 @@ class Table:
         if not all(isinstance(item, Mapping) for item in items):
             raise self.error(f"{key} holds something other than tables", f"Head each with [[{key}]].")
         return [Table(item, f"{self.where}, {key} {number}") for number, item in enumerate(items, 1)]
+
+
+def to_json(record: object) -> str:
+    """Format a record as all our JSON files are: indented, and with no NaN or Inf."""
+    return json.dumps(record, indent=2, allow_nan=False) + "\n"

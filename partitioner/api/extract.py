@@ -12,8 +12,8 @@ from onnx import ModelProto
 from onnx_seam.backends.registry import default_choice
 from onnx_seam.chain import manifest
 from onnx_seam.chain.builder import unknown_rank_warnings
-from onnx_seam.chain.specialization import fix_values, fixing_notes, value_records
-from onnx_seam.chain.writer import describe, write_parts
+from onnx_seam.chain.specialization import fix_values, specialization_notes, value_records
+from onnx_seam.chain.writer import build_manifest, write_parts
 from onnx_seam.graph import protos
 from onnx_seam.graph.index import Graph
 from onnx_seam.graph.storage.reader import ModelSource, load_model
@@ -24,9 +24,9 @@ from onnx_seam.util.errors import SeamError
 from onnx_seam.util.messages import command_line, counted, quoted
 from onnx_seam.util.notation import Settings, as_list, require_outputs
 from onnx_seam.util.option_groups import Inputs, Libraries, SizeOptions, ValueOptions
-from onnx_seam.util.options import flags_of
+from onnx_seam.util.options import arguments_of_groups
 from onnx_seam.util.paths import StrPath, to_utf8
-from partitioner.api.subgraph import SubgraphBuilder, Wanted, parse_boundary
+from partitioner.api.subgraph import GivenType, SubgraphBuilder, parse_boundary
 from partitioner.options import Names, OptimizeOptions
 from partitioner.passes.optimize.check import optimize_parts
 from partitioner.passes.optimize.optimizer import Optimizer
@@ -62,14 +62,14 @@ def extract(
     _spare_the_source(graph, target, [target.name, data_name(target.name)])
     sizes = SizeOptions(shape, dim)
     typed, starts = _fixed(TypedGraph.of(graph, sizes, choice), value, inputs or ())
-    ends = dict.fromkeys(graph.outputs, Wanted()) if outputs is None else parse_boundary(outputs, typed)
+    ends = dict.fromkeys(graph.outputs, GivenType()) if outputs is None else parse_boundary(outputs, typed)
     missing = _missing_inputs(typed.graph, starts, ends)
     if missing and inputs is not None and not add_missing_inputs:
         source = "MODEL" if isinstance(model, ModelProto) else str(model)
         # The names in the command may exist only with the sizes and values that were fixed.
-        rest = [*flags_of([sizes, ValueOptions(value=value)]), "-o", str(target)]
+        rest = [*arguments_of_groups([sizes, ValueOptions(value=value)]), "-o", str(target)]
         raise _incomplete(source, missing, starts, ends if outputs is not None else {}, rest)
-    starts |= dict.fromkeys(missing, Wanted())
+    starts |= dict.fromkeys(missing, GivenType())
     builder = SubgraphBuilder(typed, model_inputs)
     part = builder.build(to_utf8(target.name), starts, ends)
     if optimizer:
@@ -82,8 +82,8 @@ def extract(
     warnings = list(unknown_rank_warnings(part.inputs | part.outputs))
     if unused := [name for name in starts if name not in used]:
         warnings.append(f"no output depends on {quoted(unused)}, which must still be fed")
-    described = describe(graph, written, part.inputs, part.outputs, lambda _: None)
-    notes = fixing_notes(typed) + builder.notes + builder.adapter.notes
+    described = build_manifest(graph, written, part.inputs, part.outputs, lambda _: None)
+    notes = specialization_notes(typed) + builder.notes + builder.adapter.notes
     warnings += builder.adapter.warnings
     described = replace(described, values=value_records(typed.fixed), inlined=list(typed.inlined))
     return replace(described, strategy="extract", notes=notes, warnings=warnings + described.warnings)
@@ -91,7 +91,7 @@ def extract(
 
 def _fixed(
     source: TypedGraph, values: Settings, inputs: str | Iterable[str]
-) -> tuple[TypedGraph, dict[str, Wanted]]:
+) -> tuple[TypedGraph, dict[str, GivenType]]:
     """Return the graph, and where the subgraph starts. An If that those inputs decide stays."""
     items = as_list(inputs)
     typed = fix_values(source, values)
@@ -103,8 +103,8 @@ def _fixed(
 
     def may_inline(now: Graph, index: int) -> bool:
         condition = now.nodes[index].input[0]
-        return reshaped.isdisjoint(now.behind(condition)) and starts.keys().isdisjoint(
-            now.behind(condition, values_only=True)
+        return reshaped.isdisjoint(now.upstream_tensors(condition)) and starts.keys().isdisjoint(
+            now.upstream_tensors(condition, values_only=True)
         )
 
     typed = fix_values(source, values, may_inline)
@@ -117,14 +117,14 @@ def _spare_the_source(graph: Graph, target: Path, names: list[str]) -> None:
         raise SeamError(f"writing {target} would overwrite the source model", "Choose another file with -o.")
 
 
-def _missing_inputs(graph: Graph, starts: dict[str, Wanted], ends: dict[str, Wanted]) -> list[str]:
+def _missing_inputs(graph: Graph, starts: dict[str, GivenType], ends: dict[str, GivenType]) -> list[str]:
     require_outputs(ends)
     needed = {name for index in graph.ancestors(ends, starts) for name in graph.reads[index]} | ends.keys()
     return [name for name in graph.inputs if name in needed and name not in starts]
 
 
 def _incomplete(
-    source: str, missing: list[str], starts: dict[str, Wanted], ends: dict[str, Wanted], rest: list[str]
+    source: str, missing: list[str], starts: dict[str, GivenType], ends: dict[str, GivenType], rest: list[str]
 ) -> SeamError:
     command = ["partition", "extract", source, "--inputs"]
     command += [*(wanted.text or name for name, wanted in starts.items()), *missing]

@@ -9,23 +9,23 @@ from typing import Any
 
 from onnx import TensorProto
 
-from onnx_seam.chain.specialization import fixing_notes
+from onnx_seam.chain.specialization import specialization_notes
 from onnx_seam.graph.index import Graph
 from onnx_seam.graph.protos import opsets_of
-from onnx_seam.graph.tensors import TensorSpec, least_bytes
+from onnx_seam.graph.tensors import TensorSpec, min_bytes
 from onnx_seam.shapes.typed_graph import TypedGraph
 from onnx_seam.util.errors import SeamError
 from onnx_seam.util.notation import matches, short_formula
-from partitioner.planning.advice import main_if
+from partitioner.planning.advice import main_if_advice
 from partitioner.planning.cost_model import time_notes, work_by_device
 from partitioner.planning.cuts import Cut, plan_cuts
 from partitioner.planning.devices.profile import Profile
-from partitioner.planning.devices.support import Support
-from partitioner.planning.plan import Plan, group_fallbacks, idle_warnings, wire
+from partitioner.planning.devices.support import OperatorSupport
+from partitioner.planning.plan import Plan, group_fallbacks, idle_warnings, wire_parts
 from partitioner.planning.planner import make_plan
 from partitioner.planning.request import Request
 from partitioner.planning.strategies import loads
-from partitioner.planning.strategies.ordering import inside_layers, narrow_order, widths
+from partitioner.planning.strategies.ordering import crossing_widths, inside_layers, narrow_order
 from partitioner.planning.strategies.units import Units
 
 Record = dict[str, Any]
@@ -88,8 +88,8 @@ def find(typed: TypedGraph, pattern: str, format_type: TypeFormatter) -> Record:
 
 def advice(typed: TypedGraph) -> list[str]:
     """Say what --value has fixed, and whether most of the model lies inside an If."""
-    found = main_if(typed)
-    return [*fixing_notes(typed), *([str(found)] if found else [])]
+    found = main_if_advice(typed)
+    return [*specialization_notes(typed), *([str(found)] if found else [])]
 
 
 def coverage(typed: TypedGraph, request: Request) -> Record:
@@ -133,9 +133,9 @@ def _weights_by_first_reader(graph: Graph) -> list[tuple[str, int]]:
 def _cut_points(typed: TypedGraph, format_type: TypeFormatter) -> list[Record]:
     """Suggest cuts: the narrowest place in each segment of the model, with what cutting there gives."""
     graph, types = typed.graph, typed.types
-    units, costs = Units(Support(graph, types, Profile()), {}, {}), typed.costs
-    order = narrow_order(units, list(range(len(units.items))), costs.crossing)
-    width, inside = widths(units, order, costs.crossing), inside_layers(units, order)
+    units, costs = Units(OperatorSupport(graph, types, Profile()), {}, {}), typed.costs
+    order = narrow_order(units, list(range(len(units.items))), costs.transfer_cost)
+    width, inside = crossing_widths(units, order, costs.transfer_cost), inside_layers(units, order)
     sizes = loads.each(loads.disk_loads(units))
     best: dict[int, tuple[tuple[bool, int], str]] = {}
     done, total = 0, sum(sizes)
@@ -143,9 +143,9 @@ def _cut_points(typed: TypedGraph, format_type: TypeFormatter) -> list[Record]:
         done += sizes[unit]
         # Progress counts nodes as well as bytes, so that one huge table does not take most segments.
         segment = int((done / total + at / len(sizes)) / 2 * _CUT_POINTS)
-        name = max(units.made[unit], key=costs.crossing, default=None)
+        name = max(units.outputs[unit], key=costs.transfer_cost, default=None)
         # A cut at a small side tensor, such as a shape, would not divide the model where the width says.
-        if name and costs.crossing(name) * 8 >= width[at + 1] and not _is_a_shape(types[name]):
+        if name and costs.transfer_cost(name) * 8 >= width[at + 1] and not _is_a_shape(types[name]):
             rank = inside[at + 1], width[at + 1]
             if segment not in best or rank < best[segment][0]:
                 best[segment] = rank, name
@@ -165,12 +165,12 @@ def _is_a_shape(spec: TensorSpec) -> bool:
 def _describe_cut(typed: TypedGraph, format_type: TypeFormatter, name: str, plan: Plan) -> Record:
     """Give the tensors that cross a cut into two parts, and the weights on each side of it."""
     graph, types = typed.graph, typed.types
-    crossing = [tensor for tensor in wire(graph, plan)[1].inputs if tensor not in graph.inputs]
+    crossing = [tensor for tensor in wire_parts(graph, plan)[1].inputs if tensor not in graph.inputs]
     before, after = (graph.bytes_needed_by(placement.nodes) for placement in plan.placements)
     return {
         "cut": name,
         "crossing": {tensor: format_type(types[tensor]) for tensor in crossing},
-        "crossing_bytes": sum(least_bytes(types[tensor]) for tensor in crossing),
+        "crossing_bytes": sum(min_bytes(types[tensor]) for tensor in crossing),
         "weight_bytes_before": before,
         "weight_bytes_after": after,
     }

@@ -12,16 +12,16 @@ from onnx_seam.chain.builder import PartSpec, build_parts
 from onnx_seam.chain.loader import (
     PartSet,
     find_parts,
-    given_pairs,
     interface_of_chain,
-    only_pairing,
+    pair_by_type,
+    parse_renames,
+    require_complete,
     require_readable,
-    require_whole,
     specs_of,
 )
 from onnx_seam.chain.manifest import FALLBACK_DEVICE
 from onnx_seam.chain.parts import Part, in_run_order
-from onnx_seam.chain.writer import describe, write_parts
+from onnx_seam.chain.writer import build_manifest, write_parts
 from onnx_seam.graph.index import Graph
 from onnx_seam.graph.storage.writer import data_name
 from onnx_seam.graph.tensors import Specs, TensorSpec
@@ -66,7 +66,7 @@ def merge(
     found, warnings = _with_chain_names(found, rename)
     inputs, _, ends = interface_of_chain(found)
     ends = ends if outputs is None else _named_outputs(outputs, found.parts, ends)
-    require_whole(found, inputs, ends)
+    require_complete(found, inputs, ends)
     model, notes = merge_parts(found.parts, inputs, ends, choice)
 
     file = to_utf8(target.name)
@@ -78,7 +78,7 @@ def merge(
     with staged_files(target) as folder:
         written = write_parts(built, folder, typed)
 
-    result = describe(typed.graph, written, built[0].inputs, built[0].outputs, lambda _: None)
+    result = build_manifest(typed.graph, written, built[0].inputs, built[0].outputs, lambda _: None)
     if record := found.manifest:
         result = replace(result, source=record.source, values=record.values, inlined=record.inlined)
     else:
@@ -102,7 +102,7 @@ def _refuse_overwriting_parts(found: PartSet, target: Path) -> None:
 
 def _with_chain_names(found: PartSet, rename: Settings) -> tuple[PartSet, list[Message]]:
     """Apply the user's pairs, and then give each part the names that the manifest has for it."""
-    given = given_pairs(found.parts, rename)
+    given = parse_renames(found.parts, rename)
     parts, guessed = [part.with_names(given) for part in found.parts], dict[str, str]()
     for position, entry in enumerate(found.manifest.parts if found.manifest else ()):
         part = parts[position]
@@ -110,7 +110,7 @@ def _with_chain_names(found: PartSet, rename: Settings) -> tuple[PartSet, list[M
         pairs |= _pair_names(part.outputs, specs_of(entry.outputs), found)
         parts[position] = part.with_names(pairs)
         guessed |= pairs
-    named = replace(found, parts=parts if found.is_listed else in_run_order(parts, ()))
+    named = replace(found, parts=parts if found.has_listed_order else in_run_order(parts, ()))
     if not guessed:
         return named, []
     listed = ", ".join(f"{own!r} as {in_manifest!r}" for own, in_manifest in guessed.items())
@@ -128,7 +128,7 @@ def _pair_names(own: Specs, listed: Specs, found: PartSet) -> dict[str, str]:
             name in part.outputs for part in found.parts
         )
 
-    return only_pairing(
+    return pair_by_type(
         {name: spec for name, spec in own.items() if name not in listed and not is_agreed(name)},
         {name: spec for name, spec in listed.items() if name not in own},
     )

@@ -13,13 +13,13 @@ from onnx_seam.chain import manifest
 from onnx_seam.chain.builder import build_parts
 from onnx_seam.chain.manifest import LIMITS_FILE_NAME, Manifest, write_manifest
 from onnx_seam.chain.parts import Part
-from onnx_seam.chain.specialization import fix_values, fixing_notes, value_records
-from onnx_seam.chain.writer import Written, describe, write_parts
-from onnx_seam.compare.half_precision import preset_elsewhere
+from onnx_seam.chain.specialization import fix_values, specialization_notes, value_records
+from onnx_seam.chain.writer import WrittenPart, build_manifest, write_parts
+from onnx_seam.compare.half_precision import preset_for_runtimes
 from onnx_seam.compare.tolerances import Tolerances, read_tolerances
 from onnx_seam.data.adapter import InputAdapter
 from onnx_seam.graph.index import Graph
-from onnx_seam.graph.storage.model import Hashes, Model
+from onnx_seam.graph.storage.model import FileHasher, Model
 from onnx_seam.graph.storage.reader import ModelSource, load_model
 from onnx_seam.shapes.typed_graph import TypedGraph
 from onnx_seam.util.atomic import staged_folder, visible_entries
@@ -31,21 +31,21 @@ from onnx_seam.util.option_groups import (
     InputOptions,
     Inputs,
     Libraries,
-    LimitOptions,
     Numbers,
     SizeOptions,
+    ToleranceOptions,
 )
-from onnx_seam.util.options import Group, flags_of
+from onnx_seam.util.options import OptionGroup, arguments_of_groups
 from onnx_seam.util.paths import StrPath
 from partitioner.options import Cuts, FolderOptions, Names, OptimizeOptions, SplitOptions
-from partitioner.passes.edits import Rewrites
+from partitioner.passes.edits import RewriteReport
 from partitioner.passes.optimize.optimizer import Optimizer
 from partitioner.passes.optimize.stages import OptimizeStages
-from partitioner.passes.rewrite import advised_of_shards, rewrite_advice, rewrite_to_fit
+from partitioner.passes.rewrite import advising_on_shards, rewrite_advice, rewrite_to_fit
 from partitioner.planning.cost_model import compute_shares, time_notes
 from partitioner.planning.devices.profile import Profile
 from partitioner.planning.devices.reader import runtime_options
-from partitioner.planning.plan import Plan, group_fallbacks, idle_warnings, wire
+from partitioner.planning.plan import Plan, group_fallbacks, idle_warnings, wire_parts
 from partitioner.planning.planner import make_plan
 from partitioner.planning.request import Request, read_request
 
@@ -98,7 +98,7 @@ def partition(
         OptimizeOptions(optimize, optimize_iterations, optimize_skip, optimize_timeout, optimize_when)
     )
     running = BackendOptions(backend, provider, custom_ops=custom_ops)
-    limits = LimitOptions(min_cosine=min_cosine, min_sqnr=min_sqnr, min_top1=min_top1, config=config)
+    limits = ToleranceOptions(min_cosine=min_cosine, min_sqnr=min_sqnr, min_top1=min_top1, config=config)
     images = ImageOptions(image_mean, image_std, image_order)
     tolerances = read_tolerances(limits) if limits.given() else None
     if inputs is not None and not (optimizer or rewrite or tolerances):
@@ -107,7 +107,7 @@ def partition(
             "Add a limit such as --min-sqnr, or --optimize or --rewrite; or give it to verify.",
         )
     source = load_model(model)
-    with Hashes([] if dry_run else source.files) as hashes:
+    with FileHasher([] if dry_run else source.files) as hashes:
         graph = Graph(source)
         request = read_request(split, graph, running)
         with (
@@ -120,11 +120,11 @@ def partition(
             given, target = _samples_and_target(inputs, adapter, request, tolerances)
             optimizing = OptimizeStages(optimizer, typed, request, given)
             typed, optimization = optimizing.before_split(typed)
-            typed, rewrites = rewrite_to_fit(typed, request, given) if rewrite else (typed, Rewrites())
-            with advised_of_shards(typed, request, is_rewritten=rewrite):
+            typed, rewrites = rewrite_to_fit(typed, request, given) if rewrite else (typed, RewriteReport())
+            with advising_on_shards(typed, request, is_rewritten=rewrite):
                 plan = make_plan(typed, request, target=target)
             rewrites = rewrites if rewrite else rewrite_advice(typed, request, plan)
-            built, warnings = build_parts(typed, wire(typed.graph, plan), request.weights)
+            built, warnings = build_parts(typed, wire_parts(typed.graph, plan), request.weights)
             written = write_parts(optimizing.after_split(typed, built, target), folder, typed)
             result = replace(_manifest(typed, plan, written, warnings, hashes), optimization=optimization)
             result = replace(
@@ -151,11 +151,11 @@ def _samples_and_target(
 
 
 def _manifest(
-    typed: TypedGraph, plan: Plan, written: list[Written], warnings: list[str], hashes: Hashes
+    typed: TypedGraph, plan: Plan, written: list[WrittenPart], warnings: list[str], hashes: FileHasher
 ) -> Manifest:
     inputs = {name: typed.input_types[name] for name in typed.source.inputs if name not in typed.fixed}
     outputs = {name: typed.output_type(name) for name in typed.graph.outputs}
-    described = describe(typed.source, written, inputs, outputs, hashes.get)
+    described = build_manifest(typed.source, written, inputs, outputs, hashes.get)
     profile_warnings = plan.support.profile.warnings if plan.support else ()
     graph, costs = typed.graph, typed.costs
     warnings = [*plan.warnings, *idle_warnings(graph, plan), *warnings]
@@ -167,7 +167,7 @@ def _manifest(
         compute_shares=compute_shares(graph, plan, costs) if plan.is_by_device else {},
         values=value_records(typed.fixed),
         inlined=list(typed.inlined),
-        notes=[*fixing_notes(typed), *time_notes(plan, costs), *plan.notes, *described.notes],
+        notes=[*specialization_notes(typed), *time_notes(plan, costs), *plan.notes, *described.notes],
         warnings=[*profile_warnings, *warnings, *described.warnings],
     )
 
@@ -177,7 +177,7 @@ class Checked:
     parts: list[Part]
     profile: Profile | None
     running: BackendOptions
-    limits: LimitOptions
+    limits: ToleranceOptions
     inputs: InputOptions
     images: ImageOptions
     target: AccuracyTarget | None
@@ -188,7 +188,7 @@ class Checked:
         devices = (
             tuple(device for device in self.profile.devices if device.name in used) if self.profile else ()
         )
-        groups: list[Group] = [runtime_options(Profile(devices), self.running)]
+        groups: list[OptionGroup] = [runtime_options(Profile(devices), self.running)]
         notes = [
             f"{device.compiler.name} loaded every {device.name} part with fallback forbidden."
             for device in devices
@@ -202,7 +202,7 @@ class Checked:
         if target := self.target:
             limits = self.limits
             if target.limits_file:
-                limits = LimitOptions(config=output / LIMITS_FILE_NAME)
+                limits = ToleranceOptions(config=output / LIMITS_FILE_NAME)
                 notes.append(
                     f"Some boundaries are noisier than the outputs may be, so verify needs {limits.config}."
                 )
@@ -212,7 +212,7 @@ class Checked:
             notes += target.notes()
             warnings += target.warnings()
         elif preset := self._preset():
-            groups.append(LimitOptions(config=preset))
+            groups.append(ToleranceOptions(config=preset))
             notes.append(
                 f"Accuracy was not checked, and the preset {preset} is loose. For a limit, give --min-sqnr."
             )
@@ -220,12 +220,12 @@ class Checked:
             manifest,
             notes=[*manifest.notes, *notes],
             warnings=[*manifest.warnings, *warnings],
-            verify_flags=flags_of(groups),
+            verify_flags=arguments_of_groups(groups),
         )
 
     def _preset(self) -> str | None:
         compilers = self.profile.compilers if self.profile else {}
-        return preset_elsewhere(
+        return preset_for_runtimes(
             (part, compilers[part.device].choice) for part in self.parts if part.device in compilers
         )
 

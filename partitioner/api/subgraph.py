@@ -28,7 +28,7 @@ from onnx_seam.graph.tensors import (
     Values,
     common_spec,
     dtype_name,
-    filled_from,
+    fill_unknown_dims,
     parse_dtype,
     spec_of_array,
 )
@@ -39,7 +39,7 @@ from onnx_seam.util.errors import SeamError
 from onnx_seam.util.messages import Kind, Message, quoted
 from onnx_seam.util.notation import Settings, as_list, parse_shape
 from onnx_seam.util.option_groups import Inputs, SizeOptions
-from partitioner.planning.cuts import CutNames
+from partitioner.planning.cuts import CutResolver
 
 _LOOP_CONTROL_DTYPES = (TensorProto.INT64, TensorProto.BOOL)
 
@@ -50,7 +50,7 @@ class ExtractNote(Kind):
     OBSERVED_TYPE = "{tensor!r} is {type}: observed in {runs} runs, not inferred."
 
 
-class Wanted(NamedTuple):
+class GivenType(NamedTuple):
     """The shape and dtype that the user gave for one boundary tensor. None is `auto`."""
 
     shape: Shape | None = None
@@ -66,10 +66,10 @@ class Wanted(NamedTuple):
         )
 
 
-def parse_boundary(items: str | Iterable[str], typed: TypedGraph) -> dict[str, Wanted]:
+def parse_boundary(items: str | Iterable[str], typed: TypedGraph) -> dict[str, GivenType]:
     """Read `name:shape:dtype` items into tensors and their given types. A node stands for its outputs."""
-    graph, names = typed.graph, CutNames(typed)
-    boundary: dict[str, Wanted] = {}
+    graph, names = typed.graph, CutResolver(typed)
+    boundary: dict[str, GivenType] = {}
     for item in as_list(items):
         name, fields = _name_and_fields(item, graph, names)
         tensors = [name] if graph.has_tensor(name) else names.made_at(name)
@@ -79,11 +79,11 @@ def parse_boundary(items: str | Iterable[str], typed: TypedGraph) -> dict[str, W
                 f"{item!r} gives one type, but the node {name!r} makes {quoted(tensors)}",
                 "Name each of those tensors with its own type.",
             )
-        boundary |= dict.fromkeys(tensors, wanted if len(tensors) == 1 else Wanted())
+        boundary |= dict.fromkeys(tensors, wanted if len(tensors) == 1 else GivenType())
     return boundary
 
 
-def _name_and_fields(item: str, graph: Graph, names: CutNames) -> tuple[str, list[str]]:
+def _name_and_fields(item: str, graph: Graph, names: CutResolver) -> tuple[str, list[str]]:
     """Split an item into its name and the fields after that.
 
     Names may hold colons, so the longest start that is a tensor or a node is the name.
@@ -96,7 +96,7 @@ def _name_and_fields(item: str, graph: Graph, names: CutNames) -> tuple[str, lis
                 return spelling, fields
     while len(words) > 1 and (words[-1].startswith("[") or words[-1] == "auto" or _is_dtype(words[-1])):
         words.pop()
-    raise graph.no_such_name(":".join(words))
+    raise graph.unknown_name_error(":".join(words))
 
 
 def _is_dtype(text: str) -> bool:
@@ -106,7 +106,7 @@ def _is_dtype(text: str) -> bool:
         return False
 
 
-def _parse_type(item: str, fields: list[str]) -> Wanted:
+def _parse_type(item: str, fields: list[str]) -> GivenType:
     """Read an item's shape and dtype. A lone field may be either."""
     if len(fields) == 1:
         fields = ["auto", *fields] if fields[0][:1].isalpha() and "," not in fields[0] else [*fields, "auto"]
@@ -114,7 +114,7 @@ def _parse_type(item: str, fields: list[str]) -> Wanted:
         None if field.strip().lower() == "auto" else field for field in fields or ("auto", "auto")
     )
     try:
-        return Wanted(
+        return GivenType(
             None if shape is None else parse_shape(shape), None if dtype is None else parse_dtype(dtype), item
         )
     except SeamError as error:
@@ -136,7 +136,7 @@ class SubgraphBuilder:
         if model_inputs is not None and shapes is None:
             self._data = DataLoader(model_inputs, self.adapter)
 
-    def build(self, file: str, starts: dict[str, Wanted], ends: dict[str, Wanted]) -> Part:
+    def build(self, file: str, starts: dict[str, GivenType], ends: dict[str, GivenType]) -> Part:
         """Return the subgraph from `starts` to `ends`, as a part with this file name."""
         graph, types = self._graph, self._types
         for name, wanted in (*starts.items(), *ends.items()):
@@ -159,7 +159,7 @@ class SubgraphBuilder:
             # What was inferred with the whole model in view still holds.
             for name in found.keys() & types.keys():
                 found[name] = (
-                    types[name] if found[name].shape is None else filled_from(found[name], types[name])
+                    types[name] if found[name].shape is None else fill_unknown_dims(found[name], types[name])
                 )
             outputs = _output_types(ends, found, graph.outputs)
             outputs |= self._observe(outputs, self._run_source, self._specs)
@@ -275,7 +275,7 @@ def _is_untyped(spec: TensorSpec) -> bool:
     return spec.kind == "tensor" and (not spec.dtype or spec.shape is None)
 
 
-def _require_own_dtype(name: str, wanted: Wanted, spec: TensorSpec) -> None:
+def _require_own_dtype(name: str, wanted: GivenType, spec: TensorSpec) -> None:
     """Refuse a given dtype that is not the tensor's."""
     own = spec.leaf.dtype
     if wanted.dtype and own and wanted.dtype != own:
@@ -285,7 +285,7 @@ def _require_own_dtype(name: str, wanted: Wanted, spec: TensorSpec) -> None:
         )
 
 
-def _output_types(ends: dict[str, Wanted], found: Types, declared: Types) -> Types:
+def _output_types(ends: dict[str, GivenType], found: Types, declared: Types) -> Types:
     """Return each output's type, and refuse a given shape that contradicts the inferred one."""
     outputs = {}
     for name, wanted in ends.items():

@@ -15,7 +15,7 @@ from onnx import NodeProto, TensorProto, helper
 
 from onnx_seam.graph import protos
 from onnx_seam.graph.editing import rename_reads, unused_name
-from onnx_seam.graph.storage.model import Stored, store
+from onnx_seam.graph.storage.model import StoredWeight, store
 from onnx_seam.graph.storage.scratch import Scratch
 from onnx_seam.graph.tensors import Array, Shape, TensorSpec, numpy_dtype
 from onnx_seam.shapes.typed_graph import TypedGraph
@@ -119,7 +119,7 @@ class GraphBuilder:
     def __init__(self, context: RewriteContext, stem: str) -> None:
         self.context, self._stem = context, stem
         self.nodes: list[NodeProto] = []
-        self.weights: dict[str, Callable[[], Stored]] = {}
+        self.weights: dict[str, Callable[[], StoredWeight]] = {}
         self._names: set[str] = set()
         self._auxiliary: frozenset[str] = frozenset()
 
@@ -148,7 +148,9 @@ class GraphBuilder:
     def stored(self, value: Value | None) -> TensorProto | None:
         """Return the dense weight that a value is, or None if it is computed or can be overridden."""
         graph = self.context.typed.graph
-        tensor = graph.stored(value.name) if value is not None and graph.is_constant(value.name) else None
+        tensor = (
+            graph.stored_weight(value.name) if value is not None and graph.is_constant(value.name) else None
+        )
         return tensor if isinstance(tensor, TensorProto) else None
 
     def array(self, value: Value | None) -> Array:

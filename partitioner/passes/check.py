@@ -147,7 +147,7 @@ def _with_unstable_marked(reference: Reference, feeds: Values, run: Callable[[Va
     arbitrary = {
         name
         for name, metrics in unstable.items()
-        if metrics.is_beyond_figures or not is_float(dtype_of(sample.ref[name]))
+        if metrics.is_incomparable or not is_float(dtype_of(sample.ref[name]))
     }
     ref = {name: value for name, value in sample.ref.items() if name not in arbitrary}
     return replace(sample, ref=ref, unstable=unstable.keys())
@@ -171,6 +171,6 @@ def _rewritten_tensors(source: TypedGraph, steps: Sequence[AppliedEdits]) -> Ite
     for edit in (edit for step in steps for edit in step.edits if edit.nodes):
         by_rule.setdefault(edit.rule, []).extend(edit.outputs)
     for _, name in sorted(pair for names in by_rule.values() for pair in enumerate(names)):
-        if name in graph.producer and name not in graph.outputs and costs.crossing(name) <= room:
-            room -= costs.crossing(name)
+        if name in graph.producer and name not in graph.outputs and costs.transfer_cost(name) <= room:
+            room -= costs.transfer_cost(name)
             yield name

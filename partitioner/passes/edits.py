@@ -12,7 +12,7 @@ from onnx_seam.chain.manifest import RAISE_OPSET, Manifest, Rewrite
 from onnx_seam.graph import protos
 from onnx_seam.graph.editing import remove_named, rename_reads
 from onnx_seam.graph.index import Graph
-from onnx_seam.graph.storage.model import Stored
+from onnx_seam.graph.storage.model import StoredWeight
 from onnx_seam.graph.storage.scratch import Scratch
 from onnx_seam.shapes.typed_graph import TypedGraph
 from onnx_seam.util.messages import Kind, Message
@@ -26,7 +26,9 @@ class Edit:
     rule: str
     outputs: tuple[str, ...]
     nodes: tuple[NodeProto, ...] = ()
-    weights: Mapping[str, Callable[[], Stored]] = field(default_factory=dict)  # made only if they are used
+    weights: Mapping[str, Callable[[], StoredWeight]] = field(
+        default_factory=dict
+    )  # made only if they are used
     renamed: Mapping[str, str] = field(default_factory=dict)  # outputs that another tensor holds already
     auxiliary: frozenset[str] = frozenset()  # made by new nodes that any device may run
 
@@ -149,7 +151,7 @@ class Dropped(Kind):
 
 
 @dataclass(frozen=True)
-class Rewrites:
+class RewriteReport:
     """What `--rewrite` did or advises, for the manifest."""
 
     records: list[Rewrite] = field(default_factory=list)

@@ -10,9 +10,9 @@ import numpy as np
 
 from onnx_seam.chain.subgraphs import run_subgraph
 from onnx_seam.graph.quantization import QUANTIZING_OPS
-from onnx_seam.graph.storage.model import Stored, store
+from onnx_seam.graph.storage.model import StoredWeight, store
 from onnx_seam.graph.storage.scratch import Scratch
-from onnx_seam.graph.tensors import is_float, least_bytes, numpy_dtype
+from onnx_seam.graph.tensors import is_float, min_bytes, numpy_dtype
 from onnx_seam.shapes.typed_graph import TypedGraph
 from onnx_seam.util.errors import LoadError, RunError
 from partitioner.passes.edits import Edit
@@ -30,9 +30,9 @@ def fold_sizes(typed: TypedGraph, kept: Collection[str], scratch: Scratch) -> li
     graph, known = typed.graph, {}
     for index in graph.live:
         name, *others = graph.writes[index]
-        value, dtype = typed.types.known.get(name), typed.types[name].dtype
+        value, dtype = typed.types.constant_values.get(name), typed.types[name].dtype
         is_exact = value is not None and not is_float(dtype)
-        if is_exact and not others and name not in kept and graph.stored(name) is None:
+        if is_exact and not others and name not in kept and graph.stored_weight(name) is None:
             known[name] = np.array(value, numpy_dtype(dtype))
     return _as_edits({name: store(name, value, scratch) for name, value in known.items()})
 
@@ -54,7 +54,7 @@ def fold_weights(typed: TypedGraph, kept: Collection[str], scratch: Scratch, cap
     chosen, needed = [], set(graph.outputs)
     for index in reversed(graph.live):
         made = [name for name in graph.writes[index] if name in needed]
-        if not made or graph.stored(made[0]) is not None:
+        if not made or graph.stored_weight(made[0]) is not None:
             continue
         if index in foldable and sizes.result_bytes(index) <= max(small, sizes.freed_bytes(index)):
             chosen.append(index)
@@ -71,7 +71,9 @@ def fold_inputless(
 
     def max_bytes(index: int) -> float:
         read = (name for at in graph.ancestors(graph.writes[index]) for name in graph.reads[at])
-        stored = sum(least_bytes(typed.types[name]) for name in set(read) if graph.stored(name) is not None)
+        stored = sum(
+            min_bytes(typed.types[name]) for name in set(read) if graph.stored_weight(name) is not None
+        )
         return max(_INPUTLESS_BYTES, _INPUTLESS_GROWTH * stored)
 
     chosen = [
@@ -100,7 +102,7 @@ class _FoldSizes:
         self._shares[name] = size / max(1, len(self._graph.readers.get(name, ())))
 
     def result_bytes(self, index: int) -> int:
-        return sum(least_bytes(self._types[name]) for name in self._graph.writes[index])
+        return sum(min_bytes(self._types[name]) for name in self._graph.writes[index])
 
     def freed_bytes(self, index: int) -> float:
         return self._graph.held_bytes(index) + sum(self._shares[name] for name in self._graph.reads[index])
@@ -113,7 +115,7 @@ class _FoldSizes:
         graph = self._graph
         if not all(self._types[name].is_static for name in graph.writes[index]):
             is_tensor = all(self._types[name].kind == "tensor" for name in graph.writes[index])
-            return is_tensor and all(graph.stored(name) is not None for name in graph.reads[index])
+            return is_tensor and all(graph.stored_weight(name) is not None for name in graph.reads[index])
         return self.result_bytes(index) <= max(_BATCH_BYTES, self.freed_bytes(index))
 
 
@@ -126,7 +128,7 @@ def _fold_nodes(
 
 def _evaluate(
     typed: TypedGraph, nodes: list[int], max_bytes: Callable[[int], float], scratch: Scratch
-) -> Iterator[tuple[str, Stored]]:
+) -> Iterator[tuple[str, StoredWeight]]:
     """Run the nodes, and yield their results as weights.
 
     Halve the work until it fits in memory, and until a node that will not run is alone and left out.
@@ -134,7 +136,7 @@ def _evaluate(
     graph = typed.graph
     outputs = {name: typed.types[name] for index in nodes for name in graph.writes[index]}
     values = None
-    if len(nodes) == 1 or sum(map(least_bytes, outputs.values())) <= _BATCH_BYTES:
+    if len(nodes) == 1 or sum(map(min_bytes, outputs.values())) <= _BATCH_BYTES:
         with suppress(LoadError, RunError):
             values = run_subgraph(typed, outputs, {})
     if values is None:
@@ -149,6 +151,6 @@ def _evaluate(
                 yield from ((name, store(name, value, scratch)) for name, value in made.items())
 
 
-def _as_edits(weights: dict[str, Stored]) -> list[Edit]:
+def _as_edits(weights: dict[str, StoredWeight]) -> list[Edit]:
     loaders = {name: partial(weights.__getitem__, name) for name in weights}
     return [Edit(FOLD, tuple(weights), weights=loaders)] if weights else []

@@ -133,7 +133,7 @@ def _weight_key(graph: Graph, name: str, fixed_names: set[str]) -> Hashable:
 
     Large weights that are equal are one, whatever their names. For small ones it is not worth it.
     """
-    weight = graph.stored(name)
+    weight = graph.stored_weight(name)
     assert weight is not None
     if isinstance(weight, SparseTensorProto):
         return name, weight.SerializeToString(deterministic=True)
@@ -190,7 +190,7 @@ def _without_symbols(values: Iterable[ValueInfoProto]) -> Iterable[ValueInfoProt
 def _rename_in_bodies(node: NodeProto, outer: set[str], used: set[str]) -> list[str]:
     """Rename what a node's bodies make, where the name is already defined outside. Return those names."""
     clashes = []
-    for body in (body for inner in protos.nested([node]) for body in protos.bodies(inner)):
+    for body in (body for inner in protos.nested_nodes([node]) for body in protos.bodies(inner)):
         for name in [name for inner in body.node for name in inner.output if name and name in outer]:
             rename_tensors(body, {name: claim_name(name, used)})
             clashes.append(name)

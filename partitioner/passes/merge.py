@@ -25,7 +25,7 @@ from onnx_seam.graph.ops import DEQUANTIZE, QUANTIZE
 from onnx_seam.graph.quantization import QuantParams, quant_operands
 from onnx_seam.graph.storage.contexts import share_binaries
 from onnx_seam.graph.storage.model import Model
-from onnx_seam.graph.storage.writer import pooled
+from onnx_seam.graph.storage.writer import pool_weights
 from onnx_seam.graph.tensors import Specs, TensorSpec, is_castable, is_float, may_be_same_shape, numpy_dtype
 from onnx_seam.shapes.inference import infer_types
 from onnx_seam.util.errors import SeamError
@@ -51,7 +51,7 @@ def merge_parts(
 
     The chain must be whole. The result may hold nodes that no output needs.
     """
-    models = pooled([part.model for part in parts])
+    models = pool_weights([part.model for part in parts])
     proto, notes = _align_models(models, choice)
     graphs = list(map(Graph, models))
     wiring = _Wiring(models[0].with_proto(proto), inputs)

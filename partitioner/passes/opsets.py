@@ -7,11 +7,11 @@ from functools import cache
 
 from onnx import GraphProto, ModelProto, NodeProto, ValueInfoProto, defs, helper, version_converter
 
-from onnx_seam.backends.base import one_line
 from onnx_seam.graph import protos
 from onnx_seam.graph.editing import rename_tensors, replace_nodes, unused_name
 from onnx_seam.graph.protos import first_output
 from onnx_seam.graph.tensors import TensorSpec
+from onnx_seam.util.messages import one_line
 
 
 class OpsetError(Exception):
@@ -56,7 +56,7 @@ def _convert_nodes(
         is_standard = not protos.domain_of(node) and defs.has(node.op_type, old)
         return is_standard and node.op_type != "Constant" and op_version(node.op_type, new) > old
 
-    affected = [node for node in nodes if any(map(has_new_version, protos.nested([node])))]
+    affected = [node for node in nodes if any(map(has_new_version, protos.nested_nodes([node])))]
     if not affected:
         return {}
     converted = _run_converter(affected, old, new, types)

@@ -15,9 +15,8 @@ from onnx_seam.shapes.typed_graph import TypedGraph
 from onnx_seam.util.errors import SeamError
 from onnx_seam.util.imports import import_extra
 from onnx_seam.util.messages import Kind, Message, counted, quoted
-from partitioner.passes.edits import Rewrites
+from partitioner.passes.edits import RewriteReport
 from partitioner.passes.folding import FOLD
-from partitioner.passes.selection import DeviceCoverage
 from partitioner.planning.plan import Plan
 from partitioner.planning.request import Request
 from partitioner.planning.strategies.assignment import OverCapError
@@ -49,7 +48,7 @@ class RewriteMessage(Kind):
 
 def rewrite_to_fit(
     typed: TypedGraph, request: Request, given: DataLoader | None
-) -> tuple[TypedGraph, Rewrites]:
+) -> tuple[TypedGraph, RewriteReport]:
     """Return an equivalent graph that suits the devices and the size caps better, and what was done."""
     import_extra("onnxscript", "optimize")
     from partitioner.passes.search import RewriteSearch
@@ -65,32 +64,33 @@ def rewrite_to_fit(
     opset, limit = _opset(typed), attempt.profile.max_opset
     if limit is not None and opset > limit:
         warnings.append(RewriteMessage.OVER_MAX_OPSET(opset=opset, limit=limit))
-    return attempt.typed, Rewrites([*applied, *attempt.dropped], notes, warnings)
+    return attempt.typed, RewriteReport([*applied, *attempt.dropped], notes, warnings)
 
 
-def rewrite_advice(typed: TypedGraph, request: Request, plan: Plan) -> Rewrites:
+def rewrite_advice(typed: TypedGraph, request: Request, plan: Plan) -> RewriteReport:
     """Say what `--rewrite` would gain. Like the advice on ops, it leaves size caps and times aside."""
     if plan.support is None or not plan.fallbacks or len(plan.placements) == 1:
-        return Rewrites()
+        return RewriteReport()
     if plan.support.profile.compilers:  # to find out would take several compiles of the whole model
-        return Rewrites()
+        return RewriteReport()
     if find_spec("onnxscript") is None:
-        return Rewrites(notes=[RewriteMessage.EXTRA_MAY_SAVE_PARTS()])
+        return RewriteReport(notes=[RewriteMessage.EXTRA_MAY_SAVE_PARTS()])
     if len(typed.graph.live) > _MOST_NODES_TO_ADVISE_ON:
-        return Rewrites(notes=[RewriteMessage.MAY_SAVE_PARTS()])
+        return RewriteReport(notes=[RewriteMessage.MAY_SAVE_PARTS()])
     from partitioner.passes.search import RewriteSearch
+    from partitioner.passes.selection import DeviceCoverage
 
     logger.info("trying the rewrite rules, to say what --rewrite would gain")
     try:
         now = DeviceCoverage(plan.support).parts
         then = RewriteSearch(typed, request).run_unchecked().coverage.parts
     except SeamError:  # the split is made, and must not fail for the sake of advice
-        return Rewrites()
-    return Rewrites(notes=[RewriteMessage.WOULD_SAVE_PARTS(parts=now, fewer=then)] if then < now else [])
+        return RewriteReport()
+    return RewriteReport(notes=[RewriteMessage.WOULD_SAVE_PARTS(parts=now, fewer=then)] if then < now else [])
 
 
 @contextmanager
-def advised_of_shards(typed: TypedGraph, request: Request, *, is_rewritten: bool) -> Iterator[None]:
+def advising_on_shards(typed: TypedGraph, request: Request, *, is_rewritten: bool) -> Iterator[None]:
     """When a node is over a cap, say that `--rewrite` would shard it, or why it does not."""
     try:
         yield

@@ -19,9 +19,9 @@ from partitioner.passes.builder import RewriteContext
 from partitioner.passes.edits import AppliedEdits, Dropped, Edit, apply_edits
 from partitioner.passes.opsets import OpsetError
 from partitioner.passes.rules import RULES
-from partitioner.planning.compilers.validation import support_for
+from partitioner.planning.compilers.validation import query_support
 from partitioner.planning.devices.profile import Profile
-from partitioner.planning.devices.support import Support
+from partitioner.planning.devices.support import OperatorSupport
 from partitioner.planning.strategies.islands import count_islands, count_islands_on, fewest_parts
 from partitioner.planning.strategies.units import Units
 
@@ -45,14 +45,14 @@ def describe_edits(edits: Iterable[Edit]) -> str:
 class DeviceCoverage:
     """How well the devices cover one graph: which device each node can have, and how many parts result."""
 
-    def __init__(self, support: Support) -> None:
+    def __init__(self, support: OperatorSupport) -> None:
         self.graph, self.support = support.graph, support
         self.devices = [device.name for device in support.profile.devices]
 
     @classmethod
     def of(cls, typed: TypedGraph, profile: Profile) -> DeviceCoverage:
         """Query the devices about a graph. This may run a compiler, so a search does it only a few times."""
-        return cls(support_for(typed, profile))
+        return cls(query_support(typed, profile))
 
     def priority(self, nodes: Iterable[int]) -> int:
         """Return the worst priority among the nodes."""
@@ -94,9 +94,9 @@ class DeviceCoverage:
             members = set(island)
             if all(units.producer.get(name) in members for at in island for name in units.items[at].reads):
                 for at in island:
-                    readers = (reader for name in units.made[at] for reader in units.readers[name])
-                    if not units.made[at] or not members.issuperset(readers):
-                        found += units.items[at].own
+                    readers = (reader for name in units.outputs[at] for reader in units.readers[name])
+                    if not units.outputs[at] or not members.issuperset(readers):
+                        found += units.items[at].nodes
         return found
 
 
@@ -243,7 +243,7 @@ class EditSelector:
         for index in after.graph.live if selection.step.edits else ():
             name = after.graph.writes[index][0]
             was = self._before.priority([graph.producer[name]]) if name in graph.producer else 0
-            if name not in made and after.graph.stored(name) is None and after.priority([index]) > was:
+            if name not in made and after.graph.stored_weight(name) is None and after.priority([index]) > was:
                 return True
         return False
 

@@ -14,9 +14,9 @@ from onnx import TensorProto
 from onnx_seam.graph import protos
 from onnx_seam.graph.editing import unused_name
 from onnx_seam.graph.ops import DEQUANTIZE, QUANTIZE
-from onnx_seam.graph.storage.model import Model, Stored, belongs_on_disk, is_on_disk, store
+from onnx_seam.graph.storage.model import Model, StoredWeight, belongs_on_disk, is_on_disk, store
 from onnx_seam.graph.storage.scratch import Scratch
-from onnx_seam.graph.tensors import least_bytes, raw_bytes
+from onnx_seam.graph.tensors import min_bytes, raw_bytes
 from onnx_seam.util.messages import Kind, Message
 from onnx_seam.util.notation import format_size
 from partitioner.passes.builder import (
@@ -154,7 +154,7 @@ def _analyze_node(context: RewriteContext, index: int, cap: float) -> _Shardable
         return NotSharded.WEIGHT_NOT_CUTTABLE()
     pieces = [piece for each in operands.values() for piece in each.walk()]
     cut = {piece.value.name for piece in pieces if not piece.sources}
-    size = sum(least_bytes(context.typed.types[name]) for name in cut)
+    size = sum(min_bytes(context.typed.types[name]) for name in cut)
     max_shards = math.gcd(groups, *(piece.size for piece in pieces))
     header = protos.copied_without(graph.model.proto, "graph", "functions", "training_info").ByteSize()
     overhead = header + _overhead_bytes(context, index, cut)
@@ -171,9 +171,9 @@ def _overhead_bytes(context: RewriteContext, index: int, cut: set[str]) -> int:
     """Return at most what a part needs for one shard of a node, apart from the weights that are cut."""
     graph, types = context.typed.graph, context.typed.types
     behind = [index, *graph.ancestors(filter(graph.is_constant, graph.reads[index]))]
-    held = {name for at in behind for name in graph.reads[at] if graph.stored(name) is not None}
+    held = {name for at in behind for name in graph.reads[at] if graph.stored_weight(name) is not None}
     nodes = sum(graph.nodes[at].ByteSize() for at in behind if graph.nodes[at].op_type != "Constant")
-    return _PART_BYTES + _NAME_GROWTH * nodes + sum(least_bytes(types[name]) for name in held - cut)
+    return _PART_BYTES + _NAME_GROWTH * nodes + sum(min_bytes(types[name]) for name in held - cut)
 
 
 def _shard_axes(builder: GraphBuilder, node: Node) -> tuple[dict[int, int], int, int]:
@@ -362,7 +362,7 @@ class _WeightSlicer:
 
     def __init__(self, context: RewriteContext) -> None:
         self._context = context
-        self._shards: dict[tuple[str, int, int, int], tuple[Value, Callable[[], Stored]]] = {}
+        self._shards: dict[tuple[str, int, int, int], tuple[Value, Callable[[], StoredWeight]]] = {}
 
     def cut(self, builder: GraphBuilder, operand: _ShardableOperand, span: Span) -> Value:
         """Add the nodes and weights that give one span of an operand, and return that value."""
@@ -382,7 +382,7 @@ class _WeightSlicer:
 
     def _shard(
         self, builder: GraphBuilder, operand: _ShardableOperand, start: int, end: int
-    ) -> tuple[Value, Callable[[], Stored]]:
+    ) -> tuple[Value, Callable[[], StoredWeight]]:
         """Return a slice of a stored weight, and a function that makes its data when it is needed."""
         context, axis, tensor = self._context, operand.axis, builder.stored(operand.value)
         assert tensor is not None
@@ -399,7 +399,7 @@ class _WeightSlicer:
 
 def _slice_weight(
     model: Model, whole: TensorProto, name: str, cut: tuple[int, int, int], scratch: Scratch
-) -> Stored:
+) -> StoredWeight:
     """Return a slice of a weight along one axis. Rows are a range of the source's file, and not a copy."""
     axis, start, end = cut
     dims = list(whole.dims)
@@ -411,7 +411,7 @@ def _slice_weight(
     is_whole_bytes = raw_bytes(whole.data_type, 8 * row) == 8 * row_bytes
     if is_on_disk(whole) and belongs_on_disk(shard) and math.prod(dims[:axis]) == 1 and is_whole_bytes:
         extent = model.extent(whole)
-        return Stored(
+        return StoredWeight(
             shard, extent._replace(offset=extent.offset + start * row_bytes, length=(end - start) * row_bytes)
         )
     return store(name, model.array(whole)[(*[slice(None)] * axis, slice(start, end))], scratch)

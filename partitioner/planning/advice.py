@@ -8,11 +8,11 @@ from dataclasses import replace
 
 from onnx import TensorProto
 
-from onnx_seam.data.overrides import shown
+from onnx_seam.data.overrides import format_value
 from onnx_seam.graph import protos
 from onnx_seam.graph.index import Graph
 from onnx_seam.graph.ops import DEQUANTIZE, ORDER_PRESERVING, SHAPE_OPS
-from onnx_seam.graph.tensors import Dim, least_bytes
+from onnx_seam.graph.tensors import Dim, min_bytes
 from onnx_seam.shapes.costs import Costs
 from onnx_seam.shapes.input_sizes import shape_flag
 from onnx_seam.shapes.typed_graph import TypedGraph
@@ -22,7 +22,7 @@ from onnx_seam.util.notation import format_size
 from partitioner.planning.constraints import Constraints, Measure
 from partitioner.planning.cost_model import CostModel
 from partitioner.planning.devices.profile import Rejection
-from partitioner.planning.devices.support import Support
+from partitioner.planning.devices.support import OperatorSupport
 from partitioner.planning.plan import Plan, counts_as_work
 from partitioner.planning.strategies.islands import count_islands, count_islands_on
 from partitioner.planning.strategies.units import Units
@@ -100,8 +100,8 @@ def _oversized_nodes(plan: Plan, constraints: Constraints, measure: Measure) -> 
 
 @contextlib.contextmanager
 def advising_on_main_if(typed: TypedGraph) -> Iterator[list[Message]]:
-    """Add the advice of `main_if` to any error in the block. Yield it as a warning if it names a flag."""
-    advice = main_if(typed)
+    """Add the advice of `main_if_advice` to any error in the block. Yield it as a warning if it names a flag."""
+    advice = main_if_advice(typed)
     try:
         yield [advice] if advice and advice.kind is Advice.MAIN_IF_FLAGS else []
     except SeamError as error:
@@ -110,7 +110,7 @@ def advising_on_main_if(typed: TypedGraph) -> Iterator[list[Message]]:
         raise SeamError(error.cause, f"{advice}\n{error.remedy}") from error
 
 
-def main_if(typed: TypedGraph) -> Message | None:
+def main_if_advice(typed: TypedGraph) -> Message | None:
     """If one If holds over half of the working nodes or of the weights, say what would open it."""
     graph = typed.graph
     if "If" not in graph.op_types:
@@ -126,7 +126,7 @@ def main_if(typed: TypedGraph) -> Message | None:
 
 
 def _nodes_within(graph: Graph, index: int) -> int:
-    return sum(node.op_type != "Constant" for node in protos.nested([graph.nodes[index]]))
+    return sum(node.op_type != "Constant" for node in protos.nested_nodes([graph.nodes[index]]))
 
 
 def _bytes_within(graph: Graph, index: int) -> int:
@@ -137,11 +137,11 @@ def _if_advice(typed: TypedGraph, index: int) -> Message:
     """Name the flags that would fix an If's condition, or else the inputs whose data decide it."""
     graph, inputs = typed.graph, typed.input_types
     condition = graph.nodes[index].input[0]
-    values, behind = graph.behind(condition, values_only=True), graph.behind(condition)
+    values, behind = graph.upstream_tensors(condition, values_only=True), graph.upstream_tensors(condition)
     by_value = [name for name in inputs if name in values]
     by_size = [name for name in inputs if name in behind - values]
     data = [
-        name for name in by_value if not inputs[name].is_static or least_bytes(inputs[name]) > _LARGEST_SWITCH
+        name for name in by_value if not inputs[name].is_static or min_bytes(inputs[name]) > _LARGEST_SWITCH
     ]
     flags = [word for name in by_value for word in ("--value", f"{name}={_likely_value(graph, name)}")]
     open_sizes = [name for name in by_size if not inputs[name].is_static]
@@ -162,11 +162,11 @@ def _likely_value(graph: Graph, name: str) -> str:
         for own, other in (node.input, node.input[::-1]):
             is_compared = graph.origin(own, ORDER_PRESERVING) == name
             if is_compared and (value := graph.array(other)) is not None and value.size == 1:
-                return shown(value)
+                return format_value(value)
     return "1" if (graph.inputs | graph.defaults)[name].dtype == TensorProto.BOOL else "V"
 
 
-def missing_ops(support: Support, most: int) -> list[Message]:
+def missing_ops(support: OperatorSupport, most: int) -> list[Message]:
     """Name up to `most` ops that would save the most parts if the first device supported them.
 
     Size caps and times are left aside.
@@ -178,8 +178,8 @@ def missing_ops(support: Support, most: int) -> list[Message]:
     units = Units(support, pins, {})
     unlisted: dict[tuple[str, str], list[int]] = {}
     for at, unit in enumerate(units.items):
-        node = graph.nodes[unit.own[0]]
-        reason = None if unit.pinned else support.rejection(first.name, unit.own[0], in_group=False)
+        node = graph.nodes[unit.nodes[0]]
+        reason = None if unit.pinned else support.rejection(first.name, unit.nodes[0], in_group=False)
         if reason is not None and reason.kind is Rejection.NOT_LISTED:
             unlisted.setdefault((protos.domain_of(node), node.op_type), []).append(at)
 
@@ -204,13 +204,13 @@ def missing_ops(support: Support, most: int) -> list[Message]:
     return [Advice.MISSING_OP(op=name, parts=now, fewer=count) for count, name in sorted(found)[:most]]
 
 
-def compiler_hints(typed: TypedGraph, support: Support) -> Iterator[Message]:
+def compiler_hints(typed: TypedGraph, support: OperatorSupport) -> Iterator[Message]:
     """Suggest, for each compiler, a flag that would make it take more nodes."""
     if not support.profile.compilers:
         return
     graph, foldable = typed.graph, _foldable_nodes(typed)
     for device, refused in support.refused.items():
-        dynamic = [index for index, why in refused.items() if why.kind is Rejection.NOT_TAKEN_DYNAMIC]
+        dynamic = [index for index, why in refused.items() if why.kind is Rejection.UNSUPPORTED_DYNAMIC]
         flags = list(_flags_that_fix_sizes(typed))
         if dynamic and flags:
             flags = flags[: 2 * _MOST_FLAGS]
@@ -218,7 +218,7 @@ def compiler_hints(typed: TypedGraph, support: Support) -> Iterator[Message]:
                 nodes=counted(len(dynamic), "node"), device=device, flags=flags, command=command_line(*flags)
             )
             continue
-        unsupported = {index for index, why in refused.items() if why.kind is Rejection.NOT_TAKEN}
+        unsupported = {index for index, why in refused.items() if why.kind is Rejection.UNSUPPORTED}
         if unsupported and unsupported >= set(graph.live) - graph.constant:
             yield Advice.NO_NODE_TAKEN(compiler=support.profile.compilers[device].name)
         elif blocked := [

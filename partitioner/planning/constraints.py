@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from partitioner.planning.devices.profile import Profile
-from partitioner.planning.devices.support import Support
+from partitioner.planning.devices.support import OperatorSupport
 from partitioner.planning.plan import Placement, Plan, counts_as_work, invalid_plan_error
 from partitioner.planning.request import Goal
 
@@ -39,7 +39,7 @@ def size_caps(profile: Profile, goal: Goal) -> dict[str, int]:
 class Constraints:
     """The hard limits on a plan: device support, pins, size caps, quotas of parts and named cuts."""
 
-    def __init__(self, support: Support, goal: Goal, boundaries: Sequence[Boundary] = ()) -> None:
+    def __init__(self, support: OperatorSupport, goal: Goal, boundaries: Sequence[Boundary] = ()) -> None:
         self.support, self.goal, self.boundaries = support, goal, boundaries
         profile = support.profile
         self.pins = support.pins()

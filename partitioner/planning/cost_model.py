@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from onnx_seam.graph.index import Graph
 from onnx_seam.shapes.costs import Costs
 from onnx_seam.util.messages import Kind, Message, counted, quoted
-from partitioner.planning.devices.support import Support
+from partitioner.planning.devices.support import OperatorSupport
 from partitioner.planning.plan import Plan, counts_as_work
 
 PART_COST = 2e-4  # as a share of the model's compute; so small that it only breaks near ties between moves
@@ -33,7 +33,7 @@ class CostModel:
         """Return the nodes' share of the model's compute, from 0 to 1."""
         return self._compute(nodes) / self._total
 
-    def of_moving(self, nodes: Collection[int], is_elsewhere: Callable[[int], bool]) -> float:
+    def move_cost(self, nodes: Collection[int], is_elsewhere: Callable[[int], bool]) -> float:
         """Return the cost of moving nodes off their device: their compute, and any parts that it adds.
 
         Next to a node that is elsewhere already they can join its part. Otherwise one part becomes three.
@@ -44,7 +44,7 @@ class CostModel:
         )
         return self.share(nodes) + (0 if is_joined else 2 * PART_COST)
 
-    def is_too_little(self, nodes: Collection[int]) -> bool:
+    def is_too_small_for_part(self, nodes: Collection[int]) -> bool:
         """Tell whether the nodes do too little work to justify a part of their own.
 
         To pass an element in or out is at least as much work as one op on it.
@@ -96,7 +96,7 @@ def time_notes(plan: Plan, costs: Costs) -> list[Message]:
             else:
                 compute_time, all_on_fallback = compute_time + device_time, all_on_fallback + fallback_time
     transfer_time = sum(
-        profile.transfer_time(costs.crossing(name)) for name in _transferred_tensors(support, plan)
+        profile.transfer_time(costs.transfer_cost(name)) for name in _transferred_tensors(support, plan)
     )
     ops = quoted(dict.fromkeys(untimed))
     caveat = f" Both leave out {counted(len(untimed), 'node')} with no time: {ops}."
@@ -112,7 +112,7 @@ def time_notes(plan: Plan, costs: Costs) -> list[Message]:
     ]
 
 
-def _transferred_tensors(support: Support, plan: Plan) -> Iterator[str]:
+def _transferred_tensors(support: OperatorSupport, plan: Plan) -> Iterator[str]:
     """Yield, once each, the tensors that are needed on another device than their own."""
     graph, host = support.graph, support.profile.fallback.name
     made_on = dict.fromkeys(graph.inputs, host)

@@ -17,7 +17,7 @@ from onnx_seam.util.messages import Kind, Message, quoted
 from onnx_seam.util.notation import CommaList
 from partitioner.options import Cuts
 from partitioner.planning.constraints import Boundary
-from partitioner.planning.devices.support import Support
+from partitioner.planning.devices.support import OperatorSupport
 from partitioner.planning.plan import Placement, Plan
 
 
@@ -39,7 +39,7 @@ class Cut(NamedTuple):
     tensors: tuple[str, ...]
 
 
-class CutNames:
+class CutResolver:
     """Resolves the names in cuts to tensors of the current graph.
 
     A name means what it meant in the source. Failing that, it is one that a rewrite has exposed.
@@ -90,7 +90,7 @@ class CutNames:
         """Return the current names of the tensors that a tensor's or a node's name stands for."""
         if name not in self._source:
             return self._current.made_at(name)
-        tensors = [now for old in self._source.made_at(name) if (now := self._typed.name_now(old))]
+        tensors = [now for old in self._source.made_at(name) if (now := self._typed.current_name(old))]
         if not tensors:
             raise SeamError(f"a rewrite removed {name!r}, so it cannot be cut at", "Cut before or after it.")
         return tensors
@@ -124,7 +124,7 @@ class _Namespace:
                 "Cut at a tensor that a node makes.",
             )
         if name not in self:
-            raise graph.no_such_name(name)
+            raise graph.unknown_name_error(name)
         first, *others = self._nodes[name]
         if others:
             outputs = (tensor for index in self._nodes[name] for tensor in graph.writes[index])
@@ -167,7 +167,7 @@ def plan_listed(graph: Graph, subgraphs: list[Subgraph]) -> Plan:
     for subgraph in subgraphs:
         for name in (*subgraph.inputs, *subgraph.outputs):
             if not graph.has_tensor(name):
-                error = graph.no_such_name(name)
+                error = graph.unknown_name_error(name)
                 raise SeamError(f"{subgraph.where}: {error.cause}", error.remedy)
     boundaries = [
         tuple(name for name in subgraph.outputs if name in graph.producer) for subgraph in subgraphs
@@ -191,7 +191,7 @@ def plan_listed(graph: Graph, subgraphs: list[Subgraph]) -> Plan:
     return Plan("listed", placements, notes=notes, is_by_device=True)
 
 
-def usable_boundaries(support: Support, cuts: list[Cut]) -> tuple[list[Boundary], list[Message]]:
+def usable_boundaries(support: OperatorSupport, cuts: list[Cut]) -> tuple[list[Boundary], list[Message]]:
     """Move each cut out of any quantised group, for a split by device. Return the boundaries and warnings."""
     graph, live = support.graph, set(support.graph.live if cuts else ())
     boundaries, warnings = [], []

@@ -14,7 +14,7 @@ from onnx_seam.graph.ops import CONVERTERS, DATA_MOVEMENT, DEQUANTIZE, QUANTIZE,
 from onnx_seam.util.errors import SeamError
 from onnx_seam.util.messages import Kind, Message, quoted
 from partitioner.planning.devices.profile import CPU, FallbackReason
-from partitioner.planning.devices.support import Support
+from partitioner.planning.devices.support import OperatorSupport
 
 _NO_WORK = (DATA_MOVEMENT - {"Gather"}) | CONVERTERS | {"Dropout"}
 
@@ -46,7 +46,7 @@ class Plan:
     notes: list[Message] = field(default_factory=list)
     fallbacks: dict[int, FallbackReason] = field(default_factory=dict)  # nodes not on the first device
     is_by_device: bool = False  # then each file is named after its device too
-    support: Support | None = None  # the devices' rules, if it was made to meet any
+    support: OperatorSupport | None = None  # the devices' rules, if it was made to meet any
     warnings: list[Message] = field(default_factory=list)
 
 
@@ -55,7 +55,7 @@ def is_copyable(graph: Graph, index: int) -> bool:
     return index in graph.constant or graph.nodes[index].op_type == DEQUANTIZE
 
 
-def counts_as_work(support: Support, index: int) -> bool:
+def counts_as_work(support: OperatorSupport, index: int) -> bool:
     """Tell whether a node counts towards min_island.
 
     A quantised group counts as one node, and what prepares or converts an operand does not count.
@@ -65,7 +65,7 @@ def counts_as_work(support: Support, index: int) -> bool:
     return not (is_copyable(support.graph, index) or is_quantizer or is_fused)
 
 
-def wire(graph: Graph, plan: Plan) -> list[PartSpec]:
+def wire_parts(graph: Graph, plan: Plan) -> list[PartSpec]:
     """Check a plan's order, and work out each part's inputs and outputs."""
     made_in: dict[str, int] = {}  # the first part that makes each tensor
     held_in: dict[str, int] = {}  # the last part that holds each weight

@@ -10,11 +10,11 @@ from onnx_seam.chain.builder import build_parts
 from onnx_seam.shapes.typed_graph import TypedGraph
 from onnx_seam.util.messages import counted
 from partitioner.planning.advice import advising_on_main_if, compiler_hints, missing_ops, with_limit_notes
-from partitioner.planning.compilers.validation import PlanValidator, support_for
+from partitioner.planning.compilers.validation import PlanValidator, query_support
 from partitioner.planning.constraints import Constraints
-from partitioner.planning.cuts import CutNames, plan_cuts, plan_listed, usable_boundaries
+from partitioner.planning.cuts import CutResolver, plan_cuts, plan_listed, usable_boundaries
 from partitioner.planning.devices.profile import Profile
-from partitioner.planning.plan import Placement, Plan, wire
+from partitioner.planning.plan import Placement, Plan, wire_parts
 from partitioner.planning.request import Request
 from partitioner.planning.strategies.automatic import plan_automatically
 
@@ -33,19 +33,19 @@ def make_plan(
     The notes name up to `ops_to_advise` ops that would save parts if the first device supported them.
     """
     graph = typed.graph
-    cuts = [] if request.cuts is None else CutNames(typed).resolve(request.cuts)
+    cuts = [] if request.cuts is None else CutResolver(typed).resolve(request.cuts)
     if cuts and request.profile is None:
         return plan_cuts(graph, cuts)
     if request.subgraphs is not None:
         return plan_listed(graph, request.subgraphs)
-    support = support_for(typed, request.profile or Profile())
+    support = query_support(typed, request.profile or Profile())
     boundaries, cut_warnings = usable_boundaries(support, cuts)
     constraints, costs = Constraints(support, request.goal, boundaries), typed.costs
     sizes: dict[tuple[Placement, ...], list[int]] = {}
 
     def measure(plan: Plan) -> list[int]:
         if (key := tuple(plan.placements)) not in sizes:
-            parts, _ = build_parts(typed, wire(graph, plan), request.weights)
+            parts, _ = build_parts(typed, wire_parts(graph, plan), request.weights)
             sizes[key] = [part.size for part in parts]
         return sizes[key]
 
@@ -60,7 +60,7 @@ def make_plan(
         validator.drop_idle_parts(replan)
         if target and support.profile.compilers:  # each move for accuracy may add parts
             constraints.make_parts_a_quota()
-        plan = target.meet(typed, support, replan) if target else validator.compiled(replan)
+        plan = target.meet(typed, support, replan) if target else validator.plan_until_compiled(replan)
     plan = replace(plan, warnings=warnings + cut_warnings)
     constraints.validate(plan, measure)
     plan = with_limit_notes(plan, constraints, costs, measure)
@@ -71,6 +71,6 @@ def make_plan(
 def named_tensors(typed: TypedGraph, request: Request) -> list[str]:
     """Return the tensors that the user cuts at, which a rewrite must keep."""
     if request.cuts is not None:
-        return CutNames(typed).present(request.cuts)
+        return CutResolver(typed).present(request.cuts)
     listed = (name for subgraph in request.subgraphs or () for name in subgraph.outputs)
     return [name for name in dict.fromkeys(listed) if name in typed.graph.producer]

@@ -28,7 +28,7 @@ PARSERS = {
     "partition inspect": cli.inspect_parser(),
     "partition extract": cli.extract_parser(),
     "partition merge": cli.merge_parser(),
-    "verify": verify_cli._parser(),
+    "verify": verify_cli.verify_parser(),
 }
 
 

@@ -10,10 +10,12 @@ from onnx import TensorProto, helper, numpy_helper
 
 from tests.support.judge import devices_by_file, session
 
-PICKY, HALF, SLOPPY, FUSING = (f"npu={__name__}:{name}" for name in ("Picky", "Half", "Sloppy", "Fusing"))
+FAILING, HALF, SLOPPY, FUSING = (
+    f"npu={__name__}:{name}" for name in ("FailingBackend", "Half", "Sloppy", "Fusing")
+)
 
 
-class Picky:
+class FailingBackend:
     """It cannot compile a Pow that feeds a Tanh. `provider` says whether it then fails, crashes or hangs."""
 
     def __init__(self, provider="fails"):

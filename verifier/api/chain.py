@@ -10,7 +10,7 @@ import numpy as np
 from onnx_seam.backends.base import Packing
 from onnx_seam.backends.registry import choose_backends
 from onnx_seam.backends.runner import Runner
-from onnx_seam.chain.loader import find_parts, interface_of_chain, require_whole
+from onnx_seam.chain.loader import find_parts, interface_of_chain, require_complete
 from onnx_seam.chain.parts import Stepper
 from onnx_seam.chain.specialization import recorded_values
 from onnx_seam.data.arrays import conform
@@ -53,7 +53,7 @@ class Chain:
         low_memory: bool = False,
     ) -> None:
         choices = choose_backends(BackendOptions(backend, provider, graph_optimization, threads, custom_ops))
-        choices = choices.with_packing(Packing.ALL, is_for_speed=not low_memory)
+        choices = choices.with_packing(Packing.ALL, tuned_for_speed=not low_memory)
         backends, found = choices.create(), find_parts(parts, subgraphs)
         self._parts, self._low_memory = found.parts, low_memory
         graphs = [part.graph for part in self._parts]
@@ -70,7 +70,7 @@ class Chain:
             name: None for name, spec in self._inputs.items() if spec.kind == "optional"
         }
         self._latest_route: tuple[object, list[int], Stepper] | None = None
-        require_whole(found, self._inputs, self._outputs)
+        require_complete(found, self._inputs, self._outputs)
         choices.check_devices({part.device for part in self._parts})
         self._runners = [Runner(part.graph, backends[choices.of(part.device)]) for part in self._parts]
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from onnx_seam.chain.parts import Finding, wiring_problems
-from onnx_seam.graph.storage.model import Hashes
+from onnx_seam.graph.storage.model import FileHasher
 from onnx_seam.util.errors import LoadError, RunError, SeamError
 from onnx_seam.util.notation import whole_number
 from onnx_seam.util.progress import with_progress
@@ -17,10 +17,10 @@ from verifier.diagnosis.blame import SuspectTracker, blame_suspect, blame_withou
 from verifier.diagnosis.probes import probe_changes
 from verifier.diagnosis.profiles import profile_parts, unprofiled
 from verifier.diagnosis.ranking import SampleReservoir, rank_layers
-from verifier.executors.comparing import BackendAtFault, SampleEvaluator
+from verifier.executors.sample_result import BackendAtFault, SampleEvaluator
 from verifier.executors.spread import open_executor
 from verifier.job.job import Job
-from verifier.job.tensor_names import Named
+from verifier.job.tensor_names import RenamedParts
 from verifier.options import WorkOptions
 from verifier.results import Blame, Layers, ReportedFinding, Result
 from verifier.samples.edge_case_inputs import choose_edge_cases
@@ -44,7 +44,7 @@ from verifier.verdict.warnings import run_warnings, unexplained_by_layers
 class Verification:
     """`folder` is the report's, while it is being written."""
 
-    def __init__(self, job: Job, named: Named, work: WorkOptions, folder: Path | None) -> None:
+    def __init__(self, job: Job, named: RenamedParts, work: WorkOptions, folder: Path | None) -> None:
         self._job, self._named, self._found, self._work, self._folder = job, named, named.found, work, folder
         self._processes = whole_number(work.jobs, "--jobs", 1)
         at_hand = {*job.source.inputs, *job.reference.inner_inputs}
@@ -133,7 +133,7 @@ class Verification:
         # Reading and hashing weights leaves the interpreter free, as running a model does, so they overlap.
         with (
             ThreadPoolExecutor(1) as background,
-            Hashes(file.path for file in files_with_hashes(found)) as hashes,
+            FileHasher(file.path for file in files_with_hashes(found)) as hashes,
         ):
             structure = background.submit(find_changes, job.source, job.parts, needed)
             if not self._broken:
@@ -170,7 +170,7 @@ class Verification:
                 continue
             with contextlib.suppress(BackendAtFault):
                 outcome = comparer.compare(sample, is_generated=True)
-                tally.add(outcome, aim.words)
+                tally.add(outcome, aim.description)
                 self._suspicion.add(Task(sample.number, sample.feeds), outcome.evaluation)
 
     def _rank_layers(self, warnings: list[str]) -> Layers:

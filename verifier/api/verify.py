@@ -30,12 +30,12 @@ from onnx_seam.util.option_groups import (
     InputOptions,
     Inputs,
     Libraries,
-    LimitOptions,
     Numbers,
     SizeOptions,
+    ToleranceOptions,
     ValueOptions,
 )
-from onnx_seam.util.options import flags_of, spelled_path, spelled_paths
+from onnx_seam.util.options import arguments_of_groups, path_argument, path_arguments
 from onnx_seam.util.paths import StrPath
 from verifier.api.verification import Verification
 from verifier.job.board import export_folder, sample_folders
@@ -113,7 +113,7 @@ def verify(
         SizeOptions(shape, dim),
         ValueOptions(range, value),
         LoopOptions(steps, carry),
-        LimitOptions(atol, rtol, min_cosine, min_sqnr, max_mse, min_top1, exact, config),
+        ToleranceOptions(atol, rtol, min_cosine, min_sqnr, max_mse, min_top1, exact, config),
         PairingOptions(rename, partial),
         BackendOptions(backend, provider, graph_optimization, threads, custom_ops),
         WorkOptions(layers, profile, jobs, scheduler),
@@ -154,9 +154,9 @@ def _verify(source: ModelSource, parts: ModelSource, options: VerifyOptions) -> 
     adapter = sizes.adapter(graph, specs, options.images)
     ranges, values = (parse_settings(steering.range, "--range"), parse_settings(steering.value, "--value"))
     if loop is None:
-        adapter.spare = values
+        adapter.fill_values = values
     else:
-        adapter.require_only(loop.leading, are_chunks=bool(loop.chunks))
+        adapter.require_only(loop.required_inputs, are_chunks=bool(loop.chunks))
     warnings += [] if options.board.given() else _unused_runtimes(found.manifest, backends)
     if not has_onnxruntime():
         warnings.append("onnxruntime is not installed, so onnx's slow ReferenceEvaluator stands in for it")
@@ -188,7 +188,7 @@ def _verify(source: ModelSource, parts: ModelSource, options: VerifyOptions) -> 
         verification = Verification(Job(graph, found.parts, setup), named, options.work, folder)
         result = verification.run(tasks, describe_run(source, parts, options, setup), warnings)
         warnings = [*adapter.warnings, *sizes.warnings, *result.warnings]
-        if tasks.are_given and loop is None and (ranges or values.keys() - adapter.spare_used):
+        if tasks.are_given and loop is None and (ranges or values.keys() - adapter.filled_inputs):
             warnings.insert(0, "--range and --value steer generated inputs, and these were given")
         result = replace(result, notes=[*fixing.notes, *adapter.notes, *result.notes], warnings=warnings)
         if report is not None and folder is not None:
@@ -198,7 +198,7 @@ def _verify(source: ModelSource, parts: ModelSource, options: VerifyOptions) -> 
 
 
 def _check_order(source: ModelSource, parts: ModelSource) -> None:
-    first, second = spelled_path(source), spelled_path(parts)
+    first, second = path_argument(source), path_argument(parts)
     if os.path.isdir(first) and os.path.isfile(second):
         remedy = f"The source comes first: {command_line('verify', second, first)}"
         raise SeamError(f"{first} is a folder", remedy)
@@ -264,13 +264,15 @@ def describe_run(
     given = options.board.recorded if options.inputs.inputs is None else options.inputs.inputs
     libraries = (sys.modules.get(name) for name in ("onnx", "onnxruntime", "openvino", "numpy"))
     return {
-        "source": spelled_path(source),
-        "parts_path": spelled_path(parts),
-        "command": command_line("verify", spelled_path(source), spelled_path(parts), *flags_of(options)),
+        "source": path_argument(source),
+        "parts_path": path_argument(parts),
+        "command": command_line(
+            "verify", path_argument(source), path_argument(parts), *arguments_of_groups(options)
+        ),
         "folder": _folder(),
         "date": datetime.now().astimezone().isoformat(timespec="seconds"),
         "seed": setup.seed,
-        "inputs": "generated" if given is None else ", ".join(spelled_paths(given)),
+        "inputs": "generated" if given is None else ", ".join(path_arguments(given)),
         "limits": setup.tolerances.general.given(),
         "versions": {
             "onnx-seam": __version__,
@@ -283,6 +285,6 @@ def describe_run(
 
 def _folder() -> str:
     try:
-        return spelled_path(os.getcwd())
+        return path_argument(os.getcwd())
     except OSError:  # it has been deleted, so every path was absolute
         return os.sep

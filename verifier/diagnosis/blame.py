@@ -50,7 +50,7 @@ class Suspect:
         if isinstance(evidence, Finding):
             reason = str(evidence.reason)
         else:
-            reason = evidence.metrics.complaint or (
+            reason = evidence.metrics.explanation or (
                 f"its own error changes what the model picks: {missed_rate}"
                 if missed_rate
                 else "its own error is within tolerance, but grows later in the chain"
@@ -97,7 +97,7 @@ class SuspectTracker:
 
 
 def _worst(rows: list[TensorResult]) -> TensorResult | None:
-    return max(rows, key=lambda row: row.badness, default=None)
+    return max(rows, key=lambda row: row.severity_key, default=None)
 
 
 def _severity(rows: list[TensorResult]) -> float:
@@ -110,7 +110,7 @@ def blame_without_a_suspect(findings: list[Finding], failing: Iterator[TensorRes
     if findings:
         return Blame(findings[0].part, findings[0].node, findings[0].tensor, reason=str(findings[0].reason))
     row = next(failing)
-    return Blame(row.part, None, row.tensor, sample=row.sample, reason=row.metrics.complaint)
+    return Blame(row.part, None, row.tensor, sample=row.sample, reason=row.metrics.explanation)
 
 
 def blame_suspect(
@@ -179,7 +179,7 @@ def _require_same_noise(job: Job, baseline: BackendChoice, part: Part, blame: Bl
                 "give both the same seed attribute, or switch the noise off.",
             )
     choice, maker = job.choice(part), part.graph.producer.get(blame.tensor)
-    if not choice.draws_as(baseline) and maker is not None and part.graph.is_random(maker):
+    if not choice.has_same_random_stream(baseline) and maker is not None and part.graph.is_random(maker):
         raise SeamError(
             f"cannot decide: {blame.part} draws random numbers at {blame.tensor!r}, and "
             f"{choice} draws other ones than {baseline.name}",

@@ -218,7 +218,7 @@ class Tracer:
 
 
 def figure(metrics: TensorMetrics) -> float:
-    return -math.inf if metrics.is_beyond_figures else metrics.least_sqnr_db
+    return -math.inf if metrics.is_incomparable else metrics.least_sqnr_db
 
 
 def _to_fail(limits: Limits, metrics: TensorMetrics | None) -> Limits:
@@ -260,4 +260,4 @@ def _reason(
         return f"{stray}: within tolerance, but that grows later"
     if metrics.fails_only_by(Violation.VALUES):
         return f"{stray}, at {metrics.mismatches:,} of {metrics.elements:,} places"
-    return f"on the source's own inputs, {metrics.complaint}"
+    return f"on the source's own inputs, {metrics.explanation}"

@@ -90,7 +90,7 @@ class LayerWalk:
             self._sides.quantized,
             self._scales,
         )
-        fed = cast_feeds(self._crossings.fitted(part, self._flowing), specs)
+        fed = cast_feeds(self._crossings.converted_inputs(part, self._flowing), specs)
         self._chain = ActivationCache(subgraphs, inputs | fed, self.source.seed, self._most_bytes)
         yield from pairing.layers(changed, plan)
         for name in [name for name in part.outputs if not self._job.source.has_tensor(name)]:

@@ -67,7 +67,7 @@ def is_strided(nodes: list[NodeProto]) -> bool:
 def thresholds_of(graph: Graph, nodes: list[int]) -> set[float]:
     """Return the numbers with which the nodes compare values, apart from 0 and a mask's filler."""
     comparing = (
-        node for node in protos.nested(graph.nodes[at] for at in nodes) if node.op_type in _COMPARING
+        node for node in protos.nested_nodes(graph.nodes[at] for at in nodes) if node.op_type in _COMPARING
     )
     operands = (graph.array(name) for node in comparing for name in node.input if name)
     numbers = (
@@ -90,7 +90,7 @@ def _is_signal(value: Value) -> bool:
 
 def _sets_sizes(name: str, nodes: list[NodeProto]) -> bool:
     reached = {name}
-    for node in protos.nested(nodes):
+    for node in protos.nested_nodes(nodes):
         if node.op_type in _SIZING and not reached.isdisjoint(node.input[_SIZING[node.op_type] :][:3]):
             return True
         if node.op_type not in ("Shape", "Size") and not reached.isdisjoint(protos.reads(node)):

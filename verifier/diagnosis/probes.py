@@ -14,7 +14,7 @@ from onnx_seam.chain.parts import Finding, Part
 from onnx_seam.chain.subgraphs import SubgraphRunner
 from onnx_seam.compare.comparator import TensorComparator
 from onnx_seam.compare.measurement import measure_converted
-from onnx_seam.compare.numerics import power_of, scale_of, widened
+from onnx_seam.compare.numerics import magnitude_of, power_of, to_float64
 from onnx_seam.compare.runs import Sample
 from onnx_seam.compare.thresholds import (
     GROSS_ERROR_DB,
@@ -116,11 +116,9 @@ class _Probe:
         layer = self._layer
         if layer.failure is not None:
             return None  # the part ran as a whole, so it is the cutting that this op cannot bear
-        if layer.own.db < PROBE_SAME_DB and (complaint := self._on_the_sample()):
+        if layer.own.db < PROBE_SAME_DB and (explanation := self._on_the_sample()):
             self._walk.compensated.hear(layer)
-            return (
-                f"differs from the source's on a sample's own values, though the limits are met: {complaint}"
-            )
+            return f"differs from the source's on a sample's own values, though the limits are met: {explanation}"
         # A quantiser is made for the range of real values, and is meant to clip all others.
         if layer.is_quantized:
             return None
@@ -148,7 +146,9 @@ class _Probe:
         if metrics.status != "fail":
             return None
         return (
-            metrics.complaint if layer.own.db == -math.inf else f"its SQNR is {metrics.least_sqnr_db:.3g} dB"
+            metrics.explanation
+            if layer.own.db == -math.inf
+            else f"its SQNR is {metrics.least_sqnr_db:.3g} dB"
         )
 
     def _on_other_values(self, most: int | None) -> str | None:
@@ -188,7 +188,9 @@ class _Probe:
             ours, our_reads = pairing.part.nodes_making([layer.end.made, layer.end.last], stops)
             reads = {own: stops[own] for own in our_reads if own in stops}
             odd = set(their_reads).symmetric_difference(reads.values())
-            bounded = {name for name in their_reads if getattr(source.maker(name), "op_type", "") in _BOUNDED}
+            bounded = {
+                name for name in their_reads if getattr(source.producer_node(name), "op_type", "") in _BOUNDED
+            }
             passed = [own for own, name in stops.items() if name in odd | bounded and own not in inputs]
             if not passed:
                 return None if odd or len(reads) < len(our_reads) else (theirs, ours, reads)
@@ -220,7 +222,7 @@ class _Probe:
             self._limits.min_sqnr or math.inf,
             math.inf if was_excused else layer.own.db - PROBE_WORSE_DB,
         )
-        negligible = (PROBE_NEGLIGIBLE * scale_of(layer.ref).magnitude) ** 2 * counts.sum()
+        negligible = (PROBE_NEGLIGIBLE * magnitude_of(layer.ref).magnitude) ** 2 * counts.sum()
         return bool(
             power.db < least and power.noise > negligible and self._is_steady(run, values, ref, power.db)
         )
@@ -230,7 +232,8 @@ class _Probe:
         nudge = 1e-3 if self._layer.half else 1e-6
         nudged = {
             name: np.asarray(
-                widened(value) * (1 + nudge * np.cos(np.arange(value.size))).reshape(value.shape), value.dtype
+                to_float64(value) * (1 + nudge * np.cos(np.arange(value.size))).reshape(value.shape),
+                value.dtype,
             )
             for name, value in values.items()
             if is_float(dtype_of(value))

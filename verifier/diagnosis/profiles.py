@@ -36,7 +36,7 @@ def profile_parts(job: Job, sample: Sample, report: Path | None) -> dict[str, di
         chain.advance(made | outputs)
         if trace is None:
             continue
-        scratch.check_room()  # onnxruntime cuts a trace short without a word
+        scratch.check_free_space()  # onnxruntime cuts a trace short without a word
         if report is not None:
             (report / PROFILES).mkdir(exist_ok=True)
             (report / PROFILES / f"part_{position}.json").write_bytes(trace)

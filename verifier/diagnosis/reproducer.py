@@ -14,7 +14,7 @@ from onnx_seam.data.arrays import write_pb
 from onnx_seam.graph.storage.writer import lay_out
 from onnx_seam.graph.tensors import TensorSpec, Value, Values, spec_of_array
 from onnx_seam.sensitivity.pairing import Layer, Pairing
-from onnx_seam.util.options import flag_of
+from onnx_seam.util.options import flag_name
 
 REPRODUCER = "reproducer"
 DATA = "test_data_set_0"
@@ -71,5 +71,5 @@ def options_to_repeat(choice: BackendChoice, baseline: BackendChoice, limits: Li
     for library in baseline.custom_ops:
         yield from ("--custom-ops", library)
     for key, limit in replace(limits, min_top1=None).given().items():
-        flag = flag_of(key)
+        flag = flag_name(key)
         yield from [flag] if key == "exact" else (flag, f"{limit:.10g}")

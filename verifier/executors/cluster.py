@@ -11,12 +11,11 @@ from concurrent.futures import CancelledError
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from onnx_seam.backends.base import one_line
 from onnx_seam.util.errors import SeamError
 from onnx_seam.util.imports import import_extra
-from onnx_seam.util.messages import command_line
+from onnx_seam.util.messages import command_line, one_line
 from onnx_seam.util.progress import with_progress
-from verifier.executors.comparing import SampleResult
+from verifier.executors.sample_result import SampleResult
 from verifier.executors.serial import JobSpec, Work, do_work, in_order, run_task
 from verifier.job.job import Job
 from verifier.samples.tasks import Task

@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from onnx_seam.chain.loader import load_part
-from onnx_seam.graph.storage.model import Hashes
+from onnx_seam.graph.storage.model import FileHasher
 from onnx_seam.util.errors import SeamError
-from verifier.executors.comparing import SampleEvaluator, SampleResult
+from verifier.executors.sample_result import SampleEvaluator, SampleResult
 from verifier.job.board import export_inputs, export_part
 from verifier.job.fixed_values import load_source
 from verifier.job.job import Job, Setup
@@ -88,13 +88,13 @@ class JobSpec:
     def of(cls, job: Job) -> JobSpec:
         models = [job.source.model, *(part.model for part in job.parts)]
         files = [path.absolute() for model in models for path in model.files]
-        with Hashes(files) as hashes:
+        with FileHasher(files) as hashes:
             digests = {path: hashes.get(path) for path in files}
         parts = [(part.file, part.device, part.model.path.absolute(), part.renamed) for part in job.parts]
         return cls(uuid.uuid4().hex, models[0].path.absolute(), parts, digests, job.setup)
 
     def open(self) -> SerialExecutor:
-        with Hashes(filter(Path.is_file, self.hashes)) as hashes:
+        with FileHasher(filter(Path.is_file, self.hashes)) as hashes:
             for path, digest in self.hashes.items():
                 if hashes.get(path) != digest:
                     raise SeamError(

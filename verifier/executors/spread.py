@@ -14,8 +14,8 @@ from typing import Protocol, TypeVar
 from onnx_seam.util.messages import Kind
 from onnx_seam.util.progress import with_progress
 from verifier.executors.cluster import open_cluster
-from verifier.executors.comparing import SampleResult
 from verifier.executors.pool import Pool
+from verifier.executors.sample_result import SampleResult
 from verifier.executors.serial import JobSpec, SerialExecutor, Work, do_work, in_order, run_task
 from verifier.job.job import Job
 from verifier.samples.sampler import Sampler

@@ -12,7 +12,7 @@ from onnx_seam.compare.results import CHAINED, ISOLATED, ResultTable, TensorResu
 from onnx_seam.graph.tensors import Values
 from onnx_seam.util.messages import Kind, Message, quoted
 from onnx_seam.util.progress import with_progress
-from verifier.executors.comparing import SampleEvaluator, SampleResult
+from verifier.executors.sample_result import SampleEvaluator, SampleResult
 from verifier.job.job import Job
 from verifier.results import StepPoint
 from verifier.samples.output_stats import joined
@@ -22,7 +22,7 @@ from verifier.samples.tasks import Task
 MOST_ROWS = 10_000  # of one sample; after those, state and boundaries keep only their worst steps
 # Every figure of which a verdict, a baseline or some advice takes the worst.
 _EXTREMES: tuple[Callable[[TensorResult], tuple[float, ...]], ...] = (
-    lambda row: row.badness,
+    lambda row: row.severity_key,
     lambda row: (row.metrics.max_abs_error or 0,),
     lambda row: (row.metrics.mean_abs_error or 0,),
     lambda row: (row.metrics.least_atol,),
@@ -131,7 +131,7 @@ class _StepResults:
         mispicks = (
             step.evaluation.first_miss is not None and self._job.setup.tolerances.general.min_top1 is not None
         )
-        worst = max((row.badness for row in own), default=())
+        worst = max((row.severity_key for row in own), default=())
         return (
             step.evaluation.own_problem is not None,
             fails,
@@ -151,5 +151,5 @@ def _largest_error(rows: Iterable[TensorResult]) -> float | None:
 
 
 def _least_sqnr(rows: Iterable[TensorResult]) -> float | None:
-    figures = (-math.inf if row.metrics.is_beyond_figures else row.metrics.sqnr_db for row in rows)
+    figures = (-math.inf if row.metrics.is_incomparable else row.metrics.sqnr_db for row in rows)
     return min((figure for figure in figures if figure is not None), default=None)

@@ -11,7 +11,6 @@ from pathlib import Path
 import numpy as np
 from onnx import TensorProto, numpy_helper
 
-from onnx_seam.chain.manifest import to_json
 from onnx_seam.chain.parts import Part
 from onnx_seam.compare.measurement import measure
 from onnx_seam.compare.numerics import is_identical
@@ -37,7 +36,7 @@ from onnx_seam.util.errors import SeamError
 from onnx_seam.util.messages import Kind, quoted
 from onnx_seam.util.notation import format_shape, natural_key
 from onnx_seam.util.paths import from_utf8
-from onnx_seam.util.textfiles import Table, read_record
+from onnx_seam.util.textfiles import Table, read_record, to_json
 
 FORMAT = 1
 _BUNDLE = "outputs.npz"
@@ -193,7 +192,7 @@ class Recordings:
         for position, (name, spec) in enumerate(part.outputs.items()):
             file = folder / f"expected_{position}.npy"
             if file.exists() and is_float(dtype_of(expected.get(name))):
-                exported = arrays.restored(arrays.read_npy(file), spec.dtype)
+                exported = arrays.restore_dtype(arrays.read_npy(file), spec.dtype)
                 current = cast_if_compatible(expected[name], spec.dtype)
                 if measure(exported, current, Limits(min_sqnr=SAME_RUN_DB)).status == "fail":
                     raise SeamError(
@@ -214,13 +213,13 @@ def _bundled_copies(
     for key in (name, f"output_{position}", f"arr_{position}"):
         # A numbered key may also be the name of another output.
         if key in bundle and (key == name or name not in bundle):
-            yield _in_bundle(key), arrays.restored(bundle[key], spec.dtype)
+            yield _in_bundle(key), arrays.restore_dtype(bundle[key], spec.dtype)
 
 
 def _file_copies(stem: Path, spec: TensorSpec, expected: Value) -> Iterator[tuple[str, Value]]:
     """Yield each recording of one output that is a file of its own, with the file's name."""
     if (path := stem.with_suffix(".npy")).exists():
-        yield path.name, arrays.restored(arrays.read_npy(path), spec.dtype)
+        yield path.name, arrays.restore_dtype(arrays.read_npy(path), spec.dtype)
     if (path := stem.with_suffix(".bin")).exists():
         yield path.name, _read_raw(path, spec.leaf, expected)
     if (path := stem.with_suffix(".pb")).exists():

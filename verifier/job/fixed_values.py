@@ -20,7 +20,7 @@ from onnx_seam.chain.parts import Part
 from onnx_seam.chain.specialization import recorded_values, with_fixed
 from onnx_seam.compare.numerics import power_of
 from onnx_seam.compare.thresholds import GROSS_ERROR_DB
-from onnx_seam.data.overrides import Fixed, is_same_value, shown, whole_value
+from onnx_seam.data.overrides import FixedValues, format_value, is_same_value, whole_value
 from onnx_seam.graph import protos
 from onnx_seam.graph.editing import forget_shapes
 from onnx_seam.graph.index import Graph
@@ -28,7 +28,7 @@ from onnx_seam.graph.storage.contexts import context_nodes
 from onnx_seam.graph.storage.model import Model
 from onnx_seam.graph.storage.reader import ModelSource, load_model
 from onnx_seam.graph.tensors import Array, Shape, Specs, TensorSpec, Values
-from onnx_seam.shapes.inference import mentions_halves
+from onnx_seam.shapes.inference import mentions_half_precision
 from onnx_seam.shapes.input_sizes import input_settings, narrow_inputs, without_symbols
 from onnx_seam.shapes.typed_graph import TypedGraph
 from onnx_seam.util.errors import SeamError
@@ -54,7 +54,7 @@ class FixedInputs:
     It holds no model, so it can be sent to another process.
     """
 
-    values: Fixed = field(default_factory=dict)
+    values: FixedValues = field(default_factory=dict)
     shapes: dict[str, Shape] = field(default_factory=dict)  # that may decide an If
     ifs: frozenset[str] = frozenset()  # the labels of the Ifs that may be inlined
     is_from_manifest: bool = False
@@ -73,7 +73,7 @@ class FixedInputs:
     @property
     def notes(self) -> list[Message]:
         notes = [FixedInputNote.VALUE_UNKNOWN(name=name) for name in self.unknown]
-        values = {name: shown(value) for name, value in self.values.items()}
+        values = {name: format_value(value) for name, value in self.values.items()}
         shapes = {name: format_shape(shape) for name, shape in self.shapes.items()}
         if listed := ", ".join(f"{name!r} is {text}" for name, text in (*values.items(), *shapes.items())):
             kind = FixedInputNote.FROM_MANIFEST if self.is_from_manifest else FixedInputNote.FROM_PARTS
@@ -88,7 +88,7 @@ class FixedInputs:
             if name in ranges or not is_same_value(whole_value(name, values.pop(name, fixed), spec), fixed):
                 raise SeamError(
                     f"{'--range' if name in ranges else '--value'} gives {name!r} another value, "
-                    f"but the parts were made for {shown(fixed)}",
+                    f"but the parts were made for {format_value(fixed)}",
                     "Leave the flag out, or partition again with another --value.",
                 )
         return ValueOptions(ranges, values)
@@ -110,7 +110,7 @@ def find_fixed_inputs(
     values = _values_built_in(source, found.parts, inlined, given, part_sizes)
     sizes = {name: spec.shape for name, spec in part_sizes.items() if spec.shape is not None}
     shapes = _narrower_shapes(declared, sizes) if inlined else {}
-    deciding = {name for node in inlined for name in source.behind(node.input[0], values_only=True)}
+    deciding = {name for node in inlined for name in source.upstream_tensors(node.input[0], values_only=True)}
     known = {*values, *(name for part in found.parts for name in (*part.inputs, *part.defaults))}
     return FixedInputs(
         values,
@@ -129,7 +129,7 @@ def _from_manifest(manifest: Manifest, parts: list[Part], declared: Specs) -> Fi
 
 
 def _if_nodes(graph: Graph) -> list[NodeProto]:
-    return [node for node in protos.nested(graph.nodes) if protos.is_op(node, "If")]
+    return [node for node in protos.nested_nodes(graph.nodes) if protos.is_op(node, "If")]
 
 
 def _values_built_in(
@@ -152,9 +152,9 @@ def _values_built_in(
     built_in = {name for part in parts for name in part.graph.weights}
     for node in inlined:
         # A condition inside a branch may be made from anything that the branch reads.
-        inner = protos.nested(n for body in protos.bodies(node) for n in body.node)
+        inner = protos.nested_nodes(n for body in protos.bodies(node) for n in body.node)
         deciding = protos.reads(node) if any(protos.is_op(n, "If") for n in inner) else node.input
-        built_in.update(*(source.behind(name, values_only=True) for name in deciding))
+        built_in.update(*(source.upstream_tensors(name, values_only=True) for name in deciding))
     values = {}
     for name in filter((built_in - taken).__contains__, given):
         with contextlib.suppress(SeamError):  # then it applies only to generated inputs, as any other does
@@ -186,7 +186,7 @@ def without_inner_shapes(model: Model) -> Graph:
     return Graph(model)
 
 
-class Untouched:
+class OriginalSourceRunner:
     """Runs the source as it is on disk, so that no verdict rests on our own inlining of a branch."""
 
     def __init__(self, specialized: Graph, fixed: FixedInputs) -> None:
@@ -212,7 +212,7 @@ class Untouched:
         self._runner = self._runner or Runner(load_source(self._specialized.model.path), backend, prune=True)
         original = self._runner.run({**feeds, **self._fixed.values}, seed)
         # A runtime rounds halves at the edge of an If, and need not once that has gone.
-        may_round = mentions_halves(self._specialized.model.proto)
+        may_round = mentions_half_precision(self._specialized.model.proto)
         return {
             name: original[name]
             for name in self._deterministic_outputs

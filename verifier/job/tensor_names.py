@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from onnx_seam.chain import manifest
-from onnx_seam.chain.loader import PartSet, given_pairs, only_pairing, specs_of
+from onnx_seam.chain.loader import PartSet, pair_by_type, parse_renames, specs_of
 from onnx_seam.chain.parts import Part, in_run_order
 from onnx_seam.graph.index import Graph
 from onnx_seam.graph.tensors import Specs
@@ -22,7 +22,7 @@ class NameWarning(Kind):
     WHOLE_MODEL_LEFT_OUT = "left out, as it is a whole model and not a part: {listed}"
 
 
-class Named(NamedTuple):
+class RenamedParts(NamedTuple):
     """The parts under the source's tensor names, and which of those names were guessed."""
 
     found: PartSet
@@ -30,11 +30,11 @@ class Named(NamedTuple):
     warnings: list[Message]
 
 
-def with_source_names(source: Graph, found: PartSet, rename: Settings) -> Named:
+def with_source_names(source: Graph, found: PartSet, rename: Settings) -> RenamedParts:
     """Apply `--rename`, then pair the names that are still unconnected, where only one pairing fits."""
     given = _given_pairs(source, found.parts, rename)
     parts, warnings = [part.with_names(given) for part in found.parts], list[Message]()
-    if not found.is_listed:
+    if not found.has_listed_order:
         parts, warnings = _without_whole_models(source, parts)
     unconnected, guessed = _UnconnectedNames(source, parts, found.manifest), []
     for position, part in enumerate(parts):
@@ -46,9 +46,9 @@ def with_source_names(source: Graph, found: PartSet, rename: Settings) -> Named:
         renamed = list(dict.fromkeys(guess[1:] for guess in guessed))
         listed = ", ".join(f"{part_name!r} as {source_name!r}" for part_name, source_name in renamed)
         warnings.append(NameWarning.PAIRS_GUESSED(listed=listed, pairs=renamed))
-    if not found.is_listed and (given or guessed):
+    if not found.has_listed_order and (given or guessed):
         parts = in_run_order(parts, source.inputs)
-    return Named(replace(found, parts=parts), guessed, warnings)
+    return RenamedParts(replace(found, parts=parts), guessed, warnings)
 
 
 def _given_pairs(source: Graph, parts: list[Part], rename: Settings) -> dict[str, str]:
@@ -60,7 +60,7 @@ def _given_pairs(source: Graph, parts: list[Part], rename: Settings) -> dict[str
                 f"{did_you_mean(source_name, [*source.inputs, *source.producer])}"
                 "Write the source's name first: --rename SOURCE_NAME=PART_NAME",
             )
-    return given_pairs(parts, rename)
+    return parse_renames(parts, rename)
 
 
 def _without_whole_models(source: Graph, parts: list[Part]) -> tuple[list[Part], list[Message]]:
@@ -106,4 +106,4 @@ class _UnconnectedNames:
                 name: spec for name, spec in specs.items() if source.has_tensor(name) and name not in in_use
             }
 
-        return only_pairing(unfed, available(takes)) | only_pairing(unread, available(gives))
+        return pair_by_type(unfed, available(takes)) | pair_by_type(unread, available(gives))

@@ -11,11 +11,10 @@ from dataclasses import asdict, astuple
 from pathlib import Path
 from typing import Any
 
-from onnx_seam.chain.manifest import to_json
-from onnx_seam.compare.results import COLUMNS, cells_of, described
+from onnx_seam.compare.results import COLUMNS, cells_of, described_rows
 from onnx_seam.util.atomic import staged_files, staged_folder, visible_entries
 from onnx_seam.util.errors import SeamError
-from onnx_seam.util.textfiles import read_record
+from onnx_seam.util.textfiles import read_record, to_json
 from verifier.diagnosis.profiles import PROFILES
 from verifier.diagnosis.reproducer import REPRODUCER
 from verifier.report.page import index_html, report_html
@@ -61,7 +60,7 @@ def write_report(result: Result, folder: Path) -> None:
     """Write the CSV files, the page and report.json."""
     logger.info("writing the report")
     # The sample comes first, and the rest of a line is often that of an earlier sample.
-    lines = described(result.rows, lambda row: _csv_line(cells_of(row)[1:]))
+    lines = described_rows(result.rows, lambda row: _csv_line(cells_of(row)[1:]))
     _write_csv(COLUMNS, (f"{sample},{rest}" for sample, rest in lines), folder / "tensors.csv")
     if result.layers is not None:
         _write_csv(

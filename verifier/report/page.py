@@ -128,7 +128,7 @@ def _key_figures(result: Result) -> Iterator[tuple[str, str]]:
         worst = max(measured, key=lambda metrics: metrics.worst_error or 0)
         yield "Largest error in the outputs", text.largest_error(worst)
         least = min(math.inf if metrics.sqnr_db is None else metrics.sqnr_db for metrics in measured)
-        if math.isfinite(least) and not worst.is_beyond_figures:
+        if math.isfinite(least) and not worst.is_incomparable:
             yield "Lowest SQNR in the outputs", text.decibels(least)
 
 

@@ -12,7 +12,7 @@ from onnx_seam.chain.parts import Part
 from onnx_seam.compare.results import TensorResult, without_repeats
 from onnx_seam.graph import protos
 from onnx_seam.graph.index import Graph, Interface
-from onnx_seam.graph.tensors import TensorSpec, dtype_name, least_bytes, raw_bytes
+from onnx_seam.graph.tensors import TensorSpec, dtype_name, min_bytes, raw_bytes
 from onnx_seam.util.messages import counted, quoted
 from verifier.results import BoundaryTensor, PartContents, Plan, Result
 
@@ -65,7 +65,7 @@ def _boundary_tensors(
     def describe(name: str, spec: TensorSpec, producer: int | None) -> BoundaryTensor:
         is_input = name in source.inputs or name in source.defaults
         is_known = dtype_name(spec.leaf.dtype) != "unknown"
-        size = least_bytes(spec) if is_known and spec.is_static else None
+        size = min_bytes(spec) if is_known and spec.is_static else None
         declared = BoundaryTensor(
             name, str(spec), size, producer, is_input=is_input, is_output=name in source.outputs
         )

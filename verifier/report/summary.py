@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from onnx_seam.compare.results import ISOLATED, TensorResult
-from onnx_seam.util.messages import aligned, counted, printable, quoted
+from onnx_seam.util.messages import align_table, counted, printable, quoted
 from verifier.report.text import (
     NO_CURVE,
     SPREAD_WIDELY,
@@ -108,7 +108,12 @@ def _worst_tensor_lines(result: Result) -> Iterator[str]:
 
     def priority(row: TensorResult) -> tuple[int, bool, bool, tuple[float, ...]]:
         """Put first, among hundreds of failures, the outputs and those where the error enters."""
-        return row.badness[0], is_final_output(row, result.steps), row.part == culprit_part, row.badness
+        return (
+            row.severity_key[0],
+            is_final_output(row, result.steps),
+            row.part == culprit_part,
+            row.severity_key,
+        )
 
     shown = sorted(inexact, key=priority, reverse=True)[:_MOST_LISTED]
     if not shown:
@@ -120,13 +125,11 @@ def _worst_tensor_lines(result: Result) -> Iterator[str]:
         ">max error": [largest_error(row.metrics) for row in shown],
         ">own error": [own.get((row.part, row.tensor), "-") for row in shown],
         ">noise floor": [number(row.noise_floor) for row in shown],
-        ">cosine": [
-            number(None if row.metrics.is_beyond_figures else row.metrics.cosine, 6) for row in shown
-        ],
+        ">cosine": [number(None if row.metrics.is_incomparable else row.metrics.cosine, 6) for row in shown],
     }
     if all(row.noise_floor is None for row in shown):
         del columns[">noise floor"]
-    yield from ("", *aligned(list(columns), zip(*columns.values(), strict=True)))
+    yield from ("", *align_table(list(columns), zip(*columns.values(), strict=True)))
     blame, worst = result.blame, shown[0]
     is_already_blamed = (
         blame is not None
@@ -134,7 +137,7 @@ def _worst_tensor_lines(result: Result) -> Iterator[str]:
         and (blame.part, blame.tensor, blame.sample) == (worst.part, worst.tensor, worst.sample)
     )
     if worst.metrics.status == "fail" and not is_already_blamed:
-        yield f"{worst.tensor}: {worst.metrics.complaint}"
+        yield f"{worst.tensor}: {worst.metrics.explanation}"
 
 
 def _layer_lines(layers: Layers) -> Iterator[str]:
@@ -145,7 +148,7 @@ def _layer_lines(layers: Layers) -> Iterator[str]:
         yield ""
         yield f"The costliest of {counted(measured, 'layer')}, {on} (SQNR in dB, so lower is worse):"
         headings = ("layer", "op", ">effect", ">own", ">accumulated", ">clipped")
-        yield from aligned(headings, map(_layer_cells, costly[:_MOST_LAYERS]))
+        yield from align_table(headings, map(_layer_cells, costly[:_MOST_LAYERS]))
         yield "effect: at the outputs, if only it differed. own: at the layer, on the source's inputs."
         yield from _layer_notes(costly[:_MOST_LAYERS])
     elif measured:
@@ -154,7 +157,7 @@ def _layer_lines(layers: Layers) -> Iterator[str]:
         yield f"Not measured (layers.csv says why): {quoted(row.node for row in layers.unmeasured)}"
     if layers.curve:
         yield from ("", f"The outputs with the costliest layers restored, {curve_samples_phrase(layers)}:")
-        yield from aligned(
+        yield from align_table(
             ("layers restored", *(f">{point.restored}" for point in layers.curve)),
             [("SQNR in dB", *(_sqnr(point.sqnr_db) for point in layers.curve))],
         )
@@ -201,7 +204,7 @@ def _step_table(steps: Steps) -> list[str]:
     shown = [p for p in points if p.step in (*numbers, steps.first_failure, miss.step if miss else None)]
     headings = [">step", "result", ">max error", ">SQNR dB", ">own SQNR dB", ">state SQNR dB", ">same token"]
     width = len(headings) - (steps.token_agreement is None)
-    return aligned(headings[:width], (_step_cells(point)[:width] for point in shown))
+    return align_table(headings[:width], (_step_cells(point)[:width] for point in shown))
 
 
 def _step_cells(point: StepPoint) -> list[str]:

@@ -142,9 +142,7 @@ def tensor_table(
         Metrics cover only the finite values, so beside a NaN they would flatter, and a dash is shown.
         """
         return lambda item: (
-            Cell("-", math.inf)
-            if item.row.metrics.is_beyond_figures
-            else cell(getattr(item.row.metrics, name))
+            Cell("-", math.inf) if item.row.metrics.is_incomparable else cell(getattr(item.row.metrics, name))
         )
 
     def sqnr(item: _TensorRow) -> Cell:
@@ -158,11 +156,11 @@ def tensor_table(
         """Put first, among hundreds of failures, those where the error enters, and the outputs."""
         has_own_fault = (metrics := own(row)) is not None and metrics.status == "fail"
         return (
-            row.badness[0],
-            row.metrics.is_beyond_figures,
+            row.severity_key[0],
+            row.metrics.is_incomparable,
             has_own_fault,
             is_final_output(row, steps),
-            row.badness,
+            row.severity_key,
         )
 
     def limit_used(item: _TensorRow) -> Cell:
@@ -246,7 +244,11 @@ def _passing_atols(rows: Iterable[TensorResult]) -> dict[tuple[str, str], float]
     atols: dict[tuple[str, str], float] = {}
     for row in rows:
         metrics, key = row.metrics, (row.part, row.tensor)
-        needed = math.inf if metrics.status == "fail" and not metrics.is_mendable else metrics.least_atol
+        needed = (
+            math.inf
+            if metrics.status == "fail" and not metrics.passes_with_larger_atol
+            else metrics.least_atol
+        )
         atols[key] = max(needed, atols.get(key, 0))
     return atols
 
@@ -263,7 +265,7 @@ def part_table(result: Result) -> Grid:
     not_finite = {
         row.part: largest_error(row.metrics)
         for row in without_repeats(result.rows)
-        if row.metrics.is_beyond_figures
+        if row.metrics.is_incomparable
     }
 
     def error(at: int, value: float | None) -> Cell:

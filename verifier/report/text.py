@@ -40,7 +40,7 @@ def duration(seconds: float) -> str:
 
 def largest_error(metrics: TensorMetrics) -> str:
     """Format a tensor's largest error. Where no number measures the difference, say what it is."""
-    if not metrics.is_beyond_figures:
+    if not metrics.is_incomparable:
         return number(metrics.max_abs_error)
     if not metrics.fails_only_by(Violation.NOT_FINITE):
         return "unlike"

@@ -32,7 +32,7 @@ def choose_edge_cases(
             ids = {lookup.ids: rows.numbers - lookup.offset}
             yield EdgeCase(f"the changed rows of {lookup.table!r}", ids=ids)
     if has_idle_output:
-        yield EdgeCase("a picture of marks", has_marks=True)
+        yield EdgeCase("a picture of marks", has_text_like_images=True)
     yield EdgeCase("odd sizes", lambda first: _resized(first, +1))
     yield EdgeCase("odd sizes", lambda first: _resized(first, -1) if _has_images(source) else [])
     yield EdgeCase("a batch of 1", lambda first: [first._replace(batch=1)])
@@ -72,9 +72,9 @@ def _limits(source: Graph) -> list[int]:
     tables = [
         lookup.table for lookup in lookups(source) if lookup.ids not in source.inputs or "pos" in lookup.ids
     ]
-    sizes = [dims[0] for table in tables if (dims := getattr(source.stored(table), "dims", ()))]
+    sizes = [dims[0] for table in tables if (dims := getattr(source.stored_weight(table), "dims", ()))]
     for lookup in position_tables(source):
-        dims = getattr(source.stored(lookup.table), "dims", ())
+        dims = getattr(source.stored_weight(lookup.table), "dims", ())
         sizes += dims if lookup.node.op_type == "Slice" else dims[:1]
     return sorted({size for size in sizes if size >= _LEAST_LIMIT})
 

@@ -69,10 +69,10 @@ class ChangedRows(NamedTuple):
 
 
 def lookups(graph: Graph) -> Iterator[Lookup]:
-    for node in protos.nested(graph.nodes):
+    for node in protos.nested_nodes(graph.nodes):
         if protos.is_op(node, "Gather") and len(node.input) == 2 and not graph.is_constant(node.input[1]):
             lookup = lookup_at(graph, node, protos.attribute(node, "axis", 0))
-            if graph.stored(lookup.table) is not None:
+            if graph.stored_weight(lookup.table) is not None:
                 yield lookup
 
 
@@ -86,7 +86,7 @@ def position_tables(graph: Graph) -> Iterator[Lookup]:
         is_cut = protos.is_op(node, "Slice") and not all(map(graph.is_constant, filter(None, node.input[1:])))
         for position in (0,) if is_cut else _CACHES.get(node.op_type, ()):
             table = graph.origin(node.input[position] if position < len(node.input) else "", CONVERTERS)
-            if dims := list(getattr(graph.stored(table), "dims", ())):
+            if dims := list(getattr(graph.stored_weight(table), "dims", ())):
                 yield Lookup(graph, node, table, "", 0, dims.index(max(dims)) if is_cut else 0)
 
 
@@ -95,7 +95,7 @@ def _traced(graph: Graph, indices: str) -> tuple[str, int]:
     offset = 0
     while True:
         indices = graph.origin(indices, _CARRIERS)
-        node = graph.maker(indices)
+        node = graph.producer_node(indices)
         if node is None or node.op_type not in _SIGNS:
             return indices, offset
         constant = 1 if node.op_type == "Sub" or not graph.is_constant(node.input[0]) else 0
@@ -119,7 +119,7 @@ def changed_rows(source: Graph, parts: list[Part], changed: set[str]) -> list[Ch
 
 def _counterpart(ours: Lookup, own: list[Lookup]) -> Lookup | None:
     def dims(lookup: Lookup) -> list[int]:
-        return list(getattr(lookup.graph.stored(lookup.table), "dims", ()))
+        return list(getattr(lookup.graph.stored_weight(lookup.table), "dims", ()))
 
     alike = [theirs for theirs in own if dims(theirs) == dims(ours)]
     for candidates in (
@@ -187,7 +187,7 @@ def _is_lookup(graph: Graph, node: NodeProto) -> bool:
 
 def _joins_shards(graph: Graph, name: str) -> bool:
     """Each shard is looked up apart, and a Where takes the row from the one that has it."""
-    maker = graph.maker(graph.origin(name, COPIES))
+    maker = graph.producer_node(graph.origin(name, COPIES))
     return maker is not None and protos.is_op(maker, "Where")
 
 

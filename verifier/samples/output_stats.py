@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from onnx_seam.compare.numerics import chunks_of, tensors_in, widened
+from onnx_seam.compare.numerics import chunks_of, tensors_in, to_float64
 from onnx_seam.compare.thresholds import IDLE_OUTPUT_BELOW, NEAR_ZERO
 from onnx_seam.graph.index import Graph
 from onnx_seam.graph.tensors import TensorSpec, Value, Values
@@ -32,7 +32,9 @@ def output_stats_of(value: Value) -> OutputStats:
             if chunk.dtype.kind in "OUS":
                 chunk = np.array([zlib.crc32(str(text).encode(errors="replace")) for text in chunk])
             digest = zlib.crc32(chunk.tobytes(), digest)
-            numbers = chunk if chunk.dtype.kind in "iu" or chunk.dtype == np.float32 else widened(chunk).real
+            numbers = (
+                chunk if chunk.dtype.kind in "iu" or chunk.dtype == np.float32 else to_float64(chunk).real
+            )
             numbers = numbers[np.isfinite(numbers)]
             if numbers.size:
                 size += numbers.size

@@ -11,7 +11,7 @@ import numpy as np
 from onnx_seam.compare.runs import TokenPicker
 from onnx_seam.data.generator import InputGenerator
 from onnx_seam.graph.tensors import Values
-from onnx_seam.loop.feeds import Feeder
+from onnx_seam.loop.feeds import LoopInputs
 from onnx_seam.loop.roles import Loop
 from onnx_seam.util.errors import RunError, SeamError
 from onnx_seam.util.notation import format_shape
@@ -37,7 +37,7 @@ class ReferenceLoop:
     def __init__(self, job: Job, loop: Loop) -> None:
         self._job, self._loop = job, loop
         self._declared = job.source.inputs | job.source.defaults
-        self._feeder = Feeder(loop, job.setup.specs, self._declared)
+        self._feeder = LoopInputs(loop, job.setup.specs, self._declared)
 
     @cached_property
     def _generator(self) -> InputGenerator:
@@ -51,13 +51,15 @@ class ReferenceLoop:
         for step in range((task.step or 0) + 1):
             pairs = feeder.pairs_after(step, made)
             tokens = (
-                TokenPicker(loop.decoding.scores, partial(feeder.picks, feeds)) if loop.decoding else None
+                TokenPicker(loop.decoding.scores, partial(feeder.next_tokens, feeds))
+                if loop.decoding
+                else None
             )
             yield LoopStep(step, feeds, made, pairs, tokens)
             if step == task.step:
                 return
             chunks = next(given, None) or self._drawn_chunks(task.number, step + 1, feeds)
-            ahead = feeder.following(feeds, made, pairs, chunks)
+            ahead = feeder.next_inputs(feeds, made, pairs, chunks)
             self._require_fit(feeds, ahead, step + 1)
             feeds = ahead
             try:
@@ -76,12 +78,12 @@ class ReferenceLoop:
         chosen = steered.union(task.feeds or ())
 
         def attempt(_: int, drawn: Values) -> Values:
-            feeds = self._feeder.opening(drawn, chosen, has_a_past=False)
+            feeds = self._feeder.first_inputs(drawn, chosen, has_a_past=False)
             try:
                 return run(feeds, 0) | feeds
             except RunError as first:
                 # A decoder that was exported for the later steps alone needs a past.
-                feeds = self._feeder.opening(drawn, chosen, has_a_past=True)
+                feeds = self._feeder.first_inputs(drawn, chosen, has_a_past=True)
                 try:
                     return run(feeds, 0) | feeds
                 except RunError:
@@ -90,7 +92,7 @@ class ReferenceLoop:
         if task.feeds is None:
             drawn, made = self._generator.draw(task.number, attempt)
         else:
-            drawn, made = self._generator.draw_around(task.feeds, attempt)
+            drawn, made = self._generator.complete_sample(task.feeds, attempt)
         return {name: made[name] for name in self._declared if name in drawn}, made
 
     def _drawn_chunks(self, number: int, step: int, feeds: Values) -> Values:

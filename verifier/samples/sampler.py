@@ -19,7 +19,7 @@ from onnx_seam.graph.encoding import order_on_entering
 from onnx_seam.graph.tensors import Values
 from onnx_seam.util.errors import LoadError, RunError, SeamError, UnsupportedError
 from onnx_seam.util.notation import format_shape
-from verifier.job.fixed_values import Untouched
+from verifier.job.fixed_values import OriginalSourceRunner
 from verifier.job.job import Job
 from verifier.samples.tasks import Task
 
@@ -33,7 +33,7 @@ class Sampler:
     def __init__(self, job: Job) -> None:
         self._job, self._baseline = job, job.setup.backends.baseline
         self._runners: dict[bool, Runner] = {}  # by whether they have the generator's gauges
-        self._untouched = Untouched(job.source, job.setup.fixing)
+        self._original_source = OriginalSourceRunner(job.source, job.setup.fixing)
 
     @cached_property
     def _generator(self) -> InputGenerator:
@@ -52,7 +52,7 @@ class Sampler:
 
     def steps(self, task: Task) -> Iterator[Sample]:
         """Yield a task's sample, or in a loop one for each step. They share the parts' state."""
-        name, general = self._job.source.model.name, self._job.setup.backends.general
+        name, general = self._job.source.model.name, self._job.setup.backends.default
         try:
             yield from self._steps(task)
         except LoadError as error:
@@ -89,7 +89,7 @@ class Sampler:
 
     def edge_case(self, number: int, case: EdgeCase) -> Sample | None:
         """Return a sample of this edge case, or None if the source does not run on one."""
-        drawn = self._generator.draw_aimed(number, case, self._run_generated)
+        drawn = self._generator.draw_edge_case(number, case, self._run_generated)
         return None if drawn is None else replace(self._as_sample(number, *drawn), is_edge_case=True)
 
     def _as_sample(self, number: int, feeds: Values, outputs: Values, step: int = 0) -> Sample:
@@ -101,13 +101,13 @@ class Sampler:
 
     def _run(self, number: int, feeds: Values, is_generated: bool, step: int = 0) -> Values:
         seed = self._job.setup.seed_of(number, step)
-        gauges = self._generator.gauges if is_generated else []
-        if bool(gauges) not in self._runners:
-            self._runners[bool(gauges)] = self._job.reference_on(self._baseline).new_runner(gauges)
-        outputs = self._runners[bool(gauges)].run(feeds, seed)
+        monitors = self._generator.monitors if is_generated else []
+        if bool(monitors) not in self._runners:
+            self._runners[bool(monitors)] = self._job.reference_on(self._baseline).new_runner(monitors)
+        outputs = self._runners[bool(monitors)].run(feeds, seed)
         self._require_fit(outputs)
         backend = self._job.backends[self._baseline]
-        return outputs | self._untouched.outputs(backend, feeds, outputs, seed)
+        return outputs | self._original_source.outputs(backend, feeds, outputs, seed)
 
     def _require_fit(self, outputs: Values) -> None:
         """A piece may have been cut out at fixed sizes, and the source must then run at those."""
@@ -125,7 +125,7 @@ class Sampler:
                     )
 
     def release(self) -> None:
-        self._untouched.release()
+        self._original_source.release()
         self._job.reference_on(self._baseline).release()
         for runner in self._runners.values():
             runner.release()
@@ -140,6 +140,9 @@ def error_free_steps(
         dict(sample.ref),
     )
     for part in job.parts:
-        inputs, outputs = crossings.fitted(part, values), crossings.ideals(part, sample.ref, {})
+        inputs, outputs = (
+            crossings.converted_inputs(part, values),
+            crossings.error_free_outputs(part, sample.ref, {}),
+        )
         values |= outputs
         yield part, inputs, outputs

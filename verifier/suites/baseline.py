@@ -9,10 +9,10 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from onnx_seam.chain.manifest import FALLBACK_DEVICE, to_json
+from onnx_seam.chain.manifest import FALLBACK_DEVICE
 from onnx_seam.util.atomic import write_text
 from onnx_seam.util.messages import Kind, Message
-from onnx_seam.util.textfiles import Table, read_record
+from onnx_seam.util.textfiles import Table, read_record, to_json
 
 if TYPE_CHECKING:
     from onnx_seam.compare.results import TensorResult
@@ -53,7 +53,7 @@ class Margins:
         return cls(**{key: table.number(key, _LEAST_MARGINS.get(key, 0)) or 0 for key in table.values})
 
 
-def record_of(result: Result) -> dict[str, Any]:
+def baseline_record(result: Result) -> dict[str, Any]:
     """Return the content of a result's baseline file."""
     outputs: dict[str, list[TensorResult]] = {}
     boundaries: list[TensorResult] = []
@@ -97,12 +97,12 @@ def store(path: Path, result: Result) -> None:
     """Write a result's baseline."""
     if path.exists():
         read_record(path, FORMAT)  # never replace what a later version wrote
-    write_text(path, to_json(record_of(result)))
+    write_text(path, to_json(baseline_record(result)))
 
 
 def regressions(path: Path, result: Result, margins: Margins) -> Iterator[Message]:
     """Yield each way in which a result is worse than the baseline at `path`, beyond the margins."""
-    old, new = _upgrade(Table(read_record(path, FORMAT), str(path))), record_of(result)
+    old, new = _upgrade(Table(read_record(path, FORMAT), str(path))), baseline_record(result)
     if old.text("structure") == "identical" != new["structure"]:
         yield Regression.MODIFIED()
     if (steps := old.integer("steps")) != new.get("steps"):

@@ -54,7 +54,7 @@ class CaseItem(pytest.Item):
         )  # in case of an error
         links = CaseLinks(f"{os.path.relpath(self.path)}::{self.name}", "../../../index.html")
         result, failure = run_case(self.case, root / relative, baseline_path, mode == "update", links)
-        beyond = (largest_error(row.metrics) for row in result.rows if row.metrics.is_beyond_figures)
+        beyond = (largest_error(row.metrics) for row in result.rows if row.metrics.is_incomparable)
         errors = [part.chained_error for part in result.parts if part.chained_error is not None]
         self.seam_entry |= {
             "verdict": result.verdict,

@@ -12,7 +12,7 @@ from typing import Any
 
 from onnx_seam.compare.tolerances import presets, read_tolerances
 from onnx_seam.util.errors import SeamError
-from onnx_seam.util.option_groups import LimitOptions
+from onnx_seam.util.option_groups import ToleranceOptions
 from onnx_seam.util.options import CUTS, NUMBERS, Option
 from onnx_seam.util.paths import from_utf8
 from onnx_seam.util.textfiles import Table, read_toml
@@ -22,7 +22,7 @@ from verifier.suites.baseline import Margins
 
 SUFFIX = ".seam.toml"
 
-PARTITION_KEYS = {option.name: option for option in PARTITION if option.in_suites}
+PARTITION_KEYS = {option.name: option for option in PARTITION if option.suite_type}
 VERIFY_KEYS = {option.name: option for option in VERIFY if option.in_suites}
 _CASE_KEYS = ("name", "source", "parts", "partition", "expect", "marks", "baseline", "matrix", *VERIFY_KEYS)
 
@@ -135,8 +135,8 @@ def _read_case(table: Table, labels: list[str], folder: Path) -> Case:
     shares = expect.table("min_share")
     verify = _read_keywords(table, VERIFY_KEYS, folder)
     try:
-        limit_keys = {option.name for option in LimitOptions.declared()} & verify.keys()
-        read_tolerances(LimitOptions(**{key: verify[key] for key in limit_keys}))
+        limit_keys = {option.name for option in ToleranceOptions.declared()} & verify.keys()
+        read_tolerances(ToleranceOptions(**{key: verify[key] for key in limit_keys}))
     except SeamError as error:
         raise table.error(error.cause, error.remedy) from error
     baseline = table.get("baseline", (bool, dict), "true, false or a table of margins")
@@ -162,8 +162,8 @@ def _read_keywords(table: Table, options: dict[str, Option], folder: Path) -> di
 
 def _read_option(table: Table, option: Option, folder: Path) -> Any:
     """Check a key against its option, and make a path relative to the suite."""
-    key, form = option.name, option.in_suites or option.form
-    value = table.get(key, form.toml_types, form.wanted)
+    key, form = option.name, option.suite_type or option.value_type
+    value = table.get(key, form.toml_types, form.description)
     if isinstance(value, list) and form not in (CUTS, NUMBERS):
         table.strings(key)
     if option.choices and value not in option.choices:

@@ -14,8 +14,8 @@ from onnx_seam.backends.registry import EVERY_DEVICE, by_device
 from onnx_seam.chain.loader import find_parts
 from onnx_seam.cli.flags import add_flags, new_parser, parse
 from onnx_seam.util.messages import Kind, Message, command_line
-from onnx_seam.util.option_groups import LimitOptions
-from onnx_seam.util.options import flags_for, spelled_path
+from onnx_seam.util.option_groups import ToleranceOptions
+from onnx_seam.util.options import arguments_of_options, path_argument
 from partitioner.api.partition import partition
 from verifier.api.verify import verify
 from verifier.options import VERIFY
@@ -28,7 +28,7 @@ from verifier.suites.reader import PARTITION_KEYS, Case
 logger = logging.getLogger(__name__)
 
 _RUNTIME = ("backend", "provider")
-_LIMITS = {option.name for option in LimitOptions.declared()}
+_LIMITS = {option.name for option in ToleranceOptions.declared()}
 # Any of the case's keys on the left replaces all of the advised ones on the right.
 _REPLACES = ((_LIMITS, _LIMITS), ({"inputs", "recorded"}, {"inputs", "samples"}))
 
@@ -113,8 +113,8 @@ def _relative_to_cwd(value: Any) -> Any:
 
 
 def _partition_command(source: Path, parts: Path, keywords: dict[str, Any]) -> str:
-    flags = flags_for((PARTITION_KEYS[key], value) for key, value in keywords.items())
-    return command_line("partition", spelled_path(source), "-o", spelled_path(parts), "--force", *flags)
+    flags = arguments_of_options((PARTITION_KEYS[key], value) for key, value in keywords.items())
+    return command_line("partition", path_argument(source), "-o", path_argument(parts), "--force", *flags)
 
 
 def _unmet_expectations(case: Case, result: Result, parts: Path) -> Iterator[Message]:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from onnx import TensorProto
 
 from onnx_seam.chain.parts import Finding, Problem
-from onnx_seam.compare.half_precision import preset_elsewhere
+from onnx_seam.compare.half_precision import preset_for_runtimes
 from onnx_seam.compare.metrics import Violation
 from onnx_seam.compare.results import CHAINED, RECORDED, worst_rows
 from onnx_seam.compare.thresholds import GROSS_ERROR_DB
@@ -43,7 +43,7 @@ def preset_advice(job: Job, tally: Tally, conversions: Conversions) -> str | Non
     if any(job.limits(row.tensor, parts[row.part]).given() for row in failing):
         return None
     recorded = {row.part for row in failing if row.mode == RECORDED}
-    elsewhere = preset_elsewhere(
+    elsewhere = preset_for_runtimes(
         (part, job.choice(part))
         for part in job.parts
         if part.file in recorded or job.choice(part) != job.setup.backends.baseline

@@ -69,11 +69,11 @@ class Conversions:
             return False
         graph, source = self._parts[change.part].graph, self._job.source
         if kind is Change.WEIGHT:
-            dtypes = {getattr(side.stored(change.tensor), "data_type", 0) for side in (graph, source)}
+            dtypes = {getattr(side.stored_weight(change.tensor), "data_type", 0) for side in (graph, source)}
             return len(dtypes) > 1
         ours, theirs = (
-            graph.maker(change.tensor),
-            self._by_name.get(change.node or "") or source.maker(change.tensor),
+            graph.producer_node(change.tensor),
+            self._by_name.get(change.node or "") or source.producer_node(change.tensor),
         )
         if kind in (Change.NODE, Change.NODE_ADDED) and ours is not None:
             is_rewired = theirs is not None and (ours.op_type, ours.attribute) == (
@@ -92,8 +92,8 @@ class Conversions:
 
 def _rescales(graph: Graph, name: str) -> bool:
     """Tell whether a Mul is one of those with which dynamic quantisation returns to floats."""
-    node = graph.maker(name)
-    makers = (graph.maker(graph.origin(read, ("Cast",))) for read in (node.input if node else ()))
+    node = graph.producer_node(name)
+    makers = (graph.producer_node(graph.origin(read, ("Cast",))) for read in (node.input if node else ()))
     return (
         node is not None and node.op_type == "Mul" and any(m and m.op_type in QUANTIZING_OPS for m in makers)
     )
@@ -107,7 +107,7 @@ def _quantized_nodes(graph: Graph) -> dict[str, str]:
         op = node.op_type
         if op in _CONVERTERS or not made:
             continue
-        makers = ((read, graph.maker(read)) for read in node.input)
+        makers = ((read, graph.producer_node(read)) for read in node.input)
         restored = [read for read, maker in makers if maker and maker.op_type == "DequantizeLinear"]
         if op in QUANTIZING_OPS:
             with_weights[made[0]] = plain_op(op)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from onnx_seam.chain.loader import PartSet
 from onnx_seam.chain.parts import Finding, Part
 from onnx_seam.graph.index import Graph
-from onnx_seam.graph.storage.model import Hashes
+from onnx_seam.graph.storage.model import FileHasher
 from onnx_seam.shapes.inference import infer_types
 from onnx_seam.util.messages import quoted
 from verifier.job.input_sizes import sizes_fixed_by_parts
@@ -38,14 +38,14 @@ def files_with_hashes(found: PartSet) -> list[ListedFile]:
     return files
 
 
-def as_written(found: PartSet, hashes: Hashes) -> set[str]:
+def as_written(found: PartSet, hashes: FileHasher) -> set[str]:
     """Name the parts that are, byte for byte, what their manifest says was written."""
     files = files_with_hashes(found)
     edited = {file.part for file in files if file.sha256 is None or file.sha256 != hashes.get(file.path)}
     return {file.part for file in files} - edited
 
 
-def hash_warnings(source: Graph, found: PartSet, hashes: Hashes, changes: list[Finding]) -> Iterator[str]:
+def hash_warnings(source: Graph, found: PartSet, hashes: FileHasher, changes: list[Finding]) -> Iterator[str]:
     edited = {
         file.part: None
         for file in files_with_hashes(found)
@@ -60,7 +60,7 @@ def hash_warnings(source: Graph, found: PartSet, hashes: Hashes, changes: list[F
         yield f"changed since the manifest was written (its hash differs){same}: {quoted(edited)}"
     if changes and found.manifest and found.manifest.source.sha256:
         record, model = found.manifest.source, source.model
-        with Hashes(model.files) as actual:
+        with FileHasher(model.files) as actual:
             recorded = [record.sha256, *(data.sha256 for data in record.data)]
             if list(map(actual.get, model.files))[: len(recorded)] != recorded:
                 yield (

@@ -93,7 +93,7 @@ class _Comparison:
         for node, made in zip(graph.nodes, graph.writes, strict=True):
             if not made:
                 continue
-            if node.op_type == "Constant" and graph.stored(made[0]) is not None:
+            if node.op_type == "Constant" and graph.stored_weight(made[0]) is not None:
                 yield from self._weight_changes(made[0])
                 continue
             yield from self._node_changes(node, made)
@@ -117,8 +117,8 @@ class _Comparison:
         for position, (new, old) in enumerate(zip(ours.input, theirs.input, strict=False)):
             if new == old or not source.defaults.keys().isdisjoint((new, old)):
                 continue
-            held, expected = self._graph.stored(new), source.stored(old)
-            is_the_sources = source.stored(new) is not None and new not in self._graph.defaults
+            held, expected = self._graph.stored_weight(new), source.stored_weight(old)
+            is_the_sources = source.stored_weight(new) is not None and new not in self._graph.defaults
             if is_the_sources and expected is not None and not self._weight_difference(held, expected):
                 ours = protos.copied(ours)
                 ours.input[position] = old
@@ -127,7 +127,7 @@ class _Comparison:
     def _weight_changes(self, name: str) -> Iterator[Finding]:
         graph = self._graph
         # Other tools turn Constant nodes into initializers and back, which changes nothing.
-        ours, theirs = graph.stored(name), self._source.stored(name)
+        ours, theirs = graph.stored_weight(name), self._source.stored_weight(name)
         if theirs is None:
             change = Change.WEIGHT_ADDED(name=name)
         elif difference := self._weight_difference(ours, theirs):
@@ -167,8 +167,8 @@ class _Comparison:
         return self._attribute_difference(ours.attribute, theirs.attribute)
 
     @cached_property
-    def _contexts(self) -> tuple[contexts.Contexts, contexts.Contexts]:
-        return contexts.Contexts(self._graph.model), contexts.Contexts(self._source.model)
+    def _contexts(self) -> tuple[contexts.ContextIndex, contexts.ContextIndex]:
+        return contexts.ContextIndex(self._graph.model), contexts.ContextIndex(self._source.model)
 
     def _context_difference(self, ours: NodeProto, theirs: NodeProto, their_main: NodeProto) -> str | None:
         """A split renames a binary's file, and may change which node names it. The binary is what counts."""

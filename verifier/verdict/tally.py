@@ -14,7 +14,7 @@ from onnx_seam.compare.metrics import Violation, worst_status
 from onnx_seam.compare.results import CHAINED, ISOLATED, RECORDED, TensorResult
 from onnx_seam.util.errors import SeamError
 from onnx_seam.util.messages import counted
-from verifier.executors.comparing import SampleResult
+from verifier.executors.sample_result import SampleResult
 from verifier.job.job import Job
 from verifier.results import PartSummary, StepPoint, Steps
 from verifier.samples.output_stats import Evidence
@@ -56,7 +56,7 @@ class Tally(Evaluation):
         is_all = not self.problems and all(
             row.metrics.fails_only_by(Violation.TOP1) for row in self.failing_rows
         )
-        return first.metrics.complaint if first and is_all else None
+        return first.metrics.explanation if first and is_all else None
 
     def recorded_samples(self) -> Counter[str]:
         """Count the samples for which each part has a recording."""
@@ -81,7 +81,7 @@ class Tally(Evaluation):
         """A part that could not be read keeps its place in the chain."""
         summaries = list(self._summaries(backends, suspected))
         unreadable = {problem.part for problem in found.unreadable}
-        for position, (file, device) in enumerate(found.listed.items()):
+        for position, (file, device) in enumerate(found.device_by_file.items()):
             if file in unreadable:
                 summaries.insert(position, PartSummary(file, device, "", 0, "fail", None, None, None, None))
         return summaries

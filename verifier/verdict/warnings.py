@@ -100,16 +100,18 @@ def _noise_warnings(failing: Iterable[TensorResult]) -> Iterator[str]:
 
 def unseen_by_limits(job: Job, tally: Tally) -> Iterator[str]:
     rows = worst_rows(
-        row for row in tally.deciding_rows if row.metrics.status == "pass" and row.metrics.unseen
+        row for row in tally.deciding_rows if row.metrics.status == "pass" and row.metrics.unchecked
     )
-    unseen: dict[str, TensorResult] = {}
+    unchecked: dict[str, TensorResult] = {}
     for row in sorted(rows, key=lambda row: row.role != "output"):
-        unseen.setdefault(row.tensor, row)
-    for row in list(unseen.values())[:_MOST_NAMED]:
-        yield f"{row.tensor!r} passes, but {row.metrics.unseen}"
-    if others := list(unseen)[_MOST_NAMED:]:
+        unchecked.setdefault(row.tensor, row)
+    for row in list(unchecked.values())[:_MOST_NAMED]:
+        yield f"{row.tensor!r} passes, but {row.metrics.unchecked}"
+    if others := list(unchecked)[_MOST_NAMED:]:
         yield f"the limits see as little of {quoted(others)}"
-    yield from _top1_warnings(job, [row for row in tally.deciding_rows if row.metrics.top1_rows], set(unseen))
+    yield from _top1_warnings(
+        job, [row for row in tally.deciding_rows if row.metrics.top1_rows], set(unchecked)
+    )
 
 
 def _top1_warnings(job: Job, ranked: list[TensorResult], told: set[str]) -> Iterator[str]:

@@ -14,7 +14,7 @@ from onnx_seam.graph import protos
 from onnx_seam.graph.storage.model import Model, in_chunks, read_chunks
 from onnx_seam.graph.storage.wire import Extent
 from onnx_seam.util.errors import SeamError
-from onnx_seam.util.paths import beside
+from onnx_seam.util.paths import resolve_beside
 
 _CONTEXT = "ep_cache_context"  # the binary itself, or the name of its file
 STORAGE_ATTRIBUTES = (_CONTEXT, "embed_mode", "main_context")  # they say where a binary is, not what
@@ -55,7 +55,7 @@ def side_files(proto: ModelProto, path: Path) -> dict[str, Path]:
     found = {}
     for name in filter(None, map(_file_name, context_nodes(proto))):
         with contextlib.suppress(SeamError):
-            if (file := beside(path, name)).is_file():
+            if (file := resolve_beside(path, name)).is_file():
                 found[name] = file
     return found
 
@@ -65,7 +65,7 @@ def side_file(model: Model, node: NodeProto) -> Extent | None:
     _require_own_file_name(node)
     if not (name := _file_name(node)):
         return None
-    file = model.side_files.get(name) or beside(model.path, name)
+    file = model.side_files.get(name) or resolve_beside(model.path, name)
     if file.is_file():
         return Extent(file, 0, file.stat().st_size)
     if not _is_main(node):  # runtimes do not read its name
@@ -120,7 +120,7 @@ def _safe_suffix(file: Path) -> str:
     return file.suffix if is_safe else ".bin"
 
 
-class Contexts:
+class ContextIndex:
     """Finds the binary of each EPContext node of a model.
 
     One binary can serve several nodes. Only the first, the main one, holds or names it.
@@ -178,7 +178,7 @@ class Contexts:
 
 
 def share_binaries(proto: ModelProto) -> None:
-    """Undo `Contexts.complete`: of the main nodes for one binary's pieces, only the first stays one."""
+    """Undo `ContextIndex.complete`: of the main nodes for one binary's pieces, only the first stays one."""
     first_partition: dict[tuple[bytes, bytes], bytes] = {}
     for node in filter(_is_main, context_nodes(proto)):
         compiler, binary, partition = (

@@ -32,7 +32,7 @@ CHUNK = 1 << 18
 _MAP_BYTES = 1 << 23  # how much of a file is mapped at a time
 
 
-class Stored(NamedTuple):
+class StoredWeight(NamedTuple):
     """A weight that is in no model yet. With an extent, its data is there and not in the tensor."""
 
     tensor: TensorProto
@@ -99,7 +99,7 @@ class Model:
         scratch = Scratch()
         return self.with_stored((store(name, array, scratch) for name, array in weights), scratch)
 
-    def with_stored(self, weights: Iterable[Stored], scratch: Scratch) -> Model:
+    def with_stored(self, weights: Iterable[StoredWeight], scratch: Scratch) -> Model:
         """Add initializers whose data lies in the model's own files, or in `scratch`."""
         proto = copied(self.proto)
         stored = [(tensor, self.extent(tensor)) for tensor, _ in all_tensors(proto) if is_on_disk(tensor)]
@@ -107,7 +107,7 @@ class Model:
             proto.graph.initializer.append(tensor)
             if place is not None:
                 stored.append((proto.graph.initializer[-1], place))
-        root, places = scratch.under_one_root({extent.path for _, extent in stored} or [self.path.resolve()])
+        root, places = scratch.common_root({extent.path for _, extent in stored} or [self.path.resolve()])
         for tensor, extent in stored:
             set_location(tensor, to_utf8(places[extent.path]), extent.offset, extent.length)
         return replace(self, proto=proto, root=root, scratch=(*self.scratch, scratch))
@@ -119,14 +119,14 @@ def _path_of(root: Path, location: str) -> Path:
     return root / from_utf8(location)
 
 
-def store(name: str, array: Array, scratch: Scratch) -> Stored:
+def store(name: str, array: Array, scratch: Scratch) -> StoredWeight:
     """Make a weight of an array. A large one goes to disk, with no copy if it is contiguous."""
     tensor = TensorProto(name=name, data_type=array_dtype(array), dims=array.shape)
     if not belongs_on_disk(tensor):
-        return Stored(numpy_helper.from_array(array, name))
+        return StoredWeight(numpy_helper.from_array(array, name))
     if needs_ml_dtypes(tensor.data_type):  # which onnx may pack
-        return Stored(tensor, scratch.append("added.data", numpy_helper.from_array(array).raw_data))
-    return Stored(tensor, scratch.append("added.data", np.ravel(array).view(np.uint8).data))
+        return StoredWeight(tensor, scratch.append("added.data", numpy_helper.from_array(array).raw_data))
+    return StoredWeight(tensor, scratch.append("added.data", np.ravel(array).view(np.uint8).data))
 
 
 def belongs_on_disk(tensor: TensorProto) -> bool:
@@ -206,7 +206,7 @@ def _opened(extent: Extent) -> Iterator[BinaryIO]:
         yield file
 
 
-class Hashes:
+class FileHasher:
     """Computes the SHA-256 of files in a background thread, for as long as its `with` block lasts."""
 
     def __init__(self, files: Iterable[Path]) -> None:
@@ -214,7 +214,7 @@ class Hashes:
         self._pool = ThreadPoolExecutor(1)
         self._jobs = {path: self._pool.submit(self._hash, path) for path in dict.fromkeys(files)}
 
-    def __enter__(self) -> Hashes:
+    def __enter__(self) -> FileHasher:
         return self
 
     def __exit__(self, *_: object) -> None:

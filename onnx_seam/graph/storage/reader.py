@@ -29,15 +29,15 @@ from onnx_seam.graph.storage.wire import (
     RAW_DATA,
     Extent,
     Field,
-    Reader,
     Segment,
     WireError,
+    WireReader,
     rewrite_tensors,
 )
 from onnx_seam.graph.storage.writer import PROTOBUF_LIMIT
 from onnx_seam.graph.tensors import stored_bytes
 from onnx_seam.util.errors import SeamError, SetupError
-from onnx_seam.util.paths import StrPath, beside, to_utf8
+from onnx_seam.util.paths import StrPath, resolve_beside, to_utf8
 
 ModelSource = StrPath | ModelProto
 _SPILL_BYTES = 64 * 1024  # values that are not stored as raw bytes stay in memory below this size
@@ -117,7 +117,7 @@ def _read_skeleton(path: Path, scratch: Scratch) -> ModelProto:
                 raise SeamError(f"{path} is empty", "Download or export it again.")
             if file.read(23) == b"version https://git-lfs":
                 raise SeamError(f"{path} is a Git LFS pointer, not the model", "Fetch it with: git lfs pull")
-            reader = Reader(file)
+            reader = WireReader(file)
             segments = rewrite_tensors(
                 reader, size, lambda field: _leave_on_disk(reader, field, scratch), least=INLINE_BYTES
             )
@@ -132,7 +132,7 @@ def _read_skeleton(path: Path, scratch: Scratch) -> ModelProto:
         raise SeamError(f"cannot read {path}: {error.strerror}", "Check its permissions.") from error
 
 
-def _leave_on_disk(reader: Reader, whole: Field, scratch: Scratch) -> list[Segment] | None:
+def _leave_on_disk(reader: WireReader, whole: Field, scratch: Scratch) -> list[Segment] | None:
     """Replace a tensor's data with a reference to it."""
     description, data, data_fields = bytearray(), whole, 0
     for field in reader.fields(whole.payload, whole.end):
@@ -182,7 +182,7 @@ def _locate_weights(proto: ModelProto, path: Path, scratch: Scratch) -> tuple[Pa
             on_disk.append((tensor, location, extent))
         else:
             set_inline(tensor, extent)
-    root, places = scratch.under_one_root([file for file, _ in files.values()] or [path.resolve()])
+    root, places = scratch.common_root([file for file, _ in files.values()] or [path.resolve()])
     rebased = {location: to_utf8(places[file]) for location, (file, _) in files.items()}
     for tensor, location, extent in on_disk:
         set_location(tensor, rebased[location], extent.offset, extent.length)
@@ -193,7 +193,7 @@ def _data_file(path: Path, location: str, scratch: Scratch) -> Path:
     """Return the file that a tensor's location means, or raise if it is missing."""
     if location == _IN_FILE:
         return path.resolve()
-    file = scratch.path(_SPILL_FILE) if location == _IN_SCRATCH else beside(path, location)
+    file = scratch.path(_SPILL_FILE) if location == _IN_SCRATCH else resolve_beside(path, location)
     if not file.is_file():
         raise SeamError(
             f"the weights of {path} are missing: there is no file {file}",
@@ -268,7 +268,7 @@ def _explain_unreadable(path: Path, damage: SeamError) -> SeamError:
         formats += [each for each in _FOREIGN_FORMATS if path.suffix.lower() in each.suffixes]
         if formats:
             return SetupError(f"{path} is {formats[0].name}, not an ONNX model", formats[0].remedy)
-        return _too_deep_error(path) if _nests_too_deep(Reader(file), path.stat().st_size) else damage
+        return _too_deep_error(path) if _nests_too_deep(WireReader(file), path.stat().st_size) else damage
 
 
 def _too_deep_error(name: object) -> SetupError:
@@ -278,7 +278,7 @@ def _too_deep_error(name: object) -> SetupError:
     )
 
 
-def _nests_too_deep(reader: Reader, size: int) -> bool:
+def _nests_too_deep(reader: WireReader, size: int) -> bool:
     """Tell whether a file's messages nest past protobuf's limit."""
     pending = [(ModelProto.DESCRIPTOR, 0, size, 0)]
     try:

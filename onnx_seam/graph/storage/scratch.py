@@ -45,13 +45,13 @@ class Scratch:
             file.write(bytes(-len(data) % alignment))
         return Extent(self.path(name), offset, len(data))
 
-    def check_room(self) -> None:
+    def check_free_space(self) -> None:
         """Raise if the disk is full. Other projects' code that wrote here may not have said so."""
         with using_temporary_space():
             if shutil.disk_usage(self.folder).free < _MIN_FREE_BYTES:
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
-    def under_one_root(self, files: Collection[Path]) -> tuple[Path, dict[Path, str]]:
+    def common_root(self, files: Collection[Path]) -> tuple[Path, dict[Path, str]]:
         """Return a folder that holds all the files, as a runtime demands, and where in it each one is.
 
         On Windows no folder holds files from two drives. Those on another drive are then copied here.

@@ -59,7 +59,7 @@ class Extent(NamedTuple):
 Segment = bytes | Span | Extent
 
 
-class Reader:
+class WireReader:
     """Reads protobuf's wire format from a file, through a small buffer."""
 
     def __init__(self, file: BinaryIO) -> None:
@@ -151,7 +151,7 @@ def total_length(segments: Iterable[Segment]) -> int:
 
 
 def rewrite_tensors(
-    reader: Reader,
+    reader: WireReader,
     size: int,
     rewrite: Callable[[Field], list[Segment] | None],
     *,

@@ -25,9 +25,9 @@ from onnx_seam.graph.storage.wire import (
     RAW_DATA,
     Extent,
     Field,
-    Reader,
     Segment,
     Span,
+    WireReader,
     field_header,
     rewrite_tensors,
     total_length,
@@ -101,18 +101,18 @@ def lay_out_shared(models: Mapping[str, Model]) -> list[Layout]:
     return layouts
 
 
-def most_when_shared(model: Model, name: str) -> int:
+def max_bytes_when_shared(model: Model, name: str) -> int:
     """Bound the bytes of a model and the files that it reads, whichever models it comes to share with."""
     references = sum(1 for _ in _extents(model))
     slack = ALIGNMENT + references * _MAX_REFERENCE_GROWTH if references else 0
     return lay_out(model, name, external=True).size + slack
 
 
-def pooled(models: Sequence[Model]) -> list[Model]:
+def pool_weights(models: Sequence[Model]) -> list[Model]:
     """Give the models one root and one set of side files, so that equal bytes have equal references."""
     deduplicate, scratch = _Deduplicator(), Scratch()
     files = {deduplicate(extent).path for model in models for extent in _extents(model)}
-    root, places = scratch.under_one_root(files or [models[0].path.resolve()])
+    root, places = scratch.common_root(files or [models[0].path.resolve()])
     side_files = SideFileNamer("pooled", deduplicate)
     renamed = [side_files.renamed(model)[0] for model in models]
     common = replace(
@@ -195,12 +195,12 @@ def _embedded_segments(model: Model) -> list[bytes | Extent]:
         tensor.ClearField("data_location")
         rest = tensor.SerializeToString()
         # Fields go in number order, as protobuf writes them, so loading and saving changes no byte.
-        fields = Reader(io.BytesIO(rest)).fields(0, len(rest))
+        fields = WireReader(io.BytesIO(rest)).fields(0, len(rest))
         at = next((other.start for other in fields if other.number > RAW_DATA), len(rest))
         return [rest[:at] + field_header(RAW_DATA, extent.length), extent, rest[at:]]
 
     segments = rewrite_tensors(
-        Reader(io.BytesIO(skeleton)),
+        WireReader(io.BytesIO(skeleton)),
         len(skeleton),
         embed,
         worth_entering=lambda field: skeleton.find(LOCATION_KEY, field.payload, field.end) >= 0,

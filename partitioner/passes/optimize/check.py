@@ -31,7 +31,7 @@ from onnx_seam.util.progress import with_progress
 from partitioner.passes.check import USUAL, as_one_part, edge_cases, first_mismatch, mismatch
 from partitioner.passes.optimize.optimizer import Optimizer, OptimizerProcess, Refused
 from partitioner.planning.constraints import size_caps
-from partitioner.planning.devices.support import Support
+from partitioner.planning.devices.support import OperatorSupport
 from partitioner.planning.request import Request
 
 _METADATA = ("doc_string", "domain", "model_version", "producer_name", "producer_version", "metadata_props")
@@ -126,11 +126,13 @@ class _ChainOptimizer:
         size, cap = part.size, size_caps(profile, self._request.goal).get(part.device, math.inf)
         if size > cap:
             raise Refused(f"it grew to {size:,} bytes, over the cap of {cap:,}")
-        support = Support(part.graph, infer_types(part.graph, choice=self._choice), profile)
+        support = OperatorSupport(part.graph, infer_types(part.graph, choice=self._choice), profile)
         for index in range(len(part.graph.nodes)):
             if reason := support.rejection(part.device, index):
                 raise Refused(f"{part.device} rejects the result: {reason}")
-        if (compiler := profile[part.device].compiler) and (refusal := compiler.refusal(part.model)):
+        if (compiler := profile[part.device].compiler) and (
+            refusal := compiler.strict_compile_error(part.model)
+        ):
             raise Refused(f"{compiler.name} does not load the result: {refusal}")
 
 
@@ -218,7 +220,7 @@ def _changed_meaning(typed: TypedGraph, after: Graph, sample: Values) -> Iterato
             batches.append([])
             size = 0
         batches[-1].append(name)
-        size += costs.crossing(name)
+        size += costs.transfer_cost(name)
     source, runtime = as_reference(before), Runtime.for_comparing(before, typed.choice)
     for batch in batches:
         proto = protos.copied(after.model.proto)

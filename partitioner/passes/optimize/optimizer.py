@@ -97,7 +97,7 @@ class OptimizerProcess:
             self._start()
             self._worker.call("optimize", source, target, seconds=seconds)
         except WorkerError as error:
-            self._scratch.check_room()
+            self._scratch.check_free_space()
             raise Refused(_describe_failure(error, seconds)) from error
         finally:
             for name in files:

@@ -67,7 +67,7 @@ class Accuracy:
         return max([self.too_close.get(number, 0), *ratios])
 
     @property
-    def complaint(self) -> str:
+    def explanation(self) -> str:
         """Why the worst sample misses its limit."""
         number = self.failing[0]
         if number in self.too_close:
@@ -75,7 +75,7 @@ class Accuracy:
         evaluation = self.evaluations[number]
         for problem in evaluation.problems.values():
             return f"in {problem.part}, {problem.reason}"
-        failed = (f"in {row.tensor!r}, {row.metrics.complaint}" for row in evaluation.failing_rows)
+        failed = (f"in {row.tensor!r}, {row.metrics.explanation}" for row in evaluation.failing_rows)
         return next(failed, "another class wins more often than --min-top1 allows")
 
     def __str__(self) -> str:
@@ -86,7 +86,7 @@ class Accuracy:
         outputs = [row.metrics for row in merged.deciding_rows if row.role == "output"]
         if all(metrics.status == "exact" for metrics in outputs):
             return "exact"
-        violated = {violation.kind for metrics in outputs for violation in metrics.objections}
+        violated = {violation.kind for metrics in outputs for violation in metrics.violations}
         figures = ["NaN or Inf"] if Violation.NOT_FINITE in violated else []
         figures += ["unequal integers"] if Violation.UNEQUAL in violated else []
         figures += ["another shape"] if Violation.UNLIKE in violated else []

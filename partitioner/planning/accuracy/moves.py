@@ -12,7 +12,7 @@ from onnx_seam.util.messages import Message
 from partitioner.planning.accuracy.sensitivity import Step
 from partitioner.planning.cost_model import PART_COST, CostModel
 from partitioner.planning.devices.profile import Rejection
-from partitioner.planning.devices.support import Support
+from partitioner.planning.devices.support import OperatorSupport
 from partitioner.planning.plan import Plan, idle_parts, is_copyable
 from partitioner.planning.strategies.units import Units
 
@@ -25,7 +25,7 @@ class _Move(NamedTuple):
 class Moves:
     """`parts` and `movable` describe the plan that was last looked at."""
 
-    def __init__(self, typed: TypedGraph, support: Support) -> None:
+    def __init__(self, typed: TypedGraph, support: OperatorSupport) -> None:
         self._graph, self._support = typed.graph, support
         self.prices = CostModel(typed.graph, typed.costs)
         self.made: dict[Step, _Move] = {}
@@ -46,17 +46,17 @@ class Moves:
         for placement in plan.placements:
             if placement.device in profile.compilers:
                 inside = set(placement.nodes)
-                members = [unit for unit in units.items if unit.own[0] in inside]
-                self.parts.append((placement.device, [tuple(unit.own) for unit in members]))
+                members = [unit for unit in units.items if unit.nodes[0] in inside]
+                self.parts.append((placement.device, [tuple(unit.nodes) for unit in members]))
                 free = (unit for unit in members if units.can_move(unit, profile.fallback.name))
                 if placement.device != profile.fallback.name:
-                    self.movable.update((tuple(unit.own), placement.device) for unit in free)
+                    self.movable.update((tuple(unit.nodes), placement.device) for unit in free)
         self._on_devices = {index for _, steps in self.parts for step in steps for index in step}
 
     def price(self, step: Step) -> float:
         if step not in self.movable:
             return math.inf
-        return self.prices.of_moving(
+        return self.prices.move_cost(
             step, lambda at: at not in self._on_devices and not is_copyable(self._graph, at)
         )
 
@@ -89,7 +89,7 @@ class Moves:
             for step in steps
         ]
         for step in leftovers:
-            self.add(step, Rejection.LEFT_OVER)
+            self.add(step, Rejection.TOO_LITTLE_WORK)
         if leftovers and len(draft().placements) >= len(plan.placements):
             self._undo(leftovers)
             return False
@@ -97,7 +97,7 @@ class Moves:
 
     def _is_leftover(self, nodes: set[int], moved: set[int], idle: set[int]) -> bool:
         near = self._graph.neighbors(*nodes)
-        return nodes <= idle or (self.prices.is_too_little(nodes) and not moved.isdisjoint(near))
+        return nodes <= idle or (self.prices.is_too_small_for_part(nodes) and not moved.isdisjoint(near))
 
     def dearest_within(self, room: float) -> list[Step]:
         """Return moved steps whose burdens fit in `room`, with as much compute as possible."""
@@ -120,11 +120,14 @@ class Moves:
             is_confirmed = True
 
         self._undo(
-            {*steps, *(step for step, move in before.items() if move.reason.kind is Rejection.LEFT_OVER)}
+            {
+                *steps,
+                *(step for step, move in before.items() if move.reason.kind is Rejection.TOO_LITTLE_WORK),
+            }
         )
         for device, refused in refusals.items():  # a move may have torn these from their pattern
             for index in refused.keys() - self._refused_anyway[device].keys():
-                if refused[index].kind is Rejection.NOT_TAKEN:
+                if refused[index].kind is Rejection.UNSUPPORTED:
                     del self._support.refused[device][index]
         yield confirm
         if not is_confirmed:

@@ -18,8 +18,8 @@ from partitioner.planning.accuracy.moves import Moves
 from partitioner.planning.accuracy.sensitivity import DeviceSensitivity, FusionError, Ranking, Segment
 from partitioner.planning.compilers.validation import PlanValidator
 from partitioner.planning.devices.profile import Rejection
-from partitioner.planning.devices.support import Support
-from partitioner.planning.plan import Plan, wire
+from partitioner.planning.devices.support import OperatorSupport
+from partitioner.planning.plan import Plan, wire_parts
 
 _FIRST_SAMPLES = 2
 _MARGIN = 0.9  # of the allowed error. It shrinks, ever faster, with each round that falls short.
@@ -41,7 +41,7 @@ class Search:
     """`draft` makes a plan from what `support` refuses at the time."""
 
     def __init__(
-        self, typed: TypedGraph, support: Support, draft: Callable[[], Plan], evaluator: PlanEvaluator
+        self, typed: TypedGraph, support: OperatorSupport, draft: Callable[[], Plan], evaluator: PlanEvaluator
     ) -> None:
         self._typed, self._support, self._draft, self._evaluator = typed, support, draft, evaluator
         self._review, self._moves = PlanValidator(typed, support, will_run=True), Moves(typed, support)
@@ -60,7 +60,7 @@ class Search:
         joined: dict[int, float] = {}
         while True:
             if not accuracy.failing:
-                plan = self._review.compiled(self._draft)
+                plan = self._review.plan_until_compiled(self._draft)
                 accuracy = self._evaluator.confirm(self._parts(plan))
                 if not accuracy.failing:
                     plan, accuracy = self._take_back(plan, accuracy)
@@ -89,12 +89,12 @@ class Search:
         """A compiler may refuse what is left of a pattern that a move has torn, and so leave more over."""
         self._moves.absorb_leftovers(self._draft)
         while True:
-            plan = self._review.compiled(self._draft, is_final=self._is_optimized)
+            plan = self._review.plan_until_compiled(self._draft, is_final=self._is_optimized)
             if not self._moves.absorb_leftovers(self._draft):
                 return plan
 
     def _parts(self, plan: Plan) -> list[Part]:
-        return build_parts(self._typed, wire(self._typed.graph, plan))[0]
+        return build_parts(self._typed, wire_parts(self._typed.graph, plan))[0]
 
     def _estimate(self, plan: Plan) -> Accuracy:
         return self._evaluator.estimate(self._parts(plan), self._used, self._is_optimized)
@@ -170,14 +170,14 @@ class Search:
         trial = self._plan()
         if worth(trial) <= worth(plan) or self._estimate(trial).failing:
             return None
-        trial = self._review.compiled(self._draft)
+        trial = self._review.plan_until_compiled(self._draft)
         accuracy = self._evaluator.confirm(self._parts(trial))
         return None if accuracy.failing or worth(trial) <= worth(plan) else (trial, accuracy)
 
     def _refusal(self, best: Accuracy) -> SeamError:
         stuck = sum(len(step) for _, steps in self._moves.parts for step in steps)
         return SeamError(
-            f"no plan meets the limit, so nothing was written. The best reached {best}: {best.complaint}",
+            f"no plan meets the limit, so nothing was written. The best reached {best}: {best.explanation}",
             f"{counted(stuck, 'node')} cannot go to a plain CPU, because of pins, the profile or a "
             f"provider for {self._support.profile.fallback.name}. Free them, or lower the limit."
             if stuck
@@ -187,5 +187,9 @@ class Search:
 
 def _fault_of(stretch: Segment) -> Rejection:
     if stretch.is_in_concert:
-        return Rejection.IN_CONCERT
-    return Rejection.RUINOUS if stretch.error_ratio > 1 and len(stretch.steps) == 1 else Rejection.NOISY
+        return Rejection.FUSION_ERROR
+    return (
+        Rejection.OVER_LIMIT_ALONE
+        if stretch.error_ratio > 1 and len(stretch.steps) == 1
+        else Rejection.MOST_SENSITIVE
+    )

@@ -22,18 +22,18 @@ from onnx_seam.sensitivity.delta_debug import MOST_MINIMIZED, delta_debug
 from onnx_seam.sensitivity.effects import effect_on
 from onnx_seam.shapes.typed_graph import TypedGraph
 from onnx_seam.util.errors import LoadError, RunError
-from onnx_seam.util.progress import counting
+from onnx_seam.util.progress import step_counter
 from partitioner.planning.accuracy.evaluator import PlanEvaluator
 from partitioner.planning.compilers.query import DeviceSubgraphs, Pattern
 from partitioner.planning.devices.profile import Rejection
-from partitioner.planning.devices.support import Support
+from partitioner.planning.devices.support import OperatorSupport
 
 # What accelerators commonly compute in, in place of these types.
 _RANGES: dict[int, tuple[float, Rejection]] = {
-    TensorProto.FLOAT: (float(np.finfo(np.float16).max), Rejection.OVERFLOWS),
-    TensorProto.DOUBLE: (float(np.finfo(np.float16).max), Rejection.OVERFLOWS),
-    TensorProto.INT64: (float(np.iinfo(np.int32).max), Rejection.NARROWED),
-    TensorProto.UINT64: (float(np.iinfo(np.int32).max), Rejection.NARROWED),
+    TensorProto.FLOAT: (float(np.finfo(np.float16).max), Rejection.FLOAT16_OVERFLOW),
+    TensorProto.DOUBLE: (float(np.finfo(np.float16).max), Rejection.FLOAT16_OVERFLOW),
+    TensorProto.INT64: (float(np.iinfo(np.int32).max), Rejection.INT32_OVERFLOW),
+    TensorProto.UINT64: (float(np.iinfo(np.int32).max), Rejection.INT32_OVERFLOW),
 }
 _LARGEST_GAUGED_WEIGHT = 1 << 20
 Step = tuple[int, ...]  # nodes that move as one
@@ -47,7 +47,7 @@ class DeviceSensitivity:
     def __init__(
         self,
         typed: TypedGraph,
-        support: Support,
+        support: OperatorSupport,
         evaluator: PlanEvaluator,
         number: int,
         limits: Mapping[str, Limits],
@@ -66,7 +66,7 @@ class DeviceSensitivity:
 
     def error_ratio(self, device: str, nodes: Iterable[int]) -> float:
         """Return the outputs' worst burden when these nodes run on the device, and all others on the CPU."""
-        key = device, tuple(self._excerpts[device].prepared(nodes))
+        key = device, tuple(self._excerpts[device].with_qdq_and_constants(nodes))
         if key not in self._known:
             self.trials += 1
             try:
@@ -105,13 +105,15 @@ class DeviceSensitivity:
             for index in nodes
         }
         names = dict.fromkeys(name for listed in watched.values() for name in listed)
-        gauges = {name: (Monitor(name, "ReduceMax"), Monitor(name, "ReduceMin")) for name in names}
-        runner = Runner(graph, self._backend, gauges=[gauge for pair in gauges.values() for gauge in pair])
+        monitors = {name: (Monitor(name, "ReduceMax"), Monitor(name, "ReduceMin")) for name in names}
+        runner = Runner(
+            graph, self._backend, monitors=[gauge for pair in monitors.values() for gauge in pair]
+        )
         read = runner.run(self._feeds, self.number)
         found = {}
         for index, listed in watched.items():
             for name in listed:
-                (most, reason), (high, low) = _RANGES[types[name].dtype], gauges[name]
+                (most, reason), (high, low) = _RANGES[types[name].dtype], monitors[name]
                 # To a Softmax, one hugely negative mask is as good as another.
                 is_mask = graph.nodes[index].op_type == "Softmax"
                 if read[high.name].item() > most or (-read[low.name].item() > most and not is_mask):
@@ -158,7 +160,7 @@ class Ranking:
     ) -> None:
         """`concerts` are those found so far, on any sample. New ones are added to it."""
         self.damage, self._price, self._concerts = damage, price, concerts
-        with counting("Measuring each part's error", len(parts)) as self._count:
+        with step_counter("Measuring each part's error", len(parts)) as self._count:
             self._subgraphs = [self._measured(device, steps) for device, steps in parts]
             for concert in concerts:
                 self._single_out_repeats(concert)
@@ -176,7 +178,7 @@ class Ranking:
 
     def to_move(self, share: float) -> list[Segment]:
         """Return those that miss the limit alone, or else the cheapest that leave `share` of the error."""
-        with counting("Finding the nodes that do the damage") as self._count:
+        with step_counter("Finding the nodes that do the damage") as self._count:
             while True:
                 chosen = self._chosen(share)
                 coarse = [stretch for stretch in chosen if len(stretch.steps) > 1]
@@ -216,7 +218,7 @@ class Ranking:
     def _single_out_repeats(self, concert: FusionError) -> None:
         """Two trials show whether a repeat has the same fault, which spares a search for each."""
         device = concert.device
-        for nodes in concert.pattern.repeats(self.damage.graph):
+        for nodes in concert.pattern.occurrences(self.damage.graph):
             held = (each for each in self._subgraphs if each.device == device and not each.is_in_concert)
             step_of = {index: step for each in held for step in each.steps for index in step}
             if not all(index in step_of for index in nodes) or self.damage.trials >= _MOST_TRIALS:

@@ -21,7 +21,7 @@ from onnx_seam.util.errors import SeamError
 from onnx_seam.util.messages import Message, counted
 from partitioner.planning.accuracy.evaluator import Accuracy, PlanEvaluator
 from partitioner.planning.accuracy.search import Found, Search
-from partitioner.planning.devices.support import Support
+from partitioner.planning.devices.support import OperatorSupport
 from partitioner.planning.plan import Plan
 from partitioner.planning.request import Request
 
@@ -41,7 +41,7 @@ class AccuracyTarget:
             )
         self._tolerances, self._given = tolerances, given
 
-    def meet(self, typed: TypedGraph, support: Support, draft: Callable[[], Plan]) -> Plan:
+    def meet(self, typed: TypedGraph, support: OperatorSupport, draft: Callable[[], Plan]) -> Plan:
         if self._given is None:
             drawn = run_on_samples(typed.graph, create_backend(typed.choice), typed.input_types, None)
             samples = [{name: sample[name] for name in typed.graph.inputs} for sample in drawn]
@@ -125,7 +125,7 @@ def strained_boundaries(accuracy: Accuracy) -> dict[str, float]:
     """
 
     def violations(metrics: TensorMetrics) -> tuple[Message, ...]:
-        excuse = metrics.unseen
+        excuse = metrics.unchecked
         return excuse.facts["violations"] if excuse and excuse.kind is Unchecked.EXCUSED else ()
 
     strained = {

@@ -16,11 +16,11 @@ from onnx_seam.backends.compiler import Compiler, CompileResult
 from onnx_seam.sensitivity.delta_debug import MOST_MINIMIZED, delta_debug, minimized
 from onnx_seam.util.errors import SeamError
 from onnx_seam.util.messages import Message, counted
-from onnx_seam.util.progress import counting
+from onnx_seam.util.progress import step_counter
 from partitioner.planning.compilers.query import CapabilityQuery, Pattern, unsupported_nodes
 from partitioner.planning.cost_model import CostModel
 from partitioner.planning.devices.profile import Rejection
-from partitioner.planning.devices.support import Support
+from partitioner.planning.devices.support import OperatorSupport
 from partitioner.planning.plan import counts_as_work, is_copyable
 
 logger = logging.getLogger(__name__)
@@ -54,14 +54,14 @@ class FailureReducer:
 
     def reduce(self, nodes: Sequence[int], result: CompileResult) -> None:
         """Reject at least one of these nodes, whose compile failed with `result`."""
-        query, hint = self._query, self._query.compiler.missing_setting
+        query, hint = self._query, self._query.compiler.missing_option_hint
         if hint or len(self._known_failures) == _MOST_FAILURES:
-            words = str(result.trouble).removesuffix(hint).strip()
+            words = str(result.error).removesuffix(hint).strip()
             raise SeamError(
                 f"{query.compiler.name} cannot compile {self._graph.model.name}: {words}",
                 hint or "It fails on almost anything. Check its options.",
             )
-        with counting(f"Finding what {query.compiler.name} fails to compile") as self._count_trial:
+        with step_counter(f"Finding what {query.compiler.name} fails to compile") as self._count_trial:
             for failure in self._known_failures:
                 self._reject_occurrences(failure)
             if not all(map(query.may_run, nodes)):
@@ -69,11 +69,13 @@ class FailureReducer:
             logger.info("%s: reducing a compile failure of %s", query.device, counted(len(nodes), "node"))
             group, result = self._minimize(nodes, result)
             reason = Rejection.COMPILE_FAILURE(
-                compiler=query.compiler.name, ops=self._describe_ops(group), words=result.trouble
+                compiler=query.compiler.name, ops=self._describe_ops(group), words=result.error
             )
             self._reject_one(group, reason)
             failure = _KnownFailure(
-                Pattern.of(self._graph, group), reason, self._tensor_types(group) if result.has_hung else None
+                Pattern.of(self._graph, group),
+                reason,
+                self._tensor_types(group) if result.timed_out else None,
             )
             self._known_failures.append(failure)
             if len(group) <= MOST_MINIMIZED:
@@ -81,14 +83,18 @@ class FailureReducer:
 
     def _fails(self, nodes: Sequence[int]) -> bool:
         self._count_trial()
-        return self._query.compile(nodes).trouble is not None
+        return self._query.compile(nodes).error is not None
 
     def _minimize(self, nodes: Sequence[int], result: CompileResult) -> tuple[list[int], CompileResult]:
         """Delta-debug the nodes down to a few that still fail, and return those and their result."""
-        graph, expand, support = self._graph, self._query.subgraphs.prepared, self._query.support
+        graph, expand, support = (
+            self._graph,
+            self._query.subgraphs.with_qdq_and_constants,
+            self._query.support,
+        )
         followers = {member for members in support.groups.values() for member in members[1:]}
         leaders = [index for index in nodes if not is_copyable(graph, index) and index not in followers]
-        ways = _WAYS_FOR_A_HANG if result.has_hung else 2
+        ways = _WAYS_FOR_A_HANG if result.timed_out else 2
         minimal = delta_debug(leaders, lambda some: self._fails(expand(some)), ways) if leaders else []
         group = expand(minimal)
         if not group or not self._fails(group):  # then it is in how the part was put together
@@ -99,12 +105,12 @@ class FailureReducer:
             if self._fails(constants):
                 group = minimized(constants, self._fails, constants)
         reduced = self._query.compile(group)
-        return group, reduced if reduced.trouble else result
+        return group, reduced if reduced.error else result
 
     def _reject_occurrences(self, failure: _KnownFailure) -> None:
         """Reject a node in each occurrence of a known failure that fails too."""
         query = self._query
-        for group in failure.pattern.repeats(self._graph):
+        for group in failure.pattern.occurrences(self._graph):
             # To confirm each occurrence of a hang would take the whole time limit every time.
             if all(map(query.may_run, group)) and (
                 failure.hanging_types == self._tensor_types(group) or self._fails(group)
@@ -127,7 +133,7 @@ class FailureReducer:
             is_attached = is_copyable(self._graph, index) or (
                 index in support.grouped and index not in support.groups
             )
-            move_cost = self._cost_model.of_moving([index], lambda other: not self._query.may_run(other))
+            move_cost = self._cost_model.move_cost([index], lambda other: not self._query.may_run(other))
             return index in self._pins, is_attached, move_cost
 
         return min(group, key=cost)
@@ -153,18 +159,20 @@ def find_fusion_group(query: CapabilityQuery, index: int, part: Collection[int])
     neighbors = _neighborhood(query, index)
 
     def is_supported(nodes: Sequence[int]) -> bool:
-        result = query.compile(query.subgraphs.prepared(nodes))
+        result = query.compile(query.subgraphs.with_qdq_and_constants(nodes))
         return not result.failure and index not in unsupported_nodes(graph, result)
 
     if all(other in part for other in neighbors) or not is_supported(neighbors):
         return False
-    group = query.subgraphs.prepared(minimized(neighbors, is_supported, reversed(neighbors[1:])))
+    group = query.subgraphs.with_qdq_and_constants(
+        minimized(neighbors, is_supported, reversed(neighbors[1:]))
+    )
     group = [member for member in group if member not in graph.constant]
     if all(member in part for member in group) or not _add_fusion_group(support, group):
         return False
     ops = ", ".join(graph.op_types[member] for member in group)
     logger.info("%s: %r is supported only in the fusion group %s", query.device, graph.label(index), ops)
-    for occurrence in Pattern.of(graph, group).repeats(graph):
+    for occurrence in Pattern.of(graph, group).occurrences(graph):
         if all(map(query.may_run, occurrence)):
             _add_fusion_group(support, occurrence)
     return True
@@ -189,7 +197,7 @@ def _neighborhood(query: CapabilityQuery, start: int) -> list[int]:
     return sorted(working, key=distance.__getitem__)[:_MOST_FUSION_CANDIDATES]
 
 
-def _add_fusion_group(support: Support, group: list[int]) -> bool:
+def _add_fusion_group(support: OperatorSupport, group: list[int]) -> bool:
     """Record a fusion group, joined with those that it overlaps.
 
     Return False if it was known already, or cannot run as one step because a node outside it comes between.

@@ -14,9 +14,9 @@ from onnx_seam.graph.editing import constants_to_weights, make_node_names_unique
 from onnx_seam.graph.index import Graph
 from onnx_seam.graph.slicing import Slicer
 from onnx_seam.graph.storage.model import Model
-from onnx_seam.util.messages import Message, counted, shortened
+from onnx_seam.util.messages import Message, counted, join_shortened
 from partitioner.planning.devices.profile import Rejection
-from partitioner.planning.devices.support import Support
+from partitioner.planning.devices.support import OperatorSupport
 from partitioner.planning.plan import is_copyable
 
 logger = logging.getLogger(__name__)
@@ -28,7 +28,7 @@ _Edge = tuple[int, int, int]  # the producer and the reader, by position in the 
 class CapabilityQuery:
     """Asks one device's compiler about one graph. What it refuses is recorded in `support`."""
 
-    def __init__(self, support: Support, device: str, is_optimized: bool = False) -> None:
+    def __init__(self, support: OperatorSupport, device: str, is_optimized: bool = False) -> None:
         self.support, self.device, self._is_optimized = support, device, is_optimized
         self.compiler, self.subgraphs = support.profile.compilers[device], DeviceSubgraphs(support, device)
         self._pins = support.pins()
@@ -37,7 +37,7 @@ class CapabilityQuery:
         """Compile the nodes as a model of their own. With `keep`, the session is kept for running it."""
         model = self.subgraphs.model(nodes)
         logger.info("%s: compiling %s", self.device, counted(len(model.proto.graph.node), "node"))
-        result = self.compiler.ask(model, is_optimized=self._is_optimized, keep=keep)
+        result = self.compiler.compile(model, is_optimized=self._is_optimized, keep=keep)
         log_refused_ops(self.support.graph, self.device, result)
         return result
 
@@ -53,29 +53,29 @@ class CapabilityQuery:
     def _unsupported_reason(self, index: int) -> Message:
         graph, types = self.support.graph, self.support.types
         is_static = all(types[name].is_static for name in (*graph.reads[index], *graph.writes[index]))
-        kind = Rejection.NOT_TAKEN if is_static else Rejection.NOT_TAKEN_DYNAMIC
+        kind = Rejection.UNSUPPORTED if is_static else Rejection.UNSUPPORTED_DYNAMIC
         return kind(compiler=self.compiler.name, op=graph.nodes[index].op_type)
 
 
 def unsupported_nodes(graph: Graph, result: CompileResult) -> list[int]:
     """Return the nodes that the compiler left to the CPU."""
-    return sorted(graph.producer[name] for name in result.left if name in graph.producer)
+    return sorted(graph.producer[name] for name in result.cpu_nodes if name in graph.producer)
 
 
 def log_refused_ops(graph: Graph, device: str, result: CompileResult) -> None:
     """Log which ops a compile left to the CPU. The compiler logs its own failures."""
     if ops := Counter(graph.op_types[index] for index in unsupported_nodes(graph, result)):
-        logger.info("%s: refused %s", device, shortened(f"{op} ({n})" for op, n in ops.most_common()))
+        logger.info("%s: refused %s", device, join_shortened(f"{op} ({n})" for op, n in ops.most_common()))
 
 
 class DeviceSubgraphs:
     """Slices nodes out of a graph in the form that a part for one device would give them."""
 
-    def __init__(self, support: Support, device: str) -> None:
+    def __init__(self, support: OperatorSupport, device: str) -> None:
         self._support, self._device, self._graph = support, device, support.graph
         self._slicer, self._live = Slicer(support.graph, support.types), set(support.graph.live)
 
-    def prepared(self, nodes: Iterable[int]) -> list[int]:
+    def with_qdq_and_constants(self, nodes: Iterable[int]) -> list[int]:
         """Return the nodes with what a part would carry for them: their Q/DQ and their weights' nodes."""
         graph, support = self._graph, self._support
         found = {member for index in nodes for member in support.groups.get(index, [index])}
@@ -147,7 +147,7 @@ class Pattern(NamedTuple):
         )
         return cls(tuple(_signature(graph.nodes[index]) for index in nodes), tuple(edges))
 
-    def repeats(self, graph: Graph) -> Iterator[list[int]]:
+    def occurrences(self, graph: Graph) -> Iterator[list[int]]:
         """Yield the nodes of each occurrence, in the pattern's order. A disconnected pattern has none."""
         for index in graph.live:
             if self._matches_node(graph, 0, index) and (found := self._complete_match(graph, {0: index})):

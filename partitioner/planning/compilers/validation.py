@@ -19,17 +19,17 @@ from partitioner.planning.compilers.failures import FailureReducer, find_fusion_
 from partitioner.planning.compilers.query import CapabilityQuery, log_refused_ops, unsupported_nodes
 from partitioner.planning.cost_model import CostModel
 from partitioner.planning.devices.profile import Profile, Rejection
-from partitioner.planning.devices.support import Support
-from partitioner.planning.plan import Placement, Plan, idle_parts, is_copyable, wire
+from partitioner.planning.devices.support import OperatorSupport
+from partitioner.planning.plan import Placement, Plan, idle_parts, is_copyable, wire_parts
 from partitioner.planning.strategies.islands import fewest_parts
 from partitioner.planning.strategies.units import Units
 
 logger = logging.getLogger(__name__)
 
 
-def support_for(typed: TypedGraph, profile: Profile) -> Support:
+def query_support(typed: TypedGraph, profile: Profile) -> OperatorSupport:
     """Find which nodes each device supports. For a device with a compiler, that takes a few compiles."""
-    support = Support(typed.graph, typed.types, profile)
+    support = OperatorSupport(typed.graph, typed.types, profile)
     if profile.compilers:
         PlanValidator(typed, support).query_whole_graph()
     return support
@@ -41,7 +41,7 @@ class PlanValidator:
     Refusals only accumulate, so planning again comes to an end. With `will_run`, sessions are kept for reuse.
     """
 
-    def __init__(self, typed: TypedGraph, support: Support, will_run: bool = False) -> None:
+    def __init__(self, typed: TypedGraph, support: OperatorSupport, will_run: bool = False) -> None:
         self._typed, self._support, self._compilers = typed, support, support.profile.compilers
         self._will_run = will_run
 
@@ -89,7 +89,7 @@ class PlanValidator:
         for device, index in rejected:
             del refused[device][index]
 
-    def compiled(self, replan: Callable[[], Plan], is_final: bool = True) -> Plan:
+    def plan_until_compiled(self, replan: Callable[[], Plan], is_final: bool = True) -> Plan:
         """Plan until every part compiles whole. A final plan is also loaded as an application would."""
         if not self._compilers:
             return replan()
@@ -103,12 +103,12 @@ class PlanValidator:
     def _island_plan(self) -> Plan:
         """Return a plan with a part for each island, whatever the limits on parts."""
         units = Units(self._support, self._support.pins(), {})
-        islands = fewest_parts(units, self._typed.costs.crossing)
+        islands = fewest_parts(units, self._typed.costs.transfer_cost)
         return Plan("", list(map(units.placement, islands)), support=self._support)
 
     def _compiles(self, plan: Plan, is_final: bool) -> bool:
         """Compile the plan's parts, record what is refused, and tell whether nothing was."""
-        parts, _ = build_parts(self._typed, wire(self._typed.graph, plan))
+        parts, _ = build_parts(self._typed, wire_parts(self._typed.graph, plan))
         for compiler in self._compilers.values():
             compiler.keep_only(part.model for part in parts)
         pairs = [
@@ -135,7 +135,7 @@ class PlanValidator:
     def _compiles_whole(self, placement: Placement, part: Part) -> bool:
         """Tell whether the compiler takes every node of the part, and record why if it does not."""
         logger.info("%s: compiling %s, %s", part.device, part.file, counted(len(placement.nodes), "node"))
-        result = self._compilers[part.device].ask(part.model, keep=True)
+        result = self._compilers[part.device].compile(part.model, keep=True)
         log_refused_ops(self._typed.graph, part.device, result)
         if result != CompileResult():
             self._record_refusal(CapabilityQuery(self._support, part.device), placement, result)
@@ -145,9 +145,9 @@ class PlanValidator:
         """Tell whether the part loads as an application would load it: optimised, with fallback forbidden."""
         compiler = self._compilers[part.device]
         logger.info("%s: loading %s with fallback forbidden", part.device, part.file)
-        if (refusal := compiler.refusal(part.model, keep=self._will_run)) is None:
+        if (refusal := compiler.strict_compile_error(part.model, keep=self._will_run)) is None:
             return True
-        result = compiler.ask(part.model, is_optimized=True)
+        result = compiler.compile(part.model, is_optimized=True)
         log_refused_ops(self._typed.graph, part.device, result)
         if result == CompileResult():
             raise SeamError(

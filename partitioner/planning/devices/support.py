@@ -13,7 +13,7 @@ from onnx_seam.graph.ops import QUANTIZE
 from onnx_seam.graph.qdq import absorbed_nodes, find_groups, stand_ins
 from onnx_seam.graph.tensors import TensorSpec, dtype_name
 from onnx_seam.shapes.context import TensorInfo
-from onnx_seam.shapes.inference import Inferred, Inner
+from onnx_seam.shapes.inference import InferredTypes, InnerNode
 from onnx_seam.shapes.op_schemas import schema_of
 from onnx_seam.util.errors import SeamError
 from onnx_seam.util.messages import Message, did_you_mean
@@ -23,10 +23,10 @@ from partitioner.planning.devices.profile import ANY_DOMAIN, CPU, Device, OpKey,
 _IMPLIED_DEFAULTS = {"strides": 1, "dilations": 1, "pads": 0, "output_padding": 0}
 
 
-class Support:
+class OperatorSupport:
     """Says which devices can run each node of a graph, by the profile's rules and by what compiles showed."""
 
-    def __init__(self, graph: Graph, types: Inferred, profile: Profile) -> None:
+    def __init__(self, graph: Graph, types: InferredTypes, profile: Profile) -> None:
         self.graph, self.types, self.profile = graph, types, profile
         self.groups = find_groups(graph)
         """The nodes of each quantised group, by the op that leads it."""
@@ -59,9 +59,9 @@ class Support:
             known[index] = next(self._rejections(self.profile[device], index), None)
         return known[index]
 
-    def with_profile(self, profile: Profile) -> Support:
+    def with_profile(self, profile: Profile) -> OperatorSupport:
         """Return the support under other rules for the same devices, sharing what their compilers said."""
-        other = Support(self.graph, self.types, profile)
+        other = OperatorSupport(self.graph, self.types, profile)
         other.refused, other.fusion_groups = self.refused, self.fusion_groups
         return other
 
@@ -77,7 +77,7 @@ class Support:
                     suggestion = did_you_mean(pattern, (node.name for node in graph.nodes))
                     raise SeamError(
                         f"the pin {pattern!r} of {device.name} matches no node",
-                        suggestion + graph.how_to_list("*"),
+                        suggestion + graph.listing_hint("*"),
                     )
                 for index in sorted(at for at in found if graph.nodes[at].op_type != "Constant"):
                     if pinned.setdefault(index, device.name) != device.name:
@@ -108,22 +108,22 @@ class Support:
         is_listed = device.ops is not None and _is_among(outer, device.ops, device.domains)
         if is_listed and protos.function_key(outer) in graph.functions:
             return  # a device that lists a function by name runs it whole
-        for inner in self.types.inside.get(protos.first_output(outer), ()):
+        for inner in self.types.inner_nodes.get(protos.first_output(outer), ()):
             for reason in self._body_rejections(device, inner):
                 yield Rejection.IN_BODY(op=outer.op_type, reason=reason)
 
-    def _body_rejections(self, device: Device, inner: Inner) -> Iterator[Message]:
+    def _body_rejections(self, device: Device, inner: InnerNode) -> Iterator[Message]:
         """Yield each rule that a node inside a body or a function breaks."""
         if inner.node.op_type == "Constant":
             if device.denies_constants:
                 yield Rejection.DENIED(op="Constant")
             return
-        types = {name: fact.spec for name, fact in inner.facts.items()}
+        types = {name: fact.spec for name, fact in inner.infos.items()}
         yield from self._op_rejections(device, inner.node, types)
         yield from _input_rejections(
-            device, inner.node, lambda name: inner.facts.get(name, TensorInfo()).is_weight
+            device, inner.node, lambda name: inner.infos.get(name, TensorInfo()).is_weight
         )
-        for fact in inner.facts.values():
+        for fact in inner.infos.values():
             if not fact.is_weight:
                 yield from _tensor_rejections(device, fact.spec)
 

@@ -59,7 +59,7 @@ class DeviceAssignment:
         unit = self.units.items[at]
         if device == unit.device:
             return True
-        if device in self._too_large.get(unit.own[0], ()) or not self.units.can_move(unit, device):
+        if device in self._too_large.get(unit.nodes[0], ()) or not self.units.can_move(unit, device):
             return False
         size = sum(self.sizes[at].values()) if self.sizes else 0
         return size <= self._constraints.caps.get(device, size) or self._constraints.allows_oversized_node(
@@ -76,7 +76,7 @@ class DeviceAssignment:
         """Send units on to a later device. Return whether any could go."""
         moved = [self.units.items[at] for at in members if self.is_movable(at)]
         for unit in moved:
-            self._fallen_back.setdefault(unit.own[0], {})[unit.device] = reason
+            self._fallen_back.setdefault(unit.nodes[0], {})[unit.device] = reason
         return bool(moved)
 
     def undo_fallbacks(self) -> None:
@@ -85,7 +85,7 @@ class DeviceAssignment:
 
     def assign(self, at: int, device: str, reason: Message) -> None:
         """Give a unit to any device that can take it, an earlier one too."""
-        node, earlier = self.units.items[at].own[0], self._devices[: self._devices.index(device)]
+        node, earlier = self.units.items[at].nodes[0], self._devices[: self._devices.index(device)]
         reasons = self._fallen_back.get(node, {})
         self._fallen_back[node] = {name: reasons.get(name, reason) for name in earlier}
 
@@ -107,7 +107,7 @@ class DeviceAssignment:
         cap = constraints.caps[unit.device]
         has_next = any(self.units.can_move(unit, device) for device in self._later_devices(at))
         if has_next and size <= (constraints.goal.max_size or math.inf):
-            self._too_large.setdefault(unit.own[0], {})[unit.device] = Rejection.TOO_LARGE(
+            self._too_large.setdefault(unit.nodes[0], {})[unit.device] = Rejection.TOO_LARGE(
                 cap=format_size(cap)
             )
             return True
@@ -135,7 +135,7 @@ class DeviceAssignment:
             )
             behind[index] = min(sizes[index] + sum(read), cap)
         last = weight_nodes.intersection(
-            graph.producer.get(name) for i in unit.own for name in graph.reads[i]
+            graph.producer.get(name) for i in unit.nodes for name in graph.reads[i]
         )
         # Taking only the last would leave a long chain to be shortened by one node at a time.
         return (last or weight_nodes) | {index for index in weight_nodes if behind[index] > cap / 2}
@@ -147,7 +147,7 @@ class DeviceAssignment:
             graph.writes[index][0]: graph.held_bytes(index) for index in unit.copies
         }
         name = max(weights, key=weights.__getitem__, default="")
-        node = f"node {graph.label(unit.own[0])!r}"
+        node = f"node {graph.label(unit.nodes[0])!r}"
         if weights.get(name, 0) > cap:
             cause = f"the weight {name!r} of {node} is {weights[name]:,} bytes"
         else:
@@ -157,7 +157,7 @@ class DeviceAssignment:
         return OverCapError(
             f"{cause}, over the cap of {cap:,} ({format_size(cap)})",
             f"Raise the cap above {format_size(size * 1.01 + 1000)}, or quantise the model.",
-            unit.own,
+            unit.nodes,
             cap,
         )
 
@@ -174,7 +174,7 @@ def unprofitable_units(units: Units, device: Device, crossing: Callable[[str], i
             vertex[at] = _ACCELERATOR
             continue
         vertex[at] = network.add_vertex()
-        op_type = graph.nodes[unit.own[0]].op_type
+        op_type = graph.nodes[unit.nodes[0]].op_type
         device_time, fallback_time = device.time(op_type), profile.fallback.time(op_type)
         if device_time is not None and fallback_time is not None:
             network.add_edge(_HOST, vertex[at], round((device_time - fallback_time) * _TIME_SCALE))

@@ -90,17 +90,17 @@ class _Planner:
     def _ordered_islands(self) -> Grouping:
         """Group the units into islands as they are assigned now, each ordered for cutting."""
         islands = split_at_cuts(
-            self._units, fewest_parts(self._units, self._costs.crossing), self._constraints.boundaries
+            self._units, fewest_parts(self._units, self._costs.transfer_cost), self._constraints.boundaries
         )
         if not self._assignment.sizes:
             return islands
-        return [narrow_order(self._units, island, self._costs.crossing) for island in islands]
+        return [narrow_order(self._units, island, self._costs.transfer_cost) for island in islands]
 
     def _fall_back_unprofitable(self) -> bool:
         """Let the units that are slower on their accelerator fall back. Return whether any did."""
         return any(
             self._assignment.fall_back(
-                unprofitable_units(self._units, device, self._costs.crossing), Rejection.SLOWER()
+                unprofitable_units(self._units, device, self._costs.transfer_cost), Rejection.SLOWER()
             )
             for device in self._profile.accelerators
             if device.times
@@ -119,7 +119,7 @@ class _Planner:
         if free or not indivisible:
             return bool(free)
         device = self._profile[self._units.device_of(indivisible[0])]
-        first = self._units.graph.label(self._units.items[indivisible[0][0]].own[0])
+        first = self._units.graph.label(self._units.items[indivisible[0][0]].nodes[0])
         return _LimitConflict(
             Rejection.FOR_MIN_ISLAND(owner=device.name, least=device.min_island),
             SeamError(
@@ -150,7 +150,7 @@ class _Planner:
         return False
 
     def _compute(self, at: int) -> int:
-        return self._costs.compute(self._units.items[at].own[0])
+        return self._costs.compute(self._units.items[at].nodes[0])
 
     def _search_islands(self, conflict: _LimitConflict) -> Grouping:
         """Start again with the constraint search, in which any unit may go to any device that can run it."""
@@ -274,10 +274,10 @@ def _quota_error(quota: Quota, excess: int) -> SeamError:
 
 def _renumber(pieces: list[Piece], old: Units, new: Units) -> Grouping | None:
     """Renumber the pieces for the rebuilt units. None if a move has left a weight's nodes on their own."""
-    number = {unit.own[0]: at for at, unit in enumerate(new.items)}
+    number = {unit.nodes[0]: at for at, unit in enumerate(new.items)}
     parts, done = [], set[int]()
     for device, members in pieces:
-        part = [number[old.items[at].own[0]] for at in members if old.items[at].own[0] in number]
+        part = [number[old.items[at].nodes[0]] for at in members if old.items[at].nodes[0] in number]
         for at in part:
             if new.items[at].device != device or not done.issuperset(new.predecessors[at]):
                 return None

@@ -25,7 +25,7 @@ from onnx_seam.util.notation import format_size
 from partitioner.planning.constraints import Boundary, Constraints
 from partitioner.planning.strategies import loads
 from partitioner.planning.strategies.loads import Load, RunningLoad, latest_ends
-from partitioner.planning.strategies.ordering import inside_layers, widths
+from partitioner.planning.strategies.ordering import crossing_widths, inside_layers
 from partitioner.planning.strategies.units import Units
 
 Grouping = list[list[int]]  # the units of each part
@@ -104,7 +104,7 @@ class Divider:
         for island, count in zip(islands, counts, strict=True):
             cuts = [0, len(island)]
             if count > 1:
-                width = widths(self._units, island, self._costs.reluctance)
+                width = crossing_widths(self._units, island, self._costs.cut_cost)
                 cuts = self._cutter(island).cuts(count, width, inside_layers(self._units, island), even=even)
             parts += [island[start:end] for start, end in itertools.pairwise(cuts)]
         return parts
@@ -259,10 +259,14 @@ class IslandCutter:
     ) -> list[int]:
         """Move the cuts to narrow boundaries: each as far as its neighbours, in the best combination."""
         running = np.array(self._running_load.running, float)
-        widths, firsts, ends = np.array(width, float), np.array(self._earliest), np.array(furthest_ends)
+        crossing_widths, firsts, ends = (
+            np.array(width, float),
+            np.array(self._earliest),
+            np.array(furthest_ends),
+        )
         share = _target_load(np.diff(running), len(cuts) - 1)
         mid_layer_penalty = _MID_LAYER_PENALTY * np.array(inside)
-        ranking = widths * (1 + mid_layer_penalty)
+        ranking = crossing_widths * (1 + mid_layer_penalty)
         candidates = [np.array([0])]  # for each cut, the narrowest place in each band between its neighbours
         for low, own, high in zip(cuts, cuts[1:], cuts[2:], strict=False):
             bands = np.array_split(np.arange(low + 1, high), min(_CANDIDATES_PER_CUT, high - low - 1))
@@ -270,10 +274,15 @@ class IslandCutter:
         candidates.append(np.array([self.length]))
         # Being narrower than usual earns little, or a sliver with a tiny boundary would beat an even part.
         typical_width = max(
-            _quantile(np.array([_quantile(widths[positions], 0.25) for positions in candidates[1:-1]]), 0.5),
+            _quantile(
+                np.array([_quantile(crossing_widths[positions], 0.25) for positions in candidates[1:-1]]), 0.5
+            ),
             1,
         )
-        penalty = np.maximum(widths / typical_width, 0.75 + 0.25 * widths / typical_width) + mid_layer_penalty
+        penalty = (
+            np.maximum(crossing_widths / typical_width, 0.75 + 0.25 * crossing_widths / typical_width)
+            + mid_layer_penalty
+        )
         # The cheapest path through the candidates. A part costs the square of its weight, plus its boundary.
         best, choices = np.zeros(1), []
         for starts, stops in itertools.pairwise(candidates):

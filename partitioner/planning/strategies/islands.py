@@ -188,7 +188,7 @@ def _reduce_crossing(
         for name in units.items[at].reads:
             if name in units.producer and part_of[units.producer[name]] != part:
                 total += 0 if read_in(name)[part] > (part == part_of[at]) else crossing(name)
-        for name in units.made[at]:
+        for name in units.outputs[at]:
             total -= crossing(name) if read_in(name)[part] else 0
         return total
 

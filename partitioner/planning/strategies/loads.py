@@ -9,7 +9,7 @@ from functools import cache
 from onnx import NodeProto, TensorProto
 
 from onnx_seam.graph import protos
-from onnx_seam.graph.storage.contexts import Contexts, context_nodes, embedded_bytes, is_context
+from onnx_seam.graph.storage.contexts import ContextIndex, context_nodes, embedded_bytes, is_context
 from onnx_seam.graph.storage.model import is_on_disk
 from onnx_seam.graph.tensors import stored_bytes
 from partitioner.planning.strategies.units import Unit, Units
@@ -32,7 +32,7 @@ def each(loads: Iterable[Load]) -> list[int]:
 
 def disk_loads(units: Units) -> list[Load]:
     """Return each unit's bytes on disk: its nodes, weights and functions, but not its boundary's types."""
-    graph, contexts = units.graph, Contexts(units.graph.model)
+    graph, contexts = units.graph, ContextIndex(units.graph.model)
     has_contexts = bool(context_nodes(graph.model.proto))
 
     @cache
@@ -41,13 +41,13 @@ def disk_loads(units: Units) -> list[Load]:
         return weight.ByteSize() + (_extra_bytes(weight) if isinstance(weight, TensorProto) else 0)
 
     def load(unit: Unit) -> Load:
-        nodes = unit.own + unit.copies
+        nodes = unit.nodes + unit.copies
         sizes: Load = {}
         for index in nodes:
             sizes[index] = _node_bytes(graph.nodes[index])
         for name in unit.weights:
             sizes[name] = weight_bytes(name)
-        for node in filter(is_context, (graph.nodes[index] for index in unit.own)) if has_contexts else ():
+        for node in filter(is_context, (graph.nodes[index] for index in unit.nodes)) if has_contexts else ():
             if main := contexts.main_of(node):
                 sizes[("context", *main.output)] = contexts.binary_bytes(main)
         if graph.functions:
@@ -64,7 +64,7 @@ def disk_loads(units: Units) -> list[Load]:
 
 def compute_loads(units: Units, compute: Callable[[int], int]) -> list[Load]:
     """Return each unit's compute, and at least 1."""
-    return [{unit.own[0]: 1 + sum(map(compute, unit.own))} for unit in units.items]
+    return [{unit.nodes[0]: 1 + sum(map(compute, unit.nodes))} for unit in units.items]
 
 
 def _node_bytes(node: NodeProto) -> int:

@@ -11,7 +11,7 @@ from partitioner.planning.strategies.units import Units
 _REDUCTION_FACTOR = 8  # a reader whose outputs are this much smaller than its input runs at once
 
 
-def widths(units: Units, members: Sequence[int], crossing: Callable[[str], int]) -> list[int]:
+def crossing_widths(units: Units, members: Sequence[int], crossing: Callable[[str], int]) -> list[int]:
     """Return the bytes that would cross before each member, and after the last."""
     position_of = {at: position for position, at in enumerate(members)}
     last_read = {name: position for position, at in enumerate(members) for name in units.items[at].reads}
@@ -31,7 +31,8 @@ def narrow_order(units: Units, members: list[int], crossing: Callable[[str], int
     other = _depth_first_order(units, members, crossing)
     return (
         other
-        if sum(widths(units, other, crossing)) < 0.95 * sum(widths(units, members, crossing))
+        if sum(crossing_widths(units, other, crossing))
+        < 0.95 * sum(crossing_widths(units, members, crossing))
         else members
     )
 
@@ -55,10 +56,12 @@ def _depth_first_order(units: Units, members: list[int], crossing: Callable[[str
             continue
         order[at] = None
         # A reader that reduces one tensor, as Shape does, goes at once so as not to keep it alive.
-        for name in units.made[at]:
+        for name in units.outputs[at]:
             for reader in units.readers[name]:
                 is_alone = reader in depth and len(units.items[reader].reads) == 1
-                if is_alone and sum(map(crossing, units.made[reader])) * _REDUCTION_FACTOR <= crossing(name):
+                if is_alone and sum(map(crossing, units.outputs[reader])) * _REDUCTION_FACTOR <= crossing(
+                    name
+                ):
                     pending.append(reader)
     return list(order)
 
@@ -72,7 +75,7 @@ class _ResidualBlock(NamedTuple):
 
 def inside_layers(units: Units, order: Sequence[int]) -> list[bool]:
     """Tell, for the position before each member and after the last, whether a cut there divides a layer."""
-    ops = [units.graph.op_types[units.items[at].own[0]] for at in order]
+    ops = [units.graph.op_types[units.items[at].nodes[0]] for at in order]
     if not any(map(_is_attention, set(ops))):
         return [False] * (len(order) + 1)
     joins = [
@@ -115,7 +118,7 @@ def _attention_blocks(
             stream = min(made, key=made.__getitem__)
             if made[stream] < attention:
                 # A fused Add and norm gives the stream as a later output, and opens the layer itself.
-                producer = units.graph.maker(stream)
+                producer = units.graph.producer_node(stream)
                 opens = producer is not None and _is_a_sum(producer.op_type) and producer.output[0] != stream
                 yield _ResidualBlock(max(0, made[stream] + (0 if opens else 1)), position)
                 attention = None

@@ -17,7 +17,7 @@ from onnx_seam.graph.qdq import follows
 from onnx_seam.util.errors import SeamError
 from onnx_seam.util.messages import Message
 from partitioner.planning.devices.profile import CPU, FallbackReason, format_rejections
-from partitioner.planning.devices.support import Support
+from partitioner.planning.devices.support import OperatorSupport
 from partitioner.planning.plan import Placement, counts_as_work
 
 _MOST_COPIED = 64
@@ -27,7 +27,7 @@ class Unit(NamedTuple):
     """Nodes that go to a device, and into a part, as one."""
 
     device: str
-    own: tuple[int, ...]  # its nodes; the first one identifies it
+    nodes: tuple[int, ...]  # its nodes; the first one identifies it
     copies: tuple[int, ...]  # nodes that prepare its operands, and that other units may hold too
     reads: tuple[str, ...]  # from other units, or from the model's inputs
     weights: tuple[str, ...]
@@ -43,7 +43,7 @@ class Units:
 
     def __init__(
         self,
-        support: Support,
+        support: OperatorSupport,
         pins: Mapping[int, str],
         excluded: Mapping[int, Mapping[str, Message]],
         unshared: Iterable[int] = (),
@@ -62,7 +62,7 @@ class Units:
         self._shareable_tensors = {name for index in self._shareable for name in graph.writes[index]}
         self.items = self._build()
         self.producer = {  # the unit that makes each tensor
-            name: at for at, unit in enumerate(self.items) for i in unit.own for name in graph.writes[i]
+            name: at for at, unit in enumerate(self.items) for i in unit.nodes for name in graph.writes[i]
         }
 
     @cached_property
@@ -75,11 +75,11 @@ class Units:
         return readers
 
     @cached_property
-    def made(self) -> list[list[str]]:
+    def outputs(self) -> list[list[str]]:
         """The tensors that each unit makes for others."""
         writes, readers = self.graph.writes, self.readers
         return [
-            [name for index in unit.own for name in writes[index] if name in readers] for unit in self.items
+            [name for index in unit.nodes for name in writes[index] if name in readers] for unit in self.items
         ]
 
     @cached_property
@@ -99,7 +99,7 @@ class Units:
     @cached_property
     def work(self) -> list[int]:
         """How many nodes each unit counts as, towards a min_island."""
-        return [sum(counts_as_work(self.support, index) for index in unit.own) for unit in self.items]
+        return [sum(counts_as_work(self.support, index) for index in unit.nodes) for unit in self.items]
 
     def device_of(self, members: list[int]) -> str:
         return self.items[members[0]].device
@@ -116,11 +116,11 @@ class Units:
         """Return the part that these units of one device make."""
         units = [self.items[at] for at in members]
         return Placement(
-            units[0].device, tuple(sorted({index for unit in units for index in unit.own + unit.copies}))
+            units[0].device, tuple(sorted({index for unit in units for index in unit.nodes + unit.copies}))
         )
 
     def can_move(self, unit: Unit, device: str) -> bool:
-        return not unit.pinned and not self._rejection(device, unit.own)
+        return not unit.pinned and not self._rejection(device, unit.nodes)
 
     def _build(self) -> list[Unit]:
         """Group the live nodes into units, going backwards so as to know which tensors are wanted."""

@@ -14,7 +14,7 @@ from onnx_seam.backends.worker import Worker, WorkerCrash, WorkerError, WorkerTi
 from onnx_seam.graph.storage.reader import load_model
 from onnx_seam.util.errors import LoadError
 from tests.support.models import build, save
-from tests.support.stand_ins import PICKY
+from tests.support.stand_ins import FAILING
 
 AMPLE = 120  # seconds
 
@@ -89,11 +89,11 @@ def test_a_model_is_compiled_once_and_again_only_if_its_session_died_with_the_wo
     interface = "(float[2] x) => (float[2] y)"
     good = load_model(save(build("y = Neg(x)", interface), "good.onnx"))
     bad = load_model(save(build("p = Pow(x, x)  y = Tanh(p)", interface), "bad.onnx"))
-    compiler = Compiler(BackendChoice(PICKY.removeprefix("npu="), "crashes"))
+    compiler = Compiler(BackendChoice(FAILING.removeprefix("npu="), "crashes"))
     try:
-        assert compiler.ask(good, keep=True) == compiler.ask(good) == CompileResult()
+        assert compiler.compile(good, keep=True) == compiler.compile(good) == CompileResult()
         session = compiler.backend().load(good)
-        assert "SIGKILL" in compiler.ask(bad).failure
+        assert "SIGKILL" in compiler.compile(bad).failure
         assert session.run({"x": np.float32([1, 2])})["y"].tolist() == [-1, -2]
     finally:
         compiler.stop()

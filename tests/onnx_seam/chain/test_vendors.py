@@ -12,7 +12,7 @@ from onnx import inliner
 from onnx_seam.backends import ort
 from onnx_seam.chain.loader import find_parts
 from onnx_seam.chain.writer import LoadWarning
-from onnx_seam.graph.storage.model import Hashes
+from onnx_seam.graph.storage.model import FileHasher
 from partitioner import SeamError, extract, partition
 from tests.support.judge import part_files, shape_of, views
 from tests.support.messages import facts
@@ -238,7 +238,7 @@ def test_binaries_count_among_a_models_files():
     ]
     Path("parts/part_1.onnx.context.bin").write_bytes(b"compiler")
     found = find_parts("parts")
-    with Hashes(file.path for file in files_with_hashes(found)) as hashes:
+    with FileHasher(file.path for file in files_with_hashes(found)) as hashes:
         assert as_written(found, hashes) == {"part_0.onnx"}
 
 

@@ -68,7 +68,7 @@ def test_scales_that_merely_vary_form_no_group():
 def test_faint_scores_that_were_flattened_are_told_though_they_pass():
     ref = with_scores(detections(), 2, lambda scores: scores / 200)
     found = measure(with_scores(ref, 2, np.zeros_like), ref, INT8, ranked=True)
-    assert found.status == "pass" and "4 to 6 on axis 2 are constant" in str(found.unseen)
+    assert found.status == "pass" and "4 to 6 on axis 2 are constant" in str(found.unchecked)
 
 
 def test_a_lost_channel_at_the_foot_of_a_ladder_of_scales_fails():
@@ -80,4 +80,4 @@ def test_a_lost_channel_at_the_foot_of_a_ladder_of_scales_fails():
 def test_lost_scores_that_were_mostly_zero_already_are_named():
     ref = with_scores(detections(), 2, lambda scores: scores * (scores > 0.06))
     found = measure(with_scores(ref, 2, np.zeros_like), ref, INT8, ranked=True)
-    assert "4 to 6 on axis 2" in str(found.unseen)
+    assert "4 to 6 on axis 2" in str(found.unchecked)

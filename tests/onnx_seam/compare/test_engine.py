@@ -60,7 +60,7 @@ def answers(head, mix, scales, errors):
     source = save(model(head, "Div", mix, 1 / scales), f"source{next(_numbers)}.onnx")
     changed = save(model(head, "Mul", mix, factors), f"changed{next(_numbers)}.onnx")
 
-    with mock.patch.object(OptimizerProcess, "optimize", lambda *_: load_model(changed)):
+    with mock.patch.object(OptimizerProcess, "optimize", return_value=load_model(changed)):
         (part,) = partition(source, parts=1, optimize="onnxslim", inputs=NOISE, dry_run=True).parts
 
     def as_mul(builder, node):

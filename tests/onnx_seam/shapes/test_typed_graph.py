@@ -15,7 +15,7 @@ from onnx_seam.graph.storage.reader import load_model
 from onnx_seam.shapes.typed_graph import TypedGraph
 from onnx_seam.util.option_groups import SizeOptions
 from partitioner import SeamError
-from partitioner.planning.plan import wire
+from partitioner.planning.plan import wire_parts
 from partitioner.planning.planner import make_plan
 from partitioner.planning.request import Request
 from tests.support.judge import run_plain
@@ -41,7 +41,7 @@ def twice_rewritten():
 
 
 def test_the_record_follows_each_source_name_through_every_rewrite(twice_rewritten):
-    assert [twice_rewritten.name_now(name) for name in "xabcy"] == ["x", "q", None, "b", "y"]
+    assert [twice_rewritten.current_name(name) for name in "xabcy"] == ["x", "q", None, "b", "y"]
     assert str(twice_rewritten.types["new"]) == "float32[3,4]"
 
 
@@ -66,7 +66,7 @@ def test_a_stage_can_add_a_weight_that_stays_on_disk_beside_the_sources():
     rewritten = source.rewritten(result)
     del source, result
     gc.collect()
-    parts, _ = build_parts(rewritten, wire(rewritten.graph, make_plan(rewritten, Request(cuts="a"))))
+    parts, _ = build_parts(rewritten, wire_parts(rewritten.graph, make_plan(rewritten, Request(cuts="a"))))
     write_parts(parts, Path(), rewritten)
     x = noise("x", (3, 4))
     y = run_plain("part_1.onnx", run_plain("part_0.onnx", {"x": x}))["y"]

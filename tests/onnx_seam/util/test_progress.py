@@ -1,13 +1,13 @@
 import logging
 
-from onnx_seam.util.progress import counting, with_progress
+from onnx_seam.util.progress import step_counter, with_progress
 
 
 def test_a_stage_that_repeats_inside_another_is_info_only_once_in_each_run(caplog):
     with caplog.at_level(logging.DEBUG, "onnx_seam"):
         for _ in range(2):
             for number in with_progress(range(8, 99), "Samples", 91):
-                with counting(f"Sample {number}"):
+                with step_counter(f"Sample {number}"):
                     pass
                 if number == 10:
                     break

@@ -177,8 +177,8 @@ def test_the_check_uses_the_given_inputs(monkeypatch):
 
 
 def test_the_devices_are_asked_as_often_for_many_layers_as_for_one(monkeypatch):
-    asked, ask = [], selection.support_for
-    monkeypatch.setattr(selection, "support_for", lambda *args: asked.append(args) or ask(*args))
+    asked, ask = [], selection.query_support
+    monkeypatch.setattr(selection, "query_support", lambda *args: asked.append(args) or ask(*args))
     counts = []
     for layers in (1, 12):
         body = " ".join(f"h{n} = HardSwish(t{n})  t{n + 1} = Div(h{n}, root)" for n in range(layers))

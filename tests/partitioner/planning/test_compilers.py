@@ -9,7 +9,7 @@ import pytest
 from partitioner import partition
 from tests.support.judge import assert_chain_equals_source, float_feeds, part_files, views
 from tests.support.models import build, save
-from tests.support.stand_ins import PICKY, Picky, made_on
+from tests.support.stand_ins import FAILING, FailingBackend, made_on
 
 
 def blocks(count):
@@ -35,19 +35,19 @@ def loads():
 def test_one_node_of_each_pair_that_fails_to_compile_is_moved(manner, words, monkeypatch):
     if manner == "hangs":
         monkeypatch.setenv("ONNX_SEAM_COMPILE_SECONDS", "1.5")
-    manifest = partition(blocks(2), backend=PICKY, provider=f"npu={manner}")
+    manifest = partition(blocks(2), backend=FAILING, provider=f"npu={manner}")
     moved = made_on("cpu")
     assert [len(moved & {f"p{at}", f"t{at}"}) for at in range(2)] == [1, 1] and len(moved) == 2
     (fallback,) = manifest.fallbacks
     assert "Pow, Tanh together" in fallback.reason and words in fallback.reason
     for file in part_files("parts"):
-        Picky().load(str(file))
+        FailingBackend().load(str(file))
     assert_chain_equals_source("model.onnx", "parts", float_feeds("model.onnx"))
 
 
 def test_the_log_follows_each_compile_and_the_reduction_of_a_failure(caplog):
     with caplog.at_level(logging.INFO, "partitioner.planning"):
-        (fallback,) = partition(blocks(1), backend=PICKY, dry_run=True).fallbacks
+        (fallback,) = partition(blocks(1), backend=FAILING, dry_run=True).fallbacks
     steps = [
         "npu: compiling 8 nodes",
         "npu: reducing a compile failure of 8 nodes",
@@ -60,51 +60,51 @@ def test_the_log_follows_each_compile_and_the_reduction_of_a_failure(caplog):
 
 
 def test_repeats_of_a_pattern_are_not_searched_for_again():
-    partition(blocks(1), backend=PICKY, dry_run=True)
+    partition(blocks(1), backend=FAILING, dry_run=True)
     for_one = loads()
     Path("loads.log").unlink()
-    assert len(partition(blocks(12), backend=PICKY).parts) == 25
+    assert len(partition(blocks(12), backend=FAILING).parts) == 25
     assert loads() <= for_one + 11 * 2  # one to confirm each repeat, and one for each new part
 
 
 def test_a_pinned_node_stays_and_its_partner_moves():
     for pinned, moved in (("p0", "t0"), ("t0", "p0")):
         Path("npu.toml").write_text(f'[devices.npu]\npin = ["{pinned}"]')
-        partition(blocks(1), devices="npu.toml", backend=PICKY, force=True)
+        partition(blocks(1), devices="npu.toml", backend=FAILING, force=True)
         assert made_on("cpu") == {moved}
 
 
 def test_what_one_compiler_refuses_goes_to_the_next_device():
     Path("both.toml").write_text('[devices.npu]\ndeny = ["Relu"]\n[devices.dsp]\nops = ["Pow", "Tanh"]')
-    partition(blocks(1), devices="both.toml", backend=PICKY)
+    partition(blocks(1), devices="both.toml", backend=FAILING)
     assert made_on("cpu") == {"h0"} and made_on("dsp") in ({"p0"}, {"t0"})
 
 
 def test_named_cuts_and_size_caps_combine_with_a_compiler():
-    manifest = partition(blocks(1), cuts="s0", backend=PICKY)
+    manifest = partition(blocks(1), cuts="s0", backend=FAILING)
     assert [part.device for part in manifest.parts] == ["npu", "cpu", "npu", "npu"]
     assert "s0" in views()[2].outputs
-    assert len(partition(blocks(1), parts=5, backend=PICKY, force=True).parts) == 5
+    assert len(partition(blocks(1), parts=5, backend=FAILING, force=True).parts) == 5
 
 
 def test_a_part_that_only_moves_data_falls_back_if_that_saves_one():
     Path("npu.toml").write_text('[devices.npu]\ndeny = ["Relu"]')
     save(build("t = Transpose(x)  r = Relu(t)  u = Transpose(r)  y = MatMul(u, w1)"))
-    manifest = partition("model.onnx", devices="npu.toml", backend=PICKY)
+    manifest = partition("model.onnx", devices="npu.toml", backend=FAILING)
     assert made_on("cpu") == {"t", "r"} and not manifest.warnings
-    partition(build("y = Identity(x)"), backend=PICKY, force=True)
+    partition(build("y = Identity(x)"), backend=FAILING, force=True)
     assert made_on("npu") == {"y"}
 
 
 def test_json_is_clean_and_the_next_command_names_the_backend(run):
-    status, out, _ = run("partition", blocks(1), "--backend", PICKY, "--json")
-    assert status == 0 and json.loads(out)["verify_flags"] == ["--backend", PICKY]
-    out = run("partition", "model.onnx", "--backend", PICKY, "--force").out
-    assert out.endswith(f"Next: verify model.onnx parts --backend {PICKY}\n")
+    status, out, _ = run("partition", blocks(1), "--backend", FAILING, "--json")
+    assert status == 0 and json.loads(out)["verify_flags"] == ["--backend", FAILING]
+    out = run("partition", "model.onnx", "--backend", FAILING, "--force").out
+    assert out.endswith(f"Next: verify model.onnx parts --backend {FAILING}\n")
 
 
 def test_inspect_asks_too(run):
-    status, out, _ = run("partition", "inspect", blocks(2), "--backend", PICKY, "--json")
+    status, out, _ = run("partition", "inspect", blocks(2), "--backend", FAILING, "--json")
     assert status == 0
     assert {row["device"]: row["nodes"] for row in json.loads(out)["devices"]} == {"npu": 12, "cpu": 2}
 

@@ -207,7 +207,7 @@ def test_a_long_run_keeps_every_step_of_the_outputs_and_the_worst_of_the_state(m
     counts = thinned.to_frame().query("mode == 'chained'").tensor.value_counts()
     assert counts["y"] == 60 and counts["stateN"] < 15
     assert (thinned.steps, thinned.blame) == (whole.steps, whole.blame)
-    assert baseline.record_of(thinned) == baseline.record_of(whole)
+    assert baseline.baseline_record(thinned) == baseline.baseline_record(whole)
 
 
 def test_a_suite_runs_the_loop_and_its_baseline_notices_drift_and_fewer_steps():
