@@ -22,9 +22,9 @@ from onnx_seam.util.progress import crash_context
 class Runner:
     """Runs one model repeatably. It loads the model on first use, and holds the session until `release`.
 
-    `exposed` tensors and the monitors in `monitors` are returned with the outputs. `rounded` tensors really
+    `exposed` tensors and `monitors` are returned with the outputs. `rounded` tensors really
     round to their half precision. `prune` leaves out dead nodes, as a split does; they can change where the
-    runtime rounds. `buffers_for` takes the feeds, and gives buffers for some outputs to be written into, where
+    runtime rounds. `buffers_for` takes the feeds, and gives arrays to write some outputs into, where
     the backend can. With `tests_a_part`, a crash of the runtime counts as the model's failure.
     """
 

@@ -129,7 +129,8 @@ def without_fixed(sample: Values, fixed: FixedValues, where: str) -> Values:
                 "" if given.shape == value.shape else f" in {format_shape(v.shape)}" for v in (given, value)
             ]
             raise SeamError(
-                f"{where}: {name!r} is {format_value(given)}{shapes[0]}, but was fixed at {format_value(value)}{shapes[1]}",
+                f"{where}: {name!r} is {format_value(given)}{shapes[0]}, "
+                f"but was fixed at {format_value(value)}{shapes[1]}",
                 "Give that value or leave the input out, or partition again with another --value.",
             )
     return {name: value for name, value in sample.items() if name not in fixed}

@@ -89,7 +89,7 @@ class Costs:
         return _crossing_cost(self._nominal_types[name], self._elements[name])
 
     def cut_cost(self, name: str) -> int:
-        """Return the cost of cutting at a tensor: its `transfer_cost`, or huge if it has no dtype to declare."""
+        """Return the cost of cutting at a tensor: its `transfer_cost`, or huge if it has no dtype."""
         return _UNTYPED_CUT_COST if name in self._untyped else self.transfer_cost(name)
 
     def compute(self, index: int) -> int:

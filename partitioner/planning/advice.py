@@ -100,7 +100,7 @@ def _oversized_nodes(plan: Plan, constraints: Constraints, measure: Measure) -> 
 
 @contextlib.contextmanager
 def advising_on_main_if(typed: TypedGraph) -> Iterator[list[Message]]:
-    """Add the advice of `main_if_advice` to any error in the block. Yield it as a warning if it names a flag."""
+    """Add `main_if_advice` to any error in the block. Yield it as a warning if it names a flag."""
     advice = main_if_advice(typed)
     try:
         yield [advice] if advice and advice.kind is Advice.MAIN_IF_FLAGS else []

@@ -118,7 +118,10 @@ class _Probe:
             return None  # the part ran as a whole, so it is the cutting that this op cannot bear
         if layer.own.db < PROBE_SAME_DB and (explanation := self._on_the_sample()):
             self._walk.compensated.hear(layer)
-            return f"differs from the source's on a sample's own values, though the limits are met: {explanation}"
+            return (
+                "differs from the source's on a sample's own values, "
+                f"though the limits are met: {explanation}"
+            )
         # A quantiser is made for the range of real values, and is meant to clip all others.
         if layer.is_quantized:
             return None
