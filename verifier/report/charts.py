@@ -107,10 +107,8 @@ def chart(
         for end, line in ((math.inf, Marker(0, 0, scale.top)), (-math.inf, Marker(0, 100, scale.bottom)))
         if end in values
     }
-    top, bottom = (
-        _OFF_SCALE_MARGIN * (math.inf in off_scale),
-        100 - _OFF_SCALE_MARGIN * (-math.inf in off_scale),
-    )
+    top = _OFF_SCALE_MARGIN if math.inf in off_scale else 0
+    bottom = 100 - _OFF_SCALE_MARGIN if -math.inf in off_scale else 100
 
     def x(at: int) -> float:
         return round((at + 0.5) * 100 / len(x_values), 2)

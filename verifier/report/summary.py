@@ -34,13 +34,9 @@ _MOST_NOTES = 15  # every kind of note on the samples fits, with room for the ba
 def summary(result: Result, *, with_warnings: bool = False) -> str:
     """Describe a result for the terminal: the verdict, the culprit, the worst tensors and what to do next."""
     lines = [f"{result.verdict.upper()}: {headline(result)}"]
-    if result.blame:
-        lines += [
-            "",
-            f"Culprit: {_location(result.blame)}{_sample_and_step(result.blame)}",
-            f"  {result.blame.reason}",
-        ]
-        lines += ["  --layers ranks them all"] if result.blame.is_spread and result.layers is None else []
+    if blame := result.blame:
+        lines += ["", f"Culprit: {_location(blame)}{_sample_and_step(blame)}", f"  {blame.reason}"]
+        lines += ["  --layers ranks them all"] if blame.is_spread and result.layers is None else []
     others = [problem for problem in result.problems if problem != result.blamed_problem]
     lines += _section("Problems:", [f"{problem.part}: {problem.message}" for problem in others])
     if result.changes:

@@ -25,7 +25,7 @@ STATUS_STYLES = {
     "fail": (4, "fail"),
     "failed": (4, "fail"),
 }
-_format_count = "{:,.0f}".format
+_count = "{:,.0f}".format
 
 
 class Cell(NamedTuple):
@@ -169,7 +169,7 @@ def tensor_table(
         return (
             Cell(">1\u00d7", 1)
             if item.row.metrics.status == "fail" and share < 1.005
-            else Cell(_format_multiple(share), share)
+            else Cell(_multiple(share), share)
         )
 
     def reason(item: _TensorRow) -> Cell:
@@ -195,10 +195,7 @@ def tensor_table(
         Column("MSE", "number", figure("mse", _high_is_bad), is_extra=is_unused("max_mse")),
         Column("Top-1", "number", top1, is_extra=is_unused("min_top1"), is_low_bad=True),
         Column(
-            "Step",
-            "number",
-            lambda t: _low_is_bad(t.row.step if steps else None, _format_count),
-            is_low_bad=True,
+            "Step", "number", lambda t: _low_is_bad(t.row.step if steps else None, _count), is_low_bad=True
         ),
         Column("Limit", "lines", limit),
         Column("Limit used", "number", limit_used, is_extra=is_exact),
@@ -208,29 +205,16 @@ def tensor_table(
         ),
         Column("Mean error", "number", figure("mean_abs_error", _high_is_bad), is_extra=True),
         Column(
-            "Mismatches",
-            "number",
-            lambda t: _high_is_bad(t.row.metrics.mismatches, _format_count),
-            is_extra=True,
+            "Mismatches", "number", lambda t: _high_is_bad(t.row.metrics.mismatches, _count), is_extra=True
         ),
         Column(
-            "NaN",
-            "number",
-            lambda t: _high_is_bad(t.row.metrics.nan_count or None, _format_count),
-            is_extra=True,
+            "NaN", "number", lambda t: _high_is_bad(t.row.metrics.nan_count or None, _count), is_extra=True
         ),
         Column(
-            "Inf",
-            "number",
-            lambda t: _high_is_bad(t.row.metrics.inf_count or None, _format_count),
-            is_extra=True,
+            "Inf", "number", lambda t: _high_is_bad(t.row.metrics.inf_count or None, _count), is_extra=True
         ),
         Column(
-            "Sample",
-            "number",
-            lambda t: _low_is_bad(t.row.sample, _format_count),
-            is_extra=True,
-            is_low_bad=True,
+            "Sample", "number", lambda t: _low_is_bad(t.row.sample, _count), is_extra=True, is_low_bad=True
         ),
     ]
     return _grid((_TensorRow(row, own(row)) for row in rows), columns)
@@ -253,10 +237,10 @@ def _passing_atols(rows: Iterable[TensorResult]) -> dict[tuple[str, str], float]
     return atols
 
 
-def _format_multiple(limit_used: float) -> str:
+def _multiple(limit_used: float) -> str:
     if math.isinf(limit_used):
         return "\u221e"
-    return f"{_format_count(limit_used) if 999.5 <= limit_used < 1e6 else number(limit_used)}\u00d7"
+    return f"{_count(limit_used) if 999.5 <= limit_used < 1e6 else number(limit_used)}\u00d7"
 
 
 def part_table(result: Result) -> Grid:
@@ -278,7 +262,7 @@ def part_table(result: Result) -> Grid:
         Column("Result", "result", lambda at: _status_cell(parts[at].status)),
         Column("Device", "text", lambda at: Cell(parts[at].device)),
         Column("Backend", "text", lambda at: Cell(parts[at].backend)),
-        Column("Nodes", "number", lambda at: _high_is_bad(parts[at].nodes or None, _format_count)),
+        Column("Nodes", "number", lambda at: _high_is_bad(parts[at].nodes or None, _count)),
         Column("Accumulated error", "number", lambda at: error(at, parts[at].chained_error)),
         Column("Own error", "number", lambda at: error(at, parts[at].own_error)),
         Column("Noise floor", "number", lambda at: _high_is_bad(parts[at].noise_floor)),
@@ -305,14 +289,14 @@ def layer_table(layers: Layers) -> Grid:
         Column("Own SQNR", "number", lambda row: _low_is_bad(row.own_sqnr_db, decibels), is_low_bad=True),
         Column("Accumulated SQNR", "number", lambda row: _low_is_bad(row.sqnr_db, decibels), is_low_bad=True),
         Column("Clipped", "number", lambda row: _high_is_bad(row.clipped_share, "{:.2%}".format)),
-        Column("Depth", "number", lambda row: _low_is_bad(row.depth, _format_count), is_low_bad=True),
+        Column("Depth", "number", lambda row: _low_is_bad(row.depth, _count), is_low_bad=True),
         Column("Note", "prose", lambda row: Cell(row.note)),
         Column("Least", "number", lambda row: _low_is_bad(row.min), is_extra=True, is_low_bad=True),
         Column("Greatest", "number", lambda row: _high_is_bad(row.max), is_extra=True),
         Column(
             "Float16 headroom",
             "number",
-            lambda row: _low_is_bad(row.float16_headroom, _format_multiple),
+            lambda row: _low_is_bad(row.float16_headroom, _multiple),
             is_extra=True,
             is_low_bad=True,
         ),
@@ -337,7 +321,7 @@ def case_table(entries: list[dict[str, Any]]) -> Grid:
         Column("Case", "name", name),
         Column("Outcome", "result", lambda entry: _status_cell(entry["outcome"])),
         Column("Comparison", "text", lambda entry: Cell(entry["verdict"] or "")),
-        Column("Parts", "number", lambda entry: _high_is_bad(entry["parts"], _format_count)),
+        Column("Parts", "number", lambda entry: _high_is_bad(entry["parts"], _count)),
         Column("Accumulated error", "number", error),
         Column("Baseline", "text", lambda entry: Cell(entry["baseline"] or "")),
         Column("Time", "number", lambda entry: _high_is_bad(entry["seconds"] or None, duration)),
