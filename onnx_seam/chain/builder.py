@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from onnx_seam.chain.parts import Part
 from onnx_seam.graph import protos
@@ -41,7 +41,7 @@ class BuildWarning(Kind):
 
 def build_parts(
     typed: TypedGraph, specs: list[PartSpec], weights: str | None = None
-) -> tuple[list[Part], list[Any]]:
+) -> tuple[list[Part], list[str]]:
     """Slice a model for each spec out of the graph. Return the parts, and warnings about them."""
     graph, slicer = typed.graph, Slicer(typed.graph, typed.types)
     parts, renamed = [], []
@@ -64,7 +64,7 @@ def build_parts(
     return parts, warnings
 
 
-def unknown_rank_warnings(specs: Mapping[str, TensorSpec]) -> Iterator[Any]:
+def unknown_rank_warnings(specs: Mapping[str, TensorSpec]) -> Iterator[str]:
     if unranked := [name for name, spec in specs.items() if spec.kind == "tensor" and spec.shape is None]:
         yield BuildWarning.UNKNOWN_RANK(tensors=quoted(unranked))
 
