@@ -23,7 +23,7 @@ from verifier.suites.baseline import Margins
 SUFFIX = ".seam.toml"
 
 PARTITION_KEYS = {option.name: option for option in PARTITION if option.suite_type}
-VERIFY_KEYS = {option.name: option for option in VERIFY if option.in_suites}
+VERIFY_KEYS = {option.name: option for option in VERIFY if option.suite_type}
 _CASE_KEYS = ("name", "source", "parts", "partition", "expect", "marks", "baseline", "matrix", *VERIFY_KEYS)
 
 
@@ -162,13 +162,13 @@ def _read_keywords(table: Table, options: dict[str, Option], folder: Path) -> di
 
 def _read_option(table: Table, option: Option, folder: Path) -> Any:
     """Check a key against its option, and make a path relative to the suite."""
-    key, form = option.name, option.suite_type or option.value_type
-    value = table.get(key, form.toml_types, form.description)
-    if isinstance(value, list) and form not in (CUTS, NUMBERS):
+    key, value_type = option.name, option.suite_type or option.value_type
+    value = table.get(key, value_type.toml_types, value_type.description)
+    if isinstance(value, list) and value_type not in (CUTS, NUMBERS):
         table.strings(key)
     if option.choices and value not in option.choices:
         raise table.error(f"{key} is {value!r}", f"Choose from {', '.join(option.choices)}.")
-    if not form.is_path or (key == "config" and value in presets()):
+    if not value_type.is_path or (key == "config" and value in presets()):
         return value
     return (
         folder / from_utf8(value) if isinstance(value, str) else [folder / from_utf8(text) for text in value]
