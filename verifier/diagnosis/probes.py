@@ -41,7 +41,7 @@ from onnx_seam.graph.quantization import (
 from onnx_seam.graph.tensors import Array, Value, Values, array_dtype, dtype_of, is_float
 from onnx_seam.sensitivity.pairing import Layer, Pairing
 from onnx_seam.util.errors import LoadError, RunError
-from onnx_seam.util.messages import counted, quoted
+from onnx_seam.util.messages import Kind, Message, counted, quoted
 from onnx_seam.util.progress import with_progress
 from verifier.diagnosis.layer_walk import LayerWalk, Sides, changed_names
 from verifier.diagnosis.probe_inputs import is_strided, stimuli, thresholds_of
@@ -58,10 +58,27 @@ _UNSCALED = (*_PRODUCTS, *CONVERTERS, "Add", "Relu", "Clip")  # none of these is
 _ENTERING = (*CONVERTERS, "DynamicQuantizeLinear")
 
 
-def probe_changes(job: Job, sample: Sample, changes: list[Finding], tables: list[ChangedRows]) -> list[str]:
+class ProbeWarning(Kind):
+    """What probing found."""
+
+    LAYER = "in {part}, the {op} node {node!r}, which makes {tensor!r}, differs from the source's {where}"
+    MORE_LAYERS = "{layers} differ as well, at {tensors}"
+
+
+class Differs(Kind):
+    """On which values a layer differs from the source's."""
+
+    ON_SAMPLE = "on a sample's own values, though the limits are met: {explanation}"
+    ON_OTHER_VALUES = "{condition}, which no sample reached"
+    IN_ROWS = "for these rows of {table!r}: {rows}"
+
+
+def probe_changes(
+    job: Job, sample: Sample, changes: list[Finding], tables: list[ChangedRows]
+) -> list[Message]:
     """Return a warning for each layer that differs from the source's, saying for which values."""
     walk, changed = LayerWalk(Sides(job, sample.baseline), sample), {change.part for change in changes}
-    found: dict[str, str] = {}
+    found: dict[str, Message] = {}
     for part in job.parts:
         if part.file not in changed:
             continue
@@ -70,18 +87,25 @@ def probe_changes(job: Job, sample: Sample, changes: list[Finding], tables: list
             for layer in with_progress(layers, f"Probing the changed layers of {part.file}", 0):
                 if difference := _Probe(job, part, walk, layer).difference():
                     node = job.source.nodes[layer.node]
-                    named = f"the {node.op_type} node {protos.label(node)!r}"
-                    found[layer.tensor] = (
-                        f"in {part.file}, {named}, which makes {layer.tensor!r}, {difference}"
+                    found[layer.tensor] = ProbeWarning.LAYER(
+                        part=part.file,
+                        op=node.op_type,
+                        node=protos.label(node),
+                        tensor=layer.tensor,
+                        where=difference,
                     )
     names = [name for name in found if name not in walk.compensated.cleared]
     warnings = [*_row_warnings(job, tables), *(found[name] for name in names[:_MOST_NAMED])]
     if others := names[_MOST_NAMED:]:
-        warnings.append(f"{counted(len(others), 'more changed layer')} differ as well, at {quoted(others)}")
+        warnings.append(
+            ProbeWarning.MORE_LAYERS(
+                layers=counted(len(others), "more changed layer"), tensors=quoted(others)
+            )
+        )
     return warnings
 
 
-def _row_warnings(job: Job, tables: list[ChangedRows]) -> Iterator[str]:
+def _row_warnings(job: Job, tables: list[ChangedRows]) -> Iterator[Message]:
     for rows in tables:
         node, table = rows.lookup.node, rows.lookup.table
         limits = _for_one_layer(job.limits(node.output[0], rows.part))
@@ -89,10 +113,13 @@ def _row_warnings(job: Job, tables: list[ChangedRows]) -> Iterator[str]:
             numbers = ", ".join(
                 [*map(str, sorted(rows.numbers[:6])), *(["..."] if len(rows.numbers) > 6 else [])]
             )
-            yield (
-                f"in {rows.part.file}, the {node.op_type} node {protos.label(node)!r}, "
-                f"which makes {node.output[0]!r}, differs from the source's "
-                f"for these rows of {table!r}: {numbers}"
+            where = Differs.IN_ROWS(table=table, rows=numbers)
+            yield ProbeWarning.LAYER(
+                part=rows.part.file,
+                op=node.op_type,
+                node=protos.label(node),
+                tensor=node.output[0],
+                where=where,
             )
 
 
@@ -112,16 +139,13 @@ class _Probe:
             GROSS_ERROR_DB if layer.is_quantized else PROBE_HALF_DB if layer.half else self._limits.min_sqnr
         )
 
-    def difference(self) -> str | None:
+    def difference(self) -> Message | None:
         layer = self._layer
         if layer.failure is not None:
             return None  # the part ran as a whole, so it is the cutting that this op cannot bear
         if layer.own.db < PROBE_SAME_DB and (explanation := self._on_the_sample()):
             self._walk.compensated.hear(layer)
-            return (
-                "differs from the source's on a sample's own values, "
-                f"though the limits are met: {explanation}"
-            )
+            return Differs.ON_SAMPLE(explanation=explanation)
         # A quantiser is made for the range of real values, and is meant to clip all others.
         if layer.is_quantized:
             return None
@@ -133,7 +157,7 @@ class _Probe:
             has_large = any(weight is not None and weight.size > _MOST_SETTINGS for weight in weights)
             most = 0 if not has_large else 1 if layer.own.db < PROBE_SAME_DB else None
         words = self._on_other_values(most) if most != 0 else None
-        return words and f"differs from the source's {words}, which no sample reached"
+        return Differs.ON_OTHER_VALUES(condition=words) if words else None
 
     def _on_the_sample(self) -> str | None:
         layer, least = self._layer, self._least_db

@@ -1,4 +1,4 @@
-"""onnxruntime's own profile of each part, on one sample."""
+"""`--profile`: time each part's ops with onnxruntime's own profiler, on one sample."""
 
 from __future__ import annotations
 
@@ -17,12 +17,16 @@ from onnx_seam.compare.runs import Sample
 from onnx_seam.graph.storage.scratch import Scratch
 from onnx_seam.graph.tensors import Values
 from onnx_seam.util.errors import LoadError, RunError
-from onnx_seam.util.messages import quoted
+from onnx_seam.util.messages import Kind, Message, quoted
 from onnx_seam.util.paths import to_utf8
 from verifier.job.job import Job
 from verifier.samples.sampler import error_free_steps
 
 PROFILES = "profile"
+
+
+class ProfileWarning(Kind):
+    NOT_PROFILED = "--profile times the ops on onnxruntime only, so it leaves out what {backend} ran: {files}"
 
 
 def profile_parts(job: Job, sample: Sample, report: Path | None) -> dict[str, dict[str, float]]:
@@ -31,7 +35,7 @@ def profile_parts(job: Job, sample: Sample, report: Path | None) -> dict[str, di
     seconds = {}
     for position, (part, inputs, outputs) in enumerate(error_free_steps(job, sample)):
         choice = replace(job.choice(part), profile_prefix=to_utf8(scratch.path("trace")))
-        made, trace = _traced(part, choice, chain, inputs)
+        made, trace = _run_with_profiler(part, choice, chain, inputs)
         # Every part runs on the source's values, where the source has them.
         chain.advance(made | outputs)
         if trace is None:
@@ -40,18 +44,22 @@ def profile_parts(job: Job, sample: Sample, report: Path | None) -> dict[str, di
         if report is not None:
             (report / PROFILES).mkdir(exist_ok=True)
             (report / PROFILES / f"part_{position}.json").write_bytes(trace)
-        seconds[part.file] = _by_op(trace)
+        seconds[part.file] = _seconds_by_op(trace)
     return seconds
 
 
-def unprofiled(job: Job) -> Iterator[str]:
+def unprofiled(job: Job) -> Iterator[Message]:
+    """Warn of the parts whose backend gives no profile."""
     for name in dict.fromkeys(job.choice(part).name for part in job.parts):
         if not capabilities_of(name).profiles:
             files = quoted(part.file for part in job.parts if job.choice(part).name == name)
-            yield f"--profile times the ops on onnxruntime only, so it leaves out what {name} ran: {files}"
+            yield ProfileWarning.NOT_PROFILED(backend=name, files=files)
 
 
-def _traced(part: Part, choice: BackendChoice, chain: Stepper, inputs: Values) -> tuple[Values, bytes | None]:
+def _run_with_profiler(
+    part: Part, choice: BackendChoice, chain: Stepper, inputs: Values
+) -> tuple[Values, bytes | None]:
+    """Run a part with profiling on. Return its outputs, and the trace if there is one."""
     if not capabilities_of(choice.name).profiles:
         return {}, None
     runner = Runner(part.graph, create_backend(choice), tests_a_part=True)
@@ -63,7 +71,8 @@ def _traced(part: Part, choice: BackendChoice, chain: Stepper, inputs: Values) -
     return made, session.end_profiling().read_bytes()
 
 
-def _by_op(trace: bytes) -> dict[str, float]:
+def _seconds_by_op(trace: bytes) -> dict[str, float]:
+    """Add up a trace's times by op type, the longest first."""
     microseconds: Counter[str] = Counter()
     try:
         events = json.loads(trace.decode(errors="replace"), strict=False)

@@ -9,14 +9,37 @@ from onnx_seam.chain.parts import Finding
 from onnx_seam.graph.index import Graph
 from onnx_seam.graph.quantization import QUANTIZING_OPS, plain_op
 from onnx_seam.graph.tensors import dtype_name
-from onnx_seam.util.messages import counted, quoted
+from onnx_seam.util.messages import Kind, Message, counted, quoted
 from verifier.job.job import Job
 from verifier.verdict.structure import Change
 
 _CONVERTERS = ("QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear", "Cast")
 _MOST_OPS = 4
-_NODE_HEADINGS = {Change.NODE_ADDED: "added", Change.NODE_LOST: "removed", Change.NODE: "changed"}
-_WEIGHT_HEADINGS = {Change.WEIGHT_ADDED: "new weights", Change.WEIGHT: "changed weights"}
+
+
+class ChangeSummary(Kind):
+    """A line that stands for a group of changes."""
+
+    QUANTIZED = "quantised: {ops}"
+    HALF_PRECISION = "in {dtype}: {tensors}"
+    NODES_ADDED = "added: {ops}"
+    NODES_REMOVED = "removed: {ops}"
+    NODES_CHANGED = "changed: {ops}"
+    WEIGHTS_ADDED = "new weights: {names}"
+    WEIGHTS_CHANGED = "changed weights: {names}"
+    OTHER = "{part}: {reason}"
+    OTHERS = "{part}: {reason}, and {more} more like it"
+
+
+_NODE_LINES = {
+    Change.NODE_ADDED: ChangeSummary.NODES_ADDED,
+    Change.NODE_LOST: ChangeSummary.NODES_REMOVED,
+    Change.NODE: ChangeSummary.NODES_CHANGED,
+}
+_WEIGHT_LINES = {
+    Change.WEIGHT_ADDED: ChangeSummary.WEIGHTS_ADDED,
+    Change.WEIGHT: ChangeSummary.WEIGHTS_CHANGED,
+}
 
 
 class Conversions:
@@ -44,22 +67,21 @@ class Conversions:
             dtype for file in self._parts for dtype in job.candidate.lowered(self._parts[file]).values()
         )
 
-    def summary(self) -> list[str]:
-        lines = (
-            [f"quantised: {_ops(op for ops in self.quantized.values() for op in ops)}"]
-            if self.quantized
-            else []
-        )
-        lines += [
-            f"in {dtype_name(dtype)}: {counted(count, 'tensor')}" for dtype, count in self.halves.items()
-        ]
+    def summary(self) -> list[Message]:
+        """Return a line for each conversion, and for each kind of change that none explains."""
+        quantized = [op for ops in self.quantized.values() for op in ops]
+        lines = [ChangeSummary.QUANTIZED(ops=_ops(quantized))] if quantized else []
+        for dtype, count in self.halves.items():
+            lines.append(
+                ChangeSummary.HALF_PRECISION(dtype=dtype_name(dtype), tensors=counted(count, "tensor"))
+            )
         rest = [change for change in self._changes if not self.explains(change)]
-        for kind, heading in _NODE_HEADINGS.items():
+        for kind, line in _NODE_LINES.items():
             if ops := [change.reason.facts["op"] for change in rest if change.reason.kind is kind]:
-                lines.append(f"{heading}: {_ops(ops)}")
-        for kind, heading in _WEIGHT_HEADINGS.items():
+                lines.append(line(ops=_ops(ops)))
+        for kind, line in _WEIGHT_LINES.items():
             if names := list(dict.fromkeys(change.tensor for change in rest if change.reason.kind is kind)):
-                lines.append(f"{heading}: {quoted(names, 3)}")
+                lines.append(line(names=quoted(names, 3)))
         return [*lines, *_others(rest)]
 
     def explains(self, change: Finding) -> bool:
@@ -130,10 +152,11 @@ def _ops(ops: Iterable[str]) -> str:
     return f"{counts.total():,} " + " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
 
 
-def _others(changes: list[Finding]) -> Iterator[str]:
+def _others(changes: list[Finding]) -> Iterator[Message]:
     by_kind: dict[object, list[Finding]] = {}
     for change in changes:
-        if change.reason.kind not in (*_NODE_HEADINGS, *_WEIGHT_HEADINGS):
+        if change.reason.kind not in (*_NODE_LINES, *_WEIGHT_LINES):
             by_kind.setdefault(change.reason.kind, []).append(change)
     for first, *more in by_kind.values():
-        yield f"{first.part}: {first.reason}" + (f", and {len(more)} more like it" if more else "")
+        line = ChangeSummary.OTHERS if more else ChangeSummary.OTHER
+        yield line(part=first.part, reason=first.reason, more=len(more))
