@@ -22,6 +22,8 @@ from onnx_seam.util.option_groups import INSIDE, SHARED
 
 @dataclass(frozen=True)
 class Part:
+    """One model of a chain, with its file name and the device that runs it."""
+
     file: str
     device: str
     model: Model
@@ -35,7 +37,7 @@ class Part:
 
     @cached_property
     def _interface(self) -> Interface:
-        """Apart from `graph`, since writing a part needs no index of its nodes."""
+        """Its inputs and outputs, read apart from `graph`, since writing a part needs no index."""
         return interface_of(self.model.proto, weights_of(self.model.proto.graph))
 
     @property
@@ -71,7 +73,7 @@ class Part:
         return replace(self, model=self.model.with_proto(proto), renamed=own)
 
     def layout(self) -> Layout:
-        """Its files, if it shares none."""
+        """Return the files that it would be written as, if it shared none with other parts."""
         external = bool(self.model.data_files) if self.weights is None else self.weights != INSIDE
         return lay_out(self.model, self.file, external=external)
 
@@ -109,6 +111,7 @@ def made_by(parts: list[Part]) -> set[str]:
 
 
 def in_run_order(parts: list[Part], inputs: Collection[str]) -> list[Part]:
+    """Sort parts so that each comes after those that feed it, and otherwise as they were."""
     made = made_by(parts)
     waiting = [
         {name for name in (*part.inputs, *part.defaults) if name in made and name not in inputs}
@@ -134,6 +137,7 @@ def in_run_order(parts: list[Part], inputs: Collection[str]) -> list[Part]:
 
 
 def wiring_problems(parts: list[Part], inputs: Collection[str], outputs: Collection[str]) -> list[Finding]:
+    """Find the parts' inputs that nothing feeds, and the model's outputs that no part makes."""
     problems = []
     available = set(inputs)
     for part in parts:
@@ -158,10 +162,10 @@ class Stepper:
             for position, part in enumerate(parts)
             for name in (*part.outputs, *part.inputs, *part.defaults)
         }
-        self._spent: list[list[str]] = [[] for _ in parts]
+        self._last_used: list[list[str]] = [[] for _ in parts]
         for name, position in last_use.items():
             if name not in keep:
-                self._spent[position].append(name)
+                self._last_used[position].append(name)
         self._position = 0
 
     def run(self, runner: Runner, seed: int | None = 0, instead: Values | None = None) -> Values:
@@ -173,11 +177,11 @@ class Stepper:
     def advance(self, made: Values) -> list[str]:
         """Take `made` as the next part's outputs. Return the names that no later part reads."""
         self.values |= made
-        spent = self._spent[self._position]
-        for name in spent:
+        last_used = self._last_used[self._position]
+        for name in last_used:
             self.values.pop(name, None)
         self._position += 1
-        return spent
+        return last_used
 
     def fork(self) -> Stepper:
         """Return a stepper at the same place, which can go on with other results."""

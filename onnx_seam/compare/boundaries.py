@@ -1,4 +1,4 @@
-"""Boundaries that a compiler converted: to int8, say, or to channels last.
+"""Follow boundary tensors that a compiler converted: to int8, say, or to channels last.
 
 Between two parts a tensor passes as it is whenever it fits, just as it will in an application. So a
 reader that assumes another scale or order than the maker's gets wrong values here too.
@@ -39,8 +39,10 @@ from onnx_seam.graph.tensors import (
 from onnx_seam.util.messages import Diagnostics, Kind
 
 
-class Converted(Kind):
-    BOUNDARY = (
+class BoundaryWarning(Kind):
+    """A tensor that an application cannot pass on as it is."""
+
+    CONVERTED = (
         "{part} {verb} {tensor!r} {how}: it was converted for this run, and your application must do the same"
     )
 
@@ -53,22 +55,22 @@ class BoundaryEncodings:
         source: Graph,
         parts: list[Part],
         fetch: Fetch,
-        forms: Mapping[str, Encoding] | None = None,
+        encodings: Mapping[str, Encoding] | None = None,
         *,
         may_differ: bool = True,
     ) -> None:
-        """Unless they `may_differ`, every tensor is taken to be encoded as in the source."""
+        """Start from the `encodings` of a loop's state. Unless they `may_differ`, all are the source's."""
         self._source, self._parts, self._fetch, self._may_differ = source, parts, fetch, may_differ
-        self._judge = TensorComparator(source, fetch)
-        self.encodings = dict(forms or {})  # of the tensors that are not as the source has them
+        self._comparator = TensorComparator(source, fetch)
+        self.encodings = dict(encodings or {})  # of the tensors that are not as the source has them
         self.diagnostics = Diagnostics()
 
     def of_output(self, part: Part, name: str, ref: Value, made: Values) -> Encoding | None:
-        """Return the form of a part's output, or None if it is simply the source's. `made` may be empty."""
+        """Return the encoding of a part's output, or None if it is the source's. `made` may be empty."""
         if not isinstance(ref, np.ndarray) or not self._may_differ:
             return None
         dtype = dtype_of(made.get(name)) or part.outputs[name].dtype
-        order = self._order(part, name, ref, made.get(name))
+        order = self._changed_order(part, name, ref, made.get(name))
         if order is None and dtype == dtype_of(ref) and not may_be_quantized(dtype):
             return None
         if _has_scale_at_run_time(part, name, dtype) and is_identical(made.get(name, ref), ref):
@@ -81,38 +83,47 @@ class BoundaryEncodings:
 
         quantization = quant_params_of(part.graph, name, dtype, fetch)
         if quantization is None and dtype == dtype_of(ref):
-            return Encoding(self._judge.form(name, ref).quantization, order) if order else None
+            return (
+                Encoding(self._comparator.source_encoding(name, ref).quantization, order) if order else None
+            )
         return Encoding(quantization, order)
 
     def error_free_outputs(self, part: Part, ref: Values, made: Values) -> Values:
         """Return the source's values as the part would give them out, if it made no error."""
-        return {name: self._ideal(part, name, ref[name], made) for name in part.outputs if name in ref}
+        return {name: self._error_free(part, name, ref[name], made) for name in part.outputs if name in ref}
 
-    def _ideal(self, part: Part, name: str, ref: Value, made: Values) -> Value:
+    def _error_free(self, part: Part, name: str, ref: Value, made: Values) -> Value:
+        """Encode one of the source's values as the part gives it out, and record that encoding."""
         # With a scale that is computed at run time, the source's integers go with the source's scale.
         dtype = part.outputs[name].dtype
-        form = None if _has_scale_at_run_time(part, name, dtype) else self.of_output(part, name, ref, made)
-        if form is None or (
-            form == self._judge.form(name, ref) and (form == PLAIN or dtype == dtype_of(ref))
+        encoding = (
+            None if _has_scale_at_run_time(part, name, dtype) else self.of_output(part, name, ref, made)
+        )
+        if encoding is None or (
+            encoding == self._comparator.source_encoding(name, ref)
+            and (encoding == PLAIN or dtype == dtype_of(ref))
         ):
             return _with_filler_of(made.get(name), ref)
-        self.encodings[name] = form
+        self.encodings[name] = encoding
         if name in self._source.outputs:
-            self._remark(part, "gives", name, form, dtype, dtype_of(ref))
-        return form.encoded(self._judge.form(name, ref).decoded(ref), dtype)
+            self._warn(part, "gives", name, _change(encoding, dtype, dtype_of(ref)))
+        return encoding.encoded(self._comparator.source_encoding(name, ref).decoded(ref), dtype)
 
     def converted_inputs(self, part: Part, values: Mapping[str, Value]) -> Values:
         """Return the part's inputs among `values`, each converted if it does not fit as it is."""
         specs = part.inputs | part.defaults
-        return {name: self._fit(part, name, values[name], specs[name]) for name in specs if name in values}
+        return {
+            name: self._converted(part, name, values[name], specs[name]) for name in specs if name in values
+        }
 
-    def _fit(self, part: Part, name: str, value: Value, spec: TensorSpec) -> Value:
+    def _converted(self, part: Part, name: str, value: Value, spec: TensorSpec) -> Value:
+        """Re-encode a value whose dtype or layout the part does not take. Leave it if nothing would fit."""
         if not isinstance(value, np.ndarray) or spec.inner is not None or not self._may_differ:
             return value
         is_retyped = dtype_of(value) != spec.dtype and not half_type_in_cast(value, spec.dtype)
         if not is_retyped and spec.accepts(value.shape):
             return value
-        held = self.encodings.get(name) or self._source_form(name, value)
+        held = self.encodings.get(name) or self._source_encoding(name, value)
         real = held.decoded(value)
         orders = [held.order, None, order_on_entering(part.graph, name)]
         fitting = [
@@ -126,33 +137,20 @@ class BoundaryEncodings:
         wanted = Encoding(quantization if is_float(dtype_of(real)) else None, next(iter(fitting), None))
         if not fitting or (held.quantization and not wanted.quantization and not is_float(spec.dtype)):
             return value
-        self._remark(part, "takes", name, wanted, spec.dtype, dtype_of(value), held.order)
+        self._warn(part, "takes", name, _change(wanted, spec.dtype, dtype_of(value), held.order))
         return wanted.encoded(real, spec.dtype)
 
-    def _source_form(self, name: str, value: Array) -> Encoding:
-        return self._judge.form(name, value) if self._source.has_tensor(name) else PLAIN
+    def _source_encoding(self, name: str, value: Array) -> Encoding:
+        return self._comparator.source_encoding(name, value) if self._source.has_tensor(name) else PLAIN
 
-    def _remark(
-        self,
-        part: Part,
-        verb: str,
-        name: str,
-        form: Encoding,
-        dtype: int,
-        was: int,
-        order_was: Permutation | None = None,
-    ) -> None:
-        ways = [f"as {dtype_name(dtype)}, not {dtype_name(was)}"] if dtype != was else []
-        if form.order != order_was:
-            ways.append(
-                "with its axes in "
-                + (f"the order {list(form.order)}" if form.order else "the source's order")
-            )
-        how = " and ".join(ways) or "on another scale"
-        self.diagnostics.warn(Converted.BOUNDARY(part=part.file, verb=verb, tensor=name, how=how))
+    def _warn(self, part: Part, verb: str, name: str, how: str) -> None:
+        self.diagnostics.warn(BoundaryWarning.CONVERTED(part=part.file, verb=verb, tensor=name, how=how))
 
-    def _order(self, part: Part, name: str, ref: Array, got: Value) -> Permutation | None:
-        """A last Transpose is a conversion if the readers undo it, or if it plainly moves the channels."""
+    def _changed_order(self, part: Part, name: str, ref: Array, got: Value) -> Permutation | None:
+        """Return the order to which a compiler changed an output's axes, if it did.
+
+        A last Transpose is such a change if the readers undo it, or if it plainly moves the channels.
+        """
         order = order_on_leaving(part.graph, name)
         if order is None or len(order) != ref.ndim or order == order_on_leaving(self._source, name):
             return None
@@ -161,11 +159,14 @@ class BoundaryEncodings:
         if is_undone and name not in self._source.outputs and order_on_entering(self._source, name) != order:
             return order
         spec = part.outputs[name] if got is None else TensorSpec(0, np.shape(got))
-        is_plain_to_see = not spec.accepts(ref.shape) or (not readers and self._model_takes(order))
+        is_plain_to_see = not spec.accepts(ref.shape) or (not readers and self._takes_input_in(order))
         return order if moves_channels(order) and _fits(spec, ref, order) and is_plain_to_see else None
 
-    def _model_takes(self, order: Permutation) -> bool:
-        """The inputs' layout settles that of an output whose sizes are all alike."""
+    def _takes_input_in(self, order: Permutation) -> bool:
+        """Tell whether a part takes one of the model's inputs in this order.
+
+        That settles the layout of an output whose sizes are all alike.
+        """
         return any(
             order_on_entering(part.graph, name) == order and not spec.accepts(np.shape(self._fetch(name)))
             for part in self._parts
@@ -175,9 +176,19 @@ class BoundaryEncodings:
 
 
 def _fits(spec: TensorSpec, real: Array, order: Permutation | None) -> bool:
+    """Tell whether a value has the declared shape once its axes are in this order."""
     if order is None:
         return spec.accepts(real.shape)
     return len(order) == real.ndim and spec.accepts(real.transpose(order).shape)
+
+
+def _change(encoding: Encoding, dtype: int, was: int, order_was: Permutation | None = None) -> str:
+    """Say how an encoding differs from the dtype and the order that the tensor had."""
+    ways = [f"as {dtype_name(dtype)}, not {dtype_name(was)}"] if dtype != was else []
+    if encoding.order != order_was:
+        order = f"the order {list(encoding.order)}" if encoding.order else "the source's order"
+        ways.append(f"with its axes in {order}")
+    return " and ".join(ways) or "on another scale"
 
 
 def _has_scale_at_run_time(part: Part, name: str, dtype: int) -> bool:
@@ -189,6 +200,6 @@ def _with_filler_of(got: Value, ref: Value) -> Value:
     """Keep a mask as the part clipped it, since the next part may not be able to take the source's."""
     if got is ref or not is_float(dtype_of(got)) or not is_float(dtype_of(ref)):
         return ref
-    ours = cast_if_compatible(got, dtype_of(ref))
-    restored = with_filler_restored(ours, ref)
-    return ref if restored is ours else np.where(restored != ours, ours, ref)
+    cast = cast_if_compatible(got, dtype_of(ref))
+    restored = with_filler_restored(cast, ref)
+    return ref if restored is cast else np.where(restored != cast, cast, ref)

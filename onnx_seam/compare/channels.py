@@ -18,6 +18,7 @@ from onnx_seam.compare.thresholds import (
     CHANNEL_GAP_IF_FEW,
     DEAD_CHANNEL_BELOW,
     FEW_CHANNEL_VALUES,
+    FLATTENED_NOISE_SHARE,
     LEAST_CHANNEL_DENSITY,
     SHORT_AXIS,
     SHORT_AXIS_SPAN,
@@ -26,13 +27,15 @@ from onnx_seam.graph.tensors import Array
 
 
 class ChannelGroup(NamedTuple):
+    """Channels of about one scale along an axis, with the figures of their values alone."""
+
     axis: int
     channels: list[int]
     peak: float  # of the source's values
     max_error: float
     sqnr_db: float
     cosine: float
-    is_dead: bool  # so small, or so seldom active, that rounding may wipe it out
+    is_negligible: bool  # so small, or so seldom active, that rounding may wipe it out
     is_flattened: bool  # scores between 0 and 1, which have all become one value
 
     def __str__(self) -> str:
@@ -54,7 +57,7 @@ def small_groups(got: Array, ref: Array, masked_from: float) -> list[ChannelGrou
 
 
 class _Axis:
-    """Both tensors are viewed as [before, channel, after]."""
+    """Groups the channels of one axis by scale. Both tensors are viewed as [before, channel, after]."""
 
     def __init__(self, axis: int, got: Array, ref: Array, masked_from: float) -> None:
         self._axis, self._got, self._ref, self._masked_from = axis, got, ref, masked_from
@@ -66,20 +69,22 @@ class _Axis:
             self._active[channels] += np.count_nonzero(block, axis=(0, 2))
 
     def small_groups(self) -> Iterator[ChannelGroup]:
-        alive = np.flatnonzero(self._energy)
-        scales = np.sqrt(self._energy[alive] / self._active[alive])
+        """Sort the channels by scale, and yield a group after each wide gap."""
+        nonzero = np.flatnonzero(self._energy)
+        scales = np.sqrt(self._energy[nonzero] / self._active[nonzero])
         order = np.argsort(-scales)
-        alive, scales = alive[order], scales[order]
-        is_few = np.minimum(self._active[alive[1:]], self._active[alive[:-1]]) < FEW_CHANNEL_VALUES
+        nonzero, scales = nonzero[order], scales[order]
+        is_few = np.minimum(self._active[nonzero[1:]], self._active[nonzero[:-1]]) < FEW_CHANNEL_VALUES
         starts = (
             np.flatnonzero(scales[:-1] >= scales[1:] * np.where(is_few, CHANNEL_GAP_IF_FEW, CHANNEL_GAP)) + 1
         )
-        if 0 < len(alive) <= self._ref.shape[1] <= SHORT_AXIS and not is_few.any():
-            starts = np.array(list(_with_gradual_steps(scales, starts)), int)
-        for start, end in itertools.pairwise([*starts, len(alive)]):
-            yield self._group(np.sort(alive[start:end]), self._active[alive[:start]].mean())
+        if 0 < len(nonzero) <= self._ref.shape[1] <= SHORT_AXIS and not is_few.any():
+            starts = np.array(list(_starts_on_short_axis(scales, starts)), int)
+        for start, end in itertools.pairwise([*starts, len(nonzero)]):
+            yield self._measure_group(np.sort(nonzero[start:end]), self._active[nonzero[:start]].mean())
 
-    def _group(self, members: Array, usual_activity: float) -> ChannelGroup:
+    def _measure_group(self, members: Array, usual_activity: float) -> ChannelGroup:
+        """Measure these channels. `usual_activity` is the larger ones' mean count of non-zero values."""
         sums, peak, max_error = np.zeros(4), 0.0, 0.0
         are_scores, seen = True, set[float]()
         for rows, channels in _blocks((self._ref.shape[0], len(members), self._ref.shape[2])):
@@ -102,13 +107,21 @@ class _Axis:
             float(max_error),
             decibels(signal, noise),
             cosine(overlap, signal, energy) if noise else 1.0,
-            is_dead=bool(is_sparse or peak < DEAD_CHANNEL_BELOW * min(1, overall)),
-            is_flattened=bool(are_scores and len(seen) == 1 and overall > CHANNEL_GAP and noise > signal / 2),
+            is_negligible=bool(is_sparse or peak < DEAD_CHANNEL_BELOW * min(1, overall)),
+            is_flattened=bool(
+                are_scores
+                and len(seen) == 1
+                and overall > CHANNEL_GAP
+                and noise > signal * FLATTENED_NOISE_SHARE
+            ),
         )
 
 
-def _with_gradual_steps(scales: Array, starts: Array) -> Iterator[int]:
-    """Each of a few channels may be a quantity of its own, with no wide gap between any two of them."""
+def _starts_on_short_axis(scales: Array, starts: Array) -> Iterator[int]:
+    """Yield where groups start on a short axis: at `starts`, and wherever the scale has fallen far.
+
+    Each of a few channels may be a quantity of its own, with no wide gap between any two of them.
+    """
     top = scales[0]
     for at, scale in enumerate(scales):
         if at in starts or scale <= min(top / CHANNEL_GAP, scales[0] / SHORT_AXIS_SPAN):

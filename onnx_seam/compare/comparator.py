@@ -1,4 +1,4 @@
-"""Judge a tensor by what it means in the source: probabilities, picks, a mask or quantised values."""
+"""Compare a tensor by what it stands for in the source: scores, indices, a mask or quantised values."""
 
 from __future__ import annotations
 
@@ -9,7 +9,13 @@ from dataclasses import replace
 import numpy as np
 from onnx import NodeProto, TensorProto
 
-from onnx_seam.compare.measurement import Squashed, as_converted, measure, measure_identical, set_agreement
+from onnx_seam.compare.measurement import (
+    BoundedActivation,
+    as_converted,
+    measure,
+    measure_identical,
+    set_agreement,
+)
 from onnx_seam.compare.metrics import TensorMetrics, Violation
 from onnx_seam.compare.numerics import describe_shape, is_identical, with_filler_restored
 from onnx_seam.compare.thresholds import LEAST_FILLER
@@ -39,16 +45,21 @@ from onnx_seam.util.errors import LoadError, RunError
 Fetch = Callable[[str], Value]  # any tensor of the source, on the sample in hand
 
 _RANGE_PRESERVING = SELECTING | CONVERTERS | {"MaxPool", "ReduceMax", "ReduceMean", "Resize"}
-_SQUASHING = {"Sigmoid": Squashed.SIGMOID, "Tanh": Squashed.TANH, "Softmax": Squashed.SOFTMAX}
+_BOUNDED_ACTIVATIONS = {
+    "Sigmoid": BoundedActivation.SIGMOID,
+    "Tanh": BoundedActivation.TANH,
+    "Softmax": BoundedActivation.SOFTMAX,
+}
 
 
 class TensorComparator:
-    """Compares values with those of one source, on one sample."""
+    """Compares values with the source's on one sample, in the way that suits the op that made each."""
 
     def __init__(self, source: Graph, fetch: Fetch) -> None:
         self._source, self._fetch = source, fetch
 
-    def form(self, name: str, ref: Value) -> Encoding:
+    def source_encoding(self, name: str, ref: Value) -> Encoding:
+        """Return how the source stores a tensor: its scale and zero point, if it is quantised."""
         return encoding_of_tensor(self._source, name, ref, self._fetch)
 
     def measure(
@@ -58,23 +69,29 @@ class TensorComparator:
         ref: Value,
         limits: Limits,
         *,
-        form: Encoding | None = None,
+        encoding: Encoding | None = None,
         precision: int = 0,
         is_output: bool = False,
     ) -> TensorMetrics:
-        """`form` is how `got` is stored, if that may not be the source's way."""
+        """Return the figures of one tensor, and whether they are within the limits.
+
+        `encoding` is how `got` is stored, if that may not be the source's way. `precision` is a half type
+        that it has been through.
+        """
         if not isinstance(got, np.ndarray) or not isinstance(ref, np.ndarray):
-            return measure(got, ref, limits, precision=precision, ranked=is_output)
-        picker = self._picker(name, ref)
-        if (form is None or form == self.form(name, ref)) and is_identical(got, ref):
-            metrics = measure_identical(ref, limits, precision=precision, ranked=is_output)
-            if picker is not None or (form and form.quantization):
-                # Had they differed, it is the scores or the real values that would have been judged.
-                is_list = picker is not None and picker.op_type == "TopK"
-                metrics.limits = limits_in_force(limits, TensorProto.FLOAT, precision, is_list)
+            return measure(got, ref, limits, precision=precision, is_output=is_output)
+        index_op = self._index_op(name, ref)
+        if (encoding is None or encoding == self.source_encoding(name, ref)) and is_identical(got, ref):
+            metrics = measure_identical(ref, limits, precision=precision, is_output=is_output)
+            if index_op is not None or (encoding and encoding.quantization):
+                # Had they differed, it is the scores or the real values that would have been compared.
+                is_top_k = index_op is not None and index_op.op_type == "TopK"
+                metrics.limits = limits_in_force(limits, TensorProto.FLOAT, precision, is_top_k)
         else:
-            metrics = self._measure_unequal(name, got, ref, limits, form, precision, is_output)
-        if is_output and picker is not None and picker.op_type != "TopK" and got.shape == ref.shape:
+            metrics = self._measure_unequal(
+                name, got, ref, limits, encoding=encoding, half=precision, is_output=is_output
+            )
+        if is_output and index_op is not None and index_op.op_type != "TopK" and got.shape == ref.shape:
             set_agreement(metrics, got, ref)
         return metrics
 
@@ -89,29 +106,39 @@ class TensorComparator:
         got: Array,
         ref: Array,
         limits: Limits,
-        form: Encoding | None,
+        *,
+        encoding: Encoding | None,
         half: int,
         is_output: bool,
     ) -> TensorMetrics:
-        theirs = self.form(name, ref)
-        form = (theirs if dtype_of(got) == dtype_of(ref) else PLAIN) if form is None else form
-        ours, real = form.decoded(got), theirs.decoded(ref)
-        half = max(half, half_type_in_cast(ours, dtype_of(real)))
-        ours = cast_if_compatible(ours.astype(real.dtype) if form.quantization else ours, dtype_of(real))
-        picker = self._picker(name, ref)
-        if picker is not None and ours.shape == real.shape and ours.dtype == real.dtype:
-            metrics = _measure_picks(picker, self._fetch(picker.input[0]), ours, real, limits, half)
+        """Decode both sides to real values, or to the scores that they index, and measure those."""
+        ref_encoding = self.source_encoding(name, ref)
+        encoding = (
+            (ref_encoding if dtype_of(got) == dtype_of(ref) else PLAIN) if encoding is None else encoding
+        )
+        got_real, ref_real = encoding.decoded(got), ref_encoding.decoded(ref)
+        half = max(half, half_type_in_cast(got_real, dtype_of(ref_real)))
+        got_real = cast_if_compatible(
+            got_real.astype(ref_real.dtype) if encoding.quantization else got_real, dtype_of(ref_real)
+        )
+        index_op = self._index_op(name, ref)
+        if index_op is not None and got_real.shape == ref_real.shape and got_real.dtype == ref_real.dtype:
+            metrics = self._measure_indices(index_op, got_real, ref_real, limits, half)
         else:
-            if is_float(dtype_of(real)) and ours.dtype == real.dtype and not limits.exact:
-                ours = with_filler_restored(ours, real)
-            squashed = self._squashed(name)
-            metrics = measure(ours, real, limits, precision=half, ranked=is_output, squashed=squashed)
-            if metrics.status == "fail" and not half and (half := self._half_behind(name)):
-                metrics = measure(ours, real, limits, precision=half, ranked=is_output, squashed=squashed)
+            if is_float(dtype_of(ref_real)) and got_real.dtype == ref_real.dtype and not limits.exact:
+                got_real = with_filler_restored(got_real, ref_real)
+            activation = self._bounded_activation(name)
+            metrics = measure(
+                got_real, ref_real, limits, precision=half, is_output=is_output, activation=activation
+            )
+            if metrics.status == "fail" and not half and (half := self._half_before_cast(name)):
+                metrics = measure(
+                    got_real, ref_real, limits, precision=half, is_output=is_output, activation=activation
+                )
         metrics.shape, metrics.dtype = describe_shape(got), dtype_name(dtype_of(got))
         return as_converted(metrics, limits)
 
-    def _half_behind(self, name: str) -> int:
+    def _half_before_cast(self, name: str) -> int:
         """Return the half type that the source computed this in, before a Cast widened it; or 0."""
         cast = self._source.producer_node(self._source.origin(name, VIEWS))
         if cast is None or not protos.is_op(cast, "Cast") or self._source.is_constant(cast.input[0]):
@@ -122,44 +149,47 @@ class TensorComparator:
             return 0
         return dtype if dtype in HALF_TYPES else 0
 
-    def _picker(self, name: str, ref: Array) -> NodeProto | None:
+    def _index_op(self, name: str, ref: Array) -> NodeProto | None:
         """Return the ArgMax, ArgMin or TopK whose indices these are, even after a cast to a float."""
         if not (is_integer(dtype_of(ref)) or is_float(dtype_of(ref))) or not ref.size:
             return None
         origin = self._source.origin(name, ORDER_PRESERVING)
         node = self._source.producer_node(origin)
-        is_picker = node is not None and protos.is_op(node, "ArgMax", "ArgMin", "TopK")
-        return node if node is not None and is_picker and origin == node.output[-1] else None
+        gives_indices = node is not None and protos.is_op(node, "ArgMax", "ArgMin", "TopK")
+        return node if node is not None and gives_indices and origin == node.output[-1] else None
 
-    def _squashed(self, name: str) -> Squashed | None:
+    def _bounded_activation(self, name: str) -> BoundedActivation | None:
+        """Return the Sigmoid, Tanh or Softmax whose range this tensor still has, if any."""
         node = self._source.producer_node(self._source.origin(name, _RANGE_PRESERVING))
         if node is not None and node.op_type == "Concat":
-            kinds = {self._squashed(operand) for operand in node.input}
+            kinds = {self._bounded_activation(operand) for operand in node.input}
             return kinds.pop() if len(kinds) == 1 else None
-        return None if node is None else _SQUASHING.get(node.op_type)
+        return None if node is None else _BOUNDED_ACTIVATIONS.get(node.op_type)
 
-
-def _measure_picks(
-    picker: NodeProto, scores: Array, got: Array, ref: Array, limits: Limits, precision: int
-) -> TensorMetrics:
-    """Compare the source's scores at both sides' indices, so that a tie may fall either way."""
-    if is_float(dtype_of(got)) and not np.all(np.isfinite(got) & (got == np.rint(got))):
-        return measure(got, ref, limits, precision=precision)
-    is_list = picker.op_type == "TopK"
-    axis = protos.attribute(picker, "axis", -1 if is_list else 0) % scores.ndim
-    shape = (*scores.shape[:axis], -1, *scores.shape[axis + 1 :])
-    indices = [side.reshape(shape).astype(np.int64) for side in (got, ref)]
-    is_in_range = got.min() >= 0 and got.max() < scores.shape[axis]
-    are_distinct = np.diff(np.sort(indices[0], axis), axis=axis).all()
-    if not (is_float(dtype_of(scores)) and is_in_range and are_distinct):
-        return measure(got, ref, limits)
-    ours, theirs = (np.take_along_axis(scores, side, axis) for side in indices)
-    if limits.has_metric:
-        # An offset that all the scores share would count as signal, and it has no say in what is picked.
-        middle = np.median(scores, axis, keepdims=True)
-        middle = np.where(np.abs(middle) < LEAST_FILLER, middle, 0).astype(scores.dtype)
-        ours, theirs = ours - middle, theirs - middle
-    limits = replace(limits, min_top1=None) if is_list else limits
-    metrics = measure(ours.reshape(ref.shape), theirs.reshape(ref.shape), limits, precision=precision)
-    violations = [Violation.PICKS(violation=violation) for violation in metrics.violations]
-    return replace(metrics, violations=tuple(violations), unchecked=None)
+    def _measure_indices(
+        self, index_op: NodeProto, got: Array, ref: Array, limits: Limits, precision: int
+    ) -> TensorMetrics:
+        """Compare the source's scores at both sides' indices, so that a tie may fall either way."""
+        if is_float(dtype_of(got)) and not np.all(np.isfinite(got) & (got == np.rint(got))):
+            return measure(got, ref, limits, precision=precision)
+        scores = self._fetch(index_op.input[0])
+        is_top_k = index_op.op_type == "TopK"
+        axis = protos.attribute(index_op, "axis", -1 if is_top_k else 0) % scores.ndim
+        shape = (*scores.shape[:axis], -1, *scores.shape[axis + 1 :])
+        indices = [side.reshape(shape).astype(np.int64) for side in (got, ref)]
+        is_in_range = got.min() >= 0 and got.max() < scores.shape[axis]
+        are_distinct = np.diff(np.sort(indices[0], axis), axis=axis).all()
+        if not (is_float(dtype_of(scores)) and is_in_range and are_distinct):
+            return measure(got, ref, limits)
+        got_scores, ref_scores = (np.take_along_axis(scores, side, axis) for side in indices)
+        if limits.has_metric:
+            # An offset that all the scores share would count as signal, but changes no index.
+            middle = np.median(scores, axis, keepdims=True)
+            middle = np.where(np.abs(middle) < LEAST_FILLER, middle, 0).astype(scores.dtype)
+            got_scores, ref_scores = got_scores - middle, ref_scores - middle
+        limits = replace(limits, min_top1=None) if is_top_k else limits
+        metrics = measure(
+            got_scores.reshape(ref.shape), ref_scores.reshape(ref.shape), limits, precision=precision
+        )
+        violations = [Violation.PICKS(violation=violation) for violation in metrics.violations]
+        return replace(metrics, violations=tuple(violations), unchecked=None)

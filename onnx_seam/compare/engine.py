@@ -22,7 +22,7 @@ from onnx_seam.compare.evaluation import Evaluation, TokenMiss
 from onnx_seam.compare.half_precision import first_overflow
 from onnx_seam.compare.measurement import measure_converted, set_agreement
 from onnx_seam.compare.memory import Trimmer
-from onnx_seam.compare.metrics import TensorMetrics, Unchecked, Violation
+from onnx_seam.compare.metrics import TensorMetrics, UncheckedDifference, Violation
 from onnx_seam.compare.numerics import is_identical
 from onnx_seam.compare.results import CHAINED, ISOLATED, RECORDED, TensorResult
 from onnx_seam.compare.runs import Candidate, ChainState, Reference, Sample
@@ -36,7 +36,7 @@ from onnx_seam.util.progress import with_progress
 T = TypeVar("T")
 
 
-class RunRemark(Kind):
+class RunMessage(Kind):
     """What the user should know about how a part ran."""
 
     NOT_ON_DEVICE = (
@@ -68,11 +68,11 @@ def evaluate(
     evaluation = Evaluation()
     for sample in samples:
         run = _ChainRun(reference, candidate, sample, tolerances, evaluation, isolate=isolate)
-        steps: Iterable[tuple[Part, Runner]] = zip(candidate.parts, candidate.runners, strict=True)
+        chain: Iterable[tuple[Part, Runner]] = zip(candidate.parts, candidate.runners, strict=True)
         if sample.step is None and len(candidate.parts) > 1:
-            steps = with_progress(steps, f"Sample {sample.number}: parts", len(candidate.parts))
-        for part, runner in steps:
-            if not run.step(part, runner):
+            chain = with_progress(chain, f"Sample {sample.number}: parts", len(candidate.parts))
+        for part, runner in chain:
+            if not run.run_part(part, runner):
                 break
             if release:
                 runner.release()
@@ -116,7 +116,7 @@ class _ChainRun:
         self._problems: list[Finding] = []
         self._trimmer = Trimmer()
 
-    def step(self, part: Part, runner: Runner) -> bool:
+    def run_part(self, part: Part, runner: Runner) -> bool:
         """Run and compare one part. Return whether the chain can go on."""
         made = self._compare_recording(part) or self._run_and_compare(part, runner)
         if made is None:
@@ -150,7 +150,7 @@ class _ChainRun:
         # No output is made from a recording, nor from what the parts before it would have fed it.
         unread = [row for row in self._rows if row.tensor in part.inputs]
         for row in [*unread, *self._compare(part, recording, RECORDED, 0)]:
-            row.metrics = _failed_if_unjudged(row, self._tolerances.of(row.tensor, row.part, row.device))
+            row.metrics = _failed_if_unchecked(row, self._tolerances.of(row.tensor, row.part, row.device))
         self._error_free |= expected
         return recording | expected
 
@@ -213,14 +213,14 @@ class _ChainRun:
         evaluation.load_seconds[part.file] = max(runner.load_seconds, longest)
         for note in runner.notes:
             if note.kind is BackendNote.TOOK_NOTHING:
-                diagnostics.warn(RunRemark.NOT_ON_DEVICE(note=note, device=part.device))
+                diagnostics.warn(RunMessage.NOT_ON_DEVICE(note=note, device=part.device))
             elif note.kind is BackendNote.PRECISION:  # it is the backend's, so it is said once for all parts
                 diagnostics.note(note)
             else:
-                diagnostics.note(RunRemark.FROM_BACKEND(part=part.file, note=note))
+                diagnostics.note(RunMessage.FROM_BACKEND(part=part.file, note=note))
 
     def _outputs_of(self, part: Part, made: Values) -> Values:
-        """Separate a part's outputs from its monitors' readings, which may show an overflow."""
+        """Separate a part's outputs from those of its monitors, which may show an overflow."""
         if len(made) > len(part.outputs) and self._evaluation.overflow is None:
             monitors = self._candidate.overflow_monitors(part, self._candidate.runtime(part).choice)
             source, fetch = self._reference.graph, self._sample.fetch
@@ -240,7 +240,9 @@ class _ChainRun:
         ]
         given = [half_type_in_cast(value, dtype_of(self._ref.get(name))) for name, value in made.items()]
         if half := max([*fed, *given]):
-            self._evaluation.diagnostics.warn(RunRemark.HALF_BOUNDARY(part=part.file, dtype=dtype_name(half)))
+            self._evaluation.diagnostics.warn(
+                RunMessage.HALF_BOUNDARY(part=part.file, dtype=dtype_name(half))
+            )
         return half
 
     def _compare(self, part: Part, outputs: Values, mode: str, half: int) -> list[TensorResult]:
@@ -253,7 +255,7 @@ class _ChainRun:
                 outputs[name],
                 ref,
                 self._limits(name, part),
-                form=self._encodings.of_output(part, name, ref, outputs),
+                encoding=self._encodings.of_output(part, name, ref, outputs),
                 precision=half,
                 is_output=name in reference.predictions,
             )
@@ -264,7 +266,9 @@ class _ChainRun:
                 and role == "boundary"
                 and self._tolerances.excuses(name, part.file, part.device)
             ):
-                excuse = Unchecked.EXCUSED(explanation=metrics.explanation, violations=metrics.violations)
+                excuse = UncheckedDifference.EXCUSED(
+                    explanation=metrics.explanation, violations=metrics.violations
+                )
                 metrics = replace(metrics, status="pass", violations=(), unchecked=excuse)
             rows.append(
                 TensorResult(
@@ -297,6 +301,7 @@ class _ChainRun:
             self._evaluation.own_problem = self._evaluation.own_problem or problem
 
     def _limits(self, name: str, part: Part) -> Limits:
+        """Return a tensor's limits on this sample, which an edge case loosens."""
         if name in self._sample.unstable:
             return Limits(atol=math.inf)
         limits = self._tolerances.of(name, part.file, part.device)
@@ -314,18 +319,20 @@ def _add_own_faults(chained: list[TensorResult], isolated: list[TensorResult]) -
             row.metrics = replace(failed, is_own_fault=True, passing_atol=own.metrics.passing_atol)
 
 
-def _failed_if_unjudged(row: TensorResult, limits: Limits) -> TensorMetrics:
+def _failed_if_unchecked(row: TensorResult, limits: Limits) -> TensorMetrics:
     """Fail a gross error in a boundary that is left to the outputs, but never reaches them."""
     metrics, sqnr = row.metrics, row.metrics.least_sqnr_db
     if row.role == "output" or metrics.status != "pass" or metrics.unchecked is None:
         return metrics
-    if metrics.unchecked.kind is Unchecked.EXCUSED:
+    if metrics.unchecked.kind is UncheckedDifference.EXCUSED:
         is_as_finite = (metrics.nan_count, metrics.inf_count) == (
             metrics.ref_nan_count,
             metrics.ref_inf_count,
         )
         is_near = is_as_finite and metrics.sqnr_db is not None and sqnr >= GROSS_ERROR_DB
-        return metrics if is_near else metrics.failed(Violation.UNANSWERED(**metrics.unchecked.facts))
+        return (
+            metrics if is_near else metrics.failed(Violation.EXCUSE_WITHOUT_OUTPUT(**metrics.unchecked.facts))
+        )
     if sqnr < GROSS_ERROR_DB and not (limits.has_metric or limits.has_value_limit):
-        return metrics.failed(Violation.UNJUDGED(sqnr=sqnr))
+        return metrics.failed(Violation.GROSS_ERROR(sqnr=sqnr))
     return metrics

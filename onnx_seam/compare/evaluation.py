@@ -22,29 +22,28 @@ class Top1Agreement:
     """
 
     limit: float
-    agreed: float = 0
+    misses: int = 0
     rows: float = 0
     disagreeing_samples: set[int] = field(default_factory=set)
 
     def update(self, result: TensorResult) -> None:
         rate, rows = result.metrics.top1_agreement or 0, result.metrics.top1_rows
-        self.agreed += round(rate * rows)
+        self.misses += rows - round(rate * rows)
         self.rows += rows
         self.disagreeing_samples.update([result.sample] if rate < 1 else ())
 
     def merge(self, other: Top1Agreement) -> None:
-        self.agreed += other.agreed
+        self.misses += other.misses
         self.rows += other.rows
         self.disagreeing_samples |= other.disagreeing_samples
 
-    def assume_agreement(self, factor: float) -> None:
-        """Read it as if there were `factor` times as many samples, and all the others agreed."""
-        self.agreed += self.rows * (factor - 1)
-        self.rows *= factor
+    def assume_agreement(self, seen: int, total: int) -> None:
+        """Extend it from the samples that were `seen` to a `total`, as if all the others agreed."""
+        self.rows = self.rows * total / seen
 
     @property
     def value(self) -> float:
-        return self.agreed / self.rows
+        return (self.rows - self.misses) / self.rows
 
     @property
     def is_missed(self) -> bool:
@@ -108,7 +107,7 @@ class Evaluation:
 
     @property
     def deciding_rows(self) -> Iterator[TensorResult]:
-        """A part's isolated run decides only by way of its chained rows, which fail with it."""
+        """The rows behind the verdict. An isolated one counts only by failing its chained row."""
         return (row for row in self.rows if row.mode != ISOLATED)
 
     @property
@@ -162,7 +161,7 @@ class Evaluation:
         """Once all samples are in, show each missed metric in the rows that it was missed by."""
         missed = {key: metric for key, metric in self.metrics.items() if metric.is_missed}
 
-        def judged(row: TensorResult) -> TensorResult:
+        def with_violation(row: TensorResult) -> TensorResult:
             metric, own = missed.get(MetricKey(row.part, row.tensor, row.mode)), row.metrics
             if metric is None or own.top1_agreement in (None, 1):
                 return row
@@ -172,7 +171,7 @@ class Evaluation:
             return replace(row, metrics=own.failed(*own.violations, violation))
 
         if missed:
-            self.rows.amend(judged)
+            self.rows.amend(with_violation)
             self._status = worst_status(*(row.metrics.status for row in self.deciding_rows))
 
     def _missed_metrics(self) -> Iterator[Top1Agreement]:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from onnx_seam.backends.base import BackendChoice
 from onnx_seam.backends.runner import Monitor
 from onnx_seam.chain.parts import Finding, Part
-from onnx_seam.compare.comparator import Fetch
 from onnx_seam.graph import protos
 from onnx_seam.graph.index import Graph
 from onnx_seam.graph.quantization import QUANTIZING_OPS
@@ -18,8 +18,13 @@ from onnx_seam.graph.tensors import Values
 from onnx_seam.shapes.inference import half_tensors, mentions_half_precision
 from onnx_seam.util.messages import Kind
 
+if TYPE_CHECKING:  # a plain split imports this module, and compares nothing
+    from onnx_seam.compare.comparator import Fetch
+
 
 class HalfPrecision:
+    """Finds the tensors that a part computes in half precision, where its source does not."""
+
     def __init__(self, source: Graph, choice: BackendChoice) -> None:
         self._source, self._choice = source, choice
 
@@ -53,19 +58,22 @@ class HalfPrecision:
     def _is_copied(self, part: Graph) -> bool:
         """Tell whether its nodes and the types of its weights are the source's."""
 
-        def outline(graph: Graph, name: str) -> object:
+        def signature(graph: Graph, name: str) -> object:
             stored, node = graph.stored_weight(name), graph.producer_node(name)
             if stored is not None or node is None:
                 return getattr(stored, "data_type", None)
             return [(inner.op_type, protos.attribute(inner, "to")) for inner in protos.nested_nodes([node])]
 
         return all(
-            outline(part, name) == outline(self._source, name) for name in (*part.producer, *part.weights)
+            signature(part, name) == signature(self._source, name) for name in (*part.producer, *part.weights)
         )
 
 
 def preset_for_runtimes(runs: Iterable[tuple[Part, BackendChoice]]) -> str | None:
-    """Even the source's own quantised nodes round otherwise there. None means that the defaults suit."""
+    """Return the preset that parts need on these backends, or None if the default limits suit.
+
+    Even the source's own quantised nodes round otherwise on another backend.
+    """
     preset = None
     for part, choice in runs:
         if not QUANTIZING_OPS.isdisjoint(part.graph.op_types):
@@ -89,7 +97,7 @@ def first_overflow(
 ) -> Finding | None:
     """Name the first node that overflows float16, even if later nodes turn its Inf into a number again.
 
-    `made` holds the monitors' readings. Only +Inf counts, since -Inf is what a mask is meant to give.
+    `made` holds the monitors' outputs. Only +Inf counts, since -Inf is what a mask is meant to give.
     """
     for monitor in monitors:
         if not np.isposinf(made[monitor.name]).any():

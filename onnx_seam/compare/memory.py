@@ -35,9 +35,10 @@ _MOST_UNTRIMMED = 64 << 20
 
 
 class Spill:
-    """`declared` are the boundaries' types, as the parts have them."""
+    """Gives a run of the reference memory-mapped files to write its large boundary tensors into."""
 
     def __init__(self, source: Graph, declared: Mapping[str, TensorSpec], choice: BackendChoice) -> None:
+        """`declared` are the boundaries' types, as the parts have them."""
         self._source, self._declared, self._choice = source, declared, choice
         self._spilled = lru_cache(8)(self._find_spilled)
         self._files: list[tuple[mmap.mmap, weakref.ref[Array]]] = []  # each with the array that last used it
@@ -53,6 +54,7 @@ class Spill:
             return {}
 
     def _find_spilled(self, inputs: _Inputs) -> dict[str, TensorSpec]:
+        """Return the types of the boundaries to spill at these input sizes: none, if all fit in memory."""
         if not self._may_be_large(dict(inputs)):  # which spares most runs the inference
             return {}
         types = infer_types(self._source, dict(inputs), self._choice)
@@ -65,7 +67,10 @@ class Spill:
         return large if sum(map(min_bytes, large.values())) > MOST_IN_MEMORY else {}
 
     def _may_be_large(self, inputs: Mapping[str, TensorSpec]) -> bool:
-        """Bound the declared types. A size that no input names is taken as the inputs' largest open size."""
+        """Tell from the declared types alone whether the boundaries could be too large for memory.
+
+        A size that no input names is taken as the inputs' largest open size.
+        """
         open_sizes = [
             (symbol, size)
             for name, spec in self._source.inputs.items()
@@ -83,12 +88,15 @@ class Spill:
         return sum(min_bytes(spec.map_dims(at_most)) for spec in self._declared.values()) > MOST_IN_MEMORY
 
     def _mapped(self, specs: Mapping[str, TensorSpec]) -> dict[str, Array]:
-        """A file is used again once no array looks into it, since touching new pages is the main cost."""
+        """Return arrays of these types that lie in one mapped file.
+
+        A file is used again once no array looks into it, since touching new pages is the main cost.
+        """
         pages = (-(-min_bytes(spec) // mmap.PAGESIZE) for spec in specs.values())
         *offsets, size = itertools.accumulate((count * mmap.PAGESIZE for count in pages), initial=0)
         spare = [memory for memory, user in self._files if user() is None and len(memory) >= size]
         self._files = [(memory, user) for memory, user in self._files if user() is not None]
-        memory = spare[0] if spare else _nameless_file(size)
+        memory = spare[0] if spare else _temporary_mapping(size)
         whole = np.ndarray(size, np.uint8, memory)
         self._files.append((memory, weakref.ref(whole)))
         return {
@@ -97,7 +105,7 @@ class Spill:
         }
 
 
-def _nameless_file(size: int) -> mmap.mmap:
+def _temporary_mapping(size: int) -> mmap.mmap:
     with tempfile.TemporaryFile() as file:
         file.truncate(size)
         if hasattr(os, "posix_fallocate"):  # or a full disk would kill the process as it writes
@@ -106,12 +114,13 @@ def _nameless_file(size: int) -> mmap.mmap:
 
 
 class Trimmer:
-    """Large tensors leave holes in the heap that are seldom filled again."""
+    """Gives freed memory back to the system, as large tensors leave holes in the heap that stay unused."""
 
     def __init__(self) -> None:
         self._untrimmed = 0
 
     def count(self, made: Values) -> None:
+        """Add up the bytes of a part's outputs, and trim the heap once there have been enough."""
         self._untrimmed += sum(getattr(value, "nbytes", 0) for value in made.values())
         if self._untrimmed > _MOST_UNTRIMMED and sys.platform == "linux":
             self._untrimmed = 0

@@ -1,4 +1,4 @@
-"""The figures of one comparison, and the reasons that go with them."""
+"""The figures of one tensor's comparison, the ways in which it can fail, and how near its limits it is."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from onnx_seam.compare.thresholds import TOP1_NOMINAL_DB
+from onnx_seam.compare.thresholds import TOP1_NOMINAL_DB, UNMEASURED_FAILURE_RATIO
 from onnx_seam.compare.tolerances import Limits
 from onnx_seam.util.messages import Kind, Message
 
@@ -29,15 +29,17 @@ class Violation(Kind):
     CHANNELS = "{channels} are far smaller than the rest, and there {violation}"
     CHANNEL_VALUES = "values of up to {peak:.3g} are off by up to {error:.3g}"
     PICKS = "in the scores that it picks, {violation}"
-    UNJUDGED = "no limit given applies to it, and its SQNR is only {sqnr:.3g} dB"
-    UNANSWERED = "{explanation}, and beside a recording no output can answer for what a rule excuses"
+    GROSS_ERROR = "no limit given applies to it, and its SQNR is only {sqnr:.3g} dB"
+    EXCUSE_WITHOUT_OUTPUT = (
+        "{explanation}, and beside a recording no output can answer for what a rule excuses"
+    )
     TOP1 = "top-1 agreement over all {over} is {rate:.4g}, and --min-top1 is {limit:g}"
     VALUES = (
         "{count:,} of {elements:,} values are outside atol {atol:.2g} + rtol {rtol:g}, the worst at {worst}"
     )
 
 
-class Unchecked(Kind):
+class UncheckedDifference(Kind):
     """What is wrong with a tensor that passes, where its limits do not look."""
 
     GAIN = "it is {gain:.3g} times as large as the source's, which {flag} does not see; add --min-sqnr"
@@ -49,7 +51,10 @@ class Unchecked(Kind):
 
 @dataclass(slots=True)
 class TensorMetrics:
-    """Errors cover the places where both sides are finite; elsewhere the two must simply agree."""
+    """How one value differs from the reference's, and whether that is within its limits.
+
+    Errors cover the places where both sides are finite; elsewhere the two must simply agree.
+    """
 
     status: str = "exact"  # or pass, or fail
     shape: str = ""
@@ -77,7 +82,7 @@ class TensorMetrics:
     gain: float | None = None  # its size over the source's
     violations: tuple[Message, ...] = ()
     unchecked: Message | None = None
-    is_own_fault: bool = False  # the objections are to the part's run on the source's values, not to this
+    is_own_fault: bool = False  # the violations are those of the part's isolated run
     top1_rows: int = 0
     top1_only: int | None = None  # the class that the source picks, if it is the same in every row
     histogram: list[int] | None = None
@@ -85,7 +90,7 @@ class TensorMetrics:
 
     @property
     def reason(self) -> str:
-        """The complaint, with the tolerance that this one tensor of this one sample would need."""
+        """The explanation, with the tolerance that this one tensor of this one sample would need."""
         remedy = f"; --atol {self.passing_atol:g} would pass" if self.passes_with_larger_atol else ""
         return self.explanation + remedy
 
@@ -96,12 +101,13 @@ class TensorMetrics:
 
     @property
     def explanation(self) -> str:
+        """Its violations in one sentence."""
         words = "; ".join(map(str, self.violations))
         return f"on the source's own values, {words}" if self.is_own_fault else words
 
     @property
     def least_sqnr_db(self) -> float:
-        """Of the whole tensor, or of any group of its channels."""
+        """The lowest SQNR of the whole tensor or any group of its channels."""
         return min((db for db in (self.sqnr_db, self.channel_sqnr_db) if db is not None), default=math.inf)
 
     @property
@@ -115,22 +121,26 @@ class TensorMetrics:
 
     @property
     def worst_error(self) -> float | None:
-        """`max_abs_error` covers only the finite values, and may be 0 beside a NaN."""
+        """The largest error, which is infinite beside a wrong NaN or shape, as `max_abs_error` is not."""
         return math.inf if self.is_incomparable else self.max_abs_error
 
     def fails_only_by(self, kind: Violation) -> bool:
         return {violation.kind for violation in self.violations} == {kind}
 
     def failed(self, *violations: Message) -> TensorMetrics:
+        """Return a copy that fails with these violations."""
         return replace(self, status="fail", violations=violations)
 
     @property
     def finite(self) -> int:
+        """How many of the reference's values are finite."""
         return self.elements - self.ref_nan_count - self.ref_inf_count
 
 
-class _Reading(NamedTuple):
-    used: float  # of the error that one limit allows, so over 1 is a miss
+class _LimitUsage(NamedTuple):
+    """A tensor's error by one of its limits. `limit_used`, `error_ratio` and `severity` all build on it."""
+
+    used: float  # the share of the error that the limit allows, so over 1 is a miss
     error: float  # by that limit's own figure; larger is worse
 
 
@@ -144,7 +154,7 @@ def limit_used(metrics: TensorMetrics) -> float:
         return 0.0
     if metrics.is_incomparable or metrics.limits.exact:
         return math.inf
-    used = max((reading.used for reading in _readings(metrics)), default=0.0)
+    used = max((usage.used for usage in _limit_usages(metrics)), default=0.0)
     # The verdict also knows of what no figure shows, such as an error that was excused.
     return max(used, 1.0) if metrics.status == "fail" else min(used, 1.0)
 
@@ -160,13 +170,13 @@ def error_ratio(metrics: TensorMetrics) -> float:
     if metrics.is_incomparable:
         return MAX_ERROR_RATIO
     least_top1 = metrics.limits.min_top1
-    ratios = [min(reading.used, MAX_ERROR_RATIO) ** 2 for reading in _readings(metrics)]
+    ratios = [min(usage.used, MAX_ERROR_RATIO) ** 2 for usage in _limit_usages(metrics)]
     if least_top1 is not None:
         ratios.append(10 ** min((TOP1_NOMINAL_DB - metrics.least_sqnr_db) / 10, 30))
     ratio = min(max(ratios, default=0), MAX_ERROR_RATIO)
     misses_top1 = metrics.top1_agreement is not None and metrics.top1_agreement < (least_top1 or 0)
     if metrics.status == "fail" or misses_top1:
-        return ratio if ratio > 1 else 2
+        return ratio if ratio > 1 else UNMEASURED_FAILURE_RATIO
     return min(ratio, 1)
 
 
@@ -174,33 +184,33 @@ def severity(metrics: TensorMetrics) -> tuple[Any, ...]:
     """Order the samples of one tensor: by result, then by the limits that they miss, then by the rest."""
     if metrics.status == "exact":
         return (0,)
-    readings = list(_readings(metrics))
+    usages = list(_limit_usages(metrics))
     return (
         STATUS_RANK[metrics.status],
         metrics.is_incomparable,
-        [reading.error if reading.used > 1 else -math.inf for reading in readings],
-        [reading.error for reading in readings],
+        [usage.error if usage.used > 1 else -math.inf for usage in usages],
+        [usage.error for usage in usages],
         metrics.tolerance_used,
     )
 
 
-def _readings(metrics: TensorMetrics) -> Iterator[_Reading]:
-    """Go through the limits that apply, the most telling first."""
+def _limit_usages(metrics: TensorMetrics) -> Iterator[_LimitUsage]:
+    """Yield the error by each limit that applies, the most informative first."""
     limits = metrics.limits
     if limits.min_sqnr is not None:
         for db in (metrics.sqnr_db, metrics.channel_sqnr_db):
             db = math.inf if db is None else db
-            yield _Reading(10 ** (min(limits.min_sqnr - db, 6000) / 20), -db)
+            yield _LimitUsage(10 ** (min(limits.min_sqnr - db, 6000) / 20), -db)
     if limits.min_cosine is not None:
-        turn = 0.0 if metrics.cosine is None else 1 - metrics.cosine
-        yield _Reading(math.sqrt(_share(turn, 1 - limits.min_cosine)), turn)
+        distance = 0.0 if metrics.cosine is None else 1 - metrics.cosine
+        yield _LimitUsage(math.sqrt(_share(distance, 1 - limits.min_cosine)), distance)
     if limits.max_mse is not None:
-        yield _Reading(math.sqrt(_share(metrics.mse or 0, limits.max_mse)), metrics.mse or 0)
+        yield _LimitUsage(math.sqrt(_share(metrics.mse or 0, limits.max_mse)), metrics.mse or 0)
     if limits.rtol is not None:
-        yield _Reading(metrics.tolerance_used, metrics.tolerance_used)
+        yield _LimitUsage(metrics.tolerance_used, metrics.tolerance_used)
     if limits.min_top1 is not None and metrics.top1_agreement is not None:
         # The limit is on the rate over all samples, so one sample cannot use it up.
-        yield _Reading(0.0, 1 - metrics.top1_agreement)
+        yield _LimitUsage(0.0, 1 - metrics.top1_agreement)
 
 
 def _share(error: float, allowed: float) -> float:
@@ -212,20 +222,21 @@ def limit_terms(metrics: TensorMetrics, *, scaled: bool = False) -> list[str]:
     limits = metrics.limits
     if limits.exact:
         return ["bit-identical"]
-    forms = {
+    templates = {
         "SQNR \u2265 {:g} dB": limits.min_sqnr,
         "cosine \u2265 {:.10g}": limits.min_cosine,
         "MSE \u2264 {:g}": limits.max_mse,
     }
-    terms = [form.format(limit) for form, limit in forms.items() if limit is not None]
+    terms = [template.format(limit) for template, limit in templates.items() if limit is not None]
     if limits.rtol is not None:
-        terms.append(_each_value(metrics, scaled))
+        terms.append(_elementwise_term(metrics, scaled))
     if limits.min_top1 is not None and metrics.top1_agreement is not None:
         terms.append(f"top-1 \u2265 {limits.min_top1:g}")
     return terms or ["left to the outputs' top-1"]
 
 
-def _each_value(metrics: TensorMetrics, scaled: bool) -> str:
+def _elementwise_term(metrics: TensorMetrics, scaled: bool) -> str:
+    """Spell the tolerance that each value was held to."""
     limits = metrics.limits
     if limits.atol == limits.rtol == 0:
         return "equal values"

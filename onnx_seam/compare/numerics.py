@@ -3,14 +3,23 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 from onnx import TensorProto
 
-from onnx_seam.compare.thresholds import ALWAYS_FILLER, FILLER_GAP, LEAST_FILLER, NO_ACTIVATION
+from onnx_seam.compare.thresholds import (
+    ALWAYS_FILLER,
+    CLIPPED_FILLER_GAP,
+    CLIPPED_FILLER_SPREAD,
+    FILLER_GAP,
+    FILLER_RTOL,
+    FILLER_SPREAD,
+    LEAST_FILLER,
+    NO_ACTIVATION,
+)
 from onnx_seam.graph.tensors import (
     Array,
     Value,
@@ -29,18 +38,18 @@ _MOST_SAMPLED = 1 << 16
 
 
 def dot(first: Array, second: Array) -> float:
-    """Without BLAS, whose idle threads would spin and slow the model down."""
+    """Return the dot product without BLAS, whose idle threads would spin and slow the model down."""
     return float(np.einsum("i,i", first, second.conj()).real)
 
 
 def decibels(signal: float, noise: float) -> float:
-    """Return the ratio of two sums of squares."""
+    """Return the ratio of two sums of squares, in dB."""
     with np.errstate(all="ignore"):
         return float(10 * np.log10(np.float64(signal) / noise)) if noise else math.inf
 
 
 def cosine(overlap: float, first: float, second: float) -> float:
-    """Take the dot product of two tensors, and the sum of squares of each."""
+    """Return the cosine similarity of two tensors, from their dot product and each one's sum of squares."""
     norms = np.sqrt(first) * np.sqrt(second)
     return float(np.clip(overlap / norms, -1, 1)) if norms else 0.0
 
@@ -51,6 +60,7 @@ def to_float64(array: Array) -> Array:
 
 
 def chunks_of(array: Array) -> Iterator[Array]:
+    """Yield an array in flat pieces, so that arithmetic on it makes no large copy."""
     flat = array.reshape(-1)
     for start in range(0, flat.size, CHUNK_ELEMENTS):
         yield flat[start : start + CHUNK_ELEMENTS]
@@ -66,13 +76,17 @@ class TypeMismatch(Exception):
 
 
 def describe_shape(value: Value) -> str:
+    """Spell a value's shape, as in "[2,4]" or "sequence of 3"."""
     if isinstance(value, list | dict):
         return f"{'sequence' if isinstance(value, list) else 'map'} of {len(value)}"
     return "empty" if value is None else _spelled_shape(np.shape(value))
 
 
 def paired_tensors(got: Value, ref: Value, where: str = "") -> Iterator[tuple[str, Array, Array]]:
-    """Yield where each pair is, such as "[2]", and its two tensors."""
+    """Yield the matching tensors of two values, each pair after its place, such as "[2]".
+
+    Raises TypeMismatch if the values do not have one structure.
+    """
     if isinstance(ref, dict) and isinstance(got, dict):
         if got.keys() != ref.keys():
             raise TypeMismatch(
@@ -89,39 +103,38 @@ def paired_tensors(got: Value, ref: Value, where: str = "") -> Iterator[tuple[st
     elif ref is not None:
         got, ref = np.asarray(got), np.asarray(ref)
         if array_dtype(got) != array_dtype(ref):
-            ours, theirs = dtype_name(array_dtype(got)), dtype_name(array_dtype(ref))
-            raise TypeMismatch(f"{where} it is {ours}, and the source's is {theirs}".strip())
+            got_type, ref_type = dtype_name(array_dtype(got)), dtype_name(array_dtype(ref))
+            raise TypeMismatch(f"{where} it is {got_type}, and the source's is {ref_type}".strip())
         yield where, got, ref
 
 
 def tensors_in(value: Value) -> list[Array]:
+    """Return the tensors that a value holds, be it a tensor, a sequence, a map or an optional."""
     return (
         [value] if isinstance(value, np.ndarray) else [array for _, _, array in paired_tensors(value, value)]
     )
 
 
 def _map_values(values: list[Value]) -> Array:
-    """Runtimes hand a map's float32 values over as Python floats."""
+    """Return a map's values as one array. Runtimes hand float32 ones over as Python floats."""
     array = np.array(values)
     return array.astype(np.float32) if array.dtype == np.float64 else array
 
 
 def is_identical(got: Value, ref: Value) -> bool:
     """Compare bit for bit."""
-    return got is ref or _all_leaves(got, ref, _same_bits)
-
-
-def _all_leaves(got: Value, ref: Value, agree: Callable[[Array, Array], bool]) -> bool:
+    if got is ref:
+        return True
     if isinstance(ref, dict):
         same_keys = isinstance(got, dict) and got.keys() == ref.keys()
-        return same_keys and all(_all_leaves(got[key], ref[key], agree) for key in ref)
+        return same_keys and all(is_identical(got[key], ref[key]) for key in ref)
     if isinstance(ref, list):
         same_length = isinstance(got, list) and len(got) == len(ref)
-        return same_length and all(_all_leaves(a, b, agree) for a, b in zip(got, ref, strict=True))
+        return same_length and all(is_identical(a, b) for a, b in zip(got, ref, strict=True))
     if ref is None or got is None or isinstance(got, list | dict):
-        return got is ref
+        return False
     got, ref = np.asarray(got), np.asarray(ref)
-    return got.shape == ref.shape and array_dtype(got) == array_dtype(ref) and agree(got, ref)
+    return got.shape == ref.shape and array_dtype(got) == array_dtype(ref) and _same_bits(got, ref)
 
 
 def _same_bits(got: Array, ref: Array) -> bool:
@@ -137,13 +150,16 @@ def _bytes_of(chunk: Array) -> Array:
 
 
 class Magnitude(NamedTuple):
+    """The typical size of a tensor's values, and the size from which they are filler."""
+
     magnitude: float  # what a default atol follows
     masked_from: float  # values of this size or more are a mask's filler, not signal
 
 
 def magnitude_of(array: Array) -> Magnitude:
-    """The magnitude is the root mean square, capped at 1 or the median non-zero size, whichever is larger.
+    """Return the typical size of a tensor's values, from a sample of them.
 
+    It is the root mean square, capped at 1 or the median non-zero size, whichever is larger.
     Filler such as -1e9 is left out, or it would excuse any error in the rest.
     """
     flat = array.reshape(-1)
@@ -160,13 +176,16 @@ def magnitude_of(array: Array) -> Magnitude:
 
 
 def _filler_size(values: Array) -> float:
-    """Filler is huge, lies far above every other value, and is all negative or all alike."""
+    """Return the size from which values are a mask's filler, or infinity if there is none.
+
+    Filler is huge, lies far above every other value, and is all negative or all alike.
+    """
     sizes = np.abs(values)
     if sizes.max(initial=0) < LEAST_FILLER:
         return math.inf
-    ladder = np.unique(sizes)
-    for least in ladder[1:][(ladder[1:] >= LEAST_FILLER) & (ladder[1:] / FILLER_GAP > ladder[:-1])]:
-        if (values[sizes >= least].real < 0).all() or ladder[-1] / 1.1 < least:
+    distinct = np.unique(sizes)
+    for least in distinct[1:][(distinct[1:] >= LEAST_FILLER) & (distinct[1:] / FILLER_GAP > distinct[:-1])]:
+        if (values[sizes >= least].real < 0).all() or distinct[-1] / FILLER_SPREAD < least:
             return float(least) / 2
     return math.inf
 
@@ -180,21 +199,24 @@ def with_filler_restored(got: Array, ref: Array) -> Array:
         return got
     if not (float(ref.min()) <= -LEAST_FILLER or float(ref.max()) >= ALWAYS_FILLER):
         return got
-    theirs, ours = to_float64(ref), to_float64(got)
-    is_masked = np.abs(theirs) >= min(magnitude_of(ref).masked_from, ALWAYS_FILLER)
-    is_filler = is_masked & ((theirs < 0) | (np.isfinite(theirs) & (theirs >= ALWAYS_FILLER)))
-    sizes = np.abs(theirs[is_filler])
-    are_alike = sizes.size > 1 and sizes.max() < 1.01 * sizes.min()
+    ref_values, got_values = to_float64(ref), to_float64(got)
+    is_masked = np.abs(ref_values) >= min(magnitude_of(ref).masked_from, ALWAYS_FILLER)
+    is_filler = is_masked & ((ref_values < 0) | (np.isfinite(ref_values) & (ref_values >= ALWAYS_FILLER)))
+    sizes = np.abs(ref_values[is_filler])
+    are_alike = sizes.size > 1 and sizes.max() < CLIPPED_FILLER_SPREAD * sizes.min()
     if not sizes.size or not (are_alike or sizes.min() >= NO_ACTIVATION):
         return got
-    least = max(LEAST_FILLER, 10 * np.nanmax(np.abs(theirs[~is_masked]), initial=0))
+    least = max(LEAST_FILLER, CLIPPED_FILLER_GAP * np.nanmax(np.abs(ref_values[~is_masked]), initial=0))
     with np.errstate(invalid="ignore"):
-        is_clipped = is_filler & (ours != theirs) & (ours * np.sign(theirs) >= least)
+        is_clipped = is_filler & (got_values != ref_values) & (got_values * np.sign(ref_values) >= least)
     return np.where(is_clipped, ref, got) if is_clipped.any() else got
 
 
 class Power(NamedTuple):
-    """Sums of squares. The noise is infinite where values differ in shape, or in being finite."""
+    """The sums of squares of a signal and its noise, which give an SQNR over any number of tensors.
+
+    The noise is infinite where values differ in shape, or in being finite.
+    """
 
     signal: float = 0.0
     noise: float = 0.0
@@ -211,17 +233,20 @@ INCOMPARABLE = Power(0, math.inf)
 
 
 def power_of(got: Value, ref: Value) -> Power:
-    """A mask's filler counts only where it is wrong, as its size would drown any error in the rest."""
+    """Return the power of `ref` and of the error in `got`. It is much quicker than a full measurement.
+
+    A mask's filler counts only where it is wrong, as its size would drown any error in the rest.
+    """
     total = Power()
     try:
-        for _, ours, theirs in paired_tensors(cast_if_compatible(got, dtype_of(ref)), ref):
-            total = total.plus(_of_arrays(ours, theirs))
+        for _, got_values, ref_values in paired_tensors(cast_if_compatible(got, dtype_of(ref)), ref):
+            total = total.plus(_power_of_arrays(got_values, ref_values))
     except TypeMismatch:
         return INCOMPARABLE
     return total
 
 
-def _of_arrays(got: Array, ref: Array) -> Power:
+def _power_of_arrays(got: Array, ref: Array) -> Power:
     if ref.dtype.kind in "OUS":
         return Power(1, 0) if is_identical(got, ref) else INCOMPARABLE
     signal = noise = 0.0
@@ -229,13 +254,13 @@ def _of_arrays(got: Array, ref: Array) -> Power:
         has_floats = ref.size and is_float(dtype_of(ref))
         is_plain = not has_floats or max(abs(ref.min()), abs(ref.max())) < LEAST_FILLER  # no filler or NaN
         masked_from = math.inf if is_plain else magnitude_of(ref).masked_from
-        for ours, theirs in chunks(got if is_plain else with_filler_restored(got, ref), ref):
-            ours, theirs = to_float64(ours), to_float64(theirs)
+        for got_values, ref_values in chunks(got if is_plain else with_filler_restored(got, ref), ref):
+            got_values, ref_values = to_float64(got_values), to_float64(ref_values)
             if not is_plain:
-                is_same = (ours == theirs) | (np.isnan(ours) & np.isnan(theirs))
-                is_near = np.abs(ours - theirs) <= 0.01 * np.abs(theirs)
-                counts = (np.abs(theirs) < masked_from) | ~(is_same | is_near)
-                ours, theirs = ours[counts], theirs[counts]
-            error = ours - theirs
-            signal, noise = signal + dot(theirs, theirs), noise + dot(error, error)
+                is_same = (got_values == ref_values) | (np.isnan(got_values) & np.isnan(ref_values))
+                is_near = np.abs(got_values - ref_values) <= FILLER_RTOL * np.abs(ref_values)
+                counts = (np.abs(ref_values) < masked_from) | ~(is_same | is_near)
+                got_values, ref_values = got_values[counts], ref_values[counts]
+            error = got_values - ref_values
+            signal, noise = signal + dot(ref_values, ref_values), noise + dot(error, error)
     return Power(signal, noise) if math.isfinite(signal + noise) else INCOMPARABLE

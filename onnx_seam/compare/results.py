@@ -16,7 +16,7 @@ from onnx_seam.compare.metrics import STATUS_RANK, TensorMetrics, limit_terms, l
 
 CHAINED, ISOLATED, RECORDED = "chained", "isolated", "recorded"
 _KEYS = ["sample", "step", "part", "device", "tensor", "role", "mode"]
-# The fields of Metrics that are no column of tensors.csv.
+# The fields of TensorMetrics that are no column of tensors.csv.
 _NOT_STORED = (
     "least_atol",
     "gain",
@@ -28,18 +28,22 @@ _NOT_STORED = (
     "histogram",
     "limits",
 )
-_MEASURES = [item.name for item in fields(TensorMetrics) if item.name not in _NOT_STORED]
-COLUMNS = [*_KEYS, *_MEASURES, "limit", "limit_used", "noise_floor", "reason"]
+_FIGURES = [item.name for item in fields(TensorMetrics) if item.name not in _NOT_STORED]
+COLUMNS = [*_KEYS, *_FIGURES, "limit", "limit_used", "noise_floor", "reason"]
 T = TypeVar("T")
 _MOST_UNPACKED = 6000
 _PACK_ROWS = 1000
-_MOST_REMEMBERED = 16  # packs
+_MOST_CACHED = 16  # packs
 _figures_of = attrgetter(*(item.name for item in fields(TensorMetrics)))
 
 
 @dataclass(slots=True)
 class TensorResult:
-    """One tensor of one sample. `chained` error builds up along the chain; `isolated` is the part's own."""
+    """The comparison of one tensor on one sample.
+
+    Its `mode` is `chained`, where error builds up along the chain; `isolated`, which has only the part's
+    own; or `recorded`, on a board.
+    """
 
     sample: int
     part: str
@@ -55,14 +59,14 @@ class TensorResult:
         return dict(zip(COLUMNS, cells_of(self), strict=True))
 
     def as_isolated(self) -> TensorResult:
-        """For a part that was fed the source's own values, the one run serves in both modes."""
+        """Return a copy as the isolated result, for a part whose inputs had no error in the chain."""
         return self._copy(self.sample, ISOLATED)
 
     def in_sample(self, sample: int) -> TensorResult:
         return self if sample == self.sample else self._copy(sample, self.mode)
 
     def _copy(self, sample: int, mode: str) -> TensorResult:
-        """This is several times as quick as dataclasses.replace."""
+        """Copy the row, several times as quickly as dataclasses.replace."""
         return TensorResult(
             sample,
             self.part,
@@ -85,7 +89,7 @@ class TensorResult:
 
     @property
     def severity_key(self) -> tuple[int, float, float]:
-        """For ordering the rows of different tensors."""
+        """A key that orders the rows of different tensors, the worst last."""
         return STATUS_RANK[self.metrics.status], self.limit_used, self.metrics.tolerance_used
 
 
@@ -123,6 +127,7 @@ class ResultTable:
             self._packs.append((rows[0].sample, self._pack(rows[start : start + _PACK_ROWS])))
 
     def extend(self, other: ResultTable) -> None:
+        """Append another table's rows, without unpacking any."""
         for _, rows in itertools.groupby(other._first, attrgetter("sample")):
             self.add(list(rows))
         self._packs += [(sample, self._shared.setdefault(pack, pack)) for sample, pack in other._packs]
@@ -136,28 +141,31 @@ class ResultTable:
         def of_pack(pack: bytes) -> list[T]:
             return list(map(describe, _unpacked(pack, sample=0)))
 
-        remembered, uses = lru_cache(_MOST_REMEMBERED)(of_pack), Counter(pack for _, pack in self._packs)
+        cached, uses = lru_cache(_MOST_CACHED)(of_pack), Counter(pack for _, pack in self._packs)
         yield from ((row.sample, describe(row)) for row in self._first)
         for sample, pack in self._packs:
-            yield from zip(itertools.repeat(sample), remembered(pack) if uses[pack] > 1 else of_pack(pack))
+            yield from zip(itertools.repeat(sample), cached(pack) if uses[pack] > 1 else of_pack(pack))
 
     def without_repeats(self) -> Iterator[TensorResult]:
+        """Yield the rows, but those of a shared pack only for its first sample."""
         earliest: dict[bytes, int] = {}
         for sample, pack in self._packs:
             earliest.setdefault(pack, sample)
         return itertools.chain(self._first, *itertools.starmap(_unpacked, earliest.items()))
 
     def amend(self, change: Callable[[TensorResult], TensorResult]) -> None:
+        """Replace each row with what `change` makes of it."""
         self._first, self._shared = list(map(change, self._first)), {}
         self._packs = [
             (sample, self._pack(map(change, _unpacked(pack, sample)))) for sample, pack in self._packs
         ]
 
     def for_a_result(self) -> Iterable[TensorResult]:
-        """A plain list, unless that would take too much room."""
+        """Return the rows as a plain list, unless they are so many that some are packed."""
         return self if self._packs else self._first
 
     def _pack(self, rows: Iterable[TensorResult]) -> bytes:
+        """Compress rows without their sample number, so that equal samples can share one pack."""
         cells = [
             (
                 (row.part, row.device, row.tensor, row.role, row.mode),
@@ -179,7 +187,7 @@ def _unpacked(pack: bytes, sample: int) -> Iterator[TensorResult]:
 
 
 def without_repeats(rows: Iterable[TensorResult]) -> Iterable[TensorResult]:
-    """For finding a first or a worst row: skip packed samples that only repeat an earlier one."""
+    """Skip packed samples that only repeat an earlier one, as a search for a first or worst row may."""
     return rows.without_repeats() if isinstance(rows, ResultTable) else rows
 
 

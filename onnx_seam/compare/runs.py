@@ -134,7 +134,7 @@ class Reference:
 
     @cached_property
     def predictions(self) -> set[str]:
-        """The outputs that are judged as such. State is judged as a boundary, unless it is all there is."""
+        """The outputs that top-1 applies to. A loop's state counts only if it is all there is."""
         return set(self.outputs).difference(self.state) or set(self.outputs)
 
     @cached_property
@@ -193,7 +193,7 @@ class Reference:
 
     @cached_property
     def _spill(self) -> Spill:
-        """The model's own outputs stay in memory, as they would in any run."""
+        """Buffers on disk for large boundaries. The model's outputs stay in memory, as in any run."""
         graph, made = self.graph, (item for part in self.parts for item in part.outputs.items())
         boundaries = {
             name: spec
@@ -216,7 +216,7 @@ class Candidate:
     ) -> None:
         """`runtimes` are by device; any other device's parts run where the reference does.
 
-        Foreign parts are the user's, and not ones that we are about to write. A compiler may have given
+        Foreign parts are the user's, and not ones that are about to be written. A compiler may have given
         their boundaries another encoding, and a crash in one of them is that part's fault.
         """
         self.parts, self.is_foreign = list(parts), is_foreign

@@ -14,13 +14,14 @@ DEFAULT_TOLERANCES = {
     "float16": (1e-2, 1e-2),  # about ten of its last places
     "bfloat16": (5e-2, 5e-2),  # about six of its last places
 }
-NARROW_FLOAT_TOLERANCE = (0.25, 0.05)  # for 8 bits and fewer: about one step
+NARROW_FLOAT_TOLERANCE = (0.25, 0.05)  # for 8 bits and fewer: about one last place
 EDGE_CASE_ALLOWANCE_DB = 6  # twice the noise, as rounding is worse at the edge of what a model is for
+LEAST_EDGE_CASE_COSINE = 0.5  # a loose limit, loosened further, must still fail an unrelated tensor
 
 # One tensor
 
 GROSS_ERROR_DB = 10  # no conversion that is worth shipping does worse
-SATURATED_BELOW = 0.1  # a Sigmoid, Tanh or Softmax this near an end of its range has next to no signal
+SATURATED_BELOW = 0.1  # a Sigmoid this near 0, or a Tanh or a Softmax's peak this near 1, has lost its signal
 SATURATED_SHARE_OF_RANGE = 0.1  # so it may be off by the allowed relative error of this much of its range
 NOTABLE_GAIN_ERROR = 0.01  # a scale that is off by less is rounding, and not worth a warning
 NOTABLE_GAIN_ERROR_FOR_TOP1 = 0.1  # top-1 users accept more noise, so only a larger one is
@@ -29,7 +30,11 @@ NOTABLE_GAIN_ERROR_FOR_TOP1 = 0.1  # top-1 users accept more noise, so only a la
 
 LEAST_FILLER = 9e3  # just under the -1e4 of masks that are made for float16
 FILLER_GAP = 100  # how many times larger filler is than every other value
-NO_ACTIVATION = 1e8  # no real activation is this large
+FILLER_SPREAD = 1.1  # largest over smallest; positive values count as filler only if they are so alike
+FILLER_RTOL = 0.01  # filler that is this near the source's has only been rounded, and is no noise
+CLIPPED_FILLER_SPREAD = 1.01  # values that may be clipped must be this alike, as no activations are
+CLIPPED_FILLER_GAP = 10  # clipped filler still masks if it is this many times the largest real value
+NO_ACTIVATION = 1e8  # or this large
 ALWAYS_FILLER = 1e30  # whatever the other values are
 
 # Channels with a scale of their own, such as scores beside boxes in pixels
@@ -39,15 +44,16 @@ FEW_CHANNEL_VALUES = 8  # with fewer values, a channel's scale is partly chance
 CHANNEL_GAP_IF_FEW = 100  # so the gap has to be wider
 SHORT_AXIS = 16  # with no more channels, each may be a quantity of its own, and a gradual fall counts
 SHORT_AXIS_SPAN = 100  # once the scale is down by this factor
-DEAD_CHANNEL_BELOW = 0.01  # of the tensor's scale; rounding may rightly wipe out such a channel
+DEAD_CHANNEL_BELOW = 0.01  # of 1 or the tensor's scale, if less; rounding may wipe out such a channel
 LEAST_CHANNEL_DENSITY = 0.25  # of the others' share of non-zero values; a rarer one is mostly chance too
+FLATTENED_NOISE_SHARE = 0.5  # of their power; scores that become one value and lose less were flat already
 
 # What a pass proves
 
-NEAR_ZERO = 1e-4  # an output below it would match any other that is as small
-IDLE_OUTPUT_BELOW = 0.01  # a detector's scores when it finds nothing, so another sample is tried
+NEAR_ZERO = 1e-4  # an output that stays below it shows little of what the model computes
+IDLE_OUTPUT_BELOW = 0.01  # a detector's scores when it finds nothing, so an edge-case sample is added
 SAME_RUN_DB = 20  # the source, run again on another processor, is at least this near its exported values
-TOP1_ALONE_DB = 30  # an output that top-1 alone judges is worth a warning below it
+TOP1_ALONE_DB = 30  # one of several outputs that only top-1 checks may hold no scores; warn below it
 NOISE_FLOOR_MARGIN = 4  # an error within this many times the unsplit source's own is the backend's
 POOR_INT8_DB = 20  # below it, saturating 8-bit products may be part of the cause
 CHANGED_ROW_FACTOR = 4  # times the median row's error, since rounding moves every row of a table a little
@@ -56,16 +62,20 @@ LEAST_CHANGED_ROW_ERROR = 1e-4  # relative; less is float32's rounding
 # The accuracy search
 
 TOP1_NOMINAL_DB = 10  # a top-1 limit allows no definite noise, so errors are ranked against this much
+UNMEASURED_FAILURE_RATIO = 2  # for a failure that no figure shows: clearly over 1, but not the worst
 NEAR_LIMIT_RATIO = 0.1  # within 10 dB of its limit, a plan is also run with the CPU's last bits changed
 MOST_HEADROOM = 4  # 6 dB: the most room that the spread of those runs can demand
-STRAINED_BOUNDARY_RATIO = 0.7  # of a boundary's limit; another machine may round a little differently
+SEARCH_MARGIN = 0.9  # of the allowed error, that a round aims at; layers' errors only roughly add up
+STALE_RANKING_FACTOR = 4  # an error this many times what a ranking accounts for has another cause
+FUSION_ERROR_FACTOR = 10  # if a segment errs this many times more than its pieces, they err only together
+STRAINED_BOUNDARY_RATIO = 0.7  # an error ratio that another machine's rounding could push over 1
 BOUNDARY_ROOM_DB = 3  # what the limit that is written for such a boundary leaves it
 
 # Pairing a part's layers with the source's
 
 SAME_NAME_DB = 60  # a pairing by name that is this good is not questioned
 SAME_NAME_LOW_PRECISION_DB = 25  # the same for a layer in 8 or 16 bits
-RESEMBLES_DB = 10  # the least for a pairing without a name
+RESEMBLES_DB = 10  # the least for a pairing without a name, as unrelated tensors give about 0
 BETTER_MATCH_DB = 6  # how much better another tensor must match, to overrule the name
 NAME_STEM_BONUS_DB = 2  # a small bias hides in the rounding, so a near tie goes to the name's stem
 BEYOND_ROUNDING_DB = 40  # a layer with a lower SQNR of its own has done more than round
@@ -77,16 +87,16 @@ PROBE_SAME_DB = 100  # float32's own rounding
 PROBE_FLOAT_DB = 40  # what a right float32 layer keeps on values far from the samples'
 PROBE_HALF_DB = 20  # and a right one in half precision
 PROBE_WORSE_DB = 10  # how much worse than on the sample, so that known rounding is not reported again
-PROBE_STABLE_DB = 20  # how much nearer the source must stay to itself, when its inputs' last bits change
-PROBE_NEGLIGIBLE = 1e-4  # of the size that the result has on a real sample
+PROBE_STABLE_DB = 20  # the source must move this much less than the error when its last bits change
+PROBE_NEGLIGIBLE = 1e-4  # of the result's magnitude on a real sample; a smaller error is no fault
 NOISY_INT8_LAYER_DB = 30  # below it, the noise of an 8-bit layer could hide a wrong weight
-MISROUNDED_STEPS = 2  # rounding to the nearest is off by 0.3 of a step, and cleverer methods by about one
+MISROUNDED_STEPS = 2  # RMS; rounding to the nearest is off by 0.3 of a step, cleverer methods by about one
 
 # Blame
 
 EXPLAINS_MOST_DB = 3  # a layer whose effect is this near the whole error explains half of it
 EXPLAINS_LITTLE_DB = 20  # one that is this far from it explains a hundredth
-NEGLIGIBLE_LAYER_DB = 60  # beside another layer's error, so it shares no blame
+NEGLIGIBLE_LAYER_DB = 60  # a layer whose error is this far under the worst's shares no blame
 AS_COSTLY_DB = 1  # two effects this close are one quantiser, counted for the layers on both its sides
 NOTABLY_CLIPPED = 0.01  # the share of values that a quantiser must clip for that to be mentioned
 UNEXPLAINED_BY_LAYERS_DB = 20  # if all layers together are this much better than the chain, say so

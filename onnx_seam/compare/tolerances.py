@@ -7,7 +7,12 @@ from dataclasses import asdict, dataclass, fields, replace
 from functools import lru_cache
 from pathlib import Path
 
-from onnx_seam.compare.thresholds import DEFAULT_TOLERANCES, EDGE_CASE_ALLOWANCE_DB, NARROW_FLOAT_TOLERANCE
+from onnx_seam.compare.thresholds import (
+    DEFAULT_TOLERANCES,
+    EDGE_CASE_ALLOWANCE_DB,
+    LEAST_EDGE_CASE_COSINE,
+    NARROW_FLOAT_TOLERANCE,
+)
 from onnx_seam.graph.tensors import dtype_name, is_float
 from onnx_seam.util.errors import SeamError
 from onnx_seam.util.messages import did_you_mean
@@ -22,7 +27,7 @@ _BOUNDS = {"min_cosine": (-1, 1), "min_top1": (0, 1), "min_sqnr": (-1e30, float(
 
 @dataclass(frozen=True)
 class Limits:
-    """None leaves a limit at its default, or unchecked."""
+    """How far one tensor may be from the reference's. None leaves a limit at its default, or unchecked."""
 
     atol: float | None = None
     scaled_atol: float | None = None  # an atol per unit of the tensor's magnitude
@@ -34,6 +39,7 @@ class Limits:
     exact: bool = False
 
     def given(self) -> dict[str, float]:
+        """Return the limits that are set, by their keys."""
         return {key: value for key, value in asdict(self).items() if value is not None and value is not False}
 
     @property
@@ -50,10 +56,13 @@ class Limits:
         return replace(
             self,
             min_sqnr=None if sqnr is None else sqnr - EDGE_CASE_ALLOWANCE_DB,
-            min_cosine=None if cosine is None else max(1 - noise * (1 - cosine), min(cosine, 0.5)),
+            min_cosine=None
+            if cosine is None
+            else max(1 - noise * (1 - cosine), min(cosine, LEAST_EDGE_CASE_COSINE)),
         )
 
     def then(self, later: Limits) -> Limits:
+        """Return these limits, overridden by those that `later` sets."""
         replaced = {"atol": None} if later.scaled_atol is not None else {}
         return replace(self, **(replaced | later.given()))  # type: ignore[arg-type]
 
@@ -63,6 +72,8 @@ _KEYS = [field.name for field in fields(Limits) if field.name != "exact"]
 
 @dataclass(frozen=True)
 class Rule:
+    """A `[[rule]]` of a config file: limits for the tensors that match its globs."""
+
     patterns: tuple[str, str, str]  # tensor, part, device
     limits: Limits
     where: str
@@ -75,10 +86,13 @@ class Rule:
 
 @dataclass(frozen=True)
 class Tolerances:
+    """The limits of every tensor: general ones, which each matching rule refines in turn."""
+
     general: Limits
     rules: tuple[Rule, ...] = ()
 
     def of(self, tensor: str, part: str, device: str) -> Limits:
+        """Return the limits of one output of one part."""
         limits = self.general
         for rule in self.rules:
             if rule.applies(tensor, part, device):
@@ -98,6 +112,7 @@ class Tolerances:
         return any(rule.replaces or rule.limits.given().keys() & {"atol", "scaled_atol"} for rule in rules)
 
     def idle_rules(self, compared: Iterable[tuple[str, str, str]]) -> list[str]:
+        """Name the rules that match none of the compared tensors, each given with its part and device."""
         compared = list(compared)
         return [rule.where for rule in self.rules if not any(rule.applies(*names) for names in compared)]
 
@@ -106,7 +121,7 @@ DEFAULTS = Tolerances(Limits())
 
 
 def read_tolerances(options: ToleranceOptions) -> Tolerances:
-    """Flags replace the file's general limits, and its rules refine both."""
+    """Combine the flags and the config file. Flags replace its general limits; its rules refine both."""
     given = replace(_limits(Table(vars(options), "the tolerances")), exact=options.exact)
     if options.config is None:
         return Tolerances(given)
@@ -121,6 +136,7 @@ def read_tolerances(options: ToleranceOptions) -> Tolerances:
 
 
 def presets() -> dict[str, Path]:
+    """Return the file of each preset, by name."""
     # The wheel carries them inside the package; a checkout has them in configs/.
     here = Path(__file__).parents[1]
     folder = next(filter(Path.is_dir, (here / "presets", here.parent / "configs" / "tolerances")), here)
@@ -128,6 +144,7 @@ def presets() -> dict[str, Path]:
 
 
 def find_config(config: StrPath) -> Path:
+    """Return the file that `--config` names, by its path or as a preset."""
     if Path(config).is_file():
         return Path(config)
     known = presets()
@@ -140,6 +157,7 @@ def find_config(config: StrPath) -> Path:
 
 
 def _limits(table: Table) -> Limits:
+    """Read and validate the limits in one table."""
     if table.values.get("atol") is not None and table.values.get("scaled_atol") is not None:
         raise table.error("it sets both atol and scaled_atol", "Keep one.")
     return Limits(**{key: table.number(key, *_BOUNDS.get(key, (0,))) for key in _KEYS})  # type: ignore[arg-type]

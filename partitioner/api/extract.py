@@ -21,7 +21,7 @@ from onnx_seam.graph.storage.writer import data_name
 from onnx_seam.shapes.typed_graph import TypedGraph
 from onnx_seam.util.atomic import staged_files
 from onnx_seam.util.errors import SeamError
-from onnx_seam.util.messages import command_line, counted, quoted
+from onnx_seam.util.messages import Diagnostics, Kind, command_line, counted, quoted
 from onnx_seam.util.notation import Settings, as_list, require_outputs
 from onnx_seam.util.option_groups import Inputs, Libraries, SizeOptions, ValueOptions
 from onnx_seam.util.options import arguments_of_groups
@@ -31,6 +31,12 @@ from partitioner.options import Names, OptimizeOptions
 from partitioner.passes.optimize.check import optimize_parts
 from partitioner.passes.optimize.optimizer import Optimizer
 from partitioner.planning.request import Request
+
+
+class ExtractWarning(Kind):
+    """Something odd about the subgraph that was asked for."""
+
+    UNUSED_INPUTS = "no output depends on {names}, which must still be fed"
 
 
 def extract(
@@ -59,16 +65,16 @@ def extract(
     )
     target, choice = Path(output), default_choice(custom_ops)
     graph = Graph(load_model(model))
-    _spare_the_source(graph, target, [target.name, data_name(target.name)])
+    _refuse_to_overwrite_source(graph, target, [target.name, data_name(target.name)])
     sizes = SizeOptions(shape, dim)
-    typed, starts = _fixed(TypedGraph.of(graph, sizes, choice), value, inputs or ())
+    typed, starts = _fix_values(TypedGraph.of(graph, sizes, choice), value, inputs or ())
     ends = dict.fromkeys(graph.outputs, GivenType()) if outputs is None else parse_boundary(outputs, typed)
     missing = _missing_inputs(typed.graph, starts, ends)
     if missing and inputs is not None and not add_missing_inputs:
         source = "MODEL" if isinstance(model, ModelProto) else str(model)
         # The names in the command may exist only with the sizes and values that were fixed.
         rest = [*arguments_of_groups([sizes, ValueOptions(value=value)]), "-o", str(target)]
-        raise _incomplete(source, missing, starts, ends if outputs is not None else {}, rest)
+        raise _missing_inputs_error(source, missing, starts, ends if outputs is not None else {}, rest)
     starts |= dict.fromkeys(missing, GivenType())
     builder = SubgraphBuilder(typed, model_inputs)
     part = builder.build(to_utf8(target.name), starts, ends)
@@ -77,22 +83,29 @@ def extract(
         (part,) = optimize_parts(alone, [part], optimizer, builder.samples(part), Request())
     with staged_files(target) as folder:
         written = write_parts([part], folder, typed)
-        _spare_the_source(graph, target, os.listdir(folder))
+        _refuse_to_overwrite_source(graph, target, os.listdir(folder))
+    result = build_manifest(graph, written, part.inputs, part.outputs, lambda _: None)
+    diagnostics = Diagnostics()
+    diagnostics.note(*specialization_notes(typed), *builder.notes, *builder.adapter.notes)  # type: ignore[arg-type]
+    diagnostics.warn(*unknown_rank_warnings(part.inputs | part.outputs))  # type: ignore[arg-type]
     used = {name for node in part.model.proto.graph.node for name in protos.reads(node)} | ends.keys()
-    warnings = list(unknown_rank_warnings(part.inputs | part.outputs))
     if unused := [name for name in starts if name not in used]:
-        warnings.append(f"no output depends on {quoted(unused)}, which must still be fed")
-    described = build_manifest(graph, written, part.inputs, part.outputs, lambda _: None)
-    notes = specialization_notes(typed) + builder.notes + builder.adapter.notes
-    warnings += builder.adapter.warnings
-    described = replace(described, values=value_records(typed.fixed), inlined=list(typed.inlined))
-    return replace(described, strategy="extract", notes=notes, warnings=warnings + described.warnings)
+        diagnostics.warn(ExtractWarning.UNUSED_INPUTS(names=quoted(unused)))
+    diagnostics.warn(*builder.adapter.warnings, *result.warnings)  # type: ignore[arg-type]
+    return replace(
+        result,
+        strategy="extract",
+        values=value_records(typed.fixed),
+        inlined=list(typed.inlined),
+        notes=[*diagnostics.notes],
+        warnings=[*diagnostics.warnings],
+    )
 
 
-def _fixed(
+def _fix_values(
     source: TypedGraph, values: Settings, inputs: str | Iterable[str]
 ) -> tuple[TypedGraph, dict[str, GivenType]]:
-    """Return the graph, and where the subgraph starts. An If that those inputs decide stays."""
+    """Apply `--value`, and return the graph and the subgraph's inputs. An If that those decide stays."""
     items = as_list(inputs)
     typed = fix_values(source, values)
     starts = parse_boundary(items, typed)
@@ -111,21 +124,23 @@ def _fixed(
     return typed, parse_boundary(items, typed)
 
 
-def _spare_the_source(graph: Graph, target: Path, names: list[str]) -> None:
-    """`names` are the files that would be written beside the target."""
+def _refuse_to_overwrite_source(graph: Graph, target: Path, names: list[str]) -> None:
+    """Refuse to write files of these names beside the target, if the source is stored in any."""
     if any(graph.model.is_stored_in(target.parent / name) for name in names):
         raise SeamError(f"writing {target} would overwrite the source model", "Choose another file with -o.")
 
 
 def _missing_inputs(graph: Graph, starts: dict[str, GivenType], ends: dict[str, GivenType]) -> list[str]:
+    """Return the model's inputs that the subgraph needs, but was not given."""
     require_outputs(ends)
     needed = {name for index in graph.ancestors(ends, starts) for name in graph.reads[index]} | ends.keys()
     return [name for name in graph.inputs if name in needed and name not in starts]
 
 
-def _incomplete(
+def _missing_inputs_error(
     source: str, missing: list[str], starts: dict[str, GivenType], ends: dict[str, GivenType], rest: list[str]
 ) -> SeamError:
+    """Return the error for missing inputs, with the command that adds them."""
     command = ["partition", "extract", source, "--inputs"]
     command += [*(wanted.text or name for name, wanted in starts.items()), *missing]
     command += ["--outputs", *(wanted.text or name for name, wanted in ends.items())] if ends else []

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -24,6 +24,7 @@ from onnx_seam.graph.storage.reader import ModelSource, load_model
 from onnx_seam.shapes.typed_graph import TypedGraph
 from onnx_seam.util.atomic import staged_folder, visible_entries
 from onnx_seam.util.errors import SeamError
+from onnx_seam.util.messages import Diagnostics, Kind, Message
 from onnx_seam.util.notation import Settings
 from onnx_seam.util.option_groups import (
     BackendOptions,
@@ -52,6 +53,20 @@ from partitioner.planning.request import Request, read_request
 if TYPE_CHECKING:
     from onnx_seam.data.loader import DataLoader
     from partitioner.planning.accuracy.target import AccuracyTarget
+
+
+class PartitionNote(Kind):
+    """What has been checked, and what `verify` will need."""
+
+    COMPILED = "{compiler} loaded every {device} part with fallback forbidden."
+    LIMITS_FILE = "Some boundaries are noisier than the outputs may be, so verify needs {file}."
+    LOOSE_PRESET = "Accuracy was not checked, and the preset {preset} is loose. For a limit, give --min-sqnr."
+
+
+class PartitionWarning(Kind):
+    """A device that was named to no effect."""
+
+    UNUSED_DEVICE = "{device} got no part, so nothing runs on {compiler}"
 
 
 def partition(
@@ -112,7 +127,7 @@ def partition(
         request = read_request(split, graph, running)
         with (
             request.compilers_running(),
-            parts_folder(Path(output), source, FolderOptions(force, dry_run), config) as folder,
+            _parts_folder(Path(output), source, FolderOptions(force, dry_run), config) as folder,
         ):
             typed = TypedGraph.of(graph, SizeOptions(shape, dim), default_choice(custom_ops))
             typed = fix_values(typed, value, is_rewriting=rewrite)
@@ -120,19 +135,29 @@ def partition(
             given, target = _samples_and_target(inputs, adapter, request, tolerances)
             optimizing = OptimizeStages(optimizer, typed, request, given)
             typed, optimization = optimizing.before_split(typed)
-            typed, rewrites = rewrite_to_fit(typed, request, given) if rewrite else (typed, RewriteReport())
-            with advising_on_shards(typed, request, is_rewritten=rewrite):
-                plan = make_plan(typed, request, target=target)
-            rewrites = rewrites if rewrite else rewrite_advice(typed, request, plan)
-            built, warnings = build_parts(typed, wire_parts(typed.graph, plan), request.weights)
+            typed, plan, rewrites = _rewrite_and_plan(typed, request, given, target, rewrite=rewrite)
+            built, build_warnings = build_parts(typed, wire_parts(typed.graph, plan), request.weights)
             written = write_parts(optimizing.after_split(typed, built, target), folder, typed)
-            result = replace(_manifest(typed, plan, written, warnings, hashes), optimization=optimization)
+            result = _manifest(typed, plan, written, hashes)
+
+            diagnostics = Diagnostics()
+            diagnostics.note(*rewrites.notes, *_plan_notes(typed, plan), *result.notes, *adapter.notes)  # type: ignore[arg-type]
+            diagnostics.warn(*_plan_warnings(typed, plan), *build_warnings, *result.warnings)  # type: ignore[arg-type]
+            diagnostics.warn(*adapter.warnings, *rewrites.warnings)
+            flags = _device_flags(built, request.profile, running, diagnostics)
+            if target:
+                flags += [_limit_flags(target, limits, Path(output), folder, diagnostics)]
+                flags += [InputOptions(inputs, samples=target.samples_if_not_all), images]
+            else:
+                flags += _preset_flags(built, request.profile, diagnostics)
             result = replace(
-                result, notes=result.notes + adapter.notes, warnings=result.warnings + adapter.warnings
+                result,
+                optimization=optimization,
+                rewrites=rewrites.records,
+                notes=[*diagnostics.notes],
+                warnings=[*diagnostics.warnings],
+                verify_flags=arguments_of_groups(flags),
             )
-            result = rewrites.added_to(result)
-            checked = Checked(built, request.profile, running, limits, InputOptions(inputs), images, target)
-            result = checked.added_to(result, Path(output), folder)
             if folder:
                 write_manifest(result, folder)
     return result
@@ -141,6 +166,7 @@ def partition(
 def _samples_and_target(
     inputs: Inputs | None, adapter: InputAdapter, request: Request, tolerances: Tolerances | None
 ) -> tuple[DataLoader | None, AccuracyTarget | None]:
+    """Return the user's samples and the accuracy to meet, each only if it was given."""
     if inputs is None and tolerances is None:
         return None, None  # and a plain split need not import what runs and compares models
     from onnx_seam.data.loader import DataLoader
@@ -150,87 +176,95 @@ def _samples_and_target(
     return given, None if tolerances is None else AccuracyTarget(request, tolerances, given)
 
 
-def _manifest(
-    typed: TypedGraph, plan: Plan, written: list[WrittenPart], warnings: list[str], hashes: FileHasher
-) -> Manifest:
+def _rewrite_and_plan(
+    typed: TypedGraph,
+    request: Request,
+    given: DataLoader | None,
+    target: AccuracyTarget | None,
+    *,
+    rewrite: bool,
+) -> tuple[TypedGraph, Plan, RewriteReport]:
+    """Return the graph to split, its plan, and what `--rewrite` did or could do."""
+    typed, rewrites = rewrite_to_fit(typed, request, given) if rewrite else (typed, None)
+    with advising_on_shards(typed, request, is_rewritten=rewrite):
+        plan = make_plan(typed, request, target=target)
+    return typed, plan, rewrites or rewrite_advice(typed, request, plan)
+
+
+def _manifest(typed: TypedGraph, plan: Plan, written: list[WrittenPart], hashes: FileHasher) -> Manifest:
+    """Describe the written parts and their plan. Its notes and warnings are only the writer's."""
+    graph = typed.graph
     inputs = {name: typed.input_types[name] for name in typed.source.inputs if name not in typed.fixed}
-    outputs = {name: typed.output_type(name) for name in typed.graph.outputs}
-    described = build_manifest(typed.source, written, inputs, outputs, hashes.get)
-    profile_warnings = plan.support.profile.warnings if plan.support else ()
-    graph, costs = typed.graph, typed.costs
-    warnings = [*plan.warnings, *idle_warnings(graph, plan), *warnings]
+    outputs = {name: typed.output_type(name) for name in graph.outputs}
     return replace(
-        described,
+        build_manifest(typed.source, written, inputs, outputs, hashes.get),
         strategy=plan.strategy,
         parts_lower_bound=plan.fewest_parts,
-        fallbacks=group_fallbacks(typed.graph, plan),
-        compute_shares=compute_shares(graph, plan, costs) if plan.is_by_device else {},
+        fallbacks=group_fallbacks(graph, plan),
+        compute_shares=compute_shares(graph, plan, typed.costs) if plan.is_by_device else {},
         values=value_records(typed.fixed),
         inlined=list(typed.inlined),
-        notes=[*specialization_notes(typed), *time_notes(plan, costs), *plan.notes, *described.notes],
-        warnings=[*profile_warnings, *warnings, *described.warnings],
     )
 
 
-@dataclass(frozen=True)
-class Checked:
-    parts: list[Part]
-    profile: Profile | None
-    running: BackendOptions
-    limits: ToleranceOptions
-    inputs: InputOptions
-    images: ImageOptions
-    target: AccuracyTarget | None
+def _plan_notes(typed: TypedGraph, plan: Plan) -> list[str]:
+    return [*specialization_notes(typed), *time_notes(plan, typed.costs), *plan.notes]
 
-    def added_to(self, manifest: Manifest, output: Path, folder: Path | None) -> Manifest:
-        """Any file that the flags name is written into `folder`, which is to become `output`."""
-        used = {part.device for part in manifest.parts}
-        devices = (
-            tuple(device for device in self.profile.devices if device.name in used) if self.profile else ()
-        )
-        groups: list[OptionGroup] = [runtime_options(Profile(devices), self.running)]
-        notes = [
-            f"{device.compiler.name} loaded every {device.name} part with fallback forbidden."
-            for device in devices
-            if device.compiler
-        ]
-        warnings = [
-            f"{device} got no part, so nothing runs on {compiler.name}"
-            for device, compiler in (self.profile.compilers if self.profile else {}).items()
-            if device not in used
-        ]
-        if target := self.target:
-            limits = self.limits
-            if target.limits_file:
-                limits = ToleranceOptions(config=output / LIMITS_FILE_NAME)
-                notes.append(
-                    f"Some boundaries are noisier than the outputs may be, so verify needs {limits.config}."
-                )
-                if folder:
-                    (folder / LIMITS_FILE_NAME).write_bytes(target.limits_file.encode())
-            groups += [limits, replace(self.inputs, samples=target.samples_if_not_all), self.images]
-            notes += target.notes()
-            warnings += target.warnings()
-        elif preset := self._preset():
-            groups.append(ToleranceOptions(config=preset))
-            notes.append(
-                f"Accuracy was not checked, and the preset {preset} is loose. For a limit, give --min-sqnr."
+
+def _plan_warnings(typed: TypedGraph, plan: Plan) -> list[Message]:
+    of_profile = plan.support.profile.warnings if plan.support else ()
+    return [*of_profile, *plan.warnings, *idle_warnings(typed.graph, plan)]
+
+
+def _device_flags(
+    parts: list[Part], profile: Profile | None, running: BackendOptions, diagnostics: Diagnostics
+) -> list[OptionGroup]:
+    """Return the flags with which `verify` runs each part on its device, and note what compiled them."""
+    used, devices = {part.device for part in parts}, profile.devices if profile else ()
+    for device in devices:
+        if device.compiler and device.name in used:
+            diagnostics.note(PartitionNote.COMPILED(compiler=device.compiler.name, device=device.name))
+        elif device.compiler:
+            diagnostics.warn(
+                PartitionWarning.UNUSED_DEVICE(compiler=device.compiler.name, device=device.name)
             )
-        return replace(
-            manifest,
-            notes=[*manifest.notes, *notes],
-            warnings=[*manifest.warnings, *warnings],
-            verify_flags=arguments_of_groups(groups),
-        )
-
-    def _preset(self) -> str | None:
-        compilers = self.profile.compilers if self.profile else {}
-        return preset_for_runtimes(
-            (part, compilers[part.device].choice) for part in self.parts if part.device in compilers
-        )
+    return [runtime_options(Profile(tuple(device for device in devices if device.name in used)), running)]
 
 
-def parts_folder(
+def _limit_flags(
+    target: AccuracyTarget,
+    limits: ToleranceOptions,
+    output: Path,
+    folder: Path | None,
+    diagnostics: Diagnostics,
+) -> ToleranceOptions:
+    """Return the limits with which `verify` passes parts that met a target, and note how they met it.
+
+    If they need a file, it is written into `folder`, which is to become `output`.
+    """
+    if target.limits_file:
+        limits = ToleranceOptions(config=output / LIMITS_FILE_NAME)
+        diagnostics.note(PartitionNote.LIMITS_FILE(file=limits.config))
+        if folder:
+            (folder / LIMITS_FILE_NAME).write_bytes(target.limits_file.encode())
+    target.add_notes(diagnostics)
+    target.add_warnings(diagnostics)
+    return limits
+
+
+def _preset_flags(parts: list[Part], profile: Profile | None, diagnostics: Diagnostics) -> list[OptionGroup]:
+    """Return the preset that `verify` needs for parts on these devices, if the default limits do not suit."""
+    compilers = profile.compilers if profile else {}
+    preset = preset_for_runtimes(
+        (part, compilers[part.device].choice) for part in parts if part.device in compilers
+    )
+    if preset is None:
+        return []
+    diagnostics.note(PartitionNote.LOOSE_PRESET(preset=preset))
+    return [ToleranceOptions(config=preset)]
+
+
+def _parts_folder(
     target: Path, source: Model, options: FolderOptions, config: StrPath | None
 ) -> contextlib.AbstractContextManager[Path | None]:
     """Give an empty folder that becomes `target` if all goes well, or none in a dry run."""
@@ -268,7 +302,7 @@ def _earlier_parts(source: Model, config: StrPath | None, force: bool, folder: P
         listed.add(limits.name)
     for part in earlier.parts:
         listed.update([part.file, *(data.file for data in part.data)])
-    ours = [name for name in entries if name in listed and not (folder / name).is_dir()]
-    if any(source.is_stored_in(folder / name) for name in ours):
+    replaced = [name for name in entries if name in listed and not (folder / name).is_dir()]
+    if any(source.is_stored_in(folder / name) for name in replaced):
         raise SeamError(f"replacing {folder} would delete the source model", "Choose another folder with -o.")
-    return ours
+    return replaced

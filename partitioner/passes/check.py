@@ -36,7 +36,7 @@ USUAL = "a sample"  # how a message names one that is no edge case
 _COMPARED_BYTES = 1 << 24  # of rewritten tensors
 _PERTURBATION = 2.0**-21  # a few of float32's last places
 _ROW_VALUES = np.array([1, -2, 0.5, 4])  # exact in every float type, and so is a sum of copies of one
-_LONGEST_SETTING = 8
+_LONGEST_SETTING = 8  # values; a float input with no more is taken for a scale or the like
 
 
 class RewriteCheck:
@@ -54,6 +54,7 @@ class RewriteCheck:
         self._reference = reference
         self._samples = [(USUAL, sample) for sample in usual]
         self._samples += edge_cases(reference, usual[0].feeds, partial(reference.run, 0))
+        reference.release()  # the samples hold all that is compared
 
     def failure(self, typed: TypedGraph) -> Message | None:
         """Return why a rewritten graph does not compute the source, if it does not."""
@@ -62,21 +63,21 @@ class RewriteCheck:
         return first_mismatch(self._reference, candidate, self._samples)
 
     def culprits(self, steps: Sequence[AppliedEdits], scratch: Scratch) -> dict[str, Message]:
-        """Return the rules that do harm: in the first step that goes wrong, add one rule at a time."""
+        """Return the rules that change values: in the first step that goes wrong, add one rule at a time."""
         if self.failure(steps[-1].after) is None:
             return {}
         step = steps[first_failure(steps, lambda some: self.failure(some[-1].after) is not None) - 1]
         found: dict[str, Message] = {}
-        sound: list[Edit] = []
+        passing: list[Edit] = []
         rules = dict.fromkeys(edit.rule for edit in step.edits)
         for rule in with_progress(rules, "Checking each rule", len(rules)):
-            edits = [*sound, *(edit for edit in step.edits if edit.rule == rule)]
+            edits = [*passing, *(edit for edit in step.edits if edit.rule == rule)]
             why = self.failure(apply_edits(step.before, edits, scratch).after)
             logger.info("%s: %s", rule, why or "it keeps the values")
             if why:
                 found[rule] = why
             else:
-                sound = edits
+                passing = edits
         return found
 
 
@@ -100,9 +101,9 @@ def first_mismatch(
 
 
 def mismatch(evaluation: Evaluation, inputs: str) -> Message | None:
-    """Put a failed evaluation as the reason for dropping a pass's result."""
+    """Return the reason for dropping a pass's result, if its evaluation on these inputs failed."""
     for problem in evaluation.problems.values():
-        return Dropped.WILL_NOT_RUN(cause=problem.reason.facts["cause"])
+        return Dropped.WILL_NOT_RUN(cause=problem.reason.facts.get("cause", problem.reason))
     if evaluation.passed:
         return None
     return Dropped.CHANGED(names=quoted(evaluation.failing_tensors, 2), inputs=inputs)
@@ -128,7 +129,7 @@ def edge_cases(
 def _with_unstable_marked(reference: Reference, feeds: Values, run: Callable[[Values], Sample]) -> Sample:
     """Make a sample, and mark the tensors whose values the reference's own rounding decides.
 
-    A norm of a constant row divides rounding error by a tiny epsilon. No other form gives the same noise.
+    A norm of a constant row divides rounding error by a tiny epsilon. No other graph gives the same noise.
     """
     sample, random = run(feeds), np.random.default_rng(0)
     perturbed = {
@@ -159,6 +160,7 @@ def _is_data(value: Value) -> bool:
 
 
 def _constant_rows(like: Array) -> Array:
+    """Return an array of this type in which each row repeats one value."""
     rows = like.shape[:-1]
     values = np.resize(_ROW_VALUES, math.prod(rows)).reshape(*rows, 1)
     return np.broadcast_to(values, like.shape).astype(like.dtype, order="C")

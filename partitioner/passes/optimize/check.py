@@ -1,4 +1,7 @@
-"""Optimise parts, and keep each result only if it fits its device and computes what the part did."""
+"""Optimise parts, or a whole model before it is split.
+
+Each result is kept only if it fits its device, and computes what the plain part did.
+"""
 
 from __future__ import annotations
 
@@ -22,7 +25,7 @@ from onnx_seam.graph.editing import constants_to_weights, make_node_names_unique
 from onnx_seam.graph.index import Graph
 from onnx_seam.graph.slicing import Slicer
 from onnx_seam.graph.storage.model import Model
-from onnx_seam.graph.tensors import Values
+from onnx_seam.graph.tensors import Values, cast_feeds, dtype_name, dtype_of
 from onnx_seam.shapes.inference import infer_types
 from onnx_seam.shapes.typed_graph import TypedGraph
 from onnx_seam.util.errors import SeamError
@@ -35,9 +38,7 @@ from partitioner.planning.devices.support import OperatorSupport
 from partitioner.planning.request import Request
 
 _METADATA = ("doc_string", "domain", "model_version", "producer_name", "producer_version", "metadata_props")
-_BATCH_BYTES = 1 << 28
-
-
+_BATCH_BYTES = 1 << 28  # of tensors that are compared in one run
 logger = logging.getLogger(__name__)
 
 
@@ -52,6 +53,27 @@ def optimize_parts(
         process.stop()
 
 
+def optimize_whole(
+    typed: TypedGraph, keep: Sequence[str], optimizer: Optimizer, samples: list[Values]
+) -> tuple[TypedGraph, Optimization | None]:
+    """Optimise a model before it is split, and return the graph to split with the record.
+
+    Tensors in `keep` survive, as they are made outputs for now.
+    """
+    graph = typed.graph
+    whole = as_one_part(typed, keep, with_shapes=True)
+    (result,) = optimize_parts(typed, [whole], optimizer, samples, Request())
+    if result.optimization is None or not result.optimization.applied:
+        return typed, result.optimization
+    changed = [name for name in _reused_names(typed, result.graph, samples[0]) if name not in whole.outputs]
+    taken = {*result.graph.producer, *result.graph.weights, *graph.producer}
+    proto = result.model.proto.graph
+    rename_tensors(proto, {name: unused_name(f"{name}/optimized", taken) for name in changed})
+    del proto.output[len(graph.outputs) :]
+    _make_nodes_of(proto, keep)
+    return typed.rewritten(result.model), result.optimization
+
+
 class _ChainOptimizer:
     """Optimises a chain part by part. Each result is evaluated alone, and after the results before it."""
 
@@ -63,6 +85,7 @@ class _ChainOptimizer:
         self._reference = Reference(source.graph, Runtime.for_comparing(source.graph, source.choice), parts)
 
     def run(self, samples: list[Values]) -> list[Part]:
+        """Step each sample along two chains, the plain one and the one to write, and return the latter."""
         parts, reference = self._parts, self._reference
         inputs = list(map(reference.feeds_of, samples))
         plain = [Stepper(parts, feeds) for feeds in inputs]
@@ -72,16 +95,15 @@ class _ChainOptimizer:
         for position, part in with_progress(enumerate(parts), "Optimising parts", len(parts)):
             runner = Candidate(reference, [part]).runners[0]
             runs = [partial(self._plain_run, runner, number, feeds) for number, feeds in enumerate(inputs)]
-            reads = [*part.inputs, *part.defaults]
-            feeds = [{name: each.values[name] for name in reads if name in each.values} for each in plain]
+            feeds = [cast_feeds(stepper.values, part.inputs | part.defaults) for stepper in plain]
             usual = [run(own) for run, own in zip(runs, feeds, strict=True)]
-            best, is_exact = self._best_form(part, usual, edge_cases(reference, feeds[0], runs[0]))
+            best, is_exact = self._optimized_or_plain(part, usual, edge_cases(reference, feeds[0], runs[0]))
             result.append(best)
             inexact += [] if is_exact else [position]
             if inexact and (drifted := self._drifted(best, usual, states)):
                 for earlier in inexact:
                     reason = f"its rounding grows too large by {quoted(drifted)}"
-                    result[earlier] = as_it_was(parts[earlier], self._tool, reason)
+                    result[earlier] = unoptimized(parts[earlier], self._tool, reason)
                 inexact, states = [], [ChainState() for _ in inputs]
             for stepper, sample, state in zip(plain, usual, states, strict=True):
                 state.forget(stepper.advance({name: sample.ref[name] for name in part.outputs}))
@@ -91,21 +113,21 @@ class _ChainOptimizer:
         """Make a sample for one part, from what the plain part gives. `inputs` are the whole model's."""
         return self._reference.sample(number, 0, inputs | feeds, runner.run(feeds))
 
-    def _best_form(
+    def _optimized_or_plain(
         self, part: Part, usual: list[Sample], others: Iterable[tuple[str, Sample]]
     ) -> tuple[Part, bool]:
         """Return the part to write, and whether it gives the plain one's values bit for bit."""
         try:
-            optimized = _in_place_of(part, self._process.optimize(part.model))
+            optimized = _with_interface_of(part, self._process.optimize(part.model))
             if (profile := self._request.profile) and profile[part.device].denies_constants:
                 constants_to_weights(optimized.model.proto)
-            self._check_limits(optimized)
+            self._require_fit(optimized)
             candidate = Candidate(self._reference, [optimized])
             evaluation = evaluate(self._reference, candidate, usual, DEFAULTS)
             if why := mismatch(evaluation, USUAL) or first_mismatch(self._reference, candidate, others):
                 raise Refused(why)
         except Refused as reason:
-            return as_it_was(part, self._tool, str(reason)), True
+            return unoptimized(part, self._tool, str(reason)), True
         record = _record(self._tool, part, optimized, None)
         logger.info("%s: optimised from %d nodes to %d", part.file, record.nodes_before, record.nodes_after)
         return replace(optimized, optimization=record), evaluation.verdict == "exact"
@@ -119,7 +141,8 @@ class _ChainOptimizer:
         evaluation = evaluate(self._reference, candidate, samples, DEFAULTS, isolate=False)
         return list(part.outputs) if evaluation.problems else evaluation.failing_tensors
 
-    def _check_limits(self, part: Part) -> None:
+    def _require_fit(self, part: Part) -> None:
+        """Raise Refused if the part is over its size cap, or its device does not take it."""
         profile = self._request.profile
         if profile is None:
             return
@@ -136,19 +159,20 @@ class _ChainOptimizer:
             raise Refused(f"{compiler.name} does not load the result: {refusal}")
 
 
-def as_it_was(part: Part, tool: str, reason: str) -> Part:
+def unoptimized(part: Part, tool: str, reason: str) -> Part:
     """Return the plain part, with the record of why it was not optimised."""
     logger.info("%s: kept as it was: %s", part.file, reason)
     return replace(part, optimization=_record(tool, part, part, reason))
 
 
 def _record(tool: str, before: Part, after: Part, reason: str | None) -> Optimization:
+    """Return the manifest's record of an optimisation. With a `reason`, it was not applied."""
     nodes = [sum(1 for _ in protos.all_nodes(part.model.proto)) for part in (before, after)]
     sizes = [part.layout().size for part in (before, after)]
     return Optimization(tool, version(tool), reason is None, reason, *nodes, *sizes)
 
 
-def _in_place_of(part: Part, optimized: Model) -> Part:
+def _with_interface_of(part: Part, optimized: Model) -> Part:
     """Give a tool's result the part's own interface and metadata back."""
     _restore_metadata(optimized, part.model)
     try:
@@ -168,32 +192,13 @@ def _in_place_of(part: Part, optimized: Model) -> Part:
 
 
 def _restore_metadata(optimized: Model, plain: Model) -> None:
+    """Replace the metadata that a tool wrote with the plain part's."""
     for name in _METADATA:
         optimized.proto.ClearField(name)
     metadata = {field.name: value for field, value in plain.proto.ListFields() if field.name in _METADATA}
     optimized.proto.MergeFrom(type(plain.proto)(**metadata))
     if plain.proto.ir_version < 4:  # the tools add initializers without listing them as inputs
         optimized.proto.ir_version = plain.proto.ir_version
-
-
-def optimize_whole(
-    typed: TypedGraph, keep: Sequence[str], optimizer: Optimizer, samples: list[Values]
-) -> tuple[TypedGraph, Optimization | None]:
-    """Return the graph to split. Tensors in `keep` survive, as they are made outputs for now."""
-    graph = typed.graph
-    whole = as_one_part(typed, keep, with_shapes=True)
-    (result,) = optimize_parts(typed, [whole], optimizer, samples, Request())
-    if result.optimization is None or not result.optimization.applied:
-        return typed, result.optimization
-    changed = [
-        name for name in _changed_meaning(typed, result.graph, samples[0]) if name not in whole.outputs
-    ]
-    taken = {*result.graph.producer, *result.graph.weights, *graph.producer}
-    proto = result.model.proto.graph
-    rename_tensors(proto, {name: unused_name(f"{name}/optimized", taken) for name in changed})
-    del proto.output[len(graph.outputs) :]
-    _make_nodes_of(proto, keep)
-    return typed.rewritten(result.model), result.optimization
 
 
 def _make_nodes_of(proto: GraphProto, names: Sequence[str]) -> None:
@@ -204,7 +209,7 @@ def _make_nodes_of(proto: GraphProto, names: Sequence[str]) -> None:
             del proto.initializer[position]
 
 
-def _changed_meaning(typed: TypedGraph, after: Graph, sample: Values) -> Iterator[str]:
+def _reused_names(typed: TypedGraph, after: Graph, sample: Values) -> Iterator[str]:
     """Find tensors that kept a name but not a value, as when a Conv absorbs the BatchNormalization after it.
 
     `verify` compares boundaries by name, so they must not go on under the old one.
@@ -223,12 +228,29 @@ def _changed_meaning(typed: TypedGraph, after: Graph, sample: Values) -> Iterato
         size += costs.transfer_cost(name)
     source, runtime = as_reference(before), Runtime.for_comparing(before, typed.choice)
     for batch in batches:
-        proto = protos.copied(after.model.proto)
-        proto.graph.output.extend(ValueInfoProto(name=name) for name in batch if name not in after.outputs)
-        parts = [Part(after.model.name, FALLBACK_DEVICE, after.model.with_proto(proto))]
-        reference = Reference(source, runtime, parts)
-        samples = [reference.run(0, reference.feeds_of(sample))]
-        evaluation = evaluate(reference, Candidate(reference, parts), samples, DEFAULTS)
-        yield from (
-            batch if evaluation.problems else filter(set(evaluation.failing_tensors).__contains__, batch)
-        )
+        yield from _differing(source, runtime, after, batch, sample)
+
+
+def _differing(source: Graph, runtime: Runtime, after: Graph, names: list[str], sample: Values) -> list[str]:
+    """Return those of the named tensors whose dtype or values are not the source's."""
+    proto = protos.copied(after.model.proto)
+    proto.graph.output.extend(ValueInfoProto(name=name) for name in names if name not in after.outputs)
+    parts = [Part(after.model.name, FALLBACK_DEVICE, after.model.with_proto(proto))]
+    reference = Reference(source, runtime, parts)
+    run = reference.run(0, reference.feeds_of(sample))
+    reference.release()
+    dtypes = {name: dtype_name(dtype) for name in names if (dtype := dtype_of(run.ref[name]))}
+    evaluation = evaluate(
+        reference, Candidate(reference, parts), [replace(run, is_single_use=True)], DEFAULTS
+    )
+    if evaluation.problems:
+        return names
+    retyped = {
+        row.tensor for row in evaluation.rows if dtypes.get(row.tensor) not in (None, row.metrics.dtype)
+    }
+    if retyped:  # one that became float16 loosened the limits of all, so the rest are compared again
+        rest = [name for name in names if name not in retyped]
+        differing = retyped.union(_differing(source, runtime, after, rest, sample))
+    else:
+        differing = set(evaluation.failing_tensors)
+    return [name for name in names if name in differing]

@@ -20,7 +20,10 @@ if TYPE_CHECKING:
 
 
 class OptimizeStages:
-    """Each stage hands back what it was given unless the user asked for it. Both use the same samples."""
+    """Applies `--optimize` before the split, after it, or both, on the same samples.
+
+    A stage that the user did not ask for hands back what it was given.
+    """
 
     def __init__(
         self, optimizer: Optimizer | None, source: TypedGraph, request: Request, inputs: DataLoader | None
@@ -35,6 +38,7 @@ class OptimizeStages:
         return run_on_samples(source.graph, create_backend(source.choice), source.input_types, self._inputs)
 
     def before_split(self, typed: TypedGraph) -> tuple[TypedGraph, Optimization | None]:
+        """Return the graph to split, with the record of optimising it."""
         optimizer, profile = self._optimizer, self._request.profile
         if optimizer is None or optimizer.when == "after":
             return typed, None
@@ -45,12 +49,13 @@ class OptimizeStages:
         return optimize_whole(typed, named_tensors(typed, self._request), optimizer, self._samples)
 
     def after_split(self, typed: TypedGraph, parts: list[Part], target: AccuracyTarget | None) -> list[Part]:
+        """Return the parts to write. If the optimised ones miss the accuracy target, all stay plain."""
         if self._optimizer is None or self._optimizer.when == "before":
             return parts
-        from partitioner.passes.optimize.check import as_it_was, optimize_parts
+        from partitioner.passes.optimize.check import optimize_parts, unoptimized
 
         optimized = optimize_parts(typed, parts, self._optimizer, self._samples, self._request)
         if target is None or target.holds_for(optimized):
             return optimized
         reason = "the optimised parts miss the accuracy limit on their devices"
-        return [as_it_was(part, self._optimizer.tool, reason) for part in parts]
+        return [unoptimized(part, self._optimizer.tool, reason) for part in parts]

@@ -5,8 +5,8 @@ from __future__ import annotations
 import hashlib
 import logging
 import math
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Container, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import pairwise
 from typing import NamedTuple
@@ -17,8 +17,8 @@ from onnx_seam.backends.base import Backend, Session
 from onnx_seam.chain.parts import Part
 from onnx_seam.compare.engine import evaluate
 from onnx_seam.compare.evaluation import Evaluation
-from onnx_seam.compare.metrics import MAX_ERROR_RATIO, Violation, error_ratio
-from onnx_seam.compare.results import CHAINED, TensorResult
+from onnx_seam.compare.metrics import MAX_ERROR_RATIO, TensorMetrics, Violation, error_ratio
+from onnx_seam.compare.results import CHAINED, ResultTable, TensorResult
 from onnx_seam.compare.runs import Candidate, Reference, Runtime, as_reference
 from onnx_seam.compare.thresholds import MOST_HEADROOM, NEAR_LIMIT_RATIO
 from onnx_seam.compare.tolerances import Limits, Tolerances
@@ -50,7 +50,7 @@ class Accuracy:
         """The samples that miss a limit, the worst first."""
         merged = self._merged()
         for metric in merged.metrics.values():
-            metric.assume_agreement(self.total / len(self.evaluations))
+            metric.assume_agreement(len(self.evaluations), self.total)
         missing = merged.failing_samples.union(self.too_close)
         return sorted(filter(missing.__contains__, self.evaluations), key=lambda at: -self.error_ratio_on(at))
 
@@ -63,8 +63,7 @@ class Accuracy:
         evaluation = self.evaluations[number]
         if evaluation.problems:
             return MAX_ERROR_RATIO
-        ratios = (error_ratio(row.metrics) for row in evaluation.rows if row.role == "output")
-        return max([self.too_close.get(number, 0), *ratios])
+        return max([self.too_close.get(number, 0), *map(error_ratio, _output_metrics(evaluation))])
 
     @property
     def explanation(self) -> str:
@@ -83,7 +82,7 @@ class Accuracy:
         merged = self._merged()
         if merged.problems:
             return "a failed run"
-        outputs = [row.metrics for row in merged.deciding_rows if row.role == "output"]
+        outputs = [metrics for each in self.evaluations.values() for metrics in _output_metrics(each)]
         if all(metrics.status == "exact" for metrics in outputs):
             return "exact"
         violated = {violation.kind for metrics in outputs for violation in metrics.violations}
@@ -99,10 +98,16 @@ class Accuracy:
         return ", ".join(figures) or ("not comparable" if violated else "within its limits")
 
     def _merged(self) -> Evaluation:
+        """Return the verdict over all its samples, without the rows, which are slow to copy."""
         merged = Evaluation()
         for evaluation in self.evaluations.values():
-            merged.merge(evaluation)
+            merged.merge(replace(evaluation, rows=ResultTable()))
         return merged
+
+
+def _output_metrics(evaluation: Evaluation) -> Iterator[TensorMetrics]:
+    """Yield the outputs' figures. Where only a part's isolated run fails, that run has the error."""
+    return (row.metrics for row in evaluation.rows if row.role == "output" and not row.metrics.is_own_fault)
 
 
 class PlanEvaluator:
@@ -112,15 +117,14 @@ class PlanEvaluator:
         self, typed: TypedGraph, profile: Profile, tolerances: Tolerances, samples: list[Values]
     ) -> None:
         self.samples, self.cpu = samples, Runtime.for_comparing(typed.source, typed.choice)
-        self._source, self._fixed, self._compilers = (
-            as_reference(typed.source),
-            typed.fixed,
-            profile.compilers,
-        )
+        self._source, self._fixed = as_reference(typed.source), typed.fixed
+        self._compilers = profile.compilers
         self._tolerances = tolerances.for_outputs_only()
         self._device_results: dict[bytes, Values] = {}
+        self._outputs_reference: Reference | None = None
 
     def limits_of_outputs(self, parts: Sequence[Part]) -> dict[str, Limits]:
+        """Return each output's limits, which may depend on the part and the device that make it."""
         return {
             name: self._tolerances.of(name, part.file, part.device)
             for part in parts
@@ -130,7 +134,7 @@ class PlanEvaluator:
 
     def estimate(self, parts: Sequence[Part], numbers: Iterable[int], is_optimized: bool = False) -> Accuracy:
         """Run the chain once on some samples, which is enough to steer the search."""
-        return self._evaluated(parts, numbers, is_optimized=is_optimized)
+        return self._evaluate(parts, numbers, is_optimized=is_optimized)
 
     def confirm(self, parts: Sequence[Part]) -> Accuracy:
         """Evaluate every sample in each way that the parts will be run, and return the worst.
@@ -138,14 +142,14 @@ class PlanEvaluator:
         `verify` runs the chain, and each part on the source's own values. An application optimises them.
         """
         numbers = range(len(self.samples))
-        worst = self._evaluated(parts, numbers)
+        worst = self._evaluate(parts, numbers)
         compilers = (self._compilers[part.device] for part in parts if part.device in self._compilers)
         if not worst.failing and any(compiler.optimizes for compiler in compilers):
-            optimized = self._evaluated(parts, numbers, is_optimized=True)
+            optimized = self._evaluate(parts, numbers, is_optimized=True)
             worst = max(worst, optimized, key=lambda each: (bool(each.failing), each.error_ratio))
         if worst.failing:
             return worst
-        as_verify = self._evaluated(parts, numbers, isolate=True)
+        as_verify = self._evaluate(parts, numbers, isolate=True)
         if as_verify.failing:
             return as_verify
         rows = (row for evaluation in as_verify.evaluations.values() for row in evaluation.rows)
@@ -164,21 +168,21 @@ class PlanEvaluator:
         for number in closest[:_PERTURBED_SAMPLES]:
             least = most = accuracy.error_ratio_on(number)
             for seed in range(_PERTURBATIONS if most > NEAR_LIMIT_RATIO else 0):
-                perturbed = self._evaluated(parts, [number], is_optimized=accuracy.is_optimized, seed=seed)
+                perturbed = self._evaluate(parts, [number], is_optimized=accuracy.is_optimized, seed=seed)
                 if perturbed.failing:
                     return perturbed
                 if perturbed.error_ratio > most:
                     accuracy.evaluations[number] = perturbed.evaluations[number]
                 least, most = min(least, perturbed.error_ratio), max(most, perturbed.error_ratio)
                 # A few runs do not show the worst, so leave as much room again as they spread over.
-                if (feared := most * min(most / max(least, 1e-9), MOST_HEADROOM)) > 1:
-                    accuracy.too_close[number] = feared
+                if (projected := most * min(most / max(least, 1e-9), MOST_HEADROOM)) > 1:
+                    accuracy.too_close[number] = projected
                     return accuracy
                 if most**3 < least**2:  # twice the spread that was seen, in dB, is still safe
                     break
         return accuracy
 
-    def _evaluated(
+    def _evaluate(
         self,
         parts: Sequence[Part],
         numbers: Iterable[int],
@@ -188,23 +192,39 @@ class PlanEvaluator:
         seed: int | None = None,
     ) -> Accuracy:
         """Evaluate each of these samples. With a `seed`, the last bits of the CPU's results are changed."""
-        cpu = (
-            self.cpu if seed is None else self.cpu._replace(backend=_PerturbedBackend(self.cpu.backend, seed))
-        )
-        runtimes = {part.device: cpu for part in parts}
-        for device, compiler in self._compilers.items():
-            cached = _CachedBackend(
-                compiler.backend(is_optimized), f"{device} {is_optimized}", self._device_results
-            )
-            runtimes[device] = Runtime(compiler.choice, cached)
-        reference = Reference(self._source, self.cpu, parts, compares_boundaries=isolate)
-        candidate, chosen, evaluations = Candidate(reference, parts, runtimes), list(numbers), {}
+        reference = self._reference(parts, compares_boundaries=isolate)
+        candidate = Candidate(reference, parts, self._runtimes(parts, is_optimized, seed))
+        chosen, evaluations = list(numbers), {}
         for number in with_progress(chosen, "Running parts on their devices", len(chosen)):
             sample = reference.run(number, self.samples[number] | dict(self._fixed))
             evaluations[number] = evaluate(reference, candidate, [sample], self._tolerances, isolate=isolate)
         accuracy = Accuracy(evaluations, len(self.samples), is_optimized)
-        logger.info("%d parts on %d of %d samples: %s", len(parts), len(chosen), len(self.samples), accuracy)
+        logger.debug(
+            "%d parts on samples %s (optimised: %s, isolated: %s, perturbation: %s): %s",
+            *(len(parts), chosen, is_optimized, isolate, seed, accuracy),
+        )
         return accuracy
+
+    def _reference(self, parts: Sequence[Part], *, compares_boundaries: bool) -> Reference:
+        """Set the source up for these parts. While only its outputs are wanted, its session is reused."""
+        reference = Reference(self._source, self.cpu, parts, compares_boundaries=compares_boundaries)
+        if compares_boundaries:
+            return reference
+        if self._outputs_reference is None or self._outputs_reference.rounded != reference.rounded:
+            self._outputs_reference = reference
+        return self._outputs_reference
+
+    def _runtimes(self, parts: Sequence[Part], is_optimized: bool, seed: int | None) -> dict[str, Runtime]:
+        """Return each device's runtime: its compiler's, or else the CPU's, which a `seed` perturbs."""
+        cpu = self.cpu
+        if seed is not None:
+            boundaries = {name for part in parts for name in part.inputs}
+            cpu = cpu._replace(backend=_PerturbedBackend(cpu.backend, seed, boundaries))
+        runtimes = {part.device: cpu for part in parts}
+        for device, compiler in self._compilers.items():
+            backend, name = compiler.backend(is_optimized), f"{device} {is_optimized}"
+            runtimes[device] = Runtime(compiler.choice, _CachedBackend(backend, name, self._device_results))
+        return runtimes
 
 
 class _CachedBackend(NamedTuple):
@@ -219,6 +239,8 @@ class _CachedBackend(NamedTuple):
 
 
 class _CachedSession:
+    """Looks each run up by a hash of the model and the feeds, and loads the model only on a miss."""
+
     def __init__(self, cache: _CachedBackend, model: Model) -> None:
         self.notes: list[Message] = []
         self._cache, self._model = cache, model
@@ -244,26 +266,29 @@ class _CachedSession:
 
 
 class _PerturbedBackend(NamedTuple):
-    """Gives float32 results whose last bits differ, as another CPU's would."""
+    """Gives float32 boundaries whose last bits differ, as another CPU's would."""
 
     backend: Backend
     seed: int
+    boundaries: Container[str]
 
     def load(self, model: Model) -> _PerturbedSession:
-        return _PerturbedSession(self.backend.load(model), self.seed)
+        return _PerturbedSession(self.backend.load(model), self.seed, self.boundaries)
 
 
 @dataclass
 class _PerturbedSession:
     session: Session
     seed: int
+    boundaries: Container[str]
     notes: list[Message] = field(default_factory=list)
 
     def run(self, feeds: Values) -> Values:
-        return {name: self._perturbed(value) for name, value in self.session.run(feeds).items()}
+        made = self.session.run(feeds)
+        return made | {name: self._perturbed(made[name]) for name in made if name in self.boundaries}
 
     def _perturbed(self, value: Value) -> Value:
-        """Whole numbers stay, as they may be counts or a mask, on which every CPU agrees."""
+        """Change the last bits, except of whole numbers, which may be counts or a mask."""
         if not isinstance(value, np.ndarray) or value.dtype != np.float32:
             return value
         factors = 1 - _PERTURBATION * np.random.default_rng(self.seed).random(value.shape)

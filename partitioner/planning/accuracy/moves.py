@@ -3,43 +3,52 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import math
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Container, Iterable, Iterator
 from typing import NamedTuple
 
 from onnx_seam.shapes.typed_graph import TypedGraph
-from onnx_seam.util.messages import Message
-from partitioner.planning.accuracy.sensitivity import Step
+from onnx_seam.util.messages import Message, quoted
+from partitioner.planning.accuracy.sensitivity import NodeGroup
 from partitioner.planning.cost_model import PART_COST, CostModel
 from partitioner.planning.devices.profile import Rejection
 from partitioner.planning.devices.support import OperatorSupport
 from partitioner.planning.plan import Plan, idle_parts, is_copyable
 from partitioner.planning.strategies.units import Units
 
+logger = logging.getLogger(__name__)
 
-class _Move(NamedTuple):
+
+class Move(NamedTuple):
+    """Why a group of nodes was sent to the CPU."""
+
     reason: Message
     error_ratio: float  # that it causes alone on its device; infinite if that is not known
 
 
 class Moves:
-    """`parts` and `movable` describe the plan that was last looked at."""
+    """Moves nodes to the CPU and back, by changing what the devices refuse in the next plan.
+
+    `parts` and `movable` describe the plan that was last given to `update`.
+    """
 
     def __init__(self, typed: TypedGraph, support: OperatorSupport) -> None:
         self._graph, self._support = typed.graph, support
-        self.prices = CostModel(typed.graph, typed.costs)
-        self.made: dict[Step, _Move] = {}
-        self.parts: list[tuple[str, list[Step]]] = []  # those that run on a real device
-        self.movable: dict[Step, str] = {}  # with its device
+        self._cost_model = CostModel(typed.graph, typed.costs)
+        self.made: dict[NodeGroup, Move] = {}
+        self.parts: list[tuple[str, list[NodeGroup]]] = []  # those that run on a real device
+        self.movable: dict[NodeGroup, str] = {}  # with its device
         self._on_devices: set[int] = set()
-        self._refused_anyway: dict[str, dict[int, Message]] = {}  # before the first move
+        self._initial_refusals: dict[str, dict[int, Message]] = {}  # before the first move
 
     @property
     def share(self) -> float:
         """The share of the compute that has been moved."""
-        return self.prices.share(index for step in self.made for index in step)
+        return self._cost_model.share(index for group in self.made for index in group)
 
-    def look_at(self, plan: Plan) -> None:
+    def update(self, plan: Plan) -> None:
+        """Find what this plan runs on real devices, and which of that may be moved."""
         profile = self._support.profile
         units = Units(self._support, self._support.pins(), {})
         self.parts, self.movable = [], {}
@@ -48,71 +57,88 @@ class Moves:
                 inside = set(placement.nodes)
                 members = [unit for unit in units.items if unit.nodes[0] in inside]
                 self.parts.append((placement.device, [tuple(unit.nodes) for unit in members]))
-                free = (unit for unit in members if units.can_move(unit, profile.fallback.name))
+                movable = (unit for unit in members if units.can_move(unit, profile.fallback.name))
                 if placement.device != profile.fallback.name:
-                    self.movable.update((tuple(unit.nodes), placement.device) for unit in free)
-        self._on_devices = {index for _, steps in self.parts for step in steps for index in step}
+                    self.movable.update((tuple(unit.nodes), placement.device) for unit in movable)
+        self._on_devices = {index for _, groups in self.parts for group in groups for index in group}
 
-    def price(self, step: Step) -> float:
-        if step not in self.movable:
+    def move_cost(self, group: NodeGroup) -> float:
+        """Return what moving a group would cost in compute and new parts; infinity if it cannot move."""
+        if group not in self.movable:
             return math.inf
-        return self.prices.move_cost(
-            step, lambda at: at not in self._on_devices and not is_copyable(self._graph, at)
+        return self._cost_model.move_cost(
+            group, lambda at: at not in self._on_devices and not is_copyable(self._graph, at)
         )
 
-    def worth(self, plan: Plan) -> float:
-        """Return its share of the compute on accelerators, less a little for each part."""
+    def score(self, plan: Plan) -> float:
+        """Return a plan's share of the compute on accelerators, less a little for each part."""
         fallback = self._support.profile.fallback.name
         nodes = {index for part in plan.placements if part.device != fallback for index in part.nodes}
-        return self.prices.share(nodes) - PART_COST * len(plan.placements)
+        return self._cost_model.share(nodes) - PART_COST * len(plan.placements)
 
-    def add(self, step: Step, kind: Rejection, error_ratio: float = math.inf) -> None:
-        self._refused_anyway = self._refused_anyway or self._refusals()
-        self._apply(step, _Move(kind(op=self._graph.nodes[step[0]].op_type), error_ratio))
+    def add(self, group: NodeGroup, kind: Rejection, error_ratio: float = math.inf) -> None:
+        """Move a group to the CPU, by having every accelerator refuse it."""
+        self._initial_refusals = self._initial_refusals or self._refusals()
+        reason = kind(op=self._graph.nodes[group[0]].op_type)
+        self.made[group] = Move(reason, error_ratio)
+        for device in self._support.profile.accelerators:
+            self._support.refused[device.name].setdefault(group[0], reason)
 
-    def error_ratio_of(self, step: Step) -> float:
-        return self.made[step].error_ratio
+    def labels(self, groups: Iterable[NodeGroup]) -> str:
+        """List the nodes of some groups, for the log."""
+        return quoted(self._graph.label(index) for group in groups for index in group)
 
-    def absorb_leftovers(self, draft: Callable[[], Plan]) -> bool:
-        """Give up the parts that moving has left with too little work. Return whether there were any."""
+    def log_since(self, earlier: Container[NodeGroup]) -> None:
+        """Log the moves that are not among the `earlier` ones, by reason."""
+        by_reason: dict[Message, list[NodeGroup]] = {}
+        for group, move in self.made.items():
+            if group not in earlier:
+                by_reason.setdefault(move.reason, []).append(group)
+        for reason, groups in by_reason.items():
+            logger.info("moved %s: %s", self.labels(groups), reason)
+
+    def move_small_parts(self, replan: Callable[[], Plan]) -> bool:
+        """Move the parts that other moves have left with too little work. Return whether there were any."""
         if not self.made:
             return False
-        plan = draft()
-        self.look_at(plan)
-        moved = {index for step in self.made for index in step}
+        plan = replan()
+        self.update(plan)
+        moved = {index for group in self.made for index in group}
         idle = {index for at in idle_parts(self._graph, plan) for index in plan.placements[at].nodes}
-        leftovers = [
-            step
-            for _, steps in self.parts
-            if self._is_leftover({index for step in steps for index in step}, moved, idle)
-            and self.movable.keys() >= set(steps)
-            for step in steps
+        small = [
+            group
+            for _, groups in self.parts
+            if self._has_too_little_work({index for group in groups for index in group}, moved, idle)
+            and self.movable.keys() >= set(groups)
+            for group in groups
         ]
-        for step in leftovers:
-            self.add(step, Rejection.TOO_LITTLE_WORK)
-        if leftovers and len(draft().placements) >= len(plan.placements):
-            self._undo(leftovers)
+        for group in small:
+            self.add(group, Rejection.TOO_LITTLE_WORK)
+        if small and len(replan().placements) >= len(plan.placements):
+            self._undo(small)
             return False
-        return bool(leftovers)
+        return bool(small)
 
-    def _is_leftover(self, nodes: set[int], moved: set[int], idle: set[int]) -> bool:
+    def _has_too_little_work(self, nodes: set[int], moved: set[int], idle: set[int]) -> bool:
+        """Tell whether a part computes nothing, or is tiny and borders on a moved node."""
         near = self._graph.neighbors(*nodes)
-        return nodes <= idle or (self.prices.is_too_small_for_part(nodes) and not moved.isdisjoint(near))
+        return nodes <= idle or (self._cost_model.is_too_small_for_part(nodes) and not moved.isdisjoint(near))
 
-    def dearest_within(self, room: float) -> list[Step]:
-        """Return moved steps whose burdens fit in `room`, with as much compute as possible."""
+    def revertible_within(self, room: float) -> list[NodeGroup]:
+        """Return moved groups whose error ratios fit in `room`, with as much compute as possible."""
         found = []
-        for step in sorted(
-            self.made, key=lambda step: self.made[step].error_ratio / (self.prices.share(step) + PART_COST)
+        for group in sorted(
+            self.made,
+            key=lambda group: self.made[group].error_ratio / (self._cost_model.share(group) + PART_COST),
         ):
-            if self.made[step].error_ratio <= room:
-                room -= self.made[step].error_ratio
-                found.append(step)
+            if self.made[group].error_ratio <= room:
+                room -= self.made[group].error_ratio
+                found.append(group)
         return found
 
     @contextlib.contextmanager
-    def without(self, steps: Collection[Step]) -> Iterator[Callable[[], None]]:
-        """Undo these moves, and those of the leftovers: for good only if the function given is called."""
+    def without(self, groups: Collection[NodeGroup]) -> Iterator[Callable[[], None]]:
+        """Undo these moves, and those of small parts. That lasts only if the function given is called."""
         before, refusals, is_confirmed = dict(self.made), self._refusals(), False
 
         def confirm() -> None:
@@ -121,12 +147,12 @@ class Moves:
 
         self._undo(
             {
-                *steps,
-                *(step for step, move in before.items() if move.reason.kind is Rejection.TOO_LITTLE_WORK),
+                *groups,
+                *(group for group, move in before.items() if move.reason.kind is Rejection.TOO_LITTLE_WORK),
             }
         )
         for device, refused in refusals.items():  # a move may have torn these from their pattern
-            for index in refused.keys() - self._refused_anyway[device].keys():
+            for index in refused.keys() - self._initial_refusals[device].keys():
                 if refused[index].kind is Rejection.UNSUPPORTED:
                     del self._support.refused[device][index]
         yield confirm
@@ -137,14 +163,9 @@ class Moves:
     def _refusals(self) -> dict[str, dict[int, Message]]:
         return {device: dict(refused) for device, refused in self._support.refused.items()}
 
-    def _apply(self, step: Step, move: _Move) -> None:
-        self.made[step] = move
-        for device in self._support.profile.accelerators:
-            self._support.refused[device.name].setdefault(step[0], move.reason)
-
-    def _undo(self, steps: Collection[Step]) -> None:
-        for step in steps:
-            reason = self.made.pop(step).reason
+    def _undo(self, groups: Collection[NodeGroup]) -> None:
+        for group in groups:
+            reason = self.made.pop(group).reason
             for refused in self._support.refused.values():
-                if refused.get(step[0]) is reason:
-                    del refused[step[0]]
+                if refused.get(group[0]) is reason:
+                    del refused[group[0]]

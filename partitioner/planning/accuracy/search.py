@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
+import logging
 import math
 from collections.abc import Callable
 from typing import NamedTuple
 
 from onnx_seam.chain.builder import build_parts
 from onnx_seam.chain.parts import Part
+from onnx_seam.compare.thresholds import SEARCH_MARGIN, STALE_RANKING_FACTOR
 from onnx_seam.shapes.typed_graph import TypedGraph
 from onnx_seam.util.errors import SeamError
 from onnx_seam.util.messages import counted
@@ -21,14 +24,15 @@ from partitioner.planning.devices.profile import Rejection
 from partitioner.planning.devices.support import OperatorSupport
 from partitioner.planning.plan import Plan, wire_parts
 
+logger = logging.getLogger(__name__)
 _FIRST_SAMPLES = 2
-_MARGIN = 0.9  # of the allowed error. It shrinks, ever faster, with each round that falls short.
-_UNEXPLAINED = 4  # a ranking is made anew for an error this many times what it accounts for
-_MOST_SUSPECTS = 200
-_TAKE_BACKS = 3
+_MOST_OVERFLOW_TRIALS = 200
+_MOST_MOVES_BACK = 3
 
 
-class Found(NamedTuple):
+class SearchResult(NamedTuple):
+    """A plan that meets the limits, and how the search reached it."""
+
     plan: Plan
     before: Accuracy  # of the first plan, on the samples that showed it to miss the limit
     after: Accuracy  # on all samples
@@ -37,60 +41,89 @@ class Found(NamedTuple):
     joined: dict[int, float]  # the samples that joined the search, with the share that had been moved by then
 
 
-class Search:
-    """`draft` makes a plan from what `support` refuses at the time."""
+class AccuracySearch:
+    """Searches for a plan that meets the limits with as little compute as possible moved to the CPU.
+
+    `replan` makes a plan from what `support` refuses at the time.
+    """
 
     def __init__(
-        self, typed: TypedGraph, support: OperatorSupport, draft: Callable[[], Plan], evaluator: PlanEvaluator
+        self,
+        typed: TypedGraph,
+        support: OperatorSupport,
+        replan: Callable[[], Plan],
+        evaluator: PlanEvaluator,
     ) -> None:
-        self._typed, self._support, self._draft, self._evaluator = typed, support, draft, evaluator
-        self._review, self._moves = PlanValidator(typed, support, will_run=True), Moves(typed, support)
+        self._typed, self._support, self._replan, self._evaluator = typed, support, replan, evaluator
+        self._validator, self._moves = PlanValidator(typed, support, will_run=True), Moves(typed, support)
         # The samples that the search works on. The others only check its result.
         self._used = list(range(max(1, min(_FIRST_SAMPLES, len(evaluator.samples) // 2))))
         self._is_optimized = False  # the way of loading parts that missed the limit last
-        self._damages: dict[tuple[int, bool], DeviceSensitivity] = {}
+        self._sensitivities: dict[tuple[int, bool], DeviceSensitivity] = {}
         self._ranking: Ranking | None = None
-        self._concerts: list[FusionError] = []
-        self._margin = _MARGIN
+        self._fusion_errors: list[FusionError] = []
+        self._margin = SEARCH_MARGIN  # it shrinks, ever faster, with each round that falls short
 
-    def run(self) -> Found:
-        plan = self._plan()
-        accuracy = self._estimate(plan)
+    def run(self) -> SearchResult:
+        """In each round, measure the plan on a few samples, and move nodes if it misses a limit.
+
+        A plan that passes on those is confirmed on all. The worst sample that then fails joins the few.
+        """
+        moves, plan = self._moves, self._plan()
         failures: list[Accuracy] = []
         joined: dict[int, float] = {}
-        while True:
-            if not accuracy.failing:
-                plan = self._review.plan_until_compiled(self._draft)
-                accuracy = self._evaluator.confirm(self._parts(plan))
-                if not accuracy.failing:
-                    plan, accuracy = self._take_back(plan, accuracy)
-                    unused = len(accuracy.evaluations) - len(self._used)
-                    before = failures[0] if failures else accuracy
-                    return Found(plan, before, accuracy, unused, self._moves, joined)
-                if accuracy.failing[0] not in self._used:
-                    joined[accuracy.failing[0]] = self._moves.share
-                self._used = sorted({*self._used, accuracy.failing[0]})
-                self._is_optimized = accuracy.is_optimized
-            failures.append(accuracy)
-            if not self._move(plan, accuracy):
-                raise self._refusal(
-                    min(failures, key=lambda each: (-len(each.evaluations), each.error_ratio))
-                )
-            try:
-                plan = self._plan()
-            except SeamError as error:
-                moved = counted(sum(map(len, self._moves.made)), "node")
-                raise SeamError(
-                    f"with {moved} moved to meet the limit, {error.cause}", error.remedy
-                ) from error
+        for round_number in itertools.count(1):
             accuracy = self._estimate(plan)
+            parts = counted(len(plan.placements), "part")
+            logger.info("accuracy, round %d: %s on samples %s: %s", round_number, parts, self._used, accuracy)
+            if not accuracy.failing:
+                plan, accuracy = self._confirm()
+                if not accuracy.failing:
+                    break
+                if (worst := accuracy.failing[0]) not in self._used:
+                    joined[worst] = moves.share
+                logger.info("sample %d misses the limit: %s", worst, accuracy.explanation)
+                self._used, self._is_optimized = sorted({*self._used, worst}), accuracy.is_optimized
+            failures.append(accuracy)
+            earlier = set(moves.made)
+            if not self._move(plan, accuracy):
+                raise self._no_plan_error(failures)
+            plan = self._plan_after_moves()
+            moves.log_since(earlier)
+        plan, accuracy = self._move_back(plan, accuracy)
+        return SearchResult(
+            plan=plan,
+            before=failures[0] if failures else accuracy,
+            after=accuracy,
+            unused=len(accuracy.evaluations) - len(self._used),
+            moves=moves,
+            joined=joined,
+        )
+
+    def _confirm(self) -> tuple[Plan, Accuracy]:
+        """Make the final plan for the present moves, and evaluate it in full."""
+        plan = self._validator.plan_until_compiled(self._replan)
+        accuracy = self._evaluator.confirm(self._parts(plan))
+        logger.info("full check of %s: %s", counted(len(plan.placements), "part"), accuracy)
+        return plan, accuracy
+
+    def _plan_after_moves(self) -> Plan:
+        """Plan again. If that is impossible, say in the error that the moves may be why."""
+        try:
+            return self._plan()
+        except SeamError as error:
+            moved = counted(sum(map(len, self._moves.made)), "node")
+            raise SeamError(f"with {moved} moved to meet the limit, {error.cause}", error.remedy) from error
 
     def _plan(self) -> Plan:
-        """A compiler may refuse what is left of a pattern that a move has torn, and so leave more over."""
-        self._moves.absorb_leftovers(self._draft)
+        """Plan for the present moves, until every part compiles and has enough work.
+
+        A compiler may refuse the rest of a pattern that a move has broken, and so leave more small parts.
+        """
+        self._moves.move_small_parts(self._replan)
         while True:
-            plan = self._review.plan_until_compiled(self._draft, is_final=self._is_optimized)
-            if not self._moves.absorb_leftovers(self._draft):
+            plan = self._validator.plan_until_compiled(self._replan, is_final=self._is_optimized)
+            if not self._moves.move_small_parts(self._replan):
                 return plan
 
     def _parts(self, plan: Plan) -> list[Part]:
@@ -100,96 +133,113 @@ class Search:
         return self._evaluator.estimate(self._parts(plan), self._used, self._is_optimized)
 
     def _move(self, plan: Plan, accuracy: Accuracy) -> bool:
-        """Try the quick explanations first. Return whether anything could be moved."""
+        """Move nodes that overflow, or else the most sensitive, or else all. Return whether any could be."""
         moves, failing = self._moves, [number for number in accuracy.failing if number in self._used]
-        moves.look_at(plan)
+        moves.update(plan)
         if not moves.movable:
             return False
         cases = [(number, self._is_optimized) for number in failing]
-        number, _ = case = next((each for each in self._damages if each in cases), cases[0])
-        if case not in self._damages:
+        number, _ = case = next((each for each in self._sensitivities if each in cases), cases[0])
+        if case not in self._sensitivities:
             limits = self._evaluator.limits_of_outputs(self._parts(plan))
-            self._damages[case] = DeviceSensitivity(
-                self._typed, self._support, self._evaluator, number, limits, self._is_optimized
+            self._sensitivities[case] = DeviceSensitivity(
+                self._typed,
+                self._support,
+                self._evaluator,
+                number=number,
+                limits=limits,
+                is_optimized=self._is_optimized,
             )
-            if self._move_suspects(self._damages[case]):
+            if self._move_overflowing(self._sensitivities[case]):
                 return True
-        if not self._move_noisiest(self._damages[case], accuracy.error_ratio_on(number)):
-            for step in moves.movable:
-                moves.add(step, Rejection.INACCURATE)
+        if not self._move_most_sensitive(self._sensitivities[case], accuracy.error_ratio_on(number)):
+            for group in moves.movable:
+                moves.add(group, Rejection.INACCURATE)
         return True
 
-    def _move_suspects(self, damage: DeviceSensitivity) -> bool:
+    def _move_overflowing(self, sensitivity: DeviceSensitivity) -> bool:
+        """Move each node with very large values that misses the limit alone. Return whether any did."""
         moves, has_moved = self._moves, False
-        reasons = damage.suspects(index for step in moves.movable for index in step)
-        steps = [step for step in moves.movable if not reasons.keys().isdisjoint(step)][:_MOST_SUSPECTS]
-        for step in with_progress(steps, "Trying nodes with very large values", len(steps)):
-            if (error_ratio := damage.error_ratio(moves.movable[step], step)) > 1:
-                moves.add(step, next(reasons[index] for index in step if index in reasons), error_ratio)
+        reasons = sensitivity.overflow_risks(index for group in moves.movable for index in group)
+        groups = [group for group in moves.movable if not reasons.keys().isdisjoint(group)][
+            :_MOST_OVERFLOW_TRIALS
+        ]
+        for group in with_progress(groups, "Trying nodes with very large values", len(groups)):
+            if (error_ratio := sensitivity.error_ratio(moves.movable[group], group)) > 1:
+                moves.add(group, next(reasons[index] for index in group if index in reasons), error_ratio)
                 has_moved = True
         return has_moved
 
-    def _move_noisiest(self, damage: DeviceSensitivity, error_ratio: float) -> bool:
+    def _move_most_sensitive(self, sensitivity: DeviceSensitivity, error_ratio: float) -> bool:
+        """Move the cheapest segments that bring the error within the limit. Return whether any moved."""
         moves, ranking = self._moves, self._ranking
         if ranking is not None:
-            ranking.narrow_to({step[0] for _, steps in moves.parts for step in steps})
+            ranking.narrow_to({group[0] for _, groups in moves.parts for group in groups})
         # Another sample's ranking serves, as long as it accounts for this one's error.
-        if ranking is None or ranking.total * _UNEXPLAINED < error_ratio:
-            ranking = self._ranking = Ranking(damage, moves.parts, moves.price, self._concerts)
+        if ranking is None or ranking.total * STALE_RANKING_FACTOR < error_ratio:
+            ranking = self._ranking = Ranking(sensitivity, moves.parts, moves.move_cost, self._fusion_errors)
         chosen = ranking.to_move(self._margin / max(error_ratio, 1))
-        steps = [(step, stretch) for stretch in chosen for step in stretch.steps if step in moves.movable]
-        for step, stretch in steps:
-            moves.add(step, _fault_of(stretch), stretch.error_ratio)
-        if all(stretch.error_ratio <= 1 for stretch in chosen):
+        groups = [
+            (group, segment) for segment in chosen for group in segment.groups if group in moves.movable
+        ]
+        for group, segment in groups:
+            moves.add(group, _reason_to_move(segment), segment.error_ratio)
+        if all(segment.error_ratio <= 1 for segment in chosen):
             self._margin *= max(self._margin, 0.5)
-        return bool(steps)
+        return bool(groups)
 
-    def _take_back(self, plan: Plan, accuracy: Accuracy) -> tuple[Plan, Accuracy]:
-        """Return to the device what there turns out to be room for, if a full check confirms it."""
+    def _move_back(self, plan: Plan, accuracy: Accuracy) -> tuple[Plan, Accuracy]:
+        """Move back the nodes whose error fits in the room that is left, if a full check confirms it."""
         room = 1 - accuracy.error_ratio
-        for _ in range(_TAKE_BACKS):
-            steps = self._moves.dearest_within(room)
-            if not steps:
+        for _ in range(_MOST_MOVES_BACK):
+            groups = self._moves.revertible_within(room)
+            if not groups:
                 break
             # The plan at hand is good, so it is no fault if a limit on parts forbids another.
-            with self._moves.without(steps) as confirm, contextlib.suppress(SeamError):
+            with self._moves.without(groups) as confirm, contextlib.suppress(SeamError):
                 if better := self._better_than(plan):
                     confirm()
+                    logger.info("moved back %s", self._moves.labels(groups))
                     plan, accuracy = better
                     room = 1 - accuracy.error_ratio
                     continue
-            room = math.fsum(self._moves.error_ratio_of(step) for step in steps) / 2
+            logger.info(
+                "did not move back %s: it misses the limit, or is no better", self._moves.labels(groups)
+            )
+            room = math.fsum(self._moves.made[group].error_ratio for group in groups) / 2
         return plan, accuracy
 
     def _better_than(self, plan: Plan) -> tuple[Plan, Accuracy] | None:
         """Return the plan for the present moves, if it is better and meets the limit."""
-        worth = self._moves.worth
-        self._moves.absorb_leftovers(self._draft)
-        if worth(self._draft()) <= worth(plan):
+        score = self._moves.score
+        self._moves.move_small_parts(self._replan)
+        if score(self._replan()) <= score(plan):
             return None
         trial = self._plan()
-        if worth(trial) <= worth(plan) or self._estimate(trial).failing:
+        if score(trial) <= score(plan) or self._estimate(trial).failing:
             return None
-        trial = self._review.plan_until_compiled(self._draft)
-        accuracy = self._evaluator.confirm(self._parts(trial))
-        return None if accuracy.failing or worth(trial) <= worth(plan) else (trial, accuracy)
+        trial, accuracy = self._confirm()
+        return None if accuracy.failing or score(trial) <= score(plan) else (trial, accuracy)
 
-    def _refusal(self, best: Accuracy) -> SeamError:
-        stuck = sum(len(step) for _, steps in self._moves.parts for step in steps)
+    def _no_plan_error(self, failures: list[Accuracy]) -> SeamError:
+        """Return the error for a limit that no plan meets, with the best that any reached."""
+        best = min(failures, key=lambda each: (-len(each.evaluations), each.error_ratio))
+        immovable = sum(len(group) for _, groups in self._moves.parts for group in groups)
         return SeamError(
             f"no plan meets the limit, so nothing was written. The best reached {best}: {best.explanation}",
-            f"{counted(stuck, 'node')} cannot go to a plain CPU, because of pins, the profile or a "
+            f"{counted(immovable, 'node')} cannot go to a plain CPU, because of pins, the profile or a "
             f"provider for {self._support.profile.fallback.name}. Free them, or lower the limit."
-            if stuck
+            if immovable
             else "Even with every node on the CPU it differs from the source by that much. Lower the limit.",
         )
 
 
-def _fault_of(stretch: Segment) -> Rejection:
-    if stretch.is_in_concert:
+def _reason_to_move(segment: Segment) -> Rejection:
+    """Return why a segment that the ranking chose is moved."""
+    if segment.is_fusion_error:
         return Rejection.FUSION_ERROR
     return (
         Rejection.OVER_LIMIT_ALONE
-        if stretch.error_ratio > 1 and len(stretch.steps) == 1
+        if segment.error_ratio > 1 and len(segment.groups) == 1
         else Rejection.MOST_SENSITIVE
     )

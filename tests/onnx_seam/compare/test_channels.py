@@ -1,10 +1,12 @@
-"""Large values must not excuse small ones, and nearly dead channels must raise no alarm."""
+"""Large values must not excuse small ones, and negligible channels must raise no alarm."""
 
 import numpy as np
 import pytest
 
 from onnx_seam.compare.measurement import measure
+from onnx_seam.compare.metrics import UncheckedDifference, Violation
 from onnx_seam.compare.tolerances import Limits
+from tests.support.messages import facts
 from tests.support.models import int8_rounded, normal
 
 INT8 = Limits(min_sqnr=10, min_cosine=0.96)
@@ -30,7 +32,7 @@ def test_wrong_scores_beside_boxes_fail_on_any_axis(axis, change, limits):
     ref = detections(axis)
     found = measure(with_scores(ref, axis, change), ref, limits)
     assert found.status == "fail" and found.sqnr_db > 60
-    assert f"4 to 6 on axis {axis}" in found.reason
+    assert facts(found.violations, Violation.CHANNELS)["channels"] == f"the values at 4 to 6 on axis {axis}"
 
 
 def test_a_groups_figure_is_that_of_its_values_alone():
@@ -51,7 +53,7 @@ def test_the_default_atol_of_the_boxes_does_not_reach_the_scores():
     [normal(200) * 1e-3, normal(200) * 1e-9, np.zeros(200), np.where(np.arange(200) < 3, 0.012, 0)],
     ids=["faint", "vanishing", "zero", "seldom active"],
 )
-def test_a_nearly_dead_channel_may_be_rounded_away(channel):
+def test_a_negligible_channel_may_be_rounded_away(channel):
     ref = np.maximum(normal(200, 16), 0)
     ref[:, 5] = channel
     got = int8_rounded(ref)
@@ -65,13 +67,14 @@ def test_scales_that_merely_vary_form_no_group():
     assert (found.status, found.channel_sqnr_db) == ("pass", None)
 
 
-def test_faint_scores_that_were_flattened_are_told_though_they_pass():
+def test_faint_scores_that_were_flattened_are_reported_though_they_pass():
     ref = with_scores(detections(), 2, lambda scores: scores / 200)
-    found = measure(with_scores(ref, 2, np.zeros_like), ref, INT8, ranked=True)
-    assert found.status == "pass" and "4 to 6 on axis 2 are constant" in str(found.unchecked)
+    found = measure(with_scores(ref, 2, np.zeros_like), ref, INT8, is_output=True)
+    assert found.status == "pass"
+    assert "4 to 6 on axis 2" in facts([found.unchecked], UncheckedDifference.FLATTENED)["channels"]
 
 
-def test_a_lost_channel_at_the_foot_of_a_ladder_of_scales_fails():
+def test_the_smallest_of_gradually_falling_channels_must_not_be_lost():
     ref = normal(200, 6) * np.float32([1000, 200, 40, 8, 2, 0.5])
     assert measure(ref * np.float32([1, 1, 1, 1, 1, 0]), ref, INT8).status == "fail"
     assert measure(ref.astype(np.float16).astype(np.float32), ref, Limits(min_sqnr=34)).status == "pass"
@@ -79,5 +82,5 @@ def test_a_lost_channel_at_the_foot_of_a_ladder_of_scales_fails():
 
 def test_lost_scores_that_were_mostly_zero_already_are_named():
     ref = with_scores(detections(), 2, lambda scores: scores * (scores > 0.06))
-    found = measure(with_scores(ref, 2, np.zeros_like), ref, INT8, ranked=True)
-    assert "4 to 6 on axis 2" in str(found.unchecked)
+    found = measure(with_scores(ref, 2, np.zeros_like), ref, INT8, is_output=True)
+    assert "4 to 6 on axis 2" in found.unchecked.facts["channels"]

@@ -1,4 +1,4 @@
-"""A tensor is judged by what it stands for, with near misses that must still fail."""
+"""A tensor is compared by what it stands for, with near misses that must still fail."""
 
 import numpy as np
 import pytest
@@ -13,13 +13,15 @@ from tests.support.models import build, normal
 FP16, INT8 = Limits(min_sqnr=34, min_cosine=0.9995), Limits(min_sqnr=10, min_cosine=0.96)
 
 
-def judged(body, x, change, limits, made="float", **weights):
+def status_of(body, x, change, limits, made="float", **weights):
     """Return the status of the source's `y` on `x`, once `change` has been made to it."""
     model = build(body, f"(float[N,C] x) => ({made}[] y)", **weights)
     model.graph.output[0].type.tensor_type.ClearField("shape")
     ref = run_plain(model, {"x": x})["y"]
-    judge = TensorComparator(Graph(load_model(model)), {"x": x}.get)
-    return judge.measure("y", np.asarray(change(ref.copy()), ref.dtype), ref, limits, is_output=True).status
+    comparator = TensorComparator(Graph(load_model(model)), {"x": x}.get)
+    return comparator.measure(
+        "y", np.asarray(change(ref.copy()), ref.dtype), ref, limits, is_output=True
+    ).status
 
 
 @pytest.mark.parametrize(
@@ -35,8 +37,8 @@ def judged(body, x, change, limits, made="float", **weights):
         ("y = Exp(x)", normal(4, 99) - 14, 8e-8, Limits(), "fail"),
     ],
 )
-def test_only_what_is_saturated_is_judged_against_its_range(body, x, error, limits, status):
-    assert judged(body, x, lambda y: y + error, limits) == status
+def test_only_what_is_saturated_is_compared_against_its_range(body, x, error, limits, status):
+    assert status_of(body, x, lambda y: y + error, limits) == status
 
 
 @pytest.mark.parametrize(
@@ -56,13 +58,15 @@ def test_only_what_is_saturated_is_judged_against_its_range(body, x, error, limi
 @pytest.mark.parametrize("limits", [Limits(), FP16])
 def test_clipped_filler_is_filler_while_it_still_masks(filler, returned, status, limits):
     x = np.where(np.arange(8) < 5, normal(2, 8), np.float32(filler))
-    assert judged("y = Identity(x)", x, lambda y: np.where(np.arange(8) < 5, y, returned), limits) == status
+    assert (
+        status_of("y = Identity(x)", x, lambda y: np.where(np.arange(8) < 5, y, returned), limits) == status
+    )
 
 
 def test_one_large_activation_that_saturates_is_no_filler():
     x = normal(2, 8)
     x[0, 0] = -1e5
-    assert judged("y = Identity(x)", x, lambda y: np.maximum(y, -65504), FP16) == "fail"
+    assert status_of("y = Identity(x)", x, lambda y: np.maximum(y, -65504), FP16) == "fail"
 
 
 QUANTIZED = "q = QuantizeLinear(x, s, z)  y = Transpose(q)"
@@ -78,7 +82,7 @@ QUANTIZED = "q = QuantizeLinear(x, s, z)  y = Transpose(q)"
     ],
 )
 def test_quantized_integers_stand_for_real_values(change, limits, status):
-    assert judged(QUANTIZED, normal(8, 64), change, limits, "uint8", s=0.05, z=np.uint8(128)) == status
+    assert status_of(QUANTIZED, normal(8, 64), change, limits, "uint8", s=0.05, z=np.uint8(128)) == status
 
 
 def test_a_scale_for_each_channel_is_followed_through_a_transpose():
@@ -86,12 +90,13 @@ def test_a_scale_for_each_channel_is_followed_through_a_transpose():
     x, body = normal(8, 3) * scales["s"] * 20, QUANTIZED.replace("Transpose", "Transpose<perm=[1,0]>")
     for row, status in ((0, "fail"), (1, "pass")):
         off = (np.arange(3) == row)[:, None]
-        assert judged(body, x, lambda q, off=off: q + off, Limits(atol=0.01), "int8", **scales) == status
+        assert status_of(body, x, lambda q, off=off: q + off, Limits(atol=0.01), "int8", **scales) == status
 
 
 def test_other_integers_stay_exact():
     assert (
-        judged("y = Cast<to=7>(x)", normal(8, 64) * 999, lambda y: y + np.eye(8, 64), INT8, "int64") == "fail"
+        status_of("y = Cast<to=7>(x)", normal(8, 64) * 999, lambda y: y + np.eye(8, 64), INT8, "int64")
+        == "fail"
     )
 
 
@@ -111,8 +116,8 @@ TIED = np.float32([[0, 5, 4.9999, 1], [3, 0, 1, 0]])
         ("v, y = TopK(x, k)", [[1, 0], [0, 2]], "fail"),
     ],
 )
-def test_indices_are_judged_by_the_scores_that_they_pick(body, picks, status, offset):
-    assert judged(body, TIED + offset, lambda _: picks, INT8, "int64", k=np.array([2])) == status
+def test_indices_are_compared_by_the_scores_that_they_pick(body, picks, status, offset):
+    assert status_of(body, TIED + offset, lambda _: picks, INT8, "int64", k=np.array([2])) == status
 
 
 @pytest.mark.parametrize(
@@ -122,14 +127,14 @@ def test_indices_are_judged_by_the_scores_that_they_pick(body, picks, status, of
 def test_a_half_result_that_is_only_widened_keeps_its_own_tolerance(inner, gain, status):
     x = (normal(4, 16) * 100).astype(inner)
     model = build("y = Cast<to=1>(x)", f"({np.dtype(inner).name}[4,16] x) => (float[4,16] y)")
-    judge, ref = TensorComparator(Graph(load_model(model)), {"x": x}.get), x.astype(np.float32)
-    assert judge.measure("y", ref * np.float32(gain), ref, Limits()).status == status
+    comparator, ref = TensorComparator(Graph(load_model(model)), {"x": x}.get), x.astype(np.float32)
+    assert comparator.measure("y", ref * np.float32(gain), ref, Limits()).status == status
 
 
 @pytest.mark.filterwarnings("error")
-def test_judging_halves_overflows_nothing():
+def test_comparing_halves_overflows_nothing():
     x = normal(4, 16).astype(np.float16)
-    judge = TensorComparator(
+    comparator = TensorComparator(
         Graph(load_model(build("y = Neg(x)", "(float16[4,16] x) => (float16[4,16] y)"))), {}.get
     )
-    assert judge.measure("y", x * np.float16(1.002), x, Limits()).status == "pass"
+    assert comparator.measure("y", x * np.float16(1.002), x, Limits()).status == "pass"

@@ -127,7 +127,7 @@ def test_a_sample_can_be_evaluated_again(negated):
 
 
 @pytest.mark.parametrize(("limit", "failing"), [(0.75, set()), (0.76, {1})])
-def test_top1_is_judged_over_all_samples_however_they_were_divided(negated, limit, failing):
+def test_top1_is_a_rate_over_all_samples_however_they_were_divided(negated, limit, failing):
     """Negating a row of equal values keeps its top class, and negating a ramp does not."""
     flat, ramp = np.ones((2, 4), np.float32), np.arange(8, dtype=np.float32).reshape(2, 4)
     samples = [negated[0].run(number, {"x": x}) for number, x in enumerate([flat, ramp, flat, flat])]

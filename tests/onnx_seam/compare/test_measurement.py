@@ -1,3 +1,5 @@
+"""The figures of one value, and which differences pass."""
+
 import math
 
 import numpy as np
@@ -17,7 +19,7 @@ def f32(*values):
 
 
 def test_the_metrics_of_a_hand_worked_pair():
-    found = measure(f32([3, 5], [0, 2]), f32([3, 4], [1.5, 0]), DEFAULT, ranked=True)
+    found = measure(f32([3, 5], [0, 2]), f32([3, 4], [1.5, 0]), DEFAULT, is_output=True)
     assert (found.status, found.shape, found.dtype, found.mismatches) == ("fail", "[2,2]", "float32", 3)
     assert (found.max_abs_error, found.mean_abs_error, found.max_rel_error, found.mse) == (
         2,
@@ -135,7 +137,7 @@ def test_no_metric_excuses_a_nan():
 
 
 def test_an_output_without_scores_is_still_checked_under_a_top1_limit():
-    assert measure(f32(4.2), f32(4), Limits(min_top1=0.5), ranked=True).status == "fail"
+    assert measure(f32(4.2), f32(4), Limits(min_top1=0.5), is_output=True).status == "fail"
 
 
 @pytest.mark.parametrize("limits", [Limits(min_cosine=0.99), Limits(min_sqnr=20)])

@@ -16,7 +16,7 @@ from tests.support.models import build, change_weight, save
 from verifier import verify
 
 
-def told(**options):
+def verified(**options):
     result = verify("model.onnx", "parts", report="report", **options)
     summaries = [(part.status, part.own_error, part.chained_error) for part in result.parts]
     table = Path("report/tensors.csv").read_bytes()
@@ -32,12 +32,12 @@ def told(**options):
         (lambda w: w * 1.5, {"min_top1": 1}, "fail"),
     ],
 )
-def test_packed_rows_tell_the_same(three_parts, monkeypatch, change, limits, verdict):
+def test_packed_rows_give_the_same_result(three_parts, monkeypatch, change, limits, verdict):
     change_weight("parts/part_1.onnx", "w2", change)
-    plain = told(samples=30, **limits)
+    plain = verified(samples=30, **limits)
     monkeypatch.setattr(results, "_MOST_UNPACKED", 1)
     monkeypatch.setattr(results, "_PACK_ROWS", 3)
-    assert plain[0] == verdict and told(samples=30, **limits) == plain
+    assert plain[0] == verdict and verified(samples=30, **limits) == plain
 
 
 def test_a_further_exact_sample_takes_only_a_few_bytes(three_parts, monkeypatch):
@@ -48,8 +48,8 @@ def test_a_further_exact_sample_takes_only_a_few_bytes(three_parts, monkeypatch)
 
 
 @pytest.fixture
-def rooms(monkeypatch):
-    """Split a model whose boundaries count as large, and list the room that each of its runs is given."""
+def buffers(monkeypatch):
+    """Split a model whose boundaries count as large, and list the buffers that each of its runs is given."""
     body = """a = Conv<strides=[2,2]>(x, k)  found = NonZero(a)  b = Tanh(a)  count = Size(found)
               scale = Cast<to=1>(count)  c = Mul(b, w)  y = Div(c, scale)"""
     io = "(float[1,2,height,width] x) => (float[1,8,?,?] y)"
@@ -57,7 +57,7 @@ def rooms(monkeypatch):
     given, run_into = [], OrtSession.run_into
     monkeypatch.setattr(memory, "MOST_IN_MEMORY", 1 << 16)
     monkeypatch.setattr(
-        OrtSession, "run_into", lambda self, feeds, room: given.append(room) or run_into(self, feeds, room)
+        OrtSession, "run_into", lambda self, feeds, out: given.append(out) or run_into(self, feeds, out)
     )
     return given
 
@@ -65,14 +65,14 @@ def rooms(monkeypatch):
 LARGE = {"shape": {"x": [1, 2, 128, 128]}}
 
 
-def test_large_boundaries_of_known_size_are_written_to_disk(rooms):
-    assert verify("model.onnx", "parts", shape={"x": [1, 2, 8, 8]}).verdict == "exact" and not rooms
+def test_large_boundaries_of_known_size_are_written_to_disk(buffers):
+    assert verify("model.onnx", "parts", shape={"x": [1, 2, 8, 8]}).verdict == "exact" and not buffers
     assert verify("model.onnx", "parts", **LARGE).verdict == "exact"
-    assert {name: type(array.base.base) for name, array in rooms[0].items()} == {
+    assert {name: type(array.base.base) for name, array in buffers[0].items()} == {
         "a": mmap.mmap,
         "c": mmap.mmap,
     }
-    assert np.all(rooms[0]["a"] != 0)
+    assert np.all(buffers[0]["a"] != 0)
 
 
 def test_a_file_is_used_again_only_once_nothing_looks_into_it():
@@ -84,21 +84,21 @@ def test_a_file_is_used_again_only_once_nothing_looks_into_it():
     assert spill._mapped(specs)["a"][1, 0] == 7
 
 
-def test_a_fault_is_blamed_as_it_is_in_memory(rooms, monkeypatch):
+def test_a_fault_is_blamed_as_it_is_in_memory(buffers, monkeypatch):
     change_weight("parts/part_1.onnx", "w", lambda w: -w)
-    on_disk = told(**LARGE)
+    on_disk = verified(**LARGE)
     monkeypatch.setattr(memory, "MOST_IN_MEMORY", 1 << 40)
-    assert rooms and on_disk[1].node == "Mul_c" and told(**LARGE) == on_disk
+    assert buffers and on_disk[1].node == "Mul_c" and verified(**LARGE) == on_disk
 
 
-def test_with_a_full_disk_the_boundaries_stay_in_memory(rooms, monkeypatch):
+def test_with_a_full_disk_the_boundaries_stay_in_memory(buffers, monkeypatch):
     def refuse(*_):
         raise OSError(28, "No space left on device")
 
     monkeypatch.setattr(os, "posix_fallocate", refuse)
-    assert verify("model.onnx", "parts", **LARGE).verdict == "exact" and not rooms
+    assert verify("model.onnx", "parts", **LARGE).verdict == "exact" and not buffers
 
 
-def test_room_of_the_wrong_shape_is_not_used(rooms, monkeypatch):
+def test_a_buffer_of_the_wrong_shape_is_not_used(buffers, monkeypatch):
     monkeypatch.setattr(memory.Spill, "_mapped", lambda *_: {"a": np.zeros((1, 8, 64, 65), np.float32)})
-    assert verify("model.onnx", "parts", **LARGE).verdict == "exact" and rooms
+    assert verify("model.onnx", "parts", **LARGE).verdict == "exact" and buffers

@@ -1,3 +1,5 @@
+"""Limits from flags, config files and presets."""
+
 from pathlib import Path
 
 import numpy as np
@@ -33,7 +35,7 @@ def test_rules_apply_by_tensor_part_and_device(config, passes, encoding):
     assert verify("model.onnx", "parts", config="limits.toml").passed == passes
 
 
-def test_a_flag_replaces_the_files_general_limit_and_an_idle_rule_is_warned_of():
+def test_a_flag_replaces_the_files_general_limit_and_an_unused_rule_is_warned_of():
     Path("limits.toml").write_text('rtol = 0.02\n[[rule]]\ntensor = "logits"\nrtol = 1')
     result = verify("model.onnx", "parts", config="limits.toml", rtol=0.001)
     assert not result.passed and "limits.toml, rule 1 matches no compared tensor" in result.warnings
@@ -43,7 +45,7 @@ def test_a_flag_replaces_the_files_general_limit_and_an_idle_rule_is_warned_of()
     ("preset", "tolerated", "caught"),
     [("fp32", 1.00001, 1.001), ("fp16", 1.01, 1.03), ("bf16", 1.1, 1.2), ("int8", 1.3, 1.4)],
 )
-def test_each_preset_draws_its_line(preset, tolerated, caught):
+def test_each_preset_has_its_threshold(preset, tolerated, caught):
     for factor, passes in ((tolerated, True), (caught, False)):
         partition("model.onnx", cuts="e", force=True)
         change_weight("parts/part_1.onnx", "w3", lambda w, factor=factor: w * factor)

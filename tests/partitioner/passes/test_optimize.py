@@ -1,3 +1,5 @@
+"""`--optimize` keeps a tool's result only if it fits its device and computes the same."""
+
 import importlib.metadata
 import itertools
 from pathlib import Path
@@ -11,6 +13,7 @@ from onnx_seam.graph import protos
 from onnx_seam.graph.storage.reader import load_model
 from onnx_seam.graph.storage.writer import lay_out
 from partitioner import extract, partition
+from partitioner.passes.edits import Dropped
 from partitioner.passes.optimize.optimizer import OptimizerProcess
 from tests.support.judge import assert_chain_equals_source, float_feeds, run_plain, shape_of, views
 from tests.support.models import DYNAMIC, THREE_LAYERS, build, save
@@ -104,6 +107,25 @@ def test_a_name_whose_value_the_optimizer_changed_is_not_reused(tool_that):
     assert verify(source, "parts").passed and "a" not in views()[0].outputs
 
 
+@pytest.mark.parametrize("dtype", [onnx.TensorProto.FLOAT16, onnx.TensorProto.INT32])
+def test_a_name_whose_dtype_the_optimizer_changed_is_not_reused_and_hides_no_other(tool_that, dtype):
+    def narrow_and_move_a_small_factor(model):
+        model.graph.ClearField("value_info")
+        next(node for node in model.graph.node if node.output == ["sign"]).attribute[0].i = dtype
+        scale("j", 1.005)(model)
+        scale("k", 1 / 1.005)(model)
+
+    tool_that(narrow_and_move_a_small_factor)
+    wide = onnx.TensorProto.FLOAT if dtype == onnx.TensorProto.FLOAT16 else onnx.TensorProto.INT64
+    body = f"""a = Mul(x, j)  s = Sign(x)  sign = Cast<to={wide}>(s)  back = Cast<to=1>(sign)
+        b = Mul(a, back)  y = Mul(b, k)"""
+    source = save(build(body, j=3.0, k=5.0))
+    manifest = partition(source, parts=1, optimize="onnxsim", optimize_when="before")
+    made = {name for node in views()[0].proto.graph.node for name in node.output}
+    assert manifest.optimization.applied
+    assert made == {"a/optimized", "s", "sign/optimized", "back", "b/optimized", "y"}
+
+
 def test_an_op_that_the_device_rejects_keeps_the_part_as_it_was_unless_skipped(run):
     save(build("a = MatMul(x, w1)  y = Add(a, bias)", bias=(4,)))
     words = ["partition", "model.onnx", "--ops", "npu=MatMul,Add", "--optimize", "onnxslim", "--force"]
@@ -180,7 +202,7 @@ def test_a_change_that_noise_does_not_show_is_not_kept(tool_that, body, kind):
     tool_that(scale("epsilon", 0))
     model = build(body, opset=17, epsilon=1e-12, one=1.0, none=0.0)
     (part,) = partition(model, parts=1, optimize="onnxsim").parts
-    assert part.optimization.reason == f"it changed the values of 'y' on {kind}"
+    assert part.optimization.reason == Dropped.CHANGED(names="'y'", inputs=kind)
 
 
 def test_an_optimized_part_has_no_constant_node_that_its_device_denies(tool_that):

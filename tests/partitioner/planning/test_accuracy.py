@@ -1,6 +1,7 @@
 """Plans that meet a limit on their outputs."""
 
 import itertools
+import logging
 import shlex
 import tomllib
 from pathlib import Path
@@ -12,9 +13,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from onnx_seam.compare.runs import Reference
 from partitioner import SeamError, partition
 from partitioner.planning.accuracy.sensitivity import cheapest_cover
+from partitioner.planning.accuracy.target import AccuracyNote, AccuracyWarning
+from partitioner.planning.devices.profile import Rejection
 from tests.support.judge import least_sqnr_with
+from tests.support.messages import facts, kinds
 from tests.support.models import build, noise, normal, save
 from tests.support.stand_ins import FUSING, HALF, SLOPPY, Fusing, Half, Sloppy, made_on
 
@@ -57,7 +62,8 @@ def store(samples):
 def test_a_plan_that_meets_the_limit_is_left_alone():
     manifest = partition(linear(), **sloppy(a=0.001), min_sqnr=40, inputs=SAMPLES)
     assert [part.device for part in manifest.parts] == ["npu"] and not manifest.warnings
-    assert "Accuracy: 60.0 dB on the worst of 4 samples" in manifest.notes[-1]
+    assert manifest.notes[-1].kind is AccuracyNote.NOTHING_MOVED
+    assert manifest.notes[-1].facts == {"after": "60.0 dB", "samples": "4 samples"}
 
 
 def test_nodes_that_overflow_are_moved_and_verify_agrees(run):
@@ -88,13 +94,13 @@ def test_integers_past_int32_are_moved():
         ({"b": 0.007, "e": 0.007}, {"b"}),  # either would do, and this one has less compute
     ],
 )
-def test_the_cheapest_nodes_that_do_the_damage_are_moved(errors, moved):
+def test_the_cheapest_nodes_that_cause_the_error_are_moved(errors, moved):
     partition(linear(), **sloppy(**errors), min_sqnr=40, inputs=SAMPLES)
     assert made_on("cpu") == moved
     assert least_sqnr(Sloppy(**errors)) >= 40
 
 
-def test_a_sample_that_the_search_did_not_use_can_send_it_on():
+def test_a_sample_that_the_search_did_not_use_can_resume_it():
     samples = [*SAMPLES, {"x": SAMPLES[0]["x"] * 1000}]
     partition(normed(1), backend=HALF, min_sqnr=60, inputs=samples)
     assert least_sqnr(Half(), samples) >= 60 and "y" in made_on("npu")
@@ -115,14 +121,14 @@ def test_a_plan_that_misses_the_limit_is_never_written(refused):
 
 def test_generated_inputs_get_a_warning():
     manifest = partition(linear(), **sloppy(d=0.1), config="fp16")
-    assert made_on("cpu") == {"d"} and any("generated inputs only" in text for text in manifest.warnings)
+    assert made_on("cpu") == {"d"} and AccuracyWarning.GENERATED_INPUTS in kinds(manifest.warnings)
 
 
 def test_a_boundary_that_is_noisier_than_the_outputs_gets_a_limit_of_its_own(run):
     body = "a = MatMul(x, u)  b = Tanh(a)  c = Mul(b, tiny)  d = Neg(x)  y = Sub(c, d)"
     save(build(body, WIDE, u=(32, 32), tiny=0.001))
     flags = ["--backend", SLOPPY, "--provider", "npu=sim:a=0.1", "--cuts", "a", "--min-sqnr", 40]
-    for _ in range(2):  # the file is ours to replace
+    for _ in range(2):  # the second run replaces the file
         status, out, _ = run("partition", "model.onnx", *flags, "--force")
         assert status == 0 and made_on("cpu") == set()
     assert "--config parts/limits.toml" in out and follow_advice(run, out).status == 0
@@ -167,12 +173,12 @@ def test_optimized_parts_are_held_to_the_limit_too():
 
 @given(st.lists(st.tuples(st.integers(0, 9), st.integers(1, 9)), max_size=7), st.integers(1, 30))
 def test_the_cover_is_enough_and_at_most_twice_the_cheapest(items, excess):
-    error_ratios, prices = [error_ratio for error_ratio, _ in items], [price for _, price in items]
-    chosen = cheapest_cover(error_ratios, prices, excess)
+    error_ratios, costs = [error_ratio for error_ratio, _ in items], [cost for _, cost in items]
+    chosen = cheapest_cover(error_ratios, costs, excess)
     assert sum(error_ratios[at] for at in chosen) >= min(excess, sum(error_ratios))
     subsets = (some for size in range(len(items) + 1) for some in itertools.combinations(items, size))
-    enough = [sum(price for _, price in some) for some in subsets if sum(b for b, _ in some) >= excess]
-    assert not enough or sum(prices[at] for at in chosen) <= 2 * min(enough)
+    enough = [sum(cost for _, cost in some) for some in subsets if sum(b for b, _ in some) >= excess]
+    assert not enough or sum(costs[at] for at in chosen) <= 2 * min(enough)
 
 
 def test_the_figure_before_is_that_of_the_sample_that_missed_the_limit():
@@ -180,7 +186,7 @@ def test_the_figure_before_is_that_of_the_sample_that_missed_the_limit():
     partition(normed(1), backend=HALF)
     before = least_sqnr(Half(), samples)
     manifest = partition("model.onnx", backend=HALF, min_sqnr=60, inputs=samples, force=True)
-    assert f"Accuracy: {before:.1f} dB before" in manifest.notes[-1]
+    assert facts(manifest.notes[-1:], AccuracyNote.IMPROVED)["before"] == f"{before:.1f} dB"
 
 
 def test_the_limit_holds_with_the_optimizations_that_an_application_gets_by_default():
@@ -234,6 +240,37 @@ def test_errors_that_cancel_across_parts_do_not_fool_the_plan_as_they_would_not_
     assert status == 0 and follow_advice(run, out).status == 0
 
 
+def test_the_figure_before_is_the_isolated_one_where_errors_cancel_across_parts():
+    manifest = partition(linear(), **sloppy(b=0.25, f=-0.2), cuts="c", min_sqnr=40)
+    assert facts(manifest.notes, AccuracyNote.IMPROVED)["before"] == f"{-20 * np.log10(0.2):.1f} dB"
+
+
+def test_each_round_logs_its_samples_its_accuracy_and_its_moves(caplog):
+    caplog.set_level(logging.INFO, "partitioner.planning.accuracy")
+    partition(linear(), **sloppy(d=0.1), min_sqnr=40, inputs=SAMPLES)
+    first, moved, second, full = (r.getMessage() for r in caplog.records if ".accuracy." in r.name)
+    assert first == "accuracy, round 1: 1 part on samples [0, 1]: 20.0 dB"
+    assert moved == f"moved 'Neg_d': {Rejection.OVER_LIMIT_ALONE(op='Neg')}"
+    assert "round 2" in second and full.startswith("full check")
+
+
+def test_the_source_is_loaded_once_for_all_estimates(monkeypatch):
+    runners, new_runner = [], Reference.new_runner
+    monkeypatch.setattr(
+        Reference, "new_runner", lambda self: runners.append(self.compares_boundaries) or new_runner(self)
+    )
+    partition(linear(), **sloppy(d=0.1), min_sqnr=40, inputs=SAMPLES)
+    assert made_on("cpu") == {"d"} and runners.count(False) == 1
+
+
+def test_the_last_bits_of_an_output_are_not_perturbed_so_a_tie_in_it_stays():
+    body = "a = Erf(x)  b = MatMul(a, v)  top = ReduceMax(b, last)  y = Concat<axis=1>(top, top)"
+    Path("npu.toml").write_text('[devices.npu]\nops = ["MatMul"]')
+    model = save(build(body, "(float[8,32] x) => (float[8,2] y)", v=(32, 32), last=[-1]))
+    partition(model, devices="npu.toml", **sloppy(b=0.005), min_sqnr=40, min_top1=1, inputs=SAMPLES)
+    assert made_on("npu") == {"b"}
+
+
 @pytest.mark.parametrize("count", [1, 2, 3, 4])
 def test_a_count_of_parts_is_kept_by_moving_more_nodes(count):
     manifest = partition(normed(1000), backend=HALF, min_sqnr=60, inputs=SAMPLES, parts=count)
@@ -258,7 +295,7 @@ def test_a_count_of_parts_that_the_devices_rule_out_is_refused_as_with_no_limit(
 def test_a_sample_that_costs_much_compute_is_named():
     samples = [*SAMPLES, {"x": SAMPLES[0]["x"] * 1e5}]
     manifest = partition(normed(1), backend=HALF, min_sqnr=60, inputs=samples)
-    assert "Most of that was for sample 4: those searched before it needed 0.00%." in manifest.notes
+    assert facts(manifest.notes, AccuracyNote.COSTLY_SAMPLE) == {"sample": 4, "share": 0}
 
 
 @pytest.mark.parametrize(("gain", "moved"), [(1.0, {"a"}), (4e4, {"a", "y"}), (1e6, {"a", "y"})])

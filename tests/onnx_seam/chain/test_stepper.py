@@ -1,3 +1,5 @@
+"""Stepping a sample along a chain of parts."""
+
 import numpy as np
 
 from onnx_seam.backends.base import BackendChoice
