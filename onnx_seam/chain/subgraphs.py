@@ -18,9 +18,9 @@ from onnx_seam.graph.tensors import TensorSpec, Value, Values, spec_of_array
 from onnx_seam.shapes.inference import Types, half_tensors, infer_types
 from onnx_seam.shapes.typed_graph import TypedGraph
 
-KEPT_BYTES = 1 << 26
-_KEPT_RUNNERS = 4
-_LEAST_KEPT = 8  # however large, since losing a skip connection means starting again
+CACHE_BYTES = 1 << 26
+_CACHED_RUNNERS = 4
+_LEAST_CACHED = 8  # however large, since losing a skip connection means starting again
 
 
 def run_subgraph(typed: TypedGraph, outputs: Collection[str], feeds: Values) -> Values:
@@ -35,7 +35,7 @@ def run_subgraph(typed: TypedGraph, outputs: Collection[str], feeds: Values) -> 
 class SubgraphRunner:
     """Runs any subgraphs of one graph.
 
-    The latest few runners are kept, so that samples which go along together share them.
+    The latest few runners are kept, so that samples which take the same subgraph in turn share a session.
     """
 
     def __init__(
@@ -46,16 +46,20 @@ class SubgraphRunner:
         typing: BackendChoice,
         tests_a_part: bool = False,
     ) -> None:
-        """`choice` is what `backend` was made from, and `typing` is what can type the graph's ops."""
+        """`choice` is what `backend` was made from, and `typing` is what can type the graph's ops.
+
+        With `tests_a_part`, a crash of the runtime counts as the graph's failure.
+        """
         self.graph, self._backend, self._choice, self._typing = graph, backend, choice, typing
         self._tests_a_part = tests_a_part
         self._declared: Types = {}
         self._slicer = Slicer(graph, self._declared)
-        self._is_plain = quirks_of(choice).keeps_float32
+        self._is_ort_cpu = quirks_of(choice).keeps_float32
         self._runners: OrderedDict[object, Runner] = OrderedDict()
 
     @cached_property
-    def halves(self) -> dict[str, int]:
+    def half_tensors(self) -> dict[str, int]:
+        """The dtype of each tensor that is in half precision."""
         return half_tensors(self.graph, self._typing)
 
     @cached_property
@@ -65,19 +69,25 @@ class SubgraphRunner:
     def nodes_making(self, tensors: Iterable[str], given: Container[str]) -> tuple[list[int], list[str]]:
         """Return the nodes that make the tensors from those given, and which of those they read."""
         graph = self.graph
-        makers = {graph.producer[name] for name in tensors}
-        nodes = sorted(makers.union(graph.ancestors([n for at in makers for n in graph.reads[at]], given)))
+        producers = {graph.producer[name] for name in tensors}
+        nodes = sorted(
+            producers.union(graph.ancestors([n for at in producers for n in graph.reads[at]], given))
+        )
         read = dict.fromkeys(name for index in nodes for name in graph.reads[index])
         return nodes, [name for name in read if name in graph.inputs or name in given]
 
     def model(
-        self, nodes: list[int], feeds: Values, outputs: Mapping[str, TensorSpec], is_open: bool = False
+        self,
+        nodes: list[int],
+        feeds: Values,
+        outputs: Mapping[str, TensorSpec],
+        with_open_sizes: bool = False,
     ) -> Model:
-        """Declare the inputs as the values given; with `is_open`, by dtype and rank alone."""
+        """Slice the nodes out as a model whose inputs have the types of `feeds`, or only their ranks."""
         self._declared.clear()
         for name, value in feeds.items():
             self._declared[name] = spec_of_array(value) if isinstance(value, np.ndarray) else self.types[name]
-            if is_open:
+            if with_open_sizes:
                 self._declared[name] = self._declared[name].map_dims(lambda _: None)
         return self._slicer.slice(self.graph.model.name, nodes, list(feeds), outputs)
 
@@ -86,18 +96,26 @@ class SubgraphRunner:
         outputs = dict.fromkeys(outputs, TensorSpec())
         # Only onnxruntime's CPU is sure to take any sizes.
         arrays = [value for value in feeds.values() if isinstance(value, np.ndarray)]
-        types = [*feeds, *((value.dtype, value.ndim if self._is_plain else value.shape) for value in arrays)]
+        types = [
+            *feeds,
+            *((value.dtype, value.ndim if self._is_ort_cpu else value.shape) for value in arrays),
+        ]
         key = tuple(nodes), tuple(types), tuple(outputs)
         if key not in self._runners:
-            if len(self._runners) == _KEPT_RUNNERS:
+            if len(self._runners) == _CACHED_RUNNERS:
                 self._runners.popitem(last=False)
-            graph = Graph(self.model(nodes, feeds, outputs, is_open=self._is_plain))
-            rounded = self.halves if self._is_plain else {}
+            graph = Graph(self.model(nodes, feeds, outputs, with_open_sizes=self._is_ort_cpu))
+            rounded = self.half_tensors if self._is_ort_cpu else {}
             self._runners[key] = Runner(graph, self._backend, (), rounded, tests_a_part=self._tests_a_part)
         self._runners.move_to_end(key)
         return self._runners[key]
 
+    def run(self, nodes: list[int], feeds: Values, outputs: Iterable[str], seed: int | None = None) -> Values:
+        """Run the nodes alone. Raises LoadError or RunError."""
+        return self.runner(nodes, feeds, outputs).run(feeds, seed)
+
     def release(self) -> None:
+        """Let its sessions go."""
         self._runners.clear()
 
 
@@ -105,47 +123,50 @@ class ActivationCache:
     """A graph's tensors on one sample. Each is computed when it is asked for, and the latest are kept."""
 
     def __init__(
-        self, subgraphs: SubgraphRunner, known: Mapping[str, Value], seed: int, most_bytes: int = KEPT_BYTES
+        self, subgraphs: SubgraphRunner, known: Mapping[str, Value], seed: int, cache_bytes: int = CACHE_BYTES
     ) -> None:
+        """`known` has the inputs, and any other tensors at hand. `seed` is that of random ops."""
         self.subgraphs, self._pinned, self.seed = subgraphs, known, seed
-        self._most_bytes = most_bytes
-        self._kept: OrderedDict[str, Value] = OrderedDict()
+        self._cache_bytes = cache_bytes
+        self._cached: OrderedDict[str, Value] = OrderedDict()
 
     def __contains__(self, name: object) -> bool:
-        return name in self._pinned or name in self._kept
+        return name in self._pinned or name in self._cached
 
     def __getitem__(self, name: str) -> Value:
         return self.get([name])[name]
 
     def get(self, names: Iterable[str]) -> Values:
+        """Return these tensors, computing the missing ones in one run. Raises LoadError or RunError."""
         graph, names = self.subgraphs.graph, list(dict.fromkeys(names))
-        found = {name: self._at_hand(name) for name in names if name in self}
+        found = {name: self._lookup(name) for name in names if name in self}
         found |= {name: graph.array(name) for name in names if name not in found and name in graph.weights}
         if missing := [name for name in names if name not in found]:
             nodes, read = self.subgraphs.nodes_making(missing, self)
-            feeds = {name: self._at_hand(name) for name in read}
+            feeds = {name: self._lookup(name) for name in read}
             # What later nodes will read comes out too, so that going through a graph runs each node once.
             inside = set(nodes)
-            onward = [
+            read_later = [
                 name
                 for index in nodes
                 for name in graph.writes[index]
                 if index not in graph.constant and name not in self
                 if not inside.issuperset(graph.readers.get(name, ()))
             ]
-            made = self.subgraphs.runner(nodes, feeds, [*onward, *missing]).run(feeds, self.seed)
+            made = self.subgraphs.run(nodes, feeds, [*read_later, *missing], self.seed)
             found |= {name: made[name] for name in missing}
-            self._keep(made)
+            self._store(made)
         return found
 
-    def _at_hand(self, name: str) -> Value:
+    def _lookup(self, name: str) -> Value:
         if name in self._pinned:
             return self._pinned[name]
-        self._kept.move_to_end(name)
-        return self._kept[name]
+        self._cached.move_to_end(name)
+        return self._cached[name]
 
-    def _keep(self, made: Values) -> None:
-        self._kept.update(made)
-        held = sum(getattr(value, "nbytes", 0) for value in self._kept.values())
-        while held > self._most_bytes and len(self._kept) > len(made) + _LEAST_KEPT:
-            held -= getattr(self._kept.popitem(last=False)[1], "nbytes", 0)
+    def _store(self, made: Values) -> None:
+        """Cache new tensors, and evict the least recently used until the rest fit."""
+        self._cached.update(made)
+        held = sum(getattr(value, "nbytes", 0) for value in self._cached.values())
+        while held > self._cache_bytes and len(self._cached) > len(made) + _LEAST_CACHED:
+            held -= getattr(self._cached.popitem(last=False)[1], "nbytes", 0)

@@ -1,20 +1,30 @@
-"""Analysis of QuantizeLinear and DequantizeLinear nodes: which ops they make integer ops of."""
+"""The structure of a quantised graph: which ops its QuantizeLinear (Q) and DequantizeLinear (DQ) nodes serve.
+
+In the QDQ form an op stays a float op, between DQ and Q nodes that a device fuses with it into a *group*.
+The QOperator form has integer ops such as QLinearConv. Dynamic quantisation spells one op as several nodes.
+Scales and zero points are in `quantization.py`.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 
 from onnx import NodeProto
 
 from onnx_seam.graph.index import Graph
 from onnx_seam.graph.ops import CONVERTERS, DEQUANTIZE, QUANTIZE, SCALE_PRESERVING
-from onnx_seam.graph.quantization import QUANTIZING_OPS
+from onnx_seam.graph.quantization import DYNAMIC_QUANTIZE, INTEGER_PRODUCTS, QUANTIZING_OPS, float_op
 
 _FUSED_ACTIVATIONS = ("Relu", "Clip")
+DYNAMIC_STEPS = (DYNAMIC_QUANTIZE, *INTEGER_PRODUCTS)
+_TYPE_CONVERSIONS = (QUANTIZE, DEQUANTIZE, DYNAMIC_QUANTIZE, "Cast")
+
+
+# QDQ groups, which a split must keep whole
 
 
 def find_groups(graph: Graph) -> dict[int, list[int]]:
-    """Map each quantised op to itself, any activation fused into it, and its QuantizeLinear nodes."""
+    """Map each quantised op to its group: itself, any activation fused into it, and its Q nodes."""
     if DEQUANTIZE not in graph.op_types:
         return {}
     live = set(graph.live)
@@ -38,8 +48,8 @@ def find_groups(graph: Graph) -> dict[int, list[int]]:
 
 
 def absorbed_nodes(graph: Graph, groups: Mapping[int, list[int]]) -> set[int]:
-    """Return the DequantizeLinear nodes that feed groups, which a device runs as part of those."""
-    found = {index for leader in groups for index in _dequantizers(graph, leader)}
+    """Return the DQ nodes that feed groups, which a device runs as part of those."""
+    found = {index for op in groups for index in _dequantizers(graph, op)}
     # Some exporters keep a float weight and quantise it in the graph.
     before = [index for dequantizer in found for index in graph.predecessors(dequantizer)]
     return found.union(i for i in before if i in graph.constant and graph.nodes[i].op_type == QUANTIZE)
@@ -48,8 +58,8 @@ def absorbed_nodes(graph: Graph, groups: Mapping[int, list[int]]) -> set[int]:
 def stand_ins(graph: Graph, groups: Mapping[int, list[int]]) -> dict[str, str]:
     """Map each float tensor in a group to the quantised one at the group's edge, which the device sees."""
     found: dict[str, str] = {}
-    for leader, group in groups.items():
-        for index in _dequantizers(graph, leader):
+    for op, group in groups.items():
+        for index in _dequantizers(graph, op):
             found[graph.writes[index][0]] = graph.reads[index][0]
         for index in reversed(group[1:]):
             made = graph.writes[index][0]
@@ -57,12 +67,8 @@ def stand_ins(graph: Graph, groups: Mapping[int, list[int]]) -> dict[str, str]:
     return found
 
 
-def _dequantizers(graph: Graph, reader: int) -> list[int]:
-    return [index for index in graph.predecessors(reader) if graph.nodes[index].op_type == DEQUANTIZE]
-
-
 def quantized_form(graph: Graph, groups: Mapping[int, list[int]], name: str) -> list[str]:
-    """Return the quantised tensors that stand for a float one inside a group. Any other stands for itself."""
+    """Return the quantised tensors to cut at in place of a float one in a group; for any other, itself."""
     index = graph.producer[name]
     node = graph.nodes[index]
     if node.op_type == DEQUANTIZE:
@@ -72,62 +78,149 @@ def quantized_form(graph: Graph, groups: Mapping[int, list[int]], name: str) -> 
 
 
 def follows(graph: Graph, index: int, op_types: tuple[str, ...]) -> bool:
-    """Tell whether a node is one of these ops, with plain weights for all operands but the first."""
+    """Tell whether a node can fuse into the one before: it is one of these ops, with stored parameters."""
     node = graph.nodes[index]
     return node.op_type in op_types and all(
-        name in graph.weights
-        or (name in graph.producer and graph.nodes[graph.producer[name]].op_type == "Constant")
-        for name in node.input[1:]
-        if name
+        name in graph.weights or is_made_by(graph, "Constant", name) for name in node.input[1:] if name
     )
 
 
-def quantized_ops(parts: Iterable[Graph]) -> set[str]:
-    """Return the outputs of the ops that the quantisers around them are there for."""
-    nodes = [(part, part.nodes[at]) for part in parts for at in part.live if at not in part.constant]
-    found = {name for part, node in nodes if _has_quantized_weight(part, node) for name in node.output}
-    if _has_unexplained_quantizer([node for _, node in nodes], found):
-        found.update(name for part, node in nodes if _is_wrapped(part, node) for name in node.output)
+def _dequantizers(graph: Graph, reader: int) -> list[int]:
+    return [index for index in graph.predecessors(reader) if graph.nodes[index].op_type == DEQUANTIZE]
+
+
+# Which ops were chosen to be quantised, and which merely lie between such ops
+
+
+def quantized_op_outputs(graphs: Iterable[Graph]) -> set[str]:
+    """Return the outputs of the ops that were chosen to be quantised, in the parts of one model.
+
+    An op without weights looks the same whether it was chosen or its neighbours were. It counts only if
+    there is a Q node that no op with a quantised weight accounts for. The Q and DQ nodes count too.
+    """
+    nodes = [(graph, graph.nodes[at]) for graph in graphs for at in graph.live if at not in graph.constant]
+    found = {name for graph, node in nodes if _has_quantized_weight(graph, node) for name in node.output}
+    if _has_quantizer_away_from([node for _, node in nodes], found):
+        found.update(
+            name for graph, node in nodes if _is_between_dq_and_q(graph, node) for name in node.output
+        )
     return found
 
 
-def readers_of(part: Graph, name: str) -> list[NodeProto]:
-    return [part.nodes[at] for at in part.readers.get(name, ()) if part.nodes[at].output]
+def quantized_op_types(graph: Graph) -> dict[str, str]:
+    """Return the float op of each node with a quantised weight, by its first output, for a summary.
+
+    If there is no such node, return those that read quantised activations.
+    """
+    with_weights: dict[str, str] = {}
+    without_weights: dict[str, str] = {}
+    for node, made in zip(graph.nodes, graph.writes, strict=True):
+        op = node.op_type
+        if op in _TYPE_CONVERSIONS or not made:
+            continue
+        if _has_quantized_weight(graph, node) or _gathers_quantized_rows(graph, node):
+            with_weights[made[0]] = float_op(op) if op in QUANTIZING_OPS else op
+        elif dequantized_inputs(graph, node):
+            without_weights[made[0]] = op
+    return with_weights or without_weights
 
 
-def is_made_by(part: Graph, op_type: str, name: str) -> bool:
-    return getattr(part.producer_node(name), "op_type", None) == op_type
+def is_added_by_conversion(graph: Graph, node: NodeProto) -> bool:
+    """Tell whether a node is of a kind that quantising a model, or casting it, puts in."""
+    if node.op_type == "Mul":  # dynamic quantisation returns to floats with these
+        makers = (graph.producer_node(graph.origin(name, ("Cast",))) for name in node.input)
+        return any(maker is not None and maker.op_type in QUANTIZING_OPS for maker in makers)
+    return node.op_type in _TYPE_CONVERSIONS or node.op_type in QUANTIZING_OPS
 
 
-def _has_quantized_weight(part: Graph, node: NodeProto) -> bool:
-    weights = filter(part.is_constant, node.input)
-    return node.op_type in QUANTIZING_OPS or any(is_made_by(part, "DequantizeLinear", n) for n in weights)
+def round_trips(graph: Graph, name: str, quantized_outputs: Container[str]) -> Iterator[str]:
+    """Yield the inner tensors that `name` becomes through a Q and a DQ, on its way into a quantised op."""
+    for quantizer in readers_of(graph, name, QUANTIZE):
+        for dequantizer in readers_of(graph, quantizer.output[0], DEQUANTIZE):
+            result = dequantizer.output[0]
+            is_needed = any(node.output[0] in quantized_outputs for node in readers_of(graph, result))
+            if is_needed and result not in graph.outputs:
+                yield result
 
 
-def _has_unexplained_quantizer(nodes: list[NodeProto], weighted: set[str]) -> bool:
-    """One with no quantised weight on either side shows that ops without weights were chosen too."""
+def _has_quantized_weight(graph: Graph, node: NodeProto) -> bool:
+    return node.op_type in QUANTIZING_OPS or any(map(graph.is_constant, dequantized_inputs(graph, node)))
+
+
+def _gathers_quantized_rows(graph: Graph, node: NodeProto) -> bool:
+    """Tell whether a node looks up rows of an integer table, which a DQ then turns into floats."""
+    return (
+        node.op_type == "Gather"
+        and bool(readers_of(graph, node.output[0], DEQUANTIZE))
+        and graph.is_constant(node.input[0])
+    )
+
+
+def _has_quantizer_away_from(nodes: list[NodeProto], op_outputs: set[str]) -> bool:
+    """Tell whether some inner Q and DQ pair has none of these ops on either side."""
     made, following = set[str](), dict[str, list[str]]()
     for node in nodes:
         made.update(node.output)
         for name in node.input:
             following.setdefault(name, []).extend(node.output[:1])
-    for node in (node for node in nodes if node.op_type == "QuantizeLinear" and node.input[0] in made):
-        after = [
-            name for restored in following.get(node.output[0], ()) for name in following.get(restored, ())
-        ]
-        if after and weighted.isdisjoint([node.input[0], *after]):
+    for node in (node for node in nodes if node.op_type == QUANTIZE and node.input[0] in made):
+        dequantized = following.get(node.output[0], ())
+        after = [name for each in dequantized for name in following.get(each, ())]
+        if after and op_outputs.isdisjoint([node.input[0], *after]):
             return True
     return False
 
 
-def _is_wrapped(part: Graph, node: NodeProto) -> bool:
-    """An op that only moves values is left out: it is quantised only if the op before it is."""
+def _is_between_dq_and_q(graph: Graph, node: NodeProto) -> bool:
+    """Tell whether an op computes only on the outputs of DQ nodes, and only for Q nodes.
+
+    An op that only moves values is left out: it is quantised only if the op before it is.
+    """
     if node.op_type in CONVERTERS or node.op_type in SCALE_PRESERVING:
         return False
-    flowing = [name for name in node.input if name and not part.is_constant(name)]
-    readers = [each for name in node.output for each in readers_of(part, name) if each.op_type != "Shape"]
+    activations = [name for name in node.input if name and not graph.is_constant(name)]
+    readers = [each for name in node.output for each in readers_of(graph, name) if each.op_type != "Shape"]
     return (
-        bool(flowing and readers)
-        and all(is_made_by(part, "DequantizeLinear", name) for name in flowing)
-        and all(each.op_type == "QuantizeLinear" for each in readers)
+        bool(activations and readers)
+        and all(is_made_by(graph, DEQUANTIZE, name) for name in activations)
+        and all(each.op_type == QUANTIZE for each in readers)
     )
+
+
+# Dynamic quantisation: DynamicQuantizeLinear, an integer product, a Cast, and a Mul by the two scales
+
+
+def is_intermediate_step(graph: Graph, node: NodeProto) -> bool:
+    """Tell whether a node only converts a value, or is an inner step of a dynamically quantised op."""
+    multiplies_scales = node.op_type == "Mul" and is_made_by(graph, DYNAMIC_QUANTIZE, *node.input)
+    return multiplies_scales or node.op_type in CONVERTERS or node.op_type in DYNAMIC_STEPS
+
+
+def integer_product(graph: Graph, nodes: list[int]) -> NodeProto | None:
+    """Return the last MatMulInteger or ConvInteger among the nodes, if there is one."""
+    return next((graph.nodes[at] for at in nodes[::-1] if graph.nodes[at].op_type in INTEGER_PRODUCTS), None)
+
+
+def is_accumulator(graph: Graph, name: str) -> bool:
+    """Tell whether a tensor holds an integer product's sums, which have yet to be scaled."""
+    maker = graph.producer_node(graph.origin(name, ("Cast",)))
+    return maker is not None and maker.op_type in INTEGER_PRODUCTS
+
+
+# A node's neighbours
+
+
+def dequantized_inputs(graph: Graph, node: NodeProto) -> list[str]:
+    """Return those of a node's inputs that DQ nodes make."""
+    return [name for name in node.input if is_made_by(graph, DEQUANTIZE, name)]
+
+
+def is_made_by(graph: Graph, op_type: str, *names: str) -> bool:
+    """Tell whether this op makes any of the tensors."""
+    return any(getattr(graph.producer_node(name), "op_type", None) == op_type for name in names)
+
+
+def readers_of(graph: Graph, name: str, op_type: str | None = None) -> list[NodeProto]:
+    """Return the nodes that read a tensor and have an output, or only those of one op."""
+    nodes = (graph.nodes[at] for at in graph.readers.get(name, ()))
+    return [node for node in nodes if node.output and op_type in (None, node.op_type)]

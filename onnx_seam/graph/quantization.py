@@ -1,4 +1,7 @@
-"""What a graph says its quantised integers stand for."""
+"""Scales and zero points: where a graph keeps them, and how they map its integers to real values.
+
+Which ops are quantised, and how the nodes around them are grouped, is in `qdq.py`.
+"""
 
 from __future__ import annotations
 
@@ -11,24 +14,26 @@ import numpy as np
 from onnx import NodeProto
 
 from onnx_seam.graph.index import Graph
-from onnx_seam.graph.ops import SCALE_PRESERVING
+from onnx_seam.graph.ops import DEQUANTIZE, QUANTIZE, SCALE_PRESERVING
 from onnx_seam.graph.protos import attribute
-from onnx_seam.graph.tensors import Array, is_float, numpy_dtype
+from onnx_seam.graph.tensors import Array, array_dtype, is_float, numpy_dtype
 
 # Where an op takes the scale of its result. The zero point is the next operand.
-_RESULT_SCALE = {"QuantizeLinear": 1, "QLinearConcat": 0, "QGemm": 7, "QLinearWhere": 7}
+_RESULT_SCALE = {QUANTIZE: 1, "QLinearConcat": 0, "QGemm": 7, "QLinearWhere": 7}
 _RESULT_SCALE |= dict.fromkeys(("QLinearConv", "QLinearMatMul", "QLinearAdd", "QLinearMul"), 6)
 _RESULT_SCALE |= dict.fromkeys(
     "QLinearSigmoid QLinearLeakyRelu QLinearSoftmax QLinearAveragePool QLinearGlobalAveragePool".split(), 3
 )
+DYNAMIC_QUANTIZE = "DynamicQuantizeLinear"
 INTEGER_PRODUCTS = ("MatMulInteger", "ConvInteger")
 QUANTIZING_OPS = frozenset([*_RESULT_SCALE, *INTEGER_PRODUCTS]) | frozenset(
     "DequantizeLinear DynamicQuantizeLinear DynamicQuantizeMatMul MatMulIntegerToFloat MatMulNBits "
     "GatherBlockQuantized QAttention DynamicQuantizeLSTM".split()
 )
+"""The ops that make or read quantised values."""
 
 
-def plain_op(op_type: str) -> str:
+def float_op(op_type: str) -> str:
     """Return the float op that a quantised or fused one stands for, such as Conv for QLinearConv."""
     if op_type not in QUANTIZING_OPS and not op_type.startswith("Fused"):
         return op_type
@@ -38,7 +43,10 @@ def plain_op(op_type: str) -> str:
 
 @dataclass(frozen=True, eq=False)
 class QuantParams:
-    """real = (stored - zero) * scale. With an `axis`, the two hold a value for each channel or block."""
+    """A tensor's scale and zero point, such that real = (stored - zero) * scale.
+
+    With an `axis`, the two hold a value for each channel or block.
+    """
 
     scale: Array
     zero: Array
@@ -46,25 +54,28 @@ class QuantParams:
     block: int = 0
 
     def real(self, stored: Array) -> Array:
-        scale, zero = self._spread(stored.shape)
+        """Dequantise, to float32."""
+        scale, zero = self._broadcast(stored.shape)
         return np.asarray((stored.astype(np.float32) - zero) * scale, np.float32)
 
     def stored(self, real: Array, dtype: int) -> Array:
-        scale, zero = self._spread(real.shape)
+        """Quantise, saturating at the ends of `dtype`."""
+        scale, zero = self._broadcast(real.shape)
         with np.errstate(all="ignore"):
             steps = real.astype(np.float32) / scale
             steps = steps if is_float(dtype) else np.rint(steps)
-            return np.asarray(np.clip(steps + zero, *_ends(dtype))).astype(numpy_dtype(dtype))
+            return np.asarray(np.clip(steps + zero, *_dtype_range(dtype))).astype(numpy_dtype(dtype))
 
     def clipped_share(self, real: Array, dtype: int) -> float:
         """Return the share of values that lie more than a step outside its range."""
-        scale, zero = self._spread(real.shape)
-        low, high = _ends(dtype)
+        scale, zero = self._broadcast(real.shape)
+        low, high = _dtype_range(dtype)
         with np.errstate(all="ignore"):
             steps = real / scale + zero
         return float(np.mean((steps < low - 1) | (steps > high + 1))) if real.size else 0.0
 
-    def _spread(self, shape: tuple[int, ...]) -> Iterator[Array]:
+    def _broadcast(self, shape: tuple[int, ...]) -> Iterator[Array]:
+        """Yield the scale and then the zero point, shaped to broadcast against a tensor of this shape."""
         for values in (self.scale.astype(np.float32), self.zero.astype(np.float32)):
             if self.axis is None or values.size == 1:
                 yield values.reshape(())
@@ -75,16 +86,20 @@ class QuantParams:
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, QuantParams) and all(
-            np.array_equal(ours, theirs) for ours, theirs in zip(self._key(), other._key(), strict=True)
+            np.array_equal(own, others) for own, others in zip(self._key(), other._key(), strict=True)
         )
 
     def _key(self) -> tuple[Array, ...]:
         return self.scale.ravel(), self.zero.ravel(), np.array([self.axis, self.block], object)
 
 
-def _ends(dtype: int) -> tuple[float, float]:
+def _dtype_range(dtype: int) -> tuple[float, float]:
     info = (ml_dtypes.finfo if is_float(dtype) else ml_dtypes.iinfo)(numpy_dtype(dtype))
     return float(info.min), float(info.max)
+
+
+def constants_only(name: str) -> None:
+    """The `fetch` of a caller that has no run to take a computed scale from."""
 
 
 class QuantOperands(NamedTuple):
@@ -95,8 +110,8 @@ class QuantOperands(NamedTuple):
     axis: int | None = None
     block: int = 0
 
-    def read(self, graph: Graph, fetch: Callable[[str], Array | None]) -> QuantParams:
-        """`fetch` gives those that are computed at run time, where it can."""
+    def read(self, graph: Graph, fetch: Callable[[str], Array | None] = constants_only) -> QuantParams:
+        """Return their values. `fetch` gives those that are computed at run time, where it can."""
 
         def value(name: str, default: int) -> Array:
             found = graph.array(name) if name else None
@@ -108,50 +123,100 @@ class QuantOperands(NamedTuple):
 
 
 def quant_operands(graph: Graph, name: str) -> QuantOperands | None:
-    """Say how a tensor is quantised: by the node that makes it, or else by one that reads it."""
-    for search in (_from_maker, _from_readers):
-        for operands, passed in search(graph, name):
-            if (moved := _moved(graph, operands, passed, forwards=search is _from_maker)) is not None:
-                return moved
+    """Find a tensor's scale and zero point: at the node that makes it, or else at one that reads it."""
+    for search in (_stated_by_producer, _stated_by_readers):
+        for operands, between in search(graph, name):
+            if (
+                carried := _carried_through(graph, operands, between, forwards=search is _stated_by_producer)
+            ) is not None:
+                return carried
     return None
 
 
-def _from_maker(graph: Graph, name: str) -> Iterator[tuple[QuantOperands, list[NodeProto]]]:
-    passed: list[NodeProto] = []
+def calibrated_range(graph: Graph, name: str) -> tuple[float, float] | None:
+    """Return the real values that an input of the graph can span, if it has one fixed scale."""
+    if is_float(graph.inputs[name].dtype):
+        readers = (graph.nodes[index] for index in graph.readers.get(name, ()))
+        name = next((node.output[0] for node in readers if node.op_type == QUANTIZE), "")
+    operands = quant_operands(graph, name) if name else None
+    if operands is None or not graph.is_constant(operands.scale):
+        return None
+    params = operands.read(graph)
+    dtype = graph.inputs[name].dtype if name in graph.inputs else array_dtype(params.zero)
+    if params.axis is not None or not (operands.zero or name in graph.inputs):
+        return None
+    low, high = params.real(params.stored(np.array([-3e38, 3e38]), dtype)).tolist()
+    return (low, high) if low < high else None
+
+
+def quantized_weight(graph: Graph, product: NodeProto, layer: list[int]) -> tuple[Array, QuantParams] | None:
+    """Return the 8-bit weight of a Conv, MatMul or Gemm in any quantised form, with its scale and zero point.
+
+    `layer` has the nodes around it, among which the dynamic form applies the scale.
+    """
+    name = graph.origin(product.input[3 if product.op_type.startswith("Q") else 1], (DEQUANTIZE,))
+    stored = graph.array(name)
+    if stored is None or stored.dtype not in (np.int8, np.uint8):
+        return None
+    operands = quant_operands(graph, name)
+    if product.op_type in INTEGER_PRODUCTS:
+        # Its weight's scale comes in later, through the only Mul that reads a constant.
+        muls = (graph.nodes[at] for at in layer if graph.nodes[at].op_type == "Mul")
+        scales = [each for node in muls for each in node.input if graph.is_constant(each)]
+        axis = -1 if product.op_type == "MatMulInteger" else 0
+        operands = QuantOperands(scales[0], "".join(product.input[3:]), axis) if len(scales) == 1 else None
+    elif product.op_type == "QGemm" and operands and not attribute(product, "transB", 0):
+        operands = operands._replace(axis=-1)
+    if operands is None or any(each and graph.array(each) is None for each in operands[:2]):
+        return None
+    return stored, operands.read(graph)
+
+
+def tensor_quantized_by(node: NodeProto) -> str | None:
+    """Return the tensor that a node rounds to a given scale: a Q node's input, or an integer op's result."""
+    if node.op_type == QUANTIZE:
+        return str(node.input[0])
+    return node.output[0] if node.op_type.startswith(("Quant", "QLinear", "QGemm")) else None
+
+
+def _stated_by_producer(graph: Graph, name: str) -> Iterator[tuple[QuantOperands, list[NodeProto]]]:
+    """Yield the operands with which a tensor was quantised, and the nodes that have moved it since."""
+    between: list[NodeProto] = []
     while (node := graph.producer_node(name)) is not None and node.op_type in SCALE_PRESERVING and node.input:
-        passed, name = [node, *passed], node.input[0]
+        between, name = [node, *between], node.input[0]
     if node is None:
         return
     if node.op_type in _RESULT_SCALE and any(node.input[_RESULT_SCALE[node.op_type] :]):
-        yield _operands(node, _RESULT_SCALE[node.op_type]), passed
-    elif node.op_type == "DynamicQuantizeLinear" and name != node.output[1]:
+        yield _operands_at(node, _RESULT_SCALE[node.op_type]), between
+    elif node.op_type == DYNAMIC_QUANTIZE and name != node.output[1]:
         yield (
-            (QuantOperands(node.output[1], node.output[2]) if name == node.output[0] else QuantOperands()),
-            passed,
+            QuantOperands(node.output[1], node.output[2]) if name == node.output[0] else QuantOperands(),
+            between,
         )
     elif node.op_type in INTEGER_PRODUCTS:
-        yield QuantOperands(), passed
+        yield QuantOperands(), between
 
 
-def _from_readers(graph: Graph, name: str) -> Iterator[tuple[QuantOperands, list[NodeProto]]]:
+def _stated_by_readers(graph: Graph, name: str) -> Iterator[tuple[QuantOperands, list[NodeProto]]]:
+    """Yield the operands that each reader takes for a tensor, and the nodes that move it on the way there."""
     pending: list[tuple[str, list[NodeProto]]] = [(name, [])]
-    for current, passed in pending:
+    for current, between in pending:
         for node in (graph.nodes[index] for index in graph.readers.get(current, ())):
-            if node.input[:1] != [current] and current not in _quantized_operands(node):
+            if node.input[:1] != [current] and current not in _quantized_inputs(node):
                 continue
             if node.op_type in SCALE_PRESERVING:
-                pending += [(made, [node, *passed]) for made in node.output[:1]]
-            elif current in _quantized_operands(node):
-                yield _operands(node, _quantized_operands(node)[current] + 1), passed
+                pending += [(made, [node, *between]) for made in node.output[:1]]
+            elif current in _quantized_inputs(node):
+                yield _operands_at(node, _quantized_inputs(node)[current] + 1), between
 
 
-def _quantized_operands(node: NodeProto) -> dict[str, int]:
-    """These come in threes: the values, their scale and their zero point."""
-    if node.op_type == "DequantizeLinear":
+def _quantized_inputs(node: NodeProto) -> dict[str, int]:
+    """Return the position of each quantised input of a node. Its scale and zero point are the next two."""
+    if node.op_type == DEQUANTIZE:
         positions = range(1)
     elif node.op_type == "QLinearConcat":
         positions = range(2, len(node.input), 3)
-    elif node.op_type in _RESULT_SCALE and node.op_type != "QuantizeLinear":
+    elif node.op_type in _RESULT_SCALE and node.op_type != QUANTIZE:
         last = _RESULT_SCALE[node.op_type]
         positions = range(node.op_type == "QLinearWhere", last - 2, 3)
     else:
@@ -159,22 +224,23 @@ def _quantized_operands(node: NodeProto) -> dict[str, int]:
     return {node.input[at]: at for at in positions if at < len(node.input)}
 
 
-def _operands(node: NodeProto, scale_at: int) -> QuantOperands:
+def _operands_at(node: NodeProto, scale_at: int) -> QuantOperands:
+    """Return the scale at this position among a node's inputs, and the zero point after it."""
     scale, zero, *_ = (*node.input[scale_at : scale_at + 2], "", "")
-    has_axis = node.op_type in ("QuantizeLinear", "DequantizeLinear")
+    has_axis = node.op_type in (QUANTIZE, DEQUANTIZE)
     axis = attribute(node, "axis", 1) if has_axis else -1 if "MatMul" in node.op_type else 0
     return QuantOperands(scale, zero, axis, attribute(node, "block_size", 0))
 
 
-def _moved(
-    graph: Graph, operands: QuantOperands, passed: list[NodeProto], forwards: bool
+def _carried_through(
+    graph: Graph, operands: QuantOperands, between: list[NodeProto], forwards: bool
 ) -> QuantOperands | None:
     """Follow a scale for each channel through the nodes between. Only a Transpose keeps channels apart."""
     scale = graph.array(operands.scale) if operands.scale else None
     if scale is None or scale.size == 1 or operands.axis is None:
-        return operands._replace(axis=None) if passed and scale is None else operands
+        return operands._replace(axis=None) if between and scale is None else operands
     axis = operands.axis
-    for node in passed:
+    for node in between:
         perm = attribute(node, "perm") if node.op_type == "Transpose" and not operands.block else None
         if perm is None:
             return None

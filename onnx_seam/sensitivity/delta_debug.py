@@ -28,7 +28,7 @@ def first_failure(items: Sequence[T], fails: Fails[T], ways: int = 2) -> int:
 
 
 def minimized(items: Sequence[T], fails: Fails[T], optional: Iterable[T]) -> list[T]:
-    """Leave out each of `optional` in turn, for good if the rest still fails."""
+    """Shrink a failing set: leave out each of `optional` in turn, for good if the rest still fails."""
     kept = list(items)
     for item in optional:
         rest = [other for other in kept if other != item]

@@ -1,4 +1,4 @@
-"""What one wrong tensor does to others, when every node after it is the source's."""
+"""Measure what one wrong tensor does to others, when every node after it is the source's."""
 
 from __future__ import annotations
 
@@ -24,48 +24,48 @@ def effect_on(
     Return None if the rest of the source cannot run on those results.
     """
     try:
-        got, ref = _with_replaced(source, results, targets)
+        got, ref = _run_with_replaced(source, results, targets)
         return {name: score(name, got[name], ref[name]) for name in got}
     except (LoadError, RunError):
         return None
 
 
-def _with_replaced(
-    trace: ActivationCache, replaced: Values, targets: Collection[str]
+def _run_with_replaced(
+    source: ActivationCache, replaced: Values, targets: Collection[str]
 ) -> tuple[Values, Values]:
     """Return those targets that follow from the replaced tensors: with them, and with the source's own.
 
     Only the nodes after them are run.
     """
-    subgraphs = trace.subgraphs
+    subgraphs = source.subgraphs
     graph = subgraphs.graph
-    touched, pending = set(replaced), list(replaced)
+    affected, pending = set(replaced), list(replaced)
     for name in pending:
         for index in graph.readers.get(name, ()):
-            pending += (made for made in graph.writes[index] if made not in touched)
-            touched.update(graph.writes[index])
-    wanted = [name for name in targets if name in touched and name not in replaced]
+            pending += (made for made in graph.writes[index] if made not in affected)
+            affected.update(graph.writes[index])
+    wanted = [name for name in targets if name in affected and name not in replaced]
     got = {name: replaced[name] for name in targets if name in replaced}
-    ref = trace.get([*got, *wanted])
+    ref = source.get([*got, *wanted])
     if wanted:
-        nodes, read = subgraphs.nodes_making(wanted, _Given(trace, touched, replaced))
-        feeds = trace.get(read)
+        nodes, read = subgraphs.nodes_making(wanted, _SubgraphInputs(source, affected, replaced))
+        feeds = source.get(read)
         mixed = feeds | {name: value for name, value in replaced.items() if name in feeds}
         runner = subgraphs.runner(nodes, mixed, wanted)
-        got |= runner.run(mixed, trace.seed)
-        if subgraphs.halves:  # a stretch rounds at every node, which the whole source does not
-            ref |= runner.run(feeds, trace.seed)
+        got |= runner.run(mixed, source.seed)
+        if subgraphs.half_tensors:  # a subgraph rounds at every node, which the whole source does not
+            ref |= runner.run(feeds, source.seed)
     return got, ref
 
 
-class _Given:
-    """The replaced tensors, and those that they leave alone, apart from constants."""
+class _SubgraphInputs:
+    """Where the rerun may start: the replaced tensors, and all that they do not affect but constants."""
 
-    def __init__(self, trace: ActivationCache, touched: set[str], replaced: Values) -> None:
-        self._trace, self._touched, self._replaced = trace, touched, replaced
+    def __init__(self, source: ActivationCache, affected: set[str], replaced: Values) -> None:
+        self._source, self._affected, self._replaced = source, affected, replaced
 
     def __contains__(self, name: object) -> bool:
-        graph = self._trace.subgraphs.graph
-        if name in self._touched or not isinstance(name, str):
+        graph = self._source.subgraphs.graph
+        if name in self._affected or not isinstance(name, str):
             return name in self._replaced
-        return name in self._trace if name in graph.defaults else not graph.is_constant(name)
+        return name in self._source if name in graph.defaults else not graph.is_constant(name)

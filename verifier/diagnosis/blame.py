@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -16,27 +17,29 @@ from onnx_seam.graph import protos
 from onnx_seam.graph.index import Graph
 from onnx_seam.util.errors import LoadError, RunError, SeamError
 from onnx_seam.util.messages import quoted
-from verifier.diagnosis.faulty_layer import Tracer, figure
+from verifier.diagnosis.faulty_layer import FaultyLayerSearch, sqnr_of
 from verifier.job.job import Job
 from verifier.results import Blame
 from verifier.samples.sampler import Sampler
 from verifier.samples.tasks import Task
 
+logger = logging.getLogger(__name__)
 
-class _Grounds(IntEnum):
-    """Why a part is suspected, the strongest first."""
 
-    BREAKS = 0
-    FAILS = 1
-    MISPICKS = 2
-    STRAYS = 3
+class _Symptom(IntEnum):
+    """How a part goes wrong on a sample, the gravest first."""
+
+    WILL_NOT_RUN = 0
+    OVER_LIMIT = 1
+    WRONG_TOP1 = 2
+    INEXACT = 3
 
 
 @dataclass(frozen=True)
 class Suspect:
-    """A part, with the sample that shows its fault, and either the problem or the row that does."""
+    """A part that may be at fault, with the sample that shows it, and the problem or the row that does."""
 
-    rank: tuple[_Grounds, float]  # the lowest is the best explanation
+    rank: tuple[_Symptom, float]  # the lowest is the best explanation
     task: Task
     evidence: Finding | TensorResult
     rows: list[TensorResult]  # the sample's, apart from the exact ones
@@ -46,6 +49,7 @@ class Suspect:
         return self.evidence.part
 
     def blame(self, missed_rate: str | None) -> Blame:
+        """Blame the part as a whole, with no node."""
         evidence = self.evidence
         if isinstance(evidence, Finding):
             reason = str(evidence.reason)
@@ -61,39 +65,42 @@ class Suspect:
 
 
 class SuspectTracker:
-    """Keeps the best suspect of all samples so far, and with it one sample's inputs."""
+    """Keeps the clearest fault of all samples so far, and with it one sample's inputs."""
 
     def __init__(self, parts: list[Part]) -> None:
         self.best: Suspect | None = None
         self._positions = {part.file: position for position, part in enumerate(parts)}
 
-    def add(self, task: Task, outcome: Evaluation) -> None:
-        suspect = self._suspect(task, outcome)
-        if suspect and (self.best is None or suspect.rank < self.best.rank):
-            self.best = suspect
+    def add(self, task: Task, evaluation: Evaluation) -> None:
+        """Take one sample's results."""
+        fault = self._fault_in(task, evaluation)
+        if fault and (self.best is None or fault.rank < self.best.rank):
+            self.best = fault
 
-    def _suspect(self, task: Task, outcome: Evaluation) -> Suspect | None:
-        """Take the first part that fails by itself; failing that, the one that strays most."""
+    def _fault_in(self, task: Task, evaluation: Evaluation) -> Suspect | None:
+        """Find the first part that fails by itself; or else the one with the largest error of its own."""
         positions = self._positions
-        rows = [row for row in outcome.rows if row.metrics.status != "exact"]
+        rows = [row for row in evaluation.rows if row.metrics.status != "exact"]
         failed = [row for row in rows if row.mode != ISOLATED and row.metrics.status == "fail"]
-        strays = [row for row in rows if row.mode != CHAINED]
-        if not failed and not outcome.problems:
-            worst = _worst(strays)
-            mispicks = any(
+        own_errors = [row for row in rows if row.mode != CHAINED]
+        if not failed and not evaluation.problems:
+            worst = _worst(own_errors)
+            has_wrong_top1 = any(
                 row.mode != ISOLATED and row.metrics.top1_agreement not in (None, 1) for row in rows
             )
-            grounds = _Grounds.MISPICKS if mispicks else _Grounds.STRAYS
-            return Suspect((grounds, _severity([worst])), task, worst, rows) if worst else None
-        at_fault = [row.part for row in failed] + [part for part, _ in outcome.problems]
+            symptom = _Symptom.WRONG_TOP1 if has_wrong_top1 else _Symptom.INEXACT
+            return Suspect((symptom, _severity([worst])), task, worst, rows) if worst else None
+        at_fault = [row.part for row in failed] + [part for part, _ in evaluation.problems]
         first_failure = min(positions[part] for part in at_fault)
-        strays = [row for row in strays if positions[row.part] <= first_failure]
-        failing = [row for row in strays if row.metrics.status == "fail"]
-        problem = outcome.own_problem or next(iter(outcome.problems.values() if not strays else ()), None)
+        own_errors = [row for row in own_errors if positions[row.part] <= first_failure]
+        failing = [row for row in own_errors if row.metrics.status == "fail"]
+        problem = evaluation.own_problem or next(
+            iter(evaluation.problems.values() if not own_errors else ()), None
+        )
         if problem is not None:
-            return Suspect((_Grounds.BREAKS, positions[problem.part]), task, problem, rows)
-        worst = _worst([row for row in failing if row.part == failing[0].part] or strays)
-        return Suspect((_Grounds.FAILS, _severity(failed)), task, worst, rows) if worst else None
+            return Suspect((_Symptom.WILL_NOT_RUN, positions[problem.part]), task, problem, rows)
+        worst = _worst([row for row in failing if row.part == failing[0].part] or own_errors)
+        return Suspect((_Symptom.OVER_LIMIT, _severity(failed)), task, worst, rows) if worst else None
 
 
 def _worst(rows: list[TensorResult]) -> TensorResult | None:
@@ -101,12 +108,15 @@ def _worst(rows: list[TensorResult]) -> TensorResult | None:
 
 
 def _severity(rows: list[TensorResult]) -> float:
-    """Lower is worse. The sample that fails worst shows best which layer is at fault."""
-    return min((figure(row.metrics) for row in rows), default=-math.inf)
+    """Return the rows' least SQNR. The sample that fails worst shows best which layer is at fault."""
+    return min((sqnr_of(row.metrics) for row in rows), default=-math.inf)
 
 
 def blame_without_a_suspect(findings: list[Finding], failing: Iterator[TensorResult]) -> Blame:
-    """The chain is broken or changed, or is inexact only by way of tensors that the source lacks."""
+    """Blame the first finding, or else the first failing row, where no part shows an error of its own.
+
+    The chain is then broken or changed, or is inexact only by way of tensors that the source lacks.
+    """
     if findings:
         return Blame(findings[0].part, findings[0].node, findings[0].tensor, reason=str(findings[0].reason))
     row = next(failing)
@@ -114,7 +124,7 @@ def blame_without_a_suspect(findings: list[Finding], failing: Iterator[TensorRes
 
 
 def blame_suspect(
-    suspect: Suspect,
+    fault: Suspect,
     job: Job,
     sampler: Sampler,
     changes: list[Finding],
@@ -125,52 +135,55 @@ def blame_suspect(
 
     `missed_rate` is the complaint about top-1 agreement, if nothing else fails.
     """
-    blame, evidence = suspect.blame(missed_rate), suspect.evidence
+    blame, evidence = fault.blame(missed_rate), fault.evidence
     parts = {part.file: part for part in job.parts}
-    if (
-        isinstance(evidence, TensorResult) and evidence.mode == RECORDED
-    ):  # what a board did cannot be run again here
+    logger.info("Sample %d shows the fault best, in %s at %r", fault.task.number, blame.part, blame.tensor)
+    if isinstance(evidence, TensorResult) and evidence.mode == RECORDED:
+        # What a board did cannot be run again here.
         _require_same_noise(job, job.setup.backends.baseline, parts[blame.part], blame)
         return blame
-    sample = sampler.sample(suspect.task)
-    tracer = Tracer(job, sample, changes, folder, missed_rate)
+    sample = sampler.sample(fault.task)
+    search = FaultyLayerSearch(job, sample, changes, folder=folder, missed_rate=missed_rate)
     try:
         if isinstance(evidence, Finding):
-            return tracer.breaking(_with_suppliers(job, {blame.part}), blame)
-        straying = {row.part for row in suspect.rows if row.mode == ISOLATED}
-        blame = tracer.costliest(_with_suppliers(job, straying), _to_explain(suspect.rows), blame)
-    except (LoadError, RunError):
-        pass  # the source cannot be run in pieces, and the part stands blamed all the same
+            return search.blame_run_failure(_with_uncompared_producers(job, {blame.part}), blame)
+        inexact = {row.part for row in fault.rows if row.mode == ISOLATED}
+        blame = search.blame_mismatch(
+            _with_uncompared_producers(job, inexact), _rows_to_explain(fault.rows), blame
+        )
+    except (LoadError, RunError) as error:
+        # Going on without that layer could name a wrong node. The part is to blame all the same.
+        logger.info("Cannot name a node, as the source does not run in pieces: %s", error.cause)
     _require_same_noise(job, sample.baseline, parts[blame.part], blame)
-    doubts = [] if blame.op else [part.file for part in _with_suppliers(job, {blame.part})[:-1]]
+    earlier = [] if blame.op else [part.file for part in _with_uncompared_producers(job, {blame.part})[:-1]]
     return (
-        replace(blame, reason=f"{blame.reason}; the fault may lie in {quoted(doubts)}") if doubts else blame
+        replace(blame, reason=f"{blame.reason}; the fault may lie in {quoted(earlier)}") if earlier else blame
     )
 
 
-def _to_explain(rows: list[TensorResult]) -> list[TensorResult]:
-    """Take the outputs that fail; or else the boundaries that do; or else whatever differs."""
+def _rows_to_explain(rows: list[TensorResult]) -> list[TensorResult]:
+    """Choose the tensors to measure effects on: the failing outputs; or boundaries; or whatever differs."""
     chained = [row for row in rows if row.mode == CHAINED]
     failing = [row for row in chained if row.metrics.status == "fail"]
     return [row for row in failing if row.role == "output"] or failing or chained or rows
 
 
-def _with_suppliers(job: Job, files: set[str]) -> list[Part]:
-    """Add the parts that feed these under names that the source lacks, and so went unjudged."""
-    hidden: set[str] = set()
+def _with_uncompared_producers(job: Job, files: set[str]) -> list[Part]:
+    """Return these parts, and those that feed them tensors which the source lacks and nothing compared."""
+    uncompared: set[str] = set()
     found = []
     for part in reversed(job.parts):
-        if part.file in files or hidden.intersection(part.outputs):
+        if part.file in files or uncompared.intersection(part.outputs):
             found.append(part)
-            hidden.update(name for name in part.inputs if not job.source.has_tensor(name))
+            uncompared.update(name for name in part.inputs if not job.source.has_tensor(name))
     return found[::-1]
 
 
 def _require_same_noise(job: Job, baseline: BackendChoice, part: Part, blame: Blame) -> None:
-    """A mismatch says nothing where the part could not have drawn the source's random numbers."""
-    theirs = _random_outputs(job.source)
-    if _random_outputs(part.graph) - theirs:
-        lost = theirs.difference(*(_random_outputs(other.graph) for other in job.parts))
+    """Raise if the part could not have drawn the source's random numbers, so that a mismatch says nothing."""
+    in_source = _random_outputs(job.source)
+    if _random_outputs(part.graph) - in_source:
+        lost = in_source.difference(*(_random_outputs(other.graph) for other in job.parts))
         if lost:
             raise SeamError(
                 f"cannot decide: {blame.part} draws random numbers under other "
@@ -188,6 +201,6 @@ def _require_same_noise(job: Job, baseline: BackendChoice, part: Part, blame: Bl
 
 
 def _random_outputs(graph: Graph) -> set[str]:
-    """Those of unseeded nodes, which are seeded by these names."""
+    """Return the outputs of the random nodes that have no seed, and so are seeded by these names."""
     nodes = filter(protos.is_random, protos.all_nodes(graph.model.proto))
     return {node.output[0] for node in nodes if protos.attribute(node, "seed") is None}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
+import logging
 import math
 from collections.abc import Iterator
 from dataclasses import replace
@@ -30,198 +30,253 @@ from onnx_seam.compare.thresholds import (
 from onnx_seam.compare.tolerances import Limits
 from onnx_seam.graph.tensors import dtype_name, dtype_of, is_float, numpy_dtype
 from onnx_seam.sensitivity.effects import effect_on
-from onnx_seam.sensitivity.pairing import Layer, Pairing
+from onnx_seam.sensitivity.layer_runner import LayerRunner
+from onnx_seam.sensitivity.layers import Layer
+from onnx_seam.sensitivity.pairing import Pairing
 from onnx_seam.util.errors import LoadError, RunError
 from onnx_seam.util.messages import counted, quoted
 from onnx_seam.util.progress import with_progress
-from verifier.diagnosis.layer_walk import LayerWalk, Sides, changed_names
-from verifier.diagnosis.ranking import clipped_share
+from verifier.diagnosis.job_layers import changed_names, layered_chain
 from verifier.diagnosis.reproducer import REPRODUCER, options_to_repeat, write_reproducer
 from verifier.job.job import Job
 from verifier.results import Blame
 
-_MOST_WEIGHED = 64
+logger = logging.getLogger(__name__)
+
+_MOST_MEASURED = 64
 _MOST_HELD_BYTES = 1 << 28
 _FEW = 3
 
 
-class _Lead(NamedTuple):
+class _DifferingLayer(NamedTuple):
+    """A layer that differs from the source's, and so may be the one to blame."""
+
     part: Part
     pairing: Pairing
     layer: Layer
-    position: int
+    position: int  # in run order
 
 
-class Tracer:
-    """Works on one sample that shows the failure."""
+class FaultyLayerSearch:
+    """Narrows a blame from a part to one layer, on a sample that shows the failure."""
 
     def __init__(
-        self, job: Job, sample: Sample, changes: list[Finding], folder: Path | None, missed_rate: str | None
+        self,
+        job: Job,
+        sample: Sample,
+        changes: list[Finding],
+        *,
+        folder: Path | None,
+        missed_rate: str | None,
     ) -> None:
-        """A reproducer is written into `folder`."""
+        """A reproducer is written into `folder`. `missed_rate` is given if only top-1 fails."""
         self._job, self._sample, self._changes, self._folder = job, sample, changes, folder
-        self._walk = LayerWalk(Sides(job, sample.baseline), sample)
-        self._judge = TensorComparator(job.source, self._walk.source.__getitem__)
+        self._runner = LayerRunner(layered_chain(job, sample), sample)
+        self._comparator = TensorComparator(job.source, self._runner.source.__getitem__)
         self._missed_rate = missed_rate
-        self._strays: list[float] = []  # the own SQNR of each layer that differs
+        self._own_dbs: list[float] = []  # the own SQNR of each layer that differs
 
-    def breaking(self, parts: list[Part], blame: Blame) -> Blame:
-        """For a part that will not run, take the first layer that does not either, or that is far off.
+    def blame_run_failure(self, parts: list[Part], blame: Blame) -> Blame:
+        """For a part that will not run, blame the first layer that does not either, or that is far off.
 
         Wrong sizes or indices stop a part more often than wrong floats do, and rounding hardly ever does.
         """
-        wrong, rank = None, (True, float(BEYOND_ROUNDING_DB))
-        for lead in self._leads(parts, will_not_run=True):
-            layer = lead.layer
-            if layer.own.db == -math.inf:
-                return self._blamed(lead, blame)
-            holds_floats = is_float(dtype_of(layer.ref))
-            own_rank = holds_floats, layer.own.db if holds_floats else 0
+        worst, rank = None, (True, float(BEYOND_ROUNDING_DB))
+        for found in self._differing_layers(parts, will_not_run=True):
+            layer = found.layer
+            if layer.own_error.db == -math.inf:
+                return self._blame_on(found, blame)
+            holds_floats = is_float(dtype_of(layer.source_value))
+            own_rank = holds_floats, layer.own_error.db if holds_floats else 0
             if own_rank < rank:
-                wrong, rank = lead, own_rank
-        return blame if wrong is None else self._blamed(wrong, blame)
+                worst, rank = found, own_rank
+        return blame if worst is None else self._blame_on(worst, blame)
 
-    def costliest(self, parts: list[Part], failing: list[TensorResult], blame: Blame) -> Blame:
-        """`failing` are the sample's rows that are to be explained."""
-        leads = self._worst(self._leads(parts, will_not_run=False))
-        if not leads or [lead.part.file for lead in leads] == [blame.part]:
-            return self._blamed(leads[0], blame) if leads else blame
-        whole = min(figure(row.metrics) for row in failing)
+    def blame_mismatch(self, parts: list[Part], failing: list[TensorResult], blame: Blame) -> Blame:
+        """Blame the layer with the largest effect on the `failing` tensors.
+
+        The layers with the largest errors of their own are measured first, until one explains the failure.
+        """
+        differing = self._largest_errors(self._differing_layers(parts, will_not_run=False))
+        logger.info("%d layers differ from the source's", len(self._own_dbs))
+        if not differing or [found.part.file for found in differing] == [blame.part]:
+            return self._blame_on(differing[0], blame) if differing else blame
+        total_db = min(sqnr_of(row.metrics) for row in failing)
         targets = [row.tensor for row in failing]
         effects = []
-        for lead in leads:
-            effects.append((self._effect(lead.layer, targets), lead.position, lead))
-            if len(effects) >= _FEW and min(item[0] for item in effects) <= whole + EXPLAINS_MOST_DB:
+        for found in differing:
+            effects.append((self._effect_db(found.layer, targets), found.position, found))
+            if len(effects) >= _FEW and min(item[0] for item in effects) <= total_db + EXPLAINS_MOST_DB:
                 break
-        effect, _, lead = min(effects, key=lambda item: item[:2])
+        effect, _, found = min(effects, key=lambda item: item[:2])
+        logger.info(
+            "Measured the effects of %d: %r alone gives %.3g dB, and the chain %.3g dB",
+            len(effects),
+            found.layer.tensor,
+            effect,
+            total_db,
+        )
         if effect == math.inf:
-            lead = leads[0]
-        lead = self._maker_if_as_costly(lead, effect, leads, targets)
-        sharers = self._sharers(lead.layer)
+            found = differing[0]
+        found = self._producer_if_as_costly(found, effect, differing, targets)
+        contributors = self._count_contributors(found.layer)
         if (
-            lead.part.file != blame.part
-            and whole + EXPLAINS_LITTLE_DB < effect < math.inf
-            and sharers <= _FEW
+            found.part.file != blame.part
+            and total_db + EXPLAINS_LITTLE_DB < effect < math.inf
+            and contributors <= _FEW
         ):
             return replace(blame, reason=f"{blame.reason}; none of its layers shows that when it runs alone")
-        blame = self._blamed(lead, blame)
-        if effect > whole + EXPLAINS_MOST_DB and sharers > _FEW:
-            spread = f"the error is spread over {counted(sharers, 'layer')}, and no one of them explains it"
+        blame = self._blame_on(found, blame)
+        if effect > total_db + EXPLAINS_MOST_DB and contributors > _FEW:
+            spread = (
+                f"the error is spread over {counted(contributors, 'layer')}, and no one of them explains it"
+            )
             return replace(blame, reason=f"{spread}. This one costs the most: {blame.reason}", is_spread=True)
         return blame
 
-    def _maker_if_as_costly(
-        self, lead: _Lead, effect: float, leads: list[_Lead], targets: list[str]
-    ) -> _Lead:
-        """A quantiser counts for the layers on both sides of it. Its scale is that of the first's result."""
-        layer = lead.layer
-        makers = (each for each in leads if layer.is_quantized and each.layer.tensor in layer.reads.values())
+    def _producer_if_as_costly(
+        self, found: _DifferingLayer, effect: float, differing: list[_DifferingLayer], targets: list[str]
+    ) -> _DifferingLayer:
+        """Move the blame to the layer before a quantised one, if the two have the same effect.
+
+        The quantiser between them counts for both, and its scale is that of the first one's result.
+        """
+        layer = found.layer
+        producers = (
+            each
+            for each in differing
+            if layer.is_quantized and each.layer.tensor in layer.part_inputs.values()
+        )
         return next(
-            (each for each in makers if abs(self._effect(each.layer, targets) - effect) <= AS_COSTLY_DB),
-            lead,
+            (
+                each
+                for each in producers
+                if abs(self._effect_db(each.layer, targets) - effect) <= AS_COSTLY_DB
+            ),
+            found,
         )
 
-    def _sharers(self, costliest: Layer) -> int:
+    def _count_contributors(self, costliest: Layer) -> int:
         """Count the layers that may share the blame. Rounding does not share it with a gross fault."""
-        own = costliest.own.db
+        own = costliest.own_error.db
         bound = GROSS_ERROR_DB if own < GROSS_ERROR_DB else own + NEGLIGIBLE_LAYER_DB
-        return sum(db < bound for db in self._strays)
+        return sum(db < bound for db in self._own_dbs)
 
-    def _leads(self, parts: list[Part], will_not_run: bool) -> Iterator[_Lead]:
-        job, walk = self._job, self._walk
+    def _differing_layers(self, parts: list[Part], will_not_run: bool) -> Iterator[_DifferingLayer]:
+        """Yield, in run order, each layer of these parts that has an error of its own."""
+        job, runner = self._job, self._runner
         for part in parts:
-            choice = job.choice(part)
-            is_plain = choice == self._sample.baseline
-            layers = walk.layers(part, choice, changed_names(part, self._changes) if is_plain else None)
+            is_on_baseline = job.choice(part) == self._sample.baseline
+            logger.info("Running the layers of %s on sample %d", part.file, self._sample.number)
+            # On another backend, even a node that is the source's own may differ.
+            layers = runner.layers(
+                part, changed=changed_names(part, self._changes) if is_on_baseline else None
+            )
             for layer in with_progress(layers, f"Looking for the node in {part.file}", 0):
                 # Another backend may refuse a node alone that it runs well enough among the others.
-                is_excused = layer.failure is not None and not (will_not_run or is_plain)
-                if layer.own.noise and not is_excused:
-                    self._strays.append(layer.own.db)
+                is_only_refused = layer.failure is not None and not (will_not_run or is_on_baseline)
+                if layer.own_error.noise and not is_only_refused:
+                    self._own_dbs.append(layer.own_error.db)
                     if not will_not_run:
-                        walk.compensated.hear_if_far_off(layer)
-                    yield _Lead(part, walk.pairing, layer, len(self._strays))
+                        runner.compensated.add_if_beyond_rounding(layer)
+                    yield _DifferingLayer(part, runner.pairing, layer, len(self._own_dbs))
 
-    def _worst(self, leads: Iterator[_Lead]) -> list[_Lead]:
-        """Keep those with the largest errors of their own, as many as can be held."""
-        kept: list[_Lead] = []
-        for lead in leads:
-            kept = sorted([*kept, lead], key=lambda each: (each.layer.own.db, each.position))[:_MOST_WEIGHED]
+    def _largest_errors(self, differing: Iterator[_DifferingLayer]) -> list[_DifferingLayer]:
+        """Keep as many of the layers with the largest errors as can be held, unless their errors cancel."""
+        kept: list[_DifferingLayer] = []
+        for found in differing:
+            kept = sorted([*kept, found], key=lambda each: (each.layer.own_error.db, each.position))[
+                :_MOST_MEASURED
+            ]
             while (
                 len(kept) > _FEW
-                and sum(2 * getattr(k.layer.ref, "nbytes", 0) for k in kept) > _MOST_HELD_BYTES
+                and sum(2 * getattr(k.layer.source_value, "nbytes", 0) for k in kept) > _MOST_HELD_BYTES
             ):
                 kept.pop()
-        return [lead for lead in kept if lead.layer.tensor not in self._walk.compensated.cleared]
+        return [found for found in kept if found.layer.tensor not in self._runner.compensated.layers]
 
-    def _effect(self, layer: Layer, targets: list[str]) -> float:
+    def _effect_db(self, layer: Layer, targets: list[str]) -> float:
         """Return the least SQNR among the targets, if this layer alone were the part's."""
         if layer.failure is not None:
             return -math.inf
-        effects = effect_on(self._walk.source, layer.results, targets, self._judge.sqnr_db)
+        effects = effect_on(self._runner.source, layer.changed_values, targets, self._comparator.sqnr_db)
         return -math.inf if effects is None else min(effects.values(), default=math.inf)
 
-    def _blamed(self, lead: _Lead, blame: Blame) -> Blame:
-        job, layer, part = self._job, lead.layer, lead.part
+    def _blame_on(self, found: _DifferingLayer, blame: Blame) -> Blame:
+        """Put the blame on this layer, with the reason and, where possible, a reproducer."""
+        job, layer, part = self._job, found.layer, found.part
         limits = job.limits(layer.tensor, part)
-        metrics = None if layer.failure else self._judge.measure(layer.tensor, layer.got, layer.ref, limits)
-        theirs = job.source.nodes[layer.node]
+        metrics = (
+            None
+            if layer.failure
+            else self._comparator.measure(layer.tensor, layer.part_value, layer.source_value, limits)
+        )
+        node = job.source.nodes[layer.main_node]
         blame = replace(
             blame,
             part=part.file,
-            node=theirs.name or part.graph.nodes[part.graph.producer[layer.end.made]].name or None,
+            node=node.name or part.graph.nodes[part.graph.producer[layer.end.op_output]].name or None,
             tensor=layer.tensor,
-            op=theirs.op_type,
+            op=node.op_type,
             reason=f"it will not run: {layer.failure}"
             if metrics is None
             else _reason(layer, metrics, limits, self._missed_rate, is_output=layer.tensor in job.outputs),
         )
-        blame = replace(blame, reason="; ".join([blame.reason, *self._asides(lead)]))
-        with contextlib.suppress(LoadError, RunError):
-            if self._folder is not None and write_reproducer(lead.pairing, layer, self._folder / REPRODUCER):
-                options = options_to_repeat(
-                    job.choice(part), self._sample.baseline, _to_fail(limits, metrics)
-                )
-                return replace(blame, reproducer=REPRODUCER, reproducer_options=list(options))
-        return blame
+        blame = replace(blame, reason="; ".join([blame.reason, *self._likely_causes(found)]))
+        try:
+            if self._folder is None or not write_reproducer(found.pairing, layer, self._folder / REPRODUCER):
+                return blame
+        except (LoadError, RunError) as error:
+            logger.info("Cannot write a reproducer of %r: %s", layer.tensor, error.cause)
+            return blame
+        options = options_to_repeat(
+            job.choice(part), self._sample.baseline, _reproducer_limits(limits, metrics)
+        )
+        return replace(blame, reproducer=REPRODUCER, reproducer_options=list(options))
 
-    def _asides(self, lead: _Lead) -> Iterator[str]:
+    def _likely_causes(self, found: _DifferingLayer) -> Iterator[str]:
         """Name values that do not fit, the rule that made the layer, and earlier parts that hold some."""
-        if (clipped := clipped_share(lead.pairing, lead.layer) or 0) >= NOTABLY_CLIPPED:
+        if (clipped := found.pairing.clipped_share(found.layer) or 0) >= NOTABLY_CLIPPED:
             yield f"one of its quantisers clips {clipped:.0%} of the values"
-        choice = self._job.choice(lead.part)
-        if choice.computes_in_float16 and (peak := _peak(lead.layer)) > float(np.finfo(np.float16).max):
+        choice = self._job.choice(found.part)
+        if choice.computes_in_float16 and (peak := _peak(found.layer)) > float(np.finfo(np.float16).max):
             yield (
                 f"its values reach {peak:.3g}, and {choice.provider} computes in float16, "
                 "which ends at 65504. Given --min-sqnr, partition moves such nodes to the CPU"
             )
-        graph = lead.part.graph
-        rule = self._job.setup.rewritten.get(graph.label(graph.producer[lead.layer.end.made]))
+        graph = found.part.graph
+        rule = self._job.setup.rewritten.get(graph.label(graph.producer[found.layer.end.op_output]))
         if rule not in (None, RAISE_OPSET):
             yield f"{rule} rewrote it"
-        if supplies := self._unpaired_supplies(lead):
-            names = quoted((name for given in supplies.values() for name in given), 2)
-            yield f"the fault may lie in {quoted(supplies)}, as nothing in the source is like {names}"
+        if unpaired := self._unpaired_inputs(found):
+            names = quoted((name for given in unpaired.values() for name in given), 2)
+            yield f"the fault may lie in {quoted(unpaired)}, as nothing in the source is like {names}"
 
-    def _unpaired_supplies(self, lead: _Lead) -> dict[str, list[str]]:
-        """A layer also answers for earlier parts' nodes, if what they hand on could not be paired."""
-        job, graph = self._job, lead.part.graph
-        wanted = {name for at in lead.layer.ours for name in graph.reads[at] if name in lead.part.inputs}
-        wanted -= lead.pairing.pairs.keys()
-        supplies: dict[str, list[str]] = {}
-        for part in reversed(job.parts[: job.parts.index(lead.part)]):
+    def _unpaired_inputs(self, found: _DifferingLayer) -> dict[str, list[str]]:
+        """Return, by the earlier part that makes them, the unpaired boundary tensors that lead into a layer.
+
+        The nodes that make those are in no layer, so this one includes their error.
+        """
+        job, graph = self._job, found.part.graph
+        wanted = {
+            name for at in found.layer.part_nodes for name in graph.reads[at] if name in found.part.inputs
+        }
+        wanted -= found.pairing.pairs.keys()
+        unpaired: dict[str, list[str]] = {}
+        for part in reversed(job.parts[: job.parts.index(found.part)]):
             if given := [name for name in part.outputs if name in wanted]:
-                supplies = {part.file: given} | supplies
+                unpaired = {part.file: given} | unpaired
                 reads = {name for at in part.graph.ancestors(given) for name in part.graph.reads[at]}
                 wanted.update(name for name in reads & part.inputs.keys() if not job.source.has_tensor(name))
-        return supplies
+        return unpaired
 
 
-def figure(metrics: TensorMetrics) -> float:
+def sqnr_of(metrics: TensorMetrics) -> float:
+    """Return the least SQNR of a tensor or its channel groups; minus infinity if none measures it."""
     return -math.inf if metrics.is_incomparable else metrics.least_sqnr_db
 
 
-def _to_fail(limits: Limits, metrics: TensorMetrics | None) -> Limits:
+def _reproducer_limits(limits: Limits, metrics: TensorMetrics | None) -> Limits:
     """Return limits that flags can spell. A layer that meets them is held to no difference at all."""
     if metrics is not None and metrics.status != "fail":
         return Limits(exact=True)
@@ -231,20 +286,26 @@ def _to_fail(limits: Limits, metrics: TensorMetrics | None) -> Limits:
 
 
 def _peak(layer: Layer) -> float:
-    holds_floats = is_float(dtype_of(layer.ref))
-    return float(np.abs(layer.ref[np.isfinite(layer.ref)]).max(initial=0)) if holds_floats else 0
+    """Return the largest finite magnitude in the source's result."""
+    holds_floats = is_float(dtype_of(layer.source_value))
+    return (
+        float(np.abs(layer.source_value[np.isfinite(layer.source_value)]).max(initial=0))
+        if holds_floats
+        else 0
+    )
 
 
 def _reason(
-    layer: Layer, metrics: TensorMetrics, limits: Limits, missed_rate: str | None, is_output: bool
+    layer: Layer, metrics: TensorMetrics, limits: Limits, missed_rate: str | None, *, is_output: bool
 ) -> str:
-    if layer.half and metrics.inf_count > metrics.ref_inf_count:
+    """Say how a layer is off, and why that matters if it is within its own limits."""
+    if layer.half_dtype and metrics.inf_count > metrics.ref_inf_count:
         peak = _peak(layer)
-        overflows = f"it overflows {dtype_name(layer.half)}"
-        if peak <= float(ml_dtypes.finfo(numpy_dtype(layer.half)).max):  # type: ignore[no-untyped-call]
+        overflows = f"it overflows {dtype_name(layer.half_dtype)}"
+        if peak <= float(ml_dtypes.finfo(numpy_dtype(layer.half_dtype)).max):  # type: ignore[no-untyped-call]
             return f"{overflows} on the way to its result, on the source's own inputs"
         return f"{overflows}: on the source's own inputs, its values reach {peak:.3g}"
-    stray = f"on the source's own inputs, it is off by up to {metrics.max_abs_error or 0:.3g}"
+    off_by = f"on the source's own inputs, it is off by up to {metrics.max_abs_error or 0:.3g}"
     is_of_channels = metrics.sqnr_db is not None and metrics.least_sqnr_db < metrics.sqnr_db
     measured = "the SQNR of its small channels" if is_of_channels else "its SQNR"
     sqnr = f"on the source's own inputs, {measured} is {metrics.least_sqnr_db:.3g} dB"
@@ -252,12 +313,12 @@ def _reason(
         return f"{sqnr}, which changes what the model picks: {missed_rate}"
     if metrics.status != "fail" and is_output:
         return (
-            f"{sqnr if limits.has_metric else stray}: within tolerance alone, but not with the other errors"
+            f"{sqnr if limits.has_metric else off_by}: within tolerance alone, but not with the other errors"
         )
     if metrics.status != "fail" and (limits.has_metric or limits.min_top1 is not None):
         return f"{sqnr}: within its own limits, but later tensors fail theirs"
     if metrics.status != "fail":
-        return f"{stray}: within tolerance, but that grows later"
+        return f"{off_by}: within tolerance, but that grows later"
     if metrics.fails_only_by(Violation.VALUES):
-        return f"{stray}, at {metrics.mismatches:,} of {metrics.elements:,} places"
+        return f"{off_by}, at {metrics.mismatches:,} of {metrics.elements:,} places"
     return f"on the source's own inputs, {metrics.explanation}"

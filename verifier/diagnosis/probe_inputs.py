@@ -1,4 +1,4 @@
-"""Values for one layer's inputs that lie far from those of any sample."""
+"""Make inputs for probing one layer: values far from any sample's, flipped conditions and larger sizes."""
 
 from __future__ import annotations
 
@@ -10,8 +10,9 @@ from onnx import NodeProto
 from onnx_seam.compare.thresholds import LEAST_FILLER
 from onnx_seam.graph import protos
 from onnx_seam.graph.index import Graph
+from onnx_seam.graph.ops import SHAPE_OPS
 from onnx_seam.graph.tensors import Shape, Value, Values, dtype_of, is_float
-from onnx_seam.util.messages import quoted
+from onnx_seam.util.messages import Kind, Message, quoted
 from onnx_seam.util.notation import format_shape
 
 _RANGES = ((-10, 10), (-1, 1), (0, 10), (-10, 0), (-100, 100), (-1e-3, 1e-3), (0, 0))
@@ -23,41 +24,57 @@ _SIZING = dict.fromkeys(("Resize", "Upsample", "Expand", "Tile", "Pad", "OneHot"
 _SIZING |= dict.fromkeys(("Range", "ConstantOfShape", "Loop"), 0)
 
 
-def stimuli(
+class Condition(Kind):
+    """What sets a probe's inputs apart from the sample's."""
+
+    STATE = "when {tensor!r} is {state}"
+    RANGE = "for values of {listed} from {low:g} to {high:g}"
+    ZEROS = "for values of {listed} of 0"
+    BOTH = "{values}, {state}"
+
+
+def probe_inputs(
     values: Values,
     nodes: list[NodeProto],
+    *,
     thresholds: list[float],
     is_half: bool,
     shapes: dict[str, Shape | None],
-) -> Iterator[tuple[str, Values]]:
-    """Yield other inputs for the nodes, each with the words for when they apply.
+) -> Iterator[tuple[Message, Values]]:
+    """Yield other inputs for the nodes, each with its description. `values` are the sample's.
 
-    A tensor in `shapes` is also made larger, on those axes that its shape leaves open.
+    Values are also drawn around each of `thresholds`. A tensor in `shapes` is also made larger,
+    on those axes that its shape leaves open.
     """
     flags = [name for name, value in values.items() if isinstance(value, np.ndarray) and value.dtype == bool]
-    floats = [name for name, value in values.items() if _is_signal(value) and not _sets_sizes(name, nodes)]
-    settings: list[tuple[str, Values]] = [("", {})]
+    floats = [
+        name for name, value in values.items() if _is_float_activation(value) and not _sets_sizes(name, nodes)
+    ]
+    flips: list[tuple[Message, Values]] = []
     for name in flags:
         state = "the other way round" if values[name].size != 1 else "false" if values[name].all() else "true"
-        settings.append((f"{name!r} is {state}", {name: np.asarray(~values[name])}))
-        yield f"when {settings[-1][0]}", values | settings[-1][1]
+        flip, flipped = Condition.STATE(tensor=name, state=state), {name: np.asarray(~values[name])}
+        flips.append((flip, flipped))
+        yield flip, values | flipped
     rng = np.random.default_rng(0)
     around = (sorted((each * (1 - share), each * (1 + share))) for each in thresholds for share in _AROUND)
     for low, high in (*_RANGES, *(() if is_half else _FLOAT32_RANGES), *around) if floats else ():
-        wide = {
+        drawn = {
             n: np.asarray(rng.uniform(low, high, values[n].shape)).astype(values[n].dtype) for n in floats
         }
-        span = f"from {low:g} to {high:g}" if low < high else "of 0"
-        for condition, flipped in settings:
-            words = f"for values of {quoted(floats)} {span}" + (f", when {condition}" if condition else "")
-            yield words, values | flipped | wide
+        span = (Condition.RANGE if low < high else Condition.ZEROS)(
+            tensors=floats, listed=quoted(floats), low=low, high=high
+        )
+        yield span, values | drawn
+        for flip, flipped in flips:
+            yield Condition.BOTH(values=span, state=flip), values | flipped | drawn
     if len(values) == len(floats) == 1 and floats[0] in shapes:
         ((name, value),) = values.items()
         sizes = shapes[name] or (None,) * value.ndim
         are_open = [axis >= 2 and not isinstance(size, int) for axis, size in enumerate(sizes)]
         for extra in (1, 2) if any(are_open) else ():
             grown = np.pad(value, [(0, extra * is_open) for is_open in are_open], "wrap")
-            yield f"when {name!r} is {format_shape(grown.shape)}", {name: grown}
+            yield Condition.STATE(tensor=name, state=format_shape(grown.shape)), {name: grown}
 
 
 def is_strided(nodes: list[NodeProto]) -> bool:
@@ -78,8 +95,8 @@ def thresholds_of(graph: Graph, nodes: list[int]) -> set[float]:
     return {number for number in numbers if 0 < abs(number) < LEAST_FILLER}
 
 
-def _is_signal(value: Value) -> bool:
-    """A mask is left as it is, since a rewrite may rely on its being one."""
+def _is_float_activation(value: Value) -> bool:
+    """Tell whether any floats may replace a value. Not so for a mask, which a rewrite can rely on."""
     if not is_float(dtype_of(value)) or value.dtype.kind == "c" or not value.size:
         return False
     is_mask = value.min() <= -LEAST_FILLER or (
@@ -89,10 +106,11 @@ def _is_signal(value: Value) -> bool:
 
 
 def _sets_sizes(name: str, nodes: list[NodeProto]) -> bool:
+    """Tell whether a tensor's values decide the size of some node's result."""
     reached = {name}
     for node in protos.nested_nodes(nodes):
         if node.op_type in _SIZING and not reached.isdisjoint(node.input[_SIZING[node.op_type] :][:3]):
             return True
-        if node.op_type not in ("Shape", "Size") and not reached.isdisjoint(protos.reads(node)):
+        if node.op_type not in SHAPE_OPS and not reached.isdisjoint(protos.reads(node)):
             reached.update(node.output)
     return False

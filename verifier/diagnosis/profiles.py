@@ -13,14 +13,15 @@ from onnx_seam.backends.base import BackendChoice
 from onnx_seam.backends.registry import capabilities_of, create_backend
 from onnx_seam.backends.runner import Runner
 from onnx_seam.chain.parts import Part, Stepper
+from onnx_seam.compare.boundaries import BoundaryEncodings
 from onnx_seam.compare.runs import Sample
 from onnx_seam.graph.storage.scratch import Scratch
 from onnx_seam.graph.tensors import Values
+from onnx_seam.sensitivity.layer_runner import error_free_boundaries
 from onnx_seam.util.errors import LoadError, RunError
 from onnx_seam.util.messages import Kind, Message, quoted
 from onnx_seam.util.paths import to_utf8
 from verifier.job.job import Job
-from verifier.samples.sampler import error_free_steps
 
 PROFILES = "profile"
 
@@ -33,7 +34,8 @@ def profile_parts(job: Job, sample: Sample, report: Path | None) -> dict[str, di
     """Return each part's seconds by op type, and leave the traces in the report's folder."""
     scratch, chain = Scratch(), Stepper(job.parts, sample.ref)
     seconds = {}
-    for position, (part, inputs, outputs) in enumerate(error_free_steps(job, sample)):
+    encodings = BoundaryEncodings(job.source, job.parts, sample.fetch)
+    for position, (part, inputs, outputs) in enumerate(error_free_boundaries(job.parts, sample, encodings)):
         choice = replace(job.choice(part), profile_prefix=to_utf8(scratch.path("trace")))
         made, trace = _run_with_profiler(part, choice, chain, inputs)
         # Every part runs on the source's values, where the source has them.

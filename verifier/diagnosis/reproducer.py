@@ -1,4 +1,4 @@
-"""Write one layer from both sides, with one set of inputs, as ONNX's test data is laid out."""
+"""Write a reproducer: the blamed layer and the source's, with inputs, in the layout of ONNX's test data."""
 
 from __future__ import annotations
 
@@ -13,7 +13,8 @@ from onnx_seam.compare.tolerances import Limits
 from onnx_seam.data.arrays import write_pb
 from onnx_seam.graph.storage.writer import lay_out
 from onnx_seam.graph.tensors import TensorSpec, Value, Values, spec_of_array
-from onnx_seam.sensitivity.pairing import Layer, Pairing
+from onnx_seam.sensitivity.layers import Layer
+from onnx_seam.sensitivity.pairing import Pairing
 from onnx_seam.util.options import flag_name
 
 REPRODUCER = "reproducer"
@@ -21,33 +22,39 @@ DATA = "test_data_set_0"
 
 
 def write_reproducer(pairing: Pairing, layer: Layer, folder: Path) -> bool:
-    """Return False if the layer reads something that the source has no value for."""
+    """Write both sides of a layer and its values. Return False if the source has no value for an input."""
     source, part = pairing.source, pairing.part
-    ours, our_reads = part.nodes_making([layer.end.last], layer.reads)
-    if any(name not in layer.reads for name in our_reads):
+    part_nodes, part_reads = part.nodes_making([layer.end.result], layer.part_inputs)
+    if any(name not in layer.part_inputs for name in part_reads):
         return False
-    _, their_reads = source.subgraphs.nodes_making([layer.tensor], layer.starts)
-    values = source.get([*their_reads, *layer.reads.values()])
-    theirs = source.subgraphs.model(
-        layer.theirs, values, {layer.tensor: _open(layer.ref, source.subgraphs.types[layer.tensor])}
+    _, source_reads = source.subgraphs.nodes_making([layer.tensor], layer.source_inputs)
+    values = source.get([*source_reads, *layer.part_inputs.values()])
+    source_model = source.subgraphs.model(
+        layer.source_nodes,
+        values,
+        {layer.tensor: _with_open_sizes(layer.source_value, source.subgraphs.types[layer.tensor])},
     )
-    result = part.types[layer.end.last]
-    result = result.map_dims(lambda _: None) if result.is_typed else _open(layer.ref, result)
+    result = part.types[layer.end.result]
+    result = (
+        result.map_dims(lambda _: None) if result.is_typed else _with_open_sizes(layer.source_value, result)
+    )
     if result.shape is None and result.inner is None:
-        result = result._replace(shape=_open(layer.ref, result).shape)
-    model = part.model(ours, pairing.feeds(our_reads), {layer.end.last: result})
-    for proto in (model.proto, theirs.proto):
+        result = result._replace(shape=_with_open_sizes(layer.source_value, result).shape)
+    model = part.model(part_nodes, pairing.feeds(part_reads), {layer.end.result: result})
+    for proto in (model.proto, source_model.proto):
         pin_seeds(proto, source.seed)
-    model = Part("model.onnx", "", model).with_names({**layer.reads, layer.end.last: layer.tensor}).model
+    model = (
+        Part("model.onnx", "", model).with_names({**layer.part_inputs, layer.end.result: layer.tensor}).model
+    )
     (folder / DATA).mkdir(parents=True)
-    for file, each in (("model.onnx", model), ("source.onnx", theirs)):
+    for file, each in (("model.onnx", model), ("source.onnx", source_model)):
         lay_out(each, file, external=False).write(folder)
     _write_values(folder / DATA, "input", values, source.subgraphs.types)
-    _write_values(folder / DATA, "output", {layer.tensor: layer.ref}, source.subgraphs.types)
+    _write_values(folder / DATA, "output", {layer.tensor: layer.source_value}, source.subgraphs.types)
     return True
 
 
-def _open(value: Value, inferred: TensorSpec) -> TensorSpec:
+def _with_open_sizes(value: Value, inferred: TensorSpec) -> TensorSpec:
     """Type a result by its dtype and rank, so that a layer which gives other sizes still loads."""
     return (spec_of_array(value) if hasattr(value, "dtype") else inferred).map_dims(lambda _: None)
 
@@ -58,7 +65,7 @@ def _write_values(folder: Path, stem: str, values: Values, types: dict[str, Tens
 
 
 def options_to_repeat(choice: BackendChoice, baseline: BackendChoice, limits: Limits) -> Iterator[str]:
-    """Spell the backend and the limits that applied to one tensor, whatever device or rule they came from."""
+    """Yield the flags that give the reproducer the backend and the limits that applied to its tensor."""
     if choice.name != baseline.name:
         yield from ("--backend", choice.name)
     if choice.provider:

@@ -1,4 +1,7 @@
-"""More samples for parts that were changed: at the changed rows, at telling sizes, and to wake a model."""
+"""Inputs for parts that were converted: edge-case samples, and the range that a quantised input was made for.
+
+A few samples of noise miss a fault in one row of a table, at one size, or in a detector that finds nothing.
+"""
 
 from __future__ import annotations
 
@@ -10,45 +13,56 @@ from onnx_seam.chain.parts import Part
 from onnx_seam.data.dimensions import SizeChoice
 from onnx_seam.data.generator import EdgeCase
 from onnx_seam.graph.index import Graph
-from onnx_seam.graph.quantization import QuantParams, quant_operands
-from onnx_seam.graph.tensors import array_dtype, is_float, is_integer
+from onnx_seam.graph.quantization import calibrated_range
+from onnx_seam.graph.tensors import is_float, is_integer
 from verifier.samples.lookup_tables import ChangedRows, lookups, position_tables
 
-_LONG = 257  # where the model shows no limit
-_LONGEST = 2048
+_DEFAULT_LONG_LENGTH = 257  # where the model shows no limit
+_MOST_LENGTH = 2048
 _MOST_ELEMENTS = 1 << 26  # in the tensors that are compared
-_LEAST_LIMIT = 16
-_NOISE_REACH = 2  # most of the usual noise lies within this
+_LEAST_LIMIT = 16  # a shorter table is not one of positions
+_NOISE_AMPLITUDE = 2  # most of the usual noise lies within this
 _SHARE_USED = 0.5  # real data seldom comes near the ends
 
 
 def choose_edge_cases(
     source: Graph, tables: list[ChangedRows], elements: int, has_idle_output: bool
 ) -> Iterator[EdgeCase]:
-    """`elements` is the size of the first sample's compared tensors."""
+    """Yield the edge cases that suit this model and its changed `tables`.
+
+    `elements` is the size of the first sample's compared tensors. An idle output is one that noise left
+    constant or near zero.
+    """
     for rows in tables:
         lookup = rows.lookup
-        if lookup.ids in source.inputs:
+        if lookup.ids in source.inputs and rows.failure is None:
             ids = {lookup.ids: rows.numbers - lookup.offset}
             yield EdgeCase(f"the changed rows of {lookup.table!r}", ids=ids)
     if has_idle_output:
-        yield EdgeCase("a picture of marks", has_text_like_images=True)
-    yield EdgeCase("odd sizes", lambda first: _resized(first, +1))
-    yield EdgeCase("odd sizes", lambda first: _resized(first, -1) if _has_images(source) else [])
+        yield EdgeCase("an image of text-like marks", has_text_like_images=True)
+    yield EdgeCase("odd sizes", lambda first: _odd_sizes(first, +1))
+    yield EdgeCase("odd sizes", lambda first: _odd_sizes(first, -1) if _has_images(source) else [])
     yield EdgeCase("a batch of 1", lambda first: [first._replace(batch=1)])
     yield EdgeCase(
         "sizes of 1", lambda first: [SizeChoice(1, 1, 1, 1, False), first._replace(length=1, spread=False)]
     )
-    if any(is_integer(spec.dtype) and spec.shape for spec in source.inputs.values()) or _limits(source):
-        yield EdgeCase("the longest length", lambda first: _longest(first, _limits(source), elements))
+    if any(is_integer(spec.dtype) and spec.shape for spec in source.inputs.values()) or _position_limits(
+        source
+    ):
+        yield EdgeCase(
+            "the longest length", lambda first: _longest_sizes(first, _position_limits(source), elements)
+        )
 
 
 def _has_images(source: Graph) -> bool:
     return any(len(spec.shape or ()) > 2 and not is_integer(spec.dtype) for spec in source.inputs.values())
 
 
-def _resized(first: SizeChoice, step: int) -> list[SizeChoice]:
-    """Halving 65 and rounding up keeps it odd at every depth, and so does halving 63 and rounding down."""
+def _odd_sizes(first: SizeChoice, step: int) -> list[SizeChoice]:
+    """Return the next odd sizes above or below the first sample's.
+
+    Halving 65 and rounding up keeps it odd at every depth, and so does halving 63 and rounding down.
+    """
     side, length = (size + step * (1 + size % 2) for size in (first.side, first.length))
     return [
         first._replace(side=side, length=length),
@@ -57,17 +71,18 @@ def _resized(first: SizeChoice, step: int) -> list[SizeChoice]:
     ]
 
 
-def _longest(first: SizeChoice, limits: list[int], elements: int) -> list[SizeChoice]:
-    affordable = min(_LONGEST, _MOST_ELEMENTS * first.batch * first.length // max(elements, 1))
+def _longest_sizes(first: SizeChoice, limits: list[int], elements: int) -> list[SizeChoice]:
+    """Return the longest sequences that the model's `limits` and the memory allow, the longest first."""
+    affordable = min(_MOST_LENGTH, _MOST_ELEMENTS * first.batch * first.length // max(elements, 1))
     # Some models keep their first two positions for padding.
-    lengths = [limit - spare for limit in limits for spare in (0, 2, first.past)] or [_LONG]
+    lengths = [limit - spare for limit in limits for spare in (0, 2, first.past)] or [_DEFAULT_LONG_LENGTH]
     lengths = sorted({min(length, affordable) for length in lengths}, reverse=True)
     return [
         first._replace(batch=1, length=length, spread=False) for length in lengths if length > first.length
     ]
 
 
-def _limits(source: Graph) -> list[int]:
+def _position_limits(source: Graph) -> list[int]:
     """Return the lengths of the constants from which the model takes something for each position."""
     tables = [
         lookup.table for lookup in lookups(source) if lookup.ids not in source.inputs or "pos" in lookup.ids
@@ -80,28 +95,18 @@ def _limits(source: Graph) -> list[int]:
 
 
 def calibrated_ranges(source: Graph, parts: list[Part]) -> dict[str, tuple[float, float]]:
-    """Return where to draw each float input whose usual noise the parts would clip."""
+    """Return the range to draw from, for each float input whose usual noise a quantised part would clip."""
     ranges = {}
     for part in parts:
         for name in part.inputs.keys() & source.inputs.keys():
-            is_new = is_float(source.inputs[name].dtype) and _range(source, name) is None
-            low, high = (_range(part.graph, name) if is_new else None) or (-np.inf, np.inf)
-            if low > -_NOISE_REACH or high < _NOISE_REACH:
-                middle, reach = (low + high) / 2, (high - low) / 2 * _SHARE_USED
-                ranges[name] = middle - reach, middle + reach
+            is_float_in_source = (
+                is_float(source.inputs[name].dtype) and calibrated_range(source, name) is None
+            )
+            low, high = (calibrated_range(part.graph, name) if is_float_in_source else None) or (
+                -np.inf,
+                np.inf,
+            )
+            if low > -_NOISE_AMPLITUDE or high < _NOISE_AMPLITUDE:
+                middle, half_width = (low + high) / 2, (high - low) / 2 * _SHARE_USED
+                ranges[name] = middle - half_width, middle + half_width
     return ranges
-
-
-def _range(graph: Graph, name: str) -> tuple[float, float] | None:
-    if is_float(graph.inputs[name].dtype):
-        readers = (graph.nodes[index] for index in graph.readers.get(name, ()))
-        name = next((node.output[0] for node in readers if node.op_type == "QuantizeLinear"), "")
-    operands = quant_operands(graph, name) if name else None
-    if operands is None or not graph.is_constant(operands.scale):
-        return None
-    found: QuantParams = operands.read(graph, lambda _: None)
-    dtype = graph.inputs[name].dtype if name in graph.inputs else array_dtype(found.zero)
-    if found.axis is not None or not (operands.zero or name in graph.inputs):
-        return None
-    low, high = found.real(found.stored(np.array([-3e38, 3e38]), dtype)).tolist()
-    return (low, high) if low < high else None

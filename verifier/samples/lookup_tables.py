@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import NamedTuple, Protocol
@@ -26,7 +25,7 @@ from onnx_seam.graph.tensors import Array, TensorSpec, Values, array_dtype, nump
 from onnx_seam.util.errors import LoadError, RunError
 from verifier.job.job import Job
 
-_CARRIERS = REARRANGING | {"Cast", "Expand"}
+_INDEX_PRESERVING = REARRANGING | {"Cast", "Expand"}
 _SIGNS = {"Add": 1, "Sub": -1}
 _MOST_ROWS = 64
 # The operands that have a row for each position.
@@ -44,6 +43,8 @@ class Rows(Protocol):
 
 
 class Lookup(NamedTuple):
+    """A node that takes rows from a constant table."""
+
     graph: Graph
     node: NodeProto
     table: str
@@ -56,45 +57,54 @@ class Lookup(NamedTuple):
         stored = self.graph.array(self.table)
         if stored is None or stored.dtype == object or not stored.size or not stored.ndim:
             return None
-        quantization = quant_params_of(self.graph, self.table, array_dtype(stored), lambda _: None)
+        quantization = quant_params_of(self.graph, self.table, array_dtype(stored))
         return np.moveaxis(stored if quantization is None else quantization.real(stored), self.axis, 0)
 
 
 class ChangedRows(NamedTuple):
+    """The rows of one table that a part changed by far more than rounding."""
+
     part: Part
     lookup: Lookup  # the source's
     numbers: Array  # the most changed first
-    ours: Array | None  # their values; None if the part's table lacks them
-    theirs: Array
+    part_values: Array | None  # None if the part's table lacks those rows
+    source_values: Array | None
+    failure: str | None = None  # why the rows could not be compared; there are then no `numbers`
 
 
 def lookups(graph: Graph) -> Iterator[Lookup]:
+    """Yield each Gather from a stored table by computed indices, such as an embedding."""
     for node in protos.nested_nodes(graph.nodes):
         if protos.is_op(node, "Gather") and len(node.input) == 2 and not graph.is_constant(node.input[1]):
-            lookup = lookup_at(graph, node, protos.attribute(node, "axis", 0))
+            lookup = _lookup_at(graph, node, protos.attribute(node, "axis", 0))
             if graph.stored_weight(lookup.table) is not None:
                 yield lookup
 
 
-def lookup_at(graph: Graph, node: NodeProto, axis: int) -> Lookup:
-    return Lookup(graph, node, graph.origin(node.input[0], CONVERTERS), *_traced(graph, node.input[1]), axis)
+def _lookup_at(graph: Graph, node: NodeProto, axis: int) -> Lookup:
+    ids, offset = _origin_of_indices(graph, node.input[1])
+    return Lookup(graph, node, graph.origin(node.input[0], CONVERTERS), ids=ids, offset=offset, axis=axis)
 
 
 def position_tables(graph: Graph) -> Iterator[Lookup]:
     """Yield the constants of which a node takes as much as the sequence is long. No ids lead to them."""
     for node in graph.nodes:
-        is_cut = protos.is_op(node, "Slice") and not all(map(graph.is_constant, filter(None, node.input[1:])))
-        for position in (0,) if is_cut else _CACHES.get(node.op_type, ()):
+        is_sliced = protos.is_op(node, "Slice") and not all(
+            map(graph.is_constant, filter(None, node.input[1:]))
+        )
+        for position in (0,) if is_sliced else _CACHES.get(node.op_type, ()):
             table = graph.origin(node.input[position] if position < len(node.input) else "", CONVERTERS)
             if dims := list(getattr(graph.stored_weight(table), "dims", ())):
-                yield Lookup(graph, node, table, "", 0, dims.index(max(dims)) if is_cut else 0)
+                yield Lookup(
+                    graph, node, table, ids="", offset=0, axis=dims.index(max(dims)) if is_sliced else 0
+                )
 
 
-def _traced(graph: Graph, indices: str) -> tuple[str, int]:
+def _origin_of_indices(graph: Graph, indices: str) -> tuple[str, int]:
     """Return the tensor that the indices come from, and the number that is added to it on the way."""
     offset = 0
     while True:
-        indices = graph.origin(indices, _CARRIERS)
+        indices = graph.origin(indices, _INDEX_PRESERVING)
         node = graph.producer_node(indices)
         if node is None or node.op_type not in _SIGNS:
             return indices, offset
@@ -107,46 +117,57 @@ def _traced(graph: Graph, indices: str) -> tuple[str, int]:
 
 
 def changed_rows(source: Graph, parts: list[Part], changed: set[str]) -> list[ChangedRows]:
-    """`changed` names the tensors and weights that differ."""
-    own, found = [*lookups(source), *position_tables(source)], {}
+    """Find the changed rows of each table that a part stores whole. `changed` names what differs."""
+    source_lookups, found = [*lookups(source), *position_tables(source)], {}
     for part in parts:
-        for ours in (*lookups(part.graph), *position_tables(part.graph)):
-            theirs = _counterpart(ours, own) if ours.table in changed else None
-            if theirs is not None and (rows := standing_out(part, theirs, ours.rows(), theirs.rows())):
-                found[ours.table, theirs.ids] = rows
+        for part_lookup in (*lookups(part.graph), *position_tables(part.graph)):
+            source_lookup = (
+                _matching_lookup(part_lookup, source_lookups) if part_lookup.table in changed else None
+            )
+            if source_lookup is not None and (
+                rows := _outlier_rows(part, source_lookup, part_lookup.rows(), source_lookup.rows())
+            ):
+                found[part_lookup.table, source_lookup.ids] = rows
     return list(found.values())
 
 
-def _counterpart(ours: Lookup, own: list[Lookup]) -> Lookup | None:
+def _matching_lookup(part_lookup: Lookup, source_lookups: list[Lookup]) -> Lookup | None:
+    """Find the source's lookup for a part's: by its output, its table's name, its ids or its shape."""
+
     def dims(lookup: Lookup) -> list[int]:
         return list(getattr(lookup.graph.stored_weight(lookup.table), "dims", ()))
 
-    alike = [theirs for theirs in own if dims(theirs) == dims(ours)]
+    same_shape = [each for each in source_lookups if dims(each) == dims(part_lookup)]
     for candidates in (
-        [theirs for theirs in own if theirs.node.output == ours.node.output],
-        [theirs for theirs in own if theirs.table == ours.table],
-        [theirs for theirs in alike if theirs.ids == ours.ids],
-        alike,
+        [each for each in source_lookups if each.node.output == part_lookup.node.output],
+        [each for each in source_lookups if each.table == part_lookup.table],
+        [each for each in same_shape if each.ids == part_lookup.ids],
+        same_shape,
     ):
-        if len({theirs.table for theirs in candidates}) == 1:
+        if len({each.table for each in candidates}) == 1:
             return candidates[0]
     return None
 
 
-def standing_out(part: Part, theirs: Lookup, new: Rows | None, old: Rows | None) -> ChangedRows | None:
-    """Rounding moves every row a little, and the usual samples show that. Take those that moved far more."""
+def _outlier_rows(
+    part: Part, source_lookup: Lookup, new: Rows | None, old: Rows | None
+) -> ChangedRows | None:
+    """Return the rows that a part lost, or changed far more than the median row.
+
+    Rounding moves every row a little, and the usual samples show that.
+    """
     if new is None or old is None or new.shape[1:] != old.shape[1:]:
         return None
     length = old.shape[0]
     if new.shape[0] < length:
         lost = np.arange(length - 1, new.shape[0] - 1, -1)[:_MOST_ROWS]
-        return ChangedRows(part, theirs, lost, None, old[lost])
+        return ChangedRows(part, source_lookup, lost, None, old[lost])
     errors, sizes = np.zeros((2, length))
     step = max(1, CHUNK_ELEMENTS // old[:1].size)
     with np.errstate(all="ignore"):
         for start in range(0, length, step):
             rows = slice(start, min(start + step, length))
-            a, b = (side[rows].reshape(rows.stop - start, -1).astype(np.float64) for side in (new, old))
+            a, b = (table[rows].reshape(rows.stop - start, -1).astype(np.float64) for table in (new, old))
             errors[rows] = np.linalg.norm(np.where((a == b) | (np.isnan(a) & np.isnan(b)), 0, a - b), axis=1)
             sizes[rows] = np.linalg.norm(np.where(np.isfinite(b), b, 0), axis=1)
         relative = np.nan_to_num(errors / np.maximum(sizes, np.median(sizes) or 1e-30), nan=np.inf)
@@ -154,31 +175,39 @@ def standing_out(part: Part, theirs: Lookup, new: Rows | None, old: Rows | None)
         relative > max(CHANGED_ROW_FACTOR * np.median(relative), LEAST_CHANGED_ROW_ERROR)
     )
     numbers = np.argsort(-relative, kind="stable")[: min(count, _MOST_ROWS)]
-    return ChangedRows(part, theirs, numbers, new[numbers], old[numbers]) if count else None
+    return ChangedRows(part, source_lookup, numbers, new[numbers], old[numbers]) if count else None
 
 
 def changed_shard_rows(job: Job) -> Iterator[ChangedRows]:
+    """Find the changed rows of each table that was split into shards, by looking up every index."""
     source, choice = job.source, job.setup.backends.baseline
 
     def subgraphs(graph: Graph) -> SubgraphRunner:
         return SubgraphRunner(graph, job.backends[choice], choice, choice)
 
-    whole = subgraphs(source)
+    unsharded = job.reference.subgraphs
     for node in filter(lambda node: _is_lookup(source, node), source.nodes):
         name = node.output[0]
         part = next((part for part in job.parts if name in part.graph.producer), None)
         if part is None or not _joins_shards(part.graph, name):
             continue
-        table, ids = (whole.types[read] for read in node.input[:2])
+        table, ids = (unsharded.types[read] for read in node.input[:2])
         if not (table.is_static and table.shape and ids.shape):
             continue
         axis = protos.attribute(node, _AXES[node.op_type], 0) % len(table.shape)
         chain = [subgraphs(each.graph) for each in job.parts[: job.parts.index(part) + 1]]
         count = int(table.shape[axis] or 0)
-        new, old = (_Table(sides, source, node, ids, axis, count) for sides in (chain, [whole]))
-        with contextlib.suppress(LoadError, RunError):
-            if new.is_whole and (rows := standing_out(part, lookup_at(source, node, axis), new, old)):
-                yield rows
+        new, old = (
+            _ComputedTable(graphs, source=source, node=node, ids=ids, axis=axis, count=count)
+            for graphs in (chain, [unsharded])
+        )
+        lookup = _lookup_at(source, node, axis)
+        try:
+            rows = _outlier_rows(part, lookup, new, old) if new.needs_only_indices else None
+        except (LoadError, RunError) as error:
+            rows = ChangedRows(part, lookup, np.arange(0), None, None, failure=error.cause)
+        if rows:
+            yield rows
 
 
 def _is_lookup(graph: Graph, node: NodeProto) -> bool:
@@ -186,17 +215,18 @@ def _is_lookup(graph: Graph, node: NodeProto) -> bool:
 
 
 def _joins_shards(graph: Graph, name: str) -> bool:
-    """Each shard is looked up apart, and a Where takes the row from the one that has it."""
+    """Tell whether a tensor comes from the Where that takes each row from the shard that has it."""
     maker = graph.producer_node(graph.origin(name, COPIES))
     return maker is not None and protos.is_op(maker, "Where")
 
 
-class _Table:
-    """What a lookup gives for each index, computed when it is asked for."""
+class _ComputedTable:
+    """A table whose rows are computed on demand, by running a lookup's nodes through a chain of graphs."""
 
     def __init__(
         self,
         chain: Sequence[SubgraphRunner],
+        *,
         source: Graph,
         node: NodeProto,
         ids: TensorSpec,
@@ -206,14 +236,14 @@ class _Table:
         self._name, self._ids, self._axis, self._count = node.output[0], ids, axis, count
         # A rewrite may have removed a copy of the indices.
         copied = source.origin(node.input[1], COPIES)
-        self._starts, wanted = {node.input[1], copied}, {self._name}
+        self._index_names, wanted = {node.input[1], copied}, {self._name}
         self._steps: list[tuple[SubgraphRunner, list[int], list[str], list[str]]] = []
-        for side in reversed(chain):
-            if made := sorted((wanted - self._starts) & side.graph.producer.keys()):
-                nodes, read = side.nodes_making(made, self._starts)
-                self._steps.insert(0, (side, nodes, read, made))
+        for subgraphs in reversed(chain):
+            if made := sorted((wanted - self._index_names) & subgraphs.graph.producer.keys()):
+                nodes, read = subgraphs.nodes_making(made, self._index_names)
+                self._steps.insert(0, (subgraphs, nodes, read, made))
                 wanted = wanted.difference(made).union(read)
-        self.is_whole = wanted <= self._starts  # it depends on the indices alone
+        self.needs_only_indices = wanted <= self._index_names
 
     @cached_property
     def shape(self) -> tuple[int, ...]:
@@ -223,10 +253,10 @@ class _Table:
         numbers = np.arange(*rows.indices(self._count)) if isinstance(rows, slice) else rows
         ones = [1] * (len(self._ids.shape or ()) - 1)
         ids = numbers.astype(numpy_dtype(self._ids.dtype)).reshape(*ones, -1)
-        values: Values = dict.fromkeys(self._starts, ids)
-        for side, nodes, read, made in self._steps:
+        values: Values = dict.fromkeys(self._index_names, ids)
+        for subgraphs, nodes, read, made in self._steps:
             feeds = {name: values[name] for name in read}
-            values |= side.runner(nodes, feeds, made).run(feeds)
+            values |= subgraphs.run(nodes, feeds, made)
         return np.moveaxis(np.asarray(values[self._name]), self._axis + len(ones), 0).reshape(
             len(numbers), -1
         )

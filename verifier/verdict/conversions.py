@@ -6,14 +6,12 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from onnx_seam.chain.parts import Finding
-from onnx_seam.graph.index import Graph
-from onnx_seam.graph.quantization import QUANTIZING_OPS, plain_op
+from onnx_seam.graph.qdq import is_added_by_conversion, quantized_op_types
 from onnx_seam.graph.tensors import dtype_name
 from onnx_seam.util.messages import Kind, Message, counted, quoted
 from verifier.job.job import Job
 from verifier.verdict.structure import Change
 
-_CONVERTERS = ("QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear", "Cast")
 _MOST_OPS = 4
 
 
@@ -43,34 +41,26 @@ _WEIGHT_LINES = {
 
 
 class Conversions:
+    """Finds which parts were quantised or put in half precision, and which changes that accounts for."""
+
     def __init__(self, job: Job, changes: list[Finding]) -> None:
         self._job, self._changes = job, changes
         changed = {change.part for change in changes}
         self._parts = {part.file: part for part in job.parts if part.file in changed}
-        self._by_name = {node.name: node for node in job.source.nodes if node.name} if changes else {}
+        self._source_nodes = {node.name: node for node in job.source.nodes if node.name} if changes else {}
         names = (node.name for part in self._parts.values() for node in part.graph.nodes if node.name)
         # onnxruntime's quantiser adds that suffix where it replaces an op.
-        self._kept = {each for name in names for each in (name, name.removesuffix("_quant"))}
-        already = _quantized_nodes(job.source) if changes else {}
-        now = {name for part in job.parts for name in _quantized_nodes(part.graph)} if already else set()
-        divided = {op for name, op in already.items() if name not in now}
-
-        def newly_quantized(graph: Graph) -> Iterator[str]:
-            for name, op in _quantized_nodes(graph).items():
-                is_shard = op in divided and not job.source.has_tensor(name)
-                if name not in already and not is_shard:
-                    yield op
-
-        found = {file: list(newly_quantized(part.graph)) for file, part in self._parts.items()}
-        self.quantized = {file: ops for file, ops in found.items() if ops}
+        self._kept_node_names = {each for name in names for each in (name, name.removesuffix("_quant"))}
+        self.quantized = self._newly_quantized() if changes else {}
+        # How many tensors went to each half type.
         self.halves = Counter(
-            dtype for file in self._parts for dtype in job.candidate.lowered(self._parts[file]).values()
+            dtype for part in self._parts.values() for dtype in job.candidate.lowered(part).values()
         )
 
     def summary(self) -> list[Message]:
         """Return a line for each conversion, and for each kind of change that none explains."""
         quantized = [op for ops in self.quantized.values() for op in ops]
-        lines = [ChangeSummary.QUANTIZED(ops=_ops(quantized))] if quantized else []
+        lines = [ChangeSummary.QUANTIZED(ops=_count_ops(quantized))] if quantized else []
         for dtype, count in self.halves.items():
             lines.append(
                 ChangeSummary.HALF_PRECISION(dtype=dtype_name(dtype), tensors=counted(count, "tensor"))
@@ -78,11 +68,11 @@ class Conversions:
         rest = [change for change in self._changes if not self.explains(change)]
         for kind, line in _NODE_LINES.items():
             if ops := [change.reason.facts["op"] for change in rest if change.reason.kind is kind]:
-                lines.append(line(ops=_ops(ops)))
+                lines.append(line(ops=_count_ops(ops)))
         for kind, line in _WEIGHT_LINES.items():
             if names := list(dict.fromkeys(change.tensor for change in rest if change.reason.kind is kind)):
                 lines.append(line(names=quoted(names, 3)))
-        return [*lines, *_others(rest)]
+        return [*lines, *_other_lines(rest)]
 
     def explains(self, change: Finding) -> bool:
         """Tell whether a change is only what quantising, or going to half precision, brings with it."""
@@ -91,68 +81,45 @@ class Conversions:
             return False
         graph, source = self._parts[change.part].graph, self._job.source
         if kind is Change.WEIGHT:
-            dtypes = {getattr(side.stored_weight(change.tensor), "data_type", 0) for side in (graph, source)}
+            dtypes = {getattr(each.stored_weight(change.tensor), "data_type", 0) for each in (graph, source)}
             return len(dtypes) > 1
-        ours, theirs = (
-            graph.producer_node(change.tensor),
-            self._by_name.get(change.node or "") or source.producer_node(change.tensor),
-        )
-        if kind in (Change.NODE, Change.NODE_ADDED) and ours is not None:
-            is_rewired = theirs is not None and (ours.op_type, ours.attribute) == (
-                theirs.op_type,
-                theirs.attribute,
+        node = graph.producer_node(change.tensor)
+        if kind in (Change.NODE, Change.NODE_ADDED) and node is not None:
+            before = self._source_nodes.get(change.node or "") or source.producer_node(change.tensor)
+            is_rewired = before is not None and (node.op_type, node.attribute) == (
+                before.op_type,
+                before.attribute,
             )
-            return (
-                is_rewired
-                or ours.op_type in (*_CONVERTERS, *QUANTIZING_OPS)
-                or _rescales(graph, change.tensor)
-            )
+            return is_rewired or is_added_by_conversion(graph, node)
         if kind is Change.NODE_LOST:  # a converter may only have renamed its output
-            return change.node in self._kept
+            return change.node in self._kept_node_names
         return kind in (Change.WEIGHT_ADDED, Change.BOUNDARY)
 
-
-def _rescales(graph: Graph, name: str) -> bool:
-    """Tell whether a Mul is one of those with which dynamic quantisation returns to floats."""
-    node = graph.producer_node(name)
-    makers = (graph.producer_node(graph.origin(read, ("Cast",))) for read in (node.input if node else ()))
-    return (
-        node is not None and node.op_type == "Mul" and any(m and m.op_type in QUANTIZING_OPS for m in makers)
-    )
-
-
-def _quantized_nodes(graph: Graph) -> dict[str, str]:
-    """Return, by its first output, the plain op of each node that works on quantised weights or values."""
-    found: dict[str, str] = {}
-    with_weights: dict[str, str] = {}
-    for node, made in zip(graph.nodes, graph.writes, strict=True):
-        op = node.op_type
-        if op in _CONVERTERS or not made:
-            continue
-        makers = ((read, graph.producer_node(read)) for read in node.input)
-        restored = [read for read, maker in makers if maker and maker.op_type == "DequantizeLinear"]
-        if op in QUANTIZING_OPS:
-            with_weights[made[0]] = plain_op(op)
-        elif op == "Gather" and _is_dequantized(graph, made[0]) and graph.is_constant(node.input[0]):
-            with_weights[made[0]] = op
-        elif restored:
-            (with_weights if any(map(graph.is_constant, restored)) else found)[made[0]] = op
-    return with_weights or found
+    def _newly_quantized(self) -> dict[str, list[str]]:
+        """Return, by part, the ops that are quantised there and not in the source."""
+        source, parts = self._job.source, self._job.parts
+        already = quantized_op_types(source)
+        kept = {name for part in parts for name in quantized_op_types(part.graph)} if already else set()
+        sharded = {op for name, op in already.items() if name not in kept}
+        found: dict[str, list[str]] = {}
+        for file, part in self._parts.items():
+            for name, op in quantized_op_types(part.graph).items():
+                is_shard = op in sharded and not source.has_tensor(name)
+                if name not in already and not is_shard:
+                    found.setdefault(file, []).append(op)
+        return found
 
 
-def _is_dequantized(graph: Graph, name: str) -> bool:
-    return any(graph.nodes[at].op_type == "DequantizeLinear" for at in graph.readers.get(name, ()))
-
-
-def _ops(ops: Iterable[str]) -> str:
-    """Write "51 Conv and MatMul"."""
+def _count_ops(ops: Iterable[str]) -> str:
+    """Count and name some ops, as in "51 Conv and MatMul"."""
     counts = Counter(ops)
     names = [op for op, _ in counts.most_common()]
     names = names if len(names) <= _MOST_OPS else [*names[: _MOST_OPS - 1], "others"]
     return f"{counts.total():,} " + " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
 
 
-def _others(changes: list[Finding]) -> Iterator[Message]:
+def _other_lines(changes: list[Finding]) -> Iterator[Message]:
+    """Yield a line for each kind of change that is to neither a node nor a weight."""
     by_kind: dict[object, list[Finding]] = {}
     for change in changes:
         if change.reason.kind not in (*_NODE_LINES, *_WEIGHT_LINES):

@@ -12,6 +12,7 @@ import onnx.utils
 import pytest
 from onnx import TensorProto, helper, numpy_helper
 
+from onnx_seam.compare.engine import RunMessage
 from partitioner import SeamError, partition
 from tests.support.models import DYNAMIC, THREE_LAYERS, build, change_weight, editing, node_making, save
 from verifier import assert_equivalent, verify
@@ -259,9 +260,11 @@ def to_float16(path):
 def test_a_float16_part_is_adapted_and_can_still_be_blamed():
     to_float16(MIDDLE)
     result = verify("model.onnx", "parts")
-    assert result.verdict == "pass" and any(
-        "part_1.onnx has float16" in warning for warning in result.warnings
-    )
+    assert result.verdict == "pass" and {"part": "part_1.onnx", "dtype": "float16"} in [
+        warning.facts
+        for warning in result.warnings
+        if getattr(warning, "kind", None) is RunMessage.HALF_BOUNDARY
+    ]
     change_weight(MIDDLE, "w2", lambda w: w * 1.1)
     assert blamed() == ("part_1.onnx", "MatMul_c", "c")
 
@@ -294,7 +297,7 @@ def test_a_fault_before_a_renamed_boundary_is_traced_back():
     assert blamed() == ("part_1.onnx", "MatMul_c", "c")
 
 
-def test_noise_under_another_name_cannot_be_judged():
+def test_noise_under_another_name_cannot_be_decided():
     source, other = (build(f"{name} = RandomNormalLike(x)  y = Add(x, {name})") for name in ("n", "m"))
     with pytest.raises(SeamError, match="cannot decide"):
         verify(source, other)
@@ -364,7 +367,7 @@ class TestOtherToolsParts:
         assert verify(onnx.load("model.onnx"), onnx.load(other)).blame.node == "MatMul_y"
         assert verify("model.onnx", other, min_cosine=0.98).verdict == "pass"
 
-    def test_no_parts_at_all_cannot_be_judged(self):
+    def test_no_parts_at_all_cannot_be_decided(self):
         os.mkdir("empty")
         for place in ("empty", "nowhere"):
             with pytest.raises(SeamError, match=place):

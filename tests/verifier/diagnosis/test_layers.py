@@ -12,7 +12,7 @@ from onnxruntime import quantization
 from partitioner import SeamError, partition
 from tests.support.calibration import Feeds
 from tests.support.judge import run_plain
-from tests.support.models import build, change_weight, int8_rounded, normal, save
+from tests.support.models import build, change_weight, editing, int8_rounded, node_making, normal, save
 from verifier import assert_equivalent, verify
 from verifier.report.summary import summary
 from verifier.report.text import is_spread_widely
@@ -145,7 +145,7 @@ def test_the_command_shows_the_ranking_and_writes_the_table(run):
     assert not Path("reports/model/layers.csv").exists()
 
 
-class Picky:
+class RefusesLoneTanh:
     """Runs a whole model, and refuses a Tanh by itself."""
 
     def load(self, path):
@@ -159,8 +159,18 @@ class Picky:
 
 
 def test_what_could_not_be_run_is_listed_with_the_reason():
-    (row,) = ranked(rounded("k1"), backend=f"{__name__}:Picky").layers.unmeasured
+    (row,) = ranked(rounded("k1"), backend=f"{__name__}:RefusesLoneTanh").layers.unmeasured
     assert row.node == "Tanh_t" and "a lone Tanh" in row.note
+
+
+def test_no_error_is_said_to_accumulate_past_a_part_that_does_not_run():
+    partition(save(rounded()), cuts="s,t")
+    change_weight("parts/part_0.onnx", "k1", int8_rounded)
+    with editing("parts/part_1.onnx") as part:
+        node_making(part, "t").op_type = "Nonsense"
+    rows = {row.node: row for row in ranked("parts").layers.rows}
+    assert rows["Conv_a"].sqnr_db < 100
+    assert rows["Conv_c"].sqnr_db is None and "does not run this far" in rows["Conv_c"].note
 
 
 def test_the_table_needs_the_flag():

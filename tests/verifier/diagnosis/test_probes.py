@@ -3,8 +3,15 @@
 import numpy as np
 import pytest
 
-from tests.support.models import build, normal, pair
+from onnx_seam.backends.runner import Runner
+from onnx_seam.util.errors import RunError
+from partitioner import partition
+from tests.support.messages import facts, kinds
+from tests.support.models import build, normal, pair, save
 from verifier import verify
+from verifier.diagnosis.probe_inputs import Condition
+from verifier.diagnosis.probes import Differs, ProbeWarning
+from verifier.verdict.conversions import ChangeSummary
 
 WIDE = "(float[N,16] x) => (float[N,16] y)"
 IDS = "(int64[N,L] ids) => (float[N,L,8] y)"
@@ -15,6 +22,29 @@ POOL = (
     "y = MaxPool<kernel_shape=[2,2], strides=[2,2], ceil_mode=@>(x)",
     "(float[N,2,H,W] x) => (float[N,2,?,?] y)",
 )
+
+
+def finding(warning):
+    """Return a warning's node, and the kind and facts of the values on which that differs."""
+    assert warning.kind is ProbeWarning.LAYER
+    where = warning.facts["where"]
+    where = where.facts["condition"] if where.kind is Differs.ON_OTHER_VALUES else where
+    return warning.facts["node"], where.kind, {k: v for k, v in where.facts.items() if k != "listed"}
+
+
+def findings(result):
+    return [
+        finding(warning)
+        for warning in result.warnings
+        if getattr(warning, "kind", None) is ProbeWarning.LAYER
+    ]
+
+
+def values(tensor, low, high):
+    return Condition.RANGE, {"tensors": [tensor], "low": low, "high": high}
+
+
+ROW_1234 = ("Gather_y", Differs.IN_ROWS, {"table": "table", "rows": [1234]})
 
 
 @pytest.mark.parametrize(
@@ -50,14 +80,14 @@ def test_a_detector_that_finds_nothing_in_noise_is_shown_marks(declared, to_plan
     assert verify(detector(100), detector(100.01), config="fp16").passed
     result = verify(detector(100), detector(50), config="fp16")
     assert not result.passed and result.blame.op == "Conv"
-    assert result.run["aimed"][str(result.blame.sample)] == "a picture of marks"
+    assert result.run["aimed"][str(result.blame.sample)] == "an image of text-like marks"
 
 
-@pytest.mark.parametrize("steering", [{"range": {"ids": (0, 999)}}, {"value": {"ids": 7}}])
-def test_no_sample_is_aimed_at_a_row_that_the_user_ruled_out(steering):
+@pytest.mark.parametrize("given", [{"range": {"ids": (0, 999)}}, {"value": {"ids": 7}}])
+def test_no_edge_case_sample_reads_a_row_that_the_user_ruled_out(given):
     source, other = (build("y = Gather(table, ids)", IDS, table=table) for table in (TABLE, DAMAGED))
-    result = verify(source, other, **steering)
-    assert result.passed and any("rows of 'table': 1234" in warning for warning in result.warnings)
+    result = verify(source, other, **given)
+    assert result.passed and findings(result) == [ROW_1234]
 
 
 def test_a_change_at_late_positions_fails():
@@ -84,16 +114,20 @@ def test_a_changed_row_of_a_quantized_table_fails():
         other = build("q = Gather(t, ids)  y = DequantizeLinear(q, s)", IDS, t=steps, s=0.04)
         result = verify(source, other, config="int8")
         assert (result.passed, result.warnings) == (passes, [])
-        assert "quantised: 1 Gather" in result.change_summary
+        assert facts(result.change_summary, ChangeSummary.QUANTIZED) == {"ops": "1 Gather"}
 
 
 def test_with_given_inputs_a_changed_row_and_a_lost_ceil_mode_are_named():
     source, other = (build("y = Gather(table, ids)", IDS, table=table) for table in (TABLE, DAMAGED))
     result = verify(source, other, inputs={"ids": np.array([[1, 2]])})
     assert (result.verdict, result.run["samples"]) == ("exact", 1)
-    assert result.warnings[0].endswith("rows of 'table': 1234")
+    assert finding(result.warnings[0]) == ROW_1234
     result = verify(*pair(POOL[0], "1", "0", POOL[1]), inputs={"x": normal(1, 2, 8, 8)})
-    assert "when 'x' is [1,2,9,9]" in result.warnings[0]
+    assert finding(result.warnings[0]) == (
+        "MaxPool_y",
+        Condition.STATE,
+        {"tensor": "x", "state": "[1,2,9,9]"},
+    )
 
 
 BRANCH = """m = ReduceMax<keepdims=0>(x)  c = Greater(m, six)
@@ -103,24 +137,24 @@ NORM = "s = Mul(x, x)  v = ReduceSum(s, axis)  @  y = Div(x, r)"
 
 
 @pytest.mark.parametrize(
-    ("body", "right", "wrong", "words"),
+    ("body", "right", "wrong", "expected"),
     [
-        ("y = @", "Clip(x, zero, six)", "Relu(x)", "source's for values of 'x' from -10 to 10"),
-        ("y = Min(x, @)", "huge", "larger", "from -100000 to 100000"),
-        (BRANCH, "Div", "Mul", "'y', differs from the source's when 'c' is true"),
+        ("y = @", "Clip(x, zero, six)", "Relu(x)", ("Clip_y", *values("x", -10, 10))),
+        ("y = Min(x, @)", "huge", "larger", ("Min_y", *values("x", -1e5, 1e5))),
+        (BRANCH, "Div", "Mul", ("If_y", Condition.STATE, {"tensor": "c", "state": "true"})),
         (
             NORM,
             "e = Add(v, tiny)  r = Sqrt(e)",
             "r = Sqrt(v)",
-            "'r', differs from the source's for values of 'v'",
+            ("Sqrt_r", Condition.ZEROS, {"tensors": ["v"], "low": 0, "high": 0}),
         ),
     ],
     ids=["a lost bound", "a far bound", "an untaken branch", "a lost epsilon"],
 )
-def test_a_change_that_shows_only_on_other_values_is_named(body, right, wrong, words):
+def test_a_change_that_shows_only_on_other_values_is_named(body, right, wrong, expected):
     numbers = {"zero": 0.0, "six": 6.0, "huge": 2e4, "larger": 4e4, "tiny": 1e-12, "axis": np.array([1])}
     result = verify(*pair(body, right, wrong, WIDE, **numbers))
-    assert result.passed and [words in warning for warning in result.warnings] == [True]
+    assert result.passed and list(map(finding, result.warnings)) == [expected]
 
 
 @pytest.mark.parametrize(
@@ -148,20 +182,20 @@ def test_a_correct_rewrite_gets_no_warning(source, rewritten):
 def test_a_wrong_layer_that_the_preset_lets_through_is_named():
     body = "a = MatMul(x, w)  b = Mul(a, small)  y = Add(x, b)"
     result = verify(*(build(body, WIDE, w=w, small=0.05) for w in (W, W.T)), config="int8")
-    assert result.passed and "'MatMul_a'" in result.warnings[0]
+    assert result.passed and finding(result.warnings[0])[:2] == ("MatMul_a", Differs.ON_SAMPLE)
 
 
 @pytest.mark.parametrize("moved", [51.0, 60.0])
 def test_a_threshold_that_moved_is_named(moved):
     body = "g = Greater(x, most)  y = Where(g, zero, x)"
     (warning,) = verify(*(build(body, WIDE, most=most, zero=0.0) for most in (50.0, moved))).warnings
-    assert "'Greater_g'" in warning
+    assert finding(warning)[0] == "Greater_g"
 
 
 def test_a_high_bound_that_a_float16_part_lost_is_named():
     half = build("c = Cast<to=10>(x)  r = Relu(c)  y = Cast<to=1>(r)", WIDE)
     result = verify(build("y = Clip(x, zero, most)", WIDE, zero=0.0, most=1000.0), half, config="fp16")
-    assert any("'Clip_y'" in warning and "500 to 1500" in warning for warning in result.warnings)
+    assert ("Clip_y", *values("x", 500, 1500)) in findings(result)
 
 
 @pytest.mark.parametrize("kept", [4096, 3000], ids=["damaged", "cut short"])
@@ -173,7 +207,8 @@ def test_changed_positions_beyond_the_longest_sample_are_named(kept):
         for each in (places, damaged, places.astype(np.float16).astype(np.float32))
     )
     (warning,) = verify(source, other).warnings
-    assert "'Slice_p'" in warning and "rows of 'places'" in warning and "4095" in warning
+    node, kind, where = finding(warning)
+    assert (node, kind, where["table"], where["rows"][0]) == ("Slice_p", Differs.IN_ROWS, "places", 4095)
     assert not verify(source, rounded, config="fp16").warnings
 
 
@@ -192,4 +227,57 @@ def test_a_bias_lost_before_a_sigmoid_that_noise_saturates_is_named():
     result = verify(
         *pair(body, "b = Add(a, bias)  y = Sigmoid(b)", "y = Sigmoid(a)", WIDE, far=20.0, bias=0.1)
     )
-    assert result.passed and any("'Sigmoid_y'" in warning for warning in result.warnings)
+    assert result.passed and "Sigmoid_y" in [node for node, *_ in findings(result)]
+
+
+def fail_where(monkeypatch, is_refused):
+    """Make the runtime fail on the subgraphs and feeds that `is_refused` picks."""
+    run = Runner.run
+
+    def failing(self, feeds, *args, **options):
+        if is_refused(self.graph.op_types, feeds):
+            raise RunError("out of memory")
+        return run(self, feeds, *args, **options)
+
+    monkeypatch.setattr(Runner, "run", failing)
+
+
+def is_far_out(feeds):
+    return any(np.abs(value).max() > 9 for value in feeds.values())
+
+
+@pytest.mark.parametrize(
+    "is_refused",
+    [
+        lambda ops, feeds: ops == ["Min"],
+        lambda ops, feeds: ops == ["Max"],
+        lambda ops, feeds: ops == ["Max"] and is_far_out(feeds),
+    ],
+    ids=["the source's layer", "the part's layer", "the part's layer, on other values"],
+)
+def test_a_layer_that_cannot_be_probed_is_named_and_does_not_stop_the_later_ones(monkeypatch, is_refused):
+    io = "(float[2,16] x) => (float[2,16] y)"
+    source = build("a = Min(x, x)  b = Clip(x, zero, six)  y = Add(a, b)", io, zero=0.0, six=6.0)
+    other = build("a = Max(x, x)  b = Relu(x)  y = Add(a, b)", io)
+    fail_where(monkeypatch, is_refused)
+    result = verify(source, other)
+    assert result.passed and findings(result)[0] == ("Clip_b", *values("x", -10, 10))
+    left_out = facts(result.warnings, ProbeWarning.NOT_PROBED)
+    assert ("a" in left_out["tensors"], left_out["cause"]) == (True, "out of memory")
+
+
+def test_a_sharded_table_whose_rows_cannot_be_compared_is_named(monkeypatch):
+    model = build("e = Gather(w, ids)  y = Tanh(e)", "(int64[1,8] ids) => (float[1,8,4] y)", w=(20_000, 4))
+    partition(save(model), max_size=130_000, rewrite=True)
+    fail_where(monkeypatch, lambda ops, feeds: np.size(feeds.get("ids")) > 8)
+    result = verify("model.onnx", "parts")
+    assert result.passed and kinds(result.warnings) == [ProbeWarning.NOT_PROBED]
+    assert result.warnings[0].facts["tensors"] == ["e"]
+
+
+def test_a_warning_says_for_which_values_a_layer_differs():
+    (warning,) = verify(*pair("y = @", "Clip(x, zero, six)", "Relu(x)", WIDE, zero=0.0, six=6.0)).warnings
+    assert warning.endswith(
+        "the Clip node 'Clip_y', which makes 'y', differs from the source's "
+        "for values of 'x' from -10 to 10, which no sample reached"
+    )

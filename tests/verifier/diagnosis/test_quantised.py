@@ -9,6 +9,7 @@ from tests.support.calibration import Feeds
 from tests.support.judge import run_plain, sqnr
 from tests.support.models import build, change_weight, editing, normal, save
 from verifier import verify
+from verifier.diagnosis.probes import ProbeWarning
 from verifier.report.summary import summary
 
 BODY = """a = Conv(x, k1, bias)  g = Sigmoid(a)  m = Mul(a, g)  b = Conv(m, k2)  s = Add(b, m)
@@ -34,31 +35,31 @@ def dynamic(**options):
     return "int8.onnx"
 
 
-def really(model):
+def true_sqnr(model):
     return sqnr(*(np.array([run_plain(each, s)["y"] for s in SAMPLES]) for each in (model, "model.onnx")))
 
 
-def checked(model, **options):
+def verified(model, **options):
     return verify("model.onnx", model, inputs=SAMPLES, **options)
 
 
 def test_an_op_without_weights_costs_what_quantizing_it_alone_does():
-    effects = {row.node: row.effect_db for row in checked(static(), layers=True).layers.rows}
+    effects = {row.node: row.effect_db for row in verified(static(), layers=True).layers.rows}
     for node in ("Mul_m", "Add_s"):
-        assert effects[node] == pytest.approx(really(static(nodes_to_quantize=[node])), abs=1)
+        assert effects[node] == pytest.approx(true_sqnr(static(nodes_to_quantize=[node])), abs=1)
 
 
-def test_the_curve_foretells_what_excluding_the_layers_gives():
-    layers = checked(static(), layers=True).layers
+def test_the_curve_predicts_what_excluding_the_layers_gives():
+    layers = verified(static(), layers=True).layers
     for point in layers.curve[:5]:
         excluded = [row.node for row in layers.costly[: point.restored]]
-        assert point.sqnr_db == pytest.approx(really(static(nodes_to_exclude=excluded)), abs=1)
+        assert point.sqnr_db == pytest.approx(true_sqnr(static(nodes_to_exclude=excluded)), abs=1)
 
 
 @pytest.mark.parametrize("tensor", ["a", "m", "b", "s"])
 def test_a_wrong_scale_is_blamed_on_the_node_whose_result_it_is_for(tensor):
     change_weight(static(), f"{tensor}_scale", lambda scale: scale * np.float32(0.1))
-    blame = checked("int8.onnx", min_sqnr=20).blame
+    blame = verified("int8.onnx", min_sqnr=20).blame
     assert blame.tensor == tensor and "one of its quantisers clips" in blame.reason
 
 
@@ -66,22 +67,22 @@ def test_a_wrong_scale_is_blamed_on_the_node_whose_result_it_is_for(tensor):
 def test_a_bias_that_is_added_apart_still_belongs_to_its_layer(tensor, node):
     with editing(dynamic()) as model:
         next(each for each in model.graph.node if each.output[0] == tensor).op_type = "Sub"
-    blame = checked("int8.onnx", min_sqnr=30).blame
+    blame = verified("int8.onnx", min_sqnr=30).blame
     assert blame.node == node and not blame.is_spread
 
 
 def test_a_name_that_the_quantizer_would_not_know_gets_a_note():
-    assert "'Gemm_y': quantize_dynamic renames a Gemm" in summary(checked(dynamic(), layers=True))
-    plain, renamed = (really(dynamic(nodes_to_exclude=[name])) for name in ("Gemm_y", "Gemm_y_MatMul"))
-    assert renamed > plain == really(dynamic())
+    assert "'Gemm_y': quantize_dynamic renames a Gemm" in summary(verified(dynamic(), layers=True))
+    plain, renamed = (true_sqnr(dynamic(nodes_to_exclude=[name])) for name in ("Gemm_y", "Gemm_y_MatMul"))
+    assert renamed > plain == true_sqnr(dynamic())
     with editing("model.onnx") as model:
         for node in model.graph.node:
             node.name = ""
-    assert "nodes_to_exclude needs a node's name" in summary(checked(static(), layers=True))
+    assert "nodes_to_exclude needs a node's name" in summary(verified(static(), layers=True))
 
 
 def test_an_op_that_became_a_quantized_one_is_not_called_removed():
-    text = summary(checked(static("QOperator"), exact=True))
+    text = summary(verified(static("QOperator"), exact=True))
     assert "is in no part" not in text and "removed" not in text
 
 
@@ -89,16 +90,16 @@ def test_an_op_that_became_a_quantized_one_is_not_called_removed():
 @pytest.mark.parametrize("form", ["QDQ", "QOperator"])
 def test_a_model_that_was_quantized_and_then_split_is_traced_across_its_integer_boundaries(form, split):
     partition(static(form), **split)
-    whole, parts = (checked(each, layers=True).layers for each in ("int8.onnx", "parts"))
+    whole, parts = (verified(each, layers=True).layers for each in ("int8.onnx", "parts"))
     effects = {row.node: row.effect_db for row in parts.rows}
     for node in ("Conv_a", "Mul_m", "Add_s", "Conv_c", "Gemm_y"):  # none shares its input with a later part
         assert effects[node] == pytest.approx(
             next(r.effect_db for r in whole.rows if r.node == node), abs=0.1
         )
-    assert parts.curve[0].sqnr_db == pytest.approx(really("int8.onnx"), abs=0.1)
+    assert parts.curve[0].sqnr_db == pytest.approx(true_sqnr("int8.onnx"), abs=0.1)
     change_weight("int8.onnx", "k1_scale", lambda scale: scale * 3)
     partition("int8.onnx", force=True, **split)
-    assert checked("parts", min_sqnr=20).blame.node == "Conv_a"
+    assert verified("parts", min_sqnr=20).blame.node == "Conv_a"
 
 
 def looked_up_and_quantized(between):
@@ -120,7 +121,9 @@ def test_integers_whose_scale_comes_later_are_not_taken_for_the_sources_floats(b
 
     looked_up_and_quantized(between)
     correct = result()
-    assert correct.passed and not any("differs from the source's" in text for text in correct.warnings)
+    assert correct.passed and not any(
+        getattr(text, "kind", None) in list(ProbeWarning) for text in correct.warnings
+    )
     assert all(row.effect_db > 30 for row in correct.layers.rows)
     change_weight("int8.onnx", "u_scale", lambda scale: scale * 3)
     faulty = result()

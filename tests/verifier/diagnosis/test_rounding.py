@@ -9,6 +9,7 @@ from onnxruntime import quantization
 from tests.support.calibration import Feeds
 from tests.support.models import build, normal, save
 from verifier import verify
+from verifier.diagnosis.probes import SampleError
 
 MODELS = {
     "MatMul": ("y = MatMul(x, w)", (8, 32), (32, 32)),
@@ -42,7 +43,8 @@ def test_a_weight_that_is_a_little_wrong_is_named_and_a_rounded_one_is_not(op, f
     steps = numpy_helper.to_array(weight)
     weight.CopyFrom(numpy_helper.from_array(steps // 16 * 16 + 8, weight.name))
     result = verify("model.onnx", model, config="int8")
-    assert result.passed and "its weight is not the source's, rounded" in result.warnings[0]
+    explanation = result.warnings[0].facts["where"].facts["explanation"]
+    assert result.passed and explanation.kind is SampleError.WRONG_WEIGHT
 
 
 @pytest.mark.parametrize(

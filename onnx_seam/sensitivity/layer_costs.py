@@ -1,0 +1,186 @@
+"""Measure what each layer of a chain costs the outputs, and what restoring the costliest would gain.
+
+To restore a layer is to run the source's nodes in its place.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Container, Iterable, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from onnx_seam.chain.parts import Part
+from onnx_seam.chain.subgraphs import CACHE_BYTES
+from onnx_seam.compare.numerics import INCOMPARABLE, Power, power_of
+from onnx_seam.compare.runs import Reference, Sample
+from onnx_seam.compare.thresholds import ALWAYS_FILLER
+from onnx_seam.graph.qdq import integer_product
+from onnx_seam.graph.tensors import Values, dtype_of, is_float
+from onnx_seam.sensitivity.effects import effect_on
+from onnx_seam.sensitivity.layer_runner import LayeredChain, LayerPlan, LayerRunner
+from onnx_seam.sensitivity.layers import Layer
+from onnx_seam.sensitivity.pairing import Pairing
+from onnx_seam.util.errors import LoadError, RunError
+from onnx_seam.util.progress import with_progress
+
+OutputErrors = dict[str, Power]  # by the name of an output of the model
+
+
+@dataclass(kw_only=True)
+class LayerCost:
+    """One layer's errors and range of values, summed over some samples. It holds no tensors."""
+
+    part: str
+    tensor: str
+    main_node: int
+    source_nodes: list[int]
+    depth: int  # its place in run order
+    is_float: bool
+    is_quantized: bool
+    is_dynamic: bool  # its inputs are quantised as it runs
+    own_error: Power  # on the source's inputs
+    accumulated_error: Power | None  # in the chain; None if that does not run so far
+    effects: OutputErrors  # if this layer alone were the part's
+    failure: str | None  # why it would not run alone
+    fell_back: bool  # alone, its provider left it to the CPU
+    low: float = math.inf  # the range of the source's values
+    high: float = -math.inf
+    clipped_shares: list[float] = field(default_factory=list)  # one for each sample
+
+    def add(self, other: LayerCost) -> None:
+        """Add the same layer's figures on other samples."""
+        self.own_error = self.own_error.plus(other.own_error)
+        self.effects = add_errors(self.effects, other.effects)
+        first, second = self.accumulated_error, other.accumulated_error
+        self.accumulated_error = None if first is None or second is None else first.plus(second)
+        self.low, self.high = min(self.low, other.low), max(self.high, other.high)
+        self.clipped_shares += other.clipped_shares
+        self.failure, self.fell_back = self.failure or other.failure, self.fell_back or other.fell_back
+
+
+def measure_layers(
+    chain: LayeredChain, plan: LayerPlan, samples: Sequence[Sample], depths: Container[int]
+) -> list[LayerCost]:
+    """Measure the layers at these depths. All the samples take each layer in turn, to share its sessions."""
+    runners = [LayerRunner(chain, sample, CACHE_BYTES // len(samples)) for sample in samples]
+    # Each sample's outputs are signal, also for a layer that is exact on that sample.
+    signals = [_outputs_without_error(chain.reference, sample) for sample in samples]
+    in_step = zip(*(runner.planned_layers(plan) for runner in runners), strict=True)
+    costs = []
+    for depth, step in enumerate(with_progress(in_step, "Measuring the layers", plan.size)):
+        if depth in depths:
+            first, *others = (
+                _measure_layer(runner, part, layer, depth, signal)
+                for runner, (part, layer), signal in zip(runners, step, signals, strict=True)
+            )
+            for other in others:
+                first.add(other)
+            costs.append(first)
+    return costs
+
+
+def _measure_layer(
+    runner: LayerRunner, part: Part, layer: Layer, depth: int, signal: OutputErrors
+) -> LayerCost:
+    """Measure one layer on one sample. `signal` has the outputs to measure its effect on."""
+    ref = layer.source_value
+    cost = LayerCost(
+        part=part.file,
+        tensor=layer.tensor,
+        main_node=layer.main_node,
+        source_nodes=layer.source_nodes,
+        depth=depth,
+        is_float=is_float(dtype_of(ref)),
+        is_quantized=layer.is_quantized,
+        is_dynamic=integer_product(part.graph, layer.part_nodes) is not None,
+        own_error=layer.own_error,
+        accumulated_error=runner.accumulated_error(layer),
+        effects=dict(signal),
+        failure=layer.failure,
+        fell_back=layer.fell_back,
+    )
+    if cost.is_float and ref.dtype.kind != "c":
+        values = ref[np.abs(ref.astype(np.float32, copy=False)) < ALWAYS_FILLER]  # without a mask's filler
+        cost.low, cost.high = float(values.min(initial=np.inf)), float(values.max(initial=-np.inf))
+        if (share := runner.pairing.clipped_share(layer)) is not None:
+            cost.clipped_shares.append(share)
+    if layer.own_error.noise and layer.failure is None:
+        effects = effect_on(
+            runner.source, layer.changed_values, signal, lambda _, got, ref: power_of(got, ref)
+        )
+        cost.effects |= dict.fromkeys(signal, INCOMPARABLE) if effects is None else effects
+    return cost
+
+
+def errors_with_layers_restored(
+    chain: LayeredChain, plan: LayerPlan, sample: Sample, ranked: list[str], counts: Iterable[int]
+) -> list[OutputErrors] | None:
+    """Return the outputs' errors with the first `count` of the `ranked` layers restored, for each count.
+
+    All those mixed models take each layer in turn. Return None if the layers do not add up to the model.
+    """
+    reference, runner = chain.reference, LayerRunner(chain, sample)
+    rank = {name: at for at, name in enumerate(ranked)}
+    start = sample.feeds | {name: sample.ref[name] for name in reference.inner_inputs}
+    values_by_count: dict[int, Values] = {count: dict(start) for count in counts}
+    outputs = _outputs_without_error(reference, sample)
+    unmade = {name for name in outputs if name in reference.graph.producer}
+    errors = {count: dict(outputs) for count in values_by_count}
+    for part in chain.candidate.parts:
+        pairs = plan.pairs[part.file]
+        layers = runner.layers(part, known_pairs=pairs)
+        for layer in with_progress(layers, f"Restoring layers in {part.file}", len(pairs)):
+            read = {name for at in layer.part_nodes for name in part.graph.reads[at] if name in part.inputs}
+            if not read <= layer.part_inputs.keys():
+                return None  # it starts from a boundary for which the source has no value
+            unmade.discard(layer.tensor)
+            dead = plan.dead_after(layer)
+            for count, values in list(values_by_count.items()):
+                is_restored = rank.get(layer.tensor, count) < count or layer.failure is not None
+                try:
+                    values |= (_run_source_nodes if is_restored else _run_part_nodes)(
+                        runner.pairing, layer, values
+                    )
+                except KeyError:  # no layer makes one of its inputs
+                    return None
+                except (LoadError, RunError):
+                    del values_by_count[count]
+                    errors[count] = dict.fromkeys(outputs, INCOMPARABLE)
+                    continue
+                if layer.tensor in outputs:
+                    errors[count][layer.tensor] = power_of(values[layer.tensor], layer.source_value)
+                for name in dead:
+                    values.pop(name, None)
+    return None if unmade else list(errors.values())
+
+
+def _run_source_nodes(pairing: Pairing, layer: Layer, values: Values) -> Values:
+    feeds = {name: values[name] for name in layer.source_inputs}
+    return pairing.source.subgraphs.run(layer.source_nodes, feeds, [layer.tensor], pairing.source.seed)
+
+
+def _run_part_nodes(pairing: Pairing, layer: Layer, values: Values) -> Values:
+    """Run the part's side of a layer. `values` and the results have the source's names and encodings."""
+    feeds, result = pairing.feeds(list(layer.part_inputs), values), layer.end.result
+    outputs = [layer.end.op_output, result, *layer.shared_inputs]
+    made = pairing.part.run(layer.part_nodes, feeds, outputs, pairing.source.seed)
+    shared = {name: made[own] for own, name in layer.shared_inputs.items()}
+    return shared | {layer.tensor: pairing.decoded(result, made[result], dtype_of(layer.source_value))}
+
+
+def add_errors(first: OutputErrors, second: OutputErrors) -> OutputErrors:
+    return {name: first.get(name, Power()).plus(second.get(name, Power())) for name in first | second}
+
+
+def least_db(errors: OutputErrors) -> float:
+    """Return the SQNR of the worst output."""
+    return min((power.db for power in errors.values()), default=math.inf)
+
+
+def _outputs_without_error(reference: Reference, sample: Sample) -> OutputErrors:
+    """Return the signal of each output to measure. SQNR says little of labels, so floats are preferred."""
+    ref, outputs = sample.ref, reference.outputs
+    measured = [name for name in outputs if is_float(dtype_of(ref[name]))] or outputs
+    return {name: power_of(ref[name], ref[name]) for name in measured}
