@@ -1,16 +1,20 @@
-"""One verification, from loaded models to a Result."""
+"""The steps of one verification, from a loaded job to a Result."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+import logging
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from onnx_seam.chain.parts import Finding, wiring_problems
 from onnx_seam.graph.storage.model import FileHasher
 from onnx_seam.util.errors import LoadError, RunError, SeamError
+from onnx_seam.util.messages import Diagnostics, Kind, Message
 from onnx_seam.util.notation import whole_number
 from onnx_seam.util.progress import with_progress
 from verifier.diagnosis.blame import SuspectTracker, blame_suspect, blame_without_a_suspect
@@ -18,7 +22,7 @@ from verifier.diagnosis.probes import probe_changes
 from verifier.diagnosis.profiles import profile_parts, unprofiled
 from verifier.diagnosis.ranking import SampleReservoir, rank_layers
 from verifier.executors.sample_result import BackendAtFault, SampleEvaluator
-from verifier.executors.spread import open_executor
+from verifier.executors.spread import Executor, open_executor
 from verifier.job.job import Job
 from verifier.job.tensor_names import RenamedParts
 from verifier.options import WorkOptions
@@ -29,180 +33,242 @@ from verifier.samples.sampler import Sampler
 from verifier.samples.tasks import Task, Tasks
 from verifier.verdict.advice import atol_advice, data_advice, preset_advice, rule_advice, wiring_advice
 from verifier.verdict.conversions import Conversions
-from verifier.verdict.files import (
-    as_written,
-    files_with_hashes,
-    frozen_boundaries,
-    hash_warnings,
-    reordered_interfaces,
-)
-from verifier.verdict.structure import Change, find_changes
-from verifier.verdict.tally import Tally, decide, token_warnings
-from verifier.verdict.warnings import run_warnings, unexplained_by_layers
+from verifier.verdict.run_results import RunResults, decide_verdict
+from verifier.verdict.structure import files_with_hashes, find_changes, hash_warnings, interface_changes
+from verifier.verdict.warnings import LayersWarning, run_warnings, unexplained_by_layers
+
+logger = logging.getLogger(__name__)
+
+
+class FailureNote(Kind):
+    """What helps to reproduce a failure."""
+
+    SAMPLE_FILE = "sample {sample}, which shows the fault best, is {file}"
+    HALF_ROUNDED = "half precision was rounded after every node, as on a device and unlike plain onnxruntime"
 
 
 class Verification:
-    """`folder` is the report's, while it is being written."""
+    """Verifies one job: call `compare`, and then `conclude`."""
 
-    def __init__(self, job: Job, named: RenamedParts, work: WorkOptions, folder: Path | None) -> None:
-        self._job, self._named, self._found, self._work, self._folder = job, named, named.found, work, folder
+    def __init__(
+        self, job: Job, renamed: RenamedParts, tasks: Tasks, work: WorkOptions, report_folder: Path | None
+    ) -> None:
+        self._job, self._renamed, self._tasks = job, renamed, tasks
+        self._work, self._report_folder = work, report_folder
         self._processes = whole_number(work.jobs, "--jobs", 1)
-        at_hand = {*job.source.inputs, *job.reference.inner_inputs}
-        self._broken = self._found.unreadable or wiring_problems(job.parts, at_hand, job.outputs)
-        self._sampler, self._tally, self._suspicion = (
-            Sampler(job),
-            Tally(job.parts),
-            SuspectTracker(job.parts),
-        )
-        self._first_task: Task | None = None
-        self._shortlist = SampleReservoir()
+        available = {*job.source.inputs, *job.reference.inner_inputs}
+        self._chain_problems = renamed.found.unreadable or wiring_problems(job.parts, available, job.outputs)
+        self._sampler = Sampler(job)
 
-    def run(self, tasks: Tasks, run: dict[str, Any], warnings: list[str]) -> Result:
-        job, tally = self._job, self._tally
+        # What `compare` finds:
+        self._results = RunResults(job)
+        self._changes: list[Finding] = []
+        self._changed_rows: list[ChangedRows] = []
+        self._hash_warnings: list[Message] = []
+        self._preset_advice: Message | None = None  # before any edge case has run
+
+        # The samples that it keeps, for `conclude` to run again:
+        self._suspects = SuspectTracker(job.parts)
+        self._first_task: Task | None = None
+        self._ranking_samples = SampleReservoir()
+
+    def compare(self) -> None:
+        """Compare the structure, run the samples, and add edge-case samples if the parts are modified."""
+        job, results = self._job, self._results
         if job.parts and not job.outputs:
             raise SeamError(
                 "the parts give out nothing that the source has, so there is nothing to compare",
                 "Pair the names with --rename SOURCE_NAME=PART_NAME.",
             )
-        tally.add_problems(self._broken)
-        changes, found_warnings = self._compare(tasks)
-        conversions = Conversions(job, changes)
-        preset = preset_advice(job, tally, conversions)
-        tables = changed_rows(job.source, job.parts, {change.tensor for change in changes}) if changes else []
-        tables += changed_shard_rows(job) if changes and tally.samples and tally.status != "fail" else []
-        # An --atol is advised only if it holds for the aimed samples too.
-        is_open = tally.status != "fail" or (not preset and atol_advice(job, tally))
+        results.add_problems(self._chain_problems)
+        if job.parts:
+            self._compare_structure_and_samples()
+        self._preset_advice = preset_advice(job, results, self._conversions)
+        self._find_changed_rows()
+        needs_edge_cases = self._needs_edge_cases()
         if job.setup.loop:  # by themselves, since one long edge case could outweigh all its steps
-            tally.fail_rows_of_missed_metrics(over="steps")
-        if changes and tally.samples and is_open and not tasks.are_given:
-            self._run_aimed(tables)
-        verdict = decide(job, tally, changes)
-        warnings = [*warnings, *self._named.warnings, *found_warnings]
-        if tally.samples:
-            warnings += run_warnings(job, tally, verdict)
-        steps = tally.steps.record(job, tally.usual_rows)
-        if verdict != "fail":
-            warnings += token_warnings(job, steps)
-        if changes and verdict != "fail" and self._first_task:
-            warnings += probe_changes(job, self._sampler.sample(self._first_task), changes, tables)
-        blame, blamed_problem = self._blame(changes) if verdict == "fail" else (None, None)
-        advice = [*wiring_advice(job, self._broken, self._found.manifest is not None)]
-        advice += filter(None, [preset or preset_advice(job, tally, conversions) or atol_advice(job, tally)])
-        advice += filter(None, [rule_advice(job, tally)])
-        advice += filter(None, [None if tasks.are_given else data_advice(tally, conversions)])
-        run = run | {"samples": tally.samples, "input_types": tally.inputs}
-        if tally.aimed:
-            run["aimed"] = {str(number): words for number, words in tally.aimed.items()}
-        if self._work.profile and self._first_task:
-            run["profile"] = profile_parts(job, self._sampler.sample(self._first_task), self._folder)
-            warnings += unprofiled(job)
-        layers = self._rank_layers(warnings) if self._work.layers else None
-        suspect = self._suspicion.best
+            results.fail_rows_of_missed_metrics(over="steps")
+        if needs_edge_cases:
+            self._run_edge_cases()
+
+    def conclude(self, description: dict[str, Any], diagnostics: Diagnostics) -> Result:
+        """Decide the verdict, probe a pass or blame a failure, and add what --profile and --layers ask for.
+
+        `description` starts the result's `run`, and `diagnostics` its notes and warnings.
+        """
+        job, results, changes = self._job, self._results, self._changes
+        verdict = decide_verdict(job, results, changes)
+        logger.info("Verdict: %s", verdict)
+        steps = results.steps()
+        diagnostics.warn(*self._renamed.warnings, *self._hash_warnings)
+        diagnostics.warn(*run_warnings(job, results, steps, verdict))
+        diagnostics.note(*results.notes())
+
+        blame, blamed_problem = None, None
+        if verdict == "fail":
+            blame, blamed_problem = self._blame()
+            diagnostics.note(*self._failure_notes())
+        else:
+            self._probe_changed_layers(diagnostics)
+
+        run = description | results.sample_record() | self._profile(diagnostics)
+        layers = self._rank_layers(diagnostics) if self._work.layers else None
+        suspect = self._suspects.best
         return Result(
             verdict=verdict,
-            structure="modified" if changes or self._broken else "identical",
+            structure="modified" if changes or self._chain_problems else "identical",
             blame=blame,
-            warnings=warnings,
-            notes=[
-                *tally.diagnostics.notes,
-                *tally.recording_notes(),
-                *tally.aim_notes(),
-                *self._failure_notes(blame),
-            ],
-            problems=list(map(ReportedFinding.of, tally.problems.values())),
+            warnings=list(diagnostics.warnings),
+            notes=list(diagnostics.notes),
+            problems=list(map(ReportedFinding.of, results.problems.values())),
             changes=list(map(ReportedFinding.of, changes)),
-            parts=tally.summaries(job.setup.backends, suspect.part if suspect else None, self._found),
+            parts=results.part_summaries(self._renamed.found, suspect.part if suspect else None),
             report=None,
             run=run,
-            rows=tally.rows.for_a_result(),
-            advice=advice,
+            rows=results.rows.for_a_result(),
+            advice=list(self._advice()),
             layers=layers,
-            change_summary=conversions.summary(),
-            conversion_changes=list(map(ReportedFinding.of, filter(conversions.explains, changes))),
+            change_summary=list(self._conversions.summary()),
+            conversion_changes=list(map(ReportedFinding.of, filter(self._conversions.explains, changes))),
             blamed_problem=ReportedFinding.of(blamed_problem) if blamed_problem else None,
             steps=steps,
         )
 
-    def _compare(self, tasks: Tasks) -> tuple[list[Finding], list[str]]:
-        """Run the usual samples. Return the changes in structure, and warnings about the files."""
-        job, found = self._job, self._found
-        if not job.parts:
-            return [], []
+    def _compare_structure_and_samples(self) -> None:
+        """Do both at once: reading weights leaves the interpreter free, as running a model does."""
+        job, found, is_broken = self._job, self._renamed.found, bool(self._chain_problems)
         # The nodes of a part that is missing or unreadable are no change to the parts that are there.
-        needed = [] if self._broken else job.source.ancestors(job.outputs, job.reference.inner_inputs)
-        # Reading and hashing weights leaves the interpreter free, as running a model does, so they overlap.
+        needed = [] if is_broken else job.source.ancestors(job.outputs, job.reference.inner_inputs)
+        logger.info("Comparing the parts' nodes and weights with the source's")
         with (
             ThreadPoolExecutor(1) as background,
             FileHasher(file.path for file in files_with_hashes(found)) as hashes,
         ):
             structure = background.submit(find_changes, job.source, job.parts, needed)
-            if not self._broken:
-                self._run_samples(tasks)
-            changes = structure.result()
-            # `partition` declares only sizes that it has proved, so its own files need no second look.
-            ours = as_written(found, hashes) | {change.part for change in changes}
-            changes += frozen_boundaries(job, [part for part in job.parts if part.file not in ours])
-            changes += reordered_interfaces(job.source, found)
-            changes += (
-                Finding(file, name, Change.RENAMED(own=own, name=name))
-                for file, own, name in self._named.guessed
-            )
-            return changes, list(hash_warnings(job.source, found, hashes, changes))
+            if is_broken:
+                logger.info("Running no sample, as the chain is broken")
+            else:
+                self._run_samples()
+            self._changes = structure.result()
+            self._changes += interface_changes(job, self._renamed, hashes, self._changes)
+            self._hash_warnings = list(hash_warnings(job.source, found, hashes, self._changes))
+        logger.info("Changes in structure: %d", len(self._changes))
 
-    def _run_samples(self, tasks: Tasks) -> None:
-        with open_executor(self._job, self._sampler, self._processes, self._work.scheduler) as executor:
-            for task, outcome in with_progress(executor.run(tasks.items), "Samples", tasks.total):
-                self._tally.add(outcome)
-                if outcome.worst_step is not None:  # all that follows looks at one step of the loop
-                    task, outcome = task._replace(step=outcome.worst_step.step), outcome.worst_step
+    def _run_samples(self) -> None:
+        logger.info("Running the %s samples", "given" if self._tasks.are_given else "generated")
+        with self._open_executor() as executor:
+            for task, result in with_progress(executor.run(self._tasks.items), "Samples", self._tasks.total):
+                logger.info("Sample %d: %s", task.number, result.evaluation.status)
+                self._results.add(result)
+                if result.worst_step is not None:  # all that follows looks at one step of the loop
+                    task, result = task._replace(step=result.worst_step.step), result.worst_step
                 self._first_task = self._first_task or task
                 if self._work.layers:
-                    self._shortlist.offer(task)
-                self._suspicion.add(task, outcome.evaluation)
+                    self._ranking_samples.offer(task)
+                self._suspects.add(task, result.evaluation)
 
-    def _run_aimed(self, tables: list[ChangedRows]) -> None:
-        tally, comparer = self._tally, SampleEvaluator(self._job)
-        elements = sum(row.metrics.elements for row in tally.deciding_rows if row.sample == row.step == 0)
-        aims = list(choose_edge_cases(self._job.source, tables, elements, tally.evidence.has_idle_output))
-        for aim in with_progress(aims, "Samples aimed at the changes", len(aims)):
-            sample = self._sampler.edge_case(tally.samples, aim)
+    def _open_executor(self) -> AbstractContextManager[Executor]:
+        return open_executor(self._job, self._sampler, self._processes, self._work.scheduler)
+
+    @cached_property
+    def _conversions(self) -> Conversions:
+        return Conversions(self._job, self._changes)
+
+    def _find_changed_rows(self) -> None:
+        """Find the rows of lookup tables that differ from the source's, which random indices would miss."""
+        job, results = self._job, self._results
+        if self._changes:
+            tensors = {change.tensor for change in self._changes}
+            self._changed_rows = changed_rows(job.source, job.parts, tensors)
+            if results.samples and results.status != "fail":
+                self._changed_rows += changed_shard_rows(job)
+
+    def _needs_edge_cases(self) -> bool:
+        """Tell whether edge-case samples could change the verdict, or the --atol that is advised."""
+        results = self._results
+        if not self._changes or not results.samples or self._tasks.are_given:
+            return False
+        if results.status != "fail":
+            return True
+        return self._preset_advice is None and atol_advice(self._job, results) is not None
+
+    def _run_edge_cases(self) -> None:
+        results, evaluator = self._results, SampleEvaluator(self._job)
+        elements = sum(row.metrics.elements for row in results.deciding_rows if row.sample == row.step == 0)
+        is_idle = results.coverage.has_idle_output
+        cases = list(choose_edge_cases(self._job.source, self._changed_rows, elements, is_idle))
+        for case in with_progress(cases, "Edge-case samples", len(cases)):
+            sample = self._sampler.edge_case(results.samples, case)
             if sample is None:
+                logger.info("Skipping an edge case that the source does not run on: %s", case.description)
                 continue
             with contextlib.suppress(BackendAtFault):
-                outcome = comparer.compare(sample, is_generated=True)
-                tally.add(outcome, aim.description)
-                self._suspicion.add(Task(sample.number, sample.feeds), outcome.evaluation)
+                result = evaluator.compare(sample, is_generated=True)
+                logger.info("Sample %d, at %s: %s", sample.number, case.description, result.evaluation.status)
+                results.add(result, edge_case=case.description)
+                self._suspects.add(Task(sample.number, sample.feeds), result.evaluation)
 
-    def _rank_layers(self, warnings: list[str]) -> Layers:
-        """Where that cannot be done, the table is empty and a warning says why."""
-        job, tasks, cause = self._job, self._shortlist.tasks, "the chain is broken"
-        if tasks:
-            try:
-                with open_executor(job, self._sampler, self._processes, self._work.scheduler) as executor:
-                    layers = rank_layers(job, self._sampler, executor, tasks, self._tally.samples)
-                warnings += unexplained_by_layers(layers, self._tally)
-                return layers
-            except (LoadError, RunError) as error:
-                cause = f"the source does not run in pieces: {error.cause}"
-        warnings.append(f"the layers were not ranked, as {cause}")
-        return Layers([], [], [], [])
+    def _probe_changed_layers(self, diagnostics: Diagnostics) -> None:
+        """Try each changed layer alone, on values that no sample gave it."""
+        if self._changes and self._first_task:
+            logger.info("Probing the changed layers")
+            sample = self._sampler.sample(self._first_task)
+            warnings: Iterable[Any] = probe_changes(self._job, sample, self._changes, self._changed_rows)
+            diagnostics.warn(*warnings)
 
-    def _failure_notes(self, blame: Blame | None) -> Iterator[str]:
-        job, suspect = self._job, self._suspicion.best
-        if blame is None or suspect is None:
-            return
-        if suspect.task.file:
-            yield f"sample {suspect.task.number}, which shows the fault best, is {suspect.task.file}"
-        if any(job.candidate.forced_to_round(part, job.choice(part)) for part in job.parts):
-            yield "half precision was rounded after every node, as on a device and unlike plain onnxruntime"
-
-    def _blame(self, changes: list[Finding]) -> tuple[Blame, Finding | None]:
-        """Return the blame, and the problem that it tells if it could not be narrowed to a node."""
-        suspect = self._suspicion.best
-        if suspect is None or self._tally.verdict != "fail":
-            blame = blame_without_a_suspect([*self._broken, *changes], self._tally.failing_rows)
-            return blame, next(iter(self._broken), None)
+    def _blame(self) -> tuple[Blame, Finding | None]:
+        """Find where the failure starts. Also return the problem that is blamed, if no node is."""
+        results, suspect, problems = self._results, self._suspects.best, self._chain_problems
+        if suspect is None or results.verdict != "fail":
+            blame = blame_without_a_suspect([*problems, *self._changes], results.failing_rows)
+            return blame, next(iter(problems), None)
+        logger.info("Looking for the node at fault in %s, on sample %d", suspect.part, suspect.task.number)
         blame = blame_suspect(
-            suspect, self._job, self._sampler, changes, self._folder, self._tally.missed_rate
+            suspect, self._job, self._sampler, self._changes, self._report_folder, results.top1_failure
         )
         return blame, suspect.evidence if isinstance(suspect.evidence, Finding) and not blame.op else None
+
+    def _failure_notes(self) -> Iterator[Message]:
+        job, suspect = self._job, self._suspects.best
+        if suspect is None:
+            return
+        if suspect.task.file:
+            yield FailureNote.SAMPLE_FILE(sample=suspect.task.number, file=suspect.task.file)
+        if any(job.candidate.forced_to_round(part, job.choice(part)) for part in job.parts):
+            yield FailureNote.HALF_ROUNDED()
+
+    def _advice(self) -> Iterator[Message]:
+        """Yield what to try next."""
+        job, results, conversions = self._job, self._results, self._conversions
+        advice = [
+            wiring_advice(job, self._chain_problems, has_manifest=self._renamed.found.manifest is not None),
+            self._preset_advice or preset_advice(job, results, conversions) or atol_advice(job, results),
+            rule_advice(job, results),
+            None if self._tasks.are_given else data_advice(results, conversions),
+        ]
+        return filter(None, advice)
+
+    def _profile(self, diagnostics: Diagnostics) -> dict[str, Any]:
+        """With --profile, time the parts' ops, and return that entry of the result's `run`."""
+        if not (self._work.profile and self._first_task):
+            return {}
+        logger.info("Profiling the parts")
+        profile = profile_parts(self._job, self._sampler.sample(self._first_task), self._report_folder)
+        unprofiled_parts: Iterable[Any] = unprofiled(self._job)
+        diagnostics.warn(*unprofiled_parts)
+        return {"profile": profile}
+
+    def _rank_layers(self, diagnostics: Diagnostics) -> Layers:
+        """Rank the layers by their effect on the outputs; or return an empty table, and warn why."""
+        tasks, warning = self._ranking_samples.tasks, LayersWarning.CHAIN_BROKEN()
+        if tasks:
+            logger.info("Ranking the layers")
+            try:
+                with self._open_executor() as executor:
+                    layers = rank_layers(self._job, self._sampler, executor, tasks, self._results.samples)
+                diagnostics.warn(*unexplained_by_layers(layers, self._results))
+                return layers
+            except (LoadError, RunError) as error:
+                warning = LayersWarning.SOURCE_NOT_DIVISIBLE(cause=error.cause)
+        diagnostics.warn(warning)
+        return Layers(rows=[], curve=[], ranking_samples=[], curve_samples=[])

@@ -1,9 +1,10 @@
-"""verify() and assert_equivalent()."""
+"""verify() and assert_equivalent(): read the options and the models, run a Verification, write the report."""
 
 from __future__ import annotations
 
 import contextlib
 import itertools
+import logging
 import os
 import platform
 import sys
@@ -18,11 +19,11 @@ from onnx_seam.backends.registry import Backends, choose_backends, has_onnxrunti
 from onnx_seam.chain.loader import find_parts
 from onnx_seam.chain.manifest import Manifest, rules_by_node
 from onnx_seam.compare.runs import packing_for
-from onnx_seam.compare.tolerances import read_tolerances
+from onnx_seam.compare.tolerances import Tolerances, read_tolerances
 from onnx_seam.graph.index import Graph
 from onnx_seam.graph.storage.reader import ModelSource
 from onnx_seam.util.errors import SeamError
-from onnx_seam.util.messages import command_line
+from onnx_seam.util.messages import Diagnostics, Kind, Message, command_line
 from onnx_seam.util.notation import Settings, parse_settings, whole_number
 from onnx_seam.util.option_groups import (
     BackendOptions,
@@ -39,10 +40,10 @@ from onnx_seam.util.options import arguments_of_groups, path_argument, path_argu
 from onnx_seam.util.paths import StrPath
 from verifier.api.verification import Verification
 from verifier.job.board import export_folder, sample_folders
-from verifier.job.fixed_values import find_fixed_inputs, load_source
+from verifier.job.fixed_values import FixedInputs, find_fixed_inputs, load_source
 from verifier.job.input_sizes import InputSizes, sizes_fixed_by_parts
 from verifier.job.job import Job, Setup
-from verifier.job.tensor_names import with_source_names
+from verifier.job.tensor_names import RenamedParts, with_source_names
 from verifier.options import (
     BoardOptions,
     FileOptions,
@@ -60,6 +61,23 @@ from verifier.samples.tasks import choose_tasks
 
 if TYPE_CHECKING:
     from onnx_seam.loop.roles import Loop
+
+logger = logging.getLogger(__name__)
+
+
+class SetupWarning(Kind):
+    """The inputs or the backends are not those that the user may expect."""
+
+    VALUES_UNUSED = "--range and --value apply to generated inputs, and these were given"
+    NOT_ON_COMPILED_RUNTIME = (
+        "the {device} parts ran on {backend}, and not where they were compiled; "
+        "to check them there, add {flag}"
+    )
+    NO_ONNXRUNTIME = "onnxruntime is not installed, so onnx's slow ReferenceEvaluator stands in for it"
+    CALIBRATED_RANGE = (
+        "{name!r} was drawn from {low:.3g} to {high:.3g}, inside the range that the parts were "
+        "quantised for; only real data, with --inputs, can show whether that range is right"
+    )
 
 
 def verify(
@@ -133,89 +151,107 @@ def assert_equivalent(source: ModelSource, parts: ModelSource, **options: Any) -
 
 
 def _verify(source: ModelSource, parts: ModelSource, options: VerifyOptions) -> Result:
-    tolerances, backends = read_tolerances(options.limits), choose_backends(options.backends)
-    backends.create()
-    _check_order(source, parts)
-    whole = load_source(source)
-    backends = backends.with_packing(packing_for(whole))
-    found = find_parts(parts, options.files.subgraphs, whole)
-    part_sizes, _ = sizes_fixed_by_parts(whole.inputs | whole.defaults, found)
-    fixing = find_fixed_inputs(whole, found, options.values, part_sizes)
-    graph = fixing.applied_to(whole, backends.baseline)
-    steering = fixing.other_values(options.values, part_sizes)
-    named = with_source_names(graph, found, options.pairing.rename)
-    found = named.found
-    if not found.unreadable:
-        backends.check_devices({part.device for part in found.parts})
-    sizes = InputSizes(whole, found.parts, options.sizes, fixing)
-    specs, warnings = sizes_fixed_by_parts(sizes.chosen, found)
-    loop = _find_loop(graph, options)
-    warnings += loop.warnings() if loop else ()
-    adapter = sizes.adapter(graph, specs, options.images)
-    ranges, values = (parse_settings(steering.range, "--range"), parse_settings(steering.value, "--value"))
-    if loop is None:
-        adapter.fill_values = values
-    else:
-        adapter.require_only(loop.required_inputs, are_chunks=bool(loop.chunks))
-    warnings += [] if options.board.given() else _unused_runtimes(found.manifest, backends)
-    if not has_onnxruntime():
-        warnings.append("onnxruntime is not installed, so onnx's slow ReferenceEvaluator stands in for it")
-    report, export, recorded = options.files.report, options.board.export, options.board.recorded
-    recordings = [] if recorded is None else sample_folders(Path(recorded).absolute())
-    tasks = choose_tasks(graph, options.inputs, recordings, sizes, adapter, loop)
-    calibrated = {} if tasks.are_given else calibrated_ranges(graph, found.parts)
-    warnings += (
-        f"{name!r} was drawn from {low:.3g} to {high:.3g}, inside the range that the parts were "
-        "quantised for; only real data, with --inputs, can show whether that range is right"
-        for name, (low, high) in calibrated.items()
-        if name not in ranges | values
-    )
-    with output_folders(report, export) as (folder, export_folder):
-        setup = Setup(
-            backends,
-            tolerances,
-            whole_number(options.inputs.seed, "--seed"),
-            specs,
-            calibrated | ranges,
-            values,
-            export_folder,
-            recordings,
-            options.pairing.partial,
-            fixing,
-            rules_by_node(found.manifest),
-            loop,
-        )
-        verification = Verification(Job(graph, found.parts, setup), named, options.work, folder)
-        result = verification.run(tasks, describe_run(source, parts, options, setup), warnings)
-        warnings = [*adapter.warnings, *sizes.warnings, *result.warnings]
-        if tasks.are_given and loop is None and (ranges or values.keys() - adapter.filled_inputs):
-            warnings.insert(0, "--range and --value steer generated inputs, and these were given")
-        result = replace(result, notes=[*fixing.notes, *adapter.notes, *result.notes], warnings=warnings)
-        if report is not None and folder is not None:
-            result = replace(result, report=Path(report), plan=describe_plan(result, whole, found))
-            write_report(result, folder)
+    tolerances = read_tolerances(options.limits)
+    models = _load_models(source, parts, options)
+    inputs = _InputPlan(models, options)
+    report = options.files.report
+    with _output_folders(report, options.board.export) as folders:
+        job = _make_job(models, inputs, tolerances, options, folders.export)
+        verification = Verification(job, models.renamed, inputs.tasks, options.work, folders.report)
+        description = _describe_run(source, parts, options, job.setup)
+        verification.compare()
+        result = verification.conclude(description, _setup_diagnostics(models, inputs, options))
+        if report is not None and folders.report is not None:
+            logger.info("Writing the report to %s", report)
+            plan = describe_plan(result, models.original, models.renamed.found)
+            result = replace(result, report=Path(report), plan=plan)
+            write_report(result, folders.report)
     return result
 
 
-def _check_order(source: ModelSource, parts: ModelSource) -> None:
+class _Models(NamedTuple):
+    """The source and the parts, loaded and matched with each other."""
+
+    original: Graph  # the source as its file has it
+    source: Graph  # with `fixed_inputs` applied
+    renamed: RenamedParts
+    backends: Backends
+    fixed_inputs: FixedInputs
+    value_options: ValueOptions  # for the inputs that are not fixed
+
+
+def _load_models(source: ModelSource, parts: ModelSource, options: VerifyOptions) -> _Models:
+    """Load the source and the parts, fix the source's inputs as the parts' were, and pair the names."""
+    backends = choose_backends(options.backends)
+    backends.create()  # a backend that is not available is refused before anything large is read
+    _check_argument_order(source, parts)
+    logger.info("Loading the source and the parts")
+    original = load_source(source)
+    backends = backends.with_packing(packing_for(original))
+    found = find_parts(parts, options.files.subgraphs, original)
+    part_sizes, _ = sizes_fixed_by_parts(original.inputs | original.defaults, found)
+    fixed_inputs = find_fixed_inputs(original, found, options.values, part_sizes)
+    graph = fixed_inputs.applied_to(original, backends.baseline)
+    value_options = fixed_inputs.other_values(options.values, part_sizes)
+    renamed = with_source_names(graph, found, options.pairing.rename)
+    if not renamed.found.unreadable:
+        backends.check_devices({part.device for part in renamed.found.parts})
+    for part in renamed.found.parts:
+        logger.debug("%s runs on %s", part.file, backends.of(part.device))
+    return _Models(
+        original=original,
+        source=graph,
+        renamed=renamed,
+        backends=backends,
+        fixed_inputs=fixed_inputs,
+        value_options=value_options,
+    )
+
+
+def _check_argument_order(source: ModelSource, parts: ModelSource) -> None:
+    """Refuse a folder of parts that was given before the source."""
     first, second = path_argument(source), path_argument(parts)
     if os.path.isdir(first) and os.path.isfile(second):
         remedy = f"The source comes first: {command_line('verify', second, first)}"
         raise SeamError(f"{first} is a folder", remedy)
 
 
-def _unused_runtimes(manifest: Manifest | None, backends: Backends) -> Iterator[str]:
-    for flag, setting in itertools.pairwise(manifest.verify_flags if manifest else ()):
-        device, _, runtime = setting.partition("=")
-        choice = backends.of(device)
-        if flag in ("--backend", "--provider") and not choice.provider and choice.name != runtime:
-            yield (
-                f"the {device} parts ran on {choice.name}, and not where they were compiled; "
-                f"to check them there, add {command_line(flag, setting)}"
-            )
+class _InputPlan:
+    """Chooses the samples to run: their sizes and ranges, where they come from, and whether they loop."""
+
+    def __init__(self, models: _Models, options: VerifyOptions) -> None:
+        source, found, recorded = models.source, models.renamed.found, options.board.recorded
+        self.sizes = InputSizes(models.original, found.parts, options.sizes, models.fixed_inputs)
+        self.size_warnings: list[Any]
+        self.specs, self.size_warnings = sizes_fixed_by_parts(self.sizes.chosen, found)
+        self.loop = _find_loop(source, options)
+        self.adapter = self.sizes.adapter(source, self.specs, options.images)
+        self.ranges = parse_settings(models.value_options.range, "--range")
+        self.values = parse_settings(models.value_options.value, "--value")
+        if self.loop is None:
+            self.adapter.fill_values = self.values
+        else:
+            self.adapter.require_only(self.loop.required_inputs, are_chunks=bool(self.loop.chunks))
+        self.recordings = [] if recorded is None else sample_folders(Path(recorded).absolute())
+        self.tasks = choose_tasks(
+            source,
+            options.inputs,
+            recordings=self.recordings,
+            sizes=self.sizes,
+            adapter=self.adapter,
+            loop=self.loop,
+        )
+        self.calibrated = {} if self.tasks.are_given else calibrated_ranges(source, found.parts)
+
+    @property
+    def has_unused_values(self) -> bool:
+        """Whether a --range or a --value had no effect, since the user's samples hold that input."""
+        is_unused = self.ranges or self.values.keys() - self.adapter.filled_inputs
+        return self.tasks.are_given and self.loop is None and bool(is_unused)
 
 
 def _find_loop(source: Graph, options: VerifyOptions) -> Loop | None:
+    """Return the loop that --steps asks for, if it does."""
     if options.loop.steps is None:
         if options.loop.carry:
             raise SeamError("--carry pairs the state of a loop, and no loop was asked for", "Add --steps N.")
@@ -231,16 +267,68 @@ def _find_loop(source: Graph, options: VerifyOptions) -> Loop | None:
     return find_loop(source, steps, options.loop.carry)
 
 
-class Folders(NamedTuple):
-    report: Path | None = None
-    export: Path | None = None
+def _make_job(
+    models: _Models, inputs: _InputPlan, tolerances: Tolerances, options: VerifyOptions, export: Path | None
+) -> Job:
+    found = models.renamed.found
+    setup = Setup(
+        backends=models.backends,
+        tolerances=tolerances,
+        seed=whole_number(options.inputs.seed, "--seed"),
+        specs=inputs.specs,
+        ranges=inputs.calibrated | inputs.ranges,
+        values=inputs.values,
+        export=export,
+        recorded=inputs.recordings,
+        is_partial=options.pairing.partial,
+        fixed_inputs=models.fixed_inputs,
+        rewritten=rules_by_node(found.manifest),
+        loop=inputs.loop,
+    )
+    return Job(models.source, found.parts, setup)
+
+
+def _setup_diagnostics(models: _Models, inputs: _InputPlan, options: VerifyOptions) -> Diagnostics:
+    """Collect the notes and warnings about inputs and backends, once the samples have all been read."""
+    diagnostics = Diagnostics()
+    diagnostics.note(*models.fixed_inputs.notes)
+    if inputs.has_unused_values:
+        diagnostics.warn(SetupWarning.VALUES_UNUSED())
+    diagnostics.merge(inputs.adapter.diagnostics)
+    diagnostics.warn(*inputs.sizes.warnings, *inputs.size_warnings)
+    if inputs.loop:
+        diagnostics.warn(*inputs.loop.warnings())
+    if not options.board.given():
+        diagnostics.warn(*_unused_runtime_warnings(models.renamed.found.manifest, models.backends))
+    if not has_onnxruntime():
+        diagnostics.warn(SetupWarning.NO_ONNXRUNTIME())
+    for name, (low, high) in inputs.calibrated.items():
+        if name not in inputs.ranges | inputs.values:
+            diagnostics.warn(SetupWarning.CALIBRATED_RANGE(name=name, low=low, high=high))
+    return diagnostics
+
+
+def _unused_runtime_warnings(manifest: Manifest | None, backends: Backends) -> Iterator[Message]:
+    """Warn of each device whose parts were compiled on a runtime that this run does not use."""
+    for flag, setting in itertools.pairwise(manifest.verify_flags if manifest else ()):
+        device, _, runtime = setting.partition("=")
+        choice = backends.of(device)
+        if flag in ("--backend", "--provider") and not choice.provider and choice.name != runtime:
+            yield SetupWarning.NOT_ON_COMPILED_RUNTIME(
+                device=device, backend=choice.name, flag=command_line(flag, setting)
+            )
+
+
+class _Folders(NamedTuple):
+    report: Path | None
+    export: Path | None
 
 
 @contextlib.contextmanager
-def output_folders(report: StrPath | None, export: StrPath | None) -> Iterator[Folders]:
-    """Yield where to write each. They take their names if the block ends well."""
+def _output_folders(report: StrPath | None, export: StrPath | None) -> Iterator[_Folders]:
+    """Yield temporary folders for the report and the export, to be renamed if the block ends well."""
     with contextlib.ExitStack() as stack:
-        inside = None if report is None or export is None else _place_within(report, export)
+        inside = None if report is None or export is None else _path_within(report, export)
         for_report = for_export = None
         if report is not None and inside is None:
             for_report = stack.enter_context(report_folder(Path(report)))
@@ -250,17 +338,19 @@ def output_folders(report: StrPath | None, export: StrPath | None) -> Iterator[F
                 # The export replaces its whole folder, so the report has to arrive with it.
                 for_report = for_export / inside
                 for_report.mkdir(parents=True, exist_ok=True)
-        yield Folders(for_report, for_export)
+        yield _Folders(for_report, for_export)
 
 
-def _place_within(inner: StrPath, outer: StrPath) -> Path | None:
+def _path_within(inner: StrPath, outer: StrPath) -> Path | None:
+    """Return the relative path of `inner` if it lies inside `outer`."""
     real_inner, real_outer = Path(os.path.realpath(inner)), Path(os.path.realpath(outer))
     return real_inner.relative_to(real_outer) if real_inner.is_relative_to(real_outer) else None
 
 
-def describe_run(
+def _describe_run(
     source: ModelSource, parts: ModelSource, options: VerifyOptions, setup: Setup
 ) -> dict[str, Any]:
+    """Return what report.json needs in order to repeat the run: its command, seed, limits and versions."""
     given = options.board.recorded if options.inputs.inputs is None else options.inputs.inputs
     libraries = (sys.modules.get(name) for name in ("onnx", "onnxruntime", "openvino", "numpy"))
     return {
@@ -269,7 +359,7 @@ def describe_run(
         "command": command_line(
             "verify", path_argument(source), path_argument(parts), *arguments_of_groups(options)
         ),
-        "folder": _folder(),
+        "folder": _working_folder(),
         "date": datetime.now().astimezone().isoformat(timespec="seconds"),
         "seed": setup.seed,
         "inputs": "generated" if given is None else ", ".join(path_arguments(given)),
@@ -283,7 +373,7 @@ def describe_run(
     }
 
 
-def _folder() -> str:
+def _working_folder() -> str:
     try:
         return path_argument(os.getcwd())
     except OSError:  # it has been deleted, so every path was absolute

@@ -22,7 +22,7 @@ from onnx_seam.util.messages import Kind
 from verifier.job.board import Recordings
 from verifier.job.job import Job
 from verifier.results import StepPoint
-from verifier.samples.output_stats import OutputStats, empty_inputs, output_stats_of, sizes_at_one
+from verifier.samples.output_stats import OutputStats, SampleStats, dims_at_one, empty_inputs
 
 
 class BackendAtFault(SeamError):
@@ -42,10 +42,8 @@ class SampleResult:
 
     sample: int
     step: int
-    inputs: dict[str, str]  # the type of each
-    output_stats: dict[str, OutputStats]
-    stuck: set[str]  # dynamic sizes that had to be 1
-    empty: set[str]  # inputs that held nothing
+    input_types: dict[str, str]
+    stats: SampleStats
     evaluation: Evaluation = field(default_factory=Evaluation)
     # Where it gathers the steps of a loop:
     points: list[StepPoint] = field(default_factory=list)
@@ -64,10 +62,12 @@ class SampleEvaluator:
         result = SampleResult(
             sample=sample.number,
             step=sample.step or 0,
-            inputs={name: _type_of(value) for name, value in sample.feeds.items()},
-            output_stats={name: output_stats_of(sample.ref[name]) for name in job.outputs},
-            stuck=sizes_at_one(setup.specs, sample.feeds) if is_generated else set(),
-            empty=empty_inputs(job.source, sample.feeds),
+            input_types={name: _type_of(value) for name, value in sample.feeds.items()},
+            stats=SampleStats(
+                outputs={name: OutputStats.of(sample.ref[name]) for name in job.outputs},
+                dims_at_one=dims_at_one(setup.specs, sample.feeds) if is_generated else set(),
+                empty_inputs=empty_inputs(job.source, sample.feeds),
+            ),
         )
         evaluation, diagnostics = result.evaluation, result.evaluation.diagnostics
         if sample.baseline != setup.backends.baseline:

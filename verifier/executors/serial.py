@@ -103,7 +103,7 @@ class JobSpec:
                         "as a shared disk does.",
                     )
         parts = [load_part(file, device, path).with_names(names) for file, device, path, names in self.parts]
-        source = self.setup.fixing.applied_to(load_source(self.source), self.setup.backends.baseline)
+        source = self.setup.fixed_inputs.applied_to(load_source(self.source), self.setup.backends.baseline)
         job = Job(source, parts, self.setup)
         return SerialExecutor(job, Sampler(job))
 

@@ -15,7 +15,6 @@ from onnx_seam.util.progress import with_progress
 from verifier.executors.sample_result import SampleEvaluator, SampleResult
 from verifier.job.job import Job
 from verifier.results import StepPoint
-from verifier.samples.output_stats import joined
 from verifier.samples.sampler import Sampler
 from verifier.samples.tasks import Task
 
@@ -82,10 +81,7 @@ class _StepResults:
         whole.evaluation.merge(replace(step.evaluation, rows=ResultTable()))
         assert whole.worst_step is not None
         whole.worst_step = max(step, whole.worst_step, key=self._how_telling)
-        whole.output_stats = {
-            name: joined(seen, step.output_stats[name]) for name, seen in whole.output_stats.items()
-        }
-        whole.stuck, whole.empty = whole.stuck & step.stuck, whole.empty & step.empty
+        whole.stats = whole.stats.merged(step.stats)
 
     def whole(self) -> SampleResult:
         whole = self._whole

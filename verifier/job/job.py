@@ -1,4 +1,4 @@
-"""What is being verified, and how."""
+"""A verification's job: the source, its parts, and the settings for comparing them."""
 
 from __future__ import annotations
 
@@ -23,20 +23,20 @@ if TYPE_CHECKING:
     from onnx_seam.loop.roles import Loop
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Setup:
     """How to compare. It holds no model, so it can be sent to another process."""
 
     backends: Backends
     tolerances: Tolerances
     seed: int
-    specs: dict[str, TensorSpec]
-    ranges: dict[str, Any]
-    values: dict[str, Any]
+    specs: dict[str, TensorSpec]  # of the inputs to generate
+    ranges: dict[str, Any]  # by input, as --range gives them
+    values: dict[str, Any]  # by input, as --value gives them
     export: Path | None = None
     recorded: list[Path] = field(default_factory=list)  # a folder for each sample
     is_partial: bool = False  # the parts are a piece of the source
-    fixing: FixedInputs = field(default_factory=FixedInputs)  # what has been done to the job's source
+    fixed_inputs: FixedInputs = field(default_factory=FixedInputs)  # already applied to the job's source
     rewritten: dict[str, str] = field(default_factory=dict)  # the rule that added each node, by its label
     loop: Loop | None = None
 
@@ -87,17 +87,19 @@ class Job:
         return self._references[choice]
 
     def new_candidate(self) -> Candidate:
+        """Return the parts, each on its device's backend, with sessions of their own."""
         choices = {part.device: self.choice(part) for part in self.parts}
         runtimes = {device: Runtime(choice, self.backends[choice]) for device, choice in choices.items()}
         return Candidate(self.reference, self.parts, runtimes, is_foreign=True)
 
-    def input_generator(self) -> InputGenerator:
+    def new_input_generator(self) -> InputGenerator:
         setup = self.setup
         return InputGenerator(
             self.source, setup.specs, seed=setup.seed, ranges=setup.ranges, values=setup.values
         )
 
     def choice(self, part: Part) -> BackendChoice:
+        """Return the backend, with its settings, that runs this part."""
         return self.setup.backends.of(part.device)
 
     def limits(self, tensor: str, part: Part) -> Limits:

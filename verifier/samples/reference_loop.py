@@ -42,7 +42,7 @@ class ReferenceLoop:
     @cached_property
     def _generator(self) -> InputGenerator:
         """Its own, since sizes that open a loop may not suit a sample with a past."""
-        return self._job.input_generator()
+        return self._job.new_input_generator()
 
     def steps(self, task: Task, run: Run) -> Iterator[LoopStep]:
         """Yield the inputs of each step, and what the source makes of them."""

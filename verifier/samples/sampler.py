@@ -33,11 +33,11 @@ class Sampler:
     def __init__(self, job: Job) -> None:
         self._job, self._baseline = job, job.setup.backends.baseline
         self._runners: dict[bool, Runner] = {}  # by whether they have the generator's gauges
-        self._original_source = OriginalSourceRunner(job.source, job.setup.fixing)
+        self._original_source = OriginalSourceRunner(job.source, job.setup.fixed_inputs)
 
     @cached_property
     def _generator(self) -> InputGenerator:
-        return self._job.input_generator()
+        return self._job.new_input_generator()
 
     @cached_property
     def _leader(self) -> ReferenceLoop:

@@ -1,4 +1,4 @@
-"""A sample that is yet to be run, and the place of one within a loop."""
+"""Choose what to run. A task describes a sample that is yet to be run, or with --steps a whole loop."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import itertools
 import math
 import tempfile
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -17,8 +17,7 @@ from onnx_seam.data.dimensions import VARIANTS
 from onnx_seam.data.loader import DataLoader
 from onnx_seam.graph.index import Graph
 from onnx_seam.graph.tensors import Value, Values
-from onnx_seam.loop.roles import Loop
-from onnx_seam.util.messages import counted, quoted
+from onnx_seam.util.messages import Kind, Message, counted, quoted
 from onnx_seam.util.notation import whole_number
 from onnx_seam.util.option_groups import InputOptions
 from onnx_seam.util.temporary import using_temporary_space
@@ -30,7 +29,17 @@ if TYPE_CHECKING:
 _MOST_IN_MEMORY = 1 << 20
 
 
+class ChunkWarning(Kind):
+    """The chunks that were given to a streaming model do not fit its loop."""
+
+    STATE_IGNORED = "only the first chunk's {listed} was used, since state is carried"
+    REST_GENERATED = "the inputs had {chunks} left for {steps} steps, so the rest were generated"
+    ENDS_EARLY = "the inputs had {chunks} left for {steps} steps, so sample {sample} ends there"
+
+
 class Task(NamedTuple):
+    """A sample that is yet to be run, on any worker."""
+
     number: int
     feeds: Values | None  # None: generate them
     step: int | None = None  # in a loop, the last one to run
@@ -39,11 +48,13 @@ class Task(NamedTuple):
 
     @property
     def file(self) -> str | None:
-        """A sample that was given as arrays has only its number for an origin."""
+        """The file that the sample was read from. One that was given as arrays has none."""
         return None if self.origin in ("", f"sample {self.number}") else self.origin
 
 
 class Tasks(NamedTuple):
+    """All the samples of a run. Those of the user are read only as they are needed."""
+
     items: Iterable[Task]
     total: int  # 0 if it is not known in advance
     are_given: bool
@@ -52,6 +63,7 @@ class Tasks(NamedTuple):
 def choose_tasks(
     source: Graph,
     options: InputOptions,
+    *,
     recordings: list[Path],
     sizes: InputSizes,
     adapter: InputAdapter,
@@ -76,19 +88,47 @@ def choose_tasks(
             Task(number, feeds, origin=where) for number, (where, feeds) in enumerate(samples)
         )
     else:
-        tasks = looped_tasks(loop, (feeds for _, feeds in samples), adapter.remarks)
+        tasks = _loop_tasks(loop, (feeds for _, feeds in samples), adapter.remarks.append)
         total = math.ceil(total / loop.steps) if loop.chunks else total
     return Tasks(itertools.islice(tasks, count), min(filter(None, (total, count)), default=0), are_given=True)
 
 
+def _loop_tasks(loop: Loop, samples: Iterable[Values], warn: Callable[[Message], None]) -> Iterator[Task]:
+    """Make a loop of each prompt of a decoder, or of each --steps chunks of a streaming model."""
+    remaining, state = iter(samples), set(loop.carried.values())
+    ignored: dict[str, None] = {}
+
+    def without_state(sample: Values) -> Values:
+        ignored.update(dict.fromkeys(name for name in sample if name in state))
+        return {name: value for name, value in sample.items() if name not in state}
+
+    for number, first in enumerate(remaining):
+        if not loop.chunks:
+            yield Task(number, first, loop.steps - 1)
+            continue
+        chunks = _SpooledChunks(map(without_state, itertools.islice(remaining, loop.steps - 1)))
+        if ignored and not number:
+            warn(ChunkWarning.STATE_IGNORED(listed=quoted(ignored), names=list(ignored)))
+        given = len(chunks) + 1
+        if given < loop.steps:
+            kind = ChunkWarning.ENDS_EARLY if number else ChunkWarning.REST_GENERATED
+            warn(kind(chunks=counted(given, "chunk"), given=given, steps=loop.steps, sample=number))
+        yield Task(number, first, (given if number else loop.steps) - 1, chunks)
+
+
 class _Spooled(NamedTuple):
+    """Where an array lies in the temporary file."""
+
     start: int
     dtype: np.dtype[Any]
     shape: tuple[int, ...]
 
 
-class Chunks:
-    """Keeps their arrays in a temporary file, since blame goes over them again. A worker is sent a list."""
+class _SpooledChunks:
+    """The inputs of a streaming model's steps, kept in a temporary file since blame goes over them again.
+
+    A worker is sent a plain list.
+    """
 
     def __init__(self, chunks: Iterable[Values]) -> None:
         self._file = tempfile.SpooledTemporaryFile(_MOST_IN_MEMORY)  # noqa: SIM115  (it lives as long as this)
@@ -118,26 +158,3 @@ class Chunks:
         self._file.seek(value.start)
         data = self._file.read(math.prod(value.shape) * value.dtype.itemsize)
         return np.frombuffer(data, value.dtype).reshape(value.shape).copy()
-
-
-def looped_tasks(loop: Loop, samples: Iterable[Values], warnings: list[str]) -> Iterator[Task]:
-    """A decoder's samples are prompts. Those of a streaming model are taken a loop's worth at a time."""
-    remaining, state = iter(samples), set(loop.carried.values())
-    ignored: dict[str, None] = {}
-
-    def without_state(sample: Values) -> Values:
-        ignored.update(dict.fromkeys(name for name in sample if name in state))
-        return {name: value for name, value in sample.items() if name not in state}
-
-    for number, first in enumerate(remaining):
-        if not loop.chunks:
-            yield Task(number, first, loop.steps - 1)
-            continue
-        chunks = Chunks(map(without_state, itertools.islice(remaining, loop.steps - 1)))
-        if ignored and not number:
-            warnings.append(f"only the first chunk's {quoted(ignored)} was used, since state is carried")
-        given = len(chunks) + 1
-        if given < loop.steps:
-            rest = f"so sample {number} ends there" if number else "so the rest were generated"
-            warnings.append(f"the inputs had {counted(given, 'chunk')} left for {loop.steps} steps, {rest}")
-        yield Task(number, first, (given if number else loop.steps) - 1, chunks)

@@ -1,9 +1,8 @@
-"""What to try after a failure."""
+"""Advice on what to try after a failure. Each function returns its message, or None if it has none."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
 
 from onnx import TensorProto
 
@@ -12,86 +11,100 @@ from onnx_seam.compare.half_precision import preset_for_runtimes
 from onnx_seam.compare.metrics import Violation
 from onnx_seam.compare.results import CHAINED, RECORDED, worst_rows
 from onnx_seam.compare.thresholds import GROSS_ERROR_DB
-from onnx_seam.util.messages import quoted
+from onnx_seam.util.messages import Kind, Message, quoted
 from verifier.job.job import Job
 from verifier.verdict.conversions import Conversions
-from verifier.verdict.tally import Tally
+from verifier.verdict.run_results import RunResults
 
 _HALF_PRESETS = {TensorProto.BFLOAT16: ("bfloat16", "bf16"), TensorProto.FLOAT16: ("float16", "fp16")}
 
 
-def wiring_advice(job: Job, broken: list[Finding], has_manifest: bool) -> Iterator[str]:
-    source = job.source
-    loose = [finding.tensor for finding in broken if finding.reason.kind in (Problem.UNFED, Problem.UNMADE)]
+class NextStep(Kind):
+    """A flag or a setting that may turn a failure into a pass."""
+
+    RENAME = (
+        "The source has no {listed}. If a converter changed the names, "
+        "pair them with --rename SOURCE_NAME=PART_NAME."
+    )
+    PARTIAL = "If the parts are meant to be only a piece of the source, add --partial."
+    PRESET = "The parts are {precision}, and the default limits are too tight for that: try --config {preset}"
+    ATOL = "Every tensor would be within --atol {atol:g} and the run would pass, if that error is acceptable."
+    WIDER_RULE = (
+        "The tensors that fail only inherit an error that other limits allow in {listed_looser}. "
+        "Let that rule cover {listed} as well."
+    )
+    REAL_DATA = (
+        "Quantised parts can fail on generated noise and do well on real data: give some with --inputs."
+    )
+
+
+def wiring_advice(job: Job, problems: list[Finding], *, has_manifest: bool) -> Message | None:
+    """Advise --rename or --partial for a chain with an input that nothing feeds, or an output missing."""
+    loose = [each.tensor for each in problems if each.reason.kind in (Problem.UNFED, Problem.UNMADE)]
+    if not loose:
+        return None
     read = {name for part in job.parts for name in part.inputs}
     unread = [name for part in job.parts for name in part.outputs if name not in read]
-    if strange := [name for name in (*loose, *unread) if loose and not source.has_tensor(name)]:
-        yield (
-            f"The source has no {quoted(dict.fromkeys(strange))}. If a converter changed the names, "
-            "pair them with --rename SOURCE_NAME=PART_NAME."
-        )
-    elif loose and not has_manifest and not job.setup.is_partial:
-        yield "If the parts are meant to be only a piece of the source, add --partial."
+    if unknown := [name for name in dict.fromkeys([*loose, *unread]) if not job.source.has_tensor(name)]:
+        return NextStep.RENAME(listed=quoted(unknown), names=unknown)
+    return None if has_manifest or job.setup.is_partial else NextStep.PARTIAL()
 
 
-def preset_advice(job: Job, tally: Tally, conversions: Conversions) -> str | None:
+def preset_advice(job: Job, results: RunResults, conversions: Conversions) -> Message | None:
     """Name the preset for parts that are plainly in a lower precision, and were held to the defaults."""
-    failing = worst_rows(tally.failing_rows)
+    failing = worst_rows(results.failing_rows)
     parts = {part.file: part for part in job.parts}
-    if not failing or tally.problems or tally.overflow:
+    if not failing or results.problems or results.overflow:
         return None
     if any(job.limits(row.tensor, parts[row.part]).given() for row in failing):
         return None
     recorded = {row.part for row in failing if row.mode == RECORDED}
-    elsewhere = preset_for_runtimes(
+    runtime_preset = preset_for_runtimes(
         (part, job.choice(part))
         for part in job.parts
         if part.file in recorded or job.choice(part) != job.setup.backends.baseline
     )
-    if conversions.quantized or elsewhere == "int8":
-        kind, preset = "quantised", "int8"
+    if conversions.quantized or runtime_preset == "int8":
+        precision, preset = "quantised", "int8"
     elif halves := [names for dtype, names in _HALF_PRESETS.items() if dtype in conversions.halves]:
-        kind, preset = f"in {halves[0][0]}", halves[0][1]
-    elif elsewhere:
-        kind, preset = "computed in float16", elsewhere
+        precision, preset = f"in {halves[0][0]}", halves[0][1]
+    elif runtime_preset:
+        precision, preset = "computed in float16", runtime_preset
     else:
         return None
-    return f"The parts are {kind}, and the default limits are too tight for that: try --config {preset}"
+    return NextStep.PRESET(precision=precision, preset=preset)
 
 
-def rule_advice(job: Job, tally: Tally) -> str | None:
-    """A rule may allow one part an error that the limits of the next ones do not let them inherit."""
-    if tally.verdict != "fail":
+def rule_advice(job: Job, results: RunResults) -> Message | None:
+    """Advise widening a rule that allows one part an error which the next ones may not inherit."""
+    if results.verdict != "fail":
         return None
     parts = {part.file: part for part in job.parts}
-    failing = worst_rows(row for row in tally.rows if row.metrics.status == "fail")
-    if not failing or tally.problems or any(row.mode != CHAINED for row in failing):
+    failing = worst_rows(row for row in results.rows if row.metrics.status == "fail")
+    if not failing or results.problems or any(row.mode != CHAINED for row in failing):
         return None
-    theirs = [job.limits(row.tensor, parts[row.part]) for row in failing]
-    strays = worst_rows(row for row in tally.rows if row.mode != CHAINED and row.metrics.status == "pass")
-    looser = [row.part for row in strays if job.limits(row.tensor, parts[row.part]) not in theirs]
+    failed_limits = [job.limits(row.tensor, parts[row.part]) for row in failing]
+    inexact = worst_rows(row for row in results.rows if row.mode != CHAINED and row.metrics.status == "pass")
+    looser = [row.part for row in inexact if job.limits(row.tensor, parts[row.part]) not in failed_limits]
     if not looser:
         return None
-    return (
-        "The tensors that fail only inherit an error "
-        f"that other limits allow in {quoted(dict.fromkeys(looser))}. "
-        f"Let that rule cover {quoted(dict.fromkeys(row.part for row in failing))} as well."
-    )
+    files = list(dict.fromkeys(row.part for row in failing))
+    return NextStep.WIDER_RULE(listed_looser=quoted(dict.fromkeys(looser)), listed=quoted(files), parts=files)
 
 
-def data_advice(tally: Tally, conversions: Conversions) -> str | None:
-    """For generated inputs."""
-    if tally.verdict != "fail" or tally.problems or not conversions.quantized:
+def data_advice(results: RunResults, conversions: Conversions) -> Message | None:
+    """Advise real data for quantised parts that fail on generated inputs."""
+    if results.verdict != "fail" or results.problems or not conversions.quantized:
         return None
-    return "Quantised parts can fail on generated noise and do well on real data: give some with --inputs."
+    return NextStep.REAL_DATA()
 
 
-def atol_advice(job: Job, tally: Tally) -> str | None:
+def atol_advice(job: Job, results: RunResults) -> Message | None:
     """Give an --atol only if the whole run would pass with it, and if it would still mean something."""
-    if tally.verdict != "fail" or tally.problems:
+    if results.verdict != "fail" or results.problems:
         return None
     needed = 0.0
-    for row in tally.rows:
+    for row in results.rows:
         metrics = row.metrics
         needed = max(needed, metrics.least_atol)
         if metrics.status == "fail" and (
@@ -100,8 +113,4 @@ def atol_advice(job: Job, tally: Tally) -> str | None:
             or job.setup.tolerances.overrules_atol(row.tensor, row.part, row.device)
         ):
             return None
-    if not math.isfinite(needed):
-        return None
-    return (
-        f"Every tensor would be within --atol {needed:g} and the run would pass, if that error is acceptable."
-    )
+    return NextStep.ATOL(atol=needed) if math.isfinite(needed) else None

@@ -1,28 +1,40 @@
-"""Compare parts and source node by node and weight by weight. No change means equal for every input."""
+"""Find how the parts differ from the source in nodes, weights and interfaces, and whether a file was edited.
+
+No change means that they are equal for every input.
+"""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, SparseTensorProto, TensorProto, helper
 
+from onnx_seam.chain.loader import PartSet
 from onnx_seam.chain.parts import Finding, Part
 from onnx_seam.graph import protos
 from onnx_seam.graph.index import Graph, weights_of
 from onnx_seam.graph.storage import contexts
+from onnx_seam.graph.storage.model import FileHasher
 from onnx_seam.graph.tensors import TensorSpec, dtype_name
+from onnx_seam.shapes.inference import infer_types
 from onnx_seam.util.errors import SeamError
-from onnx_seam.util.messages import Kind
+from onnx_seam.util.messages import Kind, Message, quoted
 from onnx_seam.util.notation import format_shape
+from verifier.job.input_sizes import sizes_fixed_by_parts
+from verifier.job.job import Job
+from verifier.job.tensor_names import RenamedParts
 
 Weight = TensorProto | SparseTensorProto
 
 
 class Change(Kind):
+    """A way in which a part's structure is not the source's."""
+
     NODE_ADDED = "the {op} node {label!r} is not in the source"
     NODE_LOST = "the {op} node {label!r} is in no part"
     NODE = "the {op} node {label!r} {difference}"
@@ -30,15 +42,27 @@ class Change(Kind):
     WEIGHT = "the weight {name!r} {difference}"
     BOUNDARY = "it takes {name!r} as {taken}, but is given {given}"
     FROZEN = "it takes {name!r} only as {taken}, where the source makes {made}"
-    REORDERED = "its {side} are in the order {ours}, not {theirs}"
+    REORDERED = "its {side} are in the order {candidate}, not {reference}"
     RENAMED = "it has {own!r} for the source's {name!r}"
     FUNCTION = "the function {name!r} differs"
-    OPSET = "the {domain} opset is {ours}, not {theirs}"
+    OPSET = "the {domain} opset is {candidate}, not {reference}"
+
+
+class HashWarning(Kind):
+    """A file that is not the one which the manifest describes."""
+
+    PARTS_EDITED = "changed since the manifest was written (its hash differs){unchanged}: {listed}"
+    OTHER_SOURCE = (
+        "the parts were cut from another file than this {source}: its hash differs from the manifest's"
+    )
 
 
 def find_changes(source: Graph, parts: list[Part], needed: list[int]) -> list[Finding]:
-    """`needed` are the nodes of the source that the parts should hold between them."""
-    changes = [change for part in parts for change in _Comparison(source, part).changes()]
+    """Compare the parts with the source node by node and weight by weight.
+
+    `needed` are the nodes of the source that the parts should hold between them.
+    """
+    changes = [change for part in parts for change in _PartComparator(source, part).changes()]
     changes += _narrowed_boundaries(source, parts)
     held = {name for part in parts for name in (*part.graph.producer, *part.graph.weights)}
     for index in needed:
@@ -49,38 +73,28 @@ def find_changes(source: Graph, parts: list[Part], needed: list[int]) -> list[Fi
     return _with_likely_parts(changes, source, parts)
 
 
-def _narrowed_boundaries(source: Graph, parts: list[Part]) -> Iterator[Finding]:
-    """Find a part that would refuse some of what an earlier one can give it."""
-    is_dynamic = not all(spec.is_static for spec in source.inputs.values())
-    given = dict(source.inputs)
-    for part in parts:
-        for name, spec in part.inputs.items():
-            offered = given.get(name, spec)
-            # Sizes fixed at the model's own inputs are a choice, which gets a warning of its own.
-            checks_sizes = is_dynamic and name not in source.inputs and offered.shape is not None
-            is_retyped = offered.is_typed and spec.type_name() != offered.type_name()
-            if is_retyped or (checks_sizes and not spec.accepts(offered.shape or ())):
-                yield Finding(part.file, name, Change.BOUNDARY(name=name, taken=spec, given=offered))
-        given |= part.outputs
-
-
 def _with_likely_parts(changes: list[Finding], source: Graph, parts: list[Part]) -> list[Finding]:
     """Put a lost node down to the part that holds what came after it."""
     if all(change.part for change in changes):
         return changes
-    homes = {
+    part_of_node = {
         source.producer[n]: part.file for part in parts for n in part.graph.producer if n in source.producer
     }
     for index in reversed(source.live):
-        if index not in homes:
-            homes[index] = next(
-                (homes[after] for after in source.successors(index) if after in homes), parts[-1].file
+        if index not in part_of_node:
+            part_of_node[index] = next(
+                (part_of_node[after] for after in source.successors(index) if after in part_of_node),
+                parts[-1].file,
             )
-    return [c if c.part else replace(c, part=homes[source.producer[c.tensor]]) for c in changes]
+    return [c if c.part else replace(c, part=part_of_node[source.producer[c.tensor]]) for c in changes]
 
 
-class _Comparison:
-    """Arguments come in pairs: the part's first, the source's second."""
+class _PartComparator:
+    """Compares one part's nodes and weights with the source's.
+
+    Each `_difference` method says in words how the part's `candidate` differs from the source's `reference`,
+    or returns None if they are the same.
+    """
 
     def __init__(self, source: Graph, part: Part) -> None:
         self._source, self._part, self._graph = source, part, part.graph
@@ -104,33 +118,32 @@ class _Comparison:
         index = next((source.producer[name] for name in made if name in source.producer), None)
         if index is None:
             yield Finding(self._part.file, made[0], Change.NODE_ADDED(**facts), node.name or None)
-        elif difference := self._node_difference(
-            self._untied(node, source.nodes[index]), source.nodes[index]
-        ):
-            yield Finding(
-                self._part.file, made[0], Change.NODE(**facts, difference=difference), node.name or None
-            )
+            return
+        reference = source.nodes[index]
+        if difference := self._node_difference(self._with_source_weight_names(node, reference), reference):
+            change = Change.NODE(**facts, difference=difference)
+            yield Finding(self._part.file, made[0], change, node.name or None)
 
-    def _untied(self, ours: NodeProto, theirs: NodeProto) -> NodeProto:
-        """To read one of two equal weights for the other changes only how they are stored."""
+    def _with_source_weight_names(self, candidate: NodeProto, reference: NodeProto) -> NodeProto:
+        """Where a node reads one of two equal weights for the other, rename it, as that is no change."""
         source = self._source
-        for position, (new, old) in enumerate(zip(ours.input, theirs.input, strict=False)):
+        for position, (new, old) in enumerate(zip(candidate.input, reference.input, strict=False)):
             if new == old or not source.defaults.keys().isdisjoint((new, old)):
                 continue
             held, expected = self._graph.stored_weight(new), source.stored_weight(old)
-            is_the_sources = source.stored_weight(new) is not None and new not in self._graph.defaults
-            if is_the_sources and expected is not None and not self._weight_difference(held, expected):
-                ours = protos.copied(ours)
-                ours.input[position] = old
-        return ours
+            is_source_weight = source.stored_weight(new) is not None and new not in self._graph.defaults
+            if is_source_weight and expected is not None and not self._weight_difference(held, expected):
+                candidate = protos.copied(candidate)
+                candidate.input[position] = old
+        return candidate
 
     def _weight_changes(self, name: str) -> Iterator[Finding]:
         graph = self._graph
         # Other tools turn Constant nodes into initializers and back, which changes nothing.
-        ours, theirs = graph.stored_weight(name), self._source.stored_weight(name)
-        if theirs is None:
+        candidate, reference = graph.stored_weight(name), self._source.stored_weight(name)
+        if reference is None:
             change = Change.WEIGHT_ADDED(name=name)
-        elif difference := self._weight_difference(ours, theirs):
+        elif difference := self._weight_difference(candidate, reference):
             change = Change.WEIGHT(name=name, difference=difference)
         elif name in self._source.defaults and name not in graph.defaults:
             change = Change.WEIGHT(name=name, difference="can no longer be overridden")
@@ -140,47 +153,60 @@ class _Comparison:
         yield Finding(self._part.file, name, change, first_reader or None)
 
     def _model_changes(self) -> Iterator[Finding]:
+        """Find the functions and opsets that differ, among those that the part uses."""
         graph, source = self._graph, self._source
         first_output = next(iter(graph.outputs))
         called = protos.called_functions(graph.nodes, graph.functions)
         for key in {**called, **protos.called_functions(graph.nodes, source.functions)}:
             if not self._same_function(graph.functions.get(key), source.functions.get(key)):
                 yield Finding(self._part.file, first_output, Change.FUNCTION(name=key[1]))
-        ours, theirs = protos.opsets_of(graph.model.proto), protos.opsets_of(source.model.proto)
-        for domain in sorted(set(map(protos.domain_of, protos.all_nodes(graph.model.proto))) & theirs.keys()):
-            if ours.get(domain) != theirs[domain]:
-                change = Change.OPSET(domain=domain or "ONNX", ours=ours.get(domain), theirs=theirs[domain])
+        candidate, reference = protos.opsets_of(graph.model.proto), protos.opsets_of(source.model.proto)
+        for domain in sorted(
+            set(map(protos.domain_of, protos.all_nodes(graph.model.proto))) & reference.keys()
+        ):
+            if candidate.get(domain) != reference[domain]:
+                change = Change.OPSET(
+                    domain=domain or "ONNX", candidate=candidate.get(domain), reference=reference[domain]
+                )
                 yield Finding(self._part.file, first_output, change)
 
-    def _node_difference(self, ours: NodeProto, theirs: NodeProto) -> str | None:
-        if protos.function_key(ours) != protos.function_key(theirs):
+    def _node_difference(self, candidate: NodeProto, reference: NodeProto) -> str | None:
+        if protos.function_key(candidate) != protos.function_key(reference):
             return (
-                f"is a {theirs.op_type} in the source"
-                if ours.op_type != theirs.op_type
+                f"is a {reference.op_type} in the source"
+                if candidate.op_type != reference.op_type
                 else "is of another domain"
             )
-        for verb, new, old in (("reads", ours.input, theirs.input), ("makes", ours.output, theirs.output)):
-            if _trimmed(new) != _trimmed(old):
+        for verb, new, old in (
+            ("reads", candidate.input, reference.input),
+            ("makes", candidate.output, reference.output),
+        ):
+            if _without_trailing_omitted(new) != _without_trailing_omitted(old):
                 return f"{verb} {list(new)}, not {list(old)}"
-        if contexts.is_context(theirs) and (main := self._contexts[1].main_of(theirs)):
-            return self._context_difference(ours, theirs, main)
-        return self._attribute_difference(ours.attribute, theirs.attribute)
+        if contexts.is_context(reference) and (main := self._contexts[1].main_of(reference)):
+            return self._context_difference(candidate, reference, main)
+        return self._attribute_difference(candidate.attribute, reference.attribute)
 
     @cached_property
     def _contexts(self) -> tuple[contexts.ContextIndex, contexts.ContextIndex]:
         return contexts.ContextIndex(self._graph.model), contexts.ContextIndex(self._source.model)
 
-    def _context_difference(self, ours: NodeProto, theirs: NodeProto, their_main: NodeProto) -> str | None:
-        """A split renames a binary's file, and may change which node names it. The binary is what counts."""
+    def _context_difference(
+        self, candidate: NodeProto, reference: NodeProto, reference_main: NodeProto
+    ) -> str | None:
+        """Compare two EPContext nodes by their compiled binaries.
+
+        A split renames a binary's file, and may change which node names it.
+        """
         new, old = (
             [item for item in node.attribute if item.name not in contexts.STORAGE_ATTRIBUTES]
-            for node in (ours, theirs)
+            for node in (candidate, reference)
         )
         if difference := self._attribute_difference(new, old):
             return difference
-        expected = self._contexts[1].binary(their_main)
+        expected = self._contexts[1].binary(reference_main)
         try:
-            if (main := self._contexts[0].main_of(ours)) is None:
+            if (main := self._contexts[0].main_of(candidate)) is None:
                 return "has no compiled context in its part"
             got = self._contexts[0].binary(main)
         except SeamError as error:
@@ -188,9 +214,9 @@ class _Comparison:
         return None if _same_chunks(got, expected) else "has another compiled context"
 
     def _attribute_difference(
-        self, ours: Sequence[AttributeProto], theirs: Sequence[AttributeProto]
+        self, candidate: Sequence[AttributeProto], reference: Sequence[AttributeProto]
     ) -> str | None:
-        new, old = ({item.name: item for item in side} for side in (ours, theirs))
+        new, old = ({item.name: item for item in side} for side in (candidate, reference))
         for name in {**new, **old}:
             if name not in new or name not in old:
                 return f"{'has gained' if name in new else 'has lost'} the attribute {name}"
@@ -214,61 +240,186 @@ class _Comparison:
                     return f"has {name} = {values[0]!r:.60}, not {values[1]!r:.60}"
         return None
 
-    def _body_difference(self, ours: GraphProto, theirs: GraphProto) -> str | None:
+    def _body_difference(self, candidate: GraphProto, reference: GraphProto) -> str | None:
         def interface(graph: GraphProto) -> list[Any]:
             sides = (graph.input, graph.output)
             return [[(v.name, TensorSpec.from_proto(v.type).type_name()) for v in side] for side in sides]
 
-        new, old = weights_of(ours), weights_of(theirs)
-        if interface(ours) != interface(theirs) or new.keys() != old.keys():
+        new, old = weights_of(candidate), weights_of(reference)
+        if interface(candidate) != interface(reference) or new.keys() != old.keys():
             return "its inputs, outputs or weights are others"
         for name in new:
             if difference := self._weight_difference(new[name], old[name]):
                 return f"the weight {name!r} {difference}"
-        return self._nodes_difference(ours.node, theirs.node)
+        return self._nodes_difference(candidate.node, reference.node)
 
-    def _nodes_difference(self, ours: Sequence[NodeProto], theirs: Sequence[NodeProto]) -> str | None:
-        if len(ours) != len(theirs):
-            return f"it has {len(ours)} nodes, not {len(theirs)}"
-        for a, b in zip(ours, theirs, strict=True):
+    def _nodes_difference(self, candidate: Sequence[NodeProto], reference: Sequence[NodeProto]) -> str | None:
+        if len(candidate) != len(reference):
+            return f"it has {len(candidate)} nodes, not {len(reference)}"
+        for a, b in zip(candidate, reference, strict=True):
             if difference := self._node_difference(a, b):
                 return f"the {a.op_type} node {protos.label(a)!r} {difference}"
         return None
 
-    def _same_function(self, ours: FunctionProto | None, theirs: FunctionProto | None) -> bool:
-        if ours is None or theirs is None:
+    def _same_function(self, candidate: FunctionProto | None, reference: FunctionProto | None) -> bool:
+        if candidate is None or reference is None:
             return False
-        new, old = ((list(f.input), list(f.output), protos.opsets_of(f)) for f in (ours, theirs))
-        defaults = self._attribute_difference(ours.attribute_proto, theirs.attribute_proto)
-        return new == old and not defaults and not self._nodes_difference(ours.node, theirs.node)
+        new, old = ((list(f.input), list(f.output), protos.opsets_of(f)) for f in (candidate, reference))
+        defaults = self._attribute_difference(candidate.attribute_proto, reference.attribute_proto)
+        return new == old and not defaults and not self._nodes_difference(candidate.node, reference.node)
 
-    def _weight_difference(self, ours: Weight | None, theirs: Weight) -> str | None:
-        if ours is None or type(ours) is not type(theirs):
+    def _weight_difference(self, candidate: Weight | None, reference: Weight) -> str | None:
+        if candidate is None or type(candidate) is not type(reference):
             return "is stored in another form"
-        if list(ours.dims) != list(theirs.dims):
-            return f"has the shape {format_shape(ours.dims)}, not {format_shape(theirs.dims)}"
-        if isinstance(ours, SparseTensorProto) and isinstance(theirs, SparseTensorProto):
-            values = self._weight_difference(ours.values, theirs.values)
-            return values or self._weight_difference(ours.indices, theirs.indices)
-        assert isinstance(ours, TensorProto) and isinstance(theirs, TensorProto)
-        if ours.data_type != theirs.data_type:
-            return f"is {dtype_name(ours.data_type)}, not {dtype_name(theirs.data_type)}"
-        if ours.data_type == TensorProto.STRING:
-            return None if ours.string_data == theirs.string_data else "has other values"
+        if list(candidate.dims) != list(reference.dims):
+            return f"has the shape {format_shape(candidate.dims)}, not {format_shape(reference.dims)}"
+        if isinstance(candidate, SparseTensorProto) and isinstance(reference, SparseTensorProto):
+            values = self._weight_difference(candidate.values, reference.values)
+            return values or self._weight_difference(candidate.indices, reference.indices)
+        assert isinstance(candidate, TensorProto) and isinstance(reference, TensorProto)
+        if candidate.data_type != reference.data_type:
+            return f"is {dtype_name(candidate.data_type)}, not {dtype_name(reference.data_type)}"
+        if candidate.data_type == TensorProto.STRING:
+            return None if candidate.string_data == reference.string_data else "has other values"
         try:
-            is_same = _same_chunks(self._graph.model.chunks(ours), self._source.model.chunks(theirs))
+            is_same = _same_chunks(self._graph.model.chunks(candidate), self._source.model.chunks(reference))
             return None if is_same else "has other values"
         except ValueError:
             return "is damaged"
 
 
-def _same_chunks(ours: Iterator[bytes], theirs: Iterator[bytes]) -> bool:
-    return all(a == b for a, b in itertools.zip_longest(ours, theirs))
+def _same_chunks(candidate: Iterator[bytes], reference: Iterator[bytes]) -> bool:
+    return all(a == b for a, b in itertools.zip_longest(candidate, reference))
 
 
-def _trimmed(names: Sequence[str]) -> list[str]:
-    """Omitted operands at the end may be spelt as empty names, or not at all."""
+def _without_trailing_omitted(names: Sequence[str]) -> list[str]:
+    """Drop the omitted operands at the end, which may be spelt as empty names or not at all."""
     kept = list(names)
     while kept and not kept[-1]:
         kept.pop()
     return kept
+
+
+def interface_changes(
+    job: Job, renamed: RenamedParts, hashes: FileHasher, node_changes: list[Finding]
+) -> list[Finding]:
+    """Find the changes that lie in no node or weight: in the sizes, order or names of inputs and outputs."""
+    # `partition` declares only sizes that it has proved, so its own files need no second look.
+    skipped = as_written(renamed.found, hashes) | {change.part for change in node_changes}
+    return [
+        *_frozen_boundaries(job, [part for part in job.parts if part.file not in skipped]),
+        *_reordered_interfaces(job.source, renamed.found),
+        *(Finding(file, name, Change.RENAMED(own=own, name=name)) for file, own, name in renamed.guessed),
+    ]
+
+
+def _narrowed_boundaries(source: Graph, parts: list[Part]) -> Iterator[Finding]:
+    """Find a part that would refuse some of what an earlier one can give it."""
+    is_dynamic = not all(spec.is_static for spec in source.inputs.values())
+    given = dict(source.inputs)
+    for part in parts:
+        for name, spec in part.inputs.items():
+            offered = given.get(name, spec)
+            # Sizes fixed at the model's own inputs are a choice, which gets a warning of its own.
+            checks_sizes = is_dynamic and name not in source.inputs and offered.shape is not None
+            is_retyped = offered.is_typed and spec.type_name() != offered.type_name()
+            if is_retyped or (checks_sizes and not spec.accepts(offered.shape or ())):
+                yield Finding(part.file, name, Change.BOUNDARY(name=name, taken=spec, given=offered))
+        given |= part.outputs
+
+
+def _frozen_boundaries(job: Job, parts: list[Part]) -> Iterator[Finding]:
+    """Find a size that a part insists on, and that does not follow from the sizes of the model's inputs."""
+    source = job.source
+    declared = [
+        (part, name, spec)
+        for part in parts
+        for name, spec in part.inputs.items()
+        if name in source.producer and name not in job.reference.inner_inputs
+        if any(isinstance(size, int) for size in spec.leaf.shape or ())
+    ]
+    if not declared:
+        return
+    sizes, _ = sizes_fixed_by_parts(source.inputs | source.defaults, PartSet(job.parts, []))
+    types = infer_types(source, sizes, job.setup.backends.baseline)
+    for part, name, spec in declared:
+        made = types[name].leaf.shape
+        if made is not None and not spec.leaf.accepts(made):
+            yield Finding(part.file, name, Change.FROZEN(name=name, taken=spec, made=types[name]))
+
+
+def _reordered_interfaces(source: Graph, found: PartSet) -> Iterator[Finding]:
+    """Find inputs or outputs in another order, which would break an application that goes by position."""
+    listed = {entry.file: entry for entry in found.manifest.parts} if found.manifest else {}
+    if found.manifest:
+        last, manifest = found.parts[-1], found.manifest
+        yield from _reordered(last, "inputs", (tensor.name for tensor in manifest.inputs), source.inputs)
+        yield from _reordered(last, "outputs", (tensor.name for tensor in manifest.outputs), source.outputs)
+    for part in found.parts:
+        if entry := listed.get(part.file):
+            yield from _reordered(part, "inputs", part.inputs, (tensor.name for tensor in entry.inputs))
+            yield from _reordered(part, "outputs", part.outputs, (tensor.name for tensor in entry.outputs))
+            continue
+        if len(found.parts) == 1:
+            yield from _reordered(part, "inputs", part.inputs, source.inputs)
+        if source.outputs.keys() <= part.outputs.keys():
+            yield from _reordered(part, "outputs", part.outputs, source.outputs)
+
+
+def _reordered(
+    part: Part, side: str, candidate: Iterable[str], reference: Iterable[str]
+) -> Iterator[Finding]:
+    """Yield a change if the names that two lists share are in another order."""
+    candidate, reference = list(candidate), list(reference)
+    new = [name for name in candidate if name in reference]
+    old = [name for name in reference if name in candidate]
+    if new != old:
+        change = Change.REORDERED(side=side, candidate=quoted(new), reference=quoted(old))
+        yield Finding(part.file, new[0], change)
+
+
+class ListedFile(NamedTuple):
+    """A part's model or data file, with the hash that the manifest has for it."""
+
+    part: str  # one that reads it
+    path: Path
+    sha256: str | None
+
+
+def files_with_hashes(found: PartSet) -> list[ListedFile]:
+    """List each part's files. One that several parts share is there for each of them."""
+    listed = {part.file: part for part in found.manifest.parts} if found.manifest else {}
+    files = []
+    for part in found.parts:
+        if record := listed.get(part.file):
+            digests = {data.file: data.sha256 for data in record.data}
+            files.append(ListedFile(part.file, part.model.path, record.sha256))
+            files += [
+                ListedFile(part.file, path, digests.get(name))
+                for name, path in part.model.named_files.items()
+            ]
+    return files
+
+
+def as_written(found: PartSet, hashes: FileHasher) -> set[str]:
+    """Name the parts that are, byte for byte, what their manifest says was written."""
+    files = files_with_hashes(found)
+    edited = {file.part for file in files if file.sha256 is None or file.sha256 != hashes.get(file.path)}
+    return {file.part for file in files} - edited
+
+
+def hash_warnings(
+    source: Graph, found: PartSet, hashes: FileHasher, changes: list[Finding]
+) -> Iterator[Message]:
+    """Warn of parts, and of a source, whose hashes are not those in the manifest."""
+    files = files_with_hashes(found)
+    if edited := list(dict.fromkeys(f.part for f in files if f.sha256 not in (None, hashes.get(f.path)))):
+        is_changed = any(change.part in edited for change in changes)
+        unchanged = "" if is_changed else ", though not in any node or weight"
+        yield HashWarning.PARTS_EDITED(unchanged=unchanged, listed=quoted(edited), parts=edited)
+    if changes and found.manifest and found.manifest.source.sha256:
+        record, model = found.manifest.source, source.model
+        with FileHasher(model.files) as actual:
+            recorded = [record.sha256, *(data.sha256 for data in record.data)]
+            if list(map(actual.get, model.files))[: len(recorded)] != recorded:
+                yield HashWarning.OTHER_SOURCE(source=model.name)

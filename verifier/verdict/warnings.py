@@ -1,8 +1,9 @@
-"""What the user should know beside the verdict."""
+"""The warnings that go with a verdict: what a pass leaves untested, and what else may explain a failure."""
 
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Iterator
 
 import numpy as np
@@ -12,7 +13,6 @@ from onnx_seam.backends.base import BackendChoice
 from onnx_seam.backends.registry import quirks_of
 from onnx_seam.backends.runner import Runner
 from onnx_seam.chain.manifest import FALLBACK_DEVICE
-from onnx_seam.chain.parts import Part
 from onnx_seam.compare.results import CHAINED, RECORDED, TensorResult, worst_rows
 from onnx_seam.compare.thresholds import (
     NOISE_FLOOR_MARGIN,
@@ -23,10 +23,10 @@ from onnx_seam.compare.thresholds import (
 from onnx_seam.graph.index import Graph
 from onnx_seam.graph.protos import attribute
 from onnx_seam.graph.quantization import quant_operands
-from onnx_seam.util.messages import counted, quoted
+from onnx_seam.util.messages import Kind, Message, counted, quoted
 from verifier.job.job import Job
-from verifier.results import Layers
-from verifier.verdict.tally import Tally
+from verifier.results import Layers, Steps
+from verifier.verdict.run_results import RunResults
 
 _MOST_NAMED = 3
 _SAFE_WEIGHT = 64  # 2 x 255 x 64 still fits 16 bits
@@ -38,164 +38,218 @@ _PROBE = """<ir_version: 8, opset_import: ["": 13]>
     probe (uint8[1,16] a, int8[16,16] b) => (int32[1,16] y) { y = MatMulInteger(a, b) }"""
 
 
-def run_warnings(job: Job, tally: Tally, verdict: str) -> Iterator[str]:
+class CauseWarning(Kind):
+    """Something other than the split that may be the cause of an error."""
+
+    OVERFLOW = "in {part}, {reason}"
+    NOISE_FLOOR = (
+        "every failing error is within {margin} times the unsplit source's own on the same backend, "
+        "so the backend or its optimisation is the likelier cause than the split"
+    )
+    SATURATION = (
+        "{part} multiplies uint8 values by int8 weights, and this CPU can saturate such sums, "
+        "which may be some of the error, and more of it on real data; "
+        "quantise with reduce_range=True, or verify on the CPU that you deploy to"
+    )
+
+
+class ComparisonWarning(Kind):
+    """Something that was not compared, or not as it will be deployed."""
+
+    NOT_IN_SOURCE = "the source has no tensor named {listed}, so only what is made from that was compared"
+    NOT_RECORDED = "{part} has no recording in {listed}, so there it was run here instead"
+    NOT_END_TO_END = (
+        "the board's errors in {listed} were judged part by part, and not end to end: "
+        "later parts ran on the source's values"
+    )
+
+
+class ToleranceWarning(Kind):
+    """A limit that checks less than the user may think."""
+
+    UNUSED_RULE = "{rule} matches no compared tensor"
+    UNCHECKED = "{tensor!r} passes, but {reason}"
+    MORE_UNCHECKED = "the limits see as little of {listed}"
+    TOP1_UNUSED = "--min-top1 applies to no output: none holds float scores along its last axis"
+    TOP1_ONE_CLASS = (
+        "in {tensor!r} the source picks class {picked} in all of {rows}, "
+        "so --min-top1 proves little; give varied data with --inputs, or add --min-sqnr"
+    )
+    TOP1_LOW_SQNR = (
+        "--min-top1 sees only which value of {tensor!r} is the largest, "
+        "and its SQNR is {sqnr:.3g} dB; if it does not hold scores, add --min-sqnr"
+    )
+    OTHER_TOKENS = (
+        "the limits are met, but the parts would write other text than the source from step "
+        "{step} on: {matching:,} of {tokens:,} tokens match{remedy}"
+    )
+
+
+class LayersWarning(Kind):
+    """Why the table of --layers is empty, or says little."""
+
+    CHAIN_BROKEN = "the layers were not ranked, as the chain is broken"
+    SOURCE_NOT_DIVISIBLE = "the layers were not ranked, as the source does not run in pieces: {cause}"
+    ERROR_UNEXPLAINED = (
+        "run one at a time, the layers show little of the outputs' error, so their ranking says little; "
+        "the error may come from how the backend fuses them, or build up over a loop's steps"
+    )
+
+
+def run_warnings(job: Job, results: RunResults, steps: Steps | None, verdict: str) -> Iterator[Message]:
+    """Yield every warning that follows from the samples' results."""
+    if not results.samples:
+        return
     tolerances = job.setup.tolerances
-    if tally.overflow:
-        yield f"in {tally.overflow.part}, {tally.overflow.reason}"
-    yield from tally.diagnostics.warnings
-    yield from unseen_on_the_board(job, tally)
-    yield from _coverage_warnings(job)
-    yield from _noise_warnings(tally.failing_rows)
-    yield from saturation_warnings(job, tally, verdict)
+    if results.overflow:
+        yield CauseWarning.OVERFLOW(part=results.overflow.part, reason=results.overflow.reason)
+    yield from results.diagnostics.warnings
+    yield from _recording_warnings(job, results)
+    yield from _unknown_tensor_warnings(job)
+    yield from _noise_floor_warnings(results.failing_rows)
+    yield from _saturation_warnings(job, results, verdict)
     compared = [(name, part.file, part.device) for part in job.parts for name in part.outputs]
-    yield from (f"{where} matches no compared tensor" for where in tolerances.idle_rules(compared))
+    yield from (ToleranceWarning.UNUSED_RULE(rule=rule) for rule in tolerances.idle_rules(compared))
     if verdict != "fail":
-        yield from unseen_by_limits(job, tally)
-        yield from tally.evidence.warnings()
-    if tolerances.general.min_top1 is not None and not any(row.metrics.top1_rows for row in tally.rows):
-        yield "--min-top1 applies to no output: none holds float scores along its last axis"
-
-
-def unexplained_by_layers(layers: Layers, tally: Tally) -> Iterator[str]:
-    """The curve starts from all the layers, each run alone. That should be as bad as the chain is."""
-    worst: dict[int, float] = {}
-    for row in tally.usual_rows:
-        if row.mode == CHAINED and row.role == "output" and row.metrics.sqnr_db is not None:
-            worst[row.sample] = min(row.metrics.sqnr_db, worst.get(row.sample, math.inf))
-    if (
-        layers.curve
-        and layers.curve[0].sqnr_db > max(worst.values(), default=math.inf) + UNEXPLAINED_BY_LAYERS_DB
-    ):
-        yield (
-            "run one at a time, the layers show little of the outputs' error, so their ranking says little; "
-            "the error may come from how the backend fuses them, or build up over a loop's steps"
+        yield from _unchecked_warnings(job, results)
+        yield from results.coverage.warnings()
+    if tolerances.general.min_top1 is not None and not any(row.metrics.top1_rows for row in results.rows):
+        yield ToleranceWarning.TOP1_UNUSED()
+    if verdict != "fail" and steps and steps.first_miss:
+        yield ToleranceWarning.OTHER_TOKENS(
+            step=steps.first_miss.step,
+            matching=steps.matching_tokens,
+            tokens=steps.tokens,
+            remedy="; to fail on that, add --min-top1" if tolerances.general.min_top1 is None else "",
         )
 
 
-def _coverage_warnings(job: Job) -> Iterator[str]:
-    """A boundary inside a recorded rewrite, such as one shard's result, is meant to have no counterpart."""
-    foreign = [
-        name
-        for part in job.parts
-        for name in part.outputs
-        if not job.source.has_tensor(name) and name not in job.setup.rewritten
-    ]
-    if foreign:
-        yield f"the source has no tensor named {quoted(foreign)}, so only what is made from that was compared"
+def unexplained_by_layers(layers: Layers, results: RunResults) -> Iterator[Message]:
+    """Warn if all the layers, each run alone, add up to much less error than the chain has."""
+    worst: dict[int, float] = {}
+    for row in results.typical_rows:
+        if row.mode == CHAINED and row.role == "output" and row.metrics.sqnr_db is not None:
+            worst[row.sample] = min(row.metrics.sqnr_db, worst.get(row.sample, math.inf))
+    chain_sqnr = max(worst.values(), default=math.inf)
+    if layers.curve and layers.curve[0].sqnr_db > chain_sqnr + UNEXPLAINED_BY_LAYERS_DB:
+        yield LayersWarning.ERROR_UNEXPLAINED()
 
 
-def _noise_warnings(failing: Iterable[TensorResult]) -> Iterator[str]:
+def _recording_warnings(job: Job, results: RunResults) -> Iterator[Message]:
+    """Warn of the samples that a board did not record, and of recorded errors that reached no output."""
+    if not job.setup.recorded:
+        return
+    recordings = results.recordings()
+    counts = Counter(part for part, _ in recordings)
+    devices = {part.device for part in job.parts if part.file in counts} - {FALLBACK_DEVICE}
+    for part in job.parts:
+        missing = results.samples - counts[part.file]
+        if missing > 0 and (counts[part.file] or part.device in devices):
+            folders = enumerate(job.setup.recorded)
+            gaps = [folder.name for number, folder in folders if (part.file, number) not in recordings][
+                :missing
+            ]
+            yield ComparisonWarning.NOT_RECORDED(part=part.file, listed=quoted(gaps), folders=gaps)
+    inexact = (row for row in results.rows if row.mode == RECORDED and row.metrics.status == "pass")
+    if names := list(dict.fromkeys(row.tensor for row in inexact if row.role != "output")):
+        yield ComparisonWarning.NOT_END_TO_END(listed=quoted(names), names=names)
+
+
+def _unknown_tensor_warnings(job: Job) -> Iterator[Message]:
+    """Warn of the parts' outputs that the source lacks.
+
+    A boundary inside a recorded rewrite, such as one shard's result, is meant to be one.
+    """
+    made = (name for part in job.parts for name in part.outputs)
+    if names := [
+        name for name in made if not job.source.has_tensor(name) and name not in job.setup.rewritten
+    ]:
+        yield ComparisonWarning.NOT_IN_SOURCE(listed=quoted(names), names=names)
+
+
+def _noise_floor_warnings(failing: Iterable[TensorResult]) -> Iterator[Message]:
+    """Warn if the unsplit source is about as far off, on the same backend, as every failing tensor."""
     are_noise = {
         bool(row.noise_floor and (row.metrics.max_abs_error or 0) <= NOISE_FLOOR_MARGIN * row.noise_floor)
         for row in failing
         if row.mode == CHAINED
     }
     if are_noise == {True}:
-        yield (
-            f"every failing error is within {NOISE_FLOOR_MARGIN} times the "
-            "unsplit source's own on the same backend, "
-            "so the backend or its optimisation is the likelier cause than the split"
-        )
+        yield CauseWarning.NOISE_FLOOR(margin=NOISE_FLOOR_MARGIN)
 
 
-def unseen_by_limits(job: Job, tally: Tally) -> Iterator[str]:
+def _unchecked_warnings(job: Job, results: RunResults) -> Iterator[Message]:
+    """Warn of the tensors that pass with an error which their limits cannot see, outputs first."""
     rows = worst_rows(
-        row for row in tally.deciding_rows if row.metrics.status == "pass" and row.metrics.unchecked
+        row for row in results.deciding_rows if row.metrics.status == "pass" and row.metrics.unchecked
     )
     unchecked: dict[str, TensorResult] = {}
     for row in sorted(rows, key=lambda row: row.role != "output"):
         unchecked.setdefault(row.tensor, row)
     for row in list(unchecked.values())[:_MOST_NAMED]:
-        yield f"{row.tensor!r} passes, but {row.metrics.unchecked}"
+        yield ToleranceWarning.UNCHECKED(tensor=row.tensor, reason=row.metrics.unchecked)
     if others := list(unchecked)[_MOST_NAMED:]:
-        yield f"the limits see as little of {quoted(others)}"
-    yield from _top1_warnings(
-        job, [row for row in tally.deciding_rows if row.metrics.top1_rows], set(unchecked)
-    )
+        yield ToleranceWarning.MORE_UNCHECKED(listed=quoted(others), names=others)
+    yield from _top1_warnings(job, results, already_warned=set(unchecked))
 
 
-def _top1_warnings(job: Job, ranked: list[TensorResult], told: set[str]) -> Iterator[str]:
+def _top1_warnings(job: Job, results: RunResults, already_warned: set[str]) -> Iterator[Message]:
+    """Warn of each output that --min-top1 alone checks, where that proves little."""
     by_tensor: dict[str, list[TensorResult]] = {}
-    for row in ranked:
-        by_tensor.setdefault(row.tensor, []).append(row)
-    for name, every in by_tensor.items():
-        rows = [row for row in every if row.metrics.status == "pass" and row.metrics.mismatches]
-        limits = job.setup.tolerances.of(name, every[0].part, every[0].device)
-        if not rows or limits.min_top1 is None or limits.has_metric or limits.has_value_limit:
+    for row in results.deciding_rows:
+        if row.metrics.top1_rows:
+            by_tensor.setdefault(row.tensor, []).append(row)
+    for name, rows in by_tensor.items():
+        inexact = [row for row in rows if row.metrics.status == "pass" and row.metrics.mismatches]
+        limits = job.setup.tolerances.of(name, rows[0].part, rows[0].device)
+        if not inexact or limits.min_top1 is None or limits.has_metric or limits.has_value_limit:
             continue
-        picks = {row.metrics.top1_only for row in every}
-        sqnr = min(row.metrics.least_sqnr_db for row in rows)
-        if len(picks) == 1 and None not in picks:
-            count = counted(sum(row.metrics.top1_rows for row in every), "row")
-            yield (
-                f"in {name!r} the source picks class {picks.pop()} in all of {count}, "
-                "so --min-top1 proves little; give varied data with --inputs, or add --min-sqnr"
-            )
-        elif len(by_tensor) > 1 and sqnr < TOP1_ALONE_DB and name not in told:
-            yield (
-                f"--min-top1 sees only which value of {name!r} is the largest, "
-                f"and its SQNR is {sqnr:.3g} dB; if it does not hold scores, add --min-sqnr"
-            )
+        classes = {row.metrics.top1_only for row in rows}
+        sqnr = min(row.metrics.least_sqnr_db for row in inexact)
+        if len(classes) == 1 and None not in classes:
+            count = counted(sum(row.metrics.top1_rows for row in rows), "row")
+            yield ToleranceWarning.TOP1_ONE_CLASS(tensor=name, picked=classes.pop(), rows=count)
+        elif len(by_tensor) > 1 and sqnr < TOP1_ALONE_DB and name not in already_warned:
+            yield ToleranceWarning.TOP1_LOW_SQNR(tensor=name, sqnr=sqnr)
 
 
-def unseen_on_the_board(job: Job, tally: Tally) -> Iterator[str]:
-    if not job.setup.recorded:
-        return
-    recorded = tally.recorded_samples()
-    devices = {part.device for part in job.parts if part.file in recorded} - {FALLBACK_DEVICE}
-    have = {(row.part, row.sample) for row in tally.rows if row.mode == RECORDED}
-    for part in job.parts:
-        if recorded[part.file] < tally.samples and (recorded[part.file] or part.device in devices):
-            gaps = [
-                folder.name for at, folder in enumerate(job.setup.recorded) if (part.file, at) not in have
-            ]
-            gaps = gaps[: tally.samples - recorded[part.file]]
-            yield f"{part.file} has no recording in {quoted(gaps)}, so there it was run here instead"
-    inexact = (row for row in tally.rows if row.mode == RECORDED and row.metrics.status == "pass")
-    if inner := list(dict.fromkeys(row.tensor for row in inexact if row.role != "output")):
-        yield (
-            f"the board's errors in {quoted(inner)} were judged part by part, and not end to end: "
-            "later parts ran on the source's values"
-        )
+def _saturation_warnings(job: Job, results: RunResults, verdict: str) -> Iterator[Message]:
+    """Warn, after a poor result, if this CPU saturates the sums of a part's uint8 x int8 products.
 
-
-def saturation_warnings(job: Job, tally: Tally, verdict: str) -> Iterator[str]:
-    """A source that has such products too is as wrong as its parts, so they do not explain a difference."""
+    A source that has such products too is as wrong as its parts, so there they explain no difference.
+    """
     quantized = [part for part in job.parts if not _PRODUCTS.isdisjoint(part.graph.op_types)]
-    if not quantized or (verdict != "fail" and not _has_a_poor_tensor(tally)):
+    if not quantized or (verdict != "fail" and not _has_a_poor_tensor(results)):
         return
-    exposed = next((part for part in quantized if _is_at_risk(part, job.choice(part))), None)
-    if exposed and not _can_saturate(job.source) and _saturates(job, job.choice(exposed)):
-        yield (
-            f"{exposed.file} multiplies uint8 values by int8 weights, and this CPU can saturate such sums, "
-            "which may be some of the error, and more of it on real data; "
-            "quantise with reduce_range=True, or verify on the CPU that you deploy to"
-        )
+    on_cpu = (part for part in quantized if quirks_of(job.choice(part)).may_saturate)
+    at_risk = next((part for part in on_cpu if _can_saturate(part.graph)), None)
+    if at_risk and not _can_saturate(job.source) and _backend_saturates(job, job.choice(at_risk)):
+        yield CauseWarning.SATURATION(part=at_risk.file)
 
 
-def _has_a_poor_tensor(tally: Tally) -> bool:
-    sqnrs = (row.metrics.sqnr_db for row in tally.deciding_rows)
+def _has_a_poor_tensor(results: RunResults) -> bool:
+    sqnrs = (row.metrics.sqnr_db for row in results.deciding_rows)
     return any(sqnr is not None and sqnr < POOR_INT8_DB for sqnr in sqnrs)
 
 
-def _is_at_risk(part: Part, choice: BackendChoice) -> bool:
-    return quirks_of(choice).may_saturate and _can_saturate(part.graph)
-
-
 def _can_saturate(graph: Graph) -> bool:
+    """Tell whether a graph has an integer product whose 16-bit sums could overflow."""
     products = (node for node in graph.nodes if node.op_type in _PRODUCTS)
     return any(_reads_uint8(graph, node) and _has_wide_int8_weight(graph, node) for node in products)
 
 
 def _reads_uint8(graph: Graph, node: NodeProto) -> bool:
-    """A zero point that is computed, or left out, is uint8."""
+    """Tell whether a product's first operand is uint8, as it is if its zero point is computed or left out."""
     operands = quant_operands(graph, node.input[0]) if node.input else None
     zero = graph.array(operands.zero) if operands and operands.zero else None
     return zero is None or zero.dtype == np.uint8
 
 
 def _has_wide_int8_weight(graph: Graph, node: NodeProto) -> bool:
-    """Scales, zero points and biases have at most one axis. A depthwise convolution has an exact kernel."""
+    """Tell whether a product has int8 weights that use more than seven bits.
+
+    Scales, zero points and biases have at most one axis. A depthwise convolution has an exact kernel.
+    """
     is_grouped = attribute(node, "group", 1) > 1
     return any(
         weight is not None
@@ -207,7 +261,8 @@ def _has_wide_int8_weight(graph: Graph, node: NodeProto) -> bool:
     )
 
 
-def _saturates(job: Job, choice: BackendChoice) -> bool:
+def _backend_saturates(job: Job, choice: BackendChoice) -> bool:
+    """Run the largest such product on a backend, and tell whether its sums come out wrong."""
     a, b = np.full((1, 16), 255, np.uint8), np.full((16, 16), 127, np.int8)
     probe = Graph(job.source.model.with_proto(parser.parse_model(_PROBE), "a probe of integer products"))
     found = Runner(probe, job.backends[choice]).run({"a": a, "b": b})["y"]

@@ -1,0 +1,206 @@
+"""Merge the results of all samples, and from them decide the verdict on each part and on the whole."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from onnx_seam.chain.loader import PartSet
+from onnx_seam.chain.parts import Finding
+from onnx_seam.compare.evaluation import Evaluation
+from onnx_seam.compare.metrics import Violation, worst_status
+from onnx_seam.compare.results import CHAINED, ISOLATED, RECORDED, TensorResult
+from onnx_seam.util.errors import SeamError
+from onnx_seam.util.messages import Kind, Message, counted
+from verifier.executors.sample_result import SampleResult
+from verifier.job.job import Job
+from verifier.results import PartSummary, StepPoint, Steps
+from verifier.samples.output_stats import Coverage
+
+_MOST_INPUTS_LISTED = 10
+
+
+class SampleNote(Kind):
+    """Which samples the verdict rests on."""
+
+    RECORDED = "{part}: judged by its recordings for {recorded} of {total}"
+    EDGE_CASES = "The parts are modified, so edge-case samples were added: {listed}"
+
+
+class RunResults(Evaluation):
+    """The evaluations of all samples merged, with what else `verify` reports of them."""
+
+    def __init__(self, job: Job) -> None:
+        super().__init__()
+        self.coverage = Coverage()
+        self._job = job
+        self._input_types: list[dict[str, str]] = []
+        self._edge_cases: dict[int, str] = {}  # the description of each, by its sample's number
+        self._points: dict[int, StepPoint] = {}  # the worst of each step of a loop
+
+    def add(self, result: SampleResult, edge_case: str | None = None) -> None:
+        """Take one sample's result. An edge case counts towards the verdict, but is no typical run."""
+        if len(self._input_types) < _MOST_INPUTS_LISTED:
+            self._input_types.append(result.input_types)
+        if edge_case is not None:
+            self.merge(replace(result.evaluation, seconds=Counter(), runs=Counter(), load_seconds={}))
+            self._edge_cases[result.sample] = edge_case
+            return
+        self.merge(result.evaluation)
+        self.coverage.add(result.stats)
+        for point in result.points:
+            earlier = self._points.get(point.step)
+            self._points[point.step] = point if earlier is None else _merge_points(earlier, point)
+
+    @property
+    def typical_rows(self) -> Iterator[TensorResult]:
+        """The rows of all samples but the edge cases."""
+        return (row for row in self.rows if row.sample not in self._edge_cases)
+
+    @property
+    def top1_failure(self) -> str | None:
+        """The explanation of a missed top-1 limit, if that is all that fails."""
+        first = next(self.failing_rows, None)
+        is_all = not self.problems and all(
+            row.metrics.fails_only_by(Violation.TOP1) for row in self.failing_rows
+        )
+        return first.metrics.explanation if first and is_all else None
+
+    def recordings(self) -> set[tuple[str, int]]:
+        """Return each part and sample for which a board's recording was compared."""
+        return {(row.part, row.sample) for row in self.rows if row.mode == RECORDED}
+
+    def notes(self) -> Iterator[Message]:
+        """Yield the notes of the runs themselves, then those on recordings and edge cases."""
+        yield from self.diagnostics.notes
+        recorded, total = Counter(part for part, _ in self.recordings()), counted(self.samples, "sample")
+        for part in self._job.parts:
+            if part.file in recorded:
+                yield SampleNote.RECORDED(part=part.file, recorded=recorded[part.file], total=total)
+        if cases := self._edge_cases:
+            listed = ", ".join(f"sample {number} at {case}" for number, case in cases.items())
+            yield SampleNote.EDGE_CASES(listed=listed, cases=cases)
+
+    def sample_record(self) -> dict[str, Any]:
+        """Return what the `run` of report.json says about the samples."""
+        record = {"samples": self.samples, "input_types": self._input_types}
+        if self._edge_cases:
+            record["aimed"] = {str(number): case for number, case in self._edge_cases.items()}
+        return record
+
+    def steps(self) -> Steps | None:
+        """Return the results of --steps. Call it once the verdict is decided, so that top-1 counts."""
+        loop = self._job.setup.loop
+        if loop is None:
+            return None
+        rows = (row for row in self.typical_rows if row.mode != ISOLATED)
+        failing = {row.step for row in rows if row.metrics.status == "fail"}
+        points = [replace(p, status="fail") if p.step in failing else p for p in self._points.values()]
+        tokens = sum(point.tokens for point in points)
+        first_miss: Any = self.first_miss
+        return Steps(
+            count=loop.steps,
+            carried=loop.carried,
+            points=points,
+            first_failure=next((point.step for point in points if point.status == "fail"), None),
+            token_agreement=sum(point.matching_tokens for point in points) / tokens if tokens else None,
+            first_miss=first_miss,
+        )
+
+    def part_summaries(self, found: PartSet, suspected_part: str | None) -> list[PartSummary]:
+        """Sum up each part's results. One that could not be read keeps its place in the chain."""
+        summaries = list(self._summaries_of_readable_parts(suspected_part))
+        unreadable = {problem.part for problem in found.unreadable}
+        for position, (file, device) in enumerate(found.device_by_file.items()):
+            if file in unreadable:
+                unmeasured = dict.fromkeys(["own_error", "chained_error", "noise_floor", "seconds"])
+                summary = PartSummary(file, device, backend="", nodes=0, status="fail", **unmeasured)
+                summaries.insert(position, summary)
+        return summaries
+
+    def _summaries_of_readable_parts(self, suspected_part: str | None) -> Iterator[PartSummary]:
+        in_chain, alone = defaultdict[str, _Worst](_Worst), defaultdict[str, _Worst](_Worst)
+        for row in self.rows.without_repeats():
+            if row.mode != ISOLATED:
+                in_chain[row.part].add(row)
+            if row.mode != CHAINED:
+                alone[row.part].add(row)
+        broken = {part for part, _ in self.problems}
+        for part in self._job.parts:
+            chained = in_chain.get(part.file, _Worst("pass" if part.file in self.runs else "not run"))
+            own = alone.get(part.file, _Worst(error=chained.error))
+            is_inherited = chained.status == "fail" and own.status != "fail" and part.file != suspected_part
+            total, runs = self.seconds[part.file], self.runs[part.file]
+            yield PartSummary(
+                file=part.file,
+                device=part.device,
+                backend=str(self._job.choice(part)),
+                nodes=len(part.graph.nodes),
+                status="fail" if part.file in broken else "inherited" if is_inherited else chained.status,
+                own_error=own.error,
+                chained_error=chained.error,
+                noise_floor=chained.noise_floor,
+                seconds=total / runs if runs else None,
+                load_seconds=self.load_seconds.get(part.file),
+            )
+
+
+def decide_verdict(job: Job, results: RunResults, changes: list[Finding]) -> str:
+    """Return exact, pass or fail. Raise SeamError if what was run supports none of them."""
+    setup = job.setup
+    results.fail_rows_of_missed_metrics()
+    has_run_through = results.samples and not results.problems
+    if has_run_through and setup.recorded and not results.recordings():
+        raise SeamError(
+            f"{setup.recorded[0].parent} holds no recorded outputs",
+            "Beside a part's expected_N files, save output_N.npy, output_N.bin or outputs.npz.",
+        )
+    if results.verdict == "fail" or (changes and setup.tolerances.general.exact):
+        return "fail"
+    has_finite = any(row.metrics.finite for row in results.deciding_rows)
+    # A changed part is known to be right only by its numbers, so then the outputs must have some.
+    if not has_finite or (changes and not results.coverage.has_finite_output):
+        raise SeamError(
+            "nothing finite was compared: on these inputs, "
+            f"{job.source.model.name} gives only NaN, Inf or empty outputs",
+            "Give values that suit it, with --range NAME=LO,HI, --value NAME=V or --inputs FILE.",
+        )
+    return results.verdict
+
+
+@dataclass
+class _Worst:
+    """The worst status and the largest errors among some rows of one part."""
+
+    status: str = "exact"
+    error: float | None = None
+    noise_floor: float | None = None
+
+    def add(self, row: TensorResult) -> None:
+        self.status = worst_status(self.status, row.metrics.status)
+        self.error = _extreme(max, self.error, row.metrics.worst_error)
+        self.noise_floor = _extreme(max, self.noise_floor, row.noise_floor)
+
+
+def _merge_points(first: StepPoint, second: StepPoint) -> StepPoint:
+    """Merge two samples' figures for one step, keeping the worse of each."""
+    return StepPoint(
+        step=first.step,
+        status=worst_status(first.status, second.status),
+        max_abs_error=_extreme(max, first.max_abs_error, second.max_abs_error),
+        sqnr_db=_extreme(min, first.sqnr_db, second.sqnr_db),
+        own_sqnr_db=_extreme(min, first.own_sqnr_db, second.own_sqnr_db),
+        state_max_abs_error=_extreme(max, first.state_max_abs_error, second.state_max_abs_error),
+        state_sqnr_db=_extreme(min, first.state_sqnr_db, second.state_sqnr_db),
+        tokens=first.tokens + second.tokens,
+        matching_tokens=first.matching_tokens + second.matching_tokens,
+    )
+
+
+def _extreme(
+    pick: Callable[[float, float], float], first: float | None, second: float | None
+) -> float | None:
+    """Apply min or max to two figures, of which either may be unmeasured."""
+    return second if first is None else first if second is None else pick(first, second)
