@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from functools import cached_property
@@ -213,8 +213,7 @@ class Verification:
         if self._changes and self._first_task:
             logger.info("Probing the changed layers")
             sample = self._sampler.sample(self._first_task)
-            warnings: Iterable[Any] = probe_changes(self._job, sample, self._changes, self._changed_rows)
-            diagnostics.warn(*warnings)
+            diagnostics.warn(*probe_changes(self._job, sample, self._changes, self._changed_rows))
 
     def _blame(self) -> tuple[Blame, Finding | None]:
         """Find where the failure starts. Also return the problem that is blamed, if no node is."""
@@ -254,8 +253,7 @@ class Verification:
             return {}
         logger.info("Profiling the parts")
         profile = profile_parts(self._job, self._sampler.sample(self._first_task), self._report_folder)
-        unprofiled_parts: Iterable[Any] = unprofiled(self._job)
-        diagnostics.warn(*unprofiled_parts)
+        diagnostics.warn(*unprofiled(self._job))
         return {"profile": profile}
 
     def _rank_layers(self, diagnostics: Diagnostics) -> Layers:

@@ -1,32 +1,27 @@
-"""Run samples on a Dask cluster."""
+"""Run functions on a Dask cluster, and turn its failures into errors that name a remedy."""
 
 from __future__ import annotations
 
 import contextlib
-import functools
 import logging
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import uuid
+from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 from onnx_seam.util.errors import SeamError
 from onnx_seam.util.imports import import_extra
 from onnx_seam.util.messages import command_line, one_line
-from onnx_seam.util.progress import with_progress
-from verifier.executors.sample_result import SampleResult
-from verifier.executors.serial import JobSpec, Work, do_work, in_order, run_task
-from verifier.job.job import Job
-from verifier.samples.tasks import Task
 
 CONNECT_SECONDS = 15
 WORKER_WAIT_SECONDS = 120
-T = TypeVar("T")
+logger = logging.getLogger(__name__)
 
 
 @contextlib.contextmanager
-def open_cluster(job: Job, scheduler: str) -> Iterator[Cluster]:
+def open_cluster(scheduler: str) -> Iterator[Cluster]:
+    """Connect to a scheduler for the length of the block."""
     distributed = import_extra("distributed", "cluster")
     try:
         client = distributed.Client(scheduler, timeout=CONNECT_SECONDS, set_as_default=False)
@@ -34,61 +29,50 @@ def open_cluster(job: Job, scheduler: str) -> Iterator[Cluster]:
         raise SeamError(
             f"cannot reach the scheduler {scheduler}: {one_line(error)}", "Check the address."
         ) from error
-    with _without_logged_errors(), client:
-        yield Cluster(job, scheduler, client, distributed)
+    with _without_logged_tracebacks(), client:
+        yield Cluster(scheduler, client, distributed)
 
 
 @contextlib.contextmanager
-def _without_logged_errors() -> Iterator[None]:
-    """A Dask client logs tracebacks as it fails to reconnect. The error that we raise says it all."""
-    logger = logging.getLogger("distributed.client")
+def _without_logged_tracebacks() -> Iterator[None]:
+    """Keep Dask from logging errors and tracebacks about a lost scheduler, since ours says it all.
 
-    def is_no_error(record: logging.LogRecord) -> bool:
-        return record.levelno < logging.ERROR
+    The client logs them as it fails to reconnect. Its send queue logs one too, at INFO, which Dask prints.
+    """
 
-    logger.addFilter(is_no_error)
-    try:
+    def is_kept(record: logging.LogRecord) -> bool:
+        return record.levelno < logging.ERROR and not record.exc_info
+
+    with contextlib.ExitStack() as undo:
+        for dask_logger in map(logging.getLogger, ("distributed.client", "distributed.batched")):
+            dask_logger.addFilter(is_kept)
+            undo.callback(dask_logger.removeFilter, is_kept)
         yield
-    finally:
-        logger.removeFilter(is_no_error)
 
 
 @dataclass(frozen=True)
 class Cluster:
-    job: Job
+    """A connection to a Dask scheduler."""
+
     address: str
     client: Any
-    distributed: Any
+    distributed: Any  # the module, which is an optional dependency
 
-    def run(self, tasks: Iterable[Task]) -> Iterator[tuple[Task, SampleResult]]:
-        ticket = JobSpec.of(self.job)
-
-        def submit(task: Task) -> Any:
-            return self._submit(functools.partial(run_task, ticket, task), ticket, f"sample {task.number}")
-
-        yield from in_order(submit, iter(tasks), deque(), self.workers)
-
-    def each(self, works: Sequence[Work[T]]) -> Iterator[T]:
-        ticket = JobSpec.of(self.job)
-        futures = [
-            self._submit(functools.partial(do_work, ticket, work), ticket, f"share {number} of the work")
-            for number, work in enumerate(works)
-        ]
-        return (future.result() for future in with_progress(futures, "Work on the cluster", len(futures)))
-
-    @property
-    def workers(self) -> int:
+    def count_threads(self) -> int:
+        """Wait for a worker, and return how many functions the cluster can run at once."""
         self.wait_for_a_worker()
-        with self.connected():
-            return int(sum(self.client.nthreads().values()))
+        with self.explaining_disconnects():
+            threads = int(sum(self.client.nthreads().values()))
+        logger.info("The cluster at %s has %d worker threads", self.address, threads)
+        return threads
 
-    def _submit(self, work: Callable[[], object], ticket: JobSpec, name: str) -> _ClusterFuture:
-        """`work` takes no arguments, so that Dask does not look for keys of its own inside a sample."""
-        with self.connected():
-            return _ClusterFuture(self, self.client.submit(work, key=f"seam-{ticket.id}-{name}"), name)
+    def submit(self, work: Callable[[], object], name: str) -> _ClusterFuture:
+        """Start a function. It takes no arguments, so that Dask looks for no keys of its own in a sample."""
+        with self.explaining_disconnects():
+            return _ClusterFuture(self, self.client.submit(work, key=f"seam-{uuid.uuid4().hex}-{name}"), name)
 
     def wait_for_a_worker(self) -> None:
-        with self.connected():
+        with self.explaining_disconnects():
             try:
                 self.client.wait_for_workers(1, timeout=WORKER_WAIT_SECONDS)
             except TimeoutError as error:
@@ -96,8 +80,8 @@ class Cluster:
                 raise SeamError("the cluster has no workers", f"Start some with: {start}") from error
 
     @contextlib.contextmanager
-    def connected(self, future: Any = None) -> Iterator[None]:
-        """Explain the many ways in which a client fails without its scheduler."""
+    def explaining_disconnects(self, future: Any = None) -> Iterator[None]:
+        """Turn the many ways in which a client fails without its scheduler into one error."""
         try:
             yield
         except Exception as error:
@@ -113,14 +97,14 @@ class Cluster:
 
 @dataclass(frozen=True)
 class _ClusterFuture:
-    """Dask itself runs a task again when its worker dies."""
+    """The pending result of a function. Dask itself runs it again if its worker dies."""
 
     cluster: Cluster
     future: Any
     name: str
 
     def result(self) -> Any:
-        with self.cluster.connected(self.future):
+        with self.cluster.explaining_disconnects(self.future):
             while True:
                 try:
                     return self.future.result(timeout=CONNECT_SECONDS)

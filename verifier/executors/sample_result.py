@@ -45,7 +45,7 @@ class SampleResult:
     input_types: dict[str, str]
     stats: SampleStats
     evaluation: Evaluation = field(default_factory=Evaluation)
-    # Where it gathers the steps of a loop:
+    # Only in the result of a whole loop:
     points: list[StepPoint] = field(default_factory=list)
     worst_step: SampleResult | None = None
 
@@ -54,10 +54,13 @@ class SampleEvaluator:
     """Evaluates a job's parts on one sample after another, and keeps their sessions in between."""
 
     def __init__(self, job: Job) -> None:
-        self._job, self._candidate, self._noise = job, job.new_candidate(), _NoiseFloor(job)
+        self._job, self._candidate, self._noise_floor = job, job.new_candidate(), _NoiseFloor(job)
 
     def compare(self, sample: Sample, *, is_generated: bool, is_last: bool = False) -> SampleResult:
-        """Use the sample up. After the last one, each session is let go as soon as it has run."""
+        """Evaluate the parts on one sample, which is emptied on the way.
+
+        On the last one, each session is let go as soon as it has run.
+        """
         job, setup = self._job, self._job.setup
         result = SampleResult(
             sample=sample.number,
@@ -72,17 +75,10 @@ class SampleEvaluator:
         evaluation, diagnostics = result.evaluation, result.evaluation.diagnostics
         if sample.baseline != setup.backends.baseline:
             diagnostics.warn(SourceWarning.OTHER_BACKEND(usual=setup.backends.baseline, used=sample.baseline))
-        floors, failures = self._noise.measure(sample, is_last)
+        floors, failures = self._noise_floor.measure(sample, is_last)
         for choice, cause in failures.items():
             diagnostics.warn(SourceWarning.NO_NOISE_FLOOR(backend=choice, cause=cause))
-        strays: list[Any] = []
-        if setup.recorded:
-            sample = replace(
-                sample, recorded=Recordings(setup.recorded[sample.number], job.parts, strays).read
-            )
-        reference, sample = job.reference_on(sample.baseline), replace(sample, is_single_use=True)
-        evaluation.merge(evaluate(reference, self._candidate, [sample], setup.tolerances, release=is_last))
-        diagnostics.warn(*strays)
+        self._evaluate(sample, evaluation, is_last)
         self._require_capable_backend(evaluation, sample, failures)
 
         def with_floor(row: TensorResult) -> TensorResult:
@@ -92,6 +88,17 @@ class SampleEvaluator:
         if floors:
             evaluation.rows.amend(with_floor)
         return result
+
+    def _evaluate(self, sample: Sample, evaluation: Evaluation, is_last: bool) -> None:
+        """Add the sample's results to `evaluation`, with a board's recordings in place of those parts."""
+        job, setup = self._job, self._job.setup
+        unusable: list[Any] = []  # warnings about files among the recordings
+        if setup.recorded:
+            recordings = Recordings(setup.recorded[sample.number], job.parts, unusable)
+            sample = replace(sample, recorded=recordings.read)
+        reference, sample = job.reference_on(sample.baseline), replace(sample, is_single_use=True)
+        evaluation.merge(evaluate(reference, self._candidate, [sample], setup.tolerances, release=is_last))
+        evaluation.diagnostics.warn(*unusable)
 
     def _require_capable_backend(
         self, evaluation: Evaluation, sample: Sample, failures: dict[BackendChoice, str]
@@ -113,7 +120,7 @@ def _type_of(value: Value) -> str:
 
 
 class _NoiseFloor:
-    """Measures how far the unsplit source strays from itself on each backend that the parts use."""
+    """Measures how far the unsplit source differs from itself on each backend that the parts use."""
 
     def __init__(self, job: Job) -> None:
         self._job = job
@@ -145,6 +152,7 @@ class _NoiseFloor:
         return floors, failures
 
     def _errors(self, choice: BackendChoice, sample: Sample) -> dict[str, float | None]:
+        """Run the source on a backend, and return each tensor's largest error."""
         runner, state = self._runners[choice], self._states.setdefault(choice, {})
         outputs = runner.run(sample.feeds | state, sample.seed)
         state |= fed_back(outputs, sample.state.pairs if sample.state else {})

@@ -1,4 +1,4 @@
-"""Gather the steps of one sample into one outcome, whose size hardly grows with their number."""
+"""Evaluate one sample's loop step by step, for --steps, and merge the steps into one result."""
 
 from __future__ import annotations
 
@@ -32,7 +32,9 @@ _EXTREMES: tuple[Callable[[TensorResult], tuple[float, ...]], ...] = (
 
 
 class LoopNote(Kind):
-    GENERATED = "not among the inputs, and so generated: {names}"
+    """How a loop was started."""
+
+    GENERATED = "not among the inputs, and so generated: {listed}"
 
 
 def run_loop(job: Job, sampler: Sampler, evaluator: SampleEvaluator, task: Task) -> SampleResult:
@@ -43,11 +45,13 @@ def run_loop(job: Job, sampler: Sampler, evaluator: SampleEvaluator, task: Task)
         result = evaluator.compare(sample, is_generated=task.feeds is None)
         steps.add(result)
         evaluation = result.evaluation
-        if evaluation.problems or any(row.tensor in state and _is_unlike(row) for row in evaluation.rows):
+        if evaluation.problems or any(
+            row.tensor in state and _has_other_type_or_shape(row) for row in evaluation.rows
+        ):
             break
-    whole = steps.whole()
-    whole.evaluation.diagnostics.note(*notes)
-    return whole
+    merged = steps.merged()
+    merged.evaluation.diagnostics.note(*notes)
+    return merged
 
 
 def _generated_inputs(job: Job, task: Task, feeds: Values) -> list[Message]:
@@ -55,7 +59,11 @@ def _generated_inputs(job: Job, task: Task, feeds: Values) -> list[Message]:
     assert job.setup.loop is not None
     known = job.setup.loop.derived.union(task.feeds or (), job.setup.values)
     missing = [name for name in feeds if name not in known]
-    return [LoopNote.GENERATED(names=quoted(missing))] if task.feeds is not None and missing else []
+    return (
+        [LoopNote.GENERATED(listed=quoted(missing), names=missing)]
+        if task.feeds is not None and missing
+        else []
+    )
 
 
 class _StepResults:
@@ -63,33 +71,33 @@ class _StepResults:
 
     def __init__(self, job: Job) -> None:
         self._job = job
-        self._whole: SampleResult | None = None
+        self._merged: SampleResult | None = None
         self._rows: list[TensorResult] = []
         self._worst: dict[tuple[str, str, str, int], TensorResult] = {}
 
     def add(self, step: SampleResult) -> None:
-        whole = self._whole = self._whole or replace(
+        merged = self._merged = self._merged or replace(
             step, evaluation=Evaluation(), points=[], worst_step=step
         )
-        whole.points.append(self._point(step))
+        merged.points.append(self._point(step))
         is_full = len(self._rows) >= MOST_ROWS
         for row in step.evaluation.rows:
             if is_full and row.tensor not in self._job.reference.predictions:
                 self._keep_if_worst(row)
             else:
                 self._rows.append(row)
-        whole.evaluation.merge(replace(step.evaluation, rows=ResultTable()))
-        assert whole.worst_step is not None
-        whole.worst_step = max(step, whole.worst_step, key=self._how_telling)
-        whole.stats = whole.stats.merged(step.stats)
+        merged.evaluation.merge(replace(step.evaluation, rows=ResultTable()))
+        assert merged.worst_step is not None
+        merged.worst_step = max(step, merged.worst_step, key=self._blame_priority)
+        merged.stats = merged.stats.merged(step.stats)
 
-    def whole(self) -> SampleResult:
-        whole = self._whole
-        assert whole is not None
+    def merged(self) -> SampleResult:
+        merged = self._merged
+        assert merged is not None
         rows = [*self._rows, *{id(row): row for row in self._worst.values()}.values()]  # each only once
-        whole.evaluation.rows.add(sorted(rows, key=lambda row: row.step))
-        whole.evaluation.samples = 1
-        return whole
+        merged.evaluation.rows.add(sorted(rows, key=lambda row: row.step))
+        merged.evaluation.samples = 1
+        return merged
 
     def _keep_if_worst(self, row: TensorResult) -> None:
         for number, figure in enumerate(_EXTREMES):
@@ -98,46 +106,50 @@ class _StepResults:
                 self._worst[key] = row
 
     def _point(self, step: SampleResult) -> StepPoint:
+        """Sum up one step for the chart of errors over steps."""
         job, chained = self._job, [row for row in step.evaluation.rows if row.mode == CHAINED]
-        answers = [row for row in chained if row.tensor in job.reference.predictions]
+        predictions = [row for row in chained if row.tensor in job.reference.predictions]
         own = [row for row in step.evaluation.rows if row.mode == ISOLATED]
         state = [row for row in chained if row.tensor in job.reference.state]
         decoding = job.setup.loop.decoding if job.setup.loop else None
-        scores = next((row.metrics for row in answers if decoding and row.tensor == decoding.scores), None)
+        scores = next(
+            (row.metrics for row in predictions if decoding and row.tensor == decoding.scores), None
+        )
         statuses = [row.metrics.status for row in chained] + (["fail"] if step.evaluation.problems else [])
         return StepPoint(
-            step.step,
-            worst_status(*statuses),
-            _largest_error(answers),
-            _least_sqnr(answers),
-            _least_sqnr(own or [row for row in chained if row.metrics.status == "exact"]),
-            _largest_error(state),
-            _least_sqnr(state),
-            scores.top1_rows if scores else 0,
-            round(scores.top1_rows * (scores.top1_agreement or 0)) if scores else 0,
+            step=step.step,
+            status=worst_status(*statuses),
+            max_abs_error=_largest_error(predictions),
+            sqnr_db=_least_sqnr(predictions),
+            own_sqnr_db=_least_sqnr(own or [row for row in chained if row.metrics.status == "exact"]),
+            state_max_abs_error=_largest_error(state),
+            state_sqnr_db=_least_sqnr(state),
+            tokens=scores.top1_rows if scores else 0,
+            matching_tokens=round(scores.top1_rows * (scores.top1_agreement or 0)) if scores else 0,
         )
 
-    def _how_telling(self, step: SampleResult) -> tuple[bool, bool, bool, tuple[float, ...], bool]:
-        """Blame needs the step at which a part is furthest off by itself, whatever state it had inherited.
+    def _blame_priority(self, step: SampleResult) -> tuple[bool, bool, bool, tuple[float, ...], bool]:
+        """Rank a step by how well it shows the fault.
 
+        Blame needs the step at which a part is furthest off by itself, whatever state it had inherited.
         If no part fails by itself and the tokens are judged, it needs a step that picked another token.
         """
         own = [row for row in step.evaluation.rows if row.mode == ISOLATED]
         fails = any(row.metrics.status == "fail" for row in own)
-        mispicks = (
+        picks_other_token = (
             step.evaluation.first_miss is not None and self._job.setup.tolerances.general.min_top1 is not None
         )
         worst = max((row.severity_key for row in own), default=())
         return (
             step.evaluation.own_problem is not None,
             fails,
-            mispicks and not fails,
+            picks_other_token and not fails,
             worst,
             bool(step.evaluation.problems),
         )
 
 
-def _is_unlike(row: TensorResult) -> bool:
+def _has_other_type_or_shape(row: TensorResult) -> bool:
     return row.mode == CHAINED and row.metrics.fails_only_by(Violation.UNLIKE)
 
 

@@ -1,4 +1,4 @@
-"""Take the source round the loop. It never looks at the parts, so any step can be reached again."""
+"""Run the source's loop, for --steps. No part's result enters it, so any step can be reached again."""
 
 from __future__ import annotations
 
@@ -37,21 +37,21 @@ class ReferenceLoop:
     def __init__(self, job: Job, loop: Loop) -> None:
         self._job, self._loop = job, loop
         self._declared = job.source.inputs | job.source.defaults
-        self._feeder = LoopInputs(loop, job.setup.specs, self._declared)
+        self._loop_inputs = LoopInputs(loop, job.setup.specs, self._declared)
 
     @cached_property
     def _generator(self) -> InputGenerator:
-        """Its own, since sizes that open a loop may not suit a sample with a past."""
+        """A generator apart from the sampler's, since sizes that start a loop may not suit a past."""
         return self._job.new_input_generator()
 
     def steps(self, task: Task, run: Run) -> Iterator[LoopStep]:
         """Yield the inputs of each step, and what the source makes of them."""
-        loop, feeder, given = self._loop, self._feeder, iter(task.chunks)
-        feeds, made = self._opening(task, run)
+        loop, loop_inputs, given = self._loop, self._loop_inputs, iter(task.chunks)
+        feeds, made = self._first_step(task, run)
         for step in range((task.step or 0) + 1):
-            pairs = feeder.pairs_after(step, made)
+            pairs = loop_inputs.pairs_after(step, made)
             tokens = (
-                TokenPicker(loop.decoding.scores, partial(feeder.next_tokens, feeds))
+                TokenPicker(loop.decoding.scores, partial(loop_inputs.next_tokens, feeds))
                 if loop.decoding
                 else None
             )
@@ -59,9 +59,9 @@ class ReferenceLoop:
             if step == task.step:
                 return
             chunks = next(given, None) or self._drawn_chunks(task.number, step + 1, feeds)
-            ahead = feeder.next_inputs(feeds, made, pairs, chunks)
-            self._require_fit(feeds, ahead, step + 1)
-            feeds = ahead
+            next_feeds = loop_inputs.next_inputs(feeds, made, pairs, chunks)
+            self._require_accepted_shapes(feeds, next_feeds, step + 1)
+            feeds = next_feeds
             try:
                 made = run(feeds, step + 1)
             except RunError as error:
@@ -72,18 +72,19 @@ class ReferenceLoop:
                     "Otherwise check that all its state is paired, with --carry OUTPUT=INPUT.",
                 ) from error
 
-    def _opening(self, task: Task, run: Run) -> tuple[Values, Values]:
+    def _first_step(self, task: Task, run: Run) -> tuple[Values, Values]:
+        """Return the first step's inputs and results. Its caches are empty if the source allows that."""
         setup, state = self._job.setup, set(self._loop.carried.values())
-        steered = {*setup.values, *(state.intersection(setup.ranges) - self._loop.past_axes.keys())}
-        chosen = steered.union(task.feeds or ())
+        overridden = {*setup.values, *(state.intersection(setup.ranges) - self._loop.past_axes.keys())}
+        chosen = overridden.union(task.feeds or ())
 
         def attempt(_: int, drawn: Values) -> Values:
-            feeds = self._feeder.first_inputs(drawn, chosen, has_a_past=False)
+            feeds = self._loop_inputs.first_inputs(drawn, chosen, has_a_past=False)
             try:
                 return run(feeds, 0) | feeds
             except RunError as first:
                 # A decoder that was exported for the later steps alone needs a past.
-                feeds = self._feeder.first_inputs(drawn, chosen, has_a_past=True)
+                feeds = self._loop_inputs.first_inputs(drawn, chosen, has_a_past=True)
                 try:
                     return run(feeds, 0) | feeds
                 except RunError:
@@ -96,6 +97,7 @@ class ReferenceLoop:
         return {name: made[name] for name in self._declared if name in drawn}, made
 
     def _drawn_chunks(self, number: int, step: int, feeds: Values) -> Values:
+        """Generate a step's new inputs, such as the next chunk of audio."""
         chunks = self._generator.redraw(number, step, feeds, self._loop.chunks)
         for name, chunk in chunks.items():
             # A decoder that takes embeddings gets a prompt's worth only once.
@@ -104,8 +106,8 @@ class ReferenceLoop:
                 chunks[name] = chunk[:, :1].copy()
         return chunks
 
-    def _require_fit(self, earlier: Values, feeds: Values, step: int) -> None:
-        """It is no fault of a part that it was made for one length."""
+    def _require_accepted_shapes(self, earlier: Values, feeds: Values, step: int) -> None:
+        """Refuse to go on once an input outgrows a size that a model fixes, which is no part's fault."""
         models = [
             (self._job.source.model.name, self._declared),
             *((p.file, p.inputs) for p in self._job.parts),

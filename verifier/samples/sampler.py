@@ -1,4 +1,4 @@
-"""Get the source's values for a sample."""
+"""Turn a task into a sample: generate its inputs if need be, and run the source on them."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ class Sampler:
 
     def __init__(self, job: Job) -> None:
         self._job, self._baseline = job, job.setup.backends.baseline
-        self._runners: dict[bool, Runner] = {}  # by whether they have the generator's gauges
+        self._runners: dict[bool, Runner] = {}  # by whether they have the generator's monitors
         self._original_source = OriginalSourceRunner(job.source, job.setup.fixed_inputs)
 
     @cached_property
@@ -40,24 +40,24 @@ class Sampler:
         return self._job.new_input_generator()
 
     @cached_property
-    def _leader(self) -> ReferenceLoop:
+    def _reference_loop(self) -> ReferenceLoop:
         from verifier.samples.reference_loop import ReferenceLoop
 
         assert self._job.setup.loop is not None
         return ReferenceLoop(self._job, self._job.setup.loop)
 
     def sample(self, task: Task) -> Sample:
-        """In a loop, return the task's last step."""
+        """Return a task's sample; in a loop, that of its last step."""
         return deque(self.steps(task), maxlen=1)[0]
 
     def steps(self, task: Task) -> Iterator[Sample]:
         """Yield a task's sample, or in a loop one for each step. They share the parts' state."""
-        name, general = self._job.source.model.name, self._job.setup.backends.default
+        name, default = self._job.source.model.name, self._job.setup.backends.default
         try:
             yield from self._steps(task)
         except LoadError as error:
-            if self._baseline != general:  # the user's choice may have what is lacking
-                self._baseline, self._runners = general, {}
+            if self._baseline != default:  # the user's choice may have what is lacking
+                self._baseline, self._runners = default, {}
                 yield from self.steps(task)
                 return
             remedy = "Give its custom ops with --custom-ops, or try --backend reference."
@@ -69,14 +69,14 @@ class Sampler:
             which = f"{task.number} ({task.file})" if task.file else task.number
             raise SeamError(
                 f"the source {name} will not run on sample {which}: {error.cause}",
-                "Check the sizes and values given with --inputs. If they are pictures, --shape resizes them.",
+                "Check the sizes and values given with --inputs. If they are images, --shape resizes them.",
             ) from error
 
     def _steps(self, task: Task) -> Iterator[Sample]:
         number, is_generated = task.number, task.feeds is None
         if task.step is not None:
             state = ChainState()
-            for step in self._leader.steps(
+            for step in self._reference_loop.steps(
                 task, lambda feeds, at: self._run(number, feeds, is_generated, at)
             ):
                 state.pairs = step.pairs
@@ -100,17 +100,18 @@ class Sampler:
         return self._run(number, feeds, is_generated=True)
 
     def _run(self, number: int, feeds: Values, is_generated: bool, step: int = 0) -> Values:
+        """Run the source, and return every tensor to compare."""
         seed = self._job.setup.seed_of(number, step)
         monitors = self._generator.monitors if is_generated else []
         if bool(monitors) not in self._runners:
             self._runners[bool(monitors)] = self._job.reference_on(self._baseline).new_runner(monitors)
         outputs = self._runners[bool(monitors)].run(feeds, seed)
-        self._require_fit(outputs)
+        self._require_accepted_shapes(outputs)
         backend = self._job.backends[self._baseline]
         return outputs | self._original_source.outputs(backend, feeds, outputs, seed)
 
-    def _require_fit(self, outputs: Values) -> None:
-        """A piece may have been cut out at fixed sizes, and the source must then run at those."""
+    def _require_accepted_shapes(self, outputs: Values) -> None:
+        """Raise RunError unless the source's inner tensors have the sizes at which a piece was cut out."""
         for part in self._job.parts if self._job.reference.inner_inputs else ():
             for name, spec in part.inputs.items():
                 shape = (
@@ -132,17 +133,16 @@ class Sampler:
 
 
 def error_free_steps(
-    job: Job, sample: Sample, crossings: BoundaryEncodings | None = None
+    job: Job, sample: Sample, encodings: BoundaryEncodings | None = None
 ) -> Iterator[tuple[Part, Values, Values]]:
-    """Tensors that the source lacks are left out."""
-    crossings, values = (
-        crossings or BoundaryEncodings(job.source, job.parts, sample.fetch),
-        dict(sample.ref),
-    )
+    """Yield each part with the inputs and outputs that it would have if no part made any error.
+
+    Tensors that the source lacks are left out.
+    """
+    encodings = encodings or BoundaryEncodings(job.source, job.parts, sample.fetch)
+    values = dict(sample.ref)
     for part in job.parts:
-        inputs, outputs = (
-            crossings.converted_inputs(part, values),
-            crossings.error_free_outputs(part, sample.ref, {}),
-        )
+        inputs = encodings.converted_inputs(part, values)
+        outputs = encodings.error_free_outputs(part, sample.ref, {})
         values |= outputs
         yield part, inputs, outputs

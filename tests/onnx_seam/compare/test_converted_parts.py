@@ -4,8 +4,12 @@ import numpy as np
 import pytest
 
 from partitioner import SeamError, extract
+from tests.support.messages import facts
 from tests.support.models import build, folder_of, normal, pair, save
 from verifier import verify
+from verifier.api.verify import SetupWarning
+from verifier.job.tensor_names import NameWarning
+from verifier.verdict.advice import NextStep
 
 KERNEL = normal(4, 3, 3, 3)
 IO = "(float[1,3,8,8] x) => (float[1,4,6,6] y)"
@@ -90,9 +94,11 @@ def test_names_that_fit_in_only_one_way_are_paired_with_a_warning():
     renamed = build("c = Conv(input_1, w)  out = Relu(c)", io, w=KERNEL)
     guessed = verify(source(), renamed)
     assert (guessed.verdict, guessed.structure) == ("exact", "modified")
-    assert "'input_1' as 'x', 'out' as 'y'" in guessed.warnings[0]
-    told = verify(source(), renamed, rename={"x": "input_1", "y": "out"}, jobs=2)
-    assert (told.verdict, told.structure, told.warnings) == ("exact", "identical", [])
+    assert (
+        facts(guessed.warnings[:1], NameWarning.PAIRS_GUESSED)["listed"] == "'input_1' as 'x', 'out' as 'y'"
+    )
+    given = verify(source(), renamed, rename={"x": "input_1", "y": "out"}, jobs=2)
+    assert (given.verdict, given.structure, given.warnings) == ("exact", "identical", [])
 
 
 def test_names_that_fit_in_two_ways_need_rename(run, refused):
@@ -111,7 +117,7 @@ def test_an_extracted_piece_is_judged_by_what_it_makes():
     body = "a = Sin(x)  b = Mul(a, k)  c = Cos(b)  y = Neg(c)"
     model = save(build(body, "(float[N,4] x) => (float[N,4] y)", k=2.0))
     extract(model, "piece.onnx", inputs=["a:[1,4]"], outputs=["c"])
-    assert "--partial" in verify(model, "piece.onnx").advice[0]
+    assert verify(model, "piece.onnx").advice[0].kind is NextStep.PARTIAL
     result = verify(model, "piece.onnx", partial=True)
     assert (result.verdict, result.structure, set(result.to_frame().role)) == (
         "exact",
@@ -131,7 +137,9 @@ def test_generated_inputs_keep_within_the_range_that_a_part_was_quantized_for():
     body = "q = QuantizeLinear(x, s, z)  d = DequantizeLinear(q, s, z)  c = Conv(d, w)  y = Relu(c)"
     quantized = build(body, IO, w=KERNEL, s=1 / 255, z=np.uint8(0))
     result = verify(source(), quantized, config="int8")
-    assert result.passed and "'x' was drawn from 0.25 to 0.75" in result.warnings[0]
+    assert result.passed
+    drawn = facts(result.warnings[:1], SetupWarning.CALIBRATED_RANGE)
+    assert drawn == {"name": "x", "low": pytest.approx(0.25, abs=5e-4), "high": pytest.approx(0.75, abs=5e-4)}
     assert not verify(source(), quantized, config="int8", range={"x": (-1, 1)}).passed
 
 

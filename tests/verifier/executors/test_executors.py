@@ -1,3 +1,4 @@
+import asyncio
 import logging
 import multiprocessing
 import os
@@ -7,15 +8,18 @@ import sys
 import tracemalloc
 from dataclasses import replace
 from pathlib import Path
+from unittest.mock import Mock
 
 import distributed
 import pandas.testing
 import pytest
 
 from partitioner import SeamError, partition
+from tests.support.messages import kinds
 from tests.support.models import DYNAMIC, build, change_weight, noise, save
 from verifier import verify
-from verifier.executors import serial
+from verifier.executors.cluster import open_cluster
+from verifier.executors.spread import JobSpec, WorkerWarning
 
 
 @pytest.fixture(autouse=True)
@@ -59,7 +63,7 @@ def given(count, midway=lambda: None):
 
 def test_local_processes_give_the_serial_result():
     result = verify("model.onnx", "parts", samples=11, jobs=2)
-    assert not any("died" in warning for warning in result.warnings)
+    assert WorkerWarning.DIED not in kinds(result.warnings)
     assert_same_as_serial(result, samples=11)
 
 
@@ -71,7 +75,7 @@ def test_a_killed_process_loses_no_sample():
         jobs=2,
         inputs=given(30, lambda: (set(multiprocessing.active_children()) - before).pop().kill()),
     )
-    assert any("died" in warning for warning in result.warnings)
+    assert WorkerWarning.DIED in kinds(result.warnings)
     assert_same_as_serial(result, inputs=given(30))
 
 
@@ -96,13 +100,13 @@ def test_a_worker_killed_midway_loses_no_sample_and_counts_none_twice(cluster):
 
 
 def test_a_worker_that_sees_other_bytes_refuses(cluster, monkeypatch):
-    real = serial.JobSpec.of
+    real = JobSpec.of
 
     def changed_after_hashing(job):
-        ticket = real(job)
-        return replace(ticket, hashes=ticket.hashes | {Path("model.onnx").absolute(): "0" * 64})
+        spec = real(job)
+        return replace(spec, hashes=spec.hashes | {Path("model.onnx").absolute(): "0" * 64})
 
-    monkeypatch.setattr(serial.JobSpec, "of", changed_after_hashing)
+    monkeypatch.setattr(JobSpec, "of", changed_after_hashing)
     with pytest.raises(SeamError, match="a worker sees another file at"):
         verify("model.onnx", "parts", scheduler=cluster.scheduler.address)
 
@@ -133,7 +137,7 @@ asyncio.run(main())
 
 
 def test_a_lost_scheduler_is_named_without_a_traceback(caplog):
-    logger = logging.getLogger("distributed.client")
+    logger = logging.getLogger("distributed")
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL, "text": True}
     with subprocess.Popen([sys.executable, "-c", SCHEDULER], **pipes) as scheduler:
         logger.addHandler(caplog.handler)
@@ -145,3 +149,33 @@ def test_a_lost_scheduler_is_named_without_a_traceback(caplog):
             logger.removeHandler(caplog.handler)
             scheduler.kill()
     assert "Traceback" not in caplog.text
+
+
+def test_a_message_that_cannot_reach_the_scheduler_logs_no_traceback(cluster, caplog):
+    """When a scheduler dies, it is chance whether the client is sending. Here it always is."""
+    logger, comm = logging.getLogger("distributed.batched"), Mock()
+    comm.closed.return_value = False
+    comm.write.side_effect = distributed.comm.CommClosedError
+
+    async def send():
+        queue = distributed.batched.BatchedSend(interval="1ms")
+        queue.start(comm)
+        queue.send({"op": "heartbeat-client"})
+        await queue.stopped.wait()
+
+    logger.addHandler(caplog.handler)
+    try:
+        with caplog.at_level(logging.INFO, logger.name):
+            with open_cluster(cluster.scheduler.address):
+                asyncio.run(send())
+            assert "Traceback" not in caplog.text
+            asyncio.run(send())
+            assert "Traceback" in caplog.text, "without our filter, Dask does log one"
+    finally:
+        logger.removeHandler(caplog.handler)
+
+
+def test_the_verdict_of_each_sample_is_logged(caplog):
+    with caplog.at_level(logging.INFO, "verifier"):
+        verify("model.onnx", "parts", inputs=given(2))
+    assert {"Sample 0: fail", "Sample 1: fail", "Verdict: fail"} <= set(caplog.messages)

@@ -12,6 +12,7 @@ from onnx import helper
 from partitioner import SeamError, partition
 from tests.support.decoders import PROMPT, VOCABULARY, accumulator, fused_decoder, plain_decoder
 from tests.support.judge import run_plain
+from tests.support.messages import facts
 from tests.support.models import build, folder_of, normal, save
 from tests.support.schemas import validate
 from verifier import verify
@@ -20,6 +21,7 @@ from verifier.report.summary import summary
 from verifier.suites import baseline
 from verifier.suites.reader import read_suite
 from verifier.suites.runner import run_case
+from verifier.verdict.warnings import ToleranceWarning
 
 ONES = {"x": np.ones((1, 8), np.float32)}
 
@@ -51,7 +53,7 @@ def test_each_side_carries_its_own_state_so_a_leak_adds_up():
     assert result.blame.node == "Mul_old"
 
 
-def test_the_headline_counts_aimed_samples_apart_from_those_that_are_looped():
+def test_the_headline_counts_edge_case_samples_apart_from_those_that_are_looped():
     body = "state_out = Add(x, state_in)  y = MatMul(state_out, w1)"
     io = "(float[batch,4] x, float[batch,4] state_in) => (float[batch,4] y, float[batch,4] state_out)"
     changed = build(body.replace("x, state_in", "state_in, x"), io)
@@ -87,18 +89,18 @@ def greedy_picks(source, other, steps):
 
 def test_tokens_that_differ_are_counted_and_warned_of_though_every_step_passes():
     models = disagreeing_decoders()
-    theirs, ours = greedy_picks(*models, 30)
-    first, share = int(np.argmax(ours != theirs)), np.mean(ours == theirs)
+    reference, candidate = greedy_picks(*models, 30)
+    first, share = int(np.argmax(candidate != reference)), np.mean(candidate == reference)
     assert 0 < share < 1
     options = {"steps": 30, "inputs": {"input_ids": PROMPT}}
     result = verify(*models, min_sqnr=6, **options)
     assert result.passed and result.steps.token_agreement == share
-    assert tuple(vars(result.steps.first_miss).values()) == (first, 0, theirs[first], ours[first])
-    assert any(f"other text than the source from step {first} on" in text for text in result.warnings)
+    assert tuple(vars(result.steps.first_miss).values()) == (first, 0, reference[first], candidate[first])
+    assert facts(result.warnings, ToleranceWarning.OTHER_TOKENS)["step"] == first
     assert verify(*models, min_top1=share, **options).passed
     stricter = verify(*models, min_top1=share + 0.01, **options)
     assert stricter.steps.first_failure == first and stricter.blame.node == "MatMul_logits"
-    assert ours[stricter.blame.step] != theirs[stricter.blame.step]
+    assert candidate[stricter.blame.step] != reference[stricter.blame.step]
 
 
 def test_top1_does_not_rank_the_values_of_a_cache():
@@ -164,7 +166,7 @@ def test_state_that_a_compiler_keeps_in_int8_passes_as_it_is():
     assert saturating.steps.first_failure == 6  # 127 steps of 0.05 end below 7
 
 
-def test_a_piece_of_the_loop_borrows_the_state_that_it_does_not_make():
+def test_a_piece_of_the_loop_gets_the_state_that_it_does_not_make_from_the_source():
     piece = build("old = Mul(state, k)", "(float[batch,8] state) => (float[batch,8] old)", k=1.0)
     assert verify(accumulator(), folder_of(a=piece), steps=4, partial=True).verdict == "exact"
 
@@ -220,7 +222,7 @@ def test_a_suite_runs_the_loop_and_its_baseline_notices_drift_and_fewer_steps():
             f'steps = {steps}\ncarry = {{ b = "a" }}\n'
         )
         (case,) = read_suite(Path("s.seam.toml").absolute())
-        return run_case(case, Path("out"), Path("stored.json"), update)[1]
+        return run_case(case, Path("out"), Path("stored.json"), update).failure
 
     assert failure(0.9999, 10, update=True) == failure(0.9999, 10) == ""
     assert "max_abs_error of output 'y' went from" in failure(0.999, 10)

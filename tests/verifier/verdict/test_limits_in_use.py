@@ -1,4 +1,4 @@
-"""Every tensor has a judge, float16 is real, and a failure comes with advice that works."""
+"""Every tensor is checked by some limit, float16 is real, and a failure comes with advice that works."""
 
 import re
 from pathlib import Path
@@ -7,7 +7,9 @@ import numpy as np
 import onnx
 import pytest
 
+from onnx_seam.compare.metrics import UncheckedDifference
 from partitioner import SeamError, partition
+from tests.support.messages import facts, kinds
 from tests.support.models import (
     THREE_LAYERS,
     build,
@@ -19,32 +21,37 @@ from tests.support.models import (
     save,
 )
 from verifier import verify
+from verifier.verdict.advice import NextStep
+from verifier.verdict.warnings import CauseWarning, ToleranceWarning
 
 WIDE = "(float[N,16] x) => (float[N,16] y)"
 W = normal(16, 16) / 4
 
 
-def told(result, *words):
-    return any(all(word in warning for word in words) for warning in result.warnings)
+def unchecked(result):
+    """Return, by tensor, why a pass there proves little."""
+    found = (each.facts for each in result.warnings if each.kind is ToleranceWarning.UNCHECKED)
+    return {each["tensor"]: each["reason"].kind for each in found}
 
 
-@pytest.mark.parametrize(("gain", "is_told"), [(256, True), (0.9, True), (1.001, False)])
-def test_a_cosine_decides_but_a_wrong_scale_is_told(gain, is_told):
+@pytest.mark.parametrize(("gain", "is_warned_of"), [(256, True), (0.9, True), (1.001, False)])
+def test_a_cosine_decides_but_a_wrong_scale_is_warned_of(gain, is_warned_of):
     source, scaled = (build("y = MatMul(x, w)", WIDE, w=w) for w in (W, W * np.float32(gain)))
     result = verify(source, scaled, min_cosine=0.9999)
-    assert result.passed and told(result, "'y'", "times as large") == is_told
+    assert result.passed and (unchecked(result).get("y") is UncheckedDifference.GAIN) == is_warned_of
 
 
 @pytest.mark.parametrize("limit", [{"atol": 1}, {"max_mse": 1}])
-def test_an_absolute_limit_that_dwarfs_the_tensor_is_told(limit):
+def test_an_absolute_limit_that_dwarfs_the_tensor_is_warned_of(limit):
     source, wrong = (build("y = MatMul(x, w)", WIDE, w=w / 100) for w in (W, W.T))
-    assert told(verify(source, wrong, **limit), "'y' passes, but its SQNR is only")
+    assert unchecked(verify(source, wrong, **limit))["y"] is UncheckedDifference.ERROR
 
 
 def test_top1_says_when_the_source_always_picks_one_class():
     body, bias = "h = MatMul(x, w)  a = Add(h, b)  y = Softmax(a)", np.float32([8] + [0] * 15)
     source, shuffled = (build(body, WIDE, w=w, b=bias) for w in (W, W[::-1]))
-    assert told(verify(source, shuffled, min_top1=1.0), "'y'", "picks class 0")
+    found = facts(verify(source, shuffled, min_top1=1.0).warnings, ToleranceWarning.TOP1_ONE_CLASS)
+    assert (found["tensor"], found["picked"]) == ("y", 0)
 
 
 def test_no_atol_is_advised_where_the_top1_rate_would_still_fail():
@@ -58,7 +65,7 @@ def test_top1_names_a_box_head_and_leaves_a_good_classifier_alone():
     body = "y = MatMul(x, w)  h = MatMul(x, v)  boxes = Add(h, k)"
     io = "(float[N,16] x) => (float[N,16] y, float[N,4] boxes)"
     source, shifted = (build(body, io, w=W, v=W[:, :4] * 100, k=k) for k in (0.0, 10.0))
-    assert told(verify(source, shifted, min_top1=1.0), "'boxes'")
+    assert any(each.facts.get("tensor") == "boxes" for each in verify(source, shifted, min_top1=1.0).warnings)
     assert not verify(
         source, build(body, io, w=int8_rounded(W), v=W[:, :4] * 100, k=0.0), min_top1=0.5
     ).warnings
@@ -86,13 +93,14 @@ def norm_in_both_precisions(gain):
 def test_an_overflow_in_float16_fails_and_is_named(options):
     result = verify(*norm_in_both_precisions(12), config="fp16", **options)
     assert (result.verdict, result.blame.tensor) == ("fail", "t")
-    assert told(result, "'ReduceSum_t' overflows float16", "reach 1.")
+    reason = facts(result.warnings, CauseWarning.OVERFLOW)["reason"]
+    assert reason.facts["label"] == "ReduceSum_t" and 1e5 <= reason.facts["peak"] < 2e5
 
 
 def test_float16_that_does_not_overflow_passes_its_preset_which_the_defaults_name():
     result = verify(*norm_in_both_precisions(1), config="fp16")
     assert (result.verdict, result.warnings) == ("pass", [])
-    assert "--config fp16" in verify(*norm_in_both_precisions(1)).advice[0]
+    assert facts(verify(*norm_in_both_precisions(1)).advice[:1], NextStep.PRESET)["preset"] == "fp16"
 
 
 def test_an_overflow_inside_a_body_fails():
@@ -123,7 +131,7 @@ def test_a_mask_that_a_float16_part_clips_needs_no_rule():
         )
         result = verify(source, parts, config="fp16")
         assert result.passed == passes and not (passes and result.warnings)
-    assert not any("--atol" in line for line in verify(source, parts).advice)
+    assert NextStep.ATOL not in kinds(verify(source, parts).advice)
 
 
 def test_a_rule_can_replace_the_general_check():
@@ -188,4 +196,5 @@ def test_a_rule_that_leaves_out_the_parts_which_inherit_its_error_is_pointed_out
     source = build("h = Mul(x, k)  y = Neg(h)", "(float[4,4] x) => (float[4,4] y)", k=1.0)
     result = verify(source, parts, config="limits.toml")
     assert result.passed is passes
-    assert any("Let that rule cover 'b.onnx'" in line for line in result.advice) is not passes
+    widened = [each.facts["parts"] for each in result.advice if each.kind is NextStep.WIDER_RULE]
+    assert widened == ([] if passes else [["b.onnx"]])

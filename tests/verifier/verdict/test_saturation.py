@@ -4,9 +4,11 @@ import numpy as np
 import pytest
 
 from tests.support.judge import run_plain
+from tests.support.messages import kinds
 from tests.support.models import build
 from verifier import verify
 from verifier.verdict import warnings
+from verifier.verdict.warnings import CauseWarning
 
 IO = "(float[1,16] x) => (float[1,16] y)"
 SAMPLE = [{"x": np.full((1, 16), 255, np.float32)}]
@@ -21,15 +23,15 @@ def quantized(weight, values=np.uint8):
     return build(body, IO, s=1.0, z=values(0), w=np.full((16, 16), weight))
 
 
-def is_told(whole, part):
+def is_warned(whole, part):
     result = verify(whole, part, config="int8", inputs=SAMPLE)
-    return any("can saturate" in warning for warning in result.warnings)
+    return CauseWarning.SATURATION in kinds(result.warnings)
 
 
 def test_the_warning_follows_what_this_cpu_does():
     part = quantized(np.int8(127))
     saturates = run_plain(part, SAMPLE[0])["y"][0, 0] != 16 * 255 * 127
-    assert is_told(source(127), part) == saturates
+    assert is_warned(source(127), part) == saturates
 
 
 @pytest.mark.parametrize("saturates", [True, False])
@@ -47,13 +49,13 @@ def test_the_warning_follows_what_this_cpu_does():
 )
 def test_only_parts_that_it_could_explain_are_warned_of(monkeypatch, whole, part, is_exposed, saturates):
     monkeypatch.setattr(warnings, "_backend_saturates", lambda job, choice: saturates)
-    assert is_told(whole, part) == (is_exposed and saturates)
+    assert is_warned(whole, part) == (is_exposed and saturates)
 
 
 def test_a_failure_is_warned_of_however_small_its_error(monkeypatch):
     monkeypatch.setattr(warnings, "_backend_saturates", lambda job, choice: True)
     result = verify(source(66), quantized(np.int8(65)), min_sqnr=50, inputs=SAMPLE)
-    assert any("can saturate" in warning and "reduce_range" in warning for warning in result.warnings)
+    assert any(each.kind is CauseWarning.SATURATION and "reduce_range" in each for each in result.warnings)
 
 
 @pytest.mark.parametrize(
@@ -71,4 +73,4 @@ def test_a_convolution_with_an_exact_kernel_is_not_warned_of(monkeypatch, produc
     weights = {"s": 1.0, "z": np.uint8(0), "zw": np.int8(0), "w": np.full((4, channels, 1, 1), 127, np.int8)}
     result = verify(build("y = Neg(x)", io), build(body, io, **weights), config="int8")
     assert result.verdict == "fail" and not result.problems
-    assert any("can saturate" in warning for warning in result.warnings) == is_exposed
+    assert (CauseWarning.SATURATION in kinds(result.warnings)) == is_exposed

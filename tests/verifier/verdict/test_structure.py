@@ -3,8 +3,10 @@
 import pytest
 
 from partitioner import partition
+from tests.support.messages import facts
 from tests.support.models import build, editing, folder_of, normal, save
 from verifier import verify
+from verifier.job.tensor_names import NameWarning
 
 SOURCE = "h = Relu(x)  y = Neg(h)", "(float[N,16] x) => (float[N,16] y)"
 
@@ -51,4 +53,5 @@ def test_a_stray_copy_of_the_source_does_not_stand_in_for_a_missing_part():
     copy.producer_name = "another tool"
     assert not verify(build(*SOURCE), folder_of(a=halves("N")["a"], copy=copy)).passed
     whole = verify(build(*SOURCE), folder_of(**halves("N"), copy=copy))
-    assert (whole.structure, len(whole.parts)) == ("identical", 2) and "'copy.onnx'" in whole.warnings[0]
+    assert (whole.structure, len(whole.parts)) == ("identical", 2)
+    assert facts(whole.warnings[:1], NameWarning.WHOLE_MODEL_LEFT_OUT)["listed"] == "'copy.onnx'"
