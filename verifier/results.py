@@ -9,8 +9,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from onnx_seam.chain.parts import Finding
+from onnx_seam.compare.evaluation import TokenMiss
 from onnx_seam.compare.results import COLUMNS, TensorResult, without_repeats, worst_rows
 from onnx_seam.util.errors import SeamError
+from onnx_seam.util.messages import Message
 
 if TYPE_CHECKING:
     import pandas
@@ -69,16 +71,16 @@ class Result:
     verdict: str  # exact, pass or fail
     structure: str  # identical or modified
     blame: Blame | None
-    warnings: list[str]
-    notes: list[str]
+    warnings: list[Message]
+    notes: list[Message]
     problems: list[ReportedFinding]
     changes: list[ReportedFinding]
     parts: list[PartSummary]
     report: Path | None
     run: dict[str, Any]  # names, seed, inputs, limits, versions and the command
     rows: Iterable[TensorResult] = field(compare=False)
-    advice: list[str] = field(default_factory=list)  # what to try next
-    change_summary: list[str] = field(default_factory=list)  # `changes`, grouped by kind
+    advice: list[Message] = field(default_factory=list)  # what to try next
+    change_summary: list[Message] = field(default_factory=list)  # `changes`, grouped by kind
     layers: Layers | None = None
     plan: Plan | None = None  # for the page, so only with a report
     blamed_problem: ReportedFinding | None = None  # the one of `problems` that `blame` tells as it is
@@ -214,16 +216,6 @@ class StepPoint:
     state_sqnr_db: float | None = None
     tokens: int = 0  # that a decoder picked: one for each sample and row of its batch
     matching_tokens: int = 0
-
-
-@dataclass(frozen=True, order=True)
-class TokenMiss:
-    """A step at which the parts' most likely token is not the source's."""
-
-    step: int
-    sample: int
-    source_token: int
-    parts_token: int
 
 
 @dataclass(frozen=True)

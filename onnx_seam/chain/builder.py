@@ -13,7 +13,7 @@ from onnx_seam.graph.slicing import Slicer
 from onnx_seam.graph.tensors import TensorSpec
 from onnx_seam.shapes.typed_graph import TypedGraph
 from onnx_seam.util.errors import SeamError
-from onnx_seam.util.messages import Kind, quoted
+from onnx_seam.util.messages import Kind, Message, quoted
 
 
 class PartSpec(NamedTuple):
@@ -41,7 +41,7 @@ class BuildWarning(Kind):
 
 def build_parts(
     typed: TypedGraph, specs: list[PartSpec], weights: str | None = None
-) -> tuple[list[Part], list[str]]:
+) -> tuple[list[Part], list[Message]]:
     """Slice a model for each spec out of the graph. Return the parts, and warnings about them."""
     graph, slicer = typed.graph, Slicer(typed.graph, typed.types)
     parts, renamed = [], []
@@ -64,7 +64,7 @@ def build_parts(
     return parts, warnings
 
 
-def unknown_rank_warnings(specs: Mapping[str, TensorSpec]) -> Iterator[str]:
+def unknown_rank_warnings(specs: Mapping[str, TensorSpec]) -> Iterator[Message]:
     if unranked := [name for name, spec in specs.items() if spec.kind == "tensor" and spec.shape is None]:
         yield BuildWarning.UNKNOWN_RANK(tensors=quoted(unranked))
 

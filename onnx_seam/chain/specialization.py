@@ -24,7 +24,7 @@ from onnx_seam.graph.storage.model import Model
 from onnx_seam.graph.tensors import Array, TensorSpec, array_dtype, dtype_name, is_float, numpy_dtype
 from onnx_seam.shapes.typed_graph import TypedGraph
 from onnx_seam.util.errors import LoadError, RunError, SeamError
-from onnx_seam.util.messages import Kind, counted, quoted
+from onnx_seam.util.messages import Kind, Message, counted, quoted
 from onnx_seam.util.notation import Settings
 
 logger = logging.getLogger(__name__)
@@ -67,9 +67,9 @@ def with_fixed(typed: TypedGraph, fixed: FixedValues, may_inline: MayInline) -> 
     return replace(typed, inlined=inlined)
 
 
-def specialization_notes(typed: TypedGraph) -> list[str]:
+def specialization_notes(typed: TypedGraph) -> list[Message]:
     """Say which inputs were fixed, and which Ifs were inlined."""
-    notes: list[str] = [
+    notes = [
         SpecializationNote.INPUT_FIXED(name=name, value=format_value(value))
         for name, value in typed.fixed.items()
     ]

@@ -211,7 +211,6 @@ def build_manifest(
     model = source.model
     data = [manifest.DataFile(name, hash_of(path)) for name, path in model.named_files.items()]
     seen_weights: set[str] = set()
-    files = {file: size for each in written for file, size in each.sizes.items()}
     return manifest.Manifest(
         producer=f"onnx-seam {__version__}",
         source=manifest.Source(model.name, hash_of(model.path), data),
@@ -219,16 +218,24 @@ def build_manifest(
         inputs=_tensor_records(inputs),
         outputs=_tensor_records(outputs),
         parts=[_part_entry(each, source, seen_weights) for each in written],
-        notes=[*_sharing_notes(written, files)],
-        warnings=[warning for each in written for warning in each.warnings],
-        file_bytes=files,
+        file_bytes=_file_sizes(written),
         overridable=_tensor_records(
             {name: spec for each in written for name, spec in each.part.defaults.items()}
         ),
     )
 
 
-def _sharing_notes(written: list[WrittenPart], files: Mapping[str, int]) -> list[Message]:
+def load_warnings(written: list[WrittenPart]) -> list[Message]:
+    """Return what the check that each part loads had to say."""
+    return [warning for each in written for warning in each.warnings]
+
+
+def _file_sizes(written: list[WrittenPart]) -> dict[str, int]:
+    return {file: size for each in written for file, size in each.sizes.items()}
+
+
+def sharing_notes(written: list[WrittenPart]) -> list[Message]:
+    files = _file_sizes(written)
     saved = sum(size for each in written for size in each.sizes.values()) - sum(files.values())
     return (
         [SizeNote.SHARING(total=format_size(sum(files.values())), saved=format_size(saved))] if saved else []

@@ -6,7 +6,8 @@ reader that assumes another scale or order than the maker's gets wrong values he
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -203,3 +204,26 @@ def _with_filler_of(got: Value, ref: Value) -> Value:
     cast = cast_if_compatible(got, dtype_of(ref))
     restored = with_filler_restored(cast, ref)
     return ref if restored is cast else np.where(restored != cast, cast, ref)
+
+
+class PartBoundary(NamedTuple):
+    """The values that go into a part and come out of it."""
+
+    part: Part
+    inputs: Values
+    outputs: Values
+
+
+def error_free_boundaries(
+    parts: Sequence[Part], ref: Values, encodings: BoundaryEncodings
+) -> Iterator[PartBoundary]:
+    """Yield the source's values at each part's boundary, encoded as that part stores them.
+
+    Tensors that the source lacks are left out.
+    """
+    values = dict(ref)
+    for part in parts:
+        inputs = encodings.converted_inputs(part, values)
+        outputs = encodings.error_free_outputs(part, ref, {})
+        values |= outputs
+        yield PartBoundary(part, inputs, outputs)

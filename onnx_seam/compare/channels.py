@@ -16,10 +16,10 @@ from onnx_seam.compare.numerics import CHUNK_ELEMENTS, cosine, decibels, dot
 from onnx_seam.compare.thresholds import (
     CHANNEL_GAP,
     CHANNEL_GAP_IF_FEW,
-    DEAD_CHANNEL_BELOW,
     FEW_CHANNEL_VALUES,
     FLATTENED_NOISE_SHARE,
     LEAST_CHANNEL_DENSITY,
+    NEGLIGIBLE_CHANNEL_BELOW,
     SHORT_AXIS,
     SHORT_AXIS_SPAN,
 )
@@ -107,7 +107,7 @@ class _Axis:
             float(max_error),
             decibels(signal, noise),
             cosine(overlap, signal, energy) if noise else 1.0,
-            is_negligible=bool(is_sparse or peak < DEAD_CHANNEL_BELOW * min(1, overall)),
+            is_negligible=bool(is_sparse or peak < NEGLIGIBLE_CHANNEL_BELOW * min(1, overall)),
             is_flattened=bool(
                 are_scores
                 and len(seen) == 1

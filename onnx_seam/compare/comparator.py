@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -97,8 +96,7 @@ class TensorComparator:
 
     def sqnr_db(self, name: str, got: Value, ref: Value) -> float:
         """Return the least SQNR of a tensor or its channel groups; minus infinity if none measures it."""
-        metrics = self.measure(name, got, ref, Limits())
-        return -math.inf if metrics.is_incomparable else metrics.least_sqnr_db
+        return self.measure(name, got, ref, Limits()).worst_sqnr_db
 
     def _measure_unequal(
         self,

@@ -85,7 +85,7 @@ def measure(
         metrics.tolerance_used = math.inf
         metrics.dtype = dtype_name(array_dtype(got)) if isinstance(got, np.ndarray) else ""
         metrics.limits = limits_in_force(limits, dtype_of(ref), precision, is_output)
-        return metrics.failed(Violation.UNLIKE(difference=str(difference)))
+        return metrics.failed(Violation.TYPE_MISMATCH(difference=str(difference)))
     dtype = array_dtype(pairs[0][2]) if pairs else 0
     metrics.dtype = dtype_name(dtype) if pairs else ""
     sums = _ErrorSums(metrics, limits, precision, activation)

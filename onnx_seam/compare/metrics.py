@@ -20,7 +20,7 @@ STATUS_RANK = {"exact": 0, "pass": 1, "fail": 2}
 class Violation(Kind):
     """Why a tensor fails."""
 
-    UNLIKE = "{difference}"
+    TYPE_MISMATCH = "{difference}"
     CONVERTED = "it equals the source's only once it is converted"
     UNEQUAL = "{count:,} of {elements:,} values differ"
     NOT_FINITE = "{count:,} of {elements:,} values differ in being NaN or Inf"
@@ -117,7 +117,12 @@ class TensorMetrics:
             return False
         kinds = [violation.kind for violation in self.violations]
         is_text = Violation.UNEQUAL in kinds and self.max_abs_error is None
-        return is_text or Violation.UNLIKE in kinds or Violation.NOT_FINITE in kinds
+        return is_text or Violation.TYPE_MISMATCH in kinds or Violation.NOT_FINITE in kinds
+
+    @property
+    def worst_sqnr_db(self) -> float:
+        """`least_sqnr_db`, or minus infinity if no SQNR measures the difference."""
+        return -math.inf if self.is_incomparable else self.least_sqnr_db
 
     @property
     def worst_error(self) -> float | None:
@@ -132,7 +137,7 @@ class TensorMetrics:
         return replace(self, status="fail", violations=violations)
 
     @property
-    def finite(self) -> int:
+    def finite_count(self) -> int:
         """How many of the reference's values are finite."""
         return self.elements - self.ref_nan_count - self.ref_inf_count
 

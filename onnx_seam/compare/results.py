@@ -160,7 +160,7 @@ class ResultTable:
             (sample, self._pack(map(change, _unpacked(pack, sample)))) for sample, pack in self._packs
         ]
 
-    def for_a_result(self) -> Iterable[TensorResult]:
+    def as_list_if_small(self) -> Iterable[TensorResult]:
         """Return the rows as a plain list, unless they are so many that some are packed."""
         return self if self._packs else self._first
 

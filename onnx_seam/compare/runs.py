@@ -23,6 +23,7 @@ from onnx_seam.graph.editing import forget_shapes
 from onnx_seam.graph.encoding import Encoding
 from onnx_seam.graph.index import Graph
 from onnx_seam.graph.storage.contexts import context_nodes
+from onnx_seam.graph.storage.model import Model
 from onnx_seam.graph.tensors import Array, Values
 
 
@@ -44,17 +45,15 @@ def packing_for(source: Graph) -> Packing:
     return Packing.ALL if depends_on_packing(source.model.proto) else Packing.QUANTIZED
 
 
-def as_reference(graph: Graph) -> Graph:
+def without_inner_shapes(model: Model) -> Graph:
     """Drop a model's declared inner shapes, since stale ones can stop a runtime at sizes that it handles.
 
     Only compiled pieces need theirs.
     """
-    if not graph.model.proto.graph.value_info:
-        return graph
-    proto = protos.copied(graph.model.proto)
+    proto = protos.copied(model.proto) if model.proto.graph.value_info else model.proto
     needed = {name for node in context_nodes(proto) for name in (*node.input, *node.output)}
     forget_shapes(value for value in proto.graph.value_info if value.name not in needed)
-    return Graph(graph.model.with_proto(proto))
+    return Graph(model.with_proto(proto))
 
 
 @dataclass
@@ -165,7 +164,7 @@ class Reference:
 
     def run(self, number: int, feeds: Values) -> Sample:
         """Run the model on some inputs, with `number` as the seed of its random ops."""
-        return self.sample(number, number, feeds, self._runner.run(feeds, number))
+        return self.sample(number, number, feeds, self.runner.run(feeds, number))
 
     def feeds_of(self, values: Values) -> Values:
         """Pick the model's inputs from among a run's values."""
@@ -179,7 +178,7 @@ class Reference:
 
     def release(self) -> None:
         """Let its sessions go."""
-        self._runner.release()
+        self.runner.release()
         self.subgraphs.release()
 
     @cached_property
@@ -188,7 +187,7 @@ class Reference:
         return SubgraphRunner(self.graph, backend, choice, self.typing or choice)
 
     @cached_property
-    def _runner(self) -> Runner:
+    def runner(self) -> Runner:
         return self.new_runner()
 
     @cached_property

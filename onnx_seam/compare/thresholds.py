@@ -44,7 +44,7 @@ FEW_CHANNEL_VALUES = 8  # with fewer values, a channel's scale is partly chance
 CHANNEL_GAP_IF_FEW = 100  # so the gap has to be wider
 SHORT_AXIS = 16  # with no more channels, each may be a quantity of its own, and a gradual fall counts
 SHORT_AXIS_SPAN = 100  # once the scale is down by this factor
-DEAD_CHANNEL_BELOW = 0.01  # of 1 or the tensor's scale, if less; rounding may wipe out such a channel
+NEGLIGIBLE_CHANNEL_BELOW = 0.01  # of 1 or the tensor's scale, if less; rounding may wipe out such a channel
 LEAST_CHANNEL_DENSITY = 0.25  # of the others' share of non-zero values; a rarer one is mostly chance too
 FLATTENED_NOISE_SHARE = 0.5  # of their power; scores that become one value and lose less were flat already
 
@@ -68,7 +68,7 @@ MOST_HEADROOM = 4  # 6 dB: the most room that the spread of those runs can deman
 SEARCH_MARGIN = 0.9  # of the allowed error, that a round aims at; layers' errors only roughly add up
 STALE_RANKING_FACTOR = 4  # an error this many times what a ranking accounts for has another cause
 FUSION_ERROR_FACTOR = 10  # if a segment errs this many times more than its pieces, they err only together
-STRAINED_BOUNDARY_RATIO = 0.7  # an error ratio that another machine's rounding could push over 1
+NOISY_BOUNDARY_RATIO = 0.7  # an error ratio that another machine's rounding could push over 1
 BOUNDARY_ROOM_DB = 3  # what the limit that is written for such a boundary leaves it
 
 # Pairing a part's layers with the source's

@@ -111,7 +111,7 @@ class Tolerances:
         rules = (rule for rule in self.rules if rule.applies(tensor, part, device))
         return any(rule.replaces or rule.limits.given().keys() & {"atol", "scaled_atol"} for rule in rules)
 
-    def idle_rules(self, compared: Iterable[tuple[str, str, str]]) -> list[str]:
+    def unused_rules(self, compared: Iterable[tuple[str, str, str]]) -> list[str]:
         """Name the rules that match none of the compared tensors, each given with its part and device."""
         compared = list(compared)
         return [rule.where for rule in self.rules if not any(rule.applies(*names) for names in compared)]

@@ -50,7 +50,7 @@ class InputWarning(Kind):
     SMALL_NORMALIZATION = (
         "--image-mean and --image-std apply to pixels from 0 to 255; these look 255 times too small"
     )
-    NO_IMAGE = "no picture was given with --inputs, so {flags} did nothing"
+    NO_IMAGE = "no image was given with --inputs, so {flags} did nothing"
 
 
 class LazySample(NamedTuple):
@@ -83,7 +83,7 @@ class InputAdapter:
         self._required_or_fixed = [name for name in specs if name in self.required or name in self.fixed]
         self.likely = likely or specs
         self.skipped: list[Path] = []
-        self.remarks: list[Any] = []  # Messages: warnings from whoever reads the samples
+        self.reader_diagnostics = Diagnostics()  # for whoever reads the samples to add to
         self.are_chunks = False  # of a streaming model
         self.fill_values: Mapping[str, object] = {}  # by input: what --value gives a sample that lacks it
         self.filled_inputs: set[str] = set()
@@ -120,7 +120,7 @@ class InputAdapter:
         )
         if paths := list(map(to_utf8, self.skipped)):
             found.warn(InputWarning.SKIPPED(listed=quoted(paths, 20), paths=paths))
-        found.warn(*self.remarks)
+        found.merge(self.reader_diagnostics)
         if Adjustment.IMAGES in self._cases:
             if self.normalization.looks_too_small:
                 found.warn(InputWarning.SMALL_NORMALIZATION())

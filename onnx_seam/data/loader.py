@@ -134,7 +134,14 @@ def run_on_samples(
     exposed: Iterable[str] = (),
 ) -> list[Values]:
     """Run the model, and return for each sample its inputs, its outputs and the exposed tensors."""
-    runner = Runner(graph, backend, [name for name in exposed if name in graph.producer])
+    return draw_samples(
+        Runner(graph, backend, [name for name in exposed if name in graph.producer]), specs, given
+    )
+
+
+def draw_samples(runner: Runner, specs: Mapping[str, TensorSpec], given: DataLoader | None) -> list[Values]:
+    """Return the inputs and results of a few runs, on the user's first samples or else on generated ones."""
+    graph = runner.graph
     try:
         if given is None:
             generator = InputGenerator(graph, specs)

@@ -40,9 +40,9 @@ def find_groups(graph: Graph) -> dict[int, list[int]]:
         if not _dequantizers(graph, index):
             continue
         members, after = [index], readers(index)
-        if len(after) == 1 and follows(graph, after[0], _FUSED_ACTIVATIONS):
+        if len(after) == 1 and can_fuse(graph, after[0], _FUSED_ACTIVATIONS):
             members, after = [index, after[0]], readers(after[0])
-        if quantizers := [reader for reader in after if follows(graph, reader, (QUANTIZE,))]:
+        if quantizers := [reader for reader in after if can_fuse(graph, reader, (QUANTIZE,))]:
             groups[index] = members + quantizers
     return groups
 
@@ -55,7 +55,7 @@ def absorbed_nodes(graph: Graph, groups: Mapping[int, list[int]]) -> set[int]:
     return found.union(i for i in before if i in graph.constant and graph.nodes[i].op_type == QUANTIZE)
 
 
-def stand_ins(graph: Graph, groups: Mapping[int, list[int]]) -> dict[str, str]:
+def quantized_edges(graph: Graph, groups: Mapping[int, list[int]]) -> dict[str, str]:
     """Map each float tensor in a group to the quantised one at the group's edge, which the device sees."""
     found: dict[str, str] = {}
     for op, group in groups.items():
@@ -67,7 +67,7 @@ def stand_ins(graph: Graph, groups: Mapping[int, list[int]]) -> dict[str, str]:
     return found
 
 
-def quantized_form(graph: Graph, groups: Mapping[int, list[int]], name: str) -> list[str]:
+def quantized_cut_points(graph: Graph, groups: Mapping[int, list[int]], name: str) -> list[str]:
     """Return the quantised tensors to cut at in place of a float one in a group; for any other, itself."""
     index = graph.producer[name]
     node = graph.nodes[index]
@@ -77,7 +77,7 @@ def quantized_form(graph: Graph, groups: Mapping[int, list[int]], name: str) -> 
     return [graph.writes[at][0] for at in members if graph.nodes[at].op_type == QUANTIZE] or [name]
 
 
-def follows(graph: Graph, index: int, op_types: tuple[str, ...]) -> bool:
+def can_fuse(graph: Graph, index: int, op_types: tuple[str, ...]) -> bool:
     """Tell whether a node can fuse into the one before: it is one of these ops, with stored parameters."""
     node = graph.nodes[index]
     return node.op_type in op_types and all(

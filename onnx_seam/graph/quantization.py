@@ -31,6 +31,11 @@ QUANTIZING_OPS = frozenset([*_RESULT_SCALE, *INTEGER_PRODUCTS]) | frozenset(
     "GatherBlockQuantized QAttention DynamicQuantizeLSTM".split()
 )
 """The ops that make or read quantised values."""
+_SAFE_WEIGHT = 64  # 2 x 255 x 64 still fits 16 bits
+SATURATING_OPS = frozenset(
+    "MatMulInteger MatMulIntegerToFloat DynamicQuantizeMatMul QLinearMatMul QGemm QLinearConv QAttention "
+    "DynamicQuantizeLSTM".split()
+)  # ConvInteger has an exact kernel
 
 
 def float_op(op_type: str) -> str:
@@ -246,3 +251,32 @@ def _carried_through(
             return None
         axis = perm.index(axis % len(perm)) if forwards else perm[axis]
     return operands._replace(axis=axis)
+
+
+def can_saturate(graph: Graph) -> bool:
+    """Tell whether a graph has an integer product whose 16-bit sums could overflow."""
+    products = (node for node in graph.nodes if node.op_type in SATURATING_OPS)
+    return any(_reads_uint8(graph, node) and _has_wide_int8_weight(graph, node) for node in products)
+
+
+def _reads_uint8(graph: Graph, node: NodeProto) -> bool:
+    """Tell whether a product's first operand is uint8, as it is if its zero point is computed or left out."""
+    operands = quant_operands(graph, node.input[0]) if node.input else None
+    zero = graph.array(operands.zero) if operands and operands.zero else None
+    return zero is None or zero.dtype == np.uint8
+
+
+def _has_wide_int8_weight(graph: Graph, node: NodeProto) -> bool:
+    """Tell whether a product has int8 weights that use more than seven bits.
+
+    Scales, zero points and biases have at most one axis. A depthwise convolution has an exact kernel.
+    """
+    is_grouped = attribute(node, "group", 1) > 1
+    return any(
+        weight is not None
+        and weight.dtype == np.int8
+        and weight.ndim > 1
+        and not (is_grouped and weight.shape[1] == 1)
+        and (weight.max(initial=0) > _SAFE_WEIGHT or weight.min(initial=0) < -_SAFE_WEIGHT)
+        for weight in map(graph.array, filter(None, node.input[1:]))
+    )

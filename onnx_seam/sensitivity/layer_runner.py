@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +14,7 @@ import numpy as np
 from onnx_seam.backends.base import BackendChoice
 from onnx_seam.chain.parts import Part
 from onnx_seam.chain.subgraphs import CACHE_BYTES, ActivationCache, SubgraphRunner
-from onnx_seam.compare.boundaries import BoundaryEncodings
+from onnx_seam.compare.boundaries import BoundaryEncodings, error_free_boundaries
 from onnx_seam.compare.numerics import Power, power_of
 from onnx_seam.compare.runs import Candidate, Reference, Runtime, Sample
 from onnx_seam.graph.encoding import Permutation, order_on_entering, order_on_leaving
@@ -69,7 +69,7 @@ class LayerRunner:
         self.compensated = CompensatedErrors(source, self.accumulated_error)
         self._encodings = BoundaryEncodings(source, parts, sample.fetch)
         self._error_free = {
-            each.part.file: each for each in error_free_boundaries(parts, sample, self._encodings)
+            each.part.file: each for each in error_free_boundaries(parts, sample.ref, self._encodings)
         }
         # The boundary tensors whose names the source lacks: error-free values, matches and scales.
         self._foreign_values: Values = {}
@@ -156,29 +156,6 @@ class LayerRunner:
                 if len(order) == np.ndim(ref) and np.shape(value) == tuple(np.shape(ref)[at] for at in order):
                     orders[name] = order
         return orders
-
-
-class PartBoundary(NamedTuple):
-    """The values that go into a part and come out of it."""
-
-    part: Part
-    inputs: Values
-    outputs: Values
-
-
-def error_free_boundaries(
-    parts: Sequence[Part], sample: Sample, encodings: BoundaryEncodings
-) -> Iterator[PartBoundary]:
-    """Yield the source's values at each part's boundary, encoded as that part stores them.
-
-    Tensors that the source lacks are left out.
-    """
-    values = dict(sample.ref)
-    for part in parts:
-        inputs = encodings.converted_inputs(part, values)
-        outputs = encodings.error_free_outputs(part, sample.ref, {})
-        values |= outputs
-        yield PartBoundary(part, inputs, outputs)
 
 
 class LayerPlan(NamedTuple):

@@ -13,7 +13,7 @@ from onnx_seam.backends.registry import default_choice
 from onnx_seam.chain import manifest
 from onnx_seam.chain.builder import unknown_rank_warnings
 from onnx_seam.chain.specialization import fix_values, specialization_notes, value_records
-from onnx_seam.chain.writer import build_manifest, write_parts
+from onnx_seam.chain.writer import build_manifest, load_warnings, write_parts
 from onnx_seam.graph import protos
 from onnx_seam.graph.index import Graph
 from onnx_seam.graph.storage.reader import ModelSource, load_model
@@ -86,12 +86,12 @@ def extract(
         _refuse_to_overwrite_source(graph, target, os.listdir(folder))
     result = build_manifest(graph, written, part.inputs, part.outputs, lambda _: None)
     diagnostics = Diagnostics()
-    diagnostics.note(*specialization_notes(typed), *builder.notes, *builder.adapter.notes)  # type: ignore[arg-type]
-    diagnostics.warn(*unknown_rank_warnings(part.inputs | part.outputs))  # type: ignore[arg-type]
+    diagnostics.note(*specialization_notes(typed), *builder.notes, *builder.adapter.notes)
+    diagnostics.warn(*unknown_rank_warnings(part.inputs | part.outputs))
     used = {name for node in part.model.proto.graph.node for name in protos.reads(node)} | ends.keys()
     if unused := [name for name in starts if name not in used]:
         diagnostics.warn(ExtractWarning.UNUSED_INPUTS(names=quoted(unused)))
-    diagnostics.warn(*builder.adapter.warnings, *result.warnings)  # type: ignore[arg-type]
+    diagnostics.warn(*builder.adapter.warnings, *load_warnings(written))
     return replace(
         result,
         strategy="extract",

@@ -21,7 +21,7 @@ from onnx_seam.chain.loader import (
 )
 from onnx_seam.chain.manifest import FALLBACK_DEVICE
 from onnx_seam.chain.parts import Part, in_run_order
-from onnx_seam.chain.writer import build_manifest, write_parts
+from onnx_seam.chain.writer import build_manifest, load_warnings, write_parts
 from onnx_seam.graph.index import Graph
 from onnx_seam.graph.storage.writer import data_name
 from onnx_seam.graph.tensors import Specs, TensorSpec
@@ -85,7 +85,10 @@ def merge(
         result = replace(result, source=manifest.Source("", None, []))
         warnings += _guess_warnings(found.parts, has_named_outputs=outputs is not None)
     return replace(
-        result, strategy="merge", notes=[*notes], warnings=[*warnings, *more_warnings, *result.warnings]
+        result,
+        strategy="merge",
+        notes=[*notes],
+        warnings=[*warnings, *more_warnings, *load_warnings(written)],
     )
 
 

@@ -14,7 +14,7 @@ from onnx_seam.chain.builder import build_parts
 from onnx_seam.chain.manifest import LIMITS_FILE_NAME, Manifest, write_manifest
 from onnx_seam.chain.parts import Part
 from onnx_seam.chain.specialization import fix_values, specialization_notes, value_records
-from onnx_seam.chain.writer import WrittenPart, build_manifest, write_parts
+from onnx_seam.chain.writer import WrittenPart, build_manifest, load_warnings, sharing_notes, write_parts
 from onnx_seam.compare.half_precision import preset_for_runtimes
 from onnx_seam.compare.tolerances import Tolerances, read_tolerances
 from onnx_seam.data.adapter import InputAdapter
@@ -141,8 +141,10 @@ def partition(
             result = _manifest(typed, plan, written, hashes)
 
             diagnostics = Diagnostics()
-            diagnostics.note(*rewrites.notes, *_plan_notes(typed, plan), *result.notes, *adapter.notes)  # type: ignore[arg-type]
-            diagnostics.warn(*_plan_warnings(typed, plan), *build_warnings, *result.warnings)  # type: ignore[arg-type]
+            diagnostics.note(
+                *rewrites.notes, *_plan_notes(typed, plan), *sharing_notes(written), *adapter.notes
+            )
+            diagnostics.warn(*_plan_warnings(typed, plan), *build_warnings, *load_warnings(written))
             diagnostics.warn(*adapter.warnings, *rewrites.warnings)
             flags = _device_flags(built, request.profile, running, diagnostics)
             if target:
@@ -192,7 +194,7 @@ def _rewrite_and_plan(
 
 
 def _manifest(typed: TypedGraph, plan: Plan, written: list[WrittenPart], hashes: FileHasher) -> Manifest:
-    """Describe the written parts and their plan. Its notes and warnings are only the writer's."""
+    """Describe the written parts and their plan."""
     graph = typed.graph
     inputs = {name: typed.input_types[name] for name in typed.source.inputs if name not in typed.fixed}
     outputs = {name: typed.output_type(name) for name in graph.outputs}
@@ -207,7 +209,7 @@ def _manifest(typed: TypedGraph, plan: Plan, written: list[WrittenPart], hashes:
     )
 
 
-def _plan_notes(typed: TypedGraph, plan: Plan) -> list[str]:
+def _plan_notes(typed: TypedGraph, plan: Plan) -> list[Message]:
     return [*specialization_notes(typed), *time_notes(plan, typed.costs), *plan.notes]
 
 

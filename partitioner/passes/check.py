@@ -18,9 +18,9 @@ from onnx_seam.chain.parts import Part
 from onnx_seam.compare.comparator import TensorComparator
 from onnx_seam.compare.engine import evaluate
 from onnx_seam.compare.evaluation import Evaluation
-from onnx_seam.compare.runs import Candidate, Reference, Runtime, Sample, as_reference
+from onnx_seam.compare.runs import Candidate, Reference, Runtime, Sample, without_inner_shapes
 from onnx_seam.compare.tolerances import DEFAULTS, Limits
-from onnx_seam.data.loader import DataLoader, run_on_samples
+from onnx_seam.data.loader import DataLoader, draw_samples
 from onnx_seam.graph.slicing import Slicer
 from onnx_seam.graph.storage.scratch import Scratch
 from onnx_seam.graph.tensors import Array, Value, Values, dtype_of, is_float
@@ -48,9 +48,11 @@ class RewriteCheck:
     def __init__(self, source: TypedGraph, steps: Sequence[AppliedEdits], given: DataLoader | None) -> None:
         self._inner = list(_rewritten_tensors(source, steps))
         runtime = Runtime.for_comparing(source.graph, source.choice)
-        reference = Reference(as_reference(source.graph), runtime, [as_one_part(source, self._inner)])
-        inputs = run_on_samples(source.graph, runtime.backend, source.input_types, given)
-        usual = [reference.run(number, reference.feeds_of(each)) for number, each in enumerate(inputs)]
+        reference = Reference(
+            without_inner_shapes(source.graph.model), runtime, [as_one_part(source, self._inner)]
+        )
+        runs = enumerate(draw_samples(reference.runner, source.input_types, given))
+        usual = [reference.sample(number, 0, reference.feeds_of(run), run) for number, run in runs]
         self._reference = reference
         self._samples = [(USUAL, sample) for sample in usual]
         self._samples += edge_cases(reference, usual[0].feeds, partial(reference.run, 0))
@@ -62,7 +64,7 @@ class RewriteCheck:
         candidate = Candidate(self._reference, [as_one_part(typed, inner)])
         return first_mismatch(self._reference, candidate, self._samples)
 
-    def culprits(self, steps: Sequence[AppliedEdits], scratch: Scratch) -> dict[str, Message]:
+    def failing_rules(self, steps: Sequence[AppliedEdits], scratch: Scratch) -> dict[str, Message]:
         """Return the rules that change values: in the first step that goes wrong, add one rule at a time."""
         if self.failure(steps[-1].after) is None:
             return {}

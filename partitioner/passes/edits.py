@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from onnx import ModelProto, NodeProto
 
-from onnx_seam.chain.manifest import RAISE_OPSET, Manifest, Rewrite
+from onnx_seam.chain.manifest import RAISE_OPSET, Rewrite
 from onnx_seam.graph import protos
 from onnx_seam.graph.editing import remove_named, rename_reads
 from onnx_seam.graph.index import Graph
@@ -157,12 +157,3 @@ class RewriteReport:
     records: list[Rewrite] = field(default_factory=list)
     notes: list[Message] = field(default_factory=list)
     warnings: list[Message] = field(default_factory=list)
-
-    def added_to(self, manifest: Manifest) -> Manifest:
-        """Return the manifest with these records, notes and warnings."""
-        return replace(
-            manifest,
-            rewrites=self.records,
-            notes=[*self.notes, *manifest.notes],
-            warnings=[*manifest.warnings, *self.warnings],
-        )

@@ -84,21 +84,21 @@ class RewriteSearch:
             logger.info("rewriting, round %d", number)
             attempt = self.run_unchecked(excluded_rules)
             attempt = self._shard(attempt) if self._caps and SHARD not in excluded_rules else attempt
-            culprits: dict[str, Message] = {}
+            failing_rules: dict[str, Message] = {}
             if attempt.steps:
                 logger.info("checking against the source: %s", describe_edits(attempt.edits))
                 check = check or RewriteCheck(self._source.typed, attempt.steps, given)
-                culprits = check.culprits(attempt.steps, self._scratch)
-            if SHARD in culprits and self._profile.fallback.name in self._caps:
+                failing_rules = check.failing_rules(attempt.steps, self._scratch)
+            if SHARD in failing_rules and self._profile.fallback.name in self._caps:
                 raise SeamError(
-                    f"the weights that are over the cap cannot be sharded: {culprits[SHARD]}",
+                    f"the weights that are over the cap cannot be sharded: {failing_rules[SHARD]}",
                     "Raise the cap, or quantise the model.",
                 )
-            for rule, why in culprits.items():
+            for rule, why in failing_rules.items():
                 logger.info("dropped %s: %s", rule, why)
-            if not culprits:
+            if not failing_rules:
                 break
-            excluded_rules |= culprits
+            excluded_rules |= failing_rules
         logger.info("kept %s", describe_edits(attempt.edits))
         return attempt.with_dropped([_dropped_record(rule, why) for rule, why in excluded_rules.items()])
 

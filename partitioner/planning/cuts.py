@@ -10,7 +10,7 @@ from onnx_seam.chain.loader import Subgraph
 from onnx_seam.chain.manifest import FALLBACK_DEVICE
 from onnx_seam.graph.index import Graph
 from onnx_seam.graph.ops import DEQUANTIZE, QUANTIZE
-from onnx_seam.graph.qdq import find_groups, quantized_form
+from onnx_seam.graph.qdq import find_groups, quantized_cut_points
 from onnx_seam.shapes.typed_graph import TypedGraph
 from onnx_seam.util.errors import SeamError
 from onnx_seam.util.messages import Kind, Message, quoted
@@ -204,7 +204,7 @@ def usable_boundaries(support: OperatorSupport, cuts: list[Cut]) -> tuple[list[B
                     f"a split by device cannot be cut at {name!r}, as {why}",
                     "Drop that cut, or name a tensor between the model's inputs and its outputs.",
                 )
-            moved = quantized_form(graph, support.groups, name)
+            moved = quantized_cut_points(graph, support.groups, name)
             if moved != [name]:
                 warnings.append(CutMessage.MOVED(cut=name, tensors=moved, listed=quoted(moved)))
             tensors += moved
@@ -228,7 +228,10 @@ def _split_group_warnings(graph: Graph, placements: list[Placement]) -> list[Mes
         return []
     named = {name for placement in placements for name in placement.exports}
     better = [
-        each for name in float_crossings if name in named for each in quantized_form(graph, groups, name)
+        each
+        for name in float_crossings
+        if name in named
+        for each in quantized_cut_points(graph, groups, name)
     ]
     better = [name for name in better if name not in float_crossings]
     remedy = f"cut at {quoted(better)} instead" if better else "with --ops or --devices, groups stay whole"

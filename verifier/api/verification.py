@@ -17,12 +17,12 @@ from onnx_seam.util.errors import LoadError, RunError, SeamError
 from onnx_seam.util.messages import Diagnostics, Kind, Message
 from onnx_seam.util.notation import whole_number
 from onnx_seam.util.progress import with_progress
-from verifier.diagnosis.blame import SuspectTracker, blame_suspect, blame_without_a_suspect
+from verifier.diagnosis.blame import FaultTracker, blame_fault, blame_from_findings
 from verifier.diagnosis.probes import probe_changes
-from verifier.diagnosis.profiles import profile_parts, unprofiled
+from verifier.diagnosis.profiles import profile_parts, profile_warnings
 from verifier.diagnosis.ranking import SampleReservoir, rank_layers
+from verifier.executors.executor import Executor, open_executor
 from verifier.executors.sample_result import BackendAtFault, SampleEvaluator
-from verifier.executors.spread import Executor, open_executor
 from verifier.job.job import Job
 from verifier.job.tensor_names import RenamedParts
 from verifier.options import WorkOptions
@@ -68,7 +68,7 @@ class Verification:
         self._preset_advice: Message | None = None  # before any edge case has run
 
         # The samples that it keeps, for `conclude` to run again:
-        self._suspects = SuspectTracker(job.parts)
+        self._faults = FaultTracker(job.parts)
         self._first_task: Task | None = None
         self._ranking_samples = SampleReservoir()
 
@@ -113,19 +113,19 @@ class Verification:
 
         run = description | results.sample_record() | self._profile(diagnostics)
         layers = self._rank_layers(diagnostics) if self._work.layers else None
-        suspect = self._suspects.best
+        fault = self._faults.best
         return Result(
             verdict=verdict,
             structure="modified" if changes or self._chain_problems else "identical",
             blame=blame,
-            warnings=list(diagnostics.warnings),
-            notes=list(diagnostics.notes),
+            warnings=diagnostics.warnings,
+            notes=diagnostics.notes,
             problems=list(map(ReportedFinding.of, results.problems.values())),
             changes=list(map(ReportedFinding.of, changes)),
-            parts=results.part_summaries(self._renamed.found, suspect.part if suspect else None),
+            parts=results.part_summaries(self._renamed.found, fault.part if fault else None),
             report=None,
             run=run,
-            rows=results.rows.for_a_result(),
+            rows=results.rows.as_list_if_small(),
             advice=list(self._advice()),
             layers=layers,
             change_summary=list(self._conversions.summary()),
@@ -165,7 +165,7 @@ class Verification:
                 self._first_task = self._first_task or task
                 if self._work.layers:
                     self._ranking_samples.offer(task)
-                self._suspects.add(task, result.evaluation)
+                self._faults.add(task, result.evaluation)
 
     def _open_executor(self) -> AbstractContextManager[Executor]:
         return open_executor(self._job, self._sampler, self._processes, self._work.scheduler)
@@ -206,7 +206,7 @@ class Verification:
                 result = evaluator.compare(sample, is_generated=True)
                 logger.info("Sample %d, at %s: %s", sample.number, case.description, result.evaluation.status)
                 results.add(result, edge_case=case.description)
-                self._suspects.add(Task(sample.number, sample.feeds), result.evaluation)
+                self._faults.add(Task(sample.number, sample.feeds), result.evaluation)
 
     def _probe_changed_layers(self, diagnostics: Diagnostics) -> None:
         """Try each changed layer alone, on values that no sample gave it."""
@@ -217,22 +217,27 @@ class Verification:
 
     def _blame(self) -> tuple[Blame, Finding | None]:
         """Find where the failure starts. Also return the problem that is blamed, if no node is."""
-        results, suspect, problems = self._results, self._suspects.best, self._chain_problems
-        if suspect is None or results.verdict != "fail":
-            blame = blame_without_a_suspect([*problems, *self._changes], results.failing_rows)
+        results, fault, problems = self._results, self._faults.best, self._chain_problems
+        if fault is None or results.verdict != "fail":
+            blame = blame_from_findings([*problems, *self._changes], results.failing_rows)
             return blame, next(iter(problems), None)
-        logger.info("Looking for the node at fault in %s, on sample %d", suspect.part, suspect.task.number)
-        blame = blame_suspect(
-            suspect, self._job, self._sampler, self._changes, self._report_folder, results.top1_failure
+        logger.info("Looking for the node at fault in %s, on sample %d", fault.part, fault.task.number)
+        blame = blame_fault(
+            fault,
+            self._job,
+            self._sampler,
+            self._changes,
+            folder=self._report_folder,
+            missed_rate=results.top1_failure,
         )
-        return blame, suspect.evidence if isinstance(suspect.evidence, Finding) and not blame.op else None
+        return blame, fault.evidence if isinstance(fault.evidence, Finding) and not blame.op else None
 
     def _failure_notes(self) -> Iterator[Message]:
-        job, suspect = self._job, self._suspects.best
-        if suspect is None:
+        job, fault = self._job, self._faults.best
+        if fault is None:
             return
-        if suspect.task.file:
-            yield FailureNote.SAMPLE_FILE(sample=suspect.task.number, file=suspect.task.file)
+        if fault.task.file:
+            yield FailureNote.SAMPLE_FILE(sample=fault.task.number, file=fault.task.file)
         if any(job.candidate.forced_to_round(part, job.choice(part)) for part in job.parts):
             yield FailureNote.HALF_ROUNDED()
 
@@ -253,7 +258,7 @@ class Verification:
             return {}
         logger.info("Profiling the parts")
         profile = profile_parts(self._job, self._sampler.sample(self._first_task), self._report_folder)
-        diagnostics.warn(*unprofiled(self._job))
+        diagnostics.warn(*profile_warnings(self._job))
         return {"profile": profile}
 
     def _rank_layers(self, diagnostics: Diagnostics) -> Layers:

@@ -222,7 +222,6 @@ class _InputPlan:
     def __init__(self, models: _Models, options: VerifyOptions) -> None:
         source, found, recorded = models.source, models.renamed.found, options.board.recorded
         self.sizes = InputSizes(models.original, found.parts, options.sizes, models.fixed_inputs)
-        self.size_warnings: list[Any]
         self.specs, self.size_warnings = sizes_fixed_by_parts(self.sizes.chosen, found)
         self.loop = _find_loop(source, options)
         self.adapter = self.sizes.adapter(source, self.specs, options.images)

@@ -17,7 +17,7 @@ from onnx_seam.graph import protos
 from onnx_seam.graph.index import Graph
 from onnx_seam.util.errors import LoadError, RunError, SeamError
 from onnx_seam.util.messages import quoted
-from verifier.diagnosis.faulty_layer import FaultyLayerSearch, sqnr_of
+from verifier.diagnosis.faulty_layer import FaultyLayerSearch
 from verifier.job.job import Job
 from verifier.results import Blame
 from verifier.samples.sampler import Sampler
@@ -36,7 +36,7 @@ class _Symptom(IntEnum):
 
 
 @dataclass(frozen=True)
-class Suspect:
+class PartFault:
     """A part that may be at fault, with the sample that shows it, and the problem or the row that does."""
 
     rank: tuple[_Symptom, float]  # the lowest is the best explanation
@@ -64,11 +64,11 @@ class Suspect:
         )
 
 
-class SuspectTracker:
+class FaultTracker:
     """Keeps the clearest fault of all samples so far, and with it one sample's inputs."""
 
     def __init__(self, parts: list[Part]) -> None:
-        self.best: Suspect | None = None
+        self.best: PartFault | None = None
         self._positions = {part.file: position for position, part in enumerate(parts)}
 
     def add(self, task: Task, evaluation: Evaluation) -> None:
@@ -77,7 +77,7 @@ class SuspectTracker:
         if fault and (self.best is None or fault.rank < self.best.rank):
             self.best = fault
 
-    def _fault_in(self, task: Task, evaluation: Evaluation) -> Suspect | None:
+    def _fault_in(self, task: Task, evaluation: Evaluation) -> PartFault | None:
         """Find the first part that fails by itself; or else the one with the largest error of its own."""
         positions = self._positions
         rows = [row for row in evaluation.rows if row.metrics.status != "exact"]
@@ -89,7 +89,7 @@ class SuspectTracker:
                 row.mode != ISOLATED and row.metrics.top1_agreement not in (None, 1) for row in rows
             )
             symptom = _Symptom.WRONG_TOP1 if has_wrong_top1 else _Symptom.INEXACT
-            return Suspect((symptom, _severity([worst])), task, worst, rows) if worst else None
+            return PartFault((symptom, _severity([worst])), task, worst, rows) if worst else None
         at_fault = [row.part for row in failed] + [part for part, _ in evaluation.problems]
         first_failure = min(positions[part] for part in at_fault)
         own_errors = [row for row in own_errors if positions[row.part] <= first_failure]
@@ -98,9 +98,9 @@ class SuspectTracker:
             iter(evaluation.problems.values() if not own_errors else ()), None
         )
         if problem is not None:
-            return Suspect((_Symptom.WILL_NOT_RUN, positions[problem.part]), task, problem, rows)
+            return PartFault((_Symptom.WILL_NOT_RUN, positions[problem.part]), task, problem, rows)
         worst = _worst([row for row in failing if row.part == failing[0].part] or own_errors)
-        return Suspect((_Symptom.OVER_LIMIT, _severity(failed)), task, worst, rows) if worst else None
+        return PartFault((_Symptom.OVER_LIMIT, _severity(failed)), task, worst, rows) if worst else None
 
 
 def _worst(rows: list[TensorResult]) -> TensorResult | None:
@@ -109,10 +109,10 @@ def _worst(rows: list[TensorResult]) -> TensorResult | None:
 
 def _severity(rows: list[TensorResult]) -> float:
     """Return the rows' least SQNR. The sample that fails worst shows best which layer is at fault."""
-    return min((sqnr_of(row.metrics) for row in rows), default=-math.inf)
+    return min((row.metrics.worst_sqnr_db for row in rows), default=-math.inf)
 
 
-def blame_without_a_suspect(findings: list[Finding], failing: Iterator[TensorResult]) -> Blame:
+def blame_from_findings(findings: list[Finding], failing: Iterator[TensorResult]) -> Blame:
     """Blame the first finding, or else the first failing row, where no part shows an error of its own.
 
     The chain is then broken or changed, or is inexact only by way of tensors that the source lacks.
@@ -123,11 +123,12 @@ def blame_without_a_suspect(findings: list[Finding], failing: Iterator[TensorRes
     return Blame(row.part, None, row.tensor, sample=row.sample, reason=row.metrics.explanation)
 
 
-def blame_suspect(
-    fault: Suspect,
+def blame_fault(
+    fault: PartFault,
     job: Job,
     sampler: Sampler,
     changes: list[Finding],
+    *,
     folder: Path | None,
     missed_rate: str | None,
 ) -> Blame:

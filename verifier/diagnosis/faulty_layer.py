@@ -101,7 +101,7 @@ class FaultyLayerSearch:
         logger.info("%d layers differ from the source's", len(self._own_dbs))
         if not differing or [found.part.file for found in differing] == [blame.part]:
             return self._blame_on(differing[0], blame) if differing else blame
-        total_db = min(sqnr_of(row.metrics) for row in failing)
+        total_db = min(row.metrics.worst_sqnr_db for row in failing)
         targets = [row.tensor for row in failing]
         effects = []
         for found in differing:
@@ -269,11 +269,6 @@ class FaultyLayerSearch:
                 reads = {name for at in part.graph.ancestors(given) for name in part.graph.reads[at]}
                 wanted.update(name for name in reads & part.inputs.keys() if not job.source.has_tensor(name))
         return unpaired
-
-
-def sqnr_of(metrics: TensorMetrics) -> float:
-    """Return the least SQNR of a tensor or its channel groups; minus infinity if none measures it."""
-    return -math.inf if metrics.is_incomparable else metrics.least_sqnr_db
 
 
 def _reproducer_limits(limits: Limits, metrics: TensorMetrics | None) -> Limits:

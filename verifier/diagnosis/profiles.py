@@ -13,11 +13,10 @@ from onnx_seam.backends.base import BackendChoice
 from onnx_seam.backends.registry import capabilities_of, create_backend
 from onnx_seam.backends.runner import Runner
 from onnx_seam.chain.parts import Part, Stepper
-from onnx_seam.compare.boundaries import BoundaryEncodings
+from onnx_seam.compare.boundaries import BoundaryEncodings, error_free_boundaries
 from onnx_seam.compare.runs import Sample
 from onnx_seam.graph.storage.scratch import Scratch
 from onnx_seam.graph.tensors import Values
-from onnx_seam.sensitivity.layer_runner import error_free_boundaries
 from onnx_seam.util.errors import LoadError, RunError
 from onnx_seam.util.messages import Kind, Message, quoted
 from onnx_seam.util.paths import to_utf8
@@ -35,7 +34,9 @@ def profile_parts(job: Job, sample: Sample, report: Path | None) -> dict[str, di
     scratch, chain = Scratch(), Stepper(job.parts, sample.ref)
     seconds = {}
     encodings = BoundaryEncodings(job.source, job.parts, sample.fetch)
-    for position, (part, inputs, outputs) in enumerate(error_free_boundaries(job.parts, sample, encodings)):
+    for position, (part, inputs, outputs) in enumerate(
+        error_free_boundaries(job.parts, sample.ref, encodings)
+    ):
         choice = replace(job.choice(part), profile_prefix=to_utf8(scratch.path("trace")))
         made, trace = _run_with_profiler(part, choice, chain, inputs)
         # Every part runs on the source's values, where the source has them.
@@ -50,7 +51,7 @@ def profile_parts(job: Job, sample: Sample, report: Path | None) -> dict[str, di
     return seconds
 
 
-def unprofiled(job: Job) -> Iterator[Message]:
+def profile_warnings(job: Job) -> Iterator[Message]:
     """Warn of the parts whose backend gives no profile."""
     for name in dict.fromkeys(job.choice(part).name for part in job.parts):
         if not capabilities_of(name).profiles:

@@ -23,7 +23,7 @@ from onnx_seam.sensitivity.layer_costs import (
 )
 from onnx_seam.sensitivity.layer_runner import LayerPlan, plan_layers
 from verifier.diagnosis.job_layers import layered_chain
-from verifier.executors.spread import Executor
+from verifier.executors.executor import Executor
 from verifier.job.job import Job
 from verifier.results import CurvePoint, LayerRow, Layers
 from verifier.samples.sampler import Sampler
@@ -99,7 +99,7 @@ def _layer_costs(plan: LayerPlan, tasks: list[Task], executor: Executor) -> list
     shares = [range(way, plan.size, ways) for way in range(ways)]
     works = [partial(_measure_in_worker, plan, batch, depths) for batch in batches for depths in shares]
     by_depth: dict[int, LayerCost] = {}
-    for costs in executor.each(works):
+    for costs in executor.map(works):
         for cost in costs:
             if by_depth.setdefault(cost.depth, cost) is not cost:
                 by_depth[cost.depth].add(cost)
@@ -118,7 +118,7 @@ def _restoration_curve(
 ) -> list[CurvePoint]:
     """Measure the outputs with more and more layers restored. It is empty if any sample cannot be run so."""
     works = [partial(_restore_in_worker, plan, ranked, task) for task in tasks]
-    results = list(executor.each(works)) if ranked else []
+    results = list(executor.map(works)) if ranked else []
     measured = [errors for errors in results if errors is not None]
     if not measured or len(measured) < len(results):
         return []

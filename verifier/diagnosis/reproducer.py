@@ -18,7 +18,7 @@ from onnx_seam.sensitivity.pairing import Pairing
 from onnx_seam.util.options import flag_name
 
 REPRODUCER = "reproducer"
-DATA = "test_data_set_0"
+TEST_DATA_FOLDER = "test_data_set_0"
 
 
 def write_reproducer(pairing: Pairing, layer: Layer, folder: Path) -> bool:
@@ -46,11 +46,13 @@ def write_reproducer(pairing: Pairing, layer: Layer, folder: Path) -> bool:
     model = (
         Part("model.onnx", "", model).with_names({**layer.part_inputs, layer.end.result: layer.tensor}).model
     )
-    (folder / DATA).mkdir(parents=True)
+    (folder / TEST_DATA_FOLDER).mkdir(parents=True)
     for file, each in (("model.onnx", model), ("source.onnx", source_model)):
         lay_out(each, file, external=False).write(folder)
-    _write_values(folder / DATA, "input", values, source.subgraphs.types)
-    _write_values(folder / DATA, "output", {layer.tensor: layer.source_value}, source.subgraphs.types)
+    _write_values(folder / TEST_DATA_FOLDER, "input", values, source.subgraphs.types)
+    _write_values(
+        folder / TEST_DATA_FOLDER, "output", {layer.tensor: layer.source_value}, source.subgraphs.types
+    )
     return True
 
 

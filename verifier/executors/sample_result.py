@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import numpy as np
 
@@ -92,13 +91,11 @@ class SampleEvaluator:
     def _evaluate(self, sample: Sample, evaluation: Evaluation, is_last: bool) -> None:
         """Add the sample's results to `evaluation`, with a board's recordings in place of those parts."""
         job, setup = self._job, self._job.setup
-        unusable: list[Any] = []  # warnings about files among the recordings
         if setup.recorded:
-            recordings = Recordings(setup.recorded[sample.number], job.parts, unusable)
+            recordings = Recordings(setup.recorded[sample.number], job.parts, evaluation.diagnostics)
             sample = replace(sample, recorded=recordings.read)
         reference, sample = job.reference_on(sample.baseline), replace(sample, is_single_use=True)
         evaluation.merge(evaluate(reference, self._candidate, [sample], setup.tolerances, release=is_last))
-        evaluation.diagnostics.warn(*unusable)
 
     def _require_capable_backend(
         self, evaluation: Evaluation, sample: Sample, failures: dict[BackendChoice, str]

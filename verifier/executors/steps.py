@@ -150,7 +150,7 @@ class _StepResults:
 
 
 def _has_other_type_or_shape(row: TensorResult) -> bool:
-    return row.mode == CHAINED and row.metrics.fails_only_by(Violation.UNLIKE)
+    return row.mode == CHAINED and row.metrics.fails_only_by(Violation.TYPE_MISMATCH)
 
 
 def _largest_error(rows: Iterable[TensorResult]) -> float | None:

@@ -33,7 +33,7 @@ from onnx_seam.graph.tensors import (
 )
 from onnx_seam.util.atomic import staged_folder, visible_entries
 from onnx_seam.util.errors import SeamError
-from onnx_seam.util.messages import Kind, quoted
+from onnx_seam.util.messages import Diagnostics, Kind, quoted
 from onnx_seam.util.notation import format_shape, natural_key
 from onnx_seam.util.paths import from_utf8
 from onnx_seam.util.textfiles import Table, read_record, to_json
@@ -141,11 +141,11 @@ def _read_exported(path: Path) -> Table:
 class Recordings:
     """Reads the outputs that a board recorded into one sample's folder.
 
-    `warnings` gains whatever in it could not be used.
+    `diagnostics` gains whatever in it could not be used.
     """
 
-    def __init__(self, sample: Path, parts: list[Part], warnings: list[str]) -> None:
-        self._sample, self._warnings = sample, warnings
+    def __init__(self, sample: Path, parts: list[Part], diagnostics: Diagnostics) -> None:
+        self._sample, self._diagnostics = sample, diagnostics
         self._warn_of_unrecognized(sample, {_part_folder(sample, part).name for part in parts})
 
     def read(self, part: Part, expected: Values) -> Values | None:
@@ -180,13 +180,13 @@ class Recordings:
         ]
         if unrecognized:
             where = "a sample's folder" if folder == self._sample else folder.name
-            self._warnings.append(RecordingWarning.UNRECOGNIZED(files=quoted(unrecognized), folder=where))
+            self._diagnostics.warn(RecordingWarning.UNRECOGNIZED(files=quoted(unrecognized), folder=where))
 
     def _require_current(self, folder: Path, part: Part, expected: Values) -> None:
         """Refuse a recording if the part, the source or the inputs have changed since the export."""
         stored = _read_exported(folder / EXPORTED_INDEX).strings("sha256")
         if stored is None:
-            self._warnings.append(RecordingWarning.NO_HASH(part=part.file))
+            self._diagnostics.warn(RecordingWarning.NO_HASH(part=part.file))
         elif stored != part.hashes:
             raise SeamError(f"{part.file} has changed since it was exported to {folder}", _EXPORT_AGAIN)
         for position, (name, spec) in enumerate(part.outputs.items()):

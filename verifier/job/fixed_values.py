@@ -19,13 +19,11 @@ from onnx_seam.chain.manifest import Manifest
 from onnx_seam.chain.parts import Part
 from onnx_seam.chain.specialization import recorded_values, with_fixed
 from onnx_seam.compare.numerics import power_of
+from onnx_seam.compare.runs import without_inner_shapes
 from onnx_seam.compare.thresholds import GROSS_ERROR_DB
 from onnx_seam.data.overrides import FixedValues, format_value, is_same_value, whole_value
 from onnx_seam.graph import protos
-from onnx_seam.graph.editing import forget_shapes
 from onnx_seam.graph.index import Graph
-from onnx_seam.graph.storage.contexts import context_nodes
-from onnx_seam.graph.storage.model import Model
 from onnx_seam.graph.storage.reader import ModelSource, load_model
 from onnx_seam.graph.tensors import Array, Shape, Specs, TensorSpec, Values
 from onnx_seam.shapes.inference import mentions_half_precision
@@ -174,16 +172,6 @@ def _narrower_shapes(declared: Specs, shapes: dict[str, Shape]) -> dict[str, Sha
 def load_source(where: ModelSource) -> Graph:
     """Load the source model, without the shapes that it declares for inner tensors."""
     return without_inner_shapes(load_model(where))
-
-
-def without_inner_shapes(model: Model) -> Graph:
-    """Drop the declared shapes of inner tensors, except round compiled subgraphs, which need theirs.
-
-    Stale ones can stop a runtime at sizes that the model handles.
-    """
-    needed = {name for node in context_nodes(model.proto) for name in (*node.input, *node.output)}
-    forget_shapes(value for value in model.proto.graph.value_info if value.name not in needed)
-    return Graph(model)
 
 
 class OriginalSourceRunner:

@@ -123,7 +123,7 @@ class InputSizes:
 
 def sizes_fixed_by_parts(
     specs: dict[str, TensorSpec], found: PartSet
-) -> tuple[dict[str, TensorSpec], list[str]]:
+) -> tuple[dict[str, TensorSpec], list[Message]]:
     """Narrow the source's inputs to the parts' static sizes, and warn of any that no manifest has."""
     shapes = _narrower_in_parts(specs, found.parts)
     recorded = (

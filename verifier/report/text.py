@@ -8,7 +8,7 @@ from collections import Counter
 from onnx_seam.compare.metrics import TensorMetrics, Violation
 from onnx_seam.compare.results import ISOLATED, TensorResult
 from onnx_seam.util.messages import command_line, counted
-from verifier.diagnosis.reproducer import DATA
+from verifier.diagnosis.reproducer import TEST_DATA_FOLDER
 from verifier.results import Blame, Layers, ReportedFinding, Result, Steps
 
 SPREAD_WIDELY = "The error is spread widely, so restoring a few layers will not mend it."
@@ -100,7 +100,7 @@ def reproducer_command(result: Result) -> str | None:
         folder / "source.onnx",
         folder / "model.onnx",
         "--inputs",
-        folder / DATA,
+        folder / TEST_DATA_FOLDER,
         *result.blame.reproducer_options,
     )
 

@@ -11,8 +11,6 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from onnx_seam.backends.runner import Runner
-from onnx_seam.chain.parts import Part
-from onnx_seam.compare.boundaries import BoundaryEncodings
 from onnx_seam.compare.runs import ChainState, Sample
 from onnx_seam.data.generator import EdgeCase, InputGenerator
 from onnx_seam.graph.encoding import order_on_entering
@@ -130,19 +128,3 @@ class Sampler:
         self._job.reference_on(self._baseline).release()
         for runner in self._runners.values():
             runner.release()
-
-
-def error_free_steps(
-    job: Job, sample: Sample, encodings: BoundaryEncodings | None = None
-) -> Iterator[tuple[Part, Values, Values]]:
-    """Yield each part with the inputs and outputs that it would have if no part made any error.
-
-    Tensors that the source lacks are left out.
-    """
-    encodings = encodings or BoundaryEncodings(job.source, job.parts, sample.fetch)
-    values = dict(sample.ref)
-    for part in job.parts:
-        inputs = encodings.converted_inputs(part, values)
-        outputs = encodings.error_free_outputs(part, sample.ref, {})
-        values |= outputs
-        yield part, inputs, outputs

@@ -88,7 +88,7 @@ def choose_tasks(
             Task(number, feeds, origin=where) for number, (where, feeds) in enumerate(samples)
         )
     else:
-        tasks = _loop_tasks(loop, (feeds for _, feeds in samples), adapter.remarks.append)
+        tasks = _loop_tasks(loop, (feeds for _, feeds in samples), adapter.reader_diagnostics.warn)
         total = math.ceil(total / loop.steps) if loop.chunks else total
     return Tasks(itertools.islice(tasks, count), min(filter(None, (total, count)), default=0), are_given=True)
 

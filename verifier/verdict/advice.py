@@ -66,7 +66,9 @@ def preset_advice(job: Job, results: RunResults, conversions: Conversions) -> Me
     )
     if conversions.quantized or runtime_preset == "int8":
         precision, preset = "quantised", "int8"
-    elif halves := [names for dtype, names in _HALF_PRESETS.items() if dtype in conversions.halves]:
+    elif halves := [
+        names for dtype, names in _HALF_PRESETS.items() if dtype in conversions.half_tensor_counts
+    ]:
         precision, preset = f"in {halves[0][0]}", halves[0][1]
     elif runtime_preset:
         precision, preset = "computed in float16", runtime_preset

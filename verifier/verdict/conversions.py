@@ -53,7 +53,7 @@ class Conversions:
         self._kept_node_names = {each for name in names for each in (name, name.removesuffix("_quant"))}
         self.quantized = self._newly_quantized() if changes else {}
         # How many tensors went to each half type.
-        self.halves = Counter(
+        self.half_tensor_counts = Counter(
             dtype for part in self._parts.values() for dtype in job.candidate.lowered(part).values()
         )
 
@@ -61,7 +61,7 @@ class Conversions:
         """Return a line for each conversion, and for each kind of change that none explains."""
         quantized = [op for ops in self.quantized.values() for op in ops]
         lines = [ChangeSummary.QUANTIZED(ops=_count_ops(quantized))] if quantized else []
-        for dtype, count in self.halves.items():
+        for dtype, count in self.half_tensor_counts.items():
             lines.append(
                 ChangeSummary.HALF_PRECISION(dtype=dtype_name(dtype), tensors=counted(count, "tensor"))
             )

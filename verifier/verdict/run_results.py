@@ -99,14 +99,13 @@ class RunResults(Evaluation):
         failing = {row.step for row in rows if row.metrics.status == "fail"}
         points = [replace(p, status="fail") if p.step in failing else p for p in self._points.values()]
         tokens = sum(point.tokens for point in points)
-        first_miss: Any = self.first_miss
         return Steps(
             count=loop.steps,
             carried=loop.carried,
             points=points,
             first_failure=next((point.step for point in points if point.status == "fail"), None),
             token_agreement=sum(point.matching_tokens for point in points) / tokens if tokens else None,
-            first_miss=first_miss,
+            first_miss=self.first_miss,
         )
 
     def part_summaries(self, found: PartSet, suspected_part: str | None) -> list[PartSummary]:
@@ -159,7 +158,7 @@ def decide_verdict(job: Job, results: RunResults, changes: list[Finding]) -> str
         )
     if results.verdict == "fail" or (changes and setup.tolerances.general.exact):
         return "fail"
-    has_finite = any(row.metrics.finite for row in results.deciding_rows)
+    has_finite = any(row.metrics.finite_count for row in results.deciding_rows)
     # A changed part is known to be right only by its numbers, so then the outputs must have some.
     if not has_finite or (changes and not results.coverage.has_finite_output):
         raise SeamError(

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 
 import numpy as np
-from onnx import NodeProto, parser
+from onnx import parser
 
 from onnx_seam.backends.base import BackendChoice
 from onnx_seam.backends.registry import quirks_of
@@ -21,19 +21,16 @@ from onnx_seam.compare.thresholds import (
     UNEXPLAINED_BY_LAYERS_DB,
 )
 from onnx_seam.graph.index import Graph
-from onnx_seam.graph.protos import attribute
-from onnx_seam.graph.quantization import quant_operands
+from onnx_seam.graph.quantization import (
+    SATURATING_OPS,
+    can_saturate,
+)
 from onnx_seam.util.messages import Kind, Message, counted, quoted
 from verifier.job.job import Job
 from verifier.results import Layers, Steps
 from verifier.verdict.run_results import RunResults
 
 _MOST_NAMED = 3
-_SAFE_WEIGHT = 64  # 2 x 255 x 64 still fits 16 bits
-_PRODUCTS = frozenset(
-    "MatMulInteger MatMulIntegerToFloat DynamicQuantizeMatMul QLinearMatMul QGemm QLinearConv QAttention "
-    "DynamicQuantizeLSTM".split()
-)  # ConvInteger has an exact kernel
 _PROBE = """<ir_version: 8, opset_import: ["": 13]>
     probe (uint8[1,16] a, int8[16,16] b) => (int32[1,16] y) { y = MatMulInteger(a, b) }"""
 
@@ -109,7 +106,7 @@ def run_warnings(job: Job, results: RunResults, steps: Steps | None, verdict: st
     yield from _noise_floor_warnings(results.failing_rows)
     yield from _saturation_warnings(job, results, verdict)
     compared = [(name, part.file, part.device) for part in job.parts for name in part.outputs]
-    yield from (ToleranceWarning.UNUSED_RULE(rule=rule) for rule in tolerances.idle_rules(compared))
+    yield from (ToleranceWarning.UNUSED_RULE(rule=rule) for rule in tolerances.unused_rules(compared))
     if verdict != "fail":
         yield from _unchecked_warnings(job, results)
         yield from results.coverage.warnings()
@@ -218,47 +215,18 @@ def _saturation_warnings(job: Job, results: RunResults, verdict: str) -> Iterato
 
     A source that has such products too is as wrong as its parts, so there they explain no difference.
     """
-    quantized = [part for part in job.parts if not _PRODUCTS.isdisjoint(part.graph.op_types)]
+    quantized = [part for part in job.parts if not SATURATING_OPS.isdisjoint(part.graph.op_types)]
     if not quantized or (verdict != "fail" and not _has_a_poor_tensor(results)):
         return
     on_cpu = (part for part in quantized if quirks_of(job.choice(part)).may_saturate)
-    at_risk = next((part for part in on_cpu if _can_saturate(part.graph)), None)
-    if at_risk and not _can_saturate(job.source) and _backend_saturates(job, job.choice(at_risk)):
+    at_risk = next((part for part in on_cpu if can_saturate(part.graph)), None)
+    if at_risk and not can_saturate(job.source) and _backend_saturates(job, job.choice(at_risk)):
         yield CauseWarning.SATURATION(part=at_risk.file)
 
 
 def _has_a_poor_tensor(results: RunResults) -> bool:
     sqnrs = (row.metrics.sqnr_db for row in results.deciding_rows)
     return any(sqnr is not None and sqnr < POOR_INT8_DB for sqnr in sqnrs)
-
-
-def _can_saturate(graph: Graph) -> bool:
-    """Tell whether a graph has an integer product whose 16-bit sums could overflow."""
-    products = (node for node in graph.nodes if node.op_type in _PRODUCTS)
-    return any(_reads_uint8(graph, node) and _has_wide_int8_weight(graph, node) for node in products)
-
-
-def _reads_uint8(graph: Graph, node: NodeProto) -> bool:
-    """Tell whether a product's first operand is uint8, as it is if its zero point is computed or left out."""
-    operands = quant_operands(graph, node.input[0]) if node.input else None
-    zero = graph.array(operands.zero) if operands and operands.zero else None
-    return zero is None or zero.dtype == np.uint8
-
-
-def _has_wide_int8_weight(graph: Graph, node: NodeProto) -> bool:
-    """Tell whether a product has int8 weights that use more than seven bits.
-
-    Scales, zero points and biases have at most one axis. A depthwise convolution has an exact kernel.
-    """
-    is_grouped = attribute(node, "group", 1) > 1
-    return any(
-        weight is not None
-        and weight.dtype == np.int8
-        and weight.ndim > 1
-        and not (is_grouped and weight.shape[1] == 1)
-        and (weight.max(initial=0) > _SAFE_WEIGHT or weight.min(initial=0) < -_SAFE_WEIGHT)
-        for weight in map(graph.array, filter(None, node.input[1:]))
-    )
 
 
 def _backend_saturates(job: Job, choice: BackendChoice) -> bool:

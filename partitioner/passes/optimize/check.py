@@ -18,7 +18,7 @@ from onnx_seam.backends.runner import Runner
 from onnx_seam.chain.manifest import FALLBACK_DEVICE, Optimization
 from onnx_seam.chain.parts import Part, Stepper
 from onnx_seam.compare.engine import evaluate
-from onnx_seam.compare.runs import Candidate, ChainState, Reference, Runtime, Sample, as_reference
+from onnx_seam.compare.runs import Candidate, ChainState, Reference, Runtime, Sample, without_inner_shapes
 from onnx_seam.compare.tolerances import DEFAULTS
 from onnx_seam.graph import protos
 from onnx_seam.graph.editing import constants_to_weights, make_node_names_unique, rename_tensors, unused_name
@@ -226,7 +226,7 @@ def _reused_names(typed: TypedGraph, after: Graph, sample: Values) -> Iterator[s
             size = 0
         batches[-1].append(name)
         size += costs.transfer_cost(name)
-    source, runtime = as_reference(before), Runtime.for_comparing(before, typed.choice)
+    source, runtime = without_inner_shapes(before.model), Runtime.for_comparing(before, typed.choice)
     for batch in batches:
         yield from _differing(source, runtime, after, batch, sample)
 

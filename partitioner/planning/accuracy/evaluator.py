@@ -19,7 +19,7 @@ from onnx_seam.compare.engine import evaluate
 from onnx_seam.compare.evaluation import Evaluation
 from onnx_seam.compare.metrics import MAX_ERROR_RATIO, TensorMetrics, Violation, error_ratio
 from onnx_seam.compare.results import CHAINED, ResultTable, TensorResult
-from onnx_seam.compare.runs import Candidate, Reference, Runtime, as_reference
+from onnx_seam.compare.runs import Candidate, Reference, Runtime, without_inner_shapes
 from onnx_seam.compare.thresholds import MOST_HEADROOM, NEAR_LIMIT_RATIO
 from onnx_seam.compare.tolerances import Limits, Tolerances
 from onnx_seam.graph.storage.model import Model
@@ -88,7 +88,7 @@ class Accuracy:
         violated = {violation.kind for metrics in outputs for violation in metrics.violations}
         figures = ["NaN or Inf"] if Violation.NOT_FINITE in violated else []
         figures += ["unequal integers"] if Violation.UNEQUAL in violated else []
-        figures += ["another shape"] if Violation.UNLIKE in violated else []
+        figures += ["another shape"] if Violation.TYPE_MISMATCH in violated else []
         if (sqnr := min(metrics.least_sqnr_db for metrics in outputs)) < math.inf:
             figures.append(f"{sqnr:z.1f} dB")
         cosines = [m.cosine for m in outputs if m.limits.min_cosine is not None and m.cosine is not None]
@@ -117,7 +117,7 @@ class PlanEvaluator:
         self, typed: TypedGraph, profile: Profile, tolerances: Tolerances, samples: list[Values]
     ) -> None:
         self.samples, self.cpu = samples, Runtime.for_comparing(typed.source, typed.choice)
-        self._source, self._fixed = as_reference(typed.source), typed.fixed
+        self._source, self._fixed = without_inner_shapes(typed.source.model), typed.fixed
         self._compilers = profile.compilers
         self._tolerances = tolerances.for_outputs_only()
         self._device_results: dict[bytes, Values] = {}

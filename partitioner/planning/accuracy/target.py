@@ -13,7 +13,7 @@ from onnx_seam.backends.registry import create_backend
 from onnx_seam.chain.manifest import LIMITS_HEADING
 from onnx_seam.chain.parts import Part
 from onnx_seam.compare.metrics import TensorMetrics, UncheckedDifference, Violation, error_ratio
-from onnx_seam.compare.thresholds import BOUNDARY_ROOM_DB, STRAINED_BOUNDARY_RATIO
+from onnx_seam.compare.thresholds import BOUNDARY_ROOM_DB, NOISY_BOUNDARY_RATIO
 from onnx_seam.compare.tolerances import Limits, Rule, Tolerances
 from onnx_seam.data.loader import DataLoader, run_on_samples
 from onnx_seam.shapes.typed_graph import TypedGraph
@@ -159,7 +159,7 @@ def _noisy_boundaries(accuracy: Accuracy) -> dict[str, float]:
         row.tensor: math.inf
         for row in accuracy.boundaries
         if violations(row.metrics)
-        or (row.metrics.limits.has_metric and error_ratio(row.metrics) > STRAINED_BOUNDARY_RATIO)
+        or (row.metrics.limits.has_metric and error_ratio(row.metrics) > NOISY_BOUNDARY_RATIO)
     }
     for row in (row for row in accuracy.boundaries if row.tensor in noisy):
         is_by_size = all(violation.kind in _BY_SIZE for violation in violations(row.metrics))

@@ -10,7 +10,7 @@ from onnx import NodeProto, helper
 from onnx_seam.graph import protos
 from onnx_seam.graph.index import Graph
 from onnx_seam.graph.ops import QUANTIZE
-from onnx_seam.graph.qdq import absorbed_nodes, find_groups, stand_ins
+from onnx_seam.graph.qdq import absorbed_nodes, find_groups, quantized_edges
 from onnx_seam.graph.tensors import TensorSpec, dtype_name
 from onnx_seam.shapes.context import TensorInfo
 from onnx_seam.shapes.inference import InferredTypes, InnerNode
@@ -39,7 +39,7 @@ class OperatorSupport:
         self._runs_everything = {device.name for device in profile.devices if device == CPU}
         self.grouped = {member for group in self.groups.values() for member in group}
         self._absorbed = absorbed_nodes(graph, self.groups)
-        self._stand_in = stand_ins(graph, self.groups)
+        self._stand_in = quantized_edges(graph, self.groups)
 
     def rejection(self, device: str, index: int, *, in_group: bool = True) -> Message | None:
         """Return why the device cannot run the node, or None if it can.

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from onnx_seam.graph.index import Graph
 from onnx_seam.graph.ops import DEQUANTIZE, QUANTIZE
-from onnx_seam.graph.qdq import follows
+from onnx_seam.graph.qdq import can_fuse
 from onnx_seam.util.errors import SeamError
 from onnx_seam.util.messages import Message
 from partitioner.planning.devices.profile import CPU, FallbackReason, format_rejections
@@ -159,7 +159,7 @@ class Units:
         producer = graph.producer.get(graph.reads[index][0])
         if producer is None or producer in taken or index in self._pins or producer in self._shareable:
             return False
-        if graph.nodes[producer].op_type == QUANTIZE or not follows(graph, index, (QUANTIZE,)):
+        if graph.nodes[producer].op_type == QUANTIZE or not can_fuse(graph, index, (QUANTIZE,)):
             return False
         own = groups.get(producer, (producer,))
         if self.support.rejection(self._choose_device(own), index):

@@ -19,7 +19,7 @@ from tests.support.messages import kinds
 from tests.support.models import DYNAMIC, build, change_weight, noise, save
 from verifier import verify
 from verifier.executors.cluster import open_cluster
-from verifier.executors.spread import JobSpec, WorkerWarning
+from verifier.executors.executor import JobSpec, WorkerWarning
 
 
 @pytest.fixture(autouse=True)

@@ -214,7 +214,7 @@ def test_a_case_is_verified_on_the_runtime_and_to_the_limit_that_it_was_split_fo
 def test_the_warnings_of_cases_that_pass_are_shown_once(suite, workers):
     result = suite("[defaults]\nimage_std = 2\n" + GOOD + STORED, "-W", "error::UserWarning", "-n", workers)
     result.assert_outcomes(passed=2)
-    result.stdout.fnmatch_lines(["onnx-seam: warning in *::good and 1 more: no picture was given*"])
+    result.stdout.fnmatch_lines(["onnx-seam: warning in *::good and 1 more: no image was given*"])
 
 
 def test_a_path_that_starts_with_a_dash_is_spelled_so_that_it_is_no_flag(run):

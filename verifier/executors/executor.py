@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
 from onnx_seam.chain.loader import load_part
+from onnx_seam.compare.boundaries import BoundaryEncodings, error_free_boundaries
 from onnx_seam.graph.storage.model import FileHasher
 from onnx_seam.util.errors import SeamError
 from onnx_seam.util.messages import Kind
@@ -27,7 +28,7 @@ from verifier.executors.sample_result import SampleEvaluator, SampleResult
 from verifier.job.board import export_inputs, export_part
 from verifier.job.fixed_values import load_source
 from verifier.job.job import Job, Setup
-from verifier.samples.sampler import Sampler, error_free_steps
+from verifier.samples.sampler import Sampler
 from verifier.samples.tasks import Task
 
 logger = logging.getLogger(__name__)
@@ -52,7 +53,7 @@ class Executor(Protocol):
     def run(self, tasks: Iterable[Task]) -> Iterator[tuple[Task, SampleResult]]:
         """Evaluate each task, and yield it with its result, in order."""
 
-    def each(self, works: Sequence[Work[T]]) -> Iterator[T]:
+    def map(self, works: Sequence[Work[T]]) -> Iterator[T]:
         """Do other work on the job, and yield the results in order."""
 
 
@@ -88,7 +89,7 @@ class SerialExecutor:
             assert task is not None
             yield task, self.run_one(task, is_last=following is None)
 
-    def each(self, works: Sequence[Work[T]]) -> Iterator[T]:
+    def map(self, works: Sequence[Work[T]]) -> Iterator[T]:
         return map(self.do, works)
 
     def do(self, work: Work[T]) -> T:
@@ -105,7 +106,8 @@ class SerialExecutor:
             self._sampler.release()
         if root := self._job.setup.export:
             folder = export_inputs(root, sample.number, sample.seed, self._job.source, sample.feeds)
-            for step in error_free_steps(self._job, sample):
+            encodings = BoundaryEncodings(self._job.source, self._job.parts, sample.fetch)
+            for step in error_free_boundaries(self._job.parts, sample.ref, encodings):
                 export_part(folder, *step)
         return self._evaluator.compare(sample, is_generated=task.feeds is None, is_last=is_last)
 
@@ -141,7 +143,7 @@ class _ParallelExecutor:
                 result.evaluation.diagnostics.warn(WorkerWarning.DIED())
                 yield task, result
 
-    def each(self, works: Sequence[Work[T]]) -> Iterator[T]:
+    def map(self, works: Sequence[Work[T]]) -> Iterator[T]:
         spec, done = JobSpec.of(self.job), 0
         try:
             futures = [
@@ -152,7 +154,7 @@ class _ParallelExecutor:
                 yield future.result()
                 done += 1
         except BrokenExecutor:
-            yield from self._fall_back().each(works[done:])
+            yield from self._fall_back().map(works[done:])
 
     def _fall_back(self) -> SerialExecutor:
         logger.info("A worker process died, so the rest runs in this one")
