@@ -3,13 +3,16 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test lint check-install bench models
+.PHONY: demo test test-quick lint check-install bench models
 
 demo: $(VENV)/.core
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/.dev
 	$(BIN)/pytest -n auto --dist worksteal $(ARGS)
+
+test-quick: $(VENV)/.dev
+	$(BIN)/pytest -n auto --dist worksteal -m 'not slow and not real and not exported' $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

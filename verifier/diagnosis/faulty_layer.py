@@ -36,10 +36,10 @@ from onnx_seam.sensitivity.pairing import Pairing
 from onnx_seam.util.errors import LoadError, RunError
 from onnx_seam.util.messages import counted, quoted
 from onnx_seam.util.progress import with_progress
-from verifier.diagnosis.job_layers import changed_names, layered_chain
 from verifier.diagnosis.reproducer import REPRODUCER, options_to_repeat, write_reproducer
-from verifier.job.job import Job
+from verifier.job.job import Job, layered_chain
 from verifier.results import Blame
+from verifier.verdict.structure import changed_names
 
 logger = logging.getLogger(__name__)
 

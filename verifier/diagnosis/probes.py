@@ -39,10 +39,10 @@ from onnx_seam.sensitivity.pairing import Pairing
 from onnx_seam.util.errors import LoadError, RunError
 from onnx_seam.util.messages import Kind, Message, counted, quoted
 from onnx_seam.util.progress import with_progress
-from verifier.diagnosis.job_layers import changed_names, layered_chain
 from verifier.diagnosis.probe_inputs import is_strided, probe_inputs, thresholds_of
-from verifier.job.job import Job
+from verifier.job.job import Job, layered_chain
 from verifier.samples.lookup_tables import ChangedRows
+from verifier.verdict.structure import changed_names
 
 logger = logging.getLogger(__name__)
 

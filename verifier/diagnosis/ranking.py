@@ -22,9 +22,8 @@ from onnx_seam.sensitivity.layer_costs import (
     measure_layers,
 )
 from onnx_seam.sensitivity.layer_runner import LayerPlan, plan_layers
-from verifier.diagnosis.job_layers import layered_chain
 from verifier.executors.executor import Executor
-from verifier.job.job import Job
+from verifier.job.job import Job, layered_chain
 from verifier.results import CurvePoint, LayerRow, Layers
 from verifier.samples.sampler import Sampler
 from verifier.samples.tasks import Task

@@ -10,12 +10,13 @@ from typing import TYPE_CHECKING, Any
 from onnx_seam.backends.base import Backend, BackendChoice
 from onnx_seam.backends.registry import Backends
 from onnx_seam.chain.parts import Part
-from onnx_seam.compare.runs import Candidate, Reference, Runtime
+from onnx_seam.compare.runs import Candidate, Reference, Runtime, Sample
 from onnx_seam.compare.tolerances import Limits, Tolerances
 from onnx_seam.data.generator import InputGenerator
 from onnx_seam.graph import protos
 from onnx_seam.graph.index import Graph
 from onnx_seam.graph.tensors import TensorSpec
+from onnx_seam.sensitivity.layer_runner import LayeredChain
 from verifier.job import board
 from verifier.job.fixed_values import FixedInputs
 
@@ -116,3 +117,8 @@ class Job:
             if spec and (value.name, spec.shape) in fixed:
                 value.type.CopyFrom(spec.to_proto())
         return Graph(self.source.model.with_proto(proto))
+
+
+def layered_chain(job: Job, sample: Sample) -> LayeredChain:
+    """Return the job's parts beside its source, on the backend that ran the source for this sample."""
+    return LayeredChain(job.reference_on(sample.baseline), job.candidate, job.setup.rewritten)

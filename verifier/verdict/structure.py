@@ -6,11 +6,11 @@ No change means that they are equal for every input.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, SparseTensorProto, TensorProto, helper
 
@@ -28,6 +28,9 @@ from onnx_seam.util.notation import format_shape
 from verifier.job.input_sizes import sizes_fixed_by_parts
 from verifier.job.job import Job
 from verifier.job.tensor_names import RenamedParts
+
+if TYPE_CHECKING:
+    pass
 
 Weight = TensorProto | SparseTensorProto
 
@@ -423,3 +426,11 @@ def hash_warnings(
             recorded = [record.sha256, *(data.sha256 for data in record.data)]
             if list(map(actual.get, model.files))[: len(recorded)] != recorded:
                 yield HashWarning.OTHER_SOURCE(source=model.name)
+
+
+def changed_names(part: Part, changes: list[Finding]) -> Container[str] | None:
+    """Return the part's tensors and weights that differ from the source's, or None if any of them may."""
+    own = [change for change in changes if change.part == part.file]
+    if any(change.reason.kind in (Change.OPSET, Change.FUNCTION, Change.BOUNDARY) for change in own):
+        return None
+    return {change.tensor for change in own}
