@@ -1,6 +1,6 @@
 """Write reports/sample: the demo's network, with one weight of one part scaled by 1.1.
 
-The README's picture of it needs Chromium and the dev extra.
+The README's screenshot of it needs Chromium and the dev extra.
 """
 
 import contextlib

@@ -29,7 +29,7 @@ class ReportedFinding:
 
     @classmethod
     def of(cls, finding: Finding) -> ReportedFinding:
-        return cls(finding.part, finding.tensor, str(finding.reason), finding.node)
+        return cls(finding.part, finding.tensor, finding.reason, finding.node)
 
 
 @dataclass(frozen=True)

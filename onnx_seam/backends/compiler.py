@@ -99,6 +99,7 @@ class Compiler:
         return self.choice
 
     def _cached_compile(self, model: Model, choice: BackendChoice, keep: bool) -> CompileResult:
+        """Compile once for each content and backend. With `keep`, hold the session for a later run."""
         key = _digest(model), choice
         if key in self._results:
             return self._results[key]

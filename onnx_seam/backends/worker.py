@@ -84,6 +84,7 @@ class Worker:
             self.generation += 1
 
     def _request(self, method: str, arguments: tuple[object, ...], seconds: float) -> Any:
+        """Call a method in the worker and return its reply. A worker that is lost or late is stopped."""
         connection = self._connection
         assert connection is not None
         try:

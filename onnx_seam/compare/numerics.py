@@ -247,6 +247,7 @@ def power_of(got: Value, ref: Value) -> Power:
 
 
 def _power_of_arrays(got: Array, ref: Array) -> Power:
+    """Sum the squares of the signal and of the error, leaving out a mask's filler where both agree."""
     if ref.dtype.kind in "OUS":
         return Power(1, 0) if is_identical(got, ref) else INCOMPARABLE
     signal = noise = 0.0

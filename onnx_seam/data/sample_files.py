@@ -110,6 +110,7 @@ def _takes_images(_: Path, adapter: InputAdapter) -> bool:
 
 
 def _read_image(path: Path, name: str, adapter: InputAdapter) -> Array:
+    """Read an image as the value of this input, and note how it was converted."""
     spec, normalization = adapter.likely[name], adapter.normalization
     layout = image_layout(adapter.graph, name, spec)
     if layout is None:

@@ -89,7 +89,7 @@ def find(typed: TypedGraph, pattern: str, format_type: TypeFormatter) -> Record:
 def advice(typed: TypedGraph) -> list[str]:
     """Say what --value has fixed, and whether most of the model lies inside an If."""
     found = main_if_advice(typed)
-    return [*specialization_notes(typed), *([str(found)] if found else [])]
+    return [*specialization_notes(typed), *([found] if found else [])]
 
 
 def coverage(typed: TypedGraph, request: Request) -> Record:

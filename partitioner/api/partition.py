@@ -108,7 +108,9 @@ def partition(
     Keywords are the flags of the `partition` command. In `cuts`, a name ends one part, and a list of
     names is one boundary. Raises SeamError, leaving nothing behind, if the work cannot be done.
     """
-    split = SplitOptions(cuts, ops, devices, parts, balance, max_size, weights)
+    split = SplitOptions(
+        cuts=cuts, ops=ops, devices=devices, parts=parts, balance=balance, max_size=max_size, weights=weights
+    )
     optimizer = Optimizer.choose(
         OptimizeOptions(optimize, optimize_iterations, optimize_skip, optimize_timeout, optimize_when)
     )

@@ -57,7 +57,7 @@ def shell(run, capfd, monkeypatch):
     def command(line):
         status, out, err = execute(*shlex.split(line, comments=True))
         assert status == int(line.partition("# exits ")[2] or 0), f"{line}\n{out}{err}"
-        return "".join(MESSAGE.findall(err)) + out  # without progress, or a vendor's chatter
+        return "".join(MESSAGE.findall(err)) + out  # without progress, or a vendor's logs
 
     return command
 

@@ -27,7 +27,7 @@ class FailingBackend:
             print(len(graph.node), file=log)
         powers = {node.output[0] for node in graph.node if node.op_type == "Pow"}
         if any(node.op_type == "Tanh" and node.input[0] in powers for node in graph.node):
-            print("native chatter", flush=True)
+            print("a native log line", flush=True)
             if self._failure_mode == "crashes":
                 os.kill(os.getpid(), signal.SIGKILL)
             if self._failure_mode == "hangs":

@@ -158,7 +158,10 @@ class Verification:
         logger.info("Running the %s samples", "given" if self._tasks.are_given else "generated")
         with self._open_executor() as executor:
             for task, result in with_progress(executor.run(self._tasks.items), "Samples", self._tasks.total):
-                logger.info("Sample %d: %s", task.number, result.evaluation.status)
+                status = result.evaluation.status
+                logger.log(
+                    logging.INFO if status == "fail" else logging.DEBUG, "Sample %d: %s", task.number, status
+                )
                 self._results.add(result)
                 if result.worst_step is not None:  # all that follows looks at one step of the loop
                     task, result = task._replace(step=result.worst_step.step), result.worst_step
@@ -193,6 +196,7 @@ class Verification:
         return self._preset_advice is None and atol_advice(self._job, results) is not None
 
     def _run_edge_cases(self) -> None:
+        """Compare on generated extremes, which may show a change that ordinary samples never reach."""
         results, evaluator = self._results, SampleEvaluator(self._job)
         elements = sum(row.metrics.elements for row in results.deciding_rows if row.sample == row.step == 0)
         is_idle = results.coverage.has_idle_output

@@ -131,7 +131,16 @@ def verify(
         SizeOptions(shape, dim),
         ValueOptions(range, value),
         LoopOptions(steps, carry),
-        ToleranceOptions(atol, rtol, min_cosine, min_sqnr, max_mse, min_top1, exact, config),
+        ToleranceOptions(
+            atol=atol,
+            rtol=rtol,
+            min_cosine=min_cosine,
+            min_sqnr=min_sqnr,
+            max_mse=max_mse,
+            min_top1=min_top1,
+            exact=exact,
+            config=config,
+        ),
         PairingOptions(rename, partial),
         BackendOptions(backend, provider, graph_optimization, threads, custom_ops),
         WorkOptions(layers, profile, jobs, scheduler),
@@ -151,6 +160,7 @@ def assert_equivalent(source: ModelSource, parts: ModelSource, **options: Any) -
 
 
 def _verify(source: ModelSource, parts: ModelSource, options: VerifyOptions) -> Result:
+    """Load both sides, compare them, and write the report and the export."""
     tolerances = read_tolerances(options.limits)
     models = _load_models(source, parts, options)
     inputs = _InputPlan(models, options)
@@ -269,6 +279,7 @@ def _find_loop(source: Graph, options: VerifyOptions) -> Loop | None:
 def _make_job(
     models: _Models, inputs: _InputPlan, tolerances: Tolerances, options: VerifyOptions, export: Path | None
 ) -> Job:
+    """Gather all that a process needs to compare one sample."""
     found = models.renamed.found
     setup = Setup(
         backends=models.backends,

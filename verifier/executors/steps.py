@@ -76,6 +76,7 @@ class _StepResults:
         self._worst: dict[tuple[str, str, str, int], TensorResult] = {}
 
     def add(self, step: SampleResult) -> None:
+        """Merge a step into the sample's result. Past MOST_ROWS, keep only each tensor's worst row."""
         merged = self._merged = self._merged or replace(
             step, evaluation=Evaluation(), points=[], worst_step=step
         )

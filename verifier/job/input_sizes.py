@@ -101,6 +101,7 @@ class InputSizes:
         return self._diagnostics.warnings
 
     def _check_shape(self, where: str, name: str, given: Shape) -> None:
+        """Refuse a given input whose shape a part was not made for, and warn if it overrules a flag."""
         if not self.chosen[name].leaf.accepts(given):
             self._diagnostics.warn(SizeWarning.FLAGS_OVERRULED(name=name))
         if conflict := self._conflict(name, given):

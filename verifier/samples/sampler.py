@@ -71,6 +71,7 @@ class Sampler:
             ) from error
 
     def _steps(self, task: Task) -> Iterator[Sample]:
+        """Run the source on a task: one sample, or one for each step of a loop."""
         number, is_generated = task.number, task.feeds is None
         if task.step is not None:
             state = ChainState()

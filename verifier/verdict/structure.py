@@ -141,6 +141,7 @@ class _PartComparator:
         return candidate
 
     def _weight_changes(self, name: str) -> Iterator[Finding]:
+        """Yield how the part's weight of this name differs from the source's, if it does."""
         graph = self._graph
         # Other tools turn Constant nodes into initializers and back, which changes nothing.
         candidate, reference = graph.stored_weight(name), self._source.stored_weight(name)
@@ -174,6 +175,7 @@ class _PartComparator:
                 yield Finding(self._part.file, first_output, change)
 
     def _node_difference(self, candidate: NodeProto, reference: NodeProto) -> str | None:
+        """Describe the first difference between two nodes, or return None."""
         if protos.function_key(candidate) != protos.function_key(reference):
             return (
                 f"is a {reference.op_type} in the source"
@@ -219,6 +221,7 @@ class _PartComparator:
     def _attribute_difference(
         self, candidate: Sequence[AttributeProto], reference: Sequence[AttributeProto]
     ) -> str | None:
+        """Describe the first difference between two nodes' attributes, or return None."""
         new, old = ({item.name: item for item in side} for side in (candidate, reference))
         for name in {**new, **old}:
             if name not in new or name not in old:
@@ -272,6 +275,7 @@ class _PartComparator:
         return new == old and not defaults and not self._nodes_difference(candidate.node, reference.node)
 
     def _weight_difference(self, candidate: Weight | None, reference: Weight) -> str | None:
+        """Describe the first difference between two weights, or return None."""
         if candidate is None or type(candidate) is not type(reference):
             return "is stored in another form"
         if list(candidate.dims) != list(reference.dims):

@@ -25,6 +25,7 @@ class ToolHost:
 
 
 def _onnxscript(iterations: int | None, skip: list[str]) -> Tool:
+    """Set up onnxscript's optimiser as a tool that reads one file and writes another."""
     import onnx_ir
     from onnxscript.optimizer import optimize_ir
     from onnxscript.rewriter.pattern import Constant

@@ -278,6 +278,8 @@ class _PerturbedBackend(NamedTuple):
 
 @dataclass
 class _PerturbedSession:
+    """A session whose boundary tensors get other last bits, as another device's rounding would give."""
+
     session: Session
     seed: int
     boundaries: Container[str]

@@ -10,7 +10,9 @@ import numpy as np
 import onnxruntime_extensions
 import pytest
 
+from onnx_seam.backends.base import BackendNote
 from partitioner import partition
+from tests.support.messages import kinds
 from tests.support.models import build, change_weight, save
 from verifier import Chain, verify
 
@@ -34,7 +36,9 @@ def test_backends_are_chosen_by_device_and_openvino_says_its_precision():
         ("npu", "openvino"),
         ("cpu", "reference"),
     }
-    assert result.passed and result.notes == ["OpenVINO ran on CPU in f32"]
+    assert result.passed
+    assert kinds(result.notes) == [BackendNote.PRECISION]
+    assert result.notes[0].facts == {"runtime": "OpenVINO", "device": "CPU", "precision": "f32"}
 
 
 def test_openvino_takes_a_shape_tensor_at_the_boundary():
@@ -77,8 +81,9 @@ def test_a_backend_that_cannot_be_used_is_refused(refused, words, message):
 
 def test_nodes_that_fall_back_to_the_cpu_are_listed():
     # The stock wheel's one other provider runs no op itself, so every node falls back.
-    notes = verify("model.onnx", "parts", provider="Azure").notes
-    assert "part_0.onnx: 2 nodes fell back" in notes[0] and "'MatMul_a'" in notes[0]
+    first = verify("model.onnx", "parts", provider="Azure").notes[0].facts
+    assert (first["part"], first["note"].kind) == ("part_0.onnx", BackendNote.FELL_BACK)
+    assert len(nodes := first["note"].facts["nodes"]) == 2 and "MatMul_a" in nodes
 
 
 def test_custom_ops_come_from_a_real_library(refused):
@@ -168,4 +173,6 @@ def test_openvino_uses_a_value_given_for_a_default_and_the_default_otherwise():
 )
 def test_openvino_may_choose_among_devices_and_still_runs_in_float32(provider):
     result = verify("model.onnx", "parts", backend="openvino", provider=provider)
-    assert result.passed and result.notes == ["OpenVINO ran on CPU in f32"]
+    assert result.passed
+    assert kinds(result.notes) == [BackendNote.PRECISION]
+    assert result.notes[0].facts == {"runtime": "OpenVINO", "device": "CPU", "precision": "f32"}

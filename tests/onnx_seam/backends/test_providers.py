@@ -12,8 +12,11 @@ import onnxruntime_qnn as plugin
 import pytest
 
 from onnx_seam.backends import providers
+from onnx_seam.backends.base import BackendNote
+from onnx_seam.compare.engine import RunMessage
 from partitioner import partition
 from tests.support.hexagon import QNN, npu_session, run_on_devices
+from tests.support.messages import kinds
 from tests.support.models import DYNAMIC, build, normal, save
 from verifier import Chain, verify
 
@@ -46,7 +49,9 @@ def test_parts_that_ran_wholly_on_the_cpu_get_a_warning_and_no_noise_floor():
     partition(save(build("a = MatMul(x, w1)  y = Relu(a)", DYNAMIC)), ops={"npu": ["MatMul"]})
     result = verify("model.onnx", "parts", provider=QNN)
     (warning,) = result.warnings
-    assert "took no node of some npu parts" in warning and "float16" not in " ".join(result.notes)
+    assert (warning.kind, warning.facts["device"]) == (RunMessage.NOT_ON_DEVICE, "npu")
+    assert warning.facts["note"].kind is BackendNote.TOOK_NOTHING
+    assert BackendNote.PRECISION not in kinds(result.notes)
     assert result.parts[0].noise_floor is None
 
 

@@ -9,6 +9,7 @@ import pytest
 from onnx import numpy_helper
 
 from partitioner import SeamError, extract, merge, partition
+from partitioner.planning.advice import Advice
 from tests.support.judge import assert_chain_equals_source, part_files, run_plain, views
 from tests.support.messages import facts
 from tests.support.models import BY_RATE, WITH_RATE, branch, build, by_rate, noise, save
@@ -209,7 +210,7 @@ def test_a_size_may_be_named_by_a_formula_beside_one_that_decides_an_if():
 def test_an_if_that_the_models_own_sizes_decide_is_inlined_only_on_request():
     model = build(BY_ROWS, one=[1])
     not_inlined = split_exactly(model, X, parts=1)
-    assert "If" in ops() and "--shape x=2,4" in not_inlined.warnings[0]
+    assert "If" in ops() and facts(not_inlined.warnings, Advice.MAIN_IF_FLAGS)["command"] == "--shape x=2,4"
     split_exactly(model, X, parts=1, shape="x=2,4")
     assert ops() == ["Tanh", "Neg"]
     assert plan_of(rewrite(model, "Tanh Mul")) == ["npu: Tanh Mul"]

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from onnx_seam.compare.boundaries import BoundaryWarning
 from partitioner import SeamError, extract
 from tests.support.messages import facts
 from tests.support.models import build, folder_of, normal, pair, save
@@ -53,7 +54,7 @@ def test_a_converted_boundary_is_compared_through_its_conversion(form):
 )
 def test_neighbors_that_do_not_fit_are_converted_with_a_warning(leaving, entering):
     result = verify(source(), two_parts(FORMS[leaving], FORMS[entering]), config="int8")
-    assert result.passed and "your application must do the same" in result.warnings[0]
+    assert result.passed and result.warnings[0].kind is BoundaryWarning.CONVERTED
 
 
 @pytest.mark.parametrize(

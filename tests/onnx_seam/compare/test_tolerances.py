@@ -6,8 +6,10 @@ import numpy as np
 import pytest
 
 from partitioner import partition
+from tests.support.messages import facts
 from tests.support.models import THREE_LAYERS, build, change_weight, save
 from verifier import verify
+from verifier.verdict.warnings import ToleranceWarning
 
 
 @pytest.fixture(autouse=True)
@@ -38,7 +40,8 @@ def test_rules_apply_by_tensor_part_and_device(config, passes, encoding):
 def test_a_flag_replaces_the_files_general_limit_and_an_unused_rule_is_warned_of():
     Path("limits.toml").write_text('rtol = 0.02\n[[rule]]\ntensor = "logits"\nrtol = 1')
     result = verify("model.onnx", "parts", config="limits.toml", rtol=0.001)
-    assert not result.passed and "limits.toml, rule 1 matches no compared tensor" in result.warnings
+    assert not result.passed
+    assert facts(result.warnings, ToleranceWarning.UNUSED_RULE) == {"rule": "limits.toml, rule 1"}
 
 
 @pytest.mark.parametrize(

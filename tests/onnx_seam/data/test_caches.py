@@ -5,8 +5,10 @@ import pytest
 from partitioner import SeamError, partition
 from tests.onnx_seam.data.test_generator import drawn
 from tests.support.decoders import fused_decoder, plain_decoder
+from tests.support.messages import facts
 from tests.support.models import build, save
 from verifier import verify
+from verifier.samples.output_stats import CoverageWarning
 
 
 def test_each_sample_gives_up_another_of_the_batch_the_past_and_the_prompt():
@@ -43,10 +45,11 @@ def test_other_attention_ops_give_their_head_size_too(attention):
 
 def test_a_cache_that_is_always_empty_is_warned_of():
     (warning,) = verify(plain_decoder(), plain_decoder(), dim={"past": 0}).warnings
-    assert warning.startswith("every sample left 'past_key' empty")
+    assert facts([warning], CoverageWarning.EMPTY_INPUTS)["names"] == ["past_key"]
     io = "(float[1,3] x, float[1,p] past) => (float[3] y)"
     takes_no_past = build("all = Concat<axis=1>(past, x)  y = Reshape(all, to)", io, to=[3])
-    assert "every sample left 'past' empty" in verify(takes_no_past, takes_no_past).warnings[0]
+    warnings = verify(takes_no_past, takes_no_past).warnings
+    assert facts(warnings, CoverageWarning.EMPTY_INPUTS)["names"] == ["past"]
 
 
 def test_when_nothing_runs_the_cause_and_the_flag_come_first():

@@ -8,8 +8,10 @@ from onnx_seam.backends.runner import Runner
 from onnx_seam.data.generator import InputGenerator
 from onnx_seam.graph.index import Graph
 from onnx_seam.graph.storage.reader import load_model
+from tests.support.messages import facts
 from tests.support.models import build, save
 from verifier import verify
+from verifier.samples.output_stats import CoverageWarning
 
 
 def drawn(model, count=3, **options):
@@ -195,7 +197,7 @@ def test_sizes_that_must_match_something_are_found_before_falling_back_to_one(bo
 
 def test_a_size_that_only_ran_at_one_is_warned_of():
     model = build("y = Squeeze(x, first)", "(float[b,4] x) => (float[4] y)", first=[0])
-    assert "only with 'b' at 1" in verify(model, model).warnings[0]
+    assert facts(verify(model, model).warnings, CoverageWarning.DIMS_AT_ONE)["names"] == ["b"]
     assert verify(model, model, dim="b=1").warnings == []
 
 

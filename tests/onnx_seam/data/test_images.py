@@ -11,6 +11,7 @@ from partitioner import partition
 from tests.support.messages import facts
 from tests.support.models import build, save
 from verifier import verify
+from verifier.api.verification import FailureNote
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (6, 8, 3), np.uint8)
 
@@ -150,7 +151,8 @@ def test_the_image_that_shows_a_fault_is_named():
         build(f"y = {op}(x)", "(float[N,3,H,W] x) => (float[N,3,H,W] y)") for op in ("Abs", "Neg")
     )
     notes = verify(source, other, inputs="photos").notes
-    assert f"sample 1, which shows the fault best, is {Path('photos/a.png')}" in notes
+    found = facts(notes, FailureNote.SAMPLE_FILE)
+    assert (found["sample"], Path(found["file"])) == (1, Path("photos/a.png"))
 
 
 def enormous(data):

@@ -11,8 +11,11 @@ from onnx_seam.loop.state import find_pairs
 from partitioner import SeamError, partition
 from tests.support.decoders import PROMPT, VOCABULARY, accumulator, fused_decoder, plain_decoder, watch_feeds
 from tests.support.judge import run_plain
+from tests.support.messages import facts, kinds
 from tests.support.models import build, normal, save
 from verifier import verify
+from verifier.executors.steps import LoopNote
+from verifier.samples.tasks import ChunkWarning
 
 
 @pytest.fixture
@@ -155,7 +158,8 @@ def test_a_merged_decoder_switches_branch_and_keeps_its_cross_cache(looped):
     result, feeds = looped(model, 4, inputs={"input_ids": PROMPT})
     assert listed(feeds, "use_cache_branch") == [[False], [True], [True], [True]]
     assert listed(feeds[1:], "past_encoder") == [(-feeds[0]["encoder_hidden_states"]).tolist()] * 3
-    assert result.notes == ["not among the inputs, and so generated: 'encoder_hidden_states'"]
+    (note,) = result.notes
+    assert (note.kind, note.facts["names"]) == (LoopNote.GENERATED, ["encoder_hidden_states"])
     assert result.warnings == []
 
 
@@ -184,17 +188,17 @@ def test_given_chunks_are_taken_in_order_a_loop_at_a_time(looped, as_a_stack):
     assert frame.query("step == 1").max_abs_error.tolist() == pytest.approx(
         np.abs(chunks[[0, 3]]).max((1, 2)) / 2
     )
-    assert "the inputs had 1 chunk left for 3 steps, so sample 2 ends there" in result.warnings
+    short = facts(result.warnings, ChunkWarning.ENDS_EARLY)
+    assert (short["given"], short["steps"], short["sample"]) == (1, 3, 2)
 
 
 def test_too_few_chunks_are_made_up_and_later_state_is_not_taken(looped):
     chunks = [{"x": normal(1, 8, seed=seed), "state": np.ones((1, 8), np.float32)} for seed in range(2)]
     result, feeds = looped(accumulator(), 4, inputs=chunks)
     np.testing.assert_array_equal(feeds[1]["state"], chunks[0]["x"] + 1)
-    assert result.warnings == [
-        "only the first chunk's 'state' was used, since state is carried",
-        "the inputs had 2 chunks left for 4 steps, so the rest were generated",
-    ]
+    ignored, short = result.warnings
+    assert (ignored.kind, ignored.facts["names"]) == (ChunkWarning.STATE_IGNORED, ["state"])
+    assert (short.kind, short.facts["given"], short.facts["steps"]) == (ChunkWarning.REST_GENERATED, 2, 4)
 
 
 def test_state_that_nothing_feeds_is_warned_of(looped):
@@ -245,4 +249,4 @@ def test_state_that_only_its_type_suggests_is_warned_of(looped):
     warning, *_ = looped(model, 2)[0].warnings
     assert warning.kind is LoopWarning.POSSIBLE_PAIR
     assert (warning.facts["names"], warning.facts["flag"]) == (["tail"], "--carry rest=tail")
-    assert not any("fed back" in each for each in looped(model, 2, carry="rest=tail")[0].warnings)
+    assert LoopWarning.POSSIBLE_PAIR not in kinds(looped(model, 2, carry="rest=tail")[0].warnings)

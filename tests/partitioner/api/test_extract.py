@@ -6,6 +6,7 @@ import onnx
 import pytest
 from onnx import TensorProto, helper
 
+from onnx_seam.chain.builder import BuildWarning
 from partitioner import SeamError, extract
 from partitioner.api.subgraph import ExtractNote
 from tests.support.judge import PartView, run_plain, shape_of
@@ -165,7 +166,8 @@ def test_behind_a_data_dependent_shape_the_model_is_run(model_inputs):
 
 def test_a_rank_that_varies_between_runs_is_left_unknown():
     model = build("s = Squeeze(x)  y = Reshape(s, rows)", DYNAMIC, rows=[-1, 4])
-    assert "rank of 's' is unknown" in extract(model, "sub.onnx", inputs="s").warnings[0]
+    warnings = extract(model, "sub.onnx", inputs="s").warnings
+    assert facts(warnings, BuildWarning.UNKNOWN_RANK) == {"tensors": "'s'"}
 
 
 def test_a_spelled_out_type_needs_no_runtime_for_a_custom_op():

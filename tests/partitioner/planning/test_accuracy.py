@@ -17,6 +17,7 @@ from onnx_seam.compare.runs import Reference
 from partitioner import SeamError, partition
 from partitioner.planning.accuracy.sensitivity import cheapest_cover
 from partitioner.planning.accuracy.target import AccuracyNote, AccuracyWarning
+from partitioner.planning.advice import Advice
 from partitioner.planning.devices.profile import Rejection
 from tests.support.judge import least_sqnr_with
 from tests.support.messages import facts, kinds
@@ -276,7 +277,10 @@ def test_a_count_of_parts_is_kept_by_moving_more_nodes(count):
     manifest = partition(normed(1000), backend=HALF, min_sqnr=60, inputs=SAMPLES, parts=count)
     assert len(manifest.parts) == count and least_sqnr(Half()) >= 60
     assert bool(made_on("npu")) == (count > 1)
-    assert any(f"--parts of the split ({count}) moves" in note for note in manifest.notes) == (count < 3)
+    quotas = [
+        (note.facts["key"], note.facts["most"]) for note in manifest.notes if note.kind is Advice.QUOTA_COST
+    ]
+    assert quotas == ([("--parts", count)] if count < 3 else [])
 
 
 def test_a_count_of_parts_that_the_moves_rule_out_is_blamed_on_them(refused):

@@ -28,7 +28,7 @@ def loads():
     ("manner", "words"),
     [
         ("fails", "error 1002: tiling failed"),
-        ("crashes", "it crashed (signal SIGKILL): native chatter"),
+        ("crashes", "it crashed (signal SIGKILL): a native log line"),
         ("hangs", "it did not finish in 1.5 s"),
     ],
 )

@@ -20,10 +20,6 @@ GELU = "s = Div(a, root)  e = Erf(s)  p = Add(e, one)  m = Mul(a, p)  g = Mul(m,
 GELU_CONSTANTS = {"root": 2**0.5, "one": 1.0, "half": 0.5}
 
 
-def messages(notes):
-    return [note for note in notes if hasattr(note, "kind")]
-
-
 def between_products(body, io=WIDE, **weights):
     """`body` reads `a` and makes `g`."""
     weights = {"u": (32, 32), "v": (32, 32)} | weights
@@ -98,18 +94,18 @@ def test_a_norm_that_the_compiler_accepts_and_then_fails_on_is_split():
 def test_dynamic_shapes_get_the_flag_that_would_help():
     model = save(build("a = MatMul(x, w1)  y = Relu(a)", DYNAMIC))
     notes = partition(model, provider=QNN, dry_run=True).notes
-    assert facts(messages(notes), Advice.FIX_SHAPES)["flags"] == ["--dim", "batch=N"]
+    assert facts(notes, Advice.FIX_SHAPES)["flags"] == ["--dim", "batch=N"]
     assert [part.device for part in partition(model, provider=QNN, shape={"x": [2, 4]}).parts] == ["npu"]
     (part,) = verify(model, "parts", provider=QNN, config="fp16").parts
     assert part.noise_floor == part.chained_error > 0  # the one part is the whole source
     unnamed = build("y = MatMul(x, w1)", "(float[?,4] x) => (float[?,4] y)")
     notes = partition(unnamed, provider=QNN, dry_run=True).notes
-    assert facts(messages(notes), Advice.FIX_SHAPES)["flags"] == ["--shape", "x=N,4"]
+    assert facts(notes, Advice.FIX_SHAPES)["flags"] == ["--shape", "x=N,4"]
 
 
 def test_unfolded_arithmetic_gets_the_flag_that_would_help():
     model = between_products("size = Shape(a)  t = Tanh(a)  g = Reshape(t, size)")
-    assert Advice.FOLD_CONSTANTS in kinds(messages(partition(model, provider=QNN, dry_run=True).notes))
+    assert Advice.FOLD_CONSTANTS in kinds(partition(model, provider=QNN, dry_run=True).notes)
     assert len(partition(model, provider=QNN, rewrite=True).parts) == 1 and least_sqnr() > 40
 
 

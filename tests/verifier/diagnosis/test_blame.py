@@ -6,10 +6,12 @@ import numpy as np
 import pytest
 
 from partitioner import partition
+from tests.support.messages import kinds
 from tests.support.models import build, change_weight, folder_of, int8_rounded, normal, save
 from tests.support.stand_ins import FUSING
 from verifier import verify
 from verifier.report.summary import summary
+from verifier.verdict.warnings import LayersWarning
 
 IO = "(float[4,16] x) => (float[4,16] y)"
 W = normal(16, 16) / 4
@@ -188,7 +190,7 @@ def test_an_error_that_no_layer_shows_alone_stays_with_its_part():
     change_weight("parts/part_1_cpu.onnx", "u", lambda u: u * np.float32(1.0001))
     result = verify("model.onnx", "parts", backend=FUSING, layers=True)
     assert (result.blame.part, result.blame.node) == ("part_0_npu.onnx", None)
-    assert any("the layers show little of the outputs' error" in text for text in result.warnings)
+    assert LayersWarning.ERROR_UNEXPLAINED in kinds(result.warnings)
 
 
 def test_a_folded_weight_that_a_part_hands_on_does_not_hide_the_next_parts_layers():

@@ -16,6 +16,7 @@ from onnx_seam.compare.engine import RunMessage
 from partitioner import SeamError, partition
 from tests.support.models import DYNAMIC, THREE_LAYERS, build, change_weight, editing, node_making, save
 from verifier import assert_equivalent, verify
+from verifier.verdict.structure import Change, HashWarning
 
 pytestmark = pytest.mark.usefixtures("three_parts")
 MIDDLE = "parts/part_1.onnx"
@@ -89,7 +90,8 @@ def test_a_dropped_node():
         del part.graph.node[0]
         part.graph.node[0].input[0] = "d"
     assert blamed() == ("part_2.onnx", "MatMul_y", "y")
-    assert "'LeakyRelu_e' is in no part" in verify("model.onnx", "parts").changes[-1].message
+    change = verify("model.onnx", "parts").changes[-1].message
+    assert (change.kind, change.facts["label"]) == (Change.NODE_LOST, "LeakyRelu_e")
 
 
 @pytest.mark.parametrize("gone", [["part_1.onnx"], ["part_1.onnx", "manifest.json"]])
@@ -228,15 +230,14 @@ def test_another_encoding_of_the_same_weights_is_identical():
         part.graph.node.insert(0, helper.make_node("Constant", [], ["w2"], value=typed))
     result = verify("model.onnx", "parts", exact=True)
     assert (result.verdict, result.structure) == ("exact", "identical")
-    assert "hash differs" in result.warnings[0]
+    assert result.warnings[0].kind is HashWarning.PARTS_EDITED
 
 
 def test_another_opset_is_a_change():
     with editing(MIDDLE) as part:
         part.opset_import[0].version = 17
-    assert [change.message for change in verify("model.onnx", "parts").changes] == [
-        "the ONNX opset is 17, not 18"
-    ]
+    (change,) = (change.message for change in verify("model.onnx", "parts").changes)
+    assert (change.kind, change.facts) == (Change.OPSET, {"domain": "ONNX", "candidate": 17, "reference": 18})
 
 
 def test_assert_equivalent_gives_the_commands_message(run):
@@ -261,9 +262,7 @@ def test_a_float16_part_is_adapted_and_can_still_be_blamed():
     to_float16(MIDDLE)
     result = verify("model.onnx", "parts")
     assert result.verdict == "pass" and {"part": "part_1.onnx", "dtype": "float16"} in [
-        warning.facts
-        for warning in result.warnings
-        if getattr(warning, "kind", None) is RunMessage.HALF_BOUNDARY
+        warning.facts for warning in result.warnings if warning.kind is RunMessage.HALF_BOUNDARY
     ]
     change_weight(MIDDLE, "w2", lambda w: w * 1.1)
     assert blamed() == ("part_1.onnx", "MatMul_c", "c")

@@ -33,11 +33,7 @@ def finding(warning):
 
 
 def findings(result):
-    return [
-        finding(warning)
-        for warning in result.warnings
-        if getattr(warning, "kind", None) is ProbeWarning.LAYER
-    ]
+    return [finding(warning) for warning in result.warnings if warning.kind is ProbeWarning.LAYER]
 
 
 def values(tensor, low, high):

@@ -7,9 +7,12 @@ import pytest
 
 from partitioner import partition
 from tests.support.judge import run_plain
+from tests.support.messages import kinds
 from tests.support.models import THREE_LAYERS, build, change_weight, save
 from verifier import verify
 from verifier.job.board import RecordingWarning
+from verifier.verdict.run_results import SampleNote
+from verifier.verdict.warnings import ComparisonWarning
 
 pytestmark = pytest.mark.usefixtures("three_parts")
 
@@ -36,10 +39,8 @@ def test_outputs_recorded_on_a_board_are_judged(form):
     verify("model.onnx", "parts", export="board", seed=5, samples=2)
     record(form)
     result = verify("model.onnx", "parts", recorded="board")
-    assert (result.verdict, result.notes) == (
-        "exact",
-        ["part_1.onnx: judged by its recordings for 2 of 2 samples"],
-    )
+    assert (result.verdict, kinds(result.notes)) == ("exact", [SampleNote.RECORDED])
+    assert result.notes[0].facts == {"part": "part_1.onnx", "recorded": 2, "total": "2 samples"}
     record(form, gain=1.1)
     blame = verify("model.onnx", "parts", recorded="board").blame
     assert (blame.part, blame.node, blame.tensor) == ("part_1.onnx", None, "d")
@@ -79,7 +80,7 @@ def test_a_recorded_boundary_is_judged_under_a_top1_limit_too(exported, gain, pa
     record_first_part(lambda value: value * np.float32(gain))
     result = verify("model.onnx", "parts", recorded="board", min_top1=1.0)
     assert result.passed == passes
-    assert not passes or "not end to end" in result.warnings[0]
+    assert not passes or result.warnings[0].kind is ComparisonWarning.NOT_END_TO_END
 
 
 EXCUSE = "min_sqnr = 30\n[[rule]]\nexcuse = true"
@@ -120,9 +121,14 @@ def test_gaps_and_strange_files_are_named(exported):
     record_first_part(samples="0")
     Path("board/sample_1/part_0/result.raw").touch()
     Path("board/sample_2/part0").mkdir()
-    warnings = "\n".join(verify("model.onnx", "parts", recorded="board").warnings)
-    assert "part_0.onnx has no recording in 'sample_1', 'sample_2'" in warnings
-    assert "'result.raw'" in warnings and "'part0'" in warnings
+    warnings = verify("model.onnx", "parts", recorded="board").warnings
+    gaps = {
+        each.facts["part"]: each.facts["folders"]
+        for each in warnings
+        if each.kind is ComparisonWarning.NOT_RECORDED
+    }
+    assert gaps["part_0.onnx"] == ["sample_1", "sample_2"]
+    assert all(name in "\n".join(warnings) for name in ("'result.raw'", "'part0'"))
 
 
 @pytest.mark.parametrize(

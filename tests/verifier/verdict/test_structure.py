@@ -7,6 +7,7 @@ from tests.support.messages import facts
 from tests.support.models import build, editing, folder_of, normal, save
 from verifier import verify
 from verifier.job.tensor_names import NameWarning
+from verifier.verdict.structure import Change
 
 SOURCE = "h = Relu(x)  y = Neg(h)", "(float[N,16] x) => (float[N,16] y)"
 
@@ -45,7 +46,8 @@ def test_a_reordered_interface_is_a_change(side):
     for parts in ("other.onnx", "parts"):
         result = verify("model.onnx", parts)
         assert (result.verdict, result.structure) == ("exact", "modified")
-        assert f"its {side}s are in the order" in result.changes[0].message
+        change = result.changes[0].message
+        assert (change.kind, change.facts["side"]) == (Change.REORDERED, f"{side}s")
 
 
 def test_a_stray_copy_of_the_source_does_not_stand_in_for_a_missing_part():

@@ -121,9 +121,7 @@ def test_integers_whose_scale_comes_later_are_not_taken_for_the_sources_floats(b
 
     looked_up_and_quantized(between)
     correct = result()
-    assert correct.passed and not any(
-        getattr(text, "kind", None) in list(ProbeWarning) for text in correct.warnings
-    )
+    assert correct.passed and not any(text.kind in list(ProbeWarning) for text in correct.warnings)
     assert all(row.effect_db > 30 for row in correct.layers.rows)
     change_weight("int8.onnx", "u_scale", lambda scale: scale * 3)
     faulty = result()
