@@ -40,7 +40,7 @@ ON_OLD_LIBRARIES = " and not ".join(
     [
         "not test_random_nodes",  # the old onnxruntime crashes on them by itself
         "not_larger",  # it cannot run that Resize
-        "size_in_doubt_inside_a_body",  # the old onnx agrees with the runtime there
+        "unreliable_size_inside_a_body",  # the old onnx agrees with the runtime there
         "open_head_size_needs_no_flag",  # the old GroupQueryAttention leaves padded rows undefined
     ]
 )

@@ -82,7 +82,7 @@ class Result:
     advice: list[Message] = field(default_factory=list)  # what to try next
     change_summary: list[Message] = field(default_factory=list)  # `changes`, grouped by kind
     layers: Layers | None = None
-    plan: Plan | None = None  # for the page, so only with a report
+    plan: PlanDiagram | None = None  # for the page, so only with a report
     blamed_problem: ReportedFinding | None = None  # the one of `problems` that `blame` tells as it is
     conversion_changes: list[ReportedFinding] = field(default_factory=list)  # not worth spelling out
     steps: Steps | None = None
@@ -195,7 +195,7 @@ class PartContents:
 
 
 @dataclass(frozen=True)
-class Plan:
+class PlanDiagram:
     """The parts and their wiring, as the page draws them."""
 
     parts: list[PartContents]  # in the order of the result's parts

@@ -63,7 +63,7 @@ class BackendChoice:
 
 
 class Backend(Protocol):
-    """A toolchain that loads models. Creating one checks that it can be used."""
+    """A toolchain that loads models. Its constructor takes a `BackendChoice`, and checks that it works."""
 
     def load(self, model: Model) -> Session:
         """Return a session that runs the model, or raise LoadError."""

@@ -91,7 +91,7 @@ class Compiler:
     def backend(self, is_optimized: bool = False) -> Backend:
         """Return a backend that runs models on the device, without compiling again those that were kept."""
         settings = self._settings(is_optimized, forbids_fallback=True)
-        return _CachedBackend(self._remote, settings, self._sessions)
+        return _SessionCache(self._remote, settings, self._sessions)
 
     def _settings(self, is_optimized: bool, forbids_fallback: bool = False) -> BackendChoice:
         if is_optimized and self.optimizes:
@@ -134,7 +134,7 @@ class Compiler:
         return model.with_proto(proto)
 
 
-class _CachedBackend(NamedTuple):
+class _SessionCache(NamedTuple):
     """Loads a model in the worker, unless a session of it was kept."""
 
     remote: RemoteBackend

@@ -1,4 +1,4 @@
-"""Run a model so that a whole and its parts can agree bit for bit. Files are never changed."""
+"""Run a model deterministically, so that its parts can match it bit for bit. Files are never changed."""
 
 from __future__ import annotations
 

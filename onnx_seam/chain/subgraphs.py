@@ -20,7 +20,7 @@ from onnx_seam.shapes.typed_graph import TypedGraph
 
 CACHE_BYTES = 1 << 26
 _CACHED_RUNNERS = 4
-_LEAST_CACHED = 8  # however large, since losing a skip connection means starting again
+_MIN_CACHED = 8  # however large, since losing a skip connection means starting again
 
 
 def run_subgraph(typed: TypedGraph, outputs: Collection[str], feeds: Values) -> Values:
@@ -168,5 +168,5 @@ class ActivationCache:
         """Cache new tensors, and evict the least recently used until the rest fit."""
         self._cached.update(made)
         held = sum(getattr(value, "nbytes", 0) for value in self._cached.values())
-        while held > self._cache_bytes and len(self._cached) > len(made) + _LEAST_CACHED:
+        while held > self._cache_bytes and len(self._cached) > len(made) + _MIN_CACHED:
             held -= getattr(self._cached.popitem(last=False)[1], "nbytes", 0)

@@ -16,9 +16,9 @@ from onnx_seam.compare.numerics import CHUNK_ELEMENTS, cosine, decibels, dot
 from onnx_seam.compare.thresholds import (
     CHANNEL_GAP,
     CHANNEL_GAP_IF_FEW,
+    COLLAPSED_NOISE_SHARE,
     FEW_CHANNEL_VALUES,
-    FLATTENED_NOISE_SHARE,
-    LEAST_CHANNEL_DENSITY,
+    MIN_CHANNEL_DENSITY,
     NEGLIGIBLE_CHANNEL_BELOW,
     SHORT_AXIS,
     SHORT_AXIS_SPAN,
@@ -99,7 +99,7 @@ class _Axis:
                 seen.update((got.min(), got.max()))
         noise, signal, energy, overlap = sums
         overall = math.sqrt(self._energy.sum() / self._ref.size)
-        is_sparse = self._active[members].mean() < LEAST_CHANNEL_DENSITY * usual_activity
+        is_sparse = self._active[members].mean() < MIN_CHANNEL_DENSITY * usual_activity
         return ChannelGroup(
             self._axis,
             members.tolist(),
@@ -112,7 +112,7 @@ class _Axis:
                 are_scores
                 and len(seen) == 1
                 and overall > CHANNEL_GAP
-                and noise > signal * FLATTENED_NOISE_SHARE
+                and noise > signal * COLLAPSED_NOISE_SHARE
             ),
         )
 

@@ -17,7 +17,7 @@ from onnx_seam.compare.measurement import (
 )
 from onnx_seam.compare.metrics import TensorMetrics, Violation
 from onnx_seam.compare.numerics import describe_shape, is_identical, with_filler_restored
-from onnx_seam.compare.thresholds import LEAST_FILLER
+from onnx_seam.compare.thresholds import MIN_FILLER
 from onnx_seam.compare.tolerances import Limits, limits_in_force
 from onnx_seam.graph import protos
 from onnx_seam.graph.encoding import PLAIN, Encoding, encoding_of_tensor
@@ -96,7 +96,7 @@ class TensorComparator:
 
     def sqnr_db(self, name: str, got: Value, ref: Value) -> float:
         """Return the least SQNR of a tensor or its channel groups; minus infinity if none measures it."""
-        return self.measure(name, got, ref, Limits()).worst_sqnr_db
+        return self.measure(name, got, ref, Limits()).ranking_sqnr_db
 
     def _measure_unequal(
         self,
@@ -183,7 +183,7 @@ class TensorComparator:
         if limits.has_metric:
             # An offset that all the scores share would count as signal, but changes no index.
             middle = np.median(scores, axis, keepdims=True)
-            middle = np.where(np.abs(middle) < LEAST_FILLER, middle, 0).astype(scores.dtype)
+            middle = np.where(np.abs(middle) < MIN_FILLER, middle, 0).astype(scores.dtype)
             got_scores, ref_scores = got_scores - middle, ref_scores - middle
         limits = replace(limits, min_top1=None) if is_top_k else limits
         metrics = measure(

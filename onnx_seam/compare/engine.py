@@ -59,7 +59,7 @@ def evaluate(
     isolate: bool = True,
     release: bool = False,
 ) -> Evaluation:
-    """Run the candidate on each sample, and hold every tensor that it gives out to the reference's.
+    """Run the candidate on each sample, and compare every output of every part with the reference's.
 
     A part whose inputs already differ runs a second time on the reference's values, so that an earlier
     error can neither hide its own nor be blamed on it. A search may save that run by turning off `isolate`.
@@ -80,7 +80,7 @@ def evaluate(
     return evaluation
 
 
-def fed_back(made: Mapping[str, T], pairs: Mapping[str, str]) -> dict[str, T]:
+def next_state_inputs(made: Mapping[str, T], pairs: Mapping[str, str]) -> dict[str, T]:
     """Return a step's state outputs under the names of the inputs that take them at the next."""
     return {name: made[output] for output, name in pairs.items() if output in made}
 
@@ -104,14 +104,18 @@ class _ChainRun:
         self._ref = sample.ref if sample.is_single_use else dict(sample.ref)
         self._comparator = TensorComparator(reference.graph, sample.fetch)
         self._encodings = BoundaryEncodings(
-            reference.graph, candidate.parts, sample.fetch, state.encodings, may_differ=candidate.is_foreign
+            reference.graph,
+            candidate.parts,
+            sample.fetch,
+            state.encodings,
+            may_differ=candidate.is_user_supplied,
         )
         # What the parts would be fed if none of them made any error.
         inner_inputs = {name: sample.ref[name] for name in reference.inner_inputs}
         self._error_free = sample.feeds | inner_inputs | state.error_free
         self._chain = Stepper(candidate.parts, self._error_free | state.values, keep=state.pairs)
         self._inexact = {name for name, value in state.values.items() if value is not sample.feeds.get(name)}
-        self._precision = dict(state.precision)  # the half type that a tensor has been through
+        self._half_dtypes = dict(state.half_dtypes)  # the half type that a tensor has been through
         self._rows: list[TensorResult] = []
         self._problems: list[Finding] = []
         self._trimmer = Trimmer()
@@ -130,10 +134,10 @@ class _ChainRun:
     def finish(self) -> None:
         """Record the sample's results, and leave the state for whatever is evaluated next."""
         state, rows = self._state, self._rows
-        state.values |= fed_back(self._chain.values, state.pairs)
-        state.error_free |= fed_back(self._error_free, state.pairs)
-        state.precision |= fed_back(self._precision, state.pairs)
-        state.encodings |= fed_back(self._encodings.encodings, state.pairs)
+        state.values |= next_state_inputs(self._chain.values, state.pairs)
+        state.error_free |= next_state_inputs(self._error_free, state.pairs)
+        state.half_dtypes |= next_state_inputs(self._half_dtypes, state.pairs)
+        state.encodings |= next_state_inputs(self._encodings.encodings, state.pairs)
         if all(row.metrics.status == "exact" for row in rows):
             rows = [row for row in rows if row.mode != ISOLATED]
         self._evaluation.diagnostics.merge(self._encodings.diagnostics)
@@ -166,7 +170,7 @@ class _ChainRun:
             return None
         chained = self._outputs_of(part, chained)
         own_half = self._half_at_boundary(part, chained)
-        half = max([own_half, *(self._precision.get(name, 0) for name in read)])
+        half = max([own_half, *(self._half_dtypes.get(name, 0) for name in read)])
         rows = self._compare(part, chained, CHAINED, half)
         if not inherits_error:
             self._rows += map(TensorResult.as_isolated, rows)
@@ -178,7 +182,7 @@ class _ChainRun:
                 self._compare_with_earlier_part(part, name, value, half)
             if statuses.get(name, "pass" if inherits_error else "exact") != "exact":
                 self._inexact.add(name)
-            self._precision[name] = half
+            self._half_dtypes[name] = half
         self._error_free |= self._encodings.error_free_outputs(part, self._ref, chained)
         return chained
 
@@ -290,7 +294,7 @@ class _ChainRun:
             evaluation.first_miss = min(evaluation.first_miss or miss, miss)
 
     def _compare_with_earlier_part(self, part: Part, name: str, value: Value, half: int) -> None:
-        """Hold a tensor that the reference lacks, and that two parts make, to the earlier part's."""
+        """Compare a tensor that the reference lacks, and that two parts make, with the earlier part's."""
         limits = self._tolerances.of(name, part.file, part.device)
         metrics = measure_converted(value, self._chain.values[name], limits, precision=half)
         if metrics.violations:
@@ -320,8 +324,8 @@ def _add_own_faults(chained: list[TensorResult], isolated: list[TensorResult]) -
 
 
 def _failed_if_unchecked(row: TensorResult, limits: Limits) -> TensorMetrics:
-    """Fail a gross error in a boundary that is left to the outputs, but never reaches them."""
-    metrics, sqnr = row.metrics, row.metrics.least_sqnr_db
+    """Fail a gross error in a boundary that has no limit: with a recording, no output would show it."""
+    metrics, sqnr = row.metrics, row.metrics.min_group_sqnr_db
     if row.role == "output" or metrics.status != "pass" or metrics.unchecked is None:
         return metrics
     if metrics.unchecked.kind is UncheckedDifference.EXCUSED:

@@ -2,25 +2,51 @@
 
 from __future__ import annotations
 
+import copy
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple, Protocol, Self
 
 from onnx_seam.chain.parts import Finding
 from onnx_seam.compare.metrics import Violation, worst_status
 from onnx_seam.compare.results import ISOLATED, ResultTable, TensorResult
 from onnx_seam.compare.tolerances import Tolerances
-from onnx_seam.util.messages import Diagnostics
+from onnx_seam.util.messages import Diagnostics, Message
+
+
+class DatasetMetric(Protocol):
+    """A figure over all samples: updated sample by sample, merged across workers, and only then read."""
+
+    name: ClassVar[str]
+    disagreeing_samples: set[int]
+
+    def update(self, result: TensorResult) -> None:
+        """Count one sample's result."""
+
+    def merge(self, other: Self) -> None:
+        """Count the samples that another worker saw."""
+
+    def assume_agreement(self, seen: int, total: int) -> None:
+        """Extend it from the samples that were `seen` to a `total`, as if all the others agreed."""
+
+    @property
+    def value(self) -> float:
+        """The figure so far. Higher is better."""
+
+    @property
+    def is_missed(self) -> bool:
+        """Whether the figure is under its limit."""
+
+    def violation(self, result: TensorResult, over: str) -> Message | None:
+        """Return what to show in a sample's result once the limit is missed, if that sample contributed."""
 
 
 @dataclass
 class Top1Agreement:
-    """The share of rows in which both sides pick the same class.
+    """The share of rows in which both sides pick the same class."""
 
-    It is a metric over all samples: updated sample by sample, merged across workers, and only then read.
-    """
-
+    name: ClassVar[str] = "top-1 agreement"
     limit: float
     misses: int = 0
     rows: float = 0
@@ -32,13 +58,12 @@ class Top1Agreement:
         self.rows += rows
         self.disagreeing_samples.update([result.sample] if rate < 1 else ())
 
-    def merge(self, other: Top1Agreement) -> None:
+    def merge(self, other: Self) -> None:
         self.misses += other.misses
         self.rows += other.rows
         self.disagreeing_samples |= other.disagreeing_samples
 
     def assume_agreement(self, seen: int, total: int) -> None:
-        """Extend it from the samples that were `seen` to a `total`, as if all the others agreed."""
         self.rows = self.rows * total / seen
 
     @property
@@ -49,10 +74,23 @@ class Top1Agreement:
     def is_missed(self) -> bool:
         return self.value < self.limit
 
+    def violation(self, result: TensorResult, over: str) -> Message | None:
+        if result.metrics.top1_agreement in (None, 1):
+            return None
+        return Violation.TOP1(over=over, rate=self.value, limit=self.limit)
+
+
+def _dataset_metrics(row: TensorResult, tolerances: Tolerances) -> Iterator[DatasetMetric]:
+    """Yield an empty instance of each metric that has a limit on this tensor."""
+    if row.metrics.top1_agreement is not None:
+        limit = tolerances.of(row.tensor, row.part, row.device).min_top1
+        yield from () if limit is None else [Top1Agreement(limit)]
+
 
 class MetricKey(NamedTuple):
-    """The tensor that a metric over all samples is about, and the run that gave it."""
+    """A dataset metric's name, the tensor that it is about, and the run that gave that tensor."""
 
+    name: str
     part: str
     tensor: str
     mode: str
@@ -74,7 +112,7 @@ class Evaluation:
 
     samples: int = 0
     rows: ResultTable = field(default_factory=ResultTable)
-    metrics: dict[MetricKey, Top1Agreement] = field(default_factory=dict)  # over all samples
+    metrics: dict[MetricKey, DatasetMetric] = field(default_factory=dict)
     problems: dict[tuple[str, str], Finding] = field(default_factory=dict)  # by part and tensor
     own_problem: Finding | None = None  # one that a part has even on the reference's values
     backend_problem: Finding | None = None  # one that a part does not have on the reference's backend
@@ -129,10 +167,10 @@ class Evaluation:
         status = worst_status(*(row.metrics.status for row in rows if row.mode != ISOLATED))
         self._status = worst_status(self._status, status)
         self._failed.update([number] if problems or status == "fail" else ())
-        for row in (row for row in rows if row.metrics.top1_agreement is not None):
-            if (limit := tolerances.of(row.tensor, row.part, row.device).min_top1) is not None:
-                key = MetricKey(row.part, row.tensor, row.mode)
-                self.metrics.setdefault(key, Top1Agreement(limit)).update(row)
+        for row in rows:
+            for empty in _dataset_metrics(row, tolerances):
+                key = MetricKey(empty.name, row.part, row.tensor, row.mode)
+                self.metrics.setdefault(key, empty).update(row)
 
     def add_problems(self, problems: Iterable[Finding]) -> None:
         for problem in problems:
@@ -143,7 +181,10 @@ class Evaluation:
         self.samples += other.samples
         self.rows.extend(other.rows)
         for key, metric in other.metrics.items():
-            self.metrics.setdefault(key, Top1Agreement(metric.limit)).merge(metric)
+            if key in self.metrics:
+                self.metrics[key].merge(metric)
+            else:
+                self.metrics[key] = copy.deepcopy(metric)  # or later merges would change `other` too
         self.add_problems(other.problems.values())
         self.own_problem = self.own_problem or other.own_problem
         self.backend_problem = self.backend_problem or other.backend_problem
@@ -160,19 +201,19 @@ class Evaluation:
     def fail_rows_of_missed_metrics(self, over: str = "samples") -> None:
         """Once all samples are in, show each missed metric in the rows that it was missed by."""
         missed = {key: metric for key, metric in self.metrics.items() if metric.is_missed}
+        names = dict.fromkeys(key.name for key in missed)
 
         def with_violation(row: TensorResult) -> TensorResult:
-            metric, own = missed.get(MetricKey(row.part, row.tensor, row.mode)), row.metrics
-            if metric is None or own.top1_agreement in (None, 1):
-                return row
-            if any(violation.kind is Violation.TOP1 for violation in own.violations):
-                return row
-            violation = Violation.TOP1(over=over, rate=metric.value, limit=metric.limit)
-            return replace(row, metrics=own.failed(*own.violations, violation))
+            for name in names:
+                metric, own = missed.get(MetricKey(name, row.part, row.tensor, row.mode)), row.metrics
+                violation = metric.violation(row, over) if metric else None
+                if violation and all(shown.kind is not violation.kind for shown in own.violations):
+                    row = replace(row, metrics=own.failed(*own.violations, violation))
+            return row
 
         if missed:
             self.rows.amend(with_violation)
             self._status = worst_status(*(row.metrics.status for row in self.deciding_rows))
 
-    def _missed_metrics(self) -> Iterator[Top1Agreement]:
+    def _missed_metrics(self) -> Iterator[DatasetMetric]:
         return (metric for key, metric in self.metrics.items() if key.mode != ISOLATED and metric.is_missed)

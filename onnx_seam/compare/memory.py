@@ -28,10 +28,10 @@ from onnx_seam.graph.tensors import (
 )
 from onnx_seam.shapes.inference import infer_types
 
-MOST_IN_MEMORY = 128 << 20
-_LEAST_SPILLED = 1 << 16
+MAX_IN_MEMORY = 128 << 20
+_MIN_SPILLED = 1 << 16
 _Inputs = tuple[tuple[str, TensorSpec], ...]
-_MOST_UNTRIMMED = 64 << 20
+_MAX_UNTRIMMED = 64 << 20
 
 
 class Spill:
@@ -62,9 +62,9 @@ class Spill:
             name: spec
             for name in self._declared
             if (spec := types[name]).is_static and spec.is_typed and not needs_ml_dtypes(spec.dtype)
-            if numpy_dtype(spec.dtype).kind != "O" and min_bytes(spec) >= _LEAST_SPILLED
+            if numpy_dtype(spec.dtype).kind != "O" and min_bytes(spec) >= _MIN_SPILLED
         }
-        return large if sum(map(min_bytes, large.values())) > MOST_IN_MEMORY else {}
+        return large if sum(map(min_bytes, large.values())) > MAX_IN_MEMORY else {}
 
     def _may_be_large(self, inputs: Mapping[str, TensorSpec]) -> bool:
         """Tell from the declared types alone whether the boundaries could be too large for memory.
@@ -85,7 +85,7 @@ class Spill:
         def at_most(size: Dim) -> Dim:
             return size if isinstance(size, int) else named.get(size, largest)
 
-        return sum(min_bytes(spec.map_dims(at_most)) for spec in self._declared.values()) > MOST_IN_MEMORY
+        return sum(min_bytes(spec.map_dims(at_most)) for spec in self._declared.values()) > MAX_IN_MEMORY
 
     def _mapped(self, specs: Mapping[str, TensorSpec]) -> dict[str, Array]:
         """Return arrays of these types that lie in one mapped file.
@@ -122,7 +122,7 @@ class Trimmer:
     def count(self, made: Values) -> None:
         """Add up the bytes of a part's outputs, and trim the heap once there have been enough."""
         self._untrimmed += sum(getattr(value, "nbytes", 0) for value in made.values())
-        if self._untrimmed > _MOST_UNTRIMMED and sys.platform == "linux":
+        if self._untrimmed > _MAX_UNTRIMMED and sys.platform == "linux":
             self._untrimmed = 0
             if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
                 trim(0)

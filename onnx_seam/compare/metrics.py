@@ -31,7 +31,7 @@ class Violation(Kind):
     PICKS = "in the scores that it picks, {violation}"
     GROSS_ERROR = "no limit given applies to it, and its SQNR is only {sqnr:.3g} dB"
     EXCUSE_WITHOUT_OUTPUT = (
-        "{explanation}, and beside a recording no output can answer for what a rule excuses"
+        "{explanation}, and a rule cannot excuse that next to a recording, as no output would show it"
     )
     TOP1 = "top-1 agreement over all {over} is {rate:.4g}, and --min-top1 is {limit:g}"
     VALUES = (
@@ -45,7 +45,7 @@ class UncheckedDifference(Kind):
     GAIN = "it is {gain:.3g} times as large as the source's, which {flag} does not see; add --min-sqnr"
     ERROR = "its SQNR is only {sqnr:.3g} dB{where}, which {flag} does not see; add --min-sqnr"
     FLATTENED = "{channels} are constant, where the source's reach {peak:.2g}; try real data with --inputs"
-    EXCUSED = "{explanation}, which a rule excuses, so only the outputs answer for it"
+    EXCUSED = "{explanation}, which a rule excuses, so only the outputs decide"
     SATURATED = "it is saturated, so its SQNR of {sqnr:.3g} dB was excused; try real data with --inputs"
 
 
@@ -106,7 +106,7 @@ class TensorMetrics:
         return f"on the source's own values, {words}" if self.is_own_fault else words
 
     @property
-    def least_sqnr_db(self) -> float:
+    def min_group_sqnr_db(self) -> float:
         """The lowest SQNR of the whole tensor or any group of its channels."""
         return min((db for db in (self.sqnr_db, self.channel_sqnr_db) if db is not None), default=math.inf)
 
@@ -120,9 +120,9 @@ class TensorMetrics:
         return is_text or Violation.TYPE_MISMATCH in kinds or Violation.NOT_FINITE in kinds
 
     @property
-    def worst_sqnr_db(self) -> float:
-        """`least_sqnr_db`, or minus infinity if no SQNR measures the difference."""
-        return -math.inf if self.is_incomparable else self.least_sqnr_db
+    def ranking_sqnr_db(self) -> float:
+        """`min_group_sqnr_db`, or minus infinity if no SQNR measures the difference."""
+        return -math.inf if self.is_incomparable else self.min_group_sqnr_db
 
     @property
     def worst_error(self) -> float | None:
@@ -177,7 +177,7 @@ def error_ratio(metrics: TensorMetrics) -> float:
     least_top1 = metrics.limits.min_top1
     ratios = [min(usage.used, MAX_ERROR_RATIO) ** 2 for usage in _limit_usages(metrics)]
     if least_top1 is not None:
-        ratios.append(10 ** min((TOP1_NOMINAL_DB - metrics.least_sqnr_db) / 10, 30))
+        ratios.append(10 ** min((TOP1_NOMINAL_DB - metrics.min_group_sqnr_db) / 10, 30))
     ratio = min(max(ratios, default=0), MAX_ERROR_RATIO)
     misses_top1 = metrics.top1_agreement is not None and metrics.top1_agreement < (least_top1 or 0)
     if metrics.status == "fail" or misses_top1:

@@ -12,13 +12,13 @@ from onnx import TensorProto
 
 from onnx_seam.compare.thresholds import (
     ALWAYS_FILLER,
+    CLIPPED_FILLER_ABOVE,
     CLIPPED_FILLER_GAP,
     CLIPPED_FILLER_SPREAD,
     FILLER_GAP,
     FILLER_RTOL,
     FILLER_SPREAD,
-    LEAST_FILLER,
-    NO_ACTIVATION,
+    MIN_FILLER,
 )
 from onnx_seam.graph.tensors import (
     Array,
@@ -33,8 +33,8 @@ from onnx_seam.util.notation import format_shape
 
 CHUNK_ELEMENTS = 1 << 16
 _spelled_shape = lru_cache(1024)(format_shape)  # the same few come up in every sample
-_MOST_COPIED = 1 << 15  # bytes; up to here, comparing copies is quicker than comparing in place
-_MOST_SAMPLED = 1 << 16
+_MAX_COPIED = 1 << 15  # bytes; up to here, comparing copies is quicker than comparing in place
+_MAX_SAMPLED = 1 << 16
 
 
 def dot(first: Array, second: Array) -> float:
@@ -140,7 +140,7 @@ def is_identical(got: Value, ref: Value) -> bool:
 def _same_bits(got: Array, ref: Array) -> bool:
     if array_dtype(ref) == TensorProto.STRING:
         return bool(got.tolist() == ref.tolist())
-    if ref.nbytes <= _MOST_COPIED:
+    if ref.nbytes <= _MAX_COPIED:
         return got.tobytes() == ref.tobytes()
     return all((_bytes_of(a) == _bytes_of(b)).all() for a, b in chunks(got, ref))
 
@@ -164,7 +164,7 @@ def magnitude_of(array: Array) -> Magnitude:
     """
     flat = array.reshape(-1)
     # An odd stride does not keep to one column of an even-sized tensor.
-    values = to_float64(flat[:: flat.size // _MOST_SAMPLED | 1])
+    values = to_float64(flat[:: flat.size // _MAX_SAMPLED | 1])
     values = values[np.isfinite(values)]
     masked_from = _filler_size(values)
     sizes = np.abs(values[np.abs(values) < masked_from])
@@ -181,10 +181,10 @@ def _filler_size(values: Array) -> float:
     Filler is huge, lies far above every other value, and is all negative or all alike.
     """
     sizes = np.abs(values)
-    if sizes.max(initial=0) < LEAST_FILLER:
+    if sizes.max(initial=0) < MIN_FILLER:
         return math.inf
     distinct = np.unique(sizes)
-    for least in distinct[1:][(distinct[1:] >= LEAST_FILLER) & (distinct[1:] / FILLER_GAP > distinct[:-1])]:
+    for least in distinct[1:][(distinct[1:] >= MIN_FILLER) & (distinct[1:] / FILLER_GAP > distinct[:-1])]:
         if (values[sizes >= least].real < 0).all() or distinct[-1] / FILLER_SPREAD < least:
             return float(least) / 2
     return math.inf
@@ -197,16 +197,16 @@ def with_filler_restored(got: Array, ref: Array) -> Array:
     """
     if got.shape != ref.shape or not ref.size or ref.dtype.kind == "c":
         return got
-    if not (float(ref.min()) <= -LEAST_FILLER or float(ref.max()) >= ALWAYS_FILLER):
+    if not (float(ref.min()) <= -MIN_FILLER or float(ref.max()) >= ALWAYS_FILLER):
         return got
     ref_values, got_values = to_float64(ref), to_float64(got)
     is_masked = np.abs(ref_values) >= min(magnitude_of(ref).masked_from, ALWAYS_FILLER)
     is_filler = is_masked & ((ref_values < 0) | (np.isfinite(ref_values) & (ref_values >= ALWAYS_FILLER)))
     sizes = np.abs(ref_values[is_filler])
     are_alike = sizes.size > 1 and sizes.max() < CLIPPED_FILLER_SPREAD * sizes.min()
-    if not sizes.size or not (are_alike or sizes.min() >= NO_ACTIVATION):
+    if not sizes.size or not (are_alike or sizes.min() >= CLIPPED_FILLER_ABOVE):
         return got
-    least = max(LEAST_FILLER, CLIPPED_FILLER_GAP * np.nanmax(np.abs(ref_values[~is_masked]), initial=0))
+    least = max(MIN_FILLER, CLIPPED_FILLER_GAP * np.nanmax(np.abs(ref_values[~is_masked]), initial=0))
     with np.errstate(invalid="ignore"):
         is_clipped = is_filler & (got_values != ref_values) & (got_values * np.sign(ref_values) >= least)
     return np.where(is_clipped, ref, got) if is_clipped.any() else got
@@ -253,7 +253,7 @@ def _power_of_arrays(got: Array, ref: Array) -> Power:
     signal = noise = 0.0
     with np.errstate(all="ignore"):
         has_floats = ref.size and is_float(dtype_of(ref))
-        is_plain = not has_floats or max(abs(ref.min()), abs(ref.max())) < LEAST_FILLER  # no filler or NaN
+        is_plain = not has_floats or max(abs(ref.min()), abs(ref.max())) < MIN_FILLER  # no filler or NaN
         masked_from = math.inf if is_plain else magnitude_of(ref).masked_from
         for got_values, ref_values in chunks(got if is_plain else with_filler_restored(got, ref), ref):
             got_values, ref_values = to_float64(got_values), to_float64(ref_values)

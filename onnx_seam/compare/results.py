@@ -31,9 +31,9 @@ _NOT_STORED = (
 _FIGURES = [item.name for item in fields(TensorMetrics) if item.name not in _NOT_STORED]
 COLUMNS = [*_KEYS, *_FIGURES, "limit", "limit_used", "noise_floor", "reason"]
 T = TypeVar("T")
-_MOST_UNPACKED = 6000
+_MAX_UNPACKED = 6000
 _PACK_ROWS = 1000
-_MOST_CACHED = 16  # packs
+_MAX_CACHED = 16  # packs
 _figures_of = attrgetter(*(item.name for item in fields(TensorMetrics)))
 
 
@@ -120,7 +120,7 @@ class ResultTable:
 
     def add(self, rows: list[TensorResult]) -> None:
         """Take the rows of one sample."""
-        if not self._packs and len(self._first) + len(rows) <= _MOST_UNPACKED:
+        if not self._packs and len(self._first) + len(rows) <= _MAX_UNPACKED:
             self._first += rows
             return
         for start in range(0, len(rows), _PACK_ROWS):
@@ -141,7 +141,7 @@ class ResultTable:
         def of_pack(pack: bytes) -> list[T]:
             return list(map(describe, _unpacked(pack, sample=0)))
 
-        cached, uses = lru_cache(_MOST_CACHED)(of_pack), Counter(pack for _, pack in self._packs)
+        cached, uses = lru_cache(_MAX_CACHED)(of_pack), Counter(pack for _, pack in self._packs)
         yield from ((row.sample, describe(row)) for row in self._first)
         for sample, pack in self._packs:
             yield from zip(itertools.repeat(sample), cached(pack) if uses[pack] > 1 else of_pack(pack))

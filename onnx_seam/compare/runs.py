@@ -66,7 +66,7 @@ class ChainState:
     pairs: Mapping[str, str] = field(default_factory=dict)  # the outputs to keep, each with its next name
     values: Values = field(default_factory=dict)
     error_free: Values = field(default_factory=dict)  # the reference's values, in the candidate's encoding
-    precision: dict[str, int] = field(default_factory=dict)  # the half type that a value has been through
+    half_dtypes: dict[str, int] = field(default_factory=dict)  # the half type that a value has been through
     encodings: dict[str, Encoding] = field(default_factory=dict)  # of those that a compiler converted
 
     def forget(self, names: Iterable[str]) -> None:
@@ -211,14 +211,14 @@ class Candidate:
         parts: Sequence[Part],
         runtimes: Mapping[str, Runtime] | None = None,
         *,
-        is_foreign: bool = False,
+        is_user_supplied: bool = False,
     ) -> None:
         """`runtimes` are by device; any other device's parts run where the reference does.
 
         Foreign parts are the user's, and not ones that are about to be written. A compiler may have given
         their boundaries another encoding, and a crash in one of them is that part's fault.
         """
-        self.parts, self.is_foreign = list(parts), is_foreign
+        self.parts, self.is_user_supplied = list(parts), is_user_supplied
         self._reference, self._runtimes = reference, runtimes or {}
         self._lowered: dict[str, dict[str, int]] = {}
 
@@ -254,5 +254,5 @@ class Candidate:
             runtime.backend,
             rounded=rounded.union(lowered) if lowered else rounded,
             monitors=self.overflow_monitors(part, runtime.choice),
-            tests_a_part=self.is_foreign,
+            tests_a_part=self.is_user_supplied,
         )

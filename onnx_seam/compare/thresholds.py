@@ -16,7 +16,7 @@ DEFAULT_TOLERANCES = {
 }
 NARROW_FLOAT_TOLERANCE = (0.25, 0.05)  # for 8 bits and fewer: about one last place
 EDGE_CASE_ALLOWANCE_DB = 6  # twice the noise, as rounding is worse at the edge of what a model is for
-LEAST_EDGE_CASE_COSINE = 0.5  # a loose limit, loosened further, must still fail an unrelated tensor
+MIN_EDGE_CASE_COSINE = 0.5  # a loose limit, loosened further, must still fail an unrelated tensor
 
 # One tensor
 
@@ -28,13 +28,13 @@ NOTABLE_GAIN_ERROR_FOR_TOP1 = 0.1  # top-1 users accept more noise, so only a la
 
 # A mask's filler, such as -1e9, which would excuse any error in the rest of its tensor
 
-LEAST_FILLER = 9e3  # just under the -1e4 of masks that are made for float16
+MIN_FILLER = 9e3  # just under the -1e4 of masks that are made for float16
 FILLER_GAP = 100  # how many times larger filler is than every other value
 FILLER_SPREAD = 1.1  # largest over smallest; positive values count as filler only if they are so alike
 FILLER_RTOL = 0.01  # filler that is this near the source's has only been rounded, and is no noise
 CLIPPED_FILLER_SPREAD = 1.01  # values that may be clipped must be this alike, as no activations are
 CLIPPED_FILLER_GAP = 10  # clipped filler still masks if it is this many times the largest real value
-NO_ACTIVATION = 1e8  # or this large
+CLIPPED_FILLER_ABOVE = 1e8  # or this large
 ALWAYS_FILLER = 1e30  # whatever the other values are
 
 # Channels with a scale of their own, such as scores beside boxes in pixels
@@ -45,8 +45,8 @@ CHANNEL_GAP_IF_FEW = 100  # so the gap has to be wider
 SHORT_AXIS = 16  # with no more channels, each may be a quantity of its own, and a gradual fall counts
 SHORT_AXIS_SPAN = 100  # once the scale is down by this factor
 NEGLIGIBLE_CHANNEL_BELOW = 0.01  # of 1 or the tensor's scale, if less; rounding may wipe out such a channel
-LEAST_CHANNEL_DENSITY = 0.25  # of the others' share of non-zero values; a rarer one is mostly chance too
-FLATTENED_NOISE_SHARE = 0.5  # of their power; scores that become one value and lose less were flat already
+MIN_CHANNEL_DENSITY = 0.25  # of the others' share of non-zero values; a rarer one is mostly chance too
+COLLAPSED_NOISE_SHARE = 0.5  # of their power; scores that become one value and lose less were flat already
 
 # What a pass proves
 
@@ -57,18 +57,26 @@ TOP1_ALONE_DB = 30  # one of several outputs that only top-1 checks may hold no 
 NOISE_FLOOR_MARGIN = 4  # an error within this many times the unsplit source's own is the backend's
 POOR_INT8_DB = 20  # below it, saturating 8-bit products may be part of the cause
 CHANGED_ROW_FACTOR = 4  # times the median row's error, since rounding moves every row of a table a little
-LEAST_CHANGED_ROW_ERROR = 1e-4  # relative; less is float32's rounding
+MIN_CHANGED_ROW_ERROR = 1e-4  # relative; less is float32's rounding
+
+# Changing float32's last bits, to see how much of an error is only rounding
+
+CHECK_PERTURBATION = 2.0**-21  # four of its last places, on the inputs of a rewritten or optimised graph
+SEARCH_PERTURBATION = 5e-7  # about as much, on what the CPU's parts give a device
+PROBE_PERTURBATION = 1e-6  # about eight last places, on the inputs of a probed layer
+PROBE_HALF_PERTURBATION = 1e-3  # one last place of float16, if the layer computes in half precision
 
 # The accuracy search
 
 TOP1_NOMINAL_DB = 10  # a top-1 limit allows no definite noise, so errors are ranked against this much
 UNMEASURED_FAILURE_RATIO = 2  # for a failure that no figure shows: clearly over 1, but not the worst
 NEAR_LIMIT_RATIO = 0.1  # within 10 dB of its limit, a plan is also run with the CPU's last bits changed
-MOST_HEADROOM = 4  # 6 dB: the most room that the spread of those runs can demand
+MAX_HEADROOM = 4  # 6 dB: the most room that the spread of those runs can demand
 SEARCH_MARGIN = 0.9  # of the allowed error, that a round aims at; layers' errors only roughly add up
 STALE_RANKING_FACTOR = 4  # an error this many times what a ranking accounts for has another cause
 FUSION_ERROR_FACTOR = 10  # if a segment errs this many times more than its pieces, they err only together
 NOISY_BOUNDARY_RATIO = 0.7  # an error ratio that another machine's rounding could push over 1
+NOTABLE_MOVED_SHARE = 0.1  # of the compute; a sample whose moves cost more than this is named
 BOUNDARY_ROOM_DB = 3  # what the limit that is written for such a boundary leaves it
 
 # Pairing a part's layers with the source's
@@ -97,6 +105,6 @@ MISROUNDED_STEPS = 2  # RMS; rounding to the nearest is off by 0.3 of a step, cl
 EXPLAINS_MOST_DB = 3  # a layer whose effect is this near the whole error explains half of it
 EXPLAINS_LITTLE_DB = 20  # one that is this far from it explains a hundredth
 NEGLIGIBLE_LAYER_DB = 60  # a layer whose error is this far under the worst's shares no blame
-AS_COSTLY_DB = 1  # two effects this close are one quantiser, counted for the layers on both its sides
+EQUAL_EFFECT_DB = 1  # two effects this close are one quantiser, counted for the layers on both its sides
 NOTABLY_CLIPPED = 0.01  # the share of values that a quantiser must clip for that to be mentioned
 UNEXPLAINED_BY_LAYERS_DB = 20  # if all layers together are this much better than the chain, say so

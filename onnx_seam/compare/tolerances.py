@@ -1,4 +1,4 @@
-"""The limits that a tensor is held to: from flags, a config file or a preset."""
+"""The limits on each tensor's error: from flags, a config file or a preset."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from pathlib import Path
 from onnx_seam.compare.thresholds import (
     DEFAULT_TOLERANCES,
     EDGE_CASE_ALLOWANCE_DB,
-    LEAST_EDGE_CASE_COSINE,
+    MIN_EDGE_CASE_COSINE,
     NARROW_FLOAT_TOLERANCE,
 )
 from onnx_seam.graph.tensors import dtype_name, is_float
@@ -58,10 +58,10 @@ class Limits:
             min_sqnr=None if sqnr is None else sqnr - EDGE_CASE_ALLOWANCE_DB,
             min_cosine=None
             if cosine is None
-            else max(1 - noise * (1 - cosine), min(cosine, LEAST_EDGE_CASE_COSINE)),
+            else max(1 - noise * (1 - cosine), min(cosine, MIN_EDGE_CASE_COSINE)),
         )
 
-    def then(self, later: Limits) -> Limits:
+    def overridden_by(self, later: Limits) -> Limits:
         """Return these limits, overridden by those that `later` sets."""
         replaced = {"atol": None} if later.scaled_atol is not None else {}
         return replace(self, **(replaced | later.given()))  # type: ignore[arg-type]
@@ -71,14 +71,14 @@ _KEYS = [field.name for field in fields(Limits) if field.name != "exact"]
 
 
 @dataclass(frozen=True)
-class Rule:
+class ToleranceRule:
     """A `[[rule]]` of a config file: limits for the tensors that match its globs."""
 
     patterns: tuple[str, str, str]  # tensor, part, device
     limits: Limits
     where: str
     replaces: bool  # the limits before it, instead of adding to them
-    excuses: bool = False  # any difference in a boundary, so that the outputs answer for it
+    excuses: bool = False  # any difference in a boundary, so that the outputs decide
 
     def applies(self, *names: str) -> bool:
         return all(map(matches, names, self.patterns))
@@ -89,19 +89,21 @@ class Tolerances:
     """The limits of every tensor: general ones, which each matching rule refines in turn."""
 
     general: Limits
-    rules: tuple[Rule, ...] = ()
+    rules: tuple[ToleranceRule, ...] = ()
 
     def of(self, tensor: str, part: str, device: str) -> Limits:
         """Return the limits of one output of one part."""
         limits = self.general
         for rule in self.rules:
             if rule.applies(tensor, part, device):
-                limits = (Limits(exact=limits.exact) if rule.replaces else limits).then(rule.limits)
+                limits = (Limits(exact=limits.exact) if rule.replaces else limits).overridden_by(rule.limits)
         return limits
 
     def for_outputs_only(self) -> Tolerances:
         """Excuse every boundary, so that the model's outputs alone decide."""
-        return replace(self, rules=(*self.rules, Rule(("*", "*", "*"), Limits(), "", False, excuses=True)))
+        return replace(
+            self, rules=(*self.rules, ToleranceRule(("*", "*", "*"), Limits(), "", False, excuses=True))
+        )
 
     def excuses(self, tensor: str, part: str, device: str) -> bool:
         return any(rule.excuses and rule.applies(tensor, part, device) for rule in self.rules)
@@ -131,8 +133,8 @@ def read_tolerances(options: ToleranceOptions) -> Tolerances:
         table.allow([*_SELECTORS, *_KEYS, "replace", "excuse"])
         tensor, part, device = (table.text(key) or "*" for key in _SELECTORS)
         flags = table.flag("replace"), table.flag("excuse")
-        rules.append(Rule((tensor, part, device), _limits(table), table.where, *flags))
-    return Tolerances(_limits(root).then(given), tuple(rules))
+        rules.append(ToleranceRule((tensor, part, device), _limits(table), table.where, *flags))
+    return Tolerances(_limits(root).overridden_by(given), tuple(rules))
 
 
 def presets() -> dict[str, Path]:
@@ -183,9 +185,9 @@ def limits_in_force(limits: Limits, dtype: int, precision: int, is_unranked_outp
         return Limits(exact=True)
     if not is_float(dtype):
         return Limits(atol=0, rtol=0)
-    # With a top-1 limit, the outputs answer for the boundaries before them.
+    # With a top-1 limit, the outputs decide, and not the boundaries before them.
     limits = replace(limits, min_top1=None) if is_unranked_output else limits
     if not limits.has_value_limit and (limits.has_metric or limits.min_top1 is not None):
         return limits
     rtol, scaled = coarsest_tolerance(dtype, precision)
-    return Limits(rtol=rtol, scaled_atol=scaled).then(limits)
+    return Limits(rtol=rtol, scaled_atol=scaled).overridden_by(limits)

@@ -21,7 +21,7 @@ Shapes = dict[str, tuple[int, ...]]
 _USUAL_SIZES = (16, 32, 64, 128, 224, 256, 288, 320, 384, 512, 576, 640, 1024, 2048, 16000, 80, 28)
 _LARGEST_SIDE = 640
 _LONGEST_FOR_A_CACHE = 128
-_MOST_SEARCHED_ELEMENTS = 1 << 24
+_MAX_SEARCHED_ELEMENTS = 1 << 24
 
 
 class SizeChoice(NamedTuple):
@@ -180,7 +180,7 @@ class Dimensions:
         has_a_past = any(kind == cache_kind and key not in self._pinned for key, kind in self._kinds.items())
         for choice in _cache_choices(variant, choices) if has_a_past else choices:
             shapes = self.shapes(choice)
-            if max(map(math.prod, shapes.values()), default=0) <= max(_MOST_SEARCHED_ELEMENTS, first_largest):
+            if max(map(math.prod, shapes.values()), default=0) <= max(_MAX_SEARCHED_ELEMENTS, first_largest):
                 found.setdefault(tuple(shapes.values()), choice)
         return list(found.values())
 

@@ -29,7 +29,7 @@ from onnx_seam.util.notation import Settings, format_shape, format_size
 logger = logging.getLogger(__name__)
 
 MAX_GENERATED_BYTES = 2**31
-_MOST_SHOWN = 6
+_MAX_SHOWN = 6
 Run = Callable[[int, Values], Values]  # takes the sample's index and its inputs
 
 
@@ -212,8 +212,8 @@ class InputGenerator:
         )
         remedy = f"Give {others}"
         if flags:
-            more = f", and {len(flags) - _MOST_SHOWN} more" if len(flags) > _MOST_SHOWN else ""
-            guesses = " ".join(flags[:_MOST_SHOWN])
+            more = f", and {len(flags) - _MAX_SHOWN} more" if len(flags) > _MAX_SHOWN else ""
+            guesses = " ".join(flags[:_MAX_SHOWN])
             remedy = f"Correct the sizes that were guessed: {guesses}{more}\nOr give {others}"
         error = NoRunnableInputsError(
             f"{self._graph.model.name} did not run on any generated inputs: {failure.cause}", remedy

@@ -18,7 +18,7 @@ from onnx_seam.util.notation import format_shape, split_list
 from onnx_seam.util.option_groups import IMAGE_ORDERS, ImageOptions, Numbers
 
 _CHANNELS = (1, 3, 4)
-_LEAST_SIDE = 5  # a fixed size below this is taken for channels
+_MIN_SIDE = 5  # a fixed size below this is taken for channels
 MAX_PIXELS = 120 * 10**6
 _FORMATS = ("JPEG", "PNG", "BMP")
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
@@ -56,7 +56,7 @@ def image_layout(graph: Graph, name: str, spec: TensorSpec) -> ImageLayout | Non
     for layout in (ImageLayout(axes, dict(zip(axes, shape, strict=True))) for axes in candidates):
         sides = [layout.fixed(axis) for axis in "HW"]
         has_channels = layout.fixed("C") in (None, *_CHANNELS) if "C" in layout.axes else None not in sides
-        least = 1 if layout.fixed("C") and len(shape) == 4 else _LEAST_SIDE
+        least = 1 if layout.fixed("C") and len(shape) == 4 else _MIN_SIDE
         if has_channels and all(side is None or side >= least for side in sides):
             fitting.append(layout)
     stated = [each for each in fitting if each.fixed("C") or "C" not in each.axes]

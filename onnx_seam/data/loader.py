@@ -22,7 +22,7 @@ from onnx_seam.graph.tensors import TensorSpec, Values
 from onnx_seam.util.errors import LoadError, RunError, SeamError
 from onnx_seam.util.option_groups import Inputs
 
-_MOST_FOR_CHECKS = 8
+_MAX_FOR_CHECKS = 8
 
 
 class DataLoader:
@@ -63,7 +63,7 @@ class DataLoader:
     @property
     def first_few(self) -> list[Values]:
         """Enough samples for the partitioner's own checks, which may go over them several times."""
-        return self.first(_MOST_FOR_CHECKS)
+        return self.first(_MAX_FOR_CHECKS)
 
     def first(self, count: int) -> list[Values]:
         """Return the first samples. Each is read once, however many checks ask for it."""

@@ -25,8 +25,8 @@ from onnx_seam.util.errors import SeamError
 from onnx_seam.util.notation import Settings, format_shape, format_size, split_list
 
 FixedValues = Mapping[str, Array]  # the values of the inputs that --value made into weights
-MOST_BYTES = 1 << 28
-_MOST_SHOWN = 8
+MAX_BYTES = 1 << 28
+_MAX_SHOWN = 8
 
 
 def parse_range(name: str, text: object, spec: TensorSpec) -> tuple[Any, Any]:
@@ -97,10 +97,10 @@ def whole_value(name: str, text: object, spec: TensorSpec) -> Array:
             f"--value fills {name!r}, but its shape {format_shape(spec.shape)} is not fixed",
             "Give its sizes with --shape or --dim, or give a list of all its values.",
         )
-    if min_bytes(spec) > MOST_BYTES:
+    if min_bytes(spec) > MAX_BYTES:
         raise SeamError(
             f"--value makes {name!r} {format_size(min_bytes(spec))}, "
-            f"over the limit of {format_size(MOST_BYTES)}",
+            f"over the limit of {format_size(MAX_BYTES)}",
             "Leave it an input.",
         )
     return np.broadcast_to(value, [int(size or 0) for size in spec.shape or ()]).copy()
@@ -117,7 +117,7 @@ def format_value(value: Array) -> str:
     items = [str(item).lower() if value.dtype == bool else str(item) for item in value.flat]
     if len(set(items)) == 1:
         return items[0]
-    return f"[{','.join(items[:_MOST_SHOWN])}{',...' if math.prod(value.shape) > _MOST_SHOWN else ''}]"
+    return f"[{','.join(items[:_MAX_SHOWN])}{',...' if math.prod(value.shape) > _MAX_SHOWN else ''}]"
 
 
 def without_fixed(sample: Values, fixed: FixedValues, where: str) -> Values:

@@ -18,7 +18,7 @@ from onnx_seam.util.errors import SeamError
 # From values that exercise a model most to values that nearly any model accepts.
 STYLES = ("varied", "plain", "small", "ones", "zeros")
 _WORDS = np.array(["seam", "part", "the model", "caf\u00e9", "A", "42", "split here", "\u4e2d\u6587"], object)
-_MOST_KEYS = 256
+_MAX_KEYS = 256
 _NARROW_INTEGERS = {"uint8": (0, 256), "int8": (-128, 128), "uint4": (0, 16), "int4": (-8, 8)}
 _NARROW_INTEGERS |= {"uint2": (0, 4), "int2": (-2, 2)}
 _GLYPH_ROWS, _GLYPH_COLUMNS = 5, 4  # the last column is the gap before the next
@@ -49,7 +49,7 @@ def random_value(spec: TensorSpec, context: FillContext) -> Value:
         return [random_value(spec.inner, context) for _ in range(2 + context.number % 2)]
     if spec.kind == "map":
         unknown = _WORDS[:3].tolist() if spec.dtype == TensorProto.STRING else [0, 1, 2]
-        keys = context.role.categories.get(None, unknown)[:_MOST_KEYS]
+        keys = context.role.categories.get(None, unknown)[:_MAX_KEYS]
         for_values = context._replace(role=replace(context.role, categories={}))
         return {key: random_value(spec.inner, for_values).flat[0] for key in keys}
     return random_value(spec.inner, context)

@@ -22,7 +22,7 @@ _DIRECTION_WORDS = frozenset("in input out output r n".split())
 _STATE_WORDS = frozenset(
     "state states cache caches cached mem mems memory hidden cell h c kv key value buf buffer".split()
 )
-_MOST_LISTED = 8
+_MAX_LISTED = 8
 
 
 def find_pairs(source: Graph, carry: Settings) -> dict[str, str]:
@@ -149,6 +149,6 @@ def _no_pair_error(source: Graph) -> SeamError:
             "Export the model with its cache, or leave out --steps.",
         )
     candidates.sort(key=lambda pair: -sum(map(looks_like_state, pair)))
-    lines = [f"  {command_line('--carry', f'{output}={name}')}" for output, name in candidates[:_MOST_LISTED]]
-    lines += [f"  and {len(candidates) - _MOST_LISTED} more"] if len(candidates) > _MOST_LISTED else []
+    lines = [f"  {command_line('--carry', f'{output}={name}')}" for output, name in candidates[:_MAX_LISTED]]
+    lines += [f"  and {len(candidates) - _MAX_LISTED} more"] if len(candidates) > _MAX_LISTED else []
     return SeamError(cause, "\n".join(["Name each pair. These fit by type:", *lines]))

@@ -8,18 +8,18 @@ from typing import TypeVar
 
 T = TypeVar("T")
 Fails = Callable[[Sequence[T]], bool]
-MOST_MINIMIZED = 32  # items; to leave out each of more in turn would take too many trials
+MAX_MINIMIZED = 32  # items; to leave out each of more in turn would take too many trials
 
 
 def delta_debug(items: Sequence[T], fails: Fails[T], ways: int = 2) -> list[T]:
     """Return few of the items that fail together, given that all of them do.
 
-    It finds the first failing run of neighbours, and minimises that unless it is over `MOST_MINIMIZED` long.
+    It finds the first failing run of neighbours, and minimises that unless it is over `MAX_MINIMIZED` long.
     More `ways` means more trials, of which fewer fail. That pays where the failing ones are slow.
     """
     end = first_failure(items, fails, ways)
     run = items[end - _least(end, lambda count: fails(items[end - count : end]), ways) : end]
-    return minimized(run, fails, run[1:-1]) if len(run) <= MOST_MINIMIZED else list(run)
+    return minimized(run, fails, run[1:-1]) if len(run) <= MAX_MINIMIZED else list(run)
 
 
 def first_failure(items: Sequence[T], fails: Fails[T], ways: int = 2) -> int:

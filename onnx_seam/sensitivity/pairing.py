@@ -18,7 +18,7 @@ from onnx import TensorProto
 from onnx_seam.backends.base import BackendNote
 from onnx_seam.chain.subgraphs import ActivationCache, SubgraphRunner
 from onnx_seam.compare.numerics import INCOMPARABLE, Power, power_of
-from onnx_seam.compare.thresholds import NO_ACTIVATION
+from onnx_seam.compare.thresholds import CLIPPED_FILLER_ABOVE
 from onnx_seam.graph.encoding import Encoding, Permutation, quant_params_of
 from onnx_seam.graph.ops import CONVERTERS, SCALE_PRESERVING
 from onnx_seam.graph.qdq import is_accumulator, round_trips
@@ -28,7 +28,7 @@ from onnx_seam.sensitivity.layers import Layer, LayerEnd, layer_ends
 from onnx_seam.sensitivity.matching import TensorMatcher, main_node
 from onnx_seam.util.errors import LoadError, RunError
 
-_MOST_UNMATCHED = 12  # values kept, so that memory stays flat; one that is dropped is computed again
+_MAX_UNMATCHED = 12  # values kept, so that memory stays flat; one that is dropped is computed again
 
 
 class _IsolatedRun(NamedTuple):
@@ -332,7 +332,7 @@ class Pairing:
 
     def _keep_unmatched(self, values: Values) -> None:
         self._unmatched.update(values)
-        while len(self._unmatched) > _MOST_UNMATCHED:
+        while len(self._unmatched) > _MAX_UNMATCHED:
             del self._unmatched[next(iter(self._unmatched))]
 
 
@@ -351,5 +351,5 @@ def _with_finite_filler(ref: Value, dtype: int) -> Value:
     """Prepare a mask for float16: its filler becomes the lowest number, as converters put it, not -Inf."""
     if dtype != TensorProto.FLOAT16:
         return ref
-    is_filler = np.isfinite(ref) & (ref < -NO_ACTIVATION)
+    is_filler = np.isfinite(ref) & (ref < -CLIPPED_FILLER_ABOVE)
     return np.where(is_filler, np.finfo(np.float16).min, ref).astype(ref.dtype)

@@ -28,7 +28,7 @@ from onnx_seam.util.options import arguments_of_groups
 from onnx_seam.util.paths import StrPath, to_utf8
 from partitioner.api.subgraph import GivenType, SubgraphBuilder, parse_boundary
 from partitioner.options import Names, OptimizeOptions
-from partitioner.passes.optimize.check import optimize_parts
+from partitioner.passes.optimize.apply import optimize_parts
 from partitioner.passes.optimize.optimizer import Optimizer
 from partitioner.planning.request import Request
 

@@ -19,6 +19,7 @@ from onnx_seam.compare.comparator import TensorComparator
 from onnx_seam.compare.engine import evaluate
 from onnx_seam.compare.evaluation import Evaluation
 from onnx_seam.compare.runs import Candidate, Reference, Runtime, Sample, without_inner_shapes
+from onnx_seam.compare.thresholds import CHECK_PERTURBATION
 from onnx_seam.compare.tolerances import DEFAULTS, Limits
 from onnx_seam.data.loader import DataLoader, draw_samples
 from onnx_seam.graph.slicing import Slicer
@@ -34,7 +35,6 @@ from partitioner.passes.edits import AppliedEdits, Dropped, Edit, apply_edits
 logger = logging.getLogger(__name__)
 USUAL = "a sample"  # how a message names one that is no edge case
 _COMPARED_BYTES = 1 << 24  # of rewritten tensors
-_PERTURBATION = 2.0**-21  # a few of float32's last places
 _ROW_VALUES = np.array([1, -2, 0.5, 4])  # exact in every float type, and so is a sum of copies of one
 _LONGEST_SETTING = 8  # values; a float input with no more is taken for a scale or the like
 
@@ -135,7 +135,7 @@ def _with_unstable_marked(reference: Reference, feeds: Values, run: Callable[[Va
     """
     sample, random = run(feeds), np.random.default_rng(0)
     perturbed = {
-        name: (value * (1 + _PERTURBATION * random.uniform(-1, 1, value.shape))).astype(value.dtype)
+        name: (value * (1 + CHECK_PERTURBATION * random.uniform(-1, 1, value.shape))).astype(value.dtype)
         for name, value in feeds.items()
         if isinstance(value, np.ndarray) and value.dtype.kind == "f" and value.ndim and value.any()
     }

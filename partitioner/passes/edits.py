@@ -21,7 +21,7 @@ from partitioner.passes.opsets import first_opset, raise_opset
 
 @dataclass(frozen=True, eq=False)
 class Edit:
-    """Another way to make some tensors. They keep their names, and so they must keep their values."""
+    """A replacement subgraph for some tensors. They keep their names, so they must keep their values."""
 
     rule: str
     outputs: tuple[str, ...]

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-_MOST_NODES_TO_ADVISE_ON = 3000  # beyond that, advice would take several seconds
+_MAX_NODES_TO_ADVISE_ON = 3000  # beyond that, advice would take several seconds
 
 
 class RewriteMessage(Kind):
@@ -75,7 +75,7 @@ def rewrite_advice(typed: TypedGraph, request: Request, plan: Plan) -> RewriteRe
         return RewriteReport()
     if find_spec("onnxscript") is None:
         return RewriteReport(notes=[RewriteMessage.EXTRA_MAY_SAVE_PARTS()])
-    if len(typed.graph.live) > _MOST_NODES_TO_ADVISE_ON:
+    if len(typed.graph.live) > _MAX_NODES_TO_ADVISE_ON:
         return RewriteReport(notes=[RewriteMessage.MAY_SAVE_PARTS()])
     from partitioner.passes.search import RewriteSearch
     from partitioner.passes.selection import DeviceCoverage

@@ -20,7 +20,7 @@ from partitioner.passes.builder import RewriteContext
 from partitioner.passes.check import RewriteCheck
 from partitioner.passes.edits import AppliedEdits, Dropped, Edit, apply_edits
 from partitioner.passes.folding import FOLD, fold_inputless, fold_sizes, fold_weights
-from partitioner.passes.selection import DeviceCoverage, EditSelector, describe_edits, has_limits
+from partitioner.passes.selection import DeviceCoverage, EditSelector, describe_edits, has_plan_constraints
 from partitioner.passes.sharding import SHARD, shard_weights, why_not_sharded
 from partitioner.planning.constraints import size_caps
 from partitioner.planning.devices.profile import Profile
@@ -179,7 +179,7 @@ class RewriteSearch:
 
         The count of islands that selected the edits ignores those limits.
         """
-        if not has_limits(self._profile):
+        if not has_plan_constraints(self._profile):
             return False
         old, new = self._plan(before), self._plan(after)
         if old is None or new is None:

@@ -28,10 +28,10 @@ from partitioner.planning.strategies.units import Units
 logger = logging.getLogger(__name__)
 
 _FIRST_OPSET = 7  # before it, arithmetic does not broadcast
-_MOST_TRIALS = 12  # each may take several compiles; after that many, no more rules are left out on trial
+_MAX_TRIALS = 12  # each may take several compiles; after that many, no more rules are left out on trial
 
 
-def has_limits(profile: Profile) -> bool:
+def has_plan_constraints(profile: Profile) -> bool:
     """Tell whether the profile has limits that make a plan differ from the plain count of islands."""
     return bool(profile.max_parts) or any(d.min_island > 1 or d.max_parts or d.times for d in profile.devices)
 
@@ -166,7 +166,7 @@ class EditSelector:
         by_rule = ([edit for edit in self._replaced if edit.rule == rule] for rule in rules)
         left_out: list[Edit] = []
         for group in filter(None, [raising, *by_rule]):
-            if len(self._trials) >= _MOST_TRIALS:
+            if len(self._trials) >= _MAX_TRIALS:
                 break
             other = self._prune(self._supported_edits([*left_out, *group]))
             if other.coverage.parts < best.coverage.parts:
@@ -183,7 +183,9 @@ class EditSelector:
 
     def _prefer(self, better: Selection, worse: Selection) -> Selection:
         """Return the better one, and note why the other's further edits were refused."""
-        caveat = ", before min_island, max_parts and times apply" if has_limits(self._profile) else ""
+        caveat = (
+            ", before min_island, max_parts and times apply" if has_plan_constraints(self._profile) else ""
+        )
         for edit in worse.step.edits:
             if edit not in better.step.edits:
                 self._rejected[edit] = Dropped.MORE_PARTS(

@@ -28,7 +28,7 @@ from partitioner.planning.strategies.islands import count_islands, count_islands
 from partitioner.planning.strategies.units import Units
 
 _LARGEST_SWITCH = 64  # bytes; a larger input is data
-_MOST_FLAGS = 4
+_MAX_FLAGS = 4
 _QUOTA_COST = (
     "The {key} of {owner} ({most}) moves {moved} to another device, with {share:.0%} of the model's compute."
 )
@@ -213,7 +213,7 @@ def compiler_hints(typed: TypedGraph, support: OperatorSupport) -> Iterator[Mess
         dynamic = [index for index, why in refused.items() if why.kind is Rejection.UNSUPPORTED_DYNAMIC]
         flags = list(_flags_that_fix_sizes(typed))
         if dynamic and flags:
-            flags = flags[: 2 * _MOST_FLAGS]
+            flags = flags[: 2 * _MAX_FLAGS]
             yield Advice.FIX_SHAPES(
                 nodes=counted(len(dynamic), "node"), device=device, flags=flags, command=command_line(*flags)
             )

@@ -109,7 +109,7 @@ def _worst(rows: list[TensorResult]) -> TensorResult | None:
 
 def _severity(rows: list[TensorResult]) -> float:
     """Return the rows' least SQNR. The sample that fails worst shows best which layer is at fault."""
-    return min((row.metrics.worst_sqnr_db for row in rows), default=-math.inf)
+    return min((row.metrics.ranking_sqnr_db for row in rows), default=-math.inf)
 
 
 def blame_from_findings(findings: list[Finding], failing: Iterator[TensorResult]) -> Blame:

@@ -19,8 +19,8 @@ from onnx_seam.compare.metrics import TensorMetrics, Violation
 from onnx_seam.compare.results import TensorResult
 from onnx_seam.compare.runs import Sample
 from onnx_seam.compare.thresholds import (
-    AS_COSTLY_DB,
     BEYOND_ROUNDING_DB,
+    EQUAL_EFFECT_DB,
     EXPLAINS_LITTLE_DB,
     EXPLAINS_MOST_DB,
     GROSS_ERROR_DB,
@@ -43,8 +43,8 @@ from verifier.verdict.structure import changed_names
 
 logger = logging.getLogger(__name__)
 
-_MOST_MEASURED = 64
-_MOST_HELD_BYTES = 1 << 28
+_MAX_MEASURED = 64
+_MAX_HELD_BYTES = 1 << 28
 _FEW = 3
 
 
@@ -101,7 +101,7 @@ class FaultyLayerSearch:
         logger.info("%d layers differ from the source's", len(self._own_dbs))
         if not differing or [found.part.file for found in differing] == [blame.part]:
             return self._blame_on(differing[0], blame) if differing else blame
-        total_db = min(row.metrics.worst_sqnr_db for row in failing)
+        total_db = min(row.metrics.ranking_sqnr_db for row in failing)
         targets = [row.tensor for row in failing]
         effects = []
         for found in differing:
@@ -151,7 +151,7 @@ class FaultyLayerSearch:
             (
                 each
                 for each in producers
-                if abs(self._effect_db(each.layer, targets) - effect) <= AS_COSTLY_DB
+                if abs(self._effect_db(each.layer, targets) - effect) <= EQUAL_EFFECT_DB
             ),
             found,
         )
@@ -186,11 +186,11 @@ class FaultyLayerSearch:
         kept: list[_DifferingLayer] = []
         for found in differing:
             kept = sorted([*kept, found], key=lambda each: (each.layer.own_error.db, each.position))[
-                :_MOST_MEASURED
+                :_MAX_MEASURED
             ]
             while (
                 len(kept) > _FEW
-                and sum(2 * getattr(k.layer.source_value, "nbytes", 0) for k in kept) > _MOST_HELD_BYTES
+                and sum(2 * getattr(k.layer.source_value, "nbytes", 0) for k in kept) > _MAX_HELD_BYTES
             ):
                 kept.pop()
         return [found for found in kept if found.layer.tensor not in self._runner.compensated.layers]
@@ -301,9 +301,9 @@ def _reason(
             return f"{overflows} on the way to its result, on the source's own inputs"
         return f"{overflows}: on the source's own inputs, its values reach {peak:.3g}"
     off_by = f"on the source's own inputs, it is off by up to {metrics.max_abs_error or 0:.3g}"
-    is_of_channels = metrics.sqnr_db is not None and metrics.least_sqnr_db < metrics.sqnr_db
+    is_of_channels = metrics.sqnr_db is not None and metrics.min_group_sqnr_db < metrics.sqnr_db
     measured = "the SQNR of its small channels" if is_of_channels else "its SQNR"
-    sqnr = f"on the source's own inputs, {measured} is {metrics.least_sqnr_db:.3g} dB"
+    sqnr = f"on the source's own inputs, {measured} is {metrics.min_group_sqnr_db:.3g} dB"
     if metrics.status != "fail" and missed_rate:
         return f"{sqnr}, which changes what the model picks: {missed_rate}"
     if metrics.status != "fail" and is_output:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 from onnx import NodeProto
 
-from onnx_seam.compare.thresholds import LEAST_FILLER
+from onnx_seam.compare.thresholds import MIN_FILLER
 from onnx_seam.graph import protos
 from onnx_seam.graph.index import Graph
 from onnx_seam.graph.ops import SHAPE_OPS
@@ -92,16 +92,14 @@ def thresholds_of(graph: Graph, nodes: list[int]) -> set[float]:
         for each in operands
         if each is not None and each.size == 1 and is_float(dtype_of(each))
     )
-    return {number for number in numbers if 0 < abs(number) < LEAST_FILLER}
+    return {number for number in numbers if 0 < abs(number) < MIN_FILLER}
 
 
 def _is_float_activation(value: Value) -> bool:
     """Tell whether any floats may replace a value. Not so for a mask, which a rewrite can rely on."""
     if not is_float(dtype_of(value)) or value.dtype.kind == "c" or not value.size:
         return False
-    is_mask = value.min() <= -LEAST_FILLER or (
-        value.size > 1 and np.isin(value, (0, 1)).all() and value.any()
-    )
+    is_mask = value.min() <= -MIN_FILLER or (value.size > 1 and np.isin(value, (0, 1)).all() and value.any())
     return not is_mask
 
 

@@ -22,7 +22,9 @@ from onnx_seam.compare.thresholds import (
     NOISY_INT8_LAYER_DB,
     PROBE_FLOAT_DB,
     PROBE_HALF_DB,
+    PROBE_HALF_PERTURBATION,
     PROBE_NEGLIGIBLE,
+    PROBE_PERTURBATION,
     PROBE_SAME_DB,
     PROBE_STABLE_DB,
     PROBE_WORSE_DB,
@@ -46,8 +48,8 @@ from verifier.verdict.structure import changed_names
 
 logger = logging.getLogger(__name__)
 
-_MOST_NAMED = 5
-_MOST_WIDENINGS = 8
+_MAX_NAMED = 5
+_MAX_WIDENINGS = 8
 _SMALL_CONSTANT = 8  # elements; one this small is a parameter of its op, and not a weight
 # A rewrite may rely on the range of these, so a probe starts before them.
 _BOUNDED = frozenset("Relu Sigmoid HardSigmoid Softmax Tanh Clip Abs Exp Sqrt Softplus Erf Sign".split())
@@ -112,8 +114,8 @@ def probe_changes(
             left_out.append(ProbeWarning.PART_NOT_PROBED(part=part.file, cause=error.cause))
         left_out += [_not_probed_warning(part, failures)] if failures else []
     names = [name for name in differing if name not in runner.compensated.layers]
-    warnings = [*_row_warnings(job, tables), *(differing[name] for name in names[:_MOST_NAMED])]
-    if others := names[_MOST_NAMED:]:
+    warnings = [*_row_warnings(job, tables), *(differing[name] for name in names[:_MAX_NAMED])]
+    if others := names[_MAX_NAMED:]:
         layer_count = counted(len(others), "more changed layer")
         warnings.append(ProbeWarning.MORE_LAYERS(layers=layer_count, tensors=quoted(others)))
     return warnings + left_out
@@ -223,7 +225,9 @@ class _Probe:
         if metrics.status != "fail":
             return None
         return (
-            metrics.explanation if own_db == -math.inf else SampleError.LOW_SQNR(sqnr=metrics.least_sqnr_db)
+            metrics.explanation
+            if own_db == -math.inf
+            else SampleError.LOW_SQNR(sqnr=metrics.min_group_sqnr_db)
         )
 
     def _most_inputs_to_try(self) -> int | None:
@@ -270,7 +274,7 @@ class _Probe:
         source, pairing, layer = self._job.source, self._runner.pairing, self._layer
         part_inputs = {*self._part.inputs, *self._part.defaults}
         stops = {own: name for own, name in pairing.pairs.items() if name != layer.tensor}
-        for _ in range(_MOST_WIDENINGS):
+        for _ in range(_MAX_WIDENINGS):
             source_nodes, source_reads = pairing.source.subgraphs.nodes_making(
                 [layer.tensor], set(stops.values())
             )
@@ -342,7 +346,7 @@ class _Probe:
 
     def _is_well_conditioned(self, pair: _SubgraphPair, values: Values, ref: Value, error_db: float) -> bool:
         """Tell whether the inputs' last digits matter far less to the source than the part's error."""
-        size = 1e-3 if self._layer.half_dtype else 1e-6
+        size = PROBE_HALF_PERTURBATION if self._layer.half_dtype else PROBE_PERTURBATION
         perturbed = {
             name: np.asarray(
                 to_float64(value) * (1 + size * np.cos(np.arange(value.size))).reshape(value.shape),

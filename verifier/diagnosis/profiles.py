@@ -25,7 +25,7 @@ from verifier.job.job import Job
 PROFILES = "profile"
 
 
-class ProfileWarning(Kind):
+class ProfilerWarning(Kind):
     NOT_PROFILED = "--profile times the ops on onnxruntime only, so it leaves out what {backend} ran: {files}"
 
 
@@ -56,7 +56,7 @@ def profile_warnings(job: Job) -> Iterator[Message]:
     for name in dict.fromkeys(job.choice(part).name for part in job.parts):
         if not capabilities_of(name).profiles:
             files = quoted(part.file for part in job.parts if job.choice(part).name == name)
-            yield ProfileWarning.NOT_PROFILED(backend=name, files=files)
+            yield ProfilerWarning.NOT_PROFILED(backend=name, files=files)
 
 
 def _run_with_profiler(

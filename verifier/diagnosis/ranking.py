@@ -30,9 +30,9 @@ from verifier.samples.tasks import Task
 
 logger = logging.getLogger(__name__)
 
-_MOST_SAMPLES = 16
+_MAX_SAMPLES = 16
 _SAMPLES_PER_BATCH = 4
-_ENOUGH_TO_HOLD_OUT, _MOST_HELD_OUT, _GENERATED_FOR_CURVE = 6, 4, 2
+_ENOUGH_TO_HOLD_OUT, _MAX_HELD_OUT, _GENERATED_FOR_CURVE = 6, 4, 2
 _RESTORED_COUNTS = (0, 1, 2, 3, 5, 10, 20, 50, 100, 200, 500, 1000)
 
 
@@ -46,9 +46,9 @@ class SampleReservoir:
     def offer(self, task: Task) -> None:
         """Take the next sample, which once the reservoir is full may replace one at random."""
         self._seen += 1
-        if len(self.tasks) == _MOST_SAMPLES:
+        if len(self.tasks) == _MAX_SAMPLES:
             place = self._rng.randrange(self._seen)
-            if place >= _MOST_SAMPLES:
+            if place >= _MAX_SAMPLES:
                 return
             del self.tasks[place]
         self.tasks.append(task)
@@ -80,7 +80,7 @@ def _ranking_and_held_out(tasks: list[Task], next_number: int) -> tuple[list[Tas
         return tasks, [tasks[0]._replace(number=next_number + at) for at in range(_GENERATED_FOR_CURVE)]
     if len(tasks) < _ENOUGH_TO_HOLD_OUT:
         return tasks, tasks
-    count = min(_MOST_HELD_OUT, len(tasks) // 3)
+    count = min(_MAX_HELD_OUT, len(tasks) // 3)
     places = [len(tasks) * (at + 1) // count - 1 for at in range(count)]
     return [task for at, task in enumerate(tasks) if at not in places], [tasks[at] for at in places]
 

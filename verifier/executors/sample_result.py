@@ -9,7 +9,7 @@ import numpy as np
 from onnx_seam.backends.base import BackendChoice, BackendNote
 from onnx_seam.backends.runner import Runner
 from onnx_seam.compare.comparator import TensorComparator
-from onnx_seam.compare.engine import evaluate, fed_back
+from onnx_seam.compare.engine import evaluate, next_state_inputs
 from onnx_seam.compare.evaluation import Evaluation
 from onnx_seam.compare.numerics import describe_shape
 from onnx_seam.compare.results import TensorResult
@@ -152,7 +152,7 @@ class _NoiseFloor:
         """Run the source on a backend, and return each tensor's largest error."""
         runner, state = self._runners[choice], self._states.setdefault(choice, {})
         outputs = runner.run(sample.feeds | state, sample.seed)
-        state |= fed_back(outputs, sample.state.pairs if sample.state else {})
+        state |= next_state_inputs(outputs, sample.state.pairs if sample.state else {})
         if any(note.kind is BackendNote.TOOK_NOTHING for note in runner.notes):
             return {}  # it would be the CPU's floor, which is 0
         comparator = TensorComparator(self._job.source, sample.fetch)

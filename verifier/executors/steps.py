@@ -18,14 +18,14 @@ from verifier.results import StepPoint
 from verifier.samples.sampler import Sampler
 from verifier.samples.tasks import Task
 
-MOST_ROWS = 10_000  # of one sample; after those, state and boundaries keep only their worst steps
+MAX_ROWS = 10_000  # of one sample; after those, state and boundaries keep only their worst steps
 # Every figure of which a verdict, a baseline or some advice takes the worst.
 _EXTREMES: tuple[Callable[[TensorResult], tuple[float, ...]], ...] = (
     lambda row: row.severity_key,
     lambda row: (row.metrics.max_abs_error or 0,),
     lambda row: (row.metrics.mean_abs_error or 0,),
     lambda row: (row.metrics.least_atol,),
-    lambda row: (-row.metrics.least_sqnr_db,),
+    lambda row: (-row.metrics.min_group_sqnr_db,),
     lambda row: (-(math.inf if row.metrics.channel_sqnr_db is None else row.metrics.channel_sqnr_db),),
     lambda row: (row.noise_floor or 0,),
 )
@@ -76,12 +76,12 @@ class _StepResults:
         self._worst: dict[tuple[str, str, str, int], TensorResult] = {}
 
     def add(self, step: SampleResult) -> None:
-        """Merge a step into the sample's result. Past MOST_ROWS, keep only each tensor's worst row."""
+        """Merge a step into the sample's result. Past MAX_ROWS, keep only each tensor's worst row."""
         merged = self._merged = self._merged or replace(
             step, evaluation=Evaluation(), points=[], worst_step=step
         )
         merged.points.append(self._point(step))
-        is_full = len(self._rows) >= MOST_ROWS
+        is_full = len(self._rows) >= MAX_ROWS
         for row in step.evaluation.rows:
             if is_full and row.tensor not in self._job.reference.predictions:
                 self._keep_if_worst(row)

@@ -91,7 +91,7 @@ class Job:
         """Return the parts, each on its device's backend, with sessions of their own."""
         choices = {part.device: self.choice(part) for part in self.parts}
         runtimes = {device: Runtime(choice, self.backends[choice]) for device, choice in choices.items()}
-        return Candidate(self.reference, self.parts, runtimes, is_foreign=True)
+        return Candidate(self.reference, self.parts, runtimes, is_user_supplied=True)
 
     def new_input_generator(self) -> InputGenerator:
         setup = self.setup

@@ -17,9 +17,9 @@ from verifier.report.text import decibels, number, seconds_by_op
 from verifier.results import Layers, PartSummary, Result, Steps
 
 _OFF_SCALE_MARGIN = 13  # the room for a value that the scale cannot hold, such as 0 among logarithms
-_MOST_TICKS, _MOST_GRIDLINES, _MOST_POINTS = 12, 6, 1000
-_FIRST_HISTOGRAMS, _MOST_HISTOGRAMS = 2, 4
-_MOST_SHARES = 6
+_MAX_TICKS, _MAX_GRIDLINES, _MAX_POINTS = 12, 6, 1000
+_FIRST_HISTOGRAMS, _MAX_HISTOGRAMS = 2, 4
+_MAX_SHARES = 6
 
 
 class Point(NamedTuple):
@@ -123,7 +123,7 @@ def chart(
             Marker(x(p.at), y(scale.linear(p.value)), p.label, p.value == scale.exact_value) for p in points
         ]
 
-    tick_step = _round_step(len(x_values) / _MOST_TICKS)
+    tick_step = _round_step(len(x_values) / _MAX_TICKS)
     return Chart(
         series=[PlottedSeries(each, markers(each.points)) for each in series if each.points],
         gridlines=[*off_scale.values(), *(Marker(0, y(value), scale.label(value)) for value in gridlines)],
@@ -139,7 +139,7 @@ def _downsample(points: list[Point], scale: Scale, x_count: int) -> list[Point]:
     by_pixel: dict[int, list[Point]] = {}
     for point in points:
         if not math.isnan(point.value):
-            by_pixel.setdefault(point.at * _MOST_POINTS // x_count, []).append(point)
+            by_pixel.setdefault(point.at * _MAX_POINTS // x_count, []).append(point)
     worst = min if scale.exact_value else max
     return [worst(group, key=lambda point: point.value) for group in by_pixel.values()]
 
@@ -148,7 +148,7 @@ def _gridline_values(values: list[float]) -> list[int]:
     """Return round values, evenly spaced, that span these."""
     if not values:
         return []
-    step = _round_step((max(values) - min(values)) / (_MOST_GRIDLINES - 1))
+    step = _round_step((max(values) - min(values)) / (_MAX_GRIDLINES - 1))
     low = math.floor(min(values) / step)
     return [gridline * step for gridline in range(low, max(math.ceil(max(values) / step), low + 1) + 1)]
 
@@ -253,7 +253,7 @@ def histograms(worst: list[TensorResult]) -> list[Histogram]:
     """
     failures = [row for row in worst if row.metrics.histogram and row.mode != ISOLATED]
     later = sorted(failures[_FIRST_HISTOGRAMS:], key=lambda row: row.role != "output")
-    shown = [*failures[:_FIRST_HISTOGRAMS], *later][:_MOST_HISTOGRAMS]
+    shown = [*failures[:_FIRST_HISTOGRAMS], *later][:_MAX_HISTOGRAMS]
     return [Histogram(row, _histogram_bars(row.metrics.histogram or [])) for row in shown]
 
 
@@ -311,7 +311,7 @@ def _sum_by_name(pairs: Iterable[tuple[str, float | None]]) -> Counter[str]:
 def _time_shares(seconds: Counter[str], noun: str) -> list[TimeShare]:
     """List the slowest, and the rest as one, so that the shares add up."""
     ranked: list[tuple[str, float]] = list(seconds.most_common())
-    if len(rest := ranked[_MOST_SHARES - 1 :]) > 1:
-        ranked[_MOST_SHARES - 1 :] = [(f"{len(rest):,} other {noun}", sum(time for _, time in rest))]
+    if len(rest := ranked[_MAX_SHARES - 1 :]) > 1:
+        ranked[_MAX_SHARES - 1 :] = [(f"{len(rest):,} other {noun}", sum(time for _, time in rest))]
     total = sum(seconds.values())
     return [TimeShare(name, time, time / total) for name, time in ranked if total]

@@ -20,7 +20,7 @@ from verifier.results import Result
 if TYPE_CHECKING:
     import jinja2
 
-_MOST_CHANGES, _MOST_FINDINGS_IN_A_PART = 500, 3
+_MAX_CHANGES, _MAX_FINDINGS_IN_A_PART = 500, 3
 _DRAWN_FIELDS = ("file", "device", "backend", "nodes", "status", "seconds")
 _FLAG = re.compile(r"((?<![\w'-])--[a-z][a-z0-9-]*)")
 _ROUNDING_DB = 60  # an error below this is not worth looking into
@@ -41,7 +41,7 @@ def report_html(result: Result) -> bytes:
         plan=_plan_data(result),
         errors=charts.error_by_part(result.parts),
         histograms=charts.histograms(worst),
-        changes=text.changes_by_relevance(result)[:_MOST_CHANGES],
+        changes=text.changes_by_relevance(result)[:_MAX_CHANGES],
         tensors=tables.tensor_table(worst, without_repeats(result.rows), result.edge_case_samples, steps),
         parts=tables.part_table(result),
         layers=layers
@@ -159,7 +159,7 @@ def _plan_data(result: Result) -> dict[str, Any] | None:
             **{key: getattr(part, key) for key in _DRAWN_FIELDS},
             "color": tables.STATUS_STYLES[part.status][1],
             "running": part.seconds and text.duration(part.seconds),
-            "findings": findings.get(part.file, [])[:_MOST_FINDINGS_IN_A_PART],
+            "findings": findings.get(part.file, [])[:_MAX_FINDINGS_IN_A_PART],
             "finding_count": len(findings.get(part.file, ())),
             "notes": notes.get(part.file, []),
         }
@@ -187,7 +187,7 @@ def _next_steps(result: Result) -> list[_NextStep]:
     blame = result.blame
     if blame is None:
         is_lossy = any(
-            row.role == "output" and row.metrics.least_sqnr_db < _ROUNDING_DB
+            row.role == "output" and row.metrics.min_group_sqnr_db < _ROUNDING_DB
             for row in without_repeats(result.rows)
         )
         has_parts = not result.run.get("case", {}).get("partition_command")  # a suite deletes those it made

@@ -14,7 +14,7 @@ from onnx_seam.graph import protos
 from onnx_seam.graph.index import Graph, Interface
 from onnx_seam.graph.tensors import TensorSpec, dtype_name, min_bytes, raw_bytes
 from onnx_seam.util.messages import counted, quoted
-from verifier.results import BoundaryTensor, PartContents, Plan, Result
+from verifier.results import BoundaryTensor, PartContents, PlanDiagram, Result
 
 _OPS_WITH_WEIGHTS = {"Constant", "If", "Loop", "Scan", "SequenceMap"}  # in attributes or bodies
 _FOR_A_DEVICE = "which a device rejects"
@@ -25,7 +25,7 @@ _PURPOSES = {
 }
 
 
-def describe_plan(result: Result, source: Graph, found: PartSet) -> Plan:
+def describe_plan(result: Result, source: Graph, found: PartSet) -> PlanDiagram:
     """Describe each of a result's parts, and the tensors that pass between them."""
     parts = {part.file: part for part in found.parts}
     describer, unreadable = (
@@ -35,7 +35,7 @@ def describe_plan(result: Result, source: Graph, found: PartSet) -> Plan:
     contents = [describer.contents(parts[p.file]) if p.file in parts else unreadable for p in result.parts]
     interfaces = [_interface(parts.get(p.file), p.file, found.manifest) for p in result.parts]
     shares = found.manifest.compute_shares if found.manifest else {}
-    return Plan(
+    return PlanDiagram(
         contents,
         list(_boundary_tensors(interfaces, source, without_repeats(result.rows))),
         {device: share for device, share in shares.items() if isinstance(share, float) and 0 <= share <= 1},

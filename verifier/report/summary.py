@@ -25,10 +25,10 @@ from verifier.report.text import (
 )
 from verifier.results import Blame, LayerRow, Layers, Result, StepPoint, Steps
 
-_MOST_LISTED = 5
-_MOST_LAYERS = 10
+_MAX_LISTED = 5
+_MAX_LAYERS = 10
 _EVENLY_SPACED_STEPS = 6
-_MOST_NOTES = 15  # every kind of note on the samples fits, with room for the backends'
+_MAX_NOTES = 15  # every kind of note on the samples fits, with room for the backends'
 
 
 def summary(result: Result, *, with_warnings: bool = False) -> str:
@@ -47,7 +47,7 @@ def summary(result: Result, *, with_warnings: bool = False) -> str:
     lines += _step_lines(result.steps) if result.steps else ()
     lines += _worst_tensor_lines(result)
     lines += _layer_lines(result.layers) if result.layers else ()
-    lines += _section("Notes:", [*result.notes, *_profile_notes(result)], _MOST_NOTES)
+    lines += _section("Notes:", [*result.notes, *_profile_notes(result)], _MAX_NOTES)
     lines += _section("Warnings:", result.warnings if with_warnings else [])
     lines += ["", *result.advice] if result.advice else []
     if result.report is not None:
@@ -72,14 +72,14 @@ def _sample_and_step(blame: Blame) -> str:
 def _change_lines(result: Result) -> list[str]:
     """List a few changes in full. Of many, give those at the blamed node, and then the rest by kind."""
     changes, blame = changes_by_relevance(result), result.blame
-    if len(changes) > _MOST_LISTED:
+    if len(changes) > _MAX_LISTED:
         at_culprit = (c for c in changes if blame and c.part == blame.part and is_at_blamed_node(c, blame))
         changes = [c for c in at_culprit if c not in result.conversion_changes][:2]
     spelled_out = [f"{change.part}: {change.message}" for change in changes]
     return spelled_out if len(changes) == len(result.changes) else spelled_out + result.change_summary
 
 
-def _section(heading: str, items: Sequence[str], most: int = _MOST_LISTED) -> list[str]:
+def _section(heading: str, items: Sequence[str], most: int = _MAX_LISTED) -> list[str]:
     """Return a headed list, cut short, or nothing if it has no items."""
     if not items:
         return []
@@ -91,7 +91,7 @@ def _section(heading: str, items: Sequence[str], most: int = _MOST_LISTED) -> li
 
 def _profile_notes(result: Result) -> list[str]:
     seconds = seconds_by_op(result)
-    slowest = ", ".join(f"{op} {time * 1000:.3g} ms" for op, time in seconds.most_common(_MOST_LISTED))
+    slowest = ", ".join(f"{op} {time * 1000:.3g} ms" for op, time in seconds.most_common(_MAX_LISTED))
     return [f"Slowest ops: {slowest}"] if seconds else []
 
 
@@ -111,7 +111,7 @@ def _worst_tensor_lines(result: Result) -> Iterator[str]:
             row.severity_key,
         )
 
-    shown = sorted(inexact, key=priority, reverse=True)[:_MOST_LISTED]
+    shown = sorted(inexact, key=priority, reverse=True)[:_MAX_LISTED]
     if not shown:
         return
     columns: dict[str, list[str]] = {
@@ -144,9 +144,9 @@ def _layer_lines(layers: Layers) -> Iterator[str]:
         yield ""
         yield f"The costliest of {counted(measured, 'layer')}, {on} (SQNR in dB, so lower is worse):"
         headings = ("layer", "op", ">effect", ">own", ">accumulated", ">clipped")
-        yield from align_table(headings, map(_layer_cells, costly[:_MOST_LAYERS]))
+        yield from align_table(headings, map(_layer_cells, costly[:_MAX_LAYERS]))
         yield "effect: at the outputs, if only it differed. own: at the layer, on the source's inputs."
-        yield from _layer_notes(costly[:_MOST_LAYERS])
+        yield from _layer_notes(costly[:_MAX_LAYERS])
     elif measured:
         yield from ("", f"None of {counted(measured, 'layer')} changes the outputs, {on}.")
     if layers.unmeasured:

@@ -15,7 +15,7 @@ SPREAD_WIDELY = "The error is spread widely, so restoring a few layers will not 
 NO_CURVE = "There is no curve of layers restored, as the paired layers do not make up the whole model."
 _FEW_LAYERS, _WORTHWHILE_GAIN_DB = 10, 6  # restoring so few must gain so much, or the error is spread widely
 _UNSEEN_ERROR_DB = 20  # by which all the layers together may seem better than the costliest alone
-_MOST_STATE_LINES = 8
+_MAX_STATE_LINES = 8
 
 
 def number(value: float | None, digits: int = 3) -> str:
@@ -132,8 +132,8 @@ def state_lines(steps: Steps) -> list[str]:
         pair = f"{output} -> {name}"
         kinds.setdefault(re.sub(r"\d+", "0", pair), []).append(pair)
     lines = [f"{first}, and {len(rest)} more like it" if rest else first for first, *rest in kinds.values()]
-    unlisted = sum(map(len, list(kinds.values())[_MOST_STATE_LINES:]))
-    return lines[:_MOST_STATE_LINES] + ([f"and {unlisted} more, which report.json lists"] if unlisted else [])
+    unlisted = sum(map(len, list(kinds.values())[_MAX_STATE_LINES:]))
+    return lines[:_MAX_STATE_LINES] + ([f"and {unlisted} more, which report.json lists"] if unlisted else [])
 
 
 def step_findings(steps: Steps) -> list[str]:

@@ -18,9 +18,9 @@ from onnx_seam.graph.tensors import is_float, is_integer
 from verifier.samples.lookup_tables import ChangedRows, lookups, position_tables
 
 _DEFAULT_LONG_LENGTH = 257  # where the model shows no limit
-_MOST_LENGTH = 2048
-_MOST_ELEMENTS = 1 << 26  # in the tensors that are compared
-_LEAST_LIMIT = 16  # a shorter table is not one of positions
+_MAX_LENGTH = 2048
+_MAX_ELEMENTS = 1 << 26  # in the tensors that are compared
+_MIN_LIMIT = 16  # a shorter table is not one of positions
 _NOISE_AMPLITUDE = 2  # most of the usual noise lies within this
 _SHARE_USED = 0.5  # real data seldom comes near the ends
 
@@ -73,7 +73,7 @@ def _odd_sizes(first: SizeChoice, step: int) -> list[SizeChoice]:
 
 def _longest_sizes(first: SizeChoice, limits: list[int], elements: int) -> list[SizeChoice]:
     """Return the longest sequences that the model's `limits` and the memory allow, the longest first."""
-    affordable = min(_MOST_LENGTH, _MOST_ELEMENTS * first.batch * first.length // max(elements, 1))
+    affordable = min(_MAX_LENGTH, _MAX_ELEMENTS * first.batch * first.length // max(elements, 1))
     # Some models keep their first two positions for padding.
     lengths = [limit - spare for limit in limits for spare in (0, 2, first.past)] or [_DEFAULT_LONG_LENGTH]
     lengths = sorted({min(length, affordable) for length in lengths}, reverse=True)
@@ -91,7 +91,7 @@ def _position_limits(source: Graph) -> list[int]:
     for lookup in position_tables(source):
         dims = getattr(source.stored_weight(lookup.table), "dims", ())
         sizes += dims if lookup.node.op_type == "Slice" else dims[:1]
-    return sorted({size for size in sizes if size >= _LEAST_LIMIT})
+    return sorted({size for size in sizes if size >= _MIN_LIMIT})
 
 
 def calibrated_ranges(source: Graph, parts: list[Part]) -> dict[str, tuple[float, float]]:

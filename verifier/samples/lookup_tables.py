@@ -12,7 +12,7 @@ from onnx import NodeProto
 from onnx_seam.chain.parts import Part
 from onnx_seam.chain.subgraphs import SubgraphRunner
 from onnx_seam.compare.numerics import CHUNK_ELEMENTS
-from onnx_seam.compare.thresholds import CHANGED_ROW_FACTOR, LEAST_CHANGED_ROW_ERROR
+from onnx_seam.compare.thresholds import CHANGED_ROW_FACTOR, MIN_CHANGED_ROW_ERROR
 from onnx_seam.graph import protos
 from onnx_seam.graph.encoding import quant_params_of
 from onnx_seam.graph.index import Graph
@@ -27,7 +27,7 @@ from verifier.job.job import Job
 
 _INDEX_PRESERVING = REARRANGING | {"Cast", "Expand"}
 _SIGNS = {"Add": 1, "Sub": -1}
-_MOST_ROWS = 64
+_MAX_ROWS = 64
 # The operands that have a row for each position.
 _CACHES = {"RotaryEmbedding": (1, 2, 3), "GroupQueryAttention": (7, 8)}
 _AXES = {"Gather": "axis", "GatherBlockQuantized": "gather_axis"}
@@ -160,7 +160,7 @@ def _outlier_rows(
         return None
     length = old.shape[0]
     if new.shape[0] < length:
-        lost = np.arange(length - 1, new.shape[0] - 1, -1)[:_MOST_ROWS]
+        lost = np.arange(length - 1, new.shape[0] - 1, -1)[:_MAX_ROWS]
         return ChangedRows(part, source_lookup, lost, None, old[lost])
     errors, sizes = np.zeros((2, length))
     step = max(1, CHUNK_ELEMENTS // old[:1].size)
@@ -171,10 +171,8 @@ def _outlier_rows(
             errors[rows] = np.linalg.norm(np.where((a == b) | (np.isnan(a) & np.isnan(b)), 0, a - b), axis=1)
             sizes[rows] = np.linalg.norm(np.where(np.isfinite(b), b, 0), axis=1)
         relative = np.nan_to_num(errors / np.maximum(sizes, np.median(sizes) or 1e-30), nan=np.inf)
-    count = np.count_nonzero(
-        relative > max(CHANGED_ROW_FACTOR * np.median(relative), LEAST_CHANGED_ROW_ERROR)
-    )
-    numbers = np.argsort(-relative, kind="stable")[: min(count, _MOST_ROWS)]
+    count = np.count_nonzero(relative > max(CHANGED_ROW_FACTOR * np.median(relative), MIN_CHANGED_ROW_ERROR))
+    numbers = np.argsort(-relative, kind="stable")[: min(count, _MAX_ROWS)]
     return ChangedRows(part, source_lookup, numbers, new[numbers], old[numbers]) if count else None
 
 

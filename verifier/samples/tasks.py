@@ -26,7 +26,7 @@ from verifier.job.input_sizes import InputSizes
 if TYPE_CHECKING:
     from onnx_seam.loop.roles import Loop
 
-_MOST_IN_MEMORY = 1 << 20
+_MAX_IN_MEMORY = 1 << 20
 
 
 class ChunkWarning(Kind):
@@ -131,7 +131,7 @@ class _SpooledChunks:
     """
 
     def __init__(self, chunks: Iterable[Values]) -> None:
-        self._file = tempfile.SpooledTemporaryFile(_MOST_IN_MEMORY)  # noqa: SIM115  (it lives as long as this)
+        self._file = tempfile.SpooledTemporaryFile(_MAX_IN_MEMORY)  # noqa: SIM115  (it lives as long as this)
         weakref.finalize(self, self._file.close)
         self._chunks = [{name: self._stored(value) for name, value in chunk.items()} for chunk in chunks]
 

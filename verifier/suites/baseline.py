@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 FORMAT = 1
 _ABSOLUTE_ERRORS = ("max_abs_error", "mean_abs_error")
-_LEAST_MARGINS = {"error_factor": 1}
+_MIN_MARGINS = {"error_factor": 1}
 _CHANNEL_ERROR = "small_channel_error"  # relative, in the worst group of channels with a scale of its own
 _LARGEST_FIGURE = 1e308  # JSON has no Inf
 
@@ -50,7 +50,7 @@ class Margins:
     @classmethod
     def read(cls, table: Table) -> Margins:
         table.allow([item.name for item in fields(cls)])
-        return cls(**{key: table.number(key, _LEAST_MARGINS.get(key, 0)) or 0 for key in table.values})
+        return cls(**{key: table.number(key, _MIN_MARGINS.get(key, 0)) or 0 for key in table.values})
 
 
 def baseline_record(result: Result) -> dict[str, Any]:

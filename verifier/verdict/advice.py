@@ -111,7 +111,7 @@ def atol_advice(job: Job, results: RunResults) -> Message | None:
         needed = max(needed, metrics.least_atol)
         if metrics.status == "fail" and (
             not metrics.fails_only_by(Violation.VALUES)
-            or not metrics.least_sqnr_db >= GROSS_ERROR_DB
+            or not metrics.min_group_sqnr_db >= GROSS_ERROR_DB
             or job.setup.tolerances.overrules_atol(row.tensor, row.part, row.device)
         ):
             return None

@@ -12,7 +12,7 @@ from onnx_seam.util.messages import Kind, Message, counted, quoted
 from verifier.job.job import Job
 from verifier.verdict.structure import Change
 
-_MOST_OPS = 4
+_MAX_OPS = 4
 
 
 class ChangeSummary(Kind):
@@ -114,7 +114,7 @@ def _count_ops(ops: Iterable[str]) -> str:
     """Count and name some ops, as in "51 Conv and MatMul"."""
     counts = Counter(ops)
     names = [op for op, _ in counts.most_common()]
-    names = names if len(names) <= _MOST_OPS else [*names[: _MOST_OPS - 1], "others"]
+    names = names if len(names) <= _MAX_OPS else [*names[: _MAX_OPS - 1], "others"]
     return f"{counts.total():,} " + " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
 
 

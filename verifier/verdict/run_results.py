@@ -19,7 +19,7 @@ from verifier.job.job import Job
 from verifier.results import PartSummary, StepPoint, Steps
 from verifier.samples.output_stats import Coverage
 
-_MOST_INPUTS_LISTED = 10
+_MAX_INPUTS_LISTED = 10
 
 
 class SampleNote(Kind):
@@ -42,7 +42,7 @@ class RunResults(Evaluation):
 
     def add(self, result: SampleResult, edge_case: str | None = None) -> None:
         """Take one sample's result. An edge case counts towards the verdict, but is no typical run."""
-        if len(self._input_types) < _MOST_INPUTS_LISTED:
+        if len(self._input_types) < _MAX_INPUTS_LISTED:
             self._input_types.append(result.input_types)
         if edge_case is not None:
             self.merge(replace(result.evaluation, seconds=Counter(), runs=Counter(), load_seconds={}))

@@ -30,7 +30,7 @@ from verifier.job.job import Job
 from verifier.results import Layers, Steps
 from verifier.verdict.run_results import RunResults
 
-_MOST_NAMED = 3
+_MAX_NAMED = 3
 _PROBE = """<ir_version: 8, opset_import: ["": 13]>
     probe (uint8[1,16] a, int8[16,16] b) => (int32[1,16] y) { y = MatMulInteger(a, b) }"""
 
@@ -183,9 +183,9 @@ def _unchecked_warnings(job: Job, results: RunResults) -> Iterator[Message]:
     unchecked: dict[str, TensorResult] = {}
     for row in sorted(rows, key=lambda row: row.role != "output"):
         unchecked.setdefault(row.tensor, row)
-    for row in list(unchecked.values())[:_MOST_NAMED]:
+    for row in list(unchecked.values())[:_MAX_NAMED]:
         yield ToleranceWarning.UNCHECKED(tensor=row.tensor, reason=row.metrics.unchecked)
-    if others := list(unchecked)[_MOST_NAMED:]:
+    if others := list(unchecked)[_MAX_NAMED:]:
         yield ToleranceWarning.MORE_UNCHECKED(listed=quoted(others), names=others)
     yield from _top1_warnings(job, results, already_warned=set(unchecked))
 
@@ -202,7 +202,7 @@ def _top1_warnings(job: Job, results: RunResults, already_warned: set[str]) -> I
         if not inexact or limits.min_top1 is None or limits.has_metric or limits.has_value_limit:
             continue
         classes = {row.metrics.top1_only for row in rows}
-        sqnr = min(row.metrics.least_sqnr_db for row in inexact)
+        sqnr = min(row.metrics.min_group_sqnr_db for row in inexact)
         if len(classes) == 1 and None not in classes:
             count = counted(sum(row.metrics.top1_rows for row in rows), "row")
             yield ToleranceWarning.TOP1_ONE_CLASS(tensor=name, picked=classes.pop(), rows=count)

@@ -42,7 +42,7 @@ class OptimizeStages:
         optimizer, profile = self._optimizer, self._request.profile
         if optimizer is None or optimizer.when == "after":
             return typed, None
-        from partitioner.passes.optimize.check import optimize_whole
+        from partitioner.passes.optimize.apply import optimize_whole
 
         if profile is not None and not all(device.lists("Gemm") for device in profile.devices):
             optimizer = optimizer.without_gemm()
@@ -52,7 +52,7 @@ class OptimizeStages:
         """Return the parts to write. If the optimised ones miss the accuracy target, all stay plain."""
         if self._optimizer is None or self._optimizer.when == "before":
             return parts
-        from partitioner.passes.optimize.check import optimize_parts, unoptimized
+        from partitioner.passes.optimize.apply import optimize_parts, unoptimized
 
         optimized = optimize_parts(typed, parts, self._optimizer, self._samples, self._request)
         if target is None or target.holds_for(optimized):

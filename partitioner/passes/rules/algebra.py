@@ -32,8 +32,8 @@ Polynomial = dict[Term, Array]  # the coefficient of each term
 ONE: Term = frozenset()
 _ARITHMETIC = ("Add", "Sub", "Mul", "Div", "Neg", "Pow", "Sqrt", "Reciprocal", *COPIES)
 _BROADCASTS = ("Reshape", "Unsqueeze", "Expand")  # with which exporters give a mean its axes back
-_MOST_NEAR = 24  # values that are searched around a node, and terms in one product
-_MOST_STEPS, _HIGHEST_POWER = 200, 4
+_MAX_NEAR = 24  # values that are searched around a node, and terms in one product
+_MAX_STEPS, _HIGHEST_POWER = 200, 4
 _LARGEST_COEFFICIENT = 1 << 20  # elements
 
 
@@ -80,7 +80,7 @@ def upstream(builder: GraphBuilder, value: Value) -> list[Value]:
     """Return a value and those that arithmetic makes it from, the nearest first."""
     found = [skip_copies(builder, value)]
     for each in found:
-        if is_op(each.producer(), *_ARITHMETIC) and len(found) < _MOST_NEAR:
+        if is_op(each.producer(), *_ARITHMETIC) and len(found) < _MAX_NEAR:
             inputs = dict.fromkeys(skip_copies(builder, read) for read in each.producer().inputs)
             found += [read for read in inputs if read not in found and builder.stored(read) is None]
     return found
@@ -90,7 +90,7 @@ def downstream(value: Value) -> list[Value]:
     """Return what arithmetic makes from a value, the nearest first."""
     found = [value]
     for each in found:
-        if len(found) < _MOST_NEAR:
+        if len(found) < _MAX_NEAR:
             made = (node.outputs[0] for node in each.consumers() if is_op(node, *_ARITHMETIC, *_BROADCASTS))
             found += [new for new in made if new not in found]
     return found[1:]
@@ -114,7 +114,7 @@ def expand(
 
     Only constants and `positive` may be divided by, or have a root taken: x * x / x is not x.
     """
-    steps = iter(range(_MOST_STEPS))
+    steps = iter(range(_MAX_STEPS))
 
     def visit(each: Value) -> Polynomial:
         require(next(steps, None) is not None)
@@ -200,7 +200,7 @@ def _sum(first: Polynomial, second: Polynomial, sign: int) -> Polynomial:
 
 def _product(first: Polynomial, second: Polynomial) -> Polynomial:
     """Multiply two polynomials."""
-    require(len(first) * len(second) <= _MOST_NEAR)
+    require(len(first) * len(second) <= _MAX_NEAR)
     result: Polynomial = {}
     for left, a in first.items():
         for right, b in second.items():

@@ -33,7 +33,7 @@ _PASS_THROUGH = (
     *COPIES,
     *DATA_MOVEMENT - {"Split", "Tile"},
 )
-_MOST_FOLLOWED = 32
+_MAX_FOLLOWED = 32
 
 
 def div_as_mul(builder: GraphBuilder, node: Node) -> Replacements:
@@ -61,7 +61,7 @@ def _reaches_discontinuity(builder: GraphBuilder, value: Value) -> bool:
             is_a_scale = is_op(node, "Resize", "Upsample") and node.inputs[0] is not each
             if is_op(node, *_DISCONTINUOUS) or is_truncated or is_a_scale:
                 return True
-            if is_op(node, *_PASS_THROUGH) and len(followed) < _MOST_FOLLOWED:
+            if is_op(node, *_PASS_THROUGH) and len(followed) < _MAX_FOLLOWED:
                 followed.append(node.outputs[0])
     return False
 

@@ -20,7 +20,7 @@ from onnx_seam.compare.evaluation import Evaluation
 from onnx_seam.compare.metrics import MAX_ERROR_RATIO, TensorMetrics, Violation, error_ratio
 from onnx_seam.compare.results import CHAINED, ResultTable, TensorResult
 from onnx_seam.compare.runs import Candidate, Reference, Runtime, without_inner_shapes
-from onnx_seam.compare.thresholds import MOST_HEADROOM, NEAR_LIMIT_RATIO
+from onnx_seam.compare.thresholds import MAX_HEADROOM, NEAR_LIMIT_RATIO, SEARCH_PERTURBATION
 from onnx_seam.compare.tolerances import Limits, Tolerances
 from onnx_seam.graph.storage.model import Model
 from onnx_seam.graph.tensors import Value, Values
@@ -32,7 +32,6 @@ from partitioner.planning.devices.profile import Profile
 logger = logging.getLogger(__name__)
 _CACHED_BYTES = 1 << 28
 _PERTURBED_SAMPLES, _PERTURBATIONS = 2, 4
-_PERTURBATION = 5e-7  # a few of float32's last places
 
 
 @dataclass
@@ -89,12 +88,13 @@ class Accuracy:
         figures = ["NaN or Inf"] if Violation.NOT_FINITE in violated else []
         figures += ["unequal integers"] if Violation.UNEQUAL in violated else []
         figures += ["another shape"] if Violation.TYPE_MISMATCH in violated else []
-        if (sqnr := min(metrics.least_sqnr_db for metrics in outputs)) < math.inf:
+        if (sqnr := min(metrics.min_group_sqnr_db for metrics in outputs)) < math.inf:
             figures.append(f"{sqnr:z.1f} dB")
         cosines = [m.cosine for m in outputs if m.limits.min_cosine is not None and m.cosine is not None]
         figures += [f"cosine {min(cosines):.6f}"] if cosines else []
-        rates = [metric.value for key, metric in merged.metrics.items() if key.mode == CHAINED]
-        figures += [f"top-1 agreement {min(rates):.3g}"] if rates else []
+        rates = [(key.name, metric.value) for key, metric in merged.metrics.items() if key.mode == CHAINED]
+        lowest = dict(sorted(rates, reverse=True))
+        figures += [f"{name} {value:.3g}" for name, value in lowest.items()]
         return ", ".join(figures) or ("not comparable" if violated else "within its limits")
 
     def _merged(self) -> Evaluation:
@@ -175,7 +175,7 @@ class PlanEvaluator:
                     accuracy.evaluations[number] = perturbed.evaluations[number]
                 least, most = min(least, perturbed.error_ratio), max(most, perturbed.error_ratio)
                 # A few runs do not show the worst, so leave as much room again as they spread over.
-                if (projected := most * min(most / max(least, 1e-9), MOST_HEADROOM)) > 1:
+                if (projected := most * min(most / max(least, 1e-9), MAX_HEADROOM)) > 1:
                     accuracy.too_close[number] = projected
                     return accuracy
                 if most**3 < least**2:  # twice the spread that was seen, in dB, is still safe
@@ -223,11 +223,11 @@ class PlanEvaluator:
         runtimes = {part.device: cpu for part in parts}
         for device, compiler in self._compilers.items():
             backend, name = compiler.backend(is_optimized), f"{device} {is_optimized}"
-            runtimes[device] = Runtime(compiler.choice, _CachedBackend(backend, name, self._device_results))
+            runtimes[device] = Runtime(compiler.choice, _ResultCache(backend, name, self._device_results))
         return runtimes
 
 
-class _CachedBackend(NamedTuple):
+class _ResultCache(NamedTuple):
     """Runs a device's part only if the part or its inputs have changed, since such runs are slow."""
 
     backend: Backend
@@ -241,7 +241,7 @@ class _CachedBackend(NamedTuple):
 class _CachedSession:
     """Looks each run up by a hash of the model and the feeds, and loads the model only on a miss."""
 
-    def __init__(self, cache: _CachedBackend, model: Model) -> None:
+    def __init__(self, cache: _ResultCache, model: Model) -> None:
         self.notes: list[Message] = []
         self._cache, self._model = cache, model
         self._digest = hashlib.sha256(cache.name.encode() + model.proto.SerializeToString())
@@ -293,5 +293,5 @@ class _PerturbedSession:
         """Change the last bits, except of whole numbers, which may be counts or a mask."""
         if not isinstance(value, np.ndarray) or value.dtype != np.float32:
             return value
-        factors = 1 - _PERTURBATION * np.random.default_rng(self.seed).random(value.shape)
+        factors = 1 - SEARCH_PERTURBATION * np.random.default_rng(self.seed).random(value.shape)
         return np.where(value == np.round(value), value, value * factors).astype(np.float32)

@@ -26,8 +26,8 @@ from partitioner.planning.plan import Plan, wire_parts
 
 logger = logging.getLogger(__name__)
 _FIRST_SAMPLES = 2
-_MOST_OVERFLOW_TRIALS = 200
-_MOST_MOVES_BACK = 3
+_MAX_OVERFLOW_TRIALS = 200
+_MAX_MOVES_BACK = 3
 
 
 class SearchResult(NamedTuple):
@@ -162,7 +162,7 @@ class AccuracySearch:
         moves, has_moved = self._moves, False
         reasons = sensitivity.overflow_risks(index for group in moves.movable for index in group)
         groups = [group for group in moves.movable if not reasons.keys().isdisjoint(group)][
-            :_MOST_OVERFLOW_TRIALS
+            :_MAX_OVERFLOW_TRIALS
         ]
         for group in with_progress(groups, "Trying nodes with very large values", len(groups)):
             if (error_ratio := sensitivity.error_ratio(moves.movable[group], group)) > 1:
@@ -191,7 +191,7 @@ class AccuracySearch:
     def _move_back(self, plan: Plan, accuracy: Accuracy) -> tuple[Plan, Accuracy]:
         """Move back the nodes whose error fits in the room that is left, if a full check confirms it."""
         room = 1 - accuracy.error_ratio
-        for _ in range(_MOST_MOVES_BACK):
+        for _ in range(_MAX_MOVES_BACK):
             groups = self._moves.revertible_within(room)
             if not groups:
                 break

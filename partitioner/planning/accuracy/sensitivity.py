@@ -23,7 +23,7 @@ from onnx_seam.compare.thresholds import FUSION_ERROR_FACTOR
 from onnx_seam.compare.tolerances import Limits
 from onnx_seam.graph.index import Graph
 from onnx_seam.graph.tensors import Value, Values
-from onnx_seam.sensitivity.delta_debug import MOST_MINIMIZED, delta_debug
+from onnx_seam.sensitivity.delta_debug import MAX_MINIMIZED, delta_debug
 from onnx_seam.sensitivity.effects import effect_on
 from onnx_seam.shapes.typed_graph import TypedGraph
 from onnx_seam.util.errors import LoadError, RunError
@@ -42,7 +42,7 @@ _RANGES: dict[int, tuple[float, Rejection]] = {
 }
 _LARGEST_MONITORED_WEIGHT = 1 << 20
 _WAYS = 4  # the pieces that a segment is divided into
-_MOST_TRIALS = 500  # after that, segments are moved whole
+_MAX_TRIALS = 500  # after that, segments are moved whole
 
 NodeGroup = tuple[int, ...]  # nodes that move as one
 MoveCost = Callable[[NodeGroup], float]  # infinite for a group that cannot move
@@ -196,12 +196,12 @@ class Ranking:
             while True:
                 chosen = self._chosen(share)
                 coarse = [segment for segment in chosen if len(segment.groups) > 1]
-                if not coarse or self.sensitivity.trials >= _MOST_TRIALS:
+                if not coarse or self.sensitivity.trials >= _MAX_TRIALS:
                     return chosen
                 for segment in sorted(
                     coarse, key=lambda each: -sum(filter(math.isfinite, map(self._move_cost, each.groups)))
                 ):
-                    if self.sensitivity.trials < _MOST_TRIALS and segment in self._segments:
+                    if self.sensitivity.trials < _MAX_TRIALS and segment in self._segments:
                         self._divide(segment)
 
     def _chosen(self, share: float) -> list[Segment]:
@@ -238,7 +238,7 @@ class Ranking:
         for nodes in fusion_error.pattern.occurrences(self.sensitivity.graph):
             held = (each for each in self._segments if each.device == device and not each.is_fusion_error)
             group_of = {index: group for each in held for group in each.groups for index in group}
-            if not all(index in group_of for index in nodes) or self.sensitivity.trials >= _MOST_TRIALS:
+            if not all(index in group_of for index in nodes) or self.sensitivity.trials >= _MAX_TRIALS:
                 continue
             groups = list(dict.fromkeys(group_of[index] for index in nodes))
             single, whole = min(groups, key=self._move_cost), self._measured(device, groups)
@@ -261,7 +261,7 @@ class Ranking:
             return self._measured(whole.device, groups).error_ratio > min(whole.error_ratio / 2, 1)
 
         run = delta_debug(whole.groups, errs)
-        return run if len(run) <= MOST_MINIMIZED else [run[0], run[-1]]
+        return run if len(run) <= MAX_MINIMIZED else [run[0], run[-1]]
 
     def _measured(self, device: str, groups: Sequence[NodeGroup]) -> Segment:
         self._count()

@@ -13,8 +13,8 @@ from onnx_seam.backends.registry import create_backend
 from onnx_seam.chain.manifest import LIMITS_HEADING
 from onnx_seam.chain.parts import Part
 from onnx_seam.compare.metrics import TensorMetrics, UncheckedDifference, Violation, error_ratio
-from onnx_seam.compare.thresholds import BOUNDARY_ROOM_DB, NOISY_BOUNDARY_RATIO
-from onnx_seam.compare.tolerances import Limits, Rule, Tolerances
+from onnx_seam.compare.thresholds import BOUNDARY_ROOM_DB, NOISY_BOUNDARY_RATIO, NOTABLE_MOVED_SHARE
+from onnx_seam.compare.tolerances import Limits, ToleranceRule, Tolerances
 from onnx_seam.data.loader import DataLoader, run_on_samples
 from onnx_seam.shapes.typed_graph import TypedGraph
 from onnx_seam.util.errors import SeamError
@@ -25,8 +25,7 @@ from partitioner.planning.devices.support import OperatorSupport
 from partitioner.planning.plan import Plan
 from partitioner.planning.request import Request
 
-MOST_SAMPLES = 64
-_NOTABLE_SHARE = 0.1  # of the compute, moved for one sample
+MAX_SAMPLES = 64
 # The violations that a lower limit on SQNR would let pass.
 _BY_SIZE = (Violation.METRIC, Violation.CHANNELS, Violation.VALUES, Violation.PICKS)
 
@@ -71,7 +70,7 @@ class AccuracyTarget:
             drawn = run_on_samples(typed.graph, create_backend(typed.choice), typed.input_types, None)
             samples = [{name: sample[name] for name in typed.graph.inputs} for sample in drawn]
         else:
-            samples = self._given.first(MOST_SAMPLES)
+            samples = self._given.first(MAX_SAMPLES)
         self._profile = support.profile
         self._evaluator = PlanEvaluator(typed, support.profile, self._tolerances, samples)
         self._result: SearchResult = AccuracySearch(typed, support, replan, self._evaluator).run()
@@ -87,7 +86,7 @@ class AccuracyTarget:
     @property
     def samples_if_not_all(self) -> int | None:
         """How many of the user's samples were used, if there were more."""
-        return MOST_SAMPLES if self._given and self._given.has_unused else None
+        return MAX_SAMPLES if self._given and self._given.has_unused else None
 
     def add_notes(self, diagnostics: Diagnostics) -> None:
         """Note the accuracy that was reached, and what was moved for it."""
@@ -101,7 +100,7 @@ class AccuracyTarget:
         costly = [
             AccuracyNote.COSTLY_SAMPLE(sample=number, share=earlier)
             for number, earlier in result.joined.items()
-            if share - earlier > max(earlier, _NOTABLE_SHARE)
+            if share - earlier > max(earlier, NOTABLE_MOVED_SHARE)
         ]
         held_out = f", with {result.unused} kept back as a check" if result.unused else ""
         figures = {"before": str(result.before), "after": str(result.after)}
@@ -137,12 +136,14 @@ class AccuracyTarget:
         return _as_toml(replace(tolerances, rules=(*tolerances.rules, *rules))) if rules else None
 
 
-def _rule_for(name: str, sqnr: float) -> Rule:
+def _rule_for(name: str, sqnr: float) -> ToleranceRule:
     """Return a rule that lets a boundary with this SQNR pass."""
     patterns = glob.escape(name), "*", "*"
     if math.isfinite(sqnr):
-        return Rule(patterns, Limits(min_sqnr=math.floor(sqnr - BOUNDARY_ROOM_DB)), "", replaces=True)
-    return Rule(patterns, Limits(), "", replaces=False, excuses=True)
+        return ToleranceRule(
+            patterns, Limits(min_sqnr=math.floor(sqnr - BOUNDARY_ROOM_DB)), "", replaces=True
+        )
+    return ToleranceRule(patterns, Limits(), "", replaces=False, excuses=True)
 
 
 def _noisy_boundaries(accuracy: Accuracy) -> dict[str, float]:
@@ -163,7 +164,7 @@ def _noisy_boundaries(accuracy: Accuracy) -> dict[str, float]:
     }
     for row in (row for row in accuracy.boundaries if row.tensor in noisy):
         is_by_size = all(violation.kind in _BY_SIZE for violation in violations(row.metrics))
-        noisy[row.tensor] = min(noisy[row.tensor], row.metrics.least_sqnr_db if is_by_size else -math.inf)
+        noisy[row.tensor] = min(noisy[row.tensor], row.metrics.min_group_sqnr_db if is_by_size else -math.inf)
     return noisy
 
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from onnx_seam.backends.compiler import Compiler, CompileResult
-from onnx_seam.sensitivity.delta_debug import MOST_MINIMIZED, delta_debug, minimized
+from onnx_seam.sensitivity.delta_debug import MAX_MINIMIZED, delta_debug, minimized
 from onnx_seam.util.errors import SeamError
 from onnx_seam.util.messages import Message, counted
 from onnx_seam.util.progress import step_counter
@@ -25,11 +25,11 @@ from partitioner.planning.plan import counts_as_work, is_copyable
 
 logger = logging.getLogger(__name__)
 
-_MOST_FAILURES = 64  # distinct ones for one compiler; beyond that, the fault is not the model's
+_MAX_FAILURES = 64  # distinct ones for one compiler; beyond that, the fault is not the model's
 _WAYS_FOR_A_HANG = 8  # more and smaller trials, as each one that hangs takes the whole time limit
-_MOST_OPS_NAMED = 8
+_MAX_OPS_NAMED = 8
 _FUSION_RADIUS = 4  # how many working nodes away a fusion group's members are looked for
-_MOST_FUSION_CANDIDATES = 24
+_MAX_FUSION_CANDIDATES = 24
 
 
 class _KnownFailure(NamedTuple):
@@ -55,7 +55,7 @@ class FailureReducer:
     def reduce(self, nodes: Sequence[int], result: CompileResult) -> None:
         """Reject at least one of these nodes, whose compile failed with `result`."""
         query, hint = self._query, self._query.compiler.missing_option_hint
-        if hint or len(self._known_failures) == _MOST_FAILURES:
+        if hint or len(self._known_failures) == _MAX_FAILURES:
             words = str(result.error).removesuffix(hint).strip()
             raise SeamError(
                 f"{query.compiler.name} cannot compile {self._graph.model.name}: {words}",
@@ -78,7 +78,7 @@ class FailureReducer:
                 self._tensor_types(group) if result.timed_out else None,
             )
             self._known_failures.append(failure)
-            if len(group) <= MOST_MINIMIZED:
+            if len(group) <= MAX_MINIMIZED:
                 self._reject_occurrences(failure)
 
     def _fails(self, nodes: Sequence[int]) -> bool:
@@ -100,7 +100,7 @@ class FailureReducer:
         if not group or not self._fails(group):  # then it is in how the part was put together
             group = list(nodes)
         group = [index for index in group if graph.nodes[index].op_type != "Constant"] or group
-        if len(group) <= MOST_MINIMIZED and any(index in graph.constant for index in group):
+        if len(group) <= MAX_MINIMIZED and any(index in graph.constant for index in group):
             constants = [index for index in group if index in graph.constant]
             if self._fails(constants):
                 group = minimized(constants, self._fails, constants)
@@ -124,7 +124,7 @@ class FailureReducer:
 
     def _cheapest_to_reject(self, group: list[int]) -> int:
         """Choose the node to reject. Any will do, as a minimal group compiles without it."""
-        if len(group) > MOST_MINIMIZED:
+        if len(group) > MAX_MINIMIZED:
             # It is probably too large for the compiler, so keep most of it together.
             group = group[-len(group) // 4 :]
 
@@ -145,7 +145,7 @@ class FailureReducer:
     def _describe_ops(self, group: list[int]) -> str:
         """Name the group's ops, for a message."""
         ops = [self._graph.nodes[index].op_type for index in group]
-        if len(ops) > _MOST_OPS_NAMED:
+        if len(ops) > _MAX_OPS_NAMED:
             return f"{len(ops)} nodes from {ops[0]} to {ops[-1]}"
         return ops[0] if len(ops) == 1 else f"{', '.join(ops)} together"
 
@@ -194,7 +194,7 @@ def _neighborhood(query: CapabilityQuery, start: int) -> list[int]:
                 if distance[other] < _FUSION_RADIUS:
                     pending.append(other)
     working = [index for index in distance if index == start or counts_as_work(support, index)]
-    return sorted(working, key=distance.__getitem__)[:_MOST_FUSION_CANDIDATES]
+    return sorted(working, key=distance.__getitem__)[:_MAX_FUSION_CANDIDATES]
 
 
 def _add_fusion_group(support: OperatorSupport, group: list[int]) -> bool:

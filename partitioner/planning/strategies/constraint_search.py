@@ -18,8 +18,8 @@ from partitioner.planning.strategies.units import Units
 
 QuotaUse = tuple[int, ...]  # how many parts count towards each quota so far
 _SEARCHED_UNITS = 20_000  # what one step of a search may go through
-_LEAST_BEAM_WIDTH = 4
-_MOST_SHUFFLES = 100
+_MIN_BEAM_WIDTH = 4
+_MAX_SHUFFLES = 100
 
 
 class Piece(NamedTuple):
@@ -56,7 +56,7 @@ def search_parts(problem: SearchProblem, first_order: list[int]) -> list[Piece] 
 def _shuffled_orders(units: Units) -> Iterator[list[int]]:
     """Yield other run orders, the same ones every time. A small graph gets more of them."""
     generator = random.Random(0)
-    for _ in range(min(_MOST_SHUFFLES, _SEARCHED_UNITS // len(units.items))):
+    for _ in range(min(_MAX_SHUFFLES, _SEARCHED_UNITS // len(units.items))):
         times: list[float] = []
         for before in units.predecessors:
             times.append(max((times[at] for at in before), default=0) + generator.expovariate(1))
@@ -87,7 +87,7 @@ def _order_within_quotas(problem: SearchProblem) -> list[int]:
                     longer.setdefault((more, frozenset(extended)), extended)
         beam = [(used, extended) for (used, _), extended in longer.items()]
         beam.sort(key=lambda state: (sum(state[0]), -len(state[1])))
-        del beam[max(_LEAST_BEAM_WIDTH, _SEARCHED_UNITS // count) :]
+        del beam[max(_MIN_BEAM_WIDTH, _SEARCHED_UNITS // count) :]
     return []
 
 

@@ -13,7 +13,7 @@ from functools import cache
 from partitioner.planning.strategies.units import Units
 
 Edges = Sequence[Sequence[int]]
-_MOST_SWEEPS = 3
+_MAX_SWEEPS = 3
 
 
 def fewest_parts(units: Units, crossing: Callable[[str], int]) -> list[list[int]]:
@@ -192,7 +192,7 @@ def _reduce_crossing(
             total -= crossing(name) if read_in(name)[part] else 0
         return total
 
-    for sweep in range(_MOST_SWEEPS):
+    for sweep in range(_MAX_SWEEPS):
         moved = False
         for at in range(len(part_of))[:: -1 if sweep % 2 else 1]:
             low = max(map(part_at, units.predecessors[at]), default=0)

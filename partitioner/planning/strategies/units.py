@@ -20,7 +20,7 @@ from partitioner.planning.devices.profile import CPU, FallbackReason, format_rej
 from partitioner.planning.devices.support import OperatorSupport
 from partitioner.planning.plan import Placement, counts_as_work
 
-_MOST_COPIED = 64
+_MAX_COPIED = 64
 
 
 class Unit(NamedTuple):
@@ -259,9 +259,9 @@ def _too_costly_to_copy(graph: Graph) -> list[int]:
     order = sorted(index for index in graph.constant if graph.reads[index])
     for index in order:
         steps = (1 + behind.get(graph.producer.get(name, -1), 0) for name in graph.reads[index])
-        behind[index] = min(sum(steps), _MOST_COPIED)
+        behind[index] = min(sum(steps), _MAX_COPIED)
     # Whatever follows a long preparation has one too.
-    long = [index for index in order if behind[index] == _MOST_COPIED]
+    long = [index for index in order if behind[index] == _MAX_COPIED]
     for index in reversed(long):
-        ahead[index] = min(sum(ahead.get(reader, 1) for reader in graph.successors(index)), _MOST_COPIED)
-    return [index for index in long if ahead[index] == _MOST_COPIED]
+        ahead[index] = min(sum(ahead.get(reader, 1) for reader in graph.successors(index)), _MAX_COPIED)
+    return [index for index in long if ahead[index] == _MAX_COPIED]

@@ -35,13 +35,13 @@ def verified(**options):
 def test_packed_rows_give_the_same_result(three_parts, monkeypatch, change, limits, verdict):
     change_weight("parts/part_1.onnx", "w2", change)
     plain = verified(samples=30, **limits)
-    monkeypatch.setattr(results, "_MOST_UNPACKED", 1)
+    monkeypatch.setattr(results, "_MAX_UNPACKED", 1)
     monkeypatch.setattr(results, "_PACK_ROWS", 3)
     assert plain[0] == verdict and verified(samples=30, **limits) == plain
 
 
 def test_a_further_exact_sample_takes_only_a_few_bytes(three_parts, monkeypatch):
-    monkeypatch.setattr(results, "_MOST_UNPACKED", 1)
+    monkeypatch.setattr(results, "_MAX_UNPACKED", 1)
     few, many = (verify("model.onnx", "parts", samples=count, dim={"batch": 2}) for count in (10, 110))
     assert len(many.to_frame()) == 110 * 4
     assert len(pickle.dumps(many.rows)) - len(pickle.dumps(few.rows)) < 100 * 20
@@ -55,7 +55,7 @@ def buffers(monkeypatch):
     io = "(float[1,2,height,width] x) => (float[1,8,?,?] y)"
     partition(save(build(body, io, k=(8, 2, 1, 1), w=(8, 1, 1))), cuts=[["a", "found"], "c"])
     given, run_into = [], OrtSession.run_into
-    monkeypatch.setattr(memory, "MOST_IN_MEMORY", 1 << 16)
+    monkeypatch.setattr(memory, "MAX_IN_MEMORY", 1 << 16)
     monkeypatch.setattr(
         OrtSession, "run_into", lambda self, feeds, out: given.append(out) or run_into(self, feeds, out)
     )
@@ -87,7 +87,7 @@ def test_a_file_is_used_again_only_once_nothing_looks_into_it():
 def test_a_fault_is_blamed_as_it_is_in_memory(buffers, monkeypatch):
     change_weight("parts/part_1.onnx", "w", lambda w: -w)
     on_disk = verified(**LARGE)
-    monkeypatch.setattr(memory, "MOST_IN_MEMORY", 1 << 40)
+    monkeypatch.setattr(memory, "MAX_IN_MEMORY", 1 << 40)
     assert buffers and on_disk[1].node == "Mul_c" and verified(**LARGE) == on_disk
 
 

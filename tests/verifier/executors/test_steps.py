@@ -204,7 +204,7 @@ def test_memory_does_not_grow_with_the_steps_even_on_given_chunks():
 def test_a_long_run_keeps_every_step_of_the_outputs_and_the_worst_of_the_state(monkeypatch):
     options = {"steps": 60, "samples": 1, "min_sqnr": 30}
     whole = verify(accumulator(), accumulator(0.99), **options)
-    monkeypatch.setattr(steps, "MOST_ROWS", 20)
+    monkeypatch.setattr(steps, "MAX_ROWS", 20)
     thinned = verify(accumulator(), accumulator(0.99), **options)
     counts = thinned.to_frame().query("mode == 'chained'").tensor.value_counts()
     assert counts["y"] == 60 and counts["stateN"] < 15

@@ -14,7 +14,7 @@ from partitioner import partition
 from tests.support.messages import facts
 from tests.support.models import build, change_weight, normal, save, snapshot
 from verifier import verify
-from verifier.diagnosis.profiles import ProfileWarning
+from verifier.diagnosis.profiles import ProfilerWarning
 from verifier.report.summary import summary
 
 
@@ -82,7 +82,7 @@ def test_profile_warns_of_the_parts_that_it_cannot_time():
     partition(save(build("a = Sin(x)  y = Cos(a)")), ops="npu=Sin")
     result = verify("model.onnx", "parts", backend="npu=reference", profile=True)
     assert list(result.run["profile"]) == ["part_1_cpu.onnx"]
-    left_out = facts(result.warnings, ProfileWarning.NOT_PROFILED)
+    left_out = facts(result.warnings, ProfilerWarning.NOT_PROFILED)
     assert left_out == {"backend": "reference", "files": "'part_0_npu.onnx'"}
     assert verify("model.onnx", "parts", profile=True).warnings == []
 
