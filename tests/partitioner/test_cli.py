@@ -45,6 +45,7 @@ def test_a_dry_run_writes_nothing_and_knows_the_sizes(source):
     ]
 
 
+@pytest.mark.slow
 def test_the_same_input_gives_the_same_bytes_in_any_process():
     save(build(THREE_LAYERS, DYNAMIC))
     for seed in "12":
@@ -170,6 +171,7 @@ def test_help_imports_nothing_heavy(module):
     assert not imported & {"onnx", "onnxruntime", "pandas", "numpy", "logging", "filelock"}
 
 
+@pytest.mark.slow
 def test_paths_with_spaces_and_accents_work_in_an_ascii_locale(source):
     folder = Path("mes mod\u00e8les")
     model = build("caf = MatMul(x, w1)  y = MatMul(caf, w2)", w1=(4, 128), w2=(128, 4))
@@ -224,6 +226,7 @@ def test_inspect_keeps_formulas_short_but_json_has_them_whole(run, formula, show
         assert formula in run("partition", "inspect", "model.onnx", "--json", *flags).out
 
 
+@pytest.mark.slow
 def test_a_plain_split_imports_none_of_the_optional_features(three_parts):
     script = "import sys, partitioner.cli; partitioner.cli.main(['model.onnx', '--parts', '2', '--force'])"
     done = subprocess.run(

@@ -93,6 +93,7 @@ def test_shown_output_may_leave_lines_out_but_not_differ(shown, expected):
     assert is_shown("PASS: 3 parts\nerror 0.25, by tool 1.2.10\nReport\n", shown) == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "page",
     [page for page in PAGES if re.search("^```(sh|python)", page.read_text(), re.MULTILINE)],

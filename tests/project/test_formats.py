@@ -76,6 +76,7 @@ def test_a_format_1_report_fits_the_schema_and_can_be_replaced(earliest):
     assert json.loads(Path("report/report.json").read_text())["verdict"] == "exact"
 
 
+@pytest.mark.slow
 def test_real_output_fits_the_schemas(earliest):
     validate("parts/manifest.json", "manifest")
     partition("model.onnx", devices="npu.toml", optimize="onnxslim", optimize_when="both", force=True)

@@ -70,6 +70,7 @@ def test_tests_mirror_the_folders():
             assert (ROOT / package / path.name.removeprefix("test_")).exists()
 
 
+@pytest.mark.slow
 def test_of_the_verifier_only_the_suites_import_the_partitioner():
     users = {
         folder_of(module)
@@ -79,6 +80,7 @@ def test_of_the_verifier_only_the_suites_import_the_partitioner():
     assert users == {"verifier.suites"}
 
 
+@pytest.mark.slow
 def test_only_the_backend_and_the_op_list_import_onnxruntime():
     users = {module for module in MODULES if any(name.startswith("onnxruntime") for name in imports(module))}
     assert users == {

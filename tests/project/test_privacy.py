@@ -2,6 +2,8 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 from tests.support.models import THREE_LAYERS, build, save
 
 WATCHED = """
@@ -21,6 +23,7 @@ assert "openvino_telemetry" not in sys.modules
 """
 
 
+@pytest.mark.slow
 def test_telemetry_is_off_by_default_and_nothing_connects_or_unpickles():
     """The hook ends the process before any such call, or an unguarded import of onnxruntime, can happen."""
     save(build(THREE_LAYERS))

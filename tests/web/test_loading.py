@@ -12,6 +12,8 @@ from tests.support.models import TWO_LAYERS, build, save
 from tests.web.browser import arrays
 from tests.web.support import EVERY_ROW, X, assert_as_source, part_sizes, refusal, tied_table
 
+pytestmark = pytest.mark.slow
+
 FORMAT_1 = Path(__file__).parents[1] / "project" / "fixtures" / "format1"
 WITH_PROGRESS = """
     const reports = [];

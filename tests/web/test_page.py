@@ -14,6 +14,8 @@ from tests.support.models import build, save
 from tests.web.browser import EXAMPLE
 from tests.web.support import manual_blocks, tied_table
 
+pytestmark = pytest.mark.slow
+
 expect.set_options(timeout=60_000)
 
 

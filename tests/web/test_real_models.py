@@ -11,6 +11,8 @@ from tests.support.availability import need_model
 from tests.support.judge import run_plain
 from tests.web.support import assert_as_source, manual_blocks
 
+pytestmark = pytest.mark.slow
+
 
 def for_the_web(name, cap):
     source = need_model(name)

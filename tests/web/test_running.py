@@ -8,6 +8,8 @@ from tests.support.models import DYNAMIC, TWO_LAYERS, build, by_rate, noise, sav
 from tests.web.browser import Tab, arrays
 from tests.web.support import X, assert_as_source, refusal
 
+pytestmark = pytest.mark.slow
+
 PAIR = {"x": noise("x", (2, 4))}
 # Before each part runs, and after the last, note which tensors that the parts made still hold their data.
 WATCHED = """

@@ -19,6 +19,7 @@ from verifier import Chain, verify
 pytestmark = pytest.mark.usefixtures("three_parts")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options", [{"backend": "reference"}, {"backend": "openvino"}, {"graph_optimization": "all"}]
 )
@@ -29,6 +30,7 @@ def test_another_backend_passes_with_a_noise_floor_and_still_finds_a_fault(optio
     assert verify("model.onnx", "parts", **options).blame.node == "MatMul_c"
 
 
+@pytest.mark.slow
 def test_backends_are_chosen_by_device_and_openvino_says_its_precision():
     partition("model.onnx", ops="npu=MatMul", force=True)
     result = verify("model.onnx", "parts", backend=["reference", "npu=openvino"])
@@ -106,6 +108,7 @@ def test_profiling_leaves_a_trace_for_each_part(run):
     assert run("verify", "model.onnx", "parts").status == 0 and not Path("reports/model/profile").exists()
 
 
+@pytest.mark.slow
 def test_without_onnxruntime_the_reference_backend_is_used_and_says_so():
     script = """import sys; sys.modules["onnxruntime"] = None
 import partitioner.cli, verifier.cli
@@ -167,6 +170,7 @@ def test_openvino_uses_a_value_given_for_a_default_and_the_default_otherwise():
     assert results == [[4, 5, 6], [4, 4, 3], [4, 5, 6]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "provider",
     ["AUTO", "auto:CPU", "HETERO:CPU", "HETERO:CPU:NUM_STREAMS=1", "AUTO:CPU,-GPU,PERFORMANCE_HINT=LATENCY"],

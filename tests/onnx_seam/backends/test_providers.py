@@ -33,12 +33,14 @@ def python(*words):
     return subprocess.run([sys.executable, *map(str, words)], capture_output=True, text=True)
 
 
+@pytest.mark.slow
 def test_a_chain_computes_what_plain_sessions_on_the_plugin_do(split):
     (expected,) = run_on_devices("parts", [FEEDS])
     assert np.array_equal(Chain("parts", provider=QNN).run(["y"], FEEDS)[0], expected["y"])
     assert not np.array_equal(Chain("parts").run(["y"], FEEDS)[0], expected["y"])
 
 
+@pytest.mark.slow
 def test_workers_find_the_plugin_and_what_it_prints_stays_out_of_the_json(split):
     flags = ["--provider", QNN, "--config", "fp16", "--jobs", 2, "--json"]
     done = python("-m", "verifier", "model.onnx", "parts", *flags)
@@ -55,6 +57,7 @@ def test_parts_that_ran_wholly_on_the_cpu_get_a_warning_and_no_noise_floor():
     assert result.parts[0].noise_floor is None
 
 
+@pytest.mark.slow
 def test_a_suite_finds_the_plugin(split):
     Path("npu.seam.toml").write_text(
         f'[[case]]\nsource = "model.onnx"\nparts = "parts"\nprovider = "{QNN}"\nconfig = "fp16"'
@@ -62,6 +65,7 @@ def test_a_suite_finds_the_plugin(split):
     assert "1 passed" in python("-m", "pytest", "npu.seam.toml").stdout
 
 
+@pytest.mark.slow
 def test_a_plugin_can_be_named_by_its_library(split):
     provider = f"npu={plugin.get_library_path()}:soc_model=43,backend_path={plugin.get_qnn_htp_path()}"
     done = python(

@@ -16,6 +16,8 @@ from onnx_seam.util.errors import LoadError
 from tests.support.models import build, save
 from tests.support.stand_ins import FAILING
 
+pytestmark = pytest.mark.slow
+
 AMPLE = 120  # seconds
 
 

@@ -112,6 +112,7 @@ def test_a_fault_in_a_shared_file_is_attributed_to_all_its_readers():
     }
 
 
+@pytest.mark.slow
 def test_optimized_parts_still_share():
     result = partition(tied(), cuts="b", weights="shared", optimize="onnxslim")
     assert all(part.optimization.applied for part in result.parts)

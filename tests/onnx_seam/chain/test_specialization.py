@@ -155,6 +155,7 @@ def test_extract_keeps_an_if_that_its_own_inputs_decide(inputs):
     assert "If" in [node.op_type for node in onnx.load("sub.onnx").graph.node]
 
 
+@pytest.mark.slow
 def test_samples_for_an_optimizer_may_repeat_the_value():
     options = {"value": "sr=16000", "cuts": "a", "optimize": "onnxslim", "optimize_when": "before"}
     assert partition(save(by_rate()), inputs=X | {"sr": 16000}, **options).optimization.applied

@@ -70,6 +70,7 @@ def test_unsorted_nodes_come_out_sorted():
     assert [part.ops for part in parts] == [["MatMul", "Tanh"], ["MatMul", "Add"]]
 
 
+@pytest.mark.slow
 def test_a_chain_of_five_thousand_nodes_needs_no_recursion():
     links = " ".join(f"t{i + 1} = {'Add' if i % 2 else 'Mul'}(t{i}, step)" for i in range(4998))
     parts = split(build(f"t0 = Sin(x) {links} y = Add(t4998, x)", step=0.999), ["t2499"])

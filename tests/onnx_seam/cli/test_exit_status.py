@@ -8,7 +8,7 @@ import pytest
 from tests.support.models import build, save
 from tests.support.processes import command, linux_only
 
-pytestmark = linux_only
+pytestmark = [pytest.mark.slow, linux_only]
 VERIFY = command("verifier", "model.onnx", "model.onnx", "--samples", 1)
 
 

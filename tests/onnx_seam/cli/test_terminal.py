@@ -67,6 +67,7 @@ def test_more_samples_make_no_more_lines(run):
     assert len(LOG_LINE.findall(few)) == len(LOG_LINE.findall(many)) > 1
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("three_parts")
 def test_the_real_command_logs_from_its_child_process():
     done = subprocess.run(command("verifier", "model.onnx", "parts", "-v"), capture_output=True, text=True)

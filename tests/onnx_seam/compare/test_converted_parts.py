@@ -90,6 +90,7 @@ def test_narrower_token_ids_are_fed():
     assert verify(*models).passed
 
 
+@pytest.mark.slow
 def test_names_that_fit_in_only_one_way_are_paired_with_a_warning():
     io = IO.replace(" x", " input_1").replace(" y", " out")
     renamed = build("c = Conv(input_1, w)  out = Relu(c)", io, w=KERNEL)

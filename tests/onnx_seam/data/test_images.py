@@ -112,6 +112,7 @@ def test_every_kind_of_image_counts_and_the_command_repeats_the_normalization():
     assert result.warnings[0].kind is InputWarning.SMALL_NORMALIZATION
 
 
+@pytest.mark.slow
 def test_partition_checks_an_optimizer_on_images():
     model = build("a = Relu(x)  y = Neg(a)", "(float[1,3,6,8] x) => (float[1,3,6,8] y)")
     notes = partition(model, cuts="a", optimize="onnxslim", inputs="photos", image_std=2).notes

@@ -380,6 +380,7 @@ def untidy_samples():
     return written({"a.npz": stack, "b.npz": stack, "c.npy": X[0][0], "notes.txt": b""})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "words",
     [

@@ -128,6 +128,7 @@ def test_nothing_is_unpickled_and_no_samples_is_no_pass(refused):
         assert message in refused("verify", "model.onnx", "parts", "--inputs", name)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's address space limit")
 @pytest.mark.parametrize(
     ("words", "message"),

@@ -6,6 +6,8 @@ from tests.support.judge import run_plain
 from tests.support.random_nodes import FAMILIES, random_node
 from tests.support.typing_checks import assert_types_hold
 
+pytestmark = pytest.mark.slow
+
 SEEDS = 120
 
 

@@ -97,6 +97,7 @@ def test_another_files_error_is_not_put_down_to_the_target():
         Path("gone.txt").read_text()
 
 
+@pytest.mark.slow
 @linux_only
 def test_a_kill_leaves_the_old_parts_and_the_next_run_clears_up(old):
     killed = subprocess.run(command(before_publishing(KILL)), capture_output=True, text=True)
@@ -106,6 +107,7 @@ def test_a_kill_leaves_the_old_parts_and_the_next_run_clears_up(old):
     assert sorted(os.listdir()) == ["model.onnx", "parts"]
 
 
+@pytest.mark.slow
 @linux_only
 @pytest.mark.parametrize(("how", "status"), [("SIGKILL", 2), ("SIGINT", 130)])
 def test_the_old_parts_survive_a_signal_between_the_two_renames(run, old, how, status):
@@ -122,6 +124,7 @@ os.rename = rename_then_signal"""
     assert snapshot("parts") == old and sorted(os.listdir()) == ["model.onnx", "parts"]
 
 
+@pytest.mark.slow
 @linux_only
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_an_interrupt_leaves_the_old_parts_and_nothing_else(old, number):
@@ -136,6 +139,7 @@ def test_an_interrupt_leaves_the_old_parts_and_nothing_else(old, number):
     assert snapshot("parts") == old and sorted(os.listdir()) == ["model.onnx", "parts"]
 
 
+@pytest.mark.slow
 @linux_only
 @pytest.mark.parametrize(
     ("module", "words", "folder"),
@@ -158,6 +162,7 @@ def test_a_read_only_place_is_refused(refused, monkeypatch, old):
     assert snapshot("parts") == old
 
 
+@pytest.mark.slow
 @linux_only
 def test_two_runs_on_one_folder_take_turns():
     slow = before_publishing("time.sleep(0.2)")
@@ -176,6 +181,7 @@ def test_two_runs_on_one_folder_take_turns():
     ]
 
 
+@pytest.mark.slow
 @linux_only
 @pytest.mark.parametrize(
     "fault",
@@ -201,6 +207,7 @@ baseline.store(pathlib.Path("{path}"), result)"""
     assert path.read_bytes() != before and os.listdir("baselines") == ["case.json"]
 
 
+@pytest.mark.slow
 @linux_only
 def test_a_kill_while_reporting_leaves_the_old_report_and_the_next_run_clears_up(run):
     run("verify", "model.onnx", "parts", "--seed", "1")
@@ -296,6 +303,7 @@ def test_the_next_run_finishes_or_undoes_each_step(monkeypatch, in_place):
     assert survived > 4
 
 
+@pytest.mark.slow
 @linux_only
 @pytest.mark.parametrize(("how", "said"), [("SIGSEGV", "crashed (SIGSEGV)"), ("SIGKILL", "lack of memory")])
 def test_a_part_that_takes_the_runtime_down_is_named(how, said):

@@ -69,6 +69,7 @@ def test_the_next_run_clears_a_killed_ones_folder_and_no_other(temporary):
     assert os.listdir(temporary) == ["onnx-seam-checkout"]
 
 
+@pytest.mark.slow
 @linux_only
 @pytest.mark.parametrize("kill", [os.kill, os.killpg])
 def test_a_killed_optimize_leaves_no_process_and_the_next_run_clears_its_folder(temporary, kill):
@@ -154,6 +155,7 @@ def test_a_model_in_memory_needs_temporary_room_too(fill):
         verify(save(build(TWO_LAYERS)), build(TWO_LAYERS))
 
 
+@pytest.mark.slow
 def test_what_other_code_wrote_on_a_full_disk_is_not_trusted(monkeypatch):
     source = save(build(TWO_LAYERS))
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=0))

@@ -1,3 +1,4 @@
+import pytest
 from hypothesis import given, reject, settings
 from hypothesis import strategies as st
 
@@ -5,6 +6,8 @@ from partitioner import SeamError
 from tests.support.judge import assert_merges_again, float_feeds, part_files, split
 from tests.support.random_graphs import graphs
 from tests.support.typing_checks import assert_types_hold
+
+pytestmark = pytest.mark.slow
 
 
 def needed_for(model, tensors):

@@ -19,6 +19,8 @@ from tests.support.judge import assert_chain_equals_source, float_feeds, run_pla
 from tests.support.models import DYNAMIC, THREE_LAYERS, build, save
 from verifier import verify
 
+pytestmark = pytest.mark.slow
+
 TOOLS = ["onnxscript", "onnxslim", "onnxsim"]
 FUNCTION = '<domain: "local", opset_import: ["": 18]> Square (p) => (q) { q = Mul(p, p) }'
 UNTIDY = """k = Add(w1, w2)  a = MatMul(x, k)  s1 = Sin(a)  s2 = Sin(a)  cut = Add(s1, s2)

@@ -24,6 +24,8 @@ from tests.support.messages import facts, kinds
 from tests.support.models import build, noise, normal, save
 from tests.support.stand_ins import FUSING, HALF, SLOPPY, Fusing, Half, Sloppy, made_on
 
+pytestmark = pytest.mark.slow
+
 WIDE = "(float[8,32] x) => (float[8,32] y)"
 SAMPLES = [{"x": normal(8, 32, seed=seed)} for seed in range(4)]
 

@@ -50,6 +50,7 @@ def test_a_cut_off_the_path_of_the_data_is_refused(cut, message):
         partition(build("t = Neg(w1)  dead = Sin(x)  y = MatMul(x, t)"), ops="npu=MatMul", cuts=cut)
 
 
+@pytest.mark.slow
 @settings(max_examples=40)
 @given(graphs(), st.sampled_from(["", "min_island = 2", "max_parts = 1"]), st.data())
 def test_in_any_graph_a_cut_tensor_is_given_out_and_read_only_by_later_parts(model, limits, data):

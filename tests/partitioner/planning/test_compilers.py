@@ -11,6 +11,8 @@ from tests.support.judge import assert_chain_equals_source, float_feeds, part_fi
 from tests.support.models import build, save
 from tests.support.stand_ins import FAILING, FailingBackend, made_on
 
+pytestmark = pytest.mark.slow
+
 
 def blocks(count):
     """Each has the pair that fails to compile, and a Pow and a Tanh that are harmless."""

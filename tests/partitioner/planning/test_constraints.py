@@ -120,6 +120,7 @@ def assert_meets_the_limits(nodes, devices, most, parts):
     assert sorted(name for _, part in parts for name in part) == list(nodes)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_chain", [False, True])
 @pytest.mark.parametrize("limits", [["most"], ["least", "most", "holds"]], ids=["max_parts", "all"])
 def test_a_plan_meets_every_limit_and_is_refused_only_if_none_can(is_chain, limits):
@@ -135,6 +136,7 @@ def test_a_plan_meets_every_limit_and_is_refused_only_if_none_can(is_chain, limi
     assert 0 < outcomes.count(False) < 40
 
 
+@pytest.mark.slow
 def test_no_number_of_parts_makes_a_branching_graph_break_a_limit():
     refusals = []
     for seed in range(100):

@@ -14,6 +14,8 @@ from tests.support.models import DYNAMIC, build, noise, normal, save
 from tests.support.stand_ins import made_on
 from verifier import verify
 
+pytestmark = pytest.mark.slow
+
 WIDE = "(float[1,8,32] x) => (float[1,8,32] y)"
 SAMPLES = [{"x": normal(1, 8, 32, seed=seed)} for seed in range(2)]
 GELU = "s = Div(a, root)  e = Erf(s)  p = Add(e, one)  m = Mul(a, p)  g = Mul(m, half)"

@@ -12,6 +12,8 @@ from tests.support.judge import split
 from tests.support.models import build
 from tests.support.random_graphs import graphs
 
+pytestmark = pytest.mark.slow
+
 OPS = ["Sin", "Tanh", "Add", "Sub"]
 
 

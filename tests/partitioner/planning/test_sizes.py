@@ -44,6 +44,7 @@ def on_disk(plan):
     ]
 
 
+@pytest.mark.slow
 @settings(max_examples=50)
 @given(st.lists(st.integers(1, 20), min_size=4, max_size=9), st.integers(2, 4))
 def test_balanced_parts_are_within_the_stated_slack_of_the_best(sizes, count):

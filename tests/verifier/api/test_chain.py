@@ -40,6 +40,7 @@ def test_it_behaves_as_an_inference_session(with_manifest):
         ]
 
 
+@pytest.mark.slow
 def test_a_boundary_tensor_needs_only_its_parts(sessions_alive):
     (b,) = Chain("parts").run(["b"], X)
     np.testing.assert_array_equal(b, run_plain("parts/part_0.onnx", X)["b"])
@@ -52,6 +53,7 @@ def test_low_memory_holds_one_part_at_a_time(sessions_alive, low_memory, alive):
     assert sessions_alive == alive
 
 
+@pytest.mark.slow
 def test_verify_lets_each_session_go_after_its_last_run(sessions_alive):
     verify("model.onnx", "parts", samples=1)
     assert sessions_alive == [1, 1, 1, 1]

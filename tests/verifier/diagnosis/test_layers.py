@@ -42,6 +42,7 @@ def ranked(parts, **options):
     return verify(rounded(), parts, **({"inputs": SAMPLES[:3], "layers": True} | options))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"jobs": 2}, {"backend": "reference"}], ids=str)
 def test_each_effect_is_that_of_the_one_layer_and_the_last_accumulates_them_all(options):
     frame = ranked(rounded(*KERNELS), **options).to_frame("layers").set_index("node")

@@ -49,6 +49,7 @@ def test_an_op_without_weights_costs_what_quantizing_it_alone_does():
         assert effects[node] == pytest.approx(true_sqnr(static(nodes_to_quantize=[node])), abs=1)
 
 
+@pytest.mark.slow
 def test_the_curve_predicts_what_excluding_the_layers_gives():
     layers = verified(static(), layers=True).layers
     for point in layers.curve[:5]:
@@ -86,6 +87,7 @@ def test_an_op_that_became_a_quantized_one_is_not_called_removed():
     assert "is in no part" not in text and "removed" not in text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("split", [{"parts": 3}, {"parts": 6}, {"ops": "npu=Conv"}], ids=str)
 @pytest.mark.parametrize("form", ["QDQ", "QOperator"])
 def test_a_model_that_was_quantized_and_then_split_is_traced_across_its_integer_boundaries(form, split):
@@ -109,6 +111,7 @@ def looked_up_and_quantized(between):
     return dynamic()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("between", ["a = MatMul(e, u)", "n = Neg(e)  a = MatMul(n, u)"])
 @pytest.mark.parametrize(
     "cut", [None, "e_quantized", "a_output_quantized", "r_quantized", "y_output_quantized_cast_output"]

@@ -21,6 +21,8 @@ from verifier import verify
 from verifier.executors.cluster import open_cluster
 from verifier.executors.executor import JobSpec, WorkerWarning
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def noisy_parts_that_are_slightly_off():

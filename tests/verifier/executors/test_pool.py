@@ -10,7 +10,7 @@ import pytest
 from onnx_seam.util.temporary import remove_abandoned
 from tests.support.processes import command, eventually, group_of, linux_only, started
 
-pytestmark = linux_only
+pytestmark = [pytest.mark.slow, linux_only]
 
 STUCK = """
 import os, pathlib, time

@@ -171,6 +171,7 @@ def test_a_piece_of_the_loop_gets_the_state_that_it_does_not_make_from_the_sourc
     assert verify(accumulator(), folder_of(a=piece), steps=4, partial=True).verdict == "exact"
 
 
+@pytest.mark.slow
 def test_workers_give_the_serial_result_on_given_chunks():
     save(accumulator()), save(accumulator(0.9), "leaky.onnx")
     options = {"steps": 4, "inputs": [{"x": normal(1, 8, seed=seed)} for seed in range(8)]}
@@ -184,6 +185,7 @@ def test_layers_are_ranked_at_a_step_that_has_state():
     assert [row.node for row in result.layers.costly] == ["Mul_old"]
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_with_the_steps_even_on_given_chunks():
     width = 1 << 16
     model = save(accumulator(width=width))
@@ -201,6 +203,7 @@ def test_memory_does_not_grow_with_the_steps_even_on_given_chunks():
     assert peak(100) < short + 4 * width * 4
 
 
+@pytest.mark.slow
 def test_a_long_run_keeps_every_step_of_the_outputs_and_the_worst_of_the_state(monkeypatch):
     options = {"steps": 60, "samples": 1, "min_sqnr": 30}
     whole = verify(accumulator(), accumulator(0.99), **options)
@@ -212,6 +215,7 @@ def test_a_long_run_keeps_every_step_of_the_outputs_and_the_worst_of_the_state(m
     assert baseline.baseline_record(thinned) == baseline.baseline_record(whole)
 
 
+@pytest.mark.slow
 def test_a_suite_runs_the_loop_and_its_baseline_notices_drift_and_fewer_steps():
     save(accumulator(names=("a", "b")))
 

@@ -31,6 +31,7 @@ def rate(value, **changes):
     return [{"name": "sr", "dtype": "int64", "shape": [], "value": value} | changes]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"value": "sr=16000"}, {"jobs": 2}])
 def test_the_value_is_taken_from_the_manifest_and_said(fast, options):
     result = verify("model.onnx", "parts", exact=True, **options)

@@ -11,6 +11,8 @@ from tests.support.models import build, change_weight, save
 from tests.verifier.report.page_queries import boxes, column, overflow, table
 from verifier import verify
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def long_names():

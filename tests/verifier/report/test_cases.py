@@ -17,6 +17,8 @@ from tests.support.models import DYNAMIC, THREE_LAYERS, build, change_weight, sa
 from tests.verifier.report.page_queries import commands, overflow, table
 from verifier.suites.reader import slug
 
+pytestmark = pytest.mark.slow
+
 SUITE = """
 [defaults]
 source = "net.onnx"

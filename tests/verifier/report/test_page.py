@@ -18,6 +18,8 @@ from tests.verifier.report.page_queries import boxes, column, commands, overflow
 from verifier import verify
 from verifier.report.charts import ERRORS, Point, Series, chart
 
+pytestmark = pytest.mark.slow
+
 
 def test_names_stay_text_and_nothing_is_fetched(visit):
     chain_of([*NAMES, "</script><img src=x>"])

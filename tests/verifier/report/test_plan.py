@@ -11,6 +11,8 @@ from tests.verifier.report.chains import alternating
 from tests.verifier.report.page_queries import boxes, column, overflow
 from verifier import verify
 
+pytestmark = pytest.mark.slow
+
 
 def details(page):
     """Return what is said of the chosen part, by heading."""

@@ -16,6 +16,8 @@ from tests.support.stand_ins import SLOPPY
 from verifier import verify
 from verifier.suites.reader import PARTITION_KEYS, VERIFY_KEYS
 
+pytestmark = pytest.mark.slow
+
 GOOD = '[[case]]\nname = "good"\nsource = "models/net.onnx"\npartition = { parts = 3 }\n'
 STORED = '[[case]]\nname = "stored"\nsource = "models/net.onnx"\nparts = "built"\n'
 

@@ -88,6 +88,7 @@ def norm_in_both_precisions(gain):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"graph_optimization": "all"}, {"jobs": 2}], ids=str)
 @pytest.mark.filterwarnings("error::RuntimeWarning")
 def test_an_overflow_in_float16_fails_and_is_named(options):

@@ -100,11 +100,13 @@ def through_our_reader_and_writer(data):
     return onnx.ModelProto.FromString(Path("out.onnx").read_bytes())
 
 
+@pytest.mark.slow
 @given(models())
 def test_every_valid_encoding_reads_as_protobuf_reads_it(data):
     assert canonical(through_our_reader_and_writer(data)) == canonical(onnx.ModelProto.FromString(data))
 
 
+@pytest.mark.slow
 @settings(max_examples=max(400, settings().max_examples))
 @given(models(), st.randoms(use_true_random=True) if settings().max_examples > 1000 else st.randoms())
 def test_a_damaged_file_is_read_alike_or_refused(data, random):
