@@ -81,8 +81,8 @@ def _stage(target: Path, index: str, named_after: Path) -> Iterator[_Staging]:
     )
     staging = _Staging(target, index, new, old)
     with locked(lock):
+        _recover(staging)
         try:
-            _recover(staging)
             new.mkdir()
             yield staging
         finally:
@@ -137,13 +137,20 @@ def _move_into_target(folder: Path, staging: _Staging) -> None:
 
 
 def _recover(staging: _Staging) -> None:
-    """Finish or undo a write that was cut short, and clear what is left of it."""
+    """Finish or undo a write that was cut short, and clear what is left of it. It overwrites nothing."""
     new, old = staging.new, staging.old
     if old.exists():
         if not staging.target.exists():
             os.rename(old, staging.target)
         elif new.exists():
-            _move_into_target(new if (old / _ALL_MOVED_OUT).exists() else old, staging)
+            source = new if (old / _ALL_MOVED_OUT).exists() else old
+            if clashes := set(os.listdir(source)).intersection(os.listdir(staging.target)):
+                raise SeamError(
+                    f"an earlier run was cut short and left its files in {source}, "
+                    f"and since then {staging.target / min(clashes)} has been put in their place",
+                    f"Move what you want to keep out of {old} and {new}, and delete both.",
+                )
+            _move_into_target(source, staging)
     # `new` goes first: without it, what remains of `old` is known to be rubbish.
     shutil.rmtree(new, ignore_errors=True)
     shutil.rmtree(old, ignore_errors=True)

@@ -124,6 +124,17 @@ os.rename = rename_then_signal"""
     assert snapshot("parts") == old and sorted(os.listdir()) == ["model.onnx", "parts"]
 
 
+@pytest.mark.parametrize("force", [[], ["--force"]])
+def test_parts_that_were_put_in_place_after_a_kill_are_not_overwritten_by_the_recovery(refused, old, force):
+    os.rename("parts", ".parts.seam-old")  # as a kill between the two renames leaves it
+    os.mkdir(".parts.seam-new")
+    partition("model.onnx", "other", parts=3)
+    os.rename("other", "parts")
+    newer = snapshot("parts")
+    assert ".parts.seam-old" in refused("partition", "model.onnx", "--cuts", "b", *force)
+    assert snapshot("parts") == newer != old == snapshot(".parts.seam-old")
+
+
 @pytest.mark.slow
 @linux_only
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
