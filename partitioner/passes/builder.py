@@ -28,6 +28,7 @@ Replacements = Mapping[Value, Value]
 FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.DOUBLE)
 TO_THE_END = 2**63 - 1
 _AXES_AS_INPUT = {"ReduceSum": 13, "Unsqueeze": 13}  # the opset; for other reductions it is 18
+_MAX_CACHED_ELEMENTS = 4096
 
 
 class NoMatch(Exception):
@@ -75,6 +76,7 @@ class RewriteContext:
         self.taken = protos.all_names(graph.model.proto)
         self.values = {name: ir.Value(name=name) for name in (*graph.inputs, *graph.weights, *graph.producer)}
         self.nodes = {index: self._to_ir(graph.nodes[index]) for index in graph.live}
+        self.small_weights: dict[str, Array] = {}  # rules that expand arithmetic read the same ones often
         view = ir.Graph([], [], nodes=self.nodes.values())
         self.model = ir.Model(view, ir_version=graph.model.proto.ir_version)
 
@@ -156,9 +158,15 @@ class GraphBuilder:
     def array(self, value: Value | None) -> Array:
         """Return a weight's values. A large one is mapped, not read."""
         tensor = self.stored(value)
-        if tensor is None:
+        if value is None or tensor is None:
             raise NoMatch
-        return self.context.typed.graph.model.array(tensor)
+        model, cached = self.context.typed.graph.model, self.context.small_weights
+        if math.prod(tensor.dims) > _MAX_CACHED_ELEMENTS:
+            return model.array(tensor)
+        if value.name not in cached:
+            cached[value.name] = np.array(model.array(tensor))
+            cached[value.name].flags.writeable = False
+        return cached[value.name]
 
     def number(self, value: Value | None) -> float:
         """Return the value of a weight that has one element."""
