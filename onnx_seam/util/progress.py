@@ -59,7 +59,7 @@ def _stage(label: str, total: int) -> Iterator[None]:
         _logged_stages.clear()
     unnumbered = re.sub(r"\d+", "", label)
     level = logging.DEBUG if unnumbered in _logged_stages else logging.INFO
-    logger.log(level, "%s%s", label, f" ({total:,})" if total else "")
+    logger.log(level, "%s%s", label, f", {total:,} to do" if total else "")
     _logged_stages.add(unnumbered)
     _open_stages.append(label)
     try:

@@ -104,7 +104,11 @@ class AccuracySearch:
         """Make the final plan for the present moves, and evaluate it in full."""
         plan = self._validator.plan_until_compiled(self._replan)
         accuracy = self._evaluator.confirm(self._parts(plan))
-        logger.info("full check of %s: %s", counted(len(plan.placements), "part"), accuracy)
+        logger.info(
+            "full check of %s, on every sample and in each way that they will be run: %s",
+            counted(len(plan.placements), "part"),
+            accuracy,
+        )
         return plan, accuracy
 
     def _plan_after_moves(self) -> Plan:

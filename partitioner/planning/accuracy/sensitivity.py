@@ -7,6 +7,7 @@ to divide the parts into ever smaller segments, until it knows which to move.
 from __future__ import annotations
 
 import itertools
+import logging
 import math
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import NamedTuple
@@ -27,6 +28,7 @@ from onnx_seam.sensitivity.delta_debug import MAX_MINIMIZED, delta_debug
 from onnx_seam.sensitivity.effects import effect_on
 from onnx_seam.shapes.typed_graph import TypedGraph
 from onnx_seam.util.errors import LoadError, RunError
+from onnx_seam.util.messages import quoted
 from onnx_seam.util.progress import step_counter
 from partitioner.planning.accuracy.evaluator import PlanEvaluator
 from partitioner.planning.compilers.query import DeviceSubgraphs, Pattern
@@ -42,6 +44,7 @@ _RANGES: dict[int, tuple[float, Rejection]] = {
 }
 _LARGEST_MONITORED_WEIGHT = 1 << 20
 _WAYS = 4  # the pieces that a segment is divided into
+logger = logging.getLogger(__name__)
 _MAX_TRIALS = 500  # after that, segments are moved whole
 
 NodeGroup = tuple[int, ...]  # nodes that move as one
@@ -265,7 +268,11 @@ class Ranking:
 
     def _measured(self, device: str, groups: Sequence[NodeGroup]) -> Segment:
         self._count()
-        return Segment(device, tuple(groups), self.sensitivity.error_ratio(device, itertools.chain(*groups)))
+        nodes = list(itertools.chain(*groups))
+        ratio = self.sensitivity.error_ratio(device, nodes)
+        labels = quoted(map(self.sensitivity.graph.label, nodes), 2)
+        logger.info("on %s alone, %s: %.3g of the allowed error", device, labels, ratio)
+        return Segment(device, tuple(groups), ratio)
 
 
 def cheapest_cover(error_ratios: Sequence[float], costs: Sequence[float], excess: float) -> list[int]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import logging
 from collections.abc import Callable
 from functools import cached_property
@@ -93,10 +92,9 @@ class PlanValidator:
         """Plan until every part compiles whole. A final plan is also loaded as an application would."""
         if not self._compilers:
             return replan()
-        numbers = itertools.count(1)
         while True:
             plan = replan()
-            logger.info("compiling plan %d, of %s", next(numbers), counted(len(plan.placements), "part"))
+            logger.debug("compiling a plan of %s", counted(len(plan.placements), "part"))
             if self._compiles(plan, is_final):
                 return plan
 
@@ -134,7 +132,7 @@ class PlanValidator:
 
     def _compiles_whole(self, placement: Placement, part: Part) -> bool:
         """Tell whether the compiler takes every node of the part, and record why if it does not."""
-        logger.info("%s: compiling %s, %s", part.device, part.file, counted(len(placement.nodes), "node"))
+        logger.debug("%s: compiling %s, %s", part.device, part.file, counted(len(placement.nodes), "node"))
         result = self._compilers[part.device].compile(part.model, keep=True)
         log_refused_ops(self._typed.graph, part.device, result)
         if result != CompileResult():
@@ -144,7 +142,7 @@ class PlanValidator:
     def _loads_without_fallback(self, placement: Placement, part: Part) -> bool:
         """Tell whether the part loads as an application would load it: optimised, with fallback forbidden."""
         compiler = self._compilers[part.device]
-        logger.info("%s: loading %s with fallback forbidden", part.device, part.file)
+        logger.debug("%s: loading %s with fallback forbidden", part.device, part.file)
         if (refusal := compiler.strict_compile_error(part.model, keep=self._will_run)) is None:
             return True
         result = compiler.compile(part.model, is_optimized=True)

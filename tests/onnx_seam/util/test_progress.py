@@ -11,5 +11,10 @@ def test_a_stage_that_repeats_inside_another_is_info_only_once_in_each_run(caplo
                     pass
                 if number == 10:
                     break
-    one_run = [("INFO", "Samples (91)"), ("INFO", "Sample 8"), ("DEBUG", "Sample 9"), ("DEBUG", "Sample 10")]
+    one_run = [
+        ("INFO", "Samples, 91 to do"),
+        ("INFO", "Sample 8"),
+        ("DEBUG", "Sample 9"),
+        ("DEBUG", "Sample 10"),
+    ]
     assert [(record.levelname, record.getMessage()) for record in caplog.records] == one_run * 2

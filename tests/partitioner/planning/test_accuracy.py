@@ -251,7 +251,8 @@ def test_the_figure_before_is_the_isolated_one_where_errors_cancel_across_parts(
 def test_each_round_logs_its_samples_its_accuracy_and_its_moves(caplog):
     caplog.set_level(logging.INFO, "partitioner.planning.accuracy")
     partition(linear(), **sloppy(d=0.1), min_sqnr=40, inputs=SAMPLES)
-    first, moved, second, full = (r.getMessage() for r in caplog.records if ".accuracy." in r.name)
+    first, *trials, moved, second, full = (r.getMessage() for r in caplog.records if ".accuracy." in r.name)
+    assert any("alone, 'Neg_d': 100" in trial for trial in trials)
     assert first == "accuracy, round 1: 1 part on samples [0, 1]: 20.0 dB"
     assert moved == f"moved 'Neg_d': {Rejection.OVER_LIMIT_ALONE(op='Neg')}"
     assert "round 2" in second and full.startswith("full check")

@@ -48,7 +48,7 @@ def test_one_node_of_each_pair_that_fails_to_compile_is_moved(manner, words, mon
 
 
 def test_the_log_follows_each_compile_and_the_reduction_of_a_failure(caplog):
-    with caplog.at_level(logging.INFO, "partitioner.planning"):
+    with caplog.at_level(logging.DEBUG, "partitioner.planning"):
         (fallback,) = partition(blocks(1), backend=FAILING, dry_run=True).fallbacks
     steps = [
         "npu: compiling 8 nodes",
