@@ -5,7 +5,6 @@
 
 from __future__ import annotations
 
-import math
 from collections import ChainMap
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
@@ -306,8 +305,8 @@ class _ChainRun:
 
     def _limits(self, name: str, part: Part) -> Limits:
         """Return a tensor's limits on this sample, which an edge case loosens."""
-        if name in self._sample.unstable:
-            return Limits(atol=math.inf)
+        if name in self._sample.noise_atols:
+            return Limits(atol=self._sample.noise_atols[name])
         limits = self._tolerances.of(name, part.file, part.device)
         return limits.for_an_edge_case() if self._sample.is_edge_case else limits
 

@@ -96,7 +96,7 @@ class Sample:
     state: ChainState | None = None  # the candidate starts from it, and brings it up to date
     tokens: TokenPicker | None = None
     is_edge_case: bool = False  # its limits allow for more rounding
-    unstable: Collection[str] = ()  # tensors that rounding decides, held only to their shape and finiteness
+    noise_atols: Mapping[str, float] = field(default_factory=dict)  # for the tensors that rounding decides
     # Gives a part's outputs as a board recorded them, or None. It also gets the outputs expected.
     recorded: Callable[[Part, Values], Values | None] | None = None
     is_single_use: bool = False  # `ref` may be emptied on the way, to save memory

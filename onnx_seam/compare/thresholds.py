@@ -62,6 +62,7 @@ MIN_CHANGED_ROW_ERROR = 1e-4  # relative; less is float32's rounding
 # Changing float32's last bits, to see how much of an error is only rounding
 
 CHECK_PERTURBATION = 2.0**-21  # four of its last places, on the inputs of a rewritten or optimised graph
+MAX_NOISE_ON_ZEROS = 0.01  # a norm with the usual epsilon amplifies that noise to 2e-4; a step, to about 1
 SEARCH_PERTURBATION = 5e-7  # about as much, on what the CPU's parts give a device
 PROBE_PERTURBATION = 1e-6  # about eight last places, on the inputs of a probed layer
 PROBE_HALF_PERTURBATION = 1e-3  # one last place of float16, if the layer computes in half precision

@@ -20,7 +20,7 @@ from onnx_seam.data.overrides import parse_range, parse_value, spec_for_value
 from onnx_seam.data.random_values import STYLES, FillContext, random_value
 from onnx_seam.data.roles import InputRole, find_roles, weight_sizes
 from onnx_seam.graph.index import Graph
-from onnx_seam.graph.tensors import Array, TensorSpec, Value, Values
+from onnx_seam.graph.tensors import Array, TensorSpec, Value, Values, is_integer
 from onnx_seam.shapes.input_sizes import input_settings, shape_flag
 from onnx_seam.util.errors import RunError, SeamError
 from onnx_seam.util.messages import command_line
@@ -41,6 +41,33 @@ class EdgeCase(NamedTuple):
     choices: Callable[[SizeChoice], list[SizeChoice]] = lambda first: [first]
     ids: Mapping[str, Array] = MappingProxyType({})  # by input: the values to fill it with, in turn
     has_text_like_images: bool = False  # each image input gets text-like lines in place of noise
+
+
+def size_edge_cases(source: Graph) -> Iterator[EdgeCase]:
+    """Yield the sizes at which changed padding, or a Squeeze that lost its axes, would show."""
+    yield EdgeCase("odd sizes", lambda first: _odd_sizes(first, +1))
+    yield EdgeCase("odd sizes", lambda first: _odd_sizes(first, -1) if _has_images(source) else [])
+    yield EdgeCase("a batch of 1", lambda first: [first._replace(batch=1)])
+    yield EdgeCase(
+        "sizes of 1", lambda first: [SizeChoice(1, 1, 1, 1, False), first._replace(length=1, spread=False)]
+    )
+
+
+def _has_images(source: Graph) -> bool:
+    return any(len(spec.shape or ()) > 2 and not is_integer(spec.dtype) for spec in source.inputs.values())
+
+
+def _odd_sizes(first: SizeChoice, step: int) -> list[SizeChoice]:
+    """Return the next odd sizes above or below the first sample's.
+
+    Halving 65 and rounding up keeps it odd at every depth, and so does halving 63 and rounding down.
+    """
+    side, length = (size + step * (1 + size % 2) for size in (first.side, first.length))
+    return [
+        first._replace(side=side, length=length),
+        first._replace(side=side),
+        first._replace(length=length),
+    ]
 
 
 class NoRunnableInputsError(SeamError):

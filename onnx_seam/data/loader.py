@@ -14,7 +14,7 @@ from onnx_seam.backends.base import Backend
 from onnx_seam.backends.runner import Runner
 from onnx_seam.data.adapter import Adjustment, InputAdapter, LazySample, adapt_samples
 from onnx_seam.data.dimensions import VARIANTS
-from onnx_seam.data.generator import InputGenerator
+from onnx_seam.data.generator import InputGenerator, size_edge_cases
 from onnx_seam.data.sample_files import FORMATS_REMEDY, samples_in_file
 from onnx_seam.data.sample_folders import samples_in_folder
 from onnx_seam.graph.index import Graph
@@ -139,13 +139,28 @@ def run_on_samples(
     )
 
 
-def draw_samples(runner: Runner, specs: Mapping[str, TensorSpec], given: DataLoader | None) -> list[Values]:
-    """Return the inputs and results of a few runs, on the user's first samples or else on generated ones."""
+def draw_samples(
+    runner: Runner,
+    specs: Mapping[str, TensorSpec],
+    given: DataLoader | None,
+    *,
+    with_edge_cases: bool = False,
+) -> list[Values]:
+    """Return the inputs and results of a few runs, on the user's first samples or else on generated ones.
+
+    The edge cases, which come last, have the sizes that `verify` adds for parts that were changed.
+    """
     graph = runner.graph
+
+    def run(_: int, feeds: Values) -> Values:
+        return runner.run(feeds)
+
     try:
         if given is None:
             generator = InputGenerator(graph, specs)
-            drawn = [generator.draw(index, lambda _, feeds: runner.run(feeds)) for index in range(VARIANTS)]
+            drawn = [generator.draw(index, run) for index in range(VARIANTS)]
+            for case in size_edge_cases(graph) if with_edge_cases else ():
+                drawn += filter(None, [generator.draw_edge_case(len(drawn), case, run)])
         else:
             drawn = [(feeds, runner.run(feeds)) for feeds in given.first_few]
     except (LoadError, RunError) as error:

@@ -154,6 +154,7 @@ def partition(
                 flags += [InputOptions(inputs, samples=target.samples_if_not_all), images]
             else:
                 flags += _preset_flags(built, request.profile, diagnostics)
+                flags += [InputOptions(inputs), images] if given else []
             result = replace(
                 result,
                 optimization=optimization,

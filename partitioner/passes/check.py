@@ -18,8 +18,9 @@ from onnx_seam.chain.parts import Part
 from onnx_seam.compare.comparator import TensorComparator
 from onnx_seam.compare.engine import evaluate
 from onnx_seam.compare.evaluation import Evaluation
+from onnx_seam.compare.metrics import TensorMetrics
 from onnx_seam.compare.runs import Candidate, Reference, Runtime, Sample, without_inner_shapes
-from onnx_seam.compare.thresholds import CHECK_PERTURBATION
+from onnx_seam.compare.thresholds import CHECK_PERTURBATION, MAX_NOISE_ON_ZEROS, NOISE_FLOOR_MARGIN
 from onnx_seam.compare.tolerances import DEFAULTS, Limits
 from onnx_seam.data.loader import DataLoader, draw_samples
 from onnx_seam.graph.slicing import Slicer
@@ -51,7 +52,7 @@ class RewriteCheck:
         reference = Reference(
             without_inner_shapes(source.graph.model), runtime, [as_one_part(source, self._inner)]
         )
-        runs = enumerate(draw_samples(reference.runner, source.input_types, given))
+        runs = enumerate(draw_samples(reference.runner, source.input_types, given, with_edge_cases=True))
         usual = [reference.sample(number, 0, reference.feeds_of(run), run) for number, run in runs]
         self._reference = reference
         self._samples = [(USUAL, sample) for sample in usual]
@@ -134,18 +135,27 @@ def _with_unstable_marked(reference: Reference, feeds: Values, run: Callable[[Va
     A norm of a constant row divides rounding error by a tiny epsilon. No other graph gives the same noise.
     """
     sample, random = run(feeds), np.random.default_rng(0)
-    perturbed = {
-        name: (value * (1 + CHECK_PERTURBATION * random.uniform(-1, 1, value.shape))).astype(value.dtype)
-        for name, value in feeds.items()
-        if isinstance(value, np.ndarray) and value.dtype.kind == "f" and value.ndim and value.any()
-    }
-    again = run(feeds | perturbed).ref if perturbed else {}
     comparator = TensorComparator(reference.graph, sample.fetch)
-    unstable = {
-        name: comparator.measure(name, again[name], sample.ref[name], Limits())
-        for name in again.keys() - feeds.keys()
-    }
-    unstable = {name: metrics for name, metrics in unstable.items() if metrics.status == "fail"}
+
+    def noise(value: Array) -> Array:
+        return CHECK_PERTURBATION * random.uniform(-1, 1, value.shape)
+
+    def moved_by(changed: Values) -> dict[str, TensorMetrics]:
+        """Return the tensors that fail their limits once the reference gets these inputs instead."""
+        typed = {name: value.astype(feeds[name].dtype) for name, value in changed.items()}
+        again = run(feeds | typed).ref if typed else {}
+        names = again.keys() - feeds.keys()
+        measured = {name: comparator.measure(name, again[name], sample.ref[name], Limits()) for name in names}
+        return {name: metrics for name, metrics in measured.items() if metrics.status == "fail"}
+
+    floats = {n: v for n, v in feeds.items() if isinstance(v, np.ndarray) and v.dtype.kind == "f" and v.ndim}
+    unstable = moved_by({name: value * (1 + noise(value)) for name, value in floats.items() if value.any()})
+    # Zeros have no last bits, so they get a little noise. A jump, as in a Sign, is no rounding.
+    near_zero = moved_by(
+        {name: noise(value) for name, value in floats.items() if _is_data(value) and not value.any()}
+    )
+    errors = {name: metrics.max_abs_error or math.inf for name, metrics in near_zero.items()}
+    atols = {name: NOISE_FLOOR_MARGIN * error for name, error in errors.items() if error < MAX_NOISE_ON_ZEROS}
     # Not even the shape and finiteness of these hold still.
     arbitrary = {
         name
@@ -153,7 +163,7 @@ def _with_unstable_marked(reference: Reference, feeds: Values, run: Callable[[Va
         if metrics.is_incomparable or not is_float(dtype_of(sample.ref[name]))
     }
     ref = {name: value for name, value in sample.ref.items() if name not in arbitrary}
-    return replace(sample, ref=ref, unstable=unstable.keys())
+    return replace(sample, ref=ref, noise_atols=atols | dict.fromkeys(unstable, math.inf))
 
 
 def _is_data(value: Value) -> bool:

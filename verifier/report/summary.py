@@ -148,7 +148,7 @@ def _layer_lines(layers: Layers) -> Iterator[str]:
         yield "effect: at the outputs, if only it differed. own: at the layer, on the source's inputs."
         yield from _layer_notes(costly[:_MAX_LAYERS])
     elif measured:
-        yield from ("", f"None of {counted(measured, 'layer')} changes the outputs, {on}.")
+        yield from ("", f"None of {counted(measured, 'measured layer')} changes the outputs, {on}.")
     if layers.unmeasured:
         yield f"Not measured (layers.csv says why): {quoted(row.node for row in layers.unmeasured)}"
     if layers.curve:

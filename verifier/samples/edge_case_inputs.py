@@ -11,7 +11,7 @@ import numpy as np
 
 from onnx_seam.chain.parts import Part
 from onnx_seam.data.dimensions import SizeChoice
-from onnx_seam.data.generator import EdgeCase
+from onnx_seam.data.generator import EdgeCase, size_edge_cases
 from onnx_seam.graph.index import Graph
 from onnx_seam.graph.quantization import calibrated_range
 from onnx_seam.graph.tensors import is_float, is_integer
@@ -40,35 +40,13 @@ def choose_edge_cases(
             yield EdgeCase(f"the changed rows of {lookup.table!r}", ids=ids)
     if has_idle_output:
         yield EdgeCase("an image of text-like marks", has_text_like_images=True)
-    yield EdgeCase("odd sizes", lambda first: _odd_sizes(first, +1))
-    yield EdgeCase("odd sizes", lambda first: _odd_sizes(first, -1) if _has_images(source) else [])
-    yield EdgeCase("a batch of 1", lambda first: [first._replace(batch=1)])
-    yield EdgeCase(
-        "sizes of 1", lambda first: [SizeChoice(1, 1, 1, 1, False), first._replace(length=1, spread=False)]
-    )
+    yield from size_edge_cases(source)
     if any(is_integer(spec.dtype) and spec.shape for spec in source.inputs.values()) or _position_limits(
         source
     ):
         yield EdgeCase(
             "the longest length", lambda first: _longest_sizes(first, _position_limits(source), elements)
         )
-
-
-def _has_images(source: Graph) -> bool:
-    return any(len(spec.shape or ()) > 2 and not is_integer(spec.dtype) for spec in source.inputs.values())
-
-
-def _odd_sizes(first: SizeChoice, step: int) -> list[SizeChoice]:
-    """Return the next odd sizes above or below the first sample's.
-
-    Halving 65 and rounding up keeps it odd at every depth, and so does halving 63 and rounding down.
-    """
-    side, length = (size + step * (1 + size % 2) for size in (first.side, first.length))
-    return [
-        first._replace(side=side, length=length),
-        first._replace(side=side),
-        first._replace(length=length),
-    ]
 
 
 def _longest_sizes(first: SizeChoice, limits: list[int], elements: int) -> list[SizeChoice]:

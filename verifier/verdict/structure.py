@@ -178,7 +178,7 @@ class _PartComparator:
         """Describe the first difference between two nodes, or return None."""
         if protos.function_key(candidate) != protos.function_key(reference):
             return (
-                f"is a {reference.op_type} in the source"
+                f"stands where the source has {reference.op_type}"
                 if candidate.op_type != reference.op_type
                 else "is of another domain"
             )

@@ -28,7 +28,7 @@ from onnx_seam.graph.storage.model import Model
 from onnx_seam.graph.tensors import Values, cast_feeds, dtype_name, dtype_of
 from onnx_seam.shapes.inference import infer_types
 from onnx_seam.shapes.typed_graph import TypedGraph
-from onnx_seam.util.errors import SeamError
+from onnx_seam.util.errors import RunError, SeamError
 from onnx_seam.util.messages import quoted
 from onnx_seam.util.progress import with_progress
 from partitioner.passes.check import USUAL, as_one_part, edge_cases, first_mismatch, mismatch
@@ -88,26 +88,40 @@ class _ChainOptimizer:
         """Step each sample along two chains, the plain one and the one to write, and return the latter."""
         parts, reference = self._parts, self._reference
         inputs = list(map(reference.feeds_of, samples))
-        plain = [Stepper(parts, feeds) for feeds in inputs]
-        states = [ChainState() for _ in inputs]  # of the chain that will be written
+        plain = {number: Stepper(parts, feeds) for number, feeds in enumerate(inputs)}
+        states = {number: ChainState() for number in plain}  # of the chain that will be written
         result: list[Part] = []
         inexact: list[int] = []  # the parts whose rounding that chain carries
         for position, part in with_progress(enumerate(parts), "Optimising parts", len(parts)):
             runner = Candidate(reference, [part]).runners[0]
-            runs = [partial(self._plain_run, runner, number, feeds) for number, feeds in enumerate(inputs)]
-            feeds = [cast_feeds(stepper.values, part.inputs | part.defaults) for stepper in plain]
-            usual = [run(own) for run, own in zip(runs, feeds, strict=True)]
-            best, is_exact = self._optimized_or_plain(part, usual, edge_cases(reference, feeds[0], runs[0]))
+            feeds = {
+                at: cast_feeds(stepper.values, part.inputs | part.defaults) for at, stepper in plain.items()
+            }
+            usual = list(self._plain_runs(runner, inputs, feeds))
+            others = edge_cases(reference, feeds[0], partial(self._plain_run, runner, 0, inputs[0]))
+            best, is_exact = self._optimized_or_plain(part, usual, others)
             result.append(best)
             inexact += [] if is_exact else [position]
-            if inexact and (drifted := self._drifted(best, usual, states)):
+            if inexact and (drifted := self._drifted(best, usual, [states[each.number] for each in usual])):
                 for earlier in inexact:
                     reason = f"its rounding grows too large by {quoted(drifted)}"
                     result[earlier] = unoptimized(parts[earlier], self._tool, reason)
-                inexact, states = [], [ChainState() for _ in inputs]
-            for stepper, sample, state in zip(plain, usual, states, strict=True):
-                state.forget(stepper.advance({name: sample.ref[name] for name in part.outputs}))
+                inexact, states = [], {number: ChainState() for number in plain}
+            plain = {sample.number: plain[sample.number] for sample in usual}
+            for sample in usual:
+                made = {name: sample.ref[name] for name in part.outputs}
+                states[sample.number].forget(plain[sample.number].advance(made))
         return result
+
+    def _plain_runs(self, runner: Runner, inputs: list[Values], feeds: dict[int, Values]) -> Iterator[Sample]:
+        """Run the plain part on each sample. A later one may have sizes that it was not declared for."""
+        for number, own in feeds.items():
+            try:
+                yield self._plain_run(runner, number, inputs[number], own)
+            except RunError as error:
+                if not number:
+                    raise
+                logger.info("sample %d is left out, as the plain part fails on it: %s", number, error.cause)
 
     def _plain_run(self, runner: Runner, number: int, inputs: Values, feeds: Values) -> Sample:
         """Make a sample for one part, from what the plain part gives. `inputs` are the whole model's."""

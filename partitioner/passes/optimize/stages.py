@@ -32,10 +32,12 @@ class OptimizeStages:
 
     @cached_property
     def _samples(self) -> list[Values]:
-        from onnx_seam.data.loader import run_on_samples
+        from onnx_seam.backends.runner import Runner
+        from onnx_seam.data.loader import draw_samples
 
         source = self._source
-        return run_on_samples(source.graph, create_backend(source.choice), source.input_types, self._inputs)
+        runner = Runner(source.graph, create_backend(source.choice), [])
+        return draw_samples(runner, source.input_types, self._inputs, with_edge_cases=True)
 
     def before_split(self, typed: TypedGraph) -> tuple[TypedGraph, Optimization | None]:
         """Return the graph to split, with the record of optimising it."""

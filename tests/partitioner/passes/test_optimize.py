@@ -231,3 +231,32 @@ def test_bad_options_and_a_missing_tool_are_refused(refused, monkeypatch):
     assert "no optimiser" in refused(*words, "--optimize-when", "before")
     monkeypatch.setattr("partitioner.passes.optimize.optimizer.find_spec", lambda _: None)
     assert "pip install '.[optimize]'" in refused(*words, "--optimize", "onnxsim")
+
+
+def test_a_change_that_shows_only_at_odd_sizes_is_not_kept(tool_that):
+    def lose_ceil_mode(model):
+        next(each for each in model.graph.node[-1].attribute if each.name == "ceil_mode").i = 0
+
+    tool_that(lose_ceil_mode)
+    body = "y = MaxPool<kernel_shape=[2,2], strides=[2,2], ceil_mode=1>(x)"
+    model = build(body, "(float[N,2,H,W] x) => (float[N,2,?,?] y)")
+    (part,) = partition(model, parts=1, optimize="onnxsim").parts
+    assert not part.optimization.applied
+
+
+def test_the_advised_command_has_the_inputs_that_the_parts_were_checked_on(tool_that):
+    tool_that(lambda model: None)
+    np.savez("sample.npz", x=np.ones((2, 4), "f"))
+    manifest = partition(build("y = Relu(x)"), parts=1, optimize="onnxsim", inputs="sample.npz")
+    assert manifest.verify_flags == ["--inputs", "sample.npz"]
+
+
+def test_a_step_at_zero_is_not_taken_for_noise(tool_that):
+    def include_zero(model):
+        next(node for node in model.graph.node if node.op_type == "Greater").op_type = "GreaterOrEqual"
+
+    tool_that(include_zero)
+    (part,) = partition(
+        build("g = Greater(x, none)  y = Cast<to=1>(g)", none=0.0), parts=1, optimize="onnxsim"
+    ).parts
+    assert part.optimization.reason == Dropped.CHANGED(names="'y'", inputs="zeros")

@@ -231,3 +231,13 @@ def test_a_half_model_with_float32_outputs_is_rewritten():
     body = "h = Cast<to=10>(x)  d = Div(h, three)  y = Cast<to=1>(d)"
     source = build(body, "(float[64,64] x) => (float[64,64] y)", three=np.float16(3.3))
     assert rules_of(rewrite(source, "Cast Mul", tolerance=2e-3)) == ["div_as_mul"]
+
+
+def test_a_fold_is_kept_though_a_later_norm_amplifies_its_rounding_on_zeros():
+    body = """c = Conv<pads=[1,1,1,1]>(x, w)  b = BatchNormalization(c, gain, shift, mean, variance)
+        r = Relu(b)  y = InstanceNormalization(r, ones, zeros)"""
+    random = np.random.default_rng(0)
+    weights = {name: random.uniform(0.5, 2, 8).astype("f") for name in ("gain", "shift", "mean", "variance")}
+    weights |= {"ones": np.ones(8, "f"), "zeros": np.zeros(8, "f")}
+    source = build(body, "(float[N,3,H,W] x) => (float[N,8,H,W] y)", w=(8, 3, 3, 3), **weights)
+    assert len(rewrite(source, "Conv Relu").parts) == 2

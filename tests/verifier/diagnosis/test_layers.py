@@ -215,7 +215,7 @@ def test_a_fault_in_a_dynamically_quantized_convolution_is_blamed_on_it(keeps_na
 def test_the_rewiring_of_a_quantized_culprit_is_not_spelled_out_as_if_it_were_the_fault():
     with pytest.raises(AssertionError, match="quantised: 3 Conv") as raised:
         assert_equivalent(biased(), dynamically_quantized(biased(k3=normal(4, 4, 1, 1)), True), config="int8")
-    assert "is a Conv in the source" not in str(raised.value)
+    assert "where the source has Conv" not in str(raised.value)
 
 
 def test_a_scale_that_was_folded_before_quantizing_stays_with_its_convolution():
