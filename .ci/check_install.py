@@ -95,7 +95,8 @@ def check_lowest_versions(wheel):
     shutil.copytree(ROOT / "tests", "tests")
     folders = [f"tests/onnx_seam/{name}" for name in ("chain", "shapes", "data", "compare")]
     folders.append("tests/verifier/diagnosis")
-    tested = run(TOOLS / "python", "-m", "pytest", "-q", "-n", "auto", "-k", ON_OLD_LIBRARIES, *folders)
+    flags = ["-q", "-n", "auto", "-o", "markers=slow", "-k", ON_OLD_LIBRARIES]
+    tested = run(TOOLS / "python", "-m", "pytest", *flags, *folders)
     print(f"The wheel works with {', '.join(lowest)} ({tested.splitlines()[-1]})")
     run(TOOLS / "pip", "install", "--force-reinstall", "--no-deps", f"git+{ROOT.as_uri()}")
     assert "6 passed" in run_installed("pytest configs/suite")

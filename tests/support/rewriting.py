@@ -18,6 +18,12 @@ from tests.support.models import save
 from verifier import verify
 
 
+def assert_close(found, expected, tolerance, name):
+    """The oldest NumPy that is supported has no `strict`, so the shape and the dtype are compared here."""
+    assert (found.shape, found.dtype) == (expected.shape, expected.dtype), name
+    np.testing.assert_allclose(found, expected, tolerance, tolerance, err_msg=name)
+
+
 def typed(model):
     return TypedGraph.of(Graph(load_model(model)), SizeOptions(), BackendChoice())
 
@@ -47,7 +53,7 @@ def assert_same_values(source, result, feeds=None, tolerance=2e-5):
         values.append(run_plain(exposed, feeds or wide_feeds(source)))
     assert values[0].keys() == values[1].keys()
     for name, expected in values[0].items():
-        np.testing.assert_allclose(values[1][name], expected, tolerance, tolerance, err_msg=name, strict=True)
+        assert_close(values[1][name], expected, tolerance, name)
 
 
 def forms(rule, model, feeds=None, tolerance=2e-5):
@@ -83,7 +89,7 @@ def rewrite(model, ops=None, *, profile=None, feeds=None, tolerance=2e-5, **opti
     feeds = feeds or wide_feeds(model)
     values = run_chain(feeds)
     for name, expected in run_plain(model, feeds).items():
-        np.testing.assert_allclose(values[name], expected, tolerance, tolerance, err_msg=name, strict=True)
+        assert_close(values[name], expected, tolerance, name)
     return manifest
 
 
