@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from onnx_seam.cli.exit_status import PARTS_AT_FAULT, run_command
+from onnx_seam.cli.exit_status import INCONCLUSIVE, PARTS_AT_FAULT, run_command
 from onnx_seam.cli.flags import add_flags, new_parser, parse
 from verifier.options import VERIFY
 
@@ -16,7 +16,14 @@ _EPILOG = """\
 exit status:
   0  the parts match
   1  the parts are at fault: a mismatch, or a part is missing, will not load or will not run
-  2  nothing could be decided"""
+  2  an error in the arguments or the setup
+  3  inconclusive: nothing was found wrong, but this run cannot show that the parts are right"""
+_OUTCOMES = {
+    "exact": (0, "bold green"),
+    "pass": (0, "bold green"),
+    "fail": (PARTS_AT_FAULT, "bold red"),
+    "inconclusive": (INCONCLUSIVE, "bold yellow"),
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -36,14 +43,15 @@ def _verify(json: bool = False, **options: Any) -> int:
     options.setdefault("report", Path("reports", Path(options["source"]).stem.lstrip(".") or "model"))
     with show_progress():
         result = verify(**options)
+    status, style = _OUTCOMES[result.verdict]
     print_warnings(result.warnings)
     if json:
         print(report_json(result), end="")
     else:
         headline, *rest = summary(result).split("\n")
-        print_line(headline, "bold green" if result.passed else "bold red")
+        print_line(headline, style)
         print(*rest, sep="\n")
-    return 0 if result.passed else PARTS_AT_FAULT
+    return status
 
 
 def verify_parser() -> argparse.ArgumentParser:

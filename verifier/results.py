@@ -68,7 +68,7 @@ class PartSummary:
 class Result:
     """What `verify` returns."""
 
-    verdict: str  # exact, pass or fail
+    verdict: str  # exact, pass, fail or inconclusive
     structure: str  # identical or modified
     blame: Blame | None
     warnings: list[Message]
@@ -79,17 +79,18 @@ class Result:
     report: Path | None
     run: dict[str, Any]  # names, seed, inputs, limits, versions and the command
     rows: Iterable[TensorResult] = field(compare=False)
-    advice: list[Message] = field(default_factory=list)  # what to try next
+    advice: list[Message] = field(default_factory=list)  # what to try next, or what would settle the verdict
     change_summary: list[Message] = field(default_factory=list)  # `changes`, grouped by kind
     layers: Layers | None = None
     plan: PlanDiagram | None = None  # for the page, so only with a report
     blamed_problem: ReportedFinding | None = None  # the one of `problems` that `blame` tells as it is
     conversion_changes: list[ReportedFinding] = field(default_factory=list)  # not worth spelling out
     steps: Steps | None = None
+    places: list[str] = field(default_factory=list)  # where the parts ran, in words
 
     @property
     def passed(self) -> bool:
-        return self.verdict != "fail"
+        return self.verdict in ("exact", "pass")
 
     @cached_property
     def worst_rows(self) -> list[TensorResult]:

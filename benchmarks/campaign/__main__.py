@@ -1,7 +1,8 @@
 """python -m benchmarks.campaign [MODEL ...]: count false passes, false failures and wrong blame.
 
 Plain onnxruntime, on realistic inputs, decides which faults do harm. `verify` generates its own,
-unless a conversion fails on those with no fault in it. It is then given three of the realistic ones.
+unless a conversion with no fault in it does not pass on those. It is then given three of the realistic ones.
+Only the verdict counts: a harmful fault that passes with a warning is a miss.
 """
 
 import argparse
@@ -30,6 +31,7 @@ from verifier import verify
 MODELS = ["minilm", "t5_encoder", "resnet50", "ocr_det", "ocr_rec"]
 HARMFUL_BELOW_DB, WORSE_BY_DB = 30, 3
 GROSS_BELOW_DB = 10
+PASSING = ("exact", "pass")
 
 
 def stepped(file, samples):
@@ -71,9 +73,12 @@ class Bench:
         for file in self.files[:-1]:
             self.before.append(stepped(file, self.before[-1]))
         self.clean = self.judged(None, 2)
-        if self.clean["verdict"] == "fail":  # as `verify` then advises
-            self.options["inputs"] = self.samples[:3]
-        self.stands = self.clean["verdict"] != "fail" or self.judged(None, 2)["verdict"] != "fail"
+        self.options["inputs"] = self.samples[:3]
+        on_real = self.judged(None, 2)
+        self.clean |= {"on_real": on_real["verdict"], "on_real_why": on_real["blame"] or on_real["advice"]}
+        if self.clean["verdict"] in PASSING:  # or else they are given, as `verify` then advises
+            self.options["inputs"] = None
+        self.stands = self.clean["verdict"] in PASSING or on_real["verdict"] in PASSING
 
     def judged(self, fault, position, guilty=()):
         least = worst_sqnr(self.files[position:], self.before[position], self.expected, self.output)
@@ -81,15 +86,9 @@ class Bench:
         try:
             result = verify(self.source, self.folder, **self.options)
         except SeamError as error:
-            return record | {"verdict": "undecided", "warnings": [error.cause], "named": False, "blame": None}
-        is_named = any(repr(name) in warning for name in guilty for warning in result.warnings)
+            return record | {"verdict": "error", "advice": [error.cause], "blame": None}
         blame = result.blame and [result.blame.node, result.blame.tensor, result.blame.reason]
-        return record | {
-            "verdict": result.verdict,
-            "warnings": result.warnings,
-            "named": is_named,
-            "blame": blame,
-        }
+        return record | {"verdict": result.verdict, "advice": result.advice, "blame": blame}
 
     def planted(self, fault, seed):
         """Return None if no part has a place for the fault."""
@@ -109,18 +108,20 @@ class Bench:
         return None
 
 
+def tally(records, key):
+    counts = Counter("pass" if record[key] in PASSING else record[key] for record in records)
+    return ", ".join(f"{count} {verdict}" for verdict, count in counts.most_common())
+
+
 def report(records):
-    print("| Form | Correct | Of those, failed | Faults | Harmful | Failed | Named in a warning | Silent |")
-    print("|---|--:|--:|--:|--:|--:|--:|--:|")
+    print("| Form | Correct, generated inputs | Correct, real inputs | Faults | Harmful | Their verdicts |")
+    print("|---|---|---|--:|--:|---|")
     for form in dict.fromkeys(record["form"] for record in records):
         correct = [r for r in records if r["form"] == form and not r["fault"]]
         faults = [r for r in records if r["form"] == form and r["fault"]]
         harmful = [r for r in faults if r["harmful"]]
-        fates = Counter(
-            "failed" if r["verdict"] == "fail" else "named" if r["named"] else "silent" for r in harmful
-        )
-        counts = [len(correct), sum(r["verdict"] == "fail" for r in correct), len(faults), len(harmful)]
-        print(f"| {form} |", *(f"{n} |" for n in (*counts, fates["failed"], fates["named"], fates["silent"])))
+        cells = [tally(correct, "verdict"), tally(correct, "on_real"), len(faults), len(harmful)]
+        print(f"| {form} |", *(f"{cell} |" for cell in (*cells, tally(harmful, "verdict"))))
     failed = [r for r in records if r["fault"] and r["verdict"] == "fail"]
     lowered = [r for r in records if r["fault"] and r["form"] in ("float16", "int8")]
     gross = [r for r in lowered if r["harmful"] and r["sqnr"] < GROSS_BELOW_DB]

@@ -16,6 +16,7 @@ from onnx_seam.util.messages import printable
 
 PARTS_AT_FAULT = 1
 ERROR = 2  # the command could not do its work, which is no verdict
+INCONCLUSIVE = 3
 INTERRUPTED = 130
 _BROKEN_PIPE = 141
 

@@ -38,10 +38,6 @@ T = TypeVar("T")
 class RunMessage(Kind):
     """What the user should know about how a part ran."""
 
-    NOT_ON_DEVICE = (
-        "{note} of some {device} parts, so those ran on the CPU and show nothing of the device; "
-        "the notes name them. Split with --provider to get parts that it takes"
-    )
     FROM_BACKEND = "{part}: {note}"
     HALF_BOUNDARY = (
         "{part} has {dtype} at its boundary where the source does not, or the reverse: "
@@ -216,7 +212,7 @@ class _ChainRun:
         evaluation.load_seconds[part.file] = max(runner.load_seconds, longest)
         for note in runner.notes:
             if note.kind is BackendNote.TOOK_NOTHING:
-                diagnostics.warn(RunMessage.NOT_ON_DEVICE(note=note, device=part.device))
+                evaluation.left_to_the_cpu.add(part.file)
             elif note.kind is BackendNote.PRECISION:  # it is the backend's, so it is said once for all parts
                 diagnostics.note(note)
             else:

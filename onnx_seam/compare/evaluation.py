@@ -121,6 +121,7 @@ class Evaluation:
     seconds: Counter[str] = field(default_factory=Counter)  # by part, over all its `runs`
     runs: Counter[str] = field(default_factory=Counter)
     load_seconds: dict[str, float] = field(default_factory=dict)  # the longest wait for each part
+    left_to_the_cpu: set[str] = field(default_factory=set)  # the parts of which their provider took no node
     diagnostics: Diagnostics = field(default_factory=Diagnostics)
     _status: str = "exact"
     _failed: set[int] = field(default_factory=set)
@@ -137,7 +138,13 @@ class Evaluation:
     @property
     def status(self) -> str:
         """The verdict so far, without the metrics that more samples could still bring within their limits."""
-        return "fail" if self.problems else self._status
+        return "fail" if self.problems or self.overflow else self._status
+
+    @property
+    def fails_only_by_overflow(self) -> bool:
+        """Whether a node overflowed float16, though every tensor is within its limits."""
+        is_within = self._status != "fail" and not self.problems and not any(self._missed_metrics())
+        return self.overflow is not None and is_within
 
     @property
     def failing_samples(self) -> set[int]:
@@ -194,6 +201,7 @@ class Evaluation:
         self.runs.update(other.runs)
         for file, seconds in other.load_seconds.items():
             self.load_seconds[file] = max(seconds, self.load_seconds.get(file, 0))
+        self.left_to_the_cpu |= other.left_to_the_cpu
         self.diagnostics.merge(other.diagnostics)
         self._status = worst_status(self._status, other._status)
         self._failed |= other._failed

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import asdict, dataclass, fields, replace
 from functools import lru_cache
 from pathlib import Path
@@ -15,7 +15,7 @@ from onnx_seam.compare.thresholds import (
 )
 from onnx_seam.graph.tensors import dtype_name, is_float
 from onnx_seam.util.errors import SeamError
-from onnx_seam.util.messages import did_you_mean
+from onnx_seam.util.messages import did_you_mean, quoted
 from onnx_seam.util.notation import matches
 from onnx_seam.util.option_groups import ToleranceOptions
 from onnx_seam.util.paths import StrPath
@@ -113,6 +113,22 @@ class Tolerances:
         rules = (rule for rule in self.rules if rule.applies(tensor, part, device))
         return any(rule.replaces or rule.limits.given().keys() & {"atol", "scaled_atol"} for rule in rules)
 
+    def require_matches(
+        self, compared: Collection[str], inner: Collection[str], parts: Collection[str]
+    ) -> None:
+        """Refuse a rule whose tensor or part matches nothing, as a typo would leave a tensor unguarded.
+
+        A rule may also excuse one of the source's `inner` tensors, which only probes compare.
+        """
+        for rule in self.rules:
+            tensors = [*compared, *inner] if rule.excuses else compared
+            for key, pattern, names in zip(_SELECTORS, rule.patterns, (tensors, parts), strict=False):
+                if not any(matches(name, pattern) for name in names):
+                    raise SeamError(
+                        f"{rule.where}: its {key} {pattern!r} matches none of {quoted(names)}",
+                        f"{did_you_mean(pattern, names)}Correct the rule, or delete it.",
+                    )
+
     def unused_rules(self, compared: Iterable[tuple[str, str, str]]) -> list[str]:
         """Name the rules that match none of the compared tensors, each given with its part and device."""
         compared = list(compared)
@@ -135,6 +151,12 @@ def read_tolerances(options: ToleranceOptions) -> Tolerances:
         flags = table.flag("replace"), table.flag("excuse")
         rules.append(ToleranceRule((tensor, part, device), _limits(table), table.where, *flags))
     return Tolerances(_limits(root).overridden_by(given), tuple(rules))
+
+
+def has_own_limits(options: ToleranceOptions) -> bool:
+    """Tell whether the user has said how much error is acceptable, and has not only named a preset."""
+    is_preset = options.config is None or find_config(options.config) in presets().values()
+    return not is_preset or bool(_limits(Table(vars(options), "the tolerances")).given())
 
 
 def presets() -> dict[str, Path]:

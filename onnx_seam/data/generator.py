@@ -32,15 +32,18 @@ MAX_GENERATED_BYTES = 2**31
 _MAX_SHOWN = 6
 Run = Callable[[int, Values], Values]  # takes the sample's index and its inputs
 
+_FOLLOWING_SIZES = ("mask", "position", "length", "count")  # the roles whose values depend on the sizes
+
 
 class EdgeCase(NamedTuple):
     """An extra sample that is meant to reach something in particular, such as odd sizes or certain ids."""
 
-    description: str  # that describe it in the report
+    description: str  # for the report
     # Made from the first sample's sizes. The first on which the model runs is taken.
     choices: Callable[[SizeChoice], list[SizeChoice]] = lambda first: [first]
     ids: Mapping[str, Array] = MappingProxyType({})  # by input: the values to fill it with, in turn
     has_text_like_images: bool = False  # each image input gets text-like lines in place of noise
+    real: Mapping[str, Value] = MappingProxyType({})  # a sample whose values it has, cropped or repeated
 
 
 def size_edge_cases(source: Graph) -> Iterator[EdgeCase]:
@@ -161,12 +164,13 @@ class InputGenerator:
         seen = [
             self._dimensions.shapes(choice) for _, choice in self._working.values()
         ] + self._edge_case_shapes
-        ids, images = self._allowed_ids(case.ids), self._image_inputs() if case.has_text_like_images else {}
+        ids, images = self.allowed_ids(case.ids), self._image_inputs() if case.has_text_like_images else {}
         for choice in case.choices(first):
             shapes = self._dimensions.shapes(choice)
             if shapes in seen and not ids and not images:
                 return None
             feeds = self._feeds(index, style, choice)
+            feeds |= self._real_values(case.real, feeds)
             for name, axes in images.items():
                 feeds[name] = self._random_value(name, index, style, shapes, image_axes=axes)
             for name, wanted in ids.items():
@@ -178,7 +182,21 @@ class InputGenerator:
                     return feeds, outputs
         return None
 
-    def _allowed_ids(self, ids: Mapping[str, Array]) -> dict[str, Array]:
+    def _real_values(self, real: Mapping[str, Value], feeds: Values) -> Values:
+        """Fit a real sample to the shapes of `feeds`, except for inputs such as masks and lengths."""
+        fitted = {}
+        for name, value in real.items():
+            wanted = feeds.get(name)
+            if not (isinstance(value, np.ndarray) and isinstance(wanted, np.ndarray)):
+                continue
+            if value.size and value.ndim == wanted.ndim and self._roles[name].kind not in _FOLLOWING_SIZES:
+                places = (
+                    np.arange(size) % have for size, have in zip(wanted.shape, value.shape, strict=True)
+                )
+                fitted[name] = value[np.ix_(*places)] if value.ndim else value
+        return fitted
+
+    def allowed_ids(self, ids: Mapping[str, Array]) -> dict[str, Array]:
         """Leave out the ids that --value or --range rules out."""
         allowed = {}
         for name in ids.keys() - self._values.keys():

@@ -6,7 +6,7 @@ import contextlib
 import itertools
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sized
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -155,14 +155,16 @@ def draw_samples(
     def run(_: int, feeds: Values) -> Values:
         return runner.run(feeds)
 
+    generator = cache(lambda: InputGenerator(graph, specs))
     try:
         if given is None:
-            generator = InputGenerator(graph, specs)
-            drawn = [generator.draw(index, run) for index in range(VARIANTS)]
-            for case in size_edge_cases(graph) if with_edge_cases else ():
-                drawn += filter(None, [generator.draw_edge_case(len(drawn), case, run)])
+            drawn = [generator().draw(index, run) for index in range(VARIANTS)]
         else:
             drawn = [(feeds, runner.run(feeds)) for feeds in given.first_few]
+        real = {} if given is None else drawn[0][0]
+        with contextlib.suppress(SeamError):  # the user's own inputs may be the only ones that can be had
+            for case in size_edge_cases(graph) if with_edge_cases else ():
+                drawn += filter(None, [generator().draw_edge_case(len(drawn), case._replace(real=real), run)])
     except (LoadError, RunError) as error:
         raise SeamError(
             f"this needs real values from {graph.model.name}, which will not run: {error.cause}",

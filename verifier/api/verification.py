@@ -7,18 +7,20 @@ import logging
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from onnx_seam.chain.parts import Finding, wiring_problems
 from onnx_seam.graph.storage.model import FileHasher
+from onnx_seam.graph.tensors import Values
 from onnx_seam.util.errors import LoadError, RunError, SeamError
 from onnx_seam.util.messages import Diagnostics, Kind, Message
 from onnx_seam.util.notation import whole_number
 from onnx_seam.util.progress import with_progress
 from verifier.diagnosis.blame import FaultTracker, blame_fault, blame_from_findings
-from verifier.diagnosis.probes import probe_changes
+from verifier.diagnosis.probes import ProbeResults, probe_changes
 from verifier.diagnosis.profiles import profile_parts, profile_warnings
 from verifier.diagnosis.ranking import SampleReservoir, rank_layers
 from verifier.executors.executor import Executor, open_executor
@@ -33,7 +35,8 @@ from verifier.samples.sampler import Sampler
 from verifier.samples.tasks import Task, Tasks
 from verifier.verdict.advice import atol_advice, data_advice, preset_advice, rule_advice, wiring_advice
 from verifier.verdict.conversions import Conversions
-from verifier.verdict.run_results import RunResults, decide_verdict
+from verifier.verdict.decision import has_failed, missing_evidence, places_of
+from verifier.verdict.run_results import RunResults
 from verifier.verdict.structure import files_with_hashes, find_changes, hash_warnings, interface_changes
 from verifier.verdict.warnings import LayersWarning, run_warnings, unexplained_by_layers
 
@@ -80,6 +83,9 @@ class Verification:
                 "the parts give out nothing that the source has, so there is nothing to compare",
                 "Pair the names with --rename SOURCE_NAME=PART_NAME.",
             )
+        if not self._chain_problems:  # a rule for a part that is missing is no typo
+            made = [name for part in job.parts for name in part.outputs]
+            job.setup.tolerances.require_matches(made, job.source.producer, [part.file for part in job.parts])
         results.add_problems(self._chain_problems)
         if job.parts:
             self._compare_structure_and_samples()
@@ -91,25 +97,31 @@ class Verification:
         if needs_edge_cases:
             self._run_edge_cases()
 
-    def conclude(self, description: dict[str, Any], diagnostics: Diagnostics) -> Result:
+    def conclude(
+        self, description: dict[str, Any], diagnostics: Diagnostics, untested: list[Message]
+    ) -> Result:
         """Decide the verdict, probe a pass or blame a failure, and add what --profile and --layers ask for.
 
-        `description` starts the result's `run`, and `diagnostics` its notes and warnings.
+        `description` starts the result's `run`, and `diagnostics` its notes and warnings. `untested` says
+        what the setup leaves out, so that a match is inconclusive.
         """
         job, results, changes = self._job, self._results, self._changes
-        verdict = decide_verdict(job, results, changes)
+        is_wrong = has_failed(job, results, changes)
+        probes = ProbeResults() if is_wrong else self._probe_changed_layers()
+        if is_wrong or probes.blame:
+            verdict, missing = "fail", []
+        else:
+            missing = [*untested, *missing_evidence(job, results, changes), *probes.unproven]
+            verdict = "inconclusive" if missing else results.verdict
         logger.info("Verdict: %s", verdict)
         steps = results.steps()
         diagnostics.warn(*self._renamed.warnings, *self._hash_warnings)
-        diagnostics.warn(*run_warnings(job, results, steps, verdict))
+        diagnostics.warn(*run_warnings(job, results, steps, verdict), *probes.warnings)
         diagnostics.note(*results.notes())
 
-        blame, blamed_problem = None, None
-        if verdict == "fail":
-            blame, blamed_problem = self._blame()
-            diagnostics.note(*self._failure_notes())
-        else:
-            self._probe_changed_layers(diagnostics)
+        blame, blamed_problem = self._blame() if is_wrong else (probes.blame, None)
+        diagnostics.note(*self._failure_notes() if is_wrong else ())
+        wrong_parts = probes.wrong_parts | {each.part for each in filter(None, [results.overflow])}
 
         run = description | results.sample_record() | self._profile(diagnostics)
         layers = self._rank_layers(diagnostics) if self._work.layers else None
@@ -122,11 +134,12 @@ class Verification:
             notes=diagnostics.notes,
             problems=list(map(ReportedFinding.of, results.problems.values())),
             changes=list(map(ReportedFinding.of, changes)),
-            parts=results.part_summaries(self._renamed.found, fault.part if fault else None),
+            parts=results.part_summaries(self._renamed.found, fault.part if fault else None, wrong_parts),
             report=None,
             run=run,
             rows=results.rows.as_list_if_small(),
-            advice=list(self._advice()),
+            advice=missing[:1] or list(self._advice()),
+            places=places_of(job, results),
             layers=layers,
             change_summary=list(self._conversions.summary()),
             conversion_changes=list(map(ReportedFinding.of, filter(self._conversions.explains, changes))),
@@ -189,7 +202,7 @@ class Verification:
     def _needs_edge_cases(self) -> bool:
         """Tell whether edge-case samples could change the verdict, or the --atol that is advised."""
         results = self._results
-        if not self._changes or not results.samples or self._tasks.are_given:
+        if not self._changes or not results.samples or self._job.setup.recorded:
             return False
         if results.status != "fail":
             return True
@@ -199,29 +212,41 @@ class Verification:
         """Compare on generated extremes, which may show a change that ordinary samples never reach."""
         results, evaluator = self._results, SampleEvaluator(self._job)
         elements = sum(row.metrics.elements for row in results.deciding_rows if row.sample == row.step == 0)
-        is_idle = results.coverage.has_idle_output
+        real = self._real_sample()
+        is_idle = results.coverage.has_idle_output and not real
         cases = list(choose_edge_cases(self._job.source, self._changed_rows, elements, is_idle))
         for case in with_progress(cases, "Edge-case samples", len(cases)):
-            sample = self._sampler.edge_case(results.samples, case)
+            sample = self._sampler.edge_case(results.samples, case._replace(real=real))
             if sample is None:
                 logger.info("Skipping an edge case that the source does not run on: %s", case.description)
                 continue
             with contextlib.suppress(BackendAtFault):
                 result = evaluator.compare(sample, is_generated=True)
                 logger.info("Sample %d, at %s: %s", sample.number, case.description, result.evaluation.status)
+                if real:  # a rate, such as top-1 agreement, is then the user's figure for their own data
+                    result.evaluation.metrics.clear()
                 results.add(result, edge_case=case.description)
-                self._faults.add(Task(sample.number, sample.feeds), result.evaluation)
+                if not real or result.evaluation.status == "fail":
+                    self._faults.add(Task(sample.number, sample.feeds), result.evaluation)
 
-    def _probe_changed_layers(self, diagnostics: Diagnostics) -> None:
+    def _real_sample(self) -> Values:
+        """Return the user's first sample, if any. Noise could fail parts that are right for real data."""
+        return (self._first_task and self._first_task.feeds) or {}
+
+    def _probe_changed_layers(self) -> ProbeResults:
         """Try each changed layer alone, on values that no sample gave it."""
-        if self._changes and self._first_task:
-            logger.info("Probing the changed layers")
-            sample = self._sampler.sample(self._first_task)
-            diagnostics.warn(*probe_changes(self._job, sample, self._changes, self._changed_rows))
+        if not (self._changes and self._first_task):
+            return ProbeResults()
+        logger.info("Probing the changed layers")
+        sample = self._sampler.sample(self._first_task)
+        return probe_changes(self._job, sample, self._changes, self._changed_rows, self._results)
 
     def _blame(self) -> tuple[Blame, Finding | None]:
         """Find where the failure starts. Also return the problem that is blamed, if no node is."""
         results, fault, problems = self._results, self._faults.best, self._chain_problems
+        if results.overflow and results.fails_only_by_overflow:
+            blame = blame_from_findings([results.overflow], results.failing_rows)
+            return replace(blame, op=results.overflow.reason.facts["op"]), None
         if fault is None or results.verdict != "fail":
             blame = blame_from_findings([*problems, *self._changes], results.failing_rows)
             return blame, next(iter(problems), None)
@@ -240,7 +265,7 @@ class Verification:
         job, fault = self._job, self._faults.best
         if fault is None:
             return
-        if fault.task.file:
+        if fault.task.file and not self._results.fails_only_by_overflow:
             yield FailureNote.SAMPLE_FILE(sample=fault.task.number, file=fault.task.file)
         if any(job.candidate.forced_to_round(part, job.choice(part)) for part in job.parts):
             yield FailureNote.HALF_ROUNDED()

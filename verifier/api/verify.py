@@ -15,11 +15,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from onnx_seam import __version__
-from onnx_seam.backends.registry import Backends, choose_backends, has_onnxruntime
+from onnx_seam.backends.registry import EVERY_DEVICE, Backends, by_device, choose_backends, has_onnxruntime
 from onnx_seam.chain.loader import find_parts
 from onnx_seam.chain.manifest import Manifest, rules_by_node
 from onnx_seam.compare.runs import packing_for
-from onnx_seam.compare.tolerances import Tolerances, read_tolerances
+from onnx_seam.compare.tolerances import Tolerances, has_own_limits, read_tolerances
 from onnx_seam.graph.index import Graph
 from onnx_seam.graph.storage.reader import ModelSource
 from onnx_seam.util.errors import SeamError
@@ -58,6 +58,7 @@ from verifier.report.summary import summary
 from verifier.results import Result
 from verifier.samples.edge_case_inputs import calibrated_ranges
 from verifier.samples.tasks import choose_tasks
+from verifier.verdict.decision import Inconclusive
 
 if TYPE_CHECKING:
     from onnx_seam.loop.roles import Loop
@@ -69,10 +70,6 @@ class SetupWarning(Kind):
     """The inputs or the backends are not those that the user may expect."""
 
     VALUES_UNUSED = "--range and --value apply to generated inputs, and these were given"
-    NOT_ON_COMPILED_RUNTIME = (
-        "the {device} parts ran on {backend}, and not where they were compiled; "
-        "to check them there, add {flag}"
-    )
     NO_ONNXRUNTIME = "onnxruntime is not installed, so onnx's slow ReferenceEvaluator stands in for it"
     CALIBRATED_RANGE = (
         "{name!r} was drawn from {low:.3g} to {high:.3g}, inside the range that the parts were "
@@ -122,8 +119,9 @@ def verify(
 ) -> Result:
     """Run `source` and the chain of `parts` on the same samples, and compare every boundary and output.
 
-    Keywords are the flags of the `verify` command. Faulty parts give a failing Result; SeamError means
-    that nothing could be decided. Files are written only with `report` or `export`.
+    Keywords are the flags of the `verify` command. Faulty parts give a failing Result, and a run that
+    cannot tell gives an inconclusive one. SeamError means that the run could not be made.
+    Files are written only with `report` or `export`.
     """
     options = VerifyOptions(
         InputOptions(inputs, samples, seed),
@@ -170,7 +168,8 @@ def _verify(source: ModelSource, parts: ModelSource, options: VerifyOptions) -> 
         verification = Verification(job, models.renamed, inputs.tasks, options.work, folders.report)
         description = _describe_run(source, parts, options, job.setup)
         verification.compare()
-        result = verification.conclude(description, _setup_diagnostics(models, inputs, options))
+        untested = list(_unused_runtimes(models.renamed.found.manifest, options))
+        result = verification.conclude(description, _setup_diagnostics(models, inputs, options), untested)
         if report is not None and folders.report is not None:
             logger.info("Writing the report to %s", report)
             plan = describe_plan(result, models.original, models.renamed.found)
@@ -294,6 +293,8 @@ def _make_job(
         fixed_inputs=models.fixed_inputs,
         rewritten=rules_by_node(found.manifest),
         loop=inputs.loop,
+        has_own_limits=has_own_limits(options.limits),
+        has_given_inputs=inputs.tasks.are_given,
     )
     return Job(models.source, found.parts, setup)
 
@@ -308,8 +309,6 @@ def _setup_diagnostics(models: _Models, inputs: _InputPlan, options: VerifyOptio
     diagnostics.warn(*inputs.sizes.warnings, *inputs.size_warnings)
     if inputs.loop:
         diagnostics.warn(*inputs.loop.warnings())
-    if not options.board.given():
-        diagnostics.warn(*_unused_runtime_warnings(models.renamed.found.manifest, models.backends))
     if not has_onnxruntime():
         diagnostics.warn(SetupWarning.NO_ONNXRUNTIME())
     for name, (low, high) in inputs.calibrated.items():
@@ -318,15 +317,17 @@ def _setup_diagnostics(models: _Models, inputs: _InputPlan, options: VerifyOptio
     return diagnostics
 
 
-def _unused_runtime_warnings(manifest: Manifest | None, backends: Backends) -> Iterator[Message]:
-    """Warn of each device whose parts were compiled on a runtime that this run does not use."""
-    for flag, setting in itertools.pairwise(manifest.verify_flags if manifest else ()):
-        device, _, runtime = setting.partition("=")
-        choice = backends.of(device)
-        if flag in ("--backend", "--provider") and not choice.provider and choice.name != runtime:
-            yield SetupWarning.NOT_ON_COMPILED_RUNTIME(
-                device=device, backend=choice.name, flag=command_line(flag, setting)
-            )
+def _unused_runtimes(manifest: Manifest | None, options: VerifyOptions) -> Iterator[Message]:
+    """Name each device whose parts were compiled for a runtime, where the user has chosen none for them."""
+    chosen = {*by_device(options.backends.backend), *by_device(options.backends.provider)}
+    if manifest is None or options.board.given() or EVERY_DEVICE in chosen:
+        return
+    flags: dict[str, list[str]] = {}
+    for flag, setting in itertools.pairwise(manifest.verify_flags):
+        if flag in ("--backend", "--provider"):
+            flags.setdefault(setting.partition("=")[0], []).extend((flag, setting))
+    for device in (device for device in flags if device not in chosen):
+        yield Inconclusive.NOT_ON_PLANNED_RUNTIME(device=device, flags=command_line(*flags[device]))
 
 
 class _Folders(NamedTuple):

@@ -118,7 +118,7 @@ def blame_from_findings(findings: list[Finding], failing: Iterator[TensorResult]
     The chain is then broken or changed, or is inexact only by way of tensors that the source lacks.
     """
     if findings:
-        return Blame(findings[0].part, findings[0].node, findings[0].tensor, reason=str(findings[0].reason))
+        return Blame(findings[0].part, findings[0].node, findings[0].tensor, reason=findings[0].reason)
     row = next(failing)
     return Blame(row.part, None, row.tensor, sample=row.sample, reason=row.metrics.explanation)
 

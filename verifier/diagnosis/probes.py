@@ -1,63 +1,50 @@
-"""After a pass, probe each changed layer: run it alone beside the source's, on values that no sample had."""
+"""Once the samples match, probe every changed layer, and say what that means for the verdict."""
 
 from __future__ import annotations
 
 import itertools
 import logging
-import math
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Container, Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
-import numpy as np
 from onnx import NodeProto
 
 from onnx_seam.chain.parts import Finding, Part
 from onnx_seam.compare.comparator import TensorComparator
 from onnx_seam.compare.measurement import measure_converted
-from onnx_seam.compare.numerics import magnitude_of, power_of, to_float64
+from onnx_seam.compare.results import CHAINED
 from onnx_seam.compare.runs import Sample
 from onnx_seam.compare.thresholds import (
+    COMPENSATED_BY_DB,
     GROSS_ERROR_DB,
-    MISROUNDED_STEPS,
-    NOISY_INT8_LAYER_DB,
-    PROBE_FLOAT_DB,
-    PROBE_HALF_DB,
-    PROBE_HALF_PERTURBATION,
-    PROBE_NEGLIGIBLE,
-    PROBE_PERTURBATION,
     PROBE_SAME_DB,
-    PROBE_STABLE_DB,
-    PROBE_WORSE_DB,
 )
-from onnx_seam.compare.tolerances import Limits
 from onnx_seam.graph import protos
-from onnx_seam.graph.index import Graph
-from onnx_seam.graph.ops import CONVERTERS, PRODUCTS
-from onnx_seam.graph.quantization import DYNAMIC_QUANTIZE, float_op, quantized_weight
-from onnx_seam.graph.tensors import Value, Values, array_dtype, dtype_of, is_float
+from onnx_seam.sensitivity.effects import effect_on
 from onnx_seam.sensitivity.layer_runner import LayerRunner
 from onnx_seam.sensitivity.layers import Layer
-from onnx_seam.sensitivity.pairing import Pairing
 from onnx_seam.util.errors import LoadError, RunError
 from onnx_seam.util.messages import Kind, Message, counted, quoted
 from onnx_seam.util.progress import with_progress
-from verifier.diagnosis.probe_inputs import is_strided, probe_inputs, thresholds_of
+from verifier.diagnosis.layer_probe import (
+    LayerProbe,
+    limits_for_a_layer,
+)
 from verifier.job.job import Job, layered_chain
+from verifier.results import Blame
 from verifier.samples.lookup_tables import ChangedRows
+from verifier.samples.output_stats import OutputStats
+from verifier.verdict.run_results import RunResults
 from verifier.verdict.structure import changed_names
 
 logger = logging.getLogger(__name__)
 
 _MAX_NAMED = 5
-_MAX_WIDENINGS = 8
-_SMALL_CONSTANT = 8  # elements; one this small is a parameter of its op, and not a weight
-# A rewrite may rely on the range of these, so a probe starts before them.
-_BOUNDED = frozenset("Relu Sigmoid HardSigmoid Softmax Tanh Clip Abs Exp Sqrt Softplus Erf Sign".split())
-_NEVER_FOLDED_INTO_WEIGHTS = PRODUCTS | CONVERTERS | {"Add", "Relu", "Clip"}
 
 
 class ProbeWarning(Kind):
-    """What probing found, and what it had to leave out."""
+    """A difference that is not the culprit, or what probing had to leave out."""
 
     LAYER = "in {part}, the {op} node {node!r}, which makes {tensor!r}, differs from the source's {where}"
     MORE_LAYERS = "{layers} differ as well, at {tensors}"
@@ -74,57 +61,218 @@ class ProbeWarning(Kind):
 class Differs(Kind):
     """On which values a layer differs from the source's."""
 
+    AS_CULPRIT = "it differs from the source's {where}"
     ON_SAMPLE = "on a sample's own values, though the limits are met: {explanation}"
     ON_OTHER_VALUES = "{condition}, which no sample reached"
     IN_ROWS = "for these rows of {table!r}: {listed}"
 
 
-class SampleError(Kind):
-    """How a layer differs on a sample's own values."""
+class Unproven(Kind):
+    """Why changed layers are shown neither right nor wrong, and what would settle it."""
 
-    LOW_SQNR = "its SQNR is {sqnr:.3g} dB"
-    WRONG_WEIGHT = "its SQNR is {sqnr:.3g} dB, and its weight is not the source's, rounded"
+    IDLE_OUTPUT = (
+        "On these inputs, {outputs} stayed empty, constant or near zero, so nothing shows whether "
+        "the changes at {listed} are right. Give inputs that the model responds to, with --inputs."
+    )
+    NOISY_LAYER = (
+        "In {part}, the quantised layer that makes {tensor!r} has an SQNR of only {sqnr:.3g} dB, "
+        "which may be a fault, or only its rounding and clipping. {remedy}"
+    )
+    GIVE_INPUTS = "Give real data with --inputs."
+    GIVE_LIMIT = "Say how much error is acceptable, with a limit such as --min-sqnr."
+
+
+class _Difference(NamedTuple):
+    """A layer that is not the source's, and on which values."""
+
+    part: Part
+    node: NodeProto  # of the source
+    tensor: str
+    where: Message
+
+    def warning(self) -> Message:
+        facts = {"op": self.node.op_type, "node": protos.label(self.node), "tensor": self.tensor}
+        return ProbeWarning.LAYER(part=self.part.file, where=self.where, **facts)
+
+    def blame(self) -> Blame:
+        reason = Differs.AS_CULPRIT(where=self.where)
+        return Blame(self.part.file, self.node.name or None, self.tensor, op=self.node.op_type, reason=reason)
+
+
+@dataclass
+class ProbeResults:
+    """What probing adds to a run whose samples all match."""
+
+    blame: Blame | None = None  # the first layer that is wrong
+    wrong_parts: set[str] = field(default_factory=set)
+    unproven: list[Message] = field(default_factory=list)
+    warnings: list[Message] = field(default_factory=list)
 
 
 def probe_changes(
-    job: Job, sample: Sample, changes: list[Finding], tables: list[ChangedRows]
-) -> list[Message]:
-    """Warn of each changed layer that differs from the source's, and of any that could not be probed."""
-    runner, changed_files = (
-        LayerRunner(layered_chain(job, sample), sample),
-        {change.part for change in changes},
-    )
-    runtime = job.reference_on(sample.baseline).runtime  # so that a backend's own error plays no part
-    differing: dict[str, Message] = {}
-    left_out: list[Message] = []
+    job: Job, sample: Sample, changes: list[Finding], tables: list[ChangedRows], results: RunResults
+) -> ProbeResults:
+    """Probe every changed layer and table, after samples that gave these `results`."""
+    probes = _Probes(job, sample, results)
+    for rows in tables:
+        probes.add_table(rows)
+    changed_files = {change.part for change in changes}
     for part in (part for part in job.parts if part.file in changed_files):
         logger.info("Probing the changed layers of %s, starting from sample %d", part.file, sample.number)
-        layers = runner.layers(part, runtime=runtime, changed=changed_names(part, changes), keep_going=True)
+        probes.add_part(part, changed_names(part, changes))
+    return probes.results()
+
+
+class _Probes:
+    """Probes a chain's parts in run order, and sorts out the faults, open questions and warnings."""
+
+    def __init__(self, job: Job, sample: Sample, results: RunResults) -> None:
+        self._job, self._runner = job, LayerRunner(layered_chain(job, sample), sample)
+        self._runtime = job.reference_on(sample.baseline).runtime  # so that a backend's error plays no part
+        self._wrong: list[_Difference] = []
+        self._noisy: list[tuple[_Difference, float]] = []  # each with its SQNR
+        self._accepted: list[_Difference] = []
+        self._left_out: list[Message] = []
+
+        self._output_dbs = {
+            row.tensor: row.metrics.ranking_sqnr_db
+            for row in results.rows
+            if (row.sample, row.step, row.mode, row.role)
+            == (sample.number, sample.step or 0, CHAINED, "output")
+        }
+
+        idle_outputs = results.coverage.idle_outputs  # a match on these is no evidence for what feeds them
+        source, active = job.source, [name for name in job.outputs if name not in idle_outputs]
+        feeding_active = set(source.ancestors(active)) if idle_outputs else set()
+        self._feeding = {name: set(source.ancestors([name])) - feeding_active for name in idle_outputs}
+        self._unexercised: list[str] = []  # the results of changed layers that feed only idle outputs
+
+    def add_table(self, rows: ChangedRows) -> None:
+        """Compare the changed rows of a lookup table, which no sample may have read."""
+        node, tensor = rows.lookup.node, rows.lookup.node.output[0]
+        limits = limits_for_a_layer(self._job.limits(tensor, rows.part))
+        if rows.failure is not None:
+            self._left_out.append(_not_probed_warning(rows.part, {tensor: rows.failure}))
+        elif (
+            rows.part_values is None
+            or measure_converted(rows.part_values, rows.source_values, limits).status == "fail"
+        ):
+            numbers = rows.numbers.tolist()
+            listed = ", ".join([*map(str, sorted(numbers[:6])), *(["..."] if len(numbers) > 6 else [])])
+            where = Differs.IN_ROWS(table=rows.lookup.table, rows=numbers, listed=listed)
+            ids = {rows.lookup.ids: rows.numbers - rows.lookup.offset}
+            can_be_read = bool(self._job.new_input_generator().allowed_ids(ids))
+            self._add(_Difference(rows.part, node, tensor, where), is_accepted=not can_be_read)
+
+    def add_part(self, part: Part, changed: Container[str] | None) -> None:
+        """Probe each changed layer of a part. One that cannot be probed does not stop the others."""
+        runner = self._runner
+        layers = runner.layers(part, runtime=self._runtime, changed=changed, keep_going=True)
         failures: dict[str, str] = {}
+        last_active: dict[str, Layer] = {}  # before each idle output
         try:
             for layer in with_progress(layers, f"Probing the changed layers of {part.file}", 0):
+                idle = self._idle_outputs_fed_only_by(layer.tensor)
                 try:
-                    if where := _Probe(job, part, runner, layer).difference():
-                        node = job.source.nodes[layer.main_node]
-                        differing[layer.tensor] = _differs_warning(part, node, layer.tensor, where)
+                    is_probed = self._add_layer(part, layer, feeds_only_idle=bool(idle))
                 except (LoadError, RunError) as error:
                     failures[layer.tensor] = error.cause
+                    continue
+                if idle and not OutputStats.of(layer.source_value).is_idle:
+                    last_active |= dict.fromkeys(idle, layer)
+                elif idle and not is_probed:
+                    self._unexercised.append(layer.tensor)
             failures |= runner.pairing.skipped
+            self._unexercised += [
+                each.tensor for each in last_active.values() if self._has_drifted(part, each)
+            ]
         except (LoadError, RunError) as error:  # of no one layer, as when the part cannot be typed
-            left_out.append(ProbeWarning.PART_NOT_PROBED(part=part.file, cause=error.cause))
-        left_out += [_not_probed_warning(part, failures)] if failures else []
-    names = [name for name in differing if name not in runner.compensated.layers]
-    warnings = [*_row_warnings(job, tables), *(differing[name] for name in names[:_MAX_NAMED])]
-    if others := names[_MAX_NAMED:]:
-        layer_count = counted(len(others), "more changed layer")
-        warnings.append(ProbeWarning.MORE_LAYERS(layers=layer_count, tensors=quoted(others)))
-    return warnings + left_out
+            self._left_out.append(ProbeWarning.PART_NOT_PROBED(part=part.file, cause=error.cause))
+            self._unexercised += filter(self._idle_outputs_fed_only_by, part.outputs)
+        self._left_out += [_not_probed_warning(part, failures)] if failures else []
+        self._unexercised += filter(self._idle_outputs_fed_only_by, failures)
 
+    def results(self) -> ProbeResults:
+        """Sum up, leaving out the layers whose errors cancel in the chain."""
+        cancelled = self._runner.compensated.layers
+        wrong = [each for each in self._wrong if each.tensor not in cancelled]
+        noisy = [(each, sqnr) for each, sqnr in self._noisy if each.tensor not in cancelled]
+        accepted = [each for each in self._accepted if each.tensor not in cancelled]
+        others = [*wrong[1:], *(each for each, _ in noisy[not wrong :]), *accepted]
+        warnings = [each.warning() for each in others[:_MAX_NAMED]]
+        if unnamed := [each.tensor for each in others[_MAX_NAMED:]]:
+            layer_count = counted(len(unnamed), "more changed layer")
+            warnings.append(ProbeWarning.MORE_LAYERS(layers=layer_count, tensors=quoted(unnamed)))
+        return ProbeResults(
+            blame=wrong[0].blame() if wrong else None,
+            wrong_parts={each.part.file for each in wrong},
+            unproven=list(self._unproven(noisy)),
+            warnings=warnings + self._left_out,
+        )
 
-def _differs_warning(part: Part, node: NodeProto, tensor: str, where: Message) -> Message:
-    return ProbeWarning.LAYER(
-        part=part.file, op=node.op_type, node=protos.label(node), tensor=tensor, where=where
-    )
+    def _add_layer(self, part: Part, layer: Layer, *, feeds_only_idle: bool) -> bool:
+        """Probe one layer, and tell whether it is known to be right on more than the sample's values."""
+        setup, probe = self._job.setup, LayerProbe(self._job, part, self._runner, layer)
+
+        def difference(where: Message) -> _Difference:
+            return _Difference(part, self._job.source.nodes[layer.main_node], layer.tensor, where)
+
+        if explanation := probe.error_on_the_sample():
+            found = difference(Differs.ON_SAMPLE(explanation=explanation))
+            self._runner.compensated.add(layer)
+            # With this error in them, the outputs met the user's own limit on the user's own data.
+            is_accepted = setup.has_own_limits and setup.has_given_inputs and not feeds_only_idle
+            if not (self._wrong or (is_accepted and probe.has_same_ops)) and self._is_undone_later(layer):
+                return True
+            if not is_accepted and layer.is_quantized and probe.may_be_only_rounded():
+                self._add(found, sqnr=layer.own_error.db)
+                return False
+            self._add(found, is_accepted=is_accepted)
+            if not is_accepted or probe.has_same_ops:
+                return False
+        if condition := probe.first_differing_input():
+            self._add(difference(Differs.ON_OTHER_VALUES(condition=condition)))
+        return probe.has_tried_enough
+
+    def _add(self, found: _Difference, *, is_accepted: bool = False, sqnr: float | None = None) -> None:
+        """Record a difference: as accepted, as noise with this `sqnr`, or else as a fault."""
+        names, job = (found.tensor, found.part.file, found.part.device), self._job
+        if is_accepted or (found.tensor not in job.outputs and job.setup.tolerances.excuses(*names)):
+            self._accepted.append(found)
+        elif sqnr is not None:
+            self._noisy.append((found, sqnr))
+        else:
+            self._wrong.append(found)
+
+    def _is_undone_later(self, layer: Layer) -> bool:
+        """Tell whether a layer alone would harm an output far more than the whole chain does.
+
+        Other layers then make up for it, as when a converter has moved a factor, even into another part.
+        """
+        source = self._runner.source
+        comparator = TensorComparator(self._job.source, source.__getitem__)
+        effects = effect_on(source, layer.changed_values, list(self._output_dbs), comparator.sqnr_db) or {}
+        # Below float32's own rounding, a difference between the two says nothing.
+        dbs = {name: min(db, PROBE_SAME_DB) for name, db in self._output_dbs.items()}
+        return any(effect + COMPENSATED_BY_DB <= dbs[name] for name, effect in effects.items())
+
+    def _idle_outputs_fed_only_by(self, tensor: str) -> list[str]:
+        """Return the outputs that a tensor feeds, if they are all idle."""
+        producer = self._job.source.producer.get(tensor)
+        return [name for name, nodes in self._feeding.items() if producer in nodes]
+
+    def _has_drifted(self, part: Part, layer: Layer) -> bool:
+        """Tell whether a layer, with the errors of its part before it, is outside the limits."""
+        error, limits = self._runner.accumulated_error(layer), self._job.limits(layer.tensor, part)
+        return error is None or error.db < (limits_for_a_layer(limits).min_sqnr or GROSS_ERROR_DB)
+
+    def _unproven(self, noisy: list[tuple[_Difference, float]]) -> Iterator[Message]:
+        if tensors := list(dict.fromkeys(self._unexercised)):
+            outputs = list(dict.fromkeys(itertools.chain(*map(self._idle_outputs_fed_only_by, tensors))))
+            yield Unproven.IDLE_OUTPUT(outputs=quoted(outputs), listed=quoted(tensors, 3), tensors=tensors)
+        remedy = Unproven.GIVE_LIMIT() if self._job.setup.has_given_inputs else Unproven.GIVE_INPUTS()
+        for found, sqnr in noisy:
+            yield Unproven.NOISY_LAYER(part=found.part.file, tensor=found.tensor, sqnr=sqnr, remedy=remedy)
 
 
 def _not_probed_warning(part: Part, causes: dict[str, str]) -> Message:
@@ -136,304 +284,3 @@ def _not_probed_warning(part: Part, causes: dict[str, str]) -> Message:
         listed=quoted(causes),
         cause=next(iter(causes.values())),
     )
-
-
-def _row_warnings(job: Job, tables: list[ChangedRows]) -> Iterator[Message]:
-    """Warn of each lookup table whose changed rows are beyond the limits, or could not be read."""
-    for rows in tables:
-        node, tensor = rows.lookup.node, rows.lookup.node.output[0]
-        limits = _limits_for_a_layer(job.limits(tensor, rows.part))
-        if rows.failure is not None:
-            yield _not_probed_warning(rows.part, {tensor: rows.failure})
-        elif (
-            rows.part_values is None
-            or measure_converted(rows.part_values, rows.source_values, limits).status == "fail"
-        ):
-            numbers = rows.numbers.tolist()
-            listed = ", ".join([*map(str, sorted(numbers[:6])), *(["..."] if len(numbers) > 6 else [])])
-            where = Differs.IN_ROWS(table=rows.lookup.table, rows=numbers, listed=listed)
-            yield _differs_warning(rows.part, node, tensor, where)
-
-
-def _limits_for_a_layer(limits: Limits) -> Limits:
-    """Turn a run's limits into ones for an inner layer, which an output's units or top-1 say little about."""
-    if limits.min_sqnr is not None or limits.min_cosine is not None:
-        return Limits(min_sqnr=limits.min_sqnr, min_cosine=limits.min_cosine)
-    return Limits(min_sqnr=GROSS_ERROR_DB) if limits.given() else Limits(min_sqnr=PROBE_FLOAT_DB)
-
-
-@dataclass(frozen=True, kw_only=True)
-class _SubgraphPair:
-    """A subgraph of the source and one of the part, which make a layer's result from the same tensors."""
-
-    pairing: Pairing
-    layer: Layer
-    source_nodes: list[int]
-    part_nodes: list[int]
-    inputs: dict[str, str]  # the part's, each with the source's name
-
-    def run_source(self, values: Values) -> Value:
-        source, name = self.pairing.source, self.layer.tensor
-        return source.subgraphs.run(self.source_nodes, values, [name], source.seed)[name]
-
-    def run_part(self, values: Values) -> Value:
-        """Run the part's nodes. Both `values` and the result are as the source names and stores them."""
-        pairing, name = self.pairing, self.layer.end.result
-        feeds = pairing.feeds(list(self.inputs), values)
-        made = pairing.part.run(self.part_nodes, feeds, [name], pairing.source.seed)[name]
-        return pairing.decoded(name, made, dtype_of(self.layer.source_value))
-
-
-class _Probe:
-    """Looks for values on which one changed layer differs from the source's."""
-
-    def __init__(self, job: Job, part: Part, runner: LayerRunner, layer: Layer) -> None:
-        self._job, self._part, self._runner, self._layer = job, part, runner, layer
-        self._limits = _limits_for_a_layer(job.limits(layer.tensor, part))
-        self._least_db = (
-            GROSS_ERROR_DB
-            if layer.is_quantized
-            else PROBE_HALF_DB
-            if layer.half_dtype
-            else self._limits.min_sqnr
-        )
-
-    def difference(self) -> Message | None:
-        """Say on which values the layer differs, if any. Raises LoadError or RunError if it cannot tell."""
-        layer = self._layer
-        if layer.failure is not None:  # the part ran as a whole, so this is no fault of the layer's
-            raise RunError(layer.failure)
-        if layer.own_error.db < PROBE_SAME_DB and (explanation := self._error_on_the_sample()):
-            self._runner.compensated.add(layer)
-            return Differs.ON_SAMPLE(explanation=explanation)
-        # A quantiser is made for the range of real values, and is meant to clip all others.
-        most = 0 if layer.is_quantized else self._most_inputs_to_try()
-        condition = self._first_differing_input(most) if most != 0 else None
-        return Differs.ON_OTHER_VALUES(condition=condition) if condition else None
-
-    def _error_on_the_sample(self) -> str | None:
-        """Say how the layer is off on the sample's own values, if its precision does not explain that."""
-        layer, least, own_db = self._layer, self._least_db, self._layer.own_error.db
-        is_noisy = layer.is_quantized and GROSS_ERROR_DB <= own_db < NOISY_INT8_LAYER_DB
-        if is_noisy and _has_misrounded_weight(self._job.source, self._part.graph, layer):
-            return SampleError.WRONG_WEIGHT(sqnr=own_db)
-        if least is not None and own_db >= least:
-            return None
-        comparator = TensorComparator(self._job.source, self._runner.source.__getitem__)
-        limits = self._limits if least is None else Limits(min_sqnr=least)
-        metrics = comparator.measure(layer.tensor, layer.part_value, layer.source_value, limits)
-        if metrics.status != "fail":
-            return None
-        return (
-            metrics.explanation
-            if own_db == -math.inf
-            else SampleError.LOW_SQNR(sqnr=metrics.min_group_sqnr_db)
-        )
-
-    def _most_inputs_to_try(self) -> int | None:
-        """Return how many other inputs the change calls for; None means all of them."""
-        layer, graph = self._layer, self._part.graph
-        has_same_ops = _signature(self._job.source, layer.source_nodes) == _signature(graph, layer.part_nodes)
-        if not has_same_ops or set(layer.part_inputs.values()) != set(layer.source_inputs):
-            return None
-        # Only a large weight can still hide a change, in a channel that the sample left idle.
-        weights = (graph.array(name) for at in layer.part_nodes for name in graph.reads[at])
-        if not any(weight is not None and weight.size > _SMALL_CONSTANT for weight in weights):
-            return 0
-        return 1 if layer.own_error.db < PROBE_SAME_DB else None
-
-    def _first_differing_input(self, most: int | None) -> Message | None:
-        """Try other inputs, and describe the first on which the two sides differ.
-
-        If none does, but the part failed on one or the source on all, raise that error.
-        """
-        pair = self._subgraph_pair()
-        if pair is None:
-            logger.info(
-                "The two sides of %r share no inputs, so only the sample probes it", self._layer.tensor
-            )
-            return None
-        source_errors, part_errors, has_source_run = [], [], False
-        for condition, values in itertools.islice(self._other_inputs(pair), most):
-            try:
-                ref, has_source_run = pair.run_source(values), True
-            except (LoadError, RunError) as error:  # it may well not be made for such values
-                source_errors.append(error.cause)
-                continue
-            try:
-                if self._differs(pair, values, ref):
-                    return condition
-            except (LoadError, RunError) as error:
-                part_errors.append(error.cause)
-        if causes := part_errors if has_source_run else source_errors:
-            raise RunError(causes[0])
-        return None
-
-    def _subgraph_pair(self) -> _SubgraphPair | None:
-        """Widen the layer until both sides start from the same tensors, and those may hold any value."""
-        source, pairing, layer = self._job.source, self._runner.pairing, self._layer
-        part_inputs = {*self._part.inputs, *self._part.defaults}
-        stops = {own: name for own, name in pairing.pairs.items() if name != layer.tensor}
-        for _ in range(_MAX_WIDENINGS):
-            source_nodes, source_reads = pairing.source.subgraphs.nodes_making(
-                [layer.tensor], set(stops.values())
-            )
-            part_nodes, part_reads = pairing.part.nodes_making([layer.end.op_output, layer.end.result], stops)
-            inputs = {own: stops[own] for own in part_reads if own in stops}
-            one_sided = set(source_reads).symmetric_difference(inputs.values())
-            bounded = {n for n in source_reads if getattr(source.producer_node(n), "op_type", "") in _BOUNDED}
-            unfit = [
-                own for own, name in stops.items() if name in one_sided | bounded and own not in part_inputs
-            ]
-            if not unfit:
-                if one_sided or len(inputs) < len(part_reads):
-                    return None
-                return _SubgraphPair(
-                    pairing=pairing,
-                    layer=layer,
-                    source_nodes=source_nodes,
-                    part_nodes=part_nodes,
-                    inputs=inputs,
-                )
-            for own in unfit:
-                del stops[own]
-        return None
-
-    def _other_inputs(self, pair: _SubgraphPair) -> Iterator[tuple[Message, Values]]:
-        """Return inputs that suit these nodes: around any threshold that moved, and at any open size."""
-        source, graph, activations = self._job.source, self._part.graph, self._runner.source
-        values = activations.get(pair.inputs.values())
-        nodes = [
-            *(source.nodes[at] for at in pair.source_nodes),
-            *(graph.nodes[at] for at in pair.part_nodes),
-        ]
-        sizes = (size for spec in self._job.setup.specs.values() for size in (spec.shape or ())[1:])
-        has_open_sizes = any(not isinstance(size, int) for size in sizes)
-        types = activations.subgraphs.types if has_open_sizes and is_strided(nodes) else {}
-        before = set(map(_to_half_digits, thresholds_of(source, pair.source_nodes)))
-        after = set(map(_to_half_digits, thresholds_of(graph, pair.part_nodes)))
-        return probe_inputs(
-            values,
-            nodes,
-            thresholds=sorted(before ^ after),
-            is_half=bool(self._layer.half_dtype),
-            shapes={name: types[name].shape for name in values if name in types},
-        )
-
-    def _differs(self, pair: _SubgraphPair, values: Values, ref: Value) -> bool:
-        """Tell whether the part's result on these values is further from `ref` than rounding explains."""
-        layer, got = self._layer, pair.run_part(values)
-        if not is_float(dtype_of(ref)) or np.shape(got) != np.shape(ref) or dtype_of(got) != dtype_of(ref):
-            sqnr = power_of(got, ref).db
-            return sqnr < PROBE_FLOAT_DB and self._is_well_conditioned(pair, values, ref, sqnr)
-        if np.isnan(ref).any():
-            return False  # the source was not made for such values
-        compared = np.isfinite(ref) & (np.isfinite(got) if layer.half_dtype else True)
-        has_become_zero = np.any(compared & (got == 0) & (ref != 0)) and not np.any(got)
-        if has_become_zero and _must_not_be_zero(self._job.source, layer.tensor):
-            return True  # a lost epsilon
-        error = power_of(got[compared], ref[compared])
-        # An error that was allowed on the sample, as a saturated Sigmoid's is, sets no standard.
-        was_allowed = self._least_db is not None and layer.own_error.db < self._least_db
-        least = min(
-            PROBE_HALF_DB if layer.half_dtype else PROBE_FLOAT_DB,
-            self._limits.min_sqnr or math.inf,
-            math.inf if was_allowed else layer.own_error.db - PROBE_WORSE_DB,
-        )
-        negligible = (PROBE_NEGLIGIBLE * magnitude_of(layer.source_value).magnitude) ** 2 * compared.sum()
-        is_large = error.db < least and error.noise > negligible
-        return bool(is_large and self._is_well_conditioned(pair, values, ref, error.db))
-
-    def _is_well_conditioned(self, pair: _SubgraphPair, values: Values, ref: Value, error_db: float) -> bool:
-        """Tell whether the inputs' last digits matter far less to the source than the part's error."""
-        size = PROBE_HALF_PERTURBATION if self._layer.half_dtype else PROBE_PERTURBATION
-        perturbed = {
-            name: np.asarray(
-                to_float64(value) * (1 + size * np.cos(np.arange(value.size))).reshape(value.shape),
-                value.dtype,
-            )
-            for name, value in values.items()
-            if is_float(dtype_of(value))
-        }
-        again = pair.run_source(values | perturbed)
-        if is_float(dtype_of(ref)) and np.shape(again) == np.shape(ref):
-            again, ref = again[np.isfinite(ref)], ref[np.isfinite(ref)]
-        return power_of(again, ref).db >= max(error_db, 0) + PROBE_STABLE_DB
-
-
-def _must_not_be_zero(graph: Graph, name: str) -> bool:
-    """Tell whether a tensor, or its root, is divided by or has its logarithm taken."""
-    for node in (graph.nodes[index] for index in graph.readers.get(name, ())):
-        if node.op_type in ("Reciprocal", "Log") or (node.op_type == "Div" and node.input[1] == name):
-            return True
-        if node.op_type in ("Sqrt", "Cast", "Expand") and _must_not_be_zero(graph, node.output[0]):
-            return True
-    return False
-
-
-def _signature(graph: Graph, nodes: list[int]) -> list[object]:
-    """List some nodes' ops, attributes and small constants: all but their weights and their precision.
-
-    A custom op, or one with a body, equals nothing else.
-    """
-
-    def operand(name: str) -> object:
-        value = graph.array(name) if name else None
-        if value is None or value.size > _SMALL_CONSTANT or value.dtype == object:
-            return bool(name), value is None
-        return [
-            _to_half_digits(item) if is_float(dtype_of(value)) else item for item in value.ravel().tolist()
-        ]
-
-    def entry(node: NodeProto) -> object:
-        if protos.domain_of(node) or next(protos.bodies(node), None) is not None:
-            return object()
-        attributes = sorted(item.SerializeToString() for item in node.attribute)
-        return node.op_type, attributes, list(map(operand, node.input))
-
-    computing = (graph.nodes[at] for at in nodes if at not in graph.constant)
-    return [entry(node) for node in computing if node.op_type not in CONVERTERS or _casts_to_non_float(node)]
-
-
-def _to_half_digits(number: float) -> float:
-    """Round to float16's digits, but not to its range."""
-    fraction, exponent = math.frexp(number)
-    return math.ldexp(float(np.float16(fraction)), exponent)
-
-
-def _casts_to_non_float(node: NodeProto) -> bool:
-    return node.op_type == "Cast" and not is_float(protos.attribute(node, "to", 0))
-
-
-def _has_misrounded_weight(source: Graph, part: Graph, layer: Layer) -> bool:
-    """Tell whether a layer's 8-bit weight is further from the source's than any way of rounding puts it.
-
-    The answer is also no where the two weights need not agree, as after a fold.
-    """
-    source_op, part_op = _only_product(source, layer.source_nodes), _only_product(part, layer.part_nodes)
-    if source_op is None or part_op is None:
-        return False
-    if part.origin(part_op.input[0], CONVERTERS | {DYNAMIC_QUANTIZE}) not in layer.part_inputs:
-        return False
-    computing = (source.nodes[at] for at in layer.source_nodes if at not in source.constant)
-    if any(node.op_type not in _NEVER_FOLDED_INTO_WEIGHTS for node in computing):
-        return False
-    quantized, weight = quantized_weight(part, part_op, layer.part_nodes), source.array(source_op.input[1])
-    if quantized is None or weight is None:
-        return False
-    stored, quantization = quantized
-    if protos.attribute(part_op, "transB", 0) != protos.attribute(source_op, "transB", 0):
-        weight = weight.T
-    if weight.shape != stored.shape or not is_float(array_dtype(weight)):
-        return False
-    try:
-        steps = quantization.stored(weight, array_dtype(stored)).astype(np.float32) - stored
-    except ValueError:  # the constant that was taken for a scale has another shape
-        return False
-    return bool(np.mean(np.square(steps)) > MISROUNDED_STEPS**2)
-
-
-def _only_product(graph: Graph, nodes: list[int]) -> NodeProto | None:
-    """Return the nodes' one Conv, MatMul or Gemm in any form, unless it has a factor of its own."""
-    found = [graph.nodes[at] for at in nodes if float_op(graph.nodes[at].op_type) in PRODUCTS]
-    return found[0] if len(found) == 1 and protos.attribute(found[0], "alpha", 1) == 1 else None

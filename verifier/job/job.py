@@ -40,6 +40,8 @@ class Setup:
     fixed_inputs: FixedInputs = field(default_factory=FixedInputs)  # already applied to the job's source
     rewritten: dict[str, str] = field(default_factory=dict)  # the rule that added each node, by its label
     loop: Loop | None = None
+    has_own_limits: bool = False  # the user chose them, and not only a preset
+    has_given_inputs: bool = False
 
     def seed_of(self, index: int, step: int) -> int:
         """Return the seed of the random ops in one sample and step. A recording keeps that of its export."""

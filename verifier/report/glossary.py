@@ -11,6 +11,7 @@ TERMS = {
     "exact": "Every bit is the source's.",
     "pass": "It differs from the source's, within its limit.",
     "fail": "It is outside its limit, or the part is missing or will not run.",
+    "inconclusive": "Nothing was found wrong, but the run cannot show that the parts are right.",
     "inherited": "A part that fails only because of the error in what it was fed.",
     "accumulated error": "The largest difference from the source in the real chain, with all that came "
     "before it. The CSV and JSON files call this chained.",

@@ -116,8 +116,10 @@ def _key_figures(result: Result) -> Iterator[tuple[str, str]]:
     yield "Parts", on if len(devices) <= 3 else f"{len(result.parts):,} on {len(devices)} devices"
     yield "Structure", result.structure
     if result.run["samples"]:
-        origin = "generated" if result.run["inputs"] == "generated" else "given"
-        yield "Samples", f"{result.run['samples']:,} {origin}"
+        yield (
+            "Samples",
+            f"{result.run['samples'] - len(result.edge_case_samples):,} {text.origin_of_samples(result)}",
+        )
     if result.steps and result.steps.tokens:
         yield "Tokens that match", f"{result.steps.matching_tokens:,} of {result.steps.tokens:,}"
     rows = without_repeats(result.rows)

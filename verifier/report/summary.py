@@ -34,6 +34,8 @@ _MAX_NOTES = 15  # every kind of note on the samples fits, with room for the bac
 def summary(result: Result, *, with_warnings: bool = False) -> str:
     """Describe a result for the terminal: the verdict, the culprit, the worst tensors and what to do next."""
     lines = [f"{result.verdict.upper()}: {headline(result)}"]
+    is_inconclusive = result.verdict == "inconclusive"
+    lines += ["", *result.advice] if is_inconclusive else []
     if blame := result.blame:
         lines += ["", f"Culprit: {_location(blame)}{_sample_and_step(blame)}", f"  {blame.reason}"]
         lines += ["  --layers ranks them all"] if blame.is_spread and result.layers is None else []
@@ -49,7 +51,7 @@ def summary(result: Result, *, with_warnings: bool = False) -> str:
     lines += _layer_lines(result.layers) if result.layers else ()
     lines += _section("Notes:", [*result.notes, *_profile_notes(result)], _MAX_NOTES)
     lines += _section("Warnings:", result.warnings if with_warnings else [])
-    lines += ["", *result.advice] if result.advice else []
+    lines += ["", *result.advice] if result.advice and not is_inconclusive else []
     if result.report is not None:
         lines += ["", f"Report: {result.report / 'report.html'}"]
     if command := reproducer_command(result):

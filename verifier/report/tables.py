@@ -22,6 +22,7 @@ STATUS_STYLES = {
     "not run": (2, "idle"),
     "xfailed": (3, "inherited"),
     "inherited": (3, "inherited"),
+    "inconclusive": (3, "inherited"),
     "fail": (4, "fail"),
     "failed": (4, "fail"),
 }

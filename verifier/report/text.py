@@ -56,19 +56,27 @@ def headline(result: Result) -> str:
         return f"the chain is broken ({counted(len(result.problems), 'problem')})"
     if failing := sum(row.metrics.status == "fail" for row in rows):
         return f"a mismatch in {failing} of {tensors} ({scope})"
+    if result.verdict == "inconclusive":
+        return f"no mismatch in {tensors}, but that does not show the parts to be right ({scope})"
+    if result.blame and result.blame.op:
+        return f"a layer is wrong, though that does not show in {tensors} ({scope})"
     if not result.passed:
         return f"the parts are not the source's, and --exact allows no change ({scope})"
     return f"{tensors}, {'bit-identical' if result.verdict == 'exact' else 'within tolerance'} ({scope})"
 
 
 def _scope(result: Result) -> str:
-    """Say how much was run. Edge-case samples do not go round a loop, so beside steps they count apart."""
-    parts, samples = counted(len(result.parts), "part"), result.run["samples"]
-    if result.steps is None:
-        return f"{parts}, {counted(samples, 'sample')}"
+    """Say how much was run, where, and on whose inputs."""
     edge_cases = len(result.edge_case_samples)
-    looped = f"{parts}, {counted(samples - edge_cases, 'sample')}, {counted(result.steps.count, 'step')}"
-    return f"{looped}, and {counted(edge_cases, 'edge-case sample')}" if edge_cases else looped
+    samples = counted(result.run["samples"] - edge_cases, f"{origin_of_samples(result)} sample")
+    terms = [f"{counted(len(result.parts), 'part')} on {' and '.join(result.places)}", samples]
+    terms += [counted(result.steps.count, "step")] if result.steps else []
+    terms += [counted(edge_cases, "edge case")] if edge_cases else []
+    return ", ".join(terms)
+
+
+def origin_of_samples(result: Result) -> str:
+    return "generated" if result.run["inputs"] == "generated" else "given"
 
 
 def is_final_output(row: TensorResult, steps: Steps | None) -> bool:

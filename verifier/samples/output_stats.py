@@ -63,6 +63,11 @@ class OutputStats(NamedTuple):
     def magnitude(self) -> float:
         return max(-self.low, self.high)
 
+    @property
+    def is_idle(self) -> bool:
+        """Whether it is empty, constant or near zero, as the results of many wrong models would be too."""
+        return not self.size or (self.low == self.high and self.size > 1) or self.magnitude < NEAR_ZERO
+
     def merged(self, later: OutputStats) -> OutputStats:
         """Return the statistics of this output over both runs."""
         return OutputStats(
@@ -132,6 +137,11 @@ class Coverage:
         """Whether an output is constant or tiny, as a detector's is where it finds nothing."""
         outputs = self._total.outputs.values()
         return any(stats.low == stats.high or stats.magnitude < IDLE_OUTPUT_BELOW for stats in outputs)
+
+    @property
+    def idle_outputs(self) -> list[str]:
+        """The outputs on which a match proves little."""
+        return list(filter(self._warning_about, self._total.outputs))
 
     def warnings(self) -> Iterator[Message]:
         if names := sorted(self._total.dims_at_one):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import replace
@@ -23,6 +24,8 @@ from verifier.samples.tasks import Task
 
 if TYPE_CHECKING:
     from verifier.samples.reference_loop import ReferenceLoop
+
+logger = logging.getLogger(__name__)
 
 
 class Sampler:
@@ -88,7 +91,11 @@ class Sampler:
 
     def edge_case(self, number: int, case: EdgeCase) -> Sample | None:
         """Return a sample of this edge case, or None if the source does not run on one."""
-        drawn = self._generator.draw_edge_case(number, case, self._run_generated)
+        try:
+            drawn = self._generator.draw_edge_case(number, case, self._run_generated)
+        except SeamError as error:  # the user's own inputs may be the only ones that can be had
+            logger.info("Cannot generate inputs: %s", error.cause)
+            return None
         return None if drawn is None else replace(self._as_sample(number, *drawn), is_edge_case=True)
 
     def _as_sample(self, number: int, feeds: Values, outputs: Values, step: int = 0) -> Sample:

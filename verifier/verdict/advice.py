@@ -28,7 +28,7 @@ class NextStep(Kind):
     )
     PARTIAL = "If the parts are meant to be only a piece of the source, add --partial."
     PRESET = "The parts are {precision}, and the default limits are too tight for that: try --config {preset}"
-    ATOL = "Every tensor would be within --atol {atol:g} and the run would pass, if that error is acceptable."
+    ATOL = "Every tensor would be within --atol {atol:g} if that error is acceptable."
     WIDER_RULE = (
         "The tensors that fail only inherit an error that other limits allow in {listed_looser}. "
         "Let that rule cover {listed} as well."
@@ -102,8 +102,8 @@ def data_advice(results: RunResults, conversions: Conversions) -> Message | None
 
 
 def atol_advice(job: Job, results: RunResults) -> Message | None:
-    """Give an --atol only if the whole run would pass with it, and if it would still mean something."""
-    if results.verdict != "fail" or results.problems:
+    """Give an --atol only if every tensor would pass with it, and if it would still mean something."""
+    if results.verdict != "fail" or results.problems or results.overflow:
         return None
     needed = 0.0
     for row in results.rows:

@@ -1,18 +1,16 @@
-"""Merge the results of all samples, and from them decide the verdict on each part and on the whole."""
+"""Merge the results of all samples, and sum up those of each part."""
 
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
 from onnx_seam.chain.loader import PartSet
-from onnx_seam.chain.parts import Finding
 from onnx_seam.compare.evaluation import Evaluation
 from onnx_seam.compare.metrics import Violation, worst_status
 from onnx_seam.compare.results import CHAINED, ISOLATED, RECORDED, TensorResult
-from onnx_seam.util.errors import SeamError
 from onnx_seam.util.messages import Kind, Message, counted
 from verifier.executors.sample_result import SampleResult
 from verifier.job.job import Job
@@ -44,12 +42,12 @@ class RunResults(Evaluation):
         """Take one sample's result. An edge case counts towards the verdict, but is no typical run."""
         if len(self._input_types) < _MAX_INPUTS_LISTED:
             self._input_types.append(result.input_types)
+        self.coverage.add(result.stats)
         if edge_case is not None:
             self.merge(replace(result.evaluation, seconds=Counter(), runs=Counter(), load_seconds={}))
             self._edge_cases[result.sample] = edge_case
             return
         self.merge(result.evaluation)
-        self.coverage.add(result.stats)
         for point in result.points:
             earlier = self._points.get(point.step)
             self._points[point.step] = point if earlier is None else _merge_points(earlier, point)
@@ -108,9 +106,17 @@ class RunResults(Evaluation):
             first_miss=self.first_miss,
         )
 
-    def part_summaries(self, found: PartSet, suspected_part: str | None) -> list[PartSummary]:
-        """Sum up each part's results. One that could not be read keeps its place in the chain."""
-        summaries = list(self._summaries_of_readable_parts(suspected_part))
+    def part_summaries(
+        self, found: PartSet, suspected_part: str | None, wrong_parts: Container[str]
+    ) -> list[PartSummary]:
+        """Sum up each part's results. One that could not be read keeps its place in the chain.
+
+        `wrong_parts` have a fault that the compared tensors do not show.
+        """
+        summaries = [
+            replace(summary, status="fail") if summary.file in wrong_parts else summary
+            for summary in self._summaries_of_readable_parts(suspected_part)
+        ]
         unreadable = {problem.part for problem in found.unreadable}
         for position, (file, device) in enumerate(found.device_by_file.items()):
             if file in unreadable:
@@ -144,29 +150,6 @@ class RunResults(Evaluation):
                 seconds=total / runs if runs else None,
                 load_seconds=self.load_seconds.get(part.file),
             )
-
-
-def decide_verdict(job: Job, results: RunResults, changes: list[Finding]) -> str:
-    """Return exact, pass or fail. Raise SeamError if what was run supports none of them."""
-    setup = job.setup
-    results.fail_rows_of_missed_metrics()
-    has_run_through = results.samples and not results.problems
-    if has_run_through and setup.recorded and not results.recordings():
-        raise SeamError(
-            f"{setup.recorded[0].parent} holds no recorded outputs",
-            "Beside a part's expected_N files, save output_N.npy, output_N.bin or outputs.npz.",
-        )
-    if results.verdict == "fail" or (changes and setup.tolerances.general.exact):
-        return "fail"
-    has_finite = any(row.metrics.finite_count for row in results.deciding_rows)
-    # A changed part is known to be right only by its numbers, so then the outputs must have some.
-    if not has_finite or (changes and not results.coverage.has_finite_output):
-        raise SeamError(
-            "nothing finite was compared: on these inputs, "
-            f"{job.source.model.name} gives only NaN, Inf or empty outputs",
-            "Give values that suit it, with --range NAME=LO,HI, --value NAME=V or --inputs FILE.",
-        )
-    return results.verdict
 
 
 @dataclass

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
 from collections.abc import Iterable, Iterator
 
 import numpy as np
@@ -12,7 +11,6 @@ from onnx import parser
 from onnx_seam.backends.base import BackendChoice
 from onnx_seam.backends.registry import quirks_of
 from onnx_seam.backends.runner import Runner
-from onnx_seam.chain.manifest import FALLBACK_DEVICE
 from onnx_seam.compare.results import CHAINED, RECORDED, TensorResult, worst_rows
 from onnx_seam.compare.thresholds import (
     NOISE_FLOOR_MARGIN,
@@ -28,6 +26,7 @@ from onnx_seam.graph.quantization import (
 from onnx_seam.util.messages import Kind, Message, counted, quoted
 from verifier.job.job import Job
 from verifier.results import Layers, Steps
+from verifier.verdict.decision import checked_only_by_top1, only_class
 from verifier.verdict.run_results import RunResults
 
 _MAX_NAMED = 3
@@ -54,7 +53,6 @@ class ComparisonWarning(Kind):
     """Something that was not compared, or not as it will be deployed."""
 
     NOT_IN_SOURCE = "the source has no tensor named {listed}, so only what is made from that was compared"
-    NOT_RECORDED = "{part} has no recording in {listed}, so there it was run here instead"
     NOT_END_TO_END = (
         "the board's errors in {listed} were judged part by part, and not end to end: "
         "later parts ran on the source's values"
@@ -98,14 +96,20 @@ def run_warnings(job: Job, results: RunResults, steps: Steps | None, verdict: st
     if not results.samples:
         return
     tolerances = job.setup.tolerances
-    if results.overflow:
+    if results.overflow and not results.fails_only_by_overflow:
         yield CauseWarning.OVERFLOW(part=results.overflow.part, reason=results.overflow.reason)
     yield from results.diagnostics.warnings
-    yield from _recording_warnings(job, results)
+    yield from _recording_warnings(results) if job.setup.recorded else ()
     yield from _unknown_tensor_warnings(job)
     yield from _noise_floor_warnings(results.failing_rows)
     yield from _saturation_warnings(job, results, verdict)
     compared = [(name, part.file, part.device) for part in job.parts for name in part.outputs]
+    compared += [
+        (name, part.file, part.device)
+        for part in job.parts
+        for name in part.graph.producer
+        if tolerances.excuses(name, part.file, part.device)
+    ]
     yield from (ToleranceWarning.UNUSED_RULE(rule=rule) for rule in tolerances.unused_rules(compared))
     if verdict != "fail":
         yield from _unchecked_warnings(job, results)
@@ -132,21 +136,8 @@ def unexplained_by_layers(layers: Layers, results: RunResults) -> Iterator[Messa
         yield LayersWarning.ERROR_UNEXPLAINED()
 
 
-def _recording_warnings(job: Job, results: RunResults) -> Iterator[Message]:
-    """Warn of the samples that a board did not record, and of recorded errors that reached no output."""
-    if not job.setup.recorded:
-        return
-    recordings = results.recordings()
-    counts = Counter(part for part, _ in recordings)
-    devices = {part.device for part in job.parts if part.file in counts} - {FALLBACK_DEVICE}
-    for part in job.parts:
-        missing = results.samples - counts[part.file]
-        if missing > 0 and (counts[part.file] or part.device in devices):
-            folders = enumerate(job.setup.recorded)
-            gaps = [folder.name for number, folder in folders if (part.file, number) not in recordings][
-                :missing
-            ]
-            yield ComparisonWarning.NOT_RECORDED(part=part.file, listed=quoted(gaps), folders=gaps)
+def _recording_warnings(results: RunResults) -> Iterator[Message]:
+    """Warn of recorded errors that reached no output."""
     inexact = (row for row in results.rows if row.mode == RECORDED and row.metrics.status == "pass")
     if names := list(dict.fromkeys(row.tensor for row in inexact if row.role != "output")):
         yield ComparisonWarning.NOT_END_TO_END(listed=quoted(names), names=names)
@@ -192,21 +183,16 @@ def _unchecked_warnings(job: Job, results: RunResults) -> Iterator[Message]:
 
 def _top1_warnings(job: Job, results: RunResults, already_warned: set[str]) -> Iterator[Message]:
     """Warn of each output that --min-top1 alone checks, where that proves little."""
-    by_tensor: dict[str, list[TensorResult]] = {}
-    for row in results.deciding_rows:
-        if row.metrics.top1_rows:
-            by_tensor.setdefault(row.tensor, []).append(row)
-    for name, rows in by_tensor.items():
-        inexact = [row for row in rows if row.metrics.status == "pass" and row.metrics.mismatches]
-        limits = job.setup.tolerances.of(name, rows[0].part, rows[0].device)
-        if not inexact or limits.min_top1 is None or limits.has_metric or limits.has_value_limit:
-            continue
-        classes = {row.metrics.top1_only for row in rows}
-        sqnr = min(row.metrics.min_group_sqnr_db for row in inexact)
-        if len(classes) == 1 and None not in classes:
-            count = counted(sum(row.metrics.top1_rows for row in rows), "row")
-            yield ToleranceWarning.TOP1_ONE_CLASS(tensor=name, picked=classes.pop(), rows=count)
-        elif len(by_tensor) > 1 and sqnr < TOP1_ALONE_DB and name not in already_warned:
+    has_several = len({row.tensor for row in results.deciding_rows if row.metrics.top1_rows}) > 1
+    for name, rows in checked_only_by_top1(job, results).items():
+        sqnr = min(row.metrics.min_group_sqnr_db for row in rows)
+        if (picked := only_class(rows)) is not None:
+            if (
+                job.setup.has_given_inputs
+            ):  # the user's own data may well be of one class; noise is inconclusive
+                count = counted(sum(row.metrics.top1_rows for row in rows), "row")
+                yield ToleranceWarning.TOP1_ONE_CLASS(tensor=name, picked=picked, rows=count)
+        elif has_several and sqnr < TOP1_ALONE_DB and name not in already_warned:
             yield ToleranceWarning.TOP1_LOW_SQNR(tensor=name, sqnr=sqnr)
 
 

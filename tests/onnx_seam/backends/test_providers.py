@@ -13,12 +13,12 @@ import pytest
 
 from onnx_seam.backends import providers
 from onnx_seam.backends.base import BackendNote
-from onnx_seam.compare.engine import RunMessage
 from partitioner import partition
 from tests.support.hexagon import QNN, npu_session, run_on_devices
-from tests.support.messages import kinds
+from tests.support.messages import facts, kinds
 from tests.support.models import DYNAMIC, build, normal, save
 from verifier import Chain, verify
+from verifier.verdict.decision import Inconclusive
 
 FEEDS = {"x": normal(2, 4)}
 
@@ -47,12 +47,11 @@ def test_workers_find_the_plugin_and_what_it_prints_stays_out_of_the_json(split)
     assert json.loads(done.stdout)["verdict"] == "pass" and "float16" in done.stdout
 
 
-def test_parts_that_ran_wholly_on_the_cpu_get_a_warning_and_no_noise_floor():
+def test_parts_that_ran_wholly_on_the_cpu_are_inconclusive_and_have_no_noise_floor():
     partition(save(build("a = MatMul(x, w1)  y = Relu(a)", DYNAMIC)), ops={"npu": ["MatMul"]})
     result = verify("model.onnx", "parts", provider=QNN)
-    (warning,) = result.warnings
-    assert (warning.kind, warning.facts["device"]) == (RunMessage.NOT_ON_DEVICE, "npu")
-    assert warning.facts["note"].kind is BackendNote.TOOK_NOTHING
+    assert (result.verdict, result.places) == ("inconclusive", ["the CPU"])
+    assert "part_0_npu.onnx" in facts(result.advice, Inconclusive.NOT_ON_DEVICE)["parts"]
     assert BackendNote.PRECISION not in kinds(result.notes)
     assert result.parts[0].noise_floor is None
 

@@ -37,8 +37,8 @@ def test_rules_apply_by_tensor_part_and_device(config, passes, encoding):
     assert verify("model.onnx", "parts", config="limits.toml").passed == passes
 
 
-def test_a_flag_replaces_the_files_general_limit_and_an_unused_rule_is_warned_of():
-    Path("limits.toml").write_text('rtol = 0.02\n[[rule]]\ntensor = "logits"\nrtol = 1')
+def test_a_flag_replaces_the_files_general_limit_and_a_rule_for_another_device_is_warned_of():
+    Path("limits.toml").write_text('rtol = 0.02\n[[rule]]\ndevice = "gpu"\nrtol = 1')
     result = verify("model.onnx", "parts", config="limits.toml", rtol=0.001)
     assert not result.passed
     assert facts(result.warnings, ToleranceWarning.UNUSED_RULE) == {"rule": "limits.toml, rule 1"}

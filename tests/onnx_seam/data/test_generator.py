@@ -169,11 +169,6 @@ def test_a_pass_that_proves_little_says_so(body, warning):
     assert warning in said
 
 
-def test_with_nothing_finite_there_is_no_verdict(refused):
-    save(build("y = Add(x, bad)", bad=np.nan))
-    assert "nothing finite" in refused("verify", "model.onnx", "model.onnx")
-
-
 @pytest.mark.parametrize(("where", "kept"), [("q, x, low", True), ("q, low, x", False)])
 def test_a_mask_of_one_row_has_tokens_and_padding_whichever_way_round_it_is(where, kept):
     model = build(f"y = Where({where})", "(float[1,n] x, bool[1,n] q) => (float[1,n] y)", low=-np.inf)

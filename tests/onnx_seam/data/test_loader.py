@@ -393,7 +393,7 @@ def test_each_command_says_once_how_it_read_the_samples(run, untidy_samples, wor
     status, out, err = run(*words, untidy_samples)
     assert status == 0 and err.count("notes.txt") == 1
     assert [out.count(text) for text in ("arr_0 as 'x'", "float64 to float32", "a stack was")] == [1, 1, 1]
-    assert ("11 samples" if words[0] == "verify" else "only the first 8 samples") in out
+    assert ("11 given samples" if words[0] == "verify" else "only the first 8 samples") in out
 
 
 def test_samples_limits_the_rows_of_a_stack_and_the_report_has_the_notes(untidy_samples):

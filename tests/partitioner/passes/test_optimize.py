@@ -233,14 +233,15 @@ def test_bad_options_and_a_missing_tool_are_refused(refused, monkeypatch):
     assert "pip install '.[optimize]'" in refused(*words, "--optimize", "onnxsim")
 
 
-def test_a_change_that_shows_only_at_odd_sizes_is_not_kept(tool_that):
+@pytest.mark.parametrize("inputs", [None, {"x": np.arange(128, dtype="f").reshape(1, 2, 8, 8)}])
+def test_a_change_that_shows_only_at_odd_sizes_is_not_kept(tool_that, inputs):
     def lose_ceil_mode(model):
         next(each for each in model.graph.node[-1].attribute if each.name == "ceil_mode").i = 0
 
     tool_that(lose_ceil_mode)
     body = "y = MaxPool<kernel_shape=[2,2], strides=[2,2], ceil_mode=1>(x)"
     model = build(body, "(float[N,2,H,W] x) => (float[N,2,?,?] y)")
-    (part,) = partition(model, parts=1, optimize="onnxsim").parts
+    (part,) = partition(model, parts=1, optimize="onnxsim", inputs=inputs).parts
     assert not part.optimization.applied
 
 

@@ -40,9 +40,9 @@ def test_what_the_provider_does_not_take_falls_back_and_the_advice_verifies_it(r
     assert advised[-2:] == ["--config", "fp16"] and run(*advised).status == 0
     status, out, _ = run(*advised[:-2])
     assert status == 1 and "computed in float16, and the default limits are too tight" in out
-    assert f"not where they were compiled; to check them there, add --provider {QNN}" in (
-        run("verify", "model.onnx", "parts", "--backend", "cpu=reference").err
-    )
+    on_cpu = run("verify", "model.onnx", "parts", "--backend", "cpu=reference")
+    assert on_cpu.status == 3 and f"To check them there, add --provider {QNN}" in on_cpu.out
+    assert run("verify", "model.onnx", "parts", "--provider", "npu=CPU").status == 0
 
 
 def test_an_erf_inside_a_gelu_stays_and_is_not_split_from_it():

@@ -37,7 +37,7 @@ def test_a_scaled_weight_exits_1_and_names_its_reader(run):
     change_weight(MIDDLE, "w2", lambda w: w * 1.1)
     status, out, err = run("verify", "model.onnx", "parts")
     assert status == 1 and "Culprit: part_1.onnx, node 'MatMul_c'" in out
-    assert "the weight 'w2' has other values" in out and "would pass" in out and "hash differs" in err
+    assert "the weight 'w2' has other values" in out and "would be within" in out and "hash differs" in err
     blame = json.loads(Path("reports/model/report.json").read_text())["blame"]
     assert (blame["part"], blame["node"], blame["tensor"]) == ("part_1.onnx", "MatMul_c", "c")
 
@@ -278,7 +278,9 @@ def test_a_boundary_narrower_than_what_it_is_given_is_a_change():
     with editing(MIDDLE) as part:
         part.graph.input[0].type.tensor_type.shape.dim[0].dim_value = 2
     result = verify("model.onnx", "parts", inputs=[{"x": np.ones((2, 4), "f")}])
-    assert (result.verdict, result.structure) == ("exact", "modified")
+    assert (result.verdict, result.structure) == ("fail", "modified")
+    assert result.blame.sample in result.edge_case_samples
+    assert verify("model.onnx", "parts", shape="x=2,4").verdict == "exact"
 
 
 def test_an_op_that_will_not_load_is_blamed_and_not_the_nodes_after_it():

@@ -1,5 +1,7 @@
 """Changes that the usual samples never reach."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -24,16 +26,21 @@ POOL = (
 )
 
 
-def finding(warning):
-    """Return a warning's node, and the kind and facts of the values on which that differs."""
-    assert warning.kind is ProbeWarning.LAYER
-    where = warning.facts["where"]
+def finding(node, where):
+    """Return a node with the kind and facts of the values on which it differs."""
     where = where.facts["condition"] if where.kind is Differs.ON_OTHER_VALUES else where
-    return warning.facts["node"], where.kind, {k: v for k, v in where.facts.items() if k != "listed"}
+    return node, where.kind, {key: value for key, value in where.facts.items() if key != "listed"}
+
+
+def warned_of(result):
+    named = (warning.facts for warning in result.warnings if warning.kind is ProbeWarning.LAYER)
+    return [finding(each["node"], each["where"]) for each in named]
 
 
 def findings(result):
-    return [finding(warning) for warning in result.warnings if warning.kind is ProbeWarning.LAYER]
+    """Return what the probes of a failed run found, the culprit first."""
+    assert result.verdict == "fail"
+    return [finding(result.blame.node, result.blame.reason.facts["where"]), *warned_of(result)]
 
 
 def values(tensor, low, high):
@@ -83,7 +90,7 @@ def test_a_detector_that_finds_nothing_in_noise_is_shown_marks(declared, to_plan
 def test_no_edge_case_sample_reads_a_row_that_the_user_ruled_out(given):
     source, other = (build("y = Gather(table, ids)", IDS, table=table) for table in (TABLE, DAMAGED))
     result = verify(source, other, **given)
-    assert result.passed and findings(result) == [ROW_1234]
+    assert result.passed and warned_of(result) == [ROW_1234]
 
 
 def test_a_change_at_late_positions_fails():
@@ -113,17 +120,20 @@ def test_a_changed_row_of_a_quantized_table_fails():
         assert facts(result.change_summary, ChangeSummary.QUANTIZED) == {"ops": "1 Gather"}
 
 
-def test_with_given_inputs_a_changed_row_and_a_lost_ceil_mode_are_named():
+def test_with_given_inputs_a_changed_row_and_a_lost_ceil_mode_still_fail():
     source, other = (build("y = Gather(table, ids)", IDS, table=table) for table in (TABLE, DAMAGED))
     result = verify(source, other, inputs={"ids": np.array([[1, 2]])})
-    assert (result.verdict, result.run["samples"]) == ("exact", 1)
-    assert finding(result.warnings[0]) == ROW_1234
+    assert result.blame.node == "Gather_y" and result.blame.sample in result.edge_case_samples
     result = verify(*pair(POOL[0], "1", "0", POOL[1]), inputs={"x": normal(1, 2, 8, 8)})
-    assert finding(result.warnings[0]) == (
-        "MaxPool_y",
-        Condition.STATE,
-        {"tensor": "x", "state": "[1,2,9,9]"},
-    )
+    assert result.blame.node == "MaxPool_y" and result.run["aimed"][str(result.blame.sample)] == "odd sizes"
+
+
+def test_an_edge_case_has_the_users_values_so_that_noise_cannot_fail_a_calibrated_part():
+    io = "(float[N,L] x) => (float[N,L] y)"
+    source = build("y = Identity(x)", io)
+    other = build("q = QuantizeLinear(x, s)  y = DequantizeLinear(q, s)", io, s=0.5)  # from 0 to 127.5
+    result = verify(source, other, min_sqnr=40, inputs={"x": 100 + normal(4, 6)})
+    assert result.verdict == "pass" and result.edge_case_samples
 
 
 BRANCH = """m = ReduceMax<keepdims=0>(x)  c = Greater(m, six)
@@ -147,10 +157,10 @@ NORM = "s = Mul(x, x)  v = ReduceSum(s, axis)  @  y = Div(x, r)"
     ],
     ids=["a lost bound", "a far bound", "an untaken branch", "a lost epsilon"],
 )
-def test_a_change_that_shows_only_on_other_values_is_named(body, right, wrong, expected):
+def test_a_change_that_shows_only_on_other_values_fails(body, right, wrong, expected):
     numbers = {"zero": 0.0, "six": 6.0, "huge": 2e4, "larger": 4e4, "tiny": 1e-12, "axis": np.array([1])}
     result = verify(*pair(body, right, wrong, WIDE, **numbers))
-    assert result.passed and list(map(finding, result.warnings)) == [expected]
+    assert findings(result) == [expected] and [part.status for part in result.parts] == ["fail"]
 
 
 @pytest.mark.parametrize(
@@ -175,35 +185,34 @@ def test_a_correct_rewrite_gets_no_warning(source, rewritten):
     assert (result.passed, result.structure, result.warnings) == (True, "modified", [])
 
 
-def test_a_wrong_layer_that_the_preset_lets_through_is_named():
+def test_a_wrong_layer_that_the_preset_lets_through_fails():
     body = "a = MatMul(x, w)  b = Mul(a, small)  y = Add(x, b)"
     result = verify(*(build(body, WIDE, w=w, small=0.05) for w in (W, W.T)), config="int8")
-    assert result.passed and finding(result.warnings[0])[:2] == ("MatMul_a", Differs.ON_SAMPLE)
+    assert findings(result)[0][:2] == ("MatMul_a", Differs.ON_SAMPLE)
 
 
 @pytest.mark.parametrize("moved", [51.0, 60.0])
-def test_a_threshold_that_moved_is_named(moved):
+def test_a_threshold_that_moved_fails(moved):
     body = "g = Greater(x, most)  y = Where(g, zero, x)"
-    (warning,) = verify(*(build(body, WIDE, most=most, zero=0.0) for most in (50.0, moved))).warnings
-    assert finding(warning)[0] == "Greater_g"
+    ((node, *_),) = findings(verify(*(build(body, WIDE, most=most, zero=0.0) for most in (50.0, moved))))
+    assert node == "Greater_g"
 
 
-def test_a_high_bound_that_a_float16_part_lost_is_named():
+def test_a_high_bound_that_a_float16_part_lost_fails():
     half = build("c = Cast<to=10>(x)  r = Relu(c)  y = Cast<to=1>(r)", WIDE)
     result = verify(build("y = Clip(x, zero, most)", WIDE, zero=0.0, most=1000.0), half, config="fp16")
     assert ("Clip_y", *values("x", 500, 1500)) in findings(result)
 
 
 @pytest.mark.parametrize("kept", [4096, 3000], ids=["damaged", "cut short"])
-def test_changed_positions_beyond_the_longest_sample_are_named(kept):
+def test_changed_positions_beyond_the_longest_sample_fail(kept):
     body, places = "n = Shape<start=1, end=2>(x)  p = Slice(places, z, n, z)  y = Add(x, p)", normal(4096, 8)
     damaged = np.where(np.arange(4096)[:, None] < 4095, places, 0)[:kept]
     source, other, rounded = (
         build(body, "(float[N,L,8] x) => (float[N,L,8] y)", places=each, z=np.array([0]))
         for each in (places, damaged, places.astype(np.float16).astype(np.float32))
     )
-    (warning,) = verify(source, other).warnings
-    node, kind, where = finding(warning)
+    ((node, kind, where),) = findings(verify(source, other))
     assert (node, kind, where["table"], where["rows"][0]) == ("Slice_p", Differs.IN_ROWS, "places", 4095)
     assert not verify(source, rounded, config="fp16").warnings
 
@@ -218,12 +227,12 @@ def test_a_size_that_cannot_vary_is_not_probed():
     assert (result.passed, result.warnings) == (True, [])
 
 
-def test_a_bias_lost_before_a_sigmoid_that_noise_saturates_is_named():
+def test_a_bias_lost_before_a_sigmoid_that_noise_saturates_fails():
     body = "a = Sub(x, far)  @"
     result = verify(
         *pair(body, "b = Add(a, bias)  y = Sigmoid(b)", "y = Sigmoid(a)", WIDE, far=20.0, bias=0.1)
     )
-    assert result.passed and "Sigmoid_y" in [node for node, *_ in findings(result)]
+    assert "Sigmoid_y" in [node for node, *_ in findings(result)]
 
 
 def fail_where(monkeypatch, is_refused):
@@ -257,7 +266,7 @@ def test_a_layer_that_cannot_be_probed_is_named_and_does_not_stop_the_later_ones
     other = build("a = Max(x, x)  b = Relu(x)  y = Add(a, b)", io)
     fail_where(monkeypatch, is_refused)
     result = verify(source, other)
-    assert result.passed and findings(result)[0] == ("Clip_b", *values("x", -10, 10))
+    assert findings(result)[0] == ("Clip_b", *values("x", -10, 10))
     left_out = facts(result.warnings, ProbeWarning.NOT_PROBED)
     assert ("a" in left_out["tensors"], left_out["cause"]) == (True, "out of memory")
 
@@ -271,9 +280,53 @@ def test_a_sharded_table_whose_rows_cannot_be_compared_is_named(monkeypatch):
     assert result.warnings[0].facts["tensors"] == ["e"]
 
 
-def test_a_warning_says_for_which_values_a_layer_differs():
-    (warning,) = verify(*pair("y = @", "Clip(x, zero, six)", "Relu(x)", WIDE, zero=0.0, six=6.0)).warnings
-    assert warning.endswith(
-        "the Clip node 'Clip_y', which makes 'y', differs from the source's "
-        "for values of 'x' from -10 to 10, which no sample reached"
+def test_the_failure_says_for_which_values_a_layer_differs(run):
+    source, other = pair("y = @", "Clip(x, zero, six)", "Relu(x)", WIDE, zero=0.0, six=6.0)
+    status, out, _ = run("verify", save(source), save(other, "other.onnx"))
+    assert status == 1 and out.startswith("FAIL: a layer is wrong") and "node 'Clip_y' (Clip)" in out
+    assert "it differs from the source's for values of 'x' from -10 to 10, which no sample reached" in out
+
+
+@pytest.mark.parametrize(("tensor", "verdict"), [("c", "exact"), ("y", "fail")])
+def test_a_rule_can_excuse_an_inner_layer_that_is_meant_to_differ_but_never_an_output(tensor, verdict):
+    body = "c = @  y = Neg(c)" if tensor == "c" else "y = @"
+    Path("limits.toml").write_text(f'[[rule]]\ntensor = "{tensor}"\nexcuse = true')
+    result = verify(
+        *pair(body, "Clip(x, zero, six)", "Relu(x)", WIDE, zero=0.0, six=6.0), config="limits.toml"
+    )
+    assert result.verdict == verdict and len(result.warnings) == (verdict == "exact")
+
+
+def test_retrained_weights_pass_only_with_the_users_own_limit_and_inputs():
+    body = "a = MatMul(x, w)  b = Mul(a, small)  y = Add(x, b)"
+    models, real = [build(body, WIDE, w=w, small=0.01) for w in (W, W.T)], {"x": normal(8, 16)}
+    accepted = verify(*models, min_sqnr=30, inputs=real)
+    assert accepted.verdict == "pass" and warned_of(accepted)[0][:2] == ("MatMul_a", Differs.ON_SAMPLE)
+    assert (
+        verify(*models, min_sqnr=30).verdict == verify(*models, config="int8", inputs=real).verdict == "fail"
+    )
+
+
+@pytest.mark.parametrize("k", [2.5, 5.0], ids=["undone", "left in"])
+def test_a_factor_that_moved_into_another_part_is_no_fault_unless_it_is_left_in(k):
+    body, numbers = (
+        "a = Mul(x, j)  b = Neg(a)  c = Mul(b, k)  d = Mul(c, small)  y = Add(x, d)",
+        {"small": 0.001},
+    )
+    source = build(body, WIDE, j=3.0, k=5.0, **numbers)
+    partition(
+        save(build(body.replace("a =", "a_2 =").replace("(a)", "(a_2)"), WIDE, j=6.0, k=k, **numbers)),
+        cuts="a_2",
+    )
+    Path("parts/manifest.json").unlink()
+    assert verify(source, "parts", config="int8").passed == (k == 2.5)
+
+
+@pytest.mark.parametrize("limit", [{"atol": 0.02}, {"max_mse": 4e-4}, {"min_sqnr": 30}])
+def test_an_error_that_the_users_limit_allows_is_no_fault_on_small_values(limit):
+    body = "a = @  y = Neg(a)"
+    assert verify(*pair(body, "Identity(x)", "Add(x, k)", WIDE, k=0.01), **limit).verdict == "pass"
+    assert (
+        verify(*pair(body, "Relu(x)", "Clip(x, zero, six)", WIDE, zero=0.0, six=6.0), **limit).verdict
+        == "fail"
     )

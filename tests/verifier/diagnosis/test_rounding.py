@@ -9,7 +9,7 @@ from onnxruntime import quantization
 from tests.support.calibration import Feeds
 from tests.support.models import build, normal, save
 from verifier import verify
-from verifier.diagnosis.probes import SampleError
+from verifier.diagnosis.layer_probe import SampleError
 
 MODELS = {
     "MatMul": ("y = MatMul(x, w)", (8, 32), (32, 32)),
@@ -36,15 +36,16 @@ def quantized(op, form, per_channel):
 @pytest.mark.parametrize("per_channel", [False, True])
 @pytest.mark.parametrize("form", ["dynamic", "QDQ", "QOperator"])
 @pytest.mark.parametrize("op", MODELS)
-def test_a_weight_that_is_a_little_wrong_is_named_and_a_rounded_one_is_not(op, form, per_channel):
+def test_a_weight_that_is_a_little_wrong_fails_and_a_rounded_one_passes(op, form, per_channel):
     model = quantized(op, form, per_channel)
-    assert verify("model.onnx", model, config="int8").warnings == []
+    right = verify("model.onnx", model, config="int8")
+    assert (right.verdict, right.warnings) == ("pass", [])
     weight = next(tensor for tensor in model.graph.initializer if len(tensor.dims) > 1)
     steps = numpy_helper.to_array(weight)
     weight.CopyFrom(numpy_helper.from_array(steps // 16 * 16 + 8, weight.name))
     result = verify("model.onnx", model, config="int8")
-    explanation = result.warnings[0].facts["where"].facts["explanation"]
-    assert result.passed and explanation.kind is SampleError.WRONG_WEIGHT
+    explanation = result.blame.reason.facts["where"].facts["explanation"]
+    assert result.verdict == "fail" and explanation.kind is SampleError.WRONG_WEIGHT
 
 
 @pytest.mark.parametrize(

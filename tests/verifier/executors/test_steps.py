@@ -35,7 +35,8 @@ def test_a_correct_split_is_exact_at_every_step():
 
 def test_a_window_shows_once_the_text_outgrows_it_and_is_blamed_on_its_node():
     source, windowed, prompt = fused_decoder(), fused_decoder(window=24), {"input_ids": PROMPT}
-    assert verify(source, windowed, steps=22, inputs=prompt).verdict == "exact"
+    short = verify(source, windowed, steps=22, inputs=prompt)
+    assert short.steps.first_failure is None and short.blame.sample in short.edge_case_samples
     result = verify(source, windowed, steps=30, inputs=prompt)
     assert result.steps.first_failure == 22  # when there are 25 tokens
     assert result.blame.node == "GroupQueryAttention_mixed" and result.blame.step >= 22
@@ -59,7 +60,7 @@ def test_the_headline_counts_edge_case_samples_apart_from_those_that_are_looped(
     changed = build(body.replace("x, state_in", "state_in, x"), io)
     result = verify(build(body, io), changed, steps=5, samples=2)
     assert result.run["samples"] == 3 and len(result.run["aimed"]) == 1
-    assert "(1 part, 2 samples, 5 steps, and 1 edge-case sample)" in summary(result)
+    assert "(1 part on the CPU, 2 generated samples, 5 steps, 1 edge case)" in summary(result)
 
 
 def test_state_that_is_made_by_one_part_and_read_by_another_drifts_too():
@@ -114,7 +115,7 @@ def test_the_command_reports_the_loop_in_words_and_files(run):
     np.save("prompt.npy", PROMPT)
     words = "model.onnx part.onnx --steps 30 --inputs prompt.npy --report out"
     status, out, _ = run("verify", *words.split())
-    assert status == 1 and "(1 part, 1 sample, 30 steps)" in out
+    assert status == 1 and "(1 part on the CPU, 1 given sample, 30 steps" in out
     for text in (
         "present_key -> past_key",
         "first step that fails is step 0",

@@ -7,10 +7,11 @@ import pytest
 
 from partitioner import partition
 from tests.support.judge import run_plain
-from tests.support.messages import kinds
+from tests.support.messages import facts, kinds
 from tests.support.models import THREE_LAYERS, build, change_weight, save
 from verifier import verify
 from verifier.job.board import RecordingWarning
+from verifier.verdict.decision import Inconclusive
 from verifier.verdict.run_results import SampleNote
 from verifier.verdict.warnings import ComparisonWarning
 
@@ -49,7 +50,7 @@ def test_outputs_recorded_on_a_board_are_judged(form):
 def test_no_recording_or_a_short_one_is_no_pass_and_an_export_is_never_overwritten(refused):
     save(build(THREE_LAYERS))
     verify("model.onnx", "parts", export="board")
-    assert "no recorded outputs" in refused("verify", "model.onnx", "parts", "--recorded", "board")
+    assert kinds(verify("model.onnx", "parts", recorded="board").advice) == [Inconclusive.NOT_RECORDED]
     Path("board/sample_0/part_1/output_0.bin").write_bytes(bytes(5))
     assert "has 5 bytes" in refused("verify", "model.onnx", "parts", "--recorded", "board")
     assert "may hold recordings" in refused("verify", "model.onnx", "parts", "--export", "board")
@@ -121,13 +122,10 @@ def test_gaps_and_strange_files_are_named(exported):
     record_first_part(samples="0")
     Path("board/sample_1/part_0/result.raw").touch()
     Path("board/sample_2/part0").mkdir()
-    warnings = verify("model.onnx", "parts", recorded="board").warnings
-    gaps = {
-        each.facts["part"]: each.facts["folders"]
-        for each in warnings
-        if each.kind is ComparisonWarning.NOT_RECORDED
-    }
-    assert gaps["part_0.onnx"] == ["sample_1", "sample_2"]
+    result = verify("model.onnx", "parts", recorded="board")
+    gaps, warnings = facts(result.advice, Inconclusive.NOT_RECORDED), result.warnings
+    assert result.verdict == "inconclusive"
+    assert (gaps["part"], gaps["folders"]) == ("part_0.onnx", ["sample_1", "sample_2"])
     assert all(name in "\n".join(warnings) for name in ("'result.raw'", "'part0'"))
 
 

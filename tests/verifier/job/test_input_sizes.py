@@ -38,7 +38,7 @@ def test_the_flag_that_the_message_names_reads_a_batch_as_a_stack(refused, run):
     np.save("stack.npy", noise("x", (5, 4)))
     words = ["verify", "model.onnx", "parts", "--inputs", "stack.npy"]
     status, out, err = run(*words, *shlex.split(refused(*words).rpartition("add: ")[2]))
-    assert (status, err) == (0, "") and "5 samples" in out
+    assert (status, err) == (0, "") and "5 given samples" in out
 
 
 def test_a_raw_file_takes_its_shape_from_the_parts_or_the_flags():

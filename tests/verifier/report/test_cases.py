@@ -117,7 +117,7 @@ def test_the_commands_repeat_a_case_whose_parts_may_be_gone(open_case, run, name
     assert not any(Path(word).is_absolute() for word in (*splitting, *verifying))
     assert run(*splitting).status == 0
     status, out, _ = run(*verifying)
-    assert status == 0 and f"({count} parts, 1 sample)" in out
+    assert status == 0 and f"({count} parts on the CPU, 1 generated sample)" in out
 
 
 def test_the_next_step_stores_the_baseline_of_that_case_alone(open_case):

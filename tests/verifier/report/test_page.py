@@ -78,7 +78,7 @@ def test_the_reproducer_is_in_the_first_screen_and_can_be_copied(three_parts, vi
     page.locator("#next").get_by_role("button", name="Copy").click()
     page.get_by_role("button", name="Copied").wait_for()
     status, out, _ = run(*shlex.split(page.evaluate("navigator.clipboard.readText()")))
-    assert status == 1 and "MatMul_c" in out and "(1 part, 1 sample)" in out
+    assert status == 1 and "MatMul_c" in out and "(1 part on the CPU, 1 given sample" in out
 
 
 def test_a_conversion_leads_to_its_preset_and_then_to_its_layers(visit, run):

@@ -42,15 +42,22 @@ def test_a_cosine_decides_but_a_wrong_scale_is_warned_of(gain, is_warned_of):
 
 
 @pytest.mark.parametrize("limit", [{"atol": 1}, {"max_mse": 1}])
-def test_an_absolute_limit_that_dwarfs_the_tensor_is_warned_of(limit):
+def test_an_absolute_limit_that_dwarfs_the_tensor_holds_only_on_given_inputs_and_is_warned_of(limit):
     source, wrong = (build("y = MatMul(x, w)", WIDE, w=w / 100) for w in (W, W.T))
-    assert unchecked(verify(source, wrong, **limit))["y"] is UncheckedDifference.ERROR
+    assert verify(source, wrong, **limit).blame.node == "MatMul_y"
+    assert (
+        unchecked(verify(source, wrong, inputs={"x": normal(8, 16)}, **limit))["y"]
+        is UncheckedDifference.ERROR
+    )
 
 
 def test_top1_says_when_the_source_always_picks_one_class():
     body, bias = "h = MatMul(x, w)  a = Add(h, b)  y = Softmax(a)", np.float32([8] + [0] * 15)
     source, shuffled = (build(body, WIDE, w=w, b=bias) for w in (W, W[::-1]))
-    found = facts(verify(source, shuffled, min_top1=1.0).warnings, ToleranceWarning.TOP1_ONE_CLASS)
+    found = facts(
+        verify(source, shuffled, min_top1=1.0, inputs={"x": normal(8, 16)}).warnings,
+        ToleranceWarning.TOP1_ONE_CLASS,
+    )
     assert (found["tensor"], found["picked"]) == ("y", 0)
 
 
@@ -65,7 +72,9 @@ def test_top1_names_a_box_head_and_leaves_a_good_classifier_alone():
     body = "y = MatMul(x, w)  h = MatMul(x, v)  boxes = Add(h, k)"
     io = "(float[N,16] x) => (float[N,16] y, float[N,4] boxes)"
     source, shifted = (build(body, io, w=W, v=W[:, :4] * 100, k=k) for k in (0.0, 10.0))
-    assert any(each.facts.get("tensor") == "boxes" for each in verify(source, shifted, min_top1=1.0).warnings)
+    assert verify(source, shifted, min_top1=1.0).blame.tensor == "boxes"
+    scaled = build(body, io, w=W, v=W[:, :4] * 110, k=0.0)
+    assert any(each.facts.get("tensor") == "boxes" for each in verify(source, scaled, min_top1=1.0).warnings)
     assert not verify(
         source, build(body, io, w=int8_rounded(W), v=W[:, :4] * 100, k=0.0), min_top1=0.5
     ).warnings

@@ -1,0 +1,367 @@
+"""Probe one changed layer: run it alone beside the source's, on values that no sample had."""
+
+from __future__ import annotations
+
+import itertools
+import logging
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from onnx import NodeProto
+
+from onnx_seam.chain.parts import Part
+from onnx_seam.compare.comparator import TensorComparator
+from onnx_seam.compare.numerics import magnitude_of, power_of, to_float64
+from onnx_seam.compare.thresholds import (
+    GROSS_ERROR_DB,
+    MISROUNDED_STEPS,
+    NOISY_INT8_LAYER_DB,
+    PROBE_FLOAT_DB,
+    PROBE_HALF_DB,
+    PROBE_HALF_PERTURBATION,
+    PROBE_NEGLIGIBLE,
+    PROBE_PERTURBATION,
+    PROBE_SAME_DB,
+    PROBE_STABLE_DB,
+    PROBE_WORSE_DB,
+)
+from onnx_seam.compare.tolerances import Limits
+from onnx_seam.graph import protos
+from onnx_seam.graph.index import Graph
+from onnx_seam.graph.ops import CONVERTERS, PRODUCTS
+from onnx_seam.graph.quantization import DYNAMIC_QUANTIZE, float_op, quantized_weight
+from onnx_seam.graph.tensors import Value, Values, array_dtype, dtype_of, is_float
+from onnx_seam.sensitivity.layer_runner import LayerRunner
+from onnx_seam.sensitivity.layers import Layer
+from onnx_seam.sensitivity.pairing import Pairing
+from onnx_seam.util.errors import LoadError, RunError
+from onnx_seam.util.messages import Kind, Message
+from verifier.diagnosis.probe_inputs import is_strided, probe_inputs, thresholds_of
+from verifier.job.job import Job
+
+logger = logging.getLogger(__name__)
+
+_MAX_WIDENINGS = 8
+_SMALL_CONSTANT = 8  # elements; one this small is a parameter of its op, and not a weight
+# A rewrite may rely on the range of these, so a probe starts before them.
+_BOUNDED = frozenset("Relu Sigmoid HardSigmoid Softmax Tanh Clip Abs Exp Sqrt Softplus Erf Sign".split())
+_NEVER_FOLDED_INTO_WEIGHTS = PRODUCTS | CONVERTERS | {"Add", "Relu", "Clip"}
+
+
+class SampleError(Kind):
+    """How a layer differs on a sample's own values."""
+
+    LOW_SQNR = "its SQNR is {sqnr:.3g} dB"
+    WRONG_WEIGHT = "its SQNR is {sqnr:.3g} dB, and its weight is not the source's, rounded"
+
+
+def limits_for_a_layer(limits: Limits) -> Limits:
+    """Turn a run's limits into ones for an inner layer, which an output's units or top-1 say little about."""
+    if limits.min_sqnr is not None or limits.min_cosine is not None:
+        return Limits(min_sqnr=limits.min_sqnr, min_cosine=limits.min_cosine)
+    return Limits(min_sqnr=GROSS_ERROR_DB) if limits.given() else Limits(min_sqnr=PROBE_FLOAT_DB)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _SubgraphPair:
+    """A subgraph of the source and one of the part, which make a layer's result from the same tensors."""
+
+    pairing: Pairing
+    layer: Layer
+    source_nodes: list[int]
+    part_nodes: list[int]
+    inputs: dict[str, str]  # the part's, each with the source's name
+
+    def run_source(self, values: Values) -> Value:
+        source, name = self.pairing.source, self.layer.tensor
+        return source.subgraphs.run(self.source_nodes, values, [name], source.seed)[name]
+
+    def run_part(self, values: Values) -> Value:
+        """Run the part's nodes. Both `values` and the result are as the source names and stores them."""
+        pairing, name = self.pairing, self.layer.end.result
+        feeds = pairing.feeds(list(self.inputs), values)
+        made = pairing.part.run(self.part_nodes, feeds, [name], pairing.source.seed)[name]
+        return pairing.decoded(name, made, dtype_of(self.layer.source_value))
+
+
+class LayerProbe:
+    """Looks for values on which one changed layer differs from the source's."""
+
+    def __init__(self, job: Job, part: Part, runner: LayerRunner, layer: Layer) -> None:
+        self._job, self._part, self._runner, self._layer = job, part, runner, layer
+        self.has_tried_enough = False  # of other values, for the kind of change that it has
+        self._limits = limits_for_a_layer(job.limits(layer.tensor, part))
+        self._least_db = (
+            GROSS_ERROR_DB
+            if layer.is_quantized
+            else PROBE_HALF_DB
+            if layer.half_dtype
+            else self._limits.min_sqnr
+        )
+
+    @property
+    def has_same_ops(self) -> bool:
+        """Whether only its weights or its precision have changed."""
+        layer, graph = self._layer, self._part.graph
+        is_same = _signature(self._job.source, layer.source_nodes) == _signature(graph, layer.part_nodes)
+        return is_same and set(layer.part_inputs.values()) == set(layer.source_inputs)
+
+    def may_be_only_rounded(self) -> bool:
+        """Tell whether a quantised layer's error could be that of a correct conversion."""
+        is_measured = self._layer.own_error.db > -math.inf
+        return is_measured and not _has_misrounded_weight(self._job.source, self._part.graph, self._layer)
+
+    def error_on_the_sample(self) -> str | None:
+        """Say how the layer is off on the sample's own values, if its precision does not explain that.
+
+        Raises RunError if it will not run alone. The part ran as a whole, so that is no fault of the layer's.
+        """
+        layer, least, own_db = self._layer, self._least_db, self._layer.own_error.db
+        if layer.failure is not None:
+            raise RunError(layer.failure)
+        if own_db >= PROBE_SAME_DB:
+            return None
+        is_noisy = layer.is_quantized and GROSS_ERROR_DB <= own_db < NOISY_INT8_LAYER_DB
+        if is_noisy and _has_misrounded_weight(self._job.source, self._part.graph, layer):
+            return SampleError.WRONG_WEIGHT(sqnr=own_db)
+        if least is not None and own_db >= least:
+            return None
+        comparator = TensorComparator(self._job.source, self._runner.source.__getitem__)
+        limits = self._limits if least is None else Limits(min_sqnr=least)
+        metrics = comparator.measure(layer.tensor, layer.part_value, layer.source_value, limits)
+        if metrics.status != "fail":
+            return None
+        return (
+            metrics.explanation
+            if own_db == -math.inf
+            else SampleError.LOW_SQNR(sqnr=metrics.min_group_sqnr_db)
+        )
+
+    def _most_inputs_to_try(self) -> int | None:
+        """Return how many other inputs the change calls for; None means all of them."""
+        layer, graph = self._layer, self._part.graph
+        if not self.has_same_ops:
+            return None
+        # Only a large weight can still hide a change, in a channel that the sample left idle.
+        weights = (graph.array(name) for at in layer.part_nodes for name in graph.reads[at])
+        if not any(weight is not None and weight.size > _SMALL_CONSTANT for weight in weights):
+            return 0
+        return 1 if layer.own_error.db < PROBE_SAME_DB else None
+
+    def first_differing_input(self) -> Message | None:
+        """Try other inputs, and describe the first on which the two sides differ.
+
+        If none does, but the part failed on one or the source on all, raise that error.
+        """
+        if (
+            self._layer.is_quantized
+        ):  # it is made for the range of real values, and is meant to clip all others
+            return None
+        most = self._most_inputs_to_try()
+        self.has_tried_enough = most == 0
+        if most == 0:
+            return None
+        pair = self._subgraph_pair()
+        if pair is None:
+            logger.info(
+                "The two sides of %r share no inputs, so only the sample probes it", self._layer.tensor
+            )
+            return None
+        source_errors, part_errors, has_source_run = [], [], False
+        for condition, values in itertools.islice(self._other_inputs(pair), most):
+            try:
+                ref, has_source_run = pair.run_source(values), True
+            except (LoadError, RunError) as error:  # it may well not be made for such values
+                source_errors.append(error.cause)
+                continue
+            try:
+                if self._differs(pair, values, ref):
+                    return condition
+            except (LoadError, RunError) as error:
+                part_errors.append(error.cause)
+        if causes := part_errors if has_source_run else source_errors:
+            raise RunError(causes[0])
+        self.has_tried_enough = True
+        return None
+
+    def _subgraph_pair(self) -> _SubgraphPair | None:
+        """Widen the layer until both sides start from the same tensors, and those may hold any value."""
+        source, pairing, layer = self._job.source, self._runner.pairing, self._layer
+        part_inputs = {*self._part.inputs, *self._part.defaults}
+        stops = {own: name for own, name in pairing.pairs.items() if name != layer.tensor}
+        for _ in range(_MAX_WIDENINGS):
+            source_nodes, source_reads = pairing.source.subgraphs.nodes_making(
+                [layer.tensor], set(stops.values())
+            )
+            part_nodes, part_reads = pairing.part.nodes_making([layer.end.op_output, layer.end.result], stops)
+            inputs = {own: stops[own] for own in part_reads if own in stops}
+            one_sided = set(source_reads).symmetric_difference(inputs.values())
+            bounded = {n for n in source_reads if getattr(source.producer_node(n), "op_type", "") in _BOUNDED}
+            unfit = [
+                own for own, name in stops.items() if name in one_sided | bounded and own not in part_inputs
+            ]
+            if not unfit:
+                if one_sided or len(inputs) < len(part_reads):
+                    return None
+                return _SubgraphPair(
+                    pairing=pairing,
+                    layer=layer,
+                    source_nodes=source_nodes,
+                    part_nodes=part_nodes,
+                    inputs=inputs,
+                )
+            for own in unfit:
+                del stops[own]
+        return None
+
+    def _other_inputs(self, pair: _SubgraphPair) -> Iterator[tuple[Message, Values]]:
+        """Return inputs that suit these nodes: around any threshold that moved, and at any open size."""
+        source, graph, activations = self._job.source, self._part.graph, self._runner.source
+        values = activations.get(pair.inputs.values())
+        nodes = [
+            *(source.nodes[at] for at in pair.source_nodes),
+            *(graph.nodes[at] for at in pair.part_nodes),
+        ]
+        sizes = (size for spec in self._job.setup.specs.values() for size in (spec.shape or ())[1:])
+        has_open_sizes = any(not isinstance(size, int) for size in sizes)
+        types = activations.subgraphs.types if has_open_sizes and is_strided(nodes) else {}
+        before = set(map(_to_half_digits, thresholds_of(source, pair.source_nodes)))
+        after = set(map(_to_half_digits, thresholds_of(graph, pair.part_nodes)))
+        return probe_inputs(
+            values,
+            nodes,
+            thresholds=sorted(before ^ after),
+            is_half=bool(self._layer.half_dtype),
+            shapes={name: types[name].shape for name in values if name in types},
+        )
+
+    def _differs(self, pair: _SubgraphPair, values: Values, ref: Value) -> bool:
+        """Tell whether the part's result on these values is further from `ref` than rounding explains."""
+        layer, got = self._layer, pair.run_part(values)
+        if not is_float(dtype_of(ref)) or np.shape(got) != np.shape(ref) or dtype_of(got) != dtype_of(ref):
+            sqnr = power_of(got, ref).db
+            return sqnr < PROBE_FLOAT_DB and self._is_well_conditioned(pair, values, ref, sqnr)
+        if np.isnan(ref).any():
+            return False  # the source was not made for such values
+        compared = np.isfinite(ref) & (np.isfinite(got) if layer.half_dtype else True)
+        has_become_zero = np.any(compared & (got == 0) & (ref != 0)) and not np.any(got)
+        if has_become_zero and _must_not_be_zero(self._job.source, layer.tensor):
+            return True  # a lost epsilon
+        error = power_of(got[compared], ref[compared])
+        # An error that was allowed on the sample, as a saturated Sigmoid's is, sets no standard.
+        was_allowed = self._least_db is not None and layer.own_error.db < self._least_db
+        least = min(
+            PROBE_HALF_DB if layer.half_dtype else PROBE_FLOAT_DB,
+            self._limits.min_sqnr or math.inf,
+            math.inf if was_allowed else layer.own_error.db - PROBE_WORSE_DB,
+        )
+        negligible = self._negligible_error() ** 2 * compared.sum()
+        is_large = error.db < least and error.noise > negligible
+        return bool(is_large and self._is_well_conditioned(pair, values, ref, error.db))
+
+    def _negligible_error(self) -> float:
+        """Return the RMS error that is no fault on any values, as the user accepts it on real ones."""
+        layer, job = self._layer, self._job
+        own = job.limits(layer.tensor, self._part) if job.setup.has_own_limits else Limits()
+        share = (
+            PROBE_NEGLIGIBLE if own.min_sqnr is None else max(PROBE_NEGLIGIBLE, 10 ** (-own.min_sqnr / 20))
+        )
+        return max(
+            share * magnitude_of(layer.source_value).magnitude, own.atol or 0, math.sqrt(own.max_mse or 0)
+        )
+
+    def _is_well_conditioned(self, pair: _SubgraphPair, values: Values, ref: Value, error_db: float) -> bool:
+        """Tell whether the inputs' last digits matter far less to the source than the part's error."""
+        size = PROBE_HALF_PERTURBATION if self._layer.half_dtype else PROBE_PERTURBATION
+        perturbed = {
+            name: np.asarray(
+                to_float64(value) * (1 + size * np.cos(np.arange(value.size))).reshape(value.shape),
+                value.dtype,
+            )
+            for name, value in values.items()
+            if is_float(dtype_of(value))
+        }
+        again = pair.run_source(values | perturbed)
+        if is_float(dtype_of(ref)) and np.shape(again) == np.shape(ref):
+            again, ref = again[np.isfinite(ref)], ref[np.isfinite(ref)]
+        return power_of(again, ref).db >= max(error_db, 0) + PROBE_STABLE_DB
+
+
+def _must_not_be_zero(graph: Graph, name: str) -> bool:
+    """Tell whether a tensor, or its root, is divided by or has its logarithm taken."""
+    for node in (graph.nodes[index] for index in graph.readers.get(name, ())):
+        if node.op_type in ("Reciprocal", "Log") or (node.op_type == "Div" and node.input[1] == name):
+            return True
+        if node.op_type in ("Sqrt", "Cast", "Expand") and _must_not_be_zero(graph, node.output[0]):
+            return True
+    return False
+
+
+def _signature(graph: Graph, nodes: list[int]) -> list[object]:
+    """List some nodes' ops, attributes and small constants: all but their weights and their precision.
+
+    A custom op, or one with a body, equals nothing else.
+    """
+
+    def operand(name: str) -> object:
+        value = graph.array(name) if name else None
+        if value is None or value.size > _SMALL_CONSTANT or value.dtype == object:
+            return bool(name), value is None
+        return [
+            _to_half_digits(item) if is_float(dtype_of(value)) else item for item in value.ravel().tolist()
+        ]
+
+    def entry(node: NodeProto) -> object:
+        if protos.domain_of(node) or next(protos.bodies(node), None) is not None:
+            return object()
+        attributes = sorted(item.SerializeToString() for item in node.attribute)
+        return node.op_type, attributes, list(map(operand, node.input))
+
+    computing = (graph.nodes[at] for at in nodes if at not in graph.constant)
+    return [entry(node) for node in computing if node.op_type not in CONVERTERS or _casts_to_non_float(node)]
+
+
+def _to_half_digits(number: float) -> float:
+    """Round to float16's digits, but not to its range."""
+    fraction, exponent = math.frexp(number)
+    return math.ldexp(float(np.float16(fraction)), exponent)
+
+
+def _casts_to_non_float(node: NodeProto) -> bool:
+    return node.op_type == "Cast" and not is_float(protos.attribute(node, "to", 0))
+
+
+def _has_misrounded_weight(source: Graph, part: Graph, layer: Layer) -> bool:
+    """Tell whether a layer's 8-bit weight is further from the source's than any way of rounding puts it.
+
+    The answer is also no where the two weights need not agree, as after a fold.
+    """
+    source_op, part_op = _only_product(source, layer.source_nodes), _only_product(part, layer.part_nodes)
+    if source_op is None or part_op is None:
+        return False
+    if part.origin(part_op.input[0], CONVERTERS | {DYNAMIC_QUANTIZE}) not in layer.part_inputs:
+        return False
+    computing = (source.nodes[at] for at in layer.source_nodes if at not in source.constant)
+    if any(node.op_type not in _NEVER_FOLDED_INTO_WEIGHTS for node in computing):
+        return False
+    quantized, weight = quantized_weight(part, part_op, layer.part_nodes), source.array(source_op.input[1])
+    if quantized is None or weight is None:
+        return False
+    stored, quantization = quantized
+    if protos.attribute(part_op, "transB", 0) != protos.attribute(source_op, "transB", 0):
+        weight = weight.T
+    if weight.shape != stored.shape or not is_float(array_dtype(weight)):
+        return False
+    try:
+        steps = quantization.stored(weight, array_dtype(stored)).astype(np.float32) - stored
+    except ValueError:  # the constant that was taken for a scale has another shape
+        return False
+    return bool(np.mean(np.square(steps)) > MISROUNDED_STEPS**2)
+
+
+def _only_product(graph: Graph, nodes: list[int]) -> NodeProto | None:
+    """Return the nodes' one Conv, MatMul or Gemm in any form, unless it has a factor of its own."""
+    found = [graph.nodes[at] for at in nodes if float_op(graph.nodes[at].op_type) in PRODUCTS]
+    return found[0] if len(found) == 1 and protos.attribute(found[0], "alpha", 1) == 1 else None
