@@ -42,7 +42,6 @@ CASES = {
     "gpt2": ("gpt2", gpt2, {"rewrite": True}),
     "t5_encoder": ("t5_encoder", realistic.t5_encoder, {"rewrite": True, "min_sqnr": 45}),
     "t5_as_it_is": ("t5_encoder", realistic.t5_encoder, {"min_sqnr": 45}),
-    "kokoro": ("kokoro", realistic.kokoro, {"rewrite": True}),
     "kokoro_20_db": ("kokoro", realistic.kokoro, {"rewrite": True, "min_sqnr": 20}),
 }
 

@@ -183,7 +183,7 @@ PARTITION = [
     *SplitOptions.declared(),
     *_COMPILER_OPTIONS,
     *(
-        replace(each, section="accuracy that the outputs must keep, on --inputs", help=_LIMIT_HELP[each.name])
+        replace(each, section="accuracy on a real device (default: its preset)", help=_LIMIT_HELP[each.name])
         for each in ToleranceOptions.declared(*_LIMIT_HELP)
     ),
     *RewriteOptions.declared(),

@@ -165,7 +165,7 @@ class Backends:
 
 def choose_backends(options: BackendOptions) -> Backends:
     """Turn `--backend`, `--provider` and the related options into a choice for each device."""
-    level = options.graph_optimization
+    level = "off" if options.graph_optimization is None else options.graph_optimization
     if level not in OPTIMIZATION_LEVELS:
         raise SeamError(
             f"unknown graph optimisation {level!r}", f"Choose from {', '.join(OPTIMIZATION_LEVELS)}."

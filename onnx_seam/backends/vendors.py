@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import difflib
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from importlib import import_module
+from importlib.util import find_spec
 from types import MappingProxyType, ModuleType
 from typing import NamedTuple
 
@@ -35,6 +37,7 @@ class Vendor(NamedTuple):
     extra: str | None = None  # the extra of onnx-seam that installs the plugin
     package: str | None = None  # what to install, if there is no such extra
     known_options: Sequence[str] = ()  # given for a provider that ignores any other in silence
+    chip_options: Sequence[str] = ()  # they only say which chip, so a manifest may set them
     defaults: Mapping[str, str] = _NOTHING
     from_plugin: Callable[[ModuleType], Mapping[str, str]] = lambda _: _NOTHING
     hints: Mapping[str, str] = _NOTHING  # by an option that is missing, for when a load fails
@@ -60,6 +63,7 @@ _VENDORS = {
         "onnxruntime_qnn",
         extra="qnn",
         known_options=_QNN_OPTIONS,
+        chip_options=("soc_model", "htp_arch"),
         # Left alone, it hands a quantised model's first and last nodes to the CPU.
         defaults={"offload_graph_io_quantization": "0"},
         from_plugin=lambda plugin: {"backend_path": plugin.get_qnn_htp_path()},
@@ -87,6 +91,13 @@ def vendor_of(provider: str | None) -> Vendor:
     """
     stem = provider_stem(provider or "")
     return _VENDORS.get(stem, Vendor(f"onnxruntime_ep_{stem}" if stem.isidentifier() else None))
+
+
+def is_known_provider(provider: str) -> bool:
+    """Tell whether a name is that of a provider which is described here, or which onnxruntime can have."""
+    if provider_stem(provider) in _VENDORS or find_spec("onnxruntime") is None:
+        return provider_stem(provider) in _VENDORS
+    return provider_stem(provider) in map(provider_stem, import_module("onnxruntime").get_all_providers())
 
 
 def check_spelling(provider: str, options: Iterable[str]) -> None:

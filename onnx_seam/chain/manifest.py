@@ -12,8 +12,11 @@ from onnx_seam.util.textfiles import Table, read_record, to_json
 RAISE_OPSET = "raise_opset"  # the rule in a record of nodes that a later opset spells differently
 FALLBACK_DEVICE = "cpu"
 FILE_NAME = "manifest.json"
-LIMITS_FILE_NAME = "limits.toml"
-LIMITS_HEADING = "# The limits that these parts were planned to, with room at the boundaries that need it."
+# Earlier releases wrote this file beside the parts, so replacing their folder deletes it too.
+OLD_LIMITS_FILE_NAME = "limits.toml"
+OLD_LIMITS_HEADING = (
+    "# The limits that these parts were planned to, with room at the boundaries that need it."
+)
 FORMAT = 1
 
 
@@ -125,7 +128,7 @@ class Manifest:
     inlined: list[str] = field(default_factory=list)  # the Ifs that gave way to their live branch
     compute_shares: dict[str, float] = field(default_factory=dict)  # by device, from 0 to 1
     rewrites: list[Rewrite] = field(default_factory=list)
-    verify_flags: list[str] = field(default_factory=list)  # for a person; `verify` never reads them
+    verify_flags: list[str] = field(default_factory=list)  # `verify` takes only built-in toolchains
     file_bytes: dict[str, int] = field(default_factory=dict)  # of each file that a part reads
     overridable: list[Tensor] = field(default_factory=list)  # inputs that have a default, unlike `inputs`
 

@@ -36,6 +36,7 @@ class ChannelGroup(NamedTuple):
     sqnr_db: float
     cosine: float
     is_negligible: bool  # so small, or so seldom active, that rounding may wipe it out
+    are_scores: bool  # between 0 and 1
     is_flattened: bool  # scores between 0 and 1, which have all become one value
 
     def __str__(self) -> str:
@@ -46,13 +47,20 @@ class ChannelGroup(NamedTuple):
         return f"the values at {len(self.channels)} places on axis {self.axis}"
 
 
-def small_groups(got: Array, ref: Array, masked_from: float) -> list[ChannelGroup]:
-    """Return, for every axis, each group of channels but the largest. A mask's filler is left out."""
+def small_groups(
+    got: Array, ref: Array, masked_from: float, *, has_probabilities: bool
+) -> list[ChannelGroup]:
+    """Return, for every axis, each group of channels but the largest. A mask's filler is left out.
+
+    Probabilities make one group, since those of an unlikely class have no scale of their own.
+    """
     groups: list[ChannelGroup] = []
     for axis, length in enumerate(ref.shape):
         if length > 1 and ref.size:
             shape = (math.prod(ref.shape[:axis]), length, -1)
-            groups += _Axis(axis, got.reshape(shape), ref.reshape(shape), masked_from).small_groups()
+            channels = _Axis(axis, got.reshape(shape), ref.reshape(shape), masked_from)
+            found = list(channels.small_groups())
+            groups += channels.with_scores_joined(found) if has_probabilities else found
     return groups
 
 
@@ -83,6 +91,11 @@ class _Axis:
         for start, end in itertools.pairwise([*starts, len(nonzero)]):
             yield self._measure_group(np.sort(nonzero[start:end]), self._active[nonzero[:start]].mean())
 
+    def with_scores_joined(self, groups: list[ChannelGroup]) -> list[ChannelGroup]:
+        scores = sorted(channel for group in groups if group.are_scores for channel in group.channels)
+        joined = [self._measure_group(np.array(scores), 0)] if scores else []
+        return [group for group in groups if not group.are_scores] + joined
+
     def _measure_group(self, members: Array, usual_activity: float) -> ChannelGroup:
         """Measure these channels. `usual_activity` is the larger ones' mean count of non-zero values."""
         sums, peak, max_error = np.zeros(4), 0.0, 0.0
@@ -108,6 +121,7 @@ class _Axis:
             decibels(signal, noise),
             cosine(overlap, signal, energy) if noise else 1.0,
             is_negligible=bool(is_sparse or peak < NEGLIGIBLE_CHANNEL_BELOW * min(1, overall)),
+            are_scores=bool(are_scores),
             is_flattened=bool(
                 are_scores
                 and len(seen) == 1

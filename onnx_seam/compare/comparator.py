@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cached_property, partial
 
 import numpy as np
 from onnx import NodeProto, TensorProto
@@ -15,9 +16,11 @@ from onnx_seam.compare.measurement import (
     measure_identical,
     set_agreement,
 )
-from onnx_seam.compare.metrics import TensorMetrics, Violation
+from onnx_seam.compare.metrics import TensorMetrics, Violation, worst_status
 from onnx_seam.compare.numerics import describe_shape, is_identical, with_filler_restored
-from onnx_seam.compare.thresholds import MIN_FILLER
+from onnx_seam.compare.padding import find_tokens, without_padding
+from onnx_seam.compare.row_order import RowOrder
+from onnx_seam.compare.thresholds import MIN_FILLER, PROBABILITY_SUM_ERROR
 from onnx_seam.compare.tolerances import Limits, limits_in_force
 from onnx_seam.graph import protos
 from onnx_seam.graph.encoding import PLAIN, Encoding, encoding_of_tensor
@@ -49,6 +52,16 @@ _BOUNDED_ACTIVATIONS = {
     "Tanh": BoundedActivation.TANH,
     "Softmax": BoundedActivation.SOFTMAX,
 }
+_IN_SOME_CHANNELS = BoundedActivation.IN_SOME_CHANNELS
+
+
+def _softmax_if_normalized(ref: Array) -> BoundedActivation | None:
+    """Recognise a Softmax that is written out, in any way, by values that add up to 1 along an axis."""
+    if not (is_float(dtype_of(ref)) and ref.dtype.kind != "c" and ref.size and 0 <= ref.flat[0] <= 1):
+        return None
+    sums = (ref.sum(axis, np.float64) for axis in range(ref.ndim) if ref.shape[axis] > 1)
+    is_normalized = ref.min() >= 0 and any(np.abs(each - 1).max() <= PROBABILITY_SUM_ERROR for each in sums)
+    return BoundedActivation.SOFTMAX if is_normalized else None
 
 
 class TensorComparator:
@@ -56,6 +69,7 @@ class TensorComparator:
 
     def __init__(self, source: Graph, fetch: Fetch) -> None:
         self._source, self._fetch = source, fetch
+        self._row_order = RowOrder(source, fetch)
 
     def source_encoding(self, name: str, ref: Value) -> Encoding:
         """Return how the source stores a tensor: its scale and zero point, if it is quantised."""
@@ -123,18 +137,35 @@ class TensorComparator:
         if index_op is not None and got_real.shape == ref_real.shape and got_real.dtype == ref_real.dtype:
             metrics = self._measure_indices(index_op, got_real, ref_real, limits, half)
         else:
+            ref_real = self._row_order.aligned(name, got_real, ref_real, limits, half)
             if is_float(dtype_of(ref_real)) and got_real.dtype == ref_real.dtype and not limits.exact:
                 got_real = with_filler_restored(got_real, ref_real)
-            activation = self._bounded_activation(name)
-            metrics = measure(
-                got_real, ref_real, limits, precision=half, is_output=is_output, activation=activation
-            )
+            metrics = self._measure_values(name, got_real, ref_real, limits, half, is_output)
             if metrics.status == "fail" and not half and (half := self._half_before_cast(name)):
-                metrics = measure(
-                    got_real, ref_real, limits, precision=half, is_output=is_output, activation=activation
-                )
+                metrics = self._measure_values(name, got_real, ref_real, limits, half, is_output)
         metrics.shape, metrics.dtype = describe_shape(got), dtype_name(dtype_of(got))
         return as_converted(metrics, limits)
+
+    def _measure_values(
+        self, name: str, got: Array, ref: Array, limits: Limits, half: int, is_output: bool
+    ) -> TensorMetrics:
+        """Measure real values. Wherever padding would change the verdict, it is left out."""
+        activation = self._bounded_activation(name) or _softmax_if_normalized(ref)
+        measured = partial(measure, limits=limits, precision=half, is_output=is_output, activation=activation)
+        metrics = measured(got, ref)
+        # A NaN counts even there, as pooling multiplies it by 0 and keeps it.
+        if metrics.is_incomparable or limits.exact or ref.ndim < 3 or self._tokens is None:
+            return metrics
+        got_tokens, ref_tokens = (without_padding(side, self._tokens) for side in (got, ref))
+        if got_tokens is None or ref_tokens is None:
+            return metrics
+        unpadded = measured(got_tokens, ref_tokens)
+        unpadded.status = worst_status(unpadded.status, "pass" if metrics.status != "exact" else "exact")
+        return unpadded if unpadded.status != metrics.status or limits.min_top1 is not None else metrics
+
+    @cached_property
+    def _tokens(self) -> Array | None:
+        return find_tokens(self._source, self._fetch)
 
     def _half_before_cast(self, name: str) -> int:
         """Return the half type that the source computed this in, before a Cast widened it; or 0."""
@@ -161,7 +192,8 @@ class TensorComparator:
         node = self._source.producer_node(self._source.origin(name, _RANGE_PRESERVING))
         if node is not None and node.op_type == "Concat":
             kinds = {self._bounded_activation(operand) for operand in node.input}
-            return kinds.pop() if len(kinds) == 1 else None
+            has_probabilities = kinds - {None, BoundedActivation.TANH}
+            return kinds.pop() if len(kinds) == 1 else _IN_SOME_CHANNELS if has_probabilities else None
         return None if node is None else _BOUNDED_ACTIVATIONS.get(node.op_type)
 
     def _measure_indices(

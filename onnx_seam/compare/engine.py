@@ -21,13 +21,12 @@ from onnx_seam.compare.evaluation import Evaluation, TokenMiss
 from onnx_seam.compare.half_precision import first_overflow
 from onnx_seam.compare.measurement import measure_converted, set_agreement
 from onnx_seam.compare.memory import Trimmer
-from onnx_seam.compare.metrics import TensorMetrics, UncheckedDifference, Violation
-from onnx_seam.compare.numerics import is_identical
+from onnx_seam.compare.metrics import TensorMetrics, UncheckedDifference
+from onnx_seam.compare.numerics import is_identical, to_float64
 from onnx_seam.compare.results import CHAINED, ISOLATED, RECORDED, TensorResult
 from onnx_seam.compare.runs import Candidate, ChainState, Reference, Sample
-from onnx_seam.compare.thresholds import GROSS_ERROR_DB
 from onnx_seam.compare.tolerances import Limits, Tolerances
-from onnx_seam.graph.tensors import Value, Values, dtype_name, dtype_of, half_type_in_cast
+from onnx_seam.graph.tensors import Value, Values, dtype_name, dtype_of, half_type_in_cast, is_float
 from onnx_seam.util.errors import LoadError, RunError
 from onnx_seam.util.messages import Kind
 from onnx_seam.util.progress import with_progress
@@ -117,7 +116,7 @@ class _ChainRun:
 
     def run_part(self, part: Part, runner: Runner) -> bool:
         """Run and compare one part. Return whether the chain can go on."""
-        made = self._compare_recording(part) or self._run_and_compare(part, runner)
+        made = self._compare_recording(part, runner) or self._run_and_compare(part, runner)
         if made is None:
             return False
         for name in self._chain.advance(made):
@@ -133,25 +132,50 @@ class _ChainRun:
         state.error_free |= next_state_inputs(self._error_free, state.pairs)
         state.half_dtypes |= next_state_inputs(self._half_dtypes, state.pairs)
         state.encodings |= next_state_inputs(self._encodings.encodings, state.pairs)
+        self._excuse_boundaries()
         if all(row.metrics.status == "exact" for row in rows):
             rows = [row for row in rows if row.mode != ISOLATED]
         self._evaluation.diagnostics.merge(self._encodings.diagnostics)
         self._evaluation.add_sample(self._sample.number, rows, self._problems, self._tolerances)
 
-    def _compare_recording(self, part: Part) -> Values | None:
-        """Compare a board's recording of the part, if there is one. The chain goes on without its error."""
+    def _excuse_boundaries(self) -> None:
+        """Pass the boundaries that a rule excuses, and those whose limit is only the outputs'.
+
+        The second kind stay failed in a sample that fails anyway, as they show where the error began.
+        """
+        tolerances, failing = self._tolerances, [row for row in self._rows if row.metrics.violations]
+        left = []
+        for row in (row for row in failing if row.role == "boundary"):
+            if tolerances.excuses(row.tensor, row.part, row.device):
+                row.metrics = row.metrics.excused(UncheckedDifference.EXCUSED)
+            elif tolerances.leaves_to_outputs(row.tensor, row.part, row.device):
+                left.append(row)
+        deciding = (row for row in failing if row.metrics.violations and row.mode != ISOLATED)
+        if not self._problems and {id(row) for row in deciding} <= set(map(id, left)):
+            for row in left:
+                row.metrics = row.metrics.excused(UncheckedDifference.LEFT_TO_OUTPUTS)
+
+    def _compare_recording(self, part: Part, runner: Runner) -> Values | None:
+        """Compare a board's recording of the part, if there is one, and go on with the board's error."""
         if self._sample.recorded is None:
             return None
         expected = self._encodings.error_free_outputs(part, self._ref, {})
         recording = self._sample.recorded(part, expected)
         if recording is None:
             return None
-        # No output is made from a recording, nor from what the parts before it would have fed it.
-        unread = [row for row in self._rows if row.tensor in part.inputs]
-        for row in [*unread, *self._compare(part, recording, RECORDED, 0)]:
-            row.metrics = _failed_if_unchecked(row, self._tolerances.of(row.tensor, row.part, row.device))
+        rows, made = self._compare(part, recording, RECORDED, 0), recording
+        # The board was fed the source's values, so the errors of earlier parts have to be added here.
+        if inherited := self._inexact.intersection(part.inputs):
+            chained, clean = self._run(part, runner, {}), self._run(part, runner, self._error_free)
+            if isinstance(chained, Finding) or isinstance(clean, Finding):
+                self._evaluation.unfollowed |= inherited
+            else:
+                made = {name: _with_change(recording[name], clean[name], chained[name]) for name in recording}
+                rows = self._compare(part, made, CHAINED, 0)
+        exact = {row.tensor for row in rows if row.metrics.status == "exact"}
+        self._inexact.update((made.keys() if inherited else made.keys() & self._ref.keys()) - exact)
         self._error_free |= expected
-        return recording | expected
+        return made
 
     def _run_and_compare(self, part: Part, runner: Runner) -> Values | None:
         """Return the part's outputs in the chain, or None if it will not run."""
@@ -260,15 +284,6 @@ class _ChainRun:
             )
             self._compare_tokens(name, metrics, outputs[name], ref, mode)
             role = "output" if name in reference.outputs else "boundary"
-            if (
-                metrics.violations
-                and role == "boundary"
-                and self._tolerances.excuses(name, part.file, part.device)
-            ):
-                excuse = UncheckedDifference.EXCUSED(
-                    explanation=metrics.explanation, violations=metrics.violations
-                )
-                metrics = replace(metrics, status="pass", violations=(), unchecked=excuse)
             rows.append(
                 TensorResult(
                     sample.number, part.file, part.device, name, role, mode, metrics, step=sample.step or 0
@@ -318,20 +333,13 @@ def _add_own_faults(chained: list[TensorResult], isolated: list[TensorResult]) -
             row.metrics = replace(failed, is_own_fault=True, passing_atol=own.metrics.passing_atol)
 
 
-def _failed_if_unchecked(row: TensorResult, limits: Limits) -> TensorMetrics:
-    """Fail a gross error in a boundary that has no limit: with a recording, no output would show it."""
-    metrics, sqnr = row.metrics, row.metrics.min_group_sqnr_db
-    if row.role == "output" or metrics.status != "pass" or metrics.unchecked is None:
-        return metrics
-    if metrics.unchecked.kind is UncheckedDifference.EXCUSED:
-        is_as_finite = (metrics.nan_count, metrics.inf_count) == (
-            metrics.ref_nan_count,
-            metrics.ref_inf_count,
-        )
-        is_near = is_as_finite and metrics.sqnr_db is not None and sqnr >= GROSS_ERROR_DB
-        return (
-            metrics if is_near else metrics.failed(Violation.EXCUSE_WITHOUT_OUTPUT(**metrics.unchecked.facts))
-        )
-    if sqnr < GROSS_ERROR_DB and not (limits.has_metric or limits.has_value_limit):
-        return metrics.failed(Violation.GROSS_ERROR(sqnr=sqnr))
-    return metrics
+def _with_change(value: Value, before: Value, after: Value) -> Value:
+    """Change a value as `before` changed into `after`: by as much if it holds floats, or else alike."""
+    arrays = (value, before, after)
+    if not all(isinstance(each, np.ndarray) and each.shape == np.shape(value) for each in arrays):
+        return value if is_identical(before, after) else after
+    if not is_float(dtype_of(value)):
+        return np.where(after == before, value, after)
+    with np.errstate(all="ignore"):
+        change = np.where(after == before, 0, to_float64(after) - to_float64(before))
+        return np.asarray(to_float64(value) + change).astype(value.dtype)

@@ -122,6 +122,7 @@ class Evaluation:
     runs: Counter[str] = field(default_factory=Counter)
     load_seconds: dict[str, float] = field(default_factory=dict)  # the longest wait for each part
     left_to_the_cpu: set[str] = field(default_factory=set)  # the parts of which their provider took no node
+    unfollowed: set[str] = field(default_factory=set)  # inexact boundaries whose error could reach no output
     diagnostics: Diagnostics = field(default_factory=Diagnostics)
     _status: str = "exact"
     _failed: set[int] = field(default_factory=set)
@@ -202,6 +203,7 @@ class Evaluation:
         for file, seconds in other.load_seconds.items():
             self.load_seconds[file] = max(seconds, self.load_seconds.get(file, 0))
         self.left_to_the_cpu |= other.left_to_the_cpu
+        self.unfollowed |= other.unfollowed
         self.diagnostics.merge(other.diagnostics)
         self._status = worst_status(self._status, other._status)
         self._failed |= other._failed

@@ -61,6 +61,7 @@ class BoundedActivation(Enum):
     SIGMOID = auto()
     TANH = auto()
     SOFTMAX = auto()
+    IN_SOME_CHANNELS = auto()  # a Sigmoid's or a Softmax's values, joined with others such as boxes
 
 
 def measure(
@@ -196,8 +197,14 @@ class _ErrorSums:
             start += ref_chunk.size
         if self.is_float:
             metrics.atol, metrics.rtol = max(atol, metrics.atol or 0), rtol
-            if ref.dtype.kind != "c" and self._activation is None:
-                self.groups += small_groups(got, ref, self._masked_from)
+            if ref.dtype.kind != "c" and self._activation in (None, BoundedActivation.IN_SOME_CHANNELS):
+                groups = small_groups(got, ref, self._masked_from, has_probabilities=bool(self._activation))
+                self.groups += map(self._negligible_if_saturated, groups)
+
+    def _negligible_if_saturated(self, group: ChannelGroup) -> ChannelGroup:
+        is_saturated = self._activation is not None and group.are_scores and group.peak < SATURATED_BELOW
+        is_near = is_saturated and group.max_error <= _saturated_allowance(self._limits)
+        return group._replace(is_negligible=True) if is_near else group
 
     def _tolerance(self, ref: Array, dtype: int) -> tuple[float, float]:
         """Return the atol and rtol for a tensor, and note its filler and whether it is saturated."""
@@ -375,11 +382,7 @@ class _LimitCheck(NamedTuple):
     @property
     def _passes_as_saturated(self) -> bool:
         """It is saturated, and so has next to no signal, but its error is small beside its range."""
-        limits = self.limits
-        allowed = [] if limits.min_sqnr is None else [10 ** (-max(limits.min_sqnr, 0) / 20)]
-        allowed += [] if limits.min_cosine is None else [_error_at_cosine(limits.min_cosine)]
-        error = self.metrics.max_abs_error or 0
-        return self.is_saturated and bool(allowed) and error <= min(allowed) * SATURATED_SHARE_OF_RANGE
+        return self.is_saturated and (self.metrics.max_abs_error or 0) <= _saturated_allowance(self.limits)
 
     def _metric_violations(self, cosine: float | None, sqnr_db: float | None) -> Iterator[Message]:
         """Yield a violation for each of the two figures that is under its limit."""
@@ -399,6 +402,13 @@ class _LimitCheck(NamedTuple):
             if self._checks_values and self.limits.atol is None and group.max_error > allowed:
                 missed.append(Violation.CHANNEL_VALUES(peak=group.peak, error=group.max_error))
             yield from (Violation.CHANNELS(channels=str(group), violation=reason) for reason in missed)
+
+
+def _saturated_allowance(limits: Limits) -> float:
+    """Return the error that limits on SQNR and cosine allow in a saturated value, or -1 if there are none."""
+    allowed = [] if limits.min_sqnr is None else [10 ** (-max(limits.min_sqnr, 0) / 20)]
+    allowed += [] if limits.min_cosine is None else [_error_at_cosine(limits.min_cosine)]
+    return min(allowed) * SATURATED_SHARE_OF_RANGE if allowed else -1
 
 
 def _error_at_cosine(cosine: float) -> float:

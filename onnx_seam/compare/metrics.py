@@ -29,10 +29,7 @@ class Violation(Kind):
     CHANNELS = "{channels} are far smaller than the rest, and there {violation}"
     CHANNEL_VALUES = "values of up to {peak:.3g} are off by up to {error:.3g}"
     PICKS = "in the scores that it picks, {violation}"
-    GROSS_ERROR = "no limit given applies to it, and its SQNR is only {sqnr:.3g} dB"
-    EXCUSE_WITHOUT_OUTPUT = (
-        "{explanation}, and a rule cannot excuse that next to a recording, as no output would show it"
-    )
+    WORSE = "its SQNR is {sqnr:.3g} dB, and with the same rounding it was {before:.3g} dB"
     TOP1 = "top-1 agreement over all {over} is {rate:.4g}, and --min-top1 is {limit:g}"
     VALUES = (
         "{count:,} of {elements:,} values are outside atol {atol:.2g} + rtol {rtol:g}, the worst at {worst}"
@@ -46,6 +43,7 @@ class UncheckedDifference(Kind):
     ERROR = "its SQNR is only {sqnr:.3g} dB{where}, which {flag} does not see; add --min-sqnr"
     FLATTENED = "{channels} are constant, where the source's reach {peak:.2g}; try real data with --inputs"
     EXCUSED = "{explanation}, which a rule excuses, so only the outputs decide"
+    LEFT_TO_OUTPUTS = "{explanation}, but that limit is for the outputs, which meet it"
     SATURATED = "it is saturated, so its SQNR of {sqnr:.3g} dB was excused; try real data with --inputs"
 
 
@@ -135,6 +133,11 @@ class TensorMetrics:
     def failed(self, *violations: Message) -> TensorMetrics:
         """Return a copy that fails with these violations."""
         return replace(self, status="fail", violations=violations)
+
+    def excused(self, why: UncheckedDifference) -> TensorMetrics:
+        """Return a copy that passes, and keeps its violations as an unchecked difference."""
+        excuse = why(explanation=self.explanation, sqnr=self.ranking_sqnr_db)
+        return replace(self, status="pass", violations=(), unchecked=excuse, is_own_fault=False)
 
     @property
     def finite_count(self) -> int:

@@ -21,6 +21,7 @@ MIN_EDGE_CASE_COSINE = 0.5  # a loose limit, loosened further, must still fail a
 # One tensor
 
 GROSS_ERROR_DB = 10  # no conversion that is worth shipping does worse
+PROBABILITY_SUM_ERROR = 0.01  # values that add up to 1 within this, as in float16, are a Softmax's
 SATURATED_BELOW = 0.1  # a Sigmoid this near 0, or a Tanh or a Softmax's peak this near 1, has lost its signal
 SATURATED_SHARE_OF_RANGE = 0.1  # so it may be off by the allowed relative error of this much of its range
 NOTABLE_GAIN_ERROR = 0.01  # a scale that is off by less is rounding, and not worth a warning
@@ -36,6 +37,7 @@ CLIPPED_FILLER_SPREAD = 1.01  # values that may be clipped must be this alike, a
 CLIPPED_FILLER_GAP = 10  # clipped filler still masks if it is this many times the largest real value
 CLIPPED_FILLER_ABOVE = 1e8  # or this large
 ALWAYS_FILLER = 1e30  # whatever the other values are
+MASKED_PROBABILITY = 1e-9  # attention gives no more to padding, even with a filler as small as -30
 
 # Channels with a scale of their own, such as scores beside boxes in pixels
 
@@ -48,6 +50,11 @@ NEGLIGIBLE_CHANNEL_BELOW = 0.01  # of 1 or the tensor's scale, if less; rounding
 MIN_CHANNEL_DENSITY = 0.25  # of the others' share of non-zero values; a rarer one is mostly chance too
 COLLAPSED_NOISE_SHARE = 0.5  # of their power; scores that become one value and lose less were flat already
 
+# Rows that a TopK selected
+
+WIDEST_TIE = 0.1  # scores that differ by a larger share are never tied, however loose the limits
+SAME_ROWS_DB = 40  # rows that were only computed in another order are this alike, even in float16
+
 # What a pass proves
 
 NEAR_ZERO = 1e-4  # an output that stays below it shows little of what the model computes
@@ -55,6 +62,7 @@ IDLE_OUTPUT_BELOW = 0.01  # a detector's scores when it finds nothing, so an edg
 SAME_RUN_DB = 20  # the source, run again on another processor, is at least this near its exported values
 TOP1_ALONE_DB = 30  # one of several outputs that only top-1 checks may hold no scores; warn below it
 NOISE_FLOOR_MARGIN = 4  # an error within this many times the unsplit source's own is the backend's
+HARMLESS_DB = 30  # an output above it is good, however much better another kernel makes it
 POOR_INT8_DB = 20  # below it, saturating 8-bit products may be part of the cause
 CHANGED_ROW_FACTOR = 4  # times the median row's error, since rounding moves every row of a table a little
 MIN_CHANGED_ROW_ERROR = 1e-4  # relative; less is float32's rounding
@@ -76,9 +84,7 @@ MAX_HEADROOM = 4  # 6 dB: the most room that the spread of those runs can demand
 SEARCH_MARGIN = 0.9  # of the allowed error, that a round aims at; layers' errors only roughly add up
 STALE_RANKING_FACTOR = 4  # an error this many times what a ranking accounts for has another cause
 FUSION_ERROR_FACTOR = 10  # if a segment errs this many times more than its pieces, they err only together
-NOISY_BOUNDARY_RATIO = 0.7  # an error ratio that another machine's rounding could push over 1
 NOTABLE_MOVED_SHARE = 0.1  # of the compute; a sample whose moves cost more than this is named
-BOUNDARY_ROOM_DB = 3  # what the limit that is written for such a boundary leaves it
 
 # Pairing a part's layers with the source's
 
@@ -94,17 +100,33 @@ COMPENSATED_BY_DB = 12  # a layer that is this much better in the chain than alo
 
 PROBE_SAME_DB = 100  # float32's own rounding
 PROBE_FLOAT_DB = 40  # what a right float32 layer keeps on values far from the samples'
-PROBE_HALF_DB = 20  # and a right one in half precision
+FLOAT_OVER_PRESET_DB = 26  # and how far above a preset: with fp16, the default rtol of float32
+PROBE_HALF_DB = 20  # what a right layer in half precision keeps
 PROBE_WORSE_DB = 10  # how much worse than on the sample, so that known rounding is not reported again
 PROBE_STABLE_DB = 20  # the source must move this much less than the error when its last bits change
 PROBE_NEGLIGIBLE = 1e-4  # of the result's magnitude on a real sample; a smaller error is no fault
-NOISY_INT8_LAYER_DB = 30  # below it, the noise of an 8-bit layer could hide a wrong weight
-MISROUNDED_STEPS = 2  # RMS; rounding to the nearest is off by 0.3 of a step, cleverer methods by about one
+
+# What rounding explains
+
+ROUNDING_MARGIN = 16  # times the power of rounding to the nearest; cleverer methods move weights further
+CHANNEL_ROUNDING_MARGIN = 64  # in one channel, whose error may be a single draw, among thousands
+PROBE_CHANNEL_DB = 20  # of its own signal or the tensor's; a channel that is this good is never in doubt
+WRONG_CHANNEL_RATIO = 10  # a channel with this many times the allowed power is wrong, and not retrained
+RETRAINED_DB = 20  # a layer with the same ops, and no more left unexplained, may only have been retrained
+ROUNDED_STEPS = 0.7  # RMS; rounding to the nearest is off by 0.3 of a step, and either way by up to 0.6
+MISROUNDED_STEPS = 2  # in one row; methods that correct earlier rows' errors move the last ones further
+OFFSET_SHARE = 0.8  # of its power; an error that is this constant in each channel is a change of bias
+SMALL_WEIGHT_ERROR = 0.01  # of the typical row; it stands for the step of a weight that is stored in floats
+COARSEST_FLOAT_STEP = 1 / 63  # of the largest value: seven bits, the fewest that 8-bit quantisers use
+WRONG_ROW_SHARE = 0.25  # of its size; a row or column that is off by less is left to the layer's result
+UNPREDICTED_LAYER_DB = 30  # a quantised op whose rounding cannot be predicted is in doubt below this
+UNRELATED_DB = 3  # and wrong below this, since an unrelated result gives about 0
 
 # Blame
 
 EXPLAINS_MOST_DB = 3  # a layer whose effect is this near the whole error explains half of it
 EXPLAINS_LITTLE_DB = 20  # one that is this far from it explains a hundredth
+FUSION_SUSPECTED_DB = 6  # all layers' effects together are this far from the error: they explain a quarter
 NEGLIGIBLE_LAYER_DB = 60  # a layer whose error is this far under the worst's shares no blame
 EQUAL_EFFECT_DB = 1  # two effects this close are one quantiser, counted for the layers on both its sides
 NOTABLY_CLIPPED = 0.01  # the share of values that a quantiser must clip for that to be mentioned

@@ -99,11 +99,11 @@ class Tolerances:
                 limits = (Limits(exact=limits.exact) if rule.replaces else limits).overridden_by(rule.limits)
         return limits
 
-    def for_outputs_only(self) -> Tolerances:
-        """Excuse every boundary, so that the model's outputs alone decide."""
-        return replace(
-            self, rules=(*self.rules, ToleranceRule(("*", "*", "*"), Limits(), "", False, excuses=True))
-        )
+    def leaves_to_outputs(self, tensor: str, part: str, device: str) -> bool:
+        """Tell whether a boundary has no limit of its own: a general limit on a metric is for the outputs."""
+        general = self.general
+        is_for_outputs = general.has_metric and not (general.has_value_limit or general.exact)
+        return is_for_outputs and not any(rule.applies(tensor, part, device) for rule in self.rules)
 
     def excuses(self, tensor: str, part: str, device: str) -> bool:
         return any(rule.excuses and rule.applies(tensor, part, device) for rule in self.rules)

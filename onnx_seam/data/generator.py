@@ -46,6 +46,9 @@ class EdgeCase(NamedTuple):
     real: Mapping[str, Value] = MappingProxyType({})  # a sample whose values it has, cropped or repeated
 
 
+TEXT_LIKE_IMAGE = EdgeCase("an image of text-like marks", has_text_like_images=True)
+
+
 def size_edge_cases(source: Graph) -> Iterator[EdgeCase]:
     """Yield the sizes at which changed padding, or a Squeeze that lost its axes, would show."""
     yield EdgeCase("odd sizes", lambda first: _odd_sizes(first, +1))

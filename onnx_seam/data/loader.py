@@ -10,15 +10,17 @@ from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from onnx_seam.backends.base import Backend
 from onnx_seam.backends.runner import Runner
 from onnx_seam.data.adapter import Adjustment, InputAdapter, LazySample, adapt_samples
 from onnx_seam.data.dimensions import VARIANTS
-from onnx_seam.data.generator import InputGenerator, size_edge_cases
+from onnx_seam.data.generator import TEXT_LIKE_IMAGE, InputGenerator, size_edge_cases
 from onnx_seam.data.sample_files import FORMATS_REMEDY, samples_in_file
 from onnx_seam.data.sample_folders import samples_in_folder
 from onnx_seam.graph.index import Graph
-from onnx_seam.graph.tensors import TensorSpec, Values
+from onnx_seam.graph.tensors import TensorSpec, Value, Values
 from onnx_seam.util.errors import LoadError, RunError, SeamError
 from onnx_seam.util.option_groups import Inputs
 
@@ -156,7 +158,7 @@ def draw_samples(
         return runner.run(feeds)
 
     generator = cache(lambda: InputGenerator(graph, specs))
-    try:
+    with _needing_to_run(graph):
         if given is None:
             drawn = [generator().draw(index, run) for index in range(VARIANTS)]
         else:
@@ -165,9 +167,40 @@ def draw_samples(
         with contextlib.suppress(SeamError):  # the user's own inputs may be the only ones that can be had
             for case in size_edge_cases(graph) if with_edge_cases else ():
                 drawn += filter(None, [generator().draw_edge_case(len(drawn), case._replace(real=real), run)])
+    return [feeds | outputs for feeds, outputs in drawn]
+
+
+def default_samples(
+    graph: Graph, backend: Backend, specs: Mapping[str, TensorSpec], idle_below: float
+) -> list[Values]:
+    """Return the inputs that `verify` generates for this model when it is given no flag.
+
+    If they keep an output under `idle_below`, as noise does a detector's, an edge case follows them.
+    """
+    generator = InputGenerator(graph, specs)
+    runner = Runner(graph, backend, monitors=generator.monitors)
+
+    def run(index: int, feeds: Values) -> Values:
+        return runner.run(feeds, index)
+
+    def is_idle(value: Value) -> bool:
+        is_float = isinstance(value, np.ndarray) and value.dtype.kind == "f"
+        return is_float and bool(np.all(np.abs(value) < idle_below))
+
+    with _needing_to_run(graph):
+        drawn = [generator.draw(index, run) for index in range(VARIANTS)]
+        if any(all(is_idle(outputs[name]) for _, outputs in drawn) for name in graph.outputs):
+            drawn += filter(None, [generator.draw_edge_case(VARIANTS, TEXT_LIKE_IMAGE, run)])
+    return [feeds for feeds, _ in drawn]
+
+
+@contextlib.contextmanager
+def _needing_to_run(graph: Graph) -> Iterator[None]:
+    """Explain a model's failure to load or to run."""
+    try:
+        yield
     except (LoadError, RunError) as error:
         raise SeamError(
             f"this needs real values from {graph.model.name}, which will not run: {error.cause}",
             "Give any custom ops with --custom-ops, and check any inputs that you gave.",
         ) from error
-    return [feeds | outputs for feeds, outputs in drawn]

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections import Counter
 from collections.abc import Callable, Container
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 from onnx import NodeProto, TensorProto, numpy_helper
 
 from onnx_seam.backends.sliding_window_cache import window_of
 from onnx_seam.data.categories import Categories, FlatGraph, find_categories
 from onnx_seam.graph import protos
 from onnx_seam.graph.index import Graph
-from onnx_seam.graph.ops import CONVERTERS, COPIES, SELECTING
+from onnx_seam.graph.ops import CONVERTERS, COPIES, ORDER_PRESERVING, SELECTING
 from onnx_seam.graph.storage.model import is_on_disk
 from onnx_seam.graph.tensors import TensorSpec, is_float, is_integer
 
@@ -145,6 +147,11 @@ class _UseAnalysis:
             return "index"
         if op in ("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"):
             other = self._scalar(node.input[1 - position])
+            if other is None and op == "Equal" and (count := self._class_count(node.input[1 - position])):
+                role.limit = (
+                    min(count - offset, role.limit or count - offset) if count > offset else role.limit
+                )
+                return "index"
             if other is None:
                 return "" if op == "Equal" else "length"
             if op == "Equal" and other - offset not in role.compared:
@@ -164,6 +171,19 @@ class _UseAnalysis:
         axis = protos.attribute(node, "axis", protos.attribute(node, "gather_axis", 0))
         rows = shape[axis] if -len(shape) <= axis < len(shape) else None
         return rows if isinstance(rows, int) else None
+
+    def _class_count(self, name: str) -> int:
+        """Return N if a tensor holds 0 to N - 1, with which ids are compared for one-hot rows; or else 0."""
+        name, tensor = self._origin(name, ORDER_PRESERVING)
+        maker = self._flat.producers.get(name)
+        if maker is not None and maker.op_type == "Range":
+            return max(int(self._scalar(maker.input[1]) or 0), 0)
+        if tensor is None or math.prod(tensor.dims) != max(tensor.dims, default=0):
+            return 0
+        # One that is large enough to stay on disk is no list of special tokens.
+        count = math.prod(tensor.dims)
+        is_count = is_on_disk(tensor) or np.array_equal(numpy_helper.to_array(tensor).ravel(), range(count))
+        return count if is_count else 0
 
     def _required_sizes(self, name: str) -> dict[int, int]:
         """Return, by axis, the sizes that an input must have to match the weights that it meets."""

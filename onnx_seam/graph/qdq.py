@@ -7,6 +7,7 @@ Scales and zero points are in `quantization.py`.
 
 from __future__ import annotations
 
+import re
 from collections.abc import Container, Iterable, Iterator, Mapping
 
 from onnx import NodeProto
@@ -16,6 +17,7 @@ from onnx_seam.graph.ops import CONVERTERS, DEQUANTIZE, QUANTIZE, SCALE_PRESERVI
 from onnx_seam.graph.quantization import DYNAMIC_QUANTIZE, INTEGER_PRODUCTS, QUANTIZING_OPS, float_op
 
 _FUSED_ACTIVATIONS = ("Relu", "Clip")
+_QUANTIZER_SUFFIX = re.compile("(_output)?_quantized$|_QuantizeLinear_Input$")  # as onnxruntime names results
 DYNAMIC_STEPS = (DYNAMIC_QUANTIZE, *INTEGER_PRODUCTS)
 _TYPE_CONVERSIONS = (QUANTIZE, DEQUANTIZE, DYNAMIC_QUANTIZE, "Cast")
 
@@ -123,6 +125,23 @@ def quantized_op_types(graph: Graph) -> dict[str, str]:
         elif dequantized_inputs(graph, node):
             without_weights[made[0]] = op
     return with_weights or without_weights
+
+
+def newly_quantized(source: Graph, part: Graph) -> list[str]:
+    """Return the ops that are quantised in a part, and that its source computes in floats."""
+    if QUANTIZING_OPS.isdisjoint(part.op_types):
+        return []
+    found = quantized_op_types(part)
+    if QUANTIZING_OPS.isdisjoint(source.op_types):
+        return list(found.values()) or [op for op in part.op_types if op == QUANTIZE]
+
+    def is_float_in_source(name: str) -> bool:
+        """A name that the source lacks may be a shard's or a rewrite's, so a quantiser's suffix is needed."""
+        node = source.producer_node(name) or source.producer_node(_QUANTIZER_SUFFIX.sub("", name))
+        is_plain = node is not None and node.op_type not in (*QUANTIZING_OPS, "Gather")
+        return node is not None and is_plain and not dequantized_inputs(source, node)
+
+    return [op for name, op in found.items() if is_float_in_source(name)]
 
 
 def is_added_by_conversion(graph: Graph, node: NodeProto) -> bool:

@@ -19,14 +19,14 @@ from onnx_seam.graph.protos import attribute
 from onnx_seam.graph.tensors import Array, array_dtype, is_float, numpy_dtype
 
 # Where an op takes the scale of its result. The zero point is the next operand.
-_RESULT_SCALE = {QUANTIZE: 1, "QLinearConcat": 0, "QGemm": 7, "QLinearWhere": 7}
-_RESULT_SCALE |= dict.fromkeys(("QLinearConv", "QLinearMatMul", "QLinearAdd", "QLinearMul"), 6)
-_RESULT_SCALE |= dict.fromkeys(
+RESULT_SCALE = {QUANTIZE: 1, "QLinearConcat": 0, "QGemm": 7, "QLinearWhere": 7}
+RESULT_SCALE |= dict.fromkeys(("QLinearConv", "QLinearMatMul", "QLinearAdd", "QLinearMul"), 6)
+RESULT_SCALE |= dict.fromkeys(
     "QLinearSigmoid QLinearLeakyRelu QLinearSoftmax QLinearAveragePool QLinearGlobalAveragePool".split(), 3
 )
 DYNAMIC_QUANTIZE = "DynamicQuantizeLinear"
 INTEGER_PRODUCTS = ("MatMulInteger", "ConvInteger")
-QUANTIZING_OPS = frozenset([*_RESULT_SCALE, *INTEGER_PRODUCTS]) | frozenset(
+QUANTIZING_OPS = frozenset([*RESULT_SCALE, *INTEGER_PRODUCTS]) | frozenset(
     "DequantizeLinear DynamicQuantizeLinear DynamicQuantizeMatMul MatMulIntegerToFloat MatMulNBits "
     "GatherBlockQuantized QAttention DynamicQuantizeLSTM".split()
 )
@@ -60,26 +60,31 @@ class QuantParams:
 
     def real(self, stored: Array) -> Array:
         """Dequantise, to float32."""
-        scale, zero = self._broadcast(stored.shape)
+        scale, zero = self.broadcast(stored.shape)
         return np.asarray((stored.astype(np.float32) - zero) * scale, np.float32)
 
     def stored(self, real: Array, dtype: int) -> Array:
         """Quantise, saturating at the ends of `dtype`."""
-        scale, zero = self._broadcast(real.shape)
+        scale, zero = self.broadcast(real.shape)
         with np.errstate(all="ignore"):
             steps = real.astype(np.float32) / scale
             steps = steps if is_float(dtype) else np.rint(steps)
             return np.asarray(np.clip(steps + zero, *_dtype_range(dtype))).astype(numpy_dtype(dtype))
 
+    def real_range(self, dtype: int) -> tuple[float, float]:
+        """Return the least and the greatest real value, given one scale for the whole tensor."""
+        low, high = self.real(np.array(_dtype_range(dtype))).tolist()
+        return low, high
+
     def clipped_share(self, real: Array, dtype: int) -> float:
         """Return the share of values that lie more than a step outside its range."""
-        scale, zero = self._broadcast(real.shape)
+        scale, zero = self.broadcast(real.shape)
         low, high = _dtype_range(dtype)
         with np.errstate(all="ignore"):
             steps = real / scale + zero
         return float(np.mean((steps < low - 1) | (steps > high + 1))) if real.size else 0.0
 
-    def _broadcast(self, shape: tuple[int, ...]) -> Iterator[Array]:
+    def broadcast(self, shape: tuple[int, ...]) -> Iterator[Array]:
         """Yield the scale and then the zero point, shaped to broadcast against a tensor of this shape."""
         for values in (self.scale.astype(np.float32), self.zero.astype(np.float32)):
             if self.axis is None or values.size == 1:
@@ -124,7 +129,8 @@ class QuantOperands(NamedTuple):
             return np.array(default) if found is None else found
 
         found = QuantParams(value(self.scale, 1), value(self.zero, 0))
-        return replace(found, axis=self.axis, block=self.block) if found.scale.size > 1 else found
+        is_by_channel = max(found.scale.size, found.zero.size) > 1
+        return replace(found, axis=self.axis, block=self.block) if is_by_channel else found
 
 
 def quant_operands(graph: Graph, name: str) -> QuantOperands | None:
@@ -150,18 +156,18 @@ def calibrated_range(graph: Graph, name: str) -> tuple[float, float] | None:
     dtype = graph.inputs[name].dtype if name in graph.inputs else array_dtype(params.zero)
     if params.axis is not None or not (operands.zero or name in graph.inputs):
         return None
-    low, high = params.real(params.stored(np.array([-3e38, 3e38]), dtype)).tolist()
+    low, high = params.real_range(dtype)
     return (low, high) if low < high else None
 
 
-def quantized_weight(graph: Graph, product: NodeProto, layer: list[int]) -> tuple[Array, QuantParams] | None:
-    """Return the 8-bit weight of a Conv, MatMul or Gemm in any quantised form, with its scale and zero point.
+def quantized_weight(graph: Graph, product: NodeProto, layer: list[int]) -> tuple[str, QuantParams] | None:
+    """Name the integer weight of a product in any quantised form, and return its scale and zero point.
 
     `layer` has the nodes around it, among which the dynamic form applies the scale.
     """
     name = graph.origin(product.input[3 if product.op_type.startswith("Q") else 1], (DEQUANTIZE,))
     stored = graph.array(name)
-    if stored is None or stored.dtype not in (np.int8, np.uint8):
+    if stored is None or is_float(array_dtype(stored)):
         return None
     operands = quant_operands(graph, name)
     if product.op_type in INTEGER_PRODUCTS:
@@ -174,7 +180,7 @@ def quantized_weight(graph: Graph, product: NodeProto, layer: list[int]) -> tupl
         operands = operands._replace(axis=-1)
     if operands is None or any(each and graph.array(each) is None for each in operands[:2]):
         return None
-    return stored, operands.read(graph)
+    return name, operands.read(graph)
 
 
 def tensor_quantized_by(node: NodeProto) -> str | None:
@@ -191,8 +197,8 @@ def _stated_by_producer(graph: Graph, name: str) -> Iterator[tuple[QuantOperands
         between, name = [node, *between], node.input[0]
     if node is None:
         return
-    if node.op_type in _RESULT_SCALE and any(node.input[_RESULT_SCALE[node.op_type] :]):
-        yield _operands_at(node, _RESULT_SCALE[node.op_type]), between
+    if node.op_type in RESULT_SCALE and any(node.input[RESULT_SCALE[node.op_type] :]):
+        yield operands_at(node, RESULT_SCALE[node.op_type]), between
     elif node.op_type == DYNAMIC_QUANTIZE and name != node.output[1]:
         yield (
             QuantOperands(node.output[1], node.output[2]) if name == node.output[0] else QuantOperands(),
@@ -207,29 +213,27 @@ def _stated_by_readers(graph: Graph, name: str) -> Iterator[tuple[QuantOperands,
     pending: list[tuple[str, list[NodeProto]]] = [(name, [])]
     for current, between in pending:
         for node in (graph.nodes[index] for index in graph.readers.get(current, ())):
-            if node.input[:1] != [current] and current not in _quantized_inputs(node):
-                continue
-            if node.op_type in SCALE_PRESERVING:
+            if node.op_type in SCALE_PRESERVING and node.input[:1] == [current]:
                 pending += [(made, [node, *between]) for made in node.output[:1]]
-            elif current in _quantized_inputs(node):
-                yield _operands_at(node, _quantized_inputs(node)[current] + 1), between
+            for at in (at for at in quantized_inputs(node) if node.input[at] == current):
+                yield operands_at(node, at + 1), between
 
 
-def _quantized_inputs(node: NodeProto) -> dict[str, int]:
+def quantized_inputs(node: NodeProto) -> list[int]:
     """Return the position of each quantised input of a node. Its scale and zero point are the next two."""
     if node.op_type == DEQUANTIZE:
         positions = range(1)
     elif node.op_type == "QLinearConcat":
         positions = range(2, len(node.input), 3)
-    elif node.op_type in _RESULT_SCALE and node.op_type != QUANTIZE:
-        last = _RESULT_SCALE[node.op_type]
+    elif node.op_type in RESULT_SCALE and node.op_type != QUANTIZE:
+        last = RESULT_SCALE[node.op_type]
         positions = range(node.op_type == "QLinearWhere", last - 2, 3)
     else:
-        return {}
-    return {node.input[at]: at for at in positions if at < len(node.input)}
+        return []
+    return [at for at in positions if at < len(node.input)]
 
 
-def _operands_at(node: NodeProto, scale_at: int) -> QuantOperands:
+def operands_at(node: NodeProto, scale_at: int) -> QuantOperands:
     """Return the scale at this position among a node's inputs, and the zero point after it."""
     scale, zero, *_ = (*node.input[scale_at : scale_at + 2], "", "")
     has_axis = node.op_type in (QUANTIZE, DEQUANTIZE)

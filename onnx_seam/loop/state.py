@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from types import MappingProxyType
 
 from onnx_seam.graph.index import Graph
 from onnx_seam.graph.tensors import TensorSpec, may_be_same_shape
@@ -28,6 +29,14 @@ _MAX_LISTED = 8
 def find_pairs(source: Graph, carry: Settings) -> dict[str, str]:
     """Return the input for each state output, by their names. `carry` overrules, and `OUTPUT=` unpairs."""
     given = _given_pairs(source, carry)
+    pairs = pairs_by_name(source, given) | given
+    if not any(pairs.values()):
+        raise _no_pair_error(source)
+    return {output: pairs[output] for output in source.outputs if pairs.get(output)}
+
+
+def pairs_by_name(source: Graph, given: Mapping[str, str] = MappingProxyType({})) -> dict[str, str]:
+    """Pair the outputs and inputs whose names and types fit, apart from those that are `given`."""
     inputs = [name for name in source.inputs if name not in given.values()]
     by_stem: dict[Words, list[str]] = {}
     for name in inputs:
@@ -44,10 +53,7 @@ def find_pairs(source: Graph, carry: Settings) -> dict[str, str]:
             if len(fitting) == 1:
                 found.setdefault(output, fitting[0])
     claims = Counter(found.values())
-    pairs = {output: name for output, name in found.items() if claims[name] == 1} | given
-    if not any(pairs.values()):
-        raise _no_pair_error(source)
-    return {output: pairs[output] for output in source.outputs if pairs.get(output)}
+    return {output: name for output, name in found.items() if claims[name] == 1}
 
 
 def looks_like_state(name: str) -> bool:

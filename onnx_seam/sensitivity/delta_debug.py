@@ -22,9 +22,31 @@ def delta_debug(items: Sequence[T], fails: Fails[T], ways: int = 2) -> list[T]:
     return minimized(run, fails, run[1:-1]) if len(run) <= MAX_MINIMIZED else list(run)
 
 
-def first_failure(items: Sequence[T], fails: Fails[T], ways: int = 2) -> int:
-    """Return the length of the shortest prefix that fails, given that all the items together do."""
-    return _least(len(items), lambda count: fails(items[:count]), ways)
+def first_failure(items: Sequence[T], fails: Fails[T], ways: int = 2, growth: int = 2) -> int:
+    """Return the length of the shortest prefix that fails, given that all the items together do.
+
+    The prefix grows by a factor of `growth` until it fails. More means fewer trials, but larger ones.
+    """
+    return _least(len(items), lambda count: fails(items[:count]), ways, growth)
+
+
+def failing_group(prefix: Sequence[T], fails: Fails[T], most: int, growth: int = 2) -> list[T] | None:
+    """Reduce a shortest failing prefix to the items that it needs, or return None if it needs over `most`.
+
+    Each is found by a search of its own, outward from the one before, so they may lie far apart.
+    """
+    kept, rest = [len(prefix) - 1], list(range(len(prefix) - 1))
+
+    def fails_with(others: Sequence[int]) -> bool:
+        return fails([prefix[at] for at in sorted([*kept, *others])])
+
+    while rest and not fails_with([]):
+        if len(kept) == most:
+            return None
+        rest.reverse()
+        del rest[first_failure(rest, fails_with, growth=growth) :]
+        kept.append(rest.pop())
+    return [prefix[at] for at in sorted(kept)]
 
 
 def minimized(items: Sequence[T], fails: Fails[T], optional: Iterable[T]) -> list[T]:
@@ -37,11 +59,11 @@ def minimized(items: Sequence[T], fails: Fails[T], optional: Iterable[T]) -> lis
     return kept
 
 
-def _least(most: int, is_enough: Callable[[int], bool], ways: int) -> int:
-    """Find the least count that is enough, by doubling and then dividing the interval in `ways`."""
+def _least(most: int, is_enough: Callable[[int], bool], ways: int, growth: int = 2) -> int:
+    """Find the least count that is enough, by growing it and then dividing the interval in `ways`."""
     low, high = 0, 1
     while high < most and not is_enough(high):
-        low, high = high, high * 2
+        low, high = high, high * growth
     high = min(high, most)
     while high - low > 1:
         step = math.ceil((high - low) / ways)

@@ -85,7 +85,7 @@ def _measure_layer(
     runner: LayerRunner, part: Part, layer: Layer, depth: int, signal: OutputErrors
 ) -> LayerCost:
     """Measure one layer on one sample. `signal` has the outputs to measure its effect on."""
-    ref = layer.source_value
+    ref = runner.source[layer.tensor]
     cost = LayerCost(
         part=part.file,
         tensor=layer.tensor,

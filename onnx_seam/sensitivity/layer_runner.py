@@ -22,7 +22,7 @@ from onnx_seam.graph.encoding import Permutation, order_on_entering, order_on_le
 from onnx_seam.graph.index import Graph
 from onnx_seam.graph.qdq import quantized_op_outputs
 from onnx_seam.graph.quantization import QuantParams
-from onnx_seam.graph.tensors import Values, cast_feeds, dtype_of
+from onnx_seam.graph.tensors import Value, Values, cast_feeds, dtype_of
 from onnx_seam.sensitivity.layers import Layer
 from onnx_seam.sensitivity.pairing import Pairing
 from onnx_seam.util.errors import LoadError, RunError
@@ -121,9 +121,15 @@ class LayerRunner:
 
     def accumulated_error(self, layer: Layer) -> Power | None:
         """Return a layer's error in the real chain, or None if the layers before it do not run."""
-        name, ref = layer.end.result, layer.source_value
+        value = self.chained_value(layer)
+        return None if value is None else power_of(value, layer.source_value)
+
+    def chained_value(self, layer: Layer) -> Value:
+        """Return a layer's result with all the errors before it, or None if those layers do not run."""
+        name = layer.end.result
         try:
-            return power_of(self.pairing.decoded(name, self._in_chain[name], dtype_of(ref)), ref)
+            got = self.pairing.decoded(name, self._in_chain[name], dtype_of(layer.source_value))
+            return layer.kept.clipped(got)
         except _NOT_COMPUTABLE:
             return None
 

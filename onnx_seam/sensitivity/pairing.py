@@ -17,14 +17,14 @@ from onnx import TensorProto
 
 from onnx_seam.backends.base import BackendNote
 from onnx_seam.chain.subgraphs import ActivationCache, SubgraphRunner
-from onnx_seam.compare.numerics import INCOMPARABLE, Power, power_of
-from onnx_seam.compare.thresholds import CLIPPED_FILLER_ABOVE
+from onnx_seam.compare.numerics import INCOMPARABLE, Power, magnitude_of, power_of
+from onnx_seam.compare.thresholds import ALWAYS_FILLER, CLIPPED_FILLER_ABOVE
 from onnx_seam.graph.encoding import Encoding, Permutation, quant_params_of
 from onnx_seam.graph.ops import CONVERTERS, SCALE_PRESERVING
 from onnx_seam.graph.qdq import is_accumulator, round_trips
 from onnx_seam.graph.quantization import QUANTIZING_OPS, QuantParams, tensor_quantized_by
 from onnx_seam.graph.tensors import Value, Values, cast_if_compatible, dtype_of, is_float
-from onnx_seam.sensitivity.layers import Layer, LayerEnd, layer_ends
+from onnx_seam.sensitivity.layers import KeptRange, Layer, LayerEnd, kept_range, layer_ends
 from onnx_seam.sensitivity.matching import TensorMatcher, main_node
 from onnx_seam.util.errors import LoadError, RunError
 
@@ -146,14 +146,31 @@ class Pairing:
         return own or self.input_scales.get(self._part_graph.origin(name, SCALE_PRESERVING))
 
     def clipped_share(self, layer: Layer) -> float | None:
-        """Return the largest share of the source's values that a fixed quantiser of the layer would clip."""
-        source_names, shares = layer.part_inputs | {layer.end.op_output: layer.tensor}, []
+        """Return the largest share of the source's values that a fixed quantiser of the layer would clip.
+
+        What a Relu or a Clip drops next does not count.
+        """
+        quantizers = self._quantizers(layer)
+        return max((each.clipped_share(values, dtype) for _, values, each, dtype in quantizers), default=None)
+
+    def quantized_filler(self, layer: Layer) -> str | None:
+        """Return a tensor whose quantiser spans a mask's filler, so that one step exceeds the rest."""
+        for name, values, quantization, _ in self._quantizers(layer):
+            magnitude, masked_from = magnitude_of(values)
+            is_filler = np.abs(values) >= min(masked_from, ALWAYS_FILLER)
+            if is_filler.any() and quantization.scale.min() > magnitude:
+                return name
+        return None
+
+    def _quantizers(self, layer: Layer) -> Iterator[tuple[str, Value, QuantParams, int]]:
+        """Yield each fixed quantiser of a layer: the source's tensor, its values, the scale and the dtype."""
+        source_names = layer.part_inputs | {layer.end.op_output: layer.tensor}
         for node in (self._part_graph.nodes[at] for at in layer.part_nodes):
             if (name := tensor_quantized_by(node)) in source_names:
-                dtype = self.part.types[node.output[0]].dtype
+                tensor, dtype = source_names[name], self.part.types[node.output[0]].dtype
                 if quantization := quant_params_of(self._part_graph, node.output[0], dtype):
-                    shares.append(quantization.clipped_share(self.source[source_names[name]], dtype))
-        return max(shares, default=None)
+                    values = kept_range(self._source_graph, tensor).clipped(self.source[tensor])
+                    yield tensor, values, quantization, dtype
 
     def _encoded(self, name: str, ref: Value) -> Value:
         """Return a value of the source as the part stores its tensor `name`."""
@@ -218,7 +235,9 @@ class Pairing:
             self._keep_unmatched({name: made[name] for name in outputs if made})
             return None
         source_nodes, source_inputs = self.source.subgraphs.nodes_making([tensor], self._matched)
-        ref = self.source[tensor]
+        kept = kept_range(self._source_graph, tensor) if is_quantized else KeptRange()
+        ref = kept.clipped(self.source[tensor])
+        got = kept.clipped(self.decoded(end.result, made[end.result], dtype_of(ref))) if made else None
         self._pair_result(end, tensor, made, dtype_of(ref))
         return Layer(
             end=end,
@@ -230,9 +249,10 @@ class Pairing:
             source_inputs=source_inputs,
             is_quantized=is_quantized,
             half_dtype=half_dtype,
+            kept=kept,
             source_value=ref,
-            part_value=self.decoded(end.result, made[end.result], dtype_of(ref)) if made else None,
-            own_error=INCOMPARABLE if failure else similarity(tensor),
+            part_value=got,
+            own_error=INCOMPARABLE if failure else power_of(got, ref),
             failure=failure,
             fell_back=fell_back,
             shared_inputs=shared,

@@ -82,7 +82,7 @@ class ValueOptions(OptionGroup):
 class ToleranceOptions(OptionGroup):
     """The tolerances within which two runs agree."""
 
-    section = "tolerances (default: by dtype and magnitude)"
+    section = "tolerances (default: by the precision of the parts and their devices)"
 
     atol: float | None = option(NUMBER, "X", "the absolute tolerance, in |got - ref| <= atol + rtol * |ref|")
     rtol: float | None = option(NUMBER, "X", "the relative tolerance, in the same formula")
@@ -110,11 +110,10 @@ class BackendOptions(OptionGroup):
         "[DEVICE=]NAME[:K=V,...]",
         "an execution provider or OpenVINO device, such as CUDA:device_id=1",
     )
-    graph_optimization: str = option(
+    graph_optimization: str | None = option(
         TEXT,
         None,
-        "how far onnxruntime optimises the parts (default: off)",
-        default="off",
+        "how far onnxruntime optimises the parts (default: off, and for quantised parts also all)",
         choices=OPTIMIZATION_LEVELS,
     )
     threads: int = option(INTEGER, "N", "threads for each session (default: 1)", default=1)

@@ -11,11 +11,10 @@ from typing import TYPE_CHECKING
 from onnx_seam.backends.registry import default_choice
 from onnx_seam.chain import manifest
 from onnx_seam.chain.builder import build_parts
-from onnx_seam.chain.manifest import LIMITS_FILE_NAME, Manifest, write_manifest
+from onnx_seam.chain.manifest import Manifest, write_manifest
 from onnx_seam.chain.parts import Part
 from onnx_seam.chain.specialization import fix_values, specialization_notes, value_records
 from onnx_seam.chain.writer import WrittenPart, build_manifest, load_warnings, sharing_notes, write_parts
-from onnx_seam.compare.half_precision import preset_for_runtimes
 from onnx_seam.compare.tolerances import Tolerances, read_tolerances
 from onnx_seam.data.adapter import InputAdapter
 from onnx_seam.graph.index import Graph
@@ -56,17 +55,10 @@ if TYPE_CHECKING:
 
 
 class PartitionNote(Kind):
-    """What has been checked, and what `verify` will need."""
+    """What became of each real device."""
 
     COMPILED = "{compiler} loaded every {device} part with fallback forbidden."
-    LIMITS_FILE = "Some boundaries are noisier than the outputs may be, so verify needs {file}."
-    LOOSE_PRESET = "Accuracy was not checked, and the preset {preset} is loose. For a limit, give --min-sqnr."
-
-
-class PartitionWarning(Kind):
-    """A device that was named to no effect."""
-
-    UNUSED_DEVICE = "{device} got no part, so nothing runs on {compiler}"
+    NOT_NEEDED = "{device} was not needed, so nothing runs on {compiler}."
 
 
 def partition(
@@ -118,15 +110,11 @@ def partition(
     limits = ToleranceOptions(min_cosine=min_cosine, min_sqnr=min_sqnr, min_top1=min_top1, config=config)
     images = ImageOptions(image_mean, image_std, image_order)
     tolerances = read_tolerances(limits) if limits.given() else None
-    if inputs is not None and not (optimizer or rewrite or tolerances):
-        raise SeamError(
-            "--inputs serves only to check accuracy, or optimised or rewritten parts",
-            "Add a limit such as --min-sqnr, or --optimize or --rewrite; or give it to verify.",
-        )
     source = load_model(model)
     with FileHasher([] if dry_run else source.files) as hashes:
         graph = Graph(source)
         request = read_request(split, graph, running)
+        _require_use_for(request, tolerances, inputs, changes_graph=bool(optimizer or rewrite))
         with (
             request.compilers_running(),
             _parts_folder(Path(output), source, FolderOptions(force, dry_run), config) as folder,
@@ -134,7 +122,7 @@ def partition(
             typed = TypedGraph.of(graph, SizeOptions(shape, dim), default_choice(custom_ops))
             typed = fix_values(typed, value, is_rewriting=rewrite)
             adapter = InputAdapter(typed.graph, typed.given_types, images=images, fixed=typed.fixed)
-            given, target = _samples_and_target(inputs, adapter, request, tolerances)
+            given, target = _samples_and_target(typed, inputs, adapter, request, tolerances)
             optimizing = OptimizeStages(optimizer, typed, request, given)
             typed, optimization = optimizing.before_split(typed)
             typed, plan, rewrites = _rewrite_and_plan(typed, request, given, target, rewrite=rewrite)
@@ -150,11 +138,10 @@ def partition(
             diagnostics.warn(*adapter.warnings, *rewrites.warnings)
             flags = _device_flags(built, request.profile, running, diagnostics)
             if target:
-                flags += [_limit_flags(target, limits, Path(output), folder, diagnostics)]
-                flags += [InputOptions(inputs, samples=target.samples_if_not_all), images]
-            else:
-                flags += _preset_flags(built, request.profile, diagnostics)
-                flags += [InputOptions(inputs), images] if given else []
+                target.add_notes(diagnostics)
+                target.add_warnings(diagnostics)
+            if given or target:
+                flags += [limits, InputOptions(inputs, target.samples_if_not_all if target else None), images]
             result = replace(
                 result,
                 optimization=optimization,
@@ -168,17 +155,38 @@ def partition(
     return result
 
 
+def _require_use_for(
+    request: Request, tolerances: Tolerances | None, inputs: Inputs | None, *, changes_graph: bool
+) -> None:
+    """Refuse a limit or samples that would check nothing."""
+    if tolerances is not None and request.profile is None:
+        raise SeamError(
+            "a limit is met by moving nodes between devices, but here the split is spelt out",
+            "Add --provider or --backend, or give the limit to verify instead.",
+        )
+    if inputs is not None and not (changes_graph or tolerances or request.has_real_device):
+        raise SeamError(
+            "--inputs serves only to check parts on a real device, or optimised or rewritten ones",
+            "Add --provider, --backend, --optimize or --rewrite; or give it to verify.",
+        )
+
+
 def _samples_and_target(
-    inputs: Inputs | None, adapter: InputAdapter, request: Request, tolerances: Tolerances | None
+    typed: TypedGraph,
+    inputs: Inputs | None,
+    adapter: InputAdapter,
+    request: Request,
+    tolerances: Tolerances | None,
 ) -> tuple[DataLoader | None, AccuracyTarget | None]:
-    """Return the user's samples and the accuracy to meet, each only if it was given."""
-    if inputs is None and tolerances is None:
+    """Return the user's samples, if any, and the accuracy to meet, if there is a real device or a limit."""
+    has_target = request.has_real_device or tolerances is not None
+    if inputs is None and not has_target:
         return None, None  # and a plain split need not import what runs and compares models
     from onnx_seam.data.loader import DataLoader
     from partitioner.planning.accuracy.target import AccuracyTarget
 
     given = None if inputs is None else DataLoader(inputs, adapter)
-    return given, None if tolerances is None else AccuracyTarget(request, tolerances, given)
+    return given, AccuracyTarget(typed, tolerances, given) if has_target else None
 
 
 def _rewrite_and_plan(
@@ -227,46 +235,10 @@ def _device_flags(
     """Return the flags with which `verify` runs each part on its device, and note what compiled them."""
     used, devices = {part.device for part in parts}, profile.devices if profile else ()
     for device in devices:
-        if device.compiler and device.name in used:
-            diagnostics.note(PartitionNote.COMPILED(compiler=device.compiler.name, device=device.name))
-        elif device.compiler:
-            diagnostics.warn(
-                PartitionWarning.UNUSED_DEVICE(compiler=device.compiler.name, device=device.name)
-            )
+        if device.compiler:
+            kind = PartitionNote.COMPILED if device.name in used else PartitionNote.NOT_NEEDED
+            diagnostics.note(kind(compiler=device.compiler.name, device=device.name))
     return [runtime_options(Profile(tuple(device for device in devices if device.name in used)), running)]
-
-
-def _limit_flags(
-    target: AccuracyTarget,
-    limits: ToleranceOptions,
-    output: Path,
-    folder: Path | None,
-    diagnostics: Diagnostics,
-) -> ToleranceOptions:
-    """Return the limits with which `verify` passes parts that met a target, and note how they met it.
-
-    If they need a file, it is written into `folder`, which is to become `output`.
-    """
-    if target.limits_file:
-        limits = ToleranceOptions(config=output / LIMITS_FILE_NAME)
-        diagnostics.note(PartitionNote.LIMITS_FILE(file=limits.config))
-        if folder:
-            (folder / LIMITS_FILE_NAME).write_bytes(target.limits_file.encode())
-    target.add_notes(diagnostics)
-    target.add_warnings(diagnostics)
-    return limits
-
-
-def _preset_flags(parts: list[Part], profile: Profile | None, diagnostics: Diagnostics) -> list[OptionGroup]:
-    """Return the preset that `verify` needs for parts on these devices, if the default limits do not suit."""
-    compilers = profile.compilers if profile else {}
-    preset = preset_for_runtimes(
-        (part, compilers[part.device].choice) for part in parts if part.device in compilers
-    )
-    if preset is None:
-        return []
-    diagnostics.note(PartitionNote.LOOSE_PRESET(preset=preset))
-    return [ToleranceOptions(config=preset)]
 
 
 def _parts_folder(
@@ -297,8 +269,8 @@ def _earlier_parts(source: Model, config: StrPath | None, force: bool, folder: P
             f"{folder} already holds parts", "Add --force to replace them, or choose another with -o."
         )
     listed = {manifest.FILE_NAME}
-    limits = folder / manifest.LIMITS_FILE_NAME
-    if limits.is_file() and limits.read_bytes().startswith(manifest.LIMITS_HEADING.encode()):
+    limits = folder / manifest.OLD_LIMITS_FILE_NAME
+    if limits.is_file() and limits.read_bytes().startswith(manifest.OLD_LIMITS_HEADING.encode()):
         if config is not None and Path(config).is_file() and limits.samefile(config):
             raise SeamError(
                 f"replacing {folder} would delete {limits}, which --config names",

@@ -58,7 +58,7 @@ def make_plan(
     with advising_on_main_if(typed) as warnings:
         validator = PlanValidator(typed, support)
         validator.drop_idle_parts(replan)
-        if target and support.profile.compilers:  # each move for accuracy may add parts
+        if target:  # each move for accuracy may add parts
             constraints.make_parts_a_quota()
         plan = target.meet(typed, support, replan) if target else validator.plan_until_compiled(replan)
     plan = replace(plan, warnings=warnings + cut_warnings)

@@ -45,6 +45,11 @@ class Request:
     goal: Goal = Goal()
     weights: str | None = None
 
+    @property
+    def has_real_device(self) -> bool:
+        """Whether any device has a provider or a backend, on which its parts can be compiled and run."""
+        return bool(self.profile and self.profile.compilers)
+
     @contextlib.contextmanager
     def compilers_running(self) -> Iterator[None]:
         """Start the devices' compilers for the block, so that an unusable one fails before any work."""

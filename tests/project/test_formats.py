@@ -160,6 +160,15 @@ def test_replacing_a_stored_parts_folder_leaves_none_of_its_files(full, folder):
     assert {path.name for path in Path(folder).iterdir()} == {"manifest.json", "part_0.onnx", "part_1.onnx"}
 
 
+def test_replacing_a_stored_parts_folder_never_deletes_the_limits_that_were_given(full):
+    options = {"backend": SLOPPY, "config": "searched/limits.toml", "cuts": "a", "force": True}
+    with pytest.raises(SeamError, match="which --config names"):
+        partition("noisy.onnx", "searched", **options)
+    Path("searched/limits.toml").write_text("min_sqnr = 5")
+    partition("noisy.onnx", "searched", **options)
+    assert Path("searched/limits.toml").read_text() == "min_sqnr = 5"
+
+
 def test_a_stored_profile_gives_the_plan_that_it_gave(full):
     today = partition("branching.onnx", devices="npu.toml", value={"sr": 16000}, rewrite=True).to_dict()
     stored = read_json("rewritten/manifest.json")

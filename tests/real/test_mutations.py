@@ -153,8 +153,8 @@ def test_planted_faults_are_all_seen_and_blamed_on_the_right_part_and_node():
                 counts["past tolerance"] += 1
                 assert result.blame.node in guilty, (name, guilty, result.blame)
                 counts["would not run"] += bool(result.problems)
-            elif result.passed and name == "ocr_det" and moves_a_boundary(files, feeds, clean, ()):
-                assert any(repr(node) in warning for node in guilty for warning in result.warnings), guilty
+            elif name == "ocr_det" and moves_a_boundary(files, feeds, clean, ()):
+                assert result.verdict == "fail" and result.blame.node in guilty, (guilty, result.blame)
                 counts["hidden by saturation"] += 1
             file.write_bytes(original)
     print(dict(counts))

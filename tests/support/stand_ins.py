@@ -3,6 +3,8 @@
 import os
 import signal
 import time
+from types import SimpleNamespace
+from zlib import crc32
 
 import numpy as np
 import onnx
@@ -89,6 +91,32 @@ class Fusing:
         for op in ("Abs", "Neg"):
             made = {node.output[0] for node in nodes if node.op_type == op and node.input[0] in made}
         return Sloppy(**dict.fromkeys(made, 0.1)).load(path)
+
+
+class CompileOnly:
+    """A cross compiler: it loads any model, and has nothing to run it on."""
+
+    def load(self, path):
+        with open("loads.log", "a") as log:
+            print(path, file=log)
+        return self
+
+    def run(self, names, feeds):
+        raise RuntimeError("no device is attached")
+
+
+class Recording:
+    """It computes as the CPU does, and logs a hash of the inputs of each run."""
+
+    def load(self, path):
+        inner = session(path)
+
+        def run(names, feeds):
+            with open("runs.log", "a") as log:
+                print(*(f"{feeds[k].shape}{crc32(feeds[k].tobytes())}" for k in sorted(feeds)), file=log)
+            return inner.run(names, feeds)
+
+        return SimpleNamespace(run=run)
 
 
 def made_on(device):

@@ -46,7 +46,7 @@ class Chain:
         *,
         backend: Settings = None,
         provider: Settings = None,
-        graph_optimization: str = BackendOptions.graph_optimization,
+        graph_optimization: str | None = None,
         threads: int = BackendOptions.threads,
         custom_ops: Libraries = None,
         subgraphs: StrPath | None = None,

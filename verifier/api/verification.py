@@ -13,13 +13,19 @@ from pathlib import Path
 from typing import Any
 
 from onnx_seam.chain.parts import Finding, wiring_problems
+from onnx_seam.compare.engine import evaluate
+from onnx_seam.compare.metrics import worst_status
+from onnx_seam.compare.runs import Candidate
+from onnx_seam.compare.thresholds import PROBE_WORSE_DB
+from onnx_seam.data.generator import TEXT_LIKE_IMAGE
 from onnx_seam.graph.storage.model import FileHasher
 from onnx_seam.graph.tensors import Values
 from onnx_seam.util.errors import LoadError, RunError, SeamError
 from onnx_seam.util.messages import Diagnostics, Kind, Message
 from onnx_seam.util.notation import whole_number
 from onnx_seam.util.progress import with_progress
-from verifier.diagnosis.blame import FaultTracker, blame_fault, blame_from_findings
+from verifier.api.runs import Run, StateLoop, default_session_run
+from verifier.diagnosis.blame import blame_fault, blame_from_findings
 from verifier.diagnosis.probes import ProbeResults, probe_changes
 from verifier.diagnosis.profiles import profile_parts, profile_warnings
 from verifier.diagnosis.ranking import SampleReservoir, rank_layers
@@ -31,12 +37,17 @@ from verifier.options import WorkOptions
 from verifier.results import Blame, Layers, ReportedFinding, Result
 from verifier.samples.edge_case_inputs import choose_edge_cases
 from verifier.samples.lookup_tables import ChangedRows, changed_rows, changed_shard_rows
-from verifier.samples.sampler import Sampler
 from verifier.samples.tasks import Task, Tasks
-from verifier.verdict.advice import atol_advice, data_advice, preset_advice, rule_advice, wiring_advice
+from verifier.verdict.advice import atol_advice, rule_advice, wiring_advice
 from verifier.verdict.conversions import Conversions
-from verifier.verdict.decision import has_failed, missing_evidence, places_of
-from verifier.verdict.run_results import RunResults
+from verifier.verdict.decision import (
+    failure_on_noise,
+    has_failed,
+    may_fail_only_on_noise,
+    missing_evidence,
+    places_of,
+)
+from verifier.verdict.run_results import RunResults, least_output_db
 from verifier.verdict.structure import files_with_hashes, find_changes, hash_warnings, interface_changes
 from verifier.verdict.warnings import LayersWarning, run_warnings, unexplained_by_layers
 
@@ -56,27 +67,35 @@ class Verification:
     def __init__(
         self, job: Job, renamed: RenamedParts, tasks: Tasks, work: WorkOptions, report_folder: Path | None
     ) -> None:
-        self._job, self._renamed, self._tasks = job, renamed, tasks
+        self._renamed, self._tasks = renamed, tasks
         self._work, self._report_folder = work, report_folder
         self._processes = whole_number(work.jobs, "--jobs", 1)
         available = {*job.source.inputs, *job.reference.inner_inputs}
         self._chain_problems = renamed.found.unreadable or wiring_problems(job.parts, available, job.outputs)
-        self._sampler = Sampler(job)
 
         # What `compare` finds:
-        self._results = RunResults(job)
+        self._run = Run(job)  # the one that the result describes
+        self._further_runs = list(filter(None, [default_session_run(job)]))
+        self._state_loop = StateLoop(job)
+        self._notes: list[Message] = []
         self._changes: list[Finding] = []
         self._changed_rows: list[ChangedRows] = []
         self._hash_warnings: list[Message] = []
-        self._preset_advice: Message | None = None  # before any edge case has run
 
         # The samples that it keeps, for `conclude` to run again:
-        self._faults = FaultTracker(job.parts)
         self._first_task: Task | None = None
         self._ranking_samples = SampleReservoir()
 
+    @property
+    def _job(self) -> Job:
+        return self._run.job
+
+    @property
+    def _results(self) -> RunResults:
+        return self._run.results
+
     def compare(self) -> None:
-        """Compare the structure, run the samples, and add edge-case samples if the parts are modified."""
+        """Compare the structure and run the samples. If the parts may differ, look for more evidence."""
         job, results = self._job, self._results
         if job.parts and not job.outputs:
             raise SeamError(
@@ -89,13 +108,14 @@ class Verification:
         results.add_problems(self._chain_problems)
         if job.parts:
             self._compare_structure_and_samples()
-        self._preset_advice = preset_advice(job, results, self._conversions)
         self._find_changed_rows()
         needs_edge_cases = self._needs_edge_cases()
         if job.setup.loop:  # by themselves, since one long edge case could outweigh all its steps
             results.fail_rows_of_missed_metrics(over="steps")
         if needs_edge_cases:
             self._run_edge_cases()
+        if results.samples and not has_failed(job, results, self._changes):
+            self._judge_further_runs()
 
     def conclude(
         self, description: dict[str, Any], diagnostics: Diagnostics, untested: list[Message]
@@ -107,25 +127,31 @@ class Verification:
         """
         job, results, changes = self._job, self._results, self._changes
         is_wrong = has_failed(job, results, changes)
-        probes = ProbeResults() if is_wrong else self._probe_changed_layers()
-        if is_wrong or probes.blame:
+        may_be_rounding = is_wrong and may_fail_only_on_noise(job, results, self._conversions)
+        probes = self._probe_changed_layers() if may_be_rounding or not is_wrong else ProbeResults()
+        if may_be_rounding and probes.is_all_rounding and self._fails_alike_on_the_cpu():
+            is_wrong, verdict, missing = False, "inconclusive", [failure_on_noise(job)]
+        elif is_wrong or probes.blame:
             verdict, missing = "fail", []
         else:
             missing = [*untested, *missing_evidence(job, results, changes), *probes.unproven]
-            verdict = "inconclusive" if missing else results.verdict
+            statuses = (run.results.verdict for run in (self._run, *self._further_runs))
+            verdict = "inconclusive" if missing else worst_status(*statuses)
         logger.info("Verdict: %s", verdict)
         steps = results.steps()
         diagnostics.warn(*self._renamed.warnings, *self._hash_warnings)
         diagnostics.warn(*run_warnings(job, results, steps, verdict), *probes.warnings)
-        diagnostics.note(*results.notes())
+        diagnostics.note(*self._notes, *results.notes())
 
         blame, blamed_problem = self._blame() if is_wrong else (probes.blame, None)
+        if blame and probes.blame and (blame.is_spread or not blame.op):
+            blame = probes.blame  # a layer that is wrong says more than the noisiest one
         diagnostics.note(*self._failure_notes() if is_wrong else ())
         wrong_parts = probes.wrong_parts | {each.part for each in filter(None, [results.overflow])}
 
         run = description | results.sample_record() | self._profile(diagnostics)
         layers = self._rank_layers(diagnostics) if self._work.layers else None
-        fault = self._faults.best
+        fault = self._run.faults.best
         return Result(
             verdict=verdict,
             structure="modified" if changes or self._chain_problems else "identical",
@@ -169,22 +195,57 @@ class Verification:
 
     def _run_samples(self) -> None:
         logger.info("Running the %s samples", "given" if self._tasks.are_given else "generated")
+        ways = [False, *(True for _ in self._further_runs)]
+        tasks = (task._replace(is_in_default_session=way) for task in self._tasks.items for way in ways)
         with self._open_executor() as executor:
-            for task, result in with_progress(executor.run(self._tasks.items), "Samples", self._tasks.total):
+            for task, result in with_progress(executor.run(tasks), "Samples", self._tasks.total * len(ways)):
                 status = result.evaluation.status
                 logger.log(
                     logging.INFO if status == "fail" else logging.DEBUG, "Sample %d: %s", task.number, status
                 )
-                self._results.add(result)
-                if result.worst_step is not None:  # all that follows looks at one step of the loop
-                    task, result = task._replace(step=result.worst_step.step), result.worst_step
+                if task.is_in_default_session:
+                    self._further_runs[0].add(task._replace(is_in_default_session=False), result)
+                    continue
+                self._state_loop.offer(task)
+                task = self._run.add(task, result)
                 self._first_task = self._first_task or task
                 if self._work.layers:
                     self._ranking_samples.offer(task)
-                self._faults.add(task, result.evaluation)
+
+    def _judge_further_runs(self) -> None:
+        """Add a loop if the parts may differ. If any further run fails, that is the one to report."""
+        for run in () if self._job.setup.has_own_limits else self._further_runs:
+            run.results.fail_outputs_far_worse_than(self._results)
+        looped = self._state_loop.run() if self._may_differ else None
+        if isinstance(looped, Run):
+            self._further_runs.append(looped)
+        elif looped:
+            self._notes.append(looped)
+        for run in self._further_runs:
+            has_run_failed = has_failed(run.job, run.results, [])
+            self._notes.append(run.notes[has_run_failed])
+            if has_run_failed:
+                self._run = run
+                return
+
+    @property
+    def _may_differ(self) -> bool:
+        """Whether the parts are anything but the source's own nodes, run as the source is."""
+        baseline = self._job.setup.backends.baseline
+        return bool(self._changes) or any(self._job.choice(part) != baseline for part in self._job.parts)
+
+    def _fails_alike_on_the_cpu(self) -> bool:
+        """Tell whether the clearest failure is about as bad where only the parts' own nodes can cause it."""
+        job, fault = self._job, self._run.faults.best
+        if fault is None or all(job.choice(part) == job.setup.backends.baseline for part in job.parts):
+            return True
+        on_cpu = Candidate(job.reference, job.parts, is_user_supplied=True)
+        sample = self._run.sampler.sample(fault.task)
+        evaluation = evaluate(job.reference, on_cpu, [sample], job.setup.tolerances, isolate=False)
+        return least_output_db(evaluation.rows) <= least_output_db(fault.rows) + PROBE_WORSE_DB
 
     def _open_executor(self) -> AbstractContextManager[Executor]:
-        return open_executor(self._job, self._sampler, self._processes, self._work.scheduler)
+        return open_executor(self._job, self._run.sampler, self._processes, self._work.scheduler)
 
     @cached_property
     def _conversions(self) -> Conversions:
@@ -202,23 +263,30 @@ class Verification:
     def _needs_edge_cases(self) -> bool:
         """Tell whether edge-case samples could change the verdict, or the --atol that is advised."""
         results = self._results
-        if not self._changes or not results.samples or self._job.setup.recorded:
+        if not results.samples or self._job.setup.recorded:
             return False
-        if results.status != "fail":
-            return True
-        return self._preset_advice is None and atol_advice(self._job, results) is not None
+        if results.status == "fail":
+            return bool(self._changes) and atol_advice(self._job, results) is not None
+        return bool(self._changes) or (self._may_differ and self._has_idle_output)
+
+    @property
+    def _has_idle_output(self) -> bool:
+        return self._results.coverage.has_idle_output and not self._tasks.are_given
 
     def _run_edge_cases(self) -> None:
         """Compare on generated extremes, which may show a change that ordinary samples never reach."""
         results, evaluator = self._results, SampleEvaluator(self._job)
         elements = sum(row.metrics.elements for row in results.deciding_rows if row.sample == row.step == 0)
         real = self._real_sample()
-        is_idle = results.coverage.has_idle_output and not real
-        cases = list(choose_edge_cases(self._job.source, self._changed_rows, elements, is_idle))
+        cases = [TEXT_LIKE_IMAGE] if self._has_idle_output else []
+        cases += choose_edge_cases(self._job.source, self._changed_rows, elements) if self._changes else ()
         for case in with_progress(cases, "Edge-case samples", len(cases)):
-            sample = self._sampler.edge_case(results.samples, case._replace(real=real))
+            sample = self._run.sampler.edge_case(results.samples, case._replace(real=real))
             if sample is None:
-                logger.info("Skipping an edge case that the source does not run on: %s", case.description)
+                logger.info(
+                    "Skipping an edge case that is nothing new, or that the source refuses: %s",
+                    case.description,
+                )
                 continue
             with contextlib.suppress(BackendAtFault):
                 result = evaluator.compare(sample, is_generated=True)
@@ -227,7 +295,7 @@ class Verification:
                     result.evaluation.metrics.clear()
                 results.add(result, edge_case=case.description)
                 if not real or result.evaluation.status == "fail":
-                    self._faults.add(Task(sample.number, sample.feeds), result.evaluation)
+                    self._run.faults.add(Task(sample.number, sample.feeds), result.evaluation)
 
     def _real_sample(self) -> Values:
         """Return the user's first sample, if any. Noise could fail parts that are right for real data."""
@@ -238,12 +306,13 @@ class Verification:
         if not (self._changes and self._first_task):
             return ProbeResults()
         logger.info("Probing the changed layers")
-        sample = self._sampler.sample(self._first_task)
+        fault = self._run.faults.best if self._results.verdict == "fail" else None
+        sample = self._run.sampler.sample(fault.task if fault else self._first_task)
         return probe_changes(self._job, sample, self._changes, self._changed_rows, self._results)
 
     def _blame(self) -> tuple[Blame, Finding | None]:
         """Find where the failure starts. Also return the problem that is blamed, if no node is."""
-        results, fault, problems = self._results, self._faults.best, self._chain_problems
+        results, fault, problems = self._results, self._run.faults.best, self._chain_problems
         if results.overflow and results.fails_only_by_overflow:
             blame = blame_from_findings([results.overflow], results.failing_rows)
             return replace(blame, op=results.overflow.reason.facts["op"]), None
@@ -254,7 +323,7 @@ class Verification:
         blame = blame_fault(
             fault,
             self._job,
-            self._sampler,
+            self._run.sampler,
             self._changes,
             folder=self._report_folder,
             missed_rate=results.top1_failure,
@@ -262,7 +331,7 @@ class Verification:
         return blame, fault.evidence if isinstance(fault.evidence, Finding) and not blame.op else None
 
     def _failure_notes(self) -> Iterator[Message]:
-        job, fault = self._job, self._faults.best
+        job, fault = self._job, self._run.faults.best
         if fault is None:
             return
         if fault.task.file and not self._results.fails_only_by_overflow:
@@ -272,12 +341,11 @@ class Verification:
 
     def _advice(self) -> Iterator[Message]:
         """Yield what to try next."""
-        job, results, conversions = self._job, self._results, self._conversions
+        job, results = self._job, self._results
         advice = [
             wiring_advice(job, self._chain_problems, has_manifest=self._renamed.found.manifest is not None),
-            self._preset_advice or preset_advice(job, results, conversions) or atol_advice(job, results),
+            atol_advice(job, results),
             rule_advice(job, results),
-            None if self._tasks.are_given else data_advice(results, conversions),
         ]
         return filter(None, advice)
 
@@ -286,7 +354,7 @@ class Verification:
         if not (self._work.profile and self._first_task):
             return {}
         logger.info("Profiling the parts")
-        profile = profile_parts(self._job, self._sampler.sample(self._first_task), self._report_folder)
+        profile = profile_parts(self._job, self._run.sampler.sample(self._first_task), self._report_folder)
         diagnostics.warn(*profile_warnings(self._job))
         return {"profile": profile}
 
@@ -297,7 +365,7 @@ class Verification:
             logger.info("Ranking the layers")
             try:
                 with self._open_executor() as executor:
-                    layers = rank_layers(self._job, self._sampler, executor, tasks, self._results.samples)
+                    layers = rank_layers(self._job, self._run.sampler, executor, tasks, self._results.samples)
                 diagnostics.warn(*unexplained_by_layers(layers, self._results))
                 return layers
             except (LoadError, RunError) as error:

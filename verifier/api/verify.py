@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import logging
 import os
 import platform
@@ -15,11 +14,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from onnx_seam import __version__
-from onnx_seam.backends.registry import EVERY_DEVICE, Backends, by_device, choose_backends, has_onnxruntime
+from onnx_seam.backends.registry import Backends, choose_backends, has_onnxruntime
 from onnx_seam.chain.loader import find_parts
-from onnx_seam.chain.manifest import Manifest, rules_by_node
+from onnx_seam.chain.manifest import rules_by_node
 from onnx_seam.compare.runs import packing_for
-from onnx_seam.compare.tolerances import Tolerances, has_own_limits, read_tolerances
+from onnx_seam.compare.tolerances import Tolerances, has_own_limits, presets, read_tolerances
 from onnx_seam.graph.index import Graph
 from onnx_seam.graph.storage.reader import ModelSource
 from onnx_seam.util.errors import SeamError
@@ -40,6 +39,7 @@ from onnx_seam.util.options import arguments_of_groups, path_argument, path_argu
 from onnx_seam.util.paths import StrPath
 from verifier.api.verification import Verification
 from verifier.job.board import export_folder, sample_folders
+from verifier.job.deployment import Preset, as_default_sessions, preset_for, with_planned_runtimes
 from verifier.job.fixed_values import FixedInputs, find_fixed_inputs, load_source
 from verifier.job.input_sizes import InputSizes, sizes_fixed_by_parts
 from verifier.job.job import Job, Setup
@@ -58,12 +58,17 @@ from verifier.report.summary import summary
 from verifier.results import Result
 from verifier.samples.edge_case_inputs import calibrated_ranges
 from verifier.samples.tasks import choose_tasks
-from verifier.verdict.decision import Inconclusive
 
 if TYPE_CHECKING:
     from onnx_seam.loop.roles import Loop
 
 logger = logging.getLogger(__name__)
+
+
+class SetupNote(Kind):
+    """What was chosen for the user."""
+
+    PRESET = "the parts are {reason}, so the limits are those of the preset {preset}"
 
 
 class SetupWarning(Kind):
@@ -105,7 +110,7 @@ def verify(
     partial: bool = False,
     backend: Settings = None,
     provider: Settings = None,
-    graph_optimization: str = BackendOptions.graph_optimization,
+    graph_optimization: str | None = None,
     threads: int = BackendOptions.threads,
     custom_ops: Libraries = None,
     layers: bool = False,
@@ -161,6 +166,8 @@ def _verify(source: ModelSource, parts: ModelSource, options: VerifyOptions) -> 
     """Load both sides, compare them, and write the report and the export."""
     tolerances = read_tolerances(options.limits)
     models = _load_models(source, parts, options)
+    if models.preset:
+        tolerances = read_tolerances(ToleranceOptions(config=presets()[models.preset.name]))
     inputs = _InputPlan(models, options)
     report = options.files.report
     with _output_folders(report, options.board.export) as folders:
@@ -168,8 +175,8 @@ def _verify(source: ModelSource, parts: ModelSource, options: VerifyOptions) -> 
         verification = Verification(job, models.renamed, inputs.tasks, options.work, folders.report)
         description = _describe_run(source, parts, options, job.setup)
         verification.compare()
-        untested = list(_unused_runtimes(models.renamed.found.manifest, options))
-        result = verification.conclude(description, _setup_diagnostics(models, inputs, options), untested)
+        diagnostics = _setup_diagnostics(models, inputs, options)
+        result = verification.conclude(description, diagnostics, models.shortfalls)
         if report is not None and folders.report is not None:
             logger.info("Writing the report to %s", report)
             plan = describe_plan(result, models.original, models.renamed.found)
@@ -185,6 +192,8 @@ class _Models(NamedTuple):
     source: Graph  # with `fixed_inputs` applied
     renamed: RenamedParts
     backends: Backends
+    shortfalls: list[Message]  # why some parts will not run as they were compiled
+    preset: Preset | None  # if the user gave no limit, and the defaults do not suit
     fixed_inputs: FixedInputs
     value_options: ValueOptions  # for the inputs that are not fixed
 
@@ -205,6 +214,11 @@ def _load_models(source: ModelSource, parts: ModelSource, options: VerifyOptions
     renamed = with_source_names(graph, found, options.pairing.rename)
     if not renamed.found.unreadable:
         backends.check_devices({part.device for part in renamed.found.parts})
+    # A recording stands for its device, which then only decides the preset.
+    is_recorded = options.board.recorded is not None
+    planned, shortfalls = with_planned_runtimes(backends, options.backends, found, must_run=not is_recorded)
+    preset = None if options.limits.given() else preset_for(graph, renamed.found.parts, planned)
+    backends, shortfalls = (backends, []) if is_recorded else (planned, shortfalls)
     for part in renamed.found.parts:
         logger.debug("%s runs on %s", part.file, backends.of(part.device))
     return _Models(
@@ -212,6 +226,8 @@ def _load_models(source: ModelSource, parts: ModelSource, options: VerifyOptions
         source=graph,
         renamed=renamed,
         backends=backends,
+        shortfalls=shortfalls,
+        preset=preset,
         fixed_inputs=fixed_inputs,
         value_options=value_options,
     )
@@ -280,8 +296,12 @@ def _make_job(
 ) -> Job:
     """Gather all that a process needs to compare one sample."""
     found = models.renamed.found
+    is_left_open = options.backends.graph_optimization is None and not inputs.recordings
     setup = Setup(
         backends=models.backends,
+        default_session=as_default_sessions(models.source, found.parts, models.backends)
+        if is_left_open
+        else None,
         tolerances=tolerances,
         seed=whole_number(options.inputs.seed, "--seed"),
         specs=inputs.specs,
@@ -303,6 +323,8 @@ def _setup_diagnostics(models: _Models, inputs: _InputPlan, options: VerifyOptio
     """Collect the notes and warnings about inputs and backends, once the samples have all been read."""
     diagnostics = Diagnostics()
     diagnostics.note(*models.fixed_inputs.notes)
+    if preset := models.preset:
+        diagnostics.note(SetupNote.PRESET(preset=preset.name, reason=preset.reason))
     if inputs.has_unused_values:
         diagnostics.warn(SetupWarning.VALUES_UNUSED())
     diagnostics.merge(inputs.adapter.diagnostics)
@@ -315,19 +337,6 @@ def _setup_diagnostics(models: _Models, inputs: _InputPlan, options: VerifyOptio
         if name not in inputs.ranges | inputs.values:
             diagnostics.warn(SetupWarning.CALIBRATED_RANGE(name=name, low=low, high=high))
     return diagnostics
-
-
-def _unused_runtimes(manifest: Manifest | None, options: VerifyOptions) -> Iterator[Message]:
-    """Name each device whose parts were compiled for a runtime, where the user has chosen none for them."""
-    chosen = {*by_device(options.backends.backend), *by_device(options.backends.provider)}
-    if manifest is None or options.board.given() or EVERY_DEVICE in chosen:
-        return
-    flags: dict[str, list[str]] = {}
-    for flag, setting in itertools.pairwise(manifest.verify_flags):
-        if flag in ("--backend", "--provider"):
-            flags.setdefault(setting.partition("=")[0], []).extend((flag, setting))
-    for device in (device for device in flags if device not in chosen):
-        yield Inconclusive.NOT_ON_PLANNED_RUNTIME(device=device, flags=command_line(*flags[device]))
 
 
 class _Folders(NamedTuple):

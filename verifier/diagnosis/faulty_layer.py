@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import logging
 import math
+import statistics
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -28,8 +30,9 @@ from onnx_seam.compare.thresholds import (
     NOTABLY_CLIPPED,
 )
 from onnx_seam.compare.tolerances import Limits
-from onnx_seam.graph.tensors import dtype_name, dtype_of, is_float, numpy_dtype
+from onnx_seam.graph.tensors import Value, Values, dtype_name, dtype_of, is_float, numpy_dtype
 from onnx_seam.sensitivity.effects import effect_on
+from onnx_seam.sensitivity.fusion import FaultyFusion, FusionSearch, LayerGroup, LayerOutline, combined_db
 from onnx_seam.sensitivity.layer_runner import LayerRunner
 from onnx_seam.sensitivity.layers import Layer
 from onnx_seam.sensitivity.pairing import Pairing
@@ -46,6 +49,8 @@ logger = logging.getLogger(__name__)
 _MAX_MEASURED = 64
 _MAX_HELD_BYTES = 1 << 28
 _FEW = 3
+
+_Targets = dict[str, Limits]  # the tensors whose failure is to be explained
 
 
 class _DifferingLayer(NamedTuple):
@@ -75,6 +80,8 @@ class FaultyLayerSearch:
         self._comparator = TensorComparator(job.source, self._runner.source.__getitem__)
         self._missed_rate = missed_rate
         self._own_dbs: list[float] = []  # the own SQNR of each layer that differs
+        # Every layer of the blamed part, if another backend runs it and so may fuse them.
+        self._fusible: tuple[Part, Pairing, list[LayerOutline]] | None = None
 
     def blame_run_failure(self, parts: list[Part], blame: Blame) -> Blame:
         """For a part that will not run, blame the first layer that does not either, or that is far off.
@@ -82,7 +89,7 @@ class FaultyLayerSearch:
         Wrong sizes or indices stop a part more often than wrong floats do, and rounding hardly ever does.
         """
         worst, rank = None, (True, float(BEYOND_ROUNDING_DB))
-        for found in self._differing_layers(parts, will_not_run=True):
+        for found in self._differing_layers(parts, blame, will_not_run=True):
             layer = found.layer
             if layer.own_error.db == -math.inf:
                 return self._blame_on(found, blame)
@@ -96,18 +103,25 @@ class FaultyLayerSearch:
         """Blame the layer with the largest effect on the `failing` tensors.
 
         The layers with the largest errors of their own are measured first, until one explains the failure.
+        If all of them together do not, the backend may be wrong where it fuses some.
         """
-        differing = self._largest_errors(self._differing_layers(parts, will_not_run=False))
+        differing = self._largest_errors(self._differing_layers(parts, blame, will_not_run=False))
         logger.info("%d layers differ from the source's", len(self._own_dbs))
-        if not differing or [found.part.file for found in differing] == [blame.part]:
+        is_plain = not differing or [found.part.file for found in differing] == [blame.part]
+        if is_plain and self._fusible is None:
             return self._blame_on(differing[0], blame) if differing else blame
         total_db = min(row.metrics.ranking_sqnr_db for row in failing)
-        targets = [row.tensor for row in failing]
+        by_file = {part.file: part for part in self._job.parts}
+        targets = {row.tensor: self._job.limits(row.tensor, by_file[row.part]) for row in failing}
         effects = []
         for found in differing:
             effects.append((self._effect_db(found.layer, targets), found.position, found))
             if len(effects) >= _FEW and min(item[0] for item in effects) <= total_db + EXPLAINS_MOST_DB:
                 break
+        if fusion := self._blame_fusion(blame, total_db, [item[0] for item in effects], targets):
+            return fusion
+        if is_plain:
+            return self._blame_on(differing[0], blame) if differing else blame
         effect, _, found = min(effects, key=lambda item: item[:2])
         logger.info(
             "Measured the effects of %d: %r alone gives %.3g dB, and the chain %.3g dB",
@@ -134,8 +148,21 @@ class FaultyLayerSearch:
             return replace(blame, reason=f"{spread}. This one costs the most: {blame.reason}", is_spread=True)
         return blame
 
+    def _blame_fusion(
+        self, blame: Blame, total_db: float, effects: list[float], targets: _Targets
+    ) -> Blame | None:
+        """Blame layers that err only together, if the single ones' `effects` leave the error unexplained."""
+        if self._fusible is None:
+            return None
+        part, pairing, layers = self._fusible
+        # Those that were not measured have smaller errors, so a typical effect is a fair guess for each.
+        others = [statistics.median_high(effects)] * (len(self._own_dbs) - len(effects)) if effects else []
+        search = FusionSearch(pairing, layers, partial(self._effect_of, targets=targets))
+        fusion = search.find(total_db, combined_db([*effects, *others]))
+        return None if fusion is None else self._blame_on_fusion(part, pairing, fusion, blame)
+
     def _producer_if_as_costly(
-        self, found: _DifferingLayer, effect: float, differing: list[_DifferingLayer], targets: list[str]
+        self, found: _DifferingLayer, effect: float, differing: list[_DifferingLayer], targets: _Targets
     ) -> _DifferingLayer:
         """Move the blame to the layer before a quantised one, if the two have the same effect.
 
@@ -162,7 +189,9 @@ class FaultyLayerSearch:
         bound = GROSS_ERROR_DB if own < GROSS_ERROR_DB else own + NEGLIGIBLE_LAYER_DB
         return sum(db < bound for db in self._own_dbs)
 
-    def _differing_layers(self, parts: list[Part], will_not_run: bool) -> Iterator[_DifferingLayer]:
+    def _differing_layers(
+        self, parts: list[Part], blame: Blame, will_not_run: bool
+    ) -> Iterator[_DifferingLayer]:
         """Yield, in run order, each layer of these parts that has an error of its own."""
         job, runner = self._job, self._runner
         for part in parts:
@@ -173,6 +202,9 @@ class FaultyLayerSearch:
                 part, changed=changed_names(part, self._changes) if is_on_baseline else None
             )
             for layer in with_progress(layers, f"Looking for the node in {part.file}", 0):
+                if part.file == blame.part and not is_on_baseline:
+                    self._fusible = self._fusible or (part, runner.pairing, [])
+                    self._fusible[2].append(LayerOutline.of(layer))
                 # Another backend may refuse a node alone that it runs well enough among the others.
                 is_only_refused = layer.failure is not None and not (will_not_run or is_on_baseline)
                 if layer.own_error.noise and not is_only_refused:
@@ -195,11 +227,18 @@ class FaultyLayerSearch:
                 kept.pop()
         return [found for found in kept if found.layer.tensor not in self._runner.compensated.layers]
 
-    def _effect_db(self, layer: Layer, targets: list[str]) -> float:
+    def _effect_db(self, layer: Layer, targets: _Targets) -> float:
         """Return the least SQNR among the targets, if this layer alone were the part's."""
-        if layer.failure is not None:
-            return -math.inf
-        effects = effect_on(self._runner.source, layer.changed_values, targets, self._comparator.sqnr_db)
+        return -math.inf if layer.failure is not None else self._effect_of(layer.changed_values, targets)
+
+    def _effect_of(self, results: Values, targets: _Targets) -> float:
+        """Return the least SQNR among the targets, if only these results were wrong."""
+
+        def sqnr_db(name: str, got: Value, ref: Value) -> float:
+            # The limits say which scores are tied, and so which changes of order are no error.
+            return self._comparator.measure(name, got, ref, targets[name]).ranking_sqnr_db
+
+        effects = effect_on(self._runner.source, results, targets, sqnr_db)
         return -math.inf if effects is None else min(effects.values(), default=math.inf)
 
     def _blame_on(self, found: _DifferingLayer, blame: Blame) -> Blame:
@@ -211,33 +250,62 @@ class FaultyLayerSearch:
             if layer.failure
             else self._comparator.measure(layer.tensor, layer.part_value, layer.source_value, limits)
         )
-        node = job.source.nodes[layer.main_node]
-        blame = replace(
-            blame,
-            part=part.file,
-            node=node.name or part.graph.nodes[part.graph.producer[layer.end.op_output]].name or None,
-            tensor=layer.tensor,
-            op=node.op_type,
-            reason=f"it will not run: {layer.failure}"
+        reason = (
+            f"it will not run: {layer.failure}"
             if metrics is None
-            else _reason(layer, metrics, limits, self._missed_rate, is_output=layer.tensor in job.outputs),
+            else _reason(layer, metrics, limits, self._missed_rate, is_output=layer.tensor in job.outputs)
         )
-        blame = replace(blame, reason="; ".join([blame.reason, *self._likely_causes(found)]))
+        reason = "; ".join([reason, *self._likely_causes(found)])
+        blame = replace(self._located(blame, part, LayerOutline.of(layer)), reason=reason)
+        group = LayerGroup.of_one(layer)
+        return self._with_reproducer(blame, part, found.pairing, group, _reproducer_limits(limits, metrics))
+
+    def _blame_on_fusion(self, part: Part, pairing: Pairing, fusion: FaultyFusion, blame: Blame) -> Blame:
+        """Put the blame on one layer of a faulty fusion, and name and reproduce them all."""
+        source, tensor = self._job.source, fusion.layer.tensor
+        limits = self._job.limits(tensor, part)
+        metrics = self._comparator.measure(tensor, fusion.values[tensor], pairing.source[tensor], limits)
+        nodes = [layer.main_node for layer in fusion.group.layers]
+        names = ", ".join(f"{source.label(at)!r} ({source.nodes[at].op_type})" for at in nodes)
+        error = (
+            metrics.explanation
+            if metrics.is_incomparable
+            else f"the SQNR is {metrics.ranking_sqnr_db:.3g} dB"
+        )
+        reason = (
+            f"{self._job.choice(part)} gets these {len(nodes)} nodes wrong only together, as in a faulty "
+            f"fusion: {names}. On the source's own inputs, {error}"
+        )
+        blame = replace(self._located(blame, part, fusion.layer), reason=reason)
+        return self._with_reproducer(blame, part, pairing, fusion.group, _reproducer_limits(limits, metrics))
+
+    def _located(self, blame: Blame, part: Part, layer: LayerOutline) -> Blame:
+        node = self._job.source.nodes[layer.main_node]
+        name = node.name or part.graph.nodes[part.graph.producer[layer.end.op_output]].name or None
+        return replace(blame, part=part.file, node=name, tensor=layer.tensor, op=node.op_type)
+
+    def _with_reproducer(
+        self, blame: Blame, part: Part, pairing: Pairing, group: LayerGroup, limits: Limits
+    ) -> Blame:
+        """Write a reproducer where that is possible, and add it to the blame."""
         try:
-            if self._folder is None or not write_reproducer(found.pairing, layer, self._folder / REPRODUCER):
+            if self._folder is None or not write_reproducer(pairing, group, self._folder / REPRODUCER):
                 return blame
         except (LoadError, RunError) as error:
-            logger.info("Cannot write a reproducer of %r: %s", layer.tensor, error.cause)
+            logger.info("Cannot write a reproducer of %r: %s", blame.tensor, error.cause)
             return blame
-        options = options_to_repeat(
-            job.choice(part), self._sample.baseline, _reproducer_limits(limits, metrics)
-        )
+        options = options_to_repeat(self._job.choice(part), self._sample.baseline, limits)
         return replace(blame, reproducer=REPRODUCER, reproducer_options=list(options))
 
     def _likely_causes(self, found: _DifferingLayer) -> Iterator[str]:
         """Name values that do not fit, the rule that made the layer, and earlier parts that hold some."""
         if (clipped := found.pairing.clipped_share(found.layer) or 0) >= NOTABLY_CLIPPED:
             yield f"one of its quantisers clips {clipped:.0%} of the values"
+        if masked := found.pairing.quantized_filler(found.layer):
+            yield (
+                f"its quantiser's range takes in the mask's filler of {masked!r}, which leaves no steps "
+                "for the other values. Keep that tensor in float, or use a filler such as -100"
+            )
         choice = self._job.choice(found.part)
         if choice.computes_in_float16 and (peak := _peak(found.layer)) > float(np.finfo(np.float16).max):
             yield (

@@ -5,19 +5,20 @@ from __future__ import annotations
 import itertools
 import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 from onnx import NodeProto
 
 from onnx_seam.chain.parts import Part
 from onnx_seam.compare.comparator import TensorComparator
-from onnx_seam.compare.numerics import magnitude_of, power_of, to_float64
+from onnx_seam.compare.numerics import dot, magnitude_of, power_of, to_float64
 from onnx_seam.compare.thresholds import (
+    FLOAT_OVER_PRESET_DB,
     GROSS_ERROR_DB,
-    MISROUNDED_STEPS,
-    NOISY_INT8_LAYER_DB,
     PROBE_FLOAT_DB,
     PROBE_HALF_DB,
     PROBE_HALF_PERTURBATION,
@@ -26,35 +27,54 @@ from onnx_seam.compare.thresholds import (
     PROBE_SAME_DB,
     PROBE_STABLE_DB,
     PROBE_WORSE_DB,
+    RETRAINED_DB,
+    ROUNDED_STEPS,
+    UNPREDICTED_LAYER_DB,
+    UNRELATED_DB,
+    WRONG_CHANNEL_RATIO,
+    WRONG_ROW_SHARE,
 )
 from onnx_seam.compare.tolerances import Limits
 from onnx_seam.graph import protos
 from onnx_seam.graph.index import Graph
-from onnx_seam.graph.ops import CONVERTERS, PRODUCTS
-from onnx_seam.graph.quantization import DYNAMIC_QUANTIZE, float_op, quantized_weight
-from onnx_seam.graph.tensors import Value, Values, array_dtype, dtype_of, is_float
+from onnx_seam.graph.ops import CONVERTERS
+from onnx_seam.graph.quantization import QUANTIZING_OPS
+from onnx_seam.graph.tensors import Value, Values, dtype_of, is_float
 from onnx_seam.sensitivity.layer_runner import LayerRunner
 from onnx_seam.sensitivity.layers import Layer
 from onnx_seam.sensitivity.pairing import Pairing
 from onnx_seam.util.errors import LoadError, RunError
 from onnx_seam.util.messages import Kind, Message
 from verifier.diagnosis.probe_inputs import is_strided, probe_inputs, thresholds_of
+from verifier.diagnosis.rounding import Residual, is_an_offset, residual_of
+from verifier.diagnosis.weights import WeightError, weight_error
 from verifier.job.job import Job
 
 logger = logging.getLogger(__name__)
 
 _MAX_WIDENINGS = 8
+_CLEARLY_LESS = 4  # by this factor, one error's power is under another's by more than chance
 _SMALL_CONSTANT = 8  # elements; one this small is a parameter of its op, and not a weight
 # A rewrite may rely on the range of these, so a probe starts before them.
 _BOUNDED = frozenset("Relu Sigmoid HardSigmoid Softmax Tanh Clip Abs Exp Sqrt Softplus Erf Sign".split())
-_NEVER_FOLDED_INTO_WEIGHTS = PRODUCTS | CONVERTERS | {"Add", "Relu", "Clip"}
 
 
 class SampleError(Kind):
     """How a layer differs on a sample's own values."""
 
     LOW_SQNR = "its SQNR is {sqnr:.3g} dB"
-    WRONG_WEIGHT = "its SQNR is {sqnr:.3g} dB, and its weight is not the source's, rounded"
+    NOT_ROUNDING = "its SQNR is {sqnr:.3g} dB, and rounding does not explain that"
+    WRONG_CHANNEL = "some of its channels are off by far more than rounding"
+    MISROUNDED = "its weight {weight!r} is off by {steps:.2g} steps, which is more than rounding"
+    WRONG_WEIGHT = "at {position} on axis {axis}, its weight {weight!r} is not the source's, rounded"
+
+
+class Mismatch(NamedTuple):
+    """How a layer differs, and whether that shows it to be wrong."""
+
+    reason: str
+    is_certain: bool = True
+    is_rounding: bool = False  # it is very noisy, but has only been rounded and clipped
 
 
 def limits_for_a_layer(limits: Limits) -> Limits:
@@ -92,7 +112,13 @@ class LayerProbe:
     def __init__(self, job: Job, part: Part, runner: LayerRunner, layer: Layer) -> None:
         self._job, self._part, self._runner, self._layer = job, part, runner, layer
         self.has_tried_enough = False  # of other values, for the kind of change that it has
+        self._is_float = not (layer.is_quantized or layer.half_dtype)
         self._limits = limits_for_a_layer(job.limits(layer.tensor, part))
+        # A preset allows for the rounding of other layers, and this one has none to hide behind.
+        is_loose = not job.setup.has_own_limits and (self._limits.min_sqnr or 0) < PROBE_FLOAT_DB
+        least = max(PROBE_FLOAT_DB, (self._limits.min_sqnr or 0) + FLOAT_OVER_PRESET_DB)
+        self._is_held_to_float = self._is_float and is_loose
+        self._limits = Limits(min_sqnr=least) if self._is_held_to_float else self._limits
         self._least_db = (
             GROSS_ERROR_DB
             if layer.is_quantized
@@ -108,24 +134,117 @@ class LayerProbe:
         is_same = _signature(self._job.source, layer.source_nodes) == _signature(graph, layer.part_nodes)
         return is_same and set(layer.part_inputs.values()) == set(layer.source_inputs)
 
-    def may_be_only_rounded(self) -> bool:
-        """Tell whether a quantised layer's error could be that of a correct conversion."""
-        is_measured = self._layer.own_error.db > -math.inf
-        return is_measured and not _has_misrounded_weight(self._job.source, self._part.graph, self._layer)
-
-    def error_on_the_sample(self) -> str | None:
-        """Say how the layer is off on the sample's own values, if its precision does not explain that.
+    def mismatch_on_the_sample(self) -> Mismatch | None:
+        """Say how the layer is off in its weight, or on the sample's values, if its precision is no excuse.
 
         Raises RunError if it will not run alone. The part ran as a whole, so that is no fault of the layer's.
         """
-        layer, least, own_db = self._layer, self._least_db, self._layer.own_error.db
+        layer, own_db = self._layer, self._layer.own_error.db
         if layer.failure is not None:
             raise RunError(layer.failure)
+        if (weight := self._weight_error) and weight.share > WRONG_ROW_SHARE:
+            return Mismatch(
+                SampleError.WRONG_WEIGHT(weight=weight.weight, axis=weight.axis, position=weight.position)
+            )
         if own_db >= PROBE_SAME_DB:
             return None
-        is_noisy = layer.is_quantized and GROSS_ERROR_DB <= own_db < NOISY_INT8_LAYER_DB
-        if is_noisy and _has_misrounded_weight(self._job.source, self._part.graph, layer):
-            return SampleError.WRONG_WEIGHT(sqnr=own_db)
+        missed = self._missed_limit()
+        if missed and self._is_float and self._residual:  # its inputs, or its weight, may have been rounded
+            missed = None if self._residual.sqnr_db >= (self._least_db or math.inf) else missed
+        if missed and (own_db == -math.inf or not layer.is_quantized):
+            is_beside_int8 = self._is_held_to_float and self._least_db == PROBE_FLOAT_DB
+            may_be_retrained = is_beside_int8 and self.has_same_ops and own_db >= RETRAINED_DB
+            return Mismatch(missed, is_certain=not may_be_retrained)
+        residual = self._residual
+        if residual is None:
+            is_in_doubt = layer.is_quantized and (missed or own_db < UNPREDICTED_LAYER_DB)
+            is_in_doubt = is_in_doubt and (missed or is_float(dtype_of(layer.source_value)))
+            return Mismatch(SampleError.LOW_SQNR(sqnr=own_db), own_db < UNRELATED_DB) if is_in_doubt else None
+        if residual.sqnr_db < RETRAINED_DB and residual.ratio > 1 and not self._is_float:
+            return Mismatch(SampleError.NOT_ROUNDING(sqnr=own_db))
+        is_allowed = self._is_float and self._job.setup.has_own_limits and residual.ratio > 1
+        if residual.channel_ratio > WRONG_CHANNEL_RATIO and not is_allowed:
+            return Mismatch(SampleError.WRONG_CHANNEL())
+        if weight and weight.steps > ROUNDED_STEPS:
+            reason = SampleError.MISROUNDED(weight=weight.weight, steps=weight.steps)
+            return Mismatch(reason, is_certain=False)
+        if residual.worst_ratio > 1 and not self._is_float:
+            return Mismatch(SampleError.NOT_ROUNDING(sqnr=own_db), is_certain=False)
+        return Mismatch(missed, is_certain=False, is_rounding=True) if missed else None
+
+    def undoes(self, tensors: Collection[str], *, is_in_doubt: bool) -> bool:
+        """Tell whether the layer makes up for changes to these earlier tensors, as after equalisation.
+
+        It must then be right when it is run together with their layers, and not when it is run alone.
+        """
+        weight = self._weight_error
+        is_changed = is_in_doubt or bool(weight and (weight.share or weight.steps > ROUNDED_STEPS / 2))
+        if not (is_changed or (self._residual and self._residual.worst_ratio > 1 / _CLEARLY_LESS)):
+            return False
+        joint = self._residual_with(tensors)
+        if joint is None or joint.worst_ratio > 1:
+            return False
+        return is_changed or joint.worst_ratio * _CLEARLY_LESS < getattr(self._residual, "worst_ratio", 0)
+
+    def corrects_earlier_errors(self) -> bool:
+        """Tell whether a slight change is a corrected bias, and no error in its own right.
+
+        It is then within the rounding of this layer and those just before, or it takes the chain nearer to
+        the source.
+        """
+        layer, own, weight = self._layer, self._residual, self._weight_error
+        if own is None or not (self.has_same_ops or layer.is_quantized):
+            return False
+        if (weight and weight.steps > ROUNDED_STEPS) or not is_an_offset(own.error):
+            return False
+        joint = self._residual_with(layer.source_inputs)
+        if joint is not None and joint.worst_ratio <= 1 and joint.has_rounding:
+            return True
+        chained = self._runner.chained_value(layer)
+        if np.shape(chained) != own.error.shape:
+            return False
+        with np.errstate(all="ignore"):
+            total = to_float64(chained) - layer.source_value
+            changed = (total != 0) & (own.error != 0)  # elsewhere a Relu has dropped both
+            after, before = total[changed], (total - own.error)[changed]
+        return dot(after, after) < dot(before, before)
+
+    @cached_property
+    def _weight_error(self) -> WeightError | None:
+        return weight_error(self._job.source, self._part.graph, self._layer)
+
+    @cached_property
+    def _residual(self) -> Residual | None:
+        """What rounding leaves unexplained. A float layer has none, and only its weight hides a channel."""
+        is_plain = (
+            self._is_float
+            and not self._has_large_weight
+            and self._layer.own_error.db >= (self._least_db or 0)
+        )
+        # A weight that has only been rounded is put back, so that no other change can hide behind it.
+        restores = self._weight_error and (self._is_held_to_float or self._layer.is_quantized)
+        weights = self._weight_error.unrounded if self._weight_error and restores else {}
+        return None if is_plain else self._residual_from(self._layer.part_inputs, weights)
+
+    def _residual_with(self, tensors: Collection[str]) -> Residual | None:
+        """Measure the layer together with those that make these tensors of the source, and all between."""
+        source = self._job.source
+        inside = {name for name in tensors if name in source.producer}
+        for index in sorted(source.ancestors([self._layer.tensor])):
+            inside.update(source.writes[index] if not inside.isdisjoint(source.reads[index]) else ())
+        inside.add(self._layer.tensor)
+        pairs, inputs = self._runner.pairing.pairs, self._part.inputs
+        return self._residual_from(
+            {o: name for o, name in pairs.items() if name not in inside or o in inputs}, {}
+        )
+
+    def _residual_from(self, starts: Mapping[str, str], weights: Values) -> Residual | None:
+        backend = self._job.backends[self._job.setup.backends.baseline]
+        return residual_of(self._runner.pairing, backend, self._layer, starts, weights)
+
+    def _missed_limit(self) -> str | None:
+        """Say how the layer's result misses the least that is asked of its precision, if it does."""
+        layer, least, own_db = self._layer, self._least_db, self._layer.own_error.db
         if least is not None and own_db >= least:
             return None
         comparator = TensorComparator(self._job.source, self._runner.source.__getitem__)
@@ -139,25 +258,27 @@ class LayerProbe:
             else SampleError.LOW_SQNR(sqnr=metrics.min_group_sqnr_db)
         )
 
+    @cached_property
+    def _has_large_weight(self) -> bool:
+        graph = self._part.graph
+        weights = (graph.stored_weight(name) for at in self._layer.part_nodes for name in graph.reads[at])
+        return any(math.prod(getattr(weight, "dims", ())) > _SMALL_CONSTANT for weight in weights)
+
     def _most_inputs_to_try(self) -> int | None:
         """Return how many other inputs the change calls for; None means all of them."""
-        layer, graph = self._layer, self._part.graph
         if not self.has_same_ops:
             return None
         # Only a large weight can still hide a change, in a channel that the sample left idle.
-        weights = (graph.array(name) for at in layer.part_nodes for name in graph.reads[at])
-        if not any(weight is not None and weight.size > _SMALL_CONSTANT for weight in weights):
+        if not self._has_large_weight:
             return 0
-        return 1 if layer.own_error.db < PROBE_SAME_DB else None
+        return 1 if self._layer.own_error.db < PROBE_SAME_DB else None
 
     def first_differing_input(self) -> Message | None:
         """Try other inputs, and describe the first on which the two sides differ.
 
         If none does, but the part failed on one or the source on all, raise that error.
         """
-        if (
-            self._layer.is_quantized
-        ):  # it is made for the range of real values, and is meant to clip all others
+        if self._layer.is_quantized:  # it is made for real values, and is meant to clip all others
             return None
         most = self._most_inputs_to_try()
         self.has_tried_enough = most == 0
@@ -203,7 +324,9 @@ class LayerProbe:
                 own for own, name in stops.items() if name in one_sided | bounded and own not in part_inputs
             ]
             if not unfit:
-                if one_sided or len(inputs) < len(part_reads):
+                # A quantiser on the way is meant to clip other values.
+                clips = any(pairing.part.graph.nodes[at].op_type in QUANTIZING_OPS for at in part_nodes)
+                if one_sided or clips or len(inputs) < len(part_reads):
                     return None
                 return _SubgraphPair(
                     pairing=pairing,
@@ -251,7 +374,7 @@ class LayerProbe:
             return True  # a lost epsilon
         error = power_of(got[compared], ref[compared])
         # An error that was allowed on the sample, as a saturated Sigmoid's is, sets no standard.
-        was_allowed = self._least_db is not None and layer.own_error.db < self._least_db
+        was_allowed = layer.own_error.db < (self._least_db or -math.inf) and not self._missed_limit()
         least = min(
             PROBE_HALF_DB if layer.half_dtype else PROBE_FLOAT_DB,
             self._limits.min_sqnr or math.inf,
@@ -331,37 +454,3 @@ def _to_half_digits(number: float) -> float:
 
 def _casts_to_non_float(node: NodeProto) -> bool:
     return node.op_type == "Cast" and not is_float(protos.attribute(node, "to", 0))
-
-
-def _has_misrounded_weight(source: Graph, part: Graph, layer: Layer) -> bool:
-    """Tell whether a layer's 8-bit weight is further from the source's than any way of rounding puts it.
-
-    The answer is also no where the two weights need not agree, as after a fold.
-    """
-    source_op, part_op = _only_product(source, layer.source_nodes), _only_product(part, layer.part_nodes)
-    if source_op is None or part_op is None:
-        return False
-    if part.origin(part_op.input[0], CONVERTERS | {DYNAMIC_QUANTIZE}) not in layer.part_inputs:
-        return False
-    computing = (source.nodes[at] for at in layer.source_nodes if at not in source.constant)
-    if any(node.op_type not in _NEVER_FOLDED_INTO_WEIGHTS for node in computing):
-        return False
-    quantized, weight = quantized_weight(part, part_op, layer.part_nodes), source.array(source_op.input[1])
-    if quantized is None or weight is None:
-        return False
-    stored, quantization = quantized
-    if protos.attribute(part_op, "transB", 0) != protos.attribute(source_op, "transB", 0):
-        weight = weight.T
-    if weight.shape != stored.shape or not is_float(array_dtype(weight)):
-        return False
-    try:
-        steps = quantization.stored(weight, array_dtype(stored)).astype(np.float32) - stored
-    except ValueError:  # the constant that was taken for a scale has another shape
-        return False
-    return bool(np.mean(np.square(steps)) > MISROUNDED_STEPS**2)
-
-
-def _only_product(graph: Graph, nodes: list[int]) -> NodeProto | None:
-    """Return the nodes' one Conv, MatMul or Gemm in any form, unless it has a factor of its own."""
-    found = [graph.nodes[at] for at in nodes if float_op(graph.nodes[at].op_type) in PRODUCTS]
-    return found[0] if len(found) == 1 and protos.attribute(found[0], "alpha", 1) == 1 else None

@@ -21,6 +21,7 @@ from onnx_seam.compare.thresholds import (
     PROBE_SAME_DB,
 )
 from onnx_seam.graph import protos
+from onnx_seam.graph.ops import SHAPE_OPS
 from onnx_seam.sensitivity.effects import effect_on
 from onnx_seam.sensitivity.layer_runner import LayerRunner
 from onnx_seam.sensitivity.layers import Layer
@@ -29,6 +30,7 @@ from onnx_seam.util.messages import Kind, Message, counted, quoted
 from onnx_seam.util.progress import with_progress
 from verifier.diagnosis.layer_probe import (
     LayerProbe,
+    Mismatch,
     limits_for_a_layer,
 )
 from verifier.job.job import Job, layered_chain
@@ -41,6 +43,7 @@ from verifier.verdict.structure import changed_names
 logger = logging.getLogger(__name__)
 
 _MAX_NAMED = 5
+_MAX_UNDONE = 64  # layers that one may make up for; with more, all of a model has been changed
 
 
 class ProbeWarning(Kind):
@@ -62,7 +65,7 @@ class Differs(Kind):
     """On which values a layer differs from the source's."""
 
     AS_CULPRIT = "it differs from the source's {where}"
-    ON_SAMPLE = "on a sample's own values, though the limits are met: {explanation}"
+    ON_SAMPLE = "when it runs alone: {explanation}"
     ON_OTHER_VALUES = "{condition}, which no sample reached"
     IN_ROWS = "for these rows of {table!r}: {listed}"
 
@@ -75,9 +78,15 @@ class Unproven(Kind):
         "the changes at {listed} are right. Give inputs that the model responds to, with --inputs."
     )
     NOISY_LAYER = (
-        "In {part}, the quantised layer that makes {tensor!r} has an SQNR of only {sqnr:.3g} dB, "
-        "which may be a fault, or only its rounding and clipping. {remedy}"
+        "In {part}, the quantised layer that makes {tensor!r} loses most of its signal to rounding and "
+        "clipping: {reason}. {remedy}"
     )
+    CHANGED_LAYER = (
+        "In {part}, the layer that makes {tensor!r} differs from the source's: {reason}. "
+        "That may be a fault, or retraining. {remedy}"
+    )
+    NOT_PROBED = "A preset cannot vouch for a layer by itself, and {warning}. {remedy}"
+    GIVE_BOTH = "Give real data with --inputs, and a limit such as --min-sqnr."
     GIVE_INPUTS = "Give real data with --inputs."
     GIVE_LIMIT = "Say how much error is acceptable, with a limit such as --min-sqnr."
 
@@ -106,6 +115,7 @@ class ProbeResults:
     blame: Blame | None = None  # the first layer that is wrong
     wrong_parts: set[str] = field(default_factory=set)
     unproven: list[Message] = field(default_factory=list)
+    is_all_rounding: bool = False  # every changed layer was probed, and has only been rounded and clipped
     warnings: list[Message] = field(default_factory=list)
 
 
@@ -130,9 +140,12 @@ class _Probes:
         self._job, self._runner = job, LayerRunner(layered_chain(job, sample), sample)
         self._runtime = job.reference_on(sample.baseline).runtime  # so that a backend's error plays no part
         self._wrong: list[_Difference] = []
-        self._noisy: list[tuple[_Difference, float]] = []  # each with its SQNR
+        self._doubtful: list[tuple[_Difference, Mismatch]] = []
         self._accepted: list[_Difference] = []
         self._left_out: list[Message] = []
+        self._suspects: list[str] = []  # the results of the layers that differ on the sample, in run order
+        self._undone: set[str] = set()  # those that some later layer makes up for
+        self._undoing: set[str] = set()  # the results of those later layers
 
         self._output_dbs = {
             row.tensor: row.metrics.ranking_sqnr_db
@@ -194,11 +207,16 @@ class _Probes:
 
     def results(self) -> ProbeResults:
         """Sum up, leaving out the layers whose errors cancel in the chain."""
-        cancelled = self._runner.compensated.layers
+        compensated = self._runner.compensated
+        self._undoing |= compensated.layers - compensated.rescaled
+        # One that also reaches an output past the layers that undo it, as by a skip connection, still counts.
+        cancelled = (compensated.layers | self._undone) - self._values_reaching(self._job.outputs)
         wrong = [each for each in self._wrong if each.tensor not in cancelled]
-        noisy = [(each, sqnr) for each, sqnr in self._noisy if each.tensor not in cancelled]
+        doubtful = [(each, mismatch) for each, mismatch in self._doubtful if each.tensor not in cancelled]
         accepted = [each for each in self._accepted if each.tensor not in cancelled]
-        others = [*wrong[1:], *(each for each, _ in noisy[not wrong :]), *accepted]
+        changed = (each for each, mismatch in doubtful[not wrong :] if not mismatch.is_rounding)
+        others = [*wrong, *changed, *accepted]
+        others = [each for each in others if not wrong or each.tensor != wrong[0].tensor]
         warnings = [each.warning() for each in others[:_MAX_NAMED]]
         if unnamed := [each.tensor for each in others[_MAX_NAMED:]]:
             layer_count = counted(len(unnamed), "more changed layer")
@@ -206,7 +224,9 @@ class _Probes:
         return ProbeResults(
             blame=wrong[0].blame() if wrong else None,
             wrong_parts={each.part.file for each in wrong},
-            unproven=list(self._unproven(noisy)),
+            unproven=list(self._unproven(doubtful)),
+            is_all_rounding=not (wrong or accepted or self._left_out)
+            and all(mismatch.is_rounding for _, mismatch in doubtful),
             warnings=warnings + self._left_out,
         )
 
@@ -217,32 +237,55 @@ class _Probes:
         def difference(where: Message) -> _Difference:
             return _Difference(part, self._job.source.nodes[layer.main_node], layer.tensor, where)
 
-        if explanation := probe.error_on_the_sample():
-            found = difference(Differs.ON_SAMPLE(explanation=explanation))
+        mismatch = probe.mismatch_on_the_sample()
+        if self._undoes_earlier_layers(probe, layer, mismatch):
+            return True
+        if mismatch and (mismatch.is_certain or mismatch.is_rounding or not probe.corrects_earlier_errors()):
+            found = difference(Differs.ON_SAMPLE(explanation=mismatch.reason))
             self._runner.compensated.add(layer)
             # With this error in them, the outputs met the user's own limit on the user's own data.
             is_accepted = setup.has_own_limits and setup.has_given_inputs and not feeds_only_idle
             if not (self._wrong or (is_accepted and probe.has_same_ops)) and self._is_undone_later(layer):
+                self._undoing.add(layer.tensor)
                 return True
-            if not is_accepted and layer.is_quantized and probe.may_be_only_rounded():
-                self._add(found, sqnr=layer.own_error.db)
-                return False
-            self._add(found, is_accepted=is_accepted)
+            self._suspects += [] if mismatch.is_rounding else [layer.tensor]
+            self._add(found, is_accepted=is_accepted, doubt=None if mismatch.is_certain else mismatch)
             if not is_accepted or probe.has_same_ops:
                 return False
         if condition := probe.first_differing_input():
             self._add(difference(Differs.ON_OTHER_VALUES(condition=condition)))
         return probe.has_tried_enough
 
-    def _add(self, found: _Difference, *, is_accepted: bool = False, sqnr: float | None = None) -> None:
-        """Record a difference: as accepted, as noise with this `sqnr`, or else as a fault."""
+    def _add(self, found: _Difference, *, is_accepted: bool = False, doubt: Mismatch | None = None) -> None:
+        """Record a difference: as accepted, as in `doubt`, or else as a fault."""
         names, job = (found.tensor, found.part.file, found.part.device), self._job
         if is_accepted or (found.tensor not in job.outputs and job.setup.tolerances.excuses(*names)):
             self._accepted.append(found)
-        elif sqnr is not None:
-            self._noisy.append((found, sqnr))
+        elif doubt is not None:
+            self._doubtful.append((found, doubt))
         else:
             self._wrong.append(found)
+
+    def _undoes_earlier_layers(self, probe: LayerProbe, layer: Layer, mismatch: Mismatch | None) -> bool:
+        """Tell whether a layer makes up for some that differ, and record that. The nearest come first."""
+        reaching = self._values_reaching([layer.tensor]) if self._suspects else set()
+        earlier = [name for name in self._suspects if name in reaching]
+        for count in sorted({1, 2, len(earlier)}) if len(earlier) <= _MAX_UNDONE else ():
+            if 0 < count <= len(earlier) and probe.undoes(earlier[-count:], is_in_doubt=bool(mismatch)):
+                self._undone.update(earlier[-count:])
+                self._undoing.add(layer.tensor)
+                return True
+        return False
+
+    def _values_reaching(self, tensors: list[str]) -> set[str]:
+        """Return the source's tensors whose values reach these other than through a layer that undoes."""
+        source, pending, reached = self._job.source, list(tensors), set[str]()
+        for name in pending:
+            if name not in reached and name not in self._undoing:
+                reached.add(name)
+                node = source.producer_node(name)
+                pending += protos.reads(node) if node is not None and node.op_type not in SHAPE_OPS else ()
+        return reached
 
     def _is_undone_later(self, layer: Layer) -> bool:
         """Tell whether a layer alone would harm an output far more than the whole chain does.
@@ -266,13 +309,22 @@ class _Probes:
         error, limits = self._runner.accumulated_error(layer), self._job.limits(layer.tensor, part)
         return error is None or error.db < (limits_for_a_layer(limits).min_sqnr or GROSS_ERROR_DB)
 
-    def _unproven(self, noisy: list[tuple[_Difference, float]]) -> Iterator[Message]:
+    def _unproven(self, doubtful: list[tuple[_Difference, Mismatch]]) -> Iterator[Message]:
         if tensors := list(dict.fromkeys(self._unexercised)):
             outputs = list(dict.fromkeys(itertools.chain(*map(self._idle_outputs_fed_only_by, tensors))))
             yield Unproven.IDLE_OUTPUT(outputs=quoted(outputs), listed=quoted(tensors, 3), tensors=tensors)
-        remedy = Unproven.GIVE_LIMIT() if self._job.setup.has_given_inputs else Unproven.GIVE_INPUTS()
-        for found, sqnr in noisy:
-            yield Unproven.NOISY_LAYER(part=found.part.file, tensor=found.tensor, sqnr=sqnr, remedy=remedy)
+        setup = self._job.setup
+        # A preset is too loose to stand for a probe.
+        is_loose = not setup.has_own_limits and setup.tolerances.general.has_metric
+        for warning in self._left_out if is_loose else ():
+            remedy = Unproven.GIVE_LIMIT if setup.has_given_inputs else Unproven.GIVE_BOTH
+            yield Unproven.NOT_PROBED(warning=warning, remedy=remedy())
+        for found, mismatch in doubtful:
+            kind = Unproven.NOISY_LAYER if mismatch.is_rounding else Unproven.CHANGED_LAYER
+            needs_inputs_only = setup.has_own_limits or mismatch.is_rounding
+            remedy = Unproven.GIVE_INPUTS if needs_inputs_only else Unproven.GIVE_BOTH
+            remedy = Unproven.GIVE_LIMIT if setup.has_given_inputs else remedy
+            yield kind(part=found.part.file, tensor=found.tensor, reason=mismatch.reason, remedy=remedy())
 
 
 def _not_probed_warning(part: Part, causes: dict[str, str]) -> Message:

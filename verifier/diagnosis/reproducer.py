@@ -1,4 +1,4 @@
-"""Write a reproducer: the blamed layer and the source's, with inputs, in the layout of ONNX's test data."""
+"""Write a reproducer: the blamed layers and the source's, with inputs, in the layout of ONNX's test data."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from onnx_seam.compare.tolerances import Limits
 from onnx_seam.data.arrays import write_pb
 from onnx_seam.graph.storage.writer import lay_out
 from onnx_seam.graph.tensors import TensorSpec, Value, Values, spec_of_array
-from onnx_seam.sensitivity.layers import Layer
+from onnx_seam.sensitivity.fusion import LayerGroup
 from onnx_seam.sensitivity.pairing import Pairing
 from onnx_seam.util.options import flag_name
 
@@ -21,39 +21,37 @@ REPRODUCER = "reproducer"
 TEST_DATA_FOLDER = "test_data_set_0"
 
 
-def write_reproducer(pairing: Pairing, layer: Layer, folder: Path) -> bool:
-    """Write both sides of a layer and its values. Return False if the source has no value for an input."""
-    source, part = pairing.source, pairing.part
-    part_nodes, part_reads = part.nodes_making([layer.end.result], layer.part_inputs)
-    if any(name not in layer.part_inputs for name in part_reads):
+def write_reproducer(pairing: Pairing, group: LayerGroup, folder: Path) -> bool:
+    """Write both sides of some layers, and their values. Return False if the source lacks an input."""
+    source, part, types = pairing.source, pairing.part, pairing.source.subgraphs.types
+    part_nodes, part_reads = part.nodes_making(group.results, group.part_inputs)
+    if any(name not in group.part_inputs for name in part_reads):
         return False
-    _, source_reads = source.subgraphs.nodes_making([layer.tensor], layer.source_inputs)
-    values = source.get([*source_reads, *layer.part_inputs.values()])
+    source_nodes, source_reads = source.subgraphs.nodes_making(group.results.values(), group.source_inputs)
+    values = source.get([*source_reads, *group.part_inputs.values()])
+    expected = source.get(group.results.values())
     source_model = source.subgraphs.model(
-        layer.source_nodes,
-        values,
-        {layer.tensor: _with_open_sizes(layer.source_value, source.subgraphs.types[layer.tensor])},
+        source_nodes, values, {name: _with_open_sizes(value, types[name]) for name, value in expected.items()}
     )
-    result = part.types[layer.end.result]
-    result = (
-        result.map_dims(lambda _: None) if result.is_typed else _with_open_sizes(layer.source_value, result)
-    )
-    if result.shape is None and result.inner is None:
-        result = result._replace(shape=_with_open_sizes(layer.source_value, result).shape)
-    model = part.model(part_nodes, pairing.feeds(part_reads), {layer.end.result: result})
+    results = {own: _result_type(expected[name], part.types[own]) for own, name in group.results.items()}
+    model = part.model(part_nodes, pairing.feeds(part_reads), results)
     for proto in (model.proto, source_model.proto):
         pin_seeds(proto, source.seed)
-    model = (
-        Part("model.onnx", "", model).with_names({**layer.part_inputs, layer.end.result: layer.tensor}).model
-    )
+    model = Part("model.onnx", "", model).with_names(group.part_inputs | group.results).model
     (folder / TEST_DATA_FOLDER).mkdir(parents=True)
     for file, each in (("model.onnx", model), ("source.onnx", source_model)):
         lay_out(each, file, external=False).write(folder)
-    _write_values(folder / TEST_DATA_FOLDER, "input", values, source.subgraphs.types)
-    _write_values(
-        folder / TEST_DATA_FOLDER, "output", {layer.tensor: layer.source_value}, source.subgraphs.types
-    )
+    _write_values(folder / TEST_DATA_FOLDER, "input", values, types)
+    _write_values(folder / TEST_DATA_FOLDER, "output", expected, types)
     return True
+
+
+def _result_type(expected: Value, inferred: TensorSpec) -> TensorSpec:
+    """Type a result of the part as it was inferred, or else as the source's value."""
+    result = inferred.map_dims(lambda _: None) if inferred.is_typed else _with_open_sizes(expected, inferred)
+    if result.shape is None and result.inner is None:
+        return result._replace(shape=_with_open_sizes(expected, result).shape)
+    return result
 
 
 def _with_open_sizes(value: Value, inferred: TensorSpec) -> TensorSpec:

@@ -95,8 +95,15 @@ class SerialExecutor:
     def do(self, work: Work[T]) -> T:
         return work(self._job, self._sampler)
 
+    @functools.cached_property
+    def _in_default_session(self) -> SerialExecutor:
+        assert self._job.in_default_session is not None
+        return SerialExecutor(self._job.in_default_session, self._sampler)
+
     def run_one(self, task: Task, is_last: bool = False) -> SampleResult:
         """Evaluate one task, and export it if asked to. The last one lets each session go after use."""
+        if task.is_in_default_session:
+            return self._in_default_session.run_one(task._replace(is_in_default_session=False), is_last)
         if task.step is not None:
             from verifier.executors.steps import run_loop
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -29,6 +29,7 @@ class Setup:
     """How to compare. It holds no model, so it can be sent to another process."""
 
     backends: Backends
+    default_session: Backends | None = None  # on which each sample runs a second time
     tolerances: Tolerances
     seed: int
     specs: dict[str, TensorSpec]  # of the inputs to generate
@@ -74,6 +75,13 @@ class Job:
     def candidate(self) -> Candidate:
         """The parts, for facts about how they run. Whoever runs them makes another, to own its sessions."""
         return self.new_candidate()
+
+    @cached_property
+    def in_default_session(self) -> Job | None:
+        """The same job with its parts loaded as onnxruntime does by default, if it is to be run so too."""
+        if (backends := self.setup.default_session) is None:
+            return None
+        return replace(self, setup=replace(self.setup, backends=backends, default_session=None, export=None))
 
     def reference_on(self, choice: BackendChoice) -> Reference:
         """Return the source as a reference that this backend runs."""

@@ -55,7 +55,8 @@ def headline(result: Result) -> str:
     if result.problems:
         return f"the chain is broken ({counted(len(result.problems), 'problem')})"
     if failing := sum(row.metrics.status == "fail" for row in rows):
-        return f"a mismatch in {failing} of {tensors} ({scope})"
+        doubt = ", which may be due to the inputs" if result.verdict == "inconclusive" else ""
+        return f"a mismatch in {failing} of {tensors}{doubt} ({scope})"
     if result.verdict == "inconclusive":
         return f"no mismatch in {tensors}, but that does not show the parts to be right ({scope})"
     if result.blame and result.blame.op:
@@ -122,7 +123,8 @@ def is_spread_widely(layers: Layers) -> bool:
 
 def curve_misses_the_error(layers: Layers) -> bool:
     """Tell whether the curve's samples show far less error than the costliest layer made on the ranking's."""
-    return layers.curve[0].sqnr_db > (layers.costly[0].effect_db or 0) + _UNSEEN_ERROR_DB
+    # At 0 dB the whole signal is lost, so there is no more error to show.
+    return layers.curve[0].sqnr_db > max(layers.costly[0].effect_db or 0, 0) + _UNSEEN_ERROR_DB
 
 
 def curve_samples_phrase(layers: Layers) -> str:

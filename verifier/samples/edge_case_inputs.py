@@ -25,21 +25,16 @@ _NOISE_AMPLITUDE = 2  # most of the usual noise lies within this
 _SHARE_USED = 0.5  # real data seldom comes near the ends
 
 
-def choose_edge_cases(
-    source: Graph, tables: list[ChangedRows], elements: int, has_idle_output: bool
-) -> Iterator[EdgeCase]:
+def choose_edge_cases(source: Graph, tables: list[ChangedRows], elements: int) -> Iterator[EdgeCase]:
     """Yield the edge cases that suit this model and its changed `tables`.
 
-    `elements` is the size of the first sample's compared tensors. An idle output is one that noise left
-    constant or near zero.
+    `elements` is the size of the first sample's compared tensors.
     """
     for rows in tables:
         lookup = rows.lookup
         if lookup.ids in source.inputs and rows.failure is None:
             ids = {lookup.ids: rows.numbers - lookup.offset}
             yield EdgeCase(f"the changed rows of {lookup.table!r}", ids=ids)
-    if has_idle_output:
-        yield EdgeCase("an image of text-like marks", has_text_like_images=True)
     yield from size_edge_cases(source)
     if any(is_integer(spec.dtype) and spec.shape for spec in source.inputs.values()) or _position_limits(
         source

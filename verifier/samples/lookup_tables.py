@@ -20,6 +20,7 @@ from onnx_seam.graph.ops import (
     CONVERTERS,
     COPIES,
     REARRANGING,
+    VIEWS,
 )
 from onnx_seam.graph.tensors import Array, TensorSpec, Values, array_dtype, numpy_dtype
 from onnx_seam.util.errors import LoadError, RunError
@@ -79,6 +80,19 @@ def lookups(graph: Graph) -> Iterator[Lookup]:
             lookup = _lookup_at(graph, node, protos.attribute(node, "axis", 0))
             if graph.stored_weight(lookup.table) is not None:
                 yield lookup
+    yield from _one_hot_products(graph)
+
+
+def _one_hot_products(graph: Graph) -> Iterator[Lookup]:
+    """Yield each product of one-hot rows and a stored table, which is a lookup too."""
+    for node in (node for node in graph.nodes if node.op_type in ("MatMul", "Gemm")):
+        maker = graph.producer_node(graph.origin(node.input[0], CONVERTERS | VIEWS))
+        table = graph.origin(node.input[1], CONVERTERS)
+        if maker is None or maker.op_type not in ("OneHot", "Equal") or graph.stored_weight(table) is None:
+            continue
+        if indices := [name for name in maker.input if not graph.is_constant(name)]:
+            ids, offset = _origin_of_indices(graph, indices[0])
+            yield Lookup(graph, node, table, ids=ids, offset=offset, axis=protos.attribute(node, "transB", 0))
 
 
 def _lookup_at(graph: Graph, node: NodeProto, axis: int) -> Lookup:

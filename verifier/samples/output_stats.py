@@ -139,6 +139,12 @@ class Coverage:
         return any(stats.low == stats.high or stats.magnitude < IDLE_OUTPUT_BELOW for stats in outputs)
 
     @property
+    def are_all_constant(self) -> bool:
+        """Whether every output was empty or one value throughout, as a dead device's might be too."""
+        outputs = self._total.outputs.values()
+        return all(stats.low >= stats.high and (stats.size != 1 or self._samples > 1) for stats in outputs)
+
+    @property
     def idle_outputs(self) -> list[str]:
         """The outputs on which a match proves little."""
         return list(filter(self._warning_about, self._total.outputs))

@@ -45,6 +45,7 @@ class Task(NamedTuple):
     step: int | None = None  # in a loop, the last one to run
     chunks: Iterable[Values] = ()  # given for the steps after the first
     origin: str = ""  # where the user's sample was read from
+    is_in_default_session: bool = False  # it is for `Job.in_default_session`
 
     @property
     def file(self) -> str | None:

@@ -4,19 +4,13 @@ from __future__ import annotations
 
 import math
 
-from onnx import TensorProto
-
 from onnx_seam.chain.parts import Finding, Problem
-from onnx_seam.compare.half_precision import preset_for_runtimes
 from onnx_seam.compare.metrics import Violation
-from onnx_seam.compare.results import CHAINED, RECORDED, worst_rows
+from onnx_seam.compare.results import CHAINED, worst_rows
 from onnx_seam.compare.thresholds import GROSS_ERROR_DB
 from onnx_seam.util.messages import Kind, Message, quoted
 from verifier.job.job import Job
-from verifier.verdict.conversions import Conversions
 from verifier.verdict.run_results import RunResults
-
-_HALF_PRESETS = {TensorProto.BFLOAT16: ("bfloat16", "bf16"), TensorProto.FLOAT16: ("float16", "fp16")}
 
 
 class NextStep(Kind):
@@ -27,14 +21,10 @@ class NextStep(Kind):
         "pair them with --rename SOURCE_NAME=PART_NAME."
     )
     PARTIAL = "If the parts are meant to be only a piece of the source, add --partial."
-    PRESET = "The parts are {precision}, and the default limits are too tight for that: try --config {preset}"
     ATOL = "Every tensor would be within --atol {atol:g} if that error is acceptable."
     WIDER_RULE = (
         "The tensors that fail only inherit an error that other limits allow in {listed_looser}. "
         "Let that rule cover {listed} as well."
-    )
-    REAL_DATA = (
-        "Quantised parts can fail on generated noise and do well on real data: give some with --inputs."
     )
 
 
@@ -48,33 +38,6 @@ def wiring_advice(job: Job, problems: list[Finding], *, has_manifest: bool) -> M
     if unknown := [name for name in dict.fromkeys([*loose, *unread]) if not job.source.has_tensor(name)]:
         return NextStep.RENAME(listed=quoted(unknown), names=unknown)
     return None if has_manifest or job.setup.is_partial else NextStep.PARTIAL()
-
-
-def preset_advice(job: Job, results: RunResults, conversions: Conversions) -> Message | None:
-    """Name the preset for parts that are plainly in a lower precision, and were held to the defaults."""
-    failing = worst_rows(results.failing_rows)
-    parts = {part.file: part for part in job.parts}
-    if not failing or results.problems or results.overflow:
-        return None
-    if any(job.limits(row.tensor, parts[row.part]).given() for row in failing):
-        return None
-    recorded = {row.part for row in failing if row.mode == RECORDED}
-    runtime_preset = preset_for_runtimes(
-        (part, job.choice(part))
-        for part in job.parts
-        if part.file in recorded or job.choice(part) != job.setup.backends.baseline
-    )
-    if conversions.quantized or runtime_preset == "int8":
-        precision, preset = "quantised", "int8"
-    elif halves := [
-        names for dtype, names in _HALF_PRESETS.items() if dtype in conversions.half_tensor_counts
-    ]:
-        precision, preset = f"in {halves[0][0]}", halves[0][1]
-    elif runtime_preset:
-        precision, preset = "computed in float16", runtime_preset
-    else:
-        return None
-    return NextStep.PRESET(precision=precision, preset=preset)
 
 
 def rule_advice(job: Job, results: RunResults) -> Message | None:
@@ -92,13 +55,6 @@ def rule_advice(job: Job, results: RunResults) -> Message | None:
         return None
     files = list(dict.fromkeys(row.part for row in failing))
     return NextStep.WIDER_RULE(listed_looser=quoted(dict.fromkeys(looser)), listed=quoted(files), parts=files)
-
-
-def data_advice(results: RunResults, conversions: Conversions) -> Message | None:
-    """Advise real data for quantised parts that fail on generated inputs."""
-    if results.verdict != "fail" or results.problems or not conversions.quantized:
-        return None
-    return NextStep.REAL_DATA()
 
 
 def atol_advice(job: Job, results: RunResults) -> Message | None:

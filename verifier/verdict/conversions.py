@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from onnx_seam.chain.parts import Finding
-from onnx_seam.graph.qdq import is_added_by_conversion, quantized_op_types
+from onnx_seam.graph.qdq import is_added_by_conversion, newly_quantized
 from onnx_seam.graph.tensors import dtype_name
 from onnx_seam.util.messages import Kind, Message, counted, quoted
 from verifier.job.job import Job
@@ -51,7 +51,8 @@ class Conversions:
         names = (node.name for part in self._parts.values() for node in part.graph.nodes if node.name)
         # onnxruntime's quantiser adds that suffix where it replaces an op.
         self._kept_node_names = {each for name in names for each in (name, name.removesuffix("_quant"))}
-        self.quantized = self._newly_quantized() if changes else {}
+        quantized = ((file, newly_quantized(job.source, part.graph)) for file, part in self._parts.items())
+        self.quantized = {file: ops for file, ops in quantized if ops}
         # How many tensors went to each half type.
         self.half_tensor_counts = Counter(
             dtype for part in self._parts.values() for dtype in job.candidate.lowered(part).values()
@@ -94,20 +95,6 @@ class Conversions:
         if kind is Change.NODE_LOST:  # a converter may only have renamed its output
             return change.node in self._kept_node_names
         return kind in (Change.WEIGHT_ADDED, Change.BOUNDARY)
-
-    def _newly_quantized(self) -> dict[str, list[str]]:
-        """Return, by part, the ops that are quantised there and not in the source."""
-        source, parts = self._job.source, self._job.parts
-        already = quantized_op_types(source)
-        kept = {name for part in parts for name in quantized_op_types(part.graph)} if already else set()
-        sharded = {op for name, op in already.items() if name not in kept}
-        found: dict[str, list[str]] = {}
-        for file, part in self._parts.items():
-            for name, op in quantized_op_types(part.graph).items():
-                is_shard = op in sharded and not source.has_tensor(name)
-                if name not in already and not is_shard:
-                    found.setdefault(file, []).append(op)
-        return found
 
 
 def _count_ops(ops: Iterable[str]) -> str:

@@ -2,26 +2,37 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Iterator
 
+import numpy as np
+from onnx import parser
+
+from onnx_seam.backends.base import BackendChoice
+from onnx_seam.backends.registry import quirks_of
+from onnx_seam.backends.runner import Runner
 from onnx_seam.chain.manifest import FALLBACK_DEVICE
 from onnx_seam.chain.parts import Finding, Part
-from onnx_seam.compare.results import TensorResult
+from onnx_seam.compare.metrics import UncheckedDifference
+from onnx_seam.compare.results import CHAINED, ISOLATED, TensorResult
+from onnx_seam.compare.thresholds import GROSS_ERROR_DB, POOR_INT8_DB, PROBE_HALF_DB
+from onnx_seam.graph.index import Graph
+from onnx_seam.graph.ops import QUANTIZE
+from onnx_seam.graph.quantization import SATURATING_OPS, can_saturate
 from onnx_seam.util.messages import Kind, Message, counted, quoted
 from verifier.job.job import Job
-from verifier.verdict.run_results import RunResults
+from verifier.verdict.conversions import Conversions
+from verifier.verdict.run_results import RunResults, least_output_db
 
 _CPU = "the CPU"
+_PROBE = """<ir_version: 8, opset_import: ["": 13]>
+    probe (uint8[1,16] a, int8[16,16] b) => (int32[1,16] y) { y = MatMulInteger(a, b) }"""
 
 
 class Inconclusive(Kind):
     """Why a run that found nothing wrong does not show the parts to be right, and what would settle it."""
 
-    NOT_ON_PLANNED_RUNTIME = (
-        "The {device} parts ran on the CPU, and not where they were compiled. "
-        "To check them there, add {flags}"
-    )
     NOT_ON_DEVICE = (
         "{provider} took no node of {listed}, so the CPU ran them, which shows nothing of the device. "
         "Split with --provider to get parts that it takes."
@@ -38,12 +49,56 @@ class Inconclusive(Kind):
         "Only --min-top1 checks {tensor!r}, and on generated inputs the source picks class {picked} "
         "in all of {rows}. Give real data with --inputs."
     )
+    ON_NOISE = (
+        "The limits are missed on generated inputs, but each layer has only been rounded and clipped, "
+        "and the parts were not made for noise. Give real data with --inputs."
+    )
+    ON_EDGE_CASES = (
+        "The limits are met on your samples. They are missed at other sizes, but each layer has only been "
+        "rounded and clipped. Fix the sizes that you will use, with --shape or --dim."
+    )
+    IDLE = (
+        "On these inputs, {listed} stayed empty, constant or near zero, so nothing shows that the parts "
+        "would respond as the source does. Give inputs that the model responds to, with --inputs."
+    )
+    HIDDEN_ERROR = (
+        "{tensor!r} is outside the limits, with an SQNR of {sqnr:.3g} dB, and on these inputs no output "
+        "shows that. Give real inputs that the model responds to, with --inputs."
+    )
+    NOT_FOLLOWED = (
+        "{tensor!r} is outside the limits, and its error cannot be followed to the outputs, as the next part "
+        "runs only on the board. Give it a limit of its own, in a rule that does not excuse it."
+    )
+    SATURATION = (
+        "An output has only {sqnr:.3g} dB, and this CPU can saturate the uint8 x int8 sums in {part}. "
+        "Quantise with reduce_range=True, or say how much error is acceptable, as --min-sqnr does."
+    )
 
 
 def has_failed(job: Job, results: RunResults, changes: list[Finding]) -> bool:
     """Tell whether the samples, or under --exact the structure, show the parts to be wrong."""
     results.fail_rows_of_missed_metrics()
     return results.verdict == "fail" or bool(changes and job.setup.tolerances.general.exact)
+
+
+def may_fail_only_on_noise(job: Job, results: RunResults, conversions: Conversions) -> bool:
+    """Tell whether converted parts miss a limit only by the size of their error, on made-up inputs.
+
+    Only a calibrated scale is made for certain inputs, so for other parts a limit of the user's own is final.
+    """
+    setup, parts = job.setup, [part for part in job.parts if part.file in conversions.quantized]
+    is_near_in_half = conversions.half_tensor_counts and least_output_db(results.rows) >= PROBE_HALF_DB
+    if results.problems or results.overflow or setup.recorded or setup.tolerances.general.exact:
+        return False
+    is_calibrated = any(QUANTIZE in part.graph.op_types for part in parts)
+    if not (is_calibrated or ((parts or is_near_in_half) and not setup.has_own_limits)):
+        return False
+    is_by_size = not any(row.metrics.is_incomparable for row in results.failing_rows)
+    return is_by_size and (not setup.has_given_inputs or results.fails_only_on_edge_cases)
+
+
+def failure_on_noise(job: Job) -> Message:
+    return Inconclusive.ON_EDGE_CASES() if job.setup.has_given_inputs else Inconclusive.ON_NOISE()
 
 
 def missing_evidence(job: Job, results: RunResults, changes: list[Finding]) -> Iterator[Message]:
@@ -57,6 +112,11 @@ def missing_evidence(job: Job, results: RunResults, changes: list[Finding]) -> I
     # A changed part is known to be right only by its numbers, so then the outputs must have some.
     if not has_finite or (changes and not results.coverage.has_finite_output):
         yield Inconclusive.NOTHING_FINITE(source=job.source.model.name)
+    yield from _idle_outputs(job, results)
+    yield from _hidden_errors(job, results)
+    sqnr = least_output_db(results.typical_rows)
+    if not job.setup.has_own_limits and sqnr < POOR_INT8_DB and (part := saturating_part(job)):
+        yield Inconclusive.SATURATION(part=part.file, sqnr=sqnr)
     for name, rows in () if job.setup.has_given_inputs else checked_only_by_top1(job, results).items():
         if (picked := only_class(rows)) is not None:
             count = counted(sum(row.metrics.top1_rows for row in rows), "row")
@@ -97,6 +157,53 @@ def only_class(rows: list[TensorResult]) -> int | None:
     """Return the class that the source picks in every row of these results, if it picks no other."""
     classes = {row.metrics.top1_only for row in rows}
     return classes.pop() if len(classes) == 1 else None
+
+
+def saturating_part(job: Job) -> Part | None:
+    """Return a part whose uint8 x int8 products this CPU saturates, unless the source has such ones too."""
+    quantized = (part for part in job.parts if not SATURATING_OPS.isdisjoint(part.graph.op_types))
+    on_cpu = (part for part in quantized if quirks_of(job.choice(part)).may_saturate)
+    at_risk = next((part for part in on_cpu if can_saturate(part.graph)), None)
+    is_cause = at_risk and not can_saturate(job.source) and _backend_saturates(job, job.choice(at_risk))
+    return at_risk if is_cause else None
+
+
+def _backend_saturates(job: Job, choice: BackendChoice) -> bool:
+    """Run the largest such product on a backend, and tell whether its sums come out wrong."""
+    a, b = np.full((1, 16), 255, np.uint8), np.full((16, 16), 127, np.int8)
+    probe = Graph(job.source.model.with_proto(parser.parse_model(_PROBE), "a probe of integer products"))
+    found = Runner(probe, job.backends[choice]).run({"a": a, "b": b})["y"]
+    return not np.array_equal(found, a.astype(np.int32) @ b)
+
+
+def _idle_outputs(job: Job, results: RunResults) -> Iterator[Message]:
+    """Name the outputs whose scores were lost, or too small to check, in every sample.
+
+    Probes judge what feeds an idle output in a changed part. Nothing does that for a device.
+    """
+    is_on_cpu, kinds = places_of(job, results) == [_CPU], [UncheckedDifference.FLATTENED]
+    kinds += [] if is_on_cpu else [UncheckedDifference.SATURATED]
+    counts = Counter(row.tensor for row in results.excused(*kinds) if row.mode != ISOLATED)
+    totals = Counter(row.tensor for row in results.deciding_rows) if counts else counts
+    names = [name for name, count in counts.items() if count == totals[name]]
+    if not is_on_cpu and results.coverage.are_all_constant:
+        names = job.outputs
+    if names:
+        yield Inconclusive.IDLE(listed=quoted(names), names=names)
+
+
+def _hidden_errors(job: Job, results: RunResults) -> Iterator[Message]:
+    """Name a boundary that is outside the limits, where the outputs' passing says little about it."""
+    for row in results.excused(*UncheckedDifference) if results.unfollowed else ():
+        if row.tensor in results.unfollowed:
+            yield Inconclusive.NOT_FOLLOWED(tensor=row.tensor)
+    source, idle = job.source, results.coverage.idle_outputs
+    active = set(source.ancestors([name for name in job.outputs if name not in idle])) if idle else None
+    for row in results.excused(UncheckedDifference.LEFT_TO_OUTPUTS):
+        sqnr = row.metrics.unchecked.facts["sqnr"] if row.metrics.unchecked else math.inf
+        is_gross = row.mode != CHAINED and sqnr < GROSS_ERROR_DB and not job.setup.has_given_inputs
+        if is_gross or (active is not None and source.producer.get(row.tensor) not in active):
+            yield Inconclusive.HIDDEN_ERROR(tensor=row.tensor, sqnr=sqnr)
 
 
 def _parts_left_to_the_cpu(job: Job, results: RunResults) -> Iterator[Message]:

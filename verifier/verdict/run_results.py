@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
 from onnx_seam.chain.loader import PartSet
 from onnx_seam.compare.evaluation import Evaluation
-from onnx_seam.compare.metrics import Violation, worst_status
+from onnx_seam.compare.metrics import UncheckedDifference, Violation, worst_status
 from onnx_seam.compare.results import CHAINED, ISOLATED, RECORDED, TensorResult
-from onnx_seam.util.messages import Kind, Message, counted
+from onnx_seam.compare.thresholds import HARMLESS_DB, PROBE_WORSE_DB
+from onnx_seam.util.messages import Kind, Message, counted, quoted
 from verifier.executors.sample_result import SampleResult
 from verifier.job.job import Job
 from verifier.results import PartSummary, StepPoint, Steps
@@ -24,7 +26,8 @@ class SampleNote(Kind):
     """Which samples the verdict rests on."""
 
     RECORDED = "{part}: judged by its recordings for {recorded} of {total}"
-    EDGE_CASES = "The parts are modified, so edge-case samples were added: {listed}"
+    NOISY_BOUNDARIES = "the limits are for the outputs, and these boundaries are outside them: {listed}"
+    EDGE_CASES = "edge-case samples were added: {listed}"
 
 
 class RunResults(Evaluation):
@@ -66,9 +69,34 @@ class RunResults(Evaluation):
         )
         return first.metrics.explanation if first and is_all else None
 
+    def fail_outputs_far_worse_than(self, other: RunResults) -> None:
+        """Fail each output that has far more error than in another run, which had the same rounding."""
+        by_tensor: dict[str, list[TensorResult]] = {}
+        for row in (row for row in other.typical_rows if row.role == "output"):
+            by_tensor.setdefault(row.tensor, []).append(row)
+        before = {name: least_output_db(rows) for name, rows in by_tensor.items()}
+
+        def judged(row: TensorResult) -> TensorResult:
+            sqnr, was = row.metrics.min_group_sqnr_db, before.get(row.tensor, -math.inf)
+            if row.mode != CHAINED or row.metrics.unchecked or sqnr >= min(was - PROBE_WORSE_DB, HARMLESS_DB):
+                return row
+            self._status = "fail"
+            return replace(row, metrics=row.metrics.failed(Violation.WORSE(sqnr=sqnr, before=was)))
+
+        self.rows.amend(judged)
+
+    @property
+    def fails_only_on_edge_cases(self) -> bool:
+        return all(row.sample in self._edge_cases for row in self.failing_rows)
+
     def recordings(self) -> set[tuple[str, int]]:
         """Return each part and sample for which a board's recording was compared."""
         return {(row.part, row.sample) for row in self.rows if row.mode == RECORDED}
+
+    def excused(self, *kinds: UncheckedDifference) -> Iterator[TensorResult]:
+        """Yield the rows that pass with one of these kinds of difference."""
+        rows = self.rows.without_repeats() if self._status != "exact" else ()
+        return (row for row in rows if row.metrics.unchecked and row.metrics.unchecked.kind in kinds)
 
     def notes(self) -> Iterator[Message]:
         """Yield the notes of the runs themselves, then those on recordings and edge cases."""
@@ -77,6 +105,10 @@ class RunResults(Evaluation):
         for part in self._job.parts:
             if part.file in recorded:
                 yield SampleNote.RECORDED(part=part.file, recorded=recorded[part.file], total=total)
+        if names := list(
+            dict.fromkeys(row.tensor for row in self.excused(UncheckedDifference.LEFT_TO_OUTPUTS))
+        ):
+            yield SampleNote.NOISY_BOUNDARIES(listed=quoted(names, 3), names=names)
         if cases := self._edge_cases:
             listed = ", ".join(f"sample {number} at {case}" for number, case in cases.items())
             yield SampleNote.EDGE_CASES(listed=listed, cases=cases)
@@ -150,6 +182,12 @@ class RunResults(Evaluation):
                 seconds=total / runs if runs else None,
                 load_seconds=self.load_seconds.get(part.file),
             )
+
+
+def least_output_db(rows: Iterable[TensorResult]) -> float:
+    """Return the worst SQNR that the chain gave any output, or any group of an output's channels."""
+    outputs = (row for row in rows if row.role == "output" and row.mode != ISOLATED)
+    return min((row.metrics.ranking_sqnr_db for row in outputs), default=math.inf)
 
 
 @dataclass

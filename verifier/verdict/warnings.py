@@ -5,33 +5,20 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Iterator
 
-import numpy as np
-from onnx import parser
-
-from onnx_seam.backends.base import BackendChoice
-from onnx_seam.backends.registry import quirks_of
-from onnx_seam.backends.runner import Runner
-from onnx_seam.compare.results import CHAINED, RECORDED, TensorResult, worst_rows
+from onnx_seam.compare.metrics import UncheckedDifference
+from onnx_seam.compare.results import CHAINED, ISOLATED, TensorResult, worst_rows
 from onnx_seam.compare.thresholds import (
     NOISE_FLOOR_MARGIN,
-    POOR_INT8_DB,
     TOP1_ALONE_DB,
     UNEXPLAINED_BY_LAYERS_DB,
-)
-from onnx_seam.graph.index import Graph
-from onnx_seam.graph.quantization import (
-    SATURATING_OPS,
-    can_saturate,
 )
 from onnx_seam.util.messages import Kind, Message, counted, quoted
 from verifier.job.job import Job
 from verifier.results import Layers, Steps
-from verifier.verdict.decision import checked_only_by_top1, only_class
+from verifier.verdict.decision import checked_only_by_top1, only_class, saturating_part
 from verifier.verdict.run_results import RunResults
 
 _MAX_NAMED = 3
-_PROBE = """<ir_version: 8, opset_import: ["": 13]>
-    probe (uint8[1,16] a, int8[16,16] b) => (int32[1,16] y) { y = MatMulInteger(a, b) }"""
 
 
 class CauseWarning(Kind):
@@ -53,10 +40,6 @@ class ComparisonWarning(Kind):
     """Something that was not compared, or not as it will be deployed."""
 
     NOT_IN_SOURCE = "the source has no tensor named {listed}, so only what is made from that was compared"
-    NOT_END_TO_END = (
-        "the board's errors in {listed} were judged part by part, and not end to end: "
-        "later parts ran on the source's values"
-    )
 
 
 class ToleranceWarning(Kind):
@@ -99,10 +82,10 @@ def run_warnings(job: Job, results: RunResults, steps: Steps | None, verdict: st
     if results.overflow and not results.fails_only_by_overflow:
         yield CauseWarning.OVERFLOW(part=results.overflow.part, reason=results.overflow.reason)
     yield from results.diagnostics.warnings
-    yield from _recording_warnings(results) if job.setup.recorded else ()
     yield from _unknown_tensor_warnings(job)
     yield from _noise_floor_warnings(results.failing_rows)
-    yield from _saturation_warnings(job, results, verdict)
+    if results.verdict == "fail" and (part := saturating_part(job)):
+        yield CauseWarning.SATURATION(part=part.file)
     compared = [(name, part.file, part.device) for part in job.parts for name in part.outputs]
     compared += [
         (name, part.file, part.device)
@@ -136,13 +119,6 @@ def unexplained_by_layers(layers: Layers, results: RunResults) -> Iterator[Messa
         yield LayersWarning.ERROR_UNEXPLAINED()
 
 
-def _recording_warnings(results: RunResults) -> Iterator[Message]:
-    """Warn of recorded errors that reached no output."""
-    inexact = (row for row in results.rows if row.mode == RECORDED and row.metrics.status == "pass")
-    if names := list(dict.fromkeys(row.tensor for row in inexact if row.role != "output")):
-        yield ComparisonWarning.NOT_END_TO_END(listed=quoted(names), names=names)
-
-
 def _unknown_tensor_warnings(job: Job) -> Iterator[Message]:
     """Warn of the parts' outputs that the source lacks.
 
@@ -168,9 +144,8 @@ def _noise_floor_warnings(failing: Iterable[TensorResult]) -> Iterator[Message]:
 
 def _unchecked_warnings(job: Job, results: RunResults) -> Iterator[Message]:
     """Warn of the tensors that pass with an error which their limits cannot see, outputs first."""
-    rows = worst_rows(
-        row for row in results.deciding_rows if row.metrics.status == "pass" and row.metrics.unchecked
-    )
+    kinds = set(UncheckedDifference) - {UncheckedDifference.LEFT_TO_OUTPUTS}
+    rows = worst_rows(row for row in results.excused(*kinds) if row.mode != ISOLATED)
     unchecked: dict[str, TensorResult] = {}
     for row in sorted(rows, key=lambda row: row.role != "output"):
         unchecked.setdefault(row.tensor, row)
@@ -194,30 +169,3 @@ def _top1_warnings(job: Job, results: RunResults, already_warned: set[str]) -> I
                 yield ToleranceWarning.TOP1_ONE_CLASS(tensor=name, picked=picked, rows=count)
         elif has_several and sqnr < TOP1_ALONE_DB and name not in already_warned:
             yield ToleranceWarning.TOP1_LOW_SQNR(tensor=name, sqnr=sqnr)
-
-
-def _saturation_warnings(job: Job, results: RunResults, verdict: str) -> Iterator[Message]:
-    """Warn, after a poor result, if this CPU saturates the sums of a part's uint8 x int8 products.
-
-    A source that has such products too is as wrong as its parts, so there they explain no difference.
-    """
-    quantized = [part for part in job.parts if not SATURATING_OPS.isdisjoint(part.graph.op_types)]
-    if not quantized or (verdict != "fail" and not _has_a_poor_tensor(results)):
-        return
-    on_cpu = (part for part in quantized if quirks_of(job.choice(part)).may_saturate)
-    at_risk = next((part for part in on_cpu if can_saturate(part.graph)), None)
-    if at_risk and not can_saturate(job.source) and _backend_saturates(job, job.choice(at_risk)):
-        yield CauseWarning.SATURATION(part=at_risk.file)
-
-
-def _has_a_poor_tensor(results: RunResults) -> bool:
-    sqnrs = (row.metrics.sqnr_db for row in results.deciding_rows)
-    return any(sqnr is not None and sqnr < POOR_INT8_DB for sqnr in sqnrs)
-
-
-def _backend_saturates(job: Job, choice: BackendChoice) -> bool:
-    """Run the largest such product on a backend, and tell whether its sums come out wrong."""
-    a, b = np.full((1, 16), 255, np.uint8), np.full((16, 16), 127, np.int8)
-    probe = Graph(job.source.model.with_proto(parser.parse_model(_PROBE), "a probe of integer products"))
-    found = Runner(probe, job.backends[choice]).run({"a": a, "b": b})["y"]
-    return not np.array_equal(found, a.astype(np.int32) @ b)

@@ -14,18 +14,29 @@ from typing import NamedTuple
 import numpy as np
 
 from onnx_seam.backends.base import Backend, Session
-from onnx_seam.chain.parts import Part
+from onnx_seam.chain.parts import Finding, Part
 from onnx_seam.compare.engine import evaluate
 from onnx_seam.compare.evaluation import Evaluation
-from onnx_seam.compare.metrics import MAX_ERROR_RATIO, TensorMetrics, Violation, error_ratio
+from onnx_seam.compare.half_precision import preset_for_runtimes
+from onnx_seam.compare.metrics import (
+    MAX_ERROR_RATIO,
+    TensorMetrics,
+    UncheckedDifference,
+    Violation,
+    error_ratio,
+)
 from onnx_seam.compare.results import CHAINED, ResultTable, TensorResult
-from onnx_seam.compare.runs import Candidate, Reference, Runtime, without_inner_shapes
+from onnx_seam.compare.runs import Candidate, ChainState, Reference, Runtime, without_inner_shapes
 from onnx_seam.compare.thresholds import MAX_HEADROOM, NEAR_LIMIT_RATIO, SEARCH_PERTURBATION
-from onnx_seam.compare.tolerances import Limits, Tolerances
+from onnx_seam.compare.tolerances import Limits, Tolerances, read_tolerances
 from onnx_seam.graph.storage.model import Model
 from onnx_seam.graph.tensors import Value, Values
+from onnx_seam.loop.feeds import LoopInputs
+from onnx_seam.loop.samples import default_loop, later_chunks
 from onnx_seam.shapes.typed_graph import TypedGraph
+from onnx_seam.util.errors import RunError
 from onnx_seam.util.messages import Message
+from onnx_seam.util.option_groups import ToleranceOptions
 from onnx_seam.util.progress import with_progress
 from partitioner.planning.devices.profile import Profile
 
@@ -41,7 +52,7 @@ class Accuracy:
     evaluations: dict[int, Evaluation]
     total: int
     is_optimized: bool = False  # the devices' parts were loaded as an application does by default
-    boundaries: list[TensorResult] = field(default_factory=list)  # of every run, once all have passed
+    held: Container[str] = ()  # the boundaries that have a limit of their own
     too_close: dict[int, float] = field(default_factory=dict)  # an error ratio that another CPU may well get
 
     @property
@@ -58,11 +69,31 @@ class Accuracy:
         return max(map(self.error_ratio_on, self.evaluations))
 
     def error_ratio_on(self, number: int) -> float:
-        """Return the worst error ratio of any output on one sample."""
+        """Return the worst error ratio of any output, or any boundary that fails, on one sample."""
         evaluation = self.evaluations[number]
         if evaluation.problems:
             return MAX_ERROR_RATIO
-        return max([self.too_close.get(number, 0), *map(error_ratio, _output_metrics(evaluation))])
+        return max([self.too_close.get(number, 0), *map(error_ratio, self._metrics(evaluation))])
+
+    @property
+    def failing_boundaries(self) -> set[str]:
+        """The boundaries that miss a limit of their own."""
+        rows = (row for evaluation in self.evaluations.values() for row in evaluation.failing_rows)
+        return {row.tensor for row in rows if row.tensor in self.held}
+
+    @property
+    def unchecked(self) -> dict[str, Message]:
+        """The outputs that, wherever they differ at all, do so in a way that their limits do not see."""
+        found: dict[str, list[Message | None]] = {}
+        for row in (row for evaluation in self.evaluations.values() for row in evaluation.deciding_rows):
+            if row.role == "output" and row.metrics.status != "exact":
+                found.setdefault(row.tensor, []).append(row.metrics.unchecked)
+        return {name: each[0] for name, each in found.items() if each[0] and all(each)}
+
+    @property
+    def problem(self) -> Finding | None:
+        """Why a part did not run, if one did not."""
+        return next((each for one in self.evaluations.values() for each in one.problems.values()), None)
 
     @property
     def explanation(self) -> str:
@@ -73,17 +104,19 @@ class Accuracy:
         evaluation = self.evaluations[number]
         for problem in evaluation.problems.values():
             return f"in {problem.part}, {problem.reason}"
-        failed = (f"in {row.tensor!r}, {row.metrics.explanation}" for row in evaluation.failing_rows)
+        rows = filter(self._decides, evaluation.failing_rows)
+        failed = (f"in {row.tensor!r}, {row.metrics.explanation}" for row in rows)
         return next(failed, "another class wins more often than --min-top1 allows")
 
     def __str__(self) -> str:
-        """The worst figures of any output."""
+        """The worst figures of any output, or any boundary that fails."""
         merged = self._merged()
         if merged.problems:
             return "a failed run"
-        outputs = [metrics for each in self.evaluations.values() for metrics in _output_metrics(each)]
+        outputs = [metrics for each in self.evaluations.values() for metrics in self._metrics(each)]
         if all(metrics.status == "exact" for metrics in outputs):
             return "exact"
+        outputs = [metrics for metrics in outputs if not _is_saturated(metrics)] or outputs
         violated = {violation.kind for metrics in outputs for violation in metrics.violations}
         figures = ["NaN or Inf"] if Violation.NOT_FINITE in violated else []
         figures += ["unequal integers"] if Violation.UNEQUAL in violated else []
@@ -104,33 +137,74 @@ class Accuracy:
             merged.merge(replace(evaluation, rows=ResultTable()))
         return merged
 
+    def _metrics(self, evaluation: Evaluation) -> Iterator[TensorMetrics]:
+        """Yield the figures that decide. Where only a part's isolated run fails, that run has the error."""
+        return (row.metrics for row in evaluation.rows if self._decides(row) and not row.metrics.is_own_fault)
 
-def _output_metrics(evaluation: Evaluation) -> Iterator[TensorMetrics]:
-    """Yield the outputs' figures. Where only a part's isolated run fails, that run has the error."""
-    return (row.metrics for row in evaluation.rows if row.role == "output" and not row.metrics.is_own_fault)
+    def _decides(self, row: TensorResult) -> bool:
+        return row.role == "output" or (row.tensor in self.held and row.metrics.status == "fail")
+
+
+def _is_saturated(metrics: TensorMetrics) -> bool:
+    """Tell whether a result passes because it has lost its signal, so that its figures mean nothing."""
+    return metrics.unchecked is not None and metrics.unchecked.kind is UncheckedDifference.SATURATED
 
 
 class PlanEvaluator:
-    """Evaluates plans against the source on fixed samples. Only the outputs are held to the limits."""
+    """Evaluates plans against the source on fixed samples, and judges them as `verify` does."""
 
     def __init__(
-        self, typed: TypedGraph, profile: Profile, tolerances: Tolerances, samples: list[Values]
+        self,
+        typed: TypedGraph,
+        profile: Profile,
+        tolerances: Tolerances | None,
+        samples: list[Values],
+        edge_cases: Container[int] = (),
     ) -> None:
+        """Without `tolerances`, each plan is held to the preset of its parts on their devices.
+
+        The samples whose numbers are in `edge_cases` get the looser limits that `verify` gives those.
+        """
+        self.edge_cases = edge_cases
         self.samples, self.cpu = samples, Runtime.for_comparing(typed.source, typed.choice)
         self._source, self._fixed = without_inner_shapes(typed.source.model), typed.fixed
         self._compilers = profile.compilers
-        self._tolerances = tolerances.for_outputs_only()
+        self._tolerances = tolerances
         self._device_results: dict[bytes, Values] = {}
         self._outputs_reference: Reference | None = None
 
-    def limits_of_outputs(self, parts: Sequence[Part]) -> dict[str, Limits]:
-        """Return each output's limits, which may depend on the part and the device that make it."""
+    def preset(self, parts: Sequence[Part]) -> str | None:
+        """Return the preset that suits these parts on their devices, or None for the default tolerances."""
+        compilers = self._compilers
+        return preset_for_runtimes(
+            (part, compilers[part.device].choice) for part in parts if part.device in compilers
+        )
+
+    @property
+    def has_own_limits(self) -> bool:
+        """Whether the limits are the user's."""
+        return self._tolerances is not None
+
+    def _tolerances_for(self, parts: Sequence[Part]) -> Tolerances:
+        return self._tolerances or read_tolerances(ToleranceOptions(config=self.preset(parts)))
+
+    def limits_of(self, parts: Sequence[Part], boundaries: Container[str]) -> dict[str, Limits]:
+        """Return the limits of the outputs and these boundaries, which may depend on the part and device."""
+        tolerances = self._tolerances_for(parts)
         return {
-            name: self._tolerances.of(name, part.file, part.device)
+            name: tolerances.of(name, part.file, part.device)
             for part in parts
             for name in part.outputs
-            if name in self._source.outputs
+            if name in self._source.outputs or name in boundaries
         }
+
+    def _held_boundaries(self, parts: Sequence[Part], tolerances: Tolerances) -> set[str]:
+        """Return the boundaries that can fail a plan whose outputs pass."""
+        made = ((name, part.file, part.device) for part in parts for name in part.outputs)
+        held = (
+            each for each in made if not (tolerances.excuses(*each) or tolerances.leaves_to_outputs(*each))
+        )
+        return {name for name, _, _ in held if name not in self._source.outputs}
 
     def estimate(self, parts: Sequence[Part], numbers: Iterable[int], is_optimized: bool = False) -> Accuracy:
         """Run the chain once on some samples, which is enough to steer the search."""
@@ -149,12 +223,37 @@ class PlanEvaluator:
             worst = max(worst, optimized, key=lambda each: (bool(each.failing), each.error_ratio))
         if worst.failing:
             return worst
-        as_verify = self._evaluate(parts, numbers, isolate=True)
-        if as_verify.failing:
+        if len(parts) > 1 and (as_verify := self._evaluate(parts, numbers, isolate=True)).failing:
             return as_verify
-        rows = (row for evaluation in as_verify.evaluations.values() for row in evaluation.rows)
-        worst.boundaries = [row for row in rows if row.role != "output"]
+        if (looped := self._in_a_loop(parts)) and looped.failing:
+            return looped
         return self._on_other_cpus(parts, worst)
+
+    def _in_a_loop(self, parts: Sequence[Part]) -> Accuracy | None:
+        """Feed the state of the first sample back, as `verify` does. Return None if the model cannot loop."""
+        if (loop := default_loop(self._source)) is None:
+            return None
+        tolerances, declared = self._tolerances_for(parts), self._source.inputs | self._source.defaults
+        specs = declared | {name: spec for part in parts for name, spec in part.inputs.items()}
+        reference = self._reference(parts, compares_boundaries=True)
+        reference = replace(reference, state=set(loop.carried))
+        candidate = Candidate(reference, parts, self._runtimes(parts, False, None))
+        inputs, state, evaluation = LoopInputs(loop, specs, declared), ChainState(), Evaluation()
+        samples = [sample | dict(self._fixed) for sample in self.samples]
+        feeds, chunks = samples[0], [*later_chunks(loop, samples), {}]
+        for step in with_progress(range(loop.steps), "Feeding the state back", loop.steps):
+            if not all(specs[n].accepts(v.shape) for n, v in feeds.items() if isinstance(v, np.ndarray)):
+                return None
+            try:
+                sample = reference.run(0, feeds)
+            except RunError:
+                return None
+            state.pairs = inputs.pairs_after(step, sample.ref)
+            evaluation.merge(
+                evaluate(reference, candidate, [replace(sample, step=step, state=state)], tolerances)
+            )
+            feeds = inputs.next_inputs(feeds, sample.ref, dict(state.pairs), chunks[step]) | dict(self._fixed)
+        return Accuracy({0: evaluation}, 1, held=self._held_boundaries(parts, tolerances))
 
     def _on_other_cpus(self, parts: Sequence[Part], accuracy: Accuracy) -> Accuracy:
         """Evaluate the closest samples again with the CPU's last bits changed, as on another CPU.
@@ -192,13 +291,16 @@ class PlanEvaluator:
         seed: int | None = None,
     ) -> Accuracy:
         """Evaluate each of these samples. With a `seed`, the last bits of the CPU's results are changed."""
-        reference = self._reference(parts, compares_boundaries=isolate)
+        tolerances = self._tolerances_for(parts)
+        held = self._held_boundaries(parts, tolerances)
+        reference = self._reference(parts, compares_boundaries=isolate or bool(held))
         candidate = Candidate(reference, parts, self._runtimes(parts, is_optimized, seed))
         chosen, evaluations = list(numbers), {}
         for number in with_progress(chosen, "Running parts on their devices", len(chosen)):
             sample = reference.run(number, self.samples[number] | dict(self._fixed))
-            evaluations[number] = evaluate(reference, candidate, [sample], self._tolerances, isolate=isolate)
-        accuracy = Accuracy(evaluations, len(self.samples), is_optimized)
+            sample = replace(sample, is_edge_case=number in self.edge_cases)
+            evaluations[number] = evaluate(reference, candidate, [sample], tolerances, isolate=isolate)
+        accuracy = Accuracy(evaluations, len(self.samples), is_optimized, held)
         logger.debug(
             "%d parts on samples %s (optimised: %s, isolated: %s, perturbation: %s): %s",
             *(len(parts), chosen, is_optimized, isolate, seed, accuracy),

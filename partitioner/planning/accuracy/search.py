@@ -12,6 +12,7 @@ from typing import NamedTuple
 from onnx_seam.chain.builder import build_parts
 from onnx_seam.chain.parts import Part
 from onnx_seam.compare.thresholds import SEARCH_MARGIN, STALE_RANKING_FACTOR
+from onnx_seam.compare.tolerances import Limits
 from onnx_seam.shapes.typed_graph import TypedGraph
 from onnx_seam.util.errors import SeamError
 from onnx_seam.util.messages import counted
@@ -19,6 +20,7 @@ from onnx_seam.util.progress import with_progress
 from partitioner.planning.accuracy.evaluator import Accuracy, PlanEvaluator
 from partitioner.planning.accuracy.moves import Moves
 from partitioner.planning.accuracy.sensitivity import DeviceSensitivity, FusionError, Ranking, Segment
+from partitioner.planning.compilers.usage import needed_devices, require_work_on, unused_devices
 from partitioner.planning.compilers.validation import PlanValidator
 from partitioner.planning.devices.profile import Rejection
 from partitioner.planning.devices.support import OperatorSupport
@@ -34,6 +36,7 @@ class SearchResult(NamedTuple):
     """A plan that meets the limits, and how the search reached it."""
 
     plan: Plan
+    parts: list[Part]
     before: Accuracy  # of the first plan, on the samples that showed it to miss the limit
     after: Accuracy  # on all samples
     unused: int  # the samples that had no say in what was moved
@@ -53,12 +56,16 @@ class AccuracySearch:
         support: OperatorSupport,
         replan: Callable[[], Plan],
         evaluator: PlanEvaluator,
+        *,
+        has_real_inputs: bool,
     ) -> None:
+        self._has_real_inputs = has_real_inputs
         self._typed, self._support, self._replan, self._evaluator = typed, support, replan, evaluator
         self._validator, self._moves = PlanValidator(typed, support, will_run=True), Moves(typed, support)
         # The samples that the search works on. The others only check its result.
         self._used = list(range(max(1, min(_FIRST_SAMPLES, len(evaluator.samples) // 2))))
         self._is_optimized = False  # the way of loading parts that missed the limit last
+        self._limits: dict[str, Limits] = {}  # by which the sensitivities and the ranking were measured
         self._sensitivities: dict[tuple[int, bool], DeviceSensitivity] = {}
         self._ranking: Ranking | None = None
         self._fusion_errors: list[FusionError] = []
@@ -70,6 +77,8 @@ class AccuracySearch:
         A plan that passes on those is confirmed on all. The worst sample that then fails joins the few.
         """
         moves, plan = self._moves, self._plan()
+        needed = needed_devices(self._support, plan)
+        require_work_on(self._typed, self._support, plan, needed)
         failures: list[Accuracy] = []
         joined: dict[int, float] = {}
         for round_number in itertools.count(1):
@@ -91,8 +100,12 @@ class AccuracySearch:
             plan = self._plan_after_moves()
             moves.log_since(earlier)
         plan, accuracy = self._move_back(plan, accuracy)
+        if failures and (emptied := unused_devices(self._support, plan, needed)):
+            raise self._emptied_error(emptied[0], failures)
+        require_work_on(self._typed, self._support, plan, needed)
         return SearchResult(
             plan=plan,
+            parts=self._parts(plan),
             before=failures[0] if failures else accuracy,
             after=accuracy,
             unused=len(accuracy.evaluations) - len(self._used),
@@ -142,10 +155,12 @@ class AccuracySearch:
         moves.update(plan)
         if not moves.movable:
             return False
+        limits = self._evaluator.limits_of(self._parts(plan), accuracy.failing_boundaries)
+        if limits != self._limits:
+            self._limits, self._sensitivities, self._ranking = limits, {}, None
         cases = [(number, self._is_optimized) for number in failing]
         number, _ = case = next((each for each in self._sensitivities if each in cases), cases[0])
         if case not in self._sensitivities:
-            limits = self._evaluator.limits_of_outputs(self._parts(plan))
             self._sensitivities[case] = DeviceSensitivity(
                 self._typed,
                 self._support,
@@ -154,12 +169,27 @@ class AccuracySearch:
                 limits=limits,
                 is_optimized=self._is_optimized,
             )
+            self._require_devices_to_run(self._sensitivities[case], plan, accuracy)
             if self._move_overflowing(self._sensitivities[case]):
                 return True
         if not self._move_most_sensitive(self._sensitivities[case], accuracy.error_ratio_on(number)):
             for group in moves.movable:
                 moves.add(group, Rejection.INACCURATE)
         return True
+
+    def _require_devices_to_run(self, sensitivity: DeviceSensitivity, plan: Plan, accuracy: Accuracy) -> None:
+        """Raise if a part did not run on a toolchain that only compiles, which no move would mend."""
+        if (problem := accuracy.problem) is None:
+            return
+        device = next(part.device for part in self._parts(plan) if part.file == problem.part)
+        groups = (group for own, members in self._moves.parts if own == device for group in members)
+        if sensitivity.cannot_run(device, groups):
+            raise SeamError(
+                f"{self._support.profile.compilers[device].name} compiles the {device} parts but runs none "
+                f"of their nodes, so they cannot be checked: in {problem.part}, {problem.reason}",
+                "Split where the device or its simulator is at hand. Or describe the device with --ops or a "
+                "profile; partition inspect with these flags lists what its compiler refuses.",
+            )
 
     def _move_overflowing(self, sensitivity: DeviceSensitivity) -> bool:
         """Move each node with very large values that misses the limit alone. Return whether any did."""
@@ -224,6 +254,21 @@ class AccuracySearch:
             return None
         trial, accuracy = self._confirm()
         return None if accuracy.failing or score(trial) <= score(plan) else (trial, accuracy)
+
+    def _emptied_error(self, device: str, failures: list[Accuracy]) -> SeamError:
+        """Return the error for a limit that is met only with nothing on a device."""
+        first, is_own = failures[0], self._evaluator.has_own_limits
+        remedies = [
+            "Lower the limit." if is_own else "No limit was given; if less will do, say so with --min-sqnr.",
+            ""
+            if self._has_real_inputs
+            else "The inputs were generated, and real ones may do better: --inputs.",
+        ]
+        return SeamError(
+            f"nothing is left to compute on {device} once the limit is met, so nothing was written. "
+            f"Before any node was moved, the parts reached {first}: {first.explanation}",
+            "\n".join(remedies),
+        )
 
     def _no_plan_error(self, failures: list[Accuracy]) -> SeamError:
         """Return the error for a limit that no plan meets, with the best that any reached."""

@@ -64,8 +64,10 @@ class DeviceSensitivity:
         limits: Mapping[str, Limits],
         is_optimized: bool,
     ) -> None:
-        """`limits` are those of the outputs."""
+        """`limits` are those of the outputs, and of any boundaries that are to count as outputs do."""
         self.number, self.is_optimized, self.trials = number, is_optimized, 0
+        if number in evaluator.edge_cases:
+            limits = {name: own.for_an_edge_case() for name, own in limits.items()}
         self.graph, self._support, self._limits = typed.graph, support, limits
         self._feeds, self._backend = evaluator.samples[number], evaluator.cpu.backend
         self._activations = ActivationCache(
@@ -90,6 +92,20 @@ class DeviceSensitivity:
                 self._error_ratios[key] = MAX_ERROR_RATIO
         return self._error_ratios[key]
 
+    def cannot_run(self, device: str, groups: Iterable[NodeGroup]) -> bool:
+        """Tell whether the device, given one group of each op alone, runs none of those that it compiles."""
+        has_failed = False
+        for group in {self.graph.op_types[group[0]]: group for group in groups}.values():
+            try:
+                self._on_device(device, tuple(self._device_subgraphs[device].with_qdq_and_constants(group)))
+            except LoadError:
+                continue
+            except RunError:
+                has_failed = True
+            else:
+                return False
+        return has_failed
+
     def _on_device(self, device: str, nodes: tuple[int, ...]) -> Values:
         """Run these nodes on the device, fed with the CPU's values."""
         subgraph = Graph(self._device_subgraphs[device].model(nodes))
@@ -103,7 +119,8 @@ class DeviceSensitivity:
         changed = {name: value for name, value in made.items() if not is_identical(value, reference[name])}
 
         def ratio(name: str, got: Value, ref: Value) -> float:
-            return error_ratio(self._comparator.measure(name, got, ref, self._limits[name], is_output=True))
+            limits, is_output = self._limits[name], name in self.graph.outputs
+            return error_ratio(self._comparator.measure(name, got, ref, limits, is_output=is_output))
 
         ratios = effect_on(self._activations, changed, self._limits, ratio)
         return MAX_ERROR_RATIO if ratios is None else max(ratios.values(), default=0)

@@ -5,9 +5,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from onnx_seam.compare.measurement import measure
+from onnx_seam.compare.tolerances import read_tolerances
+from onnx_seam.util.option_groups import ToleranceOptions
 from partitioner import partition
 from tests.support.messages import facts
-from tests.support.models import THREE_LAYERS, build, change_weight, save
+from tests.support.models import THREE_LAYERS, build, change_weight, normal, save
 from verifier import verify
 from verifier.verdict.warnings import ToleranceWarning
 
@@ -49,10 +52,9 @@ def test_a_flag_replaces_the_files_general_limit_and_a_rule_for_another_device_i
     [("fp32", 1.00001, 1.001), ("fp16", 1.01, 1.03), ("bf16", 1.1, 1.2), ("int8", 1.3, 1.4)],
 )
 def test_each_preset_has_its_threshold(preset, tolerated, caught):
-    for factor, passes in ((tolerated, True), (caught, False)):
-        partition("model.onnx", cuts="e", force=True)
-        change_weight("parts/part_1.onnx", "w3", lambda w, factor=factor: w * factor)
-        assert verify("model.onnx", "parts", config=preset).passed == passes
+    limits, ref = read_tolerances(ToleranceOptions(config=preset)).general, normal(8, 8)
+    for factor, status in ((tolerated, "pass"), (caught, "fail")):
+        assert measure(ref * np.float32(factor), ref, limits).status == status
 
 
 def test_top1_is_a_rate_over_all_samples():

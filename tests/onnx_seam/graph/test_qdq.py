@@ -40,5 +40,5 @@ def test_the_calibrated_range_is_what_the_inputs_quantizer_spans(residual):
 
 
 def test_a_products_weight_is_found_behind_its_dequantizer(residual):
-    stored, params = quantized_weight(residual, residual.producer_node("a"), [])
-    np.testing.assert_allclose(params.real(stored), residual.array("wq") * 0.02, rtol=1e-6)
+    name, params = quantized_weight(residual, residual.producer_node("a"), [])
+    np.testing.assert_allclose(params.real(residual.array(name)), residual.array("wq") * 0.02, rtol=1e-6)

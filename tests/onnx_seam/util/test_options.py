@@ -26,5 +26,5 @@ def test_a_chain_takes_every_backend_option():
 
 
 def test_only_options_away_from_their_defaults_count_as_given():
-    given = BackendOptions(backend="reference", graph_optimization="off", threads=2).given()
-    assert [(option.flag, value) for option, value in given] == [("--backend", "reference"), ("--threads", 2)]
+    given = BackendOptions(backend="reference", threads=1).given()
+    assert [(option.flag, value) for option, value in given] == [("--backend", "reference")]

@@ -3,7 +3,6 @@
 import itertools
 import logging
 import shlex
-import tomllib
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -127,37 +126,59 @@ def test_generated_inputs_get_a_warning():
     assert made_on("cpu") == {"d"} and AccuracyWarning.GENERATED_INPUTS in kinds(manifest.warnings)
 
 
-def test_a_boundary_that_is_noisier_than_the_outputs_gets_a_limit_of_its_own(run):
-    body = "a = MatMul(x, u)  b = Tanh(a)  c = Mul(b, tiny)  d = Neg(x)  y = Sub(c, d)"
-    save(build(body, WIDE, u=(32, 32), tiny=0.001))
-    flags = ["--backend", SLOPPY, "--provider", "npu=sim:a=0.1", "--cuts", "a", "--min-sqnr", 40]
-    for _ in range(2):  # the second run replaces the file
-        status, out, _ = run("partition", "model.onnx", *flags, "--force")
-        assert status == 0 and made_on("cpu") == set()
-    assert "--config parts/limits.toml" in out and follow_advice(run, out).status == 0
-    worse = out.replace("a=0.1", "a=0.2")
-    assert follow_advice(run, worse).status == 1
-
-
 def noisy_boundary():
-    body = "a = MatMul(x, u)  b = Tanh(a)  c = Mul(b, tiny)  d = Neg(x)  y = Sub(c, d)"
-    model = save(build(body, WIDE, u=(32, 32), tiny=0.001))
-    return {"model": model, "backend": SLOPPY, "provider": "npu=sim:a=0.1", "cuts": "a", "force": True}
+    """`a` has 20 dB, and the output over 70."""
+    body = "a = MatMul(x, u)  b = Tanh(a)  c = Mul(b, tiny)  d = MatMul(x, v)  y = Sub(c, d)"
+    model = save(build(body, WIDE, u=(32, 32), v=(32, 32), tiny=0.001))
+    return [model, "--backend", SLOPPY, "--provider", "npu=sim:a=0.1"]
 
 
-def test_the_limits_file_is_readable_when_the_limit_was_a_numpy_number():
-    partition(**noisy_boundary(), min_sqnr=np.float64(40))
-    assert tomllib.loads(Path("parts/limits.toml").read_text())["min_sqnr"] == 40
+def test_a_boundary_may_be_noisier_than_the_limit_in_both_commands(run):
+    model, *flags = [*noisy_boundary(), "--min-sqnr", 40]
+    assert run("partition", model, *flags, "--cuts", "a").status == 0 and made_on("cpu") == set()
+    assert {path.suffix for path in Path("parts").iterdir()} == {".onnx", ".json"}
+    assert run("verify", model, "parts", *flags).status == 0
 
 
-def test_replacing_the_parts_never_deletes_the_limits_that_were_given():
-    partition(**noisy_boundary(), min_sqnr=40)
-    with pytest.raises(SeamError, match="which --config names"):
-        partition(**noisy_boundary(), config="parts/limits.toml")
-    Path("parts/limits.toml").write_text("min_sqnr = 5")
-    for _ in range(2):
-        partition(**noisy_boundary(), config="parts/limits.toml")
-    assert Path("parts/limits.toml").read_text() == "min_sqnr = 5"
+@pytest.mark.parametrize(
+    "limits", ['min_sqnr = 40\n[[rule]]\ntensor = "a"\nmin_sqnr = 30', "rtol = 0.01\natol = 0.01"]
+)
+def test_a_boundary_that_misses_its_own_limit_has_only_its_cause_moved(run, limits):
+    """The outputs' error is nearly all from `d`, which is no reason to move that."""
+    Path("own.toml").write_text(limits)
+    model, *flags = [*noisy_boundary()[:-1], "npu=sim:a=0.1,d=0.001", "--config", "own.toml"]
+    status, out, _ = run("partition", model, *flags, "--cuts", "a")
+    assert status == 0 and made_on("cpu") == {"a"} and "20.0 dB before" in out
+    assert run("verify", model, "parts", *flags).status == 0
+
+
+def test_a_boundary_that_no_move_can_mend_is_named(refused):
+    Path("own.toml").write_text('min_sqnr = 40\n[[rule]]\ntensor = "a"\nmin_sqnr = 30')
+    Path("npu.toml").write_text('[devices.npu]\npin = ["a"]')
+    flags = ["--cuts", "a", "--config", "own.toml", "--devices", "npu.toml"]
+    assert "reached 20.0 dB: in 'a'" in refused("partition", *noisy_boundary(), *flags)
+
+
+@pytest.mark.parametrize(
+    ("selector", "words"),
+    [
+        ('tensor = "yy"', "Did you mean 'y'?"),
+        ('tensor = "b"', "--cuts keeps a tensor at a boundary"),
+        ('part = "part_0_nup.onnx"', "Did you mean 'part_0_npu.onnx'?"),
+    ],
+)
+def test_a_rule_that_matches_nothing_is_refused(refused, selector, words):
+    Path("own.toml").write_text(f"min_sqnr = 40\n[[rule]]\n{selector}\nmin_sqnr = 30")
+    message = refused("partition", *noisy_boundary(), "--config", "own.toml")
+    assert "matches none of" in message and words in message
+
+
+def test_a_rule_must_match_the_parts_that_the_search_ends_with():
+    Path("own.toml").write_text('min_sqnr = 40\n[[rule]]\npart = "part_2_npu.onnx"\nmin_sqnr = 50')
+    assert len(partition(linear(), **sloppy(d=0.1), config="own.toml").parts) == 3
+    Path("own.toml").write_text('min_sqnr = 40\n[[rule]]\npart = "part_0_npu.onnx"\nmin_sqnr = 50')
+    with pytest.raises(SeamError, match="Moving nodes to meet the limit changed the parts"):
+        partition(linear(), **sloppy(a=0.1), config="own.toml", force=True)
 
 
 def test_optimized_parts_are_held_to_the_limit_too():
@@ -229,12 +250,10 @@ def test_a_boolean_boundary_that_flips_harmlessly_is_excused_but_an_output_never
     save(build(body, WIDE, u=(32, 32), one=1.0, zero=0.0))
     Path("npu.toml").write_text('[devices.npu]\ndeny = ["Where"]')
     flags = ["--devices", "npu.toml", "--backend", SLOPPY, "--provider", "npu=sim:a=0.05", "--min-sqnr", 20]
-    status, out, err = run("partition", "model.onnx", *flags, "--inputs", store(SAMPLES))
-    assert status == 0 and made_on("cpu") == {"y"} and "'is_big' is not the source's" in err
-    verdict = follow_advice(run, out)
-    assert verdict.status == 0 and "which a rule excuses" in verdict.err
-    Path("parts/limits.toml").write_text("min_sqnr = 40\n[[rule]]\nexcuse = true")
-    assert follow_advice(run, out).status == 1
+    status, out, _ = run("partition", "model.onnx", *flags, "--inputs", store(SAMPLES))
+    assert status == 0 and made_on("cpu") == {"y"} and follow_advice(run, out).status == 0
+    Path("own.toml").write_text("min_sqnr = 40\n[[rule]]\nexcuse = true")
+    assert follow_advice(run, out.replace("--min-sqnr 20.0", "--config own.toml")).status == 1
 
 
 def test_errors_that_cancel_across_parts_do_not_fool_the_plan_as_they_would_not_verify(run):
@@ -275,15 +294,20 @@ def test_the_last_bits_of_an_output_are_not_perturbed_so_a_tie_in_it_stays():
     assert made_on("npu") == {"b"}
 
 
-@pytest.mark.parametrize("count", [1, 2, 3, 4])
+@pytest.mark.parametrize("count", [2, 3, 4])
 def test_a_count_of_parts_is_kept_by_moving_more_nodes(count):
     manifest = partition(normed(1000), backend=HALF, min_sqnr=60, inputs=SAMPLES, parts=count)
     assert len(manifest.parts) == count and least_sqnr(Half()) >= 60
-    assert bool(made_on("npu")) == (count > 1)
+    assert made_on("npu")
     quotas = [
         (note.facts["key"], note.facts["most"]) for note in manifest.notes if note.kind is Advice.QUOTA_COST
     ]
     assert quotas == ([("--parts", count)] if count < 3 else [])
+
+
+def test_a_count_of_parts_is_not_kept_by_emptying_the_device():
+    with pytest.raises(SeamError, match="nothing is left to compute on npu"):
+        partition(normed(1000), backend=HALF, min_sqnr=60, inputs=SAMPLES, parts=1)
 
 
 def test_a_count_of_parts_that_the_moves_rule_out_is_blamed_on_them(refused):
@@ -305,10 +329,10 @@ def test_a_sample_that_costs_much_compute_is_named():
     assert facts(manifest.notes, AccuracyNote.COSTLY_SAMPLE) == {"sample": 4, "share": 0}
 
 
-@pytest.mark.parametrize(("gain", "moved"), [(1.0, {"a"}), (4e4, {"a", "y"}), (1e6, {"a", "y"})])
-def test_a_close_pass_is_not_trusted_if_the_last_bits_of_the_cpu_can_undo_it(gain, moved):
-    body = "a = Erf(x)  b = Mul(a, gain)  c = Sin(b)  y = MatMul(c, v)"
+@pytest.mark.parametrize(("gain", "is_trusted"), [(1.0, True), (4e4, False), (1e6, False)])
+def test_a_close_pass_is_not_trusted_if_the_last_bits_of_the_cpu_can_undo_it(gain, is_trusted):
+    body = "a = Erf(x)  b = Mul(a, gain)  c = Sin(b)  y = MatMul(c, v)  z = MatMul(x, v)"
     Path("npu.toml").write_text('[devices.npu]\ndeny = ["Erf"]')
-    model = save(build(body, WIDE, gain=gain, v=(32, 32)))
+    model = save(build(body, "(float[8,32] x) => (float[8,32] y, float[8,32] z)", gain=gain, v=(32, 32)))
     partition(model, devices="npu.toml", **sloppy(y=0.005), min_sqnr=40, inputs=SAMPLES)
-    assert made_on("cpu") - {"b", "c"} == moved
+    assert made_on("cpu") - {"b", "c"} == ({"a"} if is_trusted else {"a", "y"})

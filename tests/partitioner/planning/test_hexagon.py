@@ -9,7 +9,7 @@ from partitioner import partition
 from partitioner.planning.advice import Advice
 from tests.support.hexagon import QNN, npu_session
 from tests.support.judge import least_sqnr_with
-from tests.support.messages import facts, kinds
+from tests.support.messages import kinds
 from tests.support.models import DYNAMIC, build, noise, normal, save
 from tests.support.stand_ins import made_on
 from verifier import verify
@@ -37,11 +37,9 @@ def test_what_the_provider_does_not_take_falls_back_and_the_advice_verifies_it(r
     assert (status, err) == (0, "") and "QNN does not take this Erf" in out
     assert made_on("cpu") == {"g"} and least_sqnr() > 40
     advised = shlex.split(out.rpartition("Next: ")[2])
-    assert advised[-2:] == ["--config", "fp16"] and run(*advised).status == 0
-    status, out, _ = run(*advised[:-2])
-    assert status == 1 and "computed in float16, and the default limits are too tight" in out
-    on_cpu = run("verify", "model.onnx", "parts", "--backend", "cpu=reference")
-    assert on_cpu.status == 3 and f"To check them there, add --provider {QNN}" in on_cpu.out
+    assert advised == ["verify", "model.onnx", "parts", "--provider", QNN] and "the preset fp16" in out
+    status, out, _ = run("verify", "model.onnx", "parts")
+    assert run(*advised).status == status == 0 and "on QNN and the CPU" in out and "the preset fp16" in out
     assert run("verify", "model.onnx", "parts", "--provider", "npu=CPU").status == 0
 
 
@@ -60,20 +58,21 @@ def test_nodes_that_the_runtime_renames_are_mapped_back():
 
 def test_overflow_is_moved_to_the_cpu():
     body = "size = Abs(a)  big = Mul(size, k)  g = Sqrt(big)"
-    partition(between_products(body, k=30000.0), provider=QNN)
+    partition(between_products(body, k=30000.0), ops="npu=MatMul,Abs,Mul,Sqrt")
     assert least_sqnr() < 20
     blame = verify("model.onnx", "parts", provider=QNN, config="fp16", inputs=SAMPLES).blame
     assert blame.tensor == "big" and "QNN computes in float16, which ends at 65504" in blame.reason
-    manifest = partition("model.onnx", provider=QNN, min_sqnr=45, inputs=SAMPLES, force=True)
-    assert made_on("cpu") == {"big", "g"} and least_sqnr() >= 45
-    assert "too large for float16" in manifest.fallbacks[0].reason
+    for limit in ({"min_sqnr": 45, "inputs": SAMPLES}, {}):
+        manifest = partition("model.onnx", provider=QNN, **limit, force=True)
+        assert made_on("cpu") == {"big", "g"} and least_sqnr() >= 45
+        assert "too large for float16" in manifest.fallbacks[0].reason
 
 
 def test_a_narrowed_integer_is_moved_to_the_cpu():
     body = "big = Mul(n, k)  back = Div(big, k)  z = Cast<to=1>(back)  g = Add(a, z)"
     model = between_products(body, "(float[1,8,32] x, int64[32] n) => (float[1,8,32] y)", k=2**30)
     samples = [each | {"n": np.arange(32)} for each in SAMPLES]
-    partition(model, provider=QNN)
+    partition(model, ops="npu=MatMul,Mul,Div,Cast,Add")
     assert least_sqnr(samples) < 20
     manifest = partition(model, provider=QNN, min_sqnr=45, inputs=samples, force=True)
     assert {"a", "y"} <= made_on("npu") and least_sqnr(samples) >= 45
@@ -93,16 +92,14 @@ def test_a_norm_that_the_compiler_accepts_and_then_fails_on_is_split():
     assert len(made_on("cpu")) == 1 and least_sqnr([{"x": normal(1, 24, 512)}]) > 40
 
 
-def test_dynamic_shapes_get_the_flag_that_would_help():
+def test_dynamic_shapes_get_the_flag_that_would_help(refused):
     model = save(build("a = MatMul(x, w1)  y = Relu(a)", DYNAMIC))
-    notes = partition(model, provider=QNN, dry_run=True).notes
-    assert facts(notes, Advice.FIX_SHAPES)["flags"] == ["--dim", "batch=N"]
+    assert "Give --dim batch=N" in refused("partition", model, "--provider", QNN)
     assert [part.device for part in partition(model, provider=QNN, shape={"x": [2, 4]}).parts] == ["npu"]
     (part,) = verify(model, "parts", provider=QNN, config="fp16").parts
     assert part.noise_floor == part.chained_error > 0  # the one part is the whole source
     unnamed = build("y = MatMul(x, w1)", "(float[?,4] x) => (float[?,4] y)")
-    notes = partition(unnamed, provider=QNN, dry_run=True).notes
-    assert facts(notes, Advice.FIX_SHAPES)["flags"] == ["--shape", "x=N,4"]
+    assert "Give --shape x=N,4" in refused("partition", save(unnamed), "--provider", QNN, "--dry-run")
 
 
 def test_unfolded_arithmetic_gets_the_flag_that_would_help():
@@ -118,9 +115,9 @@ def test_nodes_after_a_shape_that_onnxruntime_cannot_infer_stay_on_the_npu():
     assert {"a", "y"} <= made_on("npu") and least_sqnr() > 40
 
 
-def test_a_chip_that_does_not_exist_is_not_passed_over_in_silence(run):
-    _, out, err = run("partition", between_products("g = Relu(a)"), "--provider", "npu=QNN:soc_model=9999")
-    assert "QNN takes no node at all. Check its options" in out and "npu got no part" in err
+def test_a_chip_that_does_not_exist_is_not_passed_over_in_silence(refused):
+    message = refused("partition", between_products("g = Relu(a)"), "--provider", "npu=QNN:soc_model=9999")
+    assert "nothing is left to compute on npu" in message and "QNN takes no node at all" in message
 
 
 def test_what_is_left_of_a_gelu_that_overflows_gets_no_parts_of_its_own():

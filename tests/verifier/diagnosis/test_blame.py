@@ -184,12 +184,12 @@ def test_a_missed_top1_rate_is_blamed_on_a_sample_that_picks_otherwise():
     assert verify(source, part, inputs=samples, min_top1=1).blame.sample == 1
 
 
-def test_an_error_that_no_layer_shows_alone_stays_with_its_part():
+def test_an_error_that_no_layer_shows_alone_is_not_blamed_on_another_parts_layer():
     body = "s = Sin(x)  a = Abs(s)  n = Neg(a)  y = MatMul(n, u)"
     partition(save(build(body, IO, u=W)), ops="npu=Sin,Abs,Neg")
     change_weight("parts/part_1_cpu.onnx", "u", lambda u: u * np.float32(1.0001))
     result = verify("model.onnx", "parts", backend=FUSING, layers=True)
-    assert (result.blame.part, result.blame.node) == ("part_0_npu.onnx", None)
+    assert (result.blame.part, result.blame.node) == ("part_0_npu.onnx", "Neg_n")
     assert LayersWarning.ERROR_UNEXPLAINED in kinds(result.warnings)
 
 

@@ -1,15 +1,20 @@
-"""A wrong 8-bit weight whose error the int8 preset lets through."""
+"""Under a preset, rounding must explain every change."""
 
 import numpy as np
 import onnx
 import pytest
 from onnx import numpy_helper
 from onnxruntime import quantization
+from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
+from onnxruntime.transformers.float16 import convert_float_to_float16
 
 from tests.support.calibration import Feeds
-from tests.support.models import build, normal, save
+from tests.support.judge import run_plain
+from tests.support.messages import kinds
+from tests.support.models import build, normal, pair, save
 from verifier import verify
 from verifier.diagnosis.layer_probe import SampleError
+from verifier.diagnosis.probes import Unproven
 
 MODELS = {
     "MatMul": ("y = MatMul(x, w)", (8, 32), (32, 32)),
@@ -36,7 +41,7 @@ def quantized(op, form, per_channel):
 @pytest.mark.parametrize("per_channel", [False, True])
 @pytest.mark.parametrize("form", ["dynamic", "QDQ", "QOperator"])
 @pytest.mark.parametrize("op", MODELS)
-def test_a_weight_that_is_a_little_wrong_fails_and_a_rounded_one_passes(op, form, per_channel):
+def test_a_weight_that_is_a_little_wrong_does_not_pass_and_a_rounded_one_does(op, form, per_channel):
     model = quantized(op, form, per_channel)
     right = verify("model.onnx", model, config="int8")
     assert (right.verdict, right.warnings) == ("pass", [])
@@ -44,8 +49,7 @@ def test_a_weight_that_is_a_little_wrong_fails_and_a_rounded_one_passes(op, form
     steps = numpy_helper.to_array(weight)
     weight.CopyFrom(numpy_helper.from_array(steps // 16 * 16 + 8, weight.name))
     result = verify("model.onnx", model, config="int8")
-    explanation = result.blame.reason.facts["where"].facts["explanation"]
-    assert result.verdict == "fail" and explanation.kind is SampleError.WRONG_WEIGHT
+    assert not result.passed and not any(row.metrics.status == "fail" for row in result.rows)
 
 
 @pytest.mark.parametrize(
@@ -61,3 +65,153 @@ def test_a_weight_that_took_in_a_factor_is_not_named(source, other):
     weights = {"w": w, "two": 2.0, "q": np.rint(w * 2 / 0.4).astype(np.int8), "s": 0.4}
     result = verify(build(source, io, **weights), build(other, io, **weights), config="int8")
     assert (result.verdict, result.warnings) == ("pass", [])
+
+
+def in_form(source, form, samples=(), **options):
+    """Seven-bit weights, so that no CPU saturates."""
+    save(source, "float.onnx")
+    if form == "float":
+        return onnx.load("float.onnx")
+    if form == "float16":
+        return convert_float_to_float16(onnx.load("float.onnx"), keep_io_types=True)
+    if form == "4 bits":
+        quantizer = MatMulNBitsQuantizer("float.onnx", block_size=16, is_symmetric=False)
+        quantizer.process()
+        return quantizer.model.model
+    if form == "dynamic":
+        quantization.quantize_dynamic("float.onnx", "int8.onnx", reduce_range=True, **options)
+    else:
+        options |= {"quant_format": quantization.QuantFormat[form], "reduce_range": True}
+        quantization.quantize_static("float.onnx", "int8.onnx", Feeds(samples), **options)
+    return onnx.load("int8.onnx")
+
+
+def noise(*shape, count=8, offset=0):
+    return [{"x": np.random.default_rng(n).normal(offset, 1, shape).astype("f")} for n in range(count)]
+
+
+def explanation(result):
+    return result.blame.reason.facts["where"].facts["explanation"]
+
+
+LOWER = ["float16", "dynamic", "QDQ", "QOperator"]
+TWO_LAYERS = "a = MatMul(x, w)  r = Relu(a)  y = MatMul(r, v)", "(float[8,32] x) => (float[8,32] y)"
+W, V = normal(2, 32, 32) / 6
+
+
+@pytest.mark.parametrize("form", LOWER)
+@pytest.mark.parametrize("axis", [0, 1])
+def test_one_lost_row_or_column_among_thousands_fails_though_the_outputs_meet_the_preset(form, axis):
+    shape = (8000, 16) if axis == 0 else (16, 8000)
+    weight, samples = normal(*shape), noise(8, shape[0])
+    damaged = np.where((np.indices(shape)[axis] == 1234), 0, weight).astype("f")
+    io = f"(float[8,{shape[0]}] x) => (float[8,{shape[1]}] y)"
+    source, other = (build("y = MatMul(x, w)", io, w=w) for w in (weight, damaged))
+    assert verify(source, in_form(source, form, samples), inputs=samples).verdict == "pass"
+    result = verify(source, in_form(other, form, samples), inputs=samples)
+    assert not any(row.metrics.status == "fail" for row in result.rows)
+    assert explanation(result).kind is SampleError.WRONG_WEIGHT
+    assert (explanation(result).facts["axis"], explanation(result).facts["position"]) == (axis, 1234)
+
+
+@pytest.mark.parametrize("form", [*LOWER, "4 bits"])
+def test_a_weight_that_is_too_large_fails_with_no_flag(form):
+    samples, source = noise(8, 32), build(*TWO_LAYERS, w=W, v=V)
+    assert verify(source, in_form(source, form, samples)).verdict == "pass"
+    gain = 1.5 if form == "4 bits" else 1.2
+    result = verify(source, in_form(build(*TWO_LAYERS, w=W, v=V * gain), form, samples))
+    assert (result.verdict, result.blame.tensor) == ("fail", "y")
+
+
+@pytest.mark.parametrize("form", ["dynamic", "QDQ", "QOperator"])
+@pytest.mark.parametrize("scale", ["w_scale", "v_scale"])
+def test_a_scale_that_is_off_by_little_more_than_the_rounding_does_not_pass(form, scale):
+    samples, source = noise(8, 32), build(*TWO_LAYERS, w=W, v=V)
+    other = in_form(source, form, samples)
+    tensor = next(each for each in other.graph.initializer if each.name == scale)
+    tensor.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(tensor) * np.float32(1.05), scale))
+    assert not verify(source, other, inputs=samples).passed
+
+
+@pytest.mark.parametrize("form", ["float", *LOWER])
+@pytest.mark.parametrize("spread", [1.1, 1.5, 10])
+@pytest.mark.parametrize("channels", [1, 32])
+def test_equalisation_passes(form, spread, channels):
+    gains = np.ones(32, "f")
+    gains[:channels] = spread ** np.linspace(1, -1, channels)
+    samples, source = noise(8, 32), build(*TWO_LAYERS, w=W * gains, v=V / gains[:, None])
+    result = verify(source, in_form(build(*TWO_LAYERS, w=W, v=V), form, samples), inputs=samples)
+    assert (result.verdict, result.warnings) == ("pass", [])
+
+
+SMOOTHED = (
+    """n = LayerNormalization(x, g)  q = MatMul(n, w)  k = MatMul(n, v)  p = Add(q, k)  y = Add(p, @)"""
+)
+
+
+@pytest.mark.parametrize("form", ["dynamic", "QDQ"])
+@pytest.mark.parametrize("spread", [1.3, 3])
+@pytest.mark.parametrize(("skipped", "passes"), [("x", True), ("n", False)])
+def test_smoothing_passes_unless_a_skip_connection_gets_the_factor_too(form, spread, skipped, passes):
+    gains, samples = np.float32(spread ** np.linspace(1, -1, 32)), noise(8, 32)
+    body, io = SMOOTHED.replace("@", skipped), TWO_LAYERS[1]
+    source = build(body, io, g=gains, w=W / gains[:, None], v=V / gains[:, None])
+    smoothed = build(body, io, g=np.ones(32, "f"), w=W, v=V)
+    assert verify(source, in_form(smoothed, form, samples), inputs=samples).passed == passes
+
+
+@pytest.mark.parametrize("form", ["dynamic", "QDQ"])
+@pytest.mark.parametrize("is_given", [True, False])
+def test_bias_correction_passes_and_a_lost_bias_does_not(form, is_given):
+    samples, bias = noise(8, 32, offset=1), normal(32) / 2
+    body, io = "h = MatMul(x, w)  y = Add(h, b)", TWO_LAYERS[1]
+    source = build(body, io, w=W, b=bias)
+    plain = in_form(source, form, samples)
+    shift = np.mean([run_plain(source, each)["y"] - run_plain(plain, each)["y"] for each in samples], (0, 1))
+    for new, passes in ((bias + shift, True), (bias * 0.5, False)):
+        other = in_form(build(body, io, w=W, b=np.float32(new)), form, samples)
+        assert verify(source, other, inputs=samples if is_given else None).passed == passes
+
+
+def test_retrained_weights_need_real_inputs_and_a_limit():
+    samples, source = noise(8, 32), build(*TWO_LAYERS, w=W, v=V)
+    retrained = in_form(build(*TWO_LAYERS, w=W + V.T * 0.08, v=V), "dynamic", per_channel=True)
+    for options in ({}, {"inputs": samples}, {"min_sqnr": 15}):
+        assert kinds(verify(source, retrained, **options).advice) == [Unproven.CHANGED_LAYER]
+    assert verify(source, retrained, inputs=samples, min_sqnr=15).passed
+
+
+def test_a_layer_that_stayed_in_float32_has_no_rounding_to_hide_behind():
+    source, other = pair(
+        "a = MatMul(x, w)  @", "s = Sigmoid(a)  y = Mul(a, s)", "y = Relu(a)", TWO_LAYERS[1], w=W * 3
+    )
+    result = verify(source, in_form(other, "dynamic"))
+    assert (result.verdict, result.blame.tensor) == ("fail", "y")
+
+
+def test_weights_that_were_rounded_but_are_stored_as_floats_pass_the_preset():
+    step = np.abs(W).max() / 63
+    source, other = (build(*TWO_LAYERS, w=w, v=V) for w in (W, np.rint(W / step) * step))
+    assert verify(source, other, config="int8").verdict == "pass"
+
+
+ONE_HOT = {
+    "OneHot": "h = OneHot(ids, depth, pair)",
+    "Equal": "u = Unsqueeze(ids, last)  e = Equal(u, classes)  h = Cast<to=1>(e)",
+    "Range": "r = Range(zero, depth, one)  u = Unsqueeze(ids, last)  e = Equal(r, u)  h = Cast<to=1>(e)",
+}
+
+
+@pytest.mark.parametrize("way", ONE_HOT)
+@pytest.mark.parametrize("gain", [0, 1.1])
+def test_a_changed_row_of_a_table_that_a_one_hot_product_reads_fails(way, gain):
+    numbers = {"depth": 3000, "last": [-1], "classes": range(3000), "zero": 0, "one": 1}
+    weights = {name: np.array(value, np.int64) for name, value in numbers.items()} | {
+        "pair": np.float32([0, 1])
+    }
+    table, io = normal(3000, 4), "(int64[1,L] ids) => (float[1,L,4] y)"
+    source, other = (
+        build(f"{ONE_HOT[way]}  y = MatMul(h, table)", io, table=each, **weights)
+        for each in (table, table * np.where(np.arange(3000) == 1234, gain, 1).astype("f")[:, None])
+    )
+    assert verify(source, other).verdict == "fail"

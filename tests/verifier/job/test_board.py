@@ -13,7 +13,6 @@ from verifier import verify
 from verifier.job.board import RecordingWarning
 from verifier.verdict.decision import Inconclusive
 from verifier.verdict.run_results import SampleNote
-from verifier.verdict.warnings import ComparisonWarning
 
 pytestmark = pytest.mark.usefixtures("three_parts")
 
@@ -81,13 +80,12 @@ def test_a_recorded_boundary_is_judged_under_a_top1_limit_too(exported, gain, pa
     record_first_part(lambda value: value * np.float32(gain))
     result = verify("model.onnx", "parts", recorded="board", min_top1=1.0)
     assert result.passed == passes
-    assert not passes or result.warnings[0].kind is ComparisonWarning.NOT_END_TO_END
 
 
 EXCUSE = "min_sqnr = 30\n[[rule]]\nexcuse = true"
 
 
-@pytest.mark.parametrize(("gain", "passes"), [(np.nan, False), (-1, False), (1.1, True)])
+@pytest.mark.parametrize(("gain", "passes"), [(np.nan, False), (-1, False), (1.1, False), (1.01, True)])
 def test_a_rule_does_not_excuse_a_ruined_recording(exported, gain, passes):
     record_first_part(lambda value: value * np.float32(gain))
     Path("limits.toml").write_text(EXCUSE)

@@ -81,13 +81,11 @@ def test_the_reproducer_is_in_the_first_screen_and_can_be_copied(three_parts, vi
     assert status == 1 and "MatMul_c" in out and "(1 part on the CPU, 1 given sample" in out
 
 
-def test_a_conversion_leads_to_its_preset_and_then_to_its_layers(visit, run):
+def test_a_conversion_leads_to_its_layers(visit, run):
     quantize_dynamic(save(build(THREE_LAYERS, DYNAMIC)), "int8.onnx")
     verify("model.onnx", "int8.onnx", report="report")
-    assert "try --config int8" in visit().locator("#next p").first.inner_text()
-    verify("model.onnx", "int8.onnx", config="int8", report="report")
     (command,) = commands(visit(), "#next")
-    assert command == "verify model.onnx int8.onnx --config int8 --layers"
+    assert command == "verify model.onnx int8.onnx --layers"
     assert run(*shlex.split(command), "--report", "report").status == 0
     assert "most worth restoring is 'MatMul_" in visit().inner_text("#next")
 

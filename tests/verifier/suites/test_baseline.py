@@ -72,7 +72,7 @@ def test_a_lost_channel_is_noticed_beside_larger_errors():
         build(body, io, w=normal(16, 24) / 4, k=np.float32([box] * 4 + [1] * 19 + [last]))
         for box, last in ((640, 1), (650, 1), (650, 0))
     )
-    results = [verify(source, parts, config="int8") for parts in (rounded, zeroed)]
+    results = [verify(source, parts, min_sqnr=10) for parts in (rounded, zeroed)]
     (found,) = regressions(*results)
     assert (found.kind, found.facts["figure"], found.facts["subject"]) == (
         Regression.ERROR,

@@ -193,12 +193,12 @@ def test_a_case_is_verified_on_the_runtime_and_to_the_limit_that_it_was_split_fo
         return f'[[case]]\nname = "{name}"\npartition = {{ {runtime}{splitting} }}\n{verifying}\n'
 
     cases = [
-        case("too_noisy", verifying="min_sqnr = 60"),
+        case("too_noisy", ", min_sqnr = 10", "min_sqnr = 60"),
         case("within_its_limit", ", min_sqnr = 10"),
         case("held_to_more", ", min_sqnr = 10", "atol = 1e-6"),
-        case("other_device", verifying='min_sqnr = 60\nbackend = { cpu = "reference" }'),
+        case("other_device", ", min_sqnr = 10", 'min_sqnr = 60\nbackend = { cpu = "reference" }'),
         case("no_limit", ", min_sqnr = 10", "exact = false"),
-        case("on_the_cpu", verifying='backend = "onnxruntime"'),
+        case("on_the_cpu", ", min_sqnr = 10", 'backend = "onnxruntime"'),
     ]
     suite('[defaults]\nsource = "models/net.onnx"\n' + "".join(cases))
     verdicts = {name: row["verdict"] for name, row in index().items()}

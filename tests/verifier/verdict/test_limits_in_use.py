@@ -107,10 +107,10 @@ def test_an_overflow_in_float16_fails_and_is_named(options):
     assert reason.facts["label"] == "ReduceSum_t" and 1e5 <= reason.facts["peak"] < 2e5
 
 
-def test_float16_that_does_not_overflow_passes_its_preset_which_the_defaults_name():
-    result = verify(*norm_in_both_precisions(1), config="fp16")
-    assert (result.verdict, result.warnings) == ("pass", [])
-    assert facts(verify(*norm_in_both_precisions(1)).advice[:1], NextStep.PRESET)["preset"] == "fp16"
+@pytest.mark.parametrize("config", ["fp16", None])
+def test_float16_that_does_not_overflow_passes_its_preset(config):
+    result = verify(*norm_in_both_precisions(1), config=config)
+    assert (result.verdict, result.warnings, result.run["limits"]["min_sqnr"]) == ("pass", [], 34)
 
 
 def test_an_overflow_inside_a_body_fails():
@@ -166,7 +166,7 @@ def test_a_quantized_model_is_summed_up_in_a_line(run):
 
     quantize_dynamic(save(build(THREE_LAYERS)), "int8.onnx")
     status, out, _ = run("verify", "model.onnx", "int8.onnx")
-    assert status == 1 and "\n  quantised: 3 MatMul\n\n" in out and "--config int8" in out
+    assert status == 0 and "\n  quantised: 3 MatMul\n\n" in out and "the preset int8" in out
     assert len(onnx.load("int8.onnx").graph.node) > 15
 
 

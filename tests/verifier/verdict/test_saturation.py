@@ -7,7 +7,7 @@ from tests.support.judge import run_plain
 from tests.support.messages import kinds
 from tests.support.models import build
 from verifier import verify
-from verifier.verdict import warnings
+from verifier.verdict import decision
 from verifier.verdict.warnings import CauseWarning
 
 IO = "(float[1,16] x) => (float[1,16] y)"
@@ -48,12 +48,12 @@ def test_the_warning_follows_what_this_cpu_does():
     ],
 )
 def test_only_parts_that_it_could_explain_are_warned_of(monkeypatch, whole, part, is_exposed, saturates):
-    monkeypatch.setattr(warnings, "_backend_saturates", lambda job, choice: saturates)
+    monkeypatch.setattr(decision, "_backend_saturates", lambda job, choice: saturates)
     assert is_warned(whole, part) == (is_exposed and saturates)
 
 
 def test_a_failure_is_warned_of_however_small_its_error(monkeypatch):
-    monkeypatch.setattr(warnings, "_backend_saturates", lambda job, choice: True)
+    monkeypatch.setattr(decision, "_backend_saturates", lambda job, choice: True)
     result = verify(source(66), quantized(np.int8(65)), min_sqnr=50, inputs=SAMPLE)
     assert any(each.kind is CauseWarning.SATURATION and "reduce_range" in each for each in result.warnings)
 
@@ -67,7 +67,7 @@ def test_a_failure_is_warned_of_however_small_its_error(monkeypatch):
     ],
 )
 def test_a_convolution_with_an_exact_kernel_is_not_warned_of(monkeypatch, product, channels, is_exposed):
-    monkeypatch.setattr(warnings, "_backend_saturates", lambda job, choice: True)
+    monkeypatch.setattr(decision, "_backend_saturates", lambda job, choice: True)
     io = "(float[1,4,2,2] x) => (float[1,4,2,2] y)"
     body = f"q = QuantizeLinear(x, s, z)  p = {product}  y = Cast<to=1>(p)"
     weights = {"s": 1.0, "z": np.uint8(0), "zw": np.int8(0), "w": np.full((4, channels, 1, 1), 127, np.int8)}

@@ -1,0 +1,219 @@
+"""Tell whether rounding explains how a layer's result differs from the source's.
+
+A preset's limit is too loose to see a small fault beside the rounding. So the rounding is predicted, and
+whatever is left over is a change that needs another explanation.
+"""
+
+from __future__ import annotations
+
+import logging
+import math
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+import ml_dtypes
+import numpy as np
+from onnx import NodeProto
+
+from onnx_seam.backends.base import Backend
+from onnx_seam.backends.runner import Runner
+from onnx_seam.compare.numerics import decibels, magnitude_of, power_of, to_float64
+from onnx_seam.compare.thresholds import (
+    CHANNEL_ROUNDING_MARGIN,
+    GROSS_ERROR_DB,
+    OFFSET_SHARE,
+    PROBE_CHANNEL_DB,
+    PROBE_FLOAT_DB,
+    ROUNDING_MARGIN,
+)
+from onnx_seam.graph.index import Graph
+from onnx_seam.graph.quantization import (
+    QUANTIZING_OPS,
+    tensor_quantized_by,
+)
+from onnx_seam.graph.tensors import Array, TensorSpec, Values, dtype_of, is_float, numpy_dtype
+from onnx_seam.graph.unrounded import UnroundedModel
+from onnx_seam.sensitivity.layers import KeptRange, Layer, clip_bounds
+from onnx_seam.sensitivity.pairing import Pairing
+from onnx_seam.util.errors import LoadError, RunError
+
+logger = logging.getLogger(__name__)
+
+_FEWEST_STEPS = 127  # of a quantised activation, whose range may overshoot a bound by one
+
+
+class Residual(NamedTuple):
+    """The error of a result beside the rounding that was predicted. A ratio over 1 is more than rounding."""
+
+    error: Array
+    sqnr_db: float
+    ratio: float  # of the whole tensor
+    channel_ratio: float  # of its worst channel, along any axis
+    has_rounding: bool = False  # its nodes are in a lower precision
+
+    @property
+    def worst_ratio(self) -> float:
+        return max(self.ratio, self.channel_ratio)
+
+
+def residual_of(
+    pairing: Pairing, backend: Backend, layer: Layer, starts: Mapping[str, str], weights: Values
+) -> Residual | None:
+    """Run the part from `starts` to a layer's result, and measure what rounding does not explain.
+
+    `starts` are tensors of the part, each with the source's name, and `weights` replace some of its
+    own. Return None if no prediction can be made.
+    """
+    source, name = pairing.source, layer.end.result
+    nodes, read = pairing.part.nodes_making([layer.end.op_output, name], starts)
+    source_nodes, source_read = source.subgraphs.nodes_making([layer.tensor], set(starts.values()))
+    is_source_quantized = any(
+        source.subgraphs.graph.nodes[at].op_type in QUANTIZING_OPS for at in source_nodes
+    )
+    if is_source_quantized or not _holds_reals(layer.source_value) or any(n not in pairing for n in read):
+        return None
+
+    def run_source(values: Values) -> Array:
+        made = source.subgraphs.run(source_nodes, values, [layer.tensor], source.seed)
+        return np.asarray(made[layer.tensor])
+
+    try:
+        feeds, values = pairing.feeds(read), source.get(source_read)
+        rounded = dict(_rounded_inputs(pairing, feeds, values))
+        ref = run_source(values | rounded) if rounded else source[layer.tensor]
+        if any(pairing.part.graph.nodes[at].op_type in QUANTIZING_OPS for at in nodes):
+            return _unrounded_residual(pairing, backend, layer, nodes, feeds, ref, weights)
+        made = pairing.part.run(nodes, feeds | weights, [name], source.seed)[name]
+        got = pairing.decoded(name, made, dtype_of(ref))
+        if not layer.half_dtype:
+            return _residual(got, ref, 0)
+        moved = {key: _in_last_place(value, layer.half_dtype) for key, value in values.items()}
+        return _residual(got, ref, _in_last_place(run_source(moved), layer.half_dtype) - ref)
+    except (LoadError, RunError) as error:
+        logger.info("Cannot predict the rounding of %r: %s", layer.tensor, error.cause)
+        return None
+
+
+def _rounded_inputs(pairing: Pairing, feeds: Values, values: Values) -> Iterator[tuple[str, Array]]:
+    """Yield the source's `values` as the part gets them, where an earlier quantiser has rounded them."""
+    for own, fed in feeds.items():
+        name = pairing.pairs.get(own, "")
+        if not _holds_reals(values.get(name)) or fed is values[name]:
+            continue
+        # Integers are rounded with the part's own scale, so that one which is not their maker's still shows.
+        fed = fed if is_float(dtype_of(fed)) else pairing.feeds([own], values)[own]
+        real = pairing.decoded(own, fed, dtype_of(values[name]))
+        is_real = is_float(dtype_of(feeds[own]))
+        if not is_real or GROSS_ERROR_DB <= power_of(real, values[name]).db < math.inf:
+            yield name, real
+
+
+def _unrounded_residual(
+    pairing: Pairing,
+    backend: Backend,
+    layer: Layer,
+    nodes: list[int],
+    feeds: Values,
+    ref: Array,
+    weights: Values,
+) -> Residual | None:
+    """Run quantised nodes without rounding activations, and again with their weights rounded anew."""
+    part, name = pairing.part, layer.end.result
+    unrounded = UnroundedModel(
+        part.model(nodes, feeds, {name: TensorSpec()}), dict(_fused_activations(pairing, nodes))
+    )
+    runner = Runner(Graph(unrounded.model), backend)
+    integers = pairing.quantization(name, part.types[name].dtype)
+    low, high = _range_of_result(pairing, layer)
+
+    def run(*, are_rounded_again: bool) -> Array:
+        made = runner.run(
+            feeds | unrounded.weights(are_rounded_again=are_rounded_again) | weights, pairing.source.seed
+        )
+        real = integers.real(made[name]) if integers else made[name]
+        return np.asarray(np.clip(pairing.decoded(name, real.astype(ref.dtype), dtype_of(ref)), low, high))
+
+    got, ref = run(are_rounded_again=False), np.clip(ref, low, high)
+    residual = _residual(got, ref, 0)
+    if residual is None or residual.worst_ratio <= 1:
+        return residual and residual._replace(has_rounding=True)
+    return _residual(got, ref, run(are_rounded_again=True) - got)
+
+
+def _range_of_result(pairing: Pairing, layer: Layer) -> KeptRange:
+    """Return the range to which a layer's own quantiser clips its result. It may stand for a Relu."""
+    nodes = filter(None, map(pairing.part.graph.producer_node, layer.end.names))
+    return next(filter(None, (_range_of(pairing, node) for node in nodes)), KeptRange())
+
+
+def _fused_activations(pairing: Pairing, nodes: list[int]) -> Iterator[tuple[str, KeptRange]]:
+    """Yield the output of each quantiser whose range does the work of a Relu or a Clip, with that one's."""
+    source = pairing.source.subgraphs.graph
+    for node in (pairing.part.graph.nodes[at] for at in nodes):
+        activation = source.producer_node(pairing.pairs.get(tensor_quantized_by(node) or "", ""))
+        bounds = KeptRange() if activation is None else clip_bounds(source, activation)
+        own = _range_of(pairing, node) if bounds != KeptRange() else None
+        if own and np.allclose(bounds.clipped(np.array(own)), own, atol=(own.high - own.low) / _FEWEST_STEPS):
+            yield node.output[0], bounds
+
+
+def _range_of(pairing: Pairing, node: NodeProto) -> KeptRange | None:
+    """Return the real values that a node can give, if it quantises with one fixed scale."""
+    dtype = pairing.part.types[node.output[0]].dtype if tensor_quantized_by(node) else 0
+    params = pairing.quantization(node.output[0], dtype) if dtype else None
+    return KeptRange(*params.real_range(dtype)) if params and params.axis is None else None
+
+
+def _in_last_place(value: Array, half_dtype: int) -> Array:
+    """Move each value by up to one last place of a half type, and round it to that type."""
+    if not _holds_reals(value):
+        return value
+    half = numpy_dtype(half_dtype)
+    info = ml_dtypes.finfo(half)  # type: ignore[no-untyped-call]
+    moved = to_float64(value) * (1 + float(info.eps) * np.cos(np.arange(value.size)).reshape(value.shape))
+    return np.asarray(np.clip(moved, float(info.min), float(info.max))).astype(half).astype(value.dtype)
+
+
+def _holds_reals(value: object) -> bool:
+    return (
+        isinstance(value, np.ndarray)
+        and is_float(dtype_of(value))
+        and value.dtype.kind != "c"
+        and value.size > 0
+    )
+
+
+def _residual(got: Array, ref: Array, rounding: Array | float) -> Residual | None:
+    """Compare an error with one draw of the error that rounding would make. A mask's filler is left out."""
+    if np.shape(got) != ref.shape or np.shape(rounding) not in ((), ref.shape):
+        return None
+    with np.errstate(all="ignore"):
+        counts = np.abs(to_float64(ref)) < magnitude_of(ref).masked_from
+        error, signal, noise = (
+            np.where(counts, each, 0).astype(np.float64)
+            for each in (to_float64(got) - to_float64(ref), ref, np.nan_to_num(rounding))
+        )
+        powers = [np.square(each) for each in (error, signal, noise)]
+        wrong, wanted, predicted = (float(each.mean()) for each in powers)
+        if not math.isfinite(wrong):
+            return Residual(error, -math.inf, math.inf, math.inf)
+        ratio = wrong and np.divide(wrong, ROUNDING_MARGIN * predicted + wanted / 10 ** (PROBE_FLOAT_DB / 10))
+        channel_ratio = 0.0
+        for axis in range(ref.ndim if wrong else 0):
+            others = tuple(other for other in range(ref.ndim) if other != axis)
+            errors, signals, noises = (each.mean(others) for each in powers)
+            allowed = CHANNEL_ROUNDING_MARGIN * np.maximum(noises, predicted)
+            allowed += np.maximum(signals, wanted) / 10 ** (PROBE_CHANNEL_DB / 10)
+            channel_ratio = max(channel_ratio, float(np.nanmax(errors / allowed)))
+    return Residual(error, decibels(wanted, wrong), float(ratio), channel_ratio, predicted > 0)
+
+
+def is_an_offset(error: Array) -> bool:
+    """Tell whether an error is nearly one value for each channel, wherever it has not been clipped away."""
+    total = float(np.square(error).sum())
+    for axis in range(error.ndim):
+        others = tuple(other for other in range(error.ndim) if other != axis)
+        counts = np.maximum(np.count_nonzero(error, axis=others or None), 1) if others else 1
+        if float((np.square(error.sum(others)) / counts).sum()) >= OFFSET_SHARE * total:
+            return True
+    return not error.ndim
