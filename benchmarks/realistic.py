@@ -1,10 +1,13 @@
-"""Realistic inputs for the real models: sentences, photographs and printed text."""
+"""Realistic inputs for the real models: sentences, photographs, printed text and a synthetic voice."""
 
 import numpy as np
 from huggingface_hub import hf_hub_download
 from PIL import Image, ImageDraw, ImageFont
 from skimage import data
 from tokenizers import Tokenizer
+
+from tests.support.judge import run_session, session
+from tests.support.real_models import real_model
 
 SENTENCES = [
     "The night train to Lisbon was cancelled because of a storm on the coast.",
@@ -17,6 +20,16 @@ SENTENCES = [
     "Bees find flowers by colour and by scent.",
 ]
 PHOTOGRAPHS = ["astronaut", "chelsea", "coffee", "rocket", "camera", "coins", "brick", "grass"]
+PORTRAITS = [  # the photograph, and a square in it that holds the face
+    ("astronaut", (96, 0, 352, 256)),
+    ("camera", (130, 50, 330, 250)),
+    ("astronaut", (0, 0, 512, 512)),
+    ("astronaut", (150, 40, 310, 200)),
+    ("camera", (60, 30, 360, 330)),
+    ("astronaut", (140, 10, 500, 370)),
+]
+RATE, FRAME = 16000, 512
+VOWELS = [(730, 1090, 2440), (270, 2290, 3010), (570, 840, 2410), (530, 1840, 2480)]  # formants, in Hz
 
 
 def tokens(repository, texts, length=None):
@@ -64,6 +77,51 @@ def ocr_det():
 
 def ocr_rec():
     return [{"x": _planes(printed([line], (320, 48), 32), 127.5, 127.5)} for line in SENTENCES[:6]]
+
+
+def yolo():
+    """Ordinary portraits, every other one mirrored: two of the model's classes are faces."""
+    photographs = ((Image.fromarray(getattr(data, name)()), square) for name, square in PORTRAITS)
+    planes = (_planes(image.resize((320, 320), box=square), 0, 255) for image, square in photographs)
+    return [{"images": each[..., :: (-1) ** at].copy()} for at, each in enumerate(planes)]
+
+
+def _voice(pitch, hiss, draw):
+    """One second of vowels that glide into each other, on a falling pitch, in white noise."""
+    time = np.arange(RATE) / RATE
+    pitches = pitch * (1.15 - 0.3 * time + 0.03 * np.sin(2 * np.pi * 3 * time))
+    harmonics = np.arange(1, 31)[:, None]
+    gains = 1 / harmonics
+    for track in draw.permutation(VOWELS).T:
+        ratio = harmonics * pitches / np.interp(time, np.linspace(0, 1, len(track)), track)
+        gains = gains / np.hypot(1 - ratio**2, ratio / 8)
+    wave = (gains * np.sin(2 * np.pi * harmonics * np.cumsum(pitches) / RATE)).sum(0)
+    wave *= 0.1 + np.sin(2 * np.pi * 2 * time) ** 2  # four syllables
+    return 0.05 * wave / wave.std() + draw.normal(0, hiss, RATE)
+
+
+def _streamed(name, hop, window, features):
+    """Return the frames at the height of each syllable, with the state that the model has reached by then."""
+    loaded, samples = session(real_model(name)), []
+    signal, *states = loaded.get_inputs()
+    for pitch, hiss in ((120, 0.01), (210, 0.02), (160, 0.004), (100, 0.025)):
+        wave = _voice(pitch, hiss, np.random.default_rng(pitch))
+        state, frames = {each.name: np.zeros(each.shape, np.float32) for each in states}, []
+        for start in range(0, RATE - FRAME, hop):
+            spectrum = features(np.fft.rfft(wave[start : start + FRAME] * window))
+            frames.append(state | {signal.name: spectrum.astype(np.float32).reshape(signal.shape)})
+            state = dict(zip(state, list(run_session(loaded, frames[-1]).values())[1:], strict=True))
+        samples += [frames[eighth * RATE // 8 // hop] for eighth in (3, 5, 7, 1)]
+    return samples
+
+
+def gtcrn():
+    window = np.sqrt(np.hanning(FRAME + 1)[:-1])
+    return _streamed("gtcrn", 256, window, lambda bins: np.stack([bins.real, bins.imag], -1))
+
+
+def dtln():
+    return _streamed("dtln", 128, 1, np.abs)
 
 
 def kokoro():

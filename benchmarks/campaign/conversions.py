@@ -1,4 +1,7 @@
-"""The forms in which parts are shipped. Each takes a part's file, and what it is fed on realistic inputs."""
+"""The forms in which parts are shipped.
+
+Each takes a part's file, what it is fed on realistic inputs, and the nodes that must not be quantised.
+"""
 
 import logging
 
@@ -9,33 +12,49 @@ from onnxruntime import quantization
 from onnxruntime.transformers import float16 as to_float16
 
 from tests.support.calibration import Feeds
-from tests.support.judge import run_plain
+from tests.support.judge import run_session, session
+from tests.support.real_models import real_model
 
 FLOAT, FLOAT16 = onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16
+PRODUCTS = ("Conv", "MatMul", "Gemm")
+STEMS = {  # how many of a model's first convolutions lose too much to be quantised
+    "int8": {"resnet50": 4, "ocr_det": 24, "ocr_rec": 8, "yolo": 7, "gtcrn": 2},
+    "w8a16": {"gtcrn": 2},
+}
+SENSITIVE = {  # convolutions, by number, whose 8-bit weights alone bring the output down to about 30 dB
+    "ocr_det": [6, 10, 16, 18, 20],
+    "ocr_rec": [14, 18, 20, 24, 28, 30, 32],
+}
 logging.getLogger().setLevel(logging.ERROR)
 
 
-def plain(path, feeds):
+def plain(path, feeds, kept):
     pass
 
 
-def optimized(path, feeds):
+def optimized(path, feeds, kept):
     onnx.save(onnxslim.slim(onnx.load(path)), path)
 
 
-def float16(path, feeds):
-    """As a careful user would, keep in float32 each node whose real values or weights do not fit."""
-    model = with_initializers(onnx.load(path))
+def real_values(model, feeds):
+    """Yield, for each sample, the weights, the inputs and every float that the model computes."""
     watched = onnx.shape_inference.infer_shapes(model)
     floats = [value for value in watched.graph.value_info if value.type.tensor_type.elem_type == FLOAT]
     watched.graph.output.extend(floats)
-    values = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in model.graph.initializer}
-    values |= feeds[0] | run_plain(watched, feeds[0])
+    weights = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in model.graph.initializer}
+    loaded = session(watched)
+    return (weights | feed | run_session(loaded, feed) for feed in feeds)
+
+
+def float16(path, feeds, kept):
+    """As a careful user would, keep in float32 each node whose real values or weights do not fit."""
+    model = with_initializers(onnx.load(path))
+    values = next(real_values(model, feeds))
     large = {
         name for name, value in values.items() if np.any((value > 1e4) | ((value < -1e4) & (value > -1e30)))
     }
-    kept = [node.name for node in model.graph.node if large.intersection([*node.input, *node.output])]
-    model = to_float16.convert_float_to_float16(model, keep_io_types=True, node_block_list=kept)
+    blocked = touching(model, large)
+    model = to_float16.convert_float_to_float16(model, keep_io_types=True, node_block_list=blocked)
     # Between two such nodes the converter casts down and up again, which would overflow on real hardware.
     casts = {node.output[0]: node for node in model.graph.node if node.op_type == "Cast"}
     for node in casts.values():
@@ -58,18 +77,62 @@ def with_initializers(model):
     return model
 
 
-def int8(path, feeds):
-    """Convolutions are calibrated, in QDQ form. A transformer's products are quantised dynamically."""
+def touching(model, names):
+    return [node.name for node in model.graph.node if names.intersection([*node.input, *node.output])]
+
+
+def beyond(limit, model, feeds):
+    """Return the nodes that read or write a value larger than `limit`: a mask's filler, or an outlier."""
+    values = next(real_values(model, feeds))
+    return touching(model, {name for name, value in values.items() if np.any(np.abs(value) > limit)})
+
+
+def delicate(name, form):
+    """Return the nodes that stay in float: the stem, the sensitive convolutions and the grouped ones."""
+    nodes = list(onnx.load(real_model(name)).graph.node)
+    convs = [node for node in nodes if node.op_type == "Conv"]
+    count = STEMS.get(form, {}).get(name)
+    stem = nodes[: nodes.index(convs[count])] if count else []
+    sensitive = [convs[number] for number in SENSITIVE.get(name, ())]
+    grouped = [node for node in nodes if any(a.name == "group" and a.i > 1 for a in node.attribute)]
+    return {node.name for node in (*stem, *sensitive, *grouped) if node.name}
+
+
+def int8(path, feeds, kept):
+    """Convolutions are calibrated, in QDQ form. Other models' products are quantised dynamically.
+
+    Weights keep to 7 bits, so that no sum saturates on a CPU without VNNI.
+    """
     model = with_initializers(onnx.load(path))
     onnx.save(model, path)
+    options = {"per_channel": True, "reduce_range": True}
     if any(node.op_type == "Conv" for node in model.graph.node):
-        # A MobileNet's first layers and depthwise ones lose too much for a correct conversion.
-        products = [node for node in model.graph.node if node.op_type in ("Conv", "MatMul", "Gemm")]
-        depthwise = [node for node in products if any(a.name == "group" and a.i > 1 for a in node.attribute)]
-        chosen = [node.name for node in products[8 if depthwise else 0 :] if node not in depthwise]
-        quantization.quantize_static(path, path, Feeds(feeds), nodes_to_quantize=chosen, per_channel=True)
+        products = [n for n in model.graph.node if n.op_type in PRODUCTS and n.name not in kept]
+        results = {node.output[0] for node in products}
+        fused = [node for node in model.graph.node if node.op_type == "Relu" and node.input[0] in results]
+        chosen = [node.name for node in (*products, *fused)]
+        if chosen:  # none would mean all
+            quantization.quantize_static(path, path, Feeds(feeds), nodes_to_quantize=chosen, **options)
     else:
-        quantization.quantize_dynamic(path, path, op_types_to_quantize=["MatMul"], per_channel=True)
+        options["nodes_to_exclude"] = beyond(100, model, feeds)
+        quantization.quantize_dynamic(path, path, op_types_to_quantize=["MatMul"], **options)
 
 
-PRESETS = {plain: None, optimized: "fp32", float16: "fp16", int8: "int8"}
+def w8a16(path, feeds, kept):
+    """Every op that the quantiser knows, in QDQ form, with 8-bit weights and 16-bit activations."""
+    model = with_initializers(onnx.load(path))
+    onnx.save(model, path)
+    # A default session would itself quantise the weights of a float Conv between a DQ and a Q.
+    results = {name for node in model.graph.node if node.name in kept for name in node.output}
+    quantization.quantize_static(
+        path,
+        path,
+        Feeds(feeds),
+        per_channel=True,
+        activation_type=quantization.QuantType.QUInt16,
+        nodes_to_exclude=[*beyond(1e4, model, feeds), *touching(model, results)],
+        extra_options={"UseQDQContribOps": True},
+    )
+
+
+FORMS = {form.__name__: form for form in (plain, optimized, float16, int8, w8a16)}

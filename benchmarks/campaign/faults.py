@@ -100,11 +100,13 @@ def become(op_type, operands=None):
 
 
 def flowing(graph):
-    """Return the tensors that depend on the graph's inputs."""
-    names = {value.name for value in graph.input}
-    for node in graph.node:
-        if names.intersection(node.input) and node.op_type != "Shape":
-            names.update(node.output)
+    """Return the tensors that depend on the graph's inputs. The float16 converter leaves nodes unsorted."""
+    names, known = {value.name for value in graph.input}, 0
+    while known < len(names):
+        known = len(names)
+        for node in graph.node:
+            if names.intersection(node.input) and node.op_type != "Shape":
+                names.update(filter(None, node.output))
     return names
 
 
