@@ -22,7 +22,15 @@ _MIN_SIDE = 5  # a fixed size below this is taken for channels
 MAX_PIXELS = 120 * 10**6
 _FORMATS = ("JPEG", "PNG", "BMP")
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
-_EXIF_ORIENTATION, _NOT_UPRIGHT = 0x0112, range(2, 9)
+_HUGE_PIXELS = 25 * 10**6
+_REDUCING_GAP = 16  # times the final size, which leaves the result within a level or two of a direct resize
+_REDUCIBLE_MODES = ("L", "LA", "RGB", "RGBA", "CMYK")
+_EXIF_ORIENTATION = 0x0112
+# By orientation. Pillow's exif_transpose also rewrites the other tags, and fails on any of a wrong type.
+_TURNS_IN_PLACE = ("FLIP_LEFT_RIGHT", "ROTATE_180", "FLIP_TOP_BOTTOM")
+_TURNS: dict[object, str] = dict(
+    enumerate((*_TURNS_IN_PLACE, "TRANSPOSE", "ROTATE_270", "TRANSVERSE", "ROTATE_90"), 2)
+)
 
 NoteChange = Callable[[str], None]  # is told, in a few words, of each change that is made to an image
 
@@ -181,10 +189,22 @@ def _read_pixels(path: Path, layout: ImageLayout, note: NoteChange) -> Array:
         with warnings.catch_warnings(action="ignore"), pillow.open(path, formats=_FORMATS) as opened:
             if opened.width * opened.height > MAX_PIXELS:
                 raise pillow.DecompressionBombError
-            opened.load()
-            image = _with_channels(_turned_upright(opened, note), layout.channels, note)
-            size = _target_size(image.width, image.height, layout)
-            if size != image.size:
+            turn = _TURNS.get(_orientation(opened))
+            is_sideways = turn not in (None, *_TURNS_IN_PLACE)
+            width, height = opened.size[:: -1 if is_sideways else 1]
+            size = _target_size(width, height, layout)
+            if size[0] * size[1] > MAX_PIXELS:
+                raise SeamError(
+                    f"the image {path} would be {size[0]:,} by {size[1]:,} once it is scaled to the input, "
+                    f"which is more than {MAX_PIXELS // 10**6} million pixels",
+                    "Crop it, or fix both sides with --shape.",
+                )
+            image = _reduced_if_huge(opened, size[:: -1 if is_sideways else 1])
+            if turn:
+                note("turned upright by their EXIF tags")
+                image = image.transpose(pillow.Transpose[turn])
+            image = _with_channels(image, layout.channels, note)
+            if size != (width, height):
                 note(f"resized to {format_shape([layout.fixed(axis) for axis in 'HW'])} (bilinear)")
                 image = image.resize(size, pillow.Resampling.BILINEAR)
             return np.asarray(image).reshape(size[1], size[0], layout.channels)
@@ -199,16 +219,23 @@ def _read_pixels(path: Path, layout: ImageLayout, note: NoteChange) -> Array:
         raise SeamError(f"cannot read the image {path}: {cause}", "Replace it, or take it out.") from error
 
 
-def _turned_upright(image: Any, note: NoteChange) -> Any:
-    """Apply the image's EXIF orientation."""
+def _orientation(image: Any) -> object:
     try:
-        is_turned = image.getexif().get(_EXIF_ORIENTATION) in _NOT_UPRIGHT
+        return image.getexif().get(_EXIF_ORIENTATION)
     except SyntaxError:  # damaged tags, which a viewer passes over too
-        is_turned = False
-    if not is_turned:
-        return image
-    note("turned upright by their EXIF tags")
-    return import_extra("PIL.ImageOps", "images").exif_transpose(image)
+        return None
+
+
+def _reduced_if_huge(image: Any, size: tuple[int, ...]) -> Any:
+    """Decode an image. A huge one is first averaged down towards `size`, as each conversion copies it."""
+    least = tuple(side * _REDUCING_GAP for side in size)
+    is_huge = image.width * image.height > _HUGE_PIXELS
+    if is_huge:
+        image.draft(None, least)  # a JPEG can be decoded at a fraction of its size
+    image.load()
+    is_plain = image.mode in _REDUCIBLE_MODES and "transparency" not in image.info
+    box = import_extra("PIL.Image", "images").Resampling.BOX
+    return image.resize(tuple(map(min, image.size, least)), box) if is_huge and is_plain else image
 
 
 def _with_channels(image: Any, channels: int, note: NoteChange) -> Any:

@@ -4,10 +4,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from PIL import Image
+from onnx import TensorProto
+from PIL import Image, ImageOps
 
 from onnx_seam.data.adapter import Adjustment, InputWarning
-from partitioner import partition
+from onnx_seam.data.images import ImageLayout, Normalization, read_image
+from partitioner import SeamError, partition
 from tests.support.messages import facts
 from tests.support.models import build, save
 from verifier import verify
@@ -178,3 +180,38 @@ def test_bad_images_and_flags_are_refused_by_name(refused, declared, damage, fla
     save(build("y = Identity(x)", f"({declared} x) => ({declared} y)"))
     Path("photos/a.png").write_bytes(damage(Path("photos/a.png").read_bytes()))
     assert words in refused("verify", "model.onnx", "model.onnx", "--inputs", "photos", *flags)
+
+
+def as_read(file, height, width):
+    layout = ImageLayout("HWC", {"H": height, "W": width, "C": 3})
+    return read_image(Path(file), layout, Normalization((), (), "rgb"), TensorProto.UINT8, lambda _: None)
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_each_orientation_is_turned_as_pillow_turns_it_even_beside_a_mistyped_tag(orientation):
+    def exif(*others):
+        tags = [(0x0112, 3, 1, orientation), *others]
+        entries = b"".join(struct.pack("<HHII", *tag) for tag in tags)
+        return b"Exif\0\0II*\0" + struct.pack("<IH", 8, len(tags)) + entries + bytes(4)
+
+    image = Image.fromarray(np.random.default_rng(0).integers(0, 256, (6, 9, 3), np.uint8))
+    image.save("sound.jpg", exif=exif())
+    image.save("odd.jpg", exif=exif((0x011A, 2, 2, ord("9"))))  # a resolution, as text
+    with Image.open("sound.jpg") as sound:
+        np.testing.assert_array_equal(as_read("odd.jpg", None, None), ImageOps.exif_transpose(sound))
+
+
+def test_an_image_that_scaling_would_take_past_the_limit_is_refused():
+    Image.new("1", (900_000, 2)).save("strip.png")
+    with pytest.raises(SeamError, match=r"strip\.png would be 21,600,000 by 48"):
+        as_read("strip.png", 48, None)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("file", ["huge.jpg", "huge.bmp"])
+def test_a_huge_image_gives_nearly_what_a_direct_resize_does(file):
+    small = Image.fromarray(np.random.default_rng(0).integers(0, 256, (12, 12, 3), np.uint8))
+    small.resize((6000, 4400)).save(file)
+    with Image.open(file) as huge:
+        direct = np.asarray(huge.resize((8, 8), Image.Resampling.BILINEAR), int)
+    assert np.abs(as_read(file, 8, 8) - direct).max() <= 2
