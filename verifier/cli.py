@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -36,12 +37,14 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _verify(json: bool = False, **options: Any) -> int:
     """Verify, print the summary or the JSON report, and return the exit status."""
     from onnx_seam.cli.terminal import print_line, print_warnings, show_progress
+    from onnx_seam.util.processes import stdout_to_stderr
     from verifier.api.verify import verify
     from verifier.report.files import report_json
     from verifier.report.summary import summary
 
     options.setdefault("report", Path("reports", Path(options["source"]).stem.lstrip(".") or "model"))
-    with show_progress():
+    # A backend may print, in Python or in native code.
+    with stdout_to_stderr(), contextlib.redirect_stdout(sys.stderr), show_progress():
         result = verify(**options)
     status, style = _OUTCOMES[result.verdict]
     print_warnings(result.warnings)

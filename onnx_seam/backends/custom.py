@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+from collections.abc import Iterator, Mapping, Sequence
 from copy import deepcopy
 from importlib import import_module
 from typing import Any
@@ -12,8 +13,10 @@ from onnx_seam.backends.base import BackendChoice, temporary_copy
 from onnx_seam.graph.storage.model import Model
 from onnx_seam.graph.storage.scratch import Scratch
 from onnx_seam.graph.tensors import Values
-from onnx_seam.util.errors import LoadError, RunError, SeamError
-from onnx_seam.util.messages import Message, one_line
+from onnx_seam.util.errors import LoadError, RunError, SeamError, SetupError
+from onnx_seam.util.messages import Message, counted, one_line, quoted
+
+_RETURN_ALL = "Return a list with a value for each name that it is given, or a dict by those names."
 
 
 class CustomBackend:
@@ -27,9 +30,9 @@ class CustomBackend:
         sys.path.append(folder)
         try:
             self._load = getattr(import_module(module), name)(**options).load
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             raise SeamError(
-                f"cannot create the backend {choice.name}: {type(error).__name__}: {one_line(error)}",
+                f"cannot create the backend {choice.name}: {type(error).__name__}: {_words_of(error)}",
                 "Name an importable module and a class in it, whose load(path) returns a session.",
             ) from error
         finally:
@@ -49,13 +52,37 @@ class CustomSession:
         path = temporary_copy(model, self._scratch)
         try:
             self._session = load(str(path))
-        except Exception as error:
-            raise LoadError(one_line(error)) from error
+        except (Exception, SystemExit) as error:
+            raise LoadError(_words_of(error)) from error
 
     def run(self, feeds: Values) -> Values:
         try:
             # Copies, as a backend that works in place must not reach the values that it is judged by.
             results = self._session.run(list(self._outputs), deepcopy(feeds))
-            return dict(zip(self._outputs, deepcopy(list(results)), strict=True))
-        except Exception as error:
-            raise RunError(one_line(error)) from error
+            results = deepcopy(list(results) if isinstance(results, Iterator) else results)
+        except (Exception, SystemExit) as error:
+            raise RunError(_words_of(error)) from error
+        return self._by_name(results)
+
+    def _by_name(self, results: object) -> Values:
+        """Name the results. A wrong number of them is the backend's mistake, and says nothing of a part."""
+        names = self._outputs
+        if isinstance(results, Mapping):
+            if missing := [name for name in names if name not in results]:
+                raise SetupError(f"the backend's run() left out {quoted(missing)}", _RETURN_ALL)
+            return {name: results[name] for name in names}
+        if not isinstance(results, Sequence) or len(results) != len(names):
+            given = (
+                counted(len(results), "value")
+                if isinstance(results, Sequence)
+                else f"a {type(results).__name__}"
+            )
+            cause = f"the backend's run() returned {given}, where {counted(len(names), 'output')} should come"
+            raise SetupError(cause, _RETURN_ALL)
+        return dict(zip(names, results, strict=True))
+
+
+def _words_of(error: BaseException) -> str:
+    if isinstance(error, SystemExit):
+        return f"it called sys.exit({'' if error.code is None else repr(error.code)})"
+    return one_line(str(error) or type(error).__name__)

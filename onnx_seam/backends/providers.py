@@ -3,9 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
-import os
-import sys
 import threading
 from collections.abc import Iterator, Mapping
 from importlib import import_module
@@ -23,6 +20,7 @@ from onnx_seam.backends.vendors import (
     provider_stem,
     vendor_of,
 )
+from onnx_seam.util import processes
 from onnx_seam.util.errors import SeamError
 from onnx_seam.util.imports import missing_extra
 from onnx_seam.util.messages import command_line, did_you_mean, one_line
@@ -145,14 +143,6 @@ def _register(name: str, library: Path) -> list[str]:
 
 @contextlib.contextmanager
 def stdout_to_stderr() -> Iterator[None]:
-    """Send what native code prints to standard error, since standard output may be someone's JSON."""
-    with _lock, contextlib.ExitStack() as undo:
-        with contextlib.suppress(OSError, ValueError, AttributeError):  # a stream may be closed
-            sys.stdout.flush()
-            saved = os.dup(1)
-            undo.callback(os.close, saved)
-            undo.callback(os.dup2, saved, 1)
-            os.dup2(2, 1)
-            if sys.platform != "win32":
-                undo.callback(ctypes.CDLL(None).fflush, None)
+    """Keep what a provider prints off standard output, one thread at a time."""
+    with _lock, processes.stdout_to_stderr():
         yield

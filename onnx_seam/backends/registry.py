@@ -17,7 +17,7 @@ from onnx_seam.backends.base import Backend, BackendChoice, Packing
 from onnx_seam.util.errors import SeamError
 from onnx_seam.util.messages import did_you_mean, quoted
 from onnx_seam.util.notation import Settings, as_list, split_list, whole_number
-from onnx_seam.util.option_groups import OPTIMIZATION_LEVELS, BackendOptions, Libraries
+from onnx_seam.util.option_groups import MAX_THREADS, OPTIMIZATION_LEVELS, BackendOptions, Libraries
 
 ONNXRUNTIME, REFERENCE = "onnxruntime", "reference"
 EVERY_DEVICE = ""
@@ -170,7 +170,7 @@ def choose_backends(options: BackendOptions) -> Backends:
         raise SeamError(
             f"unknown graph optimisation {level!r}", f"Choose from {', '.join(OPTIMIZATION_LEVELS)}."
         )
-    threads = whole_number(options.threads, "--threads", 1)
+    threads = whole_number(options.threads, "--threads", 1, MAX_THREADS)
     baseline = replace(default_choice(options.custom_ops), threads=threads)
     names, providers = by_device(options.backend), by_device(options.provider)
     general = names.get(EVERY_DEVICE, baseline.name)

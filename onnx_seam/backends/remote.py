@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import os
 import weakref
 from functools import cache
 from pathlib import Path
@@ -13,18 +12,14 @@ from onnx import ModelProto
 
 from onnx_seam.backends.base import BackendChoice, NodePlacement
 from onnx_seam.backends.registry import capabilities_of, create_backend
-from onnx_seam.backends.vendors import vendor_of
+from onnx_seam.backends.time_limits import time_limit
 from onnx_seam.backends.worker import Worker, WorkerError, WorkerTimeout
-from onnx_seam.graph import protos
 from onnx_seam.graph.storage.model import Model
-from onnx_seam.graph.tensors import Values, stored_bytes
+from onnx_seam.graph.tensors import Values
 from onnx_seam.util.errors import LoadError, RunError, SeamError, SetupError
 from onnx_seam.util.messages import Message
 
-TIME_LIMIT_VARIABLE = "ONNX_SEAM_COMPILE_SECONDS"
-_BASE_SECONDS, _SECONDS_PER_MB, _SECONDS_PER_NODE = 20, 2, 0.1
 _START_SECONDS = 120
-_RUN_TIME_FACTOR = 10  # a run on a simulator may take this many times the limit on a compile
 
 
 class CompileTimeout(LoadError):
@@ -58,7 +53,7 @@ class RemoteBackend:
 
     def open(self, model: Model, choice: BackendChoice, owner: object) -> tuple[int, list[NodePlacement]]:
         """Load a model, and return a handle that lasts as long as `owner`, and where its nodes run."""
-        handle, seconds = next(self._handles), compile_time_limit(model, choice)
+        handle, seconds = next(self._handles), time_limit(model, choice).load
         serialized = model.proto.SerializeToString(), model.name, model.path.absolute(), model.root
         try:
             placements = self._call("load", handle, serialized, choice, seconds=seconds)
@@ -95,7 +90,7 @@ class RemoteSession:
     def run(self, feeds: Values) -> Values:
         if self._generation != self._backend.generation:
             self._load()
-        seconds = compile_time_limit(self._model, self._choice) * _RUN_TIME_FACTOR
+        seconds = time_limit(self._model, self._choice).run
         return self._backend.run(self._handle, feeds, seconds)
 
     def _load(self) -> None:
@@ -133,15 +128,3 @@ class SessionHost:
 
     def release(self, handle: int) -> None:
         self._sessions.pop(handle, None)
-
-
-def compile_time_limit(model: Model, choice: BackendChoice) -> float:
-    """Return how many seconds a compile may take: the user's limit, or one that grows with the model."""
-    given = os.environ.get(TIME_LIMIT_VARIABLE, "")
-    if given.replace(".", "", 1).isdecimal() and float(given) > 0:
-        return float(given)
-    if given:
-        raise SeamError(f"{TIME_LIMIT_VARIABLE} is {given!r}", "Give a number of seconds above 0.")
-    size = sum(stored_bytes(tensor) for tensor, _ in protos.all_tensors(model.proto))
-    seconds = _BASE_SECONDS + size / 1e6 * _SECONDS_PER_MB + len(model.proto.graph.node) * _SECONDS_PER_NODE
-    return round(seconds * vendor_of(choice.provider).compile_time_factor)

@@ -11,6 +11,7 @@ from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto, 
 
 from onnx_seam.backends.base import BARRIER_MARK, Backend, Session, WritesInPlace
 from onnx_seam.backends.sliding_window_cache import fill_unused_rows
+from onnx_seam.backends.time_limits import NO_TIME_LIMIT, TimeLimit
 from onnx_seam.graph import protos
 from onnx_seam.graph.editing import make_node_names_unique, rename_reads, replace_nodes, unused_name
 from onnx_seam.graph.index import Graph
@@ -25,7 +26,8 @@ class Runner:
     `exposed` tensors and `monitors` are returned with the outputs. `rounded` tensors really
     round to their half precision. `prune` leaves out dead nodes, as a split does; they can change where the
     runtime rounds. `buffers_for` takes the feeds, and gives arrays to write some outputs into, where
-    the backend can. With `tests_a_part`, a crash of the runtime counts as the model's failure.
+    the backend can. With `tests_a_part`, a crash of the runtime counts as the model's failure. A
+    command ends with an error if the backend exceeds `time_limit`.
     """
 
     def __init__(
@@ -39,7 +41,9 @@ class Runner:
         prune: bool = False,
         buffers_for: Callable[[Values], Values] | None = None,
         tests_a_part: bool = False,
+        time_limit: TimeLimit = NO_TIME_LIMIT,
     ) -> None:
+        self._time_limit = time_limit
         self.graph = graph
         self.notes: list[Message] = []
         self.seconds = 0.0  # of the last run, without loading
@@ -59,7 +63,11 @@ class Runner:
         """
         if self._session is None or (self.is_random and seed != self._seed):
             self._session = None
-            with crash_context(f"loading {self.graph.model.name}", tests_a_part=self._tests_a_part):
+            with crash_context(
+                f"loading {self.graph.model.name}",
+                tests_a_part=self._tests_a_part,
+                seconds=self._time_limit.load,
+            ):
                 model = self.graph.model.with_proto(self._instrumented_proto(seed))
                 self._session = self._backend.load(model)
             self._seed = seed
@@ -72,7 +80,11 @@ class Runner:
         session = self.load(seed)
         started = time.perf_counter()
         try:
-            with crash_context(f"running {self.graph.model.name}", tests_a_part=self._tests_a_part):
+            with crash_context(
+                f"running {self.graph.model.name}",
+                tests_a_part=self._tests_a_part,
+                seconds=self._time_limit.run,
+            ):
                 buffers_for = self._buffers_for
                 if buffers_for and isinstance(session, WritesInPlace) and (buffers := buffers_for(feeds)):
                     return session.run_into(feeds, buffers)

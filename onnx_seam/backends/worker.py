@@ -108,6 +108,7 @@ class _Connection:
         search_path = [str(Path(onnx_seam.__file__).parents[1]), os.environ.get("PYTHONPATH")]
         variables = {"PYTHONPATH": os.pathsep.join(filter(None, search_path)), "TMPDIR": str(folder)}
         self._log, self._timed_out = folder / "log", threading.Event()
+        self._is_killed = False
         with using_temporary_space():
             log = self._log.open("wb")
         with log:
@@ -118,6 +119,7 @@ class _Connection:
                 stderr=log,
                 cwd=cwd,
                 env=os.environ | variables,
+                process_group=None if sys.platform == "win32" else 0,
             )
 
     @property
@@ -141,11 +143,19 @@ class _Connection:
 
     def close(self) -> None:
         with contextlib.suppress(OSError), self._process:
-            self._process.kill()
+            self._kill()
 
     def _time_out(self) -> None:
         """Kill the process from the timer's thread, which wakes the thread that awaits the reply."""
         self._timed_out.set()
+        self._kill()
+
+    def _kill(self) -> None:
+        """End the process, and whatever it started, even if it has crashed and left that behind."""
+        if sys.platform != "win32" and not self._is_killed:
+            self._is_killed = True  # since its number may go to another process afterwards
+            with contextlib.suppress(OSError):
+                os.killpg(self._process.pid, signal.SIGKILL)
         self._process.kill()
 
     def _describe_crash(self, status: int, log_offset: int) -> str:

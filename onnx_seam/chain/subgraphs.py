@@ -11,6 +11,7 @@ import numpy as np
 from onnx_seam.backends.base import Backend, BackendChoice
 from onnx_seam.backends.registry import create_backend, quirks_of
 from onnx_seam.backends.runner import Runner
+from onnx_seam.backends.time_limits import NO_TIME_LIMIT, time_limit_on_device
 from onnx_seam.graph.index import Graph
 from onnx_seam.graph.slicing import Slicer
 from onnx_seam.graph.storage.model import Model
@@ -106,7 +107,10 @@ class SubgraphRunner:
                 self._runners.popitem(last=False)
             graph = Graph(self.model(nodes, feeds, outputs, with_open_sizes=self._is_ort_cpu))
             rounded = self.half_tensors if self._is_ort_cpu else {}
-            self._runners[key] = Runner(graph, self._backend, (), rounded, tests_a_part=self._tests_a_part)
+            limit = time_limit_on_device(graph.model, self._choice) if self._tests_a_part else NO_TIME_LIMIT
+            self._runners[key] = Runner(
+                graph, self._backend, (), rounded, tests_a_part=self._tests_a_part, time_limit=limit
+            )
         self._runners.move_to_end(key)
         return self._runners[key]
 

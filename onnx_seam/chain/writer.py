@@ -206,6 +206,7 @@ def build_manifest(
     inputs: Mapping[str, TensorSpec],
     outputs: Mapping[str, TensorSpec],
     hash_of: Callable[[Path], str | None],
+    unused_defaults: Mapping[str, TensorSpec] | None = None,
 ) -> manifest.Manifest:
     """Build the manifest of written parts, with all that does not depend on the strategy."""
     model = source.model
@@ -221,6 +222,7 @@ def build_manifest(
         file_bytes=_file_sizes(written),
         overridable=_tensor_records(
             {name: spec for each in written for name, spec in each.part.defaults.items()}
+            | dict(unused_defaults or {})
         ),
     )
 

@@ -35,15 +35,23 @@ def run_command(work: Callable[[], int], *, owns_process: bool, verbosity: int =
         # A large graph is millions of small objects that stay alive, so collecting often only costs time.
         gc.set_threshold(100_000, 20, 100)
         sys.setswitchinterval(0.001)  # the threads that copy and hash need the interpreter often, and briefly
-    if owns_process and sys.platform == "linux":  # elsewhere, fork is missing or unsafe
-        from onnx_seam.cli.supervisor import run_supervised  # late, so that --help stays quick
+    if not (owns_process and sys.platform == "linux"):  # elsewhere, fork is missing or unsafe
+        return _status_with_output(work, owns_process)
+    from onnx_seam.cli.supervisor import record_status, run_supervised  # late, so that --help stays quick
 
-        work = partial(run_supervised, work)
+    status = _status_with_output(partial(run_supervised, work), owns_process)
+    record_status(status)
+    return status
+
+
+def _status_with_output(work: Callable[[], int], owns_process: bool) -> int:
+    """Return the work's status, unless what it printed could not be written."""
     with _fail_safe_streams() as output:
         status = _status_of(work)
         output.flush()
         if owns_process:
             gc.freeze()  # or Python would go through them all once more as it ends
+            os.dup2(2, 1)  # and a library may print then
         if output.failure is None or status in (ERROR, INTERRUPTED):
             return status
         if isinstance(output.failure, BrokenPipeError):  # the reader has seen enough, as `head` does
@@ -67,6 +75,9 @@ def _status_of(work: Callable[[], int]) -> int:
     except PartCrashError as crash:
         _print_error(crash)
         return PARTS_AT_FAULT
+    except SystemExit as error:  # a library's, whose status is no verdict
+        _print_error(SeamError(f"a library called sys.exit({error.code!r}) before the work was done"))
+        return ERROR
     except Exception as error:
         if os.environ.get("ONNX_SEAM_DEBUG"):
             import traceback

@@ -13,6 +13,7 @@ from onnx import TensorProto
 from onnx_seam.backends.base import Backend, BackendChoice, Packing, depends_on_packing
 from onnx_seam.backends.registry import create_backend, quirks_of
 from onnx_seam.backends.runner import Monitor, Runner
+from onnx_seam.backends.time_limits import NO_TIME_LIMIT, time_limit_on_device
 from onnx_seam.chain.parts import Part, made_by
 from onnx_seam.chain.subgraphs import ActivationCache, SubgraphRunner
 from onnx_seam.compare.comparator import Fetch
@@ -255,4 +256,8 @@ class Candidate:
             rounded=rounded.union(lowered) if lowered else rounded,
             monitors=self.overflow_monitors(part, runtime.choice),
             tests_a_part=self.is_user_supplied,
+            # The parts of a plan run in a worker, which has a limit of its own, and survives it.
+            time_limit=time_limit_on_device(part.model, runtime.choice)
+            if self.is_user_supplied
+            else NO_TIME_LIMIT,
         )

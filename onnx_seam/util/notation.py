@@ -25,6 +25,7 @@ _OPERATORS: dict[type, Callable[[int, int], int]] = {
     ast.FloorDiv: operator.floordiv,
     ast.Div: operator.floordiv,
 }
+_MAX_DIGITS = 100  # Python refuses to convert a few thousand
 
 
 def parse_size(size: int | float | str) -> int:
@@ -88,11 +89,12 @@ def parse_settings(settings: Settings, flag: str) -> dict[str, Any]:
     return parsed
 
 
-def whole_number(value: object, what: str, least: int = 0) -> int:
-    """Read an integer of at least `least`. `what` names it in the error."""
+def whole_number(value: object, what: str, least: int = 0, most: int = 2**63 - 1) -> int:
+    """Read an integer from `least` to `most`. `what` names it in the error."""
     text = str(value).strip()
-    if not text.isdecimal() or not least <= int(text) < 2**63:
-        raise SeamError(f"{what} is {value!r}", f"Give a whole number, {least} or more.")
+    if not text.isdecimal() or len(text) > _MAX_DIGITS or not least <= int(text) <= most:
+        at_most = f", and at most {most:,}" if most < 2**63 - 1 else ""
+        raise SeamError(f"{what} is {value!r}", f"Give a whole number, {least} or more{at_most}.")
     return int(text)
 
 

@@ -28,6 +28,8 @@ Libraries = StrPath | Iterable[StrPath] | None
 OPTIMIZATION_LEVELS = ("off", "basic", "extended", "all")
 IMAGE_ORDERS = ("rgb", "bgr")
 INSIDE, BESIDE, SHARED = WEIGHT_PLACES = ("inside", "beside", "shared")
+MAX_THREADS = MAX_JOBS = 1024  # more than any one machine has cores for
+MAX_SAMPLES = MAX_STEPS = 10**6  # twenty validation sets of ImageNet, or hours of audio
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Keep a child process from outliving its parent, or its time."""
+"""Keep a child process from outliving its parent or its time, and native code off standard output."""
 
 from __future__ import annotations
 
@@ -21,6 +21,35 @@ def end_with_parent() -> None:
         import ctypes
 
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def kill_with_descendants(pid: int) -> None:
+    """Kill a process and, on Linux, all that it started, such as a vendor's compiler."""
+    parents = {int(stat.parent.name): _status_fields(stat)[1:2] for stat in Path("/proc").glob("[0-9]*/stat")}
+    family = [pid]
+    for member in family:
+        family += (each for each, parent in parents.items() if parent == [b"%d" % member])
+    for member in family:
+        with contextlib.suppress(OSError):
+            os.kill(member, getattr(signal, "SIGKILL", signal.SIGTERM))
+
+
+@contextlib.contextmanager
+def stdout_to_stderr() -> Iterator[None]:
+    """Send what native code prints to standard error, since standard output may be someone's JSON."""
+    with contextlib.ExitStack() as undo:
+        with contextlib.suppress(OSError, ValueError, AttributeError):  # a stream may be closed
+            sys.stdout.flush()
+            saved = os.dup(1)
+            undo.callback(os.close, saved)
+            undo.callback(os.dup2, saved, 1)
+            os.dup2(2, 1)
+            undo.callback(sys.stdout.flush)
+            if sys.platform != "win32":
+                import ctypes
+
+                undo.callback(ctypes.CDLL(None).fflush, None)
+        yield
 
 
 @contextlib.contextmanager
@@ -57,9 +86,13 @@ def _processor_seconds(pid: int) -> float:
     The standard library cannot ask this of a running child. Nor can the child time itself: RLIMIT_CPU never
     ends a deadlock, and a thread of its own cannot run while a compiler holds the interpreter's lock.
     """
+    ticks = _status_fields(Path(f"/proc/{pid}/stat"))[11:13]
+    return sum(map(int, ticks)) / os.sysconf("SC_CLK_TCK") if ticks else 0
+
+
+def _status_fields(stat: Path) -> list[bytes]:
+    """Return the fields after a process's name, which are its state, its parent and so on; or none."""
     try:
-        fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+        return stat.read_bytes().rpartition(b")")[2].split()
     except OSError:
-        return 0
-    user_ticks, system_ticks = map(int, fields[11:13])
-    return (user_ticks + system_ticks) / os.sysconf("SC_CLK_TCK")
+        return []

@@ -22,6 +22,7 @@ class Activity(NamedTuple):
 
     description: str = ""  # such as "loading part_0.onnx"
     tests_a_part: bool = False  # then a crash is that part's fault
+    seconds: float = 0  # after which it counts as hung; 0 is never
 
 
 progress_listeners: list[Callable[[str, int, int], None]] = []  # each takes label, done and total
@@ -74,9 +75,9 @@ def _report(label: str, done: int, total: int) -> None:
 
 
 @contextlib.contextmanager
-def crash_context(description: str, *, tests_a_part: bool = False) -> Iterator[None]:
-    """Say what the block does, for the error message if native code takes the process down in it."""
-    _set_activity(Activity(description, tests_a_part))
+def crash_context(description: str, *, tests_a_part: bool = False, seconds: float = 0) -> Iterator[None]:
+    """Say what the block does, for the error message if native code crashes or hangs in it."""
+    _set_activity(Activity(description, tests_a_part, seconds))
     try:
         yield
     finally:
@@ -94,5 +95,6 @@ def _set_activity(own: Activity | None) -> None:
             _activities[threading.get_ident()] = own
         current = _activities.values()
         all_test_parts = bool(current) and all(each.tests_a_part for each in current)
+        seconds = max((each.seconds for each in current), default=0)
         for listener in activity_listeners:
-            listener(Activity(" or ".join(each.description for each in current), all_test_parts))
+            listener(Activity(" or ".join(each.description for each in current), all_test_parts, seconds))

@@ -209,8 +209,10 @@ def _manifest(typed: TypedGraph, plan: Plan, written: list[WrittenPart], hashes:
     graph = typed.graph
     inputs = {name: typed.input_types[name] for name in typed.source.inputs if name not in typed.fixed}
     outputs = {name: typed.output_type(name) for name in graph.outputs}
+    taken = {*typed.fixed, *(name for each in written for name in each.part.defaults)}
+    unused = {name: spec for name, spec in typed.source.defaults.items() if name not in taken}
     return replace(
-        build_manifest(typed.source, written, inputs, outputs, hashes.get),
+        build_manifest(typed.source, written, inputs, outputs, hashes.get, unused),
         strategy=plan.strategy,
         parts_lower_bound=plan.fewest_parts,
         fallbacks=group_fallbacks(graph, plan),

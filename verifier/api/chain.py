@@ -10,7 +10,7 @@ import numpy as np
 from onnx_seam.backends.base import Packing
 from onnx_seam.backends.registry import choose_backends
 from onnx_seam.backends.runner import Runner
-from onnx_seam.chain.loader import find_parts, interface_of_chain, require_complete
+from onnx_seam.chain.loader import find_parts, interface_of_chain, require_complete, specs_of
 from onnx_seam.chain.parts import Stepper
 from onnx_seam.chain.specialization import recorded_values
 from onnx_seam.data.arrays import conform
@@ -65,7 +65,9 @@ class Chain:
         self._inputs, self._defaults, self._outputs = interface_of_chain(found)
         self._fixed = recorded_values(found.manifest) if found.manifest else {}
         fixed = {name: spec_of_array(value).without_shape() for name, value in self._fixed.items()}
-        self._specs = self._inputs | self._defaults | fixed
+        # A session also takes a default that no output needs.
+        overridable = specs_of(found.manifest.overridable) if found.manifest else {}
+        self._specs = overridable | self._inputs | self._defaults | fixed
         self._absent_optionals = {
             name: None for name, spec in self._inputs.items() if spec.kind == "optional"
         }

@@ -22,7 +22,6 @@ from onnx_seam.graph.storage.model import FileHasher
 from onnx_seam.graph.tensors import Values
 from onnx_seam.util.errors import LoadError, RunError, SeamError
 from onnx_seam.util.messages import Diagnostics, Kind, Message
-from onnx_seam.util.notation import whole_number
 from onnx_seam.util.progress import with_progress
 from verifier.api.runs import Run, StateLoop, default_session_run
 from verifier.diagnosis.blame import blame_fault, blame_from_findings
@@ -69,7 +68,6 @@ class Verification:
     ) -> None:
         self._renamed, self._tasks = renamed, tasks
         self._work, self._report_folder = work, report_folder
-        self._processes = whole_number(work.jobs, "--jobs", 1)
         available = {*job.source.inputs, *job.reference.inner_inputs}
         self._chain_problems = renamed.found.unreadable or wiring_problems(job.parts, available, job.outputs)
 
@@ -245,7 +243,7 @@ class Verification:
         return least_output_db(evaluation.rows) <= least_output_db(fault.rows) + PROBE_WORSE_DB
 
     def _open_executor(self) -> AbstractContextManager[Executor]:
-        return open_executor(self._job, self._run.sampler, self._processes, self._work.scheduler)
+        return open_executor(self._job, self._run.sampler, self._work.jobs, self._work.scheduler)
 
     @cached_property
     def _conversions(self) -> Conversions:

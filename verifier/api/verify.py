@@ -25,6 +25,9 @@ from onnx_seam.util.errors import SeamError
 from onnx_seam.util.messages import Diagnostics, Kind, Message, command_line
 from onnx_seam.util.notation import Settings, parse_settings, whole_number
 from onnx_seam.util.option_groups import (
+    MAX_JOBS,
+    MAX_SAMPLES,
+    MAX_STEPS,
     BackendOptions,
     ImageOptions,
     InputOptions,
@@ -164,6 +167,7 @@ def assert_equivalent(source: ModelSource, parts: ModelSource, **options: Any) -
 
 def _verify(source: ModelSource, parts: ModelSource, options: VerifyOptions) -> Result:
     """Load both sides, compare them, and write the report and the export."""
+    options = _with_counts_checked(options)
     tolerances = read_tolerances(options.limits)
     models = _load_models(source, parts, options)
     if models.preset:
@@ -183,6 +187,19 @@ def _verify(source: ModelSource, parts: ModelSource, options: VerifyOptions) -> 
             result = replace(result, report=Path(report), plan=plan)
             write_report(result, folders.report)
     return result
+
+
+def _with_counts_checked(options: VerifyOptions) -> VerifyOptions:
+    """Read the counts as integers, so that one past its limit is refused before anything is loaded."""
+
+    def count(value: int | None, flag: str, most: int) -> int | None:
+        return None if value is None else whole_number(value, flag, 1, most)
+
+    return options._replace(
+        inputs=replace(options.inputs, samples=count(options.inputs.samples, "--samples", MAX_SAMPLES)),
+        loop=replace(options.loop, steps=count(options.loop.steps, "--steps", MAX_STEPS)),
+        work=replace(options.work, jobs=whole_number(options.work.jobs, "--jobs", 1, MAX_JOBS)),
+    )
 
 
 class _Models(NamedTuple):
@@ -280,7 +297,6 @@ def _find_loop(source: Graph, options: VerifyOptions) -> Loop | None:
         if options.loop.carry:
             raise SeamError("--carry pairs the state of a loop, and no loop was asked for", "Add --steps N.")
         return None
-    steps = whole_number(options.loop.steps, "--steps", 1)
     for option, _ in options.board.given():
         raise SeamError(
             f"{option.flag} is for parts that run alone, and with --steps they run on their own state",
@@ -288,7 +304,7 @@ def _find_loop(source: Graph, options: VerifyOptions) -> Loop | None:
         )
     from onnx_seam.loop.roles import find_loop
 
-    return find_loop(source, steps, options.loop.carry)
+    return find_loop(source, options.loop.steps, options.loop.carry)
 
 
 def _make_job(

@@ -6,18 +6,16 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from onnx_seam.backends.base import BackendChoice, BackendNote
-from onnx_seam.backends.runner import Runner
-from onnx_seam.compare.comparator import TensorComparator
-from onnx_seam.compare.engine import evaluate, next_state_inputs
+from onnx_seam.backends.base import BackendChoice
+from onnx_seam.compare.engine import evaluate
 from onnx_seam.compare.evaluation import Evaluation
 from onnx_seam.compare.numerics import describe_shape
 from onnx_seam.compare.results import TensorResult
 from onnx_seam.compare.runs import Sample
-from onnx_seam.compare.tolerances import Limits
-from onnx_seam.graph.tensors import Value, Values, spec_of_array
-from onnx_seam.util.errors import LoadError, RunError, SeamError
+from onnx_seam.graph.tensors import Value, spec_of_array
+from onnx_seam.util.errors import SeamError
 from onnx_seam.util.messages import Kind
+from verifier.executors.noise_floor import NoiseFloor
 from verifier.job.board import Recordings
 from verifier.job.job import Job
 from verifier.results import StepPoint
@@ -53,10 +51,12 @@ class SampleEvaluator:
     """Evaluates a job's parts on one sample after another, and keeps their sessions in between."""
 
     def __init__(self, job: Job) -> None:
-        self._job, self._candidate, self._noise_floor = job, job.new_candidate(), _NoiseFloor(job)
+        self._job, self._candidate = job, job.new_candidate()
+        others = dict.fromkeys(job.choice(part) for part in job.parts).keys() - {job.setup.backends.baseline}
+        self._noise_floors = {choice: NoiseFloor(job, choice) for choice in sorted(others, key=str)}
 
     def compare(self, sample: Sample, *, is_generated: bool, is_last: bool = False) -> SampleResult:
-        """Evaluate the parts on one sample, which is emptied on the way.
+        """Evaluate the parts on one sample, which may be emptied on the way.
 
         On the last one, each session is let go as soon as it has run.
         """
@@ -74,19 +74,26 @@ class SampleEvaluator:
         evaluation, diagnostics = result.evaluation, result.evaluation.diagnostics
         if sample.baseline != setup.backends.baseline:
             diagnostics.warn(SourceWarning.OTHER_BACKEND(usual=setup.backends.baseline, used=sample.baseline))
-        floors, failures = self._noise_floor.measure(sample, is_last)
-        for choice, cause in failures.items():
-            diagnostics.warn(SourceWarning.NO_NOISE_FLOOR(backend=choice, cause=cause))
         self._evaluate(sample, evaluation, is_last)
+        if evaluation.status == "fail":
+            self._add_noise_floors(evaluation, sample)
+        return result
+
+    def _add_noise_floors(self, evaluation: Evaluation, sample: Sample) -> None:
+        """Show beside each error of a failing sample what the backend does to the unsplit source."""
+        backends = self._job.setup.backends
+        others = {choice: each for choice, each in self._noise_floors.items() if choice != sample.baseline}
+        floors = {choice: each.errors(sample) for choice, each in others.items()}
+        failures = {choice: each.failure for choice, each in others.items() if each.failure}
+        for choice, cause in failures.items():
+            evaluation.diagnostics.warn(SourceWarning.NO_NOISE_FLOOR(backend=choice, cause=cause))
         self._require_capable_backend(evaluation, sample, failures)
 
         def with_floor(row: TensorResult) -> TensorResult:
-            row.noise_floor = floors.get(setup.backends.of(row.device), {}).get(row.tensor)
+            row.noise_floor = floors.get(backends.of(row.device), {}).get(row.tensor)
             return row
 
-        if floors:
-            evaluation.rows.amend(with_floor)
-        return result
+        evaluation.rows.amend(with_floor)
 
     def _evaluate(self, sample: Sample, evaluation: Evaluation, is_last: bool) -> None:
         """Add the sample's results to `evaluation`, with a board's recordings in place of those parts."""
@@ -94,7 +101,8 @@ class SampleEvaluator:
         if setup.recorded:
             recordings = Recordings(setup.recorded[sample.number], job.parts, evaluation.diagnostics)
             sample = replace(sample, recorded=recordings.read)
-        reference, sample = job.reference_on(sample.baseline), replace(sample, is_single_use=True)
+        reference = job.reference_on(sample.baseline)
+        sample = replace(sample, is_single_use=not self._noise_floors)
         evaluation.merge(evaluate(reference, self._candidate, [sample], setup.tolerances, release=is_last))
 
     def _require_capable_backend(
@@ -114,49 +122,3 @@ class SampleEvaluator:
 
 def _type_of(value: Value) -> str:
     return str(spec_of_array(value)) if isinstance(value, np.ndarray) else describe_shape(value)
-
-
-class _NoiseFloor:
-    """Measures how far the unsplit source differs from itself on each backend that the parts use."""
-
-    def __init__(self, job: Job) -> None:
-        self._job = job
-        self._choices = list(dict.fromkeys(map(job.choice, job.parts)))
-        self._runners: dict[BackendChoice, Runner] = {}
-        self._unloadable: dict[BackendChoice, str] = {}
-        self._states: dict[BackendChoice, Values] = {}  # each backend's own, in a loop
-
-    def measure(
-        self, sample: Sample, is_last: bool
-    ) -> tuple[dict[BackendChoice, dict[str, float | None]], dict[BackendChoice, str]]:
-        """Return each backend's largest error in each tensor, and why the others cannot run the source."""
-        floors, failures = {}, dict(self._unloadable)
-        if not sample.step:
-            self._states.clear()
-        for choice in self._choices:
-            if choice == sample.baseline or choice in self._unloadable:
-                continue
-            if choice not in self._runners:
-                self._runners[choice] = self._job.reference_on(choice).new_runner()
-            try:
-                floors[choice] = self._errors(choice, sample)
-            except (LoadError, RunError) as error:
-                failures[choice] = error.cause
-                if isinstance(error, LoadError):
-                    self._unloadable[choice] = error.cause
-            if is_last:
-                self._runners[choice].release()
-        return floors, failures
-
-    def _errors(self, choice: BackendChoice, sample: Sample) -> dict[str, float | None]:
-        """Run the source on a backend, and return each tensor's largest error."""
-        runner, state = self._runners[choice], self._states.setdefault(choice, {})
-        outputs = runner.run(sample.feeds | state, sample.seed)
-        state |= next_state_inputs(outputs, sample.state.pairs if sample.state else {})
-        if any(note.kind is BackendNote.TOOK_NOTHING for note in runner.notes):
-            return {}  # it would be the CPU's floor, which is 0
-        comparator = TensorComparator(self._job.source, sample.fetch)
-        return {
-            name: comparator.measure(name, value, sample.ref[name], Limits()).max_abs_error
-            for name, value in outputs.items()
-        }

@@ -18,7 +18,6 @@ from onnx_seam.data.loader import DataLoader
 from onnx_seam.graph.index import Graph
 from onnx_seam.graph.tensors import Value, Values
 from onnx_seam.util.messages import Kind, Message, counted, quoted
-from onnx_seam.util.notation import whole_number
 from onnx_seam.util.option_groups import InputOptions
 from onnx_seam.util.temporary import using_temporary_space
 from verifier.job.input_sizes import InputSizes
@@ -71,8 +70,7 @@ def choose_tasks(
     loop: Loop | None,
 ) -> Tasks:
     """Take the user's samples, or else those that a board was given, or else generate some."""
-    count = None if options.samples is None else whole_number(options.samples, "--samples", 1)
-    inputs = options.inputs
+    count, inputs = options.samples, options.inputs
     if recordings:
         count = min(count or len(recordings), len(recordings))
         if inputs is None and source.inputs:

@@ -23,11 +23,12 @@ pytestmark = pytest.mark.usefixtures("three_parts")
 @pytest.mark.parametrize(
     "options", [{"backend": "reference"}, {"backend": "openvino"}, {"graph_optimization": "all"}]
 )
-def test_another_backend_passes_with_a_noise_floor_and_still_finds_a_fault(options):
+def test_another_backend_passes_and_has_a_noise_floor_beside_a_fault(options):
     result = verify("model.onnx", "parts", **options)
-    assert result.passed and (result.to_frame().noise_floor < 1e-5).all()
+    assert result.passed and result.to_frame().noise_floor.isna().all()
     change_weight("parts/part_1.onnx", "w2", lambda w: w * 1.1)
-    assert verify("model.onnx", "parts", **options).blame.node == "MatMul_c"
+    result = verify("model.onnx", "parts", **options)
+    assert result.blame.node == "MatMul_c" and (result.to_frame().noise_floor < 1e-5).all()
 
 
 @pytest.mark.slow

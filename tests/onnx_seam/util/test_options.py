@@ -28,3 +28,10 @@ def test_a_chain_takes_every_backend_option():
 def test_only_options_away_from_their_defaults_count_as_given():
     given = BackendOptions(backend="reference", threads=1).given()
     assert [(option.flag, value) for option, value in given] == [("--backend", "reference")]
+
+
+@pytest.mark.parametrize(
+    ("flag", "most"), [("--jobs", 1024), ("--threads", 1024), ("--samples", 10**6), ("--steps", 10**6)]
+)
+def test_a_count_past_its_limit_is_refused_before_any_file_is_read(refused, flag, most):
+    assert f"at most {most:,}" in refused("verify", "absent.onnx", "absent", flag, most + 1)

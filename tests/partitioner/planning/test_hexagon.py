@@ -96,7 +96,7 @@ def test_dynamic_shapes_get_the_flag_that_would_help(refused):
     model = save(build("a = MatMul(x, w1)  y = Relu(a)", DYNAMIC))
     assert "Give --dim batch=N" in refused("partition", model, "--provider", QNN)
     assert [part.device for part in partition(model, provider=QNN, shape={"x": [2, 4]}).parts] == ["npu"]
-    (part,) = verify(model, "parts", provider=QNN, config="fp16").parts
+    (part,) = verify(model, "parts", provider=QNN, min_sqnr=120).parts
     assert part.noise_floor == part.chained_error > 0  # the one part is the whole source
     unnamed = build("y = MatMul(x, w1)", "(float[?,4] x) => (float[?,4] y)")
     assert "Give --shape x=N,4" in refused("partition", save(unnamed), "--provider", QNN, "--dry-run")

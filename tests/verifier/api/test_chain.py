@@ -7,7 +7,7 @@ import pytest
 from onnx_seam.backends.ort import OrtSession
 from partitioner import SeamError, partition
 from tests.support.judge import run_plain, session
-from tests.support.models import build, noise, save
+from tests.support.models import build, noise, normal, save
 from verifier import Chain, verify
 
 pytestmark = pytest.mark.usefixtures("three_parts")
@@ -93,3 +93,10 @@ def test_a_broken_folder_is_refused_at_once():
     os.remove("parts/part_1.onnx")
     with pytest.raises(SeamError, match=r"part_1\.onnx"):
         Chain("parts")
+
+
+def test_a_default_that_no_output_needs_may_be_fed_as_to_a_session():
+    io = "(float[2,4] x, float[4] unused) => (float[2,4] y)"
+    partition(save(build("a = Abs(x)  y = Neg(a)", io, unused=normal(4))), "spare", cuts="a")
+    x = normal(2, 4)
+    np.testing.assert_array_equal(Chain("spare").run(None, {"x": x, "unused": x[0]})[0], -abs(x))
