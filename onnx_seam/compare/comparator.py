@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property, partial
@@ -17,7 +18,7 @@ from onnx_seam.compare.measurement import (
     set_agreement,
 )
 from onnx_seam.compare.metrics import TensorMetrics, Violation, worst_status
-from onnx_seam.compare.numerics import describe_shape, is_identical, with_filler_restored
+from onnx_seam.compare.numerics import describe_shape, is_identical, magnitude_of, with_filler_restored
 from onnx_seam.compare.padding import find_tokens, without_padding
 from onnx_seam.compare.row_order import RowOrder
 from onnx_seam.compare.thresholds import MIN_FILLER, PROBABILITY_SUM_ERROR
@@ -156,6 +157,8 @@ class TensorComparator:
         # A NaN counts even there, as pooling multiplies it by 0 and keeps it.
         if metrics.is_incomparable or limits.exact or ref.ndim < 3 or self._tokens is None:
             return metrics
+        if is_float(dtype_of(ref)) and magnitude_of(ref).masked_from < math.inf:
+            return metrics  # it holds the mask itself, whose padding is what matters
         got_tokens, ref_tokens = (without_padding(side, self._tokens) for side in (got, ref))
         if got_tokens is None or ref_tokens is None:
             return metrics

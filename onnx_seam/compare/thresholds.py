@@ -37,6 +37,7 @@ CLIPPED_FILLER_SPREAD = 1.01  # values that may be clipped must be this alike, a
 CLIPPED_FILLER_GAP = 10  # clipped filler still masks if it is this many times the largest real value
 CLIPPED_FILLER_ABOVE = 1e8  # or this large
 ALWAYS_FILLER = 1e30  # whatever the other values are
+MASKING_GAP = 20  # below the real values; a quantiser needs a small filler, and this leaves a weight of 2e-9
 MASKED_PROBABILITY = 1e-9  # attention gives no more to padding, even with a filler as small as -30
 
 # Channels with a scale of their own, such as scores beside boxes in pixels
@@ -115,10 +116,13 @@ WRONG_CHANNEL_RATIO = 10  # a channel with this many times the allowed power is 
 RETRAINED_DB = 20  # a layer with the same ops, and no more left unexplained, may only have been retrained
 ROUNDED_STEPS = 0.7  # RMS; rounding to the nearest is off by 0.3 of a step, and either way by up to 0.6
 MISROUNDED_STEPS = 2  # in one row; methods that correct earlier rows' errors move the last ones further
+WRONG_GAIN = 0.04  # of a whole weight; 4-bit quantisers that clip each block's largest value lose less
+CHANCE_GAIN_POWER = 25  # five standard deviations, for the gain that rounding gives a small weight
 OFFSET_SHARE = 0.8  # of its power; an error that is this constant in each channel is a change of bias
 SMALL_WEIGHT_ERROR = 0.01  # of the typical row; it stands for the step of a weight that is stored in floats
 COARSEST_FLOAT_STEP = 1 / 63  # of the largest value: seven bits, the fewest that 8-bit quantisers use
 WRONG_ROW_SHARE = 0.25  # of its size; a row or column that is off by less is left to the layer's result
+CLIPPED_LAYER_DB = 25  # a layer that clips notably and is no better has a wrong range, or wrong inputs
 UNPREDICTED_LAYER_DB = 30  # a quantised op whose rounding cannot be predicted is in doubt below this
 UNRELATED_DB = 3  # and wrong below this, since an unrelated result gives about 0
 

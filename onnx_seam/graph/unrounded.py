@@ -7,6 +7,7 @@ the rounding of the weights, and any fault.
 from __future__ import annotations
 
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
 from onnx import NodeProto, TensorProto, helper
@@ -33,6 +34,56 @@ _BIAS = {"QLinearConv": 8, "QGemm": 6}
 # Where a fused product takes each side's scale and zero point, and its bias. -1 is nowhere.
 _FUSED_PRODUCTS = {"DynamicQuantizeMatMul": (-1, -1, 2, 3, 4), "MatMulIntegerToFloat": (2, 4, 3, 5, 6)}
 _FLOAT8_STEP = 1 / 8  # of a value's size
+
+
+class UnpackedWeight(NamedTuple):
+    """A quantised weight as the float op takes it."""
+
+    name: str  # that it has in an UnroundedModel
+    real: Array
+    step: Array  # of each value
+
+
+def unpacked_weights(graph: Graph, node: NodeProto) -> list[UnpackedWeight]:
+    """Return the weights of a MatMulNBits or a DynamicQuantizeLSTM, or none if they cannot be read."""
+    arrays = [graph.array(name) if name else None for name in (*node.input, *[""] * 12)]
+    if node.op_type == "MatMulNBits":
+        is_in_order = not any(node.input[4:5])
+        found = [_from_blocks(node, *arrays[1:4])] if is_in_order else []
+    else:
+        is_lstm = node.op_type == "DynamicQuantizeLSTM"
+        found = [_by_gate(arrays[at], *arrays[6 + 2 * at :][:2]) for at in (1, 2)] if is_lstm else []
+    weights = [UnpackedWeight(f"{node.input[at]}/real", *each) for at, each in enumerate(found, 1) if each]
+    return weights if len(weights) == len(found) else []
+
+
+def _by_gate(stored: Array | None, scale: Array | None, zero: Array | None) -> tuple[Array, Array] | None:
+    """Dequantise an LSTM's weight, which is stored transposed, with scales by direction and perhaps gate."""
+    if stored is None or scale is None or zero is None:
+        return None
+    step, offset = (each.astype(np.float32).reshape(len(stored), -1, 1) for each in (scale, zero))
+    real = (stored.transpose(0, 2, 1).astype(np.float32) - offset) * step
+    return np.ascontiguousarray(real), np.broadcast_to(step, real.shape)
+
+
+def _from_blocks(
+    node: NodeProto, packed: Array | None, scales: Array | None, zeros: Array | None
+) -> tuple[Array, Array] | None:
+    """Dequantise a MatMulNBits' weight, whose integers are packed in blocks along each column."""
+    bits, block, rows, columns = (protos.attribute(node, key, 4) for key in ("bits", "block_size", "K", "N"))
+    if packed is None or scales is None or 8 % bits:
+        return None
+
+    def unpack(values: Array) -> Array:
+        fields = values.reshape(columns, -1, 1) >> np.arange(0, 8, bits, dtype=np.uint8)
+        return np.asarray((fields & (2**bits - 1)).reshape(columns, -1), np.float32)
+
+    def by_row(values: Array) -> Array:
+        return values.reshape(columns, -1).astype(np.float32)[:, np.arange(rows) // block].T
+
+    zero = 2 ** (bits - 1) if zeros is None else by_row(unpack(zeros) if zeros.dtype == np.uint8 else zeros)
+    step = by_row(scales)
+    return np.ascontiguousarray((unpack(packed)[:, :rows].T - zero) * step), step
 
 
 class UnroundedModel:
@@ -94,8 +145,14 @@ class UnroundedModel:
             first = self._real(inputs[0], QuantOperands(a_scale, a_zero))
             second = self._real(inputs[1], QuantOperands(b_scale, b_zero, -1))
             result = self._product(first, second, bias)
-        elif op == "MatMulNBits" and not inputs[4]:
-            result = self._product(inputs[0], self._unpacked(node, *inputs[1:4]), inputs[5])
+        elif op == "MatMulNBits":
+            result = self._product(inputs[0], self._unpacked(node)[0], inputs[5])
+        elif op == "DynamicQuantizeLSTM":
+            new.nodes.append(
+                helper.make_node("LSTM", [inputs[0], *self._unpacked(node), *inputs[3:8]], node.output)
+            )
+            new.nodes[-1].attribute.extend(node.attribute)
+            return
         elif op in RESULT_SCALE:
             result = self._stored(node, self._integer_op(node, inputs))
         else:
@@ -161,29 +218,14 @@ class UnroundedModel:
             raise UnsupportedError(f"{name!r} has a scale for each channel, and is no weight")
         return list(map(self._constant, params.broadcast(stored.shape)))
 
-    def _unpacked(self, node: NodeProto, *operands: str) -> str:
-        """Return the real weight of a MatMulNBits, whose integers are packed in blocks along each column."""
-        bits, block, rows, columns = (
-            protos.attribute(node, key, 4) for key in ("bits", "block_size", "K", "N")
-        )
-        packed, scales, zeros = (self._graph.array(name) if name else None for name in operands)
-        if packed is None or scales is None or 8 % bits:
-            raise UnsupportedError("the MatMulNBits has no stored weight of 2, 4 or 8 bits")
-
-        def unpack(values: Array) -> Array:
-            fields = values.reshape(columns, -1, 1) >> np.arange(0, 8, bits, dtype=np.uint8)
-            return np.asarray((fields & (2**bits - 1)).reshape(columns, -1), np.float32)
-
-        def by_row(values: Array) -> Array:
-            return values.reshape(columns, -1).astype(np.float32)[:, np.arange(rows) // block].T
-
-        zero = (
-            2 ** (bits - 1) if zeros is None else by_row(unpack(zeros) if zeros.dtype == np.uint8 else zeros)
-        )
-        step = by_row(scales)
-        name = self._constant((unpack(packed)[:, :rows].T - zero) * step)
-        self._steps[name] = step
-        return name
+    def _unpacked(self, node: NodeProto) -> list[str]:
+        """Return the real weights of an op that keeps them in a layout of its own."""
+        weights = unpacked_weights(self._graph, node)
+        if not weights:
+            raise UnsupportedError(f"the weights of the {node.op_type} are not stored in a known way")
+        for weight in weights:
+            self._constants[weight.name], self._steps[weight.name] = weight.real, weight.step
+        return [weight.name for weight in weights]
 
     def _as_float(self, name: str) -> str:
         return self._new.add("Cast", name, to=TensorProto.FLOAT)

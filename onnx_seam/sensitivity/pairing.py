@@ -23,7 +23,7 @@ from onnx_seam.graph.encoding import Encoding, Permutation, quant_params_of
 from onnx_seam.graph.ops import CONVERTERS, SCALE_PRESERVING
 from onnx_seam.graph.qdq import is_accumulator, round_trips
 from onnx_seam.graph.quantization import QUANTIZING_OPS, QuantParams, tensor_quantized_by
-from onnx_seam.graph.tensors import Value, Values, cast_if_compatible, dtype_of, is_float
+from onnx_seam.graph.tensors import Value, Values, cast_if_compatible, dtype_of, is_float, is_integer
 from onnx_seam.sensitivity.layers import KeptRange, Layer, LayerEnd, kept_range, layer_ends
 from onnx_seam.sensitivity.matching import TensorMatcher, main_node
 from onnx_seam.util.errors import LoadError, RunError
@@ -235,6 +235,9 @@ class Pairing:
             self._keep_unmatched({name: made[name] for name in outputs if made})
             return None
         source_nodes, source_inputs = self.source.subgraphs.nodes_making([tensor], self._matched)
+        # So is an op that only moves the integers which stand for the source's floats.
+        holds_integers = bool(made) and is_integer(dtype_of(made[end.result]))
+        is_quantized |= holds_integers and is_float(dtype_of(self.source[tensor]))
         kept = kept_range(self._source_graph, tensor) if is_quantized else KeptRange()
         ref = kept.clipped(self.source[tensor])
         got = kept.clipped(self.decoded(end.result, made[end.result], dtype_of(ref))) if made else None

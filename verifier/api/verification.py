@@ -16,7 +16,7 @@ from onnx_seam.chain.parts import Finding, wiring_problems
 from onnx_seam.compare.engine import evaluate
 from onnx_seam.compare.metrics import worst_status
 from onnx_seam.compare.runs import Candidate
-from onnx_seam.compare.thresholds import PROBE_WORSE_DB
+from onnx_seam.compare.thresholds import POOR_INT8_DB, PROBE_WORSE_DB
 from onnx_seam.data.generator import TEXT_LIKE_IMAGE
 from onnx_seam.graph.storage.model import FileHasher
 from onnx_seam.graph.tensors import Values
@@ -41,6 +41,7 @@ from verifier.samples.tasks import Task, Tasks
 from verifier.verdict.advice import atol_advice, rule_advice, wiring_advice
 from verifier.verdict.conversions import Conversions
 from verifier.verdict.decision import (
+    Inconclusive,
     failure_on_noise,
     has_failed,
     may_fail_only_on_noise,
@@ -129,12 +130,13 @@ class Verification:
         is_wrong = has_failed(job, results, changes)
         may_be_rounding = is_wrong and may_fail_only_on_noise(job, results, self._conversions)
         probes = self._probe_changed_layers() if may_be_rounding or not is_wrong else ProbeResults()
-        if may_be_rounding and probes.is_all_rounding and self._fails_alike_on_the_cpu():
+        if may_be_rounding and probes.is_all_rounding and not self._is_better_on_the_cpu():
             is_wrong, verdict, missing = False, "inconclusive", [failure_on_noise(job)]
         elif is_wrong or probes.blame:
             verdict, missing = "fail", []
         else:
             missing = [*untested, *missing_evidence(job, results, changes), *probes.unproven]
+            missing += self._losses_on_a_device() if not missing else ()
             statuses = (run.results.verdict for run in (self._run, *self._further_runs))
             verdict = "inconclusive" if missing else worst_status(*statuses)
         logger.info("Verdict: %s", verdict)
@@ -143,9 +145,7 @@ class Verification:
         diagnostics.warn(*run_warnings(job, results, steps, verdict), *probes.warnings)
         diagnostics.note(*self._notes, *results.notes())
 
-        blame, blamed_problem = self._blame() if is_wrong else (probes.blame, None)
-        if blame and probes.blame and (blame.is_spread or not blame.op):
-            blame = probes.blame  # a layer that is wrong says more than the noisiest one
+        blame, blamed_problem = self._blame(probes.blame) if is_wrong else (probes.blame, None)
         diagnostics.note(*self._failure_notes() if is_wrong else ())
         wrong_parts = probes.wrong_parts | {each.part for each in filter(None, [results.overflow])}
 
@@ -234,15 +234,23 @@ class Verification:
         baseline = self._job.setup.backends.baseline
         return bool(self._changes) or any(self._job.choice(part) != baseline for part in self._job.parts)
 
-    def _fails_alike_on_the_cpu(self) -> bool:
-        """Tell whether the clearest failure is about as bad where only the parts' own nodes can cause it."""
+    def _losses_on_a_device(self) -> Iterator[Message]:
+        """Under a preset, ask of a poor output that the parts' own rounding account for it."""
+        sqnr = least_output_db(self._results.typical_rows)
+        if not self._job.setup.has_own_limits and sqnr < POOR_INT8_DB and self._is_better_on_the_cpu():
+            yield Inconclusive.WORSE_ON_DEVICE(sqnr=sqnr)
+
+    def _is_better_on_the_cpu(self) -> bool:
+        """Tell whether the worst sample is far better where only the parts' own nodes can cause an error."""
         job, fault = self._job, self._run.faults.best
-        if fault is None or all(job.choice(part) == job.setup.backends.baseline for part in job.parts):
-            return True
+        is_on_cpu = all(job.choice(part) == job.setup.backends.baseline for part in job.parts)
+        if fault is None or (is_on_cpu and not job.setup.recorded):
+            return False
         on_cpu = Candidate(job.reference, job.parts, is_user_supplied=True)
         sample = self._run.sampler.sample(fault.task)
         evaluation = evaluate(job.reference, on_cpu, [sample], job.setup.tolerances, isolate=False)
-        return least_output_db(evaluation.rows) <= least_output_db(fault.rows) + PROBE_WORSE_DB
+        is_better = least_output_db(evaluation.rows) > least_output_db(fault.rows) + PROBE_WORSE_DB
+        return is_better and not evaluation.problems  # a compiled part runs only on its device
 
     def _open_executor(self) -> AbstractContextManager[Executor]:
         return open_executor(self._job, self._run.sampler, self._processes, self._work.scheduler)
@@ -310,7 +318,7 @@ class Verification:
         sample = self._run.sampler.sample(fault.task if fault else self._first_task)
         return probe_changes(self._job, sample, self._changes, self._changed_rows, self._results)
 
-    def _blame(self) -> tuple[Blame, Finding | None]:
+    def _blame(self, probed: Blame | None) -> tuple[Blame, Finding | None]:
         """Find where the failure starts. Also return the problem that is blamed, if no node is."""
         results, fault, problems = self._results, self._run.faults.best, self._chain_problems
         if results.overflow and results.fails_only_by_overflow:
@@ -327,6 +335,7 @@ class Verification:
             self._changes,
             folder=self._report_folder,
             missed_rate=results.top1_failure,
+            wrong_layer=probed.tensor if probed else None,
         )
         return blame, fault.evidence if isinstance(fault.evidence, Finding) and not blame.op else None
 

@@ -131,10 +131,12 @@ def blame_fault(
     *,
     folder: Path | None,
     missed_rate: str | None,
+    wrong_layer: str | None = None,
 ) -> Blame:
     """Narrow the blame to a node where that is possible, and write a reproducer into `folder`.
 
-    `missed_rate` is the complaint about top-1 agreement, if nothing else fails.
+    `missed_rate` is the complaint about top-1 agreement, if nothing else fails. `wrong_layer` is the
+    result of a layer that a probe has shown to be wrong, among others that are only noisy.
     """
     blame, evidence = fault.blame(missed_rate), fault.evidence
     parts = {part.file: part for part in job.parts}
@@ -150,7 +152,7 @@ def blame_fault(
             return search.blame_run_failure(_with_uncompared_producers(job, {blame.part}), blame)
         inexact = {row.part for row in fault.rows if row.mode == ISOLATED}
         blame = search.blame_mismatch(
-            _with_uncompared_producers(job, inexact), _rows_to_explain(fault.rows), blame
+            _with_uncompared_producers(job, inexact), _rows_to_explain(fault.rows), blame, wrong_layer
         )
     except (LoadError, RunError) as error:
         # Going on without that layer could name a wrong node. The part is to blame all the same.

@@ -99,14 +99,18 @@ class FaultyLayerSearch:
                 worst, rank = found, own_rank
         return blame if worst is None else self._blame_on(worst, blame)
 
-    def blame_mismatch(self, parts: list[Part], failing: list[TensorResult], blame: Blame) -> Blame:
-        """Blame the layer with the largest effect on the `failing` tensors.
+    def blame_mismatch(
+        self, parts: list[Part], failing: list[TensorResult], blame: Blame, wrong: str | None
+    ) -> Blame:
+        """Blame the layer with the largest effect on the `failing` tensors, or the one known to be `wrong`.
 
         The layers with the largest errors of their own are measured first, until one explains the failure.
         If all of them together do not, the backend may be wrong where it fuses some.
         """
         differing = self._largest_errors(self._differing_layers(parts, blame, will_not_run=False))
         logger.info("%d layers differ from the source's", len(self._own_dbs))
+        for found in (found for found in differing if found.layer.tensor == wrong):
+            return self._blame_on(found, blame)
         is_plain = not differing or [found.part.file for found in differing] == [blame.part]
         if is_plain and self._fusible is None:
             return self._blame_on(differing[0], blame) if differing else blame

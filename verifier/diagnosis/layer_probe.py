@@ -17,8 +17,10 @@ from onnx_seam.chain.parts import Part
 from onnx_seam.compare.comparator import TensorComparator
 from onnx_seam.compare.numerics import dot, magnitude_of, power_of, to_float64
 from onnx_seam.compare.thresholds import (
+    CLIPPED_LAYER_DB,
     FLOAT_OVER_PRESET_DB,
     GROSS_ERROR_DB,
+    NOTABLY_CLIPPED,
     PROBE_FLOAT_DB,
     PROBE_HALF_DB,
     PROBE_HALF_PERTURBATION,
@@ -38,7 +40,7 @@ from onnx_seam.compare.tolerances import Limits
 from onnx_seam.graph import protos
 from onnx_seam.graph.index import Graph
 from onnx_seam.graph.ops import CONVERTERS
-from onnx_seam.graph.quantization import QUANTIZING_OPS
+from onnx_seam.graph.quantization import QUANTIZING_OPS, float_op
 from onnx_seam.graph.tensors import Value, Values, dtype_of, is_float
 from onnx_seam.sensitivity.layer_runner import LayerRunner
 from onnx_seam.sensitivity.layers import Layer
@@ -64,8 +66,9 @@ class SampleError(Kind):
 
     LOW_SQNR = "its SQNR is {sqnr:.3g} dB"
     NOT_ROUNDING = "its SQNR is {sqnr:.3g} dB, and rounding does not explain that"
+    CLIPPED = "its SQNR is {sqnr:.3g} dB, and one of its quantisers clips {share:.0%} of the values"
     WRONG_CHANNEL = "some of its channels are off by far more than rounding"
-    MISROUNDED = "its weight {weight!r} is off by {steps:.2g} steps, which is more than rounding"
+    MISROUNDED = "its weight {weight!r} is off by {steps:.2g} steps, and not as rounding would leave it"
     WRONG_WEIGHT = "at {position} on axis {axis}, its weight {weight!r} is not the source's, rounded"
 
 
@@ -149,7 +152,8 @@ class LayerProbe:
         if own_db >= PROBE_SAME_DB:
             return None
         missed = self._missed_limit()
-        if missed and self._is_float and self._residual:  # its inputs, or its weight, may have been rounded
+        # Its inputs or its weight may have been rounded, or a mask's filler made smaller.
+        if missed and not layer.is_quantized and self._residual:
             missed = None if self._residual.sqnr_db >= (self._least_db or math.inf) else missed
         if missed and (own_db == -math.inf or not layer.is_quantized):
             is_beside_int8 = self._is_held_to_float and self._least_db == PROBE_FLOAT_DB
@@ -165,12 +169,27 @@ class LayerProbe:
         is_allowed = self._is_float and self._job.setup.has_own_limits and residual.ratio > 1
         if residual.channel_ratio > WRONG_CHANNEL_RATIO and not is_allowed:
             return Mismatch(SampleError.WRONG_CHANNEL())
-        if weight and weight.steps > ROUNDED_STEPS:
+        if weight and weight.is_misrounded:
             reason = SampleError.MISROUNDED(weight=weight.weight, steps=weight.steps)
             return Mismatch(reason, is_certain=False)
         if residual.worst_ratio > 1 and not self._is_float:
-            return Mismatch(SampleError.NOT_ROUNDING(sqnr=own_db), is_certain=False)
+            return Mismatch(SampleError.NOT_ROUNDING(sqnr=own_db), is_certain=self._has_another_activation)
+        is_poor = layer.is_quantized and own_db < CLIPPED_LAYER_DB and not self._job.setup.has_own_limits
+        if is_poor and (clipped := self._runner.pairing.clipped_share(layer) or 0) >= NOTABLY_CLIPPED:
+            missed = missed or SampleError.CLIPPED(sqnr=own_db, share=clipped)
         return Mismatch(missed, is_certain=False, is_rounding=True) if missed else None
+
+    @property
+    def _has_another_activation(self) -> bool:
+        """Whether one op without weights has become another, which no retraining does."""
+        in_part, in_source = (
+            {float_op(graph.nodes[at].op_type) for at in nodes if at not in graph.constant} - CONVERTERS
+            for graph, nodes in (
+                (self._part.graph, self._layer.part_nodes),
+                (self._job.source, self._layer.source_nodes),
+            )
+        )
+        return bool(in_part - in_source and in_source - in_part) and not self._has_large_weight
 
     def undoes(self, tensors: Collection[str], *, is_in_doubt: bool) -> bool:
         """Tell whether the layer makes up for changes to these earlier tensors, as after equalisation.
@@ -195,7 +214,7 @@ class LayerProbe:
         layer, own, weight = self._layer, self._residual, self._weight_error
         if own is None or not (self.has_same_ops or layer.is_quantized):
             return False
-        if (weight and weight.steps > ROUNDED_STEPS) or not is_an_offset(own.error):
+        if (weight and weight.is_misrounded) or not is_an_offset(own.error):
             return False
         joint = self._residual_with(layer.source_inputs)
         if joint is not None and joint.worst_ratio <= 1 and joint.has_rounding:
@@ -254,7 +273,7 @@ class LayerProbe:
             return None
         return (
             metrics.explanation
-            if own_db == -math.inf
+            if own_db == -math.inf or metrics.min_group_sqnr_db == math.inf
             else SampleError.LOW_SQNR(sqnr=metrics.min_group_sqnr_db)
         )
 

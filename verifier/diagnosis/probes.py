@@ -78,7 +78,7 @@ class Unproven(Kind):
         "the changes at {listed} are right. Give inputs that the model responds to, with --inputs."
     )
     NOISY_LAYER = (
-        "In {part}, the quantised layer that makes {tensor!r} loses most of its signal to rounding and "
+        "In {part}, the quantised layer that makes {tensor!r} loses much of its signal to rounding and "
         "clipping: {reason}. {remedy}"
     )
     CHANGED_LAYER = (
@@ -143,7 +143,7 @@ class _Probes:
         self._doubtful: list[tuple[_Difference, Mismatch]] = []
         self._accepted: list[_Difference] = []
         self._left_out: list[Message] = []
-        self._suspects: list[str] = []  # the results of the layers that differ on the sample, in run order
+        self._suspects: dict[str, list[str]] = {}  # the inputs of each layer that differs, by its result
         self._undone: set[str] = set()  # those that some later layer makes up for
         self._undoing: set[str] = set()  # the results of those later layers
 
@@ -248,7 +248,7 @@ class _Probes:
             if not (self._wrong or (is_accepted and probe.has_same_ops)) and self._is_undone_later(layer):
                 self._undoing.add(layer.tensor)
                 return True
-            self._suspects += [] if mismatch.is_rounding else [layer.tensor]
+            self._suspects |= {} if mismatch.is_rounding else {layer.tensor: layer.source_inputs}
             self._add(found, is_accepted=is_accepted, doubt=None if mismatch.is_certain else mismatch)
             if not is_accepted or probe.has_same_ops:
                 return False
@@ -271,8 +271,13 @@ class _Probes:
         reaching = self._values_reaching([layer.tensor]) if self._suspects else set()
         earlier = [name for name in self._suspects if name in reaching]
         for count in sorted({1, 2, len(earlier)}) if len(earlier) <= _MAX_UNDONE else ():
-            if 0 < count <= len(earlier) and probe.undoes(earlier[-count:], is_in_doubt=bool(mismatch)):
-                self._undone.update(earlier[-count:])
+            together = earlier[-count:] if 0 < count <= len(earlier) else []
+            for name in together:  # a product and its bias are rescaled as one
+                together += (
+                    each for each in self._suspects[name] if each in earlier and each not in together
+                )
+            if together and probe.undoes(together, is_in_doubt=bool(mismatch)):
+                self._undone.update(together)
                 self._undoing.add(layer.tensor)
                 return True
         return False

@@ -21,6 +21,8 @@ from onnx_seam.compare.numerics import decibels, magnitude_of, power_of, to_floa
 from onnx_seam.compare.thresholds import (
     CHANNEL_ROUNDING_MARGIN,
     GROSS_ERROR_DB,
+    MASKING_GAP,
+    MIN_FILLER,
     OFFSET_SHARE,
     PROBE_CHANNEL_DB,
     PROBE_FLOAT_DB,
@@ -39,6 +41,7 @@ from onnx_seam.util.errors import LoadError, RunError
 
 logger = logging.getLogger(__name__)
 
+_HALF_STEP_RMS = 12**-0.5  # of rounding to the nearest
 _FEWEST_STEPS = 127  # of a quantised activation, whose range may overshoot a bound by one
 
 
@@ -85,6 +88,8 @@ def residual_of(
             return _unrounded_residual(pairing, backend, layer, nodes, feeds, ref, weights)
         made = pairing.part.run(nodes, feeds | weights, [name], source.seed)[name]
         got = pairing.decoded(name, made, dtype_of(ref))
+        if integers := pairing.quantization(name, dtype_of(made)):  # as from a table, which was rounded
+            return _residual(got, ref, integers.real(made + _HALF_STEP_RMS) - integers.real(made))
         if not layer.half_dtype:
             return _residual(got, ref, 0)
         moved = {key: _in_last_place(value, layer.half_dtype) for key, value in values.items()}
@@ -184,14 +189,19 @@ def _holds_reals(value: object) -> bool:
 
 
 def _residual(got: Array, ref: Array, rounding: Array | float) -> Residual | None:
-    """Compare an error with one draw of the error that rounding would make. A mask's filler is left out."""
+    """Compare an error with one draw of the error that rounding would make."""
     if np.shape(got) != ref.shape or np.shape(rounding) not in ((), ref.shape):
         return None
     with np.errstate(all="ignore"):
         counts = np.abs(to_float64(ref)) < magnitude_of(ref).masked_from
-        error, signal, noise = (
-            np.where(counts, each, 0).astype(np.float64)
-            for each in (to_float64(got) - to_float64(ref), ref, np.nan_to_num(rounding))
+        # Filler is no signal, and may become any value that still masks. One that does not is all error.
+        least = np.min(ref, where=counts, initial=0)
+        is_right = (
+            (got == ref) | np.isnan(ref) | np.where(ref < 0, got <= least - MASKING_GAP, got >= MIN_FILLER)
+        )
+        error = np.where(counts | ~is_right, to_float64(got) - to_float64(ref), 0)
+        signal, noise = (
+            np.where(counts, each, 0).astype(np.float64) for each in (ref, np.nan_to_num(rounding))
         )
         powers = [np.square(each) for each in (error, signal, noise)]
         wrong, wanted, predicted = (float(each.mean()) for each in powers)

@@ -12,19 +12,24 @@ from onnx import NodeProto
 
 from onnx_seam.compare.numerics import dot
 from onnx_seam.compare.thresholds import (
+    CHANCE_GAIN_POWER,
     COARSEST_FLOAT_STEP,
     MISROUNDED_STEPS,
     ROUNDED_STEPS,
     SMALL_WEIGHT_ERROR,
+    WRONG_GAIN,
 )
 from onnx_seam.graph import protos
 from onnx_seam.graph.index import Graph
 from onnx_seam.graph.ops import CONVERTERS, COPIES, PRODUCTS
-from onnx_seam.graph.quantization import DYNAMIC_QUANTIZE, QuantParams, float_op, quantized_weight
+from onnx_seam.graph.quantization import DYNAMIC_QUANTIZE, float_op, quantized_weight
 from onnx_seam.graph.tensors import Array, Values, dtype_of, is_float
+from onnx_seam.graph.unrounded import UnpackedWeight, unpacked_weights
 from onnx_seam.sensitivity.layers import Layer
 
-_NEVER_FOLDED_INTO_WEIGHTS = PRODUCTS | CONVERTERS | {"Add", "Relu", "Clip"}
+_RECURRENT = frozenset({"LSTM", "GRU", "RNN"})
+_WITH_WEIGHTS = PRODUCTS | _RECURRENT | {"ConvTranspose"}
+_NEVER_FOLDED_INTO_WEIGHTS = _WITH_WEIGHTS | CONVERTERS | {"Add", "Relu", "Clip"}
 
 
 class WeightError(NamedTuple):
@@ -35,6 +40,7 @@ class WeightError(NamedTuple):
     position: int
     share: float  # that one's error over its size; 0 if none is beyond rounding
     steps: float  # the RMS error in steps of its quantiser, or 0 if it has none
+    is_misrounded: bool  # it is quantised, and as a whole further off than rounding puts it
     unrounded: Values  # if it has only been rounded: the source's weight, in the part's name and units
 
 
@@ -47,57 +53,96 @@ def weight_error(source: Graph, part: Graph, layer: Layer) -> WeightError | None
     is_folded = any(node.op_type not in _NEVER_FOLDED_INTO_WEIGHTS for node in computing)
     if is_folded or part.origin(part_op.input[0], CONVERTERS | {DYNAMIC_QUANTIZE}) not in layer.part_inputs:
         return None
-    name, params = quantized_weight(part, part_op, layer.part_nodes) or (
-        part.origin(part_op.input[1], COPIES),
-        None,
-    )
-    weight, stored = source.array(source_op.input[1]), part.array(name)
-    if (
-        weight is None
-        or stored is None
-        or not is_float(dtype_of(weight))
-        or weight.ndim < 2
-        or not weight.size
-    ):
-        return None
     is_transposed = protos.attribute(part_op, "transB", 0) != protos.attribute(source_op, "transB", 0)
-    weight = np.asarray(weight.T if is_transposed else weight, np.float32)
-    if stored.shape != weight.shape or not (params or is_float(dtype_of(stored))):
-        return None
-    try:
+    errors, unrounded = [], {}
+    unpacked = unpacked_weights(part, part_op)
+    for at in (1, 2) if source_op.op_type in _RECURRENT else (1,):
+        weight = source.array(source_op.input[at])
+        if weight is None or not is_float(dtype_of(weight)) or weight.ndim < 2 or not weight.size:
+            return None
+        weight = np.asarray(weight.T if is_transposed else weight, np.float32)
         with np.errstate(all="ignore"):
-            found = _of_integers(stored, params, weight) if params else _of_floats(stored, weight)
-    except ValueError:  # the constant that was taken for a scale has another shape
-        return None
-    share, axis, position = max(_worst_along(axis, weight, found.error, found.step) for axis in (0, 1))
-    unrounded = {} if share or found.unrounded is None else {name: np.ascontiguousarray(found.unrounded)}
-    return WeightError(source_op.input[1], axis ^ is_transposed, position, share, found.steps, unrounded)
+            found = (
+                _of_unpacked(unpacked[at - 1], weight)
+                if unpacked
+                else _of_stored(part, part_op, at, layer, weight)
+            )
+        if found is None:
+            return None
+        axes = (1, 2) if source_op.op_type in _RECURRENT else (0, 1)
+        share, axis, position = max(_worst_along(axis, weight, found.error, found.step) for axis in axes)
+        is_misrounded = found.step is not None and found.unrounded is None
+        if not share and found.unrounded is not None:
+            unrounded[found.name] = np.ascontiguousarray(found.unrounded)
+        errors.append(
+            WeightError(
+                source_op.input[at],
+                axis ^ is_transposed,
+                position,
+                share,
+                found.steps,
+                is_misrounded,
+                unrounded,
+            )
+        )
+    return max(errors, key=lambda each: (each.share, each.is_misrounded))
 
 
 class _Errors(NamedTuple):
+    name: str  # the part's
     error: Array
     step: Array | None  # of each value, if it is quantised
     steps: float
     unrounded: Array | None
 
 
-def _of_integers(stored: Array, params: QuantParams, weight: Array) -> _Errors:
-    """Measure a quantised weight. A quantiser may clip the largest values on purpose."""
-    real, (step, zero) = params.real(stored), params.broadcast(stored.shape)
+def _of_stored(part: Graph, product: NodeProto, at: int, layer: Layer, weight: Array) -> _Errors | None:
+    """Measure an operand that is stored value by value, as floats or as integers."""
+    quantized = (
+        quantized_weight(part, product, layer.part_nodes) if product.op_type not in _RECURRENT else None
+    )
+    name, params = quantized or (part.origin(product.input[at], COPIES), None)
+    stored = part.array(name)
+    if stored is None or stored.shape != weight.shape:
+        return None
+    if params is None:
+        return _of_floats(name, stored, weight) if is_float(dtype_of(stored)) else None
+    try:
+        real, (step, zero) = params.real(stored), params.broadcast(stored.shape)
+    except ValueError:  # the constant that was taken for a scale has another shape
+        return None
+    # A quantiser may clip the largest values on purpose.
     is_clipped = ((stored == stored.min()) | (stored == stored.max())) & (weight * real > real * real)
-    error = np.where(is_clipped, 0, real - weight)
+    return _in_steps(
+        name, weight, np.where(is_clipped, 0, real - weight), step, np.nan_to_num(weight / step) + zero
+    )
+
+
+def _of_unpacked(own: UnpackedWeight, weight: Array) -> _Errors | None:
+    return (
+        _in_steps(own.name, weight, own.real - weight, own.step, weight)
+        if own.real.shape == weight.shape
+        else None
+    )
+
+
+def _in_steps(name: str, weight: Array, error: Array, step: Array, unrounded: Array) -> _Errors:
     steps = float(np.sqrt(np.mean(np.square(np.nan_to_num(error / step)), dtype=np.float64)))
-    unrounded = np.nan_to_num(weight / step) + zero if steps <= ROUNDED_STEPS else None
-    return _Errors(error, np.broadcast_to(step, stored.shape), steps, unrounded)
+    # With few bits, a wrong scale is less than a step, but unlike rounding it goes with the weight.
+    errors, weights = error.ravel(), weight.ravel()
+    along, power = dot(errors, weights), dot(weights, weights)
+    is_chance = along**2 * errors.size <= CHANCE_GAIN_POWER * dot(errors, errors) * power
+    is_rounded = steps <= ROUNDED_STEPS and (is_chance or abs(along) <= WRONG_GAIN * power)
+    return _Errors(name, error, np.broadcast_to(step, error.shape), steps, unrounded if is_rounded else None)
 
 
-def _of_floats(stored: Array, weight: Array) -> _Errors:
+def _of_floats(name: str, stored: Array, weight: Array) -> _Errors:
     """Measure a float weight. In float32, an error that is small and no mere gain is simulated rounding."""
     error = stored.astype(np.float32) - weight
     errors, weights = error.ravel(), weight.ravel()
     is_small = 0 < np.abs(errors).max() <= np.abs(weights).max() * COARSEST_FLOAT_STEP / 2
     is_rounded = is_small and dot(errors, weights) ** 2 < dot(errors, errors) * dot(weights, weights) / 2
-    return _Errors(error, None, 0, weight if is_rounded and stored.dtype == weight.dtype else None)
+    return _Errors(name, error, None, 0, weight if is_rounded and stored.dtype == weight.dtype else None)
 
 
 def _worst_along(axis: int, weight: Array, error: Array, step: Array | None) -> tuple[float, int, int]:
@@ -118,6 +163,6 @@ def _worst_along(axis: int, weight: Array, error: Array, step: Array | None) -> 
 
 
 def _only_product(graph: Graph, nodes: list[int]) -> NodeProto | None:
-    """Return the nodes' one Conv, MatMul or Gemm in any form, unless it has a factor of its own."""
-    found = [graph.nodes[at] for at in nodes if float_op(graph.nodes[at].op_type) in PRODUCTS]
+    """Return the nodes' one product or recurrent op, in any form, unless it has a factor of its own."""
+    found = [graph.nodes[at] for at in nodes if float_op(graph.nodes[at].op_type) in _WITH_WEIGHTS]
     return found[0] if len(found) == 1 and protos.attribute(found[0], "alpha", 1) == 1 else None

@@ -240,7 +240,12 @@ def _ranking_steps(result: Result) -> Iterator[_NextStep]:
         yield _NextStep(
             f"The layer that is most worth restoring is {layers.costly[0].node!r}.", section="layers"
         )
-    elif layers is None and not result.problems and any(map(_can_be_ranked, without_repeats(result.rows))):
+    elif (
+        layers is None
+        and not result.problems
+        and result.verdict != "inconclusive"
+        and any(map(_can_be_ranked, without_repeats(result.rows)))
+    ):
         advice = "Rank the layers by what each costs the outputs"
         if IN_MEMORY in command:
             yield _NextStep(f"{advice}, with layers=True.")

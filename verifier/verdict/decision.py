@@ -69,6 +69,10 @@ class Inconclusive(Kind):
         "{tensor!r} is outside the limits, and its error cannot be followed to the outputs, as the next part "
         "runs only on the board. Give it a limit of its own, in a rule that does not excuse it."
     )
+    WORSE_ON_DEVICE = (
+        "An output has only {sqnr:.3g} dB, and far more when the same parts run on the CPU, so their "
+        "rounding does not explain it. Say how much error is acceptable, with a limit such as --min-sqnr."
+    )
     SATURATION = (
         "An output has only {sqnr:.3g} dB, and this CPU can saturate the uint8 x int8 sums in {part}. "
         "Quantise with reduce_range=True, or say how much error is acceptable, as --min-sqnr does."

@@ -10,7 +10,7 @@ from onnxruntime.transformers.float16 import convert_float_to_float16
 
 from tests.support.calibration import Feeds
 from tests.support.judge import run_plain
-from tests.support.messages import kinds
+from tests.support.messages import facts, kinds
 from tests.support.models import build, normal, pair, save
 from verifier import verify
 from verifier.diagnosis.layer_probe import SampleError
@@ -115,12 +115,14 @@ def test_one_lost_row_or_column_among_thousands_fails_though_the_outputs_meet_th
 
 
 @pytest.mark.parametrize("form", [*LOWER, "4 bits"])
-def test_a_weight_that_is_too_large_fails_with_no_flag(form):
+def test_a_weight_that_is_too_large_does_not_pass_with_no_flag(form):
     samples, source = noise(8, 32), build(*TWO_LAYERS, w=W, v=V)
     assert verify(source, in_form(source, form, samples)).verdict == "pass"
-    gain = 1.5 if form == "4 bits" else 1.2
-    result = verify(source, in_form(build(*TWO_LAYERS, w=W, v=V * gain), form, samples))
-    assert (result.verdict, result.blame.tensor) == ("fail", "y")
+    result = verify(source, in_form(build(*TWO_LAYERS, w=W, v=V * 1.15), form, samples))
+    if form == "4 bits":  # it is less than a step, so that might be retraining
+        assert facts(result.advice, Unproven.CHANGED_LAYER)["tensor"] == "y"
+    else:
+        assert (result.verdict, result.blame.tensor) == ("fail", "y")
 
 
 @pytest.mark.parametrize("form", ["dynamic", "QDQ", "QOperator"])
@@ -215,3 +217,46 @@ def test_a_changed_row_of_a_table_that_a_one_hot_product_reads_fails(way, gain):
         for each in (table, table * np.where(np.arange(3000) == 1234, gain, 1).astype("f")[:, None])
     )
     assert verify(source, other).verdict == "fail"
+
+
+ATTENTION = """t = Transpose<perm=[0,2,1]>(x)  s = MatMul(x, t)  f = Cast<to=1>(mask)  h = Sub(one, f)
+    m = Mul(h, filler)  a = Add(s, m)  p = Softmax(a)  c = MatMul(p, x)  y = MatMul(c, w)"""
+
+
+@pytest.mark.parametrize("form", ["float16", "dynamic"])
+@pytest.mark.parametrize(("filler", "passes"), [(-40.0, True), (-4.0, False), (0.0, False)])
+def test_a_masks_filler_may_shrink_only_while_it_still_masks(form, filler, passes):
+    io = "(float[1,6,32] x, int64[1,6] mask) => (float[1,6,32] y)"
+    source, other = (build(ATTENTION, io, w=W, one=1.0, filler=each) for each in (-1e4, filler))
+    sample = {"x": normal(1, 6, 32) / 4, "mask": np.array([[1, 1, 1, 1, 1, 0]])}
+    assert verify(source, in_form(other, form), inputs=[sample]).passed == passes
+
+
+@pytest.mark.parametrize(("bound", "passes"), [(6.0, True), (3.0, False)])
+def test_a_clip_whose_wrong_bound_went_into_a_quantizer_does_not_pass(bound, passes):
+    body, samples = "a = MatMul(x, w)  r = Clip(a, low, high)  y = MatMul(r, v)", noise(8, 32)
+    source, other = (build(body, TWO_LAYERS[1], w=W * 2, v=V, low=0.0, high=each) for each in (6.0, bound))
+    assert verify(source, in_form(other, "QDQ", samples), inputs=samples).passed == passes
+
+
+@pytest.mark.parametrize("form", ["float16", "dynamic"])
+@pytest.mark.parametrize("lost", [None, "w", "r"])
+def test_a_lost_row_of_an_lstm_fails(form, lost):
+    weights = dict(zip("wr", normal(2, 1, 256, 64) / 8, strict=True))
+    body, io = "y = LSTM<hidden_size=64>(x, w, r)", "(float[3,1,64] x) => (float[3,1,1,64] y)"
+    source = build(body, io, **weights)
+    if lost:
+        weights[lost][0, 100] = 0
+    result = verify(source, in_form(build(body, io, **weights), form), inputs=noise(3, 1, 64))
+    assert (result.verdict, result.blame and result.blame.op) == (
+        ("fail", "LSTM") if lost else ("pass", None)
+    )
+
+
+def test_ops_that_only_move_quantized_integers_pass():
+    body = """a = Conv(x, k)  p = MaxPool<kernel_shape=[2,2]>(a)  s = Reshape(p, shape)  y = MatMul(s, w)"""
+    io = "(float[1,4,3,3] x) => (float[1,32] y)"
+    source, samples = build(body, io, k=normal(8, 4, 1, 1), shape=np.array([1, 32]), w=W), noise(1, 4, 3, 3)
+    other = in_form(source, "QOperator", samples, activation_type=quantization.QuantType.QUInt8)
+    assert "DequantizeLinear" not in [node.op_type for node in other.graph.node[:-1]]
+    assert verify(source, other, inputs=samples).verdict == "pass"

@@ -176,3 +176,20 @@ def test_a_general_limit_is_for_the_outputs_and_a_rule_holds_a_boundary_too():
 def test_a_wrong_boundary_that_only_an_idle_output_follows_is_inconclusive():
     recorded("h = MatMul(x, w)  s = Sub(h, k)  y = Relu(s)", lambda _, value: value * np.float32(0.9), k=20.0)
     assert verify("model.onnx", "parts", recorded="board", min_sqnr=40).verdict == "inconclusive"
+
+
+@pytest.mark.parametrize(("gain", "verdict"), [(1.01, "pass"), (1.25, "inconclusive")])
+def test_a_board_that_is_far_worse_than_the_rounding_does_not_pass_the_int8_preset(gain, verdict):
+    calibrated(build("y = MatMul(x, w)", IO, w=W))
+    verify("model.onnx", "int8.onnx", inputs=SAMPLES, export="board")
+    for place in Path("board").glob("sample_*/int8"):
+        np.save(place / "output_0.npy", np.load(place / "expected_0.npy") * np.float32(gain))
+    assert verify("model.onnx", "int8.onnx", recorded="board").verdict == verdict
+
+
+def test_a_wrong_layer_among_noisy_ones_is_blamed_and_its_report_can_be_written_again():
+    source = build(BODY, IO, w=W)
+    wrong = calibrated(build(BODY.replace("r, w", "r, v"), IO, w=W, v=W.T.copy()))
+    for _ in range(2):
+        blame = verify(source, wrong, report="report").blame
+        assert (blame.tensor, blame.reproducer) == ("y", "reproducer")
