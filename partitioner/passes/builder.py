@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, cached_property
 from typing import Any, NamedTuple, TypeAlias
 
 import ml_dtypes
@@ -19,7 +19,9 @@ from onnx_seam.graph.storage.model import StoredWeight, store
 from onnx_seam.graph.storage.scratch import Scratch
 from onnx_seam.graph.tensors import Array, Shape, TensorSpec, numpy_dtype
 from onnx_seam.shapes.typed_graph import TypedGraph
-from partitioner.passes.edits import Edit
+from onnx_seam.util.messages import Message
+from partitioner.passes.continuity import Jumps, find_jumps
+from partitioner.passes.edits import Dropped, Edit
 
 Value: TypeAlias = ir.Value
 Node: TypeAlias = ir.Node
@@ -29,6 +31,10 @@ FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorPr
 TO_THE_END = 2**63 - 1
 _AXES_AS_INPUT = {"ReduceSum": 13, "Unsqueeze": 13}  # the opset; for other reductions it is 18
 _MAX_CACHED_ELEMENTS = 4096
+_WINDOW_OPS = ("Conv", "ConvTranspose", "MaxPool", "AveragePool")
+_KEEPING_IMAGES = """Add Sub Mul Div Pow Min Max Clip Abs Sqrt Erf Tanh Relu LeakyRelu PRelu Elu Gelu Mish
+    Sigmoid Softplus HardSigmoid HardSwish BatchNormalization InstanceNormalization Concat Identity Cast
+    Dropout QuantizeLinear DequantizeLinear""".split()
 
 
 class NoMatch(Exception):
@@ -42,11 +48,15 @@ def require(condition: object) -> None:
 
 
 class Rule(NamedTuple):
-    """A named rewrite. `replace` is tried at each node of `op_types`, and maps old values to new ones."""
+    """A named rewrite. `replace` is tried at each node of `op_types`, and maps old values to new ones.
+
+    Unless it `is_exact`, it is taken to change last bits, and is used only where those do not matter.
+    """
 
     name: str
     op_types: tuple[str, ...]
     replace: Callable[[GraphBuilder, Node], Replacements]
+    is_exact: bool = False
 
 
 def is_op(node: Node | None, *op_types: str) -> bool:
@@ -96,8 +106,43 @@ class RewriteContext:
         )
 
     def try_rule(self, rule: Rule, index: int) -> Edit | None:
-        """Return the edit that the rule makes at a node, or None if it does not match there."""
+        """Return the edit that the rule makes at a node, or None if it does not match or is unsafe there."""
+        edit = self.match_rule(rule, index)
+        return None if edit is None or self.why_unsafe(edit) else edit
+
+    def why_unsafe(self, edit: Edit) -> Message | None:
+        """Say why the last bits that an edit changes may matter, if they may."""
+        for name in () if edit.is_exact else edit.outputs:
+            if node := self._jumps.get(name):
+                return Dropped.MAY_JUMP(op=node.op_type)
+        return None
+
+    @cached_property
+    def _jumps(self) -> Jumps:
+        return find_jumps(self.typed.graph, self.typed.types)
+
+    @cached_property
+    def images(self) -> set[str]:
+        """The tensors that can be empty only in their first axis, such as images and feature maps."""
+        graph, types = self.typed.graph, self.typed.types
+        found = {name for name, spec in types.items() if spec.shape is not None and product(spec.shape[1:])}
+        for name, spec in self.typed.input_types.items():
+            # A cache has four axes too, but only its length is dynamic, and that starts at 0.
+            if spec.shape and len(spec.shape) == 4 and count_dynamic(spec.shape[1:]) > 1:
+                found.add(name)
+        for index in graph.live:
+            node, made = graph.nodes[index], graph.writes[index][0]
+            rank = len(types[made].shape or ())
+            operands = (name for name in graph.reads[index] if not graph.is_constant(name))
+            reads_images = all(name in found and len(types[name].shape or ()) == rank for name in operands)
+            if protos.is_op(node, *_WINDOW_OPS) or (reads_images and protos.is_op(node, *_KEEPING_IMAGES)):
+                found.add(made)
+        return found
+
+    def match_rule(self, rule: Rule, index: int) -> Edit | None:
+        """Return the edit that the rule makes at a node, safe or not, or None if it does not match there."""
         builder = GraphBuilder(self, f"{self.typed.graph.writes[index][0]}/{rule.name}")
+        builder.is_exact = rule.is_exact
         try:
             with np.errstate(all="ignore"):
                 return builder.to_edit(rule.name, rule.replace(builder, self.nodes[index]))
@@ -120,6 +165,7 @@ class GraphBuilder:
 
     def __init__(self, context: RewriteContext, stem: str) -> None:
         self.context, self._stem = context, stem
+        self.is_exact = False  # a rule may set it, where its constants make it so
         self.nodes: list[NodeProto] = []
         self.weights: dict[str, Callable[[], StoredWeight]] = {}
         self._names: set[str] = set()
@@ -182,6 +228,11 @@ class GraphBuilder:
     def weights_last(self, node: Node) -> list[Value]:
         """Return the operands of a commutative op, with any weight last."""
         return sorted(node.inputs, key=lambda value: self.stored(value) is not None)
+
+    def may_be_empty(self, value: Value, shape: Shape, axes: Iterable[int]) -> bool:
+        """Tell whether a tensor of this shape may be empty along any of the axes, as a list of boxes may."""
+        is_image = value.name in self.context.images
+        return not all(product(shape[axis : axis + 1]) or (is_image and axis) for axis in axes)
 
     def has_one_reader(self, value: Value) -> bool:
         """Tell whether exactly one node reads a value, and nothing else needs it."""
@@ -284,6 +335,7 @@ class GraphBuilder:
             weights=self.weights,
             renamed=renamed,
             auxiliary=self._auxiliary,
+            is_exact=self.is_exact,
         )
 
 
@@ -302,6 +354,10 @@ def product(sizes: Shape) -> int | None:
     """Multiply sizes, or return None if any of them is dynamic."""
     known = [size for size in sizes if isinstance(size, int)]
     return math.prod(known) if len(known) == len(sizes) else None
+
+
+def count_dynamic(sizes: Shape) -> int:
+    return sum(not isinstance(size, int) for size in sizes)
 
 
 def merge_axes(*groups: Shape) -> Shape:

@@ -31,6 +31,7 @@ class Edit:
     )  # made only if they are used
     renamed: Mapping[str, str] = field(default_factory=dict)  # outputs that another tensor holds already
     auxiliary: frozenset[str] = frozenset()  # made by new nodes that any device may run
+    is_exact: bool = True  # the outputs keep even their last bits
 
     @property
     def opset(self) -> int:
@@ -58,7 +59,7 @@ class AppliedEdits(NamedTuple):
 
 
 def apply_edits(typed: TypedGraph, edits: Sequence[Edit], scratch: Scratch) -> AppliedEdits:
-    """Make the edits, and raise the opset as far as they need. Raises CannotRaise if that fails."""
+    """Make the edits, and raise the opset as far as they need. Raises OpsetError if that fails."""
     if not edits:
         return AppliedEdits(typed, edits, typed, [])
     graph = typed.graph
@@ -144,6 +145,7 @@ class Dropped(Kind):
 
     OPSET_LIMIT = "it needs opset {needed}, over the max_opset of {limit}"
     CANNOT_RAISE = "it needs opset {needed}, which the model cannot be raised to: {cause}"
+    MAY_JUMP = "it changes last bits, and a later {op} is not known to be continuous"
     MORE_PARTS = "the plan would have {more} parts, not {fewer}{caveat}"
     WORSE_PLAN = "the plan would be worse under the profile's limits"
     CHANGED = "it changed the values of {names} on {inputs}"

@@ -138,7 +138,7 @@ class EditSelector:
                 by_op.setdefault(node.op_type, []).append(index)
         for rule in (rule for rule in RULES if rule.name not in excluded_rules):
             for index in sorted(index for op_type in rule.op_types for index in by_op.get(op_type, ())):
-                edit = context.try_rule(rule, index)
+                edit = context.match_rule(rule, index)
                 if edit is not None and self._is_useful(edit, nodes := edit.replaced(graph)):
                     yield edit, nodes
 
@@ -220,8 +220,19 @@ class EditSelector:
                 if priority > self._best_priority[edit]
             }
             self._best_priority |= worse
-            if not worse:
+            if not worse and not self._reject_unsafe(edits):
                 return selection
+
+    def _reject_unsafe(self, supported: list[Edit]) -> bool:
+        """Tell whether any of these edits changes last bits that matter. If so, rule out all such edits.
+
+        This waits until the devices have been asked, so that only a rule which would help is reported.
+        """
+        unsafe = {edit: why for edit in supported if (why := self._context.why_unsafe(edit))}
+        self._rejected |= unsafe
+        for edit in filter(self._context.why_unsafe, self._replaced) if unsafe else ():
+            self._best_priority[edit] = self._old_priority[edit]
+        return bool(unsafe)
 
     def _promising_edits(self, left_out: set[Edit]) -> list[Edit]:
         """Pick edits that do not overlap, starting with those that may reach the earliest device."""

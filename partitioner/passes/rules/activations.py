@@ -37,6 +37,7 @@ from partitioner.passes.rules.algebra import (
 
 _ERF_SCALE, _TANH_SCALE, _CUBIC = math.sqrt(0.5), math.sqrt(2 / math.pi), 0.044715
 _SWISH_SLOPE, _SWISH_OFFSET = 1 / 6, 0.5
+_LARGEST_OFFSET = 4  # slope * x + offset is rounded at the size of the offset, and the result is at most 1
 _CLAMPS = ("Clip", "Min", "Max")
 
 
@@ -170,9 +171,13 @@ def rewrite_hard_swish(gate: _EmitRamp | None, builder: GraphBuilder, node: Node
 def rewrite_hard_sigmoid(emit: _EmitRamp, builder: GraphBuilder, node: Node) -> Replacements:
     """Replace a HardSigmoid, as an op or in pieces, by the form that `emit` emits."""
     ramps = list(_match_ramps(builder, node, is_swish=False))
-    require(ramps)
     # The op is rewritten as it stands. From pieces, the ramp that starts earliest takes in the most of them.
-    ramp = ramps[0 if node.op_type == "HardSigmoid" else -1]
+    if node.op_type == "HardSigmoid":
+        ramps = ramps[:1]
+    else:
+        ramps = [ramp for ramp in ramps if abs(ramp.offset) <= _LARGEST_OFFSET]
+    require(ramps)
+    ramp = ramps[-1]
     return {ramp.result: emit(builder, ramp)}
 
 

@@ -34,6 +34,7 @@ _ARITHMETIC = ("Add", "Sub", "Mul", "Div", "Neg", "Pow", "Sqrt", "Reciprocal", *
 _BROADCASTS = ("Reshape", "Unsqueeze", "Expand")  # with which exporters give a mean its axes back
 _MAX_NEAR = 24  # values that are searched around a node, and terms in one product
 _MAX_STEPS, _HIGHEST_POWER = 200, 4
+_MAX_CANCELLATION = 16  # how many times larger than their sum two coefficients may be
 _LARGEST_COEFFICIENT = 1 << 20  # elements
 
 
@@ -195,7 +196,14 @@ def _with_axes_back(builder: GraphBuilder, found: Polynomial, shape: Shape) -> P
 
 
 def _sum(first: Polynomial, second: Polynomial, sign: int) -> Polynomial:
-    return first | {key: np.asarray(first.get(key, 0) + sign * value) for key, value in second.items()}
+    """Add or subtract two polynomials.
+
+    Large terms may not cancel. In float32, (x + 1e7) - 1e7 is not x, but x rounded to a whole number.
+    """
+    sums = {key: np.asarray(first.get(key, 0) + sign * value) for key, value in second.items()}
+    for key in first.keys() & second.keys():
+        require(not np.any(np.abs(first[key]) > _MAX_CANCELLATION * np.maximum(np.abs(sums[key]), 1)))
+    return first | sums
 
 
 def _product(first: Polynomial, second: Polynomial) -> Polynomial:

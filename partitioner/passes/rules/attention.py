@@ -106,6 +106,6 @@ def guard_from_mask(builder: GraphBuilder, node: Node) -> Replacements:
 
 
 RULES = (
-    Rule("remove_softmax_guard", ("Where",), remove_guard),
-    Rule("softmax_guard_from_mask", ("Where",), guard_from_mask),
+    Rule("remove_softmax_guard", ("Where",), remove_guard, is_exact=True),
+    Rule("softmax_guard_from_mask", ("Where",), guard_from_mask, is_exact=True),
 )

@@ -75,8 +75,8 @@ def gather_as_slice(builder: GraphBuilder, node: Node) -> Replacements:
 
 
 RULES = (
-    Rule("remove_copy", _MAYBE_COPIES, remove_copy),
-    Rule("as_reshape", (*RESHAPES - {"Reshape"}, *_MAYBE_COPIES), as_reshape),
-    Rule("constant_reshape", ("Reshape",), constant_reshape),
-    Rule("gather_as_slice", ("Gather",), gather_as_slice),
+    Rule("remove_copy", _MAYBE_COPIES, remove_copy, is_exact=True),
+    Rule("as_reshape", (*RESHAPES - {"Reshape"}, *_MAYBE_COPIES), as_reshape, is_exact=True),
+    Rule("constant_reshape", ("Reshape",), constant_reshape, is_exact=True),
+    Rule("gather_as_slice", ("Gather",), gather_as_slice, is_exact=True),
 )

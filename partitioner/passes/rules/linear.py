@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from onnx_seam.graph.tensors import Array
+from onnx_seam.graph.tensors import HALF_TYPES, Array
 from partitioner.passes.builder import (
     FLOATS,
     GraphBuilder,
@@ -24,6 +24,10 @@ from partitioner.passes.builder import (
     product,
     require,
 )
+
+# x * scale + shift is rounded at the size of mean * scale, which then cancels. These limits on that size,
+# over the result's own, keep the error near 1e-5 in float32, and near 1e-2 in float16.
+_LARGEST_MEAN, _LARGEST_HALF_MEAN = 128, 16
 
 
 def _transposed(builder: GraphBuilder, matrix: Value) -> Value:
@@ -101,6 +105,8 @@ def _scale_and_shift(builder: GraphBuilder, node: Node) -> tuple[Array, Array]:
     gamma, beta, mean, variance = (builder.array(value).astype(np.float64) for value in node.inputs[1:])
     scale = gamma / np.sqrt(variance + attribute(node, "epsilon", 1e-5))
     require(attribute(node, "spatial", 1) and np.isfinite(scale).all())
+    largest = _LARGEST_HALF_MEAN if builder.spec(node.inputs[0]).dtype in HALF_TYPES else _LARGEST_MEAN
+    require(np.all(np.abs(mean * scale) <= largest * np.maximum(np.abs(gamma) + np.abs(beta), 1)))
     return scale, beta - mean * scale
 
 

@@ -1,10 +1,12 @@
-"""Convert between ReduceMean, GlobalAveragePool and an AveragePool over the whole image."""
+"""Convert between ReduceMean, GlobalAveragePool and an AveragePool over the whole image, or to a MatMul."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
+
+import numpy as np
 
 from onnx_seam.graph.tensors import Shape
 from partitioner.passes.builder import (
@@ -15,10 +17,14 @@ from partitioner.passes.builder import (
     Rule,
     Value,
     attribute,
+    count_dynamic,
+    known_size,
     merge_axes,
     product,
     require,
 )
+
+_LONGEST_PRODUCT = 1 << 14  # beyond it, 1 / length is subnormal in float16
 
 
 class Mean(NamedTuple):
@@ -29,7 +35,7 @@ class Mean(NamedTuple):
     keeps_axes: bool = True
 
 
-EmitMean = Callable[[GraphBuilder, Mean, Shape], Value]  # also takes the shape of x
+EmitMean = Callable[[GraphBuilder, Mean, Shape, int], Value]  # also takes the shape and the dtype of x
 
 
 def read_mean(builder: GraphBuilder, node: Node) -> Mean:
@@ -49,19 +55,24 @@ def read_mean(builder: GraphBuilder, node: Node) -> Mean:
     return Mean(x, tuple(range(2, len(shape))))
 
 
-def emit_reduce_mean(builder: GraphBuilder, mean: Mean, _: Shape) -> Value:
+def emit_reduce_mean(builder: GraphBuilder, mean: Mean, _shape: Shape, _dtype: int) -> Value:
     return builder.add_with_axes("ReduceMean", mean.x, mean.axes, keepdims=int(mean.keeps_axes))
 
 
-def emit_pool(builder: GraphBuilder, mean: Mean, shape: Shape, *, is_global: bool = True) -> Value:
+def emit_pool(
+    builder: GraphBuilder, mean: Mean, shape: Shape, _dtype: int, *, is_global: bool = True
+) -> Value:
     """Add a pool that computes the mean.
 
-    A pool covers the axes after the first two, so any others are moved there.
+    A pool covers the axes after the first two, so any others are moved there. Only its first axis may be
+    empty, so a count of boxes or tokens must go into that one.
     """
     others = [axis for axis in range(len(shape)) if axis not in mean.axes]
     x = builder.transpose(mean.x, [*others, *mean.axes])
     outer, inner = (tuple(shape[axis] for axis in axes) for axes in (others, mean.axes))
-    front = outer if len(outer) == 2 else merge_axes(outer[:-1], outer[-1:])
+    require(not builder.may_be_empty(mean.x, shape, mean.axes))
+    channels = () if builder.may_be_empty(mean.x, shape, others[-1:]) else outer[-1:]
+    front = merge_axes(outer[: len(outer) - len(channels)], channels)
     back = inner if len(inner) == 2 else merge_axes(inner[:-1], inner[-1:])
     if (front, back) != (outer, inner):
         x = builder.reshape(x, outer + inner, front + back)
@@ -74,9 +85,23 @@ def emit_pool(builder: GraphBuilder, mean: Mean, shape: Shape, *, is_global: boo
     return builder.reshape(pooled, (*front, 1, 1), kept if mean.keeps_axes else outer)
 
 
+def emit_product(builder: GraphBuilder, mean: Mean, shape: Shape, dtype: int) -> Value:
+    """Add a MatMul that computes a mean over the last axis, where the other sizes rule out a pool."""
+    require(mean.axes == (len(shape) - 1,) and count_dynamic(shape) > 1)
+    length = known_size(shape[-1])
+    require(length <= _LONGEST_PRODUCT)
+    # A power of two rounds no term, and keeps the sum from overflowing.
+    divisor = 1 << (length - 1).bit_length()
+    weights = np.full((length, 1) if mean.keeps_axes else length, 1 / divisor)
+    total = builder.add("MatMul", mean.x, builder.constant(weights, dtype))
+    return (
+        total if divisor == length else builder.add("Mul", total, builder.constant(divisor / length, dtype))
+    )
+
+
 def _rewrite_mean(emit_mean: EmitMean, builder: GraphBuilder, node: Node) -> Replacements:
     mean = read_mean(builder, node)
-    return {node.outputs[0]: emit_mean(builder, mean, builder.shape(mean.x))}
+    return {node.outputs[0]: emit_mean(builder, mean, builder.shape(mean.x), builder.spec(mean.x).dtype)}
 
 
 RULES = (
@@ -86,5 +111,6 @@ RULES = (
         ("ReduceMean", "GlobalAveragePool"),
         partial(_rewrite_mean, partial(emit_pool, is_global=False)),
     ),
+    Rule("mean_as_matmul", ("ReduceMean",), partial(_rewrite_mean, emit_product)),
     Rule("pool_as_mean", ("GlobalAveragePool", "AveragePool"), partial(_rewrite_mean, emit_reduce_mean)),
 )

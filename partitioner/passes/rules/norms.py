@@ -38,7 +38,7 @@ from partitioner.passes.rules.algebra import (
     uniform,
     upstream,
 )
-from partitioner.passes.rules.means import EmitMean, Mean, emit_pool, emit_reduce_mean
+from partitioner.passes.rules.means import EmitMean, Mean, emit_pool, emit_product, emit_reduce_mean
 
 _ROOTS = ("Sqrt", "Pow")
 _RMS_OPS = ("RMSNormalization", "SimplifiedLayerNormalization")  # the second is onnxruntime's
@@ -195,10 +195,11 @@ def decompose_norm(emit_mean: EmitMean, division: str, builder: GraphBuilder, no
     is_widened = dtype in HALF_TYPES  # as the op does inside, since the squares would overflow
     if is_widened:
         x = builder.add("Cast", x, to=TensorProto.FLOAT)
-    number = partial(builder.constant, dtype=TensorProto.FLOAT if is_widened else dtype)
+    inner_dtype = TensorProto.FLOAT if is_widened else dtype
+    number = partial(builder.constant, dtype=inner_dtype)
     if norm.is_centered:
-        x = builder.add("Sub", x, emit_mean(builder, Mean(x, norm.axes), shape))
-    mean_square = emit_mean(builder, Mean(builder.add("Mul", x, x), norm.axes), shape)
+        x = builder.add("Sub", x, emit_mean(builder, Mean(x, norm.axes), shape, inner_dtype))
+    mean_square = emit_mean(builder, Mean(builder.add("Mul", x, x), norm.axes), shape, inner_dtype)
     variance = builder.add("Add", mean_square, number(norm.epsilon))
     if division == "Div":
         x = builder.add("Div", x, builder.add("Sqrt", variance))
@@ -210,7 +211,7 @@ def decompose_norm(emit_mean: EmitMean, division: str, builder: GraphBuilder, no
     return {norm.result: x if norm.bias is None else builder.add("Add", x, norm.bias)}
 
 
-_FORMS = list(itertools.product((emit_reduce_mean, emit_pool), ("Div", "Reciprocal", "Pow")))
+_FORMS = list(itertools.product((emit_reduce_mean, emit_pool, emit_product), ("Div", "Reciprocal", "Pow")))
 RULES = (
     Rule("fuse_layer_norm", _ROOTS, partial(fuse_norm, is_centered=True)),
     Rule("fuse_rms_norm", (*_ROOTS, "SimplifiedLayerNormalization"), partial(fuse_norm, is_centered=False)),

@@ -157,6 +157,6 @@ def repeat_as_concat(builder: GraphBuilder, node: Node) -> Replacements:
 
 
 RULES = (
-    Rule("lower_rank", ("Reshape", "Unsqueeze"), lower_rank),
-    Rule("repeat_as_concat", ("Reshape",), repeat_as_concat),
+    Rule("lower_rank", ("Reshape", "Unsqueeze"), lower_rank, is_exact=True),
+    Rule("repeat_as_concat", ("Reshape",), repeat_as_concat, is_exact=True),
 )

@@ -67,7 +67,7 @@ def answers(head, mix, scales, errors):
         constant = builder.constant(factors, onnx.TensorProto.FLOAT)
         return {node.outputs[0]: builder.add("Mul", node.inputs[0], constant)}
 
-    with mock.patch.object(selection, "RULES", (Rule("as_mul", ("Div",), as_mul),)):
+    with mock.patch.object(selection, "RULES", (Rule("as_mul", ("Div",), as_mul, is_exact=True),)):
         ops = "npu=MatMul,Mul,Neg,Sigmoid,Softmax,Floor,ArgMax,TopK"
         (rewrite,) = partition(source, ops=ops, rewrite=True, inputs=NOISE, dry_run=True).rewrites
 

@@ -155,9 +155,9 @@ def test_the_log_has_each_round_with_the_rules_tried_dropped_and_kept(monkeypatc
 
 
 def test_a_fault_that_the_outputs_hide_is_still_found(monkeypatch):
-    monkeypatch.setattr(selection, "RULES", (Rule("faulty", ("Div",), wrong_factor),))
+    monkeypatch.setattr(selection, "RULES", (Rule("faulty", ("Div",), wrong_factor, is_exact=True),))
     manifest = rewrite(model("d = Div(x, root)  y = Sign(d)"), "Mul Sign")
-    assert "'d'" in reasons_of(manifest)["faulty"]
+    assert facts([reasons_of(manifest)["faulty"]], Dropped.CHANGED)["names"] == "'d'"
 
 
 def test_rounding_in_a_saturated_sigmoid_is_no_fault():

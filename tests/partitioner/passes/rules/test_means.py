@@ -1,7 +1,8 @@
+import numpy as np
 import pytest
 
-from tests.support.models import build
-from tests.support.rewriting import forms
+from tests.support.models import build, noise
+from tests.support.rewriting import forms, plan_of, rewrite
 
 POOLED = "(float[2,3,4,5] x) => (float[2,3,1,1] y)"
 
@@ -49,3 +50,38 @@ def test_a_pool_over_the_whole_image_becomes_a_mean(pool, opset):
 def test_a_pool_that_misses_a_row_is_no_mean(settings):
     model = build(f"y = AveragePool<{settings}>(x)", POOLED)
     assert forms("pool_as_mean", model) == forms("mean_as_pool", model) == []
+
+
+@pytest.mark.parametrize(
+    ("node", "pools"),
+    [
+        ("ReduceMean<axes=[-1]>(some)", 1),
+        ("LayerNormalization(some, gain)", 2),
+        ("ReduceMean<axes=[0]>(some)", 0),
+    ],
+)
+def test_a_mean_of_filtered_rows_runs_when_none_is_left(node, pools):
+    io = "(float[5,4] x, bool[5] wanted) => (float[] y)"
+    model = build(f"some = Compress<axis=0>(x, wanted)  y = {node}", io, opset=17, gain=(4,))
+    feeds = {"x": noise("x", (5, 4)), "wanted": np.zeros(5, bool)}
+    manifest = rewrite(
+        model, "Compress GlobalAveragePool Reshape Transpose Add Sub Mul Div Sqrt", feeds=feeds
+    )
+    assert " ".join(plan_of(manifest)).count("GlobalAveragePool") == pools
+
+
+def test_a_feature_map_of_any_size_is_pooled():
+    body = "c = Conv(x, w)  r = Relu(c)  y = ReduceMean(r, axes)"
+    model = build(body, "(float[n,3,4,width] x) => (float[n,2,1,1] y)", w=(2, 3, 1, 1), axes=[2, 3])
+    assert forms("mean_as_pool", model) == ["Conv Relu GlobalAveragePool"]
+
+
+def test_a_mean_for_each_token_of_a_batch_is_a_product_and_no_pool():
+    model = build("y = ReduceMean(x, axes)", "(float[n,tokens,6] x) => (float[n,tokens,1] y)", axes=[-1])
+    assert (forms("mean_as_pool", model), forms("mean_as_matmul", model)) == ([], ["MatMul Mul"])
+
+
+def test_a_product_does_not_round_the_mean_of_a_long_constant_row():
+    model = build("y = ReduceMean(x, axes)", "(float[n,tokens,384] x) => (float[n,tokens,1] y)", axes=[-1])
+    feeds = {"x": np.float32([[[1], [41], [-4096]]]).repeat(384, 2)}
+    assert forms("mean_as_matmul", model, feeds, tolerance=0)

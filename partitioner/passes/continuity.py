@@ -1,0 +1,206 @@
+"""Find the tensors whose last bit matters, because something after them is not known to be continuous.
+
+41 * (1 / 41) is just under 1, so a Floor makes it 0, however many ops lie between. Only the ops that are
+listed here are trusted to keep a small change small.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+import numpy as np
+from onnx import GraphProto, NodeProto, TensorProto
+
+from onnx_seam.graph import protos
+from onnx_seam.graph.index import Graph
+from onnx_seam.graph.ops import DATA_MOVEMENT, SHAPE_OPS
+from onnx_seam.graph.tensors import HALF_TYPES, Array, TensorSpec
+
+Jumps = dict[str, NodeProto]  # for each tensor whose last bit matters, a node whose result may jump with it
+_Definitions = Mapping[str, NodeProto | TensorProto]
+
+# Continuous in every float operand. No change can reach an integer operand without a jump on the way.
+_CONTINUOUS = {
+    "": DATA_MOVEMENT
+    | frozenset(
+        """Abs Add Sub Mul Neg Sum Mean Min Max Clip Where Exp Erf Sin Cos Sinh Cosh Tanh Atan Asinh
+        Relu LeakyRelu PRelu Elu Selu Celu Gelu Mish Swish Sigmoid HardSigmoid HardSwish Softplus Softsign
+        Softmax LogSoftmax MatMul Gemm Einsum Conv ConvTranspose DeformConv Det CumSum DFT STFT AffineGrid
+        Attention RotaryEmbedding RNN GRU LSTM Dropout LRN LpNormalization MeanVarianceNormalization
+        BatchNormalization InstanceNormalization GroupNormalization LayerNormalization RMSNormalization
+        SimplifiedLayerNormalization AveragePool LpPool MaxUnpool GlobalAveragePool GlobalMaxPool GlobalLpPool
+        ReduceMean ReduceSum ReduceSumSquare ReduceProd ReduceMax ReduceMin ReduceL1 ReduceL2 ReduceLogSumExp
+        Pad Trilu Compress GatherElements GatherND Scatter ScatterElements ScatterND TensorScatter Col2Im
+        DepthToSpace SpaceToDepth ReverseSequence CenterCropPad Optional OptionalGetElement SplitToSequence
+        SequenceConstruct SequenceInsert SequenceErase SequenceAt ConcatFromSequence""".split()
+    ),
+    "com.microsoft": frozenset(
+        """Gelu FastGelu BiasGelu QuickGelu BiasAdd BiasSplitGelu FusedConv FusedGemm FusedMatMul GroupNorm
+        SkipLayerNormalization SkipSimplifiedLayerNormalization EmbedLayerNormalization Attention
+        MultiHeadAttention GroupQueryAttention RotaryEmbedding""".split()
+    ),
+}
+_CONTINUOUS_IN_DATA = ("Resize", "Upsample", "RoiAlign", "MaxRoiPool")  # they round scales and boxes
+# A last bit changes nothing in their results.
+_INDIFFERENT = (*SHAPE_OPS, "IsNaN", "IsInf", "EyeLike", "RandomNormalLike", "RandomUniformLike")
+_WIDE_FLOATS = (TensorProto.FLOAT, TensorProto.DOUBLE, *HALF_TYPES)
+_INT8_ACCURACY = 4  # the accuracy_level at which MatMulNBits quantises its input
+
+_NEVER_NEGATIVE = "Abs Relu Exp Sqrt Sigmoid HardSigmoid Softmax Softplus ReduceL1 ReduceL2 ReduceSumSquare"
+_SIGN_OF_FIRST = DATA_MOVEMENT - {"Concat"} | frozenset(
+    "Cast Reciprocal ReduceMean ReduceSum ReduceMax AveragePool GlobalAveragePool MaxPool CumSum".split()
+)
+_SIGN_OF_ALL = ("Add", "Sum", "Mul", "Div", "Min", "Concat", "MatMul")
+_LARGEST_EPSILON = 1e-2
+_MAX_DEPTH = 12  # of the search for a tensor's sign
+
+
+def find_jumps(graph: Graph, types: Mapping[str, TensorSpec]) -> Jumps:
+    """Return the main graph's tensors whose last bit matters. Bodies and functions are followed."""
+    weights = {name: weight for name, weight in graph.weights.items() if name not in graph.defaults}
+    nodes = [graph.nodes[index] for index in graph.live]
+    dense = {name: weight for name, weight in weights.items() if isinstance(weight, TensorProto)}
+    return _Scope(graph, nodes, dense, types).jumps({})
+
+
+class _Scope:
+    """The nodes of a graph, a body or a function, with the definitions that they can see."""
+
+    def __init__(
+        self, graph: Graph, nodes: Sequence[NodeProto], outer: _Definitions, types: Mapping[str, TensorSpec]
+    ) -> None:
+        self._graph, self._nodes, self._types = graph, nodes, types
+        self._definitions = {**outer, **{name: node for node in nodes for name in node.output if name}}
+
+    def jumps(self, at_outputs: Jumps) -> Jumps:
+        """Work backwards from the outputs whose last bit is known to matter."""
+        found = dict(at_outputs)
+        # Runtimes accept a body whose nodes are out of order, and there nothing is known.
+        if unsorted := _first_unsorted(self._nodes):
+            return found | {name: unsorted for node in self._nodes for name in protos.reads(node)}
+        for node in reversed(self._nodes):
+            for name, jump in self._at_operands(node, found).items():
+                if name:
+                    found.setdefault(name, jump)
+        return found
+
+    def _at_operands(self, node: NodeProto, found: Jumps) -> Jumps:
+        """Return the tensors that a node reads whose last bit matters."""
+        if function := self._graph.functions.get(protos.function_key(node)):
+            inner = _Scope(self._graph, function.node, {}, {}).jumps(
+                _carried(found, node.output, function.output)
+            )
+            return _carried(inner, function.input, node.input)
+        if protos.is_op(node, "If", "Loop", "Scan"):
+            return {
+                n: at for body in protos.bodies(node) for n, at in self._in_body(node, body, found).items()
+            }
+        if protos.is_op(node, *_INDIFFERENT):
+            return {}
+        later = next((found[name] for name in node.output if name in found), None)
+        jumps = {} if later is None else dict.fromkeys(node.input, later)
+        captured = (name for name in protos.reads(node) if name not in node.input)
+        unknown = (name for at, name in enumerate(node.input) if not self._is_continuous(node, at))
+        return jumps | dict.fromkeys((*captured, *unknown), node)
+
+    def _in_body(self, node: NodeProto, body: GraphProto, found: Jumps) -> Jumps:
+        """Return the outer tensors whose last bit matters to a body, in this iteration or a later one."""
+        inputs, outputs = [value.name for value in body.input], [value.name for value in body.output]
+        local = protos.defined_names(body)
+        visible = {name: each for name, each in self._definitions.items() if name not in local}
+        scope = _Scope(self._graph, body.node, visible | {each.name: each for each in body.initializer}, {})
+        if node.op_type == "Loop":  # the count and the condition come first
+            state, results = inputs[1:], outputs[1:]
+        else:
+            state, results = inputs[: len(inputs) - protos.attribute(node, "num_scan_inputs", 0)], outputs
+        inner = scope.jumps(_carried(found, node.output, results))
+        while not (fed_back := _carried(inner, state, outputs)).keys() <= inner.keys():
+            inner = scope.jumps(inner | fed_back)
+        # With no iteration, the first state is the result.
+        first_state = node.input[2:] if node.op_type == "Loop" else node.input[: len(state)]
+        captured = {name: at for name, at in inner.items() if name not in local}
+        operands = node.input[len(node.input) - len(inputs) :]
+        return captured | _carried(inner, inputs, operands) | _carried(found, node.output, first_state)
+
+    def _is_continuous(self, node: NodeProto, position: int) -> bool:
+        """Tell whether a node's results are known to be continuous in one operand."""
+        domain = protos.domain_of(node)
+        if node.op_type in _CONTINUOUS.get(domain, ()):
+            return True
+        if any(item.ref_attr_name for item in node.attribute):
+            return False
+        if domain:
+            is_packed_product = (domain, node.op_type) == ("com.microsoft", "MatMulNBits")
+            return is_packed_product and protos.attribute(node, "accuracy_level") != _INT8_ACCURACY
+        match node.op_type:
+            case "Cast":
+                return protos.attribute(node, "to") in _WIDE_FLOATS
+            case "CastLike":
+                return position == 1 or self._types.get(node.input[1], TensorSpec()).dtype in _WIDE_FLOATS
+            case "MaxPool":
+                return not any(node.output[1:])
+            case "GridSample":
+                return position == 0 or protos.attribute(node, "mode") != b"nearest"
+            # These break at 0, so their operand must be unable to cross it.
+            case "Sqrt" | "Log" | "Reciprocal":
+                return self._keeps_sign(node.input[0])
+            case "Div":
+                return position == 0 or self._keeps_sign(node.input[1])
+            case "Pow":
+                is_whole = self._holds(node.input[1], lambda power: (power >= 0) & (power % 1 == 0))
+                return is_whole or self._keeps_sign(node.input[0])
+        return position == 0 and node.op_type in _CONTINUOUS_IN_DATA
+
+    def _keeps_sign(self, name: str, depth: int = _MAX_DEPTH) -> bool:
+        """Tell whether a tensor is never negative, or has had an epsilon added to keep it off 0."""
+        node = self._definitions.get(name)
+        if self._holds(name, lambda values: values >= 0):
+            return True
+        if not isinstance(node, NodeProto) or protos.domain_of(node) or not depth:
+            return False
+
+        def kept(names: Iterable[str]) -> Iterable[bool]:
+            return (self._keeps_sign(each, depth - 1) for each in names)
+
+        def is_epsilon(each: str) -> bool:
+            return self._holds(each, lambda values: (values > 0) & (values <= _LARGEST_EPSILON))
+
+        match node.op_type:
+            case "Add" if any(map(is_epsilon, node.input)):
+                return True
+            case "Mul" if node.input[0] == node.input[1]:
+                return True
+            case "Pow":
+                return self._holds(node.input[1], lambda power: power % 2 == 0) or all(kept(node.input[:1]))
+            case "Max":
+                return any(kept(node.input))
+            case "Clip":
+                return protos.attribute(node, "min", -1) >= 0 or any(kept(node.input[:2]))
+        if node.op_type in _SIGN_OF_ALL or node.op_type in _SIGN_OF_FIRST:
+            return all(kept(node.input if node.op_type in _SIGN_OF_ALL else node.input[:1]))
+        return node.op_type in _NEVER_NEGATIVE.split()
+
+    def _holds(self, name: str, condition: Callable[[Array], Array]) -> bool:
+        """Tell whether a tensor is a constant whose values all meet a condition."""
+        found = self._definitions.get(name)
+        if isinstance(found, NodeProto) and protos.is_op(found, "Identity", "Cast", "CastLike"):
+            return self._holds(found.input[0], condition)
+        tensor = protos.constant_tensor(found) if isinstance(found, NodeProto) else found
+        if tensor is None or tensor.data_type == TensorProto.STRING:
+            return False
+        return bool(np.all(condition(self._graph.model.array(tensor))))
+
+
+def _first_unsorted(nodes: Sequence[NodeProto]) -> NodeProto | None:
+    """Return a node that reads what a later one makes, if there is any."""
+    made_later: set[str] = set()
+    for node in reversed(nodes):
+        if not made_later.isdisjoint(protos.reads(node)):
+            return node
+        made_later.update(node.output)
+    return None
+
+
+def _carried(found: Jumps, names: Iterable[str], counterparts: Iterable[str]) -> Jumps:
+    """Carry what is known of some tensors over to those that stand for them in another scope."""
+    return {other: found[name] for name, other in zip(names, counterparts, strict=False) if name in found}
