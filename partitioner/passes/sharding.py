@@ -72,9 +72,19 @@ class NotSharded(Kind):
     OP = "it shards only lookups, matrix products and convolutions, and this is a node of type {op}"
     PINNED = "the node is pinned, or is named in a cut"
     OPSET = "the rows of a table are joined with Where, which needs opset {needed}"
-    WEIGHT_NOT_CUTTABLE = "the weight can be overridden, or is prepared in a way that cannot be cut"
+    OVERRIDABLE = "the weight {name!r} can be overridden"
+    NOT_CONSTANT = "the operand that would be cut, {name!r}, is computed at run time"
+    PREPARED = "the weight is prepared by a node of type {op} in a way that cannot be cut"
+    SHORT_BLOCK = "its {size} values along the axis to cut do not fill whole blocks of {block}"
     SHARD_TOO_LARGE = "its smallest shard would need a cap of about {size}"
     TYPES_OR_SHAPES = "its types or shapes do not allow it"
+
+
+class _NotCuttable(NoMatch):
+    """A weight cannot be cut, for this reason."""
+
+    def __init__(self, reason: Message) -> None:
+        self.reason = reason
 
 
 class _ShardableNode(NamedTuple):
@@ -105,7 +115,12 @@ def shard_weights(context: RewriteContext, caps: Mapping[int, float]) -> list[Ed
         count = math.ceil(max_shards / max(1, longest))
         edges = [Fraction(math.ceil(max_shards * shard / count), max_shards) for shard in range(count + 1)]
         for shardable in group if count > 1 else ():
-            rule = Rule(SHARD, (), partial(_shard_node, slicer, shardable, list(itertools.pairwise(edges))))
+            rule = Rule(
+                SHARD,
+                (),
+                partial(_shard_node, slicer, shardable, list(itertools.pairwise(edges))),
+                is_exact=True,
+            )
             edits.append(context.try_rule(rule, shardable.node))
     return [edit for edit in edits if edit is not None]
 
@@ -123,10 +138,12 @@ def _group_by_shared_weights(shardables: list[_ShardableNode]) -> list[list[_Sha
 def why_not_sharded(context: RewriteContext, nodes: Collection[int], cap: float) -> Message | None:
     """Say why an op cannot be sharded to fit the cap, or return None if it can.
 
-    `nodes` are that op, with any quantisation around it.
+    `nodes` are that op, with any quantisation around it, or else the nodes that prepare its weight.
     """
     graph = context.typed.graph
     index = next((at for at in nodes if graph.nodes[at].op_type not in (QUANTIZE, DEQUANTIZE)), min(nodes))
+    while index in graph.constant and graph.op_types[index] not in _SHARDABLE_OPS and graph.successors(index):
+        index = graph.successors(index)[0]
     found = _analyze_node(context, index, cap)
     if isinstance(found, Message):
         return found
@@ -150,8 +167,8 @@ def _analyze_node(context: RewriteContext, index: int, cap: float) -> _Shardable
     try:
         axes, axis, groups = _shard_axes(builder, node)
         operands = {at: _trace_weight(builder, node.inputs[at], along) for at, along in axes.items()}
-    except NoMatch:
-        return NotSharded.WEIGHT_NOT_CUTTABLE()
+    except NoMatch as error:
+        return error.reason if isinstance(error, _NotCuttable) else NotSharded.TYPES_OR_SHAPES()
     pieces = [piece for each in operands.values() for piece in each.walk()]
     cut = {piece.value.name for piece in pieces if not piece.sources}
     size = sum(min_bytes(context.typed.types[name]) for name in cut)
@@ -187,6 +204,7 @@ def _shard_axes(builder: GraphBuilder, node: Node) -> tuple[dict[int, int], int,
         return [at for at in given(*positions) if builder.shape(node.inputs[at])[-1:] not in ((), (1,))]
 
     graph = builder.context.typed.graph
+    is_weight_first = graph.is_constant(node.inputs[0].name) and not graph.is_constant(node.inputs[1].name)
     match node.op_type:
         case "Gather":
             axis = attribute(node, "axis", 0)
@@ -195,7 +213,7 @@ def _shard_axes(builder: GraphBuilder, node: Node) -> tuple[dict[int, int], int,
             axis, rank = attribute(node, "gather_axis", 0), len(builder.shape(node.inputs[0]))
             require(rank and (axis - attribute(node, "quantize_axis", 1)) % rank)
             return dict.fromkeys(given(0, 2, 3), axis), axis, 0
-        case "MatMul" | "MatMulInteger" if graph.is_constant(node.inputs[1].name):
+        case "MatMul" | "MatMulInteger" if node.op_type != "MatMul" or not is_weight_first:
             require(len(builder.shape(node.inputs[1])) > 1)
             return dict.fromkeys([1, *by_column(3)], -1), -1, 0
         case "QLinearMatMul":
@@ -217,8 +235,9 @@ def _shard_axes(builder: GraphBuilder, node: Node) -> tuple[dict[int, int], int,
                 1,
                 groups if groups > 1 else 0,
             )
-        case "ConvTranspose" if attribute(node, "group", 1) == 1:
-            return {1: 1} | dict.fromkeys(given(2), 0), 1, 0
+        case "ConvTranspose":  # its weight has the input's channels first, and only those span all groups
+            groups = attribute(node, "group", 1)
+            return {1: int(groups == 1)} | dict.fromkeys(given(2), 0), 1, groups if groups > 1 else 0
     raise NoMatch
 
 
@@ -250,8 +269,9 @@ def _output_shard(
     share, groups = span[1] - span[0], attribute(node, "group", 1)
     if node.op_type == "MatMulNBits":
         return builder.add_like(node, inputs, N=int(share * attribute(node, "N")))
-    if node.op_type in _CONVS and groups > 1:
-        channels = groups * known_size(builder.shape(node.inputs[_CONVS[node.op_type]])[1])
+    if groups > 1:
+        weight = builder.shape(node.inputs[_CONVS.get(node.op_type, 1)])
+        channels = groups * known_size(weight[1]) if node.op_type in _CONVS else known_size(weight[0])
         inputs[0] = builder.slice(inputs[0], 1, *_bounds(span, channels))
         return builder.add_like(node, inputs, group=int(share * groups))
     if node.op_type == "Gemm" and operand(node, 2) is not None and 2 not in shardable.operands:
@@ -322,6 +342,12 @@ class _ShardableOperand(NamedTuple):
 
 def _trace_weight(builder: GraphBuilder, value: Value, axis: int) -> _ShardableOperand:
     """Follow an axis of a constant back to the stored weights, through the nodes that prepare it."""
+    graph = builder.context.typed.graph
+    if not graph.is_constant(value.name):
+        upstream = graph.upstream_tensors(value.name)
+        if upstream.isdisjoint(graph.inputs) and (defaults := sorted(upstream & graph.defaults.keys())):
+            raise _NotCuttable(NotSharded.OVERRIDABLE(name=defaults[0]))
+        raise _NotCuttable(NotSharded.NOT_CONSTANT(name=value.name))
     shape, node = builder.shape(value), value.producer()
     require(shape and product(shape))
     axis %= len(shape)
@@ -334,18 +360,19 @@ def _trace_weight(builder: GraphBuilder, value: Value, axis: int) -> _ShardableO
     elif is_op(node, "Reshape"):
         old = builder.shape(node.inputs[0])
         same = [at for at, size in enumerate(old) if product(old[:at]) == product(shape[:axis]) and size != 1]
-        require(same)
+        if not same:
+            raise _NotCuttable(NotSharded.PREPARED(op=node.op_type))
         axes = {0: same[0]}
     elif node is not None and node.op_type in (QUANTIZE, DEQUANTIZE):
         axes, block = {0: axis}, attribute(node, "block_size", 0)
         is_along = attribute(node, "axis", 1) % len(shape) == axis
-        if block:
-            require(not is_along or shape[axis] % block == 0)
+        if block and is_along and shape[axis] % block:
+            raise _NotCuttable(NotSharded.SHORT_BLOCK(size=shape[axis], block=block))
         for position, parameter in enumerate(node.inputs[1:], 1):
             if parameter is not None and (block or (is_along and product(builder.shape(parameter)) != 1)):
                 axes[position] = axis if block else 0
     else:
-        raise NoMatch
+        raise NoMatch if node is None else _NotCuttable(NotSharded.PREPARED(op=node.op_type))
     sources = {position: _trace_weight(builder, node.inputs[position], at) for position, at in axes.items()}
     return _ShardableOperand(value, axis, known_size(shape[axis]), sources)
 

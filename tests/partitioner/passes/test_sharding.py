@@ -191,3 +191,26 @@ def test_a_weight_over_the_cap_is_refused_with_the_flag_to_try(refused):
 def test_a_weight_that_cannot_be_sharded_is_refused_with_the_reason(refused, model, reason, flags):
     message = refused("partition", save(model), "--max-size", CAP, *flags)
     assert "the weight 'w'" in message and "--rewrite cannot shard it" in message and reason in message
+
+
+@pytest.mark.parametrize("groups", [4, 32])
+def test_a_grouped_conv_transpose_is_sharded_by_whole_groups(groups):
+    body = f"y = ConvTranspose<group={groups}>(x, w, b)"
+    sharded(build(body, IMAGES, w=(32, 16, 3, 3), b=(16 * groups,)))
+
+
+@pytest.mark.parametrize(
+    ("body", "weights", "reason"),
+    [
+        (
+            "w = DequantizeLinear<axis=1, block_size=16>(q, s)  y = MatMul(x, w)",
+            {"q": integers("q", (32, 250)), "s": (32, 16)},
+            "250 values along the axis to cut do not fill whole blocks of 16",
+        ),
+        ("w = Tile(v, r)  y = MatMul(x, w)", {"v": (32, 125), "r": [1, 2]}, "by a node of type Tile"),
+        ("y = Gemm<transB=1>(w, x)", {"w": (250, 32)}, "'x', is computed at run time"),
+    ],
+)
+def test_the_reason_is_about_the_product_and_what_is_true_of_its_weight(refused, body, weights, reason):
+    model = build(body, "(float[n,32] x) => (float[?,?] y)", opset=21, ir=10, **weights)
+    assert reason in refused("partition", save(model), "--max-size", 8000, "--rewrite")
