@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from pathlib import Path
+from pathlib import Path, PurePath
 
 from onnx import ModelProto, NodeProto, helper
 
@@ -17,7 +18,15 @@ from onnx_seam.util.errors import SeamError
 from onnx_seam.util.paths import resolve_beside
 
 _CONTEXT = "ep_cache_context"  # the binary itself, or the name of its file
-STORAGE_ATTRIBUTES = (_CONTEXT, "embed_mode", "main_context")  # they say where a binary is, not what
+_CONTAINER = "ep_dlc_context"  # the name of a file in Qualcomm's DLC format, whatever embed_mode says
+STORAGE_ATTRIBUTES = (
+    _CONTEXT,
+    _CONTAINER,
+    "embed_mode",
+    "main_context",
+)  # they say where a binary is, not what
+# OpenVINO's IR is two files of one stem. Its provider looks for them under the stem of the .onnx file.
+_IR_GRAPH, _IR_WEIGHTS = ".xml", ".bin"
 
 
 def context_nodes(proto: ModelProto) -> list[NodeProto]:
@@ -41,46 +50,57 @@ def embedded_bytes(node: NodeProto) -> int:
     return len(protos.attribute(node, _CONTEXT, b"")) if protos.attribute(node, "embed_mode", 1) else 0
 
 
-def _file_name(node: NodeProto) -> str:
-    """Return the name of an EPContext node's file, or nothing if its binary is embedded."""
-    is_embedded = protos.attribute(node, "embed_mode", 1)
-    return "" if is_embedded else str(protos.attribute(node, _CONTEXT, b"").decode(errors="replace"))
+def _file_names(node: NodeProto) -> dict[str, str]:
+    """Return the names of an EPContext node's files, by the attribute that has each."""
+    keys = (_CONTAINER,) if protos.attribute(node, "embed_mode", 1) else (_CONTEXT, _CONTAINER)
+    names = {key: protos.attribute(node, key, b"").decode(errors="replace") for key in keys}
+    return {key: name for key, name in names.items() if name}
+
+
+def _with_companions(name: str) -> list[str]:
+    """Return a file's name, and those of the files that a provider opens with it and that nothing names."""
+    is_ir = name.lower().endswith(_IR_GRAPH)
+    return [name, name[: -len(_IR_GRAPH)] + _IR_WEIGHTS] if is_ir else [name]
 
 
 def side_files(proto: ModelProto, path: Path) -> dict[str, Path]:
-    """Return the context binaries that lie beside a model, by name.
+    """Return the files of compiled contexts that lie beside a model, by name.
 
     One that is missing is an error only where it is needed.
     """
     found = {}
-    for name in filter(None, map(_file_name, context_nodes(proto))):
+    named = (name for node in context_nodes(proto) for name in _file_names(node).values())
+    for name in itertools.chain.from_iterable(map(_with_companions, named)):
         with contextlib.suppress(SeamError):
             if (file := resolve_beside(path, name)).is_file():
                 found[name] = file
     return found
 
 
-def side_file(model: Model, node: NodeProto) -> Extent | None:
-    """Locate the file that holds a node's binary, under the same rules as a file of weights."""
+def _locate_files(model: Model, node: NodeProto) -> dict[str, list[Extent]]:
+    """Locate each file that a node names, and then its companions, under the rules for files of weights."""
     _require_own_file_name(node)
-    if not (name := _file_name(node)):
-        return None
-    file = model.side_files.get(name) or resolve_beside(model.path, name)
-    if file.is_file():
-        return Extent(file, 0, file.stat().st_size)
-    if not _is_main(node):  # runtimes do not read its name
-        return None
-    raise SeamError(
-        f"the compiled context of the node {protos.label(node)!r} is missing: "
-        f"there is no file {name!r} beside the model",
-        "Copy that file too, and keep its name. Give the model as a path, not as a ModelProto.",
-    )
+    found = {}
+    for key, name in _file_names(node).items():
+        files = [
+            model.side_files.get(each) or resolve_beside(model.path, each) for each in _with_companions(name)
+        ]
+        if files[0].is_file():
+            found[key] = [Extent(file, 0, file.stat().st_size) for file in files if file.is_file()]
+        elif _is_main(node):  # the others can do without
+            raise SeamError(
+                f"the compiled context of the node {protos.label(node)!r} is missing: "
+                f"there is no file {name!r} beside the model",
+                "Copy that file too, and keep its name. Give the model as a path, not as a ModelProto.",
+            )
+    return found
 
 
 def _require_own_file_name(node: NodeProto) -> None:
     """Raise if a function's caller supplies the file's name, as that file would be left behind."""
     supplied = {item.name for item in node.attribute if item.ref_attr_name}
-    if "embed_mode" in supplied or (_CONTEXT in supplied and not protos.attribute(node, "embed_mode", 1)):
+    is_embedded = protos.attribute(node, "embed_mode", 1)
+    if supplied & {"embed_mode", _CONTAINER} or (_CONTEXT in supplied and not is_embedded):
         raise SeamError(
             f"the node {protos.label(node)!r} takes its compiled context from a function's attributes",
             "Inline the function first, with onnx.inliner.inline_local_functions.",
@@ -95,29 +115,37 @@ class SideFileNamer:
 
     def __init__(self, stem: str, deduplicate: Callable[[Extent], Extent] = lambda extent: extent) -> None:
         self._stem, self._deduplicate = stem, deduplicate
-        self._names: dict[Extent, str] = {}
+        self._names: dict[tuple[str, tuple[Extent, ...]], str] = {}
 
-    def renamed(self, model: Model) -> tuple[Model, dict[str, Extent]]:
-        """Return the model as it will be written, and the files that it then names."""
+    def renamed(self, model: Model, file: str | None = None) -> tuple[Model, dict[str, Extent]]:
+        """Return the model as it will be written, to `file` if that is known, and the files that it needs."""
         if not context_nodes(model.proto):
             return model, {}
         proto, files = protos.copied(model.proto), dict[str, Extent]()
         for node in context_nodes(proto):
-            if found := side_file(model, node):
-                extent = self._deduplicate(found)
-                fresh = f"{self._stem}.context{len(self._names) or ''}{_safe_suffix(extent.path)}"
-                name = self._names.setdefault(extent, fresh)
-                files[name] = extent
-                _set_attribute(node, _CONTEXT, name)
+            for key, found in _locate_files(model, node).items():
+                extents, suffix = tuple(map(self._deduplicate, found)), _safe_suffix(_file_names(node)[key])
+                name = _ir_name(file, extents, files) if file and suffix == _IR_GRAPH else None
+                fresh = f"{self._stem}.context{len(self._names) or ''}{suffix}"
+                name = name or self._names.setdefault((suffix, extents), fresh)
+                files.update(zip(_with_companions(name), extents, strict=False))
+                _set_attribute(node, key, name)
         paths = {name: extent.path for name, extent in files.items()}
         return replace(model, proto=proto, side_files=paths), files
 
 
-def _safe_suffix(file: Path) -> str:
+def _ir_name(model_file: str, extents: tuple[Extent, ...], files: dict[str, Extent]) -> str | None:
+    """Return the name under which OpenVINO looks for a model's IR, unless another file has taken it."""
+    names = _with_companions(PurePath(model_file).stem + _IR_GRAPH)
+    holders = tuple(files[name] for name in names if name in files)
+    return names[0] if model_file not in names and holders in ((), extents) else None
+
+
+def _safe_suffix(name: str) -> str:
     """Return the suffix to keep for a binary. Some runtimes go by it, but it must not pass for a part."""
-    letters = file.suffix[1:]
-    is_safe = letters.isascii() and letters.isalnum() and len(letters) <= 10 and letters.lower() != "onnx"
-    return file.suffix if is_safe else ".bin"
+    letters = PurePath(name).suffix[1:].lower()
+    is_safe = letters.isascii() and letters.isalnum() and len(letters) <= 10 and letters != "onnx"
+    return f".{letters}" if is_safe else ".bin"
 
 
 class ContextIndex:
@@ -156,14 +184,15 @@ class ContextIndex:
         return tail == partition
 
     def binary(self, main: NodeProto) -> Iterator[bytes]:
-        """Yield a main node's binary, in the same chunks whether it is embedded or in a file."""
-        if extent := side_file(self._model, main):
-            return read_chunks(extent)
-        return in_chunks(protos.attribute(main, _CONTEXT, b""))
+        """Yield all that a main node holds or names, in the same chunks whether embedded or in a file."""
+        embedded = [in_chunks(protos.attribute(main, _CONTEXT))] if embedded_bytes(main) else []
+        return itertools.chain(*embedded, *map(read_chunks, self._files(main)))
 
     def binary_bytes(self, main: NodeProto) -> int:
-        extent = side_file(self._model, main)
-        return extent.length if extent else embedded_bytes(main)
+        return embedded_bytes(main) + sum(extent.length for extent in self._files(main))
+
+    def _files(self, main: NodeProto) -> list[Extent]:
+        return [extent for extents in _locate_files(self._model, main).values() for extent in extents]
 
     def complete(self, part: ModelProto) -> None:
         """Where a main node has gone to another part, make the first node that relied on it the main one."""
@@ -175,16 +204,22 @@ class ContextIndex:
                 _set_attribute(node, "main_context", 1)
                 for name, default in (("embed_mode", 1), (_CONTEXT, b"")):
                     _set_attribute(node, name, protos.attribute(main, name, default))
+                if container := protos.attribute(main, _CONTAINER):
+                    _set_attribute(node, _CONTAINER, container)
 
 
 def share_binaries(proto: ModelProto) -> None:
-    """Undo `ContextIndex.complete`: of the main nodes for one binary's pieces, only the first stays one."""
+    """Undo `ContextIndex.complete`: of the main nodes for one binary's pieces, only the first stays one.
+
+    Only Qualcomm's provider is known to find a piece in another node's binary. OpenVINO's reads every node.
+    """
     first_partition: dict[tuple[bytes, bytes], bytes] = {}
     for node in filter(_is_main, context_nodes(proto)):
         compiler, binary, partition = (
             protos.attribute(node, key, b"") for key in ("source", _CONTEXT, "partition_name")
         )
-        if first_partition.setdefault((compiler, binary), partition) != partition:
+        is_shareable = binary and compiler.lower().startswith(b"qnn")
+        if is_shareable and first_partition.setdefault((compiler, binary), partition) != partition:
             _set_attribute(node, "main_context", 0)
             _set_attribute(node, _CONTEXT, b"")
 

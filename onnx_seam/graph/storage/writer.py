@@ -72,7 +72,7 @@ class Layout:
 
 def lay_out(model: Model, name: str, *, external: bool) -> Layout:
     """Plan one file, or a data file beside it when asked or when protobuf's limit forces it."""
-    model, side_files = SideFileNamer(name).renamed(model)
+    model, side_files = SideFileNamer(name).renamed(model, name)
     return Layout(_own_files(model, name, external) | {file: [extent] for file, extent in side_files.items()})
 
 
@@ -95,7 +95,7 @@ def lay_out_shared(models: Mapping[str, Model]) -> list[Layout]:
 
     layouts, side_files = [], SideFileNamer("shared", deduplicate)
     for name, model in models.items():
-        renamed, binaries = side_files.renamed(model)
+        renamed, binaries = side_files.renamed(model, name)
         own = _with_data_files(renamed, name, destination)
         layouts.append(Layout(own | {file: [extent] for file, extent in binaries.items()}))
     return layouts

@@ -106,12 +106,12 @@ def test_a_chosen_cut_avoids_a_tensor_of_unknown_dtype(goal):
     assert list(views()[1].inputs) == ["b"]
 
 
-def compiled(*contexts, embed=0):
+def compiled(*contexts, embed=0, compiler="QNN"):
     """A chain of EPContext nodes. None relies on an earlier node's binary, as Qualcomm's compiler has it."""
     nodes = []
     for at, context in enumerate(contexts):
         own = "main_context=0" if context is None else f'main_context=1, ep_cache_context="{context}"'
-        attributes = f'{own}, embed_mode={embed}, source="QNN", partition_name="piece_{at}"'
+        attributes = f'{own}, embed_mode={embed}, source="{compiler}", partition_name="piece_{at}"'
         nodes.append(f"t{at + 1} = com.microsoft.EPContext<{attributes}>(t{at})")
     io = f"(float[2] t0) => (float[2] t{len(contexts)})"
     model = build(" ".join(nodes), io, domains={"com.microsoft": 1})
@@ -271,3 +271,25 @@ def test_a_context_that_a_functions_caller_names_is_not_left_behind():
         partition(save(model, "source/model.onnx"), cuts="cut")
     partition(save(inliner.inline_local_functions(model), "source/model.onnx"), cuts="cut")
     assert binaries("parts/part_1.onnx") == [b"compiled"]
+
+
+@pytest.mark.parametrize("weights", [None, "shared"])
+def test_both_files_of_an_ir_go_under_the_stem_of_each_part(weights):
+    put("net.xml", b"<net/>")
+    put("net.bin", bytes(5000))
+    result = partition(compiled("net.xml", "net.xml", compiler="OpenVINO"), cuts="t1", weights=weights)
+    for part, file in zip(result.parts, part_files("parts"), strict=True):
+        assert [data.file for data in part.data] == [f"{file.stem}.xml", f"{file.stem}.bin"]
+        assert binaries(file) == [b"<net/>"] and file.with_suffix(".bin").read_bytes() == bytes(5000)
+    assert changes() == []
+    Path("parts/part_1.bin").write_bytes(b"other weights")
+    assert ["another compiled context" in change for change in changes()] == [True]
+
+
+def test_a_dlc_container_moves_with_its_part():
+    put("net.dlc", b"container")
+    body = 'a = Neg(x)  y = com.microsoft.EPContext<ep_context_type="dlc", ep_dlc_context="net.dlc">(a)'
+    partition(save(build(body, domains={"com.microsoft": 1}), "source/model.onnx"), cuts="a")
+    name = onnx.helper.get_node_attr_value(onnx.load("parts/part_1.onnx").graph.node[0], "ep_dlc_context")
+    assert Path("parts", name.decode()).read_bytes() == b"container" and name.endswith(b".dlc")
+    assert changes() == []
