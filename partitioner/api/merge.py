@@ -6,7 +6,8 @@ from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
-from onnx_seam.backends.registry import default_choice
+from onnx_seam.backends.base import BackendChoice
+from onnx_seam.backends.registry import create_backend, default_choice
 from onnx_seam.chain import loader, manifest
 from onnx_seam.chain.builder import PartSpec, build_parts
 from onnx_seam.chain.loader import (
@@ -21,19 +22,19 @@ from onnx_seam.chain.loader import (
 )
 from onnx_seam.chain.manifest import FALLBACK_DEVICE
 from onnx_seam.chain.parts import Part, in_run_order
-from onnx_seam.chain.writer import build_manifest, load_warnings, write_parts
+from onnx_seam.chain.writer import LoadWarning, build_manifest, load_warnings, write_parts
 from onnx_seam.graph.index import Graph
 from onnx_seam.graph.storage.writer import data_name
 from onnx_seam.graph.tensors import Specs, TensorSpec
 from onnx_seam.shapes.typed_graph import TypedGraph
 from onnx_seam.util.atomic import staged_files
-from onnx_seam.util.errors import SeamError
+from onnx_seam.util.errors import LoadError, SeamError
 from onnx_seam.util.messages import Kind, Message, did_you_mean, quoted
 from onnx_seam.util.notation import Settings, as_list, require_outputs
 from onnx_seam.util.option_groups import BESIDE, INSIDE, SHARED, Libraries, SizeOptions
-from onnx_seam.util.paths import StrPath, to_utf8
+from onnx_seam.util.paths import StrPath, from_utf8, to_utf8
 from partitioner.options import Names
-from partitioner.passes.merge import merge_parts
+from partitioner.passes.merge import MergeNote, merge_parts
 
 
 class MergeWarning(Kind):
@@ -62,12 +63,13 @@ def merge(
         raise SeamError(f"--weights is {weights!r}", f"For one model, choose {INSIDE} or {BESIDE}.")
     target, choice, found = Path(output), default_choice(custom_ops), find_parts(parts, subgraphs)
     require_readable(found)
-    _refuse_overwriting_parts(found, target)
+    _refuse_overwriting_parts(found, [target, Path(data_name(str(target)))])
     found, warnings = _with_chain_names(found, rename)
     inputs, _, ends = interface_of_chain(found)
     ends = ends if outputs is None else _named_outputs(outputs, found.parts, ends)
     require_complete(found, inputs, ends)
-    model, notes = merge_parts(found.parts, inputs, ends, choice)
+    model, messages = merge_parts(found.parts, inputs, ends, choice)
+    warnings += [each for each in messages if each.kind is MergeNote.NOT_CHECKED]
 
     file = to_utf8(target.name)
     typed = TypedGraph.of(Graph(model.with_proto(model.proto, file)), SizeOptions(), choice)
@@ -75,8 +77,10 @@ def merge(
     is_beside = weights == BESIDE if weights else any(part.model.data_files for part in found.parts)
     # As SHARED, even equal weights that must keep their own names or shapes are stored once.
     built, more_warnings = build_parts(typed, [spec], SHARED if is_beside else weights)
+    _refuse_overwriting_parts(found, [target.parent / from_utf8(name) for name in built[0].layout().files])
     with staged_files(target) as folder:
         written = write_parts(built, folder, typed)
+        _require_loading(load_warnings(written), found.parts, choice)
 
     result = build_manifest(typed.graph, written, built[0].inputs, built[0].outputs, lambda _: None)
     if record := found.manifest:
@@ -87,14 +91,31 @@ def merge(
     return replace(
         result,
         strategy="merge",
-        notes=[*notes],
+        notes=[each for each in messages if each.kind is not MergeNote.NOT_CHECKED],
         warnings=[*warnings, *more_warnings, *load_warnings(written)],
     )
 
 
-def _refuse_overwriting_parts(found: PartSet, target: Path) -> None:
-    """Refuse an output file that would overwrite a part, its data or the list of parts."""
-    written = (target, Path(data_name(str(target))))
+def _require_loading(warnings: list[Message], parts: list[Part], choice: BackendChoice) -> None:
+    """Refuse a merged model that does not load, unless one of its parts does not load either."""
+    failures = [each for each in warnings if each.kind is not LoadWarning.CHECKER_OBJECTS]
+    if not failures:
+        return
+    backend = create_backend(choice)
+    try:
+        for part in parts:
+            backend.load(part.model)
+    except LoadError:
+        return
+    raise SeamError(
+        f"the parts load, but the merged model would not: {failures[0].facts['cause']}",
+        "Convert the parts so that they have one opset, and agree on their boundaries.",
+    )
+
+
+def _refuse_overwriting_parts(found: PartSet, written: list[Path]) -> None:
+    """Refuse to write files, the model's own first, that would overwrite a part, its data or their list."""
+    target = written[0]
     is_a_list = target.name in (manifest.FILE_NAME, loader.SUBGRAPHS_FILE_NAME) and target.exists()
     if is_a_list or any(part.model.is_stored_in(file) for part in found.parts for file in written):
         raise SeamError(

@@ -6,9 +6,19 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from onnx import FunctionProto, GraphProto, ModelProto, TensorProto, ValueInfoProto, helper, numpy_helper
+from onnx import (
+    FunctionProto,
+    GraphProto,
+    ModelProto,
+    TensorProto,
+    ValueInfoProto,
+    defs,
+    helper,
+    numpy_helper,
+)
 
 from onnx_seam.backends.base import BackendChoice
+from onnx_seam.chain.manifest import RAISE_OPSET
 from onnx_seam.chain.parts import Part
 from onnx_seam.graph import protos
 from onnx_seam.graph.editing import unused_name
@@ -27,13 +37,17 @@ from onnx_seam.graph.storage.contexts import share_binaries
 from onnx_seam.graph.storage.model import Model
 from onnx_seam.graph.storage.writer import pool_weights
 from onnx_seam.graph.tensors import Specs, TensorSpec, is_castable, is_float, may_be_same_shape, numpy_dtype
-from onnx_seam.shapes.inference import infer_types
+from onnx_seam.shapes.typed_graph import TypedGraph
 from onnx_seam.util.errors import SeamError
 from onnx_seam.util.messages import Kind, Message, quoted
+from onnx_seam.util.option_groups import SizeOptions
+from partitioner.passes.check import RewriteCheck
+from partitioner.passes.edits import AppliedEdits, Edit
 from partitioner.passes.joiner import GraphJoiner
 from partitioner.passes.opsets import OpsetError, op_version, raise_opset
 
 _FLOAT = TensorProto.FLOAT
+_CONTRIB = "com.microsoft"
 
 
 class MergeNote(Kind):
@@ -42,12 +56,13 @@ class MergeNote(Kind):
     CONVERTED = "Nodes were added to convert {listed}, where types or layouts differ."
     RENAMED = "These names stood for several tensors, and got a suffix: {listed}."
     OPSET_RAISED = "The {domain} opset of {model} was raised from {old} to {new}."
+    NOT_CHECKED = "{model} could not be run to check that its new opset keeps its values: {cause}"
 
 
 def merge_parts(
     parts: list[Part], inputs: Specs, outputs: Specs, choice: BackendChoice
 ) -> tuple[Model, list[Message]]:
-    """Join the parts into one model with these inputs and outputs. Return it, and notes.
+    """Join the parts into one model with these inputs and outputs. Return it, and messages.
 
     The chain must be whole. The result may hold nodes that no output needs.
     """
@@ -66,6 +81,8 @@ def merge_parts(
     proto.graph.input.extend(_declaration(name, spec, graphs) for name, spec in inputs.items())
     proto.graph.output.extend(_declaration(name, spec, graphs) for name, spec in outputs.items())
     proto.graph.MergeFrom(whole)
+    if _CONTRIB not in protos.opsets_of(proto) and any(node.domain == _CONTRIB for node in whole.node):
+        proto.opset_import.append(helper.make_opsetid(_CONTRIB, 1))
     share_binaries(proto)
     if wiring.converted:
         notes.append(MergeNote.CONVERTED(tensors=list(wiring.converted), listed=quoted(wiring.converted)))
@@ -110,7 +127,8 @@ class _Wiring:
     def tensor_for(self, name: str, consumer: _BoundarySide) -> int:
         """Return the number of a tensor, in the type and layout that `consumer` wants."""
         number, producer = self._available[name]
-        if (steps := _conversion(name, producer, consumer)) is None:
+        opset = protos.opsets_of(self._shell.proto).get("", 0)
+        if (steps := _conversion(name, producer, consumer, opset)) is None:
             return number
         self.converted[name] = None
         proto = protos.copied_without(self._shell.proto, "functions")
@@ -164,7 +182,7 @@ def _raise_opsets(model: Model, opsets: dict[str, int], choice: BackendChoice) -
             if domain:
                 _require_same_ops(model.proto, domain, old, new)
             else:
-                raise_opset(model.proto, new, infer_types(Graph(model), choice=choice))
+                notes += _raise_and_check(model, new, choice)
         except OpsetError as error:
             raise SeamError(
                 f"{model.name} has the {domain or 'ONNX'} opset {old}, and cannot be raised to "
@@ -173,6 +191,24 @@ def _raise_opsets(model: Model, opsets: dict[str, int], choice: BackendChoice) -
             ) from error
         notes.append(MergeNote.OPSET_RAISED(domain=domain or "ONNX", model=model.name, old=old, new=new))
     return notes
+
+
+def _raise_and_check(model: Model, opset: int, choice: BackendChoice) -> list[Message]:
+    """Raise a model's ONNX opset in place, and raise OpsetError if that changes its values.
+
+    Return a message if the model cannot run here, so that nothing was compared.
+    """
+    before = TypedGraph.of(Graph(model.with_proto(protos.copied(model.proto))), SizeOptions(), choice)
+    replaced = raise_opset(model.proto, opset, before.types)
+    after = before.rewritten(model)
+    edits = [Edit(RAISE_OPSET, tuple(filter(None, new[-1].output)), tuple(new)) for new in replaced.values()]
+    try:
+        check = RewriteCheck(before, [AppliedEdits(before, edits, after, [])], None)
+    except SeamError as error:
+        return [MergeNote.NOT_CHECKED(model=model.name, cause=error.cause)]
+    if why := check.failure(after):
+        raise OpsetError(why)
+    return []
 
 
 def _require_same_ops(proto: ModelProto, domain: str, old: int, new: int) -> None:
@@ -208,7 +244,7 @@ class _BoundarySide(NamedTuple):
         return self.graph.model.name if self.graph else "the model"
 
 
-def _conversion(name: str, producer: _BoundarySide, consumer: _BoundarySide) -> GraphProto | None:
+def _conversion(name: str, producer: _BoundarySide, consumer: _BoundarySide, opset: int) -> GraphProto | None:
     """Return the nodes that convert `name` from the producer's type and layout to the consumer's, if any."""
     produced, expected = producer.spec, consumer.spec
     if not (produced.is_typed and expected.is_typed) or produced.inner or expected.inner:
@@ -228,7 +264,7 @@ def _conversion(name: str, producer: _BoundarySide, consumer: _BoundarySide) -> 
             f"{producer} gives {name!r} as {produced}, and {consumer} takes it as {expected}",
             "Convert the parts so that they agree. `verify` shows what changed in them.",
         )
-    steps = _ConversionGraph(name, produced)
+    steps = _ConversionGraph(name, produced, opset)
     if source_params:
         steps.add_scaling(DEQUANTIZE, source_params, produced.dtype)
     if real_dtypes[0] != real_dtypes[1]:
@@ -277,9 +313,9 @@ def _layout_transposes(
 class _ConversionGraph:
     """Builds a graph that is a straight line of nodes, each of which reads the last result."""
 
-    def __init__(self, name: str, spec: TensorSpec) -> None:
+    def __init__(self, name: str, spec: TensorSpec, opset: int) -> None:
         self.graph = GraphProto(input=[ValueInfoProto(name=name, type=spec.to_proto())])
-        self.last = name
+        self.last, self._opset = name, opset
 
     def add(self, op_type: str, *operands: str, **attributes: Any) -> None:
         made = f"{self.last}/{op_type}"
@@ -287,7 +323,7 @@ class _ConversionGraph:
         self.last = made
 
     def add_scaling(self, op_type: str, params: QuantParams, dtype: int) -> None:
-        """Add a QuantizeLinear or a DequantizeLinear."""
+        """Add a QuantizeLinear or a DequantizeLinear: onnxruntime's own, if the opset's cannot do it."""
         scale = params.scale.astype(np.float32)
         zero = np.broadcast_to(params.zero, scale.shape) if params.zero.size != scale.size else params.zero
         operands = {
@@ -295,4 +331,14 @@ class _ConversionGraph:
             f"{self.last}/zero": zero.reshape(scale.shape).astype(numpy_dtype(dtype)),
         }
         self.graph.initializer.extend(numpy_helper.from_array(value, key) for key, value in operands.items())
-        self.add(op_type, *operands, axis=params.axis, block_size=params.block or None)
+        domain = None if _is_standard_scaling(op_type, params, dtype, self._opset) else _CONTRIB
+        self.add(op_type, *operands, domain=domain, axis=params.axis, block_size=params.block or None)
+
+
+def _is_standard_scaling(op_type: str, params: QuantParams, dtype: int, opset: int) -> bool:
+    """Tell whether an opset's QuantizeLinear or DequantizeLinear takes this dtype and these scales."""
+    if not defs.has(op_type, opset):
+        return False
+    schema = defs.get_schema(op_type, opset)
+    has_dtype = f"tensor({TensorProto.DataType.Name(dtype).lower()})" in schema.inputs[2].types
+    return has_dtype and (params.axis is None or "axis" in schema.attributes)

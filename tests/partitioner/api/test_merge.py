@@ -7,14 +7,16 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+from onnx import helper
 
 from partitioner import SeamError, merge, partition
 from partitioner.api.merge import MergeWarning
+from partitioner.passes import opsets
 from partitioner.passes.merge import MergeNote
 from tests.onnx_seam.chain.test_vendors import binaries, changes, compiled, put
 from tests.onnx_seam.compare import test_converted_parts as converted
 from tests.support.judge import assert_merges_again, run_plain
-from tests.support.messages import facts
+from tests.support.messages import facts, kinds
 from tests.support.models import DYNAMIC, branch, build, by_rate, editing, folder_of, noise, save, snapshot
 from verifier import verify
 
@@ -199,3 +201,75 @@ def test_a_broken_chain_is_refused(three_parts):
     with pytest.raises(SeamError, match="so nothing makes"):
         merge("parts", "merged.onnx")
     assert not Path("merged.onnx").exists()
+
+
+def test_a_conversion_that_changes_values_is_refused(monkeypatch):
+    monkeypatch.setitem(opsets._CONVERSIONS, ("Softmax", 13), lambda step: step.set(axis=0))
+    first = build("c = Softmax<axis=0>(x)", FIRST, opset=11)
+    with pytest.raises(SeamError, match="changed the values of 'c'"):
+        merge(folder_of(a=first, b=build("y = Mish(c)", SECOND)), "merged.onnx")
+    assert not Path("merged.onnx").exists()
+
+
+def test_a_raised_part_that_cannot_run_is_said_to_be_unchecked():
+    first = build("p = own.Plugin(x)  c = Relu(p)", FIRST, opset=11, domains={"own": 1})
+    result = merge(folder_of(a=first, b=build("y = Mish(c)", SECOND)), "merged.onnx")
+    assert MergeNote.NOT_CHECKED in kinds(result.warnings)
+
+
+@pytest.mark.parametrize("is_leaving", [True, False])
+@pytest.mark.parametrize(
+    ("opset", "zero"), [(18, np.int16(-7)), (21, np.uint16(40000)), (11, np.array([120, 125, 130, 135], "B"))]
+)
+def test_a_boundary_that_only_onnxruntimes_own_ops_can_scale_is_converted(opset, zero, is_leaving):
+    options = {
+        "opset": opset,
+        "domains": {"com.microsoft": 1},
+        "z": zero,
+        "s": np.full(zero.shape, 0.01, "f"),
+    }
+    stored, axis = f"{zero.dtype}[2,4] c", "<axis=1>" if zero.ndim else ""
+    first, second = (
+        build("c = Identity(x)", FIRST, opset=opset),
+        build("y = Identity(c)", SECOND, opset=opset),
+    )
+    if is_leaving:
+        body = f"c = com.microsoft.QuantizeLinear{axis}(x, s, z)"
+        first = build(body, FIRST.replace("float[2,4] c", stored), **options)
+    else:
+        body = f"y = com.microsoft.DequantizeLinear{axis}(c, s, z)"
+        second = build(body, SECOND.replace("float[2,4] c", stored), **options)
+    merge(folder_of(a=first, b=second), "merged.onnx")
+    np.testing.assert_allclose(run_plain("merged.onnx", X)["y"], np.rint(X["x"] / 0.01) * 0.01, atol=1e-6)
+
+
+def test_a_merged_model_that_will_not_load_is_not_blamed_on_its_parts(monkeypatch):
+    monkeypatch.setattr("partitioner.passes.merge._is_standard_scaling", lambda *_: True)
+    body, io = "c = com.microsoft.QuantizeLinear(x, s, z)", "(float[2,4] x) => (int16[2,4] c)"
+    first = build(body, io, domains={"com.microsoft": 1}, s=0.1, z=np.int16(0))
+    with pytest.raises(SeamError, match="the parts load, but"):
+        merge(folder_of(a=first, b=build("y = Neg(c)", SECOND)), "merged.onnx")
+    assert not Path("merged.onnx").exists()
+
+
+def test_only_qualcomms_nodes_give_up_their_file_name():
+    put("blob.bin", b"piece_0 piece_1")
+    partition(compiled("blob.bin", "blob.bin", compiler="OpenVINOExecutionProvider"), cuts="t1")
+    merge("parts", "whole/merged.onnx")
+    assert binaries("whole/merged.onnx") == [b"piece_0 piece_1"] * 2
+    assert len(snapshot("whole")) == 2
+
+
+def test_two_irs_with_one_graph_keep_their_own_weights():
+    for stem in "ab":
+        put(f"{stem}.xml", b"<net/>")
+        put(f"{stem}.bin", stem.encode())
+    partition(compiled("a.xml", "b.xml", compiler="OpenVINOExecutionProvider"), cuts="t1")
+    merge("parts", "merged.onnx")
+    named = [
+        helper.get_node_attr_value(node, "ep_cache_context") for node in onnx.load("merged.onnx").graph.node
+    ]
+    assert named[0] == b"merged.xml"
+    assert [Path(name.decode()).with_suffix(".bin").read_bytes() for name in named] == [b"a", b"b"]
+    with pytest.raises(SeamError, match="would overwrite"):
+        merge("parts", "parts/part_1.model")
