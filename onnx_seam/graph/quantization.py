@@ -129,8 +129,11 @@ class QuantOperands(NamedTuple):
             return np.array(default) if found is None else found
 
         found = QuantParams(value(self.scale, 1), value(self.zero, 0))
-        is_by_channel = max(found.scale.size, found.zero.size) > 1
-        return replace(found, axis=self.axis, block=self.block) if is_by_channel else found
+        if found.scale.size == found.zero.size == 1:
+            return found
+        # Without the axis of the channels, the integers can only be taken as they are.
+        is_lost = self.axis is None
+        return QuantOperands().read(graph) if is_lost else replace(found, axis=self.axis, block=self.block)
 
 
 def quant_operands(graph: Graph, name: str) -> QuantOperands | None:
@@ -246,13 +249,13 @@ def _carried_through(
 ) -> QuantOperands | None:
     """Follow a scale for each channel through the nodes between. Only a Transpose keeps channels apart."""
     scale = graph.array(operands.scale) if operands.scale else None
-    if scale is None or scale.size == 1 or operands.axis is None:
-        return operands._replace(axis=None) if between and scale is None else operands
+    if operands.axis is None or (scale is not None and scale.size == 1):
+        return operands
     axis = operands.axis
     for node in between:
         perm = attribute(node, "perm") if node.op_type == "Transpose" and not operands.block else None
-        if perm is None:
-            return None
+        if perm is None:  # a scale that is computed may yet prove to be one number
+            return operands._replace(axis=None) if scale is None else None
         axis = perm.index(axis % len(perm)) if forwards else perm[axis]
     return operands._replace(axis=axis)
 
