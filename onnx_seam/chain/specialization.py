@@ -97,7 +97,14 @@ def _inline_decided_ifs(typed: TypedGraph, may_inline: MayInline) -> tuple[Typed
     while taken := dict(_live_branches(typed, may_inline)):
         labels += map(typed.graph.label, taken)
         logger.info("inlining the live branch of %s", counted(len(taken), "If"))
-        typed = typed.rewritten(_with_branches_inlined(typed.graph, taken))
+        aliases = dict(typed.branch_outputs)
+        for index, branch in taken.items():
+            for value, name in zip(branch.output, typed.graph.nodes[index].output, strict=True):
+                # A branch may give out one tensor twice, and either copy will do.
+                known = aliases.get(value.name, ())
+                if name and set(known).isdisjoint(typed.graph.writes[index]):
+                    aliases[value.name] = [*known, name]
+        typed = replace(typed, branch_outputs=aliases).rewritten(_with_branches_inlined(typed.graph, taken))
     return typed, labels
 
 

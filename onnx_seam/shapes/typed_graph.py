@@ -30,6 +30,8 @@ class TypedGraph:
     )  # source tensors' new names; None if removed
     fixed: Mapping[str, Array] = field(default_factory=dict)  # the source's inputs that are now weights
     inlined: Sequence[str] = ()  # the labels of the Ifs that gave way to a branch
+    # For each name that a live branch gave an output, the outputs of Ifs that took its place.
+    branch_outputs: Mapping[str, Sequence[str]] = field(default_factory=dict)
     has_given_sizes: bool = False  # even if they only repeat the model's own
 
     @classmethod

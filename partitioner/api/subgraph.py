@@ -71,7 +71,7 @@ def parse_boundary(items: str | Iterable[str], typed: TypedGraph) -> dict[str, G
     graph, names = typed.graph, CutResolver(typed)
     boundary: dict[str, GivenType] = {}
     for item in as_list(items):
-        name, fields = _name_and_fields(item, graph, names)
+        name, fields = _name_and_fields(item, names)
         tensors = [name] if graph.has_tensor(name) else names.made_at(name)
         wanted = _parse_type(item, fields)
         if len(tensors) > 1 and (wanted.shape is not None or wanted.dtype):
@@ -83,7 +83,7 @@ def parse_boundary(items: str | Iterable[str], typed: TypedGraph) -> dict[str, G
     return boundary
 
 
-def _name_and_fields(item: str, graph: Graph, names: CutResolver) -> tuple[str, list[str]]:
+def _name_and_fields(item: str, names: CutResolver) -> tuple[str, list[str]]:
     """Split an item into its name and the fields after that.
 
     Names may hold colons, so the longest start that is a tensor or a node is the name.
@@ -96,7 +96,7 @@ def _name_and_fields(item: str, graph: Graph, names: CutResolver) -> tuple[str, 
                 return spelling, fields
     while len(words) > 1 and (words[-1].startswith("[") or words[-1] == "auto" or _is_dtype(words[-1])):
         words.pop()
-    raise graph.unknown_name_error(":".join(words))
+    raise names.unknown_name_error(":".join(words))
 
 
 def _is_dtype(text: str) -> bool:

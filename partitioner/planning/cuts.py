@@ -10,6 +10,7 @@ from onnx_seam.chain.loader import Subgraph
 from onnx_seam.chain.manifest import FALLBACK_DEVICE
 from onnx_seam.graph.index import Graph
 from onnx_seam.graph.ops import DEQUANTIZE, QUANTIZE
+from onnx_seam.graph.protos import nested_nodes
 from onnx_seam.graph.qdq import find_groups, quantized_cut_points
 from onnx_seam.shapes.typed_graph import TypedGraph
 from onnx_seam.util.errors import SeamError
@@ -42,7 +43,8 @@ class Cut(NamedTuple):
 class CutResolver:
     """Resolves the names in cuts to tensors of the current graph.
 
-    A name means what it meant in the source. Failing that, it is one that a rewrite has exposed.
+    A name means what it meant in the source. Failing that, it is one that a rewrite has exposed, or the
+    output of a live branch, which now has the name of its If's output.
     """
 
     def __init__(self, typed: TypedGraph) -> None:
@@ -62,7 +64,7 @@ class CutResolver:
         return list(self._tensors([name for name in names if name in self]))
 
     def __contains__(self, name: str) -> bool:
-        return name in self._source or name in self._current
+        return name in self._source or name in self._current or name in self._typed.branch_outputs
 
     def _grouped(self, cuts: Cuts) -> list[list[str]]:
         """Return the names of each boundary.
@@ -88,12 +90,37 @@ class CutResolver:
 
     def made_at(self, name: str) -> Sequence[str]:
         """Return the current names of the tensors that a tensor's or a node's name stands for."""
-        if name not in self._source:
+        if name in self._source:
+            before = self._source.made_at(name)
+        elif name in self._current:
             return self._current.made_at(name)
-        tensors = [now for old in self._source.made_at(name) if (now := self._typed.current_name(old))]
+        elif len(before := self._typed.branch_outputs.get(name, ())) > 1:
+            raise SeamError(
+                f"the name {name!r} is ambiguous: the live branches of {len(before)} Ifs give it out",
+                f"Name an If's output instead: {quoted(before)}.",
+            )
+        elif not before:
+            raise self.unknown_name_error(name)
+        current = map(self._typed.current_name, before)
+        tensors = [now for now in current if now and self._typed.graph.has_tensor(now)]
         if not tensors:
             raise SeamError(f"a rewrite removed {name!r}, so it cannot be cut at", "Cut before or after it.")
         return tensors
+
+    def unknown_name_error(self, name: str) -> SeamError:
+        """Return the error for a name that stands for nothing, though the source may have it in a body."""
+        typed = self._typed
+        if typed.inlined and name in _inner_names(typed.source) - _inner_names(typed.graph):
+            return SeamError(
+                f"{name!r} is in a branch that the fixed values and sizes rule out, or a rewrite removed it",
+                "Name a tensor of the live branch. `partition inspect` lists them, given the same flags.",
+            )
+        return typed.graph.unknown_name_error(name)
+
+
+def _inner_names(graph: Graph) -> set[str]:
+    """Return the name of every node and of what it makes, in bodies too."""
+    return {name for node in nested_nodes(graph.nodes) for name in (node.name, *node.output)}
 
 
 class _Namespace:

@@ -223,3 +223,25 @@ def test_verify_asks_for_the_value_that_a_merged_model_was_made_for():
     assert facts(verify("model.onnx", "whole.onnx").notes, FixedInputNote.VALUE_UNKNOWN) == {"name": "sr"}
     told = verify("model.onnx", "whole.onnx", value="sr=16000")
     assert told.verdict == "exact" and not any("--value" in note for note in told.notes)
+
+
+def chosen(name, then, otherwise="out = Sin(x)"):
+    return f"{name} = If(flag) {branch(then, otherwise)} "
+
+
+@pytest.mark.parametrize("flags", [{}, {"rewrite": True}])
+def test_the_output_of_a_live_branch_can_be_cut_at_by_its_own_name(flags):
+    inner = "out = If(flag) " + branch("deep = Tanh(x)", "deep = Cos(x)", made="deep")
+    model = build(chosen("c", inner) + "y = Neg(c)", FLAG)
+    for name in ("out", "deep", "c"):
+        split_exactly(model, X | {"flag": np.array([True])}, value={"flag": True}, cuts=name, **flags)
+        assert [part.ops for part in views()] == [["Tanh"], ["Neg"]]
+    extract("model.onnx", "piece.onnx", value={"flag": True}, outputs="out")
+    np.testing.assert_allclose(run_plain("piece.onnx", X)["c"], np.tanh(X["x"]), atol=1e-6)
+
+
+@pytest.mark.parametrize(("name", "words"), [("out", "ambiguous.*\n.*'a', 'b'"), ("dead", "rule out")])
+def test_a_branchs_name_that_stands_for_no_one_tensor_is_explained(name, words):
+    body = chosen("a", "out = Tanh(x)", "dead = Abs(x)  out = Neg(dead)") + chosen("b", "out = Exp(a)")
+    with pytest.raises(SeamError, match=words):
+        partition(build(body + "y = Neg(b)", FLAG), value={"flag": True}, cuts=name)
