@@ -51,6 +51,8 @@ _SIGN_OF_FIRST = DATA_MOVEMENT - {"Concat"} | frozenset(
     "Cast Reciprocal ReduceMean ReduceSum ReduceMax AveragePool GlobalAveragePool MaxPool CumSum".split()
 )
 _SIGN_OF_ALL = ("Add", "Sum", "Mul", "Div", "Min", "Concat", "MatMul")
+_MAX_WEIGHTS_READ, _MIN_FRACTIONS = 4096, 32
+_ROUND_FRACTIONS = 256  # multiples of 1/256 give exact sums, as a fixed filter's may
 _LARGEST_EPSILON = 1e-2
 _MAX_DEPTH = 12  # of the search for a tensor's sign
 
@@ -98,10 +100,25 @@ class _Scope:
         if protos.is_op(node, *_INDIFFERENT):
             return {}
         later = next((found[name] for name in node.output if name in found), None)
-        jumps = {} if later is None else dict.fromkeys(node.input, later)
+        jumps = {} if later is None or self._has_trained_weight(node) else dict.fromkeys(node.input, later)
         captured = (name for name in protos.reads(node) if name not in node.input)
         unknown = (name for at, name in enumerate(node.input) if not self._is_continuous(node, at))
         return jumps | dict.fromkeys((*captured, *unknown), node)
+
+    def _has_trained_weight(self, node: NodeProto) -> bool:
+        """Tell whether a node sums many products with arbitrary fractions.
+
+        No value comes out of that exact, and each kernel gives other last bits, so nothing relies on them.
+        """
+        if not protos.is_op(node, "MatMul", "Gemm", "Conv", "ConvTranspose"):
+            return False
+
+        def is_arbitrary(weight: Array) -> Array:
+            values = weight.ravel()[:_MAX_WEIGHTS_READ].astype(np.float64)
+            fractions = np.count_nonzero(np.unique(values) * _ROUND_FRACTIONS % 1)
+            return np.asarray(fractions >= _MIN_FRACTIONS and np.count_nonzero(values) > values.size / 2)
+
+        return self._holds(node.input[1], is_arbitrary)
 
     def _in_body(self, node: NodeProto, body: GraphProto, found: Jumps) -> Jumps:
         """Return the outer tensors whose last bit matters to a body, in this iteration or a later one."""

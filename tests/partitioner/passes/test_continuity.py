@@ -3,9 +3,12 @@
 import numpy as np
 import pytest
 
+from onnx_seam.graph.index import Graph
+from onnx_seam.graph.storage.reader import load_model
+from partitioner.passes.continuity import find_jumps
 from partitioner.passes.edits import Dropped
 from tests.support.messages import facts
-from tests.support.models import branch, build
+from tests.support.models import branch, build, normal
 from tests.support.rewriting import forms, reasons_of, rewrite, rules_of
 
 MULTIPLES = {"x": np.arange(1, 9, dtype=np.float32).reshape(2, 4) * 41}
@@ -109,3 +112,19 @@ def test_the_reason_names_the_op_and_exact_rules_are_still_used():
 
 def test_a_rule_that_the_device_could_not_use_anyway_is_not_reported():
     assert reasons_of(rewrite(divided("y = Ceil(d)"), "Ceil", feeds=MULTIPLES)) == {}
+
+
+@pytest.mark.parametrize(
+    ("weight", "matters"),
+    [
+        (normal(8, 8), False),
+        (np.eye(8), True),
+        (np.arange(64).reshape(8, 8) / 4, True),
+        (np.diag(normal(8)), True),
+    ],
+    ids=["trained", "identity", "quarters", "diagonal"],
+)
+def test_only_a_trained_weight_leaves_no_exact_value_for_a_later_jump(weight, matters):
+    body, io = "d = Div(x, k)  p = MatMul(d, w)  y = Floor(p)", "(float[2,8] x) => (float[2,8] y)"
+    jumps = find_jumps(Graph(load_model(build(body, io, k=41.0, w=np.float32(weight)))), {})
+    assert "p" in jumps and ("d" in jumps) == matters
