@@ -28,11 +28,8 @@ from onnx_seam.sensitivity.layers import Layer
 from onnx_seam.util.errors import LoadError, RunError
 from onnx_seam.util.messages import Kind, Message, counted, quoted
 from onnx_seam.util.progress import with_progress
-from verifier.diagnosis.layer_probe import (
-    LayerProbe,
-    Mismatch,
-    limits_for_a_layer,
-)
+from verifier.diagnosis.layer_check import LayerCheck, Mismatch, limits_for_a_layer
+from verifier.diagnosis.layer_probe import LayerProbe
 from verifier.job.job import Job, layered_chain
 from verifier.results import Blame
 from verifier.samples.lookup_tables import ChangedRows
@@ -232,26 +229,27 @@ class _Probes:
 
     def _add_layer(self, part: Part, layer: Layer, *, feeds_only_idle: bool) -> bool:
         """Probe one layer, and tell whether it is known to be right on more than the sample's values."""
-        setup, probe = self._job.setup, LayerProbe(self._job, part, self._runner, layer)
+        setup, check = self._job.setup, LayerCheck(self._job, part, self._runner, layer)
 
         def difference(where: Message) -> _Difference:
             return _Difference(part, self._job.source.nodes[layer.main_node], layer.tensor, where)
 
-        mismatch = probe.mismatch_on_the_sample()
-        if self._undoes_earlier_layers(probe, layer, mismatch):
+        mismatch = check.mismatch_on_the_sample()
+        if self._undoes_earlier_layers(check, layer, mismatch):
             return True
-        if mismatch and (mismatch.is_certain or mismatch.is_rounding or not probe.corrects_earlier_errors()):
+        if mismatch and (mismatch.is_certain or mismatch.is_rounding or not check.corrects_earlier_errors()):
             found = difference(Differs.ON_SAMPLE(explanation=mismatch.reason))
             self._runner.compensated.add(layer)
             # With this error in them, the outputs met the user's own limit on the user's own data.
             is_accepted = setup.has_own_limits and setup.has_given_inputs and not feeds_only_idle
-            if not (self._wrong or (is_accepted and probe.has_same_ops)) and self._is_undone_later(layer):
+            if not (self._wrong or (is_accepted and check.has_same_ops)) and self._is_undone_later(layer):
                 self._undoing.add(layer.tensor)
                 return True
             self._suspects |= {} if mismatch.is_rounding else {layer.tensor: layer.source_inputs}
             self._add(found, is_accepted=is_accepted, doubt=None if mismatch.is_certain else mismatch)
-            if not is_accepted or probe.has_same_ops:
+            if not is_accepted or check.has_same_ops:
                 return False
+        probe = LayerProbe(self._job, part, self._runner, layer, check)
         if condition := probe.first_differing_input():
             self._add(difference(Differs.ON_OTHER_VALUES(condition=condition)))
         return probe.has_tried_enough
@@ -266,7 +264,7 @@ class _Probes:
         else:
             self._wrong.append(found)
 
-    def _undoes_earlier_layers(self, probe: LayerProbe, layer: Layer, mismatch: Mismatch | None) -> bool:
+    def _undoes_earlier_layers(self, check: LayerCheck, layer: Layer, mismatch: Mismatch | None) -> bool:
         """Tell whether a layer makes up for some that differ, and record that. The nearest come first."""
         reaching = self._values_reaching([layer.tensor]) if self._suspects else set()
         earlier = [name for name in self._suspects if name in reaching]
@@ -276,7 +274,7 @@ class _Probes:
                 together += (
                     each for each in self._suspects[name] if each in earlier and each not in together
                 )
-            if together and probe.undoes(together, is_in_doubt=bool(mismatch)):
+            if together and check.undoes(together, is_in_doubt=bool(mismatch)):
                 self._undone.update(together)
                 self._undoing.add(layer.tensor)
                 return True

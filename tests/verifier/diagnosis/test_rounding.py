@@ -13,7 +13,7 @@ from tests.support.judge import run_plain
 from tests.support.messages import facts, kinds
 from tests.support.models import build, normal, pair, save
 from verifier import verify
-from verifier.diagnosis.layer_probe import SampleError
+from verifier.diagnosis.layer_check import SampleError
 from verifier.diagnosis.probes import Unproven
 
 MODELS = {
