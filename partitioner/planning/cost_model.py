@@ -22,6 +22,12 @@ class TimeNote(Kind):
     )
 
 
+class ComputeWarning(Kind):
+    """Why the shares of the compute may be far off."""
+
+    UNKNOWN_OPS = "the share of the compute is only a guess, as the work of {listed} is not known"
+
+
 class CostModel:
     """Estimates what it costs to take nodes off an accelerator, as a share of the model's compute."""
 
@@ -76,6 +82,12 @@ def compute_shares(graph: Graph, plan: Plan, costs: Costs) -> dict[str, float]:
     for device, nodes in work_by_device(graph, plan).items():
         compute[device] = sum(map(costs.compute, nodes))
     return {device: own / max(1, sum(compute.values())) for device, own in compute.items()}
+
+
+def unknown_compute(support: OperatorSupport, costs: Costs) -> list[Message]:
+    """Name the ops whose work cannot be estimated, if there are devices to share it."""
+    ops = costs.unknown_ops() if support.profile.accelerators else []
+    return [ComputeWarning.UNKNOWN_OPS(ops=ops, listed=quoted(ops))] if ops else []
 
 
 def time_notes(plan: Plan, costs: Costs) -> list[Message]:

@@ -3,9 +3,11 @@
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from partitioner import partition
+from partitioner.planning.cost_model import ComputeWarning
 from partitioner.planning.plan import PlanWarning
 from tests.support.messages import facts, kinds
 from tests.support.models import build, save
@@ -35,6 +37,53 @@ def test_a_share_is_never_rounded_to_all_or_nothing(run):
     assert "npu >99.9%, cpu <0.1%" in run("partition", save(model), "--ops", "npu=MatMul").out
     shares = json.loads(Path("parts/manifest.json").read_text())["compute_shares"]
     assert shares == {"npu": 2000 / 2001, "cpu": 1 / 2001}
+
+
+STEP = """<body = step (int64 i, bool on, float[6,1,8] h) => (bool more, float[6,1,8] next) {
+              more = Identity(on)  %s }>"""
+INT8 = {"zero": np.zeros(1, np.int8), "scale": np.ones(1, "f")}
+# Each reads `a`, of 6 rows of 8, with its weights and its multiply-adds.
+HEAVY_NODES = {
+    "a quantised LSTM": (
+        "y = com.microsoft.DynamicQuantizeLSTM<hidden_size=5>(a, k, r, , , , , , scale, zero, scale, zero)",
+        INT8 | {"k": np.ones((1, 8, 20), np.int8), "r": np.ones((1, 5, 20), np.int8)},
+        6 * (8 + 5) * 20,
+    ),
+    "an attention with no weights": (
+        "y = com.microsoft.MultiHeadAttention<num_heads=2>(a, a, a)",
+        {},
+        6 * 2 * 8,
+    ),
+    "an Einsum": ('y = Einsum<equation="...i,ij->...j">(a, k)', {"k": (8, 30)}, 6 * 8 * 30),
+    "a Loop": (
+        "y = Loop(ten, yes, a) " + STEP % "next = MatMul(h, k)",
+        {"ten": 10, "yes": True, "k": (8, 8)},
+        10 * (6 * 8 * 8 + 1),
+    ),
+    "a Scan": (
+        """y = Scan(a) <num_scan_inputs=1,
+               body = step (float[1,8] row) => (float[1,30] z) { z = MatMul(row, k) }>""",
+        {"k": (8, 30)},
+        6 * 8 * 30,
+    ),
+    "a function": ("y = local.Dense(a, k)", {"k": (8, 30)}, 6 * 8 * 30),
+}
+
+
+@pytest.mark.parametrize(("node", "weights", "products"), HEAVY_NODES.values(), ids=HEAVY_NODES)
+def test_products_count_whichever_op_holds_them(node, weights, products):
+    dense = '<domain: "local", opset_import: ["": 18]> Dense (p, q) => (z) { z = MatMul(p, q) }'
+    options = {"domains": {"com.microsoft": 1, "local": 1}, "functions": dense} | weights
+    model = build(f"a = Tanh(x)  {node}", "(float[6,1,8] x) => (float[] y)", **options)
+    manifest = partition(model, ops="npu=Tanh")
+    assert manifest.compute_shares["npu"] == 48 / (48 + products) and manifest.warnings == []
+
+
+def test_an_op_that_nothing_describes_counts_by_its_weights_and_is_named():
+    io, options = "(float[6,8] x) => (float[6,30] y)", {"domains": {"acme": 1}, "k": (8, 30)}
+    manifest = partition(build("a = Tanh(x)  y = acme.Project(a, k)", io, **options), ops="npu=Tanh")
+    assert manifest.compute_shares["npu"] == 48 / (48 + 6 * 8 * 30)
+    assert facts(manifest.warnings, ComputeWarning.UNKNOWN_OPS)["ops"] == ["Project"]
 
 
 def test_a_split_on_one_device_has_no_shares():
