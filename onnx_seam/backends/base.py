@@ -9,12 +9,12 @@ from typing import NamedTuple, Protocol, runtime_checkable
 
 from onnx import ModelProto
 
-from onnx_seam.backends.vendors import vendor_of
 from onnx_seam.graph import protos
 from onnx_seam.graph.storage.model import Model
 from onnx_seam.graph.storage.scratch import Scratch
 from onnx_seam.graph.storage.writer import lay_out
 from onnx_seam.graph.tensors import Values
+from onnx_seam.util.errors import LoadError
 from onnx_seam.util.messages import Kind, Message
 from onnx_seam.util.temporary import using_temporary_space
 
@@ -49,11 +49,6 @@ class BackendChoice:
     def has_same_random_stream(self, other: BackendChoice) -> bool:
         """Tell whether random ops with equal seeds give the same numbers on both."""
         return self.name == other.name and not self.provider
-
-    @property
-    def computes_in_float16(self) -> bool:
-        """Whether the provider computes in float16 even where the model has float32."""
-        return vendor_of(self.provider).computes_in_float16(dict(self.options))
 
     def __str__(self) -> str:
         details = [self.provider, *(f"{key}={value}" for key, value in self.options)]
@@ -98,6 +93,11 @@ class BackendNote(Kind):
     TOOK_NOTHING = "{provider} took no node"
     FALLBACKS_UNKNOWN = "this onnxruntime is too old to say which nodes fell back to the CPU"
     PRECISION = "{runtime} ran on {device} in {precision}"
+    PROVIDER_WARNING = "{provider} says: {words}"
+
+
+class MissingOption(LoadError):
+    """A load failed while a needed option was not given. The remedy names it, and ends the cause too."""
 
 
 class NodePlacement(NamedTuple):

@@ -8,17 +8,19 @@ import re
 import time
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from functools import cached_property
 from typing import NamedTuple
 
-from onnx_seam.backends.base import Backend, BackendChoice, NodePlacement
-from onnx_seam.backends.registry import ONNXRUNTIME, capabilities_of
+from onnx_seam.backends.base import Backend, BackendChoice, MissingOption, NodePlacement
+from onnx_seam.backends.precision import Precision, precision_of
+from onnx_seam.backends.registry import ONNXRUNTIME, capabilities_of, create_backend
 from onnx_seam.backends.remote import CompileTimeout, RemoteBackend, RemoteSession
-from onnx_seam.backends.vendors import hint_for
+from onnx_seam.backends.worker import WorkerError
 from onnx_seam.graph import protos
 from onnx_seam.graph.ops import DEQUANTIZE
 from onnx_seam.graph.storage.model import Model
 from onnx_seam.util.errors import LoadError
-from onnx_seam.util.messages import counted
+from onnx_seam.util.messages import Message, counted
 
 logger = logging.getLogger(__name__)
 
@@ -34,6 +36,7 @@ class CompileResult(NamedTuple):
     timed_out: bool = False
     cpu_nodes: frozenset[str] = frozenset()  # the nodes that it left to the CPU, each by its first output
     added_cpu_ops: tuple[str, ...] = ()  # of the nodes that the runtime added itself, and left to the CPU
+    missing_option: str = ""  # advice on an option without which a failure says nothing of the model
 
     @property
     def error(self) -> str | None:
@@ -56,10 +59,19 @@ class Compiler:
         self._results: dict[_CacheKey, CompileResult] = {}
         self._sessions: dict[_CacheKey, RemoteSession] = {}
 
-    @property
-    def missing_option_hint(self) -> str:
-        """A hint at an option that is still needed. Without it, a failure says nothing of the model."""
-        return hint_for(self.choice.provider, dict(self.choice.options))
+    @cached_property
+    def precision(self) -> Precision | None:
+        """The precision in which the device computes float32 models, if that can be measured."""
+        try:
+            precision: Precision | None = self._remote.apply(precision_of)
+        except WorkerError:
+            return None
+        return precision
+
+    @cached_property
+    def warnings(self) -> list[Message]:
+        """What the toolchain has to say of its setup, such as an option that it ignores."""
+        return list(self._remote.apply(_setup_warnings)) if self.choice.name == ONNXRUNTIME else []
 
     @property
     def optimizes(self) -> bool:
@@ -106,6 +118,9 @@ class Compiler:
         started = time.perf_counter()
         try:
             session = RemoteSession(self._remote, self._with_tagged_nodes(model), choice)
+        except MissingOption as error:
+            words = _TAG.sub("", error.cause.removesuffix(error.remedy)).strip()
+            result = CompileResult(words, missing_option=error.remedy)
         except LoadError as error:
             result = CompileResult(_TAG.sub("", error.cause), timed_out=isinstance(error, CompileTimeout))
         else:
@@ -165,6 +180,10 @@ def _result_of(placements: Iterable[NodePlacement], model: Model) -> CompileResu
     return CompileResult(
         cpu_nodes=frozenset(map(protos.first_output, left)), added_cpu_ops=tuple(added_cpu_ops)
     )
+
+
+def _setup_warnings(choice: BackendChoice) -> list[Message]:
+    return getattr(create_backend(choice), "warnings", [])
 
 
 def _display_name(choice: BackendChoice) -> str:

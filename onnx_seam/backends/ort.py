@@ -6,6 +6,7 @@ import contextlib
 import ctypes
 import re
 from collections import Counter
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -17,11 +18,15 @@ from onnx_seam.backends.base import (
     BARRIER_MARK,
     BackendChoice,
     BackendNote,
+    MissingOption,
     NodePlacement,
     Packing,
     depends_on_packing,
 )
-from onnx_seam.backends.providers import CPU, Provider, find_provider, stdout_to_stderr
+from onnx_seam.backends.ort_log import LogEntry, captured_log
+from onnx_seam.backends.precision import Precision, precision_of
+from onnx_seam.backends.providers import CPU, find_provider, stdout_to_stderr
+from onnx_seam.backends.vendors import LIBRARY_OPTION, provider_stem, vendor_of
 from onnx_seam.graph import protos
 from onnx_seam.graph.editing import unused_name
 from onnx_seam.graph.index import Graph
@@ -45,7 +50,7 @@ from onnx_seam.util.messages import Message, counted, one_line, quoted
 from onnx_seam.util.paths import to_utf8
 
 _LEVELS = {"off": "DISABLE_ALL", "basic": "ENABLE_BASIC", "extended": "ENABLE_EXTENDED", "all": "ENABLE_ALL"}
-_LOG_FATAL_ONLY = 4
+_LOG_WARNINGS, _LOG_FATAL_ONLY = 2, 4
 _UNSUPPORTED = re.compile(
     "is not a registered function/op|NOT_IMPLEMENTED|No Op registered for|Unsupported model IR version"
     "|only \\*guarantees\\* support|is not currently registered or supported"
@@ -55,6 +60,8 @@ _SOURCE_LOCATION = re.compile(
 )
 _SUMS = re.compile("Reduce|Softmax|Normalization|Pool|Einsum")
 _HOISTED_OPS = REARRANGING | {"Concat"}
+# What each provider logs about its setup, by its name and options.
+_setup_logs: dict[tuple[str | None, tuple[tuple[str, str], ...]], list[LogEntry]] = {}
 
 
 class OrtBackend:
@@ -67,6 +74,13 @@ class OrtBackend:
         self._session_options()  # fails now if a library of custom ops does not load
         if not self.is_cpu or choice.options:
             self._probe_provider()
+            self._require_known_chip()
+
+    @property
+    def warnings(self) -> list[Message]:
+        """What the provider has to say of its setup, such as an option that it ignores."""
+        name = self.provider.short_name
+        return [BackendNote.PROVIDER_WARNING(provider=name, words=entry.text) for entry in self._setup_log]
 
     def load(self, model: Model) -> OrtSession:
         if self.choice.tuned_for_speed and self.choice.optimization == "off" and self.is_cpu:
@@ -81,7 +95,48 @@ class OrtBackend:
         may_fall_back: bool = False,
     ) -> Any:
         """Return an InferenceSession, or raise LoadError. `model` says where the proto's files lie."""
+        try:
+            return self._session(proto, model, self.provider.options, profile_prefix, may_fall_back)
+        except LoadError as error:
+            raise self._explained(error, proto) from error.__cause__
+
+    def errors_on(self, proto: ModelProto, model: Model) -> list[str]:
+        """Load a model again, and return the errors that are logged about it and not about the setup."""
+        entries = self._log_of(proto, model, self.provider.options)
+        return [
+            _error_text(entry.text) for entry in entries if entry.is_error and entry not in self._setup_log
+        ]
+
+    def _explained(self, error: LoadError, proto: ModelProto) -> LoadError:
+        """Return the error of a failed load, with a remedy if a provider or a chip is what it lacks."""
+        provider, vendor = self.provider, vendor_of(self.provider.name)
+        sources = (
+            protos.attribute(node, "source", b"").decode(errors="replace") for node in context_nodes(proto)
+        )
+        other = next((s for s in sources if s and provider_stem(s) != provider_stem(provider.name)), None)
+        if other and isinstance(error, UnsupportedError):
+            name = other.removesuffix("ExecutionProvider")
+            return UnsupportedError(
+                f"its EPContext runs only on the provider {name}, and not on {provider.short_name}",
+                f"Give --provider {name}, or in Python provider={name!r}.",
+            )
+        # A real device knows its own chip, and an error that is not the provider's has nothing to do with it.
+        lacks_chip = provider.is_simulated and provider.options.keys().isdisjoint(vendor.chip_options)
+        if vendor.chip_hint and lacks_chip and provider.short_name in error.cause:
+            return MissingOption(f"{error.cause} {vendor.chip_hint}", vendor.chip_hint)
+        return error
+
+    def _session(
+        self,
+        proto: ModelProto,
+        model: Model | None,
+        provider_options: dict[str, str],
+        profile_prefix: str | None = None,
+        may_fall_back: bool = False,
+        log_level: int = _LOG_FATAL_ONLY,
+    ) -> Any:
         options = self._session_options()
+        options.log_severity_level = log_level
         if not self._prepacks(proto):  # the weights then stay mapped from their file
             options.add_session_config_entry("session.disable_prepacking", "1")
         if model is not None:
@@ -94,7 +149,7 @@ class OrtBackend:
             options.enable_profiling, options.profile_file_prefix = True, profile_prefix
         if self.choice.forbids_fallback and not self.is_cpu and not may_fall_back:
             options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
-        providers = None if self.provider.devices else [(self.provider.name, self.provider.options)]
+        providers = None if self.provider.devices else [(self.provider.name, provider_options)]
         is_optimized = self.choice.optimization != "off"
         has_barriers = is_optimized and any(
             node.doc_string == BARRIER_MARK for node in protos.all_nodes(proto)
@@ -103,7 +158,7 @@ class OrtBackend:
         try:
             with contextlib.nullcontext() if self.is_cpu else stdout_to_stderr():
                 if self.provider.devices:
-                    options.add_provider_for_devices(self.provider.devices, self.provider.options)
+                    options.add_provider_for_devices(self.provider.devices, provider_options)
                 session = ort.InferenceSession(
                     proto.SerializeToString(),
                     options,
@@ -113,30 +168,64 @@ class OrtBackend:
                 )
         except Exception as error:
             kind = UnsupportedError if _UNSUPPORTED.search(str(error)) else LoadError
-            raise kind(f"{_error_text(error)} {self.provider.hint}".strip()) from error
+            raise kind(_error_text(error)) from error
         if self.provider.name not in session.get_providers():
             raise LoadError(f"onnxruntime could not start {self.provider.name}, and would have used the CPU")
         return session
 
     def _probe_provider(self) -> None:
         """Load an empty model, as a provider can be listed and still lack its libraries or hardware."""
-        value = helper.make_tensor_value_info("x", TensorProto.FLOAT, [1])
-        graph = helper.make_graph([], "probe", [value], [value])
-        probe = helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 13)])
         try:
-            self.create_session(probe, may_fall_back=True)
+            self._session(_probe_model(None), None, self.provider.options, may_fall_back=True)
         except LoadError as error:
             raise SeamError(
                 f"provider {self.provider.name} cannot be used: {error.cause}",
                 "Check its options, drivers and libraries, or leave out --provider.",
             ) from error
 
+    def _require_known_chip(self) -> None:
+        """Refuse a chip that the provider complains of, as it would go on with another."""
+        provider = self.provider
+        for key in vendor_of(provider.name).chip_options:
+            value = provider.options.get(key)
+            for entry in self._setup_log if value else ():
+                if re.search(rf"(?<!\w){re.escape(value or '')}(?!\w)", entry.text):
+                    raise SeamError(
+                        f"{provider.short_name} does not know the chip in {key}={value}, and would "
+                        f"compile for another: {entry.text}",
+                        f"Correct {key} in --provider.",
+                    )
+
+    @cached_property
+    def _setup_log(self) -> list[LogEntry]:
+        """The errors that the provider logs on any model, and the warnings that the user's options add."""
+        if self.is_cpu:
+            return []
+        key = self.choice.provider, self.choice.options
+        if key not in _setup_logs:
+            library = {name: value for name, value in self.choice.options if name == LIBRARY_OPTION}
+            defaults = find_provider(self.choice.provider or CPU, library).options
+            own, usual = (
+                self._log_of(_probe_model("Relu"), None, each) for each in (self.provider.options, defaults)
+            )
+            _setup_logs[key] = [entry for entry in own if entry.is_error or entry not in usual]
+        return _setup_logs[key]
+
+    def _log_of(
+        self, proto: ModelProto, model: Model | None, provider_options: dict[str, str]
+    ) -> list[LogEntry]:
+        with captured_log() as entries, contextlib.suppress(LoadError):
+            self._session(proto, model, provider_options, may_fall_back=True, log_level=_LOG_WARNINGS)
+        # onnxruntime repeats a provider's error inside one of its own.
+        return [
+            e for at, e in enumerate(entries) if not any(before.text in e.text for before in entries[:at])
+        ]
+
     def _session_options(self) -> Any:
         options = ort.SessionOptions()
         level = _LEVELS[self.choice.optimization]
         options.graph_optimization_level = getattr(ort.GraphOptimizationLevel, f"ORT_{level}")
         options.intra_op_num_threads = self.choice.threads
-        options.log_severity_level = _LOG_FATAL_ONLY
         options.enable_cpu_mem_arena = options.enable_mem_pattern = False
         if self.choice.tuned_for_speed:
             # Threads that went on spinning after a run would take the cores from the next part's.
@@ -171,7 +260,7 @@ class OrtSession:
         self._constants = constants or {}
         proto = with_summed_weights_aligned(model)
         self._model = model  # keeps any temporary weight files alive
-        self._is_cpu, prefix = backend.is_cpu, backend.choice.profile_prefix
+        self._backend, prefix = backend, backend.choice.profile_prefix
         self._session = backend.create_session(proto, model, prefix)
         self.output_types = {item.name: _spec_of(item) for item in self._session.get_outputs()}
         self._ml_dtype_outputs = {
@@ -190,7 +279,31 @@ class OrtSession:
             self._session = backend.create_session(self._with_outputs_widened(proto), model, prefix)
         self._run_options = ort.RunOptions()
         self._run_options.log_severity_level = _LOG_FATAL_ONLY
-        self.notes = _fallback_notes(self, backend.provider)
+
+    @cached_property
+    def notes(self) -> list[Message]:
+        """The provider's warnings, its precision, and the nodes that it left to the CPU."""
+        backend, name = self._backend, self._backend.provider.name
+        if backend.is_cpu:
+            return []
+        placements = self._placements()
+        left = [node for node in placements or () if not node.is_on_device]
+        took_nothing = bool(left) and left == placements
+        notes = [BackendNote.TOOK_NOTHING(provider=name)] if took_nothing else self._precision_notes()
+        if placements is None:
+            notes.append(BackendNote.FALLBACKS_UNKNOWN())
+        return [*backend.warnings, *notes, *([_fallback_note(left, name)] if left else [])]
+
+    def _precision_notes(self) -> list[Message]:
+        """A compiled context has the precision that it was compiled in, which nothing here can tell."""
+        precision = None if context_nodes(self._model.proto) else precision_of(self._backend.choice)
+        if precision is None:
+            return []
+        words = (
+            precision if precision is Precision.FLOAT32 else f"{precision}, wherever the model has float32"
+        )
+        device = self._backend.provider.name
+        return [BackendNote.PRECISION(runtime="onnxruntime", device=device, precision=str(words))]
 
     def run(self, feeds: Values) -> Values:
         names = list(self._fetch_names.values())
@@ -232,10 +345,21 @@ class OrtSession:
         return {name: buffers[name] if name in buffers else _from_ort(value) for name, value in results}
 
     def placements(self) -> list[NodePlacement] | None:
-        """Return where each node runs, or None if this onnxruntime is too old to say."""
+        """Return where each node runs, or None if this onnxruntime is too old to say.
+
+        A provider that fails while it looks at a graph takes no node, and only logs why. That says nothing
+        about the nodes, so it raises LoadError here.
+        """
+        placements = self._placements()
+        took_nothing = placements and not any(node.is_on_device for node in placements)
+        if took_nothing and (errors := self._backend.errors_on(self._model.proto, self._model)):
+            raise LoadError(errors[0])
+        return placements
+
+    def _placements(self) -> list[NodePlacement] | None:
         if not hasattr(self._session, "get_provider_graph_assignment_info"):
             return None
-        groups = () if self._is_cpu else self._session.get_provider_graph_assignment_info()
+        groups = () if self._backend.is_cpu else self._session.get_provider_graph_assignment_info()
         return [
             NodePlacement(n.name, n.op_type, group.ep_name != CPU)
             for group in groups
@@ -290,29 +414,26 @@ def _from_ort(value: Any) -> Array:
     return numpy_helper.to_array(TensorProto(data_type=dtype, dims=shape, raw_data=data))
 
 
-def _fallback_notes(session: OrtSession, provider: Provider) -> list[Message]:
-    """Say in which precision the provider computes, and which nodes it left to the CPU."""
-    if provider.name == CPU:
-        return []
-    notes = [BackendNote.PRECISION(runtime="onnxruntime", device=provider.name, precision=provider.precision)]
-    notes = notes if provider.precision else []
-    placements = session.placements()
-    if placements is None:
-        return [*notes, BackendNote.FALLBACKS_UNKNOWN()]
-    if nodes := [node for node in placements if not node.is_on_device]:
-        notes = notes if len(nodes) < len(placements) else [BackendNote.TOOK_NOTHING(provider=provider.name)]
-        kinds = ", ".join(f"{count} {op}" for op, count in Counter(node.op for node in nodes).most_common())
-        names = [node.name or node.op for node in nodes]
-        count = counted(len(nodes), "node")
-        notes.append(
-            BackendNote.FELL_BACK(
-                count=count, provider=provider.name, kinds=kinds, names=quoted(names, 20), nodes=names
-            )
-        )
-    return notes
+def _fallback_note(nodes: list[NodePlacement], provider: str) -> Message:
+    """List the nodes that a provider left to the CPU."""
+    kinds = ", ".join(f"{count} {op}" for op, count in Counter(node.op for node in nodes).most_common())
+    names, count = [node.name or node.op for node in nodes], counted(len(nodes), "node")
+    return BackendNote.FELL_BACK(
+        count=count, provider=provider, kinds=kinds, names=quoted(names, 20), nodes=names
+    )
 
 
-def _error_text(error: Exception) -> str:
+def _probe_model(op_type: str | None) -> ModelProto:
+    """Return a model of one node or none. Its size is open, so that no compiler spends time on it."""
+    x, y = (helper.make_tensor_value_info(name, TensorProto.FLOAT, ["n"]) for name in "xy")
+    if op_type is None:
+        x = y = helper.make_tensor_value_info("x", TensorProto.FLOAT, [1])
+    nodes = [helper.make_node(op_type, ["x"], ["y"])] if op_type else []
+    graph = helper.make_graph(nodes, "probe", [x], [y])
+    return helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 13)])
+
+
+def _error_text(error: Exception | str) -> str:
     """Return onnxruntime's message on one line, without its C++ source locations."""
     return one_line(_SOURCE_LOCATION.sub("", str(error)).strip() or error)
 

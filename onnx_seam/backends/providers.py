@@ -18,9 +18,9 @@ import onnxruntime as ort
 from onnx_seam.backends.vendors import (
     LIBRARY_OPTION,
     check_spelling,
-    hint_for,
     not_overridden,
     provider_stem,
+    providers_with_plugins,
     vendor_of,
 )
 from onnx_seam.util.errors import SeamError
@@ -40,8 +40,15 @@ class Provider(NamedTuple):
     name: str
     options: dict[str, str]
     devices: list[Any]  # onnxruntime's, if it is a plugin
-    hint: str  # for when a load fails
-    precision: str | None  # in words, where it may not be the model's own
+
+    @property
+    def short_name(self) -> str:
+        return self.name.removesuffix("ExecutionProvider")
+
+    @property
+    def is_simulated(self) -> bool:
+        """Whether it is a plugin that found no accelerator, and so runs on the host's processor."""
+        return any(each.device.type == ort.OrtHardwareDeviceType.CPU for each in self.devices)
 
 
 def find_provider(name: str, given: Mapping[str, str]) -> Provider:
@@ -49,6 +56,8 @@ def find_provider(name: str, given: Mapping[str, str]) -> Provider:
     options = {key: value for key, value in given.items() if key != LIBRARY_OPTION}
     is_path = name.lower().endswith(_LIBRARY_SUFFIXES) or ".so." in name
     library = name if is_path else given.get(LIBRARY_OPTION)
+    if library and (known := _installed_provider(Path(library))):
+        name, library, is_path = known, None, False
     full_name = _built_in_name(name) if library is None else None
     if full_name is None:
         full_name = _load_plugin(name, Path(library) if library else _plugin_library(name), is_path)
@@ -59,7 +68,18 @@ def find_provider(name: str, given: Mapping[str, str]) -> Provider:
         defaults |= vendor.from_plugin(import_module(vendor.module))
     options = not_overridden(defaults, options) | options
     devices = [device for device in ort.get_ep_devices() if device.ep_name == full_name] if is_plugin else []
-    return Provider(full_name, options, devices[:1], hint_for(full_name, options), vendor.precision(options))
+    return Provider(full_name, options, devices[:1])
+
+
+def _installed_provider(library: Path) -> str | None:
+    """Return the provider of an installed plugin, if this is that plugin's own library."""
+    for name, module in providers_with_plugins().items():
+        if (
+            find_spec(module)
+            and Path(import_module(module).get_library_path()).resolve() == library.resolve()
+        ):
+            return name
+    return None
 
 
 def _built_in_name(name: str) -> str | None:

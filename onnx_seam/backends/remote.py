@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import os
 import weakref
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -74,6 +75,10 @@ class RemoteBackend:
             raise RunError(error.cause) from None
         return outputs
 
+    def apply(self, function: Callable[[BackendChoice], Any]) -> Any:
+        """Call a module's function on the backend's choice, in the worker. Raises WorkerError."""
+        return self._call("apply", function, self._choice, seconds=_START_SECONDS)
+
     def _call(self, method: str, *arguments: object, seconds: float) -> Any:
         self.start()
         while self._released:
@@ -130,6 +135,9 @@ class SessionHost:
     def run(self, handle: int, feeds: Values) -> Values:
         outputs: Values = self._sessions[handle].run(feeds)
         return outputs
+
+    def apply(self, function: Callable[[BackendChoice], Any], choice: BackendChoice) -> Any:
+        return function(choice)
 
     def release(self, handle: int) -> None:
         self._sessions.pop(handle, None)

@@ -40,22 +40,9 @@ class Vendor(NamedTuple):
     chip_options: Sequence[str] = ()  # they only say which chip, so a manifest may set them
     defaults: Mapping[str, str] = _NOTHING
     from_plugin: Callable[[ModuleType], Mapping[str, str]] = lambda _: _NOTHING
-    hints: Mapping[str, str] = _NOTHING  # by an option that is missing, for when a load fails
-    precision: Callable[[Mapping[str, str]], str | None] = lambda _: None  # in words
-    computes_in_float16: Callable[[Mapping[str, str]], bool] = lambda _: False
+    chip_hint: str = ""  # for when a load fails on its simulator, and no chip was named
+    usual_precision: str | None = None  # for where it is not installed, and so cannot be measured
     compile_time_factor: int = 1  # how many times longer than most it may take to compile
-
-
-def _cuda_precision(options: Mapping[str, str]) -> str:
-    return "float32, with TF32 " + ("off" if options.get("use_tf32") == "0" else "on")
-
-
-def _is_hexagon(options: Mapping[str, str]) -> bool:
-    return "htp" in (options.get("backend_path") or options.get("backend_type") or "htp").lower()
-
-
-def _qnn_precision(options: Mapping[str, str]) -> str | None:
-    return "float16, wherever the model has float32" if _is_hexagon(options) else None
 
 
 _VENDORS = {
@@ -67,16 +54,15 @@ _VENDORS = {
         # Left alone, it hands a quantised model's first and last nodes to the CPU.
         defaults={"offload_graph_io_quantization": "0"},
         from_plugin=lambda plugin: {"backend_path": plugin.get_qnn_htp_path()},
-        hints={"soc_model": "Name the chip, as in QNN:soc_model=43; without it, most float models fail."},
-        precision=_qnn_precision,
-        computes_in_float16=_is_hexagon,
+        chip_hint="Name the chip, as in QNN:soc_model=43; without it, most float models fail.",
+        usual_precision="float16",
     ),
     "webgpu": Vendor("onnxruntime_ep_webgpu", package="onnxruntime-ep-webgpu"),
-    "cuda": Vendor(defaults={"use_tf32": "0"}, precision=_cuda_precision),
+    "cuda": Vendor(defaults={"use_tf32": "0"}),
     "tensorrt": Vendor(compile_time_factor=20),
 }
-# An option that the user gives, and the default or hint that it makes unwanted.
-_SUPERSEDES = {"backend_type": "backend_path", "htp_arch": "soc_model"}
+# An option that the user gives, and the default that it makes unwanted.
+_SUPERSEDES = {"backend_type": "backend_path"}
 
 
 def provider_stem(provider: str) -> str:
@@ -91,6 +77,11 @@ def vendor_of(provider: str | None) -> Vendor:
     """
     stem = provider_stem(provider or "")
     return _VENDORS.get(stem, Vendor(f"onnxruntime_ep_{stem}" if stem.isidentifier() else None))
+
+
+def providers_with_plugins() -> dict[str, str]:
+    """Return the module of each plugin that is described here, by its provider."""
+    return {name: vendor.module for name, vendor in _VENDORS.items() if vendor.module}
 
 
 def is_known_provider(provider: str) -> bool:
@@ -117,8 +108,3 @@ def not_overridden(defaults: Mapping[str, str], given: Mapping[str, str]) -> dic
     """Return those of `defaults` that the user's options neither set nor supersede."""
     overridden = {*given, *(_SUPERSEDES[key] for key in given if key in _SUPERSEDES)}
     return {key: value for key, value in defaults.items() if key not in overridden}
-
-
-def hint_for(provider: str | None, given: Mapping[str, str]) -> str:
-    """Return advice on the options that are missing, for when a load fails; or nothing."""
-    return " ".join(not_overridden(vendor_of(provider).hints, given).values())

@@ -239,6 +239,8 @@ class _ChainRun:
                 evaluation.left_to_the_cpu.add(part.file)
             elif note.kind is BackendNote.PRECISION:  # it is the backend's, so it is said once for all parts
                 diagnostics.note(note)
+            elif note.kind is BackendNote.PROVIDER_WARNING:
+                diagnostics.warn(note)
             else:
                 diagnostics.note(RunMessage.FROM_BACKEND(part=part.file, note=note))
 

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from onnx_seam.backends.base import BackendChoice
+from onnx_seam.backends.precision import Precision
 from onnx_seam.backends.runner import Monitor
 from onnx_seam.chain.parts import Finding, Part
 from onnx_seam.graph import protos
@@ -20,6 +21,8 @@ from onnx_seam.util.messages import Kind
 
 if TYPE_CHECKING:  # a plain split imports this module, and compares nothing
     from onnx_seam.compare.comparator import Fetch
+
+HALF_PRESETS = {Precision.BFLOAT16: "bf16", Precision.FLOAT16: "fp16"}  # the coarsest first
 
 
 class HalfPrecision:
@@ -69,17 +72,17 @@ class HalfPrecision:
         )
 
 
-def preset_for_runtimes(runs: Iterable[tuple[Part, BackendChoice]]) -> str | None:
-    """Return the preset that parts need on these backends, or None if the default limits suit.
+def preset_for_runtimes(
+    parts: Sequence[Part], precision_of: Callable[[Part], Precision | None]
+) -> str | None:
+    """Return the preset that parts need on other backends than the source's, or None if the defaults suit.
 
-    Even the source's own quantised nodes round otherwise on another backend.
+    Even the source's own quantised nodes round otherwise there.
     """
-    preset = None
-    for part, choice in runs:
-        if not QUANTIZING_OPS.isdisjoint(part.graph.op_types):
-            return "int8"
-        preset = "fp16" if choice.computes_in_float16 else preset
-    return preset
+    if any(not QUANTIZING_OPS.isdisjoint(part.graph.op_types) for part in parts):
+        return "int8"
+    precisions = set(map(precision_of, parts))
+    return next((preset for precision, preset in HALF_PRESETS.items() if precision in precisions), None)
 
 
 class Overflow(Kind):

@@ -52,7 +52,7 @@ class Advice(Kind):
         "{nodes} that {device} does not take have shapes that are not fixed. "
         "Give {command}, with a number for each N. --rewrite can then fold the sizes in."
     )
-    NO_NODE_TAKEN = "{compiler} takes no node at all. Check its options, such as the chip's number."
+    NO_NODE_TAKEN = "{compiler} takes no node at all. Check its options, such as the chip's number.{words}"
     FOLD_CONSTANTS = (
         "{nodes} that {device} does not take make or read values that are known in advance, "
         "such as shapes. Add --rewrite to fold those into constants."
@@ -220,7 +220,9 @@ def compiler_hints(typed: TypedGraph, support: OperatorSupport) -> Iterator[Mess
             continue
         unsupported = {index for index, why in refused.items() if why.kind is Rejection.UNSUPPORTED}
         if unsupported and unsupported >= set(graph.live) - graph.constant:
-            yield Advice.NO_NODE_TAKEN(compiler=support.profile.compilers[device].name)
+            compiler = support.profile.compilers[device]
+            words = "".join(f" {warning}" for warning in compiler.warnings)
+            yield Advice.NO_NODE_TAKEN(compiler=compiler.name, words=words)
         elif blocked := [
             at for at in unsupported if at in foldable or foldable.intersection(graph.predecessors(at))
         ]:

@@ -12,6 +12,7 @@ from onnx_seam.util.messages import counted
 from partitioner.planning.advice import advising_on_main_if, compiler_hints, missing_ops, with_limit_notes
 from partitioner.planning.compilers.validation import PlanValidator, query_support
 from partitioner.planning.constraints import Constraints
+from partitioner.planning.cost_model import unknown_compute
 from partitioner.planning.cuts import CutResolver, plan_cuts, plan_listed, usable_boundaries
 from partitioner.planning.devices.profile import Profile
 from partitioner.planning.plan import Placement, Plan, wire_parts
@@ -61,7 +62,8 @@ def make_plan(
         if target:  # each move for accuracy may add parts
             constraints.make_parts_a_quota()
         plan = target.meet(typed, support, replan) if target else validator.plan_until_compiled(replan)
-    plan = replace(plan, warnings=warnings + cut_warnings)
+    of_compilers = [warning for each in support.profile.compilers.values() for warning in each.warnings]
+    plan = replace(plan, warnings=[*warnings, *cut_warnings, *of_compilers, *unknown_compute(support, costs)])
     constraints.validate(plan, measure)
     plan = with_limit_notes(plan, constraints, costs, measure)
     op_advice = [] if cuts else missing_ops(support, ops_to_advise)

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from onnx import TensorProto
 
 from onnx_seam.backends.base import BackendChoice
+from onnx_seam.backends.precision import Precision, precision_of
 from onnx_seam.backends.registry import (
     EVERY_DEVICE,
     ONNXRUNTIME,
@@ -23,16 +24,20 @@ from onnx_seam.backends.registry import (
 from onnx_seam.backends.vendors import is_known_provider, vendor_of
 from onnx_seam.chain.loader import PartSet
 from onnx_seam.chain.parts import Part
-from onnx_seam.compare.half_precision import HalfPrecision, preset_for_runtimes
+from onnx_seam.compare.half_precision import HALF_PRESETS, HalfPrecision, preset_for_runtimes
 from onnx_seam.graph.index import Graph
 from onnx_seam.graph.qdq import newly_quantized
+from onnx_seam.graph.quantization import QUANTIZING_OPS
+from onnx_seam.graph.storage.contexts import context_nodes
 from onnx_seam.shapes.inference import mentions_half_precision
 from onnx_seam.util.errors import SeamError
 from onnx_seam.util.messages import Kind, Message, command_line
 from onnx_seam.util.option_groups import BackendOptions
 
 _DEVICE_NAMES = re.compile(r"[A-Za-z]+(\.\d+)?([:,][A-Za-z]+(\.\d+)?)*")  # such as GPU.1 or HETERO:NPU,CPU
-_HALF_PRESETS = {TensorProto.BFLOAT16: ("bf16", "in bfloat16"), TensorProto.FLOAT16: ("fp16", "in float16")}
+_HALF_TYPES = {Precision.BFLOAT16: TensorProto.BFLOAT16, Precision.FLOAT16: TensorProto.FLOAT16}
+_QUANTIZER_MARK = "onnx.infer", "onnxruntime.quant"  # in a model's metadata, which a compiled context keeps
+_HIDDEN_PRECISION = "compiled, and taken to have their device's precision (if quantised, give --config int8)"
 
 
 class NotAsPlanned(Kind):
@@ -111,19 +116,42 @@ def _trusted(choice: BackendChoice) -> BackendChoice | None:
 def preset_for(source: Graph, parts: Sequence[Part], backends: Backends) -> Preset | None:
     """Return the preset for the coarsest arithmetic that the parts or their devices add to the source's."""
     baseline = backends.baseline
-    runs = [(part, backends.of(part.device)) for part in parts]
-    for_runtimes = preset_for_runtimes(run for run in runs if run[1] != baseline)
-    if for_runtimes == "int8" or any(newly_quantized(source, part.graph) for part in parts):
+    elsewhere = [part for part in parts if backends.of(part.device) != baseline]
+    for_runtimes = preset_for_runtimes(elsewhere, lambda part: precision_of(backends.of(part.device)))
+    if for_runtimes == "int8" or any(
+        newly_quantized(source, part.graph) or _has_quantized_context(source, part) for part in parts
+    ):
         return Preset("int8", "quantised")
     half_precision, dtypes = HalfPrecision(source, baseline), set[int]()
     for graph in (part.graph for part in parts if mentions_half_precision(part.model.proto)):
         dtypes.update(half_precision.lowered(graph).values())
         if not mentions_half_precision(source.model.proto):  # weights alone may be stored so
             dtypes.update(getattr(weight, "data_type", 0) for weight in graph.weights.values())
-    for dtype, preset in _HALF_PRESETS.items():
-        if dtype in dtypes:
-            return Preset(*preset)
-    return Preset(for_runtimes, "computed in float16") if for_runtimes else None
+    for precision, preset in HALF_PRESETS.items():
+        if _HALF_TYPES[precision] in dtypes:
+            return Preset(preset, f"in {precision}")
+        if preset == for_runtimes:
+            is_hidden = any(context_nodes(part.model.proto) for part in elsewhere)
+            return Preset(preset, _HIDDEN_PRECISION if is_hidden else f"computed in {precision}")
+    return None
+
+
+def _has_quantized_context(source: Graph, part: Part) -> bool:
+    """Tell whether a part was compiled from quantised nodes: the source's, or those of a marked model."""
+    proto = part.model.proto
+    if not context_nodes(proto) or context_nodes(source.model.proto):
+        return False
+    made = [name for name in part.outputs if name in source.producer]
+    return _QUANTIZER_MARK in ((entry.key, entry.value) for entry in proto.metadata_props) or any(
+        source.op_types[index] in QUANTIZING_OPS for index in source.ancestors(made, part.inputs)
+    )
+
+
+def backend_failure_remedy(part: Part) -> str:
+    """Say what may help a sound part that its backend cannot run. Sizes may only if it leaves some open."""
+    remedy = "Give partition that backend or provider, and it moves the nodes that fail there."
+    is_static = all(spec.is_static for spec in part.inputs.values())
+    return remedy if is_static else f"{remedy} Or give sizes that the backend takes, with --shape or --dim."
 
 
 def as_default_sessions(source: Graph, parts: Sequence[Part], backends: Backends) -> Backends | None:

@@ -13,7 +13,7 @@ import pytest
 
 from onnx_seam.backends import providers
 from onnx_seam.backends.base import BackendNote
-from partitioner import partition
+from partitioner import SeamError, partition
 from tests.support.hexagon import QNN, npu_session, run_on_devices
 from tests.support.messages import facts, kinds
 from tests.support.models import DYNAMIC, build, normal, save
@@ -66,7 +66,8 @@ def test_a_suite_finds_the_plugin(split):
 
 @pytest.mark.slow
 def test_a_plugin_can_be_named_by_its_library(split):
-    provider = f"npu={plugin.get_library_path()}:soc_model=43,backend_path={plugin.get_qnn_htp_path()}"
+    library = shutil.copy(plugin.get_library_path(), ".")  # which no installed package announces
+    provider = f"npu={library}:soc_model=43,backend_path={plugin.get_qnn_htp_path()}"
     done = python(
         "-m", "verifier", "model.onnx", "parts", "--provider", provider, "--config", "fp16", "--json"
     )
@@ -85,6 +86,52 @@ def test_a_failure_without_a_soc_model_asks_for_one(refused):
     assert "QNN:soc_model=43" in refused("partition", "model.onnx", "--provider", "npu=QNN")
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("is_simulated", [True, False])
+def test_only_a_simulator_is_asked_for_its_chip(is_simulated, monkeypatch):
+    monkeypatch.setattr(providers.Provider, "is_simulated", is_simulated)
+    body = """square = Pow(x, two)  mean = ReduceMean(square, last)  safe = Add(mean, tiny)  root = Sqrt(safe)
+              inverse = Reciprocal(root)  unit = Mul(x, inverse)  y = Mul(gain, unit)"""
+    io = "(float[1,24,512] x) => (float[1,24,512] y)"
+    model = save(build(body, io, two=2.0, last=[-1], tiny=1e-6, gain=(512,)))
+    with pytest.raises(SeamError, match="will not load") as caught:
+        Chain(model, provider="QNN").run(None, {"x": normal(1, 24, 512)})
+    assert str(caught.value).count("Name the chip") == is_simulated
+
+
+def test_an_error_that_is_not_the_providers_does_not_ask_for_a_chip():
+    with pytest.raises(SeamError, match="will not load") as caught:
+        Chain(save(build("y = acme.Unheard(x)", domains={"acme": 1})), provider="QNN").run(None, FEEDS)
+    assert "chip" not in str(caught.value)
+
+
+@pytest.mark.parametrize("chip", ["soc_model=SM875O", "htp_arch=v75"])
+@pytest.mark.parametrize(
+    "command", [["verify", "model.onnx", "parts"], ["partition", "model.onnx", "--dry-run"]]
+)
+def test_a_chip_that_the_provider_would_replace_is_refused(split, refused, command, chip):
+    assert f"does not know the chip in {chip}" in refused(*command, "--provider", f"npu=QNN:{chip}")
+
+
+@pytest.mark.slow
+def test_only_the_warnings_that_the_users_options_cause_are_passed_on(split):
+    assert verify("model.onnx", "parts", provider="npu=QNN:soc_model=SM8550").warnings == []
+    provider = f"{QNN},htp_performance_mode=quick"
+    for done in (
+        verify("model.onnx", "parts", provider=provider),
+        partition("model.onnx", "new", provider=provider),
+    ):
+        assert kinds(done.warnings) == [BackendNote.PROVIDER_WARNING]
+        assert "performance mode" in done.warnings[0].facts["words"]
+
+
+def test_a_provider_that_cannot_start_its_device_says_why(split, refused):
+    provider = "npu=QNN:soc_model=9999"
+    assert "INVALID_CONFIG" in refused("partition", "model.onnx", "--dry-run", "--provider", provider)
+    warnings = verify("model.onnx", "parts", provider=provider).warnings
+    assert "INVALID_CONFIG" in facts(warnings, BackendNote.PROVIDER_WARNING)["words"]
+
+
 @pytest.mark.parametrize(
     ("typed", "meant"),
     [("soc_modle", "soc_model"), ("SOC-MODEL", "soc_model"), ("htp_perfomance_mode", "htp_performance_mode")],
@@ -100,11 +147,10 @@ def test_an_option_that_is_like_no_known_one_is_passed_on():
     )
 
 
-@pytest.mark.parametrize(("given", "value", "word"), [({}, "0", "off"), ({"use_tf32": "1"}, "1", "on")])
-def test_tf32_is_off_unless_asked(given, value, word, monkeypatch):
+@pytest.mark.parametrize(("given", "value"), [({}, "0"), ({"use_tf32": "1"}, "1")])
+def test_tf32_is_off_unless_asked(given, value, monkeypatch):
     monkeypatch.setattr(providers.ort, "get_available_providers", lambda: ["CUDAExecutionProvider"])
-    found = providers.find_provider("CUDA", given)
-    assert found.options == {"use_tf32": value} and found.precision.endswith(f"TF32 {word}")
+    assert providers.find_provider("CUDA", given).options == {"use_tf32": value}
 
 
 def test_a_real_compiled_model_splits_moves_and_runs(split):

@@ -1,0 +1,88 @@
+"""Measure the precision in which a device computes a float32 model. Its options do not reliably say."""
+
+from __future__ import annotations
+
+import logging
+from dataclasses import replace
+from enum import StrEnum
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+from onnx import TensorProto, helper, numpy_helper
+
+from onnx_seam.backends.base import BackendChoice, Session
+from onnx_seam.backends.registry import create_backend, is_built_in
+from onnx_seam.backends.vendors import vendor_of
+from onnx_seam.graph.storage.model import Model
+from onnx_seam.graph.tensors import Array
+from onnx_seam.util.errors import LoadError, RunError, SeamError
+
+logger = logging.getLogger(__name__)
+
+_WIDTH = 64  # large enough for a device to use its matrix unit
+_PROBE_SHAPES = {  # of the data and the weight; a device may take only one of the ops
+    "MatMul": ((_WIDTH, _WIDTH), (_WIDTH, _WIDTH)),
+    "Conv": ((1, _WIDTH, 8, 8), (_WIDTH, _WIDTH, 1, 1)),
+}
+_PAST_FLOAT16 = np.float32(2**17)
+
+
+class Precision(StrEnum):
+    """A format in which a device may compute what the model has in float32."""
+
+    FLOAT32 = "float32"
+    TF32 = "TF32"
+    FLOAT16 = "float16"
+    BFLOAT16 = "bfloat16"
+
+
+# The largest error that each leaves in a value between 1 and 2: one last place, or a few of float32's.
+_LAST_PLACES = {Precision.FLOAT32: 2**-20, Precision.FLOAT16: 2**-10, Precision.BFLOAT16: 2**-7}
+
+
+def precision_of(choice: BackendChoice) -> Precision | None:
+    """Return the precision of the provider or device that was chosen, measuring it once in each process.
+
+    It is None for a backend's default device, for a user's own backend, and if no float product runs there.
+    """
+    if not (choice.provider and is_built_in(choice.name)):
+        return None
+    return _measured(BackendChoice(choice.name, choice.provider, choice.options))
+
+
+@cache
+def _measured(choice: BackendChoice) -> Precision | None:
+    try:
+        backend = create_backend(replace(choice, forbids_fallback=True))
+    except SeamError:  # it is not on this machine, as when a board's recordings stand for it
+        usual = vendor_of(choice.provider).usual_precision
+        return Precision(usual) if usual else None
+    for op_type, (shape, _) in _PROBE_SHAPES.items():
+        values = np.random.default_rng(0).uniform(1, 2, shape).astype(np.float32)
+        try:
+            return _precision_in(backend.load(_identity_product(op_type)), values)
+        except (LoadError, RunError) as error:
+            logger.info("cannot measure the precision of %s with a %s: %s", choice, op_type, error.cause)
+    return None
+
+
+def _precision_in(session: Session, values: Array) -> Precision | None:
+    """Tell the format from how much of the values a product with the identity matrix keeps."""
+
+    def is_kept(scale: np.float32, precision: Precision) -> bool:
+        error = np.abs(session.run({"x": values * scale})["y"] / scale - values).max()
+        return bool(error <= _LAST_PLACES[precision])
+
+    found = next((precision for precision in _LAST_PLACES if is_kept(np.float32(1), precision)), None)
+    # TF32 has float16's digits, and float32's range.
+    return Precision.TF32 if found is Precision.FLOAT16 and is_kept(_PAST_FLOAT16, found) else found
+
+
+def _identity_product(op_type: str) -> Model:
+    shape, weight_shape = _PROBE_SHAPES[op_type]
+    weight = numpy_helper.from_array(np.eye(_WIDTH, dtype=np.float32).reshape(weight_shape), "w")
+    x, y = (helper.make_tensor_value_info(name, TensorProto.FLOAT, shape) for name in "xy")
+    graph = helper.make_graph([helper.make_node(op_type, ["x", "w"], ["y"])], "probe", [x], [y], [weight])
+    proto = helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 13)])
+    return Model(proto, "the precision probe", Path("probe.onnx"), Path(), {})
