@@ -105,6 +105,27 @@ class CompileOnly:
         raise RuntimeError("no device is attached")
 
 
+class Stalling:
+    """It loads anything, and cannot run a Sin that feeds a Neg. `provider` says how, or on which values."""
+
+    def __init__(self, provider="fails"):
+        self._mode = provider
+
+    def load(self, path):
+        nodes, inner = onnx.load(path).graph.node, session(path)
+        sines = {node.output[0] for node in nodes if node.op_type == "Sin"}
+        has_pair = any(node.op_type == "Neg" and node.input[0] in sines for node in nodes)
+
+        def run(names, feeds):
+            if has_pair and self._mode == "crashes":
+                os.kill(os.getpid(), signal.SIGKILL)
+            if has_pair and (self._mode == "fails" or max(value.max() for value in feeds.values()) > 50):
+                raise RuntimeError("error 7: the queue stalled")
+            return inner.run(names, feeds)
+
+        return SimpleNamespace(run=run)
+
+
 class Recording:
     """It computes as the CPU does, and logs a hash of the inputs of each run."""
 

@@ -54,6 +54,7 @@ class Accuracy:
     is_optimized: bool = False  # the devices' parts were loaded as an application does by default
     held: Container[str] = ()  # the boundaries that have a limit of their own
     too_close: dict[int, float] = field(default_factory=dict)  # an error ratio that another CPU may well get
+    step_feeds: Values | None = None  # the source's inputs at the step of a loop at which a part did not run
 
     @property
     def failing(self) -> list[int]:
@@ -91,9 +92,9 @@ class Accuracy:
         return {name: each[0] for name, each in found.items() if each[0] and all(each)}
 
     @property
-    def problem(self) -> Finding | None:
-        """Why a part did not run, if one did not."""
-        return next((each for one in self.evaluations.values() for each in one.problems.values()), None)
+    def problems(self) -> list[tuple[int, Finding]]:
+        """Why parts did not run, each with the number of its sample."""
+        return [(at, each) for at, one in self.evaluations.items() for each in one.problems.values()]
 
     @property
     def explanation(self) -> str:
@@ -177,7 +178,8 @@ class PlanEvaluator:
         """Return the preset that suits these parts on their devices, or None for the default tolerances."""
         compilers = self._compilers
         return preset_for_runtimes(
-            (part, compilers[part.device].choice) for part in parts if part.device in compilers
+            [part for part in parts if part.device in compilers],
+            lambda part: compilers[part.device].precision,
         )
 
     @property
@@ -252,6 +254,8 @@ class PlanEvaluator:
             evaluation.merge(
                 evaluate(reference, candidate, [replace(sample, step=step, state=state)], tolerances)
             )
+            if evaluation.problems:
+                return Accuracy({0: evaluation}, 1, step_feeds=feeds)
             feeds = inputs.next_inputs(feeds, sample.ref, dict(state.pairs), chunks[step]) | dict(self._fixed)
         return Accuracy({0: evaluation}, 1, held=self._held_boundaries(parts, tolerances))
 

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from onnx_seam.chain.builder import build_parts
 from onnx_seam.chain.parts import Part
+from onnx_seam.chain.subgraphs import ActivationCache, SubgraphRunner
 from onnx_seam.compare.thresholds import SEARCH_MARGIN, STALE_RANKING_FACTOR
 from onnx_seam.compare.tolerances import Limits
 from onnx_seam.shapes.typed_graph import TypedGraph
@@ -20,8 +21,11 @@ from onnx_seam.util.progress import with_progress
 from partitioner.planning.accuracy.evaluator import Accuracy, PlanEvaluator
 from partitioner.planning.accuracy.moves import Moves
 from partitioner.planning.accuracy.sensitivity import DeviceSensitivity, FusionError, Ranking, Segment
+from partitioner.planning.compilers.failures import FailureReducer
+from partitioner.planning.compilers.runs import RunQuery
 from partitioner.planning.compilers.usage import needed_devices, require_work_on, unused_devices
 from partitioner.planning.compilers.validation import PlanValidator
+from partitioner.planning.cost_model import CostModel
 from partitioner.planning.devices.profile import Rejection
 from partitioner.planning.devices.support import OperatorSupport
 from partitioner.planning.plan import Plan, wire_parts
@@ -85,10 +89,14 @@ class AccuracySearch:
             accuracy = self._estimate(plan)
             parts = counted(len(plan.placements), "part")
             logger.info("accuracy, round %d: %s on samples %s: %s", round_number, parts, self._used, accuracy)
-            if not accuracy.failing:
+            if is_confirmed := not accuracy.failing:
                 plan, accuracy = self._confirm()
                 if not accuracy.failing:
                     break
+            if self._reject_what_will_not_run(plan, accuracy):
+                plan = self._plan()
+                continue
+            if is_confirmed:
                 if (worst := accuracy.failing[0]) not in self._used:
                     joined[worst] = moves.share
                 logger.info("sample %d misses the limit: %s", worst, accuracy.explanation)
@@ -169,7 +177,6 @@ class AccuracySearch:
                 limits=limits,
                 is_optimized=self._is_optimized,
             )
-            self._require_devices_to_run(self._sensitivities[case], plan, accuracy)
             if self._move_overflowing(self._sensitivities[case]):
                 return True
         if not self._move_most_sensitive(self._sensitivities[case], accuracy.error_ratio_on(number)):
@@ -177,19 +184,37 @@ class AccuracySearch:
                 moves.add(group, Rejection.INACCURATE)
         return True
 
-    def _require_devices_to_run(self, sensitivity: DeviceSensitivity, plan: Plan, accuracy: Accuracy) -> None:
-        """Raise if a part did not run on a toolchain that only compiles, which no move would mend."""
-        if (problem := accuracy.problem) is None:
-            return
-        device = next(part.device for part in self._parts(plan) if part.file == problem.part)
-        groups = (group for own, members in self._moves.parts if own == device for group in members)
-        if sensitivity.cannot_run(device, groups):
+    def _reject_what_will_not_run(self, plan: Plan, accuracy: Accuracy) -> bool:
+        """Have a device refuse the nodes that stop a part even on the CPU's values. Return whether it did.
+
+        A part that fails only on the chain's values is the victim of an earlier part's error.
+        """
+        if not accuracy.problems:
+            return False
+        number, problem = accuracy.problems[0]
+        placements = dict(zip((part.file for part in self._parts(plan)), plan.placements, strict=True))
+        device, nodes = placements[problem.part].device, placements[problem.part].nodes
+        if device not in self._support.profile.compilers:
+            return False
+        feeds = accuracy.step_feeds or self._evaluator.samples[number]
+        on_cpu = SubgraphRunner(
+            self._typed.graph, self._evaluator.cpu.backend, self._typed.choice, self._typed.choice
+        )
+        query = RunQuery(self._support, device, ActivationCache(on_cpu, feeds, number), accuracy.is_optimized)
+        self._moves.update(plan)
+        if query.runs_nothing(
+            group for own, groups in self._moves.parts if own == device for group in groups
+        ):
             raise SeamError(
-                f"{self._support.profile.compilers[device].name} compiles the {device} parts but runs none "
+                f"{query.compiler.name} compiles the {device} parts but runs none "
                 f"of their nodes, so they cannot be checked: in {problem.part}, {problem.reason}",
                 "Split where the device or its simulator is at hand. Or describe the device with --ops or a "
                 "profile; partition inspect with these flags lists what its compiler refuses.",
             )
+        refused = len(self._support.refused[device])
+        if (result := query.compile(nodes)).failure:
+            FailureReducer(query, CostModel(self._typed.graph, self._typed.costs)).reduce(nodes, result)
+        return len(self._support.refused[device]) > refused
 
     def _move_overflowing(self, sensitivity: DeviceSensitivity) -> bool:
         """Move each node with very large values that misses the limit alone. Return whether any did."""
@@ -258,6 +283,11 @@ class AccuracySearch:
     def _emptied_error(self, device: str, failures: list[Accuracy]) -> SeamError:
         """Return the error for a limit that is met only with nothing on a device."""
         first, is_own = failures[0], self._evaluator.has_own_limits
+        if first.problems:
+            return SeamError(
+                f"the {device} parts cannot be run, so nothing was written: {first.explanation}",
+                "No node is to blame, as the part runs when it is tried again alone. Check the device.",
+            )
         remedies = [
             "Lower the limit." if is_own else "No limit was given; if less will do, say so with --min-sqnr.",
             ""

@@ -86,25 +86,9 @@ class DeviceSensitivity:
             self.trials += 1
             try:
                 self._error_ratios[key] = self._error_ratio_of(self._on_device(*key))
-            except LoadError:
-                self._error_ratios[key] = 0  # they compile only among others, and will be blamed with those
-            except RunError:
-                self._error_ratios[key] = MAX_ERROR_RATIO
+            except (LoadError, RunError):
+                self._error_ratios[key] = 0  # they work only among others, and will be blamed with those
         return self._error_ratios[key]
-
-    def cannot_run(self, device: str, groups: Iterable[NodeGroup]) -> bool:
-        """Tell whether the device, given one group of each op alone, runs none of those that it compiles."""
-        has_failed = False
-        for group in {self.graph.op_types[group[0]]: group for group in groups}.values():
-            try:
-                self._on_device(device, tuple(self._device_subgraphs[device].with_qdq_and_constants(group)))
-            except LoadError:
-                continue
-            except RunError:
-                has_failed = True
-            else:
-                return False
-        return has_failed
 
     def _on_device(self, device: str, nodes: tuple[int, ...]) -> Values:
         """Run these nodes on the device, fed with the CPU's values."""

@@ -19,7 +19,6 @@ from onnx_seam.util.messages import Message, counted
 from onnx_seam.util.progress import step_counter
 from partitioner.planning.compilers.query import CapabilityQuery, Pattern, unsupported_nodes
 from partitioner.planning.cost_model import CostModel
-from partitioner.planning.devices.profile import Rejection
 from partitioner.planning.devices.support import OperatorSupport
 from partitioner.planning.plan import counts_as_work, is_copyable
 
@@ -45,7 +44,7 @@ _known_failures: WeakKeyDictionary[Compiler, list[_KnownFailure]] = WeakKeyDicti
 
 
 class FailureReducer:
-    """Reduces a compile failure to a few nodes, and rejects one of them wherever they occur."""
+    """Reduces a failed compile or run to a few nodes, and rejects one of them wherever they occur."""
 
     def __init__(self, query: CapabilityQuery, cost_model: CostModel) -> None:
         self._query, self._cost_model, self._graph = query, cost_model, query.support.graph
@@ -54,21 +53,20 @@ class FailureReducer:
 
     def reduce(self, nodes: Sequence[int], result: CompileResult) -> None:
         """Reject at least one of these nodes, whose compile failed with `result`."""
-        query, hint = self._query, self._query.compiler.missing_option_hint
-        if hint or len(self._known_failures) == _MAX_FAILURES:
-            words = str(result.error).removesuffix(hint).strip()
-            raise SeamError(
-                f"{query.compiler.name} cannot compile {self._graph.model.name}: {words}",
-                hint or "It fails on almost anything. Check its options.",
-            )
-        with step_counter(f"Finding what {query.compiler.name} fails to compile") as self._count_trial:
+        query = self._query
+        self._require_model_at_fault(result)
+        with step_counter(f"Finding what {query.compiler.name} fails to {query.action}") as self._count_trial:
             for failure in self._known_failures:
-                self._reject_occurrences(failure)
+                if failure.reason.kind is query.failure_kind:
+                    self._reject_occurrences(failure)
             if not all(map(query.may_run, nodes)):
                 return
-            logger.info("%s: reducing a compile failure of %s", query.device, counted(len(nodes), "node"))
+            logger.info(
+                "%s: reducing a failure to %s %s", query.device, query.action, counted(len(nodes), "node")
+            )
             group, result = self._minimize(nodes, result)
-            reason = Rejection.COMPILE_FAILURE(
+            self._require_model_at_fault(result)
+            reason = query.failure_kind(
                 compiler=query.compiler.name, ops=self._describe_ops(group), words=result.error
             )
             self._reject_one(group, reason)
@@ -80,6 +78,15 @@ class FailureReducer:
             self._known_failures.append(failure)
             if len(group) <= MAX_MINIMIZED:
                 self._reject_occurrences(failure)
+
+    def _require_model_at_fault(self, result: CompileResult) -> None:
+        """Raise if a failure is due to the compiler's options, so that moving nodes is no answer to it."""
+        query = self._query
+        if result.missing_option or len(self._known_failures) == _MAX_FAILURES:
+            raise SeamError(
+                f"{query.compiler.name} cannot {query.action} {self._graph.model.name}: {result.error}",
+                result.missing_option or "It fails on almost anything. Check its options.",
+            )
 
     def _fails(self, nodes: Sequence[int]) -> bool:
         self._count_trial()

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from onnx import NodeProto
 
 from onnx_seam.backends.compiler import CompileResult
+from onnx_seam.graph import protos
 from onnx_seam.graph.editing import constants_to_weights, make_node_names_unique
 from onnx_seam.graph.index import Graph
 from onnx_seam.graph.slicing import Slicer
@@ -27,6 +28,8 @@ _Edge = tuple[int, int, int]  # the producer and the reader, by position in the 
 
 class CapabilityQuery:
     """Asks one device's compiler about one graph. What it refuses is recorded in `support`."""
+
+    action, failure_kind = "compile", Rejection.COMPILE_FAILURE  # what a failure of `compile` means
 
     def __init__(self, support: OperatorSupport, device: str, is_optimized: bool = False) -> None:
         self.support, self.device, self._is_optimized = support, device, is_optimized
@@ -49,6 +52,18 @@ class CapabilityQuery:
     def reject(self, index: int, reason: Message | None = None) -> None:
         """Keep a node off the device from now on. The default reason is that it is unsupported."""
         self.support.refused[self.device][index] = reason or self._unsupported_reason(index)
+
+    def reject_control_flow(self, nodes: Sequence[int]) -> bool:
+        """Reject those of the nodes that have bodies, and that the compiler refuses alone. Tell if any were.
+
+        A compiler may overlook what a body reads from outside, and then fail on the graph around it.
+        """
+        graph = self.support.graph
+        with_bodies = [index for index in nodes if any(protos.bodies(graph.nodes[index]))]
+        refused = [index for index in with_bodies if index in unsupported_nodes(graph, self.compile([index]))]
+        for index in refused:
+            self.reject(index)
+        return bool(refused)
 
     def _unsupported_reason(self, index: int) -> Message:
         graph, types = self.support.graph, self.support.types

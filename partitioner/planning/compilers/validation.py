@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cached_property
 
 from onnx_seam.backends.compiler import CompileResult
@@ -56,10 +56,7 @@ class PlanValidator:
         has_failed = False
         for name in with_progress(self._compilers, "Asking the compilers", len(self._compilers)):
             query = CapabilityQuery(self._support, name)
-            nodes = [index for index in self._typed.graph.live if query.may_run(index)]
-            if not nodes:
-                continue
-            result = query.compile(nodes, keep=True)
+            nodes, result = self._compile_all(query)
             for index in unsupported_nodes(self._typed.graph, result):
                 query.reject(index)
             if result.failure:
@@ -67,6 +64,18 @@ class PlanValidator:
                 FailureReducer(query, self._cost_model).reduce(nodes, result)
         while has_failed:
             has_failed = not self._compiles(self._island_plan(), is_final=False)
+
+    def _compile_all(self, query: CapabilityQuery) -> tuple[list[int], CompileResult]:
+        """Compile all that the device may run, and again without its control flow if that took nothing."""
+        while nodes := [index for index in self._typed.graph.live if query.may_run(index)]:
+            result = query.compile(nodes, keep=True)
+            if not (self._took_nothing(nodes, result) and query.reject_control_flow(nodes)):
+                return nodes, result
+        return [], CompileResult()
+
+    def _took_nothing(self, nodes: Iterable[int], result: CompileResult) -> bool:
+        graph = self._typed.graph
+        return bool(result.failure) or set(nodes) - graph.constant <= set(unsupported_nodes(graph, result))
 
     def drop_idle_parts(self, replan: Callable[[], Plan]) -> None:
         """Keep parts that compute nothing, such as a lone Cast, off a device if that saves parts."""
@@ -159,6 +168,8 @@ class PlanValidator:
 
     def _record_refusal(self, query: CapabilityQuery, placement: Placement, result: CompileResult) -> None:
         """Record why a part was refused: a compile failure, a split fusion group, or unsupported nodes."""
+        if self._took_nothing(placement.nodes, result) and query.reject_control_flow(placement.nodes):
+            return
         unsupported, inside = unsupported_nodes(self._typed.graph, result), set(placement.nodes)
         if not unsupported:
             FailureReducer(query, self._cost_model).reduce(placement.nodes, result)

@@ -141,6 +141,7 @@ class Rejection(Kind):
     UNSUPPORTED = "{compiler} does not take this {op}"
     UNSUPPORTED_DYNAMIC = "{compiler} does not take this {op}, whose shapes are not fixed"
     COMPILE_FAILURE = "{compiler} fails to compile {ops}: {words}"
+    RUN_FAILURE = "{compiler} fails to run {ops}: {words}"
     # It could, but the model's outputs would then miss their limit.
     FLOAT16_OVERFLOW = "its values are too large for float16"
     INT32_OVERFLOW = "its integers are too large for int32"

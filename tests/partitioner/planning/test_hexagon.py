@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 
 from partitioner import partition
+from partitioner.planning.accuracy.target import AccuracyNote
 from partitioner.planning.advice import Advice
-from tests.support.hexagon import QNN, npu_session
-from tests.support.judge import least_sqnr_with
+from tests.support.hexagon import QNN, npu_session, run_on_devices
+from tests.support.judge import least_sqnr_with, run_plain
 from tests.support.messages import kinds
 from tests.support.models import DYNAMIC, build, noise, normal, save
 from tests.support.stand_ins import made_on
@@ -118,6 +119,49 @@ def test_nodes_after_a_shape_that_onnxruntime_cannot_infer_stay_on_the_npu():
 def test_a_chip_that_does_not_exist_is_not_passed_over_in_silence(refused):
     message = refused("partition", between_products("g = Relu(a)"), "--provider", "npu=QNN:soc_model=9999")
     assert "nothing is left to compute on npu" in message and "QNN takes no node at all" in message
+
+
+LABELS = "(float[1,4,6,6] x) => (float[1,3,6,6] soft, int64[1,1,6,6] y)"
+
+
+def segmenter():
+    return save(
+        build("maps = Conv(x, k)  soft = Tanh(maps)  y = ArgMax<axis=1>(maps)", LABELS, k=(3, 4, 1, 1))
+    )
+
+
+def test_a_node_that_loads_and_then_stops_every_run_is_moved_with_the_providers_words():
+    feeds = {"x": normal(1, 4, 6, 6)}
+    with pytest.raises(Exception, match="data size does not match"):
+        npu_session(segmenter()).run(None, feeds)
+    manifest = partition("model.onnx", provider=QNN)
+    (fallback,) = manifest.fallbacks
+    assert "QNN fails to run" in fallback.reason and "data size does not match" in fallback.reason
+    assert made_on("cpu") == {"y"} and AccuracyNote.NOTHING_MOVED in kinds(manifest.notes)
+    assert (run_on_devices("parts", [feeds])[0]["y"] == run_plain("model.onnx", feeds)["y"]).mean() > 0.9
+
+
+def test_verify_blames_neither_fixed_sizes_nor_a_sound_node_for_a_part_that_will_not_run(run):
+    partition(segmenter(), ops="npu=Conv,Tanh,ArgMax")
+    status, out, err = run("verify", "model.onnx", "parts", "--provider", QNN)
+    assert status != 0 and "data size does not match" in out + err
+    assert not any(word in out + err for word in ("--dim", "Conv_maps", "Tanh_soft"))
+
+
+@pytest.mark.parametrize(
+    "control_flow",
+    [
+        """r = Loop(three, yes, zeros) <body = step (int64 i, bool on, float[1,8,32] sum)
+               => (bool more, float[1,8,32] next) { more = Identity(on)  next = Add(sum, e) }>""",
+        """r = If(yes) <then_branch = t () => (float[1,8,32] up) { up = Abs(e) },
+                        else_branch = f () => (float[1,8,32] down) { down = Neg(e) }>""",
+    ],
+    ids=["Loop", "If"],
+)
+def test_a_body_that_reads_an_outer_tensor_of_the_cpu_leaves_the_rest_on_the_npu(control_flow):
+    weights = {"three": 3, "yes": True, "zeros": np.zeros((1, 8, 32), "f")}
+    partition(between_products(f"e = Erf(a)  {control_flow}  g = Add(r, a)", **weights), provider=QNN)
+    assert {"a", "g", "y"} <= made_on("npu") and least_sqnr() > 40
 
 
 def test_what_is_left_of_a_gelu_that_overflows_gets_no_parts_of_its_own():

@@ -118,13 +118,53 @@ def test_a_later_device_whose_compiler_takes_nothing_is_refused():
         partition(layers(), provider=QNN.replace("43", "9999"), **options)
 
 
-def test_a_toolchain_that_only_compiles_is_refused_without_a_search(refused):
+@pytest.mark.parametrize("limit", [[], ["--min-sqnr", 40]])
+def test_a_toolchain_that_only_compiles_is_refused_without_a_search(refused, limit):
     body = " ".join(f"h{at + 1} = Tanh(h{at})" for at in range(40))
     model = save(build(f"h0 = Relu(x) {body} y = MatMul(h40, w1)"))
     Path("loads.log").touch()
-    message = refused("partition", model, "--backend", COMPILE_ONLY)
+    message = refused("partition", model, "--backend", COMPILE_ONLY, *limit)
     assert "runs none of their nodes" in message and "no device is attached" in message
     assert len(lines_of("loads.log")) < 10
+
+
+STALLING = "npu=tests.support.stand_ins:Stalling"
+TWO_PAIRS = (
+    "a = MatMul(x, u)  s = Sin(a)  n = Neg(s)  b = MatMul(n, u)  t = Sin(b)  m = Neg(t)  y = MatMul(m, u)"
+)
+
+
+@pytest.mark.parametrize("limit", [{}, {"min_sqnr": 40}])
+@pytest.mark.parametrize(("mode", "words"), [("fails", "the queue stalled"), ("crashes", "SIGKILL")])
+def test_nodes_that_compile_and_will_not_run_fall_back_with_the_devices_words(mode, words, limit):
+    model = save(build(TWO_PAIRS, WIDE, u=(32, 32)))
+    manifest = partition(model, backend=STALLING, provider=f"npu={mode}", **limit)
+    assert len(made_on("cpu")) == 2 and {"a", "b", "y"} <= made_on("npu")
+    (fallback,) = manifest.fallbacks
+    assert "fails to run Sin, Neg together" in fallback.reason and words in fallback.reason
+    assert AccuracyNote.NOTHING_MOVED in kinds(manifest.notes)
+
+
+def test_a_run_that_fails_only_on_a_sample_that_was_held_out_is_traced_too():
+    samples = [{"x": normal(8, 32, seed=seed) * (100 if seed == 3 else 1)} for seed in range(4)]
+    model = save(build("s = Sin(x)  n = Neg(s)  y = MatMul(n, u)", WIDE, u=(32, 32)))
+    (fallback,) = partition(model, backend=STALLING, provider="npu=large", inputs=samples).fallbacks
+    assert "the queue stalled" in fallback.reason
+
+
+def test_a_run_that_fails_only_once_the_state_has_grown_is_traced_too():
+    io = "(float[8,32] x, float[8,32] state) => (float[8,32] y, float[8,32] new_state)"
+    body = "new_state = Add(state, k)  s = Sin(state)  n = Neg(s)  b = Add(n, x)  y = MatMul(b, u)"
+    model = save(build(body, io, k=10.0, u=(32, 32)))
+    (fallback,) = partition(model, backend=STALLING, provider="npu=large").fallbacks
+    assert "the queue stalled" in fallback.reason
+
+
+def test_pinned_nodes_that_will_not_run_are_not_called_inaccurate(refused):
+    Path("npu.toml").write_text('[devices.npu]\npin = ["s", "n"]\n')
+    model = save(build(TWO_PAIRS, WIDE, u=(32, 32)))
+    message = refused("partition", model, "--devices", "npu.toml", "--backend", STALLING)
+    assert "the queue stalled" in message and "the limit" not in message
 
 
 def test_a_limit_with_no_real_device_is_checked_on_the_cpu_or_refused(refused):
