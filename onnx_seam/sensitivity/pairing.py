@@ -23,11 +23,13 @@ from onnx_seam.graph.encoding import Encoding, Permutation, quant_params_of
 from onnx_seam.graph.ops import CONVERTERS, SCALE_PRESERVING
 from onnx_seam.graph.qdq import is_accumulator, round_trips
 from onnx_seam.graph.quantization import QUANTIZING_OPS, QuantParams, tensor_quantized_by
+from onnx_seam.graph.storage.contexts import is_context
 from onnx_seam.graph.tensors import Value, Values, cast_if_compatible, dtype_of, is_float
 from onnx_seam.sensitivity.layers import KeptRange, Layer, LayerEnd, kept_range, layer_ends
 from onnx_seam.sensitivity.matching import TensorMatcher, main_node
 from onnx_seam.util.errors import LoadError, RunError
 
+OPAQUE_CONTEXT = "a compiled context cannot be taken apart"  # a layer's failure that is no fault of its own
 _MAX_UNMATCHED = 12  # values kept, so that memory stays flat; one that is dropped is computed again
 
 
@@ -260,6 +262,8 @@ class Pairing:
         )
 
     def _run_isolated(self, nodes: list[int], feeds: Values, outputs: list[str]) -> _IsolatedRun:
+        if any(is_context(self._part_graph.nodes[at]) for at in nodes):
+            return _IsolatedRun({}, failure=OPAQUE_CONTEXT)
         try:
             runner = self.part.runner(nodes, feeds, outputs)
             made = runner.run(feeds, self.source.seed)

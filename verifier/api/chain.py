@@ -16,7 +16,7 @@ from onnx_seam.chain.specialization import recorded_values
 from onnx_seam.data.arrays import conform
 from onnx_seam.data.overrides import without_fixed
 from onnx_seam.graph.tensors import TensorSpec, Value, Values, cast_if_compatible, numpy_dtype, spec_of_array
-from onnx_seam.util.errors import SeamError
+from onnx_seam.util.errors import LoadError, SeamError
 from onnx_seam.util.messages import did_you_mean, quoted
 from onnx_seam.util.notation import Settings
 from onnx_seam.util.option_groups import BackendOptions, Libraries
@@ -96,8 +96,14 @@ class Chain:
             try:
                 stepper.advance(stepper.run(runner, seed=None))
             except SeamError as error:
+                name = runner.graph.model.name
+                if isinstance(error, LoadError):
+                    remedy = error.remedy or "Check the backend and the provider, or run verify."
+                    raise SeamError(
+                        f"{name} will not load: {error.cause.removesuffix(remedy)}", remedy
+                    ) from error
                 raise SeamError(
-                    f"{runner.graph.model.name} failed: {error.cause}", "Check the inputs, or run verify."
+                    f"{name} failed: {error.cause}", "Check the inputs, or run verify."
                 ) from error
             finally:
                 if self._low_memory:

@@ -14,6 +14,7 @@ from typing import NamedTuple
 import ml_dtypes
 import numpy as np
 
+from onnx_seam.backends.precision import Precision, precision_of
 from onnx_seam.chain.manifest import RAISE_OPSET
 from onnx_seam.chain.parts import Finding, Part
 from onnx_seam.compare.comparator import TensorComparator
@@ -35,7 +36,7 @@ from onnx_seam.sensitivity.effects import effect_on
 from onnx_seam.sensitivity.fusion import FaultyFusion, FusionSearch, LayerGroup, LayerOutline, combined_db
 from onnx_seam.sensitivity.layer_runner import LayerRunner
 from onnx_seam.sensitivity.layers import Layer
-from onnx_seam.sensitivity.pairing import Pairing
+from onnx_seam.sensitivity.pairing import OPAQUE_CONTEXT, Pairing
 from onnx_seam.util.errors import LoadError, RunError
 from onnx_seam.util.messages import counted, quoted
 from onnx_seam.util.progress import with_progress
@@ -206,8 +207,10 @@ class FaultyLayerSearch:
                     self._fusible = self._fusible or (part, runner.pairing, [])
                     self._fusible[2].append(LayerOutline.of(layer))
                 # Another backend may refuse a node alone that it runs well enough among the others.
-                is_only_refused = layer.failure is not None and not (will_not_run or is_on_baseline)
-                if layer.own_error.noise and not is_only_refused:
+                # That explains a part's failure only if it ends in the same words.
+                words = (layer.failure or "").rpartition(": ")[2]
+                is_only_refused = words and not (is_on_baseline or (will_not_run and words in blame.reason))
+                if layer.own_error.noise and not is_only_refused and layer.failure != OPAQUE_CONTEXT:
                     self._own_dbs.append(layer.own_error.db)
                     if not will_not_run:
                         runner.compensated.add_if_beyond_rounding(layer)
@@ -307,7 +310,9 @@ class FaultyLayerSearch:
                 "for the other values. Keep that tensor in float, or use a filler such as -100"
             )
         choice = self._job.choice(found.part)
-        if choice.computes_in_float16 and (peak := _peak(found.layer)) > float(np.finfo(np.float16).max):
+        if precision_of(choice) is Precision.FLOAT16 and (peak := _peak(found.layer)) > float(
+            np.finfo(np.float16).max
+        ):
             yield (
                 f"its values reach {peak:.3g}, and {choice.provider} computes in float16, "
                 "which ends at 65504. Given --min-sqnr, partition moves such nodes to the CPU"

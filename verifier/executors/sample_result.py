@@ -19,6 +19,7 @@ from onnx_seam.graph.tensors import Value, Values, spec_of_array
 from onnx_seam.util.errors import LoadError, RunError, SeamError
 from onnx_seam.util.messages import Kind
 from verifier.job.board import Recordings
+from verifier.job.deployment import backend_failure_remedy
 from verifier.job.job import Job
 from verifier.results import StepPoint
 from verifier.samples.output_stats import OutputStats, SampleStats, dims_at_one, empty_inputs
@@ -108,7 +109,7 @@ class SampleEvaluator:
             raise BackendAtFault(
                 f"cannot decide: {choice} fails on the unsplit source as well as on {problem.part}, "
                 f"which {sample.baseline.name} runs. On that part, {problem.reason}",
-                "Give sizes that the backend takes with --shape or --dim, or run that part on another.",
+                backend_failure_remedy(next(part for part in self._job.parts if part.file == problem.part)),
             )
 
 

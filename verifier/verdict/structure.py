@@ -41,6 +41,9 @@ class Change(Kind):
     NODE_ADDED = "the {op} node {label!r} is not in the source"
     NODE_LOST = "the {op} node {label!r} is in no part"
     NODE = "the {op} node {label!r} {difference}"
+    COMPILED = (
+        "the EPContext node {label!r} is compiled code, which cannot be compared with the source's nodes"
+    )
     WEIGHT_ADDED = "the weight {name!r} is not a weight of the source"
     WEIGHT = "the weight {name!r} {difference}"
     BOUNDARY = "it takes {name!r} as {taken}, but is given {given}"
@@ -68,12 +71,21 @@ def find_changes(source: Graph, parts: list[Part], needed: list[int]) -> list[Fi
     changes = [change for part in parts for change in _PartComparator(source, part).changes()]
     changes += _narrowed_boundaries(source, parts)
     held = {name for part in parts for name in (*part.graph.producer, *part.graph.weights)}
+    held.update(name for part in parts for name in _compiled_tensors(source, part.graph))
     for index in needed:
         made = source.writes[index]
         if source.nodes[index].op_type != "Constant" and held.isdisjoint(made):
             lost = Change.NODE_LOST(op=source.nodes[index].op_type, label=source.label(index))
             changes.append(Finding("", made[0], lost, source.nodes[index].name or None))
     return _with_likely_parts(changes, source, parts)
+
+
+def _compiled_tensors(source: Graph, part: Graph) -> Iterator[str]:
+    """Yield the source's tensors that a part's compiled contexts may make inside themselves."""
+    if contexts.context_nodes(part.model.proto):
+        made = [name for name in (*part.outputs, *part.producer) if name in source.producer]
+        for index in source.ancestors(made, part.inputs):
+            yield from source.writes[index]
 
 
 def _with_likely_parts(changes: list[Finding], source: Graph, parts: list[Part]) -> list[Finding]:
@@ -119,6 +131,9 @@ class _PartComparator:
     def _node_changes(self, node: NodeProto, made: tuple[str, ...]) -> Iterator[Finding]:
         source, facts = self._source, {"op": node.op_type, "label": protos.label(node)}
         index = next((source.producer[name] for name in made if name in source.producer), None)
+        if contexts.is_context(node) and (index is None or not contexts.is_context(source.nodes[index])):
+            yield Finding(self._part.file, made[0], Change.COMPILED(**facts), node.name or None)
+            return
         if index is None:
             yield Finding(self._part.file, made[0], Change.NODE_ADDED(**facts), node.name or None)
             return
