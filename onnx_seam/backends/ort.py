@@ -205,9 +205,10 @@ class OrtBackend:
         if key not in _setup_logs:
             library = {name: value for name, value in self.choice.options if name == LIBRARY_OPTION}
             defaults = find_provider(self.choice.provider or CPU, library).options
-            own, usual = (
-                self._log_of(_probe_model("Relu"), None, each) for each in (self.provider.options, defaults)
-            )
+            probe = _probe_model("Relu")
+            own = self._log_of(probe, None, self.provider.options)
+            # The defaults may name another device, which is left alone unless there is something to compare.
+            usual = self._log_of(probe, None, defaults) if own and defaults != self.provider.options else own
             _setup_logs[key] = [entry for entry in own if entry.is_error or entry not in usual]
         return _setup_logs[key]
 

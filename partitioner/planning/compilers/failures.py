@@ -62,7 +62,7 @@ class FailureReducer:
             if not all(map(query.may_run, nodes)):
                 return
             logger.info(
-                "%s: reducing a failure to %s %s", query.device, query.action, counted(len(nodes), "node")
+                "%s: reducing a %s failure of %s", query.device, query.action, counted(len(nodes), "node")
             )
             group, result = self._minimize(nodes, result)
             self._require_model_at_fault(result)
