@@ -17,6 +17,7 @@ from onnx_seam.util.errors import SeamError
 from onnx_seam.util.messages import Kind
 from verifier.executors.noise_floor import NoiseFloor
 from verifier.job.board import Recordings
+from verifier.job.deployment import backend_failure_remedy
 from verifier.job.job import Job
 from verifier.results import StepPoint
 from verifier.samples.output_stats import OutputStats, SampleStats, dims_at_one, empty_inputs
@@ -116,7 +117,7 @@ class SampleEvaluator:
             raise BackendAtFault(
                 f"cannot decide: {choice} fails on the unsplit source as well as on {problem.part}, "
                 f"which {sample.baseline.name} runs. On that part, {problem.reason}",
-                "Give sizes that the backend takes with --shape or --dim, or run that part on another.",
+                backend_failure_remedy(next(part for part in self._job.parts if part.file == problem.part)),
             )
 
 
