@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import sys
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,12 +10,16 @@ from copy import deepcopy
 from importlib import import_module
 from typing import Any
 
+import numpy as np
+
 from onnx_seam.backends.base import BackendChoice, temporary_copy
+from onnx_seam.backends.time_limits import start_time_limit
 from onnx_seam.graph.storage.model import Model
 from onnx_seam.graph.storage.scratch import Scratch
-from onnx_seam.graph.tensors import Values
+from onnx_seam.graph.tensors import Value, Values
 from onnx_seam.util.errors import LoadError, RunError, SeamError, SetupError
 from onnx_seam.util.messages import Message, counted, one_line, quoted
+from onnx_seam.util.progress import crash_context
 
 _RETURN_ALL = "Return a list with a value for each name that it is given, or a dict by those names."
 
@@ -29,7 +34,8 @@ class CustomBackend:
         folder = os.getcwd()
         sys.path.append(folder)
         try:
-            self._load = getattr(import_module(module), name)(**options).load
+            with crash_context(f"starting {choice.name}", seconds=start_time_limit()):
+                self._load = getattr(import_module(module), name)(**options).load
         except (Exception, SystemExit) as error:
             raise SeamError(
                 f"cannot create the backend {choice.name}: {type(error).__name__}: {_words_of(error)}",
@@ -48,25 +54,30 @@ class CustomSession:
     def __init__(self, load: Any, model: Model) -> None:
         self.notes: list[Message] = []
         self._scratch = Scratch()
-        self._outputs = [value.name for value in model.proto.graph.output]
+        self._outputs = {value.name: value.type for value in model.proto.graph.output}
         path = temporary_copy(model, self._scratch)
-        try:
+        with _as_error(LoadError):
             self._session = load(str(path))
-        except (Exception, SystemExit) as error:
-            raise LoadError(_words_of(error)) from error
 
     def run(self, feeds: Values) -> Values:
-        try:
+        with _as_error(RunError):
             # Copies, as a backend that works in place must not reach the values that it is judged by.
             results = self._session.run(list(self._outputs), deepcopy(feeds))
             results = deepcopy(list(results) if isinstance(results, Iterator) else results)
-        except (Exception, SystemExit) as error:
-            raise RunError(_words_of(error)) from error
-        return self._by_name(results)
+        return {name: self._checked(name, value) for name, value in self._by_name(results).items()}
+
+    def _checked(self, name: str, value: Value) -> Value:
+        """Refuse what is no array where a tensor should come. NumPy's own scalars are taken as arrays."""
+        if not self._outputs[name].HasField("tensor_type") or isinstance(value, np.ndarray):
+            return value
+        if not hasattr(value, "__array__"):
+            cause = f"the backend's run() gave a {type(value).__name__} for the tensor {name!r}"
+            raise SetupError(cause, "Return a NumPy array for each tensor.")
+        return np.asarray(value)
 
     def _by_name(self, results: object) -> Values:
         """Name the results. A wrong number of them is the backend's mistake, and says nothing of a part."""
-        names = self._outputs
+        names = list(self._outputs)
         if isinstance(results, Mapping):
             if missing := [name for name in names if name not in results]:
                 raise SetupError(f"the backend's run() left out {quoted(missing)}", _RETURN_ALL)
@@ -80,6 +91,20 @@ class CustomSession:
             cause = f"the backend's run() returned {given}, where {counted(len(names), 'output')} should come"
             raise SetupError(cause, _RETURN_ALL)
         return dict(zip(names, results, strict=True))
+
+
+@contextlib.contextmanager
+def _as_error(kind: type[SeamError]) -> Iterator[None]:
+    """Turn whatever a user's code raises, but Ctrl-C, into this kind of error."""
+    process = os.getpid()
+    try:
+        yield
+    except KeyboardInterrupt:
+        raise
+    except BaseException as error:
+        if os.getpid() != process:  # it has forked, and the copy must not go on with our work
+            os._exit(0 if isinstance(error, SystemExit) and not error.code else 1)
+        raise kind(_words_of(error)) from error
 
 
 def _words_of(error: BaseException) -> str:

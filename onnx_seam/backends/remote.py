@@ -13,14 +13,12 @@ from onnx import ModelProto
 
 from onnx_seam.backends.base import BackendChoice, NodePlacement
 from onnx_seam.backends.registry import capabilities_of, create_backend
-from onnx_seam.backends.time_limits import time_limit
+from onnx_seam.backends.time_limits import TIME_LIMIT_VARIABLE, start_time_limit, time_limit
 from onnx_seam.backends.worker import Worker, WorkerError, WorkerTimeout
 from onnx_seam.graph.storage.model import Model
 from onnx_seam.graph.tensors import Values
 from onnx_seam.util.errors import LoadError, RunError, SeamError, SetupError
 from onnx_seam.util.messages import Message
-
-_START_SECONDS = 120
 
 
 class CompileTimeout(LoadError):
@@ -32,7 +30,9 @@ class RemoteBackend:
 
     def __init__(self, choice: BackendChoice) -> None:
         self._choice = choice
-        self._worker = Worker(str(choice), f"{__name__}:SessionHost", choice, start_seconds=_START_SECONDS)
+        self._worker = Worker(
+            str(choice), f"{__name__}:SessionHost", choice, start_seconds=start_time_limit()
+        )
         self._handles = itertools.count()
         self._released: list[int] = []  # handles of sessions that the worker has yet to free
 
@@ -45,6 +45,9 @@ class RemoteBackend:
         """Start the worker, and raise if the backend cannot be used at all."""
         try:
             self._worker.start()
+        except WorkerTimeout as error:
+            cause = f"starting {self._choice}: {error.cause}"
+            raise SeamError(cause, f"If it needs longer, set {TIME_LIMIT_VARIABLE}.") from error
         except SeamError as error:
             remedy = error.remedy or f"Check that {self._choice} is installed."
             raise SeamError(error.cause, remedy) from error
@@ -72,7 +75,7 @@ class RemoteBackend:
 
     def apply(self, function: Callable[[BackendChoice], Any]) -> Any:
         """Call a module's function on the backend's choice, in the worker. Raises WorkerError."""
-        return self._call("apply", function, self._choice, seconds=_START_SECONDS)
+        return self._call("apply", function, self._choice, seconds=start_time_limit())
 
     def _call(self, method: str, *arguments: object, seconds: float) -> Any:
         self.start()

@@ -15,6 +15,7 @@ from onnx_seam.util.errors import SeamError
 
 TIME_LIMIT_VARIABLE = "ONNX_SEAM_COMPILE_SECONDS"
 _BASE_SECONDS, _SECONDS_PER_MB, _SECONDS_PER_NODE = 20, 2, 0.1
+_START_SECONDS = 120
 _RUN_TIME_FACTOR = 10  # a run on a simulator may take this many times the limit on a compile
 
 
@@ -28,11 +29,22 @@ class TimeLimit(NamedTuple):
 NO_TIME_LIMIT = TimeLimit(0, 0)
 
 
-def time_limit(model: Model, choice: BackendChoice) -> TimeLimit:
-    """Return the user's limit, or one that grows with the model."""
+def start_time_limit() -> float:
+    """Return the seconds that a toolchain may take to be imported and set up."""
+    given = _given_seconds()
+    return max(given * _RUN_TIME_FACTOR, _BASE_SECONDS) if given else _START_SECONDS
+
+
+def _given_seconds() -> float:
     given = os.environ.get(TIME_LIMIT_VARIABLE, "")
     if given and not (given.replace(".", "", 1).isdecimal() and float(given) > 0):
         raise SeamError(f"{TIME_LIMIT_VARIABLE} is {given!r}", "Give a number of seconds above 0.")
+    return float(given or 0)
+
+
+def time_limit(model: Model, choice: BackendChoice) -> TimeLimit:
+    """Return the user's limit, or one that grows with the model."""
+    given = _given_seconds()
     size = 0 if given else sum(stored_bytes(tensor) for tensor, _ in protos.all_tensors(model.proto))
     usual = _BASE_SECONDS + size / 1e6 * _SECONDS_PER_MB + len(model.proto.graph.node) * _SECONDS_PER_NODE
     seconds = float(given or round(usual * vendor_of(choice.provider).compile_time_factor))

@@ -22,7 +22,7 @@ import onnx_seam
 from onnx_seam.graph.storage.scratch import Scratch
 from onnx_seam.util.errors import SeamError
 from onnx_seam.util.messages import one_line
-from onnx_seam.util.processes import end_with_parent, time_limited
+from onnx_seam.util.processes import end_with_parent, kill_with_descendants, time_limited
 from onnx_seam.util.temporary import using_temporary_space
 
 logger = logging.getLogger(__name__)
@@ -154,6 +154,8 @@ class _Connection:
         """End the process, and whatever it started, even if it has crashed and left that behind."""
         if sys.platform != "win32" and not self._is_killed:
             self._is_killed = True  # since its number may go to another process afterwards
+            if self._process.poll() is None:  # some may have left its group
+                kill_with_descendants(self._process.pid)
             with contextlib.suppress(OSError):
                 os.killpg(self._process.pid, signal.SIGKILL)
         self._process.kill()

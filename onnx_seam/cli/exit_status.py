@@ -51,7 +51,8 @@ def _status_with_output(work: Callable[[], int], owns_process: bool) -> int:
         output.flush()
         if owns_process:
             gc.freeze()  # or Python would go through them all once more as it ends
-            os.dup2(2, 1)  # and a library may print then
+            with contextlib.suppress(OSError):
+                os.dup2(2, 1)  # and a library may print then
         if output.failure is None or status in (ERROR, INTERRUPTED):
             return status
         if isinstance(output.failure, BrokenPipeError):  # the reader has seen enough, as `head` does
@@ -142,6 +143,9 @@ class _FailSafeStream:
     def flush(self) -> None:
         with self._record_failure():
             self._stream.flush()
+
+    def close(self) -> None:
+        """Leave the stream open, as it is the command's, whichever library asks."""
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stream, name)

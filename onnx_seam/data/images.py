@@ -24,7 +24,7 @@ _FORMATS = ("JPEG", "PNG", "BMP")
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 _HUGE_PIXELS = 25 * 10**6
 _REDUCING_GAP = 16  # times the final size, which leaves the result within a level or two of a direct resize
-_REDUCIBLE_MODES = ("L", "LA", "RGB", "RGBA", "CMYK")
+_BAND_PIXELS = 10**6
 _EXIF_ORIENTATION = 0x0112
 # By orientation. Pillow's exif_transpose also rewrites the other tags, and fails on any of a wrong type.
 _TURNS_IN_PLACE = ("FLIP_LEFT_RIGHT", "ROTATE_180", "FLIP_TOP_BOTTOM")
@@ -199,11 +199,13 @@ def _read_pixels(path: Path, layout: ImageLayout, note: NoteChange) -> Array:
                     f"which is more than {MAX_PIXELS // 10**6} million pixels",
                     "Crop it, or fix both sides with --shape.",
                 )
-            image = _reduced_if_huge(opened, size[:: -1 if is_sideways else 1])
+            if width * height > _HUGE_PIXELS:
+                image = _reduced(opened, size[:: -1 if is_sideways else 1], layout.channels, note)
+            else:
+                image = _with_channels(opened, layout.channels, note)
             if turn:
                 note("turned upright by their EXIF tags")
                 image = image.transpose(pillow.Transpose[turn])
-            image = _with_channels(image, layout.channels, note)
             if size != (width, height):
                 note(f"resized to {format_shape([layout.fixed(axis) for axis in 'HW'])} (bilinear)")
                 image = image.resize(size, pillow.Resampling.BILINEAR)
@@ -226,16 +228,18 @@ def _orientation(image: Any) -> object:
         return None
 
 
-def _reduced_if_huge(image: Any, size: tuple[int, ...]) -> Any:
-    """Decode an image. A huge one is first averaged down towards `size`, as each conversion copies it."""
-    least = tuple(side * _REDUCING_GAP for side in size)
-    is_huge = image.width * image.height > _HUGE_PIXELS
-    if is_huge:
-        image.draft(None, least)  # a JPEG can be decoded at a fraction of its size
-    image.load()
-    is_plain = image.mode in _REDUCIBLE_MODES and "transparency" not in image.info
-    box = import_extra("PIL.Image", "images").Resampling.BOX
-    return image.resize(tuple(map(min, image.size, least)), box) if is_huge and is_plain else image
+def _reduced(image: Any, size: tuple[int, ...], channels: int, note: NoteChange) -> Any:
+    """Convert a huge image and average it down towards `size`, in bands, as each conversion makes a copy."""
+    pillow, least = import_extra("PIL.Image", "images"), [side * _REDUCING_GAP for side in size]
+    image.draft(None, least)  # a JPEG can be decoded at a fraction of its size
+    width, height = map(min, image.size, least)
+    narrow, rows = pillow.new(_MODES[channels], (width, image.height)), max(1, _BAND_PIXELS // image.width)
+    for top in range(0, image.height, rows):
+        band = _with_channels(
+            image.crop((0, top, image.width, min(top + rows, image.height))), channels, note
+        )
+        narrow.paste(band.resize((width, band.height), pillow.Resampling.BOX), (0, top))
+    return narrow.resize((width, height), pillow.Resampling.BOX)
 
 
 def _with_channels(image: Any, channels: int, note: NoteChange) -> Any:

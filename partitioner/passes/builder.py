@@ -128,7 +128,9 @@ class RewriteContext:
         found = {name for name, spec in types.items() if spec.shape is not None and product(spec.shape[1:])}
         for name, spec in self.typed.input_types.items():
             # A cache has four axes too, but only its length is dynamic, and that starts at 0.
-            if spec.shape and len(spec.shape) == 4 and count_dynamic(spec.shape[1:]) > 1:
+            shape = spec.shape or ()
+            has_channels = len(shape) == 4 and (isinstance(shape[1], int) or shape[3] in (1, 3, 4))
+            if has_channels and count_dynamic(shape[1:]) == 2:
                 found.add(name)
         for index in graph.live:
             node, made = graph.nodes[index], graph.writes[index][0]

@@ -6,6 +6,7 @@ listed here are trusted to keep a small change small.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import numpy as np
@@ -26,7 +27,7 @@ _CONTINUOUS = {
         """Abs Add Sub Mul Neg Sum Mean Min Max Clip Where Exp Erf Sin Cos Sinh Cosh Tanh Atan Asinh
         Relu LeakyRelu PRelu Elu Selu Celu Gelu Mish Swish Sigmoid HardSigmoid HardSwish Softplus Softsign
         Softmax LogSoftmax MatMul Gemm Einsum Conv ConvTranspose DeformConv Det CumSum DFT STFT AffineGrid
-        Attention RotaryEmbedding RNN GRU LSTM Dropout LRN LpNormalization MeanVarianceNormalization
+        Attention RotaryEmbedding RNN GRU LSTM Dropout LRN
         BatchNormalization InstanceNormalization GroupNormalization LayerNormalization RMSNormalization
         SimplifiedLayerNormalization AveragePool LpPool MaxUnpool GlobalAveragePool GlobalMaxPool GlobalLpPool
         ReduceMean ReduceSum ReduceSumSquare ReduceProd ReduceMax ReduceMin ReduceL1 ReduceL2 ReduceLogSumExp
@@ -53,7 +54,6 @@ _SIGN_OF_FIRST = DATA_MOVEMENT - {"Concat"} | frozenset(
 _SIGN_OF_ALL = ("Add", "Sum", "Mul", "Div", "Min", "Concat", "MatMul")
 _MAX_WEIGHTS_READ, _MIN_FRACTIONS = 4096, 32
 _ROUND_FRACTIONS = 256  # multiples of 1/256 give exact sums, as a fixed filter's may
-_LARGEST_EPSILON = 1e-2
 _MAX_DEPTH = 12  # of the search for a tensor's sign
 
 
@@ -83,7 +83,7 @@ class _Scope:
         for node in reversed(self._nodes):
             for name, jump in self._at_operands(node, found).items():
                 if name:
-                    found.setdefault(name, jump)
+                    found[name] = min(found.get(name, jump), jump, key=_is_mild)
         return found
 
     def _at_operands(self, node: NodeProto, found: Jumps) -> Jumps:
@@ -99,8 +99,10 @@ class _Scope:
             }
         if protos.is_op(node, *_INDIFFERENT):
             return {}
-        later = next((found[name] for name in node.output if name in found), None)
-        jumps = {} if later is None or self._has_trained_weight(node) else dict.fromkeys(node.input, later)
+        later = min((found[name] for name in node.output if name in found), key=_is_mild, default=None)
+        if later is not None and _is_mild(later) and self._has_trained_weight(node):
+            later = None
+        jumps = {} if later is None else dict.fromkeys(node.input, later)
         captured = (name for name in protos.reads(node) if name not in node.input)
         unknown = (name for at, name in enumerate(node.input) if not self._is_continuous(node, at))
         return jumps | dict.fromkeys((*captured, *unknown), node)
@@ -108,7 +110,7 @@ class _Scope:
     def _has_trained_weight(self, node: NodeProto) -> bool:
         """Tell whether a node sums many products with arbitrary fractions.
 
-        No value comes out of that exact, and each kernel gives other last bits, so nothing relies on them.
+        No value but 0 comes out of that exact, and each kernel gives it other last bits.
         """
         if not protos.is_op(node, "MatMul", "Gemm", "Conv", "ConvTranspose"):
             return False
@@ -159,17 +161,41 @@ class _Scope:
             case "GridSample":
                 return position == 0 or protos.attribute(node, "mode") != b"nearest"
             # These break at 0, so their operand must be unable to cross it.
-            case "Sqrt" | "Log" | "Reciprocal":
+            case "Sqrt":
                 return self._keeps_sign(node.input[0])
+            case "Log" | "Reciprocal":
+                return self._is_positive(node.input[0])
             case "Div":
-                return position == 0 or self._keeps_sign(node.input[1])
+                return position == 0 or self._is_positive(node.input[1])
             case "Pow":
                 is_whole = self._holds(node.input[1], lambda power: (power >= 0) & (power % 1 == 0))
-                return is_whole or self._keeps_sign(node.input[0])
+                is_root = self._holds(node.input[1], lambda power: power > 0)
+                return is_whole or (self._keeps_sign if is_root else self._is_positive)(node.input[0])
         return position == 0 and node.op_type in _CONTINUOUS_IN_DATA
 
+    def _is_positive(self, name: str, depth: int = _MAX_DEPTH) -> bool:
+        """Tell whether a tensor is kept off 0, and above it."""
+        node = self._definitions.get(name)
+        if self._holds(name, lambda values: values > 0):
+            return True
+        if not isinstance(node, NodeProto) or protos.domain_of(node) or not depth:
+            return False
+        are_positive = (self._is_positive(each, depth - 1) for each in node.input)
+        match node.op_type:
+            case "Add" | "Sum":
+                return all(map(self._keeps_sign, node.input)) and any(are_positive)
+            case "Max":
+                return any(are_positive)
+            case "Clip":
+                return protos.attribute(node, "min", 0) > 0 or any(itertools.islice(are_positive, 2))
+            case "Mul" | "Div" | "Min" | "Concat":
+                return all(are_positive)
+        if node.op_type in _SIGN_OF_FIRST or node.op_type in ("Sqrt", "Pow"):
+            return next(are_positive)
+        return node.op_type in ("Exp", "Sigmoid", "Softmax", "Softplus")
+
     def _keeps_sign(self, name: str, depth: int = _MAX_DEPTH) -> bool:
-        """Tell whether a tensor is never negative, or has had an epsilon added to keep it off 0."""
+        """Tell whether a tensor is never negative."""
         node = self._definitions.get(name)
         if self._holds(name, lambda values: values >= 0):
             return True
@@ -179,12 +205,7 @@ class _Scope:
         def kept(names: Iterable[str]) -> Iterable[bool]:
             return (self._keeps_sign(each, depth - 1) for each in names)
 
-        def is_epsilon(each: str) -> bool:
-            return self._holds(each, lambda values: (values > 0) & (values <= _LARGEST_EPSILON))
-
         match node.op_type:
-            case "Add" if any(map(is_epsilon, node.input)):
-                return True
             case "Mul" if node.input[0] == node.input[1]:
                 return True
             case "Pow":
@@ -206,6 +227,11 @@ class _Scope:
         if tensor is None or tensor.data_type == TensorProto.STRING:
             return False
         return bool(np.all(condition(self._graph.model.array(tensor))))
+
+
+def _is_mild(jump: NodeProto) -> bool:
+    """Tell whether a node jumps only at a tie or halfway between steps, and not at 0, which products keep."""
+    return protos.is_op(jump, "ArgMax", "ArgMin", "TopK", "NonMaxSuppression", "QuantizeLinear")
 
 
 def _first_unsorted(nodes: Sequence[NodeProto]) -> NodeProto | None:

@@ -39,7 +39,8 @@ class Session:
         return made
 """
 WRONG = "made = [value * 2 for value in made]"
-COMPILER = "child = subprocess.Popen(['sleep', '99']); print(child.pid, file=open('pids', 'a'), flush=True)"
+COMPILER = "child = subprocess.Popen(['sleep', '99'], start_new_session=@)"
+COMPILER += "; print(child.pid, file=open('pids', 'a'), flush=True)"
 
 
 @pytest.fixture(autouse=True)
@@ -99,14 +100,18 @@ def test_what_a_backend_prints_goes_to_standard_error():
 
 @on_linux
 def test_a_part_that_hangs_ends_the_command_and_its_compiler():
-    done = verified(on_load=f"{COMPILER}; child.wait()")
+    done = verified(on_load=f"{COMPILER}; child.wait()".replace("@", "True"))
     assert done.returncode == 2 and "part_0_npu.onnx in 2 s" in done.stderr and not still_running()
 
 
 @on_linux
-@pytest.mark.parametrize("then", ["child.wait()", "os.abort()"])
-def test_planning_leaves_no_compiler_running(then):
-    flags = "--backend", backend(on_load=f"if self.is_whole: {COMPILER}; {then}"), "--dry-run"
+@pytest.mark.parametrize(("then", "is_detached"), [("child.wait()", "True"), ("os.abort()", "False")])
+def test_planning_leaves_no_compiler_running(then, is_detached):
+    flags = (
+        "--backend",
+        backend(on_load=f"if self.is_whole: {COMPILER}; {then}".replace("@", is_detached)),
+        "--dry-run",
+    )
     assert command("partitioner", "model.onnx", *flags).returncode == 0 and not still_running()
 
 
@@ -126,7 +131,15 @@ def test_results_may_come_by_name():
     assert verify("model.onnx", "parts", backend=backend(on_run="made = dict(zip(names, made))")).passed
 
 
-@pytest.mark.parametrize("made", ["made[1:]", "made * 2", "made[0]", "None", "{'other': made[0]}"])
+@pytest.mark.parametrize(
+    "made", ["made[1:]", "made * 2", "made[0]", "None", "[None]", "[made[0].tolist()]", "{'other': made[0]}"]
+)
 def test_results_that_cannot_be_named_are_the_backends_mistake(made):
     with pytest.raises(SeamError, match=r"the backend's run\(\)"):
         verify("model.onnx", "parts", backend=backend(on_run=f"made = {made}"))
+
+
+@pytest.mark.parametrize("oddity", ["sys.stdout.close()", "os.wait() if os.fork() else sys.exit()"])
+def test_a_backend_that_closes_a_stream_or_forks_leaves_one_verdict(oddity):
+    done = verified(on_run=oddity)
+    assert (done.returncode, json.loads(done.stdout)["verdict"]) == (0, "exact")

@@ -68,6 +68,10 @@ def scan(nodes):
         "s = Sub(d, one)  y = Pow(s, half)",
         "s = Neg(x)  y = Pow(s, d)",
         "y = Acosh(d)",
+        "s = Sub(d, one)  e = Add(s, epsilon)  y = Sqrt(e)",
+        "s = Sub(d, one)  a = Abs(s)  y = Log(a)",
+        "s = Sub(d, one)  n = ReduceL2(s)  y = Div(s, n)",
+        "s = Sub(d, one)  y = LpNormalization(s)",
         "y = If(yes) " + branch("out = Neg(d)", "out = Floor(d)"),
         "c = If(yes) " + branch("out = Neg(d)", "out = Abs(x)") + "y = Floor(c)",
         loop("t = Add(s, d)  o = Floor(s)") + "y = Identity(each)",  # only in the second iteration
@@ -91,8 +95,9 @@ def test_a_division_stays_before_what_may_jump(rest):
         "s = Shape(d)  f = Cast<to=1>(s)  y = Floor(f)",
         "f = Floor(x)  y = Add(d, f)",
         "p = Softmax(d)  bad = IsNaN(p)  y = Where(bad, one, p)",
-        "q = Pow(d, two)  m = ReduceMean(q)  r = Sqrt(m)  y = Div(d, r)",
-        "e = Add(d, epsilon)  y = Log(e)",
+        "q = Pow(d, two)  m = ReduceMean(q)  e = Add(m, epsilon)  r = Sqrt(e)  y = Div(d, r)",
+        "a = Abs(d)  e = Add(a, epsilon)  y = Log(e)",
+        "e = Exp(d)  s = ReduceSum(e)  y = Div(e, s)",
         "y = If(yes) " + branch("out = Neg(d)", "out = Floor(x)"),
         loop("t = Add(s, d)  o = Floor(x)") + "y = Add(last, each)",
         scan("t = Floor(s)  o = Add(s, r)"),
@@ -124,7 +129,13 @@ def test_a_rule_that_the_device_could_not_use_anyway_is_not_reported():
     ],
     ids=["trained", "identity", "quarters", "diagonal"],
 )
-def test_only_a_trained_weight_leaves_no_exact_value_for_a_later_jump(weight, matters):
-    body, io = "d = Div(x, k)  p = MatMul(d, w)  y = Floor(p)", "(float[2,8] x) => (float[2,8] y)"
+@pytest.mark.parametrize(
+    "after", ["t = ArgMax(p)", "t = Floor(p)", "f = Floor(p)  a = Add(f, p)  t = ArgMax(a)"]
+)
+def test_only_a_trained_weight_leaves_no_exact_tie_though_it_keeps_a_zero(weight, matters, after):
+    body, io = (
+        f"d = Div(x, k)  p = MatMul(d, w)  {after}  y = Cast<to=1>(t)",
+        "(float[2,8] x) => (float[2,8] y)",
+    )
     jumps = find_jumps(Graph(load_model(build(body, io, k=41.0, w=np.float32(weight)))), {})
-    assert "p" in jumps and ("d" in jumps) == matters
+    assert "p" in jumps and ("d" in jumps) == (matters or "Floor" in after)
