@@ -233,9 +233,13 @@ class Verification:
         return bool(self._changes) or any(self._job.choice(part) != baseline for part in self._job.parts)
 
     def _losses_on_a_device(self) -> Iterator[Message]:
-        """Under a preset, ask of a poor output that the parts' own rounding account for it."""
-        sqnr = least_output_db(self._results.typical_rows)
-        if not self._job.setup.has_own_limits and sqnr < POOR_INT8_DB and self._is_better_on_the_cpu():
+        """Under a preset, ask of a poor output that the parts' own rounding account for it.
+
+        The parts of a quantised source show none on the CPU, so there `partition` too goes by the preset.
+        """
+        setup, sqnr = self._job.setup, least_output_db(self._results.typical_rows)
+        is_comparable = (self._conversions.quantized or setup.recorded) and not setup.has_own_limits
+        if is_comparable and sqnr < POOR_INT8_DB and self._is_better_on_the_cpu():
             yield Inconclusive.WORSE_ON_DEVICE(sqnr=sqnr)
 
     def _is_better_on_the_cpu(self) -> bool:

@@ -23,6 +23,7 @@ from onnx_seam.compare.thresholds import (
     PROBE_SAME_DB,
     RETRAINED_DB,
     ROUNDED_STEPS,
+    SLIGHT_CHANGE_DB,
     UNPREDICTED_LAYER_DB,
     UNRELATED_DB,
     WRONG_CHANNEL_RATIO,
@@ -33,7 +34,7 @@ from onnx_seam.graph import protos
 from onnx_seam.graph.index import Graph
 from onnx_seam.graph.ops import CONVERTERS
 from onnx_seam.graph.quantization import float_op
-from onnx_seam.graph.tensors import Values, dtype_of, is_float
+from onnx_seam.graph.tensors import Value, Values, dtype_of, is_float
 from onnx_seam.sensitivity.layer_runner import LayerRunner
 from onnx_seam.sensitivity.layers import Layer
 from onnx_seam.util.errors import RunError
@@ -52,6 +53,7 @@ class SampleError(Kind):
     LOW_SQNR = "its SQNR is {sqnr:.3g} dB"
     NOT_ROUNDING = "its SQNR is {sqnr:.3g} dB, and rounding does not explain that"
     CLIPPED = "its SQNR is {sqnr:.3g} dB, and one of its quantisers clips {share:.0%} of the values"
+    COSTLY_BIAS = "its bias is not the source's, and that alone leaves an output {sqnr:.3g} dB"
     WRONG_CHANNEL = "some of its channels are off by far more than rounding"
     MISROUNDED = "its weight {weight!r} is off by {steps:.2g} steps, and not as rounding would leave it"
     WRONG_WEIGHT = "at {position} on axis {axis}, its weight {weight!r} is not the source's, rounded"
@@ -181,6 +183,22 @@ class LayerCheck:
         joint = self._residual_with(layer.source_inputs)
         if joint is not None and joint.worst_ratio <= 1 and joint.has_rounding:
             return True
+        return self._takes_chain_nearer(own)
+
+    def slight_change(self) -> Value:
+        """Return the source's result with only what rounding leaves unexplained, if that is a mere offset.
+
+        However small, it may matter to the outputs. It is None if it corrects the chain's errors.
+        """
+        is_restored = self._layer.is_quantized and self._weight_error and self._weight_error.unrounded
+        own = self._residual if is_restored else None
+        if own is None or own.sqnr_db >= SLIGHT_CHANGE_DB or not is_an_offset(own.error):
+            return None
+        ref = self._runner.source[self._layer.tensor]
+        return None if self._takes_chain_nearer(own) else np.asarray(ref + own.error, ref.dtype)
+
+    def _takes_chain_nearer(self, own: Residual) -> bool:
+        layer = self._layer
         chained = self._runner.chained_value(layer)
         if np.shape(chained) != own.error.shape:
             return False

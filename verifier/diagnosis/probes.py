@@ -18,6 +18,7 @@ from onnx_seam.compare.runs import Sample
 from onnx_seam.compare.thresholds import (
     COMPENSATED_BY_DB,
     GROSS_ERROR_DB,
+    NOTABLE_EFFECT_DB,
     PROBE_SAME_DB,
 )
 from onnx_seam.graph import protos
@@ -28,7 +29,7 @@ from onnx_seam.sensitivity.layers import Layer
 from onnx_seam.util.errors import LoadError, RunError
 from onnx_seam.util.messages import Kind, Message, counted, quoted
 from onnx_seam.util.progress import with_progress
-from verifier.diagnosis.layer_check import LayerCheck, Mismatch, limits_for_a_layer
+from verifier.diagnosis.layer_check import LayerCheck, Mismatch, SampleError, limits_for_a_layer
 from verifier.diagnosis.layer_probe import LayerProbe
 from verifier.job.job import Job, layered_chain
 from verifier.results import Blame
@@ -237,7 +238,9 @@ class _Probes:
         mismatch = check.mismatch_on_the_sample()
         if self._undoes_earlier_layers(check, layer, mismatch):
             return True
-        if mismatch and (mismatch.is_certain or mismatch.is_rounding or not check.corrects_earlier_errors()):
+        if mismatch and not (mismatch.is_certain or mismatch.is_rounding) and check.corrects_earlier_errors():
+            mismatch = None
+        if mismatch := mismatch or self._costly_bias(check, layer):
             found = difference(Differs.ON_SAMPLE(explanation=mismatch.reason))
             self._runner.compensated.add(layer)
             # With this error in them, the outputs met the user's own limit on the user's own data.
@@ -263,6 +266,16 @@ class _Probes:
             self._doubtful.append((found, doubt))
         else:
             self._wrong.append(found)
+
+    def _costly_bias(self, check: LayerCheck, layer: Layer) -> Mismatch | None:
+        """Doubt a bias that passes for a corrected one, but that alone makes much of an output's error."""
+        if (changed := check.slight_change()) is None:
+            return None
+        source = self._runner.source
+        comparator = TensorComparator(self._job.source, source.__getitem__)
+        effects = effect_on(source, {layer.tensor: changed}, list(self._output_dbs), comparator.sqnr_db) or {}
+        costly = [db for name, db in effects.items() if db < self._output_dbs[name] + NOTABLE_EFFECT_DB]
+        return Mismatch(SampleError.COSTLY_BIAS(sqnr=min(costly)), is_certain=False) if costly else None
 
     def _undoes_earlier_layers(self, check: LayerCheck, layer: Layer, mismatch: Mismatch | None) -> bool:
         """Tell whether a layer makes up for some that differ, and record that. The nearest come first."""

@@ -187,6 +187,7 @@ class RunResults(Evaluation):
 def least_output_db(rows: Iterable[TensorResult]) -> float:
     """Return the worst SQNR that the chain gave any output, or any group of an output's channels."""
     outputs = (row for row in rows if row.role == "output" and row.mode != ISOLATED)
+    outputs = (row for row in outputs if not row.metrics.unchecked)  # a saturated one's figure means nothing
     return min((row.metrics.ranking_sqnr_db for row in outputs), default=math.inf)
 
 

@@ -260,3 +260,13 @@ def test_ops_that_only_move_quantized_integers_pass():
     other = in_form(source, "QOperator", samples, activation_type=quantization.QuantType.QUInt8)
     assert "DequantizeLinear" not in [node.op_type for node in other.graph.node[:-1]]
     assert verify(source, other, inputs=samples).verdict == "pass"
+
+
+def test_a_bias_within_the_rounding_is_in_doubt_if_it_makes_the_outputs_error():
+    """The second layer adds up 32 channels, so a common offset grows 32 times and the noise only 6."""
+    body, io = "a = Gemm(x, w, b)  y = MatMul(a, v)", "(float[8,32] x) => (float[8,4] y)"
+    samples, weights = noise(8, 32), {"w": W, "v": np.ones((32, 4), "f")}
+    source, other = (build(body, io, b=np.full(32, b, "f"), **weights) for b in (0.0, 0.03))
+    assert verify(source, in_form(source, "QDQ", samples), inputs=samples).passed
+    result = verify(source, in_form(other, "QDQ", samples), inputs=samples)
+    assert facts(result.advice, Unproven.CHANGED_LAYER)["reason"].kind is SampleError.COSTLY_BIAS

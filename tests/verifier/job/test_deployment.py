@@ -15,6 +15,7 @@ from tests.support.calibration import Feeds
 from tests.support.judge import run_plain, sqnr
 from tests.support.messages import facts, kinds
 from tests.support.models import build, normal, save
+from tests.support.stand_ins import SLOPPY
 from verifier import verify
 from verifier.api.runs import RunNote
 from verifier.api.verify import SetupNote
@@ -193,3 +194,11 @@ def test_a_wrong_layer_among_noisy_ones_is_blamed_and_its_report_can_be_written_
     for _ in range(2):
         blame = verify(source, wrong, report="report").blame
         assert (blame.tensor, blame.reproducer) == ("y", "reproducer")
+
+
+@pytest.mark.slow
+def test_a_quantized_source_that_partition_accepts_on_a_noisy_device_passes_verify():
+    options = {"backend": SLOPPY, "provider": "npu=sim:y=0.2"}
+    partition(calibrated(build(BODY, IO, w=W)), **options)
+    result = verify("int8.onnx", "parts", **options)
+    assert result.verdict == "pass" and min(row.metrics.sqnr_db for row in result.rows) < 20
