@@ -138,10 +138,10 @@ def test_openvino_runs_a_real_model_within_the_float32_preset():
     assert result.notes[0].facts == {"runtime": "OpenVINO", "device": "CPU", "precision": "f32"}
 
 
-def test_a_quantized_model_passes_its_preset_and_not_the_defaults():
+def test_a_quantized_model_passes_its_preset_and_not_that_of_float32():
     models = need_model("minilm"), need_model("minilm_int8")
-    assert verify(*models, config="int8").verdict == "pass"
-    assert verify(*models).blame.is_spread
+    assert verify(*models).verdict == "pass"
+    assert verify(*models, config="fp32").blame.is_spread
 
 
 @pytest.mark.parametrize(

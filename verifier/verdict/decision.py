@@ -94,6 +94,10 @@ def may_fail_only_on_noise(job: Job, results: RunResults, conversions: Conversio
     is_near_in_half = conversions.half_tensor_counts and least_output_db(results.rows) >= PROBE_HALF_DB
     if results.problems or results.overflow or setup.recorded or setup.tolerances.general.exact:
         return False
+    limits = setup.tolerances.general
+    is_finer = (limits.min_sqnr or 0) > GROSS_ERROR_DB if parts else limits.has_value_limit
+    if is_finer and not setup.has_own_limits:
+        return False  # the preset is for a finer precision than theirs, so no inputs would help
     is_calibrated = any(QUANTIZE in part.graph.op_types for part in parts)
     if not (is_calibrated or ((parts or is_near_in_half) and not setup.has_own_limits)):
         return False
