@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import re
 import sys
 import tempfile
@@ -12,6 +11,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from onnx_seam.util.messages import one_line
+from onnx_seam.util.processes import redirected
 from onnx_seam.util.temporary import using_temporary_space
 
 _ENTRY = re.compile(r"\[([WE]):onnxruntime:[^\]]*\] (.*)")
@@ -33,13 +33,7 @@ def captured_log() -> Iterator[list[LogEntry]]:
     with using_temporary_space():
         file = tempfile.TemporaryFile()  # noqa: SIM115
     with _lock, file:
-        with contextlib.ExitStack() as undo:
-            with contextlib.suppress(OSError, ValueError, AttributeError):  # a stream may be closed
-                sys.stderr.flush()
-                saved = os.dup(2)
-                undo.callback(os.close, saved)
-                undo.callback(os.dup2, saved, 2)
-                os.dup2(file.fileno(), 2)
+        with redirected(sys.stderr, 2, file.fileno()):
             yield entries
         file.seek(0)
         found = _ENTRY.findall(_DECORATION.sub("", file.read().decode(errors="replace")))

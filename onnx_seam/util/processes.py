@@ -9,6 +9,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import TextIO
 
 _PR_SET_PDEATHSIG = 1
 _IDLE_SHARE = 0.02  # a process that gets no more of a processor than this is blocked, not working
@@ -35,21 +36,26 @@ def kill_with_descendants(pid: int) -> None:
 
 
 @contextlib.contextmanager
-def stdout_to_stderr() -> Iterator[None]:
-    """Send what native code prints to standard error, since standard output may be someone's JSON."""
+def redirected(stream: TextIO, descriptor: int, target: int) -> Iterator[None]:
+    """Send what is written to a standard stream, by native code too, to another descriptor."""
     with contextlib.ExitStack() as undo:
         with contextlib.suppress(OSError, ValueError, AttributeError):  # a stream may be closed
-            sys.stdout.flush()
-            saved = os.dup(1)
+            stream.flush()
+            saved = os.dup(descriptor)
             undo.callback(os.close, saved)
-            undo.callback(os.dup2, saved, 1)
-            os.dup2(2, 1)
-            undo.callback(sys.stdout.flush)
+            undo.callback(os.dup2, saved, descriptor)
+            os.dup2(target, descriptor)
+            undo.callback(stream.flush)
             if sys.platform != "win32":
                 import ctypes
 
                 undo.callback(ctypes.CDLL(None).fflush, None)
         yield
+
+
+def stdout_to_stderr() -> contextlib.AbstractContextManager[None]:
+    """Send what native code prints to standard error, since standard output may be someone's JSON."""
+    return redirected(sys.stdout, 1, 2)
 
 
 @contextlib.contextmanager

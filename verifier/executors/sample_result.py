@@ -53,7 +53,7 @@ class SampleEvaluator:
 
     def __init__(self, job: Job) -> None:
         self._job, self._candidate = job, job.new_candidate()
-        others = dict.fromkeys(job.choice(part) for part in job.parts).keys() - {job.setup.backends.baseline}
+        others = set(map(job.choice, job.parts)) - {job.setup.backends.baseline}
         self._noise_floors = {choice: NoiseFloor(job, choice) for choice in sorted(others, key=str)}
 
     def compare(self, sample: Sample, *, is_generated: bool, is_last: bool = False) -> SampleResult:
