@@ -32,19 +32,23 @@ from onnx_seam.compare.thresholds import (
 from onnx_seam.compare.tolerances import Limits
 from onnx_seam.graph import protos
 from onnx_seam.graph.index import Graph
-from onnx_seam.graph.ops import CONVERTERS
-from onnx_seam.graph.quantization import float_op
+from onnx_seam.graph.ops import CONVERTERS, DATA_MOVEMENT, PRODUCTS
+from onnx_seam.graph.quantization import DYNAMIC_QUANTIZE, float_op
 from onnx_seam.graph.tensors import Value, Values, dtype_of, is_float
 from onnx_seam.sensitivity.layer_runner import LayerRunner
 from onnx_seam.sensitivity.layers import Layer
 from onnx_seam.util.errors import RunError
 from onnx_seam.util.messages import Kind
-from verifier.diagnosis.rounding import Residual, is_an_offset, residual_of
+from verifier.diagnosis.rounding import Residual, RoundingCheck, is_an_offset
 from verifier.diagnosis.weights import WeightError, weight_error
 from verifier.job.job import Job
 
 _CLEARLY_LESS = 4  # by this factor, one error's power is under another's by more than chance
 _SMALL_CONSTANT = 8  # elements; one this small is a parameter of its op, and not a weight
+# Two polynomials that agree on a sample agree everywhere, and a sample has values on both sides of a Relu.
+_SHOWN_BY_A_SAMPLE = (
+    PRODUCTS | DATA_MOVEMENT | {"ConvTranspose", "Add", "Sub", "Mul", "Relu", DYNAMIC_QUANTIZE}
+)
 
 
 class SampleError(Kind):
@@ -101,6 +105,21 @@ class LayerCheck:
         is_same = _signature(self._job.source, layer.source_nodes) == _signature(graph, layer.part_nodes)
         return is_same and set(layer.part_inputs.values()) == set(layer.source_inputs)
 
+    @property
+    def has_same_nonlinear_ops(self) -> bool:
+        """Whether any change of its ops is one that shows on nearly all values, and so on the sample's."""
+        in_source, in_part = (
+            _signature(
+                graph, [at for at in nodes if float_op(graph.nodes[at].op_type) not in _SHOWN_BY_A_SAMPLE]
+            )
+            for graph, nodes in self._sides
+        )
+        return in_source == in_part
+
+    @property
+    def _sides(self) -> tuple[tuple[Graph, list[int]], ...]:
+        return (self._job.source, self._layer.source_nodes), (self._part.graph, self._layer.part_nodes)
+
     def mismatch_on_the_sample(self) -> Mismatch | None:
         """Say how the layer is off in its weight, or on the sample's values, if its precision is no excuse.
 
@@ -146,12 +165,9 @@ class LayerCheck:
     @property
     def _has_another_activation(self) -> bool:
         """Whether one op without weights has become another, which no retraining does."""
-        in_part, in_source = (
+        in_source, in_part = (
             {float_op(graph.nodes[at].op_type) for at in nodes if at not in graph.constant} - CONVERTERS
-            for graph, nodes in (
-                (self._part.graph, self._layer.part_nodes),
-                (self._job.source, self._layer.source_nodes),
-            )
+            for graph, nodes in self._sides
         )
         return bool(in_part - in_source and in_source - in_part) and not self.has_large_weight
 
@@ -218,10 +234,17 @@ class LayerCheck:
         is_plain = (
             self._is_float and not self.has_large_weight and self._layer.own_error.db >= (self.least_db or 0)
         )
-        # A weight that has only been rounded is put back, so that no other change can hide behind it.
-        restores = self._weight_error and (self._is_held_to_float or self._layer.is_quantized)
-        weights = self._weight_error.unrounded if self._weight_error and restores else {}
-        return None if is_plain else self._residual_from(self._layer.part_inputs, weights)
+        return None if is_plain else self.rounding_from(self._layer.part_inputs).residual()
+
+    def rounding_from(self, starts: Mapping[str, str], *, restores_weight: bool = True) -> RoundingCheck:
+        """Return the check of the part's nodes from these tensors to the layer's result.
+
+        A weight that has only been rounded is put back, so that no other change can hide behind it.
+        """
+        restores = restores_weight and (self._is_held_to_float or self._layer.is_quantized)
+        weights = self._weight_error.unrounded if restores and self._weight_error else {}
+        backend = self._job.backends[self._job.setup.backends.baseline]
+        return RoundingCheck(self._runner.pairing, backend, self._layer, starts, weights)
 
     def _residual_with(self, tensors: Collection[str]) -> Residual | None:
         """Measure the layer together with those that make these tensors of the source, and all between."""
@@ -231,13 +254,8 @@ class LayerCheck:
             inside.update(source.writes[index] if not inside.isdisjoint(source.reads[index]) else ())
         inside.add(self._layer.tensor)
         pairs, inputs = self._runner.pairing.pairs, self._part.inputs
-        return self._residual_from(
-            {o: name for o, name in pairs.items() if name not in inside or o in inputs}, {}
-        )
-
-    def _residual_from(self, starts: Mapping[str, str], weights: Values) -> Residual | None:
-        backend = self._job.backends[self._job.setup.backends.baseline]
-        return residual_of(self._runner.pairing, backend, self._layer, starts, weights)
+        starts = {own: name for own, name in pairs.items() if name not in inside or own in inputs}
+        return self.rounding_from(starts, restores_weight=False).residual()
 
     def missed_limit(self) -> str | None:
         """Say how the layer's result misses the least that is asked of its precision, if it does."""

@@ -24,7 +24,6 @@ from onnx_seam.compare.thresholds import (
 )
 from onnx_seam.compare.tolerances import Limits
 from onnx_seam.graph.index import Graph
-from onnx_seam.graph.quantization import QUANTIZING_OPS
 from onnx_seam.graph.tensors import Value, Values, dtype_of, is_float
 from onnx_seam.sensitivity.layer_runner import LayerRunner
 from onnx_seam.sensitivity.layers import Layer
@@ -33,6 +32,7 @@ from onnx_seam.util.errors import LoadError, RunError
 from onnx_seam.util.messages import Message
 from verifier.diagnosis.layer_check import LayerCheck, to_half_digits
 from verifier.diagnosis.probe_inputs import is_strided, probe_inputs, thresholds_of
+from verifier.diagnosis.rounding import Residual, RoundingCheck, has_quantizer
 from verifier.job.job import Job
 
 logger = logging.getLogger(__name__)
@@ -51,6 +51,7 @@ class _SubgraphPair:
     source_nodes: list[int]
     part_nodes: list[int]
     inputs: dict[str, str]  # the part's, each with the source's name
+    rounding: RoundingCheck | None  # if only the part quantises, and so is meant to clip other values
 
     def run_source(self, values: Values) -> Value:
         source, name = self.pairing.source, self.layer.tensor
@@ -85,7 +86,7 @@ class LayerProbe:
 
         If none does, but the part failed on one or the source on all, raise that error.
         """
-        if self._layer.is_quantized:  # it is made for real values, and is meant to clip all others
+        if self._layer.is_quantized and self._check.has_same_nonlinear_ops:
             return None
         most = self._most_inputs_to_try()
         self.has_tried_enough = most == 0
@@ -111,7 +112,7 @@ class LayerProbe:
                 part_errors.append(error.cause)
         if causes := part_errors if has_source_run else source_errors:
             raise RunError(causes[0])
-        self.has_tried_enough = True
+        self.has_tried_enough = pair.rounding is None
         return None
 
     def _subgraph_pair(self) -> _SubgraphPair | None:
@@ -131,16 +132,17 @@ class LayerProbe:
                 own for own, name in stops.items() if name in one_sided | bounded and own not in part_inputs
             ]
             if not unfit:
-                # A quantiser on the way is meant to clip other values.
-                clips = any(pairing.part.graph.nodes[at].op_type in QUANTIZING_OPS for at in part_nodes)
-                if one_sided or clips or len(inputs) < len(part_reads):
+                if one_sided or len(inputs) < len(part_reads):
                     return None
+                rounds = layer.is_quantized or has_quantizer(pairing.part.graph, part_nodes)
+                is_newly_quantized = rounds and not has_quantizer(source, source_nodes)
                 return _SubgraphPair(
                     pairing=pairing,
                     layer=layer,
                     source_nodes=source_nodes,
                     part_nodes=part_nodes,
                     inputs=inputs,
+                    rounding=self._check.rounding_from(inputs) if is_newly_quantized else None,
                 )
             for own in unfit:
                 del stops[own]
@@ -169,6 +171,8 @@ class LayerProbe:
 
     def _differs(self, pair: _SubgraphPair, values: Values, ref: Value) -> bool:
         """Tell whether the part's result on these values is further from `ref` than rounding explains."""
+        if pair.rounding:
+            return self._differs_unrounded(pair, pair.rounding.residual(values), values, ref)
         layer, got = self._layer, pair.run_part(values)
         if not is_float(dtype_of(ref)) or np.shape(got) != np.shape(ref) or dtype_of(got) != dtype_of(ref):
             sqnr = power_of(got, ref).db
@@ -192,6 +196,17 @@ class LayerProbe:
         negligible = self._negligible_error() ** 2 * compared.sum()
         is_large = error.db < least and error.noise > negligible
         return bool(is_large and self._is_well_conditioned(pair, values, ref, error.db))
+
+    def _differs_unrounded(
+        self, pair: _SubgraphPair, residual: Residual | None, values: Values, ref: Value
+    ) -> bool:
+        """Tell whether what is left without any rounding is more than the layer's error on the sample."""
+        if residual is None or residual.ratio <= 1 or not np.isfinite(ref).all():
+            return False
+        on_the_sample = self._layer.own_error.noise / np.size(self._layer.source_value)
+        least = max(on_the_sample * 10 ** (PROBE_WORSE_DB / 10), self._negligible_error() ** 2)
+        is_large = not np.mean(np.square(residual.error)) <= least
+        return is_large and self._is_well_conditioned(pair, values, ref, residual.sqnr_db)
 
     def _negligible_error(self) -> float:
         """Return the RMS error that is no fault on any values, as the user accepts it on real ones."""

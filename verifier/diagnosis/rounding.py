@@ -9,6 +9,7 @@ from __future__ import annotations
 import logging
 import math
 from collections.abc import Iterator, Mapping
+from functools import cached_property
 from typing import NamedTuple
 
 import ml_dtypes
@@ -29,10 +30,7 @@ from onnx_seam.compare.thresholds import (
     ROUNDING_MARGIN,
 )
 from onnx_seam.graph.index import Graph
-from onnx_seam.graph.quantization import (
-    QUANTIZING_OPS,
-    tensor_quantized_by,
-)
+from onnx_seam.graph.quantization import QUANTIZING_OPS, tensor_quantized_by
 from onnx_seam.graph.tensors import Array, TensorSpec, Values, dtype_of, is_float, numpy_dtype
 from onnx_seam.graph.unrounded import UnroundedModel
 from onnx_seam.sensitivity.layers import KeptRange, Layer, clip_bounds
@@ -59,44 +57,82 @@ class Residual(NamedTuple):
         return max(self.ratio, self.channel_ratio)
 
 
-def residual_of(
-    pairing: Pairing, backend: Backend, layer: Layer, starts: Mapping[str, str], weights: Values
-) -> Residual | None:
-    """Run the part from `starts` to a layer's result, and measure what rounding does not explain.
+class RoundingCheck:
+    """Runs a part from some of its tensors to a layer's result, to find what rounding does not explain."""
 
-    `starts` are tensors of the part, each with the source's name, and `weights` replace some of its
-    own. Return None if no prediction can be made.
-    """
-    source, name = pairing.source, layer.end.result
-    nodes, read = pairing.part.nodes_making([layer.end.op_output, name], starts)
-    source_nodes, source_read = source.subgraphs.nodes_making([layer.tensor], set(starts.values()))
-    is_source_quantized = any(
-        source.subgraphs.graph.nodes[at].op_type in QUANTIZING_OPS for at in source_nodes
-    )
-    if is_source_quantized or not _holds_reals(layer.source_value) or any(n not in pairing for n in read):
-        return None
+    def __init__(
+        self, pairing: Pairing, backend: Backend, layer: Layer, starts: Mapping[str, str], weights: Values
+    ) -> None:
+        """`starts` are tensors of the part, each with the source's name. `weights` replace some of its own."""
+        self._pairing, self._backend, self._layer, self._weights = pairing, backend, layer, weights
+        self._nodes, self._read = pairing.part.nodes_making([layer.end.op_output, layer.end.result], starts)
+        self._source_nodes, self._source_read = pairing.source.subgraphs.nodes_making(
+            [layer.tensor], set(starts.values())
+        )
 
-    def run_source(values: Values) -> Array:
-        made = source.subgraphs.run(source_nodes, values, [layer.tensor], source.seed)
-        return np.asarray(made[layer.tensor])
+    def residual(self, other_values: Values | None = None) -> Residual | None:
+        """Measure on the sample, or on other values of the source's tensors. None is for no prediction."""
+        pairing, layer, name = self._pairing, self._layer, self._layer.end.result
+        is_source_quantized = has_quantizer(pairing.source.subgraphs.graph, self._source_nodes)
+        if is_source_quantized or not _holds_reals(layer.source_value):
+            return None
+        if any(each not in pairing for each in self._read):
+            return None
+        try:
+            feeds = pairing.feeds(self._read, other_values)
+            values = other_values or pairing.source.get(self._source_read)
+            rounded = dict(_rounded_inputs(pairing, feeds, values))
+            is_known = not (rounded or other_values)
+            ref = pairing.source[layer.tensor] if is_known else self._run_source(values | rounded)
+            if has_quantizer(pairing.part.graph, self._nodes):
+                return self._unrounded_residual(feeds, ref)
+            made = pairing.part.run(self._nodes, feeds | self._weights, [name], pairing.source.seed)[name]
+            got = pairing.decoded(name, made, dtype_of(ref))
+            if integers := pairing.quantization(name, dtype_of(made)):  # as from a table, which was rounded
+                return _residual(got, ref, integers.real(made + _HALF_STEP_RMS) - integers.real(made))
+            if not layer.half_dtype:
+                return _residual(got, ref, 0)
+            moved = {key: _in_last_place(value, layer.half_dtype) for key, value in values.items()}
+            return _residual(got, ref, _in_last_place(self._run_source(moved), layer.half_dtype) - ref)
+        except (LoadError, RunError) as error:
+            logger.info("Cannot predict the rounding of %r: %s", layer.tensor, error.cause)
+            return None
 
-    try:
-        feeds, values = pairing.feeds(read), source.get(source_read)
-        rounded = dict(_rounded_inputs(pairing, feeds, values))
-        ref = run_source(values | rounded) if rounded else source[layer.tensor]
-        if any(pairing.part.graph.nodes[at].op_type in QUANTIZING_OPS for at in nodes):
-            return _unrounded_residual(pairing, backend, layer, nodes, feeds, ref, weights)
-        made = pairing.part.run(nodes, feeds | weights, [name], source.seed)[name]
-        got = pairing.decoded(name, made, dtype_of(ref))
-        if integers := pairing.quantization(name, dtype_of(made)):  # as from a table, which was rounded
-            return _residual(got, ref, integers.real(made + _HALF_STEP_RMS) - integers.real(made))
-        if not layer.half_dtype:
-            return _residual(got, ref, 0)
-        moved = {key: _in_last_place(value, layer.half_dtype) for key, value in values.items()}
-        return _residual(got, ref, _in_last_place(run_source(moved), layer.half_dtype) - ref)
-    except (LoadError, RunError) as error:
-        logger.info("Cannot predict the rounding of %r: %s", layer.tensor, error.cause)
-        return None
+    def _run_source(self, values: Values) -> Array:
+        source, name = self._pairing.source, self._layer.tensor
+        return np.asarray(source.subgraphs.run(self._source_nodes, values, [name], source.seed)[name])
+
+    @cached_property
+    def _unrounded(self) -> tuple[UnroundedModel, Runner]:
+        pairing, nodes = self._pairing, self._nodes
+        model = pairing.part.model(
+            nodes, pairing.feeds(self._read), {self._layer.end.result: TensorSpec()}, with_open_sizes=True
+        )
+        unrounded = UnroundedModel(model, dict(_fused_activations(pairing, nodes)))
+        return unrounded, Runner(Graph(unrounded.model), self._backend)
+
+    def _unrounded_residual(self, feeds: Values, ref: Array) -> Residual | None:
+        """Run quantised nodes without rounding activations, and again with their weights rounded anew."""
+        pairing, name, (unrounded, runner) = self._pairing, self._layer.end.result, self._unrounded
+        integers = pairing.quantization(name, pairing.part.types[name].dtype)
+        low, high = _range_of_result(pairing, self._layer)
+
+        def run(*, are_rounded_again: bool) -> Array:
+            weights = unrounded.weights(are_rounded_again=are_rounded_again) | self._weights
+            made = runner.run(feeds | weights, pairing.source.seed)[name]
+            real = (integers.real(made) if integers else made).astype(ref.dtype)
+            return np.asarray(np.clip(pairing.decoded(name, real, dtype_of(ref)), low, high))
+
+        got, ref = run(are_rounded_again=False), np.clip(ref, low, high)
+        residual = _residual(got, ref, 0)
+        if residual is None or residual.worst_ratio <= 1:
+            return residual and residual._replace(has_rounding=True)
+        return _residual(got, ref, run(are_rounded_again=True) - got)
+
+
+def has_quantizer(graph: Graph, nodes: list[int]) -> bool:
+    """Tell whether any of these nodes makes or reads quantised values."""
+    return any(graph.nodes[at].op_type in QUANTIZING_OPS for at in nodes)
 
 
 def _rounded_inputs(pairing: Pairing, feeds: Values, values: Values) -> Iterator[tuple[str, Array]]:
@@ -111,38 +147,6 @@ def _rounded_inputs(pairing: Pairing, feeds: Values, values: Values) -> Iterator
         is_real = is_float(dtype_of(feeds[own]))
         if not is_real or GROSS_ERROR_DB <= power_of(real, values[name]).db < math.inf:
             yield name, real
-
-
-def _unrounded_residual(
-    pairing: Pairing,
-    backend: Backend,
-    layer: Layer,
-    nodes: list[int],
-    feeds: Values,
-    ref: Array,
-    weights: Values,
-) -> Residual | None:
-    """Run quantised nodes without rounding activations, and again with their weights rounded anew."""
-    part, name = pairing.part, layer.end.result
-    unrounded = UnroundedModel(
-        part.model(nodes, feeds, {name: TensorSpec()}), dict(_fused_activations(pairing, nodes))
-    )
-    runner = Runner(Graph(unrounded.model), backend)
-    integers = pairing.quantization(name, part.types[name].dtype)
-    low, high = _range_of_result(pairing, layer)
-
-    def run(*, are_rounded_again: bool) -> Array:
-        made = runner.run(
-            feeds | unrounded.weights(are_rounded_again=are_rounded_again) | weights, pairing.source.seed
-        )
-        real = integers.real(made[name]) if integers else made[name]
-        return np.asarray(np.clip(pairing.decoded(name, real.astype(ref.dtype), dtype_of(ref)), low, high))
-
-    got, ref = run(are_rounded_again=False), np.clip(ref, low, high)
-    residual = _residual(got, ref, 0)
-    if residual is None or residual.worst_ratio <= 1:
-        return residual and residual._replace(has_rounding=True)
-    return _residual(got, ref, run(are_rounded_again=True) - got)
 
 
 def _range_of_result(pairing: Pairing, layer: Layer) -> KeptRange:

@@ -14,7 +14,7 @@ from tests.support.messages import facts, kinds
 from tests.support.models import build, normal, pair, save
 from verifier import verify
 from verifier.diagnosis.layer_check import SampleError
-from verifier.diagnosis.probes import Unproven
+from verifier.diagnosis.probes import Differs, Unproven
 
 MODELS = {
     "MatMul": ("y = MatMul(x, w)", (8, 32), (32, 32)),
@@ -251,6 +251,27 @@ def test_a_lost_row_of_an_lstm_fails(form, lost):
     assert (result.verdict, result.blame and result.blame.op) == (
         ("fail", "LSTM") if lost else ("pass", None)
     )
+
+
+@pytest.mark.parametrize("is_source_quantized", [False, True])
+def test_an_lstms_clip_that_no_sample_reaches_fails(is_source_quantized):
+    weights = dict(zip("wr", normal(2, 1, 256, 64) / 8, strict=True))
+    body, io = "y = LSTM<hidden_size=64{}>(x, w, r)", "(float[3,1,64] x) => (float[3,1,1,64] y)"
+    source, other = (build(body.format(clip), io, **weights) for clip in ("", ", clip=2.0"))
+    source = in_form(source, "dynamic") if is_source_quantized else source
+    quiet = [{"x": each["x"] / 8} for each in noise(3, 1, 64)]
+    result = verify(source, in_form(other, "dynamic"), inputs=quiet)
+    assert (result.verdict, result.blame.reason.facts["where"].kind) == ("fail", Differs.ON_OTHER_VALUES)
+
+
+@pytest.mark.parametrize("form", ["QDQ", "QOperator"])
+@pytest.mark.parametrize(("op", "passes"), [("LeakyRelu<alpha=0.1>", True), ("LeakyRelu<alpha=0.3>", False)])
+def test_a_quantized_activation_is_probed_beyond_the_samples_values(op, passes, form):
+    io = "(float[8,32] x) => (float[8,32] y)"
+    source, other = (build(f"y = {each}(x)", io) for each in ("LeakyRelu<alpha=0.1>", op))
+    positive = [{"x": np.abs(each["x"])} for each in noise(8, 32)]
+    other = in_form(other, form, noise(8, 32), activation_type=quantization.QuantType.QUInt8)
+    assert verify(source, other, inputs=positive).passed == passes
 
 
 def test_ops_that_only_move_quantized_integers_pass():
