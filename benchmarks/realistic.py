@@ -79,6 +79,12 @@ def ocr_rec():
     return [{"x": _planes(printed([line], (320, 48), 32), 127.5, 127.5)} for line in SENTENCES[:6]]
 
 
+def ocr_cls():
+    """Lines of text, every other one upside down, which is what the model tells."""
+    lines = (printed([line], (192, 48), 32).rotate(180 * at) for at, line in enumerate(SENTENCES))
+    return [{"x": _planes(line, 127.5, 127.5)} for line in lines]
+
+
 def yolo():
     """Ordinary portraits, every other one mirrored: two of the model's classes are faces."""
     photographs = ((Image.fromarray(getattr(data, name)()), square) for name, square in PORTRAITS)

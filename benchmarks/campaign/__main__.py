@@ -33,7 +33,7 @@ from tests.support.real_models import real_model
 from verifier import verify
 
 MODELS = ["minilm", "t5_encoder", "resnet50", "ocr_det", "ocr_rec"]
-ADDED_MODELS = ["yolo", "gtcrn", "dtln"]
+ADDED_MODELS = ["yolo", "gtcrn", "dtln", "ocr_cls"]
 ALL_FAULTS = FAULTS | ADDED_FAULTS
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import logging
+import math
 from collections import ChainMap
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -16,16 +18,21 @@ from onnx_seam.backends.runner import Monitor, Runner
 from onnx_seam.backends.time_limits import NO_TIME_LIMIT, time_limit_on_device
 from onnx_seam.chain.parts import Part, made_by
 from onnx_seam.chain.subgraphs import ActivationCache, SubgraphRunner
-from onnx_seam.compare.comparator import Fetch
+from onnx_seam.compare.comparator import Fetch, TensorComparator
 from onnx_seam.compare.half_precision import HalfPrecision
 from onnx_seam.compare.memory import Spill
 from onnx_seam.graph import protos
 from onnx_seam.graph.editing import forget_shapes
-from onnx_seam.graph.encoding import Encoding
+from onnx_seam.graph.encoding import Encoding, quant_params_of
 from onnx_seam.graph.index import Graph
+from onnx_seam.graph.quantization import QUANTIZING_OPS, tensor_quantized_by
 from onnx_seam.graph.storage.contexts import context_nodes
 from onnx_seam.graph.storage.model import Model
 from onnx_seam.graph.tensors import Array, Values
+from onnx_seam.graph.unrounded import UnroundedModel
+from onnx_seam.util.errors import LoadError, RunError
+
+logger = logging.getLogger(__name__)
 
 
 class Runtime(NamedTuple):
@@ -176,6 +183,38 @@ class Reference:
         ref = feeds | {name: value for name, value in results.items() if self.graph.has_tensor(name)}
         cache = ActivationCache(self.subgraphs, ChainMap(ref, feeds), seed)
         return Sample(number, seed, feeds, ref, cache.__getitem__, self.runtime.choice)
+
+    def own_rounding_db(self, samples: Iterable[Sample]) -> float:
+        """Return the SQNR of a quantised model's worst output against itself with no activation rounded.
+
+        A device that only rounds in its own way is about as far from the CPU. The figure is the best
+        sample's, and is infinite if nothing is rounded or it cannot be measured.
+        """
+        graph = self.graph
+        if QUANTIZING_OPS.isdisjoint(graph.op_types):
+            return math.inf
+        dtypes = {
+            n.output[0]: self.subgraphs.types[n.output[0]].dtype
+            for n in graph.nodes
+            if tensor_quantized_by(n)
+        }
+        scales = {name: quant_params_of(graph, name, dtype) for name, dtype in dtypes.items()}
+        ranges = {
+            name: each.real_range(dtypes[name]) for name, each in scales.items() if each and each.axis is None
+        }
+
+        def worst_db(sample: Sample) -> float:
+            made = runner.run(sample.feeds | unrounded.weights(), sample.seed)
+            comparator = TensorComparator(graph, sample.fetch)
+            return min(comparator.sqnr_db(name, made[name], sample.ref[name]) for name in graph.outputs)
+
+        try:
+            unrounded = UnroundedModel(graph.model, ranges)
+            runner = Runner(Graph(unrounded.model), self.runtime.backend)
+            return max(map(worst_db, samples))
+        except (LoadError, RunError) as error:
+            logger.info("Cannot run the source without its rounding: %s", error.cause)
+            return math.inf
 
     def release(self) -> None:
         """Let its sessions go."""

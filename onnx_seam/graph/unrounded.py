@@ -106,6 +106,8 @@ class UnroundedModel:
         kept = (node for node in self._new.nodes if self._constants.keys().isdisjoint(node.output))
         replace_nodes(proto.graph, kept)
         proto.graph.ClearField("value_info")
+        for output in proto.graph.output:  # quantised integers have become floats
+            output.ClearField("type")
         for declared in (proto.graph.initializer, proto.graph.input):
             remove_named(declared, self._constants)
         for name, value in self._constants.items():

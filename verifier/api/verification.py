@@ -233,13 +233,9 @@ class Verification:
         return bool(self._changes) or any(self._job.choice(part) != baseline for part in self._job.parts)
 
     def _losses_on_a_device(self) -> Iterator[Message]:
-        """Under a preset, ask of a poor output that the parts' own rounding account for it.
-
-        The parts of a quantised source show none on the CPU, so there `partition` too goes by the preset.
-        """
+        """Under a preset, ask of a poor output that the parts' own rounding account for it."""
         setup, sqnr = self._job.setup, least_output_db(self._results.typical_rows)
-        is_comparable = (self._conversions.quantized or setup.recorded) and not setup.has_own_limits
-        if is_comparable and sqnr < POOR_INT8_DB and self._is_better_on_the_cpu():
+        if not setup.has_own_limits and sqnr < POOR_INT8_DB and self._is_better_on_the_cpu():
             yield Inconclusive.WORSE_ON_DEVICE(sqnr=sqnr)
 
     def _is_better_on_the_cpu(self) -> bool:
@@ -251,7 +247,9 @@ class Verification:
         on_cpu = Candidate(job.reference, job.parts, is_user_supplied=True)
         sample = self._run.sampler.sample(fault.task)
         evaluation = evaluate(job.reference, on_cpu, [sample], job.setup.tolerances, isolate=False)
-        is_better = least_output_db(evaluation.rows) > least_output_db(fault.rows) + PROBE_WORSE_DB
+        # On the CPU, the parts of a quantised source round just as it does, which hides that rounding.
+        sqnr = min(least_output_db(evaluation.rows), job.reference.own_rounding_db([sample]))
+        is_better = sqnr > least_output_db(fault.rows) + PROBE_WORSE_DB
         return is_better and not evaluation.problems  # a compiled part runs only on its device
 
     def _open_executor(self) -> AbstractContextManager[Executor]:

@@ -34,7 +34,7 @@ from onnx_seam.graph import protos
 from onnx_seam.graph.index import Graph
 from onnx_seam.graph.ops import CONVERTERS, DATA_MOVEMENT, PRODUCTS
 from onnx_seam.graph.quantization import DYNAMIC_QUANTIZE, float_op
-from onnx_seam.graph.tensors import Value, Values, dtype_of, is_float
+from onnx_seam.graph.tensors import Value, dtype_of, is_float
 from onnx_seam.sensitivity.layer_runner import LayerRunner
 from onnx_seam.sensitivity.layers import Layer
 from onnx_seam.util.errors import RunError

@@ -63,7 +63,7 @@ class RoundingCheck:
     def __init__(
         self, pairing: Pairing, backend: Backend, layer: Layer, starts: Mapping[str, str], weights: Values
     ) -> None:
-        """`starts` are tensors of the part, each with the source's name. `weights` replace some of its own."""
+        """`starts` are tensors of the part, each with the source's name. `weights` replace its own."""
         self._pairing, self._backend, self._layer, self._weights = pairing, backend, layer, weights
         self._nodes, self._read = pairing.part.nodes_making([layer.end.op_output, layer.end.result], starts)
         self._source_nodes, self._source_read = pairing.source.subgraphs.nodes_making(

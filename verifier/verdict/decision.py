@@ -70,8 +70,8 @@ class Inconclusive(Kind):
         "runs only on the board. Give it a limit of its own, in a rule that does not excuse it."
     )
     WORSE_ON_DEVICE = (
-        "An output has only {sqnr:.3g} dB, and far more when the same parts run on the CPU, so their "
-        "rounding does not explain it. Say how much error is acceptable, with a limit such as --min-sqnr."
+        "An output has only {sqnr:.3g} dB, and the parts' own rounding, on the CPU, costs far less. "
+        "Say how much error is acceptable, with a limit such as --min-sqnr."
     )
     SATURATION = (
         "An output has only {sqnr:.3g} dB, and this CPU can saturate the uint8 x int8 sums in {part}. "

@@ -8,7 +8,7 @@ import math
 from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import pairwise
+from itertools import pairwise, starmap
 from typing import NamedTuple
 
 import numpy as np
@@ -27,7 +27,13 @@ from onnx_seam.compare.metrics import (
 )
 from onnx_seam.compare.results import CHAINED, ResultTable, TensorResult
 from onnx_seam.compare.runs import Candidate, ChainState, Reference, Runtime, without_inner_shapes
-from onnx_seam.compare.thresholds import MAX_HEADROOM, NEAR_LIMIT_RATIO, SEARCH_PERTURBATION
+from onnx_seam.compare.thresholds import (
+    MAX_HEADROOM,
+    NEAR_LIMIT_RATIO,
+    POOR_INT8_DB,
+    PROBE_WORSE_DB,
+    SEARCH_PERTURBATION,
+)
 from onnx_seam.compare.tolerances import Limits, Tolerances, read_tolerances
 from onnx_seam.graph.storage.model import Model
 from onnx_seam.graph.tensors import Value, Values
@@ -188,7 +194,20 @@ class PlanEvaluator:
         return self._tolerances is not None
 
     def _tolerances_for(self, parts: Sequence[Part]) -> Tolerances:
-        return self._tolerances or read_tolerances(ToleranceOptions(config=self.preset(parts)))
+        if self._tolerances:
+            return self._tolerances
+        preset = read_tolerances(ToleranceOptions(config=self.preset(parts)))
+        if (preset.general.min_sqnr or math.inf) >= POOR_INT8_DB:
+            return preset
+        # `verify` asks of a poor output that the source's own rounding account for it.
+        least = max(preset.general.min_sqnr or 0, min(POOR_INT8_DB, self._own_rounding_db - PROBE_WORSE_DB))
+        return replace(preset, general=replace(preset.general, min_sqnr=least))
+
+    @cached_property
+    def _own_rounding_db(self) -> float:
+        reference = Reference(self._source, self.cpu, [], compares_boundaries=False)
+        feeds = (sample | dict(self._fixed) for sample in self.samples)
+        return reference.own_rounding_db(starmap(reference.run, enumerate(feeds)))
 
     def limits_of(self, parts: Sequence[Part], boundaries: Container[str]) -> dict[str, Limits]:
         """Return the limits of the outputs and these boundaries, which may depend on the part and device."""

@@ -197,8 +197,16 @@ def test_a_wrong_layer_among_noisy_ones_is_blamed_and_its_report_can_be_written_
 
 
 @pytest.mark.slow
-def test_a_quantized_source_that_partition_accepts_on_a_noisy_device_passes_verify():
+@pytest.mark.parametrize(("range_factor", "is_explained"), [(1, False), (25, True)])
+def test_a_device_may_lose_only_what_a_quantized_sources_own_rounding_explains(range_factor, is_explained):
+    """A range that is 25 times too wide leaves about 10 steps, and rounding as bad as the device's error."""
     options = {"backend": SLOPPY, "provider": "npu=sim:y=0.2"}
-    partition(calibrated(build(BODY, IO, w=W)), **options)
-    result = verify("int8.onnx", "parts", **options)
-    assert result.verdict == "pass" and min(row.metrics.sqnr_db for row in result.rows) < 20
+    samples = [{"x": each["x"] * range_factor} for each in SAMPLES]
+    source = calibrated(build("h = MatMul(x, w)  y = MatMul(h, w)", IO, w=W), samples)
+    partition(source, "unchecked", min_sqnr=5, **options)
+    result = verify(source, "unchecked", config="int8", **options)
+    assert min(row.metrics.sqnr_db for row in result.rows) < 20
+    assert result.verdict == ("pass" if is_explained else "inconclusive")
+    partition(source, **options)
+    result = verify(source, "parts", **options)
+    assert result.passed and (min(row.metrics.sqnr_db for row in result.rows) < 20) == is_explained
