@@ -159,7 +159,7 @@ class TensorComparator:
             return metrics
         if is_float(dtype_of(ref)) and magnitude_of(ref).masked_from < math.inf:
             return metrics  # it holds the mask itself, whose padding is what matters
-        got_tokens, ref_tokens = (without_padding(side, self._tokens) for side in (got, ref))
+        got_tokens, ref_tokens = (without_padding(self._source, side, self._tokens) for side in (got, ref))
         if got_tokens is None or ref_tokens is None:
             return metrics
         unpadded = measured(got_tokens, ref_tokens)

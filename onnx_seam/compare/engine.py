@@ -108,7 +108,8 @@ class _ChainRun:
         inner_inputs = {name: sample.ref[name] for name in reference.inner_inputs}
         self._error_free = sample.feeds | inner_inputs | state.error_free
         self._chain = Stepper(candidate.parts, self._error_free | state.values, keep=state.pairs)
-        self._inexact = {name for name, value in state.values.items() if value is not sample.feeds.get(name)}
+        compared = state.values.items() if reference.compares_state else ()
+        self._inexact = {name for name, value in compared if not is_identical(value, sample.feeds.get(name))}
         self._half_dtypes = dict(state.half_dtypes)  # the half type that a tensor has been through
         self._rows: list[TensorResult] = []
         self._problems: list[Finding] = []
@@ -128,15 +129,23 @@ class _ChainRun:
     def finish(self) -> None:
         """Record the sample's results, and leave the state for whatever is evaluated next."""
         state, rows = self._state, self._rows
-        state.values |= next_state_inputs(self._chain.values, state.pairs)
-        state.error_free |= next_state_inputs(self._error_free, state.pairs)
         state.half_dtypes |= next_state_inputs(self._half_dtypes, state.pairs)
         state.encodings |= next_state_inputs(self._encodings.encodings, state.pairs)
+        for kept, made in ((state.values, self._chain.values), (state.error_free, self._error_free)):
+            for name, value in next_state_inputs(made, state.pairs).items():
+                old = kept[name] if name in kept else self._as_stored(name, value)
+                kept[name] = state.renew(name, old, value)
         self._excuse_boundaries()
         if all(row.metrics.status == "exact" for row in rows):
             rows = [row for row in rows if row.mode != ISOLATED]
         self._evaluation.diagnostics.merge(self._encodings.diagnostics)
         self._evaluation.add_sample(self._sample.number, rows, self._problems, self._tolerances)
+
+    def _as_stored(self, name: str, made: Value) -> Value:
+        """Return the first value of a state input, quantised as the output that renews it is."""
+        first: Value = self._sample.feeds.get(name)
+        encoding = self._state.encodings.get(name)
+        return encoding.encoded(first, dtype_of(made)) if encoding and is_float(dtype_of(first)) else first
 
     def _excuse_boundaries(self) -> None:
         """Pass the boundaries that a rule excuses, and those whose limit is only the outputs'.
@@ -274,17 +283,18 @@ class _ChainRun:
         """Measure each of a part's outputs that the reference has, and record the results."""
         reference, sample, rows = self._reference, self._sample, []
         for name in filter(self._ref.__contains__, outputs):
-            ref = self._ref[name]
+            got, ref = outputs[name], self._ref[name]
+            got, ref = sample.align(got, ref) if sample.align else (got, ref)
             metrics = self._comparator.measure(
                 name,
-                outputs[name],
+                got,
                 ref,
                 self._limits(name, part),
                 encoding=self._encodings.of_output(part, name, ref, outputs),
                 precision=half,
                 is_output=name in reference.predictions,
             )
-            self._compare_tokens(name, metrics, outputs[name], ref, mode)
+            self._compare_tokens(name, metrics, got, ref, mode)
             role = "output" if name in reference.outputs else "boundary"
             rows.append(
                 TensorResult(
@@ -301,7 +311,7 @@ class _ChainRun:
             return
         picked, wanted = sample.tokens.pick(got), sample.tokens.pick(ref)
         set_agreement(metrics, picked, wanted)
-        for row in np.flatnonzero(picked != wanted)[:1] if mode == CHAINED else ():
+        for row in np.flatnonzero(picked != wanted)[:1] if mode != ISOLATED else ():
             miss = TokenMiss(sample.step or 0, sample.number, int(wanted[row]), int(picked[row]))
             evaluation.first_miss = min(evaluation.first_miss or miss, miss)
 

@@ -8,6 +8,7 @@ import numpy as np
 from onnx import NodeProto
 
 from onnx_seam.compare.thresholds import MASKED_PROBABILITY
+from onnx_seam.data.caches import CACHE_NAME
 from onnx_seam.graph.index import Graph
 from onnx_seam.graph.ops import SHAPE_OPS
 from onnx_seam.graph.tensors import Array, Value
@@ -43,11 +44,15 @@ def find_tokens(source: Graph, fetch: Callable[[str], Value]) -> Array | None:
     return None
 
 
-def without_padding(value: Array, tokens: Array) -> Array | None:
+def without_padding(source: Graph, value: Array, tokens: Array) -> Array | None:
     """Return a tensor's values at the tokens, one after another; or None if it has no such axis."""
     batch, length = tokens.shape
     # With two axes, it may be a pooled vector that happens to be as long.
-    if value.ndim < 3 or len(value) != batch or length not in value.shape[1:]:
+    # A decoder's mask is as long as its cache, and its hidden states may happen to be as wide.
+    has_cache = any(
+        len(spec.shape or ()) > 3 or CACHE_NAME.search(name) for name, spec in source.inputs.items()
+    )
+    if value.ndim < 3 or len(value) != batch or length not in value.shape[1 : -1 if has_cache else None]:
         return None
     return np.asarray(np.moveaxis(value, value.shape.index(length, 1), 1)[tokens])
 

@@ -28,7 +28,7 @@ from onnx_seam.graph.index import Graph
 from onnx_seam.graph.quantization import QUANTIZING_OPS, tensor_quantized_by
 from onnx_seam.graph.storage.contexts import context_nodes
 from onnx_seam.graph.storage.model import Model
-from onnx_seam.graph.tensors import Array, Values
+from onnx_seam.graph.tensors import Array, Value, Values
 from onnx_seam.graph.unrounded import UnroundedModel
 from onnx_seam.util.errors import LoadError, RunError
 
@@ -72,6 +72,8 @@ class ChainState:
     """
 
     pairs: Mapping[str, str] = field(default_factory=dict)  # the outputs to keep, each with its next name
+    # The next value of such a name, from its last one and the output, which may hold only new rows.
+    renew: Callable[[str, Value, Value], Value] = lambda name, old, made: made
     values: Values = field(default_factory=dict)
     error_free: Values = field(default_factory=dict)  # the reference's values, in the candidate's encoding
     half_dtypes: dict[str, int] = field(default_factory=dict)  # the half type that a value has been through
@@ -103,6 +105,8 @@ class Sample:
     step: int | None = None  # in a loop
     state: ChainState | None = None  # the candidate starts from it, and brings it up to date
     tokens: TokenPicker | None = None
+    # Cuts an output and the reference's down to the same tokens, where only one of them keeps a cache.
+    align: Callable[[Value, Value], tuple[Value, Value]] | None = None
     is_edge_case: bool = False  # its limits allow for more rounding
     noise_atols: Mapping[str, float] = field(default_factory=dict)  # for the tensors that rounding decides
     # Gives a part's outputs as a board recorded them, or None. It also gets the outputs expected.
@@ -120,6 +124,7 @@ class Reference:
     is_partial: bool = False  # they are a piece of the model
     state: Collection[str] = ()  # the outputs that a loop feeds back
     compares_boundaries: bool = True
+    compares_state: bool = True  # not if only one side has any
     typing: BackendChoice | None = None  # what can type the graph's ops, if the runtime cannot
 
     @cached_property
@@ -134,7 +139,7 @@ class Reference:
     def outputs(self) -> list[str]:
         """The model's outputs; or for a piece of it, where that ends."""
         if not self.is_partial:
-            return list(self.graph.outputs)
+            return [name for name in self.graph.outputs if self.compares_state or name not in self.state]
         read = {name for part in self.parts for name in part.inputs} - self.graph.outputs.keys()
         made = dict.fromkeys(name for part in self.parts for name in part.outputs)
         return [name for name in made if name not in read and self.graph.has_tensor(name)]

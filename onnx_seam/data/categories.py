@@ -1,22 +1,16 @@
-"""Trace each encoder of a scikit-learn pipeline back to the input columns that hold its categories.
-
-`FlatGraph`, on which this is done, serves to find the other roles of inputs too.
-"""
+"""Trace each encoder of a scikit-learn pipeline back to the input columns that hold its categories."""
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Iterator
-from functools import cached_property
 from typing import Any
 
-from onnx import NodeProto, TensorProto, inliner, numpy_helper
+from onnx import NodeProto, TensorProto, numpy_helper
 
+from onnx_seam.data.flat_graph import FlatGraph
 from onnx_seam.graph import protos
-from onnx_seam.graph.index import Graph
 from onnx_seam.graph.ops import ORDER_PRESERVING
 from onnx_seam.graph.storage.model import is_on_disk
-from onnx_seam.shapes.inference import Types, infer_types
 
 Column = int | None  # a place on the last axis; None is all of them
 Categories = dict[Column, list[Any]]
@@ -28,38 +22,6 @@ _KEY_ATTRIBUTES = {
     "TfIdfVectorizer": ("pool_strings", "pool_int64s"),
 }
 _COLUMN_PRESERVING = ORDER_PRESERVING | {"Imputer", "StringNormalizer", "Tokenizer"}
-
-
-class FlatGraph:
-    """All of a model's nodes, those in functions and subgraphs too, with each tensor's producer and readers.
-
-    Scopes are ignored, since a wrong guess about an input costs only another attempt.
-    """
-
-    def __init__(self, graph: Graph) -> None:
-        self._graph, self.inputs = graph, graph.inputs
-        proto = graph.model.proto
-        if proto.functions:
-            with contextlib.suppress(Exception):
-                proto = inliner.inline_local_functions(proto)
-        self.nodes = list(protos.nested_nodes(proto.graph.node))
-        self.producers = {name: node for node in self.nodes for name in node.output}
-        self.readers: dict[str, list[tuple[NodeProto, int]]] = {}  # each with the operand's position
-        for node in self.nodes:
-            for position, name in enumerate(node.input):
-                self.readers.setdefault(name, []).append((node, position))
-        self._weights = {t.name: t for body in protos.all_graphs(proto) for t in body.initializer}
-
-    @cached_property
-    def types(self) -> Types:
-        return infer_types(self._graph)
-
-    def constant(self, name: str) -> TensorProto | None:
-        return (
-            protos.constant_tensor(self.producers[name])
-            if name in self.producers
-            else self._weights.get(name)
-        )
 
 
 def find_categories(flat: FlatGraph) -> dict[str, Categories]:

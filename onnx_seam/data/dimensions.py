@@ -11,10 +11,11 @@ from typing import Any, NamedTuple
 from onnx import NodeProto
 
 from onnx_seam.backends.runner import Monitor
+from onnx_seam.data.caches import CACHE_NAME, ENCODER_NAME, Update
 from onnx_seam.data.roles import InputRole
 from onnx_seam.graph import protos
 from onnx_seam.graph.index import Graph
-from onnx_seam.graph.tensors import Dim, TensorSpec, Values
+from onnx_seam.graph.tensors import Dim, TensorSpec, Values, is_float
 from onnx_seam.util.notation import evaluate_formula
 
 Shapes = dict[str, tuple[int, ...]]
@@ -40,11 +41,23 @@ FIRST_CHOICES = (SizeChoice(2, 12, 64, 3), SizeChoice(3, 7, 96, 5), SizeChoice(2
 VARIANTS = len(FIRST_CHOICES)  # sample `index` has the sizes of variant `index % VARIANTS`
 
 
+def find_sequence(data: Mapping[str, TensorSpec]) -> tuple[str, int] | None:
+    """Return the first of these inputs that has a sequence of tokens or frames, and the axis of that."""
+    for name, spec in data.items():
+        shape = spec.shape or ()
+        # With two axes, floats are a batch of single frames unless the second is open.
+        is_sequence = len(shape) == 2 and not (is_float(spec.dtype) and isinstance(shape[1], int))
+        if (is_sequence or len(shape) in (3, 4)) and not ENCODER_NAME.search(name):
+            return name, 2 if len(shape) == 4 else 1  # states that are split by head have those first
+    return None
+
+
 class Dimensions:
     """Groups the inputs' dimensions by which must be equal, and turns a SizeChoice into shapes.
 
     Dimensions with one key get one size. The key is the symbol, or else comes from the dimension's kind.
-    `declared` has the model's own shapes, and `fixed` those with the user's sizes too.
+    `declared` has the model's own shapes, and `fixed` those with the user's sizes too. A prompt leaves room
+    in a cache of fixed size for `later_tokens` more.
     """
 
     def __init__(
@@ -52,6 +65,7 @@ class Dimensions:
         declared: Mapping[str, TensorSpec],
         fixed: Mapping[str, TensorSpec],
         roles: Mapping[str, InputRole],
+        later_tokens: int = 0,
     ) -> None:
         self._shapes = {name: spec.leaf.shape for name, spec in fixed.items()}
         self._kinds: dict[str, str] = {}  # by key
@@ -61,13 +75,26 @@ class Dimensions:
         self.caches = {
             name
             for name, shape in self._shapes.items()
-            if shape and (roles[name].is_cache or re.search("past|cache", name.lower()))
+            if shape and (roles[name].cache or CACHE_NAME.search(name)) and not roles[name].count
         }
-        self._has_a_window = any(roles[name].is_window for name in self.caches)
+        uses = {name: cache for name in self.caches if (cache := roles[name].cache)}
+        self._has_fixed_cache = any(
+            roles[name].sizes.get(c.axis, roles[name].sizes.get(-2)) for name, c in uses.items()
+        )
         masks = [name for name in declared if roles[name].kind == "mask" and name not in self.caches]
         others = [name for name in declared if name not in self.caches and name not in masks]
         for name in (*others, *sorted(self.caches), *masks):
             self._assign(name, declared[name].leaf.shape, roles[name])
+        self._later_tokens = later_tokens
+        self.sequence = find_sequence({name: declared[name] for name in others if not roles[name].count})
+        # The most tokens that the caches hold, if they are filled by a count and do not grow.
+        counts = [role.count for role in roles.values() if role.count and role.count.addresses_cache]
+        filled = (
+            self._keys[name][cache.axis] for name, cache in uses.items() if cache.update != Update.WHOLE
+        )
+        sizes = [*map(self._pinned.get, filled), *(count.limit for count in counts)] if counts else []
+        grows = any(kind == "past" and key not in self._pinned for key, kind in self._kinds.items())
+        self.capacity = None if grows else min(filter(None, sizes), default=None)
 
     def _assign(self, name: str, declared: tuple[Dim, ...] | None, role: InputRole) -> None:
         """Give each axis of an input its key and its kind, and pin the sizes that are already known."""
@@ -100,7 +127,7 @@ class Dimensions:
             return "batch"
         if name in self.caches:
             return "past"
-        has_a_past = self._has_a_window or "past" in self._kinds.values()
+        has_a_past = self._has_fixed_cache or "past" in self._kinds.values()
         if role.kind == "mask" and axis == len(shape) - 1 and has_a_past:
             return "total"
         return "side" if len(shape) >= 4 and role.kind != "mask" else "length"
@@ -116,6 +143,9 @@ class Dimensions:
         if known:
             other._pinned = dict.fromkeys(batches, known[0]) | other._pinned
         return other
+
+    def is_batch(self, name: str, axis: int) -> bool:
+        return self._kinds[self._keys[name][axis]] == "batch"
 
     def free_axes(self, name: str) -> list[int]:
         """Return the dynamic axes of an input that are neither its batch nor dictated by a weight."""
@@ -139,14 +169,20 @@ class Dimensions:
                     unnamed.append(name)
         return symbols, list(dict.fromkeys(unnamed))
 
-    def past_length(self, shapes: Shapes) -> int:
-        """Return how many tokens these shapes put in the cache before the new ones."""
-        past, total, new = (
-            next((size for _, size in self._sizes_of_kind(kind, shapes)), 0)
-            for kind in ("past", "total", "length")
+    def new_length(self, shapes: Shapes) -> int:
+        """Return how many tokens these shapes add to a cache."""
+        return shapes[self.sequence[0]][self.sequence[1]] if self.sequence else 1
+
+    def past_length(self, shapes: Shapes, number: int) -> int:
+        """Return how many tokens sample `number`, with these shapes, has in the cache before the new ones."""
+        new = self.new_length(shapes)
+        if self.capacity:  # half full, empty, and then full
+            return max(self.capacity - new, 0) * (1, 0, 2)[number % VARIANTS] // 2
+        past, total = (
+            next((size for _, size in self._sizes_of_kind(kind, shapes)), 0) for kind in ("past", "total")
         )
         # Where every cache is a window, only the mask says how many tokens have gone by.
-        return past if "past" in self._kinds.values() else max(total - (new or 1), 0)
+        return past if "past" in self._kinds.values() else max(total - new, 0)
 
     def sequence_length(self, name: str, shapes: Shapes) -> int:
         """Return the length of the sequence that the input `name` measures."""
@@ -178,7 +214,7 @@ class Dimensions:
         choices = list(_size_choices(FIRST_CHOICES[variant], other_sizes))
         cache_kind = "past" if "past" in self._kinds.values() else "total"
         has_a_past = any(kind == cache_kind and key not in self._pinned for key, kind in self._kinds.items())
-        for choice in _cache_choices(variant, choices) if has_a_past else choices:
+        for choice in _cache_choices(variant, choices) if has_a_past or self.capacity else choices:
             shapes = self.shapes(choice)
             if max(map(math.prod, shapes.values()), default=0) <= max(_MAX_SEARCHED_ELEMENTS, first_largest):
                 found.setdefault(tuple(shapes.values()), choice)
@@ -205,10 +241,16 @@ class Dimensions:
                 if kind in used and choice.spread:
                     sizes[key] += used[kind] % 3 * (32 if kind == "side" else 2)
                     used[kind] += 1
+                if self.capacity and self.sequence and key == self._keys[self.sequence[0]][self.sequence[1]]:
+                    sizes[key] = max(
+                        min(sizes[key], self.capacity - (self._later_tokens or self.capacity // 4)), 1
+                    )
             first.setdefault(kind, sizes.get(key, 0))
         for key, kind in self._kinds.items():
             if key not in self._pinned and kind == "total":
-                sizes[key] = first.get("past", choice.past) + first.get("length", first.get("side", 1))
+                sizes[key] = self.capacity or first.get("past", choice.past) + first.get(
+                    "length", first.get("side", 1)
+                )
             elif key not in self._pinned and not key.isidentifier():
                 sizes[key] = evaluate_formula(key, sizes) or sizes[key]
         lengths = [key for key, kind in self._kinds.items() if kind in used and key not in self._pinned]

@@ -68,7 +68,7 @@ def _odd_sizes(first: SizeChoice, step: int) -> list[SizeChoice]:
 
     Halving 65 and rounding up keeps it odd at every depth, and so does halving 63 and rounding down.
     """
-    side, length = (size + step * (1 + size % 2) for size in (first.side, first.length))
+    side, length = (max(size + step * (1 + size % 2), 1) for size in (first.side, first.length))
     return [
         first._replace(side=side, length=length),
         first._replace(side=side),
@@ -105,7 +105,9 @@ class InputGenerator:
         seed: int = 0,
         ranges: Settings = None,
         values: Settings = None,
+        later_tokens: int = 0,
     ) -> None:
+        """`later_tokens` is how many a loop will add to the cache after the generated ones."""
         self._graph, self._seed = graph, seed
         every = graph.inputs | graph.defaults | dict(specs or {})
         self._ranges = {
@@ -119,7 +121,7 @@ class InputGenerator:
         self._positions = {name: position for position, name in enumerate(self._specs)}
         self._roles = dict.fromkeys(self._specs, InputRole()) | find_roles(graph)
         declared = {name: (graph.inputs | graph.defaults)[name] for name in self._specs}
-        self._dimensions = Dimensions(declared, self._specs, self._roles)
+        self._dimensions = Dimensions(declared, self._specs, self._roles, later_tokens)
         self._weight_sizes = weight_sizes(graph)
         self._pooling = PoolingCheck(graph)
         self._working: dict[int, tuple[str, SizeChoice]] = {}  # by variant: the style and the sizes that ran

@@ -111,6 +111,13 @@ def _put_categories(array: Array, context: FillContext) -> None:
 def _random_integers(dtype: int, context: FillContext) -> Any:
     """Return integers that suit the input's role, as an array or a scalar that broadcasts to its shape."""
     role, shape, rng = context.role, context.shapes[context.name], context.rng
+    if count := role.count:
+        dimensions, shapes = context.dimensions, context.shapes
+        past = dimensions.past_length(shapes, context.number)
+        values = count.value(past, dimensions.new_length(shapes)) + (
+            np.arange(shape[-1]) if count.is_per_token else 0
+        )
+        return values % role.limit if role.limit and count.is_per_token else values
     if context.style in ("ones", "zeros"):
         return int(context.style == "ones")
     if role.kind == "length":
@@ -121,7 +128,7 @@ def _random_integers(dtype: int, context: FillContext) -> Any:
         lengths.flat[:1] = longest
         return lengths
     if role.kind == "position" and shape:
-        positions = context.dimensions.past_length(context.shapes) + np.arange(shape[-1])
+        positions = context.dimensions.past_length(context.shapes, context.number) + np.arange(shape[-1])
         return positions % role.limit if role.limit else positions
     if role.kind == "choice":
         first = role.compared[0]
@@ -169,7 +176,9 @@ def _random_mask(context: FillContext) -> Array:
     """Return true for tokens, with rows padded at their ends. Some row of some sample is full."""
     shape = context.shapes[context.name]
     # Where the sum of a mask is the end of the cache, padding would have the new tokens overwrite the past.
-    ends_the_cache = context.role.gives_cache_length and context.dimensions.past_length(context.shapes) > 0
+    ends_the_cache = (
+        context.role.gives_cache_length and context.dimensions.past_length(context.shapes, context.number) > 0
+    )
     if not shape or context.style == "plain" or ends_the_cache:
         return np.ones(shape, bool)
     lengths = context.rng.integers((shape[-1] + 1) // 2, max(shape[-1], 2), (*shape[:-1], 1))

@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
-import math
 import re
 from collections import Counter
-from collections.abc import Callable, Container
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 from onnx import NodeProto, TensorProto, numpy_helper
 
 from onnx_seam.backends.sliding_window_cache import window_of
-from onnx_seam.data.categories import Categories, FlatGraph, find_categories
+from onnx_seam.data.caches import CACHE_OPERANDS, Cache, TokenCount, find_caches, find_counts
+from onnx_seam.data.categories import Categories, find_categories
+from onnx_seam.data.flat_graph import FlatGraph
 from onnx_seam.graph import protos
 from onnx_seam.graph.index import Graph
-from onnx_seam.graph.ops import CONVERTERS, COPIES, ORDER_PRESERVING, SELECTING
+from onnx_seam.graph.ops import CONVERTERS, COPIES, SELECTING
 from onnx_seam.graph.storage.model import is_on_disk
 from onnx_seam.graph.tensors import TensorSpec, is_float, is_integer
 
@@ -47,15 +47,11 @@ _KIND_BY_NAME = {
     "rate": r"^sr$|sampl\w*_rate",
     "positive": r"scale|speed|temperature|sigma|(^|_)(std|var|variance)($|_)",
 }
+_BIAS_OPERANDS = {("", "Attention", 3), ("com.microsoft", "MultiHeadAttention", 5)}
+_BIAS_OPERANDS |= {("com.microsoft", "GroupQueryAttention", 10)}
 _BROADCASTING = ("Add", "Sub", "Mul", "Div", "LayerNormalization", "RMSNormalization")
 _KIND_ORDER = ("length", "mask", "positive", "count")
-# By domain and op: the operands that hold the past keys and the past values.
-_CACHE_OPERANDS = {
-    ("com.microsoft", "GroupQueryAttention"): (3, 4),
-    ("com.microsoft", "SparseAttention"): (3, 4),
-    ("com.microsoft", "MultiHeadAttention"): (6, 7),
-    ("", "Attention"): (4, 5),
-}
+_OPEN_CAPACITY = 128  # tokens, for a cache that is written in place and whose size is left open
 _QUERY, _KEY, _VALUE = range(3)
 LastAxis = Callable[[str], tuple[int, bool] | None]  # its size, and whether that is one head's alone
 
@@ -68,8 +64,9 @@ class InputRole:
     may_branch: bool = False  # the model has an If, which the input's values may decide
     is_inverted: bool = False  # a mask that is true where tokens are to be ignored
     gives_cache_length: bool = False  # a mask whose sum tells an attention node where its cache ends
-    is_cache: bool = False  # an attention node reads it as past keys or values
-    is_window: bool = False  # a cache whose length is its capacity, however many tokens have gone by
+    is_additive: bool = False  # a mask that is added to attention's scores
+    cache: Cache | None = None  # if attention reads it as past keys or values
+    count: TokenCount | None = None  # if it counts a decoder's tokens
     limit: int | None = None  # an index stays below it
     compared: list[float] = field(default_factory=list)  # constants that the input is tested against
     sizes: dict[int, int] = field(default_factory=dict)  # by axis: what a weight needs a dynamic size to be
@@ -81,6 +78,14 @@ def find_roles(graph: Graph) -> dict[str, InputRole]:
     flat = FlatGraph(graph)
     uses, categories = _UseAnalysis(flat), find_categories(flat)
     roles = {name: uses.role_of(name, spec.leaf) for name, spec in graph.inputs.items()}
+    caches = find_caches(flat)
+    for name, cache in caches.items():
+        roles[name].cache = cache
+        if not cache.can_grow and not isinstance((graph.inputs[name].shape or ())[cache.axis], int):
+            roles[name].sizes[cache.axis] = _OPEN_CAPACITY
+    tables = {name: role.limit for name, role in roles.items() if role.limit and role.kind == "index"}
+    for name, count in find_counts(flat, caches, tables).items():
+        roles[name].count, roles[name].kind = count, "position" if count.is_per_token else "count"
     ops = {node.op_type for node in protos.all_nodes(graph.model.proto)}
     has_tokens = any(role.limit for role in roles.values())
     for name, role in roles.items():
@@ -108,7 +113,7 @@ class _UseAnalysis:
     def role_of(self, name: str, spec: TensorSpec) -> InputRole:
         """Visit every reader of an input, through the ops that pass its values on."""
         role, kinds = InputRole(sizes=self._required_sizes(name)), set()
-        self._record_cache_use(role, name, spec)
+        self._record_cache_sizes(role, name, spec)
         pending, seen = [(name, 0)], {name}
         while pending:
             current, offset = pending.pop()
@@ -118,6 +123,8 @@ class _UseAnalysis:
                     if onward and onward not in seen:
                         seen.add(onward)
                         pending.append((onward, offset + shift))
+        kinds.add("mask" if role.is_additive else "")
+        role.is_additive &= is_float(spec.dtype)
         role.kind = _choose_kind(role, kinds, name, spec)
         return role
 
@@ -129,7 +136,7 @@ class _UseAnalysis:
             body = next(protos.bodies(node), None)
             return [(value.name, 0) for value in (body.input[position : position + 1] if body else ())]
         if integer and (node.op_type == "Add" or (node.op_type, position) == ("Sub", 0)):
-            added = self._scalar(node.input[1 - position])
+            added = self._flat.scalar(node.input[1 - position])
             if added is not None and abs(added) < 2**31:
                 return [(node.output[0], int(added if node.op_type == "Add" else -added))]
         return []
@@ -146,8 +153,12 @@ class _UseAnalysis:
                 role.limit = min(int(rows) - offset, role.limit or int(rows) - offset)
             return "index"
         if op in ("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"):
-            other = self._scalar(node.input[1 - position])
-            if other is None and op == "Equal" and (count := self._class_count(node.input[1 - position])):
+            other = self._flat.scalar(node.input[1 - position])
+            if (
+                other is None
+                and op == "Equal"
+                and (count := self._flat.range_length(node.input[1 - position]))
+            ):
                 role.limit = (
                     min(count - offset, role.limit or count - offset) if count > offset else role.limit
                 )
@@ -156,34 +167,35 @@ class _UseAnalysis:
                 return "" if op == "Equal" else "length"
             if op == "Equal" and other - offset not in role.compared:
                 role.compared.append(other - offset)
-        if (op, position) == ("Where", 0) and self._scalar(node.input[2]) is None:
-            role.is_inverted |= self._scalar(node.input[1]) is not None
-        inverted = (op, position) == ("Sub", 1) and self._scalar(node.input[0]) == 1
+        role.is_additive |= self._adds_to_scores(node, position)
+        if (op, position) == ("Where", 0) and self._flat.scalar(node.input[2]) is None:
+            role.is_inverted |= self._flat.scalar(node.input[1]) is not None
+        inverted = (op, position) == ("Sub", 1) and self._flat.scalar(node.input[0]) == 1
         as_flags = op == "Cast" and protos.attribute(node, "to") == TensorProto.BOOL
         return "mask" if inverted or as_flags else _KIND_BY_USE.get((op, position), "")
+
+    def _adds_to_scores(self, node: NodeProto, position: int) -> bool:
+        """Tell whether an operand is added to attention's scores, by a fused op or just before a Softmax."""
+        flat = self._flat
+        if node.op_type != "Add" or node.input[1 - position] not in flat.producers:
+            return (protos.domain_of(node), node.op_type, position) in _BIAS_OPERANDS
+        softmaxes = (
+            each
+            for each, _ in flat.uses(flat.downstream(node.output[0], CONVERTERS))
+            if each.op_type == "Softmax"
+        )
+        weights = [name for each in softmaxes for name in flat.downstream(each.output[0], CONVERTERS)]
+        return any(each.op_type == "MatMul" for each, _ in flat.uses(weights))
 
     def _table_rows(self, node: NodeProto, position: int) -> float | None:
         """Return the number of rows in the table that a node's operand indexes, if that is known."""
         if node.op_type == "OneHot":
-            return self._scalar(node.input[1])
+            return self._flat.scalar(node.input[1])
         table = _FUSED_TABLES.get((node.op_type, position), 0)
         shape = self._shape(node.input[table]) if table < len(node.input) else ()
         axis = protos.attribute(node, "axis", protos.attribute(node, "gather_axis", 0))
         rows = shape[axis] if -len(shape) <= axis < len(shape) else None
         return rows if isinstance(rows, int) else None
-
-    def _class_count(self, name: str) -> int:
-        """Return N if a tensor holds 0 to N - 1, with which ids are compared for one-hot rows; or else 0."""
-        name, tensor = self._origin(name, ORDER_PRESERVING)
-        maker = self._flat.producers.get(name)
-        if maker is not None and maker.op_type == "Range":
-            return max(int(self._scalar(maker.input[1]) or 0), 0)
-        if tensor is None or math.prod(tensor.dims) != max(tensor.dims, default=0):
-            return 0
-        # One that is large enough to stay on disk is no list of special tokens.
-        count = math.prod(tensor.dims)
-        is_count = is_on_disk(tensor) or np.array_equal(numpy_helper.to_array(tensor).ravel(), range(count))
-        return count if is_count else 0
 
     def _required_sizes(self, name: str) -> dict[int, int]:
         """Return, by axis, the sizes that an input must have to match the weights that it meets."""
@@ -207,20 +219,19 @@ class _UseAnalysis:
                 sizes[-1] = shape[-1]
         return sizes
 
-    def _record_cache_use(self, role: InputRole, name: str, spec: TensorSpec) -> None:
-        """If an attention node reads the input as its cache, add that and the cache's sizes to `role`."""
+    def _record_cache_sizes(self, role: InputRole, name: str, spec: TensorSpec) -> None:
+        """If an attention node reads the input as its cache, add the cache's sizes to `role`."""
         for node, position in self._flat.readers.get(name, ()):
-            if position in _CACHE_OPERANDS.get((protos.domain_of(node), node.op_type), ()):
-                role.is_cache = True
+            if position in CACHE_OPERANDS.get((protos.domain_of(node), node.op_type), ()):
                 is_dynamic = spec.shape and not isinstance(spec.shape[-1], int)
                 if is_dynamic and (size := _head_size(node, position, self._last_axis)):
                     role.sizes[-1] = size
                 if window := window_of(node):
-                    role.is_window, role.sizes[-2] = True, window
+                    role.sizes[-2] = window
 
     def _last_axis(self, name: str) -> tuple[int, bool] | None:
         """Return a tensor's last size, and whether the heads have an axis of their own."""
-        producer = self._flat.producers.get(self._origin(name, COPIES | {"Add"})[0])
+        producer = self._flat.producers.get(self._flat.origin(name, COPIES | {"Add"}))
         if producer is not None and producer.op_type in ("MatMul", "MatMulNBits"):
             width = protos.attribute(producer, "N") or (None, *self._shape(producer.input[1]))[-1]
             if isinstance(width, int) and producer.input[1] not in self._flat.inputs:
@@ -228,48 +239,31 @@ class _UseAnalysis:
         shape = self._flat.types.get(name, TensorSpec()).shape
         return (shape[-1], len(shape) == 4) if shape and isinstance(shape[-1], int) else None
 
-    def _origin(self, name: str, through: Container[str]) -> tuple[str, TensorProto | None]:
-        """Follow a tensor back through these ops. Return its name there, and its value if it is constant."""
-        for _ in range(8):
-            node = self._flat.producers.get(name)
-            if node is None or node.op_type not in through or not node.input:
-                break
-            name = node.input[0]
-        return name, self._flat.constant(name)
-
     def _shape(self, name: str) -> tuple[Any, ...]:
         """Return the shape of a weight, of a view of one or of an input; or () if it is none of those."""
-        name, tensor = self._origin(name, CONVERTERS)
-        if tensor is not None:
+        name = self._flat.origin(name, CONVERTERS)
+        if (tensor := self._flat.constant(name)) is not None:
             return tuple(tensor.dims)
         # A table that is tied to the output's weight is a view of that.
         producer = self._flat.producers.get(name)
         if (
             producer is not None
             and producer.op_type == "Transpose"
-            and (shape := self._stored_shape(producer.input[0]))
+            and (shape := self._flat.stored_shape(producer.input[0]))
         ):
             order = protos.attribute(producer, "perm", range(len(shape))[::-1])
             return tuple(shape[axis] for axis in order if axis < len(shape))
-        if producer is not None and producer.op_type == "Reshape" and self._stored_shape(producer.input[0]):
-            sizes = self._origin(producer.input[-1], ("Identity",))[1]
+        if (
+            producer is not None
+            and producer.op_type == "Reshape"
+            and self._flat.stored_shape(producer.input[0])
+        ):
+            sizes = self._flat.constant(self._flat.origin(producer.input[-1], ("Identity",)))
             if sizes is not None and sizes.data_type == TensorProto.INT64 and not is_on_disk(sizes):
                 return tuple(
                     size if size > 0 else None for size in numpy_helper.to_array(sizes).ravel().tolist()
                 )
         return self._flat.inputs.get(name, TensorSpec()).shape or ()
-
-    def _stored_shape(self, name: str) -> tuple[int, ...]:
-        _, tensor = self._origin(name, CONVERTERS)
-        return () if tensor is None else tuple(tensor.dims)
-
-    def _scalar(self, name: str) -> float | None:
-        """Return a tensor's value, if it is a constant with one number."""
-        _, tensor = self._origin(name, ("Cast", "CastLike", "Identity", "Unsqueeze", "Reshape"))
-        if tensor is None or is_on_disk(tensor) or set(tensor.dims) - {1}:
-            return None
-        value = numpy_helper.to_array(tensor).item()
-        return max(-(2**62), min(value, 2**62)) if isinstance(value, int | float) and value == value else None
 
 
 def _choose_kind(role: InputRole, kinds: set[str], name: str, spec: TensorSpec) -> str:
@@ -295,7 +289,7 @@ def _choose_kind(role: InputRole, kinds: set[str], name: str, spec: TensorSpec) 
 
 def _head_size(attention: NodeProto, cache_operand: int, last_axis: LastAxis) -> int | None:
     """Return the last size of a cache: the width of what is appended to it, over the number of heads."""
-    is_values = _CACHE_OPERANDS[protos.domain_of(attention), attention.op_type].index(cache_operand)
+    is_values = CACHE_OPERANDS[protos.domain_of(attention), attention.op_type].index(cache_operand)
     query_heads = protos.attribute(attention, "num_heads", 0) or protos.attribute(attention, "q_num_heads", 0)
     heads = protos.attribute(attention, "kv_num_heads", query_heads)
     if attention.input[_KEY]:

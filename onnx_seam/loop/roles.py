@@ -3,22 +3,20 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass
-from enum import Enum, auto
 from typing import NamedTuple
 
 from onnx import TensorProto
 
-from onnx_seam.data.dimensions import Dimensions
+from onnx_seam.data.caches import COUNTS, ENCODER_NAME, TOKENS_NAME, Cache, TokenCount, Update, count_by_name
+from onnx_seam.data.dimensions import Dimensions, find_sequence
 from onnx_seam.data.roles import InputRole, find_roles
 from onnx_seam.graph.index import Graph
 from onnx_seam.graph.tensors import TensorSpec, is_float, is_integer
-from onnx_seam.loop.state import find_pairs, looks_like_state, pair_by_type
+from onnx_seam.loop.state import find_pairs, looks_like_state, new_rows_axis, pair_by_type
 from onnx_seam.util.messages import Kind, Message, command_line, quoted
 from onnx_seam.util.notation import Settings
-
-_ENCODER_NAME = re.compile("encoder|cross", re.IGNORECASE)
 
 
 class LoopWarning(Kind):
@@ -31,21 +29,6 @@ class LoopWarning(Kind):
     POSSIBLE_PAIR = (
         "nothing is fed back to {listed}, though an output has the same type; if it is state, add {flag}"
     )
-
-
-class TokenCount(Enum):
-    """What an input that counts tokens holds."""
-
-    PAST = auto()
-    TOTAL = auto()
-    LAST_INDEX = auto()
-
-
-_COUNT_NAMES = {
-    TokenCount.TOTAL: r"total.*len",
-    TokenCount.LAST_INDEX: r"seqlens_k",
-    TokenCount.PAST: r"past.*len|start_pos|^offset$|^pos$|^position$|cache_index",
-}
 
 
 class Decoding(NamedTuple):
@@ -67,12 +50,14 @@ class Loop:
     steps: int
     carried: dict[str, str]  # the input for each state output
     cross_caches: frozenset[str]  # cross-attention caches, which only the first step fills
-    past_axes: dict[str, int]  # of the caches that grow
+    caches: dict[str, Cache]  # the other state that has a row for each token
     decoding: Decoding | None  # None for a streaming model
     chunks: list[str]  # that a streaming model gets anew at each step
+    sequence: tuple[str, int] | None  # an input that holds the new tokens or frames, and their axis
+    takes_single_rows: bool  # after a prompt, each chunk is one token's hidden state
     masks: dict[str, InputRole]
-    positions: list[str]
-    counts: dict[str, TokenCount]
+    counts: dict[str, TokenCount]  # positions too
+    unknown: list[str]  # integers that may have to advance, but whose role nothing shows
     cache_flags: list[str]  # that tell a merged decoder whether it has a past
     unpaired_state: list[str]  # that look like state, but that no output is paired with
     possible_pairs: dict[str, str]  # other unpaired inputs, each with an unpaired output of its type
@@ -85,7 +70,7 @@ class Loop:
     @property
     def derived(self) -> set[str]:
         """The inputs whose first values follow from the prompt or the chunks."""
-        return {*self.carried.values(), *self.masks, *self.positions, *self.counts, *self.cache_flags}
+        return {*self.carried.values(), *self.masks, *self.counts, *self.cache_flags}
 
     def warnings(self) -> Iterator[Message]:
         """Warn of the inputs that may be state, but that no output is fed back to."""
@@ -97,52 +82,148 @@ class Loop:
             yield LoopWarning.POSSIBLE_PAIR(listed=quoted(pairs), names=list(pairs), flag=flag)
 
 
-def find_loop(source: Graph, steps: int, carry: Settings) -> Loop:
-    """Pair the model's state, with `--carry` applied, and sort its other inputs by their roles in a loop."""
-    carried, roles = find_pairs(source, carry), find_roles(source)
+def find_loop(source: Graph, steps: int, carry: Settings, values: Mapping[str, object] | None = None) -> Loop:
+    """Pair the model's state, with `--carry` applied, and sort its other inputs by their roles in a loop.
+
+    `values` are those of `--value`, which may name a count.
+    """
+    roles = find_roles(source)
+    return loop_with(source, roles, steps, find_pairs(source, roles, carry), values or {})
+
+
+def described_counts(values: Mapping[str, object]) -> dict[str, TokenCount]:
+    """Return the inputs for which `--value` gives a word such as `past`, and not a number."""
+    return {name: COUNTS[word] for name, word in values.items() if isinstance(word, str) and word in COUNTS}
+
+
+def loop_with(
+    source: Graph,
+    roles: dict[str, InputRole],
+    steps: int,
+    carried: dict[str, str],
+    values: Mapping[str, object],
+) -> Loop:
+    """Sort the inputs of a model whose state is `carried`. With none, each step has the whole text."""
     state, dimensions = set(carried.values()), Dimensions(source.inputs, source.inputs, roles)
+    described = {name: count for name, count in described_counts(values).items() if name in source.inputs}
     others = {
         name: spec for name, spec in source.inputs.items() if name not in state and spec.kind == "tensor"
     }
-    decoding = _find_decoding(source, others, carried, roles, dimensions)
-    caches = state & (source.inputs.keys() if decoding else dimensions.caches)
+    decoding = _find_decoding(source, _without(others, described), carried, roles, dimensions)
+    caches = _find_caches(source, roles, carried, dimensions, is_decoder=decoding is not None)
+    has_attention = not carried or any(roles[name].cache for name in caches)
     # In a streaming model, "encoder" names the model itself.
-    is_decoder = decoding is not None or any("past" in name.lower() for name in caches)
-    encoder_inputs = {name for name in source.inputs if is_decoder and _ENCODER_NAME.search(name)}
-    past_axes = {
-        name: axes[0]
-        for name in source.inputs
-        if name in caches - encoder_inputs and source.inputs[name].kind == "tensor"
-        if (axes := dimensions.free_axes(name))
-    }
+    is_decoder = decoding is not None or any("past" in name.lower() for name in state & dimensions.caches)
+    encoder_inputs = {name for name in source.inputs if is_decoder and ENCODER_NAME.search(name)}
+    caches = {name: cache for name, cache in caches.items() if name not in encoder_inputs}
     # Each role in turn takes its inputs out of `rest`.
     tokens = decoding.tokens if decoding else None
     rest = {name: spec for name, spec in others.items() if name not in encoder_inputs and name != tokens}
     cache_flags = [name for name, spec in rest.items() if _is_cache_flag(name, spec)]
     rest = _without(rest, cache_flags)
-    growing = rest if decoding or past_axes else {}
-    counts = {name: count for name, spec in growing.items() if (count := _token_count(name, spec))}
-    kinds = {name: roles[name].kind for name, spec in _without(growing, counts).items() if spec.shape}
-    masks = {name: roles[name] for name, kind in kinds.items() if kind == "mask"}
-    positions = [name for name, kind in kinds.items() if kind == "position"]
-    rest = _without(rest, {*counts, *masks, *positions})
+    counting = rest if decoding or caches or has_attention else {}
+    named = {name: count_by_name(name) for name, spec in counting.items() if is_integer(spec.dtype)}
+    counts = {
+        name: _fitted(count, name, spec, dimensions)
+        for name, spec in rest.items()
+        if (count := described.get(name) or roles[name].count or named.get(name))
+    }
+    masks = {
+        name: roles[name]
+        for name, spec in _without(counting, counts).items()
+        if spec.shape and (roles[name].kind == "mask" or (roles[name].is_additive and has_attention))
+    }
+    rest = _without(rest, {*counts, *masks})
     unpaired_state = [name for name, spec in rest.items() if looks_like_state(name) and is_float(spec.dtype)]
-    chunks = [] if decoding else _chunk_inputs(_without(rest, unpaired_state) or rest, roles)
+    unknown = _unknown_integers(source, rest, roles, is_decoder=bool(decoding or caches))
+    chunks = [] if decoding else _chunk_inputs(_without(rest, {*unpaired_state, *unknown}) or rest, roles)
     unpaired_state = [name for name in unpaired_state if name not in chunks]
+    sequence = _find_sequence(source, decoding, chunks, state)
     return Loop(
         steps=steps,
         carried=carried,
         cross_caches=frozenset(state & encoder_inputs),
-        past_axes=past_axes,
+        caches=caches,
         decoding=decoding,
         chunks=chunks,
+        sequence=sequence,
+        takes_single_rows=bool(caches and sequence) and _is_token_wise(source, sequence, has_attention),
         masks=masks,
-        positions=positions,
         counts=counts,
+        unknown=[name for name in unknown if name not in chunks and name not in values],
         cache_flags=cache_flags,
         unpaired_state=unpaired_state,
         possible_pairs=_possible_pairs(source, list(_without(rest, unpaired_state)), carried, decoding),
     )
+
+
+def _find_caches(
+    source: Graph,
+    roles: dict[str, InputRole],
+    carried: dict[str, str],
+    dimensions: Dimensions,
+    *,
+    is_decoder: bool,
+) -> dict[str, Cache]:
+    """Return the state that has a row for each token: by its use, its output's size, or an open axis."""
+    caches = {}
+    for output, name in carried.items():
+        spec = source.inputs.get(name)
+        if spec is None or spec.kind != "tensor":
+            continue
+        used, axis = roles[name].cache, new_rows_axis(source.outputs[output], spec)
+        if used and (used.output == output or axis is None):
+            is_the_same_output = used.output == output or used.update is not Update.NEW_ROWS
+            caches[name] = used if is_the_same_output else used._replace(update=Update.WHOLE)
+        elif axis is not None:
+            caches[name] = Cache(output, axis, Update.NEW_ROWS)
+        elif (is_decoder or name in dimensions.caches) and (axes := dimensions.free_axes(name)):
+            caches[name] = Cache(output, axes[0], Update.WHOLE)
+    return caches
+
+
+def _fitted(count: TokenCount, name: str, spec: TensorSpec, dimensions: Dimensions) -> TokenCount:
+    """Make one number for each row of positions that have no axis for the tokens."""
+    last = len(spec.shape or ()) - 1
+    has_axis = last > 0 or (last == 0 and not dimensions.is_batch(name, 0))
+    return count._replace(is_per_token=count.is_per_token and has_axis)
+
+
+def _unknown_integers(
+    source: Graph, inputs: dict[str, TensorSpec], roles: dict[str, InputRole], *, is_decoder: bool
+) -> list[str]:
+    """Return the integer inputs that are read, and that are neither data nor plainly a setting."""
+
+    def is_data(spec: TensorSpec) -> bool:
+        return spec.shape is None or (len(spec.shape) > 1 and spec.shape[-1] != 1 and not is_decoder)
+
+    # Beside a cache, a length or a count may as well be the cache's.
+    vague = ("", "length", "count", "positive") if is_decoder else ("",)
+    return [
+        name
+        for name, spec in inputs.items()
+        if is_integer(spec.dtype) and name in source.readers and not is_data(spec)
+        if roles[name].kind in vague or (is_decoder and roles[name].kind == "index" and not roles[name].limit)
+    ]
+
+
+def _find_sequence(
+    source: Graph, decoding: Decoding | None, chunks: list[str], state: Container[str]
+) -> tuple[str, int] | None:
+    """Return an input that holds a step's new tokens or frames, and the axis along which they run."""
+    if decoding is not None:
+        return None if decoding.axis is None else (decoding.tokens, decoding.axis)
+    # A model that picks its own token has its ids among the state.
+    ids = [name for name, spec in source.inputs.items() if name in state and is_integer(spec.dtype)]
+    return find_sequence({name: source.inputs[name] for name in (*chunks, *ids)})
+
+
+def _is_token_wise(source: Graph, sequence: tuple[str, int] | None, has_attention: bool) -> bool:
+    """Tell whether a model takes any number of hidden states, and gives a result for each."""
+    name, axis = sequence or ("", 0)
+    length = (source.inputs[name].shape or ())[axis]
+    is_repeated = any(length in (spec.shape or ()) for spec in source.outputs.values())
+    return not isinstance(length, int) and ("embed" in name or (has_attention and is_repeated))
 
 
 def _without(specs: dict[str, TensorSpec], names: Container[str]) -> dict[str, TensorSpec]:
@@ -194,7 +275,7 @@ def _find_decoding(
     }
     candidates: dict[tuple[str, str], int] = {}  # with how many clues point to each
     for tokens in ids:
-        is_named = bool(re.search(r"input_ids|token|^ids$|^idx$", tokens.lower()))
+        is_named = bool(TOKENS_NAME.search(tokens))
         for scores, width in widths.items():
             are_logits = "logit" in scores.lower()
             fits_the_table = width is not None and width == roles[tokens].limit
@@ -204,13 +285,10 @@ def _find_decoding(
         return None
     tokens, scores = max(candidates, key=candidates.__getitem__)
     rank = len(inputs[tokens].shape or ()) if inputs[tokens].shape is not None else 2
-    return Decoding(tokens, scores, next(iter(dimensions.free_axes(tokens)), rank - 1 if rank > 1 else None))
-
-
-def _token_count(name: str, spec: TensorSpec) -> TokenCount | None:
-    """Tell from an integer input's name which tokens it counts, if any."""
-    found = (count for count, pattern in _COUNT_NAMES.items() if re.search(pattern, name.lower()))
-    return next(found, None) if is_integer(spec.dtype) else None
+    axis = next(iter(dimensions.free_axes(tokens)), rank - 1 if rank > 1 else None)
+    length = (inputs[tokens].shape or (None,) * rank)[axis] if axis is not None else 1
+    # One that always takes several tokens only reads a prompt, piece by piece.
+    return None if isinstance(length, int) and length > 1 else Decoding(tokens, scores, axis)
 
 
 def _chunk_inputs(inputs: dict[str, TensorSpec], roles: dict[str, InputRole]) -> list[str]:

@@ -1,4 +1,4 @@
-"""The short loop that both commands make of ordinary samples, for a model whose state pairs by name."""
+"""The short loop that both commands make of ordinary samples, for a model whose state can be paired."""
 
 from __future__ import annotations
 
@@ -7,17 +7,20 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from onnx_seam.data.roles import find_roles
 from onnx_seam.graph.index import Graph
 from onnx_seam.graph.tensors import Values
-from onnx_seam.loop.roles import Loop, find_loop
-from onnx_seam.loop.state import pairs_by_name
+from onnx_seam.loop.roles import Loop, loop_with
+from onnx_seam.loop.state import known_pairs
 
 DEFAULT_STEPS = 16  # a leak of 0.5% a step then costs 27 dB, and a simulated device is still bearable
 
 
 def default_loop(source: Graph) -> Loop | None:
     """Return the loop to run when none was asked for, or None if the model has no paired state."""
-    return find_loop(source, DEFAULT_STEPS, None) if pairs_by_name(source) else None
+    roles = find_roles(source)
+    pairs = known_pairs(source, roles)
+    return loop_with(source, roles, DEFAULT_STEPS, pairs, {}) if pairs else None
 
 
 def later_chunks(loop: Loop, samples: Sequence[Values]) -> list[Values]:

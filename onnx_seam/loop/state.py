@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from types import MappingProxyType
 
+from onnx_seam.data.roles import InputRole
 from onnx_seam.graph.index import Graph
 from onnx_seam.graph.tensors import TensorSpec, may_be_same_shape
 from onnx_seam.util.errors import SeamError
@@ -26,16 +27,25 @@ _STATE_WORDS = frozenset(
 _MAX_LISTED = 8
 
 
-def find_pairs(source: Graph, carry: Settings) -> dict[str, str]:
-    """Return the input for each state output, by their names. `carry` overrules, and `OUTPUT=` unpairs."""
-    given = _given_pairs(source, carry)
-    pairs = pairs_by_name(source, given) | given
-    if not any(pairs.values()):
+def find_pairs(source: Graph, roles: Mapping[str, InputRole], carry: Settings) -> dict[str, str]:
+    """Return the input for each state output. `carry` overrules, and `OUTPUT=` unpairs."""
+    pairs = known_pairs(source, roles, given_pairs(source, carry))
+    if not pairs:
         raise _no_pair_error(source)
+    return pairs
+
+
+def known_pairs(
+    source: Graph, roles: Mapping[str, InputRole], given: Mapping[str, str] = MappingProxyType({})
+) -> dict[str, str]:
+    """Return the pairs that are `given`, then those that attention shows, and then those that names do."""
+    caches = ((role.cache.output, name) for name, role in roles.items() if role.cache and role.cache.output)
+    pairs = {output: name for output, name in caches if name not in given.values()} | dict(given)
+    pairs |= _pairs_by_name(source, pairs)
     return {output: pairs[output] for output in source.outputs if pairs.get(output)}
 
 
-def pairs_by_name(source: Graph, given: Mapping[str, str] = MappingProxyType({})) -> dict[str, str]:
+def _pairs_by_name(source: Graph, given: Mapping[str, str]) -> dict[str, str]:
     """Pair the outputs and inputs whose names and types fit, apart from those that are `given`."""
     inputs = [name for name in source.inputs if name not in given.values()]
     by_stem: dict[Words, list[str]] = {}
@@ -48,7 +58,7 @@ def pairs_by_name(source: Graph, given: Mapping[str, str] = MappingProxyType({})
             fitting = [
                 name
                 for name in by_stem.get(stem, ())
-                if _can_feed(source.outputs[output], source.inputs[name])
+                if _can_renew(source.outputs[output], source.inputs[name])
             ]
             if len(fitting) == 1:
                 found.setdefault(output, fitting[0])
@@ -103,6 +113,19 @@ def _stems(name: str, last: str) -> Iterator[Words]:
         yield _words(short[1])
 
 
+def new_rows_axis(made: TensorSpec, taken: TensorSpec) -> int | None:
+    """Return the one axis on which an output is shorter than a cache, and so holds only the new rows."""
+    if made.type_name() != taken.type_name() or len(made.shape or ()) != len(taken.shape or ()):
+        return None
+    sizes = list(enumerate(zip(made.shape or (), taken.shape or (), strict=True)))
+    fixed = [(axis, a < b) for axis, (a, b) in sizes if isinstance(a, int) and isinstance(b, int) and a != b]
+    return fixed[0][0] if len(fixed) == 1 and fixed[0][1] and len(sizes) > 2 else None
+
+
+def _can_renew(made: TensorSpec, taken: TensorSpec) -> bool:
+    return _can_feed(made, taken) or new_rows_axis(made, taken) is not None
+
+
 def _can_feed(made: TensorSpec, taken: TensorSpec) -> bool:
     """Tell whether an output of the first type may be fed to an input of the second."""
     if not made.is_typed:
@@ -112,7 +135,7 @@ def _can_feed(made: TensorSpec, taken: TensorSpec) -> bool:
     return made.type_name() == taken.type_name() and may_be_same_shape(made.leaf.shape, taken.leaf.shape)
 
 
-def _given_pairs(source: Graph, carry: Settings) -> dict[str, str]:
+def given_pairs(source: Graph, carry: Settings) -> dict[str, str]:
     """Read `--carry`, and check its names and types."""
     pairs, inputs = parse_settings(carry, "--carry"), source.inputs | source.defaults
     for output, name in pairs.items():
@@ -128,7 +151,7 @@ def _given_pairs(source: Graph, carry: Settings) -> dict[str, str]:
                 f"--carry names {name!r}, which is not an input of {source.model.name}",
                 f"{did_you_mean(str(name), inputs)}The inputs are {quoted(inputs)}.",
             )
-        if not _can_feed(source.outputs[output], inputs[name]):
+        if not _can_renew(source.outputs[output], inputs[name]):
             raise SeamError(
                 f"--carry cannot feed {output!r}, which is {source.outputs[output]}, "
                 f"to {name!r}, which is {inputs[name]}",
@@ -141,7 +164,9 @@ def _given_pairs(source: Graph, carry: Settings) -> dict[str, str]:
 
 def _no_pair_error(source: Graph) -> SeamError:
     """Make the error for a model without state, with the `--carry` flags whose types would fit."""
-    cause = f"--steps needs state, and no output of {source.model.name} pairs with an input by its name"
+    cause = (
+        f"--steps needs state, and no output of {source.model.name} pairs with an input by its name or use"
+    )
     candidates = [
         (output, name)
         for output, made in source.outputs.items()

@@ -3,6 +3,7 @@
 import numpy as np
 
 from onnx_seam.backends.ort import OrtSession
+from onnx_seam.chain.parts import Stepper
 from onnx_seam.graph.editing import rename_tensors
 from tests.support.models import build, normal
 
@@ -75,14 +76,15 @@ def four_bit(accuracy_level, then="y = Identity(h)"):
     return build(body, "(float[1,512] x) => (float[1,512] y)", **weights, **CONTRIB)
 
 
-def watch_feeds(monkeypatch):
-    """Return a list that gains the feeds of every successful run."""
-    seen, real = [], OrtSession.run
+def watch_feeds(monkeypatch, of_parts=False):
+    """Return a list that gains the feeds of every successful run, or only those of the parts."""
+    seen, owner = [], Stepper if of_parts else OrtSession
+    real = owner.run
 
-    def run(self, feeds):
-        outputs = real(self, feeds)
-        seen.append(feeds)
+    def run(self, *arguments):
+        outputs = real(self, *arguments)
+        seen.append(dict(arguments[-1]))
         return outputs
 
-    monkeypatch.setattr(OrtSession, "run", run)
+    monkeypatch.setattr(owner, "run", run)
     return seen

@@ -14,6 +14,7 @@ from verifier.executors.sample_result import SampleResult
 from verifier.job.job import Job
 from verifier.samples.sampler import Sampler
 from verifier.samples.tasks import Task
+from verifier.verdict.decision import idle_loop
 from verifier.verdict.run_results import RunResults
 
 logger = logging.getLogger(__name__)
@@ -32,6 +33,7 @@ class RunNote(Kind):
     FAILS_IN_LOOP = (
         "the parts pass one step, and fail once the state ({listed}) is fed back for {steps} steps"
     )
+    IDLE_LOOP = "feeding the state ({listed}) back showed little. {cause}"
     NOT_LOOPED = "the state ({listed}) could not be fed back: {cause}"
 
 
@@ -87,4 +89,6 @@ class StateLoop:
         except SeamError as error:  # of the source, or of sizes that the user fixed
             return RunNote.NOT_LOOPED(**facts, cause=error.cause)
         run.results.fail_rows_of_missed_metrics(over="steps")
+        if run.results.verdict != "fail" and (cause := next(idle_loop(run.job, run.results), None)):
+            return RunNote.IDLE_LOOP(**facts, cause=cause)
         return run

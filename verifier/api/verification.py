@@ -15,7 +15,7 @@ from typing import Any
 from onnx_seam.chain.parts import Finding, wiring_problems
 from onnx_seam.compare.engine import evaluate
 from onnx_seam.compare.metrics import worst_status
-from onnx_seam.compare.runs import Candidate
+from onnx_seam.compare.runs import Candidate, Sample
 from onnx_seam.compare.thresholds import POOR_INT8_DB, PROBE_WORSE_DB
 from onnx_seam.data.generator import TEXT_LIKE_IMAGE
 from onnx_seam.graph.storage.model import FileHasher
@@ -25,11 +25,13 @@ from onnx_seam.util.messages import Diagnostics, Kind, Message
 from onnx_seam.util.progress import with_progress
 from verifier.api.runs import Run, StateLoop, default_session_run
 from verifier.diagnosis.blame import blame_fault, blame_from_findings
+from verifier.diagnosis.other_form import blame_in_other_form
 from verifier.diagnosis.probes import ProbeResults, probe_changes
 from verifier.diagnosis.profiles import profile_parts, profile_warnings
 from verifier.diagnosis.ranking import SampleReservoir, rank_layers
 from verifier.executors.executor import Executor, open_executor
 from verifier.executors.sample_result import BackendAtFault, SampleEvaluator
+from verifier.job.branches import deciding_values, sample_for, with_live_branches
 from verifier.job.job import Job
 from verifier.job.tensor_names import RenamedParts
 from verifier.options import WorkOptions
@@ -69,7 +71,11 @@ class Verification:
     ) -> None:
         self._renamed, self._tasks = renamed, tasks
         self._work, self._report_folder = work, report_folder
-        available = {*job.source.inputs, *job.reference.inner_inputs}
+        available = {
+            *job.fed_graph.inputs,
+            *getattr(job.setup.uncached, "specs", ()),
+            *job.reference.inner_inputs,
+        }
         self._chain_problems = renamed.found.unreadable or wiring_problems(job.parts, available, job.outputs)
 
         # What `compare` finds:
@@ -242,7 +248,7 @@ class Verification:
         """Tell whether the worst sample is far better where only the parts' own nodes can cause an error."""
         job, fault = self._job, self._run.faults.best
         is_on_cpu = all(job.choice(part) == job.setup.backends.baseline for part in job.parts)
-        if fault is None or (is_on_cpu and not job.setup.recorded):
+        if fault is None or job.setup.uncached or (is_on_cpu and not job.setup.recorded):
             return False
         on_cpu = Candidate(job.reference, job.parts, is_user_supplied=True)
         sample = self._run.sampler.sample(fault.task)
@@ -271,7 +277,7 @@ class Verification:
     def _needs_edge_cases(self) -> bool:
         """Tell whether edge-case samples could change the verdict, or the --atol that is advised."""
         results = self._results
-        if not results.samples or self._job.setup.recorded:
+        if not results.samples or self._job.setup.recorded or self._job.setup.uncached:
             return False
         if results.status == "fail":
             return bool(self._changes) and atol_advice(self._job, results) is not None
@@ -316,7 +322,19 @@ class Verification:
         logger.info("Probing the changed layers")
         fault = self._run.faults.best if self._results.verdict == "fail" else None
         sample = self._run.sampler.sample(fault.task if fault else self._first_task)
-        return probe_changes(self._job, sample, self._changes, self._changed_rows, self._results)
+        job, changes = self._job, [] if self._job.setup.uncached else self._changes
+        # An If that the samples may take either way is probed as one layer, with its condition flipped.
+        if changes and job.source.inputs.keys() & deciding_values(job, sample) <= job.setup.values.keys():
+            job, sample, changes = self._inside_branches(sample)
+        return probe_changes(job, sample, changes, self._changed_rows, self._results)
+
+    def _inside_branches(self, sample: Sample) -> tuple[Job, Sample, list[Finding]]:
+        """Return the job, the sample and the changes, with the Ifs that the sample decides opened up."""
+        job = with_live_branches(self._job, deciding_values(self._job, sample))
+        if job is self._job:
+            return job, sample, self._changes
+        needed = job.source.ancestors(job.outputs, job.reference.inner_inputs)
+        return job, sample_for(job, sample), find_changes(job.source, job.parts, needed)
 
     def _blame(self, probed: Blame | None) -> tuple[Blame, Finding | None]:
         """Find where the failure starts. Also return the problem that is blamed, if no node is."""
@@ -328,15 +346,17 @@ class Verification:
             blame = blame_from_findings([*problems, *self._changes], results.failing_rows)
             return blame, next(iter(problems), None)
         logger.info("Looking for the node at fault in %s, on sample %d", fault.part, fault.task.number)
-        blame = blame_fault(
-            fault,
-            self._job,
-            self._run.sampler,
-            self._changes,
-            folder=self._report_folder,
-            missed_rate=results.top1_failure,
-            wrong_layer=probed.tensor if probed else None,
-        )
+        blame = fault.blame(results.top1_failure)
+        if self._job.setup.uncached:
+            blame = blame_in_other_form(self._job, self._run.sampler, fault.task, blame)
+        else:
+            blame = blame_fault(
+                fault,
+                *self._inside_branches(self._run.sampler.sample(fault.task)),
+                folder=self._report_folder,
+                missed_rate=results.top1_failure,
+                wrong_layer=probed.tensor if probed else None,
+            )
         return blame, fault.evidence if isinstance(fault.evidence, Finding) and not blame.op else None
 
     def _failure_notes(self) -> Iterator[Message]:

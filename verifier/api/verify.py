@@ -11,16 +11,20 @@ from collections.abc import Iterator
 from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from onnx_seam import __version__
 from onnx_seam.backends.registry import Backends, choose_backends, has_onnxruntime
-from onnx_seam.chain.loader import find_parts
+from onnx_seam.chain.loader import PartSet, find_parts
 from onnx_seam.chain.manifest import rules_by_node
+from onnx_seam.chain.parts import made_by
 from onnx_seam.compare.runs import packing_for
 from onnx_seam.compare.tolerances import Tolerances, has_own_limits, presets, read_tolerances
 from onnx_seam.graph.index import Graph
 from onnx_seam.graph.storage.reader import ModelSource
+from onnx_seam.loop.roles import Loop, described_counts, find_loop
+from onnx_seam.loop.samples import DEFAULT_STEPS
+from onnx_seam.loop.uncached import UncachedForm, find_forms
 from onnx_seam.util.errors import SeamError
 from onnx_seam.util.messages import Diagnostics, Kind, Message, command_line
 from onnx_seam.util.notation import Settings, parse_settings, whole_number
@@ -41,11 +45,12 @@ from onnx_seam.util.option_groups import (
 from onnx_seam.util.options import arguments_of_groups, path_argument, path_arguments
 from onnx_seam.util.paths import StrPath
 from verifier.api.verification import Verification
-from verifier.job.board import export_folder, sample_folders
+from verifier.job.board import export_folder, exported_steps, sample_folders
 from verifier.job.deployment import Preset, as_default_sessions, preset_for, with_planned_runtimes
 from verifier.job.fixed_values import FixedInputs, find_fixed_inputs, load_source
 from verifier.job.input_sizes import InputSizes, sizes_fixed_by_parts
 from verifier.job.job import Job, Setup
+from verifier.job.joined_parts import joined
 from verifier.job.tensor_names import RenamedParts, with_source_names
 from verifier.options import (
     BoardOptions,
@@ -62,9 +67,6 @@ from verifier.results import Result
 from verifier.samples.edge_case_inputs import calibrated_ranges
 from verifier.samples.tasks import choose_tasks
 
-if TYPE_CHECKING:
-    from onnx_seam.loop.roles import Loop
-
 logger = logging.getLogger(__name__)
 
 
@@ -72,6 +74,8 @@ class SetupNote(Kind):
     """What was chosen for the user."""
 
     PRESET = "the parts are {reason}, so the limits are those of the preset {preset}"
+    ONLY_PARTS_CACHED = "only the parts have a cache, so the source took the whole text at each step"
+    ONLY_SOURCE_CACHED = "only the source has a cache, so the parts took the whole text at each step"
 
 
 class SetupWarning(Kind):
@@ -262,18 +266,27 @@ class _InputPlan:
     """Chooses the samples to run: their sizes and ranges, where they come from, and whether they loop."""
 
     def __init__(self, models: _Models, options: VerifyOptions) -> None:
-        source, found, recorded = models.source, models.renamed.found, options.board.recorded
-        self.sizes = InputSizes(models.original, found.parts, options.sizes, models.fixed_inputs)
-        self.specs, self.size_warnings = sizes_fixed_by_parts(self.sizes.chosen, found)
-        self.loop = _find_loop(source, options)
-        self.adapter = self.sizes.adapter(source, self.specs, options.images)
+        source, original, found = models.source, models.original, models.renamed.found
         self.ranges = parse_settings(models.value_options.range, "--range")
         self.values = parse_settings(models.value_options.value, "--value")
+        self.loop, self.uncached = _find_loop(source, found, options, self.values)
+        if self.uncached and self.uncached.is_source:  # inputs are made for the side that has the cache
+            source = original = joined(found.parts)
+        elif self.uncached:
+            found = replace(found, parts=[], manifest=None)
+        self.sizes = InputSizes(original, found.parts, options.sizes, models.fixed_inputs)
+        self.specs, self.size_warnings = sizes_fixed_by_parts(self.sizes.chosen, found)
+        self.adapter = self.sizes.adapter(source, self.specs, options.images)
         if self.loop is None:
             self.adapter.fill_values = self.values
         else:
+            loops = [self.loop, *([self.uncached.roles] if self.uncached else ())]
+            used = described_counts(self.values).keys() & {name for each in loops for name in each.counts}
+            used |= self.uncached.constants.keys() if self.uncached else set()
+            self.values = {name: value for name, value in self.values.items() if name not in used}
             self.adapter.require_only(self.loop.required_inputs, are_chunks=bool(self.loop.chunks))
-        self.recordings = [] if recorded is None else sample_folders(Path(recorded).absolute())
+        recorded, steps = options.board.recorded, self.loop.steps if self.loop else None
+        self.recordings = [] if recorded is None else sample_folders(Path(recorded).absolute(), steps)
         self.tasks = choose_tasks(
             source,
             options.inputs,
@@ -291,20 +304,36 @@ class _InputPlan:
         return self.tasks.are_given and self.loop is None and bool(is_unused)
 
 
-def _find_loop(source: Graph, options: VerifyOptions) -> Loop | None:
-    """Return the loop that --steps asks for, if it does."""
-    if options.loop.steps is None:
-        if options.loop.carry:
-            raise SeamError("--carry pairs the state of a loop, and no loop was asked for", "Add --steps N.")
-        return None
-    for option, _ in options.board.given():
-        raise SeamError(
-            f"{option.flag} is for parts that run alone, and with --steps they run on their own state",
-            "Leave out --steps, and give the state to test with --inputs.",
-        )
-    from onnx_seam.loop.roles import find_loop
+def _find_loop(
+    source: Graph, found: PartSet, options: VerifyOptions, values: dict[str, Any]
+) -> tuple[Loop | None, UncachedForm | None]:
+    """Return the loop that --steps or a recording asks for; and the side without a cache, if one has none."""
+    steps, carry, recorded = options.loop.steps, options.loop.carry, options.board.recorded
+    steps = steps or (None if recorded is None else exported_steps(Path(recorded)))
+    if steps is None and carry:
+        raise SeamError("--carry pairs the state of a loop, and no loop was asked for", "Add --steps N.")
+    taken = {name for part in found.parts for name in part.inputs} - made_by(found.parts)
+    differing = taken.symmetric_difference(
+        name for name in source.inputs if name in source.readers or name in taken
+    )
+    if differing and found.parts and not (found.unreadable or options.pairing.partial):
+        chain = joined(found.parts)
+        forms = find_forms(source, chain, steps or DEFAULT_STEPS, carry, values)
+        # Parts that still give the state out, and no longer take it, may have lost it by a fault.
+        if forms and (steps or forms[1].is_source or chain.outputs.keys().isdisjoint(forms[0].carried)):
+            _refuse_for_two_forms(options)
+            return forms
+    return (None if steps is None else find_loop(source, steps, carry, values)), None
 
-    return find_loop(source, options.loop.steps, options.loop.carry)
+
+def _refuse_for_two_forms(options: VerifyOptions) -> None:
+    """Refuse the options that feed a part or a layer the source's own values."""
+    given = [*options.board.given(), *options.work.given()]
+    for flag in (option.flag for option, _ in given if option.flag not in ("--jobs", "--scheduler")):
+        raise SeamError(
+            f"{flag} needs the source's tensors, and only one side has a cache, so they are not the parts'",
+            "Leave it out, or give a source in the same form as the parts.",
+        )
 
 
 def _make_job(
@@ -329,6 +358,8 @@ def _make_job(
         fixed_inputs=models.fixed_inputs,
         rewritten=rules_by_node(found.manifest),
         loop=inputs.loop,
+        uncached=inputs.uncached,
+        is_loop_requested=options.loop.steps is not None,
         has_own_limits=has_own_limits(options.limits),
         has_given_inputs=inputs.tasks.are_given,
     )
@@ -341,6 +372,10 @@ def _setup_diagnostics(models: _Models, inputs: _InputPlan, options: VerifyOptio
     diagnostics.note(*models.fixed_inputs.notes)
     if preset := models.preset:
         diagnostics.note(SetupNote.PRESET(preset=preset.name, reason=preset.reason))
+    if uncached := inputs.uncached:
+        diagnostics.note(
+            SetupNote.ONLY_PARTS_CACHED() if uncached.is_source else SetupNote.ONLY_SOURCE_CACHED()
+        )
     if inputs.has_unused_values:
         diagnostics.warn(SetupWarning.VALUES_UNUSED())
     diagnostics.merge(inputs.adapter.diagnostics)

@@ -13,6 +13,7 @@ from onnx_seam.backends.base import BackendChoice
 from onnx_seam.chain.parts import Finding, Part
 from onnx_seam.compare.evaluation import Evaluation
 from onnx_seam.compare.results import CHAINED, ISOLATED, RECORDED, TensorResult
+from onnx_seam.compare.runs import Sample
 from onnx_seam.graph import protos
 from onnx_seam.graph.index import Graph
 from onnx_seam.util.errors import LoadError, RunError, SeamError
@@ -20,7 +21,6 @@ from onnx_seam.util.messages import quoted
 from verifier.diagnosis.faulty_layer import FaultyLayerSearch
 from verifier.job.job import Job
 from verifier.results import Blame
-from verifier.samples.sampler import Sampler
 from verifier.samples.tasks import Task
 
 logger = logging.getLogger(__name__)
@@ -126,7 +126,7 @@ def blame_from_findings(findings: list[Finding], failing: Iterator[TensorResult]
 def blame_fault(
     fault: PartFault,
     job: Job,
-    sampler: Sampler,
+    sample: Sample,
     changes: list[Finding],
     *,
     folder: Path | None,
@@ -145,7 +145,6 @@ def blame_fault(
         # What a board did cannot be run again here.
         _require_same_noise(job, job.setup.backends.baseline, parts[blame.part], blame)
         return blame
-    sample = sampler.sample(fault.task)
     search = FaultyLayerSearch(job, sample, changes, folder=folder, missed_rate=missed_rate)
     try:
         if isinstance(evidence, Finding):

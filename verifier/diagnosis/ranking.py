@@ -11,6 +11,9 @@ from functools import partial, reduce
 import numpy as np
 from onnx import NodeProto
 
+from onnx_seam.compare.numerics import is_identical
+from onnx_seam.compare.runs import Sample
+from onnx_seam.data.overrides import FixedValues
 from onnx_seam.graph.index import Graph
 from onnx_seam.graph.ops import CONVERTERS
 from onnx_seam.sensitivity.layer_costs import (
@@ -21,8 +24,9 @@ from onnx_seam.sensitivity.layer_costs import (
     least_db,
     measure_layers,
 )
-from onnx_seam.sensitivity.layer_runner import LayerPlan, plan_layers
+from onnx_seam.sensitivity.layer_runner import LayeredChain, LayerPlan, plan_layers
 from verifier.executors.executor import Executor
+from verifier.job.branches import deciding_values, sample_for, with_live_branches
 from verifier.job.job import Job, layered_chain
 from verifier.results import CurvePoint, LayerRow, Layers
 from verifier.samples.sampler import Sampler
@@ -62,8 +66,17 @@ def rank_layers(
     `next_number` is that of the first sample which the run has not used.
     """
     ranking, held_out = _ranking_and_held_out(tasks, next_number)
+    first = sampler.sample(ranking[0])
+    if values := deciding_values(job, first):  # layers are paired inside the branches that it takes
+        ranking, held_out = (
+            [task for task in each if _takes_branches(job, sampler, task, values)]
+            for each in (ranking, held_out)
+        )
+        held_out = held_out or ranking
     numbers = [[task.number for task in each] for each in (ranking, held_out)]
-    plan = _plan(job, sampler, ranking[0])
+    job = with_live_branches(job, values)
+    plan = plan_layers(layered_chain(job, first), sample_for(job, first))
+    del first
     logger.info("Measuring %d layers on samples %s", plan.size, numbers[0])
     costs = _layer_costs(plan, ranking, executor)
     rows = [_row(job.source, cost) for cost in costs if cost.is_float or cost.own_error.noise]
@@ -85,10 +98,15 @@ def _ranking_and_held_out(tasks: list[Task], next_number: int) -> tuple[list[Tas
     return [task for at, task in enumerate(tasks) if at not in places], [tasks[at] for at in places]
 
 
-def _plan(job: Job, sampler: Sampler, task: Task) -> LayerPlan:
-    """Pair the layers on one sample, which is not held on to afterwards."""
-    sample = sampler.sample(task)
-    return plan_layers(layered_chain(job, sample), sample)
+def _takes_branches(job: Job, sampler: Sampler, task: Task, values: FixedValues) -> bool:
+    return is_identical(deciding_values(job, sampler.sample(task)), values)
+
+
+def _samples_inside(job: Job, sampler: Sampler, tasks: list[Task]) -> tuple[LayeredChain, list[Sample]]:
+    """Return the tasks' samples, and the chain with the Ifs that they all decide alike opened up."""
+    samples = [sampler.sample(task) for task in tasks]
+    job = with_live_branches(job, deciding_values(job, samples[0]))
+    return layered_chain(job, samples[0]), [sample_for(job, sample) for sample in samples]
 
 
 def _layer_costs(plan: LayerPlan, tasks: list[Task], executor: Executor) -> list[LayerCost]:
@@ -108,8 +126,8 @@ def _layer_costs(plan: LayerPlan, tasks: list[Task], executor: Executor) -> list
 def _measure_in_worker(
     plan: LayerPlan, tasks: list[Task], depths: range, job: Job, sampler: Sampler
 ) -> list[LayerCost]:
-    samples = [sampler.sample(task) for task in tasks]
-    return measure_layers(layered_chain(job, samples[0]), plan, samples, depths)
+    chain, samples = _samples_inside(job, sampler, tasks)
+    return measure_layers(chain, plan, samples, depths)
 
 
 def _restoration_curve(
@@ -130,10 +148,8 @@ def _restoration_curve(
 def _restore_in_worker(
     plan: LayerPlan, ranked: list[str], task: Task, job: Job, sampler: Sampler
 ) -> list[OutputErrors] | None:
-    sample = sampler.sample(task)
-    return errors_with_layers_restored(
-        layered_chain(job, sample), plan, sample, ranked, _counts_to_restore(ranked)
-    )
+    chain, (sample,) = _samples_inside(job, sampler, [task])
+    return errors_with_layers_restored(chain, plan, sample, ranked, _counts_to_restore(ranked))
 
 
 def _counts_to_restore(ranked: list[str]) -> list[int]:

@@ -19,13 +19,11 @@ from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
 from onnx_seam.chain.loader import load_part
-from onnx_seam.compare.boundaries import BoundaryEncodings, error_free_boundaries
 from onnx_seam.graph.storage.model import FileHasher
 from onnx_seam.util.errors import SeamError
 from onnx_seam.util.messages import Kind
 from onnx_seam.util.progress import with_progress
 from verifier.executors.sample_result import SampleEvaluator, SampleResult
-from verifier.job.board import export_inputs, export_part
 from verifier.job.fixed_values import load_source
 from verifier.job.job import Job, Setup
 from verifier.samples.sampler import Sampler
@@ -111,11 +109,6 @@ class SerialExecutor:
         sample = self._sampler.sample(task)
         if is_last:
             self._sampler.release()
-        if root := self._job.setup.export:
-            folder = export_inputs(root, sample.number, sample.seed, self._job.source, sample.feeds)
-            encodings = BoundaryEncodings(self._job.source, self._job.parts, sample.fetch)
-            for step in error_free_boundaries(self._job.parts, sample.ref, encodings):
-                export_part(folder, *step)
         return self._evaluator.compare(sample, is_generated=task.feeds is None, is_last=is_last)
 
 

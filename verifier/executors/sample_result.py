@@ -10,13 +10,13 @@ from onnx_seam.backends.base import BackendChoice
 from onnx_seam.compare.engine import evaluate
 from onnx_seam.compare.evaluation import Evaluation
 from onnx_seam.compare.numerics import describe_shape
-from onnx_seam.compare.results import TensorResult
+from onnx_seam.compare.results import RECORDED, TensorResult
 from onnx_seam.compare.runs import Sample
 from onnx_seam.graph.tensors import Value, spec_of_array
 from onnx_seam.util.errors import SeamError
 from onnx_seam.util.messages import Kind
 from verifier.executors.noise_floor import NoiseFloor
-from verifier.job.board import Recordings
+from verifier.job.board import Recordings, export_sample
 from verifier.job.deployment import backend_failure_remedy
 from verifier.job.job import Job
 from verifier.results import StepPoint
@@ -43,9 +43,14 @@ class SampleResult:
     input_types: dict[str, str]
     stats: SampleStats
     evaluation: Evaluation = field(default_factory=Evaluation)
+    recordings: set[tuple[str, int, int]] = field(default_factory=set)  # the part, sample and step of each
     # Only in the result of a whole loop:
     points: list[StepPoint] = field(default_factory=list)
     worst_step: SampleResult | None = None
+    uses_state: bool | None = None  # the source's outputs depend on it; None if no step had any
+    unknown_inputs: list[str] = field(
+        default_factory=list
+    )  # integers that stayed the same for want of a role
 
 
 class SampleEvaluator:
@@ -54,7 +59,9 @@ class SampleEvaluator:
     def __init__(self, job: Job) -> None:
         self._job, self._candidate = job, job.new_candidate()
         others = set(map(job.choice, job.parts)) - {job.setup.backends.baseline}
-        self._noise_floors = {choice: NoiseFloor(job, choice) for choice in sorted(others, key=str)}
+        self._noise_floors = {
+            choice: NoiseFloor(job, choice) for choice in sorted(others, key=str) if not job.setup.uncached
+        }
 
     def compare(self, sample: Sample, *, is_generated: bool, is_last: bool = False) -> SampleResult:
         """Evaluate the parts on one sample, which may be emptied on the way.
@@ -68,14 +75,23 @@ class SampleEvaluator:
             input_types={name: _type_of(value) for name, value in sample.feeds.items()},
             stats=SampleStats(
                 outputs={name: OutputStats.of(sample.ref[name]) for name in job.outputs},
-                dims_at_one=dims_at_one(setup.specs, sample.feeds) if is_generated else set(),
-                empty_inputs=empty_inputs(job.source, sample.feeds),
+                dims_at_one=dims_at_one(setup.specs, sample.feeds)
+                if is_generated and not setup.uncached
+                else set(),
+                empty_inputs=empty_inputs(job.source, sample.feeds) if not setup.uncached else set(),
             ),
         )
         evaluation, diagnostics = result.evaluation, result.evaluation.diagnostics
         if sample.baseline != setup.backends.baseline:
             diagnostics.warn(SourceWarning.OTHER_BACKEND(usual=setup.backends.baseline, used=sample.baseline))
+        if setup.export:
+            export_sample(setup.export, job.source, job.parts, sample)
         self._evaluate(sample, evaluation, is_last)
+        result.recordings = (
+            {(row.part, sample.number, row.step) for row in evaluation.rows if row.mode == RECORDED}
+            if setup.recorded
+            else set()
+        )
         if evaluation.status == "fail":
             self._add_noise_floors(evaluation, sample)
         return result
@@ -100,7 +116,9 @@ class SampleEvaluator:
         """Add the sample's results to `evaluation`, with a board's recordings in place of those parts."""
         job, setup = self._job, self._job.setup
         if setup.recorded:
-            recordings = Recordings(setup.recorded[sample.number], job.parts, evaluation.diagnostics)
+            recordings = Recordings(
+                setup.recorded[sample.number][sample.step or 0], job.parts, evaluation.diagnostics
+            )
             sample = replace(sample, recorded=recordings.read)
         reference = job.reference_on(sample.baseline)
         sample = replace(sample, is_single_use=not self._noise_floors)

@@ -39,9 +39,13 @@ class LoopNote(Kind):
 
 def run_loop(job: Job, sampler: Sampler, evaluator: SampleEvaluator, task: Task) -> SampleResult:
     """Evaluate each step of one sample's loop, until the chain has no state to go on with."""
-    steps, state, notes = _StepResults(job), job.reference.state, []
+    steps, state, notes, loop = _StepResults(job), job.reference.state, [], job.setup.loop
+    assert loop is not None
+    uses_state: bool | None = None
     for sample in with_progress(sampler.steps(task), f"Sample {task.number}: steps", (task.step or 0) + 1):
         notes += [] if sample.step else _generated_inputs(job, task, sample.feeds)
+        # The first step's state is no step's result. A delay line shows only at a later one than the next.
+        uses_state = uses_state or (sampler.depends_on_state(sample) if sample.step else None)
         result = evaluator.compare(sample, is_generated=task.feeds is None)
         steps.add(result)
         evaluation = result.evaluation
@@ -51,6 +55,10 @@ def run_loop(job: Job, sampler: Sampler, evaluator: SampleEvaluator, task: Task)
             break
     merged = steps.merged()
     merged.evaluation.diagnostics.note(*notes)
+    merged.uses_state = uses_state
+    # A stream's own chunks may hold an input for every step.
+    given = next(iter(task.chunks), {})
+    merged.unknown_inputs = [name for name in loop.unknown if name not in given]
     return merged
 
 
@@ -78,7 +86,7 @@ class _StepResults:
     def add(self, step: SampleResult) -> None:
         """Merge a step into the sample's result. Past MAX_ROWS, keep only each tensor's worst row."""
         merged = self._merged = self._merged or replace(
-            step, evaluation=Evaluation(), points=[], worst_step=step
+            step, evaluation=Evaluation(), points=[], recordings=set(), worst_step=step
         )
         merged.points.append(self._point(step))
         is_full = len(self._rows) >= MAX_ROWS
@@ -91,6 +99,7 @@ class _StepResults:
         assert merged.worst_step is not None
         merged.worst_step = max(step, merged.worst_step, key=self._blame_priority)
         merged.stats = merged.stats.merged(step.stats)
+        merged.recordings |= step.recordings
 
     def merged(self) -> SampleResult:
         merged = self._merged
@@ -108,9 +117,11 @@ class _StepResults:
 
     def _point(self, step: SampleResult) -> StepPoint:
         """Sum up one step for the chart of errors over steps."""
-        job, chained = self._job, [row for row in step.evaluation.rows if row.mode == CHAINED]
+        # A recording that inherits no error is the chain's result too.
+        latest = {(row.part, row.tensor): row for row in step.evaluation.rows if row.mode != ISOLATED}
+        job, chained = self._job, list(latest.values())
         predictions = [row for row in chained if row.tensor in job.reference.predictions]
-        own = [row for row in step.evaluation.rows if row.mode == ISOLATED]
+        own = [row for row in step.evaluation.rows if row.mode != CHAINED]
         state = [row for row in chained if row.tensor in job.reference.state]
         decoding = job.setup.loop.decoding if job.setup.loop else None
         scores = next(
@@ -135,7 +146,7 @@ class _StepResults:
         Blame needs the step at which a part is furthest off by itself, whatever state it had inherited.
         If no part fails by itself and the tokens are judged, it needs a step that picked another token.
         """
-        own = [row for row in step.evaluation.rows if row.mode == ISOLATED]
+        own = [row for row in step.evaluation.rows if row.mode != CHAINED]
         fails = any(row.metrics.status == "fail" for row in own)
         picks_other_token = (
             step.evaluation.first_miss is not None and self._job.setup.tolerances.general.min_top1 is not None

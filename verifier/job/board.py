@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import re
 from collections.abc import Iterator
@@ -12,8 +13,10 @@ import numpy as np
 from onnx import TensorProto, numpy_helper
 
 from onnx_seam.chain.parts import Part
+from onnx_seam.compare.boundaries import BoundaryEncodings, error_free_boundaries
 from onnx_seam.compare.measurement import measure
 from onnx_seam.compare.numerics import is_identical
+from onnx_seam.compare.runs import Sample
 from onnx_seam.compare.thresholds import SAME_RUN_DB
 from onnx_seam.compare.tolerances import Limits
 from onnx_seam.data import arrays
@@ -39,6 +42,7 @@ from onnx_seam.util.paths import from_utf8
 from onnx_seam.util.textfiles import Table, read_record, to_json
 
 FORMAT = 1
+_STEP = "_step_"
 _BUNDLE = "outputs.npz"
 _EXPORTED_FILE = re.compile(rf"(input|expected)_\d+\.(npy|bin|pb)|{EXPORTED_INDEX}|{EXPORTED_SEED}")
 _EXPORT_AGAIN = "Export to a new folder, and record again."
@@ -69,18 +73,24 @@ def _part_folder(sample: Path, part: Part) -> Path:
     )
 
 
-def export_inputs(root: Path, index: int, seed: int, source: Graph, feeds: Values) -> Path:
-    """Start a sample's folder with the model's inputs and the seed, and return it."""
-    sample = root / f"sample_{index}"
+def export_sample(root: Path, source: Graph, parts: list[Part], sample: Sample) -> None:
+    """Write a sample's folder. In a loop each step has one, with the source's state among its inputs."""
+    folder = root / f"sample_{sample.number}{'' if sample.step is None else f'{_STEP}{sample.step}'}"
+    _export_inputs(folder, sample.seed, source, sample.feeds)
+    for boundary in error_free_boundaries(parts, sample.ref, BoundaryEncodings(source, parts, sample.fetch)):
+        _export_part(folder, *boundary)
+
+
+def _export_inputs(sample: Path, seed: int, source: Graph, feeds: Values) -> None:
+    """Start a sample's folder with the model's inputs and the seed."""
     sample.mkdir(exist_ok=True)
     (sample / EXPORTED_SEED).write_bytes(to_json({"format": FORMAT, "seed": seed}).encode())
     specs = source.inputs | source.defaults
     for position, name in enumerate(name for name in specs if name in feeds):
         arrays.write_pb(sample / f"input_{position}.pb", name, feeds[name], specs[name])
-    return sample
 
 
-def export_part(sample: Path, part: Part, inputs: Values, expected: Values) -> None:
+def _export_part(sample: Path, part: Part, inputs: Values, expected: Values) -> None:
     """Write a part's inputs and expected outputs for one sample.
 
     Files are numbered, as a tensor's name is not fit to be a path; tensors.json says which is which.
@@ -116,12 +126,28 @@ def _export_tensor(folder: Path, stem: str, name: str, values: Values, spec: Ten
     return {"name": name, "dtype": dtype, "shape": list(value.shape), "files": [f"{stem}.npy", f"{stem}.bin"]}
 
 
-def sample_folders(root: Path) -> list[Path]:
-    """Return an export's sample_N folders, in order."""
+def sample_folders(root: Path, steps: int | None) -> list[list[Path]]:
+    """Return an export's sample_N folders, in order: each alone, or the first `steps` of each loop."""
     folders = sorted(filter(Path.is_dir, root.glob("sample_*")), key=lambda path: natural_key(path.name))
     if not folders:
         raise SeamError(f"{root} has no sample_N folders", "Write them with --export, and record into them.")
-    return folders
+    if steps is None:
+        return [[folder] for folder in folders]
+    loops = [list(each) for _, each in itertools.groupby(folders, lambda path: path.name.partition(_STEP)[0])]
+    for loop in loops:
+        stem = loop[0].name.partition(_STEP)[0]
+        # Only a stream's later loops may end early, where its chunks did.
+        wanted = [f"{stem}{_STEP}{step}" for step in range(steps if loop is loops[0] else len(loop[:steps]))]
+        if missing := [name for name in wanted if root / name not in loop]:
+            raise SeamError(
+                f"{root} has no folder {missing[0]}", "Give the --steps that it was exported with."
+            )
+    return [loop[:steps] for loop in loops]
+
+
+def exported_steps(root: Path) -> int | None:
+    """Return the number of steps in an export of a loop."""
+    return sum(1 for _ in root.glob(f"sample_0{_STEP}*")) or None
 
 
 def exported_seed(sample: Path) -> int | None:

@@ -19,9 +19,11 @@ from onnx_seam.graph.tensors import TensorSpec
 from onnx_seam.sensitivity.layer_runner import LayeredChain
 from verifier.job import board
 from verifier.job.fixed_values import FixedInputs
+from verifier.job.joined_parts import joined
 
 if TYPE_CHECKING:
     from onnx_seam.loop.roles import Loop
+    from onnx_seam.loop.uncached import UncachedForm
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,17 +38,21 @@ class Setup:
     ranges: dict[str, Any]  # by input, as --range gives them
     values: dict[str, Any]  # by input, as --value gives them
     export: Path | None = None
-    recorded: list[Path] = field(default_factory=list)  # a folder for each sample
+    recorded: list[list[Path]] = field(default_factory=list)  # for each sample, a folder for each step
     is_partial: bool = False  # the parts are a piece of the source
     fixed_inputs: FixedInputs = field(default_factory=FixedInputs)  # already applied to the job's source
     rewritten: dict[str, str] = field(default_factory=dict)  # the rule that added each node, by its label
     loop: Loop | None = None
+    is_loop_requested: bool = False  # by --steps
+    uncached: UncachedForm | None = (
+        None  # if only one side has a cache; `loop` and `specs` are then the other's
+    )
     has_own_limits: bool = False  # the user chose them, and not only a preset
     has_given_inputs: bool = False
 
     def seed_of(self, index: int, step: int) -> int:
         """Return the seed of the random ops in one sample and step. A recording keeps that of its export."""
-        stored = board.exported_seed(self.recorded[index]) if self.recorded else None
+        stored = board.exported_seed(self.recorded[index][step]) if self.recorded else None
         return (self.seed << 32 | index) + (step << 96) if stored is None else stored
 
 
@@ -58,6 +64,12 @@ class Job:
     parts: list[Part]
     setup: Setup
     _references: dict[BackendChoice, Reference] = field(default_factory=dict, init=False)
+    by_branch: dict[str, Job] = field(default_factory=dict, init=False)  # the same, with some Ifs opened up
+
+    @cached_property
+    def fed_graph(self) -> Graph:
+        """The model for which inputs are made: the source, unless only the parts have a cache."""
+        return joined(self.parts) if self.setup.uncached and self.setup.uncached.is_source else self.source
 
     @cached_property
     def backends(self) -> dict[BackendChoice, Backend]:
@@ -93,6 +105,8 @@ class Job:
                 self.parts,
                 is_partial=setup.is_partial,
                 state=set(setup.loop.carried if setup.loop else ()),
+                compares_boundaries=setup.uncached is None,
+                compares_state=setup.uncached is None,
                 typing=setup.backends.baseline,
             )
         return self._references[choice]
@@ -103,10 +117,15 @@ class Job:
         runtimes = {device: Runtime(choice, self.backends[choice]) for device, choice in choices.items()}
         return Candidate(self.reference, self.parts, runtimes, is_user_supplied=True)
 
-    def new_input_generator(self) -> InputGenerator:
+    def new_input_generator(self, later_tokens: int = 0) -> InputGenerator:
         setup = self.setup
         return InputGenerator(
-            self.source, setup.specs, seed=setup.seed, ranges=setup.ranges, values=setup.values
+            self.fed_graph,
+            setup.specs,
+            seed=setup.seed,
+            ranges=setup.ranges,
+            values=setup.values,
+            later_tokens=later_tokens,
         )
 
     def choice(self, part: Part) -> BackendChoice:

@@ -7,23 +7,22 @@ from collections import deque
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from onnx_seam.backends.runner import Runner
+from onnx_seam.compare.numerics import is_identical
 from onnx_seam.compare.runs import ChainState, Sample
 from onnx_seam.data.generator import EdgeCase, InputGenerator
 from onnx_seam.graph.encoding import order_on_entering
-from onnx_seam.graph.tensors import Values
+from onnx_seam.graph.tensors import Value, Values, dtype_of, is_float
+from onnx_seam.loop.uncached import WholeText
 from onnx_seam.util.errors import LoadError, RunError, SeamError, UnsupportedError
 from onnx_seam.util.notation import format_shape
 from verifier.job.fixed_values import OriginalSourceRunner
 from verifier.job.job import Job
+from verifier.samples.reference_loop import ReferenceLoop
 from verifier.samples.tasks import Task
-
-if TYPE_CHECKING:
-    from verifier.samples.reference_loop import ReferenceLoop
 
 logger = logging.getLogger(__name__)
 
@@ -42,10 +41,15 @@ class Sampler:
 
     @cached_property
     def _reference_loop(self) -> ReferenceLoop:
-        from verifier.samples.reference_loop import ReferenceLoop
-
         assert self._job.setup.loop is not None
         return ReferenceLoop(self._job, self._job.setup.loop)
+
+    @cached_property
+    def text(self) -> WholeText:
+        """What the side without a cache has been fed in the latest loop."""
+        setup = self._job.setup
+        assert setup.loop is not None and setup.uncached is not None
+        return WholeText(setup.loop, self._reference_loop.inputs, setup.uncached)
 
     def sample(self, task: Task) -> Sample:
         """Return a task's sample; in a loop, that of its last step."""
@@ -77,17 +81,58 @@ class Sampler:
         """Run the source on a task: one sample, or one for each step of a loop."""
         number, is_generated = task.number, task.feeds is None
         if task.step is not None:
-            state = ChainState()
-            for step in self._reference_loop.steps(
-                task, lambda feeds, at: self._run(number, feeds, is_generated, at)
-            ):
-                state.pairs = step.pairs
-                sample = self._as_sample(number, step.feeds, step.results, step.number)
-                yield replace(sample, step=step.number, state=state, tokens=step.tokens)
+            yield from self._loop(task)
         elif task.feeds is None:
             yield self._as_sample(number, *self._generator.draw(number, self._run_generated))
         else:
             yield self._as_sample(number, task.feeds, self._run(number, task.feeds, is_generated))
+
+    def _loop(self, task: Task) -> Iterator[Sample]:
+        """Yield the sample of each step. If only one side has a cache, the other gets the whole text."""
+        number, uncached, state = task.number, self._job.setup.uncached, ChainState()
+        is_generated, whole = task.feeds is None and uncached is None, dict[str, Value]()
+
+        def run(feeds: Values, step: int) -> Values:
+            if uncached is None:
+                return self._run(number, feeds, is_generated, step)
+            whole.update(self.text.feeds(step, feeds))
+            made = self._run(number, whole if uncached.is_source else feeds, is_generated, step)
+            if not uncached.is_source:
+                return made
+            return {name: self.text.new_rows(made[name]) for name in self._job.outputs}
+
+        for step in self._reference_loop.steps(task, run):
+            state.pairs, state.renew = step.pairs, step.renew
+            sample = self._as_sample(number, step.feeds, step.results, step.number)
+            if uncached is not None:
+                if uncached.is_source:
+                    sample = self._as_sample(number, dict(whole), {}, step.number)
+                feeds, state.pairs = (step.feeds, step.pairs) if uncached.is_source else (dict(whole), {})
+                ref = {name: step.results[name] for name in self._job.outputs}
+                sample = replace(sample, feeds=feeds, ref=ref, align=self.text.aligned)
+            yield replace(
+                sample, step=step.number, state=state, tokens=self._reference_loop.token_picker(step)
+            )
+
+    def depends_on_state(self, sample: Sample) -> bool:
+        """Tell whether the source, at a step of its loop, gives other outputs once its state is wiped."""
+        job, loop = self._job, self._job.setup.loop
+        assert loop is not None
+        if job.setup.uncached:  # the other side has the whole text, so a dead cache fails
+            return True
+        # Lengths and token ids are carried too, and wiping those would show nothing of the caches.
+        wiped = {
+            name: np.zeros_like(sample.feeds[name])
+            for name in loop.carried.values()
+            if _holds_data(sample.feeds.get(name))
+        }
+        try:
+            made = self._run(sample.number, sample.feeds | wiped, False, sample.step or 0) if wiped else {}
+        except RunError:
+            return True
+        return not made or not all(
+            is_identical(made[name], sample.ref[name]) for name in job.reference.predictions
+        )
 
     def edge_case(self, number: int, case: EdgeCase) -> Sample | None:
         """Return a sample of this edge case, or None if the source does not run on one."""
@@ -136,3 +181,8 @@ class Sampler:
         self._job.reference_on(self._baseline).release()
         for runner in self._runners.values():
             runner.release()
+
+
+def _holds_data(value: Value) -> bool:
+    """Tell whether a value holds floats, or integers that may stand for them."""
+    return isinstance(value, np.ndarray) and (is_float(dtype_of(value)) or value.dtype.itemsize <= 2)

@@ -64,7 +64,7 @@ def choose_tasks(
     source: Graph,
     options: InputOptions,
     *,
-    recordings: list[Path],
+    recordings: list[list[Path]],
     sizes: InputSizes,
     adapter: InputAdapter,
     loop: Loop | None,
@@ -74,7 +74,7 @@ def choose_tasks(
     if recordings:
         count = min(count or len(recordings), len(recordings))
         if inputs is None and source.inputs:
-            inputs = recordings
+            inputs = [folder for folders in recordings for folder in folders]
     if inputs is None:
         total = count or VARIANTS
         last = loop.steps - 1 if loop else None
@@ -86,10 +86,24 @@ def choose_tasks(
         tasks: Iterator[Task] = (
             Task(number, feeds, origin=where) for number, (where, feeds) in enumerate(samples)
         )
+    elif recordings and options.inputs is None:
+        tasks, total = _recorded_loops(recordings, (feeds for _, feeds in samples)), len(recordings)
     else:
         tasks = _loop_tasks(loop, (feeds for _, feeds in samples), adapter.reader_diagnostics.warn)
         total = math.ceil(total / loop.steps) if loop.chunks else total
+    if loop and recordings:
+        tasks = (
+            task._replace(step=min(task.step or 0, len(recordings[task.number]) - 1))
+            for task in itertools.islice(tasks, count)
+        )
     return Tasks(itertools.islice(tasks, count), min(filter(None, (total, count)), default=0), are_given=True)
+
+
+def _recorded_loops(recordings: list[list[Path]], steps: Iterator[Values]) -> Iterator[Task]:
+    """Make loops in which each step has all the inputs that the board had, whatever this CPU would make."""
+    for number, folders in enumerate(recordings):
+        first = next(steps)
+        yield Task(number, first, len(folders) - 1, _SpooledChunks(itertools.islice(steps, len(folders) - 1)))
 
 
 def _loop_tasks(loop: Loop, samples: Iterable[Values], warn: Callable[[Message], None]) -> Iterator[Task]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 import numpy as np
 from onnx import parser
@@ -20,7 +20,8 @@ from onnx_seam.compare.thresholds import GROSS_ERROR_DB, POOR_INT8_DB, PROBE_HAL
 from onnx_seam.graph.index import Graph
 from onnx_seam.graph.ops import QUANTIZE
 from onnx_seam.graph.quantization import SATURATING_OPS, can_saturate
-from onnx_seam.util.messages import Kind, Message, counted, quoted
+from onnx_seam.graph.tensors import is_integer
+from onnx_seam.util.messages import Kind, Message, command_line, counted, quoted
 from verifier.job.job import Job
 from verifier.verdict.conversions import Conversions
 from verifier.verdict.run_results import RunResults, least_output_db
@@ -73,6 +74,21 @@ class Inconclusive(Kind):
         "An output has only {sqnr:.3g} dB, and the parts' own rounding, on the CPU, costs far less. "
         "Say how much error is acceptable, with a limit such as --min-sqnr."
     )
+    PRESET_IN_OTHER_FORM = (
+        "Only one side has a cache, so its layers cannot be checked one by one, and a preset alone is too "
+        "loose to vouch for them. Say how much error is acceptable, with a limit such as --min-sqnr."
+    )
+    UNKNOWN_INTEGER = (
+        "Nothing shows what {listed} holds, so it was the same at every step. "
+        "If it counts tokens, say how, as in {flag}; or give total, last or positions. "
+        "If it is a constant, give its value."
+    )
+    STATE_UNUSED = (
+        "The source's outputs did not depend on the state that was fed back ({listed}), so the loop tested "
+        "no more than one step does. {remedy}"
+    )
+    CHECK_INPUTS = "Say what {listed} holds, as in {flag}; or give total, last or positions."
+    CHECK_PAIRS = "Pair all its state with --carry OUTPUT=INPUT, or give inputs that it responds to."
     SATURATION = (
         "An output has only {sqnr:.3g} dB, and this CPU can saturate the uint8 x int8 sums in {part}. "
         "Quantise with reduce_range=True, or say how much error is acceptable, as --min-sqnr does."
@@ -92,7 +108,13 @@ def may_fail_only_on_noise(job: Job, results: RunResults, conversions: Conversio
     """
     setup, parts = job.setup, [part for part in job.parts if part.file in conversions.quantized]
     is_near_in_half = conversions.half_tensor_counts and least_output_db(results.rows) >= PROBE_HALF_DB
-    if results.problems or results.overflow or setup.recorded or setup.tolerances.general.exact:
+    if (
+        results.problems
+        or results.overflow
+        or setup.recorded
+        or setup.uncached
+        or setup.tolerances.general.exact
+    ):
         return False
     limits = setup.tolerances.general
     is_finer = (limits.min_sqnr or 0) > GROSS_ERROR_DB if parts else limits.has_value_limit
@@ -116,6 +138,9 @@ def missing_evidence(job: Job, results: RunResults, changes: list[Finding]) -> I
     # The source's own nodes, on the source's own backend, are right for every input.
     if not changes and results.verdict == "exact" and places_of(job, results) == [_CPU]:
         return
+    yield from idle_loop(job, results)
+    if job.setup.uncached and not job.setup.has_own_limits and job.setup.tolerances.general.has_metric:
+        yield Inconclusive.PRESET_IN_OTHER_FORM()
     has_finite = any(row.metrics.finite_count for row in results.deciding_rows)
     # A changed part is known to be right only by its numbers, so then the outputs must have some.
     if not has_finite or (changes and not results.coverage.has_finite_output):
@@ -131,9 +156,27 @@ def missing_evidence(job: Job, results: RunResults, changes: list[Finding]) -> I
             yield Inconclusive.ONE_CLASS(tensor=name, picked=picked, rows=count)
 
 
+def idle_loop(job: Job, results: RunResults) -> Iterator[Message]:
+    """Say why a loop may not have advanced as an application's would."""
+    if (loop := job.setup.loop) is None:
+        return
+
+    def facts(names: Collection[str]) -> dict[str, object]:
+        flag = command_line("--value", f"{next(iter(names))}=past")
+        return {"listed": quoted(names, 3), "names": list(names), "flag": flag}
+
+    if results.unknown_inputs:
+        yield Inconclusive.UNKNOWN_INTEGER(**facts(results.unknown_inputs))
+    elif results.uses_state is False:
+        integers = [name for name, spec in job.source.inputs.items() if is_integer(spec.dtype)]
+        suspects = [name for name in integers if name not in (*loop.required_inputs, *loop.carried.values())]
+        remedy = Inconclusive.CHECK_INPUTS(**facts(suspects)) if suspects else Inconclusive.CHECK_PAIRS()
+        yield Inconclusive.STATE_UNUSED(listed=quoted(loop.carried.values(), 2), remedy=remedy)
+
+
 def places_of(job: Job, results: RunResults) -> list[str]:
     """Name where the parts really ran, in the order of the chain."""
-    recorded = {part for part, _ in results.recordings()}
+    recorded = {part for part, _, _ in results.recordings}
 
     def place(part: Part) -> str:
         choice = job.choice(part)
@@ -240,12 +283,15 @@ def _missing_recordings(job: Job, results: RunResults) -> Iterator[Message]:
     """
     if not job.setup.recorded:
         return
-    recordings = results.recordings()
-    counts = Counter(part for part, _ in recordings)
+    recordings = results.recordings
+    counts = Counter(part for part, _, _ in recordings)
     begun = [part for part in job.parts if part.file in counts]
     devices = {part.device for part in begun or job.parts} - {FALLBACK_DEVICE}
     expected = [part for part in job.parts if part.file in counts or part.device in devices]
     for part in expected or job.parts:
-        folders = enumerate(job.setup.recorded[: results.samples])
-        if gaps := [folder.name for number, folder in folders if (part.file, number) not in recordings]:
+        loops = enumerate(job.setup.recorded[: results.samples])
+        folders = ((folder, number, step) for number, loop in loops for step, folder in enumerate(loop))
+        if gaps := [
+            folder.name for folder, number, step in folders if (part.file, number, step) not in recordings
+        ]:
             yield Inconclusive.NOT_RECORDED(part=part.file, listed=quoted(gaps), folders=gaps)

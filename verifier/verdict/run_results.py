@@ -11,7 +11,7 @@ from typing import Any
 from onnx_seam.chain.loader import PartSet
 from onnx_seam.compare.evaluation import Evaluation
 from onnx_seam.compare.metrics import UncheckedDifference, Violation, worst_status
-from onnx_seam.compare.results import CHAINED, ISOLATED, RECORDED, TensorResult
+from onnx_seam.compare.results import CHAINED, ISOLATED, TensorResult
 from onnx_seam.compare.thresholds import HARMLESS_DB, PROBE_WORSE_DB
 from onnx_seam.util.messages import Kind, Message, counted, quoted
 from verifier.executors.sample_result import SampleResult
@@ -36,6 +36,11 @@ class RunResults(Evaluation):
     def __init__(self, job: Job) -> None:
         super().__init__()
         self.coverage = Coverage()
+        self.uses_state: bool | None = None  # in some loop; None if no step had any
+        self.recordings: set[tuple[str, int, int]] = (
+            set()
+        )  # the part, sample and step of each that was compared
+        self.unknown_inputs: dict[str, None] = {}
         self._job = job
         self._input_types: list[dict[str, str]] = []
         self._edge_cases: dict[int, str] = {}  # the description of each, by its sample's number
@@ -51,6 +56,10 @@ class RunResults(Evaluation):
             self._edge_cases[result.sample] = edge_case
             return
         self.merge(result.evaluation)
+        self.recordings |= result.recordings
+        if result.uses_state is not None:
+            self.uses_state = self.uses_state or result.uses_state
+        self.unknown_inputs |= dict.fromkeys(result.unknown_inputs)
         for point in result.points:
             earlier = self._points.get(point.step)
             self._points[point.step] = point if earlier is None else _merge_points(earlier, point)
@@ -89,10 +98,6 @@ class RunResults(Evaluation):
     def fails_only_on_edge_cases(self) -> bool:
         return all(row.sample in self._edge_cases for row in self.failing_rows)
 
-    def recordings(self) -> set[tuple[str, int]]:
-        """Return each part and sample for which a board's recording was compared."""
-        return {(row.part, row.sample) for row in self.rows if row.mode == RECORDED}
-
     def excused(self, *kinds: UncheckedDifference) -> Iterator[TensorResult]:
         """Yield the rows that pass with one of these kinds of difference."""
         rows = self.rows.without_repeats() if self._status != "exact" else ()
@@ -101,7 +106,9 @@ class RunResults(Evaluation):
     def notes(self) -> Iterator[Message]:
         """Yield the notes of the runs themselves, then those on recordings and edge cases."""
         yield from self.diagnostics.notes
-        recorded, total = Counter(part for part, _ in self.recordings()), counted(self.samples, "sample")
+        recorded, total = Counter(part for part, _, _ in self.recordings), counted(self.samples, "sample")
+        if self._job.setup.loop:
+            total = counted(sum(map(len, self._job.setup.recorded[: self.samples])), "step")
         for part in self._job.parts:
             if part.file in recorded:
                 yield SampleNote.RECORDED(part=part.file, recorded=recorded[part.file], total=total)

@@ -15,7 +15,7 @@ from onnx_seam.compare.thresholds import (
 from onnx_seam.util.messages import Kind, Message, counted, quoted
 from verifier.job.job import Job
 from verifier.results import Layers, Steps
-from verifier.verdict.decision import checked_only_by_top1, only_class, saturating_part
+from verifier.verdict.decision import checked_only_by_top1, idle_loop, only_class, saturating_part
 from verifier.verdict.run_results import RunResults
 
 _MAX_NAMED = 3
@@ -97,6 +97,8 @@ def run_warnings(job: Job, results: RunResults, steps: Steps | None, verdict: st
     if verdict != "fail":
         yield from _unchecked_warnings(job, results)
         yield from results.coverage.warnings()
+    if verdict == "exact":  # the source's own nodes are right whatever the loop did
+        yield from idle_loop(job, results)
     if tolerances.general.min_top1 is not None and not any(row.metrics.top1_rows for row in results.rows):
         yield ToleranceWarning.TOP1_UNUSED()
     if verdict != "fail" and steps and steps.first_miss:
@@ -124,7 +126,7 @@ def _unknown_tensor_warnings(job: Job) -> Iterator[Message]:
 
     A boundary inside a recorded rewrite, such as one shard's result, is meant to be one.
     """
-    made = (name for part in job.parts for name in part.outputs)
+    made = (name for part in job.parts for name in part.outputs if not job.setup.uncached)
     if names := [
         name for name in made if not job.source.has_tensor(name) and name not in job.setup.rewritten
     ]:

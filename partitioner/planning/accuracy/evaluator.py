@@ -8,7 +8,7 @@ import math
 from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import pairwise, starmap
+from itertools import islice, pairwise, starmap
 from typing import NamedTuple
 
 import numpy as np
@@ -261,21 +261,29 @@ class PlanEvaluator:
         candidate = Candidate(reference, parts, self._runtimes(parts, False, None))
         inputs, state, evaluation = LoopInputs(loop, specs, declared), ChainState(), Evaluation()
         samples = [sample | dict(self._fixed) for sample in self.samples]
-        feeds, chunks = samples[0], [*later_chunks(loop, samples), {}]
-        for step in with_progress(range(loop.steps), "Feeding the state back", loop.steps):
+        chunks = [each | dict(self._fixed) for each in later_chunks(loop, samples)]
+
+        def run(feeds: Values) -> Values:
             if not all(specs[n].accepts(v.shape) for n, v in feeds.items() if isinstance(v, np.ndarray)):
-                return None
-            try:
-                sample = reference.run(0, feeds)
-            except RunError:
-                return None
-            state.pairs = inputs.pairs_after(step, sample.ref)
-            evaluation.merge(
-                evaluate(reference, candidate, [replace(sample, step=step, state=state)], tolerances)
+                raise RunError("the parts do not take the sizes of the next step")
+            return reference.runner.run(feeds, 0)
+
+        try:
+            steps = inputs.steps(
+                samples[0], run(samples[0]), lambda _, feeds: run(feeds), lambda step: chunks[step.number]
             )
-            if evaluation.problems:
-                return Accuracy({0: evaluation}, 1, step_feeds=feeds)
-            feeds = inputs.next_inputs(feeds, sample.ref, dict(state.pairs), chunks[step]) | dict(self._fixed)
+            for step in with_progress(islice(steps, loop.steps), "Feeding the state back", loop.steps):
+                state.pairs, state.renew = step.pairs, step.renew
+                sample = replace(
+                    reference.sample(0, 0, step.feeds, step.results), step=step.number, state=state
+                )
+                evaluation.merge(evaluate(reference, candidate, [sample], tolerances))
+                if evaluation.problems:
+                    return Accuracy({0: evaluation}, 1, step_feeds=step.feeds)
+                if inputs.is_full_after(step):
+                    break
+        except RunError:
+            return None
         return Accuracy({0: evaluation}, 1, held=self._held_boundaries(parts, tolerances))
 
     def _on_other_cpus(self, parts: Sequence[Part], accuracy: Accuracy) -> Accuracy:

@@ -21,13 +21,13 @@ from verifier.samples.tasks import ChunkWarning
 @pytest.fixture
 def looped(monkeypatch):
     """Verify a model against itself, and return the result with the part's feeds at each step."""
-    seen = watch_feeds(monkeypatch)
+    by_parts = watch_feeds(monkeypatch, of_parts=True)
 
     def run(model, steps, **options):
         result = verify(model, model, steps=steps, **{"samples": 1, **options})
         assert result.verdict == "exact"
         count = len({(row.sample, row.step) for row in result.rows})
-        return result, seen[-2 * count + 1 :: 2]
+        return result, by_parts[-count:]
 
     return run
 
@@ -39,7 +39,7 @@ def listed(feeds, name):
 def pairs_of(taken, given, carry=None, made="float[2,4]"):
     model = build("b = Neg(a)", f"(float[2,4] a) => ({made} b)")
     rename_tensors(model.graph, {"a": taken, "b": given})
-    return find_pairs(Graph(load_model(model)), carry)
+    return find_pairs(Graph(load_model(model)), {}, carry)
 
 
 @pytest.mark.parametrize(

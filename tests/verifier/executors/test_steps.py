@@ -243,7 +243,6 @@ def test_a_suite_runs_the_loop_and_its_baseline_notices_drift_and_fewer_steps():
         ("--steps 2 --carry a=b", "Write the output first"),
         ("--steps 2 --carry b=c", "not an input"),
         ("--steps 2 --carry b=a --carry y=a", "two outputs"),
-        ("--steps 2 --carry b=a --export board", "Leave out --steps"),
     ],
 )
 def test_misuse_is_explained(refused, flags, words):

@@ -1,0 +1,181 @@
+"""Decoders in the forms that NPUs use: looped, against their form without a cache, and on a board."""
+
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+
+from partitioner import SeamError, partition
+from tests.support import cache_forms
+from tests.support.cache_forms import FORMS, WIDTH, fused, growing, sliding, uncached
+from tests.support.decoders import watch_feeds
+from tests.support.judge import run_plain
+from tests.support.messages import facts, kinds
+from tests.support.models import build, normal, save
+from verifier import verify
+from verifier.api.verify import SetupNote
+from verifier.verdict.decision import Inconclusive
+
+FIRST_TOKEN = {"x": np.array([[7]])}
+each_form = pytest.mark.parametrize("form", FORMS, ids=lambda form: form.__name__)
+of_either_input = pytest.mark.parametrize("hidden", [False, True], ids=["tokens", "hidden states"])
+# Where the window is applied, and the first node that the wrong mask changes.
+AT_FAULT = {"recent", "allowed", "oldest", "masked", "by_head", "mixed"}
+
+
+def one_token(hidden):
+    return [{"x": normal(1, 1, WIDTH, seed=seed)} for seed in range(20)] if hidden else FIRST_TOKEN
+
+
+@each_form
+@of_either_input
+def test_each_step_gives_what_plain_onnxruntime_does_on_the_whole_text(form, hidden, monkeypatch):
+    model, fed = form(hidden=hidden), watch_feeds(monkeypatch, of_parts=True)
+    result = verify(model, model, steps=20, samples=1)
+    assert (result.verdict, result.warnings, len(fed)) == ("exact", [], 20)
+    text = np.concatenate([step["x"] for step in fed], 1)
+    expected = run_plain(uncached(hidden=hidden), {"x": text})["y"][:, -1]
+    np.testing.assert_allclose(run_plain(model, fed[-1])["y"][:, -1], expected, rtol=1e-3, atol=1e-4)
+
+
+@each_form
+@of_either_input
+def test_a_fault_that_starts_at_step_12_is_failed_and_blamed(form, hidden):
+    result = verify(form(hidden=hidden), form(12, hidden), steps=20, inputs=one_token(hidden))
+    assert (result.verdict, result.steps.first_failure) == ("fail", 12)
+    assert result.blame.tensor in AT_FAULT and result.blame.op
+
+
+@pytest.mark.parametrize("form", [fused, cache_forms.scattered, cache_forms.indexed, cache_forms.appended])
+def test_single_samples_have_a_past_in_a_buffer(form):
+    rows = verify(form(), form(12)).to_frame().query("tensor == 'y' and mode == 'chained' and sample < 3")
+    assert rows.step.max() == 0 and (rows.status == "fail").any()
+
+
+@each_form
+@pytest.mark.parametrize("is_source_cached", [False, True])
+def test_a_cached_decoder_is_compared_with_its_uncached_form(form, is_source_cached):
+    def result(window):
+        sides = (form(), uncached(window)) if is_source_cached else (uncached(), form(window))
+        return verify(*sides, steps=20, inputs=FIRST_TOKEN)
+
+    right, wrong = result(None), result(12)
+    assert right.passed and right.steps.token_agreement == 1 and right.warnings == []
+    assert (wrong.verdict, wrong.steps.first_failure, wrong.blame.step) == ("fail", 12, 12)
+    assert wrong.blame.tensor in AT_FAULT and wrong.blame.op
+
+
+@of_either_input
+def test_the_two_forms_need_no_flag_and_may_be_split_or_padded(hidden):
+    partition(save(growing(hidden=hidden)), cuts="q")
+    result = verify(uncached(hidden=hidden), "parts")
+    assert result.passed and result.steps.count == 16 and SetupNote.ONLY_PARTS_CACHED in kinds(result.notes)
+    assert verify(sliding(hidden=hidden), uncached(hidden=hidden, length=24)).passed
+    with pytest.raises(SeamError, match="takes only 24"):
+        verify(sliding(hidden=hidden), uncached(hidden=hidden, length=24), steps=25)
+
+
+def test_positions_that_start_again_at_each_step_are_blamed_on_their_table():
+    wrong = growing()
+    next(node for node in wrong.graph.node if node.output[0] == "at").CopyFrom(
+        build("at = Sub(a, a)", "(int64[1] a) => (int64[1] at)").graph.node[0]
+    )
+    blame = verify(uncached(), wrong, steps=4, inputs=FIRST_TOKEN).blame
+    assert (blame.tensor, blame.op, blame.step) == ("p", "Gather", 1)
+
+
+def test_what_needs_the_sources_own_tensors_is_refused_for_two_forms():
+    with pytest.raises(SeamError, match="--layers needs the source's tensors"):
+        verify(uncached(), growing(), layers=True)
+
+
+def test_a_loop_past_a_buffers_end_is_refused_and_a_sliding_cache_goes_on():
+    with pytest.raises(SeamError, match=r"(?s)the cache is full.*--steps 32"):
+        verify(fused(), fused(), steps=33, inputs=FIRST_TOKEN)
+    assert len(verify(sliding(), sliding(), steps=40, samples=1).steps.points) == 40
+
+
+def stamped(offset="i", gain=1.0):
+    """It adds a number to each frame, which nothing shows to be a count."""
+    body = f"f = Cast<to=1>({offset})  s = Min(f, limit)  new_state = Add(state, x)  y = Add(new_state, s)"
+    io = "(float[1,4] x, float[1,4] state, int64[1] i) => (float[1,4] y, float[1,4] new_state)"
+    return build(body, io, limit=99.0 * gain)
+
+
+def test_an_integer_of_no_known_role_is_inconclusive_until_it_is_described(monkeypatch):
+    source, same = stamped(), stamped()
+    same.graph.node[2].input.reverse()
+    result = verify(source, same, steps=20)
+    assert result.verdict == "inconclusive"
+    assert facts(result.advice, Inconclusive.UNKNOWN_INTEGER)["flag"] == "--value i=past"
+    assert verify(source, same, steps=20, value="i=3").passed
+    assert verify(source, stamped(gain=12 / 99), steps=20, value="i=past").steps.first_failure == 13
+    itself = verify(source, source, steps=20)
+    assert (itself.verdict, kinds(itself.warnings)) == ("exact", [Inconclusive.UNKNOWN_INTEGER])
+
+
+def test_a_loop_whose_state_reaches_no_output_is_inconclusive():
+    io = "(float[1,4] x, float[1,4] state) => (float[1,4] y, float[1,4] new_state)"
+    source, same = (build(f"new_state = Add({each})  y = Neg(x)", io) for each in ("state, x", "x, state"))
+    assert kinds(verify(source, same, steps=5).advice) == [Inconclusive.STATE_UNUSED]
+    assert verify(source, same).passed
+
+
+def test_a_mask_does_not_hide_the_columns_of_an_output_that_is_as_wide():
+    source, wrong = sliding(hidden=True), sliding(hidden=True)
+    for model, last in ((source, 0), (wrong, 1)):
+        head = normal(WIDTH, 33)
+        head[:, 0] += last
+        model.graph.initializer.remove(next(each for each in model.graph.initializer if each.name == "head"))
+        model.graph.initializer.extend(build("y = Neg(head)", "() => (float y)", head=head).graph.initializer)
+        model.graph.output[0].type.tensor_type.shape.dim[2].dim_value = 33
+    assert verify(source, wrong, steps=2).steps.first_failure == 0
+
+
+@pytest.mark.parametrize("form", [fused, sliding])
+def test_a_board_records_each_step(form):
+    partition(save(form()), cuts="h")
+    verify("model.onnx", "parts", steps=15, samples=2, inputs=[FIRST_TOKEN] * 2, export="board")
+    places = sorted(Path("board").glob("sample_*/part_1"))
+    assert len(places) == 30
+
+    def record(model):
+        partition(save(model, "on_board.onnx"), "on_board", cuts="h", force=True)
+        for place in places:
+            names = [value.name for value in onnx.load("on_board/part_1.onnx").graph.input]
+            feeds = {name: np.load(place / f"input_{at}.npy") for at, name in enumerate(names)}
+            np.savez(place / "outputs.npz", **run_plain(onnx.load("on_board/part_1.onnx"), feeds))
+
+    record(form())
+    assert verify("model.onnx", "parts", steps=15, recorded="board").passed
+    record(form(12))
+    for steps in (15, None):
+        result = verify("model.onnx", "parts", steps=steps, recorded="board")
+        assert (result.verdict, result.steps.first_failure, result.blame.part) == ("fail", 12, "part_1.onnx")
+    assert verify("model.onnx", "parts", steps=12, recorded="board").passed
+    Path("board/sample_1_step_3/part_1/outputs.npz").unlink()
+    result = verify("model.onnx", "parts", steps=12, recorded="board")
+    assert facts(result.advice, Inconclusive.NOT_RECORDED)["folders"] == ["sample_1_step_3"]
+    with pytest.raises(SeamError, match="no folder sample_0_step_15"):
+        verify("model.onnx", "parts", steps=16, recorded="board")
+
+
+def merged(gain=1.0):
+    branch = "() => (float[1,8] {0}) {{ {0}1 = MatMul(x, w)  {0}2 = Mul({0}1, {1})  {0} = Tanh({0}2) }}"
+    first, second = branch.format("a", "gain"), branch.format("b", "unit")
+    body = f"y = If(flag) <then_branch = t{first}, else_branch = e{second}>"
+    return build(
+        body, "(float[1,8] x, bool[1] flag) => (float[1,8] y)", w=normal(8, 8) / 3, gain=gain, unit=1.0
+    )
+
+
+@pytest.mark.parametrize("value", ["flag=1", None])
+def test_blame_and_layers_look_inside_the_branch_that_was_taken(value):
+    result = verify(merged(), merged(1.1), value=value, layers=True)
+    assert (result.blame.op, result.blame.tensor) == ("Mul", "a2")
+    assert [row.tensor for row in result.layers.costly] == ["a2"] and len(result.layers.rows) == 3
+
+
+def test_a_fault_in_the_branch_that_a_value_rules_out_is_none():
+    assert verify(merged(), merged(1.1), value="flag=0").passed
