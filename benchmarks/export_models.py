@@ -84,6 +84,12 @@ def bart(path):
     export(path, model, logits, tokens(2, 16), ["logits"], **options)
 
 
+def distilgpt2(path):
+    model = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
+    options = {"dynamo": True, "external_data": True, "dynamic_shapes": ((TOKENS, TOKENS),)}
+    export(path, model, logits, tokens(2, 16), ["logits"], **options)
+
+
 def distilgpt2_cache(path):
     model = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
     slots = [f"{layer}.{kind}" for layer in range(6) for kind in ("key", "value")]
@@ -121,7 +127,8 @@ def smol_fp32(path):
 
 
 if __name__ == "__main__":
-    for build in (resnet50, resnet50_qdq, gpt2, distilgpt2_cache, t5_encoder, vit, bart, smol_q4, smol_fp32):
+    decoders = (gpt2, distilgpt2, distilgpt2_cache, smol_q4, smol_fp32)
+    for build in (resnet50, resnet50_qdq, t5_encoder, vit, bart, *decoders):
         target = CACHE / build.__name__ / "model.onnx"
         if not target.exists() and build.__name__ in (sys.argv[1:] or [build.__name__]):
             target.parent.mkdir(parents=True, exist_ok=True)

@@ -38,7 +38,7 @@ class LoopOptions(OptionGroup):
 
     steps: int | None = option(INTEGER, "N", "run N steps, feeding the state back")
     carry: Settings = option(
-        SETTINGS, "OUTPUT=INPUT", "feed this output to this input at the next step (default: paired by name)"
+        SETTINGS, "OUTPUT=INPUT", "feed this output to this input at the next step (default: by use or name)"
     )
 
 

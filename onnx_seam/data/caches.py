@@ -22,7 +22,7 @@ from onnx_seam.graph.tensors import is_float, is_integer
 ENCODER_NAME = re.compile("encoder|cross", re.IGNORECASE)
 CACHE_NAME = re.compile("past|cache", re.IGNORECASE)
 TOKENS_NAME = re.compile(r"input_ids|token(?!_type)|^ids$|^idx$", re.IGNORECASE)
-_NOT_POSITIONS = re.compile("input_ids|token|type|segment|speaker|lang|encoder|cross", re.IGNORECASE)
+_NOT_POSITIONS = re.compile("input_ids|token|type|segment|speaker|spk|sid|lang|encoder|cross", re.IGNORECASE)
 _FEWEST_POSITIONS = 9  # a shorter table is one of token types, or of some setting
 
 # By domain and op: the operands that hold the past keys and values. The present ones are outputs 1 and 2.
@@ -180,6 +180,11 @@ def find_counts(
     return {name: count for name, count in found if count}
 
 
+def may_be_positions(name: str, rows: int | None) -> bool:
+    """Tell whether a decoder's index into a table of so many rows, beside its tokens, is no mere setting."""
+    return (rows or 0) >= _FEWEST_POSITIONS and not _NOT_POSITIONS.search(name)
+
+
 def count_by_name(name: str) -> TokenCount | None:
     return next((each for pattern, each in _COUNT_BY_NAME.items() if re.search(pattern, name.lower())), None)
 
@@ -279,9 +284,7 @@ class _CountAnalysis:
         return count._replace(is_per_token=not (shift.is_spread or is_slice), addresses_cache=is_write)
 
     def _is_position_table(self, name: str) -> bool:
-        """Tell whether an index input is for positions: it is neither the tokens nor a setting."""
-        is_long = self._tables.get(name, 0) >= _FEWEST_POSITIONS
-        return bool(self._caches) and is_long and name != self._tokens and not _NOT_POSITIONS.search(name)
+        return name != self._tokens and may_be_positions(name, self._tables.get(name))
 
     @cached_property
     def _tokens(self) -> str | None:

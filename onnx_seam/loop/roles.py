@@ -9,7 +9,16 @@ from typing import NamedTuple
 
 from onnx import TensorProto
 
-from onnx_seam.data.caches import COUNTS, ENCODER_NAME, TOKENS_NAME, Cache, TokenCount, Update, count_by_name
+from onnx_seam.data.caches import (
+    COUNTS,
+    ENCODER_NAME,
+    TOKENS_NAME,
+    Cache,
+    TokenCount,
+    Update,
+    count_by_name,
+    may_be_positions,
+)
 from onnx_seam.data.dimensions import Dimensions, find_sequence
 from onnx_seam.data.roles import InputRole, find_roles
 from onnx_seam.graph.index import Graph
@@ -123,6 +132,8 @@ def loop_with(
     rest = _without(rest, cache_flags)
     counting = rest if decoding or caches or has_attention else {}
     named = {name: count_by_name(name) for name, spec in counting.items() if is_integer(spec.dtype)}
+    indices = (name for name in rest if decoding and roles[name].kind == "index")
+    named |= {name: COUNTS["positions"] for name in indices if may_be_positions(name, roles[name].limit)}
     counts = {
         name: _fitted(count, name, spec, dimensions)
         for name, spec in rest.items()

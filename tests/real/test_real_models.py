@@ -161,6 +161,13 @@ def test_a_loop_is_exact_over_30_steps_with_no_other_flag(name, split):
     assert (result.verdict, result.warnings, len(result.steps.points)) == ("exact", [], 30)
 
 
+@pytest.mark.exported
+@pytest.mark.parametrize("names", [("distilgpt2", "distilgpt2_cache"), ("distilgpt2_cache", "distilgpt2")])
+def test_a_decoder_with_a_cache_passes_against_its_export_without_one(names):
+    result = verify(*map(need_model, names), steps=20, samples=1)
+    assert (result.verdict, result.warnings, result.steps.token_agreement) == ("pass", [], 1)
+
+
 def test_whisper_switches_branch_and_keeps_its_cross_caches():
     source = need_model("whisper_merged")
     result = verify(source, source, steps=3, inputs={"input_ids": [[50258, 50259]]})
