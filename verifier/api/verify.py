@@ -15,19 +15,15 @@ from typing import Any, NamedTuple
 
 from onnx_seam import __version__
 from onnx_seam.backends.registry import Backends, choose_backends, has_onnxruntime
-from onnx_seam.chain.loader import PartSet, find_parts
+from onnx_seam.chain.loader import find_parts
 from onnx_seam.chain.manifest import rules_by_node
-from onnx_seam.chain.parts import made_by
 from onnx_seam.compare.runs import packing_for
 from onnx_seam.compare.tolerances import Tolerances, has_own_limits, presets, read_tolerances
 from onnx_seam.graph.index import Graph
 from onnx_seam.graph.storage.reader import ModelSource
-from onnx_seam.loop.roles import Loop, described_counts, find_loop
-from onnx_seam.loop.samples import DEFAULT_STEPS
-from onnx_seam.loop.uncached import UncachedForm, find_forms
 from onnx_seam.util.errors import SeamError
 from onnx_seam.util.messages import Diagnostics, Kind, Message, command_line
-from onnx_seam.util.notation import Settings, parse_settings, whole_number
+from onnx_seam.util.notation import Settings, whole_number
 from onnx_seam.util.option_groups import (
     MAX_JOBS,
     MAX_SAMPLES,
@@ -44,13 +40,13 @@ from onnx_seam.util.option_groups import (
 )
 from onnx_seam.util.options import arguments_of_groups, path_argument, path_arguments
 from onnx_seam.util.paths import StrPath
+from verifier.api.input_plan import InputPlan
 from verifier.api.verification import Verification
-from verifier.job.board import export_folder, exported_steps, sample_folders
+from verifier.job.board import export_folder
 from verifier.job.deployment import Preset, as_default_sessions, preset_for, with_planned_runtimes
 from verifier.job.fixed_values import FixedInputs, find_fixed_inputs, load_source
-from verifier.job.input_sizes import InputSizes, sizes_fixed_by_parts
+from verifier.job.input_sizes import sizes_fixed_by_parts
 from verifier.job.job import Job, Setup
-from verifier.job.joined_parts import joined
 from verifier.job.tensor_names import RenamedParts, with_source_names
 from verifier.options import (
     BoardOptions,
@@ -64,8 +60,6 @@ from verifier.report.files import report_folder, write_report
 from verifier.report.plan import describe_plan
 from verifier.report.summary import summary
 from verifier.results import Result
-from verifier.samples.edge_case_inputs import calibrated_ranges
-from verifier.samples.tasks import choose_tasks
 
 logger = logging.getLogger(__name__)
 
@@ -176,7 +170,13 @@ def _verify(source: ModelSource, parts: ModelSource, options: VerifyOptions) -> 
     models = _load_models(source, parts, options)
     if models.preset:
         tolerances = read_tolerances(ToleranceOptions(config=presets()[models.preset.name]))
-    inputs = _InputPlan(models, options)
+    inputs = InputPlan(
+        models.source,
+        models.original,
+        models.renamed.found,
+        models.fixed_inputs,
+        options._replace(values=models.value_options),
+    )
     report = options.files.report
     with _output_folders(report, options.board.export) as folders:
         job = _make_job(models, inputs, tolerances, options, folders.export)
@@ -262,82 +262,8 @@ def _check_argument_order(source: ModelSource, parts: ModelSource) -> None:
         raise SeamError(f"{first} is a folder", remedy)
 
 
-class _InputPlan:
-    """Chooses the samples to run: their sizes and ranges, where they come from, and whether they loop."""
-
-    def __init__(self, models: _Models, options: VerifyOptions) -> None:
-        source, original, found = models.source, models.original, models.renamed.found
-        self.ranges = parse_settings(models.value_options.range, "--range")
-        self.values = parse_settings(models.value_options.value, "--value")
-        self.loop, self.uncached = _find_loop(source, found, options, self.values)
-        if self.uncached and self.uncached.is_source:  # inputs are made for the side that has the cache
-            source = original = joined(found.parts)
-        elif self.uncached:
-            found = replace(found, parts=[], manifest=None)
-        self.sizes = InputSizes(original, found.parts, options.sizes, models.fixed_inputs)
-        self.specs, self.size_warnings = sizes_fixed_by_parts(self.sizes.chosen, found)
-        self.adapter = self.sizes.adapter(source, self.specs, options.images)
-        if self.loop is None:
-            self.adapter.fill_values = self.values
-        else:
-            loops = [self.loop, *([self.uncached.roles] if self.uncached else ())]
-            used = described_counts(self.values).keys() & {name for each in loops for name in each.counts}
-            used |= self.uncached.constants.keys() if self.uncached else set()
-            self.values = {name: value for name, value in self.values.items() if name not in used}
-            self.adapter.require_only(self.loop.required_inputs, are_chunks=bool(self.loop.chunks))
-        recorded, steps = options.board.recorded, self.loop.steps if self.loop else None
-        self.recordings = [] if recorded is None else sample_folders(Path(recorded).absolute(), steps)
-        self.tasks = choose_tasks(
-            source,
-            options.inputs,
-            recordings=self.recordings,
-            sizes=self.sizes,
-            adapter=self.adapter,
-            loop=self.loop,
-        )
-        self.calibrated = {} if self.tasks.are_given else calibrated_ranges(source, found.parts)
-
-    @property
-    def has_unused_values(self) -> bool:
-        """Whether a --range or a --value had no effect, since the user's samples hold that input."""
-        is_unused = self.ranges or self.values.keys() - self.adapter.filled_inputs
-        return self.tasks.are_given and self.loop is None and bool(is_unused)
-
-
-def _find_loop(
-    source: Graph, found: PartSet, options: VerifyOptions, values: dict[str, Any]
-) -> tuple[Loop | None, UncachedForm | None]:
-    """Return the loop that --steps or a recording asks for; and the side without a cache, if one has none."""
-    steps, carry, recorded = options.loop.steps, options.loop.carry, options.board.recorded
-    steps = steps or (None if recorded is None else exported_steps(Path(recorded)))
-    if steps is None and carry:
-        raise SeamError("--carry pairs the state of a loop, and no loop was asked for", "Add --steps N.")
-    taken = {name for part in found.parts for name in part.inputs} - made_by(found.parts)
-    differing = taken.symmetric_difference(
-        name for name in source.inputs if name in source.readers or name in taken
-    )
-    if differing and found.parts and not (found.unreadable or options.pairing.partial):
-        chain = joined(found.parts)
-        forms = find_forms(source, chain, steps or DEFAULT_STEPS, carry, values)
-        # Parts that still give the state out, and no longer take it, may have lost it by a fault.
-        if forms and (steps or forms[1].is_source or chain.outputs.keys().isdisjoint(forms[0].carried)):
-            _refuse_for_two_forms(options)
-            return forms
-    return (None if steps is None else find_loop(source, steps, carry, values)), None
-
-
-def _refuse_for_two_forms(options: VerifyOptions) -> None:
-    """Refuse the options that feed a part or a layer the source's own values."""
-    given = [*options.board.given(), *options.work.given()]
-    for flag in (option.flag for option, _ in given if option.flag not in ("--jobs", "--scheduler")):
-        raise SeamError(
-            f"{flag} needs the source's tensors, and only one side has a cache, so they are not the parts'",
-            "Leave it out, or give a source in the same form as the parts.",
-        )
-
-
 def _make_job(
-    models: _Models, inputs: _InputPlan, tolerances: Tolerances, options: VerifyOptions, export: Path | None
+    models: _Models, inputs: InputPlan, tolerances: Tolerances, options: VerifyOptions, export: Path | None
 ) -> Job:
     """Gather all that a process needs to compare one sample."""
     found = models.renamed.found
@@ -366,7 +292,7 @@ def _make_job(
     return Job(models.source, found.parts, setup)
 
 
-def _setup_diagnostics(models: _Models, inputs: _InputPlan, options: VerifyOptions) -> Diagnostics:
+def _setup_diagnostics(models: _Models, inputs: InputPlan, options: VerifyOptions) -> Diagnostics:
     """Collect the notes and warnings about inputs and backends, once the samples have all been read."""
     diagnostics = Diagnostics()
     diagnostics.note(*models.fixed_inputs.notes)
