@@ -16,7 +16,8 @@ from onnx_seam.graph.storage.model import StoredWeight
 from onnx_seam.graph.storage.scratch import Scratch
 from onnx_seam.shapes.typed_graph import TypedGraph
 from onnx_seam.util.messages import Kind, Message
-from partitioner.passes.opsets import first_opset, raise_opset
+from partitioner.opsets.raising import raise_opset
+from partitioner.opsets.steps import first_opset
 
 
 @dataclass(frozen=True, eq=False)

@@ -41,10 +41,11 @@ from onnx_seam.shapes.typed_graph import TypedGraph
 from onnx_seam.util.errors import SeamError
 from onnx_seam.util.messages import Kind, Message, quoted
 from onnx_seam.util.option_groups import SizeOptions
+from partitioner.opsets.raising import raise_opset
+from partitioner.opsets.steps import OpsetError, op_version
 from partitioner.passes.check import RewriteCheck
 from partitioner.passes.edits import AppliedEdits, Edit
 from partitioner.passes.joiner import GraphJoiner
-from partitioner.passes.opsets import OpsetError, op_version, raise_opset
 
 _FLOAT = TensorProto.FLOAT
 _CONTRIB = "com.microsoft"

@@ -15,9 +15,9 @@ from typing import NamedTuple
 from onnx_seam.shapes.typed_graph import TypedGraph
 from onnx_seam.util.errors import SeamError
 from onnx_seam.util.messages import Message
+from partitioner.opsets.steps import OpsetError
 from partitioner.passes.builder import RewriteContext
 from partitioner.passes.edits import AppliedEdits, Dropped, Edit, apply_edits
-from partitioner.passes.opsets import OpsetError
 from partitioner.passes.rules import RULES
 from partitioner.planning.compilers.validation import query_support
 from partitioner.planning.devices.profile import Profile

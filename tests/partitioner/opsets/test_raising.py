@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from partitioner.passes.opsets import OpsetError, raise_opset
+from partitioner.opsets.raising import raise_opset
+from partitioner.opsets.steps import OpsetError
 from tests.support.models import build, noise
 from tests.support.rewriting import assert_same_values, ops_of, rewrite, rules_of, typed
 

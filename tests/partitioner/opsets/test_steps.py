@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 from onnx import defs
 
-from partitioner.passes.opsets import CHECKED_OPS, CHECKED_OPSETS, OpsetError, op_version, raise_opset
+from partitioner.opsets.raising import raise_opset
+from partitioner.opsets.steps import CHECKED_OPS, CHECKED_OPSETS, OpsetError, op_version
 from tests.support.judge import run_session, session
 from tests.support.models import build, noise
 from tests.support.rewriting import assert_close, typed

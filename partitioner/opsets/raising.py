@@ -1,89 +1,47 @@
-"""Raise a model's opset, and convert only the nodes that the new one defines differently.
-
-A node is taken through each version of its op in turn. Only the steps that are listed here are made, and
-the tests run every one of them in onnxruntime. onnx's own converter is not used, as it changes results.
-"""
+"""Raise a model's opset, and convert only the nodes that the new one defines differently."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, partial
-from typing import Any
+from functools import partial
 
 import numpy as np
-from onnx import GraphProto, ModelProto, NodeProto, TensorProto, defs, helper, numpy_helper
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
 from onnx_seam.graph import protos
-from onnx_seam.graph.editing import claim_name, replace_nodes
+from onnx_seam.graph.editing import replace_nodes
 from onnx_seam.graph.index import interface_of, weights_of
 from onnx_seam.graph.protos import first_output
 from onnx_seam.graph.storage.model import is_on_disk
 from onnx_seam.graph.tensors import Array, TensorSpec, numpy_dtype
-
-CHECKED_OPSETS = range(8, 29)  # the steps to these
-CHECKED_OPS = frozenset(
-    """Abs Acos Acosh Add ArgMax ArgMin Asin Asinh Atan Atanh Attention AveragePool BatchNormalization
-    BitShift Cast CastLike Ceil Celu Clip Compress Concat Constant ConstantOfShape Conv ConvTranspose Cos
-    Cosh CumSum DFT DeformConv DepthToSpace DequantizeLinear Det Div Dropout Einsum Elu Equal Erf Exp Expand
-    EyeLike Flatten Floor GRU Gather GatherElements GatherND Gemm GlobalAveragePool GlobalMaxPool Greater
-    GreaterOrEqual GridSample HardSigmoid HardSwish Hardmax Identity If InstanceNormalization IsInf IsNaN
-    LRN LSTM LeakyRelu Less LessOrEqual Log LogSoftmax Loop LpNormalization LpPool MatMul Max MaxPool
-    MaxUnpool Mean MeanVarianceNormalization Min Mish Mod Mul Neg NonMaxSuppression NonZero OneHot
-    OptionalGetElement OptionalHasElement PRelu Pad Pow QLinearMatMul QuantizeLinear RNN Range Reciprocal
-    ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum
-    ReduceSumSquare Relu Reshape Resize ReverseSequence RoiAlign Round Scan Scatter ScatterElements
-    ScatterND Selu Shape Sigmoid Sign Sin Sinh Size Slice Softmax Softplus Softsign SpaceToDepth Split
-    SplitToSequence Sqrt Squeeze Sub Sum Tan Tanh ThresholdedRelu Tile TopK Transpose Unique Unsqueeze
-    Upsample Where""".split()
+from partitioner.opsets.steps import (
+    AXES_AS_INPUT,
+    SOFTMAXES,
+    OpsetError,
+    Step,
+    constants_of,
+    first_opset,
+    is_checked,
+    op_version,
+    used_tensors,
 )
-"""The ops that may be raised. At a step that is not in `_CONVERSIONS`, the node stays as it is."""
-
-
-class OpsetError(Exception):
-    """The opset cannot be raised. The message says why."""
-
-
-@cache
-def _first_opsets() -> dict[str, int]:
-    schemas = sorted(defs.get_all_schemas_with_history(), key=lambda schema: -schema.since_version)
-    return {schema.name: schema.since_version for schema in schemas if not schema.domain}
-
-
-def first_opset(node: NodeProto) -> int:
-    """Return the opset that introduced a node's op; 1 for an op of another domain."""
-    return 1 if protos.domain_of(node) else _first_opsets().get(node.op_type, 1)
-
-
-@cache
-def op_version(op_type: str, opset: int, domain: str = "") -> int:
-    """Return the opset in which an op last changed, up to this one. It is 0 for an op that onnx lacks."""
-    is_known = defs.has(op_type, opset, domain)
-    return int(defs.get_schema(op_type, opset, domain).since_version) if is_known else 0
 
 
 def raise_opset(proto: ModelProto, opset: int, types: Mapping[str, TensorSpec]) -> dict[str, list[NodeProto]]:
     """Raise the opset of `proto` in place. Return what replaced each converted node, by its first output."""
-    read = {name for node in protos.all_nodes(proto) for name in node.input if name}
-    read.update(value.name for graph in protos.all_graphs(proto) for value in graph.output)
-    read.update(name for function in proto.functions for name in function.output)
-    scope = _Scope(opset, protos.all_names(proto), read, {}, {})
+    scope = _Scope(opset, protos.all_names(proto), used_tensors(proto), {}, {})
     for function in proto.functions:
         if scope.convert(function.node, protos.opsets_of(function).get("", opset)):
             raise OpsetError(f"the function {function.name!r} would have to change")
     defaults = interface_of(proto, weights_of(proto.graph)).defaults
-    constants = {name: tensor for name, tensor in _constants(proto.graph) if name not in defaults}
+    constants = {name: tensor for name, tensor in constants_of(proto.graph) if name not in defaults}
     scope = replace(scope, types=types, constants=constants)
     replaced = scope.convert_graph(proto.graph, protos.opsets_of(proto)[""])
     for entry in (*proto.opset_import, *(each for f in proto.functions for each in f.opset_import)):
         entry.version = entry.version if protos.domain_of(entry) else opset
     proto.ir_version = max(proto.ir_version, helper.find_min_ir_version_for([helper.make_opsetid("", opset)]))
     return replaced
-
-
-def _constants(graph: GraphProto) -> Iterator[tuple[str, TensorProto]]:
-    yield from ((tensor.name, tensor) for tensor in graph.initializer)
-    yield from ((node.output[0], t) for node in graph.node if (t := protos.constant_tensor(node)) is not None)
 
 
 @dataclass(frozen=True)
@@ -120,7 +78,7 @@ class _Scope:
         types = {name: spec for name, spec in self.types.items() if name not in local}
         outer = {name: tensor for name, tensor in self.constants.items() if name not in local}
         inputs = {value.name for value in body.input}
-        own = {name: tensor for name, tensor in _constants(body) if name not in inputs}
+        own = {name: tensor for name, tensor in constants_of(body) if name not in inputs}
         return replace(self, types=types, constants=outer | own)
 
     def _raised(self, node: NodeProto, old: int) -> list[NodeProto]:
@@ -129,7 +87,7 @@ class _Scope:
             if op_version(node.op_type, opset) != opset:
                 continue
             step = _Step(self, node, opset)
-            step.require(node.op_type in CHECKED_OPS and opset in CHECKED_OPSETS, "no conversion is tested")
+            step.require(is_checked(node.op_type, opset), "no conversion is tested")
             if (convert := _CONVERSIONS.get((node.op_type, opset))) and (new := step.result_of(convert)) != [
                 node
             ]:
@@ -137,58 +95,24 @@ class _Scope:
         return [node]
 
 
-class _Step:
-    """One node on its way to the version of its op that came with `opset`."""
+class _Step(Step):
+    """One node on its way up."""
 
-    def __init__(self, scope: _Scope, node: NodeProto, opset: int) -> None:
-        self.scope, self.node, self._opset = scope, node, opset
-        self._before: list[NodeProto] = []
+    def __init__(self, scope: _Scope, node: NodeProto, version: int) -> None:
+        super().__init__(node, version, scope.taken)
+        self.scope = scope
 
     def result_of(self, convert: Callable[[_Step], None]) -> list[NodeProto]:
-        """Let `convert` change a copy of the node, and return that after the nodes that it added."""
+        """Let `convert` change the node, and return that after the nodes that it added."""
         self.require(
             not any(item.ref_attr_name for item in self.node.attribute), "a caller sets its attributes"
         )
-        self.node = protos.copied(self.node)
         convert(self)
-        return [*self._before, self.node]
+        return [*self.added, self.node]
 
     def require(self, condition: object, why_not: str) -> None:
         if not condition:
-            label = protos.label(self.node)
-            raise OpsetError(
-                f"{self.node.op_type} changes in opset {self._opset}, and {why_not} (at {label!r})"
-            )
-
-    def get(self, name: str, default: Any = None) -> Any:
-        return protos.attribute(self.node, name, default)
-
-    def pop(self, name: str, default: Any = None) -> Any:
-        """Remove an attribute, and return its value."""
-        value = self.get(name, default)
-        kept = [protos.copied(item) for item in self.node.attribute if item.name != name]
-        del self.node.attribute[:]
-        self.node.attribute.extend(kept)
-        return value
-
-    def set(self, **attributes: Any) -> None:
-        for name, value in attributes.items():
-            if self.get(name) != value:
-                self.pop(name)
-                self.node.attribute.append(helper.make_attribute(name, value))
-
-    def set_input(self, position: int, name: str) -> None:
-        self.node.input.extend([""] * (position + 1 - len(self.node.input)))
-        self.node.input[position] = name
-
-    def add(self, op_type: str, *inputs: str, **attributes: Any) -> str:
-        """Add a node before this one, and return its output."""
-        output = claim_name(f"{first_output(self.node)}/{op_type}", self.scope.taken)
-        self._before.append(helper.make_node(op_type, inputs, [output], output, **attributes))
-        return output
-
-    def constant(self, values: Any, dtype: Any = np.int64) -> str:
-        return self.add("Constant", value=numpy_helper.from_array(np.array(values, dtype)))
+            super().require(False, f"{why_not} (at {protos.label(self.node)!r})")
 
     def constant_like_data(self, value: float) -> str:
         """Add a scalar in the dtype of the node's first operand."""
@@ -313,20 +237,9 @@ def _scatter(step: _Step) -> None:
     step.node.op_type = "ScatterElements"
 
 
-def _refuse(step: _Step) -> None:
-    step.require(False, "no conversion is tested")
-
-
-_REDUCTIONS = "L1 L2 LogSum LogSumExp Max Mean Min Prod SumSquare".split()
 _CONVERSIONS: dict[tuple[str, int], Callable[[_Step], None]] = {
-    **{(f"Reduce{kind}", 18): _lists_as_inputs("axes") for kind in _REDUCTIONS},
-    **{(op_type, 13): _lists_as_inputs("axes") for op_type in ("ReduceSum", "Squeeze", "Unsqueeze")},
-    **{(op_type, 13): _softmax for op_type in ("Softmax", "LogSoftmax", "Hardmax")},
-    # Scan loses its batch axis. onnxruntime lacks the later version of the others, so none can be tested.
-    **dict.fromkeys(
-        [("Scan", 9), ("RoiAlign", 22), ("QuantizeLinear", 28), ("DequantizeLinear", 28)], _refuse
-    ),
-    **dict.fromkeys([("OptionalGetElement", 28), ("OptionalHasElement", 28)], _refuse),
+    **dict.fromkeys(AXES_AS_INPUT, _lists_as_inputs("axes")),
+    **{(op_type, 13): _softmax for op_type in SOFTMAXES},
     ("BatchNormalization", 9): _batch_norm,
     ("BatchNormalization", 14): _batch_norm,
     ("Clip", 11): partial(_scalars_as_inputs, min=1, max=2),
