@@ -35,6 +35,7 @@ class Capabilities(NamedTuple):
     reports_placements: bool = False  # its sessions have `placements()`, which compiles if loading has not
     virtual_devices: tuple[str, ...] = ()  # providers that take a list of others, as HETERO:GPU,CPU does
     default_providers: tuple[str, ...] = ()  # lower-case names that mean the same as no provider
+    max_opset: int | None = None  # the newest that it loads, to which `partition` lowers its parts
 
 
 class NumericQuirks(NamedTuple):

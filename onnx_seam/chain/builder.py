@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
+
+from onnx import ModelProto
 
 from onnx_seam.chain.parts import Part
 from onnx_seam.graph import protos
@@ -26,6 +28,7 @@ class PartSpec(NamedTuple):
     outputs: list[str]
     denies_constants: bool = False  # its device takes no Constant nodes, so they become initializers
     is_compiled: bool = False
+    lower: Callable[[ModelProto], None] | None = None  # takes it to its device's opset, in place
 
 
 class BuildWarning(Kind):
@@ -52,6 +55,8 @@ def build_parts(
         _require_dtypes(graph, inputs | outputs)
         crossing |= outputs | inputs
         model = slicer.slice(spec.file, spec.nodes, spec.inputs, outputs, spec.is_compiled)
+        if spec.lower:
+            spec.lower(model.proto)
         if spec.denies_constants:
             constants_to_weights(model.proto)
         renamed += make_node_names_unique(model.proto)

@@ -10,6 +10,7 @@ from onnx_seam.util.messages import Kind
 from onnx_seam.util.textfiles import Table, read_record, to_json
 
 RAISE_OPSET = "raise_opset"  # the rule in a record of nodes that a later opset spells differently
+LOWER_OPSET = "lower_opset"  # in that of a node which a device's older opset has to spell in other ops
 FALLBACK_DEVICE = "cpu"
 FILE_NAME = "manifest.json"
 # Earlier releases wrote this file beside the parts, so replacing their folder deletes it too.
@@ -98,7 +99,7 @@ class Fallback:
 
 @dataclass(frozen=True)
 class Rewrite:
-    """One change that `--rewrite` made, or a rule that it dropped."""
+    """One change that `--rewrite` or a `max_opset` made, or a rule that was dropped."""
 
     rule: str
     replaced: list[str]  # nodes of the source

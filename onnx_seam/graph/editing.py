@@ -2,12 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Sequence
 from typing import Any
 
 from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, ValueInfoProto, helper
 
-from onnx_seam.graph.protos import all_graphs, bodies, constant_tensor, copied, defined_names
+from onnx_seam.graph.protos import (
+    all_graphs,
+    bodies,
+    constant_tensor,
+    copied,
+    defined_names,
+    nested_nodes,
+    reads,
+)
 
 
 def constants_to_weights(model: ModelProto) -> None:
@@ -93,6 +101,33 @@ def replace_nodes(scope: GraphProto | FunctionProto, nodes: Iterable[NodeProto])
     copies = list(map(copied, nodes))
     del scope.node[:]
     scope.node.extend(copies)
+
+
+def without_dead_nodes(nodes: Sequence[NodeProto], outputs: Iterable[str]) -> list[NodeProto]:
+    """Drop the nodes that no output needs."""
+    wanted, kept = set(filter(None, outputs)), []
+    for node in reversed(nodes):
+        if not wanted.isdisjoint(node.output):
+            kept.append(node)
+            wanted.update(reads(node))
+    return kept[::-1]
+
+
+def bound_nodes(call: NodeProto, function: FunctionProto) -> list[NodeProto]:
+    """Copy a function's nodes with the attributes of one call, and without the inputs that it leaves out."""
+    nodes = [copied(node) for node in function.node]
+    passed = {name for name, actual in zip(function.input, call.input, strict=False) if actual}
+    rename_reads(nodes, {name: "" for name in function.input if name not in passed})
+    given = {item.name: item for item in (*function.attribute_proto, *call.attribute)}
+    for node in nested_nodes(nodes):
+        for position, item in reversed(list(enumerate(node.attribute))):
+            if item.ref_attr_name in given:
+                name = item.name
+                item.CopyFrom(given[item.ref_attr_name])
+                item.name = name
+            elif item.ref_attr_name:
+                del node.attribute[position]
+    return nodes
 
 
 def remove_named(items: Any, names: Container[str]) -> None:

@@ -15,7 +15,7 @@ from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto, 
 from onnx_seam.backends.base import BackendChoice
 from onnx_seam.backends.registry import default_choice
 from onnx_seam.graph import protos
-from onnx_seam.graph.editing import rename_reads
+from onnx_seam.graph.editing import bound_nodes
 from onnx_seam.graph.index import Graph
 from onnx_seam.graph.tensors import HALF_TYPES, Array, TensorSpec, common_spec, fill_unknown_dims
 from onnx_seam.shapes.context import InferenceCache, InferenceContext, TensorInfo, node_cache_key
@@ -275,17 +275,7 @@ class _GraphWalker:
             for name, info, actual in zip(function.input, operands, call.input, strict=False)
             if actual
         }
-        nodes = [protos.copied(node) for node in function.node]
-        rename_reads(nodes, {name: "" for name in function.input if name not in infos})
-        given = {item.name: item for item in (*function.attribute_proto, *call.attribute)}
-        for node in protos.nested_nodes(nodes):
-            for position, item in reversed(list(enumerate(node.attribute))):
-                if item.ref_attr_name in given:
-                    name = item.name
-                    item.CopyFrom(given[item.ref_attr_name])
-                    item.name = name
-                elif item.ref_attr_name:
-                    del node.attribute[position]
+        nodes = bound_nodes(call, function)
         declared = {value.name: value for value in function.value_info}
         self.visit(nodes, infos, declared, _Scope(scope.opsets | protos.opsets_of(function), scope.depth))
         return [infos.get(name, _UNKNOWN) for name in function.output]

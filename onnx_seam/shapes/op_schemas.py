@@ -58,9 +58,11 @@ class OpInference:
         node, specs = _without_stale_shapes(node), {name: info.spec for name, info in infos.items()}
         data = _known_values(infos)
         outputs = [name for name in node.output if name]
-        found = _ask_onnx(node, specs, data, opsets)
+        found = infer_with_onnx(node, specs, data, opsets)
         if not found:  # the shapes alone may have made it fail
-            found = _ask_onnx(node, {name: spec.without_shape() for name, spec in specs.items()}, {}, opsets)
+            found = infer_with_onnx(
+                node, {name: spec.without_shape() for name, spec in specs.items()}, {}, opsets
+            )
         if not all(found.get(name, TensorSpec()).is_typed for name in outputs):
             found |= self._ask_runtime(node, specs, data, opsets)
         symbols = {size for spec in specs.values() for size in spec.leaf.shape or ()}
@@ -108,7 +110,7 @@ class OpInference:
         return found | {n: found[n]._replace(shape=()) for n in unranked if ranks[f"{n}/rank?"].shape == (0,)}
 
 
-def _ask_onnx(
+def infer_with_onnx(
     node: NodeProto, specs: dict[str, TensorSpec], data: dict[str, TensorProto], opsets: dict[str, int]
 ) -> dict[str, TensorSpec]:
     """Return the output types that onnx infers for a node, or nothing if it cannot."""

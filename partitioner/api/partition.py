@@ -45,7 +45,7 @@ from partitioner.passes.rewrite import advising_on_shards, rewrite_advice, rewri
 from partitioner.planning.cost_model import compute_shares, time_notes
 from partitioner.planning.devices.profile import Profile
 from partitioner.planning.devices.reader import runtime_options
-from partitioner.planning.plan import Plan, group_fallbacks, idle_warnings, wire_parts
+from partitioner.planning.plan import Plan, group_fallbacks, idle_warnings, lowering_report, wire_parts
 from partitioner.planning.planner import make_plan
 from partitioner.planning.request import Request, read_request
 
@@ -130,10 +130,10 @@ def partition(
             written = write_parts(optimizing.after_split(typed, built, target), folder, typed)
             result = _manifest(typed, plan, written, hashes)
 
+            lowered, lowering_notes = lowering_report(typed.graph, plan)
             diagnostics = Diagnostics()
-            diagnostics.note(
-                *rewrites.notes, *_plan_notes(typed, plan), *sharing_notes(written), *adapter.notes
-            )
+            diagnostics.note(*rewrites.notes, *lowering_notes)
+            diagnostics.note(*_plan_notes(typed, plan), *sharing_notes(written), *adapter.notes)
             diagnostics.warn(*_plan_warnings(typed, plan), *build_warnings, *load_warnings(written))
             diagnostics.warn(*adapter.warnings, *rewrites.warnings)
             flags = _device_flags(built, request.profile, running, diagnostics)
@@ -145,7 +145,7 @@ def partition(
             result = replace(
                 result,
                 optimization=optimization,
-                rewrites=rewrites.records,
+                rewrites=[*rewrites.records, *lowered],
                 notes=[*diagnostics.notes],
                 warnings=[*diagnostics.warnings],
                 verify_flags=arguments_of_groups(flags),

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ from onnx import ModelProto, NodeProto
 
 from onnx_seam.chain.manifest import RAISE_OPSET, Rewrite
 from onnx_seam.graph import protos
-from onnx_seam.graph.editing import remove_named, rename_reads
+from onnx_seam.graph.editing import remove_named, rename_reads, without_dead_nodes
 from onnx_seam.graph.index import Graph
 from onnx_seam.graph.storage.model import StoredWeight
 from onnx_seam.graph.storage.scratch import Scratch
@@ -65,7 +65,7 @@ def apply_edits(typed: TypedGraph, edits: Sequence[Edit], scratch: Scratch) -> A
         return AppliedEdits(typed, edits, typed, [])
     graph = typed.graph
     renamed = _resolve_renames({old: new for edit in edits for old, new in edit.renamed.items()})
-    nodes = _without_dead_nodes(_splice(graph, edits, renamed), graph.outputs)
+    nodes = without_dead_nodes(_splice(graph, edits, renamed), graph.outputs)
     read = {*graph.outputs, *(name for node in nodes for name in protos.reads(node))}
     weights = {name: make for edit in edits for name, make in edit.weights.items() if name in read}
     proto = _with_nodes(graph, nodes, read)
@@ -111,16 +111,6 @@ def _splice(graph: Graph, edits: Sequence[Edit], renamed: dict[str, str]) -> lis
             nodes[position] = protos.copied(node)
             rename_reads([nodes[position]], renamed)
     return nodes
-
-
-def _without_dead_nodes(nodes: list[NodeProto], outputs: Iterable[str]) -> list[NodeProto]:
-    """Drop the nodes that no output needs."""
-    wanted, kept = set(outputs), []
-    for node in reversed(nodes):
-        if not wanted.isdisjoint(node.output):
-            kept.append(node)
-            wanted.update(protos.reads(node))
-    return kept[::-1]
 
 
 def _with_nodes(graph: Graph, nodes: list[NodeProto], read: set[str]) -> ModelProto:

@@ -39,7 +39,6 @@ class RewriteMessage(Kind):
     OPSET_RAISED = "Raised the opset from {old} to {new}."
     RULES_DROPPED = "Did not use {listed}: {reason}."
     PART_WITHOUT_INPUTS = "a part has no inputs: what {listed} makes is too large to store, or will not fold"
-    OVER_MAX_OPSET = "the model's opset is {opset}, over the max_opset of {limit}, and is not lowered"
     # Advice, when the flag was not given.
     WOULD_SAVE_PARTS = "with --rewrite: {parts} parts to {fewer}"
     MAY_SAVE_PARTS = "--rewrite may save parts; add it and --dry-run to see how many"
@@ -61,9 +60,6 @@ def rewrite_to_fit(
     if inputless_nodes := attempt.coverage.inputless_nodes() if attempt.profile.accelerators else []:
         labels = list(map(attempt.typed.graph.label, inputless_nodes))
         warnings.append(RewriteMessage.PART_WITHOUT_INPUTS(nodes=labels, listed=quoted(labels)))
-    opset, limit = _opset(typed), attempt.profile.max_opset
-    if limit is not None and opset > limit:
-        warnings.append(RewriteMessage.OVER_MAX_OPSET(opset=opset, limit=limit))
     return attempt.typed, RewriteReport([*applied, *attempt.dropped], notes, warnings)
 
 

@@ -17,7 +17,7 @@ from onnx_seam.sensitivity.delta_debug import MAX_MINIMIZED, delta_debug, minimi
 from onnx_seam.util.errors import SeamError
 from onnx_seam.util.messages import Message, counted
 from onnx_seam.util.progress import step_counter
-from partitioner.planning.compilers.query import CapabilityQuery, Pattern, unsupported_nodes
+from partitioner.planning.compilers.query import CapabilityQuery, Pattern
 from partitioner.planning.cost_model import CostModel
 from partitioner.planning.devices.support import OperatorSupport
 from partitioner.planning.plan import counts_as_work, is_copyable
@@ -167,7 +167,7 @@ def find_fusion_group(query: CapabilityQuery, index: int, part: Collection[int])
 
     def is_supported(nodes: Sequence[int]) -> bool:
         result = query.compile(query.subgraphs.with_qdq_and_constants(nodes))
-        return not result.failure and index not in unsupported_nodes(graph, result)
+        return not result.failure and index not in query.unsupported_nodes(result)
 
     if all(other in part for other in neighbors) or not is_supported(neighbors):
         return False

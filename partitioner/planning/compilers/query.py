@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections import Counter
+from collections import ChainMap, Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -41,8 +41,24 @@ class CapabilityQuery:
         model = self.subgraphs.model(nodes)
         logger.info("%s: compiling %s", self.device, counted(len(model.proto.graph.node), "node"))
         result = self.compiler.compile(model, is_optimized=self._is_optimized, keep=keep)
-        log_refused_ops(self.support.graph, self.device, result)
+        self.log_refused_ops(result)
         return result
+
+    def unsupported_nodes(self, result: CompileResult) -> list[int]:
+        """Return the nodes that the compiler left to the CPU, whole or in some step of their lowering."""
+        lowering = self.support.lowering(self.device)
+        origins = ChainMap(self.support.graph.producer, lowering.origins if lowering else {})
+        return sorted({origins[name] for name in result.cpu_nodes if name in origins})
+
+    def took_nothing(self, nodes: Iterable[int], result: CompileResult) -> bool:
+        working = set(nodes) - self.support.graph.constant
+        return bool(result.failure) or working <= set(self.unsupported_nodes(result))
+
+    def log_refused_ops(self, result: CompileResult) -> None:
+        """Log which ops a compile left to the CPU. The compiler logs its own failures."""
+        if ops := Counter(self.support.graph.op_types[index] for index in self.unsupported_nodes(result)):
+            listed = join_shortened(f"{op} ({count})" for op, count in ops.most_common())
+            logger.info("%s: refused %s", self.device, listed)
 
     def may_run(self, index: int) -> bool:
         """Tell whether no pin, profile rule or earlier query keeps the node off the device."""
@@ -60,7 +76,7 @@ class CapabilityQuery:
         """
         graph = self.support.graph
         with_bodies = [index for index in nodes if any(protos.bodies(graph.nodes[index]))]
-        refused = [index for index in with_bodies if index in unsupported_nodes(graph, self.compile([index]))]
+        refused = [index for index in with_bodies if index in self.unsupported_nodes(self.compile([index]))]
         for index in refused:
             self.reject(index)
         return bool(refused)
@@ -70,17 +86,6 @@ class CapabilityQuery:
         is_static = all(types[name].is_static for name in (*graph.reads[index], *graph.writes[index]))
         kind = Rejection.UNSUPPORTED if is_static else Rejection.UNSUPPORTED_DYNAMIC
         return kind(compiler=self.compiler.name, op=graph.nodes[index].op_type)
-
-
-def unsupported_nodes(graph: Graph, result: CompileResult) -> list[int]:
-    """Return the nodes that the compiler left to the CPU."""
-    return sorted(graph.producer[name] for name in result.cpu_nodes if name in graph.producer)
-
-
-def log_refused_ops(graph: Graph, device: str, result: CompileResult) -> None:
-    """Log which ops a compile left to the CPU. The compiler logs its own failures."""
-    if ops := Counter(graph.op_types[index] for index in unsupported_nodes(graph, result)):
-        logger.info("%s: refused %s", device, join_shortened(f"{op} ({n})" for op, n in ops.most_common()))
 
 
 class DeviceSubgraphs:
@@ -122,6 +127,8 @@ class DeviceSubgraphs:
         made = (name for index in order for name in graph.writes[index])
         outputs = {name: types[name] for name in made if self._is_output(name, inside)}
         model = self._slicer.slice(graph.model.name, order, inputs, outputs, declares_sizes=True)
+        if lowering := self._support.lowering(self._device):
+            lowering.apply(model.proto)
         make_node_names_unique(model.proto)
         if self._support.profile[self._device].denies_constants:
             constants_to_weights(model.proto)

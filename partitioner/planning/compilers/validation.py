@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import cached_property
 
 from onnx_seam.backends.compiler import CompileResult
@@ -15,7 +15,7 @@ from onnx_seam.util.errors import SeamError
 from onnx_seam.util.messages import counted
 from onnx_seam.util.progress import with_progress
 from partitioner.planning.compilers.failures import FailureReducer, find_fusion_group
-from partitioner.planning.compilers.query import CapabilityQuery, log_refused_ops, unsupported_nodes
+from partitioner.planning.compilers.query import CapabilityQuery
 from partitioner.planning.cost_model import CostModel
 from partitioner.planning.devices.profile import Profile, Rejection
 from partitioner.planning.devices.support import OperatorSupport
@@ -57,7 +57,7 @@ class PlanValidator:
         for name in with_progress(self._compilers, "Asking the compilers", len(self._compilers)):
             query = CapabilityQuery(self._support, name)
             nodes, result = self._compile_all(query)
-            for index in unsupported_nodes(self._typed.graph, result):
+            for index in query.unsupported_nodes(result):
                 query.reject(index)
             if result.failure:
                 has_failed = True
@@ -69,13 +69,9 @@ class PlanValidator:
         """Compile all that the device may run, and again without its control flow if that took nothing."""
         while nodes := [index for index in self._typed.graph.live if query.may_run(index)]:
             result = query.compile(nodes, keep=True)
-            if not (self._took_nothing(nodes, result) and query.reject_control_flow(nodes)):
+            if not (query.took_nothing(nodes, result) and query.reject_control_flow(nodes)):
                 return nodes, result
         return [], CompileResult()
-
-    def _took_nothing(self, nodes: Iterable[int], result: CompileResult) -> bool:
-        graph = self._typed.graph
-        return bool(result.failure) or set(nodes) - graph.constant <= set(unsupported_nodes(graph, result))
 
     def drop_idle_parts(self, replan: Callable[[], Plan]) -> None:
         """Keep parts that compute nothing, such as a lone Cast, off a device if that saves parts."""
@@ -143,7 +139,6 @@ class PlanValidator:
         """Tell whether the compiler takes every node of the part, and record why if it does not."""
         logger.debug("%s: compiling %s, %s", part.device, part.file, counted(len(placement.nodes), "node"))
         result = self._compilers[part.device].compile(part.model, keep=True)
-        log_refused_ops(self._typed.graph, part.device, result)
         if result != CompileResult():
             self._record_refusal(CapabilityQuery(self._support, part.device), placement, result)
         return result == CompileResult()
@@ -155,7 +150,6 @@ class PlanValidator:
         if (refusal := compiler.strict_compile_error(part.model, keep=self._will_run)) is None:
             return True
         result = compiler.compile(part.model, is_optimized=True)
-        log_refused_ops(self._typed.graph, part.device, result)
         if result == CompileResult():
             raise SeamError(
                 f"{compiler.name} takes all of {part.file}, but not with fallback forbidden: {refusal}",
@@ -168,9 +162,10 @@ class PlanValidator:
 
     def _record_refusal(self, query: CapabilityQuery, placement: Placement, result: CompileResult) -> None:
         """Record why a part was refused: a compile failure, a split fusion group, or unsupported nodes."""
-        if self._took_nothing(placement.nodes, result) and query.reject_control_flow(placement.nodes):
+        query.log_refused_ops(result)
+        if query.took_nothing(placement.nodes, result) and query.reject_control_flow(placement.nodes):
             return
-        unsupported, inside = unsupported_nodes(self._typed.graph, result), set(placement.nodes)
+        unsupported, inside = query.unsupported_nodes(result), set(placement.nodes)
         if not unsupported:
             FailureReducer(query, self._cost_model).reduce(placement.nodes, result)
         elif not any(find_fusion_group(query, index, inside) for index in self._one_node_per_op(unsupported)):

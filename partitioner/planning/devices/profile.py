@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -68,6 +68,10 @@ class Device:
     provider: str | None = None
     compiler: Compiler | None = None  # made from the backend and the provider
 
+    def with_max_opset(self, limit: int | None) -> Device:
+        """Return the device under a further limit on its opset, of which the lower holds."""
+        return replace(self, max_opset=min(filter(None, (self.max_opset, limit)), default=None))
+
     def lists(self, op_type: str) -> bool:
         """Tell whether a standard op is among its ops, leaving other limits aside."""
         return ("", op_type) not in self.deny and (self.ops is None or ("", op_type) in self.ops)
@@ -101,8 +105,9 @@ class Profile:
 
     @property
     def max_opset(self) -> int | None:
-        """The lowest limit of any device, since all parts have one opset."""
-        return min((device.max_opset for device in self.devices if device.max_opset), default=None)
+        """The newest opset that some accelerator takes, beyond which no rewrite can help. None for any."""
+        limits = [device.max_opset for device in self.accelerators or self.devices]
+        return max(filter(None, limits)) if all(limits) else None
 
     @property
     def accelerators(self) -> tuple[Device, ...]:
@@ -137,6 +142,8 @@ class Rejection(Kind):
     RANK = "rank {rank} is over its limit of {limit}"
     DYNAMIC = "a shape is dynamic (--shape or --dim may fix it)"
     IN_BODY = "in a body of {op}, {reason}"
+    OPSET = "{op} cannot be lowered to opset {opset}: {why}"
+    ONCE_LOWERED = "with {op} lowered to opset {opset}, {reason}"
     # Its compiler says so.
     UNSUPPORTED = "{compiler} does not take this {op}"
     UNSUPPORTED_DYNAMIC = "{compiler} does not take this {op}, whose shapes are not fixed"

@@ -99,12 +99,10 @@ def _from_table(root: Table, names: OpNames, runtime_devices: Collection[str] = 
         devices[key] = _read_device(
             key, listed.table(name).allow(_DEVICE_KEYS), names, name in runtime_devices
         )
-    fallback = devices.pop(CPU.name, CPU)
-    if max_opset := root.integer("max_opset", 1):
-        fallback = replace(fallback, max_opset=min(max_opset, fallback.max_opset or max_opset))
+    fallback, max_opset = devices.pop(CPU.name, CPU), root.integer("max_opset", 1)
     transfer = root.table("transfer").allow(("per_tensor", "per_mb"))
     return Profile(
-        (*devices.values(), fallback),
+        tuple(device.with_max_opset(max_opset) for device in (*devices.values(), fallback)),
         root.integer("max_parts", 1),
         transfer.number("per_tensor") or 0,
         transfer.number("per_mb") or 0,
@@ -367,4 +365,5 @@ def _with_compiler(device: Device, options: BackendOptions) -> Device:
     choice = choose_backends(runtime_options(Profile((device,)), options)).of(device.name)
     # Which domains it has is for the runtime to say, unless the profile says so.
     domains = device.domains or (CPU.domains if device.ops is None else frozenset())
-    return replace(device, compiler=Compiler(choice), domains=domains)
+    limited = device.with_max_opset(capabilities_of(choice.name).max_opset)
+    return replace(limited, compiler=Compiler(choice), domains=domains)

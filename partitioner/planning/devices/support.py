@@ -18,6 +18,8 @@ from onnx_seam.shapes.op_schemas import schema_of
 from onnx_seam.util.errors import SeamError
 from onnx_seam.util.messages import Message, did_you_mean
 from onnx_seam.util.notation import matches
+from partitioner.opsets.lowering import Lowered, Lowering
+from partitioner.opsets.steps import OpsetError
 from partitioner.planning.devices.profile import ANY_DOMAIN, CPU, Device, OpKey, Profile, Rejection
 
 _IMPLIED_DEFAULTS = {"strides": 1, "dilations": 1, "pads": 0, "output_padding": 0}
@@ -40,6 +42,16 @@ class OperatorSupport:
         self.grouped = {member for group in self.groups.values() for member in group}
         self._absorbed = absorbed_nodes(graph, self.groups)
         self._stand_in = quantized_edges(graph, self.groups)
+        self._lowerings: dict[int, Lowering] = {}
+
+    def lowering(self, device: str) -> Lowering | None:
+        """Return the graph in the device's opset, or None if the device takes the graph's own."""
+        limit = self.profile[device].max_opset
+        if limit is None or limit >= self._opsets.get("", 0):
+            return None
+        if limit not in self._lowerings:
+            self._lowerings[limit] = Lowering(self.graph, self.types, limit)
+        return self._lowerings[limit]
 
     def rejection(self, device: str, index: int, *, in_group: bool = True) -> Message | None:
         """Return why the device cannot run the node, or None if it can.
@@ -51,7 +63,8 @@ class OperatorSupport:
         if index in self.refused[device]:
             return self.refused[device][index]
         node = self.graph.nodes[index]
-        if in_group and (index in self._absorbed or (index in self.grouped and node.op_type == QUANTIZE)):
+        is_fused = index in self._absorbed or (index in self.grouped and node.op_type == QUANTIZE)
+        if in_group and is_fused and self._keeps_its_op(device, index):
             is_denied = _is_among(node, self.profile[device].deny)
             return Rejection.DENIED(op=node.op_type) if is_denied else None
         known = self._reasons[device]
@@ -59,10 +72,19 @@ class OperatorSupport:
             known[index] = next(self._rejections(self.profile[device], index), None)
         return known[index]
 
+    def _keeps_its_op(self, device: str, index: int) -> bool:
+        """Tell whether a node is still of its own op in the device's opset."""
+        lowering = self.lowering(device)
+        try:
+            return lowering is None or not lowering.is_decomposed(index)
+        except OpsetError:
+            return False
+
     def with_profile(self, profile: Profile) -> OperatorSupport:
         """Return the support under other rules for the same devices, sharing what their compilers said."""
         other = OperatorSupport(self.graph, self.types, profile)
         other.refused, other.fusion_groups = self.refused, self.fusion_groups
+        other._lowerings = self._lowerings
         return other
 
     def pins(self) -> dict[int, str]:
@@ -88,27 +110,56 @@ class OperatorSupport:
         return pinned
 
     def _rejections(self, device: Device, index: int) -> Iterator[Message]:
-        """Yield each rule of the profile that the node, or a node in its bodies, breaks."""
-        graph, outer = self.graph, self.graph.nodes[index]
-        if outer.op_type == "Constant":
-            if device.denies_constants and protos.constant_tensor(outer) is None:
-                yield Rejection.DENIED(op="Constant")  # any other becomes an initializer
+        """Yield each rule of the profile that the node breaks, as it is in the device's opset."""
+        node, lowering = self.graph.nodes[index], self.lowering(device.name)
+        try:
+            lowered = lowering.lowered(index) if lowering else None
+        except OpsetError as error:
+            yield Rejection.OPSET(op=node.op_type, opset=device.max_opset, why=str(error))
             return
-        yield from self._op_rejections(device, outer, self.types)
-        yield from _input_rejections(device, outer, graph.is_constant)
+        if lowering is None or lowered is None:
+            inner = self.types.inner_nodes.get(protos.first_output(node), [])
+            yield from self._node_rejections(device, index, Lowered([node], inner), self.types)
+            return
+        if node.op_type != "Constant" and _is_among(node, device.deny, frozenset([ANY_DOMAIN])):
+            yield Rejection.DENIED(op=node.op_type)
+        for reason in self._node_rejections(device, index, lowered, lowering.types):
+            is_own = not lowering.is_decomposed(index)
+            yield (
+                reason
+                if is_own
+                else Rejection.ONCE_LOWERED(op=node.op_type, opset=lowering.opset, reason=reason)
+            )
+
+    def _node_rejections(
+        self, device: Device, index: int, form: Lowered, types: Mapping[str, TensorSpec]
+    ) -> Iterator[Message]:
+        """Yield each rule that is broken by the nodes which stand for one, or by those in their bodies."""
+        graph, outer = self.graph, self.graph.nodes[index]
         stand_in = self._stand_in if index in self.grouped else {}
-        # Weights and settings are exempt, except from a node that exists to work on them.
-        names = (
-            [*outer.input[:1], *outer.output]
-            if index in graph.constant
-            else [n for n in (*outer.input, *outer.output) if not graph.is_constant(n)]
-        )
-        for name in filter(None, names):
-            yield from _tensor_rejections(device, self.types[stand_in.get(name, name)])
+
+        def is_constant(name: str) -> bool:
+            return name in form.constants or graph.is_constant(name)
+
+        for node in form.nodes:
+            if node.op_type == "Constant":
+                if device.denies_constants and protos.constant_tensor(node) is None:
+                    yield Rejection.DENIED(op="Constant")  # any other becomes an initializer
+                continue
+            yield from self._op_rejections(device, node, types)
+            yield from _input_rejections(device, node, is_constant)
+            # Weights and settings are exempt, except from a node that exists to work on them.
+            names = (
+                [*node.input[:1], *node.output]
+                if is_constant(protos.first_output(node))
+                else [n for n in (*node.input, *node.output) if not is_constant(n)]
+            )
+            for name in filter(None, names):
+                yield from _tensor_rejections(device, types[stand_in.get(name, name)])
         is_listed = device.ops is not None and _is_among(outer, device.ops, device.domains)
-        if is_listed and protos.function_key(outer) in graph.functions:
+        if is_listed and protos.function_key(outer) in graph.functions and form.nodes == [outer]:
             return  # a device that lists a function by name runs it whole
-        for inner in self.types.inner_nodes.get(protos.first_output(outer), ()):
+        for inner in form.inner:
             for reason in self._body_rejections(device, inner):
                 yield Rejection.IN_BODY(op=outer.op_type, reason=reason)
 

@@ -1,12 +1,17 @@
-"""Every step that `raise_opset` makes, with onnxruntime before and after it as the judge."""
+"""Every step between opsets, up and down, with onnxruntime before and after it as the judge."""
 
 import itertools
 import re
 
 import numpy as np
 import pytest
-from onnx import defs
+from onnx import TensorProto, checker, defs
 
+from onnx_seam.graph import protos
+from partitioner.opsets import raising
+from partitioner.opsets.decompositions import DECOMPOSITIONS
+from partitioner.opsets.downgrades import DOWNGRADES
+from partitioner.opsets.lowering import Lowering
 from partitioner.opsets.raising import raise_opset
 from partitioner.opsets.steps import CHECKED_OPS, CHECKED_OPSETS, OpsetError, op_version
 from tests.support.judge import run_session, session
@@ -53,6 +58,26 @@ WEIGHTS = {
     "region": [0.0, 0.0, 0.1, -0.2, 1.0, 1.0, 0.8, 1.1],
     "box": [[0.5, 1.0, 4.2, 3.0]],
     "grid": noise("grid", (2, 3, 3, 2)) * 1.2,
+    "nothing": np.zeros(0, np.int64),
+    "ends": [-1, 2],
+    "margins": [1, 0, 2, 1],
+    "stretch": [1.5, 0.6],
+    "window": [0.1, -0.2, 0.8, 1.1],
+    "area": [5, 3],
+    "no": False,
+    "sixty": 60.0,
+    "pair": (2,),
+    "line": (6,),
+    "sheet": (6, 6),
+    "past": (2, 2, 3, 6),
+    "turns": (9, 3),
+    "swings": (9, 3),
+    "arcs": (9, 2),
+    "places": np.arange(12).reshape(2, 6) % 9,
+    "swap": [0, 1, 3, 2],
+    "flat": [0, 0, 24],
+    "abyss": -np.inf,
+    "floor": float(np.finfo(np.float32).min),
     **{f"gates{count}": (1, 4 * count, 4) for count in (1, 3, 4)},
 }
 SAME_SPELLING = """Abs Acos Acosh Asin Asinh Atan Atanh Ceil Celu Cos Cosh Elu Erf Exp Floor GlobalAveragePool
@@ -79,7 +104,7 @@ COORDINATES = "half_pixel pytorch_half_pixel align_corners asymmetric tf_crop_an
 SCALES = ("grow", "shrink", "mixed")
 ROWS = "r = Reshape(x, rows)  "
 FITTED = "s = Shape(x)  f = Cast<to=1>(s)  m = Mul(f, mixed)  fit = Div(m, f)  "
-STATE = "float[n,4,h,w]"
+STATE, FIXED = "float[n,4,h,w]", "float[2,4,6,6]"
 
 # Each is tried from every opset in which it is valid. Its ops are all checked by it.
 CASES = [
@@ -195,10 +220,106 @@ CASES = [
     "y = Scan(c) <num_scan_inputs=1, body = b (float[] s) => (float[] t) { t = Sin(s) }>",
 ]
 
+COMPUTED = "s = Shape(x)  z = Gather(s, first)  o = Sub(z, z)  "  # `o` is [0], but is no constant
+HEADS = "k, v = Split<axis=1, num_outputs=2>(x)  "
+HIDDEN = "t = Transpose<perm=[0,2,1,3]>(x)  h = Reshape(t, flat)  "
+MASK = "c = ReduceMax(x, second)  m = Less(c, half)  "
+# These are only lowered.
+NEWER_CASES = [
+    *(
+        f"y = {op}(x)"
+        for op in ("Gelu", 'Gelu<approximate="tanh">', "Swish", "Swish<alpha=1.7>", "Celu<alpha=0.4>")
+    ),
+    "n = Neg(x)  y = SwiGLU<alpha=1.7>(x, n)",
+    *(f"r = Sqrt(x)  f = Floor(r)  y = {op}OrEqual(f, half)" for op in ("Greater", "Less")),
+    *(f"f = Floor(x)  n = Neg(f)  y = {op}OrEqual(f, n)" for op in ("Greater", "Less")),
+    "y = LayerNormalization(x, line)",
+    "y = LayerNormalization<axis=2, epsilon=0.1>(x, sheet, sheet)",
+    "a, y = LayerNormalization<axis=-2>(x, sheet)",
+    'a, "", y = LayerNormalization(x, line, line)',
+    "y = RMSNormalization(x, line)",
+    "y = RMSNormalization<axis=2, epsilon=0.1>(x, sheet)",
+    "y = GroupNormalization<num_groups=2, epsilon=0.1>(x, gain, gain)",
+    *(f"y = Trilu<upper={upper}>(x{k})" for upper in (0, 1) for k in ("", ", two")),
+    COMPUTED + "k = Squeeze(z)  n = Neg(k)  y = Trilu(x, n)",
+    "b = Less(x, half)  y = Trilu<upper=0>(b)",
+    *(f"y = Shape<{span}>(x)" for span in ("start=1", "end=-1", "start=-9, end=2", "start=3, end=1")),
+    *(f"y = Reduce{kind}<keepdims=0>(x, ends)" for kind in REDUCTIONS.split()),
+    *(f"y = ReduceSum<noop_with_empty_axes={noop}>(x, nothing)" for noop in (0, 1)),
+    "y = ReduceMean<noop_with_empty_axes=1>(x)",
+    "a = Identity(last)  n = Add(a, a)  y = ReduceMax(x, n)",
+    "a = Constant<value_ints=[0]>()  y = Unsqueeze(x, a)",
+    "y = Reshape<allowzero=1>(x, rows)",
+    "s = Shape(x)  y = Reshape<allowzero=1>(x, s)",
+    "s = Shape(x)  t = Gather(s, swap)  y = Reshape<allowzero=1>(x, t)",
+    "s = Shape<start=2>(x)  r = Shape<end=2>(x)  t = Concat<axis=0>(s, r)  y = Reshape<allowzero=1>(x, t)",
+    "a, b, y = Split<axis=1, num_outputs=3>(sheet)",
+    "a, y = Split<axis=-1, num_outputs=2>(x)",
+    "c = Concat<axis=1>(x, x)  a, b, y = Split<axis=1, num_outputs=3>(c)",
+    COMPUTED + "n = Add(sizes, o)  a, b = Split<axis=1>(x, n)  y = Mul(a, b)",
+    "y = Pad(x, margins, half, ends)",
+    COMPUTED + 'n = Mul(margins, z)  y = Pad<mode="edge">(x, n, "", ends)',
+    'y = Resize(x, "", mixed)',
+    'y = Resize<mode="linear">(x, "", "", target)',
+    'y = Resize<axes=[3,2]>(x, "", stretch)',
+    'y = Resize<axes=[3,2], mode="linear">(x, "", "", area)',
+    COMPUTED + 'n = Add(area, z)  y = Resize<axes=[-1,2]>(x, "", "", n)',
+    'y = Resize<axes=[3,2], coordinate_transformation_mode="tf_crop_and_resize">(x, window, stretch)',
+    "y = AveragePool<kernel_shape=[2,2], dilations=[1,1]>(x)",
+    "y = MaxPool<kernel_shape=[3,3], strides=[2,2], pads=[1,1,1,1], ceil_mode=1>(x)",
+    "y = Dropout<seed=1>(x, half, no)",
+    "y = BatchNormalization<training_mode=0>(x, gain, gain, gain, gain)",
+    "y = ArgMax<select_last_index=0>(x)",
+    "y = Cast<to=10, saturate=1>(x)",
+    "y = Pow(x, two)",
+    'y = GridSample<mode="cubic">(x, grid)',
+    'y = RoiAlign<coordinate_transformation_mode="output_half_pixel">(x, box, first)',
+    "u = Unsqueeze(x, last)  y = DFT(u, two, two)",
+    "y = QuantizeLinear<output_dtype=3>(x, half)",
+    "q = QuantizeLinear<axis=-3>(x, gain)  y = DequantizeLinear<axis=-3>(q, gain)",
+    "y = Attention<scale=0.3, softcap=2.0>(x, x, x)",
+    HEADS + "y = Attention<is_causal=1>(x, k, v)",
+    *(
+        HEADS + f'{outputs} = Attention<is_causal=1>(x, k, v, "", past, past)'
+        for outputs in ("y, a, b", "a, b, y")
+    ),
+    *(MASK + f"y = Attention<is_causal={causal}>(x, x, x, m)" for causal in (0, 1)),
+    *(MASK + f"f = Where(m, c, {low})  y = Attention<is_causal=1>(x, x, x, f)" for low in ("abyss", "floor")),
+    *(f'a, "", "", y = Attention<qk_matmul_output_mode={m}, softcap=2.0>(x, x, x, sheet)' for m in (0, 1, 3)),
+    HIDDEN + "y = Attention<q_num_heads=4, kv_num_heads=4, softmax_precision=1>(h, h, h)",
+    *(f"y = RotaryEmbedding<interleaved={way}>(x, turns, swings, places)" for way in (0, 1)),
+    *(f"y = RotaryEmbedding<interleaved={w}, rotary_embedding_dim=4>(x, arcs, arcs, places)" for w in (0, 1)),
+    HIDDEN
+    + "c = Gather(turns, places)  s = Gather(swings, places)  y = RotaryEmbedding<num_heads=4>(h, c, s)",
+    "y = If(yes) <then_branch = a () => (float[] t) { u = Softmax<axis=1>(x)  t = Gelu(u) }, "
+    "else_branch = b () => (float[] t) { u = ReduceMax<keepdims=0>(x, second)  t = Softmax<axis=1>(u) }>",
+    "y = Loop(two, yes, x) <body = b (int64 i, bool on, float[] s) => (bool again, float[] t) "
+    "{ again = Identity(on)  a = Constant<value_ints=[1]>()  m = ReduceMax(s, a)  "
+    "d = Sub(s, m)  t = Mish(d) }>",
+]
+# Older versions of these lack some dtypes.
+TYPED_CASES = [
+    *(
+        f"b = Transpose<perm=[0,1,3,2]>(a)  y = {op}(a, b)"
+        for op in "Add Sub Mul Max Min Equal LessOrEqual".split()
+    ),
+    *(f"y = {op}(a)" for op in "Relu ReduceMax ReduceMin Trilu IsInf Gelu HardSwish".split()),
+    "b = CastLike(three, a)  y = Div(a, b)",
+    "b = CastLike(two, a)  y = Clip(a, b)",
+    "b = CastLike(two, a)  y = Pow(half, b)",
+    "y = Pow(a, two)",
+    "y = MaxPool<kernel_shape=[2,2]>(a)",
+    "y = Pad(a, pads)",
+    "y = CumSum(a, two)",
+    *(f"g = CastLike(line, a)  y = {op}Normalization(a, g)" for op in ("Layer", "RMS")),
+    "y = Attention<is_causal=1>(a, a, a)",
+]
+DTYPES = "FLOAT16 DOUBLE BOOL INT8 UINT8 INT16 UINT16 INT32 UINT32 INT64 UINT64".split()
 
-def model_of(body, opset):
+
+def model_of(body, opset, state=STATE):
     used = {name: value for name, value in WEIGHTS.items() if re.search(rf"[( ]{name}[,)]", body)}
-    model = build(body, f"({STATE} x) => (float[] y)", opset=opset, ir=7, **used)
+    model = build(body, f"({state} x) => (float[] y)", opset=opset, ir=7, **used)
     model.graph.output[0].ClearField("type")
     return model
 
@@ -266,5 +387,85 @@ def test_a_raised_node_gives_what_it_gave(body):
     assert compared
 
 
-def test_every_op_that_may_be_raised_has_a_case():
+def newest_form(body, state, newest):
+    """Return the case in the last opset up to `newest` in which onnxruntime loads it, and its results."""
+    for opset in (opset for opset in reversed(opsets_for(body)) if opset <= newest):
+        source = model_of(body, opset, state)
+        if all(op_version(op, opset) for op in ops_in(body)) and (loaded := load(source)):
+            return source, results(loaded)
+    return None, {}
+
+
+def lowered_forms(source, opsets):
+    """Yield the model in each opset, or why it cannot be lowered to that."""
+    graph = typed(source)
+    for opset in opsets:
+        result = protos.copied(source)
+        try:
+            Lowering(graph.graph, graph.types, opset).apply(result)
+        except OpsetError as error:
+            yield str(error)
+        else:
+            yield result
+
+
+def assert_gives(model, expected, tolerance=1e-5):
+    checked = protos.copied(model)
+    checked.graph.ClearField("output")  # which has no type
+    checker.check_model(checked)
+    found = results(session(model))
+    for shape, wanted in expected.items():
+        assert shape in found, (model.opset_import[0].version, shape)
+        assert_close(found[shape], wanted, tolerance, str((model.opset_import[0].version, shape)))
+
+
+MAY_BE_REFUSED = re.compile(
+    r"Optional|DeformConv|DFT|Einsum|GridSample|RoiAlign\b(?!<coord)|(Average|Lp)Pool.*(dilations=\[2|ceil|LOWER)"
+    r"|Pool.*\[2,2\], strides.*ceil"
+)
+
+
+@pytest.mark.parametrize("body", [*CASES, *NEWER_CASES], ids=lambda body: " ".join(body.split())[:100])
+def test_a_lowered_node_gives_what_it_gave(body):
+    has_heads = bool(ops_in(body) & {"Attention", "RotaryEmbedding"})
+    dynamic = "float[n,4,h,6]" if has_heads else STATE
+    # At fixed sizes a conversion may take another way.
+    for state in (dynamic, FIXED) if body in NEWER_CASES else (dynamic,):
+        source, expected = newest_form(body, state, 24 if has_heads else CHECKED_OPSETS[-1])
+        if source is None:  # only if it has an op that an older onnxruntime lacks, or that has been removed
+            assert ops_in(body) & {"Swish", "SwiGLU", "Upsample", "Scatter"}
+            continue
+        assert expected
+        opsets = {step - 1 for step in opsets_for(body) if 11 < step <= source.opset_import[0].version}
+        for result in lowered_forms(source, opsets):
+            if isinstance(result, str):
+                assert MAY_BE_REFUSED.search(body), result
+            else:
+                assert_gives(result, expected)
+
+
+@pytest.mark.parametrize("body", TYPED_CASES)
+def test_a_dtype_that_the_older_op_lacks_is_computed_in_another(body):
+    compared = 0
+    for dtype in DTYPES:
+        to = TensorProto.DataType.Value(dtype)
+        values = "w = Mul(x, sixty)  i = Cast<to=7>(w)" if "INT" in dtype else "i = Relu(x)"
+        typed_body = f"{values}  a = Cast<to={to}>(i)  {body}"
+        source = model_of(typed_body, 23, FIXED)
+        expected = results(loaded) if (loaded := load(source)) else None
+        for result in lowered_forms(source, [11, 13]) if expected else ():
+            if isinstance(result, str):
+                assert dtype == "UINT64" or ("Pow(a" in body and "INT" in dtype), result
+            else:
+                assert_gives(result, expected, 4e-3 if dtype == "FLOAT16" else 1e-5)
+                compared += 1
+    assert compared
+
+
+def test_every_op_that_may_be_converted_has_a_case():
     assert set().union(*map(ops_in, CASES)) >= CHECKED_OPS
+    assert set().union(*map(ops_in, CASES + NEWER_CASES)) >= {op for op, _ in DECOMPOSITIONS}
+
+
+def test_every_step_that_changes_a_node_on_the_way_up_has_a_conversion_down():
+    assert {step for step in raising._CONVERSIONS if step[1] > 11} <= DOWNGRADES.keys()

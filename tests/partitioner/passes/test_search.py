@@ -88,12 +88,6 @@ def test_the_opset_never_passes_max_opset(profile):
     assert {view.proto.opset_import[0].version for view in views()} == {18}
 
 
-def test_a_source_that_is_over_max_opset_gets_a_warning():
-    manifest = rewrite(model(DIVIDED), profile=npu("Relu Mul", "max_opset = 17"))
-    assert plan_of(manifest) == ["npu: Relu Mul Relu"]
-    assert facts(manifest.warnings[:1], RewriteMessage.OVER_MAX_OPSET) == {"opset": 18, "limit": 17}
-
-
 def test_an_opset_that_cannot_be_reached_costs_only_the_rules_that_need_it():
     function = '<domain: "my", opset_import: ["": 13]> Mean(a) => (b) { b = ReduceMean<axes=[0]>(a) }'
     body = "m = my.Mean(x)  z = Add(x, m)  " + GELU.replace("(x,", "(z,")
