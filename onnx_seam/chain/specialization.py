@@ -212,6 +212,24 @@ def _append_branch(branch: GraphProto, model: ModelProto) -> None:
         declare_weight(model, weight.name, weight.data_type, weight.dims)
 
 
+def with_distinct_branch_outputs(model: Model) -> Model:
+    """Return the model with a copy of each tensor that a branch gives out more than once.
+
+    onnxruntime fills only the last such output of the If, and leaves the others as it found the memory.
+    """
+    proto = protos.copied(model.proto)
+    taken = protos.all_names(proto)
+    for node in protos.all_nodes(proto):
+        for branch in protos.bodies(node) if protos.is_op(node, "If") else ():
+            seen = set()
+            for value in branch.output:
+                if value.name in seen:
+                    name, value.name = value.name, claim_name(value.name, taken)
+                    branch.node.append(helper.make_node("Identity", [name], [value.name]))
+                seen.add(value.name)
+    return model.with_proto(proto)
+
+
 def value_records(fixed: FixedValues) -> list[manifest.FixedValue]:
     """Describe the fixed values for the manifest."""
     return [

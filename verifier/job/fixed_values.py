@@ -17,7 +17,7 @@ from onnx_seam.backends.runner import Runner
 from onnx_seam.chain.loader import PartSet
 from onnx_seam.chain.manifest import Manifest
 from onnx_seam.chain.parts import Part
-from onnx_seam.chain.specialization import recorded_values, with_fixed
+from onnx_seam.chain.specialization import recorded_values, with_distinct_branch_outputs, with_fixed
 from onnx_seam.compare.numerics import power_of
 from onnx_seam.compare.runs import without_inner_shapes
 from onnx_seam.compare.thresholds import GROSS_ERROR_DB
@@ -197,7 +197,9 @@ class OriginalSourceRunner:
         """Return the outputs that the parts must give, in place of those of the `inlined` source."""
         if not (self._fixed.values or self._fixed.ifs):
             return {}
-        self._runner = self._runner or Runner(load_source(self._specialized.model.path), backend, prune=True)
+        if self._runner is None:
+            source = with_distinct_branch_outputs(load_model(self._specialized.model.path))
+            self._runner = Runner(without_inner_shapes(source), backend, prune=True)
         original = self._runner.run({**feeds, **self._fixed.values}, seed)
         # A runtime rounds halves at the edge of an If, and need not once that has gone.
         may_round = mentions_half_precision(self._specialized.model.proto)

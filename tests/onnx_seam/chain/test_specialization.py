@@ -106,6 +106,16 @@ def test_a_branch_may_give_out_its_own_weight_or_one_tensor_twice(ir):
     np.testing.assert_equal(got, {"y": X["x"] + own, "z": X["x"] + own, "k": own})
 
 
+def test_the_parts_of_a_branch_that_gives_out_one_tensor_twice_verify():
+    body = (
+        "p, q = If(flag) <then_branch = t() => (float[2,4] o, float[2,4] o) { o = Tanh(x) },"
+        "else_branch = e() => (float[2,4] a, float[2,4] b) { a = Neg(x) b = Sin(x) }>  y = Add(p, q)"
+    )
+    partition(save(build(body, "(float[2,4] x, bool flag) => (float[2,4] y)")), value={"flag": True}, parts=1)
+    np.testing.assert_allclose(run_plain("parts/part_0.onnx", X)["y"], 2 * np.tanh(X["x"]), rtol=1e-5)
+    assert verify("model.onnx", "parts").verdict == "exact"
+
+
 @pytest.mark.parametrize(
     ("declared", "options", "expected"),
     [
