@@ -12,7 +12,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from onnx_seam.backends.base import Backend, BackendChoice, MissingOption, NodePlacement
-from onnx_seam.backends.precision import Precision, precision_of
+from onnx_seam.backends.precision import Precision, precision_of, product_probes
 from onnx_seam.backends.registry import ONNXRUNTIME, capabilities_of, create_backend
 from onnx_seam.backends.remote import CompileTimeout, RemoteBackend, RemoteSession
 from onnx_seam.backends.worker import WorkerError
@@ -69,6 +69,13 @@ class Compiler:
         return precision
 
     @cached_property
+    def takes_only_integers(self) -> bool:
+        """Whether it refuses a product of floats, and takes the same product once that is quantised."""
+        if self.precision is not None or any(map(self.takes, product_probes(is_quantized=False))):
+            return False
+        return any(map(self.takes, product_probes(is_quantized=True)))
+
+    @cached_property
     def warnings(self) -> list[Message]:
         """What the toolchain has to say of its setup, such as an option that it ignores."""
         return list(self._remote.apply(_setup_warnings)) if self.choice.name == ONNXRUNTIME else []
@@ -89,6 +96,16 @@ class Compiler:
     def compile(self, model: Model, *, is_optimized: bool = False, keep: bool = False) -> CompileResult:
         """Compile the model as `verify` does or, if `is_optimized`, as an application does by default."""
         return self._cached_compile(model, self._settings(is_optimized), keep)
+
+    def takes(self, model: Model) -> bool:
+        return self.compile(model) == CompileResult()
+
+    def refusal_reasons(self, model: Model) -> list[str]:
+        """Return the compiler's own words on why it leaves some of a model's nodes, if it has any."""
+        try:
+            return self._remote.refusal_reasons(model) if self._capabilities.explains_refusals else []
+        except WorkerError:
+            return []
 
     def strict_compile_error(self, model: Model, *, keep: bool = False) -> str | None:
         """Compile a part as an application does, with fallback forbidden. Return why it fails, or None."""

@@ -18,15 +18,14 @@ from onnx_seam.backends.base import (
     BARRIER_MARK,
     BackendChoice,
     BackendNote,
-    MissingOption,
     NodePlacement,
     Packing,
     depends_on_packing,
 )
-from onnx_seam.backends.ort_log import LogEntry, captured_log
+from onnx_seam.backends.ort_log import LOG_FATAL_ONLY, error_text
+from onnx_seam.backends.ort_setup import ProviderSetup
 from onnx_seam.backends.precision import Precision, precision_of
 from onnx_seam.backends.providers import CPU, find_provider, stdout_to_stderr
-from onnx_seam.backends.vendors import LIBRARY_OPTION, provider_stem, vendor_of
 from onnx_seam.graph import protos
 from onnx_seam.graph.editing import unused_name
 from onnx_seam.graph.index import Graph
@@ -46,22 +45,16 @@ from onnx_seam.graph.tensors import (
     spec_of_array,
 )
 from onnx_seam.util.errors import LoadError, RunError, SeamError, UnsupportedError
-from onnx_seam.util.messages import Message, counted, one_line, quoted
+from onnx_seam.util.messages import Message, counted, quoted
 from onnx_seam.util.paths import to_utf8
 
 _LEVELS = {"off": "DISABLE_ALL", "basic": "ENABLE_BASIC", "extended": "ENABLE_EXTENDED", "all": "ENABLE_ALL"}
-_LOG_WARNINGS, _LOG_FATAL_ONLY = 2, 4
 _UNSUPPORTED = re.compile(
     "is not a registered function/op|NOT_IMPLEMENTED|No Op registered for|Unsupported model IR version"
     "|only \\*guarantees\\* support|is not currently registered or supported"
 )
-_SOURCE_LOCATION = re.compile(
-    r"\[ONNXRuntimeError\] : \d+ : |/\S+\.(?:cc|cpp|h):\d+ .*?\)(?: const)?(?: \[with .*?\])? "
-)
 _SUMS = re.compile("Reduce|Softmax|Normalization|Pool|Einsum")
 _HOISTED_OPS = REARRANGING | {"Concat"}
-# What each provider logs about its setup, by its name and options.
-_setup_logs: dict[tuple[str | None, tuple[tuple[str, str], ...]], list[LogEntry]] = {}
 
 
 class OrtBackend:
@@ -72,15 +65,13 @@ class OrtBackend:
         self.provider = find_provider(choice.provider or CPU, dict(choice.options))
         self.is_cpu = self.provider.name == CPU
         self._session_options()  # fails now if a library of custom ops does not load
+        self._setup = ProviderSetup(choice, self.provider, self._trial_session)
         if not self.is_cpu or choice.options:
-            self._probe_provider()
-            self._require_known_chip()
+            self._setup.check()
 
     @property
     def warnings(self) -> list[Message]:
-        """What the provider has to say of its setup, such as an option that it ignores."""
-        name = self.provider.short_name
-        return [BackendNote.PROVIDER_WARNING(provider=name, words=entry.text) for entry in self._setup_log]
+        return self._setup.warnings
 
     def load(self, model: Model) -> OrtSession:
         if self.choice.tuned_for_speed and self.choice.optimization == "off" and self.is_cpu:
@@ -98,33 +89,20 @@ class OrtBackend:
         try:
             return self._session(proto, model, self.provider.options, profile_prefix, may_fall_back)
         except LoadError as error:
-            raise self._explained(error, proto) from error.__cause__
+            raise self._setup.explained(error, proto) from error.__cause__
 
-    def errors_on(self, proto: ModelProto, model: Model) -> list[str]:
+    def errors_on(self, model: Model) -> list[str]:
         """Load a model again, and return the errors that are logged about it and not about the setup."""
-        entries = self._log_of(proto, model, self.provider.options)
-        return [
-            _error_text(entry.text) for entry in entries if entry.is_error and entry not in self._setup_log
-        ]
+        return self._setup.errors_on(model)
 
-    def _explained(self, error: LoadError, proto: ModelProto) -> LoadError:
-        """Return the error of a failed load, with a remedy if a provider or a chip is what it lacks."""
-        provider, vendor = self.provider, vendor_of(self.provider.name)
-        sources = (
-            protos.attribute(node, "source", b"").decode(errors="replace") for node in context_nodes(proto)
-        )
-        other = next((s for s in sources if s and provider_stem(s) != provider_stem(provider.name)), None)
-        if other and isinstance(error, UnsupportedError):
-            name = other.removesuffix("ExecutionProvider")
-            return UnsupportedError(
-                f"its EPContext runs only on the provider {name}, and not on {provider.short_name}",
-                f"Give --provider {name}, or in Python provider={name!r}.",
-            )
-        # A real device knows its own chip, and an error that is not the provider's has nothing to do with it.
-        lacks_chip = provider.is_simulated and provider.options.keys().isdisjoint(vendor.chip_options)
-        if vendor.chip_hint and lacks_chip and provider.short_name in error.cause:
-            return MissingOption(f"{error.cause} {vendor.chip_hint}", vendor.chip_hint)
-        return error
+    def refusal_reasons(self, model: Model) -> list[str]:
+        """Load a model again, and return what the provider logs of why it does not take some nodes."""
+        return self._setup.refusal_reasons(model)
+
+    def _trial_session(
+        self, proto: ModelProto, model: Model | None, options: dict[str, str], level: int
+    ) -> Any:
+        return self._session(proto, model, options, may_fall_back=True, log_level=level)
 
     def _session(
         self,
@@ -133,7 +111,7 @@ class OrtBackend:
         provider_options: dict[str, str],
         profile_prefix: str | None = None,
         may_fall_back: bool = False,
-        log_level: int = _LOG_FATAL_ONLY,
+        log_level: int = LOG_FATAL_ONLY,
     ) -> Any:
         options = self._session_options()
         options.log_severity_level = log_level
@@ -168,59 +146,10 @@ class OrtBackend:
                 )
         except Exception as error:
             kind = UnsupportedError if _UNSUPPORTED.search(str(error)) else LoadError
-            raise kind(_error_text(error)) from error
+            raise kind(error_text(error)) from error
         if self.provider.name not in session.get_providers():
             raise LoadError(f"onnxruntime could not start {self.provider.name}, and would have used the CPU")
         return session
-
-    def _probe_provider(self) -> None:
-        """Load an empty model, as a provider can be listed and still lack its libraries or hardware."""
-        try:
-            self._session(_probe_model(None), None, self.provider.options, may_fall_back=True)
-        except LoadError as error:
-            raise SeamError(
-                f"provider {self.provider.name} cannot be used: {error.cause}",
-                "Check its options, drivers and libraries, or leave out --provider.",
-            ) from error
-
-    def _require_known_chip(self) -> None:
-        """Refuse a chip that the provider complains of, as it would go on with another."""
-        provider = self.provider
-        for key in vendor_of(provider.name).chip_options:
-            value = provider.options.get(key)
-            for entry in self._setup_log if value else ():
-                if re.search(rf"(?<!\w){re.escape(value or '')}(?!\w)", entry.text):
-                    raise SeamError(
-                        f"{provider.short_name} does not know the chip in {key}={value}, and would "
-                        f"compile for another: {entry.text}",
-                        f"Correct {key} in --provider.",
-                    )
-
-    @cached_property
-    def _setup_log(self) -> list[LogEntry]:
-        """The errors that the provider logs on any model, and the warnings that the user's options add."""
-        if self.is_cpu:
-            return []
-        key = self.choice.provider, self.choice.options
-        if key not in _setup_logs:
-            library = {name: value for name, value in self.choice.options if name == LIBRARY_OPTION}
-            defaults = find_provider(self.choice.provider or CPU, library).options
-            probe = _probe_model("Relu")
-            own = self._log_of(probe, None, self.provider.options)
-            # The defaults may name another device, which is left alone unless there is something to compare.
-            usual = self._log_of(probe, None, defaults) if own and defaults != self.provider.options else own
-            _setup_logs[key] = [entry for entry in own if entry.is_error or entry not in usual]
-        return _setup_logs[key]
-
-    def _log_of(
-        self, proto: ModelProto, model: Model | None, provider_options: dict[str, str]
-    ) -> list[LogEntry]:
-        with captured_log() as entries, contextlib.suppress(LoadError):
-            self._session(proto, model, provider_options, may_fall_back=True, log_level=_LOG_WARNINGS)
-        # onnxruntime repeats a provider's error inside one of its own.
-        return [
-            e for at, e in enumerate(entries) if not any(before.text in e.text for before in entries[:at])
-        ]
 
     def _session_options(self) -> Any:
         options = ort.SessionOptions()
@@ -240,7 +169,7 @@ class OrtBackend:
                 options.register_custom_ops_library(to_utf8(Path(library).absolute()))
             except Exception as error:
                 raise SeamError(
-                    f"cannot load the custom ops in {library}: {_error_text(error)}",
+                    f"cannot load the custom ops in {library}: {error_text(error)}",
                     "Give the path of a shared library built for onnxruntime.",
                 ) from error
         return options
@@ -279,7 +208,7 @@ class OrtSession:
         if self._ml_dtype_outputs and not self._uses_ort_values:
             self._session = backend.create_session(self._with_outputs_widened(proto), model, prefix)
         self._run_options = ort.RunOptions()
-        self._run_options.log_severity_level = _LOG_FATAL_ONLY
+        self._run_options.log_severity_level = LOG_FATAL_ONLY
 
     @cached_property
     def notes(self) -> list[Message]:
@@ -319,7 +248,7 @@ class OrtSession:
                 zip(self._fetch_names, self._session.run(names, inputs, self._run_options), strict=True)
             )
         except Exception as error:
-            raise RunError(_error_text(error)) from error
+            raise RunError(error_text(error)) from error
         for name, dtype in self._ml_dtype_outputs.items():
             outputs[name] = outputs[name].astype(helper.tensor_dtype_to_np_dtype(dtype))
         return outputs
@@ -353,7 +282,7 @@ class OrtSession:
         """
         placements = self._placements()
         took_nothing = placements and not any(node.is_on_device for node in placements)
-        if took_nothing and (errors := self._backend.errors_on(self._model.proto, self._model)):
+        if took_nothing and (errors := self._backend.errors_on(self._model)):
             raise LoadError(errors[0])
         return placements
 
@@ -422,21 +351,6 @@ def _fallback_note(nodes: list[NodePlacement], provider: str) -> Message:
     return BackendNote.FELL_BACK(
         count=count, provider=provider, kinds=kinds, names=quoted(names, 20), nodes=names
     )
-
-
-def _probe_model(op_type: str | None) -> ModelProto:
-    """Return a model of one node or none. Its size is open, so that no compiler spends time on it."""
-    x, y = (helper.make_tensor_value_info(name, TensorProto.FLOAT, ["n"]) for name in "xy")
-    if op_type is None:
-        x = y = helper.make_tensor_value_info("x", TensorProto.FLOAT, [1])
-    nodes = [helper.make_node(op_type, ["x"], ["y"])] if op_type else []
-    graph = helper.make_graph(nodes, "probe", [x], [y])
-    return helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 13)])
-
-
-def _error_text(error: Exception | str) -> str:
-    """Return onnxruntime's message on one line, without its C++ source locations."""
-    return one_line(_SOURCE_LOCATION.sub("", str(error)).strip() or error)
 
 
 def with_summed_weights_aligned(model: Model) -> ModelProto:

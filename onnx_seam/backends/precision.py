@@ -9,11 +9,12 @@ from functools import cache
 from pathlib import Path
 
 import numpy as np
-from onnx import TensorProto, helper, numpy_helper
+from onnx import helper, numpy_helper
 
 from onnx_seam.backends.base import BackendChoice, Session
 from onnx_seam.backends.registry import create_backend, is_built_in
 from onnx_seam.backends.vendors import vendor_of
+from onnx_seam.graph.ops import DEQUANTIZE, QUANTIZE
 from onnx_seam.graph.storage.model import Model
 from onnx_seam.graph.tensors import Array
 from onnx_seam.util.errors import LoadError, RunError, SeamError
@@ -79,10 +80,27 @@ def _precision_in(session: Session, values: Array) -> Precision | None:
     return Precision.TF32 if found is Precision.FLOAT16 and is_kept(_PAST_FLOAT16, found) else found
 
 
-def _identity_product(op_type: str) -> Model:
+def product_probes(*, is_quantized: bool) -> list[Model]:
+    """Return a model of each op that a device may multiply matrices with, in float32 or in 8 bits."""
+    return [_identity_product(op_type, is_quantized=is_quantized) for op_type in _PROBE_SHAPES]
+
+
+def _identity_product(op_type: str, *, is_quantized: bool = False) -> Model:
     shape, weight_shape = _PROBE_SHAPES[op_type]
-    weight = numpy_helper.from_array(np.eye(_WIDTH, dtype=np.float32).reshape(weight_shape), "w")
-    x, y = (helper.make_tensor_value_info(name, TensorProto.FLOAT, shape) for name in "xy")
-    graph = helper.make_graph([helper.make_node(op_type, ["x", "w"], ["y"])], "probe", [x], [y], [weight])
+    dtype = np.dtype(np.uint8 if is_quantized else np.float32)
+    weights = {"w": np.eye(_WIDTH, dtype=dtype).reshape(weight_shape)}
+    nodes = [helper.make_node(op_type, ["x", "w"], ["y"])]
+    if is_quantized:
+        weights |= {"scale": np.ones((), np.float32), "zero": np.zeros((), dtype)}
+        nodes = [
+            *(helper.make_node(DEQUANTIZE, [name, "scale", "zero"], [f"real_{name}"]) for name in "xw"),
+            helper.make_node(op_type, ["real_x", "real_w"], ["real_y"]),
+            helper.make_node(QUANTIZE, ["real_y", "scale", "zero"], ["y"]),
+        ]
+    x, y = (
+        helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(dtype), shape) for name in "xy"
+    )
+    stored = [numpy_helper.from_array(value, name) for name, value in weights.items()]
+    graph = helper.make_graph(nodes, "probe", [x], [y], stored)
     proto = helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 13)])
     return Model(proto, "the precision probe", Path("probe.onnx"), Path(), {})

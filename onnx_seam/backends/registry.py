@@ -33,6 +33,7 @@ class Capabilities(NamedTuple):
     profiles: bool = False  # its sessions have `end_profiling()`
     infers_output_types: bool = False  # its sessions have `output_types`, without a run
     reports_placements: bool = False  # its sessions have `placements()`, which compiles if loading has not
+    explains_refusals: bool = False  # it has `refusal_reasons(model)`: its own words on nodes that it leaves
     virtual_devices: tuple[str, ...] = ()  # providers that take a list of others, as HETERO:GPU,CPU does
     default_providers: tuple[str, ...] = ()  # lower-case names that mean the same as no provider
     max_opset: int | None = None  # the newest that it loads, to which `partition` lowers its parts
@@ -64,6 +65,7 @@ _BUILT_IN = {
             profiles=True,
             infers_output_types=True,
             reports_placements=True,
+            explains_refusals=True,
             default_providers=("cpu", "cpuexecutionprovider"),
         ),
         NumericQuirks(keeps_float32=True, may_saturate=True),

@@ -20,6 +20,8 @@ from onnx_seam.graph.tensors import Values
 from onnx_seam.util.errors import LoadError, RunError, SeamError, SetupError
 from onnx_seam.util.messages import Message
 
+_Serialized = tuple[bytes, str, Path, Path]
+
 
 class CompileTimeout(LoadError):
     """A load ran out of time."""
@@ -58,9 +60,8 @@ class RemoteBackend:
     def open(self, model: Model, choice: BackendChoice, owner: object) -> tuple[int, list[NodePlacement]]:
         """Load a model, and return a handle that lasts as long as `owner`, and where its nodes run."""
         handle, seconds = next(self._handles), time_limit(model, choice).load
-        serialized = model.proto.SerializeToString(), model.name, model.path.absolute(), model.root
         try:
-            placements = self._call("load", handle, serialized, choice, seconds=seconds)
+            placements = self._call("load", handle, _serialized(model), choice, seconds=seconds)
         except WorkerError as error:
             raise (CompileTimeout if isinstance(error, WorkerTimeout) else LoadError)(error.cause) from None
         weakref.finalize(owner, self._released.append, handle)
@@ -72,6 +73,11 @@ class RemoteBackend:
         except WorkerError as error:
             raise RunError(error.cause) from None
         return outputs
+
+    def refusal_reasons(self, model: Model) -> list[str]:
+        """Return the toolchain's own words on the nodes that it does not take. Raises WorkerError."""
+        seconds = time_limit(model, self._choice).load
+        return list(self._call("refusal_reasons", _serialized(model), self._choice, seconds=seconds))
 
     def apply(self, function: Callable[[BackendChoice], Any]) -> Any:
         """Call a module's function on the backend's choice, in the worker. Raises WorkerError."""
@@ -114,12 +120,8 @@ class SessionHost:
         self._backend_for(choice)  # fails now if it cannot be used
         self._sessions: dict[int, Any] = {}
 
-    def load(
-        self, handle: int, serialized: tuple[bytes, str, Path, Path], choice: BackendChoice
-    ) -> list[NodePlacement]:
-        proto, name, path, root = serialized
-        model = Model(ModelProto.FromString(proto), name, path, root, {})
-        session: Any = self._backend_for(choice).load(model)
+    def load(self, handle: int, serialized: _Serialized, choice: BackendChoice) -> list[NodePlacement]:
+        session: Any = self._backend_for(choice).load(_deserialized(*serialized))
         placements: list[NodePlacement] | None = (
             session.placements() if capabilities_of(choice.name).reports_placements else []
         )
@@ -137,5 +139,17 @@ class SessionHost:
     def apply(self, function: Callable[[BackendChoice], Any], choice: BackendChoice) -> Any:
         return function(choice)
 
+    def refusal_reasons(self, serialized: _Serialized, choice: BackendChoice) -> list[str]:
+        backend: Any = self._backend_for(choice)
+        return list(backend.refusal_reasons(_deserialized(*serialized)))
+
     def release(self, handle: int) -> None:
         self._sessions.pop(handle, None)
+
+
+def _serialized(model: Model) -> _Serialized:
+    return model.proto.SerializeToString(), model.name, model.path.absolute(), model.root
+
+
+def _deserialized(proto: bytes, name: str, path: Path, root: Path) -> Model:
+    return Model(ModelProto.FromString(proto), name, path, root, {})

@@ -37,11 +37,13 @@ class Vendor(NamedTuple):
     extra: str | None = None  # the extra of onnx-seam that installs the plugin
     package: str | None = None  # what to install, if there is no such extra
     known_options: Sequence[str] = ()  # given for a provider that ignores any other in silence
-    chip_options: Sequence[str] = ()  # they only say which chip, so a manifest may set them
+    # They only say which chip, so a manifest may set them. Each has the pattern of a valid value.
+    chip_options: Mapping[str, str] = _NOTHING
     defaults: Mapping[str, str] = _NOTHING
     from_plugin: Callable[[ModuleType], Mapping[str, str]] = lambda _: _NOTHING
     chip_hint: str = ""  # for when a load fails on its simulator, and no chip was named
     usual_precision: str | None = None  # for where it is not installed, and so cannot be measured
+    logged_refusal: str = ""  # a pattern whose group, in its verbose log, is why it does not take a node
     compile_time_factor: int = 1  # how many times longer than most it may take to compile
 
 
@@ -50,12 +52,15 @@ _VENDORS = {
         "onnxruntime_qnn",
         extra="qnn",
         known_options=_QNN_OPTIONS,
-        chip_options=("soc_model", "htp_arch"),
+        # Of "43x" it reads the 43, without a word.
+        chip_options={"soc_model": r"[0-9]+|[A-Za-z]\w*", "htp_arch": r"\w+"},
         # Left alone, it hands a quantised model's first and last nodes to the CPU.
         defaults={"offload_graph_io_quantization": "0"},
         from_plugin=lambda plugin: {"backend_path": plugin.get_qnn_htp_path()},
         chip_hint="Name the chip, as in QNN:soc_model=43; without it, most float models fail.",
         usual_precision="float16",
+        # Some reasons only say that it failed, and some end in a sentence with the node's name.
+        logged_refusal=r"REASON : (?!.*Failed to |Cannot get shape)(.+?)(?:(?<=\.)\w+ node `.*)?$",
     ),
     "webgpu": Vendor("onnxruntime_ep_webgpu", package="onnxruntime-ep-webgpu"),
     "cuda": Vendor(defaults={"use_tf32": "0"}),

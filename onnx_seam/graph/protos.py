@@ -6,6 +6,7 @@ A repeated field is sliced before a loop over it, since protobuf's own iteration
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from functools import cache
 from typing import Any, TypeVar
 
 import numpy as np
@@ -77,6 +78,13 @@ def is_standard(node: NodeProto) -> bool:
     Some vendors put their own ops in the default domain, so the domain alone does not tell.
     """
     return defs.has(node.op_type, domain_of(node))
+
+
+@cache
+def op_version(op_type: str, opset: int, domain: str = "") -> int:
+    """Return the opset in which an op last changed, up to this one. It is 0 for an op that onnx lacks."""
+    is_known = defs.has(op_type, opset, domain)
+    return int(defs.get_schema(op_type, opset, domain).since_version) if is_known else 0
 
 
 def attribute(node: NodeProto, name: str, default: Any = None) -> Any:

@@ -164,6 +164,11 @@ def implied_type(ctx: InferenceContext, schema: Any) -> TensorSpec:
     return TensorSpec(TensorProto.DataType.Value(only[1].upper())) if only else TensorSpec()
 
 
+def with_parameters(names: Sequence[str], parameters: Sequence[Any]) -> Iterator[tuple[str, Any]]:
+    """Pair each name with its parameter in a schema. A variadic one repeats."""
+    return ((name, parameters[min(at, len(parameters) - 1)]) for at, name in enumerate(names) if name)
+
+
 def _type_variables(parameters: Sequence[Any], count: int) -> Iterator[tuple[int, str]]:
     """Yield each position with its type variable, such as `T`. A variadic parameter repeats."""
     for position in range(count if parameters else 0):

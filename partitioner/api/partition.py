@@ -37,6 +37,7 @@ from onnx_seam.util.option_groups import (
 )
 from onnx_seam.util.options import OptionGroup, arguments_of_groups
 from onnx_seam.util.paths import StrPath
+from partitioner.api.lowering_report import lowering_report
 from partitioner.options import Cuts, FolderOptions, Names, OptimizeOptions, SplitOptions
 from partitioner.passes.edits import RewriteReport
 from partitioner.passes.optimize.optimizer import Optimizer
@@ -45,7 +46,7 @@ from partitioner.passes.rewrite import advising_on_shards, rewrite_advice, rewri
 from partitioner.planning.cost_model import compute_shares, time_notes
 from partitioner.planning.devices.profile import Profile
 from partitioner.planning.devices.reader import runtime_options
-from partitioner.planning.plan import Plan, group_fallbacks, idle_warnings, lowering_report, wire_parts
+from partitioner.planning.plan import Plan, group_fallbacks, idle_warnings, wire_parts
 from partitioner.planning.planner import make_plan
 from partitioner.planning.request import Request, read_request
 
@@ -130,12 +131,11 @@ def partition(
             written = write_parts(optimizing.after_split(typed, built, target), folder, typed)
             result = _manifest(typed, plan, written, hashes)
 
-            lowered, lowering_notes = lowering_report(typed.graph, plan)
-            diagnostics = Diagnostics()
-            diagnostics.note(*rewrites.notes, *lowering_notes)
+            diagnostics, lowering = Diagnostics(), lowering_report(typed, plan)
+            diagnostics.note(*rewrites.notes, *lowering.notes)
             diagnostics.note(*_plan_notes(typed, plan), *sharing_notes(written), *adapter.notes)
             diagnostics.warn(*_plan_warnings(typed, plan), *build_warnings, *load_warnings(written))
-            diagnostics.warn(*adapter.warnings, *rewrites.warnings)
+            diagnostics.warn(*adapter.warnings, *rewrites.warnings, *lowering.warnings)
             flags = _device_flags(built, request.profile, running, diagnostics)
             if target:
                 target.add_notes(diagnostics)
@@ -145,7 +145,7 @@ def partition(
             result = replace(
                 result,
                 optimization=optimization,
-                rewrites=[*rewrites.records, *lowered],
+                rewrites=[*rewrites.records, *lowering.records],
                 notes=[*diagnostics.notes],
                 warnings=[*diagnostics.warnings],
                 verify_flags=arguments_of_groups(flags),

@@ -215,7 +215,7 @@ def _attention_weights(step: NodeRewriter, scores: str, q: str, k: str) -> str:
     A row with no key left gets zeros. As in onnxruntime, the lowest finite value masks as -inf does.
     """
     mask, dtype = step.input(3), step.dtype(scores)
-    lowest = step.scalar(ml_dtypes.finfo(numpy_dtype(dtype)).min, scores)
+    lowest = step.scalar(float(ml_dtypes.finfo(numpy_dtype(dtype)).min), scores)  # type: ignore[no-untyped-call]
     bias = zero = step.scalar(0, scores)
     if mask:
         is_boolean = step.dtype(mask) == TensorProto.BOOL
@@ -279,3 +279,10 @@ DECOMPOSITIONS: dict[tuple[str, int], Callable[[NodeRewriter], None]] = {
     ("Trilu", 14): _trilu,
 }
 """By the op and the version of it that each replaces."""
+INEXACT_OPS = frozenset(op for op, _ in DECOMPOSITIONS) - {
+    "CastLike",
+    "GreaterOrEqual",
+    "LessOrEqual",
+    "Trilu",
+}
+"""Those whose decomposition rounds differently from a runtime's own kernel."""

@@ -21,7 +21,7 @@ from partitioner.opsets.rewriter import NodeRewriter, Size
 from partitioner.opsets.steps import AXES_AS_INPUT, SOFTMAXES
 
 Downgrade = Callable[[NodeRewriter], None]
-WIDER_INTEGERS = {
+WIDER_INTEGERS: dict[int, int] = {
     **dict.fromkeys(
         (TensorProto.BOOL, TensorProto.INT8, TensorProto.UINT8, TensorProto.INT16), TensorProto.INT32
     ),
@@ -286,7 +286,7 @@ def _output_dtype(step: NodeRewriter) -> None:
     """Only the zero point could say which integers to make."""
     if (dtype := step.pop("output_dtype")) and not step.input(2):
         step.require(step.spec(step.input(1)).is_static, "the size of its scale is not fixed")
-        step.set_input(2, step.constant(np.zeros(step.spec(step.input(1)).shape), numpy_dtype(dtype)))  # type: ignore[arg-type]
+        step.set_input(2, step.constant(np.zeros(step.spec(step.input(1)).shape), numpy_dtype(dtype)))
 
 
 def _per_axis(step: NodeRewriter) -> None:

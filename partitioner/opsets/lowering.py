@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import ChainMap
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -20,13 +20,15 @@ from onnx_seam.graph.editing import (
     without_dead_nodes,
 )
 from onnx_seam.graph.index import Graph
+from onnx_seam.graph.protos import op_version
 from onnx_seam.graph.tensors import TensorSpec, numpy_dtype
 from onnx_seam.shapes.context import TensorInfo
 from onnx_seam.shapes.inference import InferredTypes, InnerNode
+from onnx_seam.shapes.op_schemas import with_parameters
 from partitioner.opsets.decompositions import DECOMPOSITIONS
 from partitioner.opsets.downgrades import DOWNGRADES, WIDER_INTEGERS
 from partitioner.opsets.rewriter import SPELLING, NodeRewriter, Scope
-from partitioner.opsets.steps import OpsetError, constants_of, is_checked, op_version, used_tensors
+from partitioner.opsets.steps import OpsetError, constants_of, is_checked, used_tensors
 
 _LOWEST_OPSET = 11
 # In a wider dtype, with the result cast back, these give the same values.
@@ -257,8 +259,8 @@ def _type_error(node: NodeProto, schema: Any, scope: Scope) -> str | None:
     """Say which of a node's types a schema does not allow, if any."""
     bound: dict[str, TensorSpec] = {}
     for name, parameter in (
-        *_with_parameters(node.input, schema.inputs),
-        *_with_parameters(node.output, schema.outputs),
+        *with_parameters(node.input, schema.inputs),
+        *with_parameters(node.output, schema.outputs),
     ):
         if not (spec := scope.types.get(name, TensorSpec())).is_typed:
             continue
@@ -268,11 +270,6 @@ def _type_error(node: NodeProto, schema: Any, scope: Scope) -> str | None:
         if first.type_name() != spec.type_name():
             return f"{node.op_type} does not mix {first.type_name()} and {spec.type_name()} there"
     return None
-
-
-def _with_parameters(names: Sequence[str], parameters: Sequence[Any]) -> Iterator[tuple[str, Any]]:
-    """Pair each name with its parameter in a schema. A variadic one repeats."""
-    return ((name, parameters[min(at, len(parameters) - 1)]) for at, name in enumerate(names) if name)
 
 
 def _inlined(call: NodeProto, function: FunctionProto, taken: set[str]) -> list[NodeProto]:

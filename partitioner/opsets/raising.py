@@ -12,7 +12,7 @@ from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_h
 from onnx_seam.graph import protos
 from onnx_seam.graph.editing import replace_nodes
 from onnx_seam.graph.index import interface_of, weights_of
-from onnx_seam.graph.protos import first_output
+from onnx_seam.graph.protos import first_output, op_version
 from onnx_seam.graph.storage.model import is_on_disk
 from onnx_seam.graph.tensors import Array, TensorSpec, numpy_dtype
 from partitioner.opsets.steps import (
@@ -23,7 +23,6 @@ from partitioner.opsets.steps import (
     constants_of,
     first_opset,
     is_checked,
-    op_version,
     used_tensors,
 )
 

@@ -63,13 +63,6 @@ def first_opset(node: NodeProto) -> int:
     return 1 if protos.domain_of(node) else _first_opsets().get(node.op_type, 1)
 
 
-@cache
-def op_version(op_type: str, opset: int, domain: str = "") -> int:
-    """Return the opset in which an op last changed, up to this one. It is 0 for an op that onnx lacks."""
-    is_known = defs.has(op_type, opset, domain)
-    return int(defs.get_schema(op_type, opset, domain).since_version) if is_known else 0
-
-
 def is_checked(op_type: str, version: int) -> bool:
     """Tell whether the tests cover the step between this version of an op and the one before."""
     return op_type in CHECKED_OPS and version in CHECKED_OPSETS and (op_type, version) not in _UNCHECKED_STEPS

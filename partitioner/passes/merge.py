@@ -32,6 +32,7 @@ from onnx_seam.graph.encoding import (
 )
 from onnx_seam.graph.index import Graph
 from onnx_seam.graph.ops import DEQUANTIZE, QUANTIZE
+from onnx_seam.graph.protos import op_version
 from onnx_seam.graph.quantization import QuantParams, quant_operands
 from onnx_seam.graph.storage.contexts import share_binaries
 from onnx_seam.graph.storage.model import Model
@@ -42,7 +43,7 @@ from onnx_seam.util.errors import SeamError
 from onnx_seam.util.messages import Kind, Message, quoted
 from onnx_seam.util.option_groups import SizeOptions
 from partitioner.opsets.raising import raise_opset
-from partitioner.opsets.steps import OpsetError, op_version
+from partitioner.opsets.steps import OpsetError
 from partitioner.passes.check import RewriteCheck
 from partitioner.passes.edits import AppliedEdits, Edit
 from partitioner.passes.joiner import GraphJoiner

@@ -19,6 +19,8 @@ from onnx_seam.shapes.typed_graph import TypedGraph
 from onnx_seam.util.errors import SeamError, SetupError
 from onnx_seam.util.messages import Kind, Message, command_line, counted, quoted
 from onnx_seam.util.notation import format_size
+from partitioner.planning.compilers.query import CapabilityQuery
+from partitioner.planning.compilers.reasons import float_nodes_refused
 from partitioner.planning.constraints import Constraints, Measure
 from partitioner.planning.cost_model import CostModel
 from partitioner.planning.devices.profile import Rejection
@@ -51,6 +53,10 @@ class Advice(Kind):
     FIX_SHAPES = (
         "{nodes} that {device} does not take have shapes that are not fixed. "
         "Give {command}, with a number for each N. --rewrite can then fold the sizes in."
+    )
+    QUANTIZE = (
+        "{compiler} takes only integers on this chip, which leaves out {nodes} in floats. "
+        "Quantise the model into the QDQ form, and split that."
     )
     NO_NODE_TAKEN = "{compiler} takes no node at all. Check its options, such as the chip's number.{words}"
     FOLD_CONSTANTS = (
@@ -209,7 +215,10 @@ def compiler_hints(typed: TypedGraph, support: OperatorSupport) -> Iterator[Mess
     if not support.profile.compilers:
         return
     graph, foldable = typed.graph, _foldable_nodes(typed)
-    for device, refused in support.refused.items():
+    for device, compiler in support.profile.compilers.items():
+        refused = support.refused[device]
+        if floats := float_nodes_refused(CapabilityQuery(support, device)):
+            yield Advice.QUANTIZE(compiler=compiler.name, nodes=counted(len(floats), "node"))
         dynamic = [index for index, why in refused.items() if why.kind is Rejection.UNSUPPORTED_DYNAMIC]
         flags = list(_flags_that_fix_sizes(typed))
         if dynamic and flags:
@@ -219,8 +228,7 @@ def compiler_hints(typed: TypedGraph, support: OperatorSupport) -> Iterator[Mess
             )
             continue
         unsupported = {index for index, why in refused.items() if why.kind is Rejection.UNSUPPORTED}
-        if unsupported and unsupported >= set(graph.live) - graph.constant:
-            compiler = support.profile.compilers[device]
+        if unsupported and not floats and unsupported >= set(graph.live) - graph.constant:
             words = "".join(f" {warning}" for warning in compiler.warnings)
             yield Advice.NO_NODE_TAKEN(compiler=compiler.name, words=words)
         elif blocked := [

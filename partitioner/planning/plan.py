@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from onnx_seam.chain.builder import PartSpec
-from onnx_seam.chain.manifest import FALLBACK_DEVICE, LOWER_OPSET, Fallback, Rewrite
+from onnx_seam.chain.manifest import FALLBACK_DEVICE, Fallback
 from onnx_seam.graph import protos
 from onnx_seam.graph.index import Graph
 from onnx_seam.graph.ops import CONVERTERS, DATA_MOVEMENT, DEQUANTIZE, QUANTIZE, SHAPE_OPS
@@ -27,12 +26,6 @@ class PlanWarning(Kind):
         "no real work is done in {which}, only moving data or working out sizes: {listed}; "
         "min_island or times in a profile keep such nodes on {fallback}"
     )
-
-
-class PlanNote(Kind):
-    """How a device's parts differ from the graph that was split."""
-
-    OPSET_LOWERED = "Lowered the opset of the {device} parts from {old} to {new}{how}."
 
 
 class Placement(NamedTuple):
@@ -145,27 +138,6 @@ def group_fallbacks(graph: Graph, plan: Plan) -> list[Fallback]:
     for index in sorted(plan.fallbacks):
         nodes.setdefault(str(plan.fallbacks[index]), []).append(graph.label(index))
     return [Fallback(*item) for item in sorted(nodes.items(), key=lambda item: -len(item[1]))]
-
-
-def lowering_report(graph: Graph, plan: Plan) -> tuple[list[Rewrite], list[Message]]:
-    """Return the manifest's record of each node that lowering decomposes, and a note for each device."""
-    records: dict[tuple[int, int], Rewrite] = {}
-    notes = []
-    for device in dict.fromkeys(placement.device for placement in plan.placements):
-        if (lowering := plan.support.lowering(device) if plan.support else None) is None:
-            continue
-        nodes = sorted({index for each in plan.placements if each.device == device for index in each.nodes})
-        decomposed = {i: new for i in nodes if (new := lowering.lowered(i)) and lowering.is_decomposed(i)}
-        for index, lowered in decomposed.items():
-            added = [protos.label(node) for node in lowered.nodes if node.op_type != "Constant"]
-            records[index, lowering.opset] = Rewrite(
-                LOWER_OPSET, [graph.label(index)], added, list(graph.writes[index]), {}
-            )
-        ops = Counter(graph.op_types[index] for index in decomposed)
-        listed = ", ".join(f"{op} ({count})" for op, count in ops.most_common())
-        facts = {"device": device, "old": lowering.source_opset, "new": lowering.opset, "ops": dict(ops)}
-        notes.append(PlanNote.OPSET_LOWERED(how=listed and f", decomposing {listed}", **facts))
-    return list(records.values()), notes
 
 
 def invalid_plan_error(cause: str) -> SeamError:

@@ -10,6 +10,7 @@ from onnx_seam.chain.builder import build_parts
 from onnx_seam.shapes.typed_graph import TypedGraph
 from onnx_seam.util.messages import counted
 from partitioner.planning.advice import advising_on_main_if, compiler_hints, missing_ops, with_limit_notes
+from partitioner.planning.compilers.reasons import with_reasons
 from partitioner.planning.compilers.validation import PlanValidator, query_support
 from partitioner.planning.constraints import Constraints
 from partitioner.planning.cost_model import unknown_compute
@@ -65,7 +66,7 @@ def make_plan(
     of_compilers = [warning for each in support.profile.compilers.values() for warning in each.warnings]
     plan = replace(plan, warnings=[*warnings, *cut_warnings, *of_compilers, *unknown_compute(support, costs)])
     constraints.validate(plan, measure)
-    plan = with_limit_notes(plan, constraints, costs, measure)
+    plan = with_limit_notes(with_reasons(support, plan), constraints, costs, measure)
     op_advice = [] if cuts else missing_ops(support, ops_to_advise)
     return replace(plan, notes=[*plan.notes, *op_advice, *compiler_hints(typed, support)])
 

@@ -10,7 +10,7 @@ from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, SparseTensorProto, TensorProto, helper
 
@@ -29,10 +29,8 @@ from verifier.job.input_sizes import sizes_fixed_by_parts
 from verifier.job.job import Job
 from verifier.job.tensor_names import RenamedParts
 
-if TYPE_CHECKING:
-    pass
-
 Weight = TensorProto | SparseTensorProto
+_DEFAULT_DOMAIN = "ONNX"  # as messages name it
 
 
 class Change(Kind):
@@ -185,7 +183,9 @@ class _PartComparator:
         ):
             if candidate.get(domain) != reference[domain]:
                 change = Change.OPSET(
-                    domain=domain or "ONNX", candidate=candidate.get(domain), reference=reference[domain]
+                    domain=domain or _DEFAULT_DOMAIN,
+                    candidate=candidate.get(domain),
+                    reference=reference[domain],
                 )
                 yield Finding(self._part.file, first_output, change)
 
@@ -450,6 +450,21 @@ def hash_warnings(
 def changed_names(part: Part, changes: list[Finding]) -> Container[str] | None:
     """Return the part's tensors and weights that differ from the source's, or None if any of them may."""
     own = [change for change in changes if change.part == part.file]
-    if any(change.reason.kind in (Change.OPSET, Change.FUNCTION, Change.BOUNDARY) for change in own):
+    if any(change.reason.kind in (Change.FUNCTION, Change.BOUNDARY) for change in own):
         return None
-    return {change.tensor for change in own}
+    opsets = [change.reason.facts for change in own if change.reason.kind is Change.OPSET]
+    graph, names = part.graph, {change.tensor for change in own}
+    for node, made in zip(graph.nodes, graph.writes, strict=True) if opsets else ():
+        executed = protos.executed_nodes(node, graph.functions)
+        if any(_is_redefined(each, **facts) for each in executed for facts in opsets):
+            names.update(made)
+    return names
+
+
+def _is_redefined(node: NodeProto, domain: str, candidate: int | None, reference: int) -> bool:
+    """Tell whether a node's op may differ between two opsets of a domain. One that onnx lacks may."""
+    own = protos.domain_of(node)
+    if (own or _DEFAULT_DOMAIN) != domain:
+        return False
+    new, old = (protos.op_version(node.op_type, opset or 0, own) for opset in (candidate, reference))
+    return new != old or not old

@@ -59,6 +59,9 @@ class FailureReducer:
             for failure in self._known_failures:
                 if failure.reason.kind is query.failure_kind:
                     self._reject_occurrences(failure)
+            # In a quantised model, a compiler may fuse some float nodes into an integer op.
+            for index in () if query.support.groups else filter(query.needs_quantizing, nodes):
+                query.reject(index)
             if not all(map(query.may_run, nodes)):
                 return
             logger.info(

@@ -15,6 +15,7 @@ from onnx_seam.graph.editing import constants_to_weights, make_node_names_unique
 from onnx_seam.graph.index import Graph
 from onnx_seam.graph.slicing import Slicer
 from onnx_seam.graph.storage.model import Model
+from onnx_seam.graph.tensors import is_float
 from onnx_seam.util.messages import Message, counted, join_shortened
 from partitioner.planning.devices.profile import Rejection
 from partitioner.planning.devices.support import OperatorSupport
@@ -81,6 +82,14 @@ class CapabilityQuery:
             self.reject(index)
         return bool(refused)
 
+    def needs_quantizing(self, index: int) -> bool:
+        """Tell whether a node computes in floats, while the device takes only integers."""
+        support = self.support
+        if index in support.grouped or is_copyable(support.graph, index):
+            return False
+        has_floats = any(is_float(support.types[name].dtype) for name in support.graph.writes[index])
+        return has_floats and self.compiler.takes_only_integers
+
     def _unsupported_reason(self, index: int) -> Message:
         graph, types = self.support.graph, self.support.types
         is_static = all(types[name].is_static for name in (*graph.reads[index], *graph.writes[index]))
@@ -112,13 +121,14 @@ class DeviceSubgraphs:
         return sorted(found)
 
     def model(self, nodes: Iterable[int]) -> Model:
-        """Build a model of exactly these nodes.
+        """Build a model of these nodes, in the device's opset. Any that it has no form for are left out.
 
         Constant nodes come along. Whatever else the nodes read, and do not make, is an input.
         """
         graph, types, given = self._graph, self._support.types, set(nodes)
         producers = (predecessor for index in given for predecessor in graph.predecessors(index))
         inside = given | {index for index in producers if graph.nodes[index].op_type == "Constant"}
+        inside = {index for index in inside if self._support.can_be_lowered(self._device, index)}
         order = sorted(inside)
         read = dict.fromkeys(name for index in order for name in graph.reads[index])
         inputs = [
@@ -167,7 +177,7 @@ class Pattern(NamedTuple):
             for slot, name in enumerate(graph.nodes[index].input)
             if graph.producer.get(name) in position
         )
-        return cls(tuple(_signature(graph.nodes[index]) for index in nodes), tuple(edges))
+        return cls(tuple(signature_of(graph.nodes[index]) for index in nodes), tuple(edges))
 
     def occurrences(self, graph: Graph) -> Iterator[list[int]]:
         """Yield the nodes of each occurrence, in the pattern's order. A disconnected pattern has none."""
@@ -177,7 +187,7 @@ class Pattern(NamedTuple):
 
     def _matches_node(self, graph: Graph, at: int, index: int) -> bool:
         node = graph.nodes[index]
-        return node.op_type == self.signatures[at][1] and _signature(node) == self.signatures[at]
+        return node.op_type == self.signatures[at][1] and signature_of(node) == self.signatures[at]
 
     def _complete_match(self, graph: Graph, found: dict[int, int]) -> dict[int, int] | None:
         """Extend a partial match, from positions in the pattern to nodes, by backtracking."""
@@ -209,5 +219,5 @@ def _input_producer(graph: Graph, index: int, slot: int) -> int | None:
     return graph.producer.get(names[slot]) if slot < len(names) else None
 
 
-def _signature(node: NodeProto) -> _Signature:
+def signature_of(node: NodeProto) -> _Signature:
     return node.domain, node.op_type, tuple(sorted(item.SerializeToString() for item in node.attribute))

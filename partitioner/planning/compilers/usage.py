@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from onnx_seam.shapes.typed_graph import TypedGraph
 from onnx_seam.util.errors import SeamError
 from partitioner.planning.advice import compiler_hints
+from partitioner.planning.compilers.reasons import with_reasons
 from partitioner.planning.devices.support import OperatorSupport
 from partitioner.planning.plan import Plan, counts_as_work, idle_parts
 
@@ -37,7 +38,8 @@ def unused_devices(support: OperatorSupport, plan: Plan, devices: Iterable[str])
 def require_work_on(typed: TypedGraph, support: OperatorSupport, plan: Plan, devices: Iterable[str]) -> None:
     """Raise if one of the devices has no work, with the commonest reason why nodes did not go there."""
     for device in unused_devices(support, plan, devices):
-        reasons = [each.rejections[device] for each in plan.fallbacks.values() if device in each.rejections]
+        fallbacks = with_reasons(support, plan).fallbacks.values()
+        reasons = [each.rejections[device] for each in fallbacks if device in each.rejections]
         why = max(dict.fromkeys(reasons), key=reasons.count, default="other devices have all the work")
         flags = f"To see what it refuses, run partition inspect with these flags. Or split without {device}."
         raise SeamError(

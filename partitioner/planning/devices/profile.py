@@ -147,6 +147,7 @@ class Rejection(Kind):
     # Its compiler says so.
     UNSUPPORTED = "{compiler} does not take this {op}"
     UNSUPPORTED_DYNAMIC = "{compiler} does not take this {op}, whose shapes are not fixed"
+    EXPLAINED = "{compiler} does not take this {op}: {why}"
     COMPILE_FAILURE = "{compiler} fails to compile {ops}: {words}"
     RUN_FAILURE = "{compiler} fails to run {ops}: {words}"
     # It could, but the model's outputs would then miss their limit.

@@ -72,13 +72,18 @@ class OperatorSupport:
             known[index] = next(self._rejections(self.profile[device], index), None)
         return known[index]
 
-    def _keeps_its_op(self, device: str, index: int) -> bool:
-        """Tell whether a node is still of its own op in the device's opset."""
-        lowering = self.lowering(device)
+    def can_be_lowered(self, device: str, index: int) -> bool:
+        """Tell whether a node can be written in the device's opset, whatever its other rules say."""
         try:
-            return lowering is None or not lowering.is_decomposed(index)
+            if lowering := self.lowering(device):
+                lowering.lowered(index)
         except OpsetError:
             return False
+        return True
+
+    def _keeps_its_op(self, device: str, index: int) -> bool:
+        lowering = self.lowering(device)
+        return lowering is None or (self.can_be_lowered(device, index) and not lowering.is_decomposed(index))
 
     def with_profile(self, profile: Profile) -> OperatorSupport:
         """Return the support under other rules for the same devices, sharing what their compilers said."""

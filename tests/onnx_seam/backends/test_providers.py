@@ -105,7 +105,7 @@ def test_an_error_that_is_not_the_providers_does_not_ask_for_a_chip():
     assert "chip" not in str(caught.value)
 
 
-@pytest.mark.parametrize("chip", ["soc_model=SM875O", "htp_arch=v75"])
+@pytest.mark.parametrize("chip", ["soc_model=SM875O", "soc_model=43x", "htp_arch=v75"])
 @pytest.mark.parametrize(
     "command", [["verify", "model.onnx", "parts"], ["partition", "model.onnx", "--dry-run"]]
 )

@@ -11,7 +11,7 @@ from onnx import helper
 
 from partitioner import SeamError, merge, partition
 from partitioner.api.merge import MergeWarning
-from partitioner.passes import opsets
+from partitioner.opsets import raising
 from partitioner.passes.merge import MergeNote
 from tests.onnx_seam.chain.test_vendors import binaries, changes, compiled, put
 from tests.onnx_seam.compare import test_converted_parts as converted
@@ -204,7 +204,7 @@ def test_a_broken_chain_is_refused(three_parts):
 
 
 def test_a_conversion_that_changes_values_is_refused(monkeypatch):
-    monkeypatch.setitem(opsets._CONVERSIONS, ("Softmax", 13), lambda step: step.set(axis=0))
+    monkeypatch.setitem(raising._CONVERSIONS, ("Softmax", 13), lambda step: step.set(axis=0))
     first = build("c = Softmax<axis=0>(x)", FIRST, opset=11)
     with pytest.raises(SeamError, match="changed the values of 'c'"):
         merge(folder_of(a=first, b=build("y = Mish(c)", SECOND)), "merged.onnx")

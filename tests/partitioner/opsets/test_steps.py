@@ -8,12 +8,13 @@ import pytest
 from onnx import TensorProto, checker, defs
 
 from onnx_seam.graph import protos
+from onnx_seam.graph.protos import op_version
 from partitioner.opsets import raising
 from partitioner.opsets.decompositions import DECOMPOSITIONS
 from partitioner.opsets.downgrades import DOWNGRADES
 from partitioner.opsets.lowering import Lowering
 from partitioner.opsets.raising import raise_opset
-from partitioner.opsets.steps import CHECKED_OPS, CHECKED_OPSETS, OpsetError, op_version
+from partitioner.opsets.steps import CHECKED_OPS, CHECKED_OPSETS, OpsetError
 from tests.support.judge import run_session, session
 from tests.support.models import build, noise
 from tests.support.rewriting import assert_close, typed

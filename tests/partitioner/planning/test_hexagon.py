@@ -1,6 +1,7 @@
 """Plans for Qualcomm's NPU, judged on its simulator by plain onnxruntime with fallback forbidden."""
 
 import shlex
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ from partitioner import partition
 from partitioner.planning.accuracy.target import AccuracyNote
 from partitioner.planning.advice import Advice
 from tests.support.hexagon import QNN, npu_session, run_on_devices
-from tests.support.judge import least_sqnr_with, run_plain
+from tests.support.judge import least_sqnr_with, run_plain, views
 from tests.support.messages import kinds
 from tests.support.models import DYNAMIC, build, noise, normal, save
 from tests.support.stand_ins import made_on
@@ -119,6 +120,30 @@ def test_nodes_after_a_shape_that_onnxruntime_cannot_infer_stay_on_the_npu():
 def test_a_chip_that_does_not_exist_is_not_passed_over_in_silence(refused):
     message = refused("partition", between_products("g = Relu(a)"), "--provider", "npu=QNN:soc_model=9999")
     assert "nothing is left to compute on npu" in message and "QNN takes no node at all" in message
+
+
+def test_a_refusal_comes_with_the_providers_own_reason_or_with_what_would_help():
+    body = """r = Reshape(a, six)  t = Softmax<axis=4>(r)  b = Reshape(t, wide)
+        s = GRU<hidden_size=32, clip=1.0>(b, gates, gates)  f = Reshape(s, wide)
+        i = Cast<to=5>(f)  p = Abs(i)  c = Cast<to=1>(p)  n = Mish(c)  g = Gelu(n)"""
+    weights = {"six": [1, 2, 4, 2, 4, 4], "wide": [1, 8, 32], "gates": (1, 96, 32), "v": (32, 32)}
+    model = save(build(f"a = Relu(x)  {body}  y = MatMul(g, v)", WIDE, opset=20, **weights))
+    Path("npu.toml").write_text("[devices.npu]\nmax_opset = 17")
+    manifest = partition(model, devices="npu.toml", provider=QNN)
+    why = {node: each.reason for each in manifest.fallbacks for node in each.nodes}
+    assert "support clip for GRU" in why["GRU_s"]
+    assert why["Softmax_t"].endswith("it takes one of rank 5, but not of rank 6")
+    assert why["Abs_p"].endswith("it takes one in int32, but not in int16")
+    # The provider was shown the lowered nodes, and takes the Erf of a Gelu.
+    assert "Erf" in views()[-1].ops and manifest.parts[-1].device == "npu" and least_sqnr() > 40
+
+
+def test_a_chip_that_takes_only_integers_asks_for_a_quantised_model(refused):
+    model = save(
+        build("c = Conv(x, k)  y = Relu(c)", "(float[1,4,6,6] x) => (float[1,3,6,6] y)", k=(3, 4, 1, 1))
+    )
+    message = refused("partition", model, "--provider", "npu=QNN:soc_model=35")
+    assert "it takes only integers, so quantise the model" in message and "Check its options" not in message
 
 
 LABELS = "(float[1,4,6,6] x) => (float[1,3,6,6] soft, int64[1,1,6,6] y)"
