@@ -21,7 +21,7 @@ class LoweringMessage(Kind):
     LOWERED = "Lowered the opset of the {device} parts from {old} to {new}{how}."
     MAY_JUMP = (
         "decomposing {op} changes last bits, which a later {jump} may magnify; "
-        'give verify a limit that allows for that, or keep it off {device} with deny = ["{op}"]'
+        'give verify a limit such as --min-sqnr, or keep it off {device} with deny = ["{op}"]'
     )
 
 

@@ -44,11 +44,9 @@ def _mish(step: NodeRewriter) -> None:
 
 
 def _swish(step: NodeRewriter) -> None:
-    """Also SwiGLU, which multiplies the result by a second operand."""
     x, alpha = step.input(0), step.get("alpha", 1)
     gate = step.add("Sigmoid", x if alpha == 1 else step.add("Mul", x, step.scalar(alpha, x)))
-    y = step.add("Mul", x, gate)
-    step.replace(step.add("Mul", y, step.input(1)) if step.input(1) else y)
+    step.replace(step.add("Mul", x, gate))
 
 
 def _celu(step: NodeRewriter) -> None:
@@ -274,7 +272,6 @@ DECOMPOSITIONS: dict[tuple[str, int], Callable[[NodeRewriter], None]] = {
     ("Mish", 18): _mish,
     ("RMSNormalization", 23): _rms_norm,
     ("RotaryEmbedding", 23): _rotary_embedding,
-    ("SwiGLU", 28): _swish,
     ("Swish", 24): _swish,
     ("Trilu", 14): _trilu,
 }

@@ -52,11 +52,11 @@ def with_dtype(proto: ModelProto, old: int, new: int) -> ModelProto:
 
 
 def with_rank(proto: ModelProto, rank: int, lower: int) -> ModelProto:
-    """Merge the first axes of every tensor of more than the `lower` rank, and renumber the node's axes."""
+    """Merge first axes until no tensor has more than the `lower` rank, and renumber the node's axes."""
     fewer = rank - lower
 
-    def merged(sizes: Sequence[Any]) -> list[Any]:
-        extra = max(0, len(sizes) - lower)
+    def merged(sizes: Sequence[Any], most: int = lower) -> list[Any]:
+        extra = max(0, len(sizes) - most)
         return [math.prod(sizes[: extra + 1]), *sizes[extra + 1 :]] if extra else list(sizes)
 
     def renumbered(axes: Any) -> Array:
@@ -69,7 +69,9 @@ def with_rank(proto: ModelProto, rank: int, lower: int) -> ModelProto:
         "perm": lambda order: [axis - fewer for axis in order if axis >= fewer],
         "pads": lambda pads: np.reshape(pads, (2, -1))[:, fewer:].ravel(),
     }
-    result = _with_inputs(proto, lambda spec: spec._replace(shape=tuple(merged(spec.shape or ()))))
+    # Where the node adds axes, as a Gather may, its inputs must lose as many as its result.
+    most = max(1, max(len(spec.shape or ()) for spec in input_specs(proto)) - fewer)
+    result = _with_inputs(proto, lambda spec: spec._replace(shape=tuple(merged(spec.shape or (), most))))
     weights = {tensor.name: tensor for tensor in result.graph.initializer if not is_on_disk(tensor)}
     for name, parameter in _operands(result):
         if (tensor := weights.pop(name, None)) is not None:

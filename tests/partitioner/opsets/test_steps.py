@@ -231,7 +231,6 @@ NEWER_CASES = [
         f"y = {op}(x)"
         for op in ("Gelu", 'Gelu<approximate="tanh">', "Swish", "Swish<alpha=1.7>", "Celu<alpha=0.4>")
     ),
-    "n = Neg(x)  y = SwiGLU<alpha=1.7>(x, n)",
     *(f"r = Sqrt(x)  f = Floor(r)  y = {op}OrEqual(f, half)" for op in ("Greater", "Less")),
     *(f"f = Floor(x)  n = Neg(f)  y = {op}OrEqual(f, n)" for op in ("Greater", "Less")),
     "y = LayerNormalization(x, line)",
@@ -433,8 +432,8 @@ def test_a_lowered_node_gives_what_it_gave(body):
     # At fixed sizes a conversion may take another way.
     for state in (dynamic, FIXED) if body in NEWER_CASES else (dynamic,):
         source, expected = newest_form(body, state, 24 if has_heads else CHECKED_OPSETS[-1])
-        if source is None:  # only if it has an op that an older onnxruntime lacks, or that has been removed
-            assert ops_in(body) & {"Swish", "SwiGLU", "Upsample", "Scatter"}
+        if source is None:  # its op has been removed
+            assert ops_in(body) & {"Upsample", "Scatter"}
             continue
         assert expected
         opsets = {step - 1 for step in opsets_for(body) if 11 < step <= source.opset_import[0].version}
