@@ -37,6 +37,7 @@ from onnx_seam.util.option_groups import (
 )
 from onnx_seam.util.options import OptionGroup, arguments_of_groups
 from onnx_seam.util.paths import StrPath
+from partitioner.api.lowering_report import lowering_report
 from partitioner.options import Cuts, FolderOptions, Names, OptimizeOptions, SplitOptions
 from partitioner.passes.edits import RewriteReport
 from partitioner.passes.optimize.optimizer import Optimizer
@@ -130,12 +131,11 @@ def partition(
             written = write_parts(optimizing.after_split(typed, built, target), folder, typed)
             result = _manifest(typed, plan, written, hashes)
 
-            diagnostics = Diagnostics()
-            diagnostics.note(
-                *rewrites.notes, *_plan_notes(typed, plan), *sharing_notes(written), *adapter.notes
-            )
+            diagnostics, lowering = Diagnostics(), lowering_report(typed, plan)
+            diagnostics.note(*rewrites.notes, *lowering.notes)
+            diagnostics.note(*_plan_notes(typed, plan), *sharing_notes(written), *adapter.notes)
             diagnostics.warn(*_plan_warnings(typed, plan), *build_warnings, *load_warnings(written))
-            diagnostics.warn(*adapter.warnings, *rewrites.warnings)
+            diagnostics.warn(*adapter.warnings, *rewrites.warnings, *lowering.warnings)
             flags = _device_flags(built, request.profile, running, diagnostics)
             if target:
                 target.add_notes(diagnostics)
@@ -145,7 +145,7 @@ def partition(
             result = replace(
                 result,
                 optimization=optimization,
-                rewrites=rewrites.records,
+                rewrites=[*rewrites.records, *lowering.records],
                 notes=[*diagnostics.notes],
                 warnings=[*diagnostics.warnings],
                 verify_flags=arguments_of_groups(flags),

@@ -104,6 +104,7 @@ def wire_parts(graph: Graph, plan: Plan) -> list[PartSpec]:
     specs = []
     for position, placement in enumerate(plan.placements):
         device = plan.support.profile[placement.device] if plan.support else CPU
+        lowering = plan.support.lowering(device.name) if plan.support else None
         specs.append(
             PartSpec(
                 file_name(plan, position),
@@ -113,6 +114,7 @@ def wire_parts(graph: Graph, plan: Plan) -> list[PartSpec]:
                 outputs=sorted(outputs[position], key=output_order),
                 denies_constants=device.denies_constants,
                 is_compiled=device.compiler is not None,
+                lower=lowering.apply if lowering else None,
             )
         )
     return specs

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections import Counter
+from collections import ChainMap, Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -15,6 +15,7 @@ from onnx_seam.graph.editing import constants_to_weights, make_node_names_unique
 from onnx_seam.graph.index import Graph
 from onnx_seam.graph.slicing import Slicer
 from onnx_seam.graph.storage.model import Model
+from onnx_seam.graph.tensors import is_float
 from onnx_seam.util.messages import Message, counted, join_shortened
 from partitioner.planning.devices.profile import Rejection
 from partitioner.planning.devices.support import OperatorSupport
@@ -41,8 +42,24 @@ class CapabilityQuery:
         model = self.subgraphs.model(nodes)
         logger.info("%s: compiling %s", self.device, counted(len(model.proto.graph.node), "node"))
         result = self.compiler.compile(model, is_optimized=self._is_optimized, keep=keep)
-        log_refused_ops(self.support.graph, self.device, result)
+        self.log_refused_ops(result)
         return result
+
+    def unsupported_nodes(self, result: CompileResult) -> list[int]:
+        """Return the nodes that the compiler left to the CPU, whole or in some step of their lowering."""
+        lowering = self.support.lowering(self.device)
+        origins = ChainMap(self.support.graph.producer, lowering.origins if lowering else {})
+        return sorted({origins[name] for name in result.cpu_nodes if name in origins})
+
+    def took_nothing(self, nodes: Iterable[int], result: CompileResult) -> bool:
+        working = set(nodes) - self.support.graph.constant
+        return bool(result.failure) or working <= set(self.unsupported_nodes(result))
+
+    def log_refused_ops(self, result: CompileResult) -> None:
+        """Log which ops a compile left to the CPU. The compiler logs its own failures."""
+        if ops := Counter(self.support.graph.op_types[index] for index in self.unsupported_nodes(result)):
+            listed = join_shortened(f"{op} ({count})" for op, count in ops.most_common())
+            logger.info("%s: refused %s", self.device, listed)
 
     def may_run(self, index: int) -> bool:
         """Tell whether no pin, profile rule or earlier query keeps the node off the device."""
@@ -60,27 +77,24 @@ class CapabilityQuery:
         """
         graph = self.support.graph
         with_bodies = [index for index in nodes if any(protos.bodies(graph.nodes[index]))]
-        refused = [index for index in with_bodies if index in unsupported_nodes(graph, self.compile([index]))]
+        refused = [index for index in with_bodies if index in self.unsupported_nodes(self.compile([index]))]
         for index in refused:
             self.reject(index)
         return bool(refused)
+
+    def needs_quantizing(self, index: int) -> bool:
+        """Tell whether a node computes in floats, while the device takes only integers."""
+        support = self.support
+        if index in support.grouped or is_copyable(support.graph, index):
+            return False
+        has_floats = any(is_float(support.types[name].dtype) for name in support.graph.writes[index])
+        return has_floats and self.compiler.takes_only_integers
 
     def _unsupported_reason(self, index: int) -> Message:
         graph, types = self.support.graph, self.support.types
         is_static = all(types[name].is_static for name in (*graph.reads[index], *graph.writes[index]))
         kind = Rejection.UNSUPPORTED if is_static else Rejection.UNSUPPORTED_DYNAMIC
         return kind(compiler=self.compiler.name, op=graph.nodes[index].op_type)
-
-
-def unsupported_nodes(graph: Graph, result: CompileResult) -> list[int]:
-    """Return the nodes that the compiler left to the CPU."""
-    return sorted(graph.producer[name] for name in result.cpu_nodes if name in graph.producer)
-
-
-def log_refused_ops(graph: Graph, device: str, result: CompileResult) -> None:
-    """Log which ops a compile left to the CPU. The compiler logs its own failures."""
-    if ops := Counter(graph.op_types[index] for index in unsupported_nodes(graph, result)):
-        logger.info("%s: refused %s", device, join_shortened(f"{op} ({n})" for op, n in ops.most_common()))
 
 
 class DeviceSubgraphs:
@@ -107,13 +121,14 @@ class DeviceSubgraphs:
         return sorted(found)
 
     def model(self, nodes: Iterable[int]) -> Model:
-        """Build a model of exactly these nodes.
+        """Build a model of these nodes, in the device's opset. Any that it has no form for are left out.
 
         Constant nodes come along. Whatever else the nodes read, and do not make, is an input.
         """
         graph, types, given = self._graph, self._support.types, set(nodes)
         producers = (predecessor for index in given for predecessor in graph.predecessors(index))
         inside = given | {index for index in producers if graph.nodes[index].op_type == "Constant"}
+        inside = {index for index in inside if self._support.can_be_lowered(self._device, index)}
         order = sorted(inside)
         read = dict.fromkeys(name for index in order for name in graph.reads[index])
         inputs = [
@@ -122,6 +137,8 @@ class DeviceSubgraphs:
         made = (name for index in order for name in graph.writes[index])
         outputs = {name: types[name] for name in made if self._is_output(name, inside)}
         model = self._slicer.slice(graph.model.name, order, inputs, outputs, declares_sizes=True)
+        if lowering := self._support.lowering(self._device):
+            lowering.apply(model.proto)
         make_node_names_unique(model.proto)
         if self._support.profile[self._device].denies_constants:
             constants_to_weights(model.proto)
@@ -160,7 +177,7 @@ class Pattern(NamedTuple):
             for slot, name in enumerate(graph.nodes[index].input)
             if graph.producer.get(name) in position
         )
-        return cls(tuple(_signature(graph.nodes[index]) for index in nodes), tuple(edges))
+        return cls(tuple(signature_of(graph.nodes[index]) for index in nodes), tuple(edges))
 
     def occurrences(self, graph: Graph) -> Iterator[list[int]]:
         """Yield the nodes of each occurrence, in the pattern's order. A disconnected pattern has none."""
@@ -170,7 +187,7 @@ class Pattern(NamedTuple):
 
     def _matches_node(self, graph: Graph, at: int, index: int) -> bool:
         node = graph.nodes[index]
-        return node.op_type == self.signatures[at][1] and _signature(node) == self.signatures[at]
+        return node.op_type == self.signatures[at][1] and signature_of(node) == self.signatures[at]
 
     def _complete_match(self, graph: Graph, found: dict[int, int]) -> dict[int, int] | None:
         """Extend a partial match, from positions in the pattern to nodes, by backtracking."""
@@ -202,5 +219,5 @@ def _input_producer(graph: Graph, index: int, slot: int) -> int | None:
     return graph.producer.get(names[slot]) if slot < len(names) else None
 
 
-def _signature(node: NodeProto) -> _Signature:
+def signature_of(node: NodeProto) -> _Signature:
     return node.domain, node.op_type, tuple(sorted(item.SerializeToString() for item in node.attribute))
