@@ -15,6 +15,7 @@ from onnx_seam.util.option_groups import (
     InputOptions,
     Inputs,
     SizeOptions,
+    TaskOptions,
     ToleranceOptions,
     ValueOptions,
 )
@@ -186,6 +187,7 @@ PARTITION = [
         replace(each, section="accuracy on a real device (default: its preset)", help=_LIMIT_HELP[each.name])
         for each in ToleranceOptions.declared(*_LIMIT_HELP)
     ),
+    *TaskOptions.declared(),
     *RewriteOptions.declared(),
     *OptimizeOptions.declared(),
     *(

@@ -11,6 +11,7 @@ from onnx_seam.util.option_groups import (
     ImageOptions,
     InputOptions,
     SizeOptions,
+    TaskOptions,
     ToleranceOptions,
     ValueOptions,
 )
@@ -89,6 +90,7 @@ class VerifyOptions(NamedTuple):
     values: ValueOptions
     loop: LoopOptions
     limits: ToleranceOptions
+    tasks: TaskOptions
     pairing: PairingOptions
     backends: BackendOptions
     work: WorkOptions

@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING, Any
 from onnx_seam.chain.parts import Finding
 from onnx_seam.compare.evaluation import TokenMiss
 from onnx_seam.compare.results import COLUMNS, TensorResult, without_repeats, worst_rows
+from onnx_seam.compare.tasks.agreement import Agreement
+from onnx_seam.compare.tasks.base import View
 from onnx_seam.util.errors import SeamError
 from onnx_seam.util.messages import Message
 
@@ -86,6 +88,7 @@ class Result:
     blamed_problem: ReportedFinding | None = None  # the one of `problems` that `blame` tells as it is
     conversion_changes: list[ReportedFinding] = field(default_factory=list)  # not worth spelling out
     steps: Steps | None = None
+    tasks: list[TaskResult] = field(default_factory=list)
     places: list[str] = field(default_factory=list)  # where the parts ran, in words
 
     @property
@@ -122,6 +125,61 @@ class Result:
 
 
 @dataclass(frozen=True)
+class TaskSample:
+    """A sample on which the parts do the task otherwise than the source."""
+
+    sample: int
+    step: int | None
+    file: str | None
+    agreement: float
+    counts: str  # in words
+    view: View | None = field(default=None, compare=False, repr=False)  # for the page
+
+
+@dataclass(frozen=True)
+class TaskResult:
+    """How far the parts agree with the source on a task, over all samples."""
+
+    kind: str
+    outputs: list[str]
+    agreement: float | None  # None if there was nothing to agree on
+    min_agreement: float | None
+    standard_error: float | None
+    figure: str  # what the agreement is, such as F1
+    counts: str  # behind it, in words
+    reading: str  # of the outputs
+    worst: list[TaskSample]
+    is_top1_limit: bool = False  # it was asked for by --min-top1
+
+    @classmethod
+    def of(cls, metric: Agreement) -> TaskResult:
+        task = metric.task
+        return cls(
+            kind=task.kind,
+            outputs=list(task.outputs),
+            agreement=metric.value,
+            min_agreement=metric.limit,
+            standard_error=metric.standard_error,
+            figure=task.figure,
+            counts=task.describe(metric.counts),
+            reading="its top class" if metric.is_top1_limit else task.reading,
+            is_top1_limit=metric.is_top1_limit,
+            worst=[
+                TaskSample(
+                    each.sample, each.step, each.file, each.agreement, task.describe(each.counts), each.view
+                )
+                for each in metric.worst
+            ],
+        )
+
+    @property
+    def is_missed(self) -> bool:
+        return None not in (self.agreement, self.min_agreement) and (self.agreement or 0) < (
+            self.min_agreement or 0
+        )
+
+
+@dataclass(frozen=True)
 class LayerRow:
     """A row of layers.csv. A figure is None where it could not be measured, and `note` says why."""
 
@@ -139,6 +197,7 @@ class LayerRow:
     depth: int | None = None  # its place in run order
     includes: str = ""  # other nodes of the source that it stands for
     note: str = ""
+    agreement: float | None = None  # on the task, likewise if this layer alone were the part's
 
 
 LAYER_COLUMNS = [item.name for item in fields(LayerRow)]
@@ -150,6 +209,7 @@ class CurvePoint:
 
     restored: int  # the costliest layers that are the source's again
     sqnr_db: float  # of the model's outputs
+    agreement: float | None = None  # on the task
 
 
 @dataclass(frozen=True)
@@ -165,6 +225,11 @@ class Layers:
     def costly(self) -> list[LayerRow]:
         """The layers that have a measured effect on the outputs, the largest first."""
         return [row for row in self.rows if row.effect_db is not None and row.effect_db < float("inf")]
+
+    @property
+    def has_task(self) -> bool:
+        """Whether the effects are those on a task."""
+        return any(row.agreement is not None for row in self.rows)
 
     @property
     def unmeasured(self) -> list[LayerRow]:

@@ -2,12 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
-import os
-import sys
 from collections.abc import Iterator, Mapping, Sequence
 from copy import deepcopy
-from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -18,7 +14,8 @@ from onnx_seam.graph.storage.model import Model
 from onnx_seam.graph.storage.scratch import Scratch
 from onnx_seam.graph.tensors import Value, Values
 from onnx_seam.util.errors import LoadError, RunError, SeamError, SetupError
-from onnx_seam.util.messages import Message, counted, one_line, quoted
+from onnx_seam.util.imports import as_error, import_from_user, words_of
+from onnx_seam.util.messages import Message, counted, quoted
 from onnx_seam.util.progress import crash_context
 
 _RETURN_ALL = "Return a list with a value for each name that it is given, or a dict by those names."
@@ -28,21 +25,15 @@ class CustomBackend:
     """Adapts a user's class, whose `load(path)` returns an object with a `run` like onnxruntime's."""
 
     def __init__(self, choice: BackendChoice) -> None:
-        module, _, name = choice.name.partition(":")
         options = dict(choice.options) | ({"provider": choice.provider} if choice.provider else {})
-        # A console script, unlike `python -m`, does not search the current folder.
-        folder = os.getcwd()
-        sys.path.append(folder)
         try:
             with crash_context(f"starting {choice.name}", seconds=start_time_limit()):
-                self._load = getattr(import_module(module), name)(**options).load
+                self._load = import_from_user(choice.name)(**options).load
         except (Exception, SystemExit) as error:
             raise SeamError(
-                f"cannot create the backend {choice.name}: {type(error).__name__}: {_words_of(error)}",
+                f"cannot create the backend {choice.name}: {type(error).__name__}: {words_of(error)}",
                 "Name an importable module and a class in it, whose load(path) returns a session.",
             ) from error
-        finally:
-            del sys.path[-1 - sys.path[::-1].index(folder)]  # the last, as it may have been there already
 
     def load(self, model: Model) -> CustomSession:
         return CustomSession(self._load, model)
@@ -56,11 +47,11 @@ class CustomSession:
         self._scratch = Scratch()
         self._outputs = {value.name: value.type for value in model.proto.graph.output}
         path = temporary_copy(model, self._scratch)
-        with _as_error(LoadError):
+        with as_error(LoadError):
             self._session = load(str(path))
 
     def run(self, feeds: Values) -> Values:
-        with _as_error(RunError):
+        with as_error(RunError):
             # Copies, as a backend that works in place must not reach the values that it is judged by.
             results = self._session.run(list(self._outputs), deepcopy(feeds))
             results = deepcopy(list(results) if isinstance(results, Iterator) else results)
@@ -91,23 +82,3 @@ class CustomSession:
             cause = f"the backend's run() returned {given}, where {counted(len(names), 'output')} should come"
             raise SetupError(cause, _RETURN_ALL)
         return dict(zip(names, results, strict=True))
-
-
-@contextlib.contextmanager
-def _as_error(kind: type[SeamError]) -> Iterator[None]:
-    """Turn whatever a user's code raises, but Ctrl-C, into this kind of error."""
-    process = os.getpid()
-    try:
-        yield
-    except KeyboardInterrupt:
-        raise
-    except BaseException as error:
-        if os.getpid() != process:  # it has forked, and the copy must not go on with our work
-            os._exit(0 if isinstance(error, SystemExit) and not error.code else 1)
-        raise kind(_words_of(error)) from error
-
-
-def _words_of(error: BaseException) -> str:
-    if isinstance(error, SystemExit):
-        return f"it called sys.exit({'' if error.code is None else repr(error.code)})"
-    return one_line(str(error) or type(error).__name__)

@@ -25,6 +25,7 @@ from onnx_seam.compare.metrics import TensorMetrics, UncheckedDifference
 from onnx_seam.compare.numerics import is_identical, to_float64
 from onnx_seam.compare.results import CHAINED, ISOLATED, RECORDED, TensorResult
 from onnx_seam.compare.runs import Candidate, ChainState, Reference, Sample
+from onnx_seam.compare.tasks.scoring import left_to_task, real_values, task_scores, with_score
 from onnx_seam.compare.tolerances import Limits, Tolerances
 from onnx_seam.graph.tensors import Value, Values, dtype_name, dtype_of, half_type_in_cast, is_float
 from onnx_seam.util.errors import LoadError, RunError
@@ -113,6 +114,9 @@ class _ChainRun:
         self._half_dtypes = dict(state.half_dtypes)  # the half type that a tensor has been through
         self._rows: list[TensorResult] = []
         self._problems: list[Finding] = []
+        self._task_outputs = {name for task in tolerances.tasks for name in task.outputs}
+        self._real_ref: Values = {}  # of those outputs
+        self._real_got: Values = {}
         self._trimmer = Trimmer()
 
     def run_part(self, part: Part, runner: Runner) -> bool:
@@ -135,11 +139,23 @@ class _ChainRun:
             for name, value in next_state_inputs(made, state.pairs).items():
                 old = kept[name] if name in kept else self._as_stored(name, value)
                 kept[name] = state.renew(name, old, value)
+        self._score_tasks()
         self._excuse_boundaries()
         if all(row.metrics.status == "exact" for row in rows):
             rows = [row for row in rows if row.mode != ISOLATED]
         self._evaluation.diagnostics.merge(self._encodings.diagnostics)
         self._evaluation.add_sample(self._sample.number, rows, self._problems, self._tolerances)
+
+    def _score_tasks(self) -> None:
+        """Score each task, and leave the verdict on its outputs to its figure over all samples."""
+        tolerances, sample = self._tolerances, self._sample
+        scores = dict(task_scores(tolerances.tasks, self._real_ref, self._real_got, sample.feeds))
+        self._evaluation.add_scores(sample.number, sample.step, scores, tolerances)
+        for task, score in ((tolerances.tasks[number], score) for number, score in scores.items()):
+            for row in (row for row in self._rows if row.tensor in task.outputs):
+                row.metrics = row.metrics if row.mode == ISOLATED else with_score(row.metrics, task, score)
+                if tolerances.leaves_to_task(row.tensor, row.part, row.device):
+                    row.metrics = left_to_task(row.metrics, tolerances.min_agreement)
 
     def _as_stored(self, name: str, made: Value) -> Value:
         """Return the first value of a state input, quantised as the output that renews it is."""
@@ -285,12 +301,16 @@ class _ChainRun:
         for name in filter(self._ref.__contains__, outputs):
             got, ref = outputs[name], self._ref[name]
             got, ref = sample.align(got, ref) if sample.align else (got, ref)
+            encoding = self._encodings.of_output(part, name, ref, outputs)
+            if name in self._task_outputs and mode != ISOLATED:
+                self._real_ref[name] = real_values(self._comparator, name, ref)
+                self._real_got[name] = real_values(self._comparator, name, got, encoding)
             metrics = self._comparator.measure(
                 name,
                 got,
                 ref,
                 self._limits(name, part),
-                encoding=self._encodings.of_output(part, name, ref, outputs),
+                encoding=encoding,
                 precision=half,
                 is_output=name in reference.predictions,
             )

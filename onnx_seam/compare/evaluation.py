@@ -6,94 +6,26 @@ import copy
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import ClassVar, NamedTuple, Protocol, Self
+from typing import NamedTuple
 
 from onnx_seam.chain.parts import Finding
 from onnx_seam.compare.metrics import Violation, worst_status
-from onnx_seam.compare.results import ISOLATED, ResultTable, TensorResult
+from onnx_seam.compare.numerics import Power
+from onnx_seam.compare.results import CHAINED, ISOLATED, ResultTable, TensorResult
+from onnx_seam.compare.tasks.agreement import Agreement
+from onnx_seam.compare.tasks.base import Score
+from onnx_seam.compare.tasks.labels import Classification
 from onnx_seam.compare.tolerances import Tolerances
 from onnx_seam.util.messages import Diagnostics, Message
 
 
-class DatasetMetric(Protocol):
-    """A figure over all samples: updated sample by sample, merged across workers, and only then read."""
-
-    name: ClassVar[str]
-    disagreeing_samples: set[int]
-
-    def update(self, result: TensorResult) -> None:
-        """Count one sample's result."""
-
-    def merge(self, other: Self) -> None:
-        """Count the samples that another worker saw."""
-
-    def assume_agreement(self, seen: int, total: int) -> None:
-        """Extend it from the samples that were `seen` to a `total`, as if all the others agreed."""
-
-    @property
-    def value(self) -> float:
-        """The figure so far. Higher is better."""
-
-    @property
-    def is_missed(self) -> bool:
-        """Whether the figure is under its limit."""
-
-    def violation(self, result: TensorResult, over: str) -> Message | None:
-        """Return what to show in a sample's result once the limit is missed, if that sample contributed."""
-
-
-@dataclass
-class Top1Agreement:
-    """The share of rows in which both sides pick the same class."""
-
-    name: ClassVar[str] = "top-1 agreement"
-    limit: float
-    misses: int = 0
-    rows: float = 0
-    disagreeing_samples: set[int] = field(default_factory=set)
-
-    def update(self, result: TensorResult) -> None:
-        rate, rows = result.metrics.top1_agreement or 0, result.metrics.top1_rows
-        self.misses += rows - round(rate * rows)
-        self.rows += rows
-        self.disagreeing_samples.update([result.sample] if rate < 1 else ())
-
-    def merge(self, other: Self) -> None:
-        self.misses += other.misses
-        self.rows += other.rows
-        self.disagreeing_samples |= other.disagreeing_samples
-
-    def assume_agreement(self, seen: int, total: int) -> None:
-        self.rows = self.rows * total / seen
-
-    @property
-    def value(self) -> float:
-        return (self.rows - self.misses) / self.rows
-
-    @property
-    def is_missed(self) -> bool:
-        return self.value < self.limit
-
-    def violation(self, result: TensorResult, over: str) -> Message | None:
-        if result.metrics.top1_agreement in (None, 1):
-            return None
-        return Violation.TOP1(over=over, rate=self.value, limit=self.limit)
-
-
-def _dataset_metrics(row: TensorResult, tolerances: Tolerances) -> Iterator[DatasetMetric]:
-    """Yield an empty instance of each metric that has a limit on this tensor."""
-    if row.metrics.top1_agreement is not None:
-        limit = tolerances.of(row.tensor, row.part, row.device).min_top1
-        yield from () if limit is None else [Top1Agreement(limit)]
-
-
 class MetricKey(NamedTuple):
-    """A dataset metric's name, the tensor that it is about, and the run that gave that tensor."""
+    """Which figure over all samples is meant: a task's, or that of --min-top1 on one output."""
 
-    name: str
-    part: str
-    tensor: str
-    mode: str
+    kind: str
+    outputs: tuple[str, ...]
+    mode: str  # of the rows that it is about
+    number: int | None = None  # among the tasks
 
 
 @dataclass(frozen=True, order=True)
@@ -112,7 +44,7 @@ class Evaluation:
 
     samples: int = 0
     rows: ResultTable = field(default_factory=ResultTable)
-    metrics: dict[MetricKey, DatasetMetric] = field(default_factory=dict)
+    metrics: dict[MetricKey, Agreement] = field(default_factory=dict)
     problems: dict[tuple[str, str], Finding] = field(default_factory=dict)  # by part and tensor
     own_problem: Finding | None = None  # one that a part has even on the reference's values
     backend_problem: Finding | None = None  # one that a part does not have on the reference's backend
@@ -175,10 +107,27 @@ class Evaluation:
         status = worst_status(*(row.metrics.status for row in rows if row.mode != ISOLATED))
         self._status = worst_status(self._status, status)
         self._failed.update([number] if problems or status == "fail" else ())
-        for row in rows:
-            for empty in _dataset_metrics(row, tolerances):
-                key = MetricKey(empty.name, row.part, row.tensor, row.mode)
-                self.metrics.setdefault(key, empty).update(row)
+        for row in (row for row in rows if row.metrics.top1_agreement is not None):
+            limit, own = tolerances.of(row.tensor, row.part, row.device).min_top1, row.metrics
+            if limit is not None and own.min_agreement is None:
+                task = Classification(kind="classification", outputs=(row.tensor,), axis=-1)
+                agreeing = round((own.top1_agreement or 0) * own.top1_rows)
+                score = Score({"total": agreeing, "count": own.top1_rows}, Power())
+                key = MetricKey(task.kind, task.outputs, row.mode)
+                self.metrics.setdefault(key, Agreement(task, limit, is_top1_limit=True)).update(
+                    number, row.step, score
+                )
+
+    def add_scores(
+        self, sample: int, step: int | None, scores: dict[int, Score], tolerances: Tolerances
+    ) -> None:
+        """Take one sample's score on each task, by the task's number."""
+        for number, score in scores.items():
+            task = tolerances.tasks[number]
+            key = MetricKey(task.kind, task.outputs, CHAINED, number)
+            self.metrics.setdefault(key, Agreement(task, tolerances.min_agreement)).update(
+                sample, step, score
+            )
 
     def add_problems(self, problems: Iterable[Finding]) -> None:
         for problem in problems:
@@ -211,12 +160,14 @@ class Evaluation:
     def fail_rows_of_missed_metrics(self, over: str = "samples") -> None:
         """Once all samples are in, show each missed metric in the rows that it was missed by."""
         missed = {key: metric for key, metric in self.metrics.items() if metric.is_missed}
-        names = dict.fromkeys(key.name for key in missed)
 
         def with_violation(row: TensorResult) -> TensorResult:
-            for name in names:
-                metric, own = missed.get(MetricKey(name, row.part, row.tensor, row.mode)), row.metrics
-                violation = metric.violation(row, over) if metric else None
+            for key, metric in missed.items():
+                is_its_run = row.mode == key.mode or (key.number is not None and row.mode != ISOLATED)
+                own = row.metrics
+                violation = (
+                    _violation(metric, row, over) if is_its_run and row.tensor in key.outputs else None
+                )
                 if violation and all(shown.kind is not violation.kind for shown in own.violations):
                     row = replace(row, metrics=own.failed(*own.violations, violation))
             return row
@@ -225,5 +176,16 @@ class Evaluation:
             self.rows.amend(with_violation)
             self._status = worst_status(*(row.metrics.status for row in self.deciding_rows))
 
-    def _missed_metrics(self) -> Iterator[DatasetMetric]:
+    def _missed_metrics(self) -> Iterator[Agreement]:
         return (metric for key, metric in self.metrics.items() if key.mode != ISOLATED and metric.is_missed)
+
+
+def _violation(metric: Agreement, row: TensorResult, over: str) -> Message | None:
+    """Return what to show in a sample's row once a limit is missed, if that sample contributed."""
+    own, facts = row.metrics, {"over": over, "rate": metric.value, "limit": metric.limit}
+    if metric.is_top1_limit:
+        return None if own.top1_agreement in (None, 1) else Violation.TOP1(**facts)
+    has_contributed = (
+        own.status != "exact" and own.picks_otherwise and row.sample in metric.disagreeing_samples
+    )
+    return Violation.AGREEMENT(kind=metric.task.kind, **facts) if has_contributed else None

@@ -31,6 +31,7 @@ class Violation(Kind):
     PICKS = "in the scores that it picks, {violation}"
     WORSE = "its SQNR is {sqnr:.3g} dB, and with the same rounding it was {before:.3g} dB"
     TOP1 = "top-1 agreement over all {over} is {rate:.4g}, and --min-top1 is {limit:g}"
+    AGREEMENT = "{kind} agreement over all {over} is {rate:.4g}, and --min-agreement is {limit:g}"
     VALUES = (
         "{count:,} of {elements:,} values are outside atol {atol:.2g} + rtol {rtol:g}, the worst at {worst}"
     )
@@ -67,6 +68,7 @@ class TensorMetrics:
     sqnr_db: float | None = None
     channel_sqnr_db: float | None = None  # the least of any group of channels with a scale of its own
     top1_agreement: float | None = None
+    agreement: float | None = None  # on its task, in this sample
     worst_index: str = ""
     nan_count: int = 0
     inf_count: int = 0
@@ -83,6 +85,8 @@ class TensorMetrics:
     is_own_fault: bool = False  # the violations are those of the part's isolated run
     top1_rows: int = 0
     top1_only: int | None = None  # the class that the source picks, if it is the same in every row
+    task_db: float | None = None  # the SQNR of the values that its task's decisions rest on
+    min_agreement: float | None = None  # if its task decides
     histogram: list[int] | None = None
     limits: Limits = _NO_LIMITS  # those that it was held to, with the defaults filled in
 
@@ -121,6 +125,16 @@ class TensorMetrics:
     def ranking_sqnr_db(self) -> float:
         """`min_group_sqnr_db`, or minus infinity if no SQNR measures the difference."""
         return -math.inf if self.is_incomparable else self.min_group_sqnr_db
+
+    @property
+    def blame_db(self) -> float:
+        """The figure that layers' effects are set against: its task's, if it has one."""
+        return self.ranking_sqnr_db if self.task_db is None else self.task_db
+
+    @property
+    def picks_otherwise(self) -> bool:
+        """Whether some decision differs: one of its task's, or else a top class."""
+        return (self.top1_agreement if self.task_db is None else self.agreement) not in (None, 1)
 
     @property
     def worst_error(self) -> float | None:
@@ -177,6 +191,8 @@ def error_ratio(metrics: TensorMetrics) -> float:
         return 0
     if metrics.is_incomparable:
         return MAX_ERROR_RATIO
+    if metrics.min_agreement is not None and not metrics.violations:
+        return agreement_ratio(metrics.agreement, metrics.blame_db, metrics.min_agreement)
     least_top1 = metrics.limits.min_top1
     ratios = [min(usage.used, MAX_ERROR_RATIO) ** 2 for usage in _limit_usages(metrics)]
     if least_top1 is not None:
@@ -184,6 +200,18 @@ def error_ratio(metrics: TensorMetrics) -> float:
     ratio = min(max(ratios, default=0), MAX_ERROR_RATIO)
     misses_top1 = metrics.top1_agreement is not None and metrics.top1_agreement < (least_top1 or 0)
     if metrics.status == "fail" or misses_top1:
+        return ratio if ratio > 1 else UNMEASURED_FAILURE_RATIO
+    return min(ratio, 1)
+
+
+def agreement_ratio(agreement: float | None, task_db: float, limit: float) -> float:
+    """Return the error ratio of one sample on a task.
+
+    A cosine of `limit` allows noise of twice what it lacks of 1. Other tasks allow no definite noise, but
+    about as much.
+    """
+    ratio = min(10 ** min(-task_db / 10, 30) / (2 * max(1 - limit, 1e-6)), MAX_ERROR_RATIO)
+    if agreement is not None and agreement < limit:
         return ratio if ratio > 1 else UNMEASURED_FAILURE_RATIO
     return min(ratio, 1)
 
@@ -219,6 +247,8 @@ def _limit_usages(metrics: TensorMetrics) -> Iterator[_LimitUsage]:
     if limits.min_top1 is not None and metrics.top1_agreement is not None:
         # The limit is on the rate over all samples, so one sample cannot use it up.
         yield _LimitUsage(0.0, 1 - metrics.top1_agreement)
+    if metrics.min_agreement is not None:
+        yield _LimitUsage(0.0, 0 if metrics.agreement is None else 1 - metrics.agreement)
 
 
 def _share(error: float, allowed: float) -> float:
@@ -240,6 +270,7 @@ def limit_terms(metrics: TensorMetrics, *, scaled: bool = False) -> list[str]:
         terms.append(_elementwise_term(metrics, scaled))
     if limits.min_top1 is not None and metrics.top1_agreement is not None:
         terms.append(f"top-1 \u2265 {limits.min_top1:g}")
+    terms += [] if metrics.min_agreement is None else [f"agreement \u2265 {metrics.min_agreement:g}"]
     return terms or ["left to the outputs' top-1"]
 
 

@@ -25,6 +25,8 @@ _NOT_STORED = (
     "is_own_fault",
     "top1_rows",
     "top1_only",
+    "task_db",
+    "min_agreement",
     "histogram",
     "limits",
 )

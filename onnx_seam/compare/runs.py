@@ -21,6 +21,8 @@ from onnx_seam.chain.subgraphs import ActivationCache, SubgraphRunner
 from onnx_seam.compare.comparator import Fetch, TensorComparator
 from onnx_seam.compare.half_precision import HalfPrecision
 from onnx_seam.compare.memory import Spill
+from onnx_seam.compare.tasks.base import Example
+from onnx_seam.compare.tasks.scoring import real_values
 from onnx_seam.graph import protos
 from onnx_seam.graph.editing import forget_shapes
 from onnx_seam.graph.encoding import Encoding, quant_params_of
@@ -220,6 +222,16 @@ class Reference:
         except (LoadError, RunError) as error:
             logger.info("Cannot run the source without its rounding: %s", error.cause)
             return math.inf
+
+    def example(self, sample: Sample) -> Example:
+        """Return a sample as tasks take it, to work out the layout of the outputs that are not state."""
+        comparator = TensorComparator(self.graph, sample.fetch)
+        names = (name for name in self.outputs if name in self.predictions)
+        return Example(
+            self.graph,
+            sample.feeds,
+            {name: real_values(comparator, name, sample.ref[name]) for name in names},
+        )
 
     def release(self) -> None:
         """Let its sessions go."""

@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import asdict, dataclass, fields, replace
 from functools import lru_cache
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from onnx_seam.compare.thresholds import (
     DEFAULT_TOLERANCES,
@@ -20,6 +21,9 @@ from onnx_seam.util.notation import matches
 from onnx_seam.util.option_groups import ToleranceOptions
 from onnx_seam.util.paths import StrPath
 from onnx_seam.util.textfiles import Table, read_toml
+
+if TYPE_CHECKING:
+    from onnx_seam.compare.tasks.base import ModelTask
 
 _SELECTORS = ("tensor", "part", "device")
 _BOUNDS = {"min_cosine": (-1, 1), "min_top1": (0, 1), "min_sqnr": (-1e30, float("inf"))}
@@ -90,6 +94,20 @@ class Tolerances:
 
     general: Limits
     rules: tuple[ToleranceRule, ...] = ()
+    tasks: tuple[ModelTask, ...] = ()
+    min_agreement: float | None = None  # with none, the tasks' figures are only reported
+
+    @property
+    def judged_outputs(self) -> set[str]:
+        """The outputs whose verdict is a task's."""
+        tasks = () if self.min_agreement is None or self.general.exact else self.tasks
+        return {name for task in tasks for name in task.outputs}
+
+    def leaves_to_task(self, tensor: str, part: str, device: str) -> bool:
+        """Tell whether an output has no limit but its task's. A rule that matches it holds as well."""
+        return tensor in self.judged_outputs and not any(
+            rule.applies(tensor, part, device) for rule in self.rules
+        )
 
     def of(self, tensor: str, part: str, device: str) -> Limits:
         """Return the limits of one output of one part."""
@@ -102,7 +120,9 @@ class Tolerances:
     def leaves_to_outputs(self, tensor: str, part: str, device: str) -> bool:
         """Tell whether a boundary has no limit of its own: a general limit on a metric is for the outputs."""
         general = self.general
-        is_for_outputs = general.has_metric and not (general.has_value_limit or general.exact)
+        is_for_outputs = bool(general.has_metric or self.judged_outputs) and not (
+            general.has_value_limit or general.exact
+        )
         return is_for_outputs and not any(rule.applies(tensor, part, device) for rule in self.rules)
 
     def excuses(self, tensor: str, part: str, device: str) -> bool:

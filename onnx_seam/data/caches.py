@@ -133,18 +133,22 @@ def _uses_as_cache(flat: FlatGraph, name: str) -> Iterator[Cache]:
             update = Update.RING if window_of(node) else Update.IN_PLACE if is_in_place else Update.WHOLE
             yield Cache(output, len(shape) - 2, update)
             continue
-        is_written = node.op_type in _SCATTERS and position == 0
+        is_written = (
+            position == 0 if node.op_type in _SCATTERS else (node.op_type == "Where" and position > 0)
+        )
         is_extended = (node.op_type, position, len(node.input)) == ("Concat", 0, 2) and node.input[
             0
         ] in copies
         if not (is_written or is_extended):
             continue
-        rows = node.input[1 if node.op_type in ("Concat", "TensorScatter") else 2]
+        rows = node.input[{"Concat": 1, "TensorScatter": 1, "Where": 3 - position}.get(node.op_type, 2)]
+        if node.op_type == "Where" and rows not in flat.producers:
+            continue
         whole, new_rows = output_of(node.output[0]), output_of(flat.origin(rows, CONVERTERS))
         if not (node.op_type == "TensorScatter" or _is_attended(flat, node.output[0])):
             continue
         axis = protos.attribute(node, "axis", 0 if node.op_type == "ScatterElements" else -2) % len(shape)
-        if node.op_type == "ScatterND" or node.input[0] not in copies:
+        if node.op_type in ("ScatterND", "Where") or node.input[0] not in copies:
             sizes = flat.types[rows].shape if rows in flat.types else None
             axis = next(
                 (at for at, size in enumerate(shape) if size != 1 and size not in (sizes or shape)),
@@ -228,11 +232,17 @@ class _CountAnalysis:
         found = [each for each in found if each.includes_new >= 0]
         # A window's edge is the same count again, further off.
         found.sort(key=lambda each: abs(each.offset))
-        is_sequence = bool(found and found[0].is_per_token and shape and shape[-1] != 1)
+        batches = (
+            spec.shape[:1]
+            for other, spec in self._flat.inputs.items()
+            if len(spec.shape or ()) > 1 and spec.shape and other not in self._state
+        )
+        has_token_axis = bool(shape) and (shape == (None,) or shape not in batches)
+        is_sequence = bool(found and found[0].is_per_token and has_token_axis and shape[-1] != 1)
         count = found[0] if is_sequence else next(iter(stated or found), count_by_name(name))
         limits = [each.limit for each in found if each.limit]
         return count and count._replace(
-            is_per_token=count.is_per_token and bool(shape),
+            is_per_token=count.is_per_token and has_token_axis,
             addresses_cache=any(each.addresses_cache for each in (*stated, *found)),
             limit=min(limits, default=None),
         )

@@ -95,6 +95,11 @@ class Dimensions:
         sizes = [*map(self._pinned.get, filled), *(count.limit for count in counts)] if counts else []
         grows = any(kind == "past" and key not in self._pinned for key, kind in self._kinds.items())
         self.capacity = None if grows else min(filter(None, sizes), default=None)
+        # The same for any cache of fixed size. Where its axis is not known, its mask is about as long.
+        keys = [self._keys[name][cache.axis] for name, cache in uses.items()]
+        keys = keys or [self._keys[name][-1] for name in masks if self.caches and self._keys[name]]
+        fixed_rows = (self._pinned.get(key) for key in keys if "past" not in self._kinds.values())
+        self._rows = self.capacity or min(filter(None, fixed_rows), default=None)
 
     def _assign(self, name: str, declared: tuple[Dim, ...] | None, role: InputRole) -> None:
         """Give each axis of an input its key and its kind, and pin the sizes that are already known."""
@@ -176,13 +181,20 @@ class Dimensions:
     def past_length(self, shapes: Shapes, number: int) -> int:
         """Return how many tokens sample `number`, with these shapes, has in the cache before the new ones."""
         new = self.new_length(shapes)
-        if self.capacity:  # half full, empty, and then full
-            return max(self.capacity - new, 0) * (1, 0, 2)[number % VARIANTS] // 2
+        if self._rows and (
+            self.capacity or "total" not in self._kinds.values()
+        ):  # half full, empty, and then full
+            return max(self._rows - new, 0) * (1, 0, 2)[number % VARIANTS] // 2
         past, total = (
             next((size for _, size in self._sizes_of_kind(kind, shapes)), 0) for kind in ("past", "total")
         )
         # Where every cache is a window, only the mask says how many tokens have gone by.
         return past if "past" in self._kinds.values() else max(total - new, 0)
+
+    def has_prompts_after_a_past(self, shapes: Shapes, number: int) -> bool:
+        """Tell whether these shapes have a batch, several new tokens and past ones, all at once."""
+        batch = next((size for _, size in self._sizes_of_kind("batch", shapes)), 1)
+        return batch > 1 and self.new_length(shapes) > 1 and self.past_length(shapes, number) > 0
 
     def sequence_length(self, name: str, shapes: Shapes) -> int:
         """Return the length of the sequence that the input `name` measures."""

@@ -106,8 +106,13 @@ class InputGenerator:
         ranges: Settings = None,
         values: Settings = None,
         later_tokens: int = 0,
+        is_for_fused_attention: bool = False,
     ) -> None:
-        """`later_tokens` is how many a loop will add to the cache after the generated ones."""
+        """`later_tokens` is how many a loop will add to the cache after the generated ones.
+
+        With `is_for_fused_attention`, the sizes also suit another model's GroupQueryAttention.
+        """
+        self._is_for_fused_attention = is_for_fused_attention
         self._graph, self._seed = graph, seed
         every = graph.inputs | graph.defaults | dict(specs or {})
         self._ranges = {
@@ -170,7 +175,7 @@ class InputGenerator:
             self._dimensions.shapes(choice) for _, choice in self._working.values()
         ] + self._edge_case_shapes
         ids, images = self.allowed_ids(case.ids), self._image_inputs() if case.has_text_like_images else {}
-        for choice in case.choices(first):
+        for choice in self._suitable(case.choices(first), index):
             shapes = self._dimensions.shapes(choice)
             if shapes in seen and not ids and not images:
                 return None
@@ -224,7 +229,19 @@ class InputGenerator:
         variant = index % VARIANTS
         if index != variant:
             yield self._working[variant]
-        yield from itertools.product(STYLES, self._dimensions.candidates(variant, self._weight_sizes))
+        choices = self._dimensions.candidates(variant, self._weight_sizes)
+        yield from itertools.product(STYLES, self._suitable(choices, index) or choices)
+
+    def _suitable(self, choices: list[SizeChoice], index: int) -> list[SizeChoice]:
+        """Leave out the sizes that only the other model would refuse, through no fault of its own."""
+        if not self._is_for_fused_attention:
+            return choices
+        dimensions = self._dimensions
+        return [
+            each
+            for each in choices
+            if not dimensions.has_prompts_after_a_past(dimensions.shapes(each), index)
+        ]
 
     def _search(self, index: int, run: Run) -> _Trial:
         """Return the first attempt that runs, but prefer one whose sizes fit the pooling kernels."""

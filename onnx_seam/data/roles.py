@@ -14,6 +14,7 @@ from onnx_seam.backends.sliding_window_cache import window_of
 from onnx_seam.data.caches import CACHE_OPERANDS, Cache, TokenCount, find_caches, find_counts
 from onnx_seam.data.categories import Categories, find_categories
 from onnx_seam.data.flat_graph import FlatGraph
+from onnx_seam.data.mask_values import mask_values
 from onnx_seam.graph import protos
 from onnx_seam.graph.index import Graph
 from onnx_seam.graph.ops import CONVERTERS, COPIES, SELECTING
@@ -47,8 +48,6 @@ _KIND_BY_NAME = {
     "rate": r"^sr$|sampl\w*_rate",
     "positive": r"scale|speed|temperature|sigma|(^|_)(std|var|variance)($|_)",
 }
-_BIAS_OPERANDS = {("", "Attention", 3), ("com.microsoft", "MultiHeadAttention", 5)}
-_BIAS_OPERANDS |= {("com.microsoft", "GroupQueryAttention", 10)}
 _BROADCASTING = ("Add", "Sub", "Mul", "Div", "LayerNormalization", "RMSNormalization")
 _KIND_ORDER = ("length", "mask", "positive", "count")
 _OPEN_CAPACITY = 128  # tokens, for a cache that is written in place and whose size is left open
@@ -64,7 +63,7 @@ class InputRole:
     may_branch: bool = False  # the model has an If, which the input's values may decide
     is_inverted: bool = False  # a mask that is true where tokens are to be ignored
     gives_cache_length: bool = False  # a mask whose sum tells an attention node where its cache ends
-    is_additive: bool = False  # a mask that is added to attention's scores
+    mask_values: tuple[float, float] | None = None  # for "attend" and "ignore", if attention shows them
     cache: Cache | None = None  # if attention reads it as past keys or values
     count: TokenCount | None = None  # if it counts a decoder's tokens
     limit: int | None = None  # an index stays below it
@@ -123,8 +122,8 @@ class _UseAnalysis:
                     if onward and onward not in seen:
                         seen.add(onward)
                         pending.append((onward, offset + shift))
-        kinds.add("mask" if role.is_additive else "")
-        role.is_additive &= is_float(spec.dtype)
+        role.mask_values = mask_values(self._flat, name) if spec.shape else None
+        kinds.add("mask" if role.mask_values else "")
         role.kind = _choose_kind(role, kinds, name, spec)
         return role
 
@@ -167,25 +166,11 @@ class _UseAnalysis:
                 return "" if op == "Equal" else "length"
             if op == "Equal" and other - offset not in role.compared:
                 role.compared.append(other - offset)
-        role.is_additive |= self._adds_to_scores(node, position)
         if (op, position) == ("Where", 0) and self._flat.scalar(node.input[2]) is None:
             role.is_inverted |= self._flat.scalar(node.input[1]) is not None
         inverted = (op, position) == ("Sub", 1) and self._flat.scalar(node.input[0]) == 1
         as_flags = op == "Cast" and protos.attribute(node, "to") == TensorProto.BOOL
         return "mask" if inverted or as_flags else _KIND_BY_USE.get((op, position), "")
-
-    def _adds_to_scores(self, node: NodeProto, position: int) -> bool:
-        """Tell whether an operand is added to attention's scores, by a fused op or just before a Softmax."""
-        flat = self._flat
-        if node.op_type != "Add" or node.input[1 - position] not in flat.producers:
-            return (protos.domain_of(node), node.op_type, position) in _BIAS_OPERANDS
-        softmaxes = (
-            each
-            for each, _ in flat.uses(flat.downstream(node.output[0], CONVERTERS))
-            if each.op_type == "Softmax"
-        )
-        weights = [name for each in softmaxes for name in flat.downstream(each.output[0], CONVERTERS)]
-        return any(each.op_type == "MatMul" for each, _ in flat.uses(weights))
 
     def _table_rows(self, node: NodeProto, position: int) -> float | None:
         """Return the number of rows in the table that a node's operand indexes, if that is known."""

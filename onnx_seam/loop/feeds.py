@@ -262,7 +262,7 @@ class LoopInputs:
         """Count the tokens; or number the new ones from the end of the past, without counting padding."""
         count, drawn, attended = self._loop.counts[name], feeds[name], self.unpadded_tokens(feeds)
         if not count.is_per_token:
-            return np.full_like(drawn, count.value(past, new))
+            return np.full(drawn.shape, count.value(past, new), drawn.dtype)
         values = past + np.arange(new)
         if attended is not None and drawn.shape[-2:-1] == attended.shape[:1] and attended.shape[-1] >= new:
             values = np.maximum(attended.cumsum(-1) - 1, 0)[:, -new:]

@@ -6,10 +6,9 @@ from enum import Enum, auto
 
 import numpy as np
 
+from onnx_seam.data.mask_values import MASKED_OUT
 from onnx_seam.data.roles import InputRole
 from onnx_seam.graph.tensors import Array, array_dtype, is_float
-
-_MASKED_OUT = -1e4  # which float16 can hold
 
 
 class Layout(Enum):
@@ -47,7 +46,8 @@ def next_keys(layout: Layout, keys: Array, old: int, new: int) -> Array:
 def keys_of(mask: Array, role: InputRole) -> Array:
     """Return true for each key that a mask's last token attends to."""
     last = mask[..., -1:, :] if mask.ndim > 2 else mask
-    return np.asarray(last == 0 if _is_additive(mask, role) else (last != 0) != role.is_inverted)
+    attended, hidden = _values(mask, role)
+    return np.asarray(last == attended if attended == 0 else last != hidden)
 
 
 def mask_of(keys: Array, like: Array, role: InputRole, rows: int) -> Array:
@@ -61,11 +61,14 @@ def mask_of(keys: Array, like: Array, role: InputRole, rows: int) -> Array:
 
 def as_mask(attends: Array, like: Array, role: InputRole) -> Array:
     """Spell where attention is allowed as another mask does."""
-    filler = like.min(initial=0) or _MASKED_OUT
-    values = np.where(attends, 0, filler) if _is_additive(like, role) else attends != role.is_inverted
-    return values.astype(like.dtype, order="C")
+    attended, hidden = _values(like, role)
+    filler = (
+        like.min(initial=0) or hidden if hidden == MASKED_OUT else hidden
+    )  # the user's own, if it has one
+    return np.where(attends, attended, filler).astype(like.dtype, order="C")
 
 
-def _is_additive(mask: Array, role: InputRole) -> bool:
-    """Tell whether a mask is added to the attention scores, so that 0 means "attend"."""
-    return role.is_additive or (mask.ndim > 2 and is_float(array_dtype(mask)))
+def _values(mask: Array, role: InputRole) -> tuple[float, float]:
+    """Return a mask's values for "attend" and "ignore". If the graph does not show them, its type does."""
+    is_added = mask.ndim > 2 and is_float(array_dtype(mask))
+    return role.mask_values or ((0, MASKED_OUT) if is_added else (0, 1) if role.is_inverted else (1, 0))

@@ -142,7 +142,7 @@ def loop_with(
     masks = {
         name: roles[name]
         for name, spec in _without(counting, counts).items()
-        if spec.shape and (roles[name].kind == "mask" or (roles[name].is_additive and has_attention))
+        if spec.shape and (roles[name].kind == "mask" or (roles[name].mask_values and has_attention))
     }
     rest = _without(rest, {*counts, *masks})
     unpaired_state = [name for name, spec in rest.items() if looks_like_state(name) and is_float(spec.dtype)]

@@ -11,11 +11,11 @@ import numpy as np
 from onnx_seam.data.overrides import whole_value
 from onnx_seam.data.roles import find_roles
 from onnx_seam.graph.index import Graph
-from onnx_seam.graph.tensors import Array, TensorSpec, Value, Values, numpy_dtype
+from onnx_seam.graph.tensors import Array, TensorSpec, Value, Values, is_float, numpy_dtype
 from onnx_seam.loop.feeds import LoopInputs
 from onnx_seam.loop.masks import as_mask
 from onnx_seam.loop.roles import Loop, loop_with
-from onnx_seam.loop.state import given_pairs, known_pairs
+from onnx_seam.loop.state import given_pairs, known_pairs, looks_like_state
 from onnx_seam.util.errors import SeamError
 from onnx_seam.util.messages import command_line, quoted
 from onnx_seam.util.notation import Settings, parse_settings
@@ -46,9 +46,12 @@ def find_forms(
         if not pairs or known_pairs(other, other_roles) or not other.inputs.keys().isdisjoint(pairs.values()):
             continue
         loop = loop_with(cached, roles, steps, pairs, values)
-        if not (loop.caches and loop.sequence and loop.sequence[0] in other.inputs):
+        is_decoder = (
+            loop.caches or loop.decoding or any(each.addresses_cache for each in loop.counts.values())
+        )
+        if not (is_decoder and loop.sequence and loop.sequence[0] in other.inputs):
             continue
-        if source.outputs.keys() - pairs.keys() <= chain.outputs.keys():
+        if all(name in pairs or name in chain.outputs or looks_like_state(name) for name in source.outputs):
             own = loop_with(other, other_roles, steps, {}, values)
             _require_same_inputs(cached, loop, other, values)
             _require_same_inputs(other, own, cached, values)
@@ -68,7 +71,14 @@ def find_forms(
 def _require_same_inputs(graph: Graph, loop: Loop, other: Graph, values: Mapping[str, object]) -> None:
     """Refuse an input that only one side reads and that nothing describes, as noise in it would fail both."""
     known = {*loop.derived, *other.inputs, *values}
-    if names := [name for name in graph.inputs if name in graph.readers and name not in known]:
+    names = [name for name in graph.inputs if name in graph.readers and name not in known]
+    if caches := [name for name in names if looks_like_state(name) and is_float(graph.inputs[name].dtype)]:
+        raise SeamError(
+            f"{graph.model.name} takes the caches {quoted(caches, 2)}, which it does not make, "
+            "so it cannot start a loop",
+            "Compare the merged decoder, which also takes the first step.",
+        )
+    if names:
         raise SeamError(
             f"only one side has a cache, and nothing shows what {graph.model.name} takes as {quoted(names)}",
             f"If it counts tokens, say how, as in {command_line('--value', f'{names[0]}=past')}; "

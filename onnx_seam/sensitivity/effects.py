@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+import math
+from collections.abc import Callable, Collection, Sequence
 from typing import TypeVar
 
 from onnx_seam.chain.subgraphs import ActivationCache
+from onnx_seam.compare.comparator import TensorComparator
+from onnx_seam.compare.numerics import INCOMPARABLE
+from onnx_seam.compare.tasks.base import ModelTask, Score
+from onnx_seam.compare.tasks.scoring import real_values, task_scores
 from onnx_seam.graph.tensors import Value, Values
 from onnx_seam.util.errors import LoadError, RunError
 
 T = TypeVar("T")
+UNREADABLE = Score({}, INCOMPARABLE)
 
 
 def effect_on(
@@ -28,6 +34,37 @@ def effect_on(
         return {name: score(name, got[name], ref[name]) for name in got}
     except (LoadError, RunError):
         return None
+
+
+class OutputScorer:
+    """Measures some of a sample's tensors once a layer has changed them. A task's outputs count as one."""
+
+    def __init__(self, source: ActivationCache, inputs: Values, tasks: Sequence[ModelTask]) -> None:
+        self._source, self.tasks = source, tasks
+        self._comparator = TensorComparator(source.subgraphs.graph, source.__getitem__)
+        self.task_outputs = list(dict.fromkeys(name for task in tasks for name in task.outputs))
+        self._inputs, self._ref = inputs, self._real(source.get(self.task_outputs))
+
+    def effects(
+        self, results: Values, targets: Collection[str], score: Callable[[str, Value, Value], T]
+    ) -> tuple[dict[str, T], list[Score]] | None:
+        """Return what `effect_on` does for the targets that no task reads, and each task's score."""
+        wanted = [*targets, *(() if set(targets).isdisjoint(self.task_outputs) else self.task_outputs)]
+        pairs = effect_on(self._source, results, dict.fromkeys(wanted), lambda _, got, ref: (got, ref))
+        if pairs is None:
+            return None
+        others = {name: score(name, *pair) for name, pair in pairs.items() if name not in self.task_outputs}
+        return others, self.scores({name: got for name, (got, _) in pairs.items()})
+
+    def scores(self, changed: Values) -> list[Score]:
+        """Return each task's score, with the source's values for the outputs that are not `changed`."""
+        got = self._ref | self._real({name: changed[name] for name in self.task_outputs if name in changed})
+        found = dict(task_scores(self.tasks, self._ref, got, self._inputs))
+        scores = (found.get(number, UNREADABLE) for number in range(len(self.tasks)))
+        return [each._replace(view=None) if math.isfinite(sum(each.power)) else UNREADABLE for each in scores]
+
+    def _real(self, values: Values) -> Values:
+        return {name: real_values(self._comparator, name, value) for name, value in values.items()}
 
 
 def _run_with_replaced(

@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,17 +16,45 @@ from onnx_seam.chain.parts import Part
 from onnx_seam.chain.subgraphs import CACHE_BYTES
 from onnx_seam.compare.numerics import INCOMPARABLE, Power, power_of
 from onnx_seam.compare.runs import Reference, Sample
+from onnx_seam.compare.tasks.base import ModelTask, Score
 from onnx_seam.compare.thresholds import ALWAYS_FILLER
 from onnx_seam.graph.qdq import integer_product
 from onnx_seam.graph.tensors import Values, dtype_of, is_float
-from onnx_seam.sensitivity.effects import effect_on
+from onnx_seam.sensitivity.effects import UNREADABLE, OutputScorer
 from onnx_seam.sensitivity.layer_runner import LayeredChain, LayerPlan, LayerRunner
 from onnx_seam.sensitivity.layers import Layer
 from onnx_seam.sensitivity.pairing import Pairing
 from onnx_seam.util.errors import LoadError, RunError
 from onnx_seam.util.progress import with_progress
 
-OutputErrors = dict[str, Power]  # by the name of an output of the model
+
+class OutputErrors(NamedTuple):
+    """The error in the model's outputs, over some samples."""
+
+    powers: dict[str, Power]  # by the name of each output that no task reads
+    scores: list[Score]  # on each task
+
+    def plus(self, other: OutputErrors) -> OutputErrors:
+        names = self.powers | other.powers
+        powers = {
+            name: self.powers.get(name, Power()).plus(other.powers.get(name, Power())) for name in names
+        }
+        return OutputErrors(powers, [a.plus(b) for a, b in zip(self.scores, other.scores, strict=True)])
+
+    @property
+    def db(self) -> float:
+        """The SQNR of the worst task; or, if there is none, of the worst output."""
+        return min(
+            [each.db for each in self.scores] or [each.db for each in self.powers.values()], default=math.inf
+        )
+
+    def agreement(self, tasks: Sequence[ModelTask]) -> float | None:
+        """Return the lowest agreement on any task."""
+        values = (task.agreement(score.counts) for task, score in zip(tasks, self.scores, strict=True))
+        return min((value for value in values if value is not None), default=None)
+
+    def unmeasurable(self) -> OutputErrors:
+        return OutputErrors(dict.fromkeys(self.powers, INCOMPARABLE), [UNREADABLE] * len(self.scores))
 
 
 @dataclass(kw_only=True)
@@ -52,7 +81,7 @@ class LayerCost:
     def add(self, other: LayerCost) -> None:
         """Add the same layer's figures on other samples."""
         self.own_error = self.own_error.plus(other.own_error)
-        self.effects = add_errors(self.effects, other.effects)
+        self.effects = self.effects.plus(other.effects)
         first, second = self.accumulated_error, other.accumulated_error
         self.accumulated_error = None if first is None or second is None else first.plus(second)
         self.low, self.high = min(self.low, other.low), max(self.high, other.high)
@@ -66,14 +95,18 @@ def measure_layers(
     """Measure the layers at these depths. All the samples take each layer in turn, to share its sessions."""
     runners = [LayerRunner(chain, sample, CACHE_BYTES // len(samples)) for sample in samples]
     # Each sample's outputs are signal, also for a layer that is exact on that sample.
-    signals = [_outputs_without_error(chain.reference, sample) for sample in samples]
+    scorers = [
+        OutputScorer(runner.source, sample.feeds, chain.tasks)
+        for runner, sample in zip(runners, samples, strict=True)
+    ]
+    signals = [_without_error(chain.reference, *each) for each in zip(samples, scorers, strict=True)]
     in_step = zip(*(runner.planned_layers(plan) for runner in runners), strict=True)
     costs = []
     for depth, step in enumerate(with_progress(in_step, "Measuring the layers", plan.size)):
         if depth in depths:
             first, *others = (
-                _measure_layer(runner, part, layer, depth, signal)
-                for runner, (part, layer), signal in zip(runners, step, signals, strict=True)
+                _measure_layer(runner, part, layer, depth, scorer, signal)
+                for runner, (part, layer), scorer, signal in zip(runners, step, scorers, signals, strict=True)
             )
             for other in others:
                 first.add(other)
@@ -82,7 +115,7 @@ def measure_layers(
 
 
 def _measure_layer(
-    runner: LayerRunner, part: Part, layer: Layer, depth: int, signal: OutputErrors
+    runner: LayerRunner, part: Part, layer: Layer, depth: int, scorer: OutputScorer, signal: OutputErrors
 ) -> LayerCost:
     """Measure one layer on one sample. `signal` has the outputs to measure its effect on."""
     ref = runner.source[layer.tensor]
@@ -97,7 +130,7 @@ def _measure_layer(
         is_dynamic=integer_product(part.graph, layer.part_nodes) is not None,
         own_error=layer.own_error,
         accumulated_error=runner.accumulated_error(layer),
-        effects=dict(signal),
+        effects=signal,
         failure=layer.failure,
         fell_back=layer.fell_back,
     )
@@ -107,10 +140,11 @@ def _measure_layer(
         if (share := runner.pairing.clipped_share(layer)) is not None:
             cost.clipped_shares.append(share)
     if layer.own_error.noise and layer.failure is None:
-        effects = effect_on(
-            runner.source, layer.changed_values, signal, lambda _, got, ref: power_of(got, ref)
+        targets = [*signal.powers, *scorer.task_outputs]
+        found = scorer.effects(layer.changed_values, targets, lambda _, got, ref: power_of(got, ref))
+        cost.effects = (
+            signal.unmeasurable() if found is None else OutputErrors(signal.powers | found[0], found[1])
         )
-        cost.effects |= dict.fromkeys(signal, INCOMPARABLE) if effects is None else effects
     return cost
 
 
@@ -125,9 +159,11 @@ def errors_with_layers_restored(
     rank = {name: at for at, name in enumerate(ranked)}
     start = sample.feeds | {name: sample.ref[name] for name in reference.inner_inputs}
     values_by_count: dict[int, Values] = {count: dict(start) for count in counts}
-    outputs = _outputs_without_error(reference, sample)
-    unmade = {name for name in outputs if name in reference.graph.producer}
-    errors = {count: dict(outputs) for count in values_by_count}
+    scorer = OutputScorer(runner.source, sample.feeds, chain.tasks)
+    signal = _without_error(reference, sample, scorer)
+    unmade = {name for name in (*signal.powers, *scorer.task_outputs) if name in reference.graph.producer}
+    powers = {count: dict(signal.powers) for count in values_by_count}
+    for_tasks: dict[int, Values] = {count: {} for count in values_by_count}
     for part in chain.candidate.parts:
         pairs = plan.pairs[part.file]
         layers = runner.layers(part, known_pairs=pairs)
@@ -147,13 +183,21 @@ def errors_with_layers_restored(
                     return None
                 except (LoadError, RunError):
                     del values_by_count[count]
-                    errors[count] = dict.fromkeys(outputs, INCOMPARABLE)
                     continue
-                if layer.tensor in outputs:
-                    errors[count][layer.tensor] = power_of(values[layer.tensor], layer.source_value)
+                if layer.tensor in signal.powers:
+                    powers[count][layer.tensor] = power_of(values[layer.tensor], layer.source_value)
+                if layer.tensor in scorer.task_outputs:
+                    for_tasks[count][layer.tensor] = values[layer.tensor]
                 for name in dead:
                     values.pop(name, None)
-    return None if unmade else list(errors.values())
+    if unmade:
+        return None
+    return [
+        OutputErrors(powers[count], scorer.scores(for_tasks[count]))
+        if count in values_by_count
+        else signal.unmeasurable()
+        for count in powers
+    ]
 
 
 def _run_source_nodes(pairing: Pairing, layer: Layer, values: Values) -> Values:
@@ -170,17 +214,8 @@ def _run_part_nodes(pairing: Pairing, layer: Layer, values: Values) -> Values:
     return shared | {layer.tensor: pairing.decoded(result, made[result], dtype_of(layer.source_value))}
 
 
-def add_errors(first: OutputErrors, second: OutputErrors) -> OutputErrors:
-    return {name: first.get(name, Power()).plus(second.get(name, Power())) for name in first | second}
-
-
-def least_db(errors: OutputErrors) -> float:
-    """Return the SQNR of the worst output."""
-    return min((power.db for power in errors.values()), default=math.inf)
-
-
-def _outputs_without_error(reference: Reference, sample: Sample) -> OutputErrors:
+def _without_error(reference: Reference, sample: Sample, scorer: OutputScorer) -> OutputErrors:
     """Return the signal of each output to measure. SQNR says little of labels, so floats are preferred."""
-    ref, outputs = sample.ref, reference.outputs
+    ref, outputs = sample.ref, [] if scorer.tasks else reference.outputs
     measured = [name for name in outputs if is_float(dtype_of(ref[name]))] or outputs
-    return {name: power_of(ref[name], ref[name]) for name in measured}
+    return OutputErrors({name: power_of(ref[name], ref[name]) for name in measured}, scorer.scores({}))

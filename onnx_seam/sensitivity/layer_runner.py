@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Container, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +17,7 @@ from onnx_seam.chain.subgraphs import CACHE_BYTES, ActivationCache, SubgraphRunn
 from onnx_seam.compare.boundaries import BoundaryEncodings, error_free_boundaries
 from onnx_seam.compare.numerics import Power, power_of
 from onnx_seam.compare.runs import Candidate, Reference, Runtime, Sample
+from onnx_seam.compare.tasks.base import ModelTask
 from onnx_seam.compare.thresholds import BEYOND_ROUNDING_DB, COMPENSATED_BY_DB
 from onnx_seam.graph.encoding import Permutation, order_on_entering, order_on_leaving
 from onnx_seam.graph.index import Graph
@@ -36,9 +37,14 @@ class LayeredChain:
     """A candidate and its reference, ready to be run in layers. Samples that share one share its sessions."""
 
     def __init__(
-        self, reference: Reference, candidate: Candidate, rewritten_nodes: Container[str] = ()
+        self,
+        reference: Reference,
+        candidate: Candidate,
+        rewritten_nodes: Container[str] = (),
+        tasks: Sequence[ModelTask] = (),
     ) -> None:
-        """`rewritten_nodes` has the labels of the nodes that `--rewrite` added."""
+        """`rewritten_nodes` are the labels of those that `--rewrite` added. Effects follow any `tasks`."""
+        self.tasks = tasks
         self.reference, self.candidate, self.rewritten_nodes = reference, candidate, rewritten_nodes
         self.quantized_outputs = quantized_op_outputs(part.graph for part in candidate.parts)
         self._latest: tuple[str, BackendChoice, SubgraphRunner] | None = None

@@ -1,13 +1,17 @@
-"""Late imports: of a package's public names, and of optional dependencies."""
+"""Late imports: of a package's public names, of optional dependencies, and of the user's own code."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+import os
+import sys
+from collections.abc import Callable, Iterator
 from importlib import import_module
 from types import ModuleType
+from typing import Any
 
 from onnx_seam.util.errors import SeamError
-from onnx_seam.util.messages import command_line
+from onnx_seam.util.messages import command_line, one_line
 
 
 def lazy_exports(package: str, modules: dict[str, str]) -> Callable[[str], object]:
@@ -35,3 +39,35 @@ def import_extra(module: str, extra: str) -> ModuleType:
         return import_module(module)
     except ImportError as error:
         raise missing_extra(module, extra) from error
+
+
+def import_from_user(reference: str) -> Any:
+    """Return what `module:name` stands for. The module may lie in the current folder."""
+    module, _, name = reference.partition(":")
+    # A console script, unlike `python -m`, does not search there.
+    folder = os.getcwd()
+    sys.path.append(folder)
+    try:
+        return getattr(import_module(module), name)
+    finally:
+        del sys.path[-1 - sys.path[::-1].index(folder)]  # the last, as it may have been there already
+
+
+@contextlib.contextmanager
+def as_error(kind: type[SeamError]) -> Iterator[None]:
+    """Turn whatever a user's code raises, but Ctrl-C, into this kind of error."""
+    process = os.getpid()
+    try:
+        yield
+    except KeyboardInterrupt:
+        raise
+    except BaseException as error:
+        if os.getpid() != process:  # it has forked, and the copy must not go on with our work
+            os._exit(0 if isinstance(error, SystemExit) and not error.code else 1)
+        raise kind(words_of(error)) from error
+
+
+def words_of(error: BaseException) -> str:
+    if isinstance(error, SystemExit):
+        return f"it called sys.exit({'' if error.code is None else repr(error.code)})"
+    return one_line(str(error) or type(error).__name__)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,6 +26,11 @@ from onnx_seam.util.paths import StrPath
 Inputs = StrPath | Mapping[str, Any] | Iterable[Mapping[str, Any] | StrPath]
 Numbers = str | float | Sequence[float] | None
 Libraries = StrPath | Iterable[StrPath] | None
+_Task = str | Callable[..., Any]
+TaskNames = _Task | Iterable[_Task] | Mapping[str, _Task] | None
+TASK_KINDS = ("classification", "detection", "segmentation", "embedding", "ctc")
+# The outputs, the kind and its options. A name may hold a colon, and an option's value anything.
+BUILT_IN_TASK = re.compile(rf"(?:(.+?)=)??({'|'.join(TASK_KINDS)})(?::(.*))?", re.DOTALL)
 OPTIMIZATION_LEVELS = ("off", "basic", "extended", "all")
 IMAGE_ORDERS = ("rgb", "bgr")
 INSIDE, BESIDE, SHARED = WEIGHT_PLACES = ("inside", "beside", "shared")
@@ -95,6 +101,22 @@ class ToleranceOptions(OptionGroup):
     exact: bool = switch("fail on any difference, in structure or in bits")
     config: StrPath | None = option(
         PATH, "FILE", "a file of limits by tensor, part and device; or the preset fp32, fp16, bf16 or int8"
+    )
+
+
+@dataclass(frozen=True)
+class TaskOptions(OptionGroup):
+    """What the outputs are for, and how far the two runs must agree on that."""
+
+    section = "the task (the source's outputs are the truth, so no labels are needed)"
+
+    task: TaskNames = option(
+        SETTINGS,
+        "[OUTPUT=]KIND[:K=V,...]",
+        "classification, detection, segmentation, embedding, ctc, or module:function",
+    )
+    min_agreement: float | None = option(
+        NUMBER, "X", "judge those outputs by their agreement on the task over all samples, 0 to 1"
     )
 
 

@@ -158,8 +158,10 @@ def _arguments(option: Option, value: Any) -> Iterator[str]:
         yield from (flag, ",".join(map(str, np.ravel(value).tolist())))
     elif isinstance(value, Mapping):
         for name, item in value.items():
+            item = IN_MEMORY if callable(item) else item
             item = ",".join(item) if option.value_type is LISTS and not isinstance(item, str) else item
             yield from (flag, f"{name}={item if isinstance(item, str) else np.asarray(item).tolist()}")
     else:
         for item in value if isinstance(value, Collection) else [value]:
-            yield from (flag, path_argument(item) if isinstance(item, str | os.PathLike) else str(item))
+            is_spelled = isinstance(item, str | os.PathLike) or callable(item)
+            yield from (flag, path_argument(item) if is_spelled else str(item))

@@ -15,7 +15,7 @@ from onnx_seam.chain.manifest import Manifest, write_manifest
 from onnx_seam.chain.parts import Part
 from onnx_seam.chain.specialization import fix_values, specialization_notes, value_records
 from onnx_seam.chain.writer import WrittenPart, build_manifest, load_warnings, sharing_notes, write_parts
-from onnx_seam.compare.tolerances import Tolerances, read_tolerances
+from onnx_seam.compare.tolerances import read_tolerances
 from onnx_seam.data.adapter import InputAdapter
 from onnx_seam.graph.index import Graph
 from onnx_seam.graph.storage.model import FileHasher, Model
@@ -33,6 +33,8 @@ from onnx_seam.util.option_groups import (
     Libraries,
     Numbers,
     SizeOptions,
+    TaskNames,
+    TaskOptions,
     ToleranceOptions,
 )
 from onnx_seam.util.options import OptionGroup, arguments_of_groups
@@ -52,6 +54,7 @@ from partitioner.planning.request import Request, read_request
 
 if TYPE_CHECKING:
     from onnx_seam.data.loader import DataLoader
+    from partitioner.planning.accuracy.evaluator import Goal
     from partitioner.planning.accuracy.target import AccuracyTarget
 
 
@@ -79,6 +82,8 @@ def partition(
     min_sqnr: float | None = None,
     min_top1: float | None = None,
     config: StrPath | None = None,
+    task: TaskNames = None,
+    min_agreement: float | None = None,
     shape: Settings = None,
     dim: Settings = None,
     value: Settings = None,
@@ -110,12 +115,13 @@ def partition(
     running = BackendOptions(backend, provider, custom_ops=custom_ops)
     limits = ToleranceOptions(min_cosine=min_cosine, min_sqnr=min_sqnr, min_top1=min_top1, config=config)
     images = ImageOptions(image_mean, image_std, image_order)
-    tolerances = read_tolerances(limits) if limits.given() else None
+    tasks = TaskOptions(task, min_agreement)
+    goal = _read_goal(limits, tasks)
     source = load_model(model)
     with FileHasher([] if dry_run else source.files) as hashes:
         graph = Graph(source)
         request = read_request(split, graph, running)
-        _require_use_for(request, tolerances, inputs, changes_graph=bool(optimizer or rewrite))
+        _require_use_for(request, goal, inputs, changes_graph=bool(optimizer or rewrite))
         with (
             request.compilers_running(),
             _parts_folder(Path(output), source, FolderOptions(force, dry_run), config) as folder,
@@ -123,7 +129,7 @@ def partition(
             typed = TypedGraph.of(graph, SizeOptions(shape, dim), default_choice(custom_ops))
             typed = fix_values(typed, value, is_rewriting=rewrite)
             adapter = InputAdapter(typed.graph, typed.given_types, images=images, fixed=typed.fixed)
-            given, target = _samples_and_target(typed, inputs, adapter, request, tolerances)
+            given, target = _samples_and_target(typed, inputs, adapter, request, goal)
             optimizing = OptimizeStages(optimizer, typed, request, given)
             typed, optimization = optimizing.before_split(typed)
             typed, plan, rewrites = _rewrite_and_plan(typed, request, given, target, rewrite=rewrite)
@@ -141,7 +147,12 @@ def partition(
                 target.add_notes(diagnostics)
                 target.add_warnings(diagnostics)
             if given or target:
-                flags += [limits, InputOptions(inputs, target.samples_if_not_all if target else None), images]
+                flags += [
+                    limits,
+                    tasks,
+                    InputOptions(inputs, target.samples_if_not_all if target else None),
+                    images,
+                ]
             result = replace(
                 result,
                 optimization=optimization,
@@ -155,16 +166,28 @@ def partition(
     return result
 
 
+def _read_goal(limits: ToleranceOptions, tasks: TaskOptions) -> Goal | None:
+    """Return the accuracy that the user asked for, if any."""
+    if not (limits.given() or tasks.given()):
+        return None  # and a plain split need not import what runs and compares models
+    from onnx_seam.compare.tasks.reader import read_requests
+    from partitioner.planning.accuracy.evaluator import Goal
+
+    return Goal(
+        read_tolerances(limits) if limits.given() else None, read_requests(tasks), tasks.min_agreement
+    )
+
+
 def _require_use_for(
-    request: Request, tolerances: Tolerances | None, inputs: Inputs | None, *, changes_graph: bool
+    request: Request, goal: Goal | None, inputs: Inputs | None, *, changes_graph: bool
 ) -> None:
     """Refuse a limit or samples that would check nothing."""
-    if tolerances is not None and request.profile is None:
+    if goal is not None and request.profile is None:
         raise SeamError(
             "a limit is met by moving nodes between devices, but here the split is spelt out",
             "Add --provider or --backend, or give the limit to verify instead.",
         )
-    if inputs is not None and not (changes_graph or tolerances or request.has_real_device):
+    if inputs is not None and not (changes_graph or goal or request.has_real_device):
         raise SeamError(
             "--inputs serves only to check parts on a real device, or optimised or rewritten ones",
             "Add --provider, --backend, --optimize or --rewrite; or give it to verify.",
@@ -172,21 +195,17 @@ def _require_use_for(
 
 
 def _samples_and_target(
-    typed: TypedGraph,
-    inputs: Inputs | None,
-    adapter: InputAdapter,
-    request: Request,
-    tolerances: Tolerances | None,
+    typed: TypedGraph, inputs: Inputs | None, adapter: InputAdapter, request: Request, goal: Goal | None
 ) -> tuple[DataLoader | None, AccuracyTarget | None]:
     """Return the user's samples, if any, and the accuracy to meet, if there is a real device or a limit."""
-    has_target = request.has_real_device or tolerances is not None
+    has_target = request.has_real_device or goal is not None
     if inputs is None and not has_target:
-        return None, None  # and a plain split need not import what runs and compares models
+        return None, None
     from onnx_seam.data.loader import DataLoader
     from partitioner.planning.accuracy.target import AccuracyTarget
 
     given = None if inputs is None else DataLoader(inputs, adapter)
-    return given, AccuracyTarget(typed, tolerances, given) if has_target else None
+    return given, AccuracyTarget(typed, goal, given) if has_target else None
 
 
 def _rewrite_and_plan(

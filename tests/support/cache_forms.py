@@ -132,4 +132,23 @@ def cropped(window=None, hidden=False):
     return _decoder(inputs, outputs, body, window, hidden, 1, end=[99], rows=[2], half=-0.5)
 
 
+def with_added_mask(dtype, to_scores, **weights):
+    """As `sliding`, with a mask of this type that `to_scores` turns into what is added to the scores."""
+    body = f"""at = Identity(a)  PROJECTIONS  keys = Concat<axis=2>(s1, k)  values = Concat<axis=2>(s2, v)
+        turned = Transpose<perm=[0,1,3,2]>(keys)  raw = MatMul(q, turned)  scores = Mul(raw, scale)
+        {to_scores}  masked = Add(scores, added)  weights = Softmax(masked)  by_head = MatMul(weights, values)
+        mixed = Squeeze(by_head, axis)"""
+    inputs = f", int64[1,1] a, {dtype}[1,1,1,{CAPACITY + 1}] m" + _caches("s", CAPACITY)
+    return _decoder(inputs, _caches("", 1, ("k", "v")), body, None, False, 1, **weights)
+
+
+def blended():
+    """A buffer whose row is replaced by a Where, as for a chip with no scatter."""
+    body = """at = Identity(a)  PROJECTIONS  here = Equal(column, a)  keys = Where(here, k, s1)
+        values = Where(here, v, s2)  seen = LessOrEqual(row, a)  ATTENTION"""
+    weights = {"row": np.arange(CAPACITY).reshape(1, 1, 1, -1), "column": np.arange(CAPACITY).reshape(-1, 1)}
+    outputs = _caches("", CAPACITY, ("keys", "values"))
+    return _decoder(", int64[1] a" + _caches("s", CAPACITY), outputs, body, None, False, 1, **weights)
+
+
 FORMS = [growing, growing_by_rows, fused, fused_growing, scattered, indexed, sliding, appended, cropped]

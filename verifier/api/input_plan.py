@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -22,7 +23,7 @@ from verifier.options import (
     VerifyOptions,
 )
 from verifier.samples.edge_case_inputs import calibrated_ranges
-from verifier.samples.tasks import choose_tasks
+from verifier.samples.tasks import Task, choose_tasks
 
 
 class InputPlan:
@@ -61,6 +62,13 @@ class InputPlan:
             loop=self.loop,
         )
         self.calibrated = {} if self.tasks.are_given else calibrated_ranges(source, found.parts)
+
+    def first_task(self) -> Task:
+        """Return the first sample to run, which stays the first."""
+        items = iter(self.tasks.items)
+        first = next(items)
+        self.tasks = self.tasks._replace(items=itertools.chain([first], items))
+        return first
 
     @property
     def has_unused_values(self) -> bool:

@@ -47,6 +47,8 @@ class Run:
 
     def add(self, task: Task, result: SampleResult) -> Task:
         """Take a sample's result, and return the task that shows it. Of a loop, that is one step."""
+        for metric in result.evaluation.metrics.values():
+            metric.worst = [each._replace(file=task.file) for each in metric.worst]
         self.results.add(result)
         if result.worst_step is not None:
             task, result = task._replace(step=result.worst_step.step), result.worst_step

@@ -35,7 +35,7 @@ from verifier.job.branches import deciding_values, sample_for, with_live_branche
 from verifier.job.job import Job
 from verifier.job.tensor_names import RenamedParts
 from verifier.options import WorkOptions
-from verifier.results import Blame, Layers, ReportedFinding, Result
+from verifier.results import Blame, Layers, ReportedFinding, Result, TaskResult
 from verifier.samples.edge_case_inputs import choose_edge_cases
 from verifier.samples.lookup_tables import ChangedRows, changed_rows, changed_shard_rows
 from verifier.samples.tasks import Task, Tasks
@@ -169,6 +169,7 @@ class Verification:
             run=run,
             rows=results.rows.as_list_if_small(),
             advice=missing[:1] or list(self._advice()),
+            tasks=list(map(TaskResult.of, results.agreements)),
             places=places_of(job, results),
             layers=layers,
             change_summary=list(self._conversions.summary()),
@@ -346,7 +347,7 @@ class Verification:
             blame = blame_from_findings([*problems, *self._changes], results.failing_rows)
             return blame, next(iter(problems), None)
         logger.info("Looking for the node at fault in %s, on sample %d", fault.part, fault.task.number)
-        blame = fault.blame(results.top1_failure)
+        blame = fault.blame(results.missed_rate)
         if self._job.setup.uncached:
             blame = blame_in_other_form(self._job, self._run.sampler, fault.task, blame)
         else:
@@ -354,7 +355,7 @@ class Verification:
                 fault,
                 *self._inside_branches(self._run.sampler.sample(fault.task)),
                 folder=self._report_folder,
-                missed_rate=results.top1_failure,
+                missed_rate=results.missed_rate,
                 wrong_layer=probed.tensor if probed else None,
             )
         return blame, fault.evidence if isinstance(fault.evidence, Finding) and not blame.op else None

@@ -18,6 +18,7 @@ from onnx_seam.backends.registry import Backends, choose_backends, has_onnxrunti
 from onnx_seam.chain.loader import find_parts
 from onnx_seam.chain.manifest import rules_by_node
 from onnx_seam.compare.runs import packing_for
+from onnx_seam.compare.tasks.reader import TaskRequest, read_requests, read_tasks
 from onnx_seam.compare.tolerances import Tolerances, has_own_limits, presets, read_tolerances
 from onnx_seam.graph.index import Graph
 from onnx_seam.graph.storage.reader import ModelSource
@@ -35,6 +36,8 @@ from onnx_seam.util.option_groups import (
     Libraries,
     Numbers,
     SizeOptions,
+    TaskNames,
+    TaskOptions,
     ToleranceOptions,
     ValueOptions,
 )
@@ -60,6 +63,7 @@ from verifier.report.files import report_folder, write_report
 from verifier.report.plan import describe_plan
 from verifier.report.summary import summary
 from verifier.results import Result
+from verifier.samples.sampler import Sampler
 
 logger = logging.getLogger(__name__)
 
@@ -68,6 +72,9 @@ class SetupNote(Kind):
     """What was chosen for the user."""
 
     PRESET = "the parts are {reason}, so the limits are those of the preset {preset}"
+    TASK_NOT_JUDGED = (
+        "the task's agreement is only reported; for it to decide the verdict, add --min-agreement"
+    )
     ONLY_PARTS_CACHED = "only the parts have a cache, so the source took the whole text at each step"
     ONLY_SOURCE_CACHED = "only the source has a cache, so the parts took the whole text at each step"
 
@@ -75,6 +82,9 @@ class SetupNote(Kind):
 class SetupWarning(Kind):
     """The inputs or the backends are not those that the user may expect."""
 
+    LIMITS_UNUSED = (
+        "the task decides every output, so {flags} holds none; to hold one too, use a rule in --config"
+    )
     VALUES_UNUSED = "--range and --value apply to generated inputs, and these were given"
     NO_ONNXRUNTIME = "onnxruntime is not installed, so onnx's slow ReferenceEvaluator stands in for it"
     CALIBRATED_RANGE = (
@@ -107,6 +117,8 @@ def verify(
     min_top1: float | None = None,
     exact: bool = False,
     config: StrPath | None = None,
+    task: TaskNames = None,
+    min_agreement: float | None = None,
     rename: Settings = None,
     partial: bool = False,
     backend: Settings = None,
@@ -145,6 +157,7 @@ def verify(
             exact=exact,
             config=config,
         ),
+        TaskOptions(task, min_agreement),
         PairingOptions(rename, partial),
         BackendOptions(backend, provider, graph_optimization, threads, custom_ops),
         WorkOptions(layers, profile, jobs, scheduler),
@@ -166,7 +179,7 @@ def assert_equivalent(source: ModelSource, parts: ModelSource, **options: Any) -
 def _verify(source: ModelSource, parts: ModelSource, options: VerifyOptions) -> Result:
     """Load both sides, compare them, and write the report and the export."""
     options = _with_counts_checked(options)
-    tolerances = read_tolerances(options.limits)
+    tolerances, requests = read_tolerances(options.limits), read_requests(options.tasks)
     models = _load_models(source, parts, options)
     if models.preset:
         tolerances = read_tolerances(ToleranceOptions(config=presets()[models.preset.name]))
@@ -180,10 +193,12 @@ def _verify(source: ModelSource, parts: ModelSource, options: VerifyOptions) -> 
     report = options.files.report
     with _output_folders(report, options.board.export) as folders:
         job = _make_job(models, inputs, tolerances, options, folders.export)
+        if requests and job.parts and job.outputs:
+            job = _with_tasks(job, inputs, requests, options.tasks.min_agreement)
         verification = Verification(job, models.renamed, inputs.tasks, options.work, folders.report)
         description = _describe_run(source, parts, options, job.setup)
         verification.compare()
-        diagnostics = _setup_diagnostics(models, inputs, options)
+        diagnostics = _setup_diagnostics(job, models, inputs, options)
         result = verification.conclude(description, diagnostics, models.shortfalls)
         if report is not None and folders.report is not None:
             logger.info("Writing the report to %s", report)
@@ -292,11 +307,29 @@ def _make_job(
     return Job(models.source, found.parts, setup)
 
 
-def _setup_diagnostics(models: _Models, inputs: InputPlan, options: VerifyOptions) -> Diagnostics:
+def _with_tasks(job: Job, inputs: InputPlan, requests: list[TaskRequest], limit: float | None) -> Job:
+    """Work out the tasks' layouts here, from the first sample, so that all workers read outputs alike."""
+    first = inputs.first_task()
+    sample = Sampler(job).sample(first._replace(step=None if first.step is None else 0))
+    tasks = read_tasks(requests, job.reference.example(sample))
+    tolerances = replace(job.setup.tolerances, tasks=tasks, min_agreement=limit)
+    has_own = job.setup.has_own_limits or job.reference.predictions <= tolerances.judged_outputs
+    return replace(job, setup=replace(job.setup, tolerances=tolerances, has_own_limits=has_own))
+
+
+def _setup_diagnostics(job: Job, models: _Models, inputs: InputPlan, options: VerifyOptions) -> Diagnostics:
     """Collect the notes and warnings about inputs and backends, once the samples have all been read."""
     diagnostics = Diagnostics()
     diagnostics.note(*models.fixed_inputs.notes)
-    if preset := models.preset:
+    tolerances = job.setup.tolerances
+    is_all_on_task = bool(job.parts) and job.reference.predictions <= tolerances.judged_outputs
+    if is_all_on_task and options.limits.given() and not tolerances.rules:
+        diagnostics.warn(
+            SetupWarning.LIMITS_UNUSED(flags=" and ".join(each.flag for each, _ in options.limits.given()))
+        )
+    if tolerances.tasks and tolerances.min_agreement is None:
+        diagnostics.note(SetupNote.TASK_NOT_JUDGED())
+    if (preset := models.preset) and not is_all_on_task:
         diagnostics.note(SetupNote.PRESET(preset=preset.name, reason=preset.reason))
     if uncached := inputs.uncached:
         diagnostics.note(

@@ -31,7 +31,7 @@ class _Symptom(IntEnum):
 
     WILL_NOT_RUN = 0
     OVER_LIMIT = 1
-    WRONG_TOP1 = 2
+    OTHER_DECISION = 2
     INEXACT = 3
 
 
@@ -85,11 +85,10 @@ class FaultTracker:
         own_errors = [row for row in rows if row.mode != CHAINED]
         if not failed and not evaluation.problems:
             worst = _worst(own_errors)
-            has_wrong_top1 = any(
-                row.mode != ISOLATED and row.metrics.top1_agreement not in (None, 1) for row in rows
-            )
-            symptom = _Symptom.WRONG_TOP1 if has_wrong_top1 else _Symptom.INEXACT
-            return PartFault((symptom, _severity([worst])), task, worst, rows) if worst else None
+            deciding = [row for row in rows if row.mode != ISOLATED and row.metrics.picks_otherwise]
+            symptom = _Symptom.OTHER_DECISION if deciding else _Symptom.INEXACT
+            on_task = [row for row in deciding if row.metrics.task_db is not None]
+            return PartFault((symptom, _severity(on_task or [worst])), task, worst, rows) if worst else None
         at_fault = [row.part for row in failed] + [part for part, _ in evaluation.problems]
         first_failure = min(positions[part] for part in at_fault)
         own_errors = [row for row in own_errors if positions[row.part] <= first_failure]
@@ -109,7 +108,7 @@ def _worst(rows: list[TensorResult]) -> TensorResult | None:
 
 def _severity(rows: list[TensorResult]) -> float:
     """Return the rows' least SQNR. The sample that fails worst shows best which layer is at fault."""
-    return min((row.metrics.ranking_sqnr_db for row in rows), default=-math.inf)
+    return min((row.metrics.blame_db for row in rows), default=-math.inf)
 
 
 def blame_from_findings(findings: list[Finding], failing: Iterator[TensorResult]) -> Blame:
@@ -135,7 +134,7 @@ def blame_fault(
 ) -> Blame:
     """Narrow the blame to a node where that is possible, and write a reproducer into `folder`.
 
-    `missed_rate` is the complaint about top-1 agreement, if nothing else fails. `wrong_layer` is the
+    `missed_rate` is the complaint about a task or top-1, if nothing else fails. `wrong_layer` is the
     result of a layer that a probe has shown to be wrong, among others that are only noisy.
     """
     blame, evidence = fault.blame(missed_rate), fault.evidence
@@ -167,7 +166,8 @@ def _rows_to_explain(rows: list[TensorResult]) -> list[TensorResult]:
     """Choose the tensors to measure effects on: the failing outputs; or boundaries; or whatever differs."""
     chained = [row for row in rows if row.mode == CHAINED]
     failing = [row for row in chained if row.metrics.status == "fail"]
-    return [row for row in failing if row.role == "output"] or failing or chained or rows
+    on_task = [row for row in chained if row.metrics.min_agreement is not None]
+    return [row for row in failing if row.role == "output"] or failing or on_task or chained or rows
 
 
 def _with_uncompared_producers(job: Job, files: set[str]) -> list[Part]:

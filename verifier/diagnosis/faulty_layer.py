@@ -32,7 +32,7 @@ from onnx_seam.compare.thresholds import (
 )
 from onnx_seam.compare.tolerances import Limits
 from onnx_seam.graph.tensors import Value, Values, dtype_name, dtype_of, is_float, numpy_dtype
-from onnx_seam.sensitivity.effects import effect_on
+from onnx_seam.sensitivity.effects import OutputScorer
 from onnx_seam.sensitivity.fusion import FaultyFusion, FusionSearch, LayerGroup, LayerOutline, combined_db
 from onnx_seam.sensitivity.layer_runner import LayerRunner
 from onnx_seam.sensitivity.layers import Layer
@@ -61,6 +61,7 @@ class _DifferingLayer(NamedTuple):
     pairing: Pairing
     layer: Layer
     position: int  # in run order
+    own_db: float  # by which the layers take their turn
 
 
 class FaultyLayerSearch:
@@ -75,11 +76,15 @@ class FaultyLayerSearch:
         folder: Path | None,
         missed_rate: str | None,
     ) -> None:
-        """A reproducer is written into `folder`. `missed_rate` is given if only top-1 fails."""
+        """A reproducer is written into `folder`. `missed_rate` is given if only a task or top-1 fails."""
         self._job, self._sample, self._changes, self._folder = job, sample, changes, folder
         self._runner = LayerRunner(layered_chain(job, sample), sample)
         self._comparator = TensorComparator(job.source, self._runner.source.__getitem__)
         self._missed_rate = missed_rate
+        tolerances = job.setup.tolerances
+        self._scorer = OutputScorer(
+            self._runner.source, sample.feeds, tolerances.tasks if tolerances.judged_outputs else ()
+        )
         self._own_dbs: list[float] = []  # the own SQNR of each layer that differs
         # Every layer of the blamed part, if another backend runs it and so may fuse them.
         self._fusible: tuple[Part, Pairing, list[LayerOutline]] | None = None
@@ -115,7 +120,10 @@ class FaultyLayerSearch:
         is_plain = not differing or [found.part.file for found in differing] == [blame.part]
         if is_plain and self._fusible is None:
             return self._blame_on(differing[0], blame) if differing else blame
-        total_db = min(row.metrics.ranking_sqnr_db for row in failing)
+        total_db = min(
+            row.metrics.ranking_sqnr_db if row.metrics.min_agreement is None else row.metrics.blame_db
+            for row in failing
+        )
         by_file = {part.file: part for part in self._job.parts}
         targets = {row.tensor: self._job.limits(row.tensor, by_file[row.part]) for row in failing}
         effects = []
@@ -218,15 +226,21 @@ class FaultyLayerSearch:
                     self._own_dbs.append(layer.own_error.db)
                     if not will_not_run:
                         runner.compensated.add_if_beyond_rounding(layer)
-                    yield _DifferingLayer(part, runner.pairing, layer, len(self._own_dbs))
+                    yield _DifferingLayer(
+                        part, runner.pairing, layer, len(self._own_dbs), self._own_db(layer)
+                    )
+
+    def _own_db(self, layer: Layer) -> float:
+        """Return a layer's own SQNR. A task may hang on its small channels, as on scores beside boxes."""
+        if not self._scorer.tasks or layer.failure is not None:
+            return layer.own_error.db
+        return self._comparator.sqnr_db(layer.tensor, layer.part_value, layer.source_value)
 
     def _largest_errors(self, differing: Iterator[_DifferingLayer]) -> list[_DifferingLayer]:
         """Keep as many of the layers with the largest errors as can be held, unless their errors cancel."""
         kept: list[_DifferingLayer] = []
         for found in differing:
-            kept = sorted([*kept, found], key=lambda each: (each.layer.own_error.db, each.position))[
-                :_MAX_MEASURED
-            ]
+            kept = sorted([*kept, found], key=lambda each: (each.own_db, each.position))[:_MAX_MEASURED]
             while (
                 len(kept) > _FEW
                 and sum(2 * getattr(k.layer.source_value, "nbytes", 0) for k in kept) > _MAX_HELD_BYTES
@@ -245,13 +259,15 @@ class FaultyLayerSearch:
             # The limits say which scores are tied, and so which changes of order are no error.
             return self._comparator.measure(name, got, ref, targets[name]).ranking_sqnr_db
 
-        effects = effect_on(self._runner.source, results, targets, sqnr_db)
-        return -math.inf if effects is None else min(effects.values(), default=math.inf)
+        if (effects := self._scorer.effects(results, targets, sqnr_db)) is None:
+            return -math.inf
+        return min([*effects[0].values(), *(score.db for score in effects[1])], default=math.inf)
 
     def _blame_on(self, found: _DifferingLayer, blame: Blame) -> Blame:
         """Put the blame on this layer, with the reason and, where possible, a reproducer."""
         job, layer, part = self._job, found.layer, found.part
-        limits = job.limits(layer.tensor, part)
+        is_on_task = self._scorer.tasks and self._missed_rate  # so no limit on a tensor is what failed
+        limits = Limits() if is_on_task else job.limits(layer.tensor, part)
         metrics = (
             None
             if layer.failure
@@ -381,7 +397,7 @@ def _reason(
     is_of_channels = metrics.sqnr_db is not None and metrics.min_group_sqnr_db < metrics.sqnr_db
     measured = "the SQNR of its small channels" if is_of_channels else "its SQNR"
     sqnr = f"on the source's own inputs, {measured} is {metrics.min_group_sqnr_db:.3g} dB"
-    if metrics.status != "fail" and missed_rate:
+    if missed_rate and not metrics.is_incomparable and (metrics.status != "fail" or not limits.given()):
         return f"{sqnr}, which changes what the model picks: {missed_rate}"
     if metrics.status != "fail" and is_output:
         return (

@@ -24,7 +24,7 @@ from onnx_seam.compare.thresholds import (
 )
 from onnx_seam.compare.tolerances import Limits
 from onnx_seam.graph.index import Graph
-from onnx_seam.graph.tensors import Value, Values, dtype_of, is_float
+from onnx_seam.graph.tensors import Value, Values, dtype_of, is_float, is_integer
 from onnx_seam.sensitivity.layer_runner import LayerRunner
 from onnx_seam.sensitivity.layers import Layer
 from onnx_seam.sensitivity.pairing import Pairing
@@ -161,10 +161,14 @@ class LayerProbe:
         types = activations.subgraphs.types if has_open_sizes and is_strided(nodes) else {}
         before = set(map(to_half_digits, thresholds_of(source, pair.source_nodes)))
         after = set(map(to_half_digits, thresholds_of(graph, pair.part_nodes)))
+        bounds = thresholds_of(source, pair.source_nodes, is_integer) ^ thresholds_of(
+            graph, pair.part_nodes, is_integer
+        )
         return probe_inputs(
             values,
             nodes,
             thresholds=sorted(before ^ after),
+            bounds=sorted(int(each) for each in bounds if each > 0),
             is_half=bool(self._layer.half_dtype),
             shapes={name: types[name].shape for name in values if name in types},
         )

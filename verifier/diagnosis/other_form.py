@@ -77,13 +77,13 @@ def _narrowed(blame: Blame, job: Job, step: _Step, before: _Step | None, least_d
     vouched, needed = set(matched), {*job.outputs}
     for graph, at in ((part.graph, at) for part, at in reversed(nodes)):
         for found in (vouched, needed) if graph.nodes[at].op_type not in SHAPE_OPS else ():
-            found.update(graph.reads[at] if graph.writes[at][0] in found else ())
+            found.update(graph.reads[at] if not found.isdisjoint(graph.writes[at]) else ())
     suspects = [
         (part, at) for part, at in nodes if part.graph.writes[at][0] in needed & matches.keys() - vouched
     ]
     earlier = _matches(job, before, least_db) if before else {}
     lost = [(part, at) for part, at in suspects if earlier.get(part.graph.writes[at][0])]
-    first = (each for each in suspects if _starts_from(matched, *each))
+    first = (each for each in suspects if _starts_from(vouched & matches.keys(), *each))
     for part, at in lost or first:
         node, form = part.graph.nodes[at], "has no cache" if job.setup.uncached.is_source else "has a cache"
         reason = FormBlame.NO_LONGER_MATCHED() if lost else FormBlame.UNMATCHED(form=form)
@@ -128,10 +128,10 @@ def _is_telling(value: object) -> bool:
     )
 
 
-def _starts_from(matched: set[str], part: Part, index: int) -> bool:
-    """Tell whether a node works on a matched tensor, or looks up a table. Masks are made in too many ways."""
+def _starts_from(good: set[str], part: Part, index: int) -> bool:
+    """Tell whether a node works on a `good` tensor, or looks up a table. Masks are made in too many ways."""
     graph, node = part.graph, part.graph.nodes[index]
-    return not matched.isdisjoint(graph.reads[index]) or (
+    return not good.isdisjoint(graph.reads[index]) or (
         node.op_type == "Gather" and graph.is_constant(node.input[0])
     )
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 from onnx import NodeProto
@@ -11,7 +11,7 @@ from onnx_seam.compare.thresholds import MIN_FILLER
 from onnx_seam.graph import protos
 from onnx_seam.graph.index import Graph
 from onnx_seam.graph.ops import SHAPE_OPS
-from onnx_seam.graph.tensors import Shape, Value, Values, dtype_of, is_float
+from onnx_seam.graph.tensors import Shape, Value, Values, dtype_of, is_float, is_integer
 from onnx_seam.util.messages import Kind, Message, quoted
 from onnx_seam.util.notation import format_shape
 
@@ -38,13 +38,14 @@ def probe_inputs(
     nodes: list[NodeProto],
     *,
     thresholds: list[float],
+    bounds: list[int],
     is_half: bool,
     shapes: dict[str, Shape | None],
 ) -> Iterator[tuple[Message, Values]]:
     """Yield other inputs for the nodes, each with its description. `values` are the sample's.
 
-    Values are also drawn around each of `thresholds`. A tensor in `shapes` is also made larger,
-    on those axes that its shape leaves open.
+    Floats are also drawn around each of `thresholds`, and integers around `bounds`. A tensor in `shapes` is
+    also made larger, on those axes that its shape leaves open.
     """
     flags = [name for name, value in values.items() if isinstance(value, np.ndarray) and value.dtype == bool]
     floats = [
@@ -56,6 +57,11 @@ def probe_inputs(
         flip, flipped = Condition.STATE(tensor=name, state=state), {name: np.asarray(~values[name])}
         flips.append((flip, flipped))
         yield flip, values | flipped
+    for name, value in values.items():
+        is_index = is_integer(dtype_of(value)) and not _sets_sizes(name, nodes)
+        for number in (bound + step for bound in bounds for step in (-1, 0, 1)) if is_index else ():
+            if (filled := np.full(value.shape, number).astype(value.dtype)).size and filled.flat[0] == number:
+                yield Condition.STATE(tensor=name, state=number), values | {name: filled}
     rng = np.random.default_rng(0)
     around = (sorted((each * (1 - share), each * (1 + share))) for each in thresholds for share in _AROUND)
     for low, high in (*_RANGES, *(() if is_half else _FLOAT32_RANGES), *around) if floats else ():
@@ -81,8 +87,8 @@ def is_strided(nodes: list[NodeProto]) -> bool:
     return any(protos.attribute(node, "strides") for node in nodes)
 
 
-def thresholds_of(graph: Graph, nodes: list[int]) -> set[float]:
-    """Return the numbers with which the nodes compare values, apart from 0 and a mask's filler."""
+def thresholds_of(graph: Graph, nodes: list[int], is_kind: Callable[[int], bool] = is_float) -> set[float]:
+    """Return the numbers of a kind that the nodes compare with, apart from 0 and a mask's filler."""
     comparing = (
         node for node in protos.nested_nodes(graph.nodes[at] for at in nodes) if node.op_type in _COMPARING
     )
@@ -90,7 +96,7 @@ def thresholds_of(graph: Graph, nodes: list[int]) -> set[float]:
     numbers = (
         float(each.item())
         for each in operands
-        if each is not None and each.size == 1 and is_float(dtype_of(each))
+        if each is not None and each.size == 1 and is_kind(dtype_of(each))
     )
     return {number for number in numbers if 0 < abs(number) < MIN_FILLER}
 

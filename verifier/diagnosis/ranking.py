@@ -19,9 +19,7 @@ from onnx_seam.graph.ops import CONVERTERS
 from onnx_seam.sensitivity.layer_costs import (
     LayerCost,
     OutputErrors,
-    add_errors,
     errors_with_layers_restored,
-    least_db,
     measure_layers,
 )
 from onnx_seam.sensitivity.layer_runner import LayeredChain, LayerPlan, plan_layers
@@ -79,12 +77,12 @@ def rank_layers(
     del first
     logger.info("Measuring %d layers on samples %s", plan.size, numbers[0])
     costs = _layer_costs(plan, ranking, executor)
-    rows = [_row(job.source, cost) for cost in costs if cost.is_float or cost.own_error.noise]
+    rows = [_row(job, cost) for cost in costs if cost.is_float or cost.own_error.noise]
     rows.sort(key=lambda row: (row.effect_db is None, row.effect_db, row.own_sqnr_db, row.depth))
     rows += _unpaired_rows(job, {index for cost in costs for index in cost.source_nodes})
     costly = [row.tensor for row in Layers(rows, [], [], []).costly]
     logger.info("%d layers cost the outputs something; restoring them on samples %s", len(costly), numbers[1])
-    return Layers(rows, _restoration_curve(plan, costly, held_out, executor), *numbers)
+    return Layers(rows, _restoration_curve(job, plan, costly, held_out, executor), *numbers)
 
 
 def _ranking_and_held_out(tasks: list[Task], next_number: int) -> tuple[list[Task], list[Task]]:
@@ -131,7 +129,7 @@ def _measure_in_worker(
 
 
 def _restoration_curve(
-    plan: LayerPlan, ranked: list[str], tasks: list[Task], executor: Executor
+    job: Job, plan: LayerPlan, ranked: list[str], tasks: list[Task], executor: Executor
 ) -> list[CurvePoint]:
     """Measure the outputs with more and more layers restored. It is empty if any sample cannot be run so."""
     works = [partial(_restore_in_worker, plan, ranked, task) for task in tasks]
@@ -139,9 +137,10 @@ def _restoration_curve(
     measured = [errors for errors in results if errors is not None]
     if not measured or len(measured) < len(results):
         return []
+    totals = (reduce(OutputErrors.plus, errors) for errors in zip(*measured, strict=True))
     return [
-        CurvePoint(count, least_db(reduce(add_errors, (errors[at] for errors in measured))))
-        for at, count in enumerate(_counts_to_restore(ranked))
+        CurvePoint(count, total.db, total.agreement(job.setup.tolerances.tasks))
+        for count, total in zip(_counts_to_restore(ranked), totals, strict=True)
     ]
 
 
@@ -156,8 +155,9 @@ def _counts_to_restore(ranked: list[str]) -> list[int]:
     return [count for count in _RESTORED_COUNTS if count < len(ranked)]
 
 
-def _row(source: Graph, cost: LayerCost) -> LayerRow:
+def _row(job: Job, cost: LayerCost) -> LayerRow:
     """Return a measured layer's row of the table."""
+    source = job.source
     node = source.nodes[cost.main_node]
     has_range, peak = cost.low <= cost.high, max(-cost.low, cost.high)
     headroom = float(np.finfo(np.float16).max) / peak if peak else math.inf
@@ -169,7 +169,8 @@ def _row(source: Graph, cost: LayerCost) -> LayerRow:
         cost.tensor,
         sqnr_db=None if cost.accumulated_error is None else cost.accumulated_error.db,
         own_sqnr_db=None if cost.failure else cost.own_error.db,
-        effect_db=None if cost.failure else least_db(cost.effects),
+        effect_db=None if cost.failure else cost.effects.db,
+        agreement=None if cost.failure else cost.effects.agreement(job.setup.tolerances.tasks),
         min=cost.low if has_range else None,
         max=cost.high if has_range else None,
         float16_headroom=headroom if has_range else None,

@@ -85,7 +85,9 @@ class SampleEvaluator:
         if sample.baseline != setup.backends.baseline:
             diagnostics.warn(SourceWarning.OTHER_BACKEND(usual=setup.backends.baseline, used=sample.baseline))
         if setup.export:
-            export_sample(setup.export, job.source, job.parts, sample)
+            export_sample(
+                setup.export, job.source, job.parts, sample, setup.loop.steps if setup.loop else None
+            )
         self._evaluate(sample, evaluation, is_last)
         result.recordings = (
             {(row.part, sample.number, row.step) for row in evaluation.rows if row.mode == RECORDED}

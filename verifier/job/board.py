@@ -73,18 +73,18 @@ def _part_folder(sample: Path, part: Part) -> Path:
     )
 
 
-def export_sample(root: Path, source: Graph, parts: list[Part], sample: Sample) -> None:
+def export_sample(root: Path, source: Graph, parts: list[Part], sample: Sample, steps: int | None) -> None:
     """Write a sample's folder. In a loop each step has one, with the source's state among its inputs."""
     folder = root / f"sample_{sample.number}{'' if sample.step is None else f'{_STEP}{sample.step}'}"
-    _export_inputs(folder, sample.seed, source, sample.feeds)
+    _export_inputs(folder, {"seed": sample.seed} | ({"steps": steps} if steps else {}), source, sample.feeds)
     for boundary in error_free_boundaries(parts, sample.ref, BoundaryEncodings(source, parts, sample.fetch)):
         _export_part(folder, *boundary)
 
 
-def _export_inputs(sample: Path, seed: int, source: Graph, feeds: Values) -> None:
-    """Start a sample's folder with the model's inputs and the seed."""
+def _export_inputs(sample: Path, record: dict[str, int], source: Graph, feeds: Values) -> None:
+    """Start a sample's folder with the model's inputs, and a record of the seed and the loop."""
     sample.mkdir(exist_ok=True)
-    (sample / EXPORTED_SEED).write_bytes(to_json({"format": FORMAT, "seed": seed}).encode())
+    (sample / EXPORTED_SEED).write_bytes(to_json({"format": FORMAT, **record}).encode())
     specs = source.inputs | source.defaults
     for position, name in enumerate(name for name in specs if name in feeds):
         arrays.write_pb(sample / f"input_{position}.pb", name, feeds[name], specs[name])
@@ -140,14 +140,17 @@ def sample_folders(root: Path, steps: int | None) -> list[list[Path]]:
         wanted = [f"{stem}{_STEP}{step}" for step in range(steps if loop is loops[0] else len(loop[:steps]))]
         if missing := [name for name in wanted if root / name not in loop]:
             raise SeamError(
-                f"{root} has no folder {missing[0]}", "Give the --steps that it was exported with."
+                f"{root} has no folder {missing[0]}", "Copy the whole export back, or give fewer --steps."
             )
     return [loop[:steps] for loop in loops]
 
 
 def exported_steps(root: Path) -> int | None:
     """Return the number of steps in an export of a loop."""
-    return sum(1 for _ in root.glob(f"sample_0{_STEP}*")) or None
+    return next(
+        (_read_exported(path).integer("steps", 1) for path in root.glob(f"sample_*{_STEP}*/{EXPORTED_SEED}")),
+        None,
+    )
 
 
 def exported_seed(sample: Path) -> int | None:

@@ -126,6 +126,8 @@ class Job:
             ranges=setup.ranges,
             values=setup.values,
             later_tokens=later_tokens,
+            is_for_fused_attention="GroupQueryAttention" not in self.fed_graph.op_types
+            and any("GroupQueryAttention" in part.graph.op_types for part in self.parts),
         )
 
     def choice(self, part: Part) -> BackendChoice:
@@ -150,4 +152,6 @@ class Job:
 
 def layered_chain(job: Job, sample: Sample) -> LayeredChain:
     """Return the job's parts beside its source, on the backend that ran the source for this sample."""
-    return LayeredChain(job.reference_on(sample.baseline), job.candidate, job.setup.rewritten)
+    return LayeredChain(
+        job.reference_on(sample.baseline), job.candidate, job.setup.rewritten, job.setup.tolerances.tasks
+    )

@@ -18,7 +18,7 @@ from onnx_seam.util.textfiles import read_record, to_json
 from verifier.diagnosis.profiles import PROFILES
 from verifier.diagnosis.reproducer import REPRODUCER
 from verifier.report.page import index_html, report_html
-from verifier.results import LAYER_COLUMNS, Result
+from verifier.results import LAYER_COLUMNS, Result, TaskResult
 
 logger = logging.getLogger(__name__)
 
@@ -95,6 +95,7 @@ def report_json(result: Result) -> str:
         "advice": result.advice,
         "run": result.run,
         "parts": list(map(asdict, result.parts)),
+        "tasks": list(map(_task_record, result.tasks)),
         "tensors": [row.as_record() for row in result.worst_rows],
     }
     if result.layers is not None:
@@ -102,6 +103,12 @@ def report_json(result: Result) -> str:
     if result.steps is not None:
         record["steps"] = asdict(result.steps)
     return to_json(_nulls_for_non_finite(record))
+
+
+def _task_record(task: TaskResult) -> dict[str, Any]:
+    """Describe a task without the drawings, which may hold the user's images."""
+    worst = [{key: value for key, value in vars(each).items() if key != "view"} for each in task.worst]
+    return vars(task) | {"worst": worst}
 
 
 def _nulls_for_non_finite(value: Any) -> Any:

@@ -32,6 +32,11 @@ TERMS = {
     "running": "The mean time that a part takes for a sample or a step, once it is loaded.",
     "loading": "The longest that a sample waited for a part to be loaded and compiled.",
 }
+TASK_TERMS = {
+    "agreement": "How well the parts do the task, with the source's results as the truth. 1 is best.",
+    "F1": "Twice the matched detections, over those of both sides together.",
+    "IoU": "The area that two boxes or masks share, over that which they cover together.",
+}
 LAYER_TERMS = {
     "layer": "An op with its weights and its quantisers.",
     "depth": "A layer's place in run order.",

@@ -14,7 +14,7 @@ from onnx_seam.compare.metrics import limit_terms
 from onnx_seam.compare.results import ISOLATED, RECORDED, TensorResult, without_repeats
 from onnx_seam.util.messages import counted
 from onnx_seam.util.options import IN_MEMORY
-from verifier.report import charts, glossary, tables, text
+from verifier.report import charts, drawings, glossary, tables, text
 from verifier.results import Result
 
 if TYPE_CHECKING:
@@ -62,6 +62,7 @@ def report_html(result: Result) -> bytes:
         limits=_limit_counts(result),
         can_repeat=IN_MEMORY not in result.run["command"],
         terms=glossary.TERMS
+        | (glossary.TASK_TERMS if result.tasks else {})
         | (glossary.LAYER_TERMS if layers else {})
         | (glossary.STEP_TERMS if steps else {}),
     )
@@ -95,6 +96,9 @@ def _templates() -> jinja2.Environment:
     environment.filters |= {
         "around_flags": _FLAG.split,
         "counted": counted,
+        "drawing": drawings.drawing,
+        "sample_name": text.sample_name,
+        "task_figure": text.task_figure,
         "duration": text.duration,
         "meaning": glossary.meaning_of,
         "percent": text.percent,
@@ -120,6 +124,8 @@ def _key_figures(result: Result) -> Iterator[tuple[str, str]]:
             "Samples",
             f"{result.run['samples'] - len(result.edge_case_samples):,} {text.origin_of_samples(result)}",
         )
+    for task in (task for task in result.tasks if task.agreement is not None):
+        yield f"Agreement on {task.kind}", text.number(task.agreement, 4)
     if result.steps and result.steps.tokens:
         yield "Tokens that match", f"{result.steps.matching_tokens:,} of {result.steps.tokens:,}"
     rows = without_repeats(result.rows)

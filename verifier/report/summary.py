@@ -19,14 +19,17 @@ from verifier.report.text import (
     largest_error,
     number,
     reproducer_command,
+    sample_name,
     seconds_by_op,
     state_lines,
     step_findings,
+    task_figure,
 )
-from verifier.results import Blame, LayerRow, Layers, Result, StepPoint, Steps
+from verifier.results import Blame, LayerRow, Layers, Result, StepPoint, Steps, TaskResult
 
 _MAX_LISTED = 5
 _MAX_LAYERS = 10
+_MAX_WORST_SAMPLES = 3
 _EVENLY_SPACED_STEPS = 6
 _MAX_NOTES = 15  # every kind of note on the samples fits, with room for the backends'
 
@@ -36,6 +39,7 @@ def summary(result: Result, *, with_warnings: bool = False) -> str:
     lines = [f"{result.verdict.upper()}: {headline(result)}"]
     is_inconclusive = result.verdict == "inconclusive"
     lines += ["", *result.advice] if is_inconclusive else []
+    lines += (line for task in result.tasks for line in _task_lines(task))
     if blame := result.blame:
         lines += ["", f"Culprit: {_location(blame)}{_sample_and_step(blame)}", f"  {blame.reason}"]
         lines += ["  --layers ranks them all"] if blame.is_spread and result.layers is None else []
@@ -57,6 +61,16 @@ def summary(result: Result, *, with_warnings: bool = False) -> str:
     if command := reproducer_command(result):
         lines.append(f"Reproduce the node alone: {command}")
     return "\n".join(map(printable, lines))
+
+
+def _task_lines(task: TaskResult) -> Iterator[str]:
+    """Give a task's figure, how its outputs were read, and its worst samples."""
+    yield from ("", f"Task: {task.kind} of {quoted(task.outputs)}, {task_figure(task)}", f"  {task.counts}")
+    yield f"  read as {task.reading}"
+    for each in task.worst[:_MAX_WORST_SAMPLES] if task.is_missed else ():
+        texts = each.view.texts if each.view else None
+        shown = f"{texts[0]!r:.80} became {texts[1]!r:.80}" if texts else each.counts
+        yield f"  {sample_name(each)}: {number(each.agreement, 4)}; {shown}"
 
 
 def _location(blame: Blame) -> str:
@@ -145,9 +159,10 @@ def _layer_lines(layers: Layers) -> Iterator[str]:
     if costly:
         yield ""
         yield f"The costliest of {counted(measured, 'layer')}, {on} (SQNR in dB, so lower is worse):"
-        headings = ("layer", "op", ">effect", ">own", ">accumulated", ">clipped")
-        yield from align_table(headings, map(_layer_cells, costly[:_MAX_LAYERS]))
-        yield "effect: at the outputs, if only it differed. own: at the layer, on the source's inputs."
+        headings = ("layer", "op", ">effect", ">own", ">accumulated", ">clipped", ">agreement")
+        width, where = (7, "on the task") if layers.has_task else (6, "at the outputs")
+        yield from align_table(headings[:width], (_layer_cells(row)[:width] for row in costly[:_MAX_LAYERS]))
+        yield f"effect: {where}, if only it differed. own: at the layer, on the source's inputs."
         yield from _layer_notes(costly[:_MAX_LAYERS])
     elif measured:
         yield from ("", f"None of {counted(measured, 'measured layer')} changes the outputs, {on}.")
@@ -157,7 +172,10 @@ def _layer_lines(layers: Layers) -> Iterator[str]:
         yield from ("", f"The outputs with the costliest layers restored, {curve_samples_phrase(layers)}:")
         yield from align_table(
             ("layers restored", *(f">{point.restored}" for point in layers.curve)),
-            [("SQNR in dB", *(_sqnr(point.sqnr_db) for point in layers.curve))],
+            [
+                ("SQNR in dB", *(_sqnr(point.sqnr_db) for point in layers.curve)),
+                *[("agreement", *(number(point.agreement, 4) for point in layers.curve))] * layers.has_task,
+            ],
         )
         if curve_misses_the_error(layers):
             yield "These samples show little of the error, so the curve says little. Give more of them."
@@ -175,7 +193,13 @@ def _layer_notes(rows: list[LayerRow]) -> Iterator[str]:
 
 def _layer_cells(row: LayerRow) -> list[str]:
     clipped = "-" if row.clipped_share is None else f"{row.clipped_share:.2%}"
-    return [row.node, row.op, *map(_sqnr, (row.effect_db, row.own_sqnr_db, row.sqnr_db)), clipped]
+    return [
+        row.node,
+        row.op,
+        *map(_sqnr, (row.effect_db, row.own_sqnr_db, row.sqnr_db)),
+        clipped,
+        number(row.agreement, 4),
+    ]
 
 
 def _sqnr(value: float | None) -> str:

@@ -195,6 +195,7 @@ def tensor_table(
         Column("Cosine", "number", cosine, is_extra=is_unused("min_cosine"), is_low_bad=True),
         Column("MSE", "number", figure("mse", _high_is_bad), is_extra=is_unused("max_mse")),
         Column("Top-1", "number", top1, is_extra=is_unused("min_top1"), is_low_bad=True),
+        Column("Agreement", "number", figure("agreement", _low_is_bad), is_low_bad=True),
         Column(
             "Step", "number", lambda t: _low_is_bad(t.row.step if steps else None, _count), is_low_bad=True
         ),
@@ -287,6 +288,7 @@ def layer_table(layers: Layers) -> Grid:
     columns: list[Column[LayerRow]] = [
         Column("Layer", "name", lambda row: Cell(row.node, subtext=f"{row.op} \u00b7 {row.part}")),
         Column("Effect", "number", effect, is_low_bad=True),
+        Column("Agreement", "number", lambda row: _low_is_bad(row.agreement), is_low_bad=True),
         Column("Own SQNR", "number", lambda row: _low_is_bad(row.own_sqnr_db, decibels), is_low_bad=True),
         Column("Accumulated SQNR", "number", lambda row: _low_is_bad(row.sqnr_db, decibels), is_low_bad=True),
         Column("Clipped", "number", lambda row: _high_is_bad(row.clipped_share, "{:.2%}".format)),

@@ -9,7 +9,7 @@ from onnx_seam.compare.metrics import TensorMetrics, Violation
 from onnx_seam.compare.results import ISOLATED, TensorResult
 from onnx_seam.util.messages import command_line, counted
 from verifier.diagnosis.reproducer import TEST_DATA_FOLDER
-from verifier.results import Blame, Layers, ReportedFinding, Result, Steps
+from verifier.results import Blame, Layers, ReportedFinding, Result, Steps, TaskResult, TaskSample
 
 SPREAD_WIDELY = "The error is spread widely, so restoring a few layers will not mend it."
 NO_CURVE = "There is no curve of layers restored, as the paired layers do not make up the whole model."
@@ -54,6 +54,9 @@ def headline(result: Result) -> str:
     tensors, scope = counted(len(rows), "compared tensor"), _scope(result)
     if result.problems:
         return f"the chain is broken ({counted(len(result.problems), 'problem')})"
+    missed = next((task for task in result.tasks if task.is_missed and not task.is_top1_limit), None)
+    if missed and result.verdict == "fail":
+        return f"the parts miss the limit on {missed.kind} ({scope})"
     if failing := sum(row.metrics.status == "fail" for row in rows):
         doubt = ", which may be due to the inputs" if result.verdict == "inconclusive" else ""
         return f"a mismatch in {failing} of {tensors}{doubt} ({scope})"
@@ -174,3 +177,25 @@ def seconds_by_op(result: Result) -> Counter[str]:
     for by_op in result.run.get("profile", {}).values():
         totals.update(by_op)
     return totals
+
+
+def task_figure(task: TaskResult) -> str:
+    """Give a task's agreement with its uncertainty, and set it against its limit."""
+    if task.agreement is None:
+        return "with nothing to agree on"
+    # So many digits that it is not shown as equal to a limit that it misses, or as 1.
+    digits = next(
+        (n for n in range(4, 12) if float(f"{task.agreement:.{n}g}") not in (task.min_agreement, 1)), 4
+    )
+    error = f" \u00b1 {task.standard_error:.2g}" if task.standard_error else ""
+    limit = (
+        ""
+        if task.min_agreement is None
+        else f", {'under' if task.is_missed else 'with'} a limit of {task.min_agreement:g}"
+    )
+    return f"agreement {task.agreement:.{digits}g}{error} ({task.figure}){limit}"
+
+
+def sample_name(sample: TaskSample) -> str:
+    step = f" at step {sample.step}" if sample.step else ""
+    return f"sample {sample.sample}{step}" + (f" ({sample.file})" if sample.file else "")

@@ -35,6 +35,8 @@ class Regression(Kind):
     OUTPUT_GONE = "the output {output!r} is gone"
     OUTPUT_NEW = "the output {output!r} is not in the baseline"
     ERROR = "{figure} of {subject} went from {before:g} to {now:g}, over the limit of {limit:.4g}"
+    TASK_GONE = "{task} is no longer measured"
+    AGREEMENT = "the agreement on {task} went from {before:g} to {now:g}"
     TOP1 = "top-1 agreement of {subject} went from {before:g} to {now:g}"
 
 
@@ -45,6 +47,7 @@ class Margins:
     error_factor: float = 1.25
     error_slack: float = 0
     top1_drop: float = 0.01
+    agreement_drop: float = 0.01
     extra_parts: float = 0
 
     @classmethod
@@ -64,6 +67,10 @@ def baseline_record(result: Result) -> dict[str, Any]:
     nodes: Counter[str] = Counter()
     for part in result.parts:
         nodes[part.device] += part.nodes
+    tasks: dict[str, float] = {}
+    for task in (task for task in result.tasks if not task.is_top1_limit):
+        name = f"{task.kind} of {', '.join(task.outputs)}"
+        tasks[name] = min(float(f"{task.agreement or 0:.6g}"), tasks.get(name, math.inf))
     loop = {} if result.steps is None else {"steps": result.steps.count}
     return {
         "format": FORMAT,
@@ -75,6 +82,7 @@ def baseline_record(result: Result) -> dict[str, Any]:
         **loop,
         "boundaries": _figures(boundaries),
         "outputs": {name: _figures(rows) for name, rows in sorted(outputs.items())},
+        **({"tasks": tasks} if tasks else {}),
     }
 
 
@@ -118,6 +126,13 @@ def regressions(path: Path, result: Result, margins: Margins) -> Iterator[Messag
         if name in outputs.values:
             yield from _worse_figures(f"output {name!r}", outputs.table(name), figures, margins)
     yield from _worse_figures("the boundaries", old.table("boundaries"), new["boundaries"], margins)
+    tasks = old.table("tasks")
+    for task in tasks.values:
+        before, now = tasks.number(task, -math.inf) or 0, new.get("tasks", {}).get(task)
+        if now is None:
+            yield Regression.TASK_GONE(task=task)
+        elif now < before - margins.agreement_drop:
+            yield Regression.AGREEMENT(task=task, before=before, now=now)
 
 
 def _upgrade(stored: Table) -> Table:

@@ -30,7 +30,11 @@ logger = logging.getLogger(__name__)
 _RUNTIME = ("backend", "provider")
 _LIMITS = {option.name for option in ToleranceOptions.declared()}
 # Any of the case's keys on the left replaces all of the advised ones on the right.
-_REPLACES = ((_LIMITS, _LIMITS), ({"inputs", "recorded"}, {"inputs", "samples"}))
+_REPLACES = (
+    (_LIMITS, _LIMITS),
+    ({"task"}, {"task", "min_agreement"}),
+    ({"inputs", "recorded"}, {"inputs", "samples"}),
+)
 
 
 class CaseFault(Kind):

@@ -78,6 +78,10 @@ class Inconclusive(Kind):
         "Only one side has a cache, so its layers cannot be checked one by one, and a preset alone is too "
         "loose to vouch for them. Say how much error is acceptable, with a limit such as --min-sqnr."
     )
+    IDLE_TASK = (
+        "On these inputs the source {cause}, so its agreement on {kind} shows nothing. "
+        "Give inputs that it responds to, with --inputs."
+    )
     UNKNOWN_INTEGER = (
         "Nothing shows what {listed} holds, so it was the same at every step. "
         "If it counts tokens, say how, as in {flag}; or give total, last or positions. "
@@ -146,6 +150,7 @@ def missing_evidence(job: Job, results: RunResults, changes: list[Finding]) -> I
     if not has_finite or (changes and not results.coverage.has_finite_output):
         yield Inconclusive.NOTHING_FINITE(source=job.source.model.name)
     yield from _idle_outputs(job, results)
+    yield from idle_tasks(job, results)
     yield from _hidden_errors(job, results)
     sqnr = least_output_db(results.typical_rows)
     if not job.setup.has_own_limits and sqnr < POOR_INT8_DB and (part := saturating_part(job)):
@@ -154,6 +159,13 @@ def missing_evidence(job: Job, results: RunResults, changes: list[Finding]) -> I
         if (picked := only_class(rows)) is not None:
             count = counted(sum(row.metrics.top1_rows for row in rows), "row")
             yield Inconclusive.ONE_CLASS(tensor=name, picked=picked, rows=count)
+
+
+def idle_tasks(job: Job, results: RunResults) -> Iterator[Message]:
+    """Name the tasks that decide the verdict, and that the samples gave nothing to decide on."""
+    for metric in (each for each in results.agreements if each.limit is not None and not each.is_top1_limit):
+        if cause := metric.lack_of_evidence(has_real_inputs=job.setup.has_given_inputs):
+            yield Inconclusive.IDLE_TASK(kind=metric.task.kind, cause=cause)
 
 
 def idle_loop(job: Job, results: RunResults) -> Iterator[Message]:
@@ -193,7 +205,7 @@ def checked_only_by_top1(job: Job, results: RunResults) -> dict[str, list[Tensor
     """Return the results of each output that differs from the source's, and has no limit but on top-1."""
     by_tensor: dict[str, list[TensorResult]] = {}
     for row in results.deciding_rows:
-        if row.metrics.top1_rows:
+        if row.metrics.top1_rows and row.metrics.min_agreement is None:
             by_tensor.setdefault(row.tensor, []).append(row)
 
     def is_unchecked(rows: list[TensorResult]) -> bool:

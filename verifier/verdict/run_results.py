@@ -12,6 +12,7 @@ from onnx_seam.chain.loader import PartSet
 from onnx_seam.compare.evaluation import Evaluation
 from onnx_seam.compare.metrics import UncheckedDifference, Violation, worst_status
 from onnx_seam.compare.results import CHAINED, ISOLATED, TensorResult
+from onnx_seam.compare.tasks.agreement import Agreement
 from onnx_seam.compare.thresholds import HARMLESS_DB, PROBE_WORSE_DB
 from onnx_seam.util.messages import Kind, Message, counted, quoted
 from verifier.executors.sample_result import SampleResult
@@ -70,11 +71,21 @@ class RunResults(Evaluation):
         return (row for row in self.rows if row.sample not in self._edge_cases)
 
     @property
-    def top1_failure(self) -> str | None:
-        """The explanation of a missed top-1 limit, if that is all that fails."""
-        first = next(self.failing_rows, None)
+    def agreements(self) -> list[Agreement]:
+        """The figure of each task, and then of each output that --min-top1 holds."""
+        deciding = {key: metric for key, metric in self.metrics.items() if key.mode != ISOLATED}
+        return [
+            deciding[key] for key in sorted(deciding, key=lambda key: (key.number is None, key.number or 0))
+        ]
+
+    @property
+    def missed_rate(self) -> str | None:
+        """The explanation of a missed limit on a task or on top-1, if that is all that fails."""
+        first = next((row for row in self.failing_rows if row.role == "output"), None)
         is_all = not self.problems and all(
-            row.metrics.fails_only_by(Violation.TOP1) for row in self.failing_rows
+            any(map(row.metrics.fails_only_by, (Violation.TOP1, Violation.AGREEMENT)))
+            for row in self.failing_rows
+            if row.role == "output"
         )
         return first.metrics.explanation if first and is_all else None
 

@@ -15,7 +15,7 @@ from onnx_seam.compare.thresholds import (
 from onnx_seam.util.messages import Kind, Message, counted, quoted
 from verifier.job.job import Job
 from verifier.results import Layers, Steps
-from verifier.verdict.decision import checked_only_by_top1, idle_loop, only_class, saturating_part
+from verifier.verdict.decision import checked_only_by_top1, idle_loop, idle_tasks, only_class, saturating_part
 from verifier.verdict.run_results import RunResults
 
 _MAX_NAMED = 3
@@ -98,7 +98,7 @@ def run_warnings(job: Job, results: RunResults, steps: Steps | None, verdict: st
         yield from _unchecked_warnings(job, results)
         yield from results.coverage.warnings()
     if verdict == "exact":  # the source's own nodes are right whatever the loop did
-        yield from idle_loop(job, results)
+        yield from (*idle_loop(job, results), *idle_tasks(job, results))
     if tolerances.general.min_top1 is not None and not any(row.metrics.top1_rows for row in results.rows):
         yield ToleranceWarning.TOP1_UNUSED()
     if verdict != "fail" and steps and steps.first_miss:

@@ -8,7 +8,7 @@ import math
 from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import islice, pairwise, starmap
+from itertools import chain, islice, pairwise, starmap
 from typing import NamedTuple
 
 import numpy as np
@@ -27,6 +27,9 @@ from onnx_seam.compare.metrics import (
 )
 from onnx_seam.compare.results import CHAINED, ResultTable, TensorResult
 from onnx_seam.compare.runs import Candidate, ChainState, Reference, Runtime, without_inner_shapes
+from onnx_seam.compare.tasks.agreement import Agreement
+from onnx_seam.compare.tasks.base import ModelTask
+from onnx_seam.compare.tasks.reader import TaskRequest, read_tasks
 from onnx_seam.compare.thresholds import (
     MAX_HEADROOM,
     NEAR_LIMIT_RATIO,
@@ -49,6 +52,14 @@ from partitioner.planning.devices.profile import Profile
 logger = logging.getLogger(__name__)
 _CACHED_BYTES = 1 << 28
 _PERTURBED_SAMPLES, _PERTURBATIONS = 2, 4
+
+
+class Goal(NamedTuple):
+    """The accuracy that the user asked for. Without `tolerances`, a plan is held to its preset."""
+
+    tolerances: Tolerances | None = None
+    tasks: Sequence[TaskRequest] = ()
+    min_agreement: float | None = None
 
 
 @dataclass
@@ -113,7 +124,14 @@ class Accuracy:
             return f"in {problem.part}, {problem.reason}"
         rows = filter(self._decides, evaluation.failing_rows)
         failed = (f"in {row.tensor!r}, {row.metrics.explanation}" for row in rows)
-        return next(failed, "another class wins more often than --min-top1 allows")
+        missed = (metric for metric in self.agreements if metric.is_missed and not metric.is_top1_limit)
+        on_task = (f"its {each.task.kind} agreement is under {each.limit:g}" for each in missed)
+        return next(chain(failed, on_task), "another class wins more often than --min-top1 allows")
+
+    @property
+    def agreements(self) -> list[Agreement]:
+        """The figures over all its samples."""
+        return [metric for key, metric in self._merged().metrics.items() if key.mode == CHAINED]
 
     def __str__(self) -> str:
         """The worst figures of any output, or any boundary that fails."""
@@ -132,9 +150,13 @@ class Accuracy:
             figures.append(f"{sqnr:z.1f} dB")
         cosines = [m.cosine for m in outputs if m.limits.min_cosine is not None and m.cosine is not None]
         figures += [f"cosine {min(cosines):.6f}"] if cosines else []
-        rates = [(key.name, metric.value) for key, metric in merged.metrics.items() if key.mode == CHAINED]
+        rates = [
+            ("top-1 agreement" if metric.is_top1_limit else f"{key.kind} agreement", metric.value)
+            for key, metric in merged.metrics.items()
+            if key.mode == CHAINED and metric.value is not None
+        ]
         lowest = dict(sorted(rates, reverse=True))
-        figures += [f"{name} {value:.3g}" for name, value in lowest.items()]
+        figures += [f"{name} {value:.4g}" for name, value in lowest.items()]
         return ", ".join(figures) or ("not comparable" if violated else "within its limits")
 
     def _merged(self) -> Evaluation:
@@ -164,19 +186,18 @@ class PlanEvaluator:
         self,
         typed: TypedGraph,
         profile: Profile,
-        tolerances: Tolerances | None,
+        goal: Goal,
         samples: list[Values],
         edge_cases: Container[int] = (),
     ) -> None:
-        """Without `tolerances`, each plan is held to the preset of its parts on their devices.
-
-        The samples whose numbers are in `edge_cases` get the looser limits that `verify` gives those.
-        """
+        """The samples whose numbers are in `edge_cases` get the looser limits that `verify` gives those."""
         self.edge_cases = edge_cases
         self.samples, self.cpu = samples, Runtime.for_comparing(typed.source, typed.choice)
         self._source, self._fixed = without_inner_shapes(typed.source.model), typed.fixed
         self._compilers = profile.compilers
-        self._tolerances = tolerances
+        self._tolerances, self.min_agreement = goal.tolerances, goal.min_agreement
+        self._whole = Reference(self._source, self.cpu, [], compares_boundaries=False)
+        self.tasks = self._read_tasks(goal.tasks)
         self._device_results: dict[bytes, Values] = {}
         self._outputs_reference: Reference | None = None
 
@@ -188,14 +209,24 @@ class PlanEvaluator:
             lambda part: compilers[part.device].precision,
         )
 
+    def _read_tasks(self, requests: Sequence[TaskRequest]) -> tuple[ModelTask, ...]:
+        """Work out the tasks' layouts from the first sample, as `verify` does."""
+        if not requests:
+            return ()
+        loop = default_loop(self._source)
+        reference = replace(self._whole, state=set(loop.carried if loop else ()))
+        return read_tasks(requests, reference.example(reference.run(0, self.samples[0] | dict(self._fixed))))
+
     @property
     def has_own_limits(self) -> bool:
         """Whether the limits are the user's."""
-        return self._tolerances is not None
+        return self._tolerances is not None or self.min_agreement is not None
 
     def _tolerances_for(self, parts: Sequence[Part]) -> Tolerances:
-        if self._tolerances:
-            return self._tolerances
+        limits = self._tolerances or self._preset_tolerances(parts)
+        return replace(limits, tasks=self.tasks, min_agreement=self.min_agreement)
+
+    def _preset_tolerances(self, parts: Sequence[Part]) -> Tolerances:
         preset = read_tolerances(ToleranceOptions(config=self.preset(parts)))
         if (preset.general.min_sqnr or math.inf) >= POOR_INT8_DB:
             return preset
@@ -205,9 +236,10 @@ class PlanEvaluator:
 
     @cached_property
     def _own_rounding_db(self) -> float:
-        reference = Reference(self._source, self.cpu, [], compares_boundaries=False)
         feeds = (sample | dict(self._fixed) for sample in self.samples)
-        return reference.own_rounding_db(starmap(reference.run, enumerate(feeds)))
+        rounding_db = self._whole.own_rounding_db(starmap(self._whole.run, enumerate(feeds)))
+        self._whole.release()
+        return rounding_db
 
     def limits_of(self, parts: Sequence[Part], boundaries: Container[str]) -> dict[str, Limits]:
         """Return the limits of the outputs and these boundaries, which may depend on the part and device."""

@@ -18,14 +18,14 @@ from onnx import TensorProto
 from onnx_seam.backends.runner import Monitor, Runner
 from onnx_seam.chain.subgraphs import ActivationCache, SubgraphRunner
 from onnx_seam.compare.comparator import TensorComparator
-from onnx_seam.compare.metrics import MAX_ERROR_RATIO, error_ratio
+from onnx_seam.compare.metrics import MAX_ERROR_RATIO, agreement_ratio, error_ratio
 from onnx_seam.compare.numerics import is_identical
 from onnx_seam.compare.thresholds import FUSION_ERROR_FACTOR
 from onnx_seam.compare.tolerances import Limits
 from onnx_seam.graph.index import Graph
 from onnx_seam.graph.tensors import Value, Values
 from onnx_seam.sensitivity.delta_debug import MAX_MINIMIZED, delta_debug
-from onnx_seam.sensitivity.effects import effect_on
+from onnx_seam.sensitivity.effects import OutputScorer
 from onnx_seam.shapes.typed_graph import TypedGraph
 from onnx_seam.util.errors import LoadError, RunError
 from onnx_seam.util.messages import quoted
@@ -74,6 +74,9 @@ class DeviceSensitivity:
             SubgraphRunner(typed.graph, self._backend, typed.choice, typed.choice), self._feeds, number
         )
         self._comparator = TensorComparator(typed.graph, self._activations.__getitem__)
+        self._min_agreement = evaluator.min_agreement
+        tasks = () if self._min_agreement is None else evaluator.tasks
+        self._scorer = OutputScorer(self._activations, self._feeds, tasks)
         self._device_subgraphs = {
             device: DeviceSubgraphs(support, device) for device in support.profile.compilers
         }
@@ -106,8 +109,14 @@ class DeviceSensitivity:
             limits, is_output = self._limits[name], name in self.graph.outputs
             return error_ratio(self._comparator.measure(name, got, ref, limits, is_output=is_output))
 
-        ratios = effect_on(self._activations, changed, self._limits, ratio)
-        return MAX_ERROR_RATIO if ratios is None else max(ratios.values(), default=0)
+        if (effects := self._scorer.effects(changed, self._limits, ratio)) is None:
+            return MAX_ERROR_RATIO
+        ratios, scores = effects
+        on_tasks = (
+            agreement_ratio(task.agreement(score.counts), score.db, self._min_agreement or 0)
+            for task, score in zip(self._scorer.tasks, scores, strict=True)
+        )
+        return max([*ratios.values(), *on_tasks], default=0)
 
     def overflow_risks(self, nodes: Iterable[int]) -> dict[int, Rejection]:
         """Return the nodes whose values exceed float16 or int32, as one run on the CPU shows."""

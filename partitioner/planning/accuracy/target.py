@@ -8,14 +8,13 @@ from dataclasses import replace
 from onnx_seam.backends.registry import create_backend
 from onnx_seam.chain.parts import Part
 from onnx_seam.compare.thresholds import IDLE_OUTPUT_BELOW, NOTABLE_MOVED_SHARE
-from onnx_seam.compare.tolerances import Tolerances
 from onnx_seam.data.dimensions import VARIANTS
 from onnx_seam.data.loader import DataLoader, default_samples
 from onnx_seam.graph.tensors import Values
 from onnx_seam.shapes.typed_graph import TypedGraph
 from onnx_seam.util.errors import SeamError
-from onnx_seam.util.messages import Diagnostics, Kind, counted
-from partitioner.planning.accuracy.evaluator import PlanEvaluator
+from onnx_seam.util.messages import Diagnostics, Kind, counted, quoted
+from partitioner.planning.accuracy.evaluator import Goal, PlanEvaluator
 from partitioner.planning.accuracy.search import AccuracySearch, SearchResult
 from partitioner.planning.devices.support import OperatorSupport
 from partitioner.planning.plan import Plan
@@ -26,6 +25,7 @@ MAX_SAMPLES = 64
 class AccuracyNote(Kind):
     """How a plan came to meet the limit."""
 
+    TASK = "For {kind}, {listed} is read as {reading}."
     PRESET = "No limit was given, so the preset {preset} applies."
     DEFAULTS = "No limit was given, so the default tolerances apply."
     NOTHING_MOVED = "Accuracy: {after} on the worst of {samples}. That meets the limit, so nothing was moved."
@@ -49,9 +49,10 @@ class AccuracyTarget:
     `meet` comes first. The rest describes the parts that it, or a later `holds_for`, accepted.
     """
 
-    def __init__(self, source: TypedGraph, tolerances: Tolerances | None, given: DataLoader | None) -> None:
+    def __init__(self, source: TypedGraph, goal: Goal | None, given: DataLoader | None) -> None:
         """`source` is the graph before any pass, from which `verify` too generates its samples."""
-        self._source, self._tolerances, self._given = source, tolerances, given
+        self._source, self._goal, self._given = source, goal or Goal(), given
+        self._tolerances = tolerances = self._goal.tolerances
         if tolerances:  # a typo need not wait for the search, though only that decides the parts' names
             rules = tuple(replace(rule, patterns=(rule.patterns[0], "*", "*")) for rule in tolerances.rules)
             tensors = [*source.graph.outputs, *source.graph.producer]
@@ -62,10 +63,11 @@ class AccuracyTarget:
         self._profile = support.profile
         samples = self._samples()
         edge_cases = () if self._given else range(VARIANTS, len(samples))
-        self._evaluator = PlanEvaluator(typed, support.profile, self._tolerances, samples, edge_cases)
+        self._evaluator = PlanEvaluator(typed, support.profile, self._goal, samples, edge_cases)
         search = AccuracySearch(typed, support, replan, self._evaluator, has_real_inputs=bool(self._given))
         self._result: SearchResult = search.run()
         self._require_rules_to_match()
+        self._require_evidence()
         return self._result.plan
 
     def _samples(self) -> list[Values]:
@@ -75,6 +77,16 @@ class AccuracyTarget:
         return default_samples(
             source.graph, create_backend(source.choice), source.input_types, IDLE_OUTPUT_BELOW
         )
+
+    def _require_evidence(self) -> None:
+        """Refuse a plan that meets its task only because the samples gave the source nothing to do."""
+        for metric in (each for each in self._result.after.agreements if each.limit is not None):
+            if cause := metric.lack_of_evidence(has_real_inputs=bool(self._given)):
+                raise SeamError(
+                    f"on these inputs the source {cause}, "
+                    f"so nothing shows that a plan keeps its {metric.task.kind}",
+                    "Give inputs that it responds to, with --inputs.",
+                )
 
     def _require_rules_to_match(self) -> None:
         """Refuse a rule that matches nothing in the final parts, as `verify` would."""
@@ -105,7 +117,17 @@ class AccuracyTarget:
         """Note the limit if it was not the user's, the accuracy that was reached, and what was moved."""
         result, noun = self._result, "sample" if self._given else "generated sample"
         samples = counted(len(self._evaluator.samples), noun)
-        if self._tolerances is None:
+        judged = {name for task in self._evaluator.tasks for name in task.outputs}
+        is_all_on_task = self._goal.min_agreement is not None and judged.issuperset(
+            self._source.graph.outputs
+        )
+        diagnostics.note(
+            *(
+                AccuracyNote.TASK(kind=task.kind, listed=quoted(task.outputs), reading=task.reading)
+                for task in self._evaluator.tasks
+            )
+        )
+        if self._tolerances is None and not is_all_on_task:
             preset = self._evaluator.preset(result.parts)
             diagnostics.note(AccuracyNote.PRESET(preset=preset) if preset else AccuracyNote.DEFAULTS())
         if not result.moves.made:
@@ -126,7 +148,7 @@ class AccuracyTarget:
     def add_warnings(self, diagnostics: Diagnostics) -> None:
         """Warn of what the check could not show."""
         result, profile = self._result, self._profile
-        if self._given is None and (self._tolerances or result.moves.made):
+        if self._given is None and (self._evaluator.has_own_limits or result.moves.made):
             diagnostics.warn(AccuracyWarning.GENERATED_INPUTS())
         elif result.moves.made and not result.unused:
             diagnostics.warn(AccuracyWarning.NONE_HELD_OUT())

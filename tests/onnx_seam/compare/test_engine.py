@@ -24,7 +24,7 @@ from partitioner import partition
 from partitioner.passes import selection
 from partitioner.passes.builder import Rule
 from partitioner.passes.optimize.optimizer import OptimizerProcess
-from partitioner.planning.accuracy.evaluator import PlanEvaluator
+from partitioner.planning.accuracy.evaluator import Goal, PlanEvaluator
 from partitioner.planning.devices.profile import Profile
 from tests.support.judge import run_plain
 from tests.support.models import build, normal, save
@@ -72,7 +72,9 @@ def answers(head, mix, scales, errors):
         (rewrite,) = partition(source, ops=ops, rewrite=True, inputs=NOISE, dry_run=True).rewrites
 
     typed = TypedGraph.of(Graph(load_model(source)), SizeOptions(), default_choice())
-    accuracy = PlanEvaluator(typed, Profile(), DEFAULTS, SAMPLES).confirm([load_part("p", "cpu", changed)])
+    accuracy = PlanEvaluator(typed, Profile(), Goal(DEFAULTS), SAMPLES).confirm(
+        [load_part("p", "cpu", changed)]
+    )
     return {
         "verify": verify(source, changed, inputs=SAMPLES).passed,
         "optimize": part.optimization.applied,

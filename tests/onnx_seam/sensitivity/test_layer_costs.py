@@ -8,7 +8,7 @@ from onnx_seam.chain.loader import load_part
 from onnx_seam.compare.runs import Candidate, Reference, Runtime
 from onnx_seam.graph.index import Graph
 from onnx_seam.graph.storage.reader import load_model
-from onnx_seam.sensitivity.layer_costs import errors_with_layers_restored, least_db, measure_layers
+from onnx_seam.sensitivity.layer_costs import errors_with_layers_restored, measure_layers
 from onnx_seam.sensitivity.layer_runner import LayeredChain, plan_layers
 from tests.support.models import build, normal, save
 
@@ -31,12 +31,12 @@ def test_each_layer_has_its_own_error_its_effect_and_the_error_so_far():
     plan = plan_layers(chain, sample)
     assert plan.pairs == {"part.onnx": {"inner": "a", "y": "y"}}
     first, second = measure_layers(chain, plan, [sample], range(2))
-    assert [first.own_error.db, least_db(first.effects), first.accumulated_error.db] == [decibels(1.1)] * 3
-    assert [second.own_error.db, least_db(second.effects)] == [decibels(1.01)] * 2
+    assert [first.own_error.db, first.effects.db, first.accumulated_error.db] == [decibels(1.1)] * 3
+    assert [second.own_error.db, second.effects.db] == [decibels(1.01)] * 2
     assert second.accumulated_error.db == decibels(1.1 * 1.01)
 
 
 def test_restoring_a_layer_leaves_the_error_of_the_others():
     chain, sample = chain_with_gains(1.1, 1.01)
     errors = errors_with_layers_restored(chain, plan_layers(chain, sample), sample, ["a", "y"], [0, 1, 2])
-    assert list(map(least_db, errors)) == [decibels(1.1 * 1.01), decibels(1.01), np.inf]
+    assert [each.db for each in errors] == [decibels(1.1 * 1.01), decibels(1.01), np.inf]

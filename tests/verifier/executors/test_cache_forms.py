@@ -1,5 +1,6 @@
 """Decoders in the forms that NPUs use: looped, against their form without a cache, and on a board."""
 
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +10,7 @@ import pytest
 from partitioner import SeamError, partition
 from tests.support import cache_forms
 from tests.support.cache_forms import FORMS, WIDTH, fused, growing, sliding, uncached
-from tests.support.decoders import watch_feeds
+from tests.support.decoders import fused_decoder, watch_feeds, with_hub_names
 from tests.support.judge import run_plain
 from tests.support.messages import facts, kinds
 from tests.support.models import build, normal, save
@@ -85,6 +86,55 @@ def test_positions_that_start_again_at_each_step_are_blamed_on_their_table():
     assert (blame.tensor, blame.op, blame.step) == ("p", "Gather", 1)
 
 
+MASKS = {  # each input's type, and how the scores to add are made of it
+    "1 attends": ("float", "off = Sub(unit, m)  added = Mul(off, low)"),
+    "1 hides": ("int64", "on = Cast<to=1>(m)  added = Mul(on, low)"),
+    "added": ("float", "added = Identity(m)"),
+    "quantized": ("uint16", "added = DequantizeLinear(m, step, top)"),
+}
+
+
+@pytest.mark.parametrize("convention", MASKS)
+def test_a_mask_gets_the_values_that_attention_takes_for_it(convention):
+    model = cache_forms.with_added_mask(*MASKS[convention], unit=1.0, step=100 / 65535, top=np.uint16(65535))
+    assert verify(uncached(), model, steps=6, inputs=FIRST_TOKEN, min_sqnr=80).passed
+
+
+def test_a_cache_that_a_where_writes_is_a_buffer():
+    assert verify(cache_forms.blended(), uncached(), steps=6).passed
+
+
+@pytest.mark.parametrize("bound", [22, 40])
+def test_a_new_limit_on_the_positions_fails_with_no_flag(bound):
+    """The last sample has a full cache of 32, and a probe goes further."""
+    wrong = sliding()
+    wrong.graph.node[1].CopyFrom(build("at = Min(a, most)").graph.node[0])
+    wrong.graph.initializer.extend(build("y = Neg(x)", most=bound).graph.initializer)
+    result = verify(sliding(), wrong)
+    assert (result.verdict, result.blame.tensor) == ("fail", "at")
+    assert any(row.metrics.status == "fail" for row in result.rows) == (bound < 32)
+
+
+def test_a_write_position_for_each_of_a_fixed_batch_is_no_sequence():
+    body = """k = Unsqueeze(x, axis)  t = TensorScatter(s, k, a)  later = Unsqueeze(a, axis)
+        p = Gather(places, later)  both = Add(x, p)  q = Unsqueeze(both, axis)  y = Attention(q, t, t)"""
+    io = "(float[2,1,8] x, int64[2] a, float[2,1,9,8] s) => (float[2,1,1,8] y, float[2,1,9,8] t)"
+    model = build(body, io, axis=[1], places=(9, 8), opset=24, ir=10)
+    assert verify(model, model).verdict == verify(model, model, steps=9).verdict == "exact"
+
+
+def test_samples_suit_a_fused_attention_that_only_the_parts_have():
+    fused_part, source = fused_decoder(), fused_decoder()
+    attention = next(node for node in source.graph.node if node.op_type == "GroupQueryAttention")
+    source.graph.node.remove(attention)
+    plain = """present_key = Identity(past_key)
+        present_value = Identity(past_value)  mixed = Slice(packed, zero, width, last)"""
+    extra = with_hub_names(build(plain, zero=[0], width=[32], last=[2]))
+    source.graph.node.extend(extra.graph.node)
+    source.graph.initializer.extend(extra.graph.initializer)
+    assert verify(source, fused_part).problems == []
+
+
 def test_what_needs_the_sources_own_tensors_is_refused_for_two_forms():
     with pytest.raises(SeamError, match="--layers needs the source's tensors"):
         verify(uncached(), growing(), layers=True)
@@ -157,8 +207,9 @@ def test_a_board_records_each_step(form):
     Path("board/sample_1_step_3/part_1/outputs.npz").unlink()
     result = verify("model.onnx", "parts", steps=12, recorded="board")
     assert facts(result.advice, Inconclusive.NOT_RECORDED)["folders"] == ["sample_1_step_3"]
-    with pytest.raises(SeamError, match="no folder sample_0_step_15"):
-        verify("model.onnx", "parts", steps=16, recorded="board")
+    shutil.rmtree("board/sample_0_step_14")
+    with pytest.raises(SeamError, match="no folder sample_0_step_14"):
+        verify("model.onnx", "parts", recorded="board")
 
 
 def merged(gain=1.0):

@@ -1,0 +1,1 @@
+"""Judge outputs by what they are for: classes, detections, masks, embeddings or text."""
