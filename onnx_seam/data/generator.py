@@ -125,6 +125,8 @@ class InputGenerator:
         self._specs = {name: spec_for_value(name, every[name], self._values.get(name)) for name in chosen}
         self._positions = {name: position for position, name in enumerate(self._specs)}
         self._roles = dict.fromkeys(self._specs, InputRole()) | find_roles(graph)
+        for role in (role for role in self._roles.values() if role.kind == "mask"):
+            role.gives_cache_length |= is_for_fused_attention
         declared = {name: (graph.inputs | graph.defaults)[name] for name in self._specs}
         self._dimensions = Dimensions(declared, self._specs, self._roles, later_tokens)
         self._weight_sizes = weight_sizes(graph)

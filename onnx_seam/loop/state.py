@@ -177,7 +177,8 @@ def _no_pair_error(source: Graph) -> SeamError:
         return SeamError(
             cause,
             f"No output ({quoted(source.outputs)}) has the type of an input ({quoted(source.inputs)}). "
-            "Export the model with its cache, or leave out --steps.",
+            "Export the model with its cache, or leave out --steps. If only the parts have one, and their "
+            "tokens have another name, add --rename.",
         )
     candidates.sort(key=lambda pair: -sum(map(looks_like_state, pair)))
     lines = [f"  {command_line('--carry', f'{output}={name}')}" for output, name in candidates[:_MAX_LISTED]]
