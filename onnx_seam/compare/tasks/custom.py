@@ -33,7 +33,7 @@ class CustomTask(ModelTask):
 
     @property
     def reading(self) -> str:
-        return "as they are"
+        return "arrays, for the function to judge"
 
     def can_compare(self, ref: Array, got: Array) -> bool:
         """Only a size that the data decides can differ, and the function will know of that."""
