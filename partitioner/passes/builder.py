@@ -288,24 +288,22 @@ class GraphBuilder:
     def transpose(self, x: Value, order: Sequence[int]) -> Value:
         return x if list(order) == sorted(order) else self.add("Transpose", x, perm=list(order))
 
-    def reshape(self, x: Value, old: Shape, new: Shape) -> Value:
-        """Reshape `x` from its shape `old` to `new`, unless the two are surely equal."""
-        return x if old == new and None not in old else self.add("Reshape", x, self.reshape_target(old, new))
+    def reshape(self, x: Value, old: Shape, new: Shape, *, always: bool = False) -> Value:
+        """Reshape `x` from its shape `old` to `new`. Equal shapes get a node only with `always`.
 
-    def reshape_target(self, old: Shape, new: Shape) -> Value:
-        """Add the constant shape of a Reshape. A dynamic size is 0 if it stays in place; one may be -1."""
-        require(0 not in new)
-        sizes = [size if isinstance(size, int) else -1 for size in new]
-        for axis, (before, after) in enumerate(zip(old, new, strict=False)):
-            if before != after or before is None:
-                break
-            sizes[axis] = max(sizes[axis], 0)
-        require(sizes.count(-1) <= 1)
-        # Beside a size that is 0, such as a count of boxes, -1 has no answer. Only a batch is never empty.
-        batches = {spec.shape[0] for spec in self.context.typed.input_types.values() if spec.shape}
-        copied = {symbol for symbol, size in zip(new, sizes, strict=True) if size == 0}
-        require(-1 not in sizes or copied <= batches)
-        return self.constant(sizes)
+        Dynamic sizes that no constant shape can express go to the front, where a Reshape copies them.
+        """
+        if old == new and None not in old and not always:
+            return x
+        if (sizes := _reshape_target(old, new)) is not None:
+            return self.add("Reshape", x, self.constant(sizes))
+        require(None not in old and 0 not in new and _around_dynamic(old) == _around_dynamic(new))
+        before, after = (
+            sorted(range(len(shape)), key=[isinstance(size, int) for size in shape].__getitem__)
+            for shape in (old, new)
+        )
+        x = self.reshape(self.transpose(x, before), permuted(old, before), permuted(new, after))
+        return self.transpose(x, inverse(after))
 
     @contextmanager
     def auxiliary(self) -> Iterator[None]:
@@ -339,6 +337,37 @@ class GraphBuilder:
             auxiliary=self._auxiliary,
             is_exact=self.is_exact,
         )
+
+
+def _reshape_target(old: Shape, new: Shape) -> list[int] | None:
+    """Return the constant shape of a Reshape, if it has one. Dynamic sizes that stay in place are 0.
+
+    A lone one may be -1. Beside a size that may be 0, as any dynamic one may, -1 has no answer.
+    """
+    sizes = [size if isinstance(size, int) else -1 for size in new]
+    for axis, (before, after) in enumerate(zip(old, new, strict=False)):
+        if before != after or before is None:
+            break
+        sizes[axis] = max(sizes[axis], 0)
+    return None if 0 in new or (-1 in sizes and count_dynamic(new) > 1) else sizes
+
+
+def _around_dynamic(shape: Shape) -> list[int | str | None]:
+    """Return the dynamic sizes in order, with the product of the fixed ones before, between and after."""
+    found: list[int | str | None] = []
+    fixed = 1
+    for size in shape:
+        found, fixed = (found, fixed * size) if isinstance(size, int) else ([*found, fixed, size], 1)
+    return [*found, fixed]
+
+
+def permuted(shape: Shape, order: Iterable[int]) -> Shape:
+    return tuple(shape[axis] for axis in order)
+
+
+def inverse(order: Sequence[int]) -> list[int]:
+    """Return the permutation that undoes this one."""
+    return sorted(range(len(order)), key=order.__getitem__)
 
 
 def known_size(size: int | str | None) -> int:

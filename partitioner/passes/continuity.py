@@ -7,7 +7,7 @@ listed here are trusted to keep a small change small.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 from onnx import GraphProto, NodeProto, TensorProto
@@ -52,6 +52,17 @@ _SIGN_OF_FIRST = DATA_MOVEMENT - {"Concat"} | frozenset(
     "Cast Reciprocal ReduceMean ReduceSum ReduceMax AveragePool GlobalAveragePool MaxPool CumSum".split()
 )
 _SIGN_OF_ALL = ("Add", "Sum", "Mul", "Div", "Min", "Concat", "MatMul")
+# A last bit of an operand stays a last bit of the result, however near 0 that is. In sums, it may not.
+_NEVER_CANCELLING = DATA_MOVEMENT | frozenset(
+    "Cast Abs Neg Relu Mul Div Pow Sqrt Reciprocal Min Max Clip ReduceL1 ReduceL2 ReduceSumSquare".split()
+)
+_SUMS = ("Add", "Sum", "ReduceMean", "ReduceSum", "AveragePool", "GlobalAveragePool")
+_RMS_NORMS = ("RMSNormalization", "SimplifiedLayerNormalization")
+_NORMS = frozenset(
+    """LayerNormalization InstanceNormalization GroupNormalization GroupNorm SkipLayerNormalization
+    SkipSimplifiedLayerNormalization""".split()
+).union(_RMS_NORMS)
+_LEAST_DIVISOR = 5e-4  # a smaller one lifts float32's last bit of 1 well over the default tolerance
 _MAX_WEIGHTS_READ, _MIN_FRACTIONS = 4096, 32
 _ROUND_FRACTIONS = 256  # multiples of 1/256 give exact sums, as a fixed filter's may
 _MAX_DEPTH = 12  # of the search for a tensor's sign
@@ -105,22 +116,67 @@ class _Scope:
         jumps = {} if later is None else dict.fromkeys(node.input, later)
         captured = (name for name in protos.reads(node) if name not in node.input)
         unknown = (name for at, name in enumerate(node.input) if not self._is_continuous(node, at))
-        return jumps | dict.fromkeys((*captured, *unknown), node)
+        return jumps | dict.fromkeys((*captured, *unknown, *self._magnified(node)), node)
+
+    def _magnified(self, node: NodeProto) -> list[str]:
+        """Return the sums whose last bit a node magnifies, as only a tiny epsilon keeps its divisor off 0.
+
+        Terms cancel to exactly 0, or to a constant row, only until trained weights have been mixed in.
+        """
+        if node.op_type in _NORMS:
+            is_steep = protos.attribute(node, "epsilon", 1e-5) < _LEAST_DIVISOR**2
+            operands = node.input[: 2 if node.op_type.startswith("Skip") else 1] if is_steep else []
+        elif protos.is_op(node, "Div", "Reciprocal", "Log"):
+            divisor = node.input[-1]
+            operands = [] if self._is_positive(divisor, _LEAST_DIVISOR) else [divisor]
+        elif protos.is_op(node, "Pow") and self._holds(node.input[1], lambda power: power < 0):
+            is_root = self._holds(node.input[1], lambda power: power >= -0.5)
+            least = _LEAST_DIVISOR**2 if is_root else _LEAST_DIVISOR
+            operands = [] if self._is_positive(node.input[0], least) else node.input[:1]
+        else:
+            return []
+        if any(map(self._follows_trained_weight, operands)):
+            return []
+        is_centered = node.op_type in _NORMS and node.op_type not in _RMS_NORMS
+        return list(operands) if is_centered else list(self._cancelling_sums(operands))
+
+    def _upstream(self, names: Iterable[str], passes: Callable[[NodeProto], bool]) -> Iterator[str]:
+        """Yield the tensors, and those that they are made from through nodes that pass, the nearest first."""
+        pending, seen = list(names), set[str]()
+        for name in pending:
+            if name not in seen:
+                seen.add(name)
+                yield name
+                if isinstance(node := self._definitions.get(name), NodeProto) and passes(node):
+                    pending += node.input
+
+    def _cancelling_sums(self, names: Iterable[str]) -> Iterator[str]:
+        """Yield the nearest tensors behind these whose error may be large beside their own size."""
+
+        def is_safe(node: NodeProto) -> bool:
+            is_sum = protos.is_op(node, *_SUMS) and self._keeps_sign(node.output[0])
+            return is_sum or protos.is_op(node, *_NEVER_CANCELLING)
+
+        for name in self._upstream(names, is_safe):
+            if not isinstance(node := self._definitions.get(name), NodeProto) or not is_safe(node):
+                yield name
+
+    def _follows_trained_weight(self, name: str) -> bool:
+        """Tell whether a tensor's values come from a trained product, bias or table."""
+        for each in self._upstream([name], lambda node: not protos.is_op(node, *SHAPE_OPS)):
+            if isinstance(node := self._definitions.get(each), NodeProto):
+                terms = node.input if protos.is_op(node, "Add", "Gather") else ()
+                if self._has_trained_weight(node) or any(self._holds(term, _is_arbitrary) for term in terms):
+                    return True
+        return False
 
     def _has_trained_weight(self, node: NodeProto) -> bool:
         """Tell whether a node sums many products with arbitrary fractions.
 
         No value but 0 comes out of that exact, and each kernel gives it other last bits.
         """
-        if not protos.is_op(node, "MatMul", "Gemm", "Conv", "ConvTranspose"):
-            return False
-
-        def is_arbitrary(weight: Array) -> Array:
-            values = weight.ravel()[:_MAX_WEIGHTS_READ].astype(np.float64)
-            fractions = np.count_nonzero(np.unique(values) * _ROUND_FRACTIONS % 1)
-            return np.asarray(fractions >= _MIN_FRACTIONS and np.count_nonzero(values) > values.size / 2)
-
-        return self._holds(node.input[1], is_arbitrary)
+        is_product = protos.is_op(node, "MatMul", "Gemm", "Conv", "ConvTranspose")
+        return is_product and self._holds(node.input[1], _is_arbitrary)
 
     def _in_body(self, node: NodeProto, body: GraphProto, found: Jumps) -> Jumps:
         """Return the outer tensors whose last bit matters to a body, in this iteration or a later one."""
@@ -173,21 +229,23 @@ class _Scope:
                 return is_whole or (self._keeps_sign if is_root else self._is_positive)(node.input[0])
         return position == 0 and node.op_type in _CONTINUOUS_IN_DATA
 
-    def _is_positive(self, name: str, depth: int = _MAX_DEPTH) -> bool:
-        """Tell whether a tensor is kept off 0, and above it."""
+    def _is_positive(self, name: str, least: float = 0, depth: int = _MAX_DEPTH) -> bool:
+        """Tell whether a tensor is kept above 0, by no epsilon that is `least` or less."""
         node = self._definitions.get(name)
-        if self._holds(name, lambda values: values > 0):
+        if self._holds(name, lambda values: values > least):
             return True
         if not isinstance(node, NodeProto) or protos.domain_of(node) or not depth:
             return False
-        are_positive = (self._is_positive(each, depth - 1) for each in node.input)
+        is_root = node.op_type == "Pow" and self._holds(node.input[1], lambda power: abs(power) == 0.5)
+        least = least**2 if is_root or node.op_type == "Sqrt" else least
+        are_positive = (self._is_positive(each, least, depth - 1) for each in node.input)
         match node.op_type:
             case "Add" | "Sum":
                 return all(map(self._keeps_sign, node.input)) and any(are_positive)
             case "Max":
                 return any(are_positive)
             case "Clip":
-                return protos.attribute(node, "min", 0) > 0 or any(itertools.islice(are_positive, 2))
+                return protos.attribute(node, "min", 0) > least or any(itertools.islice(are_positive, 2))
             case "Mul" | "Div" | "Min" | "Concat":
                 return all(are_positive)
         if node.op_type in _SIGN_OF_FIRST or node.op_type in ("Sqrt", "Pow"):
@@ -227,6 +285,14 @@ class _Scope:
         if tensor is None or tensor.data_type == TensorProto.STRING:
             return False
         return bool(np.all(condition(self._graph.model.array(tensor))))
+
+
+def _is_arbitrary(weight: Array) -> Array:
+    """Tell whether a weight is dense, and holds many fractions that are not round."""
+    values = weight.flat[:_MAX_WEIGHTS_READ].astype(np.float64)
+    with np.errstate(invalid="ignore"):
+        fractions = np.count_nonzero(np.unique(values) * _ROUND_FRACTIONS % 1)
+    return np.asarray(fractions >= _MIN_FRACTIONS and np.count_nonzero(values) > values.size / 2)
 
 
 def _is_mild(jump: NodeProto) -> bool:

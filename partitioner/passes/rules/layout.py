@@ -39,9 +39,7 @@ def as_reshape(builder: GraphBuilder, node: Node) -> Replacements:
     if node.op_type in _MAYBE_COPIES:  # of a model's output, whose name must stay
         _require_copy(builder, node)
     x, result = node.inputs[0], node.outputs[0]
-    return {
-        result: builder.add("Reshape", x, builder.reshape_target(builder.shape(x), builder.shape(result)))
-    }
+    return {result: builder.reshape(x, builder.shape(x), builder.shape(result), always=True)}
 
 
 def constant_reshape(builder: GraphBuilder, node: Node) -> Replacements:

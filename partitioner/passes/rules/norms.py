@@ -19,6 +19,7 @@ from partitioner.passes.builder import (
     Rule,
     Value,
     attribute,
+    inverse,
     is_op,
     known_size,
     operand,
@@ -113,8 +114,8 @@ def _furthest_result(
 
     Take in the Mul and the Add that follow, as long as nothing else reads what lies between.
     """
-    x, inverse = mean.x, frozenset([(variance, -0.5)])
-    scaled, centering = times(term(x), inverse), times(term(mean), inverse)
+    x, root = mean.x, frozenset([(variance, -0.5)])
+    scaled, centering = times(term(x), root), times(term(mean), root)
     wanted = {scaled, centering} if is_centered else {scaled}
     best: tuple[Value, Array, Array | None] | None = None
     for value, found in expansions(builder, downstream(variance), [x], variance):
@@ -149,7 +150,7 @@ def _with_axes_last(builder: GraphBuilder, norm: _Norm, normalize: Callable[[Val
     others = [axis for axis in range(len(builder.shape(norm.x))) if axis not in norm.axes]
     order = [*others, *norm.axes]
     result = normalize(builder.transpose(norm.x, order))
-    return {norm.result: builder.transpose(result, [order.index(axis) for axis in sorted(order)])}
+    return {norm.result: builder.transpose(result, inverse(order))}
 
 
 def fuse_norm(builder: GraphBuilder, node: Node, *, is_centered: bool) -> Replacements:

@@ -11,8 +11,8 @@ from tests.support.rewriting import forms
         ("y = Flatten(x)", "2,3,4", "2,12"),
         ("y = Flatten(x)", "n,3,4", "n,12"),
         ("y = Flatten<axis=2>(x)", "n,m,4", "k,4"),
-        ("y = Squeeze(x, one)", "n,1,m", "n,m"),
-        ("y = Unsqueeze(x, one)", "n,m", "n,1,m"),
+        ("y = Squeeze(x, one)", "n,1,4", "n,4"),
+        ("y = Unsqueeze(x, one)", "3,m", "3,1,m"),
         ("y = Identity(x)", "n,m", "n,m"),
     ],
 )
@@ -21,15 +21,20 @@ def test_a_change_of_shape_becomes_a_reshape(body, before, after):
     assert forms("as_reshape", model, tolerance=0) == ["Reshape"]
 
 
-def test_two_open_sizes_that_move_have_no_constant_target():
-    model = build("y = Unsqueeze(x, zero)", "(float[n,m] x) => (float[1,n,m] y)", zero=[0])
-    assert forms("as_reshape", model) == []
-
-
-def test_a_size_that_may_be_empty_is_not_copied_beside_one_that_is_worked_out():
-    io = "(float[1,past,m] x) => (float[1,past,1,m] y)"
-    empty = {"x": np.zeros((1, 0, 3), np.float32)}
-    assert forms("as_reshape", build("y = Unsqueeze(x, two)", io, two=[2]), empty) == []
+@pytest.mark.parametrize(
+    ("body", "shape", "found"),
+    [
+        ("y = Unsqueeze(x, zero)", "n,m", ["Reshape Transpose"]),
+        ("y = Squeeze(x, one)", "n,1,m", ["Transpose Reshape"]),
+        ("y = Unsqueeze(x, one)", "2,n,m", ["Transpose Reshape Transpose"]),
+        ("y = Flatten(x)", "n,3,m", []),
+    ],
+)
+@pytest.mark.parametrize("empty", ["n", "m"])
+def test_two_open_sizes_are_copied_since_either_may_be_empty(body, shape, found, empty):
+    sizes = [0 if size == empty else int(size) if size.isdigit() else 3 for size in shape.split(",")]
+    model = build(body, f"(float[{shape}] x) => (float[] y)", zero=[0], one=[1])
+    assert forms("as_reshape", model, {"x": np.zeros(sizes, np.float32)}) == found
 
 
 @pytest.mark.parametrize(("order", "found"), [([0, 1], ["Reshape"]), ([1, 0], [])])

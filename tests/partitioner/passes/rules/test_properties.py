@@ -129,9 +129,11 @@ CASES = {  # for each rule: nodes, the shapes of x, and any opset but 17
         *((f"y = Flatten<axis={axis}>(x)", ROWS) for axis in (0, 1, -1)),
         ("y = Unsqueeze(x, last)", ROWS),
         ("y = Unsqueeze(x, front)", ROWS),
+        ("y = Flatten(x)", IMAGES),
     ],
     "constant_reshape": [("s = Shape<end=-1>(x)  c = Concat<axis=0>(s, rest)  y = Reshape(x, c)", ROWS)],
-    "gather_as_slice": [(f"y = Gather<axis=-1>(x, {picks})", ROWS) for picks in ("picks", "second", "last")],
+    "gather_as_slice": [(f"y = Gather<axis=-1>(x, {picks})", ROWS) for picks in ("picks", "second", "last")]
+    + [("y = Gather<axis=1>(x, second)", ROWS[3:])],
 }
 
 
@@ -142,9 +144,10 @@ def model_of(body, shape, opset=17):
 
 
 def samples(shape, random):
-    """Yield inputs. `n` is also 0. The rules assume that a batch, a height and a width are not."""
-    for count in (0, 1, 4) if "n" in shape else (2,):
-        sizes = [count if size == "n" else int(size) if size.isdigit() else 2 for size in shape.split(",")]
+    """Yield inputs. `n` and `batch` are also 0. The rules assume that a height and a width are not."""
+    counts = [{"n": n} for n in (0, 1, 4)] if "n" in shape else [{}]
+    for count in counts + [{"batch": 0}] * ("batch" in shape):
+        sizes = [int(size) if size.isdigit() else count.get(size, 2) for size in shape.split(",")]
         multiples = random.integers(-8, 9, sizes)
         for x in (random.normal(size=sizes) * 3, multiples * 41, multiples / 2, 4096 + multiples / 64):
             yield {"x": x.astype(np.float32), "mask": random.normal(-1.5, 1, sizes).astype(np.float32)}
