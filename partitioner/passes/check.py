@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import logging
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -23,6 +23,7 @@ from onnx_seam.compare.runs import Candidate, Reference, Runtime, Sample, withou
 from onnx_seam.compare.thresholds import CHECK_PERTURBATION, MAX_NOISE_ON_ZEROS, NOISE_FLOOR_MARGIN
 from onnx_seam.compare.tolerances import DEFAULTS, Limits
 from onnx_seam.data.loader import DataLoader, draw_samples
+from onnx_seam.graph.ops import QUANTIZE
 from onnx_seam.graph.slicing import Slicer
 from onnx_seam.graph.storage.scratch import Scratch
 from onnx_seam.graph.tensors import Array, Value, Values, dtype_of, is_float
@@ -31,6 +32,7 @@ from onnx_seam.shapes.typed_graph import TypedGraph
 from onnx_seam.util.errors import RunError
 from onnx_seam.util.messages import Message, quoted
 from onnx_seam.util.progress import with_progress
+from partitioner.passes.continuity import is_round_trip
 from partitioner.passes.edits import AppliedEdits, Dropped, Edit, apply_edits
 
 logger = logging.getLogger(__name__)
@@ -44,26 +46,48 @@ class RewriteCheck:
     """Evaluates rewritten graphs against the one that they came from.
 
     The outputs can hide much, so it also compares as many rewritten tensors as fit in memory.
+
+    A last bit may move a quantiser by a step, which later layers spread far beyond float32's tolerance. So
+    the `quantizers` after a rule are compared by their inputs, and what follows them gets the source's steps.
+    With `also_unforced`, the usual samples must pass without that help too.
     """
 
-    def __init__(self, source: TypedGraph, steps: Sequence[AppliedEdits], given: DataLoader | None) -> None:
-        self._inner = list(_rewritten_tensors(source, steps))
+    def __init__(
+        self,
+        source: TypedGraph,
+        steps: Sequence[AppliedEdits],
+        given: DataLoader | None,
+        *,
+        also_unforced: bool = True,
+    ) -> None:
+        self.quantizers, self._also_unforced = quantizers_after_rules(source, steps), also_unforced
+        self._inner = [*_rewritten_tensors(source, steps), *self.quantizers.values()]
         runtime = Runtime.for_comparing(source.graph, source.choice)
-        reference = Reference(
-            without_inner_shapes(source.graph.model), runtime, [as_one_part(source, self._inner)]
-        )
+        whole = as_one_part(source, [*self._inner, *self.quantizers])
+        reference = Reference(without_inner_shapes(source.graph.model), runtime, [whole])
         runs = enumerate(draw_samples(reference.runner, source.input_types, given, with_edge_cases=True))
         usual = [reference.sample(number, 0, reference.feeds_of(run), run) for number, run in runs]
         self._reference = reference
-        self._samples = [(USUAL, sample) for sample in usual]
-        self._samples += edge_cases(reference, usual[0].feeds, partial(reference.run, 0))
+        self._usual = [(USUAL, sample) for sample in usual]
+        samples = [*self._usual, *edge_cases(reference, usual[0].feeds, partial(reference.run, 0))]
+        self._forced = [
+            (
+                kind,
+                replace(sample, feeds=sample.feeds | {name: sample.fetch(name) for name in self.quantizers}),
+            )
+            for kind, sample in samples
+        ]
         reference.release()  # the samples hold all that is compared
 
     def failure(self, typed: TypedGraph) -> Message | None:
         """Return why a rewritten graph does not compute the source, if it does not."""
-        inner = [name for name in self._inner if name in typed.graph.producer]
-        candidate = Candidate(self._reference, [as_one_part(typed, inner)])
-        return first_mismatch(self._reference, candidate, self._samples)
+        reference, inner = self._reference, [name for name in self._inner if name in typed.graph.producer]
+        forced = Candidate(reference, [as_one_part(typed, inner, given=self.quantizers)])
+        if (why := first_mismatch(reference, forced, self._forced)) or not (
+            self.quantizers and self._also_unforced
+        ):
+            return why
+        return first_mismatch(reference, Candidate(reference, [as_one_part(typed, inner)]), self._usual)
 
     def failing_rules(self, steps: Sequence[AppliedEdits], scratch: Scratch) -> dict[str, Message]:
         """Return the rules that change values: in the first step that goes wrong, add one rule at a time."""
@@ -84,14 +108,32 @@ class RewriteCheck:
         return found
 
 
-def as_one_part(typed: TypedGraph, inner: Iterable[str], *, with_shapes: bool = False) -> Part:
-    """Return a whole graph as a part that also gives out some inner tensors."""
+def quantizers_after_rules(source: TypedGraph, steps: Sequence[AppliedEdits]) -> dict[str, str]:
+    """Return the first quantisers that changed last bits reach, as the input of each by its output."""
+    graph, found = steps[-1].after.graph, {}
+    changed = (name for step in steps for edit in step.edits if not edit.is_exact for name in edit.outputs)
+    pending, seen = list(changed) if QUANTIZE in graph.op_types else [], set[int]()
+    for name in pending:
+        for index in sorted(set(graph.readers.get(name, ())) - seen):
+            seen.add(index)
+            node = graph.nodes[index]
+            if is_round_trip(graph, node) and {node.input[0], node.output[0]} <= source.graph.producer.keys():
+                found[node.output[0]] = node.input[0]
+            else:
+                pending += graph.writes[index]
+    return found
+
+
+def as_one_part(
+    typed: TypedGraph, inner: Iterable[str], *, given: Collection[str] = (), with_shapes: bool = False
+) -> Part:
+    """Return a whole graph as a part that also gives out some inner tensors, and is `given` others."""
     graph = typed.graph
     outputs = {name: typed.output_type(name) for name in (*graph.outputs, *inner)}
     outputs = outputs if with_shapes else {name: spec.without_shape() for name, spec in outputs.items()}
-    file, nodes = graph.model.name, graph.ancestors(outputs)
+    file, nodes = graph.model.name, graph.ancestors(outputs, given)
     return Part(
-        file, FALLBACK_DEVICE, Slicer(graph, typed.types).slice(file, nodes, list(graph.inputs), outputs)
+        file, FALLBACK_DEVICE, Slicer(graph, typed.types).slice(file, nodes, [*graph.inputs, *given], outputs)
     )
 
 

@@ -14,7 +14,8 @@ from onnx import GraphProto, NodeProto, TensorProto
 
 from onnx_seam.graph import protos
 from onnx_seam.graph.index import Graph
-from onnx_seam.graph.ops import DATA_MOVEMENT, SHAPE_OPS
+from onnx_seam.graph.ops import DATA_MOVEMENT, DEQUANTIZE, QUANTIZE, SHAPE_OPS
+from onnx_seam.graph.qdq import readers_of
 from onnx_seam.graph.tensors import HALF_TYPES, Array, TensorSpec
 
 Jumps = dict[str, NodeProto]  # for each tensor whose last bit matters, a node whose result may jump with it
@@ -74,6 +75,13 @@ def find_jumps(graph: Graph, types: Mapping[str, TensorSpec]) -> Jumps:
     nodes = [graph.nodes[index] for index in graph.live]
     dense = {name: weight for name, weight in weights.items() if isinstance(weight, TensorProto)}
     return _Scope(graph, nodes, dense, types).jumps({})
+
+
+def is_round_trip(graph: Graph, node: NodeProto) -> bool:
+    """Tell whether a node is a QuantizeLinear of the main graph, whose result is only dequantised."""
+    name = protos.first_output(node)
+    is_inner = node.op_type == QUANTIZE and graph.producer_node(name) is node and name not in graph.outputs
+    return is_inner and all(each.op_type == DEQUANTIZE for each in readers_of(graph, name))
 
 
 class _Scope:
@@ -212,6 +220,11 @@ class _Scope:
                 return protos.attribute(node, "to") in _WIDE_FLOATS
             case "CastLike":
                 return position == 1 or self._types.get(node.input[1], TensorSpec()).dtype in _WIDE_FLOATS
+            # A quantiser whose steps return to floats at once moves them by one, which is its own rounding.
+            case "QuantizeLinear":
+                return position == 0 and is_round_trip(self._graph, node)
+            case "DequantizeLinear":
+                return True
             case "MaxPool":
                 return not any(node.output[1:])
             case "GridSample":

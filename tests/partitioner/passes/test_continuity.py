@@ -65,6 +65,8 @@ def scan(nodes):
         "t0 = Abs(d)  " + "  ".join(f"t{n + 1} = Relu(t{n})" for n in range(50)) + "  y = Floor(t50)",
         "y = OneHot(d, depth, off_on)",
         "y = QuantizeLinear(d, two)",
+        "q = QuantizeLinear(d, two)  s = DequantizeLinear(q, two)  y = Floor(s)",
+        "q = QuantizeLinear(d, two)  y = Cast<to=1>(q)",
         "y = ArgMax(d)",
         "y = ThresholdedRelu(d)",
         "y = CastLike(d, twice)",
