@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import cache, cached_property
+from functools import cache, cached_property, partial, reduce
 from typing import Any, NamedTuple, TypeAlias
 
 import ml_dtypes
@@ -29,6 +29,7 @@ Replacements = Mapping[Value, Value]
 
 FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.DOUBLE)
 TO_THE_END = 2**63 - 1
+ANY_OP = "*"
 _AXES_AS_INPUT = {"ReduceSum": 13, "Unsqueeze": 13}  # the opset; for other reductions it is 18
 _MAX_CACHED_ELEMENTS = 4096
 _WINDOW_OPS = ("Conv", "ConvTranspose", "MaxPool", "AveragePool")
@@ -51,12 +52,27 @@ class Rule(NamedTuple):
     """A named rewrite. `replace` is tried at each node of `op_types`, and maps old values to new ones.
 
     Unless it `is_exact`, it is taken to change last bits, and is used only where those do not matter.
+    With `is_first_step`, it is also tried where a device takes its result only after a second rule.
     """
 
     name: str
-    op_types: tuple[str, ...]
+    op_types: tuple[str, ...]  # as `op_name` spells them, or ANY_OP
     replace: Callable[[GraphBuilder, Node], Replacements]
     is_exact: bool = False
+    is_first_step: bool = False
+
+    def is_tried_at(self, op: str) -> bool:
+        return op in self.op_types or ANY_OP in self.op_types
+
+
+def op_name(node: Node | NodeProto) -> str:
+    """Return a node's op, after its domain if that is not the standard one: `com.microsoft::Gelu`."""
+    return node.op_type if node.domain in ("", "ai.onnx") else f"{node.domain}::{node.op_type}"
+
+
+def contrib(*op_types: str) -> tuple[str, ...]:
+    """Return the names of some of onnxruntime's own ops."""
+    return tuple(f"com.microsoft::{op_type}" for op_type in op_types)
 
 
 def is_op(node: Node | None, *op_types: str) -> bool:
@@ -96,7 +112,9 @@ class RewriteContext:
         What bodies capture counts as an input. Weights in attributes stay where they are.
         """
         captured = [name for name in protos.reads(node) if name not in node.input]
-        plain = (a for a in node.attribute if a.type in (a.INT, a.INTS, a.FLOAT, a.FLOATS, a.STRING))
+        plain = (
+            a for a in node.attribute if a.type in (a.INT, a.INTS, a.FLOAT, a.FLOATS, a.STRING, a.STRINGS)
+        )
         return ir.Node(
             protos.domain_of(node),
             node.op_type,
@@ -113,12 +131,12 @@ class RewriteContext:
     def why_unsafe(self, edit: Edit) -> Message | None:
         """Say why the last bits that an edit changes may matter, if they may."""
         for name in () if edit.is_exact else edit.outputs:
-            if node := self._jumps.get(name):
+            if node := self.jumps.get(name):
                 return Dropped.MAY_JUMP(op=node.op_type)
         return None
 
     @cached_property
-    def _jumps(self) -> Jumps:
+    def jumps(self) -> Jumps:
         return find_jumps(self.typed.graph, self.typed.types)
 
     @cached_property
@@ -172,6 +190,7 @@ class GraphBuilder:
         self.weights: dict[str, Callable[[], StoredWeight]] = {}
         self._names: set[str] = set()
         self._auxiliary: frozenset[str] = frozenset()
+        self._models: dict[Value, Value] = {}  # for some new values, an old one of the same type
 
     # Reading the graph
 
@@ -187,7 +206,12 @@ class GraphBuilder:
         return dict(found.bindings)
 
     def spec(self, value: Value) -> TensorSpec:
-        return self.context.typed.types[value.name]
+        return self.context.typed.types[self._models.get(value, value).name]
+
+    def proto(self, node: Node) -> NodeProto:
+        """Return the node as the graph stores it, with all its attributes."""
+        graph = self.context.typed.graph
+        return graph.nodes[graph.producer[next(value.name for value in node.outputs if value.name)]]
 
     def shape(self, value: Value) -> Shape:
         shape = self.spec(value).shape
@@ -227,20 +251,35 @@ class GraphBuilder:
         value = operand(node, position)
         return attribute(node, name, default) if value is None else self.array(value).ravel().tolist()
 
+    def softmax_axis(self, node: Node) -> int:
+        """Return a Softmax's axis, counted from 0."""
+        return int(attribute(node, "axis", -1 if self.context.opset >= 13 else 1)) % len(
+            self.shape(node.outputs[0])
+        )
+
     def weights_last(self, node: Node) -> list[Value]:
         """Return the operands of a commutative op, with any weight last."""
         return sorted(node.inputs, key=lambda value: self.stored(value) is not None)
 
     def may_be_empty(self, value: Value, shape: Shape, axes: Iterable[int]) -> bool:
         """Tell whether a tensor of this shape may be empty along any of the axes, as a list of boxes may."""
-        is_image = value.name in self.context.images
+        is_image = self._models.get(value, value).name in self.context.images
         return not all(product(shape[axis : axis + 1]) or (is_image and axis) for axis in axes)
 
     def has_one_reader(self, value: Value) -> bool:
         """Tell whether exactly one node reads a value, and nothing else needs it."""
         return len(value.consumers()) == 1 and value.name not in self.context.kept
 
+    def is_needed(self, value: Value) -> bool:
+        """Tell whether a node reads a value, or it must be kept."""
+        return bool(value.uses()) or value.name in self.context.kept
+
     # Adding to it
+
+    def shaped_like(self, new: Value, old: Value) -> Value:
+        """Return a new value, and from now on answer questions on its shape as for an old one."""
+        self._models[new] = self._models.get(old, old)
+        return new
 
     def new_value(self, label: str) -> Value:
         """Return a value with an unused name."""
@@ -261,6 +300,14 @@ class GraphBuilder:
         """Add a copy of a node, with other inputs and perhaps some other attributes."""
         own = {name: attribute(node, name) for name in node.attributes}
         return self.add(node.op_type, *inputs, domain=node.domain or None, **own | attributes)
+
+    def add_copy(self, node: Node, copy: NodeProto) -> dict[Value, Value]:
+        """Add a changed copy of a node's proto under new names. Return its outputs by the node's."""
+        made = {value: self.new_value(node.op_type) for value in node.outputs if value.name}
+        copy.output[:] = [made[value].name if value.name else "" for value in node.outputs]
+        copy.name = protos.first_output(copy)
+        self.nodes.append(copy)
+        return made
 
     def weight(self, make: Callable[[], Any], dtype: int) -> Value:
         """Add a weight whose values are computed only if the edit is applied."""
@@ -284,6 +331,28 @@ class GraphBuilder:
             require(step == 1)
             return self.add("Slice", x, starts=[start], ends=[end], axes=[axis])
         return self.add("Slice", x, *(self.constant([item]) for item in (start, end, axis, step)))
+
+    def softmax(self, x: Value, axis: int, rank: int, op_type: str = "Softmax") -> Value:
+        """Add a Softmax. Its axis counts from the end, so that raising the opset can tell a last one."""
+        return self.add(op_type, x, axis=axis if self.context.opset < 11 else axis - rank)
+
+    def pad(self, x: Value, before: Sequence[int], after: Sequence[int]) -> Value:
+        """Add zeros at both ends of each axis."""
+        pads = [*before, *after]
+        if not any(pads):
+            return x
+        return (
+            self.add("Pad", x, pads=pads)
+            if self.context.opset < 11
+            else self.add("Pad", x, self.constant(pads))
+        )
+
+    def concat(self, pieces: Sequence[Value], axis: int) -> Value:
+        return pieces[0] if len(pieces) == 1 else self.add("Concat", *pieces, axis=axis)
+
+    def total(self, *terms: Value | None) -> Value:
+        """Add up the terms that are not None, in order. There must be one."""
+        return reduce(partial(self.add, "Add"), (term for term in terms if term is not None))
 
     def transpose(self, x: Value, order: Sequence[int]) -> Value:
         return x if list(order) == sorted(order) else self.add("Transpose", x, perm=list(order))
@@ -312,21 +381,27 @@ class GraphBuilder:
         yield
         self._auxiliary |= {node.output[0] for node in self.nodes[first:]}
 
+    def has_work(self) -> bool:
+        """Tell whether any node has been added that is not auxiliary."""
+        return len(self.nodes) > len(self._auxiliary)
+
     def to_edit(self, rule: str, replacements: Replacements) -> Edit:
         """Turn what the rule added into an Edit.
 
         A new value takes the name of the one that it replaces. One that was there before keeps its own.
         """
-        made = {node.output[0] for node in self.nodes}
+        made = {name for node in self.nodes for name in node.output}
         inherited_names = {new.name: old.name for old, new in replacements.items() if new.name in made}
         renamed = {old.name: new.name for old, new in replacements.items() if new.name not in made}
-        require(self.context.kept.isdisjoint(renamed))
+        require(
+            self.context.kept.isdisjoint(renamed) and len(inherited_names) + len(renamed) == len(replacements)
+        )
         for old in replacements:  # a node goes as a whole
             others = (value for value in old.producer().outputs if value not in replacements)
-            require(not any(value.uses() or value.name in self.context.kept for value in others))
+            require(not any(map(self.is_needed, others)))
         rename_reads(self.nodes, inherited_names)
         for node in self.nodes:
-            node.output[0] = inherited_names.get(node.output[0], node.output[0])
+            node.output[:] = [inherited_names.get(name, name) for name in node.output]
         outputs = tuple(old.name for old in replacements)
         return Edit(
             rule,
@@ -334,7 +409,7 @@ class GraphBuilder:
             nodes=tuple(self.nodes),
             weights=self.weights,
             renamed=renamed,
-            auxiliary=self._auxiliary,
+            auxiliary=frozenset(inherited_names.get(name, name) for name in self._auxiliary),
             is_exact=self.is_exact,
         )
 

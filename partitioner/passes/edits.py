@@ -38,9 +38,14 @@ class Edit:
         """The first opset that has all of the new nodes' ops."""
         return max(map(first_opset, self.nodes), default=1)
 
+    def added(self, after: Graph) -> list[int]:
+        """Return the nodes that compute the outputs once the edit, and any on its own nodes, is applied."""
+        made = {name for node in self.nodes for name in node.output}
+        return after.ancestors(self.outputs, {name for node in self.nodes for name in node.input} - made)
+
     def replaced(self, graph: Graph) -> list[int]:
         """Return the nodes, other than Constants, that nothing needs once the edit is applied."""
-        read = {*self.renamed.values(), *(name for node in self.nodes for name in node.input)}
+        read = {*self.renamed.values(), *(name for node in self.nodes for name in protos.reads(node))}
         dead = {graph.producer[name] for name in self.outputs}
         for index in reversed(graph.ancestors(self.outputs, read)):
             is_wanted = any(name in read or name in graph.outputs for name in graph.writes[index])
@@ -113,13 +118,14 @@ def _splice(graph: Graph, edits: Sequence[Edit], renamed: dict[str, str]) -> lis
 
 
 def _without_dead_nodes(nodes: list[NodeProto], outputs: Iterable[str]) -> list[NodeProto]:
-    """Drop the nodes that no output needs."""
-    wanted, kept = set(outputs), []
-    for node in reversed(nodes):
-        if not wanted.isdisjoint(node.output):
-            kept.append(node)
-            wanted.update(protos.reads(node))
-    return kept[::-1]
+    """Drop the nodes that no output needs. An edit with several outputs may have left them out of order."""
+    producer = {name: at for at, node in enumerate(nodes) for name in node.output if name}
+    pending, live = list(outputs), set[int]()
+    for name in pending:
+        if name in producer and producer[name] not in live:
+            live.add(producer[name])
+            pending += protos.reads(nodes[producer[name]])
+    return [nodes[at] for at in sorted(live)]
 
 
 def _with_nodes(graph: Graph, nodes: list[NodeProto], read: set[str]) -> ModelProto:

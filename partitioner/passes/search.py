@@ -17,10 +17,17 @@ from onnx_seam.util.errors import SeamError
 from onnx_seam.util.messages import Message, counted
 from onnx_seam.util.progress import with_progress
 from partitioner.passes.builder import RewriteContext
-from partitioner.passes.check import RewriteCheck
+from partitioner.passes.check import RewriteCheck, quantizers_after_rules
 from partitioner.passes.edits import AppliedEdits, Dropped, Edit, apply_edits
 from partitioner.passes.folding import FOLD, fold_inputless, fold_sizes, fold_weights
-from partitioner.passes.selection import DeviceCoverage, EditSelector, describe_edits, has_plan_constraints
+from partitioner.passes.selection import (
+    DeviceCoverage,
+    EditSelector,
+    describe_edits,
+    final_rules,
+    first_step_nodes,
+    has_plan_constraints,
+)
 from partitioner.passes.sharding import SHARD, shard_weights, why_not_sharded
 from partitioner.planning.constraints import size_caps
 from partitioner.planning.devices.profile import Profile
@@ -87,7 +94,12 @@ class RewriteSearch:
             failing_rules: dict[str, Message] = {}
             if attempt.steps:
                 logger.info("checking against the source: %s", describe_edits(attempt.edits))
-                check = check or RewriteCheck(self._source.typed, attempt.steps, given)
+                source = self._source.typed
+                if check is None or check.quantizers != quantizers_after_rules(source, attempt.steps):
+                    # With no device to run them on, `verify` holds the parts to float32's tolerance.
+                    check = RewriteCheck(
+                        source, attempt.steps, given, also_unforced=not self._profile.compilers
+                    )
                 failing_rules = check.failing_rules(attempt.steps, self._scratch)
             if SHARD in failing_rules and self._profile.fallback.name in self._caps:
                 raise SeamError(
@@ -107,7 +119,7 @@ class RewriteSearch:
         attempt = self._source if FOLD in excluded_rules else self._folded
         if attempt.coverage.priority(attempt.typed.graph.live) == 0:
             return attempt
-        attempt = self._apply_rules(attempt, excluded_rules)
+        attempt = self._apply_rule_pairs(self._apply_rules(attempt, excluded_rules), excluded_rules)
         inputless_nodes = [] if FOLD in excluded_rules else attempt.coverage.inputless_nodes()
         return self._apply(
             attempt, fold_inputless(attempt.typed, inputless_nodes, self._protected, self._scratch)
@@ -134,12 +146,15 @@ class RewriteSearch:
             logger.info("folding left %s", counted(len(attempt.typed.graph.live), "node"))
         return attempt
 
+    def _selector(
+        self, attempt: Attempt, excluded_rules: Collection[str], among: Collection[int] | None = None
+    ) -> EditSelector:
+        context = RewriteContext(attempt.typed, self._protected, self._scratch)
+        return EditSelector(context, attempt.coverage, excluded_rules, among)
+
     def _apply_rules(self, before: Attempt, excluded_rules: Collection[str]) -> Attempt:
         """Apply the selected edits unless the plan gets worse, and record the rules that were dropped."""
-        graph = before.typed.graph
-        selector = EditSelector(
-            RewriteContext(before.typed, self._protected, self._scratch), before.coverage, excluded_rules
-        )
+        graph, selector = before.typed.graph, self._selector(before, excluded_rules)
         selection = selector.select()
         rejected = list(selector.rejected_edits(selection))
         after = before.after_step(selection.step, selection.coverage)
@@ -155,6 +170,34 @@ class RewriteSearch:
                 "dropped %s on %s: %s", record.rule, counted(len(record.replaced), "node"), record.reason
             )
         return after.with_dropped(records.values())
+
+    def _apply_rule_pairs(self, before: Attempt, excluded_rules: Collection[str]) -> Attempt:
+        """Apply two rules in a row to nodes that no single one moves, as a Conv may break two limits.
+
+        The first is applied on trust, and kept only where the second takes the result to an earlier device.
+        """
+        graph = before.typed.graph
+        settled = {label for record in before.dropped for label in record.replaced}
+        nodes = [index for index in first_step_nodes(before.coverage) if graph.label(index) not in settled]
+        if not nodes:
+            return before
+        steps = self._selector(before, {*excluded_rules, *final_rules()}, nodes).first_steps()
+        while steps:
+            logger.info("trying a second rule after %s", describe_edits(steps))
+            halfway = self._apply(before, list(steps))
+            added = {index for edit in steps for index in edit.added(halfway.typed.graph)}
+            selection = self._selector(halfway, excluded_rules, added).select()
+            after = halfway.after_step(selection.step, selection.coverage)
+            helped = {
+                edit: old
+                for edit, old in steps.items()
+                if after.coverage.priority(edit.added(after.typed.graph)) < old
+            }
+            if len(helped) == len(steps):
+                has_more_parts = after.coverage.parts > before.coverage.parts
+                return before if has_more_parts or self._is_worse(after.typed, before.typed) else after
+            steps = helped
+        return before
 
     def _shard(self, before: Attempt) -> Attempt:
         """Shard the weights that are over a size cap.

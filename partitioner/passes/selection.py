@@ -15,12 +15,12 @@ from typing import NamedTuple
 from onnx_seam.shapes.typed_graph import TypedGraph
 from onnx_seam.util.errors import SeamError
 from onnx_seam.util.messages import Message
-from partitioner.passes.builder import RewriteContext
+from partitioner.passes.builder import RewriteContext, op_name
 from partitioner.passes.edits import AppliedEdits, Dropped, Edit, apply_edits
 from partitioner.passes.opsets import OpsetError
 from partitioner.passes.rules import RULES
 from partitioner.planning.compilers.validation import query_support
-from partitioner.planning.devices.profile import Profile
+from partitioner.planning.devices.profile import Profile, Rejection
 from partitioner.planning.devices.support import OperatorSupport
 from partitioner.planning.strategies.islands import count_islands, count_islands_on, fewest_parts
 from partitioner.planning.strategies.units import Units
@@ -34,6 +34,20 @@ _MAX_TRIALS = 12  # each may take several compiles; after that many, no more rul
 def has_plan_constraints(profile: Profile) -> bool:
     """Tell whether the profile has limits that make a plan differ from the plain count of islands."""
     return bool(profile.max_parts) or any(d.min_island > 1 or d.max_parts or d.times for d in profile.devices)
+
+
+def first_step_nodes(coverage: DeviceCoverage) -> list[int]:
+    """Return the nodes that are off the first device, and at which two rules in a row may help."""
+    ops = {op for rule in RULES if rule.is_first_step for op in rule.op_types}
+    graph = coverage.graph
+    return [
+        index for index in graph.live if op_name(graph.nodes[index]) in ops and coverage.priority([index])
+    ]
+
+
+def final_rules() -> set[str]:
+    """Return the rules that are never a first step."""
+    return {rule.name for rule in RULES} - {rule.name for rule in RULES if rule.is_first_step}
 
 
 def describe_edits(edits: Iterable[Edit]) -> str:
@@ -111,16 +125,21 @@ class EditSelector:
     """Selects which of the matching edits to apply.
 
     Every rule is matched once, on the same graph. Each trial applies at most one edit to each node.
+    With `among`, rules are tried only at those nodes.
     """
 
     def __init__(
-        self, context: RewriteContext, before: DeviceCoverage, excluded_rules: Collection[str]
+        self,
+        context: RewriteContext,
+        before: DeviceCoverage,
+        excluded_rules: Collection[str],
+        among: Iterable[int] | None = None,
     ) -> None:
         self._context, self._before, self._graph = context, before, context.typed.graph
         self._profile = before.support.profile
-        self._replaced = dict(self._matches(excluded_rules))  # in the order of the rules
+        self._replaced = dict(self._matches(excluded_rules, context.nodes if among is None else among))
         self._old_priority = {edit: before.priority(nodes) for edit, nodes in self._replaced.items()}
-        self._best_priority = dict.fromkeys(self._replaced, 0)  # that each may still reach
+        self._best_priority = {edit: self._first_hope(edit) for edit in self._replaced}  # that it may reach
         self._rejected: dict[Edit, Message] = {}
         self._trials: dict[frozenset[Edit], Selection] = {}
         logger.info("matched %s", describe_edits(self._replaced))
@@ -129,26 +148,49 @@ class EditSelector:
             if limit is not None and edit.opset > limit:
                 self._rejected[edit] = Dropped.OPSET_LIMIT(needed=edit.opset, limit=limit)
 
-    def _matches(self, excluded_rules: Collection[str]) -> Iterator[tuple[Edit, list[int]]]:
-        """Yield each useful edit of every rule, with the nodes that it replaces."""
+    def _matches(
+        self, excluded_rules: Collection[str], among: Iterable[int]
+    ) -> Iterator[tuple[Edit, list[int]]]:
+        """Yield each useful edit, in the order of the rules, with the nodes that it replaces."""
         context, graph = self._context, self._graph
         by_op: dict[str, list[int]] = {}
-        for index, node in context.nodes.items() if context.opset >= _FIRST_OPSET else ():
-            if not node.domain:
-                by_op.setdefault(node.op_type, []).append(index)
+        for index in among if context.opset >= _FIRST_OPSET else ():
+            by_op.setdefault(op_name(context.nodes[index]), []).append(index)
         for rule in (rule for rule in RULES if rule.name not in excluded_rules):
-            for index in sorted(index for op_type in rule.op_types for index in by_op.get(op_type, ())):
+            for index in sorted(index for op in filter(rule.is_tried_at, by_op) for index in by_op[op]):
                 edit = context.match_rule(rule, index)
                 if edit is not None and self._is_useful(edit, nodes := edit.replaced(graph)):
                     yield edit, nodes
 
     def _is_useful(self, edit: Edit, nodes: list[int]) -> bool:
         """Tell whether an edit replaces a node that is off the first device, and none that must stay."""
-        # A quantised group holds one op, so there one node may only be swapped for another.
+        # A quantised group holds one op, so only a single node may take a place in it.
         is_grouped = not self._before.support.grouped.isdisjoint(nodes)
-        splits_a_group = is_grouped and (len(nodes), len(edit.nodes)) != (1, 1)
+        splits_a_group = is_grouped and len(edit.nodes) != 1
         is_protected = not self._context.protected_nodes.isdisjoint(nodes)
         return self._before.priority(nodes) > 0 and not (splits_a_group or is_protected)
+
+    def _first_hope(self, edit: Edit) -> int:
+        """Return the first device that may take an edit, without the cost of a trial.
+
+        No edit fixes the shapes of its outputs, or makes a device list an op that it keeps.
+        """
+        graph, support = self._graph, self._before.support
+        ops = {op_name(node) for node in edit.nodes if node.output[0] not in edit.auxiliary}
+        made = (name for name in edit.outputs if name not in edit.auxiliary and name not in edit.renamed)
+        is_static = all(support.types[name].is_static for name in made)
+        kept_ops = [index for index in self._replaced[edit] if op_name(graph.nodes[index]) in ops]
+        for at, device in enumerate(self._profile.devices):
+            reasons = filter(None, (support.rejection(device.name, index) for index in kept_ops))
+            lacks_op = any(why.kind in (Rejection.DENIED, Rejection.NOT_LISTED) for why in reasons)
+            if not lacks_op and (is_static or not device.static_shapes):
+                return at
+        return len(self._profile.devices)
+
+    def first_steps(self) -> dict[Edit, int]:
+        """Return, untried, one safe edit for each node, with the priority that it has to better."""
+        unfit = {e for e in self._replaced if e.opset > self._context.opset or self._context.why_unsafe(e)}
+        return {edit: self._old_priority[edit] for edit in self._promising_edits(unfit)}
 
     def select(self) -> Selection:
         """Return the edits that move the most nodes to earlier devices, without adding parts."""

@@ -56,9 +56,24 @@ def assert_same_values(source, result, feeds=None, tolerance=2e-5):
         assert_close(values[1][name], expected, tolerance, name)
 
 
+def windows_of(model):
+    """Return every (kernel, stride, dilation) with which a node slides along an axis."""
+    found = set()
+    for node in model.graph.node:
+        lists = {item.name: item.ints for item in node.attribute}
+        ones = [1] * len(kernel := lists.get("kernel_shape", ()))
+        found.update(zip(kernel, lists.get("strides", ones), lists.get("dilations", ones), strict=True))
+    return found
+
+
 def forms(rule, model, feeds=None, tolerance=2e-5):
-    """Return the ops that result from each way in which the rule fits. Each result must equal the model."""
-    from partitioner.passes.builder import RewriteContext
+    """Return the ops of each of the rule's `results`."""
+    return list(dict.fromkeys(map(ops_of, results(rule, model, feeds, tolerance))))
+
+
+def results(rule, model, feeds=None, tolerance=2e-5):
+    """Return the model that results from each way in which the rule fits. Each must equal the source."""
+    from partitioner.passes.builder import RewriteContext, op_name
     from partitioner.passes.edits import apply_edits
     from partitioner.passes.rules import RULES
 
@@ -67,12 +82,12 @@ def forms(rule, model, feeds=None, tolerance=2e-5):
     run_plain(model, feeds)  # a near miss proves nothing unless it is a model that runs
     context, found = RewriteContext(typed(model), (), Scratch()), []
     for each in (each for each in RULES if each.name == rule):
-        for index in (index for index, node in context.nodes.items() if node.op_type in each.op_types):
+        for index in (index for index, node in context.nodes.items() if each.is_tried_at(op_name(node))):
             if edit := context.try_rule(each, index):
                 result = proto_of(apply_edits(context.typed, [edit], context.scratch).after)
                 assert_same_values(model, result, feeds, tolerance)
-                found.append(ops_of(result))
-    return list(dict.fromkeys(found))
+                found.append(result)
+    return found
 
 
 def rewrite(model, ops=None, *, profile=None, feeds=None, tolerance=2e-5, **options):

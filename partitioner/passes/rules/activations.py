@@ -18,6 +18,7 @@ from partitioner.passes.builder import (
     Rule,
     Value,
     attribute,
+    contrib,
     is_op,
     operand,
     require,
@@ -39,6 +40,8 @@ _ERF_SCALE, _TANH_SCALE, _CUBIC = math.sqrt(0.5), math.sqrt(2 / math.pi), 0.0447
 _SWISH_SLOPE, _SWISH_OFFSET = 1 / 6, 0.5
 _LARGEST_OFFSET = 4  # slope * x + offset is rounded at the size of the offset, and the result is at most 1
 _CLAMPS = ("Clip", "Min", "Max")
+_CONTRIB_GELUS = contrib("Gelu", "BiasGelu", "FastGelu")
+UNFUSE = "as_standard_ops"  # the rule for each of onnxruntime's own ops
 
 
 def _candidate_inputs(builder: GraphBuilder, inner: Value) -> Iterator[tuple[Value, Polynomial]]:
@@ -71,11 +74,22 @@ def fuse_gelu(builder: GraphBuilder, node: Node) -> Replacements:
     raise NoMatch
 
 
+def _read_gelu(builder: GraphBuilder, node: Node) -> tuple[Value, bytes]:
+    """Return a Gelu's input, after the Add of any bias, and its form."""
+    form = attribute(node, "approximate", b"tanh" if node.op_type == "FastGelu" else b"none")
+    require(form in (b"none", b"tanh"))
+    return builder.total(*node.inputs), form
+
+
+def unfuse_gelu(builder: GraphBuilder, node: Node) -> Replacements:
+    x, form = _read_gelu(builder, node)
+    return {node.outputs[0]: builder.add("Gelu", x, approximate=form)}
+
+
 def decompose_gelu(builder: GraphBuilder, node: Node) -> Replacements:
     """Replace a Gelu by its Erf or Tanh formula."""
-    x, form = node.inputs[0], attribute(node, "approximate", b"none")
-    require(form in (b"none", b"tanh"))
-    number = partial(builder.constant, dtype=builder.spec(x).dtype)
+    x, form = _read_gelu(builder, node)
+    number = partial(builder.constant, dtype=builder.spec(node.inputs[0]).dtype)
     if form == b"tanh":
         cube = builder.add("Mul", builder.add("Mul", x, x), x)
         inner = builder.add("Add", x, builder.add("Mul", cube, number(_CUBIC)))
@@ -146,15 +160,19 @@ def _emit_hard_sigmoid(builder: GraphBuilder, ramp: _Ramp) -> Value:
     return builder.add("HardSigmoid", ramp.x, alpha=float(ramp.slope), beta=float(ramp.offset))
 
 
-def _emit_clip(builder: GraphBuilder, ramp: _Ramp, *, by_clip: bool = True) -> Value:
+def _emit_clipped_line(builder: GraphBuilder, ramp: _Ramp, *, by_clip: bool = True) -> Value:
     """Add the ramp as Mul, Add and Clip, or without `by_clip` with Max and Min."""
     number = partial(builder.constant, dtype=builder.spec(ramp.x).dtype)
     line = builder.add("Add", builder.add("Mul", ramp.x, number(ramp.slope)), number(ramp.offset))
     if not by_clip:
         return builder.add("Min", builder.add("Max", line, number(0)), number(1))
+    return emit_clip(builder, line, 0.0, 1.0, builder.spec(ramp.x).dtype)
+
+
+def emit_clip(builder: GraphBuilder, x: Value, low: float, high: float, dtype: int) -> Value:
     if builder.context.opset < 11:
-        return builder.add("Clip", line, min=0.0, max=1.0)
-    return builder.add("Clip", line, number(0), number(1))
+        return builder.add("Clip", x, min=low, max=high)
+    return builder.add("Clip", x, builder.constant(low, dtype), builder.constant(high, dtype))
 
 
 def rewrite_hard_swish(gate: _EmitRamp | None, builder: GraphBuilder, node: Node) -> Replacements:
@@ -181,19 +199,20 @@ def rewrite_hard_sigmoid(emit: _EmitRamp, builder: GraphBuilder, node: Node) -> 
     return {ramp.result: emit(builder, ramp)}
 
 
-_emit_min_max = partial(_emit_clip, by_clip=False)
+_emit_min_max = partial(_emit_clipped_line, by_clip=False)
 RULES = (
     Rule("fuse_gelu", ("Erf", "Tanh"), fuse_gelu),
-    Rule("decompose_gelu", ("Gelu",), decompose_gelu),
+    Rule(UNFUSE, _CONTRIB_GELUS, unfuse_gelu),
+    Rule("decompose_gelu", ("Gelu", *_CONTRIB_GELUS), decompose_gelu),
     Rule("fuse_hard_swish", (*_CLAMPS, "HardSigmoid"), partial(rewrite_hard_swish, None)),
     Rule("fuse_hard_sigmoid", _CLAMPS, partial(rewrite_hard_swish, _emit_hard_sigmoid)),
     Rule("fuse_hard_sigmoid", _CLAMPS, partial(rewrite_hard_sigmoid, _emit_hard_sigmoid)),
     *(
         Rule("decompose_hard_swish", ("HardSwish",), partial(rewrite_hard_swish, gate))
-        for gate in (_emit_hard_sigmoid, _emit_clip, _emit_min_max)
+        for gate in (_emit_hard_sigmoid, _emit_clipped_line, _emit_min_max)
     ),
     *(
         Rule("decompose_hard_sigmoid", ("HardSigmoid",), partial(rewrite_hard_sigmoid, emit))
-        for emit in (_emit_clip, _emit_min_max)
+        for emit in (_emit_clipped_line, _emit_min_max)
     ),
 )

@@ -21,6 +21,7 @@ from partitioner.passes.builder import (
     float_limits,
     is_op,
     known_size,
+    permuted,
     product,
     require,
 )
@@ -87,12 +88,12 @@ def upstream(builder: GraphBuilder, value: Value) -> list[Value]:
     return found
 
 
-def downstream(value: Value) -> list[Value]:
-    """Return what arithmetic makes from a value, the nearest first."""
-    found = [value]
+def downstream(value: Value, *, broadcasts: bool = True) -> list[Value]:
+    """Return what arithmetic makes from a value, the nearest first. With `broadcasts`, Reshapes count too."""
+    found, ops = [value], (*_ARITHMETIC, *(_BROADCASTS if broadcasts else ()))
     for each in found:
         if len(found) < _MAX_NEAR:
-            made = (node.outputs[0] for node in each.consumers() if is_op(node, *_ARITHMETIC, *_BROADCASTS))
+            made = (node.outputs[0] for node in each.consumers() if is_op(node, *ops))
             found += [new for new in made if new not in found]
     return found[1:]
 
@@ -127,9 +128,13 @@ def expand(
             return {ONE: builder.array(each).astype(np.float64)}
         if is_op(node, "ReduceMean", "ReduceSum", "GlobalAveragePool", "AveragePool"):
             mean = read_mean(builder, node)
-            count = known_size(product(tuple(builder.shape(mean.x)[axis] for axis in mean.axes)))
+            count = (
+                known_size(product(permuted(builder.shape(mean.x), mean.axes)))
+                if is_op(node, "ReduceSum")
+                else 1
+            )
             factor = mean._replace(x=skip_copies(builder, mean.x))
-            return {term(factor): np.array(count if is_op(node, "ReduceSum") else 1, float)}
+            return {term(factor): np.array(count, float)}
         with suppress(NoMatch):
             if is_op(node, "Reshape", "Unsqueeze"):
                 return _with_axes_back(builder, visit(node.inputs[0]), builder.shape(each))

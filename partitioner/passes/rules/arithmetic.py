@@ -66,8 +66,7 @@ def expand_as_mul(builder: GraphBuilder, node: Node) -> Replacements:
         require(builder.stored(node.inputs[1]) is not None and product(old) and product(new))
     else:
         require(product(new))
-        graph = builder.context.typed.graph
-        filler: TensorProto | None = protos.attribute(graph.nodes[graph.producer[result.name]], "value")
+        filler: TensorProto | None = protos.attribute(builder.proto(node), "value")
         x, old = builder.constant(0 if filler is None else numpy_helper.to_array(filler).item(), dtype), ()
     padded = (None,) * (len(new) - len(old)) + old
     grown = [axis for axis, size in enumerate(new) if size != padded[axis] and (size != 1 or axis == 0)]

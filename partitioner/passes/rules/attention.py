@@ -22,7 +22,6 @@ from partitioner.passes.builder import (
     Replacements,
     Rule,
     Value,
-    attribute,
     is_op,
     require,
 )
@@ -91,8 +90,7 @@ def guard_from_mask(builder: GraphBuilder, node: Node) -> Replacements:
     """Replace the guard: unmask the rows that are all masked, and multiply them by 0 afterwards."""
     softmax, scores, mask = _match_guard(builder, node)
     require(mask is not None and builder.shape(mask))
-    axis = attribute(softmax, "axis", -1 if builder.context.opset >= 13 else 1)
-    require(axis in (-1, len(builder.shape(node.outputs[0])) - 1))
+    require(builder.softmax_axis(softmax) == len(builder.shape(node.outputs[0])) - 1)
     dtype = builder.spec(scores).dtype
     number = partial(builder.constant, dtype=dtype)
     with builder.auxiliary():

@@ -12,6 +12,7 @@ from partitioner.passes.builder import (
     Replacements,
     Rule,
     attribute,
+    known_size,
     operand,
     require,
 )
@@ -72,9 +73,17 @@ def gather_as_slice(builder: GraphBuilder, node: Node) -> Replacements:
     }
 
 
+def reverse_as_slice(builder: GraphBuilder, node: Node) -> Replacements:
+    """Replace a ReverseSequence whose sequences all have the full length by a Slice that steps backwards."""
+    x, axis = node.inputs[0], attribute(node, "time_axis", 0)
+    require(np.all(builder.array(node.inputs[1]) == known_size(builder.shape(x)[axis])))
+    return {node.outputs[0]: builder.slice(x, axis, -1, -TO_THE_END, -1)}
+
+
 RULES = (
     Rule("remove_copy", _MAYBE_COPIES, remove_copy, is_exact=True),
     Rule("as_reshape", (*RESHAPES - {"Reshape"}, *_MAYBE_COPIES), as_reshape, is_exact=True),
     Rule("constant_reshape", ("Reshape",), constant_reshape, is_exact=True),
     Rule("gather_as_slice", ("Gather",), gather_as_slice, is_exact=True),
+    Rule("reverse_as_slice", ("ReverseSequence",), reverse_as_slice, is_exact=True),
 )

@@ -42,10 +42,17 @@ def _transposed(builder: GraphBuilder, matrix: Value) -> Value:
 
 def gemm_as_matmul(builder: GraphBuilder, node: Node) -> Replacements:
     """Replace a Gemm by a MatMul, with a Mul and an Add where it scales or has a bias."""
-    a, b, bias = node.inputs[0], node.inputs[1], operand(node, 2)
-    dtype, alpha, beta = builder.spec(a).dtype, attribute(node, "alpha", 1), attribute(node, "beta", 1)
+    a = node.inputs[0]
+    return {
+        node.outputs[0]: emit_gemm(builder, node, _transposed(builder, a) if attribute(node, "transA") else a)
+    }
+
+
+def emit_gemm(builder: GraphBuilder, node: Node, a: Value) -> Value:
+    """Add what a Gemm computes from the rows `a`, which may have any leading axes."""
+    b, bias = node.inputs[1], operand(node, 2)
+    dtype, alpha, beta = builder.spec(b).dtype, attribute(node, "alpha", 1), attribute(node, "beta", 1)
     require(dtype in FLOATS)
-    a = _transposed(builder, a) if attribute(node, "transA") else a
     b = _transposed(builder, b) if attribute(node, "transB") else b
     result = builder.add("MatMul", a, b)
     if alpha != 1:
@@ -53,7 +60,7 @@ def gemm_as_matmul(builder: GraphBuilder, node: Node) -> Replacements:
     if bias is not None and beta:
         scaled = bias if beta == 1 else builder.add("Mul", bias, builder.constant(beta, dtype))
         result = builder.add("Add", result, scaled)
-    return {node.outputs[0]: result}
+    return result
 
 
 def _product_and_bias(builder: GraphBuilder, node: Node) -> tuple[Node, Value | None]:

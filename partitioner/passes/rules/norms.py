@@ -1,4 +1,4 @@
-"""Fuse and decompose LayerNormalization and RMSNormalization, and compute the second with the first."""
+"""Fuse and decompose layer, RMS and instance norms, and compute the others with LayerNormalization."""
 
 from __future__ import annotations
 
@@ -19,12 +19,14 @@ from partitioner.passes.builder import (
     Rule,
     Value,
     attribute,
+    contrib,
     inverse,
-    is_op,
     known_size,
     operand,
+    product,
     require,
 )
+from partitioner.passes.rules.activations import UNFUSE
 from partitioner.passes.rules.algebra import (
     ONE,
     Polynomial,
@@ -42,7 +44,8 @@ from partitioner.passes.rules.algebra import (
 from partitioner.passes.rules.means import EmitMean, Mean, emit_pool, emit_product, emit_reduce_mean
 
 _ROOTS = ("Sqrt", "Pow")
-_RMS_OPS = ("RMSNormalization", "SimplifiedLayerNormalization")  # the second is onnxruntime's
+_SKIP_LAYER_NORM, _SKIP_RMS_NORM = contrib("SkipLayerNormalization", "SkipSimplifiedLayerNormalization")
+_RMS_OPS = ("RMSNormalization", "SimplifiedLayerNormalization", _SKIP_RMS_NORM)  # the first is the standard's
 _FUSED_TYPES = (TensorProto.FLOAT, *HALF_TYPES)  # the ops work in float32, which would spoil float64
 
 
@@ -59,22 +62,51 @@ class _Norm(NamedTuple):
     scale: Value
     bias: Value | None
     result: Value
+    total: Value | None = None  # an output that holds x, in an op that adds a skip connection first
+
+    def replaced_by(self, new: Value) -> Replacements:
+        return {self.result: new} if self.total is None else {self.result: new, self.total: self.x}
 
 
 def _read_norm_op(builder: GraphBuilder, node: Node) -> _Norm:
     """Read a norm that is one node."""
     x, rank = node.inputs[0], len(builder.shape(node.inputs[0]))
-    require(rank and builder.spec(x).dtype == builder.spec(node.inputs[1]).dtype)
+    require(
+        rank
+        and all(builder.spec(x).dtype == builder.spec(each).dtype for each in node.inputs if each is not None)
+    )
+    if node.domain:
+        return _read_skip_norm(builder, node)
+    if node.op_type == "InstanceNormalization":
+        scale, bias = (
+            builder.constant(builder.array(each).reshape(-1, *[1] * (rank - 2)), builder.spec(x).dtype)
+            for each in node.inputs[1:]
+        )
+        return _Norm(
+            x, tuple(range(2, rank)), True, attribute(node, "epsilon", 1e-5), scale, bias, node.outputs[0]
+        )
     axes = tuple(range(attribute(node, "axis", -1) % rank, rank))
     is_centered, epsilon = node.op_type == "LayerNormalization", attribute(node, "epsilon", 1e-5)
     return _Norm(x, axes, is_centered, epsilon, node.inputs[1], operand(node, 2), node.outputs[0])
 
 
+def _read_skip_norm(builder: GraphBuilder, node: Node) -> _Norm:
+    """Read one of onnxruntime's norms of a sum, and add the nodes of that sum."""
+    (x, skip, scale), is_centered = node.inputs[:3], node.op_type == "SkipLayerNormalization"
+    shift, bias = (operand(node, 3), operand(node, 4)) if is_centered else (None, operand(node, 3))
+    summed, axes = builder.shaped_like(builder.total(x, skip, bias), x), (len(builder.shape(x)) - 1,)
+    total = next(filter(builder.is_needed, node.outputs[3:]), None)
+    epsilon = attribute(node, "epsilon", 1e-12)
+    return _Norm(summed, axes, is_centered, epsilon, scale, shift, node.outputs[0], total)
+
+
 def _match_norm(builder: GraphBuilder, node: Node, *, is_centered: bool) -> _Norm:
-    """Match a norm that is written out in simple ops.
+    """Match a norm that is one op, or is written out in simple ops.
 
     Start at the root of the variance. Go back to find x, and forward to find the result.
     """
+    if node.op_type not in _ROOTS:
+        return _read_norm_op(builder, node)
     require(node.op_type == "Sqrt" or abs(builder.number(node.inputs[1])) == 0.5)
     variance, dtype = node.inputs[0], builder.spec(node.inputs[0]).dtype
     require(dtype in _FUSED_TYPES)
@@ -150,16 +182,30 @@ def _with_axes_last(builder: GraphBuilder, norm: _Norm, normalize: Callable[[Val
     others = [axis for axis in range(len(builder.shape(norm.x))) if axis not in norm.axes]
     order = [*others, *norm.axes]
     result = normalize(builder.transpose(norm.x, order))
-    return {norm.result: builder.transpose(result, inverse(order))}
+    return norm.replaced_by(builder.transpose(result, inverse(order)))
+
+
+def _may_be_empty(builder: GraphBuilder, norm: _Norm) -> bool:
+    """Tell whether the norm may be of no values, which a ReduceMean allows and a LayerNormalization does not.
+
+    A size that a later op broadcasts to a fixed one, as a gain does, is not 0.
+    """
+    shape = builder.shape(norm.x)
+    later = [builder.spec(value).shape or () for value in downstream(norm.result, broadcasts=False)]
+    fixed = {
+        axis
+        for each in later
+        if len(each) == len(shape)
+        for axis in norm.axes
+        if product(each[axis : axis + 1])
+    }
+    return builder.may_be_empty(norm.x, shape, set(norm.axes) - fixed)
 
 
 def fuse_norm(builder: GraphBuilder, node: Node, *, is_centered: bool) -> Replacements:
     """Replace a norm by one LayerNormalization or RMSNormalization."""
-    norm = (
-        _read_norm_op(builder, node)
-        if is_op(node, *_RMS_OPS)
-        else _match_norm(builder, node, is_centered=is_centered)
-    )
+    norm = _match_norm(builder, node, is_centered=is_centered)
+    require(node.op_type not in _ROOTS or not _may_be_empty(builder, norm))
     op_type = "LayerNormalization" if is_centered else "RMSNormalization"
     weights = [norm.scale] if norm.bias is None else [norm.scale, norm.bias]
     settings = {"axis": -len(norm.axes), "epsilon": float(norm.epsilon)}
@@ -171,11 +217,7 @@ def rms_as_layer_norm(builder: GraphBuilder, node: Node) -> Replacements:
 
     x beside -x has a mean of 0, and the mean square of x as its variance.
     """
-    norm = (
-        _read_norm_op(builder, node)
-        if is_op(node, *_RMS_OPS)
-        else _match_norm(builder, node, is_centered=False)
-    )
+    norm = _match_norm(builder, node, is_centered=False)
     dtype, sizes = builder.spec(norm.x).dtype, [known_size(builder.shape(norm.x)[axis]) for axis in norm.axes]
     width, last = sizes[-1], len(builder.shape(norm.x)) - 1
     require(dtype in _FUSED_TYPES)
@@ -189,6 +231,18 @@ def rms_as_layer_norm(builder: GraphBuilder, node: Node) -> Replacements:
     return _with_axes_last(builder, norm, normalize)
 
 
+def instance_norm_as_layer_norm(builder: GraphBuilder, node: Node) -> Replacements:
+    """Replace an InstanceNormalization by a LayerNormalization, and then each channel's scale and bias."""
+    norm = _read_norm_op(builder, node)
+    dtype = builder.spec(norm.x).dtype
+    require(dtype in _FUSED_TYPES)  # onnxruntime can run neither op over an empty axis
+    ones = builder.constant(_broadcast_to_axes(builder, Mean(norm.x, norm.axes), np.ones(())), dtype)
+    normal = builder.add(
+        "LayerNormalization", norm.x, ones, axis=-len(norm.axes), epsilon=float(norm.epsilon)
+    )
+    return norm.replaced_by(builder.total(builder.add("Mul", normal, norm.scale), norm.bias))
+
+
 def decompose_norm(emit_mean: EmitMean, division: str, builder: GraphBuilder, node: Node) -> Replacements:
     """Replace a norm op by simple ops. `division` is the op that divides: Div, Reciprocal or Pow."""
     norm = _read_norm_op(builder, node)
@@ -198,9 +252,13 @@ def decompose_norm(emit_mean: EmitMean, division: str, builder: GraphBuilder, no
         x = builder.add("Cast", x, to=TensorProto.FLOAT)
     inner_dtype = TensorProto.FLOAT if is_widened else dtype
     number = partial(builder.constant, dtype=inner_dtype)
+
+    def mean_of(value: Value) -> Value:
+        return emit_mean(builder, Mean(builder.shaped_like(value, norm.x), norm.axes), shape, inner_dtype)
+
     if norm.is_centered:
-        x = builder.add("Sub", x, emit_mean(builder, Mean(x, norm.axes), shape, inner_dtype))
-    mean_square = emit_mean(builder, Mean(builder.add("Mul", x, x), norm.axes), shape, inner_dtype)
+        x = builder.add("Sub", x, mean_of(x))
+    mean_square = mean_of(builder.add("Mul", x, x))
     variance = builder.add("Add", mean_square, number(norm.epsilon))
     if division == "Div":
         x = builder.add("Div", x, builder.add("Sqrt", variance))
@@ -209,17 +267,24 @@ def decompose_norm(emit_mean: EmitMean, division: str, builder: GraphBuilder, no
     else:
         x = builder.add("Mul", x, builder.add("Pow", variance, number(-0.5)))
     x = builder.add("Mul", builder.add("Cast", x, to=dtype) if is_widened else x, norm.scale)
-    return {norm.result: x if norm.bias is None else builder.add("Add", x, norm.bias)}
+    return norm.replaced_by(builder.total(x, norm.bias))
 
 
 _FORMS = list(itertools.product((emit_reduce_mean, emit_pool, emit_product), ("Div", "Reciprocal", "Pow")))
 RULES = (
     Rule("fuse_layer_norm", _ROOTS, partial(fuse_norm, is_centered=True)),
     Rule("fuse_rms_norm", (*_ROOTS, "SimplifiedLayerNormalization"), partial(fuse_norm, is_centered=False)),
+    Rule(UNFUSE, (_SKIP_LAYER_NORM,), partial(fuse_norm, is_centered=True)),
+    Rule(UNFUSE, (_SKIP_RMS_NORM,), partial(fuse_norm, is_centered=False)),
     *(
-        Rule("decompose_layer_norm", ("LayerNormalization",), partial(decompose_norm, *form))
+        Rule("decompose_layer_norm", ("LayerNormalization", _SKIP_LAYER_NORM), partial(decompose_norm, *form))
         for form in _FORMS
     ),
     *(Rule("decompose_rms_norm", _RMS_OPS, partial(decompose_norm, *form)) for form in _FORMS),
     Rule("rms_norm_as_layer_norm", (*_ROOTS, *_RMS_OPS), rms_as_layer_norm),
+    Rule("instance_norm_as_layer_norm", ("InstanceNormalization",), instance_norm_as_layer_norm),
+    *(
+        Rule("decompose_instance_norm", ("InstanceNormalization",), partial(decompose_norm, *form))
+        for form in _FORMS
+    ),
 )

@@ -20,8 +20,7 @@ from partitioner.passes.builder import (
     product,
     require,
 )
-
-_MAX_RANK = 4
+from partitioner.passes.rules.permutation import MAX_RANK, Shaped, permute
 
 
 class _View(NamedTuple):
@@ -35,7 +34,7 @@ def lower_rank(builder: GraphBuilder, node: Node) -> Replacements:
     """Replace the views that follow a reshape to a high rank, up to where the rank is low again."""
     x, first = node.inputs[0], node.outputs[0]
     sizes = builder.shape(first)
-    require(len(builder.shape(x)) <= _MAX_RANK < len(sizes))
+    require(len(builder.shape(x)) <= MAX_RANK < len(sizes))
     whole = _View(tuple(None if size == 1 else axis for axis, size in enumerate(sizes)))
     return {
         end: _emit_view(builder, x, sizes, view, builder.shape(end))
@@ -45,7 +44,7 @@ def lower_rank(builder: GraphBuilder, node: Node) -> Replacements:
 
 def _low_rank_ends(builder: GraphBuilder, value: Value, view: _View) -> Iterator[tuple[Value, _View]]:
     """Follow every reader of a tensor until the rank is low again."""
-    if len(builder.shape(value)) <= _MAX_RANK:
+    if len(builder.shape(value)) <= MAX_RANK:
         yield value, view
         return
     require(value.name not in builder.context.kept)
@@ -53,7 +52,7 @@ def _low_rank_ends(builder: GraphBuilder, value: Value, view: _View) -> Iterator
         require(node.inputs[0] is value and not node.domain)
         if not is_op(node, "Shape"):  # which needs no values, and which fixed sizes fold away
             for position, made in enumerate(node.outputs):
-                if made.uses() or made.name in builder.context.kept:
+                if builder.is_needed(made):
                     yield from _low_rank_ends(builder, made, _next_view(builder, node, position, view))
 
 
@@ -64,7 +63,7 @@ def _next_view(builder: GraphBuilder, node: Node, position: int, view: _View) ->
         order = attribute(node, "perm", range(len(old))[::-1])
         return view._replace(axes=tuple(view.axes[axis] for axis in order))
     if node.op_type in RESHAPES:
-        if len(new) <= _MAX_RANK:
+        if len(new) <= MAX_RANK:
             return view
         long = [size for size in old if size != 1]
         require(None not in long and long == [size for size in new if size != 1])
@@ -103,32 +102,11 @@ def _emit_view(builder: GraphBuilder, x: Value, sizes: Shape, view: _View, wante
     if view.pick is not None:
         axis, index = view.pick
         width = known_size(product(sizes[axis + 1 :]))
-        outer = sizes[:axis] if axis < _MAX_RANK else merge_axes(sizes[:axis])
+        outer = sizes[:axis] if axis < MAX_RANK else merge_axes(sizes[:axis])
         rows = builder.reshape(x, shape, (*outer, product(sizes[axis:])))
         x, shape = builder.slice(rows, len(outer), index * width, (index + 1) * width), (*outer, width)
     order = [axis for axis in view.axes if axis is not None]
-    runs = [[axis] for axis in order] if len(order) <= _MAX_RANK else _adjacent_axes(order)
-    require(len(runs) <= _MAX_RANK)
-    if order != sorted(order):
-        stored = sorted(runs)
-        before, after = (
-            merge_axes(*(tuple(sizes[a] for a in run) for run in each)) for each in (stored, runs)
-        )
-        x = builder.transpose(builder.reshape(x, shape, before), [stored.index(run) for run in runs])
-        shape = after
-    return builder.reshape(x, shape, wanted)
-
-
-def _adjacent_axes(order: list[int]) -> list[list[int]]:
-    """Group the axes that stay side by side, as those can move as one."""
-    ascending = sorted(order)
-    runs: list[list[int]] = []
-    for axis in order:
-        if runs and ascending.index(axis) == ascending.index(runs[-1][-1]) + 1:
-            runs[-1].append(axis)
-        else:
-            runs.append([axis])
-    return runs
+    return permute(builder, Shaped(x, shape), sizes, order).reshaped(builder, wanted)
 
 
 def _repeat_pattern(op: Any, spread: Any) -> Any:

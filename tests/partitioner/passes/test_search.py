@@ -11,15 +11,17 @@ import numpy as np
 import pytest
 
 from onnx_seam.chain.manifest import read_manifest
+from onnx_seam.graph.storage.scratch import Scratch
 from partitioner import partition
 from partitioner.passes import selection
-from partitioner.passes.builder import Rule
-from partitioner.passes.edits import Dropped
+from partitioner.passes.builder import RewriteContext, Rule
+from partitioner.passes.check import RewriteCheck
+from partitioner.passes.edits import Dropped, apply_edits
 from partitioner.passes.rewrite import RewriteMessage
 from tests.support.judge import views
 from tests.support.messages import facts, kinds
 from tests.support.models import build, save
-from tests.support.rewriting import plan_of, reasons_of, rewrite, rules_of
+from tests.support.rewriting import plan_of, reasons_of, rewrite, rules_of, typed
 
 NUMBERS = {"root": math.sqrt(2), "one": 1.0, "half": 0.5}
 GELU = "a = MatMul(x, w1)  d = Div(a, root)  e = Erf(d)  s = Add(e, one)  p = Mul(a, s)  y = Mul(p, half)"
@@ -241,3 +243,55 @@ def test_a_fold_is_kept_though_a_later_norm_amplifies_its_rounding_on_zeros():
     weights |= {"ones": np.ones(8, "f"), "zeros": np.zeros(8, "f")}
     source = build(body, "(float[N,3,H,W] x) => (float[N,8,H,W] y)", w=(8, 3, 3, 3), **weights)
     assert len(rewrite(source, "Conv Relu").parts) == 2
+
+
+LIMITED_CONV = "[devices.npu.attributes.Conv]\nstrides = 1\nkernel_shape = { max = 3 }"
+
+
+def test_two_rules_in_a_row_meet_two_limits():
+    io = "(float[1,3,12,12] x) => (float[1,4,6,6] y)"
+    source = build("c = Conv<strides=[2,2], pads=[3,3,3,3]>(x, w)  y = Relu(c)", io, w=(4, 3, 7, 7))
+    manifest = rewrite(source, profile=npu("Conv Relu Add Slice Reshape Transpose", LIMITED_CONV))
+    assert rules_of(manifest) == ["stride_as_channels", "split_kernel"] and len(manifest.parts) == 1
+
+
+def test_a_first_step_is_undone_where_no_second_rule_helps():
+    body = """a = Relu(x)  p = com.microsoft.FusedMatMul(a, w1)
+        y = com.microsoft.FusedGemm<activation="Tanh">(p, w2)"""
+    manifest = rewrite(build(body, domains={"com.microsoft": 1}), "Relu Gemm")
+    assert plan_of(manifest) == ["npu: Relu Gemm", "cpu: FusedGemm"]
+
+
+def quantized_gelu():
+    inner = GELU.replace("(x,", "(xd,").replace("y =", "g =")
+    body = f"""xq = QuantizeLinear(x, step, zero)  xd = DequantizeLinear(xq, step, zero)  {inner}
+        gq = QuantizeLinear(g, step, zero)  gd = DequantizeLinear(gq, step, zero)  y = MatMul(gd, w2)"""
+    return build(body, step=0.03, zero=np.uint8(128), **NUMBERS)
+
+
+def test_a_gelu_is_fused_before_a_quantizer():
+    manifest = rewrite(quantized_gelu(), "MatMul Gelu QuantizeLinear DequantizeLinear")
+    assert rules_of(manifest) == ["fuse_gelu", "raise_opset"] and len(manifest.parts) == 1
+
+
+def scaled_by(factor):
+    def replace(builder, node):
+        return {node.outputs[0]: builder.add("Mul", node.inputs[0], builder.constant(factor, 1))}
+
+    return Rule("scaled", ("Div",), replace)
+
+
+@pytest.mark.parametrize(
+    ("factor", "also_unforced", "passes"),
+    [(0.5 + 1e-7, False, True), (0.5 + 1e-7, True, False), (0.51, False, False)],
+)
+def test_a_tie_may_move_a_quantizer_by_one_step_but_its_input_is_held_to_float32(
+    factor, also_unforced, passes
+):
+    body = """r = Sign(x)  d = Div(r, two)  q = QuantizeLinear(d, one, zero)
+        s = DequantizeLinear(q, one, zero)  y = MatMul(s, w1)"""
+    source, scratch = typed(build(body, two=2.0, one=1.0, zero=np.uint8(128))), Scratch()
+    edit = RewriteContext(source, (), scratch).try_rule(scaled_by(factor), source.graph.producer["d"])
+    step = apply_edits(source, [edit], scratch)
+    check = RewriteCheck(source, [step], None, also_unforced=also_unforced)
+    assert (check.failure(step.after) is None) == passes

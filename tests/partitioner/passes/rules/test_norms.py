@@ -160,3 +160,22 @@ def test_a_decomposed_half_norm_does_not_overflow():
 
 def test_a_norm_whose_mean_is_read_stays_whole():
     assert forms("decompose_layer_norm", model("z, m = LayerNormalization(x, g)  y = Add(z, m)", 17)) == []
+
+
+@pytest.mark.parametrize(
+    ("body", "shape", "found"),
+    [
+        (PYTORCH, "2,3,width", ["LayerNormalization Mul Add"]),  # the gain shows that the width is not 0
+        (VARIANCE.replace("[-1]", "[2,3]") + "y = Div(d, r)", "2,3,h,w", ["LayerNormalization"]),
+        (VARIANCE + "y = Div(d, r)", "2,length", []),  # LayerNormalization fails on no values
+    ],
+)
+def test_a_norm_over_a_dynamic_size_is_fused_unless_that_may_be_empty(body, shape, found):
+    feeds = {"x": noise("x", [int(size) if size.isdigit() else 8 for size in shape.split(",")])}
+    assert forms("fuse_layer_norm", model(body, io=f"(float[{shape}] x) => (float[] y)"), feeds) == found
+
+
+def test_an_instance_norm_of_an_image_of_any_size_is_a_layer_norm_or_two_pools():
+    source = model("y = InstanceNormalization<epsilon=0.25>(x, g, b)", io="(float[n,8,h,w] x) => (float[] y)")
+    assert forms("instance_norm_as_layer_norm", source) == ["LayerNormalization Mul Add"]
+    assert any(ops.count("GlobalAveragePool") == 2 for ops in forms("decompose_instance_norm", source))

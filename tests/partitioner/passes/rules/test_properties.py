@@ -9,12 +9,18 @@ import numpy as np
 import pytest
 
 from onnx_seam.graph.storage.scratch import Scratch
-from partitioner.passes.builder import RewriteContext
+from partitioner.passes.builder import RewriteContext, op_name
 from partitioner.passes.edits import apply_edits
 from partitioner.passes.rules import RULES
 from tests.support.judge import run_session, session
 from tests.support.models import build, noise
 from tests.support.rewriting import assert_close, ops_of, proto_of, typed
+
+
+def eighths(*shape):
+    """A weight whose products are exact, so that the order of a sum matters little."""
+    return np.round(noise("eighths", shape) * 8) / np.float32(8)
+
 
 WEIGHTS = {
     "zero": 0.0,
@@ -48,6 +54,18 @@ WEIGHTS = {
     "rest": [2, 4],
     "third": [2],
     "front": [0],
+    "round": eighths(8, 8),
+    "packed": eighths(8, 24) / np.float32(4096),
+    "taps": eighths(8, 8, 2, 2),
+    "line": eighths(8, 8, 3),
+    "cube": eighths(8, 8, 1, 2, 2),
+    "packed_bias": eighths(24),
+    "rows": [-1, 8],
+    "frames": [[0, 1, 2], [2, 3, 4], [4, 5, 6]],
+    "full": [3, 3],
+    "uneven": [2, 1],
+    "fifth": [4],
+    **{f"{op}_w": eighths(2, gates * 8, 8) for op, gates in (("RNN", 1), ("GRU", 3), ("LSTM", 4))},
 }
 ROWS = ("n,8", "1,n,8", "batch,n,8", "batch,2,n,8", "2,3,8")
 IMAGES = ("batch,8,h,w", "n,8,2,4", "2,n,2,4", "2,8,n")
@@ -69,12 +87,81 @@ MEANS = [
 ]
 POOLS = [("y = GlobalAveragePool(x)", IMAGES), ("y = AveragePool<kernel_shape=[2,4]>(x)", IMAGES[1:3])]
 NORMALIZED = "y = BatchNormalization({}, gain, shift, {}, spread)"
+SMALL_IMAGES = ("n,8,4,4", "batch,8,h,w")
+# onnxruntime's own kernels for these norms lose digits far from 0, so a Sin comes first.
+SKIP = "s = Sin(x)  y = com.microsoft.Skip{}LayerNormalization<epsilon=0.25>(s, s, gain)"
+FUSED = [
+    (SKIP.format(""), ROWS[1:3]),
+    (SKIP.format("Simplified"), ROWS[1:3]),
+    ("y = com.microsoft.BiasGelu(x, shift)", ROWS[:3]),
+    ("y = com.microsoft.FastGelu(x)", ROWS[:3]),
+]
+INSTANCE_NORM = [
+    ("s = Sin(x)  y = InstanceNormalization<epsilon=0.25>(s, gain, shift)", (*SMALL_IMAGES, "2,8,w"))
+]
 CASES = {  # for each rule: nodes, the shapes of x, and any opset but 17
-    "fuse_layer_norm": [(LAYER_NORM, ROWS)],
+    "fuse_layer_norm": [(LAYER_NORM, ROWS), (CENTERED + SCALED + "y = Identity(u)", ("2,n", "batch,8,h,w"))],
     "fuse_rms_norm": [(RMS_NORM, ROWS)],
-    "decompose_layer_norm": [("y = LayerNormalization(x, gain, shift)", ROWS)],
+    "decompose_layer_norm": [("y = LayerNormalization(x, gain, shift)", ROWS), (SKIP.format(""), ROWS[2:3])],
     "decompose_rms_norm": [("y = RMSNormalization(x, gain)", ROWS, 23)],
     "rms_norm_as_layer_norm": [(RMS_NORM, ROWS), ("y = RMSNormalization(x, gain)", ROWS, 23)],
+    "instance_norm_as_layer_norm": INSTANCE_NORM,
+    "decompose_instance_norm": INSTANCE_NORM,
+    "as_standard_ops": [
+        *FUSED,
+        ("y = com.microsoft.QuickGelu(x)", ROWS[:1]),
+        ("y = com.microsoft.FusedMatMul<transB=1, alpha=0.5>(x, round)", ROWS[:3]),
+        ('y = com.microsoft.FusedGemm<activation="Relu">(x, round, shift)', ROWS[:1]),
+        ('y = com.microsoft.FusedConv<activation="Relu">(x, taps)', SMALL_IMAGES),
+        ("y = com.microsoft.Attention<num_heads=2>(x, packed, packed_bias)", ("batch,3,8",)),
+    ],
+    "drop_default_attributes": [("y = Softmax<axis=-1>(x)", ROWS[:2])],
+    "einsum_as_matmul": [
+        ('y = Einsum<equation="...i,ji">(x, round)', ROWS[:4]),
+        ('s = Sign(x)  y = Einsum<equation="bij,bik->bkj">(x, s)', ROWS[1:3]),
+        ('y = Einsum<equation="bij,jk->kb">(x, round)', ROWS[1:3]),
+    ],
+    "unroll_recurrence": [
+        (f'y = {op}<hidden_size=8, direction="bidirectional">(x, {op}_w, {op}_w)', ("3,2,8",))
+        for op in ("RNN", "GRU", "LSTM")
+    ],
+    "merge_axes": [
+        ("g = Gather<axis=3>(x, frames)  t = Transpose<perm=[0,4,1,3,2]>(g)  y = Flatten(t)", ("n,2,3,8",)),
+        (
+            "u = Unsqueeze(x, fifth)  c = Concat<axis=4>(u, u)  y = ReduceMax<axes=[3], keepdims=0>(c)",
+            ROWS[3:4],
+        ),
+        ("y = Conv(x, cube)", ("n,8,2,3,3",)),
+    ],
+    "keep_leading_axes": [
+        (
+            "s = Shape(x)  r = Reshape(x, rows)  g = Gemm(r, round, shift)  y = Reshape<allowzero=1>(g, s)",
+            ROWS[1:4],
+        )
+    ],
+    "window_as_2d": [
+        ("y = Conv<pads=[1,1]>(x, line)", ("n,8,4", "batch,8,w")),
+        ("y = MaxPool<kernel_shape=[2]>(x)", ("n,8,4",)),
+    ],
+    "conv_as_matmul": [("y = Conv<strides=[2,2]>(x, taps, shift)", SMALL_IMAGES[:1])],
+    "stride_as_channels": [("y = Conv<strides=[2], pads=[1,1]>(x, line)", ("n,8,5",))],
+    "stride_as_slice": [("y = Conv<strides=[2,4]>(x, taps)", SMALL_IMAGES)],
+    "dilation_as_zeros": [("y = Conv<dilations=[2,2], pads=[1,1,1,1]>(x, taps)", SMALL_IMAGES)],
+    "split_kernel": [("y = Conv<pads=[1,0,0,1]>(x, taps)", SMALL_IMAGES)],
+    "conv_transpose_as_conv": [("y = ConvTranspose<strides=[2,2]>(x, taps, shift)", SMALL_IMAGES)],
+    "depth_to_space_as_transpose": [
+        (f"y = {op}(x)", SMALL_IMAGES[:1])
+        for op in (
+            "DepthToSpace<blocksize=2>",
+            'DepthToSpace<blocksize=2, mode="CRD">',
+            "SpaceToDepth<blocksize=2>",
+        )
+    ],
+    "pool_as_chain": [
+        ("y = MaxPool<kernel_shape=[5,5], pads=[2,2,2,2]>(x)", SMALL_IMAGES),
+        ("y = GlobalAveragePool(x)", SMALL_IMAGES),
+    ],
+    "pool_as_conv": [("y = AveragePool<kernel_shape=[2,2]>(x)", SMALL_IMAGES)],
     "fuse_gelu": [("a = Div(x, root)  e = Erf(a)  s = Add(e, one)  p = Mul(x, s)  y = Mul(p, half)", ROWS)],
     "decompose_gelu": [(f'y = Gelu<approximate="{form}">(x)', ROWS, 20) for form in ("none", "tanh")],
     "fuse_hard_swish": [
@@ -131,6 +218,9 @@ CASES = {  # for each rule: nodes, the shapes of x, and any opset but 17
         ("y = Unsqueeze(x, front)", ROWS),
         ("y = Flatten(x)", IMAGES),
     ],
+    "reverse_as_slice": [
+        (f"y = ReverseSequence(x, {lengths})", ("3,2,n",)) for lengths in ("full", "uneven")
+    ],
     "constant_reshape": [("s = Shape<end=-1>(x)  c = Concat<axis=0>(s, rest)  y = Reshape(x, c)", ROWS)],
     "gather_as_slice": [(f"y = Gather<axis=-1>(x, {picks})", ROWS) for picks in ("picks", "second", "last")]
     + [("y = Gather<axis=1>(x, second)", ROWS[3:])],
@@ -140,7 +230,7 @@ CASES = {  # for each rule: nodes, the shapes of x, and any opset but 17
 def model_of(body, shape, opset=17):
     used = {name: value for name, value in WEIGHTS.items() if re.search(rf"[( ]{name}[,)]", body)}
     inputs = f"float[{shape}] x" + (f", float[{shape}] mask" if "mask" in body else "")
-    return build(body, f"({inputs}) => (float[] y)", opset=opset, **used)
+    return build(body, f"({inputs}) => (float[] y)", opset=opset, domains={"com.microsoft": 1}, **used)
 
 
 def samples(shape, random):
@@ -157,7 +247,7 @@ def rewritten(rule, model):
     """Yield the model after each edit that the rule would make."""
     context = RewriteContext(typed(model), (), Scratch())
     for each, (index, node) in itertools.product(RULES, context.nodes.items()):
-        if each.name == rule and node.op_type in each.op_types and (edit := context.try_rule(each, index)):
+        if each.name == rule and each.is_tried_at(op_name(node)) and (edit := context.try_rule(each, index)):
             yield proto_of(apply_edits(context.typed, [edit], context.scratch).after)
 
 

@@ -36,6 +36,14 @@ def test_a_channel_shuffle_moves_the_image_as_one_axis():
     assert forms("lower_rank", model, tolerance=0) == ["Reshape Transpose Reshape"]
 
 
+def test_five_axes_that_all_move_apart_take_several_transposes():
+    body = "r = Reshape(x, five)  t = Transpose(r)  y = Flatten(t)"
+    (found,) = forms(
+        "lower_rank", build(body, "(float[2,5,24] x) => (float[4,60] y)", **NUMBERS), tolerance=0
+    )
+    assert found == "Reshape Transpose " * 3 + "Reshape"
+
+
 @pytest.mark.parametrize(
     ("rest", "result"),
     [
@@ -43,7 +51,6 @@ def test_a_channel_shuffle_moves_the_image_as_one_axis():
         ("a = Slice(t, s0, s2, s0)  y = Flatten(a)", "2,80"),
         ("a = Gather(t, both)  y = Flatten(a)", "2,80"),
         ("y = Identity(t)", "3,2,2,5,4"),
-        ("a = Transpose(r)  y = Flatten(a)", "4,60"),  # five axes that all move apart
     ],
 )
 def test_work_that_needs_five_axes_keeps_them(rest, result):
