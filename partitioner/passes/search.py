@@ -7,7 +7,7 @@ import logging
 import math
 from collections.abc import Collection
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 
 from onnx_seam.chain.manifest import Rewrite
 from onnx_seam.data.loader import DataLoader
@@ -29,6 +29,7 @@ from partitioner.passes.selection import (
     has_plan_constraints,
 )
 from partitioner.passes.sharding import SHARD, shard_weights, why_not_sharded
+from partitioner.passes.trip_counts import TRIP_COUNT, fix_trip_counts
 from partitioner.planning.constraints import size_caps
 from partitioner.planning.devices.profile import Profile
 from partitioner.planning.plan import Plan
@@ -77,6 +78,7 @@ class RewriteSearch:
     def __init__(self, source: TypedGraph, request: Request) -> None:
         profile = self._profile = request.profile or Profile()
         self._source, self._scratch = Attempt(source, profile), Scratch()
+        self._folded = cache(self._fold)
         self._caps = size_caps(profile, request.goal)
         self._protected = set(named_tensors(source, request))
         if any(device.pins for device in profile.devices):
@@ -116,7 +118,7 @@ class RewriteSearch:
 
     def run_unchecked(self, excluded_rules: Collection[str] = ()) -> Attempt:
         """Fold, and apply the rules that suit the devices, without checking the result."""
-        attempt = self._source if FOLD in excluded_rules else self._folded
+        attempt = self._source if FOLD in excluded_rules else self._folded(TRIP_COUNT not in excluded_rules)
         if attempt.coverage.priority(attempt.typed.graph.live) == 0:
             return attempt
         attempt = self._apply_rule_pairs(self._apply_rules(attempt, excluded_rules), excluded_rules)
@@ -132,15 +134,17 @@ class RewriteSearch:
     def _apply(self, attempt: Attempt, edits: list[Edit]) -> Attempt:
         return attempt.after_step(apply_edits(attempt.typed, edits, self._scratch))
 
-    @cached_property
-    def _folded(self) -> Attempt:
-        """The source, folded until nothing more folds."""
+    def _fold(self, counts_trips: bool) -> Attempt:
+        """Fold the source until nothing more folds."""
         attempt, kept, scratch = self._source, self._protected, self._scratch
         cap = min(self._caps.values(), default=math.inf)
+        may_need_sizes = self._profile.compilers or any(d.static_shapes for d in self._profile.devices)
         for _ in range(_FOLDING_ROUNDS):
             before = attempt
             attempt = self._apply(attempt, fold_sizes(attempt.typed, kept, scratch))
             attempt = self._apply(attempt, fold_weights(attempt.typed, kept, scratch, cap))
+            if counts_trips and may_need_sizes and "Loop" in attempt.typed.graph.op_types:
+                attempt = self._apply(attempt, fix_trip_counts(RewriteContext(attempt.typed, kept, scratch)))
             if attempt is before:
                 break
             logger.info("folding left %s", counted(len(attempt.typed.graph.live), "node"))
