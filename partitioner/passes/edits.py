@@ -103,6 +103,22 @@ def _resolve_renames(renamed: dict[str, str]) -> dict[str, str]:
     return renamed
 
 
+def _in_order(nodes: list[NodeProto]) -> list[NodeProto]:
+    """Move each node before its first reader. An edit may read what is made between two of its outputs."""
+    waiting = {name: node for node in nodes for name in node.output if name}
+    ordered, stack = [], nodes[::-1]
+    while stack:
+        if protos.first_output(stack[-1]) not in waiting:
+            stack.pop()
+        elif before := [waiting[name] for name in protos.reads(stack[-1]) if name in waiting]:
+            stack += before
+        else:
+            ordered.append(node := stack.pop())
+            for name in filter(None, node.output):
+                del waiting[name]
+    return ordered
+
+
 def _splice(graph: Graph, edits: Sequence[Edit], renamed: dict[str, str]) -> list[NodeProto]:
     """Return the graph's nodes, with each edit's nodes where the first of its outputs was made."""
     replacements: dict[int, Sequence[NodeProto]] = {}
@@ -114,18 +130,17 @@ def _splice(graph: Graph, edits: Sequence[Edit], renamed: dict[str, str]) -> lis
         if not renamed.keys().isdisjoint(protos.reads(node)):
             nodes[position] = protos.copied(node)
             rename_reads([nodes[position]], renamed)
-    return nodes
+    return _in_order(nodes) if any(edit.nodes and len(edit.outputs) > 1 for edit in edits) else nodes
 
 
 def _without_dead_nodes(nodes: list[NodeProto], outputs: Iterable[str]) -> list[NodeProto]:
-    """Drop the nodes that no output needs. An edit with several outputs may have left them out of order."""
-    producer = {name: at for at, node in enumerate(nodes) for name in node.output if name}
-    pending, live = list(outputs), set[int]()
-    for name in pending:
-        if name in producer and producer[name] not in live:
-            live.add(producer[name])
-            pending += protos.reads(nodes[producer[name]])
-    return [nodes[at] for at in sorted(live)]
+    """Drop the nodes that no output needs."""
+    wanted, kept = set(outputs), []
+    for node in reversed(nodes):
+        if not wanted.isdisjoint(node.output):
+            kept.append(node)
+            wanted.update(protos.reads(node))
+    return kept[::-1]
 
 
 def _with_nodes(graph: Graph, nodes: list[NodeProto], read: set[str]) -> ModelProto:

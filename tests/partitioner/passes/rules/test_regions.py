@@ -89,3 +89,8 @@ def test_an_op_that_needs_five_axes_gets_them_back_on_the_cpu():
         c = Hardmax(b)  t = Identity(c)"""
     npu, cpu = plan_of(rewrite(model(body, "2,8,4,6"), profile=RANK_4))[:2]
     assert npu.startswith("npu") and "Relu" in npu and cpu.startswith("cpu: Reshape Hardmax")
+
+
+def test_a_region_may_read_what_another_op_makes_of_it():
+    body = "r = Reshape(x, five)  a = Transpose<perm=[0,2,1,4,3]>(r)  b = Atan(a)  t = Concat<axis=1>(a, b)"
+    assert "Reshape Atan Reshape" in forms("merge_axes", model(body, "2,8,4,6"))[0]
