@@ -49,6 +49,8 @@ def weight_error(source: Graph, part: Graph, layer: Layer) -> WeightError | None
     source_op, part_op = _only_product(source, layer.source_nodes), _only_product(part, layer.part_nodes)
     if source_op is None or part_op is None:
         return None
+    if (source_op.op_type == "ConvTranspose") != (part_op.op_type == "ConvTranspose"):
+        return None  # the one's kernel is the other's, flipped
     computing = (source.nodes[at] for at in layer.source_nodes if at not in source.constant)
     is_folded = any(node.op_type not in _NEVER_FOLDED_INTO_WEIGHTS for node in computing)
     if is_folded or part.origin(part_op.input[0], CONVERTERS | {DYNAMIC_QUANTIZE}) not in layer.part_inputs:

@@ -8,7 +8,7 @@ import pytest
 
 from partitioner import merge, partition
 from tests.support.judge import views
-from tests.support.models import build, change_weight, save
+from tests.support.models import build, change_weight, normal, save
 from verifier import verify
 
 TIED = "e = Gather(w, ids)  h = HardSwish(e)  t = Transpose(w)  y = MatMul(h, t)"
@@ -112,3 +112,14 @@ def test_one_wrong_row_of_a_block_quantized_shard_fails():
     node = next(node for node in views()[0].proto.graph.node if node.domain)
     change_weight("parts/part_0.onnx", *zero_a_row(node))
     assert verify("model.onnx", "parts").verdict == "fail"
+
+
+def test_the_flipped_kernel_of_a_conv_that_stands_for_a_conv_transpose_is_no_fault():
+    io = "(float[1,16,6,6] x) => (float[1,16,8,8] y)"
+    kernel = normal(16, 1, 3, 3)
+    kernel[11] *= 20  # so that one row seems to stand out
+    source = save(build("y = ConvTranspose<group=16>(x, w)", io, w=kernel))
+    partition(source, ops="npu=Conv", rewrite=True)
+    assert views()[0].ops == ["Conv"] and verify(source, "parts", config="fp16").passed
+    change_weight("parts/part_0_npu.onnx", "y/conv_transpose_as_conv/constant", lambda w: w[..., ::-1])
+    assert not verify(source, "parts", config="fp16").passed
