@@ -74,5 +74,5 @@ RULES = (
         Rule("pool_as_chain", (*POOLS, *GLOBAL_POOLS), partial(pool_as_chain, largest=size))
         for size in _KERNEL_SIZES
     ),
-    Rule("pool_as_conv", ("AveragePool",), pool_as_conv, is_first_step=True),
+    Rule("pool_as_conv", ("AveragePool", "GlobalAveragePool"), pool_as_conv, is_first_step=True),
 )

@@ -161,7 +161,10 @@ CASES = {  # for each rule: nodes, the shapes of x, and any opset but 17
         ("y = MaxPool<kernel_shape=[5,5], pads=[2,2,2,2]>(x)", SMALL_IMAGES),
         ("y = GlobalAveragePool(x)", SMALL_IMAGES),
     ],
-    "pool_as_conv": [("y = AveragePool<kernel_shape=[2,2]>(x)", SMALL_IMAGES)],
+    "pool_as_conv": [
+        ("y = AveragePool<kernel_shape=[2,2]>(x)", SMALL_IMAGES),
+        ("y = GlobalAveragePool(x)", SMALL_IMAGES),
+    ],
     "fuse_gelu": [("a = Div(x, root)  e = Erf(a)  s = Add(e, one)  p = Mul(x, s)  y = Mul(p, half)", ROWS)],
     "decompose_gelu": [(f'y = Gelu<approximate="{form}">(x)', ROWS, 20) for form in ("none", "tanh")],
     "fuse_hard_swish": [
