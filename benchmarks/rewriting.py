@@ -14,7 +14,16 @@ import numpy as np
 
 from benchmarks.measuring import compare
 from partitioner import merge, partition
-from tests.real.rewriting import CAPS, PROFILE, TARGETS, bytes_in, largest_error, sample_for
+from tests.real.rewriting import (
+    CAPS,
+    DYNAMIC_TARGETS,
+    PROFILE,
+    TARGETS,
+    bytes_in,
+    dynamic_profile,
+    largest_error,
+    sample_for,
+)
 from tests.support.real_models import real_model
 from verifier import verify
 
@@ -33,14 +42,23 @@ def row(*cells):
 
 def by_device(folder):
     row("Model", "Parts without", "With", "`verify`", "Error", "Private MiB")
-    for name, (sizes, _) in TARGETS.items():
+    cases = [(name, sizes, PROFILE) for name, (sizes, _) in TARGETS.items()]
+    cases += [(name, {}, dynamic_profile(folder.parent)) for name in DYNAMIC_TARGETS]
+    for name, sizes, profile in cases:
         source = real_model(name)
-        before = partition(source, devices=PROFILE, dry_run=True, **sizes).parts
+        before = partition(source, devices=profile, dry_run=True, **sizes).parts
         flags = [word for key, items in sizes.items() for item in items for word in (f"--{key}", item)]
-        memory = measured(source, folder, "--devices", PROFILE, *flags)
+        memory = measured(source, folder, "--devices", profile, *flags)
         result, error = verify(source, folder), largest_error(source, folder, sample_for(name))
         count = len(list(folder.glob("*.onnx")))
-        row(name, len(before), count, result.verdict, f"{error:.1g}", memory)
+        row(
+            name if profile == PROFILE else f"{name}, dynamic",
+            len(before),
+            count,
+            result.verdict,
+            f"{error:.1g}",
+            memory,
+        )
 
 
 def by_size(folder):

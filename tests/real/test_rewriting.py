@@ -3,7 +3,16 @@ from pathlib import Path
 import pytest
 
 from partitioner import merge, partition
-from tests.real.rewriting import CAPS, PROFILE, TARGETS, bytes_in, largest_error, sample_for
+from tests.real.rewriting import (
+    CAPS,
+    DYNAMIC_TARGETS,
+    PROFILE,
+    TARGETS,
+    bytes_in,
+    dynamic_profile,
+    largest_error,
+    sample_for,
+)
 from tests.support.availability import need_model
 from tests.support.real_models import FROM_HUB, FROM_WHEELS
 from verifier import verify
@@ -22,6 +31,14 @@ def test_a_static_npu_gets_few_parts(name):
     assert len(partition(source, devices=PROFILE, rewrite=True, **sizes).parts) <= most
     assert largest_error(source, "parts", sample_for(name)) < 1e-4
     assert verify(source, "parts").passed
+
+
+@pytest.mark.exported
+def test_a_decoder_of_any_batch_and_length_leaves_only_its_lookups_and_mask():
+    name = "distilgpt2_cache"
+    source = need_model(name)
+    assert len(partition(source, devices=dynamic_profile("."), rewrite=True).parts) <= DYNAMIC_TARGETS[name]
+    assert largest_error(source, "parts", sample_for(name)) < 1e-4
 
 
 @pytest.mark.parametrize("name", marked(CAPS))
