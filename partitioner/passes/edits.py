@@ -39,9 +39,14 @@ class Edit:
         """The first opset that has all of the new nodes' ops."""
         return max(map(first_opset, self.nodes), default=1)
 
+    def added(self, after: Graph) -> list[int]:
+        """Return the nodes that compute the outputs once the edit, and any on its own nodes, is applied."""
+        made = {name for node in self.nodes for name in node.output}
+        return after.ancestors(self.outputs, {name for node in self.nodes for name in node.input} - made)
+
     def replaced(self, graph: Graph) -> list[int]:
         """Return the nodes, other than Constants, that nothing needs once the edit is applied."""
-        read = {*self.renamed.values(), *(name for node in self.nodes for name in node.input)}
+        read = {*self.renamed.values(), *(name for node in self.nodes for name in protos.reads(node))}
         dead = {graph.producer[name] for name in self.outputs}
         for index in reversed(graph.ancestors(self.outputs, read)):
             is_wanted = any(name in read or name in graph.outputs for name in graph.writes[index])
@@ -99,6 +104,22 @@ def _resolve_renames(renamed: dict[str, str]) -> dict[str, str]:
     return renamed
 
 
+def _in_order(nodes: list[NodeProto]) -> list[NodeProto]:
+    """Move each node before its first reader. An edit may read what is made between two of its outputs."""
+    waiting = {name: node for node in nodes for name in node.output if name}
+    ordered, stack = [], nodes[::-1]
+    while stack:
+        if protos.first_output(stack[-1]) not in waiting:
+            stack.pop()
+        elif before := [waiting[name] for name in protos.reads(stack[-1]) if name in waiting]:
+            stack += before
+        else:
+            ordered.append(node := stack.pop())
+            for name in filter(None, node.output):
+                del waiting[name]
+    return ordered
+
+
 def _splice(graph: Graph, edits: Sequence[Edit], renamed: dict[str, str]) -> list[NodeProto]:
     """Return the graph's nodes, with each edit's nodes where the first of its outputs was made."""
     replacements: dict[int, Sequence[NodeProto]] = {}
@@ -110,7 +131,7 @@ def _splice(graph: Graph, edits: Sequence[Edit], renamed: dict[str, str]) -> lis
         if not renamed.keys().isdisjoint(protos.reads(node)):
             nodes[position] = protos.copied(node)
             rename_reads([nodes[position]], renamed)
-    return nodes
+    return _in_order(nodes) if any(edit.nodes and len(edit.outputs) > 1 for edit in edits) else nodes
 
 
 def _with_nodes(graph: Graph, nodes: list[NodeProto], read: set[str]) -> ModelProto:

@@ -21,6 +21,7 @@ _FOR_A_DEVICE = "which a device rejects"
 _PURPOSES = {
     LOWER_OPSET: "for a device's older opset",
     "fold_constants": "as their results never change",
+    "fix_trip_count": "to fix the sizes after a Loop",
     "shard_weight": "to meet a size cap",
     RAISE_OPSET: "for a later opset",
 }

@@ -12,6 +12,7 @@ from partitioner.passes.builder import (
     Replacements,
     Rule,
     attribute,
+    known_size,
     operand,
     require,
 )
@@ -39,9 +40,7 @@ def as_reshape(builder: GraphBuilder, node: Node) -> Replacements:
     if node.op_type in _MAYBE_COPIES:  # of a model's output, whose name must stay
         _require_copy(builder, node)
     x, result = node.inputs[0], node.outputs[0]
-    return {
-        result: builder.add("Reshape", x, builder.reshape_target(builder.shape(x), builder.shape(result)))
-    }
+    return {result: builder.reshape(x, builder.shape(x), builder.shape(result), always=True)}
 
 
 def constant_reshape(builder: GraphBuilder, node: Node) -> Replacements:
@@ -74,9 +73,17 @@ def gather_as_slice(builder: GraphBuilder, node: Node) -> Replacements:
     }
 
 
+def reverse_as_slice(builder: GraphBuilder, node: Node) -> Replacements:
+    """Replace a ReverseSequence whose sequences all have the full length by a Slice that steps backwards."""
+    x, axis = node.inputs[0], attribute(node, "time_axis", 0)
+    require(np.all(builder.array(node.inputs[1]) == known_size(builder.shape(x)[axis])))
+    return {node.outputs[0]: builder.slice(x, axis, -1, -TO_THE_END, -1)}
+
+
 RULES = (
     Rule("remove_copy", _MAYBE_COPIES, remove_copy, is_exact=True),
     Rule("as_reshape", (*RESHAPES - {"Reshape"}, *_MAYBE_COPIES), as_reshape, is_exact=True),
     Rule("constant_reshape", ("Reshape",), constant_reshape, is_exact=True),
     Rule("gather_as_slice", ("Gather",), gather_as_slice, is_exact=True),
+    Rule("reverse_as_slice", ("ReverseSequence",), reverse_as_slice, is_exact=True),
 )
