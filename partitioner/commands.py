@@ -60,7 +60,10 @@ def inspect(model: str, json: bool = False, find: str | None = None, **options: 
     sizes = SizeOptions(options.get("shape"), options.get("dim"))
     placement = SplitOptions(ops=options.get("ops"), devices=options.get("devices"))
     backends = BackendOptions(
-        options.get("backend"), options.get("provider"), custom_ops=options.get("custom_ops")
+        options.get("backend"),
+        options.get("provider"),
+        custom_ops=options.get("custom_ops"),
+        python=options.get("python"),
     )
     logger.info("Reading %s and inferring its types", model)
     typed = TypedGraph.of(Graph(load_model(model)), sizes, default_choice(options.get("custom_ops")))
@@ -70,9 +73,9 @@ def inspect(model: str, json: bool = False, find: str | None = None, **options: 
         inspection.overview(typed, format_type) if find is None else inspection.find(typed, find, format_type)
     )
     facts["advice"] = inspection.advice(typed)
-    if placement.ops or placement.devices or backends.backend or backends.provider:
+    if placement.ops or placement.devices or backends.backend or backends.provider or backends.python:
         request = read_request(placement, typed.graph, backends)
-        with request.compilers_running(), show_progress():
+        with request.compilers_running() as request, show_progress():
             facts |= inspection.coverage(typed, request)
     if json:
         print(to_json(facts), end="")

@@ -148,6 +148,15 @@ class BoundaryOptions(OptionGroup):
 
 
 @dataclass(frozen=True)
+class CompileOptions(OptionGroup):
+    """Whether the devices' compiled files are written."""
+
+    section = SplitOptions.section
+
+    compile: bool = switch("also write what each device's compiler makes of its parts")
+
+
+@dataclass(frozen=True)
 class MergeOptions(OptionGroup):
     """How `merge` pairs the parts' tensors, and what it writes."""
 
@@ -174,7 +183,8 @@ _COMPILER_OPTIONS = [
             "DEVICE=NAME[:K=V,...]",
             "let this provider say what DEVICE runs, such as npu=QNN:soc_model=43",
         ),
-        ("backend", "DEVICE=NAME", "let openvino, or your own module:Class, say what DEVICE runs"),
+        ("backend", "DEVICE=NAME", "let openvino, rknn or your own module:Class say what DEVICE runs"),
+        ("python", "DEVICE=COMMAND", "run DEVICE's backend in the Python that this starts, here or over ssh"),
     )
     for each in BackendOptions.declared(name)
 ]
@@ -183,6 +193,7 @@ PARTITION = [
     *FolderOptions.declared(),
     *SplitOptions.declared(),
     *_COMPILER_OPTIONS,
+    *CompileOptions.declared(),
     *(
         replace(each, section="accuracy on a real device (default: its preset)", help=_LIMIT_HELP[each.name])
         for each in ToleranceOptions.declared(*_LIMIT_HELP)

@@ -64,6 +64,8 @@ class PartSummary:
     noise_floor: float | None
     seconds: float | None  # to run a sample
     load_seconds: float | None = None  # the longest that a sample waited for it to load and compile
+    transfer_seconds: float | None = None  # of a sample, to the other Python that runs it and back
+    is_compiled: bool = False  # its compiled files ran, and not the plain part
 
 
 @dataclass(frozen=True, repr=False)

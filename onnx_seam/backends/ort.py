@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import re
-from collections import Counter
-from functools import cached_property
+from collections.abc import Sequence
+from functools import cached_property, partial
+from itertools import starmap
 from pathlib import Path
 from typing import Any
 
@@ -20,12 +20,11 @@ from onnx_seam.backends.base import (
     BackendNote,
     NodePlacement,
     Packing,
+    Toolchain,
     depends_on_packing,
+    placement_notes,
 )
-from onnx_seam.backends.ort_log import LOG_FATAL_ONLY, error_text
-from onnx_seam.backends.ort_setup import ProviderSetup
 from onnx_seam.backends.precision import Precision, precision_of
-from onnx_seam.backends.providers import CPU, find_provider, stdout_to_stderr
 from onnx_seam.graph import protos
 from onnx_seam.graph.editing import unused_name
 from onnx_seam.graph.index import Graph
@@ -33,6 +32,7 @@ from onnx_seam.graph.ops import REARRANGING, VIEWS
 from onnx_seam.graph.slicing import Slicer
 from onnx_seam.graph.storage.contexts import context_nodes
 from onnx_seam.graph.storage.model import Model, is_on_disk, may_refer_to_files
+from onnx_seam.graph.storage.reader import load_model
 from onnx_seam.graph.storage.scratch import ALIGNMENT
 from onnx_seam.graph.tensors import (
     Array,
@@ -44,142 +44,73 @@ from onnx_seam.graph.tensors import (
     raw_bytes,
     spec_of_array,
 )
-from onnx_seam.util.errors import LoadError, RunError, SeamError, UnsupportedError
-from onnx_seam.util.messages import Message, counted, quoted
+from onnx_seam.toolchains.host import description_of
+from onnx_seam.toolchains.ort import CONTEXT_PATH, OnnxRuntime, Source
+from onnx_seam.toolchains.ort_log import LOG_FATAL_ONLY, error_text
+from onnx_seam.toolchains.vendors import provider_stem
+from onnx_seam.util.errors import LoadError, RunError, UnsupportedError
+from onnx_seam.util.imports import as_error
+from onnx_seam.util.messages import Message
 from onnx_seam.util.paths import to_utf8
 
-_LEVELS = {"off": "DISABLE_ALL", "basic": "ENABLE_BASIC", "extended": "ENABLE_EXTENDED", "all": "ENABLE_ALL"}
-_UNSUPPORTED = re.compile(
-    "is not a registered function/op|NOT_IMPLEMENTED|No Op registered for|Unsupported model IR version"
-    "|only \\*guarantees\\* support|is not currently registered or supported"
-)
 _SUMS = re.compile("Reduce|Softmax|Normalization|Pool|Einsum")
 _HOISTED_OPS = REARRANGING | {"Concat"}
 
 
-class OrtBackend:
-    """Loads models in onnxruntime, on one execution provider."""
+class OrtBackend(Toolchain):
+    """Loads models in this process's onnxruntime, straight from the files that hold their weights."""
 
     def __init__(self, choice: BackendChoice) -> None:
-        self.choice = choice
-        self.provider = find_provider(choice.provider or CPU, dict(choice.options))
-        self.is_cpu = self.provider.name == CPU
-        self._session_options()  # fails now if a library of custom ops does not load
-        self._setup = ProviderSetup(choice, self.provider, self._trial_session)
-        if not self.is_cpu or choice.options:
-            self._setup.check()
-
-    @property
-    def warnings(self) -> list[Message]:
-        return self._setup.warnings
+        self.choice, self.runtime = choice, OnnxRuntime(**choice.keywords(with_settings=True))
+        self.provider, self.is_cpu = self.runtime.provider, self.runtime.is_cpu
+        self.description = description_of(self.runtime)
 
     def load(self, model: Model) -> OrtSession:
         if self.choice.tuned_for_speed and self.choice.optimization == "off" and self.is_cpu:
             return OrtSession(self, *hoist_weight_transforms(model, self))
         return OrtSession(self, model)
 
-    def create_session(
-        self,
-        proto: ModelProto,
-        model: Model | None = None,
-        profile_prefix: str | None = None,
-        may_fall_back: bool = False,
-    ) -> Any:
-        """Return an InferenceSession, or raise LoadError. `model` says where the proto's files lie."""
-        try:
-            return self._session(proto, model, self.provider.options, profile_prefix, may_fall_back)
-        except LoadError as error:
-            raise self._setup.explained(error, proto) from error.__cause__
+    def load_compiled(self, model: Model, files: Sequence[Path]) -> OrtSession:
+        with as_error(LoadError):
+            return OrtSession(self, load_model(files[0]))
 
-    def errors_on(self, model: Model) -> list[str]:
-        """Load a model again, and return the errors that are logged about it and not about the setup."""
-        return self._setup.errors_on(model)
+    def compile(self, model: Model, prefix: Path, samples: list[Values] | None = None) -> list[str]:
+        first = Path(self.runtime.write_context(self.source(model.proto, model), str(prefix)))
+        return [first.name, *sorted(path.name for path in prefix.parent.iterdir() if path != first)]
 
     def refusal_reasons(self, model: Model) -> list[str]:
-        """Load a model again, and return what the provider logs of why it does not take some nodes."""
-        return self._setup.refusal_reasons(model)
+        return self.runtime.refusal_reasons(self.source(model.proto, model))
 
-    def _trial_session(
-        self, proto: ModelProto, model: Model | None, options: dict[str, str], level: int
-    ) -> Any:
-        return self._session(proto, model, options, may_fall_back=True, log_level=level)
+    def create_session(self, proto: ModelProto, model: Model) -> Any:
+        """Return an InferenceSession, or raise LoadError. `model` says where the proto's files lie."""
+        try:
+            return self.runtime.session(self.source(proto, model))
+        except UnsupportedError as error:
+            own = provider_stem(self.provider.name)
+            for node in context_nodes(proto):
+                name = protos.attribute(node, "source", b"").decode(errors="replace")
+                if (name := name.removesuffix("ExecutionProvider")) and provider_stem(name) != own:
+                    raise UnsupportedError(
+                        f"its EPContext runs only on the provider {name}, "
+                        f"and not on {self.provider.short_name}",
+                        f"Give --provider {name}, or in Python provider={name!r}.",
+                    ) from error.__cause__
+            raise
 
-    def _session(
-        self,
-        proto: ModelProto,
-        model: Model | None,
-        provider_options: dict[str, str],
-        profile_prefix: str | None = None,
-        may_fall_back: bool = False,
-        log_level: int = LOG_FATAL_ONLY,
-    ) -> Any:
-        options = self._session_options()
-        options.log_severity_level = log_level
-        if not self._prepacks(proto):  # the weights then stay mapped from their file
-            options.add_session_config_entry("session.disable_prepacking", "1")
-        if model is not None:
-            options.add_session_config_entry(
-                "session.model_external_initializers_file_folder_path", to_utf8(model.root)
-            )
-        if model is not None and context_nodes(proto):
-            options.add_session_config_entry("ep.context_file_path", to_utf8(model.path.absolute()))
-        if profile_prefix:
-            options.enable_profiling, options.profile_file_prefix = True, profile_prefix
-        if self.choice.forbids_fallback and not self.is_cpu and not may_fall_back:
-            options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
-        providers = None if self.provider.devices else [(self.provider.name, provider_options)]
-        is_optimized = self.choice.optimization != "off"
-        has_barriers = is_optimized and any(
+    def source(self, proto: ModelProto, model: Model) -> Source:
+        """Return a model as onnxruntime takes it, with the settings that depend on its content."""
+        choice = self.choice
+        entries = {"session.model_external_initializers_file_folder_path": to_utf8(model.root)}
+        if context_nodes(proto):
+            entries[CONTEXT_PATH] = to_utf8(model.path.absolute())
+        has_barriers = choice.optimization != "off" and any(
             node.doc_string == BARRIER_MARK for node in protos.all_nodes(proto)
         )
+        prepacks = choice.packing is Packing.ALL or (
+            choice.packing is Packing.QUANTIZED and depends_on_packing(proto)
+        )
         disabled = ["EliminateIdentity"] if has_barriers else None
-        try:
-            with contextlib.nullcontext() if self.is_cpu else stdout_to_stderr():
-                if self.provider.devices:
-                    options.add_provider_for_devices(self.provider.devices, provider_options)
-                session = ort.InferenceSession(
-                    proto.SerializeToString(),
-                    options,
-                    providers,
-                    enable_fallback=0,
-                    disabled_optimizers=disabled,
-                )
-        except Exception as error:
-            kind = UnsupportedError if _UNSUPPORTED.search(str(error)) else LoadError
-            raise kind(error_text(error)) from error
-        if self.provider.name not in session.get_providers():
-            raise LoadError(f"onnxruntime could not start {self.provider.name}, and would have used the CPU")
-        return session
-
-    def _session_options(self) -> Any:
-        options = ort.SessionOptions()
-        level = _LEVELS[self.choice.optimization]
-        options.graph_optimization_level = getattr(ort.GraphOptimizationLevel, f"ORT_{level}")
-        options.intra_op_num_threads = self.choice.threads
-        options.enable_cpu_mem_arena = options.enable_mem_pattern = False
-        if self.choice.tuned_for_speed:
-            # Threads that went on spinning after a run would take the cores from the next part's.
-            options.add_session_config_entry("session.force_spinning_stop", "1")
-        else:
-            options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-        if not self.is_cpu:
-            options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
-        for library in self.choice.custom_ops:
-            try:
-                options.register_custom_ops_library(to_utf8(Path(library).absolute()))
-            except Exception as error:
-                raise SeamError(
-                    f"cannot load the custom ops in {library}: {error_text(error)}",
-                    "Give the path of a shared library built for onnxruntime.",
-                ) from error
-        return options
-
-    def _prepacks(self, proto: ModelProto) -> bool:
-        """Tell whether onnxruntime may prepack this model's weights."""
-        packing = self.choice.packing
-        if packing is Packing.ALL or self.choice.optimization != "off":
-            return True
-        return packing is Packing.QUANTIZED and depends_on_packing(proto)
+        return Source(proto.SerializeToString(), entries, prepacks, disabled, choice.profile_prefix)
 
 
 class OrtSession:
@@ -190,8 +121,8 @@ class OrtSession:
         self._constants = constants or {}
         proto = with_summed_weights_aligned(model)
         self._model = model  # keeps any temporary weight files alive
-        self._backend, prefix = backend, backend.choice.profile_prefix
-        self._session = backend.create_session(proto, model, prefix)
+        self._backend = backend
+        self._session = backend.create_session(proto, model)
         self.output_types = {item.name: _spec_of(item) for item in self._session.get_outputs()}
         self._ml_dtype_outputs = {
             n: s.dtype for n, s in self.output_types.items() if needs_ml_dtypes(s.dtype)
@@ -206,7 +137,7 @@ class OrtSession:
             needs_ml_dtypes(_spec_of(item).leaf.dtype) for item in declared
         )
         if self._ml_dtype_outputs and not self._uses_ort_values:
-            self._session = backend.create_session(self._with_outputs_widened(proto), model, prefix)
+            self._session = backend.create_session(self._with_outputs_widened(proto), model)
         self._run_options = ort.RunOptions()
         self._run_options.log_severity_level = LOG_FATAL_ONLY
 
@@ -216,13 +147,15 @@ class OrtSession:
         backend, name = self._backend, self._backend.provider.name
         if backend.is_cpu:
             return []
-        placements = self._placements()
-        left = [node for node in placements or () if not node.is_on_device]
-        took_nothing = bool(left) and left == placements
-        notes = [BackendNote.TOOK_NOTHING(provider=name)] if took_nothing else self._precision_notes()
-        if placements is None:
-            notes.append(BackendNote.FALLBACKS_UNKNOWN())
-        return [*backend.warnings, *notes, *([_fallback_note(left, name)] if left else [])]
+        placements = backend.runtime.placements(self._session)
+        fallbacks = placement_notes(list(starmap(NodePlacement, placements or ())), name)
+        took_nothing = any(note.kind is BackendNote.TOOK_NOTHING for note in fallbacks)
+        warnings = (
+            BackendNote.PROVIDER_WARNING(provider=backend.provider.short_name, words=words)
+            for words in backend.description.warnings
+        )
+        unknown = [BackendNote.FALLBACKS_UNKNOWN()] if placements is None else []
+        return [*warnings, *(() if took_nothing else self._precision_notes()), *unknown, *fallbacks]
 
     def _precision_notes(self) -> list[Message]:
         """A compiled context has the precision that it was compiled in, which nothing here can tell."""
@@ -274,27 +207,9 @@ class OrtSession:
         results = zip(self.output_types, binding.get_outputs(), strict=True)
         return {name: buffers[name] if name in buffers else _from_ort(value) for name, value in results}
 
-    def placements(self) -> list[NodePlacement] | None:
-        """Return where each node runs, or None if this onnxruntime is too old to say.
-
-        A provider that fails while it looks at a graph takes no node, and only logs why. That says nothing
-        about the nodes, so it raises LoadError here.
-        """
-        placements = self._placements()
-        took_nothing = placements and not any(node.is_on_device for node in placements)
-        if took_nothing and (errors := self._backend.errors_on(self._model)):
-            raise LoadError(errors[0])
-        return placements
-
-    def _placements(self) -> list[NodePlacement] | None:
-        if not hasattr(self._session, "get_provider_graph_assignment_info"):
-            return None
-        groups = () if self._backend.is_cpu else self._session.get_provider_graph_assignment_info()
-        return [
-            NodePlacement(n.name, n.op_type, group.ep_name != CPU)
-            for group in groups
-            for n in group.get_nodes()
-        ]
+    def placements(self) -> list[tuple[str, str, bool]] | None:
+        source = partial(self._backend.source, self._model.proto, self._model)
+        return self._backend.runtime.checked_placements(self._session, source)
 
     def end_profiling(self) -> Path:
         """Return the file of the trace."""
@@ -342,15 +257,6 @@ def _from_ort(value: Any) -> Array:
     length = raw_bytes(dtype, int(np.prod(shape)))
     data = ctypes.string_at(value.data_ptr(), length) if length else b""
     return numpy_helper.to_array(TensorProto(data_type=dtype, dims=shape, raw_data=data))
-
-
-def _fallback_note(nodes: list[NodePlacement], provider: str) -> Message:
-    """List the nodes that a provider left to the CPU."""
-    kinds = ", ".join(f"{count} {op}" for op, count in Counter(node.op for node in nodes).most_common())
-    names, count = [node.name or node.op for node in nodes], counted(len(nodes), "node")
-    return BackendNote.FELL_BACK(
-        count=count, provider=provider, kinds=kinds, names=quoted(names, 20), nodes=names
-    )
 
 
 def with_summed_weights_aligned(model: Model) -> ModelProto:

@@ -1,4 +1,7 @@
-"""Measure the precision in which a device computes a float32 model. Its options do not reliably say."""
+"""The precision in which a device computes a float32 model: as its backend declares, or else as measured.
+
+Its options do not reliably say.
+"""
 
 from __future__ import annotations
 
@@ -11,12 +14,12 @@ from pathlib import Path
 import numpy as np
 from onnx import helper, numpy_helper
 
-from onnx_seam.backends.base import BackendChoice, Session
-from onnx_seam.backends.registry import create_backend, is_built_in
-from onnx_seam.backends.vendors import vendor_of
+from onnx_seam.backends.base import BackendChoice, Session, Toolchain
+from onnx_seam.backends.registry import capabilities_of, create_backend, is_built_in
 from onnx_seam.graph.ops import DEQUANTIZE, QUANTIZE
 from onnx_seam.graph.storage.model import Model
 from onnx_seam.graph.tensors import Array
+from onnx_seam.toolchains.vendors import vendor_of
 from onnx_seam.util.errors import LoadError, RunError, SeamError
 
 logger = logging.getLogger(__name__)
@@ -42,23 +45,35 @@ class Precision(StrEnum):
 _LAST_PLACES = {Precision.FLOAT32: 2**-20, Precision.FLOAT16: 2**-10, Precision.BFLOAT16: 2**-7}
 
 
-def precision_of(choice: BackendChoice) -> Precision | None:
-    """Return the precision of the provider or device that was chosen, measuring it once in each process.
+_DECLARED = {"fp32": Precision.FLOAT32, "fp16": Precision.FLOAT16, "bf16": Precision.BFLOAT16}  # finest first
 
-    It is None for a backend's default device, for a user's own backend, and if no float product runs there.
-    """
-    if not (choice.provider and is_built_in(choice.name)):
+
+def precision_of(choice: BackendChoice) -> Precision | None:
+    """Return the precision of the backend that was chosen, finding it once in each process."""
+    if is_built_in(choice.name) and not choice.provider:
         return None
-    return _measured(BackendChoice(choice.name, choice.provider, choice.options))
+    return _found(BackendChoice(choice.name, choice.provider, choice.options, python=choice.python))
 
 
 @cache
-def _measured(choice: BackendChoice) -> Precision | None:
+def _found(choice: BackendChoice) -> Precision | None:
     try:
-        backend = create_backend(replace(choice, forbids_fallback=True))
+        backend = create_backend(replace(choice, forbids_fallback=is_built_in(choice.name)))
     except SeamError:  # it is not on this machine, as when a board's recordings stand for it
-        usual = vendor_of(choice.provider).usual_precision
+        usual = vendor_of(choice.provider).usual_precision or capabilities_of(choice.name).usual_precision
         return Precision(usual) if usual else None
+    return precision_on(backend, choice)
+
+
+def precision_on(backend: Toolchain, choice: BackendChoice) -> Precision | None:
+    """Return the finest precision that a backend declares, or else measure that of a built-in one's provider.
+
+    It is None for a backend's default device, and if no float product runs there.
+    """
+    if declared := backend.description.precisions:
+        return next((precision for name, precision in _DECLARED.items() if name in declared), None)
+    if not (choice.provider and is_built_in(choice.name)):
+        return None
     for op_type, (shape, _) in _PROBE_SHAPES.items():
         values = np.random.default_rng(0).uniform(1, 2, shape).astype(np.float32)
         try:

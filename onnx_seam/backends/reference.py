@@ -7,17 +7,17 @@ from onnx import SparseTensorProto, TensorProto, numpy_helper
 from onnx.reference import ReferenceEvaluator
 from onnx.reference.op_run import OpRun
 
-from onnx_seam.backends.base import BackendChoice
-from onnx_seam.backends.vendors import provider_stem
+from onnx_seam.backends.base import BackendChoice, Toolchain
 from onnx_seam.graph import protos
 from onnx_seam.graph.editing import remove_named
 from onnx_seam.graph.storage.model import Model, is_on_disk
 from onnx_seam.graph.tensors import Value, Values, needs_ml_dtypes
+from onnx_seam.toolchains.vendors import provider_stem
 from onnx_seam.util.errors import LoadError, RunError, SeamError, UnsupportedError
 from onnx_seam.util.messages import Message, one_line
 
 
-class ReferenceBackend:
+class ReferenceBackend(Toolchain):
     """Loads models in onnx's ReferenceEvaluator."""
 
     def __init__(self, choice: BackendChoice) -> None:

@@ -1,7 +1,7 @@
 """The backends by name, what each can do, and which one the user's options choose for each device.
 
-A backend's library is imported only when it is used. A new backend is a module here and a row of
-`_BUILT_IN`.
+A backend's library is imported only when it is used. A new one is a module in `toolchains/` and a row of
+`_BUILT_IN`, or else a package of its own with an entry point.
 """
 
 from __future__ import annotations
@@ -13,30 +13,31 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import NamedTuple
 
-from onnx_seam.backends.base import Backend, BackendChoice, Packing
+from onnx_seam.backends.base import ONNXRUNTIME, REFERENCE, BackendChoice, Packing, Toolchain
+from onnx_seam.toolchains.openvino import VIRTUAL_DEVICES
 from onnx_seam.util.errors import SeamError
 from onnx_seam.util.messages import did_you_mean, quoted
 from onnx_seam.util.notation import Settings, as_list, split_list, whole_number
 from onnx_seam.util.option_groups import MAX_THREADS, OPTIMIZATION_LEVELS, BackendOptions, Libraries
 
-ONNXRUNTIME, REFERENCE = "onnxruntime", "reference"
+ENTRY_POINTS = "onnx_seam.backends"
 EVERY_DEVICE = ""
 _PROVIDER = re.compile(r"[A-Za-z]:[\\/][^:]*|[^:]*")  # a provider's name, or a library's path
 _DEVICE_LIST = re.compile(r"([^=:]+)(?:[:,]|$)")  # the words before the first KEY=VALUE
 
 
 class Capabilities(NamedTuple):
-    """What a backend offers beyond loading and running a model."""
+    """What the options can ask of a built-in backend. The rest is in its own `Description`."""
 
     optimizes_graphs: bool = False  # it follows `BackendChoice.optimization`
     loads_custom_ops: bool = False
     profiles: bool = False  # its sessions have `end_profiling()`
     infers_output_types: bool = False  # its sessions have `output_types`, without a run
-    reports_placements: bool = False  # its sessions have `placements()`, which compiles if loading has not
-    explains_refusals: bool = False  # it has `refusal_reasons(model)`: its own words on nodes that it leaves
+    renames_nodes: bool = False  # in its placements, by adding to their names
+    is_quick_to_ask: bool = False  # so that variants of a refused node may be tried, to find the cause
     virtual_devices: tuple[str, ...] = ()  # providers that take a list of others, as HETERO:GPU,CPU does
     default_providers: tuple[str, ...] = ()  # lower-case names that mean the same as no provider
-    max_opset: int | None = None  # the newest that it loads, to which `partition` lowers its parts
+    usual_precision: str | None = None  # for where it is not installed, and so cannot be asked
 
 
 class NumericQuirks(NamedTuple):
@@ -49,35 +50,36 @@ class NumericQuirks(NamedTuple):
 class _Entry(NamedTuple):
     """Where a backend's class is, and what is known of it without importing it."""
 
-    module: str
-    class_name: str
+    takes_files: str | None  # the module:Class with the public interface
+    takes_models: str | None = None  # one that does without copies of the weights, in this Python
     capabilities: Capabilities = Capabilities()
     quirks: NumericQuirks = NumericQuirks()  # of its default provider
 
 
 _BUILT_IN = {
     ONNXRUNTIME: _Entry(
-        "ort",
-        "OrtBackend",
+        "onnx_seam.toolchains.ort:OnnxRuntime",
+        "onnx_seam.backends.ort:OrtBackend",
         Capabilities(
             optimizes_graphs=True,
             loads_custom_ops=True,
             profiles=True,
             infers_output_types=True,
-            reports_placements=True,
-            explains_refusals=True,
+            renames_nodes=True,
+            is_quick_to_ask=True,
             default_providers=("cpu", "cpuexecutionprovider"),
         ),
         NumericQuirks(keeps_float32=True, may_saturate=True),
     ),
-    REFERENCE: _Entry("reference", "ReferenceBackend"),
+    REFERENCE: _Entry(None, "onnx_seam.backends.reference:ReferenceBackend"),
     "openvino": _Entry(
-        "openvino",
-        "OpenVinoBackend",
-        Capabilities(reports_placements=True, virtual_devices=("AUTO", "HETERO", "MULTI", "BATCH")),
+        "onnx_seam.toolchains.openvino:OpenVino",
+        capabilities=Capabilities(is_quick_to_ask=True, virtual_devices=VIRTUAL_DEVICES),
+    ),
+    "rknn": _Entry(
+        "onnx_seam.toolchains.rknn:Rockchip", capabilities=Capabilities(usual_precision="float16")
     ),
 }
-_CUSTOM = _Entry("custom", "CustomBackend")
 
 
 def has_onnxruntime() -> bool:
@@ -102,17 +104,30 @@ def capabilities_of(name: str) -> Capabilities:
 
 
 def quirks_of(choice: BackendChoice) -> NumericQuirks:
-    return NumericQuirks() if choice.provider else _entry(choice.name).quirks
+    quirks = NumericQuirks() if choice.provider else _entry(choice.name).quirks
+    return quirks._replace(may_saturate=False) if choice.python else quirks  # this CPU says nothing of that
 
 
-def create_backend(choice: BackendChoice) -> Backend:
-    """Import and create the chosen backend, or raise if it cannot be used."""
+def file_class_of(choice: BackendChoice) -> str | None:
+    """Return the module:Class that takes files, unless the backend has a quicker way in this Python."""
     entry = _entry(choice.name)
+    if choice.python and entry.takes_files is None:
+        raise SeamError(f"the backend {choice.name} runs only in this Python", "Leave out --python.")
+    return entry.takes_files if choice.python or not entry.takes_models else None
+
+
+def create_backend(choice: BackendChoice) -> Toolchain:
+    """Import and create the chosen backend, or raise if it cannot be used."""
+    if reference := file_class_of(choice):
+        from onnx_seam.backends.adapter import FileBackend
+
+        return FileBackend(choice, reference, choice.keywords(with_settings=is_built_in(choice.name)))
     if choice.name == ONNXRUNTIME and not has_onnxruntime():
         raise SeamError(
             "onnxruntime is not installed", "Run pip install onnxruntime, or use --backend reference."
         )
-    backend: Backend = getattr(import_module(f"{__package__}.{entry.module}"), entry.class_name)(choice)
+    module, _, name = str(_entry(choice.name).takes_models).partition(":")
+    backend: Toolchain = getattr(import_module(module), name)(choice)
     return backend
 
 
@@ -120,10 +135,16 @@ def _entry(name: str) -> _Entry:
     if name in _BUILT_IN:
         return _BUILT_IN[name]
     if ":" in name:
-        return _CUSTOM
+        return _Entry(name)
+    from importlib.metadata import entry_points
+
+    installed = {each.name: f"{each.module}:{each.attr}" for each in entry_points(group=ENTRY_POINTS)}
+    if name in installed:
+        return _Entry(installed[name])
+    known = [*_BUILT_IN, *installed]
     raise SeamError(
         f"unknown backend {name!r}",
-        f"{did_you_mean(name, _BUILT_IN)}Choose from {', '.join(_BUILT_IN)}, or give module:Class.",
+        f"{did_you_mean(name, known)}Choose from {', '.join(known)}, or give module:Class.",
     )
 
 
@@ -150,18 +171,22 @@ class Backends:
 
         return Backends(changed(self.baseline), {name: changed(each) for name, each in self.choices.items()})
 
-    def create(self) -> dict[BackendChoice, Backend]:
-        """Create each distinct backend, so that one which cannot be used fails before any work."""
-        return {
-            choice: create_backend(choice)
-            for choice in dict.fromkeys((*self.choices.values(), self.baseline))
-        }
+    def create(self, devices: Iterable[str]) -> dict[BackendChoice, Toolchain]:
+        """Create the source's backend and those of these devices, or raise if one cannot be used."""
+        choices = dict.fromkeys((*map(self.of, devices), self.baseline))
+        return {choice: create_backend(choice) for choice in choices}
+
+    def check_here(self) -> None:
+        """Raise if a backend that runs in this Python cannot be used."""
+        for choice in dict.fromkeys((*self.choices.values(), self.baseline)):
+            if not choice.python:
+                create_backend(choice)
 
     def check_devices(self, devices: Collection[str]) -> None:
         """Raise if a choice is for a device that is not among these."""
         for device in self.choices.keys() - {EVERY_DEVICE, *devices}:
             raise SeamError(
-                f"a backend or provider is set for {device!r}, but no part is on that device",
+                f"a backend, provider or Python is set for {device!r}, but no part is on that device",
                 f"The devices are {quoted(sorted(devices))}. For every part, leave out '{device}='.",
             )
 
@@ -176,9 +201,10 @@ def choose_backends(options: BackendOptions) -> Backends:
     threads = whole_number(options.threads, "--threads", 1, MAX_THREADS)
     baseline = replace(default_choice(options.custom_ops), threads=threads)
     names, providers = by_device(options.backend), by_device(options.provider)
+    pythons = by_device(options.python)
     general = names.get(EVERY_DEVICE, baseline.name)
     choices = {}
-    for device in dict.fromkeys((EVERY_DEVICE, *names, *providers)):
+    for device in dict.fromkeys((EVERY_DEVICE, *names, *providers, *pythons)):
         name = names.get(device, general)
         inherited = providers.get(EVERY_DEVICE, "") if name == general else ""
         capabilities = capabilities_of(name)
@@ -191,7 +217,10 @@ def choose_backends(options: BackendOptions) -> Backends:
             optimization=level if capabilities.optimizes_graphs else "off",
             # Asking another backend for custom ops is an error, but one device may leave them to the rest.
             custom_ops=baseline.custom_ops if capabilities.loads_custom_ops or name == general else (),
+            python=pythons.get(device, pythons.get(EVERY_DEVICE)),
         )
+        if choices[device].python == "":
+            raise SeamError("--python has no command", "Write it as --python npu=/opt/vendor/bin/python")
     return Backends(baseline, choices)
 
 

@@ -47,6 +47,7 @@ class Runner:
         self.graph = graph
         self.notes: list[Message] = []
         self.seconds = 0.0  # of the last run, without loading
+        self.transfer_seconds = 0.0  # that the last run spent on the way to another Python and back
         self.load_seconds = 0.0  # that the last run spent loading and compiling
         self.is_random = protos.has_random_nodes(graph.model.proto)
         self._backend, self._buffers_for, self._tests_a_part = backend, buffers_for, tests_a_part
@@ -91,7 +92,9 @@ class Runner:
                 return session.run(feeds)
         finally:
             compiling = getattr(session, "compile_seconds", 0.0)
-            self.seconds, self.notes = time.perf_counter() - started - compiling, session.notes
+            self.transfer_seconds = getattr(session, "transfer_seconds", 0.0)
+            self.seconds = max(time.perf_counter() - started - compiling - self.transfer_seconds, 0)
+            self.notes = session.notes
             self.load_seconds = started - requested + compiling
             if self.is_random and seed is not None:
                 # A session's random stream moves on with each run, so each run gets a new session.

@@ -5,12 +5,11 @@ from __future__ import annotations
 import os
 from typing import NamedTuple
 
-from onnx_seam.backends.base import BackendChoice
-from onnx_seam.backends.registry import ONNXRUNTIME, REFERENCE
-from onnx_seam.backends.vendors import vendor_of
+from onnx_seam.backends.base import ONNXRUNTIME, REFERENCE, BackendChoice
 from onnx_seam.graph import protos
 from onnx_seam.graph.storage.model import Model
 from onnx_seam.graph.tensors import stored_bytes
+from onnx_seam.toolchains.vendors import vendor_of
 from onnx_seam.util.errors import SeamError
 
 TIME_LIMIT_VARIABLE = "ONNX_SEAM_COMPILE_SECONDS"
@@ -52,6 +51,9 @@ def time_limit(model: Model, choice: BackendChoice) -> TimeLimit:
 
 
 def time_limit_on_device(model: Model, choice: BackendChoice) -> TimeLimit:
-    """Return the time limit, but none on the CPU's own backends, which are only ever slow."""
+    """Return the limit for this process to keep: none on the CPU's own backends, which are only ever slow.
+
+    Another Python keeps its own.
+    """
     is_on_cpu = choice.name in (ONNXRUNTIME, REFERENCE) and not choice.provider
-    return NO_TIME_LIMIT if is_on_cpu else time_limit(model, choice)
+    return NO_TIME_LIMIT if is_on_cpu or choice.python else time_limit(model, choice)

@@ -59,6 +59,7 @@ class PartSet:
     device_by_file: dict[str, str] = field(
         default_factory=dict
     )  # each file's device, even if it is unreadable
+    folder: Path | None = None  # of the manifest
 
 
 class _PartFile(NamedTuple):
@@ -114,7 +115,7 @@ def _load_by_manifest(folder: Path) -> PartSet:
         )
         for part in record.parts
     ]
-    return replace(_load(files), manifest=record)
+    return replace(_load(files), manifest=record, folder=folder)
 
 
 def _load_by_subgraph_list(folder: Path, listing: Path) -> PartSet:

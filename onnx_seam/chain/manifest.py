@@ -11,6 +11,7 @@ from onnx_seam.util.textfiles import Table, read_record, to_json
 
 RAISE_OPSET = "raise_opset"  # the rule in a record of nodes that a later opset spells differently
 LOWER_OPSET = "lower_opset"  # in that of a node which a device's older opset has to spell in other ops
+EXACT_RULES = ("fold_constants", "fix_trip_count")  # they compute nothing in another way
 FALLBACK_DEVICE = "cpu"
 FILE_NAME = "manifest.json"
 # Earlier releases wrote this file beside the parts, so replacing their folder deletes it too.
@@ -72,6 +73,16 @@ class Optimization:
 
 
 @dataclass(frozen=True)
+class CompiledFor:
+    """The toolchain and the chip that a part's compiled files were made for."""
+
+    backend: str
+    provider: str
+    options: dict[str, str]  # those that name the chip
+    seal: str | None = None  # ties those files to the part and to this record; None in a dry run
+
+
+@dataclass(frozen=True)
 class PartEntry:
     """One part: its files, its device, its sizes and its interface."""
 
@@ -80,13 +91,15 @@ class PartEntry:
     sha256: str | None  # None in a dry run
     data: list[DataFile]
     nodes: int
-    bytes: int  # on disk, with its data file
+    bytes: int  # on disk, with its data and compiled files
     weight_bytes: int
     duplicated_bytes: int  # of weights that an earlier part holds too
     crossing_bytes: int  # read from earlier parts, with dynamic sizes at 1
     inputs: list[Tensor]
     outputs: list[Tensor]
     optimization: Optimization | None = None
+    compiled: list[DataFile] = field(default_factory=list)  # the first is the one to load
+    compiled_for: CompiledFor | None = None
 
 
 @dataclass(frozen=True)
@@ -221,8 +234,18 @@ def _read_part(table: Table) -> PartEntry:
         inputs=_read_tensors(table, "inputs"),
         outputs=_read_tensors(table, "outputs"),
         optimization=_read_optimization(table),
+        compiled=_read_data_files(table, "compiled"),
+        compiled_for=_read_compiled_for(table.table("compiled_for")),
         **{key: table.integer(key) or 0 for key in counts},
     )
+
+
+def _read_compiled_for(table: Table) -> CompiledFor | None:
+    if not table.values:
+        return None
+    chip = table.table("options")
+    options = {key: chip.text(key) or "" for key in chip.values}
+    return CompiledFor(table.text("backend") or "", table.text("provider") or "", options, table.text("seal"))
 
 
 def _read_fallback(table: Table) -> Fallback:
@@ -254,8 +277,8 @@ def _read_fixed_value(table: Table) -> FixedValue:
     return FixedValue(table.text("name") or "", table.text("dtype") or "", shape, table.values.get("value"))
 
 
-def _read_data_files(owner: Table) -> list[DataFile]:
-    return [DataFile(item.text("file") or "", item.text("sha256")) for item in owner.tables("data")]
+def _read_data_files(owner: Table, key: str = "data") -> list[DataFile]:
+    return [DataFile(item.text("file") or "", item.text("sha256")) for item in owner.tables(key)]
 
 
 def _read_optimization(owner: Table) -> Optimization | None:

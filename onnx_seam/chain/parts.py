@@ -7,14 +7,15 @@ import heapq
 from collections.abc import Collection, Container, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from pathlib import Path
 
 from onnx_seam.backends.runner import Runner
-from onnx_seam.chain.manifest import Optimization
+from onnx_seam.chain.manifest import CompiledFor, Optimization
 from onnx_seam.graph import protos
 from onnx_seam.graph.editing import rename_tensors, unused_name
 from onnx_seam.graph.index import Graph, Interface, interface_of, weights_of
 from onnx_seam.graph.storage.model import FileHasher, Model
-from onnx_seam.graph.storage.writer import Layout, lay_out, max_bytes_when_shared
+from onnx_seam.graph.storage.writer import Layout, lay_out, lay_out_copies, max_bytes_when_shared
 from onnx_seam.graph.tensors import TensorSpec, Values, cast_feeds
 from onnx_seam.util.messages import Kind, Message
 from onnx_seam.util.option_groups import INSIDE, SHARED
@@ -30,6 +31,8 @@ class Part:
     optimization: Optimization | None = None
     renamed: Mapping[str, str] = field(default_factory=dict)  # in memory, from the names in its file
     weights: str | None = None  # where to write them; by default, as the source has them
+    compiled: tuple[Path, ...] = ()  # the files to run in its place on its device, the one to load first
+    compiled_for: CompiledFor | None = None  # of one that is to be written
 
     @cached_property
     def graph(self) -> Graph:
@@ -79,8 +82,9 @@ class Part:
 
     @property
     def size(self) -> int:
-        """What a size cap applies to: its bytes, with those of every file that it reads."""
-        return max_bytes_when_shared(self.model, self.file) if self.weights == SHARED else self.layout().size
+        """What a size cap applies to: its bytes, with those of every file that it reads or is compiled to."""
+        own = max_bytes_when_shared(self.model, self.file) if self.weights == SHARED else self.layout().size
+        return own + lay_out_copies(self.compiled).size
 
 
 @dataclass(frozen=True)

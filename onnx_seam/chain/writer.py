@@ -6,6 +6,7 @@ import logging
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
@@ -16,13 +17,14 @@ from onnx import ModelProto, NodeProto, TensorProto
 from onnx_seam import __version__
 from onnx_seam.backends.registry import create_backend
 from onnx_seam.chain import manifest
+from onnx_seam.chain.compiled import seal
 from onnx_seam.chain.parts import Part
 from onnx_seam.graph import protos
 from onnx_seam.graph.index import Graph, weights_of
 from onnx_seam.graph.slicing import Slicer
 from onnx_seam.graph.storage.model import Model, is_on_disk, may_refer_to_files
 from onnx_seam.graph.storage.reader import load_model
-from onnx_seam.graph.storage.writer import Layout, data_name, lay_out_shared
+from onnx_seam.graph.storage.writer import Layout, data_name, lay_out_copies, lay_out_shared
 from onnx_seam.graph.tensors import TensorSpec, min_bytes, stored_bytes
 from onnx_seam.shapes.typed_graph import TypedGraph
 from onnx_seam.util.errors import LoadError, SeamError, UnsupportedError
@@ -76,6 +78,7 @@ def write_parts(parts: list[Part], folder: Path | None, source: TypedGraph) -> l
 
     def write(position: int) -> _Files:
         layout = shared[position] if shared else _unshared_layout(parts[position])
+        layout = Layout({**layout.files, **lay_out_copies(parts[position].compiled).files})
         others = {file for file in layout.files if first_reader.get(file, position) != position}
         return layout.sizes, layout.write(folder, others) if folder else {}
 
@@ -253,13 +256,13 @@ def _part_entry(written: WrittenPart, source: Graph, seen_weights: set[str]) -> 
     shared = _bytes_on_disk(part.model) if part.weights == SHARED else Counter()
     duplicated = sum(size - shared[name] for name, size in weights.items() if name in seen_weights)
     seen_weights.update(weights)
-    return manifest.PartEntry(
+    files = {name: manifest.DataFile(name, digest) for name, digest in written.hashes.items()}
+    compiled = [files.pop(path.name) for path in part.compiled]
+    entry = manifest.PartEntry(
         file=part.file,
         device=part.device,
         sha256=written.hashes[part.file],
-        data=[
-            manifest.DataFile(name, digest) for name, digest in written.hashes.items() if name != part.file
-        ],
+        data=[each for name, each in files.items() if name != part.file],
         nodes=len(part.model.proto.graph.node),
         bytes=sum(written.sizes.values()),
         weight_bytes=sum(weights.values()),
@@ -270,7 +273,12 @@ def _part_entry(written: WrittenPart, source: Graph, seen_weights: set[str]) -> 
         inputs=_tensor_records(part.inputs),
         outputs=_tensor_records(part.outputs),
         optimization=part.optimization,
+        compiled=compiled,
+        compiled_for=part.compiled_for,
     )
+    if entry.compiled_for is None or entry.sha256 is None:
+        return entry
+    return replace(entry, compiled_for=replace(entry.compiled_for, seal=seal(entry)))
 
 
 def _tensor_records(specs: Mapping[str, TensorSpec]) -> list[manifest.Tensor]:

@@ -33,6 +33,7 @@ from onnx_seam.util.messages import Kind
 from onnx_seam.util.progress import with_progress
 
 T = TypeVar("T")
+_SAID_ONCE = BackendNote.PRECISION, BackendNote.OF_BACKEND, BackendNote.ELSEWHERE  # for all parts
 
 
 class RunMessage(Kind):
@@ -256,13 +257,14 @@ class _ChainRun:
         """Record how long a part took, and what its backend had to say."""
         evaluation, diagnostics = self._evaluation, self._evaluation.diagnostics
         evaluation.seconds.update({part.file: runner.seconds})
+        evaluation.transfer_seconds.update({part.file: runner.transfer_seconds})
         evaluation.runs[part.file] += 1
         longest = evaluation.load_seconds.get(part.file, 0)
         evaluation.load_seconds[part.file] = max(runner.load_seconds, longest)
         for note in runner.notes:
             if note.kind is BackendNote.TOOK_NOTHING:
                 evaluation.left_to_the_cpu.add(part.file)
-            elif note.kind is BackendNote.PRECISION:  # it is the backend's, so it is said once for all parts
+            elif note.kind in _SAID_ONCE:
                 diagnostics.note(note)
             elif note.kind is BackendNote.PROVIDER_WARNING:
                 diagnostics.warn(note)

@@ -51,6 +51,7 @@ class Evaluation:
     overflow: Finding | None = None  # the first in the chain
     first_miss: TokenMiss | None = None
     seconds: Counter[str] = field(default_factory=Counter)  # by part, over all its `runs`
+    transfer_seconds: Counter[str] = field(default_factory=Counter)  # likewise, to another Python and back
     runs: Counter[str] = field(default_factory=Counter)
     load_seconds: dict[str, float] = field(default_factory=dict)  # the longest wait for each part
     left_to_the_cpu: set[str] = field(default_factory=set)  # the parts of which their provider took no node
@@ -148,6 +149,7 @@ class Evaluation:
         self.overflow = self.overflow or other.overflow
         self.first_miss = min(filter(None, (self.first_miss, other.first_miss)), default=None)
         self.seconds.update(other.seconds)
+        self.transfer_seconds.update(other.transfer_seconds)
         self.runs.update(other.runs)
         for file, seconds in other.load_seconds.items():
             self.load_seconds[file] = max(seconds, self.load_seconds.get(file, 0))

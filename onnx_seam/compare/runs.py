@@ -16,6 +16,7 @@ from onnx_seam.backends.base import Backend, BackendChoice, Packing, depends_on_
 from onnx_seam.backends.registry import create_backend, quirks_of
 from onnx_seam.backends.runner import Monitor, Runner
 from onnx_seam.backends.time_limits import NO_TIME_LIMIT, time_limit_on_device
+from onnx_seam.chain.compiled import backend_for
 from onnx_seam.chain.parts import Part, made_by
 from onnx_seam.chain.subgraphs import ActivationCache, SubgraphRunner
 from onnx_seam.compare.comparator import Fetch, TensorComparator
@@ -306,9 +307,10 @@ class Candidate:
     def new_runner(self, part: Part, runtime: Runtime) -> Runner:
         """Return a runner of one part that rounds as a device would."""
         lowered, rounded = self.forced_to_round(part, runtime.choice), self._reference.rounded
+        is_own = runtime is self._runtimes.get(part.device)
         return Runner(
             part.graph,
-            runtime.backend,
+            backend_for(part, runtime.backend) if is_own else runtime.backend,
             rounded=rounded.union(lowered) if lowered else rounded,
             monitors=self.overflow_monitors(part, runtime.choice),
             tests_a_part=self.is_user_supplied,

@@ -29,12 +29,32 @@ class UnsupportedError(LoadError):
     """A backend lacks an op, a kernel or an opset; the model itself may be sound."""
 
 
+class CompileTimeout(LoadError):
+    """A load ran out of time."""
+
+
+class MissingOption(LoadError):
+    """A load failed while a needed option was not given. The remedy names it, and ends the cause too."""
+
+
 class RunError(SeamError):
     """A backend loaded a model and then failed to run it."""
 
 
 class PartCrashError(SeamError):
     """The runtime took the process down while it loaded or ran a part, which is that part's fault."""
+
+
+class WorkerError(SeamError):
+    """A call gave no result. Raised as it is, it means that the method raised, and the worker lives on."""
+
+
+class WorkerCrash(WorkerError):
+    """The process died during a call."""
+
+
+class WorkerTimeout(WorkerError):
+    """A call ran out of time, and the process was ended."""
 
 
 def is_disk_full(error: OSError) -> bool:

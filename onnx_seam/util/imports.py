@@ -10,7 +10,7 @@ from importlib import import_module
 from types import ModuleType
 from typing import Any
 
-from onnx_seam.util.errors import SeamError
+from onnx_seam.util.errors import LoadError, RunError, SeamError, SetupError
 from onnx_seam.util.messages import command_line, one_line
 
 
@@ -55,11 +55,11 @@ def import_from_user(reference: str) -> Any:
 
 @contextlib.contextmanager
 def as_error(kind: type[SeamError]) -> Iterator[None]:
-    """Turn whatever a user's code raises, but Ctrl-C, into this kind of error."""
+    """Turn whatever a user's code raises into this kind of error, but for Ctrl-C and our own kinds."""
     process = os.getpid()
     try:
         yield
-    except KeyboardInterrupt:
+    except (KeyboardInterrupt, LoadError, RunError, SetupError):
         raise
     except BaseException as error:
         if os.getpid() != process:  # it has forked, and the copy must not go on with our work

@@ -9,14 +9,14 @@ import re
 import shlex
 import sys
 from collections.abc import Iterable, Sequence
-from enum import StrEnum
+from enum import Enum
 from typing import Any
 
 _MAX_LISTED = 6
 _PLAIN_ON_WINDOWS = re.compile(r"[\w+=:./\\-]+")
 
 
-class Kind(StrEnum):
+class Kind(str, Enum):
     """A family of messages. A member's value is its sentence, with a field for each fact.
 
     With `DENIED = "{op} is denied"`, the call `DENIED(op="Erf")` makes a Message that reads "Erf is denied".

@@ -127,7 +127,9 @@ class BackendOptions(OptionGroup):
     section = "running"
 
     backend: Settings = option(
-        SETTINGS, "[DEVICE=]NAME", "what runs the parts: onnxruntime, reference, openvino or module:Class"
+        SETTINGS,
+        "[DEVICE=]NAME",
+        "what runs the parts: onnxruntime, reference, openvino, rknn or module:Class",
     )
     provider: Settings = option(
         SETTINGS,
@@ -142,3 +144,6 @@ class BackendOptions(OptionGroup):
     )
     threads: int = option(INTEGER, "N", "threads for each session (default: 1)", default=1)
     custom_ops: Libraries = option(PATHS, "LIB", "an onnxruntime custom op library")
+    python: Settings = option(
+        SETTINGS, "[DEVICE=]COMMAND", "run the backend in the Python that this starts, here or over ssh"
+    )

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import os
 from pathlib import Path, PurePosixPath, PureWindowsPath
+from typing import Union
 
 from onnx_seam.util.errors import SeamError
 
-StrPath = str | os.PathLike[str]
+StrPath = Union[str, os.PathLike[str]]
 
 _PLACEHOLDERS = {".gitkeep", ".keep", ".gitignore", ".gitattributes"}
 _SYSTEM_FILES = {".ds_store", "__macosx", "thumbs.db", "desktop.ini", ".directory", "lost+found"}

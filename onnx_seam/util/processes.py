@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import signal
 import sys
+import tempfile
 import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -14,6 +16,8 @@ from typing import TextIO
 _PR_SET_PDEATHSIG = 1
 _IDLE_SHARE = 0.02  # a process that gets no more of a processor than this is blocked, not working
 _MIN_POLL_SECONDS = 0.5
+_DECORATION = re.compile(r"\x1b\[[\d;]*m|\x00")  # colours, and the high bytes of Windows' wide characters
+_redirection_lock = threading.RLock()
 
 
 def end_with_parent() -> None:
@@ -56,6 +60,22 @@ def redirected(stream: TextIO, descriptor: int, target: int) -> Iterator[None]:
 def stdout_to_stderr() -> contextlib.AbstractContextManager[None]:
     """Send what native code prints to standard error, since standard output may be someone's JSON."""
     return redirected(sys.stdout, 1, 2)
+
+
+@contextlib.contextmanager
+def printing_to_stderr() -> Iterator[None]:
+    """Do the same for a short time, in one of several threads."""
+    with _redirection_lock, stdout_to_stderr():
+        yield
+
+
+def printed_by(action: Callable[[], object]) -> str:
+    """Call `action`, and return what was printed meanwhile, by native code too, without showing it."""
+    with _redirection_lock, tempfile.TemporaryFile() as file:
+        with redirected(sys.stdout, 1, file.fileno()), redirected(sys.stderr, 2, file.fileno()):
+            action()
+        file.seek(0)
+        return _DECORATION.sub("", file.read().decode(errors="replace"))
 
 
 @contextlib.contextmanager

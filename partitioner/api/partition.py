@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from onnx_seam.backends.compiler import Compiler
 from onnx_seam.backends.registry import default_choice
 from onnx_seam.chain import manifest
 from onnx_seam.chain.builder import build_parts
@@ -45,6 +47,7 @@ from partitioner.passes.edits import RewriteReport
 from partitioner.passes.optimize.optimizer import Optimizer
 from partitioner.passes.optimize.stages import OptimizeStages
 from partitioner.passes.rewrite import advising_on_shards, rewrite_advice, rewrite_to_fit
+from partitioner.planning.compilers.files import compile_parts, require_compilers
 from partitioner.planning.cost_model import compute_shares, time_notes
 from partitioner.planning.devices.profile import Profile
 from partitioner.planning.devices.reader import runtime_options
@@ -62,6 +65,11 @@ class PartitionNote(Kind):
     """What became of each real device."""
 
     COMPILED = "{compiler} loaded every {device} part with fallback forbidden."
+    TAKEN = "{compiler} takes every node of the {device} parts."
+    LOADED = "{compiler} loaded every {device} part, but does not say if it left any node to a CPU."
+    ON_A_PART = "{part}: {words}."
+    OF_BACKEND = "{words}."
+    FILES = "The {device} parts were compiled to files, such as {file}."
     NOT_NEEDED = "{device} was not needed, so nothing runs on {compiler}."
 
 
@@ -78,6 +86,8 @@ def partition(
     weights: str | None = None,
     provider: Settings = None,
     backend: Settings = None,
+    python: Settings = None,
+    compile: bool = False,
     min_cosine: float | None = None,
     min_sqnr: float | None = None,
     min_top1: float | None = None,
@@ -112,7 +122,7 @@ def partition(
     optimizer = Optimizer.choose(
         OptimizeOptions(optimize, optimize_iterations, optimize_skip, optimize_timeout, optimize_when)
     )
-    running = BackendOptions(backend, provider, custom_ops=custom_ops)
+    running = BackendOptions(backend, provider, custom_ops=custom_ops, python=python)
     limits = ToleranceOptions(min_cosine=min_cosine, min_sqnr=min_sqnr, min_top1=min_top1, config=config)
     images = ImageOptions(image_mean, image_std, image_order)
     tasks = TaskOptions(task, min_agreement)
@@ -122,10 +132,13 @@ def partition(
         graph = Graph(source)
         request = read_request(split, graph, running)
         _require_use_for(request, goal, inputs, changes_graph=bool(optimizer or rewrite))
+        request = replace(request, goal=replace(request.goal, counts_compiled=compile))
         with (
-            request.compilers_running(),
+            request.compilers_running() as request,
             _parts_folder(Path(output), source, FolderOptions(force, dry_run), config) as folder,
         ):
+            if compile:
+                require_compilers(request, has_inputs=inputs is not None, has_limit=goal is not None)
             typed = TypedGraph.of(graph, SizeOptions(shape, dim), default_choice(custom_ops))
             typed = fix_values(typed, value, is_rewriting=rewrite)
             adapter = InputAdapter(typed.graph, typed.given_types, images=images, fixed=typed.fixed)
@@ -134,7 +147,10 @@ def partition(
             typed, optimization = optimizing.before_split(typed)
             typed, plan, rewrites = _rewrite_and_plan(typed, request, given, target, rewrite=rewrite)
             built, build_warnings = build_parts(typed, wire_parts(typed.graph, plan), request.weights)
-            written = write_parts(optimizing.after_split(typed, built, target), folder, typed)
+            final = optimizing.after_split(typed, built, target)
+            written = write_parts(
+                compile_parts(final, request, target) if compile and target else final, folder, typed
+            )
             result = _manifest(typed, plan, written, hashes)
 
             diagnostics, lowering = Diagnostics(), lowering_report(typed, plan)
@@ -142,7 +158,7 @@ def partition(
             diagnostics.note(*_plan_notes(typed, plan), *sharing_notes(written), *adapter.notes)
             diagnostics.warn(*_plan_warnings(typed, plan), *build_warnings, *load_warnings(written))
             diagnostics.warn(*adapter.warnings, *rewrites.warnings, *lowering.warnings)
-            flags = _device_flags(built, request.profile, running, diagnostics)
+            flags = _device_flags([each.part for each in written], request.profile, running, diagnostics)
             if target:
                 target.add_notes(diagnostics)
                 target.add_warnings(diagnostics)
@@ -257,9 +273,26 @@ def _device_flags(
     used, devices = {part.device for part in parts}, profile.devices if profile else ()
     for device in devices:
         if device.compiler:
-            kind = PartitionNote.COMPILED if device.name in used else PartitionNote.NOT_NEEDED
-            diagnostics.note(kind(compiler=device.compiler.name, device=device.name))
+            own = [part for part in parts if part.device == device.name]
+            diagnostics.note(*_compiler_notes(device.name, device.compiler, own))
     return [runtime_options(Profile(tuple(device for device in devices if device.name in used)), running)]
+
+
+def _compiler_notes(device: str, compiler: Compiler, parts: list[Part]) -> Iterator[Message]:
+    """Say what a device's compiler made of its parts."""
+    if not parts:
+        yield PartitionNote.NOT_NEEDED(compiler=compiler.name, device=device)
+        return
+    kind = PartitionNote.TAKEN if compiler.reports_placements else PartitionNote.LOADED
+    kind = PartitionNote.COMPILED if compiler.optimizes else kind
+    yield kind(compiler=compiler.name, device=device)
+    for part in parts:
+        yield from (
+            PartitionNote.ON_A_PART(part=part.file, words=each) for each in compiler.notes_on(part.model)
+        )
+    if parts[0].compiled:
+        yield PartitionNote.FILES(device=device, file=parts[0].compiled[0].name)
+    yield from (PartitionNote.OF_BACKEND(words=words.rstrip(".")) for words in compiler.description.notes)
 
 
 def _parts_folder(
@@ -299,7 +332,7 @@ def _earlier_parts(source: Model, config: StrPath | None, force: bool, folder: P
             )
         listed.add(limits.name)
     for part in earlier.parts:
-        listed.update([part.file, *(data.file for data in part.data)])
+        listed.update([part.file, *(each.file for each in (*part.data, *part.compiled))])
     replaced = [name for name in entries if name in listed and not (folder / name).is_dir()]
     if any(source.is_stored_in(folder / name) for name in replaced):
         raise SeamError(f"replacing {folder} would delete the source model", "Choose another folder with -o.")

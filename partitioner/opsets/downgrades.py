@@ -175,6 +175,15 @@ def _average_pool(step: NodeRewriter) -> None:
     pairs = zip(step.get("strides", ()), step.get("kernel_shape"), strict=False)
     is_same = step.get("auto_pad", b"").startswith(b"SAME")
     step.require(not (is_same and any(a > b for a, b in pairs)), "its strides pass its kernel under auto_pad")
+    if is_same or not step.get("count_include_pad"):
+        return
+    # onnxruntime pools an input that is a little smaller than the window, and used to count what is missing.
+    kernel, pads = step.get("kernel_shape"), step.get("pads", ())
+    if not any(pads):
+        step.pop("count_include_pad")
+    for axis, size in enumerate(step.shape(step.input(0))[2:] if any(pads) else ()):
+        least = (size if isinstance(size, int) else 1) + pads[axis] + pads[len(kernel) + axis]
+        step.require(least >= kernel[axis], "it counts its padding, and its input may not fill its window")
 
 
 def _new_values(step: NodeRewriter, attribute: str, *values: bytes) -> None:

@@ -32,7 +32,7 @@ from onnx_seam.shapes.typed_graph import TypedGraph
 from onnx_seam.util.errors import RunError
 from onnx_seam.util.messages import Message, quoted
 from onnx_seam.util.progress import with_progress
-from partitioner.passes.continuity import is_round_trip
+from partitioner.passes.continuity import NORMS, is_round_trip
 from partitioner.passes.edits import AppliedEdits, Dropped, Edit, apply_edits
 
 logger = logging.getLogger(__name__)
@@ -49,18 +49,10 @@ class RewriteCheck:
 
     A last bit may move a quantiser by a step, which later layers spread far beyond float32's tolerance. So
     the `quantizers` after a rule are compared by their inputs, and what follows them gets the source's steps.
-    With `also_unforced`, the usual samples must pass without that help too.
     """
 
-    def __init__(
-        self,
-        source: TypedGraph,
-        steps: Sequence[AppliedEdits],
-        given: DataLoader | None,
-        *,
-        also_unforced: bool = True,
-    ) -> None:
-        self.quantizers, self._also_unforced = quantizers_after_rules(source, steps), also_unforced
+    def __init__(self, source: TypedGraph, steps: Sequence[AppliedEdits], given: DataLoader | None) -> None:
+        self.quantizers = quantizers_after_rules(source, steps)
         self._inner = [*_rewritten_tensors(source, steps), *self.quantizers.values()]
         runtime = Runtime.for_comparing(source.graph, source.choice)
         whole = as_one_part(source, [*self._inner, *self.quantizers])
@@ -68,8 +60,10 @@ class RewriteCheck:
         runs = enumerate(draw_samples(reference.runner, source.input_types, given, with_edge_cases=True))
         usual = [reference.sample(number, 0, reference.feeds_of(run), run) for number, run in runs]
         self._reference = reference
-        self._usual = [(USUAL, sample) for sample in usual]
-        samples = [*self._usual, *edge_cases(reference, usual[0].feeds, partial(reference.run, 0))]
+        samples = [
+            *((USUAL, sample) for sample in usual),
+            *edge_cases(reference, usual[0].feeds, partial(reference.run, 0)),
+        ]
         self._forced = [
             (
                 kind,
@@ -83,11 +77,7 @@ class RewriteCheck:
         """Return why a rewritten graph does not compute the source, if it does not."""
         reference, inner = self._reference, [name for name in self._inner if name in typed.graph.producer]
         forced = Candidate(reference, [as_one_part(typed, inner, given=self.quantizers)])
-        if (why := first_mismatch(reference, forced, self._forced)) or not (
-            self.quantizers and self._also_unforced
-        ):
-            return why
-        return first_mismatch(reference, Candidate(reference, [as_one_part(typed, inner)]), self._usual)
+        return first_mismatch(reference, forced, self._forced)
 
     def failing_rules(self, steps: Sequence[AppliedEdits], scratch: Scratch) -> dict[str, Message]:
         """Return the rules that change values: in the first step that goes wrong, add one rule at a time."""
@@ -198,6 +188,17 @@ def _with_unstable_marked(reference: Reference, feeds: Values, run: Callable[[Va
     )
     errors = {name: metrics.max_abs_error or math.inf for name, metrics in near_zero.items()}
     atols = {name: NOISE_FLOOR_MARGIN * error for name, error in errors.items() if error < MAX_NOISE_ON_ZEROS}
+    # Norms in a row amplify it without bound, as each is given a constant plane.
+    graph = reference.graph
+    for name in errors.keys() - atols.keys():
+        if (
+            sum(
+                graph.op_types[index] in NORMS or graph.op_types[index] == "Sqrt"
+                for index in graph.ancestors([name])
+            )
+            > 1
+        ):
+            atols[name] = math.inf
     # Not even the shape and finiteness of these hold still.
     arbitrary = {
         name

@@ -59,7 +59,7 @@ _NEVER_CANCELLING = DATA_MOVEMENT | frozenset(
 )
 _SUMS = ("Add", "Sum", "ReduceMean", "ReduceSum", "AveragePool", "GlobalAveragePool")
 _RMS_NORMS = ("RMSNormalization", "SimplifiedLayerNormalization")
-_NORMS = frozenset(
+NORMS = frozenset(
     """LayerNormalization InstanceNormalization GroupNormalization GroupNorm SkipLayerNormalization
     SkipSimplifiedLayerNormalization""".split()
 ).union(_RMS_NORMS)
@@ -131,7 +131,7 @@ class _Scope:
 
         Terms cancel to exactly 0, or to a constant row, only until trained weights have been mixed in.
         """
-        if node.op_type in _NORMS:
+        if node.op_type in NORMS:
             is_steep = protos.attribute(node, "epsilon", 1e-5) < _LEAST_DIVISOR**2
             operands = node.input[: 2 if node.op_type.startswith("Skip") else 1] if is_steep else []
         elif protos.is_op(node, "Div", "Reciprocal", "Log"):
@@ -145,7 +145,7 @@ class _Scope:
             return []
         if any(map(self._follows_trained_weight, operands)):
             return []
-        is_centered = node.op_type in _NORMS and node.op_type not in _RMS_NORMS
+        is_centered = node.op_type in NORMS and node.op_type not in _RMS_NORMS
         return list(operands) if is_centered else list(self._cancelling_sums(operands))
 
     def _upstream(self, names: Iterable[str], passes: Callable[[NodeProto], bool]) -> Iterator[str]:

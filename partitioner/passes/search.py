@@ -98,10 +98,7 @@ class RewriteSearch:
                 logger.info("checking against the source: %s", describe_edits(attempt.edits))
                 source = self._source.typed
                 if check is None or check.quantizers != quantizers_after_rules(source, attempt.steps):
-                    # With no device to run them on, `verify` holds the parts to float32's tolerance.
-                    check = RewriteCheck(
-                        source, attempt.steps, given, also_unforced=not self._profile.compilers
-                    )
+                    check = RewriteCheck(source, attempt.steps, given)
                 failing_rules = check.failing_rules(attempt.steps, self._scratch)
             if SHARD in failing_rules and self._profile.fallback.name in self._caps:
                 raise SeamError(
@@ -198,7 +195,7 @@ class RewriteSearch:
                 if after.coverage.priority(edit.added(after.typed.graph)) < old
             }
             if len(helped) == len(steps):
-                has_more_parts = after.coverage.parts > before.coverage.parts
+                has_more_parts = after.coverage.parts > before.coverage.parts_to_keep
                 return before if has_more_parts or self._is_worse(after.typed, before.typed) else after
             steps = helped
         return before

@@ -95,6 +95,12 @@ class DeviceCoverage:
         return math.inf if self.units is None else count_islands(self.units)
 
     @cached_property
+    def parts_to_keep(self) -> float:
+        """The most parts that a rewrite may leave. A plan that accelerates nothing sets no limit."""
+        devices = set(self.units.devices if self.units else ())
+        return math.inf if devices == {self.devices[-1]} else self.parts
+
+    @cached_property
     def islands(self) -> list[list[int]]:
         return [] if self.units is None else fewest_parts(self.units, lambda _: 1)
 
@@ -195,9 +201,9 @@ class EditSelector:
     def select(self) -> Selection:
         """Return the edits that move the most nodes to earlier devices, without adding parts."""
         best = self._prune(self._supported_edits(()))
-        if best.coverage.parts > self._before.parts or self._has_side_effects(best):
+        if best.coverage.parts > self._before.parts_to_keep or self._has_side_effects(best):
             best = self._drop_rules_that_add_parts(best)
-        if best.coverage.parts > self._before.parts:
+        if best.coverage.parts > self._before.parts_to_keep:
             best = self._prefer(self._try_edits([]), best)
         return best
 
@@ -329,9 +335,12 @@ class EditSelector:
 
         undone: list[Edit] = []
         fewest = selection.coverage.parts
+        least = (
+            2 if self._before.parts_to_keep == math.inf else 1
+        )  # one part would leave the device idle again
         for island in selection.coverage.islands:
             group = list(dict.fromkeys(owners[at] for at in island if at in owners))
-            if group and (count := parts_without([*undone, *group])) < fewest:
+            if group and least <= (count := parts_without([*undone, *group])) < fewest:
                 undone, fewest = [*undone, *group], count
         for edit in list(undone):
             if parts_without(other for other in undone if other is not edit) <= fewest:

@@ -220,6 +220,9 @@ def compiler_hints(typed: TypedGraph, support: OperatorSupport) -> Iterator[Mess
         if floats := float_nodes_refused(CapabilityQuery(support, device)):
             yield Advice.QUANTIZE(compiler=compiler.name, nodes=counted(len(floats), "node"))
         dynamic = [index for index, why in refused.items() if why.kind is Rejection.UNSUPPORTED_DYNAMIC]
+        if compiler.description.static_shapes:  # it was never asked about those
+            reasons = ((index, support.rejection(device, index)) for index in graph.live)
+            dynamic += (index for index, why in reasons if why and why.kind is Rejection.DYNAMIC)
         flags = list(_flags_that_fix_sizes(typed))
         if dynamic and flags:
             flags = flags[: 2 * _MAX_FLAGS]

@@ -10,6 +10,7 @@ from onnx_seam.chain.builder import build_parts
 from onnx_seam.shapes.typed_graph import TypedGraph
 from onnx_seam.util.messages import counted
 from partitioner.planning.advice import advising_on_main_if, compiler_hints, missing_ops, with_limit_notes
+from partitioner.planning.compilers.files import size_when_compiled
 from partitioner.planning.compilers.reasons import with_reasons
 from partitioner.planning.compilers.validation import PlanValidator, query_support
 from partitioner.planning.constraints import Constraints
@@ -48,7 +49,12 @@ def make_plan(
     def measure(plan: Plan) -> list[int]:
         if (key := tuple(plan.placements)) not in sizes:
             parts, _ = build_parts(typed, wire_parts(graph, plan), request.weights)
-            sizes[key] = [part.size for part in parts]
+            sizes[key] = [
+                size_when_compiled(part, support.profile)
+                if request.goal.counts_compiled and part.device in constraints.caps
+                else part.size
+                for part in parts
+            ]
         return sizes[key]
 
     def replan() -> Plan:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from onnx_seam.backends.hosts import holding_connections
 from onnx_seam.chain.loader import Subgraph, read_subgraphs
 from onnx_seam.graph.index import Graph
 from onnx_seam.util.errors import SeamError
@@ -30,6 +31,7 @@ class Goal:
     parts: int | None = None
     max_size: int | None = None
     balance: str = SplitOptions.balance
+    counts_compiled: bool = False  # in a part's size, as with --compile
 
 
 @dataclass(frozen=True)
@@ -51,13 +53,24 @@ class Request:
         return bool(self.profile and self.profile.compilers)
 
     @contextlib.contextmanager
-    def compilers_running(self) -> Iterator[None]:
-        """Start the devices' compilers for the block, so that an unusable one fails before any work."""
-        with contextlib.ExitStack() as stack:
-            for compiler in self.profile.compilers.values() if self.profile else ():
-                stack.callback(compiler.stop)
-                compiler.start()
-            yield
+    def compilers_running(self) -> Iterator[Request]:
+        """Start the devices' compilers for the block, so that an unusable one fails before any work.
+
+        Yield the request with the limits that they declare.
+        """
+        if self.profile is None or not self.has_real_device:
+            yield self
+            return
+        with holding_connections(), contextlib.ExitStack() as stack:
+            devices = []
+            for device in self.profile.devices:
+                if device.compiler:
+                    stack.callback(device.compiler.stop)
+                    declared = device.compiler.description
+                    is_static = device.static_shapes or declared.static_shapes
+                    device = replace(device.with_max_opset(declared.max_opset), static_shapes=is_static)
+                devices.append(device)
+            yield replace(self, profile=replace(self.profile, devices=tuple(devices)))
 
 
 def read_request(options: SplitOptions, source: Graph, backends: BackendOptions | None = None) -> Request:

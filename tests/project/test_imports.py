@@ -11,7 +11,7 @@ import verifier
 
 ROOT = Path(__file__).parents[2]
 FOLDERS = {
-    "onnx_seam": "util cli graph backends shapes data loop chain compare sensitivity",
+    "onnx_seam": "util workers toolchains cli graph backends shapes data loop chain compare sensitivity",
     "partitioner": "options opsets planning passes api commands cli __main__",
     "verifier": "options results job samples executors verdict diagnosis report api cli suites "
     "pytest_plugin __main__",
@@ -85,7 +85,8 @@ def test_only_the_backend_and_the_op_list_import_onnxruntime():
     users = {module for module in MODULES if any(name.startswith("onnxruntime") for name in imports(module))}
     assert users == {
         "onnx_seam.backends.ort",
-        "onnx_seam.backends.providers",
+        "onnx_seam.toolchains.ort",
+        "onnx_seam.toolchains.providers",
         "partitioner.planning.devices.reader",
     }
 

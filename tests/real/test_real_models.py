@@ -5,7 +5,6 @@ import numpy as np
 import onnx
 import pytest
 
-from onnx_seam.backends.base import BackendNote
 from onnx_seam.graph.index import Graph
 from onnx_seam.graph.storage.reader import load_model
 from onnx_seam.shapes.inference import infer_types
@@ -20,7 +19,6 @@ from tests.support.judge import (
     shape_of,
     views,
 )
-from tests.support.messages import kinds
 from tests.support.models import change_weight, noise, save
 from tests.support.real_models import NPU_OPS
 from verifier import verify
@@ -134,8 +132,7 @@ def test_openvino_runs_a_real_model_within_the_float32_preset():
     partition(need_model("minilm"), parts=3)
     result = verify(need_model("minilm"), "parts", backend="openvino", config="fp32", samples=1)
     assert result.verdict == "pass"
-    assert kinds(result.notes) == [BackendNote.PRECISION]
-    assert result.notes[0].facts == {"runtime": "OpenVINO", "device": "CPU", "precision": "f32"}
+    assert result.notes == ["OpenVINO ran on CPU in f32"]
 
 
 def test_a_quantized_model_passes_its_preset_and_not_that_of_float32():

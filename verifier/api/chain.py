@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from onnx_seam.backends.base import Packing
-from onnx_seam.backends.registry import choose_backends
+from onnx_seam.backends.hosts import holding_connections
+from onnx_seam.backends.registry import Backends, choose_backends
 from onnx_seam.backends.runner import Runner
-from onnx_seam.chain.loader import find_parts, interface_of_chain, require_complete, specs_of
-from onnx_seam.chain.parts import Stepper
+from onnx_seam.chain.compiled import CompiledNote, backend_for, compiled_files
+from onnx_seam.chain.loader import PartSet, find_parts, interface_of_chain, require_complete, specs_of
+from onnx_seam.chain.parts import Part, Stepper
 from onnx_seam.chain.specialization import recorded_values
 from onnx_seam.data.arrays import conform
 from onnx_seam.data.overrides import without_fixed
@@ -21,7 +25,9 @@ from onnx_seam.util.messages import did_you_mean, quoted
 from onnx_seam.util.notation import Settings
 from onnx_seam.util.option_groups import BackendOptions, Libraries
 from onnx_seam.util.paths import StrPath
+from verifier.job.deployment import with_compiled_files, with_planned_runtimes
 
+logger = logging.getLogger(__name__)
 _UNTYPED = TensorSpec()
 
 
@@ -37,6 +43,7 @@ class Chain:
     """Runs parts as `onnxruntime.InferenceSession` runs a model.
 
     A part is loaded when it is first needed. With `low_memory`, it is unloaded again after each use.
+    Compiled files run in place of their parts wherever they can, and `warnings` says where not.
     The other keywords are those of `verify`.
     """
 
@@ -49,13 +56,19 @@ class Chain:
         graph_optimization: str | None = None,
         threads: int = BackendOptions.threads,
         custom_ops: Libraries = None,
+        python: Settings = None,
         subgraphs: StrPath | None = None,
         low_memory: bool = False,
     ) -> None:
-        choices = choose_backends(BackendOptions(backend, provider, graph_optimization, threads, custom_ops))
-        choices = choices.with_packing(Packing.ALL, tuned_for_speed=not low_memory)
-        backends, found = choices.create(), find_parts(parts, subgraphs)
-        self._parts, self._low_memory = found.parts, low_memory
+        options = BackendOptions(backend, provider, graph_optimization, threads, custom_ops, python)
+        choices = choose_backends(options)
+        choices.check_here()
+        found = find_parts(parts, subgraphs)
+        with holding_connections(closes=False):
+            choices, self._parts, self.warnings = _as_deployed(found, choices, options)
+            choices = choices.with_packing(Packing.ALL, tuned_for_speed=not low_memory)
+            backends = choices.create(part.device for part in self._parts)
+        self._low_memory = low_memory
         graphs = [part.graph for part in self._parts]
         self._producers: dict[str, int] = {}
         for position, graph in enumerate(graphs):
@@ -74,7 +87,9 @@ class Chain:
         self._latest_route: tuple[object, list[int], Stepper] | None = None
         require_complete(found, self._inputs, self._outputs)
         choices.check_devices({part.device for part in self._parts})
-        self._runners = [Runner(part.graph, backends[choices.of(part.device)]) for part in self._parts]
+        self._runners = [
+            Runner(part.graph, backend_for(part, backends[choices.of(part.device)])) for part in self._parts
+        ]
 
     def get_inputs(self) -> list[NodeArg]:
         return _node_args(self._inputs)
@@ -157,6 +172,25 @@ class Chain:
             graph = self._parts[self._producers[name]].graph
             pending += [*graph.inputs, *(default for default in graph.defaults if default in self._producers)]
         return sorted(needed)
+
+
+def _as_deployed(
+    found: PartSet, choices: Backends, options: BackendOptions
+) -> tuple[Backends, list[Part], list[str]]:
+    """Set compiled parts to run from their files. Return the backends, the parts, and why any will not."""
+    if not (devices := {files.part.device for files in compiled_files(found)}):
+        return choices, found.parts, []
+    on_those = replace(found, parts=[part for part in found.parts if part.device in devices])
+    choices, shortfalls = with_planned_runtimes(choices, options, on_those)
+    compiled = with_compiled_files(found, choices)
+    for problem in compiled.problems:
+        raise SeamError(f"{problem.part}: {problem.reason}")
+    for shortfall in compiled.shortfalls:
+        raise SeamError(shortfall)
+    warnings = shortfalls or [note for note in compiled.notes if note.kind is not CompiledNote.RAN]
+    for warning in warnings:
+        logger.warning("%s", warning)
+    return choices, compiled.parts, list(warnings)
 
 
 def _conform_input(name: str, value: Any, spec: TensorSpec) -> Value:

@@ -6,7 +6,7 @@ import logging
 from dataclasses import replace
 
 from onnx_seam.loop.samples import default_loop, later_chunks
-from onnx_seam.util.errors import SeamError
+from onnx_seam.util.errors import SeamError, SetupError
 from onnx_seam.util.messages import Kind, Message, quoted
 from verifier.diagnosis.blame import FaultTracker
 from verifier.executors.executor import SerialExecutor
@@ -88,6 +88,8 @@ class StateLoop:
         task = Task(0, samples[0], loop.steps - 1, later_chunks(loop, samples))
         try:
             run.add(task, SerialExecutor(run.job, run.sampler).run_one(task))
+        except SetupError:
+            raise
         except SeamError as error:  # of the source, or of sizes that the user fixed
             return RunNote.NOT_LOOPED(**facts, cause=error.cause)
         run.results.fail_rows_of_missed_metrics(over="steps")

@@ -67,8 +67,15 @@ class Verification:
     """Verifies one job: call `compare`, and then `conclude`."""
 
     def __init__(
-        self, job: Job, renamed: RenamedParts, tasks: Tasks, work: WorkOptions, report_folder: Path | None
+        self,
+        job: Job,
+        renamed: RenamedParts,
+        tasks: Tasks,
+        work: WorkOptions,
+        report_folder: Path | None,
+        problems: list[Finding],
     ) -> None:
+        """`problems` are those that were found on loading, beside parts that cannot be read."""
         self._renamed, self._tasks = renamed, tasks
         self._work, self._report_folder = work, report_folder
         available = {
@@ -76,7 +83,9 @@ class Verification:
             *getattr(job.setup.uncached, "specs", ()),
             *job.reference.inner_inputs,
         }
-        self._chain_problems = renamed.found.unreadable or wiring_problems(job.parts, available, job.outputs)
+        self._chain_problems = (
+            renamed.found.unreadable or wiring_problems(job.parts, available, job.outputs) or problems
+        )
 
         # What `compare` finds:
         self._run = Run(job)  # the one that the result describes

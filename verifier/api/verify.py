@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from onnx_seam import __version__
+from onnx_seam.backends.hosts import holding_connections
 from onnx_seam.backends.registry import Backends, choose_backends, has_onnxruntime
 from onnx_seam.chain.loader import find_parts
 from onnx_seam.chain.manifest import rules_by_node
@@ -46,7 +47,14 @@ from onnx_seam.util.paths import StrPath
 from verifier.api.input_plan import InputPlan
 from verifier.api.verification import Verification
 from verifier.job.board import export_folder
-from verifier.job.deployment import Preset, as_default_sessions, preset_for, with_planned_runtimes
+from verifier.job.deployment import (
+    CompiledParts,
+    Preset,
+    as_default_sessions,
+    preset_for,
+    with_compiled_files,
+    with_planned_runtimes,
+)
 from verifier.job.fixed_values import FixedInputs, find_fixed_inputs, load_source
 from verifier.job.input_sizes import sizes_fixed_by_parts
 from verifier.job.job import Job, Setup
@@ -126,6 +134,7 @@ def verify(
     graph_optimization: str | None = None,
     threads: int = BackendOptions.threads,
     custom_ops: Libraries = None,
+    python: Settings = None,
     layers: bool = False,
     profile: bool = False,
     jobs: int = WorkOptions.jobs,
@@ -159,12 +168,13 @@ def verify(
         ),
         TaskOptions(task, min_agreement),
         PairingOptions(rename, partial),
-        BackendOptions(backend, provider, graph_optimization, threads, custom_ops),
+        BackendOptions(backend, provider, graph_optimization, threads, custom_ops, python),
         WorkOptions(layers, profile, jobs, scheduler),
         FileOptions(subgraphs, report),
         BoardOptions(export, recorded),
     )
-    return _verify(source, parts, options)
+    with holding_connections():
+        return _verify(source, parts, options)
 
 
 def assert_equivalent(source: ModelSource, parts: ModelSource, **options: Any) -> Result:
@@ -195,8 +205,10 @@ def _verify(source: ModelSource, parts: ModelSource, options: VerifyOptions) -> 
         job = _make_job(models, inputs, tolerances, options, folders.export)
         if requests and job.parts and job.outputs:
             job = _with_tasks(job, inputs, requests, options.tasks.min_agreement)
-        verification = Verification(job, models.renamed, inputs.tasks, options.work, folders.report)
-        description = _describe_run(source, parts, options, job.setup)
+        verification = Verification(
+            job, models.renamed, inputs.tasks, options.work, folders.report, models.compiled.problems
+        )
+        description = _describe_run(source, parts, options, job)
         verification.compare()
         diagnostics = _setup_diagnostics(job, models, inputs, options)
         result = verification.conclude(description, diagnostics, models.shortfalls)
@@ -229,6 +241,7 @@ class _Models(NamedTuple):
     renamed: RenamedParts
     backends: Backends
     shortfalls: list[Message]  # why some parts will not run as they were compiled
+    compiled: CompiledParts
     preset: Preset | None  # if the user gave no limit, and the defaults do not suit
     fixed_inputs: FixedInputs
     value_options: ValueOptions  # for the inputs that are not fixed
@@ -237,7 +250,7 @@ class _Models(NamedTuple):
 def _load_models(source: ModelSource, parts: ModelSource, options: VerifyOptions) -> _Models:
     """Load the source and the parts, fix the source's inputs as the parts' were, and pair the names."""
     backends = choose_backends(options.backends)
-    backends.create()  # a backend that is not available is refused before anything large is read
+    backends.check_here()  # a backend that is not available is refused before anything large is read
     _check_argument_order(source, parts)
     logger.info("Loading the source and the parts")
     original = load_source(source)
@@ -253,8 +266,10 @@ def _load_models(source: ModelSource, parts: ModelSource, options: VerifyOptions
     # A recording stands for its device, which then only decides the preset.
     is_recorded = options.board.recorded is not None
     planned, shortfalls = with_planned_runtimes(backends, options.backends, found, must_run=not is_recorded)
-    preset = None if options.limits.given() else preset_for(graph, renamed.found.parts, planned)
+    preset = None if options.limits.given() else preset_for(graph, renamed.found, planned)
     backends, shortfalls = (backends, []) if is_recorded else (planned, shortfalls)
+    compiled = with_compiled_files(renamed.found, None if is_recorded else backends)
+    renamed = renamed._replace(found=replace(renamed.found, parts=compiled.parts))
     for part in renamed.found.parts:
         logger.debug("%s runs on %s", part.file, backends.of(part.device))
     return _Models(
@@ -262,7 +277,8 @@ def _load_models(source: ModelSource, parts: ModelSource, options: VerifyOptions
         source=graph,
         renamed=renamed,
         backends=backends,
-        shortfalls=shortfalls,
+        shortfalls=[*shortfalls, *compiled.shortfalls],
+        compiled=compiled,
         preset=preset,
         fixed_inputs=fixed_inputs,
         value_options=value_options,
@@ -320,7 +336,7 @@ def _with_tasks(job: Job, inputs: InputPlan, requests: list[TaskRequest], limit:
 def _setup_diagnostics(job: Job, models: _Models, inputs: InputPlan, options: VerifyOptions) -> Diagnostics:
     """Collect the notes and warnings about inputs and backends, once the samples have all been read."""
     diagnostics = Diagnostics()
-    diagnostics.note(*models.fixed_inputs.notes)
+    diagnostics.note(*models.fixed_inputs.notes, *models.compiled.notes)
     tolerances = job.setup.tolerances
     is_all_on_task = bool(job.parts) and job.reference.predictions <= tolerances.judged_outputs
     if is_all_on_task and options.limits.given() and not tolerances.rules:
@@ -378,10 +394,16 @@ def _path_within(inner: StrPath, outer: StrPath) -> Path | None:
 
 
 def _describe_run(
-    source: ModelSource, parts: ModelSource, options: VerifyOptions, setup: Setup
+    source: ModelSource, parts: ModelSource, options: VerifyOptions, job: Job
 ) -> dict[str, Any]:
     """Return what report.json needs in order to repeat the run: its command, seed, limits and versions."""
     given = options.board.recorded if options.inputs.inputs is None else options.inputs.inputs
+    setup = job.setup
+    elsewhere = {
+        part.device: job.backends[job.choice(part)].description
+        for part in job.parts
+        if job.choice(part).python
+    }
     libraries = (sys.modules.get(name) for name in ("onnx", "onnxruntime", "openvino", "numpy"))
     return {
         "source": path_argument(source),
@@ -399,6 +421,10 @@ def _describe_run(
             **{library.__name__: library.__version__ for library in libraries if library},
             "python": platform.python_version(),
             "platform": f"{platform.system()} {platform.machine()}",
+            **{
+                f"for {device}": ", ".join(filter(None, (each.version, each.machine)))
+                for device, each in elsewhere.items()
+            },
         },
     }
 

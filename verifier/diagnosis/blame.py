@@ -11,6 +11,7 @@ from pathlib import Path
 
 from onnx_seam.backends.base import BackendChoice
 from onnx_seam.chain.parts import Finding, Part
+from onnx_seam.compare.engine import evaluate
 from onnx_seam.compare.evaluation import Evaluation
 from onnx_seam.compare.results import CHAINED, ISOLATED, RECORDED, TensorResult
 from onnx_seam.compare.runs import Sample
@@ -144,6 +145,10 @@ def blame_fault(
         # What a board did cannot be run again here.
         _require_same_noise(job, job.setup.backends.baseline, parts[blame.part], blame)
         return blame
+    if parts[blame.part].compiled and _passes_plain(job, sample):
+        return replace(
+            blame, reason=f"the plain part is right, and its compiled files are not: {blame.reason}"
+        )
     search = FaultyLayerSearch(job, sample, changes, folder=folder, missed_rate=missed_rate)
     try:
         if isinstance(evidence, Finding):
@@ -160,6 +165,15 @@ def blame_fault(
     return (
         replace(blame, reason=f"{blame.reason}; the fault may lie in {quoted(earlier)}") if earlier else blame
     )
+
+
+def _passes_plain(job: Job, sample: Sample) -> bool:
+    """Tell whether the sample passes once the devices run the plain parts, and not their compiled files."""
+    plain = replace(job, parts=[replace(part, compiled=()) for part in job.parts])
+    evaluation = evaluate(
+        plain.reference_on(sample.baseline), plain.candidate, [sample], job.setup.tolerances
+    )
+    return not (evaluation.problems or evaluation.failing_samples)
 
 
 def _rows_to_explain(rows: list[TensorResult]) -> list[TensorResult]:

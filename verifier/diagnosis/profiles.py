@@ -53,17 +53,21 @@ def profile_parts(job: Job, sample: Sample, report: Path | None) -> dict[str, di
 
 def profile_warnings(job: Job) -> Iterator[Message]:
     """Warn of the parts whose backend gives no profile."""
-    for name in dict.fromkeys(job.choice(part).name for part in job.parts):
-        if not capabilities_of(name).profiles:
-            files = quoted(part.file for part in job.parts if job.choice(part).name == name)
-            yield ProfilerWarning.NOT_PROFILED(backend=name, files=files)
+    lacking = [part for part in job.parts if not _profiles(job.choice(part))]
+    for name in dict.fromkeys(job.choice(part).name for part in lacking):
+        files = quoted(part.file for part in lacking if job.choice(part).name == name)
+        yield ProfilerWarning.NOT_PROFILED(backend=name, files=files)
+
+
+def _profiles(choice: BackendChoice) -> bool:
+    return capabilities_of(choice.name).profiles and not choice.python
 
 
 def _run_with_profiler(
     part: Part, choice: BackendChoice, chain: Stepper, inputs: Values
 ) -> tuple[Values, bytes | None]:
     """Run a part with profiling on. Return its outputs, and the trace if there is one."""
-    if not capabilities_of(choice.name).profiles:
+    if not _profiles(choice):
         return {}, None
     runner = Runner(part.graph, create_backend(choice), tests_a_part=True)
     try:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from onnx_seam.backends.base import BackendChoice
 from onnx_seam.backends.runner import pin_seeds
+from onnx_seam.chain.manifest import FALLBACK_DEVICE
 from onnx_seam.chain.parts import Part
 from onnx_seam.compare.tolerances import Limits
 from onnx_seam.data.arrays import write_pb
@@ -71,6 +72,8 @@ def options_to_repeat(choice: BackendChoice, baseline: BackendChoice, limits: Li
     if choice.provider:
         listed = ",".join(f"{key}={value}" for key, value in choice.options)
         yield from ("--provider", f"{choice.provider}:{listed}" if listed else choice.provider)
+    if choice.python:
+        yield from ("--python", f"{FALLBACK_DEVICE}={choice.python}")
     if choice.optimization != baseline.optimization:
         yield from ("--graph-optimization", choice.optimization)
     if choice.threads > 1:

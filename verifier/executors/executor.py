@@ -14,7 +14,7 @@ import uuid
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import BrokenExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
@@ -168,6 +168,7 @@ class JobSpec:
     id: str
     source: Path
     parts: list[tuple[str, str, Path, Mapping[str, str]]]  # the file, device, path and renames of each
+    compiled: list[tuple[Path, ...]]  # likewise
     hashes: dict[Path, str | None]
     setup: Setup
 
@@ -175,11 +176,20 @@ class JobSpec:
     def of(cls, job: Job) -> JobSpec:
         models = [job.source.model, *(part.model for part in job.parts)]
         files = [path.absolute() for model in models for path in model.files]
+        compiled = [tuple(path.absolute() for path in part.compiled) for part in job.parts]
+        files += itertools.chain.from_iterable(compiled)
         with FileHasher(files) as hashes:
             digests = {path: hashes.get(path) for path in files}
         parts = [(part.file, part.device, part.model.path.absolute(), part.renamed) for part in job.parts]
         source = job.source.model.path.absolute()
-        return cls(id=uuid.uuid4().hex, source=source, parts=parts, hashes=digests, setup=job.setup)
+        return cls(
+            id=uuid.uuid4().hex,
+            source=source,
+            parts=parts,
+            compiled=compiled,
+            hashes=digests,
+            setup=job.setup,
+        )
 
     def open(self) -> SerialExecutor:
         """Load the job in a worker, which must see the same files as the command does."""
@@ -192,6 +202,7 @@ class JobSpec:
                         "as a shared disk does.",
                     )
         parts = [load_part(file, device, path).with_names(names) for file, device, path, names in self.parts]
+        parts = [replace(part, compiled=files) for part, files in zip(parts, self.compiled, strict=True)]
         source = self.setup.fixed_inputs.applied_to(load_source(self.source), self.setup.backends.baseline)
         job = Job(source, parts, self.setup)
         return SerialExecutor(job, Sampler(job))

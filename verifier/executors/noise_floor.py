@@ -10,8 +10,9 @@ import logging
 import weakref
 from dataclasses import replace
 
+from onnx_seam.backends.adapter import FileSession
 from onnx_seam.backends.base import BackendChoice
-from onnx_seam.backends.remote import RemoteBackend, RemoteSession
+from onnx_seam.backends.isolation import Isolated
 from onnx_seam.backends.runner import Runner
 from onnx_seam.compare.comparator import TensorComparator
 from onnx_seam.compare.runs import Runtime, Sample
@@ -28,10 +29,11 @@ class NoiseFloor:
 
     def __init__(self, job: Job, choice: BackendChoice) -> None:
         self.failure: str | None = None  # why the backend cannot run the source
-        self._job, self._choice, self._remote = job, choice, RemoteBackend(choice)
-        weakref.finalize(self, self._remote.stop)
+        self._job, self._choice, isolated = job, choice, Isolated(choice)
+        if not choice.python:  # whose host the parts share
+            weakref.finalize(self, isolated.stop)
         self._runner: Runner | None = None
-        self._backend = _InWorker(self._remote, choice)
+        self._backend = _InWorker(isolated)
         self._is_unavailable = False
 
     def errors(self, sample: Sample) -> dict[str, float | None]:
@@ -63,10 +65,10 @@ class NoiseFloor:
 class _InWorker:
     """A backend whose sessions live in a worker."""
 
-    def __init__(self, remote: RemoteBackend, choice: BackendChoice) -> None:
-        self._remote, self._choice, self.took_nothing = remote, choice, False
+    def __init__(self, isolated: Isolated) -> None:
+        self._isolated, self.took_nothing = isolated, False
 
-    def load(self, model: Model) -> RemoteSession:
-        session = RemoteSession(self._remote, model, self._choice)
-        self.took_nothing = {placement.is_on_device for placement in session.placements} == {False}
+    def load(self, model: Model) -> FileSession:
+        session = self._isolated.backend().load(model)
+        self.took_nothing = {placement.is_on_device for placement in session.placements or ()} == {False}
         return session

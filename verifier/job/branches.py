@@ -37,7 +37,9 @@ def with_live_branches(job: Job, values: FixedValues) -> Job:
     key = repr(sorted((name, value.item()) for name, value in values.items()))
     if values and key not in job.by_branch:
         choice = job.setup.backends.baseline
-        parts = [replace(part, model=_inlined(part.graph, values, choice).model) for part in job.parts]
+        parts = [
+            replace(part, model=_inlined(part.graph, values, choice).model, compiled=()) for part in job.parts
+        ]
         job.by_branch[key] = Job(_inlined(job.source, values, choice), parts, job.setup)
     return job.by_branch.get(key, job)
 

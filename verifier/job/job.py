@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from onnx_seam.backends.base import Backend, BackendChoice
+from onnx_seam.backends.base import BackendChoice, Toolchain
 from onnx_seam.backends.registry import Backends
 from onnx_seam.chain.parts import Part
 from onnx_seam.compare.runs import Candidate, Reference, Runtime, Sample
@@ -72,8 +72,8 @@ class Job:
         return joined(self.parts) if self.setup.uncached and self.setup.uncached.is_source else self.source
 
     @cached_property
-    def backends(self) -> dict[BackendChoice, Backend]:
-        return self.setup.backends.create()
+    def backends(self) -> dict[BackendChoice, Toolchain]:
+        return self.setup.backends.create(part.device for part in self.parts)
 
     @property
     def reference(self) -> Reference:

@@ -271,6 +271,10 @@ def part_table(result: Result) -> Grid:
         Column("Running", "number", lambda at: _high_is_bad(parts[at].seconds, duration)),
         Column("Loading", "number", lambda at: _high_is_bad(parts[at].load_seconds, duration)),
     ]
+    if any(part.transfer_seconds is not None for part in parts):
+        columns.append(
+            Column("Transfer", "number", lambda at: _high_is_bad(parts[at].transfer_seconds, duration))
+        )
     return _grid(range(len(parts)), columns)
 
 

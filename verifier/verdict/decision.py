@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterator
 import numpy as np
 from onnx import parser
 
-from onnx_seam.backends.base import BackendChoice
+from onnx_seam.backends.base import ONNXRUNTIME, BackendChoice
 from onnx_seam.backends.registry import quirks_of
 from onnx_seam.backends.runner import Runner
 from onnx_seam.chain.manifest import FALLBACK_DEVICE
@@ -194,6 +194,8 @@ def places_of(job: Job, results: RunResults) -> list[str]:
         choice = job.choice(part)
         if part.file in recorded:
             return "a board"
+        if choice.python and choice.name == ONNXRUNTIME and choice.provider is None:
+            return "another Python's CPU"
         if choice.name != job.setup.backends.baseline.name:
             return choice.name if choice.provider is None else f"{choice.name}'s {choice.provider}"
         return _CPU if choice.provider is None or part.file in results.left_to_the_cpu else choice.provider
@@ -275,7 +277,9 @@ def _parts_left_to_the_cpu(job: Job, results: RunResults) -> Iterator[Message]:
     A provider that is set for every device has nothing to show of the parts that were made for the CPU,
     as long as it took some other.
     """
-    meant = [part for part in job.parts if job.choice(part).provider]
+    meant = [
+        part for part in job.parts if (choice := job.choice(part)).provider or choice.name != ONNXRUNTIME
+    ]
     on_devices = [
         part for part in meant if part.device != FALLBACK_DEVICE or part.device in job.setup.backends.choices
     ]
@@ -284,7 +288,7 @@ def _parts_left_to_the_cpu(job: Job, results: RunResults) -> Iterator[Message]:
         left = meant
     if left:
         files = [part.file for part in left]
-        provider = job.choice(left[0]).provider
+        provider = job.choice(left[0]).label
         yield Inconclusive.NOT_ON_DEVICE(provider=provider, listed=quoted(files), parts=files)
 
 

@@ -53,7 +53,10 @@ class RunResults(Evaluation):
             self._input_types.append(result.input_types)
         self.coverage.add(result.stats)
         if edge_case is not None:
-            self.merge(replace(result.evaluation, seconds=Counter(), runs=Counter(), load_seconds={}))
+            untimed = replace(
+                result.evaluation, seconds=Counter(), transfer_seconds=Counter(), runs=Counter()
+            )
+            self.merge(replace(untimed, load_seconds={}))
             self._edge_cases[result.sample] = edge_case
             return
         self.merge(result.evaluation)
@@ -170,7 +173,9 @@ class RunResults(Evaluation):
         unreadable = {problem.part for problem in found.unreadable}
         for position, (file, device) in enumerate(found.device_by_file.items()):
             if file in unreadable:
-                unmeasured = dict.fromkeys(["own_error", "chained_error", "noise_floor", "seconds"])
+                unmeasured: dict[str, Any] = dict.fromkeys(
+                    ["own_error", "chained_error", "noise_floor", "seconds"]
+                )
                 summary = PartSummary(file, device, backend="", nodes=0, status="fail", **unmeasured)
                 summaries.insert(position, summary)
         return summaries
@@ -199,6 +204,10 @@ class RunResults(Evaluation):
                 noise_floor=chained.noise_floor,
                 seconds=total / runs if runs else None,
                 load_seconds=self.load_seconds.get(part.file),
+                transfer_seconds=self.transfer_seconds[part.file] / runs
+                if runs and self._job.choice(part).python
+                else None,
+                is_compiled=bool(part.compiled),
             )
 
 

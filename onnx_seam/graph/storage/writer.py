@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import io
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -43,7 +43,7 @@ _MAX_REFERENCE_GROWTH = 16  # what a tensor's offset can add to a model when it 
 class Layout:
     """The files that will hold a model, the .onnx file first. Their size is known before writing."""
 
-    files: dict[str, list[bytes | Extent]]
+    files: Mapping[str, Sequence[bytes | Extent]]
 
     @property
     def sizes(self) -> dict[str, int]:
@@ -53,7 +53,7 @@ class Layout:
     def size(self) -> int:
         return sum(self.sizes.values())
 
-    def _chunks(self, name: str) -> Iterator[bytes | memoryview]:
+    def chunks(self, name: str) -> Iterator[bytes | memoryview]:
         for segment in self.files[name]:
             yield from [segment] if isinstance(segment, bytes) else view_chunks(segment)
 
@@ -63,7 +63,7 @@ class Layout:
         for name in (name for name in self.files if name not in skipped):
             digest = hashlib.sha256()
             with (folder / name).open("wb") as file:
-                for chunk in self._chunks(name):
+                for chunk in self.chunks(name):
                     digest.update(chunk)
                     file.write(chunk)
             hashes[name] = digest.hexdigest()
@@ -74,6 +74,11 @@ def lay_out(model: Model, name: str, *, external: bool) -> Layout:
     """Plan one file, or a data file beside it when asked or when protobuf's limit forces it."""
     model, side_files = SideFileNamer(name).renamed(model, name)
     return Layout(_own_files(model, name, external) | {file: [extent] for file, extent in side_files.items()})
+
+
+def lay_out_copies(files: Iterable[Path]) -> Layout:
+    """Plan copies of files, under their own names."""
+    return Layout({path.name: [Extent(path, 0, path.stat().st_size)] for path in files})
 
 
 def lay_out_shared(models: Mapping[str, Model]) -> list[Layout]:

@@ -8,16 +8,16 @@ from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
 
-from onnx_seam.backends.worker import Worker, WorkerCrash, WorkerError, WorkerTimeout
 from onnx_seam.graph.storage.model import Model
 from onnx_seam.graph.storage.reader import load_model
 from onnx_seam.graph.storage.scratch import Scratch
 from onnx_seam.graph.storage.writer import lay_out
-from onnx_seam.util.errors import SeamError
+from onnx_seam.util.errors import SeamError, WorkerCrash, WorkerError, WorkerTimeout
 from onnx_seam.util.imports import missing_extra
 from onnx_seam.util.messages import did_you_mean
 from onnx_seam.util.notation import as_list, split_list, whole_number
 from onnx_seam.util.temporary import using_temporary_space
+from onnx_seam.workers.worker import Worker
 from partitioner.options import OPTIMIZE_SECONDS, OPTIMIZE_TIMES, OPTIMIZERS, OptimizeOptions
 
 _GEMM_FUSIONS = {
@@ -84,6 +84,7 @@ class OptimizerProcess:
             optimizer.iterations,
             list(optimizer.skip),
             start_seconds=OPTIMIZE_SECONDS,
+            scratch=Scratch(),
             in_scratch_folder=True,
         )
 

@@ -21,7 +21,10 @@ class ToolHost:
     """The object in the worker process: it sets one tool up, and runs it on model files."""
 
     def __init__(self, name: str, iterations: int | None, skip: list[str]) -> None:
-        self.optimize = _TOOLS[name](iterations, skip)
+        self._tool = _TOOLS[name](iterations, skip)
+
+    def optimize(self, source: str, target: str) -> None:
+        self._tool(Path(source), Path(target))
 
 
 def _onnxscript(iterations: int | None, skip: list[str]) -> Tool:

@@ -9,11 +9,12 @@ from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import chain, islice, pairwise, starmap
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from onnx_seam.backends.base import Backend, Session
+from onnx_seam.backends.base import Backend, Session, Toolchain
 from onnx_seam.chain.parts import Finding, Part
 from onnx_seam.compare.engine import evaluate
 from onnx_seam.compare.evaluation import Evaluation
@@ -395,12 +396,15 @@ class PlanEvaluator:
 class _ResultCache(NamedTuple):
     """Runs a device's part only if the part or its inputs have changed, since such runs are slow."""
 
-    backend: Backend
+    backend: Toolchain
     name: str
     results: dict[bytes, Values]  # shared by all, with the one that was used longest ago first
 
     def load(self, model: Model) -> _CachedSession:
         return _CachedSession(self, model)
+
+    def load_compiled(self, model: Model, files: Sequence[Path]) -> Session:
+        return self.backend.load_compiled(model, files)
 
 
 class _CachedSession:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 
+from onnx_seam.backends.base import Backend
 from onnx_seam.backends.registry import create_backend
 from onnx_seam.chain.parts import Part
 from onnx_seam.compare.thresholds import IDLE_OUTPUT_BELOW, NOTABLE_MOVED_SHARE
@@ -107,6 +108,22 @@ class AccuracyTarget:
         if not accuracy.failing:
             self._result = self._result._replace(parts=parts, after=accuracy)
         return not accuracy.failing
+
+    def require_met_when_compiled(self, parts: list[Part], *, are_quantized: bool) -> None:
+        """Raise unless compiled files meet the limits: on one sample, or on all if they were quantised."""
+        numbers = range(len(self._evaluator.samples) if are_quantized else 1)
+        accuracy = self._evaluator.estimate(parts, numbers, is_optimized=True)
+        if accuracy.failing:
+            raise SeamError(
+                f"the plain parts meet the limit, but their compiled files give {accuracy}: "
+                f"{accuracy.explanation}",
+                "Give a looser limit, pin nodes to the CPU, or leave out --compile.",
+            )
+        self._result = self._result._replace(after=accuracy) if are_quantized else self._result
+
+    def samples_and_cpu(self) -> tuple[list[Values], Backend]:
+        """Return the samples that the plan was checked on, and the backend that ran the source."""
+        return self._evaluator.samples, self._evaluator.cpu.backend
 
     @property
     def samples_if_not_all(self) -> int | None:

@@ -72,7 +72,7 @@ def _causes(query: CapabilityQuery, nodes: Set[int]) -> Iterator[tuple[int, Mess
     graph, floats = support.graph, nodes & set(float_nodes_refused(query))
     yield from ((index, Cause.ONLY_INTEGERS()) for index in floats)
     by_op: dict[str, dict[Hashable, list[int]]] = {}
-    for index in sorted(nodes - floats):
+    for index in sorted(nodes - floats) if compiler.is_quick_to_ask else ():
         if support.refused[device][index].kind in _NOT_TAKEN:
             operands = tuple(_operand_key(support, name) for name in graph.nodes[index].input if name)
             key = signature_of(graph.nodes[index]), operands, index in support.grouped

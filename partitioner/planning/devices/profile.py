@@ -66,7 +66,8 @@ class Device:
     times: Mapping[str, float] = field(default_factory=dict)  # by op type, or "default"
     backend: str | None = None  # spelt as in the flag, like the next
     provider: str | None = None
-    compiler: Compiler | None = None  # made from the backend and the provider
+    python: str | None = None  # only ever from the flag
+    compiler: Compiler | None = None  # made from those three
 
     def with_max_opset(self, limit: int | None) -> Device:
         """Return the device under a further limit on its opset, of which the lower holds."""

@@ -23,7 +23,7 @@ from onnx_seam.graph import protos
 from onnx_seam.graph.index import Graph
 from onnx_seam.graph.tensors import parse_dtype
 from onnx_seam.util.errors import SeamError
-from onnx_seam.util.messages import Kind, did_you_mean, quoted
+from onnx_seam.util.messages import Kind, command_line, did_you_mean, quoted
 from onnx_seam.util.notation import Settings, as_list, parse_size, split_list
 from onnx_seam.util.option_groups import BackendOptions
 from onnx_seam.util.textfiles import Table, read_json, read_toml
@@ -294,12 +294,16 @@ class OpNames:
 def devices_named(options: BackendOptions) -> list[str]:
     """Return the devices that the flags give a runtime, in their order."""
     names: list[str] = []
-    for flag, settings in (("--provider", options.provider), ("--backend", options.backend)):
+    for flag, settings in (
+        ("--provider", options.provider),
+        ("--backend", options.backend),
+        ("--python", options.python),
+    ):
         found = by_device(settings)
         if EVERY_DEVICE in found:
             raise SeamError(
                 f"{flag} {found[EVERY_DEVICE]} names no device",
-                f"Write it as {flag} npu={found[EVERY_DEVICE]}",
+                f"Write it as {command_line(flag, f'npu={found[EVERY_DEVICE]}')}",
             )
         names += found
     return list(dict.fromkeys(names))
@@ -330,7 +334,7 @@ def _read_runtime(table: Table) -> tuple[str | None, str | None]:
 def with_runtimes(profile: Profile, options: BackendOptions) -> Profile:
     """Apply `--backend` and `--provider` to the profile, and give the devices their compilers.
 
-    A device that the flags name takes nothing from the profile's own `backend` and `provider`.
+    A device that either flag names takes nothing from the profile's own `backend` and `provider`.
     """
     named, known = devices_named(options), [device.name for device in profile.devices]
     for name in named:
@@ -342,10 +346,11 @@ def with_runtimes(profile: Profile, options: BackendOptions) -> Profile:
     backends, providers = by_device(options.backend), by_device(options.provider)
     devices = [
         replace(device, backend=backends.get(device.name), provider=providers.get(device.name))
-        if device.name in named
+        if device.name in backends | providers
         else device
         for device in profile.devices
     ]
+    devices = [replace(device, python=by_device(options.python).get(device.name)) for device in devices]
     return replace(profile, devices=tuple(_with_compiler(device, options) for device in devices))
 
 
@@ -355,15 +360,15 @@ def runtime_options(profile: Profile, options: BackendOptions) -> BackendOptions
         options,
         backend={device.name: device.backend for device in profile.devices if device.backend} or None,
         provider={device.name: device.provider for device in profile.devices if device.provider} or None,
+        python={device.name: device.python for device in profile.devices if device.python} or None,
     )
 
 
 def _with_compiler(device: Device, options: BackendOptions) -> Device:
-    """Give a device the compiler that its backend and provider name, if it has either."""
-    if not (device.backend or device.provider):
+    """Give a device the compiler that its backend, provider and Python name, if it has any of those."""
+    if not (device.backend or device.provider or device.python):
         return device
     choice = choose_backends(runtime_options(Profile((device,)), options)).of(device.name)
     # Which domains it has is for the runtime to say, unless the profile says so.
     domains = device.domains or (CPU.domains if device.ops is None else frozenset())
-    limited = device.with_max_opset(capabilities_of(choice.name).max_opset)
-    return replace(limited, compiler=Compiler(choice), domains=domains)
+    return replace(device, compiler=Compiler(choice), domains=domains)

@@ -214,11 +214,12 @@ class _Planner:
             if len(part) == 1:
                 has_moved |= self._assignment.resolve_oversized(part[0], size)
             else:
-                overhead = size - loads.total(self._assignment.sizes[at] for at in part)
-                self._capacity[device], needs_more_room = (
-                    min(self._capacity[device], caps[device] - overhead),
-                    True,
+                load, cap = loads.total(self._assignment.sizes[at] for at in part), caps[device]
+                # Compiled files grow with the weights, while a part's other bytes hardly do.
+                room = (
+                    min(load * cap // size, load - 1) if self._goal.counts_compiled else cap - (size - load)
                 )
+                self._capacity[device], needs_more_room = min(self._capacity[device], room), True
         if has_moved or needs_more_room:
             logger.info("a part is over its size cap once built, so planning again")
         if has_moved:

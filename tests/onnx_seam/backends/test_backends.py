@@ -12,7 +12,6 @@ import pytest
 
 from onnx_seam.backends.base import BackendNote
 from partitioner import partition
-from tests.support.messages import kinds
 from tests.support.models import build, change_weight, save
 from verifier import Chain, verify
 
@@ -40,8 +39,7 @@ def test_backends_are_chosen_by_device_and_openvino_says_its_precision():
         ("cpu", "reference"),
     }
     assert result.passed
-    assert kinds(result.notes) == [BackendNote.PRECISION]
-    assert result.notes[0].facts == {"runtime": "OpenVINO", "device": "CPU", "precision": "f32"}
+    assert result.notes == ["OpenVINO ran on CPU in f32"]
 
 
 def test_openvino_takes_a_shape_tensor_at_the_boundary():
@@ -179,5 +177,4 @@ def test_openvino_uses_a_value_given_for_a_default_and_the_default_otherwise():
 def test_openvino_may_choose_among_devices_and_still_runs_in_float32(provider):
     result = verify("model.onnx", "parts", backend="openvino", provider=provider)
     assert result.passed
-    assert kinds(result.notes) == [BackendNote.PRECISION]
-    assert result.notes[0].facts == {"runtime": "OpenVINO", "device": "CPU", "precision": "f32"}
+    assert result.notes == ["OpenVINO ran on CPU in f32"]

@@ -8,9 +8,11 @@ import numpy as np
 import onnxruntime_qnn as plugin
 import pytest
 
-from onnx_seam.backends import precision, providers
+from onnx_seam.backends import precision
 from onnx_seam.backends.base import BackendChoice, BackendNote
 from onnx_seam.backends.precision import Precision, precision_of
+from onnx_seam.toolchains import providers
+from onnx_seam.toolchains.host import Description
 from partitioner import partition
 from partitioner.planning.accuracy.target import AccuracyNote
 from tests.support.messages import facts, kinds
@@ -21,9 +23,9 @@ from verifier.api.verify import SetupNote
 
 @pytest.fixture
 def unmeasured():
-    precision._measured.cache_clear()
+    precision._found.cache_clear()
     yield
-    precision._measured.cache_clear()
+    precision._found.cache_clear()
 
 
 def convolution():
@@ -42,7 +44,11 @@ def convolution():
 )
 def test_a_format_is_told_by_its_digits_and_its_range(rounded, expected, monkeypatch, unmeasured):
     session = SimpleNamespace(run=lambda feeds: {"y": rounded(feeds["x"]).astype(np.float32)})
-    monkeypatch.setattr(precision, "create_backend", lambda _: SimpleNamespace(load=lambda _: session))
+    monkeypatch.setattr(
+        precision,
+        "create_backend",
+        lambda _: SimpleNamespace(load=lambda _: session, description=Description()),
+    )
     assert precision_of(BackendChoice(provider="Any")) is expected
 
 
@@ -86,6 +92,6 @@ def test_openvino_gets_the_preset_of_the_precision_that_it_reports():
     result = verify(
         convolution(), "model.onnx", backend="openvino", provider="CPU:INFERENCE_PRECISION_HINT=bf16"
     )
-    has_bfloat16 = facts(result.notes, BackendNote.PRECISION)["precision"] == "bf16"  # older CPUs lack it
+    has_bfloat16 = "OpenVINO ran on CPU in bf16" in result.notes  # older CPUs lack it
     presets = [note.facts["preset"] for note in result.notes if note.kind is SetupNote.PRESET]
     assert result.passed and presets == (["bf16"] if has_bfloat16 else [])

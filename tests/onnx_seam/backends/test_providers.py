@@ -11,8 +11,8 @@ import onnx
 import onnxruntime_qnn as plugin
 import pytest
 
-from onnx_seam.backends import providers
 from onnx_seam.backends.base import BackendNote
+from onnx_seam.toolchains import providers
 from partitioner import SeamError, partition
 from tests.support.hexagon import QNN, npu_session, run_on_devices
 from tests.support.messages import facts, kinds

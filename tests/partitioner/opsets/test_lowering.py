@@ -6,7 +6,6 @@ import numpy as np
 import onnx
 import pytest
 
-from onnx_seam.backends import registry
 from partitioner import SeamError, merge, partition
 from partitioner.api.lowering_report import LoweringMessage
 from tests.support.judge import float_feeds, part_files, run_chain, run_plain, views
@@ -190,10 +189,35 @@ def test_a_node_in_a_body_keeps_its_if_off_the_device():
     assert reason == "npu: in a body of If, Erf is not among its ops"
 
 
-def test_rounding_before_a_quantiser_gets_a_warning():
-    body = "g = Gelu(x)  q = QuantizeLinear(g, step)  y = DequantizeLinear(q, step)"
-    found = facts(split(block(body, step=0.1), npu(19)).warnings, LoweringMessage.MAY_JUMP)
-    assert (found["op"], found["jump"]) == ("Gelu", "QuantizeLinear")
+def test_rounding_before_a_jump_gets_a_warning():
+    found = facts(split(block("g = Gelu(x)  y = Floor(g)"), npu(19)).warnings, LoweringMessage.MAY_JUMP)
+    assert (found["op"], found["jump"]) == ("Gelu", "Floor")
+
+
+def test_a_lowered_pool_before_a_quantiser_passes_and_a_wrong_weight_there_does_not():
+    """A mean of quantised values often lies halfway between two steps, where a kernel's last bit decides."""
+    body = """q = QuantizeLinear(x, step)  d = DequantizeLinear(q, step)  m = Mul(d, gain)
+        p = AveragePool<kernel_shape=[2,3]>(m)  r = QuantizeLinear(p, step)  y = DequantizeLinear(r, step)"""
+    model = build(body, "(float[1,4,32,32] x) => (float[1,4,31,30] y)", opset=19, step=0.013, gain=1.0)
+    Path("npu.toml").write_text(npu(17))
+    partition(save(model), devices="npu.toml")
+    result = verify("model.onnx", "parts")
+    assert result.verdict == "pass" and any("before a quantiser" in note for note in result.notes)
+    change_weight("parts/part_0_npu.onnx", "gain", lambda gain: gain * 1.03)
+    assert verify("model.onnx", "parts").verdict == "fail"
+
+
+@pytest.mark.parametrize(("pads", "is_lowered"), [("0,0", True), ("3,3", True), ("1,1", False)])
+def test_a_lowered_pool_divides_as_the_source_does_when_its_input_is_short(pads, is_lowered):
+    body = f"y = AveragePool<kernel_shape=[7], strides=[7], pads=[{pads}], count_include_pad=1>(x)"
+    Path("npu.toml").write_text(npu(17))
+    manifest = partition(
+        save(build(body, "(float[1,1,n] x) => (float[1,1,m] y)", opset=19)), devices="npu.toml"
+    )
+    assert manifest.parts[0].device == ("npu" if is_lowered else "cpu")
+    for length in (4, 6, 7, 15):
+        feed, part = {"x": np.ones((1, 1, length), np.float32)}, f"parts/{manifest.parts[0].file}"
+        np.testing.assert_allclose(run_plain(part, feed)["y"], run_plain("model.onnx", feed)["y"], rtol=1e-6)
 
 
 def test_a_rewrite_may_raise_the_opset_for_one_device_while_another_keeps_its_own():
@@ -203,12 +227,3 @@ def test_a_rewrite_may_raise_the_opset_for_one_device_while_another_keeps_its_ow
     )
     assert plan_of(manifest) == ["npu: MatMul", "dsp: HardSwish"]
     assert [opset for opset, _ in versions()] == [12, 14]
-
-
-@pytest.mark.slow
-def test_a_backend_may_declare_its_newest_opset(monkeypatch):
-    entry = registry._BUILT_IN["onnxruntime"]
-    limited = entry._replace(capabilities=entry.capabilities._replace(max_opset=13))
-    monkeypatch.setitem(registry._BUILT_IN, "onnxruntime", limited)
-    split(block(), npu(17, more="backend = 'onnxruntime'"))
-    assert versions() == [(13, 7)]

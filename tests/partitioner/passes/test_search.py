@@ -22,6 +22,7 @@ from tests.support.judge import views
 from tests.support.messages import facts, kinds
 from tests.support.models import build, save
 from tests.support.rewriting import plan_of, reasons_of, rewrite, rules_of, typed
+from verifier import verify
 
 NUMBERS = {"root": math.sqrt(2), "one": 1.0, "half": 0.5}
 GELU = "a = MatMul(x, w1)  d = Div(a, root)  e = Erf(d)  s = Add(e, one)  p = Mul(a, s)  y = Mul(p, half)"
@@ -275,17 +276,29 @@ def scaled_by(factor):
     return Rule("scaled", ("Div",), replace)
 
 
-@pytest.mark.parametrize(
-    ("factor", "also_unforced", "passes"),
-    [(0.5 + 1e-7, False, True), (0.5 + 1e-7, True, False), (0.51, False, False)],
-)
-def test_a_tie_may_move_a_quantizer_by_one_step_but_its_input_is_held_to_float32(
-    factor, also_unforced, passes
-):
+@pytest.mark.parametrize(("factor", "passes"), [(0.5 + 1e-7, True), (0.51, False)])
+def test_a_tie_may_move_a_quantizer_by_one_step_but_its_input_is_held_to_float32(factor, passes):
     body = """r = Sign(x)  d = Div(r, two)  q = QuantizeLinear(d, one, zero)
         s = DequantizeLinear(q, one, zero)  y = MatMul(s, w1)"""
     source, scratch = typed(build(body, two=2.0, one=1.0, zero=np.uint8(128))), Scratch()
     edit = RewriteContext(source, (), scratch).try_rule(scaled_by(factor), source.graph.producer["d"])
     step = apply_edits(source, [edit], scratch)
-    check = RewriteCheck(source, [step], None, also_unforced=also_unforced)
+    check = RewriteCheck(source, [step], None)
     assert (check.failure(step.after) is None) == passes
+
+
+def test_a_rule_may_add_a_part_where_the_device_had_no_work_at_all():
+    body = 'e = Gather(table, ids)  y = Einsum<equation="ij,jk->ik">(e, w1)'
+    model = save(build(body, "(int64[2] ids) => (float[2,4] y)", table=(9, 4)))
+    manifest = partition(model, ops="npu=MatMul", rewrite=True)
+    assert [part.device for part in manifest.parts] == ["cpu", "npu"] and verify(model, "parts").passed
+
+
+def test_norms_in_a_row_do_not_cost_a_rule_on_zeros():
+    """Each is given a constant plane, and divides the last one's rounding by the root of its epsilon."""
+    layer = "c{n} = Conv({x}, k, bias)  i{n} = InstanceNormalization(c{n}, gain, bias)  {y} = Relu(i{n})  "
+    body = "".join(layer.format(n=n, x=x, y=y) for n, (x, y) in enumerate(["xa", "ab", "by"]))
+    io = "(float[1,8,15,15] x) => (float[1,8,9,9] y)"
+    model = save(build(body, io, k=(8, 8, 3, 3), gain=(8,), bias=(8,)))
+    manifest = partition(model, ops="npu=Conv,Relu,LayerNormalization,Reshape,Mul,Add", rewrite=True)
+    assert [part.device for part in manifest.parts] == ["npu"] and verify(model, "parts").passed

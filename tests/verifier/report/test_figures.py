@@ -9,7 +9,7 @@ import numpy as np
 import onnxruntime
 import pytest
 
-from onnx_seam.backends.openvino import OpenVinoSession
+from onnx_seam.toolchains.openvino import OpenVinoSession
 from partitioner import partition
 from tests.support.messages import facts
 from tests.support.models import build, change_weight, normal, save, snapshot

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -12,7 +11,7 @@ from typing import Any, NamedTuple
 
 import onnxruntime as ort
 
-from onnx_seam.backends.vendors import (
+from onnx_seam.toolchains.vendors import (
     LIBRARY_OPTION,
     check_spelling,
     not_overridden,
@@ -20,11 +19,11 @@ from onnx_seam.backends.vendors import (
     providers_with_plugins,
     vendor_of,
 )
-from onnx_seam.util import processes
 from onnx_seam.util.errors import SeamError
 from onnx_seam.util.imports import missing_extra
 from onnx_seam.util.messages import command_line, did_you_mean, one_line
 from onnx_seam.util.paths import to_utf8
+from onnx_seam.util.processes import printing_to_stderr
 
 CPU = "CPUExecutionProvider"
 _LIBRARY_SUFFIXES = (".so", ".dll", ".dylib")
@@ -151,7 +150,7 @@ def _register(name: str, library: Path) -> list[str]:
     if name in before:  # the calling program has registered it
         return [name]
     try:
-        with stdout_to_stderr():
+        with printing_to_stderr():
             ort.register_execution_provider_library(name, to_utf8(library))
     except Exception as error:
         raise SeamError(
@@ -159,10 +158,3 @@ def _register(name: str, library: Path) -> list[str]:
             "Give a plugin that was built for this version of onnxruntime.",
         ) from error
     return [full_name for full_name in dict.fromkeys(providers()) if full_name not in before]
-
-
-@contextlib.contextmanager
-def stdout_to_stderr() -> Iterator[None]:
-    """Keep what a provider prints off standard output, one thread at a time."""
-    with _lock, processes.stdout_to_stderr():
-        yield

@@ -10,9 +10,10 @@ import pytest
 
 from onnx_seam.backends.base import BackendChoice
 from onnx_seam.backends.compiler import Compiler, CompileResult
-from onnx_seam.backends.worker import Worker, WorkerCrash, WorkerError, WorkerTimeout
 from onnx_seam.graph.storage.reader import load_model
-from onnx_seam.util.errors import LoadError
+from onnx_seam.graph.storage.scratch import Scratch
+from onnx_seam.util.errors import LoadError, WorkerCrash, WorkerError, WorkerTimeout
+from onnx_seam.workers.worker import Worker
 from tests.support.models import build, save
 from tests.support.stand_ins import FAILING
 
@@ -43,7 +44,7 @@ class Counter:
 
 @pytest.fixture
 def worker():
-    worker = Worker("a counter", f"{__name__}:Counter", 10, start_seconds=AMPLE)
+    worker = Worker("a counter", f"{__name__}:Counter", 10, start_seconds=AMPLE, scratch=Scratch())
     yield worker
     worker.stop()
 
@@ -69,7 +70,7 @@ def test_the_object_keeps_its_state_through_errors(worker):
 def test_a_death_is_reported_and_the_next_call_gets_a_new_object(
     worker, method, seconds, error, cause, caplog
 ):
-    caplog.set_level(logging.INFO, "onnx_seam.backends.worker")
+    caplog.set_level(logging.INFO, "onnx_seam.workers.worker")
     worker.call("add", 1, seconds=AMPLE)
     with pytest.raises(error) as raised:
         worker.call(method, seconds=seconds)
@@ -80,7 +81,7 @@ def test_a_death_is_reported_and_the_next_call_gets_a_new_object(
 
 
 def test_an_object_that_cannot_be_created_leaves_no_process():
-    worker = Worker("a counter", f"{__name__}:Counter", "ten", start_seconds=AMPLE)
+    worker = Worker("a counter", f"{__name__}:Counter", "ten", start_seconds=AMPLE, scratch=Scratch())
     with pytest.raises(WorkerError, match="'ten'"):
         worker.start()
     assert worker.generation == 1
