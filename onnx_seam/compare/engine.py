@@ -25,7 +25,13 @@ from onnx_seam.compare.metrics import TensorMetrics, UncheckedDifference
 from onnx_seam.compare.numerics import is_identical, to_float64
 from onnx_seam.compare.results import CHAINED, ISOLATED, RECORDED, TensorResult
 from onnx_seam.compare.runs import Candidate, ChainState, Reference, Sample
-from onnx_seam.compare.tasks.scoring import left_to_task, real_values, task_scores, with_score
+from onnx_seam.compare.tasks.scoring import (
+    left_to_task,
+    real_values,
+    skipped_violations,
+    task_scores,
+    with_score,
+)
 from onnx_seam.compare.tolerances import Limits, Tolerances
 from onnx_seam.graph.tensors import Value, Values, dtype_name, dtype_of, half_type_in_cast, is_float
 from onnx_seam.util.errors import LoadError, RunError
@@ -153,10 +159,16 @@ class _ChainRun:
         scores = dict(task_scores(tolerances.tasks, self._real_ref, self._real_got, sample.feeds))
         self._evaluation.add_scores(sample.number, sample.step, scores, tolerances)
         for task, score in ((tolerances.tasks[number], score) for number, score in scores.items()):
+            if not sample.is_edge_case:
+                task.require_fit(self._real_ref)
             for row in (row for row in self._rows if row.tensor in task.outputs):
                 row.metrics = row.metrics if row.mode == ISOLATED else with_score(row.metrics, task, score)
                 if tolerances.leaves_to_task(row.tensor, row.part, row.device):
-                    row.metrics = left_to_task(row.metrics, tolerances.min_agreement)
+                    limits = row.metrics.limits if row.mode != ISOLATED else None
+                    others = (
+                        skipped_violations(task, self._real_ref, self._real_got, limits) if limits else ()
+                    )
+                    row.metrics = left_to_task(row.metrics, tolerances.min_agreement, others)
 
     def _as_stored(self, name: str, made: Value) -> Value:
         """Return the first value of a state input, quantised as the output that renews it is."""

@@ -21,6 +21,7 @@ class Violation(Kind):
     """Why a tensor fails."""
 
     TYPE_MISMATCH = "{difference}"
+    BESIDE_THE_TASK = "in the channels that the task does not read, {explanation}"
     CONVERTED = "it equals the source's only once it is converted"
     UNEQUAL = "{count:,} of {elements:,} values differ"
     NOT_FINITE = "{count:,} of {elements:,} values differ in being NaN or Inf"

@@ -103,6 +103,10 @@ class Tolerances:
         tasks = () if self.min_agreement is None or self.general.exact else self.tasks
         return {name for task in tasks for name in task.outputs}
 
+    def are_all_on_tasks(self, outputs: Iterable[str]) -> bool:
+        """Tell whether tasks decide all that these outputs hold, so that no other limit on them is used."""
+        return self.judged_outputs.issuperset(outputs) and all(task.reads_all for task in self.tasks)
+
     def leaves_to_task(self, tensor: str, part: str, device: str) -> bool:
         """Tell whether an output has no limit but its task's. A rule that matches it holds as well."""
         return tensor in self.judged_outputs and not any(

@@ -6,7 +6,8 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from onnx_seam.backends.base import BackendChoice, temporary_copy
+from onnx_seam.backends.adapter import as_file
+from onnx_seam.backends.base import BackendChoice
 from onnx_seam.graph.index import Graph
 from onnx_seam.graph.storage.reader import load_model
 from onnx_seam.graph.storage.scratch import Scratch
@@ -30,7 +31,8 @@ def typed(model):
 
 def proto_of(result):
     scratch = Scratch()
-    return onnx.load(temporary_copy(result.graph.model, scratch))
+    as_file(result.graph.model).write(scratch.folder)
+    return onnx.load(scratch.path("model.onnx"))
 
 
 def ops_of(model):

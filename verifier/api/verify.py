@@ -204,7 +204,7 @@ def _verify(source: ModelSource, parts: ModelSource, options: VerifyOptions) -> 
     with _output_folders(report, options.board.export) as folders:
         job = _make_job(models, inputs, tolerances, options, folders.export)
         if requests and job.parts and job.outputs:
-            job = _with_tasks(job, inputs, requests, options.tasks.min_agreement)
+            job = _with_tasks(job, inputs, requests, options)
         verification = Verification(
             job, models.renamed, inputs.tasks, options.work, folders.report, models.compiled.problems
         )
@@ -323,13 +323,15 @@ def _make_job(
     return Job(models.source, found.parts, setup)
 
 
-def _with_tasks(job: Job, inputs: InputPlan, requests: list[TaskRequest], limit: float | None) -> Job:
+def _with_tasks(job: Job, inputs: InputPlan, requests: list[TaskRequest], options: VerifyOptions) -> Job:
     """Work out the tasks' layouts here, from the first sample, so that all workers read outputs alike."""
     first = inputs.first_task()
     sample = Sampler(job).sample(first._replace(step=None if first.step is None else 0))
-    tasks = read_tasks(requests, job.reference.example(sample))
-    tolerances = replace(job.setup.tolerances, tasks=tasks, min_agreement=limit)
-    has_own = job.setup.has_own_limits or job.reference.predictions <= tolerances.judged_outputs
+    tasks = read_tasks(
+        requests, job.reference.example(sample)._replace(is_bgr=options.images.image_order == "bgr")
+    )
+    tolerances = replace(job.setup.tolerances, tasks=tasks, min_agreement=options.tasks.min_agreement)
+    has_own = job.setup.has_own_limits or tolerances.are_all_on_tasks(job.reference.predictions)
     return replace(job, setup=replace(job.setup, tolerances=tolerances, has_own_limits=has_own))
 
 
@@ -338,7 +340,7 @@ def _setup_diagnostics(job: Job, models: _Models, inputs: InputPlan, options: Ve
     diagnostics = Diagnostics()
     diagnostics.note(*models.fixed_inputs.notes, *models.compiled.notes)
     tolerances = job.setup.tolerances
-    is_all_on_task = bool(job.parts) and job.reference.predictions <= tolerances.judged_outputs
+    is_all_on_task = bool(job.parts) and tolerances.are_all_on_tasks(job.reference.predictions)
     if is_all_on_task and options.limits.given() and not tolerances.rules:
         diagnostics.warn(
             SetupWarning.LIMITS_UNUSED(flags=" and ".join(each.flag for each, _ in options.limits.given()))

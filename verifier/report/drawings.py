@@ -32,10 +32,10 @@ def drawing(view: View | None) -> dict[str, Any] | None:
 
 
 def _with_label_lines(boxes: list[Box], width: float) -> list[tuple[Box, int]]:
-    """Give each box the line for its label: the next, if an earlier box starts at about the same place."""
+    """Give each box the line for its label: the next, for each earlier label that it would cover."""
     corners = np.array([box.corners[:2] for box in boxes])
     return [
-        (box, int((np.abs(corners[:at] - corners[at]).max(1) < width / 16).sum()))
+        (box, int((np.abs(corners[:at] - corners[at]) < (width / 2.5, width / 20)).all(1).sum()))
         for at, box in enumerate(boxes)
     ]
 
@@ -54,6 +54,7 @@ def _masks(source: Array, parts: Array) -> dict[str, Any]:
     return {
         "shape": source.shape,
         "sides": [[(at, _path(side == each)) for at, each in enumerate(drawn)] for side in (source, parts)],
+        "classes": drawn,
         "lost": _path(differs & (source != background)),
         "new": _path(differs & (source == background)),
     }

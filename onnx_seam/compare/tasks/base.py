@@ -13,7 +13,7 @@ import numpy as np
 from onnx_seam.compare.numerics import Power
 from onnx_seam.data.images import image_layout, transpose_images
 from onnx_seam.graph.index import Graph
-from onnx_seam.graph.tensors import Array, Values, spec_of_array
+from onnx_seam.graph.tensors import Array, Value, Values, spec_of_array
 from onnx_seam.util.errors import SeamError
 from onnx_seam.util.messages import did_you_mean, quoted
 
@@ -112,6 +112,7 @@ class Example(NamedTuple):
     source: Graph
     inputs: Values
     outputs: Values  # those that the task may read
+    is_bgr: bool = False  # of its images' channels
 
     @property
     def only(self) -> tuple[str, Array]:
@@ -127,17 +128,16 @@ class Example(NamedTuple):
         sizes = {len(value) for value in self.inputs.values() if np.ndim(value) > 1}
         return sizes.pop() if len(sizes) == 1 else None
 
-    def mask_for(self, value: Array, options: Options) -> str | None:
-        """Return the input that marks which of a value's rows, as [batch, length], are tokens."""
-        fitting = [
-            name for name, each in self.inputs.items() if value.ndim > 2 and np.shape(each) == value.shape[:2]
-        ]
-        if (given := options.text("mask")) is not None and given not in fitting:
+    def mask_for(self, value: Array, options: Options) -> Mask | None:
+        """Return the input that marks which of a value's rows, as [batch, length], are padding."""
+        fitting = [name for name, each in self.inputs.items() if value.ndim > 2 and _has_rows(each, value)]
+        if (given := options.text("mask")) not in (None, "none", *fitting):
             raise SeamError(
                 f"--task {options.kind} has mask={given}, which is no input with a value for each token",
-                f"Those are {quoted(fitting)}." if fitting else "Leave the option out.",
+                f"Those are {quoted(fitting)}." if fitting else "This output has no such input.",
             )
-        return given or next((name for name in fitting if "mask" in name.lower()), None)
+        name = given or next((name for name in fitting if "mask" in name.lower()), "none")
+        return None if name == "none" else Mask(name)
 
     def image_input(self, options: Options) -> ImageInput | None:
         """Return the first input that is an image. Only on request are its pixels kept."""
@@ -146,7 +146,33 @@ class Example(NamedTuple):
         )
         layouts = ((name, image_layout(self.source, name, spec_of_array(value))) for name, value in arrays)
         is_kept = options.choice("embed_images", "0", "1") == "1"
-        return next((ImageInput(name, layout.axes, is_kept) for name, layout in layouts if layout), None)
+        return next(
+            (ImageInput(name, layout.axes, is_kept, self.is_bgr) for name, layout in layouts if layout), None
+        )
+
+
+class Mask(NamedTuple):
+    """The input that tells tokens from padding."""
+
+    name: str
+
+    def tokens(self, inputs: Values, value: Array) -> Array:
+        """Return which rows of a value are tokens, as [batch, length]. No row is ever all padding."""
+        if not _has_rows(inputs[self.name], value):
+            return np.ones(value.shape[:2], bool)
+        mask = inputs[self.name].reshape(value.shape[:2])
+        # Hugging Face marks tokens by the larger value, also when it is added to scores, and may pad on the
+        # left. PyTorch marks the padding, so under any other name the first token says which value is which.
+        is_larger = "attention_mask" in self.name
+        return np.asarray(
+            mask == (mask.max(1, keepdims=True, initial=mask.min(initial=0)) if is_larger else mask[:, :1])
+        )
+
+
+def _has_rows(mask: Value, value: Array) -> bool:
+    """Tell whether an input has one number for each row of a value. It may have further axes of 1."""
+    shape: Sequence[int] = mask.shape if is_numeric(mask) else ()
+    return len(shape) > 1 and (shape[0], shape[-1]) == value.shape[:2] and math.prod(shape[1:-1]) == 1
 
 
 class ImageInput(NamedTuple):
@@ -155,6 +181,7 @@ class ImageInput(NamedTuple):
     name: str
     axes: str  # such as NCHW
     is_kept: bool
+    is_bgr: bool
 
     def size(self, inputs: Values) -> tuple[int, int]:
         """Return its width and height."""
@@ -171,6 +198,7 @@ class ImageInput(NamedTuple):
             value.reshape((1,) * len(missing) + value.shape), missing + self.axes, "NHWC"
         )
         image = subsampled(images[min(item, len(images) - 1)], _THUMBNAIL_SIDE)[..., :3].astype(np.float32)
+        image = image[..., ::-1] if self.is_bgr else image
         image -= image.min((0, 1))
         return np.asarray(np.nan_to_num(image * 255 / np.maximum(image.max((0, 1)), 1e-12)), np.uint8)
 
@@ -201,6 +229,19 @@ class ModelTask(ABC):
 
     def can_compare(self, ref: Array, got: Array) -> bool:
         return np.shape(got) == np.shape(ref)
+
+    @property
+    def reads_all(self) -> bool:
+        """Whether it looks at all that its outputs hold. What it skips keeps the usual limits."""
+        return True
+
+    def skipped(self, value: Array) -> Array:
+        """Return what it does not look at, of its first output."""
+        return value[:0]
+
+    def require_fit(self, ref: Values) -> None:
+        """Raise if the source's values on a later sample rule out the reading that the first one gave."""
+        return
 
     def agreement(self, counts: Counts) -> float | None:
         """Return the figure for some counts, or None if nothing was counted. By default it is a mean."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -18,7 +19,7 @@ from onnx_seam.compare.tasks.base import (
 )
 from onnx_seam.graph.tensors import Array, Values
 from onnx_seam.util.errors import SeamError
-from onnx_seam.util.messages import quoted
+from onnx_seam.util.messages import counted, quoted
 from onnx_seam.util.notation import format_shape
 
 _CORNERS = ("x1", "y1", "x2", "y2")
@@ -26,9 +27,14 @@ _COLUMN_ORDERS = [  # the usual one first
     tuple(order.replace("box", "/".join(_CORNERS)).split("/"))
     for order in (
         "box/score/class box/class/score class/score/box score/class/box "
-        "batch/box/class/score batch/box/score/class batch/class/score/box"
+        "batch/box/class/score batch/box/score/class batch/class/score/box box/score"
     ).split()
 ]
+_CHOICES = {
+    "boxes": ("xyxy", "cxcywh"),
+    "activation": ("softmax", "sigmoid", "none"),
+    "background": ("first", "last", "none"),
+}
 _MOST_QUERIES = 1000  # a model with more candidates than this has anchors, whose boxes overlap
 _ANCHORS_PER_CELL = {"yolov8": 21, "yolov5": 63}  # of 32 pixels, over strides of 8, 16 and 32
 
@@ -72,18 +78,27 @@ class Layout(Protocol):
 
 
 @dataclass(frozen=True)
-class _Head:
+class Head:
     """A raw YOLO head: each anchor's centre and size, in YOLOv5 an objectness, and the classes' scores."""
 
     outputs: tuple[str, ...]
     version: str
     axis: int  # of those channels
-    classes: int  # any further channels are a mask's coefficients
+    classes: int
+    further: int  # channels after those, such as a mask's coefficients, keypoints or an angle
     is_dense = True
 
     def __str__(self) -> str:
         version = self.version.replace("yolo", "YOLO")
-        return f"a {version} head with {self.classes} classes along axis {self.axis}"
+        classes = f"{self.classes} classes" if self.classes > 1 else "one class"
+        rest = (
+            f", and {counted(self.further, 'further channel')} under the usual limits" if self.further else ""
+        )
+        return f"a {version} head with {classes} along axis {self.axis}{rest}"
+
+    def further_channels(self, value: Array) -> Array:
+        rows = _anchor_rows(value, self.axis)
+        return rows[..., rows.shape[-1] - self.further :]
 
     def candidates(self, values: Values) -> dict[int, Candidates]:
         rows, first = _anchor_rows(values[self.outputs[0]], self.axis), 4 + (self.version == "yolov5")
@@ -96,27 +111,32 @@ class _Head:
 
 @dataclass(frozen=True)
 class _Rows:
-    """A row for each detection."""
+    """A row for each detection. A second output may hold their classes."""
 
     outputs: tuple[str, ...]
     columns: tuple[str, ...]
     is_dense = False
 
     def __str__(self) -> str:
-        return f"rows of {','.join(self.columns)}"
+        return f"rows of {','.join(self.columns)}" + "".join(
+            f", with labels in {n!r}" for n in self.outputs[1:]
+        )
 
     def candidates(self, values: Values) -> dict[int, Candidates]:
         value = values[self.outputs[0]].astype(np.float64)
         table = dict(zip(self.columns, value.reshape(-1, len(self.columns)).T, strict=True))
+        labels = next(
+            (values[name].ravel() for name in self.outputs[1:]), table.get("class", 0 * table["score"])
+        )
         found = Candidates(
-            np.stack([table[each] for each in _CORNERS], -1),
-            table["score"],
-            np.rint(table["class"]).astype(int),
+            np.stack([table[each] for each in _CORNERS], -1), table["score"], np.rint(labels).astype(int)
         )
         items = table.get("batch", np.arange(len(found.scores)) // max(value.shape[-2], 1))
         return {int(item): found.at(items == item) for item in np.unique(items)}
 
     def can_compare(self, ref: tuple[int, ...], got: tuple[int, ...]) -> bool:
+        if len(self.outputs) > 1:
+            return len(ref) == len(got) and sum(a != b for a, b in zip(ref, got, strict=True)) <= 1
         return len(ref) == len(got) and (ref[:-2], ref[-1]) == (got[:-2], got[-1])
 
     def fits(self, value: Array) -> bool:
@@ -191,30 +211,54 @@ def find_layout(example: Example, options: Options, image: ImageInput | None, mi
     """Return the one layout that fits the outputs. Raise Unfit if none does, and SeamError if several do."""
     arrays = {name: value for name, value in example.outputs.items() if is_numeric(value)}
     wanted = options.choice("layout", "yolov8", "yolov5", "rows", "separate")
+    for key, choices in _CHOICES.items():  # a typo is one even where the option is not needed
+        options.choice(key, *choices)
+    if len(example.outputs) == 2 and wanted in (None, "rows") and (labeled := _rows_with_labels(arrays)):
+        return labeled
     if len(example.outputs) > 1:
         if wanted not in (None, "separate"):
             raise Unfit("that layout has one output")
         return _separate(arrays, options)
     name, value = example.only
-    if value.ndim not in (2, 3) or wanted == "separate":
+    is_wrapped = value.ndim == 4 and value.shape[:2] == (1, 1)  # as Caffe's and OpenVINO's SSD have it
+    if not (value.ndim in (2, 3) or is_wrapped) or wanted == "separate":
         raise Unfit("it has no rows of boxes")
-    rows = _rows(name, value, options, is_required=wanted == "rows") if wanted in (None, "rows") else None
+    rows = (
+        _rows(name, value, options, is_required=wanted == "rows" or is_wrapped)
+        if wanted in (None, "rows")
+        else None
+    )
+    if is_wrapped and not rows:
+        raise Unfit("it has no rows of boxes")
     return rows or _head(
         name, value, options, wanted, image.size(example.inputs) if image else None, min_score
     )
 
 
+def _rows_with_labels(arrays: Values) -> _Rows | None:
+    """Find boxes with their scores in one output, and their labels in the other, as MMDeploy has them."""
+    for name, other in itertools.permutations(arrays, 2):
+        rows, value = _Rows((name, other), _COLUMN_ORDERS[-1]), arrays[name]
+        if value.shape == (*arrays[other].shape, 5) and are_whole(arrays[other]) and rows.fits(value):
+            return rows
+    return None
+
+
 def _rows(name: str, value: Array, options: Options, *, is_required: bool) -> _Rows | None:
     if (text := options.text("columns")) is not None:
         columns = tuple(text.split("/"))
-        if len(columns) != value.shape[-1] or any(columns.count(each) != 1 for each in _COLUMN_ORDERS[0]):
+        if len(columns) != value.shape[-1] or any(columns.count(each) != 1 for each in _COLUMN_ORDERS[-1]):
             raise SeamError(
                 f"columns={text} does not fit {name!r}, which is {format_shape(value.shape)}",
                 f"Name every column, as in columns={'/'.join(_COLUMN_ORDERS[0])}. Others may be batch, or _.",
             )
         return _Rows((name,), columns)
     sized = [_Rows((name,), order) for order in _COLUMN_ORDERS if len(order) == value.shape[-1]]
-    fitting = [each for each in sized if each.fits(value)]
+    fitting = [
+        each
+        for each in sized
+        if each.fits(value) and (is_required or value.shape[-2] <= _MOST_QUERIES or value.shape[-1] > 5)
+    ]
     if (fitting or is_required) and sized and (fitting or sized)[0].columns == _COLUMN_ORDERS[0]:
         return sized[0]
     if len(fitting) > 1 or (is_required and not fitting):
@@ -230,7 +274,7 @@ def _head(
     version: str | None,
     size: tuple[int, int] | None,
     min_score: float,
-) -> _Head:
+) -> Head:
     """Find the axis on which scores follow a box, and tell whether the first of them is an objectness."""
     classes = {axis: _leading_scores(_anchor_rows(value, axis)) for axis in range(value.ndim - 2, value.ndim)}
     axes = [axis for axis, count in classes.items() if count]
@@ -248,14 +292,22 @@ def _head(
     )
     version = version or next(by_anchors, None)
     if version is None:
-        first, others = rows[..., 4], rows[..., 5 : 4 + classes[axis]].max(-1, initial=0)
+        objectness, others = rows[..., 4], rows[..., 5 : 4 + classes[axis]].max(-1, initial=0)
         # Class scores that are conditional on an objectness are high beside it, or are high everywhere.
-        is_conditional = (np.minimum(first, others) >= min_score).any() or np.median(others) >= min_score / 2
+        is_conditional = (np.minimum(objectness, others) >= min_score).any() or np.median(
+            others
+        ) >= min_score / 2
         is_v5 = axis == value.ndim - 1 and (is_conditional or not (others >= min_score).any())
         version = "yolov5" if is_v5 and classes[axis] > 1 else "yolov8"
-    if (count := classes[axis] - (version == "yolov5")) < 1:
+    first = 4 + (version == "yolov5")
+    if (count := classes[axis] + 4 - first) < 1:
         raise Unfit("it has no class beside its objectness")
-    return _Head((name,), version, axis, count)
+    # Most anchors hold nothing. So a channel that is high at most, after some that are not, is no class.
+    are_high = np.median(rows[..., first : first + count], (0, 1)) >= min_score / 2
+    if version == "yolov8" and are_high.any() and not are_high[0]:
+        count = int(are_high.argmax())
+    count = options.integer("classes", 1, rows.shape[-1] - first) or count
+    return Head((name,), version, axis, count, rows.shape[-1] - first - count)
 
 
 def _anchor_rows(value: Array, axis: int) -> Array:
@@ -295,9 +347,7 @@ def _separate(arrays: Values, options: Options) -> _Separate:
     if len(scores) != 1 or len(labels) > 1:
         raise Unfit(f"no one output holds the scores for the boxes in {quoted(holding)}")
     are_ordered = bool((boxes[..., :2] <= boxes[..., 2:]).all())
-    are_centered = (
-        options.choice("boxes", "xyxy", "cxcywh") or ("xyxy" if are_ordered else "cxcywh")
-    ) == "cxcywh"
+    are_centered = (options.text("boxes") or ("xyxy" if are_ordered else "cxcywh")) == "cxcywh"
     outputs, is_dense = (holding[0], scores[0], *labels), boxes.shape[-2] > _MOST_QUERIES
     return _Separate(
         outputs,
@@ -317,7 +367,7 @@ def _activation(name: str, scores: Array, is_single: bool, options: Options) -> 
     common = next(
         (place for place, at in shares.items() if winners.size and np.mean(winners == at) > 0.5), None
     )
-    activation = options.choice("activation", "softmax", "sigmoid", "none")
+    activation = options.text("activation")
     if activation is None and are_probabilities(scores):
         activation = "none"
     elif activation is None:
@@ -331,7 +381,7 @@ def _activation(name: str, scores: Array, is_single: bool, options: Options) -> 
             )
         activation = "sigmoid" if are_low or is_single else "softmax"
     is_exclusive = activation == "softmax" or (not is_single and np.allclose(scores.sum(-1), 1, atol=0.01))
-    background = options.choice("background", "first", "last", "none")
+    background = options.text("background")
     return activation, background or ((common or "last") if is_exclusive else "none")
 
 

@@ -47,7 +47,8 @@ class CustomTask(ModelTask):
                 returned = function(*deepcopy((ref, got, inputs)))
                 values = np.ravel([] if returned is None else np.asarray(returned, np.float64))
         except SetupError as error:
-            raise SetupError(f"the task {self.kind} failed: {error.cause}", _USAGE) from error
+            kind = type(error.__cause__ or error).__name__
+            raise SetupError(f"the task {self.kind} failed: {kind}: {error.cause}", _USAGE) from error
         if not np.isfinite(values).all():
             raise SetupError(
                 f"the task {self.kind} returned NaN or Inf", "To leave a sample out, return None."

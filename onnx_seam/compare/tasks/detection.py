@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple, Self
@@ -18,10 +19,12 @@ from onnx_seam.compare.tasks.base import (
     Options,
     Score,
     View,
+    are_whole,
+    is_numeric,
     power,
 )
-from onnx_seam.compare.tasks.box_layouts import Candidates, Layout, find_layout
-from onnx_seam.graph.tensors import Array, Values
+from onnx_seam.compare.tasks.box_layouts import Candidates, Head, Layout, find_layout
+from onnx_seam.graph.tensors import Array, Value, Values
 from onnx_seam.util.messages import counted
 
 _SCORE, _SUPPRESSION_IOU, _MATCH_IOU = 0.25, 0.45, 0.5  # as YOLO's own tools have them
@@ -54,6 +57,7 @@ class Detection(ModelTask):
         "nms",
         "iou",
         "layout",
+        "classes",
         "columns",
         "boxes",
         "activation",
@@ -66,15 +70,22 @@ class Detection(ModelTask):
     suppression_iou: float  # 1 suppresses nothing
     match_iou: float
     image: ImageInput | None
+    count: str | None  # the output that says how many of each image's boxes are real
 
     @classmethod
     def read(cls, example: Example, options: Options) -> Self:
-        score, nms, iou = (options.number(key, 0, 1) for key in ("score", "nms", "iou"))
+        score, iou = options.number("score", 0, 1), options.number("iou", 0, 1)
+        nms = 1 if options.text("nms") == "none" else options.number("nms", 0, 1)
+        count = next((name for name, value in example.outputs.items() if _is_count(name, value)), None)
+        example = example._replace(
+            outputs={n: v for n, v in example.outputs.items() if n != count} or example.outputs
+        )
         image, score = example.image_input(options), _SCORE if score is None else score
         layout = find_layout(example, options, image, score)
         return cls(
             kind=options.kind,
-            outputs=layout.outputs,
+            outputs=(*layout.outputs, *([count] if count else ())),
+            count=count,
             layout=layout,
             min_score=score,
             suppression_iou=nms if nms is not None else _SUPPRESSION_IOU if layout.is_dense else 1,
@@ -86,13 +97,34 @@ class Detection(ModelTask):
     def reading(self) -> str:
         nms = f", suppressed at an IoU of {self.suppression_iou:g}" if self.suppression_iou < 1 else ""
         matched = f"matched at an IoU of {self.match_iou:g}"
-        return f"{self.layout}; from a score of {self.min_score:g}{nms}, and {matched}"
+        counted_by = f", as many as {self.count!r} says" if self.count else ""
+        return f"{self.layout}{counted_by}; from a score of {self.min_score:g}{nms}, and {matched}"
+
+    @property
+    def reads_all(self) -> bool:
+        return not (isinstance(self.layout, Head) and self.layout.further)
+
+    def skipped(self, value: Array) -> Array:
+        return self.layout.further_channels(value) if isinstance(self.layout, Head) else value[:0]
 
     def can_compare(self, ref: Array, got: Array) -> bool:
-        return self.layout.can_compare(ref.shape, np.shape(got))
+        return ref.shape == np.shape(got) or (
+            ref.ndim > 0 and self.layout.can_compare(ref.shape, np.shape(got))
+        )
+
+    def _candidates(self, values: Values) -> dict[int, Candidates]:
+        found = self.layout.candidates(values)
+        if self.count is None:
+            return found
+        counts = np.ravel(values[self.count]).astype(int)
+        counts = counts if len(counts) == len(found) else np.full(len(found), counts.sum())
+        return {
+            item: each.at(np.arange(len(each.scores)) < n)
+            for (item, each), n in zip(found.items(), counts, strict=True)
+        }
 
     def score(self, ref: Values, got: Values, inputs: Values) -> Score:
-        wanted, made = self.layout.candidates(ref), self.layout.candidates(got)
+        wanted, made = self._candidates(ref), self._candidates(got)
         pairs = [
             (wanted.get(item, Candidates.none()), made.get(item, Candidates.none()))
             for item in sorted({0, *wanted, *made})
@@ -106,7 +138,9 @@ class Detection(ModelTask):
         }
         for pair, matching in zip(pairs, matchings, strict=True):
             total = total.plus(
-                self._anchor_power(*pair) if self.layout.is_dense else _matching_power(matching)
+                self._anchor_power(*pair)
+                if self.layout.is_dense and not self.count
+                else _matching_power(matching)
             )
         item = max(range(len(matchings)), key=lambda at: matchings[at].unmatched)
         return Score(counts, total, self._view(matchings[item], inputs, item))
@@ -161,6 +195,12 @@ class Detection(ModelTask):
 
     def lack_of_evidence(self, counts: Counts) -> str | None:
         return None if counts["matched"] + counts["lost"] else "detects nothing"
+
+
+def _is_count(name: str, value: Value) -> bool:
+    """Tell whether an output is a number of detections for each image, such as `num_detections`."""
+    is_named = re.search("num|count", name.lower())
+    return bool(is_named) and is_numeric(value) and max(value.shape[1:], default=1) == 1 and are_whole(value)
 
 
 def _iou(box: Array, others: Array) -> Array:

@@ -13,6 +13,7 @@ from onnx_seam.compare.tasks.base import (
     Counts,
     Example,
     ImageInput,
+    Mask,
     ModelTask,
     Options,
     Score,
@@ -25,11 +26,13 @@ from onnx_seam.compare.tasks.base import (
     subsampled,
 )
 from onnx_seam.graph.tensors import Array, Values
+from onnx_seam.util.errors import SetupError
 from onnx_seam.util.messages import counted
 from onnx_seam.util.notation import format_shape
 
 _MASK_SIDE = 128  # as the report draws it
 _MAX_SHOWN = 12
+_MOST_LABELS = 64  # that one image plausibly has
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,6 +41,21 @@ class _Labeling(ModelTask):
 
     axis: int | None = None
     threshold: float | None = None
+    is_guessed: bool = False  # the threshold, or that there is none, was taken from the first sample's values
+
+    def require_fit(self, ref: Values) -> None:
+        value = ref[self.outputs[0]]
+        if (
+            not self.is_guessed
+            or self.threshold == 0
+            or are_probabilities(value := value[np.isfinite(value)])
+        ):
+            return
+        if self.threshold is not None or not are_whole(value):
+            raise SetupError(
+                f"{self.outputs[0]!r} was read as {self._source_of_labels}, which a later sample rules out",
+                f"For logits give --task {self.kind}:threshold=0, and for labels threshold=none.",
+            )
 
     @property
     def _source_of_labels(self) -> str:
@@ -58,13 +76,15 @@ class _Labeling(ModelTask):
         return power(ref - self.threshold, got - ref)
 
 
-def _threshold(value: Array, options: Options) -> float | None:
+def _threshold(name: str, value: Array, options: Options) -> float | None:
     """Return where one score becomes the other class, or None for labels. It is a half, or 0 for a logit."""
-    if (given := options.number("threshold")) is not None or value.dtype.kind != "f":
-        return given
-    if are_probabilities(value):
-        return 0.5
-    return None if are_whole(value) and value.min() >= 0 else 0.0
+    if (text := options.text("threshold")) is not None:
+        return None if text == "none" else options.number("threshold")
+    if value.dtype == np.uint8 and value.ndim > 2 and len(np.unique(value)) > _MOST_LABELS:
+        raise options.ask(f"{name!r} may hold one score in bytes, or labels", "threshold", "127", "none")
+    if value.dtype.kind != "f" or (are_whole(value) and value.min(initial=0) >= 0):
+        return None
+    return 0.5 if are_probabilities(value) else 0.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,7 +94,9 @@ class Classification(_Labeling):
     options = ("k", "axis", "threshold", "mask")
     figure = "share of equal classes"
     k: int = 1
-    mask: str | None = None
+    mask: Mask | None = None
+    may_be_multi_label: bool = False
+    takes_every_class: bool = False  # among its top `k`
 
     @classmethod
     def read(cls, example: Example, options: Options) -> Self:
@@ -87,23 +109,31 @@ class Classification(_Labeling):
                 raise options.ask(cause, "axis", *map(str, axes))
             axis = axes[-1]
         k = options.integer("k", 1, 1 if axis is None else value.shape[axis]) or 1
+        mask = example.mask_for(value, options)
         return cls(
             kind=options.kind,
             outputs=(name,),
             axis=None if axis is None else axis % value.ndim,
-            threshold=_threshold(value, options) if axis is None else None,
+            threshold=_threshold(name, value, options) if axis is None else None,
             k=k,
-            mask=example.mask_for(value, options) if axis in (-1, 2) else None,
+            takes_every_class=axis is not None and k == value.shape[axis],
+            mask=mask if axis in (-1, 2) else None,
+            is_guessed=axis is None and options.text("threshold") is None,
+            may_be_multi_label=axis is not None
+            and are_probabilities(value)
+            and bool(((value > 0.5).sum(axis) > 1).any()),
         )
 
     @property
     def reading(self) -> str:
         top = f", of which the top {self.k} count" if self.k > 1 else ""
-        return self._source_of_labels + top + (f", where {self.mask!r} is not 0" if self.mask else "")
+        masked = f", without the padding that {self.mask.name!r} marks" if self.mask else ""
+        hint = "; if each is a label of its own, add threshold=0.5" if self.may_be_multi_label else ""
+        return self._source_of_labels + top + masked + hint
 
     def score(self, ref: Values, got: Values, inputs: Values) -> Score:
         wanted, made = ref[self.outputs[0]], got[self.outputs[0]]
-        kept = inputs[self.mask] != 0 if self.mask and inputs[self.mask].shape == wanted.shape[:2] else ...
+        kept = self.mask.tokens(inputs, wanted) if self.mask else ...
         labels, picked = self._labels(wanted), self._labels(made)
         agrees = labels == picked
         if self.k > 1 and self.axis is not None:
@@ -122,6 +152,13 @@ class Classification(_Labeling):
 
     def describe(self, counts: Counts) -> str:
         return f"{counts['total']:,.0f} of {counted(round(counts['count']), 'row')} agree"
+
+    def lack_of_evidence(self, counts: Counts) -> str | None:
+        return (
+            f"has no class outside its top {self.k}"
+            if self.takes_every_class
+            else super().lack_of_evidence(counts)
+        )
 
     def only_class(self, counts: Counts) -> int | None:
         """Return the class that the source picks in every row, if it picks no other."""
@@ -147,8 +184,16 @@ class Segmentation(_Labeling):
         if axis is None and value.dtype.kind == "f" and options.text("threshold") is None:
             axis = _class_axis(name, value.shape, example, image, options)
         axis = None if axis is None or value.shape[axis] == 1 else axis % value.ndim
-        threshold = _threshold(value, options) if axis is None else None
-        return cls(kind=options.kind, outputs=(name,), axis=axis, threshold=threshold, image=image)
+        threshold = _threshold(name, value, options) if axis is None else None
+        is_guessed = axis is None and options.text("threshold") is None
+        return cls(
+            kind=options.kind,
+            outputs=(name,),
+            axis=axis,
+            threshold=threshold,
+            is_guessed=is_guessed,
+            image=image,
+        )
 
     @property
     def reading(self) -> str:
@@ -186,9 +231,7 @@ class Segmentation(_Labeling):
             sum(counts[key, each] for each in _classes(counts, key)) for key in ("source", "both")
         )
         classes = len(_classes(counts, "source") | _classes(counts, "parts"))
-        return (
-            f"{pixels - same:,.0f} of {counted(round(pixels), 'pixel')} differ, in {classes} of the classes"
-        )
+        return f"{pixels - same:,.0f} of {counted(round(pixels), 'pixel')} differ, among {classes} classes"
 
     def lack_of_evidence(self, counts: Counts) -> str | None:
         return "gives every pixel the same class" if len(_classes(counts, "source")) < 2 else None

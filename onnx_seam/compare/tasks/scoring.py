@@ -8,11 +8,13 @@ from dataclasses import replace
 import numpy as np
 
 from onnx_seam.compare.comparator import TensorComparator
+from onnx_seam.compare.measurement import measure_converted
 from onnx_seam.compare.metrics import TensorMetrics, Violation
 from onnx_seam.compare.tasks.base import ModelTask, Score
 from onnx_seam.compare.tolerances import Limits
 from onnx_seam.graph.encoding import Encoding
 from onnx_seam.graph.tensors import Value, Values, dtype_of, is_float
+from onnx_seam.util.messages import Message
 
 
 def real_values(
@@ -44,9 +46,18 @@ def with_score(metrics: TensorMetrics, task: ModelTask, score: Score) -> TensorM
     return replace(metrics, agreement=agreement, task_db=score.db)
 
 
-def left_to_task(metrics: TensorMetrics, limit: float | None) -> TensorMetrics:
-    """Drop an output's other limits. A NaN that the source does not have still fails it."""
-    kept = tuple(each for each in metrics.violations if each.kind is Violation.NOT_FINITE)
+def skipped_violations(task: ModelTask, ref: Values, got: Values, limits: Limits) -> tuple[Message, ...]:
+    """Hold what a task does not look at, such as a detector's masks or keypoints, to the usual limits."""
+    if task.reads_all:
+        return ()
+    made, wanted = (task.skipped(side[task.outputs[0]]) for side in (got, ref))
+    found = measure_converted(made, wanted, limits)
+    return (Violation.BESIDE_THE_TASK(explanation=found.explanation),) if found.violations else ()
+
+
+def left_to_task(metrics: TensorMetrics, limit: float | None, others: Sequence[Message]) -> TensorMetrics:
+    """Drop an output's own limits. A NaN that the source does not have still fails it, as do `others`."""
+    kept = (*(each for each in metrics.violations if each.kind is Violation.NOT_FINITE), *others)
     status = "fail" if kept else "exact" if metrics.status == "exact" else "pass"
     return replace(
         metrics,

@@ -9,7 +9,17 @@ from typing import Self
 import numpy as np
 
 from onnx_seam.compare.numerics import Power
-from onnx_seam.compare.tasks.base import Counts, Example, ModelTask, Options, Score, Unfit, View, margin_power
+from onnx_seam.compare.tasks.base import (
+    Counts,
+    Example,
+    Mask,
+    ModelTask,
+    Options,
+    Score,
+    Unfit,
+    View,
+    margin_power,
+)
 from onnx_seam.graph.tensors import Array, Values
 from onnx_seam.util.errors import SeamError
 from onnx_seam.util.messages import counted
@@ -27,7 +37,7 @@ class Embedding(ModelTask):
     figure = "mean cosine"
     is_discrete = False
     pooling: str
-    mask: str | None
+    mask: Mask | None
 
     @classmethod
     def read(cls, example: Example, options: Options) -> Self:
@@ -42,7 +52,7 @@ class Embedding(ModelTask):
 
     @property
     def reading(self) -> str:
-        tokens = f"the tokens where {self.mask!r} is not 0" if self.mask else "all tokens"
+        tokens = f"the tokens that {self.mask.name!r} does not mark as padding" if self.mask else "all tokens"
         ways = {"mean": f"the mean over {tokens}", "first": "the first token"}
         return ways.get(
             self.pooling, f"a vector for each of {tokens}" if self.mask else "each vector as it is"
@@ -64,8 +74,7 @@ class Embedding(ModelTask):
             return value.reshape(len(value) if value.ndim > 1 else 1, -1)
         if self.pooling == "first":
             return value[:, 0]
-        is_masked = self.mask and inputs[self.mask].shape == value.shape[:2]
-        tokens = inputs[self.mask] != 0 if self.mask and is_masked else np.ones(value.shape[:2], bool)
+        tokens = self.mask.tokens(inputs, value) if self.mask else np.ones(value.shape[:2], bool)
         # The sum has the mean's direction, which is all that a cosine sees.
         return np.asarray(value[tokens] if self.pooling == "none" else value.sum(1, where=tokens[..., None]))
 
@@ -147,14 +156,22 @@ class Ctc(ModelTask):
 
 
 def _order(name: str, value: Array, batch: int | None, options: Options) -> str:
-    """Tell from the inputs' batch size whether the scores have the batch or the time first."""
+    """Tell the order of the scores' axes, from the inputs' batch size and from where the blank wins."""
     fitting = [
         order for order, size in zip(("btc", "tbc"), value.shape, strict=False) if size == (batch or 1)
     ]
     if len(fitting) != 1 and value.shape[:2] != (1, 1):
         cause = f"in {name!r}, which is {format_shape(value.shape)}, the batch or the time may come first"
         raise options.ask(cause, "layout", "btc", "tbc")
-    return fitting[0] if fitting else "btc"
+    if fitting == ["tbc"]:
+        return "tbc"
+    # Along the axis of the classes, the blank wins many frames.
+    winners = (value.argmax(axis) for axis in (2, 1))
+    last, middle = (
+        max(np.mean(each == 0), np.mean(each == size - 1))
+        for each, size in zip(winners, value.shape[:0:-1], strict=True)
+    )
+    return "bct" if value.shape[1] > 2 and last < _LEAST_BLANK_SHARE <= middle else "btc"
 
 
 def _frame_labels(value: Array, layout: str) -> Array:

@@ -152,7 +152,7 @@ class Accuracy:
         cosines = [m.cosine for m in outputs if m.limits.min_cosine is not None and m.cosine is not None]
         figures += [f"cosine {min(cosines):.6f}"] if cosines else []
         rates = [
-            ("top-1 agreement" if metric.is_top1_limit else f"{key.kind} agreement", metric.value)
+            ("top-1 agreement" if metric.is_top1_limit else f"overall {key.kind} agreement", metric.value)
             for key, metric in merged.metrics.items()
             if key.mode == CHAINED and metric.value is not None
         ]

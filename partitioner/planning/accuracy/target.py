@@ -134,7 +134,7 @@ class AccuracyTarget:
         """Note the limit if it was not the user's, the accuracy that was reached, and what was moved."""
         result, noun = self._result, "sample" if self._given else "generated sample"
         samples = counted(len(self._evaluator.samples), noun)
-        judged = {name for task in self._evaluator.tasks for name in task.outputs}
+        judged = {name for task in self._evaluator.tasks if task.reads_all for name in task.outputs}
         is_all_on_task = self._goal.min_agreement is not None and judged.issuperset(
             self._source.graph.outputs
         )

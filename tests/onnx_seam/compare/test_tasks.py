@@ -209,3 +209,74 @@ def test_the_standard_error_of_a_mean_is_the_textbooks_however_samples_are_merge
         (cosines.mean(), cosines.std(ddof=1) / 20**0.5)
     )
     assert (halves[0].value, halves[0].worst) == (whole.value, whole.worst) and whole.worst[0].sample == 19
+
+
+IS_TOKEN = np.array([[1, 1, 0, 0], [1, 1, 1, 1]], bool)
+
+
+@pytest.mark.parametrize(
+    "inputs",
+    [
+        {"attention_mask": IS_TOKEN.astype(int)},
+        {"attention_mask": F(IS_TOKEN - 1) * 10000},
+        {"attention_mask": F(IS_TOKEN - 1)[:, None, None] * 10000},
+        {"src_key_padding_mask": ~IS_TOKEN},
+        {"input_mask": IS_TOKEN},
+    ],
+)
+def test_only_tokens_count_whichever_way_a_mask_marks_them(inputs):
+    ref = normal(2, 4, 5)
+    wrong_padding, wrong_token = np.where(IS_TOKEN[..., None], ref, -ref), ref.copy()
+    wrong_token[0, 1] *= -1
+    assert agreement("classification", ref, wrong_padding, inputs) == 1
+    assert agreement("classification", ref, wrong_token, inputs) == 5 / 6
+    assert agreement("embedding:pooling=none", ref, wrong_token, inputs) == pytest.approx(4 / 6)
+    assert agreement("classification:mask=none", ref, wrong_padding, inputs) == 6 / 8
+
+
+def test_a_later_sample_may_rule_a_reading_out():
+    task = task_of("classification", F([[0.7]]))
+    task.require_fit({"y": F([[0.1]])})
+    with pytest.raises(SeamError, match="threshold=0"):
+        task.require_fit({"y": F([[-2.2]])})
+    empty, labels = np.zeros((1, 64, 64), F), np.repeat(F([0, 1, 2, 3]), 1024).reshape(1, 64, 64)
+    task = task_of("segmentation", empty)
+    task.require_fit({"y": labels})
+    assert (
+        task.agreement(task.score({"y": labels}, {"y": labels.clip(0, 1)}, IMAGE).counts) == (1 + 1 / 3) / 4
+    )
+
+
+def test_an_angle_beside_the_classes_is_not_one_of_them():
+    def with_angle(rows):
+        return np.concatenate([head(rows, 84), np.full((1, 84, 1), 0.9, F)], 2).transpose(0, 2, 1)
+
+    assert agreement("detection", with_angle(TRUTH), with_angle(FOUND)) == pytest.approx(1 / 3)
+    assert "with 2 classes" in task_of("detection:classes=2", with_angle(TRUTH)).reading
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        lambda rows: {"dets": F(rows)[None, :, :5], "labels": np.int64(rows)[None, :, 5]},
+        lambda rows: {"y": np.insert(F(rows)[:, [5, 4, 0, 1, 2, 3]], 0, 0, 1)[None, None]},
+    ],
+    ids=["MMDeploy", "Caffe"],
+)
+def test_further_layouts_of_rows(layout):
+    assert agreement("detection", layout(TRUTH), layout(FOUND)) == pytest.approx(1 / 3)
+
+
+def test_a_count_of_detections_is_part_of_the_task():
+    ref, fewer = (triple(TRUTH) | {"num_detections": F([count])} for count in (3, 2))
+    assert "num_detections" in task_of("detection", ref).outputs
+    assert agreement("detection", ref, fewer) == 4 / 5
+
+
+def test_scores_with_the_classes_before_the_time_are_told_by_the_blank():
+    ref, got = (
+        np.eye(6, dtype=F)[np.array(frames)].T[None]
+        for frames in ([0, 3, 0, 0, 4, 0, 0, 2], [0, 3, 0, 0, 0, 0, 0, 2])
+    )
+    ref, got = (each + F(np.random.default_rng(0).uniform(0, 0.1, each.shape)) for each in (ref, got))
+    assert agreement("ctc", ref, got) == pytest.approx(2 / 3)

@@ -49,8 +49,10 @@ def test_a_limit_replaces_the_default():
 def test_quantized_parts_are_held_to_the_int8_preset():
     body = "q = QuantizeLinear(x, step)  d = DequantizeLinear(q, step)  a = Tanh(d)  y = MatMul(a, v)"
     model = save(build(body, WIDE, step=0.02, v=(32, 32)))
-    manifest = partition(model, backend=SLOPPY, provider="npu=sim:y=0.1")
+    manifest = partition(model, backend=SLOPPY, provider="npu=sim:y=0.09")  # just over 20 dB
     assert made_on("cpu") == set() and facts(manifest.notes, AccuracyNote.PRESET) == {"preset": "int8"}
+    with pytest.raises(SeamError, match="nothing is left"):  # under that, its own rounding must explain it
+        partition(model, "worse", backend=SLOPPY, provider="npu=sim:y=0.11")
 
 
 def test_a_dry_run_gives_the_same_plan_and_inspect_runs_nothing(run):

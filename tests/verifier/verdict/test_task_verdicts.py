@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from onnx import helper, numpy_helper
 from onnxruntime import quantization
 
 from partitioner import SeamError, partition
@@ -66,6 +67,13 @@ def test_without_a_limit_the_task_is_only_reported():
     assert SetupNote.TASK_NOT_JUDGED in kinds(result.notes)
     with pytest.raises(SeamError, match="none was named"):
         verify(classifier(), classifier(), min_agreement=0.9)
+
+
+def test_a_top_k_of_every_class_shows_nothing():
+    result = verify(
+        classifier(), classifier(3), inputs=SAMPLES, task="y=classification:k=5", min_agreement=0.9
+    )
+    assert kinds(result.advice) == [Inconclusive.IDLE_TASK] and not result.passed
 
 
 def test_min_top1_is_the_same_metric():
@@ -195,3 +203,18 @@ def test_a_suite_takes_a_task_and_its_baseline_holds_the_agreement():
     assert "the agreement on embedding of y went from" in failure(0.4)
     with pytest.raises(SeamError, match="may not name a function"):
         failure(0.05, task='{ y = "os:system" }')
+
+
+def test_the_channels_that_a_detection_does_not_read_keep_their_limits():
+    def with_keypoints(gain):
+        model = detector()
+        model.graph.node[-1].input.append("points")
+        model.graph.node.insert(-1, helper.make_node("Mul", ["boxes", "gain"], ["points"]))
+        model.graph.initializer.append(numpy_helper.from_array(np.float32(gain), "gain"))
+        model.graph.output[0].type.tensor_type.shape.dim[1].dim_value = 11
+        return model
+
+    options = {"inputs": IMAGES, "task": "detection", "min_agreement": 0.95, "min_sqnr": 20}
+    near, far = (verify(with_keypoints(1), with_keypoints(gain), **options) for gain in (1.01, 0.5))
+    assert near.passed and "4 further channels" in near.tasks[0].reading
+    assert (far.verdict, far.tasks[0].agreement, far.blame.tensor) == ("fail", 1, "points")
