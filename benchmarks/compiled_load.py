@@ -1,7 +1,7 @@
-"""python -m benchmarks.compiled_load [MODEL ...]: time how quickly compiled parts load on Qualcomm's simulator.
+"""python -m benchmarks.compiled_load [MODEL ...]: time the loading of compiled parts on QNN's simulator.
 
-Plain onnxruntime loads each model's NPU part and then its compiled form, in turn, and runs both. It exits 1 if
-their values differ.
+Plain onnxruntime loads each model's NPU part and then its compiled form, in turn, and runs both. It exits 1
+if their values differ.
 """
 
 import os

@@ -121,6 +121,7 @@ CHANCE_GAIN_POWER = 25  # five standard deviations, for the gain that rounding g
 SLIGHT_CHANGE_DB = 60  # with its weight put back, a right layer is far above this
 NOTABLE_EFFECT_DB = 6  # a change whose effect is this near the chain's error makes a quarter of it
 OFFSET_SHARE = 0.8  # of its power; an error that is this constant in each channel is a change of bias
+SHIFTED_WEIGHT = 2.0**-8  # of a weight's size: even if its values are all equal, bfloat16 moves them less
 SMALL_WEIGHT_ERROR = 0.01  # of the typical row; it stands for the step of a weight that is stored in floats
 COARSEST_FLOAT_STEP = 1 / 63  # of the largest value: seven bits, the fewest that 8-bit quantisers use
 WRONG_ROW_SHARE = 0.25  # of its size; a row or column that is off by less is left to the layer's result

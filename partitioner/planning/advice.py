@@ -51,7 +51,7 @@ class Advice(Kind):
     MAIN_IF_FLAGS = _MAIN_IF + ". To open it, fix what decides it: try {command}"
     MISSING_OP = "supporting {op}: {parts} parts to {fewer}"
     FIX_SHAPES = (
-        "{nodes} that {device} does not take have shapes that are not fixed. "
+        "The shapes are not fixed in {nodes} that {device} does not take. "
         "Give {command}, with a number for each N. --rewrite can then fold the sizes in."
     )
     QUANTIZE = (

@@ -55,6 +55,7 @@ def regressions_in(outcome):
 
 def test_a_format_1_parts_folder_opens_whole_verifies_and_runs(earliest):
     stored = json.loads(Path("parts/manifest.json").read_text())
+    stored["parts"] = [part | {"compiled": [], "compiled_for": None} for part in stored["parts"]]
     assert {"format": 1, **asdict(read_manifest(Path("parts")))}.items() >= stored.items()
     result = verify("model.onnx", "parts", exact=True)
     assert (result.verdict, result.warnings) == ("exact", [])

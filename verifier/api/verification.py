@@ -303,7 +303,11 @@ class Verification:
         elements = sum(row.metrics.elements for row in results.deciding_rows if row.sample == row.step == 0)
         real = self._real_sample()
         cases = [TEXT_LIKE_IMAGE] if self._has_idle_output else []
-        cases += choose_edge_cases(self._job.source, self._changed_rows, elements) if self._changes else ()
+        cases += (
+            choose_edge_cases(self._job.source, self._job.parts, self._changed_rows, elements)
+            if self._changes
+            else ()
+        )
         for case in with_progress(cases, "Edge-case samples", len(cases)):
             sample = self._run.sampler.edge_case(results.samples, case._replace(real=real))
             if sample is None:

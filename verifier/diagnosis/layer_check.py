@@ -60,6 +60,7 @@ class SampleError(Kind):
     COSTLY_BIAS = "its bias is not the source's, and that alone leaves an output {sqnr:.3g} dB"
     WRONG_CHANNEL = "some of its channels are off by far more than rounding"
     MISROUNDED = "its weight {weight!r} is off by {steps:.2g} steps, and not as rounding would leave it"
+    SHIFTED = "its weight {weight!r} is off mostly in one direction, and not as rounding would leave it"
     WRONG_WEIGHT = "at {position} on axis {axis}, its weight {weight!r} is not the source's, rounded"
 
 
@@ -153,8 +154,8 @@ class LayerCheck:
         if residual.channel_ratio > WRONG_CHANNEL_RATIO and not is_allowed:
             return Mismatch(SampleError.WRONG_CHANNEL())
         if weight and weight.is_misrounded:
-            reason = SampleError.MISROUNDED(weight=weight.weight, steps=weight.steps)
-            return Mismatch(reason, is_certain=False)
+            kind = SampleError.MISROUNDED if weight.steps else SampleError.SHIFTED
+            return Mismatch(kind(weight=weight.weight, steps=weight.steps), is_certain=False)
         if residual.worst_ratio > 1 and not self._is_float:
             return Mismatch(SampleError.NOT_ROUNDING(sqnr=own_db), is_certain=self._has_another_activation)
         is_poor = layer.is_quantized and own_db < CLIPPED_LAYER_DB and not self._job.setup.has_own_limits

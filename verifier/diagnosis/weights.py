@@ -16,6 +16,7 @@ from onnx_seam.compare.thresholds import (
     COARSEST_FLOAT_STEP,
     MISROUNDED_STEPS,
     ROUNDED_STEPS,
+    SHIFTED_WEIGHT,
     SMALL_WEIGHT_ERROR,
     WRONG_GAIN,
 )
@@ -28,6 +29,7 @@ from onnx_seam.graph.unrounded import UnpackedWeight, unpacked_weights
 from onnx_seam.sensitivity.layers import Layer
 
 _RECURRENT = frozenset({"LSTM", "GRU", "RNN"})
+_LEAST_VALUES = 64  # fewer errors may lean one way by chance
 _WITH_WEIGHTS = PRODUCTS | _RECURRENT | {"ConvTranspose"}
 _NEVER_FOLDED_INTO_WEIGHTS = _WITH_WEIGHTS | CONVERTERS | {"Add", "Relu", "Clip"}
 
@@ -40,7 +42,7 @@ class WeightError(NamedTuple):
     position: int
     share: float  # that one's error over its size; 0 if none is beyond rounding
     steps: float  # the RMS error in steps of its quantiser, or 0 if it has none
-    is_misrounded: bool  # it is quantised, and as a whole further off than rounding puts it
+    is_misrounded: bool  # as a whole it is further off than rounding puts it
     unrounded: Values  # if it has only been rounded: the source's weight, in the part's name and units
 
 
@@ -73,7 +75,7 @@ def weight_error(source: Graph, part: Graph, layer: Layer) -> WeightError | None
             return None
         axes = (1, 2) if source_op.op_type in _RECURRENT else (0, 1)
         share, axis, position = max(_worst_along(axis, weight, found.error, found.step) for axis in axes)
-        is_misrounded = found.step is not None and found.unrounded is None
+        is_misrounded = _is_shifted(weight, found.error) if found.step is None else found.unrounded is None
         if not share and found.unrounded is not None:
             unrounded[found.name] = np.ascontiguousarray(found.unrounded)
         errors.append(
@@ -145,6 +147,14 @@ def _of_floats(name: str, stored: Array, weight: Array) -> _Errors:
     is_small = 0 < np.abs(errors).max() <= np.abs(weights).max() * COARSEST_FLOAT_STEP / 2
     is_rounded = is_small and dot(errors, weights) ** 2 < dot(errors, errors) * dot(weights, weights) / 2
     return _Errors(name, error, None, 0, weight if is_rounded and stored.dtype == weight.dtype else None)
+
+
+def _is_shifted(weight: Array, error: Array) -> bool:
+    """Tell whether a float weight is off mostly in one direction, which rounding to no grid leaves it."""
+    errors, weights = error.ravel(), weight.ravel()
+    power = dot(errors, errors)
+    is_notable = power > dot(weights, weights) * SHIFTED_WEIGHT**2 and errors.size >= _LEAST_VALUES
+    return is_notable and float(errors.sum(dtype=np.float64)) ** 2 > power * errors.size / 2
 
 
 def _worst_along(axis: int, weight: Array, error: Array, step: Array | None) -> tuple[float, int, int]:

@@ -21,11 +21,17 @@ _DEFAULT_LONG_LENGTH = 257  # where the model shows no limit
 _MAX_LENGTH = 2048
 _MAX_ELEMENTS = 1 << 26  # in the tensors that are compared
 _MIN_LIMIT = 16  # a shorter table is not one of positions
+_COSINES_AT = {
+    "GroupQueryAttention": 7,
+    "RotaryEmbedding": 2,
+}  # among the inputs; or the sines, of the same size
 _NOISE_AMPLITUDE = 2  # most of the usual noise lies within this
 _SHARE_USED = 0.5  # real data seldom comes near the ends
 
 
-def choose_edge_cases(source: Graph, tables: list[ChangedRows], elements: int) -> Iterator[EdgeCase]:
+def choose_edge_cases(
+    source: Graph, parts: list[Part], tables: list[ChangedRows], elements: int
+) -> Iterator[EdgeCase]:
     """Yield the edge cases that suit this model and its changed `tables`.
 
     `elements` is the size of the first sample's compared tensors.
@@ -39,9 +45,14 @@ def choose_edge_cases(source: Graph, tables: list[ChangedRows], elements: int) -
     if any(is_integer(spec.dtype) and spec.shape for spec in source.inputs.values()) or _position_limits(
         source
     ):
-        yield EdgeCase(
-            "the longest length", lambda first: _longest_sizes(first, _position_limits(source), elements)
-        )
+        # A source that computes its rotary angles has no limit, but parts that store them have.
+        stored = sorted(size for part in parts for size in _rotary_rows(part.graph))[:1]
+
+        def sizes(first: SizeChoice) -> list[SizeChoice]:
+            limits = _position_limits(source) or [size - first.past for size in stored]
+            return _longest_sizes(first, limits, elements)
+
+        yield EdgeCase("the longest length", sizes)
 
 
 def _longest_sizes(first: SizeChoice, limits: list[int], elements: int) -> list[SizeChoice]:
@@ -65,6 +76,13 @@ def _position_limits(source: Graph) -> list[int]:
         dims = getattr(source.stored_weight(lookup.table), "dims", ())
         sizes += dims if lookup.node.op_type == "Slice" else dims[:1]
     return sorted({size for size in sizes if size >= _MIN_LIMIT})
+
+
+def _rotary_rows(graph: Graph) -> Iterator[int]:
+    """Yield how many positions each stored table of cosines has, in the fused ops that take one."""
+    for node in graph.nodes:
+        for name in node.input[_COSINES_AT.get(node.op_type, len(node.input)) :][:1]:
+            yield from getattr(graph.stored_weight(name), "dims", ())[:1]
 
 
 def calibrated_ranges(source: Graph, parts: list[Part]) -> dict[str, tuple[float, float]]:

@@ -291,3 +291,26 @@ def test_a_bias_within_the_rounding_is_in_doubt_if_it_makes_the_outputs_error():
     assert verify(source, in_form(source, "QDQ", samples), inputs=samples).passed
     result = verify(source, in_form(other, "QDQ", samples), inputs=samples)
     assert facts(result.advice, Unproven.CHANGED_LAYER)["reason"].kind is SampleError.COSTLY_BIAS
+
+
+@pytest.mark.parametrize(("shift", "verdict"), [(0, "pass"), (1 / 127, "inconclusive")])
+def test_a_float16_weight_that_is_shifted_as_by_a_wrong_zero_point_does_not_pass(shift, verdict):
+    """A large bias hides it on noise, which has no mean. Real activations have one."""
+
+    def layer(weight):
+        body, io = "y = Gemm(x, w, b)", "(float[8,32] x) => (float[8,32] y)"
+        return build(body, io, w=weight, b=np.full(32, -300, np.float32))
+
+    weight = normal(32, 32)
+    half = convert_float_to_float16(
+        layer(weight + np.float32(shift * np.abs(weight).max())), keep_io_types=True
+    )
+    assert verify(layer(weight), half).verdict == verdict
+
+
+def test_equal_weights_may_all_round_the_same_way():
+    source = build(
+        "y = MatMul(x, w)", "(float[8,9] x) => (float[8,9] y)", w=np.full((9, 9), 1 / 9, np.float32)
+    )
+    save(source)
+    assert verify("model.onnx", convert_float_to_float16(source, keep_io_types=True)).passed

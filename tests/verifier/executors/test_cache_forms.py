@@ -230,3 +230,21 @@ def test_blame_and_layers_look_inside_the_branch_that_was_taken(value):
 
 def test_a_fault_in_the_branch_that_a_value_rules_out_is_none():
     assert verify(merged(), merged(1.1), value="flag=0").passed
+
+
+def test_a_source_that_computes_its_angles_is_not_taken_past_the_parts_rotary_table():
+    io, rates = (
+        "(float[1,n,8] x, int64[1,n] position_ids) => (float[1,n,8] y)",
+        np.float32([1, 0.1, 0.01, 0.001]),
+    )
+    computed = """p = Cast<to=1>(position_ids)  column = Unsqueeze(p, last)  angle = Mul(column, rates)
+        c = Cos(angle)  s = Sin(angle)  a, b = Split<axis=-1, num_outputs=2>(x)
+        ac = Mul(a, c)  bs = Mul(b, s)  sa = Mul(a, s)  bc = Mul(b, c)
+        low = Sub(ac, bs)  high = Add(sa, bc)  y = Concat<axis=-1>(low, high)"""
+    angles, body = (
+        np.arange(64, dtype="f")[:, None] * rates,
+        "y = com.microsoft.RotaryEmbedding(x, position_ids, cos, sin)",
+    )
+    stored = build(body, io, domains={"com.microsoft": 1}, cos=np.cos(angles), sin=np.sin(angles))
+    result = verify(build(computed, io, rates=rates, last=[-1]), stored)
+    assert result.passed and "the longest length" in str(result.run)
