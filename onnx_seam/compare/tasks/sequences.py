@@ -187,7 +187,7 @@ def _alphabet(example: Example, options: Options, classes: int | None, blank: in
         {each.key: each.value for each in example.source.model.proto.metadata_props},
     )
     text = stored.get("character", "") if file is None else read_text(Path(file))
-    symbols = text.rstrip("\n").split("\n")
+    symbols = [line.strip(" ") or line[:1] for line in text.rstrip("\n").split("\n")]  # one may be a space
     if classes is None or len(symbols) < classes:
         symbols.insert(blank, "")
     symbols += [" "] * (len(symbols) + 1 == classes)  # such lists leave out a last class, for the space
