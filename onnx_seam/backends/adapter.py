@@ -83,6 +83,11 @@ class FileBackend(Toolchain):
             is_late = isinstance(error, WorkerTimeout)
             remedy = f"If it needs longer, set {TIME_LIMIT_VARIABLE}." if is_late else "Check its install."
             raise SetupError(f"starting {choice}: {error.cause}", remedy) from error
+        except SeamError as error:
+            if not choice.python or isinstance(error, SetupError):
+                raise
+            remedy = "Install it there." if error.cause.endswith("is not installed") else error.remedy
+            raise SeamError(f"in the Python of {choice.python!r}, {error.cause}", remedy) from error
         return self._key
 
     def load(self, model: Model) -> FileSession:

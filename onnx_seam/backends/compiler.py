@@ -142,6 +142,8 @@ class Compiler:
                     f"the backend's compile() wrote {name!r}",
                     "Write only files, whose paths start with the prefix that it is given.",
                 )
+            if not scratch.path(names[0]).stat().st_size:
+                raise LoadError(f"it wrote an empty {names[0]}")
             self._files[key] = scratch, list(map(scratch.path, names))
         return self._files[key][1]
 

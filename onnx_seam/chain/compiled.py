@@ -93,7 +93,9 @@ class CompiledFiles(NamedTuple):
         device, chosen = self.part.device, target_of(choice)
         made = self.entry.compiled_for or chosen
         is_onnxruntime = made.backend == ONNXRUNTIME
-        if made.backend == chosen.backend and (made.provider == chosen.provider or not is_onnxruntime):
+        # A user's backend has many names: its entry point's, its class's, or that of a subclass.
+        is_same = made.backend == chosen.backend or not any(map(is_built_in, (made.backend, chosen.backend)))
+        if is_same and (made.provider == chosen.provider or not is_onnxruntime):
             # A real device knows its own chip, which then need not be named.
             fits = chosen.options == made.options or (is_onnxruntime and not chosen.options)
             if made.provider != chosen.provider or not fits:
@@ -113,7 +115,9 @@ def compiled_files(found: PartSet) -> list[CompiledFiles]:
         return []
     entries, anchor = {entry.file: entry for entry in found.manifest.parts}, found.folder / manifest.FILE_NAME
     return [
-        CompiledFiles(part, entry, tuple(resolve_beside(anchor, each.file) for each in entry.compiled))
+        CompiledFiles(
+            part, entry, tuple(resolve_beside(anchor, each.file).absolute() for each in entry.compiled)
+        )
         for part in found.parts
         if (entry := entries[part.file]).compiled
     ]
@@ -135,4 +139,5 @@ def backend_for(part: Part, backend: Backend) -> Backend:
 
 
 def _chip(target: manifest.CompiledFor) -> str:
-    return ",".join(f"{key}={value}" for key, value in target.options.items()) or target.provider
+    options = ",".join(f"{key}={value}" for key, value in target.options.items())
+    return f"{target.provider}:{options}" if options else target.provider

@@ -130,6 +130,8 @@ def _load_by_subgraph_list(folder: Path, listing: Path) -> PartSet:
 def _load_unlisted(folder: Path, source: Graph | None) -> PartSet:
     """Take every model in the folder as a part, and order them by the tensors that they pass on."""
     files = [file for file in _model_files(folder) if not file.name.startswith(".")]
+    compiled = {f"{file.stem}{manifest.COMPILED_SUFFIX}.onnx" for file in files}  # each is a part over again
+    files = [file for file in files if file.name not in compiled]
     if source:
         # The source or a copy of it, lying among the parts, would stand in for any that is missing.
         files = [file for file in files if not source.model.is_stored_in(file)]

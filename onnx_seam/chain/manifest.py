@@ -14,6 +14,7 @@ LOWER_OPSET = "lower_opset"  # in that of a node which a device's older opset ha
 EXACT_RULES = ("fold_constants", "fix_trip_count")  # they compute nothing in another way
 FALLBACK_DEVICE = "cpu"
 FILE_NAME = "manifest.json"
+COMPILED_SUFFIX = ".compiled"  # after a part's stem, it starts the names of its compiled files
 # Earlier releases wrote this file beside the parts, so replacing their folder deletes it too.
 OLD_LIMITS_FILE_NAME = "limits.toml"
 OLD_LIMITS_HEADING = (

@@ -27,7 +27,7 @@ from onnx_seam.util.processes import printed_by
 _INTEGER_CHIPS = ("rv1103", "rv1103b", "rv1106", "rv1106b")
 _MAX_IR_VERSION = 9  # that of opset 19
 _LAYER = re.compile(
-    r"\] \d+ +(\S+) +\S+ +(CPU|NPU|GPU) .* \d+/\d+/(\d+) +(?:\S+/\S+ +)*\d+(?: +(.*?))? *$", re.MULTILINE
+    r"\] \d+ +(\S+) +(\S+) +(CPU|NPU|GPU) .* \d+/\d+/(\d+) +(?:\S+/\S+ +)*\d+(?: +(.*?))? *$", re.MULTILINE
 )
 _LAYER_TABLE = re.compile(r"Network Layer Information Table(.*?)(?:Information Table|\Z)", re.DOTALL)
 _CONSTANT_OUTPUTS = re.compile(r"These outputs (\[.*\]) of model are constants")
@@ -43,6 +43,7 @@ class Layer(NamedTuple):
     """A row of the compiler's table."""
 
     op: str
+    dtype: str
     target: str
     cycles: int
     name: str  # it starts with that of a node, or of a tensor
@@ -104,16 +105,26 @@ class _Build:
     """A model that the toolkit has built."""
 
     def __init__(self, path: str, chip: str) -> None:
-        self._toolkit, self._is_started = _configured(chip), False
+        self._toolkit, self._is_started, self._has_floats = (
+            _configured(chip),
+            False,
+            chip not in _INTEGER_CHIPS,
+        )
+        self._layers: list[Layer] = []
+        self._dropped: list[str] = []
         with _in_temporary_folder():
             self._inputs, self._outputs, self._nodes = _prepare(path, "prepared.onnx")
+            if (
+                not self._inputs
+            ):  # it fails on constants alone, which says nothing against them beside a reader
+                return
             _call(lambda: self._toolkit.load_onnx("prepared.onnx"))
             log = _call(lambda: self._toolkit.build(do_quantization=False))
         layers = read_layers(log)
         if not layers:
             raise LoadError("the build printed no table of layers, so it is not known what the NPU runs")
         found = _CONSTANT_OUTPUTS.search(log)
-        self._dropped: list[str] = ast.literal_eval(found[1]) if found else []
+        self._dropped = ast.literal_eval(found[1]) if found else []
         self._layers = [layer for layer in layers if layer.op not in _ENDS]
         self.notes = [f"Rockchip's compiler estimates {sum(layer.cycles for layer in layers):,} cycles"]
         if moving := sum(layer.op in _LAYOUT_OPS and layer.target != "NPU" for layer in layers):
@@ -121,13 +132,13 @@ class _Build:
 
     def placements(self) -> list[tuple[str, str, bool]]:
         """A constant output counts as refused, since the compiled model silently lacks it."""
-        rows = [(each.name, each.op, each.target == "NPU" or each.op in _LAYOUT_OPS) for each in self._layers]
+        rows = [(each.name, each.op, self._is_taken(each)) for each in self._layers]
         rows += [(name, "constant output", False) for name in self._dropped]
         return [(self._node_of(name), op, is_on_npu) for name, op, is_on_npu in rows]
 
     def run(self, names: Sequence[str], feeds: Mapping[str, Any]) -> dict[str, Any]:
-        if self._dropped:
-            raise RunError(f"the build dropped the constant outputs {quoted(self._dropped)}")
+        if self._dropped or not self._inputs:
+            raise RunError(f"the build dropped the constant outputs {quoted(self._dropped or names)}")
         with _in_temporary_folder():
             if not self._is_started:
                 # Any other target would have the toolkit look for a board.
@@ -145,6 +156,11 @@ class _Build:
         with _in_temporary_folder():
             _call(lambda: self._toolkit.export_rknn(target))
         return target
+
+    def _is_taken(self, layer: Layer) -> bool:
+        """The table may put a layer of floats on an NPU that has none, with only an error in the log."""
+        is_possible = self._has_floats or not layer.dtype.startswith("FLOAT")
+        return is_possible if layer.target == "NPU" else layer.op in _LAYOUT_OPS
 
     def _node_of(self, name: str) -> str:
         """Return the node that a layer is named after, or that makes the tensor that it is named after."""
@@ -177,7 +193,10 @@ class _OnBoard:
 def read_layers(log: str) -> list[Layer]:
     """Return the rows of the last table of layers in a build's log."""
     rows = _LAYER.findall(["", *_LAYER_TABLE.findall(log)][-1])
-    return [Layer(op, target, int(cycles), name.removeprefix(f"{op}:")) for op, target, cycles, name in rows]
+    return [
+        Layer(op, dtype, target, int(cycles), name.removeprefix(f"{op}:"))
+        for op, dtype, target, cycles, name in rows
+    ]
 
 
 def _configured(chip: str) -> Any:

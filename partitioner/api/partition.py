@@ -70,6 +70,7 @@ class PartitionNote(Kind):
     ON_A_PART = "{part}: {words}."
     OF_BACKEND = "{words}."
     FILES = "The {device} parts were compiled to files, such as {file}."
+    FILES_NOT_RUN = "The {device} parts were compiled to files, such as {file}, which cannot be run here."
     NOT_NEEDED = "{device} was not needed, so nothing runs on {compiler}."
 
 
@@ -291,7 +292,8 @@ def _compiler_notes(device: str, compiler: Compiler, parts: list[Part]) -> Itera
             PartitionNote.ON_A_PART(part=part.file, words=each) for each in compiler.notes_on(part.model)
         )
     if parts[0].compiled:
-        yield PartitionNote.FILES(device=device, file=parts[0].compiled[0].name)
+        kind = PartitionNote.FILES if compiler.description.loads_compiled else PartitionNote.FILES_NOT_RUN
+        yield kind(device=device, file=parts[0].compiled[0].name)
     yield from (PartitionNote.OF_BACKEND(words=words.rstrip(".")) for words in compiler.description.notes)
 
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -20,7 +21,7 @@ from onnx_seam.chain.specialization import recorded_values
 from onnx_seam.data.arrays import conform
 from onnx_seam.data.overrides import without_fixed
 from onnx_seam.graph.tensors import TensorSpec, Value, Values, cast_if_compatible, numpy_dtype, spec_of_array
-from onnx_seam.util.errors import LoadError, SeamError
+from onnx_seam.util.errors import LoadError, SeamError, SetupError
 from onnx_seam.util.messages import did_you_mean, quoted
 from onnx_seam.util.notation import Settings
 from onnx_seam.util.option_groups import BackendOptions, Libraries
@@ -42,7 +43,7 @@ class NodeArg(NamedTuple):
 class Chain:
     """Runs parts as `onnxruntime.InferenceSession` runs a model.
 
-    A part is loaded when it is first needed. With `low_memory`, it is unloaded again after each use.
+    A plain part is loaded when it is first needed. With `low_memory`, it is unloaded again after each use.
     Compiled files run in place of their parts wherever they can, and `warnings` says where not.
     The other keywords are those of `verify`.
     """
@@ -90,6 +91,10 @@ class Chain:
         self._runners = [
             Runner(part.graph, backend_for(part, backends[choices.of(part.device)])) for part in self._parts
         ]
+        for part, runner in zip(self._parts, self._runners, strict=True):
+            if part.compiled and not low_memory:  # now, while they are still the files that were checked
+                with _naming(runner):
+                    runner.load(seed=None)
 
     def get_inputs(self) -> list[NodeArg]:
         return _node_args(self._inputs)
@@ -111,17 +116,8 @@ class Chain:
         for position in needed:
             runner = self._runners[position]
             try:
-                stepper.advance(stepper.run(runner, seed=None))
-            except SeamError as error:
-                name = runner.graph.model.name
-                if isinstance(error, LoadError):
-                    remedy = error.remedy or "Check the backend and the provider, or run verify."
-                    raise SeamError(
-                        f"{name} will not load: {error.cause.removesuffix(remedy)}", remedy
-                    ) from error
-                raise SeamError(
-                    f"{name} failed: {error.cause}", "Check the inputs, or run verify."
-                ) from error
+                with _naming(runner):
+                    stepper.advance(stepper.run(runner, seed=None))
             finally:
                 if self._low_memory:
                     runner.release()
@@ -172,6 +168,20 @@ class Chain:
             graph = self._parts[self._producers[name]].graph
             pending += [*graph.inputs, *(default for default in graph.defaults if default in self._producers)]
         return sorted(needed)
+
+
+@contextlib.contextmanager
+def _naming(runner: Runner) -> Iterator[None]:
+    """Say in an error which part it is about."""
+    try:
+        yield
+    except SeamError as error:
+        name = runner.graph.model.name
+        if isinstance(error, LoadError):
+            remedy = error.remedy or "Check the backend and the provider, or run verify."
+            raise SeamError(f"{name} will not load: {error.cause.removesuffix(remedy)}", remedy) from error
+        remedy = error.remedy if isinstance(error, SetupError) else "Check the inputs, or run verify."
+        raise SeamError(f"{name} failed: {error.cause}", remedy) from error
 
 
 def _as_deployed(

@@ -266,10 +266,10 @@ def _load_models(source: ModelSource, parts: ModelSource, options: VerifyOptions
     # A recording stands for its device, which then only decides the preset.
     is_recorded = options.board.recorded is not None
     planned, shortfalls = with_planned_runtimes(backends, options.backends, found, must_run=not is_recorded)
-    preset = None if options.limits.given() else preset_for(graph, renamed.found, planned)
     backends, shortfalls = (backends, []) if is_recorded else (planned, shortfalls)
     compiled = with_compiled_files(renamed.found, None if is_recorded else backends)
     renamed = renamed._replace(found=replace(renamed.found, parts=compiled.parts))
+    preset = None if options.limits.given() else preset_for(graph, renamed.found, planned)
     for part in renamed.found.parts:
         logger.debug("%s runs on %s", part.file, backends.of(part.device))
     return _Models(

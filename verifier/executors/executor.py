@@ -176,7 +176,7 @@ class JobSpec:
     def of(cls, job: Job) -> JobSpec:
         models = [job.source.model, *(part.model for part in job.parts)]
         files = [path.absolute() for model in models for path in model.files]
-        compiled = [tuple(path.absolute() for path in part.compiled) for part in job.parts]
+        compiled = [part.compiled for part in job.parts]
         files += itertools.chain.from_iterable(compiled)
         with FileHasher(files) as hashes:
             digests = {path: hashes.get(path) for path in files}

@@ -162,7 +162,7 @@ def preset_for(source: Graph, found: PartSet, backends: Backends) -> Preset | No
     """Return the preset for the coarsest arithmetic that the parts or their devices add to the source's."""
     baseline, parts = backends.baseline, found.parts
     elsewhere = [part for part in parts if backends.of(part.device) != baseline]
-    for_runtimes = preset_for_runtimes(elsewhere, lambda part: precision_of(backends.of(part.device)))
+    for_runtimes = preset_for_runtimes(elsewhere, lambda part: _precision(part, backends.of(part.device)))
     if for_runtimes == "int8" or any(
         newly_quantized(source, part.graph) or _has_quantized_context(source, part) for part in parts
     ):
@@ -181,6 +181,12 @@ def preset_for(source: Graph, found: PartSet, backends: Backends) -> Preset | No
             is_hidden = any(context_nodes(part.model.proto) for part in elsewhere)
             return Preset(preset, _HIDDEN_PRECISION if is_hidden else f"computed in {precision}")
     return None
+
+
+def _precision(part: Part, choice: BackendChoice) -> Precision | None:
+    """Compiled files run even where no chip is named, and nothing could be compiled to measure it."""
+    usual = vendor_of(choice.provider).usual_precision if part.compiled else None
+    return precision_of(choice) or (Precision(usual) if usual else None)
 
 
 def _is_rewritten_before_quantizers(source: Graph, found: PartSet) -> bool:

@@ -117,7 +117,7 @@ class AccuracyTarget:
             raise SeamError(
                 f"the plain parts meet the limit, but their compiled files give {accuracy}: "
                 f"{accuracy.explanation}",
-                "Give a looser limit, pin nodes to the CPU, or leave out --compile.",
+                "Give a looser limit, or pin nodes to the CPU." if are_quantized else "Leave out --compile.",
             )
         self._result = self._result._replace(after=accuracy) if are_quantized else self._result
 

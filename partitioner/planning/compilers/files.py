@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from onnx_seam.backends.compiler import Compiler
 from onnx_seam.backends.runner import Runner
 from onnx_seam.chain.compiled import target_of
+from onnx_seam.chain.manifest import COMPILED_SUFFIX
 from onnx_seam.chain.parts import Part, Stepper
 from onnx_seam.graph.tensors import Values
 from onnx_seam.util.errors import LoadError, SeamError
@@ -84,7 +85,7 @@ def compile_parts(parts: Sequence[Part], request: Request, target: AccuracyTarge
 
 
 def _compiled(part: Part, compiler: Compiler, samples: list[Values] | None = None) -> Part:
-    files = compiler.compiled_files(part.model, f"{part.file.removesuffix('.onnx')}.compiled", samples)
+    files = compiler.compiled_files(part.model, part.file.removesuffix(".onnx") + COMPILED_SUFFIX, samples)
     return replace(part, compiled=tuple(files), compiled_for=target_of(compiler.choice))
 
 

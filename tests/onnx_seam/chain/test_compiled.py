@@ -166,6 +166,9 @@ def test_a_context_for_qualcomm_gives_the_plain_parts_bits_in_plain_onnxruntime(
     result = verify("model.onnx", "moved")
     assert result.passed and result.parts[0].is_compiled
     assert verify("model.onnx", "moved", provider="npu=QNN:soc_model=57").verdict == "inconclusive"
+    assert verify("model.onnx", "moved", provider="npu=QNN").passed  # as on a phone, which knows its chip
+    Path("moved/manifest.json").unlink()
+    assert [each.file for each in verify("model.onnx", "moved").parts] == [part.file]
 
 
 def test_openvino_writes_a_blob_and_runs_it():
@@ -173,3 +176,16 @@ def test_openvino_writes_a_blob_and_runs_it():
     result = verify("model.onnx", "parts")
     assert [each.file for each in part.compiled] == ["part_0_npu.compiled.blob"]
     assert result.passed and result.parts[0].is_compiled
+
+
+def test_a_backend_runs_its_files_under_any_of_its_names(compiled):
+    Path("miscompile").touch()
+    assert (
+        verify("model.onnx", "parts", backend=BACKEND.replace("Compiling", "Miscompiling")).verdict == "fail"
+    )
+
+
+def test_a_chain_keeps_the_files_that_it_checked(compiled):
+    chain = Chain("parts", backend=BACKEND)
+    swap(compiled)
+    np.testing.assert_allclose(chain.run(None, FEED)[0], run_plain("model.onnx", FEED)["y"], rtol=1e-6)

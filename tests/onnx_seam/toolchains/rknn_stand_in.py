@@ -59,7 +59,11 @@ class RKNN(RKNNLite):
     def build(self, do_quantization=True):
         assert not do_quantization
         onnx.save(self._model, "check0_base_optimize.onnx")
-        if self._chip == "rv1106":
+        if not self._model.graph.input:
+            raise ValueError(f"{TRACE}ValueError: All outputs of model are constants")
+        if self._chip == "rv1106" and "QuantizeLinear" not in {
+            node.op_type for node in self._model.graph.node
+        }:
             os.write(
                 2,
                 b"\x1b[1;31mE\x1b[0m build: Current chip not support do_quantization = False!\n",

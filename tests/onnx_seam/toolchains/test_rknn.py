@@ -13,7 +13,10 @@ import numpy as np
 import onnx
 import pytest
 
+from onnx_seam.backends.base import BackendChoice
+from onnx_seam.backends.compiler import Compiler
 from onnx_seam.chain.compiled import CompiledNote
+from onnx_seam.graph.storage.reader import load_model
 from onnx_seam.toolchains.rknn import Layer, read_layers
 from partitioner import SeamError, partition
 from tests.support.availability import need_model
@@ -51,8 +54,8 @@ def model():
 
 def test_the_table_of_a_recorded_build_is_read():
     layers = read_layers(re.sub(r"\x1b\[[\d;]*m", "", (HERE / "fixtures/rknn_build.log").read_text()))
-    assert len(layers) == 15 and layers[6] == Layer("Conv", "NPU", 128, "")
-    assert layers[9] == Layer("exSwish", "NPU", 0, "seam3_/some/long name.Mul_2exswish")
+    assert len(layers) == 15 and layers[6] == Layer("Conv", "FLOAT16", "NPU", 128, "")
+    assert layers[9] == Layer("exSwish", "FLOAT16", "NPU", 0, "seam3_/some/long name.Mul_2exswish")
     on_cpu = [layer.op for layer in layers if layer.target == "CPU" and "Operator" not in layer.op]
     assert on_cpu == ["Reshape", "Add", "Reshape", "Exp", "Greater", "ReduceMax"]
     assert read_layers("I rknn building done.") == []
@@ -99,6 +102,20 @@ def test_a_build_that_raises_moves_the_node_with_the_toolkits_own_words(toolkit)
 def test_a_chip_that_cannot_take_the_model_is_named(toolkit, chip, words):
     with pytest.raises(SeamError, match=words):
         partition(model(), **toolkit | {"provider": chip})
+
+
+def test_a_weight_alone_is_no_failure_and_floats_are_refused_on_an_integer_chip(toolkit):
+    """The first would part weights from their Convs. In the second, the table says that the NPU runs it."""
+    scales = {"step": 0.1, "zero": np.int8(0)}
+    weight = build(
+        "y = DequantizeLinear(k, step, zero)", "() => (float[4] y)", k=np.int8([1, 2, 3, 4]), **scales
+    )
+    floats = build("y = QuantizeLinear(x, step, zero)", "(float[1,3,8,8] x) => (int8[1,3,8,8] y)", **scales)
+    compiler = Compiler(BackendChoice("rknn", "rv1106", python=toolkit["python"]["npu"]))
+    try:
+        assert [compiler.takes(load_model(each)) for each in (weight, floats)] == [True, False]
+    finally:
+        compiler.stop()
 
 
 def test_without_the_toolkit_the_way_to_it_is_given(refused):
