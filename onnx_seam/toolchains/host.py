@@ -129,8 +129,8 @@ def description_of(backend: Any) -> Description:
     """Read what a backend declares, or raise if it is no backend."""
     if isinstance(ready := getattr(backend, "description", None), Description):
         return ready
-    if not callable(backend.load):
-        raise TypeError("its load is no method")
+    if not hasattr(backend, "load"):
+        raise TypeError("it has no method load")
     precisions, max_opset = _sentences(backend, "precisions"), getattr(backend, "max_opset", None)
     if unknown := [each for each in precisions if each not in PRECISIONS]:
         raise SeamError(f"the backend declares {quoted(unknown)}", f"Precisions are {', '.join(PRECISIONS)}.")

@@ -125,6 +125,13 @@ def command_line(*words: str | os.PathLike[str]) -> str:
     return " ".join(map(_quoted_for_windows, texts))
 
 
+def split_command(command: str) -> list[str]:
+    """Split a command as this system's shell would. Raises ValueError if a quote is left open."""
+    if sys.platform != "win32":
+        return shlex.split(command)
+    return [word.strip('"') for word in shlex.split(command, posix=False)]  # a backslash is no escape there
+
+
 def _quoted_for_windows(word: str) -> str:
     """Put a word in double quotes if it needs them, which suits both cmd.exe and PowerShell.
 

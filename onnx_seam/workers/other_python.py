@@ -9,7 +9,6 @@ from __future__ import annotations
 import contextlib
 import logging
 import os
-import shlex
 import subprocess
 import threading
 import time
@@ -20,6 +19,7 @@ from typing import Any
 
 import onnx_seam
 from onnx_seam.util.errors import SeamError, SetupError, WorkerCrash, WorkerError, WorkerTimeout
+from onnx_seam.util.messages import split_command
 from onnx_seam.util.processes import kill_with_descendants
 from onnx_seam.workers import relay, wire
 from onnx_seam.workers.worker import Connection, Folder, Worker, describe_ending
@@ -167,7 +167,7 @@ def _in_chunks(pieces: Iterable[bytes | memoryview]) -> Iterator[bytes]:
 def _words_of(command: str) -> list[str]:
     """Split a command as a shell would. The path of a program may hold spaces, though."""
     try:
-        first, *rest = [command] if os.path.isfile(command) else shlex.split(command, posix=os.name != "nt")
+        first, *rest = [command] if os.path.isfile(command) else split_command(command)
     except ValueError:
         raise SeamError(
             f"--python has {command!r}, which is no command",
@@ -223,7 +223,7 @@ class _Command:
     @contextlib.contextmanager
     def _watched(self, seconds: float, what: str, remedy: str) -> Iterator[None]:
         """Raise SetupError if the command ends during the block, or is silent for `seconds`."""
-        is_done, log_offset = threading.Event(), self._log.stat().st_size
+        is_done = threading.Event()
 
         def watch() -> None:
             # It counts seconds and does not read the clock, as this process may have been suspended.
@@ -243,7 +243,7 @@ class _Command:
             self.close()
             if not isinstance(error, (OSError, EOFError, ValueError)):
                 raise
-            ending = describe_ending(self._process.returncode, self._log, log_offset)
+            ending = describe_ending(self._process.returncode, self._log)
             why = f"(it was silent for {seconds:g} s)" if self._is_given_up else ending
             raise SetupError(f"{what} {why}", remedy) from None
         finally:

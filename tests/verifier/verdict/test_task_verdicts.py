@@ -71,7 +71,12 @@ def test_without_a_limit_the_task_is_only_reported():
 
 def test_a_top_k_of_every_class_shows_nothing():
     result = verify(
-        classifier(), classifier(0.3), inputs=SAMPLES, task="y=classification:k=5", min_agreement=0.9
+        classifier(),
+        classifier(0.3),
+        inputs=SAMPLES,
+        task="y=classification:k=5",
+        min_agreement=0.9,
+        min_sqnr=60,
     )
     assert kinds(result.advice) == [Inconclusive.IDLE_TASK] and not result.passed
 
