@@ -16,12 +16,13 @@ X = {"x": noise("x", (5, 4))}
 
 @pytest.fixture
 def sessions_alive(monkeypatch):
-    """Records how many sessions exist at each run."""
+    """Records how many of this test's sessions exist at each run. Earlier tests may still hold some."""
     counts, real = [], OrtSession.run
     gc.collect()
+    earlier = [item for item in gc.get_objects() if type(item) is OrtSession]
 
     def counting(self, feeds):
-        counts.append(sum(type(item) is OrtSession for item in gc.get_objects()))
+        counts.append(sum(type(item) is OrtSession for item in gc.get_objects()) - len(earlier))
         return real(self, feeds)
 
     monkeypatch.setattr(OrtSession, "run", counting)
