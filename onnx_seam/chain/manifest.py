@@ -11,7 +11,8 @@ from onnx_seam.util.textfiles import Table, read_record, to_json
 
 RAISE_OPSET = "raise_opset"  # the rule in a record of nodes that a later opset spells differently
 LOWER_OPSET = "lower_opset"  # in that of a node which a device's older opset has to spell in other ops
-EXACT_RULES = ("fold_constants", "fix_trip_count")  # they compute nothing in another way
+FOLD, TRIP_COUNT = "fold_constants", "fix_trip_count"
+EXACT_RULES = (FOLD, TRIP_COUNT)  # they compute nothing in another way
 FALLBACK_DEVICE = "cpu"
 FILE_NAME = "manifest.json"
 COMPILED_SUFFIX = ".compiled"  # after a part's stem, it starts the names of its compiled files

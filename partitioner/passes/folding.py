@@ -8,6 +8,7 @@ from functools import partial
 
 import numpy as np
 
+from onnx_seam.chain.manifest import FOLD
 from onnx_seam.chain.subgraphs import run_subgraph
 from onnx_seam.graph.quantization import QUANTIZING_OPS
 from onnx_seam.graph.storage.model import StoredWeight, store
@@ -17,7 +18,6 @@ from onnx_seam.shapes.typed_graph import TypedGraph
 from onnx_seam.util.errors import LoadError, RunError
 from partitioner.passes.edits import Edit
 
-FOLD = "fold_constants"
 _SMALL_BYTES, _SMALL_SHARE = 1 << 16, 1 / 200  # a result is small up to either; the share is of the weights
 _SHARE_OF_CAP = 1 / 8  # but never beyond this much of a size cap
 _BATCH_BYTES = 1 << 26  # of results that are computed in one run

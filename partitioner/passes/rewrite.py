@@ -9,14 +9,13 @@ from contextlib import contextmanager
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
-from onnx_seam.chain.manifest import RAISE_OPSET, Rewrite
+from onnx_seam.chain.manifest import FOLD, RAISE_OPSET, Rewrite
 from onnx_seam.graph.protos import opsets_of
 from onnx_seam.shapes.typed_graph import TypedGraph
 from onnx_seam.util.errors import SeamError
 from onnx_seam.util.imports import import_extra
 from onnx_seam.util.messages import Kind, Message, counted, quoted
 from partitioner.passes.edits import RewriteReport
-from partitioner.passes.folding import FOLD
 from partitioner.planning.plan import Plan
 from partitioner.planning.request import Request
 from partitioner.planning.strategies.assignment import OverCapError

@@ -9,7 +9,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 
-from onnx_seam.chain.manifest import Rewrite
+from onnx_seam.chain.manifest import FOLD, TRIP_COUNT, Rewrite
 from onnx_seam.data.loader import DataLoader
 from onnx_seam.graph.storage.scratch import Scratch
 from onnx_seam.shapes.typed_graph import TypedGraph
@@ -19,7 +19,7 @@ from onnx_seam.util.progress import with_progress
 from partitioner.passes.builder import RewriteContext
 from partitioner.passes.check import RewriteCheck, quantizers_after_rules
 from partitioner.passes.edits import AppliedEdits, Dropped, Edit, apply_edits
-from partitioner.passes.folding import FOLD, fold_inputless, fold_sizes, fold_weights
+from partitioner.passes.folding import fold_inputless, fold_sizes, fold_weights
 from partitioner.passes.selection import (
     DeviceCoverage,
     EditSelector,
@@ -29,7 +29,7 @@ from partitioner.passes.selection import (
     has_plan_constraints,
 )
 from partitioner.passes.sharding import SHARD, shard_weights, why_not_sharded
-from partitioner.passes.trip_counts import TRIP_COUNT, fix_trip_counts
+from partitioner.passes.trip_counts import fix_trip_counts
 from partitioner.planning.constraints import size_caps
 from partitioner.planning.devices.profile import Profile
 from partitioner.planning.plan import Plan

@@ -7,6 +7,7 @@ from onnx import GraphProto, NodeProto, TensorProto, helper, numpy_helper
 
 from onnx_seam.backends.registry import create_backend
 from onnx_seam.backends.runner import Runner
+from onnx_seam.chain.manifest import TRIP_COUNT
 from onnx_seam.graph import protos
 from onnx_seam.graph.index import Graph
 from onnx_seam.graph.tensors import Array
@@ -24,7 +25,6 @@ from partitioner.passes.builder import (
 )
 from partitioner.passes.edits import Edit
 
-TRIP_COUNT = "fix_trip_count"
 _MAX_TRIPS = 1 << 14
 
 

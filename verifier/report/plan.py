@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from onnx_seam.chain.loader import PartSet, specs_of
-from onnx_seam.chain.manifest import LOWER_OPSET, RAISE_OPSET, Manifest
+from onnx_seam.chain.manifest import FOLD, LOWER_OPSET, RAISE_OPSET, TRIP_COUNT, Manifest
 from onnx_seam.chain.parts import Part
 from onnx_seam.compare.results import TensorResult, without_repeats
 from onnx_seam.graph import protos
@@ -20,8 +20,8 @@ _OPS_WITH_WEIGHTS = {"Constant", "If", "Loop", "Scan", "SequenceMap"}  # in attr
 _FOR_A_DEVICE = "which a device rejects"
 _PURPOSES = {
     LOWER_OPSET: "for a device's older opset",
-    "fold_constants": "as their results never change",
-    "fix_trip_count": "to fix the sizes after a Loop",
+    FOLD: "as their results never change",
+    TRIP_COUNT: "to fix the sizes after a Loop",
     "shard_weight": "to meet a size cap",
     RAISE_OPSET: "for a later opset",
 }
