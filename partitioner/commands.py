@@ -100,9 +100,14 @@ def _print_split(result: manifest.Manifest, model: str, folder: str, *, is_dry_r
     if result.fallbacks:
         print_line()
         _print_fallbacks([(item.reason, item.nodes) for item in result.fallbacks], limit=6)
+    if result.precision_search and result.precision_search.raised:
+        print_line()
+        _print_raised(result.precision_search.raised)
     print_line()
-    if shares := [f"{device} {_format_share(share)}" for device, share in result.compute_shares.items()]:
-        print_line(f"Share of the compute: {', '.join(shares)}.")
+    if result.compute_shares:
+        print_line(f"Share of the compute: {_format_shares(result.compute_shares)}.")
+    for device, shares in result.precision_shares.items():
+        print_line(f"Multiply-accumulates on {device}: {_format_shares(shares)}.")
     for note in result.notes:
         print_line(note)
     devices = Counter(part.device for part in result.parts)
@@ -221,6 +226,17 @@ def _print_fallbacks(fallbacks: list[tuple[str, list[str]]], limit: int) -> None
         print_line(f"and {counted(len(fallbacks) - limit, 'more reason')}; --json lists them all", "dim")
 
 
+def _print_raised(raised: list[manifest.Raised], limit: int = 6) -> None:
+    """Print the first reasons why nodes are in a wider precision, each with a count and an example."""
+    rows = [
+        (len(each.nodes), each.precision, textwrap.wrap(each.reason, _REASON_WIDTH - 16), each.nodes[0])
+        for each in raised[:limit]
+    ]
+    print_table((">nodes", "raised to", "because", "such as"), rows)
+    if len(raised) > limit:
+        print_line(f"and {counted(len(raised) - limit, 'more reason')}; --json lists them all", "dim")
+
+
 def _print_overview(facts: dict[str, Any]) -> None:
     """Print a model's size, inputs and outputs, ops and best cut points."""
     opsets = ", ".join(f"{domain} {version}".strip() for domain, version in facts["opsets"].items())
@@ -289,6 +305,10 @@ def _format_type(tensor: manifest.Tensor) -> str:
 
 def _format_bytes(count: int) -> str:
     return format_size(count) if count else "-"
+
+
+def _format_shares(shares: dict[str, float]) -> str:
+    return ", ".join(f"{name} {_format_share(share)}" for name, share in shares.items())
 
 
 def _format_share(share: float) -> str:

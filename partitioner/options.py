@@ -97,6 +97,17 @@ class SplitOptions(OptionGroup):
 
 
 @dataclass(frozen=True)
+class PrecisionOptions(OptionGroup):
+    """What each device may compute in."""
+
+    section = SplitOptions.section
+
+    precision: Settings = option(
+        LISTS, "DEVICE=P,P", "what DEVICE may compute in, cheapest first: w8a8, w8a16, fp16, fp32"
+    )
+
+
+@dataclass(frozen=True)
 class RewriteOptions(OptionGroup):
     """Whether nodes may be replaced by equivalents."""
 
@@ -193,6 +204,7 @@ PARTITION = [
     *FolderOptions.declared(),
     *SplitOptions.declared(),
     *_COMPILER_OPTIONS,
+    *PrecisionOptions.declared(),
     *CompileOptions.declared(),
     *(
         replace(each, section="accuracy on a real device (default: its preset)", help=_LIMIT_HELP[each.name])
@@ -205,7 +217,7 @@ PARTITION = [
         replace(
             each,
             section="samples (default: generated from the graph)",
-            help="samples to check accuracy, rewrites and optimised parts on",
+            help="samples to calibrate on, and to check accuracy, rewrites and optimised parts on",
         )
         for each in InputOptions.declared("inputs")
     ),

@@ -23,6 +23,7 @@ from onnx_seam.graph.storage.model import Model
 from onnx_seam.graph.storage.scratch import Scratch
 from onnx_seam.graph.tensors import Values
 from onnx_seam.toolchains.host import Description
+from onnx_seam.toolchains.vendors import provider_stem
 from onnx_seam.util.errors import CompileTimeout, LoadError, MissingOption, SetupError
 from onnx_seam.util.messages import Message, counted
 
@@ -94,6 +95,11 @@ class Compiler:
             BackendNote.PROVIDER_WARNING(provider=self.name, words=words)
             for words in self.description.warnings
         ]
+
+    @property
+    def is_cpu(self) -> bool:
+        """Whether it is only onnxruntime's own CPU, perhaps that of another machine."""
+        return self.choice.name == ONNXRUNTIME and provider_stem(self.choice.provider or "cpu") == "cpu"
 
     @property
     def is_quick_to_ask(self) -> bool:

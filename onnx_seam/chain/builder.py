@@ -5,13 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
-from onnx import ModelProto
-
 from onnx_seam.chain.parts import Part
 from onnx_seam.graph import protos
 from onnx_seam.graph.editing import constants_to_weights, make_node_names_unique
 from onnx_seam.graph.index import Graph
 from onnx_seam.graph.slicing import Slicer
+from onnx_seam.graph.storage.model import Model
 from onnx_seam.graph.tensors import TensorSpec
 from onnx_seam.shapes.typed_graph import TypedGraph
 from onnx_seam.util.errors import SeamError
@@ -28,7 +27,7 @@ class PartSpec(NamedTuple):
     outputs: list[str]
     denies_constants: bool = False  # its device takes no Constant nodes, so they become initializers
     is_compiled: bool = False
-    lower: Callable[[ModelProto], None] | None = None  # takes it to its device's opset, in place
+    lower: Callable[[Model], Model] | None = None  # takes it to its device's opset and precisions
 
 
 class BuildWarning(Kind):
@@ -56,7 +55,7 @@ def build_parts(
         crossing |= outputs | inputs
         model = slicer.slice(spec.file, spec.nodes, spec.inputs, outputs, spec.is_compiled)
         if spec.lower:
-            spec.lower(model.proto)
+            model = spec.lower(model)
         if spec.denies_constants:
             constants_to_weights(model.proto)
         renamed += make_node_names_unique(model.proto)

@@ -126,6 +126,39 @@ class Rewrite:
 
 
 @dataclass(frozen=True)
+class Raised:
+    """The nodes that are in a wider precision than their device's first, for one reason."""
+
+    device: str
+    precision: str
+    reason: str
+    nodes: list[str]
+
+
+@dataclass(frozen=True)
+class CurvePoint:
+    """A plan that the search tried."""
+
+    share: float  # of all multiply-accumulates, in the cheapest precision
+    value: float  # of the metric, on the search's own samples
+
+
+@dataclass(frozen=True)
+class PrecisionSearch:
+    """How `--precision` chose, and what that did to the accuracy."""
+
+    calibration: str | None  # the method
+    searched: int  # samples, which also calibrated
+    held_out: int
+    before: str  # the accuracy of the first plan on the held-out samples, on the CPU
+    after: str
+    raised: list[Raised]
+    precision: str  # the cheapest
+    metric: str
+    curve: list[CurvePoint]
+
+
+@dataclass(frozen=True)
 class Manifest:
     """The result of `partition`. Its fields are the keys of manifest.json."""
 
@@ -147,6 +180,8 @@ class Manifest:
     verify_flags: list[str] = field(default_factory=list)  # `verify` takes only built-in toolchains
     file_bytes: dict[str, int] = field(default_factory=dict)  # of each file that a part reads
     overridable: list[Tensor] = field(default_factory=list)  # inputs that have a default, unlike `inputs`
+    precision_shares: dict[str, dict[str, float]] = field(default_factory=dict)  # by device and precision
+    precision_search: PrecisionSearch | None = None
 
     def to_dict(self) -> dict[str, Any]:
         """Return the content of manifest.json, in built-in types only."""
@@ -192,6 +227,7 @@ def read_manifest(folder: Path) -> Manifest:
     if not root.tables("parts"):
         raise root.error("it lists no parts", "Partition the model again, or delete the manifest.")
     source, sizes = root.table("source"), root.table("file_bytes")
+    shares = root.table("precision_shares")
     return Manifest(
         producer=root.text("producer") or "",
         source=Source(source.text("name") or "", source.text("sha256"), _read_data_files(source)),
@@ -211,6 +247,8 @@ def read_manifest(folder: Path) -> Manifest:
         verify_flags=root.strings("verify_flags") or [],
         file_bytes={file: sizes.integer(file) or 0 for file in sizes.values},
         overridable=_read_tensors(root, "overridable"),
+        precision_shares={device: _read_shares(shares.table(device)) for device in shares.values},
+        precision_search=_read_precision_search(root.table("precision_search")),
     )
 
 
@@ -218,7 +256,7 @@ def _upgrade(record: dict[str, Any]) -> dict[str, Any]:
     """Turn an older manifest into today's. So far keys have only been added, and each starts empty."""
     lists, tables = (
         ("values", "inlined", "rewrites", "verify_flags", "overridable"),
-        ("compute_shares", "file_bytes"),
+        ("compute_shares", "file_bytes", "precision_shares"),
     )
     return {key: [] for key in lists} | {key: {} for key in tables} | record
 
@@ -248,6 +286,32 @@ def _read_compiled_for(table: Table) -> CompiledFor | None:
     chip = table.table("options")
     options = {key: chip.text(key) or "" for key in chip.values}
     return CompiledFor(table.text("backend") or "", table.text("provider") or "", options, table.text("seal"))
+
+
+def _read_shares(table: Table) -> dict[str, float]:
+    return {key: table.number(key, 0, 1) or 0.0 for key in table.values}
+
+
+def _read_precision_search(table: Table) -> PrecisionSearch | None:
+    if not table.values:
+        return None
+    raised = list(map(_read_raised, table.tables("raised")))
+    curve = [
+        CurvePoint(each.number("share", 0, 1) or 0.0, each.number("value", -1e9, 1e9) or 0.0)
+        for each in table.tables("curve")
+    ]
+    before, after, precision, metric = (
+        table.text(key) or "" for key in ("before", "after", "precision", "metric")
+    )
+    searched, held_out = (table.integer(key) or 0 for key in ("searched", "held_out"))
+    return PrecisionSearch(
+        table.text("calibration"), searched, held_out, before, after, raised, precision, metric, curve
+    )
+
+
+def _read_raised(table: Table) -> Raised:
+    device, precision, reason = (table.text(key) or "" for key in ("device", "precision", "reason"))
+    return Raised(device, precision, reason, table.strings("nodes") or [])
 
 
 def _read_fallback(table: Table) -> Fallback:

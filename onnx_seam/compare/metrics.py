@@ -188,33 +188,47 @@ def error_ratio(metrics: TensorMetrics) -> float:
     At 37 dB under a limit of 40 dB it is 2. The ratios of independent layers roughly add up, which the
     accuracy search relies on.
     """
+    ratio, least_top1 = noise_ratio(metrics), metrics.limits.min_top1
+    if metrics.min_agreement is not None and not metrics.violations:
+        return _as_judged(
+            ratio, is_missed=(1 if metrics.agreement is None else metrics.agreement) < metrics.min_agreement
+        )
+    misses_top1 = metrics.top1_agreement is not None and metrics.top1_agreement < (least_top1 or 0)
+    return _as_judged(ratio, is_missed=metrics.status == "fail" or misses_top1)
+
+
+def noise_ratio(metrics: TensorMetrics) -> float:
+    """Return the error ratio by the figures alone, whatever the verdict. It has no jump at the limit."""
     if metrics.status == "exact":
         return 0
     if metrics.is_incomparable:
         return MAX_ERROR_RATIO
     if metrics.min_agreement is not None and not metrics.violations:
-        return agreement_ratio(metrics.agreement, metrics.blame_db, metrics.min_agreement)
-    least_top1 = metrics.limits.min_top1
+        return task_noise_ratio(metrics.blame_db, metrics.min_agreement)
     ratios = [min(usage.used, MAX_ERROR_RATIO) ** 2 for usage in _limit_usages(metrics)]
-    if least_top1 is not None:
+    if metrics.limits.min_top1 is not None:
         ratios.append(10 ** min((TOP1_NOMINAL_DB - metrics.min_group_sqnr_db) / 10, 30))
     ratio = min(max(ratios, default=0), MAX_ERROR_RATIO)
-    misses_top1 = metrics.top1_agreement is not None and metrics.top1_agreement < (least_top1 or 0)
-    if metrics.status == "fail" or misses_top1:
-        return ratio if ratio > 1 else UNMEASURED_FAILURE_RATIO
-    return min(ratio, 1)
+    return ratio if ratio > 1 or metrics.status != "fail" else UNMEASURED_FAILURE_RATIO
 
 
-def agreement_ratio(agreement: float | None, task_db: float, limit: float) -> float:
-    """Return the error ratio of one sample on a task.
+def task_noise_ratio(task_db: float, limit: float) -> float:
+    """Return the noise in the values that a task rests on, divided by what its limit allows.
 
     A cosine of `limit` allows noise of twice what it lacks of 1. Other tasks allow no definite noise, but
     about as much.
     """
-    ratio = min(10 ** min(-task_db / 10, 30) / (2 * max(1 - limit, 1e-6)), MAX_ERROR_RATIO)
-    if agreement is not None and agreement < limit:
-        return ratio if ratio > 1 else UNMEASURED_FAILURE_RATIO
-    return min(ratio, 1)
+    return min(10 ** min(-task_db / 10, 30) / (2 * max(1 - limit, 1e-6)), MAX_ERROR_RATIO)
+
+
+def agreement_ratio(agreement: float | None, task_db: float, limit: float) -> float:
+    """Return the error ratio of one sample on a task."""
+    return _as_judged(task_noise_ratio(task_db, limit), is_missed=agreement is not None and agreement < limit)
+
+
+def _as_judged(ratio: float, *, is_missed: bool) -> float:
+    """Bring a ratio to the side of 1 that the verdict is on."""
+    return (ratio if ratio > 1 else UNMEASURED_FAILURE_RATIO) if is_missed else min(ratio, 1)
 
 
 def severity(metrics: TensorMetrics) -> tuple[Any, ...]:

@@ -87,6 +87,15 @@ STALE_RANKING_FACTOR = 4  # an error this many times what a ranking accounts for
 FUSION_ERROR_FACTOR = 10  # if a segment errs this many times more than its pieces, they err only together
 NOTABLE_MOVED_SHARE = 0.1  # of the compute; a sample whose moves cost more than this is named
 
+# Choosing precisions
+
+MIN_STEPS_IN_CONCAT = 8  # an input with fewer steps of the joint quantiser has under 3 bits left
+MARGIN_STANDARD_ERRORS = 1  # under a task's figure on held-out samples
+MARGIN_DEVIATIONS = 2  # of the samples' errors in dB, above their median; and more for few samples
+OWN_ROUNDING_FACTOR = 2  # 3 dB; a device that only rounds in its own way is within 2 dB of the CPU
+WORSE_ON_DEVICE_FACTOR = 10  # in all samples together; chance makes single ones differ several times over
+CLIPPING_GAIN = 1.25  # that a percentile must bring, as it clips more of other samples than of its own
+
 # Pairing a part's layers with the source's
 
 SAME_NAME_DB = 60  # a pairing by name that is this good is not questioned

@@ -257,6 +257,16 @@ def weights_of(proto: GraphProto) -> dict[str, TensorProto | SparseTensorProto]:
     return weights
 
 
+def data_dependent_tensors(graph: Graph) -> set[str]:
+    """Return the tensors that depend on an input's values or on chance, and not just on sizes."""
+    data = {*graph.inputs, *graph.defaults}
+    for index, node in enumerate(graph.nodes):
+        reads_data = not data.isdisjoint(graph.reads[index]) and not protos.is_op(node, *SHAPE_OPS)
+        if reads_data or not graph.is_deterministic(index):
+            data.update(graph.writes[index])
+    return data
+
+
 def _is_known_op(node: NodeProto) -> bool:
     """Tell whether an op's behaviour is known. A custom one may be random, or keep state."""
     if node.domain == "com.microsoft":

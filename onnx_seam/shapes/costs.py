@@ -106,6 +106,13 @@ class Costs:
 
         A node with a body, or a function's call, counts as all that runs inside it.
         """
+        graph = self._graph
+        if (products := self.multiply_adds(index)) is not None:
+            return products
+        return sum(self._elements[name] for name in graph.writes[index]) + graph.held_bytes(index)
+
+    def multiply_adds(self, index: int) -> int | None:
+        """Return the compute of a node that is built on multiply-adds or has a body; None for any other."""
         graph, types = self._graph, self._nominal_types
         node = graph.nodes[index]
         written = sum(self._elements[name] for name in graph.writes[index])
@@ -115,8 +122,7 @@ class Costs:
         def sizes(name: str) -> _Shape:
             return _nominal_sizes(types.get(name, TensorSpec()))
 
-        products = _multiply_adds(node, written, sizes, self._elements.__getitem__, graph.is_constant)
-        return written + graph.held_bytes(index) if products is None else products
+        return _multiply_adds(node, written, sizes, self._elements.__getitem__, graph.is_constant)
 
     def unknown_ops(self) -> list[str]:
         """Return the ops whose work does not follow from their operands, such as a vendor's own."""

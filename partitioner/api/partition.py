@@ -48,7 +48,7 @@ from partitioner.passes.optimize.optimizer import Optimizer
 from partitioner.passes.optimize.stages import OptimizeStages
 from partitioner.passes.rewrite import advising_on_shards, rewrite_advice, rewrite_to_fit
 from partitioner.planning.compilers.files import compile_parts, require_compilers
-from partitioner.planning.cost_model import compute_shares, time_notes
+from partitioner.planning.cost_model import compute_shares, precision_shares, time_notes
 from partitioner.planning.devices.profile import Profile
 from partitioner.planning.devices.reader import runtime_options
 from partitioner.planning.plan import Plan, group_fallbacks, idle_warnings, wire_parts
@@ -88,6 +88,7 @@ def partition(
     provider: Settings = None,
     backend: Settings = None,
     python: Settings = None,
+    precision: Settings = None,
     compile: bool = False,
     min_cosine: float | None = None,
     min_sqnr: float | None = None,
@@ -131,7 +132,7 @@ def partition(
     source = load_model(model)
     with FileHasher([] if dry_run else source.files) as hashes:
         graph = Graph(source)
-        request = read_request(split, graph, running)
+        request = read_request(split, graph, running, precision)
         _require_use_for(request, goal, inputs, changes_graph=bool(optimizer or rewrite))
         request = replace(request, goal=replace(request.goal, counts_compiled=compile))
         with (
@@ -146,6 +147,7 @@ def partition(
             given, target = _samples_and_target(typed, inputs, adapter, request, goal)
             optimizing = OptimizeStages(optimizer, typed, request, given)
             typed, optimization = optimizing.before_split(typed)
+            typed, preparation = _prepared(typed, request, target)
             typed, plan, rewrites = _rewrite_and_plan(typed, request, given, target, rewrite=rewrite)
             built, build_warnings = build_parts(typed, wire_parts(typed.graph, plan), request.weights)
             final = optimizing.after_split(typed, built, target)
@@ -155,10 +157,10 @@ def partition(
             result = _manifest(typed, plan, written, hashes)
 
             diagnostics, lowering = Diagnostics(), lowering_report(typed, plan)
-            diagnostics.note(*rewrites.notes, *lowering.notes)
+            diagnostics.note(*preparation.notes, *rewrites.notes, *lowering.notes)
             diagnostics.note(*_plan_notes(typed, plan), *sharing_notes(written), *adapter.notes)
             diagnostics.warn(*_plan_warnings(typed, plan), *build_warnings, *load_warnings(written))
-            diagnostics.warn(*adapter.warnings, *rewrites.warnings, *lowering.warnings)
+            diagnostics.warn(*adapter.warnings, *preparation.warnings, *rewrites.warnings, *lowering.warnings)
             flags = _device_flags([each.part for each in written], request.profile, running, diagnostics)
             if target:
                 target.add_notes(diagnostics)
@@ -173,7 +175,8 @@ def partition(
             result = replace(
                 result,
                 optimization=optimization,
-                rewrites=[*rewrites.records, *lowering.records],
+                precision_search=target.precision_search if target else None,
+                rewrites=[*preparation.records, *rewrites.records, *lowering.records],
                 notes=[*diagnostics.notes],
                 warnings=[*diagnostics.warnings],
                 verify_flags=arguments_of_groups(flags),
@@ -204,7 +207,12 @@ def _require_use_for(
             "a limit is met by moving nodes between devices, but here the split is spelt out",
             "Add --provider or --backend, or give the limit to verify instead.",
         )
-    if inputs is not None and not (changes_graph or goal or request.has_real_device):
+    if inputs is None and request.profile and request.profile.quantizes:
+        raise SeamError(
+            "an integer precision is calibrated on real samples, and none were given",
+            "Add --inputs, with about 32 samples or more. Half of them are kept back to judge the result.",
+        )
+    if inputs is not None and not (changes_graph or goal or request.changes_values):
         raise SeamError(
             "--inputs serves only to check parts on a real device, or optimised or rewritten ones",
             "Add --provider, --backend, --optimize or --rewrite; or give it to verify.",
@@ -215,14 +223,25 @@ def _samples_and_target(
     typed: TypedGraph, inputs: Inputs | None, adapter: InputAdapter, request: Request, goal: Goal | None
 ) -> tuple[DataLoader | None, AccuracyTarget | None]:
     """Return the user's samples, if any, and the accuracy to meet, if there is a real device or a limit."""
-    has_target = request.has_real_device or goal is not None
+    has_target = request.changes_values or goal is not None
     if inputs is None and not has_target:
         return None, None
     from onnx_seam.data.loader import DataLoader
     from partitioner.planning.accuracy.target import AccuracyTarget
 
     given = None if inputs is None else DataLoader(inputs, adapter)
-    return given, AccuracyTarget(typed, goal, given) if has_target else None
+    return given, AccuracyTarget(typed, goal, given, request.profile or Profile()) if has_target else None
+
+
+def _prepared(
+    typed: TypedGraph, request: Request, target: AccuracyTarget | None
+) -> tuple[TypedGraph, RewriteReport]:
+    """Return the graph that the devices' precisions call for, if they have any."""
+    if not (target and request.profile and request.profile.precisions):
+        return typed, RewriteReport()
+    from partitioner.passes.preparation import prepare
+
+    return prepare(typed, request.profile, target.calibration_samples)
 
 
 def _rewrite_and_plan(
@@ -253,6 +272,7 @@ def _manifest(typed: TypedGraph, plan: Plan, written: list[WrittenPart], hashes:
         parts_lower_bound=plan.fewest_parts,
         fallbacks=group_fallbacks(graph, plan),
         compute_shares=compute_shares(graph, plan, typed.costs) if plan.is_by_device else {},
+        precision_shares=precision_shares(plan, typed.costs),
         values=value_records(typed.fixed),
         inlined=list(typed.inlined),
     )

@@ -78,11 +78,15 @@ def apply_edits(typed: TypedGraph, edits: Sequence[Edit], scratch: Scratch) -> A
     records = [_record(edit, graph, renamed) for edit in edits]
     opset = max(edit.opset for edit in edits)
     if opset > protos.opsets_of(proto).get("", opset):
-        replaced = raise_opset(model.proto, opset, typed.types)
-        labels = [graph.label(graph.producer[name]) for name in replaced if name in graph.producer]
-        added = [protos.label(node) for nodes in replaced.values() for node in nodes]
-        records.append(Rewrite(RAISE_OPSET, labels, added, list(filter(graph.has_tensor, replaced)), {}))
+        records.append(record_of_raising(graph, raise_opset(model.proto, opset, typed.types)))
     return AppliedEdits(typed, edits, typed.rewritten(model, renamed), records)
+
+
+def record_of_raising(graph: Graph, replaced: Mapping[str, Sequence[NodeProto]]) -> Rewrite:
+    """Describe for the manifest what `raise_opset` replaced in a graph."""
+    labels = [graph.label(graph.producer[name]) for name in replaced if name in graph.producer]
+    added = [protos.label(node) for nodes in replaced.values() for node in nodes]
+    return Rewrite(RAISE_OPSET, labels, added, list(filter(graph.has_tensor, replaced)), {})
 
 
 def _record(edit: Edit, graph: Graph, renamed: Mapping[str, str]) -> Rewrite:

@@ -16,10 +16,12 @@ from onnx_seam.shapes.typed_graph import TypedGraph
 from onnx_seam.util.errors import SeamError
 from onnx_seam.util.messages import Message, counted
 from onnx_seam.util.progress import with_progress
-from partitioner.passes.builder import RewriteContext
+from partitioner.opsets.steps import OpsetError
+from partitioner.passes.builder import RewriteContext, op_name
 from partitioner.passes.check import RewriteCheck, quantizers_after_rules
 from partitioner.passes.edits import AppliedEdits, Dropped, Edit, apply_edits
 from partitioner.passes.folding import fold_inputless, fold_sizes, fold_weights
+from partitioner.passes.rules import RULES
 from partitioner.passes.selection import (
     DeviceCoverage,
     EditSelector,
@@ -39,6 +41,13 @@ from partitioner.planning.request import Request
 logger = logging.getLogger(__name__)
 
 _FOLDING_ROUNDS = 8  # each may fix sizes that the next can use
+_FUSING_RULES = (
+    "fuse_layer_norm",
+    "fuse_gelu",
+    "fuse_hard_swish",
+    "fuse_hard_sigmoid",
+    "batch_norm_into_conv",
+)
 
 
 @dataclass(frozen=True)
@@ -76,7 +85,8 @@ class RewriteSearch:
     """Finds the rewrites that fit one graph to a request's devices and size caps."""
 
     def __init__(self, source: TypedGraph, request: Request) -> None:
-        profile = self._profile = request.profile or Profile()
+        self._quantizing = [device for device in (request.profile or Profile()).devices if device.quantizes]
+        profile = self._profile = (request.profile or Profile()).in_widest_precisions()
         self._source, self._scratch = Attempt(source, profile), Scratch()
         self._folded = cache(self._fold)
         self._caps = size_caps(profile, request.goal)
@@ -116,6 +126,7 @@ class RewriteSearch:
     def run_unchecked(self, excluded_rules: Collection[str] = ()) -> Attempt:
         """Fold, and apply the rules that suit the devices, without checking the result."""
         attempt = self._source if FOLD in excluded_rules else self._folded(TRIP_COUNT not in excluded_rules)
+        attempt = self._fuse(attempt, excluded_rules) if self._quantizing else attempt
         if attempt.coverage.priority(attempt.typed.graph.live) == 0:
             return attempt
         attempt = self._apply_rule_pairs(self._apply_rules(attempt, excluded_rules), excluded_rules)
@@ -146,6 +157,30 @@ class RewriteSearch:
                 break
             logger.info("folding left %s", counted(len(attempt.typed.graph.live), "node"))
         return attempt
+
+    def _fuse(self, before: Attempt, excluded_rules: Collection[str]) -> Attempt:
+        """Make one op of each norm or activation that is spelt out, so that its inner steps are not rounded.
+
+        The later rules take it apart again if the device refuses it.
+        """
+        context, graph = RewriteContext(before.typed, self._protected, self._scratch), before.typed.graph
+        device, edits, taken = self._quantizing[0], list[Edit](), set(context.protected_nodes)
+        for rule in (
+            rule for rule in RULES if rule.name in _FUSING_RULES and rule.name not in excluded_rules
+        ):
+            for index in (index for index, node in context.nodes.items() if rule.is_tried_at(op_name(node))):
+                edit = context.match_rule(rule, index)
+                if edit is None or context.why_unsafe(edit) or edit.opset > (device.max_opset or edit.opset):
+                    continue
+                if all(device.lists(node.op_type) for node in edit.nodes) and taken.isdisjoint(
+                    edit.replaced(graph)
+                ):
+                    edits.append(edit)
+                    taken.update(edit.replaced(graph))
+        try:
+            return self._apply(before, edits)
+        except OpsetError:
+            return self._apply(before, [edit for edit in edits if edit.opset <= context.opset])
 
     def _selector(
         self, attempt: Attempt, excluded_rules: Collection[str], among: Collection[int] | None = None

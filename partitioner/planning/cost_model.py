@@ -2,15 +2,26 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
 
+from onnx import TensorProto
+
+from onnx_seam.chain.manifest import Raised
 from onnx_seam.graph.index import Graph
+from onnx_seam.graph.ops import DEQUANTIZE
 from onnx_seam.shapes.costs import Costs
 from onnx_seam.util.messages import Kind, Message, counted, quoted
 from partitioner.planning.devices.support import OperatorSupport
 from partitioner.planning.plan import Plan, counts_as_work
+from partitioner.precision.formats import FP16, FP32, PRECISIONS, W8A8, W8A16
 
 PART_COST = 2e-4  # as a share of the model's compute; so small that it only breaks near ties between moves
+_PRECISION_OF: dict[int, str] = {
+    **dict.fromkeys((TensorProto.UINT8, TensorProto.INT8), W8A8),
+    **dict.fromkeys((TensorProto.UINT16, TensorProto.INT16), W8A16),
+    TensorProto.FLOAT16: FP16,
+}
 
 
 class TimeNote(Kind):
@@ -82,6 +93,61 @@ def compute_shares(graph: Graph, plan: Plan, costs: Costs) -> dict[str, float]:
     for device, nodes in work_by_device(graph, plan).items():
         compute[device] = sum(map(costs.compute, nodes))
     return {device: own / max(1, sum(compute.values())) for device, own in compute.items()}
+
+
+def precision_shares(plan: Plan, costs: Costs) -> dict[str, dict[str, float]]:
+    """Return each precision's share of the multiply-accumulates, on each device that was given precisions."""
+    work, shares = _work_by_precision(plan, costs), {}
+    for device in (each for each in plan.support.profile.devices if each.precisions) if plan.support else ():
+        own = dict.fromkeys(device.precisions, 0) | work.get(device.name, {})
+        total = max(1, sum(own.values()))
+        shares[device.name] = {each: own[each] / total for each in PRECISIONS if each in own}
+    return shares
+
+
+def share_in(precision: str, plan: Plan, costs: Costs) -> float:
+    """Return one precision's share of the multiply-accumulates of all devices together."""
+    work = sum(_work_by_precision(plan, costs).values(), Counter[str]())
+    return work[precision] / max(1, work.total())
+
+
+def _work_by_precision(plan: Plan, costs: Costs) -> dict[str, Counter[str]]:
+    """Count multiply-accumulates by device and precision; or all compute, in a model that has none."""
+    if plan.support is None or plan.support.precisions is None:
+        return {}
+    support, work = plan.support, dict[str, Counter[str]]()
+    graph = support.graph
+    measure = costs.multiply_adds if any(map(costs.multiply_adds, graph.live)) else costs.compute
+    for placement in plan.placements:
+        assigned = dict(placement.precisions)
+        for index in (index for index in placement.nodes if index not in graph.constant):
+            if count := measure(index):
+                precision = assigned.get(index) or _own_precision(support, index)
+                work.setdefault(placement.device, Counter())[precision] += count
+    return work
+
+
+def _own_precision(support: OperatorSupport, index: int) -> str:
+    """Return the precision that a node has in the source, going by its first input."""
+    graph = support.graph
+    name = graph.origin(graph.reads[index][0], (DEQUANTIZE,) if index in support.grouped else ())
+    return _PRECISION_OF.get(support.types[name].dtype, FP32)
+
+
+def raised_nodes(plan: Plan) -> list[Raised]:
+    """List the nodes that are not in their device's first precision, by reason, the commonest first."""
+    support, found = plan.support, dict[tuple[str, str, str], list[str]]()
+    for placement in plan.placements:
+        for index, precision in placement.precisions:
+            if (
+                support
+                and support.precisions
+                and (reason := support.precisions.reason(placement.device, index))
+            ):
+                found.setdefault((placement.device, precision, str(reason)), []).append(
+                    support.graph.label(index)
+                )
+    return [Raised(*key, nodes) for key, nodes in sorted(found.items(), key=lambda item: -len(item[1]))]
 
 
 def unknown_compute(support: OperatorSupport, costs: Costs) -> list[Message]:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
 
 from onnx_seam.chain.builder import PartSpec
 from onnx_seam.chain.manifest import FALLBACK_DEVICE, Fallback
-from onnx_seam.graph import protos
-from onnx_seam.graph.index import Graph
-from onnx_seam.graph.ops import CONVERTERS, DATA_MOVEMENT, DEQUANTIZE, QUANTIZE, SHAPE_OPS
+from onnx_seam.graph.index import Graph, data_dependent_tensors
+from onnx_seam.graph.ops import CONVERTERS, DATA_MOVEMENT, DEQUANTIZE, QUANTIZE
 from onnx_seam.util.errors import SeamError
 from onnx_seam.util.messages import Kind, Message, quoted
 from partitioner.planning.devices.profile import CPU, FallbackReason
@@ -34,6 +34,7 @@ class Placement(NamedTuple):
     device: str
     nodes: tuple[int, ...]
     exports: tuple[str, ...] = ()  # outputs that the user asked for, whether or not anything reads them
+    precisions: tuple[tuple[int, str], ...] = ()  # of the nodes that --precision gives one
 
 
 @dataclass(frozen=True)
@@ -104,7 +105,7 @@ def wire_parts(graph: Graph, plan: Plan) -> list[PartSpec]:
     specs = []
     for position, placement in enumerate(plan.placements):
         device = plan.support.profile[placement.device] if plan.support else CPU
-        lowering = plan.support.lowering(device.name) if plan.support else None
+        lower = partial(plan.support.lower, device.name, placement.precisions) if plan.support else None
         specs.append(
             PartSpec(
                 file_name(plan, position),
@@ -114,7 +115,7 @@ def wire_parts(graph: Graph, plan: Plan) -> list[PartSpec]:
                 outputs=sorted(outputs[position], key=output_order),
                 denies_constants=device.denies_constants,
                 is_compiled=device.compiler is not None,
-                lower=lowering.apply if lowering else None,
+                lower=lower,
             )
         )
     return specs
@@ -147,7 +148,7 @@ def invalid_plan_error(cause: str) -> SeamError:
 def idle_parts(graph: Graph, plan: Plan) -> list[int]:
     """Return the accelerators' parts that cost a launch and transfers, and compute nothing for it."""
     pins = plan.support.pins() if plan.support else {}
-    data = _data_dependent_tensors(graph) if plan.is_by_device else set()
+    data = data_dependent_tensors(graph) if plan.is_by_device else set()
     return [
         at
         for at, placement in enumerate(plan.placements)
@@ -166,16 +167,6 @@ def idle_warnings(graph: Graph, plan: Plan) -> list[Message]:
             facts = {"device": device, "files": idle, "parts": len(own), "fallback": FALLBACK_DEVICE}
             warnings.append(PlanWarning.IDLE_PARTS(which=which, listed=quoted(idle, 3), **facts))
     return warnings
-
-
-def _data_dependent_tensors(graph: Graph) -> set[str]:
-    """Return the tensors that depend on an input's values or on chance, and not just on sizes."""
-    data = {*graph.inputs, *graph.defaults}
-    for index, node in enumerate(graph.nodes):
-        reads_data = not data.isdisjoint(graph.reads[index]) and not protos.is_op(node, *SHAPE_OPS)
-        if reads_data or not graph.is_deterministic(index):
-            data.update(graph.writes[index])
-    return data
 
 
 def _computes(graph: Graph, index: int, data: set[str]) -> bool:

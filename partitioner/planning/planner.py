@@ -41,7 +41,7 @@ def make_plan(
         return plan_cuts(graph, cuts)
     if request.subgraphs is not None:
         return plan_listed(graph, request.subgraphs)
-    support = query_support(typed, request.profile or Profile())
+    support = query_support(typed, request.profile or Profile(), target.calibrate(typed) if target else None)
     boundaries, cut_warnings = usable_boundaries(support, cuts)
     constraints, costs = Constraints(support, request.goal, boundaries), typed.costs
     sizes: dict[tuple[Placement, ...], list[int]] = {}

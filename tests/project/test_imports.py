@@ -12,7 +12,7 @@ import verifier
 ROOT = Path(__file__).parents[2]
 FOLDERS = {
     "onnx_seam": "util workers toolchains cli graph backends shapes data loop chain compare sensitivity",
-    "partitioner": "options opsets planning passes api commands cli __main__",
+    "partitioner": "options opsets precision planning passes api commands cli __main__",
     "verifier": "options results job samples executors verdict diagnosis report api cli suites "
     "pytest_plugin __main__",
 }

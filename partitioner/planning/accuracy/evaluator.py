@@ -5,30 +5,22 @@ from __future__ import annotations
 import hashlib
 import logging
 import math
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import chain, islice, pairwise, starmap
+from itertools import islice, pairwise, starmap
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from onnx_seam.backends.base import Backend, Session, Toolchain
-from onnx_seam.chain.parts import Finding, Part
+from onnx_seam.backends.registry import create_backend
+from onnx_seam.chain.parts import Part
 from onnx_seam.compare.engine import evaluate
 from onnx_seam.compare.evaluation import Evaluation
 from onnx_seam.compare.half_precision import preset_for_runtimes
-from onnx_seam.compare.metrics import (
-    MAX_ERROR_RATIO,
-    TensorMetrics,
-    UncheckedDifference,
-    Violation,
-    error_ratio,
-)
-from onnx_seam.compare.results import CHAINED, ResultTable, TensorResult
-from onnx_seam.compare.runs import Candidate, ChainState, Reference, Runtime, without_inner_shapes
-from onnx_seam.compare.tasks.agreement import Agreement
+from onnx_seam.compare.runs import Candidate, ChainState, Reference, Runtime, Sample, without_inner_shapes
 from onnx_seam.compare.tasks.base import ModelTask
 from onnx_seam.compare.tasks.reader import TaskRequest, read_tasks
 from onnx_seam.compare.thresholds import (
@@ -39,16 +31,20 @@ from onnx_seam.compare.thresholds import (
     SEARCH_PERTURBATION,
 )
 from onnx_seam.compare.tolerances import Limits, Tolerances, read_tolerances
+from onnx_seam.graph.quantization import QUANTIZING_OPS
 from onnx_seam.graph.storage.model import Model
 from onnx_seam.graph.tensors import Value, Values
 from onnx_seam.loop.feeds import LoopInputs
 from onnx_seam.loop.samples import default_loop, later_chunks
+from onnx_seam.shapes.inference import mentions_half_precision
 from onnx_seam.shapes.typed_graph import TypedGraph
 from onnx_seam.util.errors import RunError
 from onnx_seam.util.messages import Message
 from onnx_seam.util.option_groups import ToleranceOptions
 from onnx_seam.util.progress import with_progress
+from partitioner.planning.accuracy.accuracy import Accuracy
 from partitioner.planning.devices.profile import Profile
+from partitioner.precision.formats import FP16
 
 logger = logging.getLogger(__name__)
 _CACHED_BYTES = 1 << 28
@@ -63,123 +59,6 @@ class Goal(NamedTuple):
     min_agreement: float | None = None
 
 
-@dataclass
-class Accuracy:
-    """A plan's evaluations on some samples, by number, out of `total`."""
-
-    evaluations: dict[int, Evaluation]
-    total: int
-    is_optimized: bool = False  # the devices' parts were loaded as an application does by default
-    held: Container[str] = ()  # the boundaries that have a limit of their own
-    too_close: dict[int, float] = field(default_factory=dict)  # an error ratio that another CPU may well get
-    step_feeds: Values | None = None  # the source's inputs at the step of a loop at which a part did not run
-
-    @property
-    def failing(self) -> list[int]:
-        """The samples that miss a limit, the worst first."""
-        merged = self._merged()
-        for metric in merged.metrics.values():
-            metric.assume_agreement(len(self.evaluations), self.total)
-        missing = merged.failing_samples.union(self.too_close)
-        return sorted(filter(missing.__contains__, self.evaluations), key=lambda at: -self.error_ratio_on(at))
-
-    @property
-    def error_ratio(self) -> float:
-        return max(map(self.error_ratio_on, self.evaluations))
-
-    def error_ratio_on(self, number: int) -> float:
-        """Return the worst error ratio of any output, or any boundary that fails, on one sample."""
-        evaluation = self.evaluations[number]
-        if evaluation.problems:
-            return MAX_ERROR_RATIO
-        return max([self.too_close.get(number, 0), *map(error_ratio, self._metrics(evaluation))])
-
-    @property
-    def failing_boundaries(self) -> set[str]:
-        """The boundaries that miss a limit of their own."""
-        rows = (row for evaluation in self.evaluations.values() for row in evaluation.failing_rows)
-        return {row.tensor for row in rows if row.tensor in self.held}
-
-    @property
-    def unchecked(self) -> dict[str, Message]:
-        """The outputs that, wherever they differ at all, do so in a way that their limits do not see."""
-        found: dict[str, list[Message | None]] = {}
-        for row in (row for evaluation in self.evaluations.values() for row in evaluation.deciding_rows):
-            if row.role == "output" and row.metrics.status != "exact":
-                found.setdefault(row.tensor, []).append(row.metrics.unchecked)
-        return {name: each[0] for name, each in found.items() if each[0] and all(each)}
-
-    @property
-    def problems(self) -> list[tuple[int, Finding]]:
-        """Why parts did not run, each with the number of its sample."""
-        return [(at, each) for at, one in self.evaluations.items() for each in one.problems.values()]
-
-    @property
-    def explanation(self) -> str:
-        """Why the worst sample misses its limit."""
-        number = self.failing[0]
-        if number in self.too_close:
-            return "that is too close, since it varies with the last bits of the CPU's results"
-        evaluation = self.evaluations[number]
-        for problem in evaluation.problems.values():
-            return f"in {problem.part}, {problem.reason}"
-        rows = filter(self._decides, evaluation.failing_rows)
-        failed = (f"in {row.tensor!r}, {row.metrics.explanation}" for row in rows)
-        missed = (metric for metric in self.agreements if metric.is_missed and not metric.is_top1_limit)
-        on_task = (f"its {each.task.kind} agreement is under {each.limit:g}" for each in missed)
-        return next(chain(failed, on_task), "another class wins more often than --min-top1 allows")
-
-    @property
-    def agreements(self) -> list[Agreement]:
-        """The figures over all its samples."""
-        return [metric for key, metric in self._merged().metrics.items() if key.mode == CHAINED]
-
-    def __str__(self) -> str:
-        """The worst figures of any output, or any boundary that fails."""
-        merged = self._merged()
-        if merged.problems:
-            return "a failed run"
-        outputs = [metrics for each in self.evaluations.values() for metrics in self._metrics(each)]
-        if all(metrics.status == "exact" for metrics in outputs):
-            return "exact"
-        outputs = [metrics for metrics in outputs if not _is_saturated(metrics)] or outputs
-        violated = {violation.kind for metrics in outputs for violation in metrics.violations}
-        figures = ["NaN or Inf"] if Violation.NOT_FINITE in violated else []
-        figures += ["unequal integers"] if Violation.UNEQUAL in violated else []
-        figures += ["another shape"] if Violation.TYPE_MISMATCH in violated else []
-        if (sqnr := min(metrics.min_group_sqnr_db for metrics in outputs)) < math.inf:
-            figures.append(f"{sqnr:z.1f} dB")
-        cosines = [m.cosine for m in outputs if m.limits.min_cosine is not None and m.cosine is not None]
-        figures += [f"cosine {min(cosines):.6f}"] if cosines else []
-        rates = [
-            ("top-1 agreement" if metric.is_top1_limit else f"overall {key.kind} agreement", metric.value)
-            for key, metric in merged.metrics.items()
-            if key.mode == CHAINED and metric.value is not None
-        ]
-        lowest = dict(sorted(rates, reverse=True))
-        figures += [f"{name} {value:.4g}" for name, value in lowest.items()]
-        return ", ".join(figures) or ("not comparable" if violated else "within its limits")
-
-    def _merged(self) -> Evaluation:
-        """Return the verdict over all its samples, without the rows, which are slow to copy."""
-        merged = Evaluation()
-        for evaluation in self.evaluations.values():
-            merged.merge(replace(evaluation, rows=ResultTable()))
-        return merged
-
-    def _metrics(self, evaluation: Evaluation) -> Iterator[TensorMetrics]:
-        """Yield the figures that decide. Where only a part's isolated run fails, that run has the error."""
-        return (row.metrics for row in evaluation.rows if self._decides(row) and not row.metrics.is_own_fault)
-
-    def _decides(self, row: TensorResult) -> bool:
-        return row.role == "output" or (row.tensor in self.held and row.metrics.status == "fail")
-
-
-def _is_saturated(metrics: TensorMetrics) -> bool:
-    """Tell whether a result passes because it has lost its signal, so that its figures mean nothing."""
-    return metrics.unchecked is not None and metrics.unchecked.kind is UncheckedDifference.SATURATED
-
-
 class PlanEvaluator:
     """Evaluates plans against the source on fixed samples, and judges them as `verify` does."""
 
@@ -190,21 +69,35 @@ class PlanEvaluator:
         goal: Goal,
         samples: list[Values],
         edge_cases: Container[int] = (),
+        held_out: Sequence[int] = (),
     ) -> None:
-        """The samples whose numbers are in `edge_cases` get the looser limits that `verify` gives those."""
-        self.edge_cases = edge_cases
+        """The samples whose numbers are in `edge_cases` get the looser limits that `verify` gives those.
+
+        Those that are `held_out` have no say in calibration or the search, and must leave a margin.
+        """
+        self.edge_cases, self.held_out, self._profile = edge_cases, list(held_out), profile
+        self.searched = [number for number in range(len(samples)) if number not in held_out]
         self.samples, self.cpu = samples, Runtime.for_comparing(typed.source, typed.choice)
         self._source, self._fixed = without_inner_shapes(typed.source.model), typed.fixed
-        self._compilers = profile.compilers
+        self.compilers = profile.compilers
         self._tolerances, self.min_agreement = goal.tolerances, goal.min_agreement
         self._whole = Reference(self._source, self.cpu, [], compares_boundaries=False)
         self.tasks = self._read_tasks(goal.tasks)
         self._device_results: dict[bytes, Values] = {}
         self._outputs_reference: Reference | None = None
+        self._source_outputs: dict[int, Values] = {}
 
     def preset(self, parts: Sequence[Part]) -> str | None:
         """Return the preset that suits these parts on their devices, or None for the default tolerances."""
-        compilers = self._compilers
+        compilers = self.compilers
+        if self._profile.quantizes and any(
+            not QUANTIZING_OPS.isdisjoint(part.graph.op_types) for part in parts
+        ):
+            return "int8"
+        if FP16 in self._profile.precisions and any(
+            mentions_half_precision(part.model.proto) for part in parts
+        ):
+            return "fp16"
         return preset_for_runtimes(
             [part for part in parts if part.device in compilers],
             lambda part: compilers[part.device].precision,
@@ -229,7 +122,7 @@ class PlanEvaluator:
 
     def _preset_tolerances(self, parts: Sequence[Part]) -> Tolerances:
         preset = read_tolerances(ToleranceOptions(config=self.preset(parts)))
-        if (preset.general.min_sqnr or math.inf) >= POOR_INT8_DB:
+        if self._profile.quantizes or (preset.general.min_sqnr or math.inf) >= POOR_INT8_DB:
             return preset
         # `verify` asks of a poor output that the source's own rounding account for it.
         least = max(preset.general.min_sqnr or 0, min(POOR_INT8_DB, self._own_rounding_db - PROBE_WORSE_DB))
@@ -260,9 +153,9 @@ class PlanEvaluator:
         )
         return {name for name, _, _ in held if name not in self._source.outputs}
 
-    def estimate(self, parts: Sequence[Part], numbers: Iterable[int], is_optimized: bool = False) -> Accuracy:
+    def estimate(self, parts: Sequence[Part], numbers: Sequence[int], is_optimized: bool = False) -> Accuracy:
         """Run the chain once on some samples, which is enough to steer the search."""
-        return self._evaluate(parts, numbers, is_optimized=is_optimized)
+        return self.evaluate(parts, numbers, is_optimized=is_optimized)
 
     def confirm(self, parts: Sequence[Part]) -> Accuracy:
         """Evaluate every sample in each way that the parts will be run, and return the worst.
@@ -270,18 +163,23 @@ class PlanEvaluator:
         `verify` runs the chain, and each part on the source's own values. An application optimises them.
         """
         numbers = range(len(self.samples))
-        worst = self._evaluate(parts, numbers)
-        compilers = (self._compilers[part.device] for part in parts if part.device in self._compilers)
-        if not worst.failing and any(compiler.optimizes for compiler in compilers):
-            optimized = self._evaluate(parts, numbers, is_optimized=True)
+        worst = self.evaluate(parts, numbers)
+        if not worst.failing and self.has_optimizing_compiler(parts):
+            optimized = self.evaluate(parts, numbers, is_optimized=True)
             worst = max(worst, optimized, key=lambda each: (bool(each.failing), each.error_ratio))
         if worst.failing:
             return worst
-        if len(parts) > 1 and (as_verify := self._evaluate(parts, numbers, isolate=True)).failing:
+        return self.further_failure(parts, numbers) or self._on_other_cpus(parts, worst)
+
+    def has_optimizing_compiler(self, parts: Sequence[Part]) -> bool:
+        return any(self.compilers[part.device].optimizes for part in parts if part.device in self.compilers)
+
+    def further_failure(self, parts: Sequence[Part], numbers: Sequence[int]) -> Accuracy | None:
+        """Return how parts fail that pass as a chain: each on the source's own values, or in a loop."""
+        if len(parts) > 1 and (as_verify := self.evaluate(parts, numbers, isolate=True)).failing:
             return as_verify
-        if (looped := self._in_a_loop(parts)) and looped.failing:
-            return looped
-        return self._on_other_cpus(parts, worst)
+        looped = self._in_a_loop(parts)
+        return looped if looped and looped.failing else None
 
     def _in_a_loop(self, parts: Sequence[Part]) -> Accuracy | None:
         """Feed the state of the first sample back, as `verify` does. Return None if the model cannot loop."""
@@ -324,14 +222,14 @@ class PlanEvaluator:
 
         Those bits decide how the device rounds, and some models amplify that by many dB.
         """
-        compiled = self._compilers
+        compiled = self.compilers
         if not any(a.device not in compiled and b.device in compiled for a, b in pairwise(parts)):
             return accuracy
         closest = sorted(accuracy.evaluations, key=lambda number: -accuracy.error_ratio_on(number))
         for number in closest[:_PERTURBED_SAMPLES]:
             least = most = accuracy.error_ratio_on(number)
             for seed in range(_PERTURBATIONS if most > NEAR_LIMIT_RATIO else 0):
-                perturbed = self._evaluate(parts, [number], is_optimized=accuracy.is_optimized, seed=seed)
+                perturbed = self.evaluate(parts, [number], is_optimized=accuracy.is_optimized, seed=seed)
                 if perturbed.failing:
                     return perturbed
                 if perturbed.error_ratio > most:
@@ -345,7 +243,7 @@ class PlanEvaluator:
                     break
         return accuracy
 
-    def _evaluate(
+    def evaluate(
         self,
         parts: Sequence[Part],
         numbers: Iterable[int],
@@ -353,16 +251,20 @@ class PlanEvaluator:
         is_optimized: bool = False,
         isolate: bool = False,
         seed: int | None = None,
+        on_devices: bool = True,
     ) -> Accuracy:
         """Evaluate each of these samples. With a `seed`, the last bits of the CPU's results are changed."""
         tolerances = self._tolerances_for(parts)
         held = self._held_boundaries(parts, tolerances)
         reference = self._reference(parts, compares_boundaries=isolate or bool(held))
-        candidate = Candidate(reference, parts, self._runtimes(parts, is_optimized, seed))
+        runtimes = self._runtimes(parts, is_optimized, seed)
+        if not on_devices:
+            plain = self._default_session if is_optimized else self.cpu
+            runtimes = {device: self.cpu if device in self.compilers else plain for device in runtimes}
+        candidate = Candidate(reference, parts, runtimes)
         chosen, evaluations = list(numbers), {}
         for number in with_progress(chosen, "Running parts on their devices", len(chosen)):
-            sample = reference.run(number, self.samples[number] | dict(self._fixed))
-            sample = replace(sample, is_edge_case=number in self.edge_cases)
+            sample = replace(self._sample(reference, number), is_edge_case=number in self.edge_cases)
             evaluations[number] = evaluate(reference, candidate, [sample], tolerances, isolate=isolate)
         accuracy = Accuracy(evaluations, len(self.samples), is_optimized, held)
         logger.debug(
@@ -371,13 +273,29 @@ class PlanEvaluator:
         )
         return accuracy
 
+    def _sample(self, reference: Reference, number: int) -> Sample:
+        """Run the source on a sample. Its outputs are kept for the next round, as far as they fit."""
+        feeds, kept = self.samples[number] | dict(self._fixed), self._source_outputs
+        if reference is not self._outputs_reference:
+            return reference.run(number, feeds)
+        outputs = kept.get(number) or reference.runner.run(feeds, number)
+        if _bytes_of([outputs, *kept.values()]) <= _CACHED_BYTES:
+            kept[number] = outputs
+        return reference.sample(number, number, feeds, outputs)
+
+    @cached_property
+    def _default_session(self) -> Runtime:
+        """The CPU as an application has it, which fuses quantised nodes into integer kernels."""
+        choice = replace(self.cpu.choice, optimization="all")
+        return Runtime(choice, create_backend(choice))
+
     def _reference(self, parts: Sequence[Part], *, compares_boundaries: bool) -> Reference:
         """Set the source up for these parts. While only its outputs are wanted, its session is reused."""
         reference = Reference(self._source, self.cpu, parts, compares_boundaries=compares_boundaries)
         if compares_boundaries:
             return reference
         if self._outputs_reference is None or self._outputs_reference.rounded != reference.rounded:
-            self._outputs_reference = reference
+            self._outputs_reference, self._source_outputs = reference, {}
         return self._outputs_reference
 
     def _runtimes(self, parts: Sequence[Part], is_optimized: bool, seed: int | None) -> dict[str, Runtime]:
@@ -387,10 +305,14 @@ class PlanEvaluator:
             boundaries = {name for part in parts for name in part.inputs}
             cpu = cpu._replace(backend=_PerturbedBackend(cpu.backend, seed, boundaries))
         runtimes = {part.device: cpu for part in parts}
-        for device, compiler in self._compilers.items():
+        for device, compiler in self.compilers.items():
             backend, name = compiler.backend(is_optimized), f"{device} {is_optimized}"
             runtimes[device] = Runtime(compiler.choice, _ResultCache(backend, name, self._device_results))
         return runtimes
+
+
+def _bytes_of(results: Iterable[Values]) -> int:
+    return sum(getattr(value, "nbytes", 0) for made in results for value in made.values())
 
 
 class _ResultCache(NamedTuple):
@@ -427,9 +349,7 @@ class _CachedSession:
             digest.update(str(value.shape).encode() + value.tobytes())
         key = digest.digest()
         results[key] = result = results.pop(key, None) or self._session.run(feeds)
-        while (
-            sum(getattr(v, "nbytes", 0) for made in results.values() for v in made.values()) > _CACHED_BYTES
-        ):
+        while _bytes_of(results.values()) > _CACHED_BYTES:
             del results[next(iter(results))]
         return result
 

@@ -1,4 +1,7 @@
-"""The nodes that have been sent to the CPU for accuracy, and those that still could be."""
+"""The nodes that have been moved for accuracy, and those that still could be.
+
+A move takes a node one rung up its ladder: to its device's next precision, and at last to the CPU.
+"""
 
 from __future__ import annotations
 
@@ -10,6 +13,7 @@ from typing import NamedTuple
 
 from onnx_seam.shapes.typed_graph import TypedGraph
 from onnx_seam.util.messages import Message, quoted
+from partitioner.planning.accuracy.rounding import Step
 from partitioner.planning.accuracy.sensitivity import NodeGroup
 from partitioner.planning.cost_model import PART_COST, CostModel
 from partitioner.planning.devices.profile import Rejection
@@ -37,8 +41,10 @@ class Moves:
         self._graph, self._support = typed.graph, support
         self._cost_model = CostModel(typed.graph, typed.costs)
         self.made: dict[NodeGroup, Move] = {}
-        self.parts: list[tuple[str, list[NodeGroup]]] = []  # those that run on a real device
+        self.parts: list[tuple[str, list[NodeGroup]]] = []  # those on a real device, or with precisions
         self.movable: dict[NodeGroup, str] = {}  # with its device
+        self.may_leave: dict[int, NodeGroup] = {}  # the group of each node that could go to the CPU
+        self._precisions: dict[int, str] = {}
         self._on_devices: set[int] = set()
         self._initial_refusals: dict[str, dict[int, Message]] = {}  # before the first move
 
@@ -51,21 +57,26 @@ class Moves:
         """Find what this plan runs on real devices, and which of that may be moved."""
         profile = self._support.profile
         units = Units(self._support, self._support.pins(), {})
-        self.parts, self.movable = [], {}
-        for placement in plan.placements:
-            if placement.device in profile.compilers:
-                inside = set(placement.nodes)
-                members = [unit for unit in units.items if unit.nodes[0] in inside]
-                self.parts.append((placement.device, [tuple(unit.nodes) for unit in members]))
-                movable = (unit for unit in members if units.can_move(unit, profile.fallback.name))
-                if placement.device != profile.fallback.name:
-                    self.movable.update((tuple(unit.nodes), placement.device) for unit in movable)
+        self.parts, self.movable, self.may_leave = [], {}, {}
+        self._precisions = {index: own for each in plan.placements for index, own in each.precisions}
+        for device, nodes in ((each.device, set(each.nodes)) for each in plan.placements):
+            if not (profile[device].compiler or profile[device].precisions):
+                continue
+            members = [unit for unit in units.items if unit.nodes[0] in nodes]
+            self.parts.append((device, [unit.nodes for unit in members]))
+            for unit in members:
+                if device != profile.fallback.name and units.can_move(unit, profile.fallback.name):
+                    self.may_leave |= dict.fromkeys(unit.nodes, unit.nodes)
+                if unit.nodes[0] in self.may_leave or self._next_precision(device, unit.nodes):
+                    self.movable[unit.nodes] = device
         self._on_devices = {index for _, groups in self.parts for group in groups for index in group}
 
     def move_cost(self, group: NodeGroup) -> float:
         """Return what moving a group would cost in compute and new parts; infinity if it cannot move."""
         if group not in self.movable:
             return math.inf
+        if self._next_precision(self.movable[group], group):
+            return self._cost_model.share(group)
         return self._cost_model.move_cost(
             group, lambda at: at not in self._on_devices and not is_copyable(self._graph, at)
         )
@@ -77,7 +88,37 @@ class Moves:
         return self._cost_model.share(nodes) - PART_COST * len(plan.placements)
 
     def add(self, group: NodeGroup, kind: Rejection, error_ratio: float = math.inf) -> None:
-        """Move a group to the CPU, by having every accelerator refuse it."""
+        """Move a group one rung up from where it is in the plan."""
+        device, op = self.movable[group], self._graph.op_types[group[0]]
+        if (precisions := self._support.precisions) and (wider := self._next_precision(device, group)):
+            for index in group:
+                precisions.raise_to(device, index, wider, kind(op=op))
+            logger.info("raised %s to %s: %s", self.labels([group]), wider, kind(op=op))
+        else:
+            self.send_to_cpu(group, kind, error_ratio)
+
+    def take(self, step: Step) -> None:
+        """Make a move that the roundings' ranking chose, which may skip rungs."""
+        assert self._support.precisions is not None
+        for index in step.nodes:
+            if step.precision:
+                self._support.precisions.raise_to(step.device, index, step.precision, Rejection.ROUNDING())
+            else:
+                self.send_to_cpu(self.may_leave[index], Rejection.ROUNDING)
+        logger.debug("raised %s to %s", self.labels([step.nodes]), step.precision or "the CPU")
+
+    def rule_out(self, device: str, index: int, precision: str | None) -> None:
+        """Keep a node out of a precision in which its device computes others like it badly, now and later."""
+        if self._support.precisions and precision:
+            self._support.precisions.rule_out(device, index, precision, Rejection.WORSE_ON_DEVICE())
+
+    def _next_precision(self, device: str, group: NodeGroup) -> str | None:
+        precisions, own = self._support.precisions, (at for at in group if at in self._precisions)
+        wider = (precisions.wider(device, at, self._precisions[at]) for at in own) if precisions else ()
+        return next((each[0] for each in wider if each), None)
+
+    def send_to_cpu(self, group: NodeGroup, kind: Rejection, error_ratio: float = math.inf) -> None:
+        """Have every accelerator refuse a group."""
         self._initial_refusals = self._initial_refusals or self._refusals()
         reason = kind(op=self._graph.nodes[group[0]].op_type)
         self.made[group] = Move(reason, error_ratio)
@@ -109,11 +150,11 @@ class Moves:
             group
             for _, groups in self.parts
             if self._has_too_little_work({index for group in groups for index in group}, moved, idle)
-            and self.movable.keys() >= set(groups)
+            and all(group[0] in self.may_leave for group in groups)
             for group in groups
         ]
         for group in small:
-            self.add(group, Rejection.TOO_LITTLE_WORK)
+            self.send_to_cpu(group, Rejection.TOO_LITTLE_WORK)
         if small and len(replan().placements) >= len(plan.placements):
             self._undo(small)
             return False

@@ -1,4 +1,4 @@
-"""Move nodes to the CPU, a round at a time, until the chain meets its limits on the real devices."""
+"""Move nodes to wider precisions and to the CPU, a round at a time, until the chain meets its limits."""
 
 from __future__ import annotations
 
@@ -12,14 +12,17 @@ from typing import NamedTuple
 from onnx_seam.chain.builder import build_parts
 from onnx_seam.chain.parts import Part
 from onnx_seam.chain.subgraphs import ActivationCache, SubgraphRunner
-from onnx_seam.compare.thresholds import SEARCH_MARGIN, STALE_RANKING_FACTOR
+from onnx_seam.compare.thresholds import CLIPPING_GAIN, SEARCH_MARGIN, STALE_RANKING_FACTOR
 from onnx_seam.compare.tolerances import Limits
 from onnx_seam.shapes.typed_graph import TypedGraph
 from onnx_seam.util.errors import SeamError
 from onnx_seam.util.messages import counted
 from onnx_seam.util.progress import with_progress
-from partitioner.planning.accuracy.evaluator import Accuracy, PlanEvaluator
+from partitioner.planning.accuracy.accuracy import Accuracy
+from partitioner.planning.accuracy.evaluator import PlanEvaluator
+from partitioner.planning.accuracy.held_out import HeldOutEvaluator
 from partitioner.planning.accuracy.moves import Moves
+from partitioner.planning.accuracy.rounding import RoundingRanking, RoundingSensitivity
 from partitioner.planning.accuracy.sensitivity import DeviceSensitivity, FusionError, Ranking, Segment
 from partitioner.planning.compilers.failures import FailureReducer
 from partitioner.planning.compilers.runs import RunQuery
@@ -29,11 +32,17 @@ from partitioner.planning.cost_model import CostModel
 from partitioner.planning.devices.profile import Rejection
 from partitioner.planning.devices.support import OperatorSupport
 from partitioner.planning.plan import Plan, wire_parts
+from partitioner.precision.calibration import METHODS, MIN_MAX
+from partitioner.precision.formats import W8A8
 
 logger = logging.getLogger(__name__)
 _FIRST_SAMPLES = 2
 _MAX_OVERFLOW_TRIALS = 200
 _MAX_MOVES_BACK = 3
+_METHOD_SAMPLES = 16
+# A round takes away at least and at most about this much of the roundings' error, as a rate is a noisy guide.
+_MOST_LEFT, _LEAST_LEFT = 0.8, 0.5
+_GROSS_EXCESS = 8  # any more is taken away at once
 
 
 class SearchResult(NamedTuple):
@@ -46,6 +55,7 @@ class SearchResult(NamedTuple):
     unused: int  # the samples that had no say in what was moved
     moves: Moves
     joined: dict[int, float]  # the samples that joined the search, with the share that had been moved by then
+    rounds: list[tuple[Plan, Accuracy]]  # each plan that was tried, on the search's own samples
 
 
 class AccuracySearch:
@@ -68,6 +78,8 @@ class AccuracySearch:
         self._validator, self._moves = PlanValidator(typed, support, will_run=True), Moves(typed, support)
         # The samples that the search works on. The others only check its result.
         self._used = list(range(max(1, min(_FIRST_SAMPLES, len(evaluator.samples) // 2))))
+        self._used = evaluator.searched if support.precisions else self._used
+        self._roundings: RoundingSensitivity | None = None
         self._is_optimized = False  # the way of loading parts that missed the limit last
         self._limits: dict[str, Limits] = {}  # by which the sensitivities and the ranking were measured
         self._sensitivities: dict[tuple[int, bool], DeviceSensitivity] = {}
@@ -85,8 +97,13 @@ class AccuracySearch:
         require_work_on(self._typed, self._support, plan, needed)
         failures: list[Accuracy] = []
         joined: dict[int, float] = {}
+        rounds: list[tuple[Plan, Accuracy]] = []
         for round_number in itertools.count(1):
             accuracy = self._estimate(plan)
+            # A gross error hides what clipping gains, so the method is chosen again once that has gone.
+            if not rounds or accuracy.excess < _GROSS_EXCESS <= rounds[-1][1].excess:
+                accuracy = self._estimate(plan) if self._choose_calibration(plan) else accuracy
+            rounds.append((plan, accuracy))
             parts = counted(len(plan.placements), "part")
             logger.info("accuracy, round %d: %s on samples %s: %s", round_number, parts, self._used, accuracy)
             if is_confirmed := not accuracy.failing:
@@ -96,7 +113,10 @@ class AccuracySearch:
             if self._reject_what_will_not_run(plan, accuracy):
                 plan = self._plan()
                 continue
-            if is_confirmed:
+            if is_confirmed and self._support.precisions:
+                logger.info("%s misses the limit: %s", accuracy, accuracy.explanation)
+                self._is_optimized = accuracy.is_optimized
+            elif is_confirmed:
                 if (worst := accuracy.failing[0]) not in self._used:
                     joined[worst] = moves.share
                 logger.info("sample %d misses the limit: %s", worst, accuracy.explanation)
@@ -107,7 +127,7 @@ class AccuracySearch:
                 raise self._no_plan_error(failures)
             plan = self._plan_after_moves()
             moves.log_since(earlier)
-        plan, accuracy = self._move_back(plan, accuracy)
+        plan, accuracy = (plan, accuracy) if self._support.precisions else self._move_back(plan, accuracy)
         if failures and (emptied := unused_devices(self._support, plan, needed)):
             raise self._emptied_error(emptied[0], failures)
         require_work_on(self._typed, self._support, plan, needed)
@@ -119,10 +139,29 @@ class AccuracySearch:
             unused=len(accuracy.evaluations) - len(self._used),
             moves=moves,
             joined=joined,
+            rounds=rounds,
         )
+
+    def _choose_calibration(self, plan: Plan) -> bool:
+        """Take the calibration method that leaves the least noise. Return whether that is another one."""
+        precisions = self._support.precisions
+        if not (precisions and any(own == W8A8 for each in plan.placements for _, own in each.precisions)):
+            return False
+        recipe, before, noise = precisions.recipe, precisions.recipe.method, {}
+        for method in METHODS:
+            recipe.method = method
+            accuracy = self._evaluator.estimate(self._parts(plan), self._used[:_METHOD_SAMPLES])
+            noise[method] = sum(accuracy.noise_ratios()) * (1 if method == MIN_MAX else CLIPPING_GAIN)
+            logger.info("calibrated by %s: %s, and a noise of %.3g", method, accuracy, noise[method])
+        recipe.method = min(noise, key=noise.__getitem__)
+        return recipe.method != before
 
     def _confirm(self) -> tuple[Plan, Accuracy]:
         """Make the final plan for the present moves, and evaluate it in full."""
+        if isinstance(self._evaluator, HeldOutEvaluator):  # a plan that fails there need not be compiled
+            plan = self._replan()
+            if failure := self._evaluator.failure_on_cpu(self._parts(plan)):
+                return plan, failure
         plan = self._validator.plan_until_compiled(self._replan)
         accuracy = self._evaluator.confirm(self._parts(plan))
         logger.info(
@@ -147,6 +186,8 @@ class AccuracySearch:
         """
         self._moves.move_small_parts(self._replan)
         while True:
+            if self._support.precisions:  # the CPU steers the search, so only a full check needs a compile
+                return self._replan()
             plan = self._validator.plan_until_compiled(self._replan, is_final=self._is_optimized)
             if not self._moves.move_small_parts(self._replan):
                 return plan
@@ -165,7 +206,10 @@ class AccuracySearch:
             return False
         limits = self._evaluator.limits_of(self._parts(plan), accuracy.failing_boundaries)
         if limits != self._limits:
-            self._limits, self._sensitivities, self._ranking = limits, {}, None
+            self._limits, self._sensitivities, self._ranking, self._roundings = limits, {}, None, None
+        if self._support.precisions:
+            self._raise(plan, accuracy)
+            return True
         cases = [(number, self._is_optimized) for number in failing]
         number, _ = case = next((each for each in self._sensitivities if each in cases), cases[0])
         if case not in self._sensitivities:
@@ -183,6 +227,51 @@ class AccuracySearch:
             for group in moves.movable:
                 moves.add(group, Rejection.INACCURATE)
         return True
+
+    def _raise(self, plan: Plan, accuracy: Accuracy) -> None:
+        """Move what a device computes badly, or else what is rounded at most cost, or else all."""
+        if not accuracy.is_rounding and self._move_worse_on_device(accuracy):
+            return
+        precisions, moves = self._support.precisions, self._moves
+        assert precisions is not None
+        self._roundings = self._roundings or RoundingSensitivity(precisions, self._evaluator, self._limits)
+        devices = {index: each.device for each in plan.placements for index in each.nodes}
+        ranking = RoundingRanking(self._roundings, precisions, devices, moves.may_leave.__contains__)
+        least = _LEAST_LEFT * min(1, _GROSS_EXCESS / accuracy.excess)
+        steps = ranking.to_raise(min(max(SEARCH_MARGIN / accuracy.excess, least), _MOST_LEFT))
+        for step in steps:
+            moves.take(step)
+        for group in () if steps else moves.movable:
+            moves.add(group, Rejection.INACCURATE)
+
+    def _move_worse_on_device(self, accuracy: Accuracy) -> bool:
+        """Find where a device is less accurate than the CPU on the same nodes. Return whether any moved."""
+        if accuracy.on_cpu is None:
+            return False
+        on_device, on_cpu = accuracy.noise_ratios(), accuracy.on_cpu.noise_ratios()
+        gaps = {
+            at: own - usual for at, own, usual in zip(accuracy.evaluations, on_device, on_cpu, strict=True)
+        }
+        # A held-out sample serves only if the fault hardly shows on the search's own.
+        number = max(gaps, key=lambda at: gaps[at] * (STALE_RANKING_FACTOR if at in self._used else 1))
+        allowed = gaps[number] / max(accuracy.excess, STALE_RANKING_FACTOR)
+        sensitivity = DeviceSensitivity(
+            self._typed,
+            self._support,
+            self._evaluator,
+            number=number,
+            limits=self._limits,
+            is_optimized=accuracy.is_optimized,
+            allowed_noise=allowed,
+        )
+        self._ranking, self._fusion_errors = None, []
+        has_moved = self._move_overflowing(sensitivity) or self._move_most_sensitive(
+            sensitivity, gaps[number] / allowed
+        )
+        for device, pattern, position, precision in self._fusion_errors:
+            for nodes in pattern.occurrences(self._typed.graph) if precision else ():
+                self._moves.rule_out(device, nodes[position], precision)
+        return has_moved
 
     def _reject_what_will_not_run(self, plan: Plan, accuracy: Accuracy) -> bool:
         """Have a device refuse the nodes that stop a part even on the CPU's values. Return whether it did.
@@ -211,16 +300,17 @@ class AccuracySearch:
                 "Split where the device or its simulator is at hand. Or describe the device with --ops or a "
                 "profile; partition inspect with these flags lists what its compiler refuses.",
             )
-        refused = len(self._support.refused[device])
+        refusals = self._support.refusals
         if (result := query.compile(nodes)).failure:
             FailureReducer(query, CostModel(self._typed.graph, self._typed.costs)).reduce(nodes, result)
-        return len(self._support.refused[device]) > refused
+        return self._support.refusals > refusals
 
     def _move_overflowing(self, sensitivity: DeviceSensitivity) -> bool:
         """Move each node with very large values that misses the limit alone. Return whether any did."""
         moves, has_moved = self._moves, False
         reasons = sensitivity.overflow_risks(index for group in moves.movable for index in group)
-        groups = [group for group in moves.movable if not reasons.keys().isdisjoint(group)][
+        on_devices = (group for group, device in moves.movable.items() if device in self._evaluator.compilers)
+        groups = [group for group in on_devices if not reasons.keys().isdisjoint(group)][
             :_MAX_OVERFLOW_TRIALS
         ]
         for group in with_progress(groups, "Trying nodes with very large values", len(groups)):
@@ -236,13 +326,15 @@ class AccuracySearch:
             ranking.narrow_to({group[0] for _, groups in moves.parts for group in groups})
         # Another sample's ranking serves, as long as it accounts for this one's error.
         if ranking is None or ranking.total * STALE_RANKING_FACTOR < error_ratio:
-            ranking = self._ranking = Ranking(sensitivity, moves.parts, moves.move_cost, self._fusion_errors)
+            parts = [each for each in moves.parts if each[0] in self._support.profile.compilers]
+            ranking = self._ranking = Ranking(sensitivity, parts, moves.move_cost, self._fusion_errors)
         chosen = ranking.to_move(self._margin / max(error_ratio, 1))
         groups = [
             (group, segment) for segment in chosen for group in segment.groups if group in moves.movable
         ]
         for group, segment in groups:
-            moves.add(group, _reason_to_move(segment), segment.error_ratio)
+            reason = Rejection.WORSE_ON_DEVICE if self._support.precisions else _reason_to_move(segment)
+            moves.add(group, reason, segment.error_ratio)
         if all(segment.error_ratio <= 1 for segment in chosen):
             self._margin *= max(self._margin, 0.5)
         return bool(groups)
@@ -304,8 +396,15 @@ class AccuracySearch:
         """Return the error for a limit that no plan meets, with the best that any reached."""
         best = min(failures, key=lambda each: (-len(each.evaluations), each.error_ratio))
         immovable = sum(len(group) for _, groups in self._moves.parts for group in groups)
+        cause = (
+            f"no plan meets the limit, so nothing was written. The best reached {best}: {best.explanation}"
+        )
+        if self._support.precisions:
+            return SeamError(
+                cause, "Add a wider precision to --precision, free any pins, or lower the limit."
+            )
         return SeamError(
-            f"no plan meets the limit, so nothing was written. The best reached {best}: {best.explanation}",
+            cause,
             f"{counted(immovable, 'node')} cannot go to a plain CPU, because of pins, the profile or a "
             f"provider for {self._support.profile.fallback.name}. Free them, or lower the limit."
             if immovable

@@ -2,25 +2,37 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import cached_property
 
 from onnx_seam.backends.base import Backend
 from onnx_seam.backends.registry import create_backend
+from onnx_seam.chain.builder import build_parts
+from onnx_seam.chain.manifest import CurvePoint, PrecisionSearch
 from onnx_seam.chain.parts import Part
+from onnx_seam.compare.runs import Runtime
 from onnx_seam.compare.thresholds import IDLE_OUTPUT_BELOW, NOTABLE_MOVED_SHARE
 from onnx_seam.data.dimensions import VARIANTS
 from onnx_seam.data.loader import DataLoader, default_samples
 from onnx_seam.graph.tensors import Values
 from onnx_seam.shapes.typed_graph import TypedGraph
 from onnx_seam.util.errors import SeamError
-from onnx_seam.util.messages import Diagnostics, Kind, counted, quoted
+from onnx_seam.util.messages import Diagnostics, Kind, Message, counted, quoted
 from partitioner.planning.accuracy.evaluator import Goal, PlanEvaluator
+from partitioner.planning.accuracy.held_out import HeldOutEvaluator
 from partitioner.planning.accuracy.search import AccuracySearch, SearchResult
+from partitioner.planning.cost_model import raised_nodes, share_in
+from partitioner.planning.devices.profile import Profile
 from partitioner.planning.devices.support import OperatorSupport
-from partitioner.planning.plan import Plan
+from partitioner.planning.plan import Plan, wire_parts
+from partitioner.precision.formats import PRECISIONS
+from partitioner.precision.recipe import Recipe
 
 MAX_SAMPLES = 64
+MAX_SAMPLES_FOR_PRECISIONS = 128  # most of them only judge, and on the CPU
+_MAX_SEARCHED = 32
 
 
 class AccuracyNote(Kind):
@@ -33,6 +45,10 @@ class AccuracyNote(Kind):
     MOVED = "Moved {nodes}, with {share} of the compute, to {device} to meet the limit."
     COSTLY_SAMPLE = "Most of that was for sample {sample}: those searched before it needed {share:.2%}."
     IMPROVED = "Accuracy: {before} before, and {after} after, on the worst of {samples}{held_out}."
+    CALIBRATED = "Calibrated by {method} on {samples}."
+    ON_CPU = "Accuracy on {samples}: {after}."
+    RAISED = "Accuracy on {samples}: {before} before, and {after} after."
+    ON_DEVICE = "Accuracy with {compilers}, on {samples}: {after}."
 
 
 class AccuracyWarning(Kind):
@@ -50,9 +66,13 @@ class AccuracyTarget:
     `meet` comes first. The rest describes the parts that it, or a later `holds_for`, accepted.
     """
 
-    def __init__(self, source: TypedGraph, goal: Goal | None, given: DataLoader | None) -> None:
+    def __init__(
+        self, source: TypedGraph, goal: Goal | None, given: DataLoader | None, profile: Profile
+    ) -> None:
         """`source` is the graph before any pass, from which `verify` too generates its samples."""
         self._source, self._goal, self._given = source, goal or Goal(), given
+        self._profile = profile
+        self._max_samples = MAX_SAMPLES_FOR_PRECISIONS if profile.precisions else MAX_SAMPLES
         self._tolerances = tolerances = self._goal.tolerances
         if tolerances:  # a typo need not wait for the search, though only that decides the parts' names
             rules = tuple(replace(rule, patterns=(rule.patterns[0], "*", "*")) for rule in tolerances.rules)
@@ -61,19 +81,45 @@ class AccuracyTarget:
 
     def meet(self, typed: TypedGraph, support: OperatorSupport, replan: Callable[[], Plan]) -> Plan:
         """Return a plan that meets the limits. `replan` plans anew from what `support` refuses."""
-        self._profile = support.profile
-        samples = self._samples()
-        edge_cases = () if self._given else range(VARIANTS, len(samples))
-        self._evaluator = PlanEvaluator(typed, support.profile, self._goal, samples, edge_cases)
+        edge_cases = () if self._given else range(VARIANTS, len(self._samples))
+        self._evaluator = (HeldOutEvaluator if support.precisions else PlanEvaluator)(
+            typed, support.profile, self._goal, self._samples, edge_cases, held_out=self._held_out
+        )
         search = AccuracySearch(typed, support, replan, self._evaluator, has_real_inputs=bool(self._given))
         self._result: SearchResult = search.run()
         self._require_rules_to_match()
         self._require_evidence()
         return self._result.plan
 
+    def calibrate(self, typed: TypedGraph) -> Recipe | None:
+        """Return the graph's quantisers and weights, if any device was given a precision."""
+        if not self._profile.precisions:
+            return None
+        samples = self.calibration_samples if self._profile.quantizes else []
+        return Recipe(typed, Runtime.for_comparing(typed.source, typed.choice).backend, samples)
+
+    @property
+    def calibration_samples(self) -> list[Values]:
+        return [sample for number, sample in enumerate(self._samples) if number not in self._held_out]
+
+    @cached_property
+    def _held_out(self) -> list[int]:
+        """The samples that only judge a choice of precisions. They alternate, as folders are often sorted."""
+        if not (self._given and self._profile.precisions):
+            return []
+        count = len(self._samples)
+        if count < 2 and self._profile.quantizes:
+            raise SeamError(
+                "one sample cannot both calibrate the model and judge the result",
+                "Give --inputs about 32 samples or more.",
+            )
+        searched = min(math.ceil(count / 2), _MAX_SEARCHED)
+        return sorted(set(range(count)) - {at * count // searched for at in range(searched)})
+
+    @cached_property
     def _samples(self) -> list[Values]:
         if self._given is not None:
-            return self._given.first(MAX_SAMPLES)
+            return self._given.first(self._max_samples)
         source = self._source
         return default_samples(
             source.graph, create_backend(source.choice), source.input_types, IDLE_OUTPUT_BELOW
@@ -112,7 +158,7 @@ class AccuracyTarget:
     def require_met_when_compiled(self, parts: list[Part], *, are_quantized: bool) -> None:
         """Raise unless compiled files meet the limits: on one sample, or on all if they were quantised."""
         numbers = range(len(self._evaluator.samples) if are_quantized else 1)
-        accuracy = self._evaluator.estimate(parts, numbers, is_optimized=True)
+        accuracy = self._evaluator.evaluate(parts, numbers, is_optimized=True)
         if accuracy.failing:
             raise SeamError(
                 f"the plain parts meet the limit, but their compiled files give {accuracy}: "
@@ -128,7 +174,7 @@ class AccuracyTarget:
     @property
     def samples_if_not_all(self) -> int | None:
         """How many of the user's samples were used, if there were more."""
-        return MAX_SAMPLES if self._given and self._given.has_unused else None
+        return self._max_samples if self._given and self._given.has_unused else None
 
     def add_notes(self, diagnostics: Diagnostics) -> None:
         """Note the limit if it was not the user's, the accuracy that was reached, and what was moved."""
@@ -147,12 +193,18 @@ class AccuracyTarget:
         if self._tolerances is None and not is_all_on_task:
             preset = self._evaluator.preset(result.parts)
             diagnostics.note(AccuracyNote.PRESET(preset=preset) if preset else AccuracyNote.DEFAULTS())
+        share, nodes = result.moves.share, counted(sum(map(len, result.moves.made)), "node")
+        if result.moves.made:
+            amount = f"{share:.2%}" if share >= 0.0001 else "under 0.01%"
+            diagnostics.note(
+                AccuracyNote.MOVED(nodes=nodes, share=amount, device=self._profile.fallback.name)
+            )
+        if isinstance(self._evaluator, HeldOutEvaluator):
+            diagnostics.note(*self._precision_notes(self._evaluator, noun))
+            return
         if not result.moves.made:
             diagnostics.note(AccuracyNote.NOTHING_MOVED(after=str(result.after), samples=samples))
             return
-        share, nodes = result.moves.share, counted(sum(map(len, result.moves.made)), "node")
-        amount = f"{share:.2%}" if share >= 0.0001 else "under 0.01%"
-        diagnostics.note(AccuracyNote.MOVED(nodes=nodes, share=amount, device=self._profile.fallback.name))
         costly = [
             AccuracyNote.COSTLY_SAMPLE(sample=number, share=earlier)
             for number, earlier in result.joined.items()
@@ -162,12 +214,68 @@ class AccuracyTarget:
         figures = {"before": str(result.before), "after": str(result.after)}
         diagnostics.note(*costly[-1:], AccuracyNote.IMPROVED(**figures, samples=samples, held_out=held_out))
 
+    def _precision_notes(self, evaluator: HeldOutEvaluator, noun: str) -> Iterator[Message]:
+        result, record = self._result, self.precision_search
+        assert record is not None
+        if record.calibration:
+            yield AccuracyNote.CALIBRATED(method=record.calibration, samples=counted(record.searched, noun))
+        samples = (
+            counted(record.held_out, f"held-out {noun}")
+            if record.held_out
+            else counted(record.searched, noun)
+        )
+        if record.before == record.after:
+            yield AccuracyNote.ON_CPU(samples=samples, after=record.after)
+        else:
+            yield AccuracyNote.RAISED(samples=samples, before=record.before, after=record.after)
+        if result.after.on_cpu:
+            names = dict.fromkeys(
+                evaluator.compilers[p.device].name for p in result.parts if p.device in evaluator.compilers
+            )
+            samples = counted(len(result.after.evaluations), noun)
+            yield AccuracyNote.ON_DEVICE(
+                compilers=" and ".join(names), samples=samples, after=str(result.after)
+            )
+
+    @cached_property
+    def precision_search(self) -> PrecisionSearch | None:
+        """The manifest's record of how the precisions were chosen."""
+        result, evaluator = self._result, self._evaluator
+        if not isinstance(evaluator, HeldOutEvaluator):
+            return None
+        assert result.plan.support is not None and result.plan.support.precisions is not None
+        typed, (first, _), after = (
+            result.plan.support.precisions.recipe.typed,
+            result.rounds[0],
+            evaluator.judged,
+        )
+        is_first = first.placements == result.plan.placements
+        parts = [] if is_first else build_parts(typed, wire_parts(typed.graph, first))[0]
+        before = evaluator.on_cpu(parts, list(after.evaluations)) if parts else after
+        cheapest = min(self._profile.precisions, key=PRECISIONS.index)
+        curve = (
+            CurvePoint(share_in(cheapest, plan, typed.costs), accuracy.headline[1])
+            for plan, accuracy in result.rounds
+        )
+        metric = after.headline[0]
+        return PrecisionSearch(
+            calibration=result.plan.support.precisions.recipe.method if self._profile.quantizes else None,
+            searched=len(evaluator.searched),
+            held_out=len(evaluator.held_out),
+            before=str(before),
+            after=str(after),
+            raised=raised_nodes(result.plan),
+            precision=cheapest,
+            metric=metric,
+            curve=[point for point in curve if math.isfinite(point.value)],
+        )
+
     def add_warnings(self, diagnostics: Diagnostics) -> None:
         """Warn of what the check could not show."""
         result, profile = self._result, self._profile
         if self._given is None and (self._evaluator.has_own_limits or result.moves.made):
             diagnostics.warn(AccuracyWarning.GENERATED_INPUTS())
-        elif result.moves.made and not result.unused:
+        elif result.moves.made and not (result.unused or self._held_out):
             diagnostics.warn(AccuracyWarning.NONE_HELD_OUT())
         for name, difference in result.after.unchecked.items():
             diagnostics.warn(AccuracyWarning.UNCHECKED(tensor=name, difference=difference))

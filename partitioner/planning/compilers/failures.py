@@ -53,7 +53,7 @@ class FailureReducer:
 
     def reduce(self, nodes: Sequence[int], result: CompileResult) -> None:
         """Reject at least one of these nodes, whose compile failed with `result`."""
-        query = self._query
+        query, refusals = self._query, self._query.support.refusals
         self._require_model_at_fault(result)
         with step_counter(f"Finding what {query.compiler.name} fails to {query.action}") as self._count_trial:
             for failure in self._known_failures:
@@ -62,7 +62,7 @@ class FailureReducer:
             # In a quantised model, a compiler may fuse some float nodes into an integer op.
             for index in () if query.support.groups else filter(query.needs_quantizing, nodes):
                 query.reject(index)
-            if not all(map(query.may_run, nodes)):
+            if query.support.refusals > refusals or not all(map(query.may_run, nodes)):
                 return
             logger.info(
                 "%s: reducing a %s failure of %s", query.device, query.action, counted(len(nodes), "node")

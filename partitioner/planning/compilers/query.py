@@ -20,6 +20,7 @@ from onnx_seam.util.messages import Message, counted, join_shortened
 from partitioner.planning.devices.profile import Rejection
 from partitioner.planning.devices.support import OperatorSupport
 from partitioner.planning.plan import is_copyable
+from partitioner.precision.formats import INTEGER_TYPES
 
 logger = logging.getLogger(__name__)
 
@@ -36,20 +37,33 @@ class CapabilityQuery:
         self.support, self.device, self._is_optimized = support, device, is_optimized
         self.compiler, self.subgraphs = support.profile.compilers[device], DeviceSubgraphs(support, device)
         self._pins = support.pins()
+        self._precisions = dict(support.assignment(device, support.graph.live))  # as last compiled
 
     def compile(self, nodes: Iterable[int], *, keep: bool = False) -> CompileResult:
         """Compile the nodes as a model of their own. With `keep`, the session is kept for running it."""
-        model = self.subgraphs.model(nodes)
+        model = self.model(nodes)
         logger.info("%s: compiling %s", self.device, counted(len(model.proto.graph.node), "node"))
         result = self.compiler.compile(model, is_optimized=self._is_optimized, keep=keep)
         self.log_refused_ops(result)
         return result
 
+    def model(self, nodes: Iterable[int]) -> Model:
+        """Build the nodes' model, and remember their precisions, which are what a rejection rules out."""
+        listed = list(nodes)
+        self._precisions.update(self.support.assignment(self.device, listed))
+        return self.subgraphs.model(listed)
+
     def unsupported_nodes(self, result: CompileResult) -> list[int]:
         """Return the nodes that the compiler left to the CPU, whole or in some step of their lowering."""
         lowering = self.support.lowering(self.device)
-        origins = ChainMap(self.support.graph.producer, lowering.origins if lowering else {})
-        return sorted({origins[name] for name in result.cpu_nodes if name in origins})
+        recipe = self.support.precisions and self.support.precisions.recipe
+        producers = self.support.graph.producer
+        origins = ChainMap(producers, lowering.origins if lowering else {}, recipe.origins if recipe else {})
+        # The conversions around a refused node are left with it, and are no fault of its neighbours.
+        for known in (origins, recipe.conversions if recipe else {}):
+            if found := {known[name] for name in result.cpu_nodes if name in known}:
+                return sorted(found)
+        return []
 
     def took_nothing(self, nodes: Iterable[int], result: CompileResult) -> bool:
         working = set(nodes) - self.support.graph.constant
@@ -67,8 +81,9 @@ class CapabilityQuery:
         return not (is_pinned_elsewhere or self.support.rejection(self.device, index))
 
     def reject(self, index: int, reason: Message | None = None) -> None:
-        """Keep a node off the device from now on. The default reason is that it is unsupported."""
-        self.support.refused[self.device][index] = reason or self._unsupported_reason(index)
+        """Keep a node out of its precision, or off the device. By default that is as it is unsupported."""
+        reason = reason or self._unsupported_reason(index)
+        self.support.refuse(self.device, index, reason, self._precisions.get(index))
 
     def reject_control_flow(self, nodes: Sequence[int]) -> bool:
         """Reject those of the nodes that have bodies, and that the compiler refuses alone. Tell if any were.
@@ -85,7 +100,8 @@ class CapabilityQuery:
     def needs_quantizing(self, index: int) -> bool:
         """Tell whether a node computes in floats, while the device takes only integers."""
         support = self.support
-        if index in support.grouped or is_copyable(support.graph, index):
+        is_quantized = index in support.grouped or self._precisions.get(index) in INTEGER_TYPES
+        if is_quantized or is_copyable(support.graph, index):
             return False
         has_floats = any(is_float(support.types[name].dtype) for name in support.graph.writes[index])
         return has_floats and self.compiler.takes_only_integers
@@ -94,7 +110,8 @@ class CapabilityQuery:
         graph, types = self.support.graph, self.support.types
         is_static = all(types[name].is_static for name in (*graph.reads[index], *graph.writes[index]))
         kind = Rejection.UNSUPPORTED if is_static else Rejection.UNSUPPORTED_DYNAMIC
-        return kind(compiler=self.compiler.name, op=graph.nodes[index].op_type)
+        op, precision = graph.nodes[index].op_type, self._precisions.get(index)
+        return kind(compiler=self.compiler.name, op=f"{op} in {precision}" if precision else op)
 
 
 class DeviceSubgraphs:
@@ -137,8 +154,7 @@ class DeviceSubgraphs:
         made = (name for index in order for name in graph.writes[index])
         outputs = {name: types[name] for name in made if self._is_output(name, inside)}
         model = self._slicer.slice(graph.model.name, order, inputs, outputs, declares_sizes=True)
-        if lowering := self._support.lowering(self._device):
-            lowering.apply(model.proto)
+        model = self._support.lower(self._device, self._support.assignment(self._device, order), model)
         make_node_names_unique(model.proto)
         if self._support.profile[self._device].denies_constants:
             constants_to_weights(model.proto)

@@ -24,7 +24,7 @@ class RunQuery(CapabilityQuery):
     ) -> None:
         super().__init__(support, device, is_optimized)
         self._activations = activations
-        self._errors: dict[tuple[int, ...], LoadError | RunError | None] = {}
+        self._errors: dict[tuple[tuple[int, str | None], ...], LoadError | RunError | None] = {}
 
     def compile(self, nodes: Iterable[int], *, keep: bool = False) -> CompileResult:
         """Compile the nodes and run them. Those that compile only among others do not count as failing."""
@@ -41,8 +41,9 @@ class RunQuery(CapabilityQuery):
         return has_failed
 
     def _error_of(self, nodes: Iterable[int]) -> LoadError | RunError | None:
-        if (key := tuple(sorted(nodes))) not in self._errors:
-            subgraph, activations = Graph(self.subgraphs.model(key)), self._activations
+        order = sorted(nodes)
+        if (key := tuple((at, self.support.precision(self.device, at)) for at in order)) not in self._errors:
+            subgraph, activations = Graph(self.model(order)), self._activations
             overridden = [name for name in subgraph.defaults if name in activations]
             feeds = activations.get([*subgraph.inputs, *overridden])
             try:

@@ -22,13 +22,18 @@ from partitioner.planning.devices.support import OperatorSupport
 from partitioner.planning.plan import Placement, Plan, idle_parts, is_copyable, wire_parts
 from partitioner.planning.strategies.islands import fewest_parts
 from partitioner.planning.strategies.units import Units
+from partitioner.precision.recipe import Recipe
 
 logger = logging.getLogger(__name__)
 
 
-def query_support(typed: TypedGraph, profile: Profile) -> OperatorSupport:
-    """Find which nodes each device supports. For a device with a compiler, that takes a few compiles."""
-    support = OperatorSupport(typed.graph, typed.types, profile)
+def query_support(typed: TypedGraph, profile: Profile, recipe: Recipe | None = None) -> OperatorSupport:
+    """Find which nodes each device supports. For a device with a compiler, that takes a few compiles.
+
+    Without a `recipe`, any precisions are asked about with nominal ranges.
+    """
+    recipe = recipe or (Recipe(typed) if profile.precisions else None)
+    support = OperatorSupport(typed.graph, typed.types, profile, recipe)
     if profile.compilers:
         PlanValidator(typed, support).query_whole_graph()
     return support
@@ -132,8 +137,12 @@ class PlanValidator:
 
     def _is_current(self, placement: Placement, fusion_groups: list[list[int]]) -> bool:
         """Tell whether no earlier part's result has ruled this one out, which would save a compile."""
-        refused = self._support.refused[placement.device]
-        return fusion_groups == self._support.fusion_groups and refused.keys().isdisjoint(placement.nodes)
+        support, device = self._support, placement.device
+        return (
+            fusion_groups == support.fusion_groups
+            and support.refused[device].keys().isdisjoint(placement.nodes)
+            and support.assignment(device, placement.nodes) == placement.precisions
+        )
 
     def _compiles_whole(self, placement: Placement, part: Part) -> bool:
         """Tell whether the compiler takes every node of the part, and record why if it does not."""

@@ -11,6 +11,7 @@ import numpy as np
 from onnx_seam.backends.compiler import Compiler
 from onnx_seam.chain.manifest import FALLBACK_DEVICE
 from onnx_seam.util.messages import Kind, Message
+from partitioner.precision.formats import INTEGER_TYPES
 
 ANY_DOMAIN = "*"
 OpKey = tuple[str, str]  # domain, op type
@@ -63,6 +64,10 @@ class Device:
     max_parts: int | None = None
     min_island: int = 1
     pins: tuple[str, ...] = ()
+    precisions: tuple[
+        str, ...
+    ] = ()  # that it may compute in, cheapest first; with none, nodes stay as they are
+    precision_pins: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # by precision
     times: Mapping[str, float] = field(default_factory=dict)  # by op type, or "default"
     backend: str | None = None  # spelt as in the flag, like the next
     provider: str | None = None
@@ -76,6 +81,15 @@ class Device:
     def lists(self, op_type: str) -> bool:
         """Tell whether a standard op is among its ops, leaving other limits aside."""
         return ("", op_type) not in self.deny and (self.ops is None or ("", op_type) in self.ops)
+
+    @property
+    def quantizes(self) -> bool:
+        return any(precision in INTEGER_TYPES for precision in self.precisions)
+
+    @property
+    def all_pins(self) -> list[str]:
+        """A node that is pinned to one of its precisions is pinned to the device too."""
+        return [*self.pins, *(pattern for patterns in self.precision_pins.values() for pattern in patterns)]
 
     @property
     def denies_constants(self) -> bool:
@@ -119,8 +133,25 @@ class Profile:
         return {device.name: device.compiler for device in self.devices if device.compiler}
 
     @property
+    def quantizes(self) -> bool:
+        return any(device.quantizes for device in self.devices)
+
+    @property
+    def precisions(self) -> set[str]:
+        """All that any device was given."""
+        return {precision for device in self.devices for precision in device.precisions}
+
+    @property
     def fallback(self) -> Device:
         return self.devices[-1]
+
+    def in_widest_precisions(self) -> Profile:
+        """Return the devices as they are when they take the most nodes."""
+        devices = (
+            replace(each, precisions=each.precisions[-1:], pins=tuple(each.all_pins), precision_pins={})
+            for each in self.devices
+        )
+        return replace(self, devices=tuple(devices))
 
     def transfer_time(self, size: int) -> float:
         """Return how long a tensor of so many bytes takes to reach another device."""
@@ -145,6 +176,7 @@ class Rejection(Kind):
     IN_BODY = "in a body of {op}, {reason}"
     OPSET = "{op} cannot be lowered to opset {opset}: {why}"
     ONCE_LOWERED = "with {op} lowered to opset {opset}, {reason}"
+    NO_PRECISION = "{why}"
     # Its compiler says so.
     UNSUPPORTED = "{compiler} does not take this {op}"
     UNSUPPORTED_DYNAMIC = "{compiler} does not take this {op}, whose shapes are not fixed"
@@ -157,6 +189,8 @@ class Rejection(Kind):
     OVER_LIMIT_ALONE = "this {op} alone costs more accuracy than the limit allows"
     FUSION_ERROR = "this {op} and its neighbours are inaccurate when compiled together"
     MOST_SENSITIVE = "it adds the most error for its compute"
+    ROUNDING = "its rounding adds the most error for its compute"
+    WORSE_ON_DEVICE = "in a cheaper precision, the device computes it far less accurately than the CPU"
     TOO_LITTLE_WORK = "too little work between nodes that were moved for accuracy"
     INACCURATE = "nothing less met the accuracy limit"
     # It could, but the plan would then break a limit, or be slower.

@@ -28,13 +28,16 @@ from onnx_seam.util.notation import Settings, as_list, parse_size, split_list
 from onnx_seam.util.option_groups import BackendOptions
 from onnx_seam.util.textfiles import Table, read_json, read_toml
 from partitioner.planning.devices.profile import ANY_DOMAIN, CPU, Device, Limit, OpKey, Profile
+from partitioner.precision.formats import FP16, FP32, PRECISIONS, W8A8, W8A16
 
 _DEVICE_KEYS = (
     *("provider", "backend"),
     *("ops", "deny", "domains", "dtypes", "max_rank", "static_shapes", "attributes"),
     *("constant_inputs", "max_opset", "max_size", "max_parts", "min_island", "pin", "times"),
+    *("precision", "pin_precision"),
 )
 _STANDARD_DOMAINS = ("ai.onnx", "ai.onnx.ml", "com.microsoft")
+_PRECISION_HINTS = {"int8": W8A8, "uint8": W8A8, "int16": W8A16, "float16": FP16, "float32": FP32}
 _WORD = re.compile(r"[\w.+-]*", re.ASCII)
 _NAMES_A_FILE = re.compile(
     r"path|dir|file|folder|lib|package|config|cache|dump|prefix|\.(so|dll|dylib)\b", re.I
@@ -60,11 +63,9 @@ def read_profile(path: Path, graph: Graph, runtime_devices: Collection[str]) -> 
 
 def profile_from_ops(ops: Settings, graph: Graph) -> Profile:
     """Build the profile that `--ops npu=Conv,Relu` describes."""
-    pairs = ops.items() if isinstance(ops, Mapping) else map(_split_ops, as_list(ops))
-    devices: dict[str, dict[str, list[str]]] = {}
-    for name, listed in pairs:
-        entry = devices.setdefault(name.strip(), {"ops": []})
-        entry["ops"] += split_list(listed) if isinstance(listed, str) else listed
+    devices = {
+        name: {"ops": listed} for name, listed in _lists_by_device(ops, "--ops", "npu=Conv,Relu").items()
+    }
     return _from_table(Table({"devices": devices}, "--ops"), OpNames(graph))
 
 
@@ -76,11 +77,62 @@ def profile_of_runtimes(runtime_devices: Collection[str], graph: Graph) -> Profi
     )
 
 
-def _split_ops(item: str) -> tuple[str, str]:
-    name, equals, listed = item.partition("=")
-    if not equals or not split_list(listed):
-        raise SeamError(f"--ops {item!r} needs a device and its ops", "Write it as --ops npu=Conv,Relu")
-    return name, listed
+def _lists_by_device(settings: Settings, flag: str, example: str) -> dict[str, list[str]]:
+    """Read a flag whose values are spelt DEVICE=A,B."""
+    pairs = (
+        settings.items()
+        if isinstance(settings, Mapping)
+        else (each.partition("=")[::2] for each in as_list(settings))
+    )
+    found: dict[str, list[str]] = {}
+    for name, listed in pairs:
+        items = split_list(listed) if isinstance(listed, str) else list(listed)
+        if not items and not isinstance(settings, Mapping):
+            noun = "its ops" if flag == "--ops" else "its precisions"
+            raise SeamError(f"{flag} {name!r} needs a device and {noun}", f"Write it as {flag} {example}")
+        found.setdefault(name.strip(), []).extend(items)
+    return found
+
+
+def with_precisions(profile: Profile, precision: Settings) -> Profile:
+    """Apply `--precision` to the profile, whose own `precision` it replaces."""
+    lists = _lists_by_device(precision, "--precision", "npu=w8a8,w8a16,fp16")
+    given = {CPU.name if name.lower() == CPU.name else name: listed for name, listed in lists.items()}
+    known = [device.name for device in profile.devices]
+    for name in (name for name in given if name not in known):
+        raise SeamError(
+            f"--precision is set for {name!r}, which is not one of the devices",
+            f"{did_you_mean(name, known)}The devices are {quoted(known)}. Describe another with --provider, "
+            "--backend or --ops.",
+        )
+    devices = [
+        replace(each, precisions=_read_precisions(given[each.name], Table({}, "--precision")))
+        if each.name in given
+        else each
+        for each in profile.devices
+    ]
+    for device in devices:
+        for pinned in (each for each in device.precision_pins if each not in device.precisions):
+            wanted = ",".join(sorted({*device.precisions, pinned}, key=PRECISIONS.index))
+            raise SeamError(
+                f"nodes of {device.name} are pinned to {pinned}, which is not among its precisions",
+                f"Add it, as in --precision {device.name}={wanted}",
+            )
+    return replace(profile, devices=tuple(devices))
+
+
+def _read_precisions(listed: Iterable[str], table: Table) -> tuple[str, ...]:
+    found = tuple(dict.fromkeys(str(each).strip().lower() for each in listed))
+    for name in (name for name in found or [""] if name not in PRECISIONS):
+        hint = (
+            f"Did you mean {_PRECISION_HINTS[name]!r}? "
+            if name in _PRECISION_HINTS
+            else did_you_mean(name, PRECISIONS)
+        )
+        raise table.error(f"unknown precision {name!r}", f"{hint}Choose from {', '.join(PRECISIONS)}.")
+    if list(found) != (ordered := sorted(found, key=PRECISIONS.index)):
+        raise table.error("the precisions are not in order", f"List the cheapest first: {','.join(ordered)}")
+    return found
 
 
 def _from_table(root: Table, names: OpNames, runtime_devices: Collection[str] = ()) -> Profile:
@@ -125,7 +177,8 @@ def _read_device(name: str, table: Table, names: OpNames, has_runtime: bool) -> 
     except SeamError as error:
         raise table.error(error.cause, error.remedy) from error
     times, attributes = table.table("times"), table.table("attributes")
-    constants = table.table("constant_inputs")
+    constants, pinned = table.table("constant_inputs"), table.table("pin_precision").allow(PRECISIONS)
+    precisions = table.strings("precision")
     return Device(
         name,
         ops=None if ops is None or "*" in map(str.strip, ops) else names.keys(ops, table),
@@ -153,6 +206,8 @@ def _read_device(name: str, table: Table, names: OpNames, has_runtime: bool) -> 
         backend=backend,
         provider=provider,
         pins=tuple(table.strings("pin") or ()),
+        precisions=() if precisions is None else _read_precisions(split_list(",".join(precisions)), table),
+        precision_pins={name: tuple(pinned.strings(name) or ()) for name in pinned.values},
         times={
             op if op == "default" else names.type_of(op, times): times.number(op) or 0 for op in times.values
         },

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-from onnx import NodeProto, helper
+from onnx import NodeProto, TensorProto, helper
 
 from onnx_seam.graph import protos
 from onnx_seam.graph.index import Graph
 from onnx_seam.graph.ops import QUANTIZE
 from onnx_seam.graph.qdq import absorbed_nodes, find_groups, quantized_edges
+from onnx_seam.graph.storage.model import Model
 from onnx_seam.graph.tensors import TensorSpec, dtype_name
 from onnx_seam.shapes.context import TensorInfo
 from onnx_seam.shapes.inference import InferredTypes, InnerNode
@@ -20,7 +21,9 @@ from onnx_seam.util.messages import Message, did_you_mean
 from onnx_seam.util.notation import matches
 from partitioner.opsets.lowering import Lowered, Lowering
 from partitioner.opsets.steps import OpsetError
+from partitioner.planning.devices.precisions import Precisions
 from partitioner.planning.devices.profile import ANY_DOMAIN, CPU, Device, OpKey, Profile, Rejection
+from partitioner.precision.recipe import Recipe
 
 _IMPLIED_DEFAULTS = {"strides": 1, "dilations": 1, "pads": 0, "output_padding": 0}
 
@@ -28,7 +31,10 @@ _IMPLIED_DEFAULTS = {"strides": 1, "dilations": 1, "pads": 0, "output_padding": 
 class OperatorSupport:
     """Says which devices can run each node of a graph, by the profile's rules and by what compiles showed."""
 
-    def __init__(self, graph: Graph, types: InferredTypes, profile: Profile) -> None:
+    def __init__(
+        self, graph: Graph, types: InferredTypes, profile: Profile, recipe: Recipe | None = None
+    ) -> None:
+        """Without a `recipe`, every node stays in the precision that it has."""
         self.graph, self.types, self.profile = graph, types, profile
         self.groups = find_groups(graph)
         """The nodes of each quantised group, by the op that leads it."""
@@ -43,6 +49,30 @@ class OperatorSupport:
         self._absorbed = absorbed_nodes(graph, self.groups)
         self._stand_in = quantized_edges(graph, self.groups)
         self._lowerings: dict[int, Lowering] = {}
+        self.precisions = Precisions(recipe, profile, self._matching, self._keeps_its_op) if recipe else None
+        self.refusals = 0
+        """How often `refuse` has changed anything."""
+
+    def precision(self, device: str, index: int) -> str | None:
+        return self.precisions.of(device, index) if self.precisions else None
+
+    def assignment(self, device: str, nodes: Iterable[int]) -> tuple[tuple[int, str], ...]:
+        """Return the precision that each of these nodes now has on a device, if it has one."""
+        return self.precisions.assignment(device, nodes) if self.precisions else ()
+
+    def lower(self, device: str, assignment: Iterable[tuple[int, str]], model: Model) -> Model:
+        """Take a slice of the graph to a device's opset, and its nodes to their precisions."""
+        if lowering := self.lowering(device):
+            lowering.apply(model.proto)
+        return self.precisions.lower(device, dict(assignment), model) if self.precisions else model
+
+    def refuse(self, device: str, index: int, reason: Message, precision: str | None = None) -> None:
+        """Rule a node out of a precision on a device; and out of the device, if it has no wider one."""
+        self.refusals += 1
+        if self.precisions and precision and self.precisions.wider(device, index, precision):
+            self.precisions.rule_out(device, index, precision, reason)
+        else:
+            self.refused[device][index] = reason
 
     def lowering(self, device: str) -> Lowering | None:
         """Return the graph in the device's opset, or None if the device takes the graph's own."""
@@ -70,6 +100,8 @@ class OperatorSupport:
         known = self._reasons[device]
         if index not in known:
             known[index] = next(self._rejections(self.profile[device], index), None)
+            if self.precisions and (why := self.precisions.rejection(device, index)):
+                known[index] = known[index] or Rejection.NO_PRECISION(why=why)
         return known[index]
 
     def can_be_lowered(self, device: str, index: int) -> bool:
@@ -89,7 +121,7 @@ class OperatorSupport:
         """Return the support under other rules for the same devices, sharing what their compilers said."""
         other = OperatorSupport(self.graph, self.types, profile)
         other.refused, other.fusion_groups = self.refused, self.fusion_groups
-        other._lowerings = self._lowerings
+        other._lowerings, other.precisions = self._lowerings, self.precisions
         return other
 
     def pins(self) -> dict[int, str]:
@@ -97,15 +129,8 @@ class OperatorSupport:
         graph = self.graph
         pinned: dict[int, str] = {}
         for device in self.profile.devices:
-            for pattern in device.pins:
-                names = ((i, name) for i in graph.live for name in (graph.nodes[i].name, *graph.writes[i]))
-                found = {index for index, name in names if matches(name, pattern)}
-                if not found:
-                    suggestion = did_you_mean(pattern, (node.name for node in graph.nodes))
-                    raise SeamError(
-                        f"the pin {pattern!r} of {device.name} matches no node",
-                        suggestion + graph.listing_hint("*"),
-                    )
+            for pattern in device.all_pins:
+                found = self._matching(device.name, pattern)
                 for index in sorted(at for at in found if graph.nodes[at].op_type != "Constant"):
                     if pinned.setdefault(index, device.name) != device.name:
                         raise SeamError(
@@ -113,6 +138,18 @@ class OperatorSupport:
                             "Narrow one of the pins.",
                         )
         return pinned
+
+    def _matching(self, device: str, pattern: str) -> set[int]:
+        graph = self.graph
+        names = (
+            (index, name) for index in graph.live for name in (graph.nodes[index].name, *graph.writes[index])
+        )
+        if found := {index for index, name in names if matches(name, pattern)}:
+            return found
+        suggestion = did_you_mean(pattern, (node.name for node in graph.nodes))
+        raise SeamError(
+            f"the pin {pattern!r} of {device} matches no node", suggestion + graph.listing_hint("*")
+        )
 
     def _rejections(self, device: Device, index: int) -> Iterator[Message]:
         """Yield each rule of the profile that the node breaks, as it is in the device's opset."""
@@ -238,7 +275,8 @@ def _input_rejections(
 def _tensor_rejections(device: Device, spec: TensorSpec) -> Iterator[Message]:
     """Yield each rule on dtypes, ranks and static shapes that a tensor breaks."""
     leaf = spec.leaf
-    if device.dtypes is not None and leaf.dtype not in device.dtypes:
+    is_converted = bool(device.precisions) and leaf.dtype == TensorProto.FLOAT
+    if device.dtypes is not None and leaf.dtype not in device.dtypes and not is_converted:
         yield Rejection.DTYPE(dtype=dtype_name(leaf.dtype))
     if device.max_rank is not None and (leaf.shape is None or len(leaf.shape) > device.max_rank):
         rank = "unknown" if leaf.shape is None else len(leaf.shape)

@@ -115,9 +115,11 @@ class Units:
     def placement(self, members: Iterable[int]) -> Placement:
         """Return the part that these units of one device make."""
         units = [self.items[at] for at in members]
-        return Placement(
-            units[0].device, tuple(sorted({index for unit in units for index in unit.nodes + unit.copies}))
+        device, nodes = (
+            units[0].device,
+            sorted({index for unit in units for index in unit.nodes + unit.copies}),
         )
+        return Placement(device, tuple(nodes), precisions=self.support.assignment(device, nodes))
 
     def can_move(self, unit: Unit, device: str) -> bool:
         return not unit.pinned and not self._rejection(device, unit.nodes)

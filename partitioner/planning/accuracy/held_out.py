@@ -1,0 +1,152 @@
+"""Judge a choice of precisions: on the CPU with samples that had no say in it, and then on the devices."""
+
+from __future__ import annotations
+
+import math
+import statistics
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from onnx import ModelProto
+
+from onnx_seam.chain.parts import Part
+from onnx_seam.compare.tasks.agreement import Agreement
+from onnx_seam.compare.thresholds import (
+    HARMLESS_DB,
+    MARGIN_DEVIATIONS,
+    MARGIN_STANDARD_ERRORS,
+    OWN_ROUNDING_FACTOR,
+    PROBE_WORSE_DB,
+    WORSE_ON_DEVICE_FACTOR,
+)
+from onnx_seam.graph.quantization import QUANTIZING_OPS
+from onnx_seam.util.messages import Kind
+from partitioner.planning.accuracy.accuracy import Accuracy, Shortfall, task_error_ratio
+from partitioner.planning.accuracy.evaluator import PlanEvaluator
+
+MAX_ON_DEVICE = 32  # samples; a simulator takes seconds for each
+_AT_A_TIME = 4
+
+
+class Doubt(Kind):
+    """Why a plan that meets its limit on some samples is not yet accepted."""
+
+    SPREAD = "that leaves too little margin for how much the samples differ"
+    FEW = "that leaves too little margin, as on other samples the {kind} agreement may be {least:.4g}"
+    WORSE_ON_DEVICE = "the same parts reach {db:.1f} dB on the CPU"
+
+
+class HeldOutEvaluator(PlanEvaluator):
+    """Evaluates plans that have precisions. The search sees only the CPU's results on its own samples."""
+
+    judged: Accuracy  # of the last plan that passed on the CPU, on the held-out samples
+    _last_parts: list[ModelProto] | None = None
+    _on_cpu: dict[tuple[tuple[int, ...], bool], Accuracy]  # of those, by their samples and way of loading
+
+    def estimate(self, parts: Sequence[Part], numbers: Sequence[int], is_optimized: bool = False) -> Accuracy:
+        return self.on_cpu(parts, numbers, is_optimized)
+
+    def on_cpu(self, parts: Sequence[Part], numbers: Sequence[int], is_optimized: bool = False) -> Accuracy:
+        """Run every part on the CPU, which shows what its precisions cost. The samples are judged alone."""
+        if (protos := [part.model.proto for part in parts]) != self._last_parts:
+            self._last_parts, self._on_cpu = protos, {}
+        if (key := (tuple(numbers), is_optimized)) not in self._on_cpu:
+            self._on_cpu[key] = self.evaluate(parts, numbers, is_optimized=is_optimized, on_devices=False)
+        return replace(self._on_cpu[key], total=len(numbers), is_rounding=True)
+
+    def failure_on_cpu(self, parts: Sequence[Part]) -> Accuracy | None:
+        return next((each for each in self._on_cpu_in_every_way(parts) if each.failing), None)
+
+    def _on_cpu_in_every_way(self, parts: Sequence[Part]) -> Iterator[Accuracy]:
+        """The held-out samples come first. Parts that stay on the CPU also run in a default session."""
+        fuses = any(
+            part.device not in self.compilers and not QUANTIZING_OPS.isdisjoint(part.graph.op_types)
+            for part in parts
+        )
+        for is_optimized in (False, True) if fuses else (False,):
+            if self.held_out:
+                yield self._with_margin(self.on_cpu(parts, self.held_out, is_optimized))
+            yield self.on_cpu(parts, self.searched, is_optimized)
+
+    def confirm(self, parts: Sequence[Part]) -> Accuracy:
+        """Require the limit of all samples and a margin of the held-out ones, and then ask the devices."""
+        results = list(self._on_cpu_in_every_way(parts))
+        for result in (result for result in results if result.failing):
+            return result
+        self.judged = accuracy = results[0]
+        numbers = list(range(len(self.samples)))
+        if any(part.device in self.compilers for part in parts):
+            numbers = numbers[:MAX_ON_DEVICE]
+            on_cpu = {at: each for result in results[::-1] for at, each in result.evaluations.items()}
+            accuracy = self._on_devices(parts, numbers, Accuracy(on_cpu, len(on_cpu)))
+        failure = accuracy if accuracy.failing else self.further_failure(parts, numbers)
+        if failure is None:
+            return accuracy
+        return failure if failure is accuracy else replace(failure, is_rounding=True)
+
+    def _on_devices(self, parts: Sequence[Part], numbers: list[int], on_cpu: Accuracy) -> Accuracy:
+        """Run the parts as `verify` does, and as an application does unless that gives the same results."""
+        accuracy = self._until_failing(parts, numbers, on_cpu, is_optimized=False)
+        if accuracy.failing or not self.has_optimizing_compiler(parts):
+            return accuracy
+        first = self.evaluate(parts, numbers[:2], is_optimized=True)
+        if first.noise_ratios() == accuracy.only(numbers[:2]).noise_ratios():
+            return accuracy
+        optimized = self._until_failing(parts, numbers, on_cpu, is_optimized=True)
+        return optimized if optimized.failing else accuracy
+
+    def _until_failing(
+        self, parts: Sequence[Part], numbers: list[int], on_cpu: Accuracy, *, is_optimized: bool
+    ) -> Accuracy:
+        """Stop as soon as the other samples could no longer make up for a miss."""
+        accuracy = Accuracy({}, len(numbers), is_optimized)
+        for start in range(0, len(numbers), _AT_A_TIME):
+            more = self.evaluate(parts, numbers[start : start + _AT_A_TIME], is_optimized=is_optimized)
+            accuracy = replace(more, evaluations=accuracy.evaluations | more.evaluations, total=len(numbers))
+            same = on_cpu.only(accuracy.evaluations)
+            if not self.has_own_limits and accuracy.least_db < min(
+                HARMLESS_DB, same.least_db - PROBE_WORSE_DB
+            ):
+                accuracy.shortfall = Shortfall(
+                    10 ** (PROBE_WORSE_DB / 10), Doubt.WORSE_ON_DEVICE(db=same.least_db)
+                )
+            if accuracy.failing:
+                break
+        is_alike = _is_alike(accuracy.noise_ratios(), same.noise_ratios()) and not accuracy.problems
+        # The margin was met on the CPU, and carries over to a device that only rounds in its own way.
+        accuracy = accuracy if is_alike else self._with_margin(accuracy)
+        return replace(accuracy, is_rounding=is_alike, on_cpu=same)
+
+    def _with_margin(self, accuracy: Accuracy) -> Accuracy:
+        """Give an accuracy the worst miss of its margin, if it has any. A preset needs none."""
+        if self.held_out and self.has_own_limits and not accuracy.failing:
+            spread = Shortfall(likely_worst(accuracy.noise_ratios(of_tasks=False)), Doubt.SPREAD())
+            found = [spread, *(_of_task(each) for each in accuracy.agreements if each.limit is not None)]
+            accuracy.shortfall = max((each for each in found if each.error_ratio > 1), default=None)
+        return accuracy
+
+
+def _is_alike(on_device: Sequence[float], on_cpu: Sequence[float]) -> bool:
+    """Tell whether a device's noise is about the CPU's, in the usual sample and in all together."""
+    if sum(on_device) > WORSE_ON_DEVICE_FACTOR * sum(on_cpu):
+        return False
+    ratios = [own / usual for own, usual in zip(on_device, on_cpu, strict=True) if own and usual]
+    return not ratios or statistics.geometric_mean(ratios) <= OWN_ROUNDING_FACTOR
+
+
+def _of_task(metric: Agreement) -> Shortfall:
+    least = (1 if metric.value is None else metric.value) - MARGIN_STANDARD_ERRORS * (
+        metric.standard_error or 0
+    )
+    return Shortfall(task_error_ratio(metric, least), Doubt.FEW(kind=metric.task.kind, least=least))
+
+
+def likely_worst(ratios: Sequence[float]) -> float:
+    """Return the error ratio that another sample is unlikely to exceed. Few samples give a wider bound."""
+    logs = [math.log(ratio) for ratio in ratios if ratio > 0]
+    if not logs:
+        return 0
+    # Only the worse half counts, as a sample with hardly any error says nothing of the worst.
+    middle = statistics.median(logs)
+    spread = math.sqrt(2 * statistics.fmean(max(each - middle, 0) ** 2 for each in logs))
+    return math.exp(min(middle + MARGIN_DEVIATIONS * (1 + 2 / math.sqrt(len(logs))) * spread, 30))

@@ -1,0 +1,183 @@
+"""The numbers of a quantised graph: each tensor's quantiser, and each weight in each precision."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+from onnx import NodeProto
+
+from onnx_seam.backends.base import Backend
+from onnx_seam.chain.subgraphs import run_subgraph
+from onnx_seam.graph.storage.model import StoredWeight, store
+from onnx_seam.graph.storage.scratch import Scratch
+from onnx_seam.graph.tensors import Array, Values
+from onnx_seam.shapes.typed_graph import TypedGraph
+from partitioner.precision.calibration import MIN_MAX, Calibration, Channels, channel_axis
+from partitioner.precision.formats import W8A8, W8A16, Quantizer, Range
+from partitioner.precision.operators import Operators
+from partitioner.precision.weights import (
+    Kernel,
+    input_divisors,
+    least_scales,
+    output_divisors,
+    quantize_weight,
+)
+
+_NOMINAL_RANGE = Range(-4, 4)  # a compiler can be asked about a graph that has not been calibrated
+_HEADROOM = 2  # 16 bits can spare one for values that calibration did not see
+_PROBABILITIES = Range(0, 1)
+# Qualcomm's 16-bit kernels give exactly these.
+_FIXED = {
+    ("Sigmoid", W8A16): Quantizer(W8A16, 2.0**-16, 0),
+    ("Tanh", W8A16): Quantizer(W8A16, 2.0**-15, 2**15),
+}
+
+
+class ProductWeights(NamedTuple):
+    """What a quantised product stores."""
+
+    weight: StoredWeight
+    scales: Array
+    axis: int
+    bias: Array | None  # in int32, with the input's scale times the weight's
+
+
+class Recipe:
+    """Gives one graph's quantisers and weights. Each weight is converted once, and kept on disk.
+
+    With no samples its ranges are nominal.
+    """
+
+    def __init__(
+        self, typed: TypedGraph, backend: Backend | None = None, samples: Sequence[Values] = ()
+    ) -> None:
+        self.typed, self.operators, self.scratch = typed, Operators(typed.graph, typed.types), Scratch()
+        self.method = MIN_MAX
+        self.calibration = (
+            Calibration(self.operators, typed.costs, backend, samples) if backend and samples else None
+        )
+        self.origins: dict[str, int] = {}
+        """For each result of a lowered node, or of a Mul beside it, the node that it stands for."""
+        self.conversions: dict[str, int] = {}
+        """The same for the results of conversions, which may also serve a neighbour."""
+        self._stored: dict[Hashable, StoredWeight] = {}
+        self._products: dict[Hashable, tuple[StoredWeight, Array, int, Array]] = {}
+        self.weight_range = cache(lambda name: Range.of(self.array(name)))
+        self.input_divisors, self.output_divisors = cache(self._input_divisors), cache(self._output_divisors)
+
+    def array(self, name: str) -> Array:
+        """Return a weight's values, even if nodes compute them."""
+        graph = self.typed.graph
+        stored = None if graph.stored_weight(name) is None else graph.array(name)
+        return np.asarray(run_subgraph(self.typed, [name], {})[name] if stored is None else stored)
+
+    def has_range(self, name: str) -> bool:
+        if self.operators.is_weight(name):
+            return bool(np.isfinite(self.weight_range(name)).all())
+        return self.calibration is None or name in self.calibration
+
+    def range(self, name: str, precision: str) -> Range:
+        """Return the values that a tensor's quantiser has to cover."""
+        graph = self.typed.graph
+        if self.operators.is_weight(name):
+            return self.weight_range(name)
+        if self.calibration is None:
+            return _NOMINAL_RANGE
+        if getattr(graph.producer_node(name), "op_type", None) == "Softmax":
+            return _PROBABILITIES
+        low, high = self.calibration.range(name, self.method if precision == W8A8 else MIN_MAX)
+        if precision != W8A8:
+            return Range(low * _HEADROOM, high * _HEADROOM)
+        if self._is_only_rectified(name):
+            kept = [self.calibration.range(graph.writes[at][0]) for at in graph.readers[name]]
+            low, high = max(low, min(each.low for each in kept)), min(high, max(each.high for each in kept))
+        return Range(low, high)
+
+    def quantizer(self, name: str, precision: str) -> Quantizer:
+        op_type = getattr(self.typed.graph.producer_node(name), "op_type", "")
+        return _FIXED.get((op_type, precision)) or Quantizer.covering(self.range(name, precision), precision)
+
+    def divided_quantizer(self, name: str, axis: int, divisors: Array, precision: str) -> Quantizer:
+        """Return the quantiser of a tensor whose channels have been divided."""
+        assert self.calibration is not None
+        low, high = self.calibration.channels[name, axis].range_over(divisors)
+        room = 1 if precision == W8A8 else _HEADROOM
+        return Quantizer.covering(Range(low * room, high * room), precision)
+
+    def stored(self, key: Hashable, make: Callable[[], Array]) -> StoredWeight:
+        """Return a converted weight, which is made only the first time."""
+        if key not in self._stored:
+            self._stored[key] = store("", make(), self.scratch)
+        return self._stored[key]
+
+    def constant(self, values: Array) -> StoredWeight:
+        """Return a small weight. Equal ones share a place, so that equal parts are equal byte for byte."""
+        return self.stored((values.dtype, values.shape, values.tobytes()), lambda: values)
+
+    def product_weights(
+        self, node: NodeProto, input_scale: float, before: Array | None, after: Array | None, most: int
+    ) -> ProductWeights:
+        """Quantise a product whose input was divided by `before`, and whose result is to be by `after`."""
+        has_bias = len(node.input) > 2 and bool(node.input[2])
+        bias = self.array(node.input[2]) / (1 if after is None else after) if has_bias else np.zeros(1)
+        least = least_scales(bias, input_scale)
+        key: Hashable = node.output[0], before is None, after is None, most
+        if key in self._products and (self._products[key][1] < least).any():
+            key = key, input_scale
+        if key not in self._products:
+            self._products[key] = self._quantized(node, before, after, most, least)
+        weight, scales, axis, offsets = self._products[key]
+        if node.op_type in ("Conv", "Gemm") and self.calibration:
+            bias, has_bias = bias - offsets, True
+        integers = np.rint(bias / (scales * np.float32(input_scale))).clip(-(2**31) + 1, 2**31 - 129)
+        return ProductWeights(weight, scales, axis, integers.astype(np.int32) if has_bias else None)
+
+    def _quantized(
+        self, node: NodeProto, before: Array | None, after: Array | None, most: int, least: Array
+    ) -> tuple[StoredWeight, Array, int, Array]:
+        kernel, channels = self._kernel(node), self._channels(node.input[0], channel_axis(node))
+        values = kernel.values
+        means = channels.mean if channels else np.zeros(len(values) * values.shape[2], np.float32)
+        if before is not None:
+            values, means = values * kernel.by_input(before), means / before
+        if after is not None:
+            values = values / kernel.by_output(after)
+        integers, scales, offsets = quantize_weight(kernel._replace(values=values), most, least, means)
+        return store("", np.ascontiguousarray(integers), self.scratch), scales, kernel.axis, offsets
+
+    def _input_divisors(self, name: str, axis: int, most: int) -> Array | None:
+        """All the products that read a tensor share its divisors, and so its one Mul."""
+        graph, channels = self.typed.graph, self._channels(name, axis)
+        readers = (graph.nodes[index] for index in graph.readers[name])
+        products = (node for node in readers if self.operators.has_weight(node) and node.input[0] == name)
+        kernels = [self._kernel(node) for node in products if channel_axis(node) == axis]
+        return input_divisors(channels, kernels, most) if channels else None
+
+    def _output_divisors(self, name: str, axis: int) -> Array | None:
+        channels = self._channels(name, axis)
+        if channels and self._is_only_rectified(name):
+            low, high = self.range(name, W8A8)
+            channels = channels._replace(low=channels.low.clip(low, high), high=channels.high.clip(low, high))
+        return output_divisors(channels) if channels else None
+
+    def _kernel(self, node: NodeProto) -> Kernel:
+        return Kernel.of(node, self.array(node.input[1]))
+
+    def _channels(self, name: str, axis: int) -> Channels | None:
+        return self.calibration.channels.get((name, axis)) if self.calibration else None
+
+    def _is_only_rectified(self, name: str) -> bool:
+        """Tell whether only a Relu or a Clip reads a tensor, so that its quantiser may clip as they do."""
+        graph = self.typed.graph
+        readers = [graph.nodes[index] for index in graph.readers.get(name, ())]
+        return (
+            name not in graph.outputs
+            and bool(readers)
+            and all(
+                node.op_type in ("Relu", "Clip") and node.input[0] == name and self.has_range(node.output[0])
+                for node in readers
+            )
+        )

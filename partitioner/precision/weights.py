@@ -1,0 +1,105 @@
+"""The weights of products in 8 bits: a scale for each channel, smoothing, and bias correction."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from onnx import NodeProto
+
+from onnx_seam.graph import protos
+from onnx_seam.graph.tensors import Array
+from partitioner.precision.calibration import Channels
+
+MAX_WEIGHT = 127
+# Two products of a uint8 and such a weight fit in 16 bits, which is all that x86 without VNNI adds them in.
+MAX_WEIGHT_ON_CPU = 63
+_MAX_BIAS = 2**30  # half of int32, which leaves room for the sum and for bias correction
+_STEPS = 255
+_STRENGTHS = (0.25, 0.5, 0.75, 1)  # how much of a channel's excess moves into the weights
+_USUAL_QUANTILE = 0.5  # a channel that calibration saw quiet may yet be as large as this one
+_MIN_GAIN = 1.5  # in the power of the rounding error; less is not worth a Mul
+
+
+class Kernel(NamedTuple):
+    """A product's weight as [groups, outputs, inputs, taps], whatever its op."""
+
+    values: Array
+    as_stored: Callable[[Array], Array]
+    axis: int  # of the outputs, as stored
+
+    @classmethod
+    def of(cls, node: NodeProto, weight: Array) -> Kernel:
+        axis = 0 if node.op_type == "Conv" or protos.attribute(node, "transB") else 1
+        groups, by_output = protos.attribute(node, "group", 1), weight.swapaxes(0, axis)
+        values = by_output.reshape(groups, len(by_output) // groups, by_output.shape[1], -1)
+        return cls(values, lambda new: new.reshape(by_output.shape).swapaxes(0, axis), axis)
+
+    def by_input(self, vector: Array) -> Array:
+        return vector.reshape(len(self.values), 1, -1, 1)
+
+    def by_output(self, vector: Array) -> Array:
+        return vector.reshape(len(self.values), -1, 1, 1)
+
+
+class QuantizedWeight(NamedTuple):
+    """A product's weight in integers, and the offset that rounding it gives each output channel."""
+
+    integers: Array
+    scales: Array
+    offsets: Array
+
+
+def quantize_weight(kernel: Kernel, most: int, least_scales: Array, input_means: Array) -> QuantizedWeight:
+    """Quantise each output channel symmetrically, with integers up to `most`."""
+    scales = np.maximum(np.abs(kernel.values).max((2, 3)).ravel() / most, least_scales)
+    scales = np.where(scales > np.finfo(np.float32).tiny, scales, 1).astype(np.float32)
+    integers = np.rint(kernel.values / kernel.by_output(scales))
+    errors = integers * kernel.by_output(scales) - kernel.values
+    offsets = (errors * kernel.by_input(input_means)).sum((2, 3)).ravel()
+    return QuantizedWeight(kernel.as_stored(integers.astype(np.int8)), scales, offsets)
+
+
+def least_scales(bias: Array, input_scale: float) -> Array:
+    """Return the scales under which a weight's bias would overflow int32."""
+    return np.asarray(np.abs(bias) / input_scale / _MAX_BIAS, np.float32)
+
+
+def input_divisors(channels: Channels, kernels: Sequence[Kernel], most: int) -> Array | None:
+    """Return what to divide an input's channels by, and multiply the weights by, as SmoothQuant does.
+
+    The strength is the one with the least rounding error in the results. None if it gains little.
+    """
+    excess, ones = _excess(channels), np.ones_like(channels.low)
+    # Of each kernel, the weights' largest size by output and input, and their power by input.
+    peaks = [np.abs(kernel.values).max(3) for kernel in kernels]
+    powers = sum(np.square(kernel.values).sum((1, 3)).ravel() for kernel in kernels)
+
+    def error(divisors: Array) -> float:
+        found = (channels.range_over(divisors).width / _STEPS) ** 2 * (powers * divisors**2).sum()
+        for kernel, peak in zip(kernels, peaks, strict=True):
+            steps = (peak * kernel.by_input(divisors)[..., 0]).max(2) / most
+            fed = kernel.by_input(channels.power / divisors**2).sum((1, 2, 3)) * kernel.values.shape[3]
+            found += (np.square(steps).sum(1) * fed).sum()
+        return float(found)
+
+    best = min((excess**strength for strength in _STRENGTHS), key=error)
+    return best if error(best) * _MIN_GAIN < error(ones) else None
+
+
+def output_divisors(channels: Channels) -> Array | None:
+    """Return what to divide a result's channels by, so that a few large ones do not set the step of all.
+
+    It costs the weights nothing, as each output channel has its own scale. None if it gains little.
+    """
+    divisors = _excess(channels)
+    error = channels.range_over(divisors).width ** 2 * np.square(divisors).mean()
+    return divisors if error * _MIN_GAIN < channels.range_over(np.ones(1)).width ** 2 else None
+
+
+def _excess(channels: Channels) -> Array:
+    """Return how many times larger than the usual one each channel is, and at least 1."""
+    sizes = np.maximum(channels.high, -channels.low)
+    usual = max(float(np.quantile(sizes, _USUAL_QUANTILE)), float(sizes.max()) / _STEPS)
+    return np.asarray(np.maximum(sizes / (usual or 1), 1), np.float32)
