@@ -40,7 +40,7 @@ def tokens(repository, texts, length=None):
     return {"input_ids": ids, "attention_mask": (ids != 0).astype(np.int64)}
 
 
-def _planes(image, mean, std):
+def planes(image, mean, std):
     pixels = (np.asarray(image.convert("RGB"), np.float32) - mean) / std
     return pixels.transpose(2, 0, 1)[None].astype(np.float32)
 
@@ -67,29 +67,29 @@ def t5_encoder():
 
 def resnet50():
     images = (Image.fromarray(getattr(data, name)()).resize((224, 224)) for name in PHOTOGRAPHS)
-    return [{"pixel_values": _planes(each, (123.7, 116.3, 103.5), (58.4, 57.1, 57.4))} for each in images]
+    return [{"pixel_values": planes(each, (123.7, 116.3, 103.5), (58.4, 57.1, 57.4))} for each in images]
 
 
 def ocr_det():
     pages = (printed(SENTENCES[at : at + 4], (224, 128), 14 + 2 * at) for at in range(6))
-    return [{"x": _planes(page, 127.5, 127.5)} for page in pages]
+    return [{"x": planes(page, 127.5, 127.5)} for page in pages]
 
 
 def ocr_rec():
-    return [{"x": _planes(printed([line], (320, 48), 32), 127.5, 127.5)} for line in SENTENCES[:6]]
+    return [{"x": planes(printed([line], (320, 48), 32), 127.5, 127.5)} for line in SENTENCES[:6]]
 
 
 def ocr_cls():
     """Lines of text, every other one upside down, which is what the model tells."""
     lines = (printed([line], (192, 48), 32).rotate(180 * at) for at, line in enumerate(SENTENCES))
-    return [{"x": _planes(line, 127.5, 127.5)} for line in lines]
+    return [{"x": planes(line, 127.5, 127.5)} for line in lines]
 
 
 def yolo():
     """Ordinary portraits, every other one mirrored: two of the model's classes are faces."""
     photographs = ((Image.fromarray(getattr(data, name)()), square) for name, square in PORTRAITS)
-    planes = (_planes(image.resize((320, 320), box=square), 0, 255) for image, square in photographs)
-    return [{"images": each[..., :: (-1) ** at].copy()} for at, each in enumerate(planes)]
+    arrays = (planes(image.resize((320, 320), box=square), 0, 255) for image, square in photographs)
+    return [{"images": each[..., :: (-1) ** at].copy()} for at, each in enumerate(arrays)]
 
 
 def _voice(pitch, hiss, draw):

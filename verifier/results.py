@@ -8,6 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from onnx_seam.chain.manifest import PrecisionSearch
 from onnx_seam.chain.parts import Finding
 from onnx_seam.compare.evaluation import TokenMiss
 from onnx_seam.compare.results import COLUMNS, TensorResult, without_repeats, worst_rows
@@ -269,6 +270,8 @@ class PlanDiagram:
     parts: list[PartContents]  # in the order of the result's parts
     tensors: list[BoundaryTensor]
     compute_shares: dict[str, float]  # by device, as `partition` estimated them
+    precision_shares: dict[str, dict[str, float]]
+    precision_search: PrecisionSearch | None
 
 
 @dataclass(frozen=True, slots=True)

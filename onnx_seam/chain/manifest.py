@@ -13,6 +13,7 @@ RAISE_OPSET = "raise_opset"  # the rule in a record of nodes that a later opset 
 LOWER_OPSET = "lower_opset"  # in that of a node which a device's older opset has to spell in other ops
 FOLD, TRIP_COUNT = "fold_constants", "fix_trip_count"
 EXACT_RULES = (FOLD, TRIP_COUNT)  # they compute nothing in another way
+SQNR_METRIC = "SQNR in dB"  # of a search for precisions; any other is an agreement
 FALLBACK_DEVICE = "cpu"
 FILE_NAME = "manifest.json"
 COMPILED_SUFFIX = ".compiled"  # after a part's stem, it starts the names of its compiled files
@@ -155,6 +156,7 @@ class PrecisionSearch:
     raised: list[Raised]
     precision: str  # the cheapest
     metric: str
+    limit: float | None  # on that metric
     curve: list[CurvePoint]
 
 
@@ -300,12 +302,14 @@ def _read_precision_search(table: Table) -> PrecisionSearch | None:
         CurvePoint(each.number("share", 0, 1) or 0.0, each.number("value", -1e9, 1e9) or 0.0)
         for each in table.tables("curve")
     ]
-    before, after, precision, metric = (
-        table.text(key) or "" for key in ("before", "after", "precision", "metric")
-    )
-    searched, held_out = (table.integer(key) or 0 for key in ("searched", "held_out"))
     return PrecisionSearch(
-        table.text("calibration"), searched, held_out, before, after, raised, precision, metric, curve
+        calibration=table.text("calibration"),
+        searched=table.integer("searched") or 0,
+        held_out=table.integer("held_out") or 0,
+        raised=raised,
+        limit=table.number("limit", -1e9, 1e9),
+        curve=curve,
+        **{key: table.text(key) or "" for key in ("before", "after", "precision", "metric")},
     )
 
 

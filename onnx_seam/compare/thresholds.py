@@ -90,11 +90,15 @@ NOTABLE_MOVED_SHARE = 0.1  # of the compute; a sample whose moves cost more than
 # Choosing precisions
 
 MIN_STEPS_IN_CONCAT = 8  # an input with fewer steps of the joint quantiser has under 3 bits left
-MARGIN_STANDARD_ERRORS = 1  # under a task's figure on held-out samples
+CLIPPING_GAIN = 1.25  # that a percentile must bring, as it clips more of other samples than of its own
+MARGIN_STANDARD_ERRORS = 2  # under a task's figure on held-out samples
 MARGIN_DEVIATIONS = 2  # of the samples' errors in dB, above their median; and more for few samples
+MARGIN_EVENTS = 6  # changed decisions that the limit should allow, for a count of them to mean much
+MAX_MAGNIFIED_SHARE = 0.25  # of all decisions; beyond it they no longer change in proportion to the error
+MAX_GAIN = 20  # of a magnified error, which a limit of 1 would make endless
+LEAST_PROBABILITY = 0.01  # nearer to 0 or 1, one step of a quantiser is a large but harmless error in a logit
 OWN_ROUNDING_FACTOR = 2  # 3 dB; a device that only rounds in its own way is within 2 dB of the CPU
 WORSE_ON_DEVICE_FACTOR = 10  # in all samples together; chance makes single ones differ several times over
-CLIPPING_GAIN = 1.25  # that a percentile must bring, as it clips more of other samples than of its own
 
 # Pairing a part's layers with the source's
 

@@ -10,10 +10,11 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
+from onnx_seam.chain.manifest import SQNR_METRIC, PrecisionSearch
 from onnx_seam.compare.metrics import HISTOGRAM_DECADES
 from onnx_seam.compare.results import ISOLATED, TensorResult
 from onnx_seam.util.messages import counted
-from verifier.report.text import decibels, number, seconds_by_op
+from verifier.report.text import decibels, number, percent, seconds_by_op
 from verifier.results import Layers, PartSummary, Result, Steps
 
 _OFF_SCALE_MARGIN = 13  # the room for a value that the scale cannot hold, such as 0 among logarithms
@@ -84,6 +85,9 @@ ERRORS = Scale(
     exact_value=0,
 )
 DECIBELS = Scale(float, "{:g} dB".format, top="exact", bottom="-\u221e dB", exact_value=math.inf)
+AGREEMENTS = Scale(
+    lambda value: value * 1000, lambda value: f"{value / 1000:g}", "", "", exact_value=math.inf
+)
 
 
 def chart(
@@ -207,6 +211,25 @@ def restored_curve(layers: Layers) -> Chart | None:
     series = Series("accumulated", "SQNR of the outputs", _labeled_points(named, decibels))
     counts = [point.restored for point in layers.curve]
     return chart([series], DECIBELS, counts, "layers restored") if len(counts) > 1 else None
+
+
+def precision_curve(search: PrecisionSearch) -> Chart | None:
+    """Chart the accuracy of each plan that the search tried, against its share in the cheapest precision."""
+    shares = [percent(point.share) for point in search.curve]
+    named = (
+        (f"{share} in {search.precision}", point.value)
+        for share, point in zip(shares, search.curve, strict=True)
+    )
+    series = [
+        Series("noise", "limit", _labeled_points((("limit", search.limit) for _ in shares), number)),
+        Series("accumulated", search.metric, _labeled_points(named, lambda value: number(value, 4))),
+    ]
+    scale = DECIBELS if search.metric == SQNR_METRIC else AGREEMENTS
+    return (
+        chart(series, scale, shares, f"multiply-accumulates in {search.precision}")
+        if len(shares) > 1
+        else None
+    )
 
 
 def error_by_step(steps: Steps) -> dict[str, Chart]:

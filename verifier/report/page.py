@@ -30,6 +30,7 @@ def report_html(result: Result) -> bytes:
     """Render a result's page."""
     worst, case = result.worst_rows, result.run.get("case")
     layers, steps = result.layers, result.steps
+    search = result.plan.precision_search if result.plan else None
     return _render(
         "report.html",
         result=result,
@@ -39,6 +40,8 @@ def report_html(result: Result) -> bytes:
         facts=dict(_key_figures(result)),
         next_steps=_next_steps(result),
         plan=_plan_data(result),
+        has_precisions=search is not None,
+        precision_curve=search and charts.precision_curve(search),
         errors=charts.error_by_part(result.parts),
         histograms=charts.histograms(worst),
         changes=text.changes_by_relevance(result)[:_MAX_CHANGES],

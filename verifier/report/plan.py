@@ -41,6 +41,8 @@ def describe_plan(result: Result, source: Graph, found: PartSet) -> PlanDiagram:
         contents,
         list(_boundary_tensors(interfaces, source, without_repeats(result.rows))),
         {device: share for device, share in shares.items() if isinstance(share, float) and 0 <= share <= 1},
+        found.manifest.precision_shares if found.manifest else {},
+        found.manifest.precision_search if found.manifest else None,
     )
 
 

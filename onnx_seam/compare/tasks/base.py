@@ -247,6 +247,13 @@ class ModelTask(ABC):
         """Return the figure for some counts, or None if nothing was counted. By default it is a mean."""
         return counts["total"] / counts["count"] if counts.get("count") else None
 
+    def decisions(self, counts: Counts) -> float | None:
+        """Return how many decisions some counts hold, if those are taken on scores that stay in their places.
+
+        Twice the error in such scores then changes about twice as many.
+        """
+        return None
+
     @abstractmethod
     def describe(self, counts: Counts) -> str:
         """Give the counts behind the figure, in words."""

@@ -188,6 +188,9 @@ class Detection(ModelTask):
         found = 2 * counts["matched"] + counts["lost"] + counts["new"] if counts else 0
         return 2 * counts["matched"] / found if found else None
 
+    def decisions(self, counts: Counts) -> float | None:
+        return 2 * (counts["matched"] + counts["lost"]) if self.layout.is_dense and not self.count else None
+
     def describe(self, counts: Counts) -> str:
         total = counted(round(counts["matched"] + counts["lost"]), "detection")
         matched, lost, new = (f"{counts[key]:,.0f}" for key in ("matched", "lost", "new"))

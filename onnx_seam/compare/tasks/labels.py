@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Self
@@ -62,6 +63,10 @@ class _Labeling(ModelTask):
         if self.axis is not None:
             return f"scores along axis {self.axis}"
         return "labels" if self.threshold is None else f"one score, against a threshold of {self.threshold:g}"
+
+    def decisions(self, counts: Counts) -> float | None:
+        has_scores = self.axis is not None or self.threshold is not None
+        return counts.get("count") or math.fsum(counts.values()) if has_scores else None
 
     def _labels(self, value: Array) -> Array:
         if self.axis is not None:

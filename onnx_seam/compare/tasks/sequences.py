@@ -134,6 +134,9 @@ class Ctc(ModelTask):
         first, second = texts[int(np.argmax(edits))] if texts else ([], [])
         return Score(counts, power, View((self._spelled(first), self._spelled(second))))
 
+    def decisions(self, counts: Counts) -> float | None:
+        return counts.get("count") if "c" in self.layout else None
+
     def _decoded(self, value: Array) -> list[list[int]]:
         """Take each frame's best class, join its repeats, and drop the blanks."""
         rows = _frame_labels(value, self.layout)
@@ -171,7 +174,16 @@ def _order(name: str, value: Array, batch: int | None, options: Options) -> str:
         max(np.mean(each == 0), np.mean(each == size - 1))
         for each, size in zip(winners, value.shape[:0:-1], strict=True)
     )
-    return "bct" if value.shape[1] > 2 and last < _LEAST_BLANK_SHARE <= middle else "btc"
+    is_middle = value.shape[1] > 2 and last < _LEAST_BLANK_SHARE <= middle
+    # But a line may be full of text, and an end frame may be where most classes peak, though only just.
+    return "bct" if is_middle and _usual_lead(value, 1) > _usual_lead(value, 2) else "btc"
+
+
+def _usual_lead(value: Array, axis: int) -> float:
+    """Return by how much the largest score along an axis usually beats the next."""
+    return float(
+        np.median(np.diff(np.sort(np.moveaxis(value, axis, -1))[..., -2:], prepend=-np.inf)[..., -1])
+    )
 
 
 def _frame_labels(value: Array, layout: str) -> Array:

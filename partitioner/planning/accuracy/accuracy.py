@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import NamedTuple
 
+from onnx_seam.chain.manifest import SQNR_METRIC
 from onnx_seam.chain.parts import Finding
 from onnx_seam.compare.evaluation import Evaluation
 from onnx_seam.compare.metrics import (
@@ -29,6 +30,14 @@ class Shortfall(NamedTuple):
 
     error_ratio: float
     reason: Message
+
+
+class Figure(NamedTuple):
+    """One measure of accuracy, and its limit."""
+
+    value: float
+    metric: str
+    limit: float | None
 
 
 def task_error_ratio(metric: Agreement, value: float) -> float:
@@ -98,10 +107,18 @@ class Accuracy:
         return min((metrics.min_group_sqnr_db for metrics in outputs), default=math.inf)
 
     @property
-    def headline(self) -> tuple[str, float]:
-        """The one figure that says most: the lowest agreement on a task, or else the worst SQNR."""
-        rates = [(each.value, each.task.kind) for each in self.agreements if each.value is not None]
-        return (f"{min(rates)[1]} agreement", min(rates)[0]) if rates else ("SQNR in dB", self.least_db)
+    def headline(self) -> Figure:
+        """The one figure that says most: the lowest agreement that has a limit, or else the worst SQNR."""
+        rates = (each for each in self.agreements if each.limit is not None)
+        figures = [
+            Figure(each.value, f"{each.task.kind} agreement", each.limit)
+            for each in rates
+            if each.value is not None
+        ]
+        limits = (
+            metrics.limits.min_sqnr for each in self.evaluations.values() for metrics in self._metrics(each)
+        )
+        return min(figures, default=Figure(self.least_db, SQNR_METRIC, next(limits, None)))
 
     def error_ratio_on(self, number: int) -> float:
         """Return the worst error ratio of any output, or any boundary that fails, on one sample."""

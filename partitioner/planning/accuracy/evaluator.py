@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import logging
 import math
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import islice, pairwise, starmap
@@ -16,7 +16,7 @@ import numpy as np
 
 from onnx_seam.backends.base import Backend, Session, Toolchain
 from onnx_seam.backends.registry import create_backend
-from onnx_seam.chain.parts import Part
+from onnx_seam.chain.parts import Part, Stepper
 from onnx_seam.compare.engine import evaluate
 from onnx_seam.compare.evaluation import Evaluation
 from onnx_seam.compare.half_precision import preset_for_runtimes
@@ -257,10 +257,11 @@ class PlanEvaluator:
         tolerances = self._tolerances_for(parts)
         held = self._held_boundaries(parts, tolerances)
         reference = self._reference(parts, compares_boundaries=isolate or bool(held))
-        runtimes = self._runtimes(parts, is_optimized, seed)
-        if not on_devices:
-            plain = self._default_session if is_optimized else self.cpu
-            runtimes = {device: self.cpu if device in self.compilers else plain for device in runtimes}
+        runtimes = (
+            self._runtimes(parts, is_optimized, seed)
+            if on_devices
+            else self._on_cpu_only(parts, is_optimized)
+        )
         candidate = Candidate(reference, parts, runtimes)
         chosen, evaluations = list(numbers), {}
         for number in with_progress(chosen, "Running parts on their devices", len(chosen)):
@@ -272,6 +273,30 @@ class PlanEvaluator:
             *(len(parts), chosen, is_optimized, isolate, seed, accuracy),
         )
         return accuracy
+
+    def outputs(
+        self, parts: Sequence[Part], numbers: Iterable[int], is_optimized: bool
+    ) -> Iterator[tuple[int, Values, Values]]:
+        """Yield each sample's number, with the source's outputs and those of the parts on the CPU."""
+        reference = self._reference(parts, compares_boundaries=False)
+        candidate = Candidate(reference, parts, self._on_cpu_only(parts, is_optimized))
+        for number in numbers:
+            sample = self._sample(reference, number)
+            chain = Stepper(parts, sample.feeds, keep=self._source.outputs)
+            for runner in candidate.runners:
+                chain.advance(chain.run(runner, number))
+            yield number, sample.ref, chain.values
+
+    def _on_cpu_only(self, parts: Sequence[Part], is_optimized: bool) -> dict[str, Runtime]:
+        """Return the CPU for every device. Only parts that will be deployed on it are optimised there."""
+        runtimes = {}
+        for device in {part.device for part in parts}:
+            is_default = is_optimized and device not in self.compilers
+            choice, backend = self._default_session if is_default else self.cpu
+            runtimes[device] = Runtime(
+                choice, _ResultCache(backend, f"on the CPU {is_default}", self._device_results)
+            )
+        return runtimes
 
     def _sample(self, reference: Reference, number: int) -> Sample:
         """Run the source on a sample. Its outputs are kept for the next round, as far as they fit."""
@@ -318,7 +343,7 @@ def _bytes_of(results: Iterable[Values]) -> int:
 class _ResultCache(NamedTuple):
     """Runs a device's part only if the part or its inputs have changed, since such runs are slow."""
 
-    backend: Toolchain
+    backend: Backend
     name: str
     results: dict[bytes, Values]  # shared by all, with the one that was used longest ago first
 
@@ -326,6 +351,7 @@ class _ResultCache(NamedTuple):
         return _CachedSession(self, model)
 
     def load_compiled(self, model: Model, files: Sequence[Path]) -> Session:
+        assert isinstance(self.backend, Toolchain)
         return self.backend.load_compiled(model, files)
 
 

@@ -2,27 +2,37 @@
 
 from __future__ import annotations
 
+import logging
 import math
 import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from onnx import ModelProto
+import numpy as np
 
 from onnx_seam.chain.parts import Part
 from onnx_seam.compare.tasks.agreement import Agreement
+from onnx_seam.compare.tasks.base import are_probabilities
+from onnx_seam.compare.tasks.scoring import task_scores
 from onnx_seam.compare.thresholds import (
     HARMLESS_DB,
+    LEAST_PROBABILITY,
     MARGIN_DEVIATIONS,
+    MARGIN_EVENTS,
     MARGIN_STANDARD_ERRORS,
+    MAX_GAIN,
+    MAX_MAGNIFIED_SHARE,
     OWN_ROUNDING_FACTOR,
     PROBE_WORSE_DB,
     WORSE_ON_DEVICE_FACTOR,
 )
 from onnx_seam.graph.quantization import QUANTIZING_OPS
+from onnx_seam.graph.tensors import Array
 from onnx_seam.util.messages import Kind
 from partitioner.planning.accuracy.accuracy import Accuracy, Shortfall, task_error_ratio
 from partitioner.planning.accuracy.evaluator import PlanEvaluator
+
+logger = logging.getLogger(__name__)
 
 MAX_ON_DEVICE = 32  # samples; a simulator takes seconds for each
 _AT_A_TIME = 4
@@ -40,19 +50,14 @@ class HeldOutEvaluator(PlanEvaluator):
     """Evaluates plans that have precisions. The search sees only the CPU's results on its own samples."""
 
     judged: Accuracy  # of the last plan that passed on the CPU, on the held-out samples
-    _last_parts: list[ModelProto] | None = None
-    _on_cpu: dict[tuple[tuple[int, ...], bool], Accuracy]  # of those, by their samples and way of loading
 
     def estimate(self, parts: Sequence[Part], numbers: Sequence[int], is_optimized: bool = False) -> Accuracy:
         return self.on_cpu(parts, numbers, is_optimized)
 
     def on_cpu(self, parts: Sequence[Part], numbers: Sequence[int], is_optimized: bool = False) -> Accuracy:
         """Run every part on the CPU, which shows what its precisions cost. The samples are judged alone."""
-        if (protos := [part.model.proto for part in parts]) != self._last_parts:
-            self._last_parts, self._on_cpu = protos, {}
-        if (key := (tuple(numbers), is_optimized)) not in self._on_cpu:
-            self._on_cpu[key] = self.evaluate(parts, numbers, is_optimized=is_optimized, on_devices=False)
-        return replace(self._on_cpu[key], total=len(numbers), is_rounding=True)
+        accuracy = self.evaluate(parts, numbers, is_optimized=is_optimized, on_devices=False)
+        return replace(accuracy, total=len(numbers), is_rounding=True)
 
     def failure_on_cpu(self, parts: Sequence[Part]) -> Accuracy | None:
         return next((each for each in self._on_cpu_in_every_way(parts) if each.failing), None)
@@ -65,7 +70,7 @@ class HeldOutEvaluator(PlanEvaluator):
         )
         for is_optimized in (False, True) if fuses else (False,):
             if self.held_out:
-                yield self._with_margin(self.on_cpu(parts, self.held_out, is_optimized))
+                yield self._with_margin(self.on_cpu(parts, self.held_out, is_optimized), parts)
             yield self.on_cpu(parts, self.searched, is_optimized)
 
     def confirm(self, parts: Sequence[Part]) -> Accuracy:
@@ -117,13 +122,52 @@ class HeldOutEvaluator(PlanEvaluator):
         accuracy = accuracy if is_alike else self._with_margin(accuracy)
         return replace(accuracy, is_rounding=is_alike, on_cpu=same)
 
-    def _with_margin(self, accuracy: Accuracy) -> Accuracy:
-        """Give an accuracy the worst miss of its margin, if it has any. A preset needs none."""
+    def _with_margin(self, accuracy: Accuracy, parts: Sequence[Part] = ()) -> Accuracy:
+        """Give an accuracy the worst miss of its margin, if it has any. A preset needs none.
+
+        With the `parts`, which ran on the CPU, a rate of few decisions is estimated more closely.
+        """
         if self.held_out and self.has_own_limits and not accuracy.failing:
-            spread = Shortfall(likely_worst(accuracy.noise_ratios(of_tasks=False)), Doubt.SPREAD())
-            found = [spread, *(_of_task(each) for each in accuracy.agreements if each.limit is not None)]
+            found = [Shortfall(likely_worst(accuracy.noise_ratios(of_tasks=False)), Doubt.SPREAD())]
+            for metric in (each for each in accuracy.agreements if None not in (each.limit, each.value)):
+                least = self._least_agreement(metric, parts, accuracy)
+                found.append(
+                    Shortfall(task_error_ratio(metric, least), Doubt.FEW(kind=metric.task.kind, least=least))
+                )
             accuracy.shortfall = max((each for each in found if each.error_ratio > 1), default=None)
         return accuracy
+
+    def _least_agreement(self, metric: Agreement, parts: Sequence[Part], accuracy: Accuracy) -> float:
+        """Return a figure that other samples are unlikely to fall below.
+
+        Sixteen images may all agree by luck, and cannot show a rate of 0.99. But an error ten times as large,
+        in either direction, changes ten times as many decisions, and those can be counted.
+        """
+        task, allowed = metric.task, max(1 - (metric.limit or 0), 1e-9)
+        decisions = task.decisions(metric.counts) or math.inf
+        gain = min(MARGIN_EVENTS / (decisions * allowed), MAX_MAGNIFIED_SHARE / allowed, MAX_GAIN)
+        if gain <= 1 or not parts:
+            return _lower_bound(metric, allowed, decisions if gain <= 1 else math.inf)
+        magnified = Agreement(task, None)
+        for number, ref, got in self.outputs(parts, accuracy.evaluations, accuracy.is_optimized):
+            for factor in (gain, -gain):
+                changed = {name: with_error_times(factor, got[name], ref[name]) for name in task.outputs}
+                for _, score in task_scores([task], ref, changed, self.samples[number]):
+                    magnified.update(number, None, score)
+        logger.info("with its error %.3g times as large, the agreement is %.4g", gain, magnified.value or 0)
+        return 1 - (1 - _lower_bound(magnified, allowed * gain, 2 * decisions)) / gain
+
+
+def with_error_times(factor: float, got: Array, ref: Array) -> Array:
+    """Return scores whose error is so many times as large. That of probabilities is in their logits."""
+    got, ref = got.astype(np.float32), ref.astype(np.float32)
+    if not are_probabilities(ref):
+        return np.asarray(ref + factor * (got - ref))
+    clipped = (np.clip(each, LEAST_PROBABILITY, 1 - LEAST_PROBABILITY) for each in (got, ref))
+    after, before = (each / (1 - each) for each in clipped)
+    with np.errstate(over="ignore", divide="ignore"):
+        odds = np.maximum(ref, 0) / np.maximum(1 - ref, 1e-9) * (after / before).astype(float) ** factor
+    return np.asarray(odds / (1 + odds))
 
 
 def _is_alike(on_device: Sequence[float], on_cpu: Sequence[float]) -> bool:
@@ -134,11 +178,10 @@ def _is_alike(on_device: Sequence[float], on_cpu: Sequence[float]) -> bool:
     return not ratios or statistics.geometric_mean(ratios) <= OWN_ROUNDING_FACTOR
 
 
-def _of_task(metric: Agreement) -> Shortfall:
-    least = (1 if metric.value is None else metric.value) - MARGIN_STANDARD_ERRORS * (
-        metric.standard_error or 0
-    )
-    return Shortfall(task_error_ratio(metric, least), Doubt.FEW(kind=metric.task.kind, least=least))
+def _lower_bound(metric: Agreement, allowed: float, decisions: float) -> float:
+    """Lucky samples also vary little, so the error is at least that of so many decisions at the limit."""
+    error = max(metric.standard_error or 0, math.sqrt(allowed * (1 - allowed) / decisions))
+    return (1 if metric.value is None else metric.value) - MARGIN_STANDARD_ERRORS * error
 
 
 def likely_worst(ratios: Sequence[float]) -> float:

@@ -98,10 +98,12 @@ class AccuracySearch:
         failures: list[Accuracy] = []
         joined: dict[int, float] = {}
         rounds: list[tuple[Plan, Accuracy]] = []
+        is_method_final = False
         for round_number in itertools.count(1):
             accuracy = self._estimate(plan)
-            # A gross error hides what clipping gains, so the method is chosen again once that has gone.
-            if not rounds or accuracy.excess < _GROSS_EXCESS <= rounds[-1][1].excess:
+            # The worst roundings hide what clipping does, so the method is chosen again once they have gone.
+            if not rounds or (accuracy.excess < _GROSS_EXCESS and not is_method_final):
+                is_method_final = bool(rounds)
                 accuracy = self._estimate(plan) if self._choose_calibration(plan) else accuracy
             rounds.append((plan, accuracy))
             parts = counted(len(plan.placements), "part")

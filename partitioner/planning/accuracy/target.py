@@ -33,6 +33,7 @@ from partitioner.precision.recipe import Recipe
 MAX_SAMPLES = 64
 MAX_SAMPLES_FOR_PRECISIONS = 128  # most of them only judge, and on the CPU
 _MAX_SEARCHED = 32
+_NOTABLE_SHARE = 0.01  # of the multiply-accumulates
 
 
 class AccuracyNote(Kind):
@@ -48,6 +49,7 @@ class AccuracyNote(Kind):
     CALIBRATED = "Calibrated by {method} on {samples}."
     ON_CPU = "Accuracy on {samples}: {after}."
     RAISED = "Accuracy on {samples}: {before} before, and {after} after."
+    LOOSER = "A looser limit could keep {share:.1%} in {precision}, where the {metric} was {value:.4g}."
     ON_DEVICE = "Accuracy with {compilers}, on {samples}: {after}."
 
 
@@ -228,6 +230,13 @@ class AccuracyTarget:
             yield AccuracyNote.ON_CPU(samples=samples, after=record.after)
         else:
             yield AccuracyNote.RAISED(samples=samples, before=record.before, after=record.after)
+        if cheaper := [
+            point for point in record.curve if point.share > record.curve[-1].share + _NOTABLE_SHARE
+        ]:
+            best = max(cheaper, key=lambda point: (round(point.share, 2), point.value))
+            yield AccuracyNote.LOOSER(
+                share=best.share, precision=record.precision, metric=record.metric, value=best.value
+            )
         if result.after.on_cpu:
             names = dict.fromkeys(
                 evaluator.compilers[p.device].name for p in result.parts if p.device in evaluator.compilers
@@ -254,10 +263,9 @@ class AccuracyTarget:
         before = evaluator.on_cpu(parts, list(after.evaluations)) if parts else after
         cheapest = min(self._profile.precisions, key=PRECISIONS.index)
         curve = (
-            CurvePoint(share_in(cheapest, plan, typed.costs), accuracy.headline[1])
+            CurvePoint(share_in(cheapest, plan, typed.costs), accuracy.headline.value)
             for plan, accuracy in result.rounds
         )
-        metric = after.headline[0]
         return PrecisionSearch(
             calibration=result.plan.support.precisions.recipe.method if self._profile.quantizes else None,
             searched=len(evaluator.searched),
@@ -266,7 +274,8 @@ class AccuracyTarget:
             after=str(after),
             raised=raised_nodes(result.plan),
             precision=cheapest,
-            metric=metric,
+            metric=after.headline.metric,
+            limit=after.headline.limit,
             curve=[point for point in curve if math.isfinite(point.value)],
         )
 

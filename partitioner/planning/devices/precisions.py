@@ -84,7 +84,7 @@ class Precisions:
         )
 
     def _ladder(self, device: str, index: int) -> list[str]:
-        """Return the precisions that a node can still have. On the last device it can at least stay as it is."""
+        """Return the precisions that a node can still have. On the last device it can stay as it is."""
         reasons = self._reasons(device, index)
         found = [precision for precision, reason in reasons.items() if reason is None]
         return [FP32] if reasons and not found and device == self._profile.fallback.name else found

@@ -1,0 +1,113 @@
+"""python -m benchmarks.precisions [MODEL ...]: quantise real models with `--precision`, and judge the result.
+
+The `partition` command gets the `cal` samples. Plain onnxruntime then runs its part on the `test` samples,
+and another library gives the agreement. `verify` runs the compiled files on the simulator, on some of those.
+With --aimet, aimet-onnx's search for the same limit is timed beside the search on the CPU.
+"""
+
+import argparse
+import itertools
+import json
+import os
+import subprocess
+import tempfile
+from pathlib import Path
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
+import numpy as np
+
+from benchmarks import datasets
+from benchmarks.npu_commands import run
+from benchmarks.task_agreement import CHECKS
+from tests.support.judge import run_session, session
+from tests.support.real_models import real_model
+
+LIMITS = {"yolo": 0.95, "minilm": 0.99, "resnet50": 0.95, "ocr_det": 0.95, "ocr_rec": 0.98}
+DEVICES = {
+    "qnn": "--provider npu=QNN:soc_model=43 --rewrite --precision npu=w8a8,w8a16,fp16 --compile",
+    "npu": "--ops npu=* --rewrite --precision npu=w8a8,w8a16,fp32",  # the same search, with no simulator
+    "cpu": "--precision cpu=w8a8,fp32",
+}
+SIMULATED = 16
+SECONDS = 1800
+
+
+def write_samples(name, folder, seed):
+    for split, count in datasets.COUNTS.items():
+        (folder / split).mkdir(parents=True)
+        samples = getattr(datasets, name)(split, np.random.default_rng([seed, count]))
+        for number, sample in enumerate(itertools.islice(samples, count)):
+            np.savez(folder / split / f"{number:02}.npz", **sample)
+
+
+def agreement(name, parts, samples):
+    """Run the parts in turn with plain onnxruntime, and compare them with the source by another library."""
+    source, chain = session(real_model(name)), [session(path) for path in parts]
+    output, got = source.get_outputs()[0].name, []
+    for values in map(dict, samples):
+        for each in chain:
+            values |= run_session(each, {item.name: values[item.name] for item in each.get_inputs()})
+        got.append(values[output])
+    return CHECKS[name][0][2]([run_session(source, each)[output] for each in samples], got, samples)
+
+
+def measure(name, device, samples, folder):
+    """Return the cells of one row of the table."""
+    test = [dict(np.load(path)) for path in sorted((samples / "test").iterdir())]
+    limit = ["--task", CHECKS[name][0][0], "--min-agreement", str(LIMITS[name])]
+    sizes = [word for key, value in test[0].items() for word in ("--shape", f"{key}={list(value.shape)}")]
+    model, flags = str(real_model(name)), [*DEVICES[device].split(), *sizes, *limit]
+    status, _, errors, seconds = run(
+        ["partition", model, "--force", "--inputs", str(samples / "cal"), *flags], folder, SECONDS
+    )
+    if status:
+        return [f"status {status}: {errors.strip()[:200]}", "", "", "", f"{seconds} s"]
+    manifest = json.loads((folder / "parts" / "manifest.json").read_text())
+    parts = [folder / "parts" / each["file"] for each in manifest["parts"]]
+    simulated = ""
+    if device == "qnn":
+        checking = ["verify", model, "parts", "--inputs", str(samples / "test"), "--samples", str(SIMULATED)]
+        result = json.loads(run([*checking, *limit, "--json"], folder, SECONDS)[1])
+        simulated = f"{result['tasks'][0]['agreement']:.3f}, {result['verdict']}"
+    share = manifest["precision_search"]["curve"][-1]["share"]
+    return [len(parts), f"{share:.1%}", f"{agreement(name, parts, test):.3f}", simulated, f"{seconds} s"]
+
+
+def aimet_row(name, python, samples):
+    script = Path(__file__).with_name("aimet_search.py")
+    words = [python, script, real_model(name), samples / "cal"]
+    seconds = float(subprocess.run(words, capture_output=True, text=True, check=True).stdout.split()[-1])
+    return ["", "", "", "", f"{seconds:.0f} s"]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", nargs="*", default=list(LIMITS))
+    parser.add_argument("--device", choices=DEVICES, action="append", help="default: qnn")
+    parser.add_argument("--seed", type=int, default=0, help="of the samples")
+    parser.add_argument("--samples", type=Path, help="a folder with MODEL/cal and MODEL/test, to use instead")
+    parser.add_argument("--aimet", metavar="PYTHON", help="a Python that has aimet-onnx")
+    parser.add_argument("--keep", type=Path, help="a folder for the parts")
+    options = parser.parse_args()
+    print("| Model | Limit | For | Parts | In 8 bits | On `test` | On the simulator | Time |")
+    print("|---|--:|---|--:|--:|--:|--:|--:|")
+    with tempfile.TemporaryDirectory() as scratch:
+        for name in options.models:
+            samples = (options.samples or Path(scratch, "samples")).absolute() / name
+            if not options.samples:
+                write_samples(name, samples, options.seed)
+            for device in [*(options.device or ["qnn"]), *(["aimet-onnx"] if options.aimet else [])]:
+                folder = (options.keep or Path(scratch)).absolute() / f"{name}_{device}"
+                folder.mkdir(parents=True, exist_ok=True)
+                is_peer = device not in DEVICES
+                cells = (
+                    aimet_row(name, options.aimet, samples)
+                    if is_peer
+                    else measure(name, device, samples, folder)
+                )
+                print("| " + " | ".join(map(str, [name, LIMITS[name], device, *cells])) + " |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
