@@ -141,7 +141,7 @@ class CurvePoint:
     """A plan that the search tried."""
 
     share: float  # of all multiply-accumulates, in the cheapest precision
-    value: float  # of the metric, on the search's own samples
+    value: float  # of the metric, on the held-out samples
 
 
 @dataclass(frozen=True)

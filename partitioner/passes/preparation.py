@@ -28,8 +28,7 @@ from partitioner.opsets.steps import OpsetError
 from partitioner.passes.check import USUAL, as_one_part, first_mismatch
 from partitioner.passes.edits import RewriteReport, record_of_raising
 from partitioner.planning.devices.profile import Profile
-from partitioner.precision.formats import FP32
-from partitioner.precision.lowering import PER_CHANNEL_OPSET
+from partitioner.precision.formats import FP32, PER_CHANNEL_OPSET
 
 SHRINK_FILLER = "shrink_mask_filler"
 _CARRYING_A_MASK = DATA_MOVEMENT | COPIES | frozenset("Add Sub Mul Where Min Max Trilu ScatterND".split())

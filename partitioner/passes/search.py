@@ -86,7 +86,7 @@ class RewriteSearch:
 
     def __init__(self, source: TypedGraph, request: Request) -> None:
         self._quantizing = [device for device in (request.profile or Profile()).devices if device.quantizes]
-        profile = self._profile = (request.profile or Profile()).in_widest_precisions()
+        profile = self._profile = (request.profile or Profile()).without_quantizing()
         self._source, self._scratch = Attempt(source, profile), Scratch()
         self._folded = cache(self._fold)
         self._caps = size_caps(profile, request.goal)

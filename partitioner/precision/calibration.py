@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from onnx import NodeProto
@@ -18,9 +18,11 @@ from partitioner.precision.formats import Range
 from partitioner.precision.operators import Operators
 
 MIN_MAX = "min-max"
-_CLIPPED_SHARES = {"percentile 99.999": 1e-5, "percentile 99.99": 1e-4}  # at each end of each sample
-METHODS = (MIN_MAX, *_CLIPPED_SHARES)
+_CLIPPED_SHARES = {MIN_MAX: 0, "percentile 99.999": 1e-5, "percentile 99.99": 1e-4}  # at each end of a sample
+METHODS = tuple(_CLIPPED_SHARES)
+_HEADROOM_DEVIATIONS = 2  # of the samples' own ends; another sample then seldom goes beyond
 _BYTES_AT_ONCE = 1 << 29
+T = TypeVar("T")
 
 
 class Channels(NamedTuple):
@@ -31,9 +33,9 @@ class Channels(NamedTuple):
     mean: Array
     power: Array  # the mean of the squares
 
-    def range_over(self, divisors: Array) -> Range:
-        """Return the tensor's range once each channel has been divided."""
-        return Range(float((self.low / divisors).min()), float((self.high / divisors).max()))
+    def width_over(self, divisors: Array) -> float:
+        """Return the width of the tensor's range once each channel has been divided."""
+        return Range(float((self.low / divisors).min()), float((self.high / divisors).max())).width
 
 
 def channel_axis(product: NodeProto) -> int:
@@ -53,26 +55,55 @@ class Calibration:
         for node in filter(operators.has_weight, map(graph.nodes.__getitem__, operators.nodes)):
             for name in (node.input[0], node.output[0]):
                 axes.setdefault(name, set()).add(channel_axis(node))
-        ends: dict[str, list[Array]] = {}
-        channels: dict[tuple[str, int], list[Channels]] = {}
+        # Each is by sample. One in which a tensor is empty has none.
+        self._ends: dict[str, dict[int, Array]] = {}
+        self._channels: dict[tuple[str, int], dict[int, Channels]] = {}
         for batch in _in_batches(names, costs):
             runner = Runner(graph, backend, [name for name in batch if name in graph.producer], prune=True)
             for number, sample in with_progress(enumerate(samples), "Calibrating", len(samples)):
                 values = sample | runner.run(sample, number)
                 for name in (name for name in batch if values[name].size):
-                    ends.setdefault(name, []).append(_ends(values[name]))
+                    self._ends.setdefault(name, {})[number] = _ends(values[name])
                     for axis in axes.get(name, ()):
-                        channels.setdefault((name, axis), []).append(_channels(values[name], axis))
-        self._ends = {name: np.array(each) for name, each in ends.items() if np.isfinite(each).all()}
-        self.channels = {key: _joined(each) for key, each in channels.items() if key[0] in self._ends}
+                        self._channels.setdefault((name, axis), {})[number] = _channels(values[name], axis)
+        self._finite = {name for name, ends in self._ends.items() if np.isfinite(list(ends.values())).all()}
+        self.method = MIN_MAX
+        self.left_out = range(0)
+        """The samples, by their places, that have no say in any range for the time being."""
 
     def __contains__(self, name: object) -> bool:
         """Tell whether a tensor has a range. One that was always empty, or ever infinite, has none."""
-        return name in self._ends
+        return name in self._finite
 
-    def range(self, name: str, method: str = MIN_MAX) -> Range:
-        lows, highs = self._ends[name][:, METHODS.index(method)].T
-        return Range(float(lows.min()), float(highs.max()))
+    def range_of(self, name: str, method: str | None = None) -> Range:
+        column = METHODS.index(method or self.method)
+        return _spanning(np.array([ends[column] for ends in self._kept(self._ends[name])]))
+
+    def divided_range(self, name: str, axis: int, divisors: Array, within: Range) -> Range:
+        """Return a tensor's range once it has been clipped, and each channel divided."""
+        ends = [
+            ((each.low.clip(*within) / divisors).min(), (each.high.clip(*within) / divisors).max())
+            for each in self._kept(self._channels[name, axis])
+        ]
+        return _spanning(np.array(ends))
+
+    def channels(self, name: str, axis: int, within: Range) -> Channels:
+        """Return the statistics of a tensor's channels, once it has been clipped."""
+        low, high, mean, power = map(np.array, zip(*self._kept(self._channels[name, axis]), strict=True))
+        return Channels(low.min(0).clip(*within), high.max(0).clip(*within), mean.mean(0), power.mean(0))
+
+    def _kept(self, by_sample: dict[int, T]) -> list[T]:
+        return [each for number, each in by_sample.items() if number not in self.left_out] or [
+            *by_sample.values()
+        ]
+
+
+def _spanning(ends: Array) -> Range:
+    """Return the range that spans each sample's low and high end, with room for other samples."""
+    room = _HEADROOM_DEVIATIONS * ends.std(0, ddof=len(ends) > 1)
+    low, high = ends[:, 0].min(), ends[:, 1].max()
+    # A tensor that was never negative is taken to be so by nature.
+    return Range(float(low - room[0] if low < 0 else low), float(high + room[1] if high > 0 else high))
 
 
 def _in_batches(names: list[str], costs: Costs) -> Iterator[list[str]]:
@@ -91,7 +122,7 @@ def _in_batches(names: list[str], costs: Costs) -> Iterator[list[str]]:
 def _ends(values: Array) -> Array:
     """Return one sample's low and high end by each method."""
     flat = values.ravel()
-    counts = [0, *(math.floor(share * flat.size) for share in _CLIPPED_SHARES.values())]
+    counts = (math.floor(share * flat.size) for share in _CLIPPED_SHARES.values())
     ordered = np.sort(flat)
     return np.array([(ordered[count], ordered[-1 - count]) for count in counts], np.float64)
 
@@ -100,8 +131,3 @@ def _channels(values: Array, axis: int) -> Channels:
     rows = np.moveaxis(values, axis, 0).reshape(values.shape[axis], -1)
     with np.errstate(all="ignore"):
         return Channels(rows.min(1), rows.max(1), rows.mean(1), np.square(rows).mean(1))
-
-
-def _joined(samples: list[Channels]) -> Channels:
-    low, high, mean, power = map(np.array, zip(*samples, strict=True))
-    return Channels(low.min(0), high.max(0), mean.mean(0), power.mean(0))

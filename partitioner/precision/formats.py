@@ -14,6 +14,7 @@ INTEGER_TYPES: dict[str, type[np.unsignedinteger[Any]]] = {
     W8A8: np.uint8,
     W8A16: np.uint16,
 }  # of the activations
+PER_CHANNEL_OPSET = 13  # the first in which a weight can have a scale for each channel
 _MIN_RANGE = 1e-4  # Qualcomm's compiler refuses a narrower one
 
 

@@ -19,10 +19,10 @@ from onnx_seam.graph.storage.model import Model, StoredWeight
 from onnx_seam.graph.tensors import Array
 from partitioner.precision.calibration import channel_axis
 from partitioner.precision.formats import FP16, FP32, INTEGER_TYPES, W8A8, W8A16, Quantizer, Range, is_wider
+from partitioner.precision.operators import NORMS
 from partitioner.precision.recipe import Recipe
-from partitioner.precision.weights import MAX_WEIGHT, MAX_WEIGHT_ON_CPU
+from partitioner.precision.weights import MAX_WEIGHT, MAX_WEIGHT_ON_CPU, least_scales
 
-PER_CHANNEL_OPSET = 13
 _FIRST_16_BIT_OPSET = 21  # before it, onnxruntime's own Q and DQ serve
 _CONTRIB = "com.microsoft"
 PrecisionOf = Callable[[int], str | None]  # None for a node that has none, or is on another device
@@ -144,8 +144,14 @@ class _Lowering:
         if index is not None and precision in INTEGER_TYPES and self._operators.has_weight(node):
             self._add_product(node, index, precision)
             return
+        is_enclosed = index is not None and precision == FP32 and self._is_between_quantizers(index)
+        if index is not None and is_enclosed and self._precision_of(index) == FP16:
+            precision, is_enclosed = FP16, False
         positions = [] if precision == FP32 else self._operators.operands(node, precision)
-        forms = {at: self._read(node.input[at], precision) for at in positions}
+        if node.op_type in NORMS and precision in INTEGER_TYPES:
+            forms = self._norm_operands(node, precision)
+        else:
+            forms = {at: self._read(node.input[at], precision) for at in positions}
         others = {name for at, name in enumerate(node.input) if at not in forms}
         others.update(set(protos.reads(node)) - set(node.input))
         rename_reads([node], {name: self._real(name) for name in sorted(others) if name in self._made})
@@ -155,6 +161,26 @@ class _Lowering:
         self._nodes.append(node)
         for at in range(len(node.output)) if precision != FP32 else ():
             self._write(node, at, precision, kept)
+        if is_enclosed and self._operators.has_weight(node):
+            result, node.output[0] = node.output[0], self._name(f"{node.output[0]}_float32")
+            self._node("Sum", [node.output[0]], result)
+
+    def _is_between_quantizers(self, index: int) -> bool:
+        """Tell whether a float node would look like a quantised one, which a runtime would then make of it.
+
+        Casts keep it in float16. A product stays in float32 if a Sum of its one result follows.
+        """
+        graph, operators = self._graph, self._operators
+        made_by = [
+            graph.producer.get(name) for name in operators.activations([index]) if name in graph.reads[index]
+        ]
+        neighbors = [*made_by, *graph.successors(index)]
+        return (
+            self._precision_of(index) is not None
+            and operators.has_form(index, FP16, is_on_cpu=False)
+            and bool(graph.successors(index))
+            and all(at is not None and self._precision_of(at) in INTEGER_TYPES for at in neighbors)
+        )
 
     def _add_product(self, node: NodeProto, index: int, precision: str) -> None:
         recipe, axis, name = self._recipe, channel_axis(node), node.output[0]
@@ -208,6 +234,19 @@ class _Lowering:
             return self._constant(stem, values.astype(np.float16 if precision == FP16 else np.float32))
         quantizer = Quantizer.covering(Range.of(values), precision)
         return self._per_tensor(stem, self._recipe.constant(quantizer.quantized(values)), quantizer)
+
+    def _norm_operands(self, node: NodeProto, precision: str) -> dict[int, _Form]:
+        """Only an unsigned gain of 8 bits, and a bias of 32, suit every one of Qualcomm's chips."""
+        recipe = self._recipe
+        forms = {0: self._read(node.input[0], precision), 1: self._read(node.input[1], W8A8)}
+        for name in filter(None, node.input[2:]):
+            data, bias = forms[0].quantizer or recipe.quantizer(node.input[0], precision), recipe.array(name)
+            scale = max(data.scale * recipe.quantizer(node.input[1], W8A8).scale, least_scales(bias, 1).max())
+            integers = recipe.constant(np.rint(bias / scale).astype(np.int32))
+            forms[2] = _Form(
+                self._dequantized(name, integers, np.array(scale, np.float32), np.array(0, np.int32))
+            )
+        return forms
 
     def _read(self, name: str, precision: str) -> _Form:
         """Return a tensor in a precision, converting it if that has not been done."""

@@ -16,14 +16,14 @@ from onnx_seam.shapes.inference import Types
 from partitioner.precision.formats import FP16, FP32, W8A8
 
 _WITH_WEIGHTS = PRODUCTS | {"ConvTranspose"}
-_NORMS = frozenset({"LayerNormalization", "InstanceNormalization"})  # with a gain and a bias
+NORMS = frozenset({"LayerNormalization", "InstanceNormalization"})  # with a gain and a bias
 _BINARY = frozenset("Add Sub Mul Div Min Max PRelu Pow".split())
 _UNARY = frozenset(
     "Relu Clip LeakyRelu Elu Sigmoid HardSigmoid HardSwish Tanh Gelu Abs Neg Exp Log Sqrt Sin Cos".split()
 )
 _POOLS = frozenset("AveragePool GlobalAveragePool GlobalMaxPool".split())
 _REDUCTIONS = frozenset("Softmax LogSoftmax ReduceMean ReduceSum ReduceMax ReduceMin".split())
-_IN_INTEGERS = _WITH_WEIGHTS | _NORMS | SCALE_PRESERVING | _BINARY | _UNARY | _POOLS | _REDUCTIONS | {"Where"}
+_IN_INTEGERS = _WITH_WEIGHTS | NORMS | SCALE_PRESERVING | _BINARY | _UNARY | _POOLS | _REDUCTIONS | {"Where"}
 # Around any other op, onnxruntime's CPU would only convert to floats and back.
 _IN_INTEGERS_ON_CPU = (
     PRODUCTS
@@ -37,7 +37,7 @@ _IN_FLOAT16 = (
     | _ELEMENTWISE
     | frozenset("Sum Einsum BatchNormalization GroupNormalization RMSNormalization LSTM GRU RNN".split())
 )
-_ALL_OPERANDS = _WITH_WEIGHTS | _NORMS | _BINARY | {"Concat", "Where"}
+_ALL_OPERANDS = _WITH_WEIGHTS | NORMS | _BINARY | {"Concat", "Where"}
 
 
 class Operators:
@@ -119,7 +119,7 @@ class Operators:
     def _is_usual(self, node: NodeProto) -> bool:
         """Tell whether a node is of the kind that integer kernels are made for."""
         op, operands = node.op_type, [name for name in node.input[1:] if name]
-        if op in ("Conv", "ConvTranspose", "Gemm", *_NORMS) and not all(map(self.is_weight, operands)):
+        if op in ("Conv", "ConvTranspose", "Gemm", *NORMS) and not all(map(self.is_weight, operands)):
             return False
         if op == "Gemm":
             is_plain = all(protos.attribute(node, key, 1) == 1 for key in ("alpha", "beta"))
@@ -130,7 +130,7 @@ class Operators:
             return self.has_weight(node) and (op == "Conv" or protos.attribute(node, "group", 1) == 1)
         if op == "Pad" and len(node.input) > 2 and node.input[2]:
             return (value := self.graph.array(node.input[2])) is not None and not value.any()
-        if op in _NORMS:
+        if op in NORMS:
             return len(list(filter(None, node.output))) == 1 and not self.is_weight(node.input[0])
         return op == "Where" or self._is_float(node.input[0])
 

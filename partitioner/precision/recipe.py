@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+import contextlib
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import cache
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ from onnx import NodeProto
 
 from onnx_seam.backends.base import Backend
 from onnx_seam.chain.subgraphs import run_subgraph
+from onnx_seam.graph.kernels import Kernel
 from onnx_seam.graph.storage.model import StoredWeight, store
 from onnx_seam.graph.storage.scratch import Scratch
 from onnx_seam.graph.tensors import Array, Values
@@ -19,7 +21,6 @@ from partitioner.precision.calibration import MIN_MAX, Calibration, Channels, ch
 from partitioner.precision.formats import W8A8, W8A16, Quantizer, Range
 from partitioner.precision.operators import Operators
 from partitioner.precision.weights import (
-    Kernel,
     input_divisors,
     least_scales,
     output_divisors,
@@ -28,7 +29,8 @@ from partitioner.precision.weights import (
 
 _NOMINAL_RANGE = Range(-4, 4)  # a compiler can be asked about a graph that has not been calibrated
 _HEADROOM = 2  # 16 bits can spare one for values that calibration did not see
-_PROBABILITIES = Range(0, 1)
+_DIVIDED_HEADROOM = 1.25  # dividing brings many channels to the range's end, and any may go beyond
+_PROBABILITIES, _UNBOUNDED = Range(0, 1), Range(-np.inf, np.inf)
 # Qualcomm's 16-bit kernels give exactly these.
 _FIXED = {
     ("Sigmoid", W8A16): Quantizer(W8A16, 2.0**-16, 0),
@@ -55,7 +57,6 @@ class Recipe:
         self, typed: TypedGraph, backend: Backend | None = None, samples: Sequence[Values] = ()
     ) -> None:
         self.typed, self.operators, self.scratch = typed, Operators(typed.graph, typed.types), Scratch()
-        self.method = MIN_MAX
         self.calibration = (
             Calibration(self.operators, typed.costs, backend, samples) if backend and samples else None
         )
@@ -66,7 +67,18 @@ class Recipe:
         self._stored: dict[Hashable, StoredWeight] = {}
         self._products: dict[Hashable, tuple[StoredWeight, Array, int, Array]] = {}
         self.weight_range = cache(lambda name: Range.of(self.array(name)))
-        self.input_divisors, self.output_divisors = cache(self._input_divisors), cache(self._output_divisors)
+        self._divisors: dict[Hashable, Array | None] = {}
+
+    @contextlib.contextmanager
+    def calibrated_without(self, samples: range) -> Iterator[None]:
+        """Leave some of the samples, by their places, out of every range for the block."""
+        if self.calibration:
+            self.calibration.left_out = samples
+        try:
+            yield
+        finally:
+            if self.calibration:
+                self.calibration.left_out = range(0)
 
     def array(self, name: str) -> Array:
         """Return a weight's values, even if nodes compute them."""
@@ -79,7 +91,7 @@ class Recipe:
             return bool(np.isfinite(self.weight_range(name)).all())
         return self.calibration is None or name in self.calibration
 
-    def range(self, name: str, precision: str) -> Range:
+    def range_of(self, name: str, precision: str) -> Range:
         """Return the values that a tensor's quantiser has to cover."""
         graph = self.typed.graph
         if self.operators.is_weight(name):
@@ -88,23 +100,26 @@ class Recipe:
             return _NOMINAL_RANGE
         if getattr(graph.producer_node(name), "op_type", None) == "Softmax":
             return _PROBABILITIES
-        low, high = self.calibration.range(name, self.method if precision == W8A8 else MIN_MAX)
+        low, high = self.calibration.range_of(name, None if precision == W8A8 else MIN_MAX)
         if precision != W8A8:
             return Range(low * _HEADROOM, high * _HEADROOM)
         if self._is_only_rectified(name):
-            kept = [self.calibration.range(graph.writes[at][0]) for at in graph.readers[name]]
+            kept = [self.calibration.range_of(graph.writes[at][0]) for at in graph.readers[name]]
             low, high = max(low, min(each.low for each in kept)), min(high, max(each.high for each in kept))
         return Range(low, high)
 
     def quantizer(self, name: str, precision: str) -> Quantizer:
         op_type = getattr(self.typed.graph.producer_node(name), "op_type", "")
-        return _FIXED.get((op_type, precision)) or Quantizer.covering(self.range(name, precision), precision)
+        return _FIXED.get((op_type, precision)) or Quantizer.covering(
+            self.range_of(name, precision), precision
+        )
 
     def divided_quantizer(self, name: str, axis: int, divisors: Array, precision: str) -> Quantizer:
         """Return the quantiser of a tensor whose channels have been divided."""
         assert self.calibration is not None
-        low, high = self.calibration.channels[name, axis].range_over(divisors)
-        room = 1 if precision == W8A8 else _HEADROOM
+        within = self.range_of(name, W8A8) if precision == W8A8 else _UNBOUNDED
+        low, high = self.calibration.divided_range(name, axis, divisors, within)
+        room = _DIVIDED_HEADROOM if precision == W8A8 else _HEADROOM
         return Quantizer.covering(Range(low * room, high * room), precision)
 
     def stored(self, key: Hashable, make: Callable[[], Array]) -> StoredWeight:
@@ -124,7 +139,12 @@ class Recipe:
         has_bias = len(node.input) > 2 and bool(node.input[2])
         bias = self.array(node.input[2]) / (1 if after is None else after) if has_bias else np.zeros(1)
         least = least_scales(bias, input_scale)
-        key: Hashable = node.output[0], before is None, after is None, most
+        key: Hashable = (
+            node.output[0],
+            most,
+            self.calibration.left_out if self.calibration else None,
+            *(None if each is None else each.tobytes() for each in (before, after)),
+        )
         if key in self._products and (self._products[key][1] < least).any():
             key = key, input_scale
         if key not in self._products:
@@ -148,26 +168,37 @@ class Recipe:
         integers, scales, offsets = quantize_weight(kernel._replace(values=values), most, least, means)
         return store("", np.ascontiguousarray(integers), self.scratch), scales, kernel.axis, offsets
 
-    def _input_divisors(self, name: str, axis: int, most: int) -> Array | None:
-        """All the products that read a tensor share its divisors, and so its one Mul."""
-        graph, channels = self.typed.graph, self._channels(name, axis)
-        readers = (graph.nodes[index] for index in graph.readers[name])
-        products = (node for node in readers if self.operators.has_weight(node) and node.input[0] == name)
-        kernels = [self._kernel(node) for node in products if channel_axis(node) == axis]
-        return input_divisors(channels, kernels, most) if channels else None
+    def input_divisors(self, name: str, axis: int, most: int) -> Array | None:
+        """Return what to divide an input's channels by. All the products that read it share them."""
+        if (key := (name, axis, most, self._setting)) not in self._divisors:
+            graph, channels = self.typed.graph, self._channels(name, axis)
+            readers = (graph.nodes[index] for index in graph.readers[name])
+            products = (node for node in readers if self.operators.has_weight(node) and node.input[0] == name)
+            kernels = [self._kernel(node) for node in products if channel_axis(node) == axis]
+            self._divisors[key] = input_divisors(channels, kernels, most) if channels else None
+        return self._divisors[key]
 
-    def _output_divisors(self, name: str, axis: int) -> Array | None:
-        channels = self._channels(name, axis)
-        if channels and self._is_only_rectified(name):
-            low, high = self.range(name, W8A8)
-            channels = channels._replace(low=channels.low.clip(low, high), high=channels.high.clip(low, high))
-        return output_divisors(channels) if channels else None
+    def output_divisors(self, name: str, axis: int) -> Array | None:
+        if (key := (name, axis, self._setting)) not in self._divisors:
+            channels = self._channels(name, axis)
+            self._divisors[key] = output_divisors(channels) if channels else None
+        return self._divisors[key]
+
+    @property
+    def _setting(self) -> Hashable:
+        return (self.calibration.method, self.calibration.left_out) if self.calibration else None
 
     def _kernel(self, node: NodeProto) -> Kernel:
         return Kernel.of(node, self.array(node.input[1]))
 
     def _channels(self, name: str, axis: int) -> Channels | None:
-        return self.calibration.channels.get((name, axis)) if self.calibration else None
+        """Return the statistics of a tensor's channels, clipped as its own 8-bit quantiser would."""
+        calibration = self.calibration
+        return (
+            calibration.channels(name, axis, self.range_of(name, W8A8))
+            if calibration and name in calibration
+            else None
+        )
 
     def _is_only_rectified(self, name: str) -> bool:
         """Tell whether only a Relu or a Clip reads a tensor, so that its quantiser may clip as they do."""

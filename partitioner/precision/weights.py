@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from onnx import NodeProto
 
-from onnx_seam.graph import protos
+from onnx_seam.graph.kernels import Kernel
 from onnx_seam.graph.tensors import Array
 from partitioner.precision.calibration import Channels
 
@@ -20,27 +19,6 @@ _STEPS = 255
 _STRENGTHS = (0.25, 0.5, 0.75, 1)  # how much of a channel's excess moves into the weights
 _USUAL_QUANTILE = 0.5  # a channel that calibration saw quiet may yet be as large as this one
 _MIN_GAIN = 1.5  # in the power of the rounding error; less is not worth a Mul
-
-
-class Kernel(NamedTuple):
-    """A product's weight as [groups, outputs, inputs, taps], whatever its op."""
-
-    values: Array
-    as_stored: Callable[[Array], Array]
-    axis: int  # of the outputs, as stored
-
-    @classmethod
-    def of(cls, node: NodeProto, weight: Array) -> Kernel:
-        axis = 0 if node.op_type == "Conv" or protos.attribute(node, "transB") else 1
-        groups, by_output = protos.attribute(node, "group", 1), weight.swapaxes(0, axis)
-        values = by_output.reshape(groups, len(by_output) // groups, by_output.shape[1], -1)
-        return cls(values, lambda new: new.reshape(by_output.shape).swapaxes(0, axis), axis)
-
-    def by_input(self, vector: Array) -> Array:
-        return vector.reshape(len(self.values), 1, -1, 1)
-
-    def by_output(self, vector: Array) -> Array:
-        return vector.reshape(len(self.values), -1, 1, 1)
 
 
 class QuantizedWeight(NamedTuple):
@@ -77,7 +55,7 @@ def input_divisors(channels: Channels, kernels: Sequence[Kernel], most: int) -> 
     powers = sum(np.square(kernel.values).sum((1, 3)).ravel() for kernel in kernels)
 
     def error(divisors: Array) -> float:
-        found = (channels.range_over(divisors).width / _STEPS) ** 2 * (powers * divisors**2).sum()
+        found = (channels.width_over(divisors) / _STEPS) ** 2 * (powers * divisors**2).sum()
         for kernel, peak in zip(kernels, peaks, strict=True):
             steps = (peak * kernel.by_input(divisors)[..., 0]).max(2) / most
             fed = kernel.by_input(channels.power / divisors**2).sum((1, 2, 3)) * kernel.values.shape[3]
@@ -94,8 +72,8 @@ def output_divisors(channels: Channels) -> Array | None:
     It costs the weights nothing, as each output channel has its own scale. None if it gains little.
     """
     divisors = _excess(channels)
-    error = channels.range_over(divisors).width ** 2 * np.square(divisors).mean()
-    return divisors if error * _MIN_GAIN < channels.range_over(np.ones(1)).width ** 2 else None
+    error = channels.width_over(divisors) ** 2 * np.square(divisors).mean()
+    return divisors if error * _MIN_GAIN < channels.width_over(np.ones(1)) ** 2 else None
 
 
 def _excess(channels: Channels) -> Array:

@@ -39,7 +39,7 @@ from onnx_seam.sensitivity.layer_runner import LayerRunner
 from onnx_seam.sensitivity.layers import Layer
 from onnx_seam.util.errors import RunError
 from onnx_seam.util.messages import Kind
-from verifier.diagnosis.rounding import Residual, RoundingCheck, is_an_offset
+from verifier.diagnosis.rounding import Residual, RoundingCheck, is_an_offset, with_masking_filler_restored
 from verifier.diagnosis.weights import WeightError, weight_error
 from verifier.job.job import Job
 
@@ -265,7 +265,8 @@ class LayerCheck:
             return None
         comparator = TensorComparator(self._job.source, self._runner.source.__getitem__)
         limits = self.limits if least is None else Limits(min_sqnr=least)
-        metrics = comparator.measure(layer.tensor, layer.part_value, layer.source_value, limits)
+        got = with_masking_filler_restored(layer.part_value, layer.source_value)
+        metrics = comparator.measure(layer.tensor, got, layer.source_value, limits)
         if metrics.status != "fail":
             return None
         return (

@@ -31,7 +31,7 @@ from onnx_seam.compare.thresholds import (
 )
 from onnx_seam.graph.index import Graph
 from onnx_seam.graph.quantization import QUANTIZING_OPS, tensor_quantized_by
-from onnx_seam.graph.tensors import Array, TensorSpec, Values, dtype_of, is_float, numpy_dtype
+from onnx_seam.graph.tensors import Array, TensorSpec, Value, Values, dtype_of, is_float, numpy_dtype
 from onnx_seam.graph.unrounded import UnroundedModel
 from onnx_seam.sensitivity.layers import KeptRange, Layer, clip_bounds
 from onnx_seam.sensitivity.pairing import Pairing
@@ -123,7 +123,10 @@ class RoundingCheck:
             real = (integers.real(made) if integers else made).astype(ref.dtype)
             return np.asarray(np.clip(pairing.decoded(name, real, dtype_of(ref)), low, high))
 
-        got, ref = run(are_rounded_again=False), np.clip(ref, low, high)
+        got = run(are_rounded_again=False)
+        # Filler that was made smaller, and not clipped, is judged by whether it still masks.
+        is_shrunk = (np.abs(ref) >= magnitude_of(ref).masked_from) & (got > low) & (got < high)
+        ref = np.where(is_shrunk, ref, np.clip(ref, low, high))
         residual = _residual(got, ref, 0)
         if residual is None or residual.worst_ratio <= 1:
             return residual and residual._replace(has_rounding=True)
@@ -198,11 +201,7 @@ def _residual(got: Array, ref: Array, rounding: Array | float) -> Residual | Non
         return None
     with np.errstate(all="ignore"):
         counts = np.abs(to_float64(ref)) < magnitude_of(ref).masked_from
-        # Filler is no signal, and may become any value that still masks. One that does not is all error.
-        least = np.min(ref, where=counts, initial=0)
-        is_right = (
-            (got == ref) | np.isnan(ref) | np.where(ref < 0, got <= least - MASKING_GAP, got >= MIN_FILLER)
-        )
+        is_right = (got == ref) | np.isnan(ref) | _still_masks(got, ref, counts)
         error = np.where(counts | ~is_right, to_float64(got) - to_float64(ref), 0)
         signal, noise = (
             np.where(counts, each, 0).astype(np.float64) for each in (ref, np.nan_to_num(rounding))
@@ -220,6 +219,20 @@ def _residual(got: Array, ref: Array, rounding: Array | float) -> Residual | Non
             allowed += np.maximum(signals, wanted) / 10 ** (PROBE_CHANNEL_DB / 10)
             channel_ratio = max(channel_ratio, float(np.nanmax(errors / allowed)))
     return Residual(error, decibels(wanted, wrong), float(ratio), channel_ratio, predicted > 0)
+
+
+def with_masking_filler_restored(got: Value, ref: Value) -> Value:
+    """Put the source's filler back wherever a smaller one still masks."""
+    if not (_holds_reals(ref) and np.shape(got) == ref.shape):
+        return got
+    is_real = np.abs(to_float64(ref)) < magnitude_of(ref).masked_from
+    return got if is_real.all() else np.where(~is_real & _still_masks(got, ref, is_real), ref, got)
+
+
+def _still_masks(got: Array, ref: Array, is_real: Array) -> Array:
+    """Filler is no signal, and may become any value that still masks. One that does not is all error."""
+    least = np.min(ref, where=is_real, initial=0)
+    return np.asarray(np.where(ref < 0, got <= least - MASKING_GAP, got >= MIN_FILLER))
 
 
 def is_an_offset(error: Array) -> bool:

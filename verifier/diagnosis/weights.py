@@ -22,8 +22,9 @@ from onnx_seam.compare.thresholds import (
 )
 from onnx_seam.graph import protos
 from onnx_seam.graph.index import Graph
+from onnx_seam.graph.kernels import Kernel
 from onnx_seam.graph.ops import CONVERTERS, COPIES, PRODUCTS
-from onnx_seam.graph.quantization import DYNAMIC_QUANTIZE, float_op, quantized_weight
+from onnx_seam.graph.quantization import DYNAMIC_QUANTIZE, float_op, quant_operands, quantized_weight
 from onnx_seam.graph.tensors import Array, Values, dtype_of, is_float
 from onnx_seam.graph.unrounded import UnpackedWeight, unpacked_weights
 from onnx_seam.sensitivity.layers import Layer
@@ -55,7 +56,8 @@ def weight_error(source: Graph, part: Graph, layer: Layer) -> WeightError | None
         return None  # the one's kernel is the other's, flipped
     computing = (source.nodes[at] for at in layer.source_nodes if at not in source.constant)
     is_folded = any(node.op_type not in _NEVER_FOLDED_INTO_WEIGHTS for node in computing)
-    if is_folded or part.origin(part_op.input[0], CONVERTERS | {DYNAMIC_QUANTIZE}) not in layer.part_inputs:
+    data, factors = _channel_factors(part, part_op, layer)
+    if is_folded or data not in layer.part_inputs:
         return None
     is_transposed = protos.attribute(part_op, "transB", 0) != protos.attribute(source_op, "transB", 0)
     errors, unrounded = [], {}
@@ -65,6 +67,9 @@ def weight_error(source: Graph, part: Graph, layer: Layer) -> WeightError | None
         if weight is None or not is_float(dtype_of(weight)) or weight.ndim < 2 or not weight.size:
             return None
         weight = np.asarray(weight.T if is_transposed else weight, np.float32)
+        if (rescaled := _rescaled(part_op, weight, *factors)) is None:
+            return None
+        weight = rescaled
         with np.errstate(all="ignore"):
             found = (
                 _of_unpacked(unpacked[at - 1], weight)
@@ -90,6 +95,49 @@ def weight_error(source: Graph, part: Graph, layer: Layer) -> WeightError | None
             )
         )
     return max(errors, key=lambda each: (each.share, each.is_misrounded))
+
+
+def _channel_factors(part: Graph, product: NodeProto, layer: Layer) -> tuple[str, list[Array | None]]:
+    """Return a product's input before smoothing, and the constants that multiply its input and its result."""
+
+    def factor(node: NodeProto | None) -> Array | None:
+        if node is None or node.op_type != "Mul" or product.op_type not in (*PRODUCTS, "ConvTranspose"):
+            return None
+        name = part.origin(node.input[1], CONVERTERS)
+        stored, operands = part.array(name), quant_operands(part, name)
+        if stored is None or not is_a_vector(stored):
+            return None
+        return np.ravel(operands.read(part).real(stored) if operands else stored).astype(np.float32)
+
+    def is_a_vector(values: Array) -> bool:
+        return values.size > 1 and values.shape == (values.size, *(1,) * (values.ndim - 1))
+
+    data = part.origin(product.input[0], CONVERTERS | {DYNAMIC_QUANTIZE})
+    before = None if data in layer.part_inputs else part.producer_node(data)
+    nodes = (part.nodes[at] for at in layer.part_nodes)
+    following = (
+        n for n in nodes if n.op_type == "Mul" and part.origin(n.input[0], CONVERTERS) == product.output[0]
+    )
+    factors = [factor(before), factor(next(following, None))]
+    return (
+        data if before is None or factors[0] is None else part.origin(before.input[0], CONVERTERS)
+    ), factors
+
+
+def _rescaled(product: NodeProto, weight: Array, before: Array | None, after: Array | None) -> Array | None:
+    """Return the weight that makes up for such factors, or None if they are not one for each channel."""
+    if before is None and after is None:
+        return weight
+    kernel = Kernel.of(product, weight)
+    groups, outputs, inputs, _ = kernel.values.shape
+    before, after = (
+        np.ones(groups * n, np.float32) if each is None else each
+        for each, n in ((before, inputs), (after, outputs))
+    )
+    if (before.size, after.size) != (groups * inputs, groups * outputs):
+        return None
+    with np.errstate(all="ignore"):
+        return kernel.as_stored(kernel.values / kernel.by_input(before) / kernel.by_output(after))
 
 
 class _Errors(NamedTuple):

@@ -9,7 +9,7 @@ from __future__ import annotations
 import logging
 import math
 import os
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -37,17 +37,13 @@ from partitioner.precision.lowering import input_scaling, lower_precision, outpu
 
 logger = logging.getLogger(__name__)
 
-_MAX_SAMPLES, _WORK = (
-    8,
-    2e12,
-)  # multiply-adds for measuring every rounding, which set how many samples are used
+_MAX_SAMPLES = 8
+_WORK = 2e12  # multiply-adds for measuring every rounding, which set how many samples are used
 _MAX_THREADS = 4
 _FEW = 8  # roundings, for which no progress is shown
 _ELSEWHERE = "cpu"  # the last rung, where nothing is rounded
 _COSTS = {W8A8: 1, W8A16: 2, FP16: 4, FP32: 8, _ELSEWHERE: 32}  # of a multiply-add, roughly as on an NPU
-_ELEMENT_COST = float(
-    os.environ.get("EC", 4)
-)  # multiply-adds that cost as much as converting one element, or one op on it
+_ELEMENT_COST = 4  # multiply-adds that cost as much as one op on an element, such as a conversion
 _FINER_SHARE = 1e-4  # of a rounding's error that is left in 16 bits, unless it was so gross as to saturate
 _GROSS_RATIO = 10
 
@@ -64,8 +60,13 @@ class RoundingSensitivity:
     """Measures the outputs' error ratio when only one rounding is made, and all else is in float32."""
 
     def __init__(
-        self, precisions: Precisions, evaluator: PlanEvaluator, limits: Mapping[str, Limits]
+        self,
+        precisions: Precisions,
+        evaluator: PlanEvaluator,
+        limits: Mapping[str, Limits],
+        numbers: Sequence[int],
     ) -> None:
+        """It uses as many of the samples with these `numbers` as the model's size allows."""
         self._precisions, self._recipe, self._limits = precisions, precisions.recipe, limits
         typed = self._recipe.typed
         self._graph, self._slicer = typed.graph, Slicer(typed.graph, typed.types)
@@ -74,7 +75,7 @@ class RoundingSensitivity:
         subgraphs = SubgraphRunner(typed.graph, self._backend, choice, typed.choice)
         nodes = self._recipe.operators.nodes
         affordable = int(_WORK / max(len(nodes) * sum(map(typed.costs.compute, nodes)), 1))
-        numbers = evaluator.searched[: min(max(affordable, 2), _MAX_SAMPLES)]
+        numbers = numbers[: min(max(affordable, 2), _MAX_SAMPLES)]
         self._min_agreement = evaluator.min_agreement
         tasks = () if self._min_agreement is None else evaluator.tasks
         self._caches = [ActivationCache(subgraphs, evaluator.samples[at], at) for at in numbers]

@@ -10,9 +10,10 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from onnx_seam.chain.builder import build_parts
+from onnx_seam.chain.manifest import PrecisionSearch
 from onnx_seam.chain.parts import Part
 from onnx_seam.chain.subgraphs import ActivationCache, SubgraphRunner
-from onnx_seam.compare.thresholds import CLIPPING_GAIN, SEARCH_MARGIN, STALE_RANKING_FACTOR
+from onnx_seam.compare.thresholds import SEARCH_MARGIN, STALE_RANKING_FACTOR
 from onnx_seam.compare.tolerances import Limits
 from onnx_seam.shapes.typed_graph import TypedGraph
 from onnx_seam.util.errors import SeamError
@@ -22,8 +23,8 @@ from partitioner.planning.accuracy.accuracy import Accuracy
 from partitioner.planning.accuracy.evaluator import PlanEvaluator
 from partitioner.planning.accuracy.held_out import HeldOutEvaluator
 from partitioner.planning.accuracy.moves import Moves
-from partitioner.planning.accuracy.rounding import RoundingRanking, RoundingSensitivity
 from partitioner.planning.accuracy.sensitivity import DeviceSensitivity, FusionError, Ranking, Segment
+from partitioner.planning.accuracy.tuning import PrecisionTuner
 from partitioner.planning.compilers.failures import FailureReducer
 from partitioner.planning.compilers.runs import RunQuery
 from partitioner.planning.compilers.usage import needed_devices, require_work_on, unused_devices
@@ -32,17 +33,11 @@ from partitioner.planning.cost_model import CostModel
 from partitioner.planning.devices.profile import Rejection
 from partitioner.planning.devices.support import OperatorSupport
 from partitioner.planning.plan import Plan, wire_parts
-from partitioner.precision.calibration import METHODS, MIN_MAX
-from partitioner.precision.formats import W8A8
 
 logger = logging.getLogger(__name__)
 _FIRST_SAMPLES = 2
 _MAX_OVERFLOW_TRIALS = 200
 _MAX_MOVES_BACK = 3
-_METHOD_SAMPLES = 16
-# A round takes away at least and at most about this much of the roundings' error, as a rate is a noisy guide.
-_MOST_LEFT, _LEAST_LEFT = 0.8, 0.5
-_GROSS_EXCESS = 8  # any more is taken away at once
 
 
 class SearchResult(NamedTuple):
@@ -55,7 +50,7 @@ class SearchResult(NamedTuple):
     unused: int  # the samples that had no say in what was moved
     moves: Moves
     joined: dict[int, float]  # the samples that joined the search, with the share that had been moved by then
-    rounds: list[tuple[Plan, Accuracy]]  # each plan that was tried, on the search's own samples
+    precisions: PrecisionSearch | None
 
 
 class AccuracySearch:
@@ -79,7 +74,11 @@ class AccuracySearch:
         # The samples that the search works on. The others only check its result.
         self._used = list(range(max(1, min(_FIRST_SAMPLES, len(evaluator.samples) // 2))))
         self._used = evaluator.searched if support.precisions else self._used
-        self._roundings: RoundingSensitivity | None = None
+        self._tuner = (
+            PrecisionTuner(support.precisions, evaluator, self._parts)
+            if support.precisions and isinstance(evaluator, HeldOutEvaluator)
+            else None
+        )
         self._is_optimized = False  # the way of loading parts that missed the limit last
         self._limits: dict[str, Limits] = {}  # by which the sensitivities and the ranking were measured
         self._sensitivities: dict[tuple[int, bool], DeviceSensitivity] = {}
@@ -97,15 +96,10 @@ class AccuracySearch:
         require_work_on(self._typed, self._support, plan, needed)
         failures: list[Accuracy] = []
         joined: dict[int, float] = {}
-        rounds: list[tuple[Plan, Accuracy]] = []
-        is_method_final = False
         for round_number in itertools.count(1):
+            if self._tuner:
+                self._tuner.start_round(plan)
             accuracy = self._estimate(plan)
-            # The worst roundings hide what clipping does, so the method is chosen again once they have gone.
-            if not rounds or (accuracy.excess < _GROSS_EXCESS and not is_method_final):
-                is_method_final = bool(rounds)
-                accuracy = self._estimate(plan) if self._choose_calibration(plan) else accuracy
-            rounds.append((plan, accuracy))
             parts = counted(len(plan.placements), "part")
             logger.info("accuracy, round %d: %s on samples %s: %s", round_number, parts, self._used, accuracy)
             if is_confirmed := not accuracy.failing:
@@ -141,22 +135,8 @@ class AccuracySearch:
             unused=len(accuracy.evaluations) - len(self._used),
             moves=moves,
             joined=joined,
-            rounds=rounds,
+            precisions=self._tuner.record(plan) if self._tuner else None,
         )
-
-    def _choose_calibration(self, plan: Plan) -> bool:
-        """Take the calibration method that leaves the least noise. Return whether that is another one."""
-        precisions = self._support.precisions
-        if not (precisions and any(own == W8A8 for each in plan.placements for _, own in each.precisions)):
-            return False
-        recipe, before, noise = precisions.recipe, precisions.recipe.method, {}
-        for method in METHODS:
-            recipe.method = method
-            accuracy = self._evaluator.estimate(self._parts(plan), self._used[:_METHOD_SAMPLES])
-            noise[method] = sum(accuracy.noise_ratios()) * (1 if method == MIN_MAX else CLIPPING_GAIN)
-            logger.info("calibrated by %s: %s, and a noise of %.3g", method, accuracy, noise[method])
-        recipe.method = min(noise, key=noise.__getitem__)
-        return recipe.method != before
 
     def _confirm(self) -> tuple[Plan, Accuracy]:
         """Make the final plan for the present moves, and evaluate it in full."""
@@ -208,9 +188,9 @@ class AccuracySearch:
             return False
         limits = self._evaluator.limits_of(self._parts(plan), accuracy.failing_boundaries)
         if limits != self._limits:
-            self._limits, self._sensitivities, self._ranking, self._roundings = limits, {}, None, None
-        if self._support.precisions:
-            self._raise(plan, accuracy)
+            self._limits, self._sensitivities, self._ranking = limits, {}, None
+        if self._tuner:
+            self._raise(self._tuner, plan, accuracy)
             return True
         cases = [(number, self._is_optimized) for number in failing]
         number, _ = case = next((each for each in self._sensitivities if each in cases), cases[0])
@@ -230,17 +210,12 @@ class AccuracySearch:
                 moves.add(group, Rejection.INACCURATE)
         return True
 
-    def _raise(self, plan: Plan, accuracy: Accuracy) -> None:
+    def _raise(self, tuner: PrecisionTuner, plan: Plan, accuracy: Accuracy) -> None:
         """Move what a device computes badly, or else what is rounded at most cost, or else all."""
         if not accuracy.is_rounding and self._move_worse_on_device(accuracy):
             return
-        precisions, moves = self._support.precisions, self._moves
-        assert precisions is not None
-        self._roundings = self._roundings or RoundingSensitivity(precisions, self._evaluator, self._limits)
-        devices = {index: each.device for each in plan.placements for index in each.nodes}
-        ranking = RoundingRanking(self._roundings, precisions, devices, moves.may_leave.__contains__)
-        least = _LEAST_LEFT * min(1, _GROSS_EXCESS / accuracy.excess)
-        steps = ranking.to_raise(min(max(SEARCH_MARGIN / accuracy.excess, least), _MOST_LEFT))
+        moves = self._moves
+        steps = tuner.steps(plan, accuracy, self._limits, moves.may_leave.__contains__)
         for step in steps:
             moves.take(step)
         for group in () if steps else moves.movable:

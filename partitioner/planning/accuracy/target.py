@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
 
 from onnx_seam.backends.base import Backend
 from onnx_seam.backends.registry import create_backend
-from onnx_seam.chain.builder import build_parts
-from onnx_seam.chain.manifest import CurvePoint, PrecisionSearch
+from onnx_seam.chain.manifest import PrecisionSearch
 from onnx_seam.chain.parts import Part
 from onnx_seam.compare.runs import Runtime
 from onnx_seam.compare.thresholds import IDLE_OUTPUT_BELOW, NOTABLE_MOVED_SHARE
@@ -19,21 +18,19 @@ from onnx_seam.data.loader import DataLoader, default_samples
 from onnx_seam.graph.tensors import Values
 from onnx_seam.shapes.typed_graph import TypedGraph
 from onnx_seam.util.errors import SeamError
-from onnx_seam.util.messages import Diagnostics, Kind, Message, counted, quoted
+from onnx_seam.util.messages import Diagnostics, Kind, counted, quoted
 from partitioner.planning.accuracy.evaluator import Goal, PlanEvaluator
 from partitioner.planning.accuracy.held_out import HeldOutEvaluator
 from partitioner.planning.accuracy.search import AccuracySearch, SearchResult
-from partitioner.planning.cost_model import raised_nodes, share_in
+from partitioner.planning.accuracy.tuning import precision_notes
 from partitioner.planning.devices.profile import Profile
 from partitioner.planning.devices.support import OperatorSupport
-from partitioner.planning.plan import Plan, wire_parts
-from partitioner.precision.formats import PRECISIONS
+from partitioner.planning.plan import Plan
 from partitioner.precision.recipe import Recipe
 
 MAX_SAMPLES = 64
 MAX_SAMPLES_FOR_PRECISIONS = 128  # most of them only judge, and on the CPU
 _MAX_SEARCHED = 32
-_NOTABLE_SHARE = 0.01  # of the multiply-accumulates
 
 
 class AccuracyNote(Kind):
@@ -46,11 +43,6 @@ class AccuracyNote(Kind):
     MOVED = "Moved {nodes}, with {share} of the compute, to {device} to meet the limit."
     COSTLY_SAMPLE = "Most of that was for sample {sample}: those searched before it needed {share:.2%}."
     IMPROVED = "Accuracy: {before} before, and {after} after, on the worst of {samples}{held_out}."
-    CALIBRATED = "Calibrated by {method} on {samples}."
-    ON_CPU = "Accuracy on {samples}: {after}."
-    RAISED = "Accuracy on {samples}: {before} before, and {after} after."
-    LOOSER = "A looser limit could keep {share:.1%} in {precision}, where the {metric} was {value:.4g}."
-    ON_DEVICE = "Accuracy with {compilers}, on {samples}: {after}."
 
 
 class AccuracyWarning(Kind):
@@ -201,8 +193,12 @@ class AccuracyTarget:
             diagnostics.note(
                 AccuracyNote.MOVED(nodes=nodes, share=amount, device=self._profile.fallback.name)
             )
-        if isinstance(self._evaluator, HeldOutEvaluator):
-            diagnostics.note(*self._precision_notes(self._evaluator, noun))
+        if result.precisions:
+            used = {part.device for part in result.parts}
+            names = [each.name for device, each in self._profile.compilers.items() if device in used]
+            diagnostics.note(
+                *precision_notes(result.precisions, result.after if names else None, names, noun)
+            )
             return
         if not result.moves.made:
             diagnostics.note(AccuracyNote.NOTHING_MOVED(after=str(result.after), samples=samples))
@@ -216,68 +212,10 @@ class AccuracyTarget:
         figures = {"before": str(result.before), "after": str(result.after)}
         diagnostics.note(*costly[-1:], AccuracyNote.IMPROVED(**figures, samples=samples, held_out=held_out))
 
-    def _precision_notes(self, evaluator: HeldOutEvaluator, noun: str) -> Iterator[Message]:
-        result, record = self._result, self.precision_search
-        assert record is not None
-        if record.calibration:
-            yield AccuracyNote.CALIBRATED(method=record.calibration, samples=counted(record.searched, noun))
-        samples = (
-            counted(record.held_out, f"held-out {noun}")
-            if record.held_out
-            else counted(record.searched, noun)
-        )
-        if record.before == record.after:
-            yield AccuracyNote.ON_CPU(samples=samples, after=record.after)
-        else:
-            yield AccuracyNote.RAISED(samples=samples, before=record.before, after=record.after)
-        if cheaper := [
-            point for point in record.curve if point.share > record.curve[-1].share + _NOTABLE_SHARE
-        ]:
-            best = max(cheaper, key=lambda point: (round(point.share, 2), point.value))
-            yield AccuracyNote.LOOSER(
-                share=best.share, precision=record.precision, metric=record.metric, value=best.value
-            )
-        if result.after.on_cpu:
-            names = dict.fromkeys(
-                evaluator.compilers[p.device].name for p in result.parts if p.device in evaluator.compilers
-            )
-            samples = counted(len(result.after.evaluations), noun)
-            yield AccuracyNote.ON_DEVICE(
-                compilers=" and ".join(names), samples=samples, after=str(result.after)
-            )
-
-    @cached_property
+    @property
     def precision_search(self) -> PrecisionSearch | None:
         """The manifest's record of how the precisions were chosen."""
-        result, evaluator = self._result, self._evaluator
-        if not isinstance(evaluator, HeldOutEvaluator):
-            return None
-        assert result.plan.support is not None and result.plan.support.precisions is not None
-        typed, (first, _), after = (
-            result.plan.support.precisions.recipe.typed,
-            result.rounds[0],
-            evaluator.judged,
-        )
-        is_first = first.placements == result.plan.placements
-        parts = [] if is_first else build_parts(typed, wire_parts(typed.graph, first))[0]
-        before = evaluator.on_cpu(parts, list(after.evaluations)) if parts else after
-        cheapest = min(self._profile.precisions, key=PRECISIONS.index)
-        curve = (
-            CurvePoint(share_in(cheapest, plan, typed.costs), accuracy.headline.value)
-            for plan, accuracy in result.rounds
-        )
-        return PrecisionSearch(
-            calibration=result.plan.support.precisions.recipe.method if self._profile.quantizes else None,
-            searched=len(evaluator.searched),
-            held_out=len(evaluator.held_out),
-            before=str(before),
-            after=str(after),
-            raised=raised_nodes(result.plan),
-            precision=cheapest,
-            metric=after.headline.metric,
-            limit=after.headline.limit,
-            curve=[point for point in curve if math.isfinite(point.value)],
-        )
+        return self._result.precisions
 
     def add_warnings(self, diagnostics: Diagnostics) -> None:
         """Warn of what the check could not show."""

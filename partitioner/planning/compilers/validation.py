@@ -56,7 +56,7 @@ class PlanValidator:
     def query_whole_graph(self) -> None:
         """Compile the whole graph for each device, since support depends on a node's context.
 
-        Where that fails, go on with the islands until each of them compiles.
+        Where that fails, or raises a node's precision, go on with the islands until each of them compiles.
         """
         has_failed = False
         for name in with_progress(self._compilers, "Asking the compilers", len(self._compilers)):
@@ -64,6 +64,7 @@ class PlanValidator:
             nodes, result = self._compile_all(query)
             for index in query.unsupported_nodes(result):
                 query.reject(index)
+                has_failed |= query.may_run(index)
             if result.failure:
                 has_failed = True
                 FailureReducer(query, self._cost_model).reduce(nodes, result)

@@ -39,6 +39,7 @@ class Precisions:
         self.recipe, self._profile, self._keeps_its_op = recipe, profile, keeps_its_op
         self.units, self._graph = recipe.operators.units, recipe.typed.graph
         devices = [device for device in profile.devices if device.precisions]
+        self.asked = {device.name: device.precisions for device in devices}
         self.targets = {device.name: _target_of(device, profile) for device in devices}
         # By device and unit, the precisions that compiling or running plans has ruled out, and why.
         self._ruled_out: dict[tuple[str, int], dict[str, Message]] = {}
@@ -100,7 +101,7 @@ class Precisions:
                 each: self._obstacle(device, unit, each, is_pinned=bool(pin))
                 if pin in (None, each)
                 else Unsuited.PINNED()
-                for each in self._profile[device].precisions
+                for each in self.asked[device]
             }
         return self._obstacles[key] | self._ruled_out.get(key, {})
 
@@ -131,7 +132,9 @@ class Precisions:
             return False
         step = recipe.quantizer(graph.writes[index][0], precision).scale
         widths = (
-            recipe.range(name, precision).width for name in graph.reads[index] if name in recipe.calibration
+            recipe.range_of(name, precision).width
+            for name in graph.reads[index]
+            if name in recipe.calibration
         )
         return any(0 < width < MIN_STEPS_IN_CONCAT * step for width in widths)
 

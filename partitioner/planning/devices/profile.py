@@ -87,6 +87,10 @@ class Device:
         return any(precision in INTEGER_TYPES for precision in self.precisions)
 
     @property
+    def float_precisions(self) -> tuple[str, ...]:
+        return tuple(precision for precision in self.precisions if precision not in INTEGER_TYPES)
+
+    @property
     def all_pins(self) -> list[str]:
         """A node that is pinned to one of its precisions is pinned to the device too."""
         return [*self.pins, *(pattern for patterns in self.precision_pins.values() for pattern in patterns)]
@@ -145,10 +149,15 @@ class Profile:
     def fallback(self) -> Device:
         return self.devices[-1]
 
-    def in_widest_precisions(self) -> Profile:
-        """Return the devices as they are when they take the most nodes."""
+    def without_quantizing(self) -> Profile:
+        """Return the devices in floats wherever they have any, in which they take the most nodes."""
         devices = (
-            replace(each, precisions=each.precisions[-1:], pins=tuple(each.all_pins), precision_pins={})
+            replace(
+                each,
+                precisions=each.float_precisions[-1:] or each.precisions,
+                pins=tuple(each.all_pins),
+                precision_pins={},
+            )
             for each in self.devices
         )
         return replace(self, devices=tuple(devices))

@@ -28,7 +28,7 @@ from onnx_seam.util.notation import Settings, as_list, parse_size, split_list
 from onnx_seam.util.option_groups import BackendOptions
 from onnx_seam.util.textfiles import Table, read_json, read_toml
 from partitioner.planning.devices.profile import ANY_DOMAIN, CPU, Device, Limit, OpKey, Profile
-from partitioner.precision.formats import FP16, FP32, PRECISIONS, W8A8, W8A16
+from partitioner.precision.formats import FP16, FP32, PER_CHANNEL_OPSET, PRECISIONS, W8A8, W8A16
 
 _DEVICE_KEYS = (
     *("provider", "backend"),
@@ -112,6 +112,11 @@ def with_precisions(profile: Profile, precision: Settings) -> Profile:
         for each in profile.devices
     ]
     for device in devices:
+        if device.quantizes and (device.max_opset or PER_CHANNEL_OPSET) < PER_CHANNEL_OPSET:
+            raise SeamError(
+                f"integer precisions need opset {PER_CHANNEL_OPSET}, which {device.name} does not have",
+                "Raise its max_opset, or let its own tools quantise.",
+            )
         for pinned in (each for each in device.precision_pins if each not in device.precisions):
             wanted = ",".join(sorted({*device.precisions, pinned}, key=PRECISIONS.index))
             raise SeamError(

@@ -1,0 +1,140 @@
+"""What the accuracy search adds for `--precision`: the calibration method, the roundings, and its record."""
+
+from __future__ import annotations
+
+import logging
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+from onnx_seam.chain.manifest import CurvePoint, PrecisionSearch
+from onnx_seam.chain.parts import Part
+from onnx_seam.compare.thresholds import CLIPPING_GAIN, SEARCH_MARGIN
+from onnx_seam.compare.tolerances import Limits
+from onnx_seam.util.messages import Kind, Message, counted
+from partitioner.planning.accuracy.accuracy import Accuracy
+from partitioner.planning.accuracy.held_out import HeldOutEvaluator
+from partitioner.planning.accuracy.rounding import RoundingRanking, RoundingSensitivity, Step
+from partitioner.planning.cost_model import raised_nodes, share_in
+from partitioner.planning.devices.precisions import Precisions
+from partitioner.planning.plan import Plan
+from partitioner.precision.calibration import METHODS, MIN_MAX
+from partitioner.precision.formats import PRECISIONS, W8A8
+
+logger = logging.getLogger(__name__)
+
+# A round leaves at most and at least about this much of the roundings' error, as a rate is a noisy guide.
+_MOST_LEFT, _LEAST_LEFT = 0.8, 0.5
+_GROSS_EXCESS = 8  # any more is taken away at once
+_NOTABLE_SHARE = 0.01  # of the multiply-accumulates
+
+
+class PrecisionNote(Kind):
+    """How the precisions were chosen, and what they cost."""
+
+    CALIBRATED = "Calibrated on {samples}, by {method}."
+    ON_CPU = "Accuracy on {samples}: {after}."
+    RAISED = "Accuracy on {samples}: {before} before, and {after} after."
+    LOOSER = "A looser limit could keep {share:.1%} in {precision}, where the {metric} was {value:.4g}."
+    ON_DEVICE = "Accuracy with {compilers}, on {samples}: {after}."
+
+
+class PrecisionTuner:
+    """Measures on the search's own samples what rounding costs, and keeps the record of each round."""
+
+    def __init__(
+        self, precisions: Precisions, evaluator: HeldOutEvaluator, parts_of: Callable[[Plan], list[Part]]
+    ) -> None:
+        self._precisions, self._recipe = precisions, precisions.recipe
+        self._evaluator, self._parts_of = evaluator, parts_of
+        # A range never clips the samples that it came from, so these are measured with the others' ranges.
+        self._tuning = evaluator.searched[1::2] or evaluator.searched
+        self._left_out = range(1, len(evaluator.searched), 2)
+        self._roundings: tuple[Mapping[str, Limits], RoundingSensitivity] | None = None
+        self._rounds: list[tuple[Plan, Accuracy]] = []
+        self._is_method_final = False
+
+    def start_round(self, plan: Plan) -> None:
+        """Choose the calibration method, at first and again once the worst roundings no longer hide it."""
+        if not self._rounds or not (self._is_method_final or self._rounds[-1][1].excess > _GROSS_EXCESS):
+            self._is_method_final = bool(self._rounds)
+            self._choose_method(plan)
+        evaluator = self._evaluator
+        self._rounds.append(
+            (plan, evaluator.on_cpu(self._parts_of(plan), evaluator.held_out or evaluator.searched))
+        )
+
+    def steps(
+        self, plan: Plan, accuracy: Accuracy, limits: Mapping[str, Limits], can_leave: Callable[[int], bool]
+    ) -> list[Step]:
+        """Return the cheapest moves that take away about as much error as a failing plan has too much."""
+        if self._roundings is None or self._roundings[0] != limits:
+            self._roundings = (
+                limits,
+                RoundingSensitivity(self._precisions, self._evaluator, limits, self._tuning),
+            )
+        devices = {index: each.device for each in plan.placements for index in each.nodes}
+        least = _LEAST_LEFT * min(1, _GROSS_EXCESS / accuracy.excess)
+        with self._recipe.calibrated_without(self._left_out):
+            ranking = RoundingRanking(self._roundings[1], self._precisions, devices, can_leave)
+            return ranking.to_raise(min(max(SEARCH_MARGIN / accuracy.excess, least), _MOST_LEFT))
+
+    def record(self, plan: Plan) -> PrecisionSearch:
+        """Describe the search for the manifest, given the plan that it ended on."""
+        evaluator, after = self._evaluator, self._evaluator.judged
+        cheapest = min(
+            (own for each in self._precisions.asked.values() for own in each), key=PRECISIONS.index
+        )
+        curve = (
+            CurvePoint(share_in(cheapest, each, self._recipe.typed.costs), accuracy.headline.value)
+            for each, accuracy in [*self._rounds[:-1], (plan, after)]
+        )
+        return PrecisionSearch(
+            calibration=self._recipe.calibration.method if self._recipe.calibration else None,
+            searched=len(evaluator.searched),
+            held_out=len(evaluator.held_out),
+            before=str(self._rounds[0][1] if len(self._rounds) > 1 else after),
+            after=str(after),
+            raised=raised_nodes(plan),
+            precision=cheapest,
+            metric=after.headline.metric,
+            limit=after.headline.limit,
+            curve=[point for point in curve if math.isfinite(point.value)],
+        )
+
+    def _choose_method(self, plan: Plan) -> None:
+        """Take the calibration method that leaves the least noise, on samples that did not calibrate."""
+        calibration, noise = self._recipe.calibration, {}
+        if not (calibration and any(own == W8A8 for each in plan.placements for _, own in each.precisions)):
+            return
+        for method in METHODS:
+            calibration.method = method
+            with self._recipe.calibrated_without(self._left_out):
+                accuracy = self._evaluator.on_cpu(self._parts_of(plan), self._tuning)
+            noise[method] = sum(accuracy.noise_ratios()) * (1 if method == MIN_MAX else CLIPPING_GAIN)
+            logger.info("calibrated by %s: %s, and a noise of %.3g", method, accuracy, noise[method])
+        calibration.method = min(noise, key=noise.__getitem__)
+
+
+def precision_notes(
+    record: PrecisionSearch, on_devices: Accuracy | None, compilers: Sequence[str], noun: str
+) -> Iterator[Message]:
+    """Say how a plan was calibrated, and its accuracy on the CPU and on any real devices."""
+    if record.calibration:
+        yield PrecisionNote.CALIBRATED(method=record.calibration, samples=counted(record.searched, noun))
+    samples = (
+        counted(record.held_out, f"held-out {noun}") if record.held_out else counted(record.searched, noun)
+    )
+    if record.before == record.after:
+        yield PrecisionNote.ON_CPU(samples=samples, after=record.after)
+    else:
+        yield PrecisionNote.RAISED(samples=samples, before=record.before, after=record.after)
+    if cheaper := [each for each in record.curve if each.share > record.curve[-1].share + _NOTABLE_SHARE]:
+        best = max(cheaper, key=lambda each: (round(each.share, 2), each.value))
+        yield PrecisionNote.LOOSER(
+            share=best.share, precision=record.precision, metric=record.metric, value=best.value
+        )
+    if on_devices:
+        samples = counted(len(on_devices.evaluations), noun)
+        yield PrecisionNote.ON_DEVICE(
+            compilers=" and ".join(compilers), samples=samples, after=str(on_devices)
+        )

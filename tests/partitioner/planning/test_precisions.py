@@ -1,0 +1,352 @@
+"""The search for each node's precision, judged by plain onnxruntime on samples that it never saw."""
+
+import json
+import shlex
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+
+from partitioner import SeamError, partition
+from partitioner.passes.preparation import Preparation
+from partitioner.planning.accuracy.held_out import likely_worst, with_error_times
+from tests.support.hexagon import QNN, npu_session
+from tests.support.judge import least_sqnr_with, run_chain, run_chain_with, run_plain, session, sqnr
+from tests.support.messages import facts, kinds
+from tests.support.models import build, noise, quantized_residual, save
+from tests.support.networks import (
+    IMAGES,
+    OTHER_IMAGES,
+    OTHER_ROWS,
+    ROWS,
+    WIDE,
+    attention,
+    cnn,
+    masked,
+    ops_in,
+    precisions_in,
+    samples,
+    with_a_fragile_end,
+    with_outliers,
+)
+from tests.support.schemas import validate
+from tests.support.stand_ins import made_on
+from verifier import verify
+
+pytestmark = pytest.mark.slow
+
+NPU = {"ops": "npu=*", "precision": "npu=w8a8,w8a16,fp32"}
+STAND_INS = "npu=tests.partitioner.planning.test_precisions"
+
+
+class WrongIn16Bits:
+    """It fuses a 16-bit Sigmoid with the Mul after it, and the result is a fifth too large."""
+
+    def load(self, path):
+        model = onnx.load(path)
+        nodes, wide = model.graph.node, {each.name for each in model.graph.initializer if each.data_type == 4}
+        in_16_bits = {node.input[0] for node in nodes if node.input[-1] in wide}
+        fused = {
+            node.name[-1] for node in nodes if node.op_type == "Sigmoid" and node.output[0] in in_16_bits
+        }
+        for node in list(nodes):
+            if node.name.startswith("Mul_m") and node.name[-1] in fused:
+                result, node.output[0] = node.output[0], f"{node.name}_right"
+                model.graph.initializer.append(
+                    onnx.numpy_helper.from_array(np.float32(1.2), f"{node.name}_gain")
+                )
+                nodes.append(onnx.helper.make_node("Mul", [node.output[0], f"{node.name}_gain"], [result]))
+        return session(model)
+
+
+class Picky:
+    """It has no Tanh in 8 bits, and no Sin at all."""
+
+    precisions = ("w8a8", "w8a16")
+
+    def load(self, path):
+        graph = onnx.load(path).graph
+        narrow = {each.name for each in graph.initializer if each.data_type == 2}
+        in_8_bits = {node.input[0] for node in graph.node if node.input[-1] in narrow}
+        layers = [
+            (n.name, n.op_type, n.op_type != "Sin" and not (n.op_type == "Tanh" and n.output[0] in in_8_bits))
+            for n in graph.node
+        ]
+        loaded = session(path)
+        loaded.placements = lambda: layers
+        return loaded
+
+
+def raised(manifest):
+    return {node: each.precision for each in manifest.precision_search.raised for node in each.nodes}
+
+
+def misses(limit):
+    """Count the unseen samples under a limit. One of them lies far beyond any range that the others give."""
+    return sum(least_sqnr_with(session, [sample]) < limit for sample in OTHER_ROWS)
+
+
+def store(inputs):
+    Path("samples").mkdir()
+    for number, sample in enumerate(inputs):
+        np.savez(f"samples/{number:02}.npz", **sample)
+    return "samples"
+
+
+def test_only_the_cheap_nodes_that_cause_the_error_are_raised_and_the_user_is_told(run):
+    flags = [
+        "--ops",
+        "npu=*",
+        "--precision",
+        "npu=w8a8,w8a16,fp32",
+        "--inputs",
+        store(ROWS),
+        "--min-sqnr",
+        27,
+    ]
+    status, out, _ = run("partition", save(with_a_fragile_end()), *flags)
+    expected = {
+        "MatMul_a": "w8a8",
+        "Relu_r": "w8a8",
+        "MatMul_b": "w8a8",
+        "Add_high": "w8a16",
+        "Sub_y": "w8a16",
+    }
+    assert status == 0 and expected.items() <= precisions_in().items()
+    assert misses(27) <= 1
+    assert "Multiply-accumulates on npu: w8a8 100.0%, w8a16 0.0%, fp32 0.0%." in out
+    assert "its rounding adds the most error" in out and "Accuracy on 8 held-out samples" in out
+    assert run(*shlex.split(out.rpartition("Next: ")[2])).status == 0
+    validate("parts/manifest.json", "manifest")
+    search = json.loads(Path("parts/manifest.json").read_text())["precision_search"]
+    assert search["curve"][0]["value"] < search["limit"] == 27 < search["curve"][-1]["value"]
+    page = Path("reports/model/report.html").read_text()
+    assert "Accuracy against the share in w8a8" in page and "2 nodes on npu in w8a16" in page
+
+
+def test_a_tighter_limit_never_keeps_more_in_8_bits_and_each_is_met_on_other_samples():
+    shares = []
+    for limit in (15, 30, 38, 70):
+        manifest = partition(save(cnn()), **NPU, inputs=IMAGES, min_sqnr=limit, force=True)
+        assert least_sqnr_with(session, OTHER_IMAGES) >= limit and len(manifest.parts) == 1
+        shares.append(manifest.precision_shares["npu"]["w8a8"])
+    assert shares == sorted(shares, reverse=True) and (shares[0], shares[-1]) == (1, 0)
+
+
+def test_the_shares_are_of_multiply_accumulates():
+    model = build(
+        "a = MatMul(x, u)  y = MatMul(a, v)", "(float[1,8,32] x) => (float[1,8,96] y)", u=(32, 32), v=(32, 96)
+    )
+    Path("npu.toml").write_text('[devices.npu]\nops = ["*"]\npin_precision.fp16 = ["MatMul_a"]')
+    manifest = partition(save(model), devices="npu.toml", precision={"npu": ["w8a8", "fp16"]}, inputs=ROWS)
+    assert manifest.precision_shares == {"npu": {"w8a8": 0.75, "fp16": 0.25}}
+    assert [(each.reason, each.nodes) for each in manifest.precision_search.raised] == [
+        ("the profile pins it", ["MatMul_a"])
+    ]
+
+
+def test_outliers_do_not_cost_the_products_their_8_bits():
+    manifest = partition(save(with_outliers()), **NPU, inputs=ROWS, min_sqnr=22)
+    assert raised(manifest) == {"LeakyRelu_g": "w8a16"} and least_sqnr_with(session, OTHER_ROWS) >= 22
+
+
+def test_the_cpu_is_the_last_rung():
+    manifest = partition(
+        save(with_a_fragile_end()), ops="npu=*", precision="npu=w8a8", inputs=ROWS, min_sqnr=27
+    )
+    assert made_on("cpu") == {"high", "y"} and manifest.precision_shares == {"npu": {"w8a8": 1}}
+    assert misses(27) <= 1
+    assert verify("model.onnx", "parts", inputs=ROWS, min_sqnr=27).passed
+
+
+def test_with_no_wider_precision_an_impossible_limit_writes_nothing():
+    with pytest.raises(SeamError, match="no plan meets the limit") as caught:
+        partition(save(cnn()), precision="cpu=w8a8", inputs=IMAGES, min_sqnr=60)
+    assert "Add a wider precision" in caught.value.remedy and not Path("parts").exists()
+
+
+def test_with_no_limit_the_preset_holds_and_nothing_else_is_raised():
+    assert not raised(partition(save(cnn()), **NPU, inputs=IMAGES))
+    manifest = partition(save(with_outliers(2000)), **NPU, inputs=ROWS, force=True)
+    assert raised(manifest) and least_sqnr_with(session, ROWS) >= 10
+
+
+def test_held_out_samples_do_not_calibrate_and_can_reject_a_plan():
+    model = save(build("a = MatMul(x, u)  y = Relu(a)", WIDE, u=(32, 32)))
+    inputs = [{"x": each["x"] * (1.7 if at % 2 else 1)} for at, each in enumerate(ROWS)]
+    manifest = partition(model, **NPU, inputs=inputs, min_sqnr=30)
+    assert manifest.precision_search.curve[0].value < 30 and manifest.precision_shares["npu"]["w8a8"] == 0
+    assert least_sqnr_with(session, inputs) >= 30
+
+
+def test_samples_that_all_agree_by_luck_do_not_pass_for_a_rate_that_they_cannot_show():
+    body = "a = MatMul(x, u)  r = Relu(a)  y = MatMul(r, v)"
+    model = save(build(body, "(float[n,32] x) => (float[n,200] y)", u=(32, 32), v=(32, 200)))
+    (pool, many), top = samples(4000, 32, count=2), slice(-2, None)
+    leads = np.diff(np.sort(run_plain(model, pool)["y"])[:, top])[:, 0]
+    few = [{"x": row[None]} for row in pool["x"][leads > 1][:16]]  # none of them is a near tie
+
+    def agreement(**limit):
+        partition(model, **NPU, inputs=few, force=True, **limit)
+        return [
+            np.mean(run_chain(each)["y"].argmax(1) == run_plain(model, each)["y"].argmax(1))
+            for each in (*few, many)
+        ]
+
+    *seen, unseen = agreement()
+    assert min(seen) == 1 and unseen < 0.97
+    assert agreement(task="classification", min_agreement=0.99)[-1] >= 0.99
+
+
+def test_the_margin_grows_with_the_spread_and_with_fewer_samples():
+    assert likely_worst([0.5] * 8) == pytest.approx(0.5)
+    assert 0.4 < likely_worst([0.2, 0.4] * 32) < likely_worst([0.2, 0.4] * 2) < likely_worst([0.1, 0.4] * 2)
+    assert likely_worst([1e-9, 0.3, 0.3, 0.3]) == pytest.approx(0.3)
+
+
+def test_the_error_of_probabilities_is_magnified_in_their_logits():
+    ref, got = np.float32([0.5, 0.2, 0.0001]), np.float32([0.75, 0.2, 0.004])
+    np.testing.assert_allclose(with_error_times(2, got, ref), [0.9, 0.2, 0.0001], rtol=1e-5)
+    np.testing.assert_allclose(with_error_times(-3, got + 4, ref + 4), [3.75, 4.2, 3.9884], rtol=1e-5)
+
+
+def test_the_calibration_method_is_chosen_by_measuring():
+    model = save(build("y = Tanh(x)", "(float[1,40000] x) => (float[1,40000] y)"))
+    plain = samples(1, 40000, count=4)
+    spiked = [{"x": np.where(np.arange(40000) == 7, 900, each["x"])} for each in plain]
+    assert partition(model, **NPU, inputs=spiked).precision_search.calibration == "percentile 99.99"
+    assert least_sqnr_with(session, spiked) > 30
+    model = save(build("y = Neg(x)", "(float[1,40000] x) => (float[1,40000] y)"))
+    assert partition(model, **NPU, inputs=spiked, force=True).precision_search.calibration == "min-max"
+
+
+def test_boxes_and_scores_share_no_8_bit_quantiser():
+    body = "a = MatMul(x, u)  boxes = Mul(a, side)  scores = Sigmoid(a)  y = Concat<axis=1>(boxes, scores)"
+    model = save(build(body, "(float[1,8,32] x) => (float[1,16,32] y)", u=(32, 32), side=30.0))
+    assert raised(partition(model, **NPU, inputs=ROWS)) == {"Concat_y": "w8a16"}
+    assert sqnr(run_chain(ROWS[0])["y"][:, 8:], run_plain(model, ROWS[0])["y"][:, 8:]) > 30
+
+
+@pytest.mark.parametrize("precision", ["w8a8", "w8a16", "fp16"])
+def test_a_masks_filler_is_shrunk(precision):
+    manifest = partition(save(attention()), ops="npu=*", precision=f"npu={precision}", inputs=masked(ROWS))
+    note = facts(manifest.notes, Preparation.FILLER)
+    assert -1e4 <= note["new"] <= -20 and len(manifest.parts) == 1
+    assert least_sqnr_with(session, masked(OTHER_ROWS)) > 20
+    assert verify("model.onnx", "parts", inputs=masked(ROWS)[:3]).passed
+
+
+def test_a_large_constant_that_is_no_filler_stays():
+    body = "a = MatMul(x, u)  sharp = Mul(a, heat)  y = Softmax(sharp)"
+    model = save(build(body, WIDE, u=noise("u", (32, 32)) / 1e5, heat=1e5))
+    manifest = partition(model, **NPU, inputs=ROWS, min_sqnr=15)
+    assert Preparation.FILLER_KEPT in kinds(manifest.notes) and least_sqnr_with(session, OTHER_ROWS) >= 15
+
+
+def test_float16_is_left_only_by_the_nodes_that_overflow():
+    body = """a = MatMul(x, u)  square = Mul(a, a)  mean = ReduceMean(square, last)  root = Sqrt(mean)
+              unit = Div(a, root)  y = MatMul(unit, v)"""
+    model = save(build(body, WIDE, u=noise("u", (32, 32)) * 300, v=(32, 32), last=[-1]))
+    manifest = partition(model, ops="gpu=*", precision="gpu=fp16,fp32")
+    assert manifest.precision_shares == {"gpu": {"fp16": 1, "fp32": 0}}
+    assert {"Mul_square", "ReduceMean_mean"} <= raised(manifest).keys() and "QuantizeLinear" not in ops_in()
+    assert verify(model, "parts").passed
+
+
+def test_a_quantised_source_is_named_and_keeps_its_quantisers():
+    manifest = partition(save(quantized_residual()), precision="cpu=w8a8,fp32", inputs=samples(2, 4))
+    assert Preparation.NOT_FLOAT32 in kinds(manifest.warnings)
+    assert manifest.precision_shares["cpu"]["w8a8"] == 1 and ops_in()["QuantizeLinear"] == 4
+
+
+def test_a_node_that_the_device_refuses_climbs_one_rung_at_a_time():
+    model = build(
+        "a = MatMul(x, u)  t = Tanh(a)  b = MatMul(t, u)  y = Sin(b)", WIDE, u=noise("u", (32, 32)) / 4
+    )
+    manifest = partition(save(model), backend=f"{STAND_INS}:Picky", precision="npu=w8a8,w8a16", inputs=ROWS)
+    assert raised(manifest) == {"Tanh_t": "w8a16"} and made_on("cpu") == {"y"}
+    assert "does not take this Tanh in w8a8" in manifest.precision_search.raised[0].reason
+
+
+def test_a_fault_that_only_the_device_has_is_found_and_its_repeats_are_raised_too():
+    blocks = (f"a{n} = MatMul(m{n - 1}, u)  s{n} = Sigmoid(a{n})  m{n} = Mul(a{n}, s{n})" for n in (1, 2, 3))
+    model = build(f"m0 = Abs(x)  {'  '.join(blocks)}  y = MatMul(m3, u)", WIDE, u=noise("u", (32, 32)) / 3)
+    options = {"backend": f"{STAND_INS}:WrongIn16Bits", "precision": "npu=w8a16,fp32", "inputs": ROWS}
+    for limit in ({"min_sqnr": 30}, {}):
+        manifest = partition(save(model), **options, **limit, force=True)
+        assert raised(manifest) == {
+            f"{node}{n}": "fp32" for node in ("Sigmoid_s", "Mul_m") for n in (1, 2, 3)
+        }
+        assert least_sqnr_with(WrongIn16Bits().load, OTHER_ROWS) >= 30
+
+
+def test_a_mixed_network_is_one_compiled_part_on_qualcomms_npu(run):
+    flags = [
+        "--provider",
+        QNN,
+        "--precision",
+        "npu=w8a8,w8a16,fp16",
+        "--inputs",
+        store(IMAGES[:8]),
+        "--compile",
+    ]
+    status, out, _ = run("partition", save(cnn()), *flags, "--min-sqnr", 30)
+    assert status == 0 and "Wrote parts: 1 part" in out and "Accuracy with QNN, on 8 samples" in out
+    assert {"w8a8", "w8a16"} <= set(precisions_in().values()) and "Cast" not in ops_in()
+    assert least_sqnr_with(npu_session, OTHER_IMAGES[:4]) >= 30
+    assert run(*shlex.split(out.rpartition("Next: ")[2])).status == 0
+
+
+def test_a_spelt_out_block_is_fused_and_loads_whole_on_a_chip_with_only_integers():
+    body = """a = MatMul(x, u)  mean = ReduceMean<axes=[-1]>(a)  d = Sub(a, mean)  sq = Pow(d, two)
+        var = ReduceMean<axes=[-1]>(sq)  e = Add(var, eps)  sd = Sqrt(e)  n = Div(d, sd)  gn = Mul(n, gain)
+        ln = Add(gn, bias)  s = Div(ln, root)  erf = Erf(s)  p = Add(erf, one)  m = Mul(ln, p)
+        g = Mul(m, half)  y = MatMul(g, u)"""
+    constants = {"two": 2.0, "eps": 1e-5, "root": 2**0.5, "one": 1.0, "half": 0.5}
+    model = save(build(body, WIDE, opset=13, u=(32, 32), gain=(32,), bias=(32,), **constants))
+    chip = "npu=QNN:soc_model=35"
+    manifest = partition(model, provider=chip, precision="npu=w8a8,w8a16", rewrite=True, inputs=ROWS[:6])
+    assert [part.device for part in manifest.parts] == ["npu"] and {
+        "LayerNormalization",
+        "Gelu",
+    } <= ops_in().keys()
+    got = run_chain_with(npu_session, OTHER_ROWS[:1])[0]["y"]
+    assert sqnr(got, run_plain(model, OTHER_ROWS[0])["y"]) > 20
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"precision": "cpu=w8a8", "inputs": None}, "calibrated on real samples"),
+        ({"precision": "cpu=w8a8", "inputs": IMAGES[:1]}, "one sample cannot both"),
+        ({"precision": "cpu=int8"}, "Did you mean 'w8a8'"),
+        ({"precision": "cpu=fp32,w8a8"}, "cheapest first: w8a8,fp32"),
+        ({"precision": "w8a8"}, "needs a device and its precisions"),
+        ({"precision": {"cpu": []}}, "unknown precision"),
+        ({"precision": "npu=w8a8"}, "not one of the devices"),
+        ({"precision": "npu=w8a8,fp16", "backend": f"{STAND_INS}:Picky"}, "only in w8a8, w8a16"),
+        ({"precision": "npu=w8a8,fp32", "provider": QNN}, "computes float32 in float16"),
+        ({"profile": 'pin_precision.fp16 = ["Conv_a"]'}, "--precision npu=w8a8,fp16,fp32"),
+        ({"profile": 'pin_precision.fp32 = ["Conv_z"]'}, "matches no node"),
+        ({"profile": 'pin_precision = {fp32 = ["Mul_m"], w8a8 = ["s"]}'}, "pinned to both"),
+        ({"profile": "max_opset = 12"}, "need opset 13"),
+    ],
+)
+def test_bad_requests_are_refused(options, words):
+    if "profile" in options:
+        Path("npu.toml").write_text(
+            f'[devices.npu]\nops = ["*"]\nprecision = "w8a8, FP32"\n{options["profile"]}'
+        )
+        options = {"devices": "npu.toml"}
+    with pytest.raises(SeamError) as caught:
+        partition(save(cnn()), **{"inputs": IMAGES, **options})
+    assert words in f"{caught.value.cause} {caught.value.remedy}" and not Path("parts").exists()
+
+
+@pytest.mark.parametrize("split", [{"cuts": "t"}, {"parts": 3}])
+def test_it_combines_with_other_splits(split):
+    manifest = partition(save(cnn()), precision="cpu=w8a8,fp32", inputs=IMAGES, min_sqnr=22, **split)
+    assert len(manifest.parts) == split.get("parts", 2) and manifest.precision_shares["cpu"]["w8a8"] > 0
+    assert least_sqnr_with(session, OTHER_IMAGES) >= 22
+    assert verify("model.onnx", "parts", inputs=IMAGES, min_sqnr=22).passed
