@@ -2,7 +2,7 @@
 
 The `partition` command gets the `cal` samples. Plain onnxruntime then runs its part on the `test` samples,
 and another library gives the agreement. `verify` runs the compiled files on the simulator, on some of those.
-With --aimet, aimet-onnx's search for the same limit is timed beside the search on the CPU.
+With --aimet, aimet-onnx's search is timed too; set it beside `--device npu`, which needs no simulator.
 """
 
 import argparse

@@ -150,10 +150,13 @@ class Pairing:
     def clipped_share(self, layer: Layer) -> float | None:
         """Return the largest share of the source's values that a fixed quantiser of the layer would clip.
 
-        What a Relu or a Clip drops next does not count.
+        What a Relu or a Clip drops next does not count, and nor does a mask's filler.
         """
-        quantizers = self._quantizers(layer)
-        return max((each.clipped_share(values, dtype) for _, values, each, dtype in quantizers), default=None)
+        shares = (
+            each.clipped_share(np.where(np.abs(values) < magnitude_of(values).masked_from, values, 0), dtype)
+            for _, values, each, dtype in self._quantizers(layer)
+        )
+        return max(shares, default=None)
 
     def quantized_filler(self, layer: Layer) -> str | None:
         """Return a tensor whose quantiser spans a mask's filler, so that one step exceeds the rest."""

@@ -182,7 +182,8 @@ class Accuracy:
         figures = ["NaN or Inf"] if Violation.NOT_FINITE in violated else []
         figures += ["unequal integers"] if Violation.UNEQUAL in violated else []
         figures += ["another shape"] if Violation.TYPE_MISMATCH in violated else []
-        if (sqnr := min(metrics.min_group_sqnr_db for metrics in outputs)) < math.inf:
+        own = (each.min_group_sqnr_db for each in outputs if each.min_agreement is None or each.violations)
+        if (sqnr := min(own, default=math.inf)) < math.inf:  # it says little of an output that a task judges
             figures.append(f"{sqnr:z.1f} dB")
         cosines = [m.cosine for m in outputs if m.limits.min_cosine is not None and m.cosine is not None]
         figures += [f"cosine {min(cosines):.6f}"] if cosines else []

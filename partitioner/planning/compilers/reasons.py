@@ -35,7 +35,7 @@ class Cause(Kind):
     """Why a compiler does not take a node, or what would make it."""
 
     OWN_WORDS = "{words}"
-    ONLY_INTEGERS = "it takes only integers, so quantise the model"
+    ONLY_INTEGERS = "it takes only integers, so quantise the model, as --precision does"
     NEIGHBORS = "it takes the node alone, but not among its neighbours"
     RANK = "it takes one of rank {lower}, but not of rank {rank}"
     DTYPE = "it takes one in {other}, but not in {dtype}"

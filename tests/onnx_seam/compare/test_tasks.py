@@ -280,3 +280,11 @@ def test_scores_with_the_classes_before_the_time_are_told_by_the_blank():
     )
     ref, got = (each + F(np.random.default_rng(0).uniform(0, 0.1, each.shape)) for each in (ref, got))
     assert agreement("ctc", ref, got) == pytest.approx(2 / 3)
+
+
+def test_a_line_full_of_text_keeps_its_classes_last_though_most_of_them_peak_in_the_last_frame():
+    ref, got = (
+        np.eye(50, dtype=F)[np.array(frames)][None] * 9 for frames in ([3, 4, 5, 6, 0], [3, 4, 7, 6, 0])
+    )
+    ref[:, -1] += 0.1
+    assert agreement("ctc", ref, got) == 3 / 4

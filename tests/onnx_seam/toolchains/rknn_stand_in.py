@@ -70,12 +70,14 @@ class RKNN(RKNNLite):
             )
             return -1
         lines = ["   Network Layer Information Table"]
+        is_quantized = any(node.op_type == "DequantizeLinear" for node in self._model.graph.node)
+        dtype = "INT8" if is_quantized else "FLOAT16"
         for at, node in enumerate(self._model.graph.node):
             if node.op_type == "NonZero":
                 raise ValueError(f"{TRACE}ValueError: The input 0 of NonZero need to be constant!")
             target = "CPU" if node.op_type in ON_ITS_CPU else "NPU"
             lines.append(
-                f"{at}  {node.op_type} FLOAT16 {target} (4) (4) 5/7/100 1 {node.op_type}:{node.name}_2fused  "
+                f"{at}  {node.op_type} {dtype} {target} (4) (4) 5/7/100 1 {node.op_type}:{node.name}_2fused  "
             )
         if self._is_verbose:
             os.write(1, "".join(f"D RKNN: [06:23:12.638] {line}\n" for line in lines).encode())

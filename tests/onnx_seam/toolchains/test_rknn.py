@@ -23,6 +23,7 @@ from tests.support.availability import need_model
 from tests.support.judge import run_plain, sqnr
 from tests.support.messages import kinds
 from tests.support.models import build, normal, save
+from tests.support.networks import samples
 from verifier import Chain, verify
 
 pytestmark = pytest.mark.slow
@@ -79,6 +80,19 @@ def test_a_new_model_is_lowered_placed_compiled_and_verified(toolkit, caplog):
     (y, z), wanted = Chain("parts", **toolkit).run(None, FEED), run_plain("model.onnx", FEED)
     assert sqnr(y, wanted["y"]) > 35 and z.dtype == np.float16
     assert not [name for name in os.listdir() if name.startswith("check")]
+
+
+@pytest.mark.parametrize(("chip", "precisions"), [("rk3588", "w8a8,fp16"), ("rv1106", "w8a8")])
+def test_a_float_model_becomes_an_int8_build(toolkit, chip, precisions):
+    body = "a = Conv<pads=[1,1,1,1]>(x, k)  r = Relu(a)  y = Conv(r, j)"
+    save(build(body, "(float[1,8,8,8] x) => (float[1,8,8,8] y)", k=(8, 8, 3, 3), j=(8, 8, 1, 1)))
+    options, inputs = toolkit | {"provider": f"npu={chip}"}, samples(1, 8, 8, 8, count=8)
+    manifest = partition("model.onnx", precision=f"npu={precisions}", inputs=inputs, compile=True, **options)
+    assert [part.device for part in manifest.parts] == ["npu"] and manifest.parts[0].compiled
+    assert manifest.precision_shares["npu"]["w8a8"] == 1
+    assert (
+        sqnr(Chain("parts", **options).run(None, inputs[0])[0], run_plain("model.onnx", inputs[0])["y"]) > 25
+    )
 
 
 def test_a_build_that_raises_moves_the_node_with_the_toolkits_own_words(toolkit):

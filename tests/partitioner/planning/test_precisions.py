@@ -298,6 +298,14 @@ def test_a_mixed_network_is_one_compiled_part_on_qualcomms_npu(run):
     assert run(*shlex.split(out.rpartition("Next: ")[2])).status == 0
 
 
+def test_one_float16_node_between_integer_ones_is_not_fused_with_them_on_the_npu():
+    model = build("a = MatMul(x, u)  t = Tanh(a)  y = MatMul(t, u)", WIDE, u=noise("u", (32, 32)) / 4)
+    Path("npu.toml").write_text('[devices.npu]\nprecision = ["w8a8", "fp16"]\npin_precision.fp16 = ["t"]')
+    manifest = partition(save(model), devices="npu.toml", provider=QNN, inputs=ROWS[:4])
+    assert len(manifest.parts) == 1 and precisions_in()["Tanh_t"] == "fp16"
+    assert least_sqnr_with(npu_session, ROWS[:1]) > 25
+
+
 def test_a_spelt_out_block_is_fused_and_loads_whole_on_a_chip_with_only_integers():
     body = """a = MatMul(x, u)  mean = ReduceMean<axes=[-1]>(a)  d = Sub(a, mean)  sq = Pow(d, two)
         var = ReduceMean<axes=[-1]>(sq)  e = Add(var, eps)  sd = Sqrt(e)  n = Div(d, sd)  gn = Mul(n, gain)

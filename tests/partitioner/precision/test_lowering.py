@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 from onnx import numpy_helper
 from onnxruntime import quantization
@@ -11,7 +12,7 @@ from onnxruntime import quantization
 from partitioner import partition
 from tests.support.calibration import Feeds
 from tests.support.judge import least_sqnr_with, part_files, run_chain, run_plain, session, sqnr
-from tests.support.models import branch, build, noise, normal, save
+from tests.support.models import branch, build, change_weight, noise, normal, save
 from tests.support.networks import (
     IMAGES,
     OTHER_IMAGES,
@@ -161,3 +162,29 @@ def test_an_output_that_is_also_read_keeps_its_value():
         partition(save(model), precision=f"cpu={precision}", inputs=ROWS, force=True)
         got, expected = run_chain(ROWS[0]), run_plain("model.onnx", ROWS[0])
         assert min(sqnr(got[name], expected[name]) for name in "ay") > 25
+
+
+@pytest.mark.parametrize("weight", ["u_quantized", "v_quantized"])
+def test_verify_still_finds_a_lost_row_of_a_weight_whose_channels_are_scaled(weight):
+    pinned(with_outliers(), {"MatMul_a": "w8a8", "LeakyRelu_g": "w8a16", "MatMul_y": "w8a8"}, ROWS)
+    change_weight(
+        "parts/part_0_npu.onnx", weight, lambda values: values * np.int8(np.arange(32) != 9)[:, None]
+    )
+    result = verify("model.onnx", "parts", inputs=ROWS[:2])
+    assert result.verdict == "fail" and result.blame.op == "MatMul"
+
+
+def test_a_float_product_between_integer_ones_stays_so_in_a_default_session():
+    model = build(
+        "a = Conv(x, k)  b = Conv(a, j)  y = Conv(b, k)",
+        "(float[1,4,8,8] x) => (float[1,4,8,8] y)",
+        k=(4, 4, 1, 1),
+        j=(4, 4, 1, 1),
+    )
+    pinned(model, {"Conv_b": "fp32"}, IMAGES)
+    options = onnxruntime.SessionOptions()
+    options.optimized_model_filepath = "optimised.onnx"
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+    onnxruntime.InferenceSession(part_files("parts")[0], options)
+    ops = [node.op_type for node in onnx.load("optimised.onnx").graph.node]
+    assert (ops.count("QLinearConv"), ops.count("Conv")) == (2, 1)
