@@ -57,7 +57,7 @@ export class Chain {
         const session = await inTurn(() => {
           const bytes = overrides.length ? withoutDefaults(model, overrides) : model;
           return ort.InferenceSession.create(bytes, { ...common, ...devices[part.device], externalData });
-        }).catch(blame(`${part.file} will not load`, "Check that this onnxruntime-web supports its ops."));
+        }).catch(blameLoading(part.file));
         chain.#parts.push({ file: part.file, session });
         for (const name of session.outputNames) chain.#made.add(name);
         signal?.throwIfAborted();
@@ -186,6 +186,11 @@ const blame = (what, remedy) => (error) => {
   const reason = `${error?.message ?? error}`.replace(/^.*?ERROR_MESSAGE: /, "").trim();
   throw failure(`${what}: ${reason}`, remedy, error);
 };
+
+const blameLoading = (file) => (error) =>
+  /no available backend/.test(error?.message)
+    ? blame("the execution provider cannot start", "Choose another, such as wasm.")(error)
+    : blame(`${file} will not load`, "Check that this onnxruntime-web supports its ops.")(error);
 
 function metadata({ name, dtype, shape }) {
   if (dtype.includes("(")) return { name, isTensor: false };

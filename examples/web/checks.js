@@ -79,9 +79,18 @@ export function checkedFeeds(feeds, needed, { manifest, inputNames }) {
 function repeats(tensor, { dtype, shape, value }) {
   const comparable = dtype === "string" ? String : (item) => NON_FINITE[item] ?? Number(item);
   const items = [value].flat(Infinity).map(comparable);
+  // Without Float16Array, and at a caller's choice, a float16 tensor holds its bit patterns.
+  const hasBits = dtype === "float16" && tensor.data instanceof Uint16Array;
+  const data = hasBits ? Array.from(tensor.data, fromFloat16Bits) : tensor.data;
   const isSame = (one, other) => one === other || Object.is(one, other); // so that NaN is NaN, and 0 is -0
   return (
     `${tensor.dims}` === `${shape}` &&
-    tensor.data.every((item, index) => isSame(comparable(item), items[index % items.length]))
+    data.every((item, index) => isSame(comparable(item), items[index % items.length]))
   );
+}
+
+function fromFloat16Bits(bits) {
+  const [sign, exponent, fraction] = [bits >> 15 ? -1 : 1, (bits >> 10) & 31, (bits & 1023) / 1024];
+  if (exponent === 31) return fraction ? NaN : sign * Infinity;
+  return sign * (exponent ? 2 ** (exponent - 15) * (1 + fraction) : 2 ** -14 * fraction);
 }

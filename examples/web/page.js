@@ -36,6 +36,9 @@ async function load() {
 }
 
 async function runtime(provider) {
+  if (provider === "webgpu" && !(await navigator.gpu?.requestAdapter())) {
+    throw new Error("this browser has no WebGPU adapter\nChoose WebAssembly, or use a browser with a GPU.");
+  }
   const module = await import(`${RUNTIME}/ort.${provider}.bundle.min.mjs`).catch(() => {
     throw new Error("onnxruntime-web is not beside this page\nRun `npm install` in its folder, and reload.");
   });

@@ -5,63 +5,18 @@ A layer is an op together with its weights, and with the Q, DQ and Cast nodes th
 
 from __future__ import annotations
 
-import math
 from collections.abc import Container, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-import numpy as np
 from onnx import NodeProto
 
 from onnx_seam.compare.numerics import Power
-from onnx_seam.graph import protos
+from onnx_seam.graph.clipping import KeptRange
 from onnx_seam.graph.index import Graph
-from onnx_seam.graph.ops import CONVERTERS, DATA_MOVEMENT, QUANTIZE, SHAPE_OPS
+from onnx_seam.graph.ops import CONVERTERS, QUANTIZE
 from onnx_seam.graph.qdq import dequantized_inputs, is_intermediate_step, is_made_by
-from onnx_seam.graph.tensors import Value, Values, dtype_of, is_float
-
-_COMMUTING_WITH_CLIP = DATA_MOVEMENT | {"MaxPool", "GlobalMaxPool", "DepthToSpace", "SpaceToDepth"}
-
-
-class KeptRange(NamedTuple):
-    """The values of a tensor that its readers tell apart. Before a Relu, all negative ones are the same."""
-
-    low: float = -math.inf
-    high: float = math.inf
-
-    def clipped(self, value: Value) -> Value:
-        if self == KeptRange() or not is_float(dtype_of(value)):
-            return value
-        with np.errstate(over="ignore"):
-            return np.asarray(np.clip(value, self.low, self.high), value.dtype)
-
-
-def kept_range(graph: Graph, name: str) -> KeptRange:
-    """Return the range outside which every reader of a tensor clips it, at once or after moving it."""
-    low, high, pending = math.inf, -math.inf, [name]
-    for tensor in pending:
-        if tensor in graph.outputs:
-            return KeptRange()
-        for node in (graph.nodes[at] for at in graph.readers.get(tensor, ())):
-            if node.op_type in _COMMUTING_WITH_CLIP and not (node.op_type == "MaxPool" and node.output[1:]):
-                pending += (made for made in node.output if made not in pending)
-            elif node.op_type not in SHAPE_OPS:
-                bounds = clip_bounds(graph, node)
-                low, high = min(low, bounds.low), max(high, bounds.high)
-    return KeptRange(low, high) if low < high else KeptRange()
-
-
-def clip_bounds(graph: Graph, node: NodeProto) -> KeptRange:
-    """Return the range of a Relu, or of a Clip with stored bounds; for any other node, all numbers."""
-    if not protos.is_op(node, "Clip"):
-        return KeptRange(low=0) if protos.is_op(node, "Relu") else KeptRange()
-    bounds = [protos.attribute(node, "min", -math.inf), protos.attribute(node, "max", math.inf)]
-    for at, name in enumerate(node.input[1:]):
-        stored = graph.array(name) if name and graph.is_constant(name) else None
-        if name and stored is None:
-            return KeptRange()
-        bounds[at] = bounds[at] if stored is None else float(stored.item())
-    return KeptRange(*bounds)
+from onnx_seam.graph.tensors import Value, Values
 
 
 class LayerEnd(NamedTuple):

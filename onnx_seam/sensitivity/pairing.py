@@ -19,13 +19,14 @@ from onnx_seam.backends.base import BackendNote
 from onnx_seam.chain.subgraphs import ActivationCache, SubgraphRunner
 from onnx_seam.compare.numerics import INCOMPARABLE, Power, magnitude_of, power_of
 from onnx_seam.compare.thresholds import ALWAYS_FILLER, CLIPPED_FILLER_ABOVE
+from onnx_seam.graph.clipping import KeptRange, kept_range
 from onnx_seam.graph.encoding import Encoding, Permutation, quant_params_of
 from onnx_seam.graph.ops import CONVERTERS, SCALE_PRESERVING
 from onnx_seam.graph.qdq import is_accumulator, round_trips
 from onnx_seam.graph.quantization import QUANTIZING_OPS, QuantParams, tensor_quantized_by
 from onnx_seam.graph.storage.contexts import is_context
 from onnx_seam.graph.tensors import Value, Values, cast_if_compatible, dtype_of, is_float, is_integer
-from onnx_seam.sensitivity.layers import KeptRange, Layer, LayerEnd, kept_range, layer_ends
+from onnx_seam.sensitivity.layers import Layer, LayerEnd, layer_ends
 from onnx_seam.sensitivity.matching import TensorMatcher, main_node
 from onnx_seam.util.errors import LoadError, RunError
 

@@ -12,6 +12,7 @@ from onnx import NodeProto
 
 from onnx_seam.backends.base import Backend
 from onnx_seam.chain.subgraphs import run_subgraph
+from onnx_seam.graph.clipping import kept_range
 from onnx_seam.graph.kernels import Kernel
 from onnx_seam.graph.storage.model import StoredWeight, store
 from onnx_seam.graph.storage.scratch import Scratch
@@ -101,12 +102,8 @@ class Recipe:
         if getattr(graph.producer_node(name), "op_type", None) == "Softmax":
             return _PROBABILITIES
         low, high = self.calibration.range_of(name, None if precision == W8A8 else MIN_MAX)
-        if precision != W8A8:
-            return Range(low * _HEADROOM, high * _HEADROOM)
-        if self._is_only_rectified(name):
-            kept = [self.calibration.range_of(graph.writes[at][0]) for at in graph.readers[name]]
-            low, high = max(low, min(each.low for each in kept)), min(high, max(each.high for each in kept))
-        return Range(low, high)
+        room, kept = 1 if precision == W8A8 else _HEADROOM, kept_range(graph, name)
+        return Range(*(min(max(end * room, kept.low), kept.high) for end in (low, high)))
 
     def quantizer(self, name: str, precision: str) -> Quantizer:
         op_type = getattr(self.typed.graph.producer_node(name), "op_type", "")
@@ -198,17 +195,4 @@ class Recipe:
             calibration.channels(name, axis, self.range_of(name, W8A8))
             if calibration and name in calibration
             else None
-        )
-
-    def _is_only_rectified(self, name: str) -> bool:
-        """Tell whether only a Relu or a Clip reads a tensor, so that its quantiser may clip as they do."""
-        graph = self.typed.graph
-        readers = [graph.nodes[index] for index in graph.readers.get(name, ())]
-        return (
-            name not in graph.outputs
-            and bool(readers)
-            and all(
-                node.op_type in ("Relu", "Clip") and node.input[0] == name and self.has_range(node.output[0])
-                for node in readers
-            )
         )

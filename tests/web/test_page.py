@@ -79,3 +79,27 @@ def test_a_decoder_runs_at_the_sizes_that_the_page_starts_with(page, server, url
     page.get_by_role("button", name="Run").click()
     expect(page.locator("#outputs")).to_contain_text("float32[1,2,1,8]")
     expect(page.get_by_label("past", exact=True)).to_have_value("0")
+
+
+def test_the_results_can_be_read_at_a_phones_width(three_parts, page, server, url):
+    page.set_viewport_size({"width": 360, "height": 640})
+    page.goto(f"{server.url}/?parts={url}")
+    page.get_by_role("button", name="Run").click()
+    expect(page.locator("#results")).to_be_visible()
+    assert all(
+        cell.bounding_box()["x"] + cell.bounding_box()["width"] <= 360
+        for cell in page.locator("#outputs td").all()
+    )
+
+
+def test_a_browser_with_no_gpu_is_told_so_and_the_ops_are_not_blamed(three_parts, page, server, url):
+    page.add_init_script(
+        "Object.defineProperty(navigator, 'gpu', { value: { requestAdapter: async () => null } })"
+    )
+    page.goto(f"{server.url}/?parts={url}&provider=webgpu")
+    expect(page.get_by_role("alert")).to_contain_text("no WebGPU adapter")
+
+
+def test_opened_as_a_file_the_page_says_that_it_needs_a_server(page):
+    page.goto((EXAMPLE / "index.html").as_uri())
+    expect(page.get_by_role("alert")).to_contain_text("Serve this folder")

@@ -167,3 +167,16 @@ def test_in_a_worker_a_tensor_survives_for_its_later_readers_and_for_the_caller(
         await chain.run(feeds);
         return sent(await chain.run(feeds));"""
     assert_as_source(arrays(Tab(browser, server, proxy=True).script(twice, url, X)), X)
+
+
+def test_a_fixed_float16_value_may_be_given_as_its_bits(tab, url):
+    fixed = np.float16([0.1, -6e-8, np.inf])
+    io = "(float[2,4] x, float16[3] k) => (float[2,4] y, float16[3] z)"
+    partition(save(build(f"{TWO_LAYERS}  z = Identity(k)", io)), value={"k": fixed.tolist()}, cuts="cut")
+    script = """async ([url, bits]) => {
+        const { checkedFeeds } = await import("/checks.js");
+        const manifest = await (await fetch(`${url}manifest.json`)).json();
+        const k = { type: "float16", dims: [3], data: Uint16Array.from(bits) };
+        return checkedFeeds({ k }, [], { manifest, inputNames: ["x"] }).size;
+    }"""
+    assert tab.page.evaluate(script, [url, fixed.view(np.uint16).tolist()]) == 1

@@ -29,11 +29,12 @@ from onnx_seam.compare.thresholds import (
     PROBE_FLOAT_DB,
     ROUNDING_MARGIN,
 )
+from onnx_seam.graph.clipping import KeptRange, clip_bounds
 from onnx_seam.graph.index import Graph
 from onnx_seam.graph.quantization import QUANTIZING_OPS, tensor_quantized_by
 from onnx_seam.graph.tensors import Array, TensorSpec, Value, Values, dtype_of, is_float, numpy_dtype
 from onnx_seam.graph.unrounded import UnroundedModel
-from onnx_seam.sensitivity.layers import KeptRange, Layer, clip_bounds
+from onnx_seam.sensitivity.layers import Layer
 from onnx_seam.sensitivity.pairing import Pairing
 from onnx_seam.util.errors import LoadError, RunError
 

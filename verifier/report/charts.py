@@ -314,10 +314,14 @@ def time_breakdowns(result: Result) -> Timing | None:
     by_part = _sum_by_name((part.file, part.seconds) for part in parts)
     by_device = _sum_by_name((part.device, part.seconds) for part in parts)
     loading = _sum_by_name((part.file, part.load_seconds) for part in parts)
+    profiled = [file for file in by_part if file in result.run.get("profile", {})]
+    share = sum(by_part[file] for file in profiled) / (sum(by_part.values()) or 1)
+    only = f", in only {len(profiled)} of {len(by_part)} parts, which take {percent(share)} of the time"
+    coverage = only if len(profiled) < len(by_part) else ""
     breakdowns = {
         "Running, by device": _time_shares(by_device, "devices") if len(by_device) > 1 else [],
         "Running, by part": _time_shares(by_part, "parts") if len(parts) > 1 else [],
-        "Running, by op": _time_shares(seconds_by_op(result), "ops"),
+        f"Running, by op{coverage}": _time_shares(seconds_by_op(result), "ops"),
         "Loading, by part": _time_shares(loading, "parts") if len(parts) > 1 else [],
     }
     shown = {heading: shares for heading, shares in breakdowns.items() if shares}

@@ -20,7 +20,7 @@ from verifier.results import Result
 if TYPE_CHECKING:
     import jinja2
 
-_MAX_CHANGES, _MAX_FINDINGS_IN_A_PART = 500, 3
+_MAX_CHANGES, _MAX_FINDINGS_IN_A_PART = 500, 50
 _DRAWN_FIELDS = ("file", "device", "backend", "nodes", "status", "seconds")
 _FLAG = re.compile(r"((?<![\w'-])--[a-z][a-z0-9-]*)")
 _ROUNDING_DB = 60  # an error below this is not worth looking into
@@ -45,7 +45,7 @@ def report_html(result: Result) -> bytes:
         errors=charts.error_by_part(result.parts),
         histograms=charts.histograms(worst),
         changes=text.changes_by_relevance(result)[:_MAX_CHANGES],
-        tensors=tables.tensor_table(worst, without_repeats(result.rows), result.edge_case_samples, steps),
+        tensors=tables.tensor_table(result),
         parts=tables.part_table(result),
         layers=layers
         and {
@@ -145,11 +145,14 @@ def _key_figures(result: Result) -> Iterator[tuple[str, str]]:
 
 def _limit_counts(result: Result) -> dict[str, int]:
     """Count the tensors that were held to each set of limits."""
-    first: dict[tuple[str, str], TensorResult] = {}
-    for row in without_repeats(result.rows):
-        if row.mode != ISOLATED and row.sample not in result.edge_case_samples:
-            first.setdefault((row.part, row.tensor), row)
-    return dict(Counter("; ".join(limit_terms(r.metrics, scaled=True)) for r in first.values()).most_common())
+    usual, on_edge_cases = dict[str, set[tuple[str, str]]](), dict[str, set[tuple[str, str]]]()
+    for row in (row for row in without_repeats(result.rows) if row.mode != ISOLATED):
+        held = on_edge_cases if row.sample in result.edge_case_samples else usual
+        held.setdefault("; ".join(limit_terms(row.metrics, scaled=True)), set()).add((row.part, row.tensor))
+    looser = {
+        f"{terms} on edge-case samples,": each for terms, each in on_edge_cases.items() if terms not in usual
+    }
+    return dict(Counter({terms: len(each) for terms, each in (usual | looser).items()}).most_common())
 
 
 def _plan_data(result: Result) -> dict[str, Any] | None:
@@ -193,7 +196,7 @@ class _NextStep(NamedTuple):
 
 def _next_steps(result: Result) -> list[_NextStep]:
     """Choose what to suggest, the most useful first: advice, the reproducer, or ranking the layers."""
-    advice = list(map(_NextStep, result.advice))
+    advice = [_NextStep(each, _command_with(result, each)) for each in result.advice]
     ranking, reproducing = list(_ranking_steps(result)), list(_reproducer_steps(result))
     blame = result.blame
     if blame is None:
@@ -207,12 +210,18 @@ def _next_steps(result: Result) -> list[_NextStep]:
     changes = text.changes_by_relevance(result)
     is_fault = bool(changes) and changes[0] not in result.conversion_changes
     if blame.is_spread or result.layers:
-        steps = [*advice, *(ranking or reproducing)]
+        steps = [*advice, *ranking, *reproducing]
     elif is_fault:  # looser limits would only hide it
         steps = [*(reproducing or ranking), *advice]
     else:
         steps = [*advice, *reproducing, *ranking]
     return steps or [_fallback_step(result)]
+
+
+def _command_with(result: Result, advice: str) -> str | None:
+    """Return the run's own command with the flags that some advice names, if it spells them out."""
+    flags, command = getattr(advice, "facts", {}).get("flags"), result.run["command"]
+    return f"{command} {flags}" if flags and IN_MEMORY not in command else None
 
 
 def _case_steps(result: Result) -> Iterator[_NextStep]:

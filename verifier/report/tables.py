@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from onnx_seam.compare.metrics import TensorMetrics, limit_terms
+from onnx_seam.compare.metrics import TensorMetrics, limit_terms, severity
 from onnx_seam.compare.results import CHAINED, ISOLATED, RECORDED, TensorResult, without_repeats
 from verifier.report.text import decibels, duration, is_final_output, largest_error, number
-from verifier.results import LayerRow, Layers, Result, Steps
+from verifier.results import LayerRow, Layers, Result
 
 Item = TypeVar("Item")
 # The results that a row can have, each with its place from best to worst and the colour that it is drawn in.
@@ -38,6 +38,7 @@ class Cell(NamedTuple):
     color: str = ""  # a class in the style sheet
     link: str = ""
     share: float | None = None  # drawn as a bar
+    subtext_link: str = ""
 
     @property
     def sort_key(self) -> str:
@@ -108,30 +109,51 @@ def _error_cell(metrics: TensorMetrics | None) -> Cell:
     return Cell(largest_error(metrics), metrics.worst_error)
 
 
-def tensor_table(
-    worst: list[TensorResult],
-    all_rows: Iterable[TensorResult],
-    edge_cases: Container[int],
-    steps: Steps | None,
-) -> Grid:
+def _nearest_to_limit(rows: Iterable[TensorResult]) -> list[TensorResult]:
+    """Keep the sample and step of each part, tensor and mode that uses the most of its own limit."""
+    kept: dict[tuple[str, str, str], tuple[tuple[Any, ...], TensorResult]] = {}
+    for row in rows:
+        key = row.part, row.tensor, row.mode
+        own = row.severity_key[0], row.metrics.is_incomparable, row.limit_used, severity(row.metrics)
+        if key not in kept or own > kept[key][0]:
+            kept[key] = own, row
+    return [row for _, row in kept.values()]
+
+
+def tensor_table(result: Result) -> Grid:
     """Tabulate each tensor of each part, with its own and its accumulated error, failures first.
 
-    `worst` has its worst sample in each mode.
+    All the figures of a row are those of one sample and step.
     """
-    isolated = {(row.part, row.tensor): row.metrics for row in worst if row.mode == ISOLATED}
-    state = steps.carried if steps else {}
-    atols = _passing_atols(all_rows) if any(row.metrics.passing_atol for row in worst) else {}
+    steps, edge_cases, worst = (
+        result.steps,
+        result.edge_case_samples,
+        _nearest_to_limit(without_repeats(result.rows)),
+    )
+    shown = {(row.part, row.tensor, row.sample, row.step) for row in worst if row.mode != ISOLATED}
+    isolated = {
+        key: row.metrics
+        for row in without_repeats(result.rows)
+        if row.mode == ISOLATED and (key := (row.part, row.tensor, row.sample, row.step)) in shown
+    }
+    at_fault = {
+        (row.part, row.tensor) for row in worst if row.mode != CHAINED and row.metrics.status == "fail"
+    }
+    state, places = steps.carried if steps else {}, {part.file: at for at, part in enumerate(result.parts)}
+    has_atols = any(row.metrics.passing_atol for row in worst)
+    atols = _passing_atols(without_repeats(result.rows)) if has_atols else {}
 
     def own(row: TensorResult) -> TensorMetrics | None:
-        # A chain that is exact throughout has only ever been fed the source's values.
-        is_its_own = row.mode != CHAINED or not isolated
-        return row.metrics if is_its_own else isolated.get((row.part, row.tensor))
+        # A sample that is exact throughout has only ever been fed the source's values.
+        is_its_own = row.mode != CHAINED or row.metrics.status == "exact"
+        return isolated.get((row.part, row.tensor, row.sample, row.step), row.metrics if is_its_own else None)
 
     def name(item: _TensorRow) -> Cell:
         row = item.row
         role = "state" if row.tensor in state else "output" if row.role == "output" else ""
         tags = [row.part, role, "recorded on a board" if row.mode == RECORDED else ""]
-        return Cell(row.tensor, subtext=" \u00b7 ".join(filter(None, tags)))
+        link = f"#part-{places[row.part]}" if row.part in places else ""
+        return Cell(row.tensor, subtext=" \u00b7 ".join(filter(None, tags)), subtext_link=link)
 
     def limit(item: _TensorRow) -> Cell:
         subtext = "on an edge-case sample" if item.row.sample in edge_cases else ""
@@ -155,11 +177,10 @@ def tensor_table(
 
     def priority(row: TensorResult) -> tuple[int, bool, bool, bool, tuple[float, ...]]:
         """Put first, among hundreds of failures, those where the error enters, and the outputs."""
-        has_own_fault = (metrics := own(row)) is not None and metrics.status == "fail"
         return (
             row.severity_key[0],
             row.metrics.is_incomparable,
-            has_own_fault,
+            (row.part, row.tensor) in at_fault,
             is_final_output(row, steps),
             row.severity_key,
         )
@@ -313,7 +334,7 @@ def layer_table(layers: Layers) -> Grid:
 
 
 def case_table(entries: list[dict[str, Any]]) -> Grid:
-    """Tabulate the cases of a run of pytest, the worst outcomes first."""
+    """Tabulate the cases of a run of pytest, the worst first: by outcome, comparison and error."""
 
     def name(entry: dict[str, Any]) -> Cell:
         suite, _, case = entry["case"].partition("::")
@@ -334,4 +355,9 @@ def case_table(entries: list[dict[str, Any]]) -> Grid:
         Column("Time", "number", lambda entry: _high_is_bad(entry["seconds"] or None, duration)),
         Column("Message", "prose", lambda entry: Cell(entry["message"] or "")),
     ]
-    return _grid(sorted(entries, key=lambda entry: -(_status_cell(entry["outcome"]).severity or 0)), columns)
+
+    def badness(entry: dict[str, Any]) -> tuple[float, ...]:
+        comparison = STATUS_STYLES.get(entry["verdict"], (0, ""))[0]
+        return STATUS_STYLES[entry["outcome"]][0], comparison, error(entry).severity or 0
+
+    return _grid(sorted(entries, key=badness, reverse=True), columns)

@@ -20,8 +20,8 @@ class NextStep(Kind):
         "The source has no {listed}. If a converter changed the names, "
         "pair them with --rename SOURCE_NAME=PART_NAME."
     )
-    PARTIAL = "If the parts are meant to be only a piece of the source, add --partial."
-    ATOL = "Every tensor would be within --atol {atol:g} if that error is acceptable."
+    PARTIAL = "If the parts are meant to be only a piece of the source, add {flags}."
+    ATOL = "Every tensor would be within {flags} if that error is acceptable."
     WIDER_RULE = (
         "The tensors that fail only inherit an error that other limits allow in {listed_looser}. "
         "Let that rule cover {listed} as well."
@@ -37,7 +37,7 @@ def wiring_advice(job: Job, problems: list[Finding], *, has_manifest: bool) -> M
     unread = [name for part in job.parts for name in part.outputs if name not in read]
     if unknown := [name for name in dict.fromkeys([*loose, *unread]) if not job.source.has_tensor(name)]:
         return NextStep.RENAME(listed=quoted(unknown), names=unknown)
-    return None if has_manifest or job.setup.is_partial else NextStep.PARTIAL()
+    return None if has_manifest or job.setup.is_partial else NextStep.PARTIAL(flags="--partial")
 
 
 def rule_advice(job: Job, results: RunResults) -> Message | None:
@@ -71,4 +71,4 @@ def atol_advice(job: Job, results: RunResults) -> Message | None:
             or job.setup.tolerances.overrules_atol(row.tensor, row.part, row.device)
         ):
             return None
-    return NextStep.ATOL(atol=needed) if math.isfinite(needed) else None
+    return NextStep.ATOL(atol=needed, flags=f"--atol {needed:g}") if math.isfinite(needed) else None

@@ -188,3 +188,17 @@ def test_a_float_product_between_integer_ones_stays_so_in_a_default_session():
     onnxruntime.InferenceSession(part_files("parts")[0], options)
     ops = [node.op_type for node in onnx.load("optimised.onnx").graph.node]
     assert (ops.count("QLinearConv"), ops.count("Conv")) == (2, 1)
+
+
+@pytest.mark.parametrize(
+    "activation",
+    ["Relu(a)", "HardSwish(a)", "HardSigmoid(a)", "Gelu(a)", "Tanh(a)", "Sigmoid(a)", "Mul(a, s)"],
+)
+def test_no_steps_are_spent_on_what_an_activation_flattens(activation):
+    offsets = np.float32([-400, *[0] * 31])
+    body = f"a = Gemm(x, u, b)  {'s = Sigmoid(a)' * ('s)' in activation)}  y = {activation}"
+    model = build(body, "(float[8,32] x) => (float[8,32] y)", opset=20, u=noise("u", (32, 32)) / 3, b=offsets)
+    inputs = samples(8, 32)
+    partition(save(model), ops="npu=*", precision="npu=w8a8", inputs=inputs)
+    assert least_sqnr_with(session, inputs[::2]) > 30
+    assert verify("model.onnx", "parts", inputs=inputs[:2]).passed

@@ -123,3 +123,12 @@ def test_the_filter_is_a_few_tab_presses_away(long_report, visit):
         page.keyboard.press("Tab")
         stops.append(page.evaluate("document.activeElement.ariaLabel"))
     assert "Filter the tensors by name" in stops
+
+
+def test_the_chosen_columns_are_printed(long_names, visit):
+    page = visit()
+    page.get_by_label("All columns").check()
+    text = " ".join(
+        sheet.extract_text() for sheet in pypdf.PdfReader(io.BytesIO(page.pdf(format="A4"))).pages
+    )
+    assert len(re.findall(r"Mismatches\s+8\b", text)) == 2

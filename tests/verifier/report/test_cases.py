@@ -83,9 +83,9 @@ def test_the_index_tells_of_baselines_and_of_nan_as_they_are(finished, visit):
     page = visit(finished / "reports/seam/index.html", width=390)
     assert page.inner_text("h1") == "FAIL 4 failed, 1 passed" and overflow(page) == 0
     assert [(row["Case"], row["Baseline"], row["Accumulated error"]) for row in table(page, "cases")] == [
+        ("nan", "not checked", "NaN"),
         ("by ops[4]", "checked", "0"),
         ("crowded", "missing", "0"),
-        ("nan", "not checked", "NaN"),
         ("new", "missing", "0"),
         ("cut", "none", "0"),
     ]

@@ -43,6 +43,7 @@ def test_the_limits_are_those_that_applied_and_the_sqnr_is_the_worst(three_parts
         "atol 0.0001 \u00d7 magnitude, rtol 0.001 for 2 tensors",
         "atol 2, rtol 0.001 for 1 tensor",
         "SQNR \u2265 12 dB for 1 tensor",
+        "SQNR \u2265 6 dB on edge-case samples, for 1 tensor",
     ]
 
 
@@ -75,7 +76,7 @@ def test_the_reproducer_is_in_the_first_screen_and_can_be_copied(three_parts, vi
     page = visit("report/report.html", *size)
     assert boxes(page, "#next .command")[0]["bottom"] < size[1]
     assert f"Run it in {Path.cwd()}" in page.inner_text("#next")
-    page.locator("#next").get_by_role("button", name="Copy").click()
+    page.locator("#next").get_by_role("button", name="Copy").first.click()
     page.get_by_role("button", name="Copied").wait_for()
     status, out, _ = run(*shlex.split(page.evaluate("navigator.clipboard.readText()")))
     assert status == 1 and "MatMul_c" in out and "(1 part on the CPU, 1 given sample" in out
@@ -196,3 +197,41 @@ def test_no_command_is_offered_for_samples_in_memory(three_parts, visit):
     verify("model.onnx", "parts", inputs={"x": normal(2, 4)}, report="report")
     page = visit()
     assert commands(page, "#repeat") == [] and "objects in memory" in page.inner_text("#repeat")
+
+
+def test_a_row_shows_the_sample_that_is_nearest_to_its_own_limit_and_every_limit_is_listed(visit):
+    """At a batch of 1 the error is half as large again, but that edge case is allowed twice as much."""
+    io, sizes = "(float[n,4] x) => (float[n,4] y)", "s = Shape<end=1>(x)  n = Cast<to=1>(s)  d = Add(n, one)"
+    right, wrong = (
+        build(f"{sizes}  r = Div(k, d)  g = Add(r, one)  y = Mul(x, g)", io, one=1.0, k=k)
+        for k in (0.0, 0.021)
+    )
+    verify(right, wrong, inputs=[{"x": np.ones((2, 4), "f")}], min_sqnr=40, report="report")
+    page = visit()
+    assert column(page, "tensors", "Limit used") == ["0.7\u00d7"]
+    assert "34 dB on edge-case samples" in page.inner_text("#limits") and "40 dB" in page.inner_text(
+        "#limits"
+    )
+
+
+def test_the_own_error_of_a_row_is_that_of_the_sample_that_it_names(visit):
+    io, body = "(float[2] x) => (float[2] y)", "a = Mul(x, k)  y = Mul(a, j)"
+    partition(save(build(body, io, k=np.float32([1, 1]), j=np.float32([1, 1]))), cuts="a")
+    change_weight("parts/part_0.onnx", "k", lambda _: np.float32([2, 1]))
+    change_weight("parts/part_1.onnx", "j", lambda _: np.float32([1.125, 1.25]))
+    verify("model.onnx", "parts", inputs=[{"x": np.float32(x)} for x in ([1, 0], [0, 1])], report="report")
+    (row,) = (row for row in table(visit(), "tensors") if row["Tensor"] == "y")
+    assert (row["Accumulated error"], row["Own error"]) == ("1.25", "0.125")
+
+
+def test_advice_comes_with_a_command_that_follows_it(three_parts, visit, run):
+    change_weight("parts/part_0.onnx", "w1", lambda w: w * np.float32(1.01))
+    verify("model.onnx", "parts", report="report")
+    (advised,) = (command for command in commands(visit(), "#next") if "--atol" in command)
+    assert run(*shlex.split(advised)).status == 0
+
+
+def test_the_chart_by_op_says_how_much_of_the_run_it_covers(visit):
+    partition(save(build("a = MatMul(x, w1)  y = Tanh(a)")), ops="npu=MatMul")
+    verify("model.onnx", "parts", backend="npu=reference", profile=True, report="report")
+    assert "by op, in only 1 of 2 parts" in visit().inner_text("#time-section")

@@ -4,6 +4,7 @@ import itertools
 from pathlib import Path
 
 import pytest
+from playwright.sync_api import expect
 
 from partitioner import partition
 from tests.support.models import DYNAMIC, THREE_LAYERS, build, save
@@ -104,3 +105,27 @@ def test_seven_hundred_parts_can_each_be_seen_and_chosen(visit):
     assert page.input_value("#part-choice") == "part_002_npu.onnx"
     choose(page, 555)
     assert details(page)["Reads"][0].startswith("t555 from part_554_npu.onnx")
+
+
+def test_a_parts_link_can_be_followed_by_keyboard_typed_and_undone_with_back(long_report, visit):
+    page = visit(long_report)
+    page.locator("#tensors").get_by_role("link", name="part_101_cpu.onnx").focus()
+    page.keyboard.press("Enter")
+    expect(page.locator("#part-choice")).to_have_value("part_101_cpu.onnx")
+    page.evaluate("location.hash = '#part-50'")
+    expect(page.locator("#part-choice")).to_have_value("part_050_npu.onnx")
+    for part in ("part_101_cpu.onnx", "part_002_npu.onnx"):
+        page.go_back()
+        expect(page.locator("#part-choice")).to_have_value(part)
+    assert page.locator("a[tabindex]").count() == 0
+
+
+def test_every_reader_of_a_tensor_can_be_shown(visit):
+    body = "t0 = Sin(x)  " + "  ".join(f"t{at + 1} = Add(t{at}, x)" for at in range(5)).replace("t5 =", "y =")
+    partition(save(build(body.replace(", x)", ", t0)"))), cuts="t0,t1,t2,t3,t4")
+    verify("model.onnx", "parts", report="report")
+    page = visit()
+    page.get_by_role("button", name="and 2 more").click()
+    assert details(page)["Makes"][0].startswith(
+        "t0 for " + ", ".join(f"part_{at}.onnx" for at in range(1, 6))
+    )

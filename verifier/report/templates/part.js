@@ -10,9 +10,15 @@ function drawPlan(width = diagram.clientWidth) {
 }
 
 function partLinks(places) {
-  const link = (at) => element("a", { href: `#part-${at}`, tabindex: -1 }, plan.parts[at].file);
-  const links = places.slice(0, 3).flatMap((at) => [", ", link(at)]);
-  return [...links.slice(1), places.length > 3 ? ` and ${places.length - 3} more` : ""];
+  const links = (some) => some.flatMap((at) => [", ", element("a", { href: `#part-${at}` }, plan.parts[at].file)]);
+  if (places.length <= 3) return links(places).slice(1);
+  const more = element("button", { type: "button", class: "inline" }, `and ${places.length - 3} more`);
+  const holder = element("span", {}, " ", more);
+  more.addEventListener("click", () => {
+    holder.replaceChildren(...links(places.slice(3)));
+    holder.querySelector("a").focus();
+  });
+  return [...links(places.slice(0, 3)).slice(1), holder];
 }
 
 function tensorItem(tensor, ...way) {
@@ -52,13 +58,14 @@ function showPart() {
   const makes = largestFirst((tensor) => tensor.producer === at);
   const ops = part.ops.map(([op, count]) => (count > 1 ? `${op}\u00a0×${count}` : op)).join(", ");
   const unlisted = part.finding_count - part.findings.length;
+  const rest = unlisted ? [`and ${unlisted} more, which report.json lists`] : [];
   document.getElementById("part-details").replaceChildren(
     listing("Reads", reads.map((tensor) => tensorItem(tensor, ...origin(tensor)))),
     listing("Makes", makes.map((tensor) => tensorItem(tensor, ...destination(tensor)))),
     listing("Ops", ops ? [ops] : [], ops.length > 80 ? "wide" : ""),
     listing(`Why its nodes fell back to ${part.device}`, [...part.fallbacks], "wide"),
     listing("Rewritten", [...part.rewrites], "wide"),
-    listing("Problems and changes", [...part.findings, ...(unlisted ? [`and ${unlisted} more`] : [])], "wide"),
+    listing("Problems and changes", [...part.findings, ...rest], "wide"),
     listing("Notes", [...part.notes], "wide"),
   );
   drawPlan();
@@ -80,8 +87,17 @@ partChoice.addEventListener("change", showPart);
 widthChoice.addEventListener("change", () => drawPlan());
 document.addEventListener("click", (event) => {
   const [drawn, link] = [event.target.closest("[data-part]"), event.target.closest("a[href^='#part-']")];
-  if (link) event.preventDefault();
-  if (drawn || link) choose(drawn ? Number(drawn.dataset.part) : partIn(link.hash));
+  // A link to the address that the page has already sends no event.
+  if (drawn || link?.hash === location.hash) choose(drawn ? Number(drawn.dataset.part) : partIn(link.hash));
+});
+addEventListener("hashchange", () => {
+  if (plan.parts[partIn(location.hash)]) {
+    choose(partIn(location.hash));
+    partChoice.focus({ preventScroll: true });
+  } else if (!location.hash) {
+    partChoice.selectedIndex = plan.culprit ?? 0;
+    showPart();
+  }
 });
 let drawnWidth = diagram.clientWidth;
 new ResizeObserver(() => {
