@@ -16,6 +16,7 @@ from onnx_seam.graph.tensors import TensorSpec, min_bytes
 from onnx_seam.shapes.typed_graph import TypedGraph
 from onnx_seam.util.errors import SeamError
 from onnx_seam.util.notation import matches, short_formula
+from partitioner.passes.rewrite import rewrite_advice
 from partitioner.planning.advice import main_if_advice
 from partitioner.planning.cost_model import time_notes, work_by_device
 from partitioner.planning.cuts import Cut, plan_cuts
@@ -109,7 +110,7 @@ def coverage(typed: TypedGraph, request: Request) -> Record:
     return {
         "devices": devices,
         "fallbacks": list(map(asdict, group_fallbacks(graph, plan))),
-        "notes": [*time_notes(plan, costs), *plan.notes],
+        "notes": [*time_notes(plan, costs), *plan.notes, *rewrite_advice(typed, request, plan)],
         "warnings": idle_warnings(graph, plan),
     }
 

@@ -46,7 +46,7 @@ from partitioner.options import Cuts, FolderOptions, Names, OptimizeOptions, Spl
 from partitioner.passes.edits import RewriteReport
 from partitioner.passes.optimize.optimizer import Optimizer
 from partitioner.passes.optimize.stages import OptimizeStages
-from partitioner.passes.rewrite import advising_on_shards, rewrite_advice, rewrite_to_fit
+from partitioner.passes.rewrite import advising_on_shards, rewrite_to_fit
 from partitioner.planning.compilers.files import compile_parts, require_compilers
 from partitioner.planning.cost_model import compute_shares, precision_shares, time_notes
 from partitioner.planning.devices.profile import Profile
@@ -252,11 +252,11 @@ def _rewrite_and_plan(
     *,
     rewrite: bool,
 ) -> tuple[TypedGraph, Plan, RewriteReport]:
-    """Return the graph to split, its plan, and what `--rewrite` did or could do."""
-    typed, rewrites = rewrite_to_fit(typed, request, given) if rewrite else (typed, None)
+    """Return the graph to split, its plan, and what `--rewrite` did."""
+    typed, rewrites = rewrite_to_fit(typed, request, given) if rewrite else (typed, RewriteReport())
     with advising_on_shards(typed, request, is_rewritten=rewrite):
         plan = make_plan(typed, request, target=target)
-    return typed, plan, rewrites or rewrite_advice(typed, request, plan)
+    return typed, plan, rewrites
 
 
 def _manifest(typed: TypedGraph, plan: Plan, written: list[WrittenPart], hashes: FileHasher) -> Manifest:

@@ -170,7 +170,7 @@ class Dropped(Kind):
 
 @dataclass(frozen=True)
 class RewriteReport:
-    """What `--rewrite` did or advises, for the manifest."""
+    """What a pass did, for the manifest."""
 
     records: list[Rewrite] = field(default_factory=list)
     notes: list[Message] = field(default_factory=list)

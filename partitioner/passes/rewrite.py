@@ -26,8 +26,6 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-_MAX_NODES_TO_ADVISE_ON = 3000  # beyond that, advice would take several seconds
-
 
 class RewriteMessage(Kind):
     """The notes and warnings of `--rewrite`."""
@@ -38,9 +36,8 @@ class RewriteMessage(Kind):
     OPSET_RAISED = "Raised the opset from {old} to {new}."
     RULES_DROPPED = "Did not use {listed}: {reason}."
     PART_WITHOUT_INPUTS = "a part has no inputs: what {listed} makes is too large to store, or will not fold"
-    # Advice, when the flag was not given.
+    # Advice, from `inspect`.
     WOULD_SAVE_PARTS = "with --rewrite: {parts} parts to {fewer}"
-    MAY_SAVE_PARTS = "--rewrite may save parts; add it and --dry-run to see how many"
     EXTRA_MAY_SAVE_PARTS = "--rewrite, from the 'optimize' extra, may save parts"
 
 
@@ -62,16 +59,14 @@ def rewrite_to_fit(
     return attempt.typed, RewriteReport([*applied, *attempt.dropped], notes, warnings)
 
 
-def rewrite_advice(typed: TypedGraph, request: Request, plan: Plan) -> RewriteReport:
+def rewrite_advice(typed: TypedGraph, request: Request, plan: Plan) -> list[Message]:
     """Say what `--rewrite` would gain. Like the advice on ops, it leaves size caps and times aside."""
     if plan.support is None or not plan.fallbacks or len(plan.placements) == 1:
-        return RewriteReport()
+        return []
     if plan.support.profile.compilers:  # to find out would take several compiles of the whole model
-        return RewriteReport()
+        return []
     if find_spec("onnxscript") is None:
-        return RewriteReport(notes=[RewriteMessage.EXTRA_MAY_SAVE_PARTS()])
-    if len(typed.graph.live) > _MAX_NODES_TO_ADVISE_ON:
-        return RewriteReport(notes=[RewriteMessage.MAY_SAVE_PARTS()])
+        return [RewriteMessage.EXTRA_MAY_SAVE_PARTS()]
     from partitioner.passes.search import RewriteSearch
     from partitioner.passes.selection import DeviceCoverage
 
@@ -79,9 +74,9 @@ def rewrite_advice(typed: TypedGraph, request: Request, plan: Plan) -> RewriteRe
     try:
         now = DeviceCoverage(plan.support).parts
         then = RewriteSearch(typed, request).run_unchecked().coverage.parts
-    except SeamError:  # the split is made, and must not fail for the sake of advice
-        return RewriteReport()
-    return RewriteReport(notes=[RewriteMessage.WOULD_SAVE_PARTS(parts=now, fewer=then)] if then < now else [])
+    except SeamError:  # the plan is made, and must not fail for the sake of advice
+        return []
+    return [RewriteMessage.WOULD_SAVE_PARTS(parts=now, fewer=then)] if then < now else []
 
 
 @contextmanager

@@ -197,11 +197,10 @@ def test_the_manifest_records_each_rewrite():
     assert (removed.renamed, raised.rule) == ({"i": "x"}, "raise_opset")
 
 
-def test_without_the_flag_the_advice_says_what_it_would_gain(run):
-    status, out, _ = run("partition", save(model(DIVIDED)), "--ops", "npu=Relu,Mul")
+def test_inspect_says_what_the_flag_would_gain(run):
+    status, out, _ = run("partition", "inspect", save(model(DIVIDED)), "--ops", "npu=Relu,Mul")
     assert status == 0 and "with --rewrite: 3 parts to 1" in out
-    assert [view.ops[-1] for view in views()] == ["Relu", "Div", "Relu"]
-    assert "--rewrite" not in run("partition", "model.onnx", "--ops", "npu=Relu", "--dry-run").out
+    assert "--rewrite" not in run("partition", "inspect", "model.onnx", "--ops", "npu=Relu").out
 
 
 def test_without_the_extra_the_flag_names_it(refused, monkeypatch):

@@ -73,7 +73,7 @@ def test_any_mix_of_precisions_is_valid_and_no_worse_than_8_bits(seed):
 
 
 def test_ranges_and_weights_are_those_of_onnxruntimes_quantiser():
-    model = build("a = MatMul(x, u)  t = Tanh(a)  y = MatMul(t, v)", WIDE, u=(32, 32), v=(32, 32))
+    model = build("a = MatMul(x, u)  t = Abs(a)  y = MatMul(t, v)", WIDE, u=(32, 32), v=(32, 32))
     partition(save(model), ops="npu=*", precision="npu=w8a8", inputs=ROWS[:1] * 4)  # which needs no headroom
     unsigned = quantization.QuantType.QUInt8
     quantization.quantize_static(
