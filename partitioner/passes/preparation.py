@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
-from onnx import AttributeProto, TensorProto, numpy_helper
+from onnx import AttributeProto, TensorProto, inliner, numpy_helper
 
 from onnx_seam.backends.runner import Runner
 from onnx_seam.chain.manifest import Rewrite
@@ -39,6 +39,7 @@ _SPREAD_ROOM = 1.25  # for scores that lie further apart than any in the samples
 class Preparation(Kind):
     """What was done to a graph so that it can be rounded, and what its limit is measured against."""
 
+    INLINED = "Inlined the model's local functions, so that each of their nodes can have a precision."
     OPSET_RAISED = "Raised the opset from {old} to {new}, for a scale in each channel of a weight."
     FILLER = "Shrank the attention mask's filler from {old:.3g} to {new:g}."
     FILLER_KEPT = "Did not shrink the attention mask's filler: {reason}."
@@ -59,6 +60,10 @@ def prepare(
     if is_quantized or mentions_half_precision(source.model.proto):
         what = "quantised" if is_quantized else "partly in half precision"
         report.warnings.append(Preparation.NOT_FLOAT32(model=source.model.name, what=what))
+    if profile.precisions - {FP32} and typed.graph.model.proto.functions:
+        model = typed.graph.model
+        typed = typed.rewritten(model.with_proto(inliner.inline_local_functions(model.proto)))
+        report.notes.append(Preparation.INLINED())
     if profile.quantizes:
         typed = _with_per_channel_opset(typed, report)
     if profile.precisions - {FP32}:

@@ -11,6 +11,9 @@ from onnx import NodeProto
 
 from onnx_seam.backends.base import Backend
 from onnx_seam.backends.runner import Runner
+from onnx_seam.data.flat_graph import FlatGraph
+from onnx_seam.data.mask_values import mask_values
+from onnx_seam.graph.index import Graph
 from onnx_seam.graph.tensors import Array, Values
 from onnx_seam.shapes.costs import Costs
 from onnx_seam.util.progress import with_progress
@@ -32,6 +35,7 @@ class Channels(NamedTuple):
     high: Array
     mean: Array
     power: Array  # the mean of the squares
+    seen: int  # values of each channel
 
     def width_over(self, divisors: Array) -> float:
         """Return the width of the tensor's range once each channel has been divided."""
@@ -50,6 +54,7 @@ class Calibration:
         self, operators: Operators, costs: Costs, backend: Backend, samples: Sequence[Values]
     ) -> None:
         graph = operators.graph
+        samples = [*samples, *_padded(graph, samples)]
         names = operators.activations(operators.nodes)
         axes: dict[str, set[int]] = {}
         for node in filter(operators.has_weight, map(graph.nodes.__getitem__, operators.nodes)):
@@ -89,13 +94,28 @@ class Calibration:
 
     def channels(self, name: str, axis: int, within: Range) -> Channels:
         """Return the statistics of a tensor's channels, once it has been clipped."""
-        low, high, mean, power = map(np.array, zip(*self._kept(self._channels[name, axis]), strict=True))
-        return Channels(low.min(0).clip(*within), high.max(0).clip(*within), mean.mean(0), power.mean(0))
+        by_sample = self._channels[name, axis]
+        low, high, mean, power, _ = map(np.array, zip(*self._kept(by_sample), strict=True))
+        ends = low.min(0).clip(*within), high.max(0).clip(*within)
+        return Channels(*ends, mean.mean(0), power.mean(0), sum(each.seen for each in by_sample.values()))
 
     def _kept(self, by_sample: dict[int, T]) -> list[T]:
         return [each for number, each in by_sample.items() if number not in self.left_out] or [
             *by_sample.values()
         ]
+
+
+def _padded(graph: Graph, samples: Sequence[Values]) -> Iterator[Values]:
+    """Yield a sample whose second half is masked if no sample's is, or no range would hold the filler."""
+    flat = FlatGraph(graph)
+    for name in graph.inputs:
+        given = [sample for sample in samples if np.ndim(sample.get(name, 0))]
+        pair = mask_values(flat, name) if given else None
+        if pair and all(np.all(sample[name] == pair[0]) for sample in given):
+            sample = max(given, key=lambda each: each[name].shape[-1])
+            mask = sample[name].copy()
+            mask[..., (mask.shape[-1] + 1) // 2 :] = pair[1]
+            yield sample | {name: mask}
 
 
 def _spanning(ends: Array) -> Range:
@@ -130,4 +150,4 @@ def _ends(values: Array) -> Array:
 def _channels(values: Array, axis: int) -> Channels:
     rows = np.moveaxis(values, axis, 0).reshape(values.shape[axis], -1)
     with np.errstate(all="ignore"):
-        return Channels(rows.min(1), rows.max(1), rows.mean(1), np.square(rows).mean(1))
+        return Channels(rows.min(1), rows.max(1), rows.mean(1), np.square(rows).mean(1), rows.shape[1])

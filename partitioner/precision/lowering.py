@@ -151,7 +151,10 @@ class _Lowering:
         if node.op_type in NORMS and precision in INTEGER_TYPES:
             forms = self._norm_operands(node, precision)
         else:
-            forms = {at: self._read(node.input[at], precision) for at in positions}
+            is_product = node.op_type == "MatMul" and precision in INTEGER_TYPES
+            weights = set(filter(self._operators.is_weight, node.input if is_product else ()))
+            operands = ((at, node.input[at]) for at in positions)
+            forms = {at: self._read(name, W8A8 if name in weights else precision) for at, name in operands}
         others = {name for at, name in enumerate(node.input) if at not in forms}
         others.update(set(protos.reads(node)) - set(node.input))
         rename_reads([node], {name: self._real(name) for name in sorted(others) if name in self._made})

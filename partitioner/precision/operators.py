@@ -9,7 +9,7 @@ from onnx import NodeProto, TensorProto
 
 from onnx_seam.graph import protos
 from onnx_seam.graph.index import Graph, data_dependent_tensors
-from onnx_seam.graph.ops import DEQUANTIZE, PRODUCTS, QUANTIZE, SCALE_PRESERVING, SHAPE_OPS
+from onnx_seam.graph.ops import DATA_MOVEMENT, DEQUANTIZE, PRODUCTS, QUANTIZE, SCALE_PRESERVING, SHAPE_OPS
 from onnx_seam.graph.qdq import find_groups
 from onnx_seam.graph.tensors import TensorSpec
 from onnx_seam.shapes.inference import Types
@@ -37,6 +37,8 @@ _IN_FLOAT16 = (
     | _ELEMENTWISE
     | frozenset("Sum Einsum BatchNormalization GroupNormalization RMSNormalization LSTM GRU RNN".split())
 )
+_LEAST_IN_FLOAT16 = 2.0**-21  # 8 of its smallest steps
+_KEEPING_A_FLOOR = DATA_MOVEMENT | {"Add", "Max", "Clip", "Sqrt"}
 _ALL_OPERANDS = _WITH_WEIGHTS | NORMS | _BINARY | {"Concat", "Where"}
 
 
@@ -106,6 +108,23 @@ class Operators:
             units |= dict.fromkeys(joined, joined)
         return {index: tuple(members) for index, members in units.items()}
 
+    @cached_property
+    def with_tiny_constant(self) -> set[int]:
+        """The nodes that float16 would rob of a constant, such as an epsilon that keeps a divisor from 0."""
+        graph, found = self.graph, set[int]()
+        least: dict[str, float] = {}  # such a constant, or a tensor that may be as small as it
+        for index in self.nodes:
+            node = graph.nodes[index]
+            names = filter(self._is_float, graph.reads[index])
+            constants = (graph.array(name) for name in names if self._is_scalar_weight(name))
+            sizes = [abs(each.item()) for each in constants if each is not None]
+            sizes += [least[name] for name in graph.reads[index] if name in least]
+            if tiny := [size for size in sizes if 0 < size < _LEAST_IN_FLOAT16]:
+                found.add(index)
+                if node.op_type in _KEEPING_A_FLOOR:
+                    least[node.output[0]] = min(tiny) ** (0.5 if node.op_type == "Sqrt" else 1)
+        return found
+
     def activations(self, nodes: Iterable[int]) -> list[str]:
         """Return the float32 tensors, other than weights, that these nodes read or make."""
         graph = self.graph
@@ -130,6 +149,8 @@ class Operators:
             return self.has_weight(node) and (op == "Conv" or protos.attribute(node, "group", 1) == 1)
         if op == "Pad" and len(node.input) > 2 and node.input[2]:
             return (value := self.graph.array(node.input[2])) is not None and not value.any()
+        if op == "Resize" and protos.attribute(node, "mode") == b"cubic":
+            return False  # it overshoots the range of its input, whose quantiser it would have
         if op in NORMS:
             return len(list(filter(None, node.output))) == 1 and not self.is_weight(node.input[0])
         return op == "Where" or self._is_float(node.input[0])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from statistics import NormalDist
 from typing import NamedTuple
 
 import numpy as np
@@ -16,8 +17,9 @@ MAX_WEIGHT = 127
 MAX_WEIGHT_ON_CPU = 63
 _MAX_BIAS = 2**30  # half of int32, which leaves room for the sum and for bias correction
 _STEPS = 255
+_SCALE_OF_ZEROS = 1e-6  # a fused kernel's own rounding is multiplied by it
 _STRENGTHS = (0.25, 0.5, 0.75, 1)  # how much of a channel's excess moves into the weights
-_USUAL_QUANTILE = 0.5  # a channel that calibration saw quiet may yet be as large as this one
+_MIN_SEEN = 64  # values of a channel; fewer say too little of its size
 _MIN_GAIN = 1.5  # in the power of the rounding error; less is not worth a Mul
 
 
@@ -32,7 +34,7 @@ class QuantizedWeight(NamedTuple):
 def quantize_weight(kernel: Kernel, most: int, least_scales: Array, input_means: Array) -> QuantizedWeight:
     """Quantise each output channel symmetrically, with integers up to `most`."""
     scales = np.maximum(np.abs(kernel.values).max((2, 3)).ravel() / most, least_scales)
-    scales = np.where(scales > np.finfo(np.float32).tiny, scales, 1).astype(np.float32)
+    scales = np.where(scales > np.finfo(np.float32).tiny, scales, _SCALE_OF_ZEROS).astype(np.float32)
     integers = np.rint(kernel.values / kernel.by_output(scales))
     errors = integers * kernel.by_output(scales) - kernel.values
     offsets = (errors * kernel.by_input(input_means)).sum((2, 3)).ravel()
@@ -77,7 +79,15 @@ def output_divisors(channels: Channels) -> Array | None:
 
 
 def _excess(channels: Channels) -> Array:
-    """Return how many times larger than the usual one each channel is, and at least 1."""
+    """Return how many times larger each channel is than chance would make the usual one, and at least 1."""
     sizes = np.maximum(channels.high, -channels.low)
-    usual = max(float(np.quantile(sizes, _USUAL_QUANTILE)), float(sizes.max()) / _STEPS)
+    if channels.seen < _MIN_SEEN:
+        return np.ones_like(sizes)
+    by_chance = _likely_largest(channels.seen * len(sizes)) / _likely_largest(channels.seen)
+    usual = max(float(np.median(sizes)) * by_chance, float(sizes.max()) / _STEPS)
     return np.asarray(np.maximum(sizes / (usual or 1), 1), np.float32)
+
+
+def _likely_largest(count: int) -> float:
+    """Return the size of the largest of so many normal values, in standard deviations."""
+    return -NormalDist().inv_cdf(0.5 / (count + 1))

@@ -13,6 +13,7 @@ import numpy as np
 from onnx_seam.chain.parts import Part
 from onnx_seam.compare.numerics import magnitude_of, power_of, to_float64
 from onnx_seam.compare.thresholds import (
+    MIN_FILLER,
     PROBE_FLOAT_DB,
     PROBE_HALF_DB,
     PROBE_HALF_PERTURBATION,
@@ -31,8 +32,8 @@ from onnx_seam.sensitivity.pairing import Pairing
 from onnx_seam.util.errors import LoadError, RunError
 from onnx_seam.util.messages import Message
 from verifier.diagnosis.layer_check import LayerCheck, to_half_digits
-from verifier.diagnosis.probe_inputs import is_strided, probe_inputs, thresholds_of
-from verifier.diagnosis.rounding import Residual, RoundingCheck, has_quantizer
+from verifier.diagnosis.probe_inputs import is_strided, mask_inputs, probe_inputs, thresholds_of
+from verifier.diagnosis.rounding import Residual, RoundingCheck, has_quantizer, with_masking_filler_restored
 from verifier.job.job import Job
 
 logger = logging.getLogger(__name__)
@@ -148,10 +149,19 @@ class LayerProbe:
                 del stops[own]
         return None
 
+    @property
+    def _multiplies_by_filler(self) -> bool:
+        source = self._job.source
+        node = source.nodes[self._layer.main_node]
+        factors = map(source.array, node.input if node.op_type == "Mul" else ())
+        return any(each is not None and each.size == 1 and each.item() <= -MIN_FILLER for each in factors)
+
     def _other_inputs(self, pair: _SubgraphPair) -> Iterator[tuple[Message, Values]]:
         """Return inputs that suit these nodes: around any threshold that moved, and at any open size."""
         source, graph, activations = self._job.source, self._part.graph, self._runner.source
         values = activations.get(pair.inputs.values())
+        if self._multiplies_by_filler and (masks := list(mask_inputs(values))):
+            return iter(masks)
         nodes = [
             *(source.nodes[at] for at in pair.source_nodes),
             *(graph.nodes[at] for at in pair.part_nodes),
@@ -178,6 +188,7 @@ class LayerProbe:
         if pair.rounding:
             return self._differs_unrounded(pair, pair.rounding.residual(values), values, ref)
         layer, got = self._layer, pair.run_part(values)
+        got = with_masking_filler_restored(got, ref) if self._multiplies_by_filler else got
         if not is_float(dtype_of(ref)) or np.shape(got) != np.shape(ref) or dtype_of(got) != dtype_of(ref):
             sqnr = power_of(got, ref).db
             return sqnr < PROBE_FLOAT_DB and self._is_well_conditioned(pair, values, ref, sqnr)

@@ -83,6 +83,14 @@ def probe_inputs(
             yield Condition.STATE(tensor=name, state=format_shape(grown.shape)), {name: grown}
 
 
+def mask_inputs(values: Values) -> Iterator[tuple[Message, Values]]:
+    """Yield inputs that hide some keys, for a layer that turns zeros and ones into an attention mask."""
+    for name, value in values.items():
+        if np.isin(value, (0, 1)).all():
+            mask = (np.arange(1, value.size + 1) % 2).reshape(value.shape).astype(value.dtype)
+            yield Condition.STATE(tensor=name, state="1 in places"), values | {name: mask}
+
+
 def is_strided(nodes: list[NodeProto]) -> bool:
     return any(protos.attribute(node, "strides") for node in nodes)
 

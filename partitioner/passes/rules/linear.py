@@ -131,7 +131,9 @@ def batch_norm_into_conv(builder: GraphBuilder, node: Node) -> Replacements:
     bias = 0 if operand(conv, 2) is None else builder.array(conv.inputs[2]).astype(np.float64)
     scaled = builder.weight(lambda: (weight.T.astype(np.float64) * scale).T, dtype)
     shifted = builder.constant(bias * scale + shift, dtype)
-    return {node.outputs[0]: builder.add_like(conv, [found["x"], scaled, shifted])}
+    result = builder.add_like(conv, [found["x"], scaled, shifted])
+    builder.nodes[-1].name = builder.proto(conv).name or result.name  # pins and blame go by it
+    return {node.outputs[0]: result}
 
 
 def batch_norm_as_mul(builder: GraphBuilder, node: Node) -> Replacements:

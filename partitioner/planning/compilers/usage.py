@@ -13,11 +13,11 @@ from partitioner.planning.plan import Plan, counts_as_work, idle_parts
 
 
 def needed_devices(support: OperatorSupport, plan: Plan) -> list[str]:
-    """Return the real accelerators that must have work, given the plan before any move for accuracy.
+    """Return the accelerators with a compiler or precisions that must have work, given the first plan.
 
     The first always must. A later one may go unused, unless its compiler takes nothing of the model.
     """
-    real = [device.name for device in support.profile.accelerators if device.compiler]
+    real = [device.name for device in support.profile.accelerators if device.compiler or device.precisions]
     working = [index for index in support.graph.live if counts_as_work(support, index)]
     unused = unused_devices(support, plan, real)
 

@@ -22,6 +22,7 @@ class Unsuited(Kind):
     NO_FORM = "{op} has no form in {precision}"
     NOT_FINITE = "calibration found no finite range for its values"
     UNLIKE_RANGES = "it joins tensors of very different ranges, of which the smaller would round to nothing"
+    TINY_CONSTANT = "it depends on a constant, such as an epsilon, that is too small for float16"
     PINNED = "the profile pins it"
 
 
@@ -117,6 +118,8 @@ class Precisions:
             if not (has_form and self._keeps_its_op(device, index)):
                 return Unsuited.NO_FORM(op=node.op_type, precision=precision)
             if precision not in INTEGER_TYPES:
+                if not is_pinned and index in recipe.operators.with_tiny_constant:
+                    return Unsuited.TINY_CONSTANT()
                 continue
             operands = [node.input[at] for at in recipe.operators.operands(node, precision)]
             if not all(map(recipe.has_range, (*operands, *graph.writes[index]))):

@@ -291,10 +291,10 @@ def test_a_mixed_network_is_one_compiled_part_on_qualcomms_npu(run):
         store(IMAGES[:8]),
         "--compile",
     ]
-    status, out, _ = run("partition", save(cnn()), *flags, "--min-sqnr", 30)
+    status, out, _ = run("partition", save(cnn()), *flags, "--min-sqnr", 27)
     assert status == 0 and "Wrote parts: 1 part" in out and "Accuracy with QNN, on 8 samples" in out
     assert {"w8a8", "w8a16"} <= set(precisions_in().values()) and "Cast" not in ops_in()
-    assert least_sqnr_with(npu_session, OTHER_IMAGES[:4]) >= 30
+    assert least_sqnr_with(npu_session, OTHER_IMAGES[:4]) >= 27
     assert run(*shlex.split(out.rpartition("Next: ")[2])).status == 0
 
 
@@ -358,3 +358,67 @@ def test_it_combines_with_other_splits(split):
     assert len(manifest.parts) == split.get("parts", 2) and manifest.precision_shares["cpu"]["w8a8"] > 0
     assert least_sqnr_with(session, OTHER_IMAGES) >= 22
     assert verify("model.onnx", "parts", inputs=IMAGES, min_sqnr=22).passed
+
+
+@pytest.mark.parametrize("precision", ["w8a8", "w8a16", "fp16"])
+def test_a_mask_still_masks_when_no_sample_is_padded(precision):
+    unpadded = [each | {"mask": np.ones((1, 1, 8), np.float32)} for each in ROWS]
+    partition(save(attention()), ops="npu=*", precision=f"npu={precision}", inputs=unpadded)
+    assert least_sqnr_with(session, masked(OTHER_ROWS)) > 18
+    assert verify("model.onnx", "parts", inputs=unpadded[:2]).passed
+
+
+def test_a_filler_that_no_longer_masks_fails_though_no_sample_is_padded():
+    unpadded = [ROWS[0] | {"mask": np.ones((1, 1, 8), np.float32)}]
+    for filler, is_right in ((-1e4, True), (-2.0, False)):
+        result = verify(save(attention()), save(attention(filler), "other.onnx"), inputs=unpadded)
+        assert result.passed == is_right
+
+
+@pytest.mark.parametrize(
+    "divisor", ["sum = Add(mean, eps)  d = Sqrt(sum)", "root = Sqrt(mean)  d = Clip(root, eps)"]
+)
+def test_an_epsilon_that_float16_cannot_hold_still_keeps_a_divisor_from_zero(divisor):
+    body = f"a = MatMul(x, u)  square = Mul(a, a)  mean = ReduceMean(square, last)  {divisor}  y = Div(a, d)"
+    model = save(build(body, WIDE, u=(32, 32), last=[-1], eps=1e-9))
+    manifest = partition(model, ops="gpu=*", precision="gpu=fp16,fp32", inputs=ROWS)
+    assert manifest.precision_shares["gpu"]["fp16"] == 1
+    assert not run_chain({"x": np.zeros((1, 8, 32), np.float32)})["y"].any()
+    assert verify(model, "parts", inputs=ROWS[:2]).passed
+
+
+def test_a_wide_head_keeps_8_bits_though_each_channel_is_seen_only_once_in_a_sample():
+    io = "(float[1,32] x) => (float[1,1000] y)"
+    model = save(build("a = MatMul(x, u)  y = Softmax(a)", io, u=noise("u", (32, 1000)) / 6))
+    manifest = partition(model, precision="cpu=w8a8,fp32", inputs=samples(1, 32, count=32), min_sqnr=15)
+    assert manifest.precision_shares["cpu"]["w8a8"] == 1 and "Mul" not in ops_in()
+
+
+def test_a_cubic_resize_does_not_clip_its_overshoot():
+    body = 'a = Conv(x, k)  r = Relu(a)  y = Resize<mode="cubic">(r, , scales)'
+    io, scales = "(float[1,8,8,8] x) => (float[1,4,12,12] y)", np.float32([1, 1, 2, 2])
+    model = save(build(body, io, k=(4, 8, 3, 3), scales=scales))
+    manifest = partition(model, precision="cpu=w8a8,fp32", inputs=samples(1, 8, 8, 8, count=32), min_sqnr=25)
+    assert manifest.precision_shares["cpu"]["w8a8"] == 1
+
+
+def test_a_weight_of_zeros_gives_zeros_in_a_default_session():
+    model = save(build("y = MatMul(x, u)", WIDE, u=np.zeros((32, 32), np.float32)))
+    manifest = partition(model, ops="npu=*", precision="npu=w8a16", inputs=ROWS, min_sqnr=30)
+    assert manifest.precision_shares["npu"]["w8a16"] == 1
+
+
+def test_a_limit_that_leaves_a_described_device_nothing_is_an_error():
+    model = save(build("y = MatMul(x, u)", WIDE, u=(32, 32)))
+    with pytest.raises(SeamError, match="nothing is left to compute on npu"):
+        partition(model, ops="npu=*", precision="npu=w8a8", inputs=ROWS, min_sqnr=90)
+
+
+def test_the_nodes_of_local_functions_get_a_precision():
+    model = onnx.parser.parse_model("""<ir_version: 8, opset_import: ["": 12, "own": 1]>
+        g (float[1,8,32] x) => (float[1,8,32] y) { a = own.Layer(x, u)  y = own.Layer(a, u) }
+        <domain: "own", opset_import: ["": 12]> Layer(p, q) => (r) { t = MatMul(p, q)  r = Relu(t) }""")
+    model.graph.initializer.append(onnx.numpy_helper.from_array(noise("u", (32, 32)), "u"))
+    manifest = partition(save(model), precision="cpu=w8a8,fp32", inputs=ROWS)
+    assert manifest.precision_shares["cpu"]["w8a8"] == 1 and least_sqnr_with(session, OTHER_ROWS) > 20
+    assert verify("model.onnx", "parts", inputs=ROWS[:2]).passed

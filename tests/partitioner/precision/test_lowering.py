@@ -202,3 +202,10 @@ def test_no_steps_are_spent_on_what_an_activation_flattens(activation):
     partition(save(model), ops="npu=*", precision="npu=w8a8", inputs=inputs)
     assert least_sqnr_with(session, inputs[::2]) > 30
     assert verify("model.onnx", "parts", inputs=inputs[:2]).passed
+
+
+def test_a_matmuls_weight_has_8_bits_on_either_side_and_at_any_rank():
+    model = build("a = MatMul(left, x)  y = MatMul(a, stack)", WIDE, left=(8, 8), stack=(1, 32, 32))
+    partition(save(model), ops="npu=*", precision="npu=w8a16", inputs=ROWS)
+    assert {each.itemsize for each in stored().values() if each.size > 1} == {1}
+    assert least_sqnr_with(session, OTHER_ROWS) > 35
