@@ -1,4 +1,4 @@
-"""python -m benchmarks [SECTION ...] [--rounds N]: print the tables of docs/performance.md."""
+"""python -m benchmarks [SECTION ...] [--rounds N]: print the tables of time and memory."""
 
 import argparse
 import compileall

@@ -1,4 +1,4 @@
-"""python -m benchmarks.rewriting: the tables of docs/rewriting.md. It needs `make models`.
+"""python -m benchmarks.rewriting: the parts that --rewrite saves. It needs `make models`.
 
 Each result is held to the source by `verify`, and by plain onnxruntime on one realistic sample.
 """

@@ -18,7 +18,7 @@ from partitioner import cli
 from verifier import cli as verify_cli
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "benchmarks" / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```(\w+) ?(\S*)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 MESSAGE = re.compile(r"^(?:warning|error): .*\n(?:  .*\n)*", re.MULTILINE)
 VERSION_OR_FIGURE = re.compile(r"(\d+\.\d+\.\d+)|(\d+\.\d+(?:e[-+]\d+)?)")
@@ -153,7 +153,7 @@ def test_a_command_is_never_shown_with_a_flag_that_it_lacks(page):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere_and_the_readme_lists_every_page(page):
-    assert page.name == "README.md" or f"(docs/{page.name})" in PAGES[0].read_text()
+    assert page == PAGES[0] or f"({page.relative_to(ROOT).as_posix()})" in PAGES[0].read_text()
     for file, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", BLOCK.sub("", page.read_text())):
         target = page.parent / file if file else page
         assert target.exists()
