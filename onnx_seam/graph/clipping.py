@@ -10,10 +10,16 @@ from onnx import NodeProto
 
 from onnx_seam.graph import protos
 from onnx_seam.graph.index import Graph
-from onnx_seam.graph.ops import DATA_MOVEMENT, SHAPE_OPS
+from onnx_seam.graph.ops import DATA_MOVEMENT, DEQUANTIZE, QUANTIZE, SHAPE_OPS
 from onnx_seam.graph.tensors import Value, dtype_of, is_float
 
-_COMMUTING_WITH_CLIP = DATA_MOVEMENT | {"MaxPool", "GlobalMaxPool", "DepthToSpace", "SpaceToDepth"}
+_COMMUTING_WITH_CLIP = DATA_MOVEMENT | {
+    DEQUANTIZE,
+    "MaxPool",
+    "GlobalMaxPool",
+    "DepthToSpace",
+    "SpaceToDepth",
+}
 
 
 class KeptRange(NamedTuple):
@@ -45,12 +51,20 @@ def kept_range(graph: Graph, name: str) -> KeptRange:
         if tensor in graph.outputs:
             return KeptRange()
         for node in (graph.nodes[at] for at in graph.readers.get(tensor, ())):
-            if node.op_type in _COMMUTING_WITH_CLIP and not (node.op_type == "MaxPool" and node.output[1:]):
+            if _commutes_with_clip(graph, node):
                 pending += (made for made in node.output if made not in pending)
             elif node.op_type not in SHAPE_OPS:
                 bounds = _flat_beyond(graph, node)
                 low, high = min(low, bounds.low), max(high, bounds.high)
     return KeptRange(low, high) if low < high else KeptRange()
+
+
+def _commutes_with_clip(graph: Graph, node: NodeProto) -> bool:
+    if node.op_type == QUANTIZE:
+        return all(graph.op_types[at] == DEQUANTIZE for at in graph.readers.get(node.output[0], ()))
+    if node.op_type == "Cast":
+        return is_float(protos.attribute(node, "to", 0))
+    return node.op_type in _COMMUTING_WITH_CLIP and not (node.op_type == "MaxPool" and node.output[1:])
 
 
 def _flat_beyond(graph: Graph, node: NodeProto) -> KeptRange:

@@ -175,8 +175,13 @@ class Pairing:
             if (name := tensor_quantized_by(node)) in source_names:
                 tensor, dtype = source_names[name], self.part.types[node.output[0]].dtype
                 if quantization := quant_params_of(self._part_graph, node.output[0], dtype):
-                    values = kept_range(self._source_graph, tensor).clipped(self.source[tensor])
+                    values = self._kept_range(tensor, node.output[0]).clipped(self.source[tensor])
                     yield tensor, values, quantization, dtype
+
+    def _kept_range(self, tensor: str, in_part: str) -> KeptRange:
+        """Only the part may have an activation as one op. If it is not the source's, its layer fails."""
+        ours, theirs = kept_range(self._source_graph, tensor), kept_range(self._part_graph, in_part)
+        return KeptRange(max(ours.low, theirs.low), min(ours.high, theirs.high))
 
     def _encoded(self, name: str, ref: Value) -> Value:
         """Return a value of the source as the part stores its tensor `name`."""
@@ -244,7 +249,7 @@ class Pairing:
         # So is an op that only moves the integers which stand for the source's floats.
         holds_integers = bool(made) and is_integer(dtype_of(made[end.result]))
         is_quantized |= holds_integers and is_float(dtype_of(self.source[tensor]))
-        kept = kept_range(self._source_graph, tensor) if is_quantized else KeptRange()
+        kept = self._kept_range(tensor, end.result) if is_quantized else KeptRange()
         ref = kept.clipped(self.source[tensor])
         got = kept.clipped(self.decoded(end.result, made[end.result], dtype_of(ref))) if made else None
         self._pair_result(end, tensor, made, dtype_of(ref))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from statistics import NormalDist
 from typing import NamedTuple
 
 import numpy as np
@@ -79,15 +78,10 @@ def output_divisors(channels: Channels) -> Array | None:
 
 
 def _excess(channels: Channels) -> Array:
-    """Return how many times larger each channel is than chance would make the usual one, and at least 1."""
+    """Return how many times larger than the usual one each channel is, and at least 1."""
     sizes = np.maximum(channels.high, -channels.low)
     if channels.seen < _MIN_SEEN:
         return np.ones_like(sizes)
-    by_chance = _likely_largest(channels.seen * len(sizes)) / _likely_largest(channels.seen)
-    usual = max(float(np.median(sizes)) * by_chance, float(sizes.max()) / _STEPS)
+    # A channel that calibration saw quiet may yet be as large as the median one.
+    usual = max(float(np.median(sizes)), float(sizes.max()) / _STEPS)
     return np.asarray(np.maximum(sizes / (usual or 1), 1), np.float32)
-
-
-def _likely_largest(count: int) -> float:
-    """Return the size of the largest of so many normal values, in standard deviations."""
-    return -NormalDist().inv_cdf(0.5 / (count + 1))

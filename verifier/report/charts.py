@@ -215,7 +215,7 @@ def restored_curve(layers: Layers) -> Chart | None:
 
 def precision_curve(search: PrecisionSearch) -> Chart | None:
     """Chart the accuracy of each plan that the search tried, against its share in the cheapest precision."""
-    shares = [percent(point.share) for point in search.curve]
+    shares = [f"{point.share:.1%}" for point in search.curve]
     named = (
         (f"{share} in {search.precision}", point.value)
         for share, point in zip(shares, search.curve, strict=True)

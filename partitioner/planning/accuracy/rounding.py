@@ -187,8 +187,12 @@ class RoundingRanking:
         self._work = {at: self._products.get(at, costs.compute(at) * _ELEMENT_COST) for at in self._rungs}
         self._part_cost = PART_COST * _COSTS[_ELSEWHERE] * sum(self._work.values())
 
-    def to_raise(self, share: float) -> list[Step]:
-        """Return the cheapest steps that leave `share` of the error; none if no step removes any."""
+    def to_raise(self, share: float, most_compute: float) -> list[Step]:
+        """Return the cheapest steps that leave `share` of the error; none if no step removes any.
+
+        They end early once they have raised `most_compute` of the multiply-accumulates.
+        """
+        room = most_compute * max(sum(self._products.values()), 1)
         total, steps = self._measured_error(self._rungs, self._tensors), list[Step]()
         logger.info("the roundings add up to %.3g of the allowed error", total)
         left, gains = total, dict[_Change, tuple[float, float]]()
@@ -200,7 +204,7 @@ class RoundingRanking:
             if (
                 change is None
                 or _worth(*gains[change]) <= 0
-                or (left <= total * share and gains[change][1] > 0)
+                or ((left <= total * share or room <= 0) and gains[change][1] > 0)
             ):
                 return steps
             nodes, rung = change
@@ -211,6 +215,7 @@ class RoundingRanking:
             self._rungs |= dict.fromkeys(nodes, rung)
             steps.append(Step(self._devices[nodes[0]], nodes, None if rung == _ELSEWHERE else rung))
             left -= gain
+            room -= sum(self._products.get(index, 0) for index in nodes)
 
     def _update(self, gains: dict[_Change, tuple[float, float]], stale: set[str]) -> None:
         """Work out again every change that involves one of these tensors."""

@@ -25,6 +25,8 @@ logger = logging.getLogger(__name__)
 # A round leaves at most and at least about this much of the roundings' error, as a rate is a noisy guide.
 _MOST_LEFT, _LEAST_LEFT = 0.8, 0.5
 _GROSS_EXCESS = 8  # any more is taken away at once
+# Near the limit, a round raises only so much compute, or half of what has been, as a forecast may be far off.
+_SLIGHT_EXCESS, _LEAST_COMPUTE = 2, 0.03
 _NOTABLE_SHARE = 0.01  # of the multiply-accumulates
 
 
@@ -52,6 +54,9 @@ class PrecisionTuner:
         self._roundings: tuple[Mapping[str, Limits], RoundingSensitivity] | None = None
         self._rounds: list[tuple[Plan, Accuracy]] = []
         self._is_method_final = False
+        self._cheapest = min(
+            (own for each in precisions.asked.values() for own in each), key=PRECISIONS.index
+        )
 
     def start_round(self, plan: Plan) -> None:
         """Choose the calibration method, at first and again once the worst roundings no longer hide it."""
@@ -74,18 +79,19 @@ class PrecisionTuner:
             )
         devices = {index: each.device for each in plan.placements for index in each.nodes}
         least = _LEAST_LEFT * min(1, _GROSS_EXCESS / accuracy.excess)
+        raised = 1 - share_in(self._cheapest, plan, self._recipe.typed.costs)
+        most_compute = max(_LEAST_COMPUTE, raised / 2) if accuracy.excess < _SLIGHT_EXCESS else math.inf
         with self._recipe.calibrated_without(self._left_out):
             ranking = RoundingRanking(self._roundings[1], self._precisions, devices, can_leave)
-            return ranking.to_raise(min(max(SEARCH_MARGIN / accuracy.excess, least), _MOST_LEFT))
+            return ranking.to_raise(
+                min(max(SEARCH_MARGIN / accuracy.excess, least), _MOST_LEFT), most_compute
+            )
 
     def record(self, plan: Plan) -> PrecisionSearch:
         """Describe the search for the manifest, given the plan that it ended on."""
         evaluator, after = self._evaluator, self._evaluator.judged
-        cheapest = min(
-            (own for each in self._precisions.asked.values() for own in each), key=PRECISIONS.index
-        )
         curve = (
-            CurvePoint(share_in(cheapest, each, self._recipe.typed.costs), accuracy.headline.value)
+            CurvePoint(share_in(self._cheapest, each, self._recipe.typed.costs), accuracy.headline.value)
             for each, accuracy in [*self._rounds[:-1], (plan, after)]
         )
         return PrecisionSearch(
@@ -95,7 +101,7 @@ class PrecisionTuner:
             before=str(self._rounds[0][1] if len(self._rounds) > 1 else after),
             after=str(after),
             raised=raised_nodes(plan),
-            precision=cheapest,
+            precision=self._cheapest,
             metric=after.headline.metric,
             limit=after.headline.limit,
             curve=[point for point in curve if math.isfinite(point.value)],
@@ -127,9 +133,11 @@ def precision_notes(
     if record.before == record.after:
         yield PrecisionNote.ON_CPU(samples=samples, after=record.after)
     else:
-        yield PrecisionNote.RAISED(samples=samples, before=record.before, after=record.after)
+        after = record.after.removeprefix(record.before.rstrip("0123456789."))  # name the metric once
+        yield PrecisionNote.RAISED(samples=samples, before=record.before, after=after)
     if cheaper := [each for each in record.curve if each.share > record.curve[-1].share + _NOTABLE_SHARE]:
-        best = max(cheaper, key=lambda each: (round(each.share, 2), each.value))
+        least = -math.inf if record.limit is None else record.limit
+        best = max(cheaper, key=lambda each: (each.value >= least, round(each.share, 2), each.value))
         yield PrecisionNote.LOOSER(
             share=best.share, precision=record.precision, metric=record.metric, value=best.value
         )

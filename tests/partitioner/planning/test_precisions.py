@@ -422,3 +422,13 @@ def test_the_nodes_of_local_functions_get_a_precision():
     manifest = partition(save(model), precision="cpu=w8a8,fp32", inputs=ROWS)
     assert manifest.precision_shares["cpu"]["w8a8"] == 1 and least_sqnr_with(session, OTHER_ROWS) > 20
     assert verify("model.onnx", "parts", inputs=ROWS[:2]).passed
+
+
+def test_clipping_before_a_fused_activation_passes_verify_against_the_spelt_out_one():
+    body = """a = MatMul(x, u)  low = Sub(a, far)  up = Add(low, three)  ramp = Clip(up, zero, six)
+              gated = Mul(low, ramp)  h = Div(gated, six)  y = MatMul(h, u)"""
+    far = np.float32([30, 0] * 16)
+    model = save(build(body, WIDE, u=noise("u", (32, 32)) / 3, far=far, three=3.0, zero=0.0, six=6.0))
+    partition(model, ops="npu=*", precision="npu=w8a8", inputs=ROWS, rewrite=True)
+    result = verify(model, "parts", inputs=ROWS[:2])
+    assert ops_in()["HardSwish"] == 1 and result.passed and not result.warnings
