@@ -1,7 +1,7 @@
-"""aimet_search.py MODEL SAMPLES: print the seconds that aimet-onnx's Lite mixed precision takes.
+"""aimet_search.py MODEL SAMPLES FOLDER: run aimet-onnx's Lite mixed precision, in its own environment.
 
-It runs in aimet's own environment. It calibrates, ranks the layers on one sample, raises a tenth of them to
-16 bits, and calibrates again. The user's own search for the right share is not counted.
+It calibrates, and ranks the layers on one sample. Then it raises a tenth of them at a time to 16 bits.
+After each round it saves its outputs on SAMPLES in FOLDER, and prints the file and the seconds so far.
 """
 
 import os
@@ -18,7 +18,7 @@ import onnxruntime
 from aimet_onnx.lite_mp import flip_layers_to_higher_precision
 from aimet_onnx.utils import make_psnr_eval_fn
 
-path, folder = sys.argv[1:]
+path, folder, results = sys.argv[1:]
 started = time.perf_counter()
 samples = [dict(np.load(file)) for file in sorted(Path(folder).iterdir())]
 simulation = aimet_onnx.QuantizationSimModel(
@@ -31,6 +31,9 @@ simulation = aimet_onnx.QuantizationSimModel(
 simulation.compute_encodings(samples)
 psnr = make_psnr_eval_fn(onnxruntime.InferenceSession(path), samples[:1], output_indices=0)
 ranking = aimet_onnx.analyze_per_layer_sensitivity(simulation, psnr)
-flip_layers_to_higher_precision(simulation, ranking, 10, (aimet_onnx.int8, aimet_onnx.int16))
-simulation.compute_encodings(samples)
-print(time.perf_counter() - started)
+for percent in range(10, 101, 10):
+    flip_layers_to_higher_precision(simulation, ranking, percent, (aimet_onnx.int8, aimet_onnx.int16))
+    simulation.compute_encodings(samples)
+    file = Path(results, f"{percent}.npy")
+    np.save(file, [simulation.session.run(None, each)[0] for each in samples])
+    print("round", file.name, time.perf_counter() - started, flush=True)

@@ -74,11 +74,19 @@ def measure(name, device, samples, folder):
     return [len(parts), f"{share:.1%}", f"{agreement(name, parts, test):.3f}", simulated, f"{seconds} s"]
 
 
-def aimet_row(name, python, samples):
+def aimet_row(name, python, samples, folder):
+    """Time aimet's rounds until one meets the limit, with no margin, on the samples that calibrated it."""
     script = Path(__file__).with_name("aimet_search.py")
-    words = [python, script, real_model(name), samples / "cal"]
-    seconds = float(subprocess.run(words, capture_output=True, text=True, check=True).stdout.split()[-1])
-    return ["", "", "", "", f"{seconds:.0f} s"]
+    words = [python, script, real_model(name), samples / "cal", folder]
+    cal, source = [dict(np.load(at)) for at in sorted((samples / "cal").iterdir())], session(real_model(name))
+    expected, times = [run_session(source, each)[source.get_outputs()[0].name] for each in cal], []
+    with subprocess.Popen(words, stdout=subprocess.PIPE, text=True) as peer:
+        for _, file, seconds in (line.split() for line in peer.stdout if line.startswith("round ")):
+            times.append(f"{float(seconds):.0f}")
+            if (value := CHECKS[name][0][2](expected, list(np.load(folder / file)), cal)) >= LIMITS[name]:
+                break
+        peer.kill()
+    return ["", "", f"{value:.3f} on `cal`", "", f"{', '.join(times)} s"]
 
 
 def main():
@@ -102,7 +110,7 @@ def main():
                 folder.mkdir(parents=True, exist_ok=True)
                 is_peer = device not in DEVICES
                 cells = (
-                    aimet_row(name, options.aimet, samples)
+                    aimet_row(name, options.aimet, samples, folder)
                     if is_peer
                     else measure(name, device, samples, folder)
                 )
