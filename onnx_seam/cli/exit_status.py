@@ -160,3 +160,4 @@ class _FailSafeStream:
             # Python flushes once more as it exits, and would replace our exit status if that failed.
             with contextlib.suppress(OSError):
                 os.dup2(self._null_device.fileno(), self._stream.fileno())
+                self._stream.flush()

@@ -25,8 +25,9 @@ def redirected(words, redirection, **options):
 @pytest.mark.parametrize(
     ("redirection", "cause"), [(">/dev/full", "No space left"), ("<&- >&-", "it is closed")]
 )
-def test_a_result_that_cannot_be_printed_is_no_verdict(redirection, cause):
-    done = redirected(VERIFY, redirection)
+@pytest.mark.parametrize("unbuffered", ["", "1"])
+def test_a_result_that_cannot_be_printed_is_no_verdict(redirection, cause, unbuffered):
+    done = redirected(VERIFY, redirection, env=os.environ | {"PYTHONUNBUFFERED": unbuffered})
     *_, error, _remedy = done.stderr.splitlines()
     assert done.returncode == 2 and error.startswith(f"error: cannot print to standard output: {cause}")
     assert json.loads(Path("reports/model/report.json").read_text())["verdict"] == "exact"

@@ -159,7 +159,8 @@ def test_a_function_gets_both_sides_and_the_inputs(task):
 
 
 @pytest.mark.parametrize("body", ["raise SystemExit", "return float('nan')", "return 'good'"])
-def test_a_function_that_goes_wrong_decides_nothing(body, refused, request):
+def test_a_function_that_goes_wrong_decides_nothing(body, refused, request, monkeypatch):
+    monkeypatch.setattr("sys.dont_write_bytecode", True)
     module = f"own_{request.node.callspec.indices['body']}"
     Path(f"{module}.py").write_text(f"def score(reference, candidate, inputs):\n    {body}")
     assert f"the task {module}:score" in refused(
