@@ -172,11 +172,10 @@ class RewriteSearch:
                 edit = context.match_rule(rule, index)
                 if edit is None or context.why_unsafe(edit) or edit.opset > (device.max_opset or edit.opset):
                     continue
-                if all(device.lists(node.op_type) for node in edit.nodes) and taken.isdisjoint(
-                    edit.replaced(graph)
-                ):
+                replaced = edit.replaced(graph)
+                if all(device.lists(node.op_type) for node in edit.nodes) and taken.isdisjoint(replaced):
                     edits.append(edit)
-                    taken.update(edit.replaced(graph))
+                    taken.update(replaced)
         try:
             return self._apply(before, edits)
         except OpsetError:

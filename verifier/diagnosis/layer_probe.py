@@ -7,6 +7,7 @@ import logging
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -149,7 +150,7 @@ class LayerProbe:
                 del stops[own]
         return None
 
-    @property
+    @cached_property
     def _multiplies_by_filler(self) -> bool:
         source = self._job.source
         node = source.nodes[self._layer.main_node]
