@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import logging
 import math
+import os
 from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -48,6 +49,7 @@ from partitioner.precision.formats import FP16
 
 logger = logging.getLogger(__name__)
 _CACHED_BYTES = 1 << 28
+_MAX_THREADS = 4
 _PERTURBED_SAMPLES, _PERTURBATIONS = 2, 4
 
 
@@ -83,6 +85,7 @@ class PlanEvaluator:
         self._tolerances, self.min_agreement = goal.tolerances, goal.min_agreement
         self._whole = Reference(self._source, self.cpu, [], compares_boundaries=False)
         self.tasks = self._read_tasks(goal.tasks)
+        self.limited_tasks = () if goal.min_agreement is None else self.tasks
         self._device_results: dict[bytes, Values] = {}
         self._outputs_reference: Reference | None = None
         self._source_outputs: dict[int, Values] = {}
@@ -292,7 +295,7 @@ class PlanEvaluator:
         runtimes = {}
         for device in {part.device for part in parts}:
             is_default = is_optimized and device not in self.compilers
-            choice, backend = self._default_session if is_default else self.cpu
+            choice, backend = self._default_session if is_default else self.parallel_cpu
             runtimes[device] = Runtime(
                 choice, _ResultCache(backend, f"on the CPU {is_default}", self._device_results)
             )
@@ -309,9 +312,15 @@ class PlanEvaluator:
         return reference.sample(number, number, feeds, outputs)
 
     @cached_property
+    def parallel_cpu(self) -> Runtime:
+        """The CPU on several threads, for measuring roundings, which are far larger than its last bits."""
+        choice = replace(self.cpu.choice, threads=min(os.cpu_count() or 1, _MAX_THREADS))
+        return Runtime(choice, create_backend(choice))
+
+    @cached_property
     def _default_session(self) -> Runtime:
         """The CPU as an application has it, which fuses quantised nodes into integer kernels."""
-        choice = replace(self.cpu.choice, optimization="all")
+        choice = replace(self.parallel_cpu.choice, optimization="all")
         return Runtime(choice, create_backend(choice))
 
     def _reference(self, parts: Sequence[Part], *, compares_boundaries: bool) -> Reference:

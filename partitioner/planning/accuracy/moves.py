@@ -20,6 +20,7 @@ from partitioner.planning.devices.profile import Rejection
 from partitioner.planning.devices.support import OperatorSupport
 from partitioner.planning.plan import Plan, idle_parts, is_copyable
 from partitioner.planning.strategies.units import Units
+from partitioner.precision.formats import W8A16
 
 logger = logging.getLogger(__name__)
 
@@ -94,6 +95,8 @@ class Moves:
             for index in group:
                 precisions.raise_to(device, index, wider, kind(op=op))
             logger.info("raised %s to %s: %s", self.labels([group]), wider, kind(op=op))
+            if kind is Rejection.WORSE_ON_DEVICE:
+                self._rule_out_alike(device, group)
         else:
             self.send_to_cpu(group, kind, error_ratio)
 
@@ -107,10 +110,18 @@ class Moves:
                 self.send_to_cpu(self.may_leave[index], Rejection.ROUNDING)
         logger.debug("raised %s to %s", self.labels([step.nodes]), step.precision or "the CPU")
 
-    def rule_out(self, device: str, index: int, precision: str | None) -> None:
-        """Keep a node out of a precision in which its device computes others like it badly, now and later."""
-        if self._support.precisions and precision:
-            self._support.precisions.rule_out(device, index, precision, Rejection.WORSE_ON_DEVICE())
+    def _rule_out_alike(self, device: str, group: NodeGroup) -> None:
+        """Keep every group with the same ops out of 16-bit integers, now and later, unless they are products.
+
+        A device's fault there shows only on some values, and float16 costs such a group no more.
+        """
+        precisions, op_types = self._support.precisions, self._graph.op_types
+        if precisions is None or self._precisions.get(group[0]) != W8A16:
+            return
+        ops, costs = [op_types[index] for index in group], precisions.recipe.typed.costs
+        for other in self.movable:
+            if [op_types[index] for index in other] == ops and not any(map(costs.multiply_adds, other)):
+                precisions.rule_out(device, other[0], W8A16, Rejection.WORSE_ON_DEVICE())
 
     def _next_precision(self, device: str, group: NodeGroup) -> str | None:
         precisions, own = self._support.precisions, (at for at in group if at in self._precisions)

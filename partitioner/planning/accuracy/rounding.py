@@ -8,15 +8,13 @@ from __future__ import annotations
 
 import logging
 import math
-import os
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
 from functools import partial
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
 
-from onnx_seam.backends.registry import create_backend
 from onnx_seam.backends.runner import Runner
 from onnx_seam.chain.subgraphs import ActivationCache, SubgraphRunner
 from onnx_seam.compare.comparator import TensorComparator
@@ -37,9 +35,9 @@ from partitioner.precision.lowering import input_scaling, lower_precision, outpu
 
 logger = logging.getLogger(__name__)
 
-_MAX_SAMPLES = 8
-_WORK = 2e12  # multiply-adds for measuring every rounding, which set how many samples are used
-_MAX_THREADS = 4
+# A few roundings make most of the error. Each is measured on some samples, and the worst fifth on all.
+_FIRST_SAMPLES, _MAX_SAMPLES, _REMEASURED_SHARE = 2, 8, 0.2
+_WORK = 2e12  # multiply-adds that measuring every rounding on every sample would take, at most
 _FEW = 8  # roundings, for which no progress is shown
 _ELSEWHERE = "cpu"  # the last rung, where nothing is rounded
 _COSTS = {W8A8: 1, W8A16: 2, FP16: 4, FP32: 8, _ELSEWHERE: 32}  # of a multiply-add, roughly as on an NPU
@@ -70,20 +68,19 @@ class RoundingSensitivity:
         self._precisions, self._recipe, self._limits = precisions, precisions.recipe, limits
         typed = self._recipe.typed
         self._graph, self._slicer = typed.graph, Slicer(typed.graph, typed.types)
-        choice = replace(evaluator.cpu.choice, threads=min(os.cpu_count() or 1, _MAX_THREADS))
-        self._backend = create_backend(choice)
+        choice, self._backend = evaluator.parallel_cpu
         subgraphs = SubgraphRunner(typed.graph, self._backend, choice, typed.choice)
         nodes = self._recipe.operators.nodes
         affordable = int(_WORK / max(len(nodes) * sum(map(typed.costs.compute, nodes)), 1))
-        numbers = numbers[: min(max(affordable, 2), _MAX_SAMPLES)]
-        self._min_agreement = evaluator.min_agreement
-        tasks = () if self._min_agreement is None else evaluator.tasks
+        numbers = numbers[: min(max(affordable, _FIRST_SAMPLES), _MAX_SAMPLES)]
+        self._min_agreement = evaluator.min_agreement or 0
         self._caches = [ActivationCache(subgraphs, evaluator.samples[at], at) for at in numbers]
         self._scorers = [
-            OutputScorer(cache, evaluator.samples[at], tasks)
+            OutputScorer(cache, evaluator.samples[at], evaluator.limited_tasks)
             for at, cache in zip(numbers, self._caches, strict=True)
         ]
         self.measured: dict[Rounding, float] = {}
+        self._on_first_samples: list[float] = []
 
     def measure(self, roundings: Collection[Rounding]) -> None:
         """Measure those that are new, in the graph's order, in which each activation is computed once."""
@@ -105,21 +102,29 @@ class RoundingSensitivity:
         return self._graph.producer.get(rounding.tensor, -1), rounding
 
     def _error_ratio(self, rounding: Rounding) -> float:
+        """Return a rounding's error ratio on the first samples, or on all if it is among the worst yet."""
+        ratios = self._running_error_ratios(rounding)
         try:
-            change = (
-                self._with_rounded_weights(rounding) if rounding.device else partial(self._rounded, rounding)
-            )
-            results = [change(cache) for cache in self._caches]
+            *_, first = islice(ratios, _FIRST_SAMPLES)
+            self._on_first_samples.append(first)
+            is_minor = first < np.quantile(self._on_first_samples, 1 - _REMEASURED_SHARE)
+            return first if is_minor else [first, *ratios][-1]
         except (LoadError, RunError):
             return MAX_ERROR_RATIO
+
+    def _running_error_ratios(self, rounding: Rounding) -> Iterator[float]:
+        """Yield a rounding's error ratio on the first sample, on the first two, and so on."""
+        change = self._with_rounded_weights(rounding) if rounding.device else partial(self._rounded, rounding)
         ratios, powers = [], [Power() for _ in self._scorers[0].tasks]
-        for cache, scorer, changed in zip(self._caches, self._scorers, results, strict=True):
-            if (effects := scorer.effects(changed, self._limits, partial(self._ratio_of, cache))) is None:
-                return MAX_ERROR_RATIO
+        for cache, scorer in zip(self._caches, self._scorers, strict=True):
+            if (
+                effects := scorer.effects(change(cache), self._limits, partial(self._ratio_of, cache))
+            ) is None:
+                raise RunError("the rest of the model does not run on the rounded values")
             ratios.append(max(effects[0].values(), default=0))
             powers = [total.plus(score.power) for total, score in zip(powers, effects[1], strict=True)]
-        on_tasks = (task_noise_ratio(power.db, self._min_agreement or 0) for power in powers)
-        return min(max([math.fsum(ratios) / len(ratios), *on_tasks]), MAX_ERROR_RATIO)
+            on_tasks = (task_noise_ratio(power.db, self._min_agreement) for power in powers)
+            yield min(max([math.fsum(ratios) / len(ratios), *on_tasks]), MAX_ERROR_RATIO)
 
     def _ratio_of(self, cache: ActivationCache, name: str, got: Value, ref: Value) -> float:
         comparator, is_output = TensorComparator(self._graph, cache.__getitem__), name in self._graph.outputs

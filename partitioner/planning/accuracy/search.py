@@ -23,7 +23,13 @@ from partitioner.planning.accuracy.accuracy import Accuracy
 from partitioner.planning.accuracy.evaluator import PlanEvaluator
 from partitioner.planning.accuracy.held_out import HeldOutEvaluator
 from partitioner.planning.accuracy.moves import Moves
-from partitioner.planning.accuracy.sensitivity import DeviceSensitivity, FusionError, Ranking, Segment
+from partitioner.planning.accuracy.sensitivity import (
+    AddedNoiseSensitivity,
+    DeviceSensitivity,
+    FusionError,
+    Ranking,
+    Segment,
+)
 from partitioner.planning.accuracy.tuning import PrecisionTuner
 from partitioner.planning.compilers.failures import FailureReducer
 from partitioner.planning.compilers.runs import RunQuery
@@ -97,11 +103,10 @@ class AccuracySearch:
         failures: list[Accuracy] = []
         joined: dict[int, float] = {}
         for round_number in itertools.count(1):
-            if self._tuner:
-                self._tuner.start_round(plan)
-            accuracy = self._estimate(plan)
-            parts = counted(len(plan.placements), "part")
-            logger.info("accuracy, round %d: %s on samples %s: %s", round_number, parts, self._used, accuracy)
+            parts = self._tuner.start_round(plan) if self._tuner else self._parts(plan)
+            accuracy = self._estimate(parts)
+            count = counted(len(parts), "part")
+            logger.info("accuracy, round %d: %s on samples %s: %s", round_number, count, self._used, accuracy)
             if is_confirmed := not accuracy.failing:
                 plan, accuracy = self._confirm()
                 if not accuracy.failing:
@@ -177,8 +182,8 @@ class AccuracySearch:
     def _parts(self, plan: Plan) -> list[Part]:
         return build_parts(self._typed, wire_parts(self._typed.graph, plan))[0]
 
-    def _estimate(self, plan: Plan) -> Accuracy:
-        return self._evaluator.estimate(self._parts(plan), self._used, self._is_optimized)
+    def _estimate(self, parts: list[Part]) -> Accuracy:
+        return self._evaluator.estimate(parts, self._used, self._is_optimized)
 
     def _move(self, plan: Plan, accuracy: Accuracy) -> bool:
         """Move nodes that overflow, or else the most sensitive, or else all. Return whether any could be."""
@@ -231,24 +236,18 @@ class AccuracySearch:
         }
         # A held-out sample serves only if the fault hardly shows on the search's own.
         number = max(gaps, key=lambda at: gaps[at] * (STALE_RANKING_FACTOR if at in self._used else 1))
-        allowed = gaps[number] / max(accuracy.excess, STALE_RANKING_FACTOR)
-        sensitivity = DeviceSensitivity(
+        sensitivity = AddedNoiseSensitivity(
             self._typed,
             self._support,
             self._evaluator,
             number=number,
             limits=self._limits,
             is_optimized=accuracy.is_optimized,
-            allowed_noise=allowed,
         )
+        excess = max(accuracy.excess, STALE_RANKING_FACTOR)
+        sensitivity.allowed_noise = gaps[number] / excess
         self._ranking, self._fusion_errors = None, []
-        has_moved = self._move_overflowing(sensitivity) or self._move_most_sensitive(
-            sensitivity, gaps[number] / allowed
-        )
-        for device, pattern, position, precision in self._fusion_errors:
-            for nodes in pattern.occurrences(self._typed.graph) if precision else ():
-                self._moves.rule_out(device, nodes[position], precision)
-        return has_moved
+        return self._move_overflowing(sensitivity) or self._move_most_sensitive(sensitivity, excess)
 
     def _reject_what_will_not_run(self, plan: Plan, accuracy: Accuracy) -> bool:
         """Have a device refuse the nodes that stop a part even on the CPU's values. Return whether it did.
@@ -344,7 +343,7 @@ class AccuracySearch:
         if score(self._replan()) <= score(plan):
             return None
         trial = self._plan()
-        if score(trial) <= score(plan) or self._estimate(trial).failing:
+        if score(trial) <= score(plan) or self._estimate(self._parts(trial)).failing:
             return None
         trial, accuracy = self._confirm()
         return None if accuracy.failing or score(trial) <= score(plan) else (trial, accuracy)

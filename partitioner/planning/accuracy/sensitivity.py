@@ -20,12 +20,14 @@ from onnx_seam.chain.subgraphs import ActivationCache, SubgraphRunner
 from onnx_seam.compare.comparator import TensorComparator
 from onnx_seam.compare.metrics import (
     MAX_ERROR_RATIO,
+    TensorMetrics,
     agreement_ratio,
     error_ratio,
     noise_ratio,
     task_noise_ratio,
 )
 from onnx_seam.compare.numerics import is_identical, power_of
+from onnx_seam.compare.tasks.base import ModelTask, Score
 from onnx_seam.compare.thresholds import FUSION_ERROR_FACTOR, OWN_ROUNDING_FACTOR
 from onnx_seam.compare.tolerances import Limits
 from onnx_seam.graph.index import Graph
@@ -69,14 +71,8 @@ class DeviceSensitivity:
         number: int,
         limits: Mapping[str, Limits],
         is_optimized: bool,
-        allowed_noise: float | None = None,
     ) -> None:
-        """`limits` are those of the outputs, and of any boundaries that are to count as outputs do.
-
-        With `allowed_noise`, nodes have precisions whose own rounding the CPU has too. Only the noise that a
-        device adds to that counts, as a share of this noise ratio.
-        """
-        self._allowed_noise = allowed_noise
+        """`limits` are those of the outputs, and of any boundaries that are to count as outputs do."""
         self.number, self.is_optimized, self.trials = number, is_optimized, 0
         if number in evaluator.edge_cases:
             limits = {name: own.for_an_edge_case() for name, own in limits.items()}
@@ -86,9 +82,8 @@ class DeviceSensitivity:
             SubgraphRunner(typed.graph, self._backend, typed.choice, typed.choice), self._feeds, number
         )
         self._comparator = TensorComparator(typed.graph, self._activations.__getitem__)
-        self._min_agreement = evaluator.min_agreement
-        tasks = () if self._min_agreement is None else evaluator.tasks
-        self._scorer = OutputScorer(self._activations, self._feeds, tasks)
+        self._min_agreement = evaluator.min_agreement or 0
+        self._scorer = OutputScorer(self._activations, self._feeds, evaluator.limited_tasks)
         self._device_subgraphs = {
             device: DeviceSubgraphs(support, device) for device in support.profile.compilers
         }
@@ -105,53 +100,39 @@ class DeviceSensitivity:
                 self._error_ratios[key] = 0  # they work only among others, and will be blamed with those
         return self._error_ratios[key]
 
-    def raisable(self, device: str, group: NodeGroup) -> str | None:
-        """Return a group's precision, if it has a wider one."""
-        precisions = self._support.precisions
-        return precisions.of(device, group[0]) if precisions and precisions.wider(device, group[0]) else None
-
     def _measured(self, device: str, nodes: tuple[int, ...]) -> float:
         """Run these nodes on the device, fed with the CPU's values, and return their error ratio."""
         subgraph = Graph(self._device_subgraphs[device].model(nodes))
         feeds = self._feeds | self._activations.get(subgraph.inputs)
         backend = self._support.profile.compilers[device].backend(self.is_optimized)
-        made = Runner(subgraph, backend).run(feeds, self.number)
-        if self._allowed_noise is None:
-            return self._error_ratio_of(made)
-        on_cpu, reference = (
-            Runner(subgraph, self._backend).run(feeds, self.number),
-            self._activations.get(made),
-        )
-        # Two roundings' effects on a few decisions differ widely by chance. Their own errors do not.
-        worse = {
-            name
-            for name, ref in reference.items()
-            if power_of(made[name], ref).noise > OWN_ROUNDING_FACTOR * power_of(on_cpu[name], ref).noise
-        }
-        if not worse:
-            return 0
-        return self._error_ratio_of({name: made[name] for name in worse}) / self._allowed_noise
+        return self._error_ratio_of(Runner(subgraph, backend).run(feeds, self.number), subgraph, feeds)
 
-    def _error_ratio_of(self, made: Values) -> float:
-        """Carry a device's results on to the outputs on the CPU, and return their worst error ratio."""
+    def _error_ratio_of(self, made: Values, subgraph: Graph, feeds: Values) -> float:
+        """Return the outputs' worst error ratio, given what a device has made of a subgraph."""
+        return self._effect(
+            made,
+            error_ratio,
+            lambda task, score: agreement_ratio(task.agreement(score.counts), score.db, self._min_agreement),
+        )
+
+    def _effect(
+        self,
+        made: Values,
+        of_tensor: Callable[[TensorMetrics], float],
+        of_task: Callable[[ModelTask, Score], float],
+    ) -> float:
+        """Carry a device's results on to the outputs on the CPU, and return the worst of their ratios."""
         reference = self._activations.get(made)
         changed = {name: value for name, value in made.items() if not is_identical(value, reference[name])}
 
         def ratio(name: str, got: Value, ref: Value) -> float:
             limits, is_output = self._limits[name], name in self.graph.outputs
-            metrics = self._comparator.measure(name, got, ref, limits, is_output=is_output)
-            return error_ratio(metrics) if self._allowed_noise is None else noise_ratio(metrics)
+            return of_tensor(self._comparator.measure(name, got, ref, limits, is_output=is_output))
 
         if (effects := self._scorer.effects(changed, self._limits, ratio)) is None:
             return MAX_ERROR_RATIO
         ratios, scores = effects
-        on_tasks = (
-            agreement_ratio(task.agreement(score.counts), score.db, self._min_agreement or 0)
-            if self._allowed_noise is None
-            else task_noise_ratio(score.db, self._min_agreement or 0)
-            for task, score in zip(self._scorer.tasks, scores, strict=True)
-        )
-        return max([*ratios.values(), *on_tasks], default=0)
+        return max([*ratios.values(), *map(of_task, self._scorer.tasks, scores)], default=0)
 
     def overflow_risks(self, nodes: Iterable[int]) -> dict[int, Rejection]:
         """Return the nodes whose values exceed float16 or int32, as one run on the CPU shows."""
@@ -193,6 +174,27 @@ class DeviceSensitivity:
         return [*small, *graph.writes[index]]
 
 
+class AddedNoiseSensitivity(DeviceSensitivity):
+    """For nodes with precisions, whose rounding the CPU has too: only the noise that a device adds counts."""
+
+    allowed_noise = 1.0  # the noise ratio that counts as an error ratio of 1
+
+    def _error_ratio_of(self, made: Values, subgraph: Graph, feeds: Values) -> float:
+        on_cpu = Runner(subgraph, self._backend).run(feeds, self.number)
+        # Two roundings' effects on a few decisions differ widely by chance. Their own errors do not.
+        worse = {
+            name: made[name]
+            for name, ref in self._activations.get(made).items()
+            if power_of(made[name], ref).noise > OWN_ROUNDING_FACTOR * power_of(on_cpu[name], ref).noise
+        }
+        if not worse:
+            return 0
+        noise = self._effect(
+            worse, noise_ratio, lambda _, score: task_noise_ratio(score.db, self._min_agreement)
+        )
+        return noise / self.allowed_noise
+
+
 class Segment(NamedTuple):
     """Neighbouring groups of nodes, and the error ratio when they alone are on the device."""
 
@@ -207,8 +209,6 @@ class FusionError(NamedTuple):
 
     device: str
     pattern: Pattern
-    position: int  # of the node to move, in the pattern
-    precision: str | None  # that node's, if it has a wider one to go to
 
 
 class Ranking:
@@ -279,22 +279,14 @@ class Ranking:
             needed = self._erring_together(whole)
             single, nodes = min(needed, key=self._move_cost), [index for group in needed for index in group]
             self._single_out(whole._replace(groups=(single,), is_fusion_error=True))
-            pattern, precision = (
-                Pattern.of(self.sensitivity.graph, nodes),
-                self.sensitivity.raisable(whole.device, single),
-            )
-            self._fusion_errors.append(FusionError(whole.device, pattern, nodes.index(single[0]), precision))
+            pattern = Pattern.of(self.sensitivity.graph, nodes)
+            self._fusion_errors.append(FusionError(whole.device, pattern))
             self._single_out_repeats(self._fusion_errors[-1])
 
     def _single_out_repeats(self, fusion_error: FusionError) -> None:
-        """Test each repeat of a faulty fusion with two trials, which spares a search for each.
-
-        A wider precision costs so little that the search raises the repeats untested.
-        """
+        """Test each repeat of a faulty fusion with two trials, which spares a search for each."""
         device = fusion_error.device
-        for nodes in (
-            () if fusion_error.precision else fusion_error.pattern.occurrences(self.sensitivity.graph)
-        ):
+        for nodes in fusion_error.pattern.occurrences(self.sensitivity.graph):
             held = (each for each in self._segments if each.device == device and not each.is_fusion_error)
             group_of = {index: group for each in held for group in each.groups for index in group}
             if not all(index in group_of for index in nodes) or self.sensitivity.trials >= _MAX_TRIALS:

@@ -58,15 +58,17 @@ class PrecisionTuner:
             (own for each in precisions.asked.values() for own in each), key=PRECISIONS.index
         )
 
-    def start_round(self, plan: Plan) -> None:
-        """Choose the calibration method, at first and again once the worst roundings no longer hide it."""
+    def start_round(self, plan: Plan) -> list[Part]:
+        """Record a plan's accuracy, and return its parts.
+
+        The calibration method is chosen at first, and again once the worst roundings no longer hide it.
+        """
         if not self._rounds or not (self._is_method_final or self._rounds[-1][1].excess > _GROSS_EXCESS):
             self._is_method_final = bool(self._rounds)
             self._choose_method(plan)
-        evaluator = self._evaluator
-        self._rounds.append(
-            (plan, evaluator.on_cpu(self._parts_of(plan), evaluator.held_out or evaluator.searched))
-        )
+        evaluator, parts = self._evaluator, self._parts_of(plan)
+        self._rounds.append((plan, evaluator.on_cpu(parts, evaluator.held_out or evaluator.searched)))
+        return parts
 
     def steps(
         self, plan: Plan, accuracy: Accuracy, limits: Mapping[str, Limits], can_leave: Callable[[int], bool]
