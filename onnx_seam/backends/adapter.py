@@ -97,21 +97,27 @@ class FileBackend(Toolchain):
         return FileSession(self, model, files)
 
     def compile(self, model: Model, prefix: Path, samples: list[Values] | None = None) -> list[str]:
-        user, seconds = _User(), time_limit(model, self.choice).load * (1 + len(samples or ()))
+        seconds = time_limit(model, self.choice).load * (1 + len(samples or ()))
+        with self._staged(model, "compiling") as (key, path):
 
-        def write(folder: str) -> list[str]:
-            arguments = key, path, f"{folder}/{prefix.name}", samples
-            return list(self.host.call("compile", *arguments, seconds=seconds))
+            def write(folder: str) -> list[str]:
+                arguments = key, path, f"{folder}/{prefix.name}", samples
+                return list(self.host.call("compile", *arguments, seconds=seconds))
 
-        key, path = self.prepare(), self.host.path_of(self.lay_out(model), user)
-        with self.reporting(f"compiling {model.name}", LoadError):
             return self.host.write_files(write, prefix.parent)
 
     def refusal_reasons(self, model: Model) -> list[str]:
-        user, seconds = _User(), time_limit(model, self.choice).load
-        key, path = self.prepare(), self.host.path_of(self.lay_out(model), user)
-        with self.reporting(f"examining {model.name}", LoadError):
+        seconds = time_limit(model, self.choice).load
+        with self._staged(model, "examining") as (key, path):
             return list(self.host.call("refusal_reasons", key, path, seconds=seconds))
+
+    @contextlib.contextmanager
+    def _staged(self, model: Model, doing: str) -> Iterator[tuple[str, str]]:
+        """Keep a model's files in the host for the block. Yield the backend's key there, and their path."""
+        owner = _FileOwner()
+        key, path = self.prepare(), self.host.path_of(self.lay_out(model), owner)
+        with self.reporting(f"{doing} {model.name}", LoadError):
+            yield key, path
 
     @contextlib.contextmanager
     def reporting(self, doing: str, kind: type[SeamError]) -> Iterator[None]:
@@ -127,7 +133,7 @@ class FileBackend(Toolchain):
             raise SetupError(f"{self.choice} was {doing}, and {error.cause}", remedy) from None
 
 
-class _User:
+class _FileOwner:
     """Keeps files in a host for as long as it lives."""
 
 

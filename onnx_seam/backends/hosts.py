@@ -50,9 +50,9 @@ class LocalHost:
         """Free a session. The garbage collector may call this at any moment."""
         self._host.release(session)
 
-    def path_of(self, layout: Layout, user: object) -> str:
-        """Put files within the host's reach, for as long as `user` lives. Return the first one's path."""
-        scratch = self._files[user] = Scratch()
+    def path_of(self, layout: Layout, owner: object) -> str:
+        """Put files within the host's reach, for as long as `owner` lives. Return the first one's path."""
+        scratch = self._files[owner] = Scratch()
         with using_temporary_space():
             layout.write(scratch.folder)
         return str(scratch.path(next(iter(layout.files))))
@@ -103,12 +103,12 @@ class RemoteHost(WorkerHost):
         )
         super().__init__(self.python)
 
-    def path_of(self, layout: Layout, user: object) -> str:
+    def path_of(self, layout: Layout, owner: object) -> str:
         digest = hashlib.sha256(repr(layout.sizes).encode())
         for chunk in (chunk for name in layout.files for chunk in layout.chunks(name)):
             digest.update(chunk)
         files = {name: layout.chunks(name) for name in layout.files}
-        return f"{self.python.folder_with(digest.hexdigest(), files, user)}/{next(iter(files))}"
+        return f"{self.python.folder_with(digest.hexdigest(), files, owner)}/{next(iter(files))}"
 
     def write_files(self, write: Callable[[str], list[str]], folder: Path) -> list[str]:
         with self.python.output_folder() as remote_folder:

@@ -69,7 +69,7 @@ class OtherPython(Worker):
         self.loss: SetupError | None = None
         self._modules, self._lock = modules, threading.RLock()
         self._folders: dict[str, tuple[str, int]] = {}  # the path and bytes of each, the latest used last
-        self._users: weakref.WeakKeyDictionary[object, str] = weakref.WeakKeyDictionary()
+        self._owners: weakref.WeakKeyDictionary[object, str] = weakref.WeakKeyDictionary()
 
     def start(self) -> None:
         with self._lock:
@@ -89,14 +89,14 @@ class OtherPython(Worker):
             super().stop()
             self._folders.clear()
 
-    def folder_with(self, key: str, files: Mapping[str, Iterable[bytes | memoryview]], user: object) -> str:
+    def folder_with(self, key: str, files: Mapping[str, Iterable[bytes | memoryview]], owner: object) -> str:
         """Return the path of a folder there with these files. Those of one `key` are sent only once.
 
-        The folder stays for at least as long as `user` does.
+        The folder stays for at least as long as `owner` does.
         """
         with self._lock:
             self.start()
-            self._users[user] = key
+            self._owners[owner] = key
             if key not in self._folders:
                 self._make_room()
                 logger.info("sending %s to %s", ", ".join(files), self._name)
@@ -122,7 +122,7 @@ class OtherPython(Worker):
                 file.write(data)
 
     def _make_room(self) -> None:
-        used = set(self._users.values())
+        used = set(self._owners.values())
         unused = {key: size for key, (_, size) in self._folders.items() if key not in used}
         while sum(unused.values()) > _KEPT_BYTES:
             key = next(iter(unused))
