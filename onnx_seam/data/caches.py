@@ -16,7 +16,15 @@ from onnx import NodeProto
 from onnx_seam.backends.sliding_window_cache import window_of
 from onnx_seam.data.flat_graph import FlatGraph
 from onnx_seam.graph import protos
-from onnx_seam.graph.ops import CONVERTERS, COPIES, DATA_MOVEMENT, ORDER_PRESERVING, SELECTING, SHAPE_OPS
+from onnx_seam.graph.ops import (
+    COMPARISONS,
+    CONVERTERS,
+    COPIES,
+    DATA_MOVEMENT,
+    ORDER_PRESERVING,
+    SELECTING,
+    SHAPE_OPS,
+)
 from onnx_seam.graph.tensors import is_float, is_integer
 
 ENCODER_NAME = re.compile("encoder|cross", re.IGNORECASE)
@@ -100,7 +108,6 @@ _POSITION_OPERANDS = {
 }
 # With the operand that holds the count: these keep the rows below it, and the others those up to it.
 _EXCLUSIVE_BOUNDS = {("Less", 1), ("GreaterOrEqual", 1), ("Greater", 0), ("LessOrEqual", 0)}
-_COMPARISONS = ("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual")
 
 
 def find_caches(flat: FlatGraph) -> dict[str, Cache]:
@@ -317,7 +324,7 @@ class _CountAnalysis:
 
     def _as_bound(self, name: str, node: NodeProto, position: int, shift: _Shift) -> TokenCount | None:
         """Return what an input holds, if this reader compares it with the numbers of a cache's rows."""
-        rows = node.input[1 - position] if node.op_type in _COMPARISONS else ""
+        rows = node.input[1 - position] if node.op_type in COMPARISONS else ""
         if (length := self._flat.range_length(rows)) is None or not self._spans_cache(rows, length):
             return None
         count = _POSITIONS._replace(is_per_token=not shift.is_spread)

@@ -73,15 +73,14 @@ def image_layout(graph: Graph, name: str, spec: TensorSpec) -> ImageLayout | Non
     # Nothing in the shape says where the channels are, so go by what reads it.
     if (channels := _convolved_channels(graph, name)) in _CHANNELS:
         return fitting[0]._replace(sizes=fitting[0].sizes | {"C": channels})
-    is_transposed = any(graph.nodes[index].op_type == "Transpose" for index in graph.readers.get(name, ()))
+    is_transposed = any(node.op_type == "Transpose" for node in graph.reader_nodes(name))
     return (fitting[-1] if is_transposed else fitting[0]) if len(shape) == 4 else None
 
 
 def _convolved_channels(graph: Graph, name: str) -> int | None:
     """Return the number of channels that a 2-D Conv which reads this tensor takes, if there is one."""
-    for node in (graph.nodes[index] for index in graph.readers.get(name, ())):
-        dims: Any = getattr(graph.stored_weight(node.input[1]), "dims", ()) if node.op_type == "Conv" else ()
-        if len(dims) == 4:
+    for node in graph.reader_nodes(name):
+        if node.op_type == "Conv" and len(dims := graph.weight_shape(node.input[1])) == 4:
             return int(dims[1] * protos.attribute(node, "group", 1))
     return None
 

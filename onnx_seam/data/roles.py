@@ -17,7 +17,7 @@ from onnx_seam.data.flat_graph import FlatGraph
 from onnx_seam.data.mask_values import mask_values
 from onnx_seam.graph import protos
 from onnx_seam.graph.index import Graph
-from onnx_seam.graph.ops import CONVERTERS, COPIES, SELECTING
+from onnx_seam.graph.ops import COMPARISONS, CONVERTERS, COPIES, SELECTING
 from onnx_seam.graph.storage.model import is_on_disk
 from onnx_seam.graph.tensors import TensorSpec, is_float, is_integer
 
@@ -70,6 +70,11 @@ class InputRole:
     compared: list[float] = field(default_factory=list)  # constants that the input is tested against
     sizes: dict[int, int] = field(default_factory=dict)  # by axis: what a weight needs a dynamic size to be
     categories: Categories = field(default_factory=dict)  # that an encoder knows
+
+    def limit_to(self, rows: int, offset: int) -> None:
+        """Keep the input, with `offset` added, within a table of so many rows. 0 is an unknown number."""
+        if rows and rows > offset:
+            self.limit = min(rows - offset, self.limit or rows - offset)
 
 
 def find_roles(graph: Graph) -> dict[str, InputRole]:
@@ -147,20 +152,13 @@ class _UseAnalysis:
         """
         op = node.op_type
         if (op in _LOOKUPS and position == 1) or (op, position) in (*_FUSED_TABLES, ("OneHot", 0)):
-            rows = self._table_rows(node, position)
-            if rows and rows > offset:
-                role.limit = min(int(rows) - offset, role.limit or int(rows) - offset)
+            role.limit_to(int(self._table_rows(node, position) or 0), offset)
             return "index"
-        if op in ("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"):
-            other = self._flat.scalar(node.input[1 - position])
-            if (
-                other is None
-                and op == "Equal"
-                and (count := self._flat.range_length(node.input[1 - position]))
-            ):
-                role.limit = (
-                    min(count - offset, role.limit or count - offset) if count > offset else role.limit
-                )
+        if op in COMPARISONS:
+            operand = node.input[1 - position]
+            other = self._flat.scalar(operand)
+            if other is None and op == "Equal" and (count := self._flat.range_length(operand)):
+                role.limit_to(count, offset)
                 return "index"
             if other is None:
                 return "" if op == "Equal" else "length"

@@ -50,7 +50,7 @@ def kept_range(graph: Graph, name: str) -> KeptRange:
     for tensor in pending:
         if tensor in graph.outputs:
             return KeptRange()
-        for node in (graph.nodes[at] for at in graph.readers.get(tensor, ())):
+        for node in graph.reader_nodes(tensor):
             if _commutes_with_clip(graph, node):
                 pending += (made for made in node.output if made not in pending)
             elif node.op_type not in SHAPE_OPS:

@@ -90,8 +90,7 @@ def make_node_names_unique(model: ModelProto) -> list[str]:
         for position, node in enumerate(named):
             if node.name in seen:
                 repeated.append(node.name)
-                node.name = unused_name(f"{node.name}_{position}", taken)
-                taken.add(node.name)
+                node.name = claim_name(f"{node.name}_{position}", taken)
             seen.add(node.name)
     return repeated
 

@@ -80,7 +80,7 @@ def order_on_entering(graph: Graph, name: str) -> Permutation | None:
     orders: set[Permutation | None] = set()
     pending = [name]
     for current in pending:
-        for node in (graph.nodes[index] for index in graph.readers.get(current, ())):
+        for node in graph.reader_nodes(current):
             perm = attribute(node, "perm") if node.op_type == "Transpose" else None
             if node.op_type in CONVERTERS:
                 pending.append(node.output[0])

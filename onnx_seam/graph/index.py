@@ -176,10 +176,18 @@ class Graph:
         """Return the node that produces a tensor, or None for an input or an initializer."""
         return self.nodes[self.producer[name]] if name in self.producer else None
 
+    def reader_nodes(self, name: str) -> list[NodeProto]:
+        return [self.nodes[index] for index in self.readers.get(name, ())]
+
     def stored_weight(self, name: str) -> TensorProto | SparseTensorProto | None:
         """Return a weight, whether it is an initializer or a Constant node."""
         node = self.producer_node(name)
         return self.weights.get(name) if node is None else protos.constant_tensor(node)
+
+    def weight_shape(self, name: str) -> tuple[int, ...]:
+        """Return the shape of a stored weight, or () for any other tensor."""
+        weight = self.stored_weight(name)
+        return () if weight is None else tuple(weight.dims)
 
     def origin(self, name: str, through: Container[str]) -> str:
         """Return the tensor that `name` comes from, going back along the first operand of these ops."""

@@ -34,5 +34,7 @@ CONVERTERS = COPIES | {QUANTIZE, DEQUANTIZE}
 SHAPE_OPS = frozenset({"Shape", "Size"})
 """They read a tensor's sizes, and not its values."""
 
+COMPARISONS = frozenset({"Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"})
+
 PRODUCTS = frozenset({"Conv", "MatMul", "Gemm"})
 """They sum products of an activation and, mostly, a weight."""

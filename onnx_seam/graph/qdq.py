@@ -241,5 +241,4 @@ def is_made_by(graph: Graph, op_type: str, *names: str) -> bool:
 
 def readers_of(graph: Graph, name: str, op_type: str | None = None) -> list[NodeProto]:
     """Return the nodes that read a tensor and have an output, or only those of one op."""
-    nodes = (graph.nodes[at] for at in graph.readers.get(name, ()))
-    return [node for node in nodes if node.output and op_type in (None, node.op_type)]
+    return [node for node in graph.reader_nodes(name) if node.output and op_type in (None, node.op_type)]

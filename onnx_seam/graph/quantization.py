@@ -150,8 +150,7 @@ def quant_operands(graph: Graph, name: str) -> QuantOperands | None:
 def calibrated_range(graph: Graph, name: str) -> tuple[float, float] | None:
     """Return the real values that an input of the graph can span, if it has one fixed scale."""
     if is_float(graph.inputs[name].dtype):
-        readers = (graph.nodes[index] for index in graph.readers.get(name, ()))
-        name = next((node.output[0] for node in readers if node.op_type == QUANTIZE), "")
+        name = next((node.output[0] for node in graph.reader_nodes(name) if node.op_type == QUANTIZE), "")
     operands = quant_operands(graph, name) if name else None
     if operands is None or not graph.is_constant(operands.scale):
         return None
@@ -215,7 +214,7 @@ def _stated_by_readers(graph: Graph, name: str) -> Iterator[tuple[QuantOperands,
     """Yield the operands that each reader takes for a tensor, and the nodes that move it on the way there."""
     pending: list[tuple[str, list[NodeProto]]] = [(name, [])]
     for current, between in pending:
-        for node in (graph.nodes[index] for index in graph.readers.get(current, ())):
+        for node in graph.reader_nodes(current):
             if node.op_type in SCALE_PRESERVING and node.input[:1] == [current]:
                 pending += [(made, [node, *between]) for made in node.output[:1]]
             for at in (at for at in quantized_inputs(node) if node.input[at] == current):

@@ -71,9 +71,9 @@ def _position_limits(source: Graph) -> list[int]:
     tables = [
         lookup.table for lookup in lookups(source) if lookup.ids not in source.inputs or "pos" in lookup.ids
     ]
-    sizes = [dims[0] for table in tables if (dims := getattr(source.stored_weight(table), "dims", ()))]
+    sizes = [dims[0] for table in tables if (dims := source.weight_shape(table))]
     for lookup in position_tables(source):
-        dims = getattr(source.stored_weight(lookup.table), "dims", ())
+        dims = source.weight_shape(lookup.table)
         sizes += dims if lookup.node.op_type == "Slice" else dims[:1]
     return sorted({size for size in sizes if size >= _MIN_LIMIT})
 
@@ -82,7 +82,7 @@ def _rotary_rows(graph: Graph) -> Iterator[int]:
     """Yield how many positions each stored table of cosines has, in the fused ops that take one."""
     for node in graph.nodes:
         for name in node.input[_COSINES_AT.get(node.op_type, len(node.input)) :][:1]:
-            yield from getattr(graph.stored_weight(name), "dims", ())[:1]
+            yield from graph.weight_shape(name)[:1]
 
 
 def calibrated_ranges(source: Graph, parts: list[Part]) -> dict[str, tuple[float, float]]:

@@ -108,7 +108,7 @@ def position_tables(graph: Graph) -> Iterator[Lookup]:
         )
         for position in (0,) if is_sliced else _CACHES.get(node.op_type, ()):
             table = graph.origin(node.input[position] if position < len(node.input) else "", CONVERTERS)
-            if dims := list(getattr(graph.stored_weight(table), "dims", ())):
+            if dims := graph.weight_shape(table):
                 yield Lookup(
                     graph, node, table, ids="", offset=0, axis=dims.index(max(dims)) if is_sliced else 0
                 )
@@ -148,10 +148,8 @@ def changed_rows(source: Graph, parts: list[Part], changed: set[str]) -> list[Ch
 def _matching_lookup(part_lookup: Lookup, source_lookups: list[Lookup]) -> Lookup | None:
     """Find the source's lookup for a part's: by its output, its table's name, its ids or its shape."""
 
-    def dims(lookup: Lookup) -> list[int]:
-        return list(getattr(lookup.graph.stored_weight(lookup.table), "dims", ()))
-
-    same_shape = [each for each in source_lookups if dims(each) == dims(part_lookup)]
+    shape = part_lookup.graph.weight_shape(part_lookup.table)
+    same_shape = [each for each in source_lookups if each.graph.weight_shape(each.table) == shape]
     for candidates in (
         [each for each in source_lookups if each.node.output == part_lookup.node.output],
         [each for each in source_lookups if each.table == part_lookup.table],

@@ -124,7 +124,7 @@ class _Rows:
 
     def candidates(self, values: Values) -> dict[int, Candidates]:
         value = values[self.outputs[0]].astype(np.float64)
-        table = dict(zip(self.columns, value.reshape(-1, len(self.columns)).T, strict=True))
+        table = self._by_column(value)
         labels = next(
             (values[name].ravel() for name in self.outputs[1:]), table.get("class", 0 * table["score"])
         )
@@ -139,9 +139,12 @@ class _Rows:
             return len(ref) == len(got) and sum(a != b for a, b in zip(ref, got, strict=True)) <= 1
         return len(ref) == len(got) and (ref[:-2], ref[-1]) == (got[:-2], got[-1])
 
+    def _by_column(self, value: Array) -> dict[str, Array]:
+        return dict(zip(self.columns, value.reshape(-1, len(self.columns)).T, strict=True))
+
     def fits(self, value: Array) -> bool:
         """Tell whether each column holds what it should. A row with no score is padding."""
-        table = dict(zip(self.columns, value.reshape(-1, len(self.columns)).T, strict=True))
+        table = self._by_column(value)
         is_used = table["score"] > 0
         are_ordered = all(
             (table[low] <= table[high])[is_used].all() for low, high in (("x1", "x2"), ("y1", "y2"))
