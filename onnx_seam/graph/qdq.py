@@ -138,8 +138,9 @@ def newly_quantized(source: Graph, part: Graph) -> list[str]:
     def is_float_in_source(name: str) -> bool:
         """A name that the source lacks may be a shard's or a rewrite's, so a quantiser's suffix is needed."""
         node = source.producer_node(name) or source.producer_node(_QUANTIZER_SUFFIX.sub("", name))
-        is_plain = node is not None and node.op_type not in (*QUANTIZING_OPS, "Gather")
-        return node is not None and is_plain and not dequantized_inputs(source, node)
+        if node is None or node.op_type in (*QUANTIZING_OPS, "Gather"):
+            return False
+        return not dequantized_inputs(source, node)
 
     return [op for name, op in found.items() if is_float_in_source(name)]
 

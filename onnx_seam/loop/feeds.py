@@ -60,7 +60,7 @@ class LoopInputs:
         following = 1 if self._loop.decoding or self._loop.takes_single_rows else step.new
         return step.past + step.new + following > min(filter(None, self._sizes.values()))
 
-    def first_inputs(self, drawn: Values, chosen: Collection[str], has_a_past: bool = False) -> Values:
+    def first_inputs(self, drawn: Values, chosen: Collection[str], *, has_a_past: bool) -> Values:
         """Return the first step's inputs: the generated ones, with fresh state and all that follows from it.
 
         The `chosen` inputs stay as they are. With `has_a_past`, so does the generated state.

@@ -91,13 +91,13 @@ class Loop:
             yield LoopWarning.POSSIBLE_PAIR(listed=quoted(pairs), names=list(pairs), flag=flag)
 
 
-def find_loop(source: Graph, steps: int, carry: Settings, values: Mapping[str, object] | None = None) -> Loop:
+def find_loop(source: Graph, steps: int, carry: Settings, values: Mapping[str, object]) -> Loop:
     """Pair the model's state, with `--carry` applied, and sort its other inputs by their roles in a loop.
 
     `values` are those of `--value`, which may name a count.
     """
     roles = find_roles(source)
-    return loop_with(source, roles, steps, find_pairs(source, roles, carry), values or {})
+    return loop_with(source, roles, steps, find_pairs(source, roles, carry), values)
 
 
 def described_counts(values: Mapping[str, object]) -> dict[str, TokenCount]:
@@ -158,7 +158,9 @@ def loop_with(
         decoding=decoding,
         chunks=chunks,
         sequence=sequence,
-        takes_single_rows=bool(caches and sequence) and _is_token_wise(source, sequence, has_attention),
+        takes_single_rows=bool(caches)
+        and sequence is not None
+        and _is_token_wise(source, sequence, has_attention),
         masks=masks,
         counts=counts,
         unknown=[name for name in unknown if name not in chunks and name not in values],
@@ -229,9 +231,9 @@ def _find_sequence(
     return find_sequence({name: source.inputs[name] for name in (*chunks, *ids)})
 
 
-def _is_token_wise(source: Graph, sequence: tuple[str, int] | None, has_attention: bool) -> bool:
+def _is_token_wise(source: Graph, sequence: tuple[str, int], has_attention: bool) -> bool:
     """Tell whether a model takes any number of hidden states, and gives a result for each."""
-    name, axis = sequence or ("", 0)
+    name, axis = sequence
     length = (source.inputs[name].shape or ())[axis]
     is_repeated = any(length in (spec.shape or ()) for spec in source.outputs.values())
     return not isinstance(length, int) and ("embed" in name or (has_attention and is_repeated))

@@ -231,8 +231,8 @@ class _Command:
                 self._silent_seconds += 1
                 if self._silent_seconds >= seconds:
                     self._is_given_up = True
-                    return kill_with_descendants(self._process.pid)
-            return None
+                    kill_with_descendants(self._process.pid)
+                    break
 
         self._note_progress()
         threading.Thread(target=watch, daemon=True).start()

@@ -197,7 +197,8 @@ class _NextStep(NamedTuple):
 def _next_steps(result: Result) -> list[_NextStep]:
     """Choose what to suggest, the most useful first: advice, the reproducer, or ranking the layers."""
     advice = [_NextStep(each, _command_with(result, each)) for each in result.advice]
-    ranking, reproducing = list(_ranking_steps(result)), list(_reproducer_steps(result))
+    ranking, reproducer = list(_ranking_steps(result)), text.reproducer_command(result)
+    reproducing = [_NextStep("Run that layer alone:", reproducer)] if reproducer else []
     blame = result.blame
     if blame is None:
         is_lossy = any(
@@ -231,11 +232,6 @@ def _case_steps(result: Result) -> Iterator[_NextStep]:
         yield _NextStep("If these results are right, store them as the baseline:", case["accept_command"])
     elif case and case["faults"]:
         yield _NextStep("Change the split to meet what the case expects, or change that in the suite.")
-
-
-def _reproducer_steps(result: Result) -> Iterator[_NextStep]:
-    if command := text.reproducer_command(result):
-        yield _NextStep("Run that layer alone:", command)
 
 
 def _fallback_step(result: Result) -> _NextStep:

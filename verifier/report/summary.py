@@ -41,7 +41,8 @@ def summary(result: Result, *, with_warnings: bool = False) -> str:
     lines += ["", *result.advice] if is_inconclusive else []
     lines += (line for task in result.tasks for line in _task_lines(task))
     if blame := result.blame:
-        lines += ["", f"Culprit: {_location(blame)}{_sample_and_step(blame)}", f"  {blame.reason}"]
+        when = "" if blame.step is None else f", in sample {blame.sample} at step {blame.step}"
+        lines += ["", f"Culprit: {_location(blame)}{when}", f"  {blame.reason}"]
         lines += ["  --layers ranks them all"] if blame.is_spread and result.layers is None else []
     others = [problem for problem in result.problems if problem != result.blamed_problem]
     lines += _section("Problems:", [f"{problem.part}: {problem.message}" for problem in others])
@@ -79,10 +80,6 @@ def _location(blame: Blame) -> str:
         node = f"node {blame.node!r}" if blame.node else "the unnamed node"
         return f"{blame.part}, {node}{f' ({blame.op})' if blame.op else ''}, at tensor {blame.tensor!r}"
     return f"{blame.part}, at tensor {blame.tensor!r}" if blame.tensor else blame.part
-
-
-def _sample_and_step(blame: Blame) -> str:
-    return "" if blame.step is None else f", in sample {blame.sample} at step {blame.step}"
 
 
 def _change_lines(result: Result) -> list[str]:

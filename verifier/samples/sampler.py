@@ -79,13 +79,13 @@ class Sampler:
 
     def _steps(self, task: Task) -> Iterator[Sample]:
         """Run the source on a task: one sample, or one for each step of a loop."""
-        number, is_generated = task.number, task.feeds is None
+        number = task.number
         if task.step is not None:
             yield from self._loop(task)
         elif task.feeds is None:
             yield self._as_sample(number, *self._generator.draw(number, self._run_generated))
         else:
-            yield self._as_sample(number, task.feeds, self._run(number, task.feeds, is_generated))
+            yield self._as_sample(number, task.feeds, self._run(number, task.feeds, is_generated=False))
 
     def _loop(self, task: Task) -> Iterator[Sample]:
         """Yield the sample of each step. If only one side has a cache, the other gets the whole text."""
