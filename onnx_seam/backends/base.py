@@ -60,9 +60,9 @@ class BackendChoice:
     def keywords(self, *, with_settings: bool) -> dict[str, Any]:
         """Return the keywords for a backend's class. A built-in one gets the other settings too."""
         settings: dict[str, Any] = vars(self) | {"packing": self.packing.name}
-        given = dict(settings.pop("options")) | (
-            {"provider": self.provider} if settings.pop("provider") else {}
-        )
+        given = dict(settings.pop("options"))
+        if provider := settings.pop("provider"):
+            given["provider"] = provider
         return given | ({"settings": settings} if with_settings else {})
 
     @property

@@ -141,13 +141,12 @@ class Compiler:
             scratch, settings = Scratch(), self._settings(is_optimized=True, forbids_fallback=True)
             logger.info("%s: compiling %s to files", self.name, model.name)
             names = self._isolated.backend(settings).compile(model, scratch.path(stem), samples)
-            for name in (
-                name for name in names if not (name.startswith(stem) and scratch.path(name).is_file())
-            ):
-                raise SetupError(
-                    f"the backend's compile() wrote {name!r}",
-                    "Write only files, whose paths start with the prefix that it is given.",
-                )
+            for name in names:
+                if not (name.startswith(stem) and scratch.path(name).is_file()):
+                    raise SetupError(
+                        f"the backend's compile() wrote {name!r}",
+                        "Write only files, whose paths start with the prefix that it is given.",
+                    )
             if not scratch.path(names[0]).stat().st_size:
                 raise LoadError(f"it wrote an empty {names[0]}")
             self._files[key] = scratch, list(map(scratch.path, names))

@@ -52,11 +52,13 @@ def precision_of(choice: BackendChoice) -> Precision | None:
     """Return the precision of the backend that was chosen, finding it once in each process."""
     if is_built_in(choice.name) and not choice.provider:
         return None
-    return _found(BackendChoice(choice.name, choice.provider, choice.options, python=choice.python))
+    return _cached_precision(
+        BackendChoice(choice.name, choice.provider, choice.options, python=choice.python)
+    )
 
 
 @cache
-def _found(choice: BackendChoice) -> Precision | None:
+def _cached_precision(choice: BackendChoice) -> Precision | None:
     try:
         backend = create_backend(replace(choice, forbids_fallback=is_built_in(choice.name)))
     except SeamError:  # it is not on this machine, as when a board's recordings stand for it

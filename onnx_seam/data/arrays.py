@@ -28,25 +28,20 @@ from onnx_seam.util.messages import quoted
 from onnx_seam.util.notation import format_shape, format_size
 
 MAX_SAMPLE_BYTES = 2**32
+_PARSE_ERRORS = (
+    *(ValueError, TypeError, KeyError, EOFError, SyntaxError, RecursionError, NotImplementedError),
+    *(DecodeError, zipfile.BadZipFile, zlib.error, tokenize.TokenError),
+)
 
 
 @contextlib.contextmanager
 def reading(path: Path) -> Iterator[None]:
     """Turn whatever a missing or damaged file raises into a SeamError that names it."""
-    parse_errors = (
-        ValueError,
-        TypeError,
-        KeyError,
-        EOFError,
-        SyntaxError,
-        RecursionError,
-        NotImplementedError,
-    )
     try:
         yield
     except OSError as error:
         raise SeamError(f"cannot read {path}: {error.strerror or error}", "Check the path.") from error
-    except (*parse_errors, DecodeError, zipfile.BadZipFile, zlib.error, tokenize.TokenError) as error:
+    except _PARSE_ERRORS as error:
         raise SeamError(
             f"cannot read {path}: {error}", "Save it again, with plain numeric or text arrays."
         ) from error

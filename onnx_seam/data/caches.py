@@ -143,9 +143,8 @@ def _uses_as_cache(flat: FlatGraph, name: str) -> Iterator[Cache]:
         is_written = (
             position == 0 if node.op_type in _SCATTERS else (node.op_type == "Where" and position > 0)
         )
-        is_extended = (node.op_type, position, len(node.input)) == ("Concat", 0, 2) and node.input[
-            0
-        ] in copies
+        is_first_of_two = (node.op_type, position, len(node.input)) == ("Concat", 0, 2)
+        is_extended = is_first_of_two and node.input[0] in copies
         if not (is_written or is_extended):
             continue
         rows = node.input[{"Concat": 1, "TensorScatter": 1, "Where": 3 - position}.get(node.op_type, 2)]
@@ -335,13 +334,8 @@ class _CountAnalysis:
             )
             named = count_by_name(name)
             is_named_past = named == _PAST and not shift.new and not shift.offset
-            count = (
-                count
-                if is_past_only or is_named_past
-                else count._replace(offset=1)
-                if shift.is_spread or named == _POSITIONS
-                else _TOTAL
-            )
+            if not (is_past_only or is_named_past):
+                count = count._replace(offset=1) if shift.is_spread or named == _POSITIONS else _TOTAL
         return shift.undone(count)._replace(addresses_cache=True, limit=length or None)
 
     def _spans_cache(self, rows: str, length: int) -> bool:

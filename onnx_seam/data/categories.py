@@ -67,11 +67,8 @@ class _ColumnTracer:
         places: list[tuple[str, Column]] = [(tensor, None)]
         seen = set(places)
         for name, column in places:
-            for place in (
-                self._column_sources(self._flat.producers[name], name, column)
-                if name in self._flat.producers
-                else ()
-            ):
+            node = self._flat.producers.get(name)
+            for place in () if node is None else self._column_sources(node, name, column):
                 if place not in seen:
                     seen.add(place)
                     places.append(place)

@@ -181,9 +181,8 @@ class Dimensions:
     def past_length(self, shapes: Shapes, number: int) -> int:
         """Return how many tokens sample `number`, with these shapes, has in the cache before the new ones."""
         new = self.new_length(shapes)
-        if self._rows and (
-            self.capacity or "total" not in self._kinds.values()
-        ):  # half full, empty, and then full
+        if self._rows and (self.capacity or "total" not in self._kinds.values()):
+            # The variants have it half full, empty, and then full.
             return max(self._rows - new, 0) * (1, 0, 2)[number % VARIANTS] // 2
         past, total = (
             next((size for _, size in self._sizes_of_kind(kind, shapes)), 0) for kind in ("past", "total")
@@ -260,9 +259,8 @@ class Dimensions:
             first.setdefault(kind, sizes.get(key, 0))
         for key, kind in self._kinds.items():
             if key not in self._pinned and kind == "total":
-                sizes[key] = self.capacity or first.get("past", choice.past) + first.get(
-                    "length", first.get("side", 1)
-                )
+                new = first.get("length", first.get("side", 1))
+                sizes[key] = self.capacity or first.get("past", choice.past) + new
             elif key not in self._pinned and not key.isidentifier():
                 sizes[key] = evaluate_formula(key, sizes) or sizes[key]
         lengths = [key for key, kind in self._kinds.items() if kind in used and key not in self._pinned]

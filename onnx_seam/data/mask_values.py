@@ -61,12 +61,11 @@ def _added_to_scores(flat: FlatGraph, name: str, values: Array) -> Iterator[Arra
             with np.errstate(all="ignore"):
                 if (added := _at_attention(flat, node, position, held)) is not None:
                     yield added
-                elif (
-                    node.output[0] not in seen
-                    and (made := _after(flat, node, position, held, current == name)) is not None
-                ):
-                    seen.add(node.output[0])
-                    pending.append((node.output[0], made))
+                elif node.output[0] not in seen:
+                    made = _node_result(flat, node, position, held, current == name)
+                    if made is not None:
+                        seen.add(node.output[0])
+                        pending.append((node.output[0], made))
 
 
 def _at_attention(flat: FlatGraph, node: NodeProto, position: int, values: Array) -> Array | None:
@@ -91,7 +90,9 @@ def _is_before_attention(flat: FlatGraph, name: str) -> bool:
     return any(node.op_type == "MatMul" for node, _ in flat.uses(weights))
 
 
-def _after(flat: FlatGraph, node: NodeProto, position: int, values: Array, is_stored: bool) -> Array | None:
+def _node_result(
+    flat: FlatGraph, node: NodeProto, position: int, values: Array, is_stored: bool
+) -> Array | None:
     """Return what a node makes of some values, or None if that depends on more than numbers."""
     op = node.op_type
     if op == DEQUANTIZE and is_stored and not position:  # any later one only undoes a QuantizeLinear

@@ -140,9 +140,8 @@ def quant_operands(graph: Graph, name: str) -> QuantOperands | None:
     """Find a tensor's scale and zero point: at the node that makes it, or else at one that reads it."""
     for search in (_stated_by_producer, _stated_by_readers):
         for operands, between in search(graph, name):
-            if (
-                carried := _carried_through(graph, operands, between, forwards=search is _stated_by_producer)
-            ) is not None:
+            carried = _carried_through(graph, operands, between, forwards=search is _stated_by_producer)
+            if carried is not None:
                 return carried
     return None
 

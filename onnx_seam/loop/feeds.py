@@ -208,10 +208,8 @@ class LoopInputs:
 
     def _past_length(self, feeds: Values, chosen: Collection[str]) -> int:
         """Count the tokens that are already in the cache: by its length, or else by the `chosen` counts."""
-        lengths, new = (
-            (feeds[name].shape[axis] for name, axis in self._growing.items()),
-            self.new_length(feeds),
-        )
+        new = self.new_length(feeds)
+        lengths = (feeds[name].shape[axis] for name, axis in self._growing.items())
         counted = (
             feeds[name].max() - count.value(0, new) - (feeds[name].shape[-1] - 1 if count.is_per_token else 0)
             for name, count in self._loop.counts.items()

@@ -62,10 +62,9 @@ def mask_of(keys: Array, like: Array, role: InputRole, rows: int) -> Array:
 def as_mask(attends: Array, like: Array, role: InputRole) -> Array:
     """Spell where attention is allowed as another mask does."""
     attended, hidden = _values(like, role)
-    filler = (
-        like.min(initial=0) or hidden if hidden == MASKED_OUT else hidden
-    )  # the user's own, if it has one
-    return np.where(attends, attended, filler).astype(like.dtype, order="C")
+    if hidden == MASKED_OUT:
+        hidden = like.min(initial=0) or hidden  # the user's own, if it has one
+    return np.where(attends, attended, hidden).astype(like.dtype, order="C")
 
 
 def _values(mask: Array, role: InputRole) -> tuple[float, float]:

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from onnx_seam.util.errors import LoadError, RunError, SeamError, SetupError
-from onnx_seam.util.imports import as_error, import_from_user, words_of
+from onnx_seam.util.imports import as_error, exception_text, import_from_user
 from onnx_seam.util.messages import counted, quoted
 
 PRECISIONS = ("w8a8", "w8a16", "fp16", "bf16", "fp32")
@@ -56,7 +56,7 @@ class Host:
             raise
         except (Exception, SystemExit) as error:
             raise SeamError(
-                f"cannot create the backend {reference}: {type(error).__name__}: {words_of(error)}",
+                f"cannot create the backend {reference}: {type(error).__name__}: {exception_text(error)}",
                 "Name an importable module and a class in it, whose load(path) returns a session.",
             ) from error
 
@@ -78,7 +78,7 @@ class Host:
             ) from None
 
     def notes(self, session: int) -> list[str]:
-        return _sentences(self._sessions[session], "notes")
+        return _strings(self._sessions[session], "notes")
 
     def run(
         self, session: int, outputs: Mapping[str, bool], feeds: Mapping[str, Any]
@@ -97,7 +97,7 @@ class Host:
             results = deepcopy(results)
         named = _by_name(results, list(outputs)).items()
         values = {name: _as_array(name, value) if outputs[name] else value for name, value in named}
-        of_backend = _sentences(self._owners[session], "notes")
+        of_backend = _strings(self._owners[session], "notes")
         return values, seconds - compiling, compiling, of_backend, self.notes(session)
 
     def compile(
@@ -131,7 +131,7 @@ def description_of(backend: Any) -> Description:
         return ready
     if not hasattr(backend, "load"):
         raise TypeError("it has no method load")
-    precisions, max_opset = _sentences(backend, "precisions"), getattr(backend, "max_opset", None)
+    precisions, max_opset = _strings(backend, "precisions"), getattr(backend, "max_opset", None)
     if unknown := [each for each in precisions if each not in PRECISIONS]:
         raise SeamError(f"the backend declares {quoted(unknown)}", f"Precisions are {', '.join(PRECISIONS)}.")
     compile_part = getattr(backend, "compile", None)
@@ -142,14 +142,14 @@ def description_of(backend: Any) -> Description:
         compiles=callable(compile_part),
         calibrates=callable(compile_part) and "samples" in signature(compile_part).parameters,
         loads_compiled=callable(getattr(backend, "load_compiled", None)),
-        notes=_sentences(backend, "notes"),
-        warnings=_sentences(backend, "warnings"),
+        notes=_strings(backend, "notes"),
+        warnings=_strings(backend, "warnings"),
         version=str(getattr(backend, "version", "")),
         machine=f"Python {platform.python_version()} on {platform.system()} {platform.machine()}",
     )
 
 
-def _sentences(owner: object, name: str) -> list[str]:
+def _strings(owner: object, name: str) -> list[str]:
     value = getattr(owner, name, ())
     return [value] if isinstance(value, str) else list(map(str, value)) if isinstance(value, Sequence) else []
 

@@ -35,11 +35,8 @@ class OpenVino:
         if settings["custom_ops"]:
             raise SeamError("OpenVINO cannot load onnxruntime's custom ops", "Use --backend onnxruntime.")
         openvino = _import_openvino()
-        self.core, self.device, self.version = (
-            openvino.Core(),
-            provider.upper(),
-            f"OpenVINO {openvino.__version__}",
-        )
+        self.core, self.device = openvino.Core(), provider.upper()
+        self.version = f"OpenVINO {openvino.__version__}"
         self.notes: list[str] = []
         virtual_device, _, listed = self.device.partition(":")
         is_virtual = virtual_device in VIRTUAL_DEVICES
@@ -69,10 +66,11 @@ class OpenVino:
 
     def load_compiled(self, path: str) -> OpenVinoSession:
         compiled = self.core.import_model(io.BytesIO(Path(path).read_bytes()), self.device)
-        return OpenVinoSession(self, None, self.noted(compiled))
+        self.note_precision(compiled)
+        return OpenVinoSession(self, None, compiled)
 
-    def noted(self, compiled: Any) -> Any:
-        """Note the precision that each device chose for a compiled model, and return that."""
+    def note_precision(self, compiled: Any) -> None:
+        """Note the precision that each device chose for a compiled model."""
         if _PRECISION in compiled.get_property("SUPPORTED_PROPERTIES"):
             by_device = {self.device: {_PRECISION: compiled.get_property(_PRECISION)}}
         else:
@@ -83,7 +81,6 @@ class OpenVino:
             if _PRECISION in own
         )
         self.notes = list(dict.fromkeys([*self.notes, *notes]))
-        return compiled
 
     def _members(self, virtual_device: str, listed: str) -> list[str]:
         """Return a virtual device's members, from `GPU,CPU`, `CPU(4)`, or `-GPU` for all but that."""
@@ -116,7 +113,7 @@ class OpenVinoSession:
         self._shapes: list[list[int]] | None = None
 
     def run(self, names: Sequence[str], feeds: Mapping[str, Any]) -> list[Any]:
-        """Inputs keep their order but not always their names: one that Dropout reads takes its output's."""
+        """Return the outputs. Inputs go by position, since one that Dropout reads takes its output's name."""
         started, self.compile_seconds = time.perf_counter(), 0.0
         ports = (self._compiled if self._model is None else self._model).inputs
         if len(ports) != len(feeds):
@@ -158,10 +155,9 @@ class OpenVinoSession:
         if shapes:
             partial_shape = _import_openvino().PartialShape
             model.reshape({position: partial_shape(shape) for position, shape in enumerate(shapes)})
-        self._compiled, self._shapes = (
-            backend.noted(backend.core.compile_model(model, backend.device)),
-            shapes,
-        )
+        self._compiled = backend.core.compile_model(model, backend.device)
+        backend.note_precision(self._compiled)
+        self._shapes = shapes
 
 
 def _to_openvino(port: Any, value: object) -> Any:

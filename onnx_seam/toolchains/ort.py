@@ -130,7 +130,7 @@ class OnnxRuntime:
         return list(dict.fromkeys(map(error_text, re.findall(pattern, log, re.MULTILINE))))
 
     def _session(self, source: Source, provider_options: dict[str, str], log_level: int | None = None) -> Any:
-        """With a `log_level` it is a trial, whose nodes may always fall back to the CPU."""
+        """Create an InferenceSession. With a `log_level` it is a trial, which may always fall back."""
         options, entries, provider = self._session_options(), dict(source.entries), self.provider
         options.log_severity_level = LOG_FATAL_ONLY if log_level is None else log_level
         if not source.prepacks and self._settings["optimization"] == "off":

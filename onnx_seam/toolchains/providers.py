@@ -87,14 +87,8 @@ def _built_in_name(name: str) -> str | None:
     module = vendor_of(name).module
     if module and find_spec(module):
         return None
-    return next(
-        (
-            full_name
-            for full_name in ort.get_available_providers()
-            if provider_stem(full_name) == provider_stem(name)
-        ),
-        None,
-    )
+    available: list[str] = ort.get_available_providers()
+    return next((each for each in available if provider_stem(each) == provider_stem(name)), None)
 
 
 def _plugin_library(name: str) -> Path:

@@ -105,18 +105,14 @@ class _Build:
     """A model that the toolkit has built."""
 
     def __init__(self, path: str, chip: str) -> None:
-        self._toolkit, self._is_started, self._has_floats = (
-            _configured(chip),
-            False,
-            chip not in _INTEGER_CHIPS,
-        )
+        self._toolkit, self._has_floats = _configured(chip), chip not in _INTEGER_CHIPS
+        self._is_started = False
         self._layers: list[Layer] = []
         self._dropped: list[str] = []
         with _in_temporary_folder():
             self._inputs, self._outputs, self._nodes = _prepare(path, "prepared.onnx")
-            if (
-                not self._inputs
-            ):  # it fails on constants alone, which says nothing against them beside a reader
+            # It fails on constants alone, which says nothing against them beside a reader.
+            if not self._inputs:
                 return
             _call(lambda: self._toolkit.load_onnx("prepared.onnx"))
             log = _call(lambda: self._toolkit.build(do_quantization=False))
@@ -131,7 +127,7 @@ class _Build:
             self.notes[0] += f", besides {counted(moving, 'change')} of layout on the chip's CPU"
 
     def placements(self) -> list[tuple[str, str, bool]]:
-        """A constant output counts as refused, since the compiled model silently lacks it."""
+        """Say where each layer runs. A constant output counts as refused, as the compiled model lacks it."""
         rows = [(each.name, each.op, self._is_taken(each)) for each in self._layers]
         rows += [(name, "constant output", False) for name in self._dropped]
         return [(self._node_of(name), op, is_on_npu) for name, op, is_on_npu in rows]
@@ -158,7 +154,7 @@ class _Build:
         return target
 
     def _is_taken(self, layer: Layer) -> bool:
-        """The table may put a layer of floats on an NPU that has none, with only an error in the log."""
+        """Tell whether the NPU takes a layer. The table may put floats on one that has none."""
         is_possible = self._has_floats or not layer.dtype.startswith("FLOAT")
         return is_possible if layer.target == "NPU" else layer.op in _LAYOUT_OPS
 
@@ -182,7 +178,7 @@ class _OnBoard:
         _call(self._runtime.init_runtime)
 
     def run(self, names: Sequence[str], feeds: Mapping[str, Any]) -> dict[str, Any]:
-        """Channels go last, which is the one layout that all releases of the runtime take."""
+        """Return the outputs. Channels go last, the one layout that all releases of the runtime take."""
         arrays = [np.atleast_1d(feeds[each.name]) for each in self._inputs]
         arrays = [
             np.ascontiguousarray(np.moveaxis(each, 1, -1) if each.ndim == 4 else each) for each in arrays
@@ -272,7 +268,7 @@ def _call(action: Callable[[], object], kind: type[SeamError] = LoadError) -> st
 
 @contextlib.contextmanager
 def _in_temporary_folder() -> Iterator[None]:
-    """The toolkit writes copies of the model into the current folder."""
+    """Work in a temporary folder, since the toolkit writes copies of the model into the current one."""
     before = os.getcwd()
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)

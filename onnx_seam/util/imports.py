@@ -64,10 +64,10 @@ def as_error(kind: type[SeamError]) -> Iterator[None]:
     except BaseException as error:
         if os.getpid() != process:  # it has forked, and the copy must not go on with our work
             os._exit(0 if isinstance(error, SystemExit) and not error.code else 1)
-        raise kind(words_of(error)) from error
+        raise kind(exception_text(error)) from error
 
 
-def words_of(error: BaseException) -> str:
+def exception_text(error: BaseException) -> str:
     if isinstance(error, SystemExit):
         return f"it called sys.exit({'' if error.code is None else repr(error.code)})"
     return one_line(str(error) or type(error).__name__)

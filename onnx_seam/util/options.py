@@ -106,7 +106,7 @@ def option(
     in_suites: ValueType | bool = True,
     in_rerun: bool = True,
 ) -> Any:
-    """Declare a field of a Group. `in_suites` may give the type that the option has there instead."""
+    """Declare a field of an OptionGroup. `in_suites` may give the type that the option has there instead."""
     suite_type = in_suites if isinstance(in_suites, ValueType) else form if in_suites else None
     declaration = Option(
         form, metavar, help, choices=choices, aliases=aliases, suite_type=suite_type, in_rerun=in_rerun
@@ -115,7 +115,7 @@ def option(
 
 
 def switch(help: str, *, in_suites: bool = True) -> Any:
-    """Declare a field of a Group that is off unless its flag is given."""
+    """Declare a field of an OptionGroup that is off unless its flag is given."""
     return option(FLAG, None, help, default=False, in_suites=in_suites)
 
 

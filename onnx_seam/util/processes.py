@@ -64,7 +64,7 @@ def stdout_to_stderr() -> contextlib.AbstractContextManager[None]:
 
 @contextlib.contextmanager
 def printing_to_stderr() -> Iterator[None]:
-    """Do the same for a short time, in one of several threads."""
+    """Send native output to standard error for a short time, in one of several threads."""
     with _redirection_lock, stdout_to_stderr():
         yield
 

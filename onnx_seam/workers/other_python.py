@@ -164,7 +164,7 @@ def _in_chunks(pieces: Iterable[bytes | memoryview]) -> Iterator[bytes]:
     yield bytes(data)
 
 
-def _words_of(command: str) -> list[str]:
+def _command_words(command: str) -> list[str]:
     """Split a command as a shell would. The path of a program may hold spaces, though."""
     try:
         first, *rest = [command] if os.path.isfile(command) else split_command(command)
@@ -185,7 +185,7 @@ class _Command:
         try:
             with self._log.open("wb") as log:
                 self._process = subprocess.Popen(
-                    [*_words_of(command), "-c", _RUN_A_LINE],
+                    [*_command_words(command), "-c", _RUN_A_LINE],
                     stdin=subprocess.PIPE,
                     stdout=subprocess.PIPE,
                     stderr=log,
@@ -204,11 +204,11 @@ class _Command:
                 raise EOFError
 
     @property
-    def is_spent(self) -> bool:
+    def is_expired(self) -> bool:
         return time.monotonic() - self._last_request > relay.IDLE_SECONDS - SILENCE_SECONDS
 
     def exchange(self, request: object, seconds: float) -> Any:
-        """The relay limits a call's time. Here only its silence for `seconds` counts."""
+        """Send a request and return the reply. The relay limits its time; `seconds` limits only silence."""
         remedy = "Check the other machine and the way to it, and run again."
         with self._watched(seconds, f"the connection to {self._command!r} was lost", remedy):
             wire.send(self._requests, request, self._note_progress)

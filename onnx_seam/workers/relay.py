@@ -64,7 +64,7 @@ class _Replies:
         self._idle_since: float | None = time.monotonic()
         threading.Thread(target=self._watch, daemon=True).start()
 
-    def promise(self) -> None:
+    def mark_busy(self) -> None:
         self._idle_since = None
 
     def send(self, reply: object) -> None:
@@ -102,7 +102,7 @@ def serve(folder: str) -> None:
             replies = _Replies(stream)
             while True:
                 method, arguments = wire.receive(requests)
-                replies.promise()
+                replies.mark_busy()
                 replies.send(answer(getattr(relay, method), *arguments))
     finally:
         on_ending(signal.SIG_IGN)  # nothing may disturb the clearing up

@@ -43,7 +43,7 @@ class Connection(Protocol):
     """The way to a process that answers requests."""
 
     @property
-    def is_spent(self) -> bool:
+    def is_expired(self) -> bool:
         """Whether the process has been ended, or is about to end, although no request has failed."""
 
     def exchange(self, request: object, seconds: float) -> Any:
@@ -77,7 +77,7 @@ class Worker:
 
     def start(self) -> None:
         """Start the process and create the object, unless it is running. Raises as `call` does."""
-        if self._connection is not None and not self._connection.is_spent:
+        if self._connection is not None and not self._connection.is_expired:
             return
         self.stop()
         logger.info("starting a worker for %s", self._name)
@@ -114,7 +114,7 @@ class Worker:
                 logger.info("lost the worker for %s in %s(): %s", self._name, method, error.cause)
             self.stop()
             raise
-        if connection.is_spent:  # its time ran out just after it replied
+        if connection.is_expired:  # its time ran out just after it replied
             self.stop()
         if error_name:
             raise _ERRORS.get(error_name, WorkerError)(*map(str, content))
@@ -139,7 +139,7 @@ class _Child:
             )
 
     @property
-    def is_spent(self) -> bool:
+    def is_expired(self) -> bool:
         return self._timed_out.is_set()
 
     def exchange(self, request: object, seconds: float) -> Any:

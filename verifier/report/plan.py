@@ -30,10 +30,8 @@ _PURPOSES = {
 def describe_plan(result: Result, source: Graph, found: PartSet) -> PlanDiagram:
     """Describe each of a result's parts, and the tensors that pass between them."""
     parts = {part.file: part for part in found.parts}
-    describer, unreadable = (
-        _PartDescriber(found.manifest),
-        PartContents(ops=[], weight_bytes=0, fallbacks=[], rewrites=[]),
-    )
+    describer = _PartDescriber(found.manifest)
+    unreadable = PartContents(ops=[], weight_bytes=0, fallbacks=[], rewrites=[])
     contents = [describer.contents(parts[p.file]) if p.file in parts else unreadable for p in result.parts]
     interfaces = [_interface(parts.get(p.file), p.file, found.manifest) for p in result.parts]
     shares = found.manifest.compute_shares if found.manifest else {}

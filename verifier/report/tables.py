@@ -125,11 +125,8 @@ def tensor_table(result: Result) -> Grid:
 
     All the figures of a row are those of one sample and step.
     """
-    steps, edge_cases, worst = (
-        result.steps,
-        result.edge_case_samples,
-        _nearest_to_limit(without_repeats(result.rows)),
-    )
+    steps, edge_cases = result.steps, result.edge_case_samples
+    worst = _nearest_to_limit(without_repeats(result.rows))
     shown = {(row.part, row.tensor, row.sample, row.step) for row in worst if row.mode != ISOLATED}
     isolated = {
         key: row.metrics
@@ -342,7 +339,7 @@ def case_table(entries: list[dict[str, Any]]) -> Grid:
 
     def error(entry: dict[str, Any]) -> Cell:
         return _high_is_bad(
-            entry["max_abs_error"], lambda value: entry.get("beyond_figures") or number(value)
+            entry["max_abs_error"], lambda value: entry.get("incomparable_error") or number(value)
         )
 
     columns: list[Column[dict[str, Any]]] = [

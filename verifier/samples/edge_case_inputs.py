@@ -21,10 +21,8 @@ _DEFAULT_LONG_LENGTH = 257  # where the model shows no limit
 _MAX_LENGTH = 2048
 _MAX_ELEMENTS = 1 << 26  # in the tensors that are compared
 _MIN_LIMIT = 16  # a shorter table is not one of positions
-_COSINES_AT = {
-    "GroupQueryAttention": 7,
-    "RotaryEmbedding": 2,
-}  # among the inputs; or the sines, of the same size
+# The operand that has the cosines, or the sines, which are of the same size.
+_COSINES_AT = {"GroupQueryAttention": 7, "RotaryEmbedding": 2}
 _NOISE_AMPLITUDE = 2  # most of the usual noise lies within this
 _SHARE_USED = 0.5  # real data seldom comes near the ends
 
@@ -42,14 +40,13 @@ def choose_edge_cases(
             ids = {lookup.ids: rows.numbers - lookup.offset}
             yield EdgeCase(f"the changed rows of {lookup.table!r}", ids=ids)
     yield from size_edge_cases(source)
-    if any(is_integer(spec.dtype) and spec.shape for spec in source.inputs.values()) or _position_limits(
-        source
-    ):
+    has_ids = any(is_integer(spec.dtype) and spec.shape for spec in source.inputs.values())
+    if (source_limits := _position_limits(source)) or has_ids:
         # A source that computes its rotary angles has no limit, but parts that store them have.
         stored = sorted(size for part in parts for size in _rotary_rows(part.graph))[:1]
 
         def sizes(first: SizeChoice) -> list[SizeChoice]:
-            limits = _position_limits(source) or [size - first.past for size in stored]
+            limits = source_limits or [size - first.past for size in stored]
             return _longest_sizes(first, limits, elements)
 
         yield EdgeCase("the longest length", sizes)
@@ -90,13 +87,9 @@ def calibrated_ranges(source: Graph, parts: list[Part]) -> dict[str, tuple[float
     ranges = {}
     for part in parts:
         for name in part.inputs.keys() & source.inputs.keys():
-            is_float_in_source = (
-                is_float(source.inputs[name].dtype) and calibrated_range(source, name) is None
-            )
-            low, high = (calibrated_range(part.graph, name) if is_float_in_source else None) or (
-                -np.inf,
-                np.inf,
-            )
+            if not is_float(source.inputs[name].dtype) or calibrated_range(source, name) is not None:
+                continue
+            low, high = calibrated_range(part.graph, name) or (-np.inf, np.inf)
             if low > -_NOISE_AMPLITUDE or high < _NOISE_AMPLITUDE:
                 middle, half_width = (low + high) / 2, (high - low) / 2 * _SHARE_USED
                 ranges[name] = middle - half_width, middle + half_width

@@ -16,12 +16,7 @@ from onnx_seam.compare.thresholds import CHANGED_ROW_FACTOR, MIN_CHANGED_ROW_ERR
 from onnx_seam.graph import protos
 from onnx_seam.graph.encoding import quant_params_of
 from onnx_seam.graph.index import Graph
-from onnx_seam.graph.ops import (
-    CONVERTERS,
-    COPIES,
-    REARRANGING,
-    VIEWS,
-)
+from onnx_seam.graph.ops import CONVERTERS, COPIES, REARRANGING, VIEWS
 from onnx_seam.graph.tensors import Array, TensorSpec, Values, array_dtype, numpy_dtype
 from onnx_seam.util.errors import LoadError, RunError
 from verifier.job.job import Job
@@ -30,7 +25,7 @@ _INDEX_PRESERVING = REARRANGING | {"Cast", "Expand"}
 _SIGNS = {"Add": 1, "Sub": -1}
 _MAX_ROWS = 64
 # The operands that have a row for each position.
-_CACHES = {"RotaryEmbedding": (1, 2, 3), "GroupQueryAttention": (7, 8)}
+_POSITION_OPERANDS = {"RotaryEmbedding": (1, 2, 3), "GroupQueryAttention": (7, 8)}
 _AXES = {"Gather": "axis", "GatherBlockQuantized": "gather_axis"}
 
 
@@ -106,7 +101,7 @@ def position_tables(graph: Graph) -> Iterator[Lookup]:
         is_sliced = protos.is_op(node, "Slice") and not all(
             map(graph.is_constant, filter(None, node.input[1:]))
         )
-        for position in (0,) if is_sliced else _CACHES.get(node.op_type, ()):
+        for position in (0,) if is_sliced else _POSITION_OPERANDS.get(node.op_type, ()):
             table = graph.origin(node.input[position] if position < len(node.input) else "", CONVERTERS)
             if dims := graph.weight_shape(table):
                 yield Lookup(
@@ -135,13 +130,12 @@ def changed_rows(source: Graph, parts: list[Part], changed: set[str]) -> list[Ch
     source_lookups, found = [*lookups(source), *position_tables(source)], {}
     for part in parts:
         for part_lookup in (*lookups(part.graph), *position_tables(part.graph)):
-            source_lookup = (
-                _matching_lookup(part_lookup, source_lookups) if part_lookup.table in changed else None
-            )
-            if source_lookup is not None and (
-                rows := _outlier_rows(part, source_lookup, part_lookup.rows(), source_lookup.rows())
+            if part_lookup.table not in changed or not (
+                lookup := _matching_lookup(part_lookup, source_lookups)
             ):
-                found[part_lookup.table, source_lookup.ids] = rows
+                continue
+            if rows := _outlier_rows(part, lookup, part_lookup.rows(), lookup.rows()):
+                found[part_lookup.table, lookup.ids] = rows
     return list(found.values())
 
 

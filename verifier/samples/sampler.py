@@ -163,15 +163,13 @@ class Sampler:
 
     def _require_accepted_shapes(self, outputs: Values) -> None:
         """Raise RunError unless the source's inner tensors have the sizes at which a piece was cut out."""
-        for part in self._job.parts if self._job.reference.inner_inputs else ():
+        inner_inputs = self._job.reference.inner_inputs
+        for part in self._job.parts if inner_inputs else ():
             for name, spec in part.inputs.items():
-                shape = (
-                    np.shape(outputs[name])
-                    if name in self._job.reference.inner_inputs and spec.inner is None
-                    else None
-                )
-                is_moved = order_on_entering(part.graph, name) is not None
-                if shape is not None and not spec.accepts(shape) and not is_moved:
+                if name not in inner_inputs or spec.inner is not None:
+                    continue
+                shape = np.shape(outputs[name])
+                if not spec.accepts(shape) and order_on_entering(part.graph, name) is None:
                     raise RunError(
                         f"it gives {name!r} as {format_shape(shape)}, and {part.file} takes {spec}"
                     )

@@ -49,19 +49,17 @@ class CaseItem(pytest.Item):
         suite = self.nodeid.partition("::")[0] or self.path.name
         relative = Path(slug(suite.removesuffix(SUFFIX)), slug(self.name))
         mode, baseline_path = self.config.getoption("seam_baseline"), self._baseline_path()
-        self.seam_entry["baseline"] = (
-            "none" if baseline_path is None else "not checked"
-        )  # in case of an error
+        self.seam_entry["baseline"] = "not checked" if baseline_path else "none"  # in case of an error
         links = CaseLinks(f"{os.path.relpath(self.path)}::{self.name}", "../../../index.html")
         result, failure = run_case(self.case, root / relative, baseline_path, mode == "update", links)
-        beyond = (largest_error(row.metrics) for row in result.rows if row.metrics.is_incomparable)
+        incomparable = (largest_error(row.metrics) for row in result.rows if row.metrics.is_incomparable)
         errors = [part.chained_error for part in result.parts if part.chained_error is not None]
         self.seam_entry |= {
             "verdict": result.verdict,
             "structure": result.structure,
             "parts": len(result.parts),
             "max_abs_error": max(errors, default=None),
-            "beyond_figures": next(beyond, None),
+            "incomparable_error": next(incomparable, None),
             "baseline": result.run["case"]["baseline"],
             "report": (relative / "report" / "report.html").as_posix(),
             "message": failure.partition("\n")[0] or "; ".join(result.warnings),

@@ -12,6 +12,7 @@ from typing import Any
 
 from onnx_seam.compare.tolerances import presets, read_tolerances
 from onnx_seam.util.errors import SeamError
+from onnx_seam.util.notation import as_list
 from onnx_seam.util.option_groups import BUILT_IN_TASK, TASK_KINDS, ToleranceOptions
 from onnx_seam.util.options import CUTS, NUMBERS, Option
 from onnx_seam.util.paths import from_utf8
@@ -168,11 +169,11 @@ def _read_option(table: Table, option: Option, folder: Path) -> Any:
         table.strings(key)
     if option.choices and value not in option.choices:
         raise table.error(f"{key} is {value!r}", f"Choose from {', '.join(option.choices)}.")
-    tasks = value.values() if isinstance(value, dict) else [value] if isinstance(value, str) else value
-    for task in (each for each in (tasks if key == "task" else ()) if not BUILT_IN_TASK.fullmatch(str(each))):
-        raise table.error(
-            f"task is {task!r}", f"Choose from {', '.join(TASK_KINDS)}. A suite may not name a function."
-        )
+    if key == "task":
+        for task in value.values() if isinstance(value, dict) else as_list(value):
+            if not BUILT_IN_TASK.fullmatch(str(task)):
+                remedy = f"Choose from {', '.join(TASK_KINDS)}. A suite may not name a function."
+                raise table.error(f"task is {task!r}", remedy)
     if not value_type.is_path or (key == "config" and value in presets()):
         return value
     return (

@@ -38,9 +38,7 @@ class RunResults(Evaluation):
         super().__init__()
         self.coverage = Coverage()
         self.uses_state: bool | None = None  # in some loop; None if no step had any
-        self.recordings: set[tuple[str, int, int]] = (
-            set()
-        )  # the part, sample and step of each that was compared
+        self.recordings: set[tuple[str, int, int]] = set()  # the part, sample and step of each one compared
         self.unknown_inputs: dict[str, None] = {}
         self._job = job
         self._input_types: list[dict[str, str]] = []

@@ -7,11 +7,7 @@ from collections.abc import Iterable, Iterator
 
 from onnx_seam.compare.metrics import UncheckedDifference
 from onnx_seam.compare.results import CHAINED, ISOLATED, TensorResult, worst_rows
-from onnx_seam.compare.thresholds import (
-    NOISE_FLOOR_MARGIN,
-    TOP1_ALONE_DB,
-    UNEXPLAINED_BY_LAYERS_DB,
-)
+from onnx_seam.compare.thresholds import NOISE_FLOOR_MARGIN, TOP1_ALONE_DB, UNEXPLAINED_BY_LAYERS_DB
 from onnx_seam.util.messages import Kind, Message, counted, quoted
 from verifier.job.job import Job
 from verifier.results import Layers, Steps
@@ -164,9 +160,7 @@ def _top1_warnings(job: Job, results: RunResults, already_warned: set[str]) -> I
     for name, rows in checked_only_by_top1(job, results).items():
         sqnr = min(row.metrics.min_group_sqnr_db for row in rows)
         if (picked := only_class(rows)) is not None:
-            if (
-                job.setup.has_given_inputs
-            ):  # the user's own data may well be of one class; noise is inconclusive
+            if job.setup.has_given_inputs:  # real data may well be of one class; noise is inconclusive
                 count = counted(sum(row.metrics.top1_rows for row in rows), "row")
                 yield ToleranceWarning.TOP1_ONE_CLASS(tensor=name, picked=picked, rows=count)
         elif has_several and sqnr < TOP1_ALONE_DB and name not in already_warned:

@@ -71,7 +71,7 @@ class Options:
 
     def __init__(self, kind: str, values: Mapping[str, str], known: Sequence[str]) -> None:
         self.kind, self._values = kind, values
-        for key in (key for key in values if key not in known):
+        if (key := next((key for key in values if key not in known), None)) is not None:
             listed = f"Its options are {quoted(known, 12)}." if known else "It takes none."
             raise SeamError(f"--task {kind} has no option {key!r}", f"{did_you_mean(key, known)}{listed}")
 
@@ -100,7 +100,7 @@ class Options:
             raise SeamError(f"--task {self.kind} has {key}={value:g}", "Give a whole number.")
         return None if value is None else int(value)
 
-    def ask(self, cause: str, key: str, *choices: str) -> SeamError:
+    def ambiguity_error(self, cause: str, key: str, *choices: str) -> SeamError:
         """Return the error for outputs that can be read in several ways."""
         flags = " or ".join(f"--task {self.kind}:{key}={choice}" for choice in choices)
         return SeamError(cause, f"Say which, with {flags}")

@@ -205,7 +205,7 @@ class _Separate:
         return found
 
     def can_compare(self, ref: tuple[int, ...], got: tuple[int, ...]) -> bool:
-        """After a suppression inside the model, the number of boxes may differ."""
+        """Accept another number of boxes, if the model suppresses some itself."""
         differing = sum(a != b for a, b in zip(ref, got, strict=False))
         return len(ref) == len(got) and differing <= (not self.is_dense and self.activation == "none")
 
@@ -266,7 +266,9 @@ def _rows(name: str, value: Array, options: Options, *, is_required: bool) -> _R
         return sized[0]
     if len(fitting) > 1 or (is_required and not fitting):
         orders = ("/".join(each.columns) for each in fitting or sized[:1] or [_Rows((), _COLUMN_ORDERS[0])])
-        raise options.ask(f"the values of {name!r} do not show what its columns are", "columns", *orders)
+        raise options.ambiguity_error(
+            f"the values of {name!r} do not show what its columns are", "columns", *orders
+        )
     return next(iter(fitting), None)
 
 
@@ -284,7 +286,7 @@ def _head(
     if not axes:
         raise Unfit("it has no boxes with scores from 0 to 1")
     if len(axes) > 1 and value.shape[-1] == value.shape[-2] and version is None:
-        raise options.ask(
+        raise options.ambiguity_error(
             f"{name!r} is {format_shape(value.shape)}, which fits two layouts", "layout", "yolov8", "yolov5"
         )
     axis = min(axes if version != "yolov5" else axes[::-1], key=lambda at: value.shape[at])
@@ -297,9 +299,8 @@ def _head(
     if version is None:
         objectness, others = rows[..., 4], rows[..., 5 : 4 + classes[axis]].max(-1, initial=0)
         # Class scores that are conditional on an objectness are high beside it, or are high everywhere.
-        is_conditional = (np.minimum(objectness, others) >= min_score).any() or np.median(
-            others
-        ) >= min_score / 2
+        are_both_high = (np.minimum(objectness, others) >= min_score).any()
+        is_conditional = are_both_high or np.median(others) >= min_score / 2
         is_v5 = axis == value.ndim - 1 and (is_conditional or not (others >= min_score).any())
         version = "yolov5" if is_v5 and classes[axis] > 1 else "yolov8"
     first = 4 + (version == "yolov5")
@@ -376,7 +377,7 @@ def _activation(name: str, scores: Array, is_single: bool, options: Options) -> 
     elif activation is None:
         are_low = np.median(scores if is_single else scores.max(-1)) < 0
         if not (common or are_low or is_single):
-            raise options.ask(
+            raise options.ambiguity_error(
                 f"{name!r} holds logits, and nothing shows their activation",
                 "activation",
                 "softmax",

@@ -36,7 +36,7 @@ class CustomTask(ModelTask):
         return "arrays, for the function to judge"
 
     def can_compare(self, ref: Array, got: Array) -> bool:
-        """Only a size that the data decides can differ, and the function will know of that."""
+        """Accept other sizes, since only those that the data decides can differ."""
         return np.ndim(ref) == np.ndim(got)
 
     def score(self, ref: Values, got: Values, inputs: Values) -> Score:

@@ -86,7 +86,9 @@ def _threshold(name: str, value: Array, options: Options) -> float | None:
     if (text := options.text("threshold")) is not None:
         return None if text == "none" else options.number("threshold")
     if value.dtype == np.uint8 and value.ndim > 2 and len(np.unique(value)) > _MOST_LABELS:
-        raise options.ask(f"{name!r} may hold one score in bytes, or labels", "threshold", "127", "none")
+        raise options.ambiguity_error(
+            f"{name!r} may hold one score in bytes, or labels", "threshold", "127", "none"
+        )
     if value.dtype.kind != "f" or (are_whole(value) and value.min(initial=0) >= 0):
         return None
     return 0.5 if are_probabilities(value) else 0.0
@@ -111,7 +113,7 @@ class Classification(_Labeling):
         if axis is None and axes and value.dtype.kind == "f" and options.text("threshold") is None:
             if len(axes) > 1 and value.ndim > 3:
                 cause = f"in {name!r}, which is {format_shape(value.shape)}, several axes may be the classes"
-                raise options.ask(cause, "axis", *map(str, axes))
+                raise options.ambiguity_error(cause, "axis", *map(str, axes))
             axis = axes[-1]
         k = options.integer("k", 1, 1 if axis is None else value.shape[axis]) or 1
         mask = example.mask_for(value, options)
@@ -264,7 +266,7 @@ def _class_axis(
         if len(axes) == 1:
             return axes[0]
     cause = f"in {name!r}, which is {format_shape(shape)}, the classes may come first or last"
-    raise options.ask(cause, "axis", *map(str, maps))
+    raise options.ambiguity_error(cause, "axis", *map(str, maps))
 
 
 def _is_image_like(sizes: tuple[int, ...], example: Example, image: ImageInput | None) -> bool:

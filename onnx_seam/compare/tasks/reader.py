@@ -126,7 +126,7 @@ def _named_outputs(text: str | None, outputs: Values) -> Values:
     if text is None:
         return outputs
     names = [text] if text in outputs else [name.strip() for name in text.split(",")]
-    for name in (name for name in names if name not in outputs):
+    if (name := next((name for name in names if name not in outputs), None)) is not None:
         raise SeamError(
             f"--task names {name!r}, which is not an output",
             f"{did_you_mean(name, outputs)}The outputs are {quoted(outputs)}.",

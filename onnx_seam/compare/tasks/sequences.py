@@ -103,10 +103,8 @@ class Ctc(ModelTask):
             layout = options.choice("layout", "btc", "tbc", "bct") or _order(
                 name, value, example.batch, options
             )
-        labels, classes = (
-            _frame_labels(value, layout),
-            value.shape[layout.index("c")] if "c" in layout else 2**31,
-        )
+        labels = _frame_labels(value, layout)
+        classes = value.shape[layout.index("c")] if "c" in layout else 2**31
         last = classes - 1
         blank = last if options.text("blank") == "last" else options.integer("blank", -classes, last)
         if blank is None:
@@ -165,7 +163,7 @@ def _order(name: str, value: Array, batch: int | None, options: Options) -> str:
     ]
     if len(fitting) != 1 and value.shape[:2] != (1, 1):
         cause = f"in {name!r}, which is {format_shape(value.shape)}, the batch or the time may come first"
-        raise options.ask(cause, "layout", "btc", "tbc")
+        raise options.ambiguity_error(cause, "layout", "btc", "tbc")
     if fitting == ["tbc"]:
         return "tbc"
     # Along the axis of the classes, the blank wins many frames.
@@ -194,10 +192,8 @@ def _frame_labels(value: Array, layout: str) -> Array:
 
 def _alphabet(example: Example, options: Options, classes: int | None, blank: int) -> tuple[str, ...]:
     """Return the symbol of each class: from the user's file, or from the metadata that PaddleOCR leaves."""
-    file, stored = (
-        options.text("alphabet"),
-        {each.key: each.value for each in example.source.model.proto.metadata_props},
-    )
+    file = options.text("alphabet")
+    stored = {each.key: each.value for each in example.source.model.proto.metadata_props}
     text = stored.get("character", "") if file is None else read_text(Path(file))
     symbols = [line.strip(" ") or line[:1] for line in text.rstrip("\n").split("\n")]  # one may be a space
     if classes is None or len(symbols) < classes:
