@@ -49,8 +49,9 @@ from verifier.verdict.decision import (
     missing_evidence,
     places_of,
 )
+from verifier.verdict.hashes import files_with_hashes, hash_warnings
 from verifier.verdict.run_results import RunResults, least_output_db
-from verifier.verdict.structure import files_with_hashes, find_changes, hash_warnings, interface_changes
+from verifier.verdict.structure import find_changes, interface_changes
 from verifier.verdict.warnings import LayersWarning, run_warnings, unexplained_by_layers
 
 logger = logging.getLogger(__name__)

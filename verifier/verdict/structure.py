@@ -1,4 +1,4 @@
-"""Find how the parts differ from the source in nodes, weights and interfaces, and whether a file was edited.
+"""Find how the parts differ from the source in nodes, weights and interfaces.
 
 No change means that they are equal for every input.
 """
@@ -9,8 +9,7 @@ import itertools
 from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, SparseTensorProto, TensorProto, helper
 
@@ -23,11 +22,12 @@ from onnx_seam.graph.storage.model import FileHasher
 from onnx_seam.graph.tensors import TensorSpec, dtype_name
 from onnx_seam.shapes.inference import infer_types
 from onnx_seam.util.errors import SeamError
-from onnx_seam.util.messages import Kind, Message, quoted
+from onnx_seam.util.messages import Kind, quoted
 from onnx_seam.util.notation import format_shape
 from verifier.job.input_sizes import sizes_fixed_by_parts
 from verifier.job.job import Job
 from verifier.job.tensor_names import RenamedParts
+from verifier.verdict.hashes import as_written
 
 Weight = TensorProto | SparseTensorProto
 _DEFAULT_DOMAIN = "ONNX"  # as messages name it
@@ -50,15 +50,6 @@ class Change(Kind):
     RENAMED = "it has {own!r} for the source's {name!r}"
     FUNCTION = "the function {name!r} differs"
     OPSET = "the {domain} opset is {candidate}, not {reference}"
-
-
-class HashWarning(Kind):
-    """A file that is not the one which the manifest describes."""
-
-    PARTS_EDITED = "changed since the manifest was written (its hash differs){unchanged}: {listed}"
-    OTHER_SOURCE = (
-        "the parts were cut from another file than this {source}: its hash differs from the manifest's"
-    )
 
 
 def find_changes(source: Graph, parts: list[Part], needed: list[int]) -> list[Finding]:
@@ -398,53 +389,6 @@ def _reordered(
     if new != old:
         change = Change.REORDERED(side=side, candidate=quoted(new), reference=quoted(old))
         yield Finding(part.file, new[0], change)
-
-
-class ListedFile(NamedTuple):
-    """A part's model or data file, with the hash that the manifest has for it."""
-
-    part: str  # one that reads it
-    path: Path
-    sha256: str | None
-
-
-def files_with_hashes(found: PartSet) -> list[ListedFile]:
-    """List each part's files. One that several parts share is there for each of them."""
-    listed = {part.file: part for part in found.manifest.parts} if found.manifest else {}
-    files = []
-    for part in found.parts:
-        if record := listed.get(part.file):
-            digests = {data.file: data.sha256 for data in record.data}
-            files.append(ListedFile(part.file, part.model.path, record.sha256))
-            files += [
-                ListedFile(part.file, path, digests.get(name))
-                for name, path in part.model.named_files.items()
-            ]
-    return files
-
-
-def as_written(found: PartSet, hashes: FileHasher) -> set[str]:
-    """Name the parts that are, byte for byte, what their manifest says was written."""
-    files = files_with_hashes(found)
-    edited = {file.part for file in files if file.sha256 is None or file.sha256 != hashes.get(file.path)}
-    return {file.part for file in files} - edited
-
-
-def hash_warnings(
-    source: Graph, found: PartSet, hashes: FileHasher, changes: list[Finding]
-) -> Iterator[Message]:
-    """Warn of parts, and of a source, whose hashes are not those in the manifest."""
-    files = files_with_hashes(found)
-    if edited := list(dict.fromkeys(f.part for f in files if f.sha256 not in (None, hashes.get(f.path)))):
-        is_changed = any(change.part in edited for change in changes)
-        unchanged = "" if is_changed else ", though not in any node or weight"
-        yield HashWarning.PARTS_EDITED(unchanged=unchanged, listed=quoted(edited), parts=edited)
-    if changes and found.manifest and found.manifest.source.sha256:
-        record, model = found.manifest.source, source.model
-        with FileHasher(model.files) as actual:
-            recorded = [record.sha256, *(data.sha256 for data in record.data)]
-            if list(map(actual.get, model.files))[: len(recorded)] != recorded:
-                yield HashWarning.OTHER_SOURCE(source=model.name)
 
 
 def changed_names(part: Part, changes: list[Finding]) -> Container[str] | None:

@@ -18,7 +18,8 @@ from tests.support.judge import part_files, shape_of, views
 from tests.support.messages import facts
 from tests.support.models import build, editing, save, snapshot
 from verifier.job.fixed_values import load_source
-from verifier.verdict.structure import as_written, files_with_hashes, find_changes
+from verifier.verdict.hashes import as_written, files_with_hashes
+from verifier.verdict.structure import find_changes
 
 DETECTOR = "(float[1,20,8] x) => (int32[1,1] count, float[1,10,4] boxes)"
 PLUGIN = "b = MatMul(x, u)  s = MatMul(x, v)  count, boxes = EfficientNMS_TRT<max_output_boxes=10>(b, s)"

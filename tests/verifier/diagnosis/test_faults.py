@@ -16,7 +16,8 @@ from onnx_seam.compare.engine import RunMessage
 from partitioner import SeamError, partition
 from tests.support.models import DYNAMIC, THREE_LAYERS, build, change_weight, editing, node_making, save
 from verifier import assert_equivalent, verify
-from verifier.verdict.structure import Change, HashWarning
+from verifier.verdict.hashes import HashWarning
+from verifier.verdict.structure import Change
 
 pytestmark = pytest.mark.usefixtures("three_parts")
 MIDDLE = "parts/part_1.onnx"
