@@ -16,7 +16,8 @@ from onnx_seam.backends.registry import create_backend
 from onnx_seam.chain.manifest import FALLBACK_DEVICE
 from onnx_seam.chain.parts import Part
 from onnx_seam.data.adapter import InputAdapter
-from onnx_seam.data.loader import DataLoader, run_on_samples
+from onnx_seam.data.loader import DataLoader
+from onnx_seam.data.sample_runs import run_on_samples
 from onnx_seam.graph import protos
 from onnx_seam.graph.editing import forget_shapes, make_node_names_unique
 from onnx_seam.graph.index import Graph

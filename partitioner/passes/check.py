@@ -22,7 +22,8 @@ from onnx_seam.compare.metrics import TensorMetrics
 from onnx_seam.compare.runs import Candidate, Reference, Runtime, Sample, without_inner_shapes
 from onnx_seam.compare.thresholds import CHECK_PERTURBATION, MAX_NOISE_ON_ZEROS, NOISE_FLOOR_MARGIN
 from onnx_seam.compare.tolerances import DEFAULTS, Limits
-from onnx_seam.data.loader import DataLoader, draw_samples
+from onnx_seam.data.loader import DataLoader
+from onnx_seam.data.sample_runs import draw_samples
 from onnx_seam.graph.ops import QUANTIZE
 from onnx_seam.graph.slicing import Slicer
 from onnx_seam.graph.storage.scratch import Scratch

@@ -33,7 +33,7 @@ class OptimizeStages:
     @cached_property
     def _samples(self) -> list[Values]:
         from onnx_seam.backends.runner import Runner
-        from onnx_seam.data.loader import draw_samples
+        from onnx_seam.data.sample_runs import draw_samples
 
         source = self._source
         runner = Runner(source.graph, create_backend(source.choice), [])

@@ -14,7 +14,8 @@ from onnx_seam.chain.parts import Part
 from onnx_seam.compare.runs import Runtime
 from onnx_seam.compare.thresholds import IDLE_OUTPUT_BELOW, NOTABLE_MOVED_SHARE
 from onnx_seam.data.dimensions import VARIANTS
-from onnx_seam.data.loader import DataLoader, default_samples
+from onnx_seam.data.loader import DataLoader
+from onnx_seam.data.sample_runs import default_samples
 from onnx_seam.graph.tensors import Values
 from onnx_seam.shapes.typed_graph import TypedGraph
 from onnx_seam.util.errors import SeamError
