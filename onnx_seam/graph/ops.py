@@ -35,6 +35,7 @@ SHAPE_OPS = frozenset({"Shape", "Size"})
 """They read a tensor's sizes, and not its values."""
 
 COMPARISONS = frozenset({"Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"})
+"""They compare two operands, value by value."""
 
 PRODUCTS = frozenset({"Conv", "MatMul", "Gemm"})
 """They sum products of an activation and, mostly, a weight."""

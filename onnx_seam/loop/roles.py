@@ -158,9 +158,7 @@ def loop_with(
         decoding=decoding,
         chunks=chunks,
         sequence=sequence,
-        takes_single_rows=bool(caches)
-        and sequence is not None
-        and _is_token_wise(source, sequence, has_attention),
+        takes_single_rows=bool(caches and sequence and _is_token_wise(source, sequence, has_attention)),
         masks=masks,
         counts=counts,
         unknown=[name for name in unknown if name not in chunks and name not in values],

@@ -130,11 +130,8 @@ def changed_rows(source: Graph, parts: list[Part], changed: set[str]) -> list[Ch
     source_lookups, found = [*lookups(source), *position_tables(source)], {}
     for part in parts:
         for part_lookup in (*lookups(part.graph), *position_tables(part.graph)):
-            if part_lookup.table not in changed or not (
-                lookup := _matching_lookup(part_lookup, source_lookups)
-            ):
-                continue
-            if rows := _outlier_rows(part, lookup, part_lookup.rows(), lookup.rows()):
+            lookup = _matching_lookup(part_lookup, source_lookups) if part_lookup.table in changed else None
+            if lookup and (rows := _outlier_rows(part, lookup, part_lookup.rows(), lookup.rows())):
                 found[part_lookup.table, lookup.ids] = rows
     return list(found.values())
 
