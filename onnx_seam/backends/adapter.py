@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from onnx_seam.backends.base import (
+    ONNXRUNTIME,
     BackendChoice,
     BackendNote,
     NodePlacement,
@@ -191,6 +192,8 @@ class FileSession:
             runtime = facts.version or choice.name
             notes.append(BackendNote.ELSEWHERE(command=choice.python, runtime=runtime, machine=facts.machine))
         try:
+            if self.placements is None and choice.name == ONNXRUNTIME:
+                return [*notes, BackendNote.FALLBACKS_UNKNOWN()]
             return notes + placement_notes(self.placements or [], choice.label)
         except LoadError:  # it failed while it looked at the graph, and so left all of it
             return [*notes, BackendNote.TOOK_NOTHING(provider=choice.label)]

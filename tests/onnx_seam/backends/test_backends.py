@@ -10,9 +10,12 @@ import numpy as np
 import onnxruntime_extensions
 import pytest
 
-from onnx_seam.backends.base import BackendNote
+from onnx_seam.backends.adapter import FileBackend
+from onnx_seam.backends.base import BackendChoice, BackendNote
+from onnx_seam.graph.storage.reader import load_model
 from partitioner import partition
-from tests.support.models import build, change_weight, save
+from tests.support.messages import kinds
+from tests.support.models import build, change_weight, normal, save
 from verifier import Chain, verify
 
 pytestmark = pytest.mark.usefixtures("three_parts")
@@ -178,3 +181,11 @@ def test_openvino_may_choose_among_devices_and_still_runs_in_float32(provider):
     result = verify("model.onnx", "parts", backend="openvino", provider=provider)
     assert result.passed
     assert result.notes == ["OpenVINO ran on CPU in f32"]
+
+
+@pytest.mark.parametrize(("name", "notes"), [("onnxruntime", [BackendNote.FALLBACKS_UNKNOWN]), ("own", [])])
+def test_a_hosted_onnxruntime_that_cannot_name_its_fallbacks_says_so(name, notes):
+    backend = FileBackend(BackendChoice(name, provider="Board"), "tests.support.plugged:Plain", {})
+    session = backend.load(load_model(save(build("y = Relu(x)"), "relu.onnx")))
+    session.run({"x": normal(2, 4)})
+    assert kinds(session.notes) == notes
