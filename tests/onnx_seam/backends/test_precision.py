@@ -23,9 +23,9 @@ from verifier.api.verify import SetupNote
 
 @pytest.fixture
 def unmeasured():
-    precision._found.cache_clear()
+    precision._cached_precision.cache_clear()
     yield
-    precision._found.cache_clear()
+    precision._cached_precision.cache_clear()
 
 
 def convolution():
