@@ -12,7 +12,8 @@ from onnx_seam.backends.base import ONNXRUNTIME, Backend, BackendChoice, Session
 from onnx_seam.backends.registry import is_built_in
 from onnx_seam.chain import manifest
 from onnx_seam.chain.parts import Finding, Part
-from onnx_seam.graph.storage.model import FileHasher, Model
+from onnx_seam.graph.storage.hashing import FileHasher
+from onnx_seam.graph.storage.model import Model
 from onnx_seam.toolchains.host import Description
 from onnx_seam.toolchains.vendors import provider_stem, vendor_of
 from onnx_seam.util.messages import Kind, Message

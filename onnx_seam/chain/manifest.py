@@ -184,6 +184,8 @@ class Manifest:
     overridable: list[Tensor] = field(default_factory=list)  # inputs that have a default, unlike `inputs`
     precision_shares: dict[str, dict[str, float]] = field(default_factory=dict)  # by device and precision
     precision_search: PrecisionSearch | None = None
+    file_checksums: dict[str, str] = field(default_factory=dict)  # that confirm the files' SHA-256 quickly
+    source_crc32: list[str] = field(default_factory=list)  # of each of its files, if they have no SHA-256
 
     def to_dict(self) -> dict[str, Any]:
         """Return the content of manifest.json, in built-in types only."""
@@ -229,7 +231,7 @@ def read_manifest(folder: Path) -> Manifest:
     if not root.tables("parts"):
         raise root.error("it lists no parts", "Partition the model again, or delete the manifest.")
     source, sizes = root.table("source"), root.table("file_bytes")
-    shares = root.table("precision_shares")
+    shares, checksums = root.table("precision_shares"), root.table("file_checksums")
     return Manifest(
         producer=root.text("producer") or "",
         source=Source(source.text("name") or "", source.text("sha256"), _read_data_files(source)),
@@ -251,14 +253,16 @@ def read_manifest(folder: Path) -> Manifest:
         overridable=_read_tensors(root, "overridable"),
         precision_shares={device: _read_shares(shares.table(device)) for device in shares.values},
         precision_search=_read_precision_search(root.table("precision_search")),
+        file_checksums={file: checksums.text(file) or "" for file in checksums.values},
+        source_crc32=root.strings("source_crc32") or [],
     )
 
 
 def _upgrade(record: dict[str, Any]) -> dict[str, Any]:
     """Turn an older manifest into today's. So far keys have only been added, and each starts empty."""
     lists, tables = (
-        ("values", "inlined", "rewrites", "verify_flags", "overridable"),
-        ("compute_shares", "file_bytes", "precision_shares"),
+        ("values", "inlined", "rewrites", "verify_flags", "overridable", "source_crc32"),
+        ("compute_shares", "file_bytes", "precision_shares", "file_checksums"),
     )
     return {key: [] for key in lists} | {key: {} for key in tables} | record
 

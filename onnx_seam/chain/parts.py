@@ -14,7 +14,8 @@ from onnx_seam.chain.manifest import CompiledFor, Optimization
 from onnx_seam.graph import protos
 from onnx_seam.graph.editing import rename_tensors, unused_name
 from onnx_seam.graph.index import Graph, Interface, interface_of, weights_of
-from onnx_seam.graph.storage.model import FileHasher, Model
+from onnx_seam.graph.storage.hashing import FileHasher
+from onnx_seam.graph.storage.model import Model
 from onnx_seam.graph.storage.writer import Layout, lay_out, lay_out_copies, max_bytes_when_shared
 from onnx_seam.graph.tensors import TensorSpec, Values, cast_feeds
 from onnx_seam.util.messages import Kind, Message

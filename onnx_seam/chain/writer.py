@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from functools import cached_property
@@ -22,6 +22,7 @@ from onnx_seam.chain.parts import Part
 from onnx_seam.graph import protos
 from onnx_seam.graph.index import Graph, weights_of
 from onnx_seam.graph.slicing import Slicer
+from onnx_seam.graph.storage.hashing import Crc32, Digest, FileHasher, digest_of
 from onnx_seam.graph.storage.model import Model, is_on_disk, may_refer_to_files
 from onnx_seam.graph.storage.reader import load_model
 from onnx_seam.graph.storage.writer import Layout, data_name, lay_out_copies, lay_out_shared
@@ -36,7 +37,9 @@ from onnx_seam.util.progress import crash_context, with_progress
 logger = logging.getLogger(__name__)
 
 _THREADS = 2
-_Files = tuple[dict[str, int], dict[str, str]]  # the sizes of those that a part reads, and the new hashes
+# The parts' SHA-256 covers every weight already, and a second one can take half of a split's time.
+_MAX_SOURCE_WITH_SHA256 = 100_000_000
+_Files = tuple[dict[str, int], dict[str, Digest]]  # the sizes of those that a part reads, and the new digests
 
 
 class WrittenPart(NamedTuple):
@@ -44,7 +47,7 @@ class WrittenPart(NamedTuple):
 
     part: Part
     sizes: Mapping[str, int]  # of each file that it reads, its own first
-    hashes: Mapping[str, str | None]  # by file
+    digests: Mapping[str, Digest]  # by file; none in a dry run
     warnings: list[Message]
 
 
@@ -79,8 +82,8 @@ def write_parts(parts: list[Part], folder: Path | None, source: TypedGraph) -> l
     def write(position: int) -> _Files:
         layout = shared[position] if shared else _unshared_layout(parts[position])
         layout = Layout({**layout.files, **lay_out_copies(parts[position].compiled).files})
-        others = {file for file in layout.files if first_reader.get(file, position) != position}
-        return layout.sizes, layout.write(folder, others) if folder else {}
+        own = (file for file in layout.files if first_reader.get(file, position) == position)
+        return layout.sizes, {file: digest_of(layout.writing(folder, file)) for file in own} if folder else {}
 
     def check(part: Part, needed: list[Future[_Files]]) -> list[Message]:
         for job in needed:
@@ -97,13 +100,12 @@ def write_parts(parts: list[Part], folder: Path | None, source: TypedGraph) -> l
             checkers.submit(check, part, writes[: at + 1] if shared else [writes[at]])
             for at, part in enumerate(parts)
         ]
-        results, hashes = [], dict[str, str]()
+        results, digests = [], dict[str, Digest]()
         for at, part in enumerate(with_progress(parts, "Writing parts", len(parts))):
-            sizes, new_hashes = writes[at].result()
-            hashes |= new_hashes
-            results.append(
-                WrittenPart(part, sizes, {file: hashes.get(file) for file in sizes}, checks[at].result())
-            )
+            sizes, new_digests = writes[at].result()
+            digests |= new_digests
+            own = {file: digests[file] for file in sizes if folder}
+            results.append(WrittenPart(part, sizes, own, checks[at].result()))
             logger.info(
                 "%s %s: %s", "wrote" if folder else "checked", part.file, format_size(sum(sizes.values()))
             )
@@ -208,26 +210,42 @@ def build_manifest(
     written: list[WrittenPart],
     inputs: Mapping[str, TensorSpec],
     outputs: Mapping[str, TensorSpec],
-    hash_of: Callable[[Path], str | None],
+    hashes: FileHasher | None = None,
     unused_defaults: Mapping[str, TensorSpec] | None = None,
 ) -> manifest.Manifest:
-    """Build the manifest of written parts, with all that does not depend on the strategy."""
+    """Build the manifest of written parts, with all that does not depend on the strategy.
+
+    `hashes` comes from `source_hasher`.
+    """
     model = source.model
-    data = [manifest.DataFile(name, hash_of(path)) for name, path in model.named_files.items()]
+    found = {path: digest for path in model.files if hashes and (digest := hashes.get(path))}
+    sha256, crc32 = ({}, [found[path] for path in model.files]) if found and _is_large(model) else (found, [])
+    data = [manifest.DataFile(name, sha256.get(path)) for name, path in model.named_files.items()]
     seen_weights: set[str] = set()
     return manifest.Manifest(
         producer=f"onnx-seam {__version__}",
-        source=manifest.Source(model.name, hash_of(model.path), data),
+        source=manifest.Source(model.name, sha256.get(model.path), data),
+        source_crc32=crc32,
         strategy="",
         inputs=_tensor_records(inputs),
         outputs=_tensor_records(outputs),
         parts=[_part_entry(each, source, seen_weights) for each in written],
         file_bytes=_file_sizes(written),
+        file_checksums={file: digest.checksum for each in written for file, digest in each.digests.items()},
         overridable=_tensor_records(
             {name: spec for each in written for name, spec in each.part.defaults.items()}
             | dict(unused_defaults or {})
         ),
     )
+
+
+def source_hasher(model: Model) -> FileHasher:
+    """Start hashing a source's files for its manifest."""
+    return FileHasher(model.files, Crc32) if _is_large(model) else FileHasher(model.files)
+
+
+def _is_large(model: Model) -> bool:
+    return sum(path.stat().st_size for path in model.files) > _MAX_SOURCE_WITH_SHA256
 
 
 def load_warnings(written: list[WrittenPart]) -> list[Message]:
@@ -256,12 +274,13 @@ def _part_entry(written: WrittenPart, source: Graph, seen_weights: set[str]) -> 
     shared = _bytes_on_disk(part.model) if part.weights == SHARED else Counter()
     duplicated = sum(size - shared[name] for name, size in weights.items() if name in seen_weights)
     seen_weights.update(weights)
-    files = {name: manifest.DataFile(name, digest) for name, digest in written.hashes.items()}
+    sha256 = {name: digest.sha256 for name, digest in written.digests.items()}
+    files = {name: manifest.DataFile(name, sha256.get(name)) for name in written.sizes}
     compiled = [files.pop(path.name) for path in part.compiled]
     entry = manifest.PartEntry(
         file=part.file,
         device=part.device,
-        sha256=written.hashes[part.file],
+        sha256=sha256.get(part.file),
         data=[each for name, each in files.items() if name != part.file],
         nodes=len(part.model.proto.graph.node),
         bytes=sum(written.sizes.values()),

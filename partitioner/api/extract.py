@@ -84,7 +84,7 @@ def extract(
     with staged_files(target) as folder:
         written = write_parts([part], folder, typed)
         _refuse_to_overwrite_source(graph, target, os.listdir(folder))
-    result = build_manifest(graph, written, part.inputs, part.outputs, lambda _: None)
+    result = build_manifest(graph, written, part.inputs, part.outputs)
     diagnostics = Diagnostics()
     diagnostics.note(*specialization_notes(typed), *builder.notes, *builder.adapter.notes)
     diagnostics.warn(*unknown_rank_warnings(part.inputs | part.outputs))

@@ -82,7 +82,7 @@ def merge(
         written = write_parts(built, folder, typed)
         _require_loading(load_warnings(written), found.parts, choice)
 
-    result = build_manifest(typed.graph, written, built[0].inputs, built[0].outputs, lambda _: None)
+    result = build_manifest(typed.graph, written, built[0].inputs, built[0].outputs)
     if record := found.manifest:
         result = replace(result, source=record.source, values=record.values, inlined=record.inlined)
     else:

@@ -16,11 +16,19 @@ from onnx_seam.chain.builder import build_parts
 from onnx_seam.chain.manifest import Manifest, write_manifest
 from onnx_seam.chain.parts import Part
 from onnx_seam.chain.specialization import fix_values, specialization_notes, value_records
-from onnx_seam.chain.writer import WrittenPart, build_manifest, load_warnings, sharing_notes, write_parts
+from onnx_seam.chain.writer import (
+    WrittenPart,
+    build_manifest,
+    load_warnings,
+    sharing_notes,
+    source_hasher,
+    write_parts,
+)
 from onnx_seam.compare.tolerances import read_tolerances
 from onnx_seam.data.adapter import InputAdapter
 from onnx_seam.graph.index import Graph
-from onnx_seam.graph.storage.model import FileHasher, Model
+from onnx_seam.graph.storage.hashing import FileHasher
+from onnx_seam.graph.storage.model import Model
 from onnx_seam.graph.storage.reader import ModelSource, load_model
 from onnx_seam.shapes.typed_graph import TypedGraph
 from onnx_seam.util.atomic import staged_folder, visible_entries
@@ -130,7 +138,7 @@ def partition(
     tasks = TaskOptions(task, min_agreement)
     goal = _read_goal(limits, tasks)
     source = load_model(model)
-    with FileHasher([] if dry_run else source.files) as hashes:
+    with FileHasher([]) if dry_run else source_hasher(source) as hashes:
         graph = Graph(source)
         request = read_request(split, graph, running, precision)
         _require_use_for(request, goal, inputs, changes_graph=bool(optimizer or rewrite))
@@ -267,7 +275,7 @@ def _manifest(typed: TypedGraph, plan: Plan, written: list[WrittenPart], hashes:
     taken = {*typed.fixed, *(name for each in written for name in each.part.defaults)}
     unused = {name: spec for name, spec in typed.source.defaults.items() if name not in taken}
     return replace(
-        build_manifest(typed.source, written, inputs, outputs, hashes.get, unused),
+        build_manifest(typed.source, written, inputs, outputs, hashes, unused),
         strategy=plan.strategy,
         parts_lower_bound=plan.fewest_parts,
         fallbacks=group_fallbacks(graph, plan),

@@ -18,7 +18,6 @@ from onnx_seam.compare.metrics import worst_status
 from onnx_seam.compare.runs import Candidate, Sample
 from onnx_seam.compare.thresholds import POOR_INT8_DB, PROBE_WORSE_DB
 from onnx_seam.data.generator import TEXT_LIKE_IMAGE
-from onnx_seam.graph.storage.model import FileHasher
 from onnx_seam.graph.tensors import Values
 from onnx_seam.util.errors import LoadError, RunError, SeamError
 from onnx_seam.util.messages import Diagnostics, Kind, Message
@@ -49,7 +48,7 @@ from verifier.verdict.decision import (
     missing_evidence,
     places_of,
 )
-from verifier.verdict.hashes import files_with_hashes, hash_warnings
+from verifier.verdict.hashes import hash_warnings, parts_hasher
 from verifier.verdict.run_results import RunResults, least_output_db
 from verifier.verdict.structure import find_changes, interface_changes
 from verifier.verdict.warnings import LayersWarning, run_warnings, unexplained_by_layers
@@ -196,7 +195,7 @@ class Verification:
         logger.info("Comparing the parts' nodes and weights with the source's")
         with (
             ThreadPoolExecutor(1) as background,
-            FileHasher(file.path for file in files_with_hashes(found)) as hashes,
+            parts_hasher(found) as hashes,
         ):
             structure = background.submit(find_changes, job.source, job.parts, needed)
             if is_broken:

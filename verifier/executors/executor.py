@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
 from onnx_seam.chain.loader import load_part
-from onnx_seam.graph.storage.model import FileHasher
+from onnx_seam.graph.storage.hashing import Crc32, FileHasher
 from onnx_seam.util.errors import SeamError
 from onnx_seam.util.messages import Kind
 from onnx_seam.util.progress import with_progress
@@ -178,7 +178,7 @@ class JobSpec:
         files = [path.absolute() for model in models for path in model.files]
         compiled = [part.compiled for part in job.parts]
         files += itertools.chain.from_iterable(compiled)
-        with FileHasher(files) as hashes:
+        with FileHasher(files, Crc32) as hashes:
             digests = {path: hashes.get(path) for path in files}
         parts = [(part.file, part.device, part.model.path.absolute(), part.renamed) for part in job.parts]
         source = job.source.model.path.absolute()
@@ -193,7 +193,7 @@ class JobSpec:
 
     def open(self) -> SerialExecutor:
         """Load the job in a worker, which must see the same files as the command does."""
-        with FileHasher(filter(Path.is_file, self.hashes)) as hashes:
+        with FileHasher(filter(Path.is_file, self.hashes), Crc32) as hashes:
             for path, digest in self.hashes.items():
                 if hashes.get(path) != digest:
                     raise SeamError(

@@ -7,9 +7,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from onnx_seam.chain.loader import PartSet
+from onnx_seam.chain.manifest import Manifest
 from onnx_seam.chain.parts import Finding
 from onnx_seam.graph.index import Graph
-from onnx_seam.graph.storage.model import FileHasher
+from onnx_seam.graph.storage.hashing import Crc32, Digest, FileHasher
+from onnx_seam.graph.storage.model import Model
 from onnx_seam.util.messages import Kind, Message, quoted
 
 
@@ -28,21 +30,31 @@ class ListedFile(NamedTuple):
     part: str  # one that reads it
     path: Path
     sha256: str | None
+    checksum: str | None
 
 
 def files_with_hashes(found: PartSet) -> list[ListedFile]:
     """List each part's files. One that several parts share is there for each of them."""
     listed = {part.file: part for part in found.manifest.parts} if found.manifest else {}
-    files = []
+    checksums, files = found.manifest.file_checksums if found.manifest else {}, []
     for part in found.parts:
         if record := listed.get(part.file):
-            digests = {data.file: data.sha256 for data in record.data}
-            files.append(ListedFile(part.file, part.model.path, record.sha256))
+            digests = {record.file: record.sha256} | {data.file: data.sha256 for data in record.data}
+            paths = {record.file: part.model.path} | part.model.named_files
             files += [
-                ListedFile(part.file, path, digests.get(name))
-                for name, path in part.model.named_files.items()
+                ListedFile(part.file, path, digests.get(name), checksums.get(name))
+                for name, path in paths.items()
             ]
     return files
+
+
+def parts_hasher(found: PartSet) -> FileHasher:
+    """Start hashing the files that a manifest lists."""
+    files = files_with_hashes(found)
+    recorded = {
+        each.path: Digest(each.sha256, each.checksum) for each in files if each.sha256 and each.checksum
+    }
+    return FileHasher((each.path for each in files), recorded=recorded)
 
 
 def as_written(found: PartSet, hashes: FileHasher) -> set[str]:
@@ -61,9 +73,14 @@ def hash_warnings(
         is_changed = any(change.part in edited for change in changes)
         unchanged = "" if is_changed else ", though not in any node or weight"
         yield HashWarning.PARTS_EDITED(unchanged=unchanged, listed=quoted(edited), parts=edited)
-    if changes and found.manifest and found.manifest.source.sha256:
-        record, model = found.manifest.source, source.model
-        with FileHasher(model.files) as actual:
-            recorded = [record.sha256, *(data.sha256 for data in record.data)]
-            if list(map(actual.get, model.files))[: len(recorded)] != recorded:
-                yield HashWarning.OTHER_SOURCE(source=model.name)
+    if changes and found.manifest and _is_other_source(source.model, found.manifest):
+        yield HashWarning.OTHER_SOURCE(source=source.model.name)
+
+
+def _is_other_source(model: Model, manifest: Manifest) -> bool:
+    source, crc32 = manifest.source, manifest.source_crc32
+    if not (source.sha256 or crc32):
+        return False
+    recorded = crc32 or [source.sha256 or "", *(data.sha256 or "" for data in source.data)]
+    with FileHasher(model.files, Crc32) if crc32 else FileHasher(model.files) as actual:
+        return list(map(actual.get, model.files))[: len(recorded)] != recorded

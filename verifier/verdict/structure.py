@@ -18,7 +18,7 @@ from onnx_seam.chain.parts import Finding, Part
 from onnx_seam.graph import protos
 from onnx_seam.graph.index import Graph, weights_of
 from onnx_seam.graph.storage import contexts
-from onnx_seam.graph.storage.model import FileHasher
+from onnx_seam.graph.storage.hashing import FileHasher
 from onnx_seam.graph.tensors import TensorSpec, dtype_name
 from onnx_seam.shapes.inference import infer_types
 from onnx_seam.util.errors import SeamError

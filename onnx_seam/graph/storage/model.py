@@ -1,14 +1,11 @@
-"""A model whose large tensors stay on disk, and the reading and hashing of their bytes."""
+"""A model whose large tensors stay on disk, and the reading of their bytes."""
 
 from __future__ import annotations
 
 import contextlib
-import hashlib
 import mmap
 import os
-import threading
 from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from pathlib import Path
@@ -204,31 +201,3 @@ def _opened(extent: Extent) -> Iterator[BinaryIO]:
         if os.fstat(file.fileno()).st_size < extent.offset + extent.length:
             raise SeamError(f"{extent.path} shrank while it was being read", "Run again once it is whole.")
         yield file
-
-
-class FileHasher:
-    """Computes the SHA-256 of files in a background thread, for as long as its `with` block lasts."""
-
-    def __init__(self, files: Iterable[Path]) -> None:
-        self._abandoned = threading.Event()
-        self._pool = ThreadPoolExecutor(1)
-        self._jobs = {path: self._pool.submit(self._hash, path) for path in dict.fromkeys(files)}
-
-    def __enter__(self) -> FileHasher:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._abandoned.set()
-        self._pool.shutdown(cancel_futures=True)
-
-    def get(self, path: Path) -> str | None:
-        """Wait for a file's SHA-256. Return None if it was not asked for."""
-        return self._jobs[path].result() if path in self._jobs else None
-
-    def _hash(self, path: Path) -> str:
-        digest = hashlib.sha256()
-        for chunk in view_chunks(Extent(path, 0, path.stat().st_size)):
-            if self._abandoned.is_set():
-                break
-            digest.update(chunk)
-        return digest.hexdigest()

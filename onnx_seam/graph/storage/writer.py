@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import hashlib
 import io
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -57,17 +58,18 @@ class Layout:
         for segment in self.files[name]:
             yield from [segment] if isinstance(segment, bytes) else view_chunks(segment)
 
-    def write(self, folder: Path, skipped: Container[str] = ()) -> dict[str, str]:
-        """Write the files and return their SHA-256 hashes."""
-        hashes = {}
-        for name in (name for name in self.files if name not in skipped):
-            digest = hashlib.sha256()
-            with (folder / name).open("wb") as file:
-                for chunk in self.chunks(name):
-                    digest.update(chunk)
-                    file.write(chunk)
-            hashes[name] = digest.hexdigest()
-        return hashes
+    def writing(self, folder: Path, name: str) -> Iterator[bytes | memoryview]:
+        """Write one file, and yield each chunk while it is at hand."""
+        with (folder / name).open("wb") as file:
+            for chunk in self.chunks(name):
+                file.write(chunk)
+                yield chunk
+
+    def write(self, folder: Path) -> list[str]:
+        """Write the files, and return their names."""
+        for name in self.files:
+            deque(self.writing(folder, name), maxlen=0)
+        return list(self.files)
 
 
 def lay_out(model: Model, name: str, *, external: bool) -> Layout:

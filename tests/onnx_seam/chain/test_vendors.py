@@ -12,13 +12,12 @@ from onnx import inliner
 from onnx_seam.backends import ort
 from onnx_seam.chain.loader import find_parts
 from onnx_seam.chain.writer import LoadWarning
-from onnx_seam.graph.storage.model import FileHasher
 from partitioner import SeamError, extract, partition
 from tests.support.judge import part_files, shape_of, views
 from tests.support.messages import facts
 from tests.support.models import build, editing, save, snapshot
 from verifier.job.fixed_values import load_source
-from verifier.verdict.hashes import as_written, files_with_hashes
+from verifier.verdict.hashes import as_written, parts_hasher
 from verifier.verdict.structure import find_changes
 
 DETECTOR = "(float[1,20,8] x) => (int32[1,1] count, float[1,10,4] boxes)"
@@ -238,7 +237,7 @@ def test_binaries_count_among_a_models_files():
     ]
     Path("parts/part_1.onnx.context.bin").write_bytes(b"compiler")
     found = find_parts("parts")
-    with FileHasher(file.path for file in files_with_hashes(found)) as hashes:
+    with parts_hasher(found) as hashes:
         assert as_written(found, hashes) == {"part_0.onnx"}
 
 
