@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import os
 import textwrap
 from collections import Counter
 from collections.abc import Callable
@@ -19,6 +20,8 @@ from onnx_seam.shapes.typed_graph import TypedGraph
 from onnx_seam.util.messages import command_line, counted
 from onnx_seam.util.notation import format_shape, format_size
 from onnx_seam.util.option_groups import BackendOptions, SizeOptions
+from onnx_seam.util.options import arguments_of_groups
+from onnx_seam.util.paths import from_utf8
 from onnx_seam.util.textfiles import to_json
 from partitioner.options import SplitOptions
 from partitioner.planning.request import read_request
@@ -49,8 +52,12 @@ def merge(json: bool = False, **options: Any) -> None:
     if json:
         return
     _print_model(result, options["output"])
-    values = [word for item in result.values for word in ("--value", f"{item.name}={item.value}")]
-    print_line(f"Next: {command_line('verify', result.source.name or 'SOURCE', options['output'], *values)}")
+    source = _find_source(result.source.name, options["parts"], options["output"])
+    if source is None and result.source.name:
+        print_line(f"Below, replace SOURCE by the path of the original {result.source.name}.")
+    flags = [word for item in result.values for word in ("--value", f"{item.name}={item.value}")]
+    flags += arguments_of_groups([BackendOptions(custom_ops=options.get("custom_ops"))])
+    print_line(f"Next: {command_line('verify', source or 'SOURCE', options['output'], *flags)}")
 
 
 def inspect(model: str, json: bool = False, find: str | None = None, **options: Any) -> None:
@@ -91,6 +98,14 @@ def _run(work: Callable[..., manifest.Manifest], options: dict[str, Any], json: 
     if json:
         print(to_json(result.to_dict()), end="")
     return result
+
+
+def _find_source(name: str, parts: str, merged: str) -> str | None:
+    """Look for the source in this folder and beside the parts, as a manifest records only its file's name."""
+    places = (os.path.normpath(os.path.join(folder, from_utf8(name))) for folder in ("", f"{parts}/.."))
+    return next(
+        (path for path in places if os.path.isfile(path) and not os.path.samefile(path, merged)), None
+    )
 
 
 def _print_split(result: manifest.Manifest, model: str, folder: str, *, is_dry_run: bool) -> None:

@@ -9,6 +9,7 @@ import onnx
 import pytest
 from onnx import helper
 
+from onnx_seam.util.messages import split_command
 from partitioner import SeamError, merge, partition
 from partitioner.api.merge import MergeWarning
 from partitioner.opsets import raising
@@ -158,6 +159,30 @@ def test_without_a_manifest_flags_give_the_names_and_the_outputs():
     got = run_plain("merged.onnx", X)
     assert list(got) == ["y", "c"]
     np.testing.assert_allclose(got["y"], -np.sin(X["x"]), atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("parts", "merged", "source"),
+    [
+        ("models/parts", "merged.onnx", str(Path("models/sine.onnx"))),
+        ("parts", "merged.onnx", "SOURCE"),
+        ("parts", "sine.onnx", "SOURCE"),  # or the merged model would be compared with itself
+    ],
+)
+def test_the_next_step_names_the_source_only_where_it_is(run, parts, merged, source):
+    Path("models").mkdir()
+    onnx.save(build("a = Sin(x)  y = Neg(a)"), "models/sine.onnx")
+    partition("models/sine.onnx", parts, cuts="a")
+    out = run("partition", "merge", parts, "-o", merged).out
+    assert out.endswith(f"Next: verify {source} {merged}\n")
+    assert ("the path of the original sine.onnx" in out) == (source == "SOURCE")
+
+
+def test_the_next_step_repeats_the_custom_ops(three_parts, run):
+    library = pytest.importorskip("onnxruntime_extensions").get_library_path()
+    out = run("partition", "merge", "parts", "-o", "merged.onnx", "--custom-ops", library).out
+    step = split_command(out.rpartition("Next: ")[2])
+    assert step[-2:] == ["--custom-ops", library] and run(*step).status == 0
 
 
 def test_the_next_step_repeats_a_fixed_value(run):
