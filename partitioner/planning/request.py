@@ -18,13 +18,12 @@ from onnx_seam.util.option_groups import WEIGHT_PLACES, BackendOptions
 from partitioner.options import BALANCES, Cuts, SplitOptions
 from partitioner.planning.devices.profile import Device, Profile
 from partitioner.planning.devices.reader import (
-    devices_named,
     profile_from_ops,
     profile_of_runtimes,
     read_profile,
     with_precisions,
-    with_runtimes,
 )
+from partitioner.planning.devices.runtimes import devices_named, with_runtimes
 from partitioner.precision.formats import FP32
 
 

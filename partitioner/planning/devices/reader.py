@@ -1,4 +1,4 @@
-"""Build a profile from a TOML file, Samsung ONE's config.json or flags, and attach the devices' compilers."""
+"""Build a profile from a TOML file, Samsung ONE's config.json, or `--ops` and `--precision`."""
 
 from __future__ import annotations
 
@@ -10,22 +10,13 @@ from pathlib import Path
 
 import onnx
 
-from onnx_seam.backends.compiler import Compiler
-from onnx_seam.backends.registry import (
-    EVERY_DEVICE,
-    by_device,
-    capabilities_of,
-    choose_backends,
-    has_onnxruntime,
-    is_built_in,
-)
+from onnx_seam.backends.registry import capabilities_of, has_onnxruntime, is_built_in
 from onnx_seam.graph import protos
 from onnx_seam.graph.index import Graph
 from onnx_seam.graph.tensors import parse_dtype
 from onnx_seam.util.errors import SeamError
-from onnx_seam.util.messages import Kind, command_line, did_you_mean, quoted
+from onnx_seam.util.messages import Kind, did_you_mean, quoted
 from onnx_seam.util.notation import Settings, as_list, parse_size, split_list
-from onnx_seam.util.option_groups import BackendOptions
 from onnx_seam.util.textfiles import Table, read_json, read_toml
 from partitioner.planning.devices.profile import ANY_DOMAIN, CPU, Device, Limit, OpKey, Profile
 from partitioner.precision.formats import FP16, FP32, PER_CHANNEL_OPSET, PRECISIONS, W8A8, W8A16
@@ -219,6 +210,28 @@ def _read_device(name: str, table: Table, names: OpNames, has_runtime: bool) -> 
     )
 
 
+def _read_runtime(table: Table) -> tuple[str | None, str | None]:
+    """Read a device's backend and provider.
+
+    A profile may come from a stranger, so they may name no code or file.
+    """
+    backend, provider = table.text("backend"), table.text("provider")
+    remedy = "A profile may not load code or name files. If you trust it, give this with"
+    if backend is not None and ":" not in backend:
+        try:
+            capabilities_of(backend)
+        except SeamError as error:  # a slip, and no attempt to load code
+            raise table.error(error.cause, error.remedy) from None
+    if backend is not None and not is_built_in(backend):
+        raise table.error(f"its backend {backend!r} is not a built-in one", f"{remedy} --backend DEVICE=...")
+    for word in re.split(r"[:,=]", provider or ""):
+        if not _WORD.fullmatch(word.strip()) or _NAMES_A_FILE.search(word):
+            raise table.error(
+                f"its provider may name a file, with {word!r}", f"{remedy} --provider DEVICE=..."
+            )
+    return backend, provider
+
+
 def _read_input_positions(op: str, key: str, table: Table) -> frozenset[int]:
     """Read an op's inputs, each given by its position or by the name that the standard has for it."""
     known = [item.name for item in onnx.defs.get_schema(op).inputs] if onnx.defs.has(op) else []
@@ -349,86 +362,3 @@ class OpNames:
                 op = self.name(op, table)
                 keys.add(("" if op in self._standard else ANY_DOMAIN, op))
         return frozenset(keys)
-
-
-def devices_named(options: BackendOptions) -> list[str]:
-    """Return the devices that the flags give a runtime, in their order."""
-    names: list[str] = []
-    for flag, settings in (
-        ("--provider", options.provider),
-        ("--backend", options.backend),
-        ("--python", options.python),
-    ):
-        found = by_device(settings)
-        if EVERY_DEVICE in found:
-            raise SeamError(
-                f"{flag} {found[EVERY_DEVICE]} names no device",
-                f"Write it as {command_line(flag, f'npu={found[EVERY_DEVICE]}')}",
-            )
-        names += found
-    return list(dict.fromkeys(names))
-
-
-def _read_runtime(table: Table) -> tuple[str | None, str | None]:
-    """Read a device's backend and provider.
-
-    A profile may come from a stranger, so they may name no code or file.
-    """
-    backend, provider = table.text("backend"), table.text("provider")
-    remedy = "A profile may not load code or name files. If you trust it, give this with"
-    if backend is not None and ":" not in backend:
-        try:
-            capabilities_of(backend)
-        except SeamError as error:  # a slip, and no attempt to load code
-            raise table.error(error.cause, error.remedy) from None
-    if backend is not None and not is_built_in(backend):
-        raise table.error(f"its backend {backend!r} is not a built-in one", f"{remedy} --backend DEVICE=...")
-    for word in re.split(r"[:,=]", provider or ""):
-        if not _WORD.fullmatch(word.strip()) or _NAMES_A_FILE.search(word):
-            raise table.error(
-                f"its provider may name a file, with {word!r}", f"{remedy} --provider DEVICE=..."
-            )
-    return backend, provider
-
-
-def with_runtimes(profile: Profile, options: BackendOptions) -> Profile:
-    """Apply `--backend` and `--provider` to the profile, and give the devices their compilers.
-
-    A device that either flag names takes nothing from the profile's own `backend` and `provider`.
-    """
-    named, known = devices_named(options), [device.name for device in profile.devices]
-    for name in named:
-        if name not in known:
-            raise SeamError(
-                f"a backend or provider is set for {name!r}, which is not one of the devices",
-                f"{did_you_mean(name, known)}The devices are {quoted(known)}.",
-            )
-    backends, providers = by_device(options.backend), by_device(options.provider)
-    devices = [
-        replace(device, backend=backends.get(device.name), provider=providers.get(device.name))
-        if device.name in backends | providers
-        else device
-        for device in profile.devices
-    ]
-    devices = [replace(device, python=by_device(options.python).get(device.name)) for device in devices]
-    return replace(profile, devices=tuple(_with_compiler(device, options) for device in devices))
-
-
-def runtime_options(profile: Profile, options: BackendOptions) -> BackendOptions:
-    """Return the options with which `verify` runs each part where it was compiled."""
-    return replace(
-        options,
-        backend={device.name: device.backend for device in profile.devices if device.backend} or None,
-        provider={device.name: device.provider for device in profile.devices if device.provider} or None,
-        python={device.name: device.python for device in profile.devices if device.python} or None,
-    )
-
-
-def _with_compiler(device: Device, options: BackendOptions) -> Device:
-    """Give a device the compiler that its backend, provider and Python name, if it has any of those."""
-    if not (device.backend or device.provider or device.python):
-        return device
-    choice = choose_backends(runtime_options(Profile((device,)), options)).of(device.name)
-    # Which domains it has is for the runtime to say, unless the profile says so.
-    domains = device.domains or (CPU.domains if device.ops is None else frozenset())
-    return replace(device, compiler=Compiler(choice), domains=domains)

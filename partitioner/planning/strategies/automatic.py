@@ -15,10 +15,11 @@ from partitioner.planning.constraints import Constraints, Measure, Quota
 from partitioner.planning.devices.profile import Rejection
 from partitioner.planning.plan import Placement, Plan
 from partitioner.planning.strategies import loads
-from partitioner.planning.strategies.assignment import DeviceAssignment, unprofitable_units
+from partitioner.planning.strategies.assignment import DeviceAssignment
 from partitioner.planning.strategies.constraint_search import Piece, SearchProblem, search_parts
 from partitioner.planning.strategies.division import Divider, Grouping, split_at_cuts
 from partitioner.planning.strategies.islands import fewest_parts, lower_bounds
+from partitioner.planning.strategies.min_cut import unprofitable_units
 from partitioner.planning.strategies.ordering import narrow_order
 from partitioner.planning.strategies.units import Units
 
