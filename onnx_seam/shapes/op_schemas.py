@@ -21,11 +21,14 @@ from onnx_seam.util.errors import LoadError
 
 # onnx fixed its inference for these ops only from a later opset on, though they compute the same before.
 # The values are the first opset with the later one's operands, and the later one.
-_INFERENCE_FIXED_IN = dict.fromkeys(
-    ("MaxPool", "AveragePool", "LpPool"), (1, 22)
-)  # one window too many with ceil_mode
-_INFERENCE_FIXED_IN |= dict.fromkeys(("Squeeze", "Unsqueeze", "Split", "Flatten"), (2, 11))  # negative axes
-_INFERENCE_FIXED_IN |= {"Slice": (10, 11), "Compress": (9, 11), "OneHot": (9, 11), "Scan": (9, 11)}
+_INFERENCE_FIXED_IN = {
+    **dict.fromkeys(("MaxPool", "AveragePool", "LpPool"), (1, 22)),  # one window too many with ceil_mode
+    **dict.fromkeys(("Squeeze", "Unsqueeze", "Split", "Flatten"), (2, 11)),  # negative axes
+    **dict.fromkeys(("Compress", "OneHot", "Scan"), (9, 11)),
+    "Slice": (10, 11),
+}
+WINDOW_DEFAULTS = {"strides": 1, "dilations": 1, "pads": 0, "output_padding": 0}
+"""The value for each axis, in the attributes whose defaults the standard gives only in words."""
 
 
 def schema_of(node: NodeProto, opsets: Mapping[str, int]) -> Any:
@@ -43,6 +46,12 @@ def _find_schema(op_type: str, domain: str, version: int) -> Any:
         return onnx.defs.get_schema(op_type, version, domain)
     except (onnx.defs.SchemaError, TypeError):
         return None
+
+
+def default_of(schema: Any, attribute: str) -> Any:
+    """Return an attribute's default in a schema, or None if it has none."""
+    default = schema.attributes[attribute].default_value if attribute in schema.attributes else None
+    return helper.get_attribute_value(default) if default is not None and default.type else None
 
 
 class OpInference:

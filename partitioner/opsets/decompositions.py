@@ -19,6 +19,7 @@ from partitioner.opsets.rewriter import NodeRewriter, Size
 _EPSILON = 1e-5  # the default of every norm
 _MAX_STORED_MASK = 1 << 20  # elements; a larger mask is computed
 _GELU_CUBIC = 0.044715
+_FIRST_GROUP_NORM = 18
 
 
 def _gelu(step: NodeRewriter) -> None:
@@ -130,9 +131,6 @@ def _group_norm(step: NodeRewriter) -> None:
     else:
         y = scaled(step.reshape(groups, sizes), len(sizes))
     step.replace(step.cast(y, step.dtype(step.input(0))))
-
-
-_FIRST_GROUP_NORM = 18
 
 
 # Masks and attention

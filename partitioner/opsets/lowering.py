@@ -24,11 +24,11 @@ from onnx_seam.graph.protos import op_version
 from onnx_seam.graph.tensors import TensorSpec, numpy_dtype
 from onnx_seam.shapes.context import TensorInfo
 from onnx_seam.shapes.inference import InferredTypes, InnerNode
-from onnx_seam.shapes.op_schemas import with_parameters
+from onnx_seam.shapes.op_schemas import default_of, with_parameters
 from partitioner.opsets.decompositions import DECOMPOSITIONS
 from partitioner.opsets.downgrades import DOWNGRADES, WIDER_INTEGERS
 from partitioner.opsets.rewriter import SPELLING, NodeRewriter, Scope
-from partitioner.opsets.steps import OpsetError, constants_of, is_checked, used_tensors
+from partitioner.opsets.steps import OpsetError, constants_of, declare_opset, is_checked, used_tensors
 
 _LOWEST_OPSET = 11
 # In a wider dtype, with the result cast back, these give the same values.
@@ -113,8 +113,7 @@ class Lowering:
         in_use = {"", *map(protos.domain_of, protos.all_nodes(proto))}
         del proto.opset_import[:]
         proto.opset_import.extend(helper.make_opsetid(*item) for item in domains.items() if item[0] in in_use)
-        for entry in (*proto.opset_import, *(each for f in proto.functions for each in f.opset_import)):
-            entry.version = entry.version if protos.domain_of(entry) else self.opset
+        declare_opset(proto, self.opset)
         names = protos.defined_names(proto.graph)
         dtypes = [self.types[name].leaf.dtype for name in names if name in self.types]
         dtype = max([*dtypes, *(tensor.data_type for tensor, _ in protos.all_tensors(proto))], default=0)
@@ -244,8 +243,7 @@ def _step_down(step: NodeRewriter) -> None:
         return
     new, old = (defs.get_schema(op_type, each) for each in (version, version - 1))
     for name in [item.name for item in step.node.attribute if item.name not in old.attributes]:
-        default = new.attributes[name].default_value if name in new.attributes else None
-        is_default = default and default.type and step.pop(name) == helper.get_attribute_value(default)
+        is_default = (default := default_of(new, name)) is not None and step.pop(name) == default
         step.require(is_default, f"its attribute {name} needs opset {version}")
     for at, name in enumerate(step.node.input[old.max_input :], old.max_input):
         step.require(not name, f"its input {new.inputs[at].name} needs opset {version}")

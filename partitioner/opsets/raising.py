@@ -21,10 +21,13 @@ from partitioner.opsets.steps import (
     OpsetError,
     Step,
     constants_of,
+    declare_opset,
     first_opset,
     is_checked,
     used_tensors,
 )
+
+_FIRST_WITH_ALLOWZERO, _FIRST_WITH_CAST_LIKE = 14, 15
 
 
 def raise_opset(proto: ModelProto, opset: int, types: Mapping[str, TensorSpec]) -> dict[str, list[NodeProto]]:
@@ -37,8 +40,7 @@ def raise_opset(proto: ModelProto, opset: int, types: Mapping[str, TensorSpec]) 
     constants = {name: tensor for name, tensor in constants_of(proto.graph) if name not in defaults}
     scope = replace(scope, types=types, constants=constants)
     replaced = scope.convert_graph(proto.graph, protos.opsets_of(proto)[""])
-    for entry in (*proto.opset_import, *(each for f in proto.functions for each in f.opset_import)):
-        entry.version = entry.version if protos.domain_of(entry) else opset
+    declare_opset(proto, opset)
     proto.ir_version = max(proto.ir_version, helper.find_min_ir_version_for([helper.make_opsetid("", opset)]))
     return replaced
 
@@ -87,9 +89,8 @@ class _Scope:
                 continue
             step = _Step(self, node, opset)
             step.require(is_checked(node.op_type, opset), "no conversion is tested")
-            if (convert := _CONVERSIONS.get((node.op_type, opset))) and (new := step.result_of(convert)) != [
-                node
-            ]:
+            convert = _CONVERSIONS.get((node.op_type, opset))
+            if convert and (new := step.result_of(convert)) != [node]:
                 return [each for made in new for each in self._raised(made, opset)]
         return [node]
 
@@ -111,7 +112,8 @@ class _Step(Step):
 
     def require(self, condition: object, why_not: str) -> None:
         if not condition:
-            super().require(False, f"{why_not} (at {protos.label(self.node)!r})")
+            op_type, label = self.node.op_type, protos.label(self.node)
+            raise OpsetError(f"{op_type} changes in opset {self.version}, and {why_not} (at {label!r})")
 
     def constant_like_data(self, value: float) -> str:
         """Add a scalar in the dtype of the node's first operand."""
@@ -130,9 +132,6 @@ class _Step(Step):
     def data(self) -> TensorSpec:
         """The type of the node's first operand."""
         return self.scope.types.get(self.node.input[0], TensorSpec())
-
-
-_FIRST_WITH_ALLOWZERO, _FIRST_WITH_CAST_LIKE = 14, 15
 
 
 def _lists_as_inputs(*names: str) -> Callable[[_Step], None]:

@@ -14,7 +14,7 @@ from onnx_seam.graph.editing import rename_reads
 from onnx_seam.graph.storage.model import is_on_disk
 from onnx_seam.graph.tensors import Array, Shape, TensorSpec, numpy_dtype
 from onnx_seam.shapes.op_schemas import infer_with_onnx
-from partitioner.opsets.steps import OpsetError, Step
+from partitioner.opsets.steps import Step
 
 SPELLING = 23
 """Added nodes are written as this opset spells them, and are then lowered like any other."""
@@ -54,10 +54,6 @@ class NodeRewriter(Step):
     def __init__(self, scope: Scope, node: NodeProto, version: int) -> None:
         super().__init__(node, version, scope.taken)
         self.scope, self.is_replaced = scope, False
-
-    def require(self, condition: object, why_not: str) -> None:
-        if not condition:
-            raise OpsetError(why_not)
 
     def input(self, position: int) -> str:
         """Return an operand's name, which is empty if it is left out."""

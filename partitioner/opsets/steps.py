@@ -82,6 +82,13 @@ def used_tensors(proto: ModelProto) -> set[str]:
     return used
 
 
+def declare_opset(proto: ModelProto, opset: int) -> None:
+    """Set the version of the default domain, in a model and in its functions."""
+    for entry in (*proto.opset_import, *(each for f in proto.functions for each in f.opset_import)):
+        if not protos.domain_of(entry):
+            entry.version = opset
+
+
 class Step:
     """A copy of one node, on its way to or from the version of its op that came with opset `version`."""
 
@@ -91,7 +98,7 @@ class Step:
 
     def require(self, condition: object, why_not: str) -> None:
         if not condition:
-            raise OpsetError(f"{self.node.op_type} changes in opset {self.version}, and {why_not}")
+            raise OpsetError(why_not)
 
     def get(self, name: str, default: Any = None) -> Any:
         return protos.attribute(self.node, name, default)

@@ -7,12 +7,10 @@ from typing import Any
 from onnx import AttributeProto, NodeProto, helper
 
 from onnx_seam.graph import protos
-from onnx_seam.shapes.op_schemas import schema_of
+from onnx_seam.shapes.op_schemas import WINDOW_DEFAULTS, default_of, schema_of
 from partitioner.passes.builder import ANY_OP, GraphBuilder, Node, Replacements, Rule, is_op, require
 from partitioner.passes.rules.recurrent import default_activations
 
-# The standard gives these defaults only in words. Each fills a list.
-_FILLERS = {"strides": 1, "dilations": 1, "pads": 0, "output_padding": 0}
 _WINDOW_OPS = "Conv ConvInteger QLinearConv ConvTranspose MaxPool AveragePool LpPool".split()
 
 
@@ -20,10 +18,9 @@ def _is_default(node: Node, schema: Any, item: AttributeProto) -> bool:
     value = helper.get_attribute_value(item)
     if item.name == "activations" and is_op(node, "RNN", "GRU", "LSTM"):
         return [name.decode() for name in value] == default_activations(node)
-    if item.name in _FILLERS and is_op(node, *_WINDOW_OPS):
-        return set(value) == {_FILLERS[item.name]}
-    default = schema.attributes[item.name].default_value if item.name in schema.attributes else None
-    return default is not None and default.type == item.type and value == helper.get_attribute_value(default)
+    if item.name in WINDOW_DEFAULTS and is_op(node, *_WINDOW_OPS):
+        return set(value) == {WINDOW_DEFAULTS[item.name]}
+    return (default := default_of(schema, item.name)) is not None and value == default
 
 
 def drop_default_attributes(builder: GraphBuilder, node: Node) -> Replacements:

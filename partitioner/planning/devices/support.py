@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-from onnx import NodeProto, TensorProto, helper
+from onnx import NodeProto, TensorProto
 
 from onnx_seam.graph import protos
 from onnx_seam.graph.index import Graph
@@ -15,7 +15,7 @@ from onnx_seam.graph.storage.model import Model
 from onnx_seam.graph.tensors import TensorSpec, dtype_name
 from onnx_seam.shapes.context import TensorInfo
 from onnx_seam.shapes.inference import InferredTypes, InnerNode
-from onnx_seam.shapes.op_schemas import schema_of
+from onnx_seam.shapes.op_schemas import WINDOW_DEFAULTS, default_of, schema_of
 from onnx_seam.util.errors import SeamError
 from onnx_seam.util.messages import Message, did_you_mean
 from onnx_seam.util.notation import matches
@@ -24,8 +24,6 @@ from partitioner.opsets.steps import OpsetError
 from partitioner.planning.devices.precisions import Precisions
 from partitioner.planning.devices.profile import ANY_DOMAIN, CPU, Device, OpKey, Profile, Rejection
 from partitioner.precision.recipe import Recipe
-
-_IMPLIED_DEFAULTS = {"strides": 1, "dilations": 1, "pads": 0, "output_padding": 0}
 
 
 class OperatorSupport:
@@ -250,9 +248,8 @@ class OperatorSupport:
             weight = node.input[3 if node.op_type == "QLinearConv" else 1]
             return (types.get(weight, TensorSpec()).shape or ())[2:] or "unknown"
         schema = schema_of(node, self._opsets)
-        if schema is not None and name in schema.attributes and schema.attributes[name].default_value.type:
-            return helper.get_attribute_value(schema.attributes[name].default_value)
-        return _IMPLIED_DEFAULTS.get(name)
+        default = None if schema is None else default_of(schema, name)
+        return WINDOW_DEFAULTS.get(name) if default is None else default
 
 
 def _is_among(node: NodeProto, keys: frozenset[OpKey], domains: frozenset[str] = frozenset()) -> bool:
