@@ -6,7 +6,7 @@ import logging
 import os
 import textwrap
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import partitioner
@@ -27,7 +27,7 @@ from partitioner.options import SplitOptions
 from partitioner.planning.request import read_request
 
 logger = logging.getLogger(__name__)
-_MAX_PARTS_SHOWN = 24
+_MAX_PARTS_SHOWN, _MAX_REASONS_SHOWN = 24, 6
 _REASON_WIDTH = 76  # a compiler's own words can run on
 
 
@@ -113,10 +113,8 @@ def _print_split(result: manifest.Manifest, model: str, folder: str, *, is_dry_r
     _print_parts(result)
     _print_optimizations(result)
     if result.fallbacks:
-        print_line()
-        _print_fallbacks([(item.reason, item.nodes) for item in result.fallbacks], limit=6)
+        _print_fallbacks([(item.reason, item.nodes) for item in result.fallbacks], _MAX_REASONS_SHOWN)
     if result.precision_search and result.precision_search.raised:
-        print_line()
         _print_raised(result.precision_search.raised)
     print_line()
     if result.compute_shares:
@@ -230,26 +228,27 @@ def _print_optimizations(result: manifest.Manifest) -> None:
 
 def _print_fallbacks(fallbacks: list[tuple[str, list[str]]], limit: int) -> None:
     """Print the first reasons why nodes fell back to another device, each with a count and an example."""
-    print_table(
-        (">nodes", "fell back because", "such as"),
-        [
-            (len(nodes), textwrap.wrap(why, _REASON_WIDTH, break_long_words=False), nodes[0])
-            for why, nodes in fallbacks[:limit]
-        ],
-    )
-    if len(fallbacks) > limit:
-        print_line(f"and {counted(len(fallbacks) - limit, 'more reason')}; --json lists them all", "dim")
+    rows = [
+        (len(nodes), textwrap.wrap(why, _REASON_WIDTH, break_long_words=False), nodes[0])
+        for why, nodes in fallbacks
+    ]
+    _print_reasons((">nodes", "fell back because", "such as"), rows, limit)
 
 
-def _print_raised(raised: list[manifest.Raised], limit: int = 6) -> None:
+def _print_raised(raised: list[manifest.Raised]) -> None:
     """Print the first reasons why nodes are in a wider precision, each with a count and an example."""
     rows = [
         (len(each.nodes), each.precision, textwrap.wrap(each.reason, _REASON_WIDTH - 16), each.nodes[0])
-        for each in raised[:limit]
+        for each in raised
     ]
-    print_table((">nodes", "raised to", "because", "such as"), rows)
-    if len(raised) > limit:
-        print_line(f"and {counted(len(raised) - limit, 'more reason')}; --json lists them all", "dim")
+    _print_reasons((">nodes", "raised to", "because", "such as"), rows, _MAX_REASONS_SHOWN)
+
+
+def _print_reasons(headings: Sequence[str], rows: Sequence[Sequence[object]], limit: int) -> None:
+    print_line()
+    print_table(headings, rows[:limit])
+    if len(rows) > limit:
+        print_line(f"and {counted(len(rows) - limit, 'more reason')}; --json lists them all", "dim")
 
 
 def _print_overview(facts: dict[str, Any]) -> None:
@@ -301,7 +300,6 @@ def _print_coverage(facts: dict[str, Any]) -> None:
     print_line()
     print_table(("device", ">parts", ">nodes", ">compute", ">weights"), rows)
     if facts["fallbacks"]:
-        print_line()
         _print_fallbacks([(item["reason"], item["nodes"]) for item in facts["fallbacks"]], limit=40)
     for note in ["", *facts["notes"]] if facts["notes"] else ():
         print_line(note)

@@ -35,7 +35,7 @@ _Shape = tuple[int, ...]
 class Costs:
     """Estimates sizes and compute for a batch of 1, with other dynamic input dimensions at NOMINAL_SIZE."""
 
-    def __init__(self, graph: Graph, types: Types, choice: BackendChoice) -> None:
+    def __init__(self, graph: Graph, types: InferredTypes, choice: BackendChoice) -> None:
         self._graph, self._types, self._choice = graph, types, choice
 
     @cached_property
@@ -65,6 +65,11 @@ class Costs:
             )
 
         return dict(zip(self._types, map(resolved, self._types.values()), strict=True))
+
+    @property
+    def _inferred(self) -> InferredTypes:
+        """The latest inference, which has the nodes inside bodies and the values of constants."""
+        return self._nominal_types if isinstance(self._nominal_types, InferredTypes) else self._types
 
     @cached_property
     def _elements(self) -> Mapping[str, int]:
@@ -116,7 +121,7 @@ class Costs:
         graph, types = self._graph, self._nominal_types
         node = graph.nodes[index]
         written = sum(self._elements[name] for name in graph.writes[index])
-        if inner := self._inner_nodes(node):
+        if inner := self._inferred.inner_nodes.get(protos.first_output(node)):
             return max(written, self._compute_inside(node, inner))
 
         def sizes(name: str) -> _Shape:
@@ -137,18 +142,11 @@ class Costs:
             }
         )
 
-    def _inner_nodes(self, node: NodeProto) -> list[InnerNode]:
-        types = self._nominal_types if isinstance(self._nominal_types, InferredTypes) else self._types
-        return (
-            types.inner_nodes.get(protos.first_output(node), []) if isinstance(types, InferredTypes) else []
-        )
-
     def _compute_inside(self, outer: NodeProto, inner: list[InnerNode]) -> int:
         """Sum the compute of the nodes in a node's bodies or function, each as often as it runs."""
-        types = self._nominal_types if isinstance(self._nominal_types, InferredTypes) else self._types
         specs = {name: info.spec for each in inner for name, info in each.infos.items()}
         values = {name: info.value for each in inner for name, info in each.infos.items() if info.is_concrete}
-        values |= types.constant_values if isinstance(types, InferredTypes) else {}
+        values |= self._inferred.constant_values
         computed = {name for each in inner if any(each.node.input) for name in each.node.output}
 
         def repeats(node: NodeProto) -> float:

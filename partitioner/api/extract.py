@@ -112,7 +112,7 @@ def _fix_values(
     if not typed.inlined:
         return typed, starts
     types = typed.types
-    reshaped = {name for name, wanted in starts.items() if wanted.shape not in (None, types[name].shape)}
+    reshaped = {name for name, wanted in starts.items() if wanted.reshapes(types[name])}
 
     def may_inline(now: Graph, index: int) -> bool:
         condition = now.nodes[index].input[0]

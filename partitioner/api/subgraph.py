@@ -58,6 +58,10 @@ class GivenType(NamedTuple):
     dtype: int | None = None
     text: str = ""  # the item as it was typed
 
+    def reshapes(self, spec: TensorSpec) -> bool:
+        """Tell whether the user gave another shape than the inferred one."""
+        return self.shape not in (None, spec.shape)
+
     def applied_to(self, spec: TensorSpec) -> TensorSpec:
         """Return the inferred type, overridden by what the user gave."""
         if spec.inner is not None:
@@ -148,7 +152,7 @@ class SubgraphBuilder:
         untyped_model = Slicer(graph, types | inputs).slice(
             file, graph.ancestors(ends, starts), list(inputs), unshaped_ends
         )
-        is_reshaped = any(wanted.shape not in (None, types[name].shape) for name, wanted in starts.items())
+        is_reshaped = any(wanted.reshapes(types[name]) for name, wanted in starts.items())
         if is_reshaped:
             _forget_shapes(untyped_model)
         inner = Graph(untyped_model)
@@ -329,14 +333,12 @@ def _observed_type(name: str, samples: list[Values], inputs: dict[str, TensorSpe
     return spec.map_dims(lambda size: None if size == 0 or size in unvaried else size)
 
 
-def _dynamic_sizes(samples: list[Values], inputs: dict[str, TensorSpec]) -> Iterable[set[int]]:
-    """Yield, for each dynamic axis of the inputs, the sizes that it had in the runs."""
-    for name, spec in inputs.items():
-        for axis, size in enumerate(spec.shape or ()):
-            if not isinstance(size, int):
-                yield {sample[name].shape[axis] for sample in samples}
-
-
 def _unvaried_sizes(samples: list[Values], inputs: dict[str, TensorSpec]) -> set[int]:
-    """Return the sizes of the dynamic axes that happened to be the same in every run."""
-    return {size for sizes in _dynamic_sizes(samples, inputs) if len(sizes) == 1 for size in sizes}
+    """Return the sizes of the inputs' dynamic axes that happened to be the same in every run."""
+    by_axis = (
+        {sample[name].shape[axis] for sample in samples}
+        for name, spec in inputs.items()
+        for axis, size in enumerate(spec.shape or ())
+        if not isinstance(size, int)
+    )
+    return {size for sizes in by_axis if len(sizes) == 1 for size in sizes}

@@ -15,11 +15,13 @@ from onnx import NodeProto, TensorProto, helper
 
 from onnx_seam.graph import protos
 from onnx_seam.graph.editing import rename_reads, unused_name
+from onnx_seam.graph.encoding import inverse
 from onnx_seam.graph.storage.model import StoredWeight, store
 from onnx_seam.graph.storage.scratch import Scratch
 from onnx_seam.graph.tensors import Array, Shape, TensorSpec, numpy_dtype
 from onnx_seam.shapes.typed_graph import TypedGraph
 from onnx_seam.util.messages import Message
+from partitioner.opsets.steps import AXES_AS_INPUT
 from partitioner.passes.continuity import Jumps, find_jumps
 from partitioner.passes.edits import Dropped, Edit
 
@@ -30,7 +32,6 @@ Replacements = Mapping[Value, Value]
 FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.DOUBLE)
 TO_THE_END = 2**63 - 1
 ANY_OP = "*"
-_AXES_AS_INPUT = {"ReduceSum": 13, "Unsqueeze": 13}  # the opset; for other reductions it is 18
 _MAX_CACHED_ELEMENTS = 4096
 _WINDOW_OPS = ("Conv", "ConvTranspose", "MaxPool", "AveragePool")
 _KEEPING_IMAGES = """Add Sub Mul Div Pow Min Max Clip Abs Sqrt Erf Tanh Relu LeakyRelu PRelu Elu Gelu Mish
@@ -322,7 +323,7 @@ class GraphBuilder:
 
     def add_with_axes(self, op_type: str, x: Value, axes: Sequence[int], **attributes: Any) -> Value:
         """Add an op that takes axes: a reduction, or Unsqueeze."""
-        if self.context.opset < _AXES_AS_INPUT.get(op_type, 18):
+        if self.context.opset < dict(AXES_AS_INPUT)[op_type]:
             return self.add(op_type, x, axes=list(axes), **attributes)
         return self.add(op_type, x, self.constant(list(axes)), **attributes)
 
@@ -346,6 +347,11 @@ class GraphBuilder:
             if self.context.opset < 11
             else self.add("Pad", x, self.constant(pads))
         )
+
+    def clip(self, x: Value, low: float, high: float, dtype: int) -> Value:
+        if self.context.opset < 11:
+            return self.add("Clip", x, min=low, max=high)
+        return self.add("Clip", x, self.constant(low, dtype), self.constant(high, dtype))
 
     def concat(self, pieces: Sequence[Value], axis: int) -> Value:
         return pieces[0] if len(pieces) == 1 else self.add("Concat", *pieces, axis=axis)
@@ -372,7 +378,7 @@ class GraphBuilder:
             for shape in (old, new)
         )
         x = self.reshape(self.transpose(x, before), permuted(old, before), permuted(new, after))
-        return self.transpose(x, inverse(after))
+        return self.transpose(x, inverse(tuple(after)))
 
     @contextmanager
     def auxiliary(self) -> Iterator[None]:
@@ -438,11 +444,6 @@ def _around_dynamic(shape: Shape) -> list[int | str | None]:
 
 def permuted(shape: Shape, order: Iterable[int]) -> Shape:
     return tuple(shape[axis] for axis in order)
-
-
-def inverse(order: Sequence[int]) -> list[int]:
-    """Return the permutation that undoes this one."""
-    return sorted(range(len(order)), key=order.__getitem__)
 
 
 def known_size(size: int | str | None) -> int:

@@ -33,7 +33,7 @@ from onnx_seam.graph.encoding import (
 from onnx_seam.graph.index import Graph
 from onnx_seam.graph.ops import DEQUANTIZE, QUANTIZE
 from onnx_seam.graph.protos import op_version
-from onnx_seam.graph.quantization import QuantParams, quant_operands
+from onnx_seam.graph.quantization import QuantParams, constants_only, quant_operands
 from onnx_seam.graph.storage.contexts import share_binaries
 from onnx_seam.graph.storage.model import Model
 from onnx_seam.graph.storage.writer import pool_weights
@@ -285,7 +285,7 @@ def _quant_params(name: str, end: _BoundarySide) -> QuantParams | None:
     if graph is None or not may_be_quantized(end.spec.dtype) or not (operands := quant_operands(graph, name)):
         return None
     is_stored = all(graph.array(each) is not None for each in (operands.scale, operands.zero) if each)
-    return operands.read(graph, lambda _: None) if is_stored else None
+    return operands.read(graph, constants_only) if is_stored else None
 
 
 def _layout_transposes(
@@ -342,5 +342,5 @@ def _is_standard_scaling(op_type: str, params: QuantParams, dtype: int, opset: i
     if not defs.has(op_type, opset):
         return False
     schema = defs.get_schema(op_type, opset)
-    has_dtype = f"tensor({TensorProto.DataType.Name(dtype).lower()})" in schema.inputs[2].types
+    has_dtype = TensorSpec(dtype).onnx_type() in schema.inputs[2].types
     return has_dtype and (params.axis is None or "axis" in schema.attributes)

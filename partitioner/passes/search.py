@@ -169,8 +169,8 @@ class RewriteSearch:
             rule for rule in RULES if rule.name in _FUSING_RULES and rule.name not in excluded_rules
         ):
             for index in (index for index, node in context.nodes.items() if rule.is_tried_at(op_name(node))):
-                edit = context.match_rule(rule, index)
-                if edit is None or context.why_unsafe(edit) or edit.opset > (device.max_opset or edit.opset):
+                edit = context.try_rule(rule, index)
+                if edit is None or edit.opset > (device.max_opset or edit.opset):
                     continue
                 replaced = edit.replaced(graph)
                 if all(device.lists(node.op_type) for node in edit.nodes) and taken.isdisjoint(replaced):

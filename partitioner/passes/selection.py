@@ -139,7 +139,7 @@ class EditSelector:
         context: RewriteContext,
         before: DeviceCoverage,
         excluded_rules: Collection[str],
-        among: Iterable[int] | None = None,
+        among: Iterable[int] | None,
     ) -> None:
         self._context, self._before, self._graph = context, before, context.typed.graph
         self._profile = before.support.profile

@@ -39,7 +39,7 @@ def size_caps(profile: Profile, goal: Goal) -> dict[str, int]:
 class Constraints:
     """The hard limits on a plan: device support, pins, size caps, quotas of parts and named cuts."""
 
-    def __init__(self, support: OperatorSupport, goal: Goal, boundaries: Sequence[Boundary] = ()) -> None:
+    def __init__(self, support: OperatorSupport, goal: Goal, boundaries: Sequence[Boundary]) -> None:
         self.support, self.goal, self.boundaries = support, goal, boundaries
         profile = support.profile
         self.pins = support.pins()

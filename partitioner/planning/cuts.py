@@ -150,8 +150,6 @@ class _Namespace:
                 f"it is {'an input' if name in graph.inputs else 'a weight'}",
                 "Cut at a tensor that a node makes.",
             )
-        if name not in self:
-            raise graph.unknown_name_error(name)
         first, *others = self._nodes[name]
         if others:
             outputs = (tensor for index in self._nodes[name] for tensor in graph.writes[index])
@@ -298,6 +296,7 @@ class _Placer:
         cut = {graph.producer[name] for boundary in boundaries for name in boundary}
         self._copied = graph.constant - cut
         self._placed: set[int] = set()
+        self._given: set[str] = set()  # what earlier parts make, and later ones do not copy
 
     def has_made(self, name: str) -> bool:
         return self._graph.producer[name] in self._placed
@@ -318,16 +317,7 @@ class _Placer:
     def _take(self, tensors: Sequence[str]) -> tuple[int, ...]:
         """Claim the nodes that the tensors need and that no earlier part has."""
         graph = self._graph
-        nodes: set[int] = set()
-        pending = list(tensors)
-        while pending:
-            index = graph.producer.get(pending.pop())
-            if (
-                index is not None
-                and index not in nodes
-                and (index in self._copied or index not in self._placed)
-            ):
-                nodes.add(index)
-                pending += graph.reads[index]
-        self._placed |= nodes
-        return tuple(sorted(nodes))
+        nodes = graph.ancestors(tensors, self._given)
+        self._placed.update(nodes)
+        self._given.update(name for at in nodes if at not in self._copied for name in graph.writes[at])
+        return tuple(nodes)

@@ -166,13 +166,7 @@ def _emit_clipped_line(builder: GraphBuilder, ramp: _Ramp, *, by_clip: bool = Tr
     line = builder.add("Add", builder.add("Mul", ramp.x, number(ramp.slope)), number(ramp.offset))
     if not by_clip:
         return builder.add("Min", builder.add("Max", line, number(0)), number(1))
-    return emit_clip(builder, line, 0.0, 1.0, builder.spec(ramp.x).dtype)
-
-
-def emit_clip(builder: GraphBuilder, x: Value, low: float, high: float, dtype: int) -> Value:
-    if builder.context.opset < 11:
-        return builder.add("Clip", x, min=low, max=high)
-    return builder.add("Clip", x, builder.constant(low, dtype), builder.constant(high, dtype))
+    return builder.clip(line, 0.0, 1.0, builder.spec(ramp.x).dtype)
 
 
 def rewrite_hard_swish(gate: _EmitRamp | None, builder: GraphBuilder, node: Node) -> Replacements:

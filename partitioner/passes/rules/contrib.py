@@ -21,7 +21,7 @@ from partitioner.passes.builder import (
     operand,
     require,
 )
-from partitioner.passes.rules.activations import UNFUSE, emit_clip
+from partitioner.passes.rules.activations import UNFUSE
 from partitioner.passes.rules.permutation import Shaped
 
 _PARAMETERS = {  # the attributes of each activation that may be fused, in the order of its parameters
@@ -44,7 +44,7 @@ def unfuse_conv(builder: GraphBuilder, node: Node) -> Replacements:
     activation, values = attribute(node, "activation", b"").decode(), attribute(node, "activation_params", ())
     if activation == "Clip":
         require(len(values) == 2)
-        result = emit_clip(builder, result, values[0], values[1], builder.spec(node.inputs[0]).dtype)
+        result = builder.clip(result, values[0], values[1], builder.spec(node.inputs[0]).dtype)
     elif activation:
         require(activation in _PARAMETERS and len(values) == len(_PARAMETERS[activation]))
         result = builder.add(activation, result, **dict(zip(_PARAMETERS[activation], values, strict=True)))

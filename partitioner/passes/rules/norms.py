@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from onnx import TensorProto
 
+from onnx_seam.graph.encoding import inverse
 from onnx_seam.graph.tensors import HALF_TYPES, Array
 from partitioner.passes.builder import (
     GraphBuilder,
@@ -20,7 +21,6 @@ from partitioner.passes.builder import (
     Value,
     attribute,
     contrib,
-    inverse,
     known_size,
     operand,
     product,
@@ -182,7 +182,7 @@ def _with_axes_last(builder: GraphBuilder, norm: _Norm, normalize: Callable[[Val
     others = [axis for axis in range(len(builder.shape(norm.x))) if axis not in norm.axes]
     order = [*others, *norm.axes]
     result = normalize(builder.transpose(norm.x, order))
-    return norm.replaced_by(builder.transpose(result, inverse(order)))
+    return norm.replaced_by(builder.transpose(result, inverse(tuple(order))))
 
 
 def _may_be_empty(builder: GraphBuilder, norm: _Norm) -> bool:

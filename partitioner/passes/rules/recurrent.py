@@ -21,7 +21,6 @@ from partitioner.passes.builder import (
     operand,
     require,
 )
-from partitioner.passes.rules.activations import emit_clip
 
 _MAX_STEPS = 64  # each takes up to 25 nodes
 _DEFAULT_ACTIVATIONS = {"RNN": ["Tanh"], "GRU": ["Sigmoid", "Tanh"], "LSTM": ["Sigmoid", "Tanh", "Tanh"]}
@@ -121,7 +120,7 @@ class _Cell:
     def _activate(self, which: int, *terms: Value | None) -> Value:
         total, limit = self._builder.total(*terms), attribute(self._node, "clip")
         if limit is not None:
-            total = emit_clip(self._builder, total, -limit, limit, self._dtype)
+            total = self._builder.clip(total, -limit, limit, self._dtype)
         return self._activations[which](total)
 
     def _lstm(self, projected: Value, state: _State) -> _State:

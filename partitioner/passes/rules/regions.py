@@ -12,6 +12,7 @@ from functools import partial
 
 import numpy as np
 
+from onnx_seam.graph.encoding import inverse
 from onnx_seam.graph.ops import DATA_MOVEMENT, VIEWS
 from onnx_seam.graph.tensors import Array, Shape
 from partitioner.passes.builder import (
@@ -23,7 +24,6 @@ from partitioner.passes.builder import (
     Value,
     attribute,
     count_dynamic,
-    inverse,
     is_op,
     known_size,
     operand,
@@ -323,7 +323,7 @@ class _Lowering:
             )
         order = [0, 2 + at, 1, *(2 + each for each in others)]
         result = Shaped(slide(builder, node, inputs, window), (batch, *permuted(new, order[2:])))
-        return permute(builder, result, permuted(new, order), inverse(order))
+        return permute(builder, result, permuted(new, order), inverse(tuple(order)))
 
 
 _HANDLERS: dict[str, Callable[[_Lowering, Node], Shaped]] = {

@@ -64,7 +64,7 @@ class OperatorSupport:
             lowering.apply(model.proto)
         return self.precisions.lower(device, dict(assignment), model) if self.precisions else model
 
-    def refuse(self, device: str, index: int, reason: Message, precision: str | None = None) -> None:
+    def refuse(self, device: str, index: int, reason: Message, precision: str | None) -> None:
         """Rule a node out of a precision on a device; and out of the device, if it has no wider one."""
         self.refusals += 1
         if self.precisions and precision and self.precisions.wider(device, index, precision):
