@@ -27,7 +27,7 @@ from onnx_seam.shapes.inference import InferredTypes, InnerNode
 from onnx_seam.shapes.op_schemas import default_of, with_parameters
 from partitioner.opsets.decompositions import DECOMPOSITIONS
 from partitioner.opsets.downgrades import DOWNGRADES, WIDER_INTEGERS
-from partitioner.opsets.rewriter import SPELLING, NodeRewriter, Scope
+from partitioner.opsets.rewriter import ADDED_OPSET, NodeRewriter, Scope
 from partitioner.opsets.steps import OpsetError, constants_of, declare_opset, is_checked, used_tensors
 
 _LOWEST_OPSET = 11
@@ -140,7 +140,7 @@ class _Walker:
 
     def lower(self, node: NodeProto, opset: int, scope: Scope) -> list[NodeProto]:
         """Return the nodes that stand for one of `opset`."""
-        scope.note(node, opset)
+        scope.add_outputs(node, opset)
         if function := self._functions.get(protos.function_key(node)):
             return self._lower_call(node, function, opset, scope)
         if any(protos.bodies(node)):
@@ -162,7 +162,7 @@ class _Walker:
 
     def _lower_added(self, step: NodeRewriter) -> list[NodeProto]:
         added = without_dead_nodes(step.added, [*step.node.input, *step.node.output])
-        return [each for node in added for each in self.lower(node, SPELLING, step.scope)]
+        return [each for node in added for each in self.lower(node, ADDED_OPSET, step.scope)]
 
     def _with_allowed_types(self, node: NodeProto, scope: Scope) -> list[NodeProto]:
         """Return the node, between Casts if the older op lacks its dtype."""
@@ -183,7 +183,9 @@ class _Walker:
         if schema.outputs[0].type_str == schema.inputs[0].type_str:
             made = step.node.output[0] = claim_name(f"{node.output[0]}/{node.op_type}", scope.taken)
             scope.types[made] = step.spec(node.output[0])._replace(dtype=wide)
-            after = self.lower(helper.make_node("Cast", [made], node.output[:1], to=narrow), SPELLING, scope)
+            after = self.lower(
+                helper.make_node("Cast", [made], node.output[:1], to=narrow), ADDED_OPSET, scope
+            )
         return [*self._lower_added(step), step.node, *after]
 
     def _lower_body(self, body: GraphProto, opset: int, outer: Scope) -> None:

@@ -16,7 +16,7 @@ from onnx_seam.graph.tensors import Array, Shape, TensorSpec, numpy_dtype
 from onnx_seam.shapes.op_schemas import infer_with_onnx
 from partitioner.opsets.steps import Step
 
-SPELLING = 23
+ADDED_OPSET = 23
 """Added nodes are written as this opset spells them, and are then lowered like any other."""
 
 Size = int | str
@@ -32,7 +32,7 @@ class Scope:
     types: MutableMapping[str, TensorSpec]
     constants: MutableMapping[str, TensorProto]
 
-    def note(self, node: NodeProto, opset: int) -> None:
+    def add_outputs(self, node: NodeProto, opset: int) -> None:
         """Record a Constant's value, and infer the types of any outputs that have none yet."""
         if (tensor := protos.constant_tensor(node)) is not None:
             self.constants[node.output[0]] = tensor
@@ -86,7 +86,7 @@ class NodeRewriter(Step):
 
     def add(self, op_type: str, *inputs: str, **attributes: Any) -> str:
         output = super().add(op_type, *inputs, **attributes)
-        self.scope.note(self.added[-1], SPELLING)
+        self.scope.add_outputs(self.added[-1], ADDED_OPSET)
         return output
 
     def scalar(self, value: float, like: str) -> str:

@@ -191,7 +191,7 @@ class GraphBuilder:
         self.weights: dict[str, Callable[[], StoredWeight]] = {}
         self._names: set[str] = set()
         self._auxiliary: frozenset[str] = frozenset()
-        self._models: dict[Value, Value] = {}  # for some new values, an old one of the same type
+        self._typed_like: dict[Value, Value] = {}  # for some new values, an old one of the same type
 
     # Reading the graph
 
@@ -207,7 +207,7 @@ class GraphBuilder:
         return dict(found.bindings)
 
     def spec(self, value: Value) -> TensorSpec:
-        return self.context.typed.types[self._models.get(value, value).name]
+        return self.context.typed.types[self._typed_like.get(value, value).name]
 
     def proto(self, node: Node) -> NodeProto:
         """Return the node as the graph stores it, with all its attributes."""
@@ -264,7 +264,7 @@ class GraphBuilder:
 
     def may_be_empty(self, value: Value, shape: Shape, axes: Iterable[int]) -> bool:
         """Tell whether a tensor of this shape may be empty along any of the axes, as a list of boxes may."""
-        is_image = self._models.get(value, value).name in self.context.images
+        is_image = self._typed_like.get(value, value).name in self.context.images
         return not all(product(shape[axis : axis + 1]) or (is_image and axis) for axis in axes)
 
     def has_one_reader(self, value: Value) -> bool:
@@ -279,7 +279,7 @@ class GraphBuilder:
 
     def shaped_like(self, new: Value, old: Value) -> Value:
         """Return a new value, and from now on answer questions on its shape as for an old one."""
-        self._models[new] = self._models.get(old, old)
+        self._typed_like[new] = self._typed_like.get(old, old)
         return new
 
     def new_value(self, label: str) -> Value:

@@ -44,7 +44,7 @@ _CONTINUOUS = {
 }
 _CONTINUOUS_IN_DATA = ("Resize", "Upsample", "RoiAlign", "MaxRoiPool")  # they round scales and boxes
 # A last bit changes nothing in their results.
-_INDIFFERENT = (*SHAPE_OPS, "IsNaN", "IsInf", "EyeLike", "RandomNormalLike", "RandomUniformLike")
+_UNAFFECTED = (*SHAPE_OPS, "IsNaN", "IsInf", "EyeLike", "RandomNormalLike", "RandomUniformLike")
 _WIDE_FLOATS = (TensorProto.FLOAT, TensorProto.DOUBLE, *HALF_TYPES)
 _INT8_ACCURACY = 4  # the accuracy_level at which MatMulNBits quantises its input
 
@@ -102,24 +102,26 @@ class _Scope:
         for node in reversed(self._nodes):
             for name, jump in self._at_operands(node, found).items():
                 if name:
-                    found[name] = min(found.get(name, jump), jump, key=_is_mild)
+                    found[name] = min(found.get(name, jump), jump, key=_jumps_only_at_ties)
         return found
 
     def _at_operands(self, node: NodeProto, found: Jumps) -> Jumps:
         """Return the tensors that a node reads whose last bit matters."""
         if function := self._graph.functions.get(protos.function_key(node)):
             inner = _Scope(self._graph, function.node, {}, {}).jumps(
-                _carried(found, node.output, function.output)
+                _renamed(found, node.output, function.output)
             )
-            return _carried(inner, function.input, node.input)
+            return _renamed(inner, function.input, node.input)
         if protos.is_op(node, "If", "Loop", "Scan"):
             return {
                 n: at for body in protos.bodies(node) for n, at in self._in_body(node, body, found).items()
             }
-        if protos.is_op(node, *_INDIFFERENT):
+        if protos.is_op(node, *_UNAFFECTED):
             return {}
-        later = min((found[name] for name in node.output if name in found), key=_is_mild, default=None)
-        if later is not None and _is_mild(later) and self._has_trained_weight(node):
+        later = min(
+            (found[name] for name in node.output if name in found), key=_jumps_only_at_ties, default=None
+        )
+        if later is not None and _jumps_only_at_ties(later) and self._has_trained_weight(node):
             later = None
         jumps = {} if later is None else dict.fromkeys(node.input, later)
         captured = (name for name in protos.reads(node) if name not in node.input)
@@ -162,7 +164,7 @@ class _Scope:
         """Yield the nearest tensors behind these whose error may be large beside their own size."""
 
         def is_safe(node: NodeProto) -> bool:
-            is_sum = protos.is_op(node, *_SUMS) and self._keeps_sign(node.output[0])
+            is_sum = protos.is_op(node, *_SUMS) and self._is_non_negative(node.output[0])
             return is_sum or protos.is_op(node, *_NEVER_CANCELLING)
 
         for name in self._upstream(names, is_safe):
@@ -196,14 +198,14 @@ class _Scope:
             state, results = inputs[1:], outputs[1:]
         else:
             state, results = inputs[: len(inputs) - protos.attribute(node, "num_scan_inputs", 0)], outputs
-        inner = scope.jumps(_carried(found, node.output, results))
-        while not (fed_back := _carried(inner, state, outputs)).keys() <= inner.keys():
+        inner = scope.jumps(_renamed(found, node.output, results))
+        while not (fed_back := _renamed(inner, state, outputs)).keys() <= inner.keys():
             inner = scope.jumps(inner | fed_back)
         # With no iteration, the first state is the result.
         first_state = node.input[2:] if node.op_type == "Loop" else node.input[: len(state)]
         captured = {name: at for name, at in inner.items() if name not in local}
         operands = node.input[len(node.input) - len(inputs) :]
-        return captured | _carried(inner, inputs, operands) | _carried(found, node.output, first_state)
+        return captured | _renamed(inner, inputs, operands) | _renamed(found, node.output, first_state)
 
     def _is_continuous(self, node: NodeProto, position: int) -> bool:
         """Tell whether a node's results are known to be continuous in one operand."""
@@ -231,7 +233,7 @@ class _Scope:
                 return position == 0 or protos.attribute(node, "mode") != b"nearest"
             # These break at 0, so their operand must be unable to cross it.
             case "Sqrt":
-                return self._keeps_sign(node.input[0])
+                return self._is_non_negative(node.input[0])
             case "Log" | "Reciprocal":
                 return self._is_positive(node.input[0])
             case "Div":
@@ -239,7 +241,7 @@ class _Scope:
             case "Pow":
                 is_whole = self._holds(node.input[1], lambda power: (power >= 0) & (power % 1 == 0))
                 is_root = self._holds(node.input[1], lambda power: power > 0)
-                return is_whole or (self._keeps_sign if is_root else self._is_positive)(node.input[0])
+                return is_whole or (self._is_non_negative if is_root else self._is_positive)(node.input[0])
         return position == 0 and node.op_type in _CONTINUOUS_IN_DATA
 
     def _is_positive(self, name: str, least: float = 0, depth: int = _MAX_DEPTH) -> bool:
@@ -254,7 +256,7 @@ class _Scope:
         are_positive = (self._is_positive(each, least, depth - 1) for each in node.input)
         match node.op_type:
             case "Add" | "Sum":
-                return all(map(self._keeps_sign, node.input)) and any(are_positive)
+                return all(map(self._is_non_negative, node.input)) and any(are_positive)
             case "Max":
                 return any(are_positive)
             case "Clip":
@@ -265,7 +267,7 @@ class _Scope:
             return next(are_positive)
         return node.op_type in ("Exp", "Sigmoid", "Softmax", "Softplus")
 
-    def _keeps_sign(self, name: str, depth: int = _MAX_DEPTH) -> bool:
+    def _is_non_negative(self, name: str, depth: int = _MAX_DEPTH) -> bool:
         """Tell whether a tensor is never negative."""
         node = self._definitions.get(name)
         if self._holds(name, lambda values: values >= 0):
@@ -274,7 +276,7 @@ class _Scope:
             return False
 
         def kept(names: Iterable[str]) -> Iterable[bool]:
-            return (self._keeps_sign(each, depth - 1) for each in names)
+            return (self._is_non_negative(each, depth - 1) for each in names)
 
         match node.op_type:
             case "Mul" if node.input[0] == node.input[1]:
@@ -308,7 +310,7 @@ def _is_arbitrary(weight: Array) -> Array:
     return np.asarray(fractions >= _MIN_FRACTIONS and np.count_nonzero(values) > values.size / 2)
 
 
-def _is_mild(jump: NodeProto) -> bool:
+def _jumps_only_at_ties(jump: NodeProto) -> bool:
     """Tell whether a node jumps only at a tie or halfway between steps, and not at 0, which products keep."""
     return protos.is_op(jump, "ArgMax", "ArgMin", "TopK", "NonMaxSuppression", "QuantizeLinear")
 
@@ -323,6 +325,6 @@ def _first_unsorted(nodes: Sequence[NodeProto]) -> NodeProto | None:
     return None
 
 
-def _carried(found: Jumps, names: Iterable[str], counterparts: Iterable[str]) -> Jumps:
+def _renamed(found: Jumps, names: Iterable[str], others: Iterable[str]) -> Jumps:
     """Carry what is known of some tensors over to those that stand for them in another scope."""
-    return {other: found[name] for name, other in zip(names, counterparts, strict=False) if name in found}
+    return {other: found[name] for name, other in zip(names, others, strict=False) if name in found}

@@ -152,7 +152,7 @@ def _node_key(addition: _Addition, index: int) -> Hashable:
 
 
 def _renamed_graph(addition: _Addition, names: dict[str, str]) -> GraphProto:
-    """Return what is new in a piece, under the final names."""
+    """Return what a graph adds, under the final names."""
     graph = addition.graph
     own = GraphProto(node=[graph.nodes[index] for index in addition.nodes])
     for name in addition.weights:

@@ -22,7 +22,7 @@ from partitioner.passes.rules import RULES
 from partitioner.planning.compilers.validation import query_support
 from partitioner.planning.devices.profile import Profile, Rejection
 from partitioner.planning.devices.support import OperatorSupport
-from partitioner.planning.strategies.islands import count_islands, count_islands_on, fewest_parts
+from partitioner.planning.strategies.islands import count_islands, count_islands_on, fewest_islands
 from partitioner.planning.strategies.units import Units
 
 logger = logging.getLogger(__name__)
@@ -102,7 +102,7 @@ class DeviceCoverage:
 
     @cached_property
     def islands(self) -> list[list[int]]:
-        return [] if self.units is None else fewest_parts(self.units, lambda _: 1)
+        return [] if self.units is None else fewest_islands(self.units, lambda _: 1)
 
     def inputless_nodes(self) -> list[int]:
         """Return the nodes whose results leave a part that has no inputs."""
@@ -145,7 +145,9 @@ class EditSelector:
         self._profile = before.support.profile
         self._replaced = dict(self._matches(excluded_rules, context.nodes if among is None else among))
         self._old_priority = {edit: before.priority(nodes) for edit, nodes in self._replaced.items()}
-        self._best_priority = {edit: self._first_hope(edit) for edit in self._replaced}  # that it may reach
+        self._best_priority = {
+            edit: self._priority_bound(edit) for edit in self._replaced
+        }  # that it may reach
         self._rejected: dict[Edit, Message] = {}
         self._trials: dict[frozenset[Edit], Selection] = {}
         logger.info("matched %s", describe_edits(self._replaced))
@@ -176,7 +178,7 @@ class EditSelector:
         is_protected = not self._context.protected_nodes.isdisjoint(nodes)
         return self._before.priority(nodes) > 0 and not (splits_a_group or is_protected)
 
-    def _first_hope(self, edit: Edit) -> int:
+    def _priority_bound(self, edit: Edit) -> int:
         """Return the first device that may take an edit, without the cost of a trial.
 
         No edit fixes the shapes of its outputs, or makes a device list an op that it keeps.

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from partitioner.planning.devices.profile import Profile
 from partitioner.planning.devices.support import OperatorSupport
 from partitioner.planning.plan import Placement, Plan, counts_as_work, invalid_plan_error
-from partitioner.planning.request import Goal
+from partitioner.planning.request import SizeGoal
 
 Measure = Callable[[Plan], list[int]]  # gives the exact bytes on disk of each part
 Boundary = tuple[str, ...]  # the tensors of one named cut
@@ -30,7 +30,7 @@ class Quota(NamedTuple):
         return max(0, sum(map(self.covers, devices)) - self.most)
 
 
-def size_caps(profile: Profile, goal: Goal) -> dict[str, int]:
+def size_caps(profile: Profile, goal: SizeGoal) -> dict[str, int]:
     """Return the most bytes that a part may have, for each device that has a cap."""
     caps = {device.name: [*filter(None, (device.max_size, goal.max_size))] for device in profile.devices}
     return {name: min(sizes) for name, sizes in caps.items() if sizes}
@@ -39,7 +39,7 @@ def size_caps(profile: Profile, goal: Goal) -> dict[str, int]:
 class Constraints:
     """The hard limits on a plan: device support, pins, size caps, quotas of parts and named cuts."""
 
-    def __init__(self, support: OperatorSupport, goal: Goal, boundaries: Sequence[Boundary]) -> None:
+    def __init__(self, support: OperatorSupport, goal: SizeGoal, boundaries: Sequence[Boundary]) -> None:
         self.support, self.goal, self.boundaries = support, goal, boundaries
         profile = support.profile
         self.pins = support.pins()

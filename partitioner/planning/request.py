@@ -28,7 +28,7 @@ from partitioner.precision.formats import FP32
 
 
 @dataclass(frozen=True)
-class Goal:
+class SizeGoal:
     """What `--parts`, `--max-size` and `--balance` ask for."""
 
     parts: int | None = None
@@ -47,7 +47,7 @@ class Request:
     cuts: Cuts | None = None
     subgraphs: list[Subgraph] | None = None
     profile: Profile | None = None
-    goal: Goal = Goal()
+    goal: SizeGoal = SizeGoal()
     weights: str | None = None
 
     @property
@@ -155,10 +155,10 @@ def _where_to_split(
     return Request(options.cuts, profile=read_profile(devices, source, runtime_devices), goal=goal)
 
 
-def _read_goal(options: SplitOptions) -> Goal:
+def _read_goal(options: SplitOptions) -> SizeGoal:
     if options.balance not in BALANCES:
         raise SeamError(f"cannot balance {options.balance!r}", "Choose weights or compute.")
-    return Goal(
+    return SizeGoal(
         None if options.parts is None else whole_number(options.parts, "--parts", 1),
         None if options.max_size is None else parse_size(options.max_size),
         options.balance,

@@ -91,7 +91,7 @@ def _even_runs(indices: Array) -> Iterator[range]:
         start = end
 
 
-class _Lowering:
+class _RankReducer:
     """Adds the nodes that stand for a region's, and knows what holds each of its tensors."""
 
     def __init__(self, builder: GraphBuilder, keeps_gathers: bool) -> None:
@@ -326,20 +326,20 @@ class _Lowering:
         return permute(builder, result, permuted(new, order), inverse(tuple(order)))
 
 
-_HANDLERS: dict[str, Callable[[_Lowering, Node], Shaped]] = {
-    **dict.fromkeys(VIEWS, _Lowering.view),
-    "Transpose": _Lowering.transpose,
-    "Slice": _Lowering.slice,
-    "Gather": _Lowering.gather,
-    "Concat": _Lowering.concat,
-    "Pad": _Lowering.pad,
-    **dict.fromkeys(("Expand", "Tile"), _Lowering.repeat),
-    **dict.fromkeys(_UNARY, _Lowering.unary),
-    **dict.fromkeys((*_BROADCASTING, "MatMul"), _Lowering.broadcasting),
-    **dict.fromkeys(_REDUCING, _Lowering.reduce),
-    **dict.fromkeys(("Softmax", "LogSoftmax"), _Lowering.softmax),
-    **dict.fromkeys(("BatchNormalization", "InstanceNormalization", *GLOBAL_POOLS), _Lowering.by_channel),
-    **dict.fromkeys((*CONVS, *POOLS), _Lowering.window),
+_HANDLERS: dict[str, Callable[[_RankReducer, Node], Shaped]] = {
+    **dict.fromkeys(VIEWS, _RankReducer.view),
+    "Transpose": _RankReducer.transpose,
+    "Slice": _RankReducer.slice,
+    "Gather": _RankReducer.gather,
+    "Concat": _RankReducer.concat,
+    "Pad": _RankReducer.pad,
+    **dict.fromkeys(("Expand", "Tile"), _RankReducer.repeat),
+    **dict.fromkeys(_UNARY, _RankReducer.unary),
+    **dict.fromkeys((*_BROADCASTING, "MatMul"), _RankReducer.broadcasting),
+    **dict.fromkeys(_REDUCING, _RankReducer.reduce),
+    **dict.fromkeys(("Softmax", "LogSoftmax"), _RankReducer.softmax),
+    **dict.fromkeys(("BatchNormalization", "InstanceNormalization", *GLOBAL_POOLS), _RankReducer.by_channel),
+    **dict.fromkeys((*CONVS, *POOLS), _RankReducer.window),
 }
 _OPS = (*_HANDLERS, "Split")
 
@@ -376,16 +376,16 @@ def lower_region(
 ) -> Replacements:
     """Replace the region that starts at a node. A Gather becomes Slices, unless it `keeps_gathers`."""
     require(any(_is_high(builder, value) for value in (*node.inputs, *node.outputs)))
-    region, lowering = _region(builder, node, op_types), _Lowering(builder, keeps_gathers)
+    region, reducer = _region(builder, node, op_types), _RankReducer(builder, keeps_gathers)
     for member in region:
-        lowering.lower(member)
-    require(builder.has_work() and (lowering.has_gathers or not keeps_gathers))
+        reducer.lower(member)
+    require(builder.has_work() and (reducer.has_gathers or not keeps_gathers))
     rounded = [member.outputs[0].name for member in region if member.op_type not in _EXACT]
     require(not any(name in builder.context.jumps for name in rounded))  # the jump may be inside the region
     builder.is_exact = not rounded
     inside = set(region)
     made = (value for member in region for value in member.outputs if value.name)
-    return lowering.restore(
+    return reducer.restore(
         [
             each
             for each in made

@@ -20,7 +20,7 @@ from partitioner.planning.cost_model import CostModel
 from partitioner.planning.devices.profile import Profile, Rejection
 from partitioner.planning.devices.support import OperatorSupport
 from partitioner.planning.plan import Placement, Plan, idle_parts, is_copyable, wire_parts
-from partitioner.planning.strategies.islands import fewest_parts
+from partitioner.planning.strategies.islands import fewest_islands
 from partitioner.planning.strategies.units import Units
 from partitioner.precision.recipe import Recipe
 
@@ -112,7 +112,7 @@ class PlanValidator:
     def _island_plan(self) -> Plan:
         """Return a plan with a part for each island, whatever the limits on parts."""
         units = Units(self._support, self._support.pins(), {})
-        islands = fewest_parts(units, self._typed.costs.transfer_cost)
+        islands = fewest_islands(units, self._typed.costs.transfer_cost)
         return Plan("", list(map(units.placement, islands)), support=self._support)
 
     def _compiles(self, plan: Plan, is_final: bool) -> bool:

@@ -49,12 +49,12 @@ class Precisions:
 
     def of(self, device: str, index: int) -> str | None:
         """Return a node's precision on a device. None if it computes no floats, or has none there."""
-        return next(iter(self._ladder(device, index)), None)
+        return next(iter(self._remaining(device, index)), None)
 
     def wider(self, device: str, index: int, than: str | None = None) -> list[str]:
         """Return the precisions that a node can still be raised to, the cheapest first."""
         own = than or self.of(device, index)
-        return [each for each in self._ladder(device, index) if is_wider(each, own)] if own else []
+        return [each for each in self._remaining(device, index) if is_wider(each, own)] if own else []
 
     def rule_out(self, device: str, index: int, precision: str, reason: Message) -> None:
         """Keep a node's unit out of one precision, unless it has no wider one."""
@@ -63,7 +63,7 @@ class Precisions:
 
     def raise_to(self, device: str, index: int, precision: str, reason: Message) -> None:
         """Rule out every cheaper precision."""
-        for cheaper in (each for each in self._ladder(device, index) if is_wider(precision, each)):
+        for cheaper in (each for each in self._remaining(device, index) if is_wider(precision, each)):
             self.rule_out(device, index, cheaper, reason)
 
     def reason(self, device: str, index: int) -> Message | None:
@@ -85,7 +85,7 @@ class Precisions:
             lower_precision(model, self.recipe, assignment.get, self.targets[device]) if assignment else model
         )
 
-    def _ladder(self, device: str, index: int) -> list[str]:
+    def _remaining(self, device: str, index: int) -> list[str]:
         """Return the precisions that a node can still have. On the last device it can stay as it is."""
         reasons = self._reasons(device, index)
         found = [precision for precision, reason in reasons.items() if reason is None]

@@ -45,7 +45,7 @@ class OperatorSupport:
         self._runs_everything = {device.name for device in profile.devices if device == CPU}
         self.grouped = {member for group in self.groups.values() for member in group}
         self._absorbed = absorbed_nodes(graph, self.groups)
-        self._stand_in = quantized_edges(graph, self.groups)
+        self._quantized_edges = quantized_edges(graph, self.groups)
         self._lowerings: dict[int, Lowering] = {}
         self.precisions = Precisions(recipe, profile, self._matching, self._keeps_its_op) if recipe else None
         self.refusals = 0
@@ -176,7 +176,7 @@ class OperatorSupport:
     ) -> Iterator[Message]:
         """Yield each rule that is broken by the nodes which stand for one, or by those in their bodies."""
         graph, outer = self.graph, self.graph.nodes[index]
-        stand_in = self._stand_in if index in self.grouped else {}
+        edges = self._quantized_edges if index in self.grouped else {}
 
         def is_constant(name: str) -> bool:
             return name in form.constants or graph.is_constant(name)
@@ -195,7 +195,7 @@ class OperatorSupport:
                 else [n for n in (*node.input, *node.output) if not is_constant(n)]
             )
             for name in filter(None, names):
-                yield from _tensor_rejections(device, types[stand_in.get(name, name)])
+                yield from _tensor_rejections(device, types[edges.get(name, name)])
         is_listed = device.ops is not None and _is_among(outer, device.ops, device.domains)
         if is_listed and protos.function_key(outer) in graph.functions and form.nodes == [outer]:
             return  # a device that lists a function by name runs it whole
@@ -209,14 +209,14 @@ class OperatorSupport:
             if device.denies_constants:
                 yield Rejection.DENIED(op="Constant")
             return
-        types = {name: fact.spec for name, fact in inner.infos.items()}
+        types = {name: info.spec for name, info in inner.infos.items()}
         yield from self._op_rejections(device, inner.node, types)
         yield from _input_rejections(
             device, inner.node, lambda name: inner.infos.get(name, TensorInfo()).is_weight
         )
-        for fact in inner.infos.values():
-            if not fact.is_weight:
-                yield from _tensor_rejections(device, fact.spec)
+        for info in inner.infos.values():
+            if not info.is_weight:
+                yield from _tensor_rejections(device, info.spec)
 
     def _op_rejections(
         self, device: Device, node: NodeProto, types: Mapping[str, TensorSpec]

@@ -96,7 +96,7 @@ class DeviceAssignment:
     def resolve_oversized(self, at: int, size: int) -> bool:
         """Move a unit that is over its device's cap even alone, or move its weights' nodes out of it.
 
-        Return False if it may stay as it is. Raises OverCap if nothing helps.
+        Return False if it may stay as it is. Raises OverCapError if nothing helps.
         """
         unit, constraints = self.units.items[at], self._constraints
         cap = constraints.caps[unit.device]

@@ -18,7 +18,7 @@ from partitioner.planning.strategies import loads
 from partitioner.planning.strategies.assignment import DeviceAssignment
 from partitioner.planning.strategies.constraint_search import Piece, SearchProblem, search_parts
 from partitioner.planning.strategies.division import Divider, Grouping, split_at_cuts
-from partitioner.planning.strategies.islands import fewest_parts, lower_bounds
+from partitioner.planning.strategies.islands import fewest_islands, lower_bounds
 from partitioner.planning.strategies.min_cut import unprofitable_units
 from partitioner.planning.strategies.ordering import narrow_order
 from partitioner.planning.strategies.units import Units
@@ -91,7 +91,7 @@ class _Planner:
     def _ordered_islands(self) -> Grouping:
         """Group the units into islands as they are assigned now, each ordered for cutting."""
         islands = split_at_cuts(
-            self._units, fewest_parts(self._units, self._costs.transfer_cost), self._constraints.boundaries
+            self._units, fewest_islands(self._units, self._costs.transfer_cost), self._constraints.boundaries
         )
         if not self._assignment.sizes:
             return islands

@@ -259,30 +259,19 @@ class IslandCutter:
     ) -> list[int]:
         """Move the cuts to narrow boundaries: each as far as its neighbours, in the best combination."""
         running = np.array(self._running_load.running, float)
-        crossing_widths, firsts, ends = (
-            np.array(width, float),
-            np.array(self._earliest),
-            np.array(furthest_ends),
-        )
+        widths, firsts, ends = np.array(width, float), np.array(self._earliest), np.array(furthest_ends)
         share = _target_load(np.diff(running), len(cuts) - 1)
         mid_layer_penalty = _MID_LAYER_PENALTY * np.array(inside)
-        ranking = crossing_widths * (1 + mid_layer_penalty)
+        ranking = widths * (1 + mid_layer_penalty)
         candidates = [np.array([0])]  # for each cut, the narrowest place in each band between its neighbours
         for low, own, high in zip(cuts, cuts[1:], cuts[2:], strict=False):
             bands = np.array_split(np.arange(low + 1, high), min(_CANDIDATES_PER_CUT, high - low - 1))
             candidates.append(np.array(sorted({own, *(band[ranking[band].argmin()] for band in bands)})))
         candidates.append(np.array([self.length]))
         # Being narrower than usual earns little, or a sliver with a tiny boundary would beat an even part.
-        typical_width = max(
-            _quantile(
-                np.array([_quantile(crossing_widths[positions], 0.25) for positions in candidates[1:-1]]), 0.5
-            ),
-            1,
-        )
-        penalty = (
-            np.maximum(crossing_widths / typical_width, 0.75 + 0.25 * crossing_widths / typical_width)
-            + mid_layer_penalty
-        )
+        narrow = np.array([_quantile(widths[positions], 0.25) for positions in candidates[1:-1]])
+        typical_width = max(_quantile(narrow, 0.5), 1)
+        penalty = np.maximum(widths / typical_width, 0.75 + 0.25 * widths / typical_width) + mid_layer_penalty
         # The cheapest path through the candidates. A part costs the square of its weight, plus its boundary.
         best, choices = np.zeros(1), []
         for starts, stops in itertools.pairwise(candidates):

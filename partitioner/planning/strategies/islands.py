@@ -16,7 +16,7 @@ Edges = Sequence[Sequence[int]]
 _MAX_SWEEPS = 3
 
 
-def fewest_parts(units: Units, crossing: Callable[[str], int]) -> list[list[int]]:
+def fewest_islands(units: Units, bytes_of: Callable[[str], int]) -> list[list[int]]:
     """Group the units into the fewest islands, in run order, and such that few bytes cross."""
     devices = units.devices
     if len(set(devices)) == 1:
@@ -30,8 +30,8 @@ def fewest_parts(units: Units, crossing: Callable[[str], int]) -> list[list[int]
     for order, earliest in schedules:
         if len(order) == fewest:
             starts |= dict.fromkeys([tuple(_schedule_late(devices, after, order)), tuple(earliest)])
-    options = [_reduce_crossing(units, after, start, crossing) for start in starts]
-    part_of = min(options, key=lambda option: _crossing_bytes(units, option, crossing))
+    options = [_reduce_crossing(units, after, start, bytes_of) for start in starts]
+    part_of = min(options, key=lambda option: _crossing_bytes(units, option, bytes_of))
     parts: list[list[int]] = [[] for _ in range(fewest)]
     for at, number in enumerate(part_of):
         parts[number].append(at)
@@ -159,7 +159,7 @@ def _schedule_late(devices: Sequence[str], after: Edges, order: list[str]) -> li
     return part_of
 
 
-def _crossing_bytes(units: Units, part_of: list[int], crossing: Callable[[str], int]) -> int:
+def _crossing_bytes(units: Units, part_of: list[int], bytes_of: Callable[[str], int]) -> int:
     """Return the bytes that parts read from other parts."""
     entries = {
         (name, part)
@@ -167,11 +167,11 @@ def _crossing_bytes(units: Units, part_of: list[int], crossing: Callable[[str], 
         for name in unit.reads
         if name in units.producer and part_of[units.producer[name]] != part
     }
-    return sum(crossing(name) for name, _ in entries)
+    return sum(bytes_of(name) for name, _ in entries)
 
 
 def _reduce_crossing(
-    units: Units, after: Edges, start: Sequence[int], crossing: Callable[[str], int]
+    units: Units, after: Edges, start: Sequence[int], bytes_of: Callable[[str], int]
 ) -> list[int]:
     """Move single units to a neighbour's part while that saves bytes, as for a Shape of a large tensor."""
     part_of = list(start)
@@ -187,9 +187,9 @@ def _reduce_crossing(
         total = 0
         for name in units.items[at].reads:
             if name in units.producer and part_of[units.producer[name]] != part:
-                total += 0 if read_in(name)[part] > (part == part_of[at]) else crossing(name)
+                total += 0 if read_in(name)[part] > (part == part_of[at]) else bytes_of(name)
         for name in units.outputs[at]:
-            total -= crossing(name) if read_in(name)[part] else 0
+            total -= bytes_of(name) if read_in(name)[part] else 0
         return total
 
     for sweep in range(_MAX_SWEEPS):

@@ -12,7 +12,7 @@ _HOST, _ACCELERATOR = 0, 1
 _TIME_SCALE = 10**12  # whole numbers keep the flow exact
 
 
-def unprofitable_units(units: Units, device: Device, crossing: Callable[[str], int]) -> list[int]:
+def unprofitable_units(units: Units, device: Device, bytes_of: Callable[[str], int]) -> list[int]:
     """Return the device's units that the fallback should run instead. A tie stays on the device."""
     profile, graph = units.support.profile, units.graph
     network = _FlowNetwork()
@@ -34,7 +34,7 @@ def unprofitable_units(units: Units, device: Device, crossing: Callable[[str], i
         touching.add(vertex[units.producer[name]] if name in units.producer else _HOST)
         touching.update([_HOST] if name in graph.outputs else [])
         if len(touching) > 1 and (profile.time_per_tensor or profile.time_per_mb):
-            time = profile.transfer_time(crossing(name))
+            time = profile.transfer_time(bytes_of(name))
             network.charge_once_if_split(sorted(touching), round(time * _TIME_SCALE))
     host_side = network.source_side()
     return [at for at, own in enumerate(vertex) if own > _ACCELERATOR and host_side[own] >= 0]

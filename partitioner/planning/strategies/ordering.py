@@ -11,33 +11,33 @@ from partitioner.planning.strategies.units import Units
 _REDUCTION_FACTOR = 8  # a reader whose outputs are this much smaller than its input runs at once
 
 
-def crossing_widths(units: Units, members: Sequence[int], crossing: Callable[[str], int]) -> list[int]:
+def crossing_widths(units: Units, members: Sequence[int], bytes_of: Callable[[str], int]) -> list[int]:
     """Return the bytes that would cross before each member, and after the last."""
     position_of = {at: position for position, at in enumerate(members)}
     last_read = {name: position for position, at in enumerate(members) for name in units.items[at].reads}
     changes = [0] * (len(members) + 1)
     for name, position in last_read.items():
         if (made := position_of.get(units.producer.get(name, -1))) is not None:
-            size = crossing(name)
+            size = bytes_of(name)
             changes[made + 1] += size
             changes[position + 1] -= size
     return list(itertools.accumulate(changes))
 
 
-def narrow_order(units: Units, members: list[int], crossing: Callable[[str], int]) -> list[int]:
+def narrow_order(units: Units, members: list[int], bytes_of: Callable[[str], int]) -> list[int]:
     """Keep the file's order, unless making each tensor just before it is needed is clearly narrower."""
     if len(members) < 3 or all(a in units.predecessors[b] for a, b in itertools.pairwise(members)):
         return members  # there is no other
-    other = _depth_first_order(units, members, crossing)
+    other = _depth_first_order(units, members, bytes_of)
     return (
         other
-        if sum(crossing_widths(units, other, crossing))
-        < 0.95 * sum(crossing_widths(units, members, crossing))
+        if sum(crossing_widths(units, other, bytes_of))
+        < 0.95 * sum(crossing_widths(units, members, bytes_of))
         else members
     )
 
 
-def _depth_first_order(units: Units, members: list[int], crossing: Callable[[str], int]) -> list[int]:
+def _depth_first_order(units: Units, members: list[int], bytes_of: Callable[[str], int]) -> list[int]:
     """Order the units depth first from the ends, along the longest path first."""
     depth: dict[int, int] = {}
     for at in members:
@@ -59,7 +59,7 @@ def _depth_first_order(units: Units, members: list[int], crossing: Callable[[str
         for name in units.outputs[at]:
             for reader in units.readers[name]:
                 is_alone = reader in depth and len(units.items[reader].reads) == 1
-                if is_alone and sum(map(crossing, units.outputs[reader])) * _REDUCTION_FACTOR <= crossing(
+                if is_alone and sum(map(bytes_of, units.outputs[reader])) * _REDUCTION_FACTOR <= bytes_of(
                     name
                 ):
                     pending.append(reader)

@@ -37,7 +37,7 @@ class Unit(NamedTuple):
 class Units:
     """Units in topological order, each known by its position in `items`.
 
-    `barred[node][device]` says why a unit must not go where it could.
+    `excluded[node][device]` says why a unit must not go where it could.
     Nodes in `unshared` are units of their own, although they could be copied.
     """
 
