@@ -1,4 +1,4 @@
-"""The cost model that guides planning: each tensor's bytes and each node's compute.
+"""Each tensor's bytes and each node's compute, which guide planning.
 
 These are estimates. Nothing that is written to a part depends on their being right.
 """

@@ -25,9 +25,8 @@ class TypedGraph:
     choice: BackendChoice  # what types, loads and runs it
     input_types: Types  # with the sizes that the user fixed
     source: Graph
-    renames: Mapping[str, str | None] = field(
-        default_factory=dict
-    )  # source tensors' new names; None if removed
+    # The new names of the source's tensors; None for one that was removed.
+    renames: Mapping[str, str | None] = field(default_factory=dict)
     fixed: Mapping[str, Array] = field(default_factory=dict)  # the source's inputs that are now weights
     inlined: Sequence[str] = ()  # the labels of the Ifs that gave way to a branch
     # For each name that a live branch gave an output, the outputs of Ifs that took its place.

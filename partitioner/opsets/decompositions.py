@@ -62,7 +62,7 @@ def _celu(step: NodeRewriter) -> None:
 
 
 def _or_equal(step: NodeRewriter) -> None:
-    """The opposite comparison under a Not would be true for NaN."""
+    """Join the strict comparison and Equal with Or. The opposite one under a Not would be true for NaN."""
     a, b = step.node.input
     strict = step.add(step.node.op_type.removesuffix("OrEqual"), a, b)
     step.replace(step.add("Or", strict, step.add("Equal", a, b)))
@@ -76,7 +76,7 @@ def _cast_like(step: NodeRewriter) -> None:
 
 
 def _at_least_float32(step: NodeRewriter, name: str) -> str:
-    """A sum of squares overflows in half precision, so the norms do not compute in it."""
+    """Cast half precision to float32, as a norm's sum of squares would overflow in it."""
     return step.cast(name, TensorProto.FLOAT) if step.dtype(name) in HALF_TYPES else name
 
 
@@ -118,7 +118,7 @@ def _rms_norm(step: NodeRewriter) -> None:
 
 
 def _group_norm(step: NodeRewriter) -> None:
-    """Its first version has a scale and a bias for each group, and the later one for each channel."""
+    """Normalise each group. The scale and the bias are by group in the first version, and then by channel."""
     x = _at_least_float32(step, step.input(0))
     sizes = [0, *(step.size(x, axis) for axis in range(1, len(step.shape(x))))]
     groups, _, _ = _standardized(step, step.reshape(x, [0, step.get("num_groups"), -1]), [-1])

@@ -44,7 +44,7 @@ def _axes_as_attribute(step: NodeRewriter) -> None:
 
 
 def _softmax(step: NodeRewriter) -> None:
-    """It spans only `axis`, and used to span all the axes from there on."""
+    """Move `axis` last, as the older op spans all the axes from there on."""
     x, axis = step.input(0), step.get("axis", -1)
     rank = 1 if axis == -1 else len(step.shape(x))
     if axis % rank == rank - 1:
@@ -63,7 +63,7 @@ def _shape(step: NodeRewriter) -> None:
 
 
 def _reshape(step: NodeRewriter) -> None:
-    """Without allowzero, a 0 in the shape stands for the operand's size there, which must then be 0 too."""
+    """Drop allowzero. A 0 in the shape then stands for the operand's size there, which must be 0 too."""
     if not step.pop("allowzero"):
         return
     x, shape = step.node.input
@@ -83,7 +83,7 @@ def _reshape(step: NodeRewriter) -> None:
 
 
 def _split_evenly(step: NodeRewriter) -> None:
-    """With num_outputs the last piece may be smaller, and before that all had to be equal."""
+    """Replace num_outputs by the sizes, if the last piece may be smaller than the others."""
     if not (count := step.pop("num_outputs")):
         return
     size = step.size(step.input(0), step.get("axis", 0))
@@ -146,13 +146,13 @@ def _resize_axes(step: NodeRewriter) -> None:
 
 
 def _resize_operands(step: NodeRewriter) -> None:
-    """The region and the scales could not be left out, and were empty instead."""
+    """Give an empty region and empty scales, as the older op lets neither be left out."""
     for position in (1, 2):
         step.set_input(position, step.input(position) or step.constant([], np.float32))
 
 
 def _pool_windows(step: NodeRewriter) -> None:
-    """With ceil_mode, a last window that starts in the padding is now left out, and used to be counted."""
+    """Refuse a last window that may start in the padding, which only the older op counts with ceil_mode."""
     kernel = step.get("kernel_shape")
     rank = len(kernel)
     strides, pads = step.get("strides", [1] * rank), step.get("pads", [0] * 2 * rank)
@@ -170,7 +170,7 @@ def _no_dilations(step: NodeRewriter) -> None:
 
 
 def _average_pool(step: NodeRewriter) -> None:
-    """With strides past the kernel, the padding of SAME can be negative, which the older version refuses."""
+    """Refuse what the older op lacks or computes otherwise, such as SAME with strides past the kernel."""
     _no_dilations(step)
     pairs = zip(step.get("strides", ()), step.get("kernel_shape"), strict=False)
     is_same = step.get("auto_pad", b"").startswith(b"SAME")
@@ -233,8 +233,9 @@ def _mod(step: NodeRewriter) -> None:
 
 
 def _attention_mask(step: NodeRewriter) -> None:
-    """onnxruntime has a kernel for the older versions, and runs this one as the standard spells it out.
+    """Refuse a mask that the older op would read differently.
 
+    onnxruntime has a kernel for the older versions, and runs this one as the standard spells it out.
     Only the kernel takes a mask's lowest finite value for -inf, and only the standard pads a short mask.
     """
     if mask := step.input(3):
@@ -260,7 +261,7 @@ def _extreme(step: NodeRewriter) -> None:
 
 
 def _clip(step: NodeRewriter) -> None:
-    """onnxruntime's older kernel lacks float64 too."""
+    """Use Max and Min for integers, and for float64, which onnxruntime's older kernel lacks too."""
     y, dtype = step.input(0), step.spec(step.input(0)).dtype
     if is_integer(dtype) or dtype == TensorProto.DOUBLE:
         for op_type, bound in zip(("Max", "Min"), step.node.input[1:], strict=False):
@@ -274,7 +275,7 @@ def _relu(step: NodeRewriter) -> None:
 
 
 def _pow(step: NodeRewriter) -> None:
-    """The base and the exponent had one dtype."""
+    """Cast the base and the exponent to one dtype, as the older op demands."""
     dtypes = [step.spec(name).dtype for name in step.node.input]
     if is_float(dtypes[0]) and dtypes[1] and dtypes[0] != dtypes[1]:
         common = TensorProto.DOUBLE if TensorProto.DOUBLE in dtypes else TensorProto.FLOAT
@@ -292,14 +293,14 @@ def _scale_dtype(name: str, step: NodeRewriter) -> None:
 
 
 def _output_dtype(step: NodeRewriter) -> None:
-    """Only the zero point could say which integers to make."""
+    """Replace output_dtype by a zero point, which is how the older op knows which integers to make."""
     if (dtype := step.pop("output_dtype")) and not step.input(2):
         step.require(step.spec(step.input(1)).is_static, "the size of its scale is not fixed")
         step.set_input(2, step.constant(np.zeros(step.spec(step.input(1)).shape), numpy_dtype(dtype)))
 
 
 def _per_axis(step: NodeRewriter) -> None:
-    """There was one scale for a whole tensor, so one for each channel is applied by plain arithmetic."""
+    """Apply a scale for each channel by plain arithmetic, as the older op has one for a whole tensor."""
     x, scale, zero = map(step.input, range(3))
     axis = step.pop("axis", 1)
     if step.shape(scale) in ((), (1,)):

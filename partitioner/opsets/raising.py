@@ -96,7 +96,7 @@ class _Scope:
 
 
 class _Step(Step):
-    """One node on its way up."""
+    """One node that is being raised to the next version of its op."""
 
     def __init__(self, scope: _Scope, node: NodeProto, version: int) -> None:
         super().__init__(node, version, scope.taken)
@@ -184,7 +184,7 @@ def _batch_norm(step: _Step) -> None:
 
 
 def _softmax(step: _Step) -> None:
-    """It used to span all the axes from `axis` on, and now spans only that one."""
+    """Flatten the axes from `axis` on, as the newer op spans only that one."""
     axis, shape, x = step.get("axis", 1), step.data.shape, step.node.input[0]
     if axis == -1 or (shape and all(size == 1 for size in shape[axis % len(shape) + 1 :])):
         step.set(axis=axis)

@@ -49,7 +49,7 @@ class Scope:
 
 
 class NodeRewriter(Step):
-    """One node on its way down. A conversion edits it, or builds its results anew and calls `replace`."""
+    """One node that is being lowered. A conversion edits it, or adds other nodes and calls `replace`."""
 
     def __init__(self, scope: Scope, node: NodeProto, version: int) -> None:
         super().__init__(node, version, scope.taken)

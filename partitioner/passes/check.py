@@ -192,13 +192,8 @@ def _with_unstable_marked(reference: Reference, feeds: Values, run: Callable[[Va
     # Norms in a row amplify it without bound, as each is given a constant plane.
     graph = reference.graph
     for name in errors.keys() - atols.keys():
-        if (
-            sum(
-                graph.op_types[index] in NORMS or graph.op_types[index] == "Sqrt"
-                for index in graph.ancestors([name])
-            )
-            > 1
-        ):
+        ops = (graph.op_types[index] for index in graph.ancestors([name]))
+        if sum(op in NORMS or op == "Sqrt" for op in ops) > 1:
             atols[name] = math.inf
     # Not even the shape and finiteness of these hold still.
     arbitrary = {

@@ -27,9 +27,7 @@ class Edit:
     rule: str
     outputs: tuple[str, ...]
     nodes: tuple[NodeProto, ...] = ()
-    weights: Mapping[str, Callable[[], StoredWeight]] = field(
-        default_factory=dict
-    )  # made only if they are used
+    weights: Mapping[str, Callable[[], StoredWeight]] = field(default_factory=dict)  # made only if used
     renamed: Mapping[str, str] = field(default_factory=dict)  # outputs that another tensor holds already
     auxiliary: frozenset[str] = frozenset()  # made by new nodes that any device may run
     is_exact: bool = True  # the outputs keep even their last bits

@@ -58,9 +58,7 @@ class Attempt:
     profile: Profile
     steps: tuple[AppliedEdits, ...] = ()
     dropped: tuple[Rewrite, ...] = ()
-    known_coverage: DeviceCoverage | None = (
-        None  # if it has been made already, since that may take several compiles
-    )
+    known_coverage: DeviceCoverage | None = None  # kept, as making it may take several compiles
 
     @cached_property
     def coverage(self) -> DeviceCoverage:

@@ -337,9 +337,8 @@ class EditSelector:
 
         undone: list[Edit] = []
         fewest = selection.coverage.parts
-        least = (
-            2 if self._before.parts_to_keep == math.inf else 1
-        )  # one part would leave the device idle again
+        # One part would leave the device idle again.
+        least = 2 if self._before.parts_to_keep == math.inf else 1
         for island in selection.coverage.islands:
             group = list(dict.fromkeys(owners[at] for at in island if at in owners))
             if group and least <= (count := parts_without([*undone, *group])) < fewest:

@@ -46,16 +46,8 @@ _SHARDABLE_OPS = (*_GATHERS, *_MATMULS, *_CONVS, "ConvTranspose")
 _FIRST_WITH_WHERE = 9
 # Runtimes have a Where for few dtypes. Any other is chosen from as one that holds all of its values.
 _SELECTED_AS: dict[int, int] = {
-    **{
-        dtype: dtype
-        for dtype in (
-            TensorProto.FLOAT16,
-            TensorProto.FLOAT,
-            TensorProto.DOUBLE,
-            TensorProto.INT32,
-            TensorProto.INT64,
-        )
-    },
+    **{dtype: dtype for dtype in (TensorProto.FLOAT16, TensorProto.FLOAT, TensorProto.DOUBLE)},
+    **{dtype: dtype for dtype in (TensorProto.INT32, TensorProto.INT64)},
     **dict.fromkeys(
         (TensorProto.BOOL, TensorProto.INT8, TensorProto.UINT8, TensorProto.INT16, TensorProto.UINT16),
         TensorProto.INT32,
@@ -115,13 +107,8 @@ def shard_weights(context: RewriteContext, caps: Mapping[int, float]) -> list[Ed
         count = math.ceil(max_shards / max(1, longest))
         edges = [Fraction(math.ceil(max_shards * shard / count), max_shards) for shard in range(count + 1)]
         for shardable in group if count > 1 else ():
-            rule = Rule(
-                SHARD,
-                (),
-                partial(_shard_node, slicer, shardable, list(itertools.pairwise(edges))),
-                is_exact=True,
-            )
-            edits.append(context.try_rule(rule, shardable.node))
+            replace = partial(_shard_node, slicer, shardable, list(itertools.pairwise(edges)))
+            edits.append(context.match_rule(Rule(SHARD, (), replace, is_exact=True), shardable.node))
     return [edit for edit in edits if edit is not None]
 
 

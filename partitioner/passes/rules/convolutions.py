@@ -176,13 +176,8 @@ def split_kernel(builder: GraphBuilder, node: Node, *, largest: int) -> Replacem
         window = [axis._replace(before=0, after=0) for axis in window]
 
     def tile_of(corner: Sequence[int]) -> Array:
-        piece = weight[
-            (
-                slice(None),
-                slice(None),
-                *(slice(at, at + tile) for at, tile in zip(corner, tiles, strict=True)),
-            )
-        ]
+        taps = (slice(at, at + tile) for at, tile in zip(corner, tiles, strict=True))
+        piece = weight[(slice(None), slice(None), *taps)]
         return _zero_padded(
             piece, [(0, tile - size) for tile, size in zip(tiles, piece.shape[2:], strict=True)]
         )
@@ -204,10 +199,8 @@ def split_kernel(builder: GraphBuilder, node: Node, *, largest: int) -> Replacem
 
 def _tile_axis(axis: Axis, offset: int, tile: int) -> Axis:
     """Return the window of the taps from `offset` on, which makes as many outputs as the whole kernel."""
-    before, after = (
-        axis.before - offset * axis.dilation,
-        axis.after + (offset + tile - axis.kernel) * axis.dilation,
-    )
+    before = axis.before - offset * axis.dilation
+    after = axis.after + (offset + tile - axis.kernel) * axis.dilation
     return Axis(tile, axis.stride, axis.dilation if tile > 1 else 1, before, after)
 
 
@@ -216,10 +209,8 @@ def _phase_axis(axis: Axis) -> tuple[Axis, tuple[int, int]]:
     new = Axis(axis.kernel, 1, axis.dilation) if axis.stride == 1 else Axis(-(-axis.extent // axis.stride))
     blocks_before, start = divmod(axis.before, axis.stride)
     blocks_after, end = divmod(new.extent * axis.stride - axis.extent + axis.after, axis.stride)
-    return new._replace(before=new.extent - 1 - blocks_before, after=new.extent - 1 - blocks_after), (
-        start,
-        end,
-    )
+    padded = new._replace(before=new.extent - 1 - blocks_before, after=new.extent - 1 - blocks_after)
+    return padded, (start, end)
 
 
 def conv_transpose_as_conv(builder: GraphBuilder, node: Node, *, by_depth_to_space: bool) -> Replacements:

@@ -137,10 +137,8 @@ def _product(builder: GraphBuilder, a: _Operand, b: _Operand, output: _Labels, m
             start = next((at for at, (label,) in enumerate(leading) if label in batch), len(leading))
             shared, rows = leading[start:], rows[-1:]
         groups = [*leading, rows, columns]
-        left, right = (
-            _arranged(builder, a, [*leading, rows, inner]),
-            _arranged(builder, b, [*shared, inner, columns]),
-        )
+        left = _arranged(builder, a, [*leading, rows, inner])
+        right = _arranged(builder, b, [*shared, inner, columns])
         value = builder.add("MatMul", left, right)
     result = _Operand(value, (), _broadcast(a, b, [label for group in groups for label in group]))
     return result._replace(shape=tuple(map(result.size_of, groups)))

@@ -28,10 +28,8 @@ def _stages(axis: Axis, size: int | str | None, largest: int, is_max: bool) -> I
             if block == 1:
                 break
             yield Axis(block, block)
-            axis, size = (
-                Axis(axis.kernel // block, axis.stride // block),
-                size // block if isinstance(size, int) else size,
-            )
+            axis = Axis(axis.kernel // block, axis.stride // block)
+            size = size // block if isinstance(size, int) else size
         axis = axis._replace(stride=1) if size == axis.kernel else axis
     require(is_max or axis.kernel <= largest)
     # A maximum may see a value twice. Each stage has its share of the padding, so that none is empty.

@@ -88,10 +88,8 @@ def _picked_index(builder: GraphBuilder, node: Node, position: int) -> tuple[int
         require(all(builder.shape(made)[axis] == 1 for made in node.outputs))
         return axis, position
     require(node.op_type == "Slice")
-    starts, axes = (
-        builder.input_or_attribute(node, 1, "starts"),
-        builder.input_or_attribute(node, 3, "axes", [0]),
-    )
+    starts = builder.input_or_attribute(node, 1, "starts")
+    axes = builder.input_or_attribute(node, 3, "axes", [0])
     require(len(starts) == 1)
     return axes[0], starts[0]
 

@@ -267,10 +267,8 @@ class _RankReducer:
         builder, (old, _) = self._builder, self._shapes(node)
         require(axes := {axis % len(old) for axis in builder.input_or_attribute(node, 1, "axes", ())})
         groups = _groups(old, [axis in axes or None for axis in range(len(old))])
-        x, reduced = (
-            self._read(node.inputs[0], merged(old, groups)),
-            [at for at, group in enumerate(groups) if group[0] in axes],
-        )
+        x = self._read(node.inputs[0], merged(old, groups))
+        reduced = [at for at, group in enumerate(groups) if group[0] in axes]
         shape = tuple(1 if at in reduced else size for at, size in enumerate(x.shape))
         return Shaped(builder.add_with_axes(node.op_type, x.value, reduced), shape)
 
@@ -305,10 +303,8 @@ class _RankReducer:
         else:
             raise NoMatch
         del window[at]
-        sizes, others = (
-            (*old[:2], *old[2 : 2 + at], count, taps, *old[3 + at :]),
-            [each for each in range(3) if each != at],
-        )
+        sizes = (*old[:2], *old[2 : 2 + at], count, taps, *old[3 + at :])
+        others = [each for each in range(3) if each != at]
         rest = [2 + each + (each > at) for each in others]
         batch = old[0] if count == 1 else product((old[0], count))
         x = permute(builder, self._low(node.inputs[0], old), sizes, [0, 2 + at, 1, 3 + at, *rest])
@@ -385,13 +381,8 @@ def lower_region(
     builder.is_exact = not rounded
     inside = set(region)
     made = (value for member in region for value in member.outputs if value.name)
-    return reducer.restore(
-        [
-            each
-            for each in made
-            if each.name in builder.context.kept or not inside.issuperset(each.consumers())
-        ]
-    )
+    kept = builder.context.kept
+    return reducer.restore([v for v in made if v.name in kept or not inside.issuperset(v.consumers())])
 
 
 RULES = tuple(

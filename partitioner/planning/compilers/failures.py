@@ -97,11 +97,8 @@ class FailureReducer:
 
     def _minimize(self, nodes: Sequence[int], result: CompileResult) -> tuple[list[int], CompileResult]:
         """Delta-debug the nodes down to a few that still fail, and return those and their result."""
-        graph, expand, support = (
-            self._graph,
-            self._query.subgraphs.with_qdq_and_constants,
-            self._query.support,
-        )
+        graph, support = self._graph, self._query.support
+        expand = self._query.subgraphs.with_qdq_and_constants
         followers = {member for members in support.groups.values() for member in members[1:]}
         leaders = [index for index in nodes if not is_copyable(graph, index) and index not in followers]
         ways = _WAYS_FOR_A_HANG if result.timed_out else 2

@@ -81,9 +81,8 @@ def _causes(query: CapabilityQuery, nodes: Set[int]) -> Iterator[tuple[int, Mess
     turns = itertools.zip_longest(
         *(sorted(kinds.values(), key=len, reverse=True) for kinds in by_op.values())
     )
-    kinds = [alike for turn in turns for alike in sorted(filter(None, turn), key=len, reverse=True)][
-        :_MAX_KINDS
-    ]
+    kinds = [alike for turn in turns for alike in sorted(filter(None, turn), key=len, reverse=True)]
+    del kinds[_MAX_KINDS:]
     for alike in with_progress(kinds, f"Asking {compiler.name} why it refuses nodes", len(kinds)):
         cause = _cause(compiler, subgraphs.model(subgraphs.with_qdq_and_constants(alike[:1])))
         logger.info("%s: the cause for %r: %s", device, graph.label(alike[0]), cause or "none was found")

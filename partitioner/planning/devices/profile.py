@@ -64,9 +64,7 @@ class Device:
     max_parts: int | None = None
     min_island: int = 1
     pins: tuple[str, ...] = ()
-    precisions: tuple[
-        str, ...
-    ] = ()  # that it may compute in, cheapest first; with none, nodes stay as they are
+    precisions: tuple[str, ...] = ()  # cheapest first; with none, nodes stay as they are
     precision_pins: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # by precision
     times: Mapping[str, float] = field(default_factory=dict)  # by op type, or "default"
     backend: str | None = None  # spelt as in the flag, like the next
@@ -92,7 +90,7 @@ class Device:
 
     @property
     def all_pins(self) -> list[str]:
-        """A node that is pinned to one of its precisions is pinned to the device too."""
+        """The patterns of the nodes that are pinned to the device, or to one of its precisions."""
         return [*self.pins, *(pattern for patterns in self.precision_pins.values() for pattern in patterns)]
 
     @property
@@ -142,7 +140,7 @@ class Profile:
 
     @property
     def precisions(self) -> set[str]:
-        """All that any device was given."""
+        """The precisions that any device was given."""
         return {precision for device in self.devices for precision in device.precisions}
 
     @property

@@ -135,9 +135,8 @@ class _DeviceTable:
         unit_costs = (problem.unit_costs[at].get(device, 0) * (length + 1) for at in order)
         self.cost_before = [0, *itertools.accumulate(unit_costs)]
         self.opened = 0  # the starts before this one are in `windows`
-        self.windows: dict[
-            QuotaUse, SlidingMinimum[tuple[int, QuotaUse]]
-        ] = {}  # by what is used once the part is added
+        # By what is used once the part is added.
+        self.windows: dict[QuotaUse, SlidingMinimum[tuple[int, QuotaUse]]] = {}
 
 
 class _Prefix(NamedTuple):

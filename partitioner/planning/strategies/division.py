@@ -55,14 +55,8 @@ class Divider:
         sizes: Sequence[loads.Load],
         capacity: Mapping[str, int],
     ) -> None:
-        self._units, self._constraints, self._costs, self._sizes, self._capacity = (
-            units,
-            constraints,
-            costs,
-            sizes,
-            capacity,
-        )
-        self._goal = constraints.goal
+        self._units, self._constraints, self._goal = units, constraints, constraints.goal
+        self._costs, self._sizes, self._capacity = costs, sizes, capacity
         self._cutters: dict[tuple[int, ...], IslandCutter] = {}
 
     @cached_property
@@ -200,9 +194,8 @@ class IslandCutter:
         if cap is not None or not self._may_be_short:
             counts = PartCounts(earliest, self._latest)
             fewest, most = counts.fewest[0], counts.most[0]
-        self.counts = (
-            range(int(fewest), int(most) + 1) if fewest <= most else range(0)
-        )  # possible numbers of parts
+        # The possible numbers of parts.
+        self.counts = range(int(fewest), int(most) + 1) if fewest <= most else range(0)
 
     @cached_property
     def _running_load(self) -> RunningLoad:

@@ -29,12 +29,8 @@ def narrow_order(units: Units, members: list[int], bytes_of: Callable[[str], int
     if len(members) < 3 or all(a in units.predecessors[b] for a, b in itertools.pairwise(members)):
         return members  # there is no other
     other = _depth_first_order(units, members, bytes_of)
-    return (
-        other
-        if sum(crossing_widths(units, other, bytes_of))
-        < 0.95 * sum(crossing_widths(units, members, bytes_of))
-        else members
-    )
+    new, old = (sum(crossing_widths(units, order, bytes_of)) for order in (other, members))
+    return other if new < 0.95 * old else members
 
 
 def _depth_first_order(units: Units, members: list[int], bytes_of: Callable[[str], int]) -> list[int]:

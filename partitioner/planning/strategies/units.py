@@ -52,9 +52,7 @@ class Units:
         self.support = support
         self.fallbacks: dict[int, FallbackReason] = {}
         self._pins, self._excluded = pins, excluded
-        self._is_all_on_cpu = (
-            support.profile.devices == (CPU,) and not excluded
-        )  # as in a split by size alone
+        self._is_all_on_cpu = support.profile.devices == (CPU,) and not excluded  # as in a split by size
         self._unshared = {*unshared, *_too_costly_to_copy(graph)}
         self._runnable: dict[tuple[str, bool], set[int]] = {}
         dequantizers = (index for index, op_type in enumerate(graph.op_types) if op_type == DEQUANTIZE)
@@ -115,10 +113,8 @@ class Units:
     def placement(self, members: Iterable[int]) -> Placement:
         """Return the part that these units of one device make."""
         units = [self.items[at] for at in members]
-        device, nodes = (
-            units[0].device,
-            sorted({index for unit in units for index in unit.nodes + unit.copies}),
-        )
+        device = units[0].device
+        nodes = sorted({index for unit in units for index in unit.nodes + unit.copies})
         return Placement(device, tuple(nodes), precisions=self.support.assignment(device, nodes))
 
     def can_move(self, unit: Unit, device: str) -> bool:
