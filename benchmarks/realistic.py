@@ -1,4 +1,7 @@
-"""Realistic inputs for the real models: sentences, photographs, printed text and a synthetic voice."""
+"""Realistic inputs for the real models: sentences, photographs, printed text, files and a synthetic voice."""
+
+import io
+import json
 
 import numpy as np
 from huggingface_hub import hf_hub_download
@@ -128,6 +131,57 @@ def gtcrn():
 
 def dtln():
     return _streamed("dtln", 128, 1, np.abs)
+
+
+def _speech(seconds, pitch, hiss):
+    draw = np.random.default_rng(pitch)
+    return np.concatenate([_voice(pitch, hiss, draw) for _ in range(seconds)]).astype(np.float32)
+
+
+def moonshine():
+    """Clips of one to three seconds, a loud one, a quiet one, and a batch of two voices."""
+    clips = [
+        [_speech(1, 120, 0.01)],
+        [_speech(1, 210, 0.002) * 3, _speech(1, 100, 0.02)],
+        [_speech(3, 160, 0.004)],
+        [_speech(1, 180, 0.004) / 4],
+    ]
+    return [{"input_values": np.stack(batch)} for batch in clips]
+
+
+def silero_sequence():
+    """Speech between pauses, in frames that start with the last 64 samples of the one before."""
+    samples, state = [], np.zeros((1, 1, 128), np.float32)
+    for seconds, pitch, hiss in (
+        (1, 120, 0.01),
+        (2, 210, 0.002),
+        (6, 160, 0.004),
+        (1, 100, 0.02),
+        (3, 140, 0.001),
+    ):
+        pause = np.random.default_rng(seconds).normal(0, hiss, RATE // 4).astype(np.float32)
+        wave = np.concatenate([pause, _speech(seconds, pitch, hiss), pause])
+        frames = np.lib.stride_tricks.sliding_window_view(wave, 64 + FRAME)[::FRAME]
+        samples.append({"input": frames.copy(), "h": state, "c": state})
+    return samples
+
+
+def magika():
+    """Pairs of files, each as its first and last 1,024 bytes. The short ones are padded with 256."""
+    numbered, picture = list(enumerate(SENTENCES * 3)), io.BytesIO()
+    Image.fromarray(data.coins()).save(picture, "BMP")
+    texts = [
+        " ".join(SENTENCES),
+        json.dumps([{"id": at, "text": line} for at, line in numbered], indent=2),
+        "id,words,text\n" + "\n".join(f'{at},{len(line.split())},"{line}"' for at, line in numbered),
+        "<html><body>\n" + "".join(f"<p>{line}</p>\n" for line in SENTENCES) + "</body></html>",
+        "# Notes\n\n" + "\n".join(f"- {line}" for line in SENTENCES[:3]),
+        "import sys\n\nfor line in sys.stdin:\n    print(line.upper())",
+        "name = server\nport = 8080\ndebug = false",
+    ]
+    files = [*(text.encode() for text in texts), picture.getvalue()]
+    rows = [[*file[:1024], *[256] * 2 * max(1024 - len(file), 0), *file[-1024:]] for file in files]
+    return [{"bytes": np.array(rows[at : at + 2], np.int32)} for at in range(0, len(rows), 2)]
 
 
 def kokoro():

@@ -4,6 +4,7 @@ Plain onnxruntime, on realistic inputs, decides which faults do harm. `verify` g
 unless a conversion with no fault in it does not pass on those. It is then given three of the realistic ones.
 Only the verdict counts: a harmful fault that passes with a warning is a miss.
 
+`tuned` and `held-out` each stand for a group of models, or after --faults for a group of faults.
 To share the work, give each process its own models and --log, and then pass the logs to --report.
 """
 
@@ -22,19 +23,14 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 import onnx
 
 from benchmarks import realistic
-from benchmarks.campaign.added_faults import ADDED_FAULTS
 from benchmarks.campaign.conversions import FORMS, delicate
-from benchmarks.campaign.faults import FAULTS
+from benchmarks.campaign.groups import GROUPS, HELD_OUT, PLANTERS, TUNED, members
 from benchmarks.campaign.harm import Judge, default_session, is_harmful, stepped
 from benchmarks.campaign.report import PASSING, UNJUDGED, report
 from partitioner import SeamError, partition
 from tests.support.judge import part_files, session
 from tests.support.real_models import real_model
 from verifier import verify
-
-MODELS = ["minilm", "t5_encoder", "resnet50", "ocr_det", "ocr_rec"]
-ADDED_MODELS = ["yolo", "gtcrn", "dtln", "ocr_cls"]
-ALL_FAULTS = FAULTS | ADDED_FAULTS
 
 
 def names_of(nodes):
@@ -93,9 +89,8 @@ class Bench:
 
     def judged(self, fault, position, guilty=()):
         levels = self.judge.worst(self.files[position:], self.before[position])
-        added = {"added_model": self.label["model"] in ADDED_MODELS, "added_fault": fault in ADDED_FAULTS}
         record = {"fault": fault, "sqnr": min(levels.values()), "levels": levels, "guilty": sorted(guilty)}
-        return self.label | added | record | self.verdict(self.inputs)
+        return self.label | record | self.verdict(self.inputs)
 
     def planted(self, fault, seed):
         """Return None if no part has a place for the fault. One that stops a part loading is too easy."""
@@ -104,7 +99,7 @@ class Bench:
             file = self.files[position]
             original, part = file.read_bytes(), onnx.load(file)
             try:
-                guilty = names_of(ALL_FAULTS[fault](part.graph, rng, self.samples))
+                guilty = names_of(PLANTERS[fault](part.graph, rng, self.samples))
             except IndexError:
                 continue
             onnx.save(part, file)
@@ -129,9 +124,10 @@ def run(options):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="*", default=MODELS + ADDED_MODELS)
+    parser.add_argument("models", nargs="*", default=[TUNED, HELD_OUT])
     parser.add_argument("--forms", nargs="+", choices=FORMS, default=list(FORMS))
-    parser.add_argument("--faults", nargs="*", choices=ALL_FAULTS, default=list(ALL_FAULTS), metavar="FAULT")
+    faults = [*GROUPS["fault"], *PLANTERS]
+    parser.add_argument("--faults", nargs="*", choices=faults, default=[TUNED, HELD_OUT], metavar="FAULT")
     parser.add_argument("--seed", default="0")
     parser.add_argument(
         "--log", type=Path, default=Path("build/campaign.jsonl"), help="a line for each trial"
@@ -139,6 +135,7 @@ def main():
     parser.add_argument("--no-verify", action="store_true", help="only plant the faults and judge their harm")
     parser.add_argument("--report", nargs="+", type=Path, metavar="LOG", help="only report on these logs")
     options = parser.parse_args()
+    options.models, options.faults = members("model", options.models), members("fault", options.faults)
     if not options.report:
         run(options)
     logs = options.report or [options.log]

@@ -18,8 +18,12 @@ from tests.support.real_models import real_model
 FLOAT, FLOAT16 = onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16
 PRODUCTS = ("Conv", "MatMul", "Gemm")
 STEMS = {  # how many of a model's first convolutions lose too much to be quantised
-    "int8": {"resnet50": 4, "ocr_det": 24, "ocr_rec": 8, "yolo": 7, "gtcrn": 2},
-    "w8a16": {"gtcrn": 2},
+    "int8": {"resnet50": 4, "ocr_det": 24, "ocr_rec": 8, "yolo": 7, "gtcrn": 2, "silero_sequence": 4},
+    "w8a16": {"gtcrn": 2, "silero_sequence": 1, "moonshine": 2},
+}
+STEM_ENDS = {  # where a stem is not counted in convolutions, the first node after it
+    ("moonshine", "int8"): "/layers.1/self_attn/q_proj/MatMul",
+    ("magika", "w8a16"): "jax2tf_get_logits_/pjit_get_logits_/MagikaV2/Conv_0/Conv2D",
 }
 SENSITIVE = {  # convolutions, by number, whose 8-bit weights alone bring the output down to about 30 dB
     "ocr_det": [6, 10, 16, 18, 20],
@@ -93,6 +97,8 @@ def delicate(name, form):
     convs = [node for node in nodes if node.op_type == "Conv"]
     count = STEMS.get(form, {}).get(name)
     stem = nodes[: nodes.index(convs[count])] if count else []
+    if (name, form) in STEM_ENDS:
+        stem = nodes[: [node.name for node in nodes].index(STEM_ENDS[name, form])]
     sensitive = [convs[number] for number in SENSITIVE.get(name, ())]
     grouped = [node for node in nodes if any(a.name == "group" and a.i > 1 for a in node.attribute)]
     return {node.name for node in (*stem, *sensitive, *grouped) if node.name}

@@ -2,11 +2,11 @@
 
 from collections import Counter
 
+from benchmarks.campaign.groups import HELD_OUT, group_of
 from benchmarks.campaign.harm import SHIPPABLE_DB
 
 GROSS_BELOW_DB = 10
 PASSING, UNJUDGED = ("exact", "pass"), "not verified"
-AGES = {False: "older", True: "added"}
 
 
 def tally(records, key):
@@ -14,11 +14,11 @@ def tally(records, key):
     return ", ".join(f"{count} {verdict}" for verdict, count in counts.most_common())
 
 
-def grouped(records, *flags):
-    """Return the first cells of each row, and its records: the older before the added, and then by form."""
+def grouped(records, *fields):
+    """Return the first cells of each row, and its records: the tuned before the held-out, then by form."""
     groups = {}
-    for record in sorted(records, key=lambda record: [record[flag] for flag in flags]):
-        groups.setdefault((*(AGES[record[flag]] for flag in flags), record["form"]), []).append(record)
+    for record in sorted(records, key=lambda record: [group_of(record, f) == HELD_OUT for f in fields]):
+        groups.setdefault((*(group_of(record, field) for field in fields), record["form"]), []).append(record)
     return groups.items()
 
 
@@ -36,11 +36,11 @@ def report(records):
     correct, faults = [r for r in records if not r["fault"]], [r for r in records if r["fault"]]
     rows = [
         (*label, f"{least_sqnr(group):.1f}", tally(group, "verdict"), tally(group, "on_real"))
-        for label, group in grouped(correct, "added_model")
+        for label, group in grouped(correct, "model")
     ]
     table(["Models", "Form", "Worst dB", "Correct, generated inputs", "Correct, real inputs"], rows)
     rows = []
-    for label, group in grouped(faults, "added_model", "added_fault"):
+    for label, group in grouped(faults, "model", "fault"):
         harmful = [r for r in group if r["harmful"]]
         rows.append((*label, len(group), len(harmful), tally(harmful, "verdict")))
     table(["Models", "Faults", "Form", "Planted", "Harmful", "Their verdicts"], rows)

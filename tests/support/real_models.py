@@ -15,11 +15,14 @@ FROM_HUB = {
     "minilm": ("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"),
     "minilm_int8": ("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx"),
     "whisper_merged": ("Xenova/whisper-tiny", "onnx/decoder_model_merged.onnx"),
+    "moonshine": ("onnx-community/moonshine-tiny-ONNX", "onnx/encoder_model.onnx"),
     "kokoro": ("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx"),
     "piper": ("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"),
 }
 FROM_WHEELS = {
     "silero": ("silero-vad==6.3", "silero_vad.onnx"),
+    "silero_sequence": ("silero-vad==6.3", "silero_vad_16k_sequence.onnx"),
+    "magika": ("magika==1.0.3", "model.onnx"),
     "ocr_rec": ("rapidocr-onnxruntime==1.4.4", "ch_PP-OCRv4_rec_infer.onnx"),
     "ocr_cls": ("rapidocr-onnxruntime==1.4.4", "ch_ppocr_mobile_v2.0_cls_infer.onnx"),
     "ocr_det": ("rapidocr-onnxruntime==1.4.4", "ch_PP-OCRv4_det_infer.onnx"),

@@ -1,4 +1,4 @@
-"""A second set of faults, written without sight of `verify`'s rules. They are planted like the first."""
+"""Faults from conventions on which tools differ: for channels, scales, kernels, norms and gates."""
 
 import numpy as np
 from onnx import TensorProto, helper, numpy_helper
@@ -215,7 +215,7 @@ def corners_aligned(node):
     set_to("coordinate_transformation_mode", lambda _: "align_corners")(node)
 
 
-ADDED_FAULTS = {
+CONVENTION_FAULTS = {
     "channels' scales reversed": on_channels(scales_reversed),
     "a weight's scales 5% too large": on_channels(scales_too_large),
     "a weight's zero point off by one": on_channels(zero_point_off),

@@ -1,0 +1,27 @@
+"""The models and kinds of fault that `verify`'s rules were tuned on, and those that are held out.
+
+One that leads to a change in the rules is no longer held out: move it to the tuned group.
+"""
+
+from benchmarks.campaign.convention_faults import CONVENTION_FAULTS
+from benchmarks.campaign.dataflow_faults import DATAFLOW_FAULTS
+from benchmarks.campaign.faults import FAULTS
+
+TUNED, HELD_OUT = "tuned", "held-out"
+PLANTERS = FAULTS | CONVENTION_FAULTS | DATAFLOW_FAULTS
+GROUPS = {
+    "model": {
+        TUNED: ["minilm", "t5_encoder", "resnet50", "ocr_det", "ocr_rec", "yolo", "gtcrn", "dtln", "ocr_cls"],
+        HELD_OUT: ["moonshine", "magika", "silero_sequence"],
+    },
+    "fault": {TUNED: [*FAULTS, *CONVENTION_FAULTS], HELD_OUT: [*DATAFLOW_FAULTS]},
+}
+
+
+def members(field, names):
+    """Replace each group's name with its models or its kinds of fault."""
+    return [member for name in names for member in GROUPS[field].get(name, [name])]
+
+
+def group_of(record, field):
+    return HELD_OUT if record[field] in GROUPS[field][HELD_OUT] else TUNED
