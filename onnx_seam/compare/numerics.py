@@ -142,11 +142,12 @@ def _same_bits(got: Array, ref: Array) -> bool:
         return bool(got.tolist() == ref.tolist())
     if ref.nbytes <= _MAX_COPIED:
         return got.tobytes() == ref.tobytes()
-    return all((_bytes_of(a) == _bytes_of(b)).all() for a, b in chunks(got, ref))
+    return all((_words_of(a) == _words_of(b)).all() for a, b in chunks(got, ref))
 
 
-def _bytes_of(chunk: Array) -> Array:
-    return np.ascontiguousarray(chunk).view(np.uint8)
+def _words_of(chunk: Array) -> Array:
+    """Return a chunk's bits in the widest integers that they fill, which are the quickest to compare."""
+    return np.ascontiguousarray(chunk).view(np.uint8 if chunk.nbytes % 8 else np.uint64)
 
 
 class Magnitude(NamedTuple):

@@ -139,10 +139,13 @@ class Coverage:
         return any(stats.low == stats.high or stats.magnitude < IDLE_OUTPUT_BELOW for stats in outputs)
 
     @property
-    def are_all_constant(self) -> bool:
-        """Whether every output was empty or one value throughout, as a dead device's might be too."""
-        outputs = self._total.outputs.values()
-        return all(stats.low >= stats.high and (stats.size != 1 or self._samples > 1) for stats in outputs)
+    def constant_outputs(self) -> list[str]:
+        """The outputs that were empty or one value throughout, as a dead device's might be too."""
+        return [
+            name
+            for name, stats in self._total.outputs.items()
+            if stats.low >= stats.high and (stats.size != 1 or self._samples > 1)
+        ]
 
     @property
     def idle_outputs(self) -> list[str]:

@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterator
 import numpy as np
 from onnx import parser
 
-from onnx_seam.backends.base import ONNXRUNTIME, BackendChoice
+from onnx_seam.backends.base import ONNXRUNTIME, BackendChoice, BackendNote
 from onnx_seam.backends.registry import quirks_of
 from onnx_seam.backends.runner import Runner
 from onnx_seam.chain.manifest import FALLBACK_DEVICE
@@ -18,15 +18,16 @@ from onnx_seam.compare.metrics import UncheckedDifference
 from onnx_seam.compare.results import CHAINED, ISOLATED, TensorResult
 from onnx_seam.compare.thresholds import GROSS_ERROR_DB, POOR_INT8_DB, PROBE_HALF_DB
 from onnx_seam.graph.index import Graph
-from onnx_seam.graph.ops import QUANTIZE
+from onnx_seam.graph.ops import DATA_MOVEMENT, QUANTIZE, SHAPE_OPS
 from onnx_seam.graph.quantization import SATURATING_OPS, can_saturate
-from onnx_seam.graph.tensors import is_integer
+from onnx_seam.graph.tensors import TensorSpec, is_float, is_integer
 from onnx_seam.util.messages import Kind, Message, command_line, counted, quoted
 from verifier.job.job import Job
 from verifier.verdict.conversions import Conversions
 from verifier.verdict.run_results import RunResults, least_output_db
 
 _CPU = "the CPU"
+_EXACT_OPS = DATA_MOVEMENT | SHAPE_OPS | {"Cast", "Constant"}
 _PROBE = """<ir_version: 8, opset_import: ["": 13]>
     probe (uint8[1,16] a, int8[16,16] b) => (int32[1,16] y) { y = MatMulInteger(a, b) }"""
 
@@ -37,6 +38,10 @@ class Inconclusive(Kind):
     NOT_ON_DEVICE = (
         "{provider} took no node of {listed}, so the CPU ran them, which shows nothing of the device. "
         "Split with --provider to get parts that it takes."
+    )
+    PLACEMENT_UNKNOWN = (
+        "Every result is the CPU's, and this onnxruntime cannot say whether the provider took any node. "
+        "Use a newer onnxruntime."
     )
     NOT_RECORDED = (
         "{part} has no recording in {listed}, so there it was run here instead. "
@@ -188,19 +193,18 @@ def idle_loop(job: Job, results: RunResults) -> Iterator[Message]:
 
 def places_of(job: Job, results: RunResults) -> list[str]:
     """Name where the parts really ran, in the order of the chain."""
-    recorded = {part for part, _, _ in results.recordings}
+    return list(dict.fromkeys(_place_of(job, results, part) for part in job.parts))
 
-    def place(part: Part) -> str:
-        choice = job.choice(part)
-        if part.file in recorded:
-            return "a board"
-        if choice.python and choice.name == ONNXRUNTIME and choice.provider is None:
-            return "another Python's CPU"
-        if choice.name != job.setup.backends.baseline.name:
-            return choice.name if choice.provider is None else f"{choice.name}'s {choice.provider}"
-        return _CPU if choice.provider is None or part.file in results.left_to_the_cpu else choice.provider
 
-    return list(dict.fromkeys(map(place, job.parts)))
+def _place_of(job: Job, results: RunResults, part: Part) -> str:
+    choice = job.choice(part)
+    if any(file == part.file for file, _, _ in results.recordings):
+        return "a board"
+    if choice.python and choice.name == ONNXRUNTIME and choice.provider is None:
+        return "another Python's CPU"
+    if choice.name != job.setup.backends.baseline.name:
+        return choice.name if choice.provider is None else f"{choice.name}'s {choice.provider}"
+    return _CPU if choice.provider is None or part.file in results.left_to_the_cpu else choice.provider
 
 
 def checked_only_by_top1(job: Job, results: RunResults) -> dict[str, list[TensorResult]]:
@@ -251,10 +255,36 @@ def _idle_outputs(job: Job, results: RunResults) -> Iterator[Message]:
     counts = Counter(row.tensor for row in results.excused(*kinds) if row.mode != ISOLATED)
     totals = Counter(row.tensor for row in results.deciding_rows) if counts else counts
     names = [name for name, count in counts.items() if count == totals[name]]
-    if not is_on_cpu and results.coverage.are_all_constant:
-        names = job.outputs
+    names += [] if is_on_cpu else [name for name in _untested_on_devices(job, results) if name not in names]
     if names:
         yield Inconclusive.IDLE(listed=quoted(names), names=names)
+
+
+def _untested_on_devices(job: Job, results: RunResults) -> list[str]:
+    """Return the constant outputs, if all are; or on noise, those that alone show what a device computes.
+
+    Sizes and masks are often constant whatever the inputs are, so there only floats made from data count.
+    """
+    source, constant = job.source, results.coverage.constant_outputs
+    if len(constant) == len(job.outputs):
+        return constant
+    if job.setup.has_given_inputs or not constant:
+        return []
+    shown = set(source.ancestors(name for name in job.outputs if name not in constant))
+    on_devices = (part for part in job.parts if _place_of(job, results, part) != _CPU)
+    made = {name for part in on_devices for name in part.graph.producer}
+
+    def is_untested(name: str) -> bool:
+        own = (index for index in source.ancestors([name]) if index not in shown)
+        return (
+            is_float(source.outputs.get(name, TensorSpec()).dtype)
+            and not source.upstream_tensors(name, values_only=True).isdisjoint(source.inputs)
+            and any(
+                source.op_types[at] not in _EXACT_OPS and made.intersection(source.writes[at]) for at in own
+            )
+        )
+
+    return list(filter(is_untested, constant))
 
 
 def _hidden_errors(job: Job, results: RunResults) -> Iterator[Message]:
@@ -290,6 +320,9 @@ def _parts_left_to_the_cpu(job: Job, results: RunResults) -> Iterator[Message]:
         files = [part.file for part in left]
         provider = job.choice(left[0]).label
         yield Inconclusive.NOT_ON_DEVICE(provider=provider, listed=quoted(files), parts=files)
+    notes = (note.facts.get("note", note) for note in results.diagnostics.notes)
+    if results.verdict == "exact" and BackendNote.FALLBACKS_UNKNOWN() in notes:
+        yield Inconclusive.PLACEMENT_UNKNOWN()
 
 
 def _missing_recordings(job: Job, results: RunResults) -> Iterator[Message]:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import jsonschema
 import numpy as np
+import onnxruntime
 import pytest
 
 from partitioner import partition
@@ -105,6 +106,31 @@ def test_a_provider_that_takes_no_node_is_inconclusive():
     model = build("y = MatMul(x, w)", WIDE, w=W)
     result = verify(model, model, provider="Azure")
     assert (result.verdict, kinds(result.advice)) == ("inconclusive", [Inconclusive.NOT_ON_DEVICE])
+
+
+def test_a_provider_that_may_have_taken_no_node_is_inconclusive(monkeypatch):
+    monkeypatch.delattr(onnxruntime.InferenceSession.__base__, "get_provider_graph_assignment_info")
+    model = build("y = MatMul(x, w)", WIDE, w=W)
+    result = verify(model, model, provider="Azure")
+    assert (result.verdict, kinds(result.advice)) == ("inconclusive", [Inconclusive.PLACEMENT_UNKNOWN])
+
+
+def test_a_live_output_does_not_vouch_for_a_constant_one_on_a_device():
+    io = "(float[N,16] x) => (float[N,16] y, float[N,16] z)"
+    partition(save(build("y = Tanh(x)  a = Sub(x, b)  z = Relu(a)", io, b=50.0)), ops="npu=Sub,Relu")
+    result = verify("model.onnx", "parts", backend="npu=reference")
+    assert result.verdict == "inconclusive" and facts(result.advice, Inconclusive.IDLE)["names"] == ["z"]
+    assert verify("model.onnx", "parts", backend="npu=reference", inputs={"x": normal(4, 16) + 50}).passed
+    assert verify("model.onnx", "parts", backend="cpu=reference").passed
+
+
+@pytest.mark.parametrize(
+    "body", ["n = Shape(x)  z = ConstantOfShape(n)", "i = IsNaN(y)  m = Not(i)  z = Cast<to=7>(m)"]
+)
+def test_an_output_that_no_inputs_would_change_leaves_a_device_conclusive(body):
+    io = f"(float[N,16] x) => (float[N,16] y, {'int64' if 'Cast' in body else 'float'}[N,16] z)"
+    model = build(f"y = Tanh(x)  {body}", io)
+    assert verify(model, model, backend="reference").passed
 
 
 def test_one_row_that_overflows_float16_fails_though_the_whole_tensor_is_within_its_limit():
