@@ -16,6 +16,7 @@ from onnx_seam.data.roles import InputRole
 from onnx_seam.graph import protos
 from onnx_seam.graph.index import Graph
 from onnx_seam.graph.tensors import Dim, TensorSpec, Values, is_float
+from onnx_seam.shapes.inference import infer_types
 from onnx_seam.util.notation import evaluate_formula
 
 Shapes = dict[str, tuple[int, ...]]
@@ -148,6 +149,10 @@ class Dimensions:
         if known:
             other._pinned = dict.fromkeys(batches, known[0]) | other._pinned
         return other
+
+    @property
+    def has_free_length(self) -> bool:
+        return any(kind == "length" and key not in self._pinned for key, kind in self._kinds.items())
 
     def is_batch(self, name: str, axis: int) -> bool:
         return self._kinds[self._keys[name][axis]] == "batch"
@@ -318,6 +323,39 @@ class PoolingCheck:
             for monitor, smallest_sides in self._smallest
             for side, smallest in zip(outputs.get(monitor.name, ())[2:], smallest_sides, strict=False)
         )
+
+
+class FrameCheck:
+    """Checks that a generated signal is long enough for strided ops to leave it more than one frame.
+
+    With a single frame, attention and positions do nothing, so no fault in them shows.
+    """
+
+    def __init__(self, graph: Graph, specs: Mapping[str, TensorSpec], *, has_free_length: bool) -> None:
+        self._graph, self._specs = graph, specs
+        nodes = (graph.nodes[index] for index in graph.live) if has_free_length else ()
+        axes = [(node.output[0], axis) for node in nodes for axis in _strided_axes(node)]
+        self._open_axes = [each for each, size in self._sizes(axes, specs) if not isinstance(size, int)]
+
+    def passes(self, shapes: Shapes) -> bool:
+        specs = {name: self._specs[name]._replace(shape=shape) for name, shape in shapes.items()}
+        return all(size != 1 for _, size in self._sizes(self._open_axes, specs))
+
+    def _sizes(
+        self, axes: list[tuple[str, int]], specs: Mapping[str, TensorSpec]
+    ) -> Iterator[tuple[tuple[str, int], Dim]]:
+        types = infer_types(self._graph, specs) if axes else {}
+        return (((name, axis), shape[axis]) for name, axis in axes if (shape := types[name].shape))
+
+
+def _strided_axes(node: NodeProto) -> list[int]:
+    """Return the axes of a node's result that count frames, each made of several steps of its input."""
+    if protos.is_op(node, "STFT"):
+        return [1]
+    strides = (
+        protos.attribute(node, "strides", []) if protos.is_op(node, "Conv", "MaxPool", "AveragePool") else []
+    )
+    return [axis for axis, stride in enumerate(strides, 2) if stride > 1]
 
 
 def _smallest_input(pool: NodeProto) -> list[int]:

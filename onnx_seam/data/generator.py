@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from onnx_seam.backends.runner import Monitor
-from onnx_seam.data.dimensions import VARIANTS, Dimensions, PoolingCheck, Shapes, SizeChoice
+from onnx_seam.data.dimensions import VARIANTS, Dimensions, FrameCheck, PoolingCheck, Shapes, SizeChoice
 from onnx_seam.data.images import image_layout
 from onnx_seam.data.overrides import parse_range, parse_value, spec_for_value
 from onnx_seam.data.random_values import STYLES, FillContext, random_value
@@ -131,6 +131,7 @@ class InputGenerator:
         self._dimensions = Dimensions(declared, self._specs, self._roles, later_tokens)
         self._weight_sizes = weight_sizes(graph)
         self._pooling = PoolingCheck(graph)
+        self._frames = FrameCheck(graph, self._specs, has_free_length=self._dimensions.has_free_length)
         self._working: dict[int, tuple[str, SizeChoice]] = {}  # by variant: the style and the sizes that ran
         self._edge_case_shapes: list[Shapes] = []
         self._given: Values = {}
@@ -246,7 +247,7 @@ class InputGenerator:
         ]
 
     def _search(self, index: int, run: Run) -> _Trial:
-        """Return the first attempt that runs, but prefer one whose sizes fit the pooling kernels."""
+        """Return the first attempt that runs, but prefer one whose sizes fit the kernels and strides."""
         first_failure, undersized = None, None
         for style, choice in self._attempts(index):
             if undersized and (style != undersized.style or index >= VARIANTS):
@@ -262,7 +263,10 @@ class InputGenerator:
                     logger.info("sample %d did not run; trying other sizes and values", index)
                 first_failure = first_failure or (self._dimensions.shapes(choice), error)
                 continue
-            if self._pooling.passes(trial.outputs):
+            # Later samples repeat the sizes of their variant.
+            if self._pooling.passes(trial.outputs) and (
+                index >= VARIANTS or self._frames.passes(self._dimensions.shapes(choice))
+            ):
                 return trial
             undersized = undersized or trial
         if undersized:

@@ -79,72 +79,34 @@ def combined_db(dbs: Iterable[float]) -> float:
     return decibels(1, sum(10 ** min(-db / 10, 300) if db > -math.inf else math.inf for db in dbs))
 
 
-class FusionSearch:
-    """Delta-debugs the layers of one part, on one sample."""
+class GroupTrials:
+    """Runs some of a part's layers as one model, on the source's values of one sample."""
 
     def __init__(
-        self, pairing: Pairing, layers: list[LayerOutline], effect_db: Callable[[Values], float]
+        self, pairing: Pairing, layers: Sequence[LayerOutline], effect_db: Callable[[Values], float]
     ) -> None:
         """`layers` are all of the part's, in run order. `effect_db` says what wrong results cost later."""
         self._pairing, self._layers, self._effect_db = pairing, layers, effect_db
-        self._trials: dict[tuple[str, ...], _Trial] = {}
+        self.known: dict[tuple[str, ...], _Trial] = {}
+        self.count: Callable[[], None] = lambda: None  # is called for each new trial
 
-    def find(self, total_db: float, layers_db: float) -> FaultyFusion | None:
-        """Return a group that causes an error of `total_db`, where the single layers add up to `layers_db`.
-
-        Return None if the error is spread: it then grows a little with each layer, and not in one step.
-        """
-        if len(self._layers) < 2 or not layers_db > total_db + FUSION_SUSPECTED_DB:
-            return None
-        # A model may repeat the faulty pattern, so one group need not explain most of the error.
-        bound = total_db + min((layers_db - total_db) / 2, EXPLAINS_LITTLE_DB)
-
-        def errs(layers: Sequence[LayerOutline]) -> bool:
-            return self._trial(layers).effect_db <= bound
-
-        with step_counter("Looking for nodes that are wrong only together") as self._count:
-            if not errs(self._layers):
-                return None
-            prefix = self._layers[: first_failure(self._layers, errs, growth=_GROWTH)]
-            if self._trial(prefix[:-1]).effect_db < self._trial(prefix).effect_db + EXPLAINS_MOST_DB:
-                return None
-            needed = failing_group(prefix, errs, _MAX_GROUP, _GROWTH)
-            return self._confirmed(needed) if needed else None
-
-    def _confirmed(self, layers: list[LayerOutline]) -> FaultyFusion | None:
-        """Drop the layers that only pass on or repeat the error. The rest must err far more than alone."""
-        bound = self._trial(layers).own_db + EXPLAINS_LITTLE_DB
-
-        def errs_only_together(some: Sequence[LayerOutline]) -> bool:
-            own_db, alone_db = self._trial(some).own_db, combined_db(layer.own_db for layer in some)
-            return own_db <= bound and alone_db > own_db + decibels(FUSION_ERROR_FACTOR, 1)
-
-        layers = minimized(layers, errs_only_together, layers[::-1])
-        if len(layers) < 2 or not errs_only_together(layers):
-            return None
-        group = self._group(layers)
-        values = self._run(group)
-        own_dbs = self._own_dbs(values)
-        worst = min(reversed(layers), key=lambda layer: own_dbs.get(layer.tensor, math.inf))
-        return FaultyFusion(group, worst, values)
-
-    def _trial(self, layers: Sequence[LayerOutline]) -> _Trial:
+    def trial(self, layers: Sequence[LayerOutline]) -> _Trial:
         """Measure some layers, once. Those that will not run apart from the others show no error."""
         key = tuple(layer.tensor for layer in layers)
-        if key not in self._trials:
-            self._count()
+        if key not in self.known:
+            self.count()
             try:
-                values = self._run(self._group(layers)) if layers else {}
-                trial = _Trial(min(self._own_dbs(values).values(), default=math.inf), self._effect_db(values))
+                values = self.run(self.group(layers)) if layers else {}
+                trial = _Trial(min(self.own_dbs(values).values(), default=math.inf), self._effect_db(values))
             except (LoadError, RunError):
                 trial = _Trial(math.inf, math.inf)
             logger.info(
                 "%d layers together: %.3g dB at their results, and an effect of %.3g dB", len(key), *trial
             )
-            self._trials[key] = trial
-        return self._trials[key]
+            self.known[key] = trial
+        return self.known[key]
 
-    def _group(self, layers: Sequence[LayerOutline]) -> LayerGroup:
+    def group(self, layers: Sequence[LayerOutline]) -> LayerGroup:
         """Join layers. Only the results that others read come out, since an output is not fused away."""
         graph, inside = self._pairing.part.graph, {layer.tensor for layer in layers}
         made = {name for layer in layers for at in layer.part_nodes for name in graph.writes[at]}
@@ -162,7 +124,7 @@ class FusionSearch:
             [name for layer in layers for name in layer.source_inputs if name not in inside],
         )
 
-    def _run(self, group: LayerGroup) -> Values:
+    def run(self, group: LayerGroup) -> Values:
         """Run a group on the source's values, and return its results as the source names and stores them."""
         pairing = self._pairing
         nodes, read = pairing.part.nodes_making(group.results, group.part_inputs)
@@ -172,7 +134,56 @@ class FusionSearch:
             name: pairing.decoded(own, made[own], dtype_of(ref[name])) for own, name in group.results.items()
         }
 
-    def _own_dbs(self, values: Values) -> dict[str, float]:
+    def own_dbs(self, values: Values) -> dict[str, float]:
         return {
             name: power_of(values[name], ref).db for name, ref in self._pairing.source.get(values).items()
         }
+
+
+class FusionSearch:
+    """Delta-debugs some layers of one part."""
+
+    def __init__(self, trials: GroupTrials, layers: list[LayerOutline]) -> None:
+        self._trials, self._layers = trials, layers
+
+    def find(self, total_db: float, layers_db: float) -> FaultyFusion | None:
+        """Return a group that causes an error of `total_db`, where the single layers add up to `layers_db`.
+
+        Return None if the error is spread: it then grows a little with each layer, and not in one step.
+        """
+        if len(self._layers) < 2 or not layers_db > total_db + FUSION_SUSPECTED_DB:
+            return None
+        # A model may repeat the faulty pattern, so one group need not explain most of the error.
+        bound = total_db + min((layers_db - total_db) / 2, EXPLAINS_LITTLE_DB)
+
+        def errs(layers: Sequence[LayerOutline]) -> bool:
+            return self._trials.trial(layers).effect_db <= bound
+
+        with step_counter("Looking for nodes that are wrong only together") as self._trials.count:
+            if not errs(self._layers):
+                return None
+            prefix = self._layers[: first_failure(self._layers, errs, growth=_GROWTH)]
+            if (
+                self._trials.trial(prefix[:-1]).effect_db
+                < self._trials.trial(prefix).effect_db + EXPLAINS_MOST_DB
+            ):
+                return None
+            needed = failing_group(prefix, errs, _MAX_GROUP, _GROWTH)
+            return self._confirmed(needed) if needed else None
+
+    def _confirmed(self, layers: list[LayerOutline]) -> FaultyFusion | None:
+        """Drop the layers that only pass on or repeat the error. The rest must err far more than alone."""
+        bound = self._trials.trial(layers).own_db + EXPLAINS_LITTLE_DB
+
+        def errs_only_together(some: Sequence[LayerOutline]) -> bool:
+            own_db, alone_db = self._trials.trial(some).own_db, combined_db(layer.own_db for layer in some)
+            return own_db <= bound and alone_db > own_db + decibels(FUSION_ERROR_FACTOR, 1)
+
+        layers = minimized(layers, errs_only_together, layers[::-1])
+        if len(layers) < 2 or not errs_only_together(layers):
+            return None
+        group = self._trials.group(layers)
+        values = self._trials.run(group)
+        own_dbs = self._trials.own_dbs(values)
+        worst = min(reversed(layers), key=lambda layer: own_dbs.get(layer.tensor, math.inf))
+        return FaultyFusion(group, worst, values)

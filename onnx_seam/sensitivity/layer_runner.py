@@ -88,14 +88,14 @@ class LayerRunner:
         self,
         part: Part,
         *,
-        runtime: Runtime | None = None,
+        subgraphs: SubgraphRunner | None = None,
         changed: Container[str] | None = None,
         known_pairs: Mapping[str, str] | None = None,
         keep_going: bool = False,
     ) -> Iterator[Layer]:
-        """Yield a part's layers, run on `runtime` or else on its device's. See also `Pairing.layers`."""
+        """Yield a part's layers, run by `subgraphs` or else on its device. See also `Pairing.layers`."""
         chain, specs = self._chain, part.inputs | part.defaults
-        subgraphs = chain.subgraphs(part, runtime or chain.candidate.runtime(part))
+        subgraphs = subgraphs or chain.subgraphs(part, chain.candidate.runtime(part))
         inputs = cast_feeds(self._foreign_values | self._error_free[part.file].inputs, specs)
         self.pairing = pairing = Pairing(
             source=self.source,

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import math
 import statistics
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -17,6 +17,7 @@ import numpy as np
 from onnx_seam.backends.precision import Precision, precision_of
 from onnx_seam.chain.manifest import RAISE_OPSET
 from onnx_seam.chain.parts import Finding, Part
+from onnx_seam.chain.subgraphs import SubgraphRunner
 from onnx_seam.compare.comparator import TensorComparator
 from onnx_seam.compare.metrics import TensorMetrics, Violation
 from onnx_seam.compare.results import TensorResult
@@ -27,16 +28,25 @@ from onnx_seam.compare.thresholds import (
     EXPLAINS_LITTLE_DB,
     EXPLAINS_MOST_DB,
     GROSS_ERROR_DB,
+    HARMLESS_DB,
     NEGLIGIBLE_LAYER_DB,
     NOTABLY_CLIPPED,
 )
 from onnx_seam.compare.tolerances import Limits
 from onnx_seam.graph.tensors import Value, Values, dtype_name, dtype_of, is_float, numpy_dtype
 from onnx_seam.sensitivity.effects import OutputScorer
-from onnx_seam.sensitivity.fusion import FaultyFusion, FusionSearch, LayerGroup, LayerOutline, combined_db
+from onnx_seam.sensitivity.fusion import (
+    FaultyFusion,
+    FusionSearch,
+    GroupTrials,
+    LayerGroup,
+    LayerOutline,
+    combined_db,
+)
 from onnx_seam.sensitivity.layer_runner import LayerRunner
 from onnx_seam.sensitivity.layers import Layer
 from onnx_seam.sensitivity.pairing import OPAQUE_CONTEXT, Pairing
+from onnx_seam.sensitivity.screening import PartlyOnDevice, Screening
 from onnx_seam.util.errors import LoadError, RunError
 from onnx_seam.util.messages import counted, quoted
 from onnx_seam.util.progress import with_progress
@@ -50,6 +60,7 @@ logger = logging.getLogger(__name__)
 _MAX_MEASURED = 64
 _MAX_HELD_BYTES = 1 << 28
 _FEW = 3
+_MIN_SCREENED = 48  # nodes
 
 _Targets = dict[str, Limits]  # the tensors whose failure is to be explained
 
@@ -78,7 +89,8 @@ class FaultyLayerSearch:
     ) -> None:
         """A reproducer is written into `folder`. `missed_rate` is given if only a task or top-1 fails."""
         self._job, self._sample, self._changes, self._folder = job, sample, changes, folder
-        self._runner = LayerRunner(layered_chain(job, sample), sample)
+        self._chain = layered_chain(job, sample)
+        self._runner = LayerRunner(self._chain, sample)
         self._comparator = TensorComparator(job.source, self._runner.source.__getitem__)
         self._missed_rate = missed_rate
         tolerances = job.setup.tolerances
@@ -88,6 +100,8 @@ class FaultyLayerSearch:
         self._own_dbs: list[float] = []  # the own SQNR of each layer that differs
         # Every layer of the blamed part, if another backend runs it and so may fuse them.
         self._fusible: tuple[Part, Pairing, list[LayerOutline]] | None = None
+        # By part, what screening has tried on its device, and the layers that it has left in doubt.
+        self._screenings: dict[str, tuple[GroupTrials, set[str]]] = {}
 
     def blame_run_failure(self, parts: list[Part], blame: Blame) -> Blame:
         """For a part that will not run, blame the first layer that does not either, or that is far off.
@@ -95,7 +109,7 @@ class FaultyLayerSearch:
         Wrong sizes or indices stop a part more often than wrong floats do, and rounding hardly ever does.
         """
         worst, rank = None, (True, float(BEYOND_ROUNDING_DB))
-        for found in self._differing_layers(parts, blame, will_not_run=True):
+        for found in self._differing_layers(parts, blame):
             layer = found.layer
             if layer.own_error.db == -math.inf:
                 return self._blame_on(found, blame)
@@ -113,19 +127,23 @@ class FaultyLayerSearch:
         The layers with the largest errors of their own are measured first, until one explains the failure.
         If all of them together do not, the backend may be wrong where it fuses some.
         """
-        differing = self._largest_errors(self._differing_layers(parts, blame, will_not_run=False))
+        total_db = min(
+            (
+                row.metrics.ranking_sqnr_db if row.metrics.min_agreement is None else row.metrics.blame_db
+                for row in failing
+            ),
+            default=math.inf,
+        )
+        by_file = {part.file: part for part in self._job.parts}
+        targets = {row.tensor: self._job.limits(row.tensor, by_file[row.part]) for row in failing}
+        screen = partial(self._screened, total_db=total_db, targets=targets)
+        differing = self._largest_errors(self._differing_layers(parts, blame, screen))
         logger.info("%d layers differ from the source's", len(self._own_dbs))
         for found in (found for found in differing if found.layer.tensor == wrong):
             return self._blame_on(found, blame)
         is_plain = not differing or [found.part.file for found in differing] == [blame.part]
         if is_plain and self._fusible is None:
             return self._blame_on(differing[0], blame) if differing else blame
-        total_db = min(
-            row.metrics.ranking_sqnr_db if row.metrics.min_agreement is None else row.metrics.blame_db
-            for row in failing
-        )
-        by_file = {part.file: part for part in self._job.parts}
-        targets = {row.tensor: self._job.limits(row.tensor, by_file[row.part]) for row in failing}
         effects = []
         for found in differing:
             effects.append((self._effect_db(found.layer, targets), found.position, found))
@@ -170,7 +188,11 @@ class FaultyLayerSearch:
         part, pairing, layers = self._fusible
         # Those that were not measured have smaller errors, so a typical effect is a fair guess for each.
         others = [statistics.median_high(effects)] * (len(self._own_dbs) - len(effects)) if effects else []
-        search = FusionSearch(pairing, layers, partial(self._effect_of, targets=targets))
+        trials = GroupTrials(pairing, layers, partial(self._effect_of, targets=targets))
+        if part.file in self._screenings:
+            earlier, suspects = self._screenings[part.file]
+            trials.known, layers = earlier.known, [each for each in layers if each.tensor in suspects]
+        search = FusionSearch(trials, layers)
         fusion = search.find(total_db, combined_db([*effects, *others]))
         return None if fusion is None else self._blame_on_fusion(part, pairing, fusion, blame)
 
@@ -202,18 +224,41 @@ class FaultyLayerSearch:
         bound = GROSS_ERROR_DB if own < GROSS_ERROR_DB else own + NEGLIGIBLE_LAYER_DB
         return sum(db < bound for db in self._own_dbs)
 
+    def _screened(self, part: Part, total_db: float, targets: _Targets) -> SubgraphRunner | None:
+        """For a gross error in a large part, return what runs only the suspect layers on its device."""
+        if not -math.inf < total_db < HARMLESS_DB or len(part.graph.nodes) < _MIN_SCREENED:
+            return None
+        chain, runner = self._chain, self._runner
+        on_device = chain.subgraphs(part, chain.candidate.runtime(part))
+        subgraphs, layers = PartlyOnDevice(on_device, chain.reference.runtime), []
+        for layer in with_progress(runner.layers(part, subgraphs=subgraphs), f"Pairing {part.file}", 0):
+            if layer.failure is not None:
+                return None
+            layers.append(LayerOutline.of(layer))
+        screening = Screening(runner.pairing, on_device, layers, partial(self._effect_of, targets=targets))
+        suspects = screening.suspects(total_db)
+        logger.info("%d of %d layers may be wrong on the device", len(suspects), len(layers))
+        self._screenings[part.file] = screening.on_device, {layer.tensor for layer in suspects}
+        if len(suspects) == len(layers):
+            return None
+        subgraphs.suspects = {part.graph.producer[layer.end.op_output] for layer in suspects}
+        return subgraphs
+
     def _differing_layers(
-        self, parts: list[Part], blame: Blame, will_not_run: bool
+        self, parts: list[Part], blame: Blame, screen: Callable[[Part], SubgraphRunner | None] | None = None
     ) -> Iterator[_DifferingLayer]:
-        """Yield, in run order, each layer of these parts that has an error of its own."""
-        job, runner = self._job, self._runner
+        """Yield, in run order, each layer of these parts that has an error of its own.
+
+        Parts that run have a `screen`, which may spare most layers their device.
+        """
+        job, runner, will_not_run = self._job, self._runner, screen is None
         for part in parts:
             is_on_baseline = job.choice(part) == self._sample.baseline
             logger.info("Running the layers of %s on sample %d", part.file, self._sample.number)
-            # On another backend, even a node that is the source's own may differ.
-            layers = runner.layers(
-                part, changed=changed_names(part, self._changes) if is_on_baseline else None
-            )
+            if is_on_baseline:
+                layers = runner.layers(part, changed=changed_names(part, self._changes))
+            else:  # where even a node that is the source's own may differ
+                layers = runner.layers(part, subgraphs=screen(part) if screen else None)
             for layer in with_progress(layers, f"Looking for the node in {part.file}", 0):
                 if part.file == blame.part and not is_on_baseline:
                     self._fusible = self._fusible or (part, runner.pairing, [])

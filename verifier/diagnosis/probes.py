@@ -135,8 +135,8 @@ class _Probes:
     """Probes a chain's parts in run order, and sorts out the faults, open questions and warnings."""
 
     def __init__(self, job: Job, sample: Sample, results: RunResults) -> None:
-        self._job, self._runner = job, LayerRunner(layered_chain(job, sample), sample)
-        self._runtime = job.reference_on(sample.baseline).runtime  # so that a backend's error plays no part
+        self._job, self._chain = job, layered_chain(job, sample)
+        self._runner = LayerRunner(self._chain, sample)
         self._wrong: list[_Difference] = []
         self._doubtful: list[tuple[_Difference, Mismatch]] = []
         self._accepted: list[_Difference] = []
@@ -144,6 +144,7 @@ class _Probes:
         self._suspects: dict[str, list[str]] = {}  # the inputs of each layer that differs, by its result
         self._undone: set[str] = set()  # those that some later layer makes up for
         self._undoing: set[str] = set()  # the results of those later layers
+        self._made_up_for: list[tuple[_Difference, Mismatch, bool]] = []  # each with whether it is accepted
 
         self._output_dbs = {
             row.tensor: row.metrics.ranking_sqnr_db
@@ -177,8 +178,9 @@ class _Probes:
 
     def add_part(self, part: Part, changed: Container[str] | None) -> None:
         """Probe each changed layer of a part. One that cannot be probed does not stop the others."""
-        runner = self._runner
-        layers = runner.layers(part, runtime=self._runtime, changed=changed, keep_going=True)
+        runner, chain = self._runner, self._chain
+        on_cpu = chain.subgraphs(part, chain.reference.runtime)  # so that a backend's error plays no part
+        layers = runner.layers(part, subgraphs=on_cpu, changed=changed, keep_going=True)
         failures: dict[str, str] = {}
         last_active: dict[str, Layer] = {}  # before each idle output
         try:
@@ -206,6 +208,11 @@ class _Probes:
     def results(self) -> ProbeResults:
         """Sum up, leaving out the layers whose errors cancel in the chain."""
         compensated = self._runner.compensated
+        # Errors also cancel by chance, so a layer that is plainly wrong needs another change to undo it.
+        for found, mismatch, is_accepted in self._made_up_for:
+            if mismatch.is_certain and len(self._made_up_for) == 1 and not self._suspects:
+                self._undoing.discard(found.tensor)
+                self._add(found, is_accepted=is_accepted, doubt=mismatch)
         self._undoing |= compensated.layers - compensated.rescaled
         # One that also reaches an output past the layers that undo it, as by a skip connection, still counts.
         cancelled = (compensated.layers | self._undone) - self._values_reaching(self._job.outputs)
@@ -247,6 +254,7 @@ class _Probes:
             is_accepted = setup.has_own_limits and setup.has_given_inputs and not feeds_only_idle
             if not (self._wrong or (is_accepted and check.has_same_ops)) and self._is_undone_later(layer):
                 self._undoing.add(layer.tensor)
+                self._made_up_for += [] if mismatch.is_rounding else [(found, mismatch, is_accepted)]
                 return True
             self._suspects |= {} if mismatch.is_rounding else {layer.tensor: layer.source_inputs}
             self._add(found, is_accepted=is_accepted, doubt=None if mismatch.is_certain else mismatch)

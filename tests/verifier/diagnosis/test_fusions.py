@@ -71,6 +71,13 @@ def test_a_group_is_found_among_layers_that_all_round(places):
     assert loads <= 5 + 13 * len(group)
 
 
+@pytest.mark.parametrize("group", [["MatMul_t130"], ["MatMul_t130", "MatMul_t131", "MatMul_t133"]], ids=len)
+def test_a_gross_fault_among_many_layers_is_found_without_loading_each(group):
+    result, extra_loads = blame_on_rotations(200, "+".join(group))
+    assert (result.blame.node, result.blame.is_spread) == (group[-1], False)
+    assert extra_loads + 200 <= 60
+
+
 def test_one_of_many_repeats_of_a_faulty_fusion_is_named():
     result, _ = blame_on_rotations(40, "/".join(f"MatMul_t{at}+MatMul_t{at + 1}" for at in range(5, 35, 5)))
     first, second = (int(name.removeprefix("MatMul_t")) for name in named(result.blame))

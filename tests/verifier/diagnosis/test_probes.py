@@ -1,5 +1,6 @@
 """Changes that the usual samples never reach."""
 
+import json
 from pathlib import Path
 
 import numpy as np
@@ -330,3 +331,37 @@ def test_an_error_that_the_users_limit_allows_is_no_fault_on_small_values(limit)
         verify(*pair(body, "Relu(x)", "Clip(x, zero, six)", WIDE, zero=0.0, six=6.0), **limit).verdict
         == "fail"
     )
+
+
+def attention_on_frames(change):
+    """Attention over the frames of a raw signal, of which the least that runs has only one."""
+    body = f"""c = Unsqueeze(x, one)  f = Conv<strides=[200]>(c, k)  q = Transpose<perm=[0,2,1]>(f)
+               p = MatMul(q, f)  {change}  a = Softmax(s)  y = MatMul(a, q)"""
+    far = np.where(np.arange(4096) < 40, 0, -1e4).astype(np.float32)
+    constants = {"k": normal(4, 1, 400) / 20, "one": np.array([1]), "zero": np.array([0]), "far": far}
+    return build(body, "(float[N,samples] x) => (float[N,T,4] y)", **constants, half=0.5)
+
+
+@pytest.mark.parametrize(
+    "change", ["s = Mul(p, half)", "n = Shape<start=2>(p)  m = Slice(far, zero, n)  s = Add(p, m)"]
+)
+def test_a_generated_signal_has_enough_frames_to_show_a_fault_in_attention(change):
+    source = attention_on_frames("s = Identity(p)")
+    assert verify(source, attention_on_frames(change)).verdict == "fail"
+    assert verify(source, attention_on_frames("n = Neg(p)  s = Neg(n)")).passed
+
+
+def test_a_device_gets_a_signal_of_several_frames():
+    source = attention_on_frames("s = Identity(p)")
+    rows = verify(source, source, backend="reference").rows
+    assert all(json.loads(row.metrics.shape)[1] > 1 for row in rows)
+
+
+def test_a_wrong_layer_is_not_excused_because_rounding_happens_to_cancel_it():
+    # On this sample the fault adds 0.4 to a value of 1, and the quantiser then rounds it back.
+    body, io = "a = @(x, k)  b = Add(a, x)  #  y = Identity(c)", "(float[1,1] x) => (float[1,1] y)"
+    rounding = "q = QuantizeLinear(b, s, z)  c = DequantizeLinear(q, s, z)"
+    constants = {"k": 0.2, "s": 1.0, "z": np.int8(0)}
+    source = build(body.replace("@", "Min").replace("#", "c = Identity(b)"), io, **constants)
+    other = build(body.replace("@", "Sub").replace("#", rounding), io, **constants)
+    assert not verify(source, other, inputs={"x": np.float32([[0.8]])}).passed

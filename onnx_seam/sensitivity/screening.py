@@ -1,0 +1,81 @@
+"""Narrow a device's gross error down to a few layers, in blocks, since each load on a device is slow."""
+
+from __future__ import annotations
+
+import copy
+import math
+from collections.abc import Callable, Iterable, Sequence
+
+from onnx_seam.backends.runner import Runner
+from onnx_seam.chain.subgraphs import SubgraphRunner
+from onnx_seam.compare.runs import Runtime
+from onnx_seam.compare.thresholds import EXPLAINS_LITTLE_DB, EXPLAINS_MOST_DB, FUSION_SUSPECTED_DB
+from onnx_seam.graph.ops import PRODUCTS
+from onnx_seam.graph.tensors import Values
+from onnx_seam.sensitivity.fusion import GroupTrials, LayerOutline, combined_db
+from onnx_seam.sensitivity.pairing import Pairing
+
+_WAYS = 4
+_FEW = 12  # layers, which are as quick to run one by one
+
+
+class PartlyOnDevice(SubgraphRunner):
+    """Runs the subgraphs that hold any of the `suspects` on a device, and all others on the CPU."""
+
+    def __init__(self, on_device: SubgraphRunner, cpu: Runtime) -> None:
+        super().__init__(on_device.graph, cpu.backend, cpu.choice, cpu.choice, tests_a_part=True)
+        self.on_device, self.suspects = on_device, set[int]()
+
+    def runner(self, nodes: list[int], feeds: Values, outputs: Iterable[str]) -> Runner:
+        if self.suspects.intersection(nodes):
+            return self.on_device.runner(nodes, feeds, outputs)
+        return super().runner(nodes, feeds, outputs)
+
+
+class Screening:
+    """Finds the layers of a part in which a device adds an error that the CPU does not."""
+
+    def __init__(
+        self,
+        on_cpu: Pairing,
+        on_device: SubgraphRunner,
+        layers: list[LayerOutline],
+        effect_db: Callable[[Values], float],
+    ) -> None:
+        """`layers` are all of the part's, as `on_cpu` has paired them."""
+        self._layers, self._op_types = layers, on_cpu.source.subgraphs.graph.op_types
+        pairing = copy.copy(on_cpu)
+        pairing.part = on_device
+        self._on_cpu, self.on_device = (GroupTrials(each, layers, effect_db) for each in (on_cpu, pairing))
+
+    def suspects(self, total_db: float) -> list[LayerOutline]:
+        """Return the layers that may cause an error of `total_db`: all, if it is spread over them."""
+        return list(self._narrowed(self._layers, total_db))
+
+    def _narrowed(self, layers: Sequence[LayerOutline], total_db: float) -> Sequence[LayerOutline]:
+        if len(layers) <= _FEW:
+            return layers
+        effects, erring = [], []
+        for block in self._blocks(layers):
+            effects.append(effect := self.on_device.trial(block).effect_db)
+            if effect == math.inf or (  # one that will not run alone cannot be cleared
+                effect <= total_db + EXPLAINS_LITTLE_DB
+                and effect < self._on_cpu.trial(block).effect_db - EXPLAINS_MOST_DB
+            ):
+                erring.append(block)
+            if 2 * len(erring) - len(effects) > 1:  # most do, so the error is spread
+                return layers
+        unexplained = combined_db(effects) - FUSION_SUSPECTED_DB
+        if total_db < unexplained and self.on_device.trial(layers).effect_db < unexplained:
+            return layers  # it takes several blocks together
+        return [layer for block in erring for layer in self._narrowed(block, total_db)]
+
+    def _blocks(self, layers: Sequence[LayerOutline]) -> list[Sequence[LayerOutline]]:
+        """Divide layers about evenly. A fusion mostly starts at a product, so a block does if it can."""
+        size = len(layers) / _WAYS
+        products = [at for at, layer in enumerate(layers) if self._op_types[layer.main_node] in PRODUCTS]
+        starts = [0]
+        for even in (round(size * number) for number in range(1, _WAYS)):
+            near = (at for at in products if abs(at - even) < size / 2)
+            starts.append(min(near, key=lambda at: abs(at - even), default=even))
+        return [layers[start:end] for start, end in zip(starts, [*starts[1:], len(layers)], strict=True)]
