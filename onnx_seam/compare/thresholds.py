@@ -150,6 +150,7 @@ SAME_IN_OTHER_FORM_DB = (
 EXPLAINS_MOST_DB = 3  # a layer whose effect is this near the whole error explains half of it
 EXPLAINS_LITTLE_DB = 20  # one that is this far from it explains a hundredth
 FUSION_SUSPECTED_DB = 6  # all layers' effects together are this far from the error: they explain a quarter
+SUSPECT_BLOCK_DB = 10  # a block of layers with a tenth of the worst one's error may hold the culprit
 NEGLIGIBLE_LAYER_DB = 60  # a layer whose error is this far under the worst's shares no blame
 EQUAL_EFFECT_DB = 1  # two effects this close are one quantiser, counted for the layers on both its sides
 NOTABLY_CLIPPED = 0.01  # the share of values that a quantiser must clip for that to be mentioned

@@ -72,6 +72,7 @@ class _Trial(NamedTuple):
 
     own_db: float  # of their worst result
     effect_db: float
+    will_not_run: bool = False
 
 
 def combined_db(dbs: Iterable[float]) -> float:
@@ -99,9 +100,9 @@ class GroupTrials:
                 values = self.run(self.group(layers)) if layers else {}
                 trial = _Trial(min(self.own_dbs(values).values(), default=math.inf), self._effect_db(values))
             except (LoadError, RunError):
-                trial = _Trial(math.inf, math.inf)
+                trial = _Trial(math.inf, math.inf, will_not_run=True)
             logger.info(
-                "%d layers together: %.3g dB at their results, and an effect of %.3g dB", len(key), *trial
+                "%d layers together: %.3g dB at their results, and an effect of %.3g dB", len(key), *trial[:2]
             )
             self.known[key] = trial
         return self.known[key]

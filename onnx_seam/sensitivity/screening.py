@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import copy
-import math
 from collections.abc import Callable, Iterable, Sequence
 
 from onnx_seam.backends.runner import Runner
 from onnx_seam.chain.subgraphs import SubgraphRunner
 from onnx_seam.compare.runs import Runtime
-from onnx_seam.compare.thresholds import EXPLAINS_LITTLE_DB, EXPLAINS_MOST_DB, FUSION_SUSPECTED_DB
+from onnx_seam.compare.thresholds import (
+    EXPLAINS_LITTLE_DB,
+    EXPLAINS_MOST_DB,
+    FUSION_SUSPECTED_DB,
+    SUSPECT_BLOCK_DB,
+)
 from onnx_seam.graph.ops import PRODUCTS
 from onnx_seam.graph.tensors import Values
 from onnx_seam.sensitivity.fusion import GroupTrials, LayerOutline, combined_db
@@ -49,26 +53,32 @@ class Screening:
         self._on_cpu, self.on_device = (GroupTrials(each, layers, effect_db) for each in (on_cpu, pairing))
 
     def suspects(self, total_db: float) -> list[LayerOutline]:
-        """Return the layers that may cause an error of `total_db`: all, if it is spread over them."""
+        """Return neighbouring layers in which the device causes an error of `total_db`; all, if in doubt."""
         return list(self._narrowed(self._layers, total_db))
 
     def _narrowed(self, layers: Sequence[LayerOutline], total_db: float) -> Sequence[LayerOutline]:
         if len(layers) <= _FEW:
             return layers
-        effects, erring = [], []
-        for block in self._blocks(layers):
-            effects.append(effect := self.on_device.trial(block).effect_db)
-            if effect == math.inf or (  # one that will not run alone cannot be cleared
-                effect <= total_db + EXPLAINS_LITTLE_DB
-                and effect < self._on_cpu.trial(block).effect_db - EXPLAINS_MOST_DB
-            ):
-                erring.append(block)
-            if 2 * len(erring) - len(effects) > 1:  # most do, so the error is spread
-                return layers
+        blocks, effects = self._blocks(layers), list[float]()
+        for block in blocks:
+            effects.append(self.on_device.trial(block).effect_db)
+            are_alike = len(effects) == 2 and abs(effects[0] - effects[1]) < EXPLAINS_MOST_DB
+            if are_alike and all(self._errs(each, total_db + EXPLAINS_LITTLE_DB) for each in blocks[:2]):
+                return layers  # the error is spread
         unexplained = combined_db(effects) - FUSION_SUSPECTED_DB
         if total_db < unexplained and self.on_device.trial(layers).effect_db < unexplained:
             return layers  # it takes several blocks together
-        return [layer for block in erring for layer in self._narrowed(block, total_db)]
+        if any(self.on_device.trial(block).will_not_run for block in blocks):
+            return layers
+        # Blame names one culprit, so where there are several faults the first will do.
+        bound = max(total_db, min(effects)) + SUSPECT_BLOCK_DB
+        erring = (block for block in blocks if self._errs(block, min(bound, total_db + EXPLAINS_LITTLE_DB)))
+        return self._narrowed(next(erring, []), total_db)
+
+    def _errs(self, block: Sequence[LayerOutline], bound: float) -> bool:
+        """Tell whether a block's effect is under the bound, and is the device's doing."""
+        effect = self.on_device.trial(block).effect_db
+        return effect <= bound and effect < self._on_cpu.trial(block).effect_db - EXPLAINS_MOST_DB
 
     def _blocks(self, layers: Sequence[LayerOutline]) -> list[Sequence[LayerOutline]]:
         """Divide layers about evenly. A fusion mostly starts at a product, so a block does if it can."""

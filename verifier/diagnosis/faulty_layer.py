@@ -27,6 +27,7 @@ from onnx_seam.compare.thresholds import (
     EQUAL_EFFECT_DB,
     EXPLAINS_LITTLE_DB,
     EXPLAINS_MOST_DB,
+    FUSION_SUSPECTED_DB,
     GROSS_ERROR_DB,
     HARMLESS_DB,
     NEGLIGIBLE_LAYER_DB,
@@ -97,6 +98,7 @@ class FaultyLayerSearch:
         self._scorer = OutputScorer(
             self._runner.source, sample.feeds, tolerances.tasks if tolerances.judged_outputs else ()
         )
+        self._may_screen, self._has_skipped_layers = True, False
         self._own_dbs: list[float] = []  # the own SQNR of each layer that differs
         # Every layer of the blamed part, if another backend runs it and so may fuse them.
         self._fusible: tuple[Part, Pairing, list[LayerOutline]] | None = None
@@ -151,6 +153,12 @@ class FaultyLayerSearch:
                 break
         if fusion := self._blame_fusion(blame, total_db, [item[0] for item in effects], targets):
             return fusion
+        is_explained = min((item[0] for item in effects), default=math.inf) <= total_db + FUSION_SUSPECTED_DB
+        if self._has_skipped_layers and not is_explained:
+            logger.info("The layers that were screened out may matter after all")
+            self._runner, self._own_dbs, self._fusible = LayerRunner(self._chain, self._sample), [], None
+            self._may_screen, self._has_skipped_layers, self._screenings = False, False, {}
+            return self.blame_mismatch(parts, failing, blame, wrong)
         if is_plain:
             return self._blame_on(differing[0], blame) if differing else blame
         effect, _, found = min(effects, key=lambda item: item[:2])
@@ -226,7 +234,8 @@ class FaultyLayerSearch:
 
     def _screened(self, part: Part, total_db: float, targets: _Targets) -> SubgraphRunner | None:
         """For a gross error in a large part, return what runs only the suspect layers on its device."""
-        if not -math.inf < total_db < HARMLESS_DB or len(part.graph.nodes) < _MIN_SCREENED:
+        is_gross = -math.inf < total_db < HARMLESS_DB
+        if not (self._may_screen and is_gross and len(part.graph.nodes) >= _MIN_SCREENED):
             return None
         chain, runner = self._chain, self._runner
         on_device = chain.subgraphs(part, chain.candidate.runtime(part))
@@ -241,6 +250,7 @@ class FaultyLayerSearch:
         self._screenings[part.file] = screening.on_device, {layer.tensor for layer in suspects}
         if len(suspects) == len(layers):
             return None
+        self._has_skipped_layers = True
         subgraphs.suspects = {part.graph.producer[layer.end.op_output] for layer in suspects}
         return subgraphs
 
