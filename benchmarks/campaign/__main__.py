@@ -1,7 +1,7 @@
 """python -m benchmarks.campaign [MODEL ...]: count false passes, false failures and wrong blame.
 
 Plain onnxruntime, on realistic inputs, decides which faults do harm. `verify` generates its own,
-unless a conversion with no fault in it does not pass on those. It is then given three of the realistic ones.
+unless a conversion with no fault in it does not pass on those. It is then given the realistic ones.
 Only the verdict counts: a harmful fault that passes with a warning is a miss.
 
 `tuned` and `held-out` each stand for a group of models, or after --faults for a group of faults.
@@ -66,7 +66,7 @@ class Bench:
         for file in self.files[:-1]:
             self.before.append(stepped(file, self.before[-1]))
         self.clean = self.judged(None, 2)
-        on_real = self.verdict(self.samples[:3])
+        on_real = self.verdict(self.samples)
         self.stands = self.clean["verdict"] in (*PASSING, UNJUDGED) or on_real["verdict"] in PASSING
         self.clean |= {
             "default_sqnr": min(self.judge.worst(self.files, self.samples, default_session).values()),
@@ -75,7 +75,7 @@ class Bench:
             "stands": self.stands,
         }
         if self.clean["verdict"] not in PASSING:  # they are given, as `verify` then advises
-            self.inputs = self.samples[:3] if verifies else None
+            self.inputs = self.samples if verifies else None
 
     def verdict(self, inputs):
         if not self.verifies:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import math
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
@@ -98,6 +99,8 @@ class Verification:
 
         # The samples that it keeps, for `conclude` to run again:
         self._first_task: Task | None = None
+        self._probed_task: Task | None = None
+        self._worst_edge_case: tuple[float, Values] = math.inf, {}  # its outputs' SQNR, and its inputs
         self._ranking_samples = SampleReservoir()
 
     @property
@@ -122,6 +125,9 @@ class Verification:
         results.add_problems(self._chain_problems)
         if job.parts:
             self._compare_structure_and_samples()
+        # Of real samples, the worst shows most. Of noise, the worst is only the furthest from real data.
+        worst = self._run.faults.best if self._tasks.are_given else None
+        self._probed_task = worst.task if worst else self._first_task
         self._find_changed_rows()
         needs_edge_cases = self._needs_edge_cases()
         if job.setup.loop:  # by themselves, since one long edge case could outweigh all its steps
@@ -322,6 +328,8 @@ class Verification:
                 if real:  # a rate, such as top-1 agreement, is then the user's figure for their own data
                     result.evaluation.metrics.clear()
                 results.add(result, edge_case=case.description)
+                if (sqnr := least_output_db(result.evaluation.rows)) < self._worst_edge_case[0]:
+                    self._worst_edge_case = sqnr, sample.feeds
                 if not real or result.evaluation.status == "fail":
                     self._run.faults.add(Task(sample.number, sample.feeds), result.evaluation)
 
@@ -331,16 +339,18 @@ class Verification:
 
     def _probe_changed_layers(self) -> ProbeResults:
         """Try each changed layer alone, on values that no sample gave it."""
-        if not (self._changes and self._first_task):
+        if not (self._changes and self._probed_task):
             return ProbeResults()
         logger.info("Probing the changed layers")
         fault = self._run.faults.best if self._results.verdict == "fail" else None
-        sample = self._run.sampler.sample(fault.task if fault else self._first_task)
+        sample = self._run.sampler.sample(fault.task if fault else self._probed_task)
         job, changes = self._job, [] if self._job.setup.uncached else self._changes
         # An If that the samples may take either way is probed as one layer, with its condition flipped.
         if changes and job.source.inputs.keys() & deciding_values(job, sample) <= job.setup.values.keys():
             job, sample, changes = self._inside_branches(sample)
-        return probe_changes(job, sample, changes, self._changed_rows, self._results)
+        return probe_changes(
+            job, sample, changes, self._changed_rows, self._results, self._worst_edge_case[1]
+        )
 
     def _inside_branches(self, sample: Sample) -> tuple[Job, Sample, list[Finding]]:
         """Return the job, the sample and the changes, with the Ifs that the sample decides opened up."""

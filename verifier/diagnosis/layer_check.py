@@ -57,6 +57,7 @@ class SampleError(Kind):
     LOW_SQNR = "its SQNR is {sqnr:.3g} dB"
     NOT_ROUNDING = "its SQNR is {sqnr:.3g} dB, and rounding does not explain that"
     CLIPPED = "its SQNR is {sqnr:.3g} dB, and one of its quantisers clips {share:.0%} of the values"
+    COSTLY_CLIPPING = "its SQNR is {sqnr:.3g} dB, and that alone leaves an output {effect:.3g} dB"
     COSTLY_BIAS = "its bias is not the source's, and that alone leaves an output {sqnr:.3g} dB"
     WRONG_CHANNEL = "some of its channels are off by far more than rounding"
     MISROUNDED = "its weight {weight!r} is off by {steps:.2g} steps, and not as rounding would leave it"
@@ -158,10 +159,16 @@ class LayerCheck:
             return Mismatch(kind(weight=weight.weight, steps=weight.steps), is_certain=False)
         if residual.worst_ratio > 1 and not self._is_float:
             return Mismatch(SampleError.NOT_ROUNDING(sqnr=own_db), is_certain=self._has_another_activation)
-        is_poor = layer.is_quantized and own_db < CLIPPED_LAYER_DB and not self._job.setup.has_own_limits
-        if is_poor and (clipped := self._runner.pairing.clipped_share(layer) or 0) >= NOTABLY_CLIPPED:
+        if self.is_poor and (clipped := self._runner.pairing.clipped_share(layer) or 0) >= NOTABLY_CLIPPED:
             missed = missed or SampleError.CLIPPED(sqnr=own_db, share=clipped)
         return Mismatch(missed, is_certain=False, is_rounding=True) if missed else None
+
+    @property
+    def is_poor(self) -> bool:
+        """Whether it is quantised, and loses so much that a preset cannot vouch for any clipping in it."""
+        layer = self._layer
+        is_noisy = layer.is_quantized and layer.own_error.db < CLIPPED_LAYER_DB
+        return is_noisy and not self._job.setup.has_own_limits
 
     @property
     def _has_another_activation(self) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import logging
 import math
@@ -12,6 +13,7 @@ from functools import cached_property
 import numpy as np
 
 from onnx_seam.chain.parts import Part
+from onnx_seam.chain.subgraphs import ActivationCache
 from onnx_seam.compare.numerics import magnitude_of, power_of, to_float64
 from onnx_seam.compare.thresholds import (
     MIN_FILLER,
@@ -26,6 +28,7 @@ from onnx_seam.compare.thresholds import (
 )
 from onnx_seam.compare.tolerances import Limits
 from onnx_seam.graph.index import Graph
+from onnx_seam.graph.ops import SHAPE_OPS
 from onnx_seam.graph.tensors import Value, Values, dtype_of, is_float, is_integer
 from onnx_seam.sensitivity.layer_runner import LayerRunner
 from onnx_seam.sensitivity.layers import Layer
@@ -94,7 +97,7 @@ class LayerProbe:
         self.has_tried_enough = most == 0
         if most == 0:
             return None
-        pair = self._subgraph_pair()
+        pair = self._subgraph_pair
         if pair is None:
             logger.info(
                 "The two sides of %r share no inputs, so only the sample probes it", self._layer.tensor
@@ -117,6 +120,19 @@ class LayerProbe:
         self.has_tried_enough = pair.rounding is None
         return None
 
+    def differs_on(self, sample: ActivationCache) -> bool:
+        """Tell whether changed ops differ on another sample, where a preset may hide a fault at its sizes."""
+        check, op_types = self._check, self._part.graph.op_types
+        reads_sizes = any(op_types[at] in SHAPE_OPS for at in self._layer.part_nodes)
+        if check.has_same_ops or (check.has_same_nonlinear_ops and not reads_sizes):
+            return False
+        with contextlib.suppress(LoadError, RunError):  # the parts ran on it, so this shows no fault
+            if pair := self._subgraph_pair:
+                values = sample.get(pair.inputs.values())
+                return self._differs(pair, values, pair.run_source(values))
+        return False
+
+    @cached_property
     def _subgraph_pair(self) -> _SubgraphPair | None:
         """Widen the layer until both sides start from the same tensors, and those may hold any value."""
         source, pairing, layer = self._job.source, self._runner.pairing, self._layer
@@ -238,14 +254,15 @@ class LayerProbe:
     def _is_well_conditioned(self, pair: _SubgraphPair, values: Values, ref: Value, error_db: float) -> bool:
         """Tell whether the inputs' last digits matter far less to the source than the part's error."""
         size = PROBE_HALF_PERTURBATION if self._layer.half_dtype else PROBE_PERTURBATION
-        perturbed = {
-            name: np.asarray(
-                to_float64(value) * (1 + size * np.cos(np.arange(value.size))).reshape(value.shape),
-                value.dtype,
-            )
-            for name, value in values.items()
-            if is_float(dtype_of(value))
-        }
+        with np.errstate(over="ignore"):  # the lowest float, as a mask's filler
+            perturbed = {
+                name: np.asarray(
+                    to_float64(value) * (1 + size * np.cos(np.arange(value.size))).reshape(value.shape),
+                    value.dtype,
+                )
+                for name, value in values.items()
+                if is_float(dtype_of(value))
+            }
         again = pair.run_source(values | perturbed)
         if is_float(dtype_of(ref)) and np.shape(again) == np.shape(ref):
             again, ref = again[np.isfinite(ref)], ref[np.isfinite(ref)]

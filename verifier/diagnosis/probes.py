@@ -11,18 +11,22 @@ from typing import NamedTuple
 from onnx import NodeProto
 
 from onnx_seam.chain.parts import Finding, Part
+from onnx_seam.chain.subgraphs import ActivationCache
 from onnx_seam.compare.comparator import TensorComparator
 from onnx_seam.compare.measurement import measure_converted
 from onnx_seam.compare.results import CHAINED
 from onnx_seam.compare.runs import Sample
 from onnx_seam.compare.thresholds import (
     COMPENSATED_BY_DB,
+    EXPLAINS_MOST_DB,
     GROSS_ERROR_DB,
+    HARMLESS_DB,
     NOTABLE_EFFECT_DB,
     PROBE_SAME_DB,
 )
 from onnx_seam.graph import protos
 from onnx_seam.graph.ops import SHAPE_OPS
+from onnx_seam.graph.tensors import Values
 from onnx_seam.sensitivity.effects import effect_on
 from onnx_seam.sensitivity.layer_runner import LayerRunner
 from onnx_seam.sensitivity.layers import Layer
@@ -65,6 +69,7 @@ class Differs(Kind):
     AS_CULPRIT = "it differs from the source's {where}"
     ON_SAMPLE = "when it runs alone: {explanation}"
     ON_OTHER_VALUES = "{condition}, which no sample reached"
+    ON_EDGE_CASE = "when it runs alone on an edge-case sample"
     IN_ROWS = "for these rows of {table!r}: {listed}"
 
 
@@ -118,10 +123,18 @@ class ProbeResults:
 
 
 def probe_changes(
-    job: Job, sample: Sample, changes: list[Finding], tables: list[ChangedRows], results: RunResults
+    job: Job,
+    sample: Sample,
+    changes: list[Finding],
+    tables: list[ChangedRows],
+    results: RunResults,
+    edge_case: Values,
 ) -> ProbeResults:
-    """Probe every changed layer and table, after samples that gave these `results`."""
-    probes = _Probes(job, sample, results)
+    """Probe every changed layer and table, after samples that gave these `results`.
+
+    `edge_case` has the inputs of the worst such sample, if there was any.
+    """
+    probes = _Probes(job, sample, results, edge_case)
     for rows in tables:
         probes.add_table(rows)
     changed_files = {change.part for change in changes}
@@ -134,9 +147,11 @@ def probe_changes(
 class _Probes:
     """Probes a chain's parts in run order, and sorts out the faults, open questions and warnings."""
 
-    def __init__(self, job: Job, sample: Sample, results: RunResults) -> None:
+    def __init__(self, job: Job, sample: Sample, results: RunResults, edge_case: Values) -> None:
         self._job, self._chain = job, layered_chain(job, sample)
         self._runner = LayerRunner(self._chain, sample)
+        subgraphs = self._chain.reference.subgraphs
+        self._edge_case = ActivationCache(subgraphs, edge_case, sample.seed) if edge_case else None
         self._wrong: list[_Difference] = []
         self._doubtful: list[tuple[_Difference, Mismatch]] = []
         self._accepted: list[_Difference] = []
@@ -210,9 +225,10 @@ class _Probes:
         compensated = self._runner.compensated
         # Errors also cancel by chance, so a layer that is plainly wrong needs another change to undo it.
         for found, mismatch, is_accepted in self._made_up_for:
-            if mismatch.is_certain and len(self._made_up_for) == 1 and not self._suspects:
-                self._undoing.discard(found.tensor)
+            if mismatch.is_certain and len(self._suspects) == 1 and not self._undone:
                 self._add(found, is_accepted=is_accepted, doubt=mismatch)
+            else:
+                self._undoing.add(found.tensor)
         self._undoing |= compensated.layers - compensated.rescaled
         # One that also reaches an output past the layers that undo it, as by a skip connection, still counts.
         cancelled = (compensated.layers | self._undone) - self._values_reaching(self._job.outputs)
@@ -247,22 +263,23 @@ class _Probes:
             return True
         if mismatch and not (mismatch.is_certain or mismatch.is_rounding) and check.corrects_earlier_errors():
             mismatch = None
-        if mismatch := mismatch or self._costly_bias(check, layer):
+        if mismatch := mismatch or self._costly_bias(check, layer) or self._costly_clipping(check, layer):
             found = difference(Differs.ON_SAMPLE(explanation=mismatch.reason))
             self._runner.compensated.add(layer)
             # With this error in them, the outputs met the user's own limit on the user's own data.
             is_accepted = setup.has_own_limits and setup.has_given_inputs and not feeds_only_idle
-            if not (self._wrong or (is_accepted and check.has_same_ops)) and self._is_undone_later(layer):
-                self._undoing.add(layer.tensor)
-                self._made_up_for += [] if mismatch.is_rounding else [(found, mismatch, is_accepted)]
-                return True
             self._suspects |= {} if mismatch.is_rounding else {layer.tensor: layer.source_inputs}
+            if not (self._wrong or (is_accepted and check.has_same_ops)) and self._is_undone_later(layer):
+                self._made_up_for.append((found, mismatch, is_accepted))
+                return True
             self._add(found, is_accepted=is_accepted, doubt=None if mismatch.is_certain else mismatch)
             if not is_accepted or check.has_same_ops:
                 return False
         probe = LayerProbe(self._job, part, self._runner, layer, check)
         if condition := probe.first_differing_input():
             self._add(difference(Differs.ON_OTHER_VALUES(condition=condition)))
+        elif self._edge_case and probe.differs_on(self._edge_case):
+            self._add(difference(Differs.ON_EDGE_CASE()))
         return probe.has_tried_enough
 
     def _add(self, found: _Difference, *, is_accepted: bool = False, doubt: Mismatch | None = None) -> None:
@@ -279,11 +296,25 @@ class _Probes:
         """Doubt a bias that passes for a corrected one, but that alone makes much of an output's error."""
         if (changed := check.slight_change()) is None:
             return None
-        source = self._runner.source
-        comparator = TensorComparator(self._job.source, source.__getitem__)
-        effects = effect_on(source, {layer.tensor: changed}, list(self._output_dbs), comparator.sqnr_db) or {}
+        effects = self._effects({layer.tensor: changed})
         costly = [db for name, db in effects.items() if db < self._output_dbs[name] + NOTABLE_EFFECT_DB]
         return Mismatch(SampleError.COSTLY_BIAS(sqnr=min(costly)), is_certain=False) if costly else None
+
+    def _costly_clipping(self, check: LayerCheck, layer: Layer) -> Mismatch | None:
+        """Doubt a range that clips few values, but ones so large that they make most of the error."""
+        if not check.is_poor or not self._runner.pairing.clipped_share(layer):
+            return None
+        for name, db in self._effects(layer.changed_values).items():
+            if db < min(self._output_dbs[name] + EXPLAINS_MOST_DB, HARMLESS_DB):
+                reason = SampleError.COSTLY_CLIPPING(sqnr=layer.own_error.db, effect=db)
+                return Mismatch(reason, is_certain=False, is_rounding=True)
+        return None
+
+    def _effects(self, results: Values) -> dict[str, float]:
+        """Return the SQNR of each output if only these results were wrong."""
+        source = self._runner.source
+        comparator = TensorComparator(self._job.source, source.__getitem__)
+        return effect_on(source, results, list(self._output_dbs), comparator.sqnr_db) or {}
 
     def _undoes_earlier_layers(self, check: LayerCheck, layer: Layer, mismatch: Mismatch | None) -> bool:
         """Tell whether a layer makes up for some that differ, and record that. The nearest come first."""
@@ -316,9 +347,7 @@ class _Probes:
 
         Other layers then make up for it, as when a converter has moved a factor, even into another part.
         """
-        source = self._runner.source
-        comparator = TensorComparator(self._job.source, source.__getitem__)
-        effects = effect_on(source, layer.changed_values, list(self._output_dbs), comparator.sqnr_db) or {}
+        effects = self._effects(layer.changed_values)
         # Below float32's own rounding, a difference between the two says nothing.
         dbs = {name: min(db, PROBE_SAME_DB) for name, db in self._output_dbs.items()}
         return any(effect + COMPENSATED_BY_DB <= dbs[name] for name, effect in effects.items())

@@ -333,11 +333,11 @@ def test_an_error_that_the_users_limit_allows_is_no_fault_on_small_values(limit)
     )
 
 
-def attention_on_frames(change):
+def attention_on_frames(change, hides=-1e4):
     """Attention over the frames of a raw signal, of which the least that runs has only one."""
     body = f"""c = Unsqueeze(x, one)  f = Conv<strides=[200]>(c, k)  q = Transpose<perm=[0,2,1]>(f)
                p = MatMul(q, f)  {change}  a = Softmax(s)  y = MatMul(a, q)"""
-    far = np.where(np.arange(4096) < 40, 0, -1e4).astype(np.float32)
+    far = np.where(np.arange(4096) < 40, 0, hides).astype(np.float32)
     constants = {"k": normal(4, 1, 400) / 20, "one": np.array([1]), "zero": np.array([0]), "far": far}
     return build(body, "(float[N,samples] x) => (float[N,T,4] y)", **constants, half=0.5)
 
@@ -365,3 +365,11 @@ def test_a_wrong_layer_is_not_excused_because_rounding_happens_to_cancel_it():
     source = build(body.replace("@", "Min").replace("#", "c = Identity(b)"), io, **constants)
     other = build(body.replace("@", "Sub").replace("#", rounding), io, **constants)
     assert not verify(source, other, inputs={"x": np.float32([[0.8]])}).passed
+
+
+def test_a_fault_that_only_a_long_sample_shows_does_not_hide_under_a_preset():
+    source = attention_on_frames("s = Identity(p)")
+    other = attention_on_frames("n = Shape<start=2>(p)  m = Slice(far, zero, n)  s = Add(p, m)", hides=-0.5)
+    result = verify(source, other, config="int8")
+    assert min(row.metrics.sqnr_db for row in result.rows) > 10
+    assert result.verdict == "fail" and result.blame.reason.facts["where"].kind is Differs.ON_EDGE_CASE

@@ -6,7 +6,7 @@ from onnxruntime import quantization
 
 from tests.support.calibration import Feeds
 from tests.support.judge import run_plain, sqnr
-from tests.support.models import build, normal, save
+from tests.support.models import build, normal, pair, save
 from verifier import verify
 from verifier.report.text import curve_misses_the_error
 
@@ -74,3 +74,16 @@ def test_a_quantised_filler_is_ranked_first_and_named(form, filler):
     assert {result.blame.tensor, result.layers.rows[0].tensor} <= {"bias", "t", "p"}
     assert "filler" in result.blame.reason
     assert not curve_misses_the_error(result.layers)
+
+
+@pytest.mark.parametrize(("largest", "verdict"), [(60, "pass"), (45, "inconclusive")])
+def test_a_range_that_clips_one_large_value_of_the_last_sample_is_in_doubt(largest, verdict):
+    io, rounding = (
+        "(float[1,512] x) => (float[1,512] y)",
+        "q = QuantizeLinear(a, s, z)  b = DequantizeLinear(q, s, z)",
+    )
+    constants = {"s": largest / 127, "z": np.int8(0)}
+    source, other = pair("a = Neg(x)  @  y = Neg(b)", "b = Identity(a)", rounding, io, **constants)
+    usual = [normal(1, 512, seed=seed) * 3 for seed in range(3)]
+    usual[2][0, 7] = 60
+    assert verify(source, other, inputs=[{"x": each} for each in usual]).verdict == verdict

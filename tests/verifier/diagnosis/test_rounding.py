@@ -159,7 +159,8 @@ def test_smoothing_passes_unless_a_skip_connection_gets_the_factor_too(form, spr
     body, io = SMOOTHED.replace("@", skipped), TWO_LAYERS[1]
     source = build(body, io, g=gains, w=W / gains[:, None], v=V / gains[:, None])
     smoothed = build(body, io, g=np.ones(32, "f"), w=W, v=V)
-    assert verify(source, in_form(smoothed, form, samples), inputs=samples).passed == passes
+    other = in_form(smoothed, form, samples)
+    assert {verify(source, other, inputs=each).passed for each in (samples, *samples)} == {passes}
 
 
 @pytest.mark.parametrize("form", ["dynamic", "QDQ"])
