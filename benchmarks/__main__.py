@@ -2,6 +2,8 @@
 
 import argparse
 import compileall
+import hashlib
+import itertools
 import json
 import platform
 import statistics
@@ -17,7 +19,7 @@ import numpy as np
 import psutil
 
 import partitioner
-from benchmarks import generated, realistic
+from benchmarks import datasets, generated, realistic
 from benchmarks.measuring import ENVIRONMENT, compare
 from onnx_seam.backends.base import BackendChoice
 from onnx_seam.graph.index import Graph
@@ -27,6 +29,7 @@ from onnx_seam.util.option_groups import SizeOptions
 from partitioner.options import SplitOptions
 from partitioner.planning.planner import make_plan
 from partitioner.planning.request import read_request
+from tests.support.hexagon import QNN
 from tests.support.real_models import NPU_OPS, real_model
 
 PARTITION, VERIFY = (Path(sys.executable).with_name(name) for name in ("partition", "verify"))
@@ -54,9 +57,9 @@ class Bench:
         subprocess.run(command, check=True, capture_output=True, env=ENVIRONMENT)
         return self.folder / name
 
-    def table(self, title, commands, rounds=None):
+    def table(self, title, commands, rounds=None, **options):
         """The ratios are to the first row."""
-        figures = compare(commands, self.output, rounds or self.rounds)
+        figures = compare(commands, self.output, rounds or self.rounds, **options)
         first = next(iter(figures.values()))
         print(
             f"\n| {title} | seconds | ratio | private MiB | ratio | "
@@ -106,6 +109,39 @@ def verifying(bench):
             "`verify`": bench.check(model, parts, "--inputs", bench.folder / "sample.npz"),
         }
         bench.table(f"{name}, 8 parts, one sample", commands)
+
+
+def by_device(bench):
+    for name in ("minilm", "piper"):
+        model = real_model(name)
+        count = len(json.loads((bench.parts(model, *OPS) / "manifest.json").read_text())["parts"])
+        commands = {"`--parts`": bench.split(model, "--parts", count), "`--ops`": bench.split(model, *OPS)}
+        bench.table(f"{name} into {count} parts", commands)
+
+
+def simulator(bench):
+    """In 16 bits, the simulator gets a Conv wrong together with its SiLU, which gives blame a real fault."""
+    samples = bench.folder / "samples"
+    samples.mkdir()
+
+    def store(name):
+        drawn = getattr(datasets, name)("cal", np.random.default_rng(0))
+        for number, sample in enumerate(itertools.islice(drawn, 3)):
+            np.savez(samples / f"{number}.npz", **sample)
+        return real_model(name)
+
+    model, sizes = store("minilm"), ["--dim", "batch_size=1", "--dim", "sequence_length=32"]
+    parts = bench.parts(model, "--provider", QNN, "--rewrite", *sizes, "--inputs", samples)
+    commands = {
+        "plain script": [*PEERS, "plain_check_on_qnn", model, parts, bench.output],
+        "`verify`": bench.check(model, parts, "--inputs", samples),
+    }
+    bench.table("minilm on the simulator, three samples", commands, 1)
+    model, flags = store("yolo"), ["--ops", "npu=*", "--rewrite", "--precision", "npu=w8a16"]
+    parts = bench.parts(model, *flags, "--shape", "images=1,3,320,320", "--inputs", samples)
+    check = bench.check(model, parts, "--provider", QNN, "--inputs", samples, "--min-sqnr")
+    commands = {"a limit that it meets": [*check, "0"], "one that it misses, with blame": [*check, "25"]}
+    bench.table("`verify` of yolo on the simulator, three samples", commands, 1, statuses=(0, 1))
 
 
 def small_nodes(bench):
@@ -224,7 +260,7 @@ def many_parts(bench):
             replace(typed, graph=Graph(graph.model)), read_request(SplitOptions(ops={"npu": NPU_OPS}), graph)
         )
         seconds.append(time.perf_counter() - started)
-    print(f"\nPlanning alone, with size estimates and op advice: {statistics.median(seconds):.2f} s")
+    print(f"\nPlanning alone: {statistics.median(seconds):.2f} s")
 
 
 def start_up(bench):
@@ -235,7 +271,18 @@ def start_up(bench):
 
 
 def main():
-    every = (splitting, small_nodes, verifying, memory, large, scaling, many_parts, start_up)
+    every = (
+        splitting,
+        by_device,
+        small_nodes,
+        verifying,
+        simulator,
+        memory,
+        large,
+        scaling,
+        many_parts,
+        start_up,
+    )
     sections = {section.__name__: section for section in every}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sections", nargs="*", help=f"any of {', '.join(sections)} (default: all)")
@@ -250,6 +297,9 @@ def main():
     print(
         f"{psutil.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}, {libraries}"
     )
+    started = time.perf_counter()
+    hashlib.sha256(bytes(100_000_000))
+    print(f"SHA-256 runs at {100 / (time.perf_counter() - started):.0f} MB/s")
     for name in arguments.sections or sections:
         with tempfile.TemporaryDirectory() as folder:
             sections[name](Bench(Path(folder), arguments.rounds))

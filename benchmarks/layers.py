@@ -21,7 +21,7 @@ from benchmarks import realistic
 from benchmarks.campaign.conversions import with_initializers
 from tests.support.calibration import Feeds
 from tests.support.judge import session
-from tests.support.models import int8_rounded
+from tests.support.models import build, int8_rounded, normal
 from tests.support.real_models import real_model
 from verifier import verify
 
@@ -96,6 +96,18 @@ def compare(name, convert, folder):
     print("|", " | ".join(map(str, cells)), "|", flush=True)
 
 
+def seconds_for_a_chain(layers, folder):
+    """Time the ranking of a chain of small products, in which each layer's effect takes a run of the rest."""
+    body = " ".join(f"a{at} = MatMul(t{at}, k{at})  t{at + 1} = Tanh(a{at})" for at in range(layers))
+    weights = {f"k{at}": np.linalg.qr(normal(32, 32, seed=at))[0] for at in range(layers)}
+    model = build(body, f"(float[8,32] t0) => (float[8,32] t{layers})", **weights)
+    source, converted = folder / f"chain{layers}.onnx", folder / "converted.onnx"
+    samples = [{"t0": normal(8, 32, seed=seed)} for seed in range(3)]
+    onnx.save(model, source)
+    qdq(source, samples, [node.name for node in weighted(model)], converted)
+    return processor_seconds(lambda: verify(source, converted, inputs=samples, layers=True, exact=True))[1]
+
+
 def main():
     print("| Model | Copy | Layers | Our places for the costliest three | Seconds | `qdq_loss_debug` |")
     print("|---|---|--:|---|--:|--:|")
@@ -103,6 +115,9 @@ def main():
         with tempfile.TemporaryDirectory() as scratch:
             for convert in (rounded, qdq):
                 compare(name, convert, Path(scratch))
+    with tempfile.TemporaryDirectory() as scratch:
+        few, many = (seconds_for_a_chain(layers, Path(scratch)) for layers in (30, 300))
+    print(f"\n30 products take {few:.1f} s, and 300 take {many / few:.1f} times as long.")
 
 
 if __name__ == "__main__":

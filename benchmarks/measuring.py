@@ -23,19 +23,19 @@ class Figures:
     resident: float  # peak VmRSS, MiB
 
 
-def compare(commands, output, rounds):
+def compare(commands, output, rounds, *, statuses=(0,)):
     """Run the commands in turn, `rounds` times over, and return each one's medians.
 
     Polling costs time, so memory is taken in separate runs, which also warm the file cache.
     """
     peaks = {
-        name: [_run(command, output, _peaks) for _ in range(min(rounds, 3))]
+        name: [_run(command, output, _peaks, statuses) for _ in range(min(rounds, 3))]
         for name, command in commands.items()
     }
     seconds = {name: [] for name in commands}
     for _ in range(rounds):
         for name, command in commands.items():
-            seconds[name].append(_run(command, output, _elapsed))
+            seconds[name].append(_run(command, output, _elapsed, statuses))
     return {
         name: Figures(
             statistics.median(seconds[name]), *map(statistics.median, zip(*peaks[name], strict=True))
@@ -44,7 +44,7 @@ def compare(commands, output, rounds):
     }
 
 
-def _run(command, output, watch):
+def _run(command, output, watch, statuses):
     shutil.rmtree(output, ignore_errors=True)
     output.mkdir()
     os.sync()  # or the last run's writes would be charged to this one
@@ -53,7 +53,7 @@ def _run(command, output, watch):
         started = time.perf_counter()
         process = subprocess.Popen(list(map(str, command)), stdout=file, stderr=file, env=ENVIRONMENT)
         result = watch(process, started)
-    if process.returncode:
+    if process.returncode not in statuses:
         raise RuntimeError(f"{command} failed:\n{log.read_text()[-2000:]}")
     return result
 

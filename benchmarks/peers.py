@@ -127,6 +127,19 @@ def plain_check(source, parts, output):
         print(name, np.mean((values[name] - reference) ** 2))
 
 
+def plain_check_on_qnn(source, parts, output):
+    """The same for one part on Qualcomm's simulator, on each of the samples in a folder."""
+    import numpy as np
+    import onnxruntime as ort
+
+    sys.path.insert(0, str(Path(__file__).parents[1]))
+    from tests.support.hexagon import npu_session
+
+    whole, part = ort.InferenceSession(source), npu_session(FOLDER / parts[0]["file"])
+    for sample in map(dict, map(np.load, sorted((FOLDER.parent / "samples").iterdir()))):
+        print(np.mean((part.run(None, sample)[0] - whole.run(None, sample)[0]) ** 2))
+
+
 if __name__ == "__main__":
     TOOL, SOURCE, FOLDER, OUTPUT = sys.argv[1], *map(Path, sys.argv[2:])
     INFERS = not TOOL.endswith("_typed")
