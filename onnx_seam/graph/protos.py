@@ -63,6 +63,11 @@ def domain_of(item: Any) -> str:
     return "" if item.domain == "ai.onnx" else str(item.domain)
 
 
+def opset_of(model: ModelProto) -> int:
+    """Return the version of the standard ops that a model imports, or 0."""
+    return opsets_of(model).get("", 0)
+
+
 def opsets_of(owner: ModelProto | FunctionProto) -> dict[str, int]:
     return {domain_of(entry): entry.version for entry in owner.opset_import}
 

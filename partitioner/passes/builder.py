@@ -99,7 +99,7 @@ class RewriteContext:
         self.typed, self.kept, self.scratch = typed, {*protected, *typed.graph.outputs}, scratch
         graph = typed.graph
         self.protected_nodes = {graph.producer[name] for name in protected if name in graph.producer}
-        self.opset = protos.opsets_of(graph.model.proto).get("", 0)
+        self.opset = protos.opset_of(graph.model.proto)
         self.taken = protos.all_names(graph.model.proto)
         self.values = {name: ir.Value(name=name) for name in (*graph.inputs, *graph.weights, *graph.producer)}
         self.nodes = {index: self._to_ir(graph.nodes[index]) for index in graph.live}

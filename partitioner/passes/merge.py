@@ -129,7 +129,7 @@ class _Wiring:
     def tensor_for(self, name: str, consumer: _BoundarySide) -> int:
         """Return the number of a tensor, in the type and layout that `consumer` wants."""
         number, producer = self._available[name]
-        opset = protos.opsets_of(self._shell.proto).get("", 0)
+        opset = protos.opset_of(self._shell.proto)
         if (steps := _conversion(name, producer, consumer, opset)) is None:
             return number
         self.converted[name] = None

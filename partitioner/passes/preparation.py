@@ -73,7 +73,7 @@ def prepare(
 
 def _with_per_channel_opset(typed: TypedGraph, report: RewriteReport) -> TypedGraph:
     graph = typed.graph
-    if (old := protos.opsets_of(graph.model.proto).get("", 0)) >= PER_CHANNEL_OPSET:
+    if (old := protos.opset_of(graph.model.proto)) >= PER_CHANNEL_OPSET:
         return typed
     proto = protos.copied(graph.model.proto)
     try:

@@ -10,7 +10,7 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 from onnx_seam.chain.manifest import FOLD, RAISE_OPSET, Rewrite
-from onnx_seam.graph.protos import opsets_of
+from onnx_seam.graph.protos import opset_of
 from onnx_seam.shapes.typed_graph import TypedGraph
 from onnx_seam.util.errors import SeamError
 from onnx_seam.util.imports import import_extra
@@ -99,7 +99,7 @@ def advising_on_shards(typed: TypedGraph, request: Request, *, is_rewritten: boo
 
 
 def _opset(typed: TypedGraph) -> int:
-    return opsets_of(typed.graph.model.proto).get("", 0)
+    return opset_of(typed.graph.model.proto)
 
 
 def _with_one_fold(records: list[Rewrite], result: TypedGraph) -> list[Rewrite]:

@@ -104,7 +104,7 @@ class _Lowering:
         self._graph, self._operators, self._only_weights = recipe.typed.graph, recipe.operators, only_weights
         self._taken = protos.all_names(model.proto) | self._graph.producer.keys()
         self._outputs = {value.name for value in model.proto.graph.output}
-        self._has_16_bits = protos.opsets_of(model.proto).get("", 0) >= _FIRST_16_BIT_OPSET
+        self._has_16_bits = protos.opset_of(model.proto) >= _FIRST_16_BIT_OPSET
         self._nodes: list[NodeProto] = []
         self._weights: list[StoredWeight] = []
         self._made: dict[str, _Form] = {}  # as the producer gives it

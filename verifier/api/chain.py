@@ -204,7 +204,7 @@ def _as_deployed(
 
 
 def _conform_input(name: str, value: Any, spec: TensorSpec) -> Value:
-    """Check one value against its input, casting it only between compatible float types."""
+    """Check one value against its input, casting it only between float types, or the types of ids."""
     is_numeric = type(value) is np.ndarray and value.dtype.kind in "biuf" and spec.kind == "tensor"
     if is_numeric and spec.dtype and value.dtype == numpy_dtype(spec.dtype) and spec.accepts(value.shape):
         return value  # as nearly all are, and a decoder has dozens for each token

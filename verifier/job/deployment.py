@@ -195,7 +195,7 @@ def _is_rewritten_before_quantizers(source: Graph, found: PartSet) -> bool:
         return False
     records = (each for each in found.manifest.rewrites if each.applied and each.rule not in EXACT_RULES)
     changed = {name for record in records for name in record.outputs}
-    own = protos.opsets_of(source.model.proto).get("", 0)
+    own = protos.opset_of(source.model.proto)
     for part in found.parts:
         if (opset := protos.opsets_of(part.model.proto).get("", own)) != own:
             floats = (node for node in part.graph.nodes if node.op_type not in _EXACT_OPS)
