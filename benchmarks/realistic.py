@@ -1,4 +1,4 @@
-"""Realistic inputs for the real models: sentences, photographs, printed text, files and a synthetic voice."""
+"""Realistic inputs for the real models: sentences, photographs, printed text, files, tunes and a voice."""
 
 import io
 import json
@@ -30,6 +30,14 @@ PORTRAITS = [  # the photograph, and a square in it that holds the face
     ("astronaut", (150, 40, 310, 200)),
     ("camera", (60, 30, 360, 330)),
     ("astronaut", (140, 10, 500, 370)),
+]
+HEBREW = [
+    "הרכבת לירושלים יוצאת בשעה שמונה.",
+    "מדוע השמים אדומים בערב?",
+    "הילדים שיחקו בגן, ואחר כך חזרו הביתה.",
+    "בוקר טוב!",
+    "היא שמרה את המכתבים בקופסה.",
+    "הספר מונח על השולחן.",
 ]
 RATE, FRAME = 16000, 512
 VOWELS = [(730, 1090, 2440), (270, 2290, 3010), (570, 840, 2410), (530, 1840, 2480)]  # formants, in Hz
@@ -182,6 +190,52 @@ def magika():
     files = [*(text.encode() for text in texts), picture.getvalue()]
     rows = [[*file[:1024], *[256] * 2 * max(1024 - len(file), 0), *file[-1024:]] for file in files]
     return [{"bytes": np.array(rows[at : at + 2], np.int32)} for at in range(0, len(rows), 2)]
+
+
+def wake_embedding():
+    """Windows of 76 mel frames, from openWakeWord's own front end, singly and in batches."""
+    loaded, samples = session(real_model("wake_spectrogram")), []
+    for count, pitch, hiss, gain in (
+        (1, 120, 0.01, 1),
+        (3, 210, 0.002, 2),
+        (1, 160, 0.004, 0.2),
+        (2, 100, 0.02, 1),
+        (1, 180, 0.001, 0.5),
+    ):
+        wave = _speech(1, pitch, hiss)[None] * np.float32(gain * 32767)
+        [mels] = run_session(loaded, {"input": wave}).values()
+        windows = [mels[0, 0, 8 * at : 8 * at + 76, :, None] for at in range(count)]
+        samples.append({"input_1": np.stack(windows) / 10 + 2})
+    return samples
+
+
+def basic_pitch():
+    """Two seconds of plucked notes at 22,050 Hz: a scale, a chord, a bass line and a quiet, high tune."""
+    time, samples = np.arange(43844) / 22050, []
+    for notes, gap, gain in (
+        ((60, 62, 64, 65, 67, 69), 0.3, 0.2),
+        ((48, 55, 60, 64), 0.03, 0.1),
+        ((40, 43, 45, 47), 0.45, 0.3),
+        ((76, 79, 74, 81, 72), 0.35, 0.03),
+    ):
+        wave = np.random.default_rng(notes).normal(0, 0.01, len(time))
+        for at, note in enumerate(notes):
+            age, harmonics = np.maximum(time - 0.1 - at * gap, 0), np.arange(1, 9)[:, None]
+            partials = np.sin(2 * np.pi * 440 * 2 ** ((note - 69) / 12) * harmonics * age) / harmonics
+            wave += (partials * np.exp(-age * (2 + harmonics))).sum(0)
+        samples.append({"serving_default_input_2:0": (gain * wave).astype(np.float32)[None, :, None]})
+    return samples
+
+
+def nakdimon():
+    """Hebrew sentences without their vowel points, singly and as a pair that is padded with 0."""
+    letters = ["", *"HO5 !\"'(),-.:;?", *map(chr, range(0x5D0, 0x5EB))]
+    samples = []
+    for lines in (*zip(HEBREW[:4]), HEBREW[4:]):
+        width = max(map(len, lines))
+        rows = [[*map(letters.index, line), *[0] * (width - len(line))] for line in lines]
+        samples.append({"input_1": np.array(rows, np.float32)})
+    return samples
 
 
 def kokoro():

@@ -1,6 +1,6 @@
 """The forms in which parts are shipped.
 
-Each takes a part's file, what it is fed on realistic inputs, and the nodes that must not be quantised.
+Each takes a part's file, what it is fed on realistic inputs, and the nodes that must stay in float32.
 """
 
 import logging
@@ -17,9 +17,19 @@ from tests.support.real_models import real_model
 
 FLOAT, FLOAT16 = onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16
 PRODUCTS = ("Conv", "MatMul", "Gemm")
-STEMS = {  # how many of a model's first convolutions lose too much to be quantised
-    "int8": {"resnet50": 4, "ocr_det": 24, "ocr_rec": 8, "yolo": 7, "gtcrn": 2, "silero_sequence": 4},
-    "w8a16": {"gtcrn": 2, "silero_sequence": 1, "moonshine": 2},
+STEMS = {  # how many of a model's first convolutions lose too much at a lower precision
+    "int8": {
+        "resnet50": 4,
+        "ocr_det": 24,
+        "ocr_rec": 8,
+        "yolo": 7,
+        "gtcrn": 2,
+        "silero_sequence": 4,
+        "basic_pitch": 26,
+        "wake_embedding": 7,
+    },
+    "w8a16": {"gtcrn": 2, "silero_sequence": 1, "moonshine": 2, "basic_pitch": 26, "wake_embedding": 3},
+    "float16": {"basic_pitch": 26},
 }
 STEM_ENDS = {  # where a stem is not counted in convolutions, the first node after it
     ("moonshine", "int8"): "/layers.1/self_attn/q_proj/MatMul",
@@ -57,7 +67,7 @@ def float16(path, feeds, kept):
     large = {
         name for name, value in values.items() if np.any((value > 1e4) | ((value < -1e4) & (value > -1e30)))
     }
-    blocked = touching(model, large)
+    blocked = [*touching(model, large), *kept]
     model = to_float16.convert_float_to_float16(model, keep_io_types=True, node_block_list=blocked)
     # Between two such nodes the converter casts down and up again, which would overflow on real hardware.
     casts = {node.output[0]: node for node in model.graph.node if node.op_type == "Cast"}
@@ -92,13 +102,15 @@ def beyond(limit, model, feeds):
 
 
 def delicate(name, form):
-    """Return the nodes that stay in float: the stem, the sensitive convolutions and the grouped ones."""
+    """Return the nodes that stay in float32: the stem and, if quantised, sensitive and grouped Convs."""
     nodes = list(onnx.load(real_model(name)).graph.node)
     convs = [node for node in nodes if node.op_type == "Conv"]
     count = STEMS.get(form, {}).get(name)
     stem = nodes[: nodes.index(convs[count])] if count else []
     if (name, form) in STEM_ENDS:
         stem = nodes[: [node.name for node in nodes].index(STEM_ENDS[name, form])]
+    if form == "float16":
+        return {node.name for node in stem}
     sensitive = [convs[number] for number in SENSITIVE.get(name, ())]
     grouped = [node for node in nodes if any(a.name == "group" and a.i > 1 for a in node.attribute)]
     return {node.name for node in (*stem, *sensitive, *grouped) if node.name}

@@ -26,11 +26,11 @@ def working(graph, ops):
     return [node for node in graph.node if node.op_type in ops and node.output[0] in live]
 
 
-def insert(graph, before, op_type, *operands):
+def insert(graph, before, op_type, *operands, **attributes):
     """Put a new node before another, and return its output. An operand is a name or an array."""
     name = f"planted_node_{len(graph.node)}"
     inputs = [each if isinstance(each, str) else constant(graph, each) for each in operands]
-    new = helper.make_node(op_type, inputs, [name], name)
+    new = helper.make_node(op_type, inputs, [name], name, **attributes)
     graph.node.insert(list(graph.node).index(before), new)
     return name
 

@@ -99,13 +99,19 @@ def become(op_type, operands=None):
     return change
 
 
+def read_by(node):
+    """Return a node's inputs, and the names that its bodies read."""
+    inner = (each for item in node.attribute for each in item.g.node)
+    return [*node.input, *(name for each in inner for name in read_by(each))]
+
+
 def flowing(graph):
     """Return the tensors that depend on the graph's inputs. The float16 converter leaves nodes unsorted."""
     names, known = {value.name for value in graph.input}, 0
     while known < len(names):
         known = len(names)
         for node in graph.node:
-            if names.intersection(node.input) and node.op_type != "Shape":
+            if names.intersection(read_by(node)) and node.op_type != "Shape":
                 names.update(filter(None, node.output))
     return names
 
