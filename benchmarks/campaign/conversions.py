@@ -33,6 +33,8 @@ STEMS = {  # how many of a model's first convolutions lose too much at a lower p
 }
 STEM_ENDS = {  # where a stem is not counted in convolutions, the first node after it
     ("moonshine", "int8"): "/layers.1/self_attn/q_proj/MatMul",
+    # Its variance is a difference of squares, which leaves some samples 24 dB if every node rounds.
+    ("magika", "float16"): "jax2tf_get_logits_/pjit_get_logits_/MagikaV2/Conv_0/Conv2D",
     ("magika", "w8a16"): "jax2tf_get_logits_/pjit_get_logits_/MagikaV2/Conv_0/Conv2D",
 }
 SENSITIVE = {  # convolutions, by number, whose 8-bit weights alone bring the output down to about 30 dB

@@ -12,6 +12,7 @@ from collections.abc import Container, Iterable, Iterator, Mapping
 
 from onnx import NodeProto
 
+from onnx_seam.graph import protos
 from onnx_seam.graph.index import Graph
 from onnx_seam.graph.ops import CONVERTERS, DEQUANTIZE, QUANTIZE, SCALE_PRESERVING
 from onnx_seam.graph.quantization import DYNAMIC_QUANTIZE, INTEGER_PRODUCTS, QUANTIZING_OPS, float_op
@@ -129,11 +130,12 @@ def quantized_op_types(graph: Graph) -> dict[str, str]:
 
 def newly_quantized(source: Graph, part: Graph) -> list[str]:
     """Return the ops that are quantised in a part, and that its source computes in floats."""
+    with_bodies = [] if _with_quantized_bodies(source) else _with_quantized_bodies(part)
     if QUANTIZING_OPS.isdisjoint(part.op_types):
-        return []
+        return with_bodies
     found = quantized_op_types(part)
     if QUANTIZING_OPS.isdisjoint(source.op_types):
-        return list(found.values()) or [op for op in part.op_types if op == QUANTIZE]
+        return [*found.values(), *with_bodies] or [op for op in part.op_types if op == QUANTIZE]
 
     def is_float_in_source(name: str) -> bool:
         """A name that the source lacks may be a shard's or a rewrite's, so a quantiser's suffix is needed."""
@@ -142,7 +144,28 @@ def newly_quantized(source: Graph, part: Graph) -> list[str]:
             return False
         return not dequantized_inputs(source, node)
 
-    return [op for name, op in found.items() if is_float_in_source(name)]
+    return [op for name, op in found.items() if is_float_in_source(name)] + with_bodies
+
+
+def _with_quantized_bodies(graph: Graph) -> list[str]:
+    """Return each If, Loop or Scan whose bodies quantise, or read a weight that was quantised outside."""
+    return [
+        op
+        for index, op in enumerate(graph.op_types)
+        if op in ("If", "Loop", "Scan")
+        and (quantizes_in_a_body(graph, [index]) or graph.constant.intersection(_dequantizers(graph, index)))
+    ]
+
+
+def quantizes_in_a_body(graph: Graph, nodes: Iterable[int]) -> bool:
+    """Tell whether any of these nodes has a body in which values are quantised."""
+    inner = (node for at in nodes for body in protos.bodies(graph.nodes[at]) for node in body.node)
+    return any(node.op_type in QUANTIZING_OPS for node in protos.nested_nodes(inner))
+
+
+def has_quantizer(graph: Graph, nodes: list[int]) -> bool:
+    """Tell whether any of these nodes makes or reads quantised values."""
+    return any(graph.op_types[at] in QUANTIZING_OPS for at in nodes) or quantizes_in_a_body(graph, nodes)
 
 
 def is_added_by_conversion(graph: Graph, node: NodeProto) -> bool:

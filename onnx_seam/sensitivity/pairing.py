@@ -22,8 +22,8 @@ from onnx_seam.compare.thresholds import ALWAYS_FILLER, CLIPPED_FILLER_ABOVE
 from onnx_seam.graph.clipping import KeptRange, kept_range
 from onnx_seam.graph.encoding import Encoding, Permutation, quant_params_of
 from onnx_seam.graph.ops import CONVERTERS, SCALE_PRESERVING
-from onnx_seam.graph.qdq import is_accumulator, round_trips
-from onnx_seam.graph.quantization import QUANTIZING_OPS, QuantParams, tensor_quantized_by
+from onnx_seam.graph.qdq import has_quantizer, is_accumulator, round_trips
+from onnx_seam.graph.quantization import QuantParams, tensor_quantized_by
 from onnx_seam.graph.storage.contexts import is_context
 from onnx_seam.graph.tensors import Value, Values, cast_if_compatible, dtype_of, is_float, is_integer
 from onnx_seam.sensitivity.layers import Layer, LayerEnd, layer_ends
@@ -214,7 +214,7 @@ class Pairing:
         # The layer also has the nodes that made any unmatched values which that run started from.
         part_nodes, read = self.part.nodes_making(outputs, _Difference(self.pairs, recomputed))
         part_inputs = {name: self.pairs[name] for name in read if name in self.pairs}
-        is_quantized = any(graph.nodes[at].op_type in QUANTIZING_OPS for at in part_nodes)
+        is_quantized = has_quantizer(graph, part_nodes)
         written = (name for at in part_nodes for name in graph.writes[at])
         half_dtype = max((self.part.half_tensors.get(name, 0) for name in written), default=0)
 

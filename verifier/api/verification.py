@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import logging
-import math
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
@@ -100,7 +99,7 @@ class Verification:
         # The samples that it keeps, for `conclude` to run again:
         self._first_task: Task | None = None
         self._probed_task: Task | None = None
-        self._worst_edge_case: tuple[float, Values] = math.inf, {}  # its outputs' SQNR, and its inputs
+        self._edge_cases: list[Values] = []
         self._ranking_samples = SampleReservoir()
 
     @property
@@ -328,8 +327,7 @@ class Verification:
                 if real:  # a rate, such as top-1 agreement, is then the user's figure for their own data
                     result.evaluation.metrics.clear()
                 results.add(result, edge_case=case.description)
-                if (sqnr := least_output_db(result.evaluation.rows)) < self._worst_edge_case[0]:
-                    self._worst_edge_case = sqnr, sample.feeds
+                self._edge_cases.append(sample.feeds)
                 if not real or result.evaluation.status == "fail":
                     self._run.faults.add(Task(sample.number, sample.feeds), result.evaluation)
 
@@ -348,9 +346,7 @@ class Verification:
         # An If that the samples may take either way is probed as one layer, with its condition flipped.
         if changes and job.source.inputs.keys() & deciding_values(job, sample) <= job.setup.values.keys():
             job, sample, changes = self._inside_branches(sample)
-        return probe_changes(
-            job, sample, changes, self._changed_rows, self._results, self._worst_edge_case[1]
-        )
+        return probe_changes(job, sample, changes, self._changed_rows, self._results, self._edge_cases)
 
     def _inside_branches(self, sample: Sample) -> tuple[Job, Sample, list[Finding]]:
         """Return the job, the sample and the changes, with the Ifs that the sample decides opened up."""

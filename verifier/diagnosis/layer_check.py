@@ -61,7 +61,9 @@ class SampleError(Kind):
     COSTLY_BIAS = "its bias is not the source's, and that alone leaves an output {sqnr:.3g} dB"
     WRONG_CHANNEL = "some of its channels are off by far more than rounding"
     MISROUNDED = "its weight {weight!r} is off by {steps:.2g} steps, and not as rounding would leave it"
-    SHIFTED = "its weight {weight!r} is off mostly in one direction, and not as rounding would leave it"
+    SHIFTED = (
+        "its weight {weight!r} is off mostly one way or in few places, and not as rounding would leave it"
+    )
     WRONG_WEIGHT = "at {position} on axis {axis}, its weight {weight!r} is not the source's, rounded"
 
 

@@ -25,10 +25,12 @@ from onnx_seam.compare.thresholds import (
     PROBE_SAME_DB,
     PROBE_STABLE_DB,
     PROBE_WORSE_DB,
+    UNPREDICTED_LAYER_DB,
 )
 from onnx_seam.compare.tolerances import Limits
 from onnx_seam.graph.index import Graph
 from onnx_seam.graph.ops import SHAPE_OPS
+from onnx_seam.graph.qdq import has_quantizer, quantizes_in_a_body
 from onnx_seam.graph.tensors import Value, Values, dtype_of, is_float, is_integer
 from onnx_seam.sensitivity.layer_runner import LayerRunner
 from onnx_seam.sensitivity.layers import Layer
@@ -36,8 +38,8 @@ from onnx_seam.sensitivity.pairing import Pairing
 from onnx_seam.util.errors import LoadError, RunError
 from onnx_seam.util.messages import Message
 from verifier.diagnosis.layer_check import LayerCheck, to_half_digits
-from verifier.diagnosis.probe_inputs import is_strided, mask_inputs, probe_inputs, thresholds_of
-from verifier.diagnosis.rounding import Residual, RoundingCheck, has_quantizer, with_masking_filler_restored
+from verifier.diagnosis.probe_inputs import Condition, is_strided, mask_inputs, probe_inputs, thresholds_of
+from verifier.diagnosis.rounding import Residual, RoundingCheck, with_masking_filler_restored
 from verifier.job.job import Job
 
 logger = logging.getLogger(__name__)
@@ -117,7 +119,7 @@ class LayerProbe:
                 part_errors.append(error.cause)
         if causes := part_errors if has_source_run else source_errors:
             raise RunError(causes[0])
-        self.has_tried_enough = pair.rounding is None
+        self.has_tried_enough = pair.rounding is None and not self._quantizes_in_a_body
         return None
 
     def differs_on(self, sample: ActivationCache) -> bool:
@@ -153,18 +155,22 @@ class LayerProbe:
                 if one_sided or len(inputs) < len(part_reads):
                     return None
                 rounds = layer.is_quantized or has_quantizer(pairing.part.graph, part_nodes)
-                is_newly_quantized = rounds and not has_quantizer(source, source_nodes)
+                is_predictable = not (has_quantizer(source, source_nodes) or self._quantizes_in_a_body)
                 return _SubgraphPair(
                     pairing=pairing,
                     layer=layer,
                     source_nodes=source_nodes,
                     part_nodes=part_nodes,
                     inputs=inputs,
-                    rounding=self._check.rounding_from(inputs) if is_newly_quantized else None,
+                    rounding=self._check.rounding_from(inputs) if rounds and is_predictable else None,
                 )
             for own in unfit:
                 del stops[own]
         return None
+
+    @cached_property
+    def _quantizes_in_a_body(self) -> bool:
+        return quantizes_in_a_body(self._part.graph, self._layer.part_nodes)
 
     @cached_property
     def _multiplies_by_filler(self) -> bool:
@@ -191,7 +197,7 @@ class LayerProbe:
         bounds = thresholds_of(source, pair.source_nodes, is_integer) ^ thresholds_of(
             graph, pair.part_nodes, is_integer
         )
-        return probe_inputs(
+        inputs = probe_inputs(
             values,
             nodes,
             thresholds=sorted(before ^ after),
@@ -199,6 +205,8 @@ class LayerProbe:
             is_half=bool(self._layer.half_dtype),
             shapes={name: types[name].shape for name in values if name in types},
         )
+        # A body's quantisers cannot be taken out, and are meant to clip other floats than the sample's.
+        return (each for each in inputs if each[0].kind is Condition.STATE or not self._quantizes_in_a_body)
 
     def _differs(self, pair: _SubgraphPair, values: Values, ref: Value) -> bool:
         """Tell whether the part's result on these values is further from `ref` than rounding explains."""
@@ -212,9 +220,9 @@ class LayerProbe:
         if np.isnan(ref).any():
             return False  # the source was not made for such values
         compared = np.isfinite(ref) & (np.isfinite(got) if layer.half_dtype else True)
-        has_become_zero = np.any(compared & (got == 0) & (ref != 0)) and not np.any(got)
-        if has_become_zero and _must_not_be_zero(self._job.source, layer.tensor):
-            return True  # a lost epsilon
+        is_sign_lost = np.any(compared & (ref != 0)) and not np.any(np.sign(got) * np.sign(ref) > 0)
+        if is_sign_lost and _must_not_be_zero(self._job.source, layer.tensor):
+            return True  # an epsilon that is gone, or negative
         error = power_of(got[compared], ref[compared])
         # An error that was allowed on the sample, as a saturated Sigmoid's is, sets no standard.
         was_allowed = (
@@ -227,6 +235,8 @@ class LayerProbe:
         )
         negligible = self._negligible_error() ** 2 * compared.sum()
         is_large = error.db < least and error.noise > negligible
+        if self._quantizes_in_a_body and not is_large and error.db < UNPREDICTED_LAYER_DB:
+            raise RunError(f"it has only {error.db:.3g} dB on other inputs, and a body's rounding is unknown")
         return bool(is_large and self._is_well_conditioned(pair, values, ref, error.db))
 
     def _differs_unrounded(

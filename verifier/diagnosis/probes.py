@@ -11,7 +11,7 @@ from typing import NamedTuple
 from onnx import NodeProto
 
 from onnx_seam.chain.parts import Finding, Part
-from onnx_seam.chain.subgraphs import ActivationCache
+from onnx_seam.chain.subgraphs import CACHE_BYTES, ActivationCache
 from onnx_seam.compare.comparator import TensorComparator
 from onnx_seam.compare.measurement import measure_converted
 from onnx_seam.compare.results import CHAINED
@@ -128,13 +128,13 @@ def probe_changes(
     changes: list[Finding],
     tables: list[ChangedRows],
     results: RunResults,
-    edge_case: Values,
+    edge_cases: list[Values],
 ) -> ProbeResults:
     """Probe every changed layer and table, after samples that gave these `results`.
 
-    `edge_case` has the inputs of the worst such sample, if there was any.
+    `edge_cases` are the inputs of those samples.
     """
-    probes = _Probes(job, sample, results, edge_case)
+    probes = _Probes(job, sample, results, edge_cases)
     for rows in tables:
         probes.add_table(rows)
     changed_files = {change.part for change in changes}
@@ -147,11 +147,14 @@ def probe_changes(
 class _Probes:
     """Probes a chain's parts in run order, and sorts out the faults, open questions and warnings."""
 
-    def __init__(self, job: Job, sample: Sample, results: RunResults, edge_case: Values) -> None:
+    def __init__(self, job: Job, sample: Sample, results: RunResults, edge_cases: list[Values]) -> None:
         self._job, self._chain = job, layered_chain(job, sample)
         self._runner = LayerRunner(self._chain, sample)
         subgraphs = self._chain.reference.subgraphs
-        self._edge_case = ActivationCache(subgraphs, edge_case, sample.seed) if edge_case else None
+        self._edge_cases = [
+            ActivationCache(subgraphs, each, sample.seed, CACHE_BYTES // len(edge_cases))
+            for each in edge_cases
+        ]
         self._wrong: list[_Difference] = []
         self._doubtful: list[tuple[_Difference, Mismatch]] = []
         self._accepted: list[_Difference] = []
@@ -278,7 +281,7 @@ class _Probes:
         probe = LayerProbe(self._job, part, self._runner, layer, check)
         if condition := probe.first_differing_input():
             self._add(difference(Differs.ON_OTHER_VALUES(condition=condition)))
-        elif self._edge_case and probe.differs_on(self._edge_case):
+        elif any(map(probe.differs_on, self._edge_cases)):
             self._add(difference(Differs.ON_EDGE_CASE()))
         return probe.has_tried_enough
 

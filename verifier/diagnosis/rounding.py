@@ -31,7 +31,8 @@ from onnx_seam.compare.thresholds import (
 )
 from onnx_seam.graph.clipping import KeptRange, clip_bounds
 from onnx_seam.graph.index import Graph
-from onnx_seam.graph.quantization import QUANTIZING_OPS, tensor_quantized_by
+from onnx_seam.graph.qdq import has_quantizer, quantizes_in_a_body
+from onnx_seam.graph.quantization import tensor_quantized_by
 from onnx_seam.graph.tensors import Array, TensorSpec, Value, Values, dtype_of, is_float, numpy_dtype
 from onnx_seam.graph.unrounded import UnroundedModel
 from onnx_seam.sensitivity.layers import Layer
@@ -77,7 +78,9 @@ class RoundingCheck:
         is_source_quantized = has_quantizer(pairing.source.subgraphs.graph, self._source_nodes)
         if is_source_quantized or not _holds_reals(layer.source_value):
             return None
-        if any(each not in pairing for each in self._read):
+        if any(each not in pairing for each in self._read) or quantizes_in_a_body(
+            pairing.part.graph, self._nodes
+        ):
             return None
         try:
             feeds = pairing.feeds(self._read, other_values)
@@ -132,11 +135,6 @@ class RoundingCheck:
         if residual is None or residual.worst_ratio <= 1:
             return residual and residual._replace(has_rounding=True)
         return _residual(got, ref, run(are_rounded_again=True) - got)
-
-
-def has_quantizer(graph: Graph, nodes: list[int]) -> bool:
-    """Tell whether any of these nodes makes or reads quantised values."""
-    return any(graph.nodes[at].op_type in QUANTIZING_OPS for at in nodes)
 
 
 def _rounded_inputs(pairing: Pairing, feeds: Values, values: Values) -> Iterator[tuple[str, Array]]:
@@ -198,7 +196,7 @@ def _holds_reals(value: object) -> bool:
 
 def _residual(got: Array, ref: Array, rounding: Array | float) -> Residual | None:
     """Compare an error with one draw of the error that rounding would make."""
-    if np.shape(got) != ref.shape or np.shape(rounding) not in ((), ref.shape):
+    if not ref.size or np.shape(got) != ref.shape or np.shape(rounding) not in ((), ref.shape):
         return None
     with np.errstate(all="ignore"):
         counts = np.abs(to_float64(ref)) < magnitude_of(ref).masked_from

@@ -80,7 +80,9 @@ def weight_error(source: Graph, part: Graph, layer: Layer) -> WeightError | None
             return None
         axes = (1, 2) if source_op.op_type in _RECURRENT else (0, 1)
         share, axis, position = max(_worst_along(axis, weight, found.error, found.step) for axis in axes)
-        is_misrounded = _is_shifted(weight, found.error) if found.step is None else found.unrounded is None
+        is_misrounded = (
+            _is_unlike_rounding(weight, found.error) if found.step is None else found.unrounded is None
+        )
         if not share and found.unrounded is not None:
             unrounded[found.name] = np.ascontiguousarray(found.unrounded)
         errors.append(
@@ -197,12 +199,16 @@ def _of_floats(name: str, stored: Array, weight: Array) -> _Errors:
     return _Errors(name, error, None, 0, weight if is_rounded and stored.dtype == weight.dtype else None)
 
 
-def _is_shifted(weight: Array, error: Array) -> bool:
-    """Tell whether a float weight is off mostly in one direction, which rounding to no grid leaves it."""
+def _is_unlike_rounding(weight: Array, error: Array) -> bool:
+    """Tell whether a float weight is off in a way that rounding to no grid leaves it.
+
+    That is mostly in one direction, or in a minority of its values, as after pruning.
+    """
     errors, weights = error.ravel(), weight.ravel()
     power = dot(errors, errors)
     is_notable = power > dot(weights, weights) * SHIFTED_WEIGHT**2 and errors.size >= _LEAST_VALUES
-    return is_notable and float(errors.sum(dtype=np.float64)) ** 2 > power * errors.size / 2
+    is_shifted = float(errors.sum(dtype=np.float64)) ** 2 > power * errors.size / 2
+    return is_notable and bool(is_shifted or 2 * np.count_nonzero(errors) < np.count_nonzero(weights))
 
 
 def _worst_along(axis: int, weight: Array, error: Array, step: Array | None) -> tuple[float, int, int]:

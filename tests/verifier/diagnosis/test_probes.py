@@ -9,6 +9,7 @@ import pytest
 from onnx_seam.backends.runner import Runner
 from onnx_seam.util.errors import RunError
 from partitioner import partition
+from tests.support.judge import run_plain
 from tests.support.messages import facts, kinds
 from tests.support.models import build, normal, pair, save
 from verifier import verify
@@ -373,3 +374,20 @@ def test_a_fault_that_only_a_long_sample_shows_does_not_hide_under_a_preset():
     result = verify(source, other, config="int8")
     assert min(row.metrics.sqnr_db for row in result.rows) > 10
     assert result.verdict == "fail" and result.blame.reason.facts["where"].kind is Differs.ON_EDGE_CASE
+
+
+@pytest.mark.parametrize("reader", ["y = Log(a)", "r = Sqrt(a)  y = Div(x, r)"])
+def test_an_epsilon_that_is_subtracted_fails_though_no_sample_is_silent(reader):
+    source, other = pair(f"p = Abs(x)  a = @(p, e)  {reader}", "Add", "Sub", e=1e-10)
+    assert np.isnan(run_plain(other, {"x": np.zeros((2, 4), "f")})["y"]).all()
+    assert verify(source, other).blame.tensor == "a"
+
+
+def test_a_quantized_loop_that_a_probe_leaves_empty_is_not_at_fault():
+    body = """on = Identity(go)  @  y = Loop(n, on) <body = g (int64 i, bool c) => (bool d, float[2,16] h)
+              { d = Identity(c)  h = MatMul(x, v) }>"""
+    weight, io = normal(16, 16), "(float[2,16] x, bool go) => (float[T,2,16] y)"
+    steps = np.rint(weight / 0.04).astype(np.int8)
+    forms = "v = Identity(w)", "v = DequantizeLinear(q, s)"
+    source, other = pair(body, *forms, io, w=weight, q=steps, s=0.04, n=np.array(3))
+    assert verify(source, other, inputs={"x": normal(2, 16), "go": np.array(True)}).verdict == "pass"

@@ -192,6 +192,14 @@ def test_a_layer_that_stayed_in_float32_has_no_rounding_to_hide_behind():
     assert (result.verdict, result.blame.tensor) == ("fail", "y")
 
 
+def test_a_float_weight_that_lost_its_small_values_does_not_pass_for_a_rounded_one():
+    weight = W.copy()
+    weight[0, 0] = 30 * np.abs(W).max()  # which makes a step of 8 bits larger than what is pruned
+    pruned = np.where(np.abs(weight) < np.percentile(np.abs(weight), 25), 0, weight)
+    source, other = (build("y = MatMul(x, w)", TWO_LAYERS[1], w=each) for each in (weight, pruned))
+    assert kinds(verify(source, other, config="int8").advice) == [Unproven.CHANGED_LAYER]
+
+
 def test_weights_that_were_rounded_but_are_stored_as_floats_pass_the_preset():
     step = np.abs(W).max() / 63
     source, other = (build(*TWO_LAYERS, w=w, v=V) for w in (W, np.rint(W / step) * step))
@@ -315,3 +323,23 @@ def test_equal_weights_may_all_round_the_same_way():
     )
     save(source)
     assert verify("model.onnx", convert_float_to_float16(source, keep_io_types=True)).passed
+
+
+BODIES = {
+    "If": """y = If(go) <then_branch = t () => (float[8,32] a) { a = MatMul(x, w) },
+                         else_branch = e () => (float[8,32] b) { b = MatMul(x, v) }>""",
+    "Loop": """y = Loop(n, go, x) <body = g (int64 i, bool c, float[8,32] s) => (bool d, float[8,32] h)
+                                   { d = Identity(c)  m = MatMul(x, v)  h = Add(m, s) }>""",
+}
+
+
+@pytest.mark.parametrize("op", BODIES)
+def test_a_model_that_is_quantized_inside_its_bodies_needs_no_flag_and_a_wrong_body_fails(op):
+    io, inputs = "(float[8,32] x, bool go) => (float[8,32] y)", {"x": normal(8, 32), "go": np.array(True)}
+    source, wrong, off = (
+        build(BODIES[op], io, w=W, v=v, n=np.array(2)) for v in (V, -V, V * np.float32(1.1))
+    )
+    for model, verdict in ((source, "pass"), (wrong, "fail"), (off, "inconclusive")):
+        other = in_form(model, "dynamic", extra_options={"EnableSubgraph": True})
+        assert b"MatMulInteger" in other.SerializeToString()
+        assert verify(source, other, inputs=inputs).verdict == verdict
