@@ -233,8 +233,9 @@ class LayerProbe:
             self._check.limits.min_sqnr or math.inf,
             math.inf if was_allowed else layer.own_error.db - PROBE_WORSE_DB,
         )
-        negligible = self._negligible_error() ** 2 * compared.sum()
-        is_large = error.db < least and error.noise > negligible
+        # A layer that misses its limit is only probed once the user has accepted that error.
+        floor = self._beyond_the_sample if self._check.missed_limit() else self._negligible_error() ** 2
+        is_large = error.db < least and error.noise > floor * compared.sum()
         if self._quantizes_in_a_body and not is_large and error.db < UNPREDICTED_LAYER_DB:
             raise RunError(f"it has only {error.db:.3g} dB on other inputs, and a body's rounding is unknown")
         return bool(is_large and self._is_well_conditioned(pair, values, ref, error.db))
@@ -245,10 +246,14 @@ class LayerProbe:
         """Tell whether what is left without any rounding is more than the layer's error on the sample."""
         if residual is None or residual.ratio <= 1 or not np.isfinite(ref).all():
             return False
-        on_the_sample = self._layer.own_error.noise / np.size(self._layer.source_value)
-        least = max(on_the_sample * 10 ** (PROBE_WORSE_DB / 10), self._negligible_error() ** 2)
-        is_large = not np.mean(np.square(residual.error)) <= least
+        is_large = not np.mean(np.square(residual.error)) <= self._beyond_the_sample
         return is_large and self._is_well_conditioned(pair, values, ref, residual.sqnr_db)
+
+    @property
+    def _beyond_the_sample(self) -> float:
+        """The mean square error that is clearly more than the sample's, and not negligible."""
+        on_the_sample = self._layer.own_error.noise / max(np.size(self._layer.source_value), 1)
+        return float(max(on_the_sample * 10 ** (PROBE_WORSE_DB / 10), self._negligible_error() ** 2))
 
     def _negligible_error(self) -> float:
         """Return the RMS error that is no fault on any values, as the user accepts it on real ones."""
