@@ -238,6 +238,49 @@ def nakdimon():
     return samples
 
 
+def orientation():
+    """Printed pages, turned each of four ways, singly and as a pair, and a photograph on its side."""
+    pages = [printed(SENTENCES[at:] * 3, (224, 224), 9 + 2 * at).rotate(90 * at) for at in range(5)]
+    photograph = Image.fromarray(data.coffee()).resize((224, 224)).rotate(90)
+    arrays = [planes(each, (123.7, 116.3, 103.5), (58.4, 57.1, 57.4)) for each in (*pages, photograph)]
+    return [{"x": each} for each in (*arrays[:3], np.concatenate(arrays[3:5]), arrays[5])]
+
+
+def _mel_levels(wave, bands=160):
+    """Decibels below the peak, on Slaney's mel scale, mapped from -80 to 0 onto -1 to 1."""
+    frames = np.lib.stride_tricks.sliding_window_view(wave, FRAME + 1)[:: FRAME // 2]
+    power = np.abs(np.fft.rfft(frames * np.hanning(FRAME + 1))) ** 2
+    mels, bins = np.linspace(0, 45.25, bands + 2), np.fft.rfftfreq(FRAME + 1, 1 / RATE)
+    edges = np.where(mels < 15, mels * 200 / 3, 1000 * 6.4 ** ((mels - 15) / 27))
+    corners = np.lib.stride_tricks.sliding_window_view(edges, 3)
+    energy = power @ np.array([np.interp(bins, each, (0, 2 / np.ptp(each), 0)) for each in corners]).T
+    return np.log10(np.maximum(energy / energy.max(), 1e-8)) / 4 + 1
+
+
+def aecmos():
+    """Calls, as the far end, the microphone and an echo canceller's output, with more or less echo left."""
+    samples = []
+    for seconds, pitch, hiss, voice, left in (
+        (2, 120, 0.001, 1, 0),
+        (3, 210, 0.002, 1, 0.5),
+        (2, 160, 0.004, 0, 1),
+        (4, 100, 0.01, 0.5, 0.1),
+        (2, 180, 0.001, 0.1, 0.03),
+    ):
+        far, near = _speech(seconds, pitch, 0.001), np.roll(_speech(seconds, 330 - pitch, hiss), 3000) * voice
+        echo = np.roll(far, 800) / 2
+        levels = [_mel_levels(wave) for wave in (far, near + echo, near + left * echo)]
+        samples.append({"input": np.array([levels], np.float32), "h0": np.zeros((4, 1, 64), np.float32)})
+    return samples
+
+
+def swift_f0():
+    """Low and high voices, loud and quiet, searched over the model's whole range of pitches."""
+    limits = {"fmin": np.array(46.875, np.float32), "fmax": np.array(2093.75, np.float32)}
+    voices = ((120, 0.002, 1), (210, 0.001, 4), (160, 0.004, 0.2), (100, 0.003, 2), (230, 0.006, 1))
+    return [limits | {"audio": _speech(1, pitch, hiss)[None] * gain} for pitch, hiss, gain in voices]
+
+
 def kokoro():
     """Random phonemes and voices, in their real ranges."""
     draws = map(np.random.default_rng, range(4))

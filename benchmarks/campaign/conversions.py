@@ -27,6 +27,7 @@ STEMS = {  # how many of a model's first convolutions lose too much at a lower p
         "silero_sequence": 4,
         "basic_pitch": 26,
         "wake_embedding": 7,
+        "orientation": 23,
     },
     "w8a16": {"gtcrn": 2, "silero_sequence": 1, "moonshine": 2, "basic_pitch": 26, "wake_embedding": 3},
     "float16": {"basic_pitch": 26},
@@ -37,6 +38,7 @@ STEM_ENDS = {  # where a stem is not counted in convolutions, the first node aft
     ("magika", "float16"): "jax2tf_get_logits_/pjit_get_logits_/MagikaV2/Conv_0/Conv2D",
     ("magika", "w8a16"): "jax2tf_get_logits_/pjit_get_logits_/MagikaV2/Conv_0/Conv2D",
 }
+CONVS_ONLY = {"swift_f0"}  # the spectrogram before its Convs, and the decoding after them, stay in float32
 SENSITIVE = {  # convolutions, by number, whose 8-bit weights alone bring the output down to about 30 dB
     "ocr_det": [6, 10, 16, 18, 20],
     "ocr_rec": [14, 18, 20, 24, 28, 30, 32],
@@ -80,6 +82,14 @@ def float16(path, feeds, kept):
     onnx.save(model, path)
 
 
+def named(model):
+    """The tools choose nodes by name. Where none has one, each is named after its first output."""
+    if not any(node.name for node in model.graph.node):
+        for node in model.graph.node:
+            node.name = node.output[0]
+    return model
+
+
 def with_initializers(model):
     """The quantiser sees only initializers as weights, and needs opset 13 for a scale for each channel."""
     if model.opset_import[0].version < 13:
@@ -90,7 +100,7 @@ def with_initializers(model):
         model.graph.initializer[-1].name = node.output[0]
         model.graph.node.remove(node)
     model.ir_version = max(model.ir_version, 7)
-    return model
+    return named(model)
 
 
 def touching(model, names):
@@ -105,12 +115,14 @@ def beyond(limit, model, feeds):
 
 def delicate(name, form):
     """Return the nodes that stay in float32: the stem and, if quantised, sensitive and grouped Convs."""
-    nodes = list(onnx.load(real_model(name)).graph.node)
+    nodes = list(named(onnx.load(real_model(name))).graph.node)
     convs = [node for node in nodes if node.op_type == "Conv"]
     count = STEMS.get(form, {}).get(name)
     stem = nodes[: nodes.index(convs[count])] if count else []
     if (name, form) in STEM_ENDS:
         stem = nodes[: [node.name for node in nodes].index(STEM_ENDS[name, form])]
+    if name in CONVS_ONLY:
+        stem = [*stem, *nodes[: nodes.index(convs[0])], *nodes[nodes.index(convs[-1]) + 1 :]]
     if form == "float16":
         return {node.name for node in stem}
     sensitive = [convs[number] for number in SENSITIVE.get(name, ())]

@@ -5,20 +5,23 @@ One that leads to a change in the rules is no longer held out: move it to the tu
 
 from benchmarks.campaign.convention_faults import CONVENTION_FAULTS
 from benchmarks.campaign.dataflow_faults import DATAFLOW_FAULTS
+from benchmarks.campaign.export_faults import EXPORT_FAULTS
 from benchmarks.campaign.faults import FAULTS
 from benchmarks.campaign.lowering_faults import LOWERING_FAULTS
 
 TUNED, HELD_OUT = "tuned", "held-out"
-PLANTERS = FAULTS | CONVENTION_FAULTS | DATAFLOW_FAULTS | LOWERING_FAULTS
+TUNED_FAULTS = FAULTS | CONVENTION_FAULTS | DATAFLOW_FAULTS | LOWERING_FAULTS
+PLANTERS = TUNED_FAULTS | EXPORT_FAULTS
 GROUPS = {
     "model": {
         TUNED: [
             *("minilm", "t5_encoder", "resnet50", "ocr_det", "ocr_rec", "ocr_cls", "yolo"),
             *("gtcrn", "dtln", "moonshine", "magika", "silero_sequence"),
+            *("basic_pitch", "wake_embedding", "nakdimon"),
         ],
-        HELD_OUT: ["basic_pitch", "wake_embedding", "nakdimon"],
+        HELD_OUT: ["orientation", "aecmos", "swift_f0"],
     },
-    "fault": {TUNED: [*FAULTS, *CONVENTION_FAULTS, *DATAFLOW_FAULTS], HELD_OUT: [*LOWERING_FAULTS]},
+    "fault": {TUNED: [*TUNED_FAULTS], HELD_OUT: [*EXPORT_FAULTS]},
 }
 
 
