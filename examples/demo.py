@@ -3,6 +3,7 @@
 python examples/demo.py [FOLDER] leaves model.onnx and parts/ in FOLDER, by default build/demo.
 """
 
+import argparse
 import sys
 from pathlib import Path
 
@@ -43,7 +44,7 @@ def residual_network():
     return model
 
 
-def main(folder="build/demo"):
+def main(folder):
     source, parts = Path(folder, "model.onnx"), Path(folder, "parts")
     source.parent.mkdir(parents=True, exist_ok=True)
     onnx.save(residual_network(), source)
@@ -55,4 +56,6 @@ def main(folder="build/demo"):
 
 
 if __name__ == "__main__":
-    sys.exit(main(*sys.argv[1:]))
+    arguments = argparse.ArgumentParser(description=__doc__)
+    arguments.add_argument("folder", nargs="?", default="build/demo")
+    sys.exit(main(arguments.parse_args().folder))

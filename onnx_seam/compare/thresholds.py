@@ -126,6 +126,7 @@ ROUNDING_MARGIN = 16  # times the power of rounding to the nearest; cleverer met
 CHANNEL_ROUNDING_MARGIN = 64  # in one channel, whose error may be a single draw, among thousands
 PROBE_CHANNEL_DB = 20  # of its own signal or the tensor's; a channel that is this good is never in doubt
 WRONG_CHANNEL_RATIO = 10  # a channel with this many times the allowed power is wrong, and not retrained
+UNDOING_COSINE = 0.4  # against the error that reaches a layer; -1 undoes just that, and chance gives about 0
 RETRAINED_DB = 20  # a layer with the same ops, and no more left unexplained, may only have been retrained
 ROUNDED_STEPS = 0.7  # RMS; rounding to the nearest is off by 0.3 of a step, and either way by up to 0.6
 MISROUNDED_STEPS = 2  # in one row; methods that correct earlier rows' errors move the last ones further

@@ -150,9 +150,8 @@ class Dimensions:
             other._pinned = dict.fromkeys(batches, known[0]) | other._pinned
         return other
 
-    @property
-    def has_free_length(self) -> bool:
-        return any(kind == "length" and key not in self._pinned for key, kind in self._kinds.items())
+    def has_free_length(self, name: str) -> bool:
+        return any(self._kinds[key] == "length" and key not in self._pinned for key in self._keys[name])
 
     def is_batch(self, name: str, axis: int) -> bool:
         return self._kinds[self._keys[name][axis]] == "batch"
@@ -326,15 +325,20 @@ class PoolingCheck:
 
 
 class FrameCheck:
-    """Checks that a generated signal is long enough for strided ops to leave it more than one frame.
+    """Checks that a generated signal is long enough to leave strided ops and outputs more than one frame.
 
     With a single frame, attention and positions do nothing, so no fault in them shows.
     """
 
-    def __init__(self, graph: Graph, specs: Mapping[str, TensorSpec], *, has_free_length: bool) -> None:
+    def __init__(self, graph: Graph, specs: Mapping[str, TensorSpec], *, has_a_signal: bool) -> None:
         self._graph, self._specs = graph, specs
-        nodes = (graph.nodes[index] for index in graph.live) if has_free_length else ()
-        axes = [(node.output[0], axis) for node in nodes for axis in _strided_axes(node)]
+        axes = []
+        if has_a_signal:
+            nodes = (graph.nodes[index] for index in graph.live)
+            axes += [(node.output[0], axis) for node in nodes for axis in _strided_axes(node)]
+            axes += [
+                (name, at) for name, spec in graph.outputs.items() for at in range(1, len(spec.shape or ()))
+            ]
         self._open_axes = [each for each, size in self._sizes(axes, specs) if not isinstance(size, int)]
 
     def passes(self, shapes: Shapes) -> bool:
@@ -345,7 +349,8 @@ class FrameCheck:
         self, axes: list[tuple[str, int]], specs: Mapping[str, TensorSpec]
     ) -> Iterator[tuple[tuple[str, int], Dim]]:
         types = infer_types(self._graph, specs) if axes else {}
-        return (((name, axis), shape[axis]) for name, axis in axes if (shape := types[name].shape))
+        shapes = ((name, axis, types[name].shape or ()) for name, axis in axes)
+        return (((name, axis), shape[axis]) for name, axis, shape in shapes if axis < len(shape))
 
 
 def _strided_axes(node: NodeProto) -> list[int]:

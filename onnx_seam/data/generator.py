@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import itertools
 import logging
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -20,7 +19,7 @@ from onnx_seam.data.overrides import parse_range, parse_value, spec_for_value
 from onnx_seam.data.random_values import STYLES, FillContext, random_value
 from onnx_seam.data.roles import InputRole, find_roles, weight_sizes
 from onnx_seam.graph.index import Graph
-from onnx_seam.graph.tensors import Array, TensorSpec, Value, Values, is_integer
+from onnx_seam.graph.tensors import Array, TensorSpec, Value, Values, is_float, is_integer
 from onnx_seam.shapes.input_sizes import input_settings, shape_flag
 from onnx_seam.util.errors import RunError, SeamError
 from onnx_seam.util.messages import command_line
@@ -131,7 +130,9 @@ class InputGenerator:
         self._dimensions = Dimensions(declared, self._specs, self._roles, later_tokens)
         self._weight_sizes = weight_sizes(graph)
         self._pooling = PoolingCheck(graph)
-        self._frames = FrameCheck(graph, self._specs, has_free_length=self._dimensions.has_free_length)
+        floats = (name for name, spec in self._specs.items() if is_float(spec.dtype))
+        has_a_signal = not self._dimensions.caches and any(map(self._dimensions.has_free_length, floats))
+        self._frames = FrameCheck(graph, self._specs, has_a_signal=has_a_signal)
         self._working: dict[int, tuple[str, SizeChoice]] = {}  # by variant: the style and the sizes that ran
         self._edge_case_shapes: list[Shapes] = []
         self._given: Values = {}
@@ -233,7 +234,15 @@ class InputGenerator:
         if index != variant:
             yield self._working[variant]
         choices = self._dimensions.candidates(variant, self._weight_sizes)
-        yield from itertools.product(STYLES, self._suitable(choices, index) or choices)
+        choices = self._suitable(choices, index) or choices
+        for style in STYLES:
+            too_short = []
+            for choice in choices:
+                if self._frames.passes(self._dimensions.shapes(choice)):
+                    yield style, choice
+                else:
+                    too_short.append(choice)
+            yield from ((style, choice) for choice in too_short)
 
     def _suitable(self, choices: list[SizeChoice], index: int) -> list[SizeChoice]:
         """Leave out the sizes that only the other model would refuse, through no fault of its own."""
@@ -247,7 +256,7 @@ class InputGenerator:
         ]
 
     def _search(self, index: int, run: Run) -> _Trial:
-        """Return the first attempt that runs, but prefer one whose sizes fit the kernels and strides."""
+        """Return the first attempt that runs, but prefer one whose sizes fit the pooling kernels."""
         first_failure, undersized = None, None
         for style, choice in self._attempts(index):
             if undersized and (style != undersized.style or index >= VARIANTS):
@@ -263,10 +272,7 @@ class InputGenerator:
                     logger.info("sample %d did not run; trying other sizes and values", index)
                 first_failure = first_failure or (self._dimensions.shapes(choice), error)
                 continue
-            # Later samples repeat the sizes of their variant.
-            if self._pooling.passes(trial.outputs) and (
-                index >= VARIANTS or self._frames.passes(self._dimensions.shapes(choice))
-            ):
+            if self._pooling.passes(trial.outputs):
                 return trial
             undersized = undersized or trial
         if undersized:

@@ -25,7 +25,7 @@ from onnx_seam.chain.writer import (
     write_parts,
 )
 from onnx_seam.compare.tolerances import read_tolerances
-from onnx_seam.data.adapter import InputAdapter
+from onnx_seam.data.adapter import Adjustment, InputAdapter
 from onnx_seam.graph.index import Graph
 from onnx_seam.graph.storage.hashing import FileHasher
 from onnx_seam.graph.storage.model import Model
@@ -180,6 +180,8 @@ def partition(
                     InputOptions(inputs, target.samples_if_not_all if target else None),
                     images,
                 ]
+            if any(note.kind is Adjustment.STACK for note in adapter.notes):  # only these sizes make it one
+                flags.append(SizeOptions(shape, dim))
             result = replace(
                 result,
                 optimization=optimization,

@@ -12,7 +12,7 @@ from onnx import NodeProto
 
 from onnx_seam.chain.parts import Part
 from onnx_seam.compare.comparator import TensorComparator
-from onnx_seam.compare.numerics import dot, to_float64
+from onnx_seam.compare.numerics import cosine, dot, to_float64
 from onnx_seam.compare.thresholds import (
     CLIPPED_LAYER_DB,
     FLOAT_OVER_PRESET_DB,
@@ -24,6 +24,7 @@ from onnx_seam.compare.thresholds import (
     RETRAINED_DB,
     ROUNDED_STEPS,
     SLIGHT_CHANGE_DB,
+    UNDOING_COSINE,
     UNPREDICTED_LAYER_DB,
     UNRELATED_DB,
     WRONG_CHANNEL_RATIO,
@@ -191,9 +192,17 @@ class LayerCheck:
         if not (is_changed or (self._residual and self._residual.worst_ratio > 1 / _CLEARLY_LESS)):
             return False
         joint = self._residual_with(tensors)
-        if joint is None or joint.worst_ratio > 1:
+        if joint is None or joint.worst_ratio > 1 or not self._opposes_earlier_errors(joint):
             return False
         return is_changed or joint.worst_ratio * _CLEARLY_LESS < getattr(self._residual, "worst_ratio", 0)
+
+    def _opposes_earlier_errors(self, joint: Residual) -> bool:
+        """Tell whether its own error takes back what reaches it. Many layers' rounding could hide a fault."""
+        own = self.rounding_from(self._layer.part_inputs, restores_weight=False).residual()
+        if own is None:
+            return True
+        added, reaching = own.error.ravel(), (joint.error - own.error).ravel()
+        return cosine(dot(added, reaching), dot(added, added), dot(reaching, reaching)) <= -UNDOING_COSINE
 
     def corrects_earlier_errors(self) -> bool:
         """Tell whether a slight change is a corrected bias, and no error in its own right.

@@ -16,6 +16,7 @@ from onnx_seam.chain.parts import Part
 from onnx_seam.chain.subgraphs import ActivationCache
 from onnx_seam.compare.numerics import magnitude_of, power_of, to_float64
 from onnx_seam.compare.thresholds import (
+    GROSS_ERROR_DB,
     MIN_FILLER,
     PROBE_FLOAT_DB,
     PROBE_HALF_DB,
@@ -25,7 +26,7 @@ from onnx_seam.compare.thresholds import (
     PROBE_SAME_DB,
     PROBE_STABLE_DB,
     PROBE_WORSE_DB,
-    UNPREDICTED_LAYER_DB,
+    WRONG_CHANNEL_RATIO,
 )
 from onnx_seam.compare.tolerances import Limits
 from onnx_seam.graph.index import Graph
@@ -105,13 +106,14 @@ class LayerProbe:
                 "The two sides of %r share no inputs, so only the sample probes it", self._layer.tensor
             )
             return None
-        source_errors, part_errors, has_source_run = [], [], False
+        source_errors, part_errors, has_source_run, has_had_numbers = [], [], False, False
         for condition, values in itertools.islice(self._other_inputs(pair), most):
             try:
                 ref, has_source_run = pair.run_source(values), True
             except (LoadError, RunError) as error:  # it may well not be made for such values
                 source_errors.append(error.cause)
                 continue
+            has_had_numbers |= not (is_float(dtype_of(ref)) and np.isnan(ref).any())
             try:
                 if self._differs(pair, values, ref):
                     return condition
@@ -119,7 +121,9 @@ class LayerProbe:
                 part_errors.append(error.cause)
         if causes := part_errors if has_source_run else source_errors:
             raise RunError(causes[0])
-        self.has_tried_enough = pair.rounding is None and not self._quantizes_in_a_body
+        if self._quantizes_in_a_body:
+            raise RunError("the quantised layers inside a body cannot be checked one by one")
+        self.has_tried_enough = pair.rounding is None and has_had_numbers
         return None
 
     def differs_on(self, sample: ActivationCache) -> bool:
@@ -236,17 +240,17 @@ class LayerProbe:
         # A layer that misses its limit is only probed once the user has accepted that error.
         floor = self._beyond_the_sample if self._check.missed_limit() else self._negligible_error() ** 2
         is_large = error.db < least and error.noise > floor * compared.sum()
-        if self._quantizes_in_a_body and not is_large and error.db < UNPREDICTED_LAYER_DB:
-            raise RunError(f"it has only {error.db:.3g} dB on other inputs, and a body's rounding is unknown")
         return bool(is_large and self._is_well_conditioned(pair, values, ref, error.db))
 
     def _differs_unrounded(
         self, pair: _SubgraphPair, residual: Residual | None, values: Values, ref: Value
     ) -> bool:
-        """Tell whether what is left without any rounding is more than the layer's error on the sample."""
+        """Tell whether what is left without any rounding is gross, or more than the error on the sample."""
         if residual is None or residual.ratio <= 1 or not np.isfinite(ref).all():
             return False
-        is_large = not np.mean(np.square(residual.error)) <= self._beyond_the_sample
+        is_gross = residual.sqnr_db < GROSS_ERROR_DB and residual.ratio > WRONG_CHANNEL_RATIO
+        floor = self._negligible_error() ** 2 if is_gross else self._beyond_the_sample
+        is_large = not np.mean(np.square(residual.error)) <= floor
         return is_large and self._is_well_conditioned(pair, values, ref, residual.sqnr_db)
 
     @property

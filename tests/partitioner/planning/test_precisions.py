@@ -432,3 +432,13 @@ def test_clipping_before_a_fused_activation_passes_verify_against_the_spelt_out_
     partition(model, ops="npu=*", precision="npu=w8a8", inputs=ROWS, rewrite=True)
     result = verify(model, "parts", inputs=ROWS[:2])
     assert ops_in()["HardSwish"] == 1 and result.passed and not result.warnings
+
+
+def test_the_advised_command_reads_a_stack_of_samples_as_partition_did(run):
+    model = build("y = MatMul(x, u)", "(float[N,32] x) => (float[N,32] y)", u=noise("u", (32, 32)))
+    np.save("rows.npy", noise("rows", (16, 32)))
+    _, out, _ = run(
+        "partition", save(model), "--precision", "cpu=w8a8", "--dim", "N=1", "--inputs", "rows.npy"
+    )
+    status, out, _ = run(*shlex.split(out.rpartition("Next: ")[2]))
+    assert status == 0 and "16 given samples" in out

@@ -391,3 +391,19 @@ def test_a_quantized_loop_that_a_probe_leaves_empty_is_not_at_fault():
     forms = "v = Identity(w)", "v = DequantizeLinear(q, s)"
     source, other = pair(body, *forms, io, w=weight, q=steps, s=0.04, n=np.array(3))
     assert verify(source, other, inputs={"x": normal(2, 16), "go": np.array(True)}).verdict == "pass"
+
+
+def test_a_signal_that_a_reshape_cuts_into_frames_gets_more_than_one():
+    body = """n = Shape<start=1>(x)  r = Mod(n, hop)  m = Sub(hop, r)  pads = Concat<axis=0>(zeros, m)
+              p = Pad(x, pads)  f = Reshape(p, frames)  y = Softmax<axis=1>(f)"""
+    sizes = {"hop": np.array([256]), "zeros": np.array([0, 0, 0]), "frames": np.array([1, -1, 256])}
+    model = build(body, "(float[1,samples] x) => (float[1,T,256] y)", **sizes)
+    assert all(json.loads(row.metrics.shape)[1] > 1 for row in verify(model, model).rows)
+
+
+def test_a_probe_that_only_ever_gets_nan_does_not_vouch_for_a_layer():
+    io = "(float[2,4] x) => (float[2,4] y, float[2,4] z)"
+    source, other = pair(
+        "h = Add(x, hidden)  y = Softmax<axis=@>(h)  z = Neg(x)", "1", "0", io, hidden=-np.inf
+    )
+    assert verify(source, other).verdict == "inconclusive"

@@ -334,12 +334,34 @@ BODIES = {
 
 
 @pytest.mark.parametrize("op", BODIES)
-def test_a_model_that_is_quantized_inside_its_bodies_needs_no_flag_and_a_wrong_body_fails(op):
+def test_a_model_that_is_quantized_inside_its_bodies_needs_a_limit_to_pass_and_none_to_fail(op):
     io, inputs = "(float[8,32] x, bool go) => (float[8,32] y)", {"x": normal(8, 32), "go": np.array(True)}
     source, wrong, off = (
         build(BODIES[op], io, w=W, v=v, n=np.array(2)) for v in (V, -V, V * np.float32(1.1))
     )
-    for model, verdict in ((source, "pass"), (wrong, "fail"), (off, "inconclusive")):
+    for model, verdict in ((wrong, "fail"), (off, "inconclusive"), (source, "inconclusive")):
         other = in_form(model, "dynamic", extra_options={"EnableSubgraph": True})
         assert b"MatMulInteger" in other.SerializeToString()
         assert verify(source, other, inputs=inputs).verdict == verdict
+    assert verify(source, other, inputs=inputs, min_sqnr=25).passed
+
+
+def test_a_quantized_layer_that_drops_small_inputs_fails_though_the_sample_hardly_shows_it():
+    dropping = "a = Abs(x)  g = Greater(a, least)  k = Cast<to=1>(g)  r = Mul(x, k)"
+    source, other = pair(
+        "@", "y = MatMul(x, w)", f"{dropping}  y = MatMul(r, w)", TWO_LAYERS[1], w=W, least=0.01
+    )
+    assert verify(source, in_form(other, "dynamic")).verdict == "fail"
+
+
+def test_a_layer_that_is_only_rounded_coarsely_does_not_undo_an_earlier_fault():
+    body = "a = MatMul(x, w)  h = MatMul(a, v)  y = MatMul(h, u)"
+    lost, last = W.copy(), normal(32, 32, seed=7) / 4
+    lost[:, 0] = 0
+    last[0, 0] = 6  # which coarsens every step
+    source, other = (build(body, TWO_LAYERS[1], w=w, v=V, u=last) for w in (W, lost))
+    other = in_form(other, "dynamic", nodes_to_quantize=["MatMul_y"])
+    stored = next(each for each in other.graph.initializer if each.name == "u_quantized")
+    steps = numpy_helper.to_array(stored) + (normal(32, 32, seed=8) > 0.7).astype(np.int8)  # as AdaRound may
+    stored.CopyFrom(numpy_helper.from_array(steps, stored.name))
+    assert verify(source, other).blame.tensor == "a"
