@@ -281,6 +281,41 @@ def swift_f0():
     return [limits | {"audio": _speech(1, pitch, hiss)[None] * gain} for pitch, hiss, gain in voices]
 
 
+def captcha():
+    """Short codes of several widths, tilted, on speckled paper."""
+    samples = []
+    for at, code in enumerate(("7K3m", "x9Tq2", "48a", "Bn5Ry6", "p2W8")):
+        image = printed([code], (32 * len(code), 64), 44).rotate(3 * at - 6, fillcolor=(236, 232, 222))
+        pixels = planes(image.convert("L"), 127.5, 127.5)[:, :1]
+        speckle = np.random.default_rng(at).normal(0, 0.03 * at, pixels.shape)
+        samples.append({"input1": np.clip(pixels + speckle, -1, 1).astype(np.float32)})
+    return samples
+
+
+def pyannote():
+    """Two voices that take turns or overlap, one between pauses, and a batch of two."""
+    low, high, quiet = _speech(1, 120, 0.002), _speech(1, 210, 0.002), _speech(1, 160, 0.004) / 4
+    pause = np.random.default_rng(0).normal(0, 0.002, RATE // 2).astype(np.float32)
+    clips = [[(low, high)], [(low, low + high)], [(pause, high * 3, pause)], [(quiet, pause), (pause, low)]]
+    return [{"input_values": np.stack([np.concatenate(each) for each in batch])[:, None]} for batch in clips]
+
+
+def dtln_waveform():
+    """DTLN's second stage, on frames that its first has masked, with the state that it has reached."""
+    first, second, samples = session(real_model("dtln")), session(real_model("dtln_waveform")), []
+    for pitch, hiss, eighth in ((120, 0.01, 3), (210, 0.02, 5), (160, 0.004, 1), (100, 0.025, 3)):
+        wave = _speech(1, pitch, hiss)
+        before = state = np.zeros((1, 2, 128, 2), np.float32)
+        for start in range(0, eighth * RATE // 8, 128):
+            bins = np.fft.rfft(wave[None, None, start : start + FRAME])
+            levels = np.abs(bins).astype(np.float32)
+            mask, before = run_session(first, {"input_2": levels, "input_3": before}).values()
+            sample = {"input_4": np.fft.irfft(bins * mask).astype(np.float32), "input_5": state}
+            _, state = run_session(second, sample).values()
+        samples.append(sample)
+    return samples
+
+
 def kokoro():
     """Random phonemes and voices, in their real ranges."""
     draws = map(np.random.default_rng, range(4))

@@ -23,7 +23,7 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 import onnx
 
 from benchmarks import realistic
-from benchmarks.campaign.conversions import FORMS, delicate
+from benchmarks.campaign.conversions import FORMS, UNCONVERTIBLE, delicate
 from benchmarks.campaign.groups import GROUPS, HELD_OUT, PLANTERS, TUNED, members
 from benchmarks.campaign.harm import Judge, default_session, is_harmful, stepped
 from benchmarks.campaign.report import PASSING, UNJUDGED, report
@@ -116,6 +116,8 @@ def run(options):
     options.log.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as scratch, options.log.open("w", buffering=1) as log:
         for model, form in itertools.product(options.models, options.forms):
+            if (model, form) in UNCONVERTIBLE:
+                continue
             bench = Bench(model, form, Path(scratch, "parts"), not options.no_verify)
             trials = (bench.planted(fault, options.seed) for fault in options.faults if bench.stands)
             for record in filter(None, itertools.chain([bench.clean], trials)):

@@ -28,6 +28,7 @@ STEMS = {  # how many of a model's first convolutions lose too much at a lower p
         "basic_pitch": 26,
         "wake_embedding": 7,
         "orientation": 23,
+        "captcha": 5,
     },
     "w8a16": {"gtcrn": 2, "silero_sequence": 1, "moonshine": 2, "basic_pitch": 26, "wake_embedding": 3},
     "float16": {"basic_pitch": 26},
@@ -37,11 +38,17 @@ STEM_ENDS = {  # where a stem is not counted in convolutions, the first node aft
     # Its variance is a difference of squares, which leaves some samples 24 dB if every node rounds.
     ("magika", "float16"): "jax2tf_get_logits_/pjit_get_logits_/MagikaV2/Conv_0/Conv2D",
     ("magika", "w8a16"): "jax2tf_get_logits_/pjit_get_logits_/MagikaV2/Conv_0/Conv2D",
+    # Its norm is spelt out, with an epsilon of 1e-7.
+    **{("dtln_waveform", form): "model_2/lstm_6/transpose" for form in ("float16", "int8", "w8a16")},
+    **{("pyannote", form): "/sincnet/conv1d.1/Conv" for form in ("int8", "w8a16")},
 }
+# With its If blocked the part does not load, and with the branches mended a default session crashes.
+UNCONVERTIBLE = {("pyannote", "float16")}
 CONVS_ONLY = {"swift_f0"}  # the spectrogram before its Convs, and the decoding after them, stay in float32
 SENSITIVE = {  # convolutions, by number, whose 8-bit weights alone bring the output down to about 30 dB
     "ocr_det": [6, 10, 16, 18, 20],
     "ocr_rec": [14, 18, 20, 24, 28, 30, 32],
+    "dtln_waveform": [1],
 }
 logging.getLogger().setLevel(logging.ERROR)
 

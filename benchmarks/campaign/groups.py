@@ -7,21 +7,22 @@ from benchmarks.campaign.convention_faults import CONVENTION_FAULTS
 from benchmarks.campaign.dataflow_faults import DATAFLOW_FAULTS
 from benchmarks.campaign.export_faults import EXPORT_FAULTS
 from benchmarks.campaign.faults import FAULTS
+from benchmarks.campaign.kernel_faults import KERNEL_FAULTS
 from benchmarks.campaign.lowering_faults import LOWERING_FAULTS
 
 TUNED, HELD_OUT = "tuned", "held-out"
-TUNED_FAULTS = FAULTS | CONVENTION_FAULTS | DATAFLOW_FAULTS | LOWERING_FAULTS
-PLANTERS = TUNED_FAULTS | EXPORT_FAULTS
+TUNED_FAULTS = FAULTS | CONVENTION_FAULTS | DATAFLOW_FAULTS | LOWERING_FAULTS | EXPORT_FAULTS
+PLANTERS = TUNED_FAULTS | KERNEL_FAULTS
 GROUPS = {
     "model": {
         TUNED: [
             *("minilm", "t5_encoder", "resnet50", "ocr_det", "ocr_rec", "ocr_cls", "yolo"),
             *("gtcrn", "dtln", "moonshine", "magika", "silero_sequence"),
-            *("basic_pitch", "wake_embedding", "nakdimon"),
+            *("basic_pitch", "wake_embedding", "nakdimon", "orientation", "aecmos", "swift_f0"),
         ],
-        HELD_OUT: ["orientation", "aecmos", "swift_f0"],
+        HELD_OUT: ["captcha", "pyannote", "dtln_waveform"],
     },
-    "fault": {TUNED: [*TUNED_FAULTS], HELD_OUT: [*EXPORT_FAULTS]},
+    "fault": {TUNED: [*TUNED_FAULTS], HELD_OUT: [*KERNEL_FAULTS]},
 }
 
 
