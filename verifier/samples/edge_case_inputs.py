@@ -19,7 +19,8 @@ from verifier.samples.lookup_tables import ChangedRows, lookups, position_tables
 
 _DEFAULT_LONG_LENGTH = 257  # where the model shows no limit
 _MAX_LENGTH = 2048
-_MAX_SIGNAL, _SIGNAL_FACTORS = 1 << 16, (32, 8)  # steps, and times the first sample's
+# In steps, and times the first sample's. None is round, or the frames would fill a kernel's tiles exactly.
+_MAX_SIGNAL, _SIGNAL_FACTORS = 67_000, (33.5, 8.5)
 _MAX_ELEMENTS = 1 << 26  # in the tensors that are compared
 _MIN_LIMIT = 16  # a shorter table is not one of positions
 # The operand that has the cosines, or the sines, which are of the same size.
@@ -58,7 +59,7 @@ def choose_edge_cases(
 def _longer_signals(first: SizeChoice, elements: int) -> list[SizeChoice]:
     """Return long sizes for a model that makes its own frames, the longest first."""
     most = min(_MAX_SIGNAL, _MAX_ELEMENTS * first.batch * first.length // max(elements, 1))
-    lengths = (min(first.length * factor, most) for factor in _SIGNAL_FACTORS)
+    lengths = (min(int(first.length * factor), most) for factor in _SIGNAL_FACTORS)
     return [first._replace(batch=1, length=each, spread=False) for each in lengths if each > first.length]
 
 
