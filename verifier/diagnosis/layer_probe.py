@@ -6,9 +6,9 @@ import contextlib
 import itertools
 import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -39,7 +39,14 @@ from onnx_seam.sensitivity.pairing import Pairing
 from onnx_seam.util.errors import LoadError, RunError
 from onnx_seam.util.messages import Message
 from verifier.diagnosis.layer_check import LayerCheck, to_half_digits
-from verifier.diagnosis.probe_inputs import Condition, is_strided, mask_inputs, probe_inputs, thresholds_of
+from verifier.diagnosis.probe_inputs import (
+    Condition,
+    enlarged,
+    is_strided,
+    mask_inputs,
+    probe_inputs,
+    thresholds_of,
+)
 from verifier.diagnosis.rounding import Residual, RoundingCheck, with_masking_filler_restored
 from verifier.job.job import Job
 
@@ -126,17 +133,29 @@ class LayerProbe:
         self.has_tried_enough = pair.rounding is None and has_had_numbers
         return None
 
-    def differs_on(self, sample: ActivationCache) -> bool:
-        """Tell whether changed ops differ on another sample, where a preset may hide a fault at its sizes."""
-        check, op_types = self._check, self._part.graph.op_types
-        reads_sizes = any(op_types[at] in SHAPE_OPS for at in self._layer.part_nodes)
+    def differs_at_other_sizes(self, edge_cases: Iterable[ActivationCache]) -> bool:
+        """Try changed ops on the edge cases, whose limits are loose, and at a large size if they read it."""
+        check, source = self._check, self._runner.source
+        reads_sizes = any(self._part.graph.op_types[at] in SHAPE_OPS for at in self._layer.part_nodes)
         if check.has_same_ops or (check.has_same_nonlinear_ops and not reads_sizes):
             return False
-        with contextlib.suppress(LoadError, RunError):  # the parts ran on it, so this shows no fault
-            if pair := self._subgraph_pair:
-                values = sample.get(pair.inputs.values())
-                return self._differs(pair, values, pair.run_source(values))
+        if (pair := self._subgraph_pair) is None:
+            return False
+        names = list(pair.inputs.values())
+        trials: list[Callable[[], Values]] = [partial(each.get, names) for each in edge_cases]
+        if reads_sizes and self._has_open_sizes and is_float(dtype_of(self._layer.source_value)):
+            shapes = {name: source.subgraphs.types[name].shape for name in names}
+            trials.append(lambda: enlarged(source.get(names), shapes))
+        for trial in trials:
+            with contextlib.suppress(LoadError, RunError):  # neither side need be made for such sizes
+                if self._differs(pair, values := trial(), pair.run_source(values)):
+                    return True
         return False
+
+    @property
+    def _has_open_sizes(self) -> bool:
+        sizes = (size for spec in self._job.setup.specs.values() for size in (spec.shape or ())[1:])
+        return any(not isinstance(size, int) for size in sizes)
 
     @cached_property
     def _subgraph_pair(self) -> _SubgraphPair | None:
@@ -193,9 +212,7 @@ class LayerProbe:
             *(source.nodes[at] for at in pair.source_nodes),
             *(graph.nodes[at] for at in pair.part_nodes),
         ]
-        sizes = (size for spec in self._job.setup.specs.values() for size in (spec.shape or ())[1:])
-        has_open_sizes = any(not isinstance(size, int) for size in sizes)
-        types = activations.subgraphs.types if has_open_sizes and is_strided(nodes) else {}
+        types = activations.subgraphs.types if self._has_open_sizes and is_strided(nodes) else {}
         before = set(map(to_half_digits, thresholds_of(source, pair.source_nodes)))
         after = set(map(to_half_digits, thresholds_of(graph, pair.part_nodes)))
         bounds = thresholds_of(source, pair.source_nodes, is_integer) ^ thresholds_of(

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
 from onnx import NodeProto
@@ -17,6 +18,7 @@ from onnx_seam.util.notation import format_shape
 
 _RANGES = ((-10, 10), (-1, 1), (0, 10), (-10, 0), (-100, 100), (-1e-3, 1e-3), (0, 0))
 _FLOAT32_RANGES = ((0, 1e3), (-1e5, 1e5))
+_LARGE_SIZE, _MAX_ENLARGED = 331, 1 << 22  # on one axis, and the elements of one tensor
 _AROUND = (0.5, 0.01)  # of a threshold, to either side
 _COMPARING = ("Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Clip", "Min", "Max")
 # The first operand of each that sets the size of its result, where a wide value would exhaust the memory.
@@ -81,6 +83,26 @@ def probe_inputs(
         for extra in (1, 2) if any(are_open) else ():
             grown = np.pad(value, [(0, extra * is_open) for is_open in are_open], "wrap")
             yield Condition.STATE(tensor=name, state=format_shape(grown.shape)), {name: grown}
+
+
+def enlarged(values: Values, shapes: Mapping[str, Shape | None]) -> Values:
+    """Repeat the values along each axis but the batch's that their `shapes` leave open, to one large size."""
+    open_axes = {
+        name: [axis for axis, size in enumerate(shapes[name] or ()) if axis and not isinstance(size, int)]
+        for name, value in values.items()
+        if isinstance(value, np.ndarray) and value.size
+    }
+    affordable = (
+        (_MAX_ENLARGED * math.prod(values[name].shape[axis] for axis in axes) / values[name].size)
+        ** (1 / len(axes))
+        for name, axes in open_axes.items()
+        if axes
+    )
+    size, grown = int(min([_LARGE_SIZE, *affordable])) | 1, dict(values)
+    for name, axes in open_axes.items():
+        for axis in axes:
+            grown[name] = grown[name].take(range(size), axis, mode="wrap")
+    return grown
 
 
 def mask_inputs(values: Values) -> Iterator[tuple[Message, Values]]:

@@ -69,7 +69,7 @@ class Differs(Kind):
     AS_CULPRIT = "it differs from the source's {where}"
     ON_SAMPLE = "when it runs alone: {explanation}"
     ON_OTHER_VALUES = "{condition}, which no sample reached"
-    ON_EDGE_CASE = "when it runs alone on an edge-case sample"
+    AT_OTHER_SIZES = "when it runs alone at other sizes"
     IN_ROWS = "for these rows of {table!r}: {listed}"
 
 
@@ -281,8 +281,8 @@ class _Probes:
         probe = LayerProbe(self._job, part, self._runner, layer, check)
         if condition := probe.first_differing_input():
             self._add(difference(Differs.ON_OTHER_VALUES(condition=condition)))
-        elif any(map(probe.differs_on, self._edge_cases)):
-            self._add(difference(Differs.ON_EDGE_CASE()))
+        elif probe.differs_at_other_sizes(self._edge_cases):
+            self._add(difference(Differs.AT_OTHER_SIZES()))
         return probe.has_tried_enough
 
     def _add(self, found: _Difference, *, is_accepted: bool = False, doubt: Mismatch | None = None) -> None:

@@ -373,7 +373,7 @@ def test_a_fault_that_only_a_long_sample_shows_does_not_hide_under_a_preset():
     other = attention_on_frames("n = Shape<start=2>(p)  m = Slice(far, zero, n)  s = Add(p, m)", hides=-0.5)
     result = verify(source, other, config="int8")
     assert min(row.metrics.sqnr_db for row in result.rows) > 10
-    assert result.verdict == "fail" and result.blame.reason.facts["where"].kind is Differs.ON_EDGE_CASE
+    assert result.verdict == "fail" and result.blame.reason.facts["where"].kind is Differs.AT_OTHER_SIZES
 
 
 @pytest.mark.parametrize("reader", ["y = Log(a)", "r = Sqrt(a)  y = Div(x, r)"])
@@ -407,3 +407,12 @@ def test_a_probe_that_only_ever_gets_nan_does_not_vouch_for_a_layer():
         "h = Add(x, hidden)  y = Softmax<axis=@>(h)  z = Neg(x)", "1", "0", io, hidden=-np.inf
     )
     assert verify(source, other).verdict == "inconclusive"
+
+
+@pytest.mark.parametrize(("last_kept", "passes"), [(199, False), (10**6, True)])
+def test_a_layer_that_reads_its_size_is_probed_at_a_larger_one_than_any_sample_has(last_kept, passes):
+    io = "(float[1,2,H,W] x) => (float[1,2,H,W] y)"
+    masking = """n = Shape<start=3>(x)  s = Squeeze(n)  at = Range(zero, s, one)  on = LessOrEqual(at, last)
+                 k = Cast<to=1>(on)  m = Mul(x, k)  y = Neg(m)"""
+    numbers = {"zero": np.array(0), "one": np.array(1), "last": np.array(last_kept)}
+    assert verify(*pair("@", "y = Neg(x)", masking, io, **numbers)).passed == passes
