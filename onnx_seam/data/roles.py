@@ -190,9 +190,13 @@ class _UseAnalysis:
                 axes = enumerate(shape, -len(shape))
                 sizes |= {axis: size for axis, size in axes if isinstance(size, int) and size > 1}
             shape = self._shape(node.input[1]) if position == 0 and len(node.input) > 1 else ()
-            if len(shape) < 2 or not all(isinstance(size, int) for size in shape):
+            if not shape or not all(isinstance(size, int) for size in shape):
                 continue
-            if node.op_type == "Conv":
+            if node.op_type in ("BatchNormalization", "InstanceNormalization"):
+                sizes[1] = shape[0]
+            elif len(shape) < 2:
+                continue
+            elif node.op_type == "Conv":
                 sizes[1] = shape[1] * protos.attribute(node, "group", 1)
             elif node.op_type == "MatMul" or (
                 node.op_type == "Gemm" and not protos.attribute(node, "transA")

@@ -13,7 +13,7 @@ import numpy as np
 from onnx_seam.backends.runner import Runner
 from onnx_seam.compare.numerics import is_identical
 from onnx_seam.compare.runs import ChainState, Sample
-from onnx_seam.data.generator import EdgeCase, InputGenerator
+from onnx_seam.data.generator import EdgeCase, InputGenerator, NoRunnableInputsError
 from onnx_seam.graph.encoding import order_on_entering
 from onnx_seam.graph.tensors import Value, Values, dtype_of, is_float
 from onnx_seam.loop.uncached import WholeText
@@ -33,6 +33,7 @@ class Sampler:
     def __init__(self, job: Job) -> None:
         self._job, self._baseline = job, job.setup.backends.baseline
         self._runners: dict[bool, Runner] = {}  # by whether they have the generator's monitors
+        self._can_generate = True
         self._original_source = OriginalSourceRunner(job.source, job.setup.fixed_inputs)
 
     @cached_property
@@ -136,10 +137,13 @@ class Sampler:
 
     def edge_case(self, number: int, case: EdgeCase) -> Sample | None:
         """Return a sample of this edge case, or None if the source does not run on one."""
+        if not self._can_generate:
+            return None
         try:
             drawn = self._generator.draw_edge_case(number, case, self._run_generated)
         except SeamError as error:  # the user's own inputs may be the only ones that can be had
             logger.info("Cannot generate inputs: %s", error.cause)
+            self._can_generate = not isinstance(error, NoRunnableInputsError)  # the search is slow to fail
             return None
         return None if drawn is None else replace(self._as_sample(number, *drawn), is_edge_case=True)
 

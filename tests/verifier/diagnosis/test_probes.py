@@ -416,3 +416,9 @@ def test_a_layer_that_reads_its_size_is_probed_at_a_larger_one_than_any_sample_h
                  k = Cast<to=1>(on)  m = Mul(x, k)  y = Neg(m)"""
     numbers = {"zero": np.array(0), "one": np.array(1), "last": np.array(last_kept)}
     assert verify(*pair("@", "y = Neg(x)", masking, io, **numbers)).passed == passes
+
+
+def test_a_norms_scale_gives_a_generated_signal_its_channels():
+    body = "n = InstanceNormalization(x, g, g)  y = Conv(n, k)"
+    model = build(body, "(float[N,channels,samples] x) => (float[N,2,T] y)", g=[1.0], k=normal(2, 1, 200))
+    assert verify(model, model).verdict == "exact"
