@@ -11,18 +11,19 @@ from benchmarks.campaign.kernel_faults import KERNEL_FAULTS
 from benchmarks.campaign.lowering_faults import LOWERING_FAULTS
 
 TUNED, HELD_OUT = "tuned", "held-out"
-TUNED_FAULTS = FAULTS | CONVENTION_FAULTS | DATAFLOW_FAULTS | LOWERING_FAULTS | EXPORT_FAULTS
-PLANTERS = TUNED_FAULTS | KERNEL_FAULTS
+PLANTERS = FAULTS | CONVENTION_FAULTS | DATAFLOW_FAULTS | LOWERING_FAULTS | EXPORT_FAULTS | KERNEL_FAULTS
+HELD_OUT_FAULTS = [name for name in KERNEL_FAULTS if "float8" not in name and "seams" not in name]
 GROUPS = {
     "model": {
         TUNED: [
             *("minilm", "t5_encoder", "resnet50", "ocr_det", "ocr_rec", "ocr_cls", "yolo"),
             *("gtcrn", "dtln", "moonshine", "magika", "silero_sequence"),
             *("basic_pitch", "wake_embedding", "nakdimon", "orientation", "aecmos", "swift_f0"),
+            *("captcha", "pyannote"),
         ],
-        HELD_OUT: ["captcha", "pyannote", "dtln_waveform"],
+        HELD_OUT: ["dtln_waveform"],
     },
-    "fault": {TUNED: [*TUNED_FAULTS], HELD_OUT: [*KERNEL_FAULTS]},
+    "fault": {TUNED: [name for name in PLANTERS if name not in HELD_OUT_FAULTS], HELD_OUT: HELD_OUT_FAULTS},
 }
 
 

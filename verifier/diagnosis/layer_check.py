@@ -162,6 +162,8 @@ class LayerCheck:
             return Mismatch(kind(weight=weight.weight, steps=weight.steps), is_certain=False)
         if residual.worst_ratio > 1 and not self._is_float:
             return Mismatch(SampleError.NOT_ROUNDING(sqnr=own_db), is_certain=self._has_another_activation)
+        if residual.ratio * _CLEARLY_LESS > 1 and layer.is_quantized and self._has_gained_nonlinear_ops:
+            return Mismatch(SampleError.NOT_ROUNDING(sqnr=own_db), is_certain=False)
         if self.is_poor and (clipped := self._runner.pairing.clipped_share(layer) or 0) >= NOTABLY_CLIPPED:
             missed = missed or SampleError.CLIPPED(sqnr=own_db, share=clipped)
         return Mismatch(missed, is_certain=False, is_rounding=True) if missed else None
@@ -173,14 +175,25 @@ class LayerCheck:
         is_noisy = layer.is_quantized and layer.own_error.db < CLIPPED_LAYER_DB
         return is_noisy and not self._job.setup.has_own_limits
 
+    @cached_property
+    def _computing_ops(self) -> list[set[str]]:
+        """The source's ops and the part's, as they would be in floats."""
+        return [
+            {float_op(graph.nodes[at].op_type) for at in nodes if at not in graph.constant} - CONVERTERS
+            for graph, nodes in self._sides
+        ]
+
     @property
     def _has_another_activation(self) -> bool:
         """Whether one op without weights has become another, which no retraining does."""
-        in_source, in_part = (
-            {float_op(graph.nodes[at].op_type) for at in nodes if at not in graph.constant} - CONVERTERS
-            for graph, nodes in self._sides
-        )
+        in_source, in_part = self._computing_ops
         return bool(in_part - in_source and in_source - in_part) and not self.has_large_weight
+
+    @property
+    def _has_gained_nonlinear_ops(self) -> bool:
+        """Whether it has ops that no quantiser adds, for which the margin of clever rounding is not meant."""
+        in_source, in_part = self._computing_ops
+        return in_source <= in_part and bool(in_part - in_source - _SHOWN_BY_A_SAMPLE)
 
     def undoes(self, tensors: Collection[str], *, is_in_doubt: bool) -> bool:
         """Tell whether the layer makes up for changes to these earlier tensors, as after equalisation.

@@ -365,3 +365,9 @@ def test_a_layer_that_is_only_rounded_coarsely_does_not_undo_an_earlier_fault():
     steps = numpy_helper.to_array(stored) + (normal(32, 32, seed=8) > 0.7).astype(np.int8)  # as AdaRound may
     stored.CopyFrom(numpy_helper.from_array(steps, stored.name))
     assert verify(source, other).blame.tensor == "a"
+
+
+def test_added_ops_that_are_noisier_than_the_weights_rounding_leave_a_layer_in_doubt():
+    coarse = "s = Sin(x)  a = Mul(s, step)  e = Mul(a, x)  r = Add(x, e)  y = MatMul(r, w)"
+    source, other = pair("@", "y = MatMul(x, w)", coarse, TWO_LAYERS[1], w=W, step=0.05)
+    assert not verify(source, in_form(other, "dynamic"), inputs=noise(8, 32)).passed
