@@ -34,6 +34,7 @@ from tests.support.real_models import NPU_OPS, real_model
 
 PARTITION, VERIFY = (Path(sys.executable).with_name(name) for name in ("partition", "verify"))
 PEERS = [sys.executable, Path(__file__).with_name("peers.py")]
+WITHOUT_SHA = ["env", "OPENSSL_ia32cap=:~0x20000000"]  # as on an x86 processor without SHA instructions
 OPS = ["--ops", f"npu={','.join(NPU_OPS)}"]
 _rng = np.random.default_rng(0)
 SAMPLES = {
@@ -88,6 +89,7 @@ def splitting(bench):
         }
         ours = {
             "`partition --parts 8`": bench.split(model, "--parts", "8"),
+            "the same, without SHA instructions": [*WITHOUT_SHA, *bench.split(model, "--parts", "8")],
             "`partition --cut`, at the same places": bench.split(model, *_cut_flags(parts)),
         }
         peers = {label: [*PEERS, tool, model, parts, bench.output] for label, tool in tools.items()}
@@ -108,6 +110,7 @@ def verifying(bench):
             "plain script": [*PEERS, "plain_check", model, parts, bench.output],
             "`verify`": bench.check(model, parts, "--inputs", bench.folder / "sample.npz"),
         }
+        commands["the same, without SHA instructions"] = [*WITHOUT_SHA, *commands["`verify`"]]
         bench.table(f"{name}, 8 parts, one sample", commands)
 
 

@@ -26,22 +26,14 @@ class Figures:
 def compare(commands, output, rounds, *, statuses=(0,)):
     """Run the commands in turn, `rounds` times over, and return each one's medians.
 
-    Polling costs time, so memory is taken in separate runs, which also warm the file cache.
+    Polling costs time, so memory is taken in a separate run, which also warms the file cache.
     """
-    peaks = {
-        name: [_run(command, output, _peaks, statuses) for _ in range(min(rounds, 3))]
-        for name, command in commands.items()
-    }
+    peaks = {name: _run(command, output, _peaks, statuses) for name, command in commands.items()}
     seconds = {name: [] for name in commands}
     for _ in range(rounds):
         for name, command in commands.items():
             seconds[name].append(_run(command, output, _elapsed, statuses))
-    return {
-        name: Figures(
-            statistics.median(seconds[name]), *map(statistics.median, zip(*peaks[name], strict=True))
-        )
-        for name in commands
-    }
+    return {name: Figures(statistics.median(seconds[name]), *peaks[name]) for name in commands}
 
 
 def _run(command, output, watch, statuses):
