@@ -139,11 +139,15 @@ def simulator(bench):
         "plain script": [*PEERS, "plain_check_on_qnn", model, parts, bench.output],
         "`verify`": bench.check(model, parts, "--inputs", samples),
     }
+    commands["with `--graph-optimization all`"] = [*commands["`verify`"], "--graph-optimization=all"]
     bench.table("minilm on the simulator, three samples", commands, 1)
     model, flags = store("yolo"), ["--ops", "npu=*", "--rewrite", "--precision", "npu=w8a16"]
     parts = bench.parts(model, *flags, "--shape", "images=1,3,320,320", "--inputs", samples)
-    check = bench.check(model, parts, "--provider", QNN, "--inputs", samples, "--min-sqnr")
-    commands = {"a limit that it meets": [*check, "0"], "one that it misses, with blame": [*check, "25"]}
+    check = bench.check(model, parts, "--provider", QNN, "--inputs", samples)
+    commands = {
+        "a limit that it meets": [*check, "--min-sqnr=0"],
+        "one that it misses, with blame": [*check, "--min-sqnr=25"],
+    }
     bench.table("`verify` of yolo on the simulator, three samples", commands, 1, statuses=(0, 1))
 
 
