@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 import time
 import zlib
 from collections.abc import Callable, Collection, Iterable
@@ -27,7 +28,8 @@ class Runner:
     round to their half precision. `prune` leaves out dead nodes, as a split does; they can change where the
     runtime rounds. `buffers_for` takes the feeds, and gives arrays to write some outputs into, where
     the backend can. With `tests_a_part`, a crash of the runtime counts as the model's failure. A
-    command ends with an error if the backend exceeds `time_limit`.
+    command ends with an error if the backend exceeds `time_limit`. Several threads may run it, if its
+    backend's sessions allow that.
     """
 
     def __init__(
@@ -56,6 +58,7 @@ class Runner:
         self._nodes = graph.ancestors([*graph.outputs, *self._exposed]) if prune else range(len(graph.nodes))
         self._session: Session | None = None
         self._seed: int | None = None
+        self._loading = threading.Lock()
 
     def load(self, seed: int | None = 0) -> Session:
         """Return the session, loading the model if needed.
@@ -78,7 +81,11 @@ class Runner:
         """Run on those of `values` that the model takes."""
         feeds = {name: values[name] for name in (*self.graph.inputs, *self.graph.defaults) if name in values}
         requested = time.perf_counter()
-        session = self.load(seed)
+        with self._loading:
+            session = self.load(seed)
+            if self.is_random and seed is not None:
+                # A session's random stream moves on with each run, so each run gets a new session.
+                self.release()
         started = time.perf_counter()
         try:
             with crash_context(
@@ -96,9 +103,6 @@ class Runner:
             self.seconds = max(time.perf_counter() - started - compiling - self.transfer_seconds, 0)
             self.notes = session.notes
             self.load_seconds = started - requested + compiling
-            if self.is_random and seed is not None:
-                # A session's random stream moves on with each run, so each run gets a new session.
-                self.release()
 
     def release(self) -> None:
         self._session = None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections import OrderedDict
 from collections.abc import Collection, Container, Iterable, Mapping
 from functools import cached_property
@@ -20,7 +21,7 @@ from onnx_seam.shapes.inference import Types, half_tensors, infer_types
 from onnx_seam.shapes.typed_graph import TypedGraph
 
 CACHE_BYTES = 1 << 26
-_CACHED_RUNNERS = 4
+_CACHED_RUNNERS, _SMALL_RUNNERS = 4, 32
 _MIN_CACHED = 8  # however large, since losing a skip connection means starting again
 
 
@@ -37,6 +38,7 @@ class SubgraphRunner:
     """Runs any subgraphs of one graph.
 
     The latest few runners are kept, so that samples which take the same subgraph in turn share a session.
+    On onnxruntime's CPU, several threads may use it.
     """
 
     def __init__(
@@ -57,6 +59,7 @@ class SubgraphRunner:
         self._slicer = Slicer(graph, self._declared)
         self._is_ort_cpu = quirks_of(choice).keeps_float32
         self._runners: OrderedDict[object, Runner] = OrderedDict()
+        self._lock = threading.Lock()
 
     @cached_property
     def half_tensors(self) -> dict[str, int]:
@@ -96,23 +99,31 @@ class SubgraphRunner:
         """Return a runner for feeds of these types, in which every half-precision result is rounded."""
         outputs = dict.fromkeys(outputs, TensorSpec())
         # Only onnxruntime's CPU is sure to take any sizes.
-        arrays = [value for value in feeds.values() if isinstance(value, np.ndarray)]
-        types = [
-            *feeds,
-            *((value.dtype, value.ndim if self._is_ort_cpu else value.shape) for value in arrays),
-        ]
-        key = tuple(nodes), tuple(types), tuple(outputs)
-        if key not in self._runners:
-            if len(self._runners) == _CACHED_RUNNERS:
-                self._runners.popitem(last=False)
-            graph = Graph(self.model(nodes, feeds, outputs, with_open_sizes=self._is_ort_cpu))
-            rounded = self.half_tensors if self._is_ort_cpu else {}
-            limit = time_limit_on_device(graph.model, self._choice) if self._tests_a_part else NO_TIME_LIMIT
-            self._runners[key] = Runner(
-                graph, self._backend, (), rounded, tests_a_part=self._tests_a_part, time_limit=limit
-            )
-        self._runners.move_to_end(key)
-        return self._runners[key]
+        arrays = (value for value in feeds.values() if isinstance(value, np.ndarray))
+        types = ((value.dtype, value.ndim if self._is_ort_cpu else value.shape) for value in arrays)
+        key = tuple(nodes), (*feeds, *types), tuple(outputs)
+        with self._lock:
+            if key not in self._runners:
+                self._make_room()
+                self._runners[key] = self._new_runner(self.model(nodes, feeds, outputs, self._is_ort_cpu))
+            self._runners.move_to_end(key)
+            return self._runners[key]
+
+    def _new_runner(self, model: Model) -> Runner:
+        rounded = self.half_tensors if self._is_ort_cpu else {}
+        limit = time_limit_on_device(model, self._choice) if self._tests_a_part else NO_TIME_LIMIT
+        return Runner(
+            Graph(model), self._backend, (), rounded, tests_a_part=self._tests_a_part, time_limit=limit
+        )
+
+    def _make_room(self) -> None:
+        """Keep a few runners. The CPU's cost only their weights, so more stay while they are small."""
+        most = _SMALL_RUNNERS if self._is_ort_cpu else _CACHED_RUNNERS
+        while len(self._runners) >= _CACHED_RUNNERS and (
+            len(self._runners) >= most
+            or sum(len(each.graph.nodes) for each in self._runners.values()) > 2 * len(self.graph.nodes)
+        ):
+            self._runners.popitem(last=False)
 
     def run(self, nodes: list[int], feeds: Values, outputs: Iterable[str], seed: int | None = None) -> Values:
         """Run the nodes alone. Raises LoadError or RunError."""
@@ -133,6 +144,7 @@ class ActivationCache:
         self.subgraphs, self._pinned, self.seed = subgraphs, known, seed
         self._cache_bytes = cache_bytes
         self._cached: OrderedDict[str, Value] = OrderedDict()
+        self._lock = threading.Lock()
 
     def __contains__(self, name: object) -> bool:
         return name in self._pinned or name in self._cached
@@ -142,7 +154,11 @@ class ActivationCache:
 
     def get(self, names: Iterable[str]) -> Values:
         """Return these tensors, computing the missing ones in one run. Raises LoadError or RunError."""
-        graph, names = self.subgraphs.graph, list(dict.fromkeys(names))
+        with self._lock:
+            return self._get(list(dict.fromkeys(names)))
+
+    def _get(self, names: list[str]) -> Values:
+        graph = self.subgraphs.graph
         found = {name: self._lookup(name) for name in names if name in self}
         found |= {name: graph.array(name) for name in names if name not in found and name in graph.weights}
         if missing := [name for name in names if name not in found]:

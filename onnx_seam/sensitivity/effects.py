@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Collection, Sequence
+from itertools import groupby
 from typing import TypeVar
 
 from onnx_seam.chain.subgraphs import ActivationCache
@@ -16,6 +17,7 @@ from onnx_seam.util.errors import LoadError, RunError
 
 T = TypeVar("T")
 UNREADABLE = Score({}, INCOMPARABLE)
+_BLOCKS, _LEAST_IN_BLOCK = 12, 16  # of a graph, and the nodes in each
 
 
 def effect_on(
@@ -87,12 +89,28 @@ def _run_with_replaced(
     if wanted:
         nodes, read = subgraphs.nodes_making(wanted, _SubgraphInputs(source, affected, replaced))
         feeds = source.get(read)
+        changed = [index for index in nodes if not affected.isdisjoint(graph.writes[index])]
         mixed = feeds | {name: value for name, value in replaced.items() if name in feeds}
-        runner = subgraphs.runner(nodes, mixed, wanted)
-        got |= runner.run(mixed, source.seed)
+        got |= _run_in_blocks(source, changed, mixed, wanted)
         if subgraphs.half_tensors:  # a subgraph rounds at every node, which the whole source does not
-            ref |= runner.run(feeds, source.seed)
+            ref |= _run_in_blocks(source, changed, feeds, wanted)
     return got, ref
+
+
+def _run_in_blocks(source: ActivationCache, nodes: list[int], feeds: Values, wanted: list[str]) -> Values:
+    """Run nodes in blocks that end at fixed places, so that all but the first have been loaded before."""
+    subgraphs, values = source.subgraphs, dict(feeds)
+    graph = subgraphs.graph
+    size = max(len(graph.nodes) // _BLOCKS, _LEAST_IN_BLOCK)
+    last_read = {name: index for index in nodes for name in graph.reads[index]}
+    last_read |= dict.fromkeys(wanted, len(graph.nodes))
+    for block in (list(each) for _, each in groupby(nodes, lambda index: index // size)):
+        made = (name for index in block for name in graph.writes[index] if name not in feeds)
+        outputs = [name for name in made if last_read.get(name, 0) > block[-1]]
+        with_constants, read = subgraphs.nodes_making(outputs, values)
+        values |= subgraphs.run(with_constants, {name: values[name] for name in read}, outputs, source.seed)
+        values = {name: value for name, value in values.items() if last_read.get(name, math.inf) > block[-1]}
+    return {name: values[name] for name in wanted}
 
 
 class _SubgraphInputs:

@@ -70,8 +70,9 @@ def _stage(label: str, total: int) -> Iterator[None]:
 
 
 def _report(label: str, done: int, total: int) -> None:
-    for listener in progress_listeners:
-        listener(label, done, total)
+    if threading.current_thread() is threading.main_thread():  # others work on the items that it counts
+        for listener in progress_listeners:
+            listener(label, done, total)
 
 
 @contextlib.contextmanager

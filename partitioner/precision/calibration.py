@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -17,6 +17,7 @@ from onnx_seam.graph.index import Graph
 from onnx_seam.graph.tensors import Array, Values
 from onnx_seam.shapes.costs import Costs
 from onnx_seam.util.progress import with_progress
+from onnx_seam.util.threads import in_threads
 from partitioner.precision.formats import Range
 from partitioner.precision.operators import Operators
 
@@ -67,10 +68,13 @@ class Calibration:
             runner = Runner(graph, backend, [name for name in batch if name in graph.producer], prune=True)
             for number, sample in with_progress(enumerate(samples), "Calibrating", len(samples)):
                 values = sample | runner.run(sample, number)
-                for name in (name for name in batch if values[name].size):
-                    self._ends.setdefault(name, {})[number] = _ends(values[name])
-                    for axis in axes.get(name, ()):
-                        self._channels.setdefault((name, axis), {})[number] = _channels(values[name], axis)
+                tensors = {name: (values[name], axes.get(name, ())) for name in batch if values[name].size}
+                for name, (ends, by_axis) in zip(
+                    tensors, in_threads(_statistics, tensors.values()), strict=True
+                ):
+                    self._ends.setdefault(name, {})[number] = ends
+                    for axis, channels in by_axis.items():
+                        self._channels.setdefault((name, axis), {})[number] = channels
         self._finite = {name for name, ends in self._ends.items() if np.isfinite(list(ends.values())).all()}
         self.method = MIN_MAX
         self.left_out = range(0)
@@ -137,6 +141,12 @@ def _in_batches(names: list[str], costs: Costs) -> Iterator[list[str]]:
         batch.append(name)
         held += costs.transfer_cost(name)
     yield batch
+
+
+def _statistics(tensor: tuple[Array, Iterable[int]]) -> tuple[Array, dict[int, Channels]]:
+    """Return the ends of one sample's values, and their channels along each of some axes."""
+    values, axes = tensor
+    return _ends(values), {axis: _channels(values, axis) for axis in axes}
 
 
 def _ends(values: Array) -> Array:

@@ -167,7 +167,7 @@ class Recipe:
 
     def input_divisors(self, name: str, axis: int, most: int) -> Array | None:
         """Return what to divide an input's channels by. All the products that read it share them."""
-        if (key := (name, axis, most, self._setting)) not in self._divisors:
+        if (key := (name, axis, most, self.setting)) not in self._divisors:
             graph, channels = self.typed.graph, self._channels(name, axis)
             readers = (graph.nodes[index] for index in graph.readers[name])
             products = (node for node in readers if self.operators.has_weight(node) and node.input[0] == name)
@@ -176,13 +176,14 @@ class Recipe:
         return self._divisors[key]
 
     def output_divisors(self, name: str, axis: int) -> Array | None:
-        if (key := (name, axis, self._setting)) not in self._divisors:
+        if (key := (name, axis, self.setting)) not in self._divisors:
             channels = self._channels(name, axis)
             self._divisors[key] = output_divisors(channels) if channels else None
         return self._divisors[key]
 
     @property
-    def _setting(self) -> Hashable:
+    def setting(self) -> Hashable:
+        """What its ranges depend on for the time being."""
         return (self.calibration.method, self.calibration.left_out) if self.calibration else None
 
     def _kernel(self, node: NodeProto) -> Kernel:

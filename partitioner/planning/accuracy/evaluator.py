@@ -5,8 +5,8 @@ from __future__ import annotations
 import hashlib
 import logging
 import math
-import os
-from collections.abc import Container, Iterable, Iterator, Sequence
+import threading
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import islice, pairwise, starmap
@@ -43,13 +43,13 @@ from onnx_seam.util.errors import RunError
 from onnx_seam.util.messages import Message
 from onnx_seam.util.option_groups import ToleranceOptions
 from onnx_seam.util.progress import with_progress
+from onnx_seam.util.threads import THREADS, in_threads
 from partitioner.planning.accuracy.accuracy import Accuracy
 from partitioner.planning.devices.profile import Profile
 from partitioner.precision.formats import FP16
 
 logger = logging.getLogger(__name__)
 _CACHED_BYTES = 1 << 28
-_MAX_THREADS = 4
 _PERTURBED_SAMPLES, _PERTURBATIONS = 2, 4
 
 
@@ -86,7 +86,8 @@ class PlanEvaluator:
         self._whole = Reference(self._source, self.cpu, [], compares_boundaries=False)
         self.tasks = self._read_tasks(goal.tasks)
         self.limited_tasks = () if goal.min_agreement is None else self.tasks
-        self._device_results: dict[bytes, Values] = {}
+        self.threads = 1 if typed.choice.custom_ops else THREADS  # those may not expect several
+        self._device_results = _Results()
         self._outputs_reference: Reference | None = None
         self._source_outputs: dict[int, Values] = {}
 
@@ -266,14 +267,20 @@ class PlanEvaluator:
             else self._on_cpu_only(parts, is_optimized)
         )
         candidate = Candidate(reference, parts, runtimes)
-        chosen, evaluations = list(numbers), {}
-        for number in with_progress(chosen, "Running parts on their devices", len(chosen)):
-            sample = replace(self._sample(reference, number), is_edge_case=number in self.edge_cases)
-            evaluations[number] = evaluate(reference, candidate, [sample], tolerances, isolate=isolate)
+        chosen, runners = list(numbers), candidate.runners  # made here, so that all threads share them
+        samples = (replace(self._sample(reference, at), is_edge_case=at in self.edge_cases) for at in chosen)
+
+        def evaluated(sample: Sample) -> Evaluation:
+            return evaluate(reference, candidate, [sample], tolerances, isolate=isolate)
+
+        results = map(evaluated, samples) if on_devices else in_threads(evaluated, samples, self.threads)
+        evaluations = dict(
+            zip(chosen, with_progress(results, "Running parts on their devices", len(chosen)), strict=True)
+        )
         accuracy = Accuracy(evaluations, len(self.samples), is_optimized, held)
         logger.debug(
             "%d parts on samples %s (optimised: %s, isolated: %s, perturbation: %s): %s",
-            *(len(parts), chosen, is_optimized, isolate, seed, accuracy),
+            *(len(runners), chosen, is_optimized, isolate, seed, accuracy),
         )
         return accuracy
 
@@ -295,7 +302,7 @@ class PlanEvaluator:
         runtimes = {}
         for device in {part.device for part in parts}:
             is_default = is_optimized and device not in self.compilers
-            choice, backend = self._default_session if is_default else self.parallel_cpu
+            choice, backend = self.default_session if is_default else self.cpu
             runtimes[device] = Runtime(
                 choice, _ResultCache(backend, f"on the CPU {is_default}", self._device_results)
             )
@@ -312,15 +319,9 @@ class PlanEvaluator:
         return reference.sample(number, number, feeds, outputs)
 
     @cached_property
-    def parallel_cpu(self) -> Runtime:
-        """The CPU on several threads, for measuring roundings, which are far larger than its last bits."""
-        choice = replace(self.cpu.choice, threads=min(os.cpu_count() or 1, _MAX_THREADS))
-        return Runtime(choice, create_backend(choice))
-
-    @cached_property
-    def _default_session(self) -> Runtime:
-        """The CPU as an application has it, which fuses quantised nodes into integer kernels."""
-        choice = replace(self.parallel_cpu.choice, optimization="all")
+    def default_session(self) -> Runtime:
+        """The CPU as an application has it, which fuses nodes, and quantised ones into integer kernels."""
+        choice = replace(self.cpu.choice, optimization="all")
         return Runtime(choice, create_backend(choice))
 
     def _reference(self, parts: Sequence[Part], *, compares_boundaries: bool) -> Reference:
@@ -349,12 +350,30 @@ def _bytes_of(results: Iterable[Values]) -> int:
     return sum(getattr(value, "nbytes", 0) for made in results for value in made.values())
 
 
+class _Results:
+    """The latest results of all parts, as far as they fit, by a hash of the part and its inputs."""
+
+    def __init__(self) -> None:
+        self._by_hash: dict[bytes, Values] = {}  # with the one that was used longest ago first
+        self._lock = threading.Lock()
+
+    def get(self, key: bytes, run: Callable[[], Values]) -> Values:
+        with self._lock:
+            known = self._by_hash.pop(key, None)
+        result = known or run()
+        with self._lock:
+            self._by_hash[key] = result
+            while _bytes_of(self._by_hash.values()) > _CACHED_BYTES:
+                del self._by_hash[next(iter(self._by_hash))]
+        return result
+
+
 class _ResultCache(NamedTuple):
     """Runs a device's part only if the part or its inputs have changed, since such runs are slow."""
 
     backend: Backend
     name: str
-    results: dict[bytes, Values]  # shared by all, with the one that was used longest ago first
+    results: _Results
 
     def load(self, model: Model) -> _CachedSession:
         return _CachedSession(self, model)
@@ -371,22 +390,21 @@ class _CachedSession:
         self.notes: list[Message] = []
         self._cache, self._model = cache, model
         self._digest = hashlib.sha256(cache.name.encode() + model.proto.SerializeToString())
-
-    @cached_property
-    def _session(self) -> Session:
-        return self._cache.backend.load(self._model)
+        self._session: Session | None = None
+        self._loading = threading.Lock()
 
     def run(self, feeds: Values) -> Values:
         if not all(isinstance(value, np.ndarray) and value.dtype != object for value in feeds.values()):
-            return self._session.run(feeds)
-        digest, results = self._digest.copy(), self._cache.results
+            return self._run(feeds)
+        digest = self._digest.copy()
         for value in feeds.values():
             digest.update(str(value.shape).encode() + value.tobytes())
-        key = digest.digest()
-        results[key] = result = results.pop(key, None) or self._session.run(feeds)
-        while _bytes_of(results.values()) > _CACHED_BYTES:
-            del results[next(iter(results))]
-        return result
+        return self._cache.results.get(digest.digest(), lambda: self._run(feeds))
+
+    def _run(self, feeds: Values) -> Values:
+        with self._loading:
+            self._session = self._session or self._cache.backend.load(self._model)
+        return self._session.run(feeds)
 
 
 class _PerturbedBackend(NamedTuple):

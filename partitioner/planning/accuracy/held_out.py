@@ -50,14 +50,19 @@ class HeldOutEvaluator(PlanEvaluator):
     """Evaluates plans that have precisions. The search sees only the CPU's results on its own samples."""
 
     judged: Accuracy  # of the last plan that passed on the CPU, on the held-out samples
+    _latest_parts: Sequence[Part] = ()
+    _latest: dict[tuple[tuple[int, ...], bool], Accuracy]  # on the CPU, by samples and optimisation
 
     def estimate(self, parts: Sequence[Part], numbers: Sequence[int], is_optimized: bool = False) -> Accuracy:
         return self.on_cpu(parts, numbers, is_optimized)
 
     def on_cpu(self, parts: Sequence[Part], numbers: Sequence[int], is_optimized: bool = False) -> Accuracy:
         """Run every part on the CPU, which shows what its precisions cost. The samples are judged alone."""
-        accuracy = self.evaluate(parts, numbers, is_optimized=is_optimized, on_devices=False)
-        return replace(accuracy, total=len(numbers), is_rounding=True)
+        if parts is not self._latest_parts:
+            self._latest_parts, self._latest = parts, {}
+        if (key := (tuple(numbers), is_optimized)) not in self._latest:
+            self._latest[key] = self.evaluate(parts, numbers, is_optimized=is_optimized, on_devices=False)
+        return replace(self._latest[key], total=len(numbers), is_rounding=True)
 
     def failure_on_cpu(self, parts: Sequence[Part]) -> Accuracy | None:
         return next((each for each in self._on_cpu_in_every_way(parts) if each.failing), None)

@@ -6,11 +6,11 @@ add up, so `RoundingRanking` can tell what any change of precisions would gain w
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from functools import partial
-from itertools import islice
+from functools import partial, reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -22,11 +22,13 @@ from onnx_seam.compare.metrics import MAX_ERROR_RATIO, noise_ratio, task_noise_r
 from onnx_seam.compare.numerics import Power
 from onnx_seam.compare.tolerances import Limits
 from onnx_seam.graph.index import Graph
+from onnx_seam.graph.quantization import QUANTIZING_OPS
 from onnx_seam.graph.slicing import Slicer
-from onnx_seam.graph.tensors import Value, Values
+from onnx_seam.graph.tensors import Array, Value, Values
 from onnx_seam.sensitivity.effects import OutputScorer
 from onnx_seam.util.errors import LoadError, RunError
 from onnx_seam.util.progress import with_progress
+from onnx_seam.util.threads import in_threads
 from partitioner.planning.accuracy.evaluator import PlanEvaluator
 from partitioner.planning.cost_model import PART_COST
 from partitioner.planning.devices.precisions import Precisions
@@ -38,6 +40,7 @@ logger = logging.getLogger(__name__)
 # A few roundings make most of the error. Each is measured on some samples, and the worst fifth on all.
 _FIRST_SAMPLES, _MAX_SAMPLES, _REMEASURED_SHARE = 2, 8, 0.2
 _WORK = 2e12  # multiply-adds that measuring every rounding on every sample would take, at most
+_MAX_COPIED_BYTES = 1 << 28
 _FEW = 8  # roundings, for which no progress is shown
 _ELSEWHERE = "cpu"  # the last rung, where nothing is rounded
 _COSTS = {W8A8: 1, W8A16: 2, FP16: 4, FP32: 8, _ELSEWHERE: 32}  # of a multiply-add, roughly as on an NPU
@@ -54,6 +57,13 @@ class Rounding(NamedTuple):
     device: str = ""  # given for the weights
 
 
+class _Error(NamedTuple):
+    """What one rounding does on one sample."""
+
+    ratio: float  # of the worst output that no task reads; infinite if the model no longer runs
+    powers: list[Power]  # on each task
+
+
 class RoundingSensitivity:
     """Measures the outputs' error ratio when only one rounding is made, and all else is in float32."""
 
@@ -68,8 +78,13 @@ class RoundingSensitivity:
         self._precisions, self._recipe, self._limits = precisions, precisions.recipe, limits
         typed = self._recipe.typed
         self._graph, self._slicer = typed.graph, Slicer(typed.graph, typed.types)
-        choice, self._backend = evaluator.parallel_cpu
-        subgraphs = SubgraphRunner(typed.graph, self._backend, choice, typed.choice)
+        # Fusing floats changes only last bits, and is a third quicker, but copies the weights.
+        may_fuse = QUANTIZING_OPS.isdisjoint(typed.graph.op_types) and (
+            sum(map(typed.graph.weight_bytes, typed.graph.weights)) <= _MAX_COPIED_BYTES
+        )
+        choice, backend = evaluator.default_session if may_fuse else evaluator.cpu
+        subgraphs = SubgraphRunner(typed.graph, backend, choice, typed.choice)
+        self._backend, self._threads = evaluator.cpu.backend, evaluator.threads
         nodes = self._recipe.operators.nodes
         affordable = int(_WORK / max(len(nodes) * sum(map(typed.costs.compute, nodes)), 1))
         numbers = numbers[: min(max(affordable, _FIRST_SAMPLES), _MAX_SAMPLES)]
@@ -85,10 +100,14 @@ class RoundingSensitivity:
     def measure(self, roundings: Collection[Rounding]) -> None:
         """Measure those that are new, in the graph's order, in which each activation is computed once."""
         new = sorted(set(roundings) - self.measured.keys(), key=self._position)
-        for each in (
-            with_progress(new, "Measuring each rounding's error", len(new)) if len(new) > _FEW else new
-        ):
-            self.measured[each] = self._error_ratio(each)
+        samples = range(len(self._caches))
+        errors = self._errors(new, samples[:_FIRST_SAMPLES])
+        self._on_first_samples += map(self._error_ratio, errors.values())
+        least = np.quantile(self._on_first_samples or [0], 1 - _REMEASURED_SHARE)
+        worst = [each for each in new if self._error_ratio(errors[each]) >= least]
+        further = self._errors(worst, samples[_FIRST_SAMPLES:])
+        for each in new:
+            self.measured[each] = self._error_ratio(errors[each] + further.get(each, []))
             logger.debug("%s: %.3g of the allowed error", each, self.measured[each])
 
     def known(self, rounding: Rounding) -> float | None:
@@ -101,41 +120,45 @@ class RoundingSensitivity:
     def _position(self, rounding: Rounding) -> tuple[int, Rounding]:
         return self._graph.producer.get(rounding.tensor, -1), rounding
 
-    def _error_ratio(self, rounding: Rounding) -> float:
-        """Return a rounding's error ratio on the first samples, or on all if it is among the worst yet."""
-        ratios = self._running_error_ratios(rounding)
-        try:
-            *_, first = islice(ratios, _FIRST_SAMPLES)
-            self._on_first_samples.append(first)
-            is_minor = first < np.quantile(self._on_first_samples, 1 - _REMEASURED_SHARE)
-            return first if is_minor else [first, *ratios][-1]
-        except (LoadError, RunError):
-            return MAX_ERROR_RATIO
+    def _errors(self, roundings: list[Rounding], samples: range) -> dict[Rounding, list[_Error]]:
+        """Return each rounding's error on these samples. The recipe is read here, and not in the threads."""
+        changes = (
+            self._with_rounded_weights(each) if each.device else self._with_rounded(each)
+            for each in roundings
+        )
+        errors = in_threads(
+            lambda change: [self._error(change, at) for at in samples], changes, self._threads
+        )
+        if len(roundings) > _FEW:
+            errors = with_progress(errors, "Measuring each rounding's error", len(roundings))
+        return dict(zip(roundings, errors, strict=True)) if samples else {}
 
-    def _running_error_ratios(self, rounding: Rounding) -> Iterator[float]:
-        """Yield a rounding's error ratio on the first sample, on the first two, and so on."""
-        change = self._with_rounded_weights(rounding) if rounding.device else partial(self._rounded, rounding)
-        ratios, powers = [], [Power() for _ in self._scorers[0].tasks]
-        for cache, scorer in zip(self._caches, self._scorers, strict=True):
-            if (
-                effects := scorer.effects(change(cache), self._limits, partial(self._ratio_of, cache))
-            ) is None:
-                raise RunError("the rest of the model does not run on the rounded values")
-            ratios.append(max(effects[0].values(), default=0))
-            powers = [total.plus(score.power) for total, score in zip(powers, effects[1], strict=True)]
-            on_tasks = (task_noise_ratio(power.db, self._min_agreement) for power in powers)
-            yield min(max([math.fsum(ratios) / len(ratios), *on_tasks]), MAX_ERROR_RATIO)
+    def _error(self, change: Callable[[ActivationCache], Values], sample: int) -> _Error:
+        cache, scorer = self._caches[sample], self._scorers[sample]
+        effects = None
+        with contextlib.suppress(LoadError, RunError):
+            effects = scorer.effects(change(cache), self._limits, partial(self._ratio_of, cache))
+        if effects is None:
+            return _Error(math.inf, [])
+        return _Error(max(effects[0].values(), default=0), [score.power for score in effects[1]])
+
+    def _error_ratio(self, errors: list[_Error]) -> float:
+        """Return the error ratio over some samples."""
+        powers = (reduce(Power.plus, each) for each in zip(*(error.powers for error in errors), strict=False))
+        on_tasks = (task_noise_ratio(power.db, self._min_agreement) for power in powers)
+        return min(max([sum(error.ratio for error in errors) / len(errors), *on_tasks]), MAX_ERROR_RATIO)
 
     def _ratio_of(self, cache: ActivationCache, name: str, got: Value, ref: Value) -> float:
         comparator, is_output = TensorComparator(self._graph, cache.__getitem__), name in self._graph.outputs
         return noise_ratio(comparator.measure(name, got, ref, self._limits[name], is_output=is_output))
 
-    def _rounded(self, rounding: Rounding, cache: ActivationCache) -> Values:
+    def _with_rounded(self, rounding: Rounding) -> Callable[[ActivationCache], Values]:
+        """Return what gives a sample's tensor, rounded."""
         name, precision, _ = rounding
-        if precision in INTEGER_TYPES:
-            return {name: self._recipe.quantizer(name, precision).rounded(cache[name])}
-        with np.errstate(over="ignore"):
-            return {name: cache[name].astype(np.float16).astype(np.float32)}
+        rounded = (
+            self._recipe.quantizer(name, precision).rounded if precision in INTEGER_TYPES else _in_float16
+        )
+        return lambda cache: {name: rounded(cache[name])}
 
     def _with_rounded_weights(self, rounding: Rounding) -> Callable[[ActivationCache], Values]:
         """Return what runs one node with its weights rounded, and its channels scaled if they can be."""
@@ -337,6 +360,11 @@ class RoundingRanking:
         if made_in and self._rounds(producer) and not is_wider(made_in, self._rungs[index]):
             return False
         return not (name == node.input[0] and input_scaling(recipe, index, precision_of, target))
+
+
+def _in_float16(values: Array) -> Array:
+    with np.errstate(over="ignore"):
+        return values.astype(np.float16).astype(np.float32)
 
 
 def _worth(gain: float, cost: float) -> float:

@@ -90,6 +90,7 @@ class AccuracySearch:
         self._sensitivities: dict[tuple[int, bool], DeviceSensitivity] = {}
         self._ranking: Ranking | None = None
         self._fusion_errors: list[FusionError] = []
+        self._built: tuple[object, list[Part]] | None = None
         self._margin = SEARCH_MARGIN  # it shrinks, ever faster, with each round that falls short
 
     def run(self) -> SearchResult:
@@ -101,13 +102,18 @@ class AccuracySearch:
         needed = needed_devices(self._support, plan)
         require_work_on(self._typed, self._support, plan, needed)
         failures: list[Accuracy] = []
+        is_confirmed = False
         joined: dict[int, float] = {}
         for round_number in itertools.count(1):
             parts = self._tuner.start_round(plan) if self._tuner else self._parts(plan)
-            accuracy = self._estimate(parts)
-            count = counted(len(parts), "part")
-            logger.info("accuracy, round %d: %s on samples %s: %s", round_number, count, self._used, accuracy)
-            if is_confirmed := not accuracy.failing:
+            # Wider precisions seldom undo a pass, and the full check has these samples too.
+            if not (is_confirmed and self._tuner):
+                accuracy, count = self._estimate(parts), counted(len(parts), "part")
+                logger.info(
+                    "accuracy, round %d: %s on samples %s: %s", round_number, count, self._used, accuracy
+                )
+                is_confirmed = not accuracy.failing
+            if is_confirmed:
                 plan, accuracy = self._confirm()
                 if not accuracy.failing:
                     break
@@ -180,7 +186,11 @@ class AccuracySearch:
                 return plan
 
     def _parts(self, plan: Plan) -> list[Part]:
-        return build_parts(self._typed, wire_parts(self._typed.graph, plan))[0]
+        """Build a plan's parts, unless they are the last ones: lowering takes as long as several runs."""
+        key = plan.placements, self._support.precisions and self._support.precisions.recipe.setting
+        if self._built is None or self._built[0] != key:
+            self._built = key, build_parts(self._typed, wire_parts(self._typed.graph, plan))[0]
+        return self._built[1]
 
     def _estimate(self, parts: list[Part]) -> Accuracy:
         return self._evaluator.estimate(parts, self._used, self._is_optimized)

@@ -1,0 +1,25 @@
+"""Work on several items at once, where most of the work is in onnxruntime or NumPy and so frees the GIL."""
+
+from __future__ import annotations
+
+import os
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
+
+T = TypeVar("T")
+R = TypeVar("R")
+THREADS = min(os.cpu_count() or 1, 4)  # each holds a run's tensors, and more would wait for the GIL
+
+
+def in_threads(function: Callable[[T], R], items: Iterable[T], threads: int = THREADS) -> Iterator[R]:
+    """Yield each item's result, in order. The caller's thread draws the items, only a few ahead."""
+    pending: deque[Future[R]] = deque()
+    with ThreadPoolExecutor(threads) as pool:
+        for item in items:
+            pending.append(pool.submit(function, item))
+            if len(pending) > 2 * threads:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
