@@ -39,6 +39,16 @@ HEBREW = [
     "היא שמרה את המכתבים בקופסה.",
     "הספר מונח על השולחן.",
 ]
+JAPANESE = [  # sentences, each character as its number in the tagger's vocabulary
+    # 今日は雨なので、家で本を読みます。
+    [690, 36, 14, 1305, 28, 4, 21, 5, 214, 21, 79, 15, 893, 184, 72, 51, 8],
+    # 東京の大学で日本語を学んでいる。
+    [169, 279, 4, 68, 77, 21, 36, 79, 186, 15, 77, 135, 21, 19, 10, 8],
+    # この店のパンは高いが、とてもおいしい。
+    [56, 4, 426, 4, 159, 12, 14, 181, 19, 23, 5, 13, 20, 54, 104, 19, 18, 19, 8],
+    # 子どもたちは川の近くで遊んだ。
+    [137, 147, 54, 11, 165, 14, 203, 4, 406, 83, 21, 1079, 135, 160, 8],
+]
 RATE, FRAME = 16000, 512
 VOWELS = [(730, 1090, 2440), (270, 2290, 3010), (570, 840, 2410), (530, 1840, 2480)]  # formants, in Hz
 
@@ -314,6 +324,54 @@ def dtln_waveform():
             _, state = run_session(second, sample).values()
         samples.append(sample)
     return samples
+
+
+def plcmos():
+    """Speech that has lost from none to a third of its 20 ms packets, each clip with a rater of its own."""
+    samples = []
+    for seconds, pitch, hiss, loss in (
+        (1, 120, 0.001, 0),
+        (2, 210, 0.002, 0.05),
+        (1, 160, 0.004, 0.33),
+        (1, 100, 0.01, 0.15),
+        (2, 180, 0.0003, 0),
+    ):
+        draw, packets = np.random.default_rng(pitch), _speech(seconds, pitch, hiss).reshape(-1, RATE // 50)
+        wave = (packets * (draw.random((len(packets), 1)) >= loss)).ravel()
+        frames = np.lib.stride_tricks.sliding_window_view(wave, FRAME)[:: FRAME // 2]
+        power = np.abs(np.fft.rfft(frames * np.hamming(FRAME + 1)[:-1])) ** 2
+        levels = np.log(np.where(power > 0, power, power[power > 0].min() * 1e-12)) / 20
+        rater = draw.normal(size=(1, 64)).astype(np.float32)
+        samples.append({"degraded_audio": levels[None, None].astype(np.float32), "rater_embed": rater})
+    return samples
+
+
+def watermark():
+    """Thumbnails, singly and as a pair, in each of which RivaGAN's own encoder has hidden 32 bits."""
+    encoder, samples = session(real_model("watermark_encoder")), []
+    for at, (names, size) in enumerate(
+        (
+            (["astronaut"], (48, 48)),
+            (["chelsea"], (56, 40)),
+            (["coffee", "rocket"], (36, 32)),
+            (["camera"], (40, 48)),
+        )
+    ):
+        images = (Image.fromarray(getattr(data, name)()).resize(size) for name in names)
+        frames = np.concatenate([planes(image, 127.5, 127.5) for image in images])[
+            :, ::-1, None
+        ].copy()  # BGR
+        bits = np.random.default_rng(at).integers(0, 2, (len(names), 32)).astype(np.float32)
+        [marked] = run_session(encoder, {"frame": frames, "data": bits}).values()
+        samples.append({"frame": marked.clip(-1, 1)})
+    return samples
+
+
+def tagger():
+    """Japanese sentences, singly and as a long passage, padded with 0. The output holds only labels."""
+    texts = [*JAPANESE, np.concatenate(JAPANESE * 3)]
+    rows = (np.pad(text, (0, 256 - len(text)))[None].astype(np.int64) for text in texts)
+    return [{"input.1": ids, "onnx::Unsqueeze_1": np.sign(ids), "input.3": ids * 0} for ids in rows]
 
 
 def kokoro():

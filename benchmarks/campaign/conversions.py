@@ -49,6 +49,7 @@ SENSITIVE = {  # convolutions, by number, whose 8-bit weights alone bring the ou
     "ocr_det": [6, 10, 16, 18, 20],
     "ocr_rec": [14, 18, 20, 24, 28, 30, 32],
     "dtln_waveform": [1],
+    "watermark": [0, 2],  # the two that read the pixels, in which the mark is faint
 }
 logging.getLogger().setLevel(logging.ERROR)
 
