@@ -7,21 +7,23 @@ from benchmarks.campaign.convention_faults import CONVENTION_FAULTS
 from benchmarks.campaign.dataflow_faults import DATAFLOW_FAULTS
 from benchmarks.campaign.export_faults import EXPORT_FAULTS
 from benchmarks.campaign.faults import FAULTS
+from benchmarks.campaign.fusion_faults import FUSION_FAULTS
 from benchmarks.campaign.kernel_faults import KERNEL_FAULTS
 from benchmarks.campaign.lowering_faults import LOWERING_FAULTS
 
 TUNED, HELD_OUT = "tuned", "held-out"
 PLANTERS = FAULTS | CONVENTION_FAULTS | DATAFLOW_FAULTS | LOWERING_FAULTS | EXPORT_FAULTS | KERNEL_FAULTS
-HELD_OUT_FAULTS = [name for name in KERNEL_FAULTS if "float8" not in name and "seams" not in name]
+PLANTERS |= FUSION_FAULTS
+HELD_OUT_FAULTS = list(FUSION_FAULTS)
 GROUPS = {
     "model": {
         TUNED: [
             *("minilm", "t5_encoder", "resnet50", "ocr_det", "ocr_rec", "ocr_cls", "yolo"),
             *("gtcrn", "dtln", "moonshine", "magika", "silero_sequence"),
             *("basic_pitch", "wake_embedding", "nakdimon", "orientation", "aecmos", "swift_f0"),
-            *("captcha", "pyannote"),
+            *("captcha", "pyannote", "dtln_waveform"),
         ],
-        HELD_OUT: ["dtln_waveform"],
+        HELD_OUT: ["plcmos", "watermark", "tagger"],
     },
     "fault": {TUNED: [name for name in PLANTERS if name not in HELD_OUT_FAULTS], HELD_OUT: HELD_OUT_FAULTS},
 }
