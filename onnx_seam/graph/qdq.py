@@ -130,7 +130,9 @@ def quantized_op_types(graph: Graph) -> dict[str, str]:
 
 def newly_quantized(source: Graph, part: Graph) -> list[str]:
     """Return the ops that are quantised in a part, and that its source computes in floats."""
-    with_bodies = [] if _with_quantized_bodies(source) else _with_quantized_bodies(part)
+    with_bodies = _with_quantized_bodies(part)
+    if with_bodies and _with_quantized_bodies(source):
+        with_bodies = []
     if QUANTIZING_OPS.isdisjoint(part.op_types):
         return with_bodies
     found = quantized_op_types(part)
