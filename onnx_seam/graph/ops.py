@@ -34,6 +34,9 @@ CONVERTERS = COPIES | {QUANTIZE, DEQUANTIZE}
 SHAPE_OPS = frozenset({"Shape", "Size"})
 """They read a tensor's sizes, and not its values."""
 
+EXACT_OPS = DATA_MOVEMENT | SHAPE_OPS | {"Cast", "Constant"}
+"""They do no arithmetic, so every device and every opset gives the same result."""
+
 COMPARISONS = frozenset({"Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"})
 """They compare two operands, value by value."""
 

@@ -28,7 +28,7 @@ from onnx_seam.chain.parts import Finding, Part
 from onnx_seam.compare.half_precision import HALF_PRESETS, HalfPrecision, preset_for_runtimes
 from onnx_seam.graph import protos
 from onnx_seam.graph.index import Graph
-from onnx_seam.graph.ops import DATA_MOVEMENT, DEQUANTIZE, QUANTIZE, SHAPE_OPS
+from onnx_seam.graph.ops import DEQUANTIZE, EXACT_OPS, QUANTIZE
 from onnx_seam.graph.qdq import newly_quantized
 from onnx_seam.graph.quantization import QUANTIZING_OPS
 from onnx_seam.graph.storage.contexts import context_nodes
@@ -41,7 +41,7 @@ from onnx_seam.util.option_groups import BackendOptions
 
 _DEVICE_NAMES = re.compile(r"[A-Za-z]\w*(\.\d+)?([:,][A-Za-z]+(\.\d+)?)*")  # as rk3588 or HETERO:GPU.1,CPU
 _RUNTIME_FLAGS = "--backend", "--provider", "--python"
-_EXACT_OPS = DATA_MOVEMENT | {QUANTIZE, DEQUANTIZE, *SHAPE_OPS, "Constant", "Cast"}  # in every opset
+_SAME_IN_EVERY_OPSET = EXACT_OPS | {QUANTIZE, DEQUANTIZE}
 _HALF_TYPES = {Precision.BFLOAT16: TensorProto.BFLOAT16, Precision.FLOAT16: TensorProto.FLOAT16}
 _QUANTIZER_MARK = "onnx.infer", "onnxruntime.quant"  # in a model's metadata, which a compiled context keeps
 _HIDDEN_PRECISION = "compiled, and taken to have their device's precision (if quantised, give --config int8)"
@@ -198,7 +198,7 @@ def _is_rewritten_before_quantizers(source: Graph, found: PartSet) -> bool:
     own = protos.opset_of(source.model.proto)
     for part in found.parts:
         if (opset := protos.opsets_of(part.model.proto).get("", own)) != own:
-            floats = (node for node in part.graph.nodes if node.op_type not in _EXACT_OPS)
+            floats = (node for node in part.graph.nodes if node.op_type not in _SAME_IN_EVERY_OPSET)
             changed.update(
                 node.output[0]
                 for node in floats

@@ -18,7 +18,7 @@ from onnx_seam.compare.metrics import UncheckedDifference
 from onnx_seam.compare.results import CHAINED, ISOLATED, TensorResult
 from onnx_seam.compare.thresholds import GROSS_ERROR_DB, POOR_INT8_DB, PROBE_HALF_DB
 from onnx_seam.graph.index import Graph
-from onnx_seam.graph.ops import DATA_MOVEMENT, QUANTIZE, SHAPE_OPS
+from onnx_seam.graph.ops import EXACT_OPS, QUANTIZE
 from onnx_seam.graph.quantization import SATURATING_OPS, can_saturate
 from onnx_seam.graph.tensors import TensorSpec, is_float, is_integer
 from onnx_seam.util.messages import Kind, Message, command_line, counted, quoted
@@ -27,7 +27,6 @@ from verifier.verdict.conversions import Conversions
 from verifier.verdict.run_results import RunResults, least_output_db
 
 _CPU = "the CPU"
-_EXACT_OPS = DATA_MOVEMENT | SHAPE_OPS | {"Cast", "Constant"}
 _PROBE = """<ir_version: 8, opset_import: ["": 13]>
     probe (uint8[1,16] a, int8[16,16] b) => (int32[1,16] y) { y = MatMulInteger(a, b) }"""
 
@@ -198,7 +197,7 @@ def places_of(job: Job, results: RunResults) -> list[str]:
 
 def _place_of(job: Job, results: RunResults, part: Part) -> str:
     choice = job.choice(part)
-    if any(file == part.file for file, _, _ in results.recordings):
+    if part.file in results.recordings:
         return "a board"
     if choice.python and choice.name == ONNXRUNTIME and choice.provider is None:
         return "another Python's CPU"
@@ -280,7 +279,7 @@ def _untested_on_devices(job: Job, results: RunResults) -> list[str]:
             is_float(source.outputs.get(name, TensorSpec()).dtype)
             and not source.upstream_tensors(name, values_only=True).isdisjoint(source.inputs)
             and any(
-                source.op_types[at] not in _EXACT_OPS and made.intersection(source.writes[at]) for at in own
+                source.op_types[at] not in EXACT_OPS and made.intersection(source.writes[at]) for at in own
             )
         )
 
@@ -333,14 +332,12 @@ def _missing_recordings(job: Job, results: RunResults) -> Iterator[Message]:
     if not job.setup.recorded:
         return
     recordings = results.recordings
-    counts = Counter(part for part, _, _ in recordings)
-    begun = [part for part in job.parts if part.file in counts]
+    begun = [part for part in job.parts if part.file in recordings]
     devices = {part.device for part in begun or job.parts} - {FALLBACK_DEVICE}
-    expected = [part for part in job.parts if part.file in counts or part.device in devices]
+    expected = [part for part in job.parts if part.file in recordings or part.device in devices]
     for part in expected or job.parts:
         loops = enumerate(job.setup.recorded[: results.samples])
         folders = ((folder, number, step) for number, loop in loops for step, folder in enumerate(loop))
-        if gaps := [
-            folder.name for folder, number, step in folders if (part.file, number, step) not in recordings
-        ]:
+        recorded = recordings.get(part.file, ())
+        if gaps := [folder.name for folder, number, step in folders if (number, step) not in recorded]:
             yield Inconclusive.NOT_RECORDED(part=part.file, listed=quoted(gaps), folders=gaps)

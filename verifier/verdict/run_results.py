@@ -38,7 +38,7 @@ class RunResults(Evaluation):
         super().__init__()
         self.coverage = Coverage()
         self.uses_state: bool | None = None  # in some loop; None if no step had any
-        self.recordings: set[tuple[str, int, int]] = set()  # the part, sample and step of each one compared
+        self.recordings: dict[str, set[tuple[int, int]]] = {}  # by part: the sample and step of each
         self.unknown_inputs: dict[str, None] = {}
         self._job = job
         self._input_types: list[dict[str, str]] = []
@@ -58,7 +58,8 @@ class RunResults(Evaluation):
             self._edge_cases[result.sample] = edge_case
             return
         self.merge(result.evaluation)
-        self.recordings |= result.recordings
+        for part, sample, step in result.recordings:
+            self.recordings.setdefault(part, set()).add((sample, step))
         if result.uses_state is not None:
             self.uses_state = self.uses_state or result.uses_state
         self.unknown_inputs |= dict.fromkeys(result.unknown_inputs)
@@ -118,12 +119,12 @@ class RunResults(Evaluation):
     def notes(self) -> Iterator[Message]:
         """Yield the notes of the runs themselves, then those on recordings and edge cases."""
         yield from self.diagnostics.notes
-        recorded, total = Counter(part for part, _, _ in self.recordings), counted(self.samples, "sample")
+        total = counted(self.samples, "sample")
         if self._job.setup.loop:
             total = counted(sum(map(len, self._job.setup.recorded[: self.samples])), "step")
         for part in self._job.parts:
-            if part.file in recorded:
-                yield SampleNote.RECORDED(part=part.file, recorded=recorded[part.file], total=total)
+            if recorded := self.recordings.get(part.file):
+                yield SampleNote.RECORDED(part=part.file, recorded=len(recorded), total=total)
         if names := list(
             dict.fromkeys(row.tensor for row in self.excused(UncheckedDifference.LEFT_TO_OUTPUTS))
         ):
