@@ -219,7 +219,8 @@ def build_manifest(
     """
     model = source.model
     found = {path: digest for path in model.files if hashes and (digest := hashes.get(path))}
-    sha256, crc32 = ({}, [found[path] for path in model.files]) if found and _is_large(model) else (found, [])
+    is_crc32 = hashes is not None and hashes.algorithm is Crc32
+    sha256, crc32 = ({}, [found[path] for path in model.files]) if is_crc32 else (found, [])
     data = [manifest.DataFile(name, sha256.get(path)) for name, path in model.named_files.items()]
     seen_weights: set[str] = set()
     return manifest.Manifest(
@@ -241,11 +242,8 @@ def build_manifest(
 
 def source_hasher(model: Model) -> FileHasher:
     """Start hashing a source's files for its manifest."""
-    return FileHasher(model.files, Crc32) if _is_large(model) else FileHasher(model.files)
-
-
-def _is_large(model: Model) -> bool:
-    return sum(path.stat().st_size for path in model.files) > _MAX_SOURCE_WITH_SHA256
+    is_large = sum(path.stat().st_size for path in model.files) > _MAX_SOURCE_WITH_SHA256
+    return FileHasher(model.files, Crc32) if is_large else FileHasher(model.files)
 
 
 def load_warnings(written: list[WrittenPart]) -> list[Message]:

@@ -59,7 +59,7 @@ class FileHasher:
         recorded: Mapping[Path, Digest] | None = None,
     ) -> None:
         """A file whose `recorded` checksum still holds is given its recorded SHA-256."""
-        self._algorithm, self._recorded = algorithm, recorded or {}
+        self.algorithm, self._recorded = algorithm, recorded or {}
         self._abandoned = threading.Event()
         self._pool = ThreadPoolExecutor(1)
         self._jobs = {path: self._pool.submit(self._hash, path) for path in dict.fromkeys(files)}
@@ -81,7 +81,7 @@ class FileHasher:
             checksum.update(recorded.sha256.encode(errors="replace"))
             if checksum.hexdigest() == recorded.checksum:
                 return recorded.sha256
-        return self._read_into(self._algorithm(), path).hexdigest()
+        return self._read_into(self.algorithm(), path).hexdigest()
 
     def _read_into(self, digest: Hash, path: Path) -> Hash:
         for chunk in view_chunks(Extent(path, 0, path.stat().st_size)):
