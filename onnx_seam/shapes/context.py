@@ -14,7 +14,7 @@ from onnx_seam.graph.tensors import Array, Shape, TensorSpec, is_integer
 from onnx_seam.shapes.symbols import Symbols
 
 MAX_TRACKED_ELEMENTS = 64
-TO_THE_END = 2**31 - 1  # a Slice's end of this or more
+MIN_OPEN_END = 2**31 - 1  # a Slice whose end is this or more runs to the end of its axis
 # What a rule raises when an operand is unknown, symbolic or out of range.
 UNKNOWN_OPERAND_ERRORS = (LookupError, TypeError, ValueError, ArithmeticError)
 

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable
 import numpy as np
 
 from onnx_seam.graph.tensors import Dim, Shape, TensorSpec, is_float
-from onnx_seam.shapes.context import TO_THE_END, UNKNOWN_OPERAND_ERRORS, InferenceContext
+from onnx_seam.shapes.context import MIN_OPEN_END, UNKNOWN_OPERAND_ERRORS, InferenceContext
 
 
 def with_ort_overrides(ctx: InferenceContext, spec: TensorSpec) -> TensorSpec:
@@ -138,7 +138,7 @@ def _slice_axes(ctx: InferenceContext, _: Shape) -> Iterable[int]:
     return [
         axis
         for axis, _, end, step in ctx.slices()
-        if isinstance(end, int) and isinstance(step, int) and step < 0 and end >= TO_THE_END
+        if isinstance(end, int) and isinstance(step, int) and step < 0 and end >= MIN_OPEN_END
     ]
 
 

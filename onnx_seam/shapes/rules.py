@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from onnx_seam.graph.tensors import Dim, Shape, TensorSpec, fill_unknown_dims
-from onnx_seam.shapes.context import TO_THE_END, UNKNOWN_OPERAND_ERRORS, InferenceContext
+from onnx_seam.shapes.context import MIN_OPEN_END, UNKNOWN_OPERAND_ERRORS, InferenceContext
 from onnx_seam.shapes.symbols import hide_anonymous
 
 _BROADCASTING = (
@@ -52,7 +52,7 @@ def _slice(ctx: InferenceContext) -> list[Dim]:
             shape[axis] = len(range(size)[start:end:step])
         elif (start, step) != (0, 1) or end is None:
             continue
-        elif end == size or (isinstance(end, int) and end >= TO_THE_END):
+        elif end == size or (isinstance(end, int) and end >= MIN_OPEN_END):
             shape[axis] = size
         elif isinstance(end, str) and isinstance(size, int) and size > 0:
             shape[axis] = ctx.symbols.clamped(end)

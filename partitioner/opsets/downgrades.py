@@ -16,7 +16,7 @@ from onnx import TensorProto
 from onnx_seam.graph import protos
 from onnx_seam.graph.ops import DEQUANTIZE, QUANTIZE
 from onnx_seam.graph.tensors import is_float, is_integer, numpy_dtype
-from onnx_seam.shapes.context import TO_THE_END
+from onnx_seam.shapes.context import MIN_OPEN_END
 from partitioner.opsets.rewriter import NodeRewriter, Size
 from partitioner.opsets.steps import AXES_AS_INPUT, SOFTMAXES
 
@@ -57,8 +57,8 @@ def _softmax(step: NodeRewriter) -> None:
 
 
 def _shape(step: NodeRewriter) -> None:
-    start, end = step.pop("start", 0), step.pop("end", TO_THE_END)
-    if (start, end) != (0, TO_THE_END):
+    start, end = step.pop("start", 0), step.pop("end", MIN_OPEN_END)
+    if (start, end) != (0, MIN_OPEN_END):
         step.replace(step.slice(step.add("Shape", step.input(0)), 0, start, end))
 
 
