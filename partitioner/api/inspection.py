@@ -18,11 +18,11 @@ from onnx_seam.util.errors import SeamError
 from onnx_seam.util.notation import matches, short_formula
 from partitioner.passes.rewrite import rewrite_advice
 from partitioner.planning.advice import main_if_advice
-from partitioner.planning.cost_model import time_notes, work_by_device
 from partitioner.planning.cuts import Cut, plan_cuts
 from partitioner.planning.devices.profile import Profile
 from partitioner.planning.devices.support import OperatorSupport
 from partitioner.planning.plan import Plan, group_fallbacks, idle_warnings, wire_parts
+from partitioner.planning.plan_summary import time_notes, work_by_device
 from partitioner.planning.planner import make_plan
 from partitioner.planning.request import Request
 from partitioner.planning.strategies import loads

@@ -14,10 +14,10 @@ from partitioner.planning.compilers.files import size_when_compiled
 from partitioner.planning.compilers.reasons import with_reasons
 from partitioner.planning.compilers.validation import PlanValidator, query_support
 from partitioner.planning.constraints import Constraints
-from partitioner.planning.cost_model import unknown_compute
 from partitioner.planning.cuts import CutResolver, plan_cuts, plan_listed, usable_boundaries
 from partitioner.planning.devices.profile import Profile
 from partitioner.planning.plan import Placement, Plan, wire_parts
+from partitioner.planning.plan_summary import unknown_compute
 from partitioner.planning.request import Request
 from partitioner.planning.strategies.automatic import plan_automatically
 

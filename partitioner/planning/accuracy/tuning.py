@@ -14,9 +14,9 @@ from onnx_seam.util.messages import Kind, Message, counted
 from partitioner.planning.accuracy.accuracy import Accuracy
 from partitioner.planning.accuracy.held_out import HeldOutEvaluator
 from partitioner.planning.accuracy.rounding import RoundingRanking, RoundingSensitivity, Step
-from partitioner.planning.cost_model import raised_nodes, share_in
 from partitioner.planning.devices.precisions import Precisions
 from partitioner.planning.plan import Plan
+from partitioner.planning.plan_summary import raised_nodes, share_in
 from partitioner.precision.calibration import METHODS, MIN_MAX
 from partitioner.precision.formats import PRECISIONS, W8A8
 

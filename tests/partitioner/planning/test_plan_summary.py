@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from partitioner import partition
-from partitioner.planning.cost_model import ComputeWarning
 from partitioner.planning.plan import PlanWarning
+from partitioner.planning.plan_summary import ComputeWarning
 from tests.support.messages import facts, kinds
 from tests.support.models import build, save
 
