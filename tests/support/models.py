@@ -131,3 +131,12 @@ def quantized_residual():
         {requantized("r")}
         b = Softmax(rd)  {requantized("b")}  c = Add(bd, rd)  {requantized("c")}  y = Neg(cd)"""
     return build(body, s=0.02, z=np.uint8(128), wq=(noise("w", (4, 4)) * 50).astype(np.int8))
+
+
+def attention_on_frames(change, hides=-1e4):
+    """Attention over the frames of a raw signal, of which the least that runs has only one."""
+    body = f"""c = Unsqueeze(x, one)  f = Conv<strides=[200]>(c, k)  q = Transpose<perm=[0,2,1]>(f)
+               p = MatMul(q, f)  {change}  a = Softmax(s)  y = MatMul(a, q)"""
+    far = np.where(np.arange(4096) < 40, 0, hides).astype(np.float32)
+    constants = {"k": normal(4, 1, 400) / 20, "one": np.array([1]), "zero": np.array([0]), "far": far}
+    return build(body, "(float[N,samples] x) => (float[N,T,4] y)", **constants, half=0.5)

@@ -1,5 +1,7 @@
 """Generated inputs: their sizes, their values, and the search for ones that run."""
 
+import json
+
 import numpy as np
 import pytest
 
@@ -9,7 +11,7 @@ from onnx_seam.data.generator import InputGenerator
 from onnx_seam.graph.index import Graph
 from onnx_seam.graph.storage.reader import load_model
 from tests.support.messages import facts
-from tests.support.models import build, save
+from tests.support.models import attention_on_frames, build, normal, save
 from verifier import verify
 from verifier.samples.output_stats import CoverageWarning
 
@@ -206,3 +208,32 @@ def test_an_open_head_size_follows_from_the_projection(operands, width):
     lengths = {"last": np.array([2], np.int32), "total": np.array(3, np.int32)}
     model = build(body, io, domains={"com.microsoft": 1}, wq=(4, 48), w=(4, width), **lengths)
     assert drawn(model, 1)[0]["past_k"].shape == (1, 1, 2, 24)
+
+
+@pytest.mark.parametrize(
+    "change", ["s = Mul(p, half)", "n = Shape<start=2>(p)  m = Slice(far, zero, n)  s = Add(p, m)"]
+)
+def test_a_generated_signal_has_enough_frames_to_show_a_fault_in_attention(change):
+    source = attention_on_frames("s = Identity(p)")
+    assert verify(source, attention_on_frames(change)).verdict == "fail"
+    assert verify(source, attention_on_frames("n = Neg(p)  s = Neg(n)")).passed
+
+
+def test_a_device_gets_a_signal_of_several_frames():
+    source = attention_on_frames("s = Identity(p)")
+    rows = verify(source, source, backend="reference").rows
+    assert all(json.loads(row.metrics.shape)[1] > 1 for row in rows)
+
+
+def test_a_signal_that_a_reshape_cuts_into_frames_gets_more_than_one():
+    body = """n = Shape<start=1>(x)  r = Mod(n, hop)  m = Sub(hop, r)  pads = Concat<axis=0>(zeros, m)
+              p = Pad(x, pads)  f = Reshape(p, frames)  y = Softmax<axis=1>(f)"""
+    sizes = {"hop": np.array([256]), "zeros": np.array([0, 0, 0]), "frames": np.array([1, -1, 256])}
+    model = build(body, "(float[1,samples] x) => (float[1,T,256] y)", **sizes)
+    assert all(json.loads(row.metrics.shape)[1] > 1 for row in verify(model, model).rows)
+
+
+def test_a_norms_scale_gives_a_generated_signal_its_channels():
+    body = "n = InstanceNormalization(x, g, g)  y = Conv(n, k)"
+    model = build(body, "(float[N,channels,samples] x) => (float[N,2,T] y)", g=[1.0], k=normal(2, 1, 200))
+    assert verify(model, model).verdict == "exact"

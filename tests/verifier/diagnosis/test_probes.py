@@ -1,6 +1,5 @@
 """Changes that the usual samples never reach."""
 
-import json
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +10,7 @@ from onnx_seam.util.errors import RunError
 from partitioner import partition
 from tests.support.judge import run_plain
 from tests.support.messages import facts, kinds
-from tests.support.models import build, normal, pair, save
+from tests.support.models import attention_on_frames, build, normal, pair, save
 from verifier import verify
 from verifier.diagnosis.probe_inputs import Condition
 from verifier.diagnosis.probes import Differs, ProbeWarning
@@ -334,30 +333,6 @@ def test_an_error_that_the_users_limit_allows_is_no_fault_on_small_values(limit)
     )
 
 
-def attention_on_frames(change, hides=-1e4):
-    """Attention over the frames of a raw signal, of which the least that runs has only one."""
-    body = f"""c = Unsqueeze(x, one)  f = Conv<strides=[200]>(c, k)  q = Transpose<perm=[0,2,1]>(f)
-               p = MatMul(q, f)  {change}  a = Softmax(s)  y = MatMul(a, q)"""
-    far = np.where(np.arange(4096) < 40, 0, hides).astype(np.float32)
-    constants = {"k": normal(4, 1, 400) / 20, "one": np.array([1]), "zero": np.array([0]), "far": far}
-    return build(body, "(float[N,samples] x) => (float[N,T,4] y)", **constants, half=0.5)
-
-
-@pytest.mark.parametrize(
-    "change", ["s = Mul(p, half)", "n = Shape<start=2>(p)  m = Slice(far, zero, n)  s = Add(p, m)"]
-)
-def test_a_generated_signal_has_enough_frames_to_show_a_fault_in_attention(change):
-    source = attention_on_frames("s = Identity(p)")
-    assert verify(source, attention_on_frames(change)).verdict == "fail"
-    assert verify(source, attention_on_frames("n = Neg(p)  s = Neg(n)")).passed
-
-
-def test_a_device_gets_a_signal_of_several_frames():
-    source = attention_on_frames("s = Identity(p)")
-    rows = verify(source, source, backend="reference").rows
-    assert all(json.loads(row.metrics.shape)[1] > 1 for row in rows)
-
-
 def test_a_wrong_layer_is_not_excused_because_rounding_happens_to_cancel_it():
     # On this sample the fault adds 0.4 to a value of 1, and the quantiser then rounds it back.
     body, io = "a = @(x, k)  b = Add(a, x)  #  y = Identity(c)", "(float[1,1] x) => (float[1,1] y)"
@@ -393,14 +368,6 @@ def test_a_quantized_loop_that_a_probe_leaves_empty_is_not_at_fault():
     assert verify(source, other, inputs={"x": normal(2, 16), "go": np.array(True)}).verdict == "pass"
 
 
-def test_a_signal_that_a_reshape_cuts_into_frames_gets_more_than_one():
-    body = """n = Shape<start=1>(x)  r = Mod(n, hop)  m = Sub(hop, r)  pads = Concat<axis=0>(zeros, m)
-              p = Pad(x, pads)  f = Reshape(p, frames)  y = Softmax<axis=1>(f)"""
-    sizes = {"hop": np.array([256]), "zeros": np.array([0, 0, 0]), "frames": np.array([1, -1, 256])}
-    model = build(body, "(float[1,samples] x) => (float[1,T,256] y)", **sizes)
-    assert all(json.loads(row.metrics.shape)[1] > 1 for row in verify(model, model).rows)
-
-
 def test_a_probe_that_only_ever_gets_nan_does_not_vouch_for_a_layer():
     io = "(float[2,4] x) => (float[2,4] y, float[2,4] z)"
     source, other = pair(
@@ -416,9 +383,3 @@ def test_a_layer_that_reads_its_size_is_probed_at_a_larger_one_than_any_sample_h
                  k = Cast<to=1>(on)  m = Mul(x, k)  y = Neg(m)"""
     numbers = {"zero": np.array(0), "one": np.array(1), "last": np.array(last_kept)}
     assert verify(*pair("@", "y = Neg(x)", masking, io, **numbers)).passed == passes
-
-
-def test_a_norms_scale_gives_a_generated_signal_its_channels():
-    body = "n = InstanceNormalization(x, g, g)  y = Conv(n, k)"
-    model = build(body, "(float[N,channels,samples] x) => (float[N,2,T] y)", g=[1.0], k=normal(2, 1, 200))
-    assert verify(model, model).verdict == "exact"
