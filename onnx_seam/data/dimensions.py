@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from onnx import NodeProto
 
+from onnx_seam.backends.base import BackendChoice
 from onnx_seam.backends.runner import Monitor
 from onnx_seam.data.caches import CACHE_NAME, ENCODER_NAME, Update
 from onnx_seam.data.roles import InputRole
@@ -330,8 +331,16 @@ class FrameCheck:
     With a single frame, attention and positions do nothing, so no fault in them shows.
     """
 
-    def __init__(self, graph: Graph, specs: Mapping[str, TensorSpec], *, has_a_signal: bool) -> None:
-        self._graph, self._specs = graph, specs
+    def __init__(
+        self,
+        graph: Graph,
+        specs: Mapping[str, TensorSpec],
+        typing: BackendChoice | None,
+        *,
+        has_a_signal: bool,
+    ) -> None:
+        self._graph, self._specs, self._typing = graph, specs, typing
+        self._known: dict[tuple[tuple[int, ...], ...], bool] = {}  # by the inputs' shapes
         axes = []
         if has_a_signal:
             nodes = (graph.nodes[index] for index in graph.live)
@@ -342,13 +351,16 @@ class FrameCheck:
         self._open_axes = [each for each, size in self._sizes(axes, specs) if not isinstance(size, int)]
 
     def passes(self, shapes: Shapes) -> bool:
-        specs = {name: self._specs[name]._replace(shape=shape) for name, shape in shapes.items()}
-        return all(size != 1 for _, size in self._sizes(self._open_axes, specs))
+        key = tuple(shapes.values())
+        if key not in self._known:
+            specs = {name: self._specs[name]._replace(shape=shape) for name, shape in shapes.items()}
+            self._known[key] = all(size != 1 for _, size in self._sizes(self._open_axes, specs))
+        return self._known[key]
 
     def _sizes(
         self, axes: list[tuple[str, int]], specs: Mapping[str, TensorSpec]
     ) -> Iterator[tuple[tuple[str, int], Dim]]:
-        types = infer_types(self._graph, specs) if axes else {}
+        types = infer_types(self._graph, specs, self._typing) if axes else {}
         shapes = ((name, axis, types[name].shape or ()) for name, axis in axes)
         return (((name, axis), shape[axis]) for name, axis, shape in shapes if axis < len(shape))
 

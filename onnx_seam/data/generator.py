@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from onnx_seam.backends.base import BackendChoice
 from onnx_seam.backends.runner import Monitor
 from onnx_seam.data.dimensions import VARIANTS, Dimensions, FrameCheck, PoolingCheck, Shapes, SizeChoice
 from onnx_seam.data.images import image_layout
@@ -106,10 +107,12 @@ class InputGenerator:
         values: Settings = None,
         later_tokens: int = 0,
         is_for_fused_attention: bool = False,
+        typing: BackendChoice | None = None,
     ) -> None:
         """`later_tokens` is how many a loop will add to the cache after the generated ones.
 
         With `is_for_fused_attention`, the sizes also suit another model's GroupQueryAttention.
+        `typing` is the backend that infers the sizes behind custom ops.
         """
         self._is_for_fused_attention = is_for_fused_attention
         self._graph, self._seed = graph, seed
@@ -132,7 +135,7 @@ class InputGenerator:
         self._pooling = PoolingCheck(graph)
         floats = (name for name, spec in self._specs.items() if is_float(spec.dtype))
         has_a_signal = not self._dimensions.caches and any(map(self._dimensions.has_free_length, floats))
-        self._frames = FrameCheck(graph, self._specs, has_a_signal=has_a_signal)
+        self._frames = FrameCheck(graph, self._specs, typing, has_a_signal=has_a_signal)
         self._working: dict[int, tuple[str, SizeChoice]] = {}  # by variant: the style and the sizes that ran
         self._edge_case_shapes: list[Shapes] = []
         self._given: Values = {}

@@ -8,7 +8,8 @@ from functools import cache
 
 import numpy as np
 
-from onnx_seam.backends.base import Backend
+from onnx_seam.backends.base import Backend, BackendChoice
+from onnx_seam.backends.registry import create_backend
 from onnx_seam.backends.runner import Runner
 from onnx_seam.data.dimensions import VARIANTS
 from onnx_seam.data.generator import TEXT_LIKE_IMAGE, InputGenerator, size_edge_cases
@@ -20,19 +21,19 @@ from onnx_seam.util.errors import LoadError, RunError, SeamError
 
 def run_on_samples(
     graph: Graph,
-    backend: Backend,
+    choice: BackendChoice,
     specs: Mapping[str, TensorSpec],
     given: DataLoader | None,
     exposed: Iterable[str] = (),
 ) -> list[Values]:
     """Run the model, and return for each sample its inputs, its outputs and the exposed tensors."""
-    return draw_samples(
-        Runner(graph, backend, [name for name in exposed if name in graph.producer]), specs, given
-    )
+    runner = Runner(graph, create_backend(choice), [name for name in exposed if name in graph.producer])
+    return draw_samples(runner, choice, specs, given)
 
 
 def draw_samples(
     runner: Runner,
+    typing: BackendChoice,
     specs: Mapping[str, TensorSpec],
     given: DataLoader | None,
     *,
@@ -47,7 +48,7 @@ def draw_samples(
     def run(_: int, feeds: Values) -> Values:
         return runner.run(feeds)
 
-    generator = cache(lambda: InputGenerator(graph, specs))
+    generator = cache(lambda: InputGenerator(graph, specs, typing=typing))
     with _needing_to_run(graph):
         if given is None:
             drawn = [generator().draw(index, run) for index in range(VARIANTS)]

@@ -12,7 +12,6 @@ from typing import NamedTuple
 import numpy as np
 from onnx import TensorProto
 
-from onnx_seam.backends.registry import create_backend
 from onnx_seam.chain.manifest import FALLBACK_DEVICE
 from onnx_seam.chain.parts import Part
 from onnx_seam.data.adapter import InputAdapter
@@ -216,10 +215,10 @@ class SubgraphBuilder:
 
     def _run_source(self, exposed: list[str]) -> list[Values]:
         """Run the source on what the user gave, and at other sizes too, so that what varies shows."""
-        graph, backend = self._graph, create_backend(self._choice)
+        graph, choice = self._graph, self._choice
         samples = []
         if self._data is not None or self._sized:
-            samples = run_on_samples(graph, backend, self._sized or self._specs, self._data, exposed)
+            samples = run_on_samples(graph, choice, self._sized or self._specs, self._data, exposed)
         else:
             # A size of 1 can change a rank, as it does for a Squeeze without axes.
             ones = {
@@ -228,10 +227,10 @@ class SubgraphBuilder:
             }
             with contextlib.suppress(SeamError):
                 samples = (
-                    run_on_samples(graph, backend, ones, None, exposed)[:1] if ones != self._specs else []
+                    run_on_samples(graph, choice, ones, None, exposed)[:1] if ones != self._specs else []
                 )
         try:
-            return samples + run_on_samples(graph, backend, self._specs, None, exposed)
+            return samples + run_on_samples(graph, choice, self._specs, None, exposed)
         except SeamError as error:
             if samples:
                 return samples
@@ -249,7 +248,7 @@ class SubgraphBuilder:
             raise SeamError(error.cause, remedy) from error
 
     def _run_alone(self, graph: Graph, inputs: Types) -> list[Values]:
-        return run_on_samples(graph, create_backend(self._choice), inputs, None)
+        return run_on_samples(graph, self._choice, inputs, None)
 
 
 def _as_shapes(model_inputs: Inputs | Settings, typed: TypedGraph) -> dict[str, Shape] | None:

@@ -58,7 +58,9 @@ class RewriteCheck:
         runtime = Runtime.for_comparing(source.graph, source.choice)
         whole = as_one_part(source, [*self._inner, *self.quantizers])
         reference = Reference(without_inner_shapes(source.graph.model), runtime, [whole])
-        runs = enumerate(draw_samples(reference.runner, source.input_types, given, with_edge_cases=True))
+        runs = enumerate(
+            draw_samples(reference.runner, source.choice, source.input_types, given, with_edge_cases=True)
+        )
         usual = [reference.sample(number, 0, reference.feeds_of(run), run) for number, run in runs]
         self._reference = reference
         samples = [

@@ -128,6 +128,7 @@ class Job:
             later_tokens=later_tokens,
             is_for_fused_attention="GroupQueryAttention" not in self.fed_graph.op_types
             and any("GroupQueryAttention" in part.graph.op_types for part in self.parts),
+            typing=setup.backends.baseline,
         )
 
     def choice(self, part: Part) -> BackendChoice:

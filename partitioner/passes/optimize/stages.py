@@ -37,7 +37,7 @@ class OptimizeStages:
 
         source = self._source
         runner = Runner(source.graph, create_backend(source.choice), [])
-        return draw_samples(runner, source.input_types, self._inputs, with_edge_cases=True)
+        return draw_samples(runner, source.choice, source.input_types, self._inputs, with_edge_cases=True)
 
     def before_split(self, typed: TypedGraph) -> tuple[TypedGraph, Optimization | None]:
         """Return the graph to split, with the record of optimising it."""

@@ -3,13 +3,17 @@
 import json
 
 import numpy as np
+import onnxruntime_extensions
 import pytest
 
 from onnx_seam.backends.registry import create_backend, default_choice
 from onnx_seam.backends.runner import Runner
-from onnx_seam.data.generator import InputGenerator
+from onnx_seam.data import dimensions
+from onnx_seam.data.generator import InputGenerator, NoRunnableInputsError
 from onnx_seam.graph.index import Graph
 from onnx_seam.graph.storage.reader import load_model
+from onnx_seam.shapes.inference import infer_types
+from onnx_seam.util.errors import RunError
 from tests.support.messages import facts
 from tests.support.models import attention_on_frames, build, normal, save
 from verifier import verify
@@ -237,3 +241,32 @@ def test_a_norms_scale_gives_a_generated_signal_its_channels():
     body = "n = InstanceNormalization(x, g, g)  y = Conv(n, k)"
     model = build(body, "(float[N,channels,samples] x) => (float[N,2,T] y)", g=[1.0], k=normal(2, 1, 200))
     assert verify(model, model).verdict == "exact"
+
+
+def test_the_frames_of_each_size_are_inferred_only_once(monkeypatch):
+    inferred = []
+
+    def infer_and_count(graph, specs, choice):
+        inferred.append(specs["x"].shape)
+        return infer_types(graph, specs, choice)
+
+    def refuse(index, feeds):
+        raise RunError("no inputs suit")
+
+    monkeypatch.setattr(dimensions, "infer_types", infer_and_count)
+    generator = InputGenerator(Graph(load_model(attention_on_frames("s = Identity(p)"))))
+    for variant in range(3):
+        with pytest.raises(NoRunnableInputsError):
+            generator.draw(variant, refuse)
+    assert len(inferred) == len(set(inferred)) > 3
+
+
+def test_frames_are_counted_behind_a_custom_op():
+    body = """n, p = ai.onnx.contrib.NegPos(x)  c = Unsqueeze(x, one)  s = Shape(c)  m = Reshape(p, s)
+              y = Conv<strides=[200]>(m, k)"""
+    constants = {"one": np.array([1]), "k": normal(4, 1, 400)}
+    model = build(
+        body, "(float[N,samples] x) => (float[N,4,T] y)", domains={"ai.onnx.contrib": 1}, **constants
+    )
+    rows = verify(model, model, custom_ops=onnxruntime_extensions.get_library_path()).rows
+    assert all(json.loads(row.metrics.shape)[2] > 1 for row in rows)
