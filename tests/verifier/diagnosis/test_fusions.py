@@ -1,6 +1,7 @@
 """A backend that is wrong only on nodes that it has together, with the group known in advance."""
 
 import shlex
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +20,7 @@ IO = "(float[4,16] t0) => (float[4,16] y)"
 class Faulty:
     """It rounds every result to float16. `provider` lists nodes, of which the last errs beside the others.
 
+    A group that is listed twice errs twice over.
     With "drift", every result is also a little too large, so that the errors add up in step.
     """
 
@@ -31,10 +33,12 @@ class Faulty:
             print(path, file=log)
         model = onnx.load(path)
         present, nodes = {node.name for node in model.graph.node}, []
-        wrong = {group[-1] for group in self._groups if present.issuperset(group)}
+        faults = Counter(group[-1] for group in self._groups if present.issuperset(group))
         for node in model.graph.node:
             name, node.output[0] = node.output[0], f"{node.output[0]}/exact"
-            gain = numpy_helper.from_array(np.float32(1.3 if node.name in wrong else self._gain))
+            gain = numpy_helper.from_array(
+                np.float32(1.3 ** faults[node.name] if node.name in faults else self._gain)
+            )
             nodes += [
                 node,
                 helper.make_node("Constant", [], [f"{name}/gain"], value=gain),
@@ -76,6 +80,12 @@ def test_a_gross_fault_among_many_layers_is_found_without_loading_each(group):
     result, extra_loads = blame_on_rotations(200, "+".join(group))
     assert (result.blame.node, result.blame.is_spread) == (group[-1], False)
     assert extra_loads + 200 <= 60
+
+
+def test_a_larger_fault_is_found_among_the_layers_that_screening_left_out():
+    # Screening stops at the first, an error of 30%, which leaves most of the chain's 120% unexplained.
+    result, _ = blame_on_rotations(60, "MatMul_t10/MatMul_t50/MatMul_t50")
+    assert (result.blame.node, result.blame.is_spread) == ("MatMul_t50", False)
 
 
 def test_one_of_many_repeats_of_a_faulty_fusion_is_named():
