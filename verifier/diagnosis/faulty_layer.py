@@ -11,15 +11,9 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-import ml_dtypes
-import numpy as np
-
-from onnx_seam.backends.precision import Precision, precision_of
-from onnx_seam.chain.manifest import RAISE_OPSET
 from onnx_seam.chain.parts import Finding, Part
 from onnx_seam.chain.subgraphs import SubgraphRunner
 from onnx_seam.compare.comparator import TensorComparator
-from onnx_seam.compare.metrics import TensorMetrics, Violation
 from onnx_seam.compare.results import TensorResult
 from onnx_seam.compare.runs import Sample
 from onnx_seam.compare.thresholds import (
@@ -31,10 +25,9 @@ from onnx_seam.compare.thresholds import (
     GROSS_ERROR_DB,
     HARMLESS_DB,
     NEGLIGIBLE_LAYER_DB,
-    NOTABLY_CLIPPED,
 )
 from onnx_seam.compare.tolerances import Limits
-from onnx_seam.graph.tensors import Value, Values, dtype_name, dtype_of, is_float, numpy_dtype
+from onnx_seam.graph.tensors import Value, Values, dtype_of, is_float
 from onnx_seam.sensitivity.effects import OutputScorer
 from onnx_seam.sensitivity.fusion import (
     FaultyFusion,
@@ -49,9 +42,15 @@ from onnx_seam.sensitivity.layers import Layer
 from onnx_seam.sensitivity.pairing import OPAQUE_CONTEXT, Pairing
 from onnx_seam.sensitivity.screening import PartlyOnDevice, Screening
 from onnx_seam.util.errors import LoadError, RunError
-from onnx_seam.util.messages import counted, quoted
 from onnx_seam.util.progress import with_progress
-from verifier.diagnosis.reproducer import REPRODUCER, options_to_repeat, write_reproducer
+from verifier.diagnosis.blame_reasons import (
+    fusion_reason,
+    layer_reason,
+    likely_causes,
+    spread_reason,
+    whole_part_reason,
+)
+from verifier.diagnosis.reproducer import REPRODUCER, options_to_repeat, reproducer_limits, write_reproducer
 from verifier.job.job import Job, layered_chain
 from verifier.results import Blame
 from verifier.verdict.structure import changed_names
@@ -178,13 +177,10 @@ class FaultyLayerSearch:
             and total_db + EXPLAINS_LITTLE_DB < effect < math.inf
             and contributors <= _FEW
         ):
-            return replace(blame, reason=f"{blame.reason}; none of its layers shows that when it runs alone")
+            return replace(blame, reason=whole_part_reason(blame.reason))
         blame = self._blame_on(found, blame)
         if effect > total_db + EXPLAINS_MOST_DB and contributors > _FEW:
-            spread = (
-                f"the error is spread over {counted(contributors, 'layer')}, and no one of them explains it"
-            )
-            return replace(blame, reason=f"{spread}. This one costs the most: {blame.reason}", is_spread=True)
+            return replace(blame, reason=spread_reason(contributors, blame.reason), is_spread=True)
         return blame
 
     def _blame_fusion(
@@ -328,34 +324,22 @@ class FaultyLayerSearch:
             if layer.failure
             else self._comparator.measure(layer.tensor, layer.part_value, layer.source_value, limits)
         )
-        reason = (
-            f"it will not run: {layer.failure}"
-            if metrics is None
-            else _reason(layer, metrics, limits, self._missed_rate, is_output=layer.tensor in job.outputs)
+        reason = layer_reason(
+            layer, metrics, limits, self._missed_rate, is_output=layer.tensor in job.outputs
         )
-        reason = "; ".join([reason, *self._likely_causes(found)])
+        reason = "; ".join([reason, *likely_causes(job, part, found.pairing, layer)])
         blame = replace(self._located(blame, part, LayerOutline.of(layer)), reason=reason)
         group = LayerGroup.of_one(layer)
-        return self._with_reproducer(blame, part, found.pairing, group, _reproducer_limits(limits, metrics))
+        return self._with_reproducer(blame, part, found.pairing, group, reproducer_limits(limits, metrics))
 
     def _blame_on_fusion(self, part: Part, pairing: Pairing, fusion: FaultyFusion, blame: Blame) -> Blame:
         """Put the blame on one layer of a faulty fusion, and name and reproduce them all."""
-        source, tensor = self._job.source, fusion.layer.tensor
+        tensor = fusion.layer.tensor
         limits = self._job.limits(tensor, part)
         metrics = self._comparator.measure(tensor, fusion.values[tensor], pairing.source[tensor], limits)
-        nodes = [layer.main_node for layer in fusion.group.layers]
-        names = ", ".join(f"{source.label(at)!r} ({source.nodes[at].op_type})" for at in nodes)
-        error = (
-            metrics.explanation
-            if metrics.is_incomparable
-            else f"the SQNR is {metrics.ranking_sqnr_db:.3g} dB"
-        )
-        reason = (
-            f"{self._job.choice(part)} gets these {len(nodes)} nodes wrong only together, as in a faulty "
-            f"fusion: {names}. On the source's own inputs, {error}"
-        )
+        reason = fusion_reason(self._job, part, fusion.group, metrics)
         blame = replace(self._located(blame, part, fusion.layer), reason=reason)
-        return self._with_reproducer(blame, part, pairing, fusion.group, _reproducer_limits(limits, metrics))
+        return self._with_reproducer(blame, part, pairing, fusion.group, reproducer_limits(limits, metrics))
 
     def _located(self, blame: Blame, part: Part, layer: LayerOutline) -> Blame:
         node = self._job.source.nodes[layer.main_node]
@@ -374,94 +358,3 @@ class FaultyLayerSearch:
             return blame
         options = options_to_repeat(self._job.choice(part), self._sample.baseline, limits)
         return replace(blame, reproducer=REPRODUCER, reproducer_options=list(options))
-
-    def _likely_causes(self, found: _DifferingLayer) -> Iterator[str]:
-        """Name values that do not fit, the rule that made the layer, and earlier parts that hold some."""
-        if (clipped := found.pairing.clipped_share(found.layer) or 0) >= NOTABLY_CLIPPED:
-            yield f"one of its quantisers clips {clipped:.0%} of the values"
-        if masked := found.pairing.quantized_filler(found.layer):
-            yield (
-                f"its quantiser's range takes in the mask's filler of {masked!r}, which leaves no steps "
-                "for the other values. Keep that tensor in float, or use a filler such as -100"
-            )
-        choice = self._job.choice(found.part)
-        if precision_of(choice) is Precision.FLOAT16 and (peak := _peak(found.layer)) > float(
-            np.finfo(np.float16).max
-        ):
-            yield (
-                f"its values reach {peak:.3g}, and {choice.provider} computes in float16, "
-                "which ends at 65504. Given --min-sqnr, partition moves such nodes to the CPU"
-            )
-        graph = found.part.graph
-        rule = self._job.setup.rewritten.get(graph.label(graph.producer[found.layer.end.op_output]))
-        if rule not in (None, RAISE_OPSET):
-            yield f"{rule} rewrote it"
-        if unpaired := self._unpaired_inputs(found):
-            names = quoted((name for given in unpaired.values() for name in given), 2)
-            yield f"the fault may lie in {quoted(unpaired)}, as nothing in the source is like {names}"
-
-    def _unpaired_inputs(self, found: _DifferingLayer) -> dict[str, list[str]]:
-        """Return, by the earlier part that makes them, the unpaired boundary tensors that lead into a layer.
-
-        The nodes that make those are in no layer, so this one includes their error.
-        """
-        job, graph = self._job, found.part.graph
-        wanted = {
-            name for at in found.layer.part_nodes for name in graph.reads[at] if name in found.part.inputs
-        }
-        wanted -= found.pairing.pairs.keys()
-        unpaired: dict[str, list[str]] = {}
-        for part in reversed(job.parts[: job.parts.index(found.part)]):
-            if given := [name for name in part.outputs if name in wanted]:
-                unpaired = {part.file: given} | unpaired
-                reads = {name for at in part.graph.ancestors(given) for name in part.graph.reads[at]}
-                wanted.update(name for name in reads & part.inputs.keys() if not job.source.has_tensor(name))
-        return unpaired
-
-
-def _reproducer_limits(limits: Limits, metrics: TensorMetrics | None) -> Limits:
-    """Return limits that flags can spell. A layer that meets them is held to no difference at all."""
-    if metrics is not None and metrics.status != "fail":
-        return Limits(exact=True)
-    if limits.scaled_atol is None or limits.atol is not None:
-        return replace(limits, scaled_atol=None)
-    return replace(limits, scaled_atol=None, atol=metrics.atol if metrics else None)
-
-
-def _peak(layer: Layer) -> float:
-    """Return the largest finite magnitude in the source's result."""
-    holds_floats = is_float(dtype_of(layer.source_value))
-    return (
-        float(np.abs(layer.source_value[np.isfinite(layer.source_value)]).max(initial=0))
-        if holds_floats
-        else 0
-    )
-
-
-def _reason(
-    layer: Layer, metrics: TensorMetrics, limits: Limits, missed_rate: str | None, *, is_output: bool
-) -> str:
-    """Say how a layer is off, and why that matters if it is within its own limits."""
-    if layer.half_dtype and metrics.inf_count > metrics.ref_inf_count:
-        peak = _peak(layer)
-        overflows = f"it overflows {dtype_name(layer.half_dtype)}"
-        if peak <= float(ml_dtypes.finfo(numpy_dtype(layer.half_dtype)).max):  # type: ignore[no-untyped-call]
-            return f"{overflows} on the way to its result, on the source's own inputs"
-        return f"{overflows}: on the source's own inputs, its values reach {peak:.3g}"
-    off_by = f"on the source's own inputs, it is off by up to {metrics.max_abs_error or 0:.3g}"
-    is_of_channels = metrics.sqnr_db is not None and metrics.min_group_sqnr_db < metrics.sqnr_db
-    measured = "the SQNR of its small channels" if is_of_channels else "its SQNR"
-    sqnr = f"on the source's own inputs, {measured} is {metrics.min_group_sqnr_db:.3g} dB"
-    if missed_rate and not metrics.is_incomparable and (metrics.status != "fail" or not limits.given()):
-        return f"{sqnr}, which changes what the model picks: {missed_rate}"
-    if metrics.status != "fail" and is_output:
-        return (
-            f"{sqnr if limits.has_metric else off_by}: within tolerance alone, but not with the other errors"
-        )
-    if metrics.status != "fail" and (limits.has_metric or limits.min_top1 is not None):
-        return f"{sqnr}: within its own limits, but later tensors fail theirs"
-    if metrics.status != "fail":
-        return f"{off_by}: within tolerance, but that grows later"
-    if metrics.fails_only_by(Violation.VALUES):
-        return f"{off_by}, at {metrics.mismatches:,} of {metrics.elements:,} places"
-    return f"on the source's own inputs, {metrics.explanation}"

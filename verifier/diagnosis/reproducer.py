@@ -10,6 +10,7 @@ from onnx_seam.backends.base import BackendChoice
 from onnx_seam.backends.runner import pin_seeds
 from onnx_seam.chain.manifest import FALLBACK_DEVICE
 from onnx_seam.chain.parts import Part
+from onnx_seam.compare.metrics import TensorMetrics
 from onnx_seam.compare.tolerances import Limits
 from onnx_seam.data.arrays import write_pb
 from onnx_seam.graph.storage.writer import lay_out
@@ -63,6 +64,15 @@ def _with_open_sizes(value: Value, inferred: TensorSpec) -> TensorSpec:
 def _write_values(folder: Path, stem: str, values: Values, types: dict[str, TensorSpec]) -> None:
     for position, (name, value) in enumerate(values.items()):
         write_pb(folder / f"{stem}_{position}.pb", name, value, types[name])
+
+
+def reproducer_limits(limits: Limits, metrics: TensorMetrics | None) -> Limits:
+    """Return limits that flags can spell. A layer that meets them is held to no difference at all."""
+    if metrics is not None and metrics.status != "fail":
+        return Limits(exact=True)
+    if limits.scaled_atol is None or limits.atol is not None:
+        return replace(limits, scaled_atol=None)
+    return replace(limits, scaled_atol=None, atol=metrics.atol if metrics else None)
 
 
 def options_to_repeat(choice: BackendChoice, baseline: BackendChoice, limits: Limits) -> Iterator[str]:
