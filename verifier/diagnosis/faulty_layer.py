@@ -5,14 +5,13 @@ from __future__ import annotations
 import logging
 import math
 import statistics
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 from onnx_seam.chain.parts import Finding, Part
-from onnx_seam.chain.subgraphs import SubgraphRunner
 from onnx_seam.compare.comparator import TensorComparator
 from onnx_seam.compare.results import TensorResult
 from onnx_seam.compare.runs import Sample
@@ -21,9 +20,7 @@ from onnx_seam.compare.thresholds import (
     EQUAL_EFFECT_DB,
     EXPLAINS_LITTLE_DB,
     EXPLAINS_MOST_DB,
-    FUSION_SUSPECTED_DB,
     GROSS_ERROR_DB,
-    HARMLESS_DB,
     NEGLIGIBLE_LAYER_DB,
 )
 from onnx_seam.compare.tolerances import Limits
@@ -31,8 +28,6 @@ from onnx_seam.graph.tensors import Value, Values, dtype_of, is_float
 from onnx_seam.sensitivity.effects import OutputScorer
 from onnx_seam.sensitivity.fusion import (
     FaultyFusion,
-    FusionSearch,
-    GroupTrials,
     LayerGroup,
     LayerOutline,
     combined_db,
@@ -40,7 +35,7 @@ from onnx_seam.sensitivity.fusion import (
 from onnx_seam.sensitivity.layer_runner import LayerRunner
 from onnx_seam.sensitivity.layers import Layer
 from onnx_seam.sensitivity.pairing import OPAQUE_CONTEXT, Pairing
-from onnx_seam.sensitivity.screening import PartlyOnDevice, Screening
+from onnx_seam.sensitivity.screening import Screening
 from onnx_seam.util.errors import LoadError, RunError
 from onnx_seam.util.progress import with_progress
 from verifier.diagnosis.blame_reasons import (
@@ -60,7 +55,6 @@ logger = logging.getLogger(__name__)
 _MAX_MEASURED = 64
 _MAX_HELD_BYTES = 1 << 28
 _FEW = 3
-_MIN_SCREENED = 48  # nodes
 
 _Targets = dict[str, Limits]  # the tensors whose failure is to be explained
 
@@ -97,12 +91,9 @@ class FaultyLayerSearch:
         self._scorer = OutputScorer(
             self._runner.source, sample.feeds, tolerances.tasks if tolerances.judged_outputs else ()
         )
-        self._may_screen, self._has_skipped_layers = True, False
         self._own_dbs: list[float] = []  # the own SQNR of each layer that differs
         # Every layer of the blamed part, if another backend runs it and so may fuse them.
         self._fusible: tuple[Part, Pairing, list[LayerOutline]] | None = None
-        # By part, what screening has tried on its device, and the layers that it has left in doubt.
-        self._screenings: dict[str, tuple[GroupTrials, set[str]]] = {}
 
     def blame_run_failure(self, parts: list[Part], blame: Blame) -> Blame:
         """For a part that will not run, blame the first layer that does not either, or that is far off.
@@ -110,7 +101,7 @@ class FaultyLayerSearch:
         Wrong sizes or indices stop a part more often than wrong floats do, and rounding hardly ever does.
         """
         worst, rank = None, (True, float(BEYOND_ROUNDING_DB))
-        for found in self._differing_layers(parts, blame):
+        for found in self._differing_layers(parts, blame, will_not_run=True):
             layer = found.layer
             if layer.own_error.db == -math.inf:
                 return self._blame_on(found, blame)
@@ -137,30 +128,47 @@ class FaultyLayerSearch:
         )
         by_file = {part.file: part for part in self._job.parts}
         targets = {row.tensor: self._job.limits(row.tensor, by_file[row.part]) for row in failing}
-        screen = partial(self._screened, total_db=total_db, targets=targets)
-        differing = self._largest_errors(self._differing_layers(parts, blame, screen))
-        logger.info("%d layers differ from the source's", len(self._own_dbs))
-        for found in (found for found in differing if found.layer.tensor == wrong):
-            return self._blame_on(found, blame)
-        is_plain = not differing or [found.part.file for found in differing] == [blame.part]
-        if is_plain and self._fusible is None:
+        screening = Screening(self._chain, total_db, partial(self._effect_of, targets=targets))
+        while True:
+            differing = self._largest_errors(self._differing_layers(parts, blame, screening=screening))
+            logger.info("%d layers differ from the source's", len(self._own_dbs))
+            for found in (found for found in differing if found.layer.tensor == wrong):
+                return self._blame_on(found, blame)
+            has_no_choice = not differing or [found.part.file for found in differing] == [blame.part]
+            if has_no_choice and self._fusible is None:
+                break
+            effects = self._first_effects(differing, total_db, targets)
+            if fusion := self._blame_fusion(blame, total_db, effects, screening):
+                return fusion
+            if not screening.stop_if_unexplained(effects):
+                break
+            self._runner, self._own_dbs, self._fusible = LayerRunner(self._chain, self._sample), [], None
+        if has_no_choice:
             return self._blame_on(differing[0], blame) if differing else blame
+        return self._blame_costliest(differing, effects, total_db, targets, blame)
+
+    def _first_effects(
+        self, differing: list[_DifferingLayer], total_db: float, targets: _Targets
+    ) -> list[float]:
+        """Measure the layers' effects in turn, until one explains most of the failure."""
         effects = []
         for found in differing:
-            effects.append((self._effect_db(found.layer, targets), found.position, found))
-            if len(effects) >= _FEW and min(item[0] for item in effects) <= total_db + EXPLAINS_MOST_DB:
+            effects.append(self._effect_db(found.layer, targets))
+            if len(effects) >= _FEW and min(effects) <= total_db + EXPLAINS_MOST_DB:
                 break
-        if fusion := self._blame_fusion(blame, total_db, [item[0] for item in effects], targets):
-            return fusion
-        is_explained = min((item[0] for item in effects), default=math.inf) <= total_db + FUSION_SUSPECTED_DB
-        if self._has_skipped_layers and not is_explained:
-            logger.info("The layers that were screened out may matter after all")
-            self._runner, self._own_dbs, self._fusible = LayerRunner(self._chain, self._sample), [], None
-            self._may_screen, self._has_skipped_layers, self._screenings = False, False, {}
-            return self.blame_mismatch(parts, failing, blame, wrong)
-        if is_plain:
-            return self._blame_on(differing[0], blame) if differing else blame
-        effect, _, found = min(effects, key=lambda item: item[:2])
+        return effects
+
+    def _blame_costliest(
+        self,
+        differing: list[_DifferingLayer],
+        effects: list[float],
+        total_db: float,
+        targets: _Targets,
+        blame: Blame,
+    ) -> Blame:
+        """Blame the layer with the largest effect, and say so if it explains only a little of the failure."""
+        measured = zip(effects, differing, strict=False)
+        effect, found = min(measured, key=lambda each: (each[0], each[1].position))
         logger.info(
             "Measured the effects of %d: %r alone gives %.3g dB, and the chain %.3g dB",
             len(effects),
@@ -184,7 +192,7 @@ class FaultyLayerSearch:
         return blame
 
     def _blame_fusion(
-        self, blame: Blame, total_db: float, effects: list[float], targets: _Targets
+        self, blame: Blame, total_db: float, effects: list[float], screening: Screening
     ) -> Blame | None:
         """Blame layers that err only together, if the single ones' `effects` leave the error unexplained."""
         if self._fusible is None:
@@ -192,11 +200,7 @@ class FaultyLayerSearch:
         part, pairing, layers = self._fusible
         # Those that were not measured have smaller errors, so a typical effect is a fair guess for each.
         others = [statistics.median_high(effects)] * (len(self._own_dbs) - len(effects)) if effects else []
-        trials = GroupTrials(pairing, layers, partial(self._effect_of, targets=targets))
-        if part.file in self._screenings:
-            earlier, suspects = self._screenings[part.file]
-            trials.known, layers = earlier.known, [each for each in layers if each.tensor in suspects]
-        search = FusionSearch(trials, layers)
+        search = screening.fusion_search(part, pairing, layers)
         fusion = search.find(total_db, combined_db([*effects, *others]))
         return None if fusion is None else self._blame_on_fusion(part, pairing, fusion, blame)
 
@@ -228,43 +232,28 @@ class FaultyLayerSearch:
         bound = GROSS_ERROR_DB if own < GROSS_ERROR_DB else own + NEGLIGIBLE_LAYER_DB
         return sum(db < bound for db in self._own_dbs)
 
-    def _screened(self, part: Part, total_db: float, targets: _Targets) -> SubgraphRunner | None:
-        """For a gross error in a large part, return what runs only the suspect layers on its device."""
-        is_gross = -math.inf < total_db < HARMLESS_DB
-        if not (self._may_screen and is_gross and len(part.graph.nodes) >= _MIN_SCREENED):
-            return None
-        chain, runner = self._chain, self._runner
-        on_device = chain.subgraphs(part, chain.candidate.runtime(part))
-        subgraphs, layers = PartlyOnDevice(on_device, chain.reference.runtime), []
-        for layer in with_progress(runner.layers(part, subgraphs=subgraphs), f"Pairing {part.file}", 0):
-            if layer.failure is not None:
-                return None
-            layers.append(LayerOutline.of(layer))
-        screening = Screening(runner.pairing, on_device, layers, partial(self._effect_of, targets=targets))
-        suspects = screening.suspects(total_db)
-        logger.info("%d of %d layers may be wrong on the device", len(suspects), len(layers))
-        self._screenings[part.file] = screening.on_device, {layer.tensor for layer in suspects}
-        if len(suspects) == len(layers):
-            return None
-        self._has_skipped_layers = True
-        subgraphs.suspects = {part.graph.producer[layer.end.op_output] for layer in suspects}
-        return subgraphs
-
     def _differing_layers(
-        self, parts: list[Part], blame: Blame, screen: Callable[[Part], SubgraphRunner | None] | None = None
+        self,
+        parts: list[Part],
+        blame: Blame,
+        *,
+        will_not_run: bool = False,
+        screening: Screening | None = None,
     ) -> Iterator[_DifferingLayer]:
         """Yield, in run order, each layer of these parts that has an error of its own.
 
-        Parts that run have a `screen`, which may spare most layers their device.
+        `will_not_run` says that this is what the blamed part is blamed for.
         """
-        job, runner, will_not_run = self._job, self._runner, screen is None
+        job, runner = self._job, self._runner
         for part in parts:
             is_on_baseline = job.choice(part) == self._sample.baseline
             logger.info("Running the layers of %s on sample %d", part.file, self._sample.number)
             if is_on_baseline:
                 layers = runner.layers(part, changed=changed_names(part, self._changes))
             else:  # where even a node that is the source's own may differ
-                layers = runner.layers(part, subgraphs=screen(part) if screen else None)
+                layers = runner.layers(
+                    part, subgraphs=screening.subgraphs(runner, part) if screening else None
+                )
             for layer in with_progress(layers, f"Looking for the node in {part.file}", 0):
                 if part.file == blame.part and not is_on_baseline:
                     self._fusible = self._fusible or (part, runner.pairing, [])
