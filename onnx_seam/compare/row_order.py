@@ -61,15 +61,10 @@ class RowOrder:
         if not top_ks or not ref.size or got.shape != ref.shape:
             return ref
         try:
-            return _SelectedTensor(self._subgraphs, self._fetch, name, top_ks).aligned(
-                got, ref, limits, precision
-            )
-        except (
-            LoadError,
-            RunError,
-            SetupError,
-        ):  # the rows are then compared place by place, which is stricter
-            return ref
+            tensor = _SelectedTensor(self._subgraphs, self._fetch, name, top_ks)
+            return tensor.aligned(got, ref, limits, precision)
+        except (LoadError, RunError, SetupError):
+            return ref  # the rows are then compared place by place, which is stricter
 
     @cached_property
     def _subgraphs(self) -> SubgraphRunner:
@@ -164,10 +159,8 @@ class _SelectedTensor:
     def _rerun(self, top_k: _TopK, picked: Array) -> Values:
         """Return the tensor, and the last TopK's values, if `top_k` had picked these places."""
         graph, replaced = self._subgraphs.graph, top_k.outputs(picked)
-        ancestors, affected = graph.ancestors([self._name]), set(replaced)
-        for index in ancestors:
-            if not affected.isdisjoint(graph.reads[index]):
-                affected.update(graph.writes[index])
+        ancestors = graph.ancestors([self._name])
+        affected = graph.downstream_tensors(replaced, ancestors)
         wanted = [name for name in (self._name, self._last.values) if name in affected - replaced.keys()]
         if not wanted:
             return replaced

@@ -127,6 +127,14 @@ class Graph:
                     pending += self.reads[self.producer[name]]
         return found
 
+    def downstream_tensors(self, tensors: Iterable[str], nodes: Iterable[int]) -> set[str]:
+        """Return the tensors, and all that is made from them by these nodes, which are in run order."""
+        found = set(tensors)
+        for index in nodes:
+            if not found.isdisjoint(self.reads[index]):
+                found.update(self.writes[index])
+        return found
+
     @cached_property
     def op_types(self) -> list[str]:
         """Each node's op. A search of this is several times quicker than one of the nodes themselves."""

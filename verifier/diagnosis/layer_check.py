@@ -280,11 +280,9 @@ class LayerCheck:
 
     def _residual_with(self, tensors: Collection[str]) -> Residual | None:
         """Measure the layer together with those that make these tensors of the source, and all between."""
-        source = self._job.source
-        inside = {name for name in tensors if name in source.producer}
-        for index in sorted(source.ancestors([self._layer.tensor])):
-            inside.update(source.writes[index] if not inside.isdisjoint(source.reads[index]) else ())
-        inside.add(self._layer.tensor)
+        source, tensor = self._job.source, self._layer.tensor
+        made = (name for name in tensors if name in source.producer)
+        inside = source.downstream_tensors(made, source.ancestors([tensor])) | {tensor}
         pairs, inputs = self._runner.pairing.pairs, self._part.inputs
         starts = {own: name for own, name in pairs.items() if name not in inside or own in inputs}
         return self.rounding_from(starts, restores_weight=False).residual()

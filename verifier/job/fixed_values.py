@@ -187,10 +187,9 @@ class OriginalSourceRunner:
 
         A random node is seeded by the name of its output, which inlining may change.
         """
-        graph, random = self._specialized, set[str]()
-        for index in graph.live:
-            if graph.is_random(index) or not random.isdisjoint(graph.reads[index]):
-                random.update(graph.writes[index])
+        graph = self._specialized
+        drawn = (name for index in graph.live if graph.is_random(index) for name in graph.writes[index])
+        random = graph.downstream_tensors(drawn, graph.live)
         return [name for name in graph.outputs if name not in random]
 
     def outputs(self, backend: Backend, feeds: Values, inlined: Values, seed: int) -> Values:
