@@ -1,4 +1,4 @@
-"""Load a chain: find its parts and their order, check its wiring, and pair names that a converter changed.
+"""Load a chain: find its parts and their order, and check its wiring.
 
 The order may come from a manifest or from Samsung ONE's subgraphs_ios.txt. The wiring always comes from the
 part files, never from what such a list says.
@@ -10,7 +10,7 @@ import filecmp
 import logging
 import os
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
@@ -23,17 +23,10 @@ from onnx_seam.chain.parts import Finding, Part, Problem, in_run_order, made_by,
 from onnx_seam.graph.index import Graph, Interface
 from onnx_seam.graph.storage.reader import ModelSource, load_model
 from onnx_seam.graph.tensors import (
-    Shape,
-    Specs,
     TensorSpec,
-    is_float,
-    is_integer,
-    may_be_same_shape,
-    raw_bytes,
 )
 from onnx_seam.util.errors import SeamError, SetupError
-from onnx_seam.util.messages import did_you_mean, quoted
-from onnx_seam.util.notation import Settings, natural_key, parse_settings
+from onnx_seam.util.notation import natural_key
 from onnx_seam.util.paths import StrPath, resolve_beside, to_utf8
 from onnx_seam.util.progress import with_progress
 from onnx_seam.util.textfiles import read_text
@@ -56,9 +49,7 @@ class PartSet:
     unreadable: list[Finding]  # why each of the others could not
     manifest: manifest.Manifest | None = None
     has_listed_order: bool = True  # a file gave the order, which was not worked out from the names
-    device_by_file: dict[str, str] = field(
-        default_factory=dict
-    )  # each file's device, even if it is unreadable
+    device_by_file: dict[str, str] = field(default_factory=dict)  # of the unreadable ones too
     folder: Path | None = None  # of the manifest
 
 
@@ -255,73 +246,3 @@ def read_subgraphs(path: Path) -> list[Subgraph]:
     if not by_level:
         raise SeamError(f"{path} lists no subgraph", "Give the file that onnx-subgraph wrote.")
     return [subgraph for level in sorted(by_level) for subgraph in by_level[level]]
-
-
-def parse_renames(parts: list[Part], rename: Settings) -> dict[str, str]:
-    """Read `--rename`, and return the source's name for each of the parts' own."""
-    pairs: dict[str, str] = {}
-    for source_name, part_name in parse_settings(rename, "--rename").items():
-        if not any(part.graph.has_tensor(str(part_name)) for part in parts):
-            known = dict.fromkeys(name for part in parts for name in (*part.inputs, *part.outputs))
-            raise SeamError(
-                f"--rename names {part_name!r}, which no part has",
-                f"{did_you_mean(str(part_name), known)}The parts take and give {quoted(known, 20)}.",
-            )
-        if pairs.setdefault(str(part_name), source_name) != source_name:
-            raise SeamError(
-                f"--rename pairs {part_name!r} with both {pairs[part_name]!r} and {source_name!r}",
-                "Keep one.",
-            )
-    return pairs
-
-
-def pair_by_type(part_specs: Specs, source_specs: Specs) -> dict[str, str]:
-    """Return the source's name for each of the parts' tensors whose type fits just one of them."""
-    pairs: dict[str, str] = {}
-    for fits in (_has_same_type, _is_convertible):
-        while forced := _forced_pairs(part_specs, source_specs, pairs, fits):
-            pairs |= forced
-    return pairs
-
-
-def _forced_pairs(
-    part_specs: Specs,
-    source_specs: Specs,
-    taken: dict[str, str],
-    fits: Callable[[TensorSpec, TensorSpec], bool],
-) -> dict[str, str]:
-    """Pair each name that fits just one free tensor, unless another name fits only that one too."""
-    options = {
-        part_name: [
-            name
-            for name in source_specs
-            if name not in taken.values() and fits(part_specs[part_name], source_specs[name])
-        ]
-        for part_name in part_specs
-        if part_name not in taken
-    }
-    alone = {part_name: names[0] for part_name, names in options.items() if len(names) == 1}
-    return {part_name: name for part_name, name in alone.items() if list(alone.values()).count(name) == 1}
-
-
-def _has_same_type(part: TensorSpec, source: TensorSpec) -> bool:
-    return part.type_name() == source.type_name() and _shapes_may_match(part, source, lambda shape: shape)
-
-
-def _is_convertible(part: TensorSpec, source: TensorSpec) -> bool:
-    """Tell whether a converter could have made the part's tensor of the source's.
-
-    It may have changed the precision, quantised it, or moved the channels last.
-    """
-    if part.inner or source.inner or not (part.dtype and source.dtype):
-        return False
-    is_quantized = is_integer(part.dtype) and raw_bytes(part.dtype, 1) <= 2
-    same_kind = is_float(part.dtype) == is_float(source.dtype) or (is_quantized and is_float(source.dtype))
-    return same_kind and (
-        _shapes_may_match(part, source, lambda shape: shape)
-        or _shapes_may_match(part, source, lambda shape: (*shape[:1], *shape[2:], *shape[1:2]))
-    )
-
-
-def _shapes_may_match(part: TensorSpec, source: TensorSpec, permute: Callable[[Shape], Shape]) -> bool:
-    return source.shape is None or may_be_same_shape(part.shape, permute(source.shape))

@@ -14,14 +14,13 @@ from onnx_seam.chain.loader import (
     PartSet,
     find_parts,
     interface_of_chain,
-    pair_by_type,
-    parse_renames,
     require_complete,
     require_readable,
     specs_of,
 )
 from onnx_seam.chain.manifest import FALLBACK_DEVICE
 from onnx_seam.chain.parts import Part, in_run_order
+from onnx_seam.chain.renames import pair_by_type, parse_renames
 from onnx_seam.chain.writer import LoadWarning, build_manifest, load_warnings, write_parts
 from onnx_seam.graph.index import Graph
 from onnx_seam.graph.storage.writer import data_name

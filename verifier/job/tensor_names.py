@@ -6,8 +6,9 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from onnx_seam.chain import manifest
-from onnx_seam.chain.loader import PartSet, pair_by_type, parse_renames, specs_of
+from onnx_seam.chain.loader import PartSet, specs_of
 from onnx_seam.chain.parts import Part, in_run_order
+from onnx_seam.chain.renames import pair_by_type, parse_renames
 from onnx_seam.graph.index import Graph
 from onnx_seam.graph.tensors import Specs
 from onnx_seam.util.errors import SeamError
