@@ -231,7 +231,7 @@ def read_manifest(folder: Path) -> Manifest:
     if not root.tables("parts"):
         raise root.error("it lists no parts", "Partition the model again, or delete the manifest.")
     source, sizes = root.table("source"), root.table("file_bytes")
-    shares, checksums = root.table("precision_shares"), root.table("file_checksums")
+    shares = root.table("precision_shares")
     return Manifest(
         producer=root.text("producer") or "",
         source=Source(source.text("name") or "", source.text("sha256"), _read_data_files(source)),
@@ -253,7 +253,7 @@ def read_manifest(folder: Path) -> Manifest:
         overridable=_read_tensors(root, "overridable"),
         precision_shares={device: _read_shares(shares.table(device)) for device in shares.values},
         precision_search=_read_precision_search(root.table("precision_search")),
-        file_checksums={file: checksums.text(file) or "" for file in checksums.values},
+        file_checksums=_read_texts(root.table("file_checksums")),
         source_crc32=root.strings("source_crc32") or [],
     )
 
@@ -289,9 +289,12 @@ def _read_part(table: Table) -> PartEntry:
 def _read_compiled_for(table: Table) -> CompiledFor | None:
     if not table.values:
         return None
-    chip = table.table("options")
-    options = {key: chip.text(key) or "" for key in chip.values}
+    options = _read_texts(table.table("options"))
     return CompiledFor(table.text("backend") or "", table.text("provider") or "", options, table.text("seal"))
+
+
+def _read_texts(table: Table) -> dict[str, str]:
+    return {key: table.text(key) or "" for key in table.values}
 
 
 def _read_shares(table: Table) -> dict[str, float]:
@@ -327,10 +330,9 @@ def _read_fallback(table: Table) -> Fallback:
 
 
 def _read_rewrite(table: Table) -> Rewrite:
-    renamed = table.table("renamed")
     return Rewrite(
         rule=table.text("rule") or "",
-        renamed={name: renamed.text(name) or "" for name in renamed.values},
+        renamed=_read_texts(table.table("renamed")),
         applied=table.flag("applied"),
         reason=table.text("reason"),
         **{key: table.strings(key) or [] for key in ("replaced", "added", "outputs")},

@@ -109,16 +109,13 @@ class Tolerances:
 
     def leaves_to_task(self, tensor: str, part: str, device: str) -> bool:
         """Tell whether an output has no limit but its task's. A rule that matches it holds as well."""
-        return tensor in self.judged_outputs and not any(
-            rule.applies(tensor, part, device) for rule in self.rules
-        )
+        return tensor in self.judged_outputs and not self._rules_for(tensor, part, device)
 
     def of(self, tensor: str, part: str, device: str) -> Limits:
         """Return the limits of one output of one part."""
         limits = self.general
-        for rule in self.rules:
-            if rule.applies(tensor, part, device):
-                limits = (Limits(exact=limits.exact) if rule.replaces else limits).overridden_by(rule.limits)
+        for rule in self._rules_for(tensor, part, device):
+            limits = (Limits(exact=limits.exact) if rule.replaces else limits).overridden_by(rule.limits)
         return limits
 
     def leaves_to_outputs(self, tensor: str, part: str, device: str) -> bool:
@@ -127,14 +124,14 @@ class Tolerances:
         is_for_outputs = bool(general.has_metric or self.judged_outputs) and not (
             general.has_value_limit or general.exact
         )
-        return is_for_outputs and not any(rule.applies(tensor, part, device) for rule in self.rules)
+        return is_for_outputs and not self._rules_for(tensor, part, device)
 
     def excuses(self, tensor: str, part: str, device: str) -> bool:
-        return any(rule.excuses and rule.applies(tensor, part, device) for rule in self.rules)
+        return any(rule.excuses for rule in self._rules_for(tensor, part, device))
 
     def overrules_atol(self, tensor: str, part: str, device: str) -> bool:
         """Tell whether a rule would keep --atol from reaching this tensor."""
-        rules = (rule for rule in self.rules if rule.applies(tensor, part, device))
+        rules = self._rules_for(tensor, part, device)
         return any(rule.replaces or rule.limits.given().keys() & {"atol", "scaled_atol"} for rule in rules)
 
     def require_matches(
@@ -158,13 +155,16 @@ class Tolerances:
         compared = list(compared)
         return [rule.where for rule in self.rules if not any(rule.applies(*names) for names in compared)]
 
+    def _rules_for(self, tensor: str, part: str, device: str) -> list[ToleranceRule]:
+        return [rule for rule in self.rules if rule.applies(tensor, part, device)]
+
 
 DEFAULTS = Tolerances(Limits())
 
 
 def read_tolerances(options: ToleranceOptions) -> Tolerances:
     """Combine the flags and the config file. Flags replace its general limits; its rules refine both."""
-    given = replace(_limits(Table(vars(options), "the tolerances")), exact=options.exact)
+    given = replace(_limits_in_flags(options), exact=options.exact)
     if options.config is None:
         return Tolerances(given)
     root = read_toml(find_config(options.config)).allow([*_KEYS, "rule"])
@@ -180,7 +180,7 @@ def read_tolerances(options: ToleranceOptions) -> Tolerances:
 def has_own_limits(options: ToleranceOptions) -> bool:
     """Tell whether the user has said how much error is acceptable, and has not only named a preset."""
     is_preset = options.config is None or find_config(options.config) in presets().values()
-    return not is_preset or bool(_limits(Table(vars(options), "the tolerances")).given())
+    return not is_preset or bool(_limits_in_flags(options).given())
 
 
 def presets() -> dict[str, Path]:
@@ -202,6 +202,10 @@ def find_config(config: StrPath) -> Path:
             f"{did_you_mean(str(config), known)}The presets are {', '.join(known)}.",
         )
     return known[str(config)]
+
+
+def _limits_in_flags(options: ToleranceOptions) -> Limits:
+    return _limits(Table(vars(options), "the tolerances"))
 
 
 def _limits(table: Table) -> Limits:

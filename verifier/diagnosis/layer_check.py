@@ -106,9 +106,10 @@ class LayerCheck:
     @property
     def has_same_ops(self) -> bool:
         """Whether only its weights or its precision have changed."""
-        layer, graph = self._layer, self._part.graph
-        is_same = _signature(self._job.source, layer.source_nodes) == _signature(graph, layer.part_nodes)
-        return is_same and set(layer.part_inputs.values()) == set(layer.source_inputs)
+        in_source, in_part = (_signature(graph, nodes) for graph, nodes in self._sides)
+        return in_source == in_part and set(self._layer.part_inputs.values()) == set(
+            self._layer.source_inputs
+        )
 
     @property
     def has_same_nonlinear_ops(self) -> bool:

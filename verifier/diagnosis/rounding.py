@@ -199,11 +199,11 @@ def _residual(got: Array, ref: Array, rounding: Array | float) -> Residual | Non
     if not ref.size or np.shape(got) != ref.shape or np.shape(rounding) not in ((), ref.shape):
         return None
     with np.errstate(all="ignore"):
-        counts = np.abs(to_float64(ref)) < magnitude_of(ref).masked_from
-        is_right = (got == ref) | np.isnan(ref) | _still_masks(got, ref, counts)
-        error = np.where(counts | ~is_right, to_float64(got) - to_float64(ref), 0)
+        is_real = _is_not_filler(ref)
+        is_right = (got == ref) | np.isnan(ref) | _still_masks(got, ref, is_real)
+        error = np.where(is_real | ~is_right, to_float64(got) - to_float64(ref), 0)
         signal, noise = (
-            np.where(counts, each, 0).astype(np.float64) for each in (ref, np.nan_to_num(rounding))
+            np.where(is_real, each, 0).astype(np.float64) for each in (ref, np.nan_to_num(rounding))
         )
         powers = [np.square(each) for each in (error, signal, noise)]
         wrong, wanted, predicted = (float(each.mean()) for each in powers)
@@ -224,8 +224,12 @@ def with_masking_filler_restored(got: Value, ref: Value) -> Value:
     """Put the source's filler back wherever a smaller one still masks."""
     if not (_holds_reals(ref) and np.shape(got) == ref.shape):
         return got
-    is_real = np.abs(to_float64(ref)) < magnitude_of(ref).masked_from
+    is_real = _is_not_filler(ref)
     return got if is_real.all() else np.where(~is_real & _still_masks(got, ref, is_real), ref, got)
+
+
+def _is_not_filler(ref: Array) -> Array:
+    return np.asarray(np.abs(to_float64(ref)) < magnitude_of(ref).masked_from)
 
 
 def _still_masks(got: Array, ref: Array, is_real: Array) -> Array:
@@ -239,7 +243,7 @@ def is_an_offset(error: Array) -> bool:
     total = float(np.square(error).sum())
     for axis in range(error.ndim):
         others = tuple(other for other in range(error.ndim) if other != axis)
-        counts = np.maximum(np.count_nonzero(error, axis=others or None), 1) if others else 1
+        counts = np.maximum(np.count_nonzero(error, axis=others), 1) if others else 1
         if float((np.square(error.sum(others)) / counts).sum()) >= OFFSET_SHARE * total:
             return True
     return not error.ndim

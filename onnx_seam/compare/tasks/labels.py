@@ -45,14 +45,11 @@ class _Labeling(ModelTask):
     is_guessed: bool = False  # the threshold, or that there is none, was taken from the first sample's values
 
     def require_fit(self, ref: Values) -> None:
-        value = ref[self.outputs[0]]
-        if (
-            not self.is_guessed
-            or self.threshold == 0
-            or are_probabilities(value := value[np.isfinite(value)])
-        ):
+        if not self.is_guessed or self.threshold == 0:
             return
-        if self.threshold is not None or not are_whole(value):
+        value = ref[self.outputs[0]]
+        finite = value[np.isfinite(value)]
+        if not (are_probabilities(finite) or (self.threshold is None and are_whole(finite))):
             raise SetupError(
                 f"{self.outputs[0]!r} was read as {self._source_of_labels}, which a later sample rules out",
                 f"For logits give --task {self.kind}:threshold=0, and for labels threshold=none.",
