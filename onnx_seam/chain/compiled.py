@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 _AGAIN = "Copy the folder again, or run partition with --compile again."
 
 
-class Unfit(Kind):
+class CompiledProblem(Kind):
     """Why a part's compiled files must not be shipped."""
 
     MISSING = f"its compiled file {{file}} is missing. {_AGAIN}"
@@ -79,15 +79,17 @@ class CompiledFiles(NamedTuple):
     def _faults(self) -> Iterator[Message]:
         entry, model, first = self.entry, self.part.model, self.entry.compiled[0].file
         listed = dict(zip(self.paths, entry.compiled, strict=True))
-        yield from (Unfit.MISSING(file=each.file) for path, each in listed.items() if not path.is_file())
+        yield from (
+            CompiledProblem.MISSING(file=each.file) for path, each in listed.items() if not path.is_file()
+        )
         with FileHasher([*self.paths, *model.files]) as hashes:
             changed = (each for path, each in listed.items() if hashes.get(path) != each.sha256)
-            yield from (Unfit.DAMAGED(file=each.file) for each in changed)
+            yield from (CompiledProblem.DAMAGED(file=each.file) for each in changed)
             now = {name: hashes.get(path) for name, path in model.named_files.items()}
             if hashes.get(model.path) != entry.sha256 or now != {e.file: e.sha256 for e in entry.data}:
-                yield Unfit.STALE(file=first)
+                yield CompiledProblem.STALE(file=first)
         if entry.compiled_for and entry.compiled_for.seal != seal(entry):
-            yield Unfit.OTHER_ORIGIN(file=first)
+            yield CompiledProblem.OTHER_ORIGIN(file=first)
 
     def use_on(self, choice: BackendChoice, describe: Callable[[], Description]) -> Message:
         """Say whether a backend runs these files, and if not, why."""

@@ -74,16 +74,17 @@ def _narrowed(blame: Blame, job: Job, step: _Step, before: _Step | None, least_d
     matches = _matches(job, step, least_db)
     matched = {name for name, is_matched in matches.items() if is_matched}
     nodes = [(part, at) for part in job.parts for at in part.graph.live if at not in part.graph.constant]
-    vouched, needed = set(matched), {*job.outputs}
+    # Whatever a matching tensor is made from is taken to be correct too.
+    correct, needed = set(matched), {*job.outputs}
     for graph, at in ((part.graph, at) for part, at in reversed(nodes)):
-        for found in (vouched, needed) if graph.nodes[at].op_type not in SHAPE_OPS else ():
+        for found in (correct, needed) if graph.nodes[at].op_type not in SHAPE_OPS else ():
             found.update(graph.reads[at] if not found.isdisjoint(graph.writes[at]) else ())
     suspects = [
-        (part, at) for part, at in nodes if part.graph.writes[at][0] in needed & matches.keys() - vouched
+        (part, at) for part, at in nodes if part.graph.writes[at][0] in needed & matches.keys() - correct
     ]
     earlier = _matches(job, before, least_db) if before else {}
     lost = [(part, at) for part, at in suspects if earlier.get(part.graph.writes[at][0])]
-    first = (each for each in suspects if _starts_from(vouched & matches.keys(), *each))
+    first = (each for each in suspects if _starts_from(correct & matches.keys(), *each))
     for part, at in lost or first:
         node, form = part.graph.nodes[at], "has no cache" if job.setup.uncached.is_source else "has a cache"
         reason = FormBlame.NO_LONGER_MATCHED() if lost else FormBlame.UNMATCHED(form=form)
@@ -99,12 +100,12 @@ def _matches(job: Job, step: _Step, least_db: float) -> dict[str, bool]:
     sample, values = step.sample, dict(step.feeds)
     are_parts_cached = job.fed_graph is not job.source
     source = _activations(job, job.source, {name: sample.fetch(name) for name in job.source.inputs}, sample)
-    source = {name: value for name, value in source.items() if _is_telling(value)}
+    source = {name: value for name, value in source.items() if _is_distinctive(value)}
     for part in job.parts:
         values |= _activations(job, part.graph, cast_feeds(values, part.inputs), sample)
 
     def is_matched(name: str, value: Array) -> bool:
-        others = sorted(source, key=lambda other: other != name) if _is_telling(value) else ()
+        others = sorted(source, key=lambda other: other != name) if _is_distinctive(value) else ()
         pairs = ((value, source[other]) if are_parts_cached else (source[other], value) for other in others)
         views = (view for cached, whole in pairs for view in _same_tokens(cached, whole, step.sizes))
         return any(power_of(got.astype(ref.dtype), ref).db >= least_db for got, ref in views)
@@ -118,7 +119,7 @@ def _activations(job: Job, graph: Graph, feeds: Values, sample: Sample) -> Value
     return feeds | Runner(graph, job.backends[sample.baseline], made).run(feeds, sample.seed)
 
 
-def _is_telling(value: object) -> bool:
+def _is_distinctive(value: object) -> bool:
     """Tell whether a value could match another only by being the same tensor."""
     return (
         isinstance(value, np.ndarray)

@@ -53,13 +53,13 @@ def profile_parts(job: Job, sample: Sample, report: Path | None) -> dict[str, di
 
 def profile_warnings(job: Job) -> Iterator[Message]:
     """Warn of the parts whose backend gives no profile."""
-    lacking = [part for part in job.parts if not _profiles(job.choice(part))]
+    lacking = [part for part in job.parts if not _has_profiler(job.choice(part))]
     for name in dict.fromkeys(job.choice(part).name for part in lacking):
         files = quoted(part.file for part in lacking if job.choice(part).name == name)
         yield ProfilerWarning.NOT_PROFILED(backend=name, files=files)
 
 
-def _profiles(choice: BackendChoice) -> bool:
+def _has_profiler(choice: BackendChoice) -> bool:
     return capabilities_of(choice.name).profiles and not choice.python
 
 
@@ -67,7 +67,7 @@ def _run_with_profiler(
     part: Part, choice: BackendChoice, chain: Stepper, inputs: Values
 ) -> tuple[Values, bytes | None]:
     """Run a part with profiling on. Return its outputs, and the trace if there is one."""
-    if not _profiles(choice):
+    if not _has_profiler(choice):
         return {}, None
     runner = Runner(part.graph, create_backend(choice), tests_a_part=True)
     try:

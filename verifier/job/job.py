@@ -44,9 +44,7 @@ class Setup:
     rewritten: dict[str, str] = field(default_factory=dict)  # the rule that added each node, by its label
     loop: Loop | None = None
     is_loop_requested: bool = False  # by --steps
-    uncached: UncachedForm | None = (
-        None  # if only one side has a cache; `loop` and `specs` are then the other's
-    )
+    uncached: UncachedForm | None = None  # if one side has no cache; `loop` and `specs` are then the other's
     has_own_limits: bool = False  # the user chose them, and not only a preset
     has_given_inputs: bool = False
 

@@ -160,7 +160,7 @@ class _Rows:
 
 
 @dataclass(frozen=True)
-class _Separate:
+class _SeparateOutputs:
     """Boxes and scores in outputs of their own: a score for each class, or else one score and a label."""
 
     outputs: tuple[str, ...]
@@ -328,7 +328,7 @@ def _leading_scores(rows: Array) -> int:
     return [*are_scores, False].index(False)
 
 
-def _separate(arrays: Values, options: Options) -> _Separate:
+def _separate(arrays: Values, options: Options) -> _SeparateOutputs:
     """Find the boxes, and the scores and any labels that have a value for each box."""
     holding = [name for name, value in arrays.items() if value.ndim in (2, 3) and value.shape[-1] == 4]
     if len(holding) > 1:  # there are four classes
@@ -353,7 +353,7 @@ def _separate(arrays: Values, options: Options) -> _Separate:
     are_ordered = bool((boxes[..., :2] <= boxes[..., 2:]).all())
     are_centered = (options.text("boxes") or ("xyxy" if are_ordered else "cxcywh")) == "cxcywh"
     outputs, is_dense = (holding[0], scores[0], *labels), boxes.shape[-2] > _MOST_QUERIES
-    return _Separate(
+    return _SeparateOutputs(
         outputs,
         are_centered,
         is_dense,
@@ -367,9 +367,9 @@ def _activation(name: str, scores: Array, is_single: bool, options: Options) -> 
     Most boxes hold nothing. So with a softmax that class wins most of them, and with a sigmoid most are low.
     """
     winners = np.zeros(0) if is_single or not scores.size else scores.argmax(-1)
-    shares = {"first": 0, "last": scores.shape[-1] - 1}
+    ends = {"first": 0, "last": scores.shape[-1] - 1}
     common = next(
-        (place for place, at in shares.items() if winners.size and np.mean(winners == at) > 0.5), None
+        (place for place, at in ends.items() if winners.size and np.mean(winners == at) > 0.5), None
     )
     activation = options.text("activation")
     if activation is None and are_probabilities(scores):

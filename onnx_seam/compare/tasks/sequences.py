@@ -100,7 +100,7 @@ class Ctc(ModelTask):
             raise Unfit("it has no scores for each frame")
         layout = axes[-value.ndim :]
         if value.ndim == 3:
-            layout = options.choice("layout", "btc", "tbc", "bct") or _order(
+            layout = options.choice("layout", "btc", "tbc", "bct") or _axis_order(
                 name, value, example.batch, options
             )
         labels = _frame_labels(value, layout)
@@ -156,7 +156,7 @@ class Ctc(ModelTask):
         return None if counts.get("count") else "decodes to no text"
 
 
-def _order(name: str, value: Array, batch: int | None, options: Options) -> str:
+def _axis_order(name: str, value: Array, batch: int | None, options: Options) -> str:
     """Tell the order of the scores' axes, from the inputs' batch size and from where the blank wins."""
     fitting = [
         order for order, size in zip(("btc", "tbc"), value.shape, strict=False) if size == (batch or 1)

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from onnx_seam.chain.compiled import CompiledNote, Unfit
+from onnx_seam.chain.compiled import CompiledNote, CompiledProblem
 from partitioner import SeamError, partition
 from tests.support.hexagon import QNN, npu_session
 from tests.support.judge import run_plain
@@ -88,11 +88,11 @@ def edit(_):
 @pytest.mark.parametrize(
     ("steps", "kind"),
     [
-        ([lambda _: Path("parts/part_0_npu.compiled.chip").unlink()], Unfit.MISSING),
-        ([swap], Unfit.DAMAGED),
-        ([edit], Unfit.STALE),
-        ([swap, rehash], Unfit.OTHER_ORIGIN),
-        ([edit, rehash], Unfit.OTHER_ORIGIN),
+        ([lambda _: Path("parts/part_0_npu.compiled.chip").unlink()], CompiledProblem.MISSING),
+        ([swap], CompiledProblem.DAMAGED),
+        ([edit], CompiledProblem.STALE),
+        ([swap, rehash], CompiledProblem.OTHER_ORIGIN),
+        ([edit, rehash], CompiledProblem.OTHER_ORIGIN),
     ],
 )
 @pytest.mark.parametrize("runtime", [{"backend": BACKEND}, {"provider": "npu=CPU"}])
