@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Self
@@ -63,7 +62,10 @@ class _Labeling(ModelTask):
 
     def decisions(self, counts: Counts) -> float | None:
         has_scores = self.axis is not None or self.threshold is not None
-        return counts.get("count") or math.fsum(counts.values()) if has_scores else None
+        return self._label_count(counts) if has_scores else None
+
+    def _label_count(self, counts: Counts) -> float:
+        return counts.get("count", 0)
 
     def _labels(self, value: Array) -> Array:
         if self.axis is not None:
@@ -231,14 +233,19 @@ class Segmentation(_Labeling):
         return sum(ious) / len(ious) if ious else None
 
     def describe(self, counts: Counts) -> str:
-        pixels, same = (
-            sum(counts[key, each] for each in _classes(counts, key)) for key in ("source", "both")
-        )
+        pixels, same = _pixels(counts, "source"), _pixels(counts, "both")
         classes = len(_classes(counts, "source") | _classes(counts, "parts"))
         return f"{pixels - same:,.0f} of {counted(round(pixels), 'pixel')} differ, among {classes} classes"
 
     def lack_of_evidence(self, counts: Counts) -> str | None:
         return "gives every pixel the same class" if len(_classes(counts, "source")) < 2 else None
+
+    def _label_count(self, counts: Counts) -> float:
+        return _pixels(counts, "source")
+
+
+def _pixels(counts: Counts, side: str) -> float:
+    return sum(counts[side, each] for each in _classes(counts, side))
 
 
 def _classes(counts: Counts, side: str) -> set[int]:

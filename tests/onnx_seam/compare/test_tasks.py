@@ -140,6 +140,12 @@ def test_one_channel_is_two_classes(low, high, option):
     assert agreement(f"segmentation{option}", ref, got) == pytest.approx((1 / 2 + 6 / 7) / 2)
 
 
+def test_a_segmentation_takes_one_decision_for_each_pixel():
+    scores = {"y": normal(1, 3, 8, 8)}
+    task = task_of("segmentation", scores)
+    assert task.decisions(task.score(scores, scores, IMAGE).counts) == 64
+
+
 def test_embeddings_are_pooled_over_the_mask_by_default():
     ref, got = F([[[1, 0], [0, 1], [9, 9]]]), F([[[1, 0], [1, 0], [-9, 9]]])
     inputs = {"ids": np.array([[5, 6, 0]]), "attention_mask": np.array([[1, 1, 0]])}
