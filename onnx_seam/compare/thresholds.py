@@ -94,6 +94,7 @@ CLIPPING_GAIN = 1.25  # that a percentile must bring, as it clips more of other 
 MARGIN_STANDARD_ERRORS = 2  # under a task's figure on held-out samples
 MARGIN_DEVIATIONS = 2  # of the samples' errors in dB, above their median; and more for few samples
 MARGIN_EVENTS = 6  # changed decisions that the limit should allow, for a count of them to mean much
+MAGNIFIED_EVENTS = 12  # the same, once magnified; with fewer, two scores on a threshold decide the figure
 MAX_MAGNIFIED_SHARE = 0.25  # of all decisions; beyond it they no longer change in proportion to the error
 MAX_GAIN = 20  # of a magnified error, which a limit of 1 would make endless
 LEAST_PROBABILITY = 0.01  # nearer to 0 or 1, one step of a quantiser is a large but harmless error in a logit

@@ -10,7 +10,8 @@ from typing import TypeVar
 
 T = TypeVar("T")
 R = TypeVar("R")
-THREADS = min(os.cpu_count() or 1, 4)  # each holds a run's tensors, and more would wait for the GIL
+# One more than the cores, as one is mostly waiting for the GIL; and few, as each holds a run's tensors.
+THREADS = min((os.cpu_count() or 1) + 1, 4)
 
 
 def in_threads(function: Callable[[T], R], items: Iterable[T], threads: int = THREADS) -> Iterator[R]:

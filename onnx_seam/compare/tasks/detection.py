@@ -158,8 +158,8 @@ class Detection(ModelTask):
 
     def _detections(self, found: Candidates) -> Candidates:
         """Keep those that reach the threshold, by score, unless a better of their class covers them."""
-        order = np.argsort(-found.scores, kind="stable")
-        order, kept = order[found.scores[order] >= self.min_score], list[int]()
+        order = np.flatnonzero(found.scores >= self.min_score)
+        order, kept = order[np.argsort(-found.scores[order], kind="stable")], list[int]()
         while order.size and len(kept) < _MAX_DETECTIONS:
             best, order = order[0], order[1:]
             kept.append(best)

@@ -17,6 +17,7 @@ from onnx_seam.compare.tasks.scoring import task_scores
 from onnx_seam.compare.thresholds import (
     HARMLESS_DB,
     LEAST_PROBABILITY,
+    MAGNIFIED_EVENTS,
     MARGIN_DEVIATIONS,
     MARGIN_EVENTS,
     MARGIN_STANDARD_ERRORS,
@@ -150,9 +151,10 @@ class HeldOutEvaluator(PlanEvaluator):
         """
         task, allowed = metric.task, max(1 - (metric.limit or 0), 1e-9)
         decisions = task.decisions(metric.counts) or math.inf
-        gain = min(MARGIN_EVENTS / (decisions * allowed), MAX_MAGNIFIED_SHARE / allowed, MAX_GAIN)
-        if gain <= 1 or not parts:
-            return _lower_bound(metric, allowed, decisions if gain <= 1 else math.inf)
+        gain = min(MAGNIFIED_EVENTS / (decisions * allowed), MAX_MAGNIFIED_SHARE / allowed, MAX_GAIN)
+        are_enough = gain <= 1 or decisions * allowed >= MARGIN_EVENTS
+        if are_enough or not parts:
+            return _lower_bound(metric, allowed, decisions if are_enough else math.inf)
         magnified = Agreement(task, None)
         for number, ref, got in self.outputs(parts, accuracy.evaluations, accuracy.is_optimized):
             for factor in (gain, -gain):
@@ -160,7 +162,9 @@ class HeldOutEvaluator(PlanEvaluator):
                 for _, score in task_scores([task], ref, changed, self.samples[number]):
                     magnified.update(number, None, score)
         logger.info("with its error %.3g times as large, the agreement is %.4g", gain, magnified.value or 0)
-        return 1 - (1 - _lower_bound(magnified, allowed * gain, 2 * decisions)) / gain
+        # A larger gain steadies the figure, but the samples are as few as they were.
+        counted = min(2 * decisions, MAGNIFIED_EVENTS / (allowed * gain))
+        return 1 - (1 - _lower_bound(magnified, allowed * gain, counted)) / gain
 
 
 def with_error_times(factor: float, got: Array, ref: Array) -> Array:

@@ -37,8 +37,9 @@ from partitioner.precision.lowering import input_scaling, lower_precision, outpu
 
 logger = logging.getLogger(__name__)
 
-# A few roundings make most of the error. Each is measured on some samples, and the worst fifth on all.
-_FIRST_SAMPLES, _MAX_SAMPLES, _REMEASURED_SHARE = 2, 8, 0.2
+# A few roundings make most of the error, so only the worst go on to more samples: this share, to so many.
+_STAGES = (1, 1), (1 / 3, 3), (1 / 9, 8)
+_LEAST_SAMPLES = 2
 _WORK = 2e12  # multiply-adds that measuring every rounding on every sample would take, at most
 _MAX_COPIED_BYTES = 1 << 28
 _FEW = 8  # roundings, for which no progress is shown
@@ -87,7 +88,7 @@ class RoundingSensitivity:
         self._backend, self._threads = evaluator.cpu.backend, evaluator.threads
         nodes = self._recipe.operators.nodes
         affordable = int(_WORK / max(len(nodes) * sum(map(typed.costs.compute, nodes)), 1))
-        numbers = numbers[: min(max(affordable, _FIRST_SAMPLES), _MAX_SAMPLES)]
+        numbers = numbers[: min(max(affordable, _LEAST_SAMPLES), _STAGES[-1][1])]
         self._min_agreement = evaluator.min_agreement or 0
         self._caches = [ActivationCache(subgraphs, evaluator.samples[at], at) for at in numbers]
         self._scorers = [
@@ -95,19 +96,20 @@ class RoundingSensitivity:
             for at, cache in zip(numbers, self._caches, strict=True)
         ]
         self.measured: dict[Rounding, float] = {}
-        self._on_first_samples: list[float] = []
 
     def measure(self, roundings: Collection[Rounding]) -> None:
         """Measure those that are new, in the graph's order, in which each activation is computed once."""
         new = sorted(set(roundings) - self.measured.keys(), key=self._position)
-        samples = range(len(self._caches))
-        errors = self._errors(new, samples[:_FIRST_SAMPLES])
-        self._on_first_samples += map(self._error_ratio, errors.values())
-        least = np.quantile(self._on_first_samples or [0], 1 - _REMEASURED_SHARE)
-        worst = [each for each in new if self._error_ratio(errors[each]) >= least]
-        further = self._errors(worst, samples[_FIRST_SAMPLES:])
-        for each in new:
-            self.measured[each] = self._error_ratio(errors[each] + further.get(each, []))
+        errors: dict[Rounding, list[_Error]] = {each: [] for each in new}
+        done = 0
+        for share, count in _STAGES if new else ():
+            least = np.quantile(list(self.measured.values()), 1 - share) if done else 0
+            new = [each for each in new if self.measured.get(each, least) >= least]
+            for each, error in self._errors(new, range(len(self._caches))[done:count]):
+                errors[each].append(error)
+                self.measured[each] = self._error_ratio(errors[each])
+            done = count
+        for each in errors:
             logger.debug("%s: %.3g of the allowed error", each, self.measured[each])
 
     def known(self, rounding: Rounding) -> float | None:
@@ -120,18 +122,18 @@ class RoundingSensitivity:
     def _position(self, rounding: Rounding) -> tuple[int, Rounding]:
         return self._graph.producer.get(rounding.tensor, -1), rounding
 
-    def _errors(self, roundings: list[Rounding], samples: range) -> dict[Rounding, list[_Error]]:
-        """Return each rounding's error on these samples. The recipe is read here, and not in the threads."""
+    def _errors(self, roundings: list[Rounding], samples: range) -> Iterator[tuple[Rounding, _Error]]:
+        """Yield each rounding's error on each sample. The recipe is read here, and not in the threads."""
         changes = (
             self._with_rounded_weights(each) if each.device else self._with_rounded(each)
             for each in roundings
+            if samples
         )
-        errors = in_threads(
-            lambda change: [self._error(change, at) for at in samples], changes, self._threads
-        )
-        if len(roundings) > _FEW:
-            errors = with_progress(errors, "Measuring each rounding's error", len(roundings))
-        return dict(zip(roundings, errors, strict=True)) if samples else {}
+        trials = ((change, at) for change in changes for at in samples)
+        errors = in_threads(lambda trial: self._error(*trial), trials, self._threads)
+        if len(roundings) > _FEW and samples:
+            errors = with_progress(errors, "Measuring each rounding's error", len(roundings) * len(samples))
+        return zip((each for each in roundings for _ in samples), errors, strict=True)
 
     def _error(self, change: Callable[[ActivationCache], Values], sample: int) -> _Error:
         cache, scorer = self._caches[sample], self._scorers[sample]
