@@ -239,7 +239,5 @@ class CompensatedErrors:
         if in_chain is not None and in_chain.db >= max(layer.own_error.db, 0) + COMPENSATED_BY_DB:
             undone = {name for name in earlier if in_chain.db >= own_db[name] + COMPENSATED_BY_DB}
             self.layers |= undone and {layer.tensor, *undone}
-            for index in sorted(ancestors - {source.producer[layer.tensor]}):
-                if not undone.isdisjoint(source.reads[index]):
-                    undone.update(source.writes[index])
+            undone = source.downstream_tensors(undone, sorted(ancestors - {source.producer[layer.tensor]}))
             self.rescaled |= undone

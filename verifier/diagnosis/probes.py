@@ -228,7 +228,7 @@ class _Probes:
         compensated = self._runner.compensated
         # Errors also cancel by chance, so a layer that is plainly wrong needs another change to undo it.
         for found, mismatch, is_accepted in self._made_up_for:
-            if mismatch.is_certain and len(self._suspects) == 1 and not self._undone:
+            if mismatch.is_certain and not self._shares_an_output_with_a_change(found.tensor):
                 self._add(found, is_accepted=is_accepted, doubt=mismatch)
             else:
                 self._undoing.add(found.tensor)
@@ -253,6 +253,13 @@ class _Probes:
             and all(mismatch.is_rounding for _, mismatch in doubtful),
             warnings=warnings + self._left_out,
         )
+
+    def _shares_an_output_with_a_change(self, tensor: str) -> bool:
+        """Tell whether another layer that differs, or that undoes one, feeds an output that this one does."""
+        source = self._job.source
+        outputs = source.downstream_tensors([tensor], source.live).intersection(self._job.outputs)
+        changed = {*self._suspects, *self._undone} - {tensor}
+        return not outputs.isdisjoint(source.downstream_tensors(changed, source.live))
 
     def _add_layer(self, part: Part, layer: Layer, *, feeds_only_idle: bool) -> bool:
         """Probe one layer, and tell whether it is known to be right on more than the sample's values."""

@@ -343,6 +343,17 @@ def test_a_wrong_layer_is_not_excused_because_rounding_happens_to_cancel_it():
     assert not verify(source, other, inputs={"x": np.float32([[0.8]])}).passed
 
 
+def test_a_wrong_layer_is_not_excused_by_a_change_on_the_way_to_another_output():
+    def heads(op, rounding):
+        head = f"a# = {op}(x, k)  b# = Add(a#, x)  {rounding}  y# = Identity(c#)"
+        body = " ".join(head.replace("#", number) for number in "01")
+        return build(body, "(float[1,1] x) => (float[1,1] y0, float[1,1] y1)", k=0.2, s=1.0, z=np.int8(0))
+
+    source = heads("Min", "c# = Identity(b#)")
+    other = heads("Sub", "q# = QuantizeLinear(b#, s, z)  c# = DequantizeLinear(q#, s, z)")
+    assert not verify(source, other, inputs={"x": np.float32([[0.8]])}).passed
+
+
 def test_a_fault_that_only_a_long_sample_shows_does_not_hide_under_a_preset():
     source = attention_on_frames("s = Identity(p)")
     other = attention_on_frames("n = Shape<start=2>(p)  m = Slice(far, zero, n)  s = Add(p, m)", hides=-0.5)
