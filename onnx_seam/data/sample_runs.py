@@ -8,7 +8,7 @@ from functools import cache
 
 import numpy as np
 
-from onnx_seam.backends.base import Backend, BackendChoice
+from onnx_seam.backends.base import BackendChoice
 from onnx_seam.backends.registry import create_backend
 from onnx_seam.backends.runner import Runner
 from onnx_seam.data.dimensions import VARIANTS
@@ -62,14 +62,14 @@ def draw_samples(
 
 
 def default_samples(
-    graph: Graph, backend: Backend, specs: Mapping[str, TensorSpec], idle_below: float
+    graph: Graph, choice: BackendChoice, specs: Mapping[str, TensorSpec], idle_below: float
 ) -> list[Values]:
     """Return the inputs that `verify` generates for this model when it is given no flag.
 
     If they keep an output under `idle_below`, as noise does a detector's, an edge case follows them.
     """
-    generator = InputGenerator(graph, specs)
-    runner = Runner(graph, backend, monitors=generator.monitors)
+    generator = InputGenerator(graph, specs, typing=choice)
+    runner = Runner(graph, create_backend(choice), monitors=generator.monitors)
 
     def run(index: int, feeds: Values) -> Values:
         return runner.run(feeds, index)

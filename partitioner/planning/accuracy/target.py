@@ -8,7 +8,6 @@ from dataclasses import replace
 from functools import cached_property
 
 from onnx_seam.backends.base import Backend
-from onnx_seam.backends.registry import create_backend
 from onnx_seam.chain.manifest import PrecisionSearch
 from onnx_seam.chain.parts import Part
 from onnx_seam.compare.runs import Runtime
@@ -116,9 +115,7 @@ class AccuracyTarget:
         if self._given is not None:
             return self._given.first(self._max_samples)
         source = self._source
-        return default_samples(
-            source.graph, create_backend(source.choice), source.input_types, IDLE_OUTPUT_BELOW
-        )
+        return default_samples(source.graph, source.choice, source.input_types, IDLE_OUTPUT_BELOW)
 
     def _require_evidence(self) -> None:
         """Refuse a plan that meets its task only because the samples gave the source nothing to do."""
