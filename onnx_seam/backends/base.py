@@ -18,6 +18,7 @@ from onnx_seam.graph.tensors import Values
 from onnx_seam.toolchains.host import Description
 from onnx_seam.util.errors import LoadError
 from onnx_seam.util.messages import Kind, Message, counted, quoted
+from onnx_seam.util.threads import THREADS
 
 ONNXRUNTIME, REFERENCE = "onnxruntime", "reference"
 BARRIER_MARK = "kept by onnx-seam"  # the doc_string of an Identity that must not be optimised away
@@ -71,6 +72,11 @@ class BackendChoice:
         if self.provider and self.name == ONNXRUNTIME:
             return self.provider.removesuffix("ExecutionProvider")
         return f"{self.name} ({self.provider})" if self.provider else self.name
+
+    @property
+    def concurrent_runs(self) -> int:
+        """How many samples to run at once, on the CPU. Custom ops may not expect threads."""
+        return 1 if self.custom_ops else THREADS
 
     def has_same_random_stream(self, other: BackendChoice) -> bool:
         """Tell whether random ops with equal seeds give the same numbers on both."""

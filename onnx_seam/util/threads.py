@@ -14,7 +14,7 @@ R = TypeVar("R")
 THREADS = min((os.cpu_count() or 1) + 1, 4)
 
 
-def in_threads(function: Callable[[T], R], items: Iterable[T], threads: int = THREADS) -> Iterator[R]:
+def in_threads(function: Callable[[T], R], items: Iterable[T], threads: int) -> Iterator[R]:
     """Yield each item's result, in order. The caller's thread draws the items, only a few ahead."""
     pending: deque[Future[R]] = deque()
     with ThreadPoolExecutor(threads) as pool:

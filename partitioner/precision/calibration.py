@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -52,7 +53,7 @@ class Calibration:
     """The range of each activation, and the statistics of each channel that a weight multiplies or makes."""
 
     def __init__(
-        self, operators: Operators, costs: Costs, backend: Backend, samples: Sequence[Values]
+        self, operators: Operators, costs: Costs, backend: Backend, samples: Sequence[Values], threads: int
     ) -> None:
         graph = operators.graph
         samples = [*samples, *_padded(graph, samples)]
@@ -66,12 +67,11 @@ class Calibration:
         self._channels: dict[tuple[str, int], dict[int, Channels]] = {}
         for batch in _in_batches(names, costs):
             runner = Runner(graph, backend, [name for name in batch if name in graph.producer], prune=True)
-            for number, sample in with_progress(enumerate(samples), "Calibrating", len(samples)):
-                values = sample | runner.run(sample, number)
-                tensors = {name: (values[name], axes.get(name, ())) for name in batch if values[name].size}
-                for name, (ends, by_axis) in zip(
-                    tensors, in_threads(_statistics, tensors.values()), strict=True
-                ):
+            measure = partial(_statistics, runner, {name: axes.get(name, ()) for name in batch})
+            fitting = _BYTES_AT_ONCE // max(sum(map(costs.transfer_cost, batch)), 1)
+            by_sample = in_threads(measure, enumerate(samples), max(min(fitting, threads), 1))
+            for number, found in enumerate(with_progress(by_sample, "Calibrating", len(samples))):
+                for name, ends, by_axis in found:
                     self._ends.setdefault(name, {})[number] = ends
                     for axis, channels in by_axis.items():
                         self._channels.setdefault((name, axis), {})[number] = channels
@@ -143,10 +143,17 @@ def _in_batches(names: list[str], costs: Costs) -> Iterator[list[str]]:
     yield batch
 
 
-def _statistics(tensor: tuple[Array, Iterable[int]]) -> tuple[Array, dict[int, Channels]]:
-    """Return the ends of one sample's values, and their channels along each of some axes."""
-    values, axes = tensor
-    return _ends(values), {axis: _channels(values, axis) for axis in axes}
+def _statistics(
+    runner: Runner, axes: Mapping[str, Iterable[int]], numbered: tuple[int, Values]
+) -> list[tuple[str, Array, dict[int, Channels]]]:
+    """Run a sample. Return the ends of each tensor in `axes`, unless it is empty, and its channels."""
+    number, sample = numbered
+    values = sample | runner.run(sample, number)
+    return [
+        (name, _ends(values[name]), {axis: _channels(values[name], axis) for axis in axes[name]})
+        for name in axes
+        if values[name].size
+    ]
 
 
 def _ends(values: Array) -> Array:

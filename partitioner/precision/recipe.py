@@ -59,7 +59,9 @@ class Recipe:
     ) -> None:
         self.typed, self.operators, self.scratch = typed, Operators(typed.graph, typed.types), Scratch()
         self.calibration = (
-            Calibration(self.operators, typed.costs, backend, samples) if backend and samples else None
+            Calibration(self.operators, typed.costs, backend, samples, typed.choice.concurrent_runs)
+            if backend and samples
+            else None
         )
         self.origins: dict[str, int] = {}
         """For each result of a lowered node, or of a Mul beside it, the node that it stands for."""
@@ -68,6 +70,7 @@ class Recipe:
         self._stored: dict[Hashable, StoredWeight] = {}
         self._products: dict[Hashable, tuple[StoredWeight, Array, int, Array]] = {}
         self.weight_range = cache(lambda name: Range.of(self.array(name)))
+        self._quantizers: dict[Hashable, Quantizer] = {}
         self._divisors: dict[Hashable, Array | None] = {}
 
     @contextlib.contextmanager
@@ -107,9 +110,11 @@ class Recipe:
 
     def quantizer(self, name: str, precision: str) -> Quantizer:
         op_type = getattr(self.typed.graph.producer_node(name), "op_type", "")
-        return _FIXED.get((op_type, precision)) or Quantizer.covering(
-            self.range_of(name, precision), precision
-        )
+        if (key := (name, precision, self.setting)) not in self._quantizers:
+            self._quantizers[key] = _FIXED.get((op_type, precision)) or Quantizer.covering(
+                self.range_of(name, precision), precision
+            )
+        return self._quantizers[key]
 
     def divided_quantizer(self, name: str, axis: int, divisors: Array, precision: str) -> Quantizer:
         """Return the quantiser of a tensor whose channels have been divided."""

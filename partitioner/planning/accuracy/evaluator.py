@@ -43,7 +43,7 @@ from onnx_seam.util.errors import RunError
 from onnx_seam.util.messages import Message
 from onnx_seam.util.option_groups import ToleranceOptions
 from onnx_seam.util.progress import with_progress
-from onnx_seam.util.threads import THREADS, in_threads
+from onnx_seam.util.threads import in_threads
 from partitioner.planning.accuracy.accuracy import Accuracy
 from partitioner.planning.devices.profile import Profile
 from partitioner.precision.formats import FP16
@@ -86,7 +86,6 @@ class PlanEvaluator:
         self._whole = Reference(self._source, self.cpu, [], compares_boundaries=False)
         self.tasks = self._read_tasks(goal.tasks)
         self.limited_tasks = () if goal.min_agreement is None else self.tasks
-        self.threads = 1 if typed.choice.custom_ops else THREADS  # those may not expect several
         self._device_results = _Results()
         self._outputs_reference: Reference | None = None
         self._source_outputs: dict[int, Values] = {}
@@ -164,7 +163,7 @@ class PlanEvaluator:
     def confirm(self, parts: Sequence[Part]) -> Accuracy:
         """Evaluate every sample in each way that the parts will be run, and return the worst.
 
-        `verify` runs the chain, and each part on the source's own values. An application optimises them.
+        `verify` runs the chain, and each part on the source's own values. Either may be optimised.
         """
         numbers = range(len(self.samples))
         worst = self.evaluate(parts, numbers)
@@ -273,7 +272,11 @@ class PlanEvaluator:
         def evaluated(sample: Sample) -> Evaluation:
             return evaluate(reference, candidate, [sample], tolerances, isolate=isolate)
 
-        results = map(evaluated, samples) if on_devices else in_threads(evaluated, samples, self.threads)
+        results = (
+            map(evaluated, samples)
+            if on_devices
+            else in_threads(evaluated, samples, self.cpu.choice.concurrent_runs)
+        )
         evaluations = dict(
             zip(chosen, with_progress(results, "Running parts on their devices", len(chosen)), strict=True)
         )

@@ -85,7 +85,7 @@ class RoundingSensitivity:
         )
         choice, backend = evaluator.default_session if may_fuse else evaluator.cpu
         subgraphs = SubgraphRunner(typed.graph, backend, choice, typed.choice)
-        self._backend, self._threads = evaluator.cpu.backend, evaluator.threads
+        self._backend, self._threads = evaluator.cpu.backend, choice.concurrent_runs
         nodes = self._recipe.operators.nodes
         affordable = int(_WORK / max(len(nodes) * sum(map(typed.costs.compute, nodes)), 1))
         numbers = numbers[: min(max(affordable, _LEAST_SAMPLES), _STAGES[-1][1])]
