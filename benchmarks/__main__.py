@@ -139,7 +139,6 @@ def simulator(bench):
         "plain script": [*PEERS, "plain_check_on_qnn", model, parts, bench.output],
         "`verify`": bench.check(model, parts, "--inputs", samples),
     }
-    commands["with `--graph-optimization all`"] = [*commands["`verify`"], "--graph-optimization=all"]
     bench.table("minilm on the simulator, three samples", commands, 1)
     model, flags = store("yolo"), ["--ops", "npu=*", "--rewrite", "--precision", "npu=w8a16"]
     parts = bench.parts(model, *flags, "--shape", "images=1,3,320,320", "--inputs", samples)

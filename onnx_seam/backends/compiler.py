@@ -107,7 +107,7 @@ class Compiler:
 
     @property
     def optimizes(self) -> bool:
-        """Whether an application, by default, runs another graph than `verify` does."""
+        """Whether an application, by default, runs another graph than the one that it is given."""
         return self._capabilities.optimizes_graphs
 
     def stop(self) -> None:
@@ -115,7 +115,7 @@ class Compiler:
         self._isolated.stop()
 
     def compile(self, model: Model, *, is_optimized: bool = False, keep: bool = False) -> CompileResult:
-        """Compile the model as `verify` does or, if `is_optimized`, as an application does by default."""
+        """Compile the model as it is or, if `is_optimized`, as an application does by default."""
         return self._cached_compile(model, self._settings(is_optimized), keep)
 
     def takes(self, model: Model) -> bool:

@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 from onnx_seam.backends.base import ONNXRUNTIME, REFERENCE, BackendChoice, Packing, Toolchain
 from onnx_seam.toolchains.openvino import VIRTUAL_DEVICES
+from onnx_seam.toolchains.vendors import provider_stem
 from onnx_seam.util.errors import SeamError
 from onnx_seam.util.messages import did_you_mean, quoted
 from onnx_seam.util.notation import Settings, as_list, split_list, whole_number
@@ -193,8 +194,8 @@ class Backends:
 
 def choose_backends(options: BackendOptions) -> Backends:
     """Turn `--backend`, `--provider` and the related options into a choice for each device."""
-    level = "off" if options.graph_optimization is None else options.graph_optimization
-    if level not in OPTIMIZATION_LEVELS:
+    level = options.graph_optimization
+    if level not in (None, *OPTIMIZATION_LEVELS):
         raise SeamError(
             f"unknown graph optimisation {level!r}", f"Choose from {', '.join(OPTIMIZATION_LEVELS)}."
         )
@@ -209,12 +210,14 @@ def choose_backends(options: BackendOptions) -> Backends:
         inherited = providers.get(EVERY_DEVICE, "") if name == general else ""
         capabilities = capabilities_of(name)
         provider, provider_options = _parse_provider(providers.get(device, inherited), capabilities)
+        # Only the CPU can match the source bit for bit. A device should get the graph that it will be given.
+        usual = "off" if provider_stem(provider or "cpu") == "cpu" else "all"
         choices[device] = replace(
             baseline,
             name=name,
             provider=provider,
             options=provider_options,
-            optimization=level if capabilities.optimizes_graphs else "off",
+            optimization=(level or usual) if capabilities.optimizes_graphs else "off",
             # Asking another backend for custom ops is an error, but one device may leave them to the rest.
             custom_ops=baseline.custom_ops if capabilities.loads_custom_ops or name == general else (),
             python=pythons.get(device, pythons.get(EVERY_DEVICE)),

@@ -139,7 +139,8 @@ class BackendOptions(OptionGroup):
     graph_optimization: str | None = option(
         TEXT,
         None,
-        "how far onnxruntime optimises the parts (default: off, and for quantised parts also all)",
+        "how far onnxruntime optimises the parts (default: all on a provider; on the CPU, off, "
+        "and for quantised parts also all)",
         choices=OPTIMIZATION_LEVELS,
     )
     threads: int = option(INTEGER, "N", "threads for each session (default: 1)", default=1)

@@ -61,7 +61,8 @@ class Chain:
         subgraphs: StrPath | None = None,
         low_memory: bool = False,
     ) -> None:
-        options = BackendOptions(backend, provider, graph_optimization, threads, custom_ops, python)
+        level = "off" if graph_optimization is None else graph_optimization
+        options = BackendOptions(backend, provider, level, threads, custom_ops, python)
         choices = choose_backends(options)
         choices.check_here()
         found = find_parts(parts, subgraphs)

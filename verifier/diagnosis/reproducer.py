@@ -84,7 +84,7 @@ def options_to_repeat(choice: BackendChoice, baseline: BackendChoice, limits: Li
         yield from ("--provider", f"{choice.provider}:{listed}" if listed else choice.provider)
     if choice.python:
         yield from ("--python", f"{FALLBACK_DEVICE}={choice.python}")
-    if choice.optimization != baseline.optimization:
+    if choice.optimization != baseline.optimization or (choice.provider and choice.name == baseline.name):
         yield from ("--graph-optimization", choice.optimization)
     if choice.threads > 1:
         yield from ("--threads", str(choice.threads))

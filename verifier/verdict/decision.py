@@ -16,7 +16,7 @@ from onnx_seam.chain.manifest import FALLBACK_DEVICE
 from onnx_seam.chain.parts import Finding, Part
 from onnx_seam.compare.metrics import UncheckedDifference
 from onnx_seam.compare.results import CHAINED, ISOLATED, TensorResult
-from onnx_seam.compare.thresholds import GROSS_ERROR_DB, POOR_INT8_DB, PROBE_HALF_DB
+from onnx_seam.compare.thresholds import GROSS_ERROR_DB, POOR_INT8_DB, PROBE_HALF_DB, PROBE_SAME_DB
 from onnx_seam.graph.index import Graph
 from onnx_seam.graph.ops import EXACT_OPS, QUANTIZE
 from onnx_seam.graph.quantization import SATURATING_OPS, can_saturate
@@ -39,7 +39,7 @@ class Inconclusive(Kind):
         "Split with --provider to get parts that it takes."
     )
     PLACEMENT_UNKNOWN = (
-        "Every result is the CPU's, and this onnxruntime cannot say whether the provider took any node. "
+        "Every result may be the CPU's, and this onnxruntime cannot say whether the provider took any node. "
         "Use a newer onnxruntime."
     )
     NOT_RECORDED = (
@@ -320,7 +320,7 @@ def _parts_left_to_the_cpu(job: Job, results: RunResults) -> Iterator[Message]:
         provider = job.choice(left[0]).label
         yield Inconclusive.NOT_ON_DEVICE(provider=provider, listed=quoted(files), parts=files)
     notes = (note.facts.get("note", note) for note in results.diagnostics.notes)
-    if results.verdict == "exact" and BackendNote.FALLBACKS_UNKNOWN() in notes:
+    if BackendNote.FALLBACKS_UNKNOWN() in notes and least_output_db(results.rows) >= PROBE_SAME_DB:
         yield Inconclusive.PLACEMENT_UNKNOWN()
 
 

@@ -96,7 +96,7 @@ class HeldOutEvaluator(PlanEvaluator):
         return failure if failure is accuracy else replace(failure, is_rounding=True)
 
     def _on_devices(self, parts: Sequence[Part], numbers: list[int], on_cpu: Accuracy) -> Accuracy:
-        """Run the parts as `verify` does, and as an application does unless that gives the same results."""
+        """Run the parts as they are, and as an application does unless that gives the same results."""
         accuracy = self._until_failing(parts, numbers, on_cpu, is_optimized=False)
         if accuracy.failing or not self.has_optimizing_compiler(parts):
             return accuracy

@@ -67,7 +67,9 @@ def _with_compiler(device: Device, options: BackendOptions) -> Device:
     """Give a device the compiler that its backend, provider and Python name, if it has any of those."""
     if not (device.backend or device.provider or device.python):
         return device
-    choice = choose_backends(runtime_options(Profile((device,)), options)).of(device.name)
+    # It is asked about the nodes as they are, and tries an optimised graph as well.
+    options = replace(runtime_options(Profile((device,)), options), graph_optimization="off")
+    choice = choose_backends(options).of(device.name)
     # Which domains it has is for the runtime to say, unless the profile says so.
     domains = device.domains or (CPU.domains if device.ops is None else frozenset())
     return replace(device, compiler=Compiler(choice), domains=domains)
