@@ -90,6 +90,15 @@ def test_nodes_that_fall_back_to_the_cpu_are_listed():
     assert len(nodes := first["note"].facts["nodes"]) == 2 and "MatMul_a" in nodes
 
 
+def test_a_provider_gets_the_optimised_graph_that_an_application_would_give_it():
+    """onnxruntime then scales after the product, which has overflowed by then."""
+    model = build("s = Mul(x, tiny)  y = MatMul(s, u)", tiny=1e-30, u=np.full((4, 4), 1e10, np.float32))
+    inputs = {"x": np.full((2, 4), 1e30, np.float32)}
+    assert verify(model, model, inputs=inputs, provider="Azure").verdict == "fail"
+    assert verify(model, model, inputs=inputs, provider="Azure", graph_optimization="off").verdict != "fail"
+    assert verify(model, model, inputs=inputs, provider="CPU").verdict == "exact"
+
+
 def test_custom_ops_come_from_a_real_library(refused):
     body = "cut = ai.onnx.contrib.StringUpper(x)  y = ai.onnx.contrib.StringLength(cut)"
     source, library = (
