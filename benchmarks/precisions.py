@@ -2,7 +2,7 @@
 
 The `partition` command gets the `cal` samples. Plain onnxruntime then runs its part on the `test` samples,
 and another library gives the agreement. `verify` runs the compiled files on the simulator, on some of those.
-With --aimet, aimet-onnx's search is timed too; set it beside `--device npu`, which needs no simulator.
+With --aimet, the search is only timed, with no simulator, beside aimet-onnx's.
 """
 
 import argparse
@@ -10,7 +10,9 @@ import itertools
 import json
 import os
 import subprocess
+import sys
 import tempfile
+import time
 from pathlib import Path
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -52,15 +54,22 @@ def agreement(name, parts, samples):
     return CHECKS[name][0][2]([run_session(source, each)[output] for each in samples], got, samples)
 
 
+def limit_of(name):
+    return ["--task", CHECKS[name][0][0], "--min-agreement", str(LIMITS[name])]
+
+
+def command(name, device, samples):
+    first = np.load(min((samples / "cal").iterdir()))
+    sizes = [word for key, value in first.items() for word in ("--shape", f"{key}={list(value.shape)}")]
+    flags = [*DEVICES[device].split(), *sizes, *limit_of(name)]
+    return ["partition", str(real_model(name)), "--force", "--inputs", str(samples / "cal"), *flags]
+
+
 def measure(name, device, samples, folder):
     """Return the cells of one row of the table."""
     test = [dict(np.load(path)) for path in sorted((samples / "test").iterdir())]
-    limit = ["--task", CHECKS[name][0][0], "--min-agreement", str(LIMITS[name])]
-    sizes = [word for key, value in test[0].items() for word in ("--shape", f"{key}={list(value.shape)}")]
-    model, flags = str(real_model(name)), [*DEVICES[device].split(), *sizes, *limit]
-    status, _, errors, seconds = run(
-        ["partition", model, "--force", "--inputs", str(samples / "cal"), *flags], folder, SECONDS
-    )
+    model, limit = str(real_model(name)), limit_of(name)
+    status, _, errors, seconds = run(command(name, device, samples), folder, SECONDS)
     if status:
         return [f"status {status}: {errors.strip()[:200]}", "", "", "", f"{seconds} s"]
     manifest = json.loads((folder / "parts" / "manifest.json").read_text())
@@ -74,19 +83,38 @@ def measure(name, device, samples, folder):
     return [len(parts), f"{share:.1%}", f"{agreement(name, parts, test):.3f}", simulated, f"{seconds} s"]
 
 
-def aimet_row(name, python, samples, folder):
-    """Time aimet's rounds until one meets the limit, with no margin, on the samples that calibrated it."""
+def aimet_seconds(name, python, samples, folder):
+    """Time aimet's rounds until one meets the limit, with no margin, on the samples that calibrated it.
+
+    Return the seconds of its process and those after its imports, and its last agreement.
+    """
     script = Path(__file__).with_name("aimet_search.py")
     words = [python, script, real_model(name), samples / "cal", folder]
     cal, source = [dict(np.load(at)) for at in sorted((samples / "cal").iterdir())], session(real_model(name))
-    expected, times = [run_session(source, each)[source.get_outputs()[0].name] for each in cal], []
-    with subprocess.Popen(words, stdout=subprocess.PIPE, text=True) as peer:
-        for _, file, seconds in (line.split() for line in peer.stdout if line.startswith("round ")):
-            times.append(f"{float(seconds):.0f}")
+    expected = [run_session(source, each)[source.get_outputs()[0].name] for each in cal]
+    started = time.perf_counter()
+    with subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True) as peer:
+        for _, file, working in (line.split() for line in peer.stdout if line.startswith("round ")):
+            seconds = time.perf_counter() - started, float(working)
             if (value := CHECKS[name][0][2](expected, list(np.load(folder / file)), cal)) >= LIMITS[name]:
                 break
         peer.kill()
-    return ["", "", f"{value:.3f} on `cal`", "", f"{', '.join(times)} s"]
+    return *seconds, value
+
+
+def beside_aimet(name, python, samples, folder, rounds):
+    """Run both in turn, and print the medians. Our imports are timed in a process of their own."""
+    figures = []
+    for _ in range(rounds):
+        started = time.perf_counter()
+        subprocess.run([sys.executable, "-c", "import onnxruntime, partitioner.api.partition"], check=True)
+        importing, started = time.perf_counter() - started, time.perf_counter()
+        if (result := run(command(name, "npu", samples), folder, SECONDS))[0]:
+            raise SystemExit(result[2])
+        ours = time.perf_counter() - started
+        figures.append((ours, ours - importing, *aimet_seconds(name, python, samples, folder)))
+    *seconds, value = np.median(figures, 0)
+    print("|", " | ".join([name, *(f"{each:.1f}" for each in seconds), f"{value:.3f}"]), "|", flush=True)
 
 
 def main():
@@ -97,23 +125,26 @@ def main():
     parser.add_argument("--samples", type=Path, help="a folder with MODEL/cal and MODEL/test, to use instead")
     parser.add_argument("--aimet", metavar="PYTHON", help="a Python that has aimet-onnx")
     parser.add_argument("--keep", type=Path, help="a folder for the parts")
+    parser.add_argument("--rounds", type=int, default=3, help="of each side, with --aimet")
     options = parser.parse_args()
-    print("| Model | Limit | For | Parts | In 8 bits | On `test` | On the simulator | Time |")
-    print("|---|--:|---|--:|--:|--:|--:|--:|")
+    if options.aimet:
+        print("| Model | `partition`, s | after imports | aimet-onnx, s | after imports | Its agreement |")
+        print("|---|--:|--:|--:|--:|--:|")
+    else:
+        print("| Model | Limit | For | Parts | In 8 bits | On `test` | On the simulator | Time |")
+        print("|---|--:|---|--:|--:|--:|--:|--:|")
     with tempfile.TemporaryDirectory() as scratch:
         for name in options.models:
             samples = (options.samples or Path(scratch, "samples")).absolute() / name
             if not options.samples:
                 write_samples(name, samples, options.seed)
-            for device in [*(options.device or ["qnn"]), *(["aimet-onnx"] if options.aimet else [])]:
+            if options.aimet:
+                beside_aimet(name, options.aimet, samples, Path(scratch), options.rounds)
+                continue
+            for device in options.device or ["qnn"]:
                 folder = (options.keep or Path(scratch)).absolute() / f"{name}_{device}"
                 folder.mkdir(parents=True, exist_ok=True)
-                is_peer = device not in DEVICES
-                cells = (
-                    aimet_row(name, options.aimet, samples, folder)
-                    if is_peer
-                    else measure(name, device, samples, folder)
-                )
+                cells = measure(name, device, samples, folder)
                 print("| " + " | ".join(map(str, [name, LIMITS[name], device, *cells])) + " |", flush=True)
 
 
