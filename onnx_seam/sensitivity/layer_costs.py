@@ -6,20 +6,21 @@ To restore a layer is to run the source's nodes in its place.
 from __future__ import annotations
 
 import math
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
 
 from onnx_seam.chain.parts import Part
-from onnx_seam.chain.subgraphs import CACHE_BYTES
+from onnx_seam.chain.subgraphs import CACHE_BYTES, ActivationCache
 from onnx_seam.compare.numerics import INCOMPARABLE, Power, power_of
 from onnx_seam.compare.runs import Reference, Sample
 from onnx_seam.compare.tasks.base import ModelTask, Score
 from onnx_seam.compare.thresholds import ALWAYS_FILLER
 from onnx_seam.graph.qdq import integer_product
-from onnx_seam.graph.tensors import Values, dtype_of, is_float
+from onnx_seam.graph.tensors import Value, Values, dtype_of, is_float
 from onnx_seam.sensitivity.effects import UNREADABLE, OutputScorer
 from onnx_seam.sensitivity.layer_runner import LayeredChain, LayerPlan, LayerRunner
 from onnx_seam.sensitivity.layers import Layer
@@ -149,21 +150,16 @@ def _measure_layer(
 
 
 def errors_with_layers_restored(
-    chain: LayeredChain, plan: LayerPlan, sample: Sample, ranked: list[str], counts: Iterable[int]
+    chain: LayeredChain, plan: LayerPlan, samples: Sequence[Sample], ranked: list[str], counts: Sequence[int]
 ) -> list[OutputErrors] | None:
     """Return the outputs' errors with the first `count` of the `ranked` layers restored, for each count.
 
-    All those mixed models take each layer in turn. Return None if the layers do not add up to the model.
+    All those mixed models take each layer in turn, on all the samples, to share its sessions.
+    Return None if the layers do not add up to the model.
     """
-    reference, runner = chain.reference, LayerRunner(chain, sample)
-    rank = {name: at for at, name in enumerate(ranked)}
-    start = sample.feeds | {name: sample.ref[name] for name in reference.inner_inputs}
-    values_by_count: dict[int, Values] = {count: dict(start) for count in counts}
-    scorer = OutputScorer(runner.source, sample.feeds, chain.tasks)
-    signal = _without_error(reference, sample, scorer)
-    unmade = {name for name in (*signal.powers, *scorer.task_outputs) if name in reference.graph.producer}
-    powers = {count: dict(signal.powers) for count in values_by_count}
-    for_tasks: dict[int, Values] = {count: {} for count in values_by_count}
+    runner, rank = LayerRunner(chain, samples[0]), {name: at for at, name in enumerate(ranked)}
+    by_count = [[_MixedRun(chain, sample) for sample in samples] for _ in counts]
+    unmade = {name for name in by_count[0][0].outputs if name in chain.reference.graph.producer}
     for part in chain.candidate.parts:
         pairs = plan.pairs[part.file]
         layers = runner.layers(part, known_pairs=pairs)
@@ -173,43 +169,66 @@ def errors_with_layers_restored(
                 return None  # it starts from a boundary for which the source has no value
             unmade.discard(layer.tensor)
             dead = plan.dead_after(layer)
-            for count, values in list(values_by_count.items()):
+            for count, runs in zip(counts, by_count, strict=True):
                 is_restored = rank.get(layer.tensor, count) < count or layer.failure is not None
                 try:
-                    values |= (_run_source_nodes if is_restored else _run_part_nodes)(
-                        runner.pairing, layer, values
-                    )
+                    for run in runs:
+                        run.advance(runner.pairing, layer, dead, is_restored=is_restored)
                 except KeyError:  # no layer makes one of its inputs
                     return None
-                except (LoadError, RunError):
-                    del values_by_count[count]
-                    continue
-                if layer.tensor in signal.powers:
-                    powers[count][layer.tensor] = power_of(values[layer.tensor], layer.source_value)
-                if layer.tensor in scorer.task_outputs:
-                    for_tasks[count][layer.tensor] = values[layer.tensor]
-                for name in dead:
-                    values.pop(name, None)
-    if unmade:
-        return None
-    return [
-        OutputErrors(powers[count], scorer.scores(for_tasks[count]))
-        if count in values_by_count
-        else signal.unmeasurable()
-        for count in powers
-    ]
+    return (
+        None if unmade else [reduce(OutputErrors.plus, (run.errors() for run in runs)) for runs in by_count]
+    )
 
 
-def _run_source_nodes(pairing: Pairing, layer: Layer, values: Values) -> Values:
+class _MixedRun:
+    """One sample on its way through layers of which some are the parts', and some the source's."""
+
+    def __init__(self, chain: LayeredChain, sample: Sample) -> None:
+        reference, self._sample = chain.reference, sample
+        source = ActivationCache(reference.subgraphs, sample.ref, sample.seed)
+        self._scorer = OutputScorer(source, sample.feeds, chain.tasks)
+        self._signal = _without_error(reference, sample, self._scorer)
+        self.outputs = {*self._signal.powers, *self._scorer.task_outputs}
+        self._values: Values | None = sample.feeds | {
+            name: sample.ref[name] for name in reference.inner_inputs
+        }
+        self._powers, self._for_tasks = dict(self._signal.powers), dict[str, Value]()
+
+    def advance(self, pairing: Pairing, layer: Layer, dead: list[str], *, is_restored: bool) -> None:
+        """Run the next layer, unless an earlier one would not, and then drop the `dead` tensors."""
+        if (values := self._values) is None:
+            return
+        try:
+            values |= (_run_source_nodes if is_restored else _run_part_nodes)(
+                pairing, layer, values, self._sample.seed
+            )
+        except (LoadError, RunError):
+            self._values = None
+            return
+        if (tensor := layer.tensor) in self._powers:
+            self._powers[tensor] = power_of(values[tensor], self._sample.ref[tensor])
+        elif tensor in self.outputs:
+            self._for_tasks[tensor] = values[tensor]
+        for name in dead:
+            values.pop(name, None)
+
+    def errors(self) -> OutputErrors:
+        if self._values is None:
+            return self._signal.unmeasurable()
+        return OutputErrors(self._powers, self._scorer.scores(self._for_tasks))
+
+
+def _run_source_nodes(pairing: Pairing, layer: Layer, values: Values, seed: int) -> Values:
     feeds = {name: values[name] for name in layer.source_inputs}
-    return pairing.source.subgraphs.run(layer.source_nodes, feeds, [layer.tensor], pairing.source.seed)
+    return pairing.source.subgraphs.run(layer.source_nodes, feeds, [layer.tensor], seed)
 
 
-def _run_part_nodes(pairing: Pairing, layer: Layer, values: Values) -> Values:
+def _run_part_nodes(pairing: Pairing, layer: Layer, values: Values, seed: int) -> Values:
     """Run the part's side of a layer. `values` and the results have the source's names and encodings."""
     feeds, result = pairing.feeds(list(layer.part_inputs), values), layer.end.result
     outputs = [layer.end.op_output, result, *layer.shared_inputs]
-    made = pairing.part.run(layer.part_nodes, feeds, outputs, pairing.source.seed)
+    made = pairing.part.run(layer.part_nodes, feeds, outputs, seed)
     shared = {name: made[own] for own, name in layer.shared_inputs.items()}
     return shared | {layer.tensor: pairing.decoded(result, made[result], dtype_of(layer.source_value))}
 

@@ -33,7 +33,7 @@ from verifier.samples.tasks import Task
 logger = logging.getLogger(__name__)
 
 _MAX_SAMPLES = 16
-_SAMPLES_PER_BATCH = 4
+_SAMPLES_PER_BATCH, _SMALL_BYTES = 4, 1 << 18
 _ENOUGH_TO_HOLD_OUT, _MAX_HELD_OUT, _GENERATED_FOR_CURVE = 6, 4, 2
 _RESTORED_COUNTS = (0, 1, 2, 3, 5, 10, 20, 50, 100, 200, 500, 1000)
 
@@ -74,6 +74,10 @@ def rank_layers(
     numbers = [[task.number for task in each] for each in (ranking, held_out)]
     job = with_live_branches(job, values)
     plan = plan_layers(layered_chain(job, first), sample_for(job, first))
+    # Each of the curve's points holds its own tensors, so only small samples go together.
+    together = max(
+        _SMALL_BYTES // max(sum(getattr(each, "nbytes", 0) for each in first.feeds.values()), 1), 1
+    )
     del first
     logger.info("Measuring %d layers on samples %s", plan.size, numbers[0])
     costs = _layer_costs(plan, ranking, executor)
@@ -82,7 +86,8 @@ def rank_layers(
     rows += _unpaired_rows(job, {index for cost in costs for index in cost.source_nodes})
     costly = [row.tensor for row in Layers(rows, [], [], []).costly]
     logger.info("%d layers cost the outputs something; restoring them on samples %s", len(costly), numbers[1])
-    return Layers(rows, _restoration_curve(job, plan, costly, held_out, executor), *numbers)
+    batches = _in_batches(held_out, min(together, math.ceil(len(held_out) / executor.workers)))
+    return Layers(rows, _restoration_curve(job, plan, costly, batches, executor), *numbers)
 
 
 def _ranking_and_held_out(tasks: list[Task], next_number: int) -> tuple[list[Task], list[Task]]:
@@ -107,9 +112,13 @@ def _samples_inside(job: Job, sampler: Sampler, tasks: list[Task]) -> tuple[Laye
     return layered_chain(job, samples[0]), [sample_for(job, sample) for sample in samples]
 
 
+def _in_batches(tasks: list[Task], size: int) -> list[list[Task]]:
+    return [tasks[at : at + size] for at in range(0, len(tasks), size)]
+
+
 def _layer_costs(plan: LayerPlan, tasks: list[Task], executor: Executor) -> list[LayerCost]:
     """Measure every layer. The work is divided by samples, and by layers too if workers are left over."""
-    batches = [tasks[at : at + _SAMPLES_PER_BATCH] for at in range(0, len(tasks), _SAMPLES_PER_BATCH)]
+    batches = _in_batches(tasks, _SAMPLES_PER_BATCH)
     ways = math.ceil(executor.workers / len(batches))
     shares = [range(way, plan.size, ways) for way in range(ways)]
     works = [partial(_measure_in_worker, plan, batch, depths) for batch in batches for depths in shares]
@@ -129,10 +138,10 @@ def _measure_in_worker(
 
 
 def _restoration_curve(
-    job: Job, plan: LayerPlan, ranked: list[str], tasks: list[Task], executor: Executor
+    job: Job, plan: LayerPlan, ranked: list[str], batches: list[list[Task]], executor: Executor
 ) -> list[CurvePoint]:
     """Measure the outputs with more and more layers restored. It is empty if any sample cannot be run so."""
-    works = [partial(_restore_in_worker, plan, ranked, task) for task in tasks]
+    works = [partial(_restore_in_worker, plan, ranked, batch) for batch in batches]
     results = list(executor.map(works)) if ranked else []
     measured = [errors for errors in results if errors is not None]
     if not measured or len(measured) < len(results):
@@ -145,10 +154,10 @@ def _restoration_curve(
 
 
 def _restore_in_worker(
-    plan: LayerPlan, ranked: list[str], task: Task, job: Job, sampler: Sampler
+    plan: LayerPlan, ranked: list[str], tasks: list[Task], job: Job, sampler: Sampler
 ) -> list[OutputErrors] | None:
-    chain, (sample,) = _samples_inside(job, sampler, [task])
-    return errors_with_layers_restored(chain, plan, sample, ranked, _counts_to_restore(ranked))
+    chain, samples = _samples_inside(job, sampler, tasks)
+    return errors_with_layers_restored(chain, plan, samples, ranked, _counts_to_restore(ranked))
 
 
 def _counts_to_restore(ranked: list[str]) -> list[int]:

@@ -38,5 +38,13 @@ def test_each_layer_has_its_own_error_its_effect_and_the_error_so_far():
 
 def test_restoring_a_layer_leaves_the_error_of_the_others():
     chain, sample = chain_with_gains(1.1, 1.01)
-    errors = errors_with_layers_restored(chain, plan_layers(chain, sample), sample, ["a", "y"], [0, 1, 2])
+    errors = errors_with_layers_restored(chain, plan_layers(chain, sample), [sample], ["a", "y"], [0, 1, 2])
     assert [each.db for each in errors] == [decibels(1.1 * 1.01), decibels(1.01), np.inf]
+
+
+def test_samples_that_are_restored_together_each_keep_their_own_values():
+    chain, sample = chain_with_gains(1.1, 1.01)
+    samples = [sample, chain.reference.run(1, {"x": 3 * normal(2, 4, seed=1)})]
+    (errors,) = errors_with_layers_restored(chain, plan_layers(chain, sample), samples, ["a"], [1])
+    signal = sum(np.sum(each.feeds["x"] ** 2) for each in samples)
+    assert errors.powers["y"] == pytest.approx((signal, signal * 0.01**2), rel=1e-3)
