@@ -26,7 +26,7 @@ class Violation(Kind):
     UNEQUAL = "{count:,} of {elements:,} values differ"
     NOT_FINITE = "{count:,} of {elements:,} values differ in being NaN or Inf"
     INEXACT = "not bit-identical, with errors up to {error:.3g}"
-    METRIC = "{metric} is {value:.6g}, and {flag} is {limit:.10g}"
+    METRIC = "{metric} is {value:.6g}, and its limit ({flag}) is {limit:.10g}"
     CHANNELS = "{channels} are far smaller than the rest, and there {violation}"
     CHANNEL_VALUES = "values of up to {peak:.3g} are off by up to {error:.3g}"
     PICKS = "in the scores that it picks, {violation}"
