@@ -8,6 +8,7 @@ import mmap
 import os
 import sys
 import tempfile
+import threading
 import weakref
 from collections.abc import Mapping
 from functools import lru_cache
@@ -30,6 +31,7 @@ from onnx_seam.shapes.inference import infer_types
 
 MAX_IN_MEMORY = 128 << 20
 _MIN_SPILLED = 1 << 16
+_MADV_POPULATE_WRITE = 23  # a kernel before 5.14 only refuses it
 _Inputs = tuple[tuple[str, TensorSpec], ...]
 _MAX_UNTRIMMED = 64 << 20
 
@@ -110,7 +112,16 @@ def _temporary_mapping(size: int) -> mmap.mmap:
         file.truncate(size)
         if hasattr(os, "posix_fallocate"):  # or a full disk would kill the process as it writes
             os.posix_fallocate(file.fileno(), 0, size)
-        return mmap.mmap(file.fileno(), size)
+        memory = mmap.mmap(file.fileno(), size)
+    if sys.platform == "linux":
+        threading.Thread(target=_fault_in, args=(memory,), daemon=True).start()
+    return memory
+
+
+def _fault_in(memory: mmap.mmap) -> None:
+    """Make a mapping's pages writable ahead of the run, which would spend most of its time on that."""
+    start = ctypes.c_char.from_buffer(memory)  # unlike mmap's own method, ctypes frees the GIL
+    ctypes.CDLL(None).madvise(ctypes.byref(start), ctypes.c_size_t(len(memory)), _MADV_POPULATE_WRITE)
 
 
 class Trimmer:
