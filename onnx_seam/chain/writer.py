@@ -92,14 +92,18 @@ def write_parts(parts: list[Part], folder: Path | None, source: TypedGraph) -> l
 
     # Copying, hashing and most of loading release the interpreter, so they all overlap.
     writers = ThreadPoolExecutor(_THREADS)
-    checkers = ThreadPoolExecutor(1 if source.choice.custom_ops else _THREADS)  # those may not expect threads
+    checkers = ThreadPoolExecutor(min(source.choice.concurrent_runs, _THREADS))
     try:
-        writes = [writers.submit(write, position) for position in range(len(parts))]
+        # One file is hashed by one thread, so a large one that came last would leave the others idle.
+        order = sorted(range(len(parts)), key=lambda at: -_bytes_on_disk(parts[at].model).total())
+        writes = {at: writers.submit(write, at) for at in order}
         load_check = _LoadCheck(source)
-        checks = [
-            checkers.submit(check, part, writes[: at + 1] if shared else [writes[at]])
-            for at, part in enumerate(parts)
-        ]
+        checks = {
+            at: checkers.submit(
+                check, parts[at], [writes[each] for each in range(0 if shared else at, at + 1)]
+            )
+            for at in order
+        }
         results, digests = [], dict[str, Digest]()
         for at, part in enumerate(with_progress(parts, "Writing parts", len(parts))):
             sizes, new_digests = writes[at].result()
