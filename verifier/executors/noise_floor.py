@@ -17,6 +17,7 @@ from onnx_seam.backends.runner import Runner
 from onnx_seam.compare.comparator import TensorComparator
 from onnx_seam.compare.runs import Runtime, Sample
 from onnx_seam.compare.tolerances import Limits
+from onnx_seam.graph import protos
 from onnx_seam.graph.storage.model import Model
 from onnx_seam.util.errors import LoadError, RunError, SeamError
 from verifier.job.job import Job
@@ -34,7 +35,9 @@ class NoiseFloor:
             weakref.finalize(self, isolated.stop)
         self._runner: Runner | None = None
         self._backend = _InWorker(isolated)
-        self._is_unavailable = False
+        # Other random numbers would pass for the backend's error.
+        is_random = protos.has_random_nodes(job.source.model.proto)
+        self._is_unavailable = is_random and not choice.has_same_random_stream(job.setup.backends.baseline)
 
     def errors(self, sample: Sample) -> dict[str, float | None]:
         """Return each tensor's largest error on a sample, or nothing if there is no floor."""

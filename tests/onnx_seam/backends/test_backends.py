@@ -99,6 +99,14 @@ def test_a_provider_gets_the_optimised_graph_that_an_application_would_give_it()
     assert verify(model, model, inputs=inputs, provider="CPU").verdict == "exact"
 
 
+def test_other_random_numbers_are_no_noise_floor():
+    body = "r = RandomNormalLike(x)  a = Add(x, r)  y = Mul(a, k)"
+    partition(save(build(body, k=2.0), "random.onnx"), "random", ops="npu=Mul")
+    source = build(body, k=2.1)
+    result = verify(source, "random", backend="npu=reference")
+    assert result.verdict == "fail" and all(row.noise_floor is None for row in result.rows)
+
+
 def test_custom_ops_come_from_a_real_library(refused):
     body = "cut = ai.onnx.contrib.StringUpper(x)  y = ai.onnx.contrib.StringLength(cut)"
     source, library = (
