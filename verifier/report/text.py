@@ -120,7 +120,7 @@ def reproducer_command(result: Result) -> str | None:
 def is_spread_widely(layers: Layers) -> bool:
     """Tell whether restoring the few costliest layers would gain little."""
     few = [point.sqnr_db for point in layers.curve if point.restored <= _FEW_LAYERS]
-    is_flat = bool(few) and len(layers.costly) > _FEW_LAYERS and few[-1] < few[0] + _WORTHWHILE_GAIN_DB
+    is_flat = bool(few) and len(layers.costly) > _FEW_LAYERS and max(few) < few[0] + _WORTHWHILE_GAIN_DB
     return is_flat and not curve_misses_the_error(layers)
 
 

@@ -290,3 +290,5 @@ def test_a_curve_that_hides_the_error_is_not_called_flat():
     for level, is_spread in ((30.0, True), (160.0, False)):
         curve = [CurvePoint(count, level) for count in (0, 10)]
         assert is_spread_widely(Layers(rows, curve, [0], [1])) == is_spread
+    curve = [CurvePoint(0, 21.0), CurvePoint(1, 31.0), CurvePoint(10, 14.0)]
+    assert not is_spread_widely(Layers(rows, curve, [0], [1]))
