@@ -54,6 +54,11 @@ class Moves:
         """The share of the compute that has been moved."""
         return self._cost_model.share(index for group in self.made for index in group)
 
+    @property
+    def with_wider_precision(self) -> list[NodeGroup]:
+        """The groups whose next rung is still on their device."""
+        return [group for group, device in self.movable.items() if self._next_precision(device, group)]
+
     def update(self, plan: Plan) -> None:
         """Find what this plan runs on real devices, and which of that may be moved."""
         profile = self._support.profile

@@ -48,6 +48,7 @@ _COSTS = {W8A8: 1, W8A16: 2, FP16: 4, FP32: 8, _ELSEWHERE: 32}  # of a multiply-
 _ELEMENT_COST = 4  # multiply-adds that cost as much as one op on an element, such as a conversion
 _FINER_SHARE = 1e-4  # of a rounding's error that is left in 16 bits, unless it was so gross as to saturate
 _GROSS_RATIO = 10
+_NEGLIGIBLE_SHARE = 0.01  # of a plan's error; the rest has another cause, such as values beyond the ranges
 
 
 class Rounding(NamedTuple):
@@ -217,14 +218,19 @@ class RoundingRanking:
         self._work = {at: self._products.get(at, costs.compute(at) * _ELEMENT_COST) for at in self._rungs}
         self._part_cost = PART_COST * _COSTS[_ELSEWHERE] * sum(self._work.values())
 
-    def to_raise(self, share: float, most_compute: float) -> list[Step]:
+    def to_raise(self, share: float, most_compute: float, excess: float) -> list[Step]:
         """Return the cheapest steps that leave `share` of the error; none if no step removes any.
 
-        They end early once they have raised `most_compute` of the multiply-accumulates.
+        They end early once they have raised `most_compute` of the multiply-accumulates. `excess` is the
+        error that the plan was seen to have.
         """
         room = most_compute * max(sum(self._products.values()), 1)
         total, steps = self._measured_error(self._rungs, self._tensors), list[Step]()
         logger.info("the roundings add up to %.3g of the allowed error", total)
+        if total < _NEGLIGIBLE_SHARE * excess and any(
+            self._precisions.wider(self._devices[at], at) for at in self._rungs
+        ):
+            self._can_leave = lambda _: False  # nothing shows that the wider precisions would fail too
         left, gains = total, dict[_Change, tuple[float, float]]()
         stale: set[str] = set(self._tensors)
         while True:

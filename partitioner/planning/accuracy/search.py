@@ -226,14 +226,14 @@ class AccuracySearch:
         return True
 
     def _raise(self, tuner: PrecisionTuner, plan: Plan, accuracy: Accuracy) -> None:
-        """Move what a device computes badly, or else what is rounded at most cost, or else all."""
+        """Move what a device computes badly, or else what is rounded at most cost, or else all, one rung."""
         if not accuracy.is_rounding and self._move_worse_on_device(accuracy):
             return
         moves = self._moves
         steps = tuner.steps(plan, accuracy, self._limits, moves.may_leave.__contains__)
         for step in steps:
             moves.take(step)
-        for group in () if steps else moves.movable:
+        for group in () if steps else moves.with_wider_precision or moves.movable:
             moves.add(group, Rejection.INACCURATE)
 
     def _move_worse_on_device(self, accuracy: Accuracy) -> bool:

@@ -37,6 +37,10 @@ class PrecisionNote(Kind):
     ON_CPU = "Accuracy on {samples}: {after}."
     RAISED = "Accuracy on {samples}: {before} before, and {after} after."
     LOOSER = "A looser limit could keep {share:.1%} in {precision}, where the {metric} was {value:.4g}."
+    NO_MARGIN = (
+        "With {share:.1%} in {precision}, the {metric} was {value:.4g}, which other samples may take past "
+        "the limit. More samples, or a looser limit, could keep that share."
+    )
     ON_DEVICE = "Accuracy with {compilers}, on {samples}: {after}."
 
 
@@ -86,7 +90,7 @@ class PrecisionTuner:
         with self._recipe.calibrated_without(self._left_out):
             ranking = RoundingRanking(self._roundings[1], self._precisions, devices, can_leave)
             return ranking.to_raise(
-                min(max(SEARCH_MARGIN / accuracy.excess, least), _MOST_LEFT), most_compute
+                min(max(SEARCH_MARGIN / accuracy.excess, least), _MOST_LEFT), most_compute, accuracy.excess
             )
 
     def record(self, plan: Plan) -> PrecisionSearch:
@@ -140,9 +144,8 @@ def precision_notes(
     if cheaper := [each for each in record.curve if each.share > record.curve[-1].share + _NOTABLE_SHARE]:
         least = -math.inf if record.limit is None else record.limit
         best = max(cheaper, key=lambda each: (each.value >= least, round(each.share, 2), each.value))
-        yield PrecisionNote.LOOSER(
-            share=best.share, precision=record.precision, metric=record.metric, value=best.value
-        )
+        kind = PrecisionNote.NO_MARGIN if best.value >= least else PrecisionNote.LOOSER
+        yield kind(share=best.share, precision=record.precision, metric=record.metric, value=best.value)
     if on_devices:
         samples = counted(len(on_devices.evaluations), noun)
         yield PrecisionNote.ON_DEVICE(

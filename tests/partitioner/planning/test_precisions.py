@@ -205,6 +205,19 @@ def test_the_margin_grows_with_the_spread_and_with_fewer_samples():
     assert likely_worst([1e-9, 0.3, 0.3, 0.3]) == pytest.approx(0.3)
 
 
+def test_a_wide_spread_needs_a_wide_margin_though_every_sample_is_far_inside_the_limit():
+    """These SQNRs are a real classifier's, which fell to 0 dB on one of 600 other images."""
+    dbs = np.array([38, 39, 80, 87, 91, 107, 120, 120, 123, 126, 146, 148, 177, 205, 290, 294])
+    assert -10 * np.log10(likely_worst(list(10 ** (-dbs / 10)))) < 0
+
+
+def test_a_precision_that_has_no_range_is_tried_before_the_cpu():
+    model = save(build("a = MatMul(x, u)  y = Softsign(a)", WIDE, u=(32, 32)))
+    inputs = [{"x": each["x"] * (10 if at % 2 else 1)} for at, each in enumerate(ROWS)]
+    manifest = partition(model, ops="npu=*", precision="npu=w8a8,w8a16,fp16", inputs=inputs, min_sqnr=40)
+    assert manifest.precision_shares["npu"]["fp16"] == 1 and least_sqnr_with(session, inputs) >= 40
+
+
 def test_the_error_of_probabilities_is_magnified_in_their_logits():
     ref, got = np.float32([0.5, 0.2, 0.0001]), np.float32([0.75, 0.2, 0.004])
     np.testing.assert_allclose(with_error_times(2, got, ref), [0.9, 0.2, 0.0001], rtol=1e-5)
