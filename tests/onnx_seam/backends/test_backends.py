@@ -107,6 +107,17 @@ def test_other_random_numbers_are_no_noise_floor():
     assert result.verdict == "fail" and all(row.noise_floor is None for row in result.rows)
 
 
+def test_frames_are_counted_behind_a_custom_op():
+    body = """n, p = ai.onnx.contrib.NegPos(x)  c = Unsqueeze(x, one)  s = Shape(c)  m = Reshape(p, s)
+              y = Conv<strides=[200]>(m, k)"""
+    constants = {"one": np.array([1]), "k": normal(4, 1, 400)}
+    model = build(
+        body, "(float[N,samples] x) => (float[N,4,T] y)", domains={"ai.onnx.contrib": 1}, **constants
+    )
+    rows = verify(model, model, custom_ops=onnxruntime_extensions.get_library_path()).rows
+    assert all(json.loads(row.metrics.shape)[2] > 1 for row in rows)
+
+
 def test_custom_ops_come_from_a_real_library(refused):
     body = "cut = ai.onnx.contrib.StringUpper(x)  y = ai.onnx.contrib.StringLength(cut)"
     source, library = (

@@ -3,7 +3,6 @@
 import json
 
 import numpy as np
-import onnxruntime_extensions
 import pytest
 
 from onnx_seam.backends.registry import create_backend, default_choice
@@ -259,14 +258,3 @@ def test_the_frames_of_each_size_are_inferred_only_once(monkeypatch):
         with pytest.raises(NoRunnableInputsError):
             generator.draw(variant, refuse)
     assert len(inferred) == len(set(inferred)) > 3
-
-
-def test_frames_are_counted_behind_a_custom_op():
-    body = """n, p = ai.onnx.contrib.NegPos(x)  c = Unsqueeze(x, one)  s = Shape(c)  m = Reshape(p, s)
-              y = Conv<strides=[200]>(m, k)"""
-    constants = {"one": np.array([1]), "k": normal(4, 1, 400)}
-    model = build(
-        body, "(float[N,samples] x) => (float[N,4,T] y)", domains={"ai.onnx.contrib": 1}, **constants
-    )
-    rows = verify(model, model, custom_ops=onnxruntime_extensions.get_library_path()).rows
-    assert all(json.loads(row.metrics.shape)[2] > 1 for row in rows)
