@@ -17,7 +17,6 @@ from onnx_seam.backends.runner import Runner
 from onnx_seam.compare.comparator import TensorComparator
 from onnx_seam.compare.runs import Runtime, Sample
 from onnx_seam.compare.tolerances import Limits
-from onnx_seam.graph import protos
 from onnx_seam.graph.storage.model import Model
 from onnx_seam.util.errors import LoadError, RunError, SeamError
 from verifier.job.job import Job
@@ -35,9 +34,7 @@ class NoiseFloor:
             weakref.finalize(self, isolated.stop)
         self._runner: Runner | None = None
         self._backend = _InWorker(isolated)
-        # Other random numbers would pass for the backend's error.
-        is_random = protos.has_random_nodes(job.source.model.proto)
-        self._is_unavailable = is_random and not choice.has_same_random_stream(job.setup.backends.baseline)
+        self._is_unavailable = False
 
     def errors(self, sample: Sample) -> dict[str, float | None]:
         """Return each tensor's largest error on a sample, or nothing if there is no floor."""
@@ -58,6 +55,8 @@ class NoiseFloor:
             return {}
         if self._backend.took_nothing:
             return {}  # it would be the CPU's floor, which is 0
+        if self._runner.is_random and not self._choice.has_same_random_stream(sample.baseline):
+            return {}  # other random numbers would pass for the backend's error
         comparator = TensorComparator(self._job.source, sample.fetch)
         return {
             name: comparator.measure(name, value, sample.ref[name], Limits()).max_abs_error
