@@ -68,9 +68,10 @@ def _softmax_if_normalized(ref: Array) -> BoundedActivation | None:
 class TensorComparator:
     """Compares values with the source's on one sample, in the way that suits the op that made each."""
 
-    def __init__(self, source: Graph, fetch: Fetch) -> None:
+    def __init__(self, source: Graph, fetch: Fetch, custom_ops: tuple[str, ...] = ()) -> None:
+        """`custom_ops` are the source's libraries, for running the nodes after a TopK again."""
         self._source, self._fetch = source, fetch
-        self._row_order = RowOrder(source, fetch)
+        self._row_order = RowOrder(source, fetch, custom_ops)
 
     def source_encoding(self, name: str, ref: Value) -> Encoding:
         """Return how the source stores a tensor: its scale and zero point, if it is quantised."""

@@ -40,8 +40,8 @@ class _Rows(NamedTuple):
 class RowOrder:
     """Reorders the source's tensors on one sample, as far as near ties in a TopK allow."""
 
-    def __init__(self, source: Graph, fetch: Callable[[str], Value]) -> None:
-        self._source, self._fetch = source, fetch
+    def __init__(self, source: Graph, fetch: Callable[[str], Value], custom_ops: tuple[str, ...]) -> None:
+        self._source, self._fetch, self._custom_ops = source, fetch, custom_ops
 
     def aligned(self, name: str, got: Array, ref: Array, limits: Limits, precision: int = 0) -> Array:
         """Return `ref` with its rows as `got` has them, or as it is if no near ties explain that order.
@@ -68,7 +68,7 @@ class RowOrder:
 
     @cached_property
     def _subgraphs(self) -> SubgraphRunner:
-        choice = BackendChoice()
+        choice = BackendChoice(custom_ops=self._custom_ops)
         return SubgraphRunner(self._source, create_backend(choice), choice, choice)
 
 

@@ -10,6 +10,7 @@ from functools import cached_property
 import numpy as np
 from onnx import NodeProto, TensorProto, inliner, numpy_helper
 
+from onnx_seam.backends.base import BackendChoice
 from onnx_seam.graph import protos
 from onnx_seam.graph.index import Graph
 from onnx_seam.graph.ops import CONVERTERS, ORDER_PRESERVING, SHAPE_OPS
@@ -26,7 +27,9 @@ class FlatGraph:
     Scopes are ignored, since a wrong guess about an input costs only another attempt.
     """
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, typing: BackendChoice | None = None) -> None:
+        """`typing` is the backend that infers the sizes behind custom ops."""
+        self._typing = typing
         self._graph, self.inputs, self.outputs = graph, graph.inputs, graph.outputs
         proto = graph.model.proto
         if proto.functions:
@@ -43,7 +46,7 @@ class FlatGraph:
 
     @cached_property
     def types(self) -> Types:
-        return infer_types(self._graph)
+        return infer_types(self._graph, choice=self._typing)
 
     def constant(self, name: str) -> TensorProto | None:
         return (

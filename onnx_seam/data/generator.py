@@ -126,7 +126,7 @@ class InputGenerator:
         chosen = (*graph.inputs, *self._ranges, *self._values)
         self._specs = {name: spec_for_value(name, every[name], self._values.get(name)) for name in chosen}
         self._positions = {name: position for position, name in enumerate(self._specs)}
-        self._roles = dict.fromkeys(self._specs, InputRole()) | find_roles(graph)
+        self._roles = dict.fromkeys(self._specs, InputRole()) | find_roles(graph, typing)
         for role in (role for role in self._roles.values() if role.kind == "mask"):
             role.gives_cache_length |= is_for_fused_attention
         declared = {name: (graph.inputs | graph.defaults)[name] for name in self._specs}

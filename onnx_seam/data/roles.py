@@ -10,6 +10,7 @@ from typing import Any
 
 from onnx import NodeProto, TensorProto, numpy_helper
 
+from onnx_seam.backends.base import BackendChoice
 from onnx_seam.backends.sliding_window_cache import window_of
 from onnx_seam.data.caches import CACHE_OPERANDS, Cache, TokenCount, find_caches, find_counts
 from onnx_seam.data.categories import Categories, find_categories
@@ -77,9 +78,9 @@ class InputRole:
             self.limit = min(rows - offset, self.limit or rows - offset)
 
 
-def find_roles(graph: Graph) -> dict[str, InputRole]:
-    """Return the role of each of the model's inputs."""
-    flat = FlatGraph(graph)
+def find_roles(graph: Graph, typing: BackendChoice | None) -> dict[str, InputRole]:
+    """Return the role of each of the model's inputs. `typing` infers the sizes behind custom ops."""
+    flat = FlatGraph(graph, typing)
     uses, categories = _UseAnalysis(flat), find_categories(flat)
     roles = {name: uses.role_of(name, spec.leaf) for name, spec in graph.inputs.items()}
     caches = find_caches(flat)

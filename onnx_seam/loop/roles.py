@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from onnx import TensorProto
 
+from onnx_seam.backends.base import BackendChoice
 from onnx_seam.data.caches import (
     COUNTS,
     ENCODER_NAME,
@@ -91,12 +92,18 @@ class Loop:
             yield LoopWarning.POSSIBLE_PAIR(listed=quoted(pairs), names=list(pairs), flag=flag)
 
 
-def find_loop(source: Graph, steps: int, carry: Settings, values: Mapping[str, object]) -> Loop:
+def find_loop(
+    source: Graph,
+    steps: int,
+    carry: Settings,
+    values: Mapping[str, object],
+    typing: BackendChoice | None = None,
+) -> Loop:
     """Pair the model's state, with `--carry` applied, and sort its other inputs by their roles in a loop.
 
     `values` are those of `--value`, which may name a count.
     """
-    roles = find_roles(source)
+    roles = find_roles(source, typing)
     return loop_with(source, roles, steps, find_pairs(source, roles, carry), values)
 
 

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from onnx_seam.backends.base import BackendChoice
 from onnx_seam.data.roles import find_roles
 from onnx_seam.graph.index import Graph
 from onnx_seam.graph.tensors import Values
@@ -16,9 +17,9 @@ from onnx_seam.loop.state import known_pairs
 DEFAULT_STEPS = 16  # a leak of 0.5% a step then costs 27 dB, and a simulated device is still bearable
 
 
-def default_loop(source: Graph) -> Loop | None:
+def default_loop(source: Graph, typing: BackendChoice | None = None) -> Loop | None:
     """Return the loop to run when none was asked for, or None if the model has no paired state."""
-    roles = find_roles(source)
+    roles = find_roles(source, typing)
     pairs = known_pairs(source, roles)
     return loop_with(source, roles, DEFAULT_STEPS, pairs, {}) if pairs else None
 

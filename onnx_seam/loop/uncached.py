@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from onnx_seam.backends.base import BackendChoice
 from onnx_seam.data.overrides import whole_value
 from onnx_seam.data.roles import find_roles
 from onnx_seam.graph.index import Graph
@@ -33,13 +34,18 @@ class UncachedForm:
 
 
 def find_forms(
-    source: Graph, chain: Graph, steps: int, carry: Settings, values: Mapping[str, object]
+    source: Graph,
+    chain: Graph,
+    steps: int,
+    carry: Settings,
+    values: Mapping[str, object],
+    typing: BackendChoice | None = None,
 ) -> tuple[Loop, UncachedForm] | None:
     """If only one side has a cache, and both take the same text, return its loop and the other side."""
     for cached, other in ((source, chain), (chain, source)):
         if cached.inputs.keys() <= other.inputs.keys():
             continue
-        roles, other_roles = find_roles(cached), find_roles(other)
+        roles, other_roles = find_roles(cached, typing), find_roles(other, typing)
         # A --carry that is not for this side is left to the usual loop, which explains it.
         is_for_it = parse_settings(carry, "--carry").keys() <= cached.outputs.keys()
         pairs = known_pairs(cached, roles, given_pairs(cached, carry) if is_for_it else {})

@@ -170,7 +170,7 @@ def _with_unstable_marked(reference: Reference, feeds: Values, run: Callable[[Va
     A norm of a constant row divides rounding error by a tiny epsilon. No other graph gives the same noise.
     """
     sample, random = run(feeds), np.random.default_rng(0)
-    comparator = TensorComparator(reference.graph, sample.fetch)
+    comparator = TensorComparator(reference.graph, sample.fetch, sample.baseline.custom_ops)
 
     def noise(value: Array) -> Array:
         return CHECK_PERTURBATION * random.uniform(-1, 1, value.shape)

@@ -1,5 +1,6 @@
 """Generated inputs for a model with a key/value cache."""
 
+import onnxruntime_extensions
 import pytest
 
 from partitioner import SeamError, partition
@@ -41,6 +42,14 @@ def test_other_attention_ops_give_their_head_size_too(attention):
     body = f"wide = MatMul(x, w)  q = Tanh(wide)  y, k, v = {attention}"
     model = build(body, io, opset=23, ir=11, domains={"com.microsoft": 1}, w=(4, 22))
     assert drawn(model, 1)[0]["earlier_v"].shape == (1, 2, 3, 11)
+
+
+def test_a_head_size_is_found_behind_a_custom_op():
+    io = "(float[1,1,22] x, float[1,2,p,head] past_k, float[1,2,p,head] past_v) => (float[1,1,22] y)"
+    body = """low, high = ai.onnx.contrib.NegPos(x)  q = Reshape(high, to)
+              y, k, v = com.microsoft.MultiHeadAttention<num_heads=2>(q, q, q, , , , past_k, past_v)"""
+    model = build(body, io, domains={"com.microsoft": 1, "ai.onnx.contrib": 1}, to=[1, 1, 22])
+    assert verify(model, model, custom_ops=onnxruntime_extensions.get_library_path()).passed
 
 
 def test_a_cache_that_is_always_empty_is_warned_of():
