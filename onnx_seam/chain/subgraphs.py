@@ -54,7 +54,7 @@ class SubgraphRunner:
         With `tests_a_part`, a crash of the runtime counts as the graph's failure.
         """
         self.graph, self._backend, self._choice, self._typing = graph, backend, choice, typing
-        self._tests_a_part = tests_a_part
+        self._tests_a_part, self.custom_ops = tests_a_part, typing.custom_ops
         self._declared: Types = {}
         self._slicer = Slicer(graph, self._declared)
         self._is_ort_cpu = quirks_of(choice).keeps_float32

@@ -104,7 +104,7 @@ class _ChainRun:
         self._tolerances, self._evaluation, self._isolate = tolerances, evaluation, isolate
         state = self._state = sample.state or ChainState()
         self._ref = sample.ref if sample.is_single_use else dict(sample.ref)
-        self._comparator = TensorComparator(reference.graph, sample.fetch)
+        self._comparator = TensorComparator(reference.graph, sample.fetch, sample.baseline.custom_ops)
         self._encodings = BoundaryEncodings(
             reference.graph,
             candidate.parts,

@@ -213,7 +213,7 @@ class Reference:
 
         def worst_db(sample: Sample) -> float:
             made = runner.run(sample.feeds | unrounded.weights(), sample.seed)
-            comparator = TensorComparator(graph, sample.fetch)
+            comparator = TensorComparator(graph, sample.fetch, sample.baseline.custom_ops)
             return min(comparator.sqnr_db(name, made[name], sample.ref[name]) for name in graph.outputs)
 
         try:

@@ -43,7 +43,9 @@ class OutputScorer:
 
     def __init__(self, source: ActivationCache, inputs: Values, tasks: Sequence[ModelTask]) -> None:
         self._source, self.tasks = source, tasks
-        self._comparator = TensorComparator(source.subgraphs.graph, source.__getitem__)
+        self._comparator = TensorComparator(
+            source.subgraphs.graph, source.__getitem__, source.subgraphs.custom_ops
+        )
         self.task_outputs = list(dict.fromkeys(name for task in tasks for name in task.outputs))
         self._inputs, self._ref = inputs, self._real(source.get(self.task_outputs))
 

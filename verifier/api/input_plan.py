@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from onnx_seam.backends.registry import default_choice
 from onnx_seam.chain.loader import PartSet
 from onnx_seam.chain.parts import made_by
 from onnx_seam.graph.index import Graph
@@ -85,13 +86,14 @@ def _find_loop(
     steps = steps or (None if recorded is None else exported_steps(Path(recorded)))
     if steps is None and carry:
         raise SeamError("--carry pairs the state of a loop, and no loop was asked for", "Add --steps N.")
+    typing = default_choice(options.backends.custom_ops)
     if chain := None if options.pairing.partial else _chain_with_other_inputs(source, found):
-        forms = find_forms(source, chain, steps or DEFAULT_STEPS, carry, values)
+        forms = find_forms(source, chain, steps or DEFAULT_STEPS, carry, values, typing)
         # Parts that still give the state out, and no longer take it, may have lost it by a fault.
         if forms and (steps or forms[1].is_source or chain.outputs.keys().isdisjoint(forms[0].carried)):
             _refuse_for_two_forms(options)
             return forms
-    return (None if steps is None else find_loop(source, steps, carry, values)), None
+    return (None if steps is None else find_loop(source, steps, carry, values, typing)), None
 
 
 def _chain_with_other_inputs(source: Graph, found: PartSet) -> Graph | None:

@@ -68,7 +68,11 @@ class StateLoop:
     def __init__(self, job: Job) -> None:
         setup, self._job = job.setup, job
         self._tasks: list[Task] = []
-        self._loop = None if setup.loop or setup.recorded or setup.is_partial else default_loop(job.source)
+        self._loop = (
+            None
+            if setup.loop or setup.recorded or setup.is_partial
+            else default_loop(job.source, setup.backends.baseline)
+        )
 
     def offer(self, task: Task) -> None:
         """Keep the first sample to start from, and the next few for their new inputs."""

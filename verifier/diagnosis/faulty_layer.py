@@ -85,7 +85,9 @@ class FaultyLayerSearch:
         self._job, self._sample, self._changes, self._folder = job, sample, changes, folder
         self._chain = layered_chain(job, sample)
         self._runner = LayerRunner(self._chain, sample)
-        self._comparator = TensorComparator(job.source, self._runner.source.__getitem__)
+        self._comparator = TensorComparator(
+            job.source, self._runner.source.__getitem__, sample.baseline.custom_ops
+        )
         self._missed_rate = missed_rate
         tolerances = job.setup.tolerances
         self._scorer = OutputScorer(

@@ -293,7 +293,8 @@ class LayerCheck:
         layer, least, own_db = self._layer, self.least_db, self._layer.own_error.db
         if least is not None and own_db >= least:
             return None
-        comparator = TensorComparator(self._job.source, self._runner.source.__getitem__)
+        source = self._runner.source
+        comparator = TensorComparator(self._job.source, source.__getitem__, source.subgraphs.custom_ops)
         limits = self.limits if least is None else Limits(min_sqnr=least)
         got = with_masking_filler_restored(layer.part_value, layer.source_value)
         metrics = comparator.measure(layer.tensor, got, layer.source_value, limits)

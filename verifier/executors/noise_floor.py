@@ -57,7 +57,7 @@ class NoiseFloor:
             return {}  # it would be the CPU's floor, which is 0
         if self._runner.is_random and not self._choice.has_same_random_stream(sample.baseline):
             return {}  # other random numbers would pass for the backend's error
-        comparator = TensorComparator(self._job.source, sample.fetch)
+        comparator = TensorComparator(self._job.source, sample.fetch, sample.baseline.custom_ops)
         return {
             name: comparator.measure(name, value, sample.ref[name], Limits()).max_abs_error
             for name, value in outputs.items()

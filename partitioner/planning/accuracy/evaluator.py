@@ -110,7 +110,7 @@ class PlanEvaluator:
         """Work out the tasks' layouts from the first sample, as `verify` does."""
         if not requests:
             return ()
-        loop = default_loop(self._source)
+        loop = default_loop(self._source, self.cpu.choice)
         reference = replace(self._whole, state=set(loop.carried if loop else ()))
         return read_tasks(requests, reference.example(reference.run(0, self.samples[0] | dict(self._fixed))))
 
@@ -186,7 +186,7 @@ class PlanEvaluator:
 
     def _in_a_loop(self, parts: Sequence[Part]) -> Accuracy | None:
         """Feed the state of the first sample back, as `verify` does. Return None if the model cannot loop."""
-        if (loop := default_loop(self._source)) is None:
+        if (loop := default_loop(self._source, self.cpu.choice)) is None:
             return None
         tolerances, declared = self._tolerances_for(parts), self._source.inputs | self._source.defaults
         specs = declared | {name: spec for part in parts for name, spec in part.inputs.items()}

@@ -152,7 +152,8 @@ class RoundingSensitivity:
         return min(max([sum(error.ratio for error in errors) / len(errors), *on_tasks]), MAX_ERROR_RATIO)
 
     def _ratio_of(self, cache: ActivationCache, name: str, got: Value, ref: Value) -> float:
-        comparator, is_output = TensorComparator(self._graph, cache.__getitem__), name in self._graph.outputs
+        comparator = TensorComparator(self._graph, cache.__getitem__, cache.subgraphs.custom_ops)
+        is_output = name in self._graph.outputs
         return noise_ratio(comparator.measure(name, got, ref, self._limits[name], is_output=is_output))
 
     def _with_rounded(self, rounding: Rounding) -> Callable[[ActivationCache], Values]:

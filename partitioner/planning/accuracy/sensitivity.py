@@ -81,7 +81,9 @@ class DeviceSensitivity:
         self._activations = ActivationCache(
             SubgraphRunner(typed.graph, self._backend, typed.choice, typed.choice), self._feeds, number
         )
-        self._comparator = TensorComparator(typed.graph, self._activations.__getitem__)
+        self._comparator = TensorComparator(
+            typed.graph, self._activations.__getitem__, typed.choice.custom_ops
+        )
         self._min_agreement = evaluator.min_agreement or 0
         self._scorer = OutputScorer(self._activations, self._feeds, evaluator.limited_tasks)
         self._device_subgraphs = {
