@@ -4,6 +4,7 @@ Each candidate is the detector itself in plain onnxruntime, on scores that were 
 """
 
 import numpy as np
+import onnxruntime_extensions
 import pytest
 
 from tests.support.judge import run_plain
@@ -27,6 +28,7 @@ FLATTENED = """flat = Flatten(p)  s, order = TopK(flat, k)  row = Div(order, cla
 CHANNELS_FIRST = """best = ReduceMax<keepdims=0>(p, last)  cost = Neg(best)
     s, order = TopK<largest=0>(cost, k)  rows = Unsqueeze(order, last)
     boxes = GatherND<batch_dims=1>(b, rows)  y = Transpose<perm=[0,2,1]>(boxes)"""
+COPY = "low, high = ai.onnx.contrib.NegPos(m)  {} = Add(low, high)"  # of m, through a custom op
 HEADS = {
     "two stages": (TWO_STAGES, "float[N,50,6] y", 2),
     "flattened": (FLATTENED, "int64[N,50] label, float[N,50,4] boxes, float[N,50] s", 2),
@@ -113,3 +115,29 @@ def test_blame_goes_to_wrong_boxes_and_not_to_the_rounding_that_reorders_them():
     wrong = detector("two stages", ROUNDING / 3, size=105.0)
     result = verify(detector("two stages"), wrong, inputs=[sample("two stages")], config="fp16")
     assert result.blame.node == "Mul_b"
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        ("b = Mul(raw, size)", "m = Mul(raw, size)  " + COPY.format("b")),
+        (
+            "boxes = GatherND<batch_dims=1>(b, rows)",
+            "m = GatherND<batch_dims=1>(b, rows)  " + COPY.format("boxes"),
+        ),
+    ],
+    ids=["before the TopK", "after it"],
+)
+def test_near_ties_may_fall_either_way_around_a_custom_op(edit):
+    head, library = "channels first", onnxruntime_extensions.get_library_path()
+    source, rounded, wrong = models = [
+        detector(head, edit=edit),
+        detector(head, ROUNDING / 3, edit=edit),
+        detector(head, ROUNDING / 3, size=105.0, edit=edit),
+    ]
+    for model in models:
+        model.opset_import.add(domain="ai.onnx.contrib", version=1)
+    options = {"inputs": [sample(head)], "config": "fp16", "custom_ops": library}
+    for candidate, passes in ((rounded, True), (wrong, False)):
+        rows = verify(source, candidate, **options).rows
+        assert all(row.metrics.status != "fail" for row in rows if row.sample == 0) == passes
