@@ -1,11 +1,11 @@
-"""What a rewrite rule works with: a read-only onnx-ir view of the graph, and a builder for its new nodes."""
+"""A rewrite rule, and the builder through which it reads the graph and adds its nodes."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import cache, cached_property, partial, reduce
+from functools import cache, partial, reduce
 from typing import Any, NamedTuple, TypeAlias
 
 import ml_dtypes
@@ -17,13 +17,11 @@ from onnx_seam.graph import protos
 from onnx_seam.graph.editing import rename_reads, unused_name
 from onnx_seam.graph.encoding import inverse
 from onnx_seam.graph.storage.model import StoredWeight, store
-from onnx_seam.graph.storage.scratch import Scratch
 from onnx_seam.graph.tensors import Array, Shape, TensorSpec, numpy_dtype
-from onnx_seam.shapes.typed_graph import TypedGraph
-from onnx_seam.util.messages import Message
 from partitioner.opsets.steps import AXES_AS_INPUT
-from partitioner.passes.continuity import Jumps, find_jumps
-from partitioner.passes.edits import Dropped, Edit
+from partitioner.passes.context import RewriteContext
+from partitioner.passes.edits import Edit
+from partitioner.passes.shapes import around_dynamic, permuted, product, reshape_target
 
 Value: TypeAlias = ir.Value
 Node: TypeAlias = ir.Node
@@ -33,10 +31,6 @@ FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorPr
 TO_THE_END = 2**63 - 1
 ANY_OP = "*"
 _MAX_CACHED_ELEMENTS = 4096
-_WINDOW_OPS = ("Conv", "ConvTranspose", "MaxPool", "AveragePool")
-_KEEPING_IMAGES = """Add Sub Mul Div Pow Min Max Clip Abs Sqrt Erf Tanh Relu LeakyRelu PRelu Elu Gelu Mish
-    Sigmoid Softplus HardSigmoid HardSwish BatchNormalization InstanceNormalization Concat Identity Cast
-    Dropout QuantizeLinear DequantizeLinear""".split()
 
 
 class NoMatch(Exception):
@@ -65,6 +59,21 @@ class Rule(NamedTuple):
     def is_tried_at(self, op: str) -> bool:
         return op in self.op_types or ANY_OP in self.op_types
 
+    def edit_at(self, context: RewriteContext, index: int) -> Edit | None:
+        """Return the edit that the rule makes at a node, safe or not, or None if it does not match there."""
+        builder = GraphBuilder(context, f"{context.typed.graph.writes[index][0]}/{self.name}")
+        builder.is_exact = self.is_exact
+        try:
+            with np.errstate(all="ignore"):
+                return builder.to_edit(self.name, self.replace(builder, context.nodes[index]))
+        except NoMatch:
+            return None
+
+    def safe_edit_at(self, context: RewriteContext, index: int) -> Edit | None:
+        """Return the edit that the rule makes at a node, or None if it does not match or is unsafe there."""
+        edit = self.edit_at(context, index)
+        return None if edit is None or context.why_unsafe(edit) else edit
+
 
 def op_name(node: Node | NodeProto) -> str:
     """Return a node's op, after its domain if that is not the standard one: `com.microsoft::Gelu`."""
@@ -87,88 +96,6 @@ def attribute(node: Node, name: str, default: Any = None) -> Any:
 def operand(node: Node, position: int) -> Value | None:
     """Return a node's input, or None if that optional one is left out."""
     return node.inputs[position] if position < len(node.inputs) else None
-
-
-class RewriteContext:
-    """A read-only view of the main graph, shared by all the rules that are tried on it.
-
-    What makes a `protected` tensor must stay as it is. The tensors in `kept` must keep their names.
-    """
-
-    def __init__(self, typed: TypedGraph, protected: Collection[str], scratch: Scratch) -> None:
-        self.typed, self.kept, self.scratch = typed, {*protected, *typed.graph.outputs}, scratch
-        graph = typed.graph
-        self.protected_nodes = {graph.producer[name] for name in protected if name in graph.producer}
-        self.opset = protos.opset_of(graph.model.proto)
-        self.taken = protos.all_names(graph.model.proto)
-        self.values = {name: ir.Value(name=name) for name in (*graph.inputs, *graph.weights, *graph.producer)}
-        self.nodes = {index: self._to_ir(graph.nodes[index]) for index in graph.live}
-        self.small_weights: dict[str, Array] = {}  # rules that expand arithmetic read the same ones often
-        view = ir.Graph([], [], nodes=self.nodes.values())
-        self.model = ir.Model(view, ir_version=graph.model.proto.ir_version)
-
-    def _to_ir(self, node: NodeProto) -> Node:
-        """Convert a node to onnx-ir.
-
-        What bodies capture counts as an input. Weights in attributes stay where they are.
-        """
-        captured = [name for name in protos.reads(node) if name not in node.input]
-        plain = (
-            a for a in node.attribute if a.type in (a.INT, a.INTS, a.FLOAT, a.FLOATS, a.STRING, a.STRINGS)
-        )
-        return ir.Node(
-            protos.domain_of(node),
-            node.op_type,
-            [self.values.get(name) for name in (*node.input, *captured)],
-            [ir.Attr(a.name, ir.AttributeType(a.type), helper.get_attribute_value(a)) for a in plain],
-            outputs=[self.values[name] if name else ir.Value(name="") for name in node.output],
-        )
-
-    def try_rule(self, rule: Rule, index: int) -> Edit | None:
-        """Return the edit that the rule makes at a node, or None if it does not match or is unsafe there."""
-        edit = self.match_rule(rule, index)
-        return None if edit is None or self.why_unsafe(edit) else edit
-
-    def why_unsafe(self, edit: Edit) -> Message | None:
-        """Say why the last bits that an edit changes may matter, if they may."""
-        for name in () if edit.is_exact else edit.outputs:
-            if node := self.jumps.get(name):
-                return Dropped.MAY_JUMP(op=node.op_type)
-        return None
-
-    @cached_property
-    def jumps(self) -> Jumps:
-        return find_jumps(self.typed.graph, self.typed.types)
-
-    @cached_property
-    def images(self) -> set[str]:
-        """The tensors that can be empty only in their first axis, such as images and feature maps."""
-        graph, types = self.typed.graph, self.typed.types
-        found = {name for name, spec in types.items() if spec.shape is not None and product(spec.shape[1:])}
-        for name, spec in self.typed.input_types.items():
-            # A cache has four axes too, but only its length is dynamic, and that starts at 0.
-            shape = spec.shape or ()
-            has_channels = len(shape) == 4 and (isinstance(shape[1], int) or shape[3] in (1, 3, 4))
-            if has_channels and count_dynamic(shape[1:]) == 2:
-                found.add(name)
-        for index in graph.live:
-            node, made = graph.nodes[index], graph.writes[index][0]
-            rank = len(types[made].shape or ())
-            operands = (name for name in graph.reads[index] if not graph.is_constant(name))
-            reads_images = all(name in found and len(types[name].shape or ()) == rank for name in operands)
-            if protos.is_op(node, *_WINDOW_OPS) or (reads_images and protos.is_op(node, *_KEEPING_IMAGES)):
-                found.add(made)
-        return found
-
-    def match_rule(self, rule: Rule, index: int) -> Edit | None:
-        """Return the edit that the rule makes at a node, safe or not, or None if it does not match there."""
-        builder = GraphBuilder(self, f"{self.typed.graph.writes[index][0]}/{rule.name}")
-        builder.is_exact = rule.is_exact
-        try:
-            with np.errstate(all="ignore"):
-                return builder.to_edit(rule.name, rule.replace(builder, self.nodes[index]))
-        except NoMatch:
-            return None
 
 
 @cache
@@ -370,9 +297,9 @@ class GraphBuilder:
         """
         if old == new and None not in old and not always:
             return x
-        if (sizes := _reshape_target(old, new)) is not None:
+        if (sizes := reshape_target(old, new)) is not None:
             return self.add("Reshape", x, self.constant(sizes))
-        require(None not in old and 0 not in new and _around_dynamic(old) == _around_dynamic(new))
+        require(None not in old and 0 not in new and around_dynamic(old) == around_dynamic(new))
         before, after = (
             sorted(range(len(shape)), key=[isinstance(size, int) for size in shape].__getitem__)
             for shape in (old, new)
@@ -420,32 +347,6 @@ class GraphBuilder:
         )
 
 
-def _reshape_target(old: Shape, new: Shape) -> list[int] | None:
-    """Return the constant shape of a Reshape, if it has one. Dynamic sizes that stay in place are 0.
-
-    A lone one may be -1. Beside a size that may be 0, as any dynamic one may, -1 has no answer.
-    """
-    sizes = [size if isinstance(size, int) else -1 for size in new]
-    for axis, (before, after) in enumerate(zip(old, new, strict=False)):
-        if before != after or before is None:
-            break
-        sizes[axis] = max(sizes[axis], 0)
-    return None if 0 in new or (-1 in sizes and count_dynamic(new) > 1) else sizes
-
-
-def _around_dynamic(shape: Shape) -> list[int | str | None]:
-    """Return the dynamic sizes in order, with the product of the fixed ones before, between and after."""
-    found: list[int | str | None] = []
-    fixed = 1
-    for size in shape:
-        found, fixed = (found, fixed * size) if isinstance(size, int) else ([*found, fixed, size], 1)
-    return [*found, fixed]
-
-
-def permuted(shape: Shape, order: Iterable[int]) -> Shape:
-    return tuple(shape[axis] for axis in order)
-
-
 def known_size(size: int | str | None) -> int:
     """Return a size that the rule has to know."""
     if not isinstance(size, int) or size < 1:
@@ -455,18 +356,3 @@ def known_size(size: int | str | None) -> int:
 
 def float_limits(dtype: int) -> Any:
     return ml_dtypes.finfo(numpy_dtype(dtype))  # type: ignore[no-untyped-call]
-
-
-def product(sizes: Shape) -> int | None:
-    """Multiply sizes, or return None if any of them is dynamic."""
-    known = [size for size in sizes if isinstance(size, int)]
-    return math.prod(known) if len(known) == len(sizes) else None
-
-
-def count_dynamic(sizes: Shape) -> int:
-    return sum(not isinstance(size, int) for size in sizes)
-
-
-def merge_axes(*groups: Shape) -> Shape:
-    """Return the shape that has one axis for each group of sizes. A lone axis keeps its symbol."""
-    return tuple(group[0] if len(group) == 1 else product(group) for group in groups)

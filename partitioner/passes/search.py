@@ -17,8 +17,9 @@ from onnx_seam.util.errors import SeamError
 from onnx_seam.util.messages import Message, counted
 from onnx_seam.util.progress import with_progress
 from partitioner.opsets.steps import OpsetError
-from partitioner.passes.builder import RewriteContext, op_name
+from partitioner.passes.builder import op_name
 from partitioner.passes.check import RewriteCheck, quantizers_after_rules
+from partitioner.passes.context import RewriteContext
 from partitioner.passes.edits import AppliedEdits, Dropped, Edit, apply_edits
 from partitioner.passes.folding import fold_inputless, fold_sizes, fold_weights
 from partitioner.passes.rules import RULES
@@ -167,7 +168,7 @@ class RewriteSearch:
             rule for rule in RULES if rule.name in _FUSING_RULES and rule.name not in excluded_rules
         ):
             for index in (index for index, node in context.nodes.items() if rule.is_tried_at(op_name(node))):
-                edit = context.try_rule(rule, index)
+                edit = rule.safe_edit_at(context, index)
                 if edit is None or edit.opset > (device.max_opset or edit.opset):
                     continue
                 replaced = edit.replaced(graph)

@@ -16,7 +16,8 @@ from onnx_seam.shapes.typed_graph import TypedGraph
 from onnx_seam.util.errors import SeamError
 from onnx_seam.util.messages import Message
 from partitioner.opsets.steps import OpsetError
-from partitioner.passes.builder import RewriteContext, op_name
+from partitioner.passes.builder import op_name
+from partitioner.passes.context import RewriteContext
 from partitioner.passes.edits import AppliedEdits, Dropped, Edit, apply_edits
 from partitioner.passes.rules import RULES
 from partitioner.planning.compilers.validation import query_support
@@ -166,7 +167,7 @@ class EditSelector:
             by_op.setdefault(op_name(context.nodes[index]), []).append(index)
         for rule in (rule for rule in RULES if rule.name not in excluded_rules):
             for index in sorted(index for op in filter(rule.is_tried_at, by_op) for index in by_op[op]):
-                edit = context.match_rule(rule, index)
+                edit = rule.edit_at(context, index)
                 if edit is not None and self._is_useful(edit, nodes := edit.replaced(graph)):
                     yield edit, nodes
 

@@ -24,17 +24,17 @@ from partitioner.passes.builder import (
     Node,
     NoMatch,
     Replacements,
-    RewriteContext,
     Rule,
     Value,
     attribute,
     is_op,
     known_size,
     operand,
-    product,
     require,
 )
+from partitioner.passes.context import RewriteContext
 from partitioner.passes.edits import Edit
+from partitioner.passes.shapes import product
 
 SHARD = "shard_weight"
 _PART_BYTES = 1024  # what a part takes beyond its nodes and weights
@@ -108,7 +108,7 @@ def shard_weights(context: RewriteContext, caps: Mapping[int, float]) -> list[Ed
         edges = [Fraction(math.ceil(max_shards * shard / count), max_shards) for shard in range(count + 1)]
         for shardable in group if count > 1 else ():
             replace = partial(_shard_node, slicer, shardable, list(itertools.pairwise(edges)))
-            edits.append(context.match_rule(Rule(SHARD, (), replace, is_exact=True), shardable.node))
+            edits.append(Rule(SHARD, (), replace, is_exact=True).edit_at(context, shardable.node))
     return [edit for edit in edits if edit is not None]
 
 

@@ -12,17 +12,8 @@ from onnx_seam.graph import protos
 from onnx_seam.graph.index import Graph
 from onnx_seam.graph.tensors import Array
 from onnx_seam.util.errors import LoadError, RunError
-from partitioner.passes.builder import (
-    GraphBuilder,
-    Node,
-    NoMatch,
-    Replacements,
-    RewriteContext,
-    Rule,
-    Value,
-    is_op,
-    require,
-)
+from partitioner.passes.builder import GraphBuilder, Node, NoMatch, Replacements, Rule, Value, is_op, require
+from partitioner.passes.context import RewriteContext
 from partitioner.passes.edits import Edit
 
 _MAX_TRIPS = 1 << 14
@@ -34,7 +25,7 @@ def fix_trip_counts(context: RewriteContext) -> list[Edit]:
     loops = (
         at for at, node in context.nodes.items() if is_op(node, "Loop") and at not in context.protected_nodes
     )
-    return list(filter(None, (context.match_rule(rule, index) for index in loops)))
+    return list(filter(None, (rule.edit_at(context, index) for index in loops)))
 
 
 def _fix_trip_count(builder: GraphBuilder, node: Node) -> Replacements:

@@ -75,7 +75,8 @@ def forms(rule, model, feeds=None, tolerance=2e-5):
 
 def results(rule, model, feeds=None, tolerance=2e-5):
     """Return the model that results from each way in which the rule fits. Each must equal the source."""
-    from partitioner.passes.builder import RewriteContext, op_name
+    from partitioner.passes.builder import op_name
+    from partitioner.passes.context import RewriteContext
     from partitioner.passes.edits import apply_edits
     from partitioner.passes.rules import RULES
 
@@ -85,7 +86,7 @@ def results(rule, model, feeds=None, tolerance=2e-5):
     context, found = RewriteContext(typed(model), (), Scratch()), []
     for each in (each for each in RULES if each.name == rule):
         for index in (index for index, node in context.nodes.items() if each.is_tried_at(op_name(node))):
-            if edit := context.try_rule(each, index):
+            if edit := each.safe_edit_at(context, index):
                 result = proto_of(apply_edits(context.typed, [edit], context.scratch).after)
                 assert_same_values(model, result, feeds, tolerance)
                 found.append(result)

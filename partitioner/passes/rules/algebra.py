@@ -14,18 +14,9 @@ import numpy as np
 
 from onnx_seam.graph.ops import COPIES
 from onnx_seam.graph.tensors import Array, Shape
-from partitioner.passes.builder import (
-    GraphBuilder,
-    NoMatch,
-    Value,
-    float_limits,
-    is_op,
-    known_size,
-    permuted,
-    product,
-    require,
-)
+from partitioner.passes.builder import GraphBuilder, NoMatch, Value, float_limits, is_op, known_size, require
 from partitioner.passes.rules.means import Mean, read_mean
+from partitioner.passes.shapes import permuted, product
 
 Term = frozenset[tuple[Hashable, float]]  # each factor, with its power
 Polynomial = dict[Term, Array]  # the coefficient of each term

@@ -14,9 +14,9 @@ from partitioner.passes.builder import (
     Rule,
     float_limits,
     known_size,
-    product,
     require,
 )
+from partitioner.passes.shapes import product
 
 _HIGHEST_POWER = 8
 

@@ -21,7 +21,6 @@ from partitioner.passes.builder import (
     is_op,
     known_size,
     operand,
-    product,
     require,
 )
 from partitioner.passes.rules.permutation import Shaped, permute
@@ -35,6 +34,7 @@ from partitioner.passes.rules.window import (
     read_window,
     slide,
 )
+from partitioner.passes.shapes import product
 
 _MAX_WASTE = 16  # how many times the work may grow, by outputs that are dropped or by zeros in a kernel
 _MAX_TILES = 32

@@ -18,9 +18,9 @@ from partitioner.passes.builder import (
     Rule,
     Value,
     attribute,
-    merge_axes,
     require,
 )
+from partitioner.passes.shapes import merge_axes
 
 _ELLIPSIS = "..."
 _Labels = Sequence[str]

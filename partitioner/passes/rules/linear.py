@@ -19,11 +19,10 @@ from partitioner.passes.builder import (
     attribute,
     is_op,
     known_size,
-    merge_axes,
     operand,
-    product,
     require,
 )
+from partitioner.passes.shapes import merge_axes, product
 
 # x * scale + shift is rounded at the size of mean * scale, which then cancels. These limits on that size,
 # over the result's own, keep the error near 1e-5 in float32, and near 1e-2 in float16.

@@ -17,12 +17,10 @@ from partitioner.passes.builder import (
     Rule,
     Value,
     attribute,
-    count_dynamic,
     known_size,
-    merge_axes,
-    product,
     require,
 )
+from partitioner.passes.shapes import count_dynamic, merge_axes, product
 
 _LONGEST_PRODUCT = 1 << 14  # beyond it, 1 / length is subnormal in float16
 

@@ -23,7 +23,6 @@ from partitioner.passes.builder import (
     contrib,
     known_size,
     operand,
-    product,
     require,
 )
 from partitioner.passes.rules.activations import UNFUSE
@@ -42,6 +41,7 @@ from partitioner.passes.rules.algebra import (
     upstream,
 )
 from partitioner.passes.rules.means import EmitMean, Mean, emit_pool, emit_product, emit_reduce_mean
+from partitioner.passes.shapes import product
 
 _ROOTS = ("Sqrt", "Pow")
 _SKIP_LAYER_NORM, _SKIP_RMS_NORM = contrib("SkipLayerNormalization", "SkipSimplifiedLayerNormalization")

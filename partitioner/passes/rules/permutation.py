@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from onnx_seam.graph.tensors import Shape
-from partitioner.passes.builder import GraphBuilder, Value, merge_axes, permuted
+from partitioner.passes.builder import GraphBuilder, Value
+from partitioner.passes.shapes import merge_axes, permuted
 
 MAX_RANK = 4
 

@@ -16,11 +16,10 @@ from partitioner.passes.builder import (
     attribute,
     is_op,
     known_size,
-    merge_axes,
-    product,
     require,
 )
 from partitioner.passes.rules.permutation import MAX_RANK, Shaped, permute
+from partitioner.passes.shapes import merge_axes, product
 
 
 class _View(NamedTuple):

@@ -23,16 +23,14 @@ from partitioner.passes.builder import (
     Rule,
     Value,
     attribute,
-    count_dynamic,
     is_op,
     known_size,
     operand,
-    permuted,
-    product,
     require,
 )
 from partitioner.passes.rules.permutation import MAX_RANK, Shaped, merged, permute
 from partitioner.passes.rules.window import CONVS, GLOBAL_POOLS, POOLS, Axis, read_window, slide
+from partitioner.passes.shapes import count_dynamic, permuted, product
 
 _MAX_PIECES = 64  # of one Concat, that stands for a Gather or for copies
 _MOVING = DATA_MOVEMENT | {"Pad"}

@@ -14,8 +14,9 @@ from onnx_seam.chain.manifest import read_manifest
 from onnx_seam.graph.storage.scratch import Scratch
 from partitioner import partition
 from partitioner.passes import selection
-from partitioner.passes.builder import RewriteContext, Rule
+from partitioner.passes.builder import Rule
 from partitioner.passes.check import RewriteCheck
+from partitioner.passes.context import RewriteContext
 from partitioner.passes.edits import Dropped, apply_edits
 from partitioner.passes.rewrite import RewriteMessage
 from tests.support.judge import views
@@ -280,7 +281,7 @@ def test_a_tie_may_move_a_quantizer_by_one_step_but_its_input_is_held_to_float32
     body = """r = Sign(x)  d = Div(r, two)  q = QuantizeLinear(d, one, zero)
         s = DequantizeLinear(q, one, zero)  y = MatMul(s, w1)"""
     source, scratch = typed(build(body, two=2.0, one=1.0, zero=np.uint8(128))), Scratch()
-    edit = RewriteContext(source, (), scratch).try_rule(scaled_by(factor), source.graph.producer["d"])
+    edit = scaled_by(factor).safe_edit_at(RewriteContext(source, (), scratch), source.graph.producer["d"])
     step = apply_edits(source, [edit], scratch)
     check = RewriteCheck(source, [step], None)
     assert (check.failure(step.after) is None) == passes

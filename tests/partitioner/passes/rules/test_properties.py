@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 
 from onnx_seam.graph.storage.scratch import Scratch
-from partitioner.passes.builder import RewriteContext, op_name
+from partitioner.passes.builder import op_name
+from partitioner.passes.context import RewriteContext
 from partitioner.passes.edits import apply_edits
 from partitioner.passes.rules import RULES
 from tests.support.judge import run_session, session
@@ -250,7 +251,11 @@ def rewritten(rule, model):
     """Yield the model after each edit that the rule would make."""
     context = RewriteContext(typed(model), (), Scratch())
     for each, (index, node) in itertools.product(RULES, context.nodes.items()):
-        if each.name == rule and each.is_tried_at(op_name(node)) and (edit := context.try_rule(each, index)):
+        if (
+            each.name == rule
+            and each.is_tried_at(op_name(node))
+            and (edit := each.safe_edit_at(context, index))
+        ):
             yield proto_of(apply_edits(context.typed, [edit], context.scratch).after)
 
 
