@@ -14,11 +14,12 @@ import numpy as np
 
 from onnx_seam.backends.base import BackendChoice
 from onnx_seam.backends.runner import Monitor
-from onnx_seam.data.dimensions import VARIANTS, Dimensions, FrameCheck, PoolingCheck, Shapes, SizeChoice
+from onnx_seam.data.dimensions import VARIANTS, Dimensions, Shapes, SizeChoice
 from onnx_seam.data.images import image_layout
 from onnx_seam.data.overrides import parse_range, parse_value, spec_for_value
 from onnx_seam.data.random_values import STYLES, FillContext, random_value
 from onnx_seam.data.roles import InputRole, find_roles, weight_sizes
+from onnx_seam.data.size_checks import FrameCheck, PoolingCheck
 from onnx_seam.graph.index import Graph
 from onnx_seam.graph.tensors import Array, TensorSpec, Value, Values, is_float, is_integer
 from onnx_seam.shapes.input_sizes import input_settings, shape_flag

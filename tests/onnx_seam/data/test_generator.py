@@ -7,7 +7,7 @@ import pytest
 
 from onnx_seam.backends.registry import create_backend, default_choice
 from onnx_seam.backends.runner import Runner
-from onnx_seam.data import dimensions
+from onnx_seam.data import size_checks
 from onnx_seam.data.generator import InputGenerator, NoRunnableInputsError
 from onnx_seam.graph.index import Graph
 from onnx_seam.graph.storage.reader import load_model
@@ -252,7 +252,7 @@ def test_the_frames_of_each_size_are_inferred_only_once(monkeypatch):
     def refuse(index, feeds):
         raise RunError("no inputs suit")
 
-    monkeypatch.setattr(dimensions, "infer_types", infer_and_count)
+    monkeypatch.setattr(size_checks, "infer_types", infer_and_count)
     generator = InputGenerator(Graph(load_model(attention_on_frames("s = Identity(p)"))))
     for variant in range(3):
         with pytest.raises(NoRunnableInputsError):
