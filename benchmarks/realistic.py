@@ -49,6 +49,8 @@ JAPANESE = [  # sentences, each character as its number in the tagger's vocabula
     # 子どもたちは川の近くで遊んだ。
     [137, 147, 54, 11, 165, 14, 203, 4, 406, 83, 21, 1079, 135, 160, 8],
 ]
+IMAGENET = (123.7, 116.3, 103.5), (58.4, 57.1, 57.4)  # each colour's mean and standard deviation
+PAPER = (236, 232, 222)
 RATE, FRAME = 16000, 512
 VOWELS = [(730, 1090, 2440), (270, 2290, 3010), (570, 840, 2410), (530, 1840, 2480)]  # formants, in Hz
 
@@ -61,13 +63,17 @@ def tokens(repository, texts, length=None):
     return {"input_ids": ids, "attention_mask": (ids != 0).astype(np.int64)}
 
 
+def photograph(name):
+    return Image.fromarray(getattr(data, name)())
+
+
 def planes(image, mean, std):
     pixels = (np.asarray(image.convert("RGB"), np.float32) - mean) / std
     return pixels.transpose(2, 0, 1)[None].astype(np.float32)
 
 
 def printed(lines, size, height):
-    image = Image.new("RGB", size, (236, 232, 222))
+    image = Image.new("RGB", size, PAPER)
     for number, line in enumerate(lines):
         place = (6, 4 + number * height * 1.6)
         ImageDraw.Draw(image).text(place, line, (25, 25, 40), ImageFont.load_default(height))
@@ -87,8 +93,8 @@ def t5_encoder():
 
 
 def resnet50():
-    images = (Image.fromarray(getattr(data, name)()).resize((224, 224)) for name in PHOTOGRAPHS)
-    return [{"pixel_values": planes(each, (123.7, 116.3, 103.5), (58.4, 57.1, 57.4))} for each in images]
+    images = (photograph(name).resize((224, 224)) for name in PHOTOGRAPHS)
+    return [{"pixel_values": planes(each, *IMAGENET)} for each in images]
 
 
 def ocr_det():
@@ -108,7 +114,7 @@ def ocr_cls():
 
 def yolo():
     """Ordinary portraits, every other one mirrored: two of the model's classes are faces."""
-    photographs = ((Image.fromarray(getattr(data, name)()), square) for name, square in PORTRAITS)
+    photographs = ((photograph(name), square) for name, square in PORTRAITS)
     arrays = (planes(image.resize((320, 320), box=square), 0, 255) for image, square in photographs)
     return [{"images": each[..., :: (-1) ** at].copy()} for at, each in enumerate(arrays)]
 
@@ -187,7 +193,7 @@ def silero_sequence():
 def magika():
     """Pairs of files, each as its first and last 1,024 bytes. The short ones are padded with 256."""
     numbered, picture = list(enumerate(SENTENCES * 3)), io.BytesIO()
-    Image.fromarray(data.coins()).save(picture, "BMP")
+    photograph("coins").save(picture, "BMP")
     texts = [
         " ".join(SENTENCES),
         json.dumps([{"id": at, "text": line} for at, line in numbered], indent=2),
@@ -251,8 +257,8 @@ def nakdimon():
 def orientation():
     """Printed pages, turned each of four ways, singly and as a pair, and a photograph on its side."""
     pages = [printed(SENTENCES[at:] * 3, (224, 224), 9 + 2 * at).rotate(90 * at) for at in range(5)]
-    photograph = Image.fromarray(data.coffee()).resize((224, 224)).rotate(90)
-    arrays = [planes(each, (123.7, 116.3, 103.5), (58.4, 57.1, 57.4)) for each in (*pages, photograph)]
+    sideways = photograph("coffee").resize((224, 224)).rotate(90)
+    arrays = [planes(each, *IMAGENET) for each in (*pages, sideways)]
     return [{"x": each} for each in (*arrays[:3], np.concatenate(arrays[3:5]), arrays[5])]
 
 
@@ -295,7 +301,7 @@ def captcha():
     """Short codes of several widths, tilted, on speckled paper."""
     samples = []
     for at, code in enumerate(("7K3m", "x9Tq2", "48a", "Bn5Ry6", "p2W8")):
-        image = printed([code], (32 * len(code), 64), 44).rotate(3 * at - 6, fillcolor=(236, 232, 222))
+        image = printed([code], (32 * len(code), 64), 44).rotate(3 * at - 6, fillcolor=PAPER)
         pixels = planes(image.convert("L"), 127.5, 127.5)[:, :1]
         speckle = np.random.default_rng(at).normal(0, 0.03 * at, pixels.shape)
         samples.append({"input1": np.clip(pixels + speckle, -1, 1).astype(np.float32)})
@@ -357,10 +363,9 @@ def watermark():
             (["camera"], (40, 48)),
         )
     ):
-        images = (Image.fromarray(getattr(data, name)()).resize(size) for name in names)
-        frames = np.concatenate([planes(image, 127.5, 127.5) for image in images])[
-            :, ::-1, None
-        ].copy()  # BGR
+        images = (photograph(name).resize(size) for name in names)
+        frames = np.concatenate([planes(image, 127.5, 127.5) for image in images])
+        frames = frames[:, ::-1, None].copy()  # BGR
         bits = np.random.default_rng(at).integers(0, 2, (len(names), 32)).astype(np.float32)
         [marked] = run_session(encoder, {"frame": frames, "data": bits}).values()
         samples.append({"frame": marked.clip(-1, 1)})

@@ -76,9 +76,7 @@ def _random_tensor(spec: TensorSpec, context: FillContext) -> Array:
             else rng.integers(*context.bounds, shape, endpoint=True)
         )
     elif role.kind == "mask" and context.style not in ("ones", "zeros"):
-        values = np.where(
-            _random_mask(context), *(role.mask_values or ((0, 1) if role.is_inverted else (1, 0)))
-        )
+        values = np.where(_random_mask(context), *role.attend_and_ignore())
     elif is_float(spec.dtype):
         values = _random_floats(role, context)
     elif spec.dtype == TensorProto.BOOL:

@@ -15,7 +15,7 @@ from onnx_seam.backends.sliding_window_cache import window_of
 from onnx_seam.data.caches import CACHE_OPERANDS, Cache, TokenCount, find_caches, find_counts
 from onnx_seam.data.categories import Categories, find_categories
 from onnx_seam.data.flat_graph import FlatGraph
-from onnx_seam.data.mask_values import mask_values
+from onnx_seam.data.mask_values import MASKED_OUT, mask_values
 from onnx_seam.graph import protos
 from onnx_seam.graph.index import Graph
 from onnx_seam.graph.ops import COMPARISONS, CONVERTERS, COPIES, SELECTING
@@ -71,6 +71,10 @@ class InputRole:
     compared: list[float] = field(default_factory=list)  # constants that the input is tested against
     sizes: dict[int, int] = field(default_factory=dict)  # by axis: what a weight needs a dynamic size to be
     categories: Categories = field(default_factory=dict)  # that an encoder knows
+
+    def attend_and_ignore(self, *, is_added: bool = False) -> tuple[float, float]:
+        """Return a mask's two values. Unless the graph shows them, they are flags, or terms if `is_added`."""
+        return self.mask_values or ((0, MASKED_OUT) if is_added else (0, 1) if self.is_inverted else (1, 0))
 
     def limit_to(self, rows: int, offset: int) -> None:
         """Keep the input, with `offset` added, within a table of so many rows. 0 is an unknown number."""

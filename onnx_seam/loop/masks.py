@@ -69,5 +69,4 @@ def as_mask(attends: Array, like: Array, role: InputRole) -> Array:
 
 def _values(mask: Array, role: InputRole) -> tuple[float, float]:
     """Return a mask's values for "attend" and "ignore". If the graph does not show them, its type does."""
-    is_added = mask.ndim > 2 and is_float(array_dtype(mask))
-    return role.mask_values or ((0, MASKED_OUT) if is_added else (0, 1) if role.is_inverted else (1, 0))
+    return role.attend_and_ignore(is_added=mask.ndim > 2 and is_float(array_dtype(mask)))

@@ -28,7 +28,14 @@ from onnx_seam.shapes.op_schemas import default_of, with_parameters
 from partitioner.opsets.decompositions import DECOMPOSITIONS
 from partitioner.opsets.downgrades import DOWNGRADES, WIDER_INTEGERS
 from partitioner.opsets.rewriter import ADDED_OPSET, NodeRewriter, Scope
-from partitioner.opsets.steps import OpsetError, constants_of, declare_opset, is_checked, used_tensors
+from partitioner.opsets.steps import (
+    OpsetError,
+    constants_of,
+    constants_of_body,
+    declare_opset,
+    is_checked,
+    used_tensors,
+)
 
 _LOWEST_OPSET = 11
 # In a wider dtype, with the result cast back, these give the same values.
@@ -192,7 +199,7 @@ class _Walker:
         local = protos.defined_names(body)
         types = {value.name: TensorSpec.from_proto(value.type).without_shape() for value in body.input}
         types |= {name: self._inner_types[name] for name in local if name in self._inner_types}
-        own = {name: t for name, t in constants_of(body) if name not in {value.name for value in body.input}}
+        own = constants_of_body(body)
         types |= {name: TensorSpec(tensor.data_type, tuple(tensor.dims)) for name, tensor in own.items()}
         # A name of the body's own hides an outer one.
         types |= {name: TensorSpec() for name in local - types.keys() if name in outer.types}

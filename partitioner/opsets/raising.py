@@ -21,6 +21,7 @@ from partitioner.opsets.steps import (
     OpsetError,
     Step,
     constants_of,
+    constants_of_body,
     declare_opset,
     first_opset,
     is_checked,
@@ -78,9 +79,7 @@ class _Scope:
         local = protos.defined_names(body)
         types = {name: spec for name, spec in self.types.items() if name not in local}
         outer = {name: tensor for name, tensor in self.constants.items() if name not in local}
-        inputs = {value.name for value in body.input}
-        own = {name: tensor for name, tensor in constants_of(body) if name not in inputs}
-        return replace(self, types=types, constants=outer | own)
+        return replace(self, types=types, constants=outer | constants_of_body(body))
 
     def _raised(self, node: NodeProto, old: int) -> list[NodeProto]:
         """Take a node through every version of its op after `old`. One that need not change is not copied."""

@@ -74,6 +74,12 @@ def constants_of(graph: GraphProto) -> Iterator[tuple[str, TensorProto]]:
     yield from ((node.output[0], t) for node in graph.node if (t := protos.constant_tensor(node)) is not None)
 
 
+def constants_of_body(body: GraphProto) -> dict[str, TensorProto]:
+    """Return a body's constants, less the initializers that its inputs override."""
+    inputs = {value.name for value in body.input}
+    return {name: tensor for name, tensor in constants_of(body) if name not in inputs}
+
+
 def used_tensors(proto: ModelProto) -> set[str]:
     """Return the tensors that a node reads, or that a graph or a function gives out."""
     used = {name for node in protos.all_nodes(proto) for name in node.input if name}

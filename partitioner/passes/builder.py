@@ -93,6 +93,11 @@ def attribute(node: Node, name: str, default: Any = None) -> Any:
     return node.attributes[name].value if name in node.attributes else default
 
 
+def transpose_order(node: Node, rank: int) -> Sequence[int]:
+    """Return a Transpose's `perm`, which by default reverses the axes."""
+    return list(attribute(node, "perm", range(rank)[::-1]))
+
+
 def operand(node: Node, position: int) -> Value | None:
     """Return a node's input, or None if that optional one is left out."""
     return node.inputs[position] if position < len(node.inputs) else None

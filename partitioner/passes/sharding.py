@@ -31,6 +31,7 @@ from partitioner.passes.builder import (
     known_size,
     operand,
     require,
+    transpose_order,
 )
 from partitioner.passes.context import RewriteContext
 from partitioner.passes.edits import Edit
@@ -343,7 +344,7 @@ def _trace_weight(builder: GraphBuilder, value: Value, axis: int) -> _ShardableO
     elif is_op(node, "Identity", "Cast"):
         axes = {0: axis}
     elif is_op(node, "Transpose"):
-        axes = {0: attribute(node, "perm", range(len(shape))[::-1])[axis]}
+        axes = {0: transpose_order(node, len(shape))[axis]}
     elif is_op(node, "Reshape"):
         old = builder.shape(node.inputs[0])
         same = [at for at, size in enumerate(old) if product(old[:at]) == product(shape[:axis]) and size != 1]

@@ -14,6 +14,7 @@ from partitioner.passes.builder import (
     is_op,
     operand,
     require,
+    transpose_order,
 )
 from partitioner.passes.rules.linear import emit_gemm
 
@@ -32,7 +33,7 @@ def _unmerged(builder: GraphBuilder, value: Value, leading: Shape) -> Value:
     require(len(source) == len(shape) > 1 and source[0] is not None and source[0] == shape[0])
     x = _unmerged(builder, node.inputs[0], leading)
     if node.op_type == "Transpose":
-        first, *others = attribute(node, "perm", range(len(shape))[::-1])
+        first, *others = transpose_order(node, len(shape))
         require(first == 0)
         return builder.transpose(x, [*range(len(leading)), *(axis + added for axis in others)])
     builder.is_exact = False

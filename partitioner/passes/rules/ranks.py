@@ -17,6 +17,7 @@ from partitioner.passes.builder import (
     is_op,
     known_size,
     require,
+    transpose_order,
 )
 from partitioner.passes.rules.permutation import MAX_RANK, Shaped, permute
 from partitioner.passes.shapes import merge_axes, product
@@ -59,7 +60,7 @@ def _next_view(builder: GraphBuilder, node: Node, position: int, view: _View) ->
     """Return the view that a node makes of `view`, at its output of this position."""
     old, new = builder.shape(node.inputs[0]), builder.shape(node.outputs[position])
     if node.op_type == "Transpose":
-        order = attribute(node, "perm", range(len(old))[::-1])
+        order = transpose_order(node, len(old))
         return view._replace(axes=tuple(view.axes[axis] for axis in order))
     if node.op_type in RESHAPES:
         if len(new) <= MAX_RANK:

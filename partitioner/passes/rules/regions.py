@@ -27,6 +27,7 @@ from partitioner.passes.builder import (
     known_size,
     operand,
     require,
+    transpose_order,
 )
 from partitioner.passes.rules.permutation import MAX_RANK, Shaped, merged, permute
 from partitioner.passes.rules.window import CONVS, GLOBAL_POOLS, POOLS, Axis, read_window, slide
@@ -157,9 +158,7 @@ class _RankReducer:
 
     def transpose(self, node: Node) -> Shaped:
         old, _ = self._shapes(node)
-        return permute(
-            self._builder, self._low(node.inputs[0], old), old, attribute(node, "perm", range(len(old))[::-1])
-        )
+        return permute(self._builder, self._low(node.inputs[0], old), old, transpose_order(node, len(old)))
 
     def slice(self, node: Node) -> Shaped:
         builder, rank = self._builder, len(self._shapes(node)[0])
