@@ -43,7 +43,7 @@ CACHE_OPERANDS = {
 }
 _SCATTERS = ("TensorScatter", "ScatterND", "ScatterElements")
 _MOVING = DATA_MOVEMENT | CONVERTERS
-_RELAYING = _MOVING | {"CastLike", "GatherND", "Where", "Min", "Max", "Clip", "Mod", "ReduceMax"}
+_COUNT_PRESERVING = _MOVING | {"CastLike", "GatherND", "Where", "Min", "Max", "Clip", "Mod", "ReduceMax"}
 
 
 class Update(Enum):
@@ -265,7 +265,7 @@ class _CountAnalysis:
 
     def _shift_after(self, node: NodeProto, position: int, shift: _Shift) -> _Shift | None:
         flat, op = self._flat, node.op_type
-        if op in _RELAYING:
+        if op in _COUNT_PRESERVING:
             is_data = position > 0 if op == "Where" else position == 0 or op in ("Concat", "Min", "Max")
             return shift if is_data else None
         if (op, position) == ("Range", 0):

@@ -48,7 +48,9 @@ _UNAFFECTED = (*SHAPE_OPS, "IsNaN", "IsInf", "EyeLike", "RandomNormalLike", "Ran
 _WIDE_FLOATS = (TensorProto.FLOAT, TensorProto.DOUBLE, *HALF_TYPES)
 _INT8_ACCURACY = 4  # the accuracy_level at which MatMulNBits quantises its input
 
-_NEVER_NEGATIVE = "Abs Relu Exp Sqrt Sigmoid HardSigmoid Softmax Softplus ReduceL1 ReduceL2 ReduceSumSquare"
+_NEVER_NEGATIVE = frozenset(
+    "Abs Relu Exp Sqrt Sigmoid HardSigmoid Softmax Softplus ReduceL1 ReduceL2 ReduceSumSquare".split()
+)
 _SIGN_OF_FIRST = DATA_MOVEMENT - {"Concat"} | frozenset(
     "Cast Reciprocal ReduceMean ReduceSum ReduceMax AveragePool GlobalAveragePool MaxPool CumSum".split()
 )
@@ -289,7 +291,7 @@ class _Scope:
                 return protos.attribute(node, "min", -1) >= 0 or any(kept(node.input[:2]))
         if node.op_type in _SIGN_OF_ALL or node.op_type in _SIGN_OF_FIRST:
             return all(kept(node.input if node.op_type in _SIGN_OF_ALL else node.input[:1]))
-        return node.op_type in _NEVER_NEGATIVE.split()
+        return node.op_type in _NEVER_NEGATIVE
 
     def _holds(self, name: str, condition: Callable[[Array], Array]) -> bool:
         """Tell whether a tensor is a constant whose values all meet a condition."""

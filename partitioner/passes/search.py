@@ -208,7 +208,7 @@ class RewriteSearch:
     def _apply_rule_pairs(self, before: Attempt, excluded_rules: Collection[str]) -> Attempt:
         """Apply two rules in a row to nodes that no single one moves, as a Conv may break two limits.
 
-        The first is applied on trust, and kept only where the second takes the result to an earlier device.
+        The first is applied untried, and kept only where the second takes the result to an earlier device.
         """
         graph = before.typed.graph
         settled = {label for record in before.dropped for label in record.replaced}

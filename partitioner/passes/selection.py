@@ -146,9 +146,8 @@ class EditSelector:
         self._profile = before.support.profile
         self._replaced = dict(self._matches(excluded_rules, context.nodes if among is None else among))
         self._old_priority = {edit: before.priority(nodes) for edit, nodes in self._replaced.items()}
-        self._best_priority = {
-            edit: self._priority_bound(edit) for edit in self._replaced
-        }  # that it may reach
+        # The best that each edit may still reach. A trial that falls short corrects it.
+        self._best_priority = {edit: self._priority_bound(edit) for edit in self._replaced}
         self._rejected: dict[Edit, Message] = {}
         self._trials: dict[frozenset[Edit], Selection] = {}
         logger.info("matched %s", describe_edits(self._replaced))

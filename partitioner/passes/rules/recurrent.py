@@ -76,7 +76,7 @@ class _Cell:
         self._weight, self._recurrence = (builder.array(value)[direction] for value in node.inputs[1:3])
         self._size = size = self._recurrence.shape[1]
         require(len(self._weight) == _GATES[node.op_type] * size)
-        biases = np.zeros(2 * len(self._weight)) if operand(node, 3) is None else self._own(3)
+        biases = np.zeros(2 * len(self._weight)) if operand(node, 3) is None else self._operand_values(3)
         bias, recurrent_bias = np.split(biases, 2)
         # This kind of GRU resets the last gate's recurrent bias along with the product.
         self._resets_product = bool(attribute(node, "linear_before_reset"))
@@ -84,7 +84,7 @@ class _Cell:
         self._bias, self._late_bias = bias + np.where(late, 0, recurrent_bias), recurrent_bias[late]
         self._matrix, self._peephole = cache(self._new_matrix), cache(self._new_peephole)
 
-    def _own(self, position: int) -> Array:
+    def _operand_values(self, position: int) -> Array:
         return np.asarray(self._builder.array(self._node.inputs[position])[self._direction], np.float64)
 
     def _new_matrix(self, first: int, last: int) -> Value:
@@ -92,7 +92,7 @@ class _Cell:
         return self._builder.weight(lambda: rows.T, self._dtype)
 
     def _new_peephole(self, gate: int) -> Value:
-        return self._builder.constant(self._own(7).reshape(3, -1)[gate], self._dtype)
+        return self._builder.constant(self._operand_values(7).reshape(3, -1)[gate], self._dtype)
 
     def project(self, x: Value) -> Value:
         """Add the inputs' share of every gate, for all the steps at once."""
@@ -128,17 +128,19 @@ class _Cell:
         gates = builder.total(projected, self._recur(state.hidden, 0, 4))
 
         def gate(index: int, cell: Value | None) -> Value:
-            peeps = operand(self._node, 7) is not None
+            has_peepholes = operand(self._node, 7) is not None
             return self._activate(
-                0, self._gates(gates, index), self._times(self._peephole(index), cell) if peeps else None
+                0,
+                self._gates(gates, index),
+                self._times(self._peephole(index), cell) if has_peepholes else None,
             )
 
-        entering = gate(0, state.cell)
-        cell = builder.add("Mul", entering, self._activate(1, self._gates(gates, 3)))
+        input_gate = gate(0, state.cell)
+        cell = builder.add("Mul", input_gate, self._activate(1, self._gates(gates, 3)))
         if state.cell is not None:
             is_coupled = attribute(self._node, "input_forget")
-            staying = self._complement(entering) if is_coupled else gate(2, state.cell)
-            cell = builder.total(self._times(staying, state.cell), cell)
+            forget_gate = self._complement(input_gate) if is_coupled else gate(2, state.cell)
+            cell = builder.total(self._times(forget_gate, state.cell), cell)
         return _State(builder.add("Mul", gate(1, cell), self._activations[2](cell)), cell)
 
     def _gru(self, projected: Value, hidden: Value | None) -> Value:
@@ -150,8 +152,10 @@ class _Cell:
             recurrent = self._times(self._gates(gates, 1), builder.total(self._recur(hidden, 2, 3), bias))
         elif hidden is not None:
             recurrent = self._recur(self._times(self._gates(gates, 1), hidden), 2, 3)
-        staying, new = self._gates(gates, 0), self._activate(1, self._gates(projected, 2), recurrent)
-        return builder.total(self._times(self._complement(staying), new), self._times(staying, hidden))
+        update_gate, new = self._gates(gates, 0), self._activate(1, self._gates(projected, 2), recurrent)
+        return builder.total(
+            self._times(self._complement(update_gate), new), self._times(update_gate, hidden)
+        )
 
     def _complement(self, gate: Value) -> Value:
         return self._builder.add("Sub", self._builder.constant(1, self._dtype), gate)
