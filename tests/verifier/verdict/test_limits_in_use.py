@@ -180,6 +180,13 @@ def test_a_backend_that_cannot_run_the_source_either_decides_nothing(three_parts
         verify("model.onnx", "parts", backend=f"{__name__}:Refusing")
 
 
+def test_a_backend_that_cannot_run_a_random_source_either_exits_2(run):
+    partition(save(build("n = RandomNormalLike(x)  a = Add(x, n)  y = Neg(a)")), ops="npu=Neg")
+    assert run("verify", "model.onnx", "parts").status == 0
+    status, _, err = run("verify", "model.onnx", "parts", "--backend", f"npu={__name__}:Refusing")
+    assert status == 2 and "fails on the unsplit source as well" in err
+
+
 def test_generated_sizes_are_no_smaller_than_a_kernel():
     body = """a = MaxPool<kernel_shape=[1,1], strides=[32,32]>(x)
         y = AveragePool<kernel_shape=[3,2], strides=[3,2]>(a)"""
