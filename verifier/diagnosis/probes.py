@@ -25,7 +25,6 @@ from onnx_seam.compare.thresholds import (
     PROBE_SAME_DB,
 )
 from onnx_seam.graph import protos
-from onnx_seam.graph.ops import SHAPE_OPS
 from onnx_seam.graph.tensors import Values
 from onnx_seam.sensitivity.effects import effect_on
 from onnx_seam.sensitivity.layer_runner import LayerRunner
@@ -33,6 +32,7 @@ from onnx_seam.sensitivity.layers import Layer
 from onnx_seam.util.errors import LoadError, RunError
 from onnx_seam.util.messages import Kind, Message, counted, quoted
 from onnx_seam.util.progress import with_progress
+from verifier.diagnosis.compensation import Compensation
 from verifier.diagnosis.layer_check import LayerCheck, Mismatch, SampleError, limits_for_a_layer
 from verifier.diagnosis.layer_probe import LayerProbe
 from verifier.job.job import Job, layered_chain
@@ -45,7 +45,6 @@ from verifier.verdict.structure import changed_names
 logger = logging.getLogger(__name__)
 
 _MAX_NAMED = 5
-_MAX_UNDONE = 64  # layers that one may make up for; with more, all of a model has been changed
 
 
 class ProbeWarning(Kind):
@@ -159,10 +158,8 @@ class _Probes:
         self._doubtful: list[tuple[_Difference, Mismatch]] = []
         self._accepted: list[_Difference] = []
         self._left_out: list[Message] = []
-        self._suspects: dict[str, list[str]] = {}  # the inputs of each layer that differs, by its result
-        self._undone: set[str] = set()  # those that some later layer makes up for
-        self._undoing: set[str] = set()  # the results of those later layers
-        self._made_up_for: list[tuple[_Difference, Mismatch, bool]] = []  # each with whether it is accepted
+        self._compensation = Compensation(job.source, job.outputs)
+        self._undone_later: list[tuple[_Difference, Mismatch, bool]] = []  # each with whether it is accepted
 
         self._output_dbs = {
             row.tensor: row.metrics.ranking_sqnr_db
@@ -225,19 +222,18 @@ class _Probes:
 
     def results(self) -> ProbeResults:
         """Sum up, leaving out the layers whose errors cancel in the chain."""
-        compensated = self._runner.compensated
+        compensated, compensation = self._runner.compensated, self._compensation
         # Errors also cancel by chance, so a layer that is plainly wrong needs another change to undo it.
-        for found, mismatch, is_accepted in self._made_up_for:
-            if mismatch.is_certain and not self._shares_an_output_with_a_change(found.tensor):
+        for found, mismatch, is_accepted in self._undone_later:
+            if mismatch.is_certain and not compensation.shares_an_output_with_a_change(found.tensor):
                 self._add(found, is_accepted=is_accepted, doubt=mismatch)
             else:
-                self._undoing.add(found.tensor)
-        self._undoing |= compensated.layers - compensated.rescaled
-        # One that also reaches an output past the layers that undo it, as by a skip connection, still counts.
-        cancelled = (compensated.layers | self._undone) - self._values_reaching(self._job.outputs)
-        wrong = [each for each in self._wrong if each.tensor not in cancelled]
-        doubtful = [(each, mismatch) for each, mismatch in self._doubtful if each.tensor not in cancelled]
-        accepted = [each for each in self._accepted if each.tensor not in cancelled]
+                compensation.add_undoing([found.tensor])
+        compensation.add_undoing(compensated.layers - compensated.rescaled)
+        canceled = compensation.canceled(compensated.layers)
+        wrong = [each for each in self._wrong if each.tensor not in canceled]
+        doubtful = [(each, mismatch) for each, mismatch in self._doubtful if each.tensor not in canceled]
+        accepted = [each for each in self._accepted if each.tensor not in canceled]
         changed = (each for each, mismatch in doubtful[not wrong :] if not mismatch.is_rounding)
         others = [*wrong, *changed, *accepted]
         others = [each for each in others if not wrong or each.tensor != wrong[0].tensor]
@@ -254,13 +250,6 @@ class _Probes:
             warnings=warnings + self._left_out,
         )
 
-    def _shares_an_output_with_a_change(self, tensor: str) -> bool:
-        """Tell whether another layer that differs, or that undoes one, feeds an output that this one does."""
-        source = self._job.source
-        outputs = source.downstream_tensors([tensor], source.live).intersection(self._job.outputs)
-        changed = {*self._suspects, *self._undone} - {tensor}
-        return not outputs.isdisjoint(source.downstream_tensors(changed, source.live))
-
     def _add_layer(self, part: Part, layer: Layer, *, feeds_only_idle: bool) -> bool:
         """Probe one layer, and tell whether it is known to be right on more than the sample's values."""
         setup, check = self._job.setup, LayerCheck(self._job, part, self._runner, layer)
@@ -269,7 +258,7 @@ class _Probes:
             return _Difference(part, self._job.source.nodes[layer.main_node], layer.tensor, where)
 
         mismatch = check.mismatch_on_the_sample()
-        if self._undoes_earlier_layers(check, layer, mismatch):
+        if self._compensation.add_if_undoing(check, layer, is_in_doubt=bool(mismatch)):
             return True
         if mismatch and not (mismatch.is_certain or mismatch.is_rounding) and check.corrects_earlier_errors():
             mismatch = None
@@ -278,9 +267,10 @@ class _Probes:
             self._runner.compensated.add(layer)
             # With this error in them, the outputs met the user's own limit on the user's own data.
             is_accepted = setup.has_own_limits and setup.has_given_inputs and not feeds_only_idle
-            self._suspects |= {} if mismatch.is_rounding else {layer.tensor: layer.source_inputs}
+            if not mismatch.is_rounding:
+                self._compensation.add_differing(layer)
             if not (self._wrong or (is_accepted and check.has_same_ops)) and self._is_undone_later(layer):
-                self._made_up_for.append((found, mismatch, is_accepted))
+                self._undone_later.append((found, mismatch, is_accepted))
                 return True
             self._add(found, is_accepted=is_accepted, doubt=None if mismatch.is_certain else mismatch)
             if not is_accepted or check.has_same_ops:
@@ -325,32 +315,6 @@ class _Probes:
         source = self._runner.source
         comparator = TensorComparator(self._job.source, source.__getitem__, source.subgraphs.custom_ops)
         return effect_on(source, results, list(self._output_dbs), comparator.sqnr_db) or {}
-
-    def _undoes_earlier_layers(self, check: LayerCheck, layer: Layer, mismatch: Mismatch | None) -> bool:
-        """Tell whether a layer makes up for some that differ, and record that. The nearest come first."""
-        reaching = self._values_reaching([layer.tensor]) if self._suspects else set()
-        earlier = [name for name in self._suspects if name in reaching]
-        for count in sorted({1, 2, len(earlier)}) if len(earlier) <= _MAX_UNDONE else ():
-            together = earlier[-count:] if 0 < count <= len(earlier) else []
-            for name in together:  # a product and its bias are rescaled as one
-                together += (
-                    each for each in self._suspects[name] if each in earlier and each not in together
-                )
-            if together and check.undoes(together, is_in_doubt=bool(mismatch)):
-                self._undone.update(together)
-                self._undoing.add(layer.tensor)
-                return True
-        return False
-
-    def _values_reaching(self, tensors: list[str]) -> set[str]:
-        """Return the source's tensors whose values reach these other than through a layer that undoes."""
-        source, pending, reached = self._job.source, list(tensors), set[str]()
-        for name in pending:
-            if name not in reached and name not in self._undoing:
-                reached.add(name)
-                node = source.producer_node(name)
-                pending += protos.reads(node) if node is not None and node.op_type not in SHAPE_OPS else ()
-        return reached
 
     def _is_undone_later(self, layer: Layer) -> bool:
         """Tell whether a layer alone would harm an output far more than the whole chain does.
