@@ -134,7 +134,11 @@ class LayerProbe:
         return None
 
     def differs_at_other_sizes(self, edge_cases: Iterable[ActivationCache]) -> bool:
-        """Try changed ops on the edge cases, whose limits are loose, and at a large size if they read it."""
+        """Try changed ops on the edge cases, whose limits are loose, and at a large size if they read it.
+
+        Unlike `first_differing_input`, it is also for a quantised layer that reads sizes, and a side that
+        will not run leaves nothing unprobed.
+        """
         check, source = self._check, self._runner.source
         reads_sizes = any(self._part.graph.op_types[at] in SHAPE_OPS for at in self._layer.part_nodes)
         if check.has_same_ops or (check.has_same_nonlinear_ops and not reads_sizes):

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import itertools
 import logging
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass, field
+from functools import cache
 from typing import NamedTuple
 
 from onnx import NodeProto
@@ -45,6 +46,8 @@ from verifier.verdict.structure import changed_names
 logger = logging.getLogger(__name__)
 
 _MAX_NAMED = 5
+
+_Effects = Callable[[], dict[str, float]]  # gives the SQNR of each output if only one layer differed
 
 
 class ProbeWarning(Kind):
@@ -234,7 +237,8 @@ class _Probes:
         wrong = [each for each in self._wrong if each.tensor not in canceled]
         doubtful = [(each, mismatch) for each, mismatch in self._doubtful if each.tensor not in canceled]
         accepted = [each for each in self._accepted if each.tensor not in canceled]
-        changed = (each for each, mismatch in doubtful[not wrong :] if not mismatch.is_rounding)
+        unadvised = doubtful if wrong else doubtful[1:]  # the first is the advice of an inconclusive run
+        changed = (each for each, mismatch in unadvised if not mismatch.is_rounding)
         others = [*wrong, *changed, *accepted]
         others = [each for each in others if not wrong or each.tensor != wrong[0].tensor]
         warnings = [each.warning() for each in others[:_MAX_NAMED]]
@@ -262,14 +266,17 @@ class _Probes:
             return True
         if mismatch and not (mismatch.is_certain or mismatch.is_rounding) and check.corrects_earlier_errors():
             mismatch = None
-        if mismatch := mismatch or self._costly_bias(check, layer) or self._costly_clipping(check, layer):
+        # Measuring them runs the rest of the source, and few layers need that.
+        effects = cache(lambda: self._effects(layer.changed_values))
+        mismatch = mismatch or self._costly_bias(check, layer) or self._costly_clipping(check, layer, effects)
+        if mismatch:
             found = difference(Differs.ON_SAMPLE(explanation=mismatch.reason))
             self._runner.compensated.add(layer)
             # With this error in them, the outputs met the user's own limit on the user's own data.
             is_accepted = setup.has_own_limits and setup.has_given_inputs and not feeds_only_idle
             if not mismatch.is_rounding:
                 self._compensation.add_differing(layer)
-            if not (self._wrong or (is_accepted and check.has_same_ops)) and self._is_undone_later(layer):
+            if not (self._wrong or (is_accepted and check.has_same_ops)) and self._is_undone_later(effects):
                 self._undone_later.append((found, mismatch, is_accepted))
                 return True
             self._add(found, is_accepted=is_accepted, doubt=None if mismatch.is_certain else mismatch)
@@ -300,11 +307,11 @@ class _Probes:
         costly = [db for name, db in effects.items() if db < self._output_dbs[name] + NOTABLE_EFFECT_DB]
         return Mismatch(SampleError.COSTLY_BIAS(sqnr=min(costly)), is_certain=False) if costly else None
 
-    def _costly_clipping(self, check: LayerCheck, layer: Layer) -> Mismatch | None:
+    def _costly_clipping(self, check: LayerCheck, layer: Layer, effects: _Effects) -> Mismatch | None:
         """Doubt a range that clips few values, but ones so large that they make most of the error."""
         if not check.is_poor or not self._runner.pairing.clipped_share(layer):
             return None
-        for name, db in self._effects(layer.changed_values).items():
+        for name, db in effects().items():
             if db < min(self._output_dbs[name] + EXPLAINS_MOST_DB, HARMLESS_DB):
                 reason = SampleError.COSTLY_CLIPPING(sqnr=layer.own_error.db, effect=db)
                 return Mismatch(reason, is_certain=False, is_rounding=True)
@@ -316,15 +323,14 @@ class _Probes:
         comparator = TensorComparator(self._job.source, source.__getitem__, source.subgraphs.custom_ops)
         return effect_on(source, results, list(self._output_dbs), comparator.sqnr_db) or {}
 
-    def _is_undone_later(self, layer: Layer) -> bool:
+    def _is_undone_later(self, effects: _Effects) -> bool:
         """Tell whether a layer alone would harm an output far more than the whole chain does.
 
         Other layers then make up for it, as when a converter has moved a factor, even into another part.
         """
-        effects = self._effects(layer.changed_values)
         # Below float32's own rounding, a difference between the two says nothing.
         dbs = {name: min(db, PROBE_SAME_DB) for name, db in self._output_dbs.items()}
-        return any(effect + COMPENSATED_BY_DB <= dbs[name] for name, effect in effects.items())
+        return any(effect + COMPENSATED_BY_DB <= dbs[name] for name, effect in effects().items())
 
     def _idle_outputs_fed_only_by(self, tensor: str) -> list[str]:
         """Return the outputs that a tensor feeds, if they are all idle."""
@@ -344,14 +350,18 @@ class _Probes:
         # A preset is too loose to stand for a probe.
         is_loose = not setup.has_own_limits and setup.tolerances.general.has_metric
         for warning in self._left_out if is_loose else ():
-            remedy = Unproven.GIVE_LIMIT if setup.has_given_inputs else Unproven.GIVE_BOTH
-            yield Unproven.NOT_PROBED(warning=warning, remedy=remedy())
+            yield Unproven.NOT_PROBED(warning=warning, remedy=self._remedy(is_rounding=False))
         for found, mismatch in doubtful:
             kind = Unproven.NOISY_LAYER if mismatch.is_rounding else Unproven.CHANGED_LAYER
-            needs_inputs_only = setup.has_own_limits or mismatch.is_rounding
-            remedy = Unproven.GIVE_INPUTS if needs_inputs_only else Unproven.GIVE_BOTH
-            remedy = Unproven.GIVE_LIMIT if setup.has_given_inputs else remedy
-            yield kind(part=found.part.file, tensor=found.tensor, reason=mismatch.reason, remedy=remedy())
+            remedy = self._remedy(is_rounding=mismatch.is_rounding)
+            yield kind(part=found.part.file, tensor=found.tensor, reason=mismatch.reason, remedy=remedy)
+
+    def _remedy(self, *, is_rounding: bool) -> Message:
+        """Say what the user has yet to give, for a layer in doubt to be settled."""
+        setup = self._job.setup
+        if setup.has_given_inputs:
+            return Unproven.GIVE_LIMIT()
+        return Unproven.GIVE_INPUTS() if setup.has_own_limits or is_rounding else Unproven.GIVE_BOTH()
 
 
 def _not_probed_warning(part: Part, causes: dict[str, str]) -> Message:
