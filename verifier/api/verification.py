@@ -49,8 +49,9 @@ from verifier.verdict.decision import (
     places_of,
 )
 from verifier.verdict.hashes import hash_warnings, parts_hasher
+from verifier.verdict.interfaces import interface_changes
 from verifier.verdict.run_results import RunResults, least_output_db
-from verifier.verdict.structure import find_changes, interface_changes
+from verifier.verdict.structure import find_changes
 from verifier.verdict.warnings import LayersWarning, run_warnings, unexplained_by_layers
 
 logger = logging.getLogger(__name__)

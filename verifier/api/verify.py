@@ -15,16 +15,12 @@ from typing import Any, NamedTuple
 
 from onnx_seam import __version__
 from onnx_seam.backends.hosts import holding_connections
-from onnx_seam.backends.registry import Backends, choose_backends, has_onnxruntime
-from onnx_seam.chain.loader import find_parts
+from onnx_seam.backends.registry import has_onnxruntime
 from onnx_seam.chain.manifest import rules_by_node
-from onnx_seam.compare.runs import packing_for
 from onnx_seam.compare.tasks.reader import TaskRequest, read_requests, read_tasks
 from onnx_seam.compare.tolerances import Tolerances, has_own_limits, presets, read_tolerances
-from onnx_seam.graph.index import Graph
 from onnx_seam.graph.storage.reader import ModelSource
-from onnx_seam.util.errors import SeamError
-from onnx_seam.util.messages import Diagnostics, Kind, Message, command_line
+from onnx_seam.util.messages import Diagnostics, Kind, command_line
 from onnx_seam.util.notation import Settings, whole_number
 from onnx_seam.util.option_groups import (
     MAX_JOBS,
@@ -45,20 +41,13 @@ from onnx_seam.util.option_groups import (
 from onnx_seam.util.options import arguments_of_groups, path_argument, path_arguments
 from onnx_seam.util.paths import StrPath
 from verifier.api.input_plan import InputPlan
+from verifier.api.models import Models, load_models
 from verifier.api.verification import Verification
 from verifier.job.board import export_folder
 from verifier.job.deployment import (
-    CompiledParts,
-    Preset,
     as_default_sessions,
-    preset_for,
-    with_compiled_files,
-    with_planned_runtimes,
 )
-from verifier.job.fixed_values import FixedInputs, find_fixed_inputs, load_source
-from verifier.job.input_sizes import sizes_fixed_by_parts
 from verifier.job.job import Job, Setup
-from verifier.job.tensor_names import RenamedParts, with_source_names
 from verifier.options import (
     BoardOptions,
     FileOptions,
@@ -190,7 +179,7 @@ def _verify(source: ModelSource, parts: ModelSource, options: VerifyOptions) -> 
     """Load both sides, compare them, and write the report and the export."""
     options = _with_counts_checked(options)
     tolerances, requests = read_tolerances(options.limits), read_requests(options.tasks)
-    models = _load_models(source, parts, options)
+    models = load_models(source, parts, options)
     if models.preset:
         tolerances = read_tolerances(ToleranceOptions(config=presets()[models.preset.name]))
     inputs = InputPlan(
@@ -233,68 +222,8 @@ def _with_counts_checked(options: VerifyOptions) -> VerifyOptions:
     )
 
 
-class _Models(NamedTuple):
-    """The source and the parts, loaded and matched with each other."""
-
-    original: Graph  # the source as its file has it
-    source: Graph  # with `fixed_inputs` applied
-    renamed: RenamedParts
-    backends: Backends
-    shortfalls: list[Message]  # why some parts will not run as they were compiled
-    compiled: CompiledParts
-    preset: Preset | None  # if the user gave no limit, and the defaults do not suit
-    fixed_inputs: FixedInputs
-    value_options: ValueOptions  # for the inputs that are not fixed
-
-
-def _load_models(source: ModelSource, parts: ModelSource, options: VerifyOptions) -> _Models:
-    """Load the source and the parts, fix the source's inputs as the parts' were, and pair the names."""
-    backends = choose_backends(options.backends)
-    backends.check_here()  # a backend that is not available is refused before anything large is read
-    _check_argument_order(source, parts)
-    logger.info("Loading the source and the parts")
-    original = load_source(source)
-    backends = backends.with_packing(packing_for(original))
-    found = find_parts(parts, options.files.subgraphs, original)
-    part_sizes, _ = sizes_fixed_by_parts(original.inputs | original.defaults, found)
-    fixed_inputs = find_fixed_inputs(original, found, options.values, part_sizes)
-    graph = fixed_inputs.applied_to(original, backends.baseline)
-    value_options = fixed_inputs.other_values(options.values, part_sizes)
-    renamed = with_source_names(graph, found, options.pairing.rename)
-    if not renamed.found.unreadable:
-        backends.check_devices({part.device for part in renamed.found.parts})
-    # A recording stands for its device, which then only decides the preset.
-    is_recorded = options.board.recorded is not None
-    planned, shortfalls = with_planned_runtimes(backends, options.backends, found, must_run=not is_recorded)
-    backends, shortfalls = (backends, []) if is_recorded else (planned, shortfalls)
-    compiled = with_compiled_files(renamed.found, None if is_recorded else backends)
-    renamed = renamed._replace(found=replace(renamed.found, parts=compiled.parts))
-    preset = None if options.limits.given() else preset_for(graph, renamed.found, planned)
-    for part in renamed.found.parts:
-        logger.debug("%s runs on %s", part.file, backends.of(part.device))
-    return _Models(
-        original=original,
-        source=graph,
-        renamed=renamed,
-        backends=backends,
-        shortfalls=[*shortfalls, *compiled.shortfalls],
-        compiled=compiled,
-        preset=preset,
-        fixed_inputs=fixed_inputs,
-        value_options=value_options,
-    )
-
-
-def _check_argument_order(source: ModelSource, parts: ModelSource) -> None:
-    """Refuse a folder of parts that was given before the source."""
-    first, second = path_argument(source), path_argument(parts)
-    if os.path.isdir(first) and os.path.isfile(second):
-        remedy = f"The source comes first: {command_line('verify', second, first)}"
-        raise SeamError(f"{first} is a folder", remedy)
-
-
 def _make_job(
-    models: _Models, inputs: InputPlan, tolerances: Tolerances, options: VerifyOptions, export: Path | None
+    models: Models, inputs: InputPlan, tolerances: Tolerances, options: VerifyOptions, export: Path | None
 ) -> Job:
     """Gather all that a process needs to compare one sample."""
     found = models.renamed.found
@@ -335,7 +264,7 @@ def _with_tasks(job: Job, inputs: InputPlan, requests: list[TaskRequest], option
     return replace(job, setup=replace(job.setup, tolerances=tolerances, has_own_limits=has_own))
 
 
-def _setup_diagnostics(job: Job, models: _Models, inputs: InputPlan, options: VerifyOptions) -> Diagnostics:
+def _setup_diagnostics(job: Job, models: Models, inputs: InputPlan, options: VerifyOptions) -> Diagnostics:
     """Collect the notes and warnings about inputs and backends, once the samples have all been read."""
     diagnostics = Diagnostics()
     diagnostics.note(*models.fixed_inputs.notes, *models.compiled.notes)
