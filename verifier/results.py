@@ -177,9 +177,9 @@ class TaskResult:
 
     @property
     def is_missed(self) -> bool:
-        return None not in (self.agreement, self.min_agreement) and (self.agreement or 0) < (
-            self.min_agreement or 0
-        )
+        if self.agreement is None or self.min_agreement is None:
+            return False
+        return self.agreement < self.min_agreement
 
 
 @dataclass(frozen=True)

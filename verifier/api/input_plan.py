@@ -20,9 +20,7 @@ from verifier.job.board import exported_steps, sample_folders
 from verifier.job.fixed_values import FixedInputs
 from verifier.job.input_sizes import InputSizes, sizes_fixed_by_parts
 from verifier.job.joined_parts import joined
-from verifier.options import (
-    VerifyOptions,
-)
+from verifier.options import VerifyOptions
 from verifier.samples.edge_case_inputs import calibrated_ranges
 from verifier.samples.tasks import Task, choose_tasks
 

@@ -135,7 +135,7 @@ class Verification:
         if needs_edge_cases:
             self._run_edge_cases()
         if results.samples and not has_failed(job, results, self._changes):
-            self._judge_further_runs()
+            self._check_further_runs()
 
     def conclude(
         self, description: dict[str, Any], diagnostics: Diagnostics, untested: list[Message]
@@ -166,7 +166,7 @@ class Verification:
 
         blame, blamed_problem = self._blame(probes.blame) if is_wrong else (probes.blame, None)
         diagnostics.note(*self._failure_notes() if is_wrong else ())
-        wrong_parts = probes.wrong_parts | {each.part for each in filter(None, [results.overflow])}
+        wrong_parts = probes.wrong_parts | ({results.overflow.part} if results.overflow else set())
 
         run = description | results.sample_record() | self._profile(diagnostics)
         layers = self._rank_layers(diagnostics) if self._work.layers else None
@@ -197,7 +197,7 @@ class Verification:
         """Do both at once: reading weights leaves the interpreter free, as running a model does."""
         job, found, is_broken = self._job, self._renamed.found, bool(self._chain_problems)
         # The nodes of a part that is missing or unreadable are no change to the parts that are there.
-        needed = [] if is_broken else job.source.ancestors(job.outputs, job.reference.inner_inputs)
+        needed = [] if is_broken else job.needed_nodes
         logger.info("Comparing the parts' nodes and weights with the source's")
         with (
             ThreadPoolExecutor(1) as background,
@@ -215,7 +215,7 @@ class Verification:
 
     def _run_samples(self) -> None:
         logger.info("Running the %s samples", "given" if self._tasks.are_given else "generated")
-        ways = [False, *(True for _ in self._further_runs)]
+        ways = (False, True) if self._job.in_default_session else (False,)
         tasks = (task._replace(is_in_default_session=way) for task in self._tasks.items for way in ways)
         with self._open_executor() as executor:
             for task, result in with_progress(executor.run(tasks), "Samples", self._tasks.total * len(ways)):
@@ -232,7 +232,7 @@ class Verification:
                 if self._work.layers:
                     self._ranking_samples.offer(task)
 
-    def _judge_further_runs(self) -> None:
+    def _check_further_runs(self) -> None:
         """Add a loop if the parts may differ. If any further run fails, that is the one to report."""
         for run in () if self._job.setup.has_own_limits else self._further_runs:
             run.results.fail_outputs_far_worse_than(self._results)
@@ -251,8 +251,7 @@ class Verification:
     @property
     def _may_differ(self) -> bool:
         """Whether the parts are anything but the source's own nodes, run as the source is."""
-        baseline = self._job.setup.backends.baseline
-        return bool(self._changes) or any(self._job.choice(part) != baseline for part in self._job.parts)
+        return bool(self._changes) or not self._job.is_all_on_baseline
 
     def _losses_on_a_device(self) -> Iterator[Message]:
         """Under a preset, ask of a poor output that the parts' own rounding account for it."""
@@ -263,8 +262,7 @@ class Verification:
     def _is_better_on_the_cpu(self) -> bool:
         """Tell whether the worst sample is far better where only the parts' own nodes can cause an error."""
         job, fault = self._job, self._run.faults.best
-        is_on_cpu = all(job.choice(part) == job.setup.backends.baseline for part in job.parts)
-        if fault is None or job.setup.uncached or (is_on_cpu and not job.setup.recorded):
+        if fault is None or job.setup.uncached or (job.is_all_on_baseline and not job.setup.recorded):
             return False
         on_cpu = Candidate(job.reference, job.parts, is_user_supplied=True)
         sample = self._run.sampler.sample(fault.task)
@@ -354,8 +352,7 @@ class Verification:
         job = with_live_branches(self._job, deciding_values(self._job, sample))
         if job is self._job:
             return job, sample, self._changes
-        needed = job.source.ancestors(job.outputs, job.reference.inner_inputs)
-        return job, sample_for(job, sample), find_changes(job.source, job.parts, needed)
+        return job, sample_for(job, sample), find_changes(job.source, job.parts, job.needed_nodes)
 
     def _blame(self, probed: Blame | None) -> tuple[Blame, Finding | None]:
         """Find where the failure starts. Also return the problem that is blamed, if no node is."""

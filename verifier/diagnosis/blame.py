@@ -27,7 +27,7 @@ from verifier.samples.tasks import Task
 logger = logging.getLogger(__name__)
 
 
-class _Symptom(IntEnum):
+class _FaultKind(IntEnum):
     """How a part goes wrong on a sample, the gravest first."""
 
     WILL_NOT_RUN = 0
@@ -40,7 +40,7 @@ class _Symptom(IntEnum):
 class PartFault:
     """A part that may be at fault, with the sample that shows it, and the problem or the row that does."""
 
-    rank: tuple[_Symptom, float]  # the lowest is the best explanation
+    rank: tuple[_FaultKind, float]  # the lowest is the best explanation
     task: Task
     evidence: Finding | TensorResult
     rows: list[TensorResult]  # the sample's, apart from the exact ones
@@ -87,9 +87,9 @@ class FaultTracker:
         if not failed and not evaluation.problems:
             worst = _worst(own_errors)
             deciding = [row for row in rows if row.mode != ISOLATED and row.metrics.picks_otherwise]
-            symptom = _Symptom.OTHER_DECISION if deciding else _Symptom.INEXACT
+            kind = _FaultKind.OTHER_DECISION if deciding else _FaultKind.INEXACT
             on_task = [row for row in deciding if row.metrics.task_db is not None]
-            return PartFault((symptom, _severity(on_task or [worst])), task, worst, rows) if worst else None
+            return PartFault((kind, _severity(on_task or [worst])), task, worst, rows) if worst else None
         at_fault = [row.part for row in failed] + [part for part, _ in evaluation.problems]
         first_failure = min(positions[part] for part in at_fault)
         own_errors = [row for row in own_errors if positions[row.part] <= first_failure]
@@ -98,9 +98,9 @@ class FaultTracker:
             iter(evaluation.problems.values() if not own_errors else ()), None
         )
         if problem is not None:
-            return PartFault((_Symptom.WILL_NOT_RUN, positions[problem.part]), task, problem, rows)
+            return PartFault((_FaultKind.WILL_NOT_RUN, positions[problem.part]), task, problem, rows)
         worst = _worst([row for row in failing if row.part == failing[0].part] or own_errors)
-        return PartFault((_Symptom.OVER_LIMIT, _severity(failed)), task, worst, rows) if worst else None
+        return PartFault((_FaultKind.OVER_LIMIT, _severity(failed)), task, worst, rows) if worst else None
 
 
 def _worst(rows: list[TensorResult]) -> TensorResult | None:
@@ -139,13 +139,12 @@ def blame_fault(
     result of a layer that a probe has shown to be wrong, among others that are only noisy.
     """
     blame, evidence = fault.blame(missed_rate), fault.evidence
-    parts = {part.file: part for part in job.parts}
     logger.info("Sample %d shows the fault best, in %s at %r", fault.task.number, blame.part, blame.tensor)
     if isinstance(evidence, TensorResult) and evidence.mode == RECORDED:
         # What a board did cannot be run again here.
-        _require_same_noise(job, job.setup.backends.baseline, parts[blame.part], blame)
+        _require_same_noise(job, job.setup.backends.baseline, blame)
         return blame
-    if parts[blame.part].compiled and _passes_plain(job, sample):
+    if job.parts_by_file[blame.part].compiled and _passes_plain(job, sample):
         return replace(
             blame, reason=f"the plain part is right, and its compiled files are not: {blame.reason}"
         )
@@ -160,7 +159,7 @@ def blame_fault(
     except (LoadError, RunError) as error:
         # Going on without that layer could name a wrong node. The part is to blame all the same.
         logger.info("Cannot name a node, as the source does not run in pieces: %s", error.cause)
-    _require_same_noise(job, sample.baseline, parts[blame.part], blame)
+    _require_same_noise(job, sample.baseline, blame)
     earlier = [] if blame.op else [part.file for part in _with_uncompared_producers(job, {blame.part})[:-1]]
     return (
         replace(blame, reason=f"{blame.reason}; the fault may lie in {quoted(earlier)}") if earlier else blame
@@ -195,9 +194,9 @@ def _with_uncompared_producers(job: Job, files: set[str]) -> list[Part]:
     return found[::-1]
 
 
-def _require_same_noise(job: Job, baseline: BackendChoice, part: Part, blame: Blame) -> None:
+def _require_same_noise(job: Job, baseline: BackendChoice, blame: Blame) -> None:
     """Raise if the part could not have drawn the source's random numbers, so that a mismatch says nothing."""
-    in_source = _random_outputs(job.source)
+    part, in_source = job.parts_by_file[blame.part], _random_outputs(job.source)
     if _random_outputs(part.graph) - in_source:
         lost = in_source.difference(*(_random_outputs(other.graph) for other in job.parts))
         if lost:

@@ -128,7 +128,7 @@ class FaultyLayerSearch:
             ),
             default=math.inf,
         )
-        by_file = {part.file: part for part in self._job.parts}
+        by_file = self._job.parts_by_file
         targets = {row.tensor: self._job.limits(row.tensor, by_file[row.part]) for row in failing}
         screening = Screening(self._chain, total_db, partial(self._effect_of, targets=targets))
         while True:

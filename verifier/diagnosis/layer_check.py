@@ -89,19 +89,15 @@ class LayerCheck:
     def __init__(self, job: Job, part: Part, runner: LayerRunner, layer: Layer) -> None:
         self._job, self._part, self._runner, self._layer = job, part, runner, layer
         self._is_float = not (layer.is_quantized or layer.half_dtype)
-        self.limits = limits_for_a_layer(job.limits(layer.tensor, part))
+        limits = limits_for_a_layer(job.limits(layer.tensor, part))
         # A preset allows for the rounding of other layers, and this one has none to hide behind.
-        is_loose = not job.setup.has_own_limits and (self.limits.min_sqnr or 0) < PROBE_FLOAT_DB
-        least = max(PROBE_FLOAT_DB, (self.limits.min_sqnr or 0) + FLOAT_OVER_PRESET_DB)
+        is_loose = not job.setup.has_own_limits and (limits.min_sqnr or 0) < PROBE_FLOAT_DB
         self._is_held_to_float = self._is_float and is_loose
-        self.limits = Limits(min_sqnr=least) if self._is_held_to_float else self.limits
-        self.least_db = (
-            GROSS_ERROR_DB
-            if layer.is_quantized
-            else PROBE_HALF_DB
-            if layer.half_dtype
-            else self.limits.min_sqnr
-        )
+        if self._is_held_to_float:
+            limits = Limits(min_sqnr=max(PROBE_FLOAT_DB, (limits.min_sqnr or 0) + FLOAT_OVER_PRESET_DB))
+        self.limits, self.least_db = limits, limits.min_sqnr
+        if not self._is_float:
+            self.least_db = GROSS_ERROR_DB if layer.is_quantized else PROBE_HALF_DB
 
     @property
     def has_same_ops(self) -> bool:
@@ -165,12 +161,15 @@ class LayerCheck:
             return Mismatch(SampleError.NOT_ROUNDING(sqnr=own_db), is_certain=self._has_another_activation)
         if residual.ratio * _CLEARLY_LESS > 1 and layer.is_quantized and self._has_gained_nonlinear_ops:
             return Mismatch(SampleError.NOT_ROUNDING(sqnr=own_db), is_certain=False)
-        if self.is_poor and (clipped := self._runner.pairing.clipped_share(layer) or 0) >= NOTABLY_CLIPPED:
+        if (
+            self.is_too_noisy_for_preset
+            and (clipped := self._runner.pairing.clipped_share(layer) or 0) >= NOTABLY_CLIPPED
+        ):
             missed = missed or SampleError.CLIPPED(sqnr=own_db, share=clipped)
         return Mismatch(missed, is_certain=False, is_rounding=True) if missed else None
 
     @property
-    def is_poor(self) -> bool:
+    def is_too_noisy_for_preset(self) -> bool:
         """Whether it is quantised, and loses so much that a preset cannot vouch for any clipping in it."""
         layer = self._layer
         is_noisy = layer.is_quantized and layer.own_error.db < CLIPPED_LAYER_DB

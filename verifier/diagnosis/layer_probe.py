@@ -14,7 +14,7 @@ import numpy as np
 
 from onnx_seam.chain.parts import Part
 from onnx_seam.chain.subgraphs import ActivationCache
-from onnx_seam.compare.numerics import magnitude_of, power_of, to_float64
+from onnx_seam.compare.numerics import magnitude_of, power_of
 from onnx_seam.compare.thresholds import (
     GROSS_ERROR_DB,
     MIN_FILLER,
@@ -47,7 +47,7 @@ from verifier.diagnosis.probe_inputs import (
     probe_inputs,
     thresholds_of,
 )
-from verifier.diagnosis.rounding import Residual, RoundingCheck, with_masking_filler_restored
+from verifier.diagnosis.rounding import Residual, RoundingCheck, perturbed, with_masking_filler_restored
 from verifier.job.job import Job
 
 logger = logging.getLogger(__name__)
@@ -295,15 +295,12 @@ class LayerProbe:
         """Tell whether the inputs' last digits matter far less to the source than the part's error."""
         size = PROBE_HALF_PERTURBATION if self._layer.half_dtype else PROBE_PERTURBATION
         with np.errstate(over="ignore"):  # the lowest float, as a mask's filler
-            perturbed = {
-                name: np.asarray(
-                    to_float64(value) * (1 + size * np.cos(np.arange(value.size))).reshape(value.shape),
-                    value.dtype,
-                )
+            moved = {
+                name: np.asarray(perturbed(value, size), value.dtype)
                 for name, value in values.items()
                 if is_float(dtype_of(value))
             }
-        again = pair.run_source(values | perturbed)
+        again = pair.run_source(values | moved)
         if is_float(dtype_of(ref)) and np.shape(again) == np.shape(ref):
             again, ref = again[np.isfinite(ref)], ref[np.isfinite(ref)]
         return power_of(again, ref).db >= max(error_db, 0) + PROBE_STABLE_DB

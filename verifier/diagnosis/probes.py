@@ -172,9 +172,8 @@ class _Probes:
         }
 
         idle_outputs = results.coverage.idle_outputs  # a match on these is no evidence for what feeds them
-        source, active = job.source, [name for name in job.outputs if name not in idle_outputs]
-        feeding_active = set(source.ancestors(active)) if idle_outputs else set()
-        self._feeding = {name: set(source.ancestors([name])) - feeding_active for name in idle_outputs}
+        feeding_active = job.nodes_feeding_outputs(other_than=idle_outputs) if idle_outputs else set()
+        self._feeding = {name: set(job.source.ancestors([name])) - feeding_active for name in idle_outputs}
         self._unexercised: list[str] = []  # the results of changed layers that feed only idle outputs
 
     def add_table(self, rows: ChangedRows) -> None:
@@ -190,8 +189,7 @@ class _Probes:
             numbers = rows.numbers.tolist()
             listed = ", ".join([*map(str, sorted(numbers[:6])), *(["..."] if len(numbers) > 6 else [])])
             where = Differs.IN_ROWS(table=rows.lookup.table, rows=numbers, listed=listed)
-            ids = {rows.lookup.ids: rows.numbers - rows.lookup.offset}
-            can_be_read = bool(self._job.new_input_generator().allowed_ids(ids))
+            can_be_read = bool(self._job.new_input_generator().allowed_ids(rows.ids))
             self._add(_Difference(rows.part, node, tensor, where), is_accepted=not can_be_read)
 
     def add_part(self, part: Part, changed: Container[str] | None) -> None:
@@ -309,7 +307,7 @@ class _Probes:
 
     def _costly_clipping(self, check: LayerCheck, layer: Layer, effects: _Effects) -> Mismatch | None:
         """Doubt a range that clips few values, but ones so large that they make most of the error."""
-        if not check.is_poor or not self._runner.pairing.clipped_share(layer):
+        if not check.is_too_noisy_for_preset or not self._runner.pairing.clipped_share(layer):
             return None
         for name, db in effects().items():
             if db < min(self._output_dbs[name] + EXPLAINS_MOST_DB, HARMLESS_DB):

@@ -181,8 +181,13 @@ def _in_last_place(value: Array, half_dtype: int) -> Array:
         return value
     half = numpy_dtype(half_dtype)
     info = ml_dtypes.finfo(half)  # type: ignore[no-untyped-call]
-    moved = to_float64(value) * (1 + float(info.eps) * np.cos(np.arange(value.size)).reshape(value.shape))
+    moved = perturbed(value, float(info.eps))
     return np.asarray(np.clip(moved, float(info.min), float(info.max))).astype(half).astype(value.dtype)
+
+
+def perturbed(value: Array, share: float) -> Array:
+    """Move each value by up to this share of itself, the same way on every call. The result is in float64."""
+    return np.asarray(to_float64(value) * (1 + share * np.cos(np.arange(value.size))).reshape(value.shape))
 
 
 def _holds_reals(value: object) -> bool:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from onnx_seam.backends.base import BackendChoice
+from onnx_seam.chain.parts import Part
 from onnx_seam.compare.engine import evaluate
 from onnx_seam.compare.evaluation import Evaluation
 from onnx_seam.compare.numerics import describe_shape
@@ -17,7 +18,6 @@ from onnx_seam.util.errors import SeamError
 from onnx_seam.util.messages import Kind
 from verifier.executors.noise_floor import NoiseFloor
 from verifier.job.board import Recordings, export_sample
-from verifier.job.deployment import backend_failure_remedy
 from verifier.job.job import Job
 from verifier.results import StepPoint
 from verifier.samples.output_stats import OutputStats, SampleStats, dims_at_one, empty_inputs
@@ -48,9 +48,7 @@ class SampleResult:
     points: list[StepPoint] = field(default_factory=list)
     worst_step: SampleResult | None = None
     uses_state: bool | None = None  # the source's outputs depend on it; None if no step had any
-    unknown_inputs: list[str] = field(
-        default_factory=list
-    )  # integers that stayed the same for want of a role
+    unknown_inputs: list[str] = field(default_factory=list)  # integers that stayed the same, with no role
 
 
 class SampleEvaluator:
@@ -132,13 +130,20 @@ class SampleEvaluator:
         """Refuse to blame a part for what its backend cannot do with the source either."""
         if (problem := evaluation.backend_problem) is None:
             return
-        choice = next(self._job.choice(part) for part in self._job.parts if part.file == problem.part)
-        if choice in failures:
+        part = self._job.parts_by_file[problem.part]
+        if (choice := self._job.choice(part)) in failures:
             raise BackendAtFault(
                 f"cannot decide: {choice} fails on the unsplit source as well as on {problem.part}, "
                 f"which {sample.baseline.name} runs. On that part, {problem.reason}",
-                backend_failure_remedy(next(part for part in self._job.parts if part.file == problem.part)),
+                _backend_failure_remedy(part),
             )
+
+
+def _backend_failure_remedy(part: Part) -> str:
+    """Say what may help a sound part that its backend cannot run. Sizes may only if it leaves some open."""
+    remedy = "Give partition that backend or provider, and it moves the nodes that fail there."
+    is_static = all(spec.is_static for spec in part.inputs.values())
+    return remedy if is_static else f"{remedy} Or give sizes that the backend takes, with --shape or --dim."
 
 
 def _type_of(value: Value) -> str:

@@ -219,13 +219,6 @@ def _has_quantized_context(source: Graph, part: Part) -> bool:
     )
 
 
-def backend_failure_remedy(part: Part) -> str:
-    """Say what may help a sound part that its backend cannot run. Sizes may only if it leaves some open."""
-    remedy = "Give partition that backend or provider, and it moves the nodes that fail there."
-    is_static = all(spec.is_static for spec in part.inputs.values())
-    return remedy if is_static else f"{remedy} Or give sizes that the backend takes, with --shape or --dim."
-
-
 def as_default_sessions(source: Graph, parts: Sequence[Part], backends: Backends) -> Backends | None:
     """Return the backends with onnxruntime's own default for newly quantised parts on the CPU, if any.
 

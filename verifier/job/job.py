@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Container
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -81,6 +82,20 @@ class Job:
     def outputs(self) -> list[str]:
         return self.reference.outputs
 
+    @property
+    def needed_nodes(self) -> list[int]:
+        """The source's nodes that the parts should hold between them."""
+        return self.source.ancestors(self.outputs, self.reference.inner_inputs)
+
+    @cached_property
+    def parts_by_file(self) -> dict[str, Part]:
+        return {part.file: part for part in self.parts}
+
+    @property
+    def is_all_on_baseline(self) -> bool:
+        """Whether every part runs on the source's backend, with the source's settings."""
+        return all(self.choice(part) == self.setup.backends.baseline for part in self.parts)
+
     @cached_property
     def candidate(self) -> Candidate:
         """The parts, for facts about how they run. Whoever runs them makes another, to own its sessions."""
@@ -135,6 +150,10 @@ class Job:
 
     def limits(self, tensor: str, part: Part) -> Limits:
         return self.setup.tolerances.of(tensor, part.file, part.device)
+
+    def nodes_feeding_outputs(self, *, other_than: Container[str]) -> set[int]:
+        """Return the source's nodes whose errors can show in some output other than these."""
+        return set(self.source.ancestors([name for name in self.outputs if name not in other_than]))
 
     def _source_at_the_parts_sizes(self) -> Graph:
         """Fix the source's inputs as the parts do, since a provider may take no dynamic shape."""

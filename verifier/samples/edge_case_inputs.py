@@ -39,8 +39,7 @@ def choose_edge_cases(
     for rows in tables:
         lookup = rows.lookup
         if lookup.ids in source.inputs and rows.failure is None:
-            ids = {lookup.ids: rows.numbers - lookup.offset}
-            yield EdgeCase(f"the changed rows of {lookup.table!r}", ids=ids)
+            yield EdgeCase(f"the changed rows of {lookup.table!r}", ids=rows.ids)
     yield from size_edge_cases(source)
     has_ids = any(is_integer(spec.dtype) and spec.shape for spec in source.inputs.values())
     if (source_limits := _position_limits(source)) or has_ids:
@@ -58,20 +57,25 @@ def choose_edge_cases(
 
 def _longer_signals(first: SizeChoice, elements: int) -> list[SizeChoice]:
     """Return long sizes for a model that makes its own frames, the longest first."""
-    most = min(_MAX_SIGNAL, _MAX_ELEMENTS * first.batch * first.length // max(elements, 1))
+    most = min(_MAX_SIGNAL, _affordable_length(first, elements))
     lengths = (min(int(first.length * factor), most) for factor in _SIGNAL_FACTORS)
     return [first._replace(batch=1, length=each, spread=False) for each in lengths if each > first.length]
 
 
 def _longest_sizes(first: SizeChoice, limits: list[int], elements: int) -> list[SizeChoice]:
     """Return the longest sequences that the model's `limits` and the memory allow, the longest first."""
-    affordable = min(_MAX_LENGTH, _MAX_ELEMENTS * first.batch * first.length // max(elements, 1))
+    affordable = min(_MAX_LENGTH, _affordable_length(first, elements))
     # Some models keep their first two positions for padding.
     lengths = [limit - spare for limit in limits for spare in (0, 2, first.past)] or [_DEFAULT_LONG_LENGTH]
     lengths = sorted({min(length, affordable) for length in lengths}, reverse=True)
     return [
         first._replace(batch=1, length=length, spread=False) for length in lengths if length > first.length
     ]
+
+
+def _affordable_length(first: SizeChoice, elements: int) -> int:
+    """Return the length, in a batch of 1, up to which the compared tensors fit in memory."""
+    return _MAX_ELEMENTS * first.batch * first.length // max(elements, 1)
 
 
 def _position_limits(source: Graph) -> list[int]:

@@ -67,6 +67,11 @@ class ChangedRows(NamedTuple):
     source_values: Array | None
     failure: str | None = None  # why the rows could not be compared; there are then no `numbers`
 
+    @property
+    def ids(self) -> dict[str, Array]:
+        """The indices that read these rows, under the name of the tensor that they come from."""
+        return {self.lookup.ids: self.numbers - self.lookup.offset}
+
 
 def lookups(graph: Graph) -> Iterator[Lookup]:
     """Yield each Gather from a stored table by computed indices, such as an embedding."""
@@ -138,7 +143,6 @@ def changed_rows(source: Graph, parts: list[Part], changed: set[str]) -> list[Ch
 
 def _matching_lookup(part_lookup: Lookup, source_lookups: list[Lookup]) -> Lookup | None:
     """Find the source's lookup for a part's: by its output, its table's name, its ids or its shape."""
-
     shape = part_lookup.graph.weight_shape(part_lookup.table)
     same_shape = [each for each in source_lookups if each.graph.weight_shape(each.table) == shape]
     for candidates in (

@@ -17,7 +17,7 @@ from onnx_seam.util.notation import format_shape
 from verifier.job.job import Job
 from verifier.samples.tasks import Task
 
-Run = Callable[[Values, int], Values]  # takes the inputs and the step
+_RunStep = Callable[[Values, int], Values]  # takes the inputs and the step
 
 
 class ReferenceLoop:
@@ -33,7 +33,7 @@ class ReferenceLoop:
         """A generator apart from the sampler's, since sizes that start a loop may not suit a past."""
         return self._job.new_input_generator(later_tokens=self._loop.steps - 1)
 
-    def steps(self, task: Task, run: Run) -> Iterator[LoopStep]:
+    def steps(self, task: Task, run: _RunStep) -> Iterator[LoopStep]:
         """Yield the inputs of each step, and what the source makes of them."""
         given = iter(task.chunks)
 
@@ -69,7 +69,7 @@ class ReferenceLoop:
         decoding = self._loop.decoding
         return decoding and TokenPicker(decoding.scores, partial(self.inputs.next_tokens, step.feeds))
 
-    def _first_step(self, task: Task, run: Run) -> tuple[Values, Values]:
+    def _first_step(self, task: Task, run: _RunStep) -> tuple[Values, Values]:
         """Return the first step's inputs and results. Its caches are empty if the source allows that."""
         setup, state = self._job.setup, set(self._loop.carried.values())
         overridden = {*setup.values, *(state.intersection(setup.ranges) - self._loop.caches.keys())}

@@ -25,6 +25,7 @@ SUFFIX = ".seam.toml"
 
 PARTITION_KEYS = {option.name: option for option in PARTITION if option.suite_type}
 VERIFY_KEYS = {option.name: option for option in VERIFY if option.suite_type}
+LIMIT_KEYS = {option.name for option in ToleranceOptions.declared()}
 _CASE_KEYS = ("name", "source", "parts", "partition", "expect", "marks", "baseline", "matrix", *VERIFY_KEYS)
 
 
@@ -136,8 +137,7 @@ def _read_case(table: Table, labels: list[str], folder: Path) -> Case:
     shares = expect.table("min_share")
     verify = _read_keywords(table, VERIFY_KEYS, folder)
     try:
-        limit_keys = {option.name for option in ToleranceOptions.declared()} & verify.keys()
-        read_tolerances(ToleranceOptions(**{key: verify[key] for key in limit_keys}))
+        read_tolerances(ToleranceOptions(**{key: verify[key] for key in LIMIT_KEYS & verify.keys()}))
     except SeamError as error:
         raise table.error(error.cause, error.remedy) from error
     baseline = table.get("baseline", (bool, dict), "true, false or a table of margins")

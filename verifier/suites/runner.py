@@ -14,7 +14,6 @@ from onnx_seam.backends.registry import EVERY_DEVICE, by_device
 from onnx_seam.chain.loader import find_parts
 from onnx_seam.cli.flags import add_flags, new_parser, parse
 from onnx_seam.util.messages import Kind, Message, command_line
-from onnx_seam.util.option_groups import ToleranceOptions
 from onnx_seam.util.options import arguments_of_options, path_argument
 from partitioner.api.partition import partition
 from verifier.api.verify import verify
@@ -23,15 +22,14 @@ from verifier.report.files import rewrite_pages
 from verifier.report.summary import summary
 from verifier.results import Result
 from verifier.suites import baseline
-from verifier.suites.reader import PARTITION_KEYS, Case
+from verifier.suites.reader import LIMIT_KEYS, PARTITION_KEYS, Case
 
 logger = logging.getLogger(__name__)
 
 _RUNTIME = ("backend", "provider")
-_LIMITS = {option.name for option in ToleranceOptions.declared()}
 # Any of the case's keys on the left replaces all of the advised ones on the right.
 _REPLACES = (
-    (_LIMITS, _LIMITS),
+    (LIMIT_KEYS, LIMIT_KEYS),
     ({"task"}, {"task", "min_agreement"}),
     ({"inputs", "recorded"}, {"inputs", "samples"}),
 )

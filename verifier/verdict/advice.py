@@ -44,7 +44,7 @@ def rule_advice(job: Job, results: RunResults) -> Message | None:
     """Advise widening a rule that allows one part an error which the next ones may not inherit."""
     if results.verdict != "fail":
         return None
-    parts = {part.file: part for part in job.parts}
+    parts = job.parts_by_file
     failing = worst_rows(row for row in results.rows if row.metrics.status == "fail")
     if not failing or results.problems or any(row.mode != CHAINED for row in failing):
         return None

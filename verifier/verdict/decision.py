@@ -27,7 +27,7 @@ from verifier.verdict.conversions import Conversions
 from verifier.verdict.run_results import RunResults, least_output_db
 
 _CPU = "the CPU"
-_PROBE = """<ir_version: 8, opset_import: ["": 13]>
+_INTEGER_PRODUCT = """<ir_version: 8, opset_import: ["": 13]>
     probe (uint8[1,16] a, int8[16,16] b) => (int32[1,16] y) { y = MatMulInteger(a, b) }"""
 
 
@@ -239,7 +239,9 @@ def saturating_part(job: Job) -> Part | None:
 def _backend_saturates(job: Job, choice: BackendChoice) -> bool:
     """Run the largest such product on a backend, and tell whether its sums come out wrong."""
     a, b = np.full((1, 16), 255, np.uint8), np.full((16, 16), 127, np.int8)
-    probe = Graph(job.source.model.with_proto(parser.parse_model(_PROBE), "a probe of integer products"))
+    probe = Graph(
+        job.source.model.with_proto(parser.parse_model(_INTEGER_PRODUCT), "a probe of integer products")
+    )
     found = Runner(probe, job.backends[choice]).run({"a": a, "b": b})["y"]
     return not np.array_equal(found, a.astype(np.int32) @ b)
 
@@ -269,7 +271,7 @@ def _untested_on_devices(job: Job, results: RunResults) -> list[str]:
         return constant
     if job.setup.has_given_inputs or not constant:
         return []
-    shown = set(source.ancestors(name for name in job.outputs if name not in constant))
+    shown = job.nodes_feeding_outputs(other_than=constant)
     on_devices = (part for part in job.parts if _place_of(job, results, part) != _CPU)
     made = {name for part in on_devices for name in part.graph.producer}
 
@@ -292,7 +294,7 @@ def _hidden_errors(job: Job, results: RunResults) -> Iterator[Message]:
         if row.tensor in results.unfollowed:
             yield Inconclusive.NOT_FOLLOWED(tensor=row.tensor)
     source, idle = job.source, results.coverage.idle_outputs
-    active = set(source.ancestors([name for name in job.outputs if name not in idle])) if idle else None
+    active = job.nodes_feeding_outputs(other_than=idle) if idle else None
     for row in results.excused(UncheckedDifference.LEFT_TO_OUTPUTS):
         sqnr = row.metrics.unchecked.facts["sqnr"] if row.metrics.unchecked else math.inf
         is_gross = row.mode != CHAINED and sqnr < GROSS_ERROR_DB and not job.setup.has_given_inputs

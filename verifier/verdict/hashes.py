@@ -24,7 +24,7 @@ class HashWarning(Kind):
     )
 
 
-class ListedFile(NamedTuple):
+class _ListedFile(NamedTuple):
     """A part's model or data file, with the hash that the manifest has for it."""
 
     part: str  # one that reads it
@@ -33,7 +33,7 @@ class ListedFile(NamedTuple):
     checksum: str | None
 
 
-def files_with_hashes(found: PartSet) -> list[ListedFile]:
+def _listed_files(found: PartSet) -> list[_ListedFile]:
     """List each part's files. One that several parts share is there for each of them."""
     listed = {part.file: part for part in found.manifest.parts} if found.manifest else {}
     checksums, files = found.manifest.file_checksums if found.manifest else {}, []
@@ -42,7 +42,7 @@ def files_with_hashes(found: PartSet) -> list[ListedFile]:
             digests = {record.file: record.sha256} | {data.file: data.sha256 for data in record.data}
             paths = {record.file: part.model.path} | part.model.named_files
             files += [
-                ListedFile(part.file, path, digests.get(name), checksums.get(name))
+                _ListedFile(part.file, path, digests.get(name), checksums.get(name))
                 for name, path in paths.items()
             ]
     return files
@@ -50,7 +50,7 @@ def files_with_hashes(found: PartSet) -> list[ListedFile]:
 
 def parts_hasher(found: PartSet) -> FileHasher:
     """Start hashing the files that a manifest lists."""
-    files = files_with_hashes(found)
+    files = _listed_files(found)
     recorded = {
         each.path: Digest(each.sha256, each.checksum) for each in files if each.sha256 and each.checksum
     }
@@ -59,7 +59,7 @@ def parts_hasher(found: PartSet) -> FileHasher:
 
 def as_written(found: PartSet, hashes: FileHasher) -> set[str]:
     """Name the parts that are, byte for byte, what their manifest says was written."""
-    files = files_with_hashes(found)
+    files = _listed_files(found)
     edited = {file.part for file in files if file.sha256 is None or file.sha256 != hashes.get(file.path)}
     return {file.part for file in files} - edited
 
@@ -68,7 +68,7 @@ def hash_warnings(
     source: Graph, found: PartSet, hashes: FileHasher, changes: list[Finding]
 ) -> Iterator[Message]:
     """Warn of parts, and of a source, whose hashes are not those in the manifest."""
-    files = files_with_hashes(found)
+    files = _listed_files(found)
     if edited := list(dict.fromkeys(f.part for f in files if f.sha256 not in (None, hashes.get(f.path)))):
         is_changed = any(change.part in edited for change in changes)
         unchanged = "" if is_changed else ", though not in any node or weight"
