@@ -14,9 +14,7 @@ from onnx_seam.graph.index import Graph
 from onnx_seam.graph.storage.reader import ModelSource
 from onnx_seam.util.errors import SeamError
 from onnx_seam.util.messages import Message, command_line
-from onnx_seam.util.option_groups import (
-    ValueOptions,
-)
+from onnx_seam.util.option_groups import ValueOptions
 from onnx_seam.util.options import path_argument
 from verifier.job.deployment import (
     CompiledParts,
@@ -28,9 +26,7 @@ from verifier.job.deployment import (
 from verifier.job.fixed_values import FixedInputs, find_fixed_inputs, load_source
 from verifier.job.input_sizes import sizes_fixed_by_parts
 from verifier.job.tensor_names import RenamedParts, with_source_names
-from verifier.options import (
-    VerifyOptions,
-)
+from verifier.options import VerifyOptions
 
 logger = logging.getLogger(__name__)
 

@@ -44,9 +44,7 @@ from verifier.api.input_plan import InputPlan
 from verifier.api.models import Models, load_models
 from verifier.api.verification import Verification
 from verifier.job.board import export_folder
-from verifier.job.deployment import (
-    as_default_sessions,
-)
+from verifier.job.deployment import as_default_sessions
 from verifier.job.job import Job, Setup
 from verifier.options import (
     BoardOptions,
