@@ -1,7 +1,6 @@
 """python -m benchmarks [SECTION ...] [--rounds N]: print the tables of time and memory."""
 
 import argparse
-import compileall
 import hashlib
 import itertools
 import json
@@ -18,9 +17,8 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-import partitioner
 from benchmarks import datasets, generated, realistic
-from benchmarks.measuring import ENVIRONMENT, compare
+from benchmarks.measuring import ENVIRONMENT, compare, compile_bytecode
 from onnx_seam.backends.base import BackendChoice
 from onnx_seam.graph.index import Graph
 from onnx_seam.graph.storage.reader import load_model
@@ -294,9 +292,7 @@ def main():
     parser.add_argument("sections", nargs="*", help=f"any of {', '.join(sections)} (default: all)")
     parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
-    # As pip does for every installed package, the peers included.
-    for package in ("onnx_seam", "partitioner", "verifier"):
-        compileall.compile_dir(Path(partitioner.__file__).parents[1] / package, quiet=1)
+    compile_bytecode()
     libraries = ", ".join(
         f"{name} {version(name)}" for name in ("onnx", "onnxruntime", "protobuf", "ml_dtypes")
     )

@@ -1,5 +1,6 @@
 """Time and weigh whole processes. Memory comes from /proc, so this needs Linux."""
 
+import compileall
 import contextlib
 import os
 import shutil
@@ -21,6 +22,12 @@ class Figures:
     seconds: float
     private: float  # peak RssAnon, MiB
     resident: float  # peak VmRSS, MiB
+
+
+def compile_bytecode():
+    """Do as pip does for every installed package, the peers included."""
+    for package in ("onnx_seam", "partitioner", "verifier"):
+        compileall.compile_dir(Path(__file__).parents[1] / package, quiet=1)
 
 
 def compare(commands, output, rounds, *, statuses=(0,)):

@@ -16,7 +16,7 @@ from onnx_seam.backends.time_limits import NO_TIME_LIMIT, time_limit_on_device
 from onnx_seam.graph.index import Graph
 from onnx_seam.graph.slicing import Slicer
 from onnx_seam.graph.storage.model import Model
-from onnx_seam.graph.tensors import TensorSpec, Value, Values, spec_of_array
+from onnx_seam.graph.tensors import TensorSpec, Value, Values, bytes_of, spec_of_array
 from onnx_seam.shapes.inference import Types, half_tensors, infer_types
 from onnx_seam.shapes.typed_graph import TypedGraph
 
@@ -142,7 +142,7 @@ class ActivationCache:
     ) -> None:
         """`known` has the inputs, and any other tensors at hand. `seed` is that of random ops."""
         self.subgraphs, self._pinned, self.seed = subgraphs, known, seed
-        self._cache_bytes = cache_bytes
+        self._room = cache_bytes
         self._cached: OrderedDict[str, Value] = OrderedDict()
         self._lock = threading.Lock()
 
@@ -186,7 +186,7 @@ class ActivationCache:
 
     def _store(self, made: Values) -> None:
         """Cache new tensors, and evict the least recently used until the rest fit."""
+        self._room += bytes_of(map(self._cached.get, made)) - bytes_of(made.values())
         self._cached.update(made)
-        held = sum(getattr(value, "nbytes", 0) for value in self._cached.values())
-        while held > self._cache_bytes and len(self._cached) > len(made) + _MIN_CACHED:
-            held -= getattr(self._cached.popitem(last=False)[1], "nbytes", 0)
+        while self._room < 0 and len(self._cached) > len(made) + _MIN_CACHED:
+            self._room += bytes_of([self._cached.popitem(last=False)[1]])

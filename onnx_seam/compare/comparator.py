@@ -10,6 +10,7 @@ from functools import cached_property, partial
 import numpy as np
 from onnx import NodeProto, TensorProto
 
+from onnx_seam.chain.subgraphs import ActivationCache
 from onnx_seam.compare.measurement import (
     BoundedActivation,
     as_converted,
@@ -72,6 +73,11 @@ class TensorComparator:
         """`custom_ops` are the source's libraries, for running the nodes after a TopK again."""
         self._source, self._fetch = source, fetch
         self._row_order = RowOrder(source, fetch, custom_ops)
+
+    @classmethod
+    def over(cls, source: ActivationCache) -> TensorComparator:
+        """Return the comparator for the sample whose tensors a cache gives."""
+        return cls(source.subgraphs.graph, source.__getitem__, source.subgraphs.custom_ops)
 
     def source_encoding(self, name: str, ref: Value) -> Encoding:
         """Return how the source stores a tensor: its scale and zero point, if it is quantised."""

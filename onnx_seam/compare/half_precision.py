@@ -15,7 +15,7 @@ from onnx_seam.chain.parts import Finding, Part
 from onnx_seam.graph import protos
 from onnx_seam.graph.index import Graph
 from onnx_seam.graph.quantization import QUANTIZING_OPS
-from onnx_seam.graph.tensors import Values
+from onnx_seam.graph.tensors import FLOAT16_MAX, Values
 from onnx_seam.shapes.inference import half_tensors, mentions_half_precision
 from onnx_seam.util.messages import Kind
 
@@ -113,6 +113,6 @@ def first_overflow(
             peak = float(np.max(fetch(monitor.tensor), initial=0))
             if not np.isfinite(peak):
                 continue  # the source's is no better
-            reason = Overflow.KNOWN(**facts, peak=peak) if peak > float(np.finfo(np.float16).max) else reason
+            reason = Overflow.KNOWN(**facts, peak=peak) if peak > FLOAT16_MAX else reason
         return Finding(part.file, monitor.tensor, reason, node.name or None)
     return None

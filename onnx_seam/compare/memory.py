@@ -22,6 +22,7 @@ from onnx_seam.graph.tensors import (
     Dim,
     TensorSpec,
     Values,
+    bytes_of,
     min_bytes,
     needs_ml_dtypes,
     numpy_dtype,
@@ -132,7 +133,7 @@ class Trimmer:
 
     def count(self, made: Values) -> None:
         """Add up the bytes of a part's outputs, and trim the heap once there have been enough."""
-        self._untrimmed += sum(getattr(value, "nbytes", 0) for value in made.values())
+        self._untrimmed += bytes_of(made.values())
         if self._untrimmed > _MAX_UNTRIMMED and sys.platform == "linux":
             self._untrimmed = 0
             if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+import ml_dtypes
 import numpy as np
 import numpy.typing as npt
 from onnx import TensorProto, TypeProto, helper
@@ -27,6 +28,7 @@ _DTYPES_BY_NAME = {name: number for names in (_ONNX_NAMES, _NUMPY_NAMES) for num
 _PACKED_BITS = {"int4": 4, "uint4": 4, "float4e2m1": 4, "int2": 2, "uint2": 2}
 _PACKED_BITS |= {"float6e2m3": 6, "float6e3m2": 6}
 HALF_TYPES = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
+FLOAT16_MAX = float(np.finfo(np.float16).max)
 _CASTABLE_FLOATS = ("float32", "float64", "float16", "bfloat16")
 _ID_TYPES = (TensorProto.INT64, TensorProto.INT32, TensorProto.UINT32)
 
@@ -78,6 +80,11 @@ def is_integer(dtype: int) -> bool:
     return dtype_name(dtype).startswith(("int", "uint"))
 
 
+def float_limits(dtype: int) -> Any:
+    """Return a float type's `min`, `max` and `eps`, also if NumPy lacks it."""
+    return ml_dtypes.finfo(numpy_dtype(dtype))  # type: ignore[no-untyped-call]
+
+
 def needs_ml_dtypes(dtype: int) -> bool:
     """Tell whether NumPy itself lacks the type."""
     return dtype >= TensorProto.BFLOAT16
@@ -87,6 +94,11 @@ def raw_bytes(dtype: int, count: int) -> int:
     """Return the size of `count` elements as ONNX packs them. A string counts as a pointer."""
     bits = _PACKED_BITS.get(dtype_name(dtype)) or numpy_dtype(dtype).itemsize * 8
     return (count * bits + 7) // 8
+
+
+def bytes_of(values: Iterable[Value]) -> int:
+    """Return the memory that the arrays among some values take."""
+    return sum(getattr(value, "nbytes", 0) for value in values)
 
 
 def stored_bytes(tensor: TensorProto) -> int:

@@ -43,9 +43,7 @@ class OutputScorer:
 
     def __init__(self, source: ActivationCache, inputs: Values, tasks: Sequence[ModelTask]) -> None:
         self._source, self.tasks = source, tasks
-        self._comparator = TensorComparator(
-            source.subgraphs.graph, source.__getitem__, source.subgraphs.custom_ops
-        )
+        self._comparator = TensorComparator.over(source)
         self.task_outputs = list(dict.fromkeys(name for task in tasks for name in task.outputs))
         self._inputs, self._ref = inputs, self._real(source.get(self.task_outputs))
 
@@ -80,11 +78,8 @@ def _run_with_replaced(
     """
     subgraphs = source.subgraphs
     graph = subgraphs.graph
-    affected, pending = set(replaced), list(replaced)
-    for name in pending:
-        for index in graph.readers.get(name, ()):
-            pending += (made for made in graph.writes[index] if made not in affected)
-            affected.update(graph.writes[index])
+    first = min((index for name in replaced for index in graph.readers.get(name, ())), default=0)
+    affected = graph.downstream_tensors(replaced, range(first, len(graph.nodes)))
     wanted = [name for name in targets if name in affected and name not in replaced]
     got = {name: replaced[name] for name in targets if name in replaced}
     ref = source.get([*got, *wanted])

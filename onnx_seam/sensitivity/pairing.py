@@ -25,7 +25,15 @@ from onnx_seam.graph.ops import CONVERTERS, SCALE_PRESERVING
 from onnx_seam.graph.qdq import has_quantizer, is_accumulator, round_trips
 from onnx_seam.graph.quantization import QuantParams, tensor_quantized_by
 from onnx_seam.graph.storage.contexts import is_context
-from onnx_seam.graph.tensors import Value, Values, cast_if_compatible, dtype_of, is_float, is_integer
+from onnx_seam.graph.tensors import (
+    FLOAT16_MAX,
+    Value,
+    Values,
+    cast_if_compatible,
+    dtype_of,
+    is_float,
+    is_integer,
+)
 from onnx_seam.sensitivity.layers import Layer, LayerEnd, layer_ends
 from onnx_seam.sensitivity.matching import TensorMatcher, main_node
 from onnx_seam.util.errors import LoadError, RunError
@@ -388,4 +396,4 @@ def _with_finite_filler(ref: Value, dtype: int) -> Value:
     if dtype != TensorProto.FLOAT16:
         return ref
     is_filler = np.isfinite(ref) & (ref < -CLIPPED_FILLER_ABOVE)
-    return np.where(is_filler, np.finfo(np.float16).min, ref).astype(ref.dtype)
+    return np.where(is_filler, -FLOAT16_MAX, ref).astype(ref.dtype)

@@ -9,11 +9,10 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 
-import ml_dtypes
 import numpy as np
 from onnx import TensorProto
 
-from onnx_seam.graph.tensors import HALF_TYPES, numpy_dtype
+from onnx_seam.graph.tensors import HALF_TYPES, float_limits
 from partitioner.opsets.rewriter import NodeRewriter, Size
 
 _EPSILON = 1e-5  # the default of every norm
@@ -211,7 +210,7 @@ def _attention_weights(step: NodeRewriter, scores: str, q: str, k: str) -> str:
     A row with no key left gets zeros. As in onnxruntime, the lowest finite value masks as -inf does.
     """
     mask, dtype = step.input(3), step.dtype(scores)
-    lowest = step.scalar(float(ml_dtypes.finfo(numpy_dtype(dtype)).min), scores)  # type: ignore[no-untyped-call]
+    lowest = step.scalar(float(float_limits(dtype).min), scores)
     bias = zero = step.scalar(0, scores)
     if mask:
         is_boolean = step.dtype(mask) == TensorProto.BOOL

@@ -8,7 +8,6 @@ from contextlib import contextmanager
 from functools import cache, partial, reduce
 from typing import Any, NamedTuple, TypeAlias
 
-import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 from onnx import NodeProto, TensorProto, helper
@@ -357,7 +356,3 @@ def known_size(size: int | str | None) -> int:
     if not isinstance(size, int) or size < 1:
         raise NoMatch
     return size
-
-
-def float_limits(dtype: int) -> Any:
-    return ml_dtypes.finfo(numpy_dtype(dtype))  # type: ignore[no-untyped-call]

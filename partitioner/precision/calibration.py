@@ -159,8 +159,11 @@ def _statistics(
 def _ends(values: Array) -> Array:
     """Return one sample's low and high end by each method."""
     flat = values.ravel()
-    counts = (math.floor(share * flat.size) for share in _CLIPPED_SHARES.values())
-    ordered = np.sort(flat)
+    counts = [math.floor(share * flat.size) for share in _CLIPPED_SHARES.values()]
+    # Each row has a value that reaches the least of the rows' peaks, so only such values need sorting.
+    rows = flat[: flat.size - flat.size % (max(counts) + 1)].reshape(max(counts) + 1, -1)
+    is_inner = (flat > rows.min(1).max()) & (flat < rows.max(1).min())
+    ordered = np.sort(flat[~is_inner])
     return np.array([(ordered[count], ordered[-1 - count]) for count in counts], np.float64)
 
 

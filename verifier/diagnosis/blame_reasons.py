@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-import ml_dtypes
 import numpy as np
 
 from onnx_seam.backends.precision import Precision, precision_of
@@ -13,7 +12,7 @@ from onnx_seam.chain.parts import Part
 from onnx_seam.compare.metrics import TensorMetrics, Violation
 from onnx_seam.compare.thresholds import NOTABLY_CLIPPED
 from onnx_seam.compare.tolerances import Limits
-from onnx_seam.graph.tensors import dtype_name, dtype_of, is_float, numpy_dtype
+from onnx_seam.graph.tensors import FLOAT16_MAX, dtype_name, dtype_of, float_limits, is_float
 from onnx_seam.sensitivity.fusion import LayerGroup
 from onnx_seam.sensitivity.layers import Layer
 from onnx_seam.sensitivity.pairing import Pairing
@@ -33,7 +32,7 @@ def layer_reason(
     if layer.half_dtype and metrics.inf_count > metrics.ref_inf_count:
         peak = _peak(layer)
         overflows = f"it overflows {dtype_name(layer.half_dtype)}"
-        if peak <= float(ml_dtypes.finfo(numpy_dtype(layer.half_dtype)).max):  # type: ignore[no-untyped-call]
+        if peak <= float(float_limits(layer.half_dtype).max):
             return f"{overflows} on the way to its result, on the source's own inputs"
         return f"{overflows}: on the source's own inputs, its values reach {peak:.3g}"
     off_by = f"on the source's own inputs, it is off by up to {metrics.max_abs_error or 0:.3g}"
@@ -88,7 +87,7 @@ def likely_causes(job: Job, part: Part, pairing: Pairing, layer: Layer) -> Itera
             "for the other values. Keep that tensor in float, or use a filler such as -100"
         )
     choice = job.choice(part)
-    if precision_of(choice) is Precision.FLOAT16 and (peak := _peak(layer)) > float(np.finfo(np.float16).max):
+    if precision_of(choice) is Precision.FLOAT16 and (peak := _peak(layer)) > FLOAT16_MAX:
         yield (
             f"its values reach {peak:.3g}, and {choice.provider} computes in float16, "
             "which ends at 65504. Given --min-sqnr, partition moves such nodes to the CPU"

@@ -24,7 +24,7 @@ from onnx_seam.compare.thresholds import (
     NEGLIGIBLE_LAYER_DB,
 )
 from onnx_seam.compare.tolerances import Limits
-from onnx_seam.graph.tensors import Value, Values, dtype_of, is_float
+from onnx_seam.graph.tensors import Value, Values, bytes_of, dtype_of, is_float
 from onnx_seam.sensitivity.effects import OutputScorer
 from onnx_seam.sensitivity.fusion import (
     FaultyFusion,
@@ -85,9 +85,7 @@ class FaultyLayerSearch:
         self._job, self._sample, self._changes, self._folder = job, sample, changes, folder
         self._chain = layered_chain(job, sample)
         self._runner = LayerRunner(self._chain, sample)
-        self._comparator = TensorComparator(
-            job.source, self._runner.source.__getitem__, sample.baseline.custom_ops
-        )
+        self._comparator = TensorComparator.over(self._runner.source)
         self._missed_rate = missed_rate
         tolerances = job.setup.tolerances
         self._scorer = OutputScorer(
@@ -284,8 +282,7 @@ class FaultyLayerSearch:
         for found in differing:
             kept = sorted([*kept, found], key=lambda each: (each.own_db, each.position))[:_MAX_MEASURED]
             while (
-                len(kept) > _FEW
-                and sum(2 * getattr(k.layer.source_value, "nbytes", 0) for k in kept) > _MAX_HELD_BYTES
+                len(kept) > _FEW and 2 * bytes_of(each.layer.source_value for each in kept) > _MAX_HELD_BYTES
             ):
                 kept.pop()
         return [found for found in kept if found.layer.tensor not in self._runner.compensated.layers]

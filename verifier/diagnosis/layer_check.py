@@ -293,7 +293,7 @@ class LayerCheck:
         if least is not None and own_db >= least:
             return None
         source = self._runner.source
-        comparator = TensorComparator(self._job.source, source.__getitem__, source.subgraphs.custom_ops)
+        comparator = TensorComparator.over(source)
         limits = self.limits if least is None else Limits(min_sqnr=least)
         got = with_masking_filler_restored(layer.part_value, layer.source_value)
         metrics = comparator.measure(layer.tensor, got, layer.source_value, limits)

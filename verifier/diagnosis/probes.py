@@ -318,7 +318,7 @@ class _Probes:
     def _effects(self, results: Values) -> dict[str, float]:
         """Return the SQNR of each output if only these results were wrong."""
         source = self._runner.source
-        comparator = TensorComparator(self._job.source, source.__getitem__, source.subgraphs.custom_ops)
+        comparator = TensorComparator.over(source)
         return effect_on(source, results, list(self._output_dbs), comparator.sqnr_db) or {}
 
     def _is_undone_later(self, effects: _Effects) -> bool:

@@ -16,6 +16,7 @@ from onnx_seam.compare.runs import Sample
 from onnx_seam.data.overrides import FixedValues
 from onnx_seam.graph.index import Graph
 from onnx_seam.graph.ops import CONVERTERS
+from onnx_seam.graph.tensors import FLOAT16_MAX, bytes_of
 from onnx_seam.sensitivity.layer_costs import (
     LayerCost,
     OutputErrors,
@@ -75,9 +76,7 @@ def rank_layers(
     job = with_live_branches(job, values)
     plan = plan_layers(layered_chain(job, first), sample_for(job, first))
     # Each of the curve's points holds its own tensors, so only small samples go together.
-    together = max(
-        _SMALL_BYTES // max(sum(getattr(each, "nbytes", 0) for each in first.feeds.values()), 1), 1
-    )
+    together = max(_SMALL_BYTES // max(bytes_of(first.feeds.values()), 1), 1)
     del first
     logger.info("Measuring %d layers on samples %s", plan.size, numbers[0])
     costs = _layer_costs(plan, ranking, executor)
@@ -169,7 +168,7 @@ def _row(job: Job, cost: LayerCost) -> LayerRow:
     source = job.source
     node = source.nodes[cost.main_node]
     has_range, peak = cost.low <= cost.high, max(-cost.low, cost.high)
-    headroom = float(np.finfo(np.float16).max) / peak if peak else math.inf
+    headroom = FLOAT16_MAX / peak if peak else math.inf
     others = (at for at in cost.source_nodes if at != cost.main_node and at not in source.constant)
     return LayerRow(
         cost.part,

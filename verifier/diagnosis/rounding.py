@@ -12,7 +12,6 @@ from collections.abc import Iterator, Mapping
 from functools import cached_property
 from typing import NamedTuple
 
-import ml_dtypes
 import numpy as np
 from onnx import NodeProto
 
@@ -33,7 +32,16 @@ from onnx_seam.graph.clipping import KeptRange, clip_bounds
 from onnx_seam.graph.index import Graph
 from onnx_seam.graph.qdq import has_quantizer, quantizes_in_a_body
 from onnx_seam.graph.quantization import tensor_quantized_by
-from onnx_seam.graph.tensors import Array, TensorSpec, Value, Values, dtype_of, is_float, numpy_dtype
+from onnx_seam.graph.tensors import (
+    Array,
+    TensorSpec,
+    Value,
+    Values,
+    dtype_of,
+    float_limits,
+    is_float,
+    numpy_dtype,
+)
 from onnx_seam.graph.unrounded import UnroundedModel
 from onnx_seam.sensitivity.layers import Layer
 from onnx_seam.sensitivity.pairing import Pairing
@@ -180,7 +188,7 @@ def _in_last_place(value: Array, half_dtype: int) -> Array:
     if not _holds_reals(value):
         return value
     half = numpy_dtype(half_dtype)
-    info = ml_dtypes.finfo(half)  # type: ignore[no-untyped-call]
+    info = float_limits(half_dtype)
     moved = perturbed(value, float(info.eps))
     return np.asarray(np.clip(moved, float(info.min), float(info.max))).astype(half).astype(value.dtype)
 

@@ -13,8 +13,8 @@ from contextlib import suppress
 import numpy as np
 
 from onnx_seam.graph.ops import COPIES
-from onnx_seam.graph.tensors import Array, Shape
-from partitioner.passes.builder import GraphBuilder, NoMatch, Value, float_limits, is_op, known_size, require
+from onnx_seam.graph.tensors import Array, Shape, float_limits
+from partitioner.passes.builder import GraphBuilder, NoMatch, Value, is_op, known_size, require
 from partitioner.passes.rules.means import Mean, read_mean
 from partitioner.passes.shapes import permuted, product
 

@@ -6,13 +6,13 @@ import numpy as np
 from onnx import TensorProto, numpy_helper
 
 from onnx_seam.graph import protos
+from onnx_seam.graph.tensors import float_limits
 from partitioner.passes.builder import (
     FLOATS,
     GraphBuilder,
     Node,
     Replacements,
     Rule,
-    float_limits,
     known_size,
     require,
 )

@@ -2,20 +2,16 @@
 
 from __future__ import annotations
 
-import hashlib
 import logging
 import math
-import threading
-from collections.abc import Callable, Container, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Container, Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
 from itertools import islice, pairwise, starmap
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from onnx_seam.backends.base import Backend, Session, Toolchain
 from onnx_seam.backends.registry import create_backend
 from onnx_seam.chain.parts import Part, Stepper
 from onnx_seam.compare.engine import evaluate
@@ -29,27 +25,24 @@ from onnx_seam.compare.thresholds import (
     NEAR_LIMIT_RATIO,
     POOR_INT8_DB,
     PROBE_WORSE_DB,
-    SEARCH_PERTURBATION,
 )
 from onnx_seam.compare.tolerances import Limits, Tolerances, read_tolerances
 from onnx_seam.graph.quantization import QUANTIZING_OPS
-from onnx_seam.graph.storage.model import Model
-from onnx_seam.graph.tensors import Value, Values
+from onnx_seam.graph.tensors import Values
 from onnx_seam.loop.feeds import LoopInputs
 from onnx_seam.loop.samples import default_loop, later_chunks
 from onnx_seam.shapes.inference import mentions_half_precision
 from onnx_seam.shapes.typed_graph import TypedGraph
 from onnx_seam.util.errors import RunError
-from onnx_seam.util.messages import Message
 from onnx_seam.util.option_groups import ToleranceOptions
 from onnx_seam.util.progress import with_progress
 from onnx_seam.util.threads import in_threads
 from partitioner.planning.accuracy.accuracy import Accuracy
+from partitioner.planning.accuracy.backends import CachingBackend, PerturbedBackend, ResultCache
 from partitioner.planning.devices.profile import Profile
 from partitioner.precision.formats import FP16
 
 logger = logging.getLogger(__name__)
-_CACHED_BYTES = 1 << 28
 _PERTURBED_SAMPLES, _PERTURBATIONS = 2, 4
 
 
@@ -86,9 +79,9 @@ class PlanEvaluator:
         self._whole = Reference(self._source, self.cpu, [], compares_boundaries=False)
         self.tasks = self._read_tasks(goal.tasks)
         self.limited_tasks = () if goal.min_agreement is None else self.tasks
-        self._device_results = _Results()
+        self._results = ResultCache()
         self._outputs_reference: Reference | None = None
-        self._source_outputs: dict[int, Values] = {}
+        self._source_outputs = ResultCache()
 
     def preset(self, parts: Sequence[Part]) -> str | None:
         """Return the preset that suits these parts on their devices, or None for the default tolerances."""
@@ -307,18 +300,16 @@ class PlanEvaluator:
             is_default = is_optimized and device not in self.compilers
             choice, backend = self.default_session if is_default else self.cpu
             runtimes[device] = Runtime(
-                choice, _ResultCache(backend, f"on the CPU {is_default}", self._device_results)
+                choice, CachingBackend(backend, f"on the CPU {is_default}", self._results)
             )
         return runtimes
 
     def _sample(self, reference: Reference, number: int) -> Sample:
         """Run the source on a sample. Its outputs are kept for the next round, as far as they fit."""
-        feeds, kept = self.samples[number] | dict(self._fixed), self._source_outputs
+        feeds = self.samples[number] | dict(self._fixed)
         if reference is not self._outputs_reference:
             return reference.run(number, feeds)
-        outputs = kept.get(number) or reference.runner.run(feeds, number)
-        if _bytes_of([outputs, *kept.values()]) <= _CACHED_BYTES:
-            kept[number] = outputs
+        outputs = self._source_outputs.get(number, lambda: reference.runner.run(feeds, number))
         return reference.sample(number, number, feeds, outputs)
 
     @cached_property
@@ -333,7 +324,7 @@ class PlanEvaluator:
         if compares_boundaries:
             return reference
         if self._outputs_reference is None or self._outputs_reference.rounded != reference.rounded:
-            self._outputs_reference, self._source_outputs = reference, {}
+            self._outputs_reference, self._source_outputs = reference, ResultCache()
         return self._outputs_reference
 
     def _runtimes(self, parts: Sequence[Part], is_optimized: bool, seed: int | None) -> dict[str, Runtime]:
@@ -341,102 +332,9 @@ class PlanEvaluator:
         cpu = self.cpu
         if seed is not None:
             boundaries = {name for part in parts for name in part.inputs}
-            cpu = cpu._replace(backend=_PerturbedBackend(cpu.backend, seed, boundaries))
+            cpu = cpu._replace(backend=PerturbedBackend(cpu.backend, seed, boundaries))
         runtimes = {part.device: cpu for part in parts}
         for device, compiler in self.compilers.items():
             backend, name = compiler.backend(is_optimized), f"{device} {is_optimized}"
-            runtimes[device] = Runtime(compiler.choice, _ResultCache(backend, name, self._device_results))
+            runtimes[device] = Runtime(compiler.choice, CachingBackend(backend, name, self._results))
         return runtimes
-
-
-def _bytes_of(results: Iterable[Values]) -> int:
-    return sum(getattr(value, "nbytes", 0) for made in results for value in made.values())
-
-
-class _Results:
-    """The latest results of all parts, as far as they fit, by a hash of the part and its inputs."""
-
-    def __init__(self) -> None:
-        self._by_hash: dict[bytes, Values] = {}  # with the one that was used longest ago first
-        self._lock = threading.Lock()
-
-    def get(self, key: bytes, run: Callable[[], Values]) -> Values:
-        with self._lock:
-            known = self._by_hash.pop(key, None)
-        result = known or run()
-        with self._lock:
-            self._by_hash[key] = result
-            while _bytes_of(self._by_hash.values()) > _CACHED_BYTES:
-                del self._by_hash[next(iter(self._by_hash))]
-        return result
-
-
-class _ResultCache(NamedTuple):
-    """Runs a device's part only if the part or its inputs have changed, since such runs are slow."""
-
-    backend: Backend
-    name: str
-    results: _Results
-
-    def load(self, model: Model) -> _CachedSession:
-        return _CachedSession(self, model)
-
-    def load_compiled(self, model: Model, files: Sequence[Path]) -> Session:
-        assert isinstance(self.backend, Toolchain)
-        return self.backend.load_compiled(model, files)
-
-
-class _CachedSession:
-    """Looks each run up by a hash of the model and the feeds, and loads the model only on a miss."""
-
-    def __init__(self, cache: _ResultCache, model: Model) -> None:
-        self.notes: list[Message] = []
-        self._cache, self._model = cache, model
-        self._digest = hashlib.sha256(cache.name.encode() + model.proto.SerializeToString())
-        self._session: Session | None = None
-        self._loading = threading.Lock()
-
-    def run(self, feeds: Values) -> Values:
-        if not all(isinstance(value, np.ndarray) and value.dtype != object for value in feeds.values()):
-            return self._run(feeds)
-        digest = self._digest.copy()
-        for value in feeds.values():
-            digest.update(str(value.shape).encode() + value.tobytes())
-        return self._cache.results.get(digest.digest(), lambda: self._run(feeds))
-
-    def _run(self, feeds: Values) -> Values:
-        with self._loading:
-            self._session = self._session or self._cache.backend.load(self._model)
-        return self._session.run(feeds)
-
-
-class _PerturbedBackend(NamedTuple):
-    """Gives float32 boundaries whose last bits differ, as another CPU's would."""
-
-    backend: Backend
-    seed: int
-    boundaries: Container[str]
-
-    def load(self, model: Model) -> _PerturbedSession:
-        return _PerturbedSession(self.backend.load(model), self.seed, self.boundaries)
-
-
-@dataclass
-class _PerturbedSession:
-    """A session whose boundary tensors get other last bits, as another device's rounding would give."""
-
-    session: Session
-    seed: int
-    boundaries: Container[str]
-    notes: list[Message] = field(default_factory=list)
-
-    def run(self, feeds: Values) -> Values:
-        made = self.session.run(feeds)
-        return made | {name: self._perturbed(made[name]) for name in made if name in self.boundaries}
-
-    def _perturbed(self, value: Value) -> Value:
-        """Change the last bits, except of whole numbers, which may be counts or a mask."""
-        if not isinstance(value, np.ndarray) or value.dtype != np.float32:
-            return value
-        factors = 1 - SEARCH_PERTURBATION * np.random.default_rng(self.seed).random(value.shape)
-        return np.where(value == np.round(value), value, value * factors).astype(np.float32)

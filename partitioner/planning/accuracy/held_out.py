@@ -5,8 +5,9 @@ from __future__ import annotations
 import logging
 import math
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -52,18 +53,24 @@ class HeldOutEvaluator(PlanEvaluator):
 
     judged: Accuracy  # of the last plan that passed on the CPU, on the held-out samples
     _latest_parts: Sequence[Part] = ()
-    _latest: dict[tuple[tuple[int, ...], bool], Accuracy]  # on the CPU, by samples and optimisation
+    _latest: dict[Hashable, Accuracy]  # of those parts, on the CPU
 
     def estimate(self, parts: Sequence[Part], numbers: Sequence[int], is_optimized: bool = False) -> Accuracy:
         return self.on_cpu(parts, numbers, is_optimized)
 
     def on_cpu(self, parts: Sequence[Part], numbers: Sequence[int], is_optimized: bool = False) -> Accuracy:
         """Run every part on the CPU, which shows what its precisions cost. The samples are judged alone."""
+        run = partial(self.evaluate, parts, numbers, is_optimized=is_optimized, on_devices=False)
+        accuracy = self._once(parts, (tuple(numbers), is_optimized), run)
+        return replace(accuracy, total=len(numbers), is_rounding=True)
+
+    def _once(self, parts: Sequence[Part], key: Hashable, measure: Callable[[], Accuracy]) -> Accuracy:
+        """Measure only once for the latest parts: a round, its check and its record ask the same things."""
         if parts is not self._latest_parts:
             self._latest_parts, self._latest = parts, {}
-        if (key := (tuple(numbers), is_optimized)) not in self._latest:
-            self._latest[key] = self.evaluate(parts, numbers, is_optimized=is_optimized, on_devices=False)
-        return replace(self._latest[key], total=len(numbers), is_rounding=True)
+        if key not in self._latest:
+            self._latest[key] = measure()
+        return self._latest[key]
 
     def failure_on_cpu(self, parts: Sequence[Part]) -> Accuracy | None:
         return next((each for each in self._on_cpu_in_every_way(parts) if each.failing), None)
@@ -76,7 +83,8 @@ class HeldOutEvaluator(PlanEvaluator):
         )
         for is_optimized in (False, True) if fuses else (False,):
             if self.held_out:
-                yield self._with_margin(self.on_cpu(parts, self.held_out, is_optimized), parts)
+                held_out = self.on_cpu(parts, self.held_out, is_optimized)
+                yield self._once(parts, ("margin", is_optimized), partial(self._with_margin, held_out, parts))
             yield self.on_cpu(parts, self.searched, is_optimized)
 
     def confirm(self, parts: Sequence[Part]) -> Accuracy:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import logging
 import math
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping, Sequence
 from functools import partial, reduce
 from typing import NamedTuple
 
@@ -37,8 +37,6 @@ from partitioner.precision.lowering import input_scaling, lower_precision, outpu
 
 logger = logging.getLogger(__name__)
 
-# A few roundings make most of the error, so only the worst go on to more samples: this share, to so many.
-_STAGES = (1, 1), (1 / 3, 3), (1 / 9, 8)
 _LEAST_SAMPLES = 2
 _WORK = 2e12  # multiply-adds that measuring every rounding on every sample would take, at most
 _MAX_COPIED_BYTES = 1 << 28
@@ -48,7 +46,6 @@ _COSTS = {W8A8: 1, W8A16: 2, FP16: 4, FP32: 8, _ELSEWHERE: 32}  # of a multiply-
 _ELEMENT_COST = 4  # multiply-adds that cost as much as one op on an element, such as a conversion
 _FINER_SHARE = 1e-4  # of a rounding's error that is left in 16 bits, unless it was so gross as to saturate
 _GROSS_RATIO = 10
-_NEGLIGIBLE_SHARE = 0.01  # of a plan's error; the rest has another cause, such as values beyond the ranges
 
 
 class Rounding(NamedTuple):
@@ -57,6 +54,17 @@ class Rounding(NamedTuple):
     tensor: str
     precision: str
     device: str = ""  # given for the weights
+
+
+class _Stage(NamedTuple):
+    """Which roundings go on to more samples. A few make most of the error, so only the worst do."""
+
+    samples: int
+    share: float  # of all the roundings, at most
+    left_out: float  # the share of the error that the least of them may have together, and not go on
+
+
+_STAGES = _Stage(1, 1, 0), _Stage(3, 1 / 3, 0.02), _Stage(8, 1 / 9, 0.1)
 
 
 class _Error(NamedTuple):
@@ -89,7 +97,7 @@ class RoundingSensitivity:
         self._backend, self._threads = evaluator.cpu.backend, choice.concurrent_runs
         nodes = self._recipe.operators.nodes
         affordable = int(_WORK / max(len(nodes) * sum(map(typed.costs.compute, nodes)), 1))
-        numbers = numbers[: min(max(affordable, _LEAST_SAMPLES), _STAGES[-1][1])]
+        numbers = numbers[: min(max(affordable, _LEAST_SAMPLES), _STAGES[-1].samples)]
         self._min_agreement = evaluator.min_agreement or 0
         self._caches = [ActivationCache(subgraphs, evaluator.samples[at], at) for at in numbers]
         self._scorers = [
@@ -103,13 +111,13 @@ class RoundingSensitivity:
         new = sorted(set(roundings) - self.measured.keys(), key=self._position)
         errors: dict[Rounding, list[_Error]] = {each: [] for each in new}
         done = 0
-        for share, count in _STAGES if new else ():
-            least = np.quantile(list(self.measured.values()), 1 - share) if done else 0
+        for stage in _STAGES if new else ():
+            least = _least_to_go_on(self.measured.values(), stage) if done else 0
             new = [each for each in new if self.measured.get(each, least) >= least]
-            for each, error in self._errors(new, range(len(self._caches))[done:count]):
+            for each, error in self._errors(new, range(len(self._caches))[done : stage.samples]):
                 errors[each].append(error)
                 self.measured[each] = self._error_ratio(errors[each])
-            done = count
+            done = stage.samples
         for each in errors:
             logger.debug("%s: %.3g of the allowed error", each, self.measured[each])
 
@@ -152,7 +160,7 @@ class RoundingSensitivity:
         return min(max([sum(error.ratio for error in errors) / len(errors), *on_tasks]), MAX_ERROR_RATIO)
 
     def _ratio_of(self, cache: ActivationCache, name: str, got: Value, ref: Value) -> float:
-        comparator = TensorComparator(self._graph, cache.__getitem__, cache.subgraphs.custom_ops)
+        comparator = TensorComparator.over(cache)
         is_output = name in self._graph.outputs
         return noise_ratio(comparator.measure(name, got, ref, self._limits[name], is_output=is_output))
 
@@ -182,6 +190,15 @@ class RoundingSensitivity:
         return lambda cache: runner.run(cache.get(inputs), cache.seed)
 
 
+def _least_to_go_on(error_ratios: Iterable[float], stage: _Stage) -> float:
+    """Return the least error ratio that is measured on a stage's samples."""
+    ordered = np.sort(list(error_ratios))
+    sums = ordered.cumsum()
+    # Gross errors will be removed, so the others are weighed against what the limit allows.
+    negligible = np.count_nonzero(sums < stage.left_out * min(sums[-1], 1))
+    return float(max(ordered[negligible], np.quantile(ordered, 1 - stage.share)))
+
+
 class Step(NamedTuple):
     """Nodes to raise together, and where to. With no precision they go to the CPU."""
 
@@ -201,10 +218,9 @@ class RoundingRanking:
         sensitivity: RoundingSensitivity,
         precisions: Precisions,
         devices: Mapping[int, str],
-        can_leave: Callable[[int], bool],
     ) -> None:
-        """`devices` has each node's in the present plan, and `can_leave` tells which may go to the CPU."""
-        self._sensitivity, self._precisions, self._can_leave = sensitivity, precisions, can_leave
+        """`devices` has each node's in the present plan."""
+        self._sensitivity, self._precisions = sensitivity, precisions
         self._recipe, self._devices = precisions.recipe, devices
         self._graph, self._operators = self._recipe.typed.graph, self._recipe.operators
         self._rungs = {
@@ -218,30 +234,26 @@ class RoundingRanking:
         self._products = {index: count for index in self._rungs if (count := costs.multiply_adds(index))}
         self._work = {at: self._products.get(at, costs.compute(at) * _ELEMENT_COST) for at in self._rungs}
         self._part_cost = PART_COST * _COSTS[_ELSEWHERE] * sum(self._work.values())
+        self.error = self._measured_error(self._rungs, self._tensors)
+        self.has_wider_precision = any(precisions.wider(devices[at], at) for at in self._rungs)
 
-    def to_raise(self, share: float, most_compute: float, excess: float) -> list[Step]:
+    def to_raise(self, share: float, most_compute: float, may_leave: Container[int]) -> list[Step]:
         """Return the cheapest steps that leave `share` of the error; none if no step removes any.
 
-        They end early once they have raised `most_compute` of the multiply-accumulates. `excess` is the
-        error that the plan was seen to have.
+        They end early once they have raised `most_compute` of the multiply-accumulates. Only the nodes in
+        `may_leave` can go to the CPU.
         """
-        room = most_compute * max(sum(self._products.values()), 1)
-        total, steps = self._measured_error(self._rungs, self._tensors), list[Step]()
-        logger.info("the roundings add up to %.3g of the allowed error", total)
-        if total < _NEGLIGIBLE_SHARE * excess and any(
-            self._precisions.wider(self._devices[at], at) for at in self._rungs
-        ):
-            self._can_leave = lambda _: False  # nothing shows that the wider precisions would fail too
-        left, gains = total, dict[_Change, tuple[float, float]]()
+        room, steps = most_compute * max(sum(self._products.values()), 1), list[Step]()
+        left, gains = self.error, dict[_Change, tuple[float, float]]()
         stale: set[str] = set(self._tensors)
         while True:
-            self._update(gains, stale)
+            self._update(gains, stale, may_leave)
             # A step that costs nothing, as it saves conversions, is always taken.
             change = max(gains, key=lambda each: _worth(*gains[each]), default=None)
             if (
                 change is None
                 or _worth(*gains[change]) <= 0
-                or ((left <= total * share or room <= 0) and gains[change][1] > 0)
+                or ((left <= self.error * share or room <= 0) and gains[change][1] > 0)
             ):
                 return steps
             nodes, rung = change
@@ -254,7 +266,9 @@ class RoundingRanking:
             left -= gain
             room -= sum(self._products.get(index, 0) for index in nodes)
 
-    def _update(self, gains: dict[_Change, tuple[float, float]], stale: set[str]) -> None:
+    def _update(
+        self, gains: dict[_Change, tuple[float, float]], stale: set[str], may_leave: Container[int]
+    ) -> None:
         """Work out again every change that involves one of these tensors."""
         near = set(stale)
         for change in list(gains):
@@ -263,11 +277,11 @@ class RoundingRanking:
                 near.update(touched)
                 del gains[change]
         for name in sorted(near):
-            for change in self._changes_at(name):
+            for change in self._changes_at(name, may_leave):
                 if change not in gains:
                     gains[change] = self._gain_and_cost(change, self._expected_error)
 
-    def _changes_at(self, name: str) -> Iterator[_Change]:
+    def _changes_at(self, name: str, may_leave: Container[int]) -> Iterator[_Change]:
         """Yield each way to spare a tensor a rounding: raise all its nodes, all but products, or one."""
         around = self._nodes_at(name)
         for rung in dict.fromkeys(self._rungs[index] for index in around):
@@ -278,7 +292,9 @@ class RoundingRanking:
                 nodes = tuple(sorted({member for index in group for member in self._precisions.units[index]}))
                 places = {(self._rungs.get(index), self._devices.get(index)) for index in nodes}
                 if len(places) == 1:
-                    shared = set.intersection(*(set(self._wider(index)) for index in nodes))
+                    shared = set.intersection(
+                        *(set(self._wider(index, index in may_leave)) for index in nodes)
+                    )
                     yield from ((nodes, wider) for wider in _COSTS if wider in shared)
 
     def _with_same_quantizer(self, nodes: list[int]) -> list[int]:
@@ -290,11 +306,11 @@ class RoundingRanking:
                 found += (at for at in near if self._rungs[at] == self._rungs[index] and at not in found)
         return found
 
-    def _wider(self, index: int) -> list[str]:
+    def _wider(self, index: int, can_leave: bool) -> list[str]:
         if (rung := self._rungs[index]) == _ELSEWHERE:
             return []
         wider = self._precisions.wider(self._devices[index], index, rung)
-        return [*wider, _ELSEWHERE] if self._can_leave(index) and FP32 not in (rung, *wider) else wider
+        return [*wider, _ELSEWHERE] if can_leave and FP32 not in (rung, *wider) else wider
 
     def _nodes_at(self, name: str) -> list[int]:
         graph = self._graph

@@ -230,7 +230,7 @@ class AccuracySearch:
         if not accuracy.is_rounding and self._move_worse_on_device(accuracy):
             return
         moves = self._moves
-        steps = tuner.steps(plan, accuracy, self._limits, moves.may_leave.__contains__)
+        steps = tuner.steps(plan, accuracy, self._limits, moves.may_leave)
         for step in steps:
             moves.take(step)
         for group in () if steps else moves.with_wider_precision or moves.movable:

@@ -31,7 +31,7 @@ from onnx_seam.compare.tasks.base import ModelTask, Score
 from onnx_seam.compare.thresholds import FUSION_ERROR_FACTOR, OWN_ROUNDING_FACTOR
 from onnx_seam.compare.tolerances import Limits
 from onnx_seam.graph.index import Graph
-from onnx_seam.graph.tensors import Value, Values
+from onnx_seam.graph.tensors import FLOAT16_MAX, Value, Values
 from onnx_seam.sensitivity.delta_debug import MAX_MINIMIZED, delta_debug
 from onnx_seam.sensitivity.effects import OutputScorer
 from onnx_seam.shapes.typed_graph import TypedGraph
@@ -45,8 +45,8 @@ from partitioner.planning.devices.support import OperatorSupport
 
 # What accelerators commonly compute in, in place of these types.
 _RANGES: dict[int, tuple[float, Rejection]] = {
-    TensorProto.FLOAT: (float(np.finfo(np.float16).max), Rejection.FLOAT16_OVERFLOW),
-    TensorProto.DOUBLE: (float(np.finfo(np.float16).max), Rejection.FLOAT16_OVERFLOW),
+    TensorProto.FLOAT: (FLOAT16_MAX, Rejection.FLOAT16_OVERFLOW),
+    TensorProto.DOUBLE: (FLOAT16_MAX, Rejection.FLOAT16_OVERFLOW),
     TensorProto.INT64: (float(np.iinfo(np.int32).max), Rejection.INT32_OVERFLOW),
     TensorProto.UINT64: (float(np.iinfo(np.int32).max), Rejection.INT32_OVERFLOW),
 }
@@ -81,9 +81,7 @@ class DeviceSensitivity:
         self._activations = ActivationCache(
             SubgraphRunner(typed.graph, self._backend, typed.choice, typed.choice), self._feeds, number
         )
-        self._comparator = TensorComparator(
-            typed.graph, self._activations.__getitem__, typed.choice.custom_ops
-        )
+        self._comparator = TensorComparator.over(self._activations)
         self._min_agreement = evaluator.min_agreement or 0
         self._scorer = OutputScorer(self._activations, self._feeds, evaluator.limited_tasks)
         self._device_subgraphs = {

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import logging
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from functools import partial
 
 from onnx_seam.chain.manifest import CurvePoint, PrecisionSearch
 from onnx_seam.chain.parts import Part
 from onnx_seam.compare.thresholds import CLIPPING_GAIN, SEARCH_MARGIN
 from onnx_seam.compare.tolerances import Limits
 from onnx_seam.util.messages import Kind, Message, counted
+from onnx_seam.util.threads import in_threads
 from partitioner.planning.accuracy.accuracy import Accuracy
 from partitioner.planning.accuracy.held_out import HeldOutEvaluator
 from partitioner.planning.accuracy.rounding import RoundingRanking, RoundingSensitivity, Step
@@ -27,6 +29,7 @@ _MOST_LEFT, _LEAST_LEFT = 0.8, 0.5
 _GROSS_EXCESS = 8  # any more is taken away at once
 # Near the limit, a round raises only so much compute, or half of what has been, as a forecast may be far off.
 _SLIGHT_EXCESS, _LEAST_COMPUTE = 2, 0.03
+_NEGLIGIBLE_SHARE = 0.01  # of a plan's error; the rest has another cause, such as values beyond the ranges
 _NOTABLE_SHARE = 0.01  # of the multiply-accumulates
 
 
@@ -75,9 +78,12 @@ class PrecisionTuner:
         return parts
 
     def steps(
-        self, plan: Plan, accuracy: Accuracy, limits: Mapping[str, Limits], can_leave: Callable[[int], bool]
+        self, plan: Plan, accuracy: Accuracy, limits: Mapping[str, Limits], may_leave: Container[int]
     ) -> list[Step]:
-        """Return the cheapest moves that take away about as much error as a failing plan has too much."""
+        """Return the cheapest moves that take away about as much error as a failing plan has too much.
+
+        The nodes in `may_leave` can also go to the CPU.
+        """
         if self._roundings is None or self._roundings[0] != limits:
             self._roundings = (
                 limits,
@@ -88,10 +94,12 @@ class PrecisionTuner:
         raised = 1 - share_in(self._cheapest, plan, self._recipe.typed.costs)
         most_compute = max(_LEAST_COMPUTE, raised / 2) if accuracy.excess < _SLIGHT_EXCESS else math.inf
         with self._recipe.calibrated_without(self._left_out):
-            ranking = RoundingRanking(self._roundings[1], self._precisions, devices, can_leave)
-            return ranking.to_raise(
-                min(max(SEARCH_MARGIN / accuracy.excess, least), _MOST_LEFT), most_compute, accuracy.excess
-            )
+            ranking = RoundingRanking(self._roundings[1], self._precisions, devices)
+            logger.info("the roundings add up to %.3g of the allowed error", ranking.error)
+            # Then nothing shows that the wider precisions would fail too.
+            tries_wider = ranking.error < _NEGLIGIBLE_SHARE * accuracy.excess and ranking.has_wider_precision
+            share = min(max(SEARCH_MARGIN / accuracy.excess, least), _MOST_LEFT)
+            return ranking.to_raise(share, most_compute, () if tries_wider else may_leave)
 
     def record(self, plan: Plan) -> PrecisionSearch:
         """Describe the search for the manifest, given the plan that it ended on."""
@@ -118,10 +126,15 @@ class PrecisionTuner:
         calibration, noise = self._recipe.calibration, {}
         if not (calibration and any(own == W8A8 for each in plan.placements for _, own in each.precisions)):
             return
-        for method in METHODS:
+
+        def parts_by(method: str) -> list[Part]:
             calibration.method = method
             with self._recipe.calibrated_without(self._left_out):
-                accuracy = self._evaluator.on_cpu(self._parts_of(plan), self._tuning)
+                return self._parts_of(plan)
+
+        # One method's parts run while the next one's are lowered.
+        run = partial(self._evaluator.evaluate, numbers=self._tuning, on_devices=False)
+        for method, accuracy in zip(METHODS, in_threads(run, map(parts_by, METHODS), 1), strict=True):
             noise[method] = sum(accuracy.noise_ratios()) * (1 if method == MIN_MAX else CLIPPING_GAIN)
             logger.info("calibrated by %s: %s, and a noise of %.3g", method, accuracy, noise[method])
         calibration.method = min(noise, key=noise.__getitem__)
