@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from bisect import bisect_right
 from collections import OrderedDict
 from collections.abc import Collection, Container, Iterable, Mapping
 from functools import cached_property
@@ -19,10 +20,13 @@ from onnx_seam.graph.storage.model import Model
 from onnx_seam.graph.tensors import TensorSpec, Value, Values, bytes_of, spec_of_array
 from onnx_seam.shapes.inference import Types, half_tensors, infer_types
 from onnx_seam.shapes.typed_graph import TypedGraph
+from onnx_seam.util.errors import LoadError, RunError
 
 CACHE_BYTES = 1 << 26
 _CACHED_RUNNERS, _SMALL_RUNNERS = 4, 32
 _MIN_CACHED = 8  # however large, since losing a skip connection means starting again
+_MAX_AHEAD = 32  # nodes; loading a session for one takes longer than running it
+_SHARE_AHEAD = 1 / 4  # of a cache
 
 
 def run_subgraph(typed: TypedGraph, outputs: Collection[str], feeds: Values) -> Values:
@@ -57,7 +61,7 @@ class SubgraphRunner:
         self._tests_a_part, self.custom_ops = tests_a_part, typing.custom_ops
         self._declared: Types = {}
         self._slicer = Slicer(graph, self._declared)
-        self._is_ort_cpu = quirks_of(choice).keeps_float32
+        self.is_ort_cpu = quirks_of(choice).keeps_float32
         self._runners: OrderedDict[object, Runner] = OrderedDict()
         self._lock = threading.Lock()
 
@@ -100,17 +104,17 @@ class SubgraphRunner:
         outputs = dict.fromkeys(outputs, TensorSpec())
         # Only onnxruntime's CPU is sure to take any sizes.
         arrays = (value for value in feeds.values() if isinstance(value, np.ndarray))
-        types = ((value.dtype, value.ndim if self._is_ort_cpu else value.shape) for value in arrays)
+        types = ((value.dtype, value.ndim if self.is_ort_cpu else value.shape) for value in arrays)
         key = tuple(nodes), (*feeds, *types), tuple(outputs)
         with self._lock:
             if key not in self._runners:
                 self._make_room()
-                self._runners[key] = self._new_runner(self.model(nodes, feeds, outputs, self._is_ort_cpu))
+                self._runners[key] = self._new_runner(self.model(nodes, feeds, outputs, self.is_ort_cpu))
             self._runners.move_to_end(key)
             return self._runners[key]
 
     def _new_runner(self, model: Model) -> Runner:
-        rounded = self.half_tensors if self._is_ort_cpu else {}
+        rounded = self.half_tensors if self.is_ort_cpu else {}
         limit = time_limit_on_device(model, self._choice) if self._tests_a_part else NO_TIME_LIMIT
         return Runner(
             Graph(model), self._backend, (), rounded, tests_a_part=self._tests_a_part, time_limit=limit
@@ -118,7 +122,7 @@ class SubgraphRunner:
 
     def _make_room(self) -> None:
         """Keep a few runners. The CPU's cost only their weights, so more stay while they are small."""
-        most = _SMALL_RUNNERS if self._is_ort_cpu else _CACHED_RUNNERS
+        most = _SMALL_RUNNERS if self.is_ort_cpu else _CACHED_RUNNERS
         while len(self._runners) >= _CACHED_RUNNERS and (
             len(self._runners) >= most
             or sum(len(each.graph.nodes) for each in self._runners.values()) > 2 * len(self.graph.nodes)
@@ -135,14 +139,18 @@ class SubgraphRunner:
 
 
 class ActivationCache:
-    """A graph's tensors on one sample. Each is computed when it is asked for, and the latest are kept."""
+    """A graph's tensors on one sample. Each is computed when it is asked for, and the latest are kept.
+
+    Most callers go through the graph in order, so on the CPU the next few are computed in the same run.
+    """
 
     def __init__(
         self, subgraphs: SubgraphRunner, known: Mapping[str, Value], seed: int, cache_bytes: int = CACHE_BYTES
     ) -> None:
         """`known` has the inputs, and any other tensors at hand. `seed` is that of random ops."""
         self.subgraphs, self._pinned, self.seed = subgraphs, known, seed
-        self._room = cache_bytes
+        self._room, self._bytes_ahead = cache_bytes, cache_bytes * _SHARE_AHEAD * subgraphs.is_ort_cpu
+        self._largest = 1  # tensor so far, in bytes
         self._cached: OrderedDict[str, Value] = OrderedDict()
         self._lock = threading.Lock()
 
@@ -162,21 +170,44 @@ class ActivationCache:
         found = {name: self._lookup(name) for name in names if name in self}
         found |= {name: graph.array(name) for name in names if name not in found and name in graph.weights}
         if missing := [name for name in names if name not in found]:
-            nodes, read = self.subgraphs.nodes_making(missing, self)
-            feeds = {name: self._lookup(name) for name in read}
-            # What later nodes will read comes out too, so that going through a graph runs each node once.
-            inside = set(nodes)
-            read_later = [
-                name
-                for index in nodes
-                for name in graph.writes[index]
-                if index not in graph.constant and name not in self
-                if not inside.issuperset(graph.readers.get(name, ()))
-            ]
-            made = self.subgraphs.run(nodes, feeds, [*read_later, *missing], self.seed)
+            ahead = self._tensors_after(missing)
+            try:
+                made = self._compute([*missing, *ahead])
+            except (LoadError, RunError):
+                if not ahead:
+                    raise
+                self._bytes_ahead = 0  # the fault may lie in what nobody has asked for
+                made = self._compute(missing)
             found |= {name: made[name] for name in missing}
             self._store(made)
         return found
+
+    def _tensors_after(self, names: list[str]) -> list[str]:
+        """Return what the next nodes make of these tensors and of those at hand, as far as there is room."""
+        graph, at_hand = self.subgraphs.graph, dict.fromkeys(names)
+        # Until a first run has shown how large tensors get, none is computed ahead.
+        count = min(int(self._bytes_ahead / self._largest), _MAX_AHEAD) if self._cached else 0
+        start = bisect_right(graph.live, max(graph.producer.get(name, -1) for name in names))
+        for index in (index for index in graph.live[start : start + count] if index not in graph.constant):
+            if all(name in at_hand or name in self or graph.is_constant(name) for name in graph.reads[index]):
+                at_hand |= dict.fromkeys(name for name in graph.writes[index] if name not in self)
+        return list(at_hand)[len(names) :]
+
+    def _compute(self, names: list[str]) -> Values:
+        """What later nodes will read comes out too, so that going through a graph runs each node once."""
+        graph = self.subgraphs.graph
+        nodes, read = self.subgraphs.nodes_making(names, self)
+        feeds, inside = {name: self._lookup(name) for name in read}, set(nodes)
+        read_later = [
+            name
+            for index in nodes
+            for name in graph.writes[index]
+            if index not in graph.constant and name not in self
+            if not inside.issuperset(graph.readers.get(name, ()))
+        ]
+        made = self.subgraphs.run(nodes, feeds, [*read_later, *names], self.seed)
+        self._largest = max(self._largest, *(bytes_of([each]) for each in (feeds | made).values()))
+        return made
 
     def _lookup(self, name: str) -> Value:
         if name in self._pinned:

@@ -149,10 +149,6 @@ class PlanEvaluator:
         )
         return {name for name, _, _ in held if name not in self._source.outputs}
 
-    def estimate(self, parts: Sequence[Part], numbers: Sequence[int], is_optimized: bool = False) -> Accuracy:
-        """Run the chain once on some samples, which is enough to steer the search."""
-        return self.evaluate(parts, numbers, is_optimized=is_optimized)
-
     def confirm(self, parts: Sequence[Part]) -> Accuracy:
         """Evaluate every sample in each way that the parts will be run, and return the worst.
 

@@ -49,14 +49,14 @@ class Doubt(Kind):
 
 
 class HeldOutEvaluator(PlanEvaluator):
-    """Evaluates plans that have precisions. The search sees only the CPU's results on its own samples."""
+    """Evaluates plans that have precisions.
+
+    The held-out samples say whether a plan misses, and by how much. They never say what to raise.
+    """
 
     judged: Accuracy  # of the last plan that passed on the CPU, on the held-out samples
     _latest_parts: Sequence[Part] = ()
     _latest: dict[Hashable, Accuracy]  # of those parts, on the CPU
-
-    def estimate(self, parts: Sequence[Part], numbers: Sequence[int], is_optimized: bool = False) -> Accuracy:
-        return self.on_cpu(parts, numbers, is_optimized)
 
     def on_cpu(self, parts: Sequence[Part], numbers: Sequence[int], is_optimized: bool = False) -> Accuracy:
         """Run every part on the CPU, which shows what its precisions cost. The samples are judged alone."""

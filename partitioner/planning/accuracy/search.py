@@ -102,12 +102,13 @@ class AccuracySearch:
         needed = needed_devices(self._support, plan)
         require_work_on(self._typed, self._support, plan, needed)
         failures: list[Accuracy] = []
-        is_confirmed = False
+        is_confirmed = True
         joined: dict[int, float] = {}
         for round_number in itertools.count(1):
-            parts = self._tuner.start_round(plan) if self._tuner else self._parts(plan)
-            # Wider precisions seldom undo a pass, and the full check has these samples too.
-            if not (is_confirmed and self._tuner):
+            if self._tuner:  # the full check starts on the CPU, and ends at the first miss
+                self._tuner.start_round(plan)
+            else:
+                parts = self._parts(plan)
                 accuracy, count = self._estimate(parts), counted(len(parts), "part")
                 logger.info(
                     "accuracy, round %d: %s on samples %s: %s", round_number, count, self._used, accuracy
@@ -120,8 +121,8 @@ class AccuracySearch:
             if self._reject_what_will_not_run(plan, accuracy):
                 plan = self._plan()
                 continue
-            if is_confirmed and self._support.precisions:
-                logger.info("%s misses the limit: %s", accuracy, accuracy.explanation)
+            if self._tuner:
+                logger.info("round %d: %s misses the limit: %s", round_number, accuracy, accuracy.explanation)
                 self._is_optimized = accuracy.is_optimized
             elif is_confirmed:
                 if (worst := accuracy.failing[0]) not in self._used:
@@ -193,7 +194,8 @@ class AccuracySearch:
         return self._built[1]
 
     def _estimate(self, parts: list[Part]) -> Accuracy:
-        return self._evaluator.estimate(parts, self._used, self._is_optimized)
+        """Run the chain once on the search's own samples, which is enough to steer it."""
+        return self._evaluator.evaluate(parts, self._used, is_optimized=self._is_optimized)
 
     def _move(self, plan: Plan, accuracy: Accuracy) -> bool:
         """Move nodes that overflow, or else the most sensitive, or else all. Return whether any could be."""

@@ -65,8 +65,8 @@ class PrecisionTuner:
             (own for each in precisions.asked.values() for own in each), key=PRECISIONS.index
         )
 
-    def start_round(self, plan: Plan) -> list[Part]:
-        """Record a plan's accuracy, and return its parts.
+    def start_round(self, plan: Plan) -> None:
+        """Record a plan's accuracy.
 
         The calibration method is chosen at first, and again once the worst roundings no longer hide it.
         """
@@ -75,7 +75,6 @@ class PrecisionTuner:
             self._choose_method(plan)
         evaluator, parts = self._evaluator, self._parts_of(plan)
         self._rounds.append((plan, evaluator.on_cpu(parts, evaluator.held_out or evaluator.searched)))
-        return parts
 
     def steps(
         self, plan: Plan, accuracy: Accuracy, limits: Mapping[str, Limits], may_leave: Container[int]
