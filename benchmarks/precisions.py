@@ -115,6 +115,7 @@ def beside_aimet(name, python, samples, folder, rounds):
             raise SystemExit(result[2])
         ours = time.perf_counter() - started
         figures.append((ours, ours - importing, *aimet_seconds(name, python, samples, folder)))
+        print("A round:", *(f"{each:.1f}" for each in figures[-1][:4]), file=sys.stderr)
     *seconds, value = np.median(figures, 0)
     print("|", " | ".join([name, *(f"{each:.1f}" for each in seconds), f"{value:.3f}"]), "|", flush=True)
 

@@ -33,6 +33,7 @@ from onnx_seam.shapes.typed_graph import TypedGraph
 from onnx_seam.util.errors import RunError
 from onnx_seam.util.messages import Message, quoted
 from onnx_seam.util.progress import with_progress
+from onnx_seam.util.threads import in_threads
 from partitioner.passes.continuity import NORMS, is_round_trip
 from partitioner.passes.edits import AppliedEdits, Dropped, Edit, apply_edits
 
@@ -133,9 +134,12 @@ def as_one_part(
 def first_mismatch(
     reference: Reference, candidate: Candidate, samples: Iterable[tuple[str, Sample]]
 ) -> Message | None:
-    """Evaluate named samples in turn, and say what goes wrong on the first that fails."""
-    found = (mismatch(evaluate(reference, candidate, [sample], DEFAULTS), name) for name, sample in samples)
-    return next(filter(None, found), None)
+    """Evaluate named samples, and say what goes wrong on the first that fails."""
+
+    def checked(named: tuple[str, Sample]) -> Message | None:
+        return mismatch(evaluate(reference, candidate, [named[1]], DEFAULTS), named[0])
+
+    return next(filter(None, in_threads(checked, samples, reference.runtime.choice.concurrent_runs)), None)
 
 
 def mismatch(evaluation: Evaluation, inputs: str) -> Message | None:

@@ -27,6 +27,7 @@ _CLIPPED_SHARES = {MIN_MAX: 0, "percentile 99.999": 1e-5, "percentile 99.99": 1e
 METHODS = tuple(_CLIPPED_SHARES)
 _HEADROOM_DEVIATIONS = 2  # of the samples' own ends; another sample then seldom goes beyond
 _BYTES_AT_ONCE = 1 << 29
+_ROW = 512  # values
 T = TypeVar("T")
 
 
@@ -160,10 +161,11 @@ def _ends(values: Array) -> Array:
     """Return one sample's low and high end by each method."""
     flat = values.ravel()
     counts = [math.floor(share * flat.size) for share in _CLIPPED_SHARES.values()]
-    # Each row has a value that reaches the least of the rows' peaks, so only such values need sorting.
-    rows = flat[: flat.size - flat.size % (max(counts) + 1)].reshape(max(counts) + 1, -1)
-    is_inner = (flat > rows.min(1).max()) & (flat < rows.max(1).min())
-    ordered = np.sort(flat[~is_inner])
+    # The k greatest values lie in the k rows with the greatest peaks, so only those need sorting.
+    whole, most = flat.size - flat.size % _ROW, max(counts) + 1
+    rows = flat[:whole].reshape(-1, _ROW)
+    outer = np.union1d(rows.min(1).argsort()[:most], rows.max(1).argsort()[-most:])
+    ordered = np.sort(np.append(rows[outer], flat[whole:]))
     return np.array([(ordered[count], ordered[-1 - count]) for count in counts], np.float64)
 
 

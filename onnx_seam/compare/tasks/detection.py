@@ -212,7 +212,8 @@ def _iou(box: Array, others: Array) -> Array:
     shared = np.maximum(sides, 0).prod(-1)
     union = (box[2:] - box[:2]).prod() + (others[:, 2:] - others[:, :2]).prod(-1) - shared
     with np.errstate(all="ignore"):
-        return np.where((others == box).all(-1), 1, np.nan_to_num(shared / union))  # even one with no area
+        overlaps = np.fmax(shared / union, 0)  # which makes 0 of a NaN
+    return np.where((others == box).all(-1), 1, overlaps)  # even one with no area
 
 
 def _power_of_pairs(ref: Candidates, got: Candidates) -> Power:

@@ -13,8 +13,8 @@ from typing import NamedTuple
 
 from onnx_seam.shapes.typed_graph import TypedGraph
 from onnx_seam.util.messages import Message, quoted
-from partitioner.planning.accuracy.rounding import Step
 from partitioner.planning.accuracy.sensitivity import NodeGroup
+from partitioner.planning.accuracy.steps import Step
 from partitioner.planning.cost_model import PART_COST, CostModel
 from partitioner.planning.devices.profile import Rejection
 from partitioner.planning.devices.support import OperatorSupport

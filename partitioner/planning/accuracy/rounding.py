@@ -1,15 +1,12 @@
-"""Find which roundings cost a plan its accuracy, and the cheapest nodes to raise.
-
-`RoundingSensitivity` measures on the CPU what each rounding alone does to the outputs. Those errors roughly
-add up, so `RoundingRanking` can tell what any change of precisions would gain without running it.
-"""
+"""Measure on the CPU what each rounding alone does to the outputs."""
 
 from __future__ import annotations
 
 import contextlib
 import logging
 import math
-from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping, Sequence
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial, reduce
 from typing import NamedTuple
 
@@ -30,20 +27,16 @@ from onnx_seam.util.errors import LoadError, RunError
 from onnx_seam.util.progress import with_progress
 from onnx_seam.util.threads import in_threads
 from partitioner.planning.accuracy.evaluator import PlanEvaluator
-from partitioner.planning.cost_model import PART_COST
 from partitioner.planning.devices.precisions import Precisions
-from partitioner.precision.formats import FP16, FP32, INTEGER_TYPES, W8A8, W8A16, is_wider
-from partitioner.precision.lowering import input_scaling, lower_precision, output_scaling
+from partitioner.precision.formats import FP32, INTEGER_TYPES, W8A8
+from partitioner.precision.lowering import PrecisionOf, lower_precision
 
 logger = logging.getLogger(__name__)
 
 _LEAST_SAMPLES = 2
 _WORK = 2e12  # multiply-adds that measuring every rounding on every sample would take, at most
 _MAX_COPIED_BYTES = 1 << 28
-_FEW = 8  # roundings, for which no progress is shown
-_ELSEWHERE = "cpu"  # the last rung, where nothing is rounded
-_COSTS = {W8A8: 1, W8A16: 2, FP16: 4, FP32: 8, _ELSEWHERE: 32}  # of a multiply-add, roughly as on an NPU
-_ELEMENT_COST = 4  # multiply-adds that cost as much as one op on an element, such as a conversion
+_FEW = 8  # roundings or regions, which are measured with no screening and show no progress
 _FINER_SHARE = 1e-4  # of a rounding's error that is left in 16 bits, unless it was so gross as to saturate
 _GROSS_RATIO = 10
 
@@ -56,15 +49,23 @@ class Rounding(NamedTuple):
     device: str = ""  # given for the weights
 
 
+class Region(NamedTuple):
+    """A few neighbouring nodes of a plan, and the roundings in and around them."""
+
+    device: str
+    precisions: Mapping[int, str]
+    roundings: Sequence[Rounding]
+
+
 class _Stage(NamedTuple):
-    """Which roundings go on to more samples. A few make most of the error, so only the worst do."""
+    """Which roundings go on to be measured on so many samples. A few make most of the error."""
 
     samples: int
     share: float  # of all the roundings, at most
     left_out: float  # the share of the error that the least of them may have together, and not go on
 
 
-_STAGES = _Stage(1, 1, 0), _Stage(3, 1 / 3, 0.02), _Stage(8, 1 / 9, 0.1)
+_STAGES = _Stage(1, 1, 0.05), _Stage(3, 1 / 3, 0.05), _Stage(8, 1 / 9, 0.15)
 
 
 class _Error(NamedTuple):
@@ -72,6 +73,9 @@ class _Error(NamedTuple):
 
     ratio: float  # of the worst output that no task reads; infinite if the model no longer runs
     powers: list[Power]  # on each task
+
+
+_Change = Callable[[ActivationCache], Values]  # gives the tensors of a sample that it changes
 
 
 class RoundingSensitivity:
@@ -104,47 +108,70 @@ class RoundingSensitivity:
             OutputScorer(cache, evaluator.samples[at], evaluator.limited_tasks)
             for at, cache in zip(numbers, self._caches, strict=True)
         ]
-        self.measured: dict[Rounding, float] = {}
+        self._measured: dict[Rounding, float] = {}
+        self._estimated: dict[Rounding, float] = {}  # as a share of their region's error
 
-    def measure(self, roundings: Collection[Rounding]) -> None:
+    def screen(self, regions: Sequence[Region]) -> None:
+        """Measure a plan's roundings, but only estimate those of regions that cost next to nothing.
+
+        Each region is first run as a whole. Once worse ones have been raised, it may be measured after all.
+        """
+        if len(regions) > _FEW and not self._measured:
+            errors = self._errors(map(self._with_region_lowered, regions), len(regions), range(1))
+            for region, error in zip(regions, errors, strict=True):
+                for each in region.roundings:  # one between two regions goes by the worse
+                    share = self._error_ratio([error]) / len(region.roundings)
+                    self._estimated[each] = max(share, self._estimated.get(each, 0))
+        ratios = [math.fsum(map(self.expected, region.roundings)) for region in regions]
+        least = _least_to_go_on(ratios, _STAGES[0]) if regions else 0
+        self.measure(
+            each
+            for region, ratio in zip(regions, ratios, strict=True)
+            for each in region.roundings
+            if ratio >= least or each not in self._estimated
+        )
+
+    def measure(self, roundings: Iterable[Rounding]) -> None:
         """Measure those that are new, in the graph's order, in which each activation is computed once."""
-        new = sorted(set(roundings) - self.measured.keys(), key=self._position)
+        new = sorted({each for each in roundings if self._known(each) is None}, key=self._position)
         errors: dict[Rounding, list[_Error]] = {each: [] for each in new}
         done = 0
         for stage in _STAGES if new else ():
-            least = _least_to_go_on(self.measured.values(), stage) if done else 0
-            new = [each for each in new if self.measured.get(each, least) >= least]
-            for each, error in self._errors(new, range(len(self._caches))[done : stage.samples]):
+            least = _least_to_go_on(self._measured.values(), stage) if done else 0
+            new = [each for each in new if self._measured.get(each, least) >= least]
+            samples = range(len(self._caches))[done : stage.samples]
+            found = self._errors(map(self._with_rounding, new), len(new), samples)
+            for each, error in zip((each for each in new for _ in samples), found, strict=True):
                 errors[each].append(error)
-                self.measured[each] = self._error_ratio(errors[each])
+                self._measured[each] = self._error_ratio(errors[each])
             done = stage.samples
         for each in errors:
-            logger.debug("%s: %.3g of the allowed error", each, self.measured[each])
+            logger.debug("%s: %.3g of the allowed error", each, self._measured[each])
 
-    def known(self, rounding: Rounding) -> float | None:
+    def expected(self, rounding: Rounding) -> float:
+        """Return a rounding's error ratio without a run. One that nothing is known of counts as none."""
+        known = self._known(rounding)
+        return self._estimated.get(rounding, 0) if known is None else known
+
+    def _known(self, rounding: Rounding) -> float | None:
         """Return a rounding's error ratio if it was measured, or follows from that in 8 bits."""
-        if rounding not in self.measured and not rounding.device:
-            coarse = self.measured.get(rounding._replace(precision=W8A8), math.inf)
+        if rounding not in self._measured and not rounding.device:
+            coarse = self._measured.get(rounding._replace(precision=W8A8), math.inf)
             return coarse * _FINER_SHARE if coarse < _GROSS_RATIO else None
-        return self.measured.get(rounding)
+        return self._measured.get(rounding)
 
     def _position(self, rounding: Rounding) -> tuple[int, Rounding]:
         return self._graph.producer.get(rounding.tensor, -1), rounding
 
-    def _errors(self, roundings: list[Rounding], samples: range) -> Iterator[tuple[Rounding, _Error]]:
-        """Yield each rounding's error on each sample. The recipe is read here, and not in the threads."""
-        changes = (
-            self._with_rounded_weights(each) if each.device else self._with_rounded(each)
-            for each in roundings
-            if samples
-        )
-        trials = ((change, at) for change in changes for at in samples)
+    def _errors(self, changes: Iterable[_Change], count: int, samples: range) -> Iterator[_Error]:
+        """Yield each change's error on each sample. The recipe is read here, and not in the threads."""
+        trials = ((change, at) for change in changes for at in samples) if samples else ()
         errors = in_threads(lambda trial: self._error(*trial), trials, self._threads)
-        if len(roundings) > _FEW and samples:
-            errors = with_progress(errors, "Measuring each rounding's error", len(roundings) * len(samples))
-        return zip((each for each in roundings for _ in samples), errors, strict=True)
+        if count > _FEW and samples:
+            return with_progress(errors, "Measuring each rounding's error", count * len(samples))
+        return errors
 
-    def _error(self, change: Callable[[ActivationCache], Values], sample: int) -> _Error:
+    def _error(self, change: _Change, sample: int) -> _Error:
         cache, scorer = self._caches[sample], self._scorers[sample]
         effects = None
         with contextlib.suppress(LoadError, RunError):
@@ -164,28 +191,37 @@ class RoundingSensitivity:
         is_output = name in self._graph.outputs
         return noise_ratio(comparator.measure(name, got, ref, self._limits[name], is_output=is_output))
 
-    def _with_rounded(self, rounding: Rounding) -> Callable[[ActivationCache], Values]:
-        """Return what gives a sample's tensor, rounded."""
-        name, precision, _ = rounding
+    def _with_rounding(self, rounding: Rounding) -> _Change:
+        """For a node's weights, its channels are also scaled if they can be."""
+        name, precision, device = rounding
+        if device:
+            index = self._graph.producer[name]
+            around = FP32 if self._precisions.wider(device, index) else None
+            return self._with_lowered(
+                [index], lambda at: precision if at == index else around, device, only_weights=True
+            )
         rounded = (
             self._recipe.quantizer(name, precision).rounded if precision in INTEGER_TYPES else _in_float16
         )
         return lambda cache: {name: rounded(cache[name])}
 
-    def _with_rounded_weights(self, rounding: Rounding) -> Callable[[ActivationCache], Values]:
-        """Return what runs one node with its weights rounded, and its channels scaled if they can be."""
-        graph, typed, index = self._graph, self._recipe.typed, self._graph.producer[rounding.tensor]
-        inputs = [name for name in graph.reads[index] if not self._recipe.operators.is_weight(name)]
-        outputs = {name: typed.types[name] for name in graph.writes[index]}
+    def _with_region_lowered(self, region: Region) -> _Change:
+        graph, first, last = self._graph, min(region.precisions), max(region.precisions)
+        nodes = graph.live[bisect_left(graph.live, first) : bisect_right(graph.live, last)]
+        nodes = [index for index in nodes if index not in graph.constant]
+        return self._with_lowered(nodes, region.precisions.get, region.device)
+
+    def _with_lowered(
+        self, nodes: list[int], precision_of: PrecisionOf, device: str, *, only_weights: bool = False
+    ) -> _Change:
+        """Return what runs some nodes in their precisions."""
+        graph, recipe = self._graph, self._recipe
+        outputs = {name: recipe.typed.types[name] for index in nodes for name in graph.writes[index]}
+        read = dict.fromkeys(name for index in nodes for name in graph.reads[index])
+        inputs = [name for name in read if name not in outputs and not recipe.operators.is_weight(name)]
         model = self._slicer.slice(graph.model.name, graph.ancestors(outputs, inputs), inputs, outputs)
-        around = FP32 if self._precisions.wider(rounding.device, index) else None
-        lowered = lower_precision(
-            model,
-            self._recipe,
-            lambda at: rounding.precision if at == index else around,
-            self._precisions.targets[rounding.device],
-            only_weights=True,
-        )
+        target = self._precisions.targets[device]
+        lowered = lower_precision(model, recipe, precision_of, target, only_weights=only_weights)
         runner = Runner(Graph(lowered), self._backend)
         return lambda cache: runner.run(cache.get(inputs), cache.seed)
 
@@ -199,201 +235,6 @@ def _least_to_go_on(error_ratios: Iterable[float], stage: _Stage) -> float:
     return float(max(ordered[negligible], np.quantile(ordered, 1 - stage.share)))
 
 
-class Step(NamedTuple):
-    """Nodes to raise together, and where to. With no precision they go to the CPU."""
-
-    device: str
-    nodes: tuple[int, ...]
-    precision: str | None
-
-
-_Change = tuple[tuple[int, ...], str]  # nodes, and their new rung
-
-
-class RoundingRanking:
-    """Predicts a plan's error and cost, and takes the steps that remove the most error for their cost."""
-
-    def __init__(
-        self,
-        sensitivity: RoundingSensitivity,
-        precisions: Precisions,
-        devices: Mapping[int, str],
-    ) -> None:
-        """`devices` has each node's in the present plan."""
-        self._sensitivity, self._precisions = sensitivity, precisions
-        self._recipe, self._devices = precisions.recipe, devices
-        self._graph, self._operators = self._recipe.typed.graph, self._recipe.operators
-        self._rungs = {
-            index: precision
-            for index in self._operators.nodes
-            if index in devices and (precision := precisions.of(devices[index], index))
-        }
-        self._tensors = self._operators.activations(self._rungs)
-        self._touched = {index: self._operators.activations([index]) for index in self._rungs}
-        costs = self._recipe.typed.costs
-        self._products = {index: count for index in self._rungs if (count := costs.multiply_adds(index))}
-        self._work = {at: self._products.get(at, costs.compute(at) * _ELEMENT_COST) for at in self._rungs}
-        self._part_cost = PART_COST * _COSTS[_ELSEWHERE] * sum(self._work.values())
-        self.error = self._measured_error(self._rungs, self._tensors)
-        self.has_wider_precision = any(precisions.wider(devices[at], at) for at in self._rungs)
-
-    def to_raise(self, share: float, most_compute: float, may_leave: Container[int]) -> list[Step]:
-        """Return the cheapest steps that leave `share` of the error; none if no step removes any.
-
-        They end early once they have raised `most_compute` of the multiply-accumulates. Only the nodes in
-        `may_leave` can go to the CPU.
-        """
-        room, steps = most_compute * max(sum(self._products.values()), 1), list[Step]()
-        left, gains = self.error, dict[_Change, tuple[float, float]]()
-        stale: set[str] = set(self._tensors)
-        while True:
-            self._update(gains, stale, may_leave)
-            # A step that costs nothing, as it saves conversions, is always taken.
-            change = max(gains, key=lambda each: _worth(*gains[each]), default=None)
-            if (
-                change is None
-                or _worth(*gains[change]) <= 0
-                or ((left <= self.error * share or room <= 0) and gains[change][1] > 0)
-            ):
-                return steps
-            nodes, rung = change
-            stale = {name for index in nodes for name in self._touched[index]}
-            gain, _ = self._gain_and_cost(change, self._measured_error)
-            if gain < gains[change][0] / 2:  # the wider precision has errors of its own
-                continue
-            self._rungs |= dict.fromkeys(nodes, rung)
-            steps.append(Step(self._devices[nodes[0]], nodes, None if rung == _ELSEWHERE else rung))
-            left -= gain
-            room -= sum(self._products.get(index, 0) for index in nodes)
-
-    def _update(
-        self, gains: dict[_Change, tuple[float, float]], stale: set[str], may_leave: Container[int]
-    ) -> None:
-        """Work out again every change that involves one of these tensors."""
-        near = set(stale)
-        for change in list(gains):
-            touched = [name for index in change[0] for name in self._touched[index]]
-            if not stale.isdisjoint(touched):
-                near.update(touched)
-                del gains[change]
-        for name in sorted(near):
-            for change in self._changes_at(name, may_leave):
-                if change not in gains:
-                    gains[change] = self._gain_and_cost(change, self._expected_error)
-
-    def _changes_at(self, name: str, may_leave: Container[int]) -> Iterator[_Change]:
-        """Yield each way to spare a tensor a rounding: raise all its nodes, all but products, or one."""
-        around = self._nodes_at(name)
-        for rung in dict.fromkeys(self._rungs[index] for index in around):
-            own = [index for index in around if self._rungs[index] == rung]
-            every = self._with_same_quantizer(own)
-            cheap = [index for index in every if index not in self._products]
-            for group in filter(None, (every, cheap, *([index] for index in own))):
-                nodes = tuple(sorted({member for index in group for member in self._precisions.units[index]}))
-                places = {(self._rungs.get(index), self._devices.get(index)) for index in nodes}
-                if len(places) == 1:
-                    shared = set.intersection(
-                        *(set(self._wider(index, index in may_leave)) for index in nodes)
-                    )
-                    yield from ((nodes, wider) for wider in _COSTS if wider in shared)
-
-    def _with_same_quantizer(self, nodes: list[int]) -> list[int]:
-        """Add the nodes that would round the same values a little later or earlier, as after a Reshape."""
-        found = list(nodes)
-        for index in found:
-            if self._operators.keeps_scale(self._graph.nodes[index]):
-                near = (other for name in self._touched[index] for other in self._nodes_at(name))
-                found += (at for at in near if self._rungs[at] == self._rungs[index] and at not in found)
-        return found
-
-    def _wider(self, index: int, can_leave: bool) -> list[str]:
-        if (rung := self._rungs[index]) == _ELSEWHERE:
-            return []
-        wider = self._precisions.wider(self._devices[index], index, rung)
-        return [*wider, _ELSEWHERE] if can_leave and FP32 not in (rung, *wider) else wider
-
-    def _nodes_at(self, name: str) -> list[int]:
-        graph = self._graph
-        return [
-            at for at in (graph.producer.get(name, -1), *graph.readers.get(name, ())) if at in self._rungs
-        ]
-
-    def _gain_and_cost(
-        self, change: _Change, error: Callable[[Iterable[int], Iterable[str]], float]
-    ) -> tuple[float, float]:
-        nodes, rung = change
-        tensors = list(dict.fromkeys(name for index in nodes for name in self._touched[index]))
-        before = {index: self._rungs[index] for index in nodes}
-        old = error(nodes, tensors), self._cost(nodes, tensors)
-        self._rungs |= dict.fromkeys(nodes, rung)
-        new = error(nodes, tensors), self._cost(nodes, tensors)
-        self._rungs |= before
-        return old[0] - new[0], new[1] - old[1]
-
-    def _cost(self, nodes: Iterable[int], tensors: Iterable[str]) -> float:
-        cost = math.fsum(self._work[index] * _COSTS[self._rungs[index]] for index in nodes)
-        for name in tensors:
-            rungs = {self._rungs[index] for index in self._nodes_at(name)}
-            cost += (len(rungs) - 1) * _ELEMENT_COST * _COSTS[W8A16] * self._recipe.typed.costs.elements(name)
-            cost += self._part_cost if _ELSEWHERE in rungs and len(rungs) > 1 else 0
-        return cost
-
-    def _expected_error(self, nodes: Iterable[int], tensors: Iterable[str]) -> float:
-        """A rounding that has not been measured counts as none, until a step would bring it about."""
-        return math.fsum(self._sensitivity.known(each) or 0 for each in self._roundings(nodes, tensors))
-
-    def _measured_error(self, nodes: Iterable[int], tensors: Iterable[str]) -> float:
-        roundings = self._roundings(nodes, tensors)
-        self._sensitivity.measure([each for each in roundings if self._sensitivity.known(each) is None])
-        return self._expected_error(nodes, tensors)
-
-    def _roundings(self, nodes: Iterable[int], tensors: Iterable[str]) -> list[Rounding]:
-        graph = self._graph
-        of_weights = (
-            Rounding(graph.writes[index][0], self._rungs[index], self._devices[index])
-            for index in nodes
-            if self._rounds(index) and self._operators.has_constant_operand(index)
-        )
-        of_tensors = (
-            Rounding(name, rung)
-            for name in tensors
-            for rung in {self._rungs[index] for index in self._nodes_at(name) if self._rounds_at(index, name)}
-        )
-        return [*of_weights, *of_tensors]
-
-    def _rounds(self, index: int) -> bool:
-        """A device's own float16 is not seen on the CPU."""
-        rung, target = self._rungs[index], self._precisions.targets[self._devices[index]]
-        return rung in INTEGER_TYPES or (rung == FP16 and target.casts)
-
-    def _rounds_at(self, index: int, name: str) -> bool:
-        """Tell whether a node rounds one of its tensors with that tensor's own quantiser."""
-        graph, recipe, target = self._graph, self._recipe, self._precisions.targets[self._devices[index]]
-        node, producer = graph.nodes[index], graph.producer.get(name, -1)
-
-        def precision_of(at: int) -> str | None:
-            is_here = self._devices.get(at) == self._devices[index] and self._rungs.get(at) != _ELSEWHERE
-            return self._rungs.get(at) if is_here else None
-
-        if not self._rounds(index):
-            return False
-        if index == producer:
-            return not (
-                self._operators.keeps_scale(node) or output_scaling(recipe, index, precision_of, target)
-            )
-        made_in = precision_of(producer)
-        if made_in and self._rounds(producer) and not is_wider(made_in, self._rungs[index]):
-            return False
-        return not (name == node.input[0] and input_scaling(recipe, index, precision_of, target))
-
-
 def _in_float16(values: Array) -> Array:
     with np.errstate(over="ignore"):
         return values.astype(np.float16).astype(np.float32)
-
-
-def _worth(gain: float, cost: float) -> float:
-    """Return the error that a step removes for its cost."""
-    if cost <= 0:
-        return math.inf if gain > 0 or (gain == 0 and cost < 0) else 0
-    return gain / cost

@@ -15,7 +15,8 @@ from onnx_seam.util.messages import Kind, Message, counted
 from onnx_seam.util.threads import in_threads
 from partitioner.planning.accuracy.accuracy import Accuracy
 from partitioner.planning.accuracy.held_out import HeldOutEvaluator
-from partitioner.planning.accuracy.rounding import RoundingRanking, RoundingSensitivity, Step
+from partitioner.planning.accuracy.rounding import RoundingSensitivity
+from partitioner.planning.accuracy.steps import RoundingRanking, Step
 from partitioner.planning.devices.precisions import Precisions
 from partitioner.planning.plan import Plan
 from partitioner.planning.plan_summary import raised_nodes, share_in
@@ -30,6 +31,7 @@ _GROSS_EXCESS = 8  # any more is taken away at once
 # Near the limit, a round raises only so much compute, or half of what has been, as a forecast may be far off.
 _SLIGHT_EXCESS, _LEAST_COMPUTE = 2, 0.03
 _NEGLIGIBLE_SHARE = 0.01  # of a plan's error; the rest has another cause, such as values beyond the ranges
+_ROUGH_SAMPLES = 4
 _NOTABLE_SHARE = 0.01  # of the multiply-accumulates
 
 
@@ -68,11 +70,11 @@ class PrecisionTuner:
     def start_round(self, plan: Plan) -> None:
         """Record a plan's accuracy.
 
-        The calibration method is chosen at first, and again once the worst roundings no longer hide it.
+        The calibration method is chosen roughly at first, and again once no rounding hides its effect.
         """
         if not self._rounds or not (self._is_method_final or self._rounds[-1][1].excess > _GROSS_EXCESS):
             self._is_method_final = bool(self._rounds)
-            self._choose_method(plan)
+            self._choose_method(plan, self._tuning[: None if self._rounds else _ROUGH_SAMPLES])
         evaluator, parts = self._evaluator, self._parts_of(plan)
         self._rounds.append((plan, evaluator.on_cpu(parts, evaluator.held_out or evaluator.searched)))
 
@@ -120,7 +122,7 @@ class PrecisionTuner:
             curve=[point for point in curve if math.isfinite(point.value)],
         )
 
-    def _choose_method(self, plan: Plan) -> None:
+    def _choose_method(self, plan: Plan, numbers: Sequence[int]) -> None:
         """Take the calibration method that leaves the least noise, on samples that did not calibrate."""
         calibration, noise = self._recipe.calibration, {}
         if not (calibration and any(own == W8A8 for each in plan.placements for _, own in each.precisions)):
@@ -132,7 +134,7 @@ class PrecisionTuner:
                 return self._parts_of(plan)
 
         # One method's parts run while the next one's are lowered.
-        run = partial(self._evaluator.evaluate, numbers=self._tuning, on_devices=False)
+        run = partial(self._evaluator.evaluate, numbers=numbers, on_devices=False)
         for method, accuracy in zip(METHODS, in_threads(run, map(parts_by, METHODS), 1), strict=True):
             noise[method] = sum(accuracy.noise_ratios()) * (1 if method == MIN_MAX else CLIPPING_GAIN)
             logger.info("calibrated by %s: %s, and a noise of %.3g", method, accuracy, noise[method])
