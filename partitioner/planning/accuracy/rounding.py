@@ -1,4 +1,8 @@
-"""Measure on the CPU what each rounding alone does to the outputs."""
+"""Measure on the CPU what each rounding alone does to the outputs.
+
+Each measurement runs the rest of the model. So a region's roundings are first made together, on several
+samples. Only if that costs something are they made one by one, on the samples that showed it best.
+"""
 
 from __future__ import annotations
 
@@ -6,8 +10,10 @@ import contextlib
 import logging
 import math
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import partial, reduce
+from itertools import islice, repeat
 from typing import NamedTuple
 
 import numpy as np
@@ -33,10 +39,12 @@ from partitioner.precision.lowering import PrecisionOf, lower_precision
 
 logger = logging.getLogger(__name__)
 
-_LEAST_SAMPLES = 2
-_WORK = 2e12  # multiply-adds that measuring every rounding on every sample would take, at most
+REGION_NODES = 12
+_REGION_SAMPLES, _TELLING_SAMPLES = 4, 2  # for a region, and of those, for each of its roundings
+_MAX_SAMPLES, _MAJOR_SHARE = 8, 0.03  # for a rounding that has this much of the error
+_WORK = 5e11  # multiply-adds of measuring every region on every sample, at most
 _MAX_COPIED_BYTES = 1 << 28
-_FEW = 8  # roundings or regions, which are measured with no screening and show no progress
+_FEW = 16  # runs, for which no progress is shown
 _FINER_SHARE = 1e-4  # of a rounding's error that is left in 16 bits, unless it was so gross as to saturate
 _GROSS_RATIO = 10
 
@@ -57,15 +65,13 @@ class Region(NamedTuple):
     roundings: Sequence[Rounding]
 
 
-class _Stage(NamedTuple):
-    """Which roundings go on to be measured on so many samples. A few make most of the error."""
+@dataclass(eq=False)
+class _Screened:
+    """What a region's roundings do together."""
 
-    samples: int
-    share: float  # of all the roundings, at most
-    left_out: float  # the share of the error that the least of them may have together, and not go on
-
-
-_STAGES = _Stage(1, 1, 0.05), _Stage(3, 1 / 3, 0.05), _Stage(8, 1 / 9, 0.15)
+    error_ratio: float
+    samples: list[int]  # the places of those on which they do most
+    roundings: list[Rounding] = field(default_factory=list)  # of one between two regions, the worse has it
 
 
 class _Error(NamedTuple):
@@ -100,8 +106,8 @@ class RoundingSensitivity:
         subgraphs = SubgraphRunner(typed.graph, backend, choice, typed.choice)
         self._backend, self._threads = evaluator.cpu.backend, choice.concurrent_runs
         nodes = self._recipe.operators.nodes
-        affordable = int(_WORK / max(len(nodes) * sum(map(typed.costs.compute, nodes)), 1))
-        numbers = numbers[: min(max(affordable, _LEAST_SAMPLES), _STAGES[-1].samples)]
+        work = len(nodes) / REGION_NODES * sum(map(typed.costs.compute, nodes))
+        numbers = numbers[: min(max(int(_WORK / max(work, 1)), _TELLING_SAMPLES), _MAX_SAMPLES)]
         self._min_agreement = evaluator.min_agreement or 0
         self._caches = [ActivationCache(subgraphs, evaluator.samples[at], at) for at in numbers]
         self._scorers = [
@@ -109,67 +115,98 @@ class RoundingSensitivity:
             for at, cache in zip(numbers, self._caches, strict=True)
         ]
         self._measured: dict[Rounding, float] = {}
-        self._estimated: dict[Rounding, float] = {}  # as a share of their region's error
+        self._regions: dict[Rounding, _Screened] = {}
+        self._refined: set[Rounding] = set()  # measured on every sample
+
+    @property
+    def is_screened(self) -> bool:
+        return bool(self._regions)
 
     def screen(self, regions: Sequence[Region]) -> None:
-        """Measure a plan's roundings, but only estimate those of regions that cost next to nothing.
+        """Measure each of a plan's regions as a whole."""
+        every = range(len(self._caches))[:_REGION_SAMPLES]
+        trials = [(partial(self._with_region_lowered, region), every) for region in regions]
+        screened = [
+            _Screened(self._error_ratio(errors), self._most_telling(errors))
+            for errors in self._errors(trials, "Measuring each region's error")
+        ]
+        for region, own in sorted(zip(regions, screened, strict=True), key=lambda each: each[1].error_ratio):
+            self._regions |= dict.fromkeys(region.roundings, own)
+        for rounding, own in self._regions.items():
+            own.roundings.append(rounding)
 
-        Each region is first run as a whole. Once worse ones have been raised, it may be measured after all.
-        """
-        if len(regions) > _FEW and not self._measured:
-            errors = self._errors(map(self._with_region_lowered, regions), len(regions), range(1))
-            for region, error in zip(regions, errors, strict=True):
-                for each in region.roundings:  # one between two regions goes by the worse
-                    share = self._error_ratio([error]) / len(region.roundings)
-                    self._estimated[each] = max(share, self._estimated.get(each, 0))
-        ratios = [math.fsum(map(self.expected, region.roundings)) for region in regions]
-        least = _least_to_go_on(ratios, _STAGES[0]) if regions else 0
-        self.measure(
-            each
-            for region, ratio in zip(regions, ratios, strict=True)
-            for each in region.roundings
-            if ratio >= least or each not in self._estimated
-        )
+    def measure_worst(self, roundings: Iterable[Rounding], left_out: float) -> None:
+        """Measure roundings, but not those of the regions that together have `left_out` of their error."""
+        by_region: dict[_Screened | None, list[Rounding]] = {}
+        for each in sorted(roundings):
+            by_region.setdefault(self._regions.get(each), []).append(each)
+        self.measure(by_region.get(None, ()))
+        errors = {region: math.fsum(map(self.expected, own)) for region, own in by_region.items()}
+        room, worst = left_out * math.fsum(errors.values()), list[Rounding]()
+        for region in sorted(errors, key=errors.__getitem__):
+            room -= errors[region]
+            worst += by_region[region] if room < 0 else ()
+        self.measure(worst)
+        least = _MAJOR_SHARE * math.fsum(self.expected(each) for own in by_region.values() for each in own)
+        major = {each for each in worst if self.expected(each) > least} - self._refined
+        self._refined |= major
+        self._measure_on(dict.fromkeys(major, range(len(self._caches))))
 
     def measure(self, roundings: Iterable[Rounding]) -> None:
-        """Measure those that are new, in the graph's order, in which each activation is computed once."""
-        new = sorted({each for each in roundings if self._known(each) is None}, key=self._position)
-        errors: dict[Rounding, list[_Error]] = {each: [] for each in new}
-        done = 0
-        for stage in _STAGES if new else ():
-            least = _least_to_go_on(self._measured.values(), stage) if done else 0
-            new = [each for each in new if self._measured.get(each, least) >= least]
-            samples = range(len(self._caches))[done : stage.samples]
-            found = self._errors(map(self._with_rounding, new), len(new), samples)
-            for each, error in zip((each for each in new for _ in samples), found, strict=True):
-                errors[each].append(error)
-                self._measured[each] = self._error_ratio(errors[each])
-            done = stage.samples
-        for each in errors:
+        """Measure those that are new, with the rest of their regions."""
+        new = {each for each in roundings if each not in self._measured and self._from_8_bits(each) is None}
+        regions = {self._regions[each] for each in new if each in self._regions}
+        samples: dict[Rounding, Sequence[int]] = dict.fromkeys(new, range(len(self._caches)))
+        samples |= {each: region.samples for region in regions for each in region.roundings}
+        self._refined |= new - self._regions.keys()
+        self._measure_on(samples)
+        for region in regions:  # their samples are the worst, so they give only each one's share
+            total = math.fsum(self._measured[each] for each in region.roundings)
+            for each in region.roundings if total > region.error_ratio else ():
+                self._measured[each] *= region.error_ratio / total
+
+    def _measure_on(self, samples: Mapping[Rounding, Sequence[int]]) -> None:
+        # In the graph's order, each activation is computed once.
+        ordered = sorted(samples, key=lambda each: (self._graph.producer.get(each.tensor, -1), each))
+        trials = [(partial(self._with_rounding, each), samples[each]) for each in ordered]
+        found = self._errors(trials, "Measuring each rounding's error")
+        self._measured |= zip(ordered, map(self._error_ratio, found), strict=True)
+        for each in ordered:
             logger.debug("%s: %.3g of the allowed error", each, self._measured[each])
 
     def expected(self, rounding: Rounding) -> float:
-        """Return a rounding's error ratio without a run. One that nothing is known of counts as none."""
-        known = self._known(rounding)
-        return self._estimated.get(rounding, 0) if known is None else known
+        """Return a rounding's error ratio as far as it is known: at worst as its region's mean, or as 0."""
+        if rounding in self._measured:
+            return self._measured[rounding]
+        if region := self._regions.get(rounding):
+            return region.error_ratio / len(region.roundings)
+        return self._from_8_bits(rounding) or 0
 
-    def _known(self, rounding: Rounding) -> float | None:
-        """Return a rounding's error ratio if it was measured, or follows from that in 8 bits."""
-        if rounding not in self._measured and not rounding.device:
-            coarse = self._measured.get(rounding._replace(precision=W8A8), math.inf)
-            return coarse * _FINER_SHARE if coarse < _GROSS_RATIO else None
-        return self._measured.get(rounding)
+    def _from_8_bits(self, rounding: Rounding) -> float | None:
+        """Return the error ratio of a finer rounding, if it follows from that in 8 bits."""
+        coarse = rounding._replace(precision=W8A8)
+        is_known = coarse in self._measured or coarse in self._regions
+        if rounding.device or rounding == coarse or rounding in self._regions or not is_known:
+            return None
+        return ratio * _FINER_SHARE if (ratio := self.expected(coarse)) < _GROSS_RATIO else None
 
-    def _position(self, rounding: Rounding) -> tuple[int, Rounding]:
-        return self._graph.producer.get(rounding.tensor, -1), rounding
+    def _errors(
+        self, trials: Sequence[tuple[Callable[[], _Change], Sequence[int]]], label: str
+    ) -> list[list[_Error]]:
+        """Return each change's error on its samples. The recipe is read here, and not in the threads."""
+        runs = (run for make, samples in trials for run in zip(repeat(make()), samples))
+        errors = in_threads(lambda run: self._error(*run), runs, self._threads)
+        count = sum(len(samples) for _, samples in trials)
+        found = iter(list(with_progress(errors, label, count) if count > _FEW else errors))
+        return [list(islice(found, len(samples))) for _, samples in trials]
 
-    def _errors(self, changes: Iterable[_Change], count: int, samples: range) -> Iterator[_Error]:
-        """Yield each change's error on each sample. The recipe is read here, and not in the threads."""
-        trials = ((change, at) for change in changes for at in samples) if samples else ()
-        errors = in_threads(lambda trial: self._error(*trial), trials, self._threads)
-        if count > _FEW and samples:
-            return with_progress(errors, "Measuring each rounding's error", count * len(samples))
-        return errors
+    def _most_telling(self, errors: list[_Error]) -> list[int]:
+        """Return the places of the samples without which the error would be least."""
+
+        def without(at: int) -> float:
+            return self._error_ratio([*errors[:at], *errors[at + 1 :]] or errors)
+
+        return sorted(range(len(errors)), key=without)[:_TELLING_SAMPLES]
 
     def _error(self, change: _Change, sample: int) -> _Error:
         cache, scorer = self._caches[sample], self._scorers[sample]
@@ -224,15 +261,6 @@ class RoundingSensitivity:
         lowered = lower_precision(model, recipe, precision_of, target, only_weights=only_weights)
         runner = Runner(Graph(lowered), self._backend)
         return lambda cache: runner.run(cache.get(inputs), cache.seed)
-
-
-def _least_to_go_on(error_ratios: Iterable[float], stage: _Stage) -> float:
-    """Return the least error ratio that is measured on a stage's samples."""
-    ordered = np.sort(list(error_ratios))
-    sums = ordered.cumsum()
-    # Gross errors will be removed, so the others are weighed against what the limit allows.
-    negligible = np.count_nonzero(sums < stage.left_out * min(sums[-1], 1))
-    return float(max(ordered[negligible], np.quantile(ordered, 1 - stage.share)))
 
 
 def _in_float16(values: Array) -> Array:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from itertools import groupby
 from typing import NamedTuple
 
-from partitioner.planning.accuracy.rounding import Region, Rounding, RoundingSensitivity
+from partitioner.planning.accuracy.rounding import REGION_NODES, Region, Rounding, RoundingSensitivity
 from partitioner.planning.cost_model import PART_COST
 from partitioner.planning.devices.precisions import Precisions
 from partitioner.precision.formats import FP16, FP32, INTEGER_TYPES, W8A8, W8A16, is_wider
@@ -18,8 +18,8 @@ from partitioner.precision.lowering import input_scaling, output_scaling
 
 _ELSEWHERE = "cpu"  # the last rung, where nothing is rounded
 _COSTS = {W8A8: 1, W8A16: 2, FP16: 4, FP32: 8, _ELSEWHERE: 32}  # of a multiply-add, roughly as on an NPU
+_UNMEASURED_SHARE = 0.5  # of the error that is to be left; it may lie in regions that are only estimated
 _ELEMENT_COST = 4  # multiply-adds that cost as much as one op on an element, such as a conversion
-_REGION_NODES = 12
 
 
 class Step(NamedTuple):
@@ -41,9 +41,10 @@ class RoundingRanking:
         sensitivity: RoundingSensitivity,
         precisions: Precisions,
         devices: Mapping[int, str],
+        share: float,
     ) -> None:
-        """`devices` has each node's in the present plan."""
-        self._sensitivity, self._precisions = sensitivity, precisions
+        """`devices` has each node's in the present plan. The steps are to leave `share` of its error."""
+        self._sensitivity, self._precisions, self._share = sensitivity, precisions, share
         self._recipe, self._devices = precisions.recipe, devices
         self._graph, self._operators = self._recipe.typed.graph, self._recipe.operators
         self._rungs = {
@@ -57,12 +58,15 @@ class RoundingRanking:
         self._products = {index: count for index in self._rungs if (count := costs.multiply_adds(index))}
         self._work = {at: self._products.get(at, costs.compute(at) * _ELEMENT_COST) for at in self._rungs}
         self._part_cost = PART_COST * _COSTS[_ELSEWHERE] * sum(self._work.values())
-        sensitivity.screen(list(self._regions()))
-        self.error = self._expected_error(self._rungs, self._tensors)
+        if not sensitivity.is_screened:
+            sensitivity.screen(list(self._regions()))
+        roundings = self._roundings(self._rungs, self._tensors)
+        sensitivity.measure_worst(roundings, share * _UNMEASURED_SHARE)
+        self.error = math.fsum(map(sensitivity.expected, roundings))
         self.has_wider_precision = any(precisions.wider(devices[at], at) for at in self._rungs)
 
-    def to_raise(self, share: float, most_compute: float, may_leave: Container[int]) -> list[Step]:
-        """Return the cheapest steps that leave `share` of the error; none if no step removes any.
+    def to_raise(self, most_compute: float, may_leave: Container[int]) -> list[Step]:
+        """Return the cheapest steps that leave the share of the error; none if no step removes any.
 
         They end early once they have raised `most_compute` of the multiply-accumulates. Only the nodes in
         `may_leave` can go to the CPU.
@@ -77,7 +81,7 @@ class RoundingRanking:
             if (
                 change is None
                 or _worth(*gains[change]) <= 0
-                or ((left <= self.error * share or room <= 0) and gains[change][1] > 0)
+                or ((left <= self.error * self._share or room <= 0) and gains[change][1] > 0)
             ):
                 return steps
             nodes, rung = change
@@ -93,7 +97,7 @@ class RoundingRanking:
     def _regions(self) -> Iterator[Region]:
         """Divide the plan into runs of a few nodes, each on one device."""
         places = sorted(self._rungs)
-        for (_, device), run in groupby(places, lambda at: (at // _REGION_NODES, self._devices[at])):
+        for (_, device), run in groupby(places, lambda at: (at // REGION_NODES, self._devices[at])):
             precisions = {index: self._rungs[index] for index in run}
             tensors = self._operators.activations(precisions)
             yield Region(device, precisions, self._roundings(precisions, tensors))

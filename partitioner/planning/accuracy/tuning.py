@@ -92,15 +92,15 @@ class PrecisionTuner:
             )
         devices = {index: each.device for each in plan.placements for index in each.nodes}
         least = _LEAST_LEFT * min(1, _GROSS_EXCESS / accuracy.excess)
+        share = min(max(SEARCH_MARGIN / accuracy.excess, least), _MOST_LEFT)
         raised = 1 - share_in(self._cheapest, plan, self._recipe.typed.costs)
         most_compute = max(_LEAST_COMPUTE, raised / 2) if accuracy.excess < _SLIGHT_EXCESS else math.inf
         with self._recipe.calibrated_without(self._left_out):
-            ranking = RoundingRanking(self._roundings[1], self._precisions, devices)
+            ranking = RoundingRanking(self._roundings[1], self._precisions, devices, share)
             logger.info("the roundings add up to %.3g of the allowed error", ranking.error)
             # Then nothing shows that the wider precisions would fail too.
             tries_wider = ranking.error < _NEGLIGIBLE_SHARE * accuracy.excess and ranking.has_wider_precision
-            share = min(max(SEARCH_MARGIN / accuracy.excess, least), _MOST_LEFT)
-            return ranking.to_raise(share, most_compute, () if tries_wider else may_leave)
+            return ranking.to_raise(most_compute, () if tries_wider else may_leave)
 
     def record(self, plan: Plan) -> PrecisionSearch:
         """Describe the search for the manifest, given the plan that it ended on."""
