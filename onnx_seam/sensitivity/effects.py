@@ -42,7 +42,7 @@ class OutputScorer:
     """Measures some of a sample's tensors once a layer has changed them. A task's outputs count as one."""
 
     def __init__(self, source: ActivationCache, inputs: Values, tasks: Sequence[ModelTask]) -> None:
-        self._source, self.tasks = source, tasks
+        self.source, self.tasks = source, tasks
         self._comparator = TensorComparator.over(source)
         self.task_outputs = list(dict.fromkeys(name for task in tasks for name in task.outputs))
         self._inputs, self._ref = inputs, self._real(source.get(self.task_outputs))
@@ -52,7 +52,7 @@ class OutputScorer:
     ) -> tuple[dict[str, T], list[Score]] | None:
         """Return what `effect_on` does for the targets that no task reads, and each task's score."""
         wanted = [*targets, *(() if set(targets).isdisjoint(self.task_outputs) else self.task_outputs)]
-        pairs = effect_on(self._source, results, dict.fromkeys(wanted), lambda _, got, ref: (got, ref))
+        pairs = effect_on(self.source, results, dict.fromkeys(wanted), lambda _, got, ref: (got, ref))
         if pairs is None:
             return None
         others = {name: score(name, *pair) for name, pair in pairs.items() if name not in self.task_outputs}

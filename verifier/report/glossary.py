@@ -59,7 +59,8 @@ SUITE_TERMS = {
     "or they are missing; or the case failed first, so they were not checked or not stored.",
 }
 _MEANINGS = {
-    term.lower(): meaning for term, meaning in (SUITE_TERMS | TERMS | LAYER_TERMS | STEP_TERMS).items()
+    term.lower(): meaning
+    for term, meaning in (SUITE_TERMS | TERMS | TASK_TERMS | LAYER_TERMS | STEP_TERMS).items()
 }
 
 

@@ -107,13 +107,16 @@ class RoundingSensitivity:
         self._backend, self._threads = evaluator.cpu.backend, choice.concurrent_runs
         nodes = self._recipe.operators.nodes
         work = len(nodes) / REGION_NODES * sum(map(typed.costs.compute, nodes))
-        numbers = numbers[: min(max(int(_WORK / max(work, 1)), _TELLING_SAMPLES), _MAX_SAMPLES)]
+        count = min(max(int(_WORK / max(work, 1)), _TELLING_SAMPLES), _MAX_SAMPLES)
         self._min_agreement = evaluator.min_agreement or 0
-        self._caches = [ActivationCache(subgraphs, evaluator.samples[at], at) for at in numbers]
-        self._scorers = [
-            OutputScorer(cache, evaluator.samples[at], evaluator.limited_tasks)
-            for at, cache in zip(numbers, self._caches, strict=True)
-        ]
+
+        def scorer(number: int) -> OutputScorer:
+            sample = evaluator.samples[number]
+            return OutputScorer(ActivationCache(subgraphs, sample, number), sample, evaluator.limited_tasks)
+
+        # An image with nothing to detect shows nothing of any rounding.
+        useful = (each for each in map(scorer, numbers) if all(own.power.signal for own in each.scores({})))
+        self._scorers = list(islice(useful, count)) or list(map(scorer, numbers[:count]))
         self._measured: dict[Rounding, float] = {}
         self._regions: dict[Rounding, _Screened] = {}
         self._refined: set[Rounding] = set()  # measured on every sample
@@ -124,7 +127,7 @@ class RoundingSensitivity:
 
     def screen(self, regions: Sequence[Region]) -> None:
         """Measure each of a plan's regions as a whole."""
-        every = range(len(self._caches))[:_REGION_SAMPLES]
+        every = range(len(self._scorers))[:_REGION_SAMPLES]
         trials = [(partial(self._with_region_lowered, region), every) for region in regions]
         screened = [
             _Screened(self._error_ratio(errors), self._most_telling(errors))
@@ -150,13 +153,13 @@ class RoundingSensitivity:
         least = _MAJOR_SHARE * math.fsum(self.expected(each) for own in by_region.values() for each in own)
         major = {each for each in worst if self.expected(each) > least} - self._refined
         self._refined |= major
-        self._measure_on(dict.fromkeys(major, range(len(self._caches))))
+        self._measure_on(dict.fromkeys(major, range(len(self._scorers))))
 
     def measure(self, roundings: Iterable[Rounding]) -> None:
         """Measure those that are new, with the rest of their regions."""
         new = {each for each in roundings if each not in self._measured and self._from_8_bits(each) is None}
         regions = {self._regions[each] for each in new if each in self._regions}
-        samples: dict[Rounding, Sequence[int]] = dict.fromkeys(new, range(len(self._caches)))
+        samples: dict[Rounding, Sequence[int]] = dict.fromkeys(new, range(len(self._scorers)))
         samples |= {each: region.samples for region in regions for each in region.roundings}
         self._refined |= new - self._regions.keys()
         self._measure_on(samples)
@@ -209,10 +212,11 @@ class RoundingSensitivity:
         return sorted(range(len(errors)), key=without)[:_TELLING_SAMPLES]
 
     def _error(self, change: _Change, sample: int) -> _Error:
-        cache, scorer = self._caches[sample], self._scorers[sample]
-        effects = None
+        scorer, effects = self._scorers[sample], None
         with contextlib.suppress(LoadError, RunError):
-            effects = scorer.effects(change(cache), self._limits, partial(self._ratio_of, cache))
+            effects = scorer.effects(
+                change(scorer.source), self._limits, partial(self._ratio_of, scorer.source)
+            )
         if effects is None:
             return _Error(math.inf, [])
         return _Error(max(effects[0].values(), default=0), [score.power for score in effects[1]])
