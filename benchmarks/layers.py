@@ -52,10 +52,10 @@ def outputs(path, samples):
     return np.concatenate([loaded.run(None, sample)[0].ravel() for sample in samples]).astype(float)
 
 
-def processor_seconds(work):
-    started = time.process_time()
+def timed(work):
+    started = time.perf_counter()
     result = work()
-    return result, time.process_time() - started
+    return result, time.perf_counter() - started
 
 
 def peers_errors(source, converted, samples):
@@ -75,10 +75,8 @@ def compare(name, convert, folder):
     onnx.save(model, source)
     nodes = [node.name for node in weighted(model)]
     convert(source, samples, nodes, converted)
-    result, seconds = processor_seconds(
-        lambda: verify(source, converted, inputs=samples, layers=True, exact=True)
-    )
-    peers = processor_seconds(lambda: peers_errors(source, converted, samples))[1] if convert is qdq else None
+    result, seconds = timed(lambda: verify(source, converted, inputs=samples, layers=True, exact=True))
+    peers = timed(lambda: peers_errors(source, converted, samples))[1] if convert is qdq else None
     expected, noise = outputs(source, samples), {}
     for node in nodes:
         convert(source, samples, [node], alone)
@@ -105,7 +103,7 @@ def seconds_for_a_chain(layers, folder):
     samples = [{"t0": normal(8, 32, seed=seed)} for seed in range(3)]
     onnx.save(model, source)
     qdq(source, samples, [node.name for node in weighted(model)], converted)
-    return processor_seconds(lambda: verify(source, converted, inputs=samples, layers=True, exact=True))[1]
+    return timed(lambda: verify(source, converted, inputs=samples, layers=True, exact=True))[1]
 
 
 def main():

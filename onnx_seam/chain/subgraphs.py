@@ -42,7 +42,6 @@ class SubgraphRunner:
     """Runs any subgraphs of one graph.
 
     The latest few runners are kept, so that samples which take the same subgraph in turn share a session.
-    On onnxruntime's CPU, several threads may use it.
     """
 
     def __init__(
@@ -64,6 +63,11 @@ class SubgraphRunner:
         self.is_ort_cpu = quirks_of(choice).keeps_float32
         self._runners: OrderedDict[object, Runner] = OrderedDict()
         self._lock = threading.Lock()
+
+    @property
+    def concurrent_runs(self) -> int:
+        """How many threads may use it."""
+        return self._choice.concurrent_runs if self.is_ort_cpu and not self._choice.python else 1
 
     @cached_property
     def half_tensors(self) -> dict[str, int]:

@@ -6,7 +6,7 @@ To restore a layer is to run the source's nodes in its place.
 from __future__ import annotations
 
 import math
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import reduce
 from typing import NamedTuple
@@ -20,13 +20,16 @@ from onnx_seam.compare.runs import Reference, Sample
 from onnx_seam.compare.tasks.base import ModelTask, Score
 from onnx_seam.compare.thresholds import ALWAYS_FILLER
 from onnx_seam.graph.qdq import integer_product
-from onnx_seam.graph.tensors import Value, Values, dtype_of, is_float
+from onnx_seam.graph.tensors import Value, Values, bytes_of, dtype_of, is_float
 from onnx_seam.sensitivity.effects import UNREADABLE, OutputScorer
 from onnx_seam.sensitivity.layer_runner import LayeredChain, LayerPlan, LayerRunner
 from onnx_seam.sensitivity.layers import Layer
 from onnx_seam.sensitivity.pairing import Pairing
 from onnx_seam.util.errors import LoadError, RunError
 from onnx_seam.util.progress import with_progress
+from onnx_seam.util.threads import in_threads
+
+SMALL_SAMPLE_BYTES = 1 << 21  # of inputs whose tensors may be held several times over
 
 
 class OutputErrors(NamedTuple):
@@ -102,23 +105,31 @@ def measure_layers(
     ]
     signals = [_without_error(chain.reference, *each) for each in zip(samples, scorers, strict=True)]
     in_step = zip(*(runner.planned_layers(plan) for runner in runners), strict=True)
-    costs = []
-    for depth, step in enumerate(with_progress(in_step, "Measuring the layers", plan.size)):
-        if depth in depths:
-            first, *others = (
-                _measure_layer(runner, part, layer, depth, scorer, signal)
-                for runner, (part, layer), scorer, signal in zip(runners, step, scorers, signals, strict=True)
-            )
-            for other in others:
-                first.add(other)
-            costs.append(first)
-    return costs
+    measured = (
+        (_measure_layer(runner, part, layer, depth, signal), layer, scorer)
+        for depth, step in enumerate(with_progress(in_step, "Measuring the layers", plan.size))
+        if depth in depths
+        for runner, (part, layer), scorer, signal in zip(runners, step, scorers, signals, strict=True)
+    )
+    # The effects take longest, and need only the source. Layers that wait for a thread hold their tensors.
+    is_small = bytes_of(samples[0].feeds.values()) <= SMALL_SAMPLE_BYTES
+    threads = chain.reference.subgraphs.concurrent_runs if is_small else 1
+    return merged_by_layer(in_threads(lambda each: _with_effects(*each), measured, threads))
+
+
+def merged_by_layer(costs: Iterable[LayerCost]) -> list[LayerCost]:
+    """Add up each layer's figures on several samples."""
+    by_depth: dict[int, LayerCost] = {}
+    for cost in costs:
+        if by_depth.setdefault(cost.depth, cost) is not cost:
+            by_depth[cost.depth].add(cost)
+    return list(by_depth.values())
 
 
 def _measure_layer(
-    runner: LayerRunner, part: Part, layer: Layer, depth: int, scorer: OutputScorer, signal: OutputErrors
+    runner: LayerRunner, part: Part, layer: Layer, depth: int, signal: OutputErrors
 ) -> LayerCost:
-    """Measure one layer on one sample. `signal` has the outputs to measure its effect on."""
+    """Measure one layer on one sample, but for its effect on the outputs, which have this `signal`."""
     ref = runner.source[layer.tensor]
     cost = LayerCost(
         part=part.file,
@@ -140,7 +151,12 @@ def _measure_layer(
         cost.low, cost.high = float(values.min(initial=np.inf)), float(values.max(initial=-np.inf))
         if (share := runner.pairing.clipped_share(layer)) is not None:
             cost.clipped_shares.append(share)
+    return cost
+
+
+def _with_effects(cost: LayerCost, layer: Layer, scorer: OutputScorer) -> LayerCost:
     if layer.own_error.noise and layer.failure is None:
+        signal = cost.effects
         targets = [*signal.powers, *scorer.task_outputs]
         found = scorer.effects(layer.changed_values, targets, lambda _, got, ref: power_of(got, ref))
         cost.effects = (
@@ -158,7 +174,11 @@ def errors_with_layers_restored(
     Return None if the layers do not add up to the model.
     """
     runner, rank = LayerRunner(chain, samples[0]), {name: at for at, name in enumerate(ranked)}
-    by_count = [[_MixedRun(chain, sample) for sample in samples] for _ in counts]
+    sources = (ActivationCache(chain.reference.subgraphs, each.ref, each.seed) for each in samples)
+    scorers = [OutputScorer(own, each.feeds, chain.tasks) for own, each in zip(sources, samples, strict=True)]
+    by_count = [
+        [_MixedRun(chain.reference, *each) for each in zip(samples, scorers, strict=True)] for _ in counts
+    ]
     unmade = {name for name in by_count[0][0].outputs if name in chain.reference.graph.producer}
     for part in chain.candidate.parts:
         pairs = plan.pairs[part.file]
@@ -184,10 +204,8 @@ def errors_with_layers_restored(
 class _MixedRun:
     """One sample on its way through layers of which some are the parts', and some the source's."""
 
-    def __init__(self, chain: LayeredChain, sample: Sample) -> None:
-        reference, self._sample = chain.reference, sample
-        source = ActivationCache(reference.subgraphs, sample.ref, sample.seed)
-        self._scorer = OutputScorer(source, sample.feeds, chain.tasks)
+    def __init__(self, reference: Reference, sample: Sample, scorer: OutputScorer) -> None:
+        self._sample, self._scorer = sample, scorer
         self._signal = _without_error(reference, sample, self._scorer)
         self.outputs = {*self._signal.powers, *self._scorer.task_outputs}
         self._values: Values | None = sample.feeds | {

@@ -15,7 +15,13 @@ THREADS = min((os.cpu_count() or 1) + 1, 4)
 
 
 def in_threads(function: Callable[[T], R], items: Iterable[T], threads: int) -> Iterator[R]:
-    """Yield each item's result, in order. The caller's thread draws the items, only a few ahead."""
+    """Yield each item's result, in order. The caller's thread draws the items, only a few ahead.
+
+    With one thread, that is the caller's, so nothing at all runs at the same time.
+    """
+    if threads == 1:
+        yield from map(function, items)
+        return
     pending: deque[Future[R]] = deque()
     with ThreadPoolExecutor(threads) as pool:
         for item in items:

@@ -18,10 +18,12 @@ from onnx_seam.graph.index import Graph
 from onnx_seam.graph.ops import CONVERTERS
 from onnx_seam.graph.tensors import FLOAT16_MAX, bytes_of
 from onnx_seam.sensitivity.layer_costs import (
+    SMALL_SAMPLE_BYTES,
     LayerCost,
     OutputErrors,
     errors_with_layers_restored,
     measure_layers,
+    merged_by_layer,
 )
 from onnx_seam.sensitivity.layer_runner import LayeredChain, LayerPlan, plan_layers
 from verifier.executors.executor import Executor
@@ -34,7 +36,7 @@ from verifier.samples.tasks import Task
 logger = logging.getLogger(__name__)
 
 _MAX_SAMPLES = 16
-_SAMPLES_PER_BATCH, _SMALL_BYTES = 4, 1 << 18
+_SAMPLES_PER_BATCH = 4
 _ENOUGH_TO_HOLD_OUT, _MAX_HELD_OUT, _GENERATED_FOR_CURVE = 6, 4, 2
 _RESTORED_COUNTS = (0, 1, 2, 3, 5, 10, 20, 50, 100, 200, 500, 1000)
 
@@ -76,7 +78,7 @@ def rank_layers(
     job = with_live_branches(job, values)
     plan = plan_layers(layered_chain(job, first), sample_for(job, first))
     # Each of the curve's points holds its own tensors, so only small samples go together.
-    together = max(_SMALL_BYTES // max(bytes_of(first.feeds.values()), 1), 1)
+    together = max(SMALL_SAMPLE_BYTES // max(bytes_of(first.feeds.values()), 1), 1)
     del first
     logger.info("Measuring %d layers on samples %s", plan.size, numbers[0])
     costs = _layer_costs(plan, ranking, executor)
@@ -121,12 +123,7 @@ def _layer_costs(plan: LayerPlan, tasks: list[Task], executor: Executor) -> list
     ways = math.ceil(executor.workers / len(batches))
     shares = [range(way, plan.size, ways) for way in range(ways)]
     works = [partial(_measure_in_worker, plan, batch, depths) for batch in batches for depths in shares]
-    by_depth: dict[int, LayerCost] = {}
-    for costs in executor.map(works):
-        for cost in costs:
-            if by_depth.setdefault(cost.depth, cost) is not cost:
-                by_depth[cost.depth].add(cost)
-    return list(by_depth.values())
+    return merged_by_layer(cost for costs in executor.map(works) for cost in costs)
 
 
 def _measure_in_worker(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import math
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from onnx_seam.chain.manifest import CurvePoint, PrecisionSearch
@@ -12,7 +13,6 @@ from onnx_seam.chain.parts import Part
 from onnx_seam.compare.thresholds import CLIPPING_GAIN, SEARCH_MARGIN
 from onnx_seam.compare.tolerances import Limits
 from onnx_seam.util.messages import Kind, Message, counted
-from onnx_seam.util.threads import in_threads
 from partitioner.planning.accuracy.accuracy import Accuracy
 from partitioner.planning.accuracy.held_out import HeldOutEvaluator
 from partitioner.planning.accuracy.rounding import RoundingSensitivity
@@ -135,7 +135,9 @@ class PrecisionTuner:
 
         # One method's parts run while the next one's are lowered.
         run = partial(self._evaluator.evaluate, numbers=numbers, on_devices=False)
-        for method, accuracy in zip(METHODS, in_threads(run, map(parts_by, METHODS), 1), strict=True):
+        with ThreadPoolExecutor(1) as pool:
+            accuracies = list(pool.map(run, map(parts_by, METHODS)))
+        for method, accuracy in zip(METHODS, accuracies, strict=True):
             noise[method] = sum(accuracy.noise_ratios()) * (1 if method == MIN_MAX else CLIPPING_GAIN)
             logger.info("calibrated by %s: %s, and a noise of %.3g", method, accuracy, noise[method])
         calibration.method = min(noise, key=noise.__getitem__)
