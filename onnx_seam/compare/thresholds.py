@@ -83,6 +83,7 @@ UNMEASURED_FAILURE_RATIO = 2  # for a failure that no figure shows: clearly over
 NEAR_LIMIT_RATIO = 0.1  # within 10 dB of its limit, a plan is also run with the CPU's last bits changed
 MAX_HEADROOM = 4  # 6 dB: the most room that the spread of those runs can demand
 SEARCH_MARGIN = 0.9  # of the allowed error, that a round aims at; layers' errors only roughly add up
+OUTLIER_FACTOR = 4  # a sample with so many times the median one's noise has a cause of its own
 STALE_RANKING_FACTOR = 4  # an error this many times what a ranking accounts for has another cause
 FUSION_ERROR_FACTOR = 10  # if a segment errs this many times more than its pieces, they err only together
 NOTABLE_MOVED_SHARE = 0.1  # of the compute; a sample whose moves cost more than this is named

@@ -51,7 +51,8 @@ class Doubt(Kind):
 class HeldOutEvaluator(PlanEvaluator):
     """Evaluates plans that have precisions.
 
-    The held-out samples say whether a plan misses, and by how much. They never say what to raise.
+    The held-out samples say whether a plan misses, and by how much. One helps to find what to raise only
+    if it has an error that none of the others shows.
     """
 
     judged: Accuracy  # of the last plan that passed on the CPU, on the held-out samples

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import logging
 import math
+import statistics
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from onnx_seam.chain.manifest import CurvePoint, PrecisionSearch
 from onnx_seam.chain.parts import Part
-from onnx_seam.compare.thresholds import CLIPPING_GAIN, SEARCH_MARGIN
+from onnx_seam.compare.thresholds import CLIPPING_GAIN, OUTLIER_FACTOR, SEARCH_MARGIN
 from onnx_seam.compare.tolerances import Limits
 from onnx_seam.util.messages import Kind, Message, counted
 from partitioner.planning.accuracy.accuracy import Accuracy
@@ -61,6 +62,7 @@ class PrecisionTuner:
         self._tuning = evaluator.searched[1::2] or evaluator.searched
         self._left_out = range(1, len(evaluator.searched), 2)
         self._roundings: tuple[Mapping[str, Limits], RoundingSensitivity] | None = None
+        self._outliers: list[int] = []  # samples, the latest first
         self._rounds: list[tuple[Plan, Accuracy]] = []
         self._is_method_final = False
         self._cheapest = min(
@@ -85,11 +87,12 @@ class PrecisionTuner:
 
         The nodes in `may_leave` can also go to the CPU.
         """
+        if (outlier := self._outlier(plan, accuracy)) is not None and outlier not in self._outliers:
+            logger.info("sample %d is far worse than most, so the roundings are measured on it too", outlier)
+            self._outliers, self._roundings = [outlier, *self._outliers], None
         if self._roundings is None or self._roundings[0] != limits:
-            self._roundings = (
-                limits,
-                RoundingSensitivity(self._precisions, self._evaluator, limits, self._tuning),
-            )
+            numbers = list(dict.fromkeys([*self._outliers, *self._tuning]))
+            self._roundings = limits, RoundingSensitivity(self._precisions, self._evaluator, limits, numbers)
         devices = {index: each.device for each in plan.placements for index in each.nodes}
         least = _LEAST_LEFT * min(1, _GROSS_EXCESS / accuracy.excess)
         share = min(max(SEARCH_MARGIN / accuracy.excess, least), _MOST_LEFT)
@@ -101,6 +104,22 @@ class PrecisionTuner:
             # Then nothing shows that the wider precisions would fail too.
             tries_wider = ranking.error < _NEGLIGIBLE_SHARE * accuracy.excess and ranking.has_wider_precision
             return ranking.to_raise(most_compute, () if tries_wider else may_leave)
+
+    def _outlier(self, plan: Plan, accuracy: Accuracy) -> int | None:
+        """Return a sample that is far worse than most, under limits that each has to meet.
+
+        It is a held-out one only if none of the search's own comes near to it.
+        """
+        ratios = _noise_by_sample(accuracy)
+        worst = max(ratios, key=ratios.__getitem__)
+        if ratios[worst] <= OUTLIER_FACTOR * statistics.median_low(ratios.values()):
+            return None
+        evaluator = self._evaluator
+        own = _noise_by_sample(
+            evaluator.on_cpu(self._parts_of(plan), evaluator.searched, accuracy.is_optimized)
+        )
+        nearest = max(own, key=own.__getitem__)
+        return nearest if OUTLIER_FACTOR**2 * own[nearest] >= ratios[worst] else worst
 
     def record(self, plan: Plan) -> PrecisionSearch:
         """Describe the search for the manifest, given the plan that it ended on."""
@@ -141,6 +160,10 @@ class PrecisionTuner:
             noise[method] = sum(accuracy.noise_ratios()) * (1 if method == MIN_MAX else CLIPPING_GAIN)
             logger.info("calibrated by %s: %s, and a noise of %.3g", method, accuracy, noise[method])
         calibration.method = min(noise, key=noise.__getitem__)
+
+
+def _noise_by_sample(accuracy: Accuracy) -> dict[int, float]:
+    return dict(zip(accuracy.evaluations, accuracy.noise_ratios(of_tasks=False), strict=True))
 
 
 def precision_notes(

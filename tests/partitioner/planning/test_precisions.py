@@ -126,18 +126,27 @@ def test_only_the_cheap_nodes_that_cause_the_error_are_raised_and_the_user_is_to
     assert "Accuracy against the share in w8a8" in page and "2 nodes on npu in w8a16" in page
 
 
-def test_a_deep_model_is_screened_by_regions_and_on_more_than_one_sample(caplog):
-    """The fragile pair lies in the middle, and the first samples do not use it."""
+def split_deep_model(using):
+    """Only the samples with these numbers use the fragile pair in its middle."""
     before, after = (" ".join(f"t{at + 1} = Neg(t{at})" for at in range(*ends)) for ends in ((50,), (51, 99)))
     middle = "high = Add(t50, far)  low = Sub(high, far)  used = Mul(low, gate)  t51 = Add(t50, used)"
     io = "(float[1,8,32] x, float[1] gate) => (float[1,8,32] y)"
     model = build(f"t0 = Tanh(x) {before} {middle} {after} y = Neg(t99)", io, far=np.full(32, 60, np.float32))
-    rows = [each | {"gate": np.float32([at >= 8])} for at, each in enumerate(samples(1, 8, 32, count=32))]
+    rows = [each | {"gate": np.float32([at in using])} for at, each in enumerate(samples(1, 8, 32, count=32))]
+    return partition(save(model), **NPU, inputs=rows, min_sqnr=30)
+
+
+def test_only_the_worst_regions_of_a_deep_model_are_measured_closely(caplog):
     with caplog.at_level(logging.DEBUG, "partitioner"):
-        manifest = partition(save(model), **NPU, inputs=rows, min_sqnr=30)
-    assert {"Add_high", "Sub_low"} <= raised(manifest).keys() and len(raised(manifest)) <= 4
-    assert least_sqnr_with(session, [each | {"gate": np.float32([1])} for each in OTHER_ROWS]) >= 30
+        assert raised(split_deep_model(range(8, 32))) == {"Add_high": "w8a16", "Sub_low": "w8a16"}
     assert 0 < caplog.text.count("Rounding(tensor=") < 30
+
+
+@pytest.mark.parametrize("using", [(28, 17), (16,), (3,)], ids=str)
+def test_a_fault_that_few_samples_show_is_found_wherever_they_lie(using):
+    nodes = raised(split_deep_model(using)).keys()
+    assert {"Add_high", "Sub_low"} <= nodes and nodes.isdisjoint(f"Neg_t{at}" for at in range(50))
+    assert least_sqnr_with(session, [each | {"gate": np.float32([1])} for each in OTHER_ROWS]) >= 30
 
 
 def test_a_tighter_limit_never_keeps_more_in_8_bits_and_each_is_met_on_other_samples():
