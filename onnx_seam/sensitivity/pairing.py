@@ -188,8 +188,8 @@ class Pairing:
 
     def _kept_range(self, tensor: str, in_part: str) -> KeptRange:
         """Only the part may have an activation as one op. If it is not the source's, its layer fails."""
-        ours, theirs = kept_range(self._source_graph, tensor), kept_range(self._part_graph, in_part)
-        return KeptRange(max(ours.low, theirs.low), min(ours.high, theirs.high))
+        in_source, own = kept_range(self._source_graph, tensor), kept_range(self._part_graph, in_part)
+        return KeptRange(max(in_source.low, own.low), min(in_source.high, own.high))
 
     def _encoded(self, name: str, ref: Value) -> Value:
         """Return a value of the source as the part stores its tensor `name`."""

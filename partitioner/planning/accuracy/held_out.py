@@ -40,7 +40,7 @@ MAX_ON_DEVICE = 32  # samples; a simulator takes seconds for each
 _AT_A_TIME = 4
 
 
-class Doubt(Kind):
+class ShortfallReason(Kind):
     """Why a plan that meets its limit on some samples is not yet accepted."""
 
     SPREAD = "that leaves too little margin for how much the samples differ"
@@ -128,7 +128,7 @@ class HeldOutEvaluator(PlanEvaluator):
                 HARMLESS_DB, same.least_db - PROBE_WORSE_DB
             ):
                 accuracy.shortfall = Shortfall(
-                    10 ** (PROBE_WORSE_DB / 10), Doubt.WORSE_ON_DEVICE(db=same.least_db)
+                    10 ** (PROBE_WORSE_DB / 10), ShortfallReason.WORSE_ON_DEVICE(db=same.least_db)
                 )
             if accuracy.failing:
                 break
@@ -143,11 +143,14 @@ class HeldOutEvaluator(PlanEvaluator):
         With the `parts`, which ran on the CPU, a rate of few decisions is estimated more closely.
         """
         if self.held_out and self.has_own_limits and not accuracy.failing:
-            found = [Shortfall(likely_worst(accuracy.noise_ratios(of_tasks=False)), Doubt.SPREAD())]
+            found = [Shortfall(likely_worst(accuracy.noise_ratios(of_tasks=False)), ShortfallReason.SPREAD())]
             for metric in (each for each in accuracy.agreements if None not in (each.limit, each.value)):
                 least = self._least_agreement(metric, parts, accuracy)
                 found.append(
-                    Shortfall(task_error_ratio(metric, least), Doubt.FEW(kind=metric.task.kind, least=least))
+                    Shortfall(
+                        task_error_ratio(metric, least),
+                        ShortfallReason.FEW(kind=metric.task.kind, least=least),
+                    )
                 )
             accuracy.shortfall = max((each for each in found if each.error_ratio > 1), default=None)
         return accuracy

@@ -1,6 +1,6 @@
 """The nodes that have been moved for accuracy, and those that still could be.
 
-A move takes a node one rung up its ladder: to its device's next precision, and at last to the CPU.
+A move takes a node up one level: to its device's next precision, and at last to the CPU.
 """
 
 from __future__ import annotations
@@ -56,7 +56,7 @@ class Moves:
 
     @property
     def with_wider_precision(self) -> list[NodeGroup]:
-        """The groups whose next rung is still on their device."""
+        """The groups whose next level is still on their device."""
         return [group for group, device in self.movable.items() if self._next_precision(device, group)]
 
     def update(self, plan: Plan) -> None:
@@ -94,7 +94,7 @@ class Moves:
         return self._cost_model.share(nodes) - PART_COST * len(plan.placements)
 
     def add(self, group: NodeGroup, kind: Rejection, error_ratio: float = math.inf) -> None:
-        """Move a group one rung up from where it is in the plan."""
+        """Move a group one level up from where it is in the plan."""
         device, op = self.movable[group], self._graph.op_types[group[0]]
         if (precisions := self._support.precisions) and (wider := self._next_precision(device, group)):
             for index in group:
@@ -106,7 +106,7 @@ class Moves:
             self.send_to_cpu(group, kind, error_ratio)
 
     def take(self, step: Step) -> None:
-        """Make a move that the roundings' ranking chose, which may skip rungs."""
+        """Make a move that the roundings' ranking chose, which may skip levels."""
         assert self._support.precisions is not None
         for index in step.nodes:
             if step.precision:

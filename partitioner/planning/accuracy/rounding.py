@@ -40,7 +40,7 @@ from partitioner.precision.lowering import PrecisionOf, lower_precision
 logger = logging.getLogger(__name__)
 
 REGION_NODES = 12
-_REGION_SAMPLES, _TELLING_SAMPLES = 4, 2  # for a region, and of those, for each of its roundings
+_REGION_SAMPLES, _ROUNDING_SAMPLES = 4, 2  # for a region, and of those, for each of its roundings
 _MAX_SAMPLES, _MAJOR_SHARE = 8, 0.03  # for a rounding that has this much of the error
 _WORK = 5e11  # multiply-adds of measuring every region on every sample, at most
 _MAX_COPIED_BYTES = 1 << 28
@@ -107,7 +107,7 @@ class RoundingSensitivity:
         self._backend, self._threads = evaluator.cpu.backend, choice.concurrent_runs
         nodes = self._recipe.operators.nodes
         work = len(nodes) / REGION_NODES * sum(map(typed.costs.compute, nodes))
-        count = min(max(int(_WORK / max(work, 1)), _TELLING_SAMPLES), _MAX_SAMPLES)
+        count = min(max(int(_WORK / max(work, 1)), _ROUNDING_SAMPLES), _MAX_SAMPLES)
         self._min_agreement = evaluator.min_agreement or 0
 
         def scorer(number: int) -> OutputScorer:
@@ -130,7 +130,7 @@ class RoundingSensitivity:
         every = range(len(self._scorers))[:_REGION_SAMPLES]
         trials = [(partial(self._with_region_lowered, region), every) for region in regions]
         screened = [
-            _Screened(self._error_ratio(errors), self._most_telling(errors))
+            _Screened(self._error_ratio(errors), self._worst_samples(errors))
             for errors in self._errors(trials, "Measuring each region's error")
         ]
         for region, own in sorted(zip(regions, screened, strict=True), key=lambda each: each[1].error_ratio):
@@ -203,13 +203,13 @@ class RoundingSensitivity:
         found = iter(list(with_progress(errors, label, count) if count > _FEW else errors))
         return [list(islice(found, len(samples))) for _, samples in trials]
 
-    def _most_telling(self, errors: list[_Error]) -> list[int]:
+    def _worst_samples(self, errors: list[_Error]) -> list[int]:
         """Return the places of the samples without which the error would be least."""
 
         def without(at: int) -> float:
             return self._error_ratio([*errors[:at], *errors[at + 1 :]] or errors)
 
-        return sorted(range(len(errors)), key=without)[:_TELLING_SAMPLES]
+        return sorted(range(len(errors)), key=without)[:_ROUNDING_SAMPLES]
 
     def _error(self, change: _Change, sample: int) -> _Error:
         scorer, effects = self._scorers[sample], None

@@ -228,7 +228,7 @@ class AccuracySearch:
         return True
 
     def _raise(self, tuner: PrecisionTuner, plan: Plan, accuracy: Accuracy) -> None:
-        """Move what a device computes badly, or else what is rounded at most cost, or else all, one rung."""
+        """Move what a device computes badly, or else what is rounded at most cost, or else all, one level."""
         if not accuracy.is_rounding and self._move_worse_on_device(accuracy):
             return
         moves = self._moves

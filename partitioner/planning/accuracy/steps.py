@@ -16,7 +16,7 @@ from partitioner.planning.devices.precisions import Precisions
 from partitioner.precision.formats import FP16, FP32, INTEGER_TYPES, W8A8, W8A16, is_wider
 from partitioner.precision.lowering import input_scaling, output_scaling
 
-_ELSEWHERE = "cpu"  # the last rung, where nothing is rounded
+_ELSEWHERE = "cpu"  # the last level, where nothing is rounded
 _COSTS = {W8A8: 1, W8A16: 2, FP16: 4, FP32: 8, _ELSEWHERE: 32}  # of a multiply-add, roughly as on an NPU
 _UNMEASURED_SHARE = 0.5  # of the error that is to be left; it may lie in regions that are only estimated
 _ELEMENT_COST = 4  # multiply-adds that cost as much as one op on an element, such as a conversion
@@ -30,7 +30,7 @@ class Step(NamedTuple):
     precision: str | None
 
 
-_Change = tuple[tuple[int, ...], str]  # nodes, and their new rung
+_Change = tuple[tuple[int, ...], str]  # nodes, and their new level
 
 
 class RoundingRanking:
@@ -47,23 +47,23 @@ class RoundingRanking:
         self._sensitivity, self._precisions, self._share = sensitivity, precisions, share
         self._recipe, self._devices = precisions.recipe, devices
         self._graph, self._operators = self._recipe.typed.graph, self._recipe.operators
-        self._rungs = {
+        self._levels = {
             index: precision
             for index in self._operators.nodes
             if index in devices and (precision := precisions.of(devices[index], index))
         }
-        self._tensors = self._operators.activations(self._rungs)
-        self._touched = {index: self._operators.activations([index]) for index in self._rungs}
+        self._tensors = self._operators.activations(self._levels)
+        self._touched = {index: self._operators.activations([index]) for index in self._levels}
         costs = self._recipe.typed.costs
-        self._products = {index: count for index in self._rungs if (count := costs.multiply_adds(index))}
-        self._work = {at: self._products.get(at, costs.compute(at) * _ELEMENT_COST) for at in self._rungs}
+        self._products = {index: count for index in self._levels if (count := costs.multiply_adds(index))}
+        self._work = {at: self._products.get(at, costs.compute(at) * _ELEMENT_COST) for at in self._levels}
         self._part_cost = PART_COST * _COSTS[_ELSEWHERE] * sum(self._work.values())
         if not sensitivity.is_screened:
             sensitivity.screen(list(self._regions()))
-        roundings = self._roundings(self._rungs, self._tensors)
+        roundings = self._roundings(self._levels, self._tensors)
         sensitivity.measure_worst(roundings, share * _UNMEASURED_SHARE)
         self.error = math.fsum(map(sensitivity.expected, roundings))
-        self.has_wider_precision = any(precisions.wider(devices[at], at) for at in self._rungs)
+        self.has_wider_precision = any(precisions.wider(devices[at], at) for at in self._levels)
 
     def to_raise(self, most_compute: float, may_leave: Container[int]) -> list[Step]:
         """Return the cheapest steps that leave the share of the error; none if no step removes any.
@@ -77,28 +77,28 @@ class RoundingRanking:
         while True:
             self._update(gains, stale, may_leave)
             # A step that costs nothing, as it saves conversions, is always taken.
-            change = max(gains, key=lambda each: _worth(*gains[each]), default=None)
+            change = max(gains, key=lambda each: _gain_per_cost(*gains[each]), default=None)
             if (
                 change is None
-                or _worth(*gains[change]) <= 0
+                or _gain_per_cost(*gains[change]) <= 0
                 or ((left <= self.error * self._share or room <= 0) and gains[change][1] > 0)
             ):
                 return steps
-            nodes, rung = change
+            nodes, level = change
             stale = {name for index in nodes for name in self._touched[index]}
             gain, _ = self._gain_and_cost(change, self._measured_error)
             if gain < gains[change][0] / 2:  # the wider precision has errors of its own
                 continue
-            self._rungs |= dict.fromkeys(nodes, rung)
-            steps.append(Step(self._devices[nodes[0]], nodes, None if rung == _ELSEWHERE else rung))
+            self._levels |= dict.fromkeys(nodes, level)
+            steps.append(Step(self._devices[nodes[0]], nodes, None if level == _ELSEWHERE else level))
             left -= gain
             room -= sum(self._products.get(index, 0) for index in nodes)
 
     def _regions(self) -> Iterator[Region]:
         """Divide the plan into runs of a few nodes, each on one device."""
-        places = sorted(self._rungs)
+        places = sorted(self._levels)
         for (_, device), run in groupby(places, lambda at: (at // REGION_NODES, self._devices[at])):
-            precisions = {index: self._rungs[index] for index in run}
+            precisions = {index: self._levels[index] for index in run}
             tensors = self._operators.activations(precisions)
             yield Region(device, precisions, self._roundings(precisions, tensors))
 
@@ -120,13 +120,13 @@ class RoundingRanking:
     def _changes_at(self, name: str, may_leave: Container[int]) -> Iterator[_Change]:
         """Yield each way to spare a tensor a rounding: raise all its nodes, all but products, or one."""
         around = self._nodes_at(name)
-        for rung in dict.fromkeys(self._rungs[index] for index in around):
-            own = [index for index in around if self._rungs[index] == rung]
+        for level in dict.fromkeys(self._levels[index] for index in around):
+            own = [index for index in around if self._levels[index] == level]
             every = self._with_same_quantizer(own)
             cheap = [index for index in every if index not in self._products]
             for group in filter(None, (every, cheap, *([index] for index in own))):
                 nodes = tuple(sorted({member for index in group for member in self._precisions.units[index]}))
-                places = {(self._rungs.get(index), self._devices.get(index)) for index in nodes}
+                places = {(self._levels.get(index), self._devices.get(index)) for index in nodes}
                 if len(places) == 1:
                     shared = set.intersection(
                         *(set(self._wider(index, index in may_leave)) for index in nodes)
@@ -139,39 +139,41 @@ class RoundingRanking:
         for index in found:
             if self._operators.keeps_scale(self._graph.nodes[index]):
                 near = (other for name in self._touched[index] for other in self._nodes_at(name))
-                found += (at for at in near if self._rungs[at] == self._rungs[index] and at not in found)
+                found += (at for at in near if self._levels[at] == self._levels[index] and at not in found)
         return found
 
     def _wider(self, index: int, can_leave: bool) -> list[str]:
-        if (rung := self._rungs[index]) == _ELSEWHERE:
+        if (level := self._levels[index]) == _ELSEWHERE:
             return []
-        wider = self._precisions.wider(self._devices[index], index, rung)
-        return [*wider, _ELSEWHERE] if can_leave and FP32 not in (rung, *wider) else wider
+        wider = self._precisions.wider(self._devices[index], index, level)
+        return [*wider, _ELSEWHERE] if can_leave and FP32 not in (level, *wider) else wider
 
     def _nodes_at(self, name: str) -> list[int]:
         graph = self._graph
         return [
-            at for at in (graph.producer.get(name, -1), *graph.readers.get(name, ())) if at in self._rungs
+            at for at in (graph.producer.get(name, -1), *graph.readers.get(name, ())) if at in self._levels
         ]
 
     def _gain_and_cost(
         self, change: _Change, error: Callable[[Iterable[int], Iterable[str]], float]
     ) -> tuple[float, float]:
-        nodes, rung = change
+        nodes, level = change
         tensors = list(dict.fromkeys(name for index in nodes for name in self._touched[index]))
-        before = {index: self._rungs[index] for index in nodes}
+        before = {index: self._levels[index] for index in nodes}
         old = error(nodes, tensors), self._cost(nodes, tensors)
-        self._rungs |= dict.fromkeys(nodes, rung)
+        self._levels |= dict.fromkeys(nodes, level)
         new = error(nodes, tensors), self._cost(nodes, tensors)
-        self._rungs |= before
+        self._levels |= before
         return old[0] - new[0], new[1] - old[1]
 
     def _cost(self, nodes: Iterable[int], tensors: Iterable[str]) -> float:
-        cost = math.fsum(self._work[index] * _COSTS[self._rungs[index]] for index in nodes)
+        cost = math.fsum(self._work[index] * _COSTS[self._levels[index]] for index in nodes)
         for name in tensors:
-            rungs = {self._rungs[index] for index in self._nodes_at(name)}
-            cost += (len(rungs) - 1) * _ELEMENT_COST * _COSTS[W8A16] * self._recipe.typed.costs.elements(name)
-            cost += self._part_cost if _ELSEWHERE in rungs and len(rungs) > 1 else 0
+            levels = {self._levels[index] for index in self._nodes_at(name)}
+            cost += (
+                (len(levels) - 1) * _ELEMENT_COST * _COSTS[W8A16] * self._recipe.typed.costs.elements(name)
+            )
+            cost += self._part_cost if _ELSEWHERE in levels and len(levels) > 1 else 0
         return cost
 
     def _expected_error(self, nodes: Iterable[int], tensors: Iterable[str]) -> float:
@@ -184,21 +186,23 @@ class RoundingRanking:
     def _roundings(self, nodes: Iterable[int], tensors: Iterable[str]) -> list[Rounding]:
         graph = self._graph
         of_weights = (
-            Rounding(graph.writes[index][0], self._rungs[index], self._devices[index])
+            Rounding(graph.writes[index][0], self._levels[index], self._devices[index])
             for index in nodes
             if self._rounds(index) and self._operators.has_constant_operand(index)
         )
         of_tensors = (
-            Rounding(name, rung)
+            Rounding(name, level)
             for name in tensors
-            for rung in {self._rungs[index] for index in self._nodes_at(name) if self._rounds_at(index, name)}
+            for level in {
+                self._levels[index] for index in self._nodes_at(name) if self._rounds_at(index, name)
+            }
         )
         return [*of_weights, *of_tensors]
 
     def _rounds(self, index: int) -> bool:
         """A device's own float16 is not seen on the CPU."""
-        rung, target = self._rungs[index], self._precisions.targets[self._devices[index]]
-        return rung in INTEGER_TYPES or (rung == FP16 and target.casts)
+        level, target = self._levels[index], self._precisions.targets[self._devices[index]]
+        return level in INTEGER_TYPES or (level == FP16 and target.casts)
 
     def _rounds_at(self, index: int, name: str) -> bool:
         """Tell whether a node rounds one of its tensors with that tensor's own quantiser."""
@@ -206,8 +210,8 @@ class RoundingRanking:
         node, producer = graph.nodes[index], graph.producer.get(name, -1)
 
         def precision_of(at: int) -> str | None:
-            is_here = self._devices.get(at) == self._devices[index] and self._rungs.get(at) != _ELSEWHERE
-            return self._rungs.get(at) if is_here else None
+            is_here = self._devices.get(at) == self._devices[index] and self._levels.get(at) != _ELSEWHERE
+            return self._levels.get(at) if is_here else None
 
         if not self._rounds(index):
             return False
@@ -216,12 +220,12 @@ class RoundingRanking:
                 self._operators.keeps_scale(node) or output_scaling(recipe, index, precision_of, target)
             )
         made_in = precision_of(producer)
-        if made_in and self._rounds(producer) and not is_wider(made_in, self._rungs[index]):
+        if made_in and self._rounds(producer) and not is_wider(made_in, self._levels[index]):
             return False
         return not (name == node.input[0] and input_scaling(recipe, index, precision_of, target))
 
 
-def _worth(gain: float, cost: float) -> float:
+def _gain_per_cost(gain: float, cost: float) -> float:
     """Return the error that a step removes for its cost."""
     if cost <= 0:
         return math.inf if gain > 0 or (gain == 0 and cost < 0) else 0
