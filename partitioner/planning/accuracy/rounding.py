@@ -29,6 +29,7 @@ from onnx_seam.graph.quantization import QUANTIZING_OPS
 from onnx_seam.graph.slicing import Slicer
 from onnx_seam.graph.tensors import Array, Value, Values
 from onnx_seam.sensitivity.effects import OutputScorer
+from onnx_seam.shapes.inference import half_tensors
 from onnx_seam.util.errors import LoadError, RunError
 from onnx_seam.util.progress import with_progress
 from onnx_seam.util.threads import in_threads
@@ -262,8 +263,10 @@ class RoundingSensitivity:
         inputs = [name for name in read if name not in outputs and not recipe.operators.is_weight(name)]
         model = self._slicer.slice(graph.model.name, graph.ancestors(outputs, inputs), inputs, outputs)
         target = self._precisions.targets[device]
-        lowered = lower_precision(model, recipe, precision_of, target, only_weights=only_weights)
-        runner = Runner(Graph(lowered), self._backend)
+        lowered = Graph(lower_precision(model, recipe, precision_of, target, only_weights=only_weights))
+        # Left alone, the CPU keeps float32 between float16 nodes, and so rounds only their weights.
+        rounded = half_tensors(lowered, recipe.typed.choice) if target.casts and not only_weights else {}
+        runner = Runner(lowered, self._backend, rounded=rounded)
         return lambda cache: runner.run(cache.get(inputs), cache.seed)
 
 

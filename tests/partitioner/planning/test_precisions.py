@@ -291,6 +291,34 @@ def test_float16_is_left_only_by_the_nodes_that_overflow():
     assert verify(model, "parts").passed
 
 
+def test_float16_is_left_only_where_its_rounding_matters_in_a_deep_model():
+    before = " ".join(f"t{at + 1} = Neg(t{at})" for at in range(30))
+    body = f"a = MatMul(x, u)  t0 = Tanh(a)  {before}  high = Add(t30, far)  y = Sub(high, far)"
+    model = save(build(body, WIDE, u=noise("u", (32, 32)) / 6, far=np.full(32, 512, np.float32)))
+    manifest = partition(model, ops="gpu=*", precision="gpu=fp16,fp32", inputs=ROWS, min_sqnr=40)
+    assert raised(manifest) == {"Add_high": "fp32", "Sub_y": "fp32"}
+
+
+@pytest.mark.parametrize(
+    "middle",
+    [
+        "s = SplitToSequence<axis=1>(high)  m = ConcatFromSequence<axis=1>(s)",
+        "sizes = Shape(high)  m = Expand(high, sizes)",
+        "o = Optional(high)  m = OptionalGetElement(o)",
+        "half = Cast<to=10>(x)  d = Cast<to=1>(half)  m = Add(high, d)",
+        """peak = ReduceMax<keepdims=0>(x)  c = Cast<to=9>(peak)
+        m = If(c) <then_branch = b1 () => (float[1,8,32] p) { p = Identity(high) },
+                   else_branch = b2 () => (float[1,8,32] q) { q = Abs(high) }>""",
+    ],
+    ids=["sequence", "integers", "optional", "float16", "body"],
+)
+def test_a_region_may_hold_more_than_float32_tensors(middle):
+    body = f"a = MatMul(x, u)  t = Tanh(a)  high = Add(t, far)  {middle}  y = Sub(m, far)"
+    model = save(build(body, WIDE, u=noise("u", (32, 32)) / 6, far=np.full(32, 60, np.float32)))
+    nodes = raised(partition(model, **NPU, inputs=ROWS, min_sqnr=27)).keys()
+    assert {"Add_high", "Sub_y"} <= nodes and "MatMul_a" not in nodes
+
+
 def test_a_quantised_source_is_named_and_keeps_its_quantisers():
     manifest = partition(save(quantized_residual()), precision="cpu=w8a8,fp32", inputs=samples(2, 4))
     assert Preparation.NOT_FLOAT32 in kinds(manifest.warnings)
