@@ -74,8 +74,8 @@ class _CachingSession:
         if not all(isinstance(value, np.ndarray) and value.dtype != object for value in feeds.values()):
             return self._run(feeds)
         digest = self._digest.copy()
-        for value in feeds.values():
-            digest.update(str(value.shape).encode())
+        for name, value in feeds.items():
+            digest.update(repr((name, value.shape)).encode())
             digest.update(value.tobytes())
         return self._owner.cache.get(digest.digest(), lambda: self._run(feeds))
 
