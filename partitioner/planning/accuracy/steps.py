@@ -95,12 +95,12 @@ class RoundingRanking:
             room -= sum(self._products.get(index, 0) for index in nodes)
 
     def _regions(self) -> Iterator[Region]:
-        """Divide the plan into runs of a few nodes, each on one device."""
+        """Divide the plan into runs of a few nodes, each on one device, and yield those that round."""
         places = sorted(self._levels)
         for (_, device), run in groupby(places, lambda at: (at // REGION_NODES, self._devices[at])):
             precisions = {index: self._levels[index] for index in run}
-            tensors = self._operators.activations(precisions)
-            yield Region(device, precisions, self._roundings(precisions, tensors))
+            if roundings := self._roundings(precisions, self._operators.activations(precisions)):
+                yield Region(device, precisions, roundings)
 
     def _update(
         self, gains: dict[_Change, tuple[float, float]], stale: set[str], may_leave: Container[int]
