@@ -52,19 +52,17 @@ class Accuracy:
     evaluations: dict[int, Evaluation]
     total: int
     is_optimized: bool = False  # the devices' parts were loaded as an application does by default
-    held: Container[str] = ()  # the boundaries that have a limit of their own
+    limited_boundaries: Container[str] = ()  # those that have a limit of their own
     too_close: dict[int, float] = field(default_factory=dict)  # an error ratio that another CPU may well get
     step_feeds: Values | None = None  # the source's inputs at the step of a loop at which a part did not run
     shortfall: Shortfall | None = None  # of a plan that meets the limits, but not by enough
     is_rounding: bool = False  # the parts' own precisions account for the error, and no device's fault
-    on_cpu: Accuracy | None = (
-        None  # of the same parts and samples, if they have precisions and ran on devices
-    )
+    on_cpu: Accuracy | None = None  # of the same parts and samples, if they ran on devices in precisions
 
     def only(self, numbers: Iterable[int]) -> Accuracy:
         """Return the accuracy on some of its samples, judged alone."""
         evaluations = {number: self.evaluations[number] for number in numbers}
-        return Accuracy(evaluations, len(evaluations), self.is_optimized, self.held)
+        return Accuracy(evaluations, len(evaluations), self.is_optimized, self.limited_boundaries)
 
     @property
     def failing(self) -> list[int]:
@@ -84,7 +82,8 @@ class Accuracy:
         """How many times too much noise the samples show together."""
         missed = (each for each in self.agreements if each.is_missed)
         on_tasks = (task_error_ratio(each, each.value or 0) for each in missed)
-        return max([*self.noise_ratios(of_tasks=False), *on_tasks, *(self.shortfall or [1])[:1]])
+        least = self.shortfall.error_ratio if self.shortfall else 1
+        return max([*self.noise_ratios(of_tasks=False), *on_tasks, least])
 
     def noise_ratios(self, *, of_tasks: bool = True) -> list[float]:
         """Return each sample's error ratio by its figures alone, with or without those that a rate judges."""
@@ -131,7 +130,7 @@ class Accuracy:
     def failing_boundaries(self) -> set[str]:
         """The boundaries that miss a limit of their own."""
         rows = (row for evaluation in self.evaluations.values() for row in evaluation.failing_rows)
-        return {row.tensor for row in rows if row.tensor in self.held}
+        return {row.tensor for row in rows if row.tensor in self.limited_boundaries}
 
     @property
     def unchecked(self) -> dict[str, Message]:
@@ -208,7 +207,9 @@ class Accuracy:
         return (row.metrics for row in evaluation.rows if self._decides(row) and not row.metrics.is_own_fault)
 
     def _decides(self, row: TensorResult) -> bool:
-        return row.role == "output" or (row.tensor in self.held and row.metrics.status == "fail")
+        return row.role == "output" or (
+            row.tensor in self.limited_boundaries and row.metrics.status == "fail"
+        )
 
 
 def _is_saturated(metrics: TensorMetrics) -> bool:

@@ -73,7 +73,7 @@ class PlanEvaluator:
         self.edge_cases, self.held_out, self._profile = edge_cases, list(held_out), profile
         self.searched = [number for number in range(len(samples)) if number not in held_out]
         self.samples, self.cpu = samples, Runtime.for_comparing(typed.source, typed.choice)
-        self._source, self._fixed = without_inner_shapes(typed.source.model), typed.fixed
+        self._source, self._fixed = without_inner_shapes(typed.source.model), dict(typed.fixed)
         self.compilers = profile.compilers
         self._tolerances, self.min_agreement = goal.tolerances, goal.min_agreement
         self._whole = Reference(self._source, self.cpu, [], compares_boundaries=False)
@@ -85,7 +85,6 @@ class PlanEvaluator:
 
     def preset(self, parts: Sequence[Part]) -> str | None:
         """Return the preset that suits these parts on their devices, or None for the default tolerances."""
-        compilers = self.compilers
         if self._profile.quantizes and any(
             not QUANTIZING_OPS.isdisjoint(part.graph.op_types) for part in parts
         ):
@@ -95,8 +94,8 @@ class PlanEvaluator:
         ):
             return "fp16"
         return preset_for_runtimes(
-            [part for part in parts if part.device in compilers],
-            lambda part: compilers[part.device].precision,
+            [part for part in parts if part.device in self.compilers],
+            lambda part: self.compilers[part.device].precision,
         )
 
     def _read_tasks(self, requests: Sequence[TaskRequest]) -> tuple[ModelTask, ...]:
@@ -105,7 +104,7 @@ class PlanEvaluator:
             return ()
         loop = default_loop(self._source, self.cpu.choice)
         reference = replace(self._whole, state=set(loop.carried if loop else ()))
-        return read_tasks(requests, reference.example(reference.run(0, self.samples[0] | dict(self._fixed))))
+        return read_tasks(requests, reference.example(reference.run(0, self.samples[0] | self._fixed)))
 
     @property
     def has_own_limits(self) -> bool:
@@ -126,7 +125,7 @@ class PlanEvaluator:
 
     @cached_property
     def _own_rounding_db(self) -> float:
-        feeds = (sample | dict(self._fixed) for sample in self.samples)
+        feeds = (sample | self._fixed for sample in self.samples)
         rounding_db = self._whole.own_rounding_db(starmap(self._whole.run, enumerate(feeds)))
         self._whole.release()
         return rounding_db
@@ -141,13 +140,13 @@ class PlanEvaluator:
             if name in self._source.outputs or name in boundaries
         }
 
-    def _held_boundaries(self, parts: Sequence[Part], tolerances: Tolerances) -> set[str]:
+    def _limited_boundaries(self, parts: Sequence[Part], tolerances: Tolerances) -> set[str]:
         """Return the boundaries that can fail a plan whose outputs pass."""
         made = ((name, part.file, part.device) for part in parts for name in part.outputs)
-        held = (
+        limited = (
             each for each in made if not (tolerances.excuses(*each) or tolerances.leaves_to_outputs(*each))
         )
-        return {name for name, _, _ in held if name not in self._source.outputs}
+        return {name for name, _, _ in limited if name not in self._source.outputs}
 
     def confirm(self, parts: Sequence[Part]) -> Accuracy:
         """Evaluate every sample in each way that the parts will be run, and return the worst.
@@ -183,8 +182,8 @@ class PlanEvaluator:
         reference = replace(reference, state=set(loop.carried))
         candidate = Candidate(reference, parts, self._runtimes(parts, False, None))
         inputs, state, evaluation = LoopInputs(loop, specs, declared), ChainState(), Evaluation()
-        samples = [sample | dict(self._fixed) for sample in self.samples]
-        chunks = [each | dict(self._fixed) for each in later_chunks(loop, samples)]
+        samples = [sample | self._fixed for sample in self.samples]
+        chunks = [each | self._fixed for each in later_chunks(loop, samples)]
 
         def run(feeds: Values) -> Values:
             if not all(specs[n].accepts(v.shape) for n, v in feeds.items() if isinstance(v, np.ndarray)):
@@ -207,15 +206,14 @@ class PlanEvaluator:
                     break
         except RunError:
             return None
-        return Accuracy({0: evaluation}, 1, held=self._held_boundaries(parts, tolerances))
+        return Accuracy({0: evaluation}, 1, limited_boundaries=self._limited_boundaries(parts, tolerances))
 
     def _on_other_cpus(self, parts: Sequence[Part], accuracy: Accuracy) -> Accuracy:
         """Evaluate the closest samples again with the CPU's last bits changed, as on another CPU.
 
         Those bits decide how the device rounds, and some models amplify that by many dB.
         """
-        compiled = self.compilers
-        if not any(a.device not in compiled and b.device in compiled for a, b in pairwise(parts)):
+        if not any(a.device not in self.compilers and b.device in self.compilers for a, b in pairwise(parts)):
             return accuracy
         closest = sorted(accuracy.evaluations, key=lambda number: -accuracy.error_ratio_on(number))
         for number in closest[:_PERTURBED_SAMPLES]:
@@ -247,8 +245,8 @@ class PlanEvaluator:
     ) -> Accuracy:
         """Evaluate each of these samples. With a `seed`, the last bits of the CPU's results are changed."""
         tolerances = self._tolerances_for(parts)
-        held = self._held_boundaries(parts, tolerances)
-        reference = self._reference(parts, compares_boundaries=isolate or bool(held))
+        limited = self._limited_boundaries(parts, tolerances)
+        reference = self._reference(parts, compares_boundaries=isolate or bool(limited))
         runtimes = (
             self._runtimes(parts, is_optimized, seed)
             if on_devices
@@ -269,7 +267,7 @@ class PlanEvaluator:
         evaluations = dict(
             zip(chosen, with_progress(results, "Running parts on their devices", len(chosen)), strict=True)
         )
-        accuracy = Accuracy(evaluations, len(self.samples), is_optimized, held)
+        accuracy = Accuracy(evaluations, len(self.samples), is_optimized, limited)
         logger.debug(
             "%d parts on samples %s (optimised: %s, isolated: %s, perturbation: %s): %s",
             *(len(runners), chosen, is_optimized, isolate, seed, accuracy),
@@ -302,7 +300,7 @@ class PlanEvaluator:
 
     def _sample(self, reference: Reference, number: int) -> Sample:
         """Run the source on a sample. Its outputs are kept for the next round, as far as they fit."""
-        feeds = self.samples[number] | dict(self._fixed)
+        feeds = self.samples[number] | self._fixed
         if reference is not self._outputs_reference:
             return reference.run(number, feeds)
         outputs = self._source_outputs.get(number, lambda: reference.runner.run(feeds, number))

@@ -43,9 +43,9 @@ logger = logging.getLogger(__name__)
 REGION_NODES = 12
 _REGION_SAMPLES, _ROUNDING_SAMPLES = 4, 2  # for a region, and of those, for each of its roundings
 _MAX_SAMPLES, _MAJOR_SHARE = 8, 0.03  # for a rounding that has this much of the error
-_WORK = 5e11  # multiply-adds of measuring every region on every sample, at most
+_MAX_SCREENING_WORK = 5e11  # multiply-adds of measuring every region on every sample
 _MAX_COPIED_BYTES = 1 << 28
-_FEW = 16  # runs, for which no progress is shown
+_MAX_RUNS_WITHOUT_PROGRESS = 16
 _FINER_SHARE = 1e-4  # of a rounding's error that is left in 16 bits, unless it was so gross as to saturate
 _GROSS_RATIO = 10
 
@@ -108,7 +108,7 @@ class RoundingSensitivity:
         self._backend, self._threads = evaluator.cpu.backend, choice.concurrent_runs
         nodes = self._recipe.operators.nodes
         work = len(nodes) / REGION_NODES * sum(map(typed.costs.compute, nodes))
-        count = min(max(int(_WORK / max(work, 1)), _ROUNDING_SAMPLES), _MAX_SAMPLES)
+        count = min(max(int(_MAX_SCREENING_WORK / max(work, 1)), _ROUNDING_SAMPLES), _MAX_SAMPLES)
         self._min_agreement = evaluator.min_agreement or 0
 
         def scorer(number: int) -> OutputScorer:
@@ -201,7 +201,9 @@ class RoundingSensitivity:
         runs = (run for make, samples in trials for run in zip(repeat(make()), samples))
         errors = in_threads(lambda run: self._error(*run), runs, self._threads)
         count = sum(len(samples) for _, samples in trials)
-        found = iter(list(with_progress(errors, label, count) if count > _FEW else errors))
+        if count > _MAX_RUNS_WITHOUT_PROGRESS:
+            errors = with_progress(errors, label, count)
+        found = iter(list(errors))
         return [list(islice(found, len(samples))) for _, samples in trials]
 
     def _worst_samples(self, errors: list[_Error]) -> list[int]:

@@ -78,8 +78,8 @@ class AccuracySearch:
         self._typed, self._support, self._replan, self._evaluator = typed, support, replan, evaluator
         self._validator, self._moves = PlanValidator(typed, support, will_run=True), Moves(typed, support)
         # The samples that the search works on. The others only check its result.
-        self._used = list(range(max(1, min(_FIRST_SAMPLES, len(evaluator.samples) // 2))))
-        self._used = evaluator.searched if support.precisions else self._used
+        count = max(1, min(_FIRST_SAMPLES, len(evaluator.samples) // 2))
+        self._used = evaluator.searched if support.precisions else list(range(count))
         self._tuner = (
             PrecisionTuner(support.precisions, evaluator, self._parts)
             if support.precisions and isinstance(evaluator, HeldOutEvaluator)
@@ -135,7 +135,8 @@ class AccuracySearch:
                 raise self._no_plan_error(failures)
             plan = self._plan_after_moves()
             moves.log_since(earlier)
-        plan, accuracy = (plan, accuracy) if self._support.precisions else self._move_back(plan, accuracy)
+        if not self._support.precisions:
+            plan, accuracy = self._move_back(plan, accuracy)
         if failures and (emptied := unused_devices(self._support, plan, needed)):
             raise self._emptied_error(emptied[0], failures)
         require_work_on(self._typed, self._support, plan, needed)
@@ -298,9 +299,8 @@ class AccuracySearch:
         moves, has_moved = self._moves, False
         reasons = sensitivity.overflow_risks(index for group in moves.movable for index in group)
         on_devices = (group for group, device in moves.movable.items() if device in self._evaluator.compilers)
-        groups = [group for group in on_devices if not reasons.keys().isdisjoint(group)][
-            :_MAX_OVERFLOW_TRIALS
-        ]
+        groups = [group for group in on_devices if not reasons.keys().isdisjoint(group)]
+        del groups[_MAX_OVERFLOW_TRIALS:]
         for group in with_progress(groups, "Trying nodes with very large values", len(groups)):
             if (error_ratio := sensitivity.error_ratio(moves.movable[group], group)) > 1:
                 moves.add(group, next(reasons[index] for index in group if index in reasons), error_ratio)

@@ -43,6 +43,8 @@ from partitioner.planning.compilers.query import DeviceSubgraphs, Pattern
 from partitioner.planning.devices.profile import Rejection
 from partitioner.planning.devices.support import OperatorSupport
 
+logger = logging.getLogger(__name__)
+
 # What accelerators commonly compute in, in place of these types.
 _RANGES: dict[int, tuple[float, Rejection]] = {
     TensorProto.FLOAT: (FLOAT16_MAX, Rejection.FLOAT16_OVERFLOW),
@@ -52,7 +54,6 @@ _RANGES: dict[int, tuple[float, Rejection]] = {
 }
 _LARGEST_MONITORED_WEIGHT = 1 << 20
 _WAYS = 4  # the pieces that a segment is divided into
-logger = logging.getLogger(__name__)
 _MAX_TRIALS = 500  # after that, segments are moved whole
 
 NodeGroup = tuple[int, ...]  # nodes that move as one

@@ -16,8 +16,8 @@ from partitioner.planning.devices.precisions import Precisions
 from partitioner.precision.formats import FP16, FP32, INTEGER_TYPES, W8A8, W8A16, is_wider
 from partitioner.precision.lowering import input_scaling, output_scaling
 
-_ELSEWHERE = "cpu"  # the last level, where nothing is rounded
-_COSTS = {W8A8: 1, W8A16: 2, FP16: 4, FP32: 8, _ELSEWHERE: 32}  # of a multiply-add, roughly as on an NPU
+_CPU = "cpu"  # the last level, where nothing is rounded
+_COSTS = {W8A8: 1, W8A16: 2, FP16: 4, FP32: 8, _CPU: 32}  # of a multiply-add, roughly as on an NPU
 _UNMEASURED_SHARE = 0.5  # of the error that is to be left; it may lie in regions that are only estimated
 _ELEMENT_COST = 4  # multiply-adds that cost as much as one op on an element, such as a conversion
 
@@ -57,7 +57,7 @@ class RoundingRanking:
         costs = self._recipe.typed.costs
         self._products = {index: count for index in self._levels if (count := costs.multiply_adds(index))}
         self._work = {at: self._products.get(at, costs.compute(at) * _ELEMENT_COST) for at in self._levels}
-        self._part_cost = PART_COST * _COSTS[_ELSEWHERE] * sum(self._work.values())
+        self._part_cost = PART_COST * _COSTS[_CPU] * sum(self._work.values())
         if not sensitivity.is_screened:
             sensitivity.screen(list(self._regions()))
         roundings = self._roundings(self._levels, self._tensors)
@@ -90,7 +90,7 @@ class RoundingRanking:
             if gain < gains[change][0] / 2:  # the wider precision has errors of its own
                 continue
             self._levels |= dict.fromkeys(nodes, level)
-            steps.append(Step(self._devices[nodes[0]], nodes, None if level == _ELSEWHERE else level))
+            steps.append(Step(self._devices[nodes[0]], nodes, None if level == _CPU else level))
             left -= gain
             room -= sum(self._products.get(index, 0) for index in nodes)
 
@@ -143,10 +143,10 @@ class RoundingRanking:
         return found
 
     def _wider(self, index: int, can_leave: bool) -> list[str]:
-        if (level := self._levels[index]) == _ELSEWHERE:
+        if (level := self._levels[index]) == _CPU:
             return []
         wider = self._precisions.wider(self._devices[index], index, level)
-        return [*wider, _ELSEWHERE] if can_leave and FP32 not in (level, *wider) else wider
+        return [*wider, _CPU] if can_leave and FP32 not in (level, *wider) else wider
 
     def _nodes_at(self, name: str) -> list[int]:
         graph = self._graph
@@ -173,7 +173,7 @@ class RoundingRanking:
             cost += (
                 (len(levels) - 1) * _ELEMENT_COST * _COSTS[W8A16] * self._recipe.typed.costs.elements(name)
             )
-            cost += self._part_cost if _ELSEWHERE in levels and len(levels) > 1 else 0
+            cost += self._part_cost if _CPU in levels and len(levels) > 1 else 0
         return cost
 
     def _expected_error(self, nodes: Iterable[int], tensors: Iterable[str]) -> float:
@@ -210,7 +210,7 @@ class RoundingRanking:
         node, producer = graph.nodes[index], graph.producer.get(name, -1)
 
         def precision_of(at: int) -> str | None:
-            is_here = self._devices.get(at) == self._devices[index] and self._levels.get(at) != _ELSEWHERE
+            is_here = self._devices.get(at) == self._devices[index] and self._levels.get(at) != _CPU
             return self._levels.get(at) if is_here else None
 
         if not self._rounds(index):

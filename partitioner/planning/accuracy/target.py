@@ -157,7 +157,8 @@ class AccuracyTarget:
                 f"{accuracy.explanation}",
                 "Give a looser limit, or pin nodes to the CPU." if are_quantized else "Leave out --compile.",
             )
-        self._result = self._result._replace(after=accuracy) if are_quantized else self._result
+        if are_quantized:
+            self._result = self._result._replace(after=accuracy)
 
     def samples_and_cpu(self) -> tuple[list[Values], Backend]:
         """Return the samples that the plan was checked on, and the backend that ran the source."""
