@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from onnx_seam.backends.compiler import Compiler
 from onnx_seam.backends.registry import default_choice
-from onnx_seam.chain import manifest
 from onnx_seam.chain.builder import build_parts
 from onnx_seam.chain.manifest import Manifest, write_manifest
 from onnx_seam.chain.parts import Part
@@ -28,10 +25,8 @@ from onnx_seam.compare.tolerances import read_tolerances
 from onnx_seam.data.adapter import Adjustment, InputAdapter
 from onnx_seam.graph.index import Graph
 from onnx_seam.graph.storage.hashing import FileHasher
-from onnx_seam.graph.storage.model import Model
 from onnx_seam.graph.storage.reader import ModelSource, load_model
 from onnx_seam.shapes.typed_graph import TypedGraph
-from onnx_seam.util.atomic import staged_folder, visible_entries
 from onnx_seam.util.errors import SeamError
 from onnx_seam.util.messages import Diagnostics, Kind, Message
 from onnx_seam.util.notation import Settings
@@ -50,6 +45,7 @@ from onnx_seam.util.option_groups import (
 from onnx_seam.util.options import OptionGroup, arguments_of_groups
 from onnx_seam.util.paths import StrPath
 from partitioner.api.lowering_report import lowering_report
+from partitioner.api.parts_folder import parts_folder
 from partitioner.options import Cuts, FolderOptions, Names, OptimizeOptions, SplitOptions
 from partitioner.passes.edits import RewriteReport
 from partitioner.passes.optimize.optimizer import Optimizer
@@ -145,7 +141,7 @@ def partition(
         request = replace(request, goal=replace(request.goal, counts_compiled=compile))
         with (
             request.compilers_running() as request,
-            _parts_folder(Path(output), source, FolderOptions(force, dry_run), config) as folder,
+            parts_folder(Path(output), source, FolderOptions(force, dry_run), config) as folder,
         ):
             if compile:
                 require_compilers(request, has_inputs=inputs is not None, has_limit=goal is not None)
@@ -159,17 +155,20 @@ def partition(
             typed, plan, rewrites = _rewrite_and_plan(typed, request, given, target, rewrite=rewrite)
             built, build_warnings = build_parts(typed, wire_parts(typed.graph, plan), request.weights)
             final = optimizing.after_split(typed, built, target)
-            written = write_parts(
-                compile_parts(final, request, target) if compile and target else final, folder, typed
-            )
+            if compile and target:
+                final = compile_parts(final, request, target)
+            written = write_parts(final, folder, typed)
             result = _manifest(typed, plan, written, hashes)
 
             diagnostics, lowering = Diagnostics(), lowering_report(typed, plan)
+            profile = request.profile or Profile()
             diagnostics.note(*preparation.notes, *rewrites.notes, *lowering.notes)
             diagnostics.note(*_plan_notes(typed, plan), *sharing_notes(written), *adapter.notes)
             diagnostics.warn(*_plan_warnings(typed, plan), *build_warnings, *load_warnings(written))
             diagnostics.warn(*adapter.warnings, *preparation.warnings, *rewrites.warnings, *lowering.warnings)
-            flags = _device_flags([each.part for each in written], request.profile, running, diagnostics)
+            for device, compiler in profile.compilers.items():
+                diagnostics.note(*_compiler_notes(device, compiler, final))
+            flags: list[OptionGroup] = [_device_options(final, profile, running)]
             if target:
                 target.add_notes(diagnostics)
                 target.add_warnings(diagnostics)
@@ -297,20 +296,15 @@ def _plan_warnings(typed: TypedGraph, plan: Plan) -> list[Message]:
     return [*of_profile, *plan.warnings, *idle_warnings(typed.graph, plan)]
 
 
-def _device_flags(
-    parts: list[Part], profile: Profile | None, running: BackendOptions, diagnostics: Diagnostics
-) -> list[OptionGroup]:
-    """Return the flags with which `verify` runs each part on its device, and note what compiled them."""
-    used, devices = {part.device for part in parts}, profile.devices if profile else ()
-    for device in devices:
-        if device.compiler:
-            own = [part for part in parts if part.device == device.name]
-            diagnostics.note(*_compiler_notes(device.name, device.compiler, own))
-    return [runtime_options(Profile(tuple(device for device in devices if device.name in used)), running)]
+def _device_options(parts: list[Part], profile: Profile, running: BackendOptions) -> BackendOptions:
+    """Return the options with which `verify` runs each part on its device."""
+    used = {part.device for part in parts}
+    return runtime_options(Profile(tuple(each for each in profile.devices if each.name in used)), running)
 
 
-def _compiler_notes(device: str, compiler: Compiler, parts: list[Part]) -> Iterator[Message]:
+def _compiler_notes(device: str, compiler: Compiler, chain: list[Part]) -> Iterator[Message]:
     """Say what a device's compiler made of its parts."""
+    parts = [part for part in chain if part.device == device]
     if not parts:
         yield PartitionNote.NOT_NEEDED(compiler=compiler.name, device=device)
         return
@@ -325,47 +319,3 @@ def _compiler_notes(device: str, compiler: Compiler, parts: list[Part]) -> Itera
         kind = PartitionNote.FILES if compiler.description.loads_compiled else PartitionNote.FILES_NOT_RUN
         yield kind(device=device, file=parts[0].compiled[0].name)
     yield from (PartitionNote.OF_BACKEND(words=words.rstrip(".")) for words in compiler.description.notes)
-
-
-def _parts_folder(
-    target: Path, source: Model, options: FolderOptions, config: StrPath | None
-) -> contextlib.AbstractContextManager[Path | None]:
-    """Give an empty folder that becomes `target` if all goes well, or none in a dry run."""
-    if options.dry_run:
-        return contextlib.nullcontext()
-    return staged_folder(target, manifest.FILE_NAME, partial(_earlier_parts, source, config, options.force))
-
-
-def _earlier_parts(source: Model, config: StrPath | None, force: bool, folder: Path) -> list[str]:
-    """Name what may be deleted from an existing output folder."""
-    entries = visible_entries(folder)
-    if not entries:
-        return []
-    try:
-        earlier = manifest.read_manifest(folder)
-    except SeamError as error:
-        cause = f"{folder} is not empty, and is not a parts folder"
-        if manifest.FILE_NAME in entries:
-            cause += f" that can be replaced ({error.cause})"
-        raise SeamError(
-            cause, "Choose another folder with -o. Even --force replaces only an earlier parts folder."
-        ) from error
-    if not force:
-        raise SeamError(
-            f"{folder} already holds parts", "Add --force to replace them, or choose another with -o."
-        )
-    listed = {manifest.FILE_NAME}
-    limits = folder / manifest.OLD_LIMITS_FILE_NAME
-    if limits.is_file() and limits.read_bytes().startswith(manifest.OLD_LIMITS_HEADING.encode()):
-        if config is not None and Path(config).is_file() and limits.samefile(config):
-            raise SeamError(
-                f"replacing {folder} would delete {limits}, which --config names",
-                "Copy that file out of the folder, or choose another folder with -o.",
-            )
-        listed.add(limits.name)
-    for part in earlier.parts:
-        listed.update([part.file, *(each.file for each in (*part.data, *part.compiled))])
-    replaced = [name for name in entries if name in listed and not (folder / name).is_dir()]
-    if any(source.is_stored_in(folder / name) for name in replaced):
-        raise SeamError(f"replacing {folder} would delete the source model", "Choose another folder with -o.")
-    return replaced
