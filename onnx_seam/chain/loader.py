@@ -22,9 +22,7 @@ from onnx_seam.chain.manifest import FALLBACK_DEVICE
 from onnx_seam.chain.parts import Finding, Part, Problem, in_run_order, made_by, wiring_problems
 from onnx_seam.graph.index import Graph, Interface
 from onnx_seam.graph.storage.reader import ModelSource, load_model
-from onnx_seam.graph.tensors import (
-    TensorSpec,
-)
+from onnx_seam.graph.tensors import TensorSpec
 from onnx_seam.util.errors import SeamError, SetupError
 from onnx_seam.util.notation import natural_key
 from onnx_seam.util.paths import StrPath, resolve_beside, to_utf8

@@ -10,10 +10,8 @@ from onnx_seam.graph.tensors import Array
 
 W8A8, W8A16, FP16, FP32 = "w8a8", "w8a16", "fp16", "fp32"
 PRECISIONS = (W8A8, W8A16, FP16, FP32)  # the cheapest first
-INTEGER_TYPES: dict[str, type[np.unsignedinteger[Any]]] = {
-    W8A8: np.uint8,
-    W8A16: np.uint16,
-}  # of the activations
+# The dtype of the activations in each integer precision.
+INTEGER_TYPES: dict[str, type[np.unsignedinteger[Any]]] = {W8A8: np.uint8, W8A16: np.uint16}
 PER_CHANNEL_OPSET = 13  # the first in which a weight can have a scale for each channel
 _MIN_RANGE = 1e-4  # Qualcomm's compiler refuses a narrower one
 

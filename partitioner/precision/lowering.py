@@ -192,8 +192,8 @@ class _Lowering:
         after = output_scaling(recipe, index, self._precision_of, self._target)
         data = self._divided(node, before, rank) if before else self._read(node.input[0], precision)
         scale = (data.quantizer or recipe.quantizer(node.input[0], precision)).scale
-        divisors = (None if each is None else each.divisors for each in (before, after))
-        stored = recipe.product_weights(node, scale, next(divisors), next(divisors), self._target.max_weight)
+        of_input, of_result = (None if each is None else each.divisors for each in (before, after))
+        stored = recipe.product_weights(node, scale, of_input, of_result, self._target.max_weight)
         zeros = np.zeros(len(stored.scales), np.int8)
         inputs = [
             data.name,

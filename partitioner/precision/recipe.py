@@ -21,12 +21,7 @@ from onnx_seam.shapes.typed_graph import TypedGraph
 from partitioner.precision.calibration import MIN_MAX, Calibration, Channels, channel_axis
 from partitioner.precision.formats import W8A8, W8A16, Quantizer, Range
 from partitioner.precision.operators import Operators
-from partitioner.precision.weights import (
-    input_divisors,
-    least_scales,
-    output_divisors,
-    quantize_weight,
-)
+from partitioner.precision.weights import input_divisors, least_scales, output_divisors, quantize_weight
 
 _NOMINAL_RANGE = Range(-4, 4)  # a compiler can be asked about a graph that has not been calibrated
 _HEADROOM = 2  # 16 bits can spare one for values that calibration did not see
@@ -69,7 +64,7 @@ class Recipe:
         """The same for the results of conversions, which may also serve a neighbour."""
         self._stored: dict[Hashable, StoredWeight] = {}
         self._products: dict[Hashable, tuple[StoredWeight, Array, int, Array]] = {}
-        self.weight_range = cache(lambda name: Range.of(self.array(name)))
+        self._weight_range = cache(lambda name: Range.of(self.array(name)))
         self._quantizers: dict[Hashable, Quantizer] = {}
         self._divisors: dict[Hashable, Array | None] = {}
 
@@ -92,14 +87,14 @@ class Recipe:
 
     def has_range(self, name: str) -> bool:
         if self.operators.is_weight(name):
-            return bool(np.isfinite(self.weight_range(name)).all())
+            return bool(np.isfinite(self._weight_range(name)).all())
         return self.calibration is None or name in self.calibration
 
     def range_of(self, name: str, precision: str) -> Range:
         """Return the values that a tensor's quantiser has to cover."""
         graph = self.typed.graph
         if self.operators.is_weight(name):
-            return self.weight_range(name)
+            return self._weight_range(name)
         if self.calibration is None:
             return _NOMINAL_RANGE
         if getattr(graph.producer_node(name), "op_type", None) == "Softmax":

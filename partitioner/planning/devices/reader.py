@@ -88,7 +88,7 @@ def _lists_by_device(settings: Settings, flag: str, example: str) -> dict[str, l
 def with_precisions(profile: Profile, precision: Settings) -> Profile:
     """Apply `--precision` to the profile, whose own `precision` it replaces."""
     lists = _lists_by_device(precision, "--precision", "npu=w8a8,w8a16,fp16")
-    given = {CPU.name if name.lower() == CPU.name else name: listed for name, listed in lists.items()}
+    given = {_device_name(name): listed for name, listed in lists.items()}
     known = [device.name for device in profile.devices]
     for name in (name for name in given if name not in known):
         raise SeamError(
@@ -117,6 +117,11 @@ def with_precisions(profile: Profile, precision: Settings) -> Profile:
     return replace(profile, devices=tuple(devices))
 
 
+def _device_name(given: str) -> str:
+    """The CPU may be spelt in any letter case."""
+    return CPU.name if given.lower() == CPU.name else given
+
+
 def _read_precisions(listed: Iterable[str], table: Table) -> tuple[str, ...]:
     found = tuple(dict.fromkeys(str(each).strip().lower() for each in listed))
     for name in (name for name in found or [""] if name not in PRECISIONS):
@@ -143,7 +148,7 @@ def _from_table(root: Table, names: OpNames, runtime_devices: Collection[str] = 
             raise listed.error(
                 f"{name!r} cannot name a device", "Use a distinct name of letters, digits, - and _."
             )
-        key = CPU.name if name.lower() == CPU.name else name
+        key = _device_name(name)
         devices[key] = _read_device(
             key, listed.table(name).allow(_DEVICE_KEYS), names, name in runtime_devices
         )

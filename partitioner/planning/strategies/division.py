@@ -52,7 +52,7 @@ class Divider:
         units: Units,
         constraints: Constraints,
         costs: Costs,
-        sizes: Sequence[loads.Load],
+        sizes: Sequence[Load],
         capacity: Mapping[str, int],
     ) -> None:
         self._units, self._constraints, self._goal = units, constraints, constraints.goal
@@ -60,7 +60,7 @@ class Divider:
         self._cutters: dict[tuple[int, ...], IslandCutter] = {}
 
     @cached_property
-    def _loads(self) -> Sequence[loads.Load]:
+    def _loads(self) -> Sequence[Load]:
         if self._goal.balance == "compute":
             return loads.compute_loads(self._units, self._costs.compute)
         return self._sizes
@@ -149,7 +149,7 @@ class Divider:
         return BalanceNote.HEAVIEST_PART(load=described, excess=heaviest / bound - 1)
 
 
-def split_at_cuts(units: Units, islands: list[list[int]], boundaries: Sequence[Boundary]) -> list[list[int]]:
+def split_at_cuts(units: Units, islands: Grouping, boundaries: Sequence[Boundary]) -> Grouping:
     """Split each island in which a named cut lies."""
     for boundary in boundaries:
         producers = {units.producer[name] for name in boundary if name in units.producer}

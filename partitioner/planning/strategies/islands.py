@@ -90,7 +90,7 @@ def lower_bounds(units: Units) -> tuple[int, dict[str, int]]:
             )
         each[device] = max(runs)
     if len(each) <= 2:
-        return count_islands_on(devices, units.predecessors), each
+        return count_islands(units), each
     switches = max(_switches_ahead(devices, _reversed_edges(units.predecessors)))
     return max(switches + 1, sum(each.values())), each
 

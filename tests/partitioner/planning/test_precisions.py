@@ -175,7 +175,7 @@ def test_outliers_do_not_cost_the_products_their_8_bits():
     assert raised(manifest) == {"LeakyRelu_g": "w8a16"} and least_sqnr_with(session, OTHER_ROWS) >= 22
 
 
-def test_the_cpu_is_the_last_rung():
+def test_the_cpu_is_the_last_level():
     manifest = partition(
         save(with_a_fragile_end()), ops="npu=*", precision="npu=w8a8", inputs=ROWS, min_sqnr=27
     )
@@ -325,7 +325,7 @@ def test_a_quantised_source_is_named_and_keeps_its_quantisers():
     assert manifest.precision_shares["cpu"]["w8a8"] == 1 and ops_in()["QuantizeLinear"] == 4
 
 
-def test_a_node_that_the_device_refuses_climbs_one_rung_at_a_time():
+def test_a_node_that_the_device_refuses_is_raised_one_level_at_a_time():
     model = build(
         "a = MatMul(x, u)  t = Tanh(a)  b = MatMul(t, u)  y = Sin(b)", WIDE, u=noise("u", (32, 32)) / 4
     )
