@@ -155,6 +155,7 @@ def _measure_layer(
 
 
 def _with_effects(cost: LayerCost, layer: Layer, scorer: OutputScorer) -> LayerCost:
+    """Add the layer's error to the signal in `cost.effects`. It runs in threads, so it may use no part."""
     if layer.own_error.noise and layer.failure is None:
         signal = cost.effects
         targets = [*signal.powers, *scorer.task_outputs]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ from onnx_seam.util.imports import as_error, import_from_user
 from onnx_seam.util.messages import counted
 
 _USAGE = "It is called as function(reference, candidate, inputs), with dicts of arrays, and returns a number."
+_calling = threading.RLock()  # samples and layers are scored in threads, which a function may not expect
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,7 +43,7 @@ class CustomTask(ModelTask):
 
     def score(self, ref: Values, got: Values, inputs: Values) -> Score:
         try:
-            with as_error(SetupError):
+            with _calling, as_error(SetupError):
                 function = self.function or import_from_user(self.kind)
                 # Copies, as a function that works in place must not reach the values of the comparison.
                 returned = function(*deepcopy((ref, got, inputs)))

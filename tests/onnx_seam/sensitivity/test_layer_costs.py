@@ -1,11 +1,14 @@
 """Layers are paired and measured from the engine's records alone, and checked by hand calculation."""
 
+import time
+
 import numpy as np
 import pytest
 
 from onnx_seam.backends.base import BackendChoice
 from onnx_seam.chain.loader import load_part
 from onnx_seam.compare.runs import Candidate, Reference, Runtime
+from onnx_seam.compare.tasks.custom import CustomTask
 from onnx_seam.graph.index import Graph
 from onnx_seam.graph.storage.reader import load_model
 from onnx_seam.sensitivity.layer_costs import errors_with_layers_restored, measure_layers
@@ -34,6 +37,22 @@ def test_each_layer_has_its_own_error_its_effect_and_the_error_so_far():
     assert [first.own_error.db, first.effects.db, first.accumulated_error.db] == [decibels(1.1)] * 3
     assert [second.own_error.db, second.effects.db] == [decibels(1.01)] * 2
     assert second.accumulated_error.db == decibels(1.1 * 1.01)
+
+
+def test_a_users_task_is_never_called_by_two_threads_at_once():
+    running, counts = [], []
+
+    def agreement(reference, candidate, inputs):
+        running.append(None)
+        time.sleep(0.1)
+        counts.append(len(running))
+        running.pop()
+        return 1.0
+
+    chain, sample = chain_with_gains(1.1, 1.01)
+    chain.tasks = [CustomTask(kind="own:agreement", outputs=("y",), function=agreement)]
+    measure_layers(chain, plan_layers(chain, sample), [sample], range(2))
+    assert counts == [1, 1, 1]  # without an error, and with each layer's
 
 
 def test_restoring_a_layer_leaves_the_error_of_the_others():
