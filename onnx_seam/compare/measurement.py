@@ -37,7 +37,7 @@ from onnx_seam.compare.thresholds import (
     SATURATED_BELOW,
     SATURATED_SHARE_OF_RANGE,
 )
-from onnx_seam.compare.tolerances import Limits, coarsest_tolerance, limits_in_force
+from onnx_seam.compare.tolerances import Limits, coarsest_tolerance, error_at_cosine, limits_in_force
 from onnx_seam.graph.tensors import (
     Array,
     Value,
@@ -161,12 +161,8 @@ class _ErrorSums:
     def __init__(
         self, metrics: TensorMetrics, limits: Limits, precision: int, activation: BoundedActivation | None
     ) -> None:
-        self._metrics, self._limits, self._precision, self._activation = (
-            metrics,
-            limits,
-            precision,
-            activation,
-        )
+        self._metrics, self._limits = metrics, limits
+        self._precision, self._activation = precision, activation
         self.groups: list[ChannelGroup] = []
         self.scaled_atol = 0.0
         self.is_saturated = False
@@ -376,7 +372,7 @@ class _LimitCheck(NamedTuple):
         """How far the scale may be off before that is worth saying."""
         least = self.limits.min_cosine
         return (
-            NOTABLE_GAIN_ERROR_FOR_TOP1 if least is None else max(NOTABLE_GAIN_ERROR, _error_at_cosine(least))
+            NOTABLE_GAIN_ERROR_FOR_TOP1 if least is None else max(NOTABLE_GAIN_ERROR, error_at_cosine(least))
         )
 
     @property
@@ -406,14 +402,8 @@ class _LimitCheck(NamedTuple):
 
 def _saturated_allowance(limits: Limits) -> float:
     """Return the error that limits on SQNR and cosine allow in a saturated value, or -1 if there are none."""
-    allowed = [] if limits.min_sqnr is None else [10 ** (-max(limits.min_sqnr, 0) / 20)]
-    allowed += [] if limits.min_cosine is None else [_error_at_cosine(limits.min_cosine)]
+    allowed = limits.relative_errors
     return min(allowed) * SATURATED_SHARE_OF_RANGE if allowed else -1
-
-
-def _error_at_cosine(cosine: float) -> float:
-    """Return the relative error that lowers a tensor's cosine similarity to this."""
-    return math.sqrt(2 * (1 - cosine))
 
 
 def _is_saturated(ref: Array, activation: BoundedActivation | None, magnitude: float) -> bool:

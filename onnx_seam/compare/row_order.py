@@ -173,9 +173,7 @@ class _SelectedTensor:
 
 def _relative_tie(limits: Limits, dtype: int, precision: int) -> float:
     """Return the relative error that the limits allow a score, and so the gap that counts as a tie."""
-    allowed = [] if limits.min_sqnr is None else [10 ** (-max(limits.min_sqnr, 0) / 20)]
-    allowed += [] if limits.min_cosine is None else [math.sqrt(2 * (1 - limits.min_cosine))]
-    allowed += [] if limits.rtol is None else [limits.rtol]
+    allowed = limits.relative_errors + ([] if limits.rtol is None else [limits.rtol])
     return min(min(allowed, default=coarsest_tolerance(dtype, precision)[0]), WIDEST_TIE)
 
 

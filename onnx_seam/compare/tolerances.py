@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Iterable
 from dataclasses import asdict, dataclass, fields, replace
 from functools import lru_cache
@@ -54,6 +55,12 @@ class Limits:
     def has_value_limit(self) -> bool:
         return any(limit is not None for limit in (self.atol, self.scaled_atol, self.rtol))
 
+    @property
+    def relative_errors(self) -> list[float]:
+        """The relative error that each of the limits on SQNR and cosine allows, if it is set."""
+        by_sqnr = [] if self.min_sqnr is None else [10 ** (-max(self.min_sqnr, 0) / 20)]
+        return by_sqnr if self.min_cosine is None else [*by_sqnr, error_at_cosine(self.min_cosine)]
+
     def for_an_edge_case(self) -> Limits:
         """Loosen the limits on SQNR and cosine, as rounding is worse at the edge of what a model is for."""
         sqnr, cosine, noise = self.min_sqnr, self.min_cosine, round(10 ** (EDGE_CASE_ALLOWANCE_DB / 10))
@@ -72,6 +79,11 @@ class Limits:
 
 
 _KEYS = [field.name for field in fields(Limits) if field.name != "exact"]
+
+
+def error_at_cosine(cosine: float) -> float:
+    """Return the relative error that lowers a tensor's cosine similarity to this."""
+    return math.sqrt(2 * (1 - cosine))
 
 
 @dataclass(frozen=True)
@@ -215,14 +227,9 @@ def _limits(table: Table) -> Limits:
     return Limits(**{key: table.number(key, *_BOUNDS.get(key, (0,))) for key in _KEYS})  # type: ignore[arg-type]
 
 
-def default_tolerance(dtype: int) -> tuple[float, float]:
-    """Return rtol, and the atol for a tensor of magnitude 1."""
-    return DEFAULT_TOLERANCES.get(dtype_name(dtype), NARROW_FLOAT_TOLERANCE)
-
-
 def coarsest_tolerance(*dtypes: int) -> tuple[float, float]:
-    """Return the default tolerance of a tensor that has been through these types; 0 stands for none."""
-    return max(default_tolerance(dtype) for dtype in dtypes if dtype)
+    """Return the default rtol and scaled atol of a tensor that has been through these types; 0 is none."""
+    return max(DEFAULT_TOLERANCES.get(dtype_name(dtype), NARROW_FLOAT_TOLERANCE) for dtype in dtypes if dtype)
 
 
 @lru_cache(256)
