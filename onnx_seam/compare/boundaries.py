@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from onnx_seam.chain.parts import Part
-from onnx_seam.compare.comparator import Fetch, TensorComparator
+from onnx_seam.compare.comparator import TensorComparator
 from onnx_seam.compare.numerics import is_identical, with_filler_restored
 from onnx_seam.graph.encoding import (
     PLAIN,
@@ -28,6 +28,7 @@ from onnx_seam.graph.index import Graph
 from onnx_seam.graph.quantization import quant_operands
 from onnx_seam.graph.tensors import (
     Array,
+    Fetch,
     TensorSpec,
     Value,
     Values,

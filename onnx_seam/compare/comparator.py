@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property, partial
 
@@ -36,6 +35,7 @@ from onnx_seam.graph.ops import (
 from onnx_seam.graph.tensors import (
     HALF_TYPES,
     Array,
+    Fetch,
     Value,
     cast_if_compatible,
     dtype_name,
@@ -45,8 +45,6 @@ from onnx_seam.graph.tensors import (
     is_integer,
 )
 from onnx_seam.util.errors import LoadError, RunError
-
-Fetch = Callable[[str], Value]  # any tensor of the source, on the sample in hand
 
 _RANGE_PRESERVING = SELECTING | CONVERTERS | {"MaxPool", "ReduceMax", "ReduceMean", "Resize"}
 _BOUNDED_ACTIVATIONS = {

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -15,12 +14,9 @@ from onnx_seam.chain.parts import Finding, Part
 from onnx_seam.graph import protos
 from onnx_seam.graph.index import Graph
 from onnx_seam.graph.quantization import QUANTIZING_OPS
-from onnx_seam.graph.tensors import FLOAT16_MAX, Values
+from onnx_seam.graph.tensors import FLOAT16_MAX, Fetch, Values
 from onnx_seam.shapes.inference import half_tensors, mentions_half_precision
 from onnx_seam.util.messages import Kind
-
-if TYPE_CHECKING:  # a plain split imports this module, and compares nothing
-    from onnx_seam.compare.comparator import Fetch
 
 HALF_PRESETS = {Precision.BFLOAT16: "bf16", Precision.FLOAT16: "fp16"}  # the coarsest first
 

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 import numpy as np
 from onnx import NodeProto
 
@@ -11,14 +9,14 @@ from onnx_seam.compare.thresholds import MASKED_PROBABILITY
 from onnx_seam.data.caches import CACHE_NAME
 from onnx_seam.graph.index import Graph
 from onnx_seam.graph.ops import SHAPE_OPS
-from onnx_seam.graph.tensors import Array, Value
+from onnx_seam.graph.tensors import Array, Fetch
 from onnx_seam.util.errors import LoadError, RunError
 
 # In a mask that these take, as [batch, length], 1 is a token.
 _FUSED_ATTENTION = ("Attention", "MultiHeadAttention", "GroupQueryAttention", "QAttention")
 
 
-def find_tokens(source: Graph, fetch: Callable[[str], Value]) -> Array | None:
+def find_tokens(source: Graph, fetch: Fetch) -> Array | None:
     """Return where a padded batch has tokens, as [batch, length]; or None if nothing is padded.
 
     An input of zeros and ones is a mask only if the source's attention really ignores those positions.

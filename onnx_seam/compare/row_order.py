@@ -8,7 +8,7 @@ tensor, and what those just past the cut-off would have held.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import cached_property
 from typing import NamedTuple
 
@@ -22,7 +22,7 @@ from onnx_seam.compare.thresholds import MIN_FILLER, SAME_ROWS_DB, WIDEST_TIE
 from onnx_seam.compare.tolerances import Limits, coarsest_tolerance
 from onnx_seam.graph import protos
 from onnx_seam.graph.index import Graph
-from onnx_seam.graph.tensors import Array, Value, Values, dtype_of, is_float, is_integer
+from onnx_seam.graph.tensors import Array, Fetch, Values, dtype_of, is_float, is_integer
 from onnx_seam.util.errors import LoadError, RunError, SetupError
 
 _MAX_ROWS = 10_000  # matching takes quadratic time, and a TopK of more sorts a vocabulary, not detections
@@ -40,7 +40,7 @@ class _Rows(NamedTuple):
 class RowOrder:
     """Reorders the source's tensors on one sample, as far as near ties in a TopK allow."""
 
-    def __init__(self, source: Graph, fetch: Callable[[str], Value], custom_ops: tuple[str, ...]) -> None:
+    def __init__(self, source: Graph, fetch: Fetch, custom_ops: tuple[str, ...]) -> None:
         self._source, self._fetch, self._custom_ops = source, fetch, custom_ops
 
     def aligned(self, name: str, got: Array, ref: Array, limits: Limits, precision: int = 0) -> Array:
@@ -75,7 +75,7 @@ class RowOrder:
 class _TopK:
     """A TopK of the source on one sample. Its scores are [batch, place], and negated if the least win."""
 
-    def __init__(self, graph: Graph, index: int, fetch: Callable[[str], Value]) -> None:
+    def __init__(self, graph: Graph, index: int, fetch: Fetch) -> None:
         node = graph.nodes[index]
         self.values, self._indices = node.output
         self.is_sorted = bool(protos.attribute(node, "sorted", 1))
@@ -110,9 +110,7 @@ class _TopK:
 class _SelectedTensor:
     """A tensor that follows from the indices of some TopKs. The last may give the order of its rows."""
 
-    def __init__(
-        self, subgraphs: SubgraphRunner, fetch: Callable[[str], Value], name: str, top_ks: list[int]
-    ) -> None:
+    def __init__(self, subgraphs: SubgraphRunner, fetch: Fetch, name: str, top_ks: list[int]) -> None:
         self._subgraphs, self._fetch, self._name, self._top_ks = subgraphs, fetch, name, top_ks
         self._last = _TopK(subgraphs.graph, top_ks[-1], fetch)
 

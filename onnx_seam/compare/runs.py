@@ -19,7 +19,7 @@ from onnx_seam.backends.time_limits import NO_TIME_LIMIT, time_limit_on_device
 from onnx_seam.chain.compiled import backend_for
 from onnx_seam.chain.parts import Part, made_by
 from onnx_seam.chain.subgraphs import ActivationCache, SubgraphRunner
-from onnx_seam.compare.comparator import Fetch, TensorComparator
+from onnx_seam.compare.comparator import TensorComparator
 from onnx_seam.compare.half_precision import HalfPrecision
 from onnx_seam.compare.memory import Spill
 from onnx_seam.compare.tasks.base import Example
@@ -31,7 +31,7 @@ from onnx_seam.graph.index import Graph
 from onnx_seam.graph.quantization import QUANTIZING_OPS, tensor_quantized_by
 from onnx_seam.graph.storage.contexts import context_nodes
 from onnx_seam.graph.storage.model import Model
-from onnx_seam.graph.tensors import Array, Value, Values
+from onnx_seam.graph.tensors import Array, Fetch, Value, Values
 from onnx_seam.graph.unrounded import UnroundedModel
 from onnx_seam.util.errors import LoadError, RunError
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +10,7 @@ from onnx_seam.graph.index import Graph
 from onnx_seam.graph.ops import CONVERTERS
 from onnx_seam.graph.protos import attribute
 from onnx_seam.graph.quantization import QuantParams, constants_only, quant_operands
-from onnx_seam.graph.tensors import Array, Value, dtype_name, dtype_of
+from onnx_seam.graph.tensors import Array, Fetch, Value, dtype_name, dtype_of
 
 Permutation = tuple[int, ...]  # as Transpose's `perm`, from the source's axes to the stored ones
 
@@ -40,7 +39,7 @@ class Encoding(NamedTuple):
 PLAIN = Encoding()
 
 
-def encoding_of_tensor(graph: Graph, name: str, value: Value, fetch: Callable[[str], Value]) -> Encoding:
+def encoding_of_tensor(graph: Graph, name: str, value: Value, fetch: Fetch) -> Encoding:
     """Return the encoding of one of a graph's own values. `fetch` gives a scale that is not a constant."""
     return Encoding(quant_params_of(graph, name, dtype_of(value), fetch))
 
@@ -49,9 +48,7 @@ def may_be_quantized(dtype: int) -> bool:
     return dtype_name(dtype) not in _NEVER_QUANTIZED
 
 
-def quant_params_of(
-    graph: Graph, name: str, dtype: int, fetch: Callable[[str], Value] = constants_only
-) -> QuantParams | None:
+def quant_params_of(graph: Graph, name: str, dtype: int, fetch: Fetch = constants_only) -> QuantParams | None:
     """Return the scale and zero point of a tensor of this dtype, or None if it is not quantised."""
     operands = quant_operands(graph, name) if may_be_quantized(dtype) else None
     return None if operands is None else operands.read(graph, fetch)

@@ -20,6 +20,7 @@ Array = npt.NDArray[Any]
 Value = Any
 """An array, a list of values (sequence), a dict (map) or None (empty optional)."""
 Values = dict[str, Value]
+Fetch = Callable[[str], Value]  # gives any tensor of a graph, on the sample in hand
 Dim = int | str | None
 Shape = tuple[Dim, ...]
 _ONNX_NAMES = {number: name.lower() for name, number in TensorProto.DataType.items() if number}
