@@ -23,7 +23,7 @@ from onnx_seam.graph.storage.model import Model
 from onnx_seam.graph.storage.scratch import Scratch
 from onnx_seam.graph.tensors import Values
 from onnx_seam.toolchains.host import Description
-from onnx_seam.toolchains.vendors import provider_stem
+from onnx_seam.toolchains.vendors import is_cpu_provider
 from onnx_seam.util.errors import CompileTimeout, LoadError, MissingOption, SetupError
 from onnx_seam.util.messages import Message, counted
 
@@ -99,7 +99,7 @@ class Compiler:
     @property
     def is_cpu(self) -> bool:
         """Whether it is only onnxruntime's own CPU, perhaps that of another machine."""
-        return self.choice.name == ONNXRUNTIME and provider_stem(self.choice.provider or "cpu") == "cpu"
+        return self.choice.name == ONNXRUNTIME and is_cpu_provider(self.choice.provider)
 
     @property
     def is_quick_to_ask(self) -> bool:

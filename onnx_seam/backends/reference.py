@@ -12,7 +12,7 @@ from onnx_seam.graph import protos
 from onnx_seam.graph.editing import remove_named
 from onnx_seam.graph.storage.model import Model, is_on_disk
 from onnx_seam.graph.tensors import Value, Values, needs_ml_dtypes
-from onnx_seam.toolchains.vendors import provider_stem
+from onnx_seam.toolchains.vendors import is_cpu_provider
 from onnx_seam.util.errors import LoadError, RunError, SeamError, UnsupportedError
 from onnx_seam.util.messages import Message, one_line
 
@@ -21,7 +21,7 @@ class ReferenceBackend(Toolchain):
     """Loads models in onnx's ReferenceEvaluator."""
 
     def __init__(self, choice: BackendChoice) -> None:
-        if choice.custom_ops or provider_stem(choice.provider or "cpu") != "cpu":
+        if choice.custom_ops or not is_cpu_provider(choice.provider):
             wanted = "load custom ops" if choice.custom_ops else f"use the provider {choice.provider}"
             raise SeamError(
                 f"the reference backend runs standard ops on the CPU, and cannot {wanted}",

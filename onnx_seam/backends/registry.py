@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from onnx_seam.backends.base import ONNXRUNTIME, REFERENCE, BackendChoice, Packing, Toolchain
 from onnx_seam.toolchains.openvino import VIRTUAL_DEVICES
-from onnx_seam.toolchains.vendors import provider_stem
+from onnx_seam.toolchains.vendors import is_cpu_provider
 from onnx_seam.util.errors import SeamError
 from onnx_seam.util.messages import did_you_mean, quoted
 from onnx_seam.util.notation import Settings, as_list, split_list, whole_number
@@ -211,7 +211,7 @@ def choose_backends(options: BackendOptions) -> Backends:
         capabilities = capabilities_of(name)
         provider, provider_options = _parse_provider(providers.get(device, inherited), capabilities)
         # Only the CPU can match the source bit for bit. A device should get the graph that it will be given.
-        usual = "off" if provider_stem(provider or "cpu") == "cpu" else "all"
+        usual = "off" if is_cpu_provider(provider) else "all"
         choices[device] = replace(
             baseline,
             name=name,

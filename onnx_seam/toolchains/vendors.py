@@ -75,6 +75,11 @@ def provider_stem(provider: str) -> str:
     return provider.lower().removesuffix("executionprovider")
 
 
+def is_cpu_provider(provider: str | None) -> bool:
+    """Tell whether a name is the CPU's, in any spelling. No name at all means the CPU too."""
+    return provider_stem(provider or "cpu") == "cpu"
+
+
 def vendor_of(provider: str | None) -> Vendor:
     """Return what is known of a provider.
 
