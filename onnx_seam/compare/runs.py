@@ -273,8 +273,8 @@ class Candidate:
     ) -> None:
         """`runtimes` are by device; any other device's parts run where the reference does.
 
-        Foreign parts are the user's, and not ones that are about to be written. A compiler may have given
-        their boundaries another encoding, and a crash in one of them is that part's fault.
+        With `is_user_supplied` the parts are files that exist already, so a compiler may have given their
+        boundaries another encoding, and a crash in one of them is that part's fault.
         """
         self.parts, self.is_user_supplied = list(parts), is_user_supplied
         self._reference, self._runtimes = reference, runtimes or {}

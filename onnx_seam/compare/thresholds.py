@@ -147,9 +147,7 @@ UNRELATED_DB = 3  # and wrong below this, since an unrelated result gives about 
 
 # Blame
 
-SAME_IN_OTHER_FORM_DB = (
-    80  # a decoder's tensor with and without a cache; they differ only in the order of sums
-)
+SAME_IN_OTHER_FORM_DB = 80  # a decoder's tensor with and without a cache: only the order of sums differs
 EXPLAINS_MOST_DB = 3  # a layer whose effect is this near the whole error explains half of it
 EXPLAINS_LITTLE_DB = 20  # one that is this far from it explains a hundredth
 FUSION_SUSPECTED_DB = 6  # all layers' effects together are this far from the error: they explain a quarter

@@ -78,7 +78,7 @@ class LayerRunner:
             each.part.file: each for each in error_free_boundaries(parts, sample.ref, self._encodings)
         }
         # The boundary tensors whose names the source lacks: error-free values, matches and scales.
-        self._foreign_values: Values = {}
+        self._part_only_values: Values = {}
         self._source_names: dict[str, str] = {}
         self._scales: dict[str, QuantParams] = {}
         self._chained: Values = {}  # what the parts so far really gave out, if `planned_layers` ran them
@@ -96,7 +96,7 @@ class LayerRunner:
         """Yield a part's layers, run by `subgraphs` or else on its device. See also `Pairing.layers`."""
         chain, specs = self._chain, part.inputs | part.defaults
         subgraphs = subgraphs or chain.subgraphs(part, chain.candidate.runtime(part))
-        inputs = cast_feeds(self._foreign_values | self._error_free[part.file].inputs, specs)
+        inputs = cast_feeds(self._part_only_values | self._error_free[part.file].inputs, specs)
         self.pairing = pairing = Pairing(
             source=self.source,
             part=subgraphs,
@@ -112,7 +112,7 @@ class LayerRunner:
         chained |= cast_feeds(self._encodings.converted_inputs(part, self._chained), specs)
         self._in_chain = ActivationCache(subgraphs, chained, self.source.seed, self._cache_bytes)
         yield from pairing.layers(changed=changed, known_pairs=known_pairs, keep_going=keep_going)
-        self._keep_foreign_outputs(part, pairing)
+        self._keep_part_only_outputs(part, pairing)
 
     def planned_layers(self, plan: LayerPlan) -> Iterator[tuple[Part, Layer]]:
         """Yield each layer of the whole chain. Errors accumulate from part to part."""
@@ -139,14 +139,14 @@ class LayerRunner:
         except _NOT_COMPUTABLE:
             return None
 
-    def _keep_foreign_outputs(self, part: Part, pairing: Pairing) -> None:
+    def _keep_part_only_outputs(self, part: Part, pairing: Pairing) -> None:
         """Keep for later parts those outputs whose names the source lacks.
 
         Where one cannot be computed, the layers that read it are in their pairing's `skipped`.
         """
         for name in [name for name in part.outputs if not self._source_graph.has_tensor(name)]:
             try:
-                self._foreign_values[name] = pairing.error_free_value(name)
+                self._part_only_values[name] = pairing.error_free_value(name)
             except _NOT_COMPUTABLE as error:
                 logger.info("Cannot compute %r of %s from the source's values: %s", name, part.file, error)
                 continue

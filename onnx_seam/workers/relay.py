@@ -19,7 +19,7 @@ from onnx_seam.workers import wire
 from onnx_seam.workers.worker import Worker, answer, claimed_streams
 
 READY = b"onnx-seam is ready\n"
-BEAT_SECONDS = 0.5  # between the signs of life that it sends during a call
+HEARTBEAT_SECONDS = 0.5  # between the signs of life that it sends during a call
 IDLE_SECONDS = 600  # after which it ends, since a cable that is pulled closes no connection
 
 
@@ -75,7 +75,7 @@ class _Replies:
     def _watch(self) -> None:
         with contextlib.suppress(OSError, ValueError):
             while (since := self._idle_since) is None or time.monotonic() - since < IDLE_SECONDS:
-                time.sleep(BEAT_SECONDS)
+                time.sleep(HEARTBEAT_SECONDS)
                 if self._lock.acquire(blocking=False):
                     try:
                         if self._idle_since is None:

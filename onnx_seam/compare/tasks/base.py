@@ -21,7 +21,7 @@ Counts = Mapping[Hashable, float]
 _THUMBNAIL_SIDE = 400
 
 
-class Unfit(SeamError):
+class LayoutMismatch(SeamError):
     """Some outputs cannot be read as a kind of task's."""
 
 
@@ -119,7 +119,7 @@ class Example(NamedTuple):
         """The one output, which must be a tensor of numbers."""
         name, value = next(iter(self.outputs.items()))
         if len(self.outputs) > 1 or not is_numeric(value):
-            raise Unfit("it reads one tensor of numbers")
+            raise LayoutMismatch("it reads one tensor of numbers")
         return name, value
 
     @property
@@ -216,7 +216,7 @@ class ModelTask(ABC):
     @classmethod
     @abstractmethod
     def read(cls, example: Example, options: Options) -> Self:
-        """Work out the layout. Raise Unfit if no reading fits, and SeamError if several do."""
+        """Work out the layout. Raise LayoutMismatch if no reading fits, and SeamError if several do."""
 
     @property
     @abstractmethod

@@ -11,8 +11,8 @@ import numpy as np
 from onnx_seam.compare.tasks.base import (
     Example,
     ImageInput,
+    LayoutMismatch,
     Options,
-    Unfit,
     are_probabilities,
     are_whole,
     is_numeric,
@@ -211,7 +211,7 @@ class _SeparateOutputs:
 
 
 def find_layout(example: Example, options: Options, image: ImageInput | None, min_score: float) -> Layout:
-    """Return the one layout that fits the outputs. Raise Unfit if none does, and SeamError if several do."""
+    """Return the one layout that fits. Raise LayoutMismatch if none does, and SeamError if several do."""
     arrays = {name: value for name, value in example.outputs.items() if is_numeric(value)}
     wanted = options.choice("layout", "yolov8", "yolov5", "rows", "separate")
     for key, choices in _CHOICES.items():  # a typo is one even where the option is not needed
@@ -220,19 +220,19 @@ def find_layout(example: Example, options: Options, image: ImageInput | None, mi
         return labeled
     if len(example.outputs) > 1:
         if wanted not in (None, "separate"):
-            raise Unfit("that layout has one output")
+            raise LayoutMismatch("that layout has one output")
         return _separate(arrays, options)
     name, value = example.only
     is_wrapped = value.ndim == 4 and value.shape[:2] == (1, 1)  # as Caffe's and OpenVINO's SSD have it
     if not (value.ndim in (2, 3) or is_wrapped) or wanted == "separate":
-        raise Unfit("it has no rows of boxes")
+        raise LayoutMismatch("it has no rows of boxes")
     rows = (
         _rows(name, value, options, is_required=wanted == "rows" or is_wrapped)
         if wanted in (None, "rows")
         else None
     )
     if is_wrapped and not rows:
-        raise Unfit("it has no rows of boxes")
+        raise LayoutMismatch("it has no rows of boxes")
     return rows or _head(
         name, value, options, wanted, image.size(example.inputs) if image else None, min_score
     )
@@ -284,7 +284,7 @@ def _head(
     classes = {axis: _leading_scores(_anchor_rows(value, axis)) for axis in range(value.ndim - 2, value.ndim)}
     axes = [axis for axis, count in classes.items() if count]
     if not axes:
-        raise Unfit("it has no boxes with scores from 0 to 1")
+        raise LayoutMismatch("it has no boxes with scores from 0 to 1")
     if len(axes) > 1 and value.shape[-1] == value.shape[-2] and version is None:
         raise options.ambiguity_error(
             f"{name!r} is {format_shape(value.shape)}, which fits two layouts", "layout", "yolov8", "yolov5"
@@ -305,7 +305,7 @@ def _head(
         version = "yolov5" if is_v5 and classes[axis] > 1 else "yolov8"
     first = 4 + (version == "yolov5")
     if (count := classes[axis] + 4 - first) < 1:
-        raise Unfit("it has no class beside its objectness")
+        raise LayoutMismatch("it has no class beside its objectness")
     # Most anchors hold nothing. So a channel that is high at most, after some that are not, is no class.
     are_high = np.median(rows[..., first : first + count], (0, 1)) >= min_score / 2
     if version == "yolov8" and are_high.any() and not are_high[0]:
@@ -336,7 +336,7 @@ def _separate(arrays: Values, options: Options) -> _SeparateOutputs:
             n for n in holding if arrays[n].min(initial=0) >= 0
         ]
     if len(holding) != 1:
-        raise Unfit("no one output of these holds the boxes")
+        raise LayoutMismatch("no one output of these holds the boxes")
     boxes = arrays[holding[0]]
     rest = {
         n: v for n, v in arrays.items() if n != holding[0] and boxes.shape[:-1] in (v.shape, v.shape[:-1])
@@ -349,7 +349,7 @@ def _separate(arrays: Values, options: Options) -> _SeparateOutputs:
     scores = [name for name in rest if name not in labels]
     scores = scores if len(scores) == 1 else [name for name in scores if "logit" in name or "score" in name]
     if len(scores) != 1 or len(labels) > 1:
-        raise Unfit(f"no one output holds the scores for the boxes in {quoted(holding)}")
+        raise LayoutMismatch(f"no one output holds the scores for the boxes in {quoted(holding)}")
     are_ordered = bool((boxes[..., :2] <= boxes[..., 2:]).all())
     are_centered = (options.text("boxes") or ("xyxy" if are_ordered else "cxcywh")) == "cxcywh"
     outputs, is_dense = (holding[0], scores[0], *labels), boxes.shape[-2] > _MOST_QUERIES

@@ -13,11 +13,11 @@ from onnx_seam.compare.tasks.base import (
     Counts,
     Example,
     ImageInput,
+    LayoutMismatch,
     Mask,
     ModelTask,
     Options,
     Score,
-    Unfit,
     View,
     are_probabilities,
     are_whole,
@@ -185,7 +185,7 @@ class Segmentation(_Labeling):
     def read(cls, example: Example, options: Options) -> Self:
         (name, value), image = example.only, example.image_input(options)
         if value.ndim < 2:
-            raise Unfit("it has no pixels")
+            raise LayoutMismatch("it has no pixels")
         axis = options.integer("axis", -value.ndim, value.ndim - 1)
         if axis is None and value.dtype.kind == "f" and options.text("threshold") is None:
             axis = _class_axis(name, value.shape, example, image, options)

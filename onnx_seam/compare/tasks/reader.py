@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from onnx_seam.compare.numerics import describe_shape
-from onnx_seam.compare.tasks.base import Example, ModelTask, Options, Unfit
+from onnx_seam.compare.tasks.base import Example, LayoutMismatch, ModelTask, Options
 from onnx_seam.compare.tasks.custom import CustomTask
 from onnx_seam.compare.tasks.detection import Detection
 from onnx_seam.compare.tasks.labels import Classification, Segmentation
@@ -97,7 +97,7 @@ def _task(request: TaskRequest, example: Example) -> ModelTask:
     for choice in choices:
         try:
             task = KINDS[kind].read(example._replace(outputs=choice), request.options)
-        except Unfit as error:
+        except LayoutMismatch as error:
             causes.append(error.cause)
         except SeamError as error:
             found[",".join(choice)] = error

@@ -12,11 +12,11 @@ from onnx_seam.compare.numerics import Power
 from onnx_seam.compare.tasks.base import (
     Counts,
     Example,
+    LayoutMismatch,
     Mask,
     ModelTask,
     Options,
     Score,
-    Unfit,
     View,
     margin_power,
 )
@@ -43,11 +43,11 @@ class Embedding(ModelTask):
     def read(cls, example: Example, options: Options) -> Self:
         name, value = example.only
         if value.dtype.kind != "f" or value.size < 2 or value.shape[1:] == (1,):
-            raise Unfit("it holds no vectors of floats")
+            raise LayoutMismatch("it holds no vectors of floats")
         has_tokens = value.ndim == 3 and value.shape[-1] > 1
         pooling = options.choice("pooling", "mean", "first", "none") or ("mean" if has_tokens else "none")
         if pooling != "none" and not has_tokens:
-            raise Unfit("it has no axis of tokens to pool over")
+            raise LayoutMismatch("it has no axis of tokens to pool over")
         return cls(kind=options.kind, outputs=(name,), pooling=pooling, mask=example.mask_for(value, options))
 
     @property
@@ -97,7 +97,7 @@ class Ctc(ModelTask):
         name, value = example.only
         axes = "btc" if value.dtype.kind == "f" else "bt"
         if value.ndim not in (len(axes), len(axes) - 1) or not value.size:
-            raise Unfit("it has no scores for each frame")
+            raise LayoutMismatch("it has no scores for each frame")
         layout = axes[-value.ndim :]
         if value.ndim == 3:
             layout = options.choice("layout", "btc", "tbc", "bct") or _axis_order(
