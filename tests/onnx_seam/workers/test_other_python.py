@@ -11,7 +11,6 @@ import socket
 import subprocess
 import sys
 import threading
-import time
 from pathlib import Path
 
 import numpy as np
@@ -27,6 +26,7 @@ from tests.support.hexagon import QNN
 from tests.support.judge import run_plain
 from tests.support.messages import facts
 from tests.support.models import IO, THREE_LAYERS, build, change_weight, normal, save
+from tests.support.processes import eventually
 from verifier import Chain, verify
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")]
@@ -59,13 +59,6 @@ def board():
     shutil.copyfile(plugged.__file__, "own_backend.py")
     partition(save(build(THREE_LAYERS, IO)), ops="npu=MatMul")
     return str(home / "python")
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
 
 
 def events():
@@ -137,7 +130,7 @@ def test_qualcomm_compiles_there_and_a_chain_runs_the_files_there(board, run):
     np.testing.assert_allclose(chain.run(None, feed)[0], run_plain("model.onnx", feed)["y"], atol=0.02)
     assert not is_cleared() and chain.warnings == []
     del chain
-    wait_until(is_cleared)
+    eventually(is_cleared)
 
 
 def test_a_command_is_never_taken_from_a_manifest(board):
@@ -215,7 +208,7 @@ def test_verify_runs_over_ssh(ssh, run):
 )
 def test_a_connection_that_is_cut_in_a_run_is_an_error_and_leaves_nothing(ssh, run, monkeypatch, cut, words):
     def cut_it():
-        wait_until(lambda: any(event[0] == "run" for event in events()))
+        eventually(lambda: any(event[0] == "run" for event in events()))
         os.kill(int(Path("ssh.pid").read_text()), cut)
 
     monkeypatch.setattr(other_python, "SILENCE_SECONDS", 5)
@@ -224,7 +217,7 @@ def test_a_connection_that_is_cut_in_a_run_is_an_error_and_leaves_nothing(ssh, r
     status, out, err = run("verify", "model.onnx", "parts", *flags)
     cutter.join()
     assert (status, out) == (2, "") and "was lost" in err and words in err
-    wait_until(is_cleared)
+    eventually(is_cleared)
     assert not Path(f"/proc/{Path('ssh.pid').read_text().strip()}").exists()
 
 
