@@ -79,7 +79,7 @@ class Runner:
 
     def run(self, values: Values, seed: int | None = 0) -> Values:
         """Run on those of `values` that the model takes."""
-        feeds = {name: values[name] for name in (*self.graph.inputs, *self.graph.defaults) if name in values}
+        feeds = {name: values[name] for name in self.graph.all_inputs if name in values}
         requested = time.perf_counter()
         with self._loading:
             session = self.load(seed)

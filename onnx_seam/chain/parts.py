@@ -53,6 +53,11 @@ class Part:
         return self._interface.defaults
 
     @property
+    def all_inputs(self) -> dict[str, TensorSpec]:
+        """The inputs that must be fed, and the defaults that may be."""
+        return self.inputs | self.defaults
+
+    @property
     def outputs(self) -> dict[str, TensorSpec]:
         return self._interface.outputs
 
@@ -118,10 +123,7 @@ def made_by(parts: list[Part]) -> set[str]:
 def in_run_order(parts: list[Part], inputs: Collection[str]) -> list[Part]:
     """Sort parts so that each comes after those that feed it, and otherwise as they were."""
     made = made_by(parts)
-    waiting = [
-        {name for name in (*part.inputs, *part.defaults) if name in made and name not in inputs}
-        for part in parts
-    ]
+    waiting = [{name for name in part.all_inputs if name in made and name not in inputs} for part in parts]
     readers: dict[str, list[int]] = {}
     for position, names in enumerate(waiting):
         for name in names:
@@ -165,7 +167,7 @@ class Stepper:
         last_use = {
             name: position
             for position, part in enumerate(parts)
-            for name in (*part.outputs, *part.inputs, *part.defaults)
+            for name in (*part.outputs, *part.all_inputs)
         }
         self._last_used: list[list[str]] = [[] for _ in parts]
         for name, position in last_use.items():
@@ -175,7 +177,7 @@ class Stepper:
 
     def run(self, runner: Runner, seed: int | None = 0, instead: Values | None = None) -> Values:
         """Run the next part on the chain's tensors, but on those of `instead` wherever it has them."""
-        specs, instead = runner.graph.inputs | runner.graph.defaults, instead or {}
+        specs, instead = runner.graph.all_inputs, instead or {}
         feeds = {name: instead.get(name, self.values[name]) for name in specs if name in self.values}
         return runner.run(cast_feeds(feeds, specs), seed)
 

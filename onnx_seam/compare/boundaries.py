@@ -113,7 +113,7 @@ class BoundaryEncodings:
 
     def converted_inputs(self, part: Part, values: Mapping[str, Value]) -> Values:
         """Return the part's inputs among `values`, each converted if it does not fit as it is."""
-        specs = part.inputs | part.defaults
+        specs = part.all_inputs
         return {
             name: self._converted(part, name, values[name], specs[name]) for name in specs if name in values
         }

@@ -217,7 +217,7 @@ class _ChainRun:
 
     def _run_and_compare(self, part: Part, runner: Runner) -> Values | None:
         """Return the part's outputs in the chain, or None if it will not run."""
-        read = [*part.inputs, *part.defaults]
+        read = part.all_inputs
         inherits_error = not self._inexact.isdisjoint(read)  # from an earlier part or step
         chained = self._run(part, runner, {})
         self._record_run(part, runner)
@@ -298,7 +298,7 @@ class _ChainRun:
 
     def _half_at_boundary(self, part: Part, made: Values) -> int:
         """Return the half type that the part's boundary has where the reference does not, or the reverse."""
-        held, specs = self._chain.values, part.inputs | part.defaults
+        held, specs = self._chain.values, part.all_inputs
         fed = [
             half_type_in_cast(self._ref.get(n, held[n]), spec.dtype) for n, spec in specs.items() if n in held
         ]

@@ -184,7 +184,7 @@ class Reference:
 
     def feeds_of(self, values: Values) -> Values:
         """Pick the model's inputs from among a run's values."""
-        return {name: values[name] for name in (*self.graph.inputs, *self.graph.defaults) if name in values}
+        return {name: values[name] for name in self.graph.all_inputs if name in values}
 
     def sample(self, number: int, seed: int, feeds: Values, results: Values) -> Sample:
         """Make a sample of inputs on which the model has been run already."""

@@ -117,7 +117,7 @@ class InputGenerator:
         """
         self._is_for_fused_attention = is_for_fused_attention
         self._graph, self._seed = graph, seed
-        every = graph.inputs | graph.defaults | dict(specs or {})
+        every = graph.all_inputs | dict(specs or {})
         self._ranges = {
             n: parse_range(n, r, every[n]) for n, r in input_settings(ranges, "--range", every).items()
         }
@@ -130,7 +130,7 @@ class InputGenerator:
         self._roles = dict.fromkeys(self._specs, InputRole()) | find_roles(graph, typing)
         for role in (role for role in self._roles.values() if role.kind == "mask"):
             role.gives_cache_length |= is_for_fused_attention
-        declared = {name: (graph.inputs | graph.defaults)[name] for name in self._specs}
+        declared = {name: graph.all_inputs[name] for name in self._specs}
         self._dimensions = Dimensions(declared, self._specs, self._roles, later_tokens)
         self._weight_sizes = weight_sizes(graph)
         self._pooling = PoolingCheck(graph)

@@ -89,6 +89,11 @@ class Graph:
     def _invalid(self, cause: str) -> SeamError:
         return SeamError(f"{self.model.name} is not a valid model: {cause}", "Repair it, or export it again.")
 
+    @property
+    def all_inputs(self) -> dict[str, TensorSpec]:
+        """The inputs that must be fed, and the defaults that may be."""
+        return self.inputs | self.defaults
+
     def has_tensor(self, name: str) -> bool:
         return name in self.producer or name in self.weights or name in self.inputs
 
@@ -275,7 +280,7 @@ def weights_of(proto: GraphProto) -> dict[str, TensorProto | SparseTensorProto]:
 
 def data_dependent_tensors(graph: Graph) -> set[str]:
     """Return the tensors that depend on an input's values or on chance, and not just on sizes."""
-    data = {*graph.inputs, *graph.defaults}
+    data = {*graph.all_inputs}
     for index, node in enumerate(graph.nodes):
         reads_data = not data.isdisjoint(graph.reads[index]) and not protos.is_op(node, *SHAPE_OPS)
         if reads_data or not graph.is_deterministic(index):

@@ -137,7 +137,7 @@ def _can_feed(made: TensorSpec, taken: TensorSpec) -> bool:
 
 def given_pairs(source: Graph, carry: Settings) -> dict[str, str]:
     """Read `--carry`, and check its names and types."""
-    pairs, inputs = parse_settings(carry, "--carry"), source.inputs | source.defaults
+    pairs, inputs = parse_settings(carry, "--carry"), source.all_inputs
     for output, name in pairs.items():
         if output not in source.outputs:
             raise SeamError(
@@ -170,7 +170,7 @@ def _no_pair_error(source: Graph) -> SeamError:
     candidates = [
         (output, name)
         for output, made in source.outputs.items()
-        for name, taken in (source.inputs | source.defaults).items()
+        for name, taken in source.all_inputs.items()
         if _can_feed(made, taken) and output != name
     ]
     if not candidates:

@@ -94,7 +94,7 @@ class LayerRunner:
         keep_going: bool = False,
     ) -> Iterator[Layer]:
         """Yield a part's layers, run by `subgraphs` or else on its device. See also `Pairing.layers`."""
-        chain, specs = self._chain, part.inputs | part.defaults
+        chain, specs = self._chain, part.all_inputs
         subgraphs = subgraphs or chain.subgraphs(part, chain.candidate.runtime(part))
         inputs = cast_feeds(self._part_only_values | self._error_free[part.file].inputs, specs)
         self.pairing = pairing = Pairing(

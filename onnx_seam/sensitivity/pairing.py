@@ -195,7 +195,7 @@ class Pairing:
         """Return a value of the source as the part stores its tensor `name`."""
         if name in self.axis_orders:
             ref = Encoding(order=self.axis_orders[name]).encoded(ref, 0)
-        spec = (self._part_graph.inputs | self._part_graph.defaults).get(name)
+        spec = self._part_graph.all_inputs.get(name)
         dtype = self._dtypes.get(name, spec.dtype if spec else 0)
         if not is_float(dtype_of(ref)) or dtype in (0, dtype_of(ref)):
             return cast_if_compatible(ref, dtype)

@@ -36,7 +36,7 @@ class TypedGraph:
     @classmethod
     def of(cls, graph: Graph, sizes: SizeOptions, choice: BackendChoice) -> TypedGraph:
         """Type a source graph, at the input sizes that the user fixed."""
-        input_types = fix_sizes(graph.inputs | graph.defaults, sizes)
+        input_types = fix_sizes(graph.all_inputs, sizes)
         types, is_given = infer_types(graph, input_types, choice), bool(sizes.shape or sizes.dim)
         return cls(graph, types, choice, input_types, source=graph, has_given_sizes=is_given)
 
@@ -65,7 +65,7 @@ class TypedGraph:
     @property
     def given_types(self) -> Types:
         """The types of what a sample may give: every input of the source, the fixed ones too."""
-        return self.source.inputs | self.source.defaults | self.input_types
+        return self.source.all_inputs | self.input_types
 
     def current_name(self, source_name: str) -> str | None:
         """Return the tensor that holds the value of one of the source's, or None if a rewrite removed it."""

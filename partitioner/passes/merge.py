@@ -120,7 +120,7 @@ class _Wiring:
         """Add the next part, and make its outputs available to later ones."""
         taken = {
             name: self.tensor_for(name, _BoundarySide(spec, graph))
-            for name, spec in (graph.inputs | graph.defaults).items()
+            for name, spec in graph.all_inputs.items()
             if name in self._available
         }
         for name, number in self.joiner.add(graph, taken).items():

@@ -169,7 +169,7 @@ def _likely_value(graph: Graph, name: str) -> str:
             is_compared = graph.origin(own, ORDER_PRESERVING) == name
             if is_compared and (value := graph.array(other)) is not None and value.size == 1:
                 return format_value(value)
-    return "1" if (graph.inputs | graph.defaults)[name].dtype == TensorProto.BOOL else "V"
+    return "1" if graph.all_inputs[name].dtype == TensorProto.BOOL else "V"
 
 
 def missing_ops(support: OperatorSupport, most: int) -> list[Message]:

@@ -165,7 +165,7 @@ class LayerProbe:
     def _subgraph_pair(self) -> _SubgraphPair | None:
         """Widen the layer until both sides start from the same tensors, and those may hold any value."""
         source, pairing, layer = self._job.source, self._runner.pairing, self._layer
-        part_inputs = {*self._part.inputs, *self._part.defaults}
+        part_inputs = {*self._part.all_inputs}
         stops = {own: name for own, name in pairing.pairs.items() if name != layer.tensor}
         for _ in range(_MAX_WIDENINGS):
             source_nodes, source_reads = pairing.source.subgraphs.nodes_making(

@@ -85,7 +85,7 @@ def _export_inputs(sample: Path, record: dict[str, int], source: Graph, feeds: V
     """Start a sample's folder with the model's inputs, and a record of the seed and the loop."""
     sample.mkdir(exist_ok=True)
     (sample / EXPORTED_SEED).write_bytes(to_json({"format": FORMAT, **record}).encode())
-    specs = source.inputs | source.defaults
+    specs = source.all_inputs
     for position, name in enumerate(name for name in specs if name in feeds):
         arrays.write_pb(sample / f"input_{position}.pb", name, feeds[name], specs[name])
 

@@ -99,7 +99,7 @@ def find_fixed_inputs(
 
     `part_sizes` are the source's inputs as the parts take them.
     """
-    declared = source.inputs | source.defaults
+    declared = source.all_inputs
     if found.manifest is not None:
         return _from_manifest(found.manifest, found.parts, declared)
     kept = {name for part in found.parts for node in _if_nodes(part.graph) for name in node.output}
@@ -109,7 +109,7 @@ def find_fixed_inputs(
     sizes = {name: spec.shape for name, spec in part_sizes.items() if spec.shape is not None}
     shapes = _narrower_shapes(declared, sizes) if inlined else {}
     deciding = {name for node in inlined for name in source.upstream_tensors(node.input[0], values_only=True)}
-    known = {*values, *(name for part in found.parts for name in (*part.inputs, *part.defaults))}
+    known = {*values, *(name for part in found.parts for name in part.all_inputs)}
     return FixedInputs(
         values,
         shapes,
@@ -143,7 +143,7 @@ def _values_built_in(
     """
     if not given:
         return {}
-    taken = {name for part in parts for name in (*part.inputs, *part.defaults)}
+    taken = {name for part in parts for name in part.all_inputs}
     known = protos.all_names(source.model.proto)
     if taken - known - {name for part in parts for name in part.outputs}:
         return {}  # a converter changed names, so it may be taken under another

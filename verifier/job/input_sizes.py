@@ -53,12 +53,12 @@ class InputSizes:
     """
 
     def __init__(self, source: Graph, parts: list[Part], options: SizeOptions, fixed: FixedInputs) -> None:
-        self._declared, self._fixed_values = source.inputs | source.defaults, fixed.values
+        self._declared, self._fixed_values = source.all_inputs, fixed.values
         self._requested = fix_sizes(self._declared, options)
         self._diagnostics = Diagnostics()
         self._required: dict[str, list[_RequiredShape]] = {}
         for part in parts:
-            for name, spec in (part.inputs | part.defaults).items():
+            for name, spec in part.all_inputs.items():
                 shape, declared = spec.leaf.shape, self._declared.get(name)
                 # A part that contradicts the source is at fault. One that only narrows it was made that way.
                 if declared and shape is not None and may_be_same_shape(shape, declared.leaf.shape):

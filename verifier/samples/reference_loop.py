@@ -25,7 +25,7 @@ class ReferenceLoop:
 
     def __init__(self, job: Job, loop: Loop) -> None:
         self._job, self._loop = job, loop
-        self._declared = job.fed_graph.inputs | job.fed_graph.defaults
+        self._declared = job.fed_graph.all_inputs
         self.inputs = LoopInputs(loop, job.setup.specs, self._declared)
 
     @cached_property

@@ -42,7 +42,7 @@ def _frozen_boundaries(job: Job, parts: list[Part]) -> Iterator[Finding]:
     ]
     if not declared:
         return
-    sizes, _ = sizes_fixed_by_parts(source.inputs | source.defaults, PartSet(job.parts, []))
+    sizes, _ = sizes_fixed_by_parts(source.all_inputs, PartSet(job.parts, []))
     types = infer_types(source, sizes, job.setup.backends.baseline)
     for part, name, spec in declared:
         made = types[name].leaf.shape

@@ -94,9 +94,7 @@ class _ChainOptimizer:
         inexact: list[int] = []  # the parts whose rounding that chain carries
         for position, part in with_progress(enumerate(parts), "Optimising parts", len(parts)):
             runner = Candidate(reference, [part]).runners[0]
-            feeds = {
-                at: cast_feeds(stepper.values, part.inputs | part.defaults) for at, stepper in plain.items()
-            }
+            feeds = {at: cast_feeds(stepper.values, part.all_inputs) for at, stepper in plain.items()}
             usual = list(self._plain_runs(runner, inputs, feeds))
             others = edge_cases(reference, feeds[0], partial(self._plain_run, runner, 0, inputs[0]))
             best, is_exact = self._optimized_or_plain(part, usual, others)

@@ -176,7 +176,7 @@ class PlanEvaluator:
         """Feed the state of the first sample back, as `verify` does. Return None if the model cannot loop."""
         if (loop := default_loop(self._source, self.cpu.choice)) is None:
             return None
-        tolerances, declared = self._tolerances_for(parts), self._source.inputs | self._source.defaults
+        tolerances, declared = self._tolerances_for(parts), self._source.all_inputs
         specs = declared | {name: spec for part in parts for name, spec in part.inputs.items()}
         reference = self._reference(parts, compares_boundaries=True)
         reference = replace(reference, state=set(loop.carried))
