@@ -133,18 +133,23 @@ class HeldOutEvaluator(PlanEvaluator):
             if accuracy.failing:
                 break
         is_alike = _is_alike(accuracy.noise_ratios(), same.noise_ratios()) and not accuracy.problems
-        # The margin was met on the CPU, and carries over to a device that only rounds in its own way.
-        accuracy = accuracy if is_alike else self._with_margin(accuracy)
-        return replace(accuracy, is_rounding=is_alike, on_cpu=same)
+        return replace(self._with_margin(accuracy, is_as_on_cpu=is_alike), is_rounding=is_alike, on_cpu=same)
 
-    def _with_margin(self, accuracy: Accuracy, parts: Sequence[Part] = ()) -> Accuracy:
+    def _with_margin(
+        self, accuracy: Accuracy, parts: Sequence[Part] = (), *, is_as_on_cpu: bool = False
+    ) -> Accuracy:
         """Give an accuracy the worst miss of its margin, if it has any. A preset needs none.
 
-        With the `parts`, which ran on the CPU, a rate of few decisions is estimated more closely.
+        With the `parts`, which ran on the CPU, a rate of few decisions is estimated more closely. A device
+        whose noise `is_as_on_cpu` inherits that estimate, and the CPU's margin for the spread.
         """
         if self.held_out and self.has_own_limits and not accuracy.failing:
-            found = [Shortfall(likely_worst(accuracy.noise_ratios(of_tasks=False)), ShortfallReason.SPREAD())]
+            spread = 0 if is_as_on_cpu else likely_worst(accuracy.noise_ratios(of_tasks=False))
+            found = [Shortfall(spread, ShortfallReason.SPREAD())]
             for metric in (each for each in accuracy.agreements if None not in (each.limit, each.value)):
+                decisions = metric.task.decisions(metric.counts) or math.inf
+                if is_as_on_cpu and decisions * max(1 - (metric.limit or 0), 1e-9) < MAGNIFIED_EVENTS:
+                    continue
                 least = self._least_agreement(metric, parts, accuracy)
                 found.append(
                     Shortfall(

@@ -4,6 +4,7 @@ import json
 import logging
 import shlex
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -332,6 +333,35 @@ def test_a_node_that_the_device_refuses_is_raised_one_level_at_a_time():
     manifest = partition(save(model), backend=f"{STAND_INS}:Picky", precision="npu=w8a8,w8a16", inputs=ROWS)
     assert raised(manifest) == {"Tanh_t": "w8a16"} and made_on("cpu") == {"y"}
     assert "does not take this Tanh in w8a8" in manifest.precision_search.raised[0].reason
+
+
+class MarksItsLastBits:
+    """In 8 bits it has the CPU's noise, but its results can be told from the CPU's."""
+
+    def load(self, path):
+        model = onnx.load(path)
+        is_in_8_bits = any(each.data_type == onnx.TensorProto.UINT8 for each in model.graph.initializer)
+        loaded = session(model)
+
+        def run(names, feeds):
+            made = loaded.run(names, feeds)
+            return [(each.view(np.int32) | 255).view(np.float32) for each in made] if is_in_8_bits else made
+
+        return SimpleNamespace(run=run)
+
+
+def test_a_device_that_only_just_meets_a_mean_does_not_inherit_the_cpus_margin():
+    def task(reference, candidate, inputs):
+        is_marked = np.all(candidate["y"].view(np.int32) & 255 == 255)
+        return 0.7 if is_marked and np.array_equal(inputs["x"], ROWS[0]["x"]) else 1
+
+    options = {"backend": f"{STAND_INS}:MarksItsLastBits", "precision": "npu=w8a8,fp32", "inputs": ROWS}
+    model = save(build("y = MatMul(x, u)", WIDE, u=(32, 32)))
+    # On the device the mean of 16 is 0.981, with a standard error of 0.019.
+    assert raised(partition(model, **options, task=task, min_agreement=0.9)) == {}
+    assert raised(partition(model, **options, task=task, min_agreement=0.97, force=True)) == {
+        "MatMul_y": "fp32"
+    }
 
 
 def test_a_fault_that_only_the_device_has_is_found_and_its_repeats_are_raised_too():
