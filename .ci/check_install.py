@@ -91,7 +91,8 @@ def check_lowest_versions(wheel):
     lowest = [re.sub(r">=([^,]+).*", r"==\1", requirement) for requirement in project["dependencies"]]
     run(TOOLS / "pip", "install", wheel, *lowest, "pytest==8.0.0")
     check_commands()
-    run(TOOLS / "pip", "install", "hypothesis", "pytest-xdist", f"{wheel}[optimize,openvino,images]", *lowest)
+    for_tests = ["hypothesis", "pytest-xdist", "onnxruntime-extensions"]
+    run(TOOLS / "pip", "install", *for_tests, f"{wheel}[optimize,openvino,images]", *lowest)
     shutil.copytree(ROOT / "tests", "tests")
     folders = [f"tests/onnx_seam/{name}" for name in ("chain", "shapes", "data", "compare")]
     folders.append("tests/verifier/diagnosis")
