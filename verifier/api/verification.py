@@ -161,7 +161,7 @@ class Verification:
         logger.info("Verdict: %s", verdict)
         steps = results.steps()
         diagnostics.warn(*self._renamed.warnings, *self._hash_warnings)
-        diagnostics.warn(*run_warnings(job, results, steps, verdict), *probes.warnings)
+        diagnostics.warn(*run_warnings(job, results, steps, verdict), *probes.warnings_beside(missing[:1]))
         diagnostics.note(*self._notes, *results.notes())
 
         blame, blamed_problem = self._blame(probes.blame) if is_wrong else (probes.blame, None)

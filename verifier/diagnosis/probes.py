@@ -123,6 +123,11 @@ class ProbeResults:
     is_all_rounding: bool = False  # every changed layer was probed, and has only been rounded and clipped
     warnings: list[Message] = field(default_factory=list)
 
+    def warnings_beside(self, advice: list[Message]) -> list[Message]:
+        """Return the warnings, but for that of a layer which the advice names already."""
+        named = {each.facts["tensor"] for each in advice if each.kind is Unproven.CHANGED_LAYER}
+        return [each for each in self.warnings if each.facts.get("tensor") not in named]
+
 
 def probe_changes(
     job: Job,
@@ -235,8 +240,7 @@ class _Probes:
         wrong = [each for each in self._wrong if each.tensor not in canceled]
         doubtful = [(each, mismatch) for each, mismatch in self._doubtful if each.tensor not in canceled]
         accepted = [each for each in self._accepted if each.tensor not in canceled]
-        unadvised = doubtful if wrong else doubtful[1:]  # the first is the advice of an inconclusive run
-        changed = (each for each, mismatch in unadvised if not mismatch.is_rounding)
+        changed = (each for each, mismatch in doubtful if not mismatch.is_rounding)
         others = [*wrong, *changed, *accepted]
         others = [each for each in others if not wrong or each.tensor != wrong[0].tensor]
         warnings = [each.warning() for each in others[:_MAX_NAMED]]

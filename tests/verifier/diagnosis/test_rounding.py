@@ -14,7 +14,7 @@ from tests.support.messages import facts, kinds
 from tests.support.models import build, normal, pair, save
 from verifier import verify
 from verifier.diagnosis.layer_check import SampleError
-from verifier.diagnosis.probes import Differs, Unproven
+from verifier.diagnosis.probes import Differs, ProbeWarning, Unproven
 
 MODELS = {
     "MatMul": ("y = MatMul(x, w)", (8, 32), (32, 32)),
@@ -182,6 +182,18 @@ def test_retrained_weights_need_real_inputs_and_a_limit():
     for options in ({}, {"inputs": samples}, {"min_sqnr": 15}):
         assert kinds(verify(source, retrained, **options).advice) == [Unproven.CHANGED_LAYER]
     assert verify(source, retrained, inputs=samples, min_sqnr=15).passed
+
+
+def test_a_changed_layer_is_named_beside_an_idle_output_that_is_also_in_doubt():
+    body = "y = MatMul(x, w)  a = Sub(x, b)  r = Relu(a)  z = MatMul(r, v)"
+    io, weights = "(float[8,32] x) => (float[8,32] y, float[8,32] z)", {"v": normal(32, 32), "b": 15.0}
+    w = normal(32, 32, seed=1)
+    source, retrained = (
+        build(body, io, w=each, **weights) for each in (w, w + normal(32, 32, seed=2) * 0.08)
+    )
+    result = verify(source, in_form(retrained, "dynamic", per_channel=True))
+    assert result.verdict == "inconclusive" and Unproven.IDLE_OUTPUT in kinds(result.advice)
+    assert facts(result.warnings, ProbeWarning.LAYER)["tensor"] == "y"
 
 
 def test_a_layer_that_stayed_in_float32_has_no_rounding_to_hide_behind():
