@@ -20,7 +20,7 @@ from onnx_seam.backends.base import (
     placement_notes,
 )
 from onnx_seam.backends.hosts import LocalHost, remote_host
-from onnx_seam.backends.time_limits import TIME_LIMIT_VARIABLE, start_time_limit, time_limit
+from onnx_seam.backends.time_limits import start_time_limit, time_limit
 from onnx_seam.graph import protos
 from onnx_seam.graph.editing import remove_named
 from onnx_seam.graph.index import interface_of, weights_of
@@ -38,6 +38,7 @@ from onnx_seam.util.errors import (
     WorkerTimeout,
 )
 from onnx_seam.util.messages import Message, quoted
+from onnx_seam.util.processes import TIMEOUT_REMEDY
 from onnx_seam.util.progress import crash_context
 
 _session_numbers = itertools.count()
@@ -81,8 +82,7 @@ class FileBackend(Toolchain):
                     facts = self.host.call("create", self._key, *self._creation, seconds=start_time_limit())
                 self.description, self._generation = Description(*facts), self.host.generation
         except WorkerError as error:
-            is_late = isinstance(error, WorkerTimeout)
-            remedy = f"If it needs longer, set {TIME_LIMIT_VARIABLE}." if is_late else "Check its install."
+            remedy = TIMEOUT_REMEDY if isinstance(error, WorkerTimeout) else "Check its install."
             raise SetupError(f"starting {choice}: {error.cause}", remedy) from error
         except SeamError as error:
             if not choice.python or isinstance(error, SetupError):
@@ -129,8 +129,7 @@ class FileBackend(Toolchain):
             is_late = isinstance(error, WorkerTimeout)
             if self._tolerates_crashes:
                 raise (CompileTimeout if is_late and kind is LoadError else kind)(error.cause) from None
-            late = f"If it needs longer, set {TIME_LIMIT_VARIABLE}. A run may take ten times that."
-            remedy = late if is_late else "Try another backend or version."
+            remedy = TIMEOUT_REMEDY if is_late else "Try another backend or version."
             raise SetupError(f"{self.choice} was {doing}, and {error.cause}", remedy) from None
 
 

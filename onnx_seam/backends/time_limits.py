@@ -11,8 +11,8 @@ from onnx_seam.graph.storage.model import Model
 from onnx_seam.graph.tensors import stored_bytes
 from onnx_seam.toolchains.vendors import vendor_of
 from onnx_seam.util.errors import SeamError
+from onnx_seam.util.processes import TIME_LIMIT_VARIABLE
 
-TIME_LIMIT_VARIABLE = "ONNX_SEAM_COMPILE_SECONDS"
 _BASE_SECONDS, _SECONDS_PER_MB, _SECONDS_PER_NODE = 20, 2, 0.1
 _START_SECONDS = 120
 _RUN_TIME_FACTOR = 10  # a run on a simulator may take this many times the limit on a compile

@@ -224,10 +224,10 @@ def to_builtins(value: Any) -> Any:
 def read_manifest(folder: Path) -> Manifest:
     """Read a parts folder's manifest, as this version or any earlier one wrote it.
 
-    What running the parts needs must be there. What merely describes them may be left out.
+    Keys have only ever been added, and an absent one is empty. What running the parts needs must be there.
     """
     path = folder / FILE_NAME
-    root = Table(_upgrade(read_record(path, FORMAT)), str(path))
+    root = Table(read_record(path, FORMAT), str(path))
     if not root.tables("parts"):
         raise root.error("it lists no parts", "Partition the model again, or delete the manifest.")
     source, sizes = root.table("source"), root.table("file_bytes")
@@ -256,15 +256,6 @@ def read_manifest(folder: Path) -> Manifest:
         file_checksums=_read_texts(root.table("file_checksums")),
         source_crc32=root.strings("source_crc32") or [],
     )
-
-
-def _upgrade(record: dict[str, Any]) -> dict[str, Any]:
-    """Turn an older manifest into today's. So far keys have only been added, and each starts empty."""
-    lists, tables = (
-        ("values", "inlined", "rewrites", "verify_flags", "overridable", "source_crc32"),
-        ("compute_shares", "file_bytes", "precision_shares", "file_checksums"),
-    )
-    return {key: [] for key in lists} | {key: {} for key in tables} | record
 
 
 def _read_part(table: Table) -> PartEntry:

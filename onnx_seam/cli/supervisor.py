@@ -15,7 +15,7 @@ from typing import NoReturn
 
 from onnx_seam.util import progress
 from onnx_seam.util.errors import PartCrashError, SeamError
-from onnx_seam.util.processes import end_with_parent, kill_with_descendants, time_limited
+from onnx_seam.util.processes import TIMEOUT_REMEDY, end_with_parent, kill_with_descendants, time_limited
 from onnx_seam.util.temporary import remove_abandoned
 
 _ACTIVITY_BYTES = 1024
@@ -60,8 +60,7 @@ def run_supervised(work: Callable[[], int]) -> int:
     doing = shared.read().description or "working"
     if hung := watchdog.hung:
         raise SeamError(
-            f"the backend did not finish {hung.description} in {hung.seconds:g} s",
-            "If it needs longer, set ONNX_SEAM_COMPILE_SECONDS. A run may take ten times that.",
+            f"the backend did not finish {hung.description} in {hung.seconds:g} s", TIMEOUT_REMEDY
         )
     if status >= 0:
         raise SeamError(

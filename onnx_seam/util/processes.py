@@ -13,6 +13,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TextIO
 
+TIME_LIMIT_VARIABLE = "ONNX_SEAM_COMPILE_SECONDS"
+TIMEOUT_REMEDY = f"If it needs longer, set {TIME_LIMIT_VARIABLE}. A start or a run may take ten times that."
 _PR_SET_PDEATHSIG = 1
 _IDLE_SHARE = 0.02  # a process that gets no more of a processor than this is blocked, not working
 _MIN_POLL_SECONDS = 0.5

@@ -21,13 +21,14 @@ from partitioner.planning.advice import main_if_advice
 from partitioner.planning.cuts import Cut, plan_cuts
 from partitioner.planning.devices.profile import Profile
 from partitioner.planning.devices.support import OperatorSupport
-from partitioner.planning.plan import Plan, group_fallbacks, idle_warnings, wire_parts
-from partitioner.planning.plan_summary import time_notes, work_by_device
+from partitioner.planning.plan import Plan
+from partitioner.planning.plan_summary import group_fallbacks, idle_warnings, time_notes, work_by_device
 from partitioner.planning.planner import make_plan
 from partitioner.planning.request import Request
 from partitioner.planning.strategies import loads
 from partitioner.planning.strategies.ordering import crossing_widths, inside_layers, narrow_order
 from partitioner.planning.strategies.units import Units
+from partitioner.planning.wiring import wire_parts
 
 Record = dict[str, Any]
 TypeFormatter = Callable[[TensorSpec], str]

@@ -54,10 +54,17 @@ from partitioner.passes.rewrite import advising_on_shards, rewrite_to_fit
 from partitioner.planning.compilers.files import compile_parts, require_compilers
 from partitioner.planning.devices.profile import Profile
 from partitioner.planning.devices.runtimes import runtime_options
-from partitioner.planning.plan import Plan, group_fallbacks, idle_warnings, wire_parts
-from partitioner.planning.plan_summary import compute_shares, precision_shares, time_notes
+from partitioner.planning.plan import Plan
+from partitioner.planning.plan_summary import (
+    compute_shares,
+    group_fallbacks,
+    idle_warnings,
+    precision_shares,
+    time_notes,
+)
 from partitioner.planning.planner import make_plan
 from partitioner.planning.request import Request, read_request
+from partitioner.planning.wiring import wire_parts
 
 if TYPE_CHECKING:
     from onnx_seam.data.loader import DataLoader

@@ -1,4 +1,4 @@
-"""What is reported of a plan: the shares of the compute by device and precision, and its predicted time."""
+"""What is reported of a plan: its shares of the compute, what fell back or is idle, and its time."""
 
 from __future__ import annotations
 
@@ -7,15 +7,17 @@ from collections.abc import Iterator
 
 from onnx import TensorProto
 
-from onnx_seam.chain.manifest import Raised
-from onnx_seam.graph.index import Graph
-from onnx_seam.graph.ops import DEQUANTIZE
+from onnx_seam.chain.manifest import FALLBACK_DEVICE, Fallback, Raised
+from onnx_seam.graph.index import Graph, data_dependent_tensors
+from onnx_seam.graph.ops import CONVERTERS, DATA_MOVEMENT, DEQUANTIZE
 from onnx_seam.shapes.costs import Costs
 from onnx_seam.util.messages import Kind, Message, counted, quoted
 from partitioner.planning.devices.support import OperatorSupport
 from partitioner.planning.plan import Plan, counts_as_work
+from partitioner.planning.wiring import file_name
 from partitioner.precision.formats import FP16, FP32, PRECISIONS, W8A8, W8A16
 
+_NO_WORK = (DATA_MOVEMENT - {"Gather"}) | CONVERTERS | {"Dropout"}
 _PRECISION_OF: dict[int, str] = {
     **dict.fromkeys((TensorProto.UINT8, TensorProto.INT8), W8A8),
     **dict.fromkeys((TensorProto.UINT16, TensorProto.INT16), W8A16),
@@ -29,6 +31,15 @@ class TimeNote(Kind):
     PREDICTED = (
         "Predicted time, in the profile's unit: {total:.4g}, of which {transfers:.4g} in transfers, "
         "against {on_fallback:.4g} on {fallback} alone.{caveat}"
+    )
+
+
+class PlanWarning(Kind):
+    """What is wasteful in a valid plan."""
+
+    IDLE_PARTS = (
+        "no real work is done in {which}, only moving data or working out sizes: {listed}; "
+        "min_island or times in a profile keep such nodes on {fallback}"
     )
 
 
@@ -107,6 +118,45 @@ def raised_nodes(plan: Plan) -> list[Raised]:
                     support.graph.label(index)
                 )
     return [Raised(*key, nodes) for key, nodes in sorted(found.items(), key=lambda item: -len(item[1]))]
+
+
+def group_fallbacks(graph: Graph, plan: Plan) -> list[Fallback]:
+    """List the nodes that fell back by reason, the commonest first."""
+    nodes: dict[str, list[str]] = {}
+    for index in sorted(plan.fallbacks):
+        nodes.setdefault(str(plan.fallbacks[index]), []).append(graph.label(index))
+    return [Fallback(*item) for item in sorted(nodes.items(), key=lambda item: -len(item[1]))]
+
+
+def idle_parts(graph: Graph, plan: Plan) -> list[int]:
+    """Return the accelerators' parts that cost a launch and transfers, and compute nothing for it."""
+    pins = plan.support.pins() if plan.support else {}
+    data = data_dependent_tensors(graph) if plan.is_by_device else set()
+    return [
+        at
+        for at, placement in enumerate(plan.placements)
+        if placement.device != FALLBACK_DEVICE
+        and not any(index in pins or _computes(graph, index, data) for index in placement.nodes)
+    ]
+
+
+def idle_warnings(graph: Graph, plan: Plan) -> list[Message]:
+    """Return a warning for each accelerator that has parts which compute nothing."""
+    warnings, all_idle = [], set(idle_parts(graph, plan))
+    for device in dict.fromkeys(placement.device for placement in plan.placements):
+        own = [at for at, placement in enumerate(plan.placements) if placement.device == device]
+        if idle := [file_name(plan, at) for at in own if at in all_idle]:
+            which = f"{len(idle)} of the {len(own)} {device} parts" if len(own) > 1 else f"the {device} part"
+            facts = {"device": device, "files": idle, "parts": len(own), "fallback": FALLBACK_DEVICE}
+            warnings.append(PlanWarning.IDLE_PARTS(which=which, listed=quoted(idle, 3), **facts))
+    return warnings
+
+
+def _computes(graph: Graph, index: int, data: set[str]) -> bool:
+    """Tell whether a node does arithmetic on the `data` tensors, rather than moving or converting them."""
+    node = graph.nodes[index]
+    is_a_slice = node.op_type == "Gather" and data.isdisjoint(node.input[1:])
+    return not (data.isdisjoint(graph.writes[index]) or node.op_type in _NO_WORK or is_a_slice)
 
 
 def unknown_compute(support: OperatorSupport, costs: Costs) -> list[Message]:

@@ -16,10 +16,11 @@ from partitioner.planning.compilers.validation import PlanValidator, query_suppo
 from partitioner.planning.constraints import Constraints
 from partitioner.planning.cuts import CutResolver, plan_cuts, plan_listed, usable_boundaries
 from partitioner.planning.devices.profile import Profile
-from partitioner.planning.plan import Placement, Plan, wire_parts
+from partitioner.planning.plan import Placement, Plan
 from partitioner.planning.plan_summary import unknown_compute
 from partitioner.planning.request import Request
 from partitioner.planning.strategies.automatic import plan_automatically
+from partitioner.planning.wiring import wire_parts
 
 if TYPE_CHECKING:
     from partitioner.planning.accuracy.target import AccuracyTarget

@@ -18,7 +18,8 @@ from partitioner.planning.accuracy.steps import Step
 from partitioner.planning.cost_model import PART_COST, CostModel
 from partitioner.planning.devices.profile import Rejection
 from partitioner.planning.devices.support import OperatorSupport
-from partitioner.planning.plan import Plan, idle_parts, is_copyable
+from partitioner.planning.plan import Plan, is_copyable
+from partitioner.planning.plan_summary import idle_parts
 from partitioner.planning.strategies.units import Units
 from partitioner.precision.formats import W8A16
 

@@ -38,7 +38,8 @@ from partitioner.planning.compilers.validation import PlanValidator
 from partitioner.planning.cost_model import CostModel
 from partitioner.planning.devices.profile import Rejection
 from partitioner.planning.devices.support import OperatorSupport
-from partitioner.planning.plan import Plan, wire_parts
+from partitioner.planning.plan import Plan
+from partitioner.planning.wiring import wire_parts
 
 logger = logging.getLogger(__name__)
 _FIRST_SAMPLES = 2

@@ -9,7 +9,8 @@ from onnx_seam.util.errors import SeamError
 from partitioner.planning.advice import compiler_hints
 from partitioner.planning.compilers.reasons import with_reasons
 from partitioner.planning.devices.support import OperatorSupport
-from partitioner.planning.plan import Plan, counts_as_work, idle_parts
+from partitioner.planning.plan import Plan, counts_as_work
+from partitioner.planning.plan_summary import idle_parts
 
 
 def needed_devices(support: OperatorSupport, plan: Plan) -> list[str]:

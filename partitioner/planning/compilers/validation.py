@@ -19,9 +19,11 @@ from partitioner.planning.compilers.query import CapabilityQuery
 from partitioner.planning.cost_model import CostModel
 from partitioner.planning.devices.profile import Profile, Rejection
 from partitioner.planning.devices.support import OperatorSupport
-from partitioner.planning.plan import Placement, Plan, idle_parts, is_copyable, wire_parts
+from partitioner.planning.plan import Placement, Plan, is_copyable
+from partitioner.planning.plan_summary import idle_parts
 from partitioner.planning.strategies.islands import fewest_islands
 from partitioner.planning.strategies.units import Units
+from partitioner.planning.wiring import wire_parts
 from partitioner.precision.recipe import Recipe
 
 logger = logging.getLogger(__name__)

@@ -15,9 +15,9 @@ from onnx_seam.graph.storage.reader import load_model
 from onnx_seam.shapes.typed_graph import TypedGraph
 from onnx_seam.util.option_groups import SizeOptions
 from partitioner import SeamError
-from partitioner.planning.plan import wire_parts
 from partitioner.planning.planner import make_plan
 from partitioner.planning.request import Request
+from partitioner.planning.wiring import wire_parts
 from tests.support.judge import run_plain
 from tests.support.models import DYNAMIC, build, noise, save
 

@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 
 from partitioner import partition
-from partitioner.planning.plan import PlanWarning
-from partitioner.planning.plan_summary import ComputeWarning
+from partitioner.planning.plan_summary import ComputeWarning, PlanWarning
 from tests.support.messages import facts, kinds
 from tests.support.models import build, save
 
