@@ -14,6 +14,7 @@ import numpy as np
 import onnxruntime as ort
 from onnx import ModelProto, TensorProto, helper, numpy_helper
 
+from onnx_seam.backends.arena import arena_entries
 from onnx_seam.backends.base import (
     BARRIER_MARK,
     BackendChoice,
@@ -101,6 +102,7 @@ class OrtBackend(Toolchain):
         """Return a model as onnxruntime takes it, with the settings that depend on its content."""
         choice = self.choice
         entries = {"session.model_external_initializers_file_folder_path": to_utf8(model.root)}
+        entries |= arena_entries() if self.is_cpu else {}
         if context_nodes(proto):
             entries[CONTEXT_PATH] = to_utf8(model.path.absolute())
         has_barriers = choice.optimization != "off" and any(

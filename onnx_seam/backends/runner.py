@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto, helper
 
+from onnx_seam.backends.arena import shared_arena
 from onnx_seam.backends.base import BARRIER_MARK, Backend, Session, WritesInPlace
 from onnx_seam.backends.sliding_window_cache import fill_unused_rows
 from onnx_seam.backends.time_limits import NO_TIME_LIMIT, TimeLimit
@@ -80,6 +81,12 @@ class Runner:
     def run(self, values: Values, seed: int | None = 0) -> Values:
         """Run on those of `values` that the model takes."""
         feeds = {name: values[name] for name in self.graph.all_inputs if name in values}
+        if self._buffers_for and (buffers := self._buffers_for(feeds)):
+            with shared_arena(is_wanted=True):
+                return self._run(feeds, seed, buffers)
+        return self._run(feeds, seed, {})
+
+    def _run(self, feeds: Values, seed: int | None, buffers: Values) -> Values:
         requested = time.perf_counter()
         with self._loading:
             session = self.load(seed)
@@ -93,8 +100,7 @@ class Runner:
                 tests_a_part=self._tests_a_part,
                 seconds=self._time_limit.run,
             ):
-                buffers_for = self._buffers_for
-                if buffers_for and isinstance(session, WritesInPlace) and (buffers := buffers_for(feeds)):
+                if buffers and isinstance(session, WritesInPlace):
                     return session.run_into(feeds, buffers)
                 return session.run(feeds)
         finally:

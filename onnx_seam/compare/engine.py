@@ -12,6 +12,7 @@ from typing import TypeVar
 
 import numpy as np
 
+from onnx_seam.backends.arena import shared_arena
 from onnx_seam.backends.base import BackendNote
 from onnx_seam.backends.runner import Runner
 from onnx_seam.chain.parts import Finding, Part, Problem, Stepper
@@ -20,7 +21,7 @@ from onnx_seam.compare.comparator import TensorComparator
 from onnx_seam.compare.evaluation import Evaluation, TokenMiss
 from onnx_seam.compare.half_precision import first_overflow
 from onnx_seam.compare.measurement import measure_converted, set_agreement
-from onnx_seam.compare.memory import Trimmer
+from onnx_seam.compare.memory import is_large
 from onnx_seam.compare.metrics import TensorMetrics, UncheckedDifference
 from onnx_seam.compare.numerics import is_identical, to_float64
 from onnx_seam.compare.results import CHAINED, ISOLATED, RECORDED, TensorResult
@@ -73,11 +74,12 @@ def evaluate(
         chain: Iterable[tuple[Part, Runner]] = zip(candidate.parts, candidate.runners, strict=True)
         if sample.step is None and len(candidate.parts) > 1:
             chain = with_progress(chain, f"Sample {sample.number}: parts", len(candidate.parts))
-        for part, runner in chain:
-            if not run.run_part(part, runner):
-                break
-            if release:
-                runner.release()
+        with shared_arena(is_large(sample.ref)):
+            for part, runner in chain:
+                if not run.run_part(part, runner):
+                    break
+                if release:
+                    runner.release()
         run.finish()
     return evaluation
 
@@ -124,7 +126,6 @@ class _ChainRun:
         self._task_outputs = {name for task in tolerances.tasks for name in task.outputs}
         self._real_ref: Values = {}  # of those outputs
         self._real_got: Values = {}
-        self._trimmer = Trimmer()
 
     def run_part(self, part: Part, runner: Runner) -> bool:
         """Run and compare one part. Return whether the chain can go on."""
@@ -134,7 +135,6 @@ class _ChainRun:
         for name in self._chain.advance(made):
             self._ref.pop(name, None)
             self._error_free.pop(name, None)
-        self._trimmer.count(made)
         return True
 
     def finish(self) -> None:

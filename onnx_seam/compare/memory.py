@@ -1,4 +1,4 @@
-"""Keep a comparison's memory low: spill the reference's boundary tensors to disk, and trim the heap."""
+"""Keep a comparison's memory low, by spilling the reference's boundary tensors to disk."""
 
 from __future__ import annotations
 
@@ -34,7 +34,10 @@ MAX_IN_MEMORY = 128 << 20
 _MIN_SPILLED = 1 << 16
 _MADV_POPULATE_WRITE = 23  # a kernel before 5.14 only refuses it
 _Inputs = tuple[tuple[str, TensorSpec], ...]
-_MAX_UNTRIMMED = 64 << 20
+
+
+def is_large(tensors: Values) -> bool:
+    return bytes_of(tensors.values()) > MAX_IN_MEMORY
 
 
 class Spill:
@@ -123,18 +126,3 @@ def _fault_in(memory: mmap.mmap) -> None:
     """Make a mapping's pages writable ahead of the run, which would spend most of its time on that."""
     start = ctypes.c_char.from_buffer(memory)  # unlike mmap's own method, ctypes frees the GIL
     ctypes.CDLL(None).madvise(ctypes.byref(start), ctypes.c_size_t(len(memory)), _MADV_POPULATE_WRITE)
-
-
-class Trimmer:
-    """Gives freed memory back to the system, as large tensors leave holes in the heap that stay unused."""
-
-    def __init__(self) -> None:
-        self._untrimmed = 0
-
-    def count(self, made: Values) -> None:
-        """Add up the bytes of a part's outputs, and trim the heap once there have been enough."""
-        self._untrimmed += bytes_of(made.values())
-        if self._untrimmed > _MAX_UNTRIMMED and sys.platform == "linux":
-            self._untrimmed = 0
-            if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-                trim(0)

@@ -84,6 +84,7 @@ def test_of_the_verifier_only_the_suites_import_the_partitioner():
 def test_only_the_backend_the_op_list_and_the_quantiser_import_onnxruntime():
     users = {module for module in MODULES if any(name.startswith("onnxruntime") for name in imports(module))}
     assert users == {
+        "onnx_seam.backends.arena",
         "onnx_seam.backends.ort",
         "onnx_seam.toolchains.ort",
         "onnx_seam.toolchains.providers",

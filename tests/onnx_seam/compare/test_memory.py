@@ -6,10 +6,14 @@ import pickle
 from pathlib import Path
 
 import numpy as np
+import onnxruntime as ort
 import pytest
 
-from onnx_seam.backends.ort import OrtSession
+from onnx_seam.backends import arena
+from onnx_seam.backends.base import BackendChoice
+from onnx_seam.backends.ort import OrtBackend, OrtSession
 from onnx_seam.compare import memory, results
+from onnx_seam.graph.storage.reader import load_model
 from onnx_seam.graph.tensors import TensorSpec
 from partitioner import partition
 from tests.support.models import build, change_weight, save
@@ -101,4 +105,27 @@ def test_with_a_full_disk_the_boundaries_stay_in_memory(buffers, monkeypatch):
 
 def test_a_buffer_of_the_wrong_shape_is_not_used(buffers, monkeypatch):
     monkeypatch.setattr(memory.Spill, "_mapped", lambda *_: {"a": np.zeros((1, 8, 64, 65), np.float32)})
+    assert verify("model.onnx", "parts", **LARGE).verdict == "exact" and buffers
+
+
+def private_mib():
+    return int(Path("/proc/self/status").read_text().split("RssAnon:")[1].split()[0]) >> 10
+
+
+def test_the_shared_arena_keeps_a_large_tensors_memory_only_until_it_is_left():
+    body = "wide = Expand(x, size)  y = ReduceSum<keepdims=0>(wide)"
+    model = load_model(save(build(body, "(float[1] x, int64[1] size) => (float y)")))
+    feeds = {"x": np.zeros(1, np.float32), "size": np.array([50 << 20])}  # 200 MiB
+    with arena.shared_arena(is_wanted=True):
+        session, before = OrtBackend(BackendChoice()).load(model), private_mib()
+        session.run(feeds)
+        session.run(feeds)
+        assert 150 < private_mib() - before < 250
+    assert private_mib() - before < 50
+
+
+def test_an_application_may_have_registered_an_arena_of_its_own(buffers):
+    kind = ort.OrtMemoryInfo("Cpu", ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, ort.OrtMemType.DEFAULT)
+    ort.create_and_register_allocator(kind, ort.OrtArenaCfg(0, -1, -1, -1))
+    arena._registered.cache_clear()
     assert verify("model.onnx", "parts", **LARGE).verdict == "exact" and buffers
