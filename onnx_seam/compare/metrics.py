@@ -93,9 +93,9 @@ class TensorMetrics:
 
     @property
     def reason(self) -> str:
-        """The explanation, with the tolerance that this one tensor of this one sample would need."""
+        """Why it fails, with the tolerance that it would need; or why it passes, if that is in doubt."""
         remedy = f"; --atol {self.passing_atol:g} would pass" if self.passes_with_larger_atol else ""
-        return self.explanation + remedy
+        return self.explanation + remedy if self.violations else str(self.unchecked or "")
 
     @property
     def passes_with_larger_atol(self) -> bool:
@@ -152,7 +152,9 @@ class TensorMetrics:
     def excused(self, why: UncheckedDifference) -> TensorMetrics:
         """Return a copy that passes, and keeps its violations as an unchecked difference."""
         excuse = why(explanation=self.explanation, sqnr=self.ranking_sqnr_db)
-        return replace(self, status="pass", violations=(), unchecked=excuse, is_own_fault=False)
+        return replace(
+            self, status="pass", violations=(), unchecked=excuse, is_own_fault=False, histogram=None
+        )
 
     @property
     def finite_count(self) -> int:
@@ -172,14 +174,12 @@ def worst_status(*statuses: str) -> str:
 
 
 def limit_used(metrics: TensorMetrics) -> float:
-    """Return the largest share of any of its limits that the error takes up."""
+    """Return the largest share of any of its limits that the error takes up, whatever the verdict."""
     if metrics.status == "exact":
         return 0.0
     if metrics.is_incomparable or metrics.limits.exact:
         return math.inf
-    used = max((usage.used for usage in _limit_usages(metrics)), default=0.0)
-    # The verdict also knows of what no figure shows, such as an error that was excused.
-    return max(used, 1.0) if metrics.status == "fail" else min(used, 1.0)
+    return max((usage.used for usage in _limit_usages(metrics)), default=0.0)
 
 
 def error_ratio(metrics: TensorMetrics) -> float:

@@ -185,7 +185,9 @@ class InputGenerator:
         ids, images = self.allowed_ids(case.ids), self._image_inputs() if case.has_text_like_images else {}
         for choice in self._suitable(case.choices(first), index):
             shapes = self._dimensions.shapes(choice)
-            if shapes in seen and not ids and not images:
+            is_for_length = choice.length != first.length and choice.side == first.side
+            has_no_length = shapes == self._dimensions.shapes(choice._replace(length=first.length))
+            if (shapes in seen or (is_for_length and has_no_length)) and not ids and not images:
                 return None
             feeds = self._feeds(index, style, choice)
             feeds |= self._real_values(case.real, feeds)

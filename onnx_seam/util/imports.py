@@ -29,7 +29,8 @@ def missing_extra(module: str, extra: str) -> SeamError:
     """Return the error that says which extra to install for a module."""
     install = command_line("pip", "install", f".[{extra}]")
     return SeamError(
-        f"{module} is not installed", f"Install the {extra!r} extra. In a clone of onnx-seam: {install}"
+        f"{module.partition('.')[0]} is not installed",
+        f"Install onnx-seam with its {extra!r} extra, as {install} does in a clone.",
     )
 
 

@@ -11,7 +11,7 @@ from onnx_seam.chain.parts import Part
 from onnx_seam.compare.engine import evaluate
 from onnx_seam.compare.evaluation import Evaluation
 from onnx_seam.compare.numerics import describe_shape
-from onnx_seam.compare.results import RECORDED, TensorResult
+from onnx_seam.compare.results import CHAINED, RECORDED, TensorResult
 from onnx_seam.compare.runs import Sample
 from onnx_seam.graph.tensors import Value, spec_of_array
 from onnx_seam.util.errors import SeamError
@@ -107,7 +107,11 @@ class SampleEvaluator:
         self._require_capable_backend(evaluation, sample, failures)
 
         def with_floor(row: TensorResult) -> TensorResult:
-            row.noise_floor = floors.get(backends.of(row.device), {}).get(row.tensor)
+            """A part that runs as the source does has no floor of its own, but inherits the others'."""
+            choice = backends.of(row.device)
+            inherits = choice not in floors and row.mode == CHAINED and row.metrics.status != "exact"
+            errors = (each.get(row.tensor) for own, each in floors.items() if inherits or own == choice)
+            row.noise_floor = max((error for error in errors if error is not None), default=None)
             return row
 
         evaluation.rows.amend(with_floor)

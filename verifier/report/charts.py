@@ -14,7 +14,7 @@ from onnx_seam.chain.manifest import SQNR_METRIC, PrecisionSearch
 from onnx_seam.compare.metrics import HISTOGRAM_DECADES
 from onnx_seam.compare.results import ISOLATED, TensorResult
 from onnx_seam.util.messages import counted
-from verifier.report.text import decibels, number, percent, seconds_by_op
+from verifier.report.text import decibels, duration, number, seconds_by_op
 from verifier.results import Layers, PartSummary, Result, Steps
 
 _OFF_SCALE_MARGIN = 13  # the room for a value that the scale cannot hold, such as 0 among logarithms
@@ -315,13 +315,13 @@ def time_breakdowns(result: Result) -> Timing | None:
     by_device = _sum_by_name((part.device, part.seconds) for part in parts)
     loading = _sum_by_name((part.file, part.load_seconds) for part in parts)
     profiled = [file for file in by_part if file in result.run.get("profile", {})]
-    share = sum(by_part[file] for file in profiled) / (sum(by_part.values()) or 1)
-    only = f", in only {len(profiled)} of {len(by_part)} parts, which take {percent(share)} of the time"
-    coverage = only if len(profiled) < len(by_part) else ""
+    by_op = seconds_by_op(result)
+    only = f", in only {len(profiled)} of {len(by_part)} parts" if len(profiled) < len(by_part) else ""
+    coverage = f"{only}: {duration(sum(by_op.values()))}, of {duration(sum(by_part.values()))} in all"
     breakdowns = {
         "Running, by device": _time_shares(by_device, "devices") if len(by_device) > 1 else [],
         "Running, by part": _time_shares(by_part, "parts") if len(parts) > 1 else [],
-        f"Running, by op{coverage}": _time_shares(seconds_by_op(result), "ops"),
+        f"Running, by op{coverage}": _time_shares(by_op, "ops"),
         "Loading, by part": _time_shares(loading, "parts") if len(parts) > 1 else [],
     }
     shown = {heading: shares for heading, shares in breakdowns.items() if shares}

@@ -21,7 +21,8 @@ TERMS = {
     "noise floor": "The error of the unsplit source on the same backend, which is not the split's fault.",
     "limit": "What the tensor was held to. Each value may be off by atol + rtol \u00d7 the source's value. "
     "By default, atol follows the tensor's magnitude.",
-    "limit used": "The error as a multiple of what the limit allows. Over 1 is a failure.",
+    "limit used": "The larger of the two errors, as a multiple of what the limit allows. Over 1 is a "
+    "failure, unless the reason excuses it.",
     "mismatches": "The values that are outside atol and rtol, whether or not those are the limit.",
     "SQNR": "Signal over error, in decibels. Higher is better: 20 dB is an error of 10%, and 40 dB of 1%.",
     "cosine": "How nearly two tensors point the same way, whatever their scale. 1 is best.",
@@ -53,7 +54,8 @@ STEP_TERMS = {
 }
 SUITE_TERMS = {
     "outcome": "What pytest made of the case: its comparison, its expectations and its baseline together.",
-    "comparison": "Whether the parts match the source: exact in every bit, pass within limits, or fail.",
+    "comparison": "Whether the parts match the source: exact in every bit, pass within limits, or fail. "
+    "It is inconclusive if the run cannot tell.",
     "accumulated error": "The largest difference from the source in any compared tensor.",
     "baseline": "The figures that were last accepted. They were checked or stored; or the case uses none; "
     "or they are missing; or the case failed first, so they were not checked or not stored.",

@@ -161,8 +161,12 @@ def _plan_data(result: Result) -> dict[str, Any] | None:
     if plan is None or not result.parts:
         return None
     findings: dict[str, list[str]] = {}
+    converted = {(change.part, change.message) for change in result.conversion_changes}
     for finding in (*result.problems, *text.changes_by_relevance(result)):
-        findings.setdefault(finding.part, []).append(finding.message)
+        if (finding.part, finding.message) not in converted:
+            findings.setdefault(finding.part, []).append(finding.message)
+    for file, count in Counter(change.part for change in result.conversion_changes).items():
+        findings.setdefault(file, []).append(f"{counted(count, 'change')} that the conversion explains")
     notes: dict[str, list[str]] = {}
     for note in result.notes:
         file, _, rest = note.partition(": ")  # a note about one part starts with its file
@@ -222,7 +226,9 @@ def _next_steps(result: Result) -> list[_NextStep]:
 def _command_with(result: Result, advice: str) -> str | None:
     """Return the run's own command with the flags that some advice names, if it spells them out."""
     flags, command = getattr(advice, "facts", {}).get("flags"), result.run["command"]
-    return f"{command} {flags}" if flags and IN_MEMORY not in command else None
+    if not flags or IN_MEMORY in command:
+        return None
+    return re.sub(rf" {flags.split()[0]} [\d.e+-]+(?= |$)", "", command) + f" {flags}"  # in place of its own
 
 
 def _case_steps(result: Result) -> Iterator[_NextStep]:

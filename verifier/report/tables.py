@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from onnx_seam.compare.metrics import TensorMetrics, limit_terms, severity
+from onnx_seam.compare.metrics import STATUS_RANK, TensorMetrics, limit_terms, limit_used, severity
 from onnx_seam.compare.results import CHAINED, ISOLATED, RECORDED, TensorResult, without_repeats
 from verifier.report.text import decibels, duration, is_final_output, largest_error, number
 from verifier.results import LayerRow, Layers, Result
@@ -102,6 +102,16 @@ class _TensorRow(NamedTuple):
     row: TensorResult
     own: TensorMetrics | None  # when its part is fed the source's values
 
+    @property
+    def limit_used(self) -> float:
+        """Both errors are held to the limit, so this is the larger share."""
+        return max(self.row.limit_used, limit_used(self.own) if self.own else 0)
+
+    @property
+    def nearness_to_limit(self) -> tuple[Any, ...]:
+        metrics = self.row.metrics
+        return STATUS_RANK[metrics.status], metrics.is_incomparable, self.limit_used, severity(metrics)
+
 
 def _error_cell(metrics: TensorMetrics | None) -> Cell:
     if metrics is None or metrics.worst_error is None:
@@ -109,15 +119,24 @@ def _error_cell(metrics: TensorMetrics | None) -> Cell:
     return Cell(largest_error(metrics), metrics.worst_error)
 
 
-def _nearest_to_limit(rows: Iterable[TensorResult]) -> list[TensorResult]:
-    """Keep the sample and step of each part, tensor and mode that uses the most of its own limit."""
-    kept: dict[tuple[str, str, str], tuple[tuple[Any, ...], TensorResult]] = {}
+def _nearest_to_limit(rows: Iterable[TensorResult]) -> list[_TensorRow]:
+    """Keep the sample and step of each part's tensor that uses the most of its own limit."""
+    latest: dict[tuple[str, str, bool], TensorResult] = {}
+    kept: dict[tuple[str, str, bool], tuple[tuple[Any, ...], _TensorRow]] = {}
     for row in rows:
-        key = row.part, row.tensor, row.mode
-        own = row.severity_key[0], row.metrics.is_incomparable, row.limit_used, severity(row.metrics)
-        if key not in kept or own > kept[key][0]:
-            kept[key] = own, row
-    return [row for _, row in kept.values()]
+        key = row.part, row.tensor, row.mode == RECORDED
+        if row.mode != ISOLATED:
+            # A sample that is exact throughout has only ever been fed the source's values.
+            is_its_own = row.mode == RECORDED or row.metrics.status == "exact"
+            latest[key], item = row, _TensorRow(row, row.metrics if is_its_own else None)
+        elif (chained := latest.get(key)) and (chained.sample, chained.step) == (row.sample, row.step):
+            item = _TensorRow(chained, row.metrics)
+        else:
+            continue
+        # The isolated result of the row that is kept replaces what was assumed of it.
+        if key not in kept or item.nearness_to_limit > kept[key][0] or item.row is kept[key][1].row:
+            kept[key] = item.nearness_to_limit, item
+    return [item for _, item in kept.values()]
 
 
 def tensor_table(result: Result) -> Grid:
@@ -126,24 +145,16 @@ def tensor_table(result: Result) -> Grid:
     All the figures of a row are those of one sample and step.
     """
     steps, edge_cases = result.steps, result.edge_case_samples
-    worst = _nearest_to_limit(without_repeats(result.rows))
-    shown = {(row.part, row.tensor, row.sample, row.step) for row in worst if row.mode != ISOLATED}
-    isolated = {
-        key: row.metrics
-        for row in without_repeats(result.rows)
-        if row.mode == ISOLATED and (key := (row.part, row.tensor, row.sample, row.step)) in shown
-    }
+    items = _nearest_to_limit(without_repeats(result.rows))
+    worst = [item.row for item in items]
     at_fault = {
-        (row.part, row.tensor) for row in worst if row.mode != CHAINED and row.metrics.status == "fail"
+        (row.part, row.tensor)
+        for row in without_repeats(result.rows)
+        if row.mode != CHAINED and row.metrics.status == "fail"
     }
     state, places = steps.carried if steps else {}, {part.file: at for at, part in enumerate(result.parts)}
     has_atols = any(row.metrics.passing_atol for row in worst)
     atols = _passing_atols(without_repeats(result.rows)) if has_atols else {}
-
-    def own(row: TensorResult) -> TensorMetrics | None:
-        # A sample that is exact throughout has only ever been fed the source's values.
-        is_its_own = row.mode != CHAINED or row.metrics.status == "exact"
-        return isolated.get((row.part, row.tensor, row.sample, row.step), row.metrics if is_its_own else None)
 
     def name(item: _TensorRow) -> Cell:
         row = item.row
@@ -172,24 +183,24 @@ def tensor_table(result: Result) -> Grid:
             return cell
         return cell._replace(subtext=f"{decibels(channels)} in small channels")
 
-    def priority(row: TensorResult) -> tuple[int, bool, bool, bool, tuple[float, ...]]:
+    def priority(item: _TensorRow) -> tuple[int, bool, bool, bool, float, float]:
         """Put first, among hundreds of failures, those where the error enters, and the outputs."""
+        row = item.row
         return (
-            row.severity_key[0],
+            STATUS_RANK[row.metrics.status],
             row.metrics.is_incomparable,
             (row.part, row.tensor) in at_fault,
             is_final_output(row, steps),
-            row.severity_key,
+            item.limit_used,
+            row.metrics.tolerance_used,
         )
 
-    def limit_used(item: _TensorRow) -> Cell:
-        """Show the error as a multiple of the limit. A failure is over 1, whatever its figures say."""
-        share = item.row.limit_used
-        return (
-            Cell(">1\u00d7", 1)
-            if item.row.metrics.status == "fail" and share < 1.005
-            else Cell(_multiple(share), share)
-        )
+    def share_of_limit(item: _TensorRow) -> Cell:
+        """Show the error as a multiple of the limit, and say where the result does not follow from that."""
+        share, has_failed = item.limit_used, item.row.metrics.status == "fail"
+        is_at_odds = share < 1 if has_failed else share > 1
+        subtext = "fails otherwise" if has_failed else "excused"
+        return Cell(_multiple(share), share, subtext if is_at_odds else "")
 
     def reason(item: _TensorRow) -> Cell:
         row, atol = item.row, atols.get((item.row.part, item.row.tensor), math.inf)
@@ -198,7 +209,6 @@ def tensor_table(result: Result) -> Grid:
     def is_unused(limit: str) -> bool:
         return all(getattr(row.metrics.limits, limit) is None for row in worst)
 
-    rows = sorted((row for row in worst if row.mode != ISOLATED), key=priority, reverse=True)
     is_exact = all(row.metrics.status == "exact" for row in worst)
     whole_sqnr = figure("sqnr_db", lambda value: _low_is_bad(value, decibels))
     cosine = figure("cosine", lambda value: _low_is_bad(value, lambda each: number(each, 6)))
@@ -215,10 +225,17 @@ def tensor_table(result: Result) -> Grid:
         Column("Top-1", "number", top1, is_extra=is_unused("min_top1"), is_low_bad=True),
         Column("Agreement", "number", figure("agreement", _low_is_bad), is_low_bad=True),
         Column(
+            "Sample",
+            "number",
+            lambda t: _low_is_bad(t.row.sample, _count),
+            is_extra=is_exact,
+            is_low_bad=True,
+        ),
+        Column(
             "Step", "number", lambda t: _low_is_bad(t.row.step if steps else None, _count), is_low_bad=True
         ),
         Column("Limit", "lines", limit),
-        Column("Limit used", "number", limit_used, is_extra=is_exact),
+        Column("Limit used", "number", share_of_limit, is_extra=is_exact),
         Column("Reason", "prose", reason),
         Column(
             "Type", "text", lambda t: Cell(t.row.metrics.dtype + t.row.metrics.shape), is_extra=not is_exact
@@ -233,11 +250,8 @@ def tensor_table(result: Result) -> Grid:
         Column(
             "Inf", "number", lambda t: _high_is_bad(t.row.metrics.inf_count or None, _count), is_extra=True
         ),
-        Column(
-            "Sample", "number", lambda t: _low_is_bad(t.row.sample, _count), is_extra=True, is_low_bad=True
-        ),
     ]
-    return _grid((_TensorRow(row, own(row)) for row in rows), columns)
+    return _grid(sorted(items, key=priority, reverse=True), columns)
 
 
 def _passing_atols(rows: Iterable[TensorResult]) -> dict[tuple[str, str], float]:

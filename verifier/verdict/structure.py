@@ -19,7 +19,7 @@ from onnx_seam.graph.index import Graph, weights_of
 from onnx_seam.graph.storage import contexts
 from onnx_seam.graph.tensors import TensorSpec, dtype_name
 from onnx_seam.util.errors import SeamError
-from onnx_seam.util.messages import Kind
+from onnx_seam.util.messages import Kind, quoted
 from onnx_seam.util.notation import format_shape
 
 Weight = TensorProto | SparseTensorProto
@@ -186,7 +186,9 @@ class _PartComparator:
             ("makes", candidate.output, reference.output),
         ):
             if _without_trailing_omitted(new) != _without_trailing_omitted(old):
-                return f"{verb} {list(new)}, not {list(old)}"
+                pairs = [pair for pair in itertools.zip_longest(new, old, fillvalue="") if pair[0] != pair[1]]
+                got, wanted = (quoted(filter(None, side)) for side in zip(*pairs, strict=True))
+                return f"{verb} {got} in place of {wanted}"
         if contexts.is_context(reference) and (main := self._contexts[1].main_of(reference)):
             return self._context_difference(candidate, reference, main)
         return self._attribute_difference(candidate.attribute, reference.attribute)

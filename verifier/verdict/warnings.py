@@ -134,7 +134,7 @@ def _noise_floor_warnings(failing: Iterable[TensorResult]) -> Iterator[Message]:
     are_noise = {
         bool(row.noise_floor and (row.metrics.max_abs_error or 0) <= NOISE_FLOOR_MARGIN * row.noise_floor)
         for row in failing
-        if row.mode == CHAINED
+        if row.mode == CHAINED or row.noise_floor is None  # an own error that no backend can explain
     }
     if are_noise == {True}:
         yield CauseWarning.NOISE_FLOOR(margin=NOISE_FLOOR_MARGIN)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from onnx_seam.backends.precision import Precision
 from onnx_seam.compare.thresholds import MIN_STEPS_IN_CONCAT
@@ -20,6 +20,7 @@ class Unsuited(Kind):
     """Why a node never was in a precision."""
 
     NO_FORM = "{op} has no form in {precision}"
+    NO_FORM_IN_UNIT = "it is part of an activation whose {op} has no form in {precision}"
     NOT_FINITE = "calibration found no finite range for its values"
     UNLIKE_RANGES = "it joins tensors of very different ranges, of which the smaller would round to nothing"
     TINY_CONSTANT = "it depends on a constant, such as an epsilon, that is too small for float16"
@@ -107,7 +108,7 @@ class Precisions:
         return self._obstacles[key] | self._ruled_out.get(key, {})
 
     def _obstacle(
-        self, device: str, unit: Iterable[int], precision: str, *, is_pinned: bool
+        self, device: str, unit: Sequence[int], precision: str, *, is_pinned: bool
     ) -> Message | None:
         recipe, graph, target = self.recipe, self._graph, self.targets[device]
         if precision == FP32 or (precision == FP16 and not target.casts):
@@ -116,7 +117,8 @@ class Precisions:
             node = graph.nodes[index]
             has_form = recipe.operators.has_form(index, precision, is_on_cpu=target.is_cpu)
             if not (has_form and self._keeps_its_op(device, index)):
-                return Unsuited.NO_FORM(op=node.op_type, precision=precision)
+                kind = Unsuited.NO_FORM_IN_UNIT if len(unit) > 1 else Unsuited.NO_FORM
+                return kind(op=node.op_type, precision=precision)
             if precision not in INTEGER_TYPES:
                 if not is_pinned and index in recipe.operators.with_tiny_constant:
                     return Unsuited.TINY_CONSTANT()

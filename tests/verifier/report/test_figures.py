@@ -11,11 +11,12 @@ import pytest
 
 from onnx_seam.toolchains.openvino import OpenVinoSession
 from partitioner import partition
-from tests.support.messages import facts
+from tests.support.messages import facts, kinds
 from tests.support.models import build, change_weight, normal, save, snapshot
 from verifier import verify
 from verifier.diagnosis.profiles import ProfilerWarning
 from verifier.report.summary import summary
+from verifier.verdict.warnings import CauseWarning
 
 
 def stored_rows():
@@ -119,3 +120,29 @@ def test_a_missed_top1_rate_is_explained_as_that():
     blame = verify("model.onnx", "parts", inputs=samples, min_top1=0.9).blame
     assert blame.node == "Add_a" and "within" not in blame.reason
     assert blame.reason.endswith("top-1 agreement over all samples is 0.75, and --min-top1 is 0.9")
+
+
+def test_a_boundary_that_is_excused_keeps_its_true_share_of_the_limit():
+    body = "a = Mul(x, k)  b = Mul(a, small)  y = Add(x, b)"
+    partition(save(build(body, k=np.float32([1]), small=1e-4)), cuts="a")
+    change_weight("parts/part_0.onnx", "k", lambda k: k * 1.02)
+    result = verify("model.onnx", "parts", inputs={"x": normal(2, 4)}, min_sqnr=40)
+    row = next(row for row in result.rows if row.tensor == "a")
+    assert (row.metrics.status, row.limit_used) == ("pass", pytest.approx(2, rel=1e-3))  # 2%, of 1%
+    assert "for the outputs" in row.as_record()["reason"] and row.metrics.histogram is None
+
+
+def test_a_part_on_the_cpu_inherits_the_noise_floor_of_the_backend_before_it():
+    model = build("a = MatMul(x, w)  y = Neg(a)", "(float[8,256] x) => (float[8,64] y)", w=normal(256, 64))
+    partition(save(model), ops="npu=MatMul")
+    result = verify("model.onnx", "parts", backend="npu=reference", exact=True)
+    floors = {(row.tensor, row.mode): row.noise_floor for row in result.rows if row.sample == 0}
+    assert floors["y", "chained"] == floors["a", "chained"] > 0 and floors["y", "isolated"] is None
+    assert CauseWarning.NOISE_FLOOR in kinds(result.warnings)
+
+
+def test_an_image_model_gets_no_edge_case_for_a_length_that_it_lacks():
+    io = "(float[batch,3,height,width] x) => (float[batch,4,?,?] y)"
+    body = "a = Conv(x, k)  y = Softmax<axis=1>(a)"
+    source, other = (build(body, io, k=normal(4, 3, 3, 3) * scale) for scale in (1, 1.000001))
+    assert set(verify(source, other).run["aimed"].values()) == {"odd sizes", "a batch of 1"}

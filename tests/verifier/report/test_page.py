@@ -162,7 +162,8 @@ def test_time_has_totals_and_shares_and_the_profile_reaches_the_page(visit):
     shares = {}
     for figure in page.locator(".breakdowns figure").all():
         lines = [line.split() for line in figure.locator(".share").all_inner_texts()]
-        shares[figure.locator("h3").inner_text()] = {words[0]: int(words[-1].strip("<>%")) for words in lines}
+        heading = figure.locator("h3").inner_text().partition(":")[0]
+        shares[heading] = {words[0]: int(words[-1].strip("<>%")) for words in lines}
     assert shares["Running, by device"].keys() == {"npu", "cpu"}
     assert shares["Running, by op"].keys() == {"MatMul", "Tanh", "Sub", "LeakyRelu"}
     assert [sum(each.values()) for each in shares.values()] == pytest.approx([100] * 4, abs=5)
@@ -224,11 +225,23 @@ def test_the_own_error_of_a_row_is_that_of_the_sample_that_it_names(visit):
     assert (row["Accumulated error"], row["Own error"]) == ("1.25", "0.125")
 
 
+def test_the_share_of_the_limit_is_that_of_the_own_error_where_an_earlier_one_hides_it(visit):
+    io, body = "(float[2] x) => (float[2] y)", "a = Mul(x, k)  y = Mul(a, j)"
+    partition(save(build(body, io, k=np.float32([1]), j=np.float32([1]))), cuts="a")
+    change_weight("parts/part_0.onnx", "k", lambda _: np.float32([0.875]))
+    change_weight("parts/part_1.onnx", "j", lambda _: np.float32([1.25]))
+    verify("model.onnx", "parts", inputs={"x": np.ones(2, "f")}, atol=0.2, rtol=0, report="report")
+    (row,) = (row for row in table(visit(), "tensors") if row["Tensor"] == "y")
+    assert (row["Result"], row["Limit used"], row["Sample"]) == ("fail", "1.25\u00d7", "0")  # 0.25, of 0.2
+
+
 def test_advice_comes_with_a_command_that_follows_it(three_parts, visit, run):
     change_weight("parts/part_0.onnx", "w1", lambda w: w * np.float32(1.01))
-    verify("model.onnx", "parts", report="report")
-    (advised,) = (command for command in commands(visit(), "#next") if "--atol" in command)
-    assert run(*shlex.split(advised)).status == 0
+    verify("model.onnx", "parts", atol=1e-6, report="report")
+    (advised,) = (
+        command for command in commands(visit(), "#next") if "1e-06" not in command and "--atol" in command
+    )
+    assert advised.count("--atol") == 1 and run(*shlex.split(advised)).status == 0
 
 
 def test_the_chart_by_op_says_how_much_of_the_run_it_covers(visit):

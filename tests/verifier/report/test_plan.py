@@ -120,6 +120,17 @@ def test_a_parts_link_can_be_followed_by_keyboard_typed_and_undone_with_back(lon
     assert page.locator("a[tabindex]").count() == 0
 
 
+def test_back_returns_to_a_part_that_was_chosen_in_the_diagram_or_the_list(long_report, visit):
+    page = visit(long_report)
+    page.select_option("#part-choice", "part_005_cpu.onnx")
+    assert page.url.endswith("#part-5")
+    page.locator("[data-part='20']").click()
+    page.locator("#part-details").get_by_role("link", name="part_019_cpu.onnx").click()
+    expect(page.locator("#part-choice")).to_have_value("part_019_cpu.onnx")
+    page.go_back()
+    expect(page.locator("#part-choice")).to_have_value("part_020_npu.onnx")
+
+
 def test_every_reader_of_a_tensor_can_be_shown(visit):
     body = "t0 = Sin(x)  " + "  ".join(f"t{at + 1} = Add(t{at}, x)" for at in range(5)).replace("t5 =", "y =")
     partition(save(build(body.replace(", x)", ", t0)"))), cuts="t0,t1,t2,t3,t4")

@@ -78,17 +78,21 @@ function choose(at) {
   document.getElementById("part").scrollIntoView({ block: "nearest" });
 }
 
+// The address follows the choice, so that it can be copied, and so that Back returns to it.
+const noteInAddress = () => history.replaceState(null, "", `#part-${partChoice.selectedIndex}`);
 const partIn = (address) => Number(/^#part-(\d+)$/.exec(address)?.[1]);
 
 plan.parts.forEach((part) => partChoice.add(new Option(part.file)));
 partChoice.selectedIndex = plan.culprit ?? 0;
 if (!plan.parts.some((part) => part.weight_bytes)) widthChoice.value = "nodes";
 partChoice.addEventListener("change", showPart);
+partChoice.addEventListener("change", noteInAddress);
 widthChoice.addEventListener("change", () => drawPlan());
 document.addEventListener("click", (event) => {
   const [drawn, link] = [event.target.closest("[data-part]"), event.target.closest("a[href^='#part-']")];
   // A link to the address that the page has already sends no event.
   if (drawn || link?.hash === location.hash) choose(drawn ? Number(drawn.dataset.part) : partIn(link.hash));
+  if (drawn) noteInAddress();
 });
 addEventListener("hashchange", () => {
   if (plan.parts[partIn(location.hash)]) {
