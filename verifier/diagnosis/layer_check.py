@@ -231,7 +231,7 @@ class LayerCheck:
         joint = self._residual_with(layer.source_inputs)
         if joint is not None and joint.worst_ratio <= 1 and joint.has_rounding:
             return True
-        return self._takes_chain_nearer(own)
+        return self._is_an_improvement(own)
 
     def slight_change(self) -> Value:
         """Return the source's result with only what rounding leaves unexplained, if that is a mere offset.
@@ -243,18 +243,25 @@ class LayerCheck:
         if own is None or own.sqnr_db >= SLIGHT_CHANGE_DB or not is_an_offset(own.error):
             return None
         ref = self._runner.source[self._layer.tensor]
-        return None if self._takes_chain_nearer(own) else np.asarray(ref + own.error, ref.dtype)
+        return None if self._is_an_improvement(own) else np.asarray(ref + own.error, ref.dtype)
 
-    def _takes_chain_nearer(self, own: Residual) -> bool:
+    def _is_an_improvement(self, own: Residual) -> bool:
+        """Tell whether the result is nearer to the source's for what rounding leaves unexplained.
+
+        A bias may correct the layer's own rounding, which shows when it runs alone, or the chain's.
+        """
         layer = self._layer
-        chained = self._runner.chained_value(layer)
-        if np.shape(chained) != own.error.shape:
-            return False
-        with np.errstate(all="ignore"):
-            total = to_float64(chained) - layer.source_value
-            changed = (total != 0) & (own.error != 0)  # elsewhere a Relu has dropped both
-            after, before = total[changed], (total - own.error)[changed]
-        return dot(after, after) < dot(before, before)
+
+        def is_nearer(result: Value) -> bool:
+            if np.shape(result) != own.error.shape:
+                return False
+            with np.errstate(all="ignore"):
+                total = to_float64(result) - layer.source_value
+                changed = (total != 0) & (own.error != 0)  # elsewhere a Relu has dropped both
+                after, before = total[changed], (total - own.error)[changed]
+            return dot(after, after) < dot(before, before)
+
+        return is_nearer(layer.part_value) or is_nearer(self._runner.chained_value(layer))
 
     @cached_property
     def _weight_error(self) -> WeightError | None:

@@ -68,6 +68,15 @@ class _SubgraphPair:
     inputs: dict[str, str]  # the part's, each with the source's name
     rounding: RoundingCheck | None  # if only the part quantises, and so is meant to clip other values
 
+    @cached_property
+    def is_half(self) -> bool:
+        """Whether any of the part's nodes is in half precision, even one before the layer's own."""
+        part = self.pairing.part
+        names = (name for at in self.part_nodes for name in (*part.graph.reads[at], *part.graph.writes[at]))
+        return bool(self.layer.half_dtype) or any(
+            name in part.half_tensors and not part.graph.is_constant(name) for name in names
+        )
+
     def run_source(self, values: Values) -> Value:
         source, name = self.pairing.source, self.layer.tensor
         return source.subgraphs.run(self.source_nodes, values, [name], source.seed)[name]
@@ -227,7 +236,7 @@ class LayerProbe:
             nodes,
             thresholds=sorted(before ^ after),
             bounds=sorted(int(each) for each in bounds if each > 0),
-            is_half=bool(self._layer.half_dtype),
+            is_half=pair.is_half,
             shapes={name: types[name].shape for name in values if name in types},
         )
         # A body's quantisers cannot be taken out, and are meant to clip other floats than the sample's.
@@ -244,7 +253,7 @@ class LayerProbe:
             return sqnr < PROBE_FLOAT_DB and self._is_well_conditioned(pair, values, ref, sqnr)
         if np.isnan(ref).any():
             return False  # the source was not made for such values
-        compared = np.isfinite(ref) & (np.isfinite(got) if layer.half_dtype else True)
+        compared = np.isfinite(ref) & (np.isfinite(got) if pair.is_half else True)
         is_sign_lost = np.any(compared & (ref != 0)) and not np.any(np.sign(got) * np.sign(ref) > 0)
         if is_sign_lost and _must_not_be_zero(self._job.source, layer.tensor):
             return True  # an epsilon that is gone, or negative
@@ -254,7 +263,7 @@ class LayerProbe:
             layer.own_error.db < (self._check.least_db or -math.inf) and not self._check.missed_limit()
         )
         least = min(
-            PROBE_HALF_DB if layer.half_dtype else PROBE_FLOAT_DB,
+            PROBE_HALF_DB if pair.is_half else PROBE_FLOAT_DB,
             self._check.limits.min_sqnr or math.inf,
             math.inf if was_allowed else layer.own_error.db - PROBE_WORSE_DB,
         )
@@ -293,7 +302,7 @@ class LayerProbe:
 
     def _is_well_conditioned(self, pair: _SubgraphPair, values: Values, ref: Value, error_db: float) -> bool:
         """Tell whether the inputs' last digits matter far less to the source than the part's error."""
-        size = PROBE_HALF_PERTURBATION if self._layer.half_dtype else PROBE_PERTURBATION
+        size = PROBE_HALF_PERTURBATION if pair.is_half else PROBE_PERTURBATION
         with np.errstate(over="ignore"):  # the lowest float, as a mask's filler
             moved = {
                 name: np.asarray(perturbed(value, size), value.dtype)

@@ -103,6 +103,7 @@ class _Difference(NamedTuple):
     node: NodeProto  # of the source
     tensor: str
     where: Message
+    may_be_corrected_bias: bool = False
 
     def warning(self) -> Message:
         facts = {"op": self.node.op_type, "node": protos.label(self.node), "tensor": self.tensor}
@@ -251,7 +252,8 @@ class _Probes:
             blame=wrong[0].blame() if wrong else None,
             wrong_parts={each.part.file for each in wrong},
             unproven=list(self._unproven(doubtful)),
-            is_all_rounding=not (wrong or accepted or self._left_out)
+            is_all_rounding=not (wrong or self._left_out)
+            and all(each.may_be_corrected_bias for each in accepted)
             and all(mismatch.is_rounding for _, mismatch in doubtful),
             warnings=warnings + self._left_out,
         )
@@ -270,9 +272,11 @@ class _Probes:
             mismatch = None
         # Measuring them runs the rest of the source, and few layers need that.
         effects = cache(lambda: self._effects(layer.changed_values))
-        mismatch = mismatch or self._costly_bias(check, layer) or self._costly_clipping(check, layer, effects)
+        costly_bias = None if mismatch else self._costly_bias(check, layer)
+        mismatch = mismatch or costly_bias or self._costly_clipping(check, layer, effects)
         if mismatch:
             found = difference(Differs.ON_SAMPLE(explanation=mismatch.reason))
+            found = found._replace(may_be_corrected_bias=mismatch is costly_bias)
             self._runner.compensated.add(layer)
             # With this error in them, the outputs met the user's own limit on the user's own data.
             is_accepted = setup.has_own_limits and setup.has_given_inputs and not feeds_only_idle

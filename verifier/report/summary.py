@@ -146,7 +146,9 @@ def _worst_tensor_lines(result: Result) -> Iterator[str]:
         and (blame.part, blame.tensor, blame.sample) == (worst.part, worst.tensor, worst.sample)
     )
     if worst.metrics.status == "fail" and not is_already_blamed:
-        yield f"{worst.tensor}: {worst.metrics.explanation}"
+        is_edge_case = worst.sample in result.edge_case_samples
+        where = f", on sample {worst.sample}, an edge case with looser limits" if is_edge_case else ""
+        yield f"{worst.tensor}: {worst.metrics.explanation}{where}"
 
 
 def _layer_lines(layers: Layers) -> Iterator[str]:

@@ -394,3 +394,11 @@ def test_a_layer_that_reads_its_size_is_probed_at_a_larger_one_than_any_sample_h
                  k = Cast<to=1>(on)  m = Mul(x, k)  y = Neg(m)"""
     numbers = {"zero": np.array(0), "one": np.array(1), "last": np.array(last_kept)}
     assert verify(*pair("@", "y = Neg(x)", masking, io, **numbers)).passed == passes
+
+
+def test_a_float32_layer_is_not_probed_beyond_the_range_of_the_float16_nodes_before_it():
+    body = """a = MatMul(x, w)  r = Relu(a)  s = ReduceSum<keepdims=0>(x)  c = Greater(s, z)
+        y = If<then_branch = t () => (float[N,16] p) {p = MatMul(r, w)},
+               else_branch = e () => (float[N,16] q) {q = Neg(r)}>(c)"""
+    partition(save(build(body, WIDE, w=W, z=0.0)), ops="gpu=*", precision="gpu=fp16,fp32")
+    assert verify("model.onnx", "parts").verdict == "pass"
