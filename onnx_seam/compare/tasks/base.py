@@ -12,6 +12,7 @@ import numpy as np
 
 from onnx_seam.compare.numerics import Power
 from onnx_seam.data.images import image_layout, transpose_images
+from onnx_seam.data.roles import find_roles
 from onnx_seam.graph.index import Graph
 from onnx_seam.graph.tensors import Array, Value, Values, spec_of_array
 from onnx_seam.util.errors import SeamError
@@ -128,16 +129,20 @@ class Example(NamedTuple):
         sizes = {len(value) for value in self.inputs.values() if np.ndim(value) > 1}
         return sizes.pop() if len(sizes) == 1 else None
 
-    def mask_for(self, value: Array, options: Options) -> Mask | None:
-        """Return the input that marks which of a value's rows, as [batch, length], are padding."""
-        fitting = [name for name, each in self.inputs.items() if value.ndim > 2 and _has_rows(each, value)]
+    def mask_for(self, value: Array, options: Options, rank: int = 3) -> Mask | None:
+        """Return the input that marks which rows, as [batch, length], are padding, from this `rank` on."""
+        fitting = [
+            name for name, each in self.inputs.items() if value.ndim >= rank and _has_rows(each, value)
+        ]
         if (given := options.text("mask")) not in (None, "none", *fitting):
             raise SeamError(
                 f"--task {options.kind} has mask={given}, which is no input with a value for each token",
                 f"Those are {quoted(fitting)}." if fitting else "This output has no such input.",
             )
-        name = given or next((name for name in fitting if "mask" in name.lower()), "none")
-        return None if name == "none" else Mask(name)
+        roles = find_roles(self.source, None) if fitting else {}
+        known = {name: role.mask_values[0] for name, role in roles.items() if role.mask_values}
+        name = given or next((name for name in fitting if name in known or "mask" in name.lower()), "none")
+        return None if name == "none" else Mask(name, known.get(name))
 
     def image_input(self, options: Options) -> ImageInput | None:
         """Return the first input that is an image. Only on request are its pixels kept."""
@@ -155,12 +160,15 @@ class Mask(NamedTuple):
     """The input that tells tokens from padding."""
 
     name: str
+    token_value: float | None = None  # if the source's attention shows it
 
     def tokens(self, inputs: Values, value: Array) -> Array:
         """Return which rows of a value are tokens, as [batch, length]. No row is ever all padding."""
         if not _has_rows(inputs[self.name], value):
             return np.ones(value.shape[:2], bool)
         mask = inputs[self.name].reshape(value.shape[:2])
+        if self.token_value is not None and (mask == self.token_value).any(1).all():
+            return np.asarray(mask == self.token_value)
         # Hugging Face marks tokens by the larger value, also when it is added to scores, and may pad on the
         # left. PyTorch marks the padding, so under any other name the first token says which value is which.
         is_larger = "attention_mask" in self.name

@@ -115,7 +115,7 @@ class Classification(_Labeling):
                 raise options.ambiguity_error(cause, "axis", *map(str, axes))
             axis = axes[-1]
         k = options.integer("k", 1, 1 if axis is None else value.shape[axis]) or 1
-        mask = example.mask_for(value, options)
+        mask = example.mask_for(value, options, rank=2 if axis is None else 3)
         return cls(
             kind=options.kind,
             outputs=(name,),
@@ -123,7 +123,7 @@ class Classification(_Labeling):
             threshold=_threshold(name, value, options) if axis is None else None,
             k=k,
             takes_every_class=axis is not None and k == value.shape[axis],
-            mask=mask if axis in (-1, 2) else None,
+            mask=mask if axis in (None, -1, 2) else None,
             is_guessed=axis is None and options.text("threshold") is None,
             may_be_multi_label=axis is not None
             and are_probabilities(value)

@@ -294,3 +294,16 @@ def test_a_line_full_of_text_keeps_its_classes_last_though_most_of_them_peak_in_
     )
     ref[:, -1] += 0.1
     assert agreement("ctc", ref, got) == 3 / 4
+
+
+def test_padding_does_not_count_among_labels_whatever_the_mask_is_called():
+    body = """f = Cast<to=1>(in1)  g = Sub(one, f)  h = Mul(g, low)  u = Unsqueeze(h, axis)
+        t = Transpose<perm=[0,2,1]>(x)  p = MatMul(x, t)  s = Add(p, u)  a = Softmax(s)  v = MatMul(a, x)
+        y = ArgMax<axis=2, keepdims=0>(v)"""
+    io = "(float[1,4,8] x, int64[1,4] in1) => (int64[1,4] y)"
+    source = Graph(load_model(build(body, io, one=1.0, low=-1e9, axis=np.array([1]))))
+    inputs = {"x": np.zeros((1, 4, 8), F), "in1": np.array([[0, 0, 1, 1]])}
+    ref, got = {"y": np.array([[5, 5, 1, 2]])}, {"y": np.array([[5, 5, 1, 3]])}
+    for text in ("classification", "classification:mask=in1"):
+        (task,) = read_tasks(read_requests(TaskOptions(text)), Example(source, inputs, ref))
+        assert task.agreement(task.score(ref, got, inputs).counts) == 0.5
