@@ -18,7 +18,7 @@ from onnx_seam.graph.index import Graph
 from onnx_seam.graph.storage.reader import load_model
 from onnx_seam.shapes.typed_graph import TypedGraph
 from onnx_seam.util.messages import command_line, counted
-from onnx_seam.util.notation import format_shape, format_size
+from onnx_seam.util.notation import format_shape, format_share, format_size
 from onnx_seam.util.option_groups import BackendOptions, SizeOptions
 from onnx_seam.util.options import arguments_of_groups
 from onnx_seam.util.paths import from_utf8
@@ -292,7 +292,7 @@ def _print_coverage(facts: dict[str, Any]) -> None:
             row["device"],
             row["parts"],
             f"{row['nodes']} ({row['nodes'] / nodes:.0%})",
-            _format_share(row["compute"] / compute),
+            format_share(row["compute"] / compute),
             _format_bytes(row["weight_bytes"]),
         )
         for row in facts["devices"]
@@ -321,9 +321,4 @@ def _format_bytes(count: int) -> str:
 
 
 def _format_shares(shares: dict[str, float]) -> str:
-    return ", ".join(f"{name} {_format_share(share)}" for name, share in shares.items())
-
-
-def _format_share(share: float) -> str:
-    """Format a share as a percentage, which is never rounded to all or nothing."""
-    return "<0.1%" if 0 < share < 0.001 else ">99.9%" if 0.999 < share < 1 else f"{share:.1%}"
+    return ", ".join(f"{name} {format_share(share)}" for name, share in shares.items())

@@ -64,6 +64,14 @@ def _softmax_if_normalized(ref: Array) -> BoundedActivation | None:
     return BoundedActivation.SOFTMAX if is_normalized else None
 
 
+def index_op_of(graph: Graph, name: str) -> NodeProto | None:
+    """Return the ArgMax, ArgMin or TopK whose indices a tensor holds, even after a cast to a float."""
+    origin = graph.origin(name, ORDER_PRESERVING)
+    node = graph.producer_node(origin)
+    gives_indices = node is not None and protos.is_op(node, "ArgMax", "ArgMin", "TopK")
+    return node if node is not None and gives_indices and origin == node.output[-1] else None
+
+
 class TensorComparator:
     """Compares values with the source's on one sample, in the way that suits the op that made each."""
 
@@ -187,13 +195,8 @@ class TensorComparator:
         return dtype if dtype in HALF_TYPES else 0
 
     def _index_op(self, name: str, ref: Array) -> NodeProto | None:
-        """Return the ArgMax, ArgMin or TopK whose indices these are, even after a cast to a float."""
-        if not (is_integer(dtype_of(ref)) or is_float(dtype_of(ref))) or not ref.size:
-            return None
-        origin = self._source.origin(name, ORDER_PRESERVING)
-        node = self._source.producer_node(origin)
-        gives_indices = node is not None and protos.is_op(node, "ArgMax", "ArgMin", "TopK")
-        return node if node is not None and gives_indices and origin == node.output[-1] else None
+        is_numeric = (is_integer(dtype_of(ref)) or is_float(dtype_of(ref))) and ref.size
+        return index_op_of(self._source, name) if is_numeric else None
 
     def _bounded_activation(self, name: str) -> BoundedActivation | None:
         """Return the Sigmoid, Tanh or Softmax whose range this tensor still has, if any."""

@@ -150,3 +150,8 @@ def evaluate_formula(expression: str, sizes: Mapping[str, int]) -> int | None:
         return max(0, value(ast.parse(expression[:200], mode="eval").body))
     except (SyntaxError, ValueError, KeyError, ZeroDivisionError):
         return None
+
+
+def format_share(share: float) -> str:
+    """Format a share as a percentage, which is never rounded to all or nothing."""
+    return "<0.1%" if 0 < share < 0.001 else ">99.9%" if 0.999 < share < 1 else f"{share:.1%}"

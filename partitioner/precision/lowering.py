@@ -107,6 +107,7 @@ class _Lowering:
         self._has_16_bits = protos.opset_of(model.proto) >= _FIRST_16_BIT_OPSET
         self._nodes: list[NodeProto] = []
         self._weights: list[StoredWeight] = []
+        self._shared: dict[int, str] = {}  # the names of weights, by their identity in the recipe
         self._made: dict[str, _Form] = {}  # as the producer gives it
         self._converted: dict[tuple[object, ...], _Form] = {}
 
@@ -311,11 +312,11 @@ class _Lowering:
 
     def _weight(self, name: str, precision: str) -> _Form:
         """Store a constant operand as an activation of that precision would be."""
-        recipe = self._recipe
+        recipe, name = self._recipe, self._recipe.tied_weight(name)
         if precision == FP16:
             with np.errstate(over="ignore"):
                 halves = recipe.stored((name, FP16), lambda: recipe.array(name).astype(np.float16))
-            return _Form(self._initializer(f"{name}_float16", halves), FP16)
+            return _Form(self._shared_initializer(f"{name}_float16", halves), FP16)
         quantizer = recipe.quantizer(name, precision)
         integers = recipe.stored((name, precision), lambda: quantizer.quantized(recipe.array(name)))
         return _Form(self._per_tensor(name, integers, quantizer), precision, quantizer)
@@ -327,7 +328,7 @@ class _Lowering:
         self, stem: str, integers: StoredWeight, scale: Array, zero_point: Array, axis: int | None = None
     ) -> str:
         inputs = [
-            self._initializer(f"{stem}_quantized", integers),
+            self._shared_initializer(f"{stem}_quantized", integers),
             *self._parameters(stem, scale, zero_point),
         ]
         result, domain = self._name(f"{stem}_DequantizeLinear_Output"), self._domain(zero_point.dtype)
@@ -339,6 +340,12 @@ class _Lowering:
 
     def _constant(self, stem: str, values: Array) -> str:
         return self._initializer(stem, self._recipe.constant(values))
+
+    def _shared_initializer(self, stem: str, weight: StoredWeight) -> str:
+        """Add a weight only once, however many layers are tied to it."""
+        if id(weight) not in self._shared:
+            self._shared[id(weight)] = self._initializer(stem, weight)
+        return self._shared[id(weight)]
 
     def _initializer(self, stem: str, weight: StoredWeight) -> str:
         tensor = protos.copied(weight.tensor)

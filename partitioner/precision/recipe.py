@@ -85,6 +85,10 @@ class Recipe:
         stored = None if graph.stored_weight(name) is None else graph.array(name)
         return np.asarray(run_subgraph(self.typed, [name], {})[name] if stored is None else stored)
 
+    def tied_weight(self, name: str) -> str:
+        """Return a weight's first name, as exporters give each further use of it an Identity."""
+        return self.typed.graph.origin(name, ("Identity",))
+
     def has_range(self, name: str) -> bool:
         if self.operators.is_weight(name):
             return bool(np.isfinite(self._weight_range(name)).all())
@@ -163,7 +167,9 @@ class Recipe:
         if after is not None:
             values = values / kernel.by_output(after)
         integers, scales, offsets = quantize_weight(kernel._replace(values=values), most, least, means)
-        return store("", np.ascontiguousarray(integers), self.scratch), scales, kernel.axis, offsets
+        factors = (None if each is None else each.tobytes() for each in (before, after, scales))
+        key = self.tied_weight(node.input[1]), kernel.axis, kernel.values.shape, *factors
+        return self.stored(key, lambda: np.ascontiguousarray(integers)), scales, kernel.axis, offsets
 
     def input_divisors(self, name: str, axis: int, most: int) -> Array | None:
         """Return what to divide an input's channels by. All the products that read it share them."""

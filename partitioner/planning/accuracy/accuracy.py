@@ -71,6 +71,7 @@ class Accuracy:
         for metric in merged.metrics.values():
             metric.assume_agreement(len(self.evaluations), self.total)
         missing = merged.failing_samples.union(self.too_close, self.evaluations if self.shortfall else ())
+        missing.update(self.overflows)
         return sorted(filter(missing.__contains__, self.evaluations), key=lambda at: -self.error_ratio_on(at))
 
     @property
@@ -147,6 +148,11 @@ class Accuracy:
         return [(at, each) for at, one in self.evaluations.items() for each in one.problems.values()]
 
     @property
+    def overflows(self) -> dict[int, Finding]:
+        """By sample, the first node that overflows float16, which fails even if the outputs hide it."""
+        return {number: each.overflow for number, each in self.evaluations.items() if each.overflow}
+
+    @property
     def explanation(self) -> str:
         """Why the worst sample misses its limit."""
         if self.shortfall:
@@ -155,9 +161,11 @@ class Accuracy:
         if number in self.too_close:
             return "that is too close, since it varies with the last bits of the CPU's results"
         evaluation = self.evaluations[number]
-        for problem in evaluation.problems.values():
+        for problem in filter(None, (*evaluation.problems.values(), evaluation.overflow)):
             return f"in {problem.part}, {problem.reason}"
-        rows = filter(self._decides, evaluation.failing_rows)
+        rows = sorted(
+            filter(self._decides, evaluation.failing_rows), key=lambda row: -error_ratio(row.metrics)
+        )
         failed = (f"in {row.tensor!r}, {row.metrics.explanation}" for row in rows)
         missed = (metric for metric in self.agreements if metric.is_missed and not metric.is_top1_limit)
         on_task = (f"its {each.task.kind} agreement is under {each.limit:g}" for each in missed)

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import logging
 import math
 import statistics
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -13,7 +14,7 @@ import numpy as np
 
 from onnx_seam.chain.parts import Part
 from onnx_seam.compare.tasks.agreement import Agreement
-from onnx_seam.compare.tasks.base import are_probabilities
+from onnx_seam.compare.tasks.base import ModelTask, are_probabilities
 from onnx_seam.compare.tasks.scoring import task_scores
 from onnx_seam.compare.thresholds import (
     HARMLESS_DB,
@@ -172,16 +173,43 @@ class HeldOutEvaluator(PlanEvaluator):
         are_enough = gain <= 1 or decisions * allowed >= MARGIN_EVENTS
         if are_enough or not parts:
             return _lower_bound(metric, allowed, decisions if are_enough else math.inf)
-        magnified = Agreement(task, None)
-        for number, ref, got in self.outputs(parts, accuracy.evaluations, accuracy.is_optimized):
-            for factor in (gain, -gain):
-                changed = {name: with_error_times(factor, got[name], ref[name]) for name in task.outputs}
-                for _, score in task_scores([task], ref, changed, self.samples[number]):
-                    magnified.update(number, None, score)
-        logger.info("with its error %.3g times as large, the agreement is %.4g", gain, magnified.value or 0)
+        (magnified,) = self._magnified(task, parts, accuracy.evaluations, [gain], accuracy.is_optimized)
         # A larger gain steadies the figure, but the samples are as few as they were.
         counted = min(2 * decisions, MAGNIFIED_EVENTS / (allowed * gain))
-        return 1 - (1 - _lower_bound(magnified, allowed * gain, counted)) / gain
+        least = 1 - (1 - _lower_bound(magnified, allowed * gain, counted)) / gain
+        if least < 1 - allowed:
+            return least
+        # A decision changes only once, and saturated scores show no error to magnify. So where few are in
+        # doubt, a large gain understates the rate. Smaller ones are noisier, and so take every sample.
+        smaller = [gain / 2**step for step in range(1, int(math.log2(gain)))]
+        every = self._magnified(
+            task, parts, range(len(self.samples) if smaller else 0), smaller, accuracy.is_optimized
+        )
+        rates = (
+            (1 - _lower_bound(each, 0, math.inf)) / own for each, own in zip(every, smaller, strict=True)
+        )
+        return min(least, 1 - max(rates, default=0))
+
+    def _magnified(
+        self,
+        task: ModelTask,
+        parts: Sequence[Part],
+        numbers: Iterable[int],
+        gains: list[float],
+        is_optimized: bool,
+    ) -> list[Agreement]:
+        """Return the agreement with the parts' error so many times as large, in either direction."""
+        found = [Agreement(task, None) for _ in gains]
+        for number, ref, got in self.outputs(parts, numbers, is_optimized):
+            for (gain, agreement), sign in itertools.product(zip(gains, found, strict=True), (1, -1)):
+                changed = {name: with_error_times(sign * gain, got[name], ref[name]) for name in task.outputs}
+                for _, score in task_scores([task], ref, changed, self.samples[number]):
+                    agreement.update(number, None, score)
+        for gain, agreement in zip(gains, found, strict=True):
+            logger.info(
+                "with its error %.3g times as large, the agreement is %.4g", gain, agreement.value or 0
+            )
+        return found
 
 
 def with_error_times(factor: float, got: Array, ref: Array) -> Array:

@@ -106,6 +106,16 @@ class Moves:
         else:
             self.send_to_cpu(group, kind, error_ratio)
 
+    def raise_overflowing(self, tensors: Iterable[str]) -> bool:
+        """Move the groups that these tensors of the lowered parts belong to. Return whether any could be."""
+        assert self._support.precisions is not None
+        recipe = self._support.precisions.recipe
+        nodes = set(map((recipe.origins | recipe.conversions).get, tensors))
+        groups = [group for group in self.movable if not nodes.isdisjoint(group)]
+        for group in groups:
+            self.add(group, Rejection.FLOAT16_OVERFLOW)
+        return bool(groups)
+
     def take(self, step: Step) -> None:
         """Make a move that the roundings' ranking chose, which may skip levels."""
         assert self._support.precisions is not None

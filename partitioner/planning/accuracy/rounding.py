@@ -20,9 +20,10 @@ import numpy as np
 
 from onnx_seam.backends.runner import Runner
 from onnx_seam.chain.subgraphs import ActivationCache, SubgraphRunner
-from onnx_seam.compare.comparator import TensorComparator
+from onnx_seam.compare.comparator import TensorComparator, index_op_of
 from onnx_seam.compare.metrics import MAX_ERROR_RATIO, noise_ratio, task_noise_ratio
 from onnx_seam.compare.numerics import Power
+from onnx_seam.compare.thresholds import TOP1_NOMINAL_DB
 from onnx_seam.compare.tolerances import Limits
 from onnx_seam.graph.index import Graph
 from onnx_seam.graph.quantization import QUANTIZING_OPS
@@ -96,8 +97,11 @@ class RoundingSensitivity:
         numbers: Sequence[int],
     ) -> None:
         """It uses as many of the samples with these `numbers` as the model's size allows."""
-        self._precisions, self._recipe, self._limits = precisions, precisions.recipe, limits
+        self._precisions, self._recipe = precisions, precisions.recipe
         typed = self._recipe.typed
+        # One rounding seldom changes a label, so the scores that it is picked from are measured too.
+        pickers = filter(None, (index_op_of(typed.graph, name) for name in limits))
+        self._limits = {node.input[0]: Limits(min_sqnr=TOP1_NOMINAL_DB) for node in pickers} | dict(limits)
         self._graph, self._slicer = typed.graph, Slicer(typed.graph, typed.types)
         # Fusing floats changes only last bits, and is a third quicker, but copies the weights.
         may_fuse = QUANTIZING_OPS.isdisjoint(typed.graph.op_types) and (

@@ -125,6 +125,7 @@ class AccuracySearch:
             if self._tuner:
                 logger.info("round %d: %s misses the limit: %s", round_number, accuracy, accuracy.explanation)
                 self._is_optimized = accuracy.is_optimized
+                self._tuner.reject(accuracy)
             elif is_confirmed:
                 if (worst := accuracy.failing[0]) not in self._used:
                     joined[worst] = moves.share
@@ -231,6 +232,8 @@ class AccuracySearch:
 
     def _raise(self, tuner: PrecisionTuner, plan: Plan, accuracy: Accuracy) -> None:
         """Move what a device computes badly, or else what is rounded at most cost, or else all, one level."""
+        if self._moves.raise_overflowing(each.tensor for each in accuracy.overflows.values()):
+            return
         if not accuracy.is_rounding and self._move_worse_on_device(accuracy):
             return
         moves = self._moves

@@ -26,6 +26,7 @@ from partitioner.planning.accuracy.tuning import precision_notes
 from partitioner.planning.devices.profile import Profile
 from partitioner.planning.devices.support import OperatorSupport
 from partitioner.planning.plan import Plan
+from partitioner.planning.plan_summary import share_in
 from partitioner.precision.recipe import Recipe
 
 MAX_SAMPLES = 64
@@ -81,6 +82,7 @@ class AccuracyTarget:
         )
         search = AccuracySearch(typed, support, replan, self._evaluator, has_real_inputs=bool(self._given))
         self._result: SearchResult = search.run()
+        self._costs = typed.costs
         self._require_rules_to_match()
         self._require_evidence()
         return self._result.plan
@@ -195,9 +197,9 @@ class AccuracyTarget:
         if result.precisions:
             used = {part.device for part in result.parts}
             names = [each.name for device, each in self._profile.compilers.items() if device in used]
-            diagnostics.note(
-                *precision_notes(result.precisions, result.after if names else None, names, noun)
-            )
+            kept = share_in(result.precisions.precision, result.plan, self._costs)
+            on_devices = result.after if names else None
+            diagnostics.note(*precision_notes(result.precisions, kept, on_devices, names, noun))
             return
         if not result.moves.made:
             diagnostics.note(AccuracyNote.NOTHING_MOVED(after=str(result.after), samples=samples))

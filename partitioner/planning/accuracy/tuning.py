@@ -14,7 +14,8 @@ from onnx_seam.chain.parts import Part
 from onnx_seam.compare.thresholds import CLIPPING_GAIN, OUTLIER_FACTOR, SEARCH_MARGIN
 from onnx_seam.compare.tolerances import Limits
 from onnx_seam.util.messages import Kind, Message, counted
-from partitioner.planning.accuracy.accuracy import Accuracy
+from onnx_seam.util.notation import format_share
+from partitioner.planning.accuracy.accuracy import Accuracy, Figure
 from partitioner.planning.accuracy.held_out import HeldOutEvaluator
 from partitioner.planning.accuracy.rounding import RoundingSensitivity
 from partitioner.planning.accuracy.steps import RoundingRanking, Step
@@ -42,9 +43,9 @@ class PrecisionNote(Kind):
     CALIBRATED = "Calibrated on {samples}, by {method}."
     ON_CPU = "Accuracy on {samples}: {after}."
     RAISED = "Accuracy on {samples}: {before} before, and {after} after."
-    LOOSER = "A looser limit could keep {share:.1%} in {precision}, where the {metric} was {value:.4g}."
+    LOOSER = "A looser limit could keep {percent} in {precision}, where the {metric} was {value:.4g}."
     NO_MARGIN = (
-        "With {share:.1%} in {precision}, the {metric} was {value:.4g}, which other samples may take past "
+        "With {percent} in {precision}, the {metric} was {value:.4g}, which other samples may take past "
         "the limit. More samples, or a looser limit, could keep that share."
     )
     ON_DEVICE = "Accuracy with {compilers}, on {samples}: {after}."
@@ -64,6 +65,7 @@ class PrecisionTuner:
         self._roundings: tuple[Mapping[str, Limits], RoundingSensitivity] | None = None
         self._outliers: list[int] = []  # samples, the latest first
         self._rounds: list[tuple[Plan, Accuracy]] = []
+        self._rejections: dict[int, Figure] = {}  # by round
         self._is_method_final = False
         self._cheapest = min(
             (own for each in precisions.asked.values() for own in each), key=PRECISIONS.index
@@ -80,6 +82,10 @@ class PrecisionTuner:
         evaluator, parts = self._evaluator, self._parts_of(plan)
         self._rounds.append((plan, evaluator.on_cpu(parts, evaluator.held_out or evaluator.searched)))
 
+    def reject(self, accuracy: Accuracy) -> None:
+        """Record what failed the latest plan, which may be a device, a loop or other samples."""
+        self._rejections[len(self._rounds) - 1] = accuracy.headline
+
     def steps(
         self, plan: Plan, accuracy: Accuracy, limits: Mapping[str, Limits], may_leave: Container[int]
     ) -> list[Step]:
@@ -91,7 +97,7 @@ class PrecisionTuner:
             logger.info("sample %d is far worse than most, so the roundings are measured on it too", outlier)
             self._outliers, self._roundings = [outlier, *self._outliers], None
         if self._roundings is None or self._roundings[0] != limits:
-            numbers = list(dict.fromkeys([*self._outliers, *self._tuning]))
+            numbers = list(dict.fromkeys([*self._outliers, *self._in_doubt(plan), *self._tuning]))
             self._roundings = limits, RoundingSensitivity(self._precisions, self._evaluator, limits, numbers)
         devices = {index: each.device for each in plan.placements for index in each.nodes}
         least = _LEAST_LEFT * min(1, _GROSS_EXCESS / accuracy.excess)
@@ -104,6 +110,19 @@ class PrecisionTuner:
             # Then nothing shows that the wider precisions would fail too.
             tries_wider = ranking.error < _NEGLIGIBLE_SHARE * accuracy.excess and ranking.has_wider_precision
             return ranking.to_raise(most_compute, () if tries_wider else may_leave)
+
+    def _in_doubt(self, plan: Plan) -> list[int]:
+        """Return the search's own samples on which a task is far more sensitive than usual, the most first.
+
+        A confident classifier's scores are saturated on most samples, which then show nothing of a rounding.
+        """
+        evaluator = self._evaluator
+        if not evaluator.limited_tasks:
+            return []
+        accuracy = evaluator.on_cpu(self._parts_of(plan), evaluator.searched)
+        ratios = dict(zip(accuracy.evaluations, accuracy.noise_ratios(), strict=True))
+        least = OUTLIER_FACTOR**2 * statistics.median_low(ratios.values())
+        return sorted((at for at in ratios if ratios[at] > least), key=ratios.__getitem__, reverse=True)
 
     def _outlier(self, plan: Plan, accuracy: Accuracy) -> int | None:
         """Return a sample that is far worse than most, under limits that each has to meet.
@@ -125,8 +144,11 @@ class PrecisionTuner:
         """Describe the search for the manifest, given the plan that it ended on."""
         evaluator, after = self._evaluator, self._evaluator.judged
         curve = (
-            CurvePoint(share_in(self._cheapest, each, self._recipe.typed.costs), accuracy.headline.value)
-            for each, accuracy in [*self._rounds[:-1], (plan, after)]
+            CurvePoint(
+                share_in(self._cheapest, each, self._recipe.typed.costs),
+                min(accuracy.headline, self._rejections.get(at, accuracy.headline)).value,
+            )
+            for at, (each, accuracy) in enumerate([*self._rounds[:-1], (plan, after)])
         )
         return PrecisionSearch(
             calibration=self._recipe.calibration.method if self._recipe.calibration else None,
@@ -167,9 +189,9 @@ def _noise_by_sample(accuracy: Accuracy) -> dict[int, float]:
 
 
 def precision_notes(
-    record: PrecisionSearch, on_devices: Accuracy | None, compilers: Sequence[str], noun: str
+    record: PrecisionSearch, share: float, on_devices: Accuracy | None, compilers: Sequence[str], noun: str
 ) -> Iterator[Message]:
-    """Say how a plan was calibrated, and its accuracy on the CPU and on any real devices."""
+    """Say how a plan was calibrated, and its accuracy. It has `share` in the cheapest precision."""
     if record.calibration:
         yield PrecisionNote.CALIBRATED(method=record.calibration, samples=counted(record.searched, noun))
     samples = (
@@ -180,11 +202,21 @@ def precision_notes(
     else:
         after = record.after.removeprefix(record.before.rstrip("0123456789."))  # name the metric once
         yield PrecisionNote.RAISED(samples=samples, before=record.before, after=after)
-    if cheaper := [each for each in record.curve if each.share > record.curve[-1].share + _NOTABLE_SHARE]:
+    if cheaper := [each for each in record.curve if each.share > share + _NOTABLE_SHARE]:
         least = -math.inf if record.limit is None else record.limit
-        best = max(cheaper, key=lambda each: (each.value >= least, round(each.share, 2), each.value))
-        kind = PrecisionNote.NO_MARGIN if best.value >= least else PrecisionNote.LOOSER
-        yield kind(share=best.share, precision=record.precision, metric=record.metric, value=best.value)
+        met = [each for each in cheaper if each.value >= least]
+        best = (
+            max(met, key=lambda each: (each.share, each.value))
+            if met
+            else max(cheaper, key=lambda each: each.value)
+        )
+        yield (PrecisionNote.NO_MARGIN if met else PrecisionNote.LOOSER)(
+            share=best.share,
+            percent=format_share(best.share),
+            precision=record.precision,
+            metric=record.metric,
+            value=best.value,
+        )
     if on_devices:
         samples = counted(len(on_devices.evaluations), noun)
         yield PrecisionNote.ON_DEVICE(

@@ -537,3 +537,30 @@ def test_the_advised_command_reads_a_stack_of_samples_as_partition_did(run):
     )
     status, out, _ = run(*shlex.split(out.rpartition("Next: ")[2]))
     assert status == 0 and "16 given samples" in out
+
+
+def test_a_node_that_overflows_float16_is_raised_though_the_outputs_hide_it():
+    body = "a = MatMul(x, u)  b = Mul(a, a)  c = Mul(b, k)  d = Tanh(c)  y = MatMul(d, u)"
+    model = save(build(body, WIDE, u=(32, 32), k=np.full(32, 6e4, "f")))
+    manifest = partition(model, ops="gpu=*", precision="gpu=fp16,fp32", inputs=ROWS)
+    assert any(
+        "Mul_c" in each.nodes and "too large" in each.reason for each in manifest.precision_search.raised
+    )
+    assert manifest.precision_shares["gpu"]["fp16"] == 1 and verify(model, "parts", inputs=ROWS).passed
+
+
+@pytest.mark.parametrize("precision", ["fp16", "w8a8"])
+def test_a_tied_weight_is_stored_once(precision):
+    body = "v = Identity(u)  a = MatMul(x, u)  b = Tanh(a)  y = MatMul(b, v)"
+    partition(save(build(body, WIDE, u=(32, 32))), ops="npu=*", precision=f"npu={precision}", inputs=ROWS)
+    assert [list(each.dims) for each in onnx.load("parts/part_0_npu.onnx").graph.initializer].count(
+        [32, 32]
+    ) == 1
+
+
+def test_the_curve_has_the_figure_that_failed_each_plan():
+    """The held-out samples are at odd places, and the one that 8 bits fail on is not among them."""
+    inputs = [{"x": each["x"] / (1000 if at == 4 else 1)} for at, each in enumerate(ROWS)]
+    manifest = partition(save(build("y = MatMul(x, u)", WIDE, u=(32, 32))), **NPU, inputs=inputs, min_sqnr=20)
+    first = manifest.precision_search.curve[0]
+    assert first.share == 1 and first.value < 20 and least_sqnr_with(session, inputs) >= 20
