@@ -80,7 +80,7 @@ class Runner:
 
     def run(self, values: Values, seed: int | None = 0) -> Values:
         """Run on those of `values` that the model takes."""
-        feeds = {name: values[name] for name in self.graph.all_inputs if name in values}
+        feeds = self.graph.feeds_of(values)
         if self._buffers_for and (buffers := self._buffers_for(feeds)):
             with shared_arena(is_wanted=True):
                 return self._run(feeds, seed, buffers)

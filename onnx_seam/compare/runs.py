@@ -182,10 +182,6 @@ class Reference:
         """Run the model on some inputs, with `number` as the seed of its random ops."""
         return self.sample(number, number, feeds, self.runner.run(feeds, number))
 
-    def feeds_of(self, values: Values) -> Values:
-        """Pick the model's inputs from among a run's values."""
-        return {name: values[name] for name in self.graph.all_inputs if name in values}
-
     def sample(self, number: int, seed: int, feeds: Values, results: Values) -> Sample:
         """Make a sample of inputs on which the model has been run already."""
         ref = feeds | {name: value for name, value in results.items() if self.graph.has_tensor(name)}

@@ -14,7 +14,7 @@ from onnx import GraphProto, ModelProto, NodeProto, SparseTensorProto, TensorPro
 from onnx_seam.graph import protos
 from onnx_seam.graph.ops import COPIES, SHAPE_OPS
 from onnx_seam.graph.storage.model import Model
-from onnx_seam.graph.tensors import Array, TensorSpec
+from onnx_seam.graph.tensors import Array, TensorSpec, Values
 from onnx_seam.util.errors import SeamError
 from onnx_seam.util.messages import command_line, did_you_mean, quoted
 
@@ -93,6 +93,10 @@ class Graph:
     def all_inputs(self) -> dict[str, TensorSpec]:
         """The inputs that must be fed, and the defaults that may be."""
         return self.inputs | self.defaults
+
+    def feeds_of(self, values: Values) -> Values:
+        """Pick its inputs from among a run's values."""
+        return {name: values[name] for name in self.all_inputs if name in values}
 
     def has_tensor(self, name: str) -> bool:
         return name in self.producer or name in self.weights or name in self.inputs

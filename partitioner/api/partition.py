@@ -51,6 +51,7 @@ from partitioner.passes.edits import RewriteReport
 from partitioner.passes.optimize.optimizer import Optimizer
 from partitioner.passes.optimize.stages import OptimizeStages
 from partitioner.passes.rewrite import advising_on_shards, rewrite_to_fit
+from partitioner.planning.advice import unfolded_norms
 from partitioner.planning.compilers.files import compile_parts, require_compilers
 from partitioner.planning.devices.profile import Profile
 from partitioner.planning.devices.runtimes import runtime_options
@@ -171,6 +172,7 @@ def partition(
             profile = request.profile or Profile()
             diagnostics.note(*preparation.notes, *rewrites.notes, *lowering.notes)
             diagnostics.note(*_plan_notes(typed, plan), *sharing_notes(written), *adapter.notes)
+            diagnostics.note(*() if rewrite else unfolded_norms(typed.graph, plan))
             diagnostics.warn(*_plan_warnings(typed, plan), *build_warnings, *load_warnings(written))
             diagnostics.warn(*adapter.warnings, *preparation.warnings, *rewrites.warnings, *lowering.warnings)
             for device, compiler in profile.compilers.items():

@@ -62,7 +62,7 @@ class RewriteCheck:
         runs = enumerate(
             draw_samples(reference.runner, source.choice, source.input_types, given, with_edge_cases=True)
         )
-        usual = [reference.sample(number, 0, reference.feeds_of(run), run) for number, run in runs]
+        usual = [reference.sample(number, 0, reference.graph.feeds_of(run), run) for number, run in runs]
         self._reference = reference
         samples = [
             *((USUAL, sample) for sample in usual),

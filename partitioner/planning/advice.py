@@ -11,7 +11,7 @@ from onnx import TensorProto
 from onnx_seam.data.overrides import format_value
 from onnx_seam.graph import protos
 from onnx_seam.graph.index import Graph
-from onnx_seam.graph.ops import DEQUANTIZE, ORDER_PRESERVING, SHAPE_OPS
+from onnx_seam.graph.ops import DEQUANTIZE, ORDER_PRESERVING, PRODUCTS, SHAPE_OPS
 from onnx_seam.graph.tensors import Dim, min_bytes
 from onnx_seam.shapes.costs import Costs
 from onnx_seam.shapes.input_sizes import shape_flag
@@ -28,6 +28,7 @@ from partitioner.planning.devices.support import OperatorSupport
 from partitioner.planning.plan import Plan, counts_as_work
 from partitioner.planning.strategies.islands import count_islands, count_islands_on
 from partitioner.planning.strategies.units import Units
+from partitioner.precision.formats import INTEGER_TYPES
 
 _LARGEST_SWITCH = 64  # bytes; a larger input is data
 _MAX_FLAGS = 4
@@ -58,6 +59,7 @@ class Advice(Kind):
         "{compiler} takes only integers on this chip, which leaves out {nodes} in floats. "
         "Quantise the model into the QDQ form, and split that."
     )
+    FOLD_NORMS = "{nodes} stayed in floats, after a product in integers. Add --rewrite to fold those into it."
     NO_NODE_TAKEN = "{compiler} takes no node at all. Check its options, such as the chip's number.{words}"
     FOLD_CONSTANTS = (
         "{nodes} that {device} does not take make or read values that are known in advance, "
@@ -73,6 +75,15 @@ def with_limit_notes(plan: Plan, constraints: Constraints, costs: Costs, measure
     if constraints.support.profile.is_samsung:
         warnings += _oversized_nodes(plan, constraints, measure)
     return replace(plan, notes=notes, warnings=warnings)
+
+
+def unfolded_norms(graph: Graph, plan: Plan) -> Iterator[Message]:
+    """Suggest --rewrite for the BatchNormalizations that interrupt a run of integer nodes."""
+    precisions = {index: own for placement in plan.placements for index, own in placement.precisions}
+    norms = (graph.nodes[index] for index in graph.live if graph.op_types[index] == "BatchNormalization")
+    before = [graph.producer.get(node.input[0], -1) for node in norms]
+    if count := sum(precisions.get(at) in INTEGER_TYPES and graph.op_types[at] in PRODUCTS for at in before):
+        yield Advice.FOLD_NORMS(nodes=counted(count, "BatchNormalization"))
 
 
 def _quota_costs(plan: Plan, constraints: Constraints, costs: Costs) -> Iterator[Message]:

@@ -87,7 +87,7 @@ class _ChainOptimizer:
     def run(self, samples: list[Values]) -> list[Part]:
         """Step each sample along two chains, the plain one and the one to write, and return the latter."""
         parts, reference = self._parts, self._reference
-        inputs = list(map(reference.feeds_of, samples))
+        inputs = list(map(reference.graph.feeds_of, samples))
         plain = {number: Stepper(parts, feeds) for number, feeds in enumerate(inputs)}
         states = {number: ChainState() for number in plain}  # of the chain that will be written
         result: list[Part] = []
@@ -249,7 +249,7 @@ def _differing(source: Graph, runtime: Runtime, after: Graph, names: list[str], 
     proto.graph.output.extend(ValueInfoProto(name=name) for name in names if name not in after.outputs)
     parts = [Part(after.model.name, FALLBACK_DEVICE, after.model.with_proto(proto))]
     reference = Reference(source, runtime, parts)
-    run = reference.run(0, reference.feeds_of(sample))
+    run = reference.run(0, reference.graph.feeds_of(sample))
     reference.release()
     dtypes = {name: dtype_name(dtype) for name in names if (dtype := dtype_of(run.ref[name]))}
     evaluation = evaluate(

@@ -13,6 +13,7 @@ import pytest
 from partitioner import SeamError, partition
 from partitioner.passes.preparation import Preparation
 from partitioner.planning.accuracy.held_out import likely_worst, with_error_times
+from partitioner.planning.advice import Advice
 from tests.support.hexagon import QNN, npu_session
 from tests.support.judge import least_sqnr_with, run_chain, run_chain_with, run_plain, session, sqnr
 from tests.support.messages import facts, kinds
@@ -564,3 +565,14 @@ def test_the_curve_has_the_figure_that_failed_each_plan():
     manifest = partition(save(build("y = MatMul(x, u)", WIDE, u=(32, 32))), **NPU, inputs=inputs, min_sqnr=20)
     first = manifest.precision_search.curve[0]
     assert first.share == 1 and first.value < 20 and least_sqnr_with(session, inputs) >= 20
+
+
+def test_rewriting_is_advised_for_a_batch_norm_that_would_stay_in_floats():
+    body, io = (
+        "a = Conv(x, k)  y = BatchNormalization(a, v, b, b, v)",
+        "(float[1,4,8,8] x) => (float[1,4,8,8] y)",
+    )
+    model = save(build(body, io, k=(4, 4, 1, 1), b=(4,), v=np.ones(4, "f")))
+    assert Advice.FOLD_NORMS in kinds(partition(model, **NPU, inputs=IMAGES).notes)
+    rewritten = partition(model, **NPU, inputs=IMAGES, rewrite=True, force=True)
+    assert Advice.FOLD_NORMS not in kinds(rewritten.notes) and "BatchNormalization" not in ops_in()
