@@ -176,7 +176,7 @@ def memory(bench):
         "`verify`, one given sample": bench.check(model, parts, "--inputs", bench.folder / "sample.npz"),
         "`verify`, three generated samples": bench.check(model, parts, "--shape", "x=1,3,1280,1280"),
     }
-    bench.table("ocr_det at 1280 x 1280, 140 parts", commands, 1)
+    bench.table("ocr_det at 1280 x 1280, 140 parts", commands)
     model = generated.residual(bench.folder / "residual.onnx", 1200)
     parts = bench.parts(model, "--parts", "300")
     commands = {f"{count} samples": bench.check(model, parts, "--samples", count) for count in (20, 200)}

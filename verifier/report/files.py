@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import csv
-import logging
 import math
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
@@ -19,8 +18,6 @@ from verifier.diagnosis.profiles import PROFILES
 from verifier.diagnosis.reproducer import REPRODUCER
 from verifier.report.page import index_html, report_html
 from verifier.results import LAYER_COLUMNS, Result, TaskResult
-
-logger = logging.getLogger(__name__)
 
 _REPORT_JSON = "report.json"
 _LAYERS_CSV = "layers.csv"
@@ -58,7 +55,6 @@ def _earlier_report_entries(folder: Path) -> list[str]:
 
 def write_report(result: Result, folder: Path) -> None:
     """Write the CSV files, the page and report.json."""
-    logger.info("writing the report")
     # The sample comes first, and the rest of a line is often that of an earlier sample.
     lines = described_rows(result.rows, lambda row: _csv_line(cells_of(row)[1:]))
     _write_csv(COLUMNS, (f"{sample},{rest}" for sample, rest in lines), folder / "tensors.csv")
