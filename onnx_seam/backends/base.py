@@ -139,7 +139,7 @@ class Session(Protocol):
 
 @runtime_checkable
 class WritesInPlace(Protocol):
-    """A session that can write its outputs into the caller's arrays."""
+    """A session that can write its outputs into the caller's arrays. Its backend has `writes_in_place`."""
 
     def run_into(self, feeds: Values, buffers: Values) -> Values:
         """Run as a Session does, and write the outputs that `buffers` names into its arrays if possible."""

@@ -61,6 +61,8 @@ _HOISTED_OPS = REARRANGING | {"Concat"}
 class OrtBackend(Toolchain):
     """Loads models in this process's onnxruntime, straight from the files that hold their weights."""
 
+    writes_in_place = True
+
     def __init__(self, choice: BackendChoice) -> None:
         self.choice, self.runtime = choice, OnnxRuntime(**choice.keywords(with_settings=True))
         self.provider, self.is_cpu = self.runtime.provider, self.runtime.is_cpu

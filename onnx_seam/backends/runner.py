@@ -53,7 +53,8 @@ class Runner:
         self.transfer_seconds = 0.0  # that the last run spent on the way to another Python and back
         self.load_seconds = 0.0  # that the last run spent loading and compiling
         self.is_random = protos.has_random_nodes(graph.model.proto)
-        self._backend, self._buffers_for, self._tests_a_part = backend, buffers_for, tests_a_part
+        self._backend, self._tests_a_part = backend, tests_a_part
+        self._buffers_for = buffers_for if getattr(backend, "writes_in_place", False) else None
         self._exposed = [name for name in dict.fromkeys(exposed) if name not in graph.outputs]
         self._rounded, self._monitors = rounded, list(dict.fromkeys(monitors))
         self._nodes = graph.ancestors([*graph.outputs, *self._exposed]) if prune else range(len(graph.nodes))

@@ -115,7 +115,9 @@ class Classification(_Labeling):
                 raise options.ambiguity_error(cause, "axis", *map(str, axes))
             axis = axes[-1]
         k = options.integer("k", 1, 1 if axis is None else value.shape[axis]) or 1
-        mask = example.mask_for(value, options, rank=2 if axis is None else 3)
+        # Floats in two axes may be a multi-label classifier's, whose classes are as many as its tokens.
+        has_tokens = axis is None and (value.dtype.kind != "f" or options.text("mask") is not None)
+        mask = example.mask_for(value, options, rank=2 if has_tokens else 3)
         return cls(
             kind=options.kind,
             outputs=(name,),

@@ -4,6 +4,7 @@ import mmap
 import os
 import pickle
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import onnxruntime as ort
@@ -13,10 +14,12 @@ from onnx_seam.backends import arena
 from onnx_seam.backends.base import BackendChoice
 from onnx_seam.backends.ort import OrtBackend, OrtSession
 from onnx_seam.compare import memory, results
+from onnx_seam.compare.runs import Reference, Runtime
+from onnx_seam.graph.index import Graph
 from onnx_seam.graph.storage.reader import load_model
 from onnx_seam.graph.tensors import TensorSpec
 from partitioner import partition
-from tests.support.models import build, change_weight, save
+from tests.support.models import build, change_weight, normal, save
 from verifier import verify
 
 
@@ -101,6 +104,16 @@ def test_with_a_full_disk_the_boundaries_stay_in_memory(buffers, monkeypatch):
 
     monkeypatch.setattr(os, "posix_fallocate", refuse)
     assert verify("model.onnx", "parts", **LARGE).verdict == "exact" and not buffers
+
+
+def test_no_file_is_made_for_a_backend_that_cannot_write_into_it(buffers, monkeypatch):
+    monkeypatch.setattr(memory, "_temporary_mapping", pytest.fail)
+    graph, choice = Graph(load_model("model.onnx")), BackendChoice("reference")
+    parts = [SimpleNamespace(inputs={}, outputs={"a": TensorSpec(1, (1, 8, 64, 64))})]
+    sample = Reference(graph, Runtime.for_comparing(graph, choice), parts).run(
+        0, {"x": normal(1, 2, 128, 128)}
+    )
+    assert sample.ref["a"].nbytes > memory.MAX_IN_MEMORY
 
 
 def test_a_buffer_of_the_wrong_shape_is_not_used(buffers, monkeypatch):

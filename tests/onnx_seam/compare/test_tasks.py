@@ -307,3 +307,11 @@ def test_padding_does_not_count_among_labels_whatever_the_mask_is_called():
     for text in ("classification", "classification:mask=in1"):
         (task,) = read_tasks(read_requests(TaskOptions(text)), Example(source, inputs, ref))
         assert task.agreement(task.score(ref, got, inputs).counts) == 0.5
+
+
+def test_a_mask_hides_no_class_of_a_multi_label_classifier_that_has_as_many_as_tokens():
+    ref, got = F([[0.9, 0.1, 0.9, 0.9]]), F([[0.9, 0.1, 0.1, 0.1]])
+    assert (
+        agreement("classification:threshold=0.5", ref, got, {"attention_mask": np.array([[1, 1, 0, 0]])})
+        == 0.5
+    )
