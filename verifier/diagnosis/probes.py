@@ -121,7 +121,7 @@ class ProbeResults:
     blame: Blame | None = None  # the first layer that is wrong
     wrong_parts: set[str] = field(default_factory=set)
     unproven: list[Message] = field(default_factory=list)
-    is_all_rounding: bool = False  # every changed layer was probed, and has only been rounded and clipped
+    is_all_rounding: bool = False  # every changed layer was probed, and shows only what a quantiser does
     warnings: list[Message] = field(default_factory=list)
 
     def warnings_beside(self, advice: list[Message]) -> list[Message]:

@@ -14,6 +14,7 @@ from onnx_seam.chain.manifest import SQNR_METRIC, PrecisionSearch
 from onnx_seam.compare.metrics import HISTOGRAM_DECADES
 from onnx_seam.compare.results import ISOLATED, TensorResult
 from onnx_seam.util.messages import counted
+from onnx_seam.util.notation import format_share
 from verifier.report.text import decibels, duration, number, seconds_by_op
 from verifier.results import Layers, PartSummary, Result, Steps
 
@@ -215,7 +216,7 @@ def restored_curve(layers: Layers) -> Chart | None:
 
 def precision_curve(search: PrecisionSearch) -> Chart | None:
     """Chart the accuracy of each plan that the search tried, against its share in the cheapest precision."""
-    shares = [f"{point.share:.1%}" for point in search.curve]
+    shares = [format_share(point.share) for point in search.curve]
     named = (
         (f"{share} in {search.precision}", point.value)
         for share, point in zip(shares, search.curve, strict=True)

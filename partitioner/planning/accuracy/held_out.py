@@ -177,18 +177,16 @@ class HeldOutEvaluator(PlanEvaluator):
         # A larger gain steadies the figure, but the samples are as few as they were.
         counted = min(2 * decisions, MAGNIFIED_EVENTS / (allowed * gain))
         least = 1 - (1 - _lower_bound(magnified, allowed * gain, counted)) / gain
-        if least < 1 - allowed:
-            return least
         # A decision changes only once, and saturated scores show no error to magnify. So where few are in
         # doubt, a large gain understates the rate. Smaller ones are noisier, and so take every sample.
         smaller = [gain / 2**step for step in range(1, int(math.log2(gain)))]
-        every = self._magnified(
-            task, parts, range(len(self.samples) if smaller else 0), smaller, accuracy.is_optimized
-        )
+        if least < 1 - allowed or not smaller:
+            return least
+        every = self._magnified(task, parts, range(len(self.samples)), smaller, accuracy.is_optimized)
         rates = (
             (1 - _lower_bound(each, 0, math.inf)) / own for each, own in zip(every, smaller, strict=True)
         )
-        return min(least, 1 - max(rates, default=0))
+        return min(least, 1 - max(rates))
 
     def _magnified(
         self,

@@ -15,7 +15,7 @@ from onnx_seam.compare.thresholds import CLIPPING_GAIN, OUTLIER_FACTOR, SEARCH_M
 from onnx_seam.compare.tolerances import Limits
 from onnx_seam.util.messages import Kind, Message, counted
 from onnx_seam.util.notation import format_share
-from partitioner.planning.accuracy.accuracy import Accuracy, Figure
+from partitioner.planning.accuracy.accuracy import Accuracy
 from partitioner.planning.accuracy.held_out import HeldOutEvaluator
 from partitioner.planning.accuracy.rounding import RoundingSensitivity
 from partitioner.planning.accuracy.steps import RoundingRanking, Step
@@ -65,7 +65,7 @@ class PrecisionTuner:
         self._roundings: tuple[Mapping[str, Limits], RoundingSensitivity] | None = None
         self._outliers: list[int] = []  # samples, the latest first
         self._rounds: list[tuple[Plan, Accuracy]] = []
-        self._rejections: dict[int, Figure] = {}  # by round
+        self._rejections: dict[int, float] = {}  # by round, the figure that failed its plan
         self._is_method_final = False
         self._cheapest = min(
             (own for each in precisions.asked.values() for own in each), key=PRECISIONS.index
@@ -84,7 +84,7 @@ class PrecisionTuner:
 
     def reject(self, accuracy: Accuracy) -> None:
         """Record what failed the latest plan, which may be a device, a loop or other samples."""
-        self._rejections[len(self._rounds) - 1] = accuracy.headline
+        self._rejections[len(self._rounds) - 1] = accuracy.headline.value
 
     def steps(
         self, plan: Plan, accuracy: Accuracy, limits: Mapping[str, Limits], may_leave: Container[int]
@@ -119,8 +119,7 @@ class PrecisionTuner:
         evaluator = self._evaluator
         if not evaluator.limited_tasks:
             return []
-        accuracy = evaluator.on_cpu(self._parts_of(plan), evaluator.searched)
-        ratios = dict(zip(accuracy.evaluations, accuracy.noise_ratios(), strict=True))
+        ratios = _noise_by_sample(evaluator.on_cpu(self._parts_of(plan), evaluator.searched), of_tasks=True)
         least = OUTLIER_FACTOR**2 * statistics.median_low(ratios.values())
         return sorted((at for at in ratios if ratios[at] > least), key=ratios.__getitem__, reverse=True)
 
@@ -146,7 +145,7 @@ class PrecisionTuner:
         curve = (
             CurvePoint(
                 share_in(self._cheapest, each, self._recipe.typed.costs),
-                min(accuracy.headline, self._rejections.get(at, accuracy.headline)).value,
+                min(accuracy.headline.value, self._rejections.get(at, math.inf)),
             )
             for at, (each, accuracy) in enumerate([*self._rounds[:-1], (plan, after)])
         )
@@ -184,8 +183,8 @@ class PrecisionTuner:
         calibration.method = min(noise, key=noise.__getitem__)
 
 
-def _noise_by_sample(accuracy: Accuracy) -> dict[int, float]:
-    return dict(zip(accuracy.evaluations, accuracy.noise_ratios(of_tasks=False), strict=True))
+def _noise_by_sample(accuracy: Accuracy, *, of_tasks: bool = False) -> dict[int, float]:
+    return dict(zip(accuracy.evaluations, accuracy.noise_ratios(of_tasks=of_tasks), strict=True))
 
 
 def precision_notes(

@@ -56,7 +56,7 @@ def test_every_printed_command_is_quoted_for_the_platform(run, refused):
     assert 'inspect "my net.onnx" --find "*ghost*"' in refused("partition", source, "--cuts", "ghost")
     Path("pins.toml").write_text('[devices.npu]\nops = ["Tanh"]\npin = ["ghost"]')
     assert 'inspect "my net.onnx" --find "*"' in refused("partition", source, "--devices", "pins.toml")
-    assert 'pip install ".[cluster]"' in missing_extra("dask", "cluster").remedy
+    assert missing_extra("dask", "cluster").remedy.endswith('pip install ".[cluster]" does in a clone.')
 
 
 def test_nothing_else_quotes_for_a_shell():
